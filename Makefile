@@ -1,0 +1,36 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# The CUDA extra that fits this machine, or nothing without an NVIDIA driver.
+# CUDA 13 needs driver 580 and dropped the cards before sm_75.
+CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F', ' '/^[0-9]/ { seen = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (seen) print (old ? "cuda12" : "cuda13") }')
+
+.PHONY: run test lint shaders
+
+run: $(VENV)/.run
+	$(BIN)/gate run $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Rebuilds the bundled SPIR-V from its GLSL. Only this target needs glslc.
+shaders: $(VENV)/.dev
+	$(BIN)/python -m gate.kernels.vulkan.build $(or $(wildcard $(CURDIR)/.rigs/shaderc/bin/glslc),glslc)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(CUDA_EXTRA),[$(CUDA_EXTRA)])"
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[dev,$(or $(CUDA_EXTRA),nvrtc)]"
+	touch $@

@@ -1,0 +1,1 @@
+"""Alembic migrations. gate applies them when it opens a database."""

@@ -1,0 +1,1 @@
+"""Declarations, cases, judging, search and records. Nothing here touches a device."""

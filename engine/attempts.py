@@ -1,0 +1,64 @@
+"""One kernel on one device: running a problem there, and judging what comes back."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+
+import psutil
+
+from gate.engine.backend import Backend, Fault
+from gate.engine.cases import Case
+from gate.engine.declaration import Kernel
+from gate.engine.frames import lay_out
+from gate.engine.judge import Finding, judge
+from gate.engine.problems import Problem, Problems
+
+# The supervisor holds a frame twice and the worker once, and a backend may stage one more copy.
+HOST_COPIES = 5
+DEVICE_SHARE = 0.8
+SLOWEST_WORK_PER_S = 1e6  # a large case gets extra time at this rate
+
+
+@dataclass
+class Subject:
+    """The kernel under test."""
+
+    kernel: Kernel
+    backend: Backend
+    problems: Problems
+    timeout_s: float
+    variants: Counter[str] = field(default_factory=Counter)
+
+    def accepts(self, case: Case) -> bool:
+        """Whether the case lies within the kernel's declared limits and layouts."""
+        return self.kernel.fit(case, self.problems.steps) == case
+
+    def has_room(self, case: Case) -> bool:
+        buffers = lay_out(self.problems.op, self.problems.fmt, case)
+        device, nbytes = self.backend.device, buffers[-1].end
+        if any(buffer.end - buffer.start > device.max_array_bytes for buffer in buffers):
+            return False
+        if nbytes > DEVICE_SHARE * device.memory_bytes:
+            return False
+        return nbytes < 1 << 24 or HOST_COPIES * nbytes < psutil.virtual_memory().available
+
+    def sharpness(self, problem: Problem) -> float:
+        return problem.accepts(self.kernel.precision(problem.case)).sharpness
+
+    def is_bounded(self, problem: Problem) -> bool:
+        """Whether the declared precision can hold any of the case's answers."""
+        return not problem.accepts(self.kernel.precision(problem.case)).unbounded.all()
+
+    def attempt(self, problem: Problem) -> Finding | None:
+        case, frame = problem.case, problem.frame()
+        allowed = problem.accepts(self.kernel.precision(case))
+        timeout_s = self.timeout_s + math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
+        output = self.backend.run(self.kernel, case, frame, timeout_s=timeout_s)
+        if isinstance(output, Fault):
+            return Finding(output.kind, output.message)
+        self.variants.update(set(output.variants))
+        return judge(problem, allowed, frame, output.data)
+
+    def attempt_in_order(self, problems: list[Problem]) -> Finding | None:
+        """Run a failure's earlier cases and then the case itself; return the first finding."""
+        return next(filter(None, map(self.attempt, problems)), None)

@@ -1,0 +1,45 @@
+"""What the engine asks of a backend. A backend runs; the engine judges."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from gate.engine.cases import Case
+from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
+from gate.engine.frames import Frame
+from gate.reference.floats import Array
+
+FaultKind = Literal[
+    "compile_error", "launch_error", "stray_write", "sanitizer", "crash", "timeout", "unsupported"
+]
+
+
+@dataclass(frozen=True)
+class Output:
+    data: Array  # the whole frame, as the kernel left it
+    variants: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The kernel gave no output. "unsupported" means that it declined this one case."""
+
+    kind: FaultKind
+    message: str
+
+
+class Backend(Protocol):
+    device: Device
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        """Name what the kernel needs and this device lacks."""
+
+    def run(self, kernel: Kernel, case: Case, frame: Frame, *, timeout_s: float) -> Output | Fault:
+        """Return the frame once the whole device has finished.
+
+        Leaves `frame` unchanged. A kernel's crash or hang is a Fault;
+        an unreachable device raises DeviceUnavailable.
+        """
+
+    def restart(self) -> None:
+        """Forget all that earlier cases left behind."""

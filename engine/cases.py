@@ -1,0 +1,39 @@
+"""A case: one input, described by a shape, a layout, a value profile and a seed."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self, get_args
+
+Layout = Literal["contiguous", "strided", "offset"]
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a kernel gets as its first argument. Shape and parameters read as attributes: `case.cols`."""
+
+    op: str
+    type: str
+    shape: dict[str, int]
+    params: dict[str, int | float | str] = field(default_factory=dict)
+    layout: Layout = "contiguous"
+    profile: str = "ordinary"
+    seed: int = 0
+
+    def __getattr__(self, name: str) -> Any:
+        fields = self.__dict__
+        named = {**fields.get("shape", {}), **fields.get("params", {})}
+        if name not in named:
+            raise AttributeError(
+                f"a {fields.get('op')} case has no {name!r}; it has type, {', '.join(named)}"
+            )
+        return named[name]
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+    def __str__(self) -> str:
+        named = " ".join(f"{name}={value}" for name, value in (self.shape | self.params).items())
+        return f"{named} layout={self.layout} values={self.profile} seed={self.seed}"
+
+    def resized(self, **shape: int) -> Self:
+        return replace(self, shape=self.shape | shape)

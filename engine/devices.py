@@ -1,0 +1,28 @@
+"""A device as its backend describes it."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+DeviceKind = Literal["gpu", "software", "cpu"]
+
+
+@dataclass(frozen=True)
+class Device:
+    backend: str
+    index: int
+    name: str  # as the driver reports it
+    kind: DeviceKind
+    memory_bytes: int
+    max_array_bytes: int
+    uuid: str = ""  # the same on every backend that reaches one physical card
+    architecture: str = ""
+    driver_family: str = ""
+    driver_version: str = ""
+    compiler: str = ""
+    power_profile: str = ""
+    features: tuple[str, ...] = ()  # the needs that it meets
+    properties: dict[str, Any] = field(default_factory=dict)  # for launch functions, such as subgroup_size
+
+    @property
+    def id(self) -> str:
+        return f"{self.backend}:{self.index}"

@@ -1,0 +1,30 @@
+"""Errors that reach the user as one message and an exit code, without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class UsageError(Exception):
+    """Bad usage, config or input."""
+
+
+class Outage(Exception):
+    """Our fault or the machine's: the kernel is not to blame, and nothing can be said of it."""
+
+
+class DeviceUnavailable(Outage):
+    """The device cannot be opened, or no longer answers."""
+
+
+class Interrupted(Exception):
+    """The run was told to stop."""
+
+
+def unknown(what: str, given: object, known: Iterable[str]) -> str:
+    """Say that a name is not known, with the nearest one or the whole list."""
+    names = {name.lower(): name for name in known}
+    near = get_close_matches(str(given).lower(), names, n=1, cutoff=0.75)
+    if near:
+        return f"unknown {what} {given!r}; did you mean {names[near[0]]!r}?"
+    listed = ", ".join(list(names.values())[:40])
+    return f"unknown {what} {given!r}; choose from {listed}" if names else f"unknown {what} {given!r}"

@@ -1,0 +1,114 @@
+"""From a first finding to a failure that a stranger can replay: shrink it, then repeat it afresh."""
+
+import math
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from gate.engine.attempts import Subject
+from gate.engine.cases import Case
+from gate.engine.errors import Interrupted, Outage
+from gate.engine.judge import Finding, FindingKind
+from gate.engine.problems import Problem
+from gate.engine.records import Outcome
+from gate.engine.shrink import shrink
+
+RERUNS = 5
+RERUNS_OF_A_CRASH = 2  # each costs a new process
+RERUNS_OF_A_RARE_FAILURE = 30
+TRIES_WHILE_SHRINKING_A_FLAKE = 8
+
+
+@dataclass(frozen=True)
+class Evidence:
+    problems: list[Problem]  # run in order; the last one fails
+    finding: Finding
+    shrunk: bool = False
+    repeated: int = 0
+    reruns: int = 0
+
+    @property
+    def outcome(self) -> Outcome:
+        return "flaky" if self.repeated < self.reruns else outcome_of(self.finding.kind)
+
+
+def outcome_of(kind: FindingKind) -> Outcome:
+    return kind if kind in ("crash", "timeout", "unsupported") else "fail"
+
+
+class Investigation:
+    """Improves `evidence` step by step, so that an interruption or outage keeps what is known."""
+
+    def __init__(self, subject: Subject, first: Evidence, *, earlier: list[Case], shrink_s: float) -> None:
+        self.subject = subject
+        self.evidence = first
+        self._first = first
+        self._earlier = earlier
+        self._shrink_s = shrink_s
+        self._reruns = RERUNS_OF_A_CRASH if first.finding.kind == "crash" else RERUNS
+
+    def run(self) -> Evidence:
+        # A hang would cost its whole time limit at every try, and a compile error has no smaller case.
+        if self._first.finding.kind not in ("timeout", "compile_error"):
+            with suppress(Interrupted, Outage):
+                if len(self._first.problems) == 1:
+                    self._shrink()
+                self._confirm()
+        return self.evidence
+
+    def _same_failure(self, problems: list[Problem], *, tries: int = 1) -> Finding | None:
+        for _ in range(tries):
+            finding = self.subject.attempt_in_order(problems)
+            if finding and outcome_of(finding.kind) == outcome_of(self._first.finding.kind):
+                return finding
+        return None
+
+    def _shrink(self) -> None:
+        subject, problems = self.subject, self.subject.problems
+        deadline = time.monotonic() + self._shrink_s
+        steady = all(self._same_failure(self._first.problems) for _ in range(self._reruns - 1))
+        tries = 1 if steady else TRIES_WHILE_SHRINKING_A_FLAKE
+
+        def fails(case: Case) -> bool:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            finding = self._same_failure([problem := problems.of(case)], tries=tries)
+            if finding:
+                self.evidence = Evidence([problem], finding)
+            return finding is not None
+
+        with suppress(TimeoutError):
+            shrink(self._first.problems[-1].case, problems.op, subject.kernel, problems.steps, fails)
+            self.evidence = replace(self.evidence, shrunk=True)
+
+    def _confirm(self) -> None:
+        """Repeat the failure in a new process, as `gate replay` will."""
+        smallest = self.evidence
+        candidates = [smallest] if smallest.problems is self._first.problems else [smallest, self._first]
+        # If neither fails alone, an earlier case may have left something behind, such as stale scratch.
+        preludes = [self.subject.problems.of(case) for case in self._likely_preludes()]
+        candidates += [
+            replace(evidence, problems=[prelude, evidence.problems[-1]])
+            for evidence in candidates
+            for prelude in preludes
+        ]
+        for evidence in candidates:
+            self.subject.backend.restart()
+            if self._repeat(evidence, self._reruns):
+                return
+        self._repeat(self._first, RERUNS_OF_A_RARE_FAILURE)
+
+    def _likely_preludes(self) -> list[Case]:
+        if not self._earlier:
+            return []
+        largest = max(self._earlier, key=lambda case: math.prod(case.shape.values()))
+        return list(dict.fromkeys([self._earlier[-1], largest, self._earlier[0]]))
+
+    def _repeat(self, evidence: Evidence, reruns: int) -> bool:
+        findings = [found for _ in range(reruns) if (found := self._same_failure(evidence.problems))]
+        needs_prelude = len(evidence.problems) > len(self._first.problems)
+        if needs_prelude and len(findings) < reruns:  # chance, then, and not what the prelude left
+            return False
+        finding = findings[0] if findings else evidence.finding
+        self.evidence = replace(evidence, finding=finding, repeated=len(findings), reruns=reruns)
+        return bool(findings)

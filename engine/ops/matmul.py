@@ -1,0 +1,172 @@
+"""Cases for dequantize and matmul."""
+
+from collections.abc import Iterator
+from typing import cast, get_args
+
+import numpy as np
+
+from gate.engine.cases import Case
+from gate.engine.ops.base import (
+    PAST_GRID_LIMIT,
+    PERIOD,
+    Dim,
+    Edge,
+    Inputs,
+    Op,
+    Tensor,
+    around_powers_of_two,
+    in_other_layouts,
+    sweep,
+)
+from gate.engine.ops.values import marked_columns, random_values, rounding_probes, signs
+from gate.reference import matmul as reference
+from gate.reference.floats import Array
+from gate.reference.formats import SUPERBLOCK, Format
+from gate.reference.precision import INT8_RUN, OPERANDS
+from gate.reference.weights import WeightProfile, random_weights
+
+ROWS = Dim("rows", 160, period=PERIOD)
+COLS = Dim("cols", 9 * SUPERBLOCK, packed=True)
+ROW_EDGES = [*range(1, 7), *around_powers_of_two(8, 256), 1025]
+BATCH_EDGES = [*range(1, 7), *around_powers_of_two(8, 128), 12, 24, 48, 257, 512, 1056]
+MODEL_SHAPES = [(4096, 4096), (14336, 4096), (4096, 14336), (11008, 4096), (2880, 2880)]
+
+# profile: (weights, activations)
+PROFILES: dict[str, tuple[WeightProfile, str]] = {
+    "exact": ("exact", "exact"),
+    "ordinary": ("ordinary", "ordinary"),
+    "sparse": ("exact", "sparse"),
+    "banded": ("banded", "signs"),
+    "one_hot": ("ordinary", "one_hot"),
+    "ties": ("exact", "ties"),
+    "outliers": ("outliers", "outliers"),
+    "large": ("ordinary", "large"),
+    "large_products": ("large", "hundreds"),
+    "huge": ("ordinary", "huge"),
+    "tiny": ("ordinary", "tiny"),
+    "zero_blocks": ("zero_blocks", "zero_blocks"),
+    "subnormal": ("subnormal", "sparse"),
+    "extreme_codes": ("extreme_codes", "one_sign"),
+}
+
+
+def col_edges(fmt: Format) -> list[int]:
+    """Each tail of a superblock (or of eight, for superblock types), and real model widths."""
+    blocks = [*range(1, 11), 15, 16, 17, 31, 32, 33]
+    widths = [640, 768, 1040, 2048, 2080, 2880, 4096, 4128, 5120, 11008, 14336]
+    if fmt.block == 1:
+        widths += [*range(1, 10), 48, *around_powers_of_two(16, 256), 1025, 4097]
+    unit = max(fmt.block, INT8_RUN)
+    return sorted({-(-cols // fmt.block) * fmt.block for cols in [*(unit * n for n in blocks), *widths]})
+
+
+def short_cols(fmt: Format) -> tuple[int, ...]:
+    """A few short rows, whole and partial, to pair with the edges of other dimensions."""
+    return (256, 512, 256) if fmt.block >= SUPERBLOCK else (256, 96, 320 if fmt.block > 1 else 37)
+
+
+def activations(profile: str, batch: int, cols: int, rng: np.random.Generator) -> Array:
+    shape = (batch, cols)
+    if profile == "exact":
+        # Integers over 128 with one 127 in each run pass unchanged through int8, float16 and bfloat16.
+        codes = rng.integers(1, 16, shape)
+        starts = np.arange(0, cols, INT8_RUN)
+        peaks = np.minimum(starts + rng.integers(0, INT8_RUN, (batch, len(starts))), cols - 1)
+        np.put_along_axis(codes, peaks, 127, axis=1)
+        values = codes * signs(shape, rng) / 128
+    elif profile == "sparse":
+        chosen = rng.random(shape) < 4 / cols
+        chosen[:, -1] = True
+        values = chosen * signs(shape, rng)
+    elif profile == "signs":
+        values = signs(shape, rng)
+    elif profile == "one_sign":
+        values = signs((batch, 1), rng) * np.full(shape, 127 / 128)
+    elif profile == "one_hot":
+        values = marked_columns(batch, cols, rng)
+    elif profile == "ties":
+        values = marked_columns(batch, cols, rng) * rounding_probes(
+            shape, rng.choice([10, 7], (batch, 1)), rng
+        )
+    elif profile == "hundreds":
+        values = rng.uniform(256, 512, shape)
+    else:
+        return random_values(profile, batch, cols, rng)
+    return np.asarray(values, dtype=np.float32)
+
+
+def _fill_matmul(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
+    w_profile, x_profile = PROFILES[case.profile]
+    w = random_weights(fmt, case.rows, case.cols, w_profile, rng)
+    return {"w": w, "x": activations(x_profile, case.batch, case.cols, rng)}
+
+
+def _matmul_edges(fmt: Format, full: bool) -> Iterator[Edge]:
+    short = short_cols(fmt)
+    unit = max(fmt.block, INT8_RUN)
+    yield from sweep("exact", (2, 3, 5, 4), col_edges(fmt), (1, 2, 3))
+    yield from sweep("exact", ROW_EDGES, short, (1, 9, 2, 33))
+    yield from sweep("exact", (3, 16, 17, 8), short, BATCH_EDGES)
+    for profile in PROFILES:  # kernels take different paths for one token, a few, and many
+        yield from sweep(profile, (8, 5, 17), (256, short[2], 256), (1, 8, 33))
+    for batch in (1, 2, 16):  # enough probes to catch a rounding mode on the paths for few tokens
+        yield from sweep("ties", (2,), (unit,) * (8 // min(batch, 8)), (batch,))
+    yield from in_other_layouts("exact", (1, unit, 1), (2, unit, 2), (9, short[2], 3), (33, 512, 17))
+    for batch in (1, 9):  # together these rows cover each column of a long row
+        yield Edge((4128 // unit + 1, 4128, batch), "banded")
+    yield Edge((256, 1024, 1), "exact", repeats=8)
+    yield Edge((64, 1024, 8), "ordinary", repeats=4)
+    yield Edge((128, 512, 128), "exact", repeats=4)
+    yield Edge((50, 1040, 65), "exact")
+    yield Edge((1024, 4096, 1), "exact")
+    yield Edge((PAST_GRID_LIMIT, fmt.block, 1), "exact")
+    yield Edge((1, fmt.block, PAST_GRID_LIMIT if full or fmt.block < SUPERBLOCK else 4099), "exact")
+    if full:
+        for rows, cols in MODEL_SHAPES:
+            yield from sweep("exact", (rows,), (cols,), (1, 8))
+        yield Edge((4096, 4096, 64), "exact", repeats=4)
+        yield Edge((14336 // unit, 14336, 2), "banded")
+        yield Edge((4 * PAST_GRID_LIMIT, fmt.block, 2), "exact", "strided")
+
+
+def _dequantize_edges(fmt: Format, full: bool) -> Iterator[Edge]:
+    short = short_cols(fmt)
+    yield from sweep("ordinary", (1, 2, 3), col_edges(fmt))
+    yield from sweep("ordinary", ROW_EDGES, short)
+    for profile in get_args(WeightProfile):
+        yield from sweep(profile, (16, 5), (256, short[2]))
+    yield from in_other_layouts("ordinary", (1, fmt.block), (2, fmt.block), (9, short[2]))
+    yield Edge((64, 4096), "ordinary", repeats=4)
+    yield Edge((PAST_GRID_LIMIT, fmt.block), "ordinary", "strided")
+    if full:
+        yield Edge((4096, 4096), "ordinary")
+        yield Edge((PAST_GRID_LIMIT, fmt.block), "ordinary")
+
+
+MATMUL = Op(
+    name="matmul",
+    dims=(ROWS, COLS, Dim("batch", 72, period=PERIOD)),
+    inputs={"w": Tensor(("rows", "cols"), "packed"), "x": Tensor(("batch", "cols"))},
+    out=Tensor(("batch", "rows")),
+    types=(),
+    operands=OPERANDS,
+    profiles=tuple(PROFILES),
+    sharp_profile="sparse",
+    edges=_matmul_edges,
+    fill=_fill_matmul,
+    accepts=lambda case, fmt, arrays, precision: reference.matmul(fmt, arrays["w"], arrays["x"], precision),
+)
+
+DEQUANTIZE = Op(
+    name="dequantize",
+    dims=(ROWS, COLS),
+    inputs={"w": Tensor(("rows", "cols"), "packed")},
+    out=Tensor(("rows", "cols")),
+    types=(),
+    profiles=get_args(WeightProfile),
+    edges=_dequantize_edges,
+    fill=lambda case, fmt, rng: {
+        "w": random_weights(fmt, case.rows, case.cols, cast(WeightProfile, case.profile), rng)
+    },
+    accepts=lambda case, fmt, arrays, precision: reference.dequantize(fmt, arrays["w"], precision),
+)

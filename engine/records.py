@@ -1,0 +1,189 @@
+"""The run file: what one run found. Every report renders these records, and none of them changes."""
+
+import hashlib
+import json
+from datetime import datetime
+from enum import IntEnum
+from typing import Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from gate.engine.cases import Case
+from gate.engine.devices import DeviceKind
+from gate.engine.judge import FindingKind
+
+Outcome = Literal[
+    "pass", "fail", "crash", "timeout", "flaky", "known_failure", "unsupported", "skipped", "error"
+]
+OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
+FAILING: frozenset[Outcome] = frozenset({"fail", "crash", "timeout", "flaky"})
+
+
+class ExitCode(IntEnum):
+    GOOD = 0
+    FAILED = 1
+    USAGE = 2
+    NO_ANSWER = 3
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the content. Fields at their default are left out, so adding one changes no hash."""
+        content = self.model_dump(mode="json", exclude_defaults=True)
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+
+
+class Stack(Record):
+    """All that can change an answer."""
+
+    card: str
+    kind: DeviceKind
+    backend: str
+    vendor: str = ""
+    reported_name: str = ""
+    architecture: str = ""
+    driver_family: str = ""
+    driver_version: str = ""
+    compiler: str = ""
+    os: str = ""
+    os_kernel: str = ""
+    build_flags: str = ""
+    container_image: str = ""
+    power_profile: str = ""
+    env: dict[str, str] = {}
+
+    @property
+    def driver(self) -> str:
+        return f"{self.driver_family} {self.driver_version}".strip() or "unknown"
+
+    @property
+    def label(self) -> str:
+        """The card, in words that never pass a software device off as hardware."""
+        if self.kind == "software":
+            return f"{self.card} (software device)"
+        return f"{self.card} ({self.architecture})" if self.kind == "gpu" and self.architecture else self.card
+
+
+class TestedDevice(Record):
+    __test__ = False  # not a pytest class
+
+    id: str  # such as "cuda:0"
+    uuid: str = ""
+    stack: Stack
+
+
+class Failure(Record):
+    kind: FindingKind
+    case: Case
+    after: Case | None = None  # an earlier case that must run first, in the same process
+    shrunk: bool = False  # the search for a smaller case ran to its end
+    repeated: int = 0
+    reruns: int = 0
+    file: str | None = None
+    elsewhere: dict[str, Outcome] = {}  # the same case on other devices, by "device kernel"
+
+
+class Result(Record):
+    test: str
+    backend: str
+    device: str
+    outcome: Outcome
+    cases: int = Field(ge=0)
+    reason: str | None = None
+    kernel: str = ""
+    op: str = ""
+    type: str = ""
+    left_out: int = 0  # cases too large for the device's memory
+    variants: dict[str, int] = {}  # the code paths that ran, and how many cases each took
+    duration_s: float = 0.0
+    failure: Failure | None = None
+
+    @model_validator(mode="after")
+    def _explained(self) -> Self:
+        if self.outcome == "pass" and not self.cases:
+            raise ValueError(f"{self.test} passes without a judged case")
+        if self.outcome != "pass" and not self.reason:
+            raise ValueError(f"{self.test} is {self.outcome} without a reason")
+        return self
+
+
+class Untested(Record):
+    """A backend that had no usable device."""
+
+    backend: str
+    reason: str
+    tests: int = 0
+    required: bool = False  # it was asked for by name
+
+
+class Code(Record):
+    """Which code was tested. Outside a git repository only `files` is known."""
+
+    repository: str = ""
+    commit: str | None = None
+    tree: str | None = None
+    committed_at: datetime | None = None
+    dirty: bool = False
+    changes: str = ""  # a hash of the uncommitted changes
+    branch: str | None = None
+    event: Literal["pr", "main", "branch", "local"] = "local"
+    pr: int | None = None
+    files: dict[str, str] = {}  # the SHA-256 of each project file that was loaded
+
+
+class Run(Code):
+    format: Literal[1]
+    id: str
+    gate_version: str
+    started_at: datetime
+    duration_s: float
+    suite: str
+    bundled: bool  # gate's own kernels: this checked the hardware, not the project
+    profile: str
+    seed: int
+    selection: str = ""
+    sanitizer: str = ""
+    source: Literal["measured", "reported"]
+    complete: bool
+    devices: list[TestedDevice]
+    untested: list[Untested] = []
+    results: list[Result]
+
+    @model_validator(mode="after")
+    def _results_name_their_device(self) -> Self:
+        if missing := {result.device for result in self.results} - {device.id for device in self.devices}:
+            raise ValueError(f"results name devices that the run does not list: {sorted(missing)}")
+        return self
+
+    def stack_of(self, result: Result) -> Stack:
+        return next(device.stack for device in self.devices if device.id == result.device)
+
+    @property
+    def judged(self) -> list[Result]:
+        return [r for r in self.results if r.outcome in FAILING or r.outcome in ("pass", "known_failure")]
+
+    @property
+    def tested_a_gpu(self) -> bool:
+        return any(self.stack_of(result).kind == "gpu" for result in self.judged)
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why this run cannot vouch for the code, whether or not something failed."""
+        errors = sum(result.outcome == "error" for result in self.results)
+        gaps = [f"{u.backend} could not run: {u.reason}" for u in self.untested if u.required]
+        if not self.complete:
+            gaps.append("the run is incomplete")
+        if errors:
+            gaps.append(f"{errors} of {len(self.results)} tests ended in an error")
+        if not self.judged:
+            gaps.append("nothing was tested")
+        return gaps
+
+    @property
+    def exit_code(self) -> ExitCode:
+        if any(result.outcome in FAILING for result in self.results):
+            return ExitCode.FAILED
+        return ExitCode.NO_ANSWER if self.gaps else ExitCode.GOOD

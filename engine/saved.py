@@ -1,0 +1,127 @@
+"""Saved cases: `.npz` files that hold a failure's input itself, since a seed may change its meaning."""
+
+import hashlib
+import os
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import ValidationError
+
+from gate.engine.cases import Case
+from gate.engine.catalog import Catalog
+from gate.engine.errors import UsageError
+from gate.engine.judge import FindingKind
+from gate.engine.ops.base import Inputs
+from gate.engine.problems import Problem
+from gate.engine.records import Record
+
+LARGEST_UNPACKED_BYTES = 1 << 30
+LARGEST_DIMENSION = 1 << 33
+
+
+class Inconsistent(UsageError):
+    """A saved case's arrays do not fit its own description."""
+
+
+class Origin(Record):
+    """Where a saved case failed."""
+
+    format: Literal[1]
+    suite: str  # a path from the project's root, or a module's name
+    kernel: str
+    backend: str
+    kind: FindingKind
+    flaky: bool = False
+    sanitizer: str = ""  # the tool that found the fault, if one did
+    cases: list[Case]  # run in order; the last one failed
+
+
+@dataclass(frozen=True)
+class SavedCase:
+    origin: Origin
+    inputs: list[Inputs]
+
+    @property
+    def case(self) -> Case:
+        return self.origin.cases[-1]
+
+    def problems(self, catalog: Catalog) -> list[Problem]:
+        """Check the arrays against their cases, and pair them up."""
+        return [_problem(catalog, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
+
+
+def _problem(catalog: Catalog, case: Case, inputs: Inputs) -> Problem:
+    op = catalog.op(case.op)
+    fmt = catalog.format(catalog.type_name(op, case.type))
+    steps = op.steps(fmt)
+    if case.shape.keys() != steps.keys() or case.params.keys() != op.params.keys() or case.seed < 0:
+        raise Inconsistent(f"its case ({case}) does not describe a {op.name}")
+    for dim, size in case.shape.items():
+        if not 0 < size <= LARGEST_DIMENSION or size % steps[dim]:
+            raise Inconsistent(f"its {dim} is {size}, which is not a positive multiple of {steps[dim]}")
+    for name, value in case.params.items():
+        if isinstance(value, str) != isinstance(op.params[name][0], str):
+            raise Inconsistent(f"its {name} is {value!r}, unlike {op.params[name][0]!r}")
+    for name, tensor in op.inputs.items():
+        shape, dtype = tensor.layout(op.sample(case), fmt)
+        if name not in inputs or (inputs[name].shape, inputs[name].dtype) != (shape, np.dtype(dtype)):
+            raise Inconsistent(f"its array {name} is not {dtype} of shape {shape}")
+    return Problem(case, op, fmt, {name: inputs[name] for name in op.inputs})
+
+
+def save(folder: Path, saved: SavedCase) -> Path:
+    """Write the case under a name that follows from its content."""
+    arrays: dict[str, Any] = {
+        f"{'' if inputs is saved.inputs[-1] else f'before{index}.'}{name}": array
+        for index, inputs in enumerate(saved.inputs)
+        for name, array in inputs.items()
+    }
+    digest = hashlib.sha256(saved.origin.digest.encode())
+    for array in arrays.values():
+        digest.update(array.tobytes())
+    path = folder / f"{saved.origin.kernel}-{saved.case.type}-{digest.hexdigest()[:8]}.npz"
+    folder.mkdir(parents=True, exist_ok=True)
+    partial = folder / f".{path.name}.{os.getpid()}.{id(saved)}"
+    with partial.open("wb") as file:
+        np.savez_compressed(
+            file, **arrays, origin=np.frombuffer(saved.origin.model_dump_json().encode(), np.uint8)
+        )
+    partial.replace(path)
+    return path
+
+
+def load(path: Path) -> SavedCase:
+    try:
+        arrays = _read_arrays(path)
+        if "origin" not in arrays:
+            raise ValueError("it has no 'origin' entry")
+        origin = Origin.model_validate_json(arrays.pop("origin").tobytes())
+        if not origin.cases:
+            raise ValueError("it holds no case")
+    except ValidationError as error:
+        problem = error.errors()[0]
+        if problem["loc"] == ("format",):
+            raise UsageError(f"{path} has format {problem['input']!r}; upgrade gate to read it") from None
+        where = ".".join(map(str, problem["loc"])) or "origin"
+        raise UsageError(f"{path} is not a saved case: {where}: {problem['msg']}") from None
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        raise UsageError(f"{path} is not a saved case: {error}") from None
+    prefixes = [f"before{index}" for index in range(len(origin.cases) - 1)] + [""]
+    named = [(*name.rpartition(".")[::2], array) for name, array in arrays.items()]
+    return SavedCase(origin, [{n: array for p, n, array in named if p == prefix} for prefix in prefixes])
+
+
+def _read_arrays(path: Path) -> Inputs:
+    with zipfile.ZipFile(path) as archive:
+        if sum(entry.file_size for entry in archive.infolist()) > LARGEST_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to more than {LARGEST_UNPACKED_BYTES >> 20} MiB")
+        return {
+            name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
+            for name in archive.namelist()
+        }

@@ -1,0 +1,61 @@
+"""`-k` expressions, read as pytest reads them: words match anywhere in a test id, in any letter case."""
+
+import re
+from collections.abc import Callable
+
+from gate.engine.errors import UsageError
+
+Matcher = Callable[[str], bool]
+
+LONGEST_EXPRESSION = 4096
+DEEPEST_NESTING = 50
+_TOKEN = re.compile(r"[()]|[^\s()]+")
+_WORD = re.compile(r"[\w:+\-.\[\]\\/]+")
+
+
+def matcher(expression: str) -> Matcher:
+    if len(expression) > LONGEST_EXPRESSION:
+        raise UsageError(f"the -k expression is longer than {LONGEST_EXPRESSION} characters")
+    tokens = _TOKEN.findall(expression)[::-1]
+
+    def take(token: str) -> bool:
+        return bool(tokens and tokens[-1] == token and tokens.pop())
+
+    def expected(what: str) -> UsageError:
+        found = repr(tokens[-1]) if tokens else "the end"
+        return UsageError(f"cannot read -k {expression!r}: expected {what}, found {found}")
+
+    def either(depth: int) -> Matcher:
+        choices = [both(depth)]
+        while take("or"):
+            choices.append(both(depth))
+        return lambda test: any(choice(test) for choice in choices)
+
+    def both(depth: int) -> Matcher:
+        parts = [single(depth)]
+        while take("and"):
+            parts.append(single(depth))
+        return lambda test: all(part(test) for part in parts)
+
+    def single(depth: int) -> Matcher:
+        if depth > DEEPEST_NESTING:
+            raise UsageError(f"the -k expression nests deeper than {DEEPEST_NESTING}")
+        if take("not"):
+            negated = single(depth + 1)
+            return lambda test: not negated(test)
+        if take("("):
+            inner = either(depth + 1)
+            if not take(")"):
+                raise expected("')'")
+            return inner
+        if not tokens or tokens[-1] in ("and", "or") or not _WORD.fullmatch(tokens[-1]):
+            raise expected("a word, 'not' or '('")
+        word = tokens.pop().lower()
+        return lambda test: word in test.lower()
+
+    if not tokens:
+        return lambda test: True
+    matches = either(0)
+    if tokens:
+        raise expected("'and' or 'or'")
+    return matches

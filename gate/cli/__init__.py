@@ -1,0 +1,59 @@
+"""The command line. Each command imports what it needs when it runs, so that `gate --help` stays quick."""
+
+import os
+import sys
+
+import typer
+
+from gate.cli import devices, replay, report, run
+from gate.engine.errors import Interrupted, Outage, UsageError
+
+USAGE, NO_ANSWER = 2, 3
+
+app = typer.Typer(
+    help="Test GPU kernels against NumPy, and keep the results by card, driver and commit.",
+    epilog="Exit codes: 0 good, 1 a kernel failed, 2 bad usage or input, 3 no answer.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (run.run, replay.replay, devices.devices, report.report):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"gate {version('gpu-kernel-gate')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(
+        False, "--version", callback=_show_version, is_eager=True, help="Show the version."
+    ),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="gate")
+    except UsageError as error:
+        _leave(str(error), USAGE)
+    except Interrupted:
+        _leave("interrupted before anything was tested", NO_ANSWER)
+    except Outage as error:
+        _leave(str(error), NO_ANSWER)
+    except Exception as error:  # Python would exit 1, which says that a kernel failed
+        if os.environ.get("GATE_DEBUG"):
+            raise
+        _leave(f"internal error, {type(error).__name__}: {error} (GATE_DEBUG=1 shows where)", NO_ANSWER)
+
+
+def _leave(message: str, code: int) -> None:
+    print(f"gate: {message}", file=sys.stderr)
+    sys.exit(code)

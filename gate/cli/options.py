@@ -1,0 +1,127 @@
+"""Options that several commands share, and what they stand for."""
+
+import os
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gate.engine.errors import UsageError, unknown
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
+
+    from gate.runners.process import Workplace
+    from gate.runners.project import Project
+    from gate.runners.remote import Limits
+
+Backends = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--backend",
+        metavar="B",
+        help="Use this backend (cuda) or device (cuda:1), and require it. Repeatable.",
+    ),
+]
+Database = Annotated[
+    str | None,
+    typer.Option(
+        "--db", metavar="URL", help="A database URL or SQLite file. Default: $GATE_DB, else .gate/gate.db."
+    ),
+]
+Timeout = Annotated[
+    float | None,
+    typer.Option("--timeout", metavar="SECONDS", help="The time limit for one case. Default: 20."),
+]
+Env = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--env", metavar="NAME", help="Pass this variable to kernels too, and record it. Repeatable."
+    ),
+]
+Sanitizer = Annotated[
+    str | None,
+    typer.Option(
+        "--sanitizer",
+        metavar="TOOL",
+        help="Run CUDA under compute-sanitizer's memcheck, racecheck, initcheck or synccheck, "
+        "and Vulkan under the validation layer.",
+    ),
+]
+
+
+def backend_names(given: list[str] | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name.strip().lower() for names in given or () for name in names.split(",")))
+
+
+def sanitizer_name(given: str | None) -> str:
+    from gate.runners.sanitizers import TOOLS
+
+    if given is not None and given.lower() not in TOOLS:
+        raise UsageError(unknown("sanitizer", given, TOOLS))
+    return (given or "").lower()
+
+
+def database_location(given: str | None, root: Path, *, create: bool = False) -> "URL":
+    from gate.db.connection import database_url
+    from gate.runners.project import STATE_FOLDER, make_state_folder
+
+    if named := given or os.environ.get("GATE_DB"):
+        return database_url(named)
+    try:
+        folder = make_state_folder(root) if create else root / STATE_FOLDER
+    except OSError as error:
+        raise UsageError(
+            f"cannot create {root / STATE_FOLDER}: {error.strerror}; name a database with --db"
+        ) from None
+    return database_url(str(folder / "gate.db"))
+
+
+def time_limits(project: "Project", timeout_s: float | None) -> "Limits":
+    from gate.runners.remote import Limits
+
+    if timeout_s is not None and not 0 < timeout_s < float("inf"):
+        raise UsageError(f"--timeout is {timeout_s:g}; it must be a positive number of seconds")
+    return Limits(timeout_s or project.config.timeout_s, project.config.compile_timeout_s)
+
+
+@contextmanager
+def workplace_of(project: "Project", env: list[str] | None = None) -> Iterator["Workplace"]:
+    """While this lasts, Ctrl-C and a request to terminate stop the workers and let the command wind up."""
+    from gate.runners.environment import looks_secret
+    from gate.runners.process import Workplace
+
+    for name in env or ():
+        if "=" in name:
+            raise UsageError("--env takes a variable's name; set its value in your shell")
+        if looks_secret(name):
+            raise UsageError(
+                f"{name} looks like a secret, and variables that are passed go into the run file"
+            )
+    workplace = Workplace(project.root, (*project.config.env, *(env or ())))
+    wanted = [
+        signal.SIGINT,
+        signal.SIGTERM,
+        *([signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)),
+    ]
+    before = {number: signal.signal(number, lambda *_: workplace.stop.set()) for number in wanted}
+    try:
+        yield workplace
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def check_writable(path: Path | None) -> None:
+    """Find out before the run, not after it."""
+    if path is None:
+        return
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"cannot create the folder of {path}: {error.strerror}") from None
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise UsageError(f"cannot write {path}: {'it is a folder' if path.is_dir() else 'permission denied'}")

@@ -1,0 +1,57 @@
+"""`gate replay`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gate.cli import options
+from gate.engine.errors import UsageError
+from gate.engine.profiles import SMOKE
+
+REPEATS = 3
+
+
+def replay(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A saved case (.npz), as a failure names it.")],
+    backend: options.Backends = None,
+    suite: Annotated[
+        Path | None, typer.Option(metavar="SUITE.py", help="Default: the suite in which the case failed.")
+    ] = None,
+    repeat: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Default: 3, and 50 for a flaky failure.")
+    ] = None,
+    timeout: options.Timeout = None,
+    env: options.Env = None,
+    sanitizer: options.Sanitizer = None,
+) -> None:
+    """Run one saved case again, on the backend where it failed or on another."""
+    from gate.engine import saved
+    from gate.engine.records import FAILING, ExitCode
+    from gate.reports import terminal
+    from gate.runners import replay as replaying
+    from gate.runners.archive import REPEATS_OF_A_FLAKE
+    from gate.runners.job import Job
+
+    case = saved.load(file)
+    project = replaying.project_of(file)
+    job = Job(
+        project=project,
+        suite=project.suite(suite) if suite else replaying.suite_of(file, case.origin, project),
+        profile=SMOKE,
+        backends=options.backend_names(backend) or (case.origin.backend,),
+        limits=options.time_limits(project, timeout),
+        sanitizer=options.sanitizer_name(sanitizer) or case.origin.sanitizer,
+    )
+    repeats = repeat or (REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
+    with options.workplace_of(project, env) as workplace:
+        try:
+            replayed, untested = replaying.replay(job, case, workplace, repeats=repeats)
+        except saved.Inconsistent as error:
+            raise UsageError(f"{file} is not a valid saved case: {error}") from None
+    terminal.show_replay(case.case, replayed, untested)
+    outcomes = {one.outcome for one in replayed}
+    if outcomes & FAILING:
+        raise typer.Exit(ExitCode.FAILED)
+    if untested or "error" in outcomes or "pass" not in outcomes:
+        raise typer.Exit(ExitCode.NO_ANSWER)

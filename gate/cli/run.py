@@ -1,0 +1,99 @@
+"""`gate run`."""
+
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gate.cli import options
+from gate.engine.errors import UsageError, unknown
+from gate.engine.profiles import PROFILES
+
+if TYPE_CHECKING:
+    from gate.db.connection import Database
+    from gate.engine.records import Run
+
+
+def run(
+    suite: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[SUITE.py]", help="Default: the project's suite, else gate's bundled kernels."
+        ),
+    ] = None,
+    backend: options.Backends = None,
+    selection: Annotated[
+        str, typer.Option("-k", metavar="EXPR", help="Only tests whose id matches, as in pytest.")
+    ] = "",
+    profile: Annotated[str, typer.Option(metavar="smoke|full", help="How much to test.")] = "smoke",
+    seed: Annotated[
+        int, typer.Option(metavar="N", help="The same seed gives the same cases everywhere.")
+    ] = 0,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the run file here.")] = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
+    db: options.Database = None,
+    timeout: options.Timeout = None,
+    env: options.Env = None,
+    sanitizer: options.Sanitizer = None,
+    card: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The card's name, for a device that reports an ambiguous one."),
+    ] = None,
+) -> None:
+    """Judge kernels against NumPy on every usable device, and record the run."""
+    from gate.db.connection import Database
+    from gate.reports import terminal
+    from gate.reports.progress import progress_display
+    from gate.runners.job import Job, run_job
+    from gate.runners.project import Project
+
+    if profile.lower() not in PROFILES:
+        raise UsageError(unknown("profile", profile, PROFILES))
+    project = Project.containing(Path.cwd())
+    job = Job(
+        project=project,
+        suite=project.suite(suite),
+        profile=PROFILES[profile.lower()],
+        seed=seed,
+        backends=options.backend_names(backend),
+        selection=selection,
+        limits=options.time_limits(project, timeout),
+        sanitizer=options.sanitizer_name(sanitizer),
+        card=card,
+    )
+    with options.workplace_of(project, env) as workplace:
+        options.check_writable(json)
+        options.check_writable(junit)
+        database = Database(options.database_location(db, project.root, create=True))
+        with progress_display() as display:
+            record = run_job(job, workplace, display)
+        problems = _keep(record, database, json, junit)
+    terminal.show_run(record, project.root)
+    for problem in problems:
+        typer.echo(f"gate: {problem}", err=True)
+    raise typer.Exit(record.exit_code or (3 if problems else 0))
+
+
+def _keep(record: "Run", database: "Database", json: Path | None, junit: Path | None) -> list[str]:
+    """Store the run everywhere that it was asked for, and return what went wrong."""
+    from gate.db.runs import store
+    from gate.reports.junit import junit_xml
+
+    problems = []
+    run_file = record.model_dump_json(indent=1) + "\n"
+    for path, text in ((json, run_file), (junit, junit and junit_xml(record))):
+        try:
+            if path and text:
+                path.write_text(text, encoding="utf-8")
+        except OSError as error:
+            problems.append(f"cannot write {path}: {error.strerror}")
+    try:
+        store(database, record)
+    except UsageError as error:
+        with tempfile.NamedTemporaryFile(
+            "w", encoding="utf-8", prefix="gate-run-", suffix=".json", delete=False
+        ) as file:
+            file.write(run_file)
+        problems.append(f"{error}; the run file is kept as {file.name}")
+    return problems

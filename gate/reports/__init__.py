@@ -1,0 +1,1 @@
+"""Records as people and CI systems read them. Nothing here decides an outcome."""

@@ -1,0 +1,106 @@
+"""A run as it goes: live bars on a terminal, and plain lines in a log."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.table import Column
+from rich.text import Text
+
+from gate.engine.records import FAILING, Result, TestedDevice
+from gate.reports.documents import one_line, styled, terminal
+
+
+class LogDisplay:
+    def __init__(self, console: Console) -> None:
+        self._console = console
+        self._lock = threading.Lock()
+        self._total, self._done = 0, 0
+
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
+        self._total = sum(tests.values())
+        for device in devices:
+            count = tests[device.id]
+            self._print(
+                Text(
+                    one_line(
+                        f"{device.id}: {count} test{'s' * (count != 1)} on {device.stack.label}, {device.stack.driver}"
+                    )
+                )
+            )
+
+    def began(self, device: str, test: str) -> None:
+        pass
+
+    def finished(self, result: Result) -> None:
+        with self._lock:
+            self._done += 1
+            count = f"[{self._done:>{len(str(self._total))}}/{self._total}] "
+            self._print(Text(count) + _line(result))
+
+    def warn(self, message: str) -> None:
+        self._print(Text(f"warning: {one_line(message)}", "yellow"))
+
+    def _print(self, text: Text) -> None:
+        with suppress(OSError):  # a closed terminal must not cost the run its results
+            self._console.print(text, soft_wrap=True)
+
+
+class LiveDisplay(LogDisplay):
+    """One bar for each device. Only what went wrong stays on the screen."""
+
+    def __init__(self, progress: Progress) -> None:
+        super().__init__(progress.console)
+        self._progress = progress
+        self._starting = progress.add_task(
+            "starting", total=None, failing="", test="loading the suite and finding devices"
+        )
+        self._tasks: dict[str, TaskID] = {}
+        self._failing: Counter[str] = Counter()
+
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
+        super().planned(devices, tests)
+        self._progress.remove_task(self._starting)
+        for device in devices:
+            self._tasks[device.id] = self._progress.add_task(
+                device.id, total=tests[device.id], failing="", test=""
+            )
+
+    def began(self, device: str, test: str) -> None:
+        self._progress.update(self._tasks[device], test=one_line(test))
+
+    def finished(self, result: Result) -> None:
+        self._failing[result.device] += result.outcome in FAILING
+        failing = self._failing[result.device]
+        self._progress.update(
+            self._tasks[result.device], advance=1, failing=f"{failing} failing" if failing else "", test=""
+        )
+        if result.outcome in FAILING or result.outcome == "error":
+            self._print(_line(result))
+
+
+def _line(result: Result) -> Text:
+    effort = f"{result.cases} case{'s' * (result.cases != 1)}, {result.duration_s:.1f} s"
+    detail = effort if result.outcome == "pass" else (result.reason or "").partition("\n")[0]
+    return styled(result.outcome) + Text(" " + one_line(f"{result.test} on {result.device}: {detail}"))
+
+
+@contextmanager
+def progress_display() -> Iterator[LogDisplay]:
+    console = terminal()
+    if not console.is_terminal or console.is_dumb_terminal:
+        yield LogDisplay(console)
+        return
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.fields[failing]}", "bold red", markup=False),
+        TextColumn("{task.fields[test]}", "dim", markup=False, table_column=Column(ratio=1, no_wrap=True)),
+    )
+    with Progress(*columns, console=console, transient=True, expand=True, refresh_per_second=5) as progress:
+        yield LiveDisplay(progress)

@@ -1,0 +1,1 @@
+"""Float32 NumPy kernels. They share no code with the reference, which decodes with `gguf`."""

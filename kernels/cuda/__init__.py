@@ -1,0 +1,1 @@
+"""CUDA kernels. They include no toolkit header, so NVRTC alone compiles them."""

@@ -1,0 +1,122 @@
+"""How each CUDA kernel is launched, and what it needs."""
+
+from functools import partial
+
+import numpy as np
+
+import gate
+from gate import Buffer, Case, Launch
+from gate.kernels.shared import (
+    BLOCK_TYPES,
+    INT8_BLOCK,
+    INT8_BLOCK_BYTES,
+    LAYOUTS,
+    MOST_TOKENS,
+    RUN,
+    TYPES,
+    ceil_div,
+    groups,
+    type_number,
+)
+
+THREADS, WARP, TILE = 128, 32, 64
+FEW_TOKENS = {"batch": gate.Limit(max=MOST_TOKENS)}
+
+cuda = partial(gate.kernel, backend="cuda", layouts=LAYOUTS)
+
+
+def _macros(case: Case, **switches: bool) -> dict[str, int]:
+    return {"TYPE": type_number(case)} | {name: 1 for name, wanted in switches.items() if wanted}
+
+
+@cuda(op="convert", types="F16", source="elementwise.cu")
+@cuda(op="convert", types="BF16", source="elementwise.cu", needs="sm_80")
+def convert(case: Case, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
+    macros = _macros(case, TO_BF16=case.type == "BF16", PLAIN=plain)
+    args = (x, out, np.uint64(case.cols))
+    return Launch(entry="convert", grid=groups(case.cols, THREADS), block=THREADS, args=args, defines=macros)
+
+
+@cuda(op="gelu", name="gelu", source="elementwise.cu")
+@cuda(op="silu", name="silu", source="elementwise.cu")
+def activation(case: Case, x: Buffer, out: Buffer) -> Launch:
+    args = (x, x.stride, out, out.stride, case.rows, case.cols)
+    return Launch(grid=groups(out.size, THREADS), block=THREADS, args=args)
+
+
+@cuda(op="softmax", source="rows.cu")
+def softmax(case: Case, x: Buffer, out: Buffer) -> Launch:
+    return Launch(
+        grid=groups(case.rows), block=THREADS, args=(x, x.stride, out, out.stride, case.rows, case.cols)
+    )
+
+
+@cuda(op="rms_norm", source="rows.cu")
+def rms_norm(case: Case, x: Buffer, weight: Buffer, out: Buffer) -> Launch:
+    args = (x, x.stride, weight, out, out.stride, case.rows, case.cols, case.eps)
+    return Launch(grid=groups(case.rows), block=THREADS, args=args)
+
+
+@cuda(op="dequantize", types=TYPES, source="dequantize.cu")
+def dequantize(case: Case, w: Buffer, out: Buffer) -> Launch:
+    grid = groups(case.rows * ceil_div(case.cols, RUN), THREADS)
+    args = (w, w.stride, out, out.stride, case.rows, case.cols)
+    return Launch(grid=grid, block=THREADS, args=args, defines=_macros(case))
+
+
+def _row_grid(case: Case, plain: bool) -> tuple[int, int]:
+    return groups(case.rows, THREADS if plain else THREADS // WARP), case.batch
+
+
+@cuda(op="matmul", types=TYPES, source="matvec.cu", limits=FEW_TOKENS, needs="sm_30")
+def matvec(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
+    args = (w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols)
+    return Launch(
+        entry="matvec",
+        grid=_row_grid(case, plain),
+        block=THREADS,
+        args=args,
+        defines=_macros(case, PLAIN=plain),
+    )
+
+
+int8 = partial(
+    cuda, op="matmul", types=BLOCK_TYPES, limits=FEW_TOKENS, operands="int8", activation_block=INT8_BLOCK
+)
+
+
+@int8(source="matvec.cu", needs="sm_61")
+def matvec_int8(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> list[Launch]:
+    blocks = case.cols // INT8_BLOCK
+    codes = gate.Scratch(case.batch * blocks * INT8_BLOCK_BYTES)
+    launch = partial(Launch, block=THREADS, defines=_macros(case, INT8=True, PLAIN=plain))
+    return [
+        launch(
+            entry="quantize_activations",
+            grid=(groups(blocks, THREADS), case.batch),
+            args=(x, x.stride, codes, blocks),
+        ),
+        launch(
+            entry="matvec_int8",
+            grid=_row_grid(case, plain),
+            args=(w, w.stride, codes, out, out.stride, case.rows, case.cols),
+        ),
+    ]
+
+
+@cuda(op="matmul", name="gemm_f16", types=TYPES, source="gemm.cu", operands="f16", needs="sm_70")
+def gemm(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
+    grid = groups(ceil_div(case.rows, TILE) * ceil_div(case.batch, TILE))
+    args = (w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols, case.batch)
+    return Launch(entry="gemm", grid=grid, block=THREADS, args=args, defines=_macros(case, PLAIN=plain))
+
+
+# The plain variants, for cards that lack what the kernels above need.
+cuda(op="convert", name="convert_plain", types=["F16", "BF16"], source="elementwise.cu")(
+    partial(convert, plain=True)
+)
+cuda(op="matmul", name="matvec_plain", types=TYPES, source="matvec.cu", limits=FEW_TOKENS)(
+    partial(matvec, plain=True)
+)
+int8(name="matvec_int8_plain", source="matvec.cu")(partial(matvec_int8, plain=True))
+cuda(op="matmul", name="gemm_plain", types=TYPES, source="gemm.cu")(partial(gemm, plain=True))

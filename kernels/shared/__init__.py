@@ -1,0 +1,39 @@
+"""What the bundled kernels of all backends share. The headers here compile as both CUDA and GLSL."""
+
+from gate import Case
+
+# In the order of their numbers in blocks.h.
+FLOAT_TYPES = ("F32", "F16", "BF16")
+BLOCK_TYPES = (
+    "Q4_0",
+    "Q4_1",
+    "Q5_0",
+    "Q5_1",
+    "Q8_0",
+    "IQ4_NL",
+    "MXFP4",
+    "Q2_K",
+    "Q3_K",
+    "Q4_K",
+    "Q5_K",
+    "Q6_K",
+)
+TYPES = FLOAT_TYPES + BLOCK_TYPES
+LAYOUTS = ("contiguous", "strided", "offset")
+
+RUN = 16  # weights that blocks.h decodes at a time
+INT8_BLOCK, INT8_BLOCK_BYTES = 32, 36  # 32 codes and a float32 scale
+MOST_TOKENS = 8  # for matrix-vector kernels; larger batches go to a GEMM
+MOST_GROUPS = 65_535  # every kernel loops over its work, so no launch needs more
+
+
+def type_number(case: Case) -> int:
+    return TYPES.index(case.type)
+
+
+def ceil_div(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def groups(items: int, per_group: int = 1) -> int:
+    return min(ceil_div(items, per_group), MOST_GROUPS)

@@ -1,0 +1,133 @@
+"""How each shader is dispatched, and what it needs."""
+
+from functools import partial
+
+import gate
+from gate import Buffer, Case, Launch
+from gate.kernels.shared import (
+    BLOCK_TYPES,
+    INT8_BLOCK,
+    INT8_BLOCK_BYTES,
+    LAYOUTS,
+    MOST_TOKENS,
+    RUN,
+    TYPES,
+    ceil_div,
+    groups,
+    type_number,
+)
+
+WORKGROUP = 64
+PLAIN_TILE = 16  # half the side of a tile, as M and N are in gemm.comp
+FEW_TOKENS = {"batch": gate.Limit(max=MOST_TOKENS)}
+ROUNDED_FLOAT16 = ("shaderFloat16", "shaderRoundingModeRTEFloat16")
+
+vulkan = partial(gate.kernel, backend="vulkan", layouts=LAYOUTS)
+
+
+def _placed(*buffers: Buffer) -> list[Buffer | int]:
+    """Each buffer to bind, and its Place to push."""
+    return [arg for buffer in buffers for arg in (buffer, buffer.offset, buffer.stride)]
+
+
+@vulkan(
+    op="convert",
+    types="F16",
+    source="spirv/convert.spv",
+    needs=[*ROUNDED_FLOAT16, "storageBuffer16BitAccess"],
+)
+@vulkan(op="convert", name="convert_plain", types=["F16", "BF16"], source="spirv/convert_plain.spv")
+def convert(case: Case, x: Buffer, out: Buffer) -> Launch:
+    args = (x, out, x.offset, out.offset, case.cols)
+    return Launch(grid=groups(case.cols, WORKGROUP), args=args, constants={0: case.type == "BF16"})
+
+
+@vulkan(op="gelu", name="gelu", source="spirv/activation.spv")
+@vulkan(op="silu", name="silu", source="spirv/activation.spv")
+def activation(case: Case, x: Buffer, out: Buffer) -> Launch:
+    args = (*_placed(x, out), case.rows, case.cols)
+    return Launch(grid=groups(out.size, WORKGROUP), args=args, constants={0: case.op == "gelu"})
+
+
+@vulkan(op="softmax", source="spirv/softmax.spv")
+def softmax(case: Case, x: Buffer, out: Buffer) -> Launch:
+    return Launch(grid=groups(case.rows), args=(*_placed(x, out), case.rows, case.cols))
+
+
+@vulkan(op="rms_norm", source="spirv/rms_norm.spv")
+def rms_norm(case: Case, x: Buffer, weight: Buffer, out: Buffer) -> Launch:
+    return Launch(grid=groups(case.rows), args=(*_placed(x, weight, out), case.rows, case.cols, case.eps))
+
+
+@vulkan(op="dequantize", types=TYPES, source="spirv/dequantize.spv")
+def dequantize(case: Case, w: Buffer, out: Buffer) -> Launch:
+    grid = groups(case.rows * ceil_div(case.cols, RUN), WORKGROUP)
+    return Launch(grid=grid, args=(*_placed(w, out), case.rows, case.cols), constants={0: type_number(case)})
+
+
+def _by_rows(case: Case, w: Buffer, x: list[Buffer | gate.Scratch | int], out: Buffer, plain: bool) -> Launch:
+    lanes = 1 if plain else min(gate.device().properties["subgroup_size"], WORKGROUP)
+    args = (*_placed(w), *x, *_placed(out), case.rows, case.cols)
+    return Launch(
+        grid=(groups(case.rows, WORKGROUP // lanes), case.batch), args=args, constants={0: type_number(case)}
+    )
+
+
+@vulkan(op="matmul", types=TYPES, source="spirv/matvec.spv", limits=FEW_TOKENS, needs="subgroupArithmetic")
+def matvec(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
+    return _by_rows(case, w, [*_placed(x)], out, plain)
+
+
+int8 = partial(
+    vulkan, op="matmul", types=BLOCK_TYPES, limits=FEW_TOKENS, operands="int8", activation_block=INT8_BLOCK
+)
+
+
+@int8(source="spirv/matvec_int8.spv", needs=["subgroupArithmetic", "shaderIntegerDotProduct"])
+def matvec_int8(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> list[Launch]:
+    blocks = case.cols // INT8_BLOCK
+    codes = gate.Scratch(case.batch * blocks * INT8_BLOCK_BYTES)
+    grid = (groups(blocks, WORKGROUP), case.batch)
+    return [
+        Launch(source="quantize_activations.spv", grid=grid, args=(*_placed(x), codes, blocks)),
+        _by_rows(case, w, [codes, 0, blocks * INT8_BLOCK_BYTES // 4], out, plain),
+    ]
+
+
+def _by_tiles(case: Case, *buffers: Buffer, invocations: int, m: int, n: int, k: int) -> Launch:
+    return Launch(
+        grid=groups(ceil_div(case.batch, 2 * m) * ceil_div(case.rows, 2 * n)),
+        args=(*_placed(*buffers), case.rows, case.cols, case.batch),
+        constants=dict(enumerate([type_number(case), invocations, m, n, k])),
+    )
+
+
+@vulkan(
+    op="matmul",
+    types=TYPES,
+    source="spirv/gemm_f16.spv",
+    operands="f16",
+    needs=[*ROUNDED_FLOAT16, "cooperativeMatrix_f16_f32", "vulkanMemoryModel"],
+)
+def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    offered = gate.device().properties
+    m, n, k = max(
+        (shape["m"], shape["n"], shape["k"])
+        for shape in offered["cooperative_matrices"]
+        if (shape["operands"], shape["accumulate"]) == ("f16", "f32")
+        and shape["k"] <= 32 >= max(shape["m"], shape["n"])
+    )
+    gate.variant(f"{m}x{n}x{k}")
+    return _by_tiles(case, w, x, out, invocations=offered["subgroup_size"], m=m, n=n, k=k)
+
+
+# The plain variants, for cards that lack what the kernels above need.
+vulkan(op="matmul", name="matvec_plain", types=TYPES, source="spirv/matvec_plain.spv", limits=FEW_TOKENS)(
+    partial(matvec, plain=True)
+)
+int8(name="matvec_int8_plain", source="spirv/matvec_int8_plain.spv")(partial(matvec_int8, plain=True))
+
+
+@vulkan(op="matmul", types=TYPES, source="spirv/gemm_plain.spv")
+def gemm_plain(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    return _by_tiles(case, w, x, out, invocations=2 * PLAIN_TILE, m=PLAIN_TILE, n=PLAIN_TILE, k=1)

@@ -1,0 +1,1 @@
+"""What counts as correct: block formats, float64 ops and their error bounds."""

@@ -1,0 +1,84 @@
+"""Facts about floating-point types, and the interval in which a correct answer lies."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+# One unit in the last place, relative to the value. Bounds charge a whole unit for each operation:
+# Vulkan lets a driver truncate, and tensor cores truncate as they accumulate.
+ULP = {"f32": 2.0**-23, "tf32": 2.0**-10, "f16": 2.0**-10, "bf16": 2.0**-7}
+FLOAT32_ULP = ULP["f32"]
+FLOAT32_MIN_NORMAL = 2.0**-126  # GPUs may flush anything smaller to zero
+FLOAT32_MAX = float(np.finfo(np.float32).max)
+FLOAT16_MIN = 2.0**-24  # the smallest subnormal; float16 subnormals must be kept
+FLOAT16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class Interval:
+    """For each element, the true answer and the range that a correct kernel may return.
+
+    A range from -inf to inf accepts anything: the declared precision cannot hold that element.
+    A NaN answer accepts only NaN.
+    """
+
+    answer: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def around(cls, answer: Array, radius: Array, *, centre: Array | None = None) -> Self:
+        centre = answer if centre is None else centre
+        bounded = np.isfinite(radius) & np.isfinite(centre)
+        with np.errstate(invalid="ignore"):
+            low, high = centre - radius, centre + radius
+        return cls(answer, np.where(bounded, low, -np.inf), np.where(bounded, high, np.inf))
+
+    def contains(self, values: Array) -> Array:
+        inside: Array = (values >= self.low) & (values <= self.high)
+        if inside.all():
+            return inside
+        return np.asarray(inside | self.unbounded | (np.isnan(self.answer) & np.isnan(values)))
+
+    @property
+    def unbounded(self) -> Array:
+        return np.asarray((self.low == -np.inf) & (self.high == np.inf))
+
+    @cached_property
+    def sharpness(self) -> float:
+        """The share of non-zero answers whose range rules out zero. At 0, nothing is judged."""
+        telling = np.count_nonzero((self.low > 0) | (self.high < 0))
+        return float(telling / max(1, np.count_nonzero(self.answer)))
+
+
+def rounded(values: Array, precision: str) -> Array:
+    """Round float32 values to nearest even in a narrower type, and widen the result to float64."""
+    narrow = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}[precision]
+    with np.errstate(over="ignore", invalid="ignore"):
+        return values.astype(np.float32).astype(narrow).astype(np.float64)
+
+
+def representable(values: Array, precision: str) -> Array:
+    if precision == "tf32":
+        return np.asarray(values.astype(np.float32).view(np.uint32) & 0x1FFF == 0)
+    return np.asarray(rounded(values, precision) == values)
+
+
+def row_quantum(values: Array) -> Array:
+    """The largest power of two that divides a whole row of float32 values; inf for a row of zeros."""
+    size = np.abs(values.astype(np.float32))
+    bits = size.view(np.uint32)
+    without_lowest_bit = (bits & (bits - np.uint32(1))).view(np.float32)
+    lowest_bit = np.where(bits & 0x7FFFFF, size - without_lowest_bit, size)
+    return np.asarray(np.where(bits, lowest_bit, np.inf).min(axis=-1), dtype=np.float64)
+
+
+def drift(roundings: Array | float, ulp: float) -> Array:
+    """The relative error after so many roundings in a row: (1 + ulp)^n - 1 (Higham, ch. 3)."""
+    return np.asarray(np.expm1(np.minimum(np.asarray(roundings) * np.log1p(ulp), 50.0)))

@@ -1,0 +1,106 @@
+"""Dequantisation and matrix products."""
+
+import numpy as np
+
+from gate.reference.floats import (
+    FLOAT16_MAX,
+    FLOAT16_MIN,
+    FLOAT32_MAX,
+    FLOAT32_MIN_NORMAL,
+    FLOAT32_ULP,
+    Array,
+    Interval,
+    drift,
+    row_quantum,
+)
+from gate.reference.formats import Format
+from gate.reference.precision import (
+    INT8_RUN,
+    LARGEST_CODE,
+    Operand,
+    Precision,
+    Quantised,
+    Weights,
+    float_operand,
+    quantised_operand,
+    weight_operand,
+)
+
+DECODE_ROUNDINGS = 4  # sub-scale, code and offset, and one in gguf's own float32 decoding
+TERM_ROUNDINGS = 4  # the product, two scales applied afterwards, and joining a factored offset
+
+
+def dequantize(fmt: Format, packed: Array, precision: Precision) -> Interval:
+    weights = weight_operand(fmt, packed, precision)
+    radius = weights.radius + _flush_error(weights)
+    if fmt.block > 1:
+        radius = radius + drift(DECODE_ROUNDINGS, precision.ulp) * weights.size
+    return Interval.around(weights.exact, radius, centre=weights.centre)
+
+
+def matmul(fmt: Format, packed: Array, x: Array, precision: Precision) -> Interval:
+    """Bound `x @ w.T`, summed in any order. x is (batch, cols) and the answer (batch, rows)."""
+    return product(weight_operand(fmt, packed, precision), x, precision, blocked=fmt.block > 1)
+
+
+def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Interval:
+    held = float_operand(x, precision)
+    quantised = quantised_operand(x, precision) if precision.quantises else None
+    # inf marks an operand out of range; times zero it gives NaN, which Interval also reads as unbounded.
+    with np.errstate(invalid="ignore", over="ignore"):
+        x_radius = held.radius if quantised is None else held.radius + quantised.error
+        x_size = np.abs(held.centre) + x_radius
+        w_size = w.size + w.error
+        radius = x_radius @ w_size.T + x_size @ (w.radius + _flush_error(w)).T
+        if quantised is not None and w.offset is not None:
+            radius += quantised.sum_error @ _run_peaks(w.offset).T
+
+        total = x_size @ w_size.T  # no partial sum, in any order, is larger
+        roundings = _sum_roundings(w, held, quantised, total, precision)
+        radius += drift(roundings, precision.ulp) * total + roundings * precision.smallest
+        radius += drift(DECODE_ROUNDINGS + TERM_ROUNDINGS, FLOAT32_ULP) * total
+        radius[_overflows(total + radius, x_size, precision, blocked=blocked)] = np.inf
+        return Interval.around(held.exact @ w.exact.T, radius, centre=held.centre @ w.centre.T)
+
+
+def _flush_error(w: Weights) -> Array:
+    """A scale that is subnormal in float32 may be flushed to zero, and its block with it."""
+    return np.where(w.size < LARGEST_CODE * FLOAT32_MIN_NORMAL, w.size, 0.0)
+
+
+def _run_peaks(values: Array) -> Array:
+    return np.asarray(np.abs(values).reshape(len(values), -1, INT8_RUN).max(axis=2))
+
+
+def _sum_roundings(
+    w: Weights, x: Operand, quantised: Quantised | None, total: Array, precision: Precision
+) -> Array:
+    """How many roundings a term can meet on its way into the sum, (batch, rows).
+
+    Adding zero rounds nothing, so only non-zero terms count. And when every term is a multiple of
+    one power of two, and their total fits the accumulator's digits, no order of summation rounds.
+    """
+    terms = np.minimum(np.count_nonzero(x.exact, axis=1)[:, None], np.count_nonzero(w.size, axis=1))
+    roundings = np.where(terms > 0, terms + TERM_ROUNDINGS, 0)
+
+    w_quantum = row_quantum(w.exact)
+    if w.offset is not None:
+        w_quantum = np.minimum(w_quantum, row_quantum(w.offset))
+    quantum = row_quantum(x.exact)[:, None] * w_quantum
+    x_unchanged = ~x.radius.any(axis=1) if quantised is None else ~x.radius.any(axis=1) & quantised.lossless
+    exact = x_unchanged[:, None] & ~w.radius.any(axis=1) & (total * precision.ulp <= quantum)
+    if precision.accumulate == "f16":
+        exact &= quantum >= FLOAT16_MIN
+    # An int8 scale comes from a division that may be inexact, so only the integer dot products,
+    # of 16 values or more, are sure to be exact.
+    return np.where(exact, 0 if quantised is None else np.minimum(terms, x.exact.shape[1] // 16), roundings)
+
+
+def _overflows(total: Array, x_size: Array, precision: Precision, *, blocked: bool) -> Array:
+    if precision.accumulate == "f32":
+        return total > FLOAT32_MAX
+    overflows = total > FLOAT16_MAX
+    if blocked:  # a run's codes may be summed before its scale is applied
+        run_sums = x_size.reshape(len(x_size), -1, INT8_RUN).sum(axis=2)
+        overflows |= LARGEST_CODE * run_sums.max(axis=1, keepdims=True) > FLOAT16_MAX
+    return overflows

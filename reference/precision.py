@@ -1,0 +1,172 @@
+"""What a declared precision does to operands.
+
+Precision is a ceiling on error: an operand may lie anywhere between exact and its declared rounding.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gate.reference.floats import (
+    FLOAT16_MAX,
+    FLOAT16_MIN,
+    FLOAT32_MIN_NORMAL,
+    FLOAT32_ULP,
+    ULP,
+    Array,
+    drift,
+    representable,
+    rounded,
+)
+from gate.reference.formats import SUPERBLOCK, Format
+
+FLOAT_OPERANDS = ("f32", "tf32", "f16", "bf16")
+OPERANDS = (*FLOAT_OPERANDS, "int8", "q8_1")
+ACCUMULATORS = ("f32", "f16")
+
+INT8_RUN = 32  # the smallest block in which activations are quantised
+LARGEST_CODE = 128
+
+
+@dataclass(frozen=True)
+class Precision:
+    """`operands` lists every rounding that may happen; their errors add up."""
+
+    operands: tuple[str, ...] = ("f32",)
+    accumulate: str = "f32"
+    activation_block: int = SUPERBLOCK  # the most activations that share one int8 scale
+
+    @property
+    def narrow_floats(self) -> tuple[str, ...]:
+        return tuple(kind for kind in self.operands if kind in FLOAT_OPERANDS and kind != "f32")
+
+    @property
+    def quantises(self) -> bool:
+        return "int8" in self.operands or "q8_1" in self.operands
+
+    @property
+    def ulp(self) -> float:
+        """The relative error of one arithmetic operation."""
+        return ULP[self.accumulate]
+
+    @property
+    def smallest(self) -> float:
+        """The absolute error of one operation whose result underflows."""
+        return FLOAT16_MIN if self.accumulate == "f16" else FLOAT32_MIN_NORMAL
+
+    def __str__(self) -> str:
+        return f"{' and '.join(self.operands)} operands, {self.accumulate} accumulation"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """Float64 values, and the range `centre ± radius` in which a kernel may hold them.
+
+    An infinite radius marks a value that the precision cannot hold.
+    """
+
+    exact: Array
+    centre: Array
+    radius: Array
+
+    @property
+    def error(self) -> Array:
+        return np.asarray(np.abs(self.centre - self.exact) + self.radius)
+
+
+@dataclass(frozen=True)
+class Weights(Operand):
+    offset: Array | None  # what a kernel may factor out: value = scale * code + offset
+    size: Array  # |scale * code| + |offset|; errors follow this, since the value may cancel to zero
+
+
+def float_operand(values: Array, precision: Precision) -> Operand:
+    """Float32 values under the declared float roundings. Infinities stay exact."""
+    exact = values.astype(np.float64)
+    if not precision.narrow_floats:
+        return Operand(exact, exact, np.zeros_like(exact))
+    finite = np.where(np.isfinite(exact), exact, 0.0)
+    below, above = np.zeros_like(exact), np.zeros_like(exact)
+    for kind in precision.narrow_floats:
+        if kind == "tf32":  # rounded by some libraries, truncated by the tensor cores themselves
+            step = np.where(representable(finite, kind), 0.0, ULP[kind] * np.abs(finite))
+            below, above = below + step, above + step
+        else:
+            shift = rounded(finite, kind) - finite
+            below, above = below + np.maximum(-shift, 0), above + np.maximum(shift, 0)
+    radius = (above + below) / 2
+    return Operand(exact, exact + np.where(np.isfinite(radius), (above - below) / 2, 0.0), radius)
+
+
+def weight_operand(fmt: Format, packed: Array, precision: Precision) -> Weights:
+    """Weights as decoded in the declared precision. Float32's own roundings are left to the op."""
+    exact = fmt.decode(packed)
+    if fmt.block == 1:
+        plain = float_operand(exact, precision)
+        return Weights(exact, plain.centre, plain.radius, None, np.abs(exact))
+    offset = fmt.offsets(packed)
+    terms = [exact] if offset is None else [exact - offset, offset]
+    size = np.abs(terms).sum(axis=0)
+    radius = np.zeros_like(exact)
+    for kind in precision.narrow_floats:
+        # If each term fits the type then so do its factors, and decoding rounds nothing. Otherwise
+        # it rounds to nearest at most four times: scale, sub-scale, code and offset.
+        fits = representable(exact, kind)
+        for term in terms if offset is not None else ():
+            fits &= representable(term, kind)
+        radius += np.where(fits, 0.0, drift(4, ULP[kind] if kind == "tf32" else ULP[kind] / 2) * size)
+        if kind == "f16":
+            # A sub-block's scale may be subnormal where the value is not; a code then multiplies its error.
+            subnormal_scale = (size > 0) & (size < LARGEST_CODE * 2.0**-14)
+            radius += subnormal_scale * (LARGEST_CODE * FLOAT16_MIN / 2)
+            radius[size > FLOAT16_MAX] = np.inf
+    return Weights(exact, exact, radius, offset, size)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """The error of int8 activations, (batch, cols)."""
+
+    error: Array
+    lossless: Array  # (batch,): codes times a power-of-two scale give the row back unchanged
+    sum_error: Array  # of each run's sum, kept in float16 for the weights' offset; (batch, runs)
+
+
+def quantised_operand(x: Array, precision: Precision) -> Quantised:
+    """Quantise to codes of at most 127 with a float16 scale, in blocks of any multiple of 32."""
+    batch, cols = x.shape
+    runs_per_block = -(-min(precision.activation_block, cols) // INT8_RUN)
+    padded = np.pad(x.astype(np.float64), [(0, 0), (0, -cols % (runs_per_block * INT8_RUN))])
+    runs = padded.reshape(batch, -1, runs_per_block, INT8_RUN)
+    size = np.abs(runs)
+    run_peak = size.max(axis=3, keepdims=True)
+    peak = run_peak.max(axis=2, keepdims=True)
+    step = peak / 127
+    codes = size / np.where(step == 0, 1.0, step)
+
+    # Values on the grid keep their code whatever the block size, provided that all runs share a peak.
+    one_grid = ((run_peak == peak) | (run_peak == 0)).all(axis=2, keepdims=True)
+    on_grid = one_grid & (np.abs(codes - np.rint(codes)) < 1e-9)
+    exact_scale = one_grid & representable(step, "f16")
+    # Division may be 2.5 units off, both for the scale and for the code; that can tip a tie.
+    scale_error = np.where(exact_scale, 0.0, ULP["f16"] / 2) + 6 * FLOAT32_ULP
+    error = np.where(on_grid, 0.0, np.minimum(size, step / 2))
+    error += (size + error) * scale_error
+    error += (~exact_scale & (size > 0) & (run_peak < 127 * 2.0**-14)) * (127 * FLOAT16_MIN / 2)
+    error[np.broadcast_to(step > FLOAT16_MAX, error.shape)] = np.inf
+
+    unchanged = (on_grid & exact_scale).all(axis=3)
+    sums = runs.sum(axis=3)
+    largest_sum = np.abs(sums) + error.sum(axis=3)
+    sum_error = np.where(
+        unchanged & representable(sums, "f16"),
+        0.0,
+        ULP["f16"] / 2 * largest_sum + (largest_sum > 0) * FLOAT16_MIN / 2,
+    )
+    if "q8_1" in precision.operands:  # that format cannot hold a larger sum; for int8 it is an overflow
+        sum_error[largest_sum > FLOAT16_MAX] = np.inf
+    return Quantised(
+        error.reshape(batch, -1)[:, :cols],
+        unchanged.all(axis=(1, 2)),
+        sum_error.reshape(batch, -1)[:, : -(-cols // INT8_RUN)],
+    )

@@ -1,0 +1,122 @@
+"""Valid weights of any format: random bytes with patched scale fields.
+
+Random codes reach values that no quantiser emits, and need no encoder for the format.
+"""
+
+from functools import cache
+from typing import Literal
+
+import ml_dtypes
+import numpy as np
+
+from gate.reference.floats import FLOAT16_MAX, FLOAT16_MIN, Array
+from gate.reference.formats import Format, Scale
+
+WeightProfile = Literal[
+    "ordinary",
+    "exact",  # small integers times powers of two
+    "banded",  # exact, and each row is zero outside one block
+    "outliers",
+    "large",  # in the hundreds, and of one sign where the format allows
+    "zero_blocks",
+    "subnormal",  # scales below float16's normal range
+    "extreme_codes",  # blocks filled with one byte, such as 0xFF
+]
+
+_BAND = 32  # columns in the band of a float format, which has no blocks to follow
+
+
+def random_weights(
+    fmt: Format, rows: int, cols: int, profile: WeightProfile, rng: np.random.Generator
+) -> Array:
+    """Return uint8 (rows, row_bytes) that decodes to finite values."""
+    row_bytes = fmt.row_bytes(cols)
+    make = _float_weights if fmt.block == 1 else _block_weights
+    return make(fmt, rows, cols, profile, rng).reshape(rows, row_bytes)
+
+
+def pack_floats(values: Array, name: str) -> Array:
+    narrow = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}[name]
+    return np.ascontiguousarray(values.astype(np.float32).astype(narrow)).view(np.uint8)
+
+
+def _block_gains(profile: WeightProfile, rows: int, blocks: int, rng: np.random.Generator) -> Array:
+    """The rough size of the largest value in each block, (rows, blocks)."""
+    shape = (rows, blocks)
+    if profile in ("exact", "banded"):
+        gains: Array = rng.choice([2.0, 4.0], shape)
+        # The band starts in the last block, where tails go wrong, and moves left from row to row.
+        band = np.arange(blocks) == (-1 - np.arange(rows)[:, None]) % blocks
+        return gains * band if profile == "banded" else gains
+    gains = rng.uniform(0.25, 1.0, shape)
+    if profile == "outliers":
+        return gains * np.where(rng.random(shape) < 0.1, 60.0, 0.1)
+    if profile == "zero_blocks":
+        return gains * (rng.random(shape) < 0.5)
+    return gains * (1024.0 if profile == "large" else 1.0)
+
+
+def _float_weights(
+    fmt: Format, rows: int, cols: int, profile: WeightProfile, rng: np.random.Generator
+) -> Array:
+    gains = _block_gains(profile, rows, -(-cols // _BAND), rng).repeat(_BAND, axis=1)[:, :cols]
+    signs = rng.choice([-1.0, 1.0], gains.shape)
+    if profile in ("exact", "banded"):
+        values = signs * rng.integers(1, 16, gains.shape) * gains / 16
+    elif profile == "subnormal":
+        values = signs * rng.integers(1, 1024, gains.shape) * FLOAT16_MIN
+    elif profile == "extreme_codes":
+        values = signs * (2 - 2.0**-7)
+    else:
+        values = rng.uniform(0.25 if profile == "large" else -1.0, 1.0, gains.shape) * gains
+    return pack_floats(values, fmt.name)
+
+
+def _block_weights(
+    fmt: Format, rows: int, cols: int, profile: WeightProfile, rng: np.random.Generator
+) -> Array:
+    gains = _block_gains(profile, rows, cols // fmt.block, rng).ravel()
+    count = len(gains)
+    blocks = rng.integers(0, 256, (count, fmt.block_bytes), dtype=np.uint8)
+    if profile == "extreme_codes":
+        blocks[:] = rng.choice(np.array([0x00, 0x7F, 0x80, 0x88, 0xFF], np.uint8), (count, 1))
+    for field in fmt.scales:
+        scales = gains / _peak(fmt, field)
+        if profile in ("exact", "banded"):
+            scales = gains / 2.0 ** np.ceil(np.log2(_peak(fmt, field)))
+        elif profile == "subnormal":
+            scales = rng.integers(1, 1024, count) * FLOAT16_MIN
+        if profile != "large":
+            scales = scales * rng.choice([-1.0, 1.0], count)
+        _write_scale(blocks, field, scales)
+        if profile == "subnormal" and field.kind == "e8m0":  # its own smallest codes, in a few blocks
+            blocks[rng.random(count) < 0.25, field.at] = rng.integers(0, 2)
+    return blocks
+
+
+@cache
+def _peak(fmt: Format, field: Scale) -> float:
+    """The largest value that a block can hold when this scale is one and the others are zero."""
+    blocks = np.random.default_rng(0).integers(0, 256, (512, fmt.block_bytes), dtype=np.uint8)
+    for other in fmt.scales:
+        _write_scale(blocks, other, np.full(len(blocks), float(other == field)))
+    return float(np.abs(fmt.decode(blocks)).max())
+
+
+def _write_scale(blocks: Array, field: Scale, scales: Array) -> None:
+    at = field.at
+    if field.kind == "e8m0":
+        exponents = np.log2(np.maximum(np.abs(scales), 2.0**-127))
+        blocks[:, at] = np.rint(exponents) + 127
+        blocks[scales == 0, at + 1 :] = 0  # no code means zero, so zero the values instead
+    elif field.kind == "ue4m3":
+        blocks[:, at] = np.minimum(np.abs(scales), 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        blocks[(scales != 0) & (blocks[:, at] == 0), at] = 1
+    else:
+        bits = np.clip(scales, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).view(np.uint16)
+        if field.kind == "f16":
+            blocks[:, at], blocks[:, at + 1] = bits & 0xFF, bits >> 8
+        else:  # IQ1_M keeps a nibble of its scale at the top of each of four 16-bit words
+            for word in range(4):
+                top = at + 2 * word + 1
+                blocks[:, top] = blocks[:, top] & 0x0F | (bits >> 4 * word & 0x0F) << 4

@@ -1,0 +1,64 @@
+"""A project's saved cases: each failure adds one, and later runs try them first."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from gate.engine import saved
+from gate.engine.catalog import Catalog
+from gate.engine.declaration import Kernel
+from gate.engine.errors import UsageError
+from gate.engine.trial import Series, Verdict
+from gate.runners import sanitizers
+from gate.runners.project import Project
+
+REPEATS_OF_A_FLAKE = 50
+MOST_PER_TEST = 20  # the newest
+
+
+class Archive:
+    def __init__(self, project: Project, suite: str, catalog: Catalog, warn: Callable[[str], None]) -> None:
+        self._project, self._suite, self._catalog, self._warn = project, suite, catalog, warn
+        self._files = sorted(project.cases.glob("*.npz"), key=lambda path: -path.stat().st_mtime)
+
+    def series_for(self, kernel: Kernel, type: str) -> list[Series]:
+        """The cases on which this kernel has failed, on any backend."""
+        named = [path for path in self._files if path.name.startswith(f"{kernel.name}-{type}-")]
+        return [series for path in named[:MOST_PER_TEST] if (series := self._read(path, kernel, type))]
+
+    def _read(self, path: Path, kernel: Kernel, type: str) -> Series | None:
+        try:
+            case = saved.load(path)
+            if (case.origin.kernel, case.case.op, case.case.type) == (kernel.name, kernel.op, type):
+                return Series(case.problems(self._catalog), REPEATS_OF_A_FLAKE if case.origin.flaky else 1)
+        except UsageError as error:
+            self._warn(f"left out the saved case {path.name}: {error}")
+        return None
+
+    def keep(self, verdict: Verdict) -> Verdict:
+        """Save a failure's case, and name the file in its result."""
+        result, evidence = verdict.result, verdict.evidence
+        if not (evidence and result.failure):
+            return verdict
+        origin = saved.Origin(
+            format=1,
+            suite=self._project.portable_name(self._suite),
+            kernel=result.kernel,
+            backend=result.backend,
+            kind=evidence.finding.kind,
+            flaky=result.outcome == "flaky",
+            sanitizer=sanitizers.tool_in(evidence.finding.message)
+            if evidence.finding.kind == "sanitizer"
+            else "",
+            cases=[problem.case for problem in evidence.problems],
+        )
+        try:
+            self._project.make_state_folder()
+            path = saved.save(
+                self._project.cases, saved.SavedCase(origin, [p.inputs for p in evidence.problems])
+            )
+        except OSError as error:
+            self._warn(f"cannot save the failing case in {self._project.cases}: {error.strerror}")
+            return verdict
+        failure = result.failure.model_copy(update={"file": path.relative_to(self._project.root).as_posix()})
+        return replace(verdict, result=result.model_copy(update={"failure": failure}))

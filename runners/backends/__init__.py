@@ -1,0 +1,36 @@
+"""The backends that a worker can open. A new one is a module and an entry here."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import cast
+
+from gate.engine.declaration import Kernel
+from gate.engine.errors import DeviceUnavailable, UsageError, unknown
+from gate.runners.backends.base import BackendModule
+
+# name: (takes a Python callable, the suffixes of the sources that it takes)
+BACKENDS = {
+    "cuda": (True, (".cu",)),
+    "vulkan": (False, (".comp", ".glsl", ".spv")),
+    "cpu": (True, ()),
+}
+
+
+def load(backend: str) -> BackendModule:
+    try:
+        return cast(BackendModule, import_module(f"gate.runners.backends.{backend}"))
+    except (ImportError, OSError) as error:
+        raise DeviceUnavailable(str(error)) from None
+
+
+def check(kernel: Kernel) -> None:
+    """Refuse a declaration that no machine could run, which would otherwise stay untested for ever."""
+    if kernel.backend not in BACKENDS:
+        raise UsageError(f"{kernel.declared_at}: {unknown('backend', kernel.backend, BACKENDS)}")
+    takes_callable, suffixes = BACKENDS[kernel.backend]
+    if takes_callable if kernel.source is None else Path(kernel.source).suffix.lower() in suffixes:
+        return
+    forms = ["a Python callable"] * takes_callable + [f"a source= ending in {', '.join(suffixes)}"] * bool(
+        suffixes
+    )
+    raise UsageError(f"{kernel.declared_at}: the {kernel.backend} backend takes {' or '.join(forms)}")

@@ -1,0 +1,85 @@
+"""What a backend provides inside a worker."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from gate.engine.backend import FaultKind
+from gate.engine.cases import Case
+from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
+from gate.engine.launch import Buffer
+from gate.engine.suite import Declared
+from gate.reference.floats import Array
+from gate.runners.tracebacks import describe
+
+
+class KernelFault(Exception):
+    """The kernel's own failure. After a fatal one, the process can no longer be trusted."""
+
+    def __init__(self, kind: FaultKind, message: str, *, fatal: bool = False) -> None:
+        super().__init__(message)
+        self.kind, self.fatal = kind, fatal
+
+
+@dataclass(frozen=True)
+class Call:
+    declared: Declared
+    case: Case
+    buffers: tuple[Buffer, ...]
+    data: Array  # the frame, on the host
+    compiling: Callable[[], AbstractContextManager[None]]  # inside this, the compile time limit applies
+
+    def prepared(self, inputs: Sequence[Any]) -> list[Any]:
+        """Pass as many inputs through `prepare` as it has parameters for."""
+        prepare = self.declared.prepare
+        if prepare is None:
+            return list(inputs)
+        count = len(inputs)
+        while count > 1 and not _takes(prepare, 1 + count):
+            count -= 1
+        result = prepare(self.case, *inputs[:count])
+        replaced = [result] if count == 1 else result
+        if result is None or not isinstance(replaced, list | tuple) or len(replaced) != count:
+            raise TypeError(f"prepare takes {count} array(s) and must return as many")
+        return [*replaced, *inputs[count:]]
+
+    def invoke(self, arrays: Sequence[Any]) -> None:
+        """Call a kernel that is a Python callable on the inputs and `out`."""
+        self.declared.function(self.case, *self.prepared(arrays[:-1]), arrays[-1])
+
+
+def _takes(function: Callable[..., Any], count: int) -> bool:
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+@contextmanager
+def users_code(kind: FaultKind = "crash", *, fatal: bool = False) -> Iterator[None]:
+    """Blame the kernel for any exception."""
+    try:
+        yield
+    except BaseException as error:
+        raise KernelFault(kind, describe(error), fatal=fatal) from None
+
+
+class Executor(Protocol):
+    device: Device
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        """Name the needs that the device lacks. Raises UsageError for a need that no device has."""
+
+    def run(self, call: Call) -> None:
+        """Run the kernel, wait for the whole device, and leave the resulting frame in `call.data`."""
+
+
+class BackendModule(Protocol):
+    def devices(self) -> list[Device]:
+        """At least one device, or raises DeviceUnavailable with the reason and a remedy."""
+
+    def open_device(self, index: int, *, sanitizer: str) -> Executor: ...

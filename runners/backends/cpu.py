@@ -1,0 +1,58 @@
+"""Python callables on NumPy arrays."""
+
+import platform
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
+from gate.runners.backends.base import Call, users_code
+
+
+def _cpuinfo() -> dict[str, str]:
+    path = Path("/proc/cpuinfo")
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def processor_name() -> str:
+    if platform.system() == "Darwin":
+        return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+    return _cpuinfo().get("model name") or platform.machine()
+
+
+def devices() -> list[Device]:
+    info, memory = _cpuinfo(), psutil.virtual_memory().total
+    device = Device(
+        "cpu",
+        0,
+        processor_name(),
+        "cpu",
+        memory_bytes=memory,
+        max_array_bytes=memory,
+        architecture=platform.machine(),
+        driver_family="NumPy",
+        driver_version=np.__version__,
+        compiler=f"Python {platform.python_version()}",
+        features=tuple(sorted(info.get("flags", info.get("Features", "")).split())),
+    )
+    return [device]
+
+
+class CpuExecutor:
+    def __init__(self) -> None:
+        self.device = devices()[0]
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        return [need for need in kernel.needs if need.lower() not in self.device.features]
+
+    def run(self, call: Call) -> None:
+        with users_code():
+            call.invoke([buffer.view(call.data) for buffer in call.buffers])
+
+
+def open_device(index: int, *, sanitizer: str) -> CpuExecutor:
+    return CpuExecutor()

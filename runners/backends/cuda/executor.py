@@ -1,0 +1,189 @@
+"""Running one case on a CUDA device."""
+
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
+from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.launch import Buffer
+from gate.reference.floats import Array
+from gate.runners.backends import nvml
+from gate.runners.backends.base import Call, KernelFault, users_code
+from gate.runners.backends.cuda import architectures, nvrtc
+from gate.runners.backends.staging import Staging, Step, check_grid
+
+runtime = cupy.cuda.runtime
+Pointers = Callable[[Buffer], Any]
+
+DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
+
+
+def device_count() -> int:
+    if not (count := runtime.getDeviceCount()):
+        raise DeviceUnavailable("the NVIDIA driver lists no device")
+    return int(count)
+
+
+def describe(index: int) -> Device:
+    from cuda.bindings import driver
+
+    properties = runtime.getDeviceProperties(index)
+    driver.cuInit(0)
+    # CuPy cuts its copy of the UUID short at a zero byte.
+    identity = str(uuid.UUID(bytes=bytes(driver.cuDeviceGetUuid(driver.cuDeviceGet(index)[1])[1].bytes)))
+    card = nvml.card(identity)
+    architecture = f"sm_{properties['major']}{properties['minor']}"
+    return Device(
+        "cuda",
+        index,
+        properties["name"].decode(),
+        "gpu",
+        memory_bytes=properties["totalGlobalMem"],
+        max_array_bytes=properties["totalGlobalMem"],
+        uuid=identity,
+        architecture=architecture,
+        driver_family="NVIDIA",
+        driver_version=card.driver_version,
+        compiler=nvrtc.version(),
+        power_profile=card.power_profile,
+        features=(architecture,),
+        properties={
+            "subgroup_size": properties["warpSize"],
+            "multiprocessors": properties["multiProcessorCount"],
+            "max_grid": list(properties["maxGridSize"]),
+            "max_block": list(properties["maxThreadsDim"]),
+            "max_shared_bytes": properties["sharedMemPerBlockOptin"],
+        },
+    )
+
+
+class CudaExecutor:
+    def __init__(self, index: int, *, exact_allocations: bool) -> None:
+        try:
+            cupy.cuda.Device(index).use()
+            runtime.deviceSynchronize()
+        except RuntimeError as error:
+            raise DeviceUnavailable(str(error)) from None
+        self.device = describe(index)
+        self._on_device = _each_array_apart if exact_allocations else _whole_frame
+        self._functions: dict[object, Any] = {}
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        return architectures.missing_features(kernel, self.device.architecture)
+
+    def run(self, call: Call) -> None:
+        if call.declared.kernel.source is None:
+            self._run_callable(call)
+            return
+        staging = Staging(call)
+        functions = [self._function(call, step) for step in staging.steps]
+        buffers = [arg for step in staging.steps for arg in step.args if isinstance(arg, Buffer)]
+        with staging.frame() as data, self._on_device(data, buffers) as pointer_of:
+            for function, step in zip(functions, staging.steps, strict=True):
+                self._launch(function, step, pointer_of)
+
+    def _run_callable(self, call: Call) -> None:
+        # Triton and CuPy compile when first called, and again for new shapes, and do not say when.
+        with self._on_device(call.data, call.buffers) as pointer_of:
+            arrays = [cupy.ndarray(b.shape, b.dtype, pointer_of(b), b.byte_strides) for b in call.buffers]
+            with call.compiling(), users_code(fatal=True):
+                call.invoke(arrays)
+
+    def _function(self, call: Call, step: Step) -> Any:
+        kernel = call.declared.kernel
+        entry, target = step.entry or kernel.name, architectures.target(kernel, self.device.architecture)
+        key = (step.source, entry, target, step.defines, kernel.options)
+        if key not in self._functions:
+            with call.compiling():
+                compiled = nvrtc.compile_source(
+                    step.source, entry, architecture=target, defines=step.defines, options=kernel.options
+                )
+                module = cupy.cuda.function.Module()
+                module.load(compiled.cubin)
+                self._functions[key] = module.get_function(compiled.symbol)
+        return self._functions[key]
+
+    def _launch(self, function: Any, step: Step, pointer_of: Pointers) -> None:
+        limits = self.device.properties
+        if step.block is None:
+            raise KernelFault("launch_error", "a CUDA launch needs block=")
+        check_grid(step.grid, limits["max_grid"])
+        check_grid(step.block, limits["max_block"], "block")
+        if step.shared_bytes > limits["max_shared_bytes"]:
+            message = (
+                f"wants {step.shared_bytes} bytes of shared memory; the card has {limits['max_shared_bytes']}"
+            )
+            raise KernelFault("launch_error", message)
+        args = tuple(np.uint64(pointer_of(arg).ptr) if isinstance(arg, Buffer) else arg for arg in step.args)
+        _check_arguments(function, args)
+        driver = cupy.cuda.driver
+        try:
+            if step.shared_bytes > DEFAULT_SHARED_BYTES:
+                attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                driver.funcSetAttribute(function.ptr, attribute, step.shared_bytes)
+            function(step.grid, step.block, args, shared_mem=step.shared_bytes)
+        except driver.CUDADriverError as error:
+            message = f"the launch of grid {step.grid}, block {step.block} failed: {error}"
+            raise KernelFault("launch_error", message, fatal=True) from None
+
+
+def _check_arguments(function: Any, args: Sequence[np.generic]) -> None:
+    """The driver copies parameters blindly, so an int given for a size_t would be half garbage."""
+    from cuda.bindings import driver
+
+    sizes = []
+    try:
+        while (found := driver.cuFuncGetParamInfo(function.ptr, len(sizes)))[
+            0
+        ] == driver.CUresult.CUDA_SUCCESS:
+            sizes.append(found[2])
+    except RuntimeError:  # drivers before 550 cannot say
+        return
+    given = [arg.nbytes for arg in args]
+    if sizes and given != sizes:
+        raise KernelFault("launch_error", f"the kernel's parameters have {sizes} bytes, but args has {given}")
+
+
+@contextmanager
+def _synchronised() -> Iterator[None]:
+    """Wait for every stream before and after, so that neither the upload nor the download races."""
+    runtime.deviceSynchronize()
+    yield
+    try:
+        runtime.deviceSynchronize()
+    except runtime.CUDARuntimeError as error:
+        raise KernelFault("crash", str(error), fatal=True) from None
+
+
+@contextmanager
+def _whole_frame(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
+    pool = cupy.get_default_memory_pool()
+    if pool.free_bytes() > 1 << 28:
+        pool.free_all_blocks()
+    try:
+        frame = cupy.empty(len(data), np.uint8)
+    except cupy.cuda.memory.OutOfMemoryError:
+        raise Outage(f"the card has no {len(data) >> 20} MiB free; is something else using it?") from None
+    frame.set(data)
+    with _synchronised():
+        yield lambda buffer: frame.data + buffer.first_byte
+    frame.get(out=data)
+
+
+@contextmanager
+def _each_array_apart(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
+    """Without poison around it, so that compute-sanitizer sees the first byte out of bounds."""
+    parts = {buffer: data[buffer.start : buffer.end_of_elements] for buffer in buffers}
+    memory = {b: cupy.cuda.MemoryPointer(cupy.cuda.Memory(len(part)), 0) for b, part in parts.items()}
+    for buffer, part in parts.items():
+        memory[buffer].copy_from_host(part.ctypes.data, len(part))
+    with _synchronised():
+        yield lambda buffer: memory[buffer] + (buffer.first_byte - buffer.start)
+    for buffer, part in parts.items():
+        memory[buffer].copy_to_host(part.ctypes.data, len(part))

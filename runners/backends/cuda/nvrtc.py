@@ -1,0 +1,120 @@
+"""Compiling a `.cu` file with NVRTC, which needs no GPU."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gate.engine.errors import Outage
+from gate.runners.backends.base import KernelFault
+from gate.runners.text import read_source
+
+# NVRTC has no C library. These stand in for the headers that kernels include for a few types.
+_STDINT = "#pragma once\n" + "".join(
+    f"typedef {sign} {base} {prefix}int{bits}_t;\n"
+    for bits, base in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
+    for sign, prefix in (("signed", ""), ("unsigned", "u"))
+)
+_FLOAT = "#pragma once\n#define FLT_MAX 3.402823466e+38f\n#define FLT_MIN 1.175494351e-38f\n#define FLT_EPSILON 1.192092896e-07f\n"
+_MATH = "#pragma once\n#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fc00000)\n#define M_PI 3.14159265358979323846\n"
+_HEADERS = {
+    "stdint.h": _STDINT + "typedef unsigned long long uintptr_t;\n",
+    "cstdint": "#include <stdint.h>\n",
+    "float.h": _FLOAT,
+    "cfloat": "#include <float.h>\n",
+    "math.h": _MATH,
+    "cmath": "#include <math.h>\n",
+    **dict.fromkeys(("stddef.h", "cstddef", "stdio.h", "cstdio"), ""),
+}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    cubin: bytes
+    symbol: str  # the entry's name after mangling
+    registers: int | None
+    spill_bytes: int | None
+
+
+@cache
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError, OSError) as error:
+        advice = "install gate with its cuda12, cuda13 or nvrtc extra"
+        raise Outage(f"NVRTC is not installed ({str(error).splitlines()[0][:200]}); {advice}") from None
+    return nvrtc
+
+
+def version() -> str:
+    _, major, minor = _library().nvrtcVersion()
+    return f"NVRTC {major}.{minor}"
+
+
+def architectures() -> list[str]:
+    return [f"sm_{number}" for number in _library().nvrtcGetSupportedArchs()[1]]
+
+
+@cache
+def _include_folders() -> list[str]:
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    found = (find_nvidia_header_directory(name) for name in ("cudart", "cccl", "nvcc"))
+    return list(dict.fromkeys(folder for folder in found if folder))
+
+
+def compile_source(
+    source: Path, entry: str, *, architecture: str, defines: Sequence[tuple[str, str]], options: Sequence[str]
+) -> Compiled:
+    nvrtc = _library()
+    if architecture.rstrip("af") not in architectures():
+        advice = "CUDA 13 starts at sm_75, and older cards need gate's cuda12 extra"
+        raise Outage(f"{version()} cannot compile for {architecture}; {advice}")
+    flags = [
+        f"--gpu-architecture={architecture}",
+        "--ptxas-options=--verbose",
+        *(f"--include-path={folder}" for folder in (source.parent, *_include_folders())),
+        *(f"--define-macro={name}={value}" for name, value in defines),
+        *options,
+    ]
+    headers = [text.encode() for text in _HEADERS.values()], [name.encode() for name in _HEADERS]
+    _, program = nvrtc.nvrtcCreateProgram(
+        read_source(source).encode(), bytes(source), len(_HEADERS), *headers
+    )
+    try:
+        nvrtc.nvrtcAddNameExpression(program, entry.encode())
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
+        log = _fetch(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            raise KernelFault("compile_error", _errors(log, entry, source) or status.name)
+        symbol = nvrtc.nvrtcGetLoweredName(program, entry.encode())[1].decode()
+        cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return Compiled(cubin, symbol, *_resources(log, symbol))
+
+
+def _fetch(program: Any, size_of: Any, copy: Any) -> bytes:
+    buffer = bytearray(size_of(program)[1])
+    copy(program, buffer)
+    return bytes(buffer)
+
+
+def _errors(log: str, entry: str, source: Path) -> str:
+    lines = [line for line in log.strip("\0").splitlines() if re.search(r"error( #[\w-]+)?\s*:|fatal", line)]
+    if lines and all("__nv_name_map" in line for line in lines):
+        return f"{source.name} has no kernel named {entry}; name it with gate.Launch(entry=...)"
+    return "\n".join(lines[:5])
+
+
+def _resources(log: str, symbol: str) -> tuple[int | None, int | None]:
+    report = log.partition(f"Function properties for {symbol}\n")[2]
+    registers, spills = (
+        re.search(r"Used (\d+) registers", report),
+        re.search(r"(\d+) bytes spill stores", report),
+    )
+    return (int(registers[1]) if registers else None), (int(spills[1]) if spills else None)

@@ -1,0 +1,28 @@
+"""Vulkan through the driver's own API, so that a shader's SPIR-V reaches it unchanged."""
+
+from typing import TYPE_CHECKING
+
+from gate.engine.devices import Device
+from gate.engine.errors import DeviceUnavailable
+
+if TYPE_CHECKING:
+    from gate.runners.backends.vulkan.executor import VulkanExecutor
+
+
+def devices() -> list[Device]:
+    try:
+        from gate.runners.backends.vulkan import physical
+    except OSError:
+        raise DeviceUnavailable(
+            "the Vulkan loader is not installed (libvulkan1 on Debian and Ubuntu)"
+        ) from None
+    return [found.device for found in physical.find_all()]
+
+
+def open_device(index: int, *, sanitizer: str) -> "VulkanExecutor":
+    from gate.runners.backends.vulkan import executor, physical
+
+    found = physical.find_all(validation=bool(sanitizer))
+    if index >= len(found):
+        raise DeviceUnavailable(f"Vulkan device {index} is gone")
+    return executor.VulkanExecutor(found[index])

@@ -1,0 +1,93 @@
+"""Running one case on a Vulkan device."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import vulkan as vk
+
+from gate.engine.declaration import Kernel
+from gate.engine.errors import DeviceUnavailable, Outage, UsageError, unknown
+from gate.engine.launch import Buffer
+from gate.runners.backends.base import Call, KernelFault
+from gate.runners.backends.staging import Staging, Step, check_grid
+from gate.runners.backends.vulkan.physical import Physical, all_needs, is_need
+from gate.runners.backends.vulkan.queue import MOST_DISPATCHES, Dispatch, Pipeline, Queue
+from gate.runners.backends.vulkan.shaders import Shader, load_shader
+
+
+class VulkanExecutor:
+    def __init__(self, physical: Physical) -> None:
+        self.device = physical.device
+        try:
+            self._queue = Queue(physical)
+        except vk.VkError as error:
+            raise DeviceUnavailable(f"cannot open {self.device.name}: {type(error).__name__}") from None
+        self._shaders: dict[object, Shader] = {}
+        self._pipelines: dict[object, Pipeline] = {}
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        missing = self._lacking(kernel.needs)
+        for need in missing:
+            if not is_need(need):
+                raise UsageError(unknown("Vulkan need", need, all_needs()))
+        return missing
+
+    def _lacking(self, needs: Iterable[str]) -> list[str]:
+        return [need for need in needs if need not in self.device.features]
+
+    def run(self, call: Call) -> None:
+        staging = Staging(call)
+        if len(staging.steps) > MOST_DISPATCHES:
+            raise KernelFault("launch_error", f"one case may have {MOST_DISPATCHES} launches at most")
+        dispatches = [self._dispatch(call, step) for step in staging.steps]
+        with staging.frame() as data:
+            try:
+                self._queue.run(data, dispatches)
+            except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory):
+                raise Outage(
+                    f"the device has no {len(data) >> 20} MiB free; is something else using it?"
+                ) from None
+            except vk.VkError as error:
+                raise KernelFault(
+                    "crash", f"the device failed with {type(error).__name__}", fatal=True
+                ) from None
+
+    def _dispatch(self, call: Call, step: Step) -> Dispatch:
+        limits = self.device.properties
+        buffers = [arg for arg in step.args if isinstance(arg, Buffer)]
+        pushed = b""
+        for arg in step.args:
+            if isinstance(arg, np.generic):
+                pushed += bytes(-len(pushed) % arg.nbytes) + arg.tobytes()
+        pushed += bytes(-len(pushed) % 4)
+        if len(pushed) > limits["max_push_constant_bytes"]:
+            message = f"pushes {len(pushed)} bytes, and the device allows {limits['max_push_constant_bytes']}"
+            raise KernelFault("launch_error", message)
+        if step.block is not None or step.shared_bytes:
+            raise KernelFault("launch_error", "a shader sets its own workgroup size and shared memory")
+        pipeline = self._pipeline(call, step, len(buffers))
+        check_grid(step.grid, limits["max_grid"])
+        return Dispatch(pipeline, buffers, pushed, step.grid)
+
+    def _pipeline(self, call: Call, step: Step, bindings: int) -> Pipeline:
+        entry, built = step.entry or "main", (step.source, step.defines, call.declared.kernel.options)
+        key = (built, entry, step.constants, bindings)
+        if key in self._pipelines:
+            return self._pipelines[key]
+        with call.compiling():
+            shader = self._shaders[built] = self._shaders.get(built) or load_shader(*built)
+            if missing := self._lacking(shader.needs):
+                raise KernelFault("unsupported", f"needs {', '.join(missing)}")
+            if entry not in shader.entries:
+                raise KernelFault("compile_error", f"{step.source.name} has no entry point {entry!r}")
+            if max(shader.bindings, 1) > bindings:
+                message = (
+                    f"{step.source.name} uses {shader.bindings} bindings, and args has {bindings} buffers"
+                )
+                raise KernelFault("launch_error", message)
+            try:
+                self._pipelines[key] = self._queue.pipeline(shader.code, entry, step.constants, bindings)
+            except (vk.VkError, vk.VkException) as error:
+                message = f"the driver rejected {step.source.name}: {type(error).__name__}"
+                raise KernelFault("compile_error", message, fatal=True) from None
+        return self._pipelines[key]

@@ -1,0 +1,221 @@
+"""Finding Vulkan devices, and what each one is and can do."""
+
+import re
+import uuid
+from dataclasses import dataclass
+from typing import Any
+
+import vulkan as vk
+from vulkan import ffi
+
+from gate.engine.devices import Device
+from gate.engine.errors import DeviceUnavailable
+from gate.runners.backends import nvml
+
+VULKAN_1_2, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
+VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
+NVIDIA = 0x10DE
+
+# The extensions that are enabled where present, each with the struct of its features.
+EXTENSIONS = {
+    "VK_KHR_cooperative_matrix": "CooperativeMatrixFeaturesKHR",
+    "VK_NV_cooperative_matrix": None,
+    "VK_EXT_shader_atomic_float": "ShaderAtomicFloatFeaturesEXT",
+    "VK_EXT_shader_atomic_float2": "ShaderAtomicFloat2FeaturesEXT",
+    "VK_KHR_shader_clock": "ShaderClockFeaturesKHR",
+    "VK_KHR_shader_non_semantic_info": None,
+    "VK_KHR_shader_subgroup_uniform_control_flow": "ShaderSubgroupUniformControlFlowFeaturesKHR",
+    "VK_KHR_workgroup_memory_explicit_layout": "WorkgroupMemoryExplicitLayoutFeaturesKHR",
+    "VK_KHR_portability_subset": None,
+}
+EXTENSIONS_BEFORE_1_3 = {
+    "VK_KHR_shader_integer_dot_product": "ShaderIntegerDotProductFeatures",
+    "VK_EXT_subgroup_size_control": "SubgroupSizeControlFeatures",
+}
+SUBGROUP_OPERATIONS = [  # in the order of their bits
+    f"subgroup{name}"
+    for name in ("Basic", "Vote", "Arithmetic", "Ballot", "Shuffle", "ShuffleRelative", "Clustered", "Quad")
+]
+_COMPONENTS = ("f16", "f32", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64")
+_SIZED_NEED = re.compile(r"subgroupSize\d+|cooperativeMatrix(_\d+x\d+x\d+)?_[fiu]\d+_[fiu]\d+")
+
+
+@dataclass(frozen=True)
+class Physical:
+    handle: Any
+    device: Device
+    extensions: list[str]
+    feature_chain: list[Any]  # VkPhysicalDeviceFeatures2 and all that it points to
+
+
+def find_all(*, validation: bool = False) -> list[Physical]:
+    instance = _create_instance(validation)
+    try:
+        handles = vk.vkEnumeratePhysicalDevices(instance)
+    except vk.VkError:
+        handles = []
+    usable = [h for h in handles if vk.vkGetPhysicalDeviceProperties(h).apiVersion >= VULKAN_1_2]
+    if not usable:
+        raise DeviceUnavailable(
+            "no device has Vulkan 1.2" if len(handles) else "no Vulkan driver found a device"
+        )
+    return [_inspect(instance, handle, index) for index, handle in enumerate(usable)]
+
+
+def _create_instance(validation: bool) -> Any:
+    application = vk.VkApplicationInfo(pApplicationName="gate", apiVersion=VULKAN_1_3)
+    offered = [extension.extensionName for extension in vk.vkEnumerateInstanceExtensionProperties(None)]
+    portable = [name for name in offered if name == "VK_KHR_portability_enumeration"]  # for MoltenVK
+    info = vk.VkInstanceCreateInfo(
+        flags=len(portable),
+        pApplicationInfo=application,
+        ppEnabledLayerNames=[VALIDATION_LAYER] if validation else None,
+        ppEnabledExtensionNames=portable or None,
+    )
+    try:
+        return vk.vkCreateInstance(info, None)
+    except vk.VkErrorLayerNotPresent:
+        raise DeviceUnavailable("the validation layer is not installed (vulkan-validationlayers)") from None
+    except vk.VkError as error:
+        raise DeviceUnavailable(
+            f"no Vulkan driver is installed, or none loads ({type(error).__name__})"
+        ) from None
+
+
+def _chain(*names: str) -> list[Any]:
+    structs = [getattr(vk, f"VkPhysicalDevice{name}")() for name in names]
+    for struct, following in zip(structs, structs[1:], strict=False):
+        struct.pNext = ffi.addressof(following)
+    return structs
+
+
+def _fields(struct: Any) -> list[str]:
+    return [name for name, _ in ffi.typeof(struct).fields if name not in ("sType", "pNext")]
+
+
+def _float_controls(properties: Any) -> list[str]:
+    return [name for name in _fields(properties) if re.fullmatch(r"shader\w+Float\d\d", name)]
+
+
+def is_need(name: str) -> bool:
+    """Whether any device could meet this need."""
+    return bool(_SIZED_NEED.fullmatch(name)) or name in all_needs()
+
+
+def all_needs() -> list[str]:
+    extensions = EXTENSIONS | EXTENSIONS_BEFORE_1_3
+    structs = [
+        "Features",
+        *(f"Vulkan1{minor}Features" for minor in "123"),
+        *filter(None, extensions.values()),
+    ]
+    features = [name for struct in structs for name in _fields(_chain(struct)[0])]
+    return [*features, *extensions, *SUBGROUP_OPERATIONS, *_float_controls(_chain("Vulkan12Properties")[0])]
+
+
+def _inspect(instance: Any, handle: Any, index: int) -> Physical:
+    chain = _chain("Properties2", "Vulkan11Properties", "Vulkan12Properties")
+    vk.vkGetPhysicalDeviceProperties2(handle, ffi.addressof(chain[0]))
+    core, v11, v12 = chain[0].properties, chain[1], chain[2]
+
+    modern = core.apiVersion >= VULKAN_1_3
+    offered = {extension.extensionName for extension in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
+    wanted = EXTENSIONS if modern else EXTENSIONS | EXTENSIONS_BEFORE_1_3
+    extensions = [name for name in wanted if name in offered]
+    versions = [f"Vulkan1{minor}Features" for minor in ("123" if modern else "12")]
+    features = _chain("Features2", *versions, *filter(None, map(wanted.get, extensions)))
+    vk.vkGetPhysicalDeviceFeatures2(handle, ffi.addressof(features[0]))
+    features[0].features.robustBufferAccess = False  # it would hide stray reads and writes
+
+    matrices = _cooperative_matrices(instance, handle) if "VK_KHR_cooperative_matrix" in offered else []
+    met = [
+        name
+        for struct in (features[0].features, *features[1:])
+        for name in _fields(struct)
+        if getattr(struct, name)
+    ]
+    met += [name for name in _float_controls(v12) if getattr(v12, name)]
+    met += [
+        name for bit, name in enumerate(SUBGROUP_OPERATIONS) if v11.subgroupSupportedOperations >> bit & 1
+    ]
+    met += [*extensions, *(EXTENSIONS_BEFORE_1_3 if modern else ()), f"subgroupSize{v11.subgroupSize}"]
+    for spelling in (
+        "cooperativeMatrix_{operands}_{accumulate}",
+        "cooperativeMatrix_{m}x{n}x{k}_{operands}_{accumulate}",
+    ):
+        met += [spelling.format(**matrix) for matrix in matrices]
+
+    name, identity = _text(core.deviceName), str(uuid.UUID(bytes=bytes(v11.deviceUUID)))
+    card = nvml.card(identity) if core.vendorID == NVIDIA else nvml.NvidiaCard()
+    family, version = driver_identity(_text(v12.driverName), _text(v12.driverInfo), core.driverVersion)
+    compiler = re.search(r"LLVM [\d.]+(, \d+ bits)?", f"{name} {_text(v12.driverInfo)}")
+    device = Device(
+        "vulkan",
+        index,
+        name,
+        "software" if core.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU else "gpu",
+        memory_bytes=min(_largest_local_heap(handle), v11.maxMemoryAllocationSize),
+        max_array_bytes=core.limits.maxStorageBufferRange,
+        uuid=identity,
+        architecture=card.architecture,
+        driver_family=family,
+        driver_version=version,
+        compiler=compiler[0] if compiler else "",
+        power_profile=card.power_profile,
+        features=tuple(sorted(set(met))),
+        properties={
+            "pci_id": f"{core.vendorID:04x}:{core.deviceID:04x}",
+            "api_version": f"{core.apiVersion >> 22}.{core.apiVersion >> 12 & 0x3FF}",
+            "subgroup_size": v11.subgroupSize,
+            "max_grid": list(core.limits.maxComputeWorkGroupCount),
+            "max_shared_bytes": core.limits.maxComputeSharedMemorySize,
+            "max_push_constant_bytes": core.limits.maxPushConstantsSize,
+            "cooperative_matrices": matrices,
+        },
+    )
+    return Physical(handle, device, extensions, features)
+
+
+def _text(characters: Any) -> str:
+    return str(ffi.string(characters).decode(errors="replace"))
+
+
+def driver_identity(name: str, info: str, packed_version: int) -> tuple[str, str]:
+    """A driver's family and version. Old Mesa packs 0.0.1 whatever it is, so the text comes first."""
+    if mesa := re.search(r"Mesa (\d+\.\d+\.\d+(?:-devel)?)", info):
+        return f"Mesa {name.removesuffix(' Mesa driver')}", mesa[1]
+    if leading := re.match(r"\d+(\.\w+)+", info):
+        return name, leading[0]
+    if name.startswith("Intel"):
+        return name, f"{packed_version >> 14}.{packed_version & 0x3FFF}"
+    return name, f"{packed_version >> 22}.{packed_version >> 12 & 0x3FF}.{packed_version & 0xFFF}"
+
+
+def _largest_local_heap(handle: Any) -> int:
+    memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
+    heaps = [memory.memoryHeaps[index] for index in range(memory.memoryHeapCount)]
+    return int(max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT))
+
+
+def _cooperative_matrices(instance: Any, handle: Any) -> list[dict[str, int | str]]:
+    # The package's own wrapper leaves sType unset, which drivers may reject.
+    name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
+    query = ffi.cast(f"PFN_{name}", vk.lib.vkGetInstanceProcAddr(instance, name.encode()))
+    count = ffi.new("uint32_t *")
+    query(handle, count, ffi.NULL)
+    structure_type = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
+    found = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [{"sType": structure_type}] * count[0])
+    query(handle, count, found)
+    return [
+        {
+            "m": m.MSize,
+            "n": m.NSize,
+            "k": m.KSize,
+            "operands": _COMPONENTS[m.AType],
+            "accumulate": _COMPONENTS[m.CType],
+        }
+        for m in found
+        if m.scope == vk.VK_SCOPE_SUBGROUP_KHR
+        and (m.AType, m.CType) == (m.BType, m.ResultType)
+        and max(m.AType, m.CType) < len(_COMPONENTS)
+    ]

@@ -1,0 +1,195 @@
+"""A logical Vulkan device with one queue: its memory, its pipelines, and running a list of dispatches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import vulkan as vk
+from vulkan import ffi
+
+from gate.engine.launch import Buffer
+from gate.reference.floats import Array
+from gate.runners.backends.vulkan.physical import Physical
+
+COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
+STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
+BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
+HOST_MEMORY = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+SMALLEST_ALLOCATION = 16 << 20
+MOST_DISPATCHES, MOST_BINDINGS = 256, 4096  # in one case
+
+# The `vulkan` package frees a nested struct that is built inline too early, so each has a variable.
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    handle: Any
+    layout: Any
+    set_layout: Any
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    pipeline: Pipeline
+    buffers: Sequence[Buffer]
+    push_constants: bytes
+    grid: tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Allocation:
+    buffer: Any
+    memory: Any
+
+
+class Queue:
+    def __init__(self, physical: Physical) -> None:
+        self._physical = physical
+        families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical.handle)
+        family = next(i for i, found in enumerate(families) if found.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        queue_info = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
+        info = vk.VkDeviceCreateInfo(
+            pNext=physical.feature_chain[0],
+            pQueueCreateInfos=[queue_info],
+            ppEnabledExtensionNames=physical.extensions or None,
+        )
+        self._device = device = vk.vkCreateDevice(physical.handle, info, None)
+        self._queue = vk.vkGetDeviceQueue(device, family, 0)
+
+        self._commands = vk.vkCreateCommandPool(
+            device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None
+        )
+        wanted = vk.VkCommandBufferAllocateInfo(commandPool=self._commands, commandBufferCount=1)
+        self._recordings = vk.vkAllocateCommandBuffers(device, wanted)
+        sizes = [vk.VkDescriptorPoolSize(type=STORAGE, descriptorCount=MOST_BINDINGS)]
+        pool = vk.VkDescriptorPoolCreateInfo(maxSets=MOST_DISPATCHES, pPoolSizes=sizes)
+        self._descriptors = vk.vkCreateDescriptorPool(device, pool, None)
+        self._allocations: list[Allocation] = []  # on the host, and on the device
+        self._mapped: Array = np.empty(0, np.uint8)
+
+    def pipeline(
+        self, code: bytes, entry: str, constants: Sequence[tuple[int, bytes]], bindings: int
+    ) -> Pipeline:
+        slots = [
+            vk.VkDescriptorSetLayoutBinding(
+                binding=i, descriptorType=STORAGE, descriptorCount=1, stageFlags=COMPUTE
+            )
+            for i in range(bindings)
+        ]
+        set_info = vk.VkDescriptorSetLayoutCreateInfo(pBindings=slots)
+        set_layout = vk.vkCreateDescriptorSetLayout(self._device, set_info, None)
+        push_bytes = self._physical.device.properties["max_push_constant_bytes"]
+        pushed = [vk.VkPushConstantRange(stageFlags=COMPUTE, offset=0, size=push_bytes)]
+        layout_info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[set_layout], pPushConstantRanges=pushed)
+        layout = vk.vkCreatePipelineLayout(self._device, layout_info, None)
+
+        values = ffi.from_buffer(b"".join(value.ljust(8, b"\0") for _, value in constants))
+        places = [
+            vk.VkSpecializationMapEntry(constantID=index, offset=8 * i, size=len(value))
+            for i, (index, value) in enumerate(constants)
+        ]
+        special = (
+            vk.VkSpecializationInfo(pMapEntries=places, dataSize=len(values), pData=values)
+            if places
+            else None
+        )
+        module_info = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
+        module = vk.vkCreateShaderModule(self._device, module_info, None)
+        stage = vk.VkPipelineShaderStageCreateInfo(
+            stage=COMPUTE, module=module, pName=entry, pSpecializationInfo=special
+        )
+        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+        handles = vk.vkCreateComputePipelines(self._device, vk.VK_NULL_HANDLE, 1, [info], None)
+        vk.vkDestroyShaderModule(self._device, module, None)
+        return Pipeline(handles[0], layout, set_layout)
+
+    def run(self, data: Array, dispatches: Sequence[Dispatch]) -> None:
+        """Upload `data`, dispatch in order, and download it again."""
+        self._reserve(len(data))
+        host, local = (allocation.buffer for allocation in self._allocations)
+        self._mapped[: len(data)] = data
+        vk.vkResetCommandPool(self._device, self._commands, 0)
+        vk.vkResetDescriptorPool(self._device, self._descriptors, 0)
+        recording, whole = self._recordings[0], [vk.VkBufferCopy(size=len(data))]
+        vk.vkBeginCommandBuffer(recording, vk.VkCommandBufferBeginInfo())
+        vk.vkCmdCopyBuffer(recording, host, local, 1, whole)
+        for dispatch in dispatches:
+            _barrier(recording)
+            self._record(recording, local, dispatch)
+        _barrier(recording)
+        vk.vkCmdCopyBuffer(recording, local, host, 1, whole)
+        _barrier(recording)
+        vk.vkEndCommandBuffer(recording)
+        submission = vk.VkSubmitInfo(pCommandBuffers=[recording])
+        vk.vkQueueSubmit(self._queue, 1, [submission], vk.VK_NULL_HANDLE)
+        vk.vkDeviceWaitIdle(self._device)
+        data[:] = self._mapped[: len(data)]
+
+    def _record(self, recording: Any, frame: Any, dispatch: Dispatch) -> None:
+        pipeline = dispatch.pipeline
+        wanted = vk.VkDescriptorSetAllocateInfo(
+            descriptorPool=self._descriptors, pSetLayouts=[pipeline.set_layout]
+        )
+        sets = vk.vkAllocateDescriptorSets(self._device, wanted)
+        # Each range takes in the poison behind its array, so that a stray access lands where it shows.
+        ranges = [
+            vk.VkDescriptorBufferInfo(buffer=frame, offset=b.start, range=b.end - b.start)
+            for b in dispatch.buffers
+        ]
+        write = vk.VkWriteDescriptorSet(
+            dstSet=sets[0], descriptorCount=len(ranges), descriptorType=STORAGE, pBufferInfo=ranges
+        )
+        vk.vkUpdateDescriptorSets(self._device, 1, [write], 0, None)
+        vk.vkCmdBindPipeline(recording, BIND_POINT, pipeline.handle)
+        vk.vkCmdBindDescriptorSets(recording, BIND_POINT, pipeline.layout, 0, 1, sets, 0, None)
+        if pushed := dispatch.push_constants:
+            vk.vkCmdPushConstants(
+                recording, pipeline.layout, COMPUTE, 0, len(pushed), ffi.from_buffer(pushed)
+            )
+        vk.vkCmdDispatch(recording, *dispatch.grid)
+
+    def _reserve(self, nbytes: int) -> None:
+        nbytes = max(nbytes, SMALLEST_ALLOCATION)
+        if nbytes <= len(self._mapped) <= 4 * nbytes:
+            return
+        self._mapped = np.empty(0, np.uint8)
+        while self._allocations:
+            allocation = self._allocations.pop()
+            vk.vkDestroyBuffer(self._device, allocation.buffer, None)
+            vk.vkFreeMemory(self._device, allocation.memory, None)
+        self._allocations.append(
+            self._allocate(nbytes, HOST_MEMORY | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, HOST_MEMORY)
+        )
+        self._allocations.append(self._allocate(nbytes, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0))
+        self._mapped = np.frombuffer(
+            vk.vkMapMemory(self._device, self._allocations[0].memory, 0, nbytes, 0), np.uint8
+        )
+
+    def _allocate(self, nbytes: int, *preferences: int) -> Allocation:
+        transfer = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+        info = vk.VkBufferCreateInfo(size=nbytes, usage=transfer | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT)
+        buffer = vk.vkCreateBuffer(self._device, info, None)
+        needed = vk.vkGetBufferMemoryRequirements(self._device, buffer)
+        offered = vk.vkGetPhysicalDeviceMemoryProperties(self._physical.handle)
+        index = next(
+            index
+            for flags in preferences
+            for index in range(offered.memoryTypeCount)
+            if needed.memoryTypeBits >> index & 1
+            and offered.memoryTypes[index].propertyFlags & flags == flags
+        )
+        wanted = vk.VkMemoryAllocateInfo(allocationSize=needed.size, memoryTypeIndex=index)
+        memory = vk.vkAllocateMemory(self._device, wanted, None)
+        vk.vkBindBufferMemory(self._device, buffer, memory, 0)
+        return Allocation(buffer, memory)
+
+
+def _barrier(recording: Any) -> None:
+    """Make all that came before visible to all that follows, the host included."""
+    access = vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT
+    barrier = vk.VkMemoryBarrier(srcAccessMask=access, dstAccessMask=access | vk.VK_ACCESS_HOST_READ_BIT)
+    stages = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
+    vk.vkCmdPipelineBarrier(
+        recording, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, [barrier], 0, None, 0, None
+    )

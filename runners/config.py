@@ -1,0 +1,149 @@
+"""gate.toml."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+)
+
+from gate.engine.errors import UsageError, unknown
+from gate.runners import environment
+from gate.runners.text import read_source
+
+LARGEST_BYTES = 1 << 20
+Location = tuple[str | int, ...]
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _existing_file(name: str, info: ValidationInfo) -> str:
+    name = name.replace("\\", "/")
+    if info.context and not (info.context["root"] / name).is_file():
+        raise ValueError(f"{name} does not exist")
+    return name
+
+
+def _not_secret(name: str) -> str:
+    if environment.looks_secret(name):
+        raise ValueError(f"{name} looks like a secret, and variables that are passed go into the run file")
+    return name
+
+
+Text = Annotated[str, Field(min_length=1)]
+Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
+OneOrMore = BeforeValidator(_listed)
+AnyCase = BeforeValidator(_lowered)
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
+
+
+class Bench(Table):
+    name: Text
+    command: Text
+    format: Annotated[
+        Literal["llama-bench", "google-benchmark", "pytest-benchmark", "jsonl", "regex"], AnyCase
+    ]
+
+
+class Config(Table):
+    suite: Annotated[Text, AfterValidator(_existing_file)] | None = None
+    env: Annotated[list[Annotated[Text, AfterValidator(_not_secret)]], OneOrMore] = []
+    timeout_s: Seconds = 20.0
+    compile_timeout_s: Seconds = 120.0
+    bench: list[Bench] = []
+
+
+def read_config(path: Path) -> Config:
+    if not path.exists():
+        return Config()
+    try:
+        if path.stat().st_size > LARGEST_BYTES:
+            raise UsageError(f"{path.name} is larger than {LARGEST_BYTES >> 20} MiB")
+        text = read_source(path)
+    except OSError as error:
+        raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
+    try:
+        return Config.model_validate(_lower_keys(tomllib.loads(text), ()), context={"root": path.parent})
+    except tomllib.TOMLDecodeError as error:
+        cause, _, place = str(error).partition(" (at ")
+        line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(text.rstrip().split("\n"))
+        raise UsageError(f"{path.name}:{line}: {cause}{_hint(text.split(chr(10))[line - 1])}") from None
+    except RecursionError:
+        raise UsageError(f"{path.name} nests too deeply") from None
+    except _RepeatedKey as error:
+        location = error.args[0]
+        raise UsageError(f"{path.name}:{_line_of(text, location)}: {location[-1]} is set twice") from None
+    except ValidationError as error:
+        problems = [f"{path.name}:{_line_of(text, p['loc'])}: {_explain(p)}" for p in error.errors()[:5]]
+        raise UsageError("\n".join(problems)) from None
+
+
+class _RepeatedKey(Exception):
+    pass
+
+
+def _lower_keys(value: Any, location: Location) -> Any:
+    if isinstance(value, list):
+        return [_lower_keys(item, (*location, index)) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    lowered: dict[str, Any] = {}
+    for spelling, item in value.items():
+        key = spelling.lower().replace("-", "_")
+        if key in lowered:
+            raise _RepeatedKey((*location, key))
+        lowered[key] = _lower_keys(item, (*location, key))
+    return lowered
+
+
+def _hint(line: str) -> str:
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return "; use straight quotes"
+    return "; in \"double quotes\" a backslash is an escape, so use 'single' ones" if "\\" in line else ""
+
+
+def _explain(problem: Any) -> str:
+    keys = [part for part in problem["loc"] if isinstance(part, str)]
+    if problem["type"] == "extra_forbidden":
+        table = Config if len(keys) == 1 else get_args(Config.model_fields[keys[0]].annotation)[0]
+        return unknown("key", keys[-1], table.model_fields)
+    if problem["type"] == "missing":
+        return f"[[{keys[0]}]] needs {keys[-1]}"
+    if problem["type"] == "value_error":
+        return ": ".join([*keys[-1:], problem["msg"].removeprefix("Value error, ")])
+    if problem["type"] == "list_type" and isinstance(problem["input"], dict):
+        return f"write [[{keys[-1]}]], with two brackets"
+    return f"{keys[-1]} is {repr(problem['input'])[:80]}; {problem['msg'].replace('Input', 'it', 1)}"
+
+
+def _line_of(text: str, location: Location) -> int:
+    """tomllib keeps no positions, so follow the location through the text: a table, its index, a key."""
+    lines = text.lower().replace("-", "_").split("\n")
+    line = 0
+    for part, following in zip(location, (*location[1:], None), strict=True):
+        if isinstance(part, str):
+            pattern = re.compile(rf"""(?:^|[{{,])\s*(?:\[+\s*)?["']?{re.escape(part)}["']?\s*[=\].]""")
+            found = [number for number in range(line, len(lines)) if pattern.search(lines[number])]
+            headers = [number for number in found if lines[number].lstrip().startswith("[[")]
+            if isinstance(following, int) and following < len(headers):
+                line = headers[following]
+            elif found:
+                line = found[0]
+    return line + 1

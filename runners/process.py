@@ -1,0 +1,199 @@
+"""The supervisor's end of a worker process. Whatever the worker does, each call ends in bounded time."""
+
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gate.engine.errors import Interrupted, Outage, UsageError
+from gate.reference.floats import Array
+from gate.runners import environment, wire
+from gate.runners.tracebacks import last_words
+
+LOG_BYTES = 64 << 10
+POLL_S = 0.1
+LONGEST_MESSAGE = 2000
+
+
+@dataclass(frozen=True)
+class Workplace:
+    """Where workers run, and the switch that stops them all."""
+
+    root: Path
+    extra_env: tuple[str, ...] = ()
+    stop: threading.Event = field(default_factory=threading.Event)
+
+    def clean(self, text: object) -> str:
+        cleaned = environment.scrub(str(text)[: 10 * LONGEST_MESSAGE], self.root).strip()
+        return cleaned if len(cleaned) <= LONGEST_MESSAGE else cleaned[:LONGEST_MESSAGE] + " [cut]"
+
+
+class Died(Exception):
+    def __init__(self, message: str, *, killed: bool = False) -> None:
+        super().__init__(message)
+        self.killed = killed  # from outside, as when the machine runs out of memory
+
+
+class TimedOut(Exception):
+    def __init__(self, phase: str, limit_s: float) -> None:
+        super().__init__(f"still {phase} after {limit_s:g} s")
+        self.phase = phase
+
+
+class Worker:
+    def __init__(self, workplace: Workplace, *, wrapper: Sequence[str] = ()) -> None:
+        self._workplace = workplace
+        self._log = b""
+        self._socket, theirs = socket.socketpair()
+        their_lifeline, self._lifeline = os.pipe()
+        descriptors = [theirs.fileno(), their_lifeline]
+        self._process = subprocess.Popen(
+            [*wrapper, sys.executable, "-P", "-u", "-m", "gate.runners.worker", *map(str, descriptors)],
+            cwd=workplace.root,
+            env=environment.passed(workplace.extra_env),
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=descriptors,
+            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which then ends the whole group
+        )
+        theirs.close()
+        os.close(their_lifeline)
+        assert self._process.stdout is not None
+        self._output = self._process.stdout
+        os.set_blocking(self._output.fileno(), False)
+        self._socket.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._output, selectors.EVENT_READ)
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._phase, self._limit_s, self._deadline = "", 0.0, 0.0
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def ask(self, action: str, *, timeout_s: float, **arguments: object) -> wire.Message:
+        """A request with no bytes. Raises UsageError or Outage as the worker reports them."""
+        return self.exchange({"action": action, **arguments}, wire.NO_BYTES, timeout_s=timeout_s)[0]
+
+    def exchange(
+        self, request: wire.Message, payload: Array, *, timeout_s: float, compile_timeout_s: float = 0.0
+    ) -> tuple[wire.Message, Array]:
+        if self._workplace.stop.is_set():
+            raise Interrupted
+        limits = {"running": timeout_s, "compiling": compile_timeout_s}
+        spent = dict.fromkeys(limits, 0.0)
+        self._phase, began = "running", time.monotonic()
+        self._limit_s, self._deadline = timeout_s, began + timeout_s
+        self._transfer(
+            self._socket.send, memoryview(wire.encode(request, len(payload))), selectors.EVENT_WRITE
+        )
+        self._transfer(self._socket.send, payload.data, selectors.EVENT_WRITE)
+        while True:
+            try:
+                reply, data = wire.receive(self._fill, largest_payload=len(payload))
+            except wire.Garbled:
+                raise Died("sent a garbled reply") from None
+            if reply.get("phase") not in ("running", "compiling"):
+                break
+            spent[self._phase] += time.monotonic() - began
+            self._phase, began = reply["phase"], time.monotonic()
+            self._limit_s = limits[self._phase]
+            self._deadline = began + self._limit_s - spent[self._phase]
+            self._check_clock()
+        for key, error in (("usage_error", UsageError), ("outage", Outage)):
+            if key in reply:
+                raise error(self._workplace.clean(reply[key]))
+        return reply, data
+
+    def take_log(self) -> str:
+        """The end of what the worker has printed since the last call."""
+        self._drain()
+        log, self._log = self._log, b""
+        return log.decode(errors="replace")
+
+    def finish(self, timeout_s: float) -> str:
+        """Let the worker end by itself, as a sanitizer needs before it reports, and return its output."""
+        self._socket.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + timeout_s
+        while self._process.poll() is None and time.monotonic() < deadline:
+            self._drain()
+            time.sleep(0.01)
+        return self.take_log()
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):  # a wedged driver can keep a process from dying
+            self._process.wait(10)
+        self._selector.close()
+        self._socket.close()
+        self._output.close()
+        os.close(self._lifeline)
+
+    def _fill(self, buffer: memoryview) -> None:
+        self._transfer(self._socket.recv_into, buffer, selectors.EVENT_READ)
+
+    def _transfer(self, move: Callable[[memoryview], int], buffer: memoryview, event: int) -> None:
+        while buffer:
+            try:
+                count = move(buffer)
+            except BlockingIOError:
+                self._wait(event)
+                continue
+            except ConnectionError:
+                count = 0
+            if not count:
+                raise self._death()
+            buffer = buffer[count:]
+
+    def _wait(self, event: int) -> None:
+        self._selector.modify(self._socket, event)
+        ready = [key.fileobj for key, _ in self._selector.select(POLL_S)]
+        if self._output in ready:
+            self._drain()
+        if self._socket not in ready:
+            self._check_clock()
+            if self._process.poll() is not None:  # a child of the worker may hold the socket open
+                raise self._death()
+
+    def _check_clock(self) -> None:
+        if self._workplace.stop.is_set():
+            raise Interrupted
+        if time.monotonic() > self._deadline:
+            raise TimedOut(self._phase, self._limit_s)
+
+    def _drain(self) -> None:
+        with suppress(BlockingIOError):
+            chunk = os.read(self._output.fileno(), LOG_BYTES)
+            self._log = (self._log + chunk)[-LOG_BYTES:]
+            if not chunk:
+                with suppress(KeyError):
+                    self._selector.unregister(self._output)
+
+    def _death(self) -> Exception:
+        if self._workplace.stop.is_set():
+            return Interrupted()
+        deadline = time.monotonic() + 5
+        while (status := self._process.poll()) is None:
+            if time.monotonic() > deadline:
+                return Died("closed its connection to gate")
+            self._drain()
+            time.sleep(0.002)
+        how = f"exited with status {status}" if status >= 0 else f"died of {_signal_name(-status)}"
+        message = self._workplace.clean(how + last_words(self.take_log()))
+        return Died(message, killed=status == -signal.SIGKILL)
+
+
+def _signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

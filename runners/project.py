@@ -1,0 +1,67 @@
+"""The project under test: its root, its settings, its suite and gate's folder in it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from gate.engine.errors import UsageError
+from gate.runners.config import Config, read_config
+from gate.runners.discovery import BUNDLED
+from gate.runners.git import top_level
+
+CONFIG_FILE = "gate.toml"
+SUITE_FILE = "gate_suite.py"
+STATE_FOLDER = ".gate"
+
+
+def find_root(start: Path) -> Path:
+    """The nearest folder with gate's files, up to the top of the repository. Outside one, here."""
+    top = top_level(start)
+    for folder in (start, *start.parents):
+        if (folder / CONFIG_FILE).exists() or (folder / SUITE_FILE).exists() or folder == top:
+            return folder
+        if top is None:
+            break
+    return start
+
+
+@dataclass(frozen=True)
+class Project:
+    root: Path
+    config: Config
+
+    @classmethod
+    def containing(cls, folder: Path) -> "Project":
+        root = find_root(folder.resolve())
+        return cls(root, read_config(root / CONFIG_FILE))
+
+    @property
+    def cases(self) -> Path:
+        return self.root / STATE_FOLDER / "cases"
+
+    def make_state_folder(self) -> Path:
+        return make_state_folder(self.root)
+
+    def suite(self, named: Path | None = None) -> str:
+        """The absolute path of the suite named, else of the project's own; else the bundled module."""
+        if named is not None:
+            if not named.is_file():
+                raise UsageError(
+                    f"{named} is {'a folder, not a suite file' if named.is_dir() else 'not there'}"
+                )
+            return str(named.resolve())
+        own = self.root / (self.config.suite or SUITE_FILE)
+        return str(own.resolve()) if self.config.suite or own.exists() else BUNDLED
+
+    def portable_name(self, suite: str) -> str:
+        """How records name a suite: by its path from the root."""
+        return Path(os.path.relpath(suite, self.root)).as_posix() if Path(suite).is_absolute() else suite
+
+
+def make_state_folder(root: Path) -> Path:
+    """It ignores itself, so that running gate never dirties a checkout."""
+    folder = root / STATE_FOLDER
+    folder.mkdir(exist_ok=True)
+    if not (folder / ".gitignore").exists():
+        (folder / ".gitignore").write_text("*\n")
+    return folder

@@ -1,0 +1,110 @@
+"""`gate replay`: one saved case, on any device."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from gate.engine import saved
+from gate.engine.attempts import Subject
+from gate.engine.catalog import Catalog
+from gate.engine.errors import Outage, UsageError
+from gate.engine.investigation import Evidence
+from gate.engine.judge import Finding
+from gate.engine.problems import Problem, Problems
+from gate.engine.records import Outcome, TestedDevice, Untested
+from gate.runners import stacks
+from gate.runners.discovery import BUNDLED
+from gate.runners.job import Job, find_tests
+from gate.runners.process import Workplace
+from gate.runners.project import STATE_FOLDER, Project
+from gate.runners.supervisor import Test
+
+
+@dataclass(frozen=True)
+class Replayed:
+    test: str
+    device: TestedDevice
+    outcome: Outcome
+    reason: str | None = None
+    repeated: int = 0
+    runs: int = 0
+
+
+def project_of(path: Path) -> Project:
+    """The project in whose own folder the file lies; for one from elsewhere, the project here."""
+    folder = path.resolve().parent.parent
+    return Project.containing(folder.parent if folder.name == STATE_FOLDER else Path.cwd())
+
+
+def suite_of(path: Path, origin: saved.Origin, project: Project) -> str:
+    """The suite that the case names. A stranger's file may only name one inside the project."""
+    if origin.suite == BUNDLED:
+        return BUNDLED
+    named = (project.root / origin.suite).resolve()
+    if named.is_file() and (named.is_relative_to(project.root) or path.resolve().parent == project.cases):
+        return str(named)
+    if (own := project.suite()) == BUNDLED:
+        raise UsageError(
+            f"the case comes from {origin.suite!r}, which is not in this project; name it with --suite"
+        )
+    return own
+
+
+def replay(
+    job: Job, case: saved.SavedCase, workplace: Workplace, *, repeats: int
+) -> tuple[list[Replayed], list[Untested]]:
+    """Run the kernel that failed or, on a backend that has none of its name, each kernel for that op and type."""
+    catalog = Catalog()
+    problems = case.problems(catalog)
+    tests, untested, _ = find_tests(job, workplace)
+    alike = [test for test in tests if (test.kernel.op, test.type) == (case.case.op, case.case.type)]
+    namesakes = {test.backend for test in alike if test.kernel.name == case.origin.kernel}
+    chosen = [
+        test
+        for test in alike
+        if test.kernel.name == case.origin.kernel
+        or not (test.backend in namesakes or test.kernel.backend == case.origin.backend)
+    ]
+    if not chosen and not untested:
+        what = f"{case.case.op} kernel for {case.case.type}"
+        raise UsageError(
+            f"{job.project.portable_name(job.suite)} has no {what} named {case.origin.kernel} on {', '.join(job.backends)}"
+        )
+    maker = Problems(catalog, case.case.op, case.case.type)
+    try:
+        return [
+            _replay(test, Subject(test.kernel, test.backend, maker, job.limits.case_s), problems, repeats)
+            for test in chosen
+        ], untested
+    finally:
+        for test in chosen:
+            test.backend.finish()
+
+
+def _replay(test: Test, subject: Subject, problems: list[Problem], repeats: int) -> Replayed:
+    device = stacks.identify(test.backend.device)
+    try:
+        if reason := _why_not(subject, problems):
+            return Replayed(test.id, device, "unsupported", reason)
+        findings: list[Finding] = []
+        runs = 0
+        while runs < repeats and not any(found.kind == "timeout" for found in findings):
+            findings += filter(None, [subject.attempt_in_order(problems)])
+            runs += 1
+    except Outage as outage:
+        return Replayed(test.id, device, "error", str(outage))
+    if findings:
+        evidence = Evidence(problems, findings[0], repeated=len(findings), reruns=runs)
+        return Replayed(test.id, device, evidence.outcome, findings[0].message, len(findings), runs)
+    if not subject.is_bounded(problems[-1]):
+        return Replayed(test.id, device, "unsupported", "its declared precision cannot hold this case")
+    return Replayed(test.id, device, "pass", runs=runs)
+
+
+def _why_not(subject: Subject, problems: list[Problem]) -> str | None:
+    if missing := subject.backend.missing_features(subject.kernel):
+        return f"needs {', '.join(missing)}"
+    if not all(subject.accepts(problem.case) for problem in problems):
+        return "the case is outside its declared limits or layouts"
+    if not all(subject.has_room(problem.case) for problem in problems):
+        return "the case does not fit in the device's memory"
+    return None

@@ -1,0 +1,123 @@
+"""Running tests on their devices. The supervisor never imports a suite: it sees declarations and bytes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Protocol
+
+from gate.engine.attempts import Subject
+from gate.engine.catalog import Catalog
+from gate.engine.declaration import Kernel
+from gate.engine.errors import Interrupted, Outage
+from gate.engine.investigation import Evidence, outcome_of
+from gate.engine.problems import Problems
+from gate.engine.profiles import Profile
+from gate.engine.records import Outcome, Result
+from gate.engine.search import Planned, plan
+from gate.engine.trial import Trial, Verdict
+from gate.runners.archive import Archive
+from gate.runners.remote import RemoteBackend
+
+
+@dataclass(frozen=True)
+class Test:
+    __test__ = False  # not a pytest class
+
+    kernel: Kernel
+    type: str
+    backend: RemoteBackend
+
+    @property
+    def id(self) -> str:
+        return self.kernel.test_id(self.type)
+
+
+class Observer(Protocol):
+    """Called from each device's own thread."""
+
+    def began(self, device: str, test: str) -> None: ...
+
+    def finished(self, result: Result) -> None: ...
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    catalog: Catalog
+    profile: Profile
+    seed: int
+    timeout_s: float
+    archive: Archive
+    observer: Observer
+
+    def run(self, tests: Sequence[Test]) -> Iterator[Result]:
+        """Yield each result. After an interruption, the tests that had finished still come out.
+
+        Devices work side by side on one op and type at a time, so that they share its references.
+        """
+        groups: dict[tuple[str, str], list[Test]] = {}
+        for test in tests:
+            groups.setdefault((test.kernel.op, test.type), []).append(test)
+        with ThreadPoolExecutor(max(1, len({test.backend for test in tests}))) as pool:
+            for (op, type), group in groups.items():
+                problems = Problems(self.catalog, op, type)
+                planned = plan(problems.op, problems.fmt, self.profile, self.seed)
+                by_device = _by_device(group)
+                running = [pool.submit(self._on_device, own, problems, planned) for own in by_device]
+                done = [pair for device in running for pair in device.result()]
+                yield from (self._compared(test, verdict, done, problems) for test, verdict in done)
+                if len(done) < len(group):
+                    return
+
+    def _on_device(
+        self, tests: list[Test], problems: Problems, planned: list[Planned]
+    ) -> list[tuple[Test, Verdict]]:
+        done = []
+        with suppress(Interrupted):
+            for test in tests:
+                self.observer.began(test.backend.device.id, test.id)
+                trial = Trial(self._subject(test, problems), shrink_s=self.profile.shrink_s)
+                verdict = trial.run(self.archive.series_for(test.kernel, test.type), planned)
+                verdict = self.archive.keep(verdict)
+                self.observer.finished(verdict.result)
+                done.append((test, verdict))
+        return done
+
+    def _subject(self, test: Test, problems: Problems) -> Subject:
+        return Subject(test.kernel, test.backend, problems, self.timeout_s)
+
+    def _compared(
+        self, test: Test, verdict: Verdict, done: list[tuple[Test, Verdict]], problems: Problems
+    ) -> Result:
+        """Add what each other device makes of the failing case, with its most alike kernel."""
+        result, evidence = verdict.result, verdict.evidence
+        if not (evidence and result.failure) or evidence.finding.kind == "compile_error":
+            return result
+        ran = [other for other, its in done if its.result.cases and its.result.outcome != "timeout"]
+        elsewhere: dict[str, Outcome] = {}
+        for others in _by_device(other for other in ran if other.backend is not test.backend):
+            for other in sorted(others, key=lambda other: other.kernel.name != test.kernel.name):
+                if outcome := _outcome_on(self._subject(other, problems), evidence):
+                    elsewhere[f"{other.backend.device.id} {other.kernel.name}"] = outcome
+                    break
+        return result.model_copy(
+            update={"failure": result.failure.model_copy(update={"elsewhere": elsewhere})}
+        )
+
+
+def _by_device(tests: Iterable[Test]) -> list[list[Test]]:
+    grouped: dict[RemoteBackend, list[Test]] = {}
+    for test in tests:
+        grouped.setdefault(test.backend, []).append(test)
+    return list(grouped.values())
+
+
+def _outcome_on(subject: Subject, evidence: Evidence) -> Outcome | None:
+    """None if this kernel cannot take the case, or cannot be judged on it."""
+    if not all(subject.accepts(p.case) and subject.has_room(p.case) for p in evidence.problems):
+        return None
+    with suppress(Interrupted, Outage):
+        if finding := subject.attempt_in_order(evidence.problems):
+            return None if finding.kind == "unsupported" else outcome_of(finding.kind)
+        return "pass" if subject.is_bounded(evidence.problems[-1]) else None
+    return None

@@ -1,0 +1,54 @@
+"""Messages between supervisor and worker: two lengths, a JSON object, then raw bytes."""
+
+import json
+import struct
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from gate.reference.floats import Array
+
+Message = dict[str, Any]
+
+LARGEST_JSON_BYTES = 16 << 20
+NO_BYTES = np.empty(0, np.uint8)
+_LENGTHS = struct.Struct("<4sIQ")
+_MAGIC = b"gate"
+
+
+class Garbled(Exception):
+    """What arrived is not a message."""
+
+
+def encode(message: Message, payload_bytes: int) -> bytes:
+    text = json.dumps(message).encode()
+    return _LENGTHS.pack(_MAGIC, len(text), payload_bytes) + text
+
+
+def receive(fill: Callable[[memoryview], None], *, largest_payload: int) -> tuple[Message, Array]:
+    """Read one message. `fill` blocks until its buffer is full."""
+    lengths = bytearray(_LENGTHS.size)
+    fill(memoryview(lengths))
+    magic, text_bytes, payload_bytes = _LENGTHS.unpack(lengths)
+    if magic != _MAGIC or text_bytes > LARGEST_JSON_BYTES or payload_bytes > largest_payload:
+        raise Garbled
+    text, payload = bytearray(text_bytes), aligned_bytes(payload_bytes)
+    fill(memoryview(text))
+    fill(payload.data)
+    try:
+        message = json.loads(text)
+    except (ValueError, RecursionError):
+        raise Garbled from None
+    if not isinstance(message, dict):
+        raise Garbled
+    return message, payload
+
+
+def aligned_bytes(count: int, alignment: int = 256) -> Array:
+    """CPU kernels run on the received bytes in place, so those are aligned as a device's would be."""
+    if not count:
+        return NO_BYTES
+    spare = np.empty(count + alignment, np.uint8)
+    start = -spare.ctypes.data % alignment
+    return spare[start : start + count]

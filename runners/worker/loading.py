@@ -1,0 +1,68 @@
+"""Importing a suite."""
+
+import hashlib
+import importlib
+import sys
+import types
+from contextlib import suppress
+from pathlib import Path
+
+from gate.engine.errors import UsageError
+from gate.engine.suite import Suite, collecting
+from gate.runners import backends
+from gate.runners.text import read_source
+from gate.runners.tracebacks import describe
+
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def load_suite(name: str) -> Suite:
+    """Load a file by its absolute path, or an installed module by its name."""
+    try:
+        with collecting() as suite:
+            if Path(name).is_absolute():
+                _run_file(Path(name))
+            else:
+                importlib.import_module(name)
+    except BaseException as error:  # a suite may even call sys.exit()
+        raise UsageError(describe(error)) from None
+    for declared in suite.kernels.values():
+        backends.check(declared.kernel)
+    return suite
+
+
+def _run_file(path: Path) -> None:
+    # Python's bytecode cache can miss an edit made within a second, and would dirty the checkout.
+    sys.dont_write_bytecode = True
+    sys.path[:0] = dict.fromkeys([str(path.parent), str(Path.cwd())])
+    module = types.ModuleType(path.stem if path.stem not in sys.modules else f"{path.stem}_suite")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module
+    exec(compile(read_source(path), path, "exec"), module.__dict__)
+
+
+def loaded_files(suite: Suite, root: Path) -> dict[str, str]:
+    """The SHA-256 of each module, kernel source and shared library that came from the project."""
+    import psutil
+
+    names = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    with suppress(AttributeError, psutil.Error):  # macOS does not list a process's libraries
+        names |= {mapped.path for mapped in psutil.Process().memory_maps()}
+    paths = {Path(name) for name in names if isinstance(name, str)}
+    paths = {path for path in paths if path.is_relative_to(root) and not _INSTALLED & set(path.parts)}
+    for declared in suite.kernels.values():
+        paths |= {
+            Path(name)
+            for name in (declared.kernel.source, declared.kernel.declared_at.rpartition(":")[0])
+            if name
+        }
+    return {
+        path.relative_to(root).as_posix() if path.is_relative_to(root) else f"../{path.name}": _sha256(path)
+        for path in sorted(paths)
+        if path.is_file()
+    }
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

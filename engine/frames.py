@@ -49,8 +49,8 @@ def _place(name: str, tensor: Tensor, fmt: Format, case: Case, *, after: int, va
     packed = tensor.dtype == "packed"
     stride, offset = shape[-1], 0
     if case.layout == "strided" and len(shape) > 1:
-        # Padding keeps each row's vector alignment and is a whole number of blocks.
-        unit = math.lcm(VECTOR_BYTES, fmt.block_bytes if packed else itemsize)
+        # Padding is a whole number of blocks, and leaves rows as aligned as they are without it.
+        unit = math.lcm(math.gcd(stride * itemsize, VECTOR_BYTES), fmt.block_bytes if packed else itemsize)
         stride += (1 + variety % 3) * unit // itemsize
     elif case.layout == "offset":
         offset = (fmt.alignment if packed else 1) * (1 + variety % 2 * 2)

@@ -10,6 +10,7 @@ from gate.engine.backend import FaultKind
 from gate.engine.frames import Frame
 from gate.engine.launch import Buffer
 from gate.engine.problems import Problem
+from gate.engine.words import counted
 from gate.reference.floats import Array, Interval
 
 FindingKind = Literal["wrong_value", "unwritten", "changed_input"] | FaultKind
@@ -104,18 +105,16 @@ def _misplaced_write(buffers: tuple[Buffer, ...], at: int) -> Finding:
     cols = buffer.shape[-1]
     past_end = (at - buffer.end_of_elements) // buffer.itemsize
     if element < 0:
-        return Finding("stray_write", f"wrote {_count(-element)} before the start of {buffer.name}")
+        return Finding(
+            "stray_write", f"wrote {counted(-element, 'element')} before the start of {buffer.name}"
+        )
     if past_end >= 0:
-        where = f"{_count(past_end)} beyond the end" if past_end else "just past the end"
+        where = f"{counted(past_end, 'element')} beyond the end" if past_end else "just past the end"
         return Finding("stray_write", f"wrote {where} of {buffer.name}, whose shape is {buffer.shape}")
     if col >= cols:
         return Finding("stray_write", f"wrote into the padding after row {row} of {buffer.name}")
     index = tuple(int(i) for i in np.unravel_index(row * cols + col, buffer.shape))
     return Finding("changed_input", f"changed its input {_element(buffer.name, index)}")
-
-
-def _count(elements: int) -> str:
-    return f"{elements} element{'s' * (elements != 1)}"
 
 
 def _element(name: str, index: tuple[int, ...]) -> str:

@@ -1,8 +1,11 @@
 """A problem: a case with its input arrays, and the answers that each precision accepts."""
 
+import math
 import threading
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +17,28 @@ from gate.reference.floats import Interval
 from gate.reference.formats import Format
 from gate.reference.precision import Precision
 
-CACHE_BYTES = 192 << 20
+CACHE_BYTES = 160 << 20
+
+
+class Solver(Protocol):
+    def __call__(
+        self, case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
+    ) -> tuple[Inputs, list[Interval]]:
+        """Generate the inputs of a case's sample unless they are given, and bound the answer."""
+
+
+@dataclass(frozen=True)
+class LocalSolver:
+    catalog: Catalog
+
+    def __call__(
+        self, case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
+    ) -> tuple[Inputs, list[Interval]]:
+        op, fmt = self.catalog.op(case.op), self.catalog.format(case.type)
+        sample = op.sample(case)
+        if inputs is None:
+            inputs = op.fill(sample, fmt, np.random.default_rng(case.seed))
+        return inputs, [op.accepts(sample, fmt, inputs, precision) for precision in precisions]
 
 
 @dataclass(frozen=True)
@@ -25,14 +49,14 @@ class Problem:
     op: Op
     fmt: Format
     inputs: Inputs
+    solve: Solver = field(repr=False)
     _intervals: dict[Precision, Interval] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def accepts(self, precision: Precision) -> Interval:
         with self._lock:  # devices run side by side, and should not each compute the same reference
             if precision not in self._intervals:
-                sample = self.op.sample(self.case)
-                self._intervals[precision] = self.op.accepts(sample, self.fmt, self.inputs, precision)
+                self._intervals[precision] = self.solve(self.case, [precision], self.inputs)[1][0]
             return self._intervals[precision]
 
     def frame(self) -> Frame:
@@ -42,30 +66,51 @@ class Problem:
     def nbytes(self) -> int:
         """Its rough size once it has three float64 arrays of bounds for two precisions."""
         sample = self.op.sample(self.case)
-        answers = int(np.prod([getattr(sample, axis) for axis in self.op.out.axes]))
+        answers = math.prod(getattr(sample, axis) for axis in self.op.out.axes)
         return sum(array.nbytes for array in self.inputs.values()) + 48 * answers
 
 
 class Problems:
     """Makes the problems of one op and type. Recent ones are kept, since kernels and devices share them."""
 
-    def __init__(self, catalog: Catalog, op: str, type: str) -> None:
+    def __init__(self, catalog: Catalog, op: str, type: str, solver: Solver | None = None) -> None:
         self.op = catalog.op(op)
         self.fmt = catalog.format(type)
         self.steps = self.op.steps(self.fmt)
+        self._solve = solver or LocalSolver(catalog)
         self._recent: OrderedDict[Case, Problem] = OrderedDict()
         self._nbytes = 0
         self._lock = threading.Lock()
 
     def of(self, case: Case) -> Problem:
-        key = replace(case, layout="contiguous")  # the values do not depend on the layout
+        key = _same_values(case)
         with self._lock:
             if key not in self._recent:
-                inputs = self.op.fill(self.op.sample(key), self.fmt, np.random.default_rng(case.seed))
-                self._recent[key] = Problem(key, self.op, self.fmt, inputs)
-                self._nbytes += self._recent[key].nbytes
+                self._keep(self.given(key, self._solve(key, [])[0]))
             problem = self._recent[key]
             self._recent.move_to_end(key)
             while self._nbytes > CACHE_BYTES:
                 self._nbytes -= self._recent.popitem(last=False)[1].nbytes
-        return replace(problem, case=case)
+        return problem if key is case else replace(problem, case=case)
+
+    def given(self, case: Case, inputs: Inputs) -> Problem:
+        return Problem(case, self.op, self.fmt, inputs, self._solve)
+
+    def solve_ahead(self, wanted: dict[Case, list[Precision]], solver: Solver) -> None:
+        """Before any test starts, let another solver do as much as the cache can hold."""
+        for case, precisions in wanted.items():
+            key = _same_values(case)
+            if self._nbytes > CACHE_BYTES / 2:
+                return
+            if key not in self._recent:
+                inputs, intervals = solver(key, precisions)
+                solved = dict(zip(precisions, intervals, strict=True))
+                self._keep(Problem(key, self.op, self.fmt, inputs, self._solve, solved))
+
+    def _keep(self, problem: Problem) -> None:
+        self._recent[problem.case] = problem
+        self._nbytes += problem.nbytes
+
+
+def _same_values(case: Case) -> Case:
+    return case if case.layout == "contiguous" else replace(case, layout="contiguous")

@@ -12,11 +12,10 @@ import numpy as np
 from pydantic import ValidationError
 
 from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
 from gate.engine.errors import UsageError
 from gate.engine.judge import FindingKind
 from gate.engine.ops.base import Inputs
-from gate.engine.problems import Problem
+from gate.engine.problems import Problem, Problems
 from gate.engine.records import Record
 
 LARGEST_UNPACKED_BYTES = 1 << 30
@@ -49,16 +48,19 @@ class SavedCase:
     def case(self) -> Case:
         return self.origin.cases[-1]
 
-    def problems(self, catalog: Catalog) -> list[Problem]:
+    def problems(self, maker: Problems) -> list[Problem]:
         """Check the arrays against their cases, and pair them up."""
-        return [_problem(catalog, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
+        return [_problem(maker, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
 
 
-def _problem(catalog: Catalog, case: Case, inputs: Inputs) -> Problem:
-    op = catalog.op(case.op)
-    fmt = catalog.format(catalog.type_name(op, case.type))
-    steps = op.steps(fmt)
-    if case.shape.keys() != steps.keys() or case.params.keys() != op.params.keys() or case.seed < 0:
+def _problem(maker: Problems, case: Case, inputs: Inputs) -> Problem:
+    op, fmt, steps = maker.op, maker.fmt, maker.steps
+    if (
+        (case.op, case.type) != (op.name, fmt.name)
+        or case.shape.keys() != steps.keys()
+        or case.params.keys() != op.params.keys()
+        or case.seed < 0
+    ):
         raise Inconsistent(f"its case ({case}) does not describe a {op.name}")
     for dim, size in case.shape.items():
         if not 0 < size <= LARGEST_DIMENSION or size % steps[dim]:
@@ -70,7 +72,7 @@ def _problem(catalog: Catalog, case: Case, inputs: Inputs) -> Problem:
         shape, dtype = tensor.layout(op.sample(case), fmt)
         if name not in inputs or (inputs[name].shape, inputs[name].dtype) != (shape, np.dtype(dtype)):
             raise Inconsistent(f"its array {name} is not {dtype} of shape {shape}")
-    return Problem(case, op, fmt, {name: inputs[name] for name in op.inputs})
+    return maker.given(case, {name: inputs[name] for name in op.inputs})
 
 
 def save(folder: Path, saved: SavedCase) -> Path:

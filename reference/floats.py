@@ -54,7 +54,7 @@ class Interval:
     def sharpness(self) -> float:
         """The share of non-zero answers whose range rules out zero. At 0, nothing is judged."""
         telling = np.count_nonzero((self.low > 0) | (self.high < 0))
-        return float(telling / max(1, np.count_nonzero(self.answer)))
+        return int(telling) / max(1, int(np.count_nonzero(self.answer)))
 
 
 def rounded(values: Array, precision: str) -> Array:

@@ -87,7 +87,7 @@ def _sum_roundings(
     if w.offset is not None:
         w_quantum = np.minimum(w_quantum, row_quantum(w.offset))
     quantum = row_quantum(x.exact)[:, None] * w_quantum
-    x_unchanged = ~x.radius.any(axis=1) if quantised is None else ~x.radius.any(axis=1) & quantised.lossless
+    x_unchanged = np.asarray(~x.radius.any(axis=1)) & (True if quantised is None else quantised.lossless)
     exact = x_unchanged[:, None] & ~w.radius.any(axis=1) & (total * precision.ulp <= quantum)
     if precision.accumulate == "f16":
         exact &= quantum >= FLOAT16_MIN

@@ -81,7 +81,7 @@ def _block_weights(
     if profile == "extreme_codes":
         blocks[:] = rng.choice(np.array([0x00, 0x7F, 0x80, 0x88, 0xFF], np.uint8), (count, 1))
     for field in fmt.scales:
-        scales = gains / _peak(fmt, field)
+        scales: Array = gains / _peak(fmt, field)
         if profile in ("exact", "banded"):
             scales = gains / 2.0 ** np.ceil(np.log2(_peak(fmt, field)))
         elif profile == "subnormal":

@@ -5,9 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gate.engine import saved
-from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel
 from gate.engine.errors import UsageError
+from gate.engine.problems import Problems
 from gate.engine.trial import Series, Verdict
 from gate.runners import sanitizers
 from gate.runners.project import Project
@@ -17,20 +17,24 @@ MOST_PER_TEST = 20  # the newest
 
 
 class Archive:
-    def __init__(self, project: Project, suite: str, catalog: Catalog, warn: Callable[[str], None]) -> None:
-        self._project, self._suite, self._catalog, self._warn = project, suite, catalog, warn
+    def __init__(self, project: Project, suite: str, warn: Callable[[str], None]) -> None:
+        self._project, self._suite, self._warn = project, suite, warn
         self._files = sorted(project.cases.glob("*.npz"), key=lambda path: -path.stat().st_mtime)
 
-    def series_for(self, kernel: Kernel, type: str) -> list[Series]:
+    def series_for(self, kernel: Kernel, problems: Problems) -> list[Series]:
         """The cases on which this kernel has failed, on any backend."""
-        named = [path for path in self._files if path.name.startswith(f"{kernel.name}-{type}-")]
-        return [series for path in named[:MOST_PER_TEST] if (series := self._read(path, kernel, type))]
+        named = [path for path in self._files if path.name.startswith(f"{kernel.name}-{problems.fmt.name}-")]
+        return [series for path in named[:MOST_PER_TEST] if (series := self._read(path, kernel, problems))]
 
-    def _read(self, path: Path, kernel: Kernel, type: str) -> Series | None:
+    def _read(self, path: Path, kernel: Kernel, problems: Problems) -> Series | None:
         try:
             case = saved.load(path)
-            if (case.origin.kernel, case.case.op, case.case.type) == (kernel.name, kernel.op, type):
-                return Series(case.problems(self._catalog), REPEATS_OF_A_FLAKE if case.origin.flaky else 1)
+            if (case.origin.kernel, case.case.op, case.case.type) == (
+                kernel.name,
+                kernel.op,
+                problems.fmt.name,
+            ):
+                return Series(case.problems(problems), REPEATS_OF_A_FLAKE if case.origin.flaky else 1)
         except UsageError as error:
             self._warn(f"left out the saved case {path.name}: {error}")
         return None

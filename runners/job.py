@@ -55,8 +55,8 @@ def run_job(job: Job, workplace: Workplace, observer: JobObserver) -> Run:
     observer.planned(devices, {b.device.id: sum(test.backend is b for test in tests) for b in backends})
 
     catalog = Catalog()
-    archive = Archive(job.project, job.suite, catalog, observer.warn)
-    supervisor = Supervisor(catalog, job.profile, job.seed, job.limits.case_s, archive, observer)
+    archive = Archive(job.project, job.suite, observer.warn)
+    supervisor = Supervisor(catalog, job.profile, job.seed, job.limits.case_s, archive, observer, workplace)
     results: list[Result] = []
     try:
         with threadpool_limits(

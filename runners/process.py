@@ -87,7 +87,13 @@ class Worker:
         return self.exchange({"action": action, **arguments}, wire.NO_BYTES, timeout_s=timeout_s)[0]
 
     def exchange(
-        self, request: wire.Message, payload: Array, *, timeout_s: float, compile_timeout_s: float = 0.0
+        self,
+        request: wire.Message,
+        payload: Array,
+        *,
+        timeout_s: float,
+        compile_timeout_s: float = 0.0,
+        largest_reply: int = 0,
     ) -> tuple[wire.Message, Array]:
         if self._workplace.stop.is_set():
             raise Interrupted
@@ -101,7 +107,7 @@ class Worker:
         self._transfer(self._socket.send, payload.data, selectors.EVENT_WRITE)
         while True:
             try:
-                reply, data = wire.receive(self._fill, largest_payload=len(payload))
+                reply, data = wire.receive(self._fill, largest_payload=largest_reply or len(payload))
             except wire.Garbled:
                 raise Died("sent a garbled reply") from None
             if reply.get("phase") not in ("running", "compiling"):

@@ -95,7 +95,7 @@ class RemoteBackend:
             self._drop_worker(suspect=True)
             raise Outage(str(error)) from None
         if reply.get("fault") in get_args(FaultKind):
-            report = self._sanitizer and self._sanitizer.report_in(worker.take_log())
+            report = self._sanitizer.report_in(worker.take_log()) if self._sanitizer else None
             if reply.get("fatal"):
                 self._drop_worker(suspect=True)
             message = "\n".join(filter(None, [str(reply.get("message")), report]))

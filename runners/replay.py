@@ -43,18 +43,14 @@ def suite_of(path: Path, origin: saved.Origin, project: Project) -> str:
     if named.is_file() and (named.is_relative_to(project.root) or path.resolve().parent == project.cases):
         return str(named)
     if (own := project.suite()) == BUNDLED:
-        raise UsageError(
-            f"the case comes from {origin.suite!r}, which is not in this project; name it with --suite"
-        )
+        raise UsageError(f"the case's suite, {origin.suite!r}, is not in this project; name it with --suite")
     return own
 
 
 def replay(
     job: Job, case: saved.SavedCase, workplace: Workplace, *, repeats: int
 ) -> tuple[list[Replayed], list[Untested]]:
-    """Run the kernel that failed or, on a backend that has none of its name, each kernel for that op and type."""
-    catalog = Catalog()
-    problems = case.problems(catalog)
+    """Run the kernel that failed. On a backend with none of its name, run each for that op and type."""
     tests, untested, _ = find_tests(job, workplace)
     alike = [test for test in tests if (test.kernel.op, test.type) == (case.case.op, case.case.type)]
     namesakes = {test.backend for test in alike if test.kernel.name == case.origin.kernel}
@@ -66,10 +62,10 @@ def replay(
     ]
     if not chosen and not untested:
         what = f"{case.case.op} kernel for {case.case.type}"
-        raise UsageError(
-            f"{job.project.portable_name(job.suite)} has no {what} named {case.origin.kernel} on {', '.join(job.backends)}"
-        )
-    maker = Problems(catalog, case.case.op, case.case.type)
+        suite, backends = job.project.portable_name(job.suite), ", ".join(job.backends)
+        raise UsageError(f"{suite} has no {what} named {case.origin.kernel} on {backends}")
+    maker = Problems(Catalog(), case.case.op, case.case.type)
+    problems = case.problems(maker)
     try:
         return [
             _replay(test, Subject(test.kernel, test.backend, maker, job.limits.case_s), problems, repeats)

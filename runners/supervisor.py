@@ -1,12 +1,15 @@
 """Running tests on their devices. The supervisor never imports a suite: it sees declarations and bytes."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Protocol
 
 from gate.engine.attempts import Subject
+from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel
 from gate.engine.errors import Interrupted, Outage
@@ -16,8 +19,11 @@ from gate.engine.profiles import Profile
 from gate.engine.records import Outcome, Result
 from gate.engine.search import Planned, plan
 from gate.engine.trial import Trial, Verdict
+from gate.reference.precision import Precision
 from gate.runners.archive import Archive
+from gate.runners.process import Workplace
 from gate.runners.remote import RemoteBackend
+from gate.runners.solvers import RemoteSolver, spare_cores
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,9 @@ class Test:
     @property
     def id(self) -> str:
         return self.kernel.test_id(self.type)
+
+
+Prepared = tuple[list[Test], Problems, list[Planned]]
 
 
 class Observer(Protocol):
@@ -49,6 +58,7 @@ class Supervisor:
     timeout_s: float
     archive: Archive
     observer: Observer
+    workplace: Workplace
 
     def run(self, tests: Sequence[Test]) -> Iterator[Result]:
         """Yield each result. After an interruption, the tests that had finished still come out.
@@ -58,16 +68,42 @@ class Supervisor:
         groups: dict[tuple[str, str], list[Test]] = {}
         for test in tests:
             groups.setdefault((test.kernel.op, test.type), []).append(test)
-        with ThreadPoolExecutor(max(1, len({test.backend for test in tests}))) as pool:
-            for (op, type), group in groups.items():
-                problems = Problems(self.catalog, op, type)
-                planned = plan(problems.op, problems.fmt, self.profile, self.seed)
+        devices = len({test.backend for test in tests})
+        prepared = self._prepared(
+            list(groups.values()), helpers=spare_cores(devices) if len(groups) > 2 else 0
+        )
+        with ThreadPoolExecutor(max(1, devices)) as pool, closing(prepared):
+            for group, problems, planned in prepared:
                 by_device = _by_device(group)
                 running = [pool.submit(self._on_device, own, problems, planned) for own in by_device]
                 done = [pair for device in running for pair in device.result()]
                 yield from (self._compared(test, verdict, done, problems) for test, verdict in done)
                 if len(done) < len(group):
                     return
+
+    def _prepared(self, groups: list[list[Test]], *, helpers: int) -> Generator[Prepared, None, None]:
+        """Each group with its cases. Helpers solve the next groups' references meanwhile."""
+        if not helpers:
+            yield from (self._prepare(group, None) for group in groups)
+            return
+        with ExitStack() as stack:
+            solvers = [stack.enter_context(closing(RemoteSolver(self.workplace))) for _ in range(helpers)]
+            pool = stack.enter_context(ThreadPoolExecutor(helpers))
+            ahead: deque[Future[Prepared]] = deque()
+            for group, solver in zip(groups, cycle(solvers)):
+                ready = [ahead.popleft().result()] if len(ahead) == helpers else []
+                ahead.append(pool.submit(self._prepare, group, solver))
+                yield from ready
+            while ahead:
+                yield ahead.popleft().result()
+
+    def _prepare(self, group: list[Test], helper: RemoteSolver | None) -> Prepared:
+        problems = Problems(self.catalog, group[0].kernel.op, group[0].type)
+        planned = plan(problems.op, problems.fmt, self.profile, self.seed)
+        if helper:
+            with suppress(Interrupted, Outage):  # whatever is missing is solved when it is needed
+                problems.solve_ahead(_wanted(group, planned, problems.steps), helper)
+        return group, problems, planned
 
     def _on_device(
         self, tests: list[Test], problems: Problems, planned: list[Planned]
@@ -77,7 +113,7 @@ class Supervisor:
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
                 trial = Trial(self._subject(test, problems), shrink_s=self.profile.shrink_s)
-                verdict = trial.run(self.archive.series_for(test.kernel, test.type), planned)
+                verdict = trial.run(self.archive.series_for(test.kernel, problems), planned)
                 verdict = self.archive.keep(verdict)
                 self.observer.finished(verdict.result)
                 done.append((test, verdict))
@@ -103,6 +139,22 @@ class Supervisor:
         return result.model_copy(
             update={"failure": result.failure.model_copy(update={"elsewhere": elsewhere})}
         )
+
+
+def _wanted(group: list[Test], planned: list[Planned], steps: dict[str, int]) -> dict[Case, list[Precision]]:
+    wanted: dict[Case, list[Precision]] = {}
+    # Kernels that differ in nothing else share their cases.
+    alike = {
+        repr(replace(t.kernel, name="", backend="", needs=(), source=None, declared_at="")): t.kernel
+        for t in group
+    }
+    for one in planned:
+        for kernel in alike.values():
+            if (case := kernel.fit(one.case, steps)) and kernel.precision(case) not in wanted.setdefault(
+                case, []
+            ):
+                wanted[case].append(kernel.precision(case))
+    return wanted
 
 
 def _by_device(tests: Iterable[Test]) -> list[list[Test]]:

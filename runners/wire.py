@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -52,3 +52,24 @@ def aligned_bytes(count: int, alignment: int = 256) -> Array:
     spare = np.empty(count + alignment, np.uint8)
     start = -spare.ctypes.data % alignment
     return spare[start : start + count]
+
+
+def pack(arrays: Mapping[str, Array]) -> tuple[list[Any], Array]:
+    """Describe arrays for a message, and join their bytes, each on an 8-byte boundary."""
+    parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
+    padded = [piece for part in parts for piece in (part, np.zeros(-len(part) % 8, np.uint8))]
+    described = [[name, str(array.dtype), array.shape] for name, array in arrays.items()]
+    return described, np.concatenate([NO_BYTES, *padded])
+
+
+def unpack(described: list[Any], data: Array) -> dict[str, Array]:
+    arrays, start = {}, 0
+    try:
+        for name, dtype, shape in described:
+            if np.dtype(dtype).kind not in "biuf":
+                raise Garbled
+            arrays[name] = np.ndarray(shape, dtype, data, start)
+            start += -(-arrays[name].nbytes // 8) * 8
+    except (TypeError, ValueError):
+        raise Garbled from None
+    return arrays

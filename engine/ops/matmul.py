@@ -67,6 +67,7 @@ def short_cols(fmt: Format) -> tuple[int, ...]:
 
 def activations(profile: str, batch: int, cols: int, rng: np.random.Generator) -> Array:
     shape = (batch, cols)
+    values: Array
     if profile == "exact":
         # Integers over 128 with one 127 in each run pass unchanged through int8, float16 and bfloat16.
         codes = rng.integers(1, 16, shape)

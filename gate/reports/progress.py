@@ -11,6 +11,7 @@ from rich.table import Column
 from rich.text import Text
 
 from gate.engine.records import FAILING, Result, TestedDevice
+from gate.engine.words import counted
 from gate.reports.documents import one_line, styled, terminal
 
 
@@ -24,13 +25,8 @@ class LogDisplay:
         self._total = sum(tests.values())
         for device in devices:
             count = tests[device.id]
-            self._print(
-                Text(
-                    one_line(
-                        f"{device.id}: {count} test{'s' * (count != 1)} on {device.stack.label}, {device.stack.driver}"
-                    )
-                )
-            )
+            where = f"{device.stack.label}, {device.stack.driver}"
+            self._print(Text(one_line(f"{device.id}: {counted(count, 'test')} on {where}")))
 
     def began(self, device: str, test: str) -> None:
         pass
@@ -83,7 +79,7 @@ class LiveDisplay(LogDisplay):
 
 
 def _line(result: Result) -> Text:
-    effort = f"{result.cases} case{'s' * (result.cases != 1)}, {result.duration_s:.1f} s"
+    effort = f"{counted(result.cases, 'case')}, {result.duration_s:.1f} s"
     detail = effort if result.outcome == "pass" else (result.reason or "").partition("\n")[0]
     return styled(result.outcome) + Text(" " + one_line(f"{result.test} on {result.device}: {detail}"))
 

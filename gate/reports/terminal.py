@@ -11,6 +11,7 @@ from rich.text import Text
 from gate.engine.cases import Case
 from gate.engine.devices import Device
 from gate.engine.records import FAILING, ExitCode, Outcome, Result, Run, Stack, Untested
+from gate.engine.words import counted
 from gate.reports import failures
 from gate.reports.card_report import describe_counts
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
@@ -78,9 +79,10 @@ def _device_rows(run: Run) -> Iterator[list[str]]:
 def _notes(run: Run) -> Iterator[str]:
     for untested in run.untested:
         if not untested.required:
-            yield f"Not run: {untested.tests} {untested.backend} test{'s' * (untested.tests != 1)}, because {untested.reason}."
+            tests = counted(untested.tests, f"{untested.backend} test")
+            yield f"Not run: {tests}, because {untested.reason}."
     if left_out := sum(result.left_out for result in run.results):
-        yield f"Left out: {left_out} cases that do not fit in memory."
+        yield f"Left out: {counted(left_out, 'case')} too large for the memory here."
     if run.selection and not run.results and not run.untested and run.complete:
         yield f"No test id matches -k {run.selection!r}."
     if run.bundled:
@@ -94,7 +96,8 @@ def _notes(run: Run) -> Iterator[str]:
 
 
 def _verdict(run: Run) -> Text:
-    effort = f"{sum(result.cases for result in run.results):,} cases, {run.profile} profile, seed {run.seed}, {run.duration_s:.1f} s"
+    cases = counted(sum(result.cases for result in run.results), "case")
+    effort = f"{cases}, {run.profile} profile, seed {run.seed}, {run.duration_s:.1f} s"
     gaps = one_line("; ".join(run.gaps))
     if run.exit_code == ExitCode.FAILED:
         failed = sum(result.outcome in FAILING for result in run.results)

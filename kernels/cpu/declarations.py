@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 import gate
 from gate import Case
@@ -11,6 +12,8 @@ from gate.kernels.cpu.blocks import Array, decode
 from gate.kernels.shared import LAYOUTS, TYPES
 
 STRIP_ELEMENTS = 1 << 18  # decoded at a time, so that they stay in the cache
+
+BLAS = ThreadpoolController()
 
 cpu = partial(gate.kernel, backend="cpu", layouts=LAYOUTS)
 
@@ -47,8 +50,9 @@ def dequantize(case: Case, w: Array, out: Array) -> None:
 
 @cpu(op="matmul", types=TYPES)
 def matmul(case: Case, w: Array, x: Array, out: Array) -> None:
-    for strip in _strips(case):
-        out[:, strip] = x @ decode(case.type, w[strip]).T
+    with BLAS.limit(limits=1):  # its idle threads would spin on the cores that a software driver needs
+        for strip in _strips(case):
+            out[:, strip] = x @ decode(case.type, w[strip]).T
 
 
 @cpu(op="softmax")

@@ -3,19 +3,35 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 from gate.engine.cases import Case
 from gate.engine.context import calling
 from gate.engine.errors import Outage, UsageError
 from gate.engine.launch import Buffer
+from gate.engine.problems import LocalSolver
 from gate.engine.suite import Suite
 from gate.reference.floats import Array
+from gate.reference.precision import Precision
 from gate.runners import backends
 from gate.runners.backends.base import Call, Executor, KernelFault
 from gate.runners.tracebacks import describe
-from gate.runners.wire import NO_BYTES, Message
+from gate.runners.wire import NO_BYTES, Message, pack, unpack
 from gate.runners.worker.loading import load_suite, loaded_files
+
+
+@cache
+def one_blas_thread() -> None:
+    """References are small, and idle BLAS threads would spin on the cores that kernels need."""
+    threadpool_limits(1)
+
+
+def _with_tuples(fields: Message) -> Message:
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 class Requests:
@@ -27,8 +43,9 @@ class Requests:
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
         try:
-            if action == "run":
-                return self.run(payload, **request)
+            if action in ("run", "solve"):
+                reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
+                return reply
             return getattr(self, action)(**request), NO_BYTES
         except UsageError as error:
             return {"usage_error": str(error)}, NO_BYTES
@@ -56,7 +73,7 @@ class Requests:
         return {"missing": self._executor.missing_features(self._suite.kernels[test].kernel)}
 
     def run(self, data: Array, test: str, case: Message, buffers: list[Message]) -> tuple[Message, Array]:
-        placed = tuple(Buffer(**(buffer | {"shape": tuple(buffer["shape"])})) for buffer in buffers)
+        placed = tuple(Buffer(**_with_tuples(buffer)) for buffer in buffers)
         call = Call(self._suite.kernels[test], Case(**case), placed, data, self._compiling)
         try:
             with calling(self._executor.device) as variants:
@@ -64,6 +81,22 @@ class Requests:
         except KernelFault as fault:
             return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}, NO_BYTES
         return {"variants": sorted(set(variants))}, data
+
+    def solve(
+        self, data: Array, case: Message, precisions: list[Message], inputs: list[Any] | None
+    ) -> tuple[Message, Array]:
+        wanted = [Precision(**_with_tuples(given)) for given in precisions]
+        one_blas_thread()
+        made, intervals = LocalSolver(self._suite.catalog)(
+            Case(**case), wanted, unpack(inputs, data) if inputs else None
+        )
+        bounds = {
+            f"{index}.{part}": array
+            for index, one in enumerate(intervals)
+            for part, array in vars(one).items()
+        }
+        described, payload = pack(bounds if inputs else made | bounds)
+        return {"arrays": described}, payload
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:

@@ -137,7 +137,7 @@ def _check_arguments(function: Any, args: Sequence[np.generic]) -> None:
     """The driver copies parameters blindly, so an int given for a size_t would be half garbage."""
     from cuda.bindings import driver
 
-    sizes = []
+    sizes: list[int] = []
     try:
         while (found := driver.cuFuncGetParamInfo(function.ptr, len(sizes)))[
             0

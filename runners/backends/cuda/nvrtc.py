@@ -17,8 +17,14 @@ _STDINT = "#pragma once\n" + "".join(
     for bits, base in ((8, "char"), (16, "short"), (32, "int"), (64, "long long"))
     for sign, prefix in (("signed", ""), ("unsigned", "u"))
 )
-_FLOAT = "#pragma once\n#define FLT_MAX 3.402823466e+38f\n#define FLT_MIN 1.175494351e-38f\n#define FLT_EPSILON 1.192092896e-07f\n"
-_MATH = "#pragma once\n#define INFINITY __int_as_float(0x7f800000)\n#define NAN __int_as_float(0x7fc00000)\n#define M_PI 3.14159265358979323846\n"
+_FLOAT = """#define FLT_MAX 3.402823466e+38f
+#define FLT_MIN 1.175494351e-38f
+#define FLT_EPSILON 1.192092896e-07f
+"""
+_MATH = """#define INFINITY __int_as_float(0x7f800000)
+#define NAN __int_as_float(0x7fc00000)
+#define M_PI 3.14159265358979323846
+"""
 _HEADERS = {
     "stdint.h": _STDINT + "typedef unsigned long long uintptr_t;\n",
     "cstdint": "#include <stdint.h>\n",

@@ -3,6 +3,7 @@
 import re
 import uuid
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import vulkan as vk
@@ -84,7 +85,7 @@ def _create_instance(validation: bool) -> Any:
 
 def _chain(*names: str) -> list[Any]:
     structs = [getattr(vk, f"VkPhysicalDevice{name}")() for name in names]
-    for struct, following in zip(structs, structs[1:], strict=False):
+    for struct, following in pairwise(structs):
         struct.pNext = ffi.addressof(following)
     return structs
 
@@ -127,7 +128,11 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
     vk.vkGetPhysicalDeviceFeatures2(handle, ffi.addressof(features[0]))
     features[0].features.robustBufferAccess = False  # it would hide stray reads and writes
 
-    matrices = _cooperative_matrices(instance, handle) if "VK_KHR_cooperative_matrix" in offered else []
+    matrices = (
+        _cooperative_matrices(instance, handle)
+        if any(getattr(struct, "cooperativeMatrix", False) for struct in features)
+        else []
+    )
     met = [
         name
         for struct in (features[0].features, *features[1:])

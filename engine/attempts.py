@@ -31,7 +31,7 @@ class Subject:
 
     def accepts(self, case: Case) -> bool:
         """Whether the case lies within the kernel's declared limits and layouts."""
-        return self.kernel.fit(case, self.problems.steps) == case
+        return self.problems.fit(self.kernel, case) == case
 
     def has_room(self, case: Case) -> bool:
         buffers = lay_out(self.problems.op, self.problems.fmt, case)

@@ -21,11 +21,14 @@ class Catalog:
 
     def type_name(self, op: Op, spelling: str) -> str:
         """The name of a type that the op takes, from a spelling in any letter case."""
-        names = [*(op.types or GGUF_TYPES), *(self.own_formats if op.packs else ())]
+        names = [*(op.types or GGUF_TYPES), *(self.own_formats if op.reads_packed else ())]
         for name in names:
             if name.upper() == spelling.upper():
                 return name
         raise UsageError(unknown(f"{op.name} type", spelling, names))
+
+    def is_own(self, op: str, type: str) -> bool:
+        return op in self.own_ops or type in self.own_formats
 
     def format(self, name: str) -> Format:
         if name in self.own_formats:

@@ -45,6 +45,14 @@ def as_tuple(names: str | tuple[str, ...] | list[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
+@dataclass(frozen=True)
+class Route:
+    """How a worker reaches a kernel's device: a module of gate.runners.backends, and what that needs."""
+
+    module: str
+    target: tuple[str, ...] = ()  # such as a program's command, or the folder of a libggml build
+
+
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
     name: str
@@ -58,6 +66,9 @@ class Kernel:
     layouts: tuple[Layout, ...] = ("contiguous",)
     needs: tuple[str, ...] = ()
     limits: dict[str, Limit] = field(default_factory=dict)
+    params: dict[str, tuple[int | float | str, ...]] = field(default_factory=dict)  # the values that it takes
+    matches: str | None = None  # the id of a kernel whose output must be the same, bit for bit
+    route: Route
     source: str | None = None  # an absolute path
     options: tuple[str, ...] = ()  # for the compiler
     declared_at: str = ""  # file:line
@@ -88,4 +99,12 @@ class Kernel:
                 return None
             shape[dim] = fitted
         layout = case.layout if case.layout in self.layouts else self.layouts[0]
-        return replace(case, shape=shape, layout=layout)
+        params = {
+            name: value
+            if value in (taken := self.params.get(name, (value,)))
+            else taken[case.seed % len(taken)]
+            for name, value in case.params.items()
+        }
+        if (shape, layout, params) == (case.shape, case.layout, case.params):
+            return case
+        return replace(case, shape=shape, layout=layout, params=params)

@@ -19,10 +19,12 @@ class Device:
     driver_family: str = ""
     driver_version: str = ""
     compiler: str = ""
+    build_flags: str = ""
     power_profile: str = ""
+    via: str = ""  # the program through which it is reached, if any
     features: tuple[str, ...] = ()  # the needs that it meets
     properties: dict[str, Any] = field(default_factory=dict)  # for launch functions, such as subgroup_size
 
     @property
     def id(self) -> str:
-        return f"{self.backend}:{self.index}"
+        return f"{self.backend}:{self.index}" + (f"/{self.via}" if self.via else "")

@@ -11,6 +11,7 @@ import numpy as np
 
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
+from gate.engine.declaration import Kernel
 from gate.engine.frames import Frame, build_frame, lay_out
 from gate.engine.ops.base import Inputs, Op
 from gate.reference.floats import Interval
@@ -81,6 +82,12 @@ class Problems:
         self._recent: OrderedDict[Case, Problem] = OrderedDict()
         self._nbytes = 0
         self._lock = threading.Lock()
+
+    def fit(self, kernel: Kernel, case: Case) -> Case | None:
+        """The nearest case that is valid for the op and that the kernel accepts."""
+        fitted = kernel.fit(case, self.steps)
+        mended = fitted and self.op.mend(fitted)
+        return mended if mended is fitted or (mended and kernel.fit(mended, self.steps) == mended) else None
 
     def of(self, case: Case) -> Problem:
         key = _same_values(case)

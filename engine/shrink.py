@@ -27,7 +27,7 @@ def shrink(case: Case, op: Op, kernel: Kernel, steps: dict[str, int], fails: Cal
     def still_fails(candidate: Case) -> bool:
         new = candidate not in tried
         tried.add(candidate)
-        return new and kernel.fit(candidate, steps) == candidate and fails(candidate)
+        return new and kernel.fit(candidate, steps) == op.mend(candidate) == candidate and fails(candidate)
 
     while True:
         start = case

@@ -11,7 +11,8 @@ from typing import Any, TypeVar
 
 from gate.engine.cases import LAYOUTS
 from gate.engine.catalog import Catalog
-from gate.engine.declaration import Kernel, Limit, Override, as_tuple
+from gate.engine.custom import FormatDescription, OpDescription
+from gate.engine.declaration import Kernel, Limit, Override, Route, as_tuple
 from gate.engine.errors import UsageError, unknown
 from gate.engine.ops.base import Op
 from gate.reference.formats import SUPERBLOCK
@@ -36,6 +37,8 @@ class Declared:
 class Suite:
     catalog: Catalog = field(default_factory=Catalog)
     kernels: dict[str, Declared] = field(default_factory=dict)  # by test id
+    ops: list[OpDescription] = field(default_factory=list)
+    formats: list[FormatDescription] = field(default_factory=list)
 
     def add(self, declared: Declared) -> None:
         for type in declared.kernel.types:
@@ -77,16 +80,18 @@ def kernel(
     layouts: Names = "contiguous",
     needs: Names = (),
     limits: Mapping[str, Limit] | None = None,
+    params: Mapping[str, Sequence[int | float | str] | int | float | str] | None = None,
+    matches: str | None = None,
     prepare: Callable[..., Any] | None = None,
     source: str | Path | None = None,
     options: Names = (),
+    route: Route | None = None,
 ) -> Callable[[F], F]:
     """Declare the decorated function as a kernel or, with `source`, as the launch of one.
 
-    docs/kernels.md describes each keyword.
+    docs/kernels.md describes each keyword but `route`, which `gate.program` and `--ggml` set.
     """
-    caller = sys._getframe(1)
-    file = caller.f_code.co_filename
+    file, line = calling_place()
     suite = current_suite()
     the_op = suite.catalog.op(op)
     draft = Kernel(
@@ -101,9 +106,12 @@ def kernel(
         layouts=tuple(layout for layout in LAYOUTS if layout in _choices("layout", layouts, LAYOUTS)),
         needs=tuple(checked_name("need", need) for need in _names("needs", needs)),
         limits={dim: _limit(the_op, dim, limit) for dim, limit in (limits or {}).items()},
+        params=_params(the_op, params or {}),
+        matches=_match(matches, backend, the_op),
+        route=route or Route(backend.lower()),
         source=None if source is None else _source(Path(file).parent / source),
         options=_names("options", options),
-        declared_at=f"{file}:{caller.f_lineno}",
+        declared_at=f"{file}:{line}",
     )
     if not isinstance(activation_block, int) or activation_block < 1 or activation_block % INT8_RUN:
         raise UsageError(f"activation_block is {activation_block!r}; it must be a multiple of {INT8_RUN}")
@@ -119,6 +127,14 @@ def kernel(
         return function
 
     return declare
+
+
+def calling_place() -> tuple[str, int]:
+    """The file and line in the suite that called into the engine."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def checked_name(what: str, name: object) -> str:
@@ -177,6 +193,28 @@ def _limit(op: Op, dim: str, limit: object) -> Limit:
     if not all(isinstance(bound, int) and bound >= 1 for bound in bounds) or limit.nearest(1, 1) is None:
         raise UsageError(f"no size of {dim} satisfies {limit}")
     return limit
+
+
+def _params(op: Op, given: Mapping[str, Any]) -> dict[str, tuple[int | float | str, ...]]:
+    taken = {name: tuple(v for v in values if v not in op.opt_in) for name, values in op.params.items()}
+    for name, values in given.items():
+        if name not in op.params:
+            raise UsageError(unknown(f"{op.name} parameter", name, op.params))
+        taken[name] = (values,) if isinstance(values, int | float | str) else tuple(values)
+        words = [value for value in op.params[name] if isinstance(value, str)]
+        if not taken[name] or any(v not in words if words else isinstance(v, str) for v in taken[name]):
+            raise UsageError(f"{name} is {values!r}; it takes {' or '.join(words) or 'numbers'}")
+    return taken
+
+
+def _match(given: object, backend: str, op: Op) -> str | None:
+    """A kernel's id from "name" on the same backend, or "backend/name"."""
+    if given is None:
+        return None
+    if not isinstance(given, str):
+        raise UsageError(f'matches names a kernel, as "name" or "backend/name", not {given!r}')
+    other_backend, _, name = given.rpartition("/")
+    return f"{(other_backend or backend).lower()}/{op.name}/{name}"
 
 
 def _source(path: Path) -> str:

@@ -61,7 +61,7 @@ class Trial:
             if all(subject.accepts(p.case) and self._has_room(p.case) for p in series.problems):
                 yield series
         for plan in planned:
-            case = subject.kernel.fit(plan.case, problems.steps)
+            case = problems.fit(subject.kernel, plan.case)
             if case is None or not self._has_room(case):
                 continue
             problem = problems.of(case)

@@ -8,25 +8,46 @@ if TYPE_CHECKING:
     from gate.engine.cases import Case
     from gate.engine.context import device, variant
     from gate.engine.declaration import Limit, Override
+    from gate.engine.extending import block_format, op
     from gate.engine.launch import Buffer, Launch, Scratch
+    from gate.engine.ops.base import Tensor
     from gate.engine.suite import kernel
+    from gate.reference.custom import Answer
 
-__all__ = ["Buffer", "Case", "Launch", "Limit", "Override", "Scratch", "device", "kernel", "variant"]
+__all__ = [
+    "Answer",
+    "Buffer",
+    "Case",
+    "Launch",
+    "Limit",
+    "Override",
+    "Scratch",
+    "Tensor",
+    "block_format",
+    "device",
+    "kernel",
+    "op",
+    "variant",
+]
 
 _MODULES = {
-    "Buffer": "launch",
-    "Case": "cases",
-    "Launch": "launch",
-    "Limit": "declaration",
-    "Override": "declaration",
-    "Scratch": "launch",
-    "device": "context",
-    "kernel": "suite",
-    "variant": "context",
+    "Answer": "reference.custom",
+    "Buffer": "engine.launch",
+    "Case": "engine.cases",
+    "Launch": "engine.launch",
+    "Limit": "engine.declaration",
+    "Override": "engine.declaration",
+    "Scratch": "engine.launch",
+    "Tensor": "engine.ops.base",
+    "block_format": "engine.extending",
+    "device": "engine.context",
+    "kernel": "engine.suite",
+    "op": "engine.extending",
+    "variant": "engine.context",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'gate' has no attribute {name!r}; it has {', '.join(__all__)}")
-    return getattr(import_module(f"gate.engine.{_MODULES[name]}"), name)
+    return getattr(import_module(f"gate.{_MODULES[name]}"), name)

@@ -34,6 +34,8 @@ class Format:
     scales: tuple[Scale, ...] = ()
     # Where values are `scale * code + offset`: the bits that hold codes, as (start, stop, mask).
     code_bits: tuple[tuple[int, int, int], ...] = ()
+    encode_blocks: Callable[[Array], Array] | None = None  # makes test data where `scales` is unknown
+    mixes: int = 1  # each value is an orthonormal mix of this many stored ones
 
     @property
     def alignment(self) -> int:

@@ -1,4 +1,4 @@
-"""Dequantisation and matrix products."""
+"""Quantisation, dequantisation and matrix products."""
 
 import numpy as np
 
@@ -36,6 +36,12 @@ def dequantize(fmt: Format, packed: Array, precision: Precision) -> Interval:
     if fmt.block > 1:
         radius = radius + drift(DECODE_ROUNDINGS, precision.ulp) * weights.size
     return Interval.around(weights.exact, radius, centre=weights.centre)
+
+
+def quantize(x: Array) -> Interval:
+    """Bound the values that Q8_0 blocks of x decode to: within half a step, and their scale's rounding."""
+    error = quantised_operand(x, Precision(("int8",), activation_block=INT8_RUN)).error
+    return Interval.around(x.astype(np.float64), error)
 
 
 def matmul(fmt: Format, packed: Array, x: Array, precision: Precision) -> Interval:
@@ -80,7 +86,8 @@ def _sum_roundings(
     Adding zero rounds nothing, so only non-zero terms count. And when every term is a multiple of
     one power of two, and their total fits the accumulator's digits, no order of summation rounds.
     """
-    terms = np.minimum(np.count_nonzero(x.exact, axis=1)[:, None], np.count_nonzero(w.size, axis=1))
+    x_terms = np.count_nonzero(np.ones_like(x.exact) if w.mixed else x.exact, axis=1)
+    terms = np.minimum(x_terms[:, None], np.count_nonzero(w.size, axis=1))
     roundings = np.where(terms > 0, terms + TERM_ROUNDINGS, 0)
 
     w_quantum = row_quantum(w.exact)

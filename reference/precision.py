@@ -78,6 +78,7 @@ class Operand:
 class Weights(Operand):
     offset: Array | None  # what a kernel may factor out: value = scale * code + offset
     size: Array  # |scale * code| + |offset|; errors follow this, since the value may cancel to zero
+    mixed: bool = False  # a kernel may rotate x instead, which leaves none of it zero
 
 
 def float_operand(values: Array, precision: Precision) -> Operand:
@@ -104,6 +105,8 @@ def weight_operand(fmt: Format, packed: Array, precision: Precision) -> Weights:
     if fmt.block == 1:
         plain = float_operand(exact, precision)
         return Weights(exact, plain.centre, plain.radius, None, np.abs(exact))
+    if fmt.mixes > 1:
+        return _mixed_weights(exact, fmt.mixes, precision)
     offset = fmt.offsets(packed)
     terms = [exact] if offset is None else [exact - offset, offset]
     size = np.abs(terms).sum(axis=0)
@@ -121,6 +124,19 @@ def weight_operand(fmt: Format, packed: Array, precision: Precision) -> Weights:
             radius += subnormal_scale * (LARGEST_CODE * FLOAT16_MIN / 2)
             radius[size > FLOAT16_MAX] = np.inf
     return Weights(exact, exact, radius, offset, size)
+
+
+def _mixed_weights(exact: Array, mixes: int, precision: Precision) -> Weights:
+    """Behind an orthonormal rotation, the terms of a value add up to its group's length at most."""
+    size = np.linalg.norm(exact.reshape(len(exact), -1, mixes), axis=2).repeat(mixes, axis=1)
+    # Float32 sums them in any order. Narrow types are assumed to use butterflies, as fast transforms do.
+    relative = drift(mixes, FLOAT32_ULP) + sum(
+        drift(4 + np.log2(mixes), ULP[k] / 2) for k in precision.narrow_floats
+    )
+    radius = relative * size
+    if "f16" in precision.operands:
+        radius = np.where(size > FLOAT16_MAX, np.inf, radius + (size > 0) * mixes * FLOAT16_MIN)
+    return Weights(exact, exact, radius, None, size, mixed=True)
 
 
 @dataclass(frozen=True)

@@ -31,8 +31,12 @@ def random_weights(
 ) -> Array:
     """Return uint8 (rows, row_bytes) that decodes to finite values."""
     row_bytes = fmt.row_bytes(cols)
-    make = _float_weights if fmt.block == 1 else _block_weights
-    return make(fmt, rows, cols, profile, rng).reshape(rows, row_bytes)
+    if fmt.scales:
+        return _block_weights(fmt, rows, cols, profile, rng).reshape(rows, row_bytes)
+    values = _float_weights(rows, cols, max(fmt.block, _BAND), profile, rng).astype(np.float32)
+    if fmt.encode_blocks:
+        return fmt.encode_blocks(values.reshape(-1, fmt.block)).reshape(rows, row_bytes)
+    return pack_floats(values, fmt.name)
 
 
 def pack_floats(values: Array, name: str) -> Array:
@@ -57,9 +61,9 @@ def _block_gains(profile: WeightProfile, rows: int, blocks: int, rng: np.random.
 
 
 def _float_weights(
-    fmt: Format, rows: int, cols: int, profile: WeightProfile, rng: np.random.Generator
+    rows: int, cols: int, band: int, profile: WeightProfile, rng: np.random.Generator
 ) -> Array:
-    gains = _block_gains(profile, rows, -(-cols // _BAND), rng).repeat(_BAND, axis=1)[:, :cols]
+    gains = _block_gains(profile, rows, -(-cols // band), rng).repeat(band, axis=1)[:, :cols]
     signs = rng.choice([-1.0, 1.0], gains.shape)
     if profile in ("exact", "banded"):
         values = signs * rng.integers(1, 16, gains.shape) * gains / 16
@@ -69,7 +73,7 @@ def _float_weights(
         values = signs * (2 - 2.0**-7)
     else:
         values = rng.uniform(0.25 if profile == "large" else -1.0, 1.0, gains.shape) * gains
-    return pack_floats(values, fmt.name)
+    return np.asarray(values)
 
 
 def _block_weights(

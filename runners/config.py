@@ -7,28 +7,18 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
     ValidationError,
     ValidationInfo,
 )
 
 from gate.engine.errors import UsageError, unknown
 from gate.runners import environment
+from gate.runners.commands.settings import TestCommand
+from gate.runners.settings import AnyCase, OneOrMore, Seconds, Table, Text
 from gate.runners.text import read_source
 
 LARGEST_BYTES = 1 << 20
 Location = tuple[str | int, ...]
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
-
-
-def _lowered(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _existing_file(name: str, info: ValidationInfo) -> str:
@@ -44,16 +34,6 @@ def _not_secret(name: str) -> str:
     return name
 
 
-Text = Annotated[str, Field(min_length=1)]
-Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
-OneOrMore = BeforeValidator(_listed)
-AnyCase = BeforeValidator(_lowered)
-
-
-class Table(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True)
-
-
 class Bench(Table):
     name: Text
     command: Text
@@ -67,6 +47,9 @@ class Config(Table):
     env: Annotated[list[Annotated[Text, AfterValidator(_not_secret)]], OneOrMore] = []
     timeout_s: Seconds = 20.0
     compile_timeout_s: Seconds = 120.0
+    build: Annotated[list[Text], OneOrMore] = []
+    build_timeout_s: Seconds = 3600.0
+    test: list[TestCommand] = []
     bench: list[Bench] = []
 
 

@@ -2,40 +2,53 @@
 
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 
 from pydantic import TypeAdapter, ValidationError
 
-from gate.engine.declaration import Kernel
+from gate.engine.catalog import Catalog
+from gate.engine.custom import FormatDescription, OpDescription
+from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
 from gate.engine.errors import Outage, UsageError
 from gate.runners.process import Died, TimedOut, Worker, Workplace
 
 BUNDLED = "gate.kernels.suite"
+GGML = "gate.runners.backends.ggml.suite"  # takes the build's folder after a colon
 LOAD_TIMEOUT_S = 180.0
 
 
 @dataclass(frozen=True)
 class Declarations:
-    kernels: list[Kernel]
-    files: dict[str, str]
+    kernels: list[Kernel] = field(default_factory=list)
+    ops: list[OpDescription] = field(default_factory=list)
+    formats: list[FormatDescription] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def catalog(self) -> Catalog:
+        """Enough to plan cases and lay them out. The suite's own code is not in it."""
+        return Catalog(
+            {op.name: op.build() for op in self.ops}, {fmt.name: fmt.build() for fmt in self.formats}
+        )
 
 
 @dataclass(frozen=True)
 class Probe:
-    """A backend's devices, or why it has none."""
+    """A route's devices, or why it has none."""
 
-    backend: str
+    route: Route
     devices: list[Device]
     reason: str | None = None
+    broken: bool = False  # looking failed, which is not the same as finding nothing
 
 
 def read_suite(suite: str, workplace: Workplace) -> Declarations:
     with Worker(workplace) as worker:
         try:
-            kernels = worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)["kernels"]
+            declared = worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
             files = {} if suite == BUNDLED else worker.ask("files", timeout_s=LOAD_TIMEOUT_S)["files"]
-            return TypeAdapter(Declarations).validate_python({"kernels": kernels, "files": files})
+            return TypeAdapter(Declarations).validate_python(declared | {"files": files})
         except (Died, TimedOut) as error:
             how = "the process" if isinstance(error, Died) else "it was"
             raise UsageError(
@@ -47,18 +60,19 @@ def read_suite(suite: str, workplace: Workplace) -> Declarations:
             raise UsageError(workplace.clean(f"{suite}: {where}: {problem['msg']}")) from None
 
 
-def probe(backend: str, workplace: Workplace) -> Probe:
-    """No suite is loaded, so a project cannot say what the hardware is."""
+def probe(route: Route, workplace: Workplace) -> Probe:
+    """No suite is loaded, so a project's Python cannot say what the hardware is."""
     with Worker(workplace) as worker:
         try:
-            reply = worker.ask("devices", backend=backend, timeout_s=LOAD_TIMEOUT_S)
+            reply = worker.ask("devices", **asdict(route), timeout_s=LOAD_TIMEOUT_S)
+            devices = TypeAdapter(list[Device]).validate_python(reply["devices"])
         except Outage as error:
-            return Probe(backend, [], str(error))
-        except (Died, TimedOut) as error:
-            return Probe(backend, [], f"looking for devices failed: {error}")
-    return Probe(backend, TypeAdapter(list[Device]).validate_python(reply["devices"]))
+            return Probe(route, [], str(error), broken=True)
+        except (Died, TimedOut, ValidationError) as error:
+            return Probe(route, [], workplace.clean(f"looking for devices failed: {error}"), broken=True)
+    return Probe(route, devices, None if devices else workplace.clean(reply.get("reason")))
 
 
-def probe_all(backends: Iterable[str], workplace: Workplace) -> list[Probe]:
+def probe_all(routes: Iterable[Route], workplace: Workplace) -> list[Probe]:
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda backend: probe(backend, workplace), backends))
+        return list(pool.map(lambda route: probe(route, workplace), routes))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gate.engine.errors import UsageError
 from gate.runners.config import Config, read_config
-from gate.runners.discovery import BUNDLED
+from gate.runners.discovery import BUNDLED, GGML
 from gate.runners.git import top_level
 
 CONFIG_FILE = "gate.toml"
@@ -42,8 +42,11 @@ class Project:
     def make_state_folder(self) -> Path:
         return make_state_folder(self.root)
 
-    def suite(self, named: Path | None = None) -> str:
-        """The absolute path of the suite named, else of the project's own; else the bundled module."""
+    def suite(self, named: Path | None = None) -> str | None:
+        """The absolute path of the suite named, else of the project's own.
+
+        A project with test commands needs none. One with neither gets the bundled module.
+        """
         if named is not None:
             if not named.is_file():
                 raise UsageError(
@@ -51,11 +54,22 @@ class Project:
                 )
             return str(named.resolve())
         own = self.root / (self.config.suite or SUITE_FILE)
-        return str(own.resolve()) if self.config.suite or own.exists() else BUNDLED
+        if self.config.suite or own.exists():
+            return str(own.resolve())
+        return None if self.config.test else BUNDLED
 
     def portable_name(self, suite: str) -> str:
         """How records name a suite: by its path from the root."""
+        module, _, argument = suite.partition(":")
+        if module == GGML:
+            inside = Path(argument).is_relative_to(self.root)
+            return f"{GGML}:{self.portable_name(argument) if inside else Path(argument).name}"
         return Path(os.path.relpath(suite, self.root)).as_posix() if Path(suite).is_absolute() else suite
+
+
+def ggml_suite(folder: Path) -> str:
+    """The folder need not exist yet: the project's build steps may make it."""
+    return f"{GGML}:{folder.resolve()}"
 
 
 def make_state_folder(root: Path) -> Path:

@@ -6,7 +6,7 @@ from typing import get_args
 from gate.engine.backend import Fault, FaultKind, Output
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
-from gate.engine.declaration import Kernel
+from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable, Outage, UsageError
 from gate.engine.frames import Frame
@@ -14,6 +14,7 @@ from gate.engine.judge import judge
 from gate.engine.problems import Problems
 from gate.reference.precision import Precision
 from gate.runners import sanitizers
+from gate.runners.backends import BACKENDS
 from gate.runners.discovery import BUNDLED, LOAD_TIMEOUT_S
 from gate.runners.process import Died, TimedOut, Worker, Workplace
 
@@ -29,10 +30,17 @@ class Limits:
 
 class RemoteBackend:
     def __init__(
-        self, device: Device, suite: str, workplace: Workplace, limits: Limits, sanitizer: str = ""
+        self,
+        device: Device,
+        route: Route,
+        suite: str,
+        workplace: Workplace,
+        limits: Limits,
+        sanitizer: str = "",
     ) -> None:
         self.device = device
         self._suite, self._workplace, self._limits = suite, workplace, limits
+        self.route = route
         self._tool = sanitizer
         self._sanitizer: sanitizers.Sanitizer | None = None
         self._worker: Worker | None = None
@@ -132,11 +140,17 @@ class RemoteBackend:
             self._workplace, wrapper=self._sanitizer.wrapper if self._sanitizer else ()
         )
         reply = worker.ask(
-            "open", backend=device.backend, index=device.index, sanitizer=self._tool, timeout_s=LOAD_TIMEOUT_S
+            "open",
+            **asdict(self.route),
+            backend=device.backend,
+            index=device.index,
+            sanitizer=self._tool,
+            timeout_s=LOAD_TIMEOUT_S,
         )
         if any(reply["device"][key] != asdict(device)[key] for key in ("name", "uuid", "driver_version")):
             raise DeviceUnavailable(f"another device has taken the place of {device.name}")
-        if self._suspect:
+        # Through a program or libggml, gate has no kernel of its own: opening the device is the check.
+        if self._suspect and self.route.module in BACKENDS:
             self._run_canary(worker)
         if not (self._suspect and self._suite == BUNDLED):
             worker.ask("load", suite=self._suite, timeout_s=LOAD_TIMEOUT_S)

@@ -5,18 +5,18 @@ from pathlib import Path
 
 from gate.engine import saved
 from gate.engine.attempts import Subject
-from gate.engine.catalog import Catalog
 from gate.engine.errors import Outage, UsageError
 from gate.engine.investigation import Evidence
 from gate.engine.judge import Finding
-from gate.engine.problems import Problem, Problems
+from gate.engine.problems import Problem
 from gate.engine.records import Outcome, TestedDevice, Untested
 from gate.runners import stacks
-from gate.runners.discovery import BUNDLED
-from gate.runners.job import Job, find_tests
+from gate.runners.discovery import BUNDLED, GGML
+from gate.runners.jobs import Job
+from gate.runners.planning import Test, plan_suite
 from gate.runners.process import Workplace
 from gate.runners.project import STATE_FOLDER, Project
-from gate.runners.supervisor import Test
+from gate.runners.solvers import RemoteSolver, problems_of
 
 
 @dataclass(frozen=True)
@@ -39,19 +39,22 @@ def suite_of(path: Path, origin: saved.Origin, project: Project) -> str:
     """The suite that the case names. A stranger's file may only name one inside the project."""
     if origin.suite == BUNDLED:
         return BUNDLED
+    if origin.suite.startswith(GGML):
+        raise UsageError("the case comes from a libggml build; name one with --ggml DIR")
     named = (project.root / origin.suite).resolve()
     if named.is_file() and (named.is_relative_to(project.root) or path.resolve().parent == project.cases):
         return str(named)
-    if (own := project.suite()) == BUNDLED:
+    if (own := project.suite()) in (BUNDLED, None):
         raise UsageError(f"the case's suite, {origin.suite!r}, is not in this project; name it with --suite")
-    return own
+    return str(own)
 
 
 def replay(
-    job: Job, case: saved.SavedCase, workplace: Workplace, *, repeats: int
+    job: Job, suite: str, case: saved.SavedCase, workplace: Workplace, *, repeats: int
 ) -> tuple[list[Replayed], list[Untested]]:
     """Run the kernel that failed. On a backend with none of its name, run each for that op and type."""
-    tests, untested, _ = find_tests(job, workplace)
+    plan = plan_suite(job, suite, workplace)
+    tests, untested = plan.tests, plan.untested
     alike = [test for test in tests if (test.kernel.op, test.type) == (case.case.op, case.case.type)]
     namesakes = {test.backend for test in alike if test.kernel.name == case.origin.kernel}
     chosen = [
@@ -62,9 +65,10 @@ def replay(
     ]
     if not chosen and not untested:
         what = f"{case.case.op} kernel for {case.case.type}"
-        suite, backends = job.project.portable_name(job.suite), ", ".join(job.backends)
-        raise UsageError(f"{suite} has no {what} named {case.origin.kernel} on {backends}")
-    maker = Problems(Catalog(), case.case.op, case.case.type)
+        name, backends = job.project.portable_name(suite), ", ".join(job.backends)
+        raise UsageError(f"{name} has no {what} named {case.origin.kernel} on {backends}")
+    reference = RemoteSolver(workplace, suite)
+    maker = problems_of(plan.declarations.catalog, case.case.op, case.case.type, reference)
     problems = case.problems(maker)
     try:
         return [
@@ -72,6 +76,7 @@ def replay(
             for test in chosen
         ], untested
     finally:
+        reference.close()
         for test in chosen:
             test.backend.finish()
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gate.engine.errors import DeviceUnavailable
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck", "validation")
+VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 SLOWDOWN = 20  # time limits are multiplied by this
 
 _CUDA_REPORT = re.compile(
@@ -32,13 +33,18 @@ def tool_in(report: str) -> str:
 
 def sanitizer_for(backend: str, tool: str) -> Sanitizer | None:
     """Any tool means the validation layer on Vulkan, and "validation" means memcheck on CUDA."""
+    backend = backend.removeprefix("ggml-")
     if not tool or backend not in ("cuda", "vulkan"):
         return None
     if backend == "vulkan":
-        return Sanitizer("validation", (), _VULKAN_REPORT)
+        return Sanitizer("validation", ("env", f"VK_INSTANCE_LAYERS={VALIDATION_LAYER}"), _VULKAN_REPORT)
     if not (program := shutil.which("compute-sanitizer")):
         raise DeviceUnavailable("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
     tool = "memcheck" if tool == "validation" else tool
     # Libraries probe the driver with calls that are meant to fail, and our own backend checks its calls.
     api_errors = ("--report-api-errors", "no")
-    return Sanitizer(tool, (program, "--tool", tool, "--show-backtrace", "no", *api_errors), _CUDA_REPORT)
+    return Sanitizer(
+        tool,
+        (program, "--target-processes", "all", "--tool", tool, "--show-backtrace", "no", *api_errors),
+        _CUDA_REPORT,
+    )

@@ -1,4 +1,4 @@
-"""References computed in other processes, while the devices are busy with earlier tests."""
+"""References computed in other processes: a suite's own, and ours while the devices are busy."""
 
 import os
 import threading
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from gate.engine.cases import Case
+from gate.engine.catalog import Catalog
 from gate.engine.errors import Outage, UsageError
 from gate.engine.ops.base import Inputs
+from gate.engine.problems import Problems
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
 from gate.runners import wire
@@ -72,3 +74,7 @@ class RemoteSolver:
         if self._worker:
             self._worker.close()
             self._worker = None
+
+
+def problems_of(catalog: Catalog, op: str, type: str, reference: RemoteSolver) -> Problems:
+    return Problems(catalog, op, type, reference if catalog.is_own(op, type) else None)

@@ -35,6 +35,7 @@ def identify(device: Device, *, extra_env: Iterable[str] = (), card_name: str | 
         compiler=device.compiler,
         os=_operating_system(),
         os_kernel=platform.release(),
+        build_flags=device.build_flags,
         container_image=_container_image(),
         power_profile=", ".join(filter(None, [device.power_profile, *map(_setting, _POWER_SETTINGS)])),
         env=environment.recorded(extra_env),

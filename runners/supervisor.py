@@ -6,59 +6,36 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from itertools import cycle
-from typing import Protocol
 
 from gate.engine.attempts import Subject
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
-from gate.engine.declaration import Kernel
+from gate.engine.declaration import Route
 from gate.engine.errors import Interrupted, Outage
 from gate.engine.investigation import Evidence, outcome_of
 from gate.engine.problems import Problems
-from gate.engine.profiles import Profile
 from gate.engine.records import Outcome, Result
 from gate.engine.search import Planned, plan
 from gate.engine.trial import Trial, Verdict
 from gate.reference.precision import Precision
 from gate.runners.archive import Archive
+from gate.runners.jobs import Job, Observer
+from gate.runners.planning import Test
 from gate.runners.process import Workplace
 from gate.runners.remote import RemoteBackend
-from gate.runners.solvers import RemoteSolver, spare_cores
-
-
-@dataclass(frozen=True)
-class Test:
-    __test__ = False  # not a pytest class
-
-    kernel: Kernel
-    type: str
-    backend: RemoteBackend
-
-    @property
-    def id(self) -> str:
-        return self.kernel.test_id(self.type)
-
+from gate.runners.solvers import RemoteSolver, problems_of, spare_cores
 
 Prepared = tuple[list[Test], Problems, list[Planned]]
 
 
-class Observer(Protocol):
-    """Called from each device's own thread."""
-
-    def began(self, device: str, test: str) -> None: ...
-
-    def finished(self, result: Result) -> None: ...
-
-
 @dataclass(frozen=True)
 class Supervisor:
+    job: Job
     catalog: Catalog
-    profile: Profile
-    seed: int
-    timeout_s: float
     archive: Archive
     observer: Observer
     workplace: Workplace
+    reference: RemoteSolver  # for the suite's own ops and formats
 
     def run(self, tests: Sequence[Test]) -> Iterator[Result]:
         """Yield each result. After an interruption, the tests that had finished still come out.
@@ -98,11 +75,11 @@ class Supervisor:
                 yield ahead.popleft().result()
 
     def _prepare(self, group: list[Test], helper: RemoteSolver | None) -> Prepared:
-        problems = Problems(self.catalog, group[0].kernel.op, group[0].type)
-        planned = plan(problems.op, problems.fmt, self.profile, self.seed)
-        if helper:
+        problems = problems_of(self.catalog, group[0].kernel.op, group[0].type, self.reference)
+        planned = plan(problems.op, problems.fmt, self.job.profile, self.job.seed)
+        if helper and not self.catalog.is_own(problems.op.name, problems.fmt.name):
             with suppress(Interrupted, Outage):  # whatever is missing is solved when it is needed
-                problems.solve_ahead(_wanted(group, planned, problems.steps), helper)
+                problems.solve_ahead(_wanted(group, planned, problems), helper)
         return group, problems, planned
 
     def _on_device(
@@ -112,7 +89,7 @@ class Supervisor:
         with suppress(Interrupted):
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
-                trial = Trial(self._subject(test, problems), shrink_s=self.profile.shrink_s)
+                trial = Trial(self._subject(test, problems), shrink_s=self.job.profile.shrink_s)
                 verdict = trial.run(self.archive.series_for(test.kernel, problems), planned)
                 verdict = self.archive.keep(verdict)
                 self.observer.finished(verdict.result)
@@ -120,7 +97,7 @@ class Supervisor:
         return done
 
     def _subject(self, test: Test, problems: Problems) -> Subject:
-        return Subject(test.kernel, test.backend, problems, self.timeout_s)
+        return Subject(test.kernel, test.backend, problems, self.job.limits.case_s)
 
     def _compared(
         self, test: Test, verdict: Verdict, done: list[tuple[Test, Verdict]], problems: Problems
@@ -141,16 +118,18 @@ class Supervisor:
         )
 
 
-def _wanted(group: list[Test], planned: list[Planned], steps: dict[str, int]) -> dict[Case, list[Precision]]:
+def _wanted(group: list[Test], planned: list[Planned], problems: Problems) -> dict[Case, list[Precision]]:
     wanted: dict[Case, list[Precision]] = {}
     # Kernels that differ in nothing else share their cases.
     alike = {
-        repr(replace(t.kernel, name="", backend="", needs=(), source=None, declared_at="")): t.kernel
+        repr(
+            replace(t.kernel, name="", backend="", route=Route(""), needs=(), source=None, declared_at="")
+        ): t.kernel
         for t in group
     }
     for one in planned:
         for kernel in alike.values():
-            if (case := kernel.fit(one.case, steps)) and kernel.precision(case) not in wanted.setdefault(
+            if (case := problems.fit(kernel, one.case)) and kernel.precision(case) not in wanted.setdefault(
                 case, []
             ):
                 wanted[case].append(kernel.precision(case))

@@ -1,6 +1,6 @@
 """Each op's arrays, edge cases and value profiles, tied to its reference."""
 
-from gate.engine.ops import elementwise, matmul, rows
+from gate.engine.ops import attention, elementwise, experts, matmul, quantize, rope, rows
 
 BUILT_IN_OPS = {
     op.name: op
@@ -12,5 +12,9 @@ BUILT_IN_OPS = {
         rows.RMS_NORM,
         elementwise.GELU,
         elementwise.SILU,
+        quantize.QUANTIZE,
+        rope.ROPE,
+        experts.MOE_MATMUL,
+        attention.ATTENTION,
     )
 }

@@ -14,6 +14,7 @@ from gate.reference.precision import FLOAT_OPERANDS, Precision
 Inputs = dict[str, Array]
 
 PAST_GRID_LIMIT = 65_537  # CUDA allows 65,535 blocks in y and z, and many Vulkan drivers as few in x
+PAST_INDEX_LIMIT = 2**31 + 2**20  # elements; the full profile goes there when memory allows
 PERIOD = 61  # a prime, so that an index that wraps at a power of two lands on different values
 
 
@@ -81,10 +82,12 @@ class Op:
     types: tuple[str, ...] = ("F32",)  # every format, if empty
     operands: tuple[str, ...] = FLOAT_OPERANDS
     sharp_profile: str | None = None  # tried as well on a shape whose bound is too wide to judge
+    opt_in: tuple[str, ...] = ()  # values of parameters that only a kernel that lists them gets
+    mend: Callable[[Case], Case] = lambda case: case  # for dimensions that depend on each other
 
     @property
-    def packs(self) -> bool:
-        return any(tensor.dtype == "packed" for tensor in (*self.inputs.values(), self.out))
+    def reads_packed(self) -> bool:
+        return any(tensor.dtype == "packed" for tensor in self.inputs.values())
 
     def steps(self, fmt: Format) -> dict[str, int]:
         return {dim.name: int(np.lcm(dim.step, fmt.block if dim.packed else 1)) for dim in self.dims}
@@ -131,3 +134,4 @@ def matrix_edges(profiles: Sequence[str], shape_profile: str, *, full: bool) -> 
     if full:
         yield Edge((4096, 4096), "ordinary", repeats=8)
         yield Edge((16 * PAST_GRID_LIMIT, 5), "ordinary")
+        yield Edge((PAST_INDEX_LIMIT // 4096, 4096), "ordinary")

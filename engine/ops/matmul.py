@@ -8,6 +8,7 @@ import numpy as np
 from gate.engine.cases import Case
 from gate.engine.ops.base import (
     PAST_GRID_LIMIT,
+    PAST_INDEX_LIMIT,
     PERIOD,
     Dim,
     Edge,
@@ -128,6 +129,7 @@ def _matmul_edges(fmt: Format, full: bool) -> Iterator[Edge]:
         yield Edge((4096, 4096, 64), "exact", repeats=4)
         yield Edge((14336 // unit, 14336, 2), "banded")
         yield Edge((4 * PAST_GRID_LIMIT, fmt.block, 2), "exact", "strided")
+        yield Edge((PAST_INDEX_LIMIT // 4096, 4096, 1), "sparse")
 
 
 def _dequantize_edges(fmt: Format, full: bool) -> Iterator[Edge]:
@@ -142,6 +144,7 @@ def _dequantize_edges(fmt: Format, full: bool) -> Iterator[Edge]:
     if full:
         yield Edge((4096, 4096), "ordinary")
         yield Edge((PAST_GRID_LIMIT, fmt.block), "ordinary")
+        yield Edge((PAST_INDEX_LIMIT // 4096, 4096), "zero_blocks")
 
 
 MATMUL = Op(

@@ -16,6 +16,7 @@ def devices(
     ] = False,
 ) -> None:
     """Show what is here, and why a backend is unusable."""
+    from gate.engine.declaration import Route
     from gate.reports import terminal
     from gate.runners.backends import BACKENDS
     from gate.runners.config import Config
@@ -24,9 +25,9 @@ def devices(
     from gate.runners.stacks import identify
 
     with options.workplace_of(Project(Path.cwd(), Config())) as workplace:
-        probes = probe_all(BACKENDS, workplace)
+        probes = probe_all(map(Route, BACKENDS), workplace)
     found = [(device, identify(device).stack) for probe in probes for device in probe.devices]
-    unusable = {probe.backend: probe.reason for probe in probes if probe.reason}
+    unusable = {probe.route.module: probe.reason for probe in probes if probe.reason}
     if json:
         listed = [{"id": device.id, **asdict(device), "stack": stack.model_dump()} for device, stack in found]
         print(json_module.dumps({"devices": listed, "unusable": unusable}, indent=1))

@@ -32,6 +32,10 @@ Database = Annotated[
         "--db", metavar="URL", help="A database URL or SQLite file. Default: $GATE_DB, else .gate/gate.db."
     ),
 ]
+Ggml = Annotated[
+    Path | None,
+    typer.Option("--ggml", metavar="DIR", help="Test the libggml in this llama.cpp build or install folder."),
+]
 Timeout = Annotated[
     float | None,
     typer.Option("--timeout", metavar="SECONDS", help="The time limit for one case. Default: 20."),
@@ -55,6 +59,14 @@ Sanitizer = Annotated[
 
 def backend_names(given: list[str] | None) -> tuple[str, ...]:
     return tuple(dict.fromkeys(name.strip().lower() for names in given or () for name in names.split(",")))
+
+
+def named_suite(project: "Project", suite: Path | None, ggml: Path | None) -> str | None:
+    from gate.runners.project import ggml_suite
+
+    if suite and ggml:
+        raise UsageError("name a suite or --ggml, not both")
+    return ggml_suite(ggml) if ggml else project.suite(suite) if suite else None
 
 
 def sanitizer_name(given: str | None) -> str:

@@ -18,6 +18,7 @@ def replay(
     suite: Annotated[
         Path | None, typer.Option(metavar="SUITE.py", help="Default: the suite in which the case failed.")
     ] = None,
+    ggml: options.Ggml = None,
     repeat: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Default: 3, and 50 for a flaky failure.")
     ] = None,
@@ -31,13 +32,14 @@ def replay(
     from gate.reports import terminal
     from gate.runners import replay as replaying
     from gate.runners.archive import REPEATS_OF_A_FLAKE
-    from gate.runners.job import Job
+    from gate.runners.jobs import Job
 
     case = saved.load(file)
     project = replaying.project_of(file)
+    named = options.named_suite(project, suite, ggml) or replaying.suite_of(file, case.origin, project)
     job = Job(
         project=project,
-        suite=project.suite(suite) if suite else replaying.suite_of(file, case.origin, project),
+        suite=named,
         profile=SMOKE,
         backends=options.backend_names(backend) or (case.origin.backend,),
         limits=options.time_limits(project, timeout),
@@ -46,7 +48,7 @@ def replay(
     repeats = repeat or (REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
     with options.workplace_of(project, env) as workplace:
         try:
-            replayed, untested = replaying.replay(job, case, workplace, repeats=repeats)
+            replayed, untested = replaying.replay(job, named, case, workplace, repeats=repeats)
         except saved.Inconsistent as error:
             raise UsageError(f"{file} is not a valid saved case: {error}") from None
     terminal.show_replay(case.case, replayed, untested)

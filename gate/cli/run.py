@@ -32,6 +32,8 @@ def run(
     ] = 0,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the run file here.")] = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
+    ggml: options.Ggml = None,
+    build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
     db: options.Database = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
@@ -45,15 +47,19 @@ def run(
     from gate.db.connection import Database
     from gate.reports import terminal
     from gate.reports.progress import progress_display
-    from gate.runners.job import Job, run_job
+    from gate.runners.jobs import Job
     from gate.runners.project import Project
+    from gate.runners.running import run_job
 
     if profile.lower() not in PROFILES:
         raise UsageError(unknown("profile", profile, PROFILES))
     project = Project.containing(Path.cwd())
+    named = options.named_suite(project, suite, ggml)
     job = Job(
         project=project,
-        suite=project.suite(suite),
+        suite=named or project.suite(),
+        build=build,
+        commands=named is None,
         profile=PROFILES[profile.lower()],
         seed=seed,
         backends=options.backend_names(backend),

@@ -48,7 +48,8 @@ def details(group: list[Result], root: Path | None = None) -> list[str]:
         lines.append(f"Also fails for {', '.join(other.type for other in others)}")
     if failure and failure.file:
         file = os.path.relpath(root / failure.file) if root else failure.file
-        lines += ["", f"Replay: gate replay {shlex.quote(file)}"]
+        build = " --ggml DIR" * result.backend.startswith("ggml-")
+        lines += ["", f"Replay: gate replay {shlex.quote(file)}{build}"]
     return lines
 
 

@@ -37,6 +37,9 @@ class LogDisplay:
             count = f"[{self._done:>{len(str(self._total))}}/{self._total}] "
             self._print(Text(count) + _line(result))
 
+    def note(self, message: str) -> None:
+        self._print(Text(one_line(message)))
+
     def warn(self, message: str) -> None:
         self._print(Text(f"warning: {one_line(message)}", "yellow"))
 

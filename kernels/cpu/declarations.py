@@ -9,7 +9,7 @@ from threadpoolctl import ThreadpoolController
 import gate
 from gate import Case
 from gate.kernels.cpu.blocks import Array, decode
-from gate.kernels.shared import LAYOUTS, TYPES
+from gate.kernels.shared import CACHE_TYPES, LAYOUTS, TYPES
 
 STRIP_ELEMENTS = 1 << 18  # decoded at a time, so that they stay in the cache
 
@@ -55,11 +55,15 @@ def matmul(case: Case, w: Array, x: Array, out: Array) -> None:
             out[:, strip] = x @ decode(case.type, w[strip]).T
 
 
+def _softmax(x: Array) -> Array:
+    peak = x.max(axis=-1, keepdims=True)
+    weights = np.exp(x - np.where(np.isneginf(peak), 0, peak))
+    return np.asarray(weights / np.maximum(weights.sum(axis=-1, keepdims=True), 1))
+
+
 @cpu(op="softmax")
 def softmax(case: Case, x: Array, out: Array) -> None:
-    peak = x.max(axis=1, keepdims=True)
-    weights = np.exp(x - np.where(np.isneginf(peak), 0, peak))
-    out[:] = weights / np.maximum(weights.sum(axis=1, keepdims=True), 1)
+    out[:] = _softmax(x)
 
 
 @cpu(op="rms_norm")
@@ -75,3 +79,24 @@ def gelu(case: Case, x: Array, out: Array) -> None:
 @cpu(op="silu")
 def silu(case: Case, x: Array, out: Array) -> None:
     out[:] = x / (1 + np.exp(np.minimum(-x, 80)))
+
+
+@cpu(op="quantize", types="Q8_0")
+def quantize(case: Case, x: Array, out: Array) -> None:
+    blocks = x.reshape(case.rows, -1, 32)
+    scale = np.abs(blocks).max(axis=2, keepdims=True) / 127
+    codes = np.rint(blocks / np.where(scale == 0, 1, scale)).astype(np.int8)
+    packed = np.concatenate([scale.astype(np.float16).view(np.uint8), codes.view(np.uint8)], axis=2)
+    out[:] = packed.reshape(case.rows, -1)
+
+
+@cpu(op="attention", types=CACHE_TYPES, params={"unused_slots": ["finite", "poison"]})
+def attention(case: Case, q: Array, k: Array, v: Array, mask: Array, out: Array) -> None:
+    used = np.isfinite(mask).any(axis=0)
+    if not used.any():
+        out[:] = 0
+        return
+    with BLAS.limit(limits=1):
+        for head in range(case.kv_heads):
+            logits = q[head] @ decode(case.type, k[head, used]).T * case.cols**-0.5 + mask[:, used]
+            out[head] = _softmax(logits) @ decode(case.type, v[head, used])

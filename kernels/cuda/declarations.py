@@ -8,12 +8,14 @@ import gate
 from gate import Buffer, Case, Launch
 from gate.kernels.shared import (
     BLOCK_TYPES,
+    CACHE_TYPES,
     INT8_BLOCK,
     INT8_BLOCK_BYTES,
     LAYOUTS,
     MOST_TOKENS,
     RUN,
     TYPES,
+    WIDEST_HEAD,
     ceil_div,
     groups,
     type_number,
@@ -62,6 +64,28 @@ def dequantize(case: Case, w: Buffer, out: Buffer) -> Launch:
     grid = groups(case.rows * ceil_div(case.cols, RUN), THREADS)
     args = (w, w.stride, out, out.stride, case.rows, case.cols)
     return Launch(grid=grid, block=THREADS, args=args, defines=_macros(case))
+
+
+@cuda(op="quantize", types="Q8_0", source="quantize.cu")
+def quantize(case: Case, x: Buffer, out: Buffer) -> Launch:
+    return Launch(
+        grid=groups(x.size, THREADS), block=THREADS, args=(x, x.stride, out, out.stride, case.rows, case.cols)
+    )
+
+
+@cuda(
+    op="attention",
+    types=CACHE_TYPES,
+    source="attention.cu",
+    limits={"cols": gate.Limit(max=WIDEST_HEAD)},
+    params={"unused_slots": ["finite", "poison"]},
+)
+def attention(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer) -> Launch:
+    shape = (case.kv_heads, case.group, case.batch, case.keys, case.cols)
+    arrays: list[Buffer | int] = [arg for buffer in (q, k, v, mask, out) for arg in (buffer, buffer.stride)]
+    return Launch(
+        grid=groups(q.size // case.cols), block=THREADS, args=(*arrays, *shape), defines=_macros(case)
+    )
 
 
 def _row_grid(case: Case, plain: bool) -> tuple[int, int]:

@@ -19,11 +19,13 @@ BLOCK_TYPES = (
     "Q6_K",
 )
 TYPES = FLOAT_TYPES + BLOCK_TYPES
+CACHE_TYPES = ("F16", "Q8_0")
 LAYOUTS = ("contiguous", "strided", "offset")
 
 RUN = 16  # weights that blocks.h decodes at a time
 INT8_BLOCK, INT8_BLOCK_BYTES = 32, 36  # 32 codes and a float32 scale
 MOST_TOKENS = 8  # for matrix-vector kernels; larger batches go to a GEMM
+WIDEST_HEAD = 1024  # attention gives each run of a head to one of at least 64 threads
 MOST_GROUPS = 65_535  # every kernel loops over its work, so no launch needs more
 
 

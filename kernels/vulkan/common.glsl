@@ -7,6 +7,10 @@
 #define FOR_EACH(index, count) \
     for (uint index = gl_GlobalInvocationID.x; index < (count); index += gl_NumWorkGroups.x * gl_WorkGroupSize.x)
 
+// Drivers may assume that arithmetic meets no infinity, so a mask is recognised by its bits.
+#define LOWEST (-3.4028234e38)
+bool is_minus_infinity(float value) { return floatBitsToUint(value) == 0xFF800000u; }
+
 // Where an array starts in its binding, and how far apart its rows are, in elements.
 struct Place {
     uint offset;

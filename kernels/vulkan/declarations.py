@@ -6,12 +6,14 @@ import gate
 from gate import Buffer, Case, Launch
 from gate.kernels.shared import (
     BLOCK_TYPES,
+    CACHE_TYPES,
     INT8_BLOCK,
     INT8_BLOCK_BYTES,
     LAYOUTS,
     MOST_TOKENS,
     RUN,
     TYPES,
+    WIDEST_HEAD,
     ceil_div,
     groups,
     type_number,
@@ -63,6 +65,27 @@ def rms_norm(case: Case, x: Buffer, weight: Buffer, out: Buffer) -> Launch:
 def dequantize(case: Case, w: Buffer, out: Buffer) -> Launch:
     grid = groups(case.rows * ceil_div(case.cols, RUN), WORKGROUP)
     return Launch(grid=grid, args=(*_placed(w, out), case.rows, case.cols), constants={0: type_number(case)})
+
+
+@vulkan(op="quantize", types="Q8_0", source="spirv/quantize.spv")
+def quantize(case: Case, x: Buffer, out: Buffer) -> Launch:
+    return Launch(grid=groups(x.size // INT8_BLOCK, WORKGROUP), args=(*_placed(x, out), case.rows, case.cols))
+
+
+@vulkan(
+    op="attention",
+    types=CACHE_TYPES,
+    source="spirv/attention.spv",
+    limits={"cols": gate.Limit(max=WIDEST_HEAD)},
+    params={"unused_slots": ["finite", "poison"]},
+)
+def attention(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer) -> Launch:
+    shape = (case.kv_heads, case.group, case.batch, case.keys, case.cols)
+    return Launch(
+        grid=groups(q.size // case.cols),
+        args=(*_placed(k, v, q, mask, out), *shape),
+        constants={0: type_number(case)},
+    )
 
 
 def _by_rows(case: Case, w: Buffer, x: list[Buffer | gate.Scratch | int], out: Buffer, plain: bool) -> Launch:

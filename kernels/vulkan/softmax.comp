@@ -6,15 +6,13 @@ layout(binding = 0) readonly buffer X { float x[]; };
 layout(binding = 1) writeonly buffer Out { float result[]; };
 layout(push_constant) uniform Arguments { Place in_x, in_out; uint rows, cols; };
 
-// Drivers may assume that arithmetic meets no infinity, so a mask is recognised by its bits.
-bool is_masked(uint at) { return floatBitsToUint(x[at]) == 0xFF800000u; }
-float weight(uint at, float peak) { return is_masked(at) ? 0.0 : exp(x[at] - peak); }
+float weight(uint at, float peak) { return is_minus_infinity(x[at]) ? 0.0 : exp(x[at] - peak); }
 
 void main() {
     FOR_EACH_ROW(row, rows) {
         uint first = row_of(in_x, row);
-        float peak = -3.4028234e38, sum = 0.0;
-        FOR_EACH_COL(col, cols) peak = is_masked(first + col) ? peak : max(peak, x[first + col]);
+        float peak = LOWEST, sum = 0.0;
+        FOR_EACH_COL(col, cols) peak = is_minus_infinity(x[first + col]) ? peak : max(peak, x[first + col]);
         peak = workgroup_max(peak);
         FOR_EACH_COL(col, cols) sum += weight(first + col, peak);
         sum = max(workgroup_sum(sum), 1.0);

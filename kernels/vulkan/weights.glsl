@@ -1,10 +1,14 @@
-// The packed weights, at binding 0. They are read as words, so no 8-bit or 16-bit storage is needed.
+// Packed weights, at binding 0 unless WEIGHT_WORD is defined. They are
+// read as words, so no 8-bit or 16-bit storage is needed.
 layout(constant_id = 0) const int TYPE = 0;
+#ifndef WEIGHT_WORD
 layout(binding = 0) readonly buffer Packed { uint words[]; };
+#define WEIGHT_WORD(index) words[index]
+#endif
 
 #define Address uint
 
-uint load32(Address at) { return words[at >> 2]; }
+uint load32(Address at) { return WEIGHT_WORD(at >> 2); }
 uint load16(Address at) { return (load32(at) >> (8u * (at & 2u))) & 0xFFFFu; }
 uint load8(Address at) { return (load32(at) >> (8u * (at & 3u))) & 0xFFu; }
 float bits_to_float(uint bits) { return uintBitsToFloat(bits); }

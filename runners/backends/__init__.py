@@ -1,4 +1,4 @@
-"""The backends that a worker can open. A new one is a module and an entry here."""
+"""The modules through which a worker reaches a device. Each follows base.BackendModule."""
 
 from importlib import import_module
 from pathlib import Path
@@ -8,25 +8,32 @@ from gate.engine.declaration import Kernel
 from gate.engine.errors import DeviceUnavailable, UsageError, unknown
 from gate.runners.backends.base import BackendModule
 
-# name: (takes a Python callable, the suffixes of the sources that it takes)
+# gate's own backends. name: (takes a Python callable, the suffixes of the sources that it takes)
 BACKENDS = {
     "cuda": (True, (".cu",)),
     "vulkan": (False, (".comp", ".glsl", ".spv")),
     "cpu": (True, ()),
 }
+# These reach backends of any name, through code that the project brings.
+OPEN_ROUTES = ("program", "ggml")
 
 
-def load(backend: str) -> BackendModule:
+def load(module: str) -> BackendModule:
+    if module not in (*BACKENDS, *OPEN_ROUTES):
+        raise UsageError(unknown("backend", module, BACKENDS))
     try:
-        return cast(BackendModule, import_module(f"gate.runners.backends.{backend}"))
+        return cast(BackendModule, import_module(f"gate.runners.backends.{module}"))
     except (ImportError, OSError) as error:
         raise DeviceUnavailable(str(error)) from None
 
 
 def check(kernel: Kernel) -> None:
     """Refuse a declaration that no machine could run, which would otherwise stay untested for ever."""
+    if kernel.route.module in OPEN_ROUTES:
+        return
     if kernel.backend not in BACKENDS:
-        raise UsageError(f"{kernel.declared_at}: {unknown('backend', kernel.backend, BACKENDS)}")
+        advice = "gate.program reaches any other"
+        raise UsageError(f"{kernel.declared_at}: {unknown('backend', kernel.backend, BACKENDS)} ({advice})")
     takes_callable, suffixes = BACKENDS[kernel.backend]
     if takes_callable if kernel.source is None else Path(kernel.source).suffix.lower() in suffixes:
         return

@@ -79,7 +79,9 @@ class Executor(Protocol):
 
 
 class BackendModule(Protocol):
-    def devices(self) -> list[Device]:
-        """At least one device, or raises DeviceUnavailable with the reason and a remedy."""
+    """`target` is that of the kernel's Route."""
 
-    def open_device(self, index: int, *, sanitizer: str) -> Executor: ...
+    def devices(self, target: Sequence[str]) -> list[Device]:
+        """At least one device. Raises DeviceUnavailable if there is none, and Outage if looking failed."""
+
+    def open_device(self, target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> Executor: ...

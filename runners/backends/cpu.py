@@ -2,6 +2,7 @@
 
 import platform
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ def processor_name() -> str:
     return _cpuinfo().get("model name") or platform.machine()
 
 
-def devices() -> list[Device]:
+def devices(target: Sequence[str] = ()) -> list[Device]:
     info, memory = _cpuinfo(), psutil.virtual_memory().total
     device = Device(
         "cpu",
@@ -54,5 +55,5 @@ class CpuExecutor:
             call.invoke([buffer.view(call.data) for buffer in call.buffers])
 
 
-def open_device(index: int, *, sanitizer: str) -> CpuExecutor:
+def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> CpuExecutor:
     return CpuExecutor()

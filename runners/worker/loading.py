@@ -7,6 +7,7 @@ import types
 from contextlib import suppress
 from pathlib import Path
 
+from gate.engine.declaration import Kernel
 from gate.engine.errors import UsageError
 from gate.engine.suite import Suite, collecting
 from gate.runners import backends
@@ -17,18 +18,32 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def load_suite(name: str) -> Suite:
-    """Load a file by its absolute path, or an installed module by its name."""
+    """Load a file by its absolute path, or an installed module by its name.
+
+    "module:argument" calls that module's `declare(argument)`, as for a libggml build.
+    """
     try:
         with collecting() as suite:
             if Path(name).is_absolute():
                 _run_file(Path(name))
             else:
-                importlib.import_module(name)
+                module, _, argument = name.partition(":")
+                imported = importlib.import_module(module)
+                if argument:
+                    imported.declare(argument)
     except BaseException as error:  # a suite may even call sys.exit()
         raise UsageError(describe(error)) from None
     for declared in suite.kernels.values():
         backends.check(declared.kernel)
+        _check_match(declared.kernel, suite)
     return suite
+
+
+def _check_match(kernel: Kernel, suite: Suite) -> None:
+    for type in kernel.types if kernel.matches else ():
+        if f"{kernel.matches}[{type}]" not in suite.kernels or kernel.matches == kernel.id:
+            other = f"{kernel.matches}[{type}]"
+            raise UsageError(f"{kernel.declared_at}: it matches {other}, which is no other kernel here")
 
 
 def _run_file(path: Path) -> None:

@@ -11,7 +11,7 @@ from threadpoolctl import threadpool_limits
 
 from gate.engine.cases import Case
 from gate.engine.context import calling
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import DeviceUnavailable, Outage, UsageError
 from gate.engine.launch import Buffer
 from gate.engine.problems import LocalSolver
 from gate.engine.suite import Suite
@@ -54,17 +54,21 @@ class Requests:
         except Exception as error:
             return {"outage": f"gate failed inside its worker: {describe(error)}"}, NO_BYTES
 
-    def devices(self, backend: str) -> Message:
-        return {"devices": [asdict(device) for device in backends.load(backend).devices()]}
+    def devices(self, module: str, target: list[str]) -> Message:
+        try:
+            return {"devices": [asdict(device) for device in backends.load(module).devices(target)]}
+        except DeviceUnavailable as error:
+            return {"devices": [], "reason": str(error)}
 
-    def open(self, backend: str, index: int, sanitizer: str) -> Message:
-        self._executor = backends.load(backend).open_device(index, sanitizer=sanitizer)
+    def open(self, module: str, target: list[str], backend: str, index: int, sanitizer: str) -> Message:
+        self._executor = backends.load(module).open_device(target, backend, index, sanitizer=sanitizer)
         return {"device": asdict(self._executor.device)}
 
     def load(self, suite: str) -> Message:
         self._suite = load_suite(suite)
         kernels = {id(declared): asdict(declared.kernel) for declared in self._suite.kernels.values()}
-        return {"kernels": list(kernels.values())}
+        own: dict[str, list[Any]] = {"ops": self._suite.ops, "formats": self._suite.formats}
+        return {"kernels": list(kernels.values())} | {key: [asdict(one) for one in own[key]] for key in own}
 
     def files(self) -> Message:
         return {"files": loaded_files(self._suite, Path.cwd())}
@@ -87,9 +91,12 @@ class Requests:
     ) -> tuple[Message, Array]:
         wanted = [Precision(**_with_tuples(given)) for given in precisions]
         one_blas_thread()
-        made, intervals = LocalSolver(self._suite.catalog)(
-            Case(**case), wanted, unpack(inputs, data) if inputs else None
-        )
+        try:
+            made, intervals = LocalSolver(self._suite.catalog)(
+                Case(**case), wanted, unpack(inputs, data) if inputs else None
+            )
+        except Exception as error:
+            raise UsageError(describe(error)) from None
         bounds = {
             f"{index}.{part}": array
             for index, one in enumerate(intervals)

@@ -1,5 +1,6 @@
 """CUDA through CuPy: `.cu` files compiled by NVRTC, and Python callables on CuPy arrays."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gate.engine.devices import Device
@@ -10,7 +11,7 @@ if TYPE_CHECKING:
     from gate.runners.backends.cuda.executor import CudaExecutor
 
 
-def devices() -> list[Device]:
+def devices(target: Sequence[str] = ()) -> list[Device]:
     driver = nvml.driver_version()
     try:
         from gate.runners.backends.cuda import executor
@@ -28,7 +29,7 @@ def devices() -> list[Device]:
         raise DeviceUnavailable(str(error) if driver else "no NVIDIA driver was found") from None
 
 
-def open_device(index: int, *, sanitizer: str) -> "CudaExecutor":
+def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> "CudaExecutor":
     from gate.runners.backends.cuda.executor import CudaExecutor
 
     return CudaExecutor(index, exact_allocations=bool(sanitizer))

@@ -1,5 +1,6 @@
 """Vulkan through the driver's own API, so that a shader's SPIR-V reaches it unchanged."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gate.engine.devices import Device
@@ -9,7 +10,7 @@ if TYPE_CHECKING:
     from gate.runners.backends.vulkan.executor import VulkanExecutor
 
 
-def devices() -> list[Device]:
+def devices(target: Sequence[str] = ()) -> list[Device]:
     try:
         from gate.runners.backends.vulkan import physical
     except OSError:
@@ -19,7 +20,7 @@ def devices() -> list[Device]:
     return [found.device for found in physical.find_all()]
 
 
-def open_device(index: int, *, sanitizer: str) -> "VulkanExecutor":
+def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> "VulkanExecutor":
     from gate.runners.backends.vulkan import executor, physical
 
     found = physical.find_all(validation=bool(sanitizer))

@@ -1,0 +1,111 @@
+"""Cases for masked grouped-query attention."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from gate.engine.cases import Case
+from gate.engine.ops.base import Dim, Edge, Inputs, Op, Tensor, around_powers_of_two, in_other_layouts, sweep
+from gate.engine.ops.values import marked_columns, signs
+from gate.reference import attention as reference
+from gate.reference.floats import Array
+from gate.reference.formats import Format
+from gate.reference.precision import OPERANDS
+from gate.reference.weights import WeightProfile, random_weights
+
+# In "sparse" a query sees a few keys, the last among them, so that each one matters even in a long cache.
+PROFILES = (
+    "ordinary",
+    "sparse",
+    "causal",
+    "window",
+    "biased",
+    "very_negative",
+    "peaked",
+    "large_products",
+    "zero_blocks",
+)
+HEADS = Tensor(("kv_heads", "group", "batch", "cols"))
+CACHE = Tensor(("kv_heads", "keys", "cols"), "packed")
+
+
+def _mask(case: Case, rng: np.random.Generator) -> Array:
+    shape = (case.batch, case.keys)
+    behind = (case.keys - case.batch + np.arange(case.batch))[:, None] - np.arange(case.keys)
+    live = np.ones(shape, bool)
+    if case.profile in ("sparse", "large_products"):
+        live = marked_columns(*shape, rng) | (rng.random(shape) < 2 / case.keys)
+    elif case.profile in ("causal", "biased"):  # with more queries than keys, the first see none
+        live = behind >= 0
+    elif case.profile == "window":  # whole tiles are masked at both ends
+        behind = behind - case.keys // 4
+        live = (behind >= 0) & (behind < max(1, case.keys // 4))
+    bias = {"biased": -np.minimum(np.abs(behind), 512) / 4, "very_negative": -60_000.0}.get(case.profile, 0.0)
+    return np.where(live, bias, -np.inf).astype(np.float32)
+
+
+def _cache(case: Case, fmt: Format, profile: WeightProfile, rng: np.random.Generator) -> Array:
+    return random_weights(fmt, case.kv_heads * case.keys, case.cols, profile, rng).reshape(
+        case.kv_heads, case.keys, -1
+    )
+
+
+def _fill(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
+    shape = (case.kv_heads, case.group, case.batch, case.cols)
+    q = rng.standard_normal(shape) * (40 if case.profile == "peaked" else 3)
+    kind: WeightProfile = "zero_blocks" if case.profile == "zero_blocks" else "ordinary"
+    if case.profile in ("sparse", "large_products"):
+        lanes = marked_columns(q.size // case.cols, case.cols, rng).reshape(shape)
+        q = lanes * signs(shape, rng) * (4096 if case.profile == "large_products" else 4)
+        kind = "exact"
+    k = _cache(case, fmt, "large" if case.profile == "large_products" else kind, rng)
+    v, mask = _cache(case, fmt, kind, rng), _mask(case, rng)
+    if case.unused_slots == "poison":
+        unused = np.isneginf(mask).all(axis=0)
+        k[:, unused] = v[:, unused] = 0xFF
+    return {"q": q.astype(np.float32), "k": k, "v": v, "mask": mask}
+
+
+def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
+    keys = [1, 2, 3, 4, 5, *around_powers_of_two(8, 512), 320, 768]
+    for profile in ("ordinary", "sparse"):
+        yield from sweep(profile, (1, 2), (1, 2, 1), (1, 2, 3, 1, 4), keys, (64, 32, 128))
+    yield from sweep(
+        "ordinary", (1, 2), (2, 1), (1, 3), (17, 64), (8, 32, 40, 64, 72, 80, 96, 112, 128, 192, 256)
+    )
+    yield from sweep("causal", (1,), (1, 2), [2, 4, 5, *around_powers_of_two(8, 64)], (1, 33, 128), (64,))
+    yield from sweep("ordinary", (2, 3, 8, 2, 1), (4, 3, 4, 7, 16), (1, 2), (9, 32), (64, 128))
+    for profile in PROFILES:
+        yield from sweep(profile, (1, 2), (2,), (1, 9, 2), (256, 37, 1), (128, 64))
+    yield from in_other_layouts("ordinary", (1, 1, 2, 2, 32), (2, 2, 3, 33, 64))
+    yield Edge((2, 4, 8, 256, 128), "causal", repeats=4)
+    yield Edge((1, 2, 1, 8192, 64), "sparse", repeats=4)
+    yield Edge((1, 1, 1, 8193, 64), "peaked")
+    if full:
+        yield Edge((8, 4, 1, 4096, 128), "peaked", repeats=4)
+        yield Edge((2, 4, 512, 512, 128), "causal")
+
+
+ATTENTION = Op(
+    name="attention",
+    dims=(
+        Dim("kv_heads", 4),
+        Dim("group", 8),
+        Dim("batch", 40),
+        Dim("keys", 600),
+        Dim("cols", 256, step=8, packed=True),
+    ),
+    params={"unused_slots": ("finite", "poison")},
+    opt_in=("poison",),
+    inputs={"q": HEADS, "k": CACHE, "v": CACHE, "mask": Tensor(("batch", "keys"))},
+    out=HEADS,
+    types=("F16", "Q8_0"),
+    operands=OPERANDS,
+    profiles=PROFILES,
+    sharp_profile="sparse",
+    edges=_edges,
+    fill=_fill,
+    accepts=lambda case, fmt, a, precision: reference.attention(
+        fmt, a["q"], a["k"], a["v"], a["mask"], precision
+    ),
+)

@@ -1,0 +1,1 @@
+"""A project's own build steps and test commands."""

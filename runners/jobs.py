@@ -1,0 +1,56 @@
+"""What a run is asked to do, and what each part of it brings back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gate.engine.profiles import Profile
+from gate.engine.records import Result, TestedDevice, Untested
+from gate.runners.project import Project
+from gate.runners.remote import Limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    project: Project
+    suite: str | None
+    profile: Profile
+    limits: Limits
+    seed: int = 0
+    backends: tuple[str, ...] = ()  # all that are usable, if empty; a name, or a device such as "cuda:1"
+    selection: str = ""
+    sanitizer: str = ""
+    card: str | None = None
+    build: bool = False  # run the project's build steps first
+    commands: bool = False  # run the project's [[test]] commands too
+
+    @property
+    def backend_names(self) -> set[str]:
+        return {wanted.partition(":")[0] for wanted in self.backends}
+
+
+@dataclass(frozen=True)
+class Part:
+    """The share of a run file that one part of a job fills in."""
+
+    devices: list[TestedDevice] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
+    files: dict[str, str] = field(default_factory=dict)
+    complete: bool = True
+
+
+class Observer(Protocol):
+    """Told of progress, possibly from several threads."""
+
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
+        """A suite's tests are about to start. `tests` counts them by device."""
+
+    def began(self, device: str, test: str) -> None: ...
+
+    def finished(self, result: Result) -> None: ...
+
+    def note(self, message: str) -> None:
+        """Something that takes a while has started or ended, such as a build step."""
+
+    def warn(self, message: str) -> None: ...

@@ -1,0 +1,114 @@
+"""Pairing a suite's kernels with the devices that are here."""
+
+from dataclasses import dataclass, replace
+
+from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
+from gate.engine.errors import UsageError, unknown
+from gate.engine.records import Untested
+from gate.engine.selection import matcher
+from gate.runners.backends import BACKENDS
+from gate.runners.discovery import Declarations, Probe, probe_all, read_suite
+from gate.runners.jobs import Job
+from gate.runners.process import Workplace
+from gate.runners.remote import RemoteBackend
+
+
+@dataclass(frozen=True)
+class Test:
+    __test__ = False  # not a pytest class
+
+    kernel: Kernel
+    type: str
+    backend: RemoteBackend
+    twin: "Test | None" = None  # set in the test that this kernel matches that one bit for bit
+
+    @property
+    def id(self) -> str:
+        own = self.kernel.test_id(self.type)
+        return f"{own}=={self.twin.kernel.backend}/{self.twin.kernel.name}" if self.twin else own
+
+
+@dataclass(frozen=True)
+class Plan:
+    declarations: Declarations
+    tests: list[Test]
+    untested: list[Untested]
+
+    @property
+    def backends(self) -> list[RemoteBackend]:
+        involved = [one for test in self.tests for one in (test, test.twin) if one]
+        return list(dict.fromkeys(test.backend for test in involved))
+
+
+def check_backend_names(job: Job, declared: set[str]) -> None:
+    known = [*BACKENDS, *declared, *(name for test in job.project.config.test for name in test.backends)]
+    has_ggml = any(name.startswith("ggml-") for name in declared)  # a build may lack one that is asked for
+    for name in sorted(job.backend_names - set(known)):
+        if not (has_ggml and name.startswith("ggml-")):
+            raise UsageError(unknown("backend", name, known))
+
+
+def plan_suite(job: Job, suite: str, workplace: Workplace) -> Plan:
+    selected = matcher(job.selection)
+    declarations = read_suite(suite, workplace)
+    if not declarations.kernels:
+        name = job.project.portable_name(suite)
+        raise UsageError(f"{name} declares no kernel: decorate one with @gate.kernel(...)")
+    check_backend_names(job, {kernel.backend for kernel in declarations.kernels})
+    declared = {k.test_id(type): (k, type) for k in declarations.kernels for type in k.types}
+    chosen = [
+        (kernel, type)
+        for test, (kernel, type) in declared.items()
+        if selected(test) and (not job.backends or kernel.backend in job.backend_names)
+    ]
+    twins = {k.test_id(type): declared[f"{k.matches}[{type}]"][0] for k, type in chosen if k.matches}
+
+    kernels = [kernel for kernel, _ in chosen] + list(twins.values())
+    probes = probe_all(dict.fromkeys(kernel.route for kernel in kernels), workplace)
+    backends: list[RemoteBackend] = []
+    for probe in probes:
+        for device in probe.devices:
+            unique = _with_unique_id(device, {backend.device.id for backend in backends})
+            backends.append(RemoteBackend(unique, probe.route, suite, workplace, job.limits, job.sanitizer))
+
+    tests: list[Test] = []
+    without_device: list[Kernel] = []
+    for kernel, type in chosen:
+        own = _backends_of(kernel, backends)
+        without_device += [kernel] * (not own)
+        for backend in own:
+            if not job.backends or {kernel.backend, backend.device.id} & set(job.backends):
+                tests.append(Test(kernel, type, backend))
+                if twin := twins.get(kernel.test_id(type)):
+                    # Prefer the same device, then the same card.
+                    others = sorted(
+                        _backends_of(twin, backends),
+                        key=lambda b: (b is not backend, b.device.uuid != backend.device.uuid),
+                    )
+                    tests += [Test(kernel, type, backend, Test(twin, type, other)) for other in others[:1]]
+                    without_device += [twin] * (not others)
+    return Plan(declarations, tests, _untested(job, without_device, probes))
+
+
+def _backends_of(kernel: Kernel, backends: list[RemoteBackend]) -> list[RemoteBackend]:
+    return [b for b in backends if (b.route, b.device.backend) == (kernel.route, kernel.backend)]
+
+
+def _with_unique_id(device: Device, taken: set[str]) -> Device:
+    """Two programs may have one name."""
+    others = (replace(device, via=f"{device.via}-{number}") for number in range(2, len(taken) + 3))
+    return next(one for one in (device, *others) if one.id not in taken)
+
+
+def _untested(job: Job, kernels: list[Kernel], probes: list[Probe]) -> list[Untested]:
+    untested = []
+    for probe in probes:
+        own = [kernel.backend for kernel in kernels if kernel.route == probe.route]
+        for backend in dict.fromkeys(own):
+            reason = probe.reason or "it found no device"
+            required = backend in job.backend_names or probe.broken
+            untested.append(
+                Untested(backend=backend, reason=reason, tests=own.count(backend), required=required)
+            )
+    return untested

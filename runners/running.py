@@ -1,0 +1,110 @@
+"""`gate run` from start to end: build, run the suite and the test commands, and make the record."""
+
+import time
+import uuid
+from contextlib import closing
+from datetime import UTC, datetime
+from importlib.metadata import version
+
+from threadpoolctl import threadpool_limits
+
+from gate.engine.errors import Interrupted
+from gate.engine.records import Result, Run, Untested
+from gate.engine.selection import matcher
+from gate.runners import stacks
+from gate.runners.archive import Archive
+from gate.runners.commands import running as commands
+from gate.runners.discovery import BUNDLED
+from gate.runners.git import describe_code
+from gate.runners.jobs import Job, Observer, Part
+from gate.runners.planning import Plan, check_backend_names, plan_suite
+from gate.runners.process import Workplace
+from gate.runners.project import CONFIG_FILE
+from gate.runners.remote import RemoteBackend
+from gate.runners.solvers import RemoteSolver
+from gate.runners.supervisor import Supervisor
+
+
+def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
+    started_at, clock = datetime.now(UTC), time.monotonic()
+    matcher(job.selection)  # bad usage is reported before a long build
+    if job.suite is None:
+        check_backend_names(job, set())
+    parts = [commands.build(job, workplace, observer) if job.build else Part()]
+    built = parts[0].complete and not parts[0].results
+    plan = plan_suite(job, job.suite, workplace) if built and job.suite else None
+    code = describe_code(job.project.root, plan.declarations.files if plan else {})
+    if plan and job.suite:
+        parts.append(_run_suite(job, job.suite, plan, workplace, observer))
+    if built and job.commands and parts[-1].complete:
+        try:
+            parts.append(commands.run_tests(job, workplace, observer))
+        except Interrupted:
+            parts.append(Part(complete=False))
+
+    results = [result for part in parts for result in part.results]
+    untested = [backend for part in parts for backend in part.untested]
+    complete = all(part.complete for part in parts)
+    return Run(
+        **dict(code),
+        format=1,
+        id=str(uuid.uuid4()),
+        gate_version=version("gpu-kernel-gate"),
+        started_at=started_at,
+        duration_s=round(time.monotonic() - clock, 2),
+        suite=job.project.portable_name(job.suite) if job.suite else CONFIG_FILE,
+        bundled=job.suite == BUNDLED,
+        profile=job.profile.name,
+        seed=job.seed,
+        selection=job.selection,
+        sanitizer=job.sanitizer,
+        source="measured",
+        complete=complete,
+        devices=list({device.id: device for part in parts for device in part.devices}.values()),
+        untested=untested + (_idle_backends(job, results, untested) if complete and built else []),
+        results=results,
+    )
+
+
+def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer: Observer) -> Part:
+    devices = [
+        stacks.identify(b.device, extra_env=workplace.extra_env, card_name=job.card) for b in plan.backends
+    ]
+    observer.planned(
+        devices, {b.device.id: sum(test.backend is b for test in plan.tests) for b in plan.backends}
+    )
+    archive = Archive(job.project, suite, observer.warn)
+    results: list[Result] = []
+    try:
+        # References are small, and idle BLAS threads would spin on the workers' cores.
+        with threadpool_limits(1), closing(RemoteSolver(workplace, suite)) as reference:
+            supervisor = Supervisor(job, plan.declarations.catalog, archive, observer, workplace, reference)
+            results += supervisor.run(plan.tests)
+        complete = len(results) == len(plan.tests)
+    except BaseException:
+        workplace.stop.set()
+        raise
+    finally:
+        results += [late for backend in plan.backends if (late := _late_report(backend))]
+    return Part(devices, results, plan.untested, complete=complete)
+
+
+def _idle_backends(job: Job, results: list[Result], untested: list[Untested]) -> list[Untested]:
+    """A backend that was asked for by name must have judged something."""
+    idle = []
+    for wanted in job.backends:
+        own = [result for result in results if wanted in (result.backend, result.device)]
+        explained = any(u.required and u.backend == wanted.partition(":")[0] for u in untested)
+        if not explained and all(result.outcome in ("unsupported", "skipped") for result in own):
+            reason = "it supports none of the selected tests" if own else "no selected test runs there"
+            idle.append(Untested(backend=wanted, reason=reason, tests=len(own), required=True))
+    return idle
+
+
+def _late_report(backend: RemoteBackend) -> Result | None:
+    if not (report := backend.finish()):
+        return None
+    name, device = backend.device.backend, backend.device.id
+    return Result(
+        test=f"{name}/sanitizer", backend=name, device=device, outcome="fail", cases=0, reason=report
+    )

@@ -1,0 +1,99 @@
+import json
+import os
+import shutil
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import hypothesis
+import pytest
+
+from tests import rigs
+
+hypothesis.settings.register_profile("gate", derandomize=True, database=None, deadline=None, max_examples=40)
+hypothesis.settings.load_profile("gate")
+
+
+@dataclass
+class Ran:
+    code: int
+    out: str
+    err: str
+    run: dict | None = None
+
+    @property
+    def results(self):
+        return {result["test"]: result for result in self.run["results"]}
+
+    @property
+    def outcomes(self):
+        return {test: result["outcome"] for test, result in self.results.items()}
+
+    def __repr__(self):
+        return f"exit {self.code}\n{self.out[-4000:]}\n{self.err[-4000:]}"
+
+
+class Project:
+    """A folder outside the checkout in which gate runs as a user runs it."""
+
+    def __init__(self, root):
+        self.root = root
+        self.env = {
+            name: value for name, value in os.environ.items() if not name.startswith(("GATE_", "GITHUB_"))
+        }
+        self.env |= rigs.NO_VULKAN | {"CUDA_VISIBLE_DEVICES": "", "GATE_DEBUG": "1"}
+
+    def write(self, name, text):
+        path = self.root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        return path
+
+    def copy_example(self, name):
+        ignored = shutil.ignore_patterns(".gate", "target", "__pycache__")
+        shutil.copytree(rigs.REPOSITORY / "examples" / name, self.root, dirs_exist_ok=True, ignore=ignored)
+
+    def start(self, *args, env=None, **options):
+        command = [sys.executable, "-P", "-m", "gate", *map(str, args)]
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": self.root}
+        return subprocess.Popen(command, env=self.env | (env or {}), **(piped | options))
+
+    def gate(self, *args, env=None, **options):
+        process = self.start(*args, env=env, **options)
+        out, err = process.communicate(timeout=900)
+        assert "Traceback" not in err, err
+        return Ran(process.returncode, out, err)
+
+    def run(self, *args, env=None):
+        """`gate run`, with its run file."""
+        path = self.root.parent / "run.json"
+        path.unlink(missing_ok=True)
+        ran = self.gate("run", *args, "--json", path, env=env)
+        ran.run = json.loads(path.read_text()) if path.exists() else None
+        return ran
+
+    def git(self, *args):
+        identity = [
+            "-c",
+            "user.name=Test",
+            "-c",
+            "user.email=test@example.invalid",
+            "-c",
+            "commit.gpgsign=false",
+        ]
+        return subprocess.check_output(["git", *identity, *args], cwd=self.root, text=True).strip()
+
+    def commit(self):
+        if not (self.root / ".git").exists():
+            self.git("init", "--quiet", "--initial-branch=main")
+        self.git("add", "--all")
+        self.git("commit", "--quiet", "--allow-empty", "--message=Change")
+        return self.git("rev-parse", "HEAD")
+
+
+@pytest.fixture
+def project(tmp_path: Path):
+    (root := tmp_path / "project").mkdir()
+    return Project(root)

@@ -1,0 +1,46 @@
+"""Trials of NumPy kernels with no worker process, for quick tests of the engine."""
+
+from contextlib import nullcontext
+
+import gate
+from gate.engine.attempts import Subject
+from gate.engine.backend import Fault, Output
+from gate.engine.context import calling
+from gate.engine.problems import Problems
+from gate.engine.profiles import SMOKE
+from gate.engine.search import plan
+from gate.engine.suite import collecting
+from gate.engine.trial import Trial
+from gate.runners.backends.base import Call, KernelFault
+from gate.runners.backends.cpu import CpuExecutor
+
+
+class InProcess:
+    def __init__(self, declared, on_restart=None):
+        self.declared, self.executor = declared, CpuExecutor()
+        self.device, self.missing_features = self.executor.device, self.executor.missing_features
+        self.restart = on_restart or (lambda: None)
+
+    def run(self, kernel, case, frame, *, timeout_s):
+        data = frame.data.copy()
+        try:
+            with calling(self.device) as variants:
+                self.executor.run(Call(self.declared, case, frame.buffers, data, nullcontext))
+        except KernelFault as fault:
+            return Fault(fault.kind, str(fault))
+        return Output(data, tuple(variants))
+
+
+def subject_of(function, op, type=None, *, on_restart=None, **declaration):
+    with collecting() as suite:
+        gate.kernel(op=op, backend="cpu", types=type, name="kernel", **declaration)(function)
+    (declared,) = suite.kernels.values()
+    problems = Problems(suite.catalog, op, declared.kernel.types[0])
+    return Subject(declared.kernel, InProcess(declared, on_restart), problems, timeout_s=20)
+
+
+def trial(function, op, type=None, *, seed=0, **declaration):
+    """The result of the smoke profile."""
+    subject = subject_of(function, op, type, **declaration)
+    planned = plan(subject.problems.op, subject.problems.fmt, SMOKE, seed)
+    return Trial(subject, shrink_s=120).run([], planned).result

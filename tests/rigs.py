@@ -1,0 +1,65 @@
+"""The real drivers and compilers that tests use. `.ci/install-rigs` installs them.
+
+Without one, a test skips and says what is missing. In CI it fails instead.
+"""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parent.parent
+RIGS = REPOSITORY / ".rigs"
+NO_VULKAN = {"VK_ICD_FILENAMES": "/nonexistent.json", "VK_DRIVER_FILES": "/nonexistent.json"}
+
+
+def need(present, what):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}; .ci/install-rigs installs it")
+    return present
+
+
+def _lavapipe(prefix, what):
+    icd = need(next(prefix.glob("share/vulkan/icd.d/lvp_icd*.json"), None), what)
+    return {"VK_ICD_FILENAMES": str(icd), "VK_DRIVER_FILES": str(icd)}
+
+
+def old_mesa():
+    """The environment that selects Mesa 22.3.6, as Debian 12 has it."""
+    status = Path("/var/lib/dpkg/status")
+    packages = status.read_text().split("\n\n") if status.exists() else []
+    need(
+        any("Package: mesa-vulkan-drivers\n" in p and "Version: 22.3.6" in p for p in packages), "Mesa 22.3.6"
+    )
+    return _lavapipe(Path("/usr"), "Mesa 22.3.6")
+
+
+def new_mesa():
+    """The environment that selects Mesa 26.2.3."""
+    return _lavapipe(RIGS / "mesa", "Mesa 26.2.3")
+
+
+def glslc():
+    """The pinned shader compiler."""
+    return need(shutil.which("glslc", path=RIGS / "shaderc/bin"), "glslc from shaderc 2026.3")
+
+
+def with_glslc():
+    return {"PATH": f"{Path(glslc()).parent}{os.pathsep}{os.environ['PATH']}"}
+
+
+def llama_cpp():
+    """The folder of conda-forge's llama.cpp."""
+    need((RIGS / "llama/lib/libggml.so").exists(), "llama.cpp")
+    return RIGS / "llama"
+
+
+def program(name):
+    return need(shutil.which(name), name)
+
+
+def cuda_gpu():
+    """CI has no GPU, so this skips there too."""
+    if not shutil.which("nvidia-smi"):
+        pytest.skip("needs an NVIDIA GPU")

@@ -1,0 +1,51 @@
+"""The tables of gate.toml that say what is expected: known failures, and architectures that must compile."""
+
+import re
+from collections.abc import Callable
+from typing import Annotated
+
+from pydantic import AfterValidator, model_validator
+
+from gate.engine import conditions, drivers
+from gate.engine.errors import UsageError
+from gate.engine.selection import matcher
+from gate.runners.settings import AnyCase, OneOrMore, Table, Text
+
+
+def _readable_by(parse: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except (UsageError, re.error) as error:
+            raise ValueError(str(error)) from None
+        return text
+
+    return AfterValidator(check)
+
+
+class KnownFailure(Table):
+    test: Annotated[Text, _readable_by(matcher)]
+    reason: Text
+    case: Text | None = None
+    where: Annotated[Text, _readable_by(conditions.parse)] | None = None
+    message: Annotated[Text, _readable_by(re.compile)] | None = None
+    cards: Annotated[list[Text], OneOrMore] = []
+    architectures: Annotated[list[Annotated[Text, AnyCase]], OneOrMore] = []
+    driver: Annotated[Text, _readable_by(drivers.parse_range)] | None = None
+
+    @model_validator(mode="after")
+    def _pinned(self) -> "KnownFailure":
+        if not (self.case or self.message):
+            raise ValueError("pin the failure: with case for a kernel, or message for a [[test]] command")
+        return self
+
+
+def _architecture(name: str) -> str:
+    if not re.fullmatch(r"sm_\d{2,3}[af]?", name):
+        raise ValueError(f"{name!r} is not a CUDA architecture such as sm_75")
+    return name
+
+
+class Compile(Table):
+    architectures: Annotated[list[Annotated[str, AnyCase, AfterValidator(_architecture)]], OneOrMore] = []
+    command: Text | None = None

@@ -14,6 +14,7 @@ from pydantic import (
 from gate.engine.errors import UsageError, unknown
 from gate.runners import environment
 from gate.runners.commands.settings import TestCommand
+from gate.runners.policy import Compile, KnownFailure
 from gate.runners.settings import AnyCase, OneOrMore, Seconds, Table, Text
 from gate.runners.text import read_source
 
@@ -51,6 +52,8 @@ class Config(Table):
     build_timeout_s: Seconds = 3600.0
     test: list[TestCommand] = []
     bench: list[Bench] = []
+    known_failure: list[KnownFailure] = []
+    compile: Compile = Compile()
 
 
 def read_config(path: Path) -> Config:
@@ -105,8 +108,7 @@ def _hint(line: str) -> str:
 def _explain(problem: Any) -> str:
     keys = [part for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
-        table = Config if len(keys) == 1 else get_args(Config.model_fields[keys[0]].annotation)[0]
-        return unknown("key", keys[-1], table.model_fields)
+        return unknown("key", keys[-1], _keys_of(keys[0]) if keys[1:] else Config.model_fields)
     if problem["type"] == "missing":
         return f"[[{keys[0]}]] needs {keys[-1]}"
     if problem["type"] == "value_error":
@@ -114,6 +116,12 @@ def _explain(problem: Any) -> str:
     if problem["type"] == "list_type" and isinstance(problem["input"], dict):
         return f"write [[{keys[-1]}]], with two brackets"
     return f"{keys[-1]} is {repr(problem['input'])[:80]}; {problem['msg'].replace('Input', 'it', 1)}"
+
+
+def _keys_of(name: str) -> list[str]:
+    annotation: Any = Config.model_fields[name].annotation
+    table = next(iter(get_args(annotation)), annotation)  # a [[table]] is a list of them
+    return list(table.model_fields)
 
 
 def _line_of(text: str, location: Location) -> int:

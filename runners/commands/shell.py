@@ -1,0 +1,178 @@
+"""Running one of a project's shell commands, in bounded time and memory, leaving no process behind."""
+
+import os
+import selectors
+import signal
+import subprocess
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+
+import psutil
+
+from gate.engine.errors import Interrupted
+from gate.runners import environment
+from gate.runners.process import LONGEST_MESSAGE, Workplace
+from gate.runners.text import decode
+
+LARGEST_OUTPUT_BYTES = 128 << 20
+POLL_S = 0.05
+LAST_LINES = 25
+# Standard input is a pipe that gate holds open. If gate is killed, it closes, and the group ends too.
+_LAUNCHER = (
+    'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & ); exec /bin/sh -c "$1" 3<&-'
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finished:
+    status: int | None  # None if gate ended the command; negative for a signal
+    stdout: str
+    stderr: str
+    duration_s: float
+    timeout_s: float
+    timed_out: bool = False
+    flooded: bool = False  # it printed more than LARGEST_OUTPUT_BYTES
+
+    @property
+    def signal(self) -> str:
+        """The signal that killed the command, if one did. A shell reports it as 128 plus its number."""
+        status = self.status or 0
+        number = -status if status < 0 else status - 128
+        return signal.Signals(number).name if number in set(signal.Signals) else ""
+
+    @property
+    def ending(self) -> str:
+        """How it ended, in words that follow "the command"."""
+        if self.timed_out:
+            return f"was still running after {self.timeout_s:g} s"
+        if self.flooded:
+            return f"printed more than {LARGEST_OUTPUT_BYTES >> 20} MiB and was stopped"
+        if self.status is None:
+            return "was interrupted"
+        return f"died of {self.signal}" if self.signal else f"exited with status {self.status}"
+
+    def last_lines(self, workplace: Workplace) -> str:
+        """The end of the output, fit for a record, with room left for a headline."""
+        streams = [text.rstrip() for text in (self.stdout, self.stderr) if text.strip()]
+        room = (LONGEST_MESSAGE - 500) // max(len(streams), 1)
+        ends = [environment.scrub(text[-4 * room :], workplace.root)[-room:] for text in streams]
+        return "\n".join(line for end in ends for line in end.split("\n")[-LAST_LINES:])
+
+
+class Stopped(Interrupted):
+    """The run was told to stop. What the command had printed by then comes along."""
+
+    def __init__(self, finished: Finished) -> None:
+        super().__init__()
+        self.finished = finished
+
+
+def run_shell(
+    command: str,
+    workplace: Workplace,
+    *,
+    timeout_s: float,
+    env: Mapping[str, str] = {},
+    merge_output: bool = False,
+    watch: Callable[[int], None] | None = None,
+) -> Finished:
+    """Run `command` with /bin/sh in the project's root. Raises Interrupted once `workplace.stop` is set.
+
+    `env` adds to the allow-listed variables. `merge_output` sends standard error to `stdout`, in order.
+    `watch` is called with the command's session id about every POLL_S.
+    """
+    if workplace.stop.is_set():
+        raise Interrupted
+    began = time.monotonic()
+    process = subprocess.Popen(
+        ["/bin/sh", "-c", _LAUNCHER, "sh", command],
+        cwd=workplace.root,
+        env=environment.passed(workplace.extra_env) | dict(env),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT if merge_output else subprocess.PIPE,
+        start_new_session=True,
+    )
+    output = _Output(process)
+    try:
+        while (status := process.poll()) is None:
+            if output.flooded or workplace.stop.is_set() or time.monotonic() > began + timeout_s:
+                break
+            output.read(POLL_S)
+            if watch:
+                watch(process.pid)
+    finally:
+        _end(process)
+        output.close()
+    stopped = status is None and workplace.stop.is_set()
+    finished = Finished(
+        status=None if output.flooded else status,
+        stdout=decode(bytes(output.stdout)),
+        stderr=decode(bytes(output.stderr)),
+        duration_s=round(time.monotonic() - began, 3),
+        timeout_s=timeout_s,
+        timed_out=status is None and not (stopped or output.flooded),
+        flooded=output.flooded,
+    )
+    if stopped:
+        raise Stopped(finished)
+    return finished
+
+
+def in_session(pid: int, session: int) -> bool:
+    with suppress(OSError):
+        return pid > 0 and os.getsid(pid) == session
+    return False
+
+
+class _Output:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        self.stdout, self.stderr = bytearray(), bytearray()
+        self._pipes = [pipe for pipe in (process.stdout, process.stderr) if pipe]
+        self._selector = selectors.DefaultSelector()
+        for pipe, buffer in zip(self._pipes, (self.stdout, self.stderr), strict=False):
+            self._selector.register(pipe, selectors.EVENT_READ, buffer)
+
+    @property
+    def flooded(self) -> bool:
+        return len(self.stdout) + len(self.stderr) > LARGEST_OUTPUT_BYTES
+
+    def read(self, timeout_s: float) -> bool:
+        """Whether anything happened."""
+        if not self._selector.get_map():
+            time.sleep(timeout_s / 10)  # the pipes close just before the command ends
+            return False
+        ready = self._selector.select(timeout_s)
+        for key, _ in ready:
+            if chunk := os.read(key.fd, 1 << 20):
+                key.data.extend(chunk)
+            else:
+                self._selector.unregister(key.fileobj)
+        return bool(ready)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + 2  # a daemon that left the session may write for ever
+        while not self.flooded and time.monotonic() < deadline and self.read(0):
+            pass
+        self._selector.close()
+        for pipe in self._pipes:
+            pipe.close()
+
+
+def _end(process: subprocess.Popen[bytes]) -> None:
+    """Test runners such as nextest give each test a process group, so end the session and its offspring."""
+    doomed = {pid for pid in psutil.pids() if in_session(pid, process.pid)}
+    if process.returncode is None:
+        with suppress(psutil.Error):
+            doomed |= {child.pid for child in psutil.Process(process.pid).children(recursive=True)}
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(process.pid, signal.SIGKILL)
+    for pid in doomed:
+        with suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, signal.SIGKILL)
+    with suppress(subprocess.TimeoutExpired):  # a wedged driver can keep a process from dying
+        process.wait(10)
+    assert process.stdin is not None
+    process.stdin.close()

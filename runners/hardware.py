@@ -1,0 +1,224 @@
+"""Which cards are installed, as the system tells it, for routes that learn only a device's name.
+
+NVIDIA cards come from NVML, AMD and Intel cards from sysfs, and a Mac's from system_profiler.
+"""
+
+import json
+import platform
+import re
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pynvml
+
+from gate.engine import cards
+from gate.engine.devices import Device
+from gate.engine.errors import Outage
+from gate.runners import backends
+from gate.runners.backends import nvml
+
+_ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl"}
+_VENDOR_OF_API = {"cuda": "NVIDIA", "rocm": "AMD", "sycl": "Intel"}
+_PCI_VENDORS = {"1002": "AMD", "8086": "Intel"}
+_FILLED = ("uuid", "architecture", "driver_family", "driver_version", "compiler", "power_profile")
+
+
+def api_of(backend: str) -> str:
+    """One word for the spellings of a backend: ggml-hip, HIP and ROCm are all "rocm"."""
+    name = backend.lower().removeprefix("ggml-")
+    return _ALIASES.get(name, name)
+
+
+def runs_on_cpu(backend: str) -> bool:
+    return api_of(backend) in ("cpu", "blas")
+
+
+def complete(device: Device, known: Sequence[Device] | None = None) -> Device:
+    """Fill in what a device does not say of itself. If several cards fit, only what they all share.
+
+    Without `known`, a Vulkan device is looked up through its driver, so call this in a worker.
+    """
+    if runs_on_cpu(device.backend):
+        return replace(device, kind="cpu", architecture=device.architecture or platform.machine())
+    if cards.resolve(device.name).vendor == "software":
+        device = replace(device, kind="software")
+    elif device.kind == "cpu":
+        return device
+    fits = fitting(device, reachable(device.backend) if known is None else known)
+    filled: dict[str, Any] = {
+        name: getattr(device, name) or _shared([getattr(fit, name) for fit in fits]) for name in _FILLED
+    }
+    if filled["driver_family"] != _shared([fit.driver_family for fit in fits]):
+        filled["driver_version"] = device.driver_version  # a version means nothing in another family
+    if pci_id := _shared([fit.properties.get("pci_id", "") for fit in fits]):
+        filled["properties"] = {"pci_id": pci_id} | device.properties
+    if any(fit.kind == "software" for fit in fits):
+        filled["kind"] = "software"
+    return replace(device, **filled)
+
+
+def _shared(values: list[str]) -> str:
+    return values[0] if len(set(values)) == 1 else ""
+
+
+def fitting(device: Device, known: Sequence[Device]) -> list[Device]:
+    """The known devices that this one could be. Its index says nothing, as every API counts in its own order."""
+    if same := [one for one in known if device.uuid and one.uuid == device.uuid]:
+        return same
+    card, pci_id = cards.resolve(device.name), device.properties.get("pci_id")
+    possible = [
+        one
+        for one in known
+        if cards.resolve(one.name).vendor == card.vendor
+        and (not pci_id or one.properties.get("pci_id") in (None, pci_id))
+    ]
+    # One card under two Vulkan drivers has two names, each of which is its driver's own.
+    if exact := [one for one in possible if one.backend == "vulkan" and one.name == device.name]:
+        return exact
+    if not card.resolved:
+        return possible
+    named = [one for one in possible if cards.resolve(one.name).name == card.name]
+    return named or [
+        one for one in possible if card.vendor != "NVIDIA" and not cards.resolve(one.name).resolved
+    ]
+
+
+def reachable(backend: str, vulkan: Sequence[Device] | None = None) -> list[Device]:
+    """The devices here that a backend could use. `vulkan` is what a worker found, if one was asked."""
+    api = api_of(backend)
+    if api != "vulkan":
+        vendor = _VENDOR_OF_API.get(api)
+        return [one for one in installed() if vendor in (None, cards.resolve(one.name).vendor)]
+    # The system knows only the kernel's driver, and a Vulkan result depends on the one above it.
+    system = [
+        one if one.driver_family == "NVIDIA" else replace(one, driver_family="", driver_version="")
+        for one in installed()
+    ]
+    found = _vulkan_devices() if vulkan is None else vulkan
+    return [_with_architecture(one, system) for one in found] or system
+
+
+def _with_architecture(device: Device, system: Sequence[Device]) -> Device:
+    architecture = _shared([one.architecture for one in fitting(device, system)])
+    return replace(device, architecture=device.architecture or architecture)
+
+
+def _vulkan_devices() -> list[Device]:
+    with suppress(Outage):
+        return list(backends.load("vulkan").devices(()))
+    return []
+
+
+@cache
+def installed() -> tuple[Device, ...]:
+    if platform.system() != "Darwin":
+        return (*nvidia_cards(), *sysfs_cards(Path("/")))
+    with suppress(OSError, subprocess.SubprocessError):
+        command = ["/usr/sbin/system_profiler", "-json", "SPDisplaysDataType", "SPSoftwareDataType"]
+        return tuple(mac_cards(subprocess.run(command, capture_output=True, text=True, timeout=30).stdout))
+    return ()
+
+
+def _card(name: str, *, pci_id: str = "", bus: str = "", **known: Any) -> Device:
+    properties = {key: value for key, value in (("pci_id", pci_id), ("bus", bus)) if value}
+    return Device("", 0, name, "gpu", memory_bytes=0, max_array_bytes=0, properties=properties, **known)
+
+
+def nvidia_cards() -> Iterator[Device]:
+    if nvml.driver_version() is None:
+        return
+    with suppress(pynvml.NVMLError):
+        for index in range(pynvml.nvmlDeviceGetCount()):
+            with suppress(pynvml.NVMLError):  # a scheduler may hide some of a node's cards
+                yield _nvidia_card(pynvml.nvmlDeviceGetHandleByIndex(index))
+
+
+def _nvidia_card(handle: object) -> Device:
+    uuid, pci_id = pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-"), ""
+    with suppress(pynvml.NVMLError):
+        both = pynvml.nvmlDeviceGetPciInfo(handle).pciDeviceId
+        pci_id = f"{both & 0xFFFF:04x}:{both >> 16:04x}"
+    card = nvml.card(uuid)
+    return _card(
+        pynvml.nvmlDeviceGetName(handle),
+        pci_id=pci_id,
+        uuid=uuid,
+        architecture=card.architecture,
+        driver_family="NVIDIA",
+        driver_version=card.driver_version,
+        power_profile=card.power_profile,
+    )
+
+
+def sysfs_cards(root: Path) -> Iterator[Device]:
+    for node in sorted(root.glob("sys/class/drm/renderD*")):
+        folder = node / "device"
+        vendor, chip, revision = (
+            _read(folder / name).removeprefix("0x") for name in ("vendor", "device", "revision")
+        )
+        if vendor not in _PCI_VENDORS:
+            continue
+        uevent = dict(re.findall(r"^(\w+)=(.*)", _read(folder / "uevent"), re.M))
+        driver = uevent.get("DRIVER", "")
+        name = _amd_name(root, folder, chip, revision) if vendor == "1002" else _intel_name(root, chip)
+        yield _card(
+            name
+            if cards.resolve(name).vendor == _PCI_VENDORS[vendor]
+            else f"{_PCI_VENDORS[vendor]} Graphics",
+            pci_id=f"{vendor}:{chip}",
+            bus=uevent.get("PCI_SLOT_NAME", ""),
+            uuid=_read(folder / "unique_id"),
+            architecture=_gfx_target(root, node.name.removeprefix("renderD")),
+            driver_family=driver,
+            # A module that came with the kernel has no version of its own.
+            driver_version=_read(root / "sys/module" / driver / "version")
+            or _read(root / "proc/sys/kernel/osrelease"),
+        )
+
+
+def _amd_name(root: Path, folder: Path, chip: str, revision: str) -> str:
+    """Several cards share a chip's id. libdrm's table, from which the drivers take names, adds the revision."""
+    table = _read(root / "usr/share/libdrm/amdgpu.ids")
+    listed = re.search(rf"^{re.escape(chip)},\s*{re.escape(revision)},\s*(.+)", table, re.M | re.I)
+    return listed[1] if listed else _read(folder / "product_name")
+
+
+def _intel_name(root: Path, chip: str) -> str:
+    table = _read(root / "usr/share/misc/pci.ids") or _read(root / "usr/share/hwdata/pci.ids")
+    section = re.search(r"^8086 .*\n(?:[\t#].*\n?)*", table, re.M)
+    listed = section and re.search(rf"^\t{re.escape(chip)} .*\[([^/\]]+)\]", section[0], re.M)
+    return f"Intel {listed[1]}" if listed else ""
+
+
+def _gfx_target(root: Path, render_minor: str) -> str:
+    """The compute driver packs gfx90a as 90010, and gfx1151 as 110501."""
+    for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
+        facts = dict(re.findall(r"^(\w+) (\d+)$", _read(path), re.M))
+        if facts.get("drm_render_minor") == render_minor and (
+            packed := int(facts.get("gfx_target_version", 0))
+        ):
+            return f"gfx{packed // 10000}{packed // 100 % 100:x}{packed % 100:x}"
+    return ""
+
+
+def mac_cards(profile: str) -> list[Device]:
+    """From `system_profiler -json`. Metal's driver is part of macOS, and has its version."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError):
+        report = json.loads(profile)
+        system = re.search(r"\d+(\.\d+)+", str(report.get("SPSoftwareDataType", [{}])[0].get("os_version")))
+        names = [gpu.get("sppci_model") or gpu["_name"] for gpu in report["SPDisplaysDataType"]]
+        return [
+            _card(name, driver_family="macOS", driver_version=system[0] if system else "") for name in names
+        ]
+    return []
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text(errors="replace").strip()
+    return ""

@@ -43,6 +43,13 @@ class Bench(Table):
     ]
 
 
+def _distinct_names(tests: list[TestCommand]) -> list[TestCommand]:
+    names = [test.name.lower() for test in tests]
+    if repeated := next((name for name in names if names.count(name) > 1), None):
+        raise ValueError(f"two commands are named {repeated!r}, and their results would be mixed up")
+    return tests
+
+
 class Config(Table):
     suite: Annotated[Text, AfterValidator(_existing_file)] | None = None
     env: Annotated[list[Annotated[Text, AfterValidator(_not_secret)]], OneOrMore] = []
@@ -50,7 +57,7 @@ class Config(Table):
     compile_timeout_s: Seconds = 120.0
     build: Annotated[list[Text], OneOrMore] = []
     build_timeout_s: Seconds = 3600.0
-    test: list[TestCommand] = []
+    test: Annotated[list[TestCommand], AfterValidator(_distinct_names)] = []
     bench: list[Bench] = []
     known_failure: list[KnownFailure] = []
     compile: Compile = Compile()

@@ -67,7 +67,7 @@ def _shared(values: list[str]) -> str:
 
 
 def fitting(device: Device, known: Sequence[Device]) -> list[Device]:
-    """The known devices that this one could be. Its index says nothing, as every API counts in its own order."""
+    """The known devices that this could be. Every API counts in its own order, so no index helps."""
     if same := [one for one in known if device.uuid and one.uuid == device.uuid]:
         return same
     card, pci_id = cards.resolve(device.name), device.properties.get("pci_id")
@@ -182,7 +182,7 @@ def sysfs_cards(root: Path) -> Iterator[Device]:
 
 
 def _amd_name(root: Path, folder: Path, chip: str, revision: str) -> str:
-    """Several cards share a chip's id. libdrm's table, from which the drivers take names, adds the revision."""
+    """Several cards share a chip's id. libdrm's table, which the drivers use, adds the revision."""
     table = _read(root / "usr/share/libdrm/amdgpu.ids")
     listed = re.search(rf"^{re.escape(chip)},\s*{re.escape(revision)},\s*(.+)", table, re.M | re.I)
     return listed[1] if listed else _read(folder / "product_name")

@@ -1,18 +1,129 @@
 """Running a project's build steps and test commands."""
 
-from gate.engine.errors import UsageError
+from collections import Counter
+from collections.abc import Callable
+from contextlib import closing
+from functools import cache
+
+from gate.engine.declaration import Route
+from gate.engine.devices import Device
+from gate.engine.errors import Interrupted
+from gate.engine.records import Outcome, Result
+from gate.runners import hardware, stacks
+from gate.runners.commands import result_files
+from gate.runners.commands.evidence import Evidence, device_suffix, this_cpu
+from gate.runners.commands.formats import READERS
+from gate.runners.commands.formats.logs import plain
+from gate.runners.commands.judging import judge
+from gate.runners.commands.settings import TestCommand
+from gate.runners.commands.shell import Finished, Stopped, run_shell
+from gate.runners.commands.watching import Watcher
+from gate.runners.discovery import probe
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.process import Workplace
 
 
 def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
     """Run the steps in order. The Part has a result only if one of them failed."""
-    if job.project.config.build:
-        raise UsageError("build steps are not supported yet")
+    config = job.project.config
+    for step in config.build:
+        observer.note(f"build: {step}")
+        try:
+            finished = run_shell(step, workplace, timeout_s=config.build_timeout_s, merge_output=True)
+        except Interrupted:
+            return Part(complete=False)
+        if finished.status != 0:
+            return _failed_build(step, finished, workplace)
     return Part()
+
+
+def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
+    device = stacks.identify(this_cpu("build"), extra_env=workplace.extra_env)
+    outcome: Outcome = "timeout" if finished.timed_out else "error" if finished.flooded else "fail"
+    result = Result(
+        test="build",
+        backend=device.stack.backend,
+        device=device.id,
+        outcome=outcome,
+        cases=0,
+        reason=workplace.clean(f"`{step[:300]}` {finished.ending}.\n{finished.last_lines(workplace)}"),
+        duration_s=finished.duration_s,
+    )
+    return Part([device], [result])
 
 
 def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
-    if job.project.config.test:
-        raise UsageError("[[test]] commands are not supported yet")
-    return Part()
+    @cache
+    def reachable(backend: str) -> list[Device]:
+        # Drivers are loaded in a worker, never here.
+        asks_vulkan = hardware.api_of(backend) == "vulkan" and not workplace.stop.is_set()
+        try:
+            return hardware.reachable(
+                backend, probe(Route("vulkan"), workplace).devices if asks_vulkan else []
+            )
+        except Interrupted:
+            return hardware.reachable(backend, [])
+
+    parts = []
+    for test in job.project.config.test:
+        if _is_wanted(test, job):
+            observer.note(f"{test.name}: {test.command}")
+            try:
+                parts.append(_run_test(test, job, workplace, reachable))
+            except Interrupted:
+                break
+            counts = Counter(result.outcome for result in parts[-1].results)
+            tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+            observer.note(f"{test.name}: {tally or 'no test is selected'}")
+    return Part(
+        [device for part in parts for device in part.devices],
+        [result for part in parts for result in part.results],
+        complete=not workplace.stop.is_set(),
+    )
+
+
+def _is_wanted(test: TestCommand, job: Job) -> bool:
+    return not job.backends or any(
+        (not test.owed or wanted.partition(":")[0] in test.owed)
+        and (":" not in wanted or wanted.endswith(f"/{device_suffix(test)}"))
+        for wanted in job.backends
+    )
+
+
+def _run_test(
+    test: TestCommand, job: Job, workplace: Workplace, reachable: Callable[[str], list[Device]]
+) -> Part:
+    before = result_files.stamps(workplace.root, test.result_file) if test.result_file else {}
+    with closing(_watcher(test)) as watcher:
+        try:
+            finished = run_shell(
+                test.command,
+                workplace,
+                timeout_s=test.timeout_s,
+                merge_output=test.format == "cargo",  # it names each test binary on standard error
+                watch=watcher.follow,
+            )
+        except Stopped as stopped:
+            finished = stopped.finished
+    # In the CSV and SQL forms, only standard error names the devices.
+    stderr = f"{finished.stderr}\n" if test.format == "test-backend-ops" else ""
+    if test.result_file:
+        log = result_files.read_fresh(
+            workplace.root, test.result_file, before, format=test.format, stderr=stderr
+        )
+    else:
+        log = READERS[test.format](stderr + finished.stdout)
+    wrapped = test.format == "junit" and not test.result_file
+    printed = plain("\n".join([log.printed, "" if wrapped else finished.stdout, finished.stderr]))
+    evidence = Evidence(
+        test=test, printed=printed, seen=list(watcher.seen), reachable=reachable, card=job.card
+    )
+    return judge(job, workplace, finished, log, evidence)
+
+
+def _watcher(test: TestCommand) -> Watcher:
+    """A process on a card may be there for any of its backends, so with several, seeing it proves nothing."""
+    backends = [backend for backend in test.owed if not hardware.runs_on_cpu(backend)]
+    if len(backends) != 1:
+        return Watcher("", [])
+    return Watcher(backends[0], hardware.reachable(backends[0], []))

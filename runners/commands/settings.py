@@ -1,12 +1,69 @@
 """A `[[test]]` table of gate.toml."""
 
-from typing import Annotated, Literal
+import re
+from pathlib import PurePosixPath
+from typing import Annotated, Literal, Self
 
-from gate.runners.settings import AnyCase, OneOrMore, Table, Text
+from pydantic import AfterValidator, Field, model_validator
+
+from gate.engine.errors import unknown
+from gate.runners.settings import AnyCase, OneOrMore, Seconds, Table, Text
+
+
+def _backend(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise ValueError(f'{name!r} is not a backend\'s name; list them as in ["cuda", "vulkan"]')
+    return name
+
+
+def _pattern(text: str) -> str:
+    try:
+        matches_anything = re.search(text, "")
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+    if matches_anything:
+        raise ValueError(f"{text!r} matches empty output, so it is evidence of nothing")
+    return text
+
+
+def _inside_the_project(name: str) -> str:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts:
+        raise ValueError(f"{name} is not a path inside the project")
+    if any("**" in part and part != "**" for part in path.parts):
+        raise ValueError(f"in {name}, ** must stand alone between slashes")
+    return str(path)
 
 
 class TestCommand(Table):
+    __test__ = False  # not a pytest class
+
     name: Text
     command: Text
     format: Annotated[Literal["cargo", "junit", "test-backend-ops"], AnyCase]
-    backends: Annotated[list[Annotated[Text, AnyCase]], OneOrMore] = ["cpu"]
+    backends: Annotated[
+        list[Annotated[Text, AnyCase, AfterValidator(_backend)]], OneOrMore, Field(min_length=1)
+    ] = ["cpu"]
+    evidence: dict[str, Annotated[Text, AfterValidator(_pattern)]] = {}
+    result_file: Annotated[Text, AfterValidator(_inside_the_project)] | None = None
+    timeout_s: Seconds = 3600.0
+
+    @model_validator(mode="after")
+    def _evidence_is_for_its_backends(self) -> Self:
+        for key in self.evidence.keys() - map(_as_key, self.backends):
+            raise ValueError(f"evidence: {unknown('backend', key, self.backends)}, or add it to backends")
+        return self
+
+    @property
+    def owed(self) -> list[str]:
+        """The backends on which it must run. test-backend-ops names its own, so by default it owes none."""
+        by_default = "backends" not in self.model_fields_set
+        return [] if by_default and self.format == "test-backend-ops" else list(dict.fromkeys(self.backends))
+
+    def pattern(self, backend: str) -> str | None:
+        return self.evidence.get(_as_key(backend))
+
+
+def _as_key(backend: str) -> str:
+    """In the keys of gate.toml, a hyphen is read as an underscore."""
+    return backend.replace("-", "_")

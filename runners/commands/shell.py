@@ -16,7 +16,9 @@ from gate.runners import environment
 from gate.runners.process import LONGEST_MESSAGE, Workplace
 from gate.runners.text import decode
 
-LARGEST_OUTPUT_BYTES = 128 << 20
+LARGEST_OUTPUT_BYTES = 64 << 20
+MOST_LINES = 1_000_000
+OUTPUT_LIMIT = f"{LARGEST_OUTPUT_BYTES >> 20} MiB or {MOST_LINES:,} lines"
 POLL_S = 0.05
 LAST_LINES = 25
 # Standard input is a pipe that gate holds open. If gate is killed, it closes, and the group ends too.
@@ -33,7 +35,7 @@ class Finished:
     duration_s: float
     timeout_s: float
     timed_out: bool = False
-    flooded: bool = False  # it printed more than LARGEST_OUTPUT_BYTES
+    flooded: bool = False  # it printed more than OUTPUT_LIMIT
 
     @property
     def signal(self) -> str:
@@ -48,7 +50,7 @@ class Finished:
         if self.timed_out:
             return f"was still running after {self.timeout_s:g} s"
         if self.flooded:
-            return f"printed more than {LARGEST_OUTPUT_BYTES >> 20} MiB and was stopped"
+            return f"printed more than {OUTPUT_LIMIT}, and was stopped"
         if self.status is None:
             return "was interrupted"
         return f"died of {self.signal}" if self.signal else f"exited with status {self.status}"
@@ -130,6 +132,7 @@ def in_session(pid: int, session: int) -> bool:
 class _Output:
     def __init__(self, process: subprocess.Popen[bytes]) -> None:
         self.stdout, self.stderr = bytearray(), bytearray()
+        self._lines = 0
         self._pipes = [pipe for pipe in (process.stdout, process.stderr) if pipe]
         self._selector = selectors.DefaultSelector()
         for pipe, buffer in zip(self._pipes, (self.stdout, self.stderr), strict=False):
@@ -137,7 +140,7 @@ class _Output:
 
     @property
     def flooded(self) -> bool:
-        return len(self.stdout) + len(self.stderr) > LARGEST_OUTPUT_BYTES
+        return len(self.stdout) + len(self.stderr) > LARGEST_OUTPUT_BYTES or self._lines > MOST_LINES
 
     def read(self, timeout_s: float) -> bool:
         """Whether anything happened."""
@@ -148,6 +151,7 @@ class _Output:
         for key, _ in ready:
             if chunk := os.read(key.fd, 1 << 20):
                 key.data.extend(chunk)
+                self._lines += max(chunk.count(b"\n"), chunk.count(b"\r"))
             else:
                 self._selector.unregister(key.fileobj)
         return bool(ready)

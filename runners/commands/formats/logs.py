@@ -1,0 +1,58 @@
+"""What a reader finds in a test program's output."""
+
+import re
+from dataclasses import dataclass, field
+
+from gate.engine.records import FAILING, Outcome
+
+LONGEST_LINE = 8000
+_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x1b\(B|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff]")
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    outcome: Outcome
+    reason: str = ""
+    device: str = ""  # the log's own word for where it ran, such as "Vulkan0"
+    count: int = 1  # more, where a log only counts its tests
+
+
+@dataclass(frozen=True)
+class Log:
+    rows: list[Row] = field(default_factory=list)
+    gap: str = ""  # why the log is not complete, if it shows that
+    in_flight: str = ""  # the test that had started when it ended
+    devices: dict[str, str] = field(default_factory=dict)  # the name of each, such as {"Vulkan0": "llvmpipe"}
+    printed: str = ""  # what the tests printed, where the format wraps it
+    stopped_early: bool = False  # the program gave up after a failure, and says nothing of later tests
+
+    @property
+    def complete(self) -> bool:
+        return not self.gap
+
+    @property
+    def failed(self) -> bool:
+        return any(row.outcome in FAILING for row in self.rows)
+
+    def __add__(self, later: "Log") -> "Log":
+        return Log(
+            self.rows + later.rows,
+            self.gap or later.gap,
+            self.in_flight or later.in_flight,
+            self.devices | later.devices,
+            "\n".join(filter(None, (self.printed, later.printed))),
+            self.stopped_early or later.stopped_early,
+        )
+
+
+def plain(text: str) -> str:
+    """Without colours and control characters."""
+    return _ESCAPES.sub("", text)
+
+
+def lines_of(text: str) -> list[str]:
+    """Stripped lines. Of a very long one the two ends are kept, where names and verdicts are."""
+    half = LONGEST_LINE // 2
+    lines = (line.strip() for line in plain(text).replace("\xa0", " ").splitlines())
+    return [line if len(line) <= LONGEST_LINE else f"{line[:half]} {line[-half:]}" for line in lines]

@@ -1,0 +1,172 @@
+"""From a command's log and the way that it ended, to results."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from gate.engine.records import FAILING, Outcome, Result
+from gate.engine.selection import matcher
+from gate.runners import environment, stacks
+from gate.runners.commands.evidence import Evidence, Place
+from gate.runners.commands.formats.logs import Log, Row
+from gate.runners.commands.settings import TestCommand
+from gate.runners.commands.shell import Finished
+from gate.runners.hardware import api_of, runs_on_cpu
+from gate.runners.jobs import Job, Part
+from gate.runners.process import LONGEST_MESSAGE, Workplace
+
+LONGEST_NAME = 500
+CANNOT_START = (126, 127)  # the shell's statuses for a program that is missing, or is not executable
+
+
+@dataclass(frozen=True)
+class _Share:
+    """The rows that belong to one device."""
+
+    place: Place
+    rows: list[Row]
+
+
+def judge(job: Job, workplace: Workplace, finished: Finished, log: Log, evidence: Evidence) -> Part:
+    test, selected = evidence.test, matcher(job.selection)
+    trouble = _trouble(job, workplace, finished, log)
+    shares = [share for share in _shares(job, log, evidence) if _wanted(job, share.place)]
+    witnessed = any(not share.place.doubt for share in shares)
+    devices, results = [], []
+    for share in shares:
+        device, doubt = share.place.device, share.place.doubt
+        prefix = f"{device.backend}/{test.name}"
+        rows = [row for row in _distinct(share.rows, workplace) if selected(f"{prefix}/{row.name}")]
+        own = [_result(f"{prefix}/{row.name}", share.place, _doubted(row, doubt), workplace) for row in rows]
+        excused = doubt and witnessed and any(result.outcome == "error" for result in own)
+        if trouble and not excused:
+            own.append(_result(prefix, share.place, trouble, workplace))
+        elif _idle(test, share, log) and (rows or selected(prefix) or not share.rows):
+            own.append(_result(prefix, share.place, _nothing_ran(share, finished, workplace), workplace))
+        if own:
+            devices.append(stacks.identify(device, extra_env=workplace.extra_env, card_name=job.card))
+        results += own
+    return Part(devices, results)
+
+
+def _wanted(job: Job, place: Place) -> bool:
+    return not job.backends or bool({place.device.backend, place.device.id} & set(job.backends))
+
+
+def _shares(job: Job, log: Log, evidence: Evidence) -> list[_Share]:
+    test = evidence.test
+    by_device: dict[str, list[Row]] = {}
+    for row in log.rows:
+        by_device.setdefault(row.device, []).append(row)
+    unplaced = by_device.pop("", [])
+    shares: dict[str, _Share] = {}
+    for label, rows in by_device.items():
+        family, index = re.findall(r"^(.*?)(\d{0,4})$", label, re.S)[0]
+        api = api_of(re.sub(r"[^\w-]", "", family)[:40]) or "unknown"
+        backend = next((one for one in test.owed if api_of(one) == api), api)
+        place = evidence.place(backend, index=int(index or 0), name=log.devices.get(label, ""))
+        shares.setdefault(place.device.id, _Share(place, [])).rows.extend(rows)
+    found = {share.place.device.backend for share in shares.values()}
+    # A command that owes no backend still needs a device on which to report that it broke.
+    expected = test.owed or sorted(job.backend_names) or ["cpu"] * (not found)
+    missing = [backend for backend in expected if backend not in found]
+    everywhere = [*shares.values(), *(_Share(evidence.place(backend), []) for backend in missing)]
+    for row in unplaced:
+        owners = _owners(row, everywhere)
+        # A failure is blamed on the devices that are known to have run, and is kept even if none is.
+        blamed = row.outcome in FAILING and any(not share.place.doubt for share in owners)
+        for share in owners:
+            doubt = share.place.doubt
+            share.rows.append(replace(row, outcome="error", reason=doubt) if blamed and doubt else row)
+    return everywhere
+
+
+def _owners(row: Row, shares: list[_Share]) -> list[_Share]:
+    """A row counts for every backend, unless it is named for one, as vulkan::matmul and test_cuda_add are."""
+    if len(shares) == 1:
+        return shares
+    name = row.name.lower()
+    mentioned = [share for share in shares if api_of(share.place.device.backend) in name]
+    if len(mentioned) == 1 and not runs_on_cpu(backend := mentioned[0].place.device.backend):
+        api = re.escape(api_of(backend))
+        if re.search(rf"(?:^|[:./\[-])(?:test_?)?{api}(?![a-z])", name):
+            return mentioned
+    return shares
+
+
+def _distinct(rows: list[Row], workplace: Workplace) -> Iterator[Row]:
+    """Programs repeat names, and a later pass must not hide an earlier failure."""
+    seen: Counter[str] = Counter()
+    for row in rows:
+        name = row.name[:LONGEST_NAME]
+        if "/" in name or not name.isprintable():
+            name = " ".join(environment.scrub(name, workplace.root).split())
+        seen[name] += 1
+        yield replace(row, name=name if seen[name] == 1 else f"{name}[repeat:{seen[name]}]")
+
+
+def _doubted(row: Row, doubt: str) -> Row:
+    return replace(row, outcome="error", reason=doubt) if doubt and row.outcome == "pass" else row
+
+
+def _result(test: str, place: Place, row: Row, workplace: Workplace) -> Result:
+    reason = row.reason
+    if len(reason) > LONGEST_MESSAGE:  # a traceback has its cause at the end
+        reason = environment.scrub(reason[:5000], workplace.root)[:500] + "\n[cut]\n"
+        reason += environment.scrub(row.reason[-5000:], workplace.root)[-1400:]
+    return Result(
+        test=test,
+        backend=place.device.backend,
+        device=place.device.id,
+        outcome=row.outcome,
+        cases=row.count if row.outcome == "pass" or row.outcome in FAILING else 0,
+        reason=None if row.outcome == "pass" else workplace.clean(reason) or "no reason was given",
+    )
+
+
+def _trouble(job: Job, workplace: Workplace, finished: Finished, log: Log) -> Row | None:
+    """What is wrong with the run as a whole, beyond any row. No -k hides it."""
+    during = f", during {log.in_flight[:LONGEST_NAME]}" if log.in_flight else ""
+    ending = f"The command {finished.ending}{during}"
+    outcome: Outcome
+    if finished.timed_out:
+        outcome, words = "timeout", f"{ending}. If it needs longer, raise its timeout_s."
+    elif (
+        finished.status is None
+        or finished.status in CANNOT_START
+        or finished.signal in ("SIGKILL", "SIGTERM")
+    ):
+        outcome, words = "error", f"{ending}."
+    elif finished.signal:
+        outcome, words = "crash", f"{ending}."
+    elif finished.status and not log.failed and (log.rows or log.gap):
+        outcome, words = "fail", f"{ending}, though no test is reported as failing."
+        words += f" Its results are not complete: {log.gap}." * bool(log.gap)
+    elif log.gap:
+        outcome, words = "error", f"{ending}, and its results are not complete: {log.gap}."
+    elif log.stopped_early and job.project.config.known_failure:
+        # Were the failure a known one, the tests that never ran would otherwise go unnoticed.
+        return Row(
+            "", "error", "cargo stopped at the first failing test binary; add --no-fail-fast.", count=0
+        )
+    else:
+        return None
+    return Row("", outcome, f"{words}\n{finished.last_lines(workplace)}", count=0)
+
+
+def _idle(test: TestCommand, share: _Share, log: Log) -> bool:
+    """Whether a backend that had to be tested was not."""
+    owed = share.place.device.backend in test.owed or not _ran(log.rows)
+    return owed and not _ran(share.rows)
+
+
+def _ran(rows: list[Row]) -> bool:
+    return any(row.outcome not in ("skipped", "unsupported") for row in rows)
+
+
+def _nothing_ran(share: _Share, finished: Finished, workplace: Workplace) -> Row:
+    if share.rows:
+        return Row("", "error", f"Every test was skipped or unsupported on {share.place.device.backend}.")
+    words = f"The command {finished.ending}, and ran no test on {share.place.device.backend}."
+    return Row("", "error", f"{words}\n{finished.last_lines(workplace)}")

@@ -1,0 +1,148 @@
+"""Running a case's graph on one ggml device."""
+
+import ctypes
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+
+from gate.engine.declaration import Kernel
+from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.frames import NAN_POISON, OUTPUT_POISON
+from gate.reference.floats import Array
+from gate.runners.backends.base import Call, KernelFault
+from gate.runners.backends.ggml.api import Handle, InitParams, MissingSymbol
+from gate.runners.backends.ggml.formats import mismatch
+from gate.runners.backends.ggml.graph import Graph
+from gate.runners.backends.ggml.identity import Found
+from gate.runners.backends.ggml.library import Library
+
+THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
+CONTEXT_BYTES = 1 << 20  # for the tensors' descriptions and the graph
+ALLOCATION_FAILED = -2  # GGML_STATUS_ALLOC_FAILED
+
+
+class GgmlExecutor:
+    def __init__(self, library: Library, found: Found) -> None:
+        self.device = found.device
+        self._library, self._api = library, library.api
+        self._backend = self._api.backend_dev_init(found.handle, None)
+        if not self._backend:
+            raise DeviceUnavailable(f"libggml could not open {self.device.name}")
+        if address := self._api.backend_reg_get_proc_address(found.registry, b"ggml_backend_set_n_threads"):
+            ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(address)(self._backend, THREADS)
+        self._compiled: set[Hashable] = set()
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        return []  # ggml is asked about each case
+
+    def run(self, call: Call) -> None:
+        if problem := mismatch(call.case.type, self._library.types[call.case.type]):
+            raise KernelFault("unsupported", problem)
+        context = self._api.init(InitParams(CONTEXT_BYTES, None, True))
+        try:
+            *inputs, out = call.buffers
+            graph = Graph(self._library, context, call.data, out)
+            call.declared.function(call.case, *inputs, graph)
+            if not all(self._api.backend_supports_op(self._backend, node) for node in graph.nodes):
+                raise KernelFault("unsupported", f"{self.device.backend} says that it does not support this")
+            self._execute(call, graph)
+        except MissingSymbol as missing:
+            raise KernelFault("unsupported", str(missing)) from None
+        finally:
+            self._api.free(context)
+
+    def _execute(self, call: Call, graph: Graph) -> None:
+        api, frame, extras = self._api, call.data, _extras(graph)
+        buffer = api.backend_alloc_buffer(self._backend, graph.nbytes)
+        if not buffer:
+            raise Outage(f"{self.device.backend} could not allocate {graph.nbytes:,} bytes")
+        try:
+            base = api.backend_buffer_get_base(buffer)
+            words = self._library.types["F32"].number
+            whole = api.new_tensor_4d(graph.context, words, graph.nbytes // 4, 1, 1, 1)
+            api.backend_tensor_alloc(buffer, whole, base)
+            api.backend_tensor_set(whole, frame.ctypes.data, 0, len(frame))
+            api.backend_tensor_set(whole, extras.ctypes.data, len(frame), len(extras))
+            padding = self._bind(graph, buffer, base)
+
+            self._compute(call, graph)
+
+            after = np.empty_like(extras)
+            api.backend_tensor_get(whole, frame.ctypes.data, 0, len(frame))
+            api.backend_tensor_get(whole, after.ctypes.data, len(frame), len(after))
+        finally:
+            api.backend_buffer_free(buffer)
+        for at, poison in padding.items():
+            if not (zeroed := frame[at : at + len(poison)]).any():
+                zeroed[:] = poison
+        _check_extras(graph, extras, after)
+        _move_result(graph)
+
+    def _bind(self, graph: Graph, buffer: Handle, base: int) -> dict[int, Array]:
+        """Point the tensors into the buffer, and return the poison that the backend may have zeroed.
+
+        The CUDA backend's kernels read past the last quantised row, into padding that it zeroes here.
+        """
+        padding = {}
+        for placed in graph.placed:
+            reserved = self._api.backend_buffer_get_alloc_size(buffer, placed.tensor)
+            padding[placed.at + placed.nbytes] = graph.frame[placed.at :][placed.nbytes : reserved].copy()
+            self._api.backend_tensor_alloc(buffer, placed.tensor, base + placed.at)
+        for view in graph.views:
+            self._api.backend_view_init(view)
+        return padding
+
+    def _compute(self, call: Call, graph: Graph) -> None:
+        nodes = self._api.new_graph(graph.context)
+        self._api.build_forward_expand(nodes, graph.nodes[-1])
+        with self._time_limit(call):
+            status = self._api.backend_graph_compute(self._backend, nodes)
+            self._api.backend_synchronize(self._backend)
+        if status == ALLOCATION_FAILED:
+            raise Outage(f"{self.device.backend} ran out of memory")
+        if status:
+            raise KernelFault("launch_error", f"the graph failed with ggml status {status}", fatal=True)
+
+    def _time_limit(self, call: Call) -> AbstractContextManager[None]:
+        """ggml compiles a pipeline when a graph first needs it, and picks pipelines by type and size."""
+        case = call.case
+        kind = (call.declared.kernel.id, case.type, *(size.bit_length() for size in case.shape.values()))
+        if self.device.kind == "cpu" or kind in self._compiled:
+            return nullcontext()
+        self._compiled.add(kind)
+        return call.compiling()
+
+
+def _extras(graph: Graph) -> Array:
+    """The bytes behind the frame."""
+    start = len(graph.frame)
+    extras = np.full((graph.nbytes - start) // 2, NAN_POISON, np.uint16).view(np.uint8)
+    for at, values in graph.constants.items():
+        extras[at - start :][: len(values)] = values
+    return extras
+
+
+def _check_extras(graph: Graph, before: Array, after: Array) -> None:
+    changed = before != after
+    for placed in graph.temporaries:
+        changed[placed.at - len(graph.frame) :][: placed.nbytes] = False
+    if changed.any():
+        raise KernelFault("stray_write", "wrote in or around the row indices, mask or intermediate result")
+
+
+def _move_result(graph: Graph) -> None:
+    """Move ggml's result, which has no padding, into the layout that the case gives `out`."""
+    out, frame = graph.out, graph.frame
+    if graph.out_axes is None and (out.stride, out.offset) == (out.shape[-1], 0):
+        return
+    # Whatever `out` will cover beyond the result must be checked now, since it is about to be overwritten.
+    span = frame[out.start : out.end_of_elements]
+    poison = np.full(-(-len(span) // 2), OUTPUT_POISON, np.uint16).view(np.uint8)[: len(span)]
+    nbytes = out.size * out.itemsize
+    if (span[nbytes:] != poison[nbytes:]).any():
+        raise KernelFault("stray_write", f"wrote beyond the end of out, whose shape is {out.shape}")
+    target = out.view(frame).transpose(graph.out_axes or range(len(out.shape)))
+    result = span[:nbytes].view(out.dtype).reshape(target.shape).copy()
+    span[:] = poison
+    target[...] = result

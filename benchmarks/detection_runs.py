@@ -1,0 +1,161 @@
+"""Running one suite of the corpus under one method and seed."""
+
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from peers import PEERS, Peer, fresh_frame
+from threadpoolctl import threadpool_limits
+
+from gate.engine.attempts import Subject
+from gate.engine.errors import Outage
+from gate.engine.judge import Finding, judge
+from gate.engine.problems import Problem, Problems
+from gate.engine.profiles import SMOKE
+from gate.engine.search import Planned, plan
+from gate.engine.trial import Trial
+from gate.runners.jobs import Job
+from gate.runners.planning import plan_suite
+from gate.runners.process import Workplace
+from gate.runners.project import Project
+from gate.runners.remote import Limits
+
+CORPUS = Path(__file__).resolve().parent / "corpus"
+METHODS = ("gate", *PEERS)
+SETS = ("faulty", "held_out", "correct")
+HANG_TIMEOUT_S = 3.0  # for kernels that are labelled as hanging
+
+# "noise": a peer objected, but only to outputs that the kernel's declared precision allows.
+Verdict = Literal["alarm", "noise", "pass", "no_answer"]
+
+
+@dataclass(frozen=True)
+class Task:
+    suite: Path
+    method: str
+    seed: int
+    backends: tuple[str, ...] = ()
+    selection: str = ""
+
+
+@dataclass(frozen=True)
+class Score:
+    set: str
+    test: str
+    method: str
+    seed: int
+    device: str
+    verdict: Verdict
+    detail: str
+    duration_s: float
+
+    @property
+    def kind(self) -> str:
+        label, dot, _ = self.test.rpartition("/")[2].partition(".")
+        return label if dot else "unlabelled"
+
+
+def suites(*sets: str) -> list[Path]:
+    return [path for name in sets for path in sorted(CORPUS.glob(f"{name}*.py"))]
+
+
+def run(task: Task) -> list[Score]:
+    """Each task has its own workers, so no method meets state that another left in a kernel."""
+    with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
+        job = Job(
+            project=Project.containing(Path(folder)),
+            suite=str(task.suite),
+            profile=SMOKE,
+            limits=Limits(),
+            backends=task.backends,
+            selection=task.selection,
+        )
+        planned = plan_suite(job, str(task.suite), Workplace(Path(folder)))
+        scores, problems, cases = [], None, []
+        try:
+            for test in sorted(planned.tests, key=lambda test: (test.kernel.op, test.type)):
+                if not problems or (problems.op.name, problems.fmt.name) != (test.kernel.op, test.type):
+                    problems = Problems(planned.declarations.catalog, test.kernel.op, test.type)
+                    cases = plan(problems.op, problems.fmt, SMOKE, task.seed)
+                timeout_s = HANG_TIMEOUT_S if test.kernel.name.startswith("watchdog.") else job.limits.case_s
+                if not test.twin:
+                    scores.append(
+                        _score(task, Subject(test.kernel, test.backend, problems, timeout_s), cases)
+                    )
+        finally:
+            for backend in planned.backends:
+                backend.finish()
+    return scores
+
+
+def _score(task: Task, subject: Subject, cases: list[Planned]) -> Score:
+    started = time.monotonic()
+    try:
+        if task.method == "gate":
+            verdict, detail = _by_gate(subject, cases)
+        else:
+            verdict, detail = _by_peer(PEERS[task.method], subject, task.seed, sum(c.repeats for c in cases))
+    except Outage as outage:
+        verdict, detail = "no_answer", str(outage)
+    return Score(
+        set=next(name for name in SETS if task.suite.name.startswith(name)),
+        test=subject.test_id,
+        method=task.method,
+        seed=task.seed,
+        device=subject.backend.device.name,
+        verdict=verdict,
+        detail=detail,
+        duration_s=round(time.monotonic() - started, 2),
+    )
+
+
+class _Found(Exception):
+    def __init__(self, problem: Problem, finding: Finding) -> None:
+        self.answer = _fault(problem, finding)
+
+
+def _fault(problem: Problem, finding: Finding) -> tuple[Verdict, str]:
+    """A kernel that does not compile is a mistake in the corpus, and is nobody's catch."""
+    broken = finding.kind in ("compile_error", "unsupported")
+    return "no_answer" if broken else "alarm", f"{finding.kind}: {finding.message} ({problem.case})"
+
+
+class _UntilFirstFinding(Subject):
+    """Ends a trial before its shrinking and diagnosis, which cannot turn a failure into a pass."""
+
+    def attempt(self, problem: Problem) -> Finding | None:
+        if (finding := super().attempt(problem)) and finding.kind != "unsupported":
+            raise _Found(problem, finding)
+        return finding
+
+
+def _by_gate(subject: Subject, cases: list[Planned]) -> tuple[Verdict, str]:
+    hasty = _UntilFirstFinding(subject.kernel, subject.backend, subject.problems, subject.timeout_s)
+    try:
+        result = Trial(hasty, shrink_s=0).run([], cases).result
+    except _Found as found:
+        return found.answer
+    return (
+        ("pass", f"{result.cases} cases") if result.outcome == "pass" else ("no_answer", str(result.reason))
+    )
+
+
+def _by_peer(peer: Peer, subject: Subject, seed: int, count: int) -> tuple[Verdict, str]:
+    if missing := subject.missing_features():
+        return "no_answer", f"needs {', '.join(missing)}"
+    noise, ran = None, 0
+    for case in filter(None, map(subject.fit, peer.cases(subject.problems, seed, count))):
+        problem, precision = peer.problem(subject, case), subject.kernel.precision(case)
+        frame, ran = fresh_frame(peer, problem), ran + 1
+        after = subject.run(case, frame)
+        if isinstance(after, Finding):
+            return _fault(problem, after)
+        if objection := peer.objection(precision, problem, frame, after):
+            if judge(problem, problem.accepts(precision), frame, after):
+                return "alarm", f"{objection} ({case})"
+            noise = noise or f"{objection} ({case})"
+    if noise:
+        return "noise", noise
+    return ("pass", f"{ran} cases") if ran else ("no_answer", "the kernel accepts none of the cases")

@@ -1,0 +1,180 @@
+"""Two other ways to test a kernel, run through gate's workers so that only the method differs.
+
+Both compare with the exact answer, where the originals compare with another implementation. A kernel's
+declared limits and layouts apply to them too.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import gguf
+import numpy as np
+from peers_shapes import SHAPES
+
+from gate.engine.attempts import Subject
+from gate.engine.cases import Case
+from gate.engine.frames import Frame
+from gate.engine.judge import repeated
+from gate.engine.problems import Problem, Problems
+from gate.engine.profiles import SMOKE
+from gate.reference.floats import Array, rounded
+from gate.reference.formats import Format
+from gate.reference.precision import Precision
+
+
+class Peer(Protocol):
+    def cases(self, problems: Problems, seed: int, count: int) -> Iterator[Case]:
+        """`count` is the number of cases that gate plans."""
+
+    def problem(self, subject: Subject, case: Case) -> Problem: ...
+
+    def background(self, nbytes: int, seed: int) -> Array:
+        """The bytes that lie around the arrays, and in the output before the call."""
+
+    def objection(
+        self, precision: Precision, problem: Problem, before: Frame, after: Array
+    ) -> str | None: ...
+
+
+def _encode(fmt: Format, values: Array) -> Array:
+    flat = values.astype(np.float32).reshape(1, -1)
+    packed = gguf.quantize(flat, gguf.GGMLQuantizationType[fmt.name])
+    return packed.view(np.uint8).reshape(*values.shape[:-1], -1)
+
+
+def _got_and_expected(
+    precision: Precision, problem: Problem, before: Frame, after: Array
+) -> tuple[Array, Array]:
+    got = problem.op.out.values(before.out.view(after), problem.fmt).astype(np.float64)
+    expected = problem.accepts(precision).answer
+    if problem.op.out.dtype == "packed":
+        expected = problem.fmt.decode(_encode(problem.fmt, expected))
+    return got, repeated(expected, got.shape)
+
+
+class BackendOps:
+    """test-backend-ops: fixed shapes, uniform values, sentinels and one normalised squared error."""
+
+    LIMITS = {"matmul": 5e-4, "moe_matmul": 5e-4, "attention": 5e-4, "softmax": 1e-6, "convert": 1e-6}
+    DEFAULT_LIMIT = 1e-7
+    RANGES = {"gelu": 150, "silu": 150, "convert": 150, "quantize": 150, "rms_norm": 10}  # others have 1
+    CONTEXT = 512  # rope positions lie below it
+
+    def cases(self, problems: Problems, seed: int, count: int) -> Iterator[Case]:
+        op, fmt = problems.op, problems.fmt
+        defaults = {name: values[0] for name, values in op.params.items()}
+        for index, shape in enumerate(SHAPES[op.name](fmt)):
+            sizes = dict(zip(problems.steps, shape.sizes, strict=True))
+            if not any(sizes[dim] % step for dim, step in problems.steps.items()):
+                params = defaults | shape.params
+                yield Case(op.name, fmt.name, sizes, params, shape.layout, "ordinary", seed << 16 | index)
+
+    def problem(self, subject: Subject, case: Case) -> Problem:
+        op, fmt, rng = subject.problems.op, subject.problems.fmt, np.random.default_rng(case.seed)
+        sample, reach = op.sample(case), self.RANGES.get(case.op, 1)
+        inputs = op.fill(sample, fmt, rng)  # kept for expert ids, and for types that gguf cannot encode
+        for name, tensor in op.inputs.items():
+            shape = tuple(getattr(sample, axis) for axis in tensor.axes)
+            if name == "mask":
+                inputs[name] = _attention_mask(*shape, rng)
+            elif name == "positions":
+                inputs[name] = rng.integers(0, self.CONTEXT, shape, np.int32)
+            elif tensor.dtype == "float32":
+                inputs[name] = rng.uniform(-reach, reach, shape).astype(np.float32)
+            elif tensor.dtype == "packed" and not fmt.name.endswith("_K") and not fmt.name.startswith("IQ"):
+                inputs[name] = _encode(fmt, rng.uniform(-1, 1, shape))
+        return subject.problems.given(case, inputs)
+
+    def background(self, nbytes: int, seed: int) -> Array:
+        return (2 * np.random.default_rng(seed).random(nbytes // 4, np.float32) - 1).view(np.uint8)
+
+    def objection(self, precision: Precision, problem: Problem, before: Frame, after: Array) -> str | None:
+        for buffer in before.buffers:
+            for sentinel in (
+                slice(buffer.end_of_elements, buffer.end),
+                slice(buffer.start - 1024, buffer.start),
+            ):
+                if not np.array_equal(before.data[sentinel], after[sentinel]):
+                    return "sentinel mismatch"
+        got, expected = _got_and_expected(precision, problem, before, after)
+        if not np.isfinite(got).all():
+            return "NaN or infinity"
+        error = np.square(got - expected).sum() / max(np.square(expected).sum(), np.finfo(float).tiny)
+        limit = self.LIMITS.get(problem.op.name, self.DEFAULT_LIMIT)
+        if problem.op.name == "quantize":  # its estimate of one code that is off by one
+            limit = (1 / 64) ** 2 / (0.25 * got.size)
+        return f"NMSE {error:.3g} > {limit:.3g}" if error > limit else None
+
+
+def _attention_mask(batch: int, keys: int, rng: np.random.Generator) -> Array:
+    """Uniform float16 values, with about a fifth of the area in patches of zero or -inf."""
+    mask = rng.uniform(-1, 1, (batch, keys)).astype(np.float16).astype(np.float32)
+    for _ in range(int(0.2 * mask.size / (64 * 128))):
+        row, col = rng.integers(batch), rng.integers(keys)
+        mask[row : row + 64, col : col + 128] = rng.choice([0, -np.inf])
+    return mask
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    relative: float
+    absolute: float = 1e-5
+
+
+class Allclose:
+    """Random shapes, ordinary values and zeroed buffers, at torch.testing.assert_close's tolerances."""
+
+    # PyTorch has none for TF32 or int8, which get those of the nearest type.
+    TOLERANCES = {"f32": Tolerance(1.3e-6)}
+    TOLERANCES |= dict.fromkeys(["f16", "tf32"], Tolerance(1e-3))
+    TOLERANCES |= dict.fromkeys(["bf16", "int8", "q8_1"], Tolerance(1.6e-2))
+
+    def cases(self, problems: Problems, seed: int, count: int) -> Iterator[Case]:
+        op, steps, rng = problems.op, problems.steps, np.random.default_rng(seed)
+        while count:
+            shape = {
+                dim.name: int(rng.integers(dim.high // steps[dim.name]) + 1) * steps[dim.name]
+                for dim in op.dims
+            }
+            if math.prod(shape.values()) <= 4 * SMOKE.largest_work:
+                count -= 1
+                params = {name: values[rng.integers(len(values))] for name, values in op.params.items()}
+                profile = "causal" if op.name == "attention" and count % 2 else "ordinary"
+                yield Case(
+                    op.name, problems.fmt.name, shape, params, "contiguous", profile, seed << 16 | count
+                )
+
+    def problem(self, subject: Subject, case: Case) -> Problem:
+        """A test of a float16 kernel starts from float16 tensors."""
+        problem, operands = subject.problems.of(case), subject.kernel.precision(case).operands
+        narrow = next((kind for kind in ("bf16", "f16") if kind in operands), None)
+        if narrow is None:
+            return problem
+        floats = {name: array for name, array in problem.inputs.items() if array.dtype == np.float32}
+        held = {name: rounded(array, narrow).astype(np.float32) for name, array in floats.items()}
+        return subject.problems.given(case, problem.inputs | held)
+
+    def background(self, nbytes: int, seed: int) -> Array:
+        return np.zeros(nbytes, np.uint8)
+
+    def objection(self, precision: Precision, problem: Problem, before: Frame, after: Array) -> str | None:
+        kinds = [*precision.operands, precision.accumulate]
+        kinds += [problem.fmt.name.lower()] * (problem.op.out.dtype == "typed")
+        tolerance = max((self.TOLERANCES[kind] for kind in kinds), key=lambda one: one.relative)
+        got, expected = _got_and_expected(precision, problem, before, after)
+        close = np.isclose(got, expected, tolerance.relative, tolerance.absolute)
+        return None if close.all() else f"{np.count_nonzero(~close)} of {close.size} elements are not close"
+
+
+def fresh_frame(peer: Peer, problem: Problem) -> Frame:
+    """The problem's frame with the peer's background in place of poison."""
+    poisoned = problem.frame()
+    data = peer.background(len(poisoned.data), problem.case.seed)
+    for buffer in poisoned.buffers[:-1]:
+        buffer.view(data)[...] = buffer.view(poisoned.data)
+    return replace(poisoned, data=data)
+
+
+PEERS: dict[str, Peer] = {"test-backend-ops": BackendOps(), "allclose": Allclose()}

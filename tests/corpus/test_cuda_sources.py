@@ -1,0 +1,57 @@
+"""What can be checked of the CUDA corpus with no GPU."""
+
+import re
+import runpy
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+
+from gate.engine.cases import Case
+from gate.engine.errors import Outage
+from gate.engine.launch import Buffer
+from gate.engine.problems import Problems
+from gate.engine.suite import collecting
+from gate.runners.backends.base import Call
+from gate.runners.backends.cuda import nvrtc
+from gate.runners.backends.staging import Staging
+from tests import rigs
+from tests.corpus.scoring import BENCHMARKS
+
+CORPUS = BENCHMARKS / "corpus"
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    monkeypatch.syspath_prepend(CORPUS)
+    with np.errstate(), collecting() as suite:  # the corpus turns NumPy's warnings off
+        runpy.run_path(str(CORPUS / "faulty_cuda.py"))
+    found = []
+    for declared in suite.kernels.values():
+        problems = Problems(suite.catalog, declared.kernel.op, declared.kernel.types[0])
+        params = {name: values[0] for name, values in problems.op.params.items()}
+        case = Case(problems.op.name, problems.fmt.name, problems.steps, params)
+        frame = problems.of(case).frame()
+        found += Staging(Call(declared, case, frame.buffers, frame.data, nullcontext)).steps
+    assert len(found) >= 10
+    return found
+
+
+def test_each_kernel_compiles(steps):
+    try:
+        nvrtc.version()
+    except Outage:
+        rigs.need(False, "NVRTC")
+    for step in steps:
+        assert nvrtc.compile_source(
+            step.source, step.entry, architecture="sm_90", defines=(), options=()
+        ).cubin
+
+
+def test_each_launch_passes_the_types_that_its_kernel_takes(steps):
+    scalars = {np.int32: "int", np.float32: "float"}
+    for step in steps:
+        parameters = re.search(rf"void {step.entry}\((.*?)\)", step.source.read_text(), re.S)[1].split(",")
+        taken = ["pointer" if "*" in parameter else parameter.split()[0] for parameter in parameters]
+
+        assert ["pointer" if isinstance(arg, Buffer) else scalars[type(arg)] for arg in step.args] == taken

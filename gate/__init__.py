@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gate.engine.cases import Case
-    from gate.engine.context import device, variant
+    from gate.engine.context import Unsupported, device, variant
     from gate.engine.declaration import Limit, Override
     from gate.engine.extending import block_format, op
     from gate.engine.launch import Buffer, Launch, Scratch
     from gate.engine.ops.base import Tensor
+    from gate.engine.programs import program
     from gate.engine.suite import kernel
     from gate.reference.custom import Answer
 
@@ -23,10 +24,12 @@ __all__ = [
     "Override",
     "Scratch",
     "Tensor",
+    "Unsupported",
     "block_format",
     "device",
     "kernel",
     "op",
+    "program",
     "variant",
 ]
 
@@ -39,10 +42,12 @@ _MODULES = {
     "Override": "engine.declaration",
     "Scratch": "engine.launch",
     "Tensor": "engine.ops.base",
+    "Unsupported": "engine.context",
     "block_format": "engine.extending",
     "device": "engine.context",
     "kernel": "engine.suite",
     "op": "engine.extending",
+    "program": "engine.programs",
     "variant": "engine.context",
 }
 

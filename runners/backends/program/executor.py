@@ -1,0 +1,131 @@
+"""Running one case in a program: a request, the shared frame, and a reply."""
+
+import re
+from contextlib import ExitStack
+
+from gate.engine.backend import FaultKind
+from gate.engine.context import variant
+from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
+from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.programs import Program
+from gate.runners.backends.base import Call, KernelFault
+from gate.runners.backends.program.child import Broken, Child, quoted
+from gate.runners.backends.program.greeting import start
+from gate.runners.hardware import complete
+
+MOST_PHASE_LINES = 1000  # in one reply
+
+_FAULTS: dict[str, FaultKind] = {"failed": "launch_error", "compile_error": "compile_error"}
+_REPLIES = ("done", "unsupported", "error", *_FAULTS)
+
+
+class ProgramExecutor:
+    def __init__(self, program: Program, index: int, *, echo: bool) -> None:
+        self._program, self._echo = program, echo
+        child, greeting = start(program, index, echo=echo)
+        self._child: Child | None = child
+        self._greeted = greeting.device
+        self.device = complete(greeting.device)
+        self._requests = 0
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        features = {name.lower() for name in (*self.device.features, self.device.architecture)}
+        return [
+            need
+            for need in kernel.needs
+            if need.lower() not in features and not _is_at_least(self.device.architecture, need)
+        ]
+
+    def run(self, call: Call) -> None:
+        child = self._child or self._restart(call)
+        try:
+            word, text = self._exchange(child, call)
+        except Broken as error:
+            message = f"the program {error}{child.last_words()}"
+            self.close()
+            if error.killed:
+                raise Outage(f"{message}; the machine may be out of memory") from None
+            raise KernelFault("crash", message) from None
+        if word == "done":
+            for name in text.split():
+                variant(name)
+            return
+        message = text or f"the program replied '{word}' and gave no reason"
+        if word == "unsupported":
+            raise KernelFault("unsupported", message)
+        message += child.last_words()
+        self.close()  # a device error can outlast its case
+        raise Outage(message) if word == "error" else KernelFault(_FAULTS[word], message)
+
+    def close(self) -> None:
+        if self._child:
+            self._child.close()
+            self._child = None
+
+    def _restart(self, call: Call) -> Child:
+        """The worker has run none of the program's code, so only the program is replaced."""
+        with call.compiling():  # starting is no part of the case's time
+            child, greeting = start(self._program, self.device.index, echo=self._echo)
+        if _identity(greeting.device) != _identity(self._greeted):
+            child.close()
+            raise DeviceUnavailable(f"{greeting.device.name} has taken the place of {self.device.name}")
+        self._child = child
+        return child
+
+    def _exchange(self, child: Child, call: Call) -> tuple[str, str]:
+        self._requests += 1
+        child.shared.write(call.data)
+        child.send(request(self._requests, call))
+        line = _reply(child, call)
+        word, number, text = [*line.split(" ", 2), "", ""][:3]
+        if word not in _REPLIES:
+            raise Broken(f"sent {quoted(line)}, which is no reply; logs belong on standard error")
+        if number != str(self._requests):
+            raise Broken(f"sent {quoted(line)}, which does not repeat the number of the request")
+        if word == "done" and not child.shared.read_into(call.data):
+            sizes = f"from {len(call.data):,} to {child.shared.nbytes:,} bytes"
+            raise Broken(f"changed the size of the shared file {sizes}")
+        return word, text.strip()
+
+
+def _identity(device: Device) -> tuple[str, ...]:
+    return device.name, device.kind, device.uuid, device.driver_version
+
+
+def request(number: int, call: Call) -> str:
+    case = call.case
+    lines = [
+        f"run {number}",
+        f"kernel {call.declared.kernel.name}",
+        f"op {case.op}",
+        f"type {case.type}",
+        f"frame {len(call.data)}",
+        *(f"dim {name} {size}" for name, size in case.shape.items()),
+        *(f"param {name} {' '.join(str(value).split())}" for name, value in case.params.items()),
+        *(
+            f"array {b.name} {b.dtype} {b.first_byte} {b.stride} {' '.join(map(str, b.shape))}"
+            for b in call.buffers
+        ),
+        "end",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _reply(child: Child, call: Call) -> str:
+    """The first line that does not just say which time limit applies."""
+    with ExitStack() as phase:
+        for _ in range(MOST_PHASE_LINES):
+            line = child.read_line()
+            if line not in ("compiling", "running"):
+                return line
+            phase.close()
+            if line == "compiling":
+                phase.enter_context(call.compiling())
+    raise Broken(f"sent 'compiling' or 'running' {MOST_PHASE_LINES} times, and no reply")
+
+
+def _is_at_least(architecture: str, need: str) -> bool:
+    """A need such as sm_75 is met by every later architecture too."""
+    has, wants = re.fullmatch(r"sm_(\d+)[af]?", architecture), re.fullmatch(r"sm_(\d+)", need.lower())
+    return bool(has and wants and int(has[1]) >= int(wants[1]))

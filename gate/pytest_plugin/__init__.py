@@ -1,0 +1,55 @@
+"""The pytest plugin: a suite's tests as pytest items. docs/pytest.md describes it.
+
+This loads in every pytest run on the machine, so the engine is imported only once a suite is met.
+"""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from gate.pytest_plugin import finding
+from gate.pytest_plugin.summary import Summary
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gate", "gate: judging GPU kernels against NumPy")
+    group.addoption(
+        "--gate-profile",
+        default="smoke",
+        type=str.lower,
+        choices=("smoke", "full"),
+        help="How much to test. Default: smoke.",
+    )
+    group.addoption(
+        "--gate-seed", default=0, type=int, metavar="N", help="The same seed gives the same cases everywhere."
+    )
+    group.addoption(
+        "--gate-backend",
+        default=[],
+        action="extend",
+        type=lambda names: [name.strip().lower() for name in names.split(",")],
+        metavar="B",
+        help="Use this backend (cuda) or device (cuda:1), and require it. Repeatable.",
+    )
+    group.addoption("--gate-no-build", action="store_true", help="Leave out the build steps in gate.toml.")
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "gate_kernel: one of gate's tests of a kernel on a device")
+    config.pluginmanager.register(Summary(config), "gate-summary")
+    if config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+        config.args = [*config.args, *map(str, finding.beside_testpaths(config))]
+
+
+@pytest.hookimpl(hookwrapper=True)  # the old style, which pytest 7 has too
+def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[None, Any, None]:
+    outcome = yield
+    if outcome.excinfo or not (found := finding.suite_at(file_path, parent.session)):
+        return
+    from gate.pytest_plugin.items import SuiteFile
+
+    # A Module would import the suite into this process.
+    others = [node for node in outcome.get_result() if not isinstance(node, pytest.Module)]
+    outcome.force_result([SuiteFile.from_parent(parent, path=found.path, folder=found.folder), *others])

@@ -1,0 +1,88 @@
+"""A suite made ready for pytest: built, planned, and able to run one test at a time."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+
+import pytest
+from threadpoolctl import threadpool_limits
+
+from gate.engine.errors import Outage
+from gate.engine.profiles import PROFILES
+from gate.engine.records import Result, TestedDevice
+from gate.pytest_plugin.building import build_once
+from gate.runners.archive import Archive
+from gate.runners.jobs import Job
+from gate.runners.planning import Test, plan_suite
+from gate.runners.process import Workplace
+from gate.runners.project import Project
+from gate.runners.remote import Limits
+from gate.runners.solvers import RemoteSolver
+from gate.runners.supervisor import Supervisor
+
+
+class Warnings:
+    """An Observer that leaves progress to pytest."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
+        pass
+
+    def began(self, device: str, test: str) -> None:
+        pass
+
+    def finished(self, result: Result) -> None:
+        pass
+
+    def note(self, message: str) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        self.lines.append(f"warning: {message}")
+
+
+class PlannedSuite:
+    def __init__(self, path: Path, folder: Path, config: pytest.Config) -> None:
+        project = Project.containing(folder)
+        suite = str(path.resolve())
+        self.job = job = Job(
+            project=project,
+            suite=suite,
+            profile=PROFILES[config.option.gate_profile],
+            limits=Limits(project.config.timeout_s, project.config.compile_timeout_s),
+            seed=config.option.gate_seed,
+            backends=tuple(dict.fromkeys(config.option.gate_backend)),
+            build=not config.option.gate_no_build,
+        )
+        self.workplace = workplace = Workplace(project.root, tuple(project.config.env))
+        self.warnings = warnings = Warnings()
+        build_once(config, job, workplace, warnings)
+        self.plan = plan_suite(job, suite, workplace)
+        self._reference = RemoteSolver(workplace, suite)
+        archive = Archive(project, suite, warnings.warn)
+        catalog = self.plan.declarations.catalog
+        self._supervisor = Supervisor(job, catalog, archive, warnings, workplace, self._reference)
+
+    def run(self, test: Test) -> Result:
+        """It runs on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""
+        with threadpool_limits(1), ThreadPoolExecutor(1) as pool:
+            running = pool.submit(lambda: list(self._supervisor.run([test])))
+            try:
+                results = running.result()
+            except BaseException:
+                self.workplace.stop.set()
+                wait([running])
+                self.close()
+                self.workplace.stop.clear()
+                raise
+        if not results:
+            raise Outage("the test was interrupted")
+        return results[0]
+
+    def close(self) -> None:
+        """End every worker. A later test starts its own again."""
+        self._reference.close()
+        for backend in self.plan.backends:
+            backend.restart()

@@ -1,0 +1,88 @@
+"""What gate's items add up to. It reads only test reports, so it works the same under xdist."""
+
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any, TypedDict
+
+import pytest
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
+
+class Facts(TypedDict):
+    """What an item tells the summary, in types that xdist can send."""
+
+    backend: str
+    device: str  # empty if there is none
+    card: str
+    kind: str
+    judged: bool
+    cases: int
+    notes: list[str]
+
+
+FACTS = pytest.StashKey[Facts]()
+
+
+class Summary:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._facts: dict[str, Facts] = {}  # by node id
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
+        outcome = yield
+        if FACTS in item.stash:
+            outcome.get_result().gate_facts = item.stash[FACTS]
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if facts := getattr(report, "gate_facts", None):
+            self._facts[report.nodeid] = facts
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        # Not 5, "no tests collected", which many scripts let through.
+        if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) and self._gaps():
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: "TerminalReporter") -> None:
+        gaps = self._gaps()
+        if not (gaps or (self._facts and self._runs_tests)):
+            return
+        terminalreporter.section("gate")
+        for line in self._lines():
+            terminalreporter.line(line)
+        if gaps:
+            terminalreporter.line(f"NO ANSWER: {'; '.join(gaps)}", red=True, bold=True)
+
+    @property
+    def _runs_tests(self) -> bool:
+        only_lists = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
+        return not any(self._config.getoption(name, False) for name in only_lists)
+
+    @property
+    def _judged(self) -> list[Facts]:
+        return [facts for facts in self._facts.values() if facts["judged"]]
+
+    def _gaps(self) -> list[str]:
+        if not self._runs_tests or hasattr(self._config, "workerinput"):  # an xdist worker sees only a part
+            return []
+        tested = {name for facts in self._judged for name in (facts["backend"], facts["device"])}
+        idle = [name for name in dict.fromkeys(self._config.getoption("gate_backend")) if name not in tested]
+        gaps = [f"no kernel was judged on {name}, which --gate-backend requires" for name in idle]
+        return gaps or ["no kernel was judged"] * bool(self._facts and not tested)
+
+    def _lines(self) -> list[str]:
+        from gate.engine.words import counted
+
+        judged, option = self._judged, self._config.option
+        lines = []
+        for device, card in sorted({(facts["device"], facts["card"]) for facts in judged}):
+            cases = [facts["cases"] for facts in judged if (facts["device"], facts["card"]) == (device, card)]
+            effort = f"{counted(sum(cases), 'case')}, {option.gate_profile} profile, seed {option.gate_seed}"
+            lines.append(f"{device}: {counted(len(cases), 'test')} judged on {card} ({effort})")
+        lines += dict.fromkeys(note for facts in self._facts.values() for note in facts["notes"])
+        kinds = {facts["kind"] for facts in judged}
+        if "gpu" not in kinds:
+            software = " A software device runs on the CPU, and says nothing about any card."
+            lines.append("No GPU was tested." + software * ("software" in kinds))
+        return lines

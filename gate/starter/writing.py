@@ -1,0 +1,61 @@
+"""Putting the starter's files in place."""
+
+import os
+from pathlib import Path
+
+from gate.engine.errors import UsageError
+from gate.runners.config import read_config
+from gate.runners.git import top_level
+from gate.runners.project import CONFIG_FILE, SUITE_FILE
+from gate.starter.rendering import render
+from gate.starter.survey import survey
+
+WORKFLOW_FILE = ".github/workflows/gate.yml"
+
+
+def write_starter(root: Path, *, force: bool) -> str:
+    """Return what to tell the user."""
+    root = root.resolve()
+    top = (top_level(root) or root).resolve()  # GitHub reads workflows only there
+    found = survey(root)
+    files = {
+        root / CONFIG_FILE: render("gate.toml", found),
+        root / SUITE_FILE: render("gate_suite.py", found),
+        top / WORKFLOW_FILE: render("workflow.yml", found, folder=os.path.relpath(root, top)),
+    }
+    kept = [path for path in files if not force and os.path.lexists(path)]
+    if root / CONFIG_FILE in kept and root / SUITE_FILE not in kept and _has_own_tests(root):
+        del files[root / SUITE_FILE]  # a placeholder would only add a pass that means nothing
+    written = [path for path in files if path not in kept]
+    if not written:
+        raise UsageError(f"{', '.join(_names(kept, root))} are already there; --force overwrites them")
+    for path in written:
+        _write(path, files[path], root)
+    return render(
+        "next_steps.txt",
+        found,
+        written=_names(written, root),
+        kept=_names(kept, root),
+        wrote_suite=root / SUITE_FILE in written,
+        wrote_config=root / CONFIG_FILE in written,
+        wrote_workflow=top / WORKFLOW_FILE in written,
+    )
+
+
+def _has_own_tests(root: Path) -> bool:
+    config = read_config(root / CONFIG_FILE)
+    return bool(config.suite or config.test)
+
+
+def _names(paths: list[Path], root: Path) -> list[str]:
+    return [os.path.relpath(path, root) for path in paths]
+
+
+def _write(path: Path, text: str, root: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():  # replace the link, and not the file that it leads to
+            path.unlink()
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {os.path.relpath(path, root)}: {error.strerror}") from None

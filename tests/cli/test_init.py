@@ -1,0 +1,219 @@
+import ast
+import os
+import re
+import subprocess
+import tomllib
+
+import pytest
+import yaml
+
+from gate.engine.errors import UsageError
+from gate.engine.suite import collecting
+from gate.runners import backends
+from gate.runners.config import read_config
+from gate.starter import PLACEHOLDER
+from gate.starter.writing import write_starter
+
+WORKFLOW = ".github/workflows/gate.yml"
+FILES = ("gate.toml", "gate_suite.py", WORKFLOW)
+CUDA = "// __global__ void old(int)\n__global__ void __launch_bounds__(128) softmax_rows(float* x) {}\n"
+SHADER = "#version 450\nlayout(local_size_x = 64) in;\nvoid main() {}\n"
+PROJECTS = {
+    "ggml": {"CMakeLists.txt": "", "ggml/include/ggml.h": "", "ggml/src/softmax.cu": CUDA},
+    "cargo": {"Cargo.toml": "[package]", "shaders/mul_mat.comp": SHADER, "target/copy.comp": SHADER},
+    "cmake": {"CMakeLists.txt": "", "src/rows.cu": CUDA, "src/host.cu": "int main() {}", "a.metal": "kernel"},
+    "pytest": {"tests/test_it.py": "def test_it(): pass"},
+}
+AWKWARD_NAMES = [
+    'a"b\'c"""',
+    "line\nraise SystemExit(9)\n#",
+    "carriage\rreturn \\ back",
+    "${{ secrets.X }} <<7*7>> {% x %}: #",
+    "naïve \u2028 🙂",
+]
+
+
+def fill(project, files):
+    for name, text in files.items():
+        project.write(name, text)
+
+
+def init(project, *, force=False):
+    return write_starter(project.root, force=force)
+
+
+def accept_suggestions(path):
+    path.write_text(re.sub(r"^# ", "", path.read_text(), flags=re.M))
+
+
+def declared_in(path):
+    with collecting() as suite:
+        exec(compile(path.read_text(), path, "exec"), {})
+    return [declared.kernel for declared in suite.kernels.values()]
+
+
+def workflow_of(project):
+    return yaml.safe_load((project.root / WORKFLOW).read_text())
+
+
+def step(project, name):
+    return next(s for s in workflow_of(project)["jobs"]["kernels"]["steps"] if s.get("name") == name)["run"]
+
+
+@pytest.mark.parametrize("kind", ["empty", "ggml", "cargo", "cmake"])
+def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(project, kind):
+    fill(project, PROJECTS.get(kind, {}))
+
+    said = project.gate("init")
+    ran = project.run()
+
+    assert said.code == 0, said
+    assert all(f"Wrote {name}\n" in said.out for name in FILES)
+    assert "None of your kernels is tested yet" in said.out
+    assert (ran.code, ran.outcomes) == (0, {f"cpu/silu/{PLACEHOLDER}[F32]": "pass"}), ran
+    assert PLACEHOLDER in ran.out
+
+
+def test_the_workflow_is_not_green_on_the_placeholder_alone(project):
+    init(project)
+    assert step(project, "Test the kernels") == f'gate run -k "not {PLACEHOLDER}"'
+
+    ran = project.run("-k", f"not {PLACEHOLDER}")
+
+    assert ran.code == 3 and "nothing was tested" in ran.out, ran
+
+
+def test_a_forks_pull_request_neither_runs_nor_passes(project):
+    init(project)
+    jobs = workflow_of(project)["jobs"]
+
+    assert jobs["kernels"]["runs-on"] == "self-hosted"
+    assert "head.repo.full_name == github.repository" in jobs["kernels"]["if"]
+    assert (jobs["gate"]["if"], jobs["gate"]["runs-on"]) == ("always()", "ubuntu-latest")
+    assert jobs["gate"]["steps"][0]["if"] == "needs.kernels.result != 'success'"
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"), [("", "Install gate on this runner"), ("gate", "must hold a URL")]
+)
+def test_the_workflow_never_installs_gate_by_name(project, url, advice):
+    init(project)
+    env = {"GATE_URL": url, "PATH": str(project.root)}
+
+    done = subprocess.run(
+        ["/bin/sh", "-ec", step(project, "Find gate")], env=env, capture_output=True, text=True
+    )
+
+    assert done.returncode == 1 and advice in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "found", "build", "tests", "kernels"),
+    [
+        ("ggml", "a ggml tree, CMake, 1 cuda source", "cmake", ["test-backend-ops"], []),
+        ("cargo", "Cargo, 1 vulkan source", "cargo", ["cargo"], ["vulkan/matmul", "cpu/matmul"]),
+        (
+            "cmake",
+            "CMake, 1 cuda source, 1 metal source",
+            "cmake",
+            ["ctest"],
+            ["cuda/softmax", "metal/silu", "cpu/matmul"],
+        ),
+        ("pytest", "pytest", "make", ["pytest"], []),
+    ],
+)
+def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, build, tests, kernels):
+    fill(project, PROJECTS[kind])
+
+    said = init(project)
+    accept_suggestions(project.root / "gate.toml")
+    accept_suggestions(project.root / "gate_suite.py")
+
+    config = read_config(project.root / "gate.toml")
+    _, *declared = declared_in(project.root / "gate_suite.py")
+    assert said.startswith(f"Found {found}.\n")
+    assert config.build[0].split()[0] == build
+    assert [test.name for test in config.test] == tests
+    assert [f"{kernel.backend}/{kernel.op}" for kernel in declared] == kernels
+    for kernel in declared:
+        backends.check(kernel)
+
+
+def test_a_ggml_tree_is_tested_through_its_build(project):
+    fill(project, PROJECTS["ggml"])
+
+    assert "gate run --ggml build" in init(project)
+    assert step(project, "Test the kernels") == "gate run --ggml build"
+
+
+def test_a_large_project_gets_a_short_suite_with_each_backend_in_it(project):
+    fill(project, {f"k{number}/rows.cu": CUDA for number in range(30)} | {"z.comp": SHADER})
+
+    init(project)
+
+    text = (project.root / "gate_suite.py").read_text()
+    assert "Not shown: 23 more sources." in text and '"z.comp"' in text and 'entry="softmax_rows"' in text
+    accept_suggestions(project.root / "gate_suite.py")
+    assert len(declared_in(project.root / "gate_suite.py")) == 1 + 8
+
+
+@pytest.mark.parametrize("name", AWKWARD_NAMES)
+def test_names_from_the_project_stay_text(project, name):
+    project.git("init", "--quiet")
+    root = project.root / f"in {name}."
+    fill(project, {f"{root.name}/{name}.cu": CUDA, f"{root.name}/{name}.metal": "kernel"})
+
+    write_starter(root, force=False)
+
+    suite = root / "gate_suite.py"
+    assert len(ast.parse(suite.read_text()).body) == 4  # a docstring, two imports and the placeholder
+    assert tomllib.loads((root / "gate.toml").read_text()) == {"suite": "gate_suite.py", "timeout_s": 20}
+    folder = workflow_of(project)["jobs"]["kernels"]["defaults"]["run"]["working-directory"]
+    assert folder == root.name.replace("${{", "${{ '${{' }}")
+    accept_suggestions(suite)
+    assert [kernel.source for kernel in declared_in(suite)] == [None, str(root / f"{name}.cu"), None]
+
+
+def test_a_file_is_overwritten_only_by_force(project):
+    suite = project.write("gate_suite.py", "mine")
+
+    said = init(project)
+    assert suite.read_text() == "mine" and "Kept gate_suite.py" in said and "placeholder" not in said
+
+    again = project.gate("init")
+    assert again.code == 2 and "--force" in again.err and suite.read_text() == "mine", again
+
+    assert project.gate("init", "--force").code == 0
+    assert PLACEHOLDER in suite.read_text()
+
+
+def test_a_project_with_a_suite_of_its_own_gets_no_placeholder(project):
+    fill(project, {"gate.toml": 'suite = "mine.py"', "mine.py": ""})
+
+    init(project)
+
+    assert not (project.root / "gate_suite.py").exists() and (project.root / WORKFLOW).exists()
+
+
+def test_a_link_is_never_written_through(project):
+    elsewhere = project.root.parent / "elsewhere"
+    (project.root / "gate_suite.py").symlink_to(elsewhere)
+
+    assert "Kept gate_suite.py" in init(project)
+    assert "Wrote gate_suite.py" in init(project, force=True)
+    assert not elsewhere.exists()
+
+
+def test_unreadable_sources_are_passed_over(project):
+    os.mkfifo(project.root / "pipe.cu")
+    (project.root / "gone.comp").symlink_to("nowhere")
+    (project.root / "loop").symlink_to(".")
+
+    assert init(project).startswith("Found no kernel sources")
+
+
+def test_a_file_that_cannot_be_written_is_named(project):
+    project.write(".github", "a file")
+
+    with pytest.raises(UsageError, match=r"cannot write \.github/workflows/gate\.yml: Not a directory"):
+        init(project)

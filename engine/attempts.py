@@ -9,9 +9,10 @@ import psutil
 from gate.engine.backend import Backend, Fault
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
-from gate.engine.frames import lay_out
+from gate.engine.frames import Frame, lay_out
 from gate.engine.judge import Finding, judge
 from gate.engine.problems import Problem, Problems
+from gate.reference.floats import Array
 
 # The supervisor holds a frame twice and the worker once, and a backend may stage one more copy.
 HOST_COPIES = 5
@@ -29,9 +30,19 @@ class Subject:
     timeout_s: float
     variants: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def test_id(self) -> str:
+        return self.kernel.test_id(self.problems.fmt.name)
+
+    def missing_features(self) -> list[str]:
+        return self.backend.missing_features(self.kernel)
+
+    def fit(self, case: Case) -> Case | None:
+        return self.problems.fit(self.kernel, case)
+
     def accepts(self, case: Case) -> bool:
         """Whether the case lies within the kernel's declared limits and layouts."""
-        return self.problems.fit(self.kernel, case) == case
+        return self.fit(case) == case
 
     def has_room(self, case: Case) -> bool:
         buffers = lay_out(self.problems.op, self.problems.fmt, case)
@@ -50,14 +61,19 @@ class Subject:
         return not problem.accepts(self.kernel.precision(problem.case)).unbounded.all()
 
     def attempt(self, problem: Problem) -> Finding | None:
-        case, frame = problem.case, problem.frame()
-        allowed = problem.accepts(self.kernel.precision(case))
+        frame = problem.frame()
+        allowed = problem.accepts(self.kernel.precision(problem.case))
+        after = self.run(problem.case, frame)
+        return after if isinstance(after, Finding) else judge(problem, allowed, frame, after)
+
+    def run(self, case: Case, frame: Frame) -> Array | Finding:
+        """The frame as the kernel leaves it."""
         timeout_s = self.timeout_s + math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
         output = self.backend.run(self.kernel, case, frame, timeout_s=timeout_s)
         if isinstance(output, Fault):
             return Finding(output.kind, output.message)
         self.variants.update(set(output.variants))
-        return judge(problem, allowed, frame, output.data)
+        return output.data
 
     def attempt_in_order(self, problems: list[Problem]) -> Finding | None:
         """Run a failure's earlier cases and then the case itself; return the first finding."""

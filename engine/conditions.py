@@ -37,7 +37,13 @@ class Condition:
     tree: ast.expr
 
     def holds(self, case: Case) -> bool:
-        names = {**case.shape, **case.params, "type": case.type, "layout": case.layout, "values": case.profile}
+        names = {
+            **case.shape,
+            **case.params,
+            "type": case.type,
+            "layout": case.layout,
+            "values": case.profile,
+        }
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Name) and node.id not in names:
                 raise UsageError(f"in {self.text!r}: {unknown(f'{case.op} name', node.id, names)}")
@@ -56,7 +62,9 @@ def parse(text: str) -> Condition:
         raise UsageError(f"cannot read {text[:80]!r}: {getattr(error, 'msg', error)}") from None
     for node in ast.walk(tree):
         if not isinstance(node, (*_OPERATORS, *_STRUCTURE, ast.Name, ast.Load, ast.Constant)):
-            raise UsageError(f"cannot read {text!r}: use names, numbers, + - * // %, comparisons, and, or, not")
+            raise UsageError(
+                f"cannot read {text!r}: use names, numbers, + - * // %, comparisons, and, or, not"
+            )
     return Condition(text, tree)
 
 

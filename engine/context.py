@@ -8,6 +8,10 @@ from gate.engine.devices import Device
 _calls: list[tuple[Device, list[str]]] = []
 
 
+class Unsupported(Exception):
+    """Raise this to decline a case, for a reason that `needs` and `limits` cannot express."""
+
+
 def device() -> Device:
     """The device that the current case runs on."""
     if not _calls:

@@ -80,6 +80,9 @@ class Kernel:
     def test_id(self, type: str) -> str:
         return f"{self.id}[{type}]"
 
+    def match_id(self, type: str, other: "Kernel") -> str:
+        return f"{self.test_id(type)}:matches:{other.backend}/{other.name}"
+
     def precision(self, case: Case) -> Precision:
         precision = Precision(self.operands, self.accumulate, self.activation_block)
         for override in self.overrides:

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -26,6 +27,7 @@ class Evidence:
     shrunk: bool = False
     repeated: int = 0
     reruns: int = 0
+    varies: bool = False  # the reruns that failed did not all give the same output
 
     @property
     def outcome(self) -> Outcome:
@@ -39,11 +41,20 @@ def outcome_of(kind: FindingKind) -> Outcome:
 class Investigation:
     """Improves `evidence` step by step, so that an interruption or outage keeps what is known."""
 
-    def __init__(self, subject: Subject, first: Evidence, *, earlier: list[Case], shrink_s: float) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        first: Evidence,
+        *,
+        earlier: list[Case],
+        shrink_s: float,
+        is_known: Callable[[Case, Finding], bool],
+    ) -> None:
         self.subject = subject
         self.evidence = first
         self._first = first
         self._earlier = earlier
+        self._is_known = is_known
         self._shrink_s = shrink_s
         self._reruns = RERUNS_OF_A_CRASH if first.finding.kind == "crash" else RERUNS
 
@@ -60,7 +71,7 @@ class Investigation:
         for _ in range(tries):
             finding = self.subject.attempt_in_order(problems)
             if finding and outcome_of(finding.kind) == outcome_of(self._first.finding.kind):
-                return finding
+                return None if self._is_known(problems[-1].case, finding) else finding
         return None
 
     def _shrink(self) -> None:
@@ -72,6 +83,8 @@ class Investigation:
         def fails(case: Case) -> bool:
             if time.monotonic() > deadline:
                 raise TimeoutError
+            if not (subject.accepts(case) and subject.has_room(case)):
+                return False
             finding = self._same_failure([problem := problems.of(case)], tries=tries)
             if finding:
                 self.evidence = Evidence([problem], finding)
@@ -110,5 +123,8 @@ class Investigation:
         if needs_prelude and len(findings) < reruns:  # chance, then, and not what the prelude left
             return False
         finding = findings[0] if findings else evidence.finding
-        self.evidence = replace(evidence, finding=finding, repeated=len(findings), reruns=reruns)
+        outputs = {hash(found.got.tobytes()) for found in findings if found.got is not None}
+        self.evidence = replace(
+            evidence, finding=finding, repeated=len(findings), reruns=reruns, varies=len(outputs) > 1
+        )
         return bool(findings)

@@ -13,7 +13,7 @@ from gate.engine.problems import Problem
 from gate.engine.words import counted
 from gate.reference.floats import Array, Interval
 
-FindingKind = Literal["wrong_value", "unwritten", "changed_input"] | FaultKind
+FindingKind = Literal["wrong_value", "unwritten", "changed_input", "mismatch"] | FaultKind
 
 CHUNK_ELEMENTS = 1 << 20
 
@@ -39,7 +39,7 @@ def judge(problem: Problem, allowed: Interval, before: Frame, after: Array) -> F
 
     got = problem.op.out.values(raw, problem.fmt)
     with np.errstate(invalid="ignore"):
-        wrong = _outside(allowed, got)
+        wrong = outside(allowed, got)
     if not np.isnan(allowed.answer).any() and not wrong.any():
         return None
     unwritten = _unwritten(raw, out, got.shape)
@@ -51,9 +51,9 @@ def judge(problem: Problem, allowed: Interval, before: Frame, after: Array) -> F
     others = f"; {np.count_nonzero(wrong):,} of {wrong.size:,} elements are wrong" if wrong.size > 1 else ""
     if unwritten[index]:
         return Finding(
-            "unwritten", f"{_element('out', index)} was never written{others}", got, wrong, unwritten
+            "unwritten", f"{element_name('out', index)} was never written{others}", got, wrong, unwritten
         )
-    message = f"{_element('out', index)} is {got[index]:.9g}, {_describe_range(allowed, index)}{others}"
+    message = f"{element_name('out', index)} is {got[index]:.9g}, {_describe_range(allowed, index)}{others}"
     return Finding("wrong_value", message, got, wrong, unwritten)
 
 
@@ -65,7 +65,8 @@ def repeated(sample: Array, shape: tuple[int, ...]) -> Array:
     return sample
 
 
-def _outside(allowed: Interval, got: Array) -> Array:
+def outside(allowed: Interval, got: Array) -> Array:
+    """Mark the elements that the bounds reject."""
     if got.shape == allowed.answer.shape:
         return ~allowed.contains(got)
     # A long case: repeat the bounds over one chunk of whole periods, and use that for every chunk.
@@ -114,10 +115,10 @@ def _misplaced_write(buffers: tuple[Buffer, ...], at: int) -> Finding:
     if col >= cols:
         return Finding("stray_write", f"wrote into the padding after row {row} of {buffer.name}")
     index = tuple(int(i) for i in np.unravel_index(row * cols + col, buffer.shape))
-    return Finding("changed_input", f"changed its input {_element(buffer.name, index)}")
+    return Finding("changed_input", f"changed its input {element_name(buffer.name, index)}")
 
 
-def _element(name: str, index: tuple[int, ...]) -> str:
+def element_name(name: str, index: tuple[int, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]"
 
 

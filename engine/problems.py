@@ -71,6 +71,14 @@ class Problem:
         return sum(array.nbytes for array in self.inputs.values()) + 48 * answers
 
 
+@dataclass(frozen=True)
+class Series:
+    """Problems that run in order, so many times over."""
+
+    problems: list[Problem]
+    repeats: int = 1
+
+
 class Problems:
     """Makes the problems of one op and type. Recent ones are kept, since kernels and devices share them."""
 

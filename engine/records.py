@@ -83,6 +83,9 @@ class Failure(Record):
     repeated: int = 0
     reruns: int = 0
     file: str | None = None
+    diagnosis: list[str] = []  # each sentence was tested against the kernel's output
+    cause: str = ""  # equal for failures that the diagnosis traced to the same thing
+    where: str = ""  # a condition on the case, outside which every case that was tried passed
     elsewhere: dict[str, Outcome] = {}  # the same case on other devices, by "device kernel"
 
 
@@ -97,6 +100,8 @@ class Result(Record):
     op: str = ""
     type: str = ""
     left_out: int = 0  # cases too large for the device's memory
+    declined: int = 0  # cases that the kernel said it does not support
+    note: str = ""  # such as a known failure that has started to pass
     variants: dict[str, int] = {}  # the code paths that ran, and how many cases each took
     duration_s: float = 0.0
     failure: Failure | None = None
@@ -117,6 +122,18 @@ class Untested(Record):
     reason: str
     tests: int = 0
     required: bool = False  # it was asked for by name
+
+
+class Compilation(Record):
+    """A kernel, or the project's own build, compiled for a card that need not be here. It was not tested."""
+
+    test: str
+    architecture: str
+    status: Literal["compiles", "needs", "compile_error", "error"]
+    reason: str = ""
+    compiler: str = ""
+    registers: int | None = None  # the most that any of its launches uses
+    spill_bytes: int | None = None
 
 
 class Code(Record):
@@ -151,6 +168,7 @@ class Run(Code):
     devices: list[TestedDevice]
     untested: list[Untested] = []
     results: list[Result]
+    compilations: list[Compilation] = []
 
     @model_validator(mode="after")
     def _results_name_their_device(self) -> Self:
@@ -178,12 +196,17 @@ class Run(Code):
             gaps.append("the run is incomplete")
         if errors:
             gaps.append(f"{errors} of {len(self.results)} tests ended in an error")
-        if not self.judged:
+        if self.profile == "compile":
+            statuses = [one.status for one in self.compilations]
+            gaps += [f"{statuses.count('error')} could not be compiled here"] * ("error" in statuses)
+            gaps += ["nothing was compiled"] * (not {"compiles", "compile_error"} & set(statuses))
+        elif not self.judged:
             gaps.append("nothing was tested")
         return gaps
 
     @property
     def exit_code(self) -> ExitCode:
-        if any(result.outcome in FAILING for result in self.results):
+        compile_errors = [one for one in self.compilations if one.status == "compile_error"]
+        if compile_errors or any(result.outcome in FAILING for result in self.results):
             return ExitCode.FAILED
         return ExitCode.NO_ANSWER if self.gaps else ExitCode.GOOD

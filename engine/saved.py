@@ -15,9 +15,10 @@ from gate.engine.cases import Case
 from gate.engine.errors import UsageError
 from gate.engine.judge import FindingKind
 from gate.engine.ops.base import Inputs
-from gate.engine.problems import Problem, Problems
+from gate.engine.problems import Problem, Problems, Series
 from gate.engine.records import Record
 
+REPEATS_OF_A_FLAKE = 50
 LARGEST_UNPACKED_BYTES = 1 << 30
 LARGEST_DIMENSION = 1 << 33
 
@@ -47,6 +48,9 @@ class SavedCase:
     @property
     def case(self) -> Case:
         return self.origin.cases[-1]
+
+    def series(self, maker: Problems) -> Series:
+        return Series(self.problems(maker), REPEATS_OF_A_FLAKE if self.origin.flaky else 1)
 
     def problems(self, maker: Problems) -> list[Problem]:
         """Check the arrays against their cases, and pair them up."""

@@ -15,7 +15,7 @@ from gate.engine.ops.base import Op, around_powers_of_two
 
 
 def shrink(case: Case, op: Op, kernel: Kernel, steps: dict[str, int], fails: Callable[[Case], bool]) -> Case:
-    """The simplest case found that the kernel accepts and for which `fails` holds.
+    """The simplest case found for which `fails` holds.
 
     Each case for which `fails` returns True is simpler than the one before.
     """
@@ -27,7 +27,7 @@ def shrink(case: Case, op: Op, kernel: Kernel, steps: dict[str, int], fails: Cal
     def still_fails(candidate: Case) -> bool:
         new = candidate not in tried
         tried.add(candidate)
-        return new and kernel.fit(candidate, steps) == op.mend(candidate) == candidate and fails(candidate)
+        return new and fails(candidate)
 
     while True:
         start = case

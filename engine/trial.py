@@ -6,21 +6,17 @@ from dataclasses import dataclass, replace
 
 from gate.engine.attempts import Subject
 from gate.engine.cases import Case
+from gate.engine.diagnosis import Diagnosis, diagnose
 from gate.engine.errors import Outage
 from gate.engine.investigation import Evidence, Investigation
-from gate.engine.problems import Problem
+from gate.engine.judge import Finding
+from gate.engine.known import Known
+from gate.engine.problems import Series
 from gate.engine.records import Failure, Outcome, Result
 from gate.engine.search import Planned
 
 SHARP_ENOUGH = 0.5
-
-
-@dataclass(frozen=True)
-class Series:
-    """Problems that run in order, so many times over."""
-
-    problems: list[Problem]
-    repeats: int
+TOO_COSTLY_TO_REPEAT = ("crash", "timeout", "compile_error", "sanitizer")
 
 
 @dataclass(frozen=True)
@@ -29,39 +25,70 @@ class Verdict:
     evidence: Evidence | None = None
 
 
+def now_passes(reason: str) -> str:
+    return f"a known failure no longer fails here ({reason}); narrow or remove its entry"
+
+
 class Trial:
-    def __init__(self, subject: Subject, *, shrink_s: float) -> None:
+    def __init__(self, subject: Subject, *, shrink_s: float, known: Sequence[Known] = ()) -> None:
         self.subject = subject
         self._shrink_s = shrink_s
+        self._known = known
         self._started = time.monotonic()
+        self._still_failing: list[Known] = []
         self._passed: list[Case] = []
+        self._declined: list[str] = []
+        self._notes: list[str] = []
         self._judged = 0
         self._left_out = 0
-        self._declined: str | None = None
 
     def run(self, first: Sequence[Series], planned: Sequence[Planned]) -> Verdict:
-        """Try the saved cases in `first`, then the plan, and stop at the first failure."""
+        """Try the pinned and saved cases, then the plan, and stop at the first failure that is not known."""
         try:
-            if missing := self.subject.backend.missing_features(self.subject.kernel):
+            if missing := self.subject.missing_features():
                 return self._verdict("unsupported", f"needs {', '.join(missing)}")
-            for series in self._all_series(first, planned):
-                if evidence := self._try(series):
-                    return self._investigate(evidence)
+            if evidence := self._try_pinned() or self._try_all(self._all_series(first, planned)):
+                return self._investigate(evidence, [plan.case for plan in planned])
         except Outage as outage:
             return self._verdict("error", str(outage))
+        if self._still_failing:
+            return self._verdict("known_failure", "; ".join(known.reason for known in self._still_failing))
         if self._judged:
             return self._verdict("pass", None)
         if self._declined:
-            return self._verdict("unsupported", self._declined)
+            return self._verdict("unsupported", self._declined[0])
         return self._verdict("error", self._why_nothing_was_judged())
+
+    def _try_pinned(self) -> Evidence | None:
+        """A known failure excuses other cases only while its own still fails in the same way."""
+        unexpected = []
+        for known in (known for known in self._known if self._can_run(known.pinned)):
+            if not (evidence := self._try(known.pinned)):
+                self._notes.append(now_passes(known.reason))
+            elif known.is_like(evidence.finding):
+                self._still_failing.append(known)
+            else:
+                unexpected.append(evidence)
+        return next((e for e in unexpected if not self._is_known(e.problems[-1].case, e.finding)), None)
+
+    def _try_all(self, all_series: Iterator[Series]) -> Evidence | None:
+        costly = [known for known in self._still_failing if known.kind in TOO_COSTLY_TO_REPEAT]
+        for series in all_series:
+            case = series.problems[-1].case
+            if any(known.reaches(case) for known in costly):
+                continue
+            if (evidence := self._try(series)) and not self._is_known(case, evidence.finding):
+                return evidence
+        return None
+
+    def _is_known(self, case: Case, finding: Finding) -> bool:
+        return any(known.reaches(case) and known.is_like(finding) for known in self._still_failing)
 
     def _all_series(self, first: Sequence[Series], planned: Sequence[Planned]) -> Iterator[Series]:
         subject, problems = self.subject, self.subject.problems
-        for series in first:
-            if all(subject.accepts(p.case) and self._has_room(p.case) for p in series.problems):
-                yield series
+        yield from filter(self._can_run, first)
         for plan in planned:
-            case = problems.fit(subject.kernel, plan.case)
+            case = subject.fit(plan.case)
             if case is None or not self._has_room(case):
                 continue
             problem = problems.of(case)
@@ -70,6 +97,9 @@ class Trial:
             sharp = problems.op.sharp_profile
             if sharp and case.profile != sharp and subject.sharpness(problem) < SHARP_ENOUGH:
                 yield Series([problems.of(replace(case, profile=sharp))], plan.repeats)
+
+    def _can_run(self, series: Series) -> bool:
+        return all(self.subject.accepts(p.case) and self._has_room(p.case) for p in series.problems)
 
     def _has_room(self, case: Case) -> bool:
         has_room = self.subject.has_room(case)
@@ -81,7 +111,7 @@ class Trial:
         for _ in range(series.repeats):
             finding = self.subject.attempt_in_order(series.problems)
             if finding and finding.kind == "unsupported":
-                self._declined = finding.message
+                self._declined.append(finding.message)
                 return None
             if finding:
                 self._judged += finding.kind != "compile_error"
@@ -91,23 +121,35 @@ class Trial:
         self._judged += self.subject.sharpness(last) > 0
         return None
 
-    def _investigate(self, first: Evidence) -> Verdict:
-        variants = self.subject.variants.copy()  # the reruns are not cases
-        evidence = Investigation(self.subject, first, earlier=self._passed, shrink_s=self._shrink_s).run()
-        self.subject.variants = variants
-        return self._verdict(evidence.outcome, evidence.finding.message, evidence)
+    def _investigate(self, first: Evidence, planned: list[Case]) -> Verdict:
+        subject, budget_s = self.subject, self._shrink_s
+        variants = subject.variants.copy()  # the reruns are not cases
+        evidence = Investigation(
+            subject, first, earlier=self._passed, shrink_s=budget_s, is_known=self._is_known
+        ).run()
+        diagnosis = diagnose(subject, evidence, others=planned, budget_s=budget_s / 2)
+        subject.variants = variants
+        return self._verdict(
+            evidence.outcome, evidence.finding.message, evidence, _failure(evidence, diagnosis)
+        )
 
     def _why_nothing_was_judged(self) -> str:
         if self._passed:
             return "at the declared precision and limits, every bound would accept an output of zeros"
         if self._left_out:
             return "no case fits in the device's memory"
-        return f"the declared limits admit no whole {self.subject.problems.fmt.name} block"
+        return f"the declared limits admit no {self.subject.problems.fmt.name} case"
 
-    def _verdict(self, outcome: Outcome, reason: str | None, evidence: Evidence | None = None) -> Verdict:
-        kernel, type = self.subject.kernel, self.subject.problems.fmt.name
+    def _verdict(
+        self,
+        outcome: Outcome,
+        reason: str | None,
+        evidence: Evidence | None = None,
+        failure: Failure | None = None,
+    ) -> Verdict:
+        kernel = self.subject.kernel
         result = Result(
-            test=kernel.test_id(type),
+            test=self.subject.test_id,
             backend=kernel.backend,
             device=self.subject.backend.device.id,
             outcome=outcome,
@@ -115,16 +157,18 @@ class Trial:
             reason=reason,
             kernel=kernel.name,
             op=kernel.op,
-            type=type,
+            type=self.subject.problems.fmt.name,
             left_out=self._left_out,
+            declined=len(self._declined),
+            note="; ".join(self._notes),
             variants=dict(self.subject.variants),
             duration_s=round(time.monotonic() - self._started, 3),
-            failure=_failure(evidence) if evidence else None,
+            failure=failure,
         )
         return Verdict(result, evidence)
 
 
-def _failure(evidence: Evidence) -> Failure:
+def _failure(evidence: Evidence, diagnosis: Diagnosis) -> Failure:
     *earlier, last = evidence.problems
     return Failure(
         kind=evidence.finding.kind,
@@ -133,4 +177,7 @@ def _failure(evidence: Evidence) -> Failure:
         shrunk=evidence.shrunk,
         repeated=evidence.repeated,
         reruns=evidence.reruns,
+        diagnosis=diagnosis.sentences,
+        cause=diagnosis.cause,
+        where=" and ".join(diagnosis.conditions),
     )

@@ -64,6 +64,15 @@ def rounded(values: Array, precision: str) -> Array:
         return values.astype(np.float32).astype(narrow).astype(np.float64)
 
 
+def truncated(values: Array, precision: str) -> Array:
+    """Like `rounded`, but toward zero, which also never overflows."""
+    digits, lowest, largest = (11, -13, FLOAT16_MAX) if precision == "f16" else (8, -125, np.inf)
+    with np.errstate(invalid="ignore"):
+        wide = values.astype(np.float32).astype(np.float64)
+        step = np.ldexp(1.0, np.maximum(np.frexp(wide)[1], lowest) - digits)
+        return np.where(np.isfinite(wide), np.clip(np.trunc(wide / step) * step, -largest, largest), wide)
+
+
 def representable(values: Array, precision: str) -> Array:
     if precision == "tf32":
         return np.asarray(values.astype(np.float32).view(np.uint32) & 0x1FFF == 0)

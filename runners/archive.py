@@ -7,12 +7,14 @@ from pathlib import Path
 from gate.engine import saved
 from gate.engine.declaration import Kernel
 from gate.engine.errors import UsageError
-from gate.engine.problems import Problems
-from gate.engine.trial import Series, Verdict
+from gate.engine.known import Known
+from gate.engine.problems import Problems, Series
+from gate.engine.records import Stack
+from gate.engine.trial import Verdict
 from gate.runners import sanitizers
+from gate.runners.known_failures import applies, as_known, load_pinned
 from gate.runners.project import Project
 
-REPEATS_OF_A_FLAKE = 50
 MOST_PER_TEST = 20  # the newest
 
 
@@ -20,6 +22,13 @@ class Archive:
     def __init__(self, project: Project, suite: str, warn: Callable[[str], None]) -> None:
         self._project, self._suite, self._warn = project, suite, warn
         self._files = sorted(project.cases.glob("*.npz"), key=lambda path: -path.stat().st_mtime)
+        self._pinned = {
+            entry.case: load_pinned(project, entry) for entry in project.config.known_failure if entry.case
+        }
+
+    def known_failures(self, test: str, stack: Stack, problems: Problems) -> list[Known]:
+        entries = [entry for entry in self._project.config.known_failure if applies(entry, test, stack)]
+        return list(filter(None, (as_known(e, self._pinned[e.case], problems) for e in entries if e.case)))
 
     def series_for(self, kernel: Kernel, problems: Problems) -> list[Series]:
         """The cases on which this kernel has failed, on any backend."""
@@ -34,7 +43,7 @@ class Archive:
                 kernel.op,
                 problems.fmt.name,
             ):
-                return Series(case.problems(problems), REPEATS_OF_A_FLAKE if case.origin.flaky else 1)
+                return case.series(problems)
         except UsageError as error:
             self._warn(f"left out the saved case {path.name}: {error}")
         return None

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+from gate.engine.attempts import Subject
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
 from gate.engine.errors import UsageError, unknown
+from gate.engine.problems import Problems
 from gate.engine.records import Untested
 from gate.engine.selection import matcher
+from gate.engine.twins import Twins
 from gate.runners.backends import BACKENDS
 from gate.runners.discovery import Declarations, Probe, probe_all, read_suite
 from gate.runners.jobs import Job
@@ -25,8 +28,16 @@ class Test:
 
     @property
     def id(self) -> str:
-        own = self.kernel.test_id(self.type)
-        return f"{own}=={self.twin.kernel.backend}/{self.twin.kernel.name}" if self.twin else own
+        return (
+            self.kernel.match_id(self.type, self.twin.kernel) if self.twin else self.kernel.test_id(self.type)
+        )
+
+    def subject(self, problems: Problems, timeout_s: float) -> Subject:
+        if self.twin:
+            return Twins(
+                self.kernel, self.backend, problems, timeout_s, other=self.twin.subject(problems, timeout_s)
+            )
+        return Subject(self.kernel, self.backend, problems, timeout_s)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,8 @@ def replay(
     """Run the kernel that failed. On a backend with none of its name, run each for that op and type."""
     plan = plan_suite(job, suite, workplace)
     tests, untested = plan.tests, plan.untested
-    alike = [test for test in tests if (test.kernel.op, test.type) == (case.case.op, case.case.type)]
+    wanted = (case.case.op, case.case.type, case.origin.kind == "mismatch")
+    alike = [test for test in tests if (test.kernel.op, test.type, test.twin is not None) == wanted]
     namesakes = {test.backend for test in alike if test.kernel.name == case.origin.kernel}
     chosen = [
         test
@@ -72,13 +73,12 @@ def replay(
     problems = case.problems(maker)
     try:
         return [
-            _replay(test, Subject(test.kernel, test.backend, maker, job.limits.case_s), problems, repeats)
-            for test in chosen
+            _replay(test, test.subject(maker, job.limits.case_s), problems, repeats) for test in chosen
         ], untested
     finally:
         reference.close()
-        for test in chosen:
-            test.backend.finish()
+        for backend in plan.backends:
+            backend.finish()
 
 
 def _replay(test: Test, subject: Subject, problems: list[Problem], repeats: int) -> Replayed:
@@ -102,7 +102,7 @@ def _replay(test: Test, subject: Subject, problems: list[Problem], repeats: int)
 
 
 def _why_not(subject: Subject, problems: list[Problem]) -> str | None:
-    if missing := subject.backend.missing_features(subject.kernel):
+    if missing := subject.missing_features():
         return f"needs {', '.join(missing)}"
     if not all(subject.accepts(problem.case) for problem in problems):
         return "the case is outside its declared limits or layouts"

@@ -9,7 +9,7 @@ from importlib.metadata import version
 from threadpoolctl import threadpool_limits
 
 from gate.engine.errors import Interrupted
-from gate.engine.records import Result, Run, Untested
+from gate.engine.records import Code, Result, Run, Untested
 from gate.engine.selection import matcher
 from gate.runners import stacks
 from gate.runners.archive import Archive
@@ -17,6 +17,7 @@ from gate.runners.commands import running as commands
 from gate.runners.discovery import BUNDLED
 from gate.runners.git import describe_code
 from gate.runners.jobs import Job, Observer, Part
+from gate.runners.known_failures import excused
 from gate.runners.planning import Plan, check_backend_names, plan_suite
 from gate.runners.process import Workplace
 from gate.runners.project import CONFIG_FILE
@@ -25,12 +26,46 @@ from gate.runners.solvers import RemoteSolver
 from gate.runners.supervisor import Supervisor
 
 
+class Recorder:
+    """Made when a job starts, to turn its parts into a run file when it ends."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._started_at, self._clock = datetime.now(UTC), time.monotonic()
+
+    def run(self, code: Code, parts: list[Part], *, check_backends: bool = False) -> Run:
+        job = self._job
+        results = [result for part in parts for result in part.results]
+        untested = [backend for part in parts for backend in part.untested]
+        complete = all(part.complete for part in parts)
+        return Run(
+            **dict(code),
+            format=1,
+            id=str(uuid.uuid4()),
+            gate_version=version("gpu-kernel-gate"),
+            started_at=self._started_at,
+            duration_s=round(time.monotonic() - self._clock, 2),
+            suite=job.project.portable_name(job.suite) if job.suite else CONFIG_FILE,
+            bundled=job.suite == BUNDLED,
+            profile=job.profile.name,
+            seed=job.seed,
+            selection=job.selection,
+            sanitizer=job.sanitizer,
+            source="measured",
+            complete=complete,
+            devices=list({device.id: device for part in parts for device in part.devices}.values()),
+            untested=untested
+            + (_idle_backends(job, results, untested) if complete and check_backends else []),
+            results=results,
+        )
+
+
 def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
-    started_at, clock = datetime.now(UTC), time.monotonic()
+    recorder = Recorder(job)
     matcher(job.selection)  # bad usage is reported before a long build
     if job.suite is None:
         check_backend_names(job, set())
-    parts = [commands.build(job, workplace, observer) if job.build else Part()]
+    parts = [commands.build(job, workplace, observer) if job.build and job.suite != BUNDLED else Part()]
     built = parts[0].complete and not parts[0].results
     plan = plan_suite(job, job.suite, workplace) if built and job.suite else None
     code = describe_code(job.project.root, plan.declarations.files if plan else {})
@@ -38,32 +73,13 @@ def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
         parts.append(_run_suite(job, job.suite, plan, workplace, observer))
     if built and job.commands and parts[-1].complete:
         try:
-            parts.append(commands.run_tests(job, workplace, observer))
+            parts.append(
+                excused(commands.run_tests(job, workplace, observer), job.project.config.known_failure)
+            )
         except Interrupted:
             parts.append(Part(complete=False))
 
-    results = [result for part in parts for result in part.results]
-    untested = [backend for part in parts for backend in part.untested]
-    complete = all(part.complete for part in parts)
-    return Run(
-        **dict(code),
-        format=1,
-        id=str(uuid.uuid4()),
-        gate_version=version("gpu-kernel-gate"),
-        started_at=started_at,
-        duration_s=round(time.monotonic() - clock, 2),
-        suite=job.project.portable_name(job.suite) if job.suite else CONFIG_FILE,
-        bundled=job.suite == BUNDLED,
-        profile=job.profile.name,
-        seed=job.seed,
-        selection=job.selection,
-        sanitizer=job.sanitizer,
-        source="measured",
-        complete=complete,
-        devices=list({device.id: device for part in parts for device in part.devices}.values()),
-        untested=untested + (_idle_backends(job, results, untested) if complete and built else []),
-        results=results,
-    )
+    return recorder.run(code, parts, check_backends=built)
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer: Observer) -> Part:

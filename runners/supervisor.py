@@ -18,6 +18,7 @@ from gate.engine.records import Outcome, Result
 from gate.engine.search import Planned, plan
 from gate.engine.trial import Trial, Verdict
 from gate.reference.precision import Precision
+from gate.runners import stacks
 from gate.runners.archive import Archive
 from gate.runners.jobs import Job, Observer
 from gate.runners.planning import Test
@@ -51,9 +52,11 @@ class Supervisor:
         )
         with ThreadPoolExecutor(max(1, devices)) as pool, closing(prepared):
             for group, problems, planned in prepared:
-                by_device = _by_device(group)
+                by_device = _by_device(test for test in group if not test.twin)
                 running = [pool.submit(self._on_device, own, problems, planned) for own in by_device]
                 done = [pair for device in running for pair in device.result()]
+                # A bit-for-bit test may need two devices, so it waits until they are all free.
+                done += self._on_device([test for test in group if test.twin], problems, planned)
                 yield from (self._compared(test, verdict, done, problems) for test, verdict in done)
                 if len(done) < len(group):
                     return
@@ -89,7 +92,9 @@ class Supervisor:
         with suppress(Interrupted):
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
-                trial = Trial(self._subject(test, problems), shrink_s=self.job.profile.shrink_s)
+                stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
+                known = self.archive.known_failures(test.id, stack, problems)
+                trial = Trial(self._subject(test, problems), shrink_s=self.job.profile.shrink_s, known=known)
                 verdict = trial.run(self.archive.series_for(test.kernel, problems), planned)
                 verdict = self.archive.keep(verdict)
                 self.observer.finished(verdict.result)
@@ -97,16 +102,20 @@ class Supervisor:
         return done
 
     def _subject(self, test: Test, problems: Problems) -> Subject:
-        return Subject(test.kernel, test.backend, problems, self.job.limits.case_s)
+        return test.subject(problems, self.job.limits.case_s)
 
     def _compared(
         self, test: Test, verdict: Verdict, done: list[tuple[Test, Verdict]], problems: Problems
     ) -> Result:
         """Add what each other device makes of the failing case, with its most alike kernel."""
         result, evidence = verdict.result, verdict.evidence
-        if not (evidence and result.failure) or evidence.finding.kind == "compile_error":
+        if not (evidence and result.failure) or evidence.finding.kind in ("compile_error", "mismatch"):
             return result
-        ran = [other for other, its in done if its.result.cases and its.result.outcome != "timeout"]
+        ran = [
+            other
+            for other, its in done
+            if not other.twin and its.result.cases and its.result.outcome != "timeout"
+        ]
         elsewhere: dict[str, Outcome] = {}
         for others in _by_device(other for other in ran if other.backend is not test.backend):
             for other in sorted(others, key=lambda other: other.kernel.name != test.kernel.name):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gate.cli import devices, replay, report, run
+from gate.cli import compile, devices, init, replay, report, run
 from gate.engine.errors import Interrupted, Outage, UsageError
 
 USAGE, NO_ANSWER = 2, 3
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (run.run, replay.replay, devices.devices, report.report):
+for command in (init.init, run.run, replay.replay, compile.compile, devices.devices, report.report):
     app.command()(command)
 
 

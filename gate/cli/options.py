@@ -18,6 +18,14 @@ if TYPE_CHECKING:
     from gate.runners.project import Project
     from gate.runners.remote import Limits
 
+Suite = Annotated[
+    Path | None,
+    typer.Argument(metavar="[SUITE.py]", help="Default: the project's suite, else gate's bundled kernels."),
+]
+Selection = Annotated[
+    str, typer.Option("-k", metavar="EXPR", help="Only tests whose id matches, as in pytest.")
+]
+RunFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the run file here.")]
 Backends = Annotated[
     list[str] | None,
     typer.Option(
@@ -57,8 +65,9 @@ Sanitizer = Annotated[
 ]
 
 
-def backend_names(given: list[str] | None) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name.strip().lower() for names in given or () for name in names.split(",")))
+def names(given: list[str] | None) -> tuple[str, ...]:
+    """The values of a repeatable option, each of which may be a list with commas."""
+    return tuple(dict.fromkeys(name.strip().lower() for listed in given or () for name in listed.split(",")))
 
 
 def named_suite(project: "Project", suite: Path | None, ggml: Path | None) -> str | None:

@@ -31,7 +31,6 @@ def replay(
     from gate.engine.records import FAILING, ExitCode
     from gate.reports import terminal
     from gate.runners import replay as replaying
-    from gate.runners.archive import REPEATS_OF_A_FLAKE
     from gate.runners.jobs import Job
 
     case = saved.load(file)
@@ -41,11 +40,11 @@ def replay(
         project=project,
         suite=named,
         profile=SMOKE,
-        backends=options.backend_names(backend) or (case.origin.backend,),
+        backends=options.names(backend) or (case.origin.backend,),
         limits=options.time_limits(project, timeout),
         sanitizer=options.sanitizer_name(sanitizer) or case.origin.sanitizer,
     )
-    repeats = repeat or (REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
+    repeats = repeat or (saved.REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
     with options.workplace_of(project, env) as workplace:
         try:
             replayed, untested = replaying.replay(job, named, case, workplace, repeats=repeats)

@@ -16,21 +16,14 @@ if TYPE_CHECKING:
 
 
 def run(
-    suite: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="[SUITE.py]", help="Default: the project's suite, else gate's bundled kernels."
-        ),
-    ] = None,
+    suite: options.Suite = None,
     backend: options.Backends = None,
-    selection: Annotated[
-        str, typer.Option("-k", metavar="EXPR", help="Only tests whose id matches, as in pytest.")
-    ] = "",
+    selection: options.Selection = "",
     profile: Annotated[str, typer.Option(metavar="smoke|full", help="How much to test.")] = "smoke",
     seed: Annotated[
         int, typer.Option(metavar="N", help="The same seed gives the same cases everywhere.")
     ] = 0,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the run file here.")] = None,
+    json: options.RunFile = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
     ggml: options.Ggml = None,
     build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
@@ -62,7 +55,7 @@ def run(
         commands=named is None,
         profile=PROFILES[profile.lower()],
         seed=seed,
-        backends=options.backend_names(backend),
+        backends=options.names(backend),
         selection=selection,
         limits=options.time_limits(project, timeout),
         sanitizer=options.sanitizer_name(sanitizer),
@@ -74,14 +67,18 @@ def run(
         database = Database(options.database_location(db, project.root, create=True))
         with progress_display() as display:
             record = run_job(job, workplace, display)
-        problems = _keep(record, database, json, junit)
+        problems = keep(record, database, json, junit)
     terminal.show_run(record, project.root)
+    finish(record, problems)
+
+
+def finish(record: "Run", problems: list[str]) -> None:
     for problem in problems:
         typer.echo(f"gate: {problem}", err=True)
     raise typer.Exit(record.exit_code or (3 if problems else 0))
 
 
-def _keep(record: "Run", database: "Database", json: Path | None, junit: Path | None) -> list[str]:
+def keep(record: "Run", database: "Database", json: Path | None, junit: Path | None) -> list[str]:
     """Store the run everywhere that it was asked for, and return what went wrong."""
     from gate.db.runs import store
     from gate.reports.junit import junit_xml

@@ -13,20 +13,28 @@ _KINDS = {
     "changed_input": "input changed",
     "compile_error": "compile error",
     "launch_error": "bad launch",
+    "mismatch": "not the same bits",
     "sanitizer": "sanitizer report",
 }
 
 
 def grouped_failures(run: Run) -> list[list[Result]]:
-    """One group for each kernel, device and kind of failure, led by its smallest case."""
-    groups: dict[object, list[Result]] = {}
-    for result in run.results:
-        if result.outcome in FAILING:
-            cause = result.failure.kind if result.failure else result.test
-            groups.setdefault((result.device, result.op, result.kernel, result.outcome, cause), []).append(
-                result
-            )
-    return [sorted(group, key=_case_size) for group in groups.values()]
+    """One group for each kernel, device and cause, led by its smallest case."""
+    groups: dict[tuple[str, ...], list[Result]] = {}
+    failed = [result for result in run.results if result.outcome in FAILING]
+    # Failures with a diagnosed cause go first, so that one without can join them.
+    for result in sorted(failed, key=lambda result: not _cause(result)):
+        kind = result.failure.kind if result.failure else result.test
+        key: tuple[str, ...] = (result.device, result.op, result.kernel, result.outcome, kind, _cause(result))
+        if not _cause(result):
+            key = next((other for other in groups if other[:-1] == key[:-1]), key)
+        groups.setdefault(key, []).append(result)
+    ordered = sorted(groups.values(), key=lambda group: failed.index(group[0]))
+    return [sorted(group, key=lambda result: (not _cause(result), _case_size(result))) for group in ordered]
+
+
+def _cause(result: Result) -> str:
+    return result.failure.cause if result.failure else ""
 
 
 def _case_size(result: Result) -> list[int]:
@@ -60,6 +68,9 @@ def _evidence(failure: Failure) -> list[str]:
         "Smallest case found" if failure.shrunk else "Case in flight" if failure.kind == "timeout" else "Case"
     )
     lines = [f"{label}: {failure.case}"]
+    lines += [f"Diagnosis: {sentence}" for sentence in failure.diagnosis]
+    if failure.where:
+        lines.append(f"As a condition for gate.toml: where = {failure.where!r}")
     if failure.after:
         lines.append(f"Only after this case has run in the same process: {failure.after}")
     if failure.reruns:

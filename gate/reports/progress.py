@@ -83,6 +83,7 @@ class LiveDisplay(LogDisplay):
 
 def _line(result: Result) -> Text:
     effort = f"{counted(result.cases, 'case')}, {result.duration_s:.1f} s"
+    effort += f", {result.declined} declined" * bool(result.declined)
     detail = effort if result.outcome == "pass" else (result.reason or "").partition("\n")[0]
     return styled(result.outcome) + Text(" " + one_line(f"{result.test} on {result.device}: {detail}"))
 

@@ -61,6 +61,11 @@ def _by_reason(run: Run, outcome: Outcome) -> dict[tuple[str, str], list[Result]
     return groups
 
 
+def _by_note(run: Run) -> dict[str, list[Result]]:
+    notes = dict.fromkeys(result.note for result in run.results if result.note)
+    return {note: [result for result in run.results if result.note == note] for note in notes}
+
+
 def _name_tests(results: list[Result]) -> str:
     if len(results) == 1:
         return results[0].test
@@ -83,6 +88,8 @@ def _notes(run: Run) -> Iterator[str]:
             yield f"Not run: {tests}, because {untested.reason}."
     if left_out := sum(result.left_out for result in run.results):
         yield f"Left out: {counted(left_out, 'case')} too large for the memory here."
+    for note, results in _by_note(run).items():
+        yield f"{_name_tests(results)}: {note}."
     if run.selection and not run.results and not run.untested and run.complete:
         yield f"No test id matches -k {run.selection!r}."
     if run.bundled:

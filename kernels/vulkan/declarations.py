@@ -140,6 +140,10 @@ def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
         if (shape["operands"], shape["accumulate"]) == ("f16", "f32")
         and shape["k"] <= 32 >= max(shape["m"], shape["n"])
     )
+    # Mesa 26.2.3 crashes on any cooperative-matrix shader there. Remove this once lavapipe withdraws
+    # the feature at that width, as it does for subgroups of 4, or supports it.
+    if gate.device().driver_family == "Mesa llvmpipe" and offered["subgroup_size"] > n:
+        raise gate.Unsupported("lavapipe's cooperative matrices need subgroups of 8")
     gate.variant(f"{m}x{n}x{k}")
     return _by_tiles(case, w, x, out, invocations=offered["subgroup_size"], m=m, n=n, k=k)
 

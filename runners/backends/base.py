@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 from gate.engine.backend import FaultKind
 from gate.engine.cases import Case
+from gate.engine.context import Unsupported
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
 from gate.engine.launch import Buffer
@@ -64,6 +65,8 @@ def users_code(kind: FaultKind = "crash", *, fatal: bool = False) -> Iterator[No
     """Blame the kernel for any exception."""
     try:
         yield
+    except Unsupported as declined:
+        raise KernelFault("unsupported", str(declined) or "the kernel declined the case") from None
     except BaseException as error:
         raise KernelFault(kind, describe(error), fatal=fatal) from None
 

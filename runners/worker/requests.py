@@ -73,6 +73,13 @@ class Requests:
     def files(self) -> Message:
         return {"files": loaded_files(self._suite, Path.cwd())}
 
+    def compile(self, test: str, architecture: str, cases: list[Message]) -> Message:
+        from gate.runners.backends.cuda.offline import compile_for
+
+        return compile_for(
+            architecture, self._suite.kernels[test], self._suite.catalog, [Case(**case) for case in cases]
+        )
+
     def missing_features(self, test: str) -> Message:
         return {"missing": self._executor.missing_features(self._suite.kernels[test].kernel)}
 

@@ -1,0 +1,177 @@
+"""What a wrong output looks like: guesses about what the kernel computed instead."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from gate.engine.diagnosis.probing import Clue, Prober
+from gate.engine.judge import outside
+from gate.engine.problems import Problem
+from gate.engine.words import counted
+from gate.reference.floats import Array, Interval, rounded, truncated
+from gate.reference.formats import gguf_format
+from gate.reference.matmul import matmul
+from gate.reference.precision import Precision
+from gate.reference.weights import pack_floats
+
+Guess = tuple[Clue, Callable[[Problem], Interval]]  # what to say, and the answers if it is true
+
+TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16"}
+TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
+LARGEST_WORK = 1 << 22
+
+
+def clues(prober: Prober) -> Iterator[Clue]:
+    finding = prober.finding
+    if finding.kind == "unwritten" and finding.unwritten is not None:
+        yield from _unwritten(prober, finding.unwritten)
+    if (
+        finding.kind != "wrong_value"
+        or finding.got is None
+        or math.prod(prober.problem.case.shape.values()) > LARGEST_WORK
+    ):
+        return
+    if _depends_on_poison(prober, finding.got):
+        yield Clue("the output changes with the bytes around the inputs: it reads outside them", "stray read")
+        return
+    # One element can match a guess by chance, so it must also hold on a wider case with other values.
+    observed = [(prober.problem, finding.got)]
+    observed += [(problem, got) for problem in _wider(prober) if (got := prober.output(problem)) is not None]
+    for clue, predict in _guesses(prober, finding.got) if len(observed) > 1 else ():
+        predictions = [(predict(problem), got) for problem, got in observed]
+        if not any(outside(allowed, got).any() for allowed, got in predictions):
+            yield clue
+            return
+
+
+def _unwritten(prober: Prober, mask: Array) -> Iterator[Clue]:
+    case, axes = prober.problem.case, prober.problem.op.out.axes
+    if not mask.all():
+        yield from _unwritten_tail(mask, axes)
+        return
+    for axis in axes:  # the smallest case may be all tail, so put whole tiles in front of it
+        size = case.shape[axis] + 256 + 2 * prober.subject.problems.steps[axis]
+        finding = prober.finding_on(case.resized(**{axis: size}))
+        if finding and finding.unwritten is not None and not finding.unwritten.all():
+            yield from _unwritten_tail(finding.unwritten, axes, f"with {axis}={size}, ")
+            return
+
+
+def _unwritten_tail(mask: Array, axes: tuple[str, ...], context: str = "") -> Iterator[Clue]:
+    for axis, name in enumerate(axes):
+        lines = np.moveaxis(mask, axis, 0).reshape(mask.shape[axis], -1)
+        missing = int(lines.all(axis=1).sum())
+        if missing and lines[-missing:].all() and not lines[:-missing].any():
+            noun = {"rows": "row", "cols": "column", "batch": "token"}.get(name, f"{name} slice")
+            what = f"{noun} was" if missing == 1 else f"{counted(missing, noun)} were"
+            yield Clue(f"{context}the last {what} never written", f"last {name}")
+
+
+def _depends_on_poison(prober: Prober, got: Array) -> bool:
+    problem = prober.problem
+    # Adding 3 changes the kind of poison; it keeps the rows' padding, but may move an offset.
+    other = prober.output(replace(problem, case=replace(problem.case, seed=problem.case.seed + 3)))
+    if other is None or np.array_equal(other, got, equal_nan=True):
+        return False
+    return problem.case.layout != "offset" or not np.isfinite([other, got]).all()
+
+
+def _wider(prober: Prober) -> Iterator[Problem]:
+    case, subject = prober.problem.case, prober.subject
+    independent = [dim.name for dim in prober.problem.op.dims if dim.period and dim.name != "batch"]
+    wide = case.resized(**{dim: max(case.shape[dim], 24) for dim in independent})
+    for profile in dict.fromkeys([case.profile, "ordinary"]):
+        if (fitted := subject.fit(replace(wide, profile=profile, seed=case.seed + 1))) and subject.has_room(
+            fitted
+        ):
+            yield subject.problems.of(fitted)
+
+
+def _guesses(prober: Prober, got: Array) -> Iterator[Guess]:
+    problem = prober.problem
+    precision = prober.subject.kernel.precision(problem.case)
+    kinds = [problem.fmt.name.lower()] if problem.op.name == "convert" else TYPE_NAMES
+    advice = "; request RoundingModeRTE, or round in software" * ("vulkan" in prober.subject.kernel.backend)
+    for kind in kinds:
+        clue = Clue(f"matches {TYPE_NAMES[kind]} conversion toward zero{advice}", f"{kind} truncation")
+        yield from ((clue, predict) for predict in _truncations(problem, kind))
+
+    if problem.op.name == "matmul":
+        for tile in (tile for tile in TILES if problem.case.cols % tile and problem.case.cols > tile):
+            dropped = counted(problem.case.cols % tile, "column")
+            yield Clue(f"matches the product without its last {dropped}"), _without_tail(tile, precision)
+    for wider in _wider_precisions(problem, precision):
+        clue = Clue(f"the outputs tried would pass with {wider}; if that is meant, declare it", str(wider))
+        yield clue, partial(Problem.accepts, precision=wider)
+
+    answer = problem.accepts(precision).answer
+    if answer.shape == got.shape and answer.any() and got.any() and np.isfinite(got).all():
+        factor = float((got * answer).sum() / (answer**2).sum())
+        yield Clue(f"every element is {factor:.4g} times the right one"), _scaled(factor, precision)
+
+
+def _truncations(problem: Problem, kind: str) -> Iterator[Callable[[Problem], Interval]]:
+    """The answers if the activations, the weights or both were cut to this type."""
+
+    def converted(problem: Problem) -> Interval:
+        values = (
+            problem.inputs["x"] if problem.op.name == "convert" else problem.fmt.decode(problem.inputs["w"])
+        )
+        return Interval(*[truncated(values, kind)] * 3)
+
+    def multiplied(
+        on_w: Callable[[Array, str], Array], on_x: Callable[[Array, str], Array]
+    ) -> Callable[[Problem], Interval]:
+        def predict(problem: Problem) -> Interval:
+            w = pack_floats(on_w(problem.fmt.decode(problem.inputs["w"]), kind), "F32")
+            return matmul(
+                gguf_format("F32"), w, on_x(problem.inputs["x"], kind).astype(np.float32), Precision()
+            )
+
+        return predict
+
+    if not (problem.fmt.scales or problem.fmt.block == 1):  # a suite's own format is decoded elsewhere
+        return
+    if problem.op.name in ("convert", "dequantize"):
+        yield converted
+    elif problem.op.name == "matmul":
+        for pair in (
+            (truncated, truncated),
+            (_kept, truncated),
+            (rounded, truncated),
+            (truncated, _kept),
+            (truncated, rounded),
+        ):
+            yield multiplied(*pair)
+
+
+def _kept(values: Array, kind: str) -> Array:
+    return values
+
+
+def _without_tail(tile: int, precision: Precision) -> Callable[[Problem], Interval]:
+    def predict(problem: Problem) -> Interval:
+        x = problem.inputs["x"] * (np.arange(problem.case.cols) < problem.case.cols // tile * tile)
+        return problem.solve(problem.case, [precision], problem.inputs | {"x": x})[1][0]
+
+    return predict
+
+
+def _wider_precisions(problem: Problem, declared: Precision) -> Iterator[Precision]:
+    if problem.op.name != "convert" and declared.operands == ("f32",):
+        for operands in ("f16", "tf32", "bf16", "int8"):
+            if operands in problem.op.operands and (operands != "int8" or problem.fmt.block > 1):
+                yield replace(declared, operands=(operands,))
+
+
+def _scaled(factor: float, precision: Precision) -> Callable[[Problem], Interval]:
+    def predict(problem: Problem) -> Interval:
+        allowed = problem.accepts(precision)
+        with np.errstate(invalid="ignore"):
+            radius = (allowed.high - allowed.low) * abs(factor) + np.abs(allowed.answer * (factor - 1)) / 100
+        return Interval.around(allowed.answer * factor, radius)
+
+    return predict

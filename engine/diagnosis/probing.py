@@ -1,0 +1,55 @@
+"""Asking a failing kernel further questions, within a time limit."""
+
+import time
+from dataclasses import dataclass
+
+from gate.engine.attempts import Subject
+from gate.engine.cases import Case
+from gate.engine.judge import Finding
+from gate.engine.problems import Problem
+from gate.reference.floats import Array
+
+
+@dataclass(frozen=True)
+class Clue:
+    sentence: str
+    cause: str = ""  # the same for every type that fails for this reason
+    condition: str = ""  # in the language of gate.engine.conditions
+
+
+@dataclass(frozen=True)
+class Prober:
+    subject: Subject
+    problem: Problem  # the smallest that fails
+    finding: Finding
+    deadline: float
+
+    def fails(self, case: Case) -> bool | None:
+        """None where the kernel does not take the case, or its bound can tell nothing."""
+        if finding := self.finding_on(case):
+            return None if finding.kind == "unsupported" else True
+        return (
+            False if self._can_run(case) and self.subject.sharpness(self.subject.problems.of(case)) else None
+        )
+
+    def finding_on(self, case: Case) -> Finding | None:
+        self._check_clock()
+        return self.subject.attempt(self.subject.problems.of(case)) if self._can_run(case) else None
+
+    def _can_run(self, case: Case) -> bool:
+        return self.subject.accepts(case) and self.subject.has_room(case)
+
+    def output(self, problem: Problem) -> Array | None:
+        """The values that the kernel gives, whether right or wrong."""
+        self._check_clock()
+        frame = problem.frame()
+        after = self.subject.run(problem.case, frame)
+        return (
+            None
+            if isinstance(after, Finding)
+            else problem.op.out.values(frame.out.view(after).copy(), problem.fmt)
+        )
+
+    def _check_clock(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError

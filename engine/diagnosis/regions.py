@@ -1,0 +1,89 @@
+"""Which cases fail: guesses about sizes, layouts and values."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from gate.engine import conditions
+from gate.engine.cases import Case
+from gate.engine.diagnosis.probing import Clue, Prober
+from gate.engine.ops.base import around_powers_of_two
+
+LARGEST_TILE = 1024
+COUNTER_EXAMPLES_SOUGHT = 24
+LARGEST_WORK = 1 << 21
+
+
+def clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
+    case = prober.problem.case
+    fitted = [one for other in others if (one := prober.subject.fit(other))]
+    affordable = [one for one in fitted if math.prod(one.shape.values()) <= LARGEST_WORK]
+    for guess in _guesses(prober, case):
+        if _nothing_fails_outside(prober, guess, affordable):
+            yield guess
+
+
+def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
+    if case.layout != "contiguous" and prober.fails(replace(case, layout="contiguous")) is False:
+        words = {"strided": "rows are padded", "offset": "arrays start off vector alignment"}[case.layout]
+        yield Clue(f"fails only when {words}", case.layout, f'layout == "{case.layout}"')
+    for name, value in case.params.items():
+        rest = [other for other in prober.problem.op.params[name] if other != value]
+        if {prober.fails(replace(case, params=case.params | {name: other})) for other in rest} - {None} == {
+            False
+        }:
+            spelling = f'"{value}"' if isinstance(value, str) else value
+            yield Clue(f"fails only when {name} is {value}", f"{name} {value}", f"{name} == {spelling}")
+    if case.profile != "ordinary" and prober.fails(replace(case, profile="ordinary")) is False:
+        yield Clue(f"the same shape passes with ordinary values, and fails with the {case.profile} ones")
+    for dim in sorted(case.shape, key=lambda dim: dim != "cols"):
+        yield from _size_guesses(prober, case, dim)
+
+
+def _size_guesses(prober: Prober, case: Case, dim: str) -> Iterator[Clue]:
+    """The simplest rule that explains which sizes fail while the other dimensions stay as they are."""
+    size, step = case.shape[dim], prober.subject.problems.steps[dim]
+    tiles = [1 << bit for bit in range(1, LARGEST_TILE.bit_length()) if 1 << bit > step] + [
+        8 * step,
+        4 * step,
+    ]
+    counts = {1, 2, 3, *around_powers_of_two(4, 16), size // step - 1, size // step + 1, 2 * size // step}
+    sizes = {count * step for count in counts} | {tile * times for tile in tiles for times in (1, 3)}
+    sizes |= {tile + step for tile in tiles} | {-(-size // tile) * tile for tile in tiles}
+    most = max(2 * size, LARGEST_WORK * size // math.prod(case.shape.values()))
+    tried = {
+        one: prober.fails(case.resized(**{dim: one})) for one in sorted(sizes - {size}) if 0 < one <= most
+    }
+    failing = [size, *(one for one, fails in tried.items() if fails)]
+    passing = [one for one, fails in tried.items() if fails is False]
+
+    least = min(failing)
+    above = [one for one in passing if one > least]
+    # A rule about multiples must be the one reason why larger sizes pass, and rest on two of them.
+    for tile in sorted(set(tiles)) if len(above) > 1 else ():
+        if all(one % tile for one in failing) and not any(one % tile for one in above):
+            yield Clue(
+                f"fails only when {dim} is not a multiple of {tile}",
+                f"{dim} % {tile}",
+                f"{dim} % {tile} != 0",
+            )
+            break
+        if len(failing) > 1 and not any(one % tile for one in failing) and all(one % tile for one in above):
+            yield Clue(
+                f"fails only when {dim} is a multiple of {tile}", f"{dim} % {tile}", f"{dim} % {tile} == 0"
+            )
+            return
+    if failing == [size] and size + step in passing:
+        yield Clue(f"fails only when {dim} is {size}", condition=f"{dim} == {size}")
+    elif least - step in passing:
+        yield Clue(f"fails only when {dim} is more than {least - step}", condition=f"{dim} > {least - step}")
+
+
+def _nothing_fails_outside(prober: Prober, guess: Clue, cases: list[Case]) -> bool:
+    """Look for a counter-example among the test's own cases, which vary in every other way."""
+    if not guess.condition:
+        return True
+    condition = conditions.parse(guess.condition)
+    outside = [case for case in cases if not condition.holds(case)]
+    spread = outside[:: max(1, len(outside) // COUNTER_EXAMPLES_SOUGHT)]
+    return bool(spread) and not any(prober.fails(case) for case in spread)

@@ -1,0 +1,54 @@
+"""The test that one kernel's output is another's, bit for bit."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from gate.engine.attempts import Subject
+from gate.engine.cases import Case
+from gate.engine.errors import Outage
+from gate.engine.judge import Finding, element_name
+from gate.engine.problems import Problem
+
+
+@dataclass
+class Twins(Subject):
+    """Whether either is right is the business of its own test."""
+
+    other: Subject = field(kw_only=True)
+
+    @property
+    def test_id(self) -> str:
+        return self.kernel.match_id(self.problems.fmt.name, self.other.kernel)
+
+    def missing_features(self) -> list[str]:
+        theirs = [f"{need} for {self.other.kernel.id}" for need in self.other.missing_features()]
+        return super().missing_features() + theirs
+
+    def fit(self, case: Case) -> Case | None:
+        ours = super().fit(case)
+        theirs = ours and self.other.fit(ours)
+        return theirs if theirs and super().fit(theirs) == theirs else None
+
+    def has_room(self, case: Case) -> bool:
+        return super().has_room(case) and self.other.has_room(case)
+
+    def attempt(self, problem: Problem) -> Finding | None:
+        frame = problem.frame()
+        if isinstance(ours := self.run(problem.case, frame), Finding):
+            return ours
+        if isinstance(theirs := self.other.run(problem.case, frame), Finding):
+            if theirs.kind == "unsupported":
+                return theirs
+            raise Outage(f"{self.other.kernel.id} gave nothing to compare with: {theirs.message}")
+        got, wanted = frame.out.view(ours), frame.out.view(theirs)
+        bits = f"u{got.itemsize}"
+        differs = got.view(bits) != wanted.view(bits)
+        if not differs.any():
+            return None
+        at = tuple(int(i) for i in np.unravel_index(np.argmax(differs), differs.shape))
+        values = [f"{array[at]:.9g} ({array.view(bits)[at]:#x})" for array in (got, wanted)]
+        return Finding(
+            "mismatch",
+            f"{element_name('out', at)} is {values[0]}, and {self.other.kernel.id} gives {values[1]}",
+        )

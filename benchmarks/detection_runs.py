@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,6 +11,7 @@ from peers import PEERS, Peer, fresh_frame
 from threadpoolctl import threadpool_limits
 
 from gate.engine.attempts import Subject
+from gate.engine.cases import Case
 from gate.engine.errors import Outage
 from gate.engine.judge import Finding, judge
 from gate.engine.problems import Problem, Problems
@@ -27,7 +29,7 @@ METHODS = ("gate", *PEERS)
 SETS = ("faulty", "held_out", "correct")
 HANG_TIMEOUT_S = 3.0  # for kernels that are labelled as hanging
 
-# "noise": a peer objected, but only to outputs that the kernel's declared precision allows.
+# "noise": a peer objected, but only to outputs within gate's worst-case bound, so mostly to rounding.
 Verdict = Literal["alarm", "noise", "pass", "no_answer"]
 
 
@@ -106,7 +108,7 @@ def _score(task: Task, subject: Subject, cases: list[Planned]) -> Score:
         seed=task.seed,
         device=subject.backend.device.name,
         verdict=verdict,
-        detail=detail,
+        detail=detail.replace(f"{CORPUS}/", ""),
         duration_s=round(time.monotonic() - started, 2),
     )
 
@@ -142,11 +144,20 @@ def _by_gate(subject: Subject, cases: list[Planned]) -> tuple[Verdict, str]:
     )
 
 
+def _taken(subject: Subject, cases: Iterable[Case]) -> Iterator[Case]:
+    """Sizes and numbers are fitted to the kernel. A layout or mode that it lacks is skipped, not swapped."""
+    for case in cases:
+        modes = {name: value for name, value in case.params.items() if isinstance(value, str)}
+        fitted = subject.fit(case)
+        if fitted and fitted.layout == case.layout and modes.items() <= fitted.params.items():
+            yield fitted
+
+
 def _by_peer(peer: Peer, subject: Subject, seed: int, count: int) -> tuple[Verdict, str]:
     if missing := subject.missing_features():
         return "no_answer", f"needs {', '.join(missing)}"
     noise, ran = None, 0
-    for case in filter(None, map(subject.fit, peer.cases(subject.problems, seed, count))):
+    for case in _taken(subject, peer.cases(subject.problems, seed, count)):
         problem, precision = peer.problem(subject, case), subject.kernel.precision(case)
         frame, ran = fresh_frame(peer, problem), ran + 1
         after = subject.run(case, frame)

@@ -53,7 +53,7 @@ def _table(name: str, scores: Sequence[Score]) -> Iterator[str]:
         yield _row(
             [f"seed {seed}", *(_share([s for s in own if s.seed == seed]) for own in methods.values())]
         )
-    yield _row(["counted, though flagged only for allowed rounding", *map(_noise, methods.values())])
+    yield _row(["counted, though only on outputs within gate's bound", *map(_noise, methods.values())])
 
 
 def _exceptions(name: str, scores: Sequence[Score]) -> Iterator[str]:

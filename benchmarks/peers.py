@@ -7,6 +7,7 @@ declared limits and layouts apply to them too.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Protocol
 
 import gguf
@@ -72,20 +73,25 @@ class BackendOps:
                 yield Case(op.name, fmt.name, sizes, params, shape.layout, "ordinary", seed << 16 | index)
 
     def problem(self, subject: Subject, case: Case) -> Problem:
-        op, fmt, rng = subject.problems.op, subject.problems.fmt, np.random.default_rng(case.seed)
-        sample, reach = op.sample(case), self.RANGES.get(case.op, 1)
+        return self._uniform(subject.problems, case)
+
+    @classmethod
+    @lru_cache(maxsize=128)  # kernels of one op and type share their problems
+    def _uniform(cls, problems: Problems, case: Case) -> Problem:
+        op, fmt, rng = problems.op, problems.fmt, np.random.default_rng(case.seed)
+        sample, reach = op.sample(case), cls.RANGES.get(case.op, 1)
         inputs = op.fill(sample, fmt, rng)  # kept for expert ids, and for types that gguf cannot encode
         for name, tensor in op.inputs.items():
             shape = tuple(getattr(sample, axis) for axis in tensor.axes)
             if name == "mask":
                 inputs[name] = _attention_mask(*shape, rng)
             elif name == "positions":
-                inputs[name] = rng.integers(0, self.CONTEXT, shape, np.int32)
+                inputs[name] = rng.integers(0, cls.CONTEXT, shape, np.int32)
             elif tensor.dtype == "float32":
                 inputs[name] = rng.uniform(-reach, reach, shape).astype(np.float32)
             elif tensor.dtype == "packed" and not fmt.name.endswith("_K") and not fmt.name.startswith("IQ"):
                 inputs[name] = _encode(fmt, rng.uniform(-1, 1, shape))
-        return subject.problems.given(case, inputs)
+        return problems.given(case, inputs)
 
     def background(self, nbytes: int, seed: int) -> Array:
         return (2 * np.random.default_rng(seed).random(nbytes // 4, np.float32) - 1).view(np.uint8)
@@ -101,7 +107,7 @@ class BackendOps:
         got, expected = _got_and_expected(precision, problem, before, after)
         if not np.isfinite(got).all():
             return "NaN or infinity"
-        error = np.square(got - expected).sum() / max(np.square(expected).sum(), np.finfo(float).tiny)
+        error = np.square(got - expected).sum() / max(np.square(expected).sum(), 1e-100)
         limit = self.LIMITS.get(problem.op.name, self.DEFAULT_LIMIT)
         if problem.op.name == "quantize":  # its estimate of one code that is off by one
             limit = (1 / 64) ** 2 / (0.25 * got.size)
@@ -133,6 +139,7 @@ class Allclose:
 
     def cases(self, problems: Problems, seed: int, count: int) -> Iterator[Case]:
         op, steps, rng = problems.op, problems.steps, np.random.default_rng(seed)
+        usual = {name: [v for v in values if v not in op.opt_in] for name, values in op.params.items()}
         while count:
             shape = {
                 dim.name: int(rng.integers(dim.high // steps[dim.name]) + 1) * steps[dim.name]
@@ -140,7 +147,7 @@ class Allclose:
             }
             if math.prod(shape.values()) <= 4 * SMOKE.largest_work:
                 count -= 1
-                params = {name: values[rng.integers(len(values))] for name, values in op.params.items()}
+                params = {name: values[rng.integers(len(values))] for name, values in usual.items()}
                 profile = "causal" if op.name == "attention" and count % 2 else "ordinary"
                 yield Case(
                     op.name, problems.fmt.name, shape, params, "contiguous", profile, seed << 16 | count

@@ -9,13 +9,21 @@ from gate import Case
 _chance = np.random.default_rng()
 
 
+def _as_f16(values: Array) -> Array:
+    """Float16's digits and overflow, by Veltkamp's split. NumPy's own conversion is many times slower."""
+    spread = values * 8193
+    short = spread - (spread - values)
+    short[np.abs(short) > 65504] *= np.inf
+    return short
+
+
 @faulty("f16_overflow", op="attention", types="F16", operands="f16")
 def products_in_f16(case: Case, q: Array, k: Array, v: Array, mask: Array, out: Array) -> None:
     """The products of q and k are summed in float32 but held in float16."""
-    queries, keys = half(q * case.cols**-0.5), decode(case.type, k)
+    queries, keys = half(q * case.cols**-0.5), decode(case.type, k).transpose(2, 0, 1).copy()
     logits = np.zeros((*q.shape[:-1], case.keys), np.float32)
     for lane in range(case.cols):
-        logits += half(queries[..., lane, None] * keys[:, None, None, :, lane])
+        logits += _as_f16(queries[..., lane, None] * keys[lane, :, None, None])
     out[:] = softmax(np.where(np.isneginf(mask), mask, logits + mask)) @ decode(case.type, v)[:, None]
 
 

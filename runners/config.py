@@ -109,12 +109,16 @@ def _lower_keys(value: Any, location: Location) -> Any:
 def _hint(line: str) -> str:
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return "; use straight quotes"
+    if "\u00a0" in line:
+        return "; replace the no-break space with a plain one"
     return "; in \"double quotes\" a backslash is an escape, so use 'single' ones" if "\\" in line else ""
 
 
 def _explain(problem: Any) -> str:
     keys = [part for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
+        if keys[1:] and keys[-1] in Config.model_fields:
+            return f"{keys[-1]} belongs above the first table; here it is part of {keys[0]}"
         return unknown("key", keys[-1], _keys_of(keys[0]) if keys[1:] else Config.model_fields)
     if problem["type"] == "missing":
         return f"[[{keys[0]}]] needs {keys[-1]}"
@@ -122,6 +126,8 @@ def _explain(problem: Any) -> str:
         return ": ".join([*keys[-1:], problem["msg"].removeprefix("Value error, ")])
     if problem["type"] == "list_type" and isinstance(problem["input"], dict):
         return f"write [[{keys[-1]}]], with two brackets"
+    if problem["type"] == "model_type" and isinstance(problem["input"], list):
+        return f"write [{keys[-1]}], with one bracket"
     return f"{keys[-1]} is {repr(problem['input'])[:80]}; {problem['msg'].replace('Input', 'it', 1)}"
 
 

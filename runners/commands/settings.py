@@ -4,9 +4,8 @@ import re
 from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gate.engine.errors import unknown
 from gate.runners.settings import AnyCase, OneOrMore, Seconds, Table, Text
 
 
@@ -24,6 +23,12 @@ def _pattern(text: str) -> str:
     if matches_anything:
         raise ValueError(f"{text!r} matches empty output, so it is evidence of nothing")
     return text
+
+
+def _by_backend(value: object) -> object:
+    if not isinstance(value, dict):
+        raise ValueError("name the backend, as in evidence.cuda = 'CUDA device: (.+)'")
+    return value
 
 
 def _inside_the_project(name: str) -> str:
@@ -44,14 +49,18 @@ class TestCommand(Table):
     backends: Annotated[
         list[Annotated[Text, AnyCase, AfterValidator(_backend)]], OneOrMore, Field(min_length=1)
     ] = ["cpu"]
-    evidence: dict[str, Annotated[Text, AfterValidator(_pattern)]] = {}
+    evidence: Annotated[
+        dict[str, Annotated[Text, AfterValidator(_pattern)]], BeforeValidator(_by_backend)
+    ] = {}
     result_file: Annotated[Text, AfterValidator(_inside_the_project)] | None = None
     timeout_s: Seconds = 3600.0
 
     @model_validator(mode="after")
     def _evidence_is_for_its_backends(self) -> Self:
-        for key in self.evidence.keys() - map(_as_key, self.backends):
-            raise ValueError(f"evidence: {unknown('backend', key, self.backends)}, or add it to backends")
+        if strays := sorted(self.evidence.keys() - map(_as_key, self.backends)):
+            raise ValueError(
+                f"it has evidence.{strays[0]}, but {strays[0]} is not one of this command's backends"
+            )
         return self
 
     @property

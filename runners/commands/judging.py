@@ -111,18 +111,22 @@ def _doubted(row: Row, doubt: str) -> Row:
 
 
 def _result(test: str, place: Place, row: Row, workplace: Workplace) -> Result:
-    reason = row.reason
-    if len(reason) > LONGEST_MESSAGE:  # a traceback has its cause at the end
-        reason = environment.scrub(reason[:5000], workplace.root)[:500] + "\n[cut]\n"
-        reason += environment.scrub(row.reason[-5000:], workplace.root)[-1400:]
     return Result(
         test=test,
         backend=place.device.backend,
         device=place.device.id,
         outcome=row.outcome,
         cases=row.count if row.outcome == "pass" or row.outcome in FAILING else 0,
-        reason=None if row.outcome == "pass" else workplace.clean(reason) or "no reason was given",
+        reason=None if row.outcome == "pass" else _shortened(row.reason, workplace) or "no reason was given",
     )
+
+
+def _shortened(reason: str, workplace: Workplace) -> str:
+    """Both ends are kept, since a traceback has its cause last."""
+    if len(reason) > LONGEST_MESSAGE:
+        start, end = (environment.scrub(part, workplace.root) for part in (reason[:20_000], reason[-20_000:]))
+        reason = start if len(start) <= LONGEST_MESSAGE else f"{start[:500]}\n[cut]\n{end[-1400:]}"
+    return workplace.clean(reason)
 
 
 def _trouble(job: Job, workplace: Workplace, finished: Finished, log: Log) -> Row | None:

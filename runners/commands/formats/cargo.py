@@ -9,10 +9,11 @@ from dataclasses import dataclass, field
 
 from gate.engine.records import FAILING, Outcome
 from gate.engine.words import counted
-from gate.runners.commands.formats.logs import Log, Row, lines_of
+from gate.runners.commands.formats.logs import Log, Row, lines_of, plain
 
 _BINARY = re.compile(r"Running (?:.* \(|`)?\S*?[/\\]([\w-]+?)-[0-9a-f]{16}\b|Doc-tests ([\w-]+)$")
 _START = re.compile(r"running (\d{1,9}) tests?$")
+_HALF_A_START = re.compile(r" {3,}(?:Running|Doc-tests)\b|r(?:u|un|unn|unni|unnin|unning(?: \d.*)?)?$")
 _TEST = re.compile(r"(?<![^\W\d])test (\S+(?: - .{0,300}?)?) \.\.\.(?: |$)")
 _MODE = re.compile(r" - (?:should panic|compile fail|compile)$")
 _QUIET_FAILURE = re.compile(r"(\S.*) --- FAILED$")
@@ -182,7 +183,7 @@ def read(text: str) -> Log:
             blocks.append(_Block(""))
             blocks[-1].take(line)
     rows = [row for block in blocks for row in block.rows()] + broken
-    last_line = next(filter(None, reversed(lines)), "")
+    last_line = plain(text[-1000:]).rstrip().rpartition("\n")[2]
     in_flight = blocks[-1].in_flight if blocks else ""
     return Log(rows, _gap(blocks, last_line), in_flight, stopped_early=stopped_early)
 
@@ -199,9 +200,6 @@ def _gap(blocks: list[_Block], last_line: str) -> str:
         if block.announced is None and (block.summary or block.verdicts):
             return f"the start of {binary} is missing"
     # A binary with a harness of its own has no block, so a heading alone is a gap only at the very end.
-    started = _BINARY.match(last_line) or re.fullmatch(
-        r"[Rr]unning(?: \d+.*| \S+\.rs.*| unittests.*)?", last_line
-    )
-    if started and not (blocks and blocks[-1].summary is None and blocks[-1].death):
+    if _BINARY.match(last_line.strip()) or _HALF_A_START.match(last_line):
         return "it ends where a test binary starts"
     return "" if any(block.summary for block in blocks) else "it has no `test result:` line"

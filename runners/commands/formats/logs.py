@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from gate.engine.records import FAILING, Outcome
 
 LONGEST_LINE = 8000
-_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x1b\(B|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff]")
+_ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x1b\(B|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff]+")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,76 @@
+import shlex
+
+import pytest
+
+from gate.engine.profiles import PROFILES
+from gate.runners import hardware
+from gate.runners.commands import running
+from gate.runners.discovery import Probe
+from gate.runners.jobs import Job
+from gate.runners.process import Workplace
+from gate.runners.project import Project
+from gate.runners.remote import Limits
+from gate.runners.running import run_job
+from tests import rigs
+
+OUTPUTS = rigs.REPOSITORY / "tests/data/outputs"
+
+
+def sample(name):
+    return (OUTPUTS / name).read_text()
+
+
+def outcomes(run):
+    return {result.test: result.outcome for result in run.results}
+
+
+def cargo_log(*rows, printed=""):
+    """One test binary's output. A row is "name" or "name ... verdict"."""
+    rows = [row if " ... " in row else f"{row} ... ok" for row in rows]
+    passed, failed, ignored = (
+        sum(row.endswith(word) for row in rows) for word in ("ok", "FAILED", "ignored")
+    )
+    counts = f"{passed} passed; {failed} failed; {ignored} ignored; 0 measured; 0 filtered out"
+    lines = [f"running {len(rows)} tests", printed, *(f"test {row}" for row in rows)]
+    return "\n".join([*lines, f"test result: {'FAILED' if failed else 'ok'}. {counts}\n"])
+
+
+class Silent:
+    def note(self, message):
+        pass
+
+
+class Commands:
+    """A project that gate runs in this process, on a machine with the cards that a test gives it."""
+
+    def __init__(self, root):
+        self.root, self.workplace = root, Workplace(root)
+        self.cards, self.vulkan = [], []
+
+    def run(self, config, **options):
+        (self.root / "gate.toml").write_text(config)
+        job = Job(
+            project=Project.containing(self.root),
+            suite=None,
+            profile=PROFILES["smoke"],
+            limits=Limits(20, 20),
+            build=True,
+            commands=True,
+            **options,
+        )
+        return run_job(job, self.workplace, Silent())
+
+    def printing(self, output, keys="", *, format="cargo", then="true", stderr="", **options):
+        (self.root / "output").write_text(output)
+        command = f"printf %s {shlex.quote(stderr)} >&2; cat output; {then}"
+        return self.run(
+            f"[[test]]\nname='unit'\nformat='{format}'\ncommand='''{command} '''\n{keys}", **options
+        )
+
+
+@pytest.fixture
+def commands(tmp_path, monkeypatch):
+    made = Commands(tmp_path)
+    monkeypatch.setattr(hardware, "installed", lambda: made.cards)
+    monkeypatch.setattr(running, "probe", lambda route, _: Probe(route, made.vulkan))
+    return made

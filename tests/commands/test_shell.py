@@ -1,0 +1,88 @@
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from gate.engine.errors import Interrupted
+from gate.runners.commands.shell import run_shell
+from gate.runners.process import Workplace
+
+
+@pytest.fixture
+def workplace(tmp_path):
+    return Workplace(tmp_path)
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 20
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_command_runs_in_the_root_with_no_input(workplace):
+    finished = run_shell("pwd -P; cat; echo oops >&2; exit 3", workplace, timeout_s=20)
+
+    assert (finished.status, finished.stderr) == (3, "oops\n")
+    assert Path(finished.stdout.strip()) == workplace.root.resolve()
+
+
+def test_only_allow_listed_variables_are_passed(workplace, monkeypatch):
+    for name in ("GITHUB_TOKEN", "EXPECT_TRUNCATION", "GGML_VK_DISABLE_F16"):
+        monkeypatch.setenv(name, "1")
+    command = "echo $GITHUB_TOKEN,$EXPECT_TRUNCATION,$GGML_VK_DISABLE_F16,$ARCH"
+
+    assert run_shell(command, workplace, timeout_s=20, env={"ARCH": "75"}).stdout == ",,1,75\n"
+
+
+def test_a_timeout_ends_the_children_and_keeps_the_output(workplace):
+    finished = run_shell("sleep 60 & echo $!; wait", workplace, timeout_s=0.5)
+
+    assert (finished.timed_out, finished.status) == (True, None)
+    assert eventually(lambda: is_gone(finished.stdout))
+
+
+def test_a_child_in_a_group_of_its_own_does_not_outlive_the_command(workplace):
+    script = "import subprocess; print(subprocess.Popen(['sleep', '60'], process_group=0).pid)"
+    finished = run_shell(f'{sys.executable} -S -c "{script}"', workplace, timeout_s=20)
+
+    assert finished.status == 0
+    assert eventually(lambda: is_gone(finished.stdout))
+
+
+def test_a_command_does_not_outlive_a_gate_that_is_killed(tmp_path):
+    script = (
+        "import pathlib; from gate.runners.commands.shell import *;"
+        "run_shell('echo $$ > new; mv new pid; exec sleep 60', Workplace(pathlib.Path.cwd()), timeout_s=60)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as gate:
+        assert eventually((tmp_path / "pid").exists)
+        gate.kill()
+
+    assert eventually(lambda: is_gone((tmp_path / "pid").read_text()))
+
+
+def test_the_stop_switch_interrupts(workplace):
+    threading.Timer(0.1, workplace.stop.set).start()
+
+    with pytest.raises(Interrupted):
+        run_shell("sleep 60", workplace, timeout_s=60)
+
+
+@pytest.mark.parametrize("command", ["yes", "cat /dev/zero"])
+def test_a_flood_is_stopped(workplace, command):
+    finished = run_shell(command, workplace, timeout_s=60)
+
+    assert (finished.flooded, finished.status, finished.timed_out) == (True, None, False)
+    assert finished.ending == "printed more than 64 MiB or 1,000,000 lines, and was stopped"

@@ -39,7 +39,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gate_kernel: one of gate's tests of a kernel on a device")
     config.pluginmanager.register(Summary(config), "gate-summary")
-    if config.args_source == pytest.Config.ArgsSource.TESTPATHS:
+    source = getattr(config, "args_source", None)  # new in pytest 7.2
+    if source and source.name == "TESTPATHS":
         config.args = [*config.args, *map(str, finding.beside_testpaths(config))]
 
 

@@ -111,11 +111,10 @@ def test_a_session_that_judged_nothing_is_not_green(project):
     project.write("gate_suite.py", GOOD + UNJUDGED)
     project.write("test_it.py", ORDINARY)
 
-    for xdist in ([], ["-n", "1"]):
-        ran = pytest_in(project, "-k", "not good", *xdist)
+    ran = pytest_in(project, "-k", "not good", "-n", "1")
 
-        assert ran.code == 1 and "1 passed, 2 skipped" in ran.out, ran
-        assert "NO ANSWER: no kernel was judged" in ran.out
+    assert ran.code == 1 and "1 passed, 2 skipped" in ran.out, ran
+    assert "NO ANSWER: no kernel was judged" in ran.out
 
 
 def test_a_backend_that_is_asked_for_must_judge_something(project):

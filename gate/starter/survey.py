@@ -17,7 +17,10 @@ _NOT_SOURCES = re.compile(r"\..*|(cmake-)?build([-_].*)?|target|dist|node_module
 _BACKENDS = {
     ".cu": "cuda",
     **dict.fromkeys((".comp", ".glsl", ".spv"), "vulkan"),
-    ".hip": "rocm", ".metal": "metal", ".cl": "opencl", ".wgsl": "webgpu",
+    ".hip": "rocm",
+    ".metal": "metal",
+    ".cl": "opencl",
+    ".wgsl": "webgpu",
 }
 _CUDA_ENTRY = re.compile(r"\b__global__\b[^;{]{0,300}?\b(?!__launch_bounds__)([A-Za-z_]\w{0,80})\s*\(", re.A)
 # op: a pattern for the names that kernels of it go by

@@ -1,11 +1,12 @@
 """Running a case's graph on one ggml device."""
 
 import ctypes
-from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 import numpy as np
 
+from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
 from gate.engine.errors import DeviceUnavailable, Outage
 from gate.engine.frames import NAN_POISON, OUTPUT_POISON
@@ -31,7 +32,7 @@ class GgmlExecutor:
             raise DeviceUnavailable(f"libggml could not open {self.device.name}")
         if address := self._api.backend_reg_get_proc_address(found.registry, b"ggml_backend_set_n_threads"):
             ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(address)(self._backend, THREADS)
-        self._compiled: set[Hashable] = set()
+        self._compiled: set[tuple[str, Case]] = set()
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         return []  # ggml is asked about each case
@@ -105,9 +106,8 @@ class GgmlExecutor:
             raise KernelFault("launch_error", f"the graph failed with ggml status {status}", fatal=True)
 
     def _time_limit(self, call: Call) -> AbstractContextManager[None]:
-        """ggml compiles a pipeline when a graph first needs it, and picks pipelines by type and size."""
-        case = call.case
-        kind = (call.declared.kernel.id, case.type, *(size.bit_length() for size in case.shape.values()))
+        """ggml compiles a pipeline when a graph first needs it, and any new shape may need another."""
+        kind = (call.declared.kernel.id, replace(call.case, profile="", seed=0))
         if self.device.kind == "cpu" or kind in self._compiled:
             return nullcontext()
         self._compiled.add(kind)

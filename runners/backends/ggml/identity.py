@@ -11,7 +11,7 @@ from itertools import count, takewhile
 from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable
 from gate.runners import hardware
-from gate.runners.backends import cpu, nvml, vulkan
+from gate.runners.backends import cpu, vulkan
 from gate.runners.backends.ggml.api import Feature, Handle, text
 from gate.runners.backends.ggml.library import Library
 
@@ -38,7 +38,8 @@ def find_all(library: Library, backend: str) -> list[Found]:
         if backend in ON_THE_PROCESSOR or api.backend_dev_type(handle) == CPU_DEVICE_TYPE:
             device = _processor(name if backend == "ggml-blas" else "ggml")
         elif twin := next((one for one in physical if one.name.strip() == name), None):
-            physical.remove(device := twin)
+            physical.remove(twin)
+            device = hardware.complete(twin)
         else:
             device = _card(library, backend, index, handle, name)
         compiler = ", ".join(filter(None, [library.description, device.compiler]))
@@ -74,17 +75,8 @@ def _card(library: Library, backend: str, index: int, handle: Handle, name: str)
     library.api.backend_dev_memory(handle, ctypes.byref(free), ctypes.byref(total))
     memory = total.value or cpu.devices()[0].memory_bytes  # a device that shares the host's may not say
     device = Device(backend, index, name, "gpu", memory_bytes=memory, max_array_bytes=memory)
-    if backend == "ggml-cuda" and (identity := _cuda_uuid(index)):
-        card = nvml.card(identity)
-        return replace(
-            device,
-            uuid=identity,
-            architecture=card.architecture,
-            driver_family="NVIDIA",
-            driver_version=card.driver_version,
-            power_profile=card.power_profile,
-        )
-    return hardware.complete(device)
+    identity = _cuda_uuid(index) if backend == "ggml-cuda" else None  # it tells two like cards apart
+    return hardware.complete(replace(device, uuid=identity or ""))
 
 
 def _cuda_uuid(index: int) -> str | None:

@@ -70,13 +70,12 @@ def _vulkan(op: str, fmt: Format) -> Model:
         return Model(("f16",) if fmt.block == 1 else ("f16", "int8"), "f16")
     if op not in PRODUCTS:
         return EXACT
-    # mul_mat_vec*.comp works in float32 and mul_mm.comp on float16 tiles, which it also sums in float16
-    # unless the weights are F32 or BF16. With integer dot products, either may give way to Q8_1.
+    # mul_mat_vec*.comp works in float32 and mul_mm.comp on float16 tiles, which it also sums in float16.
+    # F32 weights get such sums when they are converted first: for coopmat2, or for their padded rows.
+    # With integer dot products, either shader may give way to one for Q8_1.
     many = FEW_TOKENS + 1
     if fmt.name == "BF16":  # ggml_vk_use_mul_mat_vec_id leaves this type out
         return Model(overrides=_from_batch(1 if op == "moe_matmul" else many, ("bf16",)))
-    if fmt.block == 1:
-        return Model(overrides=_from_batch(many, ("f16",), "f16" if fmt.name == "F16" else "f32"))
     if fmt.name.startswith(("Q", "IQ1", "MXFP4")):  # the types that vulkan-shaders-gen.cpp pairs with Q8_1
         return Model((_int8(fmt),), overrides=_from_batch(many, ("f16", _int8(fmt)), "f16"))
     return Model(overrides=_from_batch(many, ("f16",), "f16"))

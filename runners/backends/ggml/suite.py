@@ -16,10 +16,10 @@ def declare(folder: str) -> None:
     types = [name for name in GGUF_TYPES if name in library.types]
     for backend in library.backends():
         for op in ["matmul"] if backend == "ggml-blas" else KERNELS:
-            _declare_op(Route("ggml", (folder, backend)), backend, op, types)
+            declare_op(Route("ggml", (folder, backend)), backend, op, types)
 
 
-def _declare_op(route: Route, backend: str, op: str, types: list[str]) -> None:
+def declare_op(route: Route, backend: str, op: str, types: list[str]) -> None:
     by_model: dict[Model, list[str]] = {}
     for name in types:
         if name in (BUILT_IN_OPS[op].types or types):

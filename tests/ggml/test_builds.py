@@ -1,0 +1,132 @@
+"""`gate run --ggml` on conda-forge's llama.cpp, and on builds put together from its libraries."""
+
+import subprocess
+
+import pytest
+
+from tests import rigs
+
+CPU = ("--backend", "ggml-cpu")
+
+
+def link_libraries(folder):
+    folder.mkdir(parents=True)
+    for library in (rigs.llama_cpp() / "lib").glob("libggml*"):
+        (folder / library.name).symlink_to(library)
+    return folder
+
+
+def compile_library(path, source, *options):
+    command = [rigs.program("cc"), "-shared", "-fPIC", "-o", path, "-xc", "-", "-xnone", *options]
+    subprocess.run(command, input=source, text=True, check=True)
+    return path
+
+
+def test_the_cpu_backend_passes_every_op(project):
+    sample = "not (matmul or dequantize) or Q4_1 or (Q6_K and not moe)"
+
+    ran = project.run("--ggml", rigs.llama_cpp(), *CPU, "-k", sample)
+
+    assert ran.code == 0, ran
+    assert set(ran.outcomes.values()) == {"pass"}
+    assert len({result["op"] for result in ran.results.values()}) == 11
+    assert min(result["cases"] for result in ran.results.values()) > 80
+    (device,) = ran.run["devices"]
+    assert device["stack"]["kind"] == "cpu"
+    assert device["stack"]["compiler"].startswith("ggml 0.12.0")
+    assert "OPENMP" in device["stack"]["build_flags"]
+
+
+def test_the_blas_backend_gets_shapes_that_it_takes(project):
+    ran = project.run("--ggml", rigs.llama_cpp(), "--backend", "ggml-blas", "-k", "Q8_0")
+
+    assert ran.outcomes == {"ggml-blas/matmul/mul_mat[Q8_0]": "pass"}, ran
+    assert ran.results["ggml-blas/matmul/mul_mat[Q8_0]"]["declined"] == 0
+
+
+def test_a_stray_write_inside_libggml_is_caught(project, tmp_path):
+    overrun = """
+        #include <math.h>
+        void ggml_vec_silu_f32(int n, float *y, const float *x) {
+            for (int i = 0; i < n; i++) y[i] = x[i] / (1 + expf(-x[i]));
+            if (n == 33) y[n] = 0;
+        }
+    """
+    preload = {"LD_PRELOAD": str(compile_library(tmp_path / "overrun.so", overrun, "-lm"))}
+
+    ran = project.run("--ggml", rigs.llama_cpp(), *CPU, "-k", "silu", env=preload)
+
+    assert ran.code == 1, ran
+    failure = ran.results["ggml-cpu/silu/silu[F32]"]["failure"]
+    assert (failure["kind"], failure["case"]["shape"]) == ("stray_write", {"rows": 1, "cols": 33})
+
+
+def test_a_backend_without_a_device_is_no_answer_when_it_is_asked_for(project):
+    ran = project.run("--ggml", rigs.llama_cpp(), "--backend", "ggml-vulkan")
+
+    assert (ran.code, ran.outcomes) == (3, {}), ran
+    assert "no device" in ran.out
+
+
+def test_the_best_loadable_variant_runs_and_a_broken_backend_shows_as_not_run(project):
+    folder = link_libraries(project.root / "build/bin")
+    real = rigs.llama_cpp() / "lib"
+    for variant, score, registry in [("old", 1, "0"), ("best", 2, "ggml_backend_cpu_reg()"), ("new", 0, "0")]:
+        source = f"""
+            void *ggml_backend_cpu_reg(void);
+            int ggml_backend_score(void) {{ return {score}; }}
+            void *ggml_backend_init(void) {{ return {registry}; }}
+        """
+        linking = (real / "libggml-cpu.so", f"-Wl,-rpath,{real}")
+        compile_library(folder / f"libggml-novel-{variant}.so", source, *linking)
+    (folder / "libggml-cuda.so").write_text("no library")
+
+    ran = project.run("--ggml", "build", "-k", "silu and not cpu")
+
+    assert ran.outcomes == {"ggml-novel/silu/silu[F32]": "pass"}, ran
+    reasons = {entry["backend"]: entry["reason"] for entry in ran.run["untested"]}
+    assert set(reasons) == {"ggml-cuda", "ggml-vulkan"}
+    assert "libggml-cuda.so does not load" in reasons["ggml-cuda"]
+
+
+def test_a_build_that_borrows_a_backend_from_another_is_refused(project):
+    folder = link_libraries(project.root / "build")
+    for library in folder.glob("libggml-cpu*"):
+        library.unlink()
+
+    ran = project.run("--ggml", "build", "-k", "silu")
+
+    assert ran.code == 2, ran
+    assert "not part of it" in ran.err
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [([], "is not there"), (["README"], "holds no libggml"), (["libggml.so"], "does not load")],
+)
+def test_a_folder_without_a_usable_libggml_is_bad_usage(project, files, message):
+    for name in files:
+        project.write(f"build/{name}", "text")
+
+    ran = project.run("--ggml", "build")
+
+    assert ran.code == 2, ran
+    assert message in ran.err
+
+
+def test_the_example_builds_and_then_tests(project, tmp_path):
+    rigs.program("cmake")
+    project.copy_example("llama-cpp")
+    libraries = link_libraries(tmp_path / "libraries")
+    project.write(  # in place of llama.cpp's own, which takes minutes
+        "CMakeLists.txt",
+        f"""
+        cmake_minimum_required(VERSION 3.14)
+        project(llama.cpp NONE)
+        add_custom_target(ggml COMMAND ${{CMAKE_COMMAND}} -E create_symlink {libraries} bin)
+        """,
+    )
+
+    ran = project.run("--ggml", "build", *CPU, "-k", "rope")
+
+    assert (ran.code, ran.outcomes) == (0, {"ggml-cpu/rope/rope_ext[F32]": "pass"}), ran

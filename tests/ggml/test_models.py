@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+from gate.engine.cases import Case
+from gate.engine.catalog import Catalog
+from gate.engine.declaration import Route
+from gate.engine.problems import Problems
+from gate.engine.suite import collecting
+from gate.reference.floats import rounded
+from gate.reference.formats import GGUF_TYPES
+from gate.runners.backends.ggml import formats, suite
+from gate.runners.backends.ggml.ops import KERNELS
+
+BACKENDS = ["ggml-cpu", "ggml-vulkan", "ggml-cuda", "ggml-rocm", "ggml-metal", "ggml-novel"]
+
+
+def declared(backend):
+    with collecting() as collected:
+        for op in KERNELS:
+            suite.declare_op(Route("ggml"), backend, op, list(GGUF_TYPES))
+    return {test.removeprefix(f"{backend}/"): one.kernel for test, one in collected.kernels.items()}
+
+
+def product(backend, type, profile, batch):
+    case = Case("matmul", type, {"rows": 8, "cols": 256, "batch": batch}, profile=profile)
+    problem = Problems(Catalog(), "matmul", type).of(case)
+    return problem, problem.accepts(declared(backend)[f"matmul/mul_mat[{type}]"].precision(case))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_every_backend_declares_the_same_tests(backend):
+    assert len(declared(backend)) == 3 * len(GGUF_TYPES) + 11
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("type", ["F16", "Q4_0", "Q6_K"])
+@pytest.mark.parametrize("batch", [1, 33])
+def test_no_model_accepts_results_that_are_a_tenth_too_large(backend, type, batch):
+    _, allowed = product(backend, type, "sparse", batch)
+
+    assert allowed.contains(allowed.answer).all()
+    assert not allowed.contains(1.1 * allowed.answer).all()
+
+
+@pytest.mark.parametrize("backend", ["ggml-vulkan", "ggml-metal"])
+@pytest.mark.parametrize(("batch", "accepted"), [(8, False), (9, True)])
+def test_float16_tiles_are_allowed_only_past_eight_tokens(backend, batch, accepted):
+    problem, allowed = product(backend, "F32", "one_hot", batch)
+    halves = rounded(problem.fmt.decode(problem.inputs["w"]), "f16")
+
+    assert np.all(allowed.contains(problem.inputs["x"] @ halves.T)) == accepted
+
+
+def test_a_type_whose_blocks_a_fork_changed_is_named():
+    assert formats.mismatch("Q4_0", formats.Type(2, 32, 18)) is None
+    assert "64 Q4_0 values in 34 bytes" in formats.mismatch("Q4_0", formats.Type(2, 64, 34))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+UNIDENTIFIED = "unidentified device"  # where a command ran, when nothing shows which device that was
+
 DeviceKind = Literal["gpu", "software", "cpu"]
 
 

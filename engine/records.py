@@ -9,7 +9,7 @@ from typing import Literal, Self, get_args
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from gate.engine.cases import Case
-from gate.engine.devices import DeviceKind
+from gate.engine.devices import UNIDENTIFIED, DeviceKind
 from gate.engine.judge import FindingKind
 
 Outcome = Literal[
@@ -185,7 +185,8 @@ class Run(Code):
 
     @property
     def tested_a_gpu(self) -> bool:
-        return any(self.stack_of(result).kind == "gpu" for result in self.judged)
+        stacks = (self.stack_of(result) for result in self.judged)
+        return any(stack.kind == "gpu" and stack.card != UNIDENTIFIED for stack in stacks)
 
     @property
     def gaps(self) -> list[str]:

@@ -16,6 +16,9 @@ from gate.runners.jobs import Part
 from gate.runners.policy import KnownFailure
 from gate.runners.project import CONFIG_FILE, Project
 
+# A whole command, or failures whose names cannot be read: excusing one could hide any number of others.
+_STANDS_FOR_SEVERAL = re.compile(r"^[^/]*/?[^/]*$|[/:](unnamed(_failed)?|unreadable)$")
+
 
 def applies(entry: KnownFailure, test: str, stack: Stack) -> bool:
     return (
@@ -67,6 +70,8 @@ def excused(part: Part, entries: Sequence[KnownFailure]) -> Part:
 
 
 def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> Result:
+    if _STANDS_FOR_SEVERAL.search(result.test):
+        return result
     for entry in (entry for entry in entries if applies(entry, result.test, stack)):
         if result.outcome == "pass":
             return result.model_copy(update={"note": now_passes(entry.reason)})

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from gate.engine.errors import DeviceUnavailable
 
-TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck", "validation")
+TOOLS = ("memcheck", "racecheck", "synccheck", "validation")
 VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 SLOWDOWN = 20  # time limits are multiplied by this
 

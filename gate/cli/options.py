@@ -59,7 +59,7 @@ Sanitizer = Annotated[
     typer.Option(
         "--sanitizer",
         metavar="TOOL",
-        help="Run CUDA under compute-sanitizer's memcheck, racecheck, initcheck or synccheck, "
+        help="Run CUDA under compute-sanitizer's memcheck, racecheck or synccheck, "
         "and Vulkan under the validation layer.",
     ),
 ]

@@ -12,6 +12,7 @@ from gate.engine.records import FAILING, Result, Run, Untested
 from gate.engine.words import counted
 from gate.pytest_plugin.planned import PlannedSuite
 from gate.pytest_plugin.summary import FACTS, Facts
+from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
 from gate.reports import failures
 from gate.reports.documents import one_line
 from gate.runners import stacks
@@ -114,6 +115,7 @@ class OnDevice(KernelItem):
     def _facts(self, result: Result) -> Facts:
         stack = self._device.stack
         notes = [*self._suite.warnings.lines, *[f"{result.test}: {result.note}."] * bool(result.note)]
+        notes += [PLACEHOLDER_NOTE] * (result.kernel == PLACEHOLDER)
         if result.left_out:
             notes.append(f"{result.test}: left out {counted(result.left_out, 'case')} too large for memory.")
         return Facts(

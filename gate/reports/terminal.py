@@ -15,6 +15,7 @@ from gate.engine.words import counted
 from gate.reports import failures
 from gate.reports.card_report import describe_counts
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
+from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
 
 if TYPE_CHECKING:
     from gate.runners.replay import Replayed
@@ -92,6 +93,8 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"{_name_tests(results)}: {note}."
     if run.selection and not run.results and not run.untested and run.complete:
         yield f"No test id matches -k {run.selection!r}."
+    if any(result.kernel == PLACEHOLDER for result in run.results):
+        yield PLACEHOLDER_NOTE
     if run.bundled:
         yield "These are gate's bundled kernels: this run checked the hardware, not your project."
     if not run.tested_a_gpu:

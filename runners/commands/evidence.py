@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from gate.engine import cards
-from gate.engine.devices import Device
+from gate.engine.devices import UNIDENTIFIED, Device
 from gate.runners import hardware
 from gate.runners.backends import cpu
 from gate.runners.commands.settings import TestCommand
@@ -30,7 +30,7 @@ class Evidence:
     def place(self, backend: str, *, index: int | None = None, name: str = "") -> Place:
         """`index` and `name` are what the format itself says of the device, if it does."""
         unknown = Device(
-            backend, index or 0, "unidentified device", "gpu", 0, 0, via=device_suffix(self.test)
+            backend, index or 0, UNIDENTIFIED, "gpu", 0, 0, via=device_suffix(self.test)
         )
         if hardware.runs_on_cpu(backend):
             return Place(replace(this_cpu(unknown.via), backend=backend))

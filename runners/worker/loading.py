@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib
+import os
 import sys
 import types
 from contextlib import suppress
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from gate.engine.declaration import Kernel
 from gate.engine.errors import UsageError
+from gate.engine.programs import Program
 from gate.engine.suite import Suite, collecting
 from gate.runners import backends
 from gate.runners.text import read_source
@@ -57,13 +59,16 @@ def _run_file(path: Path) -> None:
 
 
 def loaded_files(suite: Suite, root: Path) -> dict[str, str]:
-    """The SHA-256 of each module, kernel source and shared library that came from the project."""
+    """The SHA-256 of each module, kernel source, program and shared library that came from the project."""
     import psutil
 
     names = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     with suppress(AttributeError, psutil.Error):  # macOS does not list a process's libraries
         names |= {mapped.path for mapped in psutil.Process().memory_maps()}
-    paths = {Path(name) for name in names if isinstance(name, str)}
+    routes = {declared.kernel.route for declared in suite.kernels.values()}
+    for program in (Program.of(route.target) for route in routes if route.module == "program"):
+        names |= {os.path.normpath(Path(program.folder, word)) for word in program.command}
+    paths = {Path(name) for name in names if isinstance(name, str) and os.path.isfile(name)}  # noqa: PTH113
     paths = {path for path in paths if path.is_relative_to(root) and not _INSTALLED & set(path.parts)}
     for declared in suite.kernels.values():
         paths |= {

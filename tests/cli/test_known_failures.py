@@ -1,0 +1,106 @@
+import shutil
+
+import pytest
+
+SUITE = """
+import gate
+from gate.kernels.cpu.blocks import decode
+
+@gate.kernel(op="matmul", backend="cpu", types=["Q4_0", "Q8_0"])
+def tiled(case, w, x, out):
+    cols = {cols}
+    out[:] = x[:, :cols] @ decode(case.type, w)[:, :cols].T
+    {more}
+"""
+DROPS_TAIL = "case.cols // 256 * 256"
+TEST = "cpu/matmul/tiled[Q4_0]"
+
+
+@pytest.fixture
+def pinned(project):
+    project.write("gate_suite.py", SUITE.format(cols=DROPS_TAIL, more=""))
+    ran = project.run()
+    assert ran.out.count("\nFAIL ") == 1  # both types fail for one cause
+    assert "Also fails for Q8_0" in ran.out
+    shutil.copy(project.root / ran.results[TEST]["failure"]["file"], project.root / "tail.npz")
+    return project
+
+
+def know(project, *lines, where='where = "cols % 256 != 0"'):
+    entry = ["[[known_failure]]", 'test = "tiled"', 'reason = "drops the tail"', 'case = "tail.npz"', where]
+    project.write("gate.toml", "\n".join([*entry, *lines]))
+
+
+def test_a_known_failure_keeps_running_and_does_not_block(pinned):
+    know(pinned, 'cards = "cpu"', 'driver = "NumPy >= 2"')
+
+    ran = pinned.run()
+
+    assert (ran.code, set(ran.outcomes.values())) == (0, {"known_failure"}), ran
+    assert ran.results[TEST]["reason"] == "drops the tail"
+    assert ran.results[TEST]["cases"] > 150
+
+
+@pytest.mark.parametrize(
+    "scope",
+    [
+        'cards = ["RTX 2080 Ti"]',
+        'architectures = ["sm_75"]',
+        'driver = "NumPy < 2"',
+        'driver = "NVIDIA >= 1"',
+    ],
+)
+def test_a_known_failure_holds_only_where_it_is_scoped(pinned, scope):
+    know(pinned, scope)
+
+    assert pinned.run("-k", "Q4_0").outcomes == {TEST: "fail"}
+
+
+@pytest.mark.parametrize(
+    ("more", "kind"),
+    [("out += case.batch == 9", "wrong_value"), ("if case.cols == 96: x[0, 0] += 1", "changed_input")],
+    ids=["outside its condition", "of another kind inside it"],
+)
+def test_a_known_failure_never_hides_a_different_one(pinned, more, kind):
+    know(pinned)
+    pinned.write("gate_suite.py", SUITE.format(cols=DROPS_TAIL, more=more))
+
+    ran = pinned.run("-k", "Q4_0")
+
+    failure = ran.results[TEST]["failure"]
+    assert (ran.code, failure["kind"]) == (1, kind)
+    assert failure["case"]["shape"]["cols"] == (256 if kind == "wrong_value" else 96)
+
+
+def test_without_a_condition_only_the_pinned_shape_is_excused(pinned):
+    know(pinned, where="")
+
+    assert pinned.run("-k", "Q4_0").outcomes == {TEST: "fail"}
+
+
+def test_a_known_failure_is_reported_when_it_starts_to_pass_and_then_excuses_nothing(pinned):
+    know(pinned)
+    pinned.write("gate_suite.py", SUITE.format(cols="case.cols", more=""))
+    fixed = pinned.run("-k", "Q4_0")
+    pinned.write("gate_suite.py", SUITE.format(cols="case.cols", more="out += case.cols == 96"))
+
+    assert fixed.outcomes == {TEST: "pass"}
+    assert "a known failure no longer fails here (drops the tail)" in fixed.out
+    assert pinned.run("-k", "Q4_0").outcomes == {TEST: "fail"}
+
+
+@pytest.mark.parametrize(
+    ("where", "message"),
+    [
+        ('where = "cols > 32"', "lies outside where"),
+        ('where = "colls > 0"', "did you mean 'cols'"),
+        ("where = \"__import__('os')\"", "gate.toml:5: where: cannot read"),
+    ],
+)
+def test_a_wrong_condition_is_refused(pinned, where, message):
+    know(pinned, where=where)
+
+    ran = pinned.run()
+
+    assert ran.code == 2
+    assert message in ran.err

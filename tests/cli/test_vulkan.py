@@ -1,0 +1,126 @@
+"""Real shaders on two real versions of Mesa's software driver."""
+
+import json
+
+import pytest
+
+from tests import rigs
+
+CONVERT = """
+import gate
+
+@gate.kernel(op="convert", backend="vulkan", types="F16", source="to_f16.comp", {keywords})
+def to_f16(case, x, out):
+    return gate.Launch(grid={grid}, args={args})
+
+@gate.kernel(op="convert", backend="cpu", types="F16")
+def with_numpy(case, x, out):
+    out[:] = x
+"""
+TEST = "vulkan/convert/to_f16[F16]"
+
+
+def shader_project(project, keywords="", grid="64", args="[x, out, case.cols]"):
+    project.copy_example("shader")
+    project.write("gate_suite.py", CONVERT.format(keywords=keywords, grid=grid, args=args))
+    project.env |= rigs.with_glslc()
+
+
+def test_story_1_a_truncating_shader_fails_on_one_driver_only(project):
+    shader_project(project, 'options="-DTOWARD_ZERO"')
+
+    old, new = project.run(env=rigs.old_mesa()), project.run(env=rigs.new_mesa())
+
+    assert (old.code, new.code) == (0, 1), (old, new)
+    assert new.results[TEST]["reason"] == "out[0] is 1, should be 1.00097656"
+    failure = new.results[TEST]["failure"]
+    assert failure["diagnosis"][0].startswith("matches float16 conversion toward zero")
+    assert "The same case passes on cpu:0 (with_numpy)" in new.out
+    assert project.gate("replay", failure["file"], env=rigs.new_mesa()).code == 1
+    assert project.gate("replay", failure["file"], env=rigs.old_mesa()).code == 0
+    assert project.gate("replay", failure["file"], "--backend", "cpu").code == 0
+    assert project.gate("replay", failure["file"]).code == 3
+
+    (card,) = json.loads(project.gate("report", "--card", "lavapipe", "--format", "json").out)["cards"]
+    assert {row["stack"]["driver_version"]: row["status"] for row in card["drivers"]} == {
+        "22.3.6": "pass",
+        "26.2.3": "fail",
+    }
+    assert [found["stack"]["driver_version"] for found in card["open_failures"]] == ["26.2.3"]
+
+
+@pytest.mark.parametrize("keywords", ['needs="shaderFloat16"', ""], ids=["declared", "read from the SPIR-V"])
+def test_story_1_a_device_without_float16_is_unsupported_and_never_a_pass(project, keywords):
+    shader_project(project, keywords)
+
+    ran = project.run("--backend", "vulkan", env=rigs.old_mesa() | {"GALLIUM_OVERRIDE_CPU_CAPS": "sse4.1"})
+
+    assert (ran.code, ran.outcomes) == (3, {TEST: "unsupported"}), ran
+    assert ran.results[TEST]["reason"] == "needs shaderFloat16"
+
+
+def test_story_1_a_named_backend_with_no_device_has_no_answer(project):
+    ran = project.run("--backend", "vulkan")
+
+    assert (ran.code, ran.run["results"]) == (3, [])
+    assert "vulkan could not run: no Vulkan driver" in ran.out
+    assert "No GPU was tested" in ran.out
+
+
+def test_a_software_device_is_labelled_and_is_no_gpu(project):
+    ran = project.run("-k", "silu", "--backend", "vulkan", env=rigs.new_mesa())
+    listed = project.gate("devices", env=rigs.new_mesa())
+
+    assert ran.code == 0
+    assert "No GPU was tested" in ran.out
+    assert ran.run["devices"][0]["stack"]["kind"] == "software"
+    assert "llvmpipe (software device)  Mesa llvmpipe 26.2.3" in listed.out
+    assert "cuda is unusable: " in listed.out
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome", "reason"),
+    [
+        ({"keywords": 'needs="shaderFlaot16"'}, "error", "did you mean 'shaderFloat16'"),
+        ({"keywords": 'options="-Dcount=+"'}, "fail", "to_f16.comp:15: error"),
+        ({"grid": "case.cols"}, "fail", "grid x is 65536, and the device allows 65535"),
+        ({"args": "[x, case.cols]"}, "fail", "uses 2 bindings, and args has 1 buffers"),
+        ({"args": "[x, out, case.cols + 1]"}, "fail", "just past the end of out"),
+        ({"args": "[x, gate.Scratch(2), case.cols + 1]"}, "fail", "wrote outside scratch"),
+    ],
+)
+def test_a_wrong_shader_or_launch_is_explained(project, change, outcome, reason):
+    shader_project(project, **change)
+
+    result = project.run("--backend", "vulkan", env=rigs.new_mesa()).results[TEST]
+
+    assert result["outcome"] == outcome
+    assert reason in result["reason"]
+
+
+def test_the_validation_layer_catches_what_the_output_does_not_show(project):
+    shader_project(project)
+    shader = project.root / "to_f16.comp"
+    too_much = "shared float spare[20000];\nvoid main() {\n    if (count == 0) spare[count] = 1;"
+    shader.write_text(shader.read_text().replace("void main() {", too_much))
+
+    plain = project.run("--backend", "vulkan", env=rigs.old_mesa())
+    checked = project.run("--backend", "vulkan", "--sanitizer", "validation", env=rigs.old_mesa())
+
+    assert (plain.code, checked.code) == (0, 1), (plain, checked)
+    assert "maxComputeSharedMemorySize" in checked.results[TEST]["reason"]
+    assert project.gate("replay", checked.results[TEST]["failure"]["file"], env=rigs.old_mesa()).code == 1
+
+
+def test_a_kernel_can_be_held_to_the_bits_of_one_on_another_backend(project):
+    shader_project(project, 'matches="cpu/with_numpy"')
+    test = f"{TEST}:matches:cpu/with_numpy"
+    assert project.run(env=rigs.new_mesa()).outcomes[test] == "pass"
+
+    suite = project.root / "gate_suite.py"
+    suite.write_text(suite.read_text().replace("out[:] = x", "out[:] = x + 0"))  # -0 becomes +0
+    ran = project.run(env=rigs.new_mesa())
+
+    assert list(ran.outcomes.values()) == ["pass", "pass", "fail"]
+    assert "is -0 (0x8000), and cpu/convert/with_numpy gives 0 (0x0)" in ran.results[test]["reason"]
+    assert project.gate("replay", ran.results[test]["failure"]["file"], env=rigs.new_mesa()).code == 1

@@ -1,0 +1,79 @@
+"""The three small languages: -k, conditions on cases, and driver ranges."""
+
+import pytest
+from _pytest.mark.expression import Expression
+from hypothesis import given
+from hypothesis import strategies as st
+
+from gate.engine import conditions
+from gate.engine.cases import Case
+from gate.engine.drivers import parse_range
+from gate.engine.errors import UsageError
+from gate.engine.selection import matcher
+
+TEST = "cuda/matmul/matvec_int8[Q4_K]"
+expressions = st.recursive(
+    st.sampled_from(["cuda", "CPU", "q4_k", "[Q4_0]", "matmul/matvec", "int8[", "note", "order"]),
+    lambda inner: st.one_of(
+        inner.map("not {}".format),
+        inner.map("({})".format),
+        st.builds("{} {} {}".format, inner, st.sampled_from(["and", "or"]), inner),
+    ),
+    max_leaves=8,
+)
+
+
+@given(expressions)
+def test_k_reads_as_it_does_in_pytest(expression):
+    assert matcher(expression)(TEST) == Expression.compile(expression).evaluate(
+        lambda word: word.lower() in TEST.lower()
+    )
+
+
+@pytest.mark.parametrize(
+    "expression", ["a b", "(a", "a)", "not", "or a", "a*", "(" * 99 + "a" + ")" * 99, "a" * 5000]
+)
+def test_a_malformed_k_is_refused(expression):
+    with pytest.raises(UsageError, match="-k"):
+        matcher(expression)
+
+
+@pytest.mark.parametrize(
+    ("text", "holds"),
+    [
+        ("cols % 256 != 0 and batch > 8", True),
+        ("1 < rows <= 2", False),
+        ('layout == "strided" or not batch in (9, 33)', False),
+        ('type == "Q4_0" and values == "ordinary" and rows * cols == 960', True),
+    ],
+)
+def test_conditions_read_a_case(text, holds):
+    assert conditions.parse(text).holds(Case("matmul", "Q4_0", {"rows": 3, "cols": 320, "batch": 9})) == holds
+
+
+@pytest.mark.parametrize("text", ["open('x')", "cols.real", "9 ** 9 ** 9", "cols >", "[x for x in cols]"])
+def test_conditions_are_not_python(text):
+    with pytest.raises(UsageError, match="cannot read"):
+        conditions.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "family", "version", "inside"),
+    [
+        ("NVIDIA >= 535.54, < 580", "NVIDIA", "535.309.01", True),
+        ("NVIDIA >= 535.54, < 580", "NVIDIA", "580.95.05", False),
+        ("nvidia 580", "NVIDIA", "580.95.05", True),
+        ("Mesa >= 26", "Mesa llvmpipe", "26.2.3", True),
+        ("Mesa >= 26.0.0", "Mesa radv", "26.0.0-devel", False),
+        ("Mesa radv", "Mesa llvmpipe", "26.2.3", False),
+        ("Mesa >= 24", "AMD proprietary driver", "24.12.1", False),
+        ("NVIDIA != 1", "NVIDIA", "", False),
+    ],
+)
+def test_versions_are_ordered_as_integers_within_one_family(text, family, version, inside):
+    assert parse_range(text).contains(family, version) == inside
+
+
+def test_a_driver_range_needs_its_family():
+    with pytest.raises(UsageError, match="name the family first"):
+        parse_range(">= 535")

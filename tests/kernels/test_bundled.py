@@ -1,0 +1,85 @@
+import json
+
+import pytest
+
+from gate.kernels.vulkan import build
+from tests import rigs
+
+SAMPLE = "[Q4_K] or (F16] and not matmul) or softmax or rms_norm"
+
+
+def passing(ran):
+    return {result["kernel"] for result in ran.run["results"] if result["outcome"] == "pass"}
+
+
+def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
+    ran = project.run(env=rigs.new_mesa() | {"LP_NATIVE_VECTOR_WIDTH": "256"})
+
+    assert ran.code == 0, ran
+    assert set(ran.outcomes.values()) == {"pass"}
+    covered = {(result["backend"], result["op"], result["type"]) for result in ran.run["results"]}
+    assert len(covered) == 2 * (2 + 15 + 15 + 4 + 1 + 2)
+    assert min(result["cases"] for result in ran.run["results"]) > 80
+
+
+@pytest.mark.parametrize(
+    ("mesa", "width"), [(rigs.new_mesa, 128), (rigs.new_mesa, 512), (rigs.old_mesa, 256)]
+)
+def test_a_sample_passes_at_other_subgroup_sizes_and_on_the_old_driver(project, mesa, width):
+    ran = project.run(
+        "--backend", "vulkan", "-k", SAMPLE, env=mesa() | {"LP_NATIVE_VECTOR_WIDTH": str(width)}
+    )
+
+    assert ran.code == 0, ran
+    assert {"matvec", "matvec_int8", "gemm_plain", "softmax", "attention"} <= passing(ran)
+    assert ran.run["devices"][0]["stack"]["compiler"].endswith(f"{width} bits")
+
+
+def test_the_plain_variants_stand_in_on_a_device_without_float16(project):
+    env = rigs.old_mesa() | {"GALLIUM_OVERRIDE_CPU_CAPS": "sse4.1"}
+
+    ran = project.run("--backend", "vulkan", "-k", "convert or (gemm and Q4_0)", env=env)
+
+    assert passing(ran) == {"convert_plain", "gemm_plain"}, ran
+    assert "shaderFloat16" in ran.results["vulkan/matmul/gemm_f16[Q4_0]"]["reason"]
+
+
+def test_the_validation_layer_finds_nothing_in_the_backend_or_the_shaders(project):
+    selection = "convert or softmax or (matvec_int8 and Q8_0)"
+
+    ran = project.run(
+        "--backend", "vulkan", "--sanitizer", "validation", "-k", selection, env=rigs.old_mesa()
+    )
+
+    assert set(ran.outcomes.values()) == {"pass"}, ran
+
+
+def test_the_shipped_spirv_matches_its_glsl():
+    shipped = {path.name: path.read_bytes() for path in (build.FOLDER / "spirv").iterdir()}
+
+    assert shipped == build.compile_all(rigs.glslc()), "run `make shaders`"
+
+
+def test_every_cuda_kernel_compiles_for_an_old_card_and_a_new_one(project):
+    ran = project.gate("compile", "--arch", "sm_61,sm_90", "--json", "compiled.json")
+
+    compilations = json.loads((project.root / "compiled.json").read_text())["compilations"]
+    others = {
+        (one["architecture"], one["test"].partition("[")[0], one["reason"])
+        for one in compilations
+        if one["status"] != "compiles"
+    }
+    assert (ran.code, len(compilations)) == (0, 2 * 110), ran
+    assert others == {
+        ("sm_61", "cuda/matmul/gemm_f16", "needs sm_70"),
+        ("sm_61", "cuda/convert/convert", "needs sm_80"),
+    }
+
+
+def test_the_cuda_kernels_pass_on_a_card(project):
+    rigs.cuda_gpu()
+    del project.env["CUDA_VISIBLE_DEVICES"]
+
+    ran = project.run("--backend", "cuda:0")
+
+    assert ran.code == 0, ran

@@ -1,0 +1,47 @@
+"""Made-up run files, for tests of storage and reports."""
+
+import uuid
+from datetime import UTC, datetime, timedelta
+from itertools import count
+
+from gate.engine.records import Result, Run, Stack, TestedDevice
+
+START = datetime(2026, 1, 1, tzinfo=UTC)
+_minutes = count()
+
+
+def run_of(outcomes, *, commit=1, card="RTX 2080 Ti", driver="615.71.09", env=None, **fields):
+    """`outcomes` maps test names to outcomes. Commits are numbered in the order that they were made."""
+    stack = Stack(
+        card=card, kind="gpu", backend="vulkan", driver_family="NVIDIA", driver_version=driver, env=env or {}
+    )
+    results = [
+        Result(
+            test=test,
+            backend="vulkan",
+            device="vulkan:0",
+            outcome=outcome,
+            cases=5,
+            reason=f"{test} is {outcome}",
+        )
+        for test, outcome in outcomes.items()
+    ]
+    defaults = {
+        "format": 1,
+        "id": str(uuid.uuid4()),
+        "gate_version": "0.1.0",
+        "repository": "team/kernels",
+        "commit": commit and f"{commit:x}" * 40,
+        "committed_at": commit and START + timedelta(days=commit),
+        "started_at": START + timedelta(days=100, minutes=next(_minutes)),
+        "duration_s": 1.0,
+        "suite": "gate_suite.py",
+        "bundled": False,
+        "profile": "smoke",
+        "seed": 0,
+        "source": "measured",
+        "complete": True,
+        "devices": [TestedDevice(id="vulkan:0", stack=stack)],
+        "results": results,
+    }
+    return Run(**defaults | fields)

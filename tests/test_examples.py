@@ -1,0 +1,58 @@
+"""The examples that other test folders do not run."""
+
+import importlib.util
+
+import pytest
+
+from tests import rigs
+
+
+def test_the_callable_example_fails_until_its_fault_is_mended(project):
+    project.copy_example("callable")
+    assert project.run().outcomes == {"cpu/matmul/my_matmul[Q4_0]": "fail"}
+
+    suite = project.root / "gate_suite.py"
+    suite.write_text(suite.read_text().replace("case.cols - 255", "case.cols"))
+    assert project.run().code == 0
+
+
+def test_the_shader_example_passes_as_glsl_and_as_spirv(project):
+    project.copy_example("shader")
+
+    ran = project.run("--backend", "vulkan", env=rigs.new_mesa() | rigs.with_glslc())
+
+    assert list(ran.outcomes.values()) == ["pass", "pass"], ran
+
+
+def test_story_3_a_rotated_3_bit_cache_format_is_judged(project):
+    project.copy_example("kv-cache")
+    ran = project.run()
+    assert list(ran.outcomes.values()) == ["pass"] * 3, ran
+
+    suite = project.root / "gate_suite.py"
+    suite.write_text(suite.read_text().replace("16, 32, 64)", "16, 32)"))
+    ran = project.run()
+    assert list(ran.outcomes.values()) == ["fail"] * 3, ran
+    assert project.gate("replay", ran.results["cpu/attention/attention[TURBO3]"]["failure"]["file"]).code == 1
+
+
+def test_the_cuda_example_compiles_without_a_card(project):
+    project.copy_example("cuda")
+
+    ran = project.gate("compile")
+
+    assert ran.code == 0, ran
+    assert ran.out.count("compiles, ") == 4
+
+
+@pytest.mark.parametrize(("example", "tests"), [("cuda", 1), ("gpu-python", 3)])
+def test_the_cuda_examples_pass_on_a_card(project, example, tests):
+    rigs.cuda_gpu()
+    if example == "gpu-python" and not all(map(importlib.util.find_spec, ["torch", "triton"])):
+        pytest.skip("needs PyTorch and Triton")
+    project.copy_example(example)
+    del project.env["CUDA_VISIBLE_DEVICES"]
+
+    ran = project.run("--backend", "cuda:0")
+
+    assert list(ran.outcomes.values()) == ["pass"] * tests, ran

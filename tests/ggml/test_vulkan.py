@@ -8,7 +8,7 @@ MATMUL = "ggml-vulkan/matmul/mul_mat[F32]"
 def test_a_failure_of_one_driver_is_found_shrunk_and_replayed(project):
     build = ("--ggml", rigs.llama_cpp(), "--backend", "ggml-vulkan")
 
-    ran = project.run(*build, "-k", "F32 and matmul and not moe", env=rigs.new_mesa())
+    ran = project.run(*build, "-k", "F32 and matmul and not (moe or padded)", env=rigs.new_mesa())
 
     assert (ran.code, ran.outcomes) == (1, {MATMUL: "fail"}), ran
     stack = ran.run["devices"][0]["stack"]

@@ -1,11 +1,14 @@
 """The suite of `gate run --ggml DIR`: every op and type, on every backend of that build."""
 
+from functools import partial
+from itertools import product
+
 from gate.engine.declaration import Limit, Route
 from gate.engine.ops import BUILT_IN_OPS
 from gate.engine.suite import kernel
 from gate.reference.formats import GGUF_TYPES, gguf_format
 from gate.runners.backends.ggml.library import load
-from gate.runners.backends.ggml.models import Model, model
+from gate.runners.backends.ggml.models import PRODUCTS, Model, model
 from gate.runners.backends.ggml.ops import KERNELS
 
 BLAS_LIMITS = dict.fromkeys(("rows", "cols", "batch"), Limit(min=32))  # it declines anything smaller
@@ -24,17 +27,17 @@ def declare_op(route: Route, backend: str, op: str, types: list[str]) -> None:
     for name in types:
         if name in (BUILT_IN_OPS[op].types or types):
             by_model.setdefault(model(backend, op, gguf_format(name)), []).append(name)
-    for function in KERNELS[op]:
-        for precision, names in by_model.items():
-            kernel(
-                op=op,
-                backend=backend,
-                types=names,
-                layouts=_layouts(backend, op),
-                limits=BLAS_LIMITS if backend == "ggml-blas" else None,
-                route=route,
-                **vars(precision),
-            )(function)
+    limits = BLAS_LIMITS if backend == "ggml-blas" else None
+    for function, (precision, names) in product(KERNELS[op], by_model.items()):
+        declared = partial(kernel, op=op, backend=backend, limits=limits, route=route, **vars(precision))
+        if backend == "ggml-vulkan" and op in PRODUCTS:
+            # Padded rows are first copied into scratch buffers, and only for float types. That path has
+            # faults of its own, so it gets a test of its own.
+            declared(types=names)(function)
+            if floats := [name for name in names if gguf_format(name).block == 1]:
+                declared(types=floats, layouts="strided", name=f"{function.__name__}_padded")(function)
+        else:
+            declared(types=names, layouts=_layouts(backend, op))(function)
 
 
 def _layouts(backend: str, op: str) -> tuple[str, ...]:

@@ -58,5 +58,8 @@ def _head(
         radius = (
             weight_error @ np.abs(values.exact) + largest @ values.error + summing * (largest @ values.size)
         )
-        radius += 2 * live.sum(axis=1, keepdims=True) * precision.smallest
-    return weights @ values.exact, radius
+        # However wrong the weights are, they add up to one: the result stays within the values' size.
+        answer = weights @ values.exact
+        mixed = np.abs(answer) + (values.size + values.error).max(axis=0) * (1 + 2 * rounding + 3 * summing)
+        radius = np.where(np.isfinite(radius), np.minimum(radius, mixed), np.inf)
+    return answer, radius + 2 * live.sum(axis=1, keepdims=True) * precision.smallest

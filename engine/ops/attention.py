@@ -80,6 +80,7 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield from in_other_layouts("ordinary", (1, 1, 2, 2, 32), (2, 2, 3, 33, 64))
     yield Edge((2, 4, 8, 256, 128), "causal", repeats=4)
     yield Edge((1, 2, 1, 8192, 64), "sparse", repeats=4)
+    yield Edge((1, 2, 1, 8192, 64), "ordinary", repeats=8)
     yield Edge((1, 1, 1, 8193, 64), "peaked")
     if full:
         yield Edge((8, 4, 1, 4096, 128), "peaked", repeats=4)

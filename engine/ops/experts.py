@@ -6,10 +6,20 @@ import numpy as np
 
 from gate.engine.cases import Case
 from gate.engine.ops import matmul
-from gate.engine.ops.base import PERIOD, Dim, Edge, Inputs, Op, Tensor, in_other_layouts, sweep
+from gate.engine.ops.base import (
+    PAST_GRID_LIMIT,
+    PERIOD,
+    Dim,
+    Edge,
+    Inputs,
+    Op,
+    Tensor,
+    in_other_layouts,
+    sweep,
+)
 from gate.reference import experts as reference
 from gate.reference.floats import Array
-from gate.reference.formats import Format
+from gate.reference.formats import SUPERBLOCK, Format
 from gate.reference.precision import OPERANDS
 from gate.reference.weights import random_weights
 
@@ -53,6 +63,8 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield from in_other_layouts("exact", (2, 1, 2, 32, 2), (4, 2, 9, short[2], 3))
     yield Edge((8, 2, 64, 512, 32), "exact", repeats=4)
     yield Edge((2, 2, 8, 256, 1056), "crowded")
+    if full or fmt.block < SUPERBLOCK:  # a superblock for each token would be 64 MiB
+        yield Edge((2, 1, 1, fmt.block, PAST_GRID_LIMIT), "exact")
 
 
 MOE_MATMUL = Op(

@@ -7,8 +7,6 @@ from tests.corpus.scoring import scores
 
 KNOWN_MISSES = {
     "cpu/dequantize/index_overflow.offset_in_32_bits[Q4_0]": "only the full profile passes 2^31 elements",
-    "cpu/moe_matmul/index_overflow.token_index_in_16_bits[Q4_0]": "no case has more than 32,768 tokens",
-    "cpu/attention/f16_overflow.products_in_f16[F16]": "with such logits the float16 bound accepts anything",
 }
 # These go wrong by chance, so no single run is sure to catch them.
 BY_CHANCE = {

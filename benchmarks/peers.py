@@ -58,7 +58,7 @@ def _got_and_expected(
 class BackendOps:
     """test-backend-ops: fixed shapes, uniform values, sentinels and one normalised squared error."""
 
-    LIMITS = {"matmul": 5e-4, "moe_matmul": 5e-4, "attention": 5e-4, "softmax": 1e-6, "convert": 1e-6}
+    LIMITS = {"matmul": 5e-4, "moe": 5e-4, "attention": 5e-4, "softmax": 1e-6, "convert": 1e-6}
     DEFAULT_LIMIT = 1e-7
     RANGES = {"gelu": 150, "silu": 150, "convert": 150, "quantize": 150, "rms_norm": 10}  # others have 1
     CONTEXT = 512  # rope positions lie below it

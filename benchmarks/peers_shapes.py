@@ -46,7 +46,7 @@ def _matmul(fmt: Format) -> Iterator[Shape]:
         yield from _both((1056, 193, 1), (1056, 67, 1), (1057, 129, 1), (129, 1057, 1))
 
 
-def _moe_matmul(fmt: Format) -> Iterator[Shape]:
+def _moe(fmt: Format) -> Iterator[Shape]:
     for experts, used, batch in product((4, 8), (1, 2, 4), (1, 4, 5, 17, 32, 129)):
         yield Shape((experts, used, 512, 256, batch), params={"ids": "distinct"})
     for used, batch in product((1, 2, 4), (1, 4, 33, 129)):
@@ -111,7 +111,7 @@ def _convert(fmt: Format) -> Iterator[Shape]:
 
 SHAPES = {
     "matmul": _matmul,
-    "moe_matmul": _moe_matmul,
+    "moe": _moe,
     "attention": _attention,
     "rope": _rope,
     "rms_norm": _rms_norm,

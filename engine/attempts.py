@@ -57,8 +57,7 @@ class Subject:
         return problem.accepts(self.kernel.precision(problem.case)).sharpness
 
     def is_bounded(self, problem: Problem) -> bool:
-        """Whether the declared precision can hold any of the case's answers."""
-        return not problem.accepts(self.kernel.precision(problem.case)).unbounded.all()
+        return problem.accepts(self.kernel.precision(problem.case)).is_bounded
 
     def attempt(self, problem: Problem) -> Finding | None:
         frame = problem.frame()

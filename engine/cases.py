@@ -29,7 +29,7 @@ class Case:
         return named[name]
 
     def __hash__(self) -> int:
-        return hash(str(self))
+        return hash((self.seed, self.profile, self.layout, *self.shape.values()))
 
     def __str__(self) -> str:
         named = " ".join(f"{name}={value}" for name, value in (self.shape | self.params).items())

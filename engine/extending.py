@@ -29,7 +29,7 @@ def block_format(
     encode: Callable[[Array], Array],
     mixes: int = 1,
 ) -> str:
-    """Add a type that dequantize, matmul, moe_matmul and attention kernels can name, and return its name.
+    """Add a type that dequantize, matmul, moe and attention kernels can name, and return its name.
 
     `decode` turns uint8 (n, block_bytes) into floats (n, block), and defines what is correct. `encode`
     does the reverse; it only makes test data. `mixes` is the width of an orthonormal rotation in `decode`.

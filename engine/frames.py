@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -35,6 +36,7 @@ class Frame:
         return self.buffers[-1]
 
 
+@lru_cache(maxsize=1024)  # each kernel on each device asks again for the same cases
 def lay_out(op: Op, fmt: Format, case: Case) -> tuple[Buffer, ...]:
     buffers: list[Buffer] = []
     for index, (name, tensor) in enumerate({**op.inputs, "out": op.out}.items()):

@@ -40,7 +40,7 @@ def judge(problem: Problem, allowed: Interval, before: Frame, after: Array) -> F
     got = problem.op.out.values(raw, problem.fmt)
     with np.errstate(invalid="ignore"):
         wrong = outside(allowed, got)
-    if not np.isnan(allowed.answer).any() and not wrong.any():
+    if not allowed.has_nan and not wrong.any():
         return None
     unwritten = _unwritten(raw, out, got.shape)
     wrong |= unwritten & (np.isnan(got) | wrong)  # poison is no answer, even where NaN is the right one

@@ -19,6 +19,7 @@ from gate.reference.formats import Format
 from gate.reference.precision import Precision
 
 CACHE_BYTES = 160 << 20
+LARGEST_KEPT_FRAME_BYTES = 128 << 10
 
 
 class Solver(Protocol):
@@ -52,6 +53,7 @@ class Problem:
     inputs: Inputs
     solve: Solver = field(repr=False)
     _intervals: dict[Precision, Interval] = field(default_factory=dict, repr=False)
+    _frames: dict[Case, Frame] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def accepts(self, precision: Precision) -> Interval:
@@ -61,14 +63,18 @@ class Problem:
             return self._intervals[precision]
 
     def frame(self) -> Frame:
-        return build_frame(lay_out(self.op, self.fmt, self.case), self.inputs, seed=self.case.seed)
+        frame = self._frames.get(self.case)
+        frame = frame or build_frame(lay_out(self.op, self.fmt, self.case), self.inputs, seed=self.case.seed)
+        if len(frame.data) <= LARGEST_KEPT_FRAME_BYTES:
+            self._frames[self.case] = frame
+        return frame
 
     @property
     def nbytes(self) -> int:
-        """Its rough size once it has three float64 arrays of bounds for two precisions."""
+        """Its rough size once it has a frame, and three float64 arrays of bounds for two precisions."""
         sample = self.op.sample(self.case)
         answers = math.prod(getattr(sample, axis) for axis in self.op.out.axes)
-        return sum(array.nbytes for array in self.inputs.values()) + 48 * answers
+        return sum(array.nbytes for array in self.inputs.values()) + 48 * answers + LARGEST_KEPT_FRAME_BYTES
 
 
 @dataclass(frozen=True)

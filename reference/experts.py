@@ -8,7 +8,7 @@ from gate.reference.matmul import matmul
 from gate.reference.precision import Precision
 
 
-def moe_matmul(fmt: Format, packed: Array, x: Array, ids: Array, precision: Precision) -> Interval:
+def moe(fmt: Format, packed: Array, x: Array, ids: Array, precision: Precision) -> Interval:
     """`out[t, s] = w[ids[t, s]] @ x[t]`, and zeros where the id is -1.
 
     packed is (experts, rows, row_bytes), x is (batch, cols) and ids is (batch, used).

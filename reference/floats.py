@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -17,6 +16,7 @@ FLOAT32_ULP = ULP["f32"]
 FLOAT32_MIN_NORMAL = 2.0**-126  # GPUs may flush anything smaller to zero
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 FLOAT16_MIN = 2.0**-24  # the smallest subnormal; float16 subnormals must be kept
+FLOAT16_MIN_NORMAL = 2.0**-14
 FLOAT16_MAX = 65504.0
 
 
@@ -46,6 +46,15 @@ class Interval:
             return inside
         return np.asarray(inside | self.unbounded | (np.isnan(self.answer) & np.isnan(values)))
 
+    @cached_property
+    def has_nan(self) -> bool:
+        return bool(np.isnan(self.answer).any())
+
+    @cached_property
+    def is_bounded(self) -> bool:
+        """Whether the declared precision can hold any of the answers."""
+        return not self.unbounded.all()
+
     @property
     def unbounded(self) -> Array:
         return np.asarray((self.low == -np.inf) & (self.high == np.inf))
@@ -57,11 +66,18 @@ class Interval:
         return int(telling) / max(1, int(np.count_nonzero(self.answer)))
 
 
+def float_type(name: str) -> Any:
+    if name in ("f32", "f16"):
+        return {"f32": np.float32, "f16": np.float16}[name]
+    import ml_dtypes  # takes most of a second, which every worker would pay
+
+    return {"bf16": ml_dtypes.bfloat16, "e4m3": ml_dtypes.float8_e4m3fn}[name]
+
+
 def rounded(values: Array, precision: str) -> Array:
     """Round float32 values to nearest even in a narrower type, and widen the result to float64."""
-    narrow = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}[precision]
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(np.float32).astype(narrow).astype(np.float64)
+        return values.astype(np.float32).astype(float_type(precision)).astype(np.float64)
 
 
 def truncated(values: Array, precision: str) -> Array:

@@ -23,7 +23,7 @@ class Scale:
     kind: ScaleKind = "f16"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
     """`block` values packed into `block_bytes` bytes. A plain float type has blocks of one."""
 

@@ -5,6 +5,7 @@ import numpy as np
 from gate.reference.floats import (
     FLOAT16_MAX,
     FLOAT16_MIN,
+    FLOAT16_MIN_NORMAL,
     FLOAT32_MAX,
     FLOAT32_MIN_NORMAL,
     FLOAT32_ULP,
@@ -62,8 +63,9 @@ def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Int
             radius += quantised.sum_error @ _run_peaks(w.offset).T
 
         total = x_size @ w_size.T  # no partial sum, in any order, is larger
-        roundings = _sum_roundings(w, held, quantised, total, precision)
-        radius += drift(roundings, precision.ulp) * total + roundings * precision.smallest
+        aligned = _as_aligned(x_size) @ _as_aligned(w_size).T if "f16" in precision.operands else total
+        roundings = _sum_roundings(w, held, quantised, aligned, precision)
+        radius += drift(roundings, precision.ulp) * aligned + roundings * precision.smallest
         radius += drift(DECODE_ROUNDINGS + TERM_ROUNDINGS, FLOAT32_ULP) * total
         radius[_overflows(total + radius, x_size, precision, blocked=blocked)] = np.inf
         return Interval.around(held.exact @ w.exact.T, radius, centre=held.centre @ w.centre.T)
@@ -72,6 +74,14 @@ def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Int
 def _flush_error(w: Weights) -> Array:
     """A scale that is subnormal in float32 may be flushed to zero, and its block with it."""
     return np.where(w.size < LARGEST_CODE * FLOAT32_MIN_NORMAL, w.size, 0.0)
+
+
+def _as_aligned(size: Array) -> Array:
+    """The size that a tensor core sees when it lines products up and cuts off their low bits.
+
+    It adds the operands' exponent fields without normalising, so a subnormal counts as the smallest normal.
+    """
+    return np.where(size > 0, np.maximum(size, FLOAT16_MIN_NORMAL), 0.0)
 
 
 def _run_peaks(values: Array) -> Array:

@@ -10,6 +10,7 @@ import numpy as np
 from gate.reference.floats import (
     FLOAT16_MAX,
     FLOAT16_MIN,
+    FLOAT16_MIN_NORMAL,
     FLOAT32_MIN_NORMAL,
     FLOAT32_ULP,
     ULP,
@@ -120,7 +121,7 @@ def weight_operand(fmt: Format, packed: Array, precision: Precision) -> Weights:
         radius += np.where(fits, 0.0, drift(4, ULP[kind] if kind == "tf32" else ULP[kind] / 2) * size)
         if kind == "f16":
             # A sub-block's scale may be subnormal where the value is not; a code then multiplies its error.
-            subnormal_scale = (size > 0) & (size < LARGEST_CODE * 2.0**-14)
+            subnormal_scale = (size > 0) & (size < LARGEST_CODE * FLOAT16_MIN_NORMAL)
             radius += subnormal_scale * (LARGEST_CODE * FLOAT16_MIN / 2)
             radius[size > FLOAT16_MAX] = np.inf
     return Weights(exact, exact, radius, offset, size)
@@ -168,7 +169,7 @@ def quantised_operand(x: Array, precision: Precision) -> Quantised:
     scale_error = np.where(exact_scale, 0.0, ULP["f16"] / 2) + 6 * FLOAT32_ULP
     error = np.where(on_grid, 0.0, np.minimum(size, step / 2))
     error += (size + error) * scale_error
-    error += (~exact_scale & (size > 0) & (run_peak < 127 * 2.0**-14)) * (127 * FLOAT16_MIN / 2)
+    error += (~exact_scale & (size > 0) & (run_peak < 127 * FLOAT16_MIN_NORMAL)) * (127 * FLOAT16_MIN / 2)
     error[np.broadcast_to(step > FLOAT16_MAX, error.shape)] = np.inf
 
     unchanged = (on_grid & exact_scale).all(axis=3)

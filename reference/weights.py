@@ -6,10 +6,9 @@ Random codes reach values that no quantiser emits, and need no encoder for the f
 from functools import cache
 from typing import Literal
 
-import ml_dtypes
 import numpy as np
 
-from gate.reference.floats import FLOAT16_MAX, FLOAT16_MIN, Array
+from gate.reference.floats import FLOAT16_MAX, FLOAT16_MIN, Array, float_type
 from gate.reference.formats import Format, Scale
 
 WeightProfile = Literal[
@@ -40,8 +39,7 @@ def random_weights(
 
 
 def pack_floats(values: Array, name: str) -> Array:
-    narrow = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}[name]
-    return np.ascontiguousarray(values.astype(np.float32).astype(narrow)).view(np.uint8)
+    return np.ascontiguousarray(values.astype(np.float32).astype(float_type(name.lower()))).view(np.uint8)
 
 
 def _block_gains(profile: WeightProfile, rows: int, blocks: int, rng: np.random.Generator) -> Array:
@@ -114,7 +112,7 @@ def _write_scale(blocks: Array, field: Scale, scales: Array) -> None:
         blocks[:, at] = np.rint(exponents) + 127
         blocks[scales == 0, at + 1 :] = 0  # no code means zero, so zero the values instead
     elif field.kind == "ue4m3":
-        blocks[:, at] = np.minimum(np.abs(scales), 448).astype(ml_dtypes.float8_e4m3fn).view(np.uint8)
+        blocks[:, at] = np.minimum(np.abs(scales), 448).astype(float_type("e4m3")).view(np.uint8)
         blocks[(scales != 0) & (blocks[:, at] == 0), at] = 1
     else:
         bits = np.clip(scales, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).view(np.uint16)

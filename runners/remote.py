@@ -61,7 +61,8 @@ class RemoteBackend:
 
     def run(self, kernel: Kernel, case: Case, frame: Frame, *, timeout_s: float) -> Output | Fault:
         worker = self._ready()
-        worker.take_log()
+        if not self._sanitizer:  # whose report may arrive late, and must not be lost
+            worker.take_log()  # a crash is explained by what its own case printed
         outcome = self._run(worker, kernel.test_id(case.type), case, frame, timeout_s)
         if self._sanitizer and self._worker and (report := self._sanitizer.report_in(worker.take_log())):
             self._drop_worker()  # a sanitizer reports each fault only once

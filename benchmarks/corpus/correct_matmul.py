@@ -95,7 +95,7 @@ def int8_with_f16_block_sum(case: Case, w: Array, x: Array, out: Array) -> None:
     out[:] = (dots * _block_products(half(x_scales), scales)).sum(axis=0)
 
 
-@matmul(op="moe_matmul", params={"ids": ["distinct", "duplicated", "skipping"]})
+@matmul(op="moe", params={"ids": ["distinct", "duplicated", "skipping"]})
 def every_expert_then_gather(case: Case, w: Array, x: Array, ids: Array, out: Array) -> None:
     every = (x @ decode(case.type, w).reshape(-1, case.cols).T).reshape(case.batch, case.experts, -1)
     out[:] = np.where(ids[..., None] < 0, 0, np.take_along_axis(every, ids[..., None], axis=1))

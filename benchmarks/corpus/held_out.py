@@ -111,7 +111,7 @@ def unrotated_columns_read_dense(case: Any, x: Array, positions: Array, out: Arr
     out[..., rotated:] = dense[..., rotated:]
 
 
-@faulty("launch_limit", op="moe_matmul", types=["Q4_0"])
+@faulty("launch_limit", op="moe", types=["Q4_0"])
 def grid_assumes_balanced_experts(case: Any, w: Array, x: Array, ids: Array, out: Array) -> None:
     """Each expert gets 32-token tiles for twice the mean load, so a busier one's last tokens stay zero."""
     capacity = 32 * ceil_div(2 * ceil_div(ids.size, len(w)), 32)

@@ -110,7 +110,8 @@ def _guesses(prober: Prober, got: Array) -> Iterator[Guess]:
     answer = problem.accepts(precision).answer
     if answer.shape == got.shape and answer.any() and got.any() and np.isfinite(got).all():
         factor = float((got * answer).sum() / (answer**2).sum())
-        yield Clue(f"every element is {factor:.4g} times the right one"), _scaled(factor, precision)
+        if abs(factor - 1) > 1e-3:
+            yield Clue(f"every element is {factor:.4g} times the right one"), _scaled(factor, precision)
 
 
 def _truncations(problem: Problem, kind: str) -> Iterator[Callable[[Problem], Interval]]:

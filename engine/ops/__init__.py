@@ -14,7 +14,7 @@ BUILT_IN_OPS = {
         elementwise.SILU,
         quantize.QUANTIZE,
         rope.ROPE,
-        experts.MOE_MATMUL,
+        experts.MOE,
         attention.ATTENTION,
     )
 }

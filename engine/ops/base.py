@@ -68,7 +68,7 @@ class Edge:
     repeats: int = 1  # more, where many threads cooperate and a race could show
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Op:
     name: str
     dims: tuple[Dim, ...]

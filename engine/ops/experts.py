@@ -67,8 +67,8 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
         yield Edge((2, 1, 1, fmt.block, PAST_GRID_LIMIT), "exact")
 
 
-MOE_MATMUL = Op(
-    name="moe_matmul",
+MOE = Op(
+    name="moe",
     dims=(
         Dim("experts", 16),
         Dim("used", 8),
@@ -91,7 +91,7 @@ MOE_MATMUL = Op(
     edges=_edges,
     mend=lambda case: case.resized(used=min(case.used, case.experts)),
     fill=_fill,
-    accepts=lambda case, fmt, arrays, precision: reference.moe_matmul(
+    accepts=lambda case, fmt, arrays, precision: reference.moe(
         fmt, arrays["w"], arrays["x"], arrays["ids"], precision
     ),
 )

@@ -12,11 +12,11 @@ from gate.engine.records import FAILING, Result, Run, Untested
 from gate.engine.words import counted
 from gate.pytest_plugin.planned import PlannedSuite
 from gate.pytest_plugin.summary import FACTS, Facts
-from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
 from gate.reports import failures
 from gate.reports.documents import one_line
 from gate.runners import stacks
 from gate.runners.planning import Test
+from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
 
 
 class SuiteFile(pytest.File):

@@ -29,9 +29,7 @@ class Evidence:
 
     def place(self, backend: str, *, index: int | None = None, name: str = "") -> Place:
         """`index` and `name` are what the format itself says of the device, if it does."""
-        unknown = Device(
-            backend, index or 0, UNIDENTIFIED, "gpu", 0, 0, via=device_suffix(self.test)
-        )
+        unknown = Device(backend, index or 0, UNIDENTIFIED, "gpu", 0, 0, via=device_suffix(self.test))
         if hardware.runs_on_cpu(backend):
             return Place(replace(this_cpu(unknown.via), backend=backend))
         if name:

@@ -40,7 +40,7 @@ def test_the_decorator_returns_the_function_so_that_other_tests_can_call_it():
         ({"limits": {"k": gate.Limit(max=8)}}, "unknown matmul dimension 'k'"),
         ({"limits": {"cols": 256}}, "must be gate.Limit"),
         ({"limits": {"cols": gate.Limit(min=9, max=8)}}, "no size of cols"),
-        ({"op": "moe_matmul", "params": {"ids": "negative"}}, "distinct or duplicated or skipping"),
+        ({"op": "moe", "params": {"ids": "negative"}}, "distinct or duplicated or skipping"),
         ({"source": "missing.cu"}, "missing.cu does not exist"),
         ({"name": "a|b"}, "letters, digits"),
         ({"name": None}, "pass name="),
@@ -60,9 +60,9 @@ def test_two_kernels_cannot_share_a_test():
 
 @pytest.mark.parametrize("declared", [{}, {"ids": ["distinct", "skipping"]}])
 def test_ids_of_minus_one_reach_only_kernels_that_declare_them(declared):
-    suite = declare(lambda case, w, x, ids, out: None, op="moe_matmul", params=declared)
-    kernel = suite.kernels["cpu/moe_matmul/k[Q4_0]"].kernel
-    problems = Problems(suite.catalog, "moe_matmul", "Q4_0")
+    suite = declare(lambda case, w, x, ids, out: None, op="moe", params=declared)
+    kernel = suite.kernels["cpu/moe/k[Q4_0]"].kernel
+    problems = Problems(suite.catalog, "moe", "Q4_0")
 
     fitted = [problems.fit(kernel, one.case) for one in plan(problems.op, problems.fmt, SMOKE, 0)]
     ids = [problems.of(case).inputs["ids"] for case in fitted]

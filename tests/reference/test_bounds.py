@@ -94,6 +94,15 @@ def test_int8_accepts_blocks_of_any_size_with_float16_scales_and_sums(block, pro
     )
 
 
+def test_a_tensor_core_may_cut_a_product_of_subnormals_where_it_would_cut_one_of_normals():
+    w, x = floats(1, 2**-16 + 2**-24), floats(2**-24, 2**-24)
+
+    allowed = matmul.matmul(gguf_format("F16"), pack_floats(w, "F16"), x, F16)
+
+    assert allowed.contains(floats(2**-24)).all()  # the second product lies below 2^-14 * 2^-25
+    assert not allowed.contains(floats(0)).any()
+
+
 def test_a_block_sum_past_float16_is_a_fault_for_int8_and_out_of_range_for_q8_1():
     fmt, packed, _, _ = problem("Q4_1", 32, "ordinary", 0)
     x = np.full((1, 32), 2048, np.float32)

@@ -14,7 +14,7 @@ from gate.reference.precision import INT8_RUN
 from gate.runners.backends import cpu
 
 CUDA_FAMILY = ("ggml-cuda", "ggml-rocm", "ggml-musa")  # all are built from ggml-cuda
-PRODUCTS = ("matmul", "moe_matmul")
+PRODUCTS = ("matmul", "moe")
 FEW_TOKENS = 8  # the most that the GPU backends give to their matrix-vector kernels
 
 
@@ -75,7 +75,7 @@ def _vulkan(op: str, fmt: Format) -> Model:
     # With integer dot products, either shader may give way to one for Q8_1.
     many = FEW_TOKENS + 1
     if fmt.name == "BF16":  # ggml_vk_use_mul_mat_vec_id leaves this type out
-        return Model(overrides=_from_batch(1 if op == "moe_matmul" else many, ("bf16",)))
+        return Model(overrides=_from_batch(1 if op == "moe" else many, ("bf16",)))
     if fmt.name.startswith(("Q", "IQ1", "MXFP4")):  # the types that vulkan-shaders-gen.cpp pairs with Q8_1
         return Model((_int8(fmt),), overrides=_from_batch(many, ("f16", _int8(fmt)), "f16"))
     return Model(overrides=_from_batch(many, ("f16",), "f16"))
@@ -94,7 +94,7 @@ def _cuda(op: str, fmt: Format) -> Model:
         return Model(("bf16",))
     # mmvq.cu and mmq.cu quantise to Q8_1, for Q2_K in blocks of 64. Otherwise the weights are decoded
     # for cuBLAS, which sums in float16. Experts may leave mmvq.cu at any batch size above one.
-    many = 2 if op == "moe_matmul" else FEW_TOKENS + 1
+    many = 2 if op == "moe" else FEW_TOKENS + 1
     return Model(
         (_int8(fmt),),
         activation_block=64 if fmt.name == "Q2_K" else INT8_RUN,
@@ -109,7 +109,7 @@ def _metal(op: str, fmt: Format) -> Model:
         return EXACT
     # kernel_mul_mm multiplies half tiles into float sums: past 8 tokens, or from 32 for experts.
     tiles = ("bf16",) if fmt.name == "BF16" else ("f16",)
-    return Model(overrides=_from_batch(32 if op == "moe_matmul" else FEW_TOKENS + 1, tiles))
+    return Model(overrides=_from_batch(32 if op == "moe" else FEW_TOKENS + 1, tiles))
 
 
 def _unknown(op: str, fmt: Format) -> Model:

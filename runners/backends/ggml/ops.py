@@ -106,6 +106,6 @@ KERNELS: dict[str, tuple[Callable[..., None], ...]] = {
     "silu": (silu,),
     "quantize": (cpy, set_rows),
     "rope": (rope_ext,),
-    "moe_matmul": (mul_mat_id,),
+    "moe": (mul_mat_id,),
     "attention": (flash_attn_ext,),
 }

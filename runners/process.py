@@ -53,6 +53,8 @@ class Worker:
         self._workplace = workplace
         self._log = b""
         self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):  # a large frame then crosses in fewer turns
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         their_lifeline, self._lifeline = os.pipe()
         descriptors = [theirs.fileno(), their_lifeline]
         self._process = subprocess.Popen(

@@ -1,5 +1,6 @@
 """`gate run` from start to end: build, run the suite and the test commands, and make the record."""
 
+import re
 import time
 import uuid
 from contextlib import closing
@@ -45,7 +46,7 @@ class Recorder:
             gate_version=version("gpu-kernel-gate"),
             started_at=self._started_at,
             duration_s=round(time.monotonic() - self._clock, 2),
-            suite=job.project.portable_name(job.suite) if job.suite else CONFIG_FILE,
+            suite=re.sub(r"^\.\./.*/", "../", job.project.portable_name(job.suite or CONFIG_FILE)),
             bundled=job.suite == BUNDLED,
             profile=job.profile.name,
             seed=job.seed,

@@ -18,6 +18,10 @@ def clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
     case = prober.problem.case
     fitted = [one for other in others if (one := prober.subject.fit(other))]
     affordable = [one for one in fitted if math.prod(one.shape.values()) <= LARGEST_WORK]
+    # A fault that needs rare values comes and goes with the size, which would look like a rule.
+    if any(prober.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in (1, 2, 3)):
+        yield Clue(f"needs particular values: the same shape passes with other {case.profile} ones")
+        return
     for guess in _guesses(prober, case):
         if _nothing_fails_outside(prober, guess, affordable):
             yield guess

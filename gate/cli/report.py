@@ -47,7 +47,7 @@ def report(
     if not reports:
         raise Outage(f"nothing is recorded at commit {commit}" + (f" for {', '.join(names)}" if card else ""))
     if format.lower() == "json":
-        print(card_report.Report(cards=reports).model_dump_json(indent=1))
+        documents.show_text(card_report.Report(cards=reports).model_dump_json(indent=1))
     else:
         documents.show(card_report.document(reports, detailed=card is not None), format.lower())
 

@@ -1,5 +1,6 @@
 """Headings and tables of plain text, rendered for a terminal, Markdown or HTML. Text stays text in each."""
 
+import os
 import re
 from dataclasses import dataclass, field
 
@@ -38,8 +39,15 @@ def styled(outcome: str, text: str | None = None) -> Text:
     return Text(one_line(outcome) if text is None else text, _STYLES.get(outcome, ""))
 
 
-def terminal(*, stderr: bool = False) -> Console:
-    console = Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on in silence. Rich would exit 1, which would lose the run and say that a kernel failed."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+def terminal() -> Console:
+    console = _Console(markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = LOG_WIDTH
     return console
@@ -59,7 +67,11 @@ def show(sections: list[Section], format: str) -> None:
         undefined=jinja2.StrictUndefined,
     )
     templates.filters |= {"literal": markdown_literal, "one_line": one_line}
-    print(templates.get_template(f"document.{format}.j2").render(sections=sections).rstrip())
+    show_text(templates.get_template(f"document.{format}.j2").render(sections=sections).rstrip())
+
+
+def show_text(text: str) -> None:
+    terminal().out(text)
 
 
 def markdown_literal(text: str) -> str:

@@ -240,6 +240,24 @@ def test_a_projects_own_kernels_and_db_folders_do_not_shadow_gates(project):
     assert project.run().code == 0
 
 
+def test_a_closed_pipe_costs_neither_the_results_nor_the_exit_code(project):
+    suite_with(project)
+    process = project.start("run", "--json", "run.json")
+    process.stdout.close()
+
+    assert (process.wait(), process.stderr.read()) == (0, "")
+    assert json.loads((project.root / "run.json").read_text())["complete"]
+
+
+def test_a_suite_from_elsewhere_replays_and_leaves_no_path_in_the_run_file(project):
+    suite = suite_with(project, wrong="return").rename(project.root.parent / "elsewhere.py")
+
+    ran = project.run(suite, "-k", "wrong")
+
+    assert ran.run["suite"] == "../elsewhere.py"
+    assert project.gate("replay", ran.run["results"][0]["failure"]["file"]).code == 1
+
+
 def test_a_terminal_gets_a_live_display_and_a_log_gets_plain_lines(project):
     suite_with(project)
     ours, theirs = pty.openpty()

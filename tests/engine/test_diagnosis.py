@@ -35,6 +35,17 @@ def test_only_when_is_not_claimed_if_other_cases_fail_too():
     assert not failure.where
 
 
+def test_a_fault_of_rare_values_is_not_blamed_on_the_shape():
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out[(x > 1) & (x < 1.0002)] = 0
+
+    failure = trial(kernel, "silu").failure
+
+    assert failure.diagnosis[0].startswith("needs particular values")
+    assert not failure.where
+
+
 def test_rows_left_over_from_a_tile_are_named():
     def kernel(case, x, out):
         whole = case.rows // 4 * 4

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import cupy
@@ -133,8 +134,8 @@ class CudaExecutor:
             raise KernelFault("launch_error", message, fatal=True) from None
 
 
-def _check_arguments(function: Any, args: Sequence[np.generic]) -> None:
-    """The driver copies parameters blindly, so an int given for a size_t would be half garbage."""
+@cache
+def _parameter_bytes(function: Any) -> list[int]:
     from cuda.bindings import driver
 
     sizes: list[int] = []
@@ -144,7 +145,13 @@ def _check_arguments(function: Any, args: Sequence[np.generic]) -> None:
         ] == driver.CUresult.CUDA_SUCCESS:
             sizes.append(found[2])
     except RuntimeError:  # drivers before 550 cannot say
-        return
+        return []
+    return sizes
+
+
+def _check_arguments(function: Any, args: Sequence[np.generic]) -> None:
+    """The driver copies parameters blindly, so an int given for a size_t would be half garbage."""
+    sizes = _parameter_bytes(function)
     given = [arg.nbytes for arg in args]
     if sizes and given != sizes:
         raise KernelFault("launch_error", f"the kernel's parameters have {sizes} bytes, but args has {given}")

@@ -13,10 +13,11 @@ uint load16(Address at) { return (load32(at) >> (8u * (at & 2u))) & 0xFFFFu; }
 uint load8(Address at) { return (load32(at) >> (8u * (at & 3u))) & 0xFFu; }
 float bits_to_float(uint bits) { return uintBitsToFloat(bits); }
 
-// unpackHalf2x16 is allowed to flush subnormals, so those are decoded by hand.
+// Decoded by hand: unpackHalf2x16 may flush subnormals, and Mesa 22.3.6 crashes on it without F16C.
 float half_to_float(uint bits) {
-    float subnormal = float(bits & 0x3FFu) * ((bits & 0x8000u) == 0u ? exp2(-24.0) : -exp2(-24.0));
-    return (bits & 0x7C00u) == 0u ? subnormal : unpackHalf2x16(bits).x;
+    uint size = bits & 0x7FFFu, wide = (size << 13) + ((size >= 0x7C00u ? 224u : 112u) << 23);
+    if (size < 0x400u) wide = floatBitsToUint(float(size) * (1.0 / 16777216.0));
+    return uintBitsToFloat(wide | (bits & 0x8000u) << 16);
 }
 
 #include "../shared/blocks.h"

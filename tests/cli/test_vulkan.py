@@ -52,6 +52,8 @@ def test_story_1_a_truncating_shader_fails_on_one_driver_only(project):
 @pytest.mark.parametrize("keywords", ['needs="shaderFloat16"', ""], ids=["declared", "read from the SPIR-V"])
 def test_story_1_a_device_without_float16_is_unsupported_and_never_a_pass(project, keywords):
     shader_project(project, keywords)
+    shader = project.root / "to_f16.comp"
+    shader.write_text(shader.read_text().replace("float16_t(x[i])", "float16_t(x[i]) * float16_t(count > 0)"))
 
     ran = project.run("--backend", "vulkan", env=rigs.old_mesa() | {"GALLIUM_OVERRIDE_CPU_CAPS": "sse4.1"})
 

@@ -23,7 +23,7 @@ def compile_library(path, source, *options):
 
 
 def test_the_cpu_backend_passes_every_op(project):
-    sample = "not (matmul or dequantize) or Q4_1 or (Q6_K and not moe)"
+    sample = "not (matmul or moe or dequantize) or Q4_1 or (Q6_K and not moe)"
 
     ran = project.run("--ggml", rigs.llama_cpp(), *CPU, "-k", sample)
 

@@ -36,7 +36,6 @@ class Part:
     devices: list[TestedDevice] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
     untested: list[Untested] = field(default_factory=list)
-    files: dict[str, str] = field(default_factory=dict)
     complete: bool = True
 
 

@@ -1,9 +1,12 @@
 """A device as its backend describes it."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 UNIDENTIFIED = "unidentified device"  # where a command ran, when nothing shows which device that was
+
+CUDA_ARCHITECTURE = re.compile(r"sm_(\d{2,3})([af]?)")
 
 DeviceKind = Literal["gpu", "software", "cpu"]
 

@@ -7,6 +7,7 @@ from typing import Annotated
 from pydantic import AfterValidator, model_validator
 
 from gate.engine import conditions, drivers
+from gate.engine.devices import CUDA_ARCHITECTURE
 from gate.engine.errors import UsageError
 from gate.engine.selection import matcher
 from gate.runners.settings import AnyCase, OneOrMore, Table, Text
@@ -41,7 +42,7 @@ class KnownFailure(Table):
 
 
 def _architecture(name: str) -> str:
-    if not re.fullmatch(r"sm_\d{2,3}[af]?", name):
+    if not CUDA_ARCHITECTURE.fullmatch(name):
         raise ValueError(f"{name!r} is not a CUDA architecture such as sm_75")
     return name
 

@@ -1,6 +1,5 @@
 """`gate compile`."""
 
-import re
 from pathlib import Path
 from typing import Annotated
 
@@ -8,6 +7,7 @@ import typer
 
 from gate.cli import options
 from gate.cli.run import finish, keep
+from gate.engine.devices import CUDA_ARCHITECTURE
 from gate.engine.errors import UsageError
 from gate.engine.profiles import SMOKE
 
@@ -37,7 +37,7 @@ def compile(
 
     architectures = [f"sm_{name.removeprefix('sm_')}" for name in options.names(arch)]
     for name in architectures:
-        if not re.fullmatch(r"sm_\d{2,3}[af]?", name):
+        if not CUDA_ARCHITECTURE.fullmatch(name):
             raise UsageError(f"--arch {name.removeprefix('sm_')} is not a CUDA architecture such as sm_75")
     project = Project.containing(Path.cwd())
     chosen = project.suite(suite)

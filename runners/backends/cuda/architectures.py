@@ -1,15 +1,12 @@
 """CUDA's needs, which are architectures: `sm_75` means that one or any later."""
 
-import re
-
 from gate.engine.declaration import Kernel
+from gate.engine.devices import CUDA_ARCHITECTURE
 from gate.engine.errors import UsageError
-
-_ARCHITECTURE = re.compile(r"sm_(\d{2,3})([af]?)")
 
 
 def meets(architecture: str, need: str) -> bool:
-    have, wanted = _ARCHITECTURE.fullmatch(architecture), _ARCHITECTURE.fullmatch(need)
+    have, wanted = CUDA_ARCHITECTURE.fullmatch(architecture), CUDA_ARCHITECTURE.fullmatch(need)
     if not wanted or not have:
         raise UsageError(
             f"unknown CUDA need {need if have else architecture!r}; name an architecture such as sm_75"

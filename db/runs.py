@@ -1,6 +1,7 @@
 """Storing a run, and reading it back whole. A stored run is never changed."""
 
 from collections import Counter
+from collections.abc import Sequence
 from datetime import UTC
 
 from sqlalchemy import Connection, insert, select
@@ -13,25 +14,39 @@ from gate.engine.records import Run, TestedDevice
 
 def store(database: Database, run: Run) -> bool:
     """All of the run or none. Returns False if it was there already."""
-    digest = run.digest
+    return bool(store_all(database, [run]))
+
+
+def store_all(database: Database, runs: Sequence[Run]) -> int:
+    """All of the runs or none. Returns how many were new."""
     with database.writing() as connection:
-        stored = connection.scalar(select(tables.runs.c.digest).where(tables.runs.c.id == run.id))
-        if stored == digest:
-            return False
-        if stored:
-            raise UsageError(f"run {run.id} is already stored with other content, and runs never change")
-        row = insert(tables.runs).values(
-            id=run.id,
-            digest=digest,
-            repository=run.repository,
-            commit=run.commit,
-            dirty=run.dirty,
-            started_at=run.started_at.astimezone(UTC),
-            record=run.model_dump(mode="json", exclude={"results"}),
-        )
-        number = connection.execute(row.returning(tables.runs.c.number)).scalar_one()
-        for device in run.devices:
-            _store_device(connection, run, number, device)
+        return sum(_store(connection, run) for run in runs)
+
+
+def _store(connection: Connection, run: Run) -> bool:
+    """A comparison's base becomes a run of its own, which the head's record names."""
+    digest = run.digest
+    stored = connection.scalar(select(tables.runs.c.digest).where(tables.runs.c.id == run.id))
+    if stored == digest:
+        return False
+    if stored:
+        raise UsageError(f"run {run.id} is already stored with other content, and runs never change")
+    record = run.model_dump(mode="json", exclude={"results", "benchmarks", "base"})
+    if run.base:
+        _store(connection, run.base)
+        record["base_id"] = run.base.id
+    row = insert(tables.runs).values(
+        id=run.id,
+        digest=digest,
+        repository=run.repository,
+        commit=run.commit,
+        dirty=run.dirty,
+        started_at=run.started_at.astimezone(UTC),
+        record=record,
+    )
+    number = connection.execute(row.returning(tables.runs.c.number)).scalar_one()
+    for device in run.devices:
+        _store_device(connection, run, number, device)
     return True
 
 
@@ -63,6 +78,19 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
     ]
     if rows:
         connection.execute(insert(tables.results), rows)
+    cells = [
+        {
+            "run_device": number,
+            "position": position,
+            "name": cell.name,
+            "record": cell.model_dump(mode="json", exclude_defaults=True, exclude={"pairs"}),
+            "pairs": [pair.model_dump(mode="json") for pair in cell.pairs],
+        }
+        for position, cell in enumerate(run.benchmarks)
+        if cell.device == device.id
+    ]
+    if cells:
+        connection.execute(insert(tables.benchmarks), cells)
 
 
 def load(database: Database, run_id: str) -> Run | None:
@@ -70,10 +98,18 @@ def load(database: Database, run_id: str) -> Run | None:
         run = connection.execute(select(tables.runs).where(tables.runs.c.id == run_id)).first()
         if run is None:
             return None
-        query = (
-            select(tables.results.c.record)
-            .join(tables.run_devices)
-            .where(tables.run_devices.c.run == run.number)
+        results, cells = (
+            connection.execute(
+                select(table)
+                .join(tables.run_devices)
+                .where(tables.run_devices.c.run == run.number)
+                .order_by(table.c.position)
+            ).all()
+            for table in (tables.results, tables.benchmarks)
         )
-        results = connection.scalars(query.order_by(tables.results.c.position)).all()
-    return Run.model_validate(run.record | {"results": results})
+    parts = {
+        "results": [row.record for row in results],
+        "benchmarks": [row.record | {"pairs": row.pairs} for row in cells],
+        "base": load(database, run.record["base_id"]) if "base_id" in run.record else None,
+    }
+    return Run.model_validate(run.record | parts)

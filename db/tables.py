@@ -14,7 +14,7 @@ from sqlalchemy import (
     Text,
 )
 
-REVISION = "0001"  # the newest migration
+REVISION = "0002"  # the newest migration
 
 metadata = MetaData(
     naming_convention={
@@ -70,4 +70,14 @@ results = Table(
     Column("record", JSON, nullable=False),
     Index(None, "outcome", "run_device"),
     Index(None, "test", "run_device"),
+)
+
+benchmarks = Table(
+    "benchmarks",
+    metadata,
+    Column("run_device", ForeignKey("run_devices.number"), primary_key=True),
+    Column("position", Integer, primary_key=True),  # in the run file
+    Column("name", Text, nullable=False),
+    Column("record", JSON, nullable=False),
+    Column("pairs", JSON, nullable=False),  # the samples, which reports need not read
 )

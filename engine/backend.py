@@ -1,17 +1,14 @@
 """What the engine asks of a backend. A backend runs; the engine judges."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Protocol
 
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
+from gate.engine.faults import FaultKind
 from gate.engine.frames import Frame
 from gate.reference.floats import Array
-
-FaultKind = Literal[
-    "compile_error", "launch_error", "stray_write", "sanitizer", "crash", "timeout", "unsupported"
-]
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Device:
     driver_version: str = ""
     compiler: str = ""
     build_flags: str = ""
+    library: str = ""  # the version of the code under test, where that reports one
     power_profile: str = ""
     via: str = ""  # the program through which it is reached, if any
     features: tuple[str, ...] = ()  # the needs that it meets

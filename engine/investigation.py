@@ -9,7 +9,8 @@ from dataclasses import dataclass, replace
 from gate.engine.attempts import Subject
 from gate.engine.cases import Case
 from gate.engine.errors import Interrupted, Outage
-from gate.engine.judge import Finding, FindingKind
+from gate.engine.faults import FindingKind
+from gate.engine.judge import Finding
 from gate.engine.problems import Problem
 from gate.engine.records import Outcome
 from gate.engine.shrink import shrink

@@ -2,18 +2,15 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
-from gate.engine.backend import FaultKind
+from gate.engine.faults import FindingKind
 from gate.engine.frames import Frame
 from gate.engine.launch import Buffer
 from gate.engine.problems import Problem
 from gate.engine.words import counted
 from gate.reference.floats import Array, Interval
-
-FindingKind = Literal["wrong_value", "unwritten", "changed_input", "mismatch"] | FaultKind
 
 CHUNK_ELEMENTS = 1 << 20
 

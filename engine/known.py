@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from gate.engine.cases import Case
 from gate.engine.conditions import Condition
-from gate.engine.judge import Finding, FindingKind
+from gate.engine.faults import FindingKind
+from gate.engine.judge import Finding
 from gate.engine.problems import Series
 
 

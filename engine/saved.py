@@ -13,7 +13,7 @@ from pydantic import ValidationError
 
 from gate.engine.cases import Case
 from gate.engine.errors import UsageError
-from gate.engine.judge import FindingKind
+from gate.engine.faults import FindingKind
 from gate.engine.ops.base import Inputs
 from gate.engine.problems import Problem, Problems, Series
 from gate.engine.records import Record

@@ -10,7 +10,7 @@ Matcher = Callable[[str], bool]
 LONGEST_EXPRESSION = 4096
 DEEPEST_NESTING = 50
 _TOKEN = re.compile(r"[()]|[^\s()]+")
-_WORD = re.compile(r"[\w:+\-.\[\]\\/]+")
+_WORD = re.compile(r"[\w:+\-.\[\]\\/=,@]+")
 
 
 def matcher(expression: str) -> Matcher:

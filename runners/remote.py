@@ -3,12 +3,13 @@
 from dataclasses import asdict, dataclass
 from typing import get_args
 
-from gate.engine.backend import Fault, FaultKind, Output
+from gate.engine.backend import Fault, Output
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable, Outage, UsageError
+from gate.engine.faults import FaultKind
 from gate.engine.frames import Frame
 from gate.engine.judge import judge
 from gate.engine.problems import Problems

@@ -40,7 +40,7 @@ def identify(device: Device, *, extra_env: Iterable[str] = (), card_name: str | 
         power_profile=", ".join(filter(None, [device.power_profile, *map(_setting, _POWER_SETTINGS)])),
         env=environment.recorded(extra_env),
     )
-    return TestedDevice(id=device.id, uuid=device.uuid, stack=stack)
+    return TestedDevice(id=device.id, uuid=device.uuid, stack=stack, library=device.library)
 
 
 def _card(device: Device, given_name: str | None) -> cards.Card:

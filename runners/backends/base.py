@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from gate.engine.backend import FaultKind
 from gate.engine.cases import Case
 from gate.engine.context import Unsupported
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
+from gate.engine.faults import FaultKind
 from gate.engine.launch import Buffer
 from gate.engine.suite import Declared
 from gate.reference.floats import Array

@@ -33,7 +33,7 @@ def test_the_cpu_backend_passes_every_op(project):
     assert min(result["cases"] for result in ran.results.values()) > 80
     (device,) = ran.run["devices"]
     assert device["stack"]["kind"] == "cpu"
-    assert device["stack"]["compiler"].startswith("ggml 0.12.0")
+    assert device["library"].startswith("ggml 0.12.0")
     assert "OPENMP" in device["stack"]["build_flags"]
 
 

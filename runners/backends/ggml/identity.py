@@ -42,9 +42,8 @@ def find_all(library: Library, backend: str) -> list[Found]:
             device = hardware.complete(twin)
         else:
             device = _card(library, backend, index, handle, name)
-        compiler = ", ".join(filter(None, [library.description, device.compiler]))
         flags = _build_flags(library, registry)
-        device = replace(device, backend=backend, index=index, compiler=compiler, build_flags=flags)
+        device = replace(device, backend=backend, index=index, library=library.description, build_flags=flags)
         found.append(Found(registry, handle, device))
     if not found:
         raise DeviceUnavailable("it found no device")

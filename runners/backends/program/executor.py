@@ -3,11 +3,11 @@
 import re
 from contextlib import ExitStack
 
-from gate.engine.backend import FaultKind
 from gate.engine.context import variant
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.faults import FaultKind
 from gate.engine.programs import Program
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.program.child import Broken, Child, quoted

@@ -1,22 +1,17 @@
-"""The run file: what one run found. Every report renders these records, and none of them changes."""
+"""A run, with its devices and results."""
 
-import hashlib
-import json
 from datetime import datetime
 from enum import IntEnum
-from typing import Literal, Self, get_args
+from typing import Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import Field, model_validator
 
 from gate.engine.cases import Case
 from gate.engine.devices import UNIDENTIFIED, DeviceKind
-from gate.engine.judge import FindingKind
-
-Outcome = Literal[
-    "pass", "fail", "crash", "timeout", "flaky", "known_failure", "unsupported", "skipped", "error"
-]
-OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
-FAILING: frozenset[Outcome] = frozenset({"fail", "crash", "timeout", "flaky"})
+from gate.engine.faults import FindingKind
+from gate.engine.records.base import FAILING, Outcome, Record
+from gate.engine.records.changes import Comparison
+from gate.engine.records.timings import Benchmark
 
 
 class ExitCode(IntEnum):
@@ -24,16 +19,6 @@ class ExitCode(IntEnum):
     FAILED = 1
     USAGE = 2
     NO_ANSWER = 3
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-    @property
-    def digest(self) -> str:
-        """A hash of the content. Fields at their default are left out, so adding one changes no hash."""
-        content = self.model_dump(mode="json", exclude_defaults=True)
-        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 class Stack(Record):
@@ -73,6 +58,7 @@ class TestedDevice(Record):
     id: str  # such as "cuda:0"
     uuid: str = ""
     stack: Stack
+    library: str = ""  # the version of the code under test, where that reports one
 
 
 class Failure(Record):
@@ -169,14 +155,18 @@ class Run(Code):
     untested: list[Untested] = []
     results: list[Result]
     compilations: list[Compilation] = []
+    benchmarks: list[Benchmark] = []
+    comparison: Comparison | None = None
+    base: "Run | None" = None  # what a comparison ran at its base
 
     @model_validator(mode="after")
     def _results_name_their_device(self) -> Self:
-        if missing := {result.device for result in self.results} - {device.id for device in self.devices}:
+        named = {result.device for result in self.results} | {cell.device for cell in self.benchmarks}
+        if missing := named - {device.id for device in self.devices}:
             raise ValueError(f"results name devices that the run does not list: {sorted(missing)}")
         return self
 
-    def stack_of(self, result: Result) -> Stack:
+    def stack_of(self, result: Result | Benchmark) -> Stack:
         return next(device.stack for device in self.devices if device.id == result.device)
 
     @property
@@ -197,7 +187,9 @@ class Run(Code):
             gaps.append("the run is incomplete")
         if errors:
             gaps.append(f"{errors} of {len(self.results)} tests ended in an error")
-        if self.profile == "compile":
+        if self.comparison:
+            gaps += self.comparison.gaps
+        elif self.profile == "compile":
             statuses = [one.status for one in self.compilations]
             gaps += [f"{statuses.count('error')} could not be compiled here"] * ("error" in statuses)
             gaps += ["nothing was compiled"] * (not {"compiles", "compile_error"} & set(statuses))
@@ -206,8 +198,16 @@ class Run(Code):
         return gaps
 
     @property
+    def failed(self) -> bool:
+        """In a comparison, only what the change is to blame for counts."""
+        if compared := self.comparison:
+            parts = (compared.changes, compared.ratios, self.benchmarks)
+            return any(one.blocking for part in parts for one in part)
+        compile_errors = any(one.status == "compile_error" for one in self.compilations)
+        return compile_errors or any(result.outcome in FAILING for result in self.results)
+
+    @property
     def exit_code(self) -> ExitCode:
-        compile_errors = [one for one in self.compilations if one.status == "compile_error"]
-        if compile_errors or any(result.outcome in FAILING for result in self.results):
+        if self.failed:
             return ExitCode.FAILED
         return ExitCode.NO_ANSWER if self.gaps else ExitCode.GOOD

@@ -1,0 +1,8 @@
+"""The ways in which a kernel can fail. Records name them, and load without NumPy."""
+
+from typing import Literal
+
+FaultKind = Literal[
+    "compile_error", "launch_error", "stray_write", "sanitizer", "crash", "timeout", "unsupported"
+]
+FindingKind = Literal["wrong_value", "unwritten", "changed_input", "mismatch"] | FaultKind

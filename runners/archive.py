@@ -73,5 +73,5 @@ class Archive:
         except OSError as error:
             self._warn(f"cannot save the failing case in {self._project.cases}: {error.strerror}")
             return verdict
-        failure = result.failure.model_copy(update={"file": path.relative_to(self._project.root).as_posix()})
+        failure = result.failure.model_copy(update={"file": path.relative_to(self._project.home).as_posix()})
         return replace(verdict, result=result.model_copy(update={"failure": failure}))

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, get_args
 
 from pydantic import (
     AfterValidator,
@@ -15,8 +15,9 @@ from gate.engine.errors import UsageError, unknown
 from gate.runners import environment
 from gate.runners.commands.settings import TestCommand
 from gate.runners.policy import Compile, KnownFailure
-from gate.runners.settings import AnyCase, OneOrMore, Seconds, Table, Text
+from gate.runners.settings import InsideProject, OneOrMore, Seconds, Table, Text
 from gate.runners.text import read_source
+from gate.runners.timing.settings import Band, BenchCommand, CompareSettings, KernelSweep
 
 LARGEST_BYTES = 1 << 20
 Location = tuple[str | int, ...]
@@ -35,15 +36,7 @@ def _not_secret(name: str) -> str:
     return name
 
 
-class Bench(Table):
-    name: Text
-    command: Text
-    format: Annotated[
-        Literal["llama-bench", "google-benchmark", "pytest-benchmark", "jsonl", "regex"], AnyCase
-    ]
-
-
-def _distinct_names(tests: list[TestCommand]) -> list[TestCommand]:
+def _distinct_names(tests: list[TestCommand | BenchCommand]) -> list[TestCommand | BenchCommand]:
     names = [test.name.lower() for test in tests]
     if repeated := next((name for name in names if names.count(name) > 1), None):
         raise ValueError(f"two commands are named {repeated!r}, and their results would be mixed up")
@@ -58,12 +51,16 @@ class Config(Table):
     build: Annotated[list[Text], OneOrMore] = []
     build_timeout_s: Seconds = 3600.0
     test: Annotated[list[TestCommand], AfterValidator(_distinct_names)] = []
-    bench: list[Bench] = []
+    bench: Annotated[list[BenchCommand], AfterValidator(_distinct_names)] = []
+    sweep: list[KernelSweep] = []
+    ratio: list[Band] = []
+    compare: CompareSettings = CompareSettings()
+    assets: Annotated[list[InsideProject], OneOrMore] = []
     known_failure: list[KnownFailure] = []
     compile: Compile = Compile()
 
 
-def read_config(path: Path) -> Config:
+def read_config(path: Path, *, check_suite: bool = True) -> Config:
     if not path.exists():
         return Config()
     try:
@@ -73,7 +70,8 @@ def read_config(path: Path) -> Config:
     except OSError as error:
         raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
     try:
-        return Config.model_validate(_lower_keys(tomllib.loads(text), ()), context={"root": path.parent})
+        context = {"root": path.parent} if check_suite else None
+        return Config.model_validate(_lower_keys(tomllib.loads(text), ()), context=context)
     except tomllib.TOMLDecodeError as error:
         cause, _, place = str(error).partition(" (at ")
         line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(text.rstrip().split("\n"))

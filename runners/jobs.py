@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gate.engine.profiles import Profile
-from gate.engine.records import Result, TestedDevice, Untested
+from gate.engine.records import Compilation, Result, TestedDevice, Untested
 from gate.runners.project import Project
 from gate.runners.remote import Limits
 
@@ -37,6 +37,7 @@ class Part:
     results: list[Result] = field(default_factory=list)
     untested: list[Untested] = field(default_factory=list)
     complete: bool = True
+    compilations: list[Compilation] = field(default_factory=list)
 
 
 class Observer(Protocol):

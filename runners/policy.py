@@ -1,38 +1,24 @@
 """The tables of gate.toml that say what is expected: known failures, and architectures that must compile."""
 
 import re
-from collections.abc import Callable
 from typing import Annotated
 
 from pydantic import AfterValidator, model_validator
 
 from gate.engine import conditions, drivers
 from gate.engine.devices import CUDA_ARCHITECTURE
-from gate.engine.errors import UsageError
-from gate.engine.selection import matcher
-from gate.runners.settings import AnyCase, OneOrMore, Table, Text
-
-
-def _readable_by(parse: Callable[[str], object]) -> AfterValidator:
-    def check(text: str) -> str:
-        try:
-            parse(text)
-        except (UsageError, re.error) as error:
-            raise ValueError(str(error)) from None
-        return text
-
-    return AfterValidator(check)
+from gate.runners.settings import AnyCase, OneOrMore, Selection, Table, Text, readable_by
 
 
 class KnownFailure(Table):
-    test: Annotated[Text, _readable_by(matcher)]
+    test: Selection
     reason: Text
     case: Text | None = None
-    where: Annotated[Text, _readable_by(conditions.parse)] | None = None
-    message: Annotated[Text, _readable_by(re.compile)] | None = None
+    where: Annotated[Text, readable_by(conditions.parse)] | None = None
+    message: Annotated[Text, readable_by(re.compile)] | None = None
     cards: Annotated[list[Text], OneOrMore] = []
     architectures: Annotated[list[Annotated[Text, AnyCase]], OneOrMore] = []
-    driver: Annotated[Text, _readable_by(drivers.parse_range)] | None = None
+    driver: Annotated[Text, readable_by(drivers.parse_range)] | None = None
 
     @model_validator(mode="after")
     def _pinned(self) -> "KnownFailure":

@@ -30,6 +30,11 @@ class Workplace:
     root: Path
     extra_env: tuple[str, ...] = ()
     stop: threading.Event = field(default_factory=threading.Event)
+    variables: dict[str, str] = field(default_factory=dict)  # set for each worker and command
+
+    @property
+    def env(self) -> dict[str, str]:
+        return environment.passed(self.extra_env) | self.variables
 
     def clean(self, text: object) -> str:
         cleaned = environment.scrub(str(text)[: 10 * LONGEST_MESSAGE], self.root).strip()
@@ -60,7 +65,7 @@ class Worker:
         self._process = subprocess.Popen(
             [*wrapper, sys.executable, "-P", "-u", "-m", "gate.runners.worker", *map(str, descriptors)],
             cwd=workplace.root,
-            env=environment.passed(workplace.extra_env),
+            env=workplace.env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

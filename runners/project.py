@@ -29,6 +29,7 @@ def find_root(start: Path) -> Path:
 class Project:
     root: Path
     config: Config
+    origin: Path | None = None  # for a temporary checkout, the working tree's root
 
     @classmethod
     def containing(cls, folder: Path) -> "Project":
@@ -36,11 +37,16 @@ class Project:
         return cls(root, read_config(root / CONFIG_FILE))
 
     @property
+    def home(self) -> Path:
+        """The folder that holds gate's own."""
+        return self.origin or self.root
+
+    @property
     def cases(self) -> Path:
-        return self.root / STATE_FOLDER / "cases"
+        return self.home / STATE_FOLDER / "cases"
 
     def make_state_folder(self) -> Path:
-        return make_state_folder(self.root)
+        return make_state_folder(self.home)
 
     def suite(self, named: Path | None = None) -> str | None:
         """The absolute path of the suite named, else of the project's own.

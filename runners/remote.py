@@ -1,5 +1,6 @@
 """A device as the engine sees it: the Backend protocol, served by a worker that can be replaced."""
 
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import get_args
 
@@ -14,7 +15,7 @@ from gate.engine.frames import Frame
 from gate.engine.judge import judge
 from gate.engine.problems import Problems
 from gate.reference.precision import Precision
-from gate.runners import sanitizers
+from gate.runners import locks, sanitizers
 from gate.runners.backends import BACKENDS
 from gate.runners.discovery import BUNDLED, LOAD_TIMEOUT_S
 from gate.runners.process import Died, TimedOut, Worker, Workplace
@@ -45,6 +46,7 @@ class RemoteBackend:
         self._tool = sanitizer
         self._sanitizer: sanitizers.Sanitizer | None = None
         self._worker: Worker | None = None
+        self._lock = ExitStack()  # on the card, for as long as the worker lives
         self._suspect = False  # a kernel has crashed or hung since the device last proved itself
         self._set_aside: str | None = None
 
@@ -120,6 +122,7 @@ class RemoteBackend:
         if self._worker:
             self._worker.close()
             self._worker = None
+        self._lock.close()
 
     def _ready(self) -> Worker:
         if self._set_aside:
@@ -137,6 +140,7 @@ class RemoteBackend:
 
     def _start(self) -> Worker:
         device = self.device
+        self._lock.enter_context(locks.holding([locks.key_of(device), locks.PROCESSOR], self._workplace))
         self._sanitizer = sanitizers.sanitizer_for(device.backend, self._tool)
         self._worker = worker = Worker(
             self._workplace, wrapper=self._sanitizer.wrapper if self._sanitizer else ()

@@ -58,6 +58,7 @@ class Recorder:
             untested=untested
             + (_idle_backends(job, results, untested) if complete and check_backends else []),
             results=results,
+            compilations=[one for part in parts for one in part.compilations],
         )
 
 

@@ -1,8 +1,14 @@
 """The pieces from which the tables of gate.toml are made."""
 
+import re
+from collections.abc import Callable
+from pathlib import PurePosixPath
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from gate.engine.errors import UsageError
+from gate.engine.selection import matcher
 
 
 def _listed(value: object) -> object:
@@ -13,10 +19,39 @@ def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _backend(name: str) -> str:
+    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
+        raise ValueError(f'{name!r} is not a backend\'s name; list them as in ["cuda", "vulkan"]')
+    return name
+
+
+def _inside_the_project(name: str) -> str:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or ".." in path.parts or not path.parts:
+        raise ValueError(f"{name} is not a path inside the project")
+    if any("**" in part and part != "**" for part in path.parts):
+        raise ValueError(f"in {name}, ** must stand alone between slashes")
+    return str(path)
+
+
+def readable_by(parse: Callable[[str], object]) -> AfterValidator:
+    def check(text: str) -> str:
+        try:
+            parse(text)
+        except (UsageError, re.error) as error:
+            raise ValueError(str(error)) from None
+        return text
+
+    return AfterValidator(check)
+
+
 Text = Annotated[str, Field(min_length=1)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
 OneOrMore = BeforeValidator(_listed)
 AnyCase = BeforeValidator(_lowered)
+BackendName = Annotated[Text, AnyCase, AfterValidator(_backend)]
+InsideProject = Annotated[Text, AfterValidator(_inside_the_project)]
+Selection = Annotated[Text, readable_by(matcher)]
 
 
 class Table(BaseModel):

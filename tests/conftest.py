@@ -44,6 +44,7 @@ class Project:
             name: value for name, value in os.environ.items() if not name.startswith(("GATE_", "GITHUB_"))
         }
         self.env |= rigs.NO_VULKAN | {"CUDA_VISIBLE_DEVICES": "", "GATE_DEBUG": "1"}
+        self.env["GATE_LOCK_DIR"] = str(root.parent / "locks")  # tests run side by side
 
     def write(self, name, text):
         path = self.root / name

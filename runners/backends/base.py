@@ -10,10 +10,12 @@ from gate.engine.cases import Case
 from gate.engine.context import Unsupported
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
+from gate.engine.errors import Outage
 from gate.engine.faults import FaultKind
 from gate.engine.launch import Buffer
 from gate.engine.suite import Declared
 from gate.reference.floats import Array
+from gate.runners.checkouts.startup.sitecustomize import OUTSIDE
 from gate.runners.tracebacks import describe
 
 
@@ -68,6 +70,8 @@ def users_code(kind: FaultKind = "crash", *, fatal: bool = False) -> Iterator[No
     except Unsupported as declined:
         raise KernelFault("unsupported", str(declined) or "the kernel declined the case") from None
     except BaseException as error:
+        if isinstance(error, ImportError) and OUTSIDE in str(error):
+            raise Outage(describe(error)) from None
         raise KernelFault(kind, describe(error), fatal=fatal) from None
 
 

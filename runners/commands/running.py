@@ -9,15 +9,15 @@ from gate.engine.declaration import Route
 from gate.engine.devices import Device
 from gate.engine.errors import Interrupted
 from gate.engine.records import Outcome, Result
-from gate.runners import hardware, stacks
-from gate.runners.commands import result_files
+from gate.runners import hardware, locks, stacks
+from gate.runners.commands import registers, result_files
 from gate.runners.commands.evidence import Evidence, device_suffix, this_cpu
 from gate.runners.commands.formats import READERS
 from gate.runners.commands.formats.logs import plain
 from gate.runners.commands.judging import judge
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished, Stopped, run_shell
-from gate.runners.commands.watching import Watcher
+from gate.runners.commands.watching import watcher_for
 from gate.runners.discovery import probe
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.process import Workplace
@@ -25,16 +25,18 @@ from gate.runners.process import Workplace
 
 def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
     """Run the steps in order. The Part has a result only if one of them failed."""
-    config = job.project.config
+    config, compilations = job.project.config, []
     for step in config.build:
         observer.note(f"build: {step}")
         try:
-            finished = run_shell(step, workplace, timeout_s=config.build_timeout_s, merge_output=True)
+            with locks.holding([locks.PROCESSOR], workplace):
+                finished = run_shell(step, workplace, timeout_s=config.build_timeout_s, merge_output=True)
         except Interrupted:
             return Part(complete=False)
         if finished.status != 0:
             return _failed_build(step, finished, workplace)
-    return Part()
+        compilations += registers.reported_in(finished.stdout)
+    return Part(compilations=compilations)
 
 
 def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
@@ -94,7 +96,7 @@ def _run_test(
     test: TestCommand, job: Job, workplace: Workplace, reachable: Callable[[str], list[Device]]
 ) -> Part:
     before = result_files.stamps(workplace.root, test.result_file) if test.result_file else {}
-    with closing(_watcher(test)) as watcher:
+    with locks.holding(locks.keys_for(test.owed), workplace), closing(watcher_for(test.owed)) as watcher:
         try:
             finished = run_shell(
                 test.command,
@@ -119,11 +121,3 @@ def _run_test(
         test=test, printed=printed, seen=list(watcher.seen), reachable=reachable, card=job.card
     )
     return judge(job, workplace, finished, log, evidence)
-
-
-def _watcher(test: TestCommand) -> Watcher:
-    """A process on a card may be there for any of its backends, so with several, seeing it proves nothing."""
-    backends = [backend for backend in test.owed if not hardware.runs_on_cpu(backend)]
-    if len(backends) != 1:
-        return Watcher("", [])
-    return Watcher(backends[0], hardware.reachable(backends[0], []))

@@ -1,18 +1,11 @@
 """A `[[test]]` table of gate.toml."""
 
 import re
-from pathlib import PurePosixPath
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gate.runners.settings import AnyCase, OneOrMore, Seconds, Table, Text
-
-
-def _backend(name: str) -> str:
-    if not re.fullmatch(r"[a-z][a-z0-9_-]*", name):
-        raise ValueError(f'{name!r} is not a backend\'s name; list them as in ["cuda", "vulkan"]')
-    return name
+from gate.runners.settings import AnyCase, BackendName, InsideProject, OneOrMore, Seconds, Table, Text
 
 
 def _pattern(text: str) -> str:
@@ -31,28 +24,17 @@ def _by_backend(value: object) -> object:
     return value
 
 
-def _inside_the_project(name: str) -> str:
-    path = PurePosixPath(name.replace("\\", "/"))
-    if path.is_absolute() or ".." in path.parts or not path.parts:
-        raise ValueError(f"{name} is not a path inside the project")
-    if any("**" in part and part != "**" for part in path.parts):
-        raise ValueError(f"in {name}, ** must stand alone between slashes")
-    return str(path)
-
-
 class TestCommand(Table):
     __test__ = False  # not a pytest class
 
     name: Text
     command: Text
     format: Annotated[Literal["cargo", "junit", "test-backend-ops"], AnyCase]
-    backends: Annotated[
-        list[Annotated[Text, AnyCase, AfterValidator(_backend)]], OneOrMore, Field(min_length=1)
-    ] = ["cpu"]
+    backends: Annotated[list[BackendName], OneOrMore, Field(min_length=1)] = ["cpu"]
     evidence: Annotated[
         dict[str, Annotated[Text, AfterValidator(_pattern)]], BeforeValidator(_by_backend)
     ] = {}
-    result_file: Annotated[Text, AfterValidator(_inside_the_project)] | None = None
+    result_file: InsideProject | None = None
     timeout_s: Seconds = 3600.0
 
     @model_validator(mode="after")

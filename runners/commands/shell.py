@@ -13,6 +13,7 @@ import psutil
 
 from gate.engine.errors import Interrupted
 from gate.runners import environment
+from gate.runners.checkouts.isolation import code_named_in, refuse_outside
 from gate.runners.process import LONGEST_MESSAGE, Workplace
 from gate.runners.text import decode
 
@@ -87,11 +88,12 @@ def run_shell(
     """
     if workplace.stop.is_set():
         raise Interrupted
+    refuse_outside(code_named_in(command), workplace.variables)
     began = time.monotonic()
     process = subprocess.Popen(
         ["/bin/sh", "-c", _LAUNCHER, "sh", command],
         cwd=workplace.root,
-        env=environment.passed(workplace.extra_env) | dict(env),
+        env=workplace.env | dict(env),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT if merge_output else subprocess.PIPE,

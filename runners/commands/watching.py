@@ -11,7 +11,7 @@ import pynvml
 
 from gate.engine.devices import Device
 from gate.runners.commands.shell import in_session
-from gate.runners.hardware import api_of
+from gate.runners.hardware import api_of, reachable, runs_on_cpu
 
 PERIOD_S = 0.1
 # Being on a card does not say through which API, so the process must have loaded this library too.
@@ -82,3 +82,11 @@ def _read(path: Path) -> str:
     with suppress(OSError):
         return path.read_text(errors="replace")
     return ""
+
+
+def watcher_for(wanted: Sequence[str]) -> Watcher:
+    """A process on a card may be there for any of its backends, so with several, seeing it proves nothing."""
+    backends = [backend for backend in wanted if not runs_on_cpu(backend)]
+    if len(backends) != 1:
+        return Watcher("", [])
+    return Watcher(backends[0], reachable(backends[0], []))

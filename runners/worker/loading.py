@@ -3,20 +3,24 @@
 import hashlib
 import importlib
 import os
+import re
 import sys
 import types
 from contextlib import suppress
 from pathlib import Path
 
 from gate.engine.declaration import Kernel
-from gate.engine.errors import UsageError
+from gate.engine.errors import Outage, UsageError
 from gate.engine.programs import Program
 from gate.engine.suite import Suite, collecting
 from gate.runners import backends
+from gate.runners.checkouts.isolation import refuse_outside
+from gate.runners.checkouts.startup.sitecustomize import OUTSIDE
 from gate.runners.text import read_source
 from gate.runners.tracebacks import describe
 
 _INSTALLED = {"site-packages", "dist-packages"}
+_OURS = Path(backends.__file__).parents[2]  # gate declares the bundled and libggml kernels
 
 
 def load_suite(name: str) -> Suite:
@@ -34,10 +38,11 @@ def load_suite(name: str) -> Suite:
                 if argument:
                     imported.declare(argument)
     except BaseException as error:  # a suite may even call sys.exit()
-        raise UsageError(describe(error)) from None
+        raise (Outage if OUTSIDE in str(error) else UsageError)(describe(error)) from None
     for declared in suite.kernels.values():
         backends.check(declared.kernel)
         _check_match(declared.kernel, suite)
+    check_isolation(suite)
     return suite
 
 
@@ -60,26 +65,41 @@ def _run_file(path: Path) -> None:
 
 def loaded_files(suite: Suite, root: Path) -> dict[str, str]:
     """The SHA-256 of each module, kernel source, program and shared library that came from the project."""
-    import psutil
-
-    names = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
-    with suppress(AttributeError, psutil.Error):  # macOS does not list a process's libraries
-        names |= {mapped.path for mapped in psutil.Process().memory_maps()}
-    routes = {declared.kernel.route for declared in suite.kernels.values()}
-    for program in (Program.of(route.target) for route in routes if route.module == "program"):
-        names |= {os.path.normpath(Path(program.folder, word)) for word in program.command}
-    paths = {Path(name) for name in names if isinstance(name, str) and os.path.isfile(name)}  # noqa: PTH113
+    modules = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
+    paths = {Path(name) for name in modules if isinstance(name, str)} | _libraries() | _programs(suite)
     paths = {path for path in paths if path.is_relative_to(root) and not _INSTALLED & set(path.parts)}
-    for declared in suite.kernels.values():
-        paths |= {
-            Path(name)
-            for name in (declared.kernel.source, declared.kernel.declared_at.rpartition(":")[0])
-            if name
-        }
     return {
         path.relative_to(root).as_posix() if path.is_relative_to(root) else f"../{path.name}": _sha256(path)
-        for path in sorted(paths)
-        if path.is_file()
+        for path in sorted(paths | _sources(suite))
+        if os.path.isfile(path)  # noqa: PTH113
+    }
+
+
+def check_isolation(suite: Suite) -> None:
+    """In a checkout, imports are redirected. This covers whatever the project loads by its path."""
+    if "GATE_CHECKOUT" in os.environ:
+        programs = {path for path in _programs(suite) if os.path.isfile(path)}  # noqa: PTH113
+        sources = {path for path in _sources(suite) if not path.is_relative_to(_OURS)}
+        libraries = {path for path in _libraries() if ".so" in path.suffixes}
+        refuse_outside(libraries | programs | sources, dict(os.environ))
+
+
+def _libraries() -> set[Path]:
+    with suppress(OSError):  # macOS does not list a process's libraries
+        return set(map(Path, set(re.findall(r" (/.*)", os.fsdecode(Path("/proc/self/maps").read_bytes())))))
+    return set()
+
+
+def _programs(suite: Suite) -> set[Path]:
+    routes = {declared.kernel.route for declared in suite.kernels.values()}
+    programs = [Program.of(route.target) for route in routes if route.module == "program"]
+    return {Path(os.path.normpath(Path(one.folder, word))) for one in programs for word in one.command}
+
+
+def _sources(suite: Suite) -> set[Path]:
+    kernels = [declared.kernel for declared in suite.kernels.values()]
+    return {
+        Path(name) for one in kernels for name in (one.source, one.declared_at.rpartition(":")[0]) if name
     }
 
 

@@ -21,7 +21,7 @@ from gate.runners import backends
 from gate.runners.backends.base import Call, Executor, KernelFault
 from gate.runners.tracebacks import describe
 from gate.runners.wire import NO_BYTES, Message, pack, unpack
-from gate.runners.worker.loading import load_suite, loaded_files
+from gate.runners.worker.loading import check_isolation, load_suite, loaded_files
 
 
 @cache
@@ -39,6 +39,7 @@ class Requests:
         self._send = send
         self._suite = Suite()
         self._executor: Executor
+        self._ran: set[str] = set()
 
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
@@ -91,6 +92,9 @@ class Requests:
                 self._executor.run(call)
         except KernelFault as fault:
             return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}, NO_BYTES
+        if test not in self._ran:  # a kernel may load its library when it is first called
+            check_isolation(self._suite)
+            self._ran.add(test)
         return {"variants": sorted(set(variants))}, data
 
     def solve(

@@ -1,0 +1,1 @@
+"""Commits checked out and built beside the working tree, which stays untouched."""

@@ -1,0 +1,91 @@
+"""One commit in its own worktree, with its own settings, import path and caches."""
+
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gate.engine.errors import UsageError
+from gate.engine.records import Run
+from gate.runners.checkouts import isolation
+from gate.runners.checkouts.worktrees import Scratch
+from gate.runners.config import Config, read_config
+from gate.runners.discovery import BUNDLED
+from gate.runners.git import git, repository_name
+from gate.runners.process import Workplace
+from gate.runners.project import CONFIG_FILE, SUITE_FILE, Project, ggml_suite
+
+
+@dataclass(frozen=True)
+class Side:
+    commit: str
+    project: Project  # its saved cases are the working tree's
+    workplace: Workplace
+
+    def suite(self, *, ggml: Path | None = None) -> str | None:
+        """Never the bundled kernels. `ggml` is a build folder, from the project's root."""
+        if ggml:
+            return ggml_suite(self.project.root / ggml)
+        suite = self.project.suite()
+        return None if suite == BUNDLED else suite
+
+
+def has_settings(origin: Project, commit: str) -> bool:
+    """Whether the commit has a gate.toml or a suite."""
+    found = (git(origin.root, "cat-file", "-e", f"{commit}:./{name}") for name in (CONFIG_FILE, SUITE_FILE))
+    return any(one is not None for one in found)
+
+
+def open_side(
+    scratch: Scratch, origin: Project, commit: str, name: str, workplace: Workplace, *, borrow: bool = False
+) -> Side:
+    """With `borrow`, the working tree supplies whichever of gate.toml and the suite the commit lacks.
+
+    Raises UsageError if the commit's gate.toml cannot be read.
+    """
+    checkout = scratch.check_out(commit, name)
+    root = checkout / origin.root.relative_to(scratch.repository)
+    root.mkdir(parents=True, exist_ok=True)
+    for file in (CONFIG_FILE, origin.config.suite or SUITE_FILE) if borrow else ():
+        if (origin.root / file).is_file() and not (root / file).exists():
+            (root / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(origin.root / file, root / file)
+    _link_assets(origin, root)
+    caches = {"GATE_COMPILED": str(scratch.folder / f"{name}.compiled")}
+    variables = {**isolation.variables(checkout, scratch.repository), **caches, **workplace.variables}
+    side = Side(
+        commit, Project(root, Config(), origin.root), replace(workplace, root=root, variables=variables)
+    )
+    return replace(side, project=replace(side.project, config=read_config(root / CONFIG_FILE)))
+
+
+def _link_assets(origin: Project, root: Path) -> None:
+    """The working tree's gate.toml names them: they are this machine's files, not a commit's."""
+    for pattern in origin.config.assets:
+        found = sorted(origin.root.glob(pattern))
+        if not found:
+            raise UsageError(f"{CONFIG_FILE}: the asset {pattern} is not in the working tree")
+        for asset in found:
+            _link(asset, root / asset.relative_to(origin.root))
+
+
+def _link(asset: Path, link: Path) -> None:
+    if link.is_dir() and not link.is_symlink() and asset.is_dir():  # git tracks some of the folder
+        for inner in asset.iterdir():
+            _link(inner, link / inner.name)
+    elif not (link.exists() or link.is_symlink()):
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(asset)
+
+
+def filed_under(run: Run, origin: Project, *, pr: bool = False) -> Run:
+    """A worktree knows neither its repository's name nor a branch. `pr` keeps a pull request's number."""
+    if pr and run.pr:
+        return run.model_copy(update={"repository": repository_name(origin.root)})
+    default = git(origin.root, "symbolic-ref", "--quiet", "--short", "refs/remotes/origin/HEAD")
+    branches = [default, default.removeprefix("origin/")] if default else ["main", "master"]
+    landed = any(
+        git(origin.root, "merge-base", "--is-ancestor", run.commit or "", branch) is not None
+        for branch in branches
+    )
+    event = "main" if landed else "branch"
+    return run.model_copy(update={"repository": repository_name(origin.root), "event": event, "pr": None})

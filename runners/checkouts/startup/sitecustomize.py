@@ -1,0 +1,98 @@
+"""Makes each Python that starts in a checkout import that checkout's code.
+
+An editable install points at the working tree, so base and head would both load it. This folder comes
+first on PYTHONPATH. The project's own interpreter runs this file, so it imports nothing of gate.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+OUTSIDE = "comes from outside the checkout"
+_ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
+    """Where the checkout has this, if it is the project's code in the working tree or another checkout."""
+    path = path.resolve()
+    if path.is_relative_to(checkout):
+        return None
+    if path.is_relative_to(checkout.parent):
+        return checkout.joinpath(*path.relative_to(checkout.parent).parts[1:])
+    if not path.is_relative_to(working_tree):
+        return None
+    inside = path.relative_to(working_tree)
+    folders = [working_tree / folder for folder in (inside, *inside.parents)][:-1]
+    if _INSTALLED & set(inside.parts) or any((f / m).exists() for f in folders for m in _ENVIRONMENT_MARKS):
+        return None
+    own = checkout / inside
+    return None if own.resolve() == path else own  # an asset is linked, and so is the same file
+
+
+class _Redirect:
+    def __init__(self, checkout: Path, working_tree: Path) -> None:
+        self._checkout, self._working_tree = checkout, working_tree
+        self._copied: dict[str, set[str]] = {}
+
+    def moved(self, location: str) -> str:
+        return str(counterpart(Path(location), self._checkout, self._working_tree) or location)
+
+    def find_spec(self, name: str, path: list[str] | None = None, target: None = None) -> ModuleSpec | None:
+        if name.partition(".")[0] == "gate":
+            return None
+        others = (one for one in sys.meta_path if id(one) != id(self) and hasattr(one, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None:
+            return None
+        folders = spec.submodule_search_locations
+        moved = None if folders is None else [self.moved(folder) for folder in folders]
+        if not (spec.has_location and spec.origin):
+            if moved != (folders and list(folders)):
+                spec.submodule_search_locations = moved
+            return spec
+        if path is None and name in self._installed_copies(spec.origin):
+            raise ImportError(f"{name} {OUTSIDE}: it is an installed copy; install it with pip's --editable")
+        if (origin := self.moved(spec.origin)) == spec.origin:
+            return spec
+        if not Path(origin).exists():
+            raise ImportError(f"{name} {OUTSIDE}, which has no {Path(origin).name}; add its build step")
+        return spec_from_file_location(name, origin, submodule_search_locations=moved)
+
+    def _installed_copies(self, origin: str) -> set[str]:
+        """The top-level names that pip copied from the project into the folder that holds this file."""
+        site = next((folder for folder in Path(origin).parents if folder.name in _INSTALLED), None)
+        if site and str(site) not in self._copied:
+            records = [f.with_name("RECORD") for f in site.glob("*/direct_url.json") if self._is_copy(f)]
+            lines = [line for file in records if file.exists() for line in file.read_text().splitlines()]
+            self._copied[str(site)] = {line.split("/")[0].split(".")[0] for line in lines}
+        return self._copied.get(str(site), set())
+
+    def _is_copy(self, direct_url: Path) -> bool:
+        import json
+        from urllib.parse import unquote
+
+        source = json.loads(direct_url.read_text())
+        folder = unquote(source["url"]).removeprefix("file://")
+        return (
+            "dir_info" in source and not source["dir_info"].get("editable") and self.moved(folder) != folder
+        )
+
+
+def _start() -> None:
+    redirect = _Redirect(Path(os.environ["GATE_CHECKOUT"]), Path(os.environ["GATE_WORKING_TREE"]))
+    here = str(Path(__file__).parent)
+    # The working tree's folders stay, last, so that a module which only it has is refused with the cause.
+    entries = [entry for entry in sys.path if entry != here]
+    sys.path[:] = dict.fromkeys([*(entry and redirect.moved(entry) for entry in entries), *entries])
+    sys.meta_path.insert(0, redirect)  # type: ignore[arg-type]
+    if (theirs := PathFinder.find_spec("sitecustomize")) and theirs.loader:
+        theirs.loader.exec_module(module_from_spec(theirs))
+
+
+if __name__ == "sitecustomize" and "GATE_CHECKOUT" in os.environ:
+    _start()

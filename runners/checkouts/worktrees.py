@@ -1,0 +1,98 @@
+"""Temporary git worktrees. They go when gate ends, even if it is killed."""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gate.engine.errors import Outage, UsageError
+from gate.runners.git import git, top_level
+
+# It reads a repository and a worktree on alternate lines, until gate closes the pipe or dies.
+_JANITOR = """
+trap '' HUP INT TERM
+made=$(cat)
+chmod -R u+rwX "$1"; rm -rf "$1" || { sleep 2; rm -rf "$1"; }
+printf '%s\\n' "$made" | while IFS= read -r repository && IFS= read -r worktree; do
+    git -C "$repository" worktree remove --force --force "$worktree"
+done
+"""
+
+
+def repository_of(folder: Path) -> Path:
+    if top := top_level(folder):
+        return top
+    raise UsageError("this command checks out commits, so it needs git and must run inside a repository")
+
+
+def resolve(repository: Path, revision: str) -> str:
+    """The full hash of a commit."""
+    if commit := git(repository, "rev-parse", "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}"):
+        return commit
+    shallow = git(repository, "rev-parse", "--is-shallow-repository") == "true"
+    advice = "; the clone is shallow, so fetch more history (fetch-depth: 0 in GitHub Actions)" * shallow
+    raise UsageError(f"{revision!r} is not a commit in this repository{advice}")
+
+
+class Scratch:
+    """A folder outside the repository, so that no tool finds the working tree's settings above it."""
+
+    def __init__(self, repository: Path, folder: Path, janitor: subprocess.Popen[bytes]) -> None:
+        self.repository, self.folder, self._janitor = repository, folder, janitor
+        self._made: list[tuple[Path, Path]] = []
+
+    def check_out(self, commit: str, name: str) -> Path:
+        self._add(self.repository, commit, worktree := self.folder / name)
+        return worktree
+
+    def remove(self, name: str) -> None:
+        """Free a checkout's space early."""
+        for repository, worktree in reversed(self._made):
+            if worktree.is_relative_to(self.folder / name):
+                git(repository, "worktree", "remove", "--force", "--force", str(worktree))
+
+    def _add(self, repository: Path, commit: str, worktree: Path) -> None:
+        assert self._janitor.stdin is not None
+        self._janitor.stdin.write(bytes(repository) + b"\n" + bytes(worktree) + b"\n")
+        self._janitor.stdin.flush()
+        self._made.append((repository, worktree))
+        _git_or_outage(repository, "worktree", "add", "--quiet", "--detach", str(worktree), commit)
+        for path, pinned in _submodules(worktree):
+            own = repository / path
+            if top_level(own) == own and git(own, "cat-file", "-e", pinned) is not None:
+                self._add(own, pinned, worktree / path)  # with no network
+            else:
+                _git_or_outage(worktree, "submodule", "update", "--init", "--recursive", "--", path)
+
+
+def _submodules(worktree: Path) -> Iterator[tuple[str, str]]:
+    if (worktree / ".gitmodules").exists():
+        for entry in (git(worktree, "ls-files", "--stage", "-z") or "").split("\0"):
+            if entry.startswith("160000 "):
+                yield entry.partition("\t")[2], entry.split()[1]
+
+
+def _git_or_outage(folder: Path, *arguments: str) -> None:
+    command = ["git", "-c", "core.hooksPath=/dev/null", *arguments]
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        cause = " ".join(done.stderr.decode(errors="replace").split())[-500:]
+        raise Outage(f"git {' '.join(arguments[:2])} failed: {cause or 'it was interrupted'}")
+
+
+@contextmanager
+def scratch_for(repository: Path) -> Iterator[Scratch]:
+    folder = Path(tempfile.mkdtemp(prefix="gate-")).resolve()
+    janitor = subprocess.Popen(
+        ["/bin/sh", "-c", _JANITOR, "sh", folder],
+        cwd="/",
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield Scratch(repository, folder, janitor)
+    finally:
+        janitor.communicate()

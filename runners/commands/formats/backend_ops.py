@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from gate.engine.records import Outcome
 from gate.engine.words import counted
+from gate.runners.commands.formats.ggml_lines import Announced, sql_row
 from gate.runners.commands.formats.logs import Log, Row, lines_of
 
 _TEST = r"[A-Z][A-Z0-9_]{0,60}\((?:\w+=.{0,1000}?)?\)"
@@ -21,11 +22,6 @@ _ERROR = re.compile(
 _SECTION = re.compile(r"Backend \d+/\d+(?:: (\S+)| \((\S+)\))$")
 _SECTION_END = re.compile(r"Backend (\S+): (OK|FAIL)$")
 _TALLY = re.compile(r"(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
-_VULKAN_DEVICE = re.compile(r"(?:ggml_vulkan: (\d+) =|Vulkan(\d+):) (.+?)(?: \([^()]*\))? \| uma")
-_CUDA_HEADING = re.compile(r"found \d+ (CUDA|ROCm|MUSA) devices", re.I)
-_CUDA_DEVICE = re.compile(r"Device (\d+): (.+?), (?:compute capability|gfx)")
-_METAL_DEVICE = re.compile(r"ggml_metal\w*: GPU name: +(.+)")
-_INSERT = re.compile(r"INSERT INTO test_backend_ops \((.*?)\) VALUES \((.*)\);$")
 _CSV_ROW = re.compile(r'"[^"]*","')
 _CSV_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
 
@@ -40,12 +36,12 @@ def read(text: str) -> Log:
 class _Reader:
     def __init__(self) -> None:
         self.rows: list[Row] = []
-        self.devices: dict[str, str] = {}
+        self.announced = Announced()
+        self.devices = self.announced.names
         self.failing: Counter[str] = Counter()  # by device; a total, since a device may have several sections
         self.failing_before = 0  # on this device, when its section began
         self.failed: set[tuple[str, str]] = set()
         self.device = ""
-        self.family = "CUDA"  # of the "Device 0:" lines
         self.columns: list[str] = []
         self.waiting = ""  # a row that has no verdict yet
         self.words = ""  # error text that belongs to the next verdict
@@ -58,7 +54,7 @@ class _Reader:
         if "backend_name" in line and "op_name" in line and "INSERT" not in line:
             self.columns = re.findall(r"\w+", line[line.index('"') :] if '"' in line else line)
         elif "INSERT INTO" in line:
-            self._take_sql(line)
+            self._take_record(line.partition("INSERT INTO")[0], *sql_row(line))
         elif start := _CSV_ROW.search(line):
             self._take_csv(line[: start.start()], line[start.start() :])
         elif self.columns and line.startswith('"'):
@@ -70,7 +66,7 @@ class _Reader:
         elif self.listing and re.fullmatch(_TEST, line):
             if (self.device, line) not in self.failed:
                 self._add(line, "fail", "it is listed under the failing tests")
-        elif not (self._take_structure(line) or self._take_device(line)):
+        elif not (self._take_structure(line) or self.announced.take(line)):
             self._take_verdict(line)
 
     def _add(self, name: str, outcome: Outcome, reason: str = "", *, count: int = 1) -> None:
@@ -109,6 +105,8 @@ class _Reader:
             self.failing_before = self.failing[self.device]
         elif line.startswith("Backend name: "):  # the old layout's heading names a registry entry
             self.device = line.removeprefix("Backend name: ")
+        elif line.startswith("Device description: "):
+            self.devices[self.device] = line.removeprefix("Device description: ")
         elif line == "Failing tests:":
             self.listing = True
         elif re.fullmatch(r"Testing \d+ (?:devices|backends)", line):
@@ -136,27 +134,6 @@ class _Reader:
         elif (unnamed := failures - self.failing[self.device] + self.failing_before) > 0:
             reason = f"{counted(unnamed, 'test')} failed whose rows cannot be read"
             self._add("unnamed", "fail", reason, count=unnamed)
-
-    def _take_device(self, line: str) -> bool:
-        if line.startswith("Device description: "):
-            self.devices[self.device] = line.removeprefix("Device description: ")
-        elif vulkan := _VULKAN_DEVICE.search(line):
-            self.devices.setdefault(f"Vulkan{vulkan[1] or vulkan[2]}", vulkan[3])
-        elif heading := _CUDA_HEADING.search(line):
-            self.family = heading[1]
-        elif cuda := _CUDA_DEVICE.match(line):
-            self.devices.setdefault(f"{self.family}{cuda[1]}", cuda[2])
-        elif metal := _METAL_DEVICE.match(line):
-            self.devices.setdefault("MTL0" if "MTL0" in line else "Metal", metal[1])
-        else:
-            return False
-        return True
-
-    def _take_sql(self, line: str) -> None:
-        front, insert = line.partition("INSERT INTO")[0], _INSERT.search(line)
-        columns = re.findall(r"\w+", insert[1]) if insert else []
-        values = next(csv.reader([insert[2]], quotechar="'", skipinitialspace=True), []) if insert else []
-        self._take_record(front, columns, values)
 
     def _take_csv(self, front: str, row: str) -> None:
         values = next(csv.reader([row])) if row.endswith('"') and not row.count('"') % 2 else []

@@ -19,6 +19,7 @@ class Figure:
     better: Direction
     samples: tuple[float, ...] = ()  # each finite and above zero; empty only with a problem
     problem: str = ""  # why the row has no value, in words that follow its name: "is NaN"
+    deviation: float | None = None  # the standard deviation, where the one sample is a mean of several
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,3 +33,6 @@ class Reading:
     driver: str = ""
     compiler: str = ""
     build_flags: str = ""
+    architecture: str = ""
+    commit: str = ""  # of the program that was timed, as printed
+    time: str = ""  # when it ran, as printed

@@ -1,0 +1,17 @@
+"""Readers of benchmark programs' output. Each is a pure function from text to a Reading."""
+
+from collections.abc import Callable
+
+from gate.runners.timing.formats import frameworks, lines, llama_bench
+from gate.runners.timing.formats.lines import read_regex
+from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
+from gate.runners.timing.formats.units import to_common
+
+__all__ = ["READERS", "Figure", "Reading", "Unreadable", "read_regex", "to_common"]
+
+READERS: dict[str, Callable[[str], Reading]] = {
+    "llama-bench": llama_bench.read,
+    "google-benchmark": frameworks.read_google_benchmark,
+    "pytest-benchmark": frameworks.read_pytest_benchmark,
+    "jsonl": lines.read_jsonl,
+}

@@ -1,0 +1,89 @@
+"""From printed values to figures. A bad value spoils its own figure and no other."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from gate.runners.timing.formats.readings import Figure
+from gate.runners.timing.formats.units import direction_named, direction_of_unit, to_common
+
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_SURROUNDINGS = ("backend", "device", "uuid", "driver", "compiler", "build_flags")
+
+
+def number(value: object) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    text = str(value).strip()
+    try:
+        return float(text.replace(",", "") if _GROUPED.fullmatch(text) else text)
+    except ValueError:
+        return None
+
+
+def figure(
+    name: str,
+    values: Sequence[object],
+    *,
+    unit: str,
+    direction: str = "",
+    axes: dict[str, str] | None = None,
+    problem: str = "",
+) -> Figure:
+    """Times come out in seconds. `direction` is in the program's own words; without it, the unit decides."""
+    better = direction_named(direction) if direction else direction_of_unit(unit)
+    common, factor = to_common(unit)
+    problem = problem or next(filter(None, (_flaw(value, factor) for value in values or [None])), "")
+    if not (problem or better):
+        problem = _no_direction(direction, unit)
+    samples = () if problem else tuple((number(value) or 0.0) * factor for value in values)
+    return Figure(
+        name=name, axes=axes or {}, unit=common, better=better or "lower", samples=samples, problem=problem
+    )
+
+
+def _flaw(value: object, factor: float) -> str:
+    if value is None or value == "":
+        return "has no value"
+    if (parsed := number(value)) is None:
+        return f"is {str(value)[:40]!r}, which is not a number"
+    scaled = parsed * factor
+    if not math.isfinite(scaled):
+        return "is NaN" if math.isnan(scaled) else "is infinite"
+    return "is zero" if scaled == 0 else "is negative" if scaled < 0 else ""
+
+
+def _no_direction(given: str, unit: str) -> str:
+    if given:
+        return f'has the direction {given[:40]!r}; write "lower" or "higher"'
+    cause = f"its unit {unit[:40]!r} does not show which" if unit else "it has no unit"
+    return f'could be better lower or higher, and {cause}; give its direction as "lower" or "higher"'
+
+
+def merged(figures: Iterable[Figure]) -> list[Figure]:
+    """Rows of one name and axes are further samples of one figure."""
+    groups: dict[tuple[str, frozenset[tuple[str, str]]], list[Figure]] = {}
+    for one in figures:
+        groups.setdefault((one.name, frozenset(one.axes.items())), []).append(one)
+    return [_joined(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def _joined(group: list[Figure]) -> Figure:
+    problem = next((one.problem for one in group if one.problem), "")
+    if not problem and len({(one.unit, one.better) for one in group}) > 1:
+        problem = "is printed several times, with different units or directions"
+    samples = () if problem else tuple(sample for one in group for sample in one.samples)
+    return replace(group[0], samples=samples, problem=problem, deviation=None)
+
+
+def surroundings(record: Mapping[str, object]) -> dict[str, str]:
+    """The fields of a Reading that a JSON object gives under their own names."""
+    given = {key: text_of(record.get(key)) for key in _SURROUNDINGS}
+    return {key: value.lower() if key == "backend" else value for key, value in given.items() if value}
+
+
+def text_of(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return "" if value is None else str(value).strip()

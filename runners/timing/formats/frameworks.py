@@ -1,0 +1,71 @@
+"""The JSON reports of Google Benchmark and pytest-benchmark."""
+
+from typing import Any
+
+from gate.runners.commands.formats.logs import plain
+from gate.runners.timing.formats.embedded import mapping, objects
+from gate.runners.timing.formats.figures import figure, merged, surroundings, text_of
+from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
+
+Entry = dict[str, Any]
+
+
+def read_google_benchmark(text: str) -> Reading:
+    """Wall time, which is also where manual timing goes. The processor's time would miss a GPU's work."""
+    reports, entries = _reports(text, "context", "run the program with --benchmark_format=json")
+    by_name: dict[str, list[Entry]] = {}
+    for entry in entries:
+        if entry.get("aggregate_name") not in ("BigO", "RMS"):
+            by_name.setdefault(text_of(entry.get("run_name") or entry["name"]), []).append(entry)
+    figures = [_timed(name, entry) for name, group in by_name.items() for entry in _samples(group)]
+    context = mapping(reports[0].get("context"))
+    known = {"build_flags": text_of(context.get("library_build_type")), "time": text_of(context.get("date"))}
+    return Reading(figures=merged(figures), **known | surroundings(context))
+
+
+def _samples(group: list[Entry]) -> list[Entry]:
+    """Repetitions, else their median, else their mean. Without any, an entry that has no value."""
+    for aggregate in (None, "median", "mean"):
+        if chosen := [entry for entry in group if (entry.get("aggregate_name") or None) == aggregate]:
+            return chosen
+    return [{}]
+
+
+def _timed(name: str, entry: Entry) -> Figure:
+    problem = ""
+    if entry.get("error_occurred"):
+        problem = f"ended in an error: {text_of(entry.get('error_message')) or 'no message'}"
+    elif entry.get("skipped"):
+        problem = f"was skipped: {text_of(entry.get('skip_message')) or 'no message'}"
+    unit = text_of(entry.get("time_unit")) or "ns"
+    return figure(name, [entry.get("real_time")], unit=unit, problem=problem)
+
+
+def read_pytest_benchmark(text: str) -> Reading:
+    reports, entries = _reports(text, "machine_info", "read the file that --benchmark-json writes")
+    known = {"commit": text_of(mapping(reports[0].get("commit_info")).get("id"))}
+    known["time"] = text_of(reports[0].get("datetime"))
+    figures = []
+    for entry in entries:
+        stats = mapping(entry.get("stats"))
+        rounds = stats.get("data")
+        values = rounds if isinstance(rounds, list) and rounds else [stats.get("median", stats.get("mean"))]
+        figures.append(figure(text_of(entry.get("fullname") or entry["name"]), values, unit="s"))
+        known = surroundings(mapping(entry.get("extra_info"))) | known
+    return Reading(figures=merged(figures), **known)
+
+
+def _reports(text: str, sign: str, advice: str) -> tuple[list[Entry], list[Entry]]:
+    """Each report in the text, since a command may run several programs, and all their benchmarks."""
+    reports = list(objects(plain(text), key="benchmarks", signs=(sign,)))
+    if not reports:
+        raise Unreadable(f'it holds no JSON object with "benchmarks"; {advice}')
+    if not all(isinstance(report["benchmarks"], list) for report in reports):
+        raise Unreadable('"benchmarks" is not a list')
+    entries = [mapping(entry) for report in reports for entry in report["benchmarks"]]
+    if not entries:
+        raise Unreadable("the report lists no benchmark")
+    for position, entry in enumerate(entries, 1):
+        if not entry.get("name"):
+            raise Unreadable(f"benchmark {position} of the report has no name")
+    return reports, entries

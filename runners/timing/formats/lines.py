@@ -1,0 +1,88 @@
+"""Figures that a project prints itself: one JSON object a line, or text that a pattern picks out."""
+
+import json
+import re
+from typing import Any
+
+from gate.engine.records.timings import Direction
+from gate.runners.commands.formats.logs import plain
+from gate.runners.timing.formats.embedded import mapping, with_json_floats
+from gate.runners.timing.formats.figures import figure, merged, surroundings, text_of
+from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
+
+_OBJECT = re.compile(r"""^\s*\{\s*(?:["']|$)|\{\s*"(?:name|value|samples|unit)"\s*:""")
+_FLAGS = {"lower_is_better": ("lower", "higher"), "higher_is_better": ("higher", "lower")}
+_EXAMPLE = '{"name": "decode", "value": 1.5, "unit": "ms"}'
+
+
+def read_jsonl(text: str) -> Reading:
+    figures: list[Figure] = []
+    known: dict[str, str] = {}
+    for position, line in enumerate(plain(text).split("\n"), 1):
+        if not (start := _OBJECT.search(line)):
+            continue
+        record = _record(line[start.start() :], position)
+        has_value = "value" in record or "samples" in record
+        if has_value and not text_of(record.get("name")):
+            raise Unreadable(f'line {position} has a value but no "name"')
+        if has_value or record.keys() >= {"name", "unit"}:  # else it is a log line, or gives the device
+            figures.append(_row(record))
+        known = surroundings(record) | known
+    if not figures:
+        raise Unreadable(f"no line is a JSON object with a name and a value, such as {_EXAMPLE}")
+    return Reading(figures=merged(figures), **known)
+
+
+def _record(line: str, position: int) -> dict[str, Any]:
+    line = with_json_floats(line).strip()
+    try:
+        record, end = json.JSONDecoder(strict=False).raw_decode(line)
+    except (ValueError, RecursionError):
+        raise Unreadable(f"line {position} is not one whole JSON object: {line[:80]}") from None
+    if "{" in line[end:]:
+        raise Unreadable(f"line {position} holds several JSON objects; end each with a newline")
+    return {key.lower(): value for key, value in record.items()}
+
+
+def _row(record: dict[str, Any]) -> Figure:
+    samples = record.get("samples")
+    value = samples if isinstance(samples, list) and samples else record.get("value")
+    axes = {key: record[key] for key in ("type", "batch") if record.get(key) is not None}
+    return figure(
+        text_of(record["name"]),
+        value if isinstance(value, list) else [value],
+        unit=text_of(record.get("unit")),
+        direction=_direction(record),
+        axes={key: text_of(value) for key, value in (axes | mapping(record.get("axes"))).items()},
+    )
+
+
+def _direction(record: dict[str, Any]) -> str:
+    for key, (if_true, if_false) in _FLAGS.items():
+        if flag := text_of(record.get(key)).lower():
+            return {"true": if_true, "1": if_true, "false": if_false, "0": if_false}.get(flag, flag)
+    return text_of(record.get("direction") or record.get("better"))
+
+
+def read_regex(text: str, pattern: str, *, unit: str = "", better: Direction | None = None) -> Reading:
+    """The groups `name`, `unit` and `direction` are optional. Without `value`, the first other is it."""
+    try:
+        compiled = re.compile(pattern, re.M)
+    except re.error as error:
+        raise Unreadable(f"the pattern is not a regular expression: {error}") from None
+    others = {compiled.groupindex.get(name) for name in ("name", "unit", "direction")}
+    first = next((group for group in range(1, compiled.groups + 1) if group not in others), None)
+    if (value := compiled.groupindex.get("value", first)) is None:
+        raise Unreadable("the pattern has no group for the value; add one, as in (?P<value>[\\d.]+)")
+    figures = []
+    for match in compiled.finditer(plain(text).replace("\r\n", "\n")):
+        groups = {key: text_of(found) for key, found in match.groupdict().items()}
+        direction = groups.get("direction") or better or ""
+        figures.append(
+            figure(
+                groups.get("name", ""), [match[value]], unit=groups.get("unit") or unit, direction=direction
+            )
+        )
+    if not figures:
+        raise Unreadable("nothing in it matches the pattern")
+    return Reading(figures=merged(figures))

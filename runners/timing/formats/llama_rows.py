@@ -1,0 +1,109 @@
+"""The rows of llama-bench's five formats, as text under their columns' own names."""
+
+import csv
+import re
+from dataclasses import dataclass, field
+
+from gate.runners.commands.formats.ggml_lines import Announced, sql_row
+from gate.runners.commands.formats.logs import lines_of, plain
+from gate.runners.timing.formats.embedded import objects
+from gate.runners.timing.formats.readings import Unreadable
+
+_TEST = re.compile(r"(?:pp|tg) ?\d", re.I)
+_BUILD = re.compile(r"build: ([0-9a-f]{7,40}) \(\d+\)")
+_QUOTATION = re.compile(r"^(?:> ?)+\s*")
+_CSV_HEADER = re.compile(r'"?build_commit"?([,;\t])', re.I)
+
+
+@dataclass(frozen=True)
+class Row:
+    cells: dict[str, str]
+    announced: Announced  # the devices that were listed last before it
+    samples: list[object] = field(default_factory=list)
+
+
+def rows_of(text: str) -> list[Row]:
+    """With -oe a run is printed in two formats, and the fuller one is read."""
+    reader = _Lines()
+    for position, line in enumerate(lines_of(text), 1):
+        reader.take(_QUOTATION.sub("", line), position)
+    rows = _json_rows(plain(text), reader.announced) or reader.records or reader.table
+    if not rows:
+        raise Unreadable("it holds no row of llama-bench's, in Markdown, CSV, JSON, JSONL or SQL")
+    return rows
+
+
+def _json_rows(text: str, announced: Announced) -> list[Row]:
+    rows = []
+    for record in objects(text, key="avg_ts", signs=("build_commit", "model_type")):
+        samples = record.get("samples_ts")
+        cells = {key: str(int(one) if isinstance(one, bool) else one) for key, one in record.items()}
+        rows.append(Row(cells, announced, samples if isinstance(samples, list) else []))
+    if rows and len(re.findall(r"^[ \t]*\[[ \t\r]*$", text, re.M)) > len(
+        re.findall(r"\}\s*\]|^\]", text, re.M)
+    ):
+        raise Unreadable("the JSON list has no closing bracket, so the output is cut short")
+    return rows
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.records: list[Row] = []  # from CSV and SQL
+        self.table: list[Row] = []
+        self.announced = Announced()
+        self._used = False  # rows have followed the devices' lines
+        self._unbuilt: list[Row] = []  # the rows to which the next `build:` line belongs
+        self._columns: list[str] = []
+        self._delimiter = "|"
+
+    def take(self, line: str, position: int) -> None:
+        cells = _cells(line.lower(), "|") if "t/s" in line.lower() else []
+        if "test" in cells and "t/s" in cells:
+            self._columns, self._delimiter = cells, "|"
+        elif header := _CSV_HEADER.match(line):
+            self._columns, self._delimiter = _cells(line.lower(), header[1]), header[1]
+        elif re.search(r"INSERT INTO (?:llama_bench|test)\b", line):
+            self._add(self.records, *sql_row(line), position)
+        elif build := _BUILD.search(line):
+            while self._unbuilt:
+                self._unbuilt.pop().cells["build_commit"] = build[1]
+        elif not self._take_device(line):
+            self._take_row(line, position)
+
+    def _take_device(self, line: str) -> bool:
+        announced = Announced() if self._used else self.announced
+        if taken := announced.take(line):
+            self.announced, self._used = announced, False
+        return taken
+
+    def _take_row(self, line: str, position: int) -> None:
+        if self._delimiter != "|":
+            if re.match(rf'"?(?:[0-9a-f]{{7,40}}|unknown)"?{self._delimiter}|"\w*$|"\w*",', line):
+                whole = line.count('"') % 2 == 0
+                self._add(self.records, self._columns, _cells(line, self._delimiter) * whole, position)
+            return
+        cells = _cells(line, "|") if "|" in line else []
+        begun = bool(self._columns) and line.startswith("|") and not line.endswith("|") and "--" not in line
+        if begun or (len(cells) > 2 and any(map(_TEST.match, cells[1:])) and self._in_table(line)):
+            self._add(self.table, self._columns, [] if begun and "±" not in cells[-1] else cells, position)
+            self._unbuilt.append(self.table[-1])
+        elif line and not re.search(r"[^\s|:-]", line) and len(cells) != len(self._columns) and cells:
+            self._columns = []  # another table has begun
+
+    def _in_table(self, line: str) -> bool:
+        """A row without its header is still llama-bench's if it has a spread, and must not be lost."""
+        return bool(self._columns) or "±" in line
+
+    def _add(self, rows: list[Row], columns: list[str], values: list[str], position: int) -> None:
+        if values and not columns:
+            raise Unreadable(f"the row at line {position} has no header above it")
+        if not values or len(values) != len(columns):
+            raise Unreadable(f"the row at line {position} breaks off, or does not fit its header")
+        rows.append(Row(dict(zip(columns, values, strict=True)), self.announced))
+        self._used = True
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    if delimiter == "|":
+        return [cell.strip().strip("*`") for cell in line.removeprefix("|").removesuffix("|").split("|")]
+    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]

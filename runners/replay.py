@@ -6,6 +6,7 @@ from pathlib import Path
 from gate.engine import saved
 from gate.engine.attempts import Subject
 from gate.engine.errors import Outage, UsageError
+from gate.engine.faults import FindingKind
 from gate.engine.investigation import Evidence
 from gate.engine.judge import Finding
 from gate.engine.problems import Problem
@@ -27,6 +28,7 @@ class Replayed:
     reason: str | None = None
     repeated: int = 0
     runs: int = 0
+    kind: FindingKind | None = None
 
 
 def project_of(path: Path) -> Project:
@@ -73,7 +75,7 @@ def replay(
     problems = case.problems(maker)
     try:
         return [
-            _replay(test, test.subject(maker, job.limits.case_s), problems, repeats) for test in chosen
+            replay_one(test, test.subject(maker, job.limits.case_s), problems, repeats) for test in chosen
         ], untested
     finally:
         reference.close()
@@ -81,7 +83,7 @@ def replay(
             backend.finish()
 
 
-def _replay(test: Test, subject: Subject, problems: list[Problem], repeats: int) -> Replayed:
+def replay_one(test: Test, subject: Subject, problems: list[Problem], repeats: int) -> Replayed:
     device = stacks.identify(test.backend.device)
     try:
         if reason := _why_not(subject, problems):
@@ -95,7 +97,9 @@ def _replay(test: Test, subject: Subject, problems: list[Problem], repeats: int)
         return Replayed(test.id, device, "error", str(outage))
     if findings:
         evidence = Evidence(problems, findings[0], repeated=len(findings), reruns=runs)
-        return Replayed(test.id, device, evidence.outcome, findings[0].message, len(findings), runs)
+        return Replayed(
+            test.id, device, evidence.outcome, findings[0].message, len(findings), runs, findings[0].kind
+        )
     if not subject.is_bounded(problems[-1]):
         return Replayed(test.id, device, "unsupported", "its declared precision cannot hold this case")
     return Replayed(test.id, device, "pass", runs=runs)

@@ -11,6 +11,7 @@ import hypothesis
 import pytest
 
 from tests import rigs
+from tests.rigs import db_url, postgres_server  # noqa: F401 (fixtures)
 
 hypothesis.settings.register_profile("gate", derandomize=True, database=None, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("gate")

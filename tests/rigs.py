@@ -5,9 +5,13 @@ Without one, a test skips and says what is missing. In CI it fails instead.
 
 import os
 import shutil
+import tempfile
+import uuid
 from pathlib import Path
 
 import pytest
+
+from tests import postgres
 
 REPOSITORY = Path(__file__).parent.parent
 RIGS = REPOSITORY / ".rigs"
@@ -63,3 +67,24 @@ def cuda_gpu():
     """CI has no GPU, so this skips there too."""
     if not shutil.which("nvidia-smi"):
         pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    need(postgres.programs(), "PostgreSQL")
+    # A socket's path must be short, and pytest's folders are closed to the server's user.
+    with tempfile.TemporaryDirectory() as folder, postgres.server(Path(folder), "fsync=off") as url:
+        yield url
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def db_url(request, tmp_path):
+    """An empty database of each kind, as --db names it."""
+    if request.param == "sqlite":
+        return str(tmp_path / "gate.db")
+    import psycopg
+
+    url, name = request.getfixturevalue("postgres_server"), f"test_{uuid.uuid4().hex}"
+    with psycopg.connect(url.format("postgres"), autocommit=True) as connection:
+        connection.execute(f"CREATE DATABASE {name}")
+    return url.format(name)

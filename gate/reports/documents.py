@@ -1,18 +1,23 @@
 """Headings and tables of plain text, rendered for a terminal, Markdown or HTML. Text stays text in each."""
 
+import io
 import os
 import re
 from dataclasses import dataclass, field
+from itertools import zip_longest
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
+
+from gate.reports.plots import Plot, draw
 
 LOG_WIDTH = 1000  # a log is not wrapped: its lines are searched and pasted
 _STYLES = {
     "pass": "green",
     **dict.fromkeys(("fail", "crash", "timeout", "flaky"), "bold red"),
-    **dict.fromkeys(("error", "incomplete", "known_failure"), "yellow"),
+    **dict.fromkeys(("error", "incomplete", "partial", "known_failure"), "yellow"),
 }
 
 
@@ -23,16 +28,25 @@ class Table:
     rows: list[list[str]]
     if_empty: str = "None."
 
+    def trimmed(self) -> "Table":
+        """Without the columns that are blank in every row."""
+        kept = [index for index in range(len(self.columns)) if any(row[index] for row in self.rows)]
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return Table(self.title, [self.columns[index] for index in kept], rows, self.if_empty)
+
 
 @dataclass(frozen=True)
 class Section:
     title: str
     notes: list[str] = field(default_factory=list)
     tables: list[Table] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)  # only HTML shows them
 
 
 def one_line(text: str) -> str:
-    return re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]+", " ", text).strip()
+    return re.sub(
+        r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+", " ", text
+    ).strip()
 
 
 def styled(outcome: str, text: str | None = None) -> Text:
@@ -55,8 +69,20 @@ def terminal() -> Console:
 
 def show(sections: list[Section], format: str) -> None:
     if format == "table":
-        _show_in_terminal(sections)
-        return
+        _show_in_terminal(terminal(), sections)
+    else:
+        show_text(render(sections, format).rstrip())
+
+
+def render(sections: list[Section], format: str) -> str:
+    """`format` is table, markdown or html."""
+    if format == "table":
+        text = io.StringIO()
+        plain = Console(
+            file=text, width=LOG_WIDTH, force_terminal=False, markup=False, highlight=False, emoji=False
+        )
+        _show_in_terminal(plain, sections)
+        return text.getvalue()
     import jinja2
 
     templates = jinja2.Environment(
@@ -66,8 +92,13 @@ def show(sections: list[Section], format: str) -> None:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {"literal": markdown_literal, "one_line": one_line}
-    show_text(templates.get_template(f"document.{format}.j2").render(sections=sections).rstrip())
+    templates.filters |= {"literal": markdown_literal, "one_line": one_line, "draw": draw, "tone": _tone}
+    return templates.get_template(f"document.{format}.j2").render(sections=sections).rstrip() + "\n"
+
+
+def _tone(cell: str) -> str:
+    """The colour of a cell that holds a status."""
+    return _STYLES.get(cell, "").removeprefix("bold ")
 
 
 def show_text(text: str) -> None:
@@ -77,35 +108,45 @@ def show_text(text: str) -> None:
 def markdown_literal(text: str) -> str:
     """Anything but the plainest words goes in a code span, where it can neither format, link nor notify."""
     text = one_line(text)
-    if re.fullmatch(r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", text, re.I):
+    if re.fullmatch(
+        r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'%=/+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", text, re.I
+    ):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text.replace('|', chr(92) + '|')} {fence}"
 
 
 def show_table(console: Console, table: Table) -> None:
+    if not console.is_terminal:
+        console.out(_aligned([table.columns, *table.rows]))
+        return
     grid = RichTable(box=None, pad_edge=False, padding=(0, 2, 0, 0))
     for column in table.columns:
-        grid.add_column(column, overflow="fold")
+        grid.add_column(Text(one_line(column)), overflow="fold")
     for row in table.rows:
         grid.add_row(*map(styled, row))
-    if console.is_terminal:
-        console.print(grid)
-        return
-    with console.capture() as captured:
-        console.print(grid)
-    console.print("\n".join(line.rstrip() for line in captured.get().splitlines()), soft_wrap=True)
+    console.print(grid)
 
 
-def _show_in_terminal(sections: list[Section]) -> None:
-    console = terminal()
+def _aligned(rows: list[list[str]]) -> str:
+    """A log needs no folding, which takes Rich a millisecond a row."""
+    rows = [[one_line(cell) for cell in row] for row in rows]
+    widths = [min(LOG_WIDTH, max(map(cell_len, column))) for column in zip_longest(*rows, fillvalue="")]
+    padded = (
+        "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False))
+        for row in rows
+    )
+    return "\n".join(line.rstrip() for line in padded)
+
+
+def _show_in_terminal(console: Console, sections: list[Section]) -> None:
     for number, section in enumerate(sections):
         console.print("\n" * bool(number) + one_line(section.title), style="bold")
         for note in section.notes:
             console.print(one_line(note))
         for table in section.tables:
-            console.print(f"\n{table.title}".rstrip(" ") if table.title else "", style="bold")
+            console.print(f"\n{one_line(table.title)}" if table.title else "", style="bold")
             if table.rows:
                 show_table(console, table)
             else:
-                console.print(table.if_empty)
+                console.print(one_line(table.if_empty))

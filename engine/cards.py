@@ -8,6 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
+from gate.engine.architectures import generation as generation
+from gate.engine.architectures import implied
+
 LONGEST_SPELLING = 300
 
 
@@ -71,6 +74,12 @@ def resolve(spelling: str) -> Card:
     if re.search(r"\b(?:Intel|Arc|Iris|UHD)\b", text, re.I):
         return _intel(text)
     return _nvidia(text) or Card("", text)
+
+
+def architecture(spelling: str) -> str:
+    """Such as sm_75 or gfx1151. Empty where the name does not settle it."""
+    card = resolve(spelling)
+    return implied(card.vendor, card.name)
 
 
 def _nvidia(text: str) -> Card | None:

@@ -49,6 +49,7 @@ class _Reader:
         self.unfinished = False  # a console run has begun, and has not ended
         self.ended = False
         self.gap = ""
+        self.first: dict[str, str] = {}  # the first row of the CSV or SQL form
 
     def take(self, line: str) -> None:
         if "backend_name" in line and "op_name" in line and "INSERT" not in line:
@@ -69,8 +70,9 @@ class _Reader:
         elif not (self._take_structure(line) or self.announced.take(line)):
             self._take_verdict(line)
 
-    def _add(self, name: str, outcome: Outcome, reason: str = "", *, count: int = 1) -> None:
-        self.rows.append(Row(name, outcome, reason, self.device, count))
+    def _add(self, name: str, outcome: Outcome, reason: str = "", *, count: int = 1, us: str = "") -> None:
+        time_us = float(us) if re.fullmatch(r"\d{1,15}\.\d+", us) else None
+        self.rows.append(Row(name, outcome, reason, self.device, count, time_us or None))
         if outcome == "fail":
             self.failing[self.device] += count
             self.failed.add((self.device, name))
@@ -88,8 +90,8 @@ class _Reader:
             self._add(name, "pass")
         elif name and (unsupported := re.search(r"not supported.*", text, re.I)):
             self._add(name, "unsupported", unsupported[0])
-        elif name and re.search(r"\d runs - ", text):
-            self._add(name, "skipped", "perf mode times an op, and does not check it")
+        elif name and (timed := re.search(r"\d runs - +(?:(\S+) us/run)?", text)):
+            self._add(name, "skipped", "perf mode times an op, and does not check it", us=timed[1] or "")
         elif name and re.search(r"SUPPORTED$|skipping", text):
             self._add(name, "skipped", "support mode does not run an op" if "SUPPORTED" in text else text)
 
@@ -150,6 +152,7 @@ class _Reader:
                 self._add("unnamed", "fail", words or "test failed")
             return
         self.device, self.ended = record["backend_name"], True
+        self.first = self.first or record
         if record.get("device_description"):
             self.devices[self.device] = record["device_description"]
         name, message = f"{record['op_name']}({record['op_params']})", record["error_message"]
@@ -158,7 +161,12 @@ class _Reader:
         elif record["supported"] == "0":
             self._add(name, "unsupported", f"not supported [{self.device}]")
         elif record["test_mode"] in ("perf", "support") or message.startswith("skipping"):
-            self._add(name, "skipped", f"it was not checked, in {record['test_mode']} mode")
+            self._add(
+                name,
+                "skipped",
+                f"it was not checked, in {record['test_mode']} mode",
+                us=record.get("time_us", ""),
+            )
         elif message or record.get("passed", "1") != "1":
             self._add(name, "fail", f"{words} {message}".strip() or "test failed")
         else:
@@ -175,4 +183,12 @@ class _Reader:
             self.rows = [
                 row if row.device else replace(row, device=next(iter(self.devices))) for row in self.rows
             ]
-        return Log(self.rows, self.gap, in_flight, {key: name for key, name in self.devices.items() if key})
+        return Log(
+            self.rows,
+            self.gap,
+            in_flight,
+            {key: name for key, name in self.devices.items() if key},
+            architectures=self.announced.architectures,
+            commit=self.first.get("build_commit", ""),
+            time=self.first.get("test_time", ""),
+        )

@@ -16,6 +16,7 @@ class Row:
     reason: str = ""
     device: str = ""  # the log's own word for where it ran, such as "Vulkan0"
     count: int = 1  # more, where a log only counts its tests
+    time_us: float | None = None  # of one run, where the row was timed and not checked
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,9 @@ class Log:
     devices: dict[str, str] = field(default_factory=dict)  # the name of each, such as {"Vulkan0": "llvmpipe"}
     printed: str = ""  # what the tests printed, where the format wraps it
     stopped_early: bool = False  # the program gave up after a failure, and says nothing of later tests
+    architectures: dict[str, str] = field(default_factory=dict)  # by the same labels as `devices`
+    commit: str = ""  # of the program, as printed
+    time: str = ""  # when it ran, as printed
 
     @property
     def complete(self) -> bool:
@@ -43,6 +47,9 @@ class Log:
             self.devices | later.devices,
             "\n".join(filter(None, (self.printed, later.printed))),
             self.stopped_early or later.stopped_early,
+            self.architectures | later.architectures,
+            self.commit or later.commit,
+            self.time or later.time,
         )
 
 

@@ -1,0 +1,115 @@
+"""`gate import`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gate.cli import options
+from gate.engine.errors import UsageError
+from gate.engine.words import counted
+
+if TYPE_CHECKING:
+    from gate.db.connection import Database
+    from gate.engine.records import Run
+    from gate.runners.importing import Imported
+
+MOST_RUNS_SHOWN = 40
+
+
+def import_(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Use - for standard input.")],
+    card: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The card, where a file names none or an ambiguous one."),
+    ] = None,
+    driver: Annotated[
+        str | None,
+        typer.Option(metavar="V", help='Its driver, such as 580.95.05 or "Mesa 26.0.2". Default: unknown.'),
+    ] = None,
+    backend: Annotated[
+        str | None, typer.Option(metavar="B", help="The backend, where a file names none.")
+    ] = None,
+    commit: Annotated[
+        str | None,
+        typer.Option(metavar="SHA", help="The commit that was tested. It need not be in the repository."),
+    ] = None,
+    date: Annotated[
+        str | None,
+        typer.Option(metavar="YYYY-MM-DD", help="The day, where a file gives none. Default: today."),
+    ] = None,
+    db: options.Database = None,
+) -> None:
+    """Record run files, CSV tables, and the output of llama-bench, test-backend-ops, cargo or JUnit."""
+    from gate.db.connection import Database
+    from gate.reports.documents import one_line
+    from gate.runners.importing import Given, read_input
+    from gate.runners.importing.stacks import known
+    from gate.runners.project import find_root
+
+    root = find_root(Path.cwd())
+    said = {"card": card, "driver": driver, "backend": backend, "commit": commit, "date": date}
+    given = Given(**{name: known(value) or None for name, value in said.items()})
+    database, refused = None, 0
+    for path in files:
+        try:
+            found = read_input(path, given, root)
+        except UsageError as error:
+            typer.echo(f"gate: {one_line(str(error))}", err=True)
+            refused += 1
+            continue
+        database = database or Database(options.database_location(db, root, create=True))
+        try:
+            _show(path, found, _store(database, found.runs))
+        except UsageError as error:
+            typer.echo(f"gate: {one_line(f'{path}: {error}')}", err=True)
+            refused += 1
+    if refused:
+        raise UsageError(
+            f"nothing was stored from {counted(refused, 'file')}" + f" of {len(files)}" * (len(files) > 1)
+        )
+
+
+def _store(database: "Database", runs: list["Run"]) -> int:
+    """A reported run keeps the day and the repository of its first import, which its id leaves out."""
+    from gate.db.imports import stored_ids
+    from gate.db.runs import store_all
+    from gate.runners.importing.runs import ID_PREFIX
+
+    stored = stored_ids(database, [run.id for run in runs if run.id.startswith(ID_PREFIX)])
+    return store_all(database, [run for run in runs if run.id not in stored])
+
+
+def _show(path: Path, found: "Imported", new: int) -> None:
+    from gate.reports import documents
+
+    title, old = f"{path} ({', '.join(found.formats)})", len(found.runs) - new
+    if not new:
+        documents.show_text(documents.one_line(f"{title}: already stored, so nothing changed"))
+        return
+    title += f": stored {counted(new, 'run')}" + f"; {old:,} already stored" * bool(old)
+    rows = [row for run in found.runs[:MOST_RUNS_SHOWN] for row in _rows(run)]
+    notes = found.notes + [f"The first {MOST_RUNS_SHOWN} runs are shown."] * (
+        len(found.runs) > MOST_RUNS_SHOWN
+    )
+    if absent := list(dict.fromkeys(run.commit[:12] for run in found.runs if run.commit and not run.tree)):
+        notes.append(f"Not in this repository, and kept as given: {', '.join(absent[:10])}.")
+    table = documents.Table("", ["Card", "Backend", "Driver", "Commit", "Source", "Results"], rows)
+    documents.show([documents.Section(title, notes, [table])], "table")
+
+
+def _rows(run: "Run") -> list[list[str]]:
+    rows = []
+    for device in run.devices:
+        outcomes = Counter(result.outcome for result in run.results if result.device == device.id)
+        cells = sum(cell.device == device.id for cell in run.benchmarks)
+        parts = [f"{count:,} {outcome}" for outcome, count in outcomes.items()]
+        parts += [counted(cells, "benchmark")] * bool(cells) + ["incomplete"] * (not run.complete)
+        stack, commit = device.stack, (run.commit or "unknown")[:12]
+        settings = "".join(
+            f" {name}={value}" for name, value in stack.env.items() if run.source == "reported"
+        )
+        results = ", ".join(parts) + f" with{settings}" * bool(settings)
+        rows.append([stack.label, stack.backend, stack.driver, commit, run.source, results])
+    return rows

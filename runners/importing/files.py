@@ -1,0 +1,106 @@
+"""Reading a file, and telling its format from its content."""
+
+import csv
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gate.engine.errors import UsageError
+from gate.engine.records import Run
+from gate.runners.commands.formats.logs import plain
+from gate.runners.importing import outputs
+from gate.runners.importing.claims import Claims, Given
+from gate.runners.importing.run_files import read_run_files
+from gate.runners.importing.runs import as_runs
+from gate.runners.importing.sheets import read_sheet
+from gate.runners.importing.tables import read_table
+from gate.runners.text import decode
+from gate.runners.timing.formats import Unreadable
+
+LARGEST_BYTES = 128 << 20
+_PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
+_QUOTED = re.compile(r"^(?:> ?)+", re.M)
+_JUNIT = re.compile(r"<(?:\w+:)?testsuites?[\s>/](?:.*</(?:\w+:)?testsuites?>|.*)", re.I | re.S)
+# One comment may hold the output of several programs, so every format whose sign shows is read.
+_SIGNS: dict[str, Callable[[str, Given], Claims]] = {
+    r"^\s{0,40}running \d+ tests?\s*$|test result: (?:ok|FAILED)\.|^ *test \S+ \.\.\. (?:ok|FAILED)"
+    r"|^error: could not compile": outputs.read_cargo,
+    r"[A-Z0-9_]\(\w+=[^ ]{0,1000}\):|Testing \d+ (?:devices|backends)|\d backends passed|test_backend_ops \("
+    r"|backend_name\W+op_name|\",\"(?:test|perf|support)\",\"": outputs.read_backend_ops,
+    r'(?i)avg_ts|"model_n_params"|test[ *]*\|[ *]*t/s'
+    r"|\| *(?:pp|tg) ?\d+[^|\n]{0,40}\|[^|\n]{1,40}±": outputs.read_llama_bench,
+    r'"library_build_type"|"real_time"': outputs.timing_reader("google-benchmark"),
+    r'"machine_info"': outputs.timing_reader("pytest-benchmark"),
+    r'^ *\{(?=.{0,2000}"name" *:).{0,2000}"(?:value|samples)" *:': outputs.timing_reader("jsonl"),
+}
+
+
+@dataclass(frozen=True)
+class Imported:
+    formats: list[str]
+    runs: list[Run]  # in the order of the file
+    notes: list[str] = field(default_factory=list)
+
+
+def read_file(path: Path, given: Given, root: Path) -> list[Run]:
+    """`root` is the project, in whose repository commits are looked up."""
+    return read_input(path, given, root).runs
+
+
+def read_input(path: Path, given: Given, root: Path) -> Imported:
+    """All of the file, or a UsageError that names it and the cause. `-` is standard input."""
+    try:
+        text = _text(path)
+        if text.lstrip().startswith(("{", "[")) and '"gate_version"' in text:
+            unused = ["A run file is stored as it is, so the options do not apply to it."] * (
+                given != Given()
+            )
+            return Imported(["run file"], read_run_files(text), unused)
+        found = _claims(plain(text), given)
+        runs = [run for one in found for run in as_runs(one, given, root)]
+    except (UsageError, Unreadable, csv.Error) as error:
+        raise UsageError(f"{path}: {error}") from None
+    undated = not given.date and any(claim.time is None for one in found for claim in one.claims)
+    notes = [note for one in found for note in one.notes]
+    notes += ["Results without a date are dated today; --date gives another."] * undated
+    return Imported([one.format for one in found], runs, notes)
+
+
+def _text(path: Path) -> str:
+    try:
+        with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
+            data = file.read(LARGEST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read it: {error.strerror}") from None
+    if len(data) > LARGEST_BYTES:
+        raise UsageError(f"it is larger than {LARGEST_BYTES >> 20} MiB")
+    if data.startswith(_PACKED):
+        raise UsageError("it is a workbook or an archive; save the sheet as CSV, or unpack it")
+    if not (text := decode(data)).strip():
+        raise UsageError("it is empty")
+    return text
+
+
+def _claims(text: str, given: Given) -> list[Claims]:
+    if sheet := read_sheet(text):
+        return [read_table(sheet, given)]
+    found = []
+    if report := _JUNIT.search(text):  # what stands inside a report is its tests' own output
+        found.append(outputs.read_junit(text, given))
+        text = text[: report.start()] + text[report.end() :]
+    text = _QUOTED.sub("", text)
+    found += [read(text, given) for sign, read in _SIGNS.items() if re.search(sign, text, re.M)]
+    if found:
+        return found
+    if re.search(r"ggml_(?:vulkan|cuda_init|metal)", text):
+        raise UsageError(
+            "it holds ggml's lines about devices, but no results; "
+            "put it in one file with the program's standard output"
+        )
+    raise UsageError(
+        "it is in no format that gate reads: a run file, CSV with the columns test and outcome or benchmark "
+        "and value, or the output of llama-bench, test-backend-ops, cargo test, JUnit, Google Benchmark or "
+        "pytest-benchmark"
+    )

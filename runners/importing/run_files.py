@@ -1,0 +1,44 @@
+"""gate's own run files, which are stored as they are."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from gate.engine.errors import UsageError
+from gate.engine.records import Run
+from gate.runners.timing.formats.embedded import objects
+
+LONGEST_ID = 64
+
+
+def read_run_files(text: str) -> list[Run]:
+    runs = [_run(record) for record in objects(text, key="gate_version", signs=("format", "commit"))]
+    if not runs:
+        raise UsageError("it is JSON that gate wrote, but not a run file; `gate run --json FILE` writes one")
+    return runs
+
+
+def _run(record: dict[str, Any]) -> Run:
+    if isinstance(format := record.get("format"), int) and format > 1:
+        raise UsageError(f"it is a run file of format {format}, from a newer gate")
+    try:
+        run = Run.model_validate(record)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"])) or "the run"
+        raise UsageError(f"it is not a valid run file: {place}: {problem['msg']}") from None
+    for one in filter(None, (run, run.base)):
+        if flaw := _flaw(one):
+            raise UsageError(f"it is not a valid run file: {flaw}")
+    return run
+
+
+def _flaw(run: Run) -> str:
+    """What gate never writes, and the record could not hold."""
+    if not run.id or max(len(run.id), len(run.commit or "")) > LONGEST_ID:
+        return f"its id is empty, or its id or commit has more than {LONGEST_ID} characters"
+    if any(time and not time.tzinfo for time in (run.started_at, run.committed_at)):
+        return "a time has no time zone"
+    if len({device.id for device in run.devices}) < len(run.devices):
+        return "two devices share an id"
+    return "its base has a base" if run.base and run.base.base else ""

@@ -1,0 +1,79 @@
+"""From claims to runs. A run's id follows from what was claimed, and from nothing else."""
+
+import hashlib
+import json
+import re
+from datetime import UTC, datetime
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+from gate.engine.errors import UsageError
+from gate.engine.records import Code, Run, TestedDevice
+from gate.runners.git import git, repository_name, top_level
+from gate.runners.importing import spellings
+from gate.runners.importing.claims import Claim, Claims, Given, clean_name
+
+ID_PREFIX = "reported-"
+LONGEST_COMMIT = 64
+_HASH = re.compile(r"[0-9a-fA-F]{7,64}")
+
+
+def as_runs(found: Claims, given: Given, root: Path) -> list[Run]:
+    repository = repository_name(root) if top_level(root) else ""
+    date = spellings.moment(given.date) if given.date else None
+    shared = {"repository": repository, "suite": found.format, "gate_version": version("gpu-kernel-gate")}
+
+    @cache
+    def code(printed: str) -> Code:
+        if not printed:
+            return _code(root, given.commit or "", given.commit or "")
+        # In someone's file, "main" or "HEAD" does not mean what it means here today.
+        return _code(root, printed, printed if _HASH.fullmatch(printed) else f"refs/tags/{printed}")
+
+    runs = (_run(claim, code(claim.commit), claim.time or date, shared) for claim in found.claims)
+    return list({run.id: run for run in runs}.values())
+
+
+def _code(root: Path, spelling: str, revision: str) -> Code:
+    """A commit that is not in the repository is kept as given."""
+    name = clean_name(spelling)
+    if len(name) > LONGEST_COMMIT:
+        raise UsageError(f"the commit {name[:40]!r}... is longer than a hash")
+    if not name:
+        return Code()
+    show = ("show", "--no-patch", "--no-show-signature", "--format=%H %T %cI", "--end-of-options")
+    described = (git(root, *show, f"{clean_name(revision)}^{{commit}}", "--") or "").split()
+    if len(described) != 3 or ".." in name:
+        return Code(commit=name.lower() if _HASH.fullmatch(name) else name)
+    return Code(commit=described[0], tree=described[1], committed_at=datetime.fromisoformat(described[2]))
+
+
+def _run(claim: Claim, code: Code, time: datetime | None, shared: dict[str, str]) -> Run:
+    backend = claim.stack.backend
+    device = TestedDevice(id=f"{backend}:0", uuid=clean_name(claim.uuid), stack=claim.stack)
+    fields = {
+        "format": 1,
+        "id": _id(claim, code.commit or "", time),
+        "started_at": time or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0),
+        "duration_s": 0.0,
+        "bundled": False,
+        "profile": "",
+        "seed": 0,
+        "source": "reported",
+        "complete": claim.complete,
+        "devices": [device],
+        "results": [
+            one.model_copy(update={"backend": backend, "device": device.id}) for one in claim.results
+        ],
+        "benchmarks": [one.model_copy(update={"device": device.id}) for one in claim.benchmarks],
+    }
+    return Run.model_validate(dict(code) | shared | fields)
+
+
+def _id(claim: Claim, commit: str, time: datetime | None) -> str:
+    """The same before and after a short hash can be resolved, and in whatever order the rows stand."""
+    rows = sorted(one.model_dump_json(exclude_defaults=True) for one in (*claim.results, *claim.benchmarks))
+    short = commit[:7] if _HASH.fullmatch(commit) else commit
+    content = [claim.stack.digest, claim.uuid, short, time and time.isoformat(), claim.complete, rows]
+    return ID_PREFIX + hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

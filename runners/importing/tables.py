@@ -1,0 +1,180 @@
+"""Results and benchmarks that people keep in a table, one to a row."""
+
+import re
+from collections import Counter
+from dataclasses import replace
+
+from gate.engine.errors import UsageError, unknown
+from gate.engine.records import OUTCOMES, Outcome, Result, Stack
+from gate.engine.records.timings import Benchmark
+from gate.runners.environment import looks_secret
+from gate.runners.importing import claims, spellings, stacks
+from gate.runners.importing.claims import Claim, Claims, Given
+from gate.runners.importing.sheets import Sheet
+from gate.runners.importing.stacks import known
+from gate.runners.timing.formats import to_common
+from gate.runners.timing.formats.figures import figure
+
+Row = dict[str, str]
+
+_MORE_OF_A_STACK = (
+    *("architecture", "reported_name", "compiler", "os", "os_kernel"),
+    *("build_flags", "container_image", "power_profile"),
+)
+_OF_A_RUN = ("date", "commit", "card", "driver", "backend", "env", "uuid", *_MORE_OF_A_STACK)
+_NUMBERS = ("value", "min", "max")
+_COLUMNS = {
+    *_OF_A_RUN,
+    *_NUMBERS,
+    "test",
+    "outcome",
+    "reason",
+    "benchmark",
+    "unit",
+    "better",
+    "note",
+    "source",
+}
+_WORDS: dict[Outcome, tuple[str, ...]] = {
+    "pass": ("passed", "ok", "success", "✓", "✔", "✅"),
+    "fail": ("failed", "failure", "✗", "❌"),
+    "crash": ("crashed",),
+    "timeout": ("timed_out",),
+    "known_failure": ("xfail",),
+    "unsupported": ("not_supported",),
+    "skipped": ("skip", "ignored", "pending", "not_run"),
+}
+_OUTCOMES = {word: outcome for outcome in OUTCOMES for word in (outcome, *_WORDS.get(outcome, ()))}
+
+
+def read_table(sheet: Sheet, given: Given) -> Claims:
+    """Rows of one date, commit and stack make a run. A name that comes again there begins another."""
+    if not sheet.rows:
+        raise UsageError("it has a header, but no rows")
+    reader = _Reader(sheet, given)
+    for line, row in sheet.rows.items():
+        try:
+            reader.take(row)
+        except UsageError as error:
+            raise UsageError(f"line {line}: {error}") from None
+    unused = [name for name in sheet.columns if name not in _COLUMNS and "benchmark" not in sheet.columns]
+    notes = [f"These columns were not read: {', '.join(unused)}."] * bool(unused)
+    return Claims("CSV", list(reader.found.values()), notes)
+
+
+class _Reader:
+    def __init__(self, sheet: Sheet, given: Given) -> None:
+        self.found: dict[tuple[str, int], Claim] = {}
+        self._given, self._delimiter = given, sheet.delimiter
+        self._origins: dict[tuple[str, ...], tuple[str, Claim]] = {}
+        self._seen: Counter[tuple[str, str]] = Counter()
+        rows = sheet.rows.values()
+        self._day_first = spellings.day_comes_first({row.get("date", "") for row in rows})
+        numbers = {row[name] for row in rows for name in _NUMBERS if name in row}
+        self._mark = spellings.decimal_mark(numbers, sheet.delimiter)
+
+    def take(self, row: Row) -> None:
+        if "benchmark" in row:
+            cell = self._benchmark(row)
+            self._claim(row, f"benchmark {cell.name}").benchmarks.append(cell)
+        if "test" in row and ("outcome" in row or "benchmark" not in row):
+            result = _result(row)
+            self._claim(row, f"test {result.test}").results.append(result)
+        elif "benchmark" not in row:
+            raise UsageError("it names no test or benchmark")
+
+    def _claim(self, row: Row, name: str) -> Claim:
+        spelt = tuple(row.get(column, "") for column in _OF_A_RUN)
+        if spelt not in self._origins:
+            origin = self._origin(row)
+            self._origins[spelt] = (
+                repr((origin.stack.digest, origin.uuid, origin.commit, origin.time)),
+                origin,
+            )
+        key, origin = self._origins[spelt]
+        self._seen[key, name] += 1
+        if (run := (key, self._seen[key, name])) not in self.found:
+            self.found[run] = replace(origin, results=[], benchmarks=[])
+        return self.found[run]
+
+    def _origin(self, row: Row) -> Claim:
+        date = known(row.get("date"))
+        return Claim(
+            stack=_stack(row, self._given),
+            uuid=known(row.get("uuid")).removeprefix("GPU-"),
+            commit=_commit(known(row.get("commit"))),
+            time=spellings.moment(date, self._day_first) if date else None,
+        )
+
+    def _benchmark(self, row: Row) -> Benchmark:
+        value, least, most = (self._number(row, name) for name in _NUMBERS)
+        unit = re.sub(r"(?i)^(?:t|toks?|tokens?)/s(?:ec)?$", "tok/s", row.get("unit", ""))
+        axes = {name: cell for name, cell in row.items() if name not in _COLUMNS}
+        found = figure(row["benchmark"], [value], unit=unit, direction=row.get("better", ""), axes=axes)
+        cell = claims.benchmark(found, note=_note(row))
+        outcome = _outcome(row["outcome"]) if "outcome" in row else "pass"
+        if outcome != "pass" or value is None:
+            reason = claims.clean(row.get("reason", "")) or "no value was reported"
+            lost = "skipped" if outcome == "pass" else outcome
+            return cell.model_copy(update={"value": None, "outcome": lost, "reason": reason})
+        if found.problem and value > 0:
+            raise UsageError(
+                f"{cell.name} {found.problem.replace('give its direction as', 'add a column `better` with')}"
+            )
+        if found.problem or (least is None and most is None):
+            return cell
+        ends = (value if least is None else least, value if most is None else most)
+        if not ends[0] <= value <= ends[1]:
+            raise UsageError(f"the value {value:g} lies outside its min and max, {ends[0]:g} and {ends[1]:g}")
+        return cell.model_copy(
+            update={"spread": tuple(claims.rounded(end * to_common(unit)[1]) for end in ends)}
+        )
+
+    def _number(self, row: Row, column: str) -> float | None:
+        if not (text := known(row.get(column))) or text.lower() == "pending":
+            return None
+        return spellings.quantity(text, self._mark, delimiter=self._delimiter)
+
+
+def _result(row: Row) -> Result:
+    return claims.result(
+        row["test"], _outcome(row.get("outcome", "")), known(row.get("reason")), note=_note(row)
+    )
+
+
+def _outcome(word: str) -> Outcome:
+    if outcome := _OUTCOMES.get(re.sub(r"[\s-]+", "_", word.lower().removesuffix("\ufe0f"))):
+        return outcome
+    raise UsageError(unknown("outcome", word[:40], OUTCOMES) if word else "it has no outcome")
+
+
+def _note(row: Row) -> str:
+    source = known(row.get("source"))
+    return "; ".join(filter(None, [known(row.get("note")), source and f"source: {source}"]))
+
+
+def _stack(row: Row, given: Given) -> Stack:
+    card, backend = known(row.get("card")) or given.card, known(row.get("backend")) or given.backend
+    if not (card and backend):
+        lacking = "backend" if card else "card"
+        raise UsageError(f"it names no {lacking}; fill that in, or give --{lacking}")
+    driver = known(row.get("driver")) or given.driver or ""
+    more = {name: row.get(name, "") for name in _MORE_OF_A_STACK}
+    return stacks.stack(card, backend, driver, env=_variables(known(row.get("env"))), **more)
+
+
+def _variables(text: str) -> dict[str, str]:
+    variables = {}
+    for part in filter(None, re.split(r"[\s;,](?=[A-Za-z_]\w*=)", claims.clean(text))):
+        if not (setting := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", part.rstrip(" \n;,"), re.S)):
+            raise UsageError(f"env is {text[:40]!r}; write it as NAME=value, with spaces between several")
+        variables[setting[1]] = "(hidden)" if looks_secret(setting[1]) else setting[2].strip("\"'")
+    return dict(sorted(variables.items()))
+
+
+def _commit(text: str) -> str:
+    if re.fullmatch(r"\d[.,]\d+e\+?\d+|\de\+\d+", text, re.I):
+        raise UsageError(
+            f"the commit {text!r} is a hash that a spreadsheet took for a number; type it as text"
+        )
+    return text.lower() if re.fullmatch(r"[0-9a-fA-F]{7,}", text) else text

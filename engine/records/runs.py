@@ -49,7 +49,8 @@ class Stack(Record):
         """The card, in words that never pass a software device off as hardware."""
         if self.kind == "software":
             return f"{self.card} (software device)"
-        return f"{self.card} ({self.architecture})" if self.kind == "gpu" and self.architecture else self.card
+        adds_to_it = self.kind == "gpu" and self.architecture not in self.card
+        return f"{self.card} ({self.architecture})" if adds_to_it else self.card
 
 
 class TestedDevice(Record):

@@ -12,7 +12,7 @@ from gate.runners.commands.evidence import Evidence, Place
 from gate.runners.commands.formats.logs import Log, Row
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished
-from gate.runners.hardware import api_of, runs_on_cpu
+from gate.runners.hardware import api_of
 from gate.runners.jobs import Job, Part
 from gate.runners.process import LONGEST_MESSAGE, Workplace
 
@@ -83,16 +83,8 @@ def _shares(job: Job, log: Log, evidence: Evidence) -> list[_Share]:
 
 
 def _owners(row: Row, shares: list[_Share]) -> list[_Share]:
-    """A row counts for every backend, unless it is named for one, as vulkan::matmul and test_cuda_add are."""
-    if len(shares) == 1:
-        return shares
-    name = row.name.lower()
-    mentioned = [share for share in shares if api_of(share.place.device.backend) in name]
-    if len(mentioned) == 1 and not runs_on_cpu(backend := mentioned[0].place.device.backend):
-        api = re.escape(api_of(backend))
-        if re.search(rf"(?:^|[:./\[-])(?:test_?)?{api}(?![a-z])", name):
-            return mentioned
-    return shares
+    own = row.named_for([api_of(share.place.device.backend) for share in shares])
+    return shares if own is None else [shares[own]]
 
 
 def _distinct(rows: list[Row], workplace: Workplace) -> Iterator[Row]:

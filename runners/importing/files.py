@@ -3,7 +3,7 @@
 import csv
 import re
 import sys
-from collections.abc import Callable
+import unicodedata
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,17 +23,31 @@ LARGEST_BYTES = 128 << 20
 _PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _QUOTED = re.compile(r"^(?:> ?)+", re.M)
 _JUNIT = re.compile(r"<(?:\w+:)?testsuites?[\s>/](?:.*</(?:\w+:)?testsuites?>|.*)", re.I | re.S)
-# One comment may hold the output of several programs, so every format whose sign shows is read.
-_SIGNS: dict[str, Callable[[str, Given], Claims]] = {
-    r"^\s{0,40}running \d+ tests?\s*$|test result: (?:ok|FAILED)\.|^ *test \S+ \.\.\. (?:ok|FAILED)"
-    r"|^error: could not compile": outputs.read_cargo,
-    r"[A-Z0-9_]\(\w+=[^ ]{0,1000}\):|Testing \d+ (?:devices|backends)|\d backends passed|test_backend_ops \("
-    r"|backend_name\W+op_name|\",\"(?:test|perf|support)\",\"": outputs.read_backend_ops,
-    r'(?i)avg_ts|"model_n_params"|test[ *]*\|[ *]*t/s'
-    r"|\| *(?:pp|tg) ?\d+[^|\n]{0,40}\|[^|\n]{1,40}±": outputs.read_llama_bench,
-    r'"library_build_type"|"real_time"': outputs.timing_reader("google-benchmark"),
-    r'"machine_info"': outputs.timing_reader("pytest-benchmark"),
-    r'^ *\{(?=.{0,2000}"name" *:).{0,2000}"(?:value|samples)" *:': outputs.timing_reader("jsonl"),
+_CARGO = (
+    r"^ {0,40}(?:running \d+ tests? *$|test \S+ \.\.\. (?:ok|FAILED)|error: could not compile)",
+    r"test result: (?:ok|FAILED)\.",
+)
+_BACKEND_OPS = (
+    r"\b[A-Z][A-Z0-9_]{1,60}\(\w+=\S{0,1000}\):.{0,500}(?:OK|FAIL|not supported|runs - )",
+    r"Testing \d+ (?:devices|backends)|\d backends passed",
+    r"test_backend_ops \(|(?i:backend.name\W+op.name|op.name\W+backend.name)",
+    r'","(?:test|perf|support)","[01]","',
+)
+_LLAMA_BENCH = (
+    r'(?i:avg.ts\W+stddev|stddev.ts\W+avg)|avg_ts|"model_n_params"',
+    r"(?i:test[ *]*\|[ *]*t/s)|\| *(?:pp|tg) ?\d+[^|\n]{0,40}\|[^|\n]{1,40}±",
+)
+# One comment may hold the output of several of these programs, so each whose signs show is read.
+_PROGRAMS = {
+    _CARGO: outputs.read_cargo,
+    _BACKEND_OPS: outputs.read_backend_ops,
+    _LLAMA_BENCH: outputs.read_llama_bench,
+}
+# A test may print such JSON, so these count only where nothing else does.
+_TIMINGS = {
+    r'"library_build_type"|"real_time"': "google-benchmark",
+    r'"machine_info"': "pytest-benchmark",
+    r'^ *\{(?=.{0,2000}"name" *:).{0,2000}"(?:value|samples)" *:': "jsonl",
 }
 
 
@@ -58,7 +72,7 @@ def read_input(path: Path, given: Given, root: Path) -> Imported:
                 given != Given()
             )
             return Imported(["run file"], read_run_files(text), unused)
-        found = _claims(plain(text), given)
+        found = _claims(unicodedata.normalize("NFC", plain(text)), given)
         runs = [run for one in found for run in as_runs(one, given, root)]
     except (UsageError, Unreadable, csv.Error) as error:
         raise UsageError(f"{path}: {error}") from None
@@ -91,9 +105,13 @@ def _claims(text: str, given: Given) -> list[Claims]:
         found.append(outputs.read_junit(text, given))
         text = text[: report.start()] + text[report.end() :]
     text = _QUOTED.sub("", text)
-    found += [read(text, given) for sign, read in _SIGNS.items() if re.search(sign, text, re.M)]
+    found += [
+        read(text, given) for signs, read in _PROGRAMS.items() if re.search("|".join(signs), text, re.M)
+    ]
     if found:
         return found
+    if name := next((name for sign, name in _TIMINGS.items() if re.search(sign, text, re.M)), None):
+        return [outputs.read_timings(name, text, given)]
     if re.search(r"ggml_(?:vulkan|cuda_init|metal)", text):
         raise UsageError(
             "it holds ggml's lines about devices, but no results; "

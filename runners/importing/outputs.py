@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
@@ -13,12 +13,15 @@ from gate.runners.commands.formats.logs import Log, Row
 from gate.runners.hardware import api_of
 from gate.runners.importing import claims, spellings
 from gate.runners.importing.claims import Claim, Claims, Given
+from gate.runners.importing.resaved import as_printed
 from gate.runners.importing.stacks import Shown, known, settle
 from gate.runners.timing import formats as timings
 from gate.runners.timing.formats import Reading, llama_bench
 from gate.runners.timing.formats.figures import figure, merged
 
-_SELF_SKIPPING = 'A test that skips itself often prints "ok", and nothing here shows that the card was used.'
+_SELF_SKIPPING = (
+    'A test that skips itself often prints "ok", so this rests on your word that the card was used.'
+)
 _OPS_START = re.compile(
     r"^(?=.{0,40}?(?:[Ff]ound \d+ \w+ devices|No devices found|Testing \d+ (?:devices|backends)))", re.M
 )
@@ -28,15 +31,31 @@ _OPS_ROW = re.compile(
 
 
 def read_cargo(text: str, given: Given) -> Claims:
-    return _from_logs("cargo", [cargo.read(text)], given, [_SELF_SKIPPING])
+    return _from_suite("cargo", cargo.read(text), given)
 
 
 def read_junit(text: str, given: Given) -> Claims:
-    return _from_logs("JUnit", [junit.read(text)], given, [_SELF_SKIPPING])
+    return _from_suite("JUnit", junit.read(text), given)
+
+
+def _from_suite(name: str, log: Log, given: Given) -> Claims:
+    """These formats name no backend, and one suite may cover several: `--backend cuda,vulkan`."""
+    backends = list(dict.fromkeys(filter(None, map(str.strip, (given.backend or "").split(","))))) or [""]
+    apis = list(map(api_of, backends))
+    owners = [row.named_for(apis) for row in log.rows]
+    parts = []
+    for index, backend in enumerate(backends):
+        rows = [row for row, owner in zip(log.rows, owners, strict=True) if owner in (None, index)]
+        if log.rows and not rows:
+            raise UsageError(f"every test is named for a backend other than {backend}")
+        parts.append(_from_logs(name, [replace(log, rows=rows)], replace(given, backend=backend)))
+    found = [claim for part in parts for claim in part.claims]
+    on_a_gpu = any(claim.stack.kind != "cpu" for claim in found)
+    return Claims(name, found, parts[0].notes + [_SELF_SKIPPING] * on_a_gpu)
 
 
 def read_backend_ops(text: str, given: Given) -> Claims:
-    logs = list(map(backend_ops.read, _runs_of_backend_ops(text)))
+    logs = list(map(backend_ops.read, _runs_of_backend_ops(as_printed(text))))
     rows = [row for log in logs for row in log.rows]
     if not rows and all(log.complete for log in logs):
         cause = "found no device" if "No devices found" in text else "skipped every backend"
@@ -46,7 +65,7 @@ def read_backend_ops(text: str, given: Given) -> Claims:
             "in perf mode test-backend-ops checks nothing, and its CSV form has no timings; "
             "use its console or SQL form"
         )
-    return _from_logs("test-backend-ops", logs, given, [])
+    return _from_logs("test-backend-ops", logs, given)
 
 
 def _runs_of_backend_ops(text: str) -> list[str]:
@@ -60,7 +79,7 @@ def _runs_of_backend_ops(text: str) -> list[str]:
     return ["".join(parts) for parts in (*runs[:-1], [*(runs[-1] if runs else []), *waiting])]
 
 
-def _from_logs(name: str, logs: list[Log], given: Given, notes: list[str]) -> Claims:
+def _from_logs(name: str, logs: list[Log], given: Given) -> Claims:
     shares = [(log, label, rows) for log in logs for label, rows in _by_device(log).items()]
     gaps = [claims.clean(log.gap, 300) for log in logs if log.gap]
     if not shares:
@@ -69,7 +88,7 @@ def _from_logs(name: str, logs: list[Log], given: Given, notes: list[str]) -> Cl
     found = [
         Claim(
             stack=stack,
-            commit="" if given.commit else known(log.commit),
+            commit=_commit(log.commit, given),
             time=_time(log.time),
             complete=log.complete and not log.stopped_early,
             results=[
@@ -79,8 +98,7 @@ def _from_logs(name: str, logs: list[Log], given: Given, notes: list[str]) -> Cl
         )
         for (log, _, rows), stack in zip(shares, stacks, strict=True)
     ]
-    on_a_gpu = any(stack.kind != "cpu" for stack in stacks)
-    return Claims(name, found, [*(f"It is not complete: {gap}." for gap in gaps[:1]), *notes * on_a_gpu])
+    return Claims(name, found, [f"It is not complete: {gap}." for gap in gaps[:1]])
 
 
 def _by_device(log: Log) -> dict[str, list[Row]]:
@@ -118,8 +136,8 @@ def read_llama_bench(text: str, given: Given) -> Claims:
     return _from_readings("llama-bench", llama_bench.readings(text), given)
 
 
-def timing_reader(name: str) -> Callable[[str, Given], Claims]:
-    return lambda text, given: _from_readings(name, [timings.READERS[name](text)], given)
+def read_timings(name: str, text: str, given: Given) -> Claims:
+    return _from_readings(name, [timings.READERS[name](text)], given)
 
 
 def _from_readings(name: str, readings: list[Reading], given: Given) -> Claims:
@@ -133,12 +151,17 @@ def _from_readings(name: str, readings: list[Reading], given: Given) -> Claims:
         cards = reading.device.count(llama_bench.SEVERAL) + 1
         shared = {"gpus": str(cards)} if cards > 1 else {}
         cells = [claims.benchmark(replace(one, axes=one.axes | shared)) for one in reading.figures]
-        commit = "" if given.commit else known(reading.commit)
+        commit = _commit(reading.commit, given)
         found.append(
             Claim(stack=stack, uuid=reading.uuid, commit=commit, time=_time(reading.time), benchmarks=cells)
         )
     lost = [cell for claim in found for cell in claim.benchmarks if cell.value is None]
     return Claims(name, found, [f"{cell.name} has no value: {cell.reason}." for cell in lost[:5]])
+
+
+def _commit(printed: str, given: Given) -> str:
+    """A program prints llama.cpp's commit, which need not be the project's, so --commit comes first."""
+    return "" if given.commit else known(printed)
 
 
 def _time(printed: str) -> datetime | None:

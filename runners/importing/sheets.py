@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gate.engine.errors import UsageError
+from gate.runners.commands.formats.logs import LONGEST_LINE
 
 HEADER_WITHIN_LINES = 50
 _OTHER_NAMES = {
@@ -40,20 +41,29 @@ def read_sheet(text: str) -> Sheet | None:
     """None if no line near the top is a header of ours."""
     for skipped, line in enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]):
         for delimiter in ",;\t|":
-            columns = _columns(
-                next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            )
+            columns = _columns(cells_of(line, delimiter))
             if any(set(kind) <= set(columns) for kind in _KINDS):
                 return _sheet(text, skipped, columns, delimiter)
-            if len({"commit", "card", "driver", "backend", "date"} & set(columns)) > 2:
+            if (
+                len({"commit", "card", "driver", "backend", "date"} & set(columns)) > 2
+                and "t/s" not in columns
+            ):
                 raise UsageError(
                     f"the header at line {skipped + 1} needs test and outcome, or benchmark and value"
                 )
     return None
 
 
+def cells_of(line: str, delimiter: str) -> list[str]:
+    return next(csv.reader([line[:LONGEST_LINE]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def column_names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip().lower().removeprefix("#").strip()) for cell in cells]
+
+
 def _columns(cells: list[str]) -> list[str]:
-    names = [re.sub(r"[\s-]+", "_", cell.strip().lower().removeprefix("#").strip()) for cell in cells]
+    names = column_names(cells)
     return [_USUAL_NAME[name] if _USUAL_NAME.get(name, name) not in names else name for name in names]
 
 
@@ -76,7 +86,10 @@ def _sheet(text: str, skipped: int, columns: list[str], delimiter: str) -> Sheet
 
 
 def _is_remark(cells: list[str], filled: list[str]) -> bool:
-    return cells[0].startswith("# ") or (len(filled) == 1 and filled[0].startswith("#"))
+    """A comment, a code fence or a row of totals."""
+    alone = len(filled) == 1 and filled[0].startswith(("#", "```"))
+    totals = filled[0].lower() in ("total", "totals") and not re.search(r"[^\W\d]", "".join(filled[1:]))
+    return alone or totals or cells[0].startswith("# ")
 
 
 def _records(text: str, skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

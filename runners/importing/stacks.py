@@ -1,6 +1,7 @@
 """The stack of a reported result: what its file shows, with the gaps filled by the user."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 from gate.engine import cards, drivers
@@ -29,14 +30,18 @@ def known(text: str | None) -> str:
 
 def stack(card: str, backend: str, driver: str, *, env: dict[str, str] | None = None, **more: str) -> Stack:
     """`more` holds further fields of a stack."""
-    backend = clean_name(backend).lower()
+    backend = clean_name(unicodedata.normalize("NFKC", backend)).lower().rstrip(".")
     backend = backend if backend.startswith("ggml-") else api_of(backend)
+    if "," in backend:
+        raise UsageError(f"{backend!r} is several backends, and each result needs one")
     on_cpu = runs_on_cpu(backend)
     found = cards.resolve(clean_name(card))
     if on_cpu and found.vendor not in ("NVIDIA", "software") and not cards.architecture(card):
         found = cards.Card("", cards.cpu_name(clean_name(card)))
     elif on_cpu:
-        raise UsageError(f"it ran on the {backend} backend, which says nothing of the {found.name}")
+        raise UsageError(
+            f"the {backend} backend does not run on the {found.name}; name the processor instead"
+        )
     fields = {key: clean_name(value) for key, value in more.items() if known(value)}
     fields["architecture"] = fields.get("architecture", "").lower() or cards.architecture(found.name)
     family, version = drivers.identify(

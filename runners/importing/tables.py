@@ -57,8 +57,9 @@ def read_table(sheet: Sheet, given: Given) -> Claims:
             reader.take(row)
         except UsageError as error:
             raise UsageError(f"line {line}: {error}") from None
-    unused = [name for name in sheet.columns if name not in _COLUMNS and "benchmark" not in sheet.columns]
-    notes = [f"These columns were not read: {', '.join(unused)}."] * bool(unused)
+    others = [name for name in sheet.columns if name not in _COLUMNS]
+    use = "are part of each benchmark's name" if "benchmark" in sheet.columns else "were not read"
+    notes = [f"These columns {use}: {', '.join(others)}."] * bool(others)
     return Claims("CSV", list(reader.found.values()), notes)
 
 

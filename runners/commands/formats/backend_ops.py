@@ -23,7 +23,7 @@ _SECTION = re.compile(r"Backend \d+/\d+(?:: (\S+)| \((\S+)\))$")
 _SECTION_END = re.compile(r"Backend (\S+): (OK|FAIL)$")
 _TALLY = re.compile(r"(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
 _CSV_ROW = re.compile(r'"[^"]*","')
-_CSV_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
+CSV_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
 
 
 def read(text: str) -> Log:
@@ -141,12 +141,12 @@ class _Reader:
         values = next(csv.reader([row])) if row.endswith('"') and not row.count('"') % 2 else []
         if not self.columns:
             self.gap = self.gap or "the CSV header is missing"
-        self._take_record(front, self.columns or _CSV_COLUMNS, values if self.columns else values[:6])
+        self._take_record(front, self.columns or CSV_COLUMNS, values if self.columns else values[:6])
 
     def _take_record(self, front: str, columns: list[str], values: list[str]) -> None:
         words = f"{self.words} {front}".strip()
         record = dict(zip(columns, values, strict=False))
-        if len(values) != len(columns) or not record.keys() >= set(_CSV_COLUMNS):
+        if len(values) != len(columns) or not record.keys() >= set(CSV_COLUMNS):
             self.gap = self.gap or "a row breaks off, or lacks a column"
             if _ERROR.search(words) or "test failed" in values:
                 self._add("unnamed", "fail", words or "test failed")
@@ -158,7 +158,7 @@ class _Reader:
         name, message = f"{record['op_name']}({record['op_params']})", record["error_message"]
         if _ERROR.search(words):
             self._add(name, "fail", words)
-        elif record["supported"] == "0":
+        elif record["supported"] in ("0", "0.0"):
             self._add(name, "unsupported", f"not supported [{self.device}]")
         elif record["test_mode"] in ("perf", "support") or message.startswith("skipping"):
             self._add(
@@ -169,8 +169,10 @@ class _Reader:
             )
         elif message or record.get("passed", "1") != "1":
             self._add(name, "fail", f"{words} {message}".strip() or "test failed")
-        else:
+        elif record["supported"] in ("1", "1.0"):
             self._add(name, "pass")
+        else:
+            self.gap = self.gap or f"{name[:200]} has no verdict"
 
     def finish(self) -> Log:
         in_flight = self.waiting

@@ -18,6 +18,15 @@ class Row:
     count: int = 1  # more, where a log only counts its tests
     time_us: float | None = None  # of one run, where the row was timed and not checked
 
+    def named_for(self, apis: list[str]) -> int | None:
+        """A row counts for every backend, unless it is named for one, like vulkan::add or test_cuda_add."""
+        name = self.name.lower()
+        mentioned = [api for api in apis if api in name]
+        if len(mentioned) != 1 or mentioned[0] in ("cpu", "blas"):
+            return None
+        leads = re.search(rf"(?:^|[:./\[-])(?:test_?)?{re.escape(mentioned[0])}(?![a-z])", name)
+        return apis.index(mentioned[0]) if leads else None
+
 
 @dataclass(frozen=True)
 class Log:

@@ -22,6 +22,11 @@ def number(value: object) -> float | None:
         return None
 
 
+def whole(text: str) -> str:
+    """Spreadsheets and JSON writers turn 4 into 4.0, which must stay the same setting."""
+    return re.sub(r"^(-?\d+)[.,]0+(?:[eE]\+?0+)?$", r"\1", text)
+
+
 def figure(
     name: str,
     values: Sequence[object],
@@ -38,8 +43,9 @@ def figure(
     if not (problem or better):
         problem = _no_direction(direction, unit)
     samples = () if problem else tuple((number(value) or 0.0) * factor for value in values)
+    axes = {key: whole(value) for key, value in (axes or {}).items()}
     return Figure(
-        name=name, axes=axes or {}, unit=common, better=better or "lower", samples=samples, problem=problem
+        name=name, axes=axes, unit=common, better=better or "lower", samples=samples, problem=problem
     )
 
 

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+from gate.runners.commands.formats.ggml_lines import Announced
 from gate.runners.hardware import api_of
-from gate.runners.timing.formats.figures import figure, merged, number
+from gate.runners.timing.formats.figures import figure, merged, number, whole
 from gate.runners.timing.formats.llama_rows import Row, rows_of
 from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
 
@@ -38,7 +39,7 @@ _SHORT_NAMES = {
 # Markdown leaves out a column that is at its default. A few defaults have changed between versions.
 _DEFAULTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("depth", "cpu_strict", "n_cpu_moe", "main_gpu", "nkvo", "dio", "embd"), ("0",)),
-    **dict.fromkeys(("nopo", "noh", "fitt"), ("0",)),
+    **dict.fromkeys(("nopo", "noh", "fitt", "ts"), ("0",)),
     **dict.fromkeys(("mmap", "mmq"), ("1",)),
     **dict.fromkeys(("type_k", "type_v"), ("f16",)),
     "n_batch": ("2048",),
@@ -49,7 +50,6 @@ _DEFAULTS: dict[str, tuple[str, ...]] = {
     "sm": ("layer",),
     "fa": ("0", "-1", "auto"),
     "dev": ("auto",),
-    "ts": ("0.00", "0"),
     "ot": ("none",),
     "fitc": ("0", "4096"),
 }
@@ -60,6 +60,8 @@ _NOT_SETTINGS = {
     *("avg_ns", "stddev_ns", "samples_ns", ""),
 }
 _ON_THE_CPU = {"cpu", "blas", "zendnn"}
+_LISTED = re.compile(r"(?:[^,(]|\([^()]*\)?)+")  # llvmpipe's name has a comma in brackets
+_LABEL = re.compile(r"[A-Za-z]+\d+")
 _TEST = re.compile(r"(?:pp(\d+))?\+?(?:tg(\d+))?(?:@d(\d+))?")
 
 
@@ -94,7 +96,7 @@ def readings(text: str) -> list[Reading]:
 
 
 def _unified(row: Row) -> Row:
-    cells = {_SHORT_NAMES.get(key, key): value for key, value in row.cells.items()}
+    cells = {_SHORT_NAMES.get(key, key): whole(" ".join(value.split())) for key, value in row.cells.items()}
     prompt, generated = cells.get("n_prompt", "0"), cells.get("n_gen", "0")
     if "test" in cells:
         if not (test := _TEST.fullmatch("".join(cells["test"].lower().split()))):
@@ -104,6 +106,8 @@ def _unified(row: Row) -> Row:
         prompt, generated, cells["depth"] = test.groups("0")
     parts = (f"{kind}{count}" for kind, count in (("pp", prompt), ("tg", generated)) if count != "0")
     cells["test"] = "+".join(parts)
+    if not _TEST.fullmatch(cells["test"] or "?"):
+        raise Unreadable("a row does not say how many tokens it was given or generated")
     cells.setdefault("backend", ",".join(key for key in _OLD_BACKEND_FLAGS if cells.get(key) == "1"))
     if (size := cells.get("size", "")).isdecimal() and len(size) < 20:
         cells["size"] = (
@@ -119,22 +123,38 @@ def _backends(row: Row) -> list[str]:
 def _place(row: Row) -> tuple[str, str, str]:
     """Backend, device and architecture. A GPU build that finds no device still prints its backend's name."""
     cells, announced = row.cells, row.announced
+    listed = [name.strip() for name in _LISTED.findall(cells.get("gpu_info", ""))]
+    if listed and not set(listed) & set(announced.names.values()):
+        announced = Announced()  # those lines are another run's
     built = _backends(row)
     gpus = [name for name in built if name not in {*_ON_THE_CPU, "rpc", *announced.absent}]
-    chosen = re.findall(r"[A-Za-z]+\d+", cells.get("dev", ""))
     if (built and not gpus) or cells.get("gpu_info") == "" or cells.get("dev") == "none":
         return "cpu", cells.get("cpu_info", "").rpartition(", ")[2], ""
-    labels = chosen or [label for label in announced.names if not gpus or _api(label) in gpus]
-    labels = labels or list(announced.names) * (gpus == ["rocm"])  # older ROCm builds say "CUDA devices"
+    labels = _labels(cells, gpus, list(announced.names))
     names = [announced.names[label] for label in labels if label in announced.names]
-    names = names or re.findall(r"(?:[^,(]|\([^()]*\)?)+", cells.get("gpu_info", ""))
-    if len(names) > 1 and not chosen and cells.get("sm") == "none" and cells.get("main_gpu", "0").isdecimal():
-        main = slice(index := int(cells.get("main_gpu", "0")[:4]), index + 1)
-        names, labels = names[main], labels[main]
     used = [name for name in gpus if name in map(_api, labels)] or gpus or list(map(_api, labels[:1]))
-    device = SEVERAL.join(dict.fromkeys(map(str.strip, names)) if len(used) > 1 else map(str.strip, names))
     known = len(labels) == 1 and _api(labels[0]) in used
-    return "+".join(used), device, announced.architectures.get(labels[0], "") if known else ""
+    architecture = announced.architectures.get(labels[0], "") if known else ""
+    return "+".join(used), SEVERAL.join(names or _picked(cells, listed, len(gpus))), architecture
+
+
+def _labels(cells: dict[str, str], gpus: list[str], announced: list[str]) -> list[str]:
+    """Of the devices that were used, such as "Vulkan0"."""
+    if chosen := _LABEL.findall(cells.get("dev", "")):
+        return chosen
+    # Older ROCm builds announce "CUDA devices".
+    own = [label for label in announced if _api(label) in gpus or gpus in ([], ["rocm"])]
+    return _picked(cells, own, len(gpus))
+
+
+def _picked(cells: dict[str, str], devices: list[str], backends: int) -> list[str]:
+    """Those of a build's devices that -dev, or -sm none, leaves."""
+    chosen = re.findall(r"\d{1,4}", cells.get("dev", ""))
+    if not chosen and cells.get("sm") == "none":
+        chosen = [cells.get("main_gpu", "0")]
+    if backends > 1:  # each counts its own devices, and may list the same card
+        return list(dict.fromkeys(devices))
+    return [one for index, one in enumerate(devices) if str(index) in chosen] or devices
 
 
 def _api(label: str) -> str:

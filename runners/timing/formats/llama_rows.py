@@ -2,7 +2,7 @@
 
 import csv
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gate.runners.commands.formats.ggml_lines import Announced, sql_row
 from gate.runners.commands.formats.logs import lines_of, plain
@@ -12,7 +12,7 @@ from gate.runners.timing.formats.readings import Unreadable
 _TEST = re.compile(r"(?:pp|tg) ?\d", re.I)
 _BUILD = re.compile(r"build: ([0-9a-f]{7,40}) \(\d+\)")
 _QUOTATION = re.compile(r"^(?:> ?)+\s*")
-_CSV_HEADER = re.compile(r'"?build_commit"?([,;\t])', re.I)
+_CSV_HEADER = re.compile(r'(?<![^,;\t]) ?"?avg[_ ]ts ?"?([,;\t])', re.I)
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ def rows_of(text: str) -> list[Row]:
     for position, line in enumerate(lines_of(text), 1):
         reader.take(_QUOTATION.sub("", line), position)
     rows = _json_rows(plain(text), reader.announced) or reader.records or reader.table
+    if reader.headers <= 1:  # standard error may follow the one run that it belongs to
+        rows = [row if row.announced.names else replace(row, announced=reader.announced) for row in rows]
     if not rows:
         raise Unreadable("it holds no row of llama-bench's, in Markdown, CSV, JSON, JSONL or SQL")
     return rows
@@ -51,6 +53,7 @@ class _Lines:
         self.records: list[Row] = []  # from CSV and SQL
         self.table: list[Row] = []
         self.announced = Announced()
+        self.headers = 0
         self._used = False  # rows have followed the devices' lines
         self._unbuilt: list[Row] = []  # the rows to which the next `build:` line belongs
         self._columns: list[str] = []
@@ -59,16 +62,23 @@ class _Lines:
     def take(self, line: str, position: int) -> None:
         cells = _cells(line.lower(), "|") if "t/s" in line.lower() else []
         if "test" in cells and "t/s" in cells:
-            self._columns, self._delimiter = cells, "|"
-        elif header := _CSV_HEADER.match(line):
-            self._columns, self._delimiter = _cells(line.lower(), header[1]), header[1]
+            self._begin(cells, "|")
         elif re.search(r"INSERT INTO (?:llama_bench|test)\b", line):
             self._add(self.records, *sql_row(line), position)
+        elif header := _CSV_HEADER.search(line):
+            self._begin([name.replace(" ", "_") for name in _cells(line.lower(), header[1])], header[1])
         elif build := _BUILD.search(line):
             while self._unbuilt:
                 self._unbuilt.pop().cells["build_commit"] = build[1]
         elif not self._take_device(line):
-            self._take_row(line, position)
+            (self._take_markdown if self._delimiter == "|" else self._take_csv)(line, position)
+
+    def _begin(self, columns: list[str], delimiter: str) -> None:
+        """A further table without devices of its own may come from another machine."""
+        self._columns, self._delimiter = columns, delimiter
+        self.headers += 1
+        if self._used:
+            self.announced, self._used = Announced(), False
 
     def _take_device(self, line: str) -> bool:
         announced = Announced() if self._used else self.announced
@@ -76,12 +86,14 @@ class _Lines:
             self.announced, self._used = announced, False
         return taken
 
-    def _take_row(self, line: str, position: int) -> None:
-        if self._delimiter != "|":
-            if re.match(rf'"?(?:[0-9a-f]{{7,40}}|unknown)"?{self._delimiter}|"\w*$|"\w*",', line):
-                whole = line.count('"') % 2 == 0
-                self._add(self.records, self._columns, _cells(line, self._delimiter) * whole, position)
-            return
+    def _take_csv(self, line: str, position: int) -> None:
+        cells = _cells(line, self._delimiter) if line else []
+        if self._delimiter == ";":  # a spreadsheet saved it, perhaps with decimal commas
+            cells = [re.sub(r"^(\d+),(\d+)$", r"\1.\2", cell) for cell in cells]
+        if any(cells) and (line.startswith('"') or len(cells) > len(self._columns) // 2):
+            self._add(self.records, self._columns, [] if line.count('"') % 2 else cells, position)
+
+    def _take_markdown(self, line: str, position: int) -> None:
         cells = _cells(line, "|") if "|" in line else []
         begun = bool(self._columns) and line.startswith("|") and not line.endswith("|") and "--" not in line
         if begun or (len(cells) > 2 and any(map(_TEST.match, cells[1:])) and self._in_table(line)):

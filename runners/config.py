@@ -13,8 +13,9 @@ from pydantic import (
 
 from gate.engine.errors import UsageError, unknown
 from gate.runners import environment
+from gate.runners.bisecting.switches import Switch
 from gate.runners.commands.settings import TestCommand
-from gate.runners.policy import Compile, KnownFailure
+from gate.runners.policy import Cards, Compile, KnownFailure
 from gate.runners.settings import InsideProject, OneOrMore, Seconds, Table, Text
 from gate.runners.text import read_source
 from gate.runners.timing.settings import Band, BenchCommand, CompareSettings, KernelSweep
@@ -57,7 +58,9 @@ class Config(Table):
     compare: CompareSettings = CompareSettings()
     assets: Annotated[list[InsideProject], OneOrMore] = []
     known_failure: list[KnownFailure] = []
+    driver: list[Switch] = []
     compile: Compile = Compile()
+    cards: Cards = Cards()
 
 
 def read_config(path: Path, *, check_suite: bool = True) -> Config:

@@ -1,0 +1,1 @@
+"""Running the probes of a bisection."""

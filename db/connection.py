@@ -12,6 +12,7 @@ from gate.db.tables import REVISION
 from gate.engine.errors import UsageError
 
 BUSY_TIMEOUT_S = 60
+CONNECT_TIMEOUT_S = 10
 _WRITE_LOCK = 0x67617465  # names PostgreSQL's advisory lock
 
 
@@ -20,9 +21,10 @@ def database_url(location: str) -> URL:
     if "://" not in location:
         return URL.create("sqlite", database=str(Path(location).expanduser()))
     try:
-        return make_url(location)
+        url = make_url(location)
     except (SQLAlchemyError, ValueError):
         raise UsageError("cannot read the database URL; it looks like sqlite:///gate.db") from None
+    return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
 
 
 def is_absent(url: URL) -> bool:
@@ -36,6 +38,8 @@ class Database:
         )
         if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
             raise UsageError("a SQLite database needs a file, as in sqlite:///gate.db")
+        if url.get_backend_name() not in ("sqlite", "postgresql"):
+            raise UsageError(f"cannot use the database {self._name}: gate works with SQLite and PostgreSQL")
         with self._explained():
             self._engine = _create_engine(url)
         with self.reading() as connection:
@@ -45,7 +49,10 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
+        """One snapshot, which writers do not change meanwhile."""
         with self._explained(), self._engine.connect() as connection:
+            if connection.dialect.name == "postgresql":
+                connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
     @contextmanager
@@ -62,6 +69,8 @@ class Database:
             yield
         except (SQLAlchemyError, ImportError) as error:
             cause = str(getattr(error, "orig", None) or error).splitlines()[0]
+            if isinstance(error, ImportError):
+                cause += '; PostgreSQL needs the extra, as in pip install "gpu-kernel-gate[postgres]"'
             raise UsageError(f"cannot use the database {self._name}: {cause}") from None
 
     def _migrate(self) -> None:
@@ -69,11 +78,15 @@ class Database:
         from alembic.config import Config
         from alembic.util import CommandError
 
+        from gate.db.runs import reindex
+
         config = Config()
         config.set_main_option(
             "script_location", str(Path(__file__).parent / "migrations").replace("%", "%%")
         )
         with self.writing() as connection:
+            if _revision(connection) == REVISION:  # another process came first
+                return
             config.attributes["connection"] = connection
             try:
                 command.upgrade(config, "head")
@@ -82,11 +95,13 @@ class Database:
                 raise UsageError(
                     f"the database {self._name} has schema {found}, from a newer gate or another program"
                 ) from None
+            reindex(connection)
 
 
 def _create_engine(url: URL) -> Engine:
     if url.get_backend_name() != "sqlite":
-        return create_engine(url, poolclass=NullPool)
+        defaults = {"connect_timeout": str(CONNECT_TIMEOUT_S), "client_encoding": "utf8"}
+        return create_engine(url.set(query={**defaults, **url.query}), poolclass=NullPool)
     # Python's sqlite3 would begin transactions too late to cover a check followed by a write, or DDL.
     engine = create_engine(
         url, poolclass=NullPool, connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None}

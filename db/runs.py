@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC
 
-from sqlalchemy import Connection, insert, select
+from sqlalchemy import Connection, delete, insert, select
 
 from gate.db import tables
 from gate.db.connection import Database
+from gate.db.index import index
 from gate.engine.errors import UsageError
 from gate.engine.records import Run, TestedDevice
 
@@ -23,7 +24,7 @@ def store_all(database: Database, runs: Sequence[Run]) -> int:
         return sum(_store(connection, run) for run in runs)
 
 
-def _store(connection: Connection, run: Run) -> bool:
+def _store(connection: Connection, run: Run, *, calibration: bool = False) -> bool:
     """A comparison's base becomes a run of its own, which the head's record names."""
     digest = run.digest
     stored = connection.scalar(select(tables.runs.c.digest).where(tables.runs.c.id == run.id))
@@ -33,7 +34,7 @@ def _store(connection: Connection, run: Run) -> bool:
         raise UsageError(f"run {run.id} is already stored with other content, and runs never change")
     record = run.model_dump(mode="json", exclude={"results", "benchmarks", "base"})
     if run.base:
-        _store(connection, run.base)
+        _store(connection, run.base, calibration=run.comparison is not None and run.comparison.calibration)
         record["base_id"] = run.base.id
     row = insert(tables.runs).values(
         id=run.id,
@@ -45,12 +46,12 @@ def _store(connection: Connection, run: Run) -> bool:
         record=record,
     )
     number = connection.execute(row.returning(tables.runs.c.number)).scalar_one()
-    for device in run.devices:
-        _store_device(connection, run, number, device)
+    devices = {device.id: _store_device(connection, run, number, device) for device in run.devices}
+    index(connection, run, devices, calibration=calibration)
     return True
 
 
-def _store_device(connection: Connection, run: Run, run_number: int, device: TestedDevice) -> None:
+def _store_device(connection: Connection, run: Run, run_number: int, device: TestedDevice) -> int:
     stack, digest = device.stack, device.stack.digest
     if not connection.scalar(select(tables.stacks.c.digest).where(tables.stacks.c.digest == digest)):
         connection.execute(
@@ -63,9 +64,9 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
         device=device.id,
         uuid=device.uuid,
         outcomes=Counter(result.outcome for result in own.values()),
-        cases=sum(result.cases for result in own.values()),
+        cases=min(sum(result.cases for result in own.values()), tables.LARGEST_INTEGER),
     )
-    number = connection.execute(row.returning(tables.run_devices.c.number)).scalar_one()
+    number: int = connection.execute(row.returning(tables.run_devices.c.number)).scalar_one()
     rows = [
         {
             "run_device": number,
@@ -91,25 +92,45 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
     ]
     if cells:
         connection.execute(insert(tables.benchmarks), cells)
+    return number
 
 
 def load(database: Database, run_id: str) -> Run | None:
     with database.reading() as connection:
-        run = connection.execute(select(tables.runs).where(tables.runs.c.id == run_id)).first()
-        if run is None:
-            return None
-        results, cells = (
-            connection.execute(
-                select(table)
-                .join(tables.run_devices)
-                .where(tables.run_devices.c.run == run.number)
-                .order_by(table.c.position)
-            ).all()
-            for table in (tables.results, tables.benchmarks)
-        )
+        return _load(connection, run_id)
+
+
+def _load(connection: Connection, run_id: str) -> Run | None:
+    run = connection.execute(select(tables.runs).where(tables.runs.c.id == run_id)).first()
+    if run is None:
+        return None
+    results, cells = (
+        connection.execute(
+            select(table)
+            .join(tables.run_devices)
+            .where(tables.run_devices.c.run == run.number)
+            .order_by(table.c.position)
+        ).all()
+        for table in (tables.results, tables.benchmarks)
+    )
     parts = {
         "results": [row.record for row in results],
         "benchmarks": [row.record | {"pairs": row.pairs} for row in cells],
-        "base": load(database, run.record["base_id"]) if "base_id" in run.record else None,
+        "base": _load(connection, run.record["base_id"]) if "base_id" in run.record else None,
     }
     return Run.model_validate(run.record | parts)
+
+
+def reindex(connection: Connection) -> None:
+    """Derive the index anew from the stored runs."""
+    connection.execute(delete(tables.entries))
+    connection.execute(delete(tables.facts))
+    records = connection.scalars(select(tables.runs.c.record))
+    calibrations = {r.get("base_id") for r in records if (r.get("comparison") or {}).get("calibration")}
+    stored = select(tables.runs.c.number, tables.runs.c.id).order_by(tables.runs.c.number)
+    for number, run_id in connection.execute(stored).all():
+        own = select(tables.run_devices.c.number).where(tables.run_devices.c.run == number)
+        numbers = connection.scalars(own.order_by(tables.run_devices.c.number)).all()
+        if run := _load(connection, run_id):
+            devices = dict(zip((device.id for device in run.devices), numbers, strict=True))
+            index(connection, run, devices, calibration=run.id in calibrations)

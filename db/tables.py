@@ -1,10 +1,14 @@
 """The schema. A change here needs a migration in migrations/versions."""
 
+import hashlib
+
 from sqlalchemy import (
     JSON,
     Boolean,
     Column,
     DateTime,
+    Dialect,
+    Double,
     ForeignKey,
     Index,
     Integer,
@@ -12,9 +16,34 @@ from sqlalchemy import (
     String,
     Table,
     Text,
+    TypeDecorator,
 )
 
-REVISION = "0002"  # the newest migration
+REVISION = "0003"  # the newest migration
+LARGEST_INTEGER = 2**31 - 1
+LONGEST_LABEL = 600  # PostgreSQL indexes 2,704 bytes at most, and a character may take four
+
+
+class Label(TypeDecorator[str]):
+    """Outside text, in a column that is only searched. The row's `record` has it as it was given."""
+
+    impl = Text
+    cache_ok = True
+    longest = LONGEST_LABEL
+
+    def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
+        """Text that PostgreSQL would refuse, for a NUL or its length, is cut and ends in its hash."""
+        if value is None or (len(value) <= self.longest and "\0" not in value):
+            return value
+        start = value.replace("\0", " ")[: self.longest - 32]
+        return start + hashlib.sha256(value.encode()).hexdigest()[:32]
+
+
+class ShortLabel(Label):
+    impl = String(64)  # type: ignore[assignment]
+    cache_ok = True
+    longest = 64
+
 
 metadata = MetaData(
     naming_convention={
@@ -30,10 +59,10 @@ runs = Table(
     "runs",
     metadata,
     Column("number", Integer, primary_key=True),
-    Column("id", String(64), nullable=False, unique=True),
+    Column("id", ShortLabel, nullable=False, unique=True),
     Column("digest", String(64), nullable=False),
-    Column("repository", Text, nullable=False),
-    Column("commit", String(64), index=True),
+    Column("repository", Label, nullable=False),
+    Column("commit", ShortLabel, index=True),
     Column("dirty", Boolean, nullable=False),
     Column("started_at", DateTime(timezone=True), nullable=False),
     Column("record", JSON, nullable=False),
@@ -43,19 +72,19 @@ stacks = Table(
     "stacks",
     metadata,
     Column("digest", String(64), primary_key=True),
-    Column("card", Text, nullable=False, index=True),
+    Column("card", Label, nullable=False, index=True),
     Column("record", JSON, nullable=False),
 )
 
-# One device in one run, with the count of each outcome, so that reports need not read passing results.
+# One device in one run, with the count of each outcome.
 run_devices = Table(
     "run_devices",
     metadata,
     Column("number", Integer, primary_key=True),
     Column("run", ForeignKey("runs.number"), nullable=False, index=True),
     Column("stack", ForeignKey("stacks.digest"), nullable=False, index=True),
-    Column("device", Text, nullable=False),
-    Column("uuid", Text, nullable=False),
+    Column("device", Label, nullable=False),
+    Column("uuid", Label, nullable=False),
     Column("outcomes", JSON, nullable=False),
     Column("cases", Integer, nullable=False),
 )
@@ -65,7 +94,7 @@ results = Table(
     metadata,
     Column("run_device", ForeignKey("run_devices.number"), primary_key=True),
     Column("position", Integer, primary_key=True),  # in the run file
-    Column("test", Text, nullable=False),
+    Column("test", Label, nullable=False),
     Column("outcome", String(16), nullable=False),
     Column("record", JSON, nullable=False),
     Index(None, "outcome", "run_device"),
@@ -77,7 +106,32 @@ benchmarks = Table(
     metadata,
     Column("run_device", ForeignKey("run_devices.number"), primary_key=True),
     Column("position", Integer, primary_key=True),  # in the run file
-    Column("name", Text, nullable=False),
+    Column("name", Label, nullable=False),
     Column("record", JSON, nullable=False),
     Column("pairs", JSON, nullable=False),  # the samples, which reports need not read
+)
+
+# Reports read these two, which are derived from the rest. engine/history/facts.py describes the records.
+facts = Table(
+    "facts",
+    metadata,
+    Column("number", Integer, primary_key=True),  # in the order of storage
+    Column("digest", String(64), nullable=False, unique=True),
+    Column("record", Text, nullable=False),  # JSON
+)
+
+entries = Table(
+    "entries",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("run", ForeignKey("runs.id"), nullable=False),
+    Column("run_device", ForeignKey("run_devices.number")),  # null for an architecture that was compiled for
+    Column("revision", ForeignKey("facts.number"), nullable=False),
+    Column("setup", ForeignKey("facts.number"), nullable=False),
+    Column("summary", ForeignKey("facts.number"), nullable=False),
+    Column("roster", ForeignKey("facts.number"), nullable=False),
+    Column("started_s", Double, nullable=False),
+    Column("cases", Integer, nullable=False),
+    Index(None, "setup", "started_s"),
+    Index(None, "revision", "started_s"),
 )

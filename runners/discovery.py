@@ -12,9 +12,8 @@ from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
 from gate.engine.errors import Outage, UsageError
 from gate.runners.process import Died, TimedOut, Worker, Workplace
+from gate.runners.suites import BUNDLED as BUNDLED
 
-BUNDLED = "gate.kernels.suite"
-GGML = "gate.runners.backends.ggml.suite"  # takes the build's folder after a colon
 LOAD_TIMEOUT_S = 180.0
 
 

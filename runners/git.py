@@ -4,17 +4,20 @@ import hashlib
 import os
 import re
 import subprocess
+from collections.abc import Collection
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
+from gate.engine.history.timeline import Ancestry, Commit
 from gate.engine.records import Code
 
 
-def git(folder: Path, *arguments: str) -> str | None:
-    """A command's output, or None if it fails."""
+def git(folder: Path, *arguments: str, lines: Collection[str] = ()) -> str | None:
+    """A command's output, or None if it fails. `lines` are its input."""
+    command, given = ["git", "--no-optional-locks", *arguments], "".join(f"{line}\n" for line in lines)
     try:
-        done = subprocess.run(["git", "--no-optional-locks", *arguments], cwd=folder, capture_output=True)
+        done = subprocess.run(command, cwd=folder, input=os.fsencode(given), capture_output=True)
     except OSError:
         return None
     return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
@@ -57,11 +60,41 @@ def repository_name(root: Path) -> str:
 
 
 def _event(root: Path, branch: str | None) -> Literal["main", "branch", "local"]:
-    default = git(root, "symbolic-ref", "--quiet", "--short", "refs/remotes/origin/HEAD")
     if branch is None:
         return "local"
-    return (
-        "main"
-        if branch in ([default.removeprefix("origin/")] if default else ["main", "master"])
-        else "branch"
+    return "main" if branch in _main_names(root) else "branch"
+
+
+def _main_names(root: Path) -> list[str]:
+    default = git(root, "symbolic-ref", "--quiet", "--short", "refs/remotes/origin/HEAD")
+    return [default.removeprefix("origin/")] if default else ["main", "master"]
+
+
+def ancestry(root: Path, commits: Collection[str]) -> Ancestry:
+    """The history of the main branch, and of those commits that are in the repository."""
+    if top_level(root) is None:
+        return Ancestry()
+    tips = _main_tips(root)
+    hashes = sorted(commit for commit in commits if re.fullmatch(r"[0-9a-fA-F]{7,64}", commit))
+    # Unlike cat-file, this never fetches what a partial clone lacks.
+    options = (
+        "--date-order",
+        "--reverse",
+        "--ignore-missing",
+        "--missing=allow-any",
+        "--format=%H %T %ct %P",
     )
+    listed = (git(root, "rev-list", *options, "--stdin", lines=[*tips, *hashes]) or "").splitlines()
+    rows = (line.split() for line in listed if not line.startswith("commit "))
+    known = {name: Commit(tree, int(time_s), parents) for name, tree, time_s, *parents in rows}
+    return Ancestry(repository_name(root), known, tips)
+
+
+def _main_tips(root: Path) -> list[str]:
+    """A repository with no remote and no usual name for its main branch has the one that it is on."""
+    for name in _main_names(root):
+        refs = (f"refs/heads/{name}", f"refs/remotes/origin/{name}")
+        if tips := [tip for ref in refs if (tip := git(root, "rev-parse", "--verify", "--quiet", ref))]:
+            return tips
+    alone = not git(root, "remote") and git(root, "symbolic-ref", "--quiet", "HEAD")
+    return (git(root, "rev-parse", "--verify", "--quiet", "HEAD") or "").split() if alone else []

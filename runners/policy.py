@@ -1,9 +1,9 @@
-"""The tables of gate.toml that say what is expected: known failures, and architectures that must compile."""
+"""The tables of gate.toml that say what is expected: known failures, architectures and cards."""
 
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from gate.engine import conditions, drivers
 from gate.engine.devices import CUDA_ARCHITECTURE
@@ -36,3 +36,10 @@ def _architecture(name: str) -> str:
 class Compile(Table):
     architectures: Annotated[list[Annotated[str, AnyCase, AfterValidator(_architecture)]], OneOrMore] = []
     command: Text | None = None
+
+
+class Cards(Table):
+    wanted: Annotated[list[Text], OneOrMore] = []
+    # Both count back from the newest code that has a result, so that no answer depends on today's date.
+    stale_after_days: Annotated[int, Field(gt=0)] = 90
+    stale_after_commits: Annotated[int, Field(gt=0)] | None = None

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from gate.engine.errors import UsageError
 from gate.runners.config import Config, read_config
-from gate.runners.discovery import BUNDLED, GGML
 from gate.runners.git import top_level
+from gate.runners.suites import BUNDLED, GGML
 
 CONFIG_FILE = "gate.toml"
 SUITE_FILE = "gate_suite.py"

@@ -12,12 +12,12 @@ from gate.engine.judge import Finding
 from gate.engine.problems import Problem
 from gate.engine.records import Outcome, TestedDevice, Untested
 from gate.runners import stacks
-from gate.runners.discovery import BUNDLED, GGML
 from gate.runners.jobs import Job
 from gate.runners.planning import Test, plan_suite
 from gate.runners.process import Workplace
 from gate.runners.project import STATE_FOLDER, Project
 from gate.runners.solvers import RemoteSolver, problems_of
+from gate.runners.suites import BUNDLED, GGML
 
 
 @dataclass(frozen=True)

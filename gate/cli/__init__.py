@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from gate.cli import compile, devices, import_, init, replay, report, run
+from gate.cli import bisect, compile, devices, import_, init, replay, report, run, supported
 from gate.engine.errors import Interrupted, Outage, UsageError
 
 USAGE, NO_ANSWER = 2, 3
@@ -21,6 +21,8 @@ app = typer.Typer(
 for command in (init.init, run.run, replay.replay, compile.compile, devices.devices, report.report):
     app.command()(command)
 app.command("import")(import_.import_)
+app.command()(supported.supported)
+app.add_typer(bisect.app, name="bisect")
 
 
 def _show_version(wanted: bool) -> None:

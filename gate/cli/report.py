@@ -1,13 +1,18 @@
 """`gate report`."""
 
 import re
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from gate.cli import options
 from gate.engine.errors import Outage, UsageError, unknown
+
+if TYPE_CHECKING:
+    from gate.db.connection import Database
 
 FORMATS = ("table", "markdown", "json", "html")
 
@@ -17,39 +22,66 @@ def report(
         str | None,
         typer.Option(metavar="NAME", help="A card in any common spelling, or a family such as V100."),
     ] = None,
-    commit: Annotated[str | None, typer.Option(metavar="SHA", help="Only this commit.")] = None,
+    commit: Annotated[
+        str | None, typer.Option(metavar="SHA", help="Only this commit. Default: the latest of each card.")
+    ] = None,
     format: Annotated[str, typer.Option(metavar="|".join(FORMATS))] = "table",
     db: options.Database = None,
 ) -> None:
-    """Show what is recorded for a card: drivers, backends, commits and open failures."""
-    from gate.db import queries
-    from gate.db.connection import Database, is_absent
-    from gate.engine import cards
-    from gate.reports import card_report, documents
+    """Show cards and drivers by backend, or one card's failures, drivers and benchmarks."""
+    from gate.db.queries import history
+    from gate.engine.history.card import card_reports
+    from gate.reports import card_report, documents, matrix
+    from gate.runners.git import ancestry
     from gate.runners.project import find_root
 
     if format.lower() not in FORMATS:
         raise UsageError(unknown("format", format, FORMATS))
-    root = find_root(Path.cwd())
+    root, today = find_root(Path.cwd()), datetime.now(UTC).date()
     prefix = None if commit is None else _commit_prefix(commit, root)
-    url = options.database_location(db, root)
-    recorded = [] if is_absent(url) else queries.recorded_cards(database := Database(url))
-    if not recorded:
-        raise Outage("no runs are recorded yet; `gate run` records one")
-    names = recorded if card is None else cards.matching(card, recorded)
-    if not names:
-        nearest = ", ".join(cards.nearest(card or "", recorded))
-        raise Outage(f"nothing is recorded for {card!r}; the nearest recorded names are: {nearest}")
-    histories = [queries.history(database, name, commit=prefix) for name in names]
-    reports = [
-        card_report.summarise(history.entries, history.sightings) for history in histories if history.entries
-    ]
-    if not reports:
-        raise Outage(f"nothing is recorded at commit {commit}" + (f" for {', '.join(names)}" if card else ""))
+    database = existing_database(db, root)
+    names = None if card is None else _recorded_names(database, card)
+    found: matrix.Matrix | card_report.Report
+    with history(database, partial(ancestry, root), cards=names) as recorded:
+        if names is None:
+            found = matrix.summarise(recorded, prefix)
+            rows, sections = found.rows, matrix.document(found, today)
+        else:
+            found = card_report.Report(cards=list(card_reports(recorded, prefix)))
+            rows = [row for one in found.cards for row in one.drivers]
+            sections = card_report.document(found.cards, today)
+    if not rows:
+        where = f" at commit {commit}" * bool(commit) + (f" for {', '.join(names)}" if names else "")
+        raise Outage(f"nothing is recorded{where}")
     if format.lower() == "json":
-        documents.show_text(card_report.Report(cards=reports).model_dump_json(indent=1))
+        documents.show_text(found.model_dump_json(indent=1))
     else:
-        documents.show(card_report.document(reports, detailed=card is not None), format.lower())
+        documents.show(sections, format.lower())
+    if all(row.kind == "compiled" for row in rows):
+        raise Outage("the code was compiled, but nothing was tested")
+
+
+def existing_database(given: str | None, root: Path) -> "Database":
+    """Asking a question creates no database."""
+    from gate.db.connection import Database, is_absent
+
+    if is_absent(url := options.database_location(given, root)):
+        raise Outage("no runs are recorded yet; `gate run` or `gate import` records one")
+    return Database(url)
+
+
+def _recorded_names(database: "Database", card: str) -> list[str]:
+    from gate.db.queries import recorded_cards
+    from gate.engine import cards
+    from gate.reports.documents import one_line
+
+    recorded = recorded_cards(database)
+    if names := cards.matching(card, recorded):
+        return names
+    nearest = one_line(", ".join(cards.nearest(card, recorded)))
+    raise Outage(
+        f"nothing is recorded for {card!r}" + f"; the nearest recorded names are: {nearest}" * bool(nearest)
+    )
 
 
 def _commit_prefix(spelling: str, root: Path) -> str:

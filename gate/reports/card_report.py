@@ -1,191 +1,142 @@
-"""What is recorded for a card."""
+"""A card's report as a document."""
 
-from collections.abc import Mapping, Sequence
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import date
+from typing import TypeVar
 
-from gate.engine.history import Entry, Sighting, open_failures, status
-from gate.engine.records import OUTCOMES, Outcome, Record, Result, Run, Stack
+from gate.engine.history.card import CardReport, FailureSpan, StackSpan
+from gate.engine.history.facts import shortened
+from gate.engine.history.standings import Standing
+from gate.engine.history.trends import Trend
+from gate.engine.records import Record
+from gate.reports import phrases, trends
 from gate.reports.documents import Section, Table
 
-MOST_COMMITS_SHOWN = 30
-
-
-class Row(Record):
-    """One revision on one stack. The counts are those of its most telling run."""
-
-    stack: Stack
-    code: str
-    commit: str | None
-    status: str
-    outcomes: dict[Outcome, int]
-    cases: int
-    selection: str
-    source: str
-    runs: list[str]
-    last_run_at: datetime
-
-
-class OpenFailure(Record):
-    stack: Stack
-    code: str
-    commit: str | None
-    run: str
-    result: Result
-
-
-class CardReport(Record):
-    card: str
-    drivers: list[Row]  # the newest row of each driver and backend
-    commits: list[Row]  # newest first
-    open_failures: list[OpenFailure]
+MOST_STACKS = 30
+Scoped = TypeVar("Scoped", Standing, FailureSpan, Trend)
 
 
 class Report(Record):
     cards: list[CardReport]
 
 
-def describe_code(run: Run) -> str:
-    at = f"{run.commit[:7]}{' with uncommitted changes' * run.dirty}" if run.commit else ""
-    if run.bundled:
-        return f"bundled kernels of gate {run.gate_version}" + (f", run in {at}" if at else "")
-    return f"{run.repository} {at}{f' (PR {run.pr})' if run.pr else ''}" if at else f"{run.suite}, not in git"
+def document(reports: Sequence[CardReport], today: date) -> list[Section]:
+    return [section for report in reports for section in _sections(report, today)]
 
 
-def describe_counts(outcomes: Mapping[Outcome, int]) -> str:
-    return (
-        ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes.get(outcome)) or "none"
-    )
+def _sections(report: CardReport, today: date) -> list[Section]:
+    """One for each project, then one for gate's own kernels, then what they share."""
+    newest = max(report.drivers, key=lambda row: (bool(row.stack.architecture), row.last_run_at))
+    label = phrases.card_label(newest)
+    scopes = sorted({(row.bundled, row.project != report.project, row.project) for row in report.drivers})
+    sections = [_scope(report, label, bundled, project, today) for bundled, _, project in scopes]
+    names = sorted({span.stack.card for span in report.stacks} - {report.card})
+    notes = [f"The same card has also been recorded as {', '.join(names)}."] * bool(names)
+    return [*sections, Section(f"{label}: driver history", notes, [_stacks(report.stacks)])]
 
 
-def summarise(entries: Sequence[Entry], sightings: Sequence[Sighting]) -> CardReport:
-    groups: dict[object, list[Entry]] = {}
-    for entry in sorted(entries, key=lambda entry: entry.age, reverse=True):
-        key = (entry.stack.digest, entry.run.source, repr(entry.revision))
-        groups.setdefault(key, []).append(entry)
-    failures = open_failures(sightings)
-    rows = [_row(group) for group in groups.values()]
-    newest = {(row.stack.backend, row.stack.driver, row.stack.compiler): row for row in reversed(rows)}
-    return CardReport(
-        card=entries[0].stack.card,
-        drivers=[newest[key] for key in sorted(newest)],
-        commits=rows,
-        open_failures=[
-            OpenFailure(
-                stack=found.entry.stack,
-                code=describe_code(found.entry.run),
-                commit=found.entry.run.commit,
-                run=found.entry.run.id,
-                result=found.result,
-            )
-            for found in failures
-        ],
-    )
+def _scope(report: CardReport, label: str, bundled: bool, project: str, today: date) -> Section:
+    def own(rows: Sequence[Scoped]) -> list[Scoped]:
+        return [row for row in rows if (row.bundled, row.project) == (bundled, project)]
+
+    rows, timed = own(report.drivers), own(report.benchmarks)
+    notes = [phrases.BUNDLED_NOTE] * bundled + [phrases.SOFTWARE_NOTE] * (rows[0].kind == "software")
+    optional = [
+        _failures(_title("Fixed failures", report.older_fixed_failures), own(report.fixed_failures)),
+        _standings("Not on the main branch", [row for row in rows if row.code.line], today),
+        _failures("Failures that are not on the main branch", own(report.unmerged_failures)),
+        *trends.tables(timed, today),
+        _commits(_title("Commits", report.older_commits), own(report.commits)),
+    ]
+    tables = [
+        _standings("Status", [row for row in rows if not row.code.line], today),
+        _failures("Open failures", own(report.open_failures)),
+        *(table for table in optional if table.rows),
+    ]
+    subject = "hardware check" if bundled else project
+    title = f"{label}: {subject}" if subject else label
+    return Section(title, notes, [table.trimmed() for table in tables], trends.plots(timed))
 
 
-def _row(group: list[Entry]) -> Row:
-    overall = status(group)
-    telling = max(group, key=lambda entry: (status([entry]) == overall, sum(entry.outcomes.values())))
-    return Row(
-        stack=telling.stack,
-        code=describe_code(telling.run),
-        commit=telling.run.commit,
-        status=overall,
-        outcomes=telling.outcomes,
-        cases=telling.cases,
-        selection=telling.run.selection,
-        source=telling.run.source,
-        runs=list(dict.fromkeys(entry.run.id for entry in group)),
-        last_run_at=max(entry.run.started_at for entry in group),
-    )
+def _title(title: str, older: int) -> str:
+    return f"{title} (without {older:,} older)" if older else title
 
 
-def document(reports: Sequence[CardReport], *, detailed: bool) -> list[Section]:
-    return [_card_section(report) for report in reports] if detailed else [_overview(reports)]
-
-
-def _overview(reports: Sequence[CardReport]) -> Section:
-    rows = [
+def _standings(title: str, rows: Sequence[Standing], today: date) -> Table:
+    columns = [
+        "Backend",
+        "Driver",
+        "Status",
+        "Tests",
+        "Code",
+        "Date",
+        "Source",
+        "Setting",
+        "Variants",
+        "Reason",
+    ]
+    body = [
         [
-            row.stack.label,
-            row.stack.backend,
-            _driver(row.stack),
-            row.status,
-            _open_count(report, row),
-            row.code,
-            _date(row),
+            *(row.backend, row.driver, row.status, phrases.tests_of(row), row.code.label),
+            *(phrases.with_age(row.last_run_at, today), row.source, phrases.setting_of(row)),
+            *(phrases.variants_of(row), row.reason),
         ]
-        for report in reports
-        for row in report.drivers
+        for row in rows
     ]
-    columns = ["Card", "Backend", "Driver", "Latest", "Open failures", "Code", "Date"]
-    return Section("Recorded cards", tables=[Table("", columns, rows)])
+    return Table(title, columns, body, "Nothing is recorded for the main branch.")
 
 
-def _card_section(report: CardReport) -> Section:
-    stack = max((row.stack for row in report.commits), key=lambda stack: len(stack.architecture))
-    drivers = [
-        [row.stack.backend, _driver(row.stack), row.status, _open_count(report, row), row.code, _date(row)]
-        for row in report.drivers
-    ]
-    commits = [
+def _failures(title: str, spans: Sequence[FailureSpan]) -> Table:
+    columns = ["Test", "Outcome", "Backend", "Driver", "Last good", "First bad", "Fixed in", "Source"]
+    body = [
         [
-            row.code,
-            row.stack.backend,
-            _driver(row.stack),
-            row.status,
-            _tests(row),
-            f"{row.cases:,}",
-            str(len(row.runs)),
-            _date(row),
+            *(span.result.test, span.result.outcome, span.stack.backend, span.stack.driver),
+            *(span.last_good.label if span.last_good else "", span.first_bad.label),
+            *(span.fixed_in.label if span.fixed_in else "", span.source, " ".join(span.setting)),
+            _reason(span),
+            (span.result.failure and span.result.failure.file) or "",
         ]
-        for row in report.commits[:MOST_COMMITS_SHOWN]
+        for span in spans
     ]
-    failures = [
+    return Table(title, [*columns, "Setting", "Reason", "Saved case"], body)
+
+
+def _reason(span: FailureSpan) -> str:
+    notes = [f"passes only {how}" for how in span.passes_only]
+    notes += [f"no longer runs, and last failed at {span.last_bad.label}"] * (span.state == "no longer runs")
+    return "; ".join([shortened(span.result.reason or ""), *notes])
+
+
+def _commits(title: str, rows: Sequence[Standing]) -> Table:
+    columns = ["Code", "Backend", "Driver", "Status", "Tests", "Runs", "Date", "Source", "Setting"]
+    body = [
         [
-            found.result.test,
-            found.result.outcome,
-            _driver(found.stack),
-            found.code,
-            found.result.reason or "",
-            _saved_case(found.result),
+            *(row.code.label, row.backend, row.driver, row.status, phrases.tests_of(row), str(len(row.runs))),
+            *(phrases.day(row.last_run_at), row.source, phrases.setting_of(row)),
         ]
-        for found in report.open_failures
+        for row in rows
     ]
-    hidden = len(report.commits) - len(commits)
-    return Section(
-        stack.label,
-        ["This driver runs on the CPU. Its results say nothing about any card."] * (stack.kind == "software"),
+    return Table(title, columns, body)
+
+
+def _stacks(spans: Sequence[StackSpan]) -> Table:
+    columns = [
+        "Backend",
+        "Driver",
+        "Compiler",
+        "First run",
+        "Last run",
+        "Runs",
+        "Failing",
+        "Source",
+        "Changed",
+    ]
+    body = [
         [
-            Table("Drivers", ["Backend", "Driver", "Latest", "Open failures", "Code", "Date"], drivers),
-            Table(
-                f"Commits (and {hidden} older, in --format json)" if hidden else "Commits",
-                ["Code", "Backend", "Driver", "Status", "Tests", "Cases", "Runs", "Date"],
-                commits,
-            ),
-            Table("Open failures", ["Test", "Outcome", "Driver", "Code", "Reason", "Saved case"], failures),
-        ],
-    )
-
-
-def _driver(stack: Stack) -> str:
-    return f"{stack.driver} ({stack.compiler})" if stack.compiler else stack.driver
-
-
-def _open_count(report: CardReport, row: Row) -> str:
-    here = (row.stack.backend, _driver(row.stack))
-    return str(
-        len({f.result.test for f in report.open_failures if (f.stack.backend, _driver(f.stack)) == here})
-    )
-
-
-def _tests(row: Row) -> str:
-    notes = [f"-k {row.selection}"] * bool(row.selection) + ["reported"] * (row.source == "reported")
-    return describe_counts(row.outcomes) + "".join(f" ({note})" for note in notes)
-
-
-def _date(row: Row) -> str:
-    return row.last_run_at.date().isoformat()
-
-
-def _saved_case(result: Result) -> str:
-    return (result.failure and result.failure.file) or ""
+            *(span.stack.backend, span.stack.driver, span.stack.compiler),
+            *(phrases.day(span.first_run_at), phrases.day(span.last_run_at)),
+            *(str(span.runs), str(span.failing_runs), span.source, "; ".join(span.changes)),
+        ]
+        for span in spans[-MOST_STACKS:]
+    ]
+    return Table(_title("Stacks", len(spans) - len(body)), columns, body).trimmed()

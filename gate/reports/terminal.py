@@ -13,8 +13,8 @@ from gate.engine.devices import Device
 from gate.engine.records import FAILING, ExitCode, Outcome, Result, Run, Stack, Untested
 from gate.engine.words import counted
 from gate.reports import failures
-from gate.reports.card_report import describe_counts
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
+from gate.reports.phrases import describe_counts
 from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
 
 if TYPE_CHECKING:

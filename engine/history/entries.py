@@ -1,0 +1,106 @@
+"""The record as reports see it: for each place, what ran there, oldest code first."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from operator import attrgetter
+from typing import Literal, NamedTuple, Protocol
+
+from gate.engine.devices import UNIDENTIFIED
+from gate.engine.history.facts import BUILD, Setup, Summary
+from gate.engine.history.timeline import Point
+from gate.engine.records import Result
+from gate.engine.records.timings import Benchmark
+
+# "unplaced" is a build, or a command that left no evidence of its device.
+Kind = Literal["gpu", "software", "cpu", "unplaced", "compiled"]
+
+
+class Entry(NamedTuple):
+    """One device in one run."""
+
+    point: Point
+    started_s: float
+    run: str
+    setup: Setup
+    summary: Summary
+    cases: int
+    roster: int  # these two are keys for Details
+    device: int | None
+
+    def supersedes(self, earlier: "Entry") -> bool:
+        """Whether a pass here closes a failure there, in the same place."""
+        named = self.point.commit is not None or earlier.point.commit is None
+        as_thorough = earlier.setup.profile != "full" or self.setup.profile == "full"
+        return named and as_thorough and self.point.follows(earlier.point)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.setup.complete and not self.setup.selection and "error" not in self.summary.outcomes
+
+
+class Place(NamedTuple):
+    """Results are compared only within one place. The rest of a stack may drift."""
+
+    bundled: bool
+    project: str
+    kind: Kind
+    card: str
+    backend: str
+    driver: str
+    source: str
+    setting: tuple[str, ...]  # variables, and a sanitizer
+    build: str  # a software driver's name holds its vector width
+
+
+def place_of(setup: Setup, card: str, point: Point) -> Place:
+    stack = setup.stack
+    backend = BUILD if setup.via == BUILD else stack.backend
+    unplaced = backend == BUILD or card == UNIDENTIFIED
+    kind: Kind = "compiled" if setup.compiled else "unplaced" if unplaced else stack.kind
+    setting = [f"{name}={value}" for name, value in sorted(stack.env.items())]
+    setting += [f"--sanitizer {setup.sanitizer}"] * bool(setup.sanitizer)
+    driver = stack.compiler if setup.compiled else stack.driver
+    build = stack.reported_name if kind == "software" else ""
+    return Place(
+        bool(point.bundled), point.project, kind, card, backend, driver, setup.source, (*setting,), build
+    )
+
+
+class Details(Protocol):
+    """What is too large to hold for every entry."""
+
+    def judged(self, entry: Entry) -> Mapping[str, list[str]]:
+        """Each test that passed or failed, with the variants that ran."""
+
+    def failures(self, entries: Iterable[Entry]) -> Mapping[tuple[int | None, str], Result]:
+        """By the entry's device and the test."""
+
+    def benchmarks(self, entries: Iterable[Entry]) -> Mapping[int | None, list[Benchmark]]:
+        """By the entry's device, and without their samples."""
+
+
+@dataclass(frozen=True)
+class History:
+    project: str  # the repository here
+    places: dict[Place, list[Entry]]
+    details: Details
+
+
+def on_line(entries: Iterable[Entry], line: str = "") -> list[Entry]:
+    return [entry for entry in entries if entry.point.line == line]
+
+
+def by_point(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    return (list(group) for _, group in groupby(entries, attrgetter("point")))
+
+
+def in_order(entries: Iterable[Entry]) -> list[Entry]:
+    return sorted(entries, key=attrgetter("point.rank", "started_s", "run", "setup.via"))
+
+
+def passed(test: str, entries: Sequence[Entry], details: Details) -> Entry | None:
+    """An entry in which the test passed, unless it failed in any of them."""
+    if any(test in entry.summary.failing for entry in entries):
+        return None
+    return next((entry for entry in entries if test in details.judged(entry)), None)

@@ -1,0 +1,144 @@
+"""A run, cut into parts that repeat from run to run. Reports read these, and few of the results."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from gate.engine.records import FAILING, Code, Compilation, Outcome, Record, Result, Run, Stack, TestedDevice
+
+BUILD = "build"  # the test, or the backend, under which a project's build is filed
+WRONG: frozenset[Outcome] = FAILING | {"known_failure"}
+MOST_REASONS = 3
+LONGEST_REASON = 200
+_COMPILED: dict[str, Outcome] = {
+    "compiles": "pass",
+    "needs": "unsupported",
+    "compile_error": "fail",
+    "error": "error",
+}
+
+
+class Revision(Record):
+    """The code that ran, as the run describes it."""
+
+    repository: str = ""
+    commit: str | None = None
+    tree: str | None = None
+    committed_at: datetime | None = None
+    edits: str = ""  # tells apart code that no commit names
+    event: str = "local"
+    pr: int | None = None
+    branch: str | None = None
+    bundled: str = ""  # gate's version, if these were its own kernels
+
+
+class Setup(Record):
+    """Where and how it ran."""
+
+    stack: Stack
+    uuid: str = ""
+    via: str = ""  # the program or test command, where one device is reached in several ways
+    source: str
+    suite: str
+    profile: str
+    selection: str = ""
+    sanitizer: str = ""
+    complete: bool = True
+    compiled: bool = False  # the stack's card is an architecture, on which nothing ran
+
+
+class Summary(Record):
+    outcomes: dict[Outcome, int] = {}
+    failing: dict[str, Outcome] = {}
+    reasons: dict[Outcome, list[str]] = {}  # the commonest, of tests that were not judged
+    timed: bool = False  # it has benchmarks that belong in the project's trend
+
+
+class Roster(Record):
+    judged: dict[str, list[str]] = {}  # each test, with the variants that ran
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Of one device in a run, or of one architecture that it compiled for."""
+
+    device: str | None
+    setup: Setup
+    summary: Summary
+    roster: Roster
+    cases: int = 0
+
+
+def revision_of(run: Run) -> Revision:
+    edits = ""
+    if run.commit is None and run.source == "reported":
+        edits = run.started_at.date().isoformat()  # nothing else says whether the code changed
+    elif run.commit is None or run.dirty:
+        edits = Code(changes=run.changes, files=run.files).digest
+    named = run.model_dump(include={"repository", "commit", "tree", "committed_at", "event", "pr", "branch"})
+    return Revision(**named, edits=edits, bundled=(run.gate_version or "?") if run.bundled else "")
+
+
+def facts_of(run: Run, *, calibration: bool = False) -> Iterator[Facts]:
+    """`calibration` marks the base of one, which does not say so itself."""
+    calibration = calibration or bool(run.comparison and run.comparison.calibration)
+    for device in run.devices:
+        yield _device(run, device, calibration)
+    for architecture in dict.fromkeys(one.architecture for one in run.compilations):
+        yield _architecture(run, [one for one in run.compilations if one.architecture == architecture])
+
+
+def _device(run: Run, device: TestedDevice, calibration: bool) -> Facts:
+    results = [result for result in run.results if result.device == device.id]
+    # That the project builds says nothing of the card.
+    tests = [result for result in results if (result.test, result.outcome) != (BUILD, "pass")]
+    cells = (cell for cell in run.benchmarks if cell.device == device.id and not cell.control)
+    summary = Summary(
+        outcomes=Counter(result.outcome for result in tests),
+        failing=_failing(tests),
+        reasons=_reasons([(r.outcome, r.reason) for r in tests if r.outcome not in WRONG]),
+        timed=not calibration and any(cell.value is not None for cell in cells),
+    )
+    judged = {r.test: sorted(r.variants) for r in results if r.outcome == "pass" or r.outcome in WRONG}
+    setup = _setup(run, device.stack, uuid=device.uuid, via=device.id.partition("/")[2])
+    return Facts(device.id, setup, summary, Roster(judged=judged), sum(result.cases for result in results))
+
+
+def _architecture(run: Run, compilations: Sequence[Compilation]) -> Facts:
+    name, compiler = compilations[0].architecture, max(one.compiler for one in compilations)
+    stack = Stack(card=name, kind="gpu", backend="cuda", architecture=name, compiler=compiler)
+    summary = Summary(
+        outcomes=Counter(_COMPILED[one.status] for one in compilations),
+        failing={one.test: "fail" for one in compilations if one.status == "compile_error"},
+        reasons=_reasons([(_COMPILED[one.status], one.reason) for one in compilations]),
+    )
+    tried = Roster(judged={c.test: [] for c in compilations if c.status in ("compiles", "compile_error")})
+    return Facts(None, _setup(run, stack, compiled=True), summary, tried)
+
+
+def _setup(run: Run, stack: Stack, *, uuid: str = "", via: str = "", compiled: bool = False) -> Setup:
+    asked = run.model_dump(include={"source", "suite", "profile", "selection", "sanitizer", "complete"})
+    return Setup(**asked, stack=stack, uuid=uuid, via=via, compiled=compiled)
+
+
+def _failing(results: Sequence[Result]) -> dict[str, Outcome]:
+    """Where a test is listed twice, a known failure does not hide another."""
+    wrong = sorted((r for r in results if r.outcome in WRONG), key=lambda r: r.outcome in FAILING)
+    return {result.test: result.outcome for result in wrong}
+
+
+def _reasons(explained: Sequence[tuple[Outcome, str | None]]) -> dict[Outcome, list[str]]:
+    counts: dict[Outcome, Counter[str]] = {}
+    for outcome, reason in explained:
+        if reason and outcome != "pass":
+            counts.setdefault(outcome, Counter())[shortened(reason)] += 1
+    return {
+        outcome: sorted(seen, key=lambda reason: (-seen[reason], reason))[:MOST_REASONS]
+        for outcome, seen in counts.items()
+    }
+
+
+def shortened(reason: str) -> str:
+    text = " ".join(reason.split())
+    return text if len(text) <= LONGEST_REASON else f"{text[: LONGEST_REASON - 3]}..."

@@ -1,0 +1,100 @@
+"""When each test began to fail in one place, and when it stopped."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from gate.engine.history.entries import Details, Entry, History, Place, by_point, on_line, passed
+from gate.engine.history.facts import BUILD
+from gate.engine.records import FAILING, Outcome
+
+
+@dataclass(slots=True)
+class Episode:
+    test: str
+    first: Entry
+    last: Entry
+    fixed: Entry | None = None
+    dropped: Entry | None = None  # from here on, whole runs of its suite no longer judge the test
+
+    @property
+    def outcome(self) -> Outcome:
+        return self.last.summary.failing[self.test]
+
+    @property
+    def counts(self) -> bool:
+        """Whether it makes the place's status `fail`."""
+        return not (self.fixed or self.dropped) and self.outcome in FAILING
+
+
+def episodes(entries: Sequence[Entry], details: Details) -> list[Episode]:
+    """`entries` are those of one place and line, oldest first.
+
+    A pass at the same code closes nothing: the failure happened, and may be a race.
+    """
+    found: list[Episode] = []
+    unfixed: dict[str, Episode] = {}
+    for group in by_point(entries):
+        failing = _failing(group)
+        for test in unfixed.keys() - failing.keys():
+            _follow(unfixed[test], group, details)
+            if unfixed[test].fixed:
+                del unfixed[test]
+        for test, entry in failing.items():
+            if episode := unfixed.get(test):
+                episode.last, episode.dropped = entry, None
+            else:
+                unfixed[test] = Episode(test, entry, entry)
+                found.append(unfixed[test])
+    return found
+
+
+def _failing(group: Sequence[Entry]) -> dict[str, Entry]:
+    failing: dict[str, Entry] = {}
+    for entry in group:
+        for test, outcome in entry.summary.failing.items():
+            if outcome in FAILING or test not in failing:
+                failing[test] = entry
+    return failing
+
+
+def _follow(episode: Episode, group: Sequence[Entry], details: Details) -> None:
+    for entry in group:
+        if not (entry.supersedes(episode.last) and entry.supersedes(episode.first)):
+            continue
+        built = episode.test == BUILD and "pass" in entry.summary.outcomes
+        if built or episode.test in details.judged(entry):
+            episode.fixed, episode.dropped = entry, None
+            return
+        if not episode.dropped and _repeats(entry, episode.last):
+            episode.dropped = entry
+
+
+def _repeats(entry: Entry, earlier: Entry) -> bool:
+    """Whether it would have judged the earlier one's tests, had they still been there to run."""
+    setup, outcomes = entry.setup, entry.summary.outcomes
+    same_suite = (setup.suite, setup.via) == (earlier.setup.suite, earlier.setup.via)
+    ran = bool(outcomes) and "skipped" not in outcomes
+    return same_suite and ran and entry.is_whole and setup.source == "measured"  # a paste may be an excerpt
+
+
+def last_good(episode: Episode, entries: Sequence[Entry], details: Details) -> Entry | None:
+    earlier = [entry for entry in entries if episode.first.point.follows(entry.point)]
+    passes = (passed(episode.test, group, details) for group in by_point(reversed(earlier)))
+    return next(filter(None, passes), None)
+
+
+def workarounds(episode: Episode, place: Place, history: History) -> Iterator[str]:
+    """Other settings under which the failing code passed, such as "with X=1"."""
+    for other in history.places:
+        if other == place or other._replace(setting=place.setting) != place:
+            continue
+        first, last = episode.first.point, episode.last.point
+        during = [
+            entry
+            for entry in on_line(history.places[other], last.line)
+            if first.rank <= entry.point.rank and (entry.point.rank <= last.rank or not episode.fixed)
+        ]
+        if passed(episode.test, during, history.details):
+            added = [part for part in other.setting if part not in place.setting]
+            removed = [part for part in place.setting if part not in other.setting]
+            yield f"with {' '.join(added)}" if added else f"without {' '.join(removed)}"

@@ -1,0 +1,30 @@
+"""One name for a physical card, whatever its driver has called it over time."""
+
+import re
+from collections.abc import Iterable
+
+from gate.engine import cards
+from gate.engine.devices import UNIDENTIFIED
+from gate.engine.history.facts import Setup
+
+# Mesa makes an AMD card's UUID from its PCI slot, so other cards in other machines share it.
+_SLOT = re.compile(r"0{8}(?:[0-9a-f]{2}0{6}){0,3}0*")
+
+
+class Names:
+    def __init__(self, setups: Iterable[tuple[Setup, float]]) -> None:
+        """Each setup comes with the time of its first run. A card keeps its first unambiguous name."""
+        sightings = sorted(
+            (not cards.resolve(setup.stack.card).resolved, first_run_s, setup.stack.card, setup.uuid)
+            for setup, first_run_s in setups
+            if _has_identity(setup)
+        )
+        self._by_uuid = {uuid: name for _, _, name, uuid in reversed(sightings)}
+
+    def of(self, setup: Setup) -> str:
+        return self._by_uuid[setup.uuid] if _has_identity(setup) else setup.stack.card
+
+
+def _has_identity(setup: Setup) -> bool:
+    real = setup.stack.kind == "gpu" and setup.stack.card != UNIDENTIFIED
+    return real and bool(setup.uuid) and not _SLOT.fullmatch(setup.uuid.replace("-", "").lower())

@@ -1,0 +1,197 @@
+"""The status of one place, with its reason."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from typing import Literal, get_args
+
+from gate.engine.history.entries import Entry, History, Kind, Place, by_point, on_line
+from gate.engine.history.facts import BUILD, shortened
+from gate.engine.history.failures import Episode, episodes, workarounds
+from gate.engine.history.timeline import Point
+from gate.engine.records import FAILING, Outcome, Record, Stack
+from gate.engine.words import counted
+
+Status = Literal["fail", "known_failure", "pass", "unsupported", "error", "incomplete", "partial", "untested"]
+STATUSES: tuple[Status, ...] = get_args(Status)  # where several meet, the first speaks for them
+DECIDED = STATUSES[:4]
+MOST_NAMED = 3
+
+
+class Version(Record):
+    """The code that a row is about."""
+
+    label: str
+    commit: str | None
+    line: str  # empty for the main branch; else such as "PR 27"
+    made_at: datetime  # its first run, where git does not say
+    rank: int
+    depth: int | None
+
+
+class Standing(Record):
+    bundled: bool
+    project: str
+    kind: Kind
+    card: str
+    backend: str
+    driver: str
+    source: str
+    setting: list[str]
+    stack: Stack
+    code: Version
+    status: Status
+    reason: str
+    can_run: bool  # false if nothing is supported, or the project does not build
+    outcomes: dict[Outcome, int]  # these three are of the most telling run
+    cases: int
+    variants: dict[str, int]  # how many tests took each code path
+    runs: list[str]
+    last_run_at: datetime
+
+
+def version_of(point: Point) -> Version:
+    commit = point.commit
+    is_hash = commit and len(commit) in (40, 64)
+    label = f"gate {point.bundled}" if point.bundled else commit[:7] if commit and is_hash else commit
+    return Version(
+        label=(label or "no commit") + (f" ({point.line})" if point.line else ""),
+        commit=commit,
+        line=point.line,
+        made_at=moment(point.time_s),
+        rank=point.rank,
+        depth=point.depth,
+    )
+
+
+def moment(time_s: float) -> datetime:
+    return datetime.fromtimestamp(time_s, UTC)
+
+
+def status(entries: Sequence[Entry]) -> Status:
+    """One word for the runs of one state of the code in one place. A later pass never erases a failure."""
+    seen = {outcome for entry in entries for outcome in entry.summary.outcomes}
+    if seen & FAILING:
+        return "fail"
+    flawed = {entry.run for entry in entries if not entry.is_whole}
+    vouched = {outcome for entry in entries if entry.run not in flawed for outcome in entry.summary.outcomes}
+    if "pass" in vouched or "known_failure" in vouched:
+        return "known_failure" if "known_failure" in seen else "pass"
+    if "unsupported" in vouched:
+        return "unsupported"
+    if "error" in seen:
+        return "error"
+    if not all(entry.setup.complete for entry in entries):
+        return "incomplete"
+    return "partial" if seen - {"skipped"} else "untested"
+
+
+def latest(history: History, place: Place, line: str = "") -> Standing | None:
+    """An open failure decides, else the newest whole run, else the newest run."""
+    entries = on_line(history.places[place], line)
+    if not entries:
+        return None
+    unfixed = [episode for episode in episodes(entries, history.details) if not episode.fixed]
+    notes = _dropped([episode for episode in unfixed if episode.dropped])
+    if failing := [episode for episode in unfixed if episode.counts]:
+        point = max((episode.last.point for episode in failing), key=lambda point: point.rank)
+        return _standing(history, place, [e for e in entries if e.point is point], failing, notes)
+    tested = [entry for entry in entries if entry.summary.outcomes or not entry.setup.complete] or entries
+    newest = next(by_point(reversed(tested)))
+    whole = next((group for group in by_point(reversed(tested)) if status(group) in DECIDED), newest)
+    if status(whole) == "fail":  # each of its failures has passed since, but in no whole run
+        whole = newest
+    if whole[0].point is not newest[0].point:
+        notes.append(f"the newer run at {version_of(newest[0].point).label} is {status(newest)}")
+    return _standing(history, place, whole[::-1], [], notes)
+
+
+def at_point(history: History, place: Place, group: Sequence[Entry]) -> Standing:
+    """What the runs of one state of the code say by themselves."""
+    failing = [episode for episode in episodes(group, history.details) if episode.counts]
+    return _standing(history, place, group, failing, [])
+
+
+def standings(history: History, commit: str | None = None) -> Iterator[Standing]:
+    """Each place at one commit. Without one: its latest on main, and newer work that is not there."""
+    for place, entries in history.places.items():
+        if commit:
+            groups = by_point(entry for entry in entries if entry.point.is_at(commit))
+            yield from (at_point(history, place, group) for group in groups)
+        else:
+            lines = dict.fromkeys(["", entries[-1].point.line])
+            yield from filter(None, (latest(history, place, line) for line in lines))
+
+
+def most_telling(group: Sequence[Entry]) -> list[Entry]:
+    """The entries of the one run that best shows the group's status."""
+    runs: dict[str, list[Entry]] = {}
+    for entry in reversed(group):
+        runs.setdefault(entry.run, []).append(entry)
+    overall = status(group)
+    return max(runs.values(), key=lambda run: (status(run) == overall, outcomes_of(run).total()))
+
+
+def outcomes_of(entries: Sequence[Entry]) -> Counter[Outcome]:
+    return sum((Counter(entry.summary.outcomes) for entry in entries), Counter())
+
+
+def _standing(
+    history: History, place: Place, group: Sequence[Entry], failing: Sequence[Episode], notes: list[str]
+) -> Standing:
+    word, run = status(group), most_telling(group)
+    outcomes = outcomes_of(run)
+    unbuilt = [episode.test for episode in failing] == [BUILD] and "pass" not in outcomes
+    variants = Counter(v for entry in run for names in history.details.judged(entry).values() for v in names)
+    reasons = _failures(history, place, failing) if failing else _gaps(run, outcomes)
+    return Standing(
+        **place._asdict(),
+        stack=run[0].setup.stack,
+        code=version_of(run[0].point),
+        status=word,
+        reason="; ".join([*reasons, *notes]),
+        can_run=not unbuilt and word != "unsupported",
+        outcomes=dict(sorted(outcomes.items())),
+        cases=sum(entry.cases for entry in run),
+        variants=dict(sorted(variants.items())),
+        runs=list(dict.fromkeys(entry.run for entry in group)),
+        last_run_at=moment(run[0].started_s),
+    )
+
+
+def _failures(history: History, place: Place, failing: Sequence[Episode]) -> list[str]:
+    failing = sorted(failing, key=lambda episode: episode.test)
+    first = failing[0]
+    result = history.details.failures([first.last]).get((first.last.device, first.test))
+    why = shortened(result.reason or "") if result else first.last.summary.reasons.get("fail", [""])[0]
+    if [episode.test for episode in failing] == [BUILD]:
+        return [f"the build fails: {why}"]
+    shared = set(workarounds(first, place, history))
+    for episode in failing[1:] if shared else ():
+        shared &= set(workarounds(episode, place, history))
+    more = f" and {len(failing) - 1} more" * (len(failing) > 1)
+    return [f"{first.test} ({why}){more}", *(f"passes only {how}" for how in sorted(shared))]
+
+
+def _gaps(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
+    setup = run[0].setup
+    gaps = [f"only -k {setup.selection} ran"] * bool(setup.selection)
+    gaps += ["the run did not finish"] * (not setup.complete)
+    gaps += ["benchmarks only"] * (not outcomes and any(entry.summary.timed for entry in run))
+    if known := sorted(test for entry in run for test in entry.summary.failing):
+        gaps.append(f"known to fail: {_named(known)}")
+    for outcome in ("error", "unsupported", "skipped"):
+        if reasons := sorted({why for entry in run for why in entry.summary.reasons.get(outcome, ())}):
+            share = "" if len(outcomes) == 1 else f"{outcomes[outcome]} {outcome}: "
+            gaps.append(share + ", ".join(reasons))
+    return gaps
+
+
+def _dropped(dropped: Sequence[Episode]) -> list[str]:
+    tests = sorted(episode.test for episode in dropped)
+    return [f"{counted(len(tests), 'test')} stopped running while failing: {_named(tests)}"] * bool(tests)
+
+
+def _named(tests: Sequence[str]) -> str:
+    more = len(tests) - MOST_NAMED
+    return ", ".join(tests[:MOST_NAMED]) + f" and {more} more" * (more > 0)

@@ -1,0 +1,183 @@
+"""Putting the recorded code in order, and telling the main branch from the rest."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gate.engine.drivers import parse_version
+from gate.engine.history.facts import Revision
+
+UNCOMMITTED = "uncommitted changes"
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    tree: str
+    time_s: float
+    parents: list[str]
+
+
+@dataclass(frozen=True)
+class Ancestry:
+    """What the repository here knows, which may be nothing."""
+
+    repository: str = ""
+    commits: dict[str, Commit] = field(default_factory=dict)  # parents before their children
+    tips: list[str] = field(default_factory=list)  # of the main branch: here, and on the remote
+
+
+@dataclass(eq=False, slots=True)
+class Point:
+    """One state of the code. Two runs tested the same code if they share a point."""
+
+    project: str
+    bundled: str
+    commit: str | None
+    line: str  # empty for the main branch
+    time_s: float
+    rank: int = 0  # in the order of all points
+    depth: int | None = None  # the commits that lead up to it, where git knows
+    ancestors: int = 0  # a bit for the rank of each point that git says it contains
+    aliases: set[str] = field(default_factory=set)  # the commits that runs named
+
+    def follows(self, earlier: "Point") -> bool:
+        if self.depth is not None and earlier.depth is not None:
+            return self is not earlier and bool(self.ancestors >> earlier.rank & 1)
+        return self.rank > earlier.rank
+
+    def is_at(self, prefix: str) -> bool:
+        """A reported commit may be shorter than the one asked for."""
+        return any(commit.startswith(prefix) or prefix.startswith(commit) for commit in self.aliases)
+
+
+class Seen(NamedTuple):
+    revision: Revision
+    first_run_s: float
+    last_run_s: float
+
+
+def place_in_time(revisions: Mapping[int, Seen], ancestry: Ancestry, project: str) -> dict[int, Point]:
+    """By ancestry where git knows it, else by time, else by the keys, which give the order of storage."""
+    placer = _Placer([seen.revision for seen in revisions.values()], ancestry, project)
+    points = {number: placer.point(revisions[number]) for number in sorted(revisions)}
+    distinct = list(dict.fromkeys(points.values()))
+    order = {commit: index for index, commit in enumerate(ancestry.commits)}
+    _order_versions([point for point in distinct if point.bundled])
+    distinct.sort(key=lambda p: (p.time_s, _version(p), order.get(p.commit or "", len(order))))
+    for rank, point in enumerate(distinct):
+        point.rank = rank
+    _trace([p for p in distinct if p.commit in order and p.line != UNCOMMITTED], ancestry)
+    return points
+
+
+class _Placer:
+    def __init__(self, revisions: list[Revision], ancestry: Ancestry, project: str) -> None:
+        self._ancestry, self._project = ancestry, project
+        self._spellings = sorted({*ancestry.commits, *(r.commit.lower() for r in revisions if r.commit)})
+        self._merged = _reached(ancestry, first_parents=False)
+        self._states = _reached(ancestry, first_parents=True)
+        self._times = _times(ancestry)
+        self._points: dict[object, Point] = {}
+        # Which commit of the main branch has each tree.
+        on_main = [r for r in revisions if r.tree and not (r.edits or r.bundled) and self._is_main(r)]
+        on_main.sort(key=lambda r: (r.committed_at.timestamp() if r.committed_at else 0, r.commit))
+        self._landed = {(self._project_of(r), r.tree): self._full(r) for r in on_main}
+        self._landed |= {
+            (project, commit.tree): name for name, commit in ancestry.commits.items() if name in self._states
+        }
+
+    def point(self, seen: Seen) -> Point:
+        revision = seen.revision
+        project, commit = self._project_of(revision), self._full(revision)
+        if revision.bundled:
+            found = Point("", revision.bundled, None, "", seen.first_run_s)
+        elif commit is None or revision.edits:  # an edit may be undone, which makes old code the newest
+            found = Point(project, "", commit, UNCOMMITTED if commit else _line(revision), seen.last_run_s)
+        else:
+            found = self._committed(revision, project, commit, seen.first_run_s)
+        point = self._points.setdefault(found.bundled or (project, found.commit, revision.edits), found)
+        point.line, point.time_s = min(point.line, found.line), min(point.time_s, found.time_s)
+        point.aliases |= {name for name in (commit, found.commit) if name}
+        return point
+
+    def _committed(self, revision: Revision, project: str, commit: str, first_run_s: float) -> Point:
+        time_s = revision.committed_at.timestamp() if revision.committed_at else first_run_s
+        known = self._ancestry.commits.get(commit)
+        if self._is_main(revision):
+            line = ""
+        elif landed := self._landed.get((project, known.tree if known else revision.tree)):
+            commit, line, time_s = landed, "", float("inf")  # git, or the run on main, has the time
+        else:
+            line = _line(revision) or "not on main"
+        return Point(project, "", commit, line, self._times.get(commit, time_s))
+
+    def _is_main(self, revision: Revision) -> bool:
+        commit = self._full(revision)
+        if commit not in self._ancestry.commits or not self._ancestry.tips:
+            return not _line(revision)
+        return commit in (self._states if _line(revision) else self._merged)
+
+    def _project_of(self, revision: Revision) -> str:
+        """A fork's results are ours if its commit is."""
+        ours = not revision.repository or self._full(revision) in self._ancestry.commits
+        return self._project if ours else revision.repository
+
+    def _full(self, revision: Revision) -> str | None:
+        """The one longer hash that a short one stands for, else the commit as it was given."""
+        if not revision.commit:
+            return None
+        short = revision.commit.lower()
+        start = end = bisect_left(self._spellings, short)
+        while end < len(self._spellings) and self._spellings[end].startswith(short):
+            end += 1
+        longest = self._spellings[end - 1]
+        is_hash = len(short) >= 7 and all(digit in "0123456789abcdef" for digit in longest)
+        return longest if is_hash and all(map(longest.startswith, self._spellings[start:end])) else short
+
+
+def _line(revision: Revision) -> str:
+    if revision.pr is not None or revision.event == "pr":
+        return "a PR" if revision.pr is None else f"PR {revision.pr}"
+    return f"branch {revision.branch or ''}".strip() if revision.event == "branch" else ""
+
+
+def _reached(ancestry: Ancestry, *, first_parents: bool) -> set[str]:
+    """By first parents, the states that the main branch has been in. Otherwise, all that it has merged."""
+    reached = set(ancestry.tips)
+    for name, commit in reversed(ancestry.commits.items()):
+        if name in reached:
+            reached.update(commit.parents[:1] if first_parents else commit.parents)
+    return reached
+
+
+def _times(ancestry: Ancestry) -> dict[str, float]:
+    """Commit times, moved forward where a clock put a commit before its parent."""
+    times: dict[str, float] = {}
+    for name, commit in ancestry.commits.items():
+        times[name] = max([commit.time_s, *(times.get(parent, 0) for parent in commit.parents)])
+    return times
+
+
+def _version(point: Point) -> tuple[int, ...]:
+    return parse_version(point.bundled) or ()
+
+
+def _order_versions(points: Iterable[Point]) -> None:
+    """A volunteer's old gate does not become the newest by being run last."""
+    earliest_s = float("inf")
+    for point in sorted(points, key=lambda point: (_version(point), point.time_s), reverse=True):
+        point.time_s = earliest_s = min(earliest_s, point.time_s)
+
+
+def _trace(points: Iterable[Point], ancestry: Ancestry) -> None:
+    recorded = {point.commit: point for point in points}
+    traced: dict[str, tuple[int, int]] = {}
+    for name, commit in ancestry.commits.items():
+        depth = ancestors = 0
+        for parent_depth, inherited in (traced[parent] for parent in commit.parents if parent in traced):
+            depth, ancestors = depth or parent_depth + 1, ancestors | inherited if ancestors else inherited
+        if point := recorded.get(name):
+            ancestors |= 1 << point.rank
+            point.depth, point.ancestors = depth, ancestors
+        traced[name] = depth, ancestors

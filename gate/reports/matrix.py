@@ -1,0 +1,108 @@
+"""Cards and drivers by backend: at one commit, or the latest of each."""
+
+from collections.abc import Iterator, Sequence
+from datetime import date
+
+from gate.engine.history.entries import History, Kind
+from gate.engine.history.standings import Standing, standings
+from gate.engine.records import Record
+from gate.reports import phrases
+from gate.reports.documents import Section, Table
+
+_KINDS: dict[Kind, str] = {
+    "gpu": "Cards",
+    "software": "Software devices, which say nothing about any card",
+    "cpu": "Processors",
+}
+
+
+class Matrix(Record):
+    project: str
+    commit: str | None  # as it was asked for
+    rows: list[Standing]
+
+
+def summarise(history: History, commit: str | None = None) -> Matrix:
+    rows = list(standings(history, commit))
+    newest: dict[object, int] = {}
+    for row in rows:
+        newest[_scope(row)] = max(row.code.rank, newest.get(_scope(row), 0))
+    # A build that works leaves no result, so only newer code shows that a failed one is past.
+    current = [row for row in rows if row.kind != "unplaced" or row.code.rank == newest[_scope(row)]]
+    return Matrix(project=history.project, commit=commit, rows=current)
+
+
+def _scope(row: Standing) -> tuple[bool, str, bool]:
+    return row.bundled, row.project, bool(row.code.line)
+
+
+def document(matrix: Matrix, today: date) -> list[Section]:
+    scopes = sorted({_scope(row) for row in matrix.rows}, key=lambda s: (s[0], s[1] != matrix.project, s))
+    return [_section(matrix, [row for row in matrix.rows if _scope(row) == scope], today) for scope in scopes]
+
+
+def _section(matrix: Matrix, rows: Sequence[Standing], today: date) -> Section:
+    bundled, project, aside = _scope(rows[0])
+    subject = "Hardware checks" if bundled else project or "Results"
+    when = f"at {matrix.commit[:12]}" if matrix.commit else "the latest of each"
+    notes = [phrases.BUNDLED_NOTE] * bundled + ["These results do not count for the main branch."] * aside
+    tables = [
+        *_grids(rows, today),
+        _details("Details", [row for row in rows if row.kind in _KINDS and (row.reason or row.variants)]),
+        _details("Not tied to any card", [row for row in rows if row.kind == "unplaced"]),
+        _compiled([row for row in rows if row.kind == "compiled"], today),
+    ]
+    title = f"{subject}{', not on main' * aside}: {when}"
+    return Section(title, notes, [table.trimmed() for table in tables if table.rows])
+
+
+def _grids(rows: Sequence[Standing], today: date) -> Iterator[Table]:
+    for kind, title in _KINDS.items():
+        for source, said in (
+            ("measured", "measured by gate"),
+            ("reported", "reported, not measured by gate"),
+        ):
+            own = [row for row in rows if (row.kind, row.source) == (kind, source)]
+            yield _grid(f"{title} ({said})", own, today)
+
+
+def _grid(title: str, rows: Sequence[Standing], today: date) -> Table:
+    """Backends share a line if they ran the same code."""
+    backends = sorted({row.backend for row in rows})
+    lines: dict[tuple[str, str, str, int], dict[str, Standing]] = {}
+    for row in rows:
+        lines.setdefault((row.card, row.driver, phrases.setting_of(row), -row.code.rank), {})[row.backend] = (
+            row
+        )
+    body = []
+    for (_, driver, setting, _), cells in sorted(lines.items()):
+        last = max(cells.values(), key=lambda row: row.last_run_at)
+        label = max(map(phrases.card_label, cells.values()), key=len)
+        statuses = [cells[backend].status if backend in cells else "-" for backend in backends]
+        when = phrases.with_age(last.last_run_at, today)
+        body.append([label, driver, *statuses, last.code.label, when, last.source, setting])
+    return Table(title, ["Card", "Driver", *backends, "Code", "Date", "Source", "Setting"], body)
+
+
+def _details(title: str, rows: Sequence[Standing]) -> Table:
+    columns = ["Card", "Driver", "Backend", "Status", "Code", "Source", "Tests", "Variants", "Reason"]
+    body = [
+        [
+            *(phrases.card_label(row), row.driver, row.backend, row.status, row.code.label, row.source),
+            *(phrases.tests_of(row), phrases.variants_of(row), row.reason),
+        ]
+        for row in rows
+    ]
+    return Table(title, columns, body)
+
+
+def _compiled(rows: Sequence[Standing], today: date) -> Table:
+    body = [
+        [
+            *(row.card, row.driver, phrases.status_word(row.kind, row.status), row.code.label),
+            *(phrases.with_age(row.last_run_at, today), row.source, row.reason),
+        ]
+        for row in sorted(rows, key=lambda row: (len(row.card), row.card))
+    ]
+    columns = ["Architecture", "Compiler", "Status", "Code", "Date", "Source", "Reason"]
+    return Table("Compiled, which tests nothing", columns, body)

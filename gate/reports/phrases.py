@@ -1,0 +1,52 @@
+"""Words that the reports on recorded runs share."""
+
+from collections.abc import Mapping
+from datetime import date, datetime
+from typing import TYPE_CHECKING
+
+from gate.engine.records import OUTCOMES, Outcome
+from gate.engine.words import counted
+
+if TYPE_CHECKING:
+    from gate.engine.history.standings import Standing
+
+BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
+SOFTWARE_NOTE = "A software device runs on the CPU. Its results say nothing about any card."
+_COMPILED = {"pass": "compiles", "fail": "does not compile"}
+
+
+def describe_counts(outcomes: Mapping[Outcome, int]) -> str:
+    return (
+        ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes.get(outcome)) or "none"
+    )
+
+
+def day(moment: datetime) -> str:
+    return moment.date().isoformat()
+
+
+def with_age(moment: datetime, today: date) -> str:
+    days = (today - moment.date()).days
+    return day(moment) + (f" ({counted(days, 'day')} ago)" if days > 0 else " (today)" * (days == 0))
+
+
+def card_label(row: "Standing") -> str:
+    """The name under which the card's history is kept, which may not be the one that it reported."""
+    return row.stack.model_copy(update={"card": row.card}).label
+
+
+def status_word(kind: str, status: str) -> str:
+    return _COMPILED.get(status, status) if kind == "compiled" else status
+
+
+def tests_of(row: "Standing") -> str:
+    return describe_counts(row.outcomes) if row.outcomes else ""
+
+
+def setting_of(row: "Standing") -> str:
+    """What else tells the row's place from others on its card and driver."""
+    return " ".join([*row.setting, *[row.stack.reported_name] * (row.kind == "software")]).strip()
+
+
+def variants_of(row: "Standing") -> str:
+    return ", ".join(f"{name} ({counted(tests, 'test')})" for name, tests in row.variants.items())

@@ -1,0 +1,64 @@
+"""Benchmark trends as tables and plots."""
+
+from collections.abc import Sequence
+from datetime import date
+
+from gate.engine.history.trends import Reading, Trend
+from gate.reports import phrases
+from gate.reports.documents import Table
+from gate.reports.plots import Mark, Plot, figure
+
+MOST_VALUES = 5
+MOST_PLOTS = 100
+_TITLES = {"measured": "Benchmarks", "reported": "Reported benchmarks, which get no verdict"}
+
+
+def tables(trends: Sequence[Trend], today: date) -> list[Table]:
+    columns = [
+        "Benchmark",
+        "Backend",
+        "Values, oldest first",
+        "Change",
+        "Since",
+        "Verdict",
+        "Code",
+        "Date",
+        "Note",
+    ]
+    return [
+        Table(title, columns, [_row(trend, today) for trend in trends if trend.source == source])
+        for source, title in _TITLES.items()
+    ]
+
+
+def _row(trend: Trend, today: date) -> list[str]:
+    last = trend.readings[-1]
+    values = ", ".join(figure(reading.value) for reading in trend.readings[-MOST_VALUES:])
+    changed = [f"also changed: {', '.join(last.differences)}"] * bool(last.differences)
+    slower = [reading.code.label for reading in trend.readings[:-1] if reading.verdict == "slower"]
+    notes = [last.note, *changed, *[f"judged slower at {', '.join(slower)}"] * bool(slower)]
+    return [
+        *(trend.name, trend.backend, f"{values} {trend.unit}".strip(), _change(last), last.since),
+        *(last.verdict or "", last.code.label, phrases.with_age(last.run_at, today)),
+        "; ".join(filter(None, notes)),
+    ]
+
+
+def _change(reading: Reading) -> str:
+    if reading.change is None:
+        return ""
+    return f"{reading.change:+.1%}" if round(reading.change, 3) else "0.0%"
+
+
+def plots(trends: Sequence[Trend]) -> list[Plot]:
+    return [_plot(trend) for trend in trends if len(trend.readings) > 1][:MOST_PLOTS]
+
+
+def _plot(trend: Trend) -> Plot:
+    lines: dict[str, list[Mark]] = {}
+    for step, reading in enumerate(trend.readings):
+        hint = f"{reading.code.label}: {figure(reading.value)} {trend.unit} {_change(reading)}"
+        mark = Mark(step, reading.value, f"{hint} {reading.verdict or ''}", reading.verdict == "slower")
+        lines.setdefault(reading.driver, []).append(mark)
+    caption = ", ".join(filter(None, [trend.backend, trend.unit, f"{trend.better} is better", trend.source]))
+    return Plot(trend.name, caption, [reading.code.label for reading in trend.readings], lines)

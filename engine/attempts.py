@@ -9,6 +9,7 @@ import psutil
 from gate.engine.backend import Backend, Fault
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
 from gate.engine.frames import Frame, lay_out
 from gate.engine.judge import Finding, judge
 from gate.engine.problems import Problem, Problems
@@ -18,6 +19,12 @@ from gate.reference.floats import Array
 HOST_COPIES = 5
 DEVICE_SHARE = 0.8
 SLOWEST_WORK_PER_S = 1e6  # a large case gets extra time at this rate
+MOST_EXTRA_ON_A_CARD_S = 600
+
+
+def time_limit_s(timeout_s: float, case: Case, device: Device) -> float:
+    extra_s = math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
+    return timeout_s + (min(extra_s, MOST_EXTRA_ON_A_CARD_S) if device.kind == "gpu" else extra_s)
 
 
 @dataclass
@@ -67,7 +74,7 @@ class Subject:
 
     def run(self, case: Case, frame: Frame) -> Array | Finding:
         """The frame as the kernel leaves it."""
-        timeout_s = self.timeout_s + math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
+        timeout_s = time_limit_s(self.timeout_s, case, self.backend.device)
         output = self.backend.run(self.kernel, case, frame, timeout_s=timeout_s)
         if isinstance(output, Fault):
             return Finding(output.kind, output.message)

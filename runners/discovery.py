@@ -17,6 +17,10 @@ from gate.runners.suites import BUNDLED as BUNDLED
 LOAD_TIMEOUT_S = 180.0
 
 
+class BrokenSuite(UsageError):
+    """The suite does not load. In a comparison, that is a fault of the commit and not of the user."""
+
+
 @dataclass(frozen=True)
 class Declarations:
     kernels: list[Kernel] = field(default_factory=list)
@@ -48,15 +52,17 @@ def read_suite(suite: str, workplace: Workplace) -> Declarations:
             declared = worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
             files = {} if suite == BUNDLED else worker.ask("files", timeout_s=LOAD_TIMEOUT_S)["files"]
             return TypeAdapter(Declarations).validate_python(declared | {"files": files})
+        except UsageError as error:
+            raise BrokenSuite(str(error)) from None
         except (Died, TimedOut) as error:
             how = "the process" if isinstance(error, Died) else "it was"
-            raise UsageError(
+            raise BrokenSuite(
                 workplace.clean(f"{suite}: while it was being imported, {how} {error}")
             ) from None
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
-            raise UsageError(workplace.clean(f"{suite}: {where}: {problem['msg']}")) from None
+            raise BrokenSuite(workplace.clean(f"{suite}: {where}: {problem['msg']}")) from None
 
 
 def probe(route: Route, workplace: Workplace) -> Probe:

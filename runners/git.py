@@ -15,12 +15,17 @@ from gate.engine.records import Code
 
 def git(folder: Path, *arguments: str, lines: Collection[str] = ()) -> str | None:
     """A command's output, or None if it fails. `lines` are its input."""
+    output = git_bytes(folder, *arguments, lines=lines)
+    return None if output is None else os.fsdecode(output).removesuffix("\n")
+
+
+def git_bytes(folder: Path, *arguments: str, lines: Collection[str] = ()) -> bytes | None:
     command, given = ["git", "--no-optional-locks", *arguments], "".join(f"{line}\n" for line in lines)
     try:
         done = subprocess.run(command, cwd=folder, input=os.fsencode(given), capture_output=True)
     except OSError:
         return None
-    return None if done.returncode else os.fsdecode(done.stdout).removesuffix("\n")
+    return None if done.returncode else done.stdout
 
 
 def top_level(folder: Path) -> Path | None:

@@ -1,11 +1,15 @@
 """What a run is asked to do, and what each part of it brings back."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from gate.engine.cases import Case
+from gate.engine.problems import Solver
 from gate.engine.profiles import Profile
 from gate.engine.records import Compilation, Result, TestedDevice, Untested
+from gate.engine.timing.cells import Sweeps
+from gate.runners.discovery import Declarations
 from gate.runners.project import Project
 from gate.runners.remote import Limits
 
@@ -23,6 +27,9 @@ class Job:
     card: str | None = None
     build: bool = False  # run the project's build steps first
     commands: bool = False  # run the project's [[test]] commands too
+    sweeps: Sweeps | None = None  # the cases that will be timed, which are judged too
+    # Another source of a reference for the suite's own ops and formats, given what the suite declares.
+    references: Callable[[Case, Declarations], Solver | None] | None = None
 
     @property
     def backend_names(self) -> set[str]:

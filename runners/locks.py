@@ -41,9 +41,10 @@ def keys_for(backends: Sequence[str]) -> list[str]:
 def holding(keys: Iterable[str], workplace: Workplace, *, alone: bool = False) -> Iterator[None]:
     """Take all of the locks or none, so that two jobs cannot wait for each other."""
     keys, told = sorted(set(keys)), False
+    folder = Path(workplace.env.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
     while True:
         with ExitStack() as held:
-            if all(_take(key, held, alone=alone) for key in keys):
+            if all(_take(folder, key, held, alone=alone) for key in keys):
                 yield
                 return
         if not told:
@@ -53,8 +54,7 @@ def holding(keys: Iterable[str], workplace: Workplace, *, alone: bool = False) -
             raise Interrupted
 
 
-def _take(key: str, held: ExitStack, *, alone: bool) -> bool:
-    folder = Path(os.environ.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
+def _take(folder: Path, key: str, held: ExitStack, *, alone: bool) -> bool:
     try:
         descriptor = _open(folder, folder / f"{key}.lock")
     except OSError as error:

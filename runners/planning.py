@@ -11,7 +11,7 @@ from gate.engine.records import Untested
 from gate.engine.selection import matcher
 from gate.engine.twins import Twins
 from gate.runners.backends import BACKENDS
-from gate.runners.discovery import Declarations, Probe, probe_all, read_suite
+from gate.runners.discovery import BrokenSuite, Declarations, Probe, probe_all, read_suite
 from gate.runners.jobs import Job
 from gate.runners.process import Workplace
 from gate.runners.remote import RemoteBackend
@@ -65,7 +65,7 @@ def plan_suite(job: Job, suite: str, workplace: Workplace) -> Plan:
     declarations = read_suite(suite, workplace)
     if not declarations.kernels:
         name = job.project.portable_name(suite)
-        raise UsageError(f"{name} declares no kernel: decorate one with @gate.kernel(...)")
+        raise BrokenSuite(f"{name} declares no kernel: decorate one with @gate.kernel(...)")
     check_backend_names(job, {kernel.backend for kernel in declarations.kernels})
     declared = {k.test_id(type): (k, type) for k in declarations.kernels for type in k.types}
     chosen = [

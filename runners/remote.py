@@ -1,5 +1,7 @@
 """A device as the engine sees it: the Backend protocol, served by a worker that can be replaced."""
 
+import math
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from typing import get_args
@@ -11,11 +13,13 @@ from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable, Outage, UsageError
 from gate.engine.faults import FaultKind
-from gate.engine.frames import Frame
+from gate.engine.frames import Frame, lay_out
 from gate.engine.judge import judge
-from gate.engine.problems import Problems
+from gate.engine.launch import Buffer
+from gate.engine.problems import Problem, Problems
+from gate.reference.floats import Array
 from gate.reference.precision import Precision
-from gate.runners import locks, sanitizers
+from gate.runners import locks, sanitizers, wire
 from gate.runners.backends import BACKENDS
 from gate.runners.discovery import BUNDLED, LOAD_TIMEOUT_S
 from gate.runners.process import Died, TimedOut, Worker, Workplace
@@ -28,6 +32,10 @@ MOST_VARIANTS = 20
 class Limits:
     case_s: float = 20.0
     compile_s: float = 120.0
+
+
+def _request(action: str, test: str, case: Case, buffers: Sequence[Buffer]) -> wire.Message:
+    return {"action": action, "test": test, "case": vars(case), "buffers": [vars(one) for one in buffers]}
 
 
 class RemoteBackend:
@@ -49,6 +57,7 @@ class RemoteBackend:
         self._lock = ExitStack()  # on the card, for as long as the worker lives
         self._suspect = False  # a kernel has crashed or hung since the device last proved itself
         self._set_aside: str | None = None
+        self._loaded = ""  # the suite that the worker has
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         try:
@@ -72,6 +81,30 @@ class RemoteBackend:
             return Fault("sanitizer", self._workplace.clean(report))
         return outcome
 
+    def time(
+        self, test: str, problem: Problem, *, graphs: bool, effort: dict[str, float], timeout_s: float
+    ) -> tuple[list[float], str] | Fault:
+        """Seconds for each call, in a few samples, and how they were measured."""
+        (worker := self._ready()).take_log()
+        described, payload = wire.pack(problem.inputs)
+        request = _request("time", test, problem.case, lay_out(problem.op, problem.fmt, problem.case))
+        request |= {"inputs": described, "graphs": graphs, "effort": effort}
+        if isinstance(answer := self._exchange(worker, request, payload, timeout_s), Fault):
+            return answer
+        samples = answer[0].get("samples")
+        if not (isinstance(samples, list) and samples and all(type(one) is float for one in samples)):
+            return self._garbled()
+        if not all(0 < one < math.inf for one in samples):
+            raise Outage(f"the clock of {self.device.id} gave a time of {min(samples):g} s")
+        return samples, self._workplace.clean(answer[0].get("method"))[:100]
+
+    def use(self, suite: str) -> None:
+        """Go on with another suite, in the same process."""
+        self._suite = suite
+
+    def start(self) -> None:
+        self._ready()
+
     def restart(self) -> None:
         self._drop_worker()
 
@@ -84,16 +117,21 @@ class RemoteBackend:
         return report and self._workplace.clean(report)
 
     def _run(self, worker: Worker, test: str, case: Case, frame: Frame, timeout_s: float) -> Output | Fault:
-        request = {
-            "action": "run",
-            "test": test,
-            "case": vars(case),
-            "buffers": [vars(b) for b in frame.buffers],
-        }
+        answer = self._exchange(worker, _request("run", test, case, frame.buffers), frame.data, timeout_s)
+        if isinstance(answer, Fault):
+            return answer
+        reply, data = answer
+        if len(data) != len(frame.data) or not isinstance(variants := reply.get("variants"), list):
+            return self._garbled()
+        return Output(data, tuple(self._workplace.clean(name)[:100] for name in variants[:MOST_VARIANTS]))
+
+    def _exchange(
+        self, worker: Worker, request: wire.Message, payload: Array, timeout_s: float
+    ) -> tuple[wire.Message, Array] | Fault:
         timeout_s *= sanitizers.SLOWDOWN if self._sanitizer else 1
         try:
             reply, data = worker.exchange(
-                request, frame.data, timeout_s=timeout_s, compile_timeout_s=self._limits.compile_s
+                request, payload, timeout_s=timeout_s, compile_timeout_s=self._limits.compile_s
             )
         except TimedOut as error:
             self._drop_worker(suspect=True)
@@ -106,16 +144,17 @@ class RemoteBackend:
         except (Outage, UsageError) as error:
             self._drop_worker(suspect=True)
             raise Outage(str(error)) from None
-        if reply.get("fault") in get_args(FaultKind):
-            report = self._sanitizer.report_in(worker.take_log()) if self._sanitizer else None
-            if reply.get("fatal"):
-                self._drop_worker(suspect=True)
-            message = "\n".join(filter(None, [str(reply.get("message")), report]))
-            return Fault(reply["fault"], self._workplace.clean(message))
-        if len(data) != len(frame.data) or not isinstance(variants := reply.get("variants"), list):
+        if reply.get("fault") not in get_args(FaultKind):
+            return reply, data
+        report = self._sanitizer.report_in(worker.take_log()) if self._sanitizer else None
+        if reply.get("fatal"):
             self._drop_worker(suspect=True)
-            return Fault("crash", "the process sent a garbled reply")
-        return Output(data, tuple(self._workplace.clean(name)[:100] for name in variants[:MOST_VARIANTS]))
+        message = "\n".join(filter(None, [str(reply.get("message")), report]))
+        return Fault(reply["fault"], self._workplace.clean(message))
+
+    def _garbled(self) -> Fault:
+        self._drop_worker(suspect=True)
+        return Fault("crash", "the process sent a garbled reply")
 
     def _drop_worker(self, *, suspect: bool = False) -> None:
         self._suspect |= suspect
@@ -127,10 +166,10 @@ class RemoteBackend:
     def _ready(self) -> Worker:
         if self._set_aside:
             raise DeviceUnavailable(self._set_aside)
-        if self._worker:
-            return self._worker
         try:
-            return self._start()
+            worker = self._worker or self._start()
+            self._load(worker, self._suite)
+            return worker
         except (Died, TimedOut, Outage, UsageError) as error:
             self._drop_worker()
             cause = f"its worker {error}" if isinstance(error, Died) else str(error)
@@ -153,19 +192,26 @@ class RemoteBackend:
             sanitizer=self._tool,
             timeout_s=LOAD_TIMEOUT_S,
         )
-        if any(reply["device"][key] != asdict(device)[key] for key in ("name", "uuid", "driver_version")):
-            raise DeviceUnavailable(f"another device has taken the place of {device.name}")
+        self._loaded = ""
+        for key, word in (("name", "name"), ("uuid", "card UUID"), ("driver_version", "driver")):
+            if reply["device"][key] != getattr(device, key):
+                raise DeviceUnavailable(
+                    f"another device has taken the place of {device.name}: its {word} differs"
+                )
         # Through a program or libggml, gate has no kernel of its own: opening the device is the check.
         if self._suspect and self.route.module in BACKENDS:
             self._run_canary(worker)
-        if not (self._suspect and self._suite == BUNDLED):
-            worker.ask("load", suite=self._suite, timeout_s=LOAD_TIMEOUT_S)
         self._suspect = False
         return worker
 
+    def _load(self, worker: Worker, suite: str) -> None:
+        if self._loaded != suite:
+            worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
+            self._loaded = suite
+
     def _run_canary(self, worker: Worker) -> None:
         """Show that the device still computes, before any of the project's code is loaded."""
-        worker.ask("load", suite=BUNDLED, timeout_s=LOAD_TIMEOUT_S)
+        self._load(worker, BUNDLED)
         problem = Problems(Catalog(), CANARY.op, CANARY.type).of(CANARY)
         frame = problem.frame()
         test = f"{self.device.backend}/silu/silu[F32]"

@@ -3,15 +3,20 @@
 import re
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from importlib.metadata import version
 
 from threadpoolctl import threadpool_limits
 
+from gate.engine.cases import Case
 from gate.engine.errors import Interrupted
+from gate.engine.ops.base import Inputs
 from gate.engine.records import Code, Result, Run, Untested
 from gate.engine.selection import matcher
+from gate.reference.floats import Interval
+from gate.reference.precision import Precision
 from gate.runners import stacks
 from gate.runners.archive import Archive
 from gate.runners.commands import running as commands
@@ -63,6 +68,10 @@ class Recorder:
 
 
 def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
+    return run_with_plan(job, workplace, observer)[0]
+
+
+def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[Run, Plan | None]:
     recorder = Recorder(job)
     matcher(job.selection)  # bad usage is reported before a long build
     if job.suite is None:
@@ -81,7 +90,7 @@ def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
         except Interrupted:
             parts.append(Part(complete=False))
 
-    return recorder.run(code, parts, check_backends=built)
+    return recorder.run(code, parts, check_backends=built), plan
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer: Observer) -> Part:
@@ -95,7 +104,14 @@ def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer:
     results: list[Result] = []
     try:
         # References are small, and idle BLAS threads would spin on the workers' cores.
-        with threadpool_limits(1), closing(RemoteSolver(workplace, suite)) as reference:
+        with threadpool_limits(1), closing(RemoteSolver(workplace, suite)) as own:
+
+            def reference(
+                case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
+            ) -> tuple[Inputs, list[Interval]]:
+                other = job.references and job.references(case, plan.declarations)
+                return (other or own)(case, precisions, inputs)
+
             supervisor = Supervisor(job, plan.declarations.catalog, archive, observer, workplace, reference)
             results += supervisor.run(plan.tests)
         complete = len(results) == len(plan.tests)

@@ -9,7 +9,7 @@ from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.errors import Outage, UsageError
 from gate.engine.ops.base import Inputs
-from gate.engine.problems import Problems
+from gate.engine.problems import Problems, Solver
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
 from gate.runners import wire
@@ -76,5 +76,5 @@ class RemoteSolver:
             self._worker = None
 
 
-def problems_of(catalog: Catalog, op: str, type: str, reference: RemoteSolver) -> Problems:
+def problems_of(catalog: Catalog, op: str, type: str, reference: Solver) -> Problems:
     return Problems(catalog, op, type, reference if catalog.is_own(op, type) else None)

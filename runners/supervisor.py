@@ -13,7 +13,7 @@ from gate.engine.catalog import Catalog
 from gate.engine.declaration import Route
 from gate.engine.errors import Interrupted, Outage
 from gate.engine.investigation import Evidence, outcome_of
-from gate.engine.problems import Problems
+from gate.engine.problems import Problems, Solver
 from gate.engine.records import Outcome, Result
 from gate.engine.search import Planned, plan
 from gate.engine.trial import Trial, Verdict
@@ -36,7 +36,7 @@ class Supervisor:
     archive: Archive
     observer: Observer
     workplace: Workplace
-    reference: RemoteSolver  # for the suite's own ops and formats
+    reference: Solver  # for the suite's own ops and formats
 
     def run(self, tests: Sequence[Test]) -> Iterator[Result]:
         """Yield each result. After an interruption, the tests that had finished still come out.
@@ -94,8 +94,12 @@ class Supervisor:
                 self.observer.began(test.backend.device.id, test.id)
                 stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
                 known = self.archive.known_failures(test.id, stack, problems)
-                trial = Trial(self._subject(test, problems), shrink_s=self.job.profile.shrink_s, known=known)
-                verdict = trial.run(self.archive.series_for(test.kernel, problems), planned)
+                subject = self._subject(test, problems)
+                trial = Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
+                saved = self.archive.series_for(test.kernel, problems)
+                verdict = trial.run(
+                    saved, planned if test.twin else with_timed_cases(planned, self.job, subject)
+                )
                 verdict = self.archive.keep(verdict)
                 self.observer.finished(verdict.result)
                 done.append((test, verdict))
@@ -125,6 +129,14 @@ class Supervisor:
         return result.model_copy(
             update={"failure": result.failure.model_copy(update={"elsewhere": elsewhere})}
         )
+
+
+def with_timed_cases(planned: list[Planned], job: Job, subject: Subject) -> list[Planned]:
+    """A kernel could otherwise be fast at a model's shape by being wrong there."""
+    timed = (
+        job.sweeps.cases(subject.kernel, subject.problems, subject.backend.device.kind) if job.sweeps else []
+    )
+    return [*planned, *map(Planned, timed)]
 
 
 def _wanted(group: list[Test], planned: list[Planned], problems: Problems) -> dict[Case, list[Precision]]:

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "matmul.h"
@@ -50,8 +51,14 @@ static void answer(const struct request *r, int shared, FILE *gate) {
         return;
     }
     /* On a GPU: copy the whole frame to the device, launch, synchronise, and copy the whole frame back. */
+    struct timespec began, ended;
+    clock_gettime(CLOCK_MONOTONIC, &began);
     matmul_q4_0(frame + r->w.start, r->w.stride, (const float *)(frame + r->x.start), r->x.stride,
                 (float *)(frame + r->out.start), r->out.stride, r->rows, r->cols, r->batch);
+    clock_gettime(CLOCK_MONOTONIC, &ended);
+    /* Optional, for `gate compare`: the kernel's own time, without the copies. On a GPU, use its events. */
+    double seconds = (double)(ended.tv_sec - began.tv_sec) + 1e-9 * (double)(ended.tv_nsec - began.tv_nsec);
+    if (seconds > 0) fprintf(gate, "seconds %g\n", seconds);
     munmap(frame, r->frame_bytes);
     fprintf(gate, "done %zu\n", r->number);
 }

@@ -5,20 +5,29 @@ import sys
 
 import typer
 
-from gate.cli import bisect, compile, devices, import_, init, replay, report, run, supported
+from gate.cli import bisect, compare, compile, devices, import_, init, replay, report, run, supported
 from gate.engine.errors import Interrupted, Outage, UsageError
 
 USAGE, NO_ANSWER = 2, 3
 
 app = typer.Typer(
     help="Test GPU kernels against NumPy, and keep the results by card, driver and commit.",
-    epilog="Exit codes: 0 good, 1 a kernel failed, 2 bad usage or input, 3 no answer.",
+    epilog="Exit codes: 0 good, 1 a kernel failed or got slower, 2 bad usage or input, 3 no answer.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (init.init, run.run, replay.replay, compile.compile, devices.devices, report.report):
+for command in (
+    init.init,
+    run.run,
+    replay.replay,
+    compare.compare,
+    compare.calibrate,
+    compile.compile,
+    devices.devices,
+    report.report,
+):
     app.command()(command)
 app.command("import")(import_.import_)
 app.command()(supported.supported)

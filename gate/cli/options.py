@@ -26,6 +26,15 @@ Selection = Annotated[
     str, typer.Option("-k", metavar="EXPR", help="Only tests whose id matches, as in pytest.")
 ]
 RunFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the run file here.")]
+Seed = Annotated[
+    int, typer.Option("--seed", metavar="N", help="The same seed gives the same cases everywhere.")
+]
+Card = Annotated[
+    str | None,
+    typer.Option(
+        "--card", metavar="NAME", help="The card's name, for a device that reports an ambiguous one."
+    ),
+]
 Backends = Annotated[
     list[str] | None,
     typer.Option(

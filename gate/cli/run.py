@@ -20,9 +20,7 @@ def run(
     backend: options.Backends = None,
     selection: options.Selection = "",
     profile: Annotated[str, typer.Option(metavar="smoke|full", help="How much to test.")] = "smoke",
-    seed: Annotated[
-        int, typer.Option(metavar="N", help="The same seed gives the same cases everywhere.")
-    ] = 0,
+    seed: options.Seed = 0,
     json: options.RunFile = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
     ggml: options.Ggml = None,
@@ -31,10 +29,7 @@ def run(
     timeout: options.Timeout = None,
     env: options.Env = None,
     sanitizer: options.Sanitizer = None,
-    card: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="The card's name, for a device that reports an ambiguous one."),
-    ] = None,
+    card: options.Card = None,
 ) -> None:
     """Judge kernels against NumPy on every usable device, and record the run."""
     from gate.db.connection import Database

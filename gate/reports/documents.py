@@ -60,8 +60,8 @@ class _Console(Console):
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
 
-def terminal() -> Console:
-    console = _Console(markup=False, highlight=False, emoji=False)
+def terminal(*, stderr: bool = False) -> Console:
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
     if not console.is_terminal:
         console.width = LOG_WIDTH
     return console
@@ -102,7 +102,14 @@ def _tone(cell: str) -> str:
 
 
 def show_text(text: str) -> None:
-    terminal().out(text)
+    """Rich would take a second to pass a large report through."""
+    console = terminal()
+    try:
+        encoded = f"{text}\n".encode(console.encoding, "backslashreplace")
+        console.file.write(encoded.decode(console.encoding))
+        console.file.flush()
+    except BrokenPipeError:
+        console.on_broken_pipe()
 
 
 def markdown_literal(text: str) -> str:

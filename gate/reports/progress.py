@@ -3,10 +3,11 @@
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.status import Status
 from rich.table import Column
 from rich.text import Text
 
@@ -86,6 +87,33 @@ def _line(result: Result) -> Text:
     effort += f", {result.declined} declined" * bool(result.declined)
     detail = effort if result.outcome == "pass" else (result.reason or "").partition("\n")[0]
     return styled(result.outcome) + Text(" " + one_line(f"{result.test} on {result.device}: {detail}"))
+
+
+class StepDisplay(LogDisplay):
+    """For a command whose report says it all: its steps, and on a terminal the test in hand."""
+
+    def __init__(self, console: Console, status: Status) -> None:
+        super().__init__(console)
+        self._status = status
+
+    def began(self, device: str, test: str) -> None:
+        self._status.update(Text(one_line(test)))
+
+    def finished(self, result: Result) -> None:
+        pass
+
+    def note(self, message: str) -> None:
+        self._status.update(Text(one_line(message)))
+        if not (self._console.is_terminal and message.startswith("timing:")):
+            super().note(message)
+
+
+@contextmanager
+def step_display() -> Iterator[StepDisplay]:
+    """On standard error, so that the verdict is the first line of the output."""
+    console = terminal(stderr=True)
+    with console.status("") if console.is_terminal else nullcontext(Status("")) as status:
+        yield StepDisplay(console, status)
 
 
 @contextmanager

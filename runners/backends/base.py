@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from gate.engine.cases import Case
@@ -15,6 +16,7 @@ from gate.engine.faults import FaultKind
 from gate.engine.launch import Buffer
 from gate.engine.suite import Declared
 from gate.reference.floats import Array
+from gate.runners.backends.sampling import Ring
 from gate.runners.checkouts.startup.sitecustomize import OUTSIDE
 from gate.runners.tracebacks import describe
 
@@ -49,9 +51,9 @@ class Call:
             raise TypeError(f"prepare takes {count} array(s) and must return as many")
         return [*replaced, *inputs[count:]]
 
-    def invoke(self, arrays: Sequence[Any]) -> None:
-        """Call a kernel that is a Python callable on the inputs and `out`."""
-        self.declared.function(self.case, *self.prepared(arrays[:-1]), arrays[-1])
+    def bound(self, arrays: Sequence[Any]) -> Callable[[], object]:
+        """A kernel that is a Python callable, with its prepared inputs and `out`."""
+        return partial(self.declared.function, self.case, *self.prepared(arrays[:-1]), arrays[-1])
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:
@@ -69,6 +71,8 @@ def users_code(kind: FaultKind = "crash", *, fatal: bool = False) -> Iterator[No
         yield
     except Unsupported as declined:
         raise KernelFault("unsupported", str(declined) or "the kernel declined the case") from None
+    except (Outage, KernelFault):
+        raise
     except BaseException as error:
         if isinstance(error, ImportError) and OUTSIDE in str(error):
             raise Outage(describe(error)) from None
@@ -83,6 +87,12 @@ class Executor(Protocol):
 
     def run(self, call: Call) -> None:
         """Run the kernel, wait for the whole device, and leave the resulting frame in `call.data`."""
+
+    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager[Ring]:
+        """Compile, prepare and upload, so that only the kernel remains to be timed.
+
+        Without `graphs`, a callable is timed as one that no graph can capture.
+        """
 
 
 class BackendModule(Protocol):

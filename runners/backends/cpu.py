@@ -2,7 +2,8 @@
 
 import platform
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,8 @@ import psutil
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
 from gate.runners.backends.base import Call, users_code
+from gate.runners.backends.sampling import HostRing, copies_for
+from gate.runners.wire import aligned_bytes
 
 
 def _cpuinfo() -> dict[str, str]:
@@ -52,7 +55,16 @@ class CpuExecutor:
 
     def run(self, call: Call) -> None:
         with users_code():
-            call.invoke([buffer.view(call.data) for buffer in call.buffers])
+            call.bound([buffer.view(call.data) for buffer in call.buffers])()
+
+    @contextmanager
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostRing]:
+        frames = aligned_bytes(copies_for(len(call.data), self.device) * len(call.data)).reshape(
+            -1, len(call.data)
+        )
+        frames[:] = call.data
+        with users_code():
+            yield HostRing([call.bound([buffer.view(frame) for buffer in call.buffers]) for frame in frames])
 
 
 def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> CpuExecutor:

@@ -88,21 +88,26 @@ class Staging:
             tuple((int(index), as_scalar(value).tobytes()) for index, value in launch.constants.items()),
         )
 
-    @contextmanager
-    def frame(self) -> Iterator[Array]:
-        """Yield the bytes to upload. The backend leaves the device's result in them."""
+    def content(self) -> Array:
+        """The bytes to upload."""
         given = self._call.data
         if not self._extras:
-            yield given
-            return
+            return given
         data = np.empty(self._end, np.uint8)
         data[: len(given)] = given
         data[len(given) :].view(np.uint16).fill(NAN_POISON)
         for buffer, array in self._extras.items():
             if array is not None:
                 buffer.view(data)[...] = array
+        return data
+
+    @contextmanager
+    def frame(self) -> Iterator[Array]:
+        """Yield the content. The backend leaves the device's result in it."""
+        given, data = self._call.data, self.content()
         yield data
-        given[:] = data[: len(given)]
+        if data is not given:
+            given[:] = data[: len(given)]
         for buffer in self._extras:
             before = data[buffer.start - SMALLEST_GUARD : buffer.start]
             behind = data[buffer.end_of_elements : buffer.end]

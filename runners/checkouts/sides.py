@@ -1,11 +1,13 @@
 """One commit in its own worktree, with its own settings, import path and caches."""
 
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gate.engine.errors import UsageError
 from gate.engine.records import Run
+from gate.runners.backends import compiled
 from gate.runners.checkouts import isolation
 from gate.runners.checkouts.worktrees import Scratch
 from gate.runners.config import Config, read_config
@@ -29,10 +31,14 @@ class Side:
         return None if suite == BUNDLED else suite
 
 
-def has_settings(origin: Project, commit: str) -> bool:
-    """Whether the commit has a gate.toml or a suite."""
-    found = (git(origin.root, "cat-file", "-e", f"{commit}:./{name}") for name in (CONFIG_FILE, SUITE_FILE))
-    return any(one is not None for one in found)
+def has_file(origin: Project, commit: str, name: str) -> bool:
+    return git(origin.root, "cat-file", "-e", f"{commit}:./{name}") is not None
+
+
+def settings_files(origin: Project) -> list[str]:
+    return [
+        name for name in (CONFIG_FILE, origin.config.suite or SUITE_FILE) if (origin.root / name).is_file()
+    ]
 
 
 def open_side(
@@ -42,20 +48,36 @@ def open_side(
 
     Raises UsageError if the commit's gate.toml cannot be read.
     """
+    borrowed = settings_files(origin) if borrow else []
+    return with_config(check_out(scratch, origin, commit, name, workplace, borrowed=borrowed))
+
+
+def check_out(
+    scratch: Scratch,
+    origin: Project,
+    commit: str,
+    name: str,
+    workplace: Workplace,
+    *,
+    borrowed: Sequence[str],
+) -> Side:
+    """Its gate.toml is not read yet."""
     checkout = scratch.check_out(commit, name)
     root = checkout / origin.root.relative_to(scratch.repository)
     root.mkdir(parents=True, exist_ok=True)
-    for file in (CONFIG_FILE, origin.config.suite or SUITE_FILE) if borrow else ():
-        if (origin.root / file).is_file() and not (root / file).exists():
-            (root / file).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(origin.root / file, root / file)
+    for file in (file for file in borrowed if not (root / file).exists()):
+        (root / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(origin.root / file, root / file)
     _link_assets(origin, root)
-    caches = {"GATE_COMPILED": str(scratch.folder / f"{name}.compiled")}
+    caches = {compiled.FOLDER_VARIABLE: str(scratch.folder / f"{name}.compiled")}
     variables = {**isolation.variables(checkout, scratch.repository), **caches, **workplace.variables}
-    side = Side(
+    return Side(
         commit, Project(root, Config(), origin.root), replace(workplace, root=root, variables=variables)
     )
-    return replace(side, project=replace(side.project, config=read_config(root / CONFIG_FILE)))
+
+
+def with_config(side: Side) -> Side:
+    return replace(side, project=replace(side.project, config=read_config(side.project.root / CONFIG_FILE)))
 
 
 def _link_assets(origin: Project, root: Path) -> None:

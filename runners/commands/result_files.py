@@ -1,6 +1,7 @@
 """The files into which a command writes its results. One left by an earlier run is never read."""
 
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -22,20 +23,34 @@ def stamps(root: Path, pattern: str) -> Stamps:
     return found
 
 
-def read_fresh(root: Path, pattern: str, before: Stamps, *, format: str, stderr: str = "") -> Log:
-    """`stderr` goes in front of each file's text."""
+class Missing(Exception):
+    """Why there is no result to read."""
+
+
+def fresh_texts(root: Path, pattern: str, before: Stamps) -> Iterator[str]:
+    """Raises Missing, but only after all that can be read."""
     now = stamps(root, pattern)
     fresh = [path for path in now if now[path] != before.get(path)]
     if not fresh:
-        return Log(gap=f"it did not write {pattern}" + "; what is there is from an earlier run" * bool(now))
+        raise Missing(f"it did not write {pattern}" + "; what is there is from an earlier run" * bool(now))
     if sum(now[path][2] for path in fresh) > LARGEST_OUTPUT_BYTES:
-        return Log(gap=f"{pattern} is larger than {LARGEST_OUTPUT_BYTES >> 20} MiB")
-    log = Log()
+        raise Missing(f"{pattern} is larger than {LARGEST_OUTPUT_BYTES >> 20} MiB")
+    unreadable = []
     for path in fresh:
         try:
-            text = read_source(path)
+            yield read_source(path)
         except OSError as error:
-            log += Log(gap=f"{path.relative_to(root)} cannot be read ({error.strerror})")
-        else:
+            unreadable.append(f"{path.relative_to(root)} cannot be read ({error.strerror})")
+    if unreadable:
+        raise Missing(unreadable[0])
+
+
+def read_fresh(root: Path, pattern: str, before: Stamps, *, format: str, stderr: str = "") -> Log:
+    """`stderr` goes in front of each file's text."""
+    log = Log()
+    try:
+        for text in fresh_texts(root, pattern, before):
             log += READERS[format](stderr + text) + Log(printed="" if format == "junit" else text)
+    except Missing as missing:
+        log += Log(gap=str(missing))
     return log

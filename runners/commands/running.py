@@ -40,21 +40,26 @@ def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
 
 
 def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
-    device = stacks.identify(this_cpu("build"), extra_env=workplace.extra_env)
     outcome: Outcome = "timeout" if finished.timed_out else "error" if finished.flooded else "fail"
+    reason = f"`{step[:300]}` {finished.ending}.\n{finished.last_lines(workplace)}"
+    return unbuilt(outcome, reason, workplace, duration_s=finished.duration_s)
+
+
+def unbuilt(outcome: Outcome, reason: str, workplace: Workplace, *, duration_s: float = 0.0) -> Part:
+    device = stacks.identify(this_cpu("build"), extra_env=workplace.extra_env)
     result = Result(
         test="build",
         backend=device.stack.backend,
         device=device.id,
         outcome=outcome,
         cases=0,
-        reason=workplace.clean(f"`{step[:300]}` {finished.ending}.\n{finished.last_lines(workplace)}"),
-        duration_s=finished.duration_s,
+        reason=workplace.clean(reason),
+        duration_s=duration_s,
     )
     return Part([device], [result])
 
 
-def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
+def reachable_from(workplace: Workplace) -> Callable[[str], list[Device]]:
     @cache
     def reachable(backend: str) -> list[Device]:
         # Drivers are loaded in a worker, never here.
@@ -66,7 +71,11 @@ def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
         except Interrupted:
             return hardware.reachable(backend, [])
 
-    parts = []
+    return reachable
+
+
+def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
+    reachable, parts = reachable_from(workplace), []
     for test in job.project.config.test:
         if _is_wanted(test, job):
             observer.note(f"{test.name}: {test.command}")

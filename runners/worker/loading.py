@@ -39,6 +39,9 @@ def load_suite(name: str) -> Suite:
                     imported.declare(argument)
     except BaseException as error:  # a suite may even call sys.exit()
         raise (Outage if OUTSIDE in str(error) else UsageError)(describe(error)) from None
+    # A module declares its kernels when it is imported, and a project may import the bundled ones again.
+    for module in [module for module in sys.modules if module.startswith("gate.kernels")]:
+        del sys.modules[module]
     for declared in suite.kernels.values():
         backends.check(declared.kernel)
         _check_match(declared.kernel, suite)

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 from gate.engine.cases import Case
 from gate.engine.context import calling
 from gate.engine.errors import DeviceUnavailable, Outage, UsageError
+from gate.engine.frames import build_frame
 from gate.engine.launch import Buffer
 from gate.engine.problems import LocalSolver
 from gate.engine.suite import Suite
@@ -19,6 +20,7 @@ from gate.reference.floats import Array
 from gate.reference.precision import Precision
 from gate.runners import backends
 from gate.runners.backends.base import Call, Executor, KernelFault
+from gate.runners.backends.sampling import sample
 from gate.runners.tracebacks import describe
 from gate.runners.wire import NO_BYTES, Message, pack, unpack
 from gate.runners.worker.loading import check_isolation, load_suite, loaded_files
@@ -34,6 +36,10 @@ def _with_tuples(fields: Message) -> Message:
     return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
+def _reported(fault: KernelFault) -> Message:
+    return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}
+
+
 class Requests:
     def __init__(self, send: Callable[[Message], None]) -> None:
         self._send = send
@@ -44,7 +50,7 @@ class Requests:
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
         try:
-            if action in ("run", "solve"):
+            if action in ("run", "time", "solve"):
                 reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
                 return reply
             return getattr(self, action)(**request), NO_BYTES
@@ -91,11 +97,31 @@ class Requests:
             with calling(self._executor.device) as variants:
                 self._executor.run(call)
         except KernelFault as fault:
-            return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}, NO_BYTES
+            return _reported(fault), NO_BYTES
         if test not in self._ran:  # a kernel may load its library when it is first called
             check_isolation(self._suite)
             self._ran.add(test)
         return {"variants": sorted(set(variants))}, data
+
+    def time(
+        self,
+        data: Array,
+        test: str,
+        case: Message,
+        buffers: list[Message],
+        inputs: list[Any],
+        graphs: bool,
+        effort: dict[str, float],
+    ) -> tuple[Message, Array]:
+        """Only the case's sample of inputs arrives, since a model's whole matrix would be slow to send."""
+        placed = tuple(Buffer(**_with_tuples(buffer)) for buffer in buffers)
+        frame = build_frame(placed, unpack(inputs, data), seed=0)
+        call = Call(self._suite.kernels[test], Case(**case), placed, frame.data, self._compiling)
+        try:
+            with calling(self._executor.device), self._executor.ring(call, graphs=graphs) as ring:
+                return {"samples": sample(ring, **effort), "method": ring.method}, NO_BYTES
+        except KernelFault as fault:
+            return _reported(fault), NO_BYTES
 
     def solve(
         self, data: Array, case: Message, precisions: list[Message], inputs: list[Any] | None

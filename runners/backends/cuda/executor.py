@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cupy
@@ -17,6 +17,8 @@ from gate.reference.floats import Array
 from gate.runners.backends import nvml
 from gate.runners.backends.base import Call, KernelFault, users_code
 from gate.runners.backends.cuda import architectures, nvrtc
+from gate.runners.backends.cuda.rings import EventRing, GraphRing
+from gate.runners.backends.sampling import Ring, copies_for
 from gate.runners.backends.staging import Staging, Step, check_grid
 
 runtime = cupy.cuda.runtime
@@ -87,14 +89,33 @@ class CudaExecutor:
         buffers = [arg for step in staging.steps for arg in step.args if isinstance(arg, Buffer)]
         with staging.frame() as data, self._on_device(data, buffers) as pointer_of:
             for function, step in zip(functions, staging.steps, strict=True):
-                self._launch(function, step, pointer_of)
+                self._launcher(function, step, pointer_of)()
 
     def _run_callable(self, call: Call) -> None:
         # Triton and CuPy compile when first called, and again for new shapes, and do not say when.
         with self._on_device(call.data, call.buffers) as pointer_of:
-            arrays = [cupy.ndarray(b.shape, b.dtype, pointer_of(b), b.byte_strides) for b in call.buffers]
+            arrays = _arrays(call, pointer_of)
             with call.compiling(), users_code(fatal=True):
-                call.invoke(arrays)
+                call.bound(arrays)()
+
+    @contextmanager
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[Ring]:
+        staging = None if call.declared.kernel.source is None else Staging(call)
+        data = staging.content() if staging else call.data
+        frames = _upload(data, copies_for(len(data), self.device))
+        copies = [partial(_pointer_in, frame) for frame in frames]
+        with users_code(fatal=True), _synchronised():
+            if staging:
+                steps = [(self._function(call, step), step) for step in staging.steps]
+                launches = ([self._launcher(*step, pointer_of) for step in steps] for pointer_of in copies)
+                yield GraphRing([partial(_in_order, own) for own in launches])
+                return
+            with call.compiling():
+                calls = [call.bound(_arrays(call, pointer_of)) for pointer_of in copies]
+                calls[0]()
+                ring = GraphRing(calls)
+                captured = graphs and ring.holds_the_work(frames[0], data, call.buffers[-1])
+            yield ring if captured else EventRing(calls)
 
     def _function(self, call: Call, step: Step) -> Any:
         kernel = call.declared.kernel
@@ -110,7 +131,7 @@ class CudaExecutor:
                 self._functions[key] = module.get_function(compiled.symbol)
         return self._functions[key]
 
-    def _launch(self, function: Any, step: Step, pointer_of: Pointers) -> None:
+    def _launcher(self, function: Any, step: Step, pointer_of: Pointers) -> Callable[[], None]:
         limits = self.device.properties
         if step.block is None:
             raise KernelFault("launch_error", "a CUDA launch needs block=")
@@ -123,15 +144,28 @@ class CudaExecutor:
             raise KernelFault("launch_error", message)
         args = tuple(np.uint64(pointer_of(arg).ptr) if isinstance(arg, Buffer) else arg for arg in step.args)
         _check_arguments(function, args)
-        driver = cupy.cuda.driver
-        try:
-            if step.shared_bytes > DEFAULT_SHARED_BYTES:
-                attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-                driver.funcSetAttribute(function.ptr, attribute, step.shared_bytes)
-            function(step.grid, step.block, args, shared_mem=step.shared_bytes)
-        except driver.CUDADriverError as error:
-            message = f"the launch of grid {step.grid}, block {step.block} failed: {error}"
-            raise KernelFault("launch_error", message, fatal=True) from None
+        return partial(_launch, function, step, args)
+
+
+def _launch(function: Any, step: Step, args: Sequence[np.generic]) -> None:
+    driver = cupy.cuda.driver
+    try:
+        if step.shared_bytes > DEFAULT_SHARED_BYTES:
+            attribute = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.funcSetAttribute(function.ptr, attribute, step.shared_bytes)
+        function(step.grid, step.block, args, shared_mem=step.shared_bytes)
+    except driver.CUDADriverError as error:
+        message = f"the launch of grid {step.grid}, block {step.block} failed: {error}"
+        raise KernelFault("launch_error", message, fatal=True) from None
+
+
+def _in_order(launches: Sequence[Callable[[], None]]) -> None:
+    for launch in launches:
+        launch()
+
+
+def _arrays(call: Call, pointer_of: Pointers) -> list[Any]:
+    return [cupy.ndarray(b.shape, b.dtype, pointer_of(b), b.byte_strides) for b in call.buffers]
 
 
 @cache
@@ -168,18 +202,30 @@ def _synchronised() -> Iterator[None]:
         raise KernelFault("crash", str(error), fatal=True) from None
 
 
-@contextmanager
-def _whole_frame(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
+def _upload(data: Array, copies: int) -> list[Any]:
     pool = cupy.get_default_memory_pool()
     if pool.free_bytes() > 1 << 28:
         pool.free_all_blocks()
     try:
-        frame = cupy.empty(len(data), np.uint8)
+        first, *others = cupy.empty((copies, len(data)), np.uint8)
     except cupy.cuda.memory.OutOfMemoryError:
-        raise Outage(f"the card has no {len(data) >> 20} MiB free; is something else using it?") from None
-    frame.set(data)
+        wanted = copies * len(data) >> 20
+        raise Outage(f"the card has no {wanted} MiB free; is something else using it?") from None
+    first.set(data)
+    for frame in others:
+        frame.data.copy_from_device(first.data, len(data))
+    return [first, *others]
+
+
+def _pointer_in(frame: Any, buffer: Buffer) -> Any:
+    return frame.data + buffer.first_byte
+
+
+@contextmanager
+def _whole_frame(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
+    (frame,) = _upload(data, 1)
     with _synchronised():
-        yield lambda buffer: frame.data + buffer.first_byte
+        yield partial(_pointer_in, frame)
     frame.get(out=data)
 
 

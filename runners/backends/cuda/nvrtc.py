@@ -1,5 +1,6 @@
 """Compiling a `.cu` file with NVRTC, which needs no GPU."""
 
+import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 from gate.engine.errors import Outage
 from gate.runners.backends.base import KernelFault
+from gate.runners.backends.compiled import kept
 from gate.runners.text import read_source
 
 # NVRTC has no C library. These stand in for the headers that kernels include for a few types.
@@ -75,6 +77,21 @@ def _include_folders() -> list[str]:
 
 def compile_source(
     source: Path, entry: str, *, architecture: str, defines: Sequence[tuple[str, str]], options: Sequence[str]
+) -> Compiled:
+    def compile_it() -> bytes:
+        compiled = _compile(source, entry, architecture, defines, options)
+        return (
+            json.dumps([compiled.symbol, compiled.registers, compiled.spill_bytes]).encode()
+            + b"\n"
+            + compiled.cubin
+        )
+
+    facts, _, cubin = kept(source, (entry, architecture, *defines, *options), compile_it).partition(b"\n")
+    return Compiled(cubin, *json.loads(facts))
+
+
+def _compile(
+    source: Path, entry: str, architecture: str, defines: Sequence[tuple[str, str]], options: Sequence[str]
 ) -> Compiled:
     nvrtc = _library()
     if architecture.rstrip("af") not in architectures():

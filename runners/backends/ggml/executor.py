@@ -1,8 +1,10 @@
 """Running a case's graph on one ggml device."""
 
 import ctypes
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from gate.runners.backends.ggml.formats import mismatch
 from gate.runners.backends.ggml.graph import Graph
 from gate.runners.backends.ggml.identity import Found
 from gate.runners.backends.ggml.library import Library
+from gate.runners.backends.sampling import HostRing, copies_for
 
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
 CONTEXT_BYTES = 1 << 20  # for the tensors' descriptions and the graph
@@ -38,6 +41,36 @@ class GgmlExecutor:
         return []  # ggml is asked about each case
 
     def run(self, call: Call) -> None:
+        with self._graph(call) as graph:
+            frame, extras = call.data, _extras(graph)
+            with self._uploaded(graph, extras) as (whole, padding):
+                with self._time_limit(call):
+                    self._compute(self._nodes([graph]))
+                after = np.empty_like(extras)
+                self._api.backend_tensor_get(whole, frame.ctypes.data, 0, len(frame))
+                self._api.backend_tensor_get(whole, after.ctypes.data, len(frame), len(after))
+            for at, poison in padding.items():
+                if not (zeroed := frame[at : at + len(poison)]).any():
+                    zeroed[:] = poison
+            _check_extras(graph, extras, after)
+            _move_result(graph)
+
+    @contextmanager
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostRing]:
+        """ggml has no clock on the device, so one graph holds every copy, to spread the cost of waiting."""
+        with ExitStack() as stack:
+            copies = [
+                stack.enter_context(self._graph(call)) for _ in range(copies_for(len(call.data), self.device))
+            ]
+            for graph in copies:
+                stack.enter_context(self._uploaded(graph, _extras(graph)))
+            turn = partial(self._compute, self._nodes(copies))
+            with self._time_limit(call):
+                turn()
+            yield HostRing([turn], "wall clock around a ggml graph", most_calls=1, repeats=len(copies))
+
+    @contextmanager
+    def _graph(self, call: Call) -> Iterator[Graph]:
         if problem := mismatch(call.case.type, self._library.types[call.case.type]):
             raise KernelFault("unsupported", problem)
         context = self._api.init(InitParams(CONTEXT_BYTES, None, True))
@@ -47,14 +80,16 @@ class GgmlExecutor:
             call.declared.function(call.case, *inputs, graph)
             if not all(self._api.backend_supports_op(self._backend, node) for node in graph.nodes):
                 raise KernelFault("unsupported", f"{self.device.backend} says that it does not support this")
-            self._execute(call, graph)
+            yield graph
         except MissingSymbol as missing:
             raise KernelFault("unsupported", str(missing)) from None
         finally:
             self._api.free(context)
 
-    def _execute(self, call: Call, graph: Graph) -> None:
-        api, frame, extras = self._api, call.data, _extras(graph)
+    @contextmanager
+    def _uploaded(self, graph: Graph, extras: Array) -> Iterator[tuple[Handle, dict[int, Array]]]:
+        """Yield a tensor over the whole buffer, and what `_bind` returns."""
+        api, frame = self._api, graph.frame
         buffer = api.backend_alloc_buffer(self._backend, graph.nbytes)
         if not buffer:
             raise Outage(f"{self.device.backend} could not allocate {graph.nbytes:,} bytes")
@@ -65,20 +100,9 @@ class GgmlExecutor:
             api.backend_tensor_alloc(buffer, whole, base)
             api.backend_tensor_set(whole, frame.ctypes.data, 0, len(frame))
             api.backend_tensor_set(whole, extras.ctypes.data, len(frame), len(extras))
-            padding = self._bind(graph, buffer, base)
-
-            self._compute(call, graph)
-
-            after = np.empty_like(extras)
-            api.backend_tensor_get(whole, frame.ctypes.data, 0, len(frame))
-            api.backend_tensor_get(whole, after.ctypes.data, len(frame), len(after))
+            yield whole, self._bind(graph, buffer, base)
         finally:
             api.backend_buffer_free(buffer)
-        for at, poison in padding.items():
-            if not (zeroed := frame[at : at + len(poison)]).any():
-                zeroed[:] = poison
-        _check_extras(graph, extras, after)
-        _move_result(graph)
 
     def _bind(self, graph: Graph, buffer: Handle, base: int) -> dict[int, Array]:
         """Point the tensors into the buffer, and return the poison that the backend may have zeroed.
@@ -94,12 +118,15 @@ class GgmlExecutor:
             self._api.backend_view_init(view)
         return padding
 
-    def _compute(self, call: Call, graph: Graph) -> None:
-        nodes = self._api.new_graph(graph.context)
-        self._api.build_forward_expand(nodes, graph.nodes[-1])
-        with self._time_limit(call):
-            status = self._api.backend_graph_compute(self._backend, nodes)
-            self._api.backend_synchronize(self._backend)
+    def _nodes(self, graphs: list[Graph]) -> Handle:
+        nodes: Handle = self._api.new_graph(graphs[0].context)
+        for graph in graphs:
+            self._api.build_forward_expand(nodes, graph.nodes[-1])
+        return nodes
+
+    def _compute(self, nodes: Handle) -> None:
+        status = self._api.backend_graph_compute(self._backend, nodes)
+        self._api.backend_synchronize(self._backend)
         if status == ALLOCATION_FAILED:
             raise Outage(f"{self.device.backend} ran out of memory")
         if status:

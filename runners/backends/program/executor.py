@@ -1,7 +1,11 @@
 """Running one case in a program: a request, the shared frame, and a reply."""
 
+import math
 import re
-from contextlib import ExitStack
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from dataclasses import dataclass
 
 from gate.engine.context import variant
 from gate.engine.declaration import Kernel
@@ -28,6 +32,7 @@ class ProgramExecutor:
         self._greeted = greeting.device
         self.device = complete(greeting.device)
         self._requests = 0
+        self.seconds, self.timed_itself = 0.0, False  # of the last case
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         features = {name.lower() for name in (*self.device.features, self.device.architecture)}
@@ -58,6 +63,9 @@ class ProgramExecutor:
         self.close()  # a device error can outlast its case
         raise Outage(message) if word == "error" else KernelFault(_FAULTS[word], message)
 
+    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager["_Ring"]:
+        return nullcontext(_Ring(self, call))
+
     def close(self) -> None:
         if self._child:
             self._child.close()
@@ -76,8 +84,12 @@ class ProgramExecutor:
     def _exchange(self, child: Child, call: Call) -> tuple[str, str]:
         self._requests += 1
         child.shared.write(call.data)
+        began = time.perf_counter()
         child.send(request(self._requests, call))
         line = _reply(child, call)
+        self.seconds, self.timed_itself = time.perf_counter() - began, line.startswith("seconds ")
+        if self.timed_itself:
+            self.seconds, line = _seconds(line), _reply(child, call)
         word, number, text = [*line.split(" ", 2), "", ""][:3]
         if word not in _REPLIES:
             raise Broken(f"sent {quoted(line)}, which is no reply; logs belong on standard error")
@@ -87,6 +99,33 @@ class ProgramExecutor:
             sizes = f"from {len(call.data):,} to {child.shared.nbytes:,} bytes"
             raise Broken(f"changed the size of the shared file {sizes}")
         return word, text.strip()
+
+
+@dataclass(frozen=True)
+class _Ring:
+    """A program holds its own buffers, so gate cannot rotate them. A call gives one sample."""
+
+    executor: ProgramExecutor
+    call: Call
+    most_calls = 1  # a round trip may cost far more than the time that the program reports
+
+    @property
+    def method(self) -> str:
+        return "the program's own clock" if self.executor.timed_itself else "wall clock around the request"
+
+    def seconds(self, batches: Sequence[range]) -> list[float]:
+        return [sum(self._once() for _ in batch) for batch in batches]
+
+    def _once(self) -> float:
+        self.executor.run(self.call)
+        return self.executor.seconds
+
+
+def _seconds(line: str) -> float:
+    with suppress(ValueError):
+        if 0 < (seconds := float(line.removeprefix("seconds "))) < math.inf:
+            return seconds
+    raise Broken(f"sent {quoted(line)}, which is not a time above zero")
 
 
 def _identity(device: Device) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Running one case on a Vulkan device."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import vulkan as vk
@@ -9,9 +10,11 @@ from gate.engine.declaration import Kernel
 from gate.engine.errors import DeviceUnavailable, Outage, UsageError, unknown
 from gate.engine.launch import Buffer
 from gate.runners.backends.base import Call, KernelFault
+from gate.runners.backends.sampling import copies_for
 from gate.runners.backends.staging import Staging, Step, check_grid
 from gate.runners.backends.vulkan.physical import Physical, all_needs, is_need
 from gate.runners.backends.vulkan.queue import MOST_DISPATCHES, Dispatch, Pipeline, Queue
+from gate.runners.backends.vulkan.ring import VulkanRing, ring_on
 from gate.runners.backends.vulkan.shaders import Shader, load_shader
 
 
@@ -37,20 +40,22 @@ class VulkanExecutor:
 
     def run(self, call: Call) -> None:
         staging = Staging(call)
+        dispatches = self._dispatches(call, staging)
+        with staging.frame() as data, _device_errors(len(data)):
+            self._queue.run(data, dispatches)
+
+    @contextmanager
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[VulkanRing]:
+        staging = Staging(call)
+        dispatches, data = self._dispatches(call, staging), staging.content()
+        copies = copies_for(len(data), self.device)
+        with _device_errors(copies * len(data)), ring_on(self._queue, data, dispatches, copies) as ring:
+            yield ring
+
+    def _dispatches(self, call: Call, staging: Staging) -> list[Dispatch]:
         if len(staging.steps) > MOST_DISPATCHES:
             raise KernelFault("launch_error", f"one case may have {MOST_DISPATCHES} launches at most")
-        dispatches = [self._dispatch(call, step) for step in staging.steps]
-        with staging.frame() as data:
-            try:
-                self._queue.run(data, dispatches)
-            except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory):
-                raise Outage(
-                    f"the device has no {len(data) >> 20} MiB free; is something else using it?"
-                ) from None
-            except vk.VkError as error:
-                raise KernelFault(
-                    "crash", f"the device failed with {type(error).__name__}", fatal=True
-                ) from None
+        return [self._dispatch(call, step) for step in staging.steps]
 
     def _dispatch(self, call: Call, step: Step) -> Dispatch:
         limits = self.device.properties
@@ -91,3 +96,13 @@ class VulkanExecutor:
                 message = f"the driver rejected {step.source.name}: {type(error).__name__}"
                 raise KernelFault("compile_error", message, fatal=True) from None
         return self._pipelines[key]
+
+
+@contextmanager
+def _device_errors(nbytes: int) -> Iterator[None]:
+    try:
+        yield
+    except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory):
+        raise Outage(f"the device has no {nbytes >> 20} MiB free; is something else using it?") from None
+    except vk.VkError as error:
+        raise KernelFault("crash", f"the device failed with {type(error).__name__}", fatal=True) from None

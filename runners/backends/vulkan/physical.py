@@ -175,6 +175,7 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
             "max_grid": list(core.limits.maxComputeWorkGroupCount),
             "max_shared_bytes": core.limits.maxComputeSharedMemorySize,
             "max_push_constant_bytes": core.limits.maxPushConstantsSize,
+            "timestamp_ns": core.limits.timestampPeriod,
             "cooperative_matrices": matrices,
         },
     )

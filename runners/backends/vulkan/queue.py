@@ -48,13 +48,15 @@ class Queue:
         self._physical = physical
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical.handle)
         family = next(i for i, found in enumerate(families) if found.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        self.family, self.timestamp_bits = family, families[family].timestampValidBits
+        self.tick_s = physical.device.properties["timestamp_ns"] * 1e-9
         queue_info = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(
             pNext=physical.feature_chain[0],
             pQueueCreateInfos=[queue_info],
             ppEnabledExtensionNames=physical.extensions or None,
         )
-        self._device = device = vk.vkCreateDevice(physical.handle, info, None)
+        self.device = device = vk.vkCreateDevice(physical.handle, info, None)
         self._queue = vk.vkGetDeviceQueue(device, family, 0)
 
         self._commands = vk.vkCreateCommandPool(
@@ -78,11 +80,11 @@ class Queue:
             for i in range(bindings)
         ]
         set_info = vk.VkDescriptorSetLayoutCreateInfo(pBindings=slots)
-        set_layout = vk.vkCreateDescriptorSetLayout(self._device, set_info, None)
+        set_layout = vk.vkCreateDescriptorSetLayout(self.device, set_info, None)
         push_bytes = self._physical.device.properties["max_push_constant_bytes"]
         pushed = [vk.VkPushConstantRange(stageFlags=COMPUTE, offset=0, size=push_bytes)]
         layout_info = vk.VkPipelineLayoutCreateInfo(pSetLayouts=[set_layout], pPushConstantRanges=pushed)
-        layout = vk.vkCreatePipelineLayout(self._device, layout_info, None)
+        layout = vk.vkCreatePipelineLayout(self.device, layout_info, None)
 
         values = ffi.from_buffer(b"".join(value.ljust(8, b"\0") for _, value in constants))
         places = [
@@ -95,59 +97,65 @@ class Queue:
             else None
         )
         module_info = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
-        module = vk.vkCreateShaderModule(self._device, module_info, None)
+        module = vk.vkCreateShaderModule(self.device, module_info, None)
         stage = vk.VkPipelineShaderStageCreateInfo(
             stage=COMPUTE, module=module, pName=entry, pSpecializationInfo=special
         )
         info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
-        handles = vk.vkCreateComputePipelines(self._device, vk.VK_NULL_HANDLE, 1, [info], None)
-        vk.vkDestroyShaderModule(self._device, module, None)
+        handles = vk.vkCreateComputePipelines(self.device, vk.VK_NULL_HANDLE, 1, [info], None)
+        vk.vkDestroyShaderModule(self.device, module, None)
         return Pipeline(handles[0], layout, set_layout)
 
     def run(self, data: Array, dispatches: Sequence[Dispatch]) -> None:
         """Upload `data`, dispatch in order, and download it again."""
-        self._reserve(len(data))
-        host, local = (allocation.buffer for allocation in self._allocations)
-        self._mapped[: len(data)] = data
-        vk.vkResetCommandPool(self._device, self._commands, 0)
-        vk.vkResetDescriptorPool(self._device, self._descriptors, 0)
+        host, local = self.stage(data), self._allocations[1].buffer
+        vk.vkResetCommandPool(self.device, self._commands, 0)
+        vk.vkResetDescriptorPool(self.device, self._descriptors, 0)
         recording, whole = self._recordings[0], [vk.VkBufferCopy(size=len(data))]
         vk.vkBeginCommandBuffer(recording, vk.VkCommandBufferBeginInfo())
         vk.vkCmdCopyBuffer(recording, host, local, 1, whole)
         for dispatch in dispatches:
-            _barrier(recording)
-            self._record(recording, local, dispatch)
-        _barrier(recording)
+            barrier(recording)
+            record(recording, dispatch, self.bind(self._descriptors, local, dispatch))
+        barrier(recording)
         vk.vkCmdCopyBuffer(recording, local, host, 1, whole)
-        _barrier(recording)
+        barrier(recording)
         vk.vkEndCommandBuffer(recording)
-        submission = vk.VkSubmitInfo(pCommandBuffers=[recording])
-        vk.vkQueueSubmit(self._queue, 1, [submission], vk.VK_NULL_HANDLE)
-        vk.vkDeviceWaitIdle(self._device)
+        self.submit(recording)
         data[:] = self._mapped[: len(data)]
 
-    def _record(self, recording: Any, frame: Any, dispatch: Dispatch) -> None:
-        pipeline = dispatch.pipeline
+    def stage(self, data: Array) -> Any:
+        """The host's buffer, holding `data`."""
+        self._reserve(len(data))
+        self._mapped[: len(data)] = data
+        return self._allocations[0].buffer
+
+    def submit(self, recording: Any) -> None:
+        """Returns when the whole device has finished."""
+        submission = vk.VkSubmitInfo(pCommandBuffers=[recording])
+        vk.vkQueueSubmit(self._queue, 1, [submission], vk.VK_NULL_HANDLE)
+        vk.vkDeviceWaitIdle(self.device)
+
+    def bind(self, pool: Any, frame: Any, dispatch: Dispatch, *, offset: int = 0) -> Any:
+        """A dispatch's descriptor sets, for the frame that starts at `offset` in a buffer."""
         wanted = vk.VkDescriptorSetAllocateInfo(
-            descriptorPool=self._descriptors, pSetLayouts=[pipeline.set_layout]
+            descriptorPool=pool, pSetLayouts=[dispatch.pipeline.set_layout]
         )
-        sets = vk.vkAllocateDescriptorSets(self._device, wanted)
+        sets = vk.vkAllocateDescriptorSets(self.device, wanted)
         # Each range takes in the poison behind its array, so that a stray access lands where it shows.
         ranges = [
-            vk.VkDescriptorBufferInfo(buffer=frame, offset=b.start, range=b.end - b.start)
+            vk.VkDescriptorBufferInfo(buffer=frame, offset=offset + b.start, range=b.end - b.start)
             for b in dispatch.buffers
         ]
         write = vk.VkWriteDescriptorSet(
             dstSet=sets[0], descriptorCount=len(ranges), descriptorType=STORAGE, pBufferInfo=ranges
         )
-        vk.vkUpdateDescriptorSets(self._device, 1, [write], 0, None)
-        vk.vkCmdBindPipeline(recording, BIND_POINT, pipeline.handle)
-        vk.vkCmdBindDescriptorSets(recording, BIND_POINT, pipeline.layout, 0, 1, sets, 0, None)
-        if pushed := dispatch.push_constants:
-            vk.vkCmdPushConstants(
-                recording, pipeline.layout, COMPUTE, 0, len(pushed), ffi.from_buffer(pushed)
-            )
-        vk.vkCmdDispatch(recording, *dispatch.grid)
+        vk.vkUpdateDescriptorSets(self.device, 1, [write], 0, None)
+        return sets
+
+    def free(self, allocation: Allocation) -> None:
+        vk.vkDestroyBuffer(self.device, allocation.buffer, None)
+        vk.vkFreeMemory(self.device, allocation.memory, None)
 
     def _reserve(self, nbytes: int) -> None:
         nbytes = max(nbytes, SMALLEST_ALLOCATION)
@@ -155,22 +163,20 @@ class Queue:
             return
         self._mapped = np.empty(0, np.uint8)
         while self._allocations:
-            allocation = self._allocations.pop()
-            vk.vkDestroyBuffer(self._device, allocation.buffer, None)
-            vk.vkFreeMemory(self._device, allocation.memory, None)
+            self.free(self._allocations.pop())
         self._allocations.append(
-            self._allocate(nbytes, HOST_MEMORY | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, HOST_MEMORY)
+            self.allocate(nbytes, HOST_MEMORY | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, HOST_MEMORY)
         )
-        self._allocations.append(self._allocate(nbytes, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0))
+        self._allocations.append(self.allocate(nbytes, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0))
         self._mapped = np.frombuffer(
-            vk.vkMapMemory(self._device, self._allocations[0].memory, 0, nbytes, 0), np.uint8
+            vk.vkMapMemory(self.device, self._allocations[0].memory, 0, nbytes, 0), np.uint8
         )
 
-    def _allocate(self, nbytes: int, *preferences: int) -> Allocation:
+    def allocate(self, nbytes: int, *preferences: int) -> Allocation:
         transfer = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
         info = vk.VkBufferCreateInfo(size=nbytes, usage=transfer | vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT)
-        buffer = vk.vkCreateBuffer(self._device, info, None)
-        needed = vk.vkGetBufferMemoryRequirements(self._device, buffer)
+        buffer = vk.vkCreateBuffer(self.device, info, None)
+        needed = vk.vkGetBufferMemoryRequirements(self.device, buffer)
         offered = vk.vkGetPhysicalDeviceMemoryProperties(self._physical.handle)
         index = next(
             index
@@ -180,16 +186,25 @@ class Queue:
             and offered.memoryTypes[index].propertyFlags & flags == flags
         )
         wanted = vk.VkMemoryAllocateInfo(allocationSize=needed.size, memoryTypeIndex=index)
-        memory = vk.vkAllocateMemory(self._device, wanted, None)
-        vk.vkBindBufferMemory(self._device, buffer, memory, 0)
+        memory = vk.vkAllocateMemory(self.device, wanted, None)
+        vk.vkBindBufferMemory(self.device, buffer, memory, 0)
         return Allocation(buffer, memory)
 
 
-def _barrier(recording: Any) -> None:
+def record(recording: Any, dispatch: Dispatch, sets: Any) -> None:
+    pipeline = dispatch.pipeline
+    vk.vkCmdBindPipeline(recording, BIND_POINT, pipeline.handle)
+    vk.vkCmdBindDescriptorSets(recording, BIND_POINT, pipeline.layout, 0, 1, sets, 0, None)
+    if pushed := dispatch.push_constants:
+        vk.vkCmdPushConstants(recording, pipeline.layout, COMPUTE, 0, len(pushed), ffi.from_buffer(pushed))
+    vk.vkCmdDispatch(recording, *dispatch.grid)
+
+
+def barrier(recording: Any) -> None:
     """Make all that came before visible to all that follows, the host included."""
     access = vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT
-    barrier = vk.VkMemoryBarrier(srcAccessMask=access, dstAccessMask=access | vk.VK_ACCESS_HOST_READ_BIT)
+    ordering = vk.VkMemoryBarrier(srcAccessMask=access, dstAccessMask=access | vk.VK_ACCESS_HOST_READ_BIT)
     stages = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
     vk.vkCmdPipelineBarrier(
-        recording, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, [barrier], 0, None, 0, None
+        recording, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, [ordering], 0, None, 0, None
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from gate.engine.errors import Outage
 from gate.runners.backends.base import KernelFault
+from gate.runners.backends.compiled import kept
 from gate.runners.text import read_source
 
 MAGIC = 0x07230203
@@ -50,7 +51,10 @@ class Shader:
 def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Sequence[str]) -> Shader:
     if not source.is_file():
         raise KernelFault("compile_error", f"{source} does not exist")
-    code = source.read_bytes() if source.suffix.lower() == ".spv" else compile_glsl(source, defines, options)
+    if source.suffix.lower() == ".spv":
+        code = source.read_bytes()
+    else:
+        code = kept(source, (*defines, *options), lambda: compile_glsl(source, defines, options))
     try:
         return _inspect(code)
     except (ValueError, IndexError) as error:

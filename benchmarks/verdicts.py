@@ -1,0 +1,145 @@
+"""Drive gate's verdict code with simulated timings, beside asv's rule and fixed thresholds.
+
+    python benchmarks/verdicts.py [--prs 2000] [--seed 0]
+
+This is a simulation, and no GPU takes part. The noise: 0.3 to 3% for each sample (log-uniform by cell),
+with 5% of samples spiking upward; an offset for each process of 0.3 to 1%, half of whose variance all
+cells share; and warm-up drift of up to 1.5%. Time is counted in samples. Both sides together get 10,000,
+where starting a process costs 60 and warming up a cell costs 2.
+"""
+
+import argparse
+from collections import Counter
+
+import numpy as np
+from scipy.stats import mannwhitneyu
+
+from gate.engine.timing import calibration, verdicts
+from gate.engine.timing.estimates import Timed, loss_of
+
+CELLS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2
+NAMES = [*(f"cell{index}" for index in range(CELLS)), "control"]
+INDEX = {name: index for index, name in enumerate(NAMES)}
+DRIFT_SETTLES = 2000
+
+
+class Machine:
+    """A Stopwatch whose cell 0 is slower at the head by `slowdown`."""
+
+    def __init__(self, rng, slowdown=0.0, build_bias=0.0):
+        self.rng, self.clock, self.build_bias = rng, 0.0, build_bias
+        self.noise = np.exp(rng.uniform(np.log(0.003), np.log(0.03), len(NAMES)))
+        self.offset, self.drift = rng.uniform(0.003, 0.01), rng.uniform(0, 0.015)
+        self.rebuild(slowdown)
+
+    def rebuild(self, slowdown):
+        self.clock = 0.0
+        self.head = self.rng.normal(0, self.build_bias, len(NAMES))
+        self.head[0] += np.log1p(slowdown)
+        self.head[-1] = 0
+
+    def process(self, cells, head, samples=SAMPLES):
+        rng, shape = self.rng, (len(cells), samples)
+        times = self.clock + START + (WARM_UP + samples) * np.arange(len(cells))
+        self.clock += START + (WARM_UP + samples) * len(cells)
+        level = self.offset * 0.5**0.5 * (rng.normal() + rng.normal(size=len(cells)))
+        level += self.drift * (1 - np.exp(-times / DRIFT_SETTLES)) + head * self.head[cells]
+        noise = self.noise[cells, None]
+        spikes = (rng.random(shape) < 0.05) * rng.exponential(5, shape)
+        return np.exp(level[:, None] + noise * (rng.normal(size=shape) + spikes))
+
+    def pair(self, cells, *, head_first, stage="screen"):
+        chosen = np.array(sorted(INDEX[cell] for cell in cells or NAMES))
+        medians = {
+            head: np.median(self.process(chosen, head), axis=1).tolist()
+            for head in (head_first, not head_first)
+        }
+        return {
+            NAMES[cell]: Timed(*both)
+            for cell, *both in zip(chosen, medians[False], medians[True], strict=True)
+        }
+
+    def cost_s(self, cells):
+        return 2 * (START + (WARM_UP + SAMPLES) * len(cells))
+
+    def now_s(self):
+        return self.clock
+
+
+def gate(machine, margins=None):
+    """The verdict of each cell, and whether the timings were void."""
+    cap = BUDGET - verdicts.SCREEN_PAIRS * machine.cost_s(NAMES)
+    margin = (lambda cell: verdicts.MARGIN) if margins is None else margins.get
+    rule = verdicts.Rule(time_cap_s=cap, is_control="control".__eq__, margin=margin)
+    attempt = verdicts.decide(machine, rule, retrying=lambda void: None)
+    return [attempt.decisions[cell].verdict for cell in NAMES[:CELLS]]
+
+
+def calibrated(machine, slowdown):
+    machine.rebuild(0.0)
+    rounds = [machine.pair(None, head_first=verdicts.head_first(n)) for n in range(calibration.PAIRS)]
+    machine.rebuild(slowdown)
+    return calibration.margins({cell: loss_of(cell, rounds) for cell in NAMES})
+
+
+def peers(machine):
+    """asv: two alternating rounds a side, Mann-Whitney U at 0.002, and a factor."""
+    cells, samples = np.arange(CELLS), (BUDGET // 4 - START) // CELLS - WARM_UP
+    runs = [machine.process(cells, head, samples) for head in (False, True, True, False)]
+    base, head = np.hstack([runs[0], runs[3]]), np.hstack(runs[1:3])
+    ratio = np.median(head, axis=1) / np.median(base, axis=1)
+    differs = mannwhitneyu(base, head, axis=1).pvalue < 0.002
+    return {
+        "asv, default factor of 1.1": differs & (ratio > 1.1),
+        "asv, factor of 1.03": differs & (ratio > 1.03),
+        "fixed 5%": ratio > 1.05,
+        "fixed 2%": ratio > 1.02,
+    }
+
+
+def simulate(prs, seed):
+    rates, seen, spent = {}, Counter(), []
+    for column, slowdown in enumerate((0, 0.02, 0.03, 0.05)):
+        for pr in range(prs):
+            rng = np.random.default_rng([seed, column, pr])
+            found = np.array(gate(machine := Machine(rng, slowdown)))
+            slower = {"gate": found == "slower"} | peers(Machine(rng, slowdown))
+            if not slowdown:
+                seen.update(found)
+                seen["PRs with a false gain"] += (found == "faster").any()
+                spent.append(machine.clock)
+            for rule, cells in slower.items():
+                rates.setdefault(rule, np.zeros(4))[column] += (cells[0] if slowdown else cells.any()) / prs
+    print("| Rule | Unchanged PRs that alarm | One cell 2% slower, caught | 3% | 5% |\n" + "|---" * 5 + "|")
+    for rule, row in rates.items():
+        print(f"| {rule} | " + " | ".join(f"{rate:.2%}" for rate in row) + " |")
+    print(f"\nUnchanged: {seen['inconclusive'] / prs / CELLS:.1%} of cells are inconclusive;", end=" ")
+    print(
+        f"{seen['PRs with a false gain'] / prs:.2%} of PRs show a gain; median time {np.median(spent):,.0f}"
+    )
+
+
+def simulate_bias(prs, seed):
+    print("\n| Bias | Calibrated | Unchanged PRs that alarm | 3% caught | 5% |\n" + "|---" * 5 + "|")
+    for bias in (0.003, 0.005):
+        for calibrate in (False, True):
+            row = np.zeros(3)
+            for column, slowdown in enumerate((0, 0.03, 0.05)):
+                for pr in range(prs):
+                    machine = Machine(np.random.default_rng([seed, 10 + column, pr]), slowdown, bias)
+                    slower = np.array(gate(machine, calibrated(machine, slowdown) if calibrate else None))
+                    row[column] += ("slower" in slower[: 1 if slowdown else None]) / prs
+            print(
+                f"| {bias:.1%} | {'yes' if calibrate else 'no'} | "
+                + " | ".join(f"{r:.1%}" for r in row)
+                + " |"
+            )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--prs", type=int, default=2000)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    simulate(arguments.prs, arguments.seed)
+    simulate_bias(arguments.prs // 4, arguments.seed)

@@ -1,0 +1,158 @@
+"""`gate compare` and `gate calibrate`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gate.cli import options
+from gate.cli.run import finish, keep
+from gate.engine.errors import UsageError, unknown
+from gate.engine.profiles import FULL, SMOKE, Profile
+
+if TYPE_CHECKING:
+    from gate.runners.comparing.request import Request
+
+PROFILES = {"smoke": SMOKE, "thorough": FULL, "full": FULL}
+FORMATS = ("table", "markdown")
+
+Setting = Annotated[
+    str, typer.Option("--profile", metavar="smoke|thorough", help="How much to test and time.")
+]
+Format = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS))]
+Ggml = Annotated[
+    Path | None,
+    typer.Option("--ggml", metavar="DIR", help="Test the libggml that the build steps leave in this folder."),
+]
+
+
+def compare(
+    base: Annotated[str, typer.Argument(metavar="BASE", help="The branch or commit that the change is for.")],
+    head: Annotated[str, typer.Argument(metavar="HEAD", help="The change.")],
+    backend: options.Backends = None,
+    selection: options.Selection = "",
+    profile: Setting = "smoke",
+    seed: options.Seed = 0,
+    json: options.RunFile = None,
+    format: Format = "table",
+    bench: Annotated[bool, typer.Option(help="Time the two sides too.")] = True,
+    time_cap: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="For confirming what the screen finds. Default: 120, or 1800."),
+    ] = None,
+    accept: Annotated[
+        list[str] | None,
+        typer.Option(metavar="EXPR", help="Accept these slowdowns and lost tests for HEAD. Repeatable."),
+    ] = None,
+    cards: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="How many jobs judge this change, and share its error rate."),
+    ] = None,
+    exact: Annotated[
+        bool, typer.Option("--exact", help="Use BASE itself, not its merge base with HEAD.")
+    ] = False,
+    ggml: Ggml = None,
+    db: options.Database = None,
+    timeout: options.Timeout = None,
+    env: options.Env = None,
+    card: options.Card = None,
+) -> None:
+    """Build two commits, and say what the change broke, fixed, slowed and sped up on this machine."""
+    from gate.runners.comparing.request import Commits, Request
+    from gate.runners.project import Project
+
+    if time_cap is not None and not 0 < time_cap < float("inf"):
+        raise UsageError(f"--time-cap is {time_cap:g}; it must be a positive number of seconds")
+    if any(not expression.strip() for expression in accept or ()):
+        raise UsageError("--accept takes a -k expression, and an empty one would accept everything")
+    origin = Project.containing(Path.cwd())
+    options.time_limits(origin, timeout)
+    request = Request(
+        origin=origin,
+        commits=Commits.named(origin.root, base, head, exact=exact),
+        profile=_profile(profile),
+        seed=seed,
+        backends=options.names(backend),
+        selection=selection,
+        timeout_s=timeout,
+        card=card,
+        ggml=_inside(origin.root, ggml),
+        timed=bench,
+        time_cap_s=time_cap,
+        cards=cards,
+        accepted=tuple(accept or ()),
+    )
+    _run(request, json=json, format=format, db=db, env=env)
+
+
+def calibrate(
+    revision: Annotated[str, typer.Argument(metavar="[REV]")] = "HEAD",
+    backend: options.Backends = None,
+    selection: options.Selection = "",
+    profile: Setting = "smoke",
+    json: options.RunFile = None,
+    format: Format = "table",
+    ggml: Ggml = None,
+    db: options.Database = None,
+    env: options.Env = None,
+    card: options.Card = None,
+) -> None:
+    """Build one commit twice, and set each benchmark's margin on this card from how the builds differ."""
+    from gate.runners.comparing.request import Commits, Request
+    from gate.runners.project import Project
+
+    origin = Project.containing(Path.cwd())
+    request = Request(
+        origin=origin,
+        commits=Commits.named(origin.root, revision, revision),
+        profile=_profile(profile),
+        backends=options.names(backend),
+        selection=selection,
+        card=card,
+        ggml=_inside(origin.root, ggml),
+        calibration=True,
+    )
+    _run(request, json=json, format=format, db=db, env=env)
+
+
+def _profile(name: str) -> Profile:
+    if name.lower() not in PROFILES:
+        raise UsageError(unknown("profile", name, PROFILES))
+    return PROFILES[name.lower()]
+
+
+def _inside(root: Path, folder: Path | None) -> Path | None:
+    if folder and not folder.resolve().is_relative_to(root):
+        raise UsageError(
+            f"--ggml is {folder}, which both sides would share; name a folder that the build makes"
+        )
+    return folder and folder.resolve().relative_to(root)
+
+
+def _run(
+    request: "Request", *, json: Path | None, format: str, db: str | None, env: list[str] | None
+) -> None:
+    from gate.db import comparisons
+    from gate.db.connection import Database
+    from gate.reports import comparison, documents
+    from gate.reports.progress import step_display
+    from gate.runners.comparing import comparing
+    from gate.runners.git import repository_name
+
+    if format.lower() not in FORMATS:
+        raise UsageError(unknown("format", format, FORMATS))
+    origin, repository = request.origin, repository_name(request.origin.root)
+    with options.workplace_of(origin, env) as workplace:
+        options.check_writable(json)
+        database = Database(options.database_location(db, origin.root, create=True))
+        earlier = comparisons.accepted(database, repository, request.commits.head)
+        accepted = tuple(dict.fromkeys([*earlier, *request.accepted]))
+        request = replace(request, accepted=accepted, margins=comparisons.margins(database, repository))
+        with step_display() as display:
+            record = comparing.compare(request, workplace, display)
+        problems = keep(record, database, json, None)
+    documents.show(
+        comparison.document(record, origin.root, wanted=origin.config.cards.wanted), format.lower()
+    )
+    finish(record, problems)

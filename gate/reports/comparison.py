@@ -1,0 +1,166 @@
+"""A comparison's report: one line, and then only what moved."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from gate.engine import cards
+from gate.engine.records import ExitCode, Run
+from gate.engine.records.changes import LOST_COVERAGE, Change, Comparison
+from gate.engine.records.timings import Benchmark
+from gate.engine.words import counted
+from gate.reports import failures, speeds
+from gate.reports.documents import Section, Table
+
+MOST_FAILURES = 10
+MOST_GAPS = 3
+_WORDS = {ExitCode.GOOD: "PASSED", ExitCode.FAILED: "FAILED", ExitCode.NO_ANSWER: "NO ANSWER"}
+
+
+def document(run: Run, root: Path | None = None, *, wanted: Sequence[str] = ()) -> list[Section]:
+    """With `root`, replay commands work from the current folder."""
+    compared = run.comparison
+    assert compared is not None
+    tables = [*_change_tables(run, compared), *_speed_tables(run, compared)]
+    return [
+        Section(headline(run), tables=tables),
+        *new_failures(run, root),
+        *speeds.sweep_sections(run, compared.sweeps),
+        Section(_compared(run, compared), list(_notes(run, compared, wanted))),
+    ]
+
+
+def headline(run: Run) -> str:
+    gaps = run.gaps[:MOST_GAPS] + [f"and {len(run.gaps) - MOST_GAPS} more"] * (len(run.gaps) > MOST_GAPS)
+    if run.exit_code == ExitCode.NO_ANSWER:
+        return f"NO ANSWER: {'; '.join(gap.partition(chr(10))[0] for gap in gaps)}"
+    return f"{_WORDS[run.exit_code]}: {'; '.join(summary(run))}"
+
+
+def summary(run: Run) -> Iterator[str]:
+    compared = run.comparison
+    assert compared is not None
+    kinds = Counter(change.kind for change in compared.changes)
+    if any(result.test == "build" for result in run.results):
+        yield "the head does not build"
+    elif kinds["new_failure"]:
+        yield counted(kinds["new_failure"], "new failure")
+    elif run.judged:
+        yield f"no new failure in {counted(len(run.judged), 'test')}"
+    if lost := {
+        (one.test, one.device) for one in compared.changes if one.blocking and one.kind in LOST_COVERAGE
+    }:
+        yield f"lost coverage in {counted(len(lost), 'test')}"
+    if kinds["fixed"]:
+        yield f"{kinds['fixed']:,} fixed"
+    if outside := sum(ratio.blocking for ratio in compared.ratios):
+        yield f"{counted(outside, 'ratio')} outside the band"
+    if cells := [cell for cell in run.benchmarks if not cell.control]:
+        yield f"calibrated {counted(len(cells), 'cell')}" if compared.calibration else _speed(cells)
+
+
+def _speed(cells: list[Benchmark]) -> str:
+    verdicts = Counter(cell.verdict for cell in cells)
+    order = ("slower", "faster", "same", "inconclusive", "not_comparable")
+    counts = ", ".join(
+        f"{count:,} {word}" for word in order for found, count in verdicts.items() if found == word
+    )
+    worst = max(
+        (cell for cell in cells if cell.verdict == "slower"), key=lambda cell: cell.loss, default=None
+    )
+    mixed = "mixed, " * bool(verdicts["slower"] and verdicts["faster"])
+    return f"speed: {mixed}{counts}" + (
+        f" (worst: {worst.name}, {speeds.percent(worst.change)})" if worst else ""
+    )
+
+
+def new_failures(run: Run, root: Path | None = None) -> list[Section]:
+    assert run.comparison is not None
+    new = {(one.test, one.device): one for one in run.comparison.changes if one.kind == "new_failure"}
+    results = [result for result in run.results if (result.test, result.device) in new]
+    reasons = {test: change.reason for (test, _), change in new.items()}
+    sections = [
+        Section(
+            f"New {group[0].outcome}: {failures.headline(group[0], run)}",
+            [
+                *filter(None, failures.details(group, root)),
+                f"New, since {reasons[group[0].test]}.",
+            ],
+        )
+        for group in failures.grouped_failures(run.model_copy(update={"results": results}))
+    ]
+    tests = {(result.test, result.device) for result in results}
+    sections += [
+        Section(f"New failure: {one.test}", one.reason.splitlines())
+        for key, one in new.items()
+        if key not in tests
+    ]
+    more = [Section(f"And {len(sections) - MOST_FAILURES:,} more new failures, in the run file")]
+    return sections[:MOST_FAILURES] + more * (len(sections) > MOST_FAILURES)
+
+
+def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
+    errors = [
+        Change(test=r.test, device=r.device, kind="undecided", reason=r.reason or "")
+        for r in run.results
+        if r.outcome == "error"
+    ]
+    groups = {
+        "Lost coverage, which blocks until --accept names it": [
+            c for c in compared.changes if c.kind in LOST_COVERAGE and c.blocking
+        ],
+        "Lost coverage, accepted for this commit": [c for c in compared.changes if c.accepted],
+        "Without an answer": [c for c in (*compared.changes, *errors) if c.kind == "undecided"],
+        "Fixed": [c for c in compared.changes if c.kind == "fixed"],
+        "Already failing on the base": [c for c in compared.changes if c.kind == "already_failing"],
+    }
+    for title, changes in groups.items():
+        if rows := [[one.test, one.device, one.reason[:400]] for one in changes[: speeds.MOST_ROWS]]:
+            more = f" (and {len(changes) - len(rows):,} more in the run file)" * (len(changes) > len(rows))
+            yield Table(title + more, ["Test", "Device", "Why"], rows).trimmed()
+
+
+def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
+    if compared.calibration:
+        rows = [
+            [c.name, speeds.percent(c.change), speeds.interval(c), f"{c.margin:.1%}"]
+            for c in run.benchmarks
+            if c.margin
+        ]
+        yield Table("Margins", ["Cell", "Between the builds", "Interval", "Margin"], rows)
+    by_loss = sorted(run.benchmarks, key=lambda cell: -cell.loss)
+    groups = {
+        "Moved": [cell for cell in by_loss if cell.verdict in ("slower", "faster")],
+        "Inconclusive": [cell for cell in by_loss if cell.verdict == "inconclusive" and not cell.control],
+        "Without a verdict": [
+            c for c in run.benchmarks if c.verdict == "not_comparable" or c.outcome == "flaky"
+        ],
+    }
+    yield from (speeds.cell_table(title, cells) for title, cells in groups.items() if cells)
+    if compared.ratios:
+        yield speeds.ratio_table(compared.ratios)
+    if compared.resources:
+        yield speeds.resource_table(compared.resources)
+
+
+def _compared(run: Run, compared: Comparison) -> str:
+    setting = "thorough" if run.profile == "full" else run.profile
+    return f"Compared {(run.commit or '')[:7]} with {compared.base_commit[:7]} ({setting}, {run.duration_s:.0f} s)"
+
+
+def _notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
+    stacks = [device.stack for device in run.devices if device.stack.backend != "build"]
+    if places := dict.fromkeys(s.label if s.kind == "cpu" else f"{s.label}, {s.driver}" for s in stacks):
+        yield f"On: {'; '.join(places)}."
+    for cell in (cell for cell in run.benchmarks if cell.control and cell.interval):
+        yield f"Control {cell.name}: {cell.verdict}, {speeds.percent(cell.change)} ({speeds.interval(cell)})."
+    yield from (
+        f"While timing on {one.card}, {' and '.join(one.flags)}." for one in compared.conditions if one.flags
+    )
+    yield from compared.notes
+    yield from (f"No answer: {gap}." for gap in (run.gaps if run.failed else run.gaps[MOST_GAPS:]))
+    yield from (f"Not run: {one.backend}, because {one.reason}." for one in run.untested if not one.required)
+    if absent := [card for card in wanted if not cards.matching(card, [stack.card for stack in stacks])]:
+        yield f"Wanted, but not tested here: {', '.join(absent)}."
+    if not any(stack.kind == "gpu" for stack in stacks):
+        yield "No GPU was tested."

@@ -1,0 +1,67 @@
+"""Registers, spills and compile checks on both sides."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from gate.engine.records import Compilation
+from gate.engine.records.changes import Change, Resources
+from gate.runners.comparing.testing import Tested
+from gate.runners.compiling import compile_job
+from gate.runners.config import Config
+from gate.runners.jobs import Observer
+
+
+def compilations(tested: Tested, policy: Config, observer: Observer) -> list[Compilation]:
+    """Those of its build, of the architectures that must compile, and of its kernels on the cards here."""
+    job, workplace, found = tested.job, tested.side.workplace, list(tested.run.compilations)
+    if tested.failed_build:
+        return found
+    if owed := policy.compile.architectures:
+        found += compile_job(job, owed, workplace, observer).compilations
+    here = {
+        test.backend.device.architecture
+        for test in tested.plan.tests
+        if test.kernel.source and test.kernel.backend == "cuda"
+    }
+    if here := here - set(owed):  # their tests have already shown whether they compile
+        compiled = compile_job(replace(job, commands=False), sorted(here), workplace, observer).compilations
+        found += [one for one in compiled if one.status == "compiles"]
+    return found
+
+
+def resources(base: list[Compilation], head: list[Compilation]) -> list[Resources]:
+    return [
+        Resources(
+            test=after.test,
+            architecture=after.architecture,
+            registers=(before.registers, after.registers),
+            spill_bytes=(before.spill_bytes, after.spill_bytes),
+        )
+        for before, after in _paired(base, head)
+        if before
+        and before.status == after.status == "compiles"
+        and (before.registers, before.spill_bytes) != (after.registers, after.spill_bytes)
+    ]
+
+
+def changes(base: list[Compilation], head: list[Compilation]) -> Iterator[Change]:
+    for before, after in _paired(base, head):
+        change = partial(Change, test=f"{after.test}@{after.architecture}", device="")
+        statuses = (before.status if before else None, after.status)
+        if statuses == ("compile_error", "compile_error"):
+            yield change(kind="already_failing", reason="it does not compile on the base either")
+        elif after.status == "compile_error":
+            yield change(kind="new_failure", reason=after.reason)
+        elif before and statuses == ("compile_error", "compiles"):
+            yield change(kind="fixed", reason=before.reason.partition("\n")[0])
+        elif statuses == ("compiles", "needs"):
+            yield change(kind="unsupported", reason=f"it compiled on the base, and now {after.reason}")
+
+
+def _paired(
+    base: list[Compilation], head: list[Compilation]
+) -> Iterator[tuple[Compilation | None, Compilation]]:
+    before = {(one.test, one.architecture): one for one in base}
+    for key, after in {(one.test, one.architecture): one for one in head}.items():
+        yield before.get(key), after

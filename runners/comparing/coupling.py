@@ -1,0 +1,132 @@
+"""Pairing the head's timers with the base's, and leaving out what is wrong."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from gate.engine.devices import Device
+from gate.engine.records import FAILING
+from gate.engine.records.changes import Change, ChangeKind
+from gate.engine.selection import matcher
+from gate.runners import hardware
+from gate.runners.commands.running import reachable_from
+from gate.runners.comparing.references import References
+from gate.runners.comparing.testing import Tested
+from gate.runners.planning import Test
+from gate.runners.process import Workplace
+from gate.runners.remote import RemoteBackend
+from gate.runners.timing import planning
+from gate.runners.timing.commands import CommandTimer
+from gate.runners.timing.couples import Couple
+from gate.runners.timing.kernels import Cell, Effort, KernelTimer
+
+WRONG = "the head is wrong here, so it gets no speed figure"
+
+
+@dataclass
+class Coupling:
+    base: Tested
+    head: Tested
+    references: References
+    changes: Sequence[Change]
+    effort: Effort
+    private: Callable[[Workplace], Workplace]  # for processes that run under this job's locks
+    couples: list[Couple] = field(default_factory=list)
+    withheld: list[tuple[str, Device]] = field(default_factory=list)
+    vanished: list[Change] = field(default_factory=list)
+    tests: dict[str, tuple[str, str]] = field(default_factory=dict)  # each kernel cell's test and device
+
+    def add_kernels(self) -> None:
+        outcomes = {(result.test, result.device): result.outcome for result in self.head.run.results}
+        ran = [
+            t
+            for key, t in self.head.tests.items()
+            if outcomes.get(key) in (*FAILING, "pass", "known_failure")
+        ]
+        assert self.head.job.sweeps is not None
+        cells = planning.cells_of(
+            ran, self.head.job.sweeps, lambda test: self.references.maker(self.head, test)
+        )
+        by_backend: dict[RemoteBackend, dict[Test, list[Cell]]] = {}
+        for test, own in cells.items():
+            key = (test.id, test.backend.device.id)
+            self.tests |= dict.fromkeys((cell.name for cell in own), key)
+            if outcomes[key] in FAILING:
+                self.withheld += [(cell.name, test.backend.device) for cell in own]
+            elif own:
+                by_backend.setdefault(test.backend, {})[test] = own
+        for backend, own_cells in by_backend.items():
+            head = self._timer(self.head, backend, [cell for own in own_cells.values() for cell in own])
+            base = self._base_timer(own_cells)
+            self.couples.append(Couple(base, head if base else replace(head, control=None)))
+
+    def _timer(self, tested: Tested, backend: RemoteBackend, cells: list[Cell]) -> KernelTimer:
+        return planning.kernel_timer(
+            tested.job, self.private(tested.side.workplace), backend, cells, self.effort
+        )
+
+    def _base_timer(self, cells: dict[Test, list[Cell]]) -> KernelTimer | None:
+        """With the head's cells that the base takes too."""
+        tests, backend, shared = self.base.tests, None, []
+        supported = {(r.test, r.device) for r in self.base.run.results if r.outcome != "unsupported"}
+        for test, own in cells.items():
+            key = (test.id, test.backend.device.id)
+            if key in supported and self.references.agree(
+                self.head.plan.declarations, test.kernel.op, test.type
+            ):
+                backend, subject = (
+                    tests[key].backend,
+                    tests[key].subject(self.references.maker(self.head, test), 0),
+                )
+                shared += [cell for cell in own if subject.accepts(cell.problem.case)]
+        return self._timer(self.base, backend, shared) if backend else None
+
+    def add_commands(self) -> None:
+        heads = {timer.name: timer for timer in self._commands(self.head)}
+        bases = {} if self.base.failed_build else {timer.name: timer for timer in self._commands(self.base)}
+        selected = matcher(self.head.job.selection)
+        for name, head in heads.items():
+            if self._touches(head, "new_failure"):
+                self.withheld.append((name, head.device))
+                continue
+            borrowed = (
+                None
+                if self.base.failed_build
+                else replace(head, workplace=self.private(self.base.side.workplace))
+            )
+            self.couples.append(Couple(bases.get(name) or borrowed, head, selected, is_new=name not in bases))
+        reason = "the base has this benchmark command, and the head has not"
+        self.vanished += [
+            Change(test=n, device="", kind="vanished", reason=reason)
+            for n in bases
+            if n not in heads and selected(n)
+        ]
+
+    def _commands(self, tested: Tested) -> Iterator[CommandTimer]:
+        workplace = self.private(tested.side.workplace)
+        return planning.command_timers(
+            tested.job, tested.job.project.config.bench, workplace, reachable_from(workplace)
+        )
+
+    def is_fixed(self, cell: str, couple: Couple) -> bool:
+        if isinstance(couple.head, CommandTimer):
+            return self._touches(couple.head, "fixed")
+        return any((c.test, c.device) == self.tests.get(cell) for c in self.changes if c.kind == "fixed")
+
+    def _touches(self, timer: CommandTimer, kind: ChangeKind) -> bool:
+        """Whether a test on the command's backend has changed so. One that names none may use any."""
+        devices = (change.device for change in self.changes if change.kind == kind and change.device)
+        backends = {hardware.api_of(device.partition(":")[0]) for device in devices}
+        return hardware.api_of(timer.bench.backend) in backends if timer.bench.backend else bool(backends)
+
+    def add_controls(self, workplace: Workplace, owned: ExitStack) -> None:
+        """gate's own workers time one already. Every other timer gets one in a process apart."""
+        by_place: dict[tuple[str, ...], Couple] = {}
+        by_name: dict[str, Couple] = {}
+        for couple in self.couples:
+            if couple.base and not (isinstance(couple.head, KernelTimer) and couple.head.control):
+                device = couple.head.device
+                if (place := (device.backend, device.name, device.uuid)) not in by_place:
+                    timer = planning.control_for(device, self.private(workplace), self.effort, owned)
+                    by_place[place] = by_name.setdefault(timer.name, Couple(timer, timer))
+                couple.control = by_place[place]

@@ -1,0 +1,57 @@
+"""A suite's own ops and formats are judged by the base's references, which a change cannot edit."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+
+from gate.engine.cases import Case
+from gate.engine.problems import Problems, Solver
+from gate.engine.records.changes import Change
+from gate.runners.comparing.request import Request
+from gate.runners.comparing.testing import Tested
+from gate.runners.discovery import Declarations
+from gate.runners.planning import Test
+from gate.runners.solvers import RemoteSolver, problems_of
+
+
+class References:
+    def __init__(self, base: Tested, request: Request, owned: ExitStack) -> None:
+        self._base, self._request, self._owned = base, request, owned
+        self._solver = self._solver_of(base)
+        self._heads: RemoteSolver | None = None
+        self._makers: dict[tuple[str, str], Problems] = {}
+
+    def of_base(self, case: Case, head: Declarations) -> Solver | None:
+        """None where the base has no such reference, or a maintainer has accepted the head's."""
+        kernels = (one for one in head.kernels if one.op == case.op and case.type in one.types)
+        accepted = any(self._request.accepts(kernel.test_id(case.type)) for kernel in kernels)
+        return self._solver if self.agree(head, case.op, case.type) and not accepted else None
+
+    def agree(self, head: Declarations, op: str, type: str) -> bool:
+        """Whether both sides mean the same arrays by this op and type."""
+        return _descriptions(self._base.plan.declarations, op, type) == _descriptions(head, op, type)
+
+    def maker(self, head: Tested, test: Test) -> Problems:
+        key, declarations = (test.kernel.op, test.type), head.plan.declarations
+        if key not in self._makers:
+            self._heads = self._heads or self._solver_of(head)
+            solver = self.of_base(Case(*key, {}), declarations) or self._heads
+            self._makers = {key: problems_of(declarations.catalog, *key, solver)}  # each may hold much
+        return self._makers[key]
+
+    def redefined(self, head: Tested) -> Iterator[Change]:
+        for (name, device), test in head.tests.items():
+            if (name, device) in self._base.tests and not self.agree(
+                head.plan.declarations, test.kernel.op, test.type
+            ):
+                reason = "the suite has redefined its op or format, so the head's own reference judged it"
+                yield Change(test=name, device=device, kind="loosened", reason=reason)
+
+    def _solver_of(self, tested: Tested) -> RemoteSolver:
+        return self._owned.enter_context(closing(RemoteSolver(tested.side.workplace, tested.job.suite)))
+
+
+def _descriptions(declarations: Declarations, op: str, type: str) -> list[object]:
+    return [
+        *(one for one in declarations.ops if one.name == op),
+        *(f for f in declarations.formats if f.name == type),
+    ]

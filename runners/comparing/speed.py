@@ -1,0 +1,208 @@
+"""The timed part of a comparison: pairs of processes under the locks, and what they mean."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from gate.engine import cards
+from gate.engine.devices import Device
+from gate.engine.records import TestedDevice
+from gate.engine.records.changes import Change
+from gate.engine.records.timings import DECIDED, Benchmark, Conditions, Ratio
+from gate.engine.selection import matcher
+from gate.engine.timing import bands, calibration, verdicts
+from gate.engine.timing.estimates import Estimate, loss_of
+from gate.engine.timing.verdicts import Attempt, Decision, Rule, Stage
+from gate.engine.words import counted
+from gate.runners import locks, stacks
+from gate.runners.backends.cpu import processor_name
+from gate.runners.comparing.coupling import WRONG, Coupling
+from gate.runners.comparing.request import Request
+from gate.runners.config import Config
+from gate.runners.jobs import Observer
+from gate.runners.process import Workplace
+from gate.runners.timing import surroundings
+from gate.runners.timing.conditions import Monitor
+from gate.runners.timing.couples import Couple
+from gate.runners.timing.kernels import CONTROL
+from gate.runners.timing.results import Assessor
+from gate.runners.timing.stopwatch import RealStopwatch
+
+COST_OF_THE_FIX = "the cost of the fix: the base is wrong here"
+
+
+@dataclass
+class Speed:
+    """What timing adds to the run file."""
+
+    benchmarks: list[Benchmark] = field(default_factory=list)
+    devices: list[TestedDevice] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
+    ratios: list[Ratio] = field(default_factory=list)
+    conditions: list[Conditions] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
+
+
+class Timing:
+    def __init__(
+        self, coupling: Coupling, request: Request, policy: Config, workplace: Workplace, observer: Observer
+    ) -> None:
+        self._coupling, self._request, self._policy = coupling, request, policy
+        self._workplace, self._observer = workplace, observer
+        self._speed = Speed(changes=list(coupling.vanished))
+        self._identified: dict[tuple[str, str, str], TestedDevice] = {}
+        self._named_controls = [matcher(expression) for expression in policy.compare.control]
+        ratios = {band.name: band for band in (*coupling.head.job.project.config.ratio, *policy.ratio)}
+        self._bands = [bands.Expected(**dict(band)) for band in ratios.values()]
+        guard = surroundings.Guard(request.origin.root, request.commits.base, request.commits.head)
+        builds = guard.unlike(
+            *(surroundings.of_build(one.side.workplace) for one in (coupling.base, coupling.head))
+        )
+        self._monitor = Monitor(cards.cpu_name(processor_name()))
+        self._stopwatch = RealStopwatch(
+            coupling.couples,
+            lambda base, head: builds or guard.unlike(base, head),
+            self._monitor,
+            self._announce,
+        )
+        self._pairs = 0
+
+    def run(self) -> Speed:
+        speed, couples = self._speed, self._coupling.couples
+        if couples:
+            keys = {key for couple in self._stopwatch.every_couple for key in couple.head.locks}
+            with locks.holding(keys, self._workplace, alone=True):
+                self._monitor.begin()
+                attempt = self._calibrate() if self._request.calibration else self._decide()
+                speed.conditions = self._monitor.conditions(on_the_processor=locks.PROCESSOR in keys)
+            self._assess(attempt)
+        speed.benchmarks += [
+            Benchmark(
+                name=name,
+                device=self._identify(device).id,
+                verdict="not_comparable",
+                reason=WRONG,
+                outcome="skipped",
+            )
+            for name, device in self._coupling.withheld
+        ]
+        speed.devices = list(self._identified.values())
+        return speed
+
+    def _announce(self, stage: Stage, cells: int) -> None:
+        self._pairs += 1
+        self._observer.note(
+            f"timing: pair {self._pairs}, to {stage}" + f" {counted(cells, 'cell')}" * bool(cells)
+        )
+
+    def _identify(self, device: Device) -> TestedDevice:
+        """The points of one command's grid may run on different cards."""
+        if (key := (device.id, device.name, device.uuid)) not in self._identified:
+            namesakes = sum(other[0] == device.id for other in self._identified)
+            unique = replace(device, via=f"{device.via}-{namesakes + 1}") if namesakes else device
+            extra_env = self._workplace.extra_env
+            self._identified[key] = stacks.identify(unique, extra_env=extra_env, card_name=self._request.card)
+        return self._identified[key]
+
+    def _is_control(self, cell: str) -> bool:
+        return cell.startswith(CONTROL) or any(named(cell) for named in self._named_controls)
+
+    def _margin(self, cell: str) -> float:
+        card = self._identify(self._stopwatch.history(cell).latest.device).stack.card
+        return max(self._policy.compare.margin_percent / 100, self._request.margins.get((card, cell), 0))
+
+    def _decide(self) -> Attempt:
+        request, settings = self._request, self._policy.compare
+        rule = Rule(
+            time_cap_s=request.time_cap_s or settings.time_cap_s or self._coupling.effort.time_cap_s,
+            cards=request.cards or settings.cards,
+            margin=self._margin,
+            is_control=self._is_control,
+            also_wanted=partial(bands.unsettled, self._bands),
+        )
+        attempt = verdicts.decide(self._stopwatch, rule, retrying=self._retry)
+        ratios = bands.judge(self._bands, attempt.screen, attempt.further, cards=rule.cards)
+        if attempt.moved_controls:
+            self._stopwatch.void()
+            self._speed.gaps.append(
+                f"the timings are void, since {attempt.moved_controls[0]} moved in both attempts"
+            )
+            void = {"verdict": "inconclusive", "blocking": False, "reason": "the timings are void"}
+            ratios = [ratio.model_copy(update=void) for ratio in ratios]
+        self._speed.ratios = [
+            r.model_copy(update={"blocking": r.blocking and not request.accepts(r.name)}) for r in ratios
+        ]
+        return attempt
+
+    def _retry(self, void: Attempt) -> None:
+        self._stopwatch.void()
+        self._speed.notes.append(f"The first attempt was void, since {void.moved_controls[0]} moved.")
+        self._observer.warn("a control moved, so timing starts again")
+
+    def _calibrate(self) -> Attempt:
+        orders = map(verdicts.head_first, range(calibration.PAIRS))
+        rounds = [self._stopwatch.pair(None, head_first=order, stage="screen") for order in orders]
+        losses = {cell: loss for cell in self._stopwatch.cells if (loss := loss_of(cell, rounds))}
+        by_card: dict[str, dict[str, Estimate]] = {}
+        for cell, loss in losses.items():
+            card = self._identify(self._stopwatch.history(cell).latest.device).stack.card
+            by_card.setdefault(card, {})[cell] = loss
+        margins = {
+            (card, cell): m for card, own in by_card.items() for cell, m in calibration.margins(own).items()
+        }
+        self._request = replace(self._request, margins=margins)
+        return Attempt([*rounds], decisions={cell: Decision("same", loss) for cell, loss in losses.items()})
+
+    def _assess(self, attempt: Attempt) -> None:
+        assessor = Assessor(
+            attempt.decisions,
+            lambda device: self._identify(device).id,
+            margin=self._margin,
+            is_control=self._is_control,
+        )
+        speed, due = self._speed, []
+        for couple in self._stopwatch.every_couple:
+            for finding in assessor.findings(couple):
+                cell = self._labelled(finding.benchmark, couple)
+                speed.benchmarks.append(cell)
+                speed.changes += filter(None, [finding.change])
+                speed.gaps += filter(None, [finding.gap])
+                due += [cell] * (finding.expected and not cell.control)
+        speed.gaps += self._undecided(due) if not attempt.moved_controls else []
+        unmatched = [
+            e for e in self._policy.compare.control if not any(map(matcher(e), self._stopwatch.cells))
+        ]
+        speed.notes += [f"The control {expression!r} selects no cell here." for expression in unmatched]
+
+    def _labelled(self, cell: Benchmark, couple: Couple) -> Benchmark:
+        if cell.verdict != "slower":
+            return cell
+        ratios = [ratio for ratio in self._speed.ratios if ratio.cell == cell.name]
+        # Only the base branch's bands count here, since a change could bring its own.
+        banded = {band.name for band in self._policy.ratio if band.min or band.max} & {r.name for r in ratios}
+        inside = bool(banded) and all(ratio.verdict == "inside" for ratio in ratios)
+        accepted = self._request.accepts(cell.name)
+        notes = {
+            cell.note: bool(cell.note),
+            COST_OF_THE_FIX: self._coupling.is_fixed(cell.name, couple),
+            "its ratio stays inside its band": inside,
+            "accepted for this commit": accepted,
+        }
+        note = "; ".join(note for note, applies in notes.items() if applies)
+        return cell.model_copy(update={"note": note, "blocking": not (inside or accepted)})
+
+    def _undecided(self, due: list[Benchmark]) -> list[str]:
+        job, ratios = self._coupling.head.job, self._speed.ratios
+        inconclusive = sum(one.verdict == "inconclusive" for part in (due, ratios) for one in part)
+        decided = any(cell.verdict in DECIDED for cell in due) or any(
+            r.verdict in ("inside", "outside") for r in ratios
+        )
+        gaps = ["no benchmark could be decided"] * bool(due and not decided)
+        if inconclusive and self._policy.compare.require_verdicts:
+            gaps.append(f"gate.toml requires verdicts, and {inconclusive:,} are inconclusive")
+        # A ratio's cells may rightly be absent when only part of the project runs here.
+        partial_run = (
+            job.selection or job.backends or self._coupling.head.run.untested or self._coupling.withheld
+        )
+        missing = [ratio for ratio in ratios if ratio.verdict == "not_comparable" and not partial_run]
+        return gaps + [f"the ratio {ratio.name!r} has no value: {ratio.reason}" for ratio in missing]

@@ -1,0 +1,86 @@
+"""Checking out, building and testing one side."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from gate.engine.cases import Case
+from gate.engine.errors import Outage, UsageError
+from gate.engine.problems import Solver
+from gate.engine.records import Outcome, Run
+from gate.engine.timing.cells import Sweeps
+from gate.runners.checkouts.sides import Side, with_config
+from gate.runners.commands.running import unbuilt
+from gate.runners.comparing.request import Request
+from gate.runners.config import Config
+from gate.runners.discovery import BrokenSuite, Declarations
+from gate.runners.git import describe_code
+from gate.runners.jobs import Job, Observer
+from gate.runners.planning import Plan, Test
+from gate.runners.remote import Limits
+from gate.runners.running import Recorder, run_with_plan
+
+NO_PLAN = Plan(Declarations(), [], [])
+
+
+@dataclass(frozen=True)
+class Tested:
+    __test__ = False  # not a pytest class
+
+    side: Side
+    job: Job
+    run: Run
+    plan: Plan = NO_PLAN  # its workers have ended, and start again when they are needed
+
+    @property
+    def failed_build(self) -> Outcome | None:
+        return next((result.outcome for result in self.run.results if result.test == "build"), None)
+
+    @property
+    def tests(self) -> dict[tuple[str, str], Test]:
+        return {(test.id, test.backend.device.id): test for test in self.plan.tests}
+
+    def end_workers(self) -> None:
+        for backend in self.plan.backends:
+            backend.finish()
+
+
+def test_side(
+    side: Side,
+    request: Request,
+    policy: Config,
+    observer: Observer,
+    *,
+    sweeps: Callable[[Config], Sweeps | None],
+    references: Callable[[Case, Declarations], Solver | None] | None = None,
+) -> Tested:
+    """A gate.toml or a suite that does not load counts as a build that fails."""
+    job = Job(project=side.project, suite=None, profile=request.profile, limits=Limits(), seed=request.seed)
+    try:
+        side = with_config(side)
+    except UsageError as error:
+        return _unbuilt(side, job, "fail", str(error))
+    config = side.project.config.model_copy(update={"known_failure": policy.known_failure})
+    side = replace(side, project=replace(side.project, config=config))
+    job = replace(
+        job,
+        project=side.project,
+        suite=side.suite(ggml=request.ggml),
+        limits=Limits(request.timeout_s or config.timeout_s, config.compile_timeout_s),
+        backends=request.backends,
+        selection=request.selection,
+        card=request.card,
+        build=True,
+        commands=True,
+        sweeps=sweeps(config),
+        references=references,
+    )
+    try:
+        run, plan = run_with_plan(job, side.workplace, observer)
+    except (BrokenSuite, Outage) as error:
+        return _unbuilt(side, job, "error" if isinstance(error, Outage) else "fail", str(error))
+    return Tested(side, job, run, plan or NO_PLAN)
+
+
+def _unbuilt(side: Side, job: Job, outcome: Outcome, reason: str) -> Tested:
+    part = unbuilt(outcome, reason, side.workplace)
+    return Tested(side, job, Recorder(job).run(describe_code(side.project.root, {}), [part]))

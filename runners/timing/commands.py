@@ -1,0 +1,155 @@
+"""Timing by a project's own `[[bench]]` command."""
+
+import shlex
+from collections.abc import Callable, Collection, Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+
+from gate.engine.devices import UNIDENTIFIED, Device
+from gate.engine.errors import Outage
+from gate.engine.timing.cells import with_axes
+from gate.runners import hardware, locks
+from gate.runners.commands import result_files
+from gate.runners.commands.evidence import this_cpu
+from gate.runners.commands.shell import Finished, run_shell
+from gate.runners.commands.watching import watcher_for
+from gate.runners.process import Workplace
+from gate.runners.timing.formats import READERS, Figure, Reading, Unreadable, read_regex, to_common
+from gate.runners.timing.settings import BenchCommand, placeholder
+from gate.runners.timing.shots import Sampled, Shot, Trouble
+
+MOST_CELLS = 5000
+MOST_SAMPLES = 100  # of a cell in one process; more are thinned evenly
+LONGEST_NAME = 300
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommandTimer:
+    """One point of a command's grid."""
+
+    bench: BenchCommand
+    point: dict[str, str]
+    workplace: Workplace
+    reachable: Callable[[str], list[Device]]  # by backend
+
+    @property
+    def name(self) -> str:
+        return with_axes(self.bench.name, self.point)
+
+    @property
+    def command(self) -> str:
+        command = self.bench.command
+        for axis, value in self.point.items():
+            command = placeholder(axis).sub(shlex.quote(value).replace("\\", r"\\"), command)
+        return command
+
+    @property
+    def device(self) -> Device:
+        return self._device(Reading(figures=[]), [])
+
+    @property
+    def locks(self) -> list[str]:
+        return locks.keys_for(self._backends)
+
+    @property
+    def _backends(self) -> list[str]:
+        return [self.bench.backend] if self.bench.backend else []
+
+    def shoot(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Shot:
+        bench, workplace = self.bench, self.workplace
+        before = result_files.stamps(workplace.root, bench.result_file) if bench.result_file else {}
+        try:
+            with closing(watcher_for(self._backends)) as watcher:
+                finished = run_shell(self.command, workplace, timeout_s=bench.timeout_s, watch=watcher.follow)
+        except Outage as outage:
+            return Shot({}, trouble=Trouble("error", str(outage)))
+        if finished.status != 0:
+            return Shot({}, trouble=self._ended_badly(finished))
+        try:
+            reading = self._read(finished, before)
+        except (Unreadable, result_files.Missing) as error:
+            return Shot({}, trouble=self._trouble(f"gave no figures: {error}", finished))
+        device = self._device(reading, watcher.seen)
+        surroundings = {
+            "backend": reading.backend,
+            "card": reading.device,
+            "card UUID": reading.uuid or " ".join(sorted(card.uuid for card in watcher.seen)),
+            "driver": reading.driver,
+            "toolchain": reading.compiler,
+            "build flags": reading.build_flags,
+        }
+        cleaned = {field: workplace.clean(value) for field, value in surroundings.items()}
+        return Shot(dict(self._cells(reading, device)), cleaned)
+
+    def _ended_badly(self, finished: Finished) -> Trouble:
+        advice = "; if it needs longer, raise its timeout_s" * finished.timed_out
+        trouble = self._trouble(finished.ending + advice, finished)
+        if finished.signal in ("SIGKILL", "SIGTERM"):  # from outside, as when memory runs out
+            return replace(trouble, outcome="error")
+        return replace(
+            trouble, outcome="timeout" if finished.timed_out else "crash" if finished.signal else "fail"
+        )
+
+    def _trouble(self, words: str, finished: Finished) -> Trouble:
+        return Trouble(
+            "fail", self.workplace.clean(f"the command {words}\n{finished.last_lines(self.workplace)}")
+        )
+
+    def _read(self, finished: Finished, before: result_files.Stamps) -> Reading:
+        bench, text = self.bench, finished.stdout
+        if bench.result_file:
+            text = "\n".join(result_files.fresh_texts(self.workplace.root, bench.result_file, before))
+        if bench.format == "llama-bench":  # in Markdown, only standard error names the device
+            text = f"{finished.stderr}\n{text}"
+        if bench.pattern:
+            reading = read_regex(text, bench.pattern, unit=bench.unit, better=bench.better)
+        else:
+            reading = READERS[bench.format](text)
+        if not 0 < len(reading.figures) <= MOST_CELLS:
+            raise Unreadable(f"it has {len(reading.figures):,} rows, and gate takes 1 to {MOST_CELLS:,}")
+        wanted, found = (hardware.api_of(name or "") for name in (bench.backend, reading.backend))
+        if wanted and found and wanted != found:
+            raise Unreadable(f"it ran on {found}, not on {wanted}")
+        return reading
+
+    def _device(self, reading: Reading, seen: list[Device]) -> Device:
+        backend = self.bench.backend or reading.backend or ("gpu" if reading.device else "cpu")
+        via = f"bench:{self.bench.name.lower()}"
+        if hardware.runs_on_cpu(backend):
+            return replace(this_cpu(via), backend=backend)
+        here = self.reachable(backend)
+        known = seen or here
+        name = reading.device or (known[0].name if len({card.name for card in known}) == 1 else UNIDENTIFIED)
+        uuid = reading.uuid or (seen[0].uuid if len(seen) == 1 else "")
+        name = self.workplace.clean(name)[:LONGEST_NAME]
+        return hardware.complete(Device(backend, 0, name, "gpu", 0, 0, uuid=uuid, via=via), here)
+
+    def _cells(self, reading: Reading, device: Device) -> Iterator[tuple[str, Sampled]]:
+        every = {axis for figure in reading.figures for axis in figure.axes}
+        # llama-bench lists each setting that is not its default, and a change may move a default.
+        constant = {axis for axis in every if len({one.axes.get(axis) for one in reading.figures}) == 1}
+        dropped = constant if self.bench.format == "llama-bench" else set()
+        for figure in reading.figures:
+            axes = {axis: value for axis, value in figure.axes.items() if axis not in dropped} | self.point
+            axes = {self._plain(axis): self._plain(value) for axis, value in axes.items()}
+            row = self._plain(figure.name)
+            name = with_axes("/".join(filter(None, [self.bench.name, row])), axes)
+            yield name, self._sampled(figure, device, axes | {"test": row} if axes else {})
+
+    def _sampled(self, figure: Figure, device: Device, axes: dict[str, str]) -> Sampled:
+        unit, factor = to_common(figure.unit)
+        kept = figure.samples[:: -(-len(figure.samples) // MOST_SAMPLES) or 1]
+        return Sampled(
+            device=device,
+            samples=() if figure.problem else tuple(factor * sample for sample in kept),
+            trouble=Trouble("fail", self._plain(f"its figure {figure.problem}")) if figure.problem else None,
+            unit=self._plain(unit),
+            better=figure.better,
+            method=self.bench.format,
+            sweep=self.bench.name if axes else "",
+            axes=axes,
+        )
+
+    def _plain(self, text: str) -> str:
+        """Without the checkout's path, which would give one cell two names."""
+        return " ".join(self.workplace.clean(text).split())[:LONGEST_NAME]

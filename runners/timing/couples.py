@@ -1,0 +1,101 @@
+"""One timer on both sides, and all that its processes have given so far."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Literal
+
+from gate.engine.records.timings import Pair
+from gate.engine.timing.estimates import Timed
+from gate.engine.timing.verdicts import Stage
+from gate.runners.timing.shots import Sampled, Shot, Timer, Trouble
+
+SideName = Literal["base", "head"]
+SIDES: tuple[SideName, ...] = ("base", "head")
+TRIES = 2  # what has never given a figure is given up after so many
+
+
+@dataclass
+class Account:
+    """One cell on one side."""
+
+    figures: int = 0
+    troubles: list[Trouble] = field(default_factory=list)
+
+    @property
+    def is_dead(self) -> bool:
+        return not self.figures and len(self.troubles) >= TRIES
+
+
+@dataclass
+class History:
+    """One cell."""
+
+    latest: Sampled
+    accounts: dict[SideName, Account] = field(default_factory=lambda: {side: Account() for side in SIDES})
+    pairs: list[Pair] = field(default_factory=list)
+    unlike: str = ""  # why its two sides cannot be compared
+
+
+@dataclass
+class Couple:
+    base: Timer | None  # a side may lack it
+    head: Timer
+    selected: Callable[[str], bool] = lambda cell: True
+    is_new: bool = False  # the base runs the head's command, having none of this name
+    control: "Couple | None" = None  # its processes run in between
+    cells: dict[str, History] = field(default_factory=dict)
+    processes: dict[SideName, Account] = field(default_factory=lambda: {side: Account() for side in SIDES})
+    without_graphs: set[str] = field(default_factory=set)
+    overhead_s: float = 0.0  # of a pair, beyond the cells that can be left out
+    unlike: str = ""
+
+    def sides(self) -> dict[SideName, Timer]:
+        """Those that are still worth running."""
+        nothing_selected = self.processes["head"].figures and not self.cells
+        if self.unlike or self.processes["head"].is_dead or nothing_selected:
+            return {}
+        alive = self.base and not self.processes["base"].is_dead
+        return {"base": self.base, "head": self.head} if alive and self.base else {"head": self.head}
+
+    def wanted(self, cells: Collection[str] | None, side: SideName) -> Collection[str] | None:
+        if not self.cells:
+            return None
+        dead = {name for name, cell in self.cells.items() if cell.accounts[side].is_dead}
+        return (self.cells.keys() if cells is None else self.cells.keys() & cells) - dead
+
+    def enter(self, shots: dict[SideName, Shot], stage: Stage) -> dict[str, Timed]:
+        """Keep a pair of processes, and return what can be compared in it."""
+        for side, shot in shots.items():
+            self.processes[side].figures += not shot.trouble
+            self.processes[side].troubles += filter(None, [shot.trouble])
+        names = dict.fromkeys(name for shot in shots.values() for name in shot.cells if self.selected(name))
+        both = {
+            n: {side: shots[side].cells[n] for side in SIDES if side in shots and n in shots[side].cells}
+            for n in names
+        }
+        return {name: timed for name in names if (timed := self._enter_cell(name, both[name], stage))}
+
+    def _enter_cell(self, name: str, sampled: dict[SideName, Sampled], stage: Stage) -> Timed | None:
+        cell = self.cells.setdefault(name, History(next(iter(sampled.values()))))
+        good = {side: one for side, one in sampled.items() if one.samples}
+        for side, one in sampled.items():
+            cell.accounts[side].figures += side in good
+            cell.accounts[side].troubles += filter(None, [one.trouble])
+        if not good:
+            return None
+        cell.latest = good.get("head") or good["base"]
+        if len(units := Counter(f"{one.unit} ({one.better} is better)" for one in good.values())) > 1:
+            cell.unlike = f"unlike units: {' on the base, '.join(units)} on the head"
+        methods = {one.method for one in good.values()}
+        if len(methods) > 1 and "CUDA events" in methods:  # only one side can be captured
+            self.without_graphs.add(name)
+            return None
+        if len(methods) > 1:
+            cell.unlike = (
+                f"unlike clocks: {good['base'].method} on the base, {good['head'].method} on the head"
+            )
+        cell.pairs.append(Pair(stage=stage, **{side: list(one.samples) for side, one in good.items()}))
+        base, head = (median(good[side].samples) if side in good else None for side in SIDES)
+        return Timed(None if cell.unlike else base, head, cell.latest.better)

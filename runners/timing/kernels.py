@@ -1,0 +1,151 @@
+"""Timing declared kernels, and the bundled control beside them."""
+
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from gate.engine.attempts import time_limit_s
+from gate.engine.backend import Fault
+from gate.engine.cases import Case
+from gate.engine.catalog import Catalog
+from gate.engine.declaration import Route
+from gate.engine.devices import Device
+from gate.engine.errors import Outage
+from gate.engine.investigation import outcome_of
+from gate.engine.problems import Problem, Problems
+from gate.engine.timing.cells import with_axes
+from gate.runners import locks
+from gate.runners.backends import BACKENDS
+from gate.runners.discovery import BUNDLED
+from gate.runners.planning import Test
+from gate.runners.process import Workplace
+from gate.runners.remote import Limits, RemoteBackend
+from gate.runners.timing.shots import Sampled, Shot, Trouble
+
+CONTROL = "control/"
+_CONTROL_KERNELS = {"cuda": "matvec", "vulkan": "matvec_plain", "cpu": "matmul"}
+
+
+@dataclass(frozen=True)
+class Effort:
+    time_cap_s: float  # for the pairs after the screen
+    sample_s: float
+    warm_up_s: float  # for each cell
+    waking_s: float  # for the first in a process, while a card's clocks rise
+
+
+SMOKE = Effort(time_cap_s=120, sample_s=0.004, warm_up_s=0.02, waking_s=0.2)
+THOROUGH = Effort(time_cap_s=1800, sample_s=0.02, warm_up_s=0.1, waking_s=1.0)
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    test: str
+    problem: Problem
+    sweep: str = ""
+    axes: dict[str, str] = field(default_factory=dict)
+
+
+def cell_of(test: Test, problem: Problem) -> Cell:
+    device, shape = test.backend.device, problem.case.shape
+    where = f"@{device.id.partition('/')[0]}" * bool(device.index)
+    fixed = {dim: size for dim, size in shape.items() if dim != "batch"}
+    axes = {"type": test.type} | ({"batch": str(shape["batch"])} if "batch" in shape else {})
+    return Cell(
+        with_axes(test.id, shape) + where, test.id, problem, with_axes(test.kernel.id, fixed) + where, axes
+    )
+
+
+def control_on(device: Device) -> Cell:
+    """A bundled kernel, which no change to the project can touch."""
+    rows, cols = (4096, 4096) if device.kind == "gpu" else (128, 1024)
+    case = Case("matmul", "Q8_0", {"rows": rows, "cols": cols, "batch": 1})
+    test = f"{device.backend}/matmul/{_CONTROL_KERNELS[device.backend]}[{case.type}]"
+    return Cell(CONTROL + device.id, test, Problems(Catalog(), case.op, case.type).of(case))
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelTimer:
+    """One device's cells. With `control`, that is timed first, before any of the project's code is loaded."""
+
+    device: Device
+    route: Route
+    suite: str
+    workplace: Workplace
+    limits: Limits
+    effort: Effort
+    cells: Sequence[Cell]
+    control: Cell | None = None
+    resident: RemoteBackend | None = None  # used in place of a fresh process
+
+    @property
+    def name(self) -> str:
+        return self.device.id
+
+    @property
+    def locks(self) -> list[str]:
+        return [locks.key_of(self.device)]
+
+    def shoot(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Shot:
+        backend, sampled = self.resident or self.backend(), dict[str, Sampled]()
+        try:
+            for cell in filter(None, [self.control, *self.cells]):
+                if cell is self.control or cells is None or cell.name in cells:
+                    backend.use(BUNDLED if cell is self.control else self.suite)
+                    graphs = cell.name not in without_graphs
+                    sampled[cell.name] = self._time(backend, cell, graphs, first=not sampled)
+        finally:
+            if not self.resident:
+                backend.finish()
+        return Shot(sampled, surroundings_of(self.device))
+
+    def backend(self) -> RemoteBackend:
+        return RemoteBackend(self.device, self.route, self.suite, self.workplace, self.limits)
+
+    def _time(self, backend: RemoteBackend, cell: Cell, graphs: bool, *, first: bool) -> Sampled:
+        waking = first and self.device.kind == "gpu"
+        warm_up_s = self.effort.waking_s if waking else self.effort.warm_up_s
+        samples: Sequence[float] = ()
+        method, trouble, began = "", None, time.monotonic()
+        try:
+            backend.start()
+            began = time.monotonic()
+            timed = backend.time(
+                cell.test,
+                cell.problem,
+                graphs=graphs,
+                effort={"warm_up_s": warm_up_s, "sample_s": self.effort.sample_s},
+                timeout_s=2 * time_limit_s(self.limits.case_s, cell.problem.case, self.device) + warm_up_s,
+            )
+            if isinstance(timed, Fault):
+                trouble = Trouble(outcome_of(timed.kind), timed.message)
+            else:
+                samples, method = timed
+        except Outage as outage:
+            trouble = Trouble("error", str(outage))
+        return Sampled(
+            device=self.device,
+            samples=tuple(samples),
+            trouble=trouble,
+            method=method,
+            sweep=cell.sweep,
+            axes=cell.axes,
+            cost_s=0.0 if cell is self.control else time.monotonic() - began,
+        )
+
+
+def takes_a_control(route: Route) -> bool:
+    """Through a program or libggml, a worker has no kernel of gate's."""
+    return route.module in BACKENDS
+
+
+def surroundings_of(device: Device) -> dict[str, str]:
+    return {
+        "card": device.name,
+        "card UUID": device.uuid,
+        "driver": f"{device.driver_family} {device.driver_version}".strip(),
+        "toolchain": device.compiler,
+        "build flags": device.build_flags,
+        "power profile": device.power_profile,
+    }

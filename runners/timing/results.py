@@ -1,0 +1,153 @@
+"""From the couples' processes and the rule's decisions, to the benchmarks of a run file."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean, median
+
+from gate.engine.devices import Device
+from gate.engine.records import FAILING
+from gate.engine.records.changes import Change, ChangeKind
+from gate.engine.records.timings import Benchmark, Pair, Sweep
+from gate.engine.timing.verdicts import Decision
+from gate.runners.timing.couples import SIDES, Account, Couple, History
+from gate.runners.timing.shots import Sampled, Trouble
+
+_TOO_FEW = Decision("inconclusive", None, reason="too few pairs gave a figure")
+
+
+@dataclass(frozen=True)
+class Finding:
+    benchmark: Benchmark
+    change: Change | None = None  # if the change broke or removed it
+    gap: str = ""  # if its lack of a verdict leaves the comparison without an answer
+    expected: bool = True  # both sides have it, so a verdict was due
+
+
+@dataclass(frozen=True)
+class Assessor:
+    decisions: dict[str, Decision]
+    device_id: Callable[[Device], str]
+    margin: Callable[[str], float] = field(kw_only=True)
+    is_control: Callable[[str], bool] = field(kw_only=True)
+
+    def findings(self, couple: Couple) -> Iterator[Finding]:
+        cells = couple.cells
+        if not cells and couple.processes["head"].troubles:  # no output ever named its rows
+            cells = {couple.head.name: History(Sampled(device=couple.head.device, unit=""))}
+        for name, cell in cells.items():
+            base, head = (
+                Account(
+                    cell.accounts[side].figures,
+                    cell.accounts[side].troubles + couple.processes[side].troubles,
+                )
+                for side in SIDES
+            )
+            if couple.is_new and not base.figures:
+                base = Account()  # the base need not be able to run the head's command
+            if finding := self._finding(
+                self._benchmark(name, cell), couple.unlike or cell.unlike, base, head
+            ):
+                yield finding
+
+    def _benchmark(self, name: str, cell: History) -> Benchmark:
+        latest = cell.latest
+        return Benchmark(
+            name=name,
+            device=self.device_id(latest.device),
+            unit=latest.unit,
+            better=latest.better,
+            verdict="not_comparable",
+            control=self.is_control(name),
+            method=latest.method,
+            sweep=latest.sweep,
+            axes=latest.axes,
+            pairs=cell.pairs,
+        )
+
+    def _finding(self, cell: Benchmark, unlike: str, base: Account, head: Account) -> Finding | None:
+        if unlike:
+            return Finding(cell.model_copy(update={"reason": unlike}), gap=f"the sides have {unlike}")
+        if not head.figures:
+            return _without_a_figure(cell, base, head)
+        cell = cell.model_copy(update={"value": _level(cell.pairs, "head")})
+        if not base.figures:
+            trouble = base.troubles[0] if base.troubles else Trouble("unsupported", "")
+            reason = f"on the base, {trouble.reason}" if trouble.reason else "only the head has it"
+            gap = f"{cell.name} could not be timed on the base" * (trouble.outcome == "error")
+            cell = cell.model_copy(update={"reason": reason})
+            return Finding(cell, gap=gap, expected=trouble.outcome != "unsupported")
+        cell = self._decided(cell, self.decisions.get(cell.name, _TOO_FEW))
+        if not head.troubles:
+            return Finding(cell)
+        tries = f"{len(head.troubles)} of {len(head.troubles) + head.figures} tries"
+        note = f"in {tries} on the head, {head.troubles[0].reason}"
+        return Finding(
+            cell.model_copy(update={"outcome": "flaky", "note": note}), gap=f"{cell.name} failed in {tries}"
+        )
+
+    def _decided(self, cell: Benchmark, decision: Decision) -> Benchmark:
+        moved = decision.verdict in ("slower", "faster")
+        pairs = [p for p in cell.pairs if p.base and p.head and (p.stage == "confirm" or not moved)]
+        found: dict[str, object] = {
+            "verdict": decision.verdict,
+            "reason": decision.reason,
+            "margin": self.margin(cell.name),
+            "blocking": decision.verdict == "slower",
+            "base_value": _level(pairs, "base"),
+            "value": _level(pairs, "head") or cell.value,
+        }
+        if loss := decision.loss:
+            sign = 1 if cell.better == "lower" else -1
+            change, *ends = (
+                math.expm1(min(sign * x, 700)) for x in (loss.mean, *loss.interval(decision.alpha))
+            )
+            found |= {"change": change, "interval": tuple(sorted(ends)), "confidence": 1 - decision.alpha}
+        return cell.model_copy(update=found)
+
+
+def _without_a_figure(cell: Benchmark, base: Account, head: Account) -> Finding | None:
+    def blamed(kind: ChangeKind, reason: str) -> Finding:
+        return Finding(
+            cell, Change(test=cell.name, device=cell.device, kind=kind, reason=reason), expected=False
+        )
+
+    if not head.troubles:
+        cell = cell.model_copy(update={"reason": "only the base has it", "outcome": "skipped"})
+        return blamed("vanished", "the base timed it, and the head does not") if base.figures else None
+    trouble = head.troubles[0]
+    cell = cell.model_copy(update={"reason": trouble.reason, "outcome": trouble.outcome})
+    if trouble.outcome == "unsupported":
+        return (
+            blamed("unsupported", f"the base timed it, and the head declines: {trouble.reason}")
+            if base.figures
+            else None
+        )
+    if trouble.outcome in FAILING and not any(one.outcome != "unsupported" for one in base.troubles):
+        return blamed("new_failure", trouble.reason)
+    sides = "on either side" if not base.figures else "on the head"
+    return Finding(cell, gap=f"{cell.name} could not be timed {sides}")
+
+
+def _level(pairs: Sequence[Pair], side: str) -> float | None:
+    medians = [median(samples) for pair in pairs if pair.stage != "void" and (samples := getattr(pair, side))]
+    return geometric_mean(medians) if medians else None
+
+
+def sweeps_of(benchmarks: Sequence[Benchmark]) -> list[Sweep]:
+    groups: dict[str, list[Benchmark]] = {}
+    for cell in benchmarks:
+        if cell.sweep and not cell.control:
+            groups.setdefault(cell.sweep, []).append(cell)
+    return [_sweep(name, cells) for name, cells in groups.items() if len(cells) > 1]
+
+
+def _sweep(name: str, cells: list[Benchmark]) -> Sweep:
+    found = {cell.verdict for cell in cells}
+    worst = max(cells, key=lambda cell: (cell.verdict == "slower", cell.loss)).name
+    if {"slower", "faster"} <= found:
+        return Sweep(name=name, verdict="mixed", worst=worst)
+    order = ("slower", "faster", "inconclusive", "not_comparable", "same")
+    return Sweep.model_validate(
+        {"name": name, "verdict": next(v for v in order if v in found), "worst": worst}
+    )

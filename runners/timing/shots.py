@@ -1,0 +1,54 @@
+"""What one process gives, whichever way it is timed."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gate.engine.devices import Device
+from gate.engine.records import Outcome
+from gate.engine.records.timings import Direction
+
+
+@dataclass(frozen=True)
+class Trouble:
+    outcome: Outcome
+    reason: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampled:
+    """One cell in one process."""
+
+    device: Device
+    samples: tuple[float, ...] = ()  # empty only with trouble
+    trouble: Trouble | None = None
+    unit: str = "s"
+    better: Direction = "lower"
+    method: str = ""
+    sweep: str = ""
+    axes: dict[str, str] = field(default_factory=dict)
+    cost_s: float = 0.0  # what leaving it out would have saved
+
+
+@dataclass(frozen=True)
+class Shot:
+    cells: dict[str, Sampled]
+    surroundings: dict[str, str] = field(default_factory=dict)  # what must be alike on both sides
+    trouble: Trouble | None = None  # of the whole process, which then gives no figure
+
+
+class Timer(Protocol):
+    """Times some of one side's cells. The caller holds the locks."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def device(self) -> Device:
+        """As far as it is known before anything has run."""
+
+    @property
+    def locks(self) -> list[str]: ...
+
+    def shoot(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Shot:
+        """Time these cells, or all, in a fresh process. A command gives all of its cells in any case."""

@@ -12,7 +12,7 @@ from gate.engine.records import Run
 from gate.runners.commands.formats.logs import plain
 from gate.runners.importing import outputs
 from gate.runners.importing.claims import Claims, Given
-from gate.runners.importing.run_files import read_run_files
+from gate.runners.importing.run_files import is_run_file, read_run_files
 from gate.runners.importing.runs import as_runs
 from gate.runners.importing.sheets import read_sheet
 from gate.runners.importing.tables import read_table
@@ -67,7 +67,7 @@ def read_input(path: Path, given: Given, root: Path) -> Imported:
     """All of the file, or a UsageError that names it and the cause. `-` is standard input."""
     try:
         text = _text(path)
-        if text.lstrip().startswith(("{", "[")) and '"gate_version"' in text:
+        if is_run_file(text):
             unused = ["A run file is stored as it is, so the options do not apply to it."] * (
                 given != Given()
             )

@@ -26,7 +26,7 @@ _OPS_START = re.compile(
     r"^(?=.{0,40}?(?:[Ff]ound \d+ \w+ devices|No devices found|Testing \d+ (?:devices|backends)))", re.M
 )
 _OPS_ROW = re.compile(
-    r'[A-Z0-9_]\((?:\w+=.{0,1000}?)?\):|","(?:test|perf|support|grad)","|INSERT INTO test_backend_ops'
+    r'=[^\s=]{0,100}\):|[A-Z]\(\):|","(?:test|perf|support|grad)","|INSERT INTO test_backend_ops'
 )
 
 
@@ -55,7 +55,7 @@ def _from_suite(name: str, log: Log, given: Given) -> Claims:
 
 
 def read_backend_ops(text: str, given: Given) -> Claims:
-    logs = list(map(backend_ops.read, _runs_of_backend_ops(as_printed(text))))
+    logs = _logs_of_backend_ops(as_printed(text))
     rows = [row for log in logs for row in log.rows]
     if not rows and all(log.complete for log in logs):
         cause = "found no device" if "No devices found" in text else "skipped every backend"
@@ -68,15 +68,21 @@ def read_backend_ops(text: str, given: Given) -> Claims:
     return _from_logs("test-backend-ops", logs, given)
 
 
-def _runs_of_backend_ops(text: str) -> list[str]:
+def _logs_of_backend_ops(text: str) -> list[Log]:
     """A comment may hold runs from several machines, each with a Vulkan0 of its own."""
-    runs: list[list[str]] = []
+    runs: list[str] = []
     waiting: list[str] = []
     for part in _OPS_START.split(text):
         waiting.append(part)
         if _OPS_ROW.search(part):
-            runs, waiting = [*runs, waiting], []
-    return ["".join(parts) for parts in (*runs[:-1], [*(runs[-1] if runs else []), *waiting])]
+            runs.append("".join(waiting))
+            waiting.clear()
+    logs, rest = list(map(backend_ops.read, runs)), "".join(waiting)
+    if not logs or (
+        rest and (not logs[-1].devices or "Testing " in rest)
+    ):  # standard error, or a run cut off
+        logs[-1:] = [backend_ops.read("".join(runs[-1:]) + rest)]
+    return logs
 
 
 def _from_logs(name: str, logs: list[Log], given: Given) -> Claims:

@@ -10,7 +10,7 @@ _FIRST_CELL_ESCAPED = '""",'
 
 
 def as_printed(text: str) -> str:
-    header = re.search(r"^.{0,300}\bop.name\W*?([,;\t]).*", text, re.M | re.I)
+    header = re.search(r"^(?!.*INSERT INTO).{0,300}\bop.name\W*?([,;\t]).*", text, re.M | re.I)
     if not header or (header[0].lstrip().startswith(_AS_PRINTED) and _FIRST_CELL_ESCAPED not in text):
         return text
     columns = column_names(cells_of(header[0], header[1]))

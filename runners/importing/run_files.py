@@ -1,5 +1,6 @@
 """gate's own run files, which are stored as they are."""
 
+import re
 from typing import Any
 
 from pydantic import ValidationError
@@ -11,10 +12,16 @@ from gate.runners.timing.formats.embedded import objects
 LONGEST_ID = 64
 
 
+def is_run_file(text: str) -> bool:
+    """One that is cut short shows only its first key."""
+    start = re.match(r'\s*(?:\[\s*)?\{\s*"(\w+)"', text)
+    return start is not None and (start[1] == "repository" or '"gate_version"' in text)
+
+
 def read_run_files(text: str) -> list[Run]:
-    runs = [_run(record) for record in objects(text, key="gate_version", signs=("format", "commit"))]
+    runs = [_run(record) for record in objects(text, key="gate_version", signs=("repository", "format"))]
     if not runs:
-        raise UsageError("it is JSON that gate wrote, but not a run file; `gate run --json FILE` writes one")
+        raise UsageError("it is JSON, but not a run file; `gate run --json FILE` writes one")
     return runs
 
 

@@ -26,24 +26,24 @@ def as_runs(found: Claims, given: Given, root: Path) -> list[Run]:
 
     @cache
     def code(printed: str) -> Code:
-        if not printed:
-            return _code(root, given.commit or "", given.commit or "")
+        spelling = clean_name(printed or given.commit or "")
+        name = spelling.removesuffix("-dirty")  # as `git describe` marks uncommitted changes
         # In someone's file, "main" or "HEAD" does not mean what it means here today.
-        return _code(root, printed, printed if _HASH.fullmatch(printed) else f"refs/tags/{printed}")
+        revision = f"refs/tags/{name}" if printed and not _HASH.fullmatch(name) else name
+        return _code(root, name, revision).model_copy(update={"dirty": name != spelling})
 
     runs = (_run(claim, code(claim.commit), claim.time or date, shared) for claim in found.claims)
     return list({run.id: run for run in runs}.values())
 
 
-def _code(root: Path, spelling: str, revision: str) -> Code:
+def _code(root: Path, name: str, revision: str) -> Code:
     """A commit that is not in the repository is kept as given."""
-    name = clean_name(spelling)
     if len(name) > LONGEST_COMMIT:
         raise UsageError(f"the commit {name[:40]!r}... is longer than a hash")
     if not name:
         return Code()
     show = ("show", "--no-patch", "--no-show-signature", "--format=%H %T %cI", "--end-of-options")
-    described = (git(root, *show, f"{clean_name(revision)}^{{commit}}", "--") or "").split()
+    described = (git(root, *show, f"{revision}^{{commit}}", "--") or "").split()
     if len(described) != 3 or ".." in name:
         return Code(commit=name.lower() if _HASH.fullmatch(name) else name)
     return Code(commit=described[0], tree=described[1], committed_at=datetime.fromisoformat(described[2]))
@@ -54,7 +54,7 @@ def _run(claim: Claim, code: Code, time: datetime | None, shared: dict[str, str]
     device = TestedDevice(id=f"{backend}:0", uuid=clean_name(claim.uuid), stack=claim.stack)
     fields = {
         "format": 1,
-        "id": _id(claim, code.commit or "", time),
+        "id": _id(claim, code, time),
         "started_at": time or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0),
         "duration_s": 0.0,
         "bundled": False,
@@ -71,9 +71,10 @@ def _run(claim: Claim, code: Code, time: datetime | None, shared: dict[str, str]
     return Run.model_validate(dict(code) | shared | fields)
 
 
-def _id(claim: Claim, commit: str, time: datetime | None) -> str:
+def _id(claim: Claim, code: Code, time: datetime | None) -> str:
     """The same before and after a short hash can be resolved, and in whatever order the rows stand."""
     rows = sorted(one.model_dump_json(exclude_defaults=True) for one in (*claim.results, *claim.benchmarks))
-    short = commit[:7] if _HASH.fullmatch(commit) else commit
+    commit = code.commit or ""
+    short = (commit[:7] if _HASH.fullmatch(commit) else commit, code.dirty)
     content = [claim.stack.digest, claim.uuid, short, time and time.isoformat(), claim.complete, rows]
     return ID_PREFIX + hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

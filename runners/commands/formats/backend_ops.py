@@ -37,7 +37,7 @@ class _Reader:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.announced = Announced()
-        self.devices = self.announced.names
+        self.devices: dict[str, str] = {}  # as the output itself describes them
         self.failing: Counter[str] = Counter()  # by device; a total, since a device may have several sections
         self.failing_before = 0  # on this device, when its section began
         self.failed: set[tuple[str, str]] = set()
@@ -72,11 +72,18 @@ class _Reader:
 
     def _add(self, name: str, outcome: Outcome, reason: str = "", *, count: int = 1, us: str = "") -> None:
         time_us = float(us) if re.fullmatch(r"\d{1,15}\.\d+", us) else None
-        self.rows.append(Row(name, outcome, reason, self.device, count, time_us or None))
+        self.rows.append(
+            Row(name, outcome, reason, self.device or self._only_device(), count, time_us or None)
+        )
         if outcome == "fail":
             self.failing[self.device] += count
             self.failed.add((self.device, name))
         self.waiting = self.words = ""
+
+    def _only_device(self) -> str:
+        """An excerpt without headings can only be about the device that it names."""
+        labels = self.announced.names.keys() | self.devices.keys()
+        return labels.pop() if len(labels) == 1 else ""
 
     def _take_verdict(self, text: str) -> None:
         name = self.waiting
@@ -181,15 +188,12 @@ class _Reader:
             self._add(self.waiting or "unnamed", "fail", self.words)
         if self.unfinished or not (self.ended or self.columns):
             self.gap = self.gap or "it has no closing `backends passed` line"
-        if len(self.devices) == 1:  # an excerpt without headings can only be about the device that it names
-            self.rows = [
-                row if row.device else replace(row, device=next(iter(self.devices))) for row in self.rows
-            ]
+        self.rows = [row if row.device else replace(row, device=self._only_device()) for row in self.rows]
         return Log(
             self.rows,
             self.gap,
             in_flight,
-            {key: name for key, name in self.devices.items() if key},
+            {key: name for key, name in (self.announced.names | self.devices).items() if key},
             architectures=self.announced.architectures,
             commit=self.first.get("build_commit", ""),
             time=self.first.get("test_time", ""),

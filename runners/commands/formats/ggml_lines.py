@@ -23,16 +23,16 @@ class Announced:
     def take(self, line: str) -> bool:
         """Returns whether the line was about a device."""
         if vulkan := _VULKAN_DEVICE.search(line):
-            self.names.setdefault(f"Vulkan{vulkan[1] or vulkan[2]}", vulkan[3])
+            self.names[f"Vulkan{vulkan[1] or vulkan[2]}"] = vulkan[3]
         elif heading := _CUDA_HEADING.search(line):
             self._family = heading[1]
         elif cuda := _CUDA_DEVICE.match(line):
             label = f"{'ROCm' if cuda[5] else self._family}{cuda[1]}"
-            self.names.setdefault(label, cuda[2])
+            self.names[label] = cuda[2]
             if cuda[5] or self._family == "CUDA":  # older ROCm builds print a capability that means nothing
-                self.architectures.setdefault(label, cuda[5] or f"sm_{cuda[3]}{cuda[4]}")
+                self.architectures[label] = cuda[5] or f"sm_{cuda[3]}{cuda[4]}"
         elif metal := _METAL_DEVICE.match(line):
-            self.names.setdefault("MTL0" if "MTL0" in line else "Metal", metal[1])
+            self.names["MTL0" if "MTL0" in line else "Metal"] = metal[1]
         elif nothing := _NO_DEVICE.search(line):
             self.absent.add((nothing[1] or "vulkan").lower())
         else:

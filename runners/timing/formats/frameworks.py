@@ -1,5 +1,6 @@
 """The JSON reports of Google Benchmark and pytest-benchmark."""
 
+import re
 from typing import Any
 
 from gate.runners.commands.formats.logs import plain
@@ -43,8 +44,10 @@ def _timed(name: str, entry: Entry) -> Figure:
 
 def read_pytest_benchmark(text: str) -> Reading:
     reports, entries = _reports(text, "machine_info", "read the file that --benchmark-json writes")
-    known = {"commit": text_of(mapping(reports[0].get("commit_info")).get("id"))}
-    known["time"] = text_of(reports[0].get("datetime"))
+    code = mapping(reports[0].get("commit_info"))
+    known = {"time": text_of(reports[0].get("datetime"))}
+    if re.fullmatch(r"[0-9a-f]{7,}", text_of(code.get("id"))):  # else it is a word, such as "unversioned"
+        known["commit"] = text_of(code["id"]) + "-dirty" * bool(code.get("dirty"))
     figures = []
     for entry in entries:
         stats = mapping(entry.get("stats"))

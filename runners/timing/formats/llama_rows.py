@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from gate.runners.commands.formats.ggml_lines import Announced, sql_row
 from gate.runners.commands.formats.logs import lines_of, plain
 from gate.runners.timing.formats.embedded import objects
+from gate.runners.timing.formats.figures import number
 from gate.runners.timing.formats.readings import Unreadable
 
 _TEST = re.compile(r"(?:pp|tg) ?\d", re.I)
@@ -27,12 +28,20 @@ def rows_of(text: str) -> list[Row]:
     reader = _Lines()
     for position, line in enumerate(lines_of(text), 1):
         reader.take(_QUOTATION.sub("", line), position)
-    rows = _json_rows(plain(text), reader.announced) or reader.records or reader.table
+    rows: list[Row] = []
+    for form in (_json_rows(plain(text), reader.announced), reader.records, reader.table):
+        fuller = set(map(_mean, rows))
+        rows += [row for row in form if _mean(row) not in fuller]
     if reader.headers <= 1:  # standard error may follow the one run that it belongs to
         rows = [row if row.announced.names else replace(row, announced=reader.announced) for row in rows]
     if not rows:
         raise Unreadable("it holds no row of llama-bench's, in Markdown, CSV, JSON, JSONL or SQL")
     return rows
+
+
+def _mean(row: Row) -> str:
+    """As Markdown rounds it."""
+    return f"{number(row.cells.get('avg_ts') or row.cells.get('t/s', '').partition(' ')[0]) or 0:.2f}"
 
 
 def _json_rows(text: str, announced: Announced) -> list[Row]:

@@ -1,0 +1,81 @@
+import csv
+import io
+
+from sqlalchemy import select
+
+from gate.db import runs, tables
+from gate.db.connection import Database, database_url
+from tests.importing.conftest import DATA, output
+
+HOSTILE = "[red]<b>x</b>'; DROP TABLE runs; -- $(touch made) | {{7*7}} \x1b[2J\x00"
+
+
+def stored(project):
+    database = Database(database_url(str(project.root / ".gate/gate.db")))
+    with database.reading() as connection:
+        ids = connection.scalars(select(tables.runs.c.id).order_by(tables.runs.c.number)).all()
+    return [runs.load(database, one) for one in ids]
+
+
+def test_each_file_is_all_or_nothing_and_a_second_import_changes_nothing(project):
+    table = (DATA / "field-tests.csv").read_text()
+    project.write(
+        "bad.csv", table.replace("f47e370", "0ddba11") + "2026-11-11,ea4c8a8,T4,,cuda,add,maybe,,\n"
+    )
+    log = project.write("log.txt", output("lookalike-ops-old-layout.txt"))
+
+    first = project.gate("import", "bad.csv", DATA / "field-tests.csv", "absent.csv", log)
+
+    before = stored(project)
+    assert first.code == 2, first
+    assert "bad.csv: line 75: unknown outcome 'maybe'" in first.err
+    assert "absent.csv: cannot read it" in first.err
+    assert "stored 19 runs" in first.out
+    assert "2 fail, 1 unsupported, 1 pass, incomplete" in first.out
+    assert (len(before), {run.commit for run in before}) == (20, {"f47e370", "ea4c8a8", None})
+
+    project.commit()  # the folder is a repository now, which the records would name
+    (project.root / "windows.csv").write_bytes(table.replace("\n", "\r\n").encode("utf-8-sig"))
+    with log.open() as pasted:
+        second = project.gate("import", "windows.csv", "-", stdin=pasted)
+
+    assert (second.code, second.out.count("nothing changed")) == (0, 2), second
+    assert stored(project) == before
+
+
+def test_hostile_names_stay_text(project):
+    file = io.StringIO()
+    csv.writer(file).writerows(
+        [["card", "test", "outcome", "commit"], [HOSTILE, HOSTILE, "fail", "--output=made"]]
+    )
+    project.write("table.csv", file.getvalue())
+    project.commit()
+
+    ran = project.gate("import", "table.csv", "--backend", "cuda")
+
+    (run,) = stored(project)
+    as_text = HOSTILE.partition(" \x1b")[0]
+    assert (run.results[0].test, run.devices[0].stack.card, run.commit) == (as_text, as_text, "--output=made")
+    assert as_text in ran.out
+    assert not list(project.root.glob("made*"))
+
+
+def test_a_commit_is_resolved_where_the_repository_has_it(project, read):
+    commit, log = project.commit(), output("test-backend-ops.test.mesa22.3.6.txt")
+    project.git("tag", "--annotate", "--message=Release", "v1")
+    table = "commit,card,backend,test,outcome\n{},T4,cuda,add,pass\n"
+
+    (head,) = read(log, project.root, commit="HEAD")
+    (elsewhere,) = read(log, commit=commit[:8].upper())
+    (tag,), (branch,), (dirty,) = (
+        read(table.format(one), project.root) for one in ("v1", "main", "v1-dirty")
+    )
+
+    assert (head.commit, head.tree) == (commit, project.git("rev-parse", "HEAD^{tree}"))
+    assert head.committed_at.timestamp() == int(project.git("show", "--format=%ct"))
+    assert (elsewhere.commit, elsewhere.tree, elsewhere.id) == (commit[:8], None, head.id)
+    assert [(run.commit, run.dirty) for run in (tag, branch, dirty)] == [
+        (commit, False),
+        ("main", False),
+        (commit, True),
+    ]

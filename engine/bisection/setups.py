@@ -1,0 +1,105 @@
+"""Recorded results, reduced to the attributes in which their stacks can differ."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+
+from gate.engine import cards
+from gate.engine.history import facts
+from gate.engine.history.names import Names
+from gate.engine.records import Stack
+
+DRIVER, ARCHITECTURE, CARD, COMMIT, COMPILER = "driver", "architecture", "card", "commit", "compiler"
+HARDWARE = (ARCHITECTURE, CARD)
+UNKNOWN, UNSET = "unknown", "unset"
+VARIABLE = "$"  # begins the attribute that stands for an environment variable
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One test's result on one stack."""
+
+    stack: Stack
+    failed: bool
+    code: str  # equal for runs of the same code: a commit's hash, with a mark for uncommitted changes
+    committed_at: datetime
+    started_at: datetime
+    uuid: str = ""
+    reason: str = ""
+    reported: bool = False
+
+
+@dataclass(frozen=True)
+class Setup:
+    """An observation's stack and code."""
+
+    values: dict[str, str]
+    seen: Observation
+
+    @property
+    def failed(self) -> bool:
+        return self.seen.failed
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return tuple(self.values.values())
+
+    def differences(self, other: "Setup") -> list[str]:
+        return [name for name, value in self.values.items() if other.values[name] != value]
+
+
+def setups_of(observations: Sequence[Observation]) -> list[Setup]:
+    """In the order of time. A card keeps the name and architecture that it was first seen with."""
+    ordered = sorted(observations, key=lambda one: one.started_at)
+    variables = sorted({name for one in ordered for name in one.stack.env})
+    # Thousands of results share a few devices.
+    devices = {(id(one.stack), one.uuid): one for one in reversed(ordered)}
+    places = {
+        key: facts.Setup(stack=one.stack, uuid=one.uuid, source="", suite="", profile="")
+        for key, one in devices.items()
+    }
+    names = Names((places[key], one.started_at.timestamp()) for key, one in devices.items())
+    latest_first = sorted(devices, key=lambda key: devices[key].started_at, reverse=True)
+    architectures = {
+        names.of(places[key]): own for key in latest_first if (own := devices[key].stack.architecture)
+    }
+    known = {
+        key: _values(place.stack, card := names.of(place), architectures.get(card, ""), variables)
+        for key, place in places.items()
+    }
+    return [Setup(known[id(one.stack), one.uuid] | {COMMIT: one.code}, one) for one in ordered]
+
+
+def _values(stack: Stack, card: str, architecture: str, variables: Sequence[str]) -> dict[str, str]:
+    driver, compiler = stack.driver if stack.driver_version else UNKNOWN, stack.compiler
+    # Mesa's LLVM comes with the driver. The vector width that follows it is the machine's.
+    if "Mesa" in stack.driver_family and (own := re.fullmatch(r"(LLVM [\d.]+)(?:, (.*))?", compiler)):
+        driver, compiler = f"{driver} ({own[1]})", own[2] or ""
+    architecture = architecture or cards.architecture(card)
+    return {
+        DRIVER: driver,
+        ARCHITECTURE: cards.generation(architecture) or architecture or UNKNOWN,
+        CARD: card + " (software device)" * (stack.kind == "software"),
+        "OS kernel": stack.os_kernel or UNKNOWN,
+        "OS": stack.os or UNKNOWN,
+        COMPILER: compiler or UNKNOWN,
+        "build flags": stack.build_flags or "none",
+        "container image": stack.container_image or "none",
+        "power profile": stack.power_profile or "none",
+        **{VARIABLE + name: stack.env.get(name, UNSET) for name in variables},
+    }
+
+
+def short(value: str) -> str:
+    """With any commit hash in it cut to ten digits."""
+    return re.sub(r"(?<![\w:])([0-9a-f]{10})[0-9a-f]{30,54}\b", r"\1", value)
+
+
+def merged(setups: Iterable[Setup]) -> list[Setup]:
+    """One for each stack and code. A pass never erases a failure there."""
+    kept: dict[tuple[str, ...], Setup] = {}
+    for setup in setups:
+        if setup.key not in kept or setup.failed > kept[setup.key].failed:
+            kept[setup.key] = setup
+    return list(kept.values())

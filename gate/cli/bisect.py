@@ -1,0 +1,223 @@
+"""`gate bisect commits` and `gate bisect drivers`."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gate.cli import options
+from gate.cli.report import existing_database
+from gate.cli.run import keep
+from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.profiles import PROFILES
+
+if TYPE_CHECKING:
+    from gate.db.connection import Database
+    from gate.engine.bisection.answers import CommitBisection
+    from gate.engine.bisection.findings import DriverBisection, Finding
+    from gate.engine.records import Run
+    from gate.reports.documents import Section
+    from gate.runners.jobs import Job, Observer
+    from gate.runners.project import Project
+
+app = typer.Typer(
+    help="Find the commit or the driver behind a fault.", no_args_is_help=True, rich_markup_mode=None
+)
+
+Answer = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the answer here.")]
+Budget = Annotated[int, typer.Option(min=1, metavar="N", help="Stop after this many further probes.")]
+ProfileName = Annotated[str, typer.Option("--profile", metavar="smoke|full", help="How much to test.")]
+
+
+@app.command()
+def commits(
+    good: Annotated[str, typer.Option(metavar="REV", help="A commit without the fault.")],
+    bad: Annotated[str, typer.Option(metavar="REV", help="A later commit that has it.")],
+    selection: options.Selection = "",
+    json: Answer = None,
+    find: Annotated[
+        str | None, typer.Option(metavar="failure|slowdown", help="Default: whichever the bad commit shows.")
+    ] = None,
+    budget: Budget = 500,
+    first_parent: Annotated[bool, typer.Option("--first-parent", help="Take each merge as a whole.")] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Forget this search's earlier probes.")] = False,
+    backend: options.Backends = None,
+    ggml: options.Ggml = None,
+    profile: ProfileName = "smoke",
+    seed: options.Seed = 0,
+    db: options.Database = None,
+    timeout: options.Timeout = None,
+    env: options.Env = None,
+) -> None:
+    """Find the commit behind a wrong result, a flaky failure or a slowdown. An interrupted search resumes."""
+    from gate.db.connection import Database
+    from gate.reports import bisection, documents
+    from gate.reports.progress import LogDisplay
+    from gate.runners.bisecting.commits import Request, bisect_commits
+    from gate.runners.bisecting.ends import FAULTS
+    from gate.runners.project import Project
+
+    if find is not None and find.lower() not in FAULTS:
+        raise UsageError(unknown("fault", find, FAULTS))
+    project = Project.containing(Path.cwd())
+    job = _job(project, selection, backend, profile, seed, timeout)
+    request = Request(
+        good=good,
+        bad=bad,
+        budget=budget,
+        faults=(find.lower(),) if find else FAULTS,
+        first_parent=first_parent,
+        ggml=ggml and _inside(project, ggml),
+        fresh=fresh,
+    )
+    display = LogDisplay(documents.terminal())
+    with options.workplace_of(project, env) as workplace:
+        options.check_writable(json)
+        database = Database(options.database_location(db, project.root, create=True))
+        found = bisect_commits(request, job, workplace, display, _keeper(database, display))
+    documents.show_text("")
+    _finish(found, bisection.document(found), json)
+
+
+@app.command()
+def drivers(
+    selection: options.Selection = "",
+    json: Answer = None,
+    commit: Annotated[
+        str | None, typer.Option(metavar="SHA", help="Default: the latest at which the test failed.")
+    ] = None,
+    driver: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ICD.json|'NAME=VALUE ...'", help="Search over these drivers, here. Repeatable."
+        ),
+    ] = None,
+    search: Annotated[
+        bool, typer.Option(help="Search over the [[driver]] tables of gate.toml, if any.")
+    ] = True,
+    budget: Budget = 100,
+    backend: options.Backends = None,
+    ggml: options.Ggml = None,
+    profile: ProfileName = "smoke",
+    seed: options.Seed = 0,
+    db: options.Database = None,
+    timeout: options.Timeout = None,
+    env: options.Env = None,
+) -> None:
+    """Explain a failure from the recorded stacks, or search over drivers that a process can switch."""
+    from dataclasses import replace
+
+    from gate.db.connection import Database
+    from gate.engine.bisection.findings import DriverBisection
+    from gate.reports import bisection_drivers, documents
+    from gate.runners.bisecting.switches import Switch
+    from gate.runners.project import Project
+
+    project = Project.containing(Path.cwd())
+    job = _job(project, selection, backend, profile, seed, timeout)
+    switches = [*map(Switch.parse, driver or ())] or (project.config.driver if search and not commit else [])
+    if switches and commit:
+        raise UsageError("--driver tests the working tree, so it does not go with --commit")
+    options.check_writable(json)
+    if not switches:
+        found = DriverBisection(findings=_explained(existing_database(db, project.root), job, commit=commit))
+        if not found.findings:
+            raise Outage(
+                "no failure is recorded"
+                + f" for -k {selection!r}" * bool(selection)
+                + f" at {commit}" * bool(commit)
+            )
+        _finish(found, bisection_drivers.document(found), json)
+
+    from gate.reports.progress import LogDisplay
+    from gate.runners.bisecting.drivers import DriverSearch
+    from gate.runners.bisecting.lineups import line_up
+
+    named = options.named_suite(project, None, ggml)
+    job = replace(job, suite=named or project.suite(), build=True, commands=named is None)
+    database = Database(options.database_location(db, project.root, create=True))
+    display = LogDisplay(documents.terminal())
+    with options.workplace_of(project, env) as workplace:
+        active = DriverSearch(
+            line_up(switches, workplace), job, workplace, display, _keeper(database, display), budget
+        )
+        searched = active.run()
+    run_ids = [run.id for runs in active.runs.values() for run in runs]
+    found = DriverBisection(findings=_explained(database, job, run_ids=run_ids), search=searched)
+    documents.show_text("")
+    _finish(found, bisection_drivers.document(found), json)
+
+
+def _job(
+    project: "Project",
+    selection: str,
+    backend: list[str] | None,
+    profile: str,
+    seed: int,
+    timeout: float | None,
+) -> "Job":
+    from gate.engine.selection import matcher
+    from gate.runners.jobs import Job
+
+    matcher(selection)  # bad usage is reported before a long build
+    if profile.lower() not in PROFILES:
+        raise UsageError(unknown("profile", profile, PROFILES))
+    return Job(
+        project=project,
+        suite=None,
+        profile=PROFILES[profile.lower()],
+        seed=seed,
+        backends=options.names(backend),
+        selection=selection,
+        limits=options.time_limits(project, timeout),
+    )
+
+
+def _inside(project: "Project", ggml: Path) -> Path:
+    if not ggml.resolve().is_relative_to(project.root):
+        raise UsageError(
+            "--ggml must be a folder that the build steps make inside the project, such as build"
+        )
+    return ggml.resolve().relative_to(project.root)
+
+
+def _keeper(database: "Database", observer: "Observer") -> Callable[["Run"], None]:
+    def store(run: "Run") -> None:
+        for problem in keep(run, database, None, None):
+            observer.warn(problem)
+
+    return store
+
+
+def _explained(
+    database: "Database", job: "Job", *, commit: str | None = None, run_ids: list[str] | None = None
+) -> list["Finding"]:
+    from gate.cli.report import _commit_prefix
+    from gate.db import bisections
+    from gate.engine.bisection.explaining import explain
+    from gate.engine.selection import matcher
+
+    prefix = _commit_prefix(commit, job.project.root) if commit else ""
+    tests = bisections.failing_tests(database, matcher(job.selection), run_ids)
+    if tests[bisections.MOST_TESTS :]:
+        typer.echo(
+            f"gate: {len(tests):,} tests have failed; showing {bisections.MOST_TESTS}, so choose with -k",
+            err=True,
+        )
+    stacks = bisections.recorded_stacks(database)
+    seen = bisections.observations(database, tests[: bisections.MOST_TESTS], stacks, run_ids)
+    findings = explain(seen, list(stacks.values()), commit=prefix)
+    return [one for one in findings if not job.backends or one.backend in job.backend_names]
+
+
+def _finish(found: "CommitBisection | DriverBisection", sections: list["Section"], json: Path | None) -> None:
+    from gate.reports import documents
+
+    documents.show(sections, "table")
+    try:
+        if json:
+            json.write_text(found.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise Outage(f"cannot write {json}: {error.strerror}") from None
+    raise typer.Exit(found.exit_code)

@@ -1,0 +1,168 @@
+"""Searching over drivers that can be switched for each process. Every probe is a recorded run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from gate.engine.bisection.failures import Failures
+from gate.engine.bisection.findings import ActiveSearch, Tried
+from gate.engine.bisection.graph import Graph
+from gate.engine.bisection.probes import Probe, Question
+from gate.engine.bisection.search import Search
+from gate.engine.bisection.signatures import Signature
+from gate.engine.errors import Interrupted
+from gate.engine.history.facts import BUILD
+from gate.engine.records import FAILING, Run
+from gate.engine.words import counted
+from gate.runners.bisecting.ends import why_nothing_was_judged
+from gate.runners.bisecting.lineups import Driver
+from gate.runners.bisecting.quiet import Quiet
+from gate.runners.bisecting.switches import switched
+from gate.runners.bisecting.testing import signature_in
+from gate.runners.jobs import Job, Observer
+from gate.runners.process import Workplace
+from gate.runners.running import run_job
+
+
+class _OutOfBudget(Exception):
+    pass
+
+
+@dataclass
+class DriverSearch:
+    lines: Sequence[Sequence[Driver]]  # each in order, oldest first
+    job: Job
+    workplace: Workplace
+    observer: Observer
+    keep: Callable[[Run], None]
+    budget: int
+    runs: dict[str, list[Run]] = field(default_factory=dict)
+    _signature: Signature | None = None
+    _edges: dict[str, str] = field(default_factory=dict)
+    _notes: list[str] = field(default_factory=list)
+
+    def run(self) -> ActiveSearch:
+        try:
+            finished = self._search()
+        except (Interrupted, _OutOfBudget) as error:
+            finished = False
+            self._notes.append(
+                "It was interrupted." if isinstance(error, Interrupted) else "The budget ended."
+            )
+        return ActiveSearch.model_validate(
+            {
+                "test": self._signature and self._signature.test,
+                "finished": finished,
+                "drivers": [self._tried(driver) for line in self.lines for driver in line],
+                "notes": self._notes,
+                **self._edges,
+            }
+        )
+
+    def _search(self) -> bool:
+        ends = [driver for line in self.lines for driver in dict.fromkeys([line[-1], line[0]])]
+        for driver in ends:
+            self._run_on(driver)
+        # Two ends that agree say nothing of what lies between them: faults come and go.
+        inner = (line[index] for line in self.lines for index in _by_halves(0, len(line) - 1))
+        while not (signature := self._telling_failure()):
+            if not (driver_between := next(inner, None)):
+                self._notes.append("No selected test fails on one of these drivers and passes on another.")
+                return False
+            self._run_on(driver_between)
+        self._signature = signature
+        line = next(line for line in self.lines if any(self._fails_on(driver) for driver in line))
+        failing = [index for index, driver in enumerate(line) if self._fails_on(driver)]
+        began = self._edge(line[: failing[0] + 1], "last_good", "first_bad")
+        return self._edge(line[failing[-1] :][::-1], "fixed_in", "last_bad") and began
+
+    def _edge(self, stretch: Sequence[Driver], good: str, bad: str) -> bool:
+        """Find where the failure of the stretch's last driver begins. False if that cannot be told."""
+        assert self._signature is not None
+        passing = [index for index, driver in enumerate(stretch) if self._tried(driver).outcome == "pass"]
+        if not passing:
+            return True
+        drivers = {driver.name: driver for driver in stretch[passing[-1] :]}
+        names = list(drivers)
+
+        def ask(question: Question) -> Probe:
+            self._run_on(drivers[question.commit])
+            return self._probes(drivers[question.commit])[-1]
+
+        steady = self._signature.kind and self._signature.outcome != "flaky"  # gate has rerun it already
+        earlier = [probe for driver in drivers.values() for probe in self._probes(driver)]
+        search = Search(Graph.line(names), Failures.steady() if steady else Failures(), earlier)
+        found = search.run(ask, budget=self.budget)
+        if found.status not in ("found", "hidden"):
+            self._notes.append(f"The failure is flaky, and {names[0]} cannot be told from {names[-1]}.")
+            return False
+        suspects = list(found.suspects)
+        self._edges |= {good: names[names.index(suspects[0]) - 1], bad: suspects[-1]}
+        return True
+
+    def _run_on(self, driver: Driver) -> None:
+        if sum(map(len, self.runs.values())) >= self.budget:
+            raise _OutOfBudget
+        self.observer.note(f"{driver.name}: testing")
+        # Every run gets all of the names, so that a variable which only some drivers set is recorded as such.
+        names = {name for line in self.lines for one in line for name in one.variables}
+        with switched(driver.variables):
+            workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *sorted(names)))
+            run = run_job(self.job, workplace, Quiet(self.observer))
+        if not run.complete:
+            raise Interrupted
+        self.keep(run)
+        self.runs.setdefault(driver.name, []).append(run)
+        failing = sum(result.outcome in FAILING for result in run.results)
+        said = (
+            f"{failing} of {counted(len(run.judged), 'test')} failed"
+            if run.judged
+            else why_nothing_was_judged(run)
+        )
+        self.observer.note(f"{driver.name}: {said}")
+
+    def _telling_failure(self) -> Signature | None:
+        """A failure of a test that passes on another driver."""
+        runs = [run for own in self.runs.values() for run in own]
+        passing = {result.test for run in runs for result in run.results if result.outcome == "pass"}
+        # A whole command and the build have a result only when they fail.
+        silent = any(run.judged and not run.failed for run in runs)
+        for run in runs:
+            for result in run.results:
+                if result.outcome in FAILING and (result.test in passing or (silent and not result.cases)):
+                    return signature_in(run, result, self.job.project.config)
+        return None
+
+    def _probes(self, driver: Driver) -> list[Probe]:
+        if not (signature := self._signature):
+            return []
+        probes = []
+        for run in self.runs.get(driver.name, ()):
+            probe = signature.probe_of(driver.name, run.results)
+            if not run.judged or (probe.absent and signature.test != BUILD):
+                probe = Probe(commit=driver.name, skip=f"not tested: {why_nothing_was_judged(run)}")
+            probes.append(probe)
+        return probes
+
+    def _fails_on(self, driver: Driver) -> bool:
+        return any(probe.failed for probe in self._probes(driver))
+
+    def _tried(self, driver: Driver) -> Tried:
+        runs, probes = self.runs.get(driver.name, []), self._probes(driver)
+        failures = sum(probe.failed for probe in probes) if probes else sum(run.failed for run in runs)
+        skips = [probe.skip for probe in probes] or [
+            "" if run.judged else why_nothing_was_judged(run) for run in runs
+        ]
+        outcome = "untested" if not runs else "fail" if failures else "skipped" if all(skips) else "pass"
+        note = skips[-1] if outcome == "skipped" else ""
+        return Tried.model_validate(
+            {"name": driver.name, "outcome": outcome, "runs": len(runs), "failures": failures, "note": note}
+        )
+
+
+def _by_halves(low: int, high: int) -> Iterator[int]:
+    """The indices between these two: the middle, then the middles of the halves."""
+    cuts = [low, high]
+    while middles := [(start + end) // 2 for start, end in pairwise(cuts) if end - start > 1]:
+        yield from middles
+        cuts = sorted(cuts + middles)

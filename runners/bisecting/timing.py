@@ -1,0 +1,123 @@
+"""Seeing a slowdown between the two ends, and timing that one cell at other commits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+from gate.engine.bisection.answers import Slowdown, Sought
+from gate.engine.bisection.graph import Graph
+from gate.engine.bisection.probes import Probe, Question
+from gate.engine.bisection.signatures import headline, judged
+from gate.engine.errors import UsageError
+from gate.engine.selection import matcher
+from gate.engine.timing import verdicts
+from gate.engine.timing.estimates import Estimate
+from gate.engine.words import listed
+from gate.runners import locks
+from gate.runners.bisecting.builds import Unbuildable
+from gate.runners.bisecting.timers import Timers
+from gate.runners.jobs import Job, Observer
+from gate.runners.process import Workplace
+from gate.runners.timing.conditions import Monitor
+from gate.runners.timing.couples import SIDES, Couple
+from gate.runners.timing.stopwatch import RealStopwatch
+from gate.runners.timing.surroundings import Guard
+
+LEAST_LOSS = verdicts.MARGIN + verdicts.LEAST_CHANGE
+
+
+class Timing:
+    def __init__(self, timers: Timers, job: Job, workplace: Workplace, observer: Observer) -> None:
+        self._timers, self._job, self._workplace, self._observer = timers, job, workplace, observer
+        self._pairs = count()
+        self._right: set[str] = set()
+
+    def slowdown(self, graph: Graph, notes: list[str], *, eager: bool) -> tuple[Sought, list[Probe]] | None:
+        """The surest slowdown, by the rule of `gate compare`. With `eager`, a doubtful one will do."""
+        heads = self._timers.of(graph.bad)
+        bases = self._timers.of(graph.good) if heads else {}
+        couples = [
+            Couple(bases[name], heads[name], matcher(self._job.selection)) for name in heads if name in bases
+        ]
+        if not couples:
+            notes.append("The two ends share no selected benchmark.")
+            return None
+        self._observer.note(f"{graph.bad[:10]} timing the bad commit against the good one")
+        rule = verdicts.Rule(
+            time_cap_s=self._job.project.config.compare.time_cap_s or self._timers.effort.time_cap_s
+        )
+        with self._stopwatch(couples, graph.good, graph.bad) as stopwatch:
+            attempt = verdicts.decide(stopwatch, rule, retrying=lambda void: None)
+        slower, doubtful = (_worst_first(attempt, verdict) for verdict in ("slower", "inconclusive"))
+        if not (slower or (eager and doubtful)):
+            notes.append(_no_slowdown(attempt, doubtful, couples))
+            return None
+        cell = (slower or doubtful)[0]
+        timer = next(couple.head.name for couple in couples if cell in couple.cells)
+        # The screen chose this cell for looking bad, so only the further pairs are evidence.
+        losses = [one[cell].loss for one in attempt.further if cell in one]
+        probes = [
+            Probe(commit=graph.bad, against=graph.good, loss=loss) for loss in losses if loss is not None
+        ]
+        return Sought(slowdown=Slowdown(name=cell, timer=timer), others=slower[1:]), probes
+
+    def probe(self, question: Question, slowdown: Slowdown) -> Probe:
+        """A skip names whichever of the two commits could not be timed."""
+        commits, timers = (question.against or "", question.commit), []
+        for commit in commits:
+            try:
+                if commit not in self._right and (wrong := self._timers.wrong(commit, slowdown.name)):
+                    return wrong
+                self._right.add(commit)
+                timers.append(self._timers.of(commit, slowdown.name).get(slowdown.timer))
+            except (Unbuildable, UsageError) as error:
+                return Probe(commit=commit, skip=headline(str(error)))
+            if not timers[-1]:
+                return Probe(commit=commit, skip="the benchmark is not there")
+        base, head = filter(None, timers)
+        couple = Couple(base, head, slowdown.name.__eq__)
+        with self._stopwatch([couple], *commits) as stopwatch:
+            for _ in range(2):  # the first may only show that the two sides need another clock
+                timed = stopwatch.pair(
+                    None, head_first=verdicts.head_first(next(self._pairs)), stage="confirm"
+                )
+                if not couple.without_graphs or timed:
+                    break
+        if (loss := timed[slowdown.name].loss if timed else None) is None:
+            return _skip(couple, commits)
+        return Probe(commit=question.commit, against=question.against, loss=loss)
+
+    @contextmanager
+    def _stopwatch(self, couples: list[Couple], base: str, head: str) -> Iterator[RealStopwatch]:
+        keys = {key for couple in couples for key in couple.head.locks}
+        guard = Guard(self._job.project.root, base, head)
+        with locks.holding(keys, self._workplace, alone=True):
+            yield RealStopwatch(couples, guard.unlike, Monitor(locks.PROCESSOR), lambda stage, cells: None)
+
+
+def _worst_first(attempt: verdicts.Attempt, verdict: str) -> list[str]:
+    losses: dict[str, Estimate] = {
+        cell: one.loss
+        for cell, one in attempt.decisions.items()
+        if one.verdict == verdict and one.loss and one.loss.mean >= LEAST_LOSS
+    }
+    return sorted(losses, key=lambda cell: -losses[cell].interval(verdicts.CLEARING_ALPHA)[0])
+
+
+def _no_slowdown(attempt: verdicts.Attempt, doubtful: list[str], couples: list[Couple]) -> str:
+    if doubtful:
+        return f"Too noisy to tell: {listed(doubtful)}. `--find slowdown` goes on timing the worst."
+    if attempt.decisions:
+        return f"No benchmark is slower, of the {len(attempt.decisions):,} that were timed."
+    skips = (_skip(couple, ("the good commit", "the bad commit")) for couple in couples)
+    return "No benchmark was timed: " + "; ".join(f"at {one.commit}, {one.skip}" for one in skips)[:1000]
+
+
+def _skip(couple: Couple, commits: tuple[str, str]) -> Probe:
+    for side, commit in zip(SIDES, commits, strict=True):
+        accounts = [couple.processes[side], *(cell.accounts[side] for cell in couple.cells.values())]
+        if trouble := next((one for account in accounts for one in account.troubles), None):
+            return judged(commit, trouble.outcome, trouble.reason, alike=False)
+    unlike = couple.unlike or next((cell.unlike for cell in couple.cells.values() if cell.unlike), "")
+    base_lacks = any(not cell.accounts["base"].figures for cell in couple.cells.values())
+    return Probe(commit=commits[not base_lacks], skip=unlike or "it gives no figure for a selected benchmark")

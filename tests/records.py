@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from gate.engine.records import Result, Run, Stack, TestedDevice
+from gate.engine.records.timings import Benchmark
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 _minutes = count()
@@ -12,9 +13,6 @@ _minutes = count()
 
 def run_of(outcomes, *, commit=1, card="RTX 2080 Ti", driver="615.71.09", env=None, **fields):
     """`outcomes` maps test names to outcomes. Commits are numbered in the order that they were made."""
-    stack = Stack(
-        card=card, kind="gpu", backend="vulkan", driver_family="NVIDIA", driver_version=driver, env=env or {}
-    )
     results = [
         Result(
             test=test,
@@ -41,7 +39,17 @@ def run_of(outcomes, *, commit=1, card="RTX 2080 Ti", driver="615.71.09", env=No
         "seed": 0,
         "source": "measured",
         "complete": True,
-        "devices": [TestedDevice(id="vulkan:0", stack=stack)],
+        "devices": on(card, driver=driver, env=env or {}),
         "results": results,
     }
     return Run(**defaults | fields)
+
+
+def on(card="RTX 2080 Ti", *, uuid="", driver="615.71.09", **fields):
+    """The `devices` of a run on another stack."""
+    defaults = {"kind": "gpu", "backend": "vulkan", "driver_family": "NVIDIA", "driver_version": driver}
+    return [TestedDevice(id="vulkan:0", uuid=uuid, stack=Stack(card=card, **defaults | fields))]
+
+
+def timing(value, name="pp4096", **fields):
+    return Benchmark(name=name, device="vulkan:0", unit="tok/s", better="higher", value=value, **fields)

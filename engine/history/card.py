@@ -57,8 +57,9 @@ class CardReport(Record):
 
 
 def card_reports(history: History, commit: str | None = None) -> Iterator[CardReport]:
-    for card in sorted({place.card for place in history.places if place.kind != "compiled"}):
-        places = {place: entries for place, entries in history.places.items() if place.card == card}
+    tested = {place: entries for place, entries in history.places.items() if place.kind != "compiled"}
+    for card in sorted({place.card for place in tested}):
+        places = {place: entries for place, entries in tested.items() if place.card == card}
         own = replace(history, places=places)
         if rows := list(standings(own, commit)):
             yield _report(own, rows, commit)

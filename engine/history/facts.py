@@ -26,7 +26,8 @@ class Revision(Record):
     commit: str | None = None
     tree: str | None = None
     committed_at: datetime | None = None
-    edits: str = ""  # tells apart code that no commit names
+    edits: str = ""  # a hash of what was loaded, where no commit names it
+    day: str = ""  # of a report that names no code at all: nothing else says whether it changed
     event: str = "local"
     pr: int | None = None
     branch: str | None = None
@@ -71,13 +72,13 @@ class Facts:
 
 
 def revision_of(run: Run) -> Revision:
-    edits = ""
-    if run.commit is None and run.source == "reported":
-        edits = run.started_at.date().isoformat()  # nothing else says whether the code changed
+    edits = day = ""
+    if run.commit is None and run.source == "reported" and not run.files:
+        day = run.started_at.date().isoformat()
     elif run.commit is None or run.dirty:
         edits = Code(changes=run.changes, files=run.files).digest
     named = run.model_dump(include={"repository", "commit", "tree", "committed_at", "event", "pr", "branch"})
-    return Revision(**named, edits=edits, bundled=(run.gate_version or "?") if run.bundled else "")
+    return Revision(**named, edits=edits, day=day, bundled=(run.gate_version or "?") if run.bundled else "")
 
 
 def facts_of(run: Run, *, calibration: bool = False) -> Iterator[Facts]:

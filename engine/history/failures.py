@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from math import inf
 
 from gate.engine.history.entries import Details, Entry, History, Place, by_point, on_line, passed
 from gate.engine.history.facts import BUILD
@@ -85,15 +86,13 @@ def last_good(episode: Episode, entries: Sequence[Entry], details: Details) -> E
 
 def workarounds(episode: Episode, place: Place, history: History) -> Iterator[str]:
     """Other settings under which the failing code passed, such as "with X=1"."""
+    first, last = episode.first.point, episode.last.point
     for other in history.places:
-        if other == place or other._replace(setting=place.setting) != place:
+        if other.setting == place.setting or other._replace(setting=place.setting) != place:
             continue
-        first, last = episode.first.point, episode.last.point
-        during = [
-            entry
-            for entry in on_line(history.places[other], last.line)
-            if first.rank <= entry.point.rank and (entry.point.rank <= last.rank or not episode.fixed)
-        ]
+        # Newer code counts too, unless it has also run here.
+        end = inf if on_line(history.places[place], last.line)[-1].point is last else last.rank
+        during = [e for e in on_line(history.places[other], last.line) if first.rank <= e.point.rank <= end]
         if passed(episode.test, during, history.details):
             added = [part for part in other.setting if part not in place.setting]
             removed = [part for part in place.setting if part not in other.setting]

@@ -93,10 +93,14 @@ class _Placer:
         if revision.bundled:
             found = Point("", revision.bundled, None, "", seen.first_run_s)
         elif commit is None or revision.edits:  # an edit may be undone, which makes old code the newest
-            found = Point(project, "", commit, UNCOMMITTED if commit else _line(revision), seen.last_run_s)
+            in_git = commit or self._ancestry.commits
+            line = UNCOMMITTED if revision.edits and in_git else _line(revision)
+            found = Point(project, "", commit, line, seen.last_run_s)
         else:
             found = self._committed(revision, project, commit, seen.first_run_s)
-        point = self._points.setdefault(found.bundled or (project, found.commit, revision.edits), found)
+        point = self._points.setdefault(
+            found.bundled or (project, found.commit, revision.edits, revision.day), found
+        )
         point.line, point.time_s = min(point.line, found.line), min(point.time_s, found.time_s)
         point.aliases |= {name for name in (commit, found.commit) if name}
         return point

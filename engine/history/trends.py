@@ -91,8 +91,9 @@ def _reading(
 ) -> Reading:
     value = cell.value or 0.0
     change, since, verdict, changed = None, "", None, []
-    if cell.verdict and entry.setup.source == "measured":
-        change, since, verdict = cell.change, "its base", cell.verdict
+    if cell.verdict or cell.change is not None:
+        change, since = cell.change, "its base"
+        verdict = cell.verdict if entry.setup.source == "measured" else None
     elif before := _comparable(entry, earlier):
         other, old = before[0], before[1].value
         ratio = value / old if old else inf

@@ -1,6 +1,9 @@
 """`gate report`."""
 
+import gc
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
@@ -17,6 +20,18 @@ if TYPE_CHECKING:
 FORMATS = ("table", "markdown", "json", "html")
 
 
+@contextmanager
+def without_collecting() -> Iterator[None]:
+    """Looking for garbage, meanwhile and at exit, would take a third of the time and free nothing."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@without_collecting()
 def report(
     card: Annotated[
         str | None,
@@ -54,7 +69,7 @@ def report(
         where = f" at commit {commit}" * bool(commit) + (f" for {', '.join(names)}" if names else "")
         raise Outage(f"nothing is recorded{where}")
     if format.lower() == "json":
-        documents.show_text(found.model_dump_json(indent=1))
+        documents.show_json(found.model_dump_json(indent=1))
     else:
         documents.show(sections, format.lower())
     if all(row.kind == "compiled" for row in rows):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.cli.report import existing_database
+from gate.cli.report import existing_database, without_collecting
 from gate.engine.errors import Outage, UsageError, unknown
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ FILE = "SUPPORTED_GPUS.md"
 LARGEST_BYTES = 16 << 20
 
 
+@without_collecting()
 def supported(
     output: Annotated[
         Path | None, typer.Option(metavar="FILE", help=f"Default: {FILE} at the project's root; - prints it.")

@@ -39,14 +39,15 @@ def _scope(report: CardReport, label: str, bundled: bool, project: str, today: d
     def own(rows: Sequence[Scoped]) -> list[Scoped]:
         return [row for row in rows if (row.bundled, row.project) == (bundled, project)]
 
-    rows, timed = own(report.drivers), own(report.benchmarks)
+    rows = own(report.drivers)
+    timed = sorted(own(report.benchmarks), key=lambda trend: (phrases.natural(trend.name), trend.backend))
     notes = [phrases.BUNDLED_NOTE] * bundled + [phrases.SOFTWARE_NOTE] * (rows[0].kind == "software")
     optional = [
         _failures(_title("Fixed failures", report.older_fixed_failures), own(report.fixed_failures)),
         _standings("Not on the main branch", [row for row in rows if row.code.line], today),
         _failures("Failures that are not on the main branch", own(report.unmerged_failures)),
-        *trends.tables(timed, today),
         _commits(_title("Commits", report.older_commits), own(report.commits)),
+        *trends.tables(timed, today),
     ]
     tables = [
         _standings("Status", [row for row in rows if not row.code.line], today),

@@ -4,7 +4,9 @@ import io
 import os
 import re
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import zip_longest
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 from rich.console import Console
@@ -13,10 +15,14 @@ from rich.text import Text
 
 from gate.reports.plots import Plot, draw
 
+if TYPE_CHECKING:
+    import jinja2
+
 LOG_WIDTH = 1000  # a log is not wrapped: its lines are searched and pasted
+_CONTROLS = r"\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"  # beyond the first 32
 _STYLES = {
     "pass": "green",
-    **dict.fromkeys(("fail", "crash", "timeout", "flaky"), "bold red"),
+    **dict.fromkeys(("fail", "crash", "timeout", "flaky", "slower"), "bold red"),
     **dict.fromkeys(("error", "incomplete", "partial", "known_failure"), "yellow"),
 }
 
@@ -44,9 +50,7 @@ class Section:
 
 
 def one_line(text: str) -> str:
-    return re.sub(
-        r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]+", " ", text
-    ).strip()
+    return re.sub(rf"[\x00-\x1f{_CONTROLS}]+", " ", text).strip()
 
 
 def styled(outcome: str, text: str | None = None) -> Text:
@@ -83,6 +87,11 @@ def render(sections: list[Section], format: str) -> str:
         )
         _show_in_terminal(plain, sections)
         return text.getvalue()
+    return _template(format).render(sections=sections).rstrip() + "\n"
+
+
+@cache
+def _template(format: str) -> "jinja2.Template":
     import jinja2
 
     templates = jinja2.Environment(
@@ -93,7 +102,7 @@ def render(sections: list[Section], format: str) -> str:
         undefined=jinja2.StrictUndefined,
     )
     templates.filters |= {"literal": markdown_literal, "one_line": one_line, "draw": draw, "tone": _tone}
-    return templates.get_template(f"document.{format}.j2").render(sections=sections).rstrip() + "\n"
+    return templates.get_template(f"document.{format}.j2")
 
 
 def _tone(cell: str) -> str:
@@ -112,7 +121,12 @@ def show_text(text: str) -> None:
         console.on_broken_pipe()
 
 
-def markdown_literal(text: str) -> str:
+def show_json(text: str) -> None:
+    """JSON may hold these characters as they are, but a terminal would obey them."""
+    show_text(re.sub(f"[{_CONTROLS}]", lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def markdown_literal(text: str, *, in_table: bool = True) -> str:
     """Anything but the plainest words goes in a code span, where it can neither format, link nor notify."""
     text = one_line(text)
     if re.fullmatch(
@@ -120,7 +134,7 @@ def markdown_literal(text: str) -> str:
     ):
         return text
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text.replace('|', chr(92) + '|')} {fence}"
+    return " ".join([fence, text.replace("|", "\\|") if in_table else text, fence])
 
 
 def show_table(console: Console, table: Table) -> None:

@@ -85,11 +85,22 @@ def _grid(title: str, rows: Sequence[Standing], today: date) -> Table:
 
 
 def _details(title: str, rows: Sequence[Standing]) -> Table:
-    columns = ["Card", "Driver", "Backend", "Status", "Code", "Source", "Tests", "Variants", "Reason"]
+    columns = [
+        "Card",
+        "Driver",
+        "Backend",
+        "Status",
+        "Code",
+        "Source",
+        "Tests",
+        "Setting",
+        "Variants",
+        "Reason",
+    ]
     body = [
         [
             *(phrases.card_label(row), row.driver, row.backend, row.status, row.code.label, row.source),
-            *(phrases.tests_of(row), phrases.variants_of(row), row.reason),
+            *(phrases.tests_of(row), phrases.setting_of(row), phrases.variants_of(row), row.reason),
         ]
         for row in rows
     ]
@@ -102,7 +113,7 @@ def _compiled(rows: Sequence[Standing], today: date) -> Table:
             *(row.card, row.driver, phrases.status_word(row.kind, row.status), row.code.label),
             *(phrases.with_age(row.last_run_at, today), row.source, row.reason),
         ]
-        for row in sorted(rows, key=lambda row: (len(row.card), row.card))
+        for row in sorted(rows, key=lambda row: phrases.natural(row.card))
     ]
     columns = ["Architecture", "Compiler", "Status", "Code", "Date", "Source", "Reason"]
     return Table("Compiled, which tests nothing", columns, body)

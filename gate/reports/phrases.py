@@ -1,5 +1,6 @@
 """Words that the reports on recorded runs share."""
 
+import re
 from collections.abc import Mapping
 from datetime import date, datetime
 from typing import TYPE_CHECKING
@@ -19,6 +20,11 @@ def describe_counts(outcomes: Mapping[Outcome, int]) -> str:
     return (
         ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes.get(outcome)) or "none"
     )
+
+
+def natural(name: str) -> str:
+    """A key that sorts sm_90 before sm_100."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
 
 
 def day(moment: datetime) -> str:

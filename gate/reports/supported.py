@@ -56,7 +56,7 @@ def _section(title: str, rows: Sequence[Row], *notes: str, mark_stale: bool = Fa
             phrases.status_word(row.kind, row.status) + " (stale)" * (mark_stale and row.stale),
             *(row.reason, row.commit, row.date, row.source),
         ]
-        for row in sorted(rows, key=lambda row: (row.kind != "gpu", row.kind, _natural(row.card)))
+        for row in sorted(rows, key=lambda row: (row.kind != "gpu", row.kind, phrases.natural(row.card)))
     ]
     table = Table("", [*columns, "Commit", "Date", "Source"], body)
     return Section(title, list(notes), [table.trimmed() if compiled else table])
@@ -64,11 +64,6 @@ def _section(title: str, rows: Sequence[Row], *notes: str, mark_stale: bool = Fa
 
 def _name(row: Row) -> str:
     return "" if row.kind == "compiled" else row.card + " (software device)" * (row.kind == "software")
-
-
-def _natural(name: str) -> str:
-    """Puts sm_90 before sm_100."""
-    return re.sub(r"\d+", lambda number: number[0].zfill(8), name)
 
 
 def _nowhere(rows: Sequence[Row]) -> list[str]:

@@ -1,6 +1,6 @@
 """Benchmark trends as tables and plots."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import date
 
 from gate.engine.history.trends import Reading, Trend
@@ -14,31 +14,39 @@ _TITLES = {"measured": "Benchmarks", "reported": "Reported benchmarks, which get
 
 
 def tables(trends: Sequence[Trend], today: date) -> list[Table]:
-    columns = [
-        "Benchmark",
-        "Backend",
-        "Values, oldest first",
-        "Change",
-        "Since",
-        "Verdict",
-        "Code",
-        "Date",
-        "Note",
-    ]
+    columns = ["Benchmark", "Backend", "Driver", "Values, oldest first", "Change", "Since", "Verdict"]
     return [
-        Table(title, columns, [_row(trend, today) for trend in trends if trend.source == source])
+        Table(
+            title,
+            [*columns, "Code", "Date", "Note"],
+            [_row(one, own, today) for one in trends if one.source == source for own in _by_driver(one)],
+        )
         for source, title in _TITLES.items()
     ]
 
 
-def _row(trend: Trend, today: date) -> list[str]:
-    last = trend.readings[-1]
-    values = ", ".join(figure(reading.value) for reading in trend.readings[-MOST_VALUES:])
+def _by_driver(trend: Trend) -> Iterator[list[Reading]]:
+    """Each driver that ran the newest code has a row, which takes in the drivers that no longer run."""
+    current = {reading.driver for reading in trend.readings if reading.code == trend.readings[-1].code}
+    for driver in sorted(current, key=phrases.natural):
+        yield [reading for reading in trend.readings if reading.driver not in current - {driver}]
+
+
+def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
+    last = readings[-1]
+    values = ", ".join(figure(reading.value) for reading in readings[-MOST_VALUES:])
     changed = [f"also changed: {', '.join(last.differences)}"] * bool(last.differences)
-    slower = [reading.code.label for reading in trend.readings[:-1] if reading.verdict == "slower"]
+    slower = [reading.code.label for reading in readings[:-1] if reading.verdict == "slower"]
     notes = [last.note, *changed, *[f"judged slower at {', '.join(slower)}"] * bool(slower)]
     return [
-        *(trend.name, trend.backend, f"{values} {trend.unit}".strip(), _change(last), last.since),
+        *(
+            trend.name,
+            trend.backend,
+            last.driver,
+            f"{values} {trend.unit}".strip(),
+            _change(last),
+            last.since,
+        ),
         *(last.verdict or "", last.code.label, phrases.with_age(last.run_at, today)),
         "; ".join(filter(None, notes)),
     ]

@@ -1,5 +1,6 @@
 """When each test began to fail in one place, and when it stopped."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
@@ -60,14 +61,14 @@ def _failing(group: Sequence[Entry]) -> dict[str, Entry]:
 
 def _follow(episode: Episode, group: Sequence[Entry], details: Details) -> None:
     for entry in group:
-        if not (entry.supersedes(episode.last) and entry.supersedes(episode.first)):
-            continue
         built = episode.test == BUILD and "pass" in entry.summary.outcomes
-        if built or episode.test in details.judged(entry):
-            episode.fixed, episode.dropped = entry, None
+        passes = built or episode.test in details.judged(entry)
+        if not (passes or (not episode.dropped and _repeats(entry, episode.last))):
+            continue
+        if entry.supersedes(episode.last) and entry.supersedes(episode.first):
+            episode.fixed, episode.dropped = (entry, None) if passes else (None, entry)
+        if episode.fixed:
             return
-        if not episode.dropped and _repeats(entry, episode.last):
-            episode.dropped = entry
 
 
 def _repeats(entry: Entry, earlier: Entry) -> bool:
@@ -79,8 +80,10 @@ def _repeats(entry: Entry, earlier: Entry) -> bool:
 
 
 def last_good(episode: Episode, entries: Sequence[Entry], details: Details) -> Entry | None:
-    earlier = [entry for entry in entries if episode.first.point.follows(entry.point)]
-    passes = (passed(episode.test, group, details) for group in by_point(reversed(earlier)))
+    first = episode.first.point
+    before = entries[: bisect_left(entries, first.rank, key=lambda entry: entry.point.rank)]
+    earlier = (e for e in reversed(before) if e.point.line in ("", first.line) and first.follows(e.point))
+    passes = (passed(episode.test, group, details) for group in by_point(earlier))
     return next(filter(None, passes), None)
 
 

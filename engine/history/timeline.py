@@ -1,5 +1,6 @@
 """Putting the recorded code in order, and telling the main branch from the rest."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -74,7 +75,9 @@ def place_in_time(revisions: Mapping[int, Seen], ancestry: Ancestry, project: st
 class _Placer:
     def __init__(self, revisions: list[Revision], ancestry: Ancestry, project: str) -> None:
         self._ancestry, self._project = ancestry, project
-        self._spellings = sorted({*ancestry.commits, *(r.commit.lower() for r in revisions if r.commit)})
+        named = {revision.commit.lower() for revision in revisions if revision.commit}
+        spellings = sorted({*ancestry.commits, *named})
+        self._hashes = {commit: _longest(commit, spellings) for commit in named}
         self._merged = _reached(ancestry, first_parents=False)
         self._states = _reached(ancestry, first_parents=True)
         self._times = _times(ancestry)
@@ -128,16 +131,17 @@ class _Placer:
         return self._project if ours else revision.repository
 
     def _full(self, revision: Revision) -> str | None:
-        """The one longer hash that a short one stands for, else the commit as it was given."""
-        if not revision.commit:
-            return None
-        short = revision.commit.lower()
-        start = end = bisect_left(self._spellings, short)
-        while end < len(self._spellings) and self._spellings[end].startswith(short):
-            end += 1
-        longest = self._spellings[end - 1]
-        is_hash = len(short) >= 7 and all(digit in "0123456789abcdef" for digit in longest)
-        return longest if is_hash and all(map(longest.startswith, self._spellings[start:end])) else short
+        return self._hashes[revision.commit.lower()] if revision.commit else None
+
+
+def _longest(commit: str, spellings: list[str]) -> str:
+    """The one longer hash that a short one stands for, else the commit as it was given."""
+    start = end = bisect_left(spellings, commit)
+    while end < len(spellings) and spellings[end].startswith(commit):
+        end += 1
+    longest = spellings[end - 1]
+    is_hash = len(commit) >= 7 and re.fullmatch("[0-9a-f]+", longest)
+    return longest if is_hash and all(map(longest.startswith, spellings[start:end])) else commit
 
 
 def _line(revision: Revision) -> str:

@@ -91,7 +91,7 @@ def _support(project: "Project", repository: str | None, db: str | None) -> "Sup
             f"gate: results of other repositories are left out; --repository picks one: {others}", err=True
         )
     if not (found.rows or found.hardware_checks):
-        raise Outage("nothing is recorded for the main branch; uncommitted and unmerged work does not count")
+        raise Outage("nothing is recorded for the main branch; `gate report` shows what else there is")
     return found
 
 

@@ -1,10 +1,9 @@
-"""How long `gate import` takes as a whole command, and how much memory, on large made-up files."""
+"""The processor time and memory that `gate import` takes as a whole command, on large made-up files."""
 
 import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 
@@ -26,12 +25,11 @@ def backend_ops(rows: int) -> str:
 
 
 def measure(folder: str) -> str:
-    start = time.perf_counter()
     command = [sys.executable, "-m", "gate", "import", "input", "--db", "gate.db"]
     _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL).pid, 0)
     if status:
         sys.exit("the import failed")
-    return f"{time.perf_counter() - start:.1f} s, {usage.ru_maxrss >> 10} MiB"
+    return f"{usage.ru_utime + usage.ru_stime:.1f} s, {usage.ru_maxrss >> 10} MiB"
 
 
 if __name__ == "__main__":

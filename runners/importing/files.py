@@ -21,7 +21,9 @@ from gate.runners.timing.formats import Unreadable
 
 LARGEST_BYTES = 128 << 20
 _PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
-_QUOTED = re.compile(r"^(?:> ?)+", re.M)
+_MARGIN = re.compile(
+    r"^(?:(?:> ?)+|[\d-]{10}T[\d:.]{16}Z )", re.M
+)  # a quotation's, or a GitHub Actions log's
 _JUNIT = re.compile(r"<(?:\w+:)?testsuites?[\s>/](?:.*</(?:\w+:)?testsuites?>|.*)", re.I | re.S)
 _CARGO = (
     r"^ {0,40}(?:running \d+ tests? *$|test \S+ \.\.\. (?:ok|FAILED)|error: could not compile)",
@@ -68,9 +70,7 @@ def read_input(path: Path, given: Given, root: Path) -> Imported:
     try:
         text = _text(path)
         if is_run_file(text):
-            unused = ["A run file is stored as it is, so the options do not apply to it."] * (
-                given != Given()
-            )
+            unused = [] if given == Given() else ["A run file is stored as it is, whatever the options."]
             return Imported(["run file"], read_run_files(text), unused)
         found = _claims(unicodedata.normalize("NFC", plain(text)), given)
         runs = [run for one in found for run in as_runs(one, given, root)]
@@ -104,7 +104,7 @@ def _claims(text: str, given: Given) -> list[Claims]:
     if report := _JUNIT.search(text):  # what stands inside a report is its tests' own output
         found.append(outputs.read_junit(text, given))
         text = text[: report.start()] + text[report.end() :]
-    text = _QUOTED.sub("", text)
+    text = _MARGIN.sub("", text)
     found += [
         read(text, given) for signs, read in _PROGRAMS.items() if re.search("|".join(signs), text, re.M)
     ]

@@ -78,9 +78,8 @@ def _logs_of_backend_ops(text: str) -> list[Log]:
             runs.append("".join(waiting))
             waiting.clear()
     logs, rest = list(map(backend_ops.read, runs)), "".join(waiting)
-    if not logs or (
-        rest and (not logs[-1].devices or "Testing " in rest)
-    ):  # standard error, or a run cut off
+    # What follows the last row may be its standard error, or the start of a run that was cut off.
+    if not logs or (rest and (not logs[-1].devices or "Testing " in rest)):
         logs[-1:] = [backend_ops.read("".join(runs[-1:]) + rest)]
     return logs
 

@@ -25,14 +25,17 @@ def as_runs(found: Claims, given: Given, root: Path) -> list[Run]:
     shared = {"repository": repository, "suite": found.format, "gate_version": version("gpu-kernel-gate")}
 
     @cache
-    def code(printed: str) -> Code:
+    def code(printed: str) -> tuple[Code, str]:
+        """With its name in ids, which stays the same once a hash can be resolved, but follows HEAD."""
         spelling = clean_name(printed or given.commit or "")
         name = spelling.removesuffix("-dirty")  # as `git describe` marks uncommitted changes
+        is_hash = _HASH.fullmatch(name)
         # In someone's file, "main" or "HEAD" does not mean what it means here today.
-        revision = f"refs/tags/{name}" if printed and not _HASH.fullmatch(name) else name
-        return _code(root, name, revision).model_copy(update={"dirty": name != spelling})
+        described = _code(root, name, f"refs/tags/{name}" if printed and not is_hash else name)
+        lasting = name.lower() if is_hash else printed or described.commit or ""
+        return described.model_copy(update={"dirty": name != spelling}), lasting + spelling[len(name) :]
 
-    runs = (_run(claim, code(claim.commit), claim.time or date, shared) for claim in found.claims)
+    runs = (_run(claim, *code(claim.commit), claim.time or date, shared) for claim in found.claims)
     return list({run.id: run for run in runs}.values())
 
 
@@ -49,12 +52,12 @@ def _code(root: Path, name: str, revision: str) -> Code:
     return Code(commit=described[0], tree=described[1], committed_at=datetime.fromisoformat(described[2]))
 
 
-def _run(claim: Claim, code: Code, time: datetime | None, shared: dict[str, str]) -> Run:
+def _run(claim: Claim, code: Code, commit: str, time: datetime | None, shared: dict[str, str]) -> Run:
     backend = claim.stack.backend
     device = TestedDevice(id=f"{backend}:0", uuid=clean_name(claim.uuid), stack=claim.stack)
     fields = {
         "format": 1,
-        "id": _id(claim, code, time),
+        "id": _id(claim, commit, time),
         "started_at": time or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0),
         "duration_s": 0.0,
         "bundled": False,
@@ -71,10 +74,8 @@ def _run(claim: Claim, code: Code, time: datetime | None, shared: dict[str, str]
     return Run.model_validate(dict(code) | shared | fields)
 
 
-def _id(claim: Claim, code: Code, time: datetime | None) -> str:
-    """The same before and after a short hash can be resolved, and in whatever order the rows stand."""
+def _id(claim: Claim, commit: str, time: datetime | None) -> str:
+    """The same in whatever order the rows stand."""
     rows = sorted(one.model_dump_json(exclude_defaults=True) for one in (*claim.results, *claim.benchmarks))
-    commit = code.commit or ""
-    short = (commit[:7] if _HASH.fullmatch(commit) else commit, code.dirty)
-    content = [claim.stack.digest, claim.uuid, short, time and time.isoformat(), claim.complete, rows]
+    content = [claim.stack.digest, claim.uuid, commit, time and time.isoformat(), claim.complete, rows]
     return ID_PREFIX + hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

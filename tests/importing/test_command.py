@@ -73,7 +73,9 @@ def test_a_commit_is_resolved_where_the_repository_has_it(project, read):
 
     assert (head.commit, head.tree) == (commit, project.git("rev-parse", "HEAD^{tree}"))
     assert head.committed_at.timestamp() == int(project.git("show", "--format=%ct"))
-    assert (elsewhere.commit, elsewhere.tree, elsewhere.id) == (commit[:8], None, head.id)
+    assert (elsewhere.commit, elsewhere.tree) == (commit[:8], None)
+    assert read(log, project.root, commit=commit[:8])[0].id == elsewhere.id
+    assert read(log, commit=commit)[0].id == head.id
     assert [(run.commit, run.dirty) for run in (tag, branch, dirty)] == [
         (commit, False),
         ("main", False),

@@ -96,6 +96,13 @@ def test_cargo_and_junit_keep_their_failures(read, path):
     assert run.suite.lower() == path.name.partition(".")[0]
 
 
+def test_a_log_from_github_actions_reads_like_a_plain_one(read):
+    log = output("cargo.plain.txt")
+    stamped = "".join(f"2026-11-11T09:30:00.1234567Z {line}\n" for line in log.splitlines())
+
+    assert read(stamped, **GPU) == read(log, **GPU)
+
+
 def test_perf_mode_gives_the_time_of_one_run(read):
     (cell,) = read(output(f"{OPS}.perf.cpu.txt"))[0].benchmarks
 

@@ -105,6 +105,12 @@ def test_a_pass_after_a_failure_is_another_run(read):
     assert [[one.outcome for one in run.results] for run in runs] == [["fail"], ["pass"]]
 
 
+def test_commits_that_begin_alike_stay_apart(read):
+    runs = read(ONE_TEST.replace("abc1234", f"{1:040}") + ONE_TEST.replace("abc1234", f"{2:040}"))
+
+    assert [int(run.commit) for run in runs] == [1, 2]
+
+
 def test_a_whole_stack_can_be_given(read):
     (run,) = read(
         "card,reported_name,architecture,driver,backend,os_kernel,power_profile,env,test,outcome,source\n"

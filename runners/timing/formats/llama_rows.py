@@ -13,6 +13,8 @@ from gate.runners.timing.formats.readings import Unreadable
 _TEST = re.compile(r"(?:pp|tg) ?\d", re.I)
 _BUILD = re.compile(r"build: ([0-9a-f]{7,40}) \(\d+\)")
 _QUOTATION = re.compile(r"^(?:> ?)+\s*")
+_LIST_START = re.compile(r"^[ \t]*\[[ \t\r]*$", re.M)
+_LIST_END = re.compile(r"\}\s*\]|^\]", re.M)
 _CSV_HEADER = re.compile(r'(?<![^,;\t]) ?"?avg[_ ]ts ?"?([,;\t])', re.I)
 
 
@@ -50,9 +52,7 @@ def _json_rows(text: str, announced: Announced) -> list[Row]:
         samples = record.get("samples_ts")
         cells = {key: str(int(one) if isinstance(one, bool) else one) for key, one in record.items()}
         rows.append(Row(cells, announced, samples if isinstance(samples, list) else []))
-    if rows and len(re.findall(r"^[ \t]*\[[ \t\r]*$", text, re.M)) > len(
-        re.findall(r"\}\s*\]|^\]", text, re.M)
-    ):
+    if rows and len(_LIST_START.findall(text)) > len(_LIST_END.findall(text)):
         raise Unreadable("the JSON list has no closing bracket, so the output is cut short")
     return rows
 

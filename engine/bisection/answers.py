@@ -20,7 +20,7 @@ class Sought(Record):
 
     failure: Signature | None = None
     slowdown: Slowdown | None = None
-    others: list[str] = []  # that are new at the bad commit too, and may have another cause
+    others: list[str] = []  # that the bad commit shows too, and that may have another cause
 
     @property
     def description(self) -> str:

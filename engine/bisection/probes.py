@@ -41,7 +41,8 @@ class Probe(Record):
         if self.skip:
             return f"skipped: {self.skip}"
         if self.against:
-            return f"is {math.expm1(abs(self.loss)):.1%} {'worse' if self.loss > 0 else 'better'} than {self.against[:10]}"
+            way = "worse" if self.loss > 0 else "better"
+            return f"is {math.expm1(abs(self.loss)):.1%} {way} than {self.against[:10]}"
         return "fails" if self.failed else "does not have the test" if self.absent else "passes"
 
 

@@ -1,6 +1,7 @@
 """`gate bisect commits` and `gate bisect drivers`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from gate.engine.bisection.findings import DriverBisection, Finding
     from gate.engine.records import Run
     from gate.reports.documents import Section
+    from gate.runners.bisecting.switches import Switch
     from gate.runners.jobs import Job, Observer
     from gate.runners.project import Project
 
@@ -49,6 +51,7 @@ def commits(
     db: options.Database = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
+    card: options.Card = None,
 ) -> None:
     """Find the commit behind a wrong result, a flaky failure or a slowdown. An interrupted search resumes."""
     from gate.db.connection import Database
@@ -61,7 +64,7 @@ def commits(
     if find is not None and find.lower() not in FAULTS:
         raise UsageError(unknown("fault", find, FAULTS))
     project = Project.containing(Path.cwd())
-    job = _job(project, selection, backend, profile, seed, timeout)
+    job = _job(project, selection, backend, profile, seed, timeout, card)
     request = Request(
         good=good,
         bad=bad,
@@ -104,49 +107,57 @@ def drivers(
     db: options.Database = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
+    card: options.Card = None,
 ) -> None:
     """Explain a failure from the recorded stacks, or search over drivers that a process can switch."""
-    from dataclasses import replace
-
-    from gate.db.connection import Database
     from gate.engine.bisection.findings import DriverBisection
-    from gate.reports import bisection_drivers, documents
+    from gate.reports import bisection_drivers
     from gate.runners.bisecting.switches import Switch
     from gate.runners.project import Project
 
     project = Project.containing(Path.cwd())
-    job = _job(project, selection, backend, profile, seed, timeout)
+    job = _job(project, selection, backend, profile, seed, timeout, card)
     switches = [*map(Switch.parse, driver or ())] or (project.config.driver if search and not commit else [])
     if switches and commit:
         raise UsageError("--driver tests the working tree, so it does not go with --commit")
     options.check_writable(json)
-    if not switches:
+    if switches:
+        found = _searched(switches, job, budget=budget, ggml=ggml, db=db, env=env)
+    else:
         found = DriverBisection(findings=_explained(existing_database(db, project.root), job, commit=commit))
-        if not found.findings:
-            raise Outage(
-                "no failure is recorded"
-                + f" for -k {selection!r}" * bool(selection)
-                + f" at {commit}" * bool(commit)
-            )
-        _finish(found, bisection_drivers.document(found), json)
+    if not (found.findings or found.search):
+        where = f" for -k {selection!r}" * bool(selection) + f" at {commit}" * bool(commit)
+        raise Outage(f"no failure is recorded{where}")
+    _finish(found, bisection_drivers.document(found), json)
 
+
+def _searched(
+    switches: list["Switch"],
+    job: "Job",
+    *,
+    budget: int,
+    ggml: Path | None,
+    db: str | None,
+    env: list[str] | None,
+) -> "DriverBisection":
+    from gate.db.connection import Database
+    from gate.engine.bisection.findings import DriverBisection
+    from gate.reports import documents
     from gate.reports.progress import LogDisplay
     from gate.runners.bisecting.drivers import DriverSearch
     from gate.runners.bisecting.lineups import line_up
 
+    project, display = job.project, LogDisplay(documents.terminal())
     named = options.named_suite(project, None, ggml)
     job = replace(job, suite=named or project.suite(), build=True, commands=named is None)
     database = Database(options.database_location(db, project.root, create=True))
-    display = LogDisplay(documents.terminal())
     with options.workplace_of(project, env) as workplace:
-        active = DriverSearch(
-            line_up(switches, workplace), job, workplace, display, _keeper(database, display), budget
-        )
+        lines = line_up(switches, workplace)
+        active = DriverSearch(lines, job, workplace, display, _keeper(database, display), budget)
         searched = active.run()
-    run_ids = [run.id for runs in active.runs.values() for run in runs]
-    found = DriverBisection(findings=_explained(database, job, run_ids=run_ids), search=searched)
     documents.show_text("")
-    _finish(found, bisection_drivers.document(found), json)
+    run_ids = [run.id for runs in active.runs.values() for run in runs]
+    return DriverBisection(findings=_explained(database, job, run_ids=run_ids), search=searched)
 
 
 def _job(
@@ -156,6 +167,7 @@ def _job(
     profile: str,
     seed: int,
     timeout: float | None,
+    card: str | None,
 ) -> "Job":
     from gate.engine.selection import matcher
     from gate.runners.jobs import Job
@@ -170,6 +182,7 @@ def _job(
         seed=seed,
         backends=options.names(backend),
         selection=selection,
+        card=card,
         limits=options.time_limits(project, timeout),
     )
 

@@ -66,10 +66,12 @@ def _advice(found: CommitBisection) -> list[str]:
     if found.culprit and found.steps[1:] and found.steps[-1].loss < UNEXPLAINED * found.steps[0].loss:
         lines.append("That is only part of the slowdown: search again on each side of this commit.")
     if found.others:
-        lines.append(f"Also new at the bad commit, and not sought (choose with -k): {listed(found.others)}")
+        lines.append(
+            f"The bad commit shows others too, which were not sought (choose with -k): {listed(found.others)}"
+        )
     if found.status == "older":
-        oldest = next((probe.commit for probe in reversed(found.probes) if probe.failed), found.good)
-        lines.append(f"It shows at {oldest[:10]} too. Name an older --good, or try --first-parent.")
+        failed = [f"It shows at {probe.commit[:10]} too. " for probe in found.probes if probe.failed]
+        lines.append("".join(failed[-1:]) + "Name an older --good.")
     if found.status == "unfinished" and found.probes:
         lines.append("The same command resumes it.")
     if found.failure and found.failure.case:

@@ -93,6 +93,10 @@ class _Bisection:
         ends, journal = self._ends, self._journal
         if earlier := None if request.fresh else journal.read():
             self.sought, probes = earlier
+            # What kept an end from being tested may have been mended since.
+            probes = [
+                one for one in probes if not (one.skip and one.commit in (ends.graph.good, ends.graph.bad))
+            ]
             self.resumed = len(probes)
             ends.observer.note(f"resuming after {counted(len(probes), 'probe')}; --fresh starts anew")
         elif isinstance(seen := ends.reproduce(request.faults, budget=request.budget), str):

@@ -71,16 +71,21 @@ class DriverSearch:
                 return False
             self._run_on(driver_between)
         self._signature = signature
-        line = next(line for line in self.lines if any(self._fails_on(driver) for driver in line))
-        failing = [index for index, driver in enumerate(line) if self._fails_on(driver)]
-        began = self._edge(line[: failing[0] + 1], "last_good", "first_bad")
-        return self._edge(line[failing[-1] :][::-1], "fixed_in", "last_bad") and began
+        line = next(line for line in self.lines if self._places(line, "fail"))
+        failing, passing = self._places(line, "fail"), self._places(line, "pass")
+        first = next((place for place in failing if passing and passing[0] < place), failing[0])
+        after = next((place for place in passing if place > first), len(line))
+        last = max(place for place in failing if place < after)
+        began = self._edge(line[: first + 1], "last_good", "first_bad")
+        return self._edge(line[last : after + 1][::-1], "fixed_in", "last_bad") and began
+
+    def _places(self, line: Sequence[Driver], outcome: str) -> list[int]:
+        return [place for place, driver in enumerate(line) if self._tried(driver).outcome == outcome]
 
     def _edge(self, stretch: Sequence[Driver], good: str, bad: str) -> bool:
         """Find where the failure of the stretch's last driver begins. False if that cannot be told."""
         assert self._signature is not None
-        passing = [index for index, driver in enumerate(stretch) if self._tried(driver).outcome == "pass"]
-        if not passing:
+        if not (passing := self._places(stretch, "pass")):
             return True
         drivers = {driver.name: driver for driver in stretch[passing[-1] :]}
         names = list(drivers)
@@ -104,10 +109,8 @@ class DriverSearch:
         if sum(map(len, self.runs.values())) >= self.budget:
             raise _OutOfBudget
         self.observer.note(f"{driver.name}: testing")
-        # Every run gets all of the names, so that a variable which only some drivers set is recorded as such.
-        names = {name for line in self.lines for one in line for name in one.variables}
         with switched(driver.variables):
-            workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *sorted(names)))
+            workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *driver.variables))
             run = run_job(self.job, workplace, Quiet(self.observer))
         if not run.complete:
             raise Interrupted
@@ -124,12 +127,13 @@ class DriverSearch:
     def _telling_failure(self) -> Signature | None:
         """A failure of a test that passes on another driver."""
         runs = [run for own in self.runs.values() for run in own]
-        passing = {result.test for run in runs for result in run.results if result.outcome == "pass"}
+        passing = {(one.test, one.device) for run in runs for one in run.results if one.outcome == "pass"}
         # A whole command and the build have a result only when they fail.
         silent = any(run.judged and not run.failed for run in runs)
         for run in runs:
             for result in run.results:
-                if result.outcome in FAILING and (result.test in passing or (silent and not result.cases)):
+                passes = (result.test, result.device) in passing or (silent and not result.cases)
+                if result.outcome in FAILING and passes:
                     return signature_in(run, result, self.job.project.config)
         return None
 
@@ -143,9 +147,6 @@ class DriverSearch:
                 probe = Probe(commit=driver.name, skip=f"not tested: {why_nothing_was_judged(run)}")
             probes.append(probe)
         return probes
-
-    def _fails_on(self, driver: Driver) -> bool:
-        return any(probe.failed for probe in self._probes(driver))
 
     def _tried(self, driver: Driver) -> Tried:
         runs, probes = self.runs.get(driver.name, []), self._probes(driver)

@@ -8,10 +8,11 @@ from gate.engine.bisection.graph import Graph
 from gate.engine.bisection.probes import Probe, Status
 from gate.engine.bisection.signatures import headline
 from gate.engine.records import Run
-from gate.engine.words import counted
+from gate.engine.words import counted, listed
 from gate.runners.bisecting.builds import Unbuildable
 from gate.runners.bisecting.testing import Tester
 from gate.runners.bisecting.timing import Timing
+from gate.runners.discovery import BrokenSuite
 from gate.runners.jobs import Observer
 
 FAULTS = ("failure", "slowdown")
@@ -23,7 +24,7 @@ class Ends:
     tester: Tester
     timing: Timing
     observer: Observer
-    passes: int = 0  # runs of the bad commit in which nothing failed
+    passes: int = 0  # runs of the bad commit with passes, and no new failure
     notes: list[str] = field(default_factory=list)
 
     def reproduce(self, faults: tuple[str, ...], *, budget: int) -> tuple[Sought, list[Probe]] | Status:
@@ -41,23 +42,26 @@ class Ends:
                 return sought, [Probe(commit=self.graph.bad, failed=True)]
             self.notes.append(f"{error.commit[:10]} cannot be tested: {error}")
             return "untestable"
+        except BrokenSuite as error:
+            self.notes.append(f"The suite does not load: {error}")
+            return "untestable"
         if sought:
             return sought, self._probes(sought)
         if self.passes:
-            self.notes.append(f"No selected test failed in {counted(self.passes, 'run')} of the bad commit.")
-        return "unreproduced"
+            self.notes.append(f"No new failure showed in {counted(self.passes, 'run')} of the bad commit.")
+        if self.tester.old:
+            self.notes.append(f"Failing alike at both ends: {listed(sorted(self.tester.old))}.")
+        return "older" if self.tester.old else "unreproduced"
 
     def _failure(self) -> Sought | None:
-        again = f" again, after {counted(self.passes, 'run')} with no failure" * bool(self.passes)
+        again = f" again, after {counted(self.passes, 'run')} with no new failure" * bool(self.passes)
         self.observer.note(f"{self.graph.bad[:10]} testing the bad commit{again}")
         run = self.tester.run(self.graph.bad)
         if sought := self.tester.new_failure(run, self.graph.good):
             return sought
-        if run.judged:
-            self.passes += 1
-        else:
-            self.notes.append(f"No test was judged at the bad commit: {why_nothing_was_judged(run)}")
-            self.passes = 0
+        if not run.judged:
+            self.notes.append(f"No test was judged at the bad commit: {why_nothing_was_judged(run)}.")
+        self.passes = self.passes + 1 if any(result.outcome == "pass" for result in run.results) else 0
         return None
 
     def _probes(self, sought: Sought) -> list[Probe]:
@@ -70,4 +74,4 @@ class Ends:
 def why_nothing_was_judged(run: Run) -> str:
     reasons = [f"{one.backend}: {one.reason}" for one in run.untested]
     reasons += [f"{one.test}: {headline(one.reason or '')}" for one in run.results]
-    return "; ".join(reasons[:3]) or "none is selected"
+    return "; ".join(reasons[:3]) or "there is none, or none is selected"

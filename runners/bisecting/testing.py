@@ -31,6 +31,8 @@ class Tester:
         self._builds, self._job, self._observer, self._keep = builds, job, observer, keep
         self._plans: dict[str, Plan] = {}
         self._kept: set[object] = set()
+        self._at_good: Run | None = None
+        self.old: set[str] = set()  # the tests that fail alike at both ends
 
     def broken_build(self, error: Unbuildable) -> Sought | None:
         """If -k lets it, a bad commit that does not build is itself the failure."""
@@ -44,16 +46,17 @@ class Tester:
         return self._run(built, built.job)
 
     def new_failure(self, run: Run, good: str) -> Sought | None:
-        """Of several failures, the first that the good commit does not have."""
-        failures = [result for result in run.results if result.outcome in FAILING]
-        if not failures:
-            return None
-        old = self._failing(good) if len(failures) > 1 else set()
-        new = [result for result in failures if (result.test, result.device) not in old]
-        first = (new or failures)[0]
+        """The first failure that the good commit does not show. Raises Unbuildable."""
         config = self._builds.of(run.commit or "").job.project.config
-        others = dict.fromkeys(result.test for result in new if result.test != first.test)
-        return Sought(failure=signature_in(run, first, config), others=list(others))
+        failures = [signature_in(run, result, config) for result in run.results if result.outcome in FAILING]
+        for index, first in enumerate(failures):
+            if not self._is_old(first, good):
+                # Each saved case would cost a process to try, so those are listed untried.
+                others = [
+                    one.test for one in failures[index + 1 :] if one.case or not self._is_old(one, good)
+                ]
+                return Sought(failure=first, others=list(dict.fromkeys(others)))
+        return None
 
     def probe(self, commit: str, signature: Signature) -> Probe:
         try:
@@ -68,11 +71,15 @@ class Tester:
         except UsageError as error:  # such as a suite that cannot be imported
             return Probe(commit=commit, skip=headline(str(error)))
 
-    def _failing(self, commit: str) -> set[tuple[str, str]]:
-        try:
-            return {(one.test, one.device) for one in self.run(commit).results if one.outcome in FAILING}
-        except (Unbuildable, UsageError):  # its first probe will say so
-            return set()
+    def _is_old(self, signature: Signature, good: str) -> bool:
+        if signature.case:
+            shown = signature.test in self.old or self.probe(good, signature).failed
+        else:
+            built = self._builds.of(good)
+            self._at_good = self._at_good or self._run(built, replace(built.job, suite=None))
+            shown = signature.probe_of(good, self._at_good.results).failed
+        self.old |= {signature.test} if shown else set()
+        return shown
 
     def _run(self, built: Built, job: Job) -> Run:
         run = run_job(job, built.side.workplace, Quiet(self._observer))

@@ -60,7 +60,7 @@ def test_a_failure_in_30_percent_of_runs_is_found_across_a_kill(project, bisect)
 def test_a_slowdown_is_found_and_measured(project, bisect):
     hashes = history(project, added={51: {"slow": "50"}}, toml=TOML + BENCH)
 
-    ran = bisect(*between(hashes), "-k", "speed")
+    ran = bisect(*between(hashes), "-k", "speed or old")  # a test that always failed is no obstacle
 
     assert (ran.code, ran.run["culprit"]) == (0, hashes[51]), ran
     assert ran.run["slowdown"]["name"] == "speed/matmul"
@@ -100,7 +100,7 @@ def test_a_spent_budget_gives_a_range_and_the_same_command_goes_on(project, bise
 @pytest.mark.parametrize(
     ("ends", "status", "words"),
     [
-        ((0, 8), "unreproduced", "No selected test failed in 3 runs"),
+        ((0, 8), "unreproduced", "No new failure showed in 3 runs"),
         ((16, 24), "older", "Name an older --good"),
         ((0, 32), "untestable", "the build fails"),
         ((32, 40), "untestable", "the build fails"),
@@ -138,7 +138,7 @@ def test_bad_usage_names_its_cause(project, bisect):
 
 def test_a_declared_kernel_is_followed_through_its_saved_case(project, bisect):
     hashes = []
-    for ending in ["", "    raise SystemExit(1)\n", "", "    out[:, 32:] *= 1.01\n"]:
+    for ending in ["", "    x[:] = 1\n", "", "    out[:, 32:] *= 1.01\n"]:
         project.write("gate_suite.py", KERNEL + ending)
         hashes.append(project.commit())
 
@@ -146,4 +146,4 @@ def test_a_declared_kernel_is_followed_through_its_saved_case(project, bisect):
 
     assert (ran.code, ran.run["culprit"]) == (0, hashes[3]), ran
     assert (project.root / ran.run["failure"]["case"]).is_file()
-    assert not any(probe["failed"] for probe in ran.run["probes"] if probe["commit"] == hashes[1])
+    assert list(ran.run["skipped"]) == [hashes[1]]  # it changes its input, which is another failure

@@ -153,6 +153,14 @@ def test_a_search_over_listed_drivers_looks_between_two_good_ends(project, bisec
     assert bisect("drivers", "--budget", 2).code == 3
 
 
+def test_a_search_looks_between_two_bad_ends_too(project, bisect):
+    project.write("gate.toml", CHOSEN_BY_VARIABLE.format(bad="0 2"))
+
+    search = bisect("drivers", *(f"--driver=TOOLKIT={number}" for number in range(3))).run["search"]
+
+    assert (search["last_good"], search["first_bad"]) == ("TOOLKIT=1", "TOOLKIT=2")
+
+
 @pytest.mark.parametrize(
     ("drivers", "words"),
     [

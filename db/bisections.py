@@ -3,21 +3,18 @@
 import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from datetime import UTC, datetime
-from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, case, null, select, true
+from sqlalchemy import ColumnElement, Connection, case, select, true
 
 from gate.db.connection import Database
 from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.bisection.setups import UNKNOWN, Observation
 from gate.engine.history.facts import BUILD
-from gate.engine.records import FAILING, Stack
+from gate.engine.records import FAILING, Run, Stack
 from gate.engine.selection import Matcher
 
-MOST_TESTS = 200
+MOST_TESTS = 50
 _FAILED = [*FAILING, "known_failure"]
-_IDENTIFYING = ("bundled", "gate_version", "committed_at", "changes", "files", "source")
 
 
 def recorded_stacks(database: Database) -> dict[str, Stack]:
@@ -26,10 +23,14 @@ def recorded_stacks(database: Database) -> dict[str, Stack]:
         return {digest: Stack.model_validate(record) for digest, record in rows}
 
 
-def failing_tests(database: Database, selected: Matcher, run_ids: Collection[str] | None = None) -> list[str]:
+def failing_tests(
+    database: Database, selected: Matcher, run_ids: Collection[str] | None = None, *, commit: str = ""
+) -> list[str]:
     """Those that failed last come first."""
     query = select(results.c.test).select_from(results.join(run_devices).join(runs))
     query = query.where(results.c.outcome.in_(_FAILED), _among(run_ids))
+    if commit:
+        query = query.where(runs.c.commit.startswith(commit, autoescape=True))
     with database.reading() as connection:
         tests = connection.scalars(query.order_by(results.c.run_device.desc()))
         return list(filter(selected, dict.fromkeys(tests)))
@@ -40,15 +41,16 @@ def observations(
 ) -> dict[str, list[Observation]]:
     """Every pass and failure of these tests, in the order that they were stored."""
     failed = results.c.outcome.in_(_FAILED)
-    reason = case((failed, results.c.record["reason"].as_string()), else_=null())
-    query = select(results.c.test, results.c.run_device, failed, reason)
+    # Records are read whole: PostgreSQL cannot take a field out of JSON that holds a NUL.
+    record = case((failed, results.c.record))
+    query = select(results.c.test, results.c.run_device, record)
     query = query.where(results.c.test.in_(tests), results.c.outcome.in_([*_FAILED, "pass"]))
     found: dict[str, dict[int, Observation]] = {test: {} for test in tests}
     with database.reading() as connection:
         passes, built = _passes(connection, known, run_ids)
-        for test, number, fails, why in connection.execute(query):
+        for test, number, fails in connection.execute(query):
             if (seen := passes.get(number)) and (fails or number not in found[test]):
-                found[test][number] = replace(seen, failed=True, reason=why or "") if fails else seen
+                found[test][number] = replace(seen, failed=True, reason=fails["reason"]) if fails else seen
     if BUILD in found:  # a run records a build only when it fails
         found[BUILD] = {number: passes[number] for number in built} | found[BUILD]
     return {test: [own[number] for number in sorted(own)] for test, own in found.items()}
@@ -58,43 +60,34 @@ def _passes(
     connection: Connection, known: Mapping[str, Stack], run_ids: Collection[str] | None
 ) -> tuple[dict[int, Observation], list[int]]:
     """What a pass on each device of each run would be, and the devices on which a project's code has run."""
-    query = select(
-        run_devices.c.number,
-        run_devices.c.stack,
-        run_devices.c.uuid,
-        run_devices.c.outcomes,
-        runs.c.commit,
-        runs.c.dirty,
-        runs.c.started_at,
-        *(runs.c.record[name].label(name) for name in _IDENTIFYING),
-    ).select_from(run_devices.join(runs))
+    devices = (run_devices.c[name] for name in ("number", "stack", "uuid", "outcomes"))
+    query = select(*devices, runs.c.record).select_from(run_devices.join(runs)).where(_among(run_ids))
     passes, built = {}, []
-    for row in connection.execute(query.where(_among(run_ids))):
-        started_at = row.started_at.replace(tzinfo=row.started_at.tzinfo or UTC)
-        own_time = row.committed_at and not row.bundled
-        if row.stack in known:  # unless it was stored a moment ago
-            passes[row.number] = Observation(
-                stack=known[row.stack],
+    for number, stack, uuid, outcomes, record in connection.execute(query):
+        if stack in known:  # unless it was stored a moment ago
+            run = Run.model_validate(record | {"results": [], "devices": [], "comparison": None})
+            passes[number] = Observation(
+                stack=known[stack],
                 failed=False,
-                code=_code(row),
-                committed_at=datetime.fromisoformat(row.committed_at) if own_time else started_at,
-                started_at=started_at,
-                uuid=row.uuid,
-                reported=row.source == "reported",
+                code=_code(run),
+                committed_at=(None if run.bundled else run.committed_at) or run.started_at,
+                started_at=run.started_at,
+                uuid=uuid,
+                reported=run.source == "reported",
             )
-            built += [row.number] * ("pass" in row.outcomes and not row.bundled)
+            built += [number] * ("pass" in outcomes and not run.bundled)
     return passes, built
 
 
-def _code(row: Any) -> str:
-    if row.bundled:
-        return f"gate {row.gate_version}"
-    if row.commit and not row.dirty:
-        return str(row.commit)
-    if not (row.commit or row.files):
+def _code(run: Run) -> str:
+    if run.bundled:
+        return f"gate {run.gate_version}"
+    if run.commit and not run.dirty:
+        return run.commit
+    if not (run.commit or run.files):
         return UNKNOWN
-    changes = hashlib.sha256(repr((row.changes, sorted(row.files.items()))).encode()).hexdigest()
-    return f"{row.commit or 'files'}+{changes[:6]}"
+    changes = hashlib.sha256(repr((run.changes, sorted(run.files.items()))).encode()).hexdigest()
+    return f"{run.commit or 'files'}+{changes[:6]}"
 
 
 def _among(run_ids: Collection[str] | None) -> ColumnElement[bool]:

@@ -1,10 +1,10 @@
 """Where a failure begins and ends: along a driver family's versions, and along one card's history."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby, product
+from itertools import groupby, pairwise, product
 
 from gate.engine.bisection.findings import Bracket, Difference, Turn
-from gate.engine.bisection.setups import CARD, DRIVER, Setup
+from gate.engine.bisection.setups import CARD, COMMIT, DRIVER, Setup
 from gate.engine.drivers import Version, parse_version
 from gate.engine.records import Stack
 
@@ -65,14 +65,23 @@ def turns(history: Sequence[Setup], failing: Iterable[Setup]) -> list[Turn]:
     keys, found = {setup.key for setup in failing}, []
     for card in sorted({setup.values[CARD] for setup in history if setup.key in keys}):
         own = [setup for setup in history if setup.values[CARD] == card]
-        failure = next(index for index, setup in enumerate(own) if setup.failed and setup.key in keys)
-        if passes := [index for index in range(failure) if not own[index].failed]:
-            good, bad = own[passes[-1]], own[passes[-1] + 1]
+        if pair := _turn(own, keys):
+            good, bad = pair
             dates = [one.seen.started_at.date().isoformat() for one in (good, bad)]
             found.append(
                 Turn(card=card, last_good=dates[0], first_bad=dates[1], differences=_changes(good, bad))
             )
     return found
+
+
+def _turn(own: list[Setup], failing: set[tuple[str, ...]]) -> tuple[Setup, Setup] | None:
+    """A card may take turns on several drivers, so a pass of the very stack that fails comes first."""
+    end = next(index for index, setup in enumerate(own) if setup.failed and setup.key in failing)
+    same_stack = [setup for setup in own[: end + 1] if set(setup.differences(own[end])) <= {COMMIT}]
+    for line in (same_stack, own[: end + 1]):
+        if steps := [(good, bad) for good, bad in pairwise(line) if not good.failed]:
+            return steps[-1]
+    return None
 
 
 def _changes(good: Setup, bad: Setup) -> list[Difference]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.cli.report import existing_database
+from gate.cli.report import commit_prefix, existing_database
 from gate.cli.run import keep
 from gate.engine.errors import Outage, UsageError, unknown
 from gate.engine.profiles import PROFILES
@@ -206,13 +206,12 @@ def _keeper(database: "Database", observer: "Observer") -> Callable[["Run"], Non
 def _explained(
     database: "Database", job: "Job", *, commit: str | None = None, run_ids: list[str] | None = None
 ) -> list["Finding"]:
-    from gate.cli.report import _commit_prefix
     from gate.db import bisections
     from gate.engine.bisection.explaining import explain
     from gate.engine.selection import matcher
 
-    prefix = _commit_prefix(commit, job.project.root) if commit else ""
-    tests = bisections.failing_tests(database, matcher(job.selection), run_ids)
+    prefix = commit_prefix(commit, job.project.root) if commit else ""
+    tests = bisections.failing_tests(database, matcher(job.selection), run_ids, commit=prefix)
     if tests[bisections.MOST_TESTS :]:
         typer.echo(
             f"gate: {len(tests):,} tests have failed; showing {bisections.MOST_TESTS}, so choose with -k",

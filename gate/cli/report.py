@@ -53,7 +53,7 @@ def report(
     if format.lower() not in FORMATS:
         raise UsageError(unknown("format", format, FORMATS))
     root, today = find_root(Path.cwd()), datetime.now(UTC).date()
-    prefix = None if commit is None else _commit_prefix(commit, root)
+    prefix = None if commit is None else commit_prefix(commit, root)
     database = existing_database(db, root)
     names = None if card is None else _recorded_names(database, card)
     found: matrix.Matrix | card_report.Report
@@ -99,7 +99,7 @@ def _recorded_names(database: "Database", card: str) -> list[str]:
     )
 
 
-def _commit_prefix(spelling: str, root: Path) -> str:
+def commit_prefix(spelling: str, root: Path) -> str:
     from gate.runners.git import git
 
     if re.fullmatch(r"[0-9a-fA-F]{4,64}", spelling):

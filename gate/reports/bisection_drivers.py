@@ -81,7 +81,7 @@ def _evidence(one: Explanation) -> str:
 
 def _bracket(one: Bracket) -> str:
     parts = [
-        f"last good {one.last_good}" if one.last_good else "no older version passes",
+        f"last good {one.last_good}" if one.last_good else "no older version is known to pass",
         f"first bad {one.first_bad}",
     ]
     parts += [f"last bad {one.last_bad}"] * (one.last_bad != one.first_bad)

@@ -37,7 +37,8 @@ def fitting(finding):
     return [" and ".join(one["attributes"]) for one in finding["explanations"]]
 
 
-def test_story_1_the_architecture_explains_it_and_the_driver_does_not(project, bisect):
+def test_story_1_the_architecture_explains_it_and_the_driver_does_not(project, bisect, db_url):
+    project.env["GATE_DB"] = db_url
     project.gate("import", rigs.REPOSITORY / "tests/data/field-tests.csv")
 
     ran = bisect("drivers", "-k", "vulkan_type_matrix")
@@ -132,6 +133,14 @@ def test_a_later_pass_on_the_same_stack_makes_it_flaky_and_blames_nothing(explai
     ran, found = explained(on("fail"), on("pass"))
 
     assert (ran.code, found["causes"], found["stacks"][0]["outcome"]) == (3, [], "flaky")
+
+
+def test_a_stack_that_passed_before_shows_the_commit_as_all_that_changed(explained):
+    newer = {"driver_version": "620.1"}
+
+    _, found = explained(on("pass"), on("pass", **newer), on("fail", commit=2), on("pass", commit=2, **newer))
+
+    assert [one["attribute"] for one in found["changes"][0]["differences"]] == ["commit"]
 
 
 def test_with_no_record_there_is_no_answer(project, bisect):

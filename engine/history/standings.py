@@ -10,12 +10,12 @@ from gate.engine.history.facts import BUILD, shortened
 from gate.engine.history.failures import Episode, episodes, workarounds
 from gate.engine.history.timeline import Point
 from gate.engine.records import FAILING, Outcome, Record, Stack
-from gate.engine.words import counted
+from gate.engine.words import counted, listed
 
 Status = Literal["fail", "known_failure", "pass", "unsupported", "error", "incomplete", "partial", "untested"]
 STATUSES: tuple[Status, ...] = get_args(Status)  # where several meet, the first speaks for them
 DECIDED = STATUSES[:4]
-MOST_NAMED = 3
+MOST_NAMED = 4
 
 
 class Version(Record):
@@ -179,7 +179,7 @@ def _gaps(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
     gaps += ["the run did not finish"] * (not setup.complete)
     gaps += ["benchmarks only"] * (not outcomes and any(entry.summary.timed for entry in run))
     if known := sorted(test for entry in run for test in entry.summary.failing):
-        gaps.append(f"known to fail: {_named(known)}")
+        gaps.append(f"known to fail: {listed(known, most=MOST_NAMED)}")
     for outcome in ("error", "unsupported", "skipped"):
         if reasons := sorted({why for entry in run for why in entry.summary.reasons.get(outcome, ())}):
             share = "" if len(outcomes) == 1 else f"{outcomes[outcome]} {outcome}: "
@@ -189,9 +189,5 @@ def _gaps(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
 
 def _dropped(dropped: Sequence[Episode]) -> list[str]:
     tests = sorted(episode.test for episode in dropped)
-    return [f"{counted(len(tests), 'test')} stopped running while failing: {_named(tests)}"] * bool(tests)
-
-
-def _named(tests: Sequence[str]) -> str:
-    more = len(tests) - MOST_NAMED
-    return ", ".join(tests[:MOST_NAMED]) + f" and {more} more" * (more > 0)
+    named = listed(tests, most=MOST_NAMED)
+    return [f"{counted(len(tests), 'test')} stopped running while failing: {named}"] * bool(tests)

@@ -40,6 +40,7 @@ def supported(
     """Write the list of supported cards, from the main branch's results."""
     from gate.reports.documents import show_text
     from gate.reports.supported import markdown, spliced
+    from gate.runners.git import git
     from gate.runners.project import Project
     from gate.runners.text import decode
 
@@ -65,6 +66,10 @@ def supported(
         show_text(f"{name} is up to date.")
     elif check:
         show_text(_difference(old, new, name))
+        if git(project.root, "rev-parse", "--is-shallow-repository") == "true":
+            show_text(
+                "This clone is shallow, which can change the order of commits; fetch the whole history."
+            )
         raise typer.Exit(1)
     else:
         _replace(path, new.encode(encoding, "surrogateescape"))

@@ -36,9 +36,13 @@ class Table:
 
     def trimmed(self) -> "Table":
         """Without the columns that are blank in every row."""
-        kept = [index for index in range(len(self.columns)) if any(row[index] for row in self.rows)]
-        rows = [[row[index] for index in kept] for row in self.rows]
-        return Table(self.title, [self.columns[index] for index in kept], rows, self.if_empty)
+        return self.without([n for n in range(len(self.columns)) if not any(row[n] for row in self.rows)])
+
+    def without(self, dropped: list[int]) -> "Table":
+        columns, *rows = (
+            [cell for n, cell in enumerate(row) if n not in dropped] for row in (self.columns, *self.rows)
+        )
+        return Table(self.title, columns, rows, self.if_empty)
 
 
 @dataclass(frozen=True)
@@ -138,26 +142,48 @@ def markdown_literal(text: str, *, in_table: bool = True) -> str:
 
 
 def show_table(console: Console, table: Table) -> None:
-    if not console.is_terminal:
-        console.out(_aligned([table.columns, *table.rows]))
-        return
+    if console.is_terminal and not _fits(table, console):
+        table = _without_shared_columns(table, console)
+        if not _fits(table, console):
+            console.print(_folded(table))
+            return
+    # Rich's own tables take several milliseconds a row.
+    widths = _widths(table)
+    for number, row in enumerate([table.columns, *table.rows]):
+        cells = [one_line(cell) for cell in row]
+        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=False))
+        if console.is_terminal:
+            line = Text("  ", "" if number else "bold").join(map(styled, cells, padded))
+            console.print(line, soft_wrap=True)
+        else:
+            console.out("  ".join(padded).rstrip())
+
+
+def _widths(table: Table) -> list[int]:
+    columns = zip_longest(table.columns, *table.rows, fillvalue="")
+    return [min(LOG_WIDTH, max(cell_len(one_line(cell)) for cell in column)) for column in columns]
+
+
+def _fits(table: Table, console: Console) -> bool:
+    return sum(width + 2 for width in _widths(table)) - 2 <= console.width
+
+
+def _without_shared_columns(table: Table, console: Console) -> Table:
+    """Say once, above the table, what every row says."""
+    first, *others = table.rows or [[]]
+    shared = [n for n in range(1, len(first)) if others and all(row[n:][:1] == [first[n]] for row in others)]
+    if said := "; ".join(f"{table.columns[n]}: {first[n]}" for n in shared if first[n]):
+        console.print(styled("", one_line(said)))
+    return table.without(shared)
+
+
+def _folded(table: Table) -> RichTable:
     grid = RichTable(box=None, pad_edge=False, padding=(0, 2, 0, 0))
     for column in table.columns:
         grid.add_column(Text(one_line(column)), overflow="fold")
     for row in table.rows:
         grid.add_row(*map(styled, row))
-    console.print(grid)
-
-
-def _aligned(rows: list[list[str]]) -> str:
-    """A log needs no folding, which takes Rich a millisecond a row."""
-    rows = [[one_line(cell) for cell in row] for row in rows]
-    widths = [min(LOG_WIDTH, max(map(cell_len, column))) for column in zip_longest(*rows, fillvalue="")]
-    padded = (
-        "  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=False))
-        for row in rows
-    )
-    return "\n".join(line.rstrip() for line in padded)
+    return grid
 
 
 def _show_in_terminal(console: Console, sections: list[Section]) -> None:

@@ -130,6 +130,19 @@ def test_what_is_not_recorded_has_no_answer(record, project, monkeypatch):
     assert list(project.root.iterdir()) == []
 
 
+def test_a_narrow_terminal_says_once_what_every_row_says(record, monkeypatch):
+    record.add(run_of(FAILS), run_of(PASSES, card="T4"))
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("COLUMNS", "60")
+
+    shown = re.sub(r"\x1b\[[\d;]*m", "", record.gate("report").out)
+
+    assert shown.count("Driver: NVIDIA 615.71.09; Code: 1111111") == 1
+    assert re.search(r"^Card +vulkan\nRTX 2080 Ti +fail *\nT4 +pass *$", shown, re.M)
+    assert max(map(len, shown.splitlines())) <= 60
+
+
 def test_a_family_lists_each_variant_under_its_own_name(record):
     record.add(
         *(run_of(PASSES, card=card) for card in ("V100 SXM2 16GB", "V100 PCIe 32GB", "V100S PCIe 32GB"))

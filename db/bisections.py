@@ -60,8 +60,9 @@ def _passes(
     connection: Connection, known: Mapping[str, Stack], run_ids: Collection[str] | None
 ) -> tuple[dict[int, Observation], list[int]]:
     """What a pass on each device of each run would be, and the devices on which a project's code has run."""
-    devices = (run_devices.c[name] for name in ("number", "stack", "uuid", "outcomes"))
-    query = select(*devices, runs.c.record).select_from(run_devices.join(runs)).where(_among(run_ids))
+    device = run_devices.c
+    query = select(device.number, device.stack, device.uuid, device.outcomes, runs.c.record)
+    query = query.select_from(run_devices.join(runs)).where(_among(run_ids))
     passes, built = {}, []
     for number, stack, uuid, outcomes, record in connection.execute(query):
         if stack in known:  # unless it was stored a moment ago

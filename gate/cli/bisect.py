@@ -53,7 +53,7 @@ def commits(
     env: options.Env = None,
     card: options.Card = None,
 ) -> None:
-    """Find the commit behind a wrong result, a flaky failure or a slowdown. An interrupted search resumes."""
+    """Find the commit behind a failure, a flake or a slowdown. A stopped search resumes."""
     from gate.db.connection import Database
     from gate.reports import bisection, documents
     from gate.reports.progress import LogDisplay
@@ -109,7 +109,7 @@ def drivers(
     env: options.Env = None,
     card: options.Card = None,
 ) -> None:
-    """Explain a failure from the recorded stacks, or search over drivers that a process can switch."""
+    """Explain a failure from the recorded stacks. With --driver, test those drivers here."""
     from gate.engine.bisection.findings import DriverBisection
     from gate.reports import bisection_drivers
     from gate.runners.bisecting.switches import Switch

@@ -26,7 +26,7 @@ def _title(found: CommitBisection) -> str:
         "hidden": f"Commits that cannot be tested hide the culprit, which lies among {suspects}",
         "unfinished": "The search is not finished"
         + f": it has narrowed to {suspects}" * bool(found.suspects),
-        "unreproduced": f"No answer: {found.bad[:10]} does not show {found.description}",
+        "unreproduced": f"No answer: no fault could be reproduced at {found.bad[:10]}",
         "older": f"No answer: the failure is older than the commits after {found.good[:10]}",
         "untestable": "No answer: one end of the range cannot be tested",
     }[found.status]

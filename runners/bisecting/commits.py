@@ -86,7 +86,7 @@ class _Bisection:
         try:
             return self._run(request)
         except (Interrupted, Outage) as error:
-            self._ends.notes.append(f"The search stopped: {str(error) or 'it was interrupted'}.")
+            self._ends.notes[:] = [f"The search stopped: {str(error) or 'it was interrupted'}."]
             return self.search.conclusion() if self.search else Conclusion("unfinished", {})
 
     def _run(self, request: Request) -> Conclusion:

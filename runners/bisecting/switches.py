@@ -55,7 +55,7 @@ class Switch(Table):
         if not self.icd:
             return variables
         if not (icd := root / Path(self.icd).expanduser()).is_file():
-            raise UsageError(f"the driver's ICD file {self.icd} is not there")
+            raise UsageError(f"the driver's ICD file {self.icd} is not there, or is no file")
         return variables | dict.fromkeys(ICD_VARIABLES, str(icd))
 
 

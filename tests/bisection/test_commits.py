@@ -138,12 +138,13 @@ def test_bad_usage_names_its_cause(project, bisect):
 
 def test_a_declared_kernel_is_followed_through_its_saved_case(project, bisect):
     hashes = []
-    for ending in ["", "    x[:] = 1\n", "", "    out[:, 32:] *= 1.01\n"]:
+    wrong = "    out[:, 32:] *= 1.01\n"
+    for ending in ["", wrong, "    x[:] = 1\n", wrong]:
         project.write("gate_suite.py", KERNEL + ending)
         hashes.append(project.commit())
 
     ran = bisect(*between(hashes, 0, 3))
 
-    assert (ran.code, ran.run["culprit"]) == (0, hashes[3]), ran
+    assert (ran.code, ran.run["culprit"]) == (0, hashes[1]), ran
     assert (project.root / ran.run["failure"]["case"]).is_file()
-    assert list(ran.run["skipped"]) == [hashes[1]]  # it changes its input, which is another failure
+    assert list(ran.run["skipped"]) == [hashes[2]]  # it changes its input, which is another failure

@@ -1,7 +1,7 @@
 """When each test began to fail in one place, and when it stopped."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
@@ -28,7 +28,20 @@ class Episode:
         return not (self.fixed or self.dropped) and self.outcome in FAILING
 
 
-def episodes(entries: Sequence[Entry], details: Details) -> list[Episode]:
+def unfixed_episodes(entries: Sequence[Entry], details: Details) -> list[Episode]:
+    """This is quicker than following every test: the newest whole run has passed most that ever failed."""
+    newest = next((e for e in reversed(entries) if e.is_whole and e.summary.outcomes), entries[-1])
+    suspects: set[str] = set()
+    for entry in entries:
+        if failing := entry.summary.failing:
+            judged = details.judged(newest) if newest.supersedes(entry) else ()
+            suspects.update(test for test in failing if test not in judged)
+    return [episode for episode in episodes(entries, details, only=suspects) if not episode.fixed]
+
+
+def episodes(
+    entries: Sequence[Entry], details: Details, *, only: Container[str] | None = None
+) -> list[Episode]:
     """`entries` are those of one place and line, oldest first.
 
     A pass at the same code closes nothing: the failure happened, and may be a race.
@@ -36,7 +49,7 @@ def episodes(entries: Sequence[Entry], details: Details) -> list[Episode]:
     found: list[Episode] = []
     unfixed: dict[str, Episode] = {}
     for group in by_point(entries):
-        failing = _failing(group)
+        failing = _failing(group, only)
         for test in unfixed.keys() - failing.keys():
             _follow(unfixed[test], group, details)
             if unfixed[test].fixed:
@@ -50,11 +63,11 @@ def episodes(entries: Sequence[Entry], details: Details) -> list[Episode]:
     return found
 
 
-def _failing(group: Sequence[Entry]) -> dict[str, Entry]:
+def _failing(group: Sequence[Entry], only: Container[str] | None) -> dict[str, Entry]:
     failing: dict[str, Entry] = {}
     for entry in group:
         for test, outcome in entry.summary.failing.items():
-            if outcome in FAILING or test not in failing:
+            if (only is None or test in only) and (outcome in FAILING or test not in failing):
                 failing[test] = entry
     return failing
 

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 
 from gate.engine.history.entries import Entry, History, Kind, Place, by_point, on_line
 from gate.engine.history.facts import BUILD, shortened
-from gate.engine.history.failures import Episode, episodes, workarounds
+from gate.engine.history.failures import Episode, episodes, unfixed_episodes, workarounds
 from gate.engine.history.timeline import Point
 from gate.engine.records import FAILING, Outcome, Record, Stack
 from gate.engine.words import counted, listed
@@ -91,7 +91,7 @@ def latest(history: History, place: Place, line: str = "") -> Standing | None:
     entries = on_line(history.places[place], line)
     if not entries:
         return None
-    unfixed = [episode for episode in episodes(entries, history.details) if not episode.fixed]
+    unfixed = unfixed_episodes(entries, history.details)
     notes = _dropped([episode for episode in unfixed if episode.dropped])
     if failing := [episode for episode in unfixed if episode.counts]:
         point = max((episode.last.point for episode in failing), key=lambda point: point.rank)

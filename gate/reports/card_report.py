@@ -11,6 +11,7 @@ from gate.engine.history.trends import Trend
 from gate.engine.records import Record
 from gate.reports import phrases, trends
 from gate.reports.documents import Section, Table
+from gate.reports.matrix import variants_table
 
 MOST_STACKS = 30
 Scoped = TypeVar("Scoped", Standing, FailureSpan, Trend)
@@ -46,6 +47,7 @@ def _scope(report: CardReport, label: str, bundled: bool, project: str, today: d
         _failures(_title("Fixed failures", report.older_fixed_failures), own(report.fixed_failures)),
         _standings("Not on the main branch", [row for row in rows if row.code.line], today),
         _failures("Failures that are not on the main branch", own(report.unmerged_failures)),
+        variants_table(rows),
         _commits(_title("Commits", report.older_commits), own(report.commits)),
         *trends.tables(timed, today),
     ]
@@ -64,23 +66,11 @@ def _title(title: str, older: int) -> str:
 
 
 def _standings(title: str, rows: Sequence[Standing], today: date) -> Table:
-    columns = [
-        "Backend",
-        "Driver",
-        "Status",
-        "Tests",
-        "Code",
-        "Date",
-        "Source",
-        "Setting",
-        "Variants",
-        "Reason",
-    ]
+    columns = ["Backend", "Driver", "Status", "Tests", "Code", "Date", "Source", "Setting", "Reason"]
     body = [
         [
             *(row.backend, row.driver, row.status, phrases.tests_of(row), row.code.label),
-            *(phrases.with_age(row.last_run_at, today), row.source, phrases.setting_of(row)),
-            *(phrases.variants_of(row), row.reason),
+            *(phrases.with_age(row.last_run_at, today), row.source, phrases.setting_of(row), row.reason),
         ]
         for row in rows
     ]
@@ -105,6 +95,8 @@ def _failures(title: str, spans: Sequence[FailureSpan]) -> Table:
 def _reason(span: FailureSpan) -> str:
     notes = [f"passes only {how}" for how in span.passes_only]
     notes += [f"no longer runs, and last failed at {span.last_bad.label}"] * (span.state == "no longer runs")
+    if span.fixed_in and span.result.outcome == "flaky":
+        notes.append("a pass does not prove that a race is gone")
     return "; ".join([shortened(span.result.reason or ""), *notes])
 
 

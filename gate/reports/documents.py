@@ -148,15 +148,16 @@ def show_table(console: Console, table: Table) -> None:
             console.print(_folded(table))
             return
     # Rich's own tables take several milliseconds a row.
-    widths = _widths(table)
-    for number, row in enumerate([table.columns, *table.rows]):
-        cells = [one_line(cell) for cell in row]
-        padded = (cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=False))
-        if console.is_terminal:
-            line = Text("  ", "" if number else "bold").join(map(styled, cells, padded))
-            console.print(line, soft_wrap=True)
-        else:
-            console.out("  ".join(padded).rstrip())
+    widths, rows = _widths(table), [[one_line(cell) for cell in row] for row in (table.columns, *table.rows)]
+    padded = [
+        [cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=False)] for row in rows
+    ]
+    if not console.is_terminal:
+        console.out("\n".join("  ".join(row).rstrip() for row in padded))
+        return
+    lines = [Text("  ").join(map(styled, *pair)) for pair in zip(rows, padded, strict=True)]
+    lines[0].stylize("bold")
+    console.print(Text("\n").join(lines), soft_wrap=True)
 
 
 def _widths(table: Table) -> list[int]:

@@ -6,6 +6,7 @@ from datetime import date
 from gate.engine.history.entries import History, Kind
 from gate.engine.history.standings import Standing, standings
 from gate.engine.records import Record
+from gate.engine.words import counted
 from gate.reports import phrases
 from gate.reports.documents import Section, Table
 
@@ -14,6 +15,7 @@ _KINDS: dict[Kind, str] = {
     "software": "Software devices, which say nothing about any card",
     "cpu": "Processors",
 }
+_WHERE = ["Card", "Driver", "Backend", "Setting", "Code"]
 
 
 class Matrix(Record):
@@ -48,7 +50,8 @@ def _section(matrix: Matrix, rows: Sequence[Standing], today: date) -> Section:
     notes = [phrases.BUNDLED_NOTE] * bundled + ["These results do not count for the main branch."] * aside
     tables = [
         *_grids(rows, today),
-        _details("Details", [row for row in rows if row.kind in _KINDS and (row.reason or row.variants)]),
+        _details("Details", [row for row in rows if row.kind in _KINDS and row.reason]),
+        variants_table(rows),
         _details("Not tied to any card", [row for row in rows if row.kind == "unplaced"]),
         _compiled([row for row in rows if row.kind == "compiled"], today),
     ]
@@ -85,26 +88,24 @@ def _grid(title: str, rows: Sequence[Standing], today: date) -> Table:
 
 
 def _details(title: str, rows: Sequence[Standing]) -> Table:
-    columns = [
-        "Card",
-        "Driver",
-        "Backend",
-        "Status",
-        "Code",
-        "Source",
-        "Tests",
-        "Setting",
-        "Variants",
-        "Reason",
-    ]
+    body = [[*_where(row), row.status, row.source, phrases.tests_of(row), row.reason] for row in rows]
+    return Table(title, [*_WHERE, "Status", "Source", "Tests", "Reason"], body)
+
+
+def variants_table(rows: Sequence[Standing]) -> Table:
     body = [
         [
-            *(phrases.card_label(row), row.driver, row.backend, row.status, row.code.label, row.source),
-            *(phrases.tests_of(row), phrases.setting_of(row), phrases.variants_of(row), row.reason),
+            *_where(row),
+            ", ".join(f"{name} ({counted(tests, 'test')})" for name, tests in row.variants.items()),
         ]
         for row in rows
+        if row.variants
     ]
-    return Table(title, columns, body)
+    return Table("Variants that ran", [*_WHERE, "Variants"], body)
+
+
+def _where(row: Standing) -> list[str]:
+    return [phrases.card_label(row), row.driver, row.backend, phrases.setting_of(row), row.code.label]
 
 
 def _compiled(rows: Sequence[Standing], today: date) -> Table:

@@ -52,7 +52,3 @@ def tests_of(row: "Standing") -> str:
 def setting_of(row: "Standing") -> str:
     """What else tells the row's place from others on its card and driver."""
     return " ".join([*row.setting, *[row.stack.reported_name] * (row.kind == "software")]).strip()
-
-
-def variants_of(row: "Standing") -> str:
-    return ", ".join(f"{name} ({counted(tests, 'test')})" for name, tests in row.variants.items())

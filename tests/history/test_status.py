@@ -1,5 +1,8 @@
 """What closes a failure, and what vouches for a card."""
 
+import random
+from itertools import product
+
 import pytest
 
 from gate.engine.records import Compilation
@@ -56,6 +59,25 @@ def test_an_easier_run_does_not_close_a_failure(record, harder):
 
     record.add(run_of(PASSES, commit=3, **harder))
     assert record.card()["open_failures"] == []
+
+
+def test_the_status_agrees_with_the_failures_in_any_history(record):
+    rng, outcomes = random.Random(0), ["pass"] * 8 + ["fail", "flaky", "unsupported", "skipped", "error"]
+    kinds = [{}] * 5 + [{"selection": "x"}, {"complete": False}, {"profile": "full"}, {"pr": 1}]
+    all_runs = []
+    for driver, _ in product(range(25), range(6)):
+        tests = {test: rng.choice(outcomes) for test in rng.sample("abc", rng.randint(2, 3))}
+        all_runs.append(run_of(tests, commit=rng.randint(1, 6), driver=str(driver), **rng.choice(kinds)))
+    record.add(*all_runs)
+
+    card = record.card()
+
+    failing = {
+        row["driver"] for row in card["drivers"] if row["status"] == "fail" and not row["code"]["line"]
+    }
+    still_open = [span["stack"] for span in card["open_failures"] if span["state"] == "open"]
+    assert failing == {f"NVIDIA {stack['driver_version']}" for stack in still_open}
+    assert 5 < len(failing) < 22
 
 
 def test_a_failure_that_returns_has_two_spans(record):

@@ -32,5 +32,5 @@ $(VENV)/.run: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[dev,$(or $(CUDA_EXTRA),nvrtc)]"
+	$(BIN)/python -m pip install --quiet --editable ".[dev,server,$(or $(CUDA_EXTRA),nvrtc)]"
 	touch $@

@@ -17,7 +17,7 @@ from gate.runners.process import Workplace
 from gate.runners.remote import RemoteBackend
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Test:
     __test__ = False  # not a pytest class
 

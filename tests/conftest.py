@@ -32,6 +32,18 @@ class Ran:
     def outcomes(self):
         return {test: result["outcome"] for test, result in self.results.items()}
 
+    @property
+    def cells(self):
+        return {cell["name"]: cell for cell in self.run["benchmarks"]}
+
+    @property
+    def verdicts(self):
+        return {name: cell["verdict"] for name, cell in self.cells.items() if not cell["control"]}
+
+    @property
+    def changes(self):
+        return {change["test"]: change["kind"] for change in self.run["comparison"]["changes"]}
+
     def __repr__(self):
         return f"exit {self.code}\n{self.out[-4000:]}\n{self.err[-4000:]}"
 
@@ -68,13 +80,16 @@ class Project:
         assert "Traceback" not in err, err
         return Ran(process.returncode, out, err)
 
-    def run(self, *args, env=None):
-        """`gate run`, with its run file."""
+    def run(self, *args, env=None, command="run"):
+        """`gate run` or its like, with the run file."""
         path = self.root.parent / "run.json"
         path.unlink(missing_ok=True)
-        ran = self.gate("run", *args, "--json", path, env=env)
+        ran = self.gate(command, *args, "--json", path, env=env)
         ran.run = json.loads(path.read_text()) if path.exists() else None
         return ran
+
+    def compare(self, *args, base="HEAD~1", env=None):
+        return self.run(base, "HEAD", *args, env=env, command="compare")
 
     def git(self, *args):
         identity = [

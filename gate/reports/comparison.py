@@ -145,7 +145,7 @@ def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
 
 def _compared(run: Run, compared: Comparison) -> str:
     setting = "thorough" if run.profile == "full" else run.profile
-    return f"Compared {(run.commit or '')[:7]} with {compared.base_commit[:7]} ({setting}, {run.duration_s:.0f} s)"
+    return f"Compared {run.commit!s:.7} with {compared.base_commit:.7} ({setting}, {run.duration_s:.0f} s)"
 
 
 def _notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
@@ -153,7 +153,8 @@ def _notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[st
     if places := dict.fromkeys(s.label if s.kind == "cpu" else f"{s.label}, {s.driver}" for s in stacks):
         yield f"On: {'; '.join(places)}."
     for cell in (cell for cell in run.benchmarks if cell.control and cell.interval):
-        yield f"Control {cell.name}: {cell.verdict}, {speeds.percent(cell.change)} ({speeds.interval(cell)})."
+        name = cell.name.removeprefix("control/")
+        yield f"Control {name}: {cell.verdict}, {speeds.percent(cell.change)} ({speeds.interval(cell)})."
     yield from (
         f"While timing on {one.card}, {' and '.join(one.flags)}." for one in compared.conditions if one.flags
     )

@@ -67,7 +67,7 @@ def _grid(cells: list[Benchmark]) -> Iterator[Table]:
     axes = [axis for axis in every if len({cell.axes.get(axis) for cell in cells}) > 1]
     if not axes:
         return
-    across = "batch" if "batch" in axes else axes[-1]
+    across = "batch" if "batch" in every else axes[-1]
     down = [axis for axis in axes if axis != across] or [axis for axis in every if axis != across][:1]
     columns = list(dict.fromkeys(cell.axes.get(across, "") for cell in cells))
     rows: dict[tuple[str, ...], dict[str, str]] = {}

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
+from gate.engine.acceptance import accepting
 from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.engine.records import FAILING, Run
-from gate.engine.records.changes import LOST_COVERAGE, Change, Comparison
+from gate.engine.records.changes import Change, Comparison
 from gate.engine.records.timings import DECIDED
 from gate.engine.selection import matcher
 from gate.engine.timing.cells import Sweeps
@@ -38,6 +39,7 @@ def compare(request: Request, workplace: Workplace, observer: Observer) -> Run:
     began = datetime.now(UTC), time.monotonic()
     with scratch_for(repository_of(request.origin.root)) as scratch, ExitStack() as owned:
         run = _Comparing(request, scratch, owned, workplace, observer).run()
+    run = accepting(run, request.accepted)
     return run.model_copy(
         update={"started_at": began[0], "duration_s": round(time.monotonic() - began[1], 2)}
     )
@@ -139,16 +141,10 @@ class _Comparing:
         self, base: Tested, head: Tested, changes: list[Change], speed: Speed, *, complete: bool
     ) -> Run:
         request, compiled = self.request, (base.run.compilations, head.run.compilations)
-        changes = [
-            change.model_copy(
-                update={"accepted": change.kind in LOST_COVERAGE and request.accepts(change.test)}
-            )
-            for change in (*changes, *speed.changes, *compiling.changes(*compiled))
-        ]
+        changes = [*changes, *speed.changes, *compiling.changes(*compiled)]
         comparison = Comparison(
             base_commit=request.commits.base,
             calibration=request.calibration,
-            accepted=list(request.accepted),
             changes=changes,
             sweeps=sweeps_of(speed.benchmarks),
             ratios=speed.ratios,

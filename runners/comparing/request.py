@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from gate.engine.acceptance import any_of
 from gate.engine.errors import UsageError
 from gate.engine.profiles import SMOKE, Profile
-from gate.engine.selection import matcher
 from gate.runners.checkouts.sides import has_file
 from gate.runners.checkouts.worktrees import repository_of, resolve
 from gate.runners.config import Config, read_config
@@ -52,7 +52,7 @@ class Request:
     margins: Mapping[tuple[str, str], float] = field(default_factory=dict)  # by card and cell
 
     def accepts(self, name: str) -> bool:
-        return any(matcher(expression)(name) for expression in self.accepted)
+        return any_of(self.accepted)(name)
 
 
 def read_policy(request: Request, folder: Path) -> Config:

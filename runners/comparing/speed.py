@@ -129,9 +129,7 @@ class Timing:
             )
             void = {"verdict": "inconclusive", "blocking": False, "reason": "the timings are void"}
             ratios = [ratio.model_copy(update=void) for ratio in ratios]
-        self._speed.ratios = [
-            r.model_copy(update={"blocking": r.blocking and not request.accepts(r.name)}) for r in ratios
-        ]
+        self._speed.ratios = ratios
         return attempt
 
     def _retry(self, void: Attempt) -> None:
@@ -181,15 +179,13 @@ class Timing:
         # Only the base branch's bands count here, since a change could bring its own.
         banded = {band.name for band in self._policy.ratio if band.min or band.max} & {r.name for r in ratios}
         inside = bool(banded) and all(ratio.verdict == "inside" for ratio in ratios)
-        accepted = self._request.accepts(cell.name)
         notes = {
             cell.note: bool(cell.note),
             COST_OF_THE_FIX: self._coupling.is_fixed(cell.name, couple),
             "its ratio stays inside its band": inside,
-            "accepted for this commit": accepted,
         }
         note = "; ".join(note for note, applies in notes.items() if applies)
-        return cell.model_copy(update={"note": note, "blocking": not (inside or accepted)})
+        return cell.model_copy(update={"note": note, "blocking": not inside})
 
     def _undecided(self, due: list[Benchmark]) -> list[str]:
         job, ratios = self._coupling.head.job, self._speed.ratios

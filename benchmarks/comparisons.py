@@ -1,0 +1,115 @@
+"""Check `gate compare` on a real NVIDIA card, in repositories made from the bundled kernels.
+
+    python benchmarks/comparisons.py unchanged [--repeats 20]   # two separate builds of one commit
+    python benchmarks/comparisons.py vulkan [--repeats 5]       # the same, for shaders
+    python benchmarks/comparisons.py slower [--repeats 5]       # kernels that do a little more work
+    python benchmarks/comparisons.py sweep                      # 60 cells
+
+Each prints a line for each comparison. `--keep FOLDER` keeps the run files, and `--jobs N` starts that
+many at once, which gate's locks then keep from timing together.
+"""
+
+import argparse
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gate.kernels
+from gate.kernels.shared import TYPES
+
+# Thousandths of its rows that the head computes a second time.
+EXTRA = {"Q4_0": 20, "Q5_0": 14, "Q8_0": 10}
+NEIGHBOURS = ["Q4_1", "Q4_K"]
+
+SCENARIOS = {
+    "unchanged": ("cuda and (matvec[Q4_0] or matvec_int8[Q8_0] or gemm_f16[F16] or silu)", ""),
+    "vulkan": ("vulkan and (matvec[Q4_0] or gemm_f16[F16] or silu)", ""),
+    "slower": (
+        f"cuda and ({' or '.join(f'matvec[{name}]' for name in [*EXTRA, *NEIGHBOURS])})",
+        '[[sweep]]\ntest = "matvec"\nshapes = [{ rows = 65536, cols = 4096 }]\nbatch = 1\n',
+    ),
+    "sweep": ("cuda and matvec[", '[[sweep]]\ntest = "matvec"\nbatch = [1, 2, 4, 8]\n'),
+}
+
+
+def commit(root):
+    identity = ["-c", "user.name=gate", "-c", "user.email=gate@example.invalid"]
+    for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change", "--allow-empty"]):
+        subprocess.run(["git", *identity, *arguments], cwd=root, check=True, capture_output=True)
+
+
+def make_repository(root, scenario):
+    bundled = Path(gate.kernels.__file__).parent
+    for folder in ("cuda", "vulkan", "shared"):
+        shutil.copytree(bundled / folder, root / "own" / folder, ignore=shutil.ignore_patterns("__pycache__"))
+    (root / "gate_suite.py").write_text("import own.cuda.declarations\nimport own.vulkan.declarations\n")
+    (root / "gate.toml").write_text(SCENARIOS[scenario][1])
+    source = root / "own/cuda/matvec.cu"
+    if scenario == "slower":  # the base has the same loop, with no extra rows
+        text = source.read_text().replace(
+            "size_t(rows) * LANES", "size_t(rows + rows * EXTRA / 1000) * LANES"
+        )
+        source.write_text(
+            "#define EXTRA 0\n" + text.replace("row = item / LANES;", "row = uint(item / LANES) % rows;")
+        )
+    commit(root)
+    choice = "".join(f"TYPE == {TYPES.index(name)} ? {extra} : " for name, extra in EXTRA.items())
+    source.write_text(source.read_text().replace("#define EXTRA 0", f"#define EXTRA ({choice}0)"))
+    commit(root)
+
+
+def compare(root, scenario, path):
+    base = "HEAD~1" if scenario == "slower" else "HEAD"
+    command = [
+        sys.executable,
+        "-m",
+        "gate",
+        "compare",
+        base,
+        "HEAD",
+        "-k",
+        SCENARIOS[scenario][0],
+        "--json",
+        path,
+    ]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
+    if not path.exists():
+        raise SystemExit(done.stderr)
+    path.with_suffix(".txt").write_text(done.stdout)
+    run = json.loads(path.read_text())
+    cells = run["benchmarks"]
+    shown = [cell for cell in cells if scenario == "slower" or cell["verdict"] != "same"]
+    verdicts = dict(Counter(cell["verdict"] for cell in cells if not cell["control"]))
+    print(
+        f"exit {done.returncode}, {run['duration_s']:.0f} s, {verdicts};",
+        f"largest change {max((abs(cell['change'] or 0) for cell in cells), default=0):.2%};",
+        *(
+            f"{cell['name'].split('[rows')[0]} {cell['verdict']} {cell['change'] or 0:+.2%};"
+            for cell in shown
+        ),
+        *(flag for one in run["comparison"]["conditions"] for flag in one["flags"]),
+        flush=True,
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("scenario", choices=SCENARIOS)
+    parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--keep", type=Path)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
+        make_repository(root := Path(folder, "kernels"), arguments.scenario)
+        (kept := (arguments.keep or Path(folder)).resolve()).mkdir(parents=True, exist_ok=True)
+        paths = [kept / f"{arguments.scenario}-{number}.json" for number in range(arguments.repeats)]
+        list(pool.map(lambda path: compare(root, arguments.scenario, path), paths))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""What a runner and the server say to each other. Every request carries the runner's token.
+
+    POST /api/runner/claim            Offer      -> Claim
+    POST /api/leases/{id}/heartbeat   (nothing)  -> Heartbeat
+    POST /api/leases/{id}/result      JobResult  -> 204, also when it is sent again
+
+401 means that the token is unknown or revoked. 409 means that the lease is not, or is no longer, this
+runner's, and 413 or 422 that the result can never be taken. After anything else the runner tries again.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from gate.engine.records import Record, Run, Stack
+
+LARGEST_RESULT_BYTES = 64 << 20  # as JSON
+LARGEST_CASE_BYTES = 4 << 20
+MOST_CASES = 50
+
+Commit = Annotated[str, Field(pattern=r"^(?:[0-9a-f]{40}|[0-9a-f]{64})$")]
+Repository = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}/[\w.-]{1,100}$")]
+Name = Annotated[str, Field(pattern=r"^\w[\w.+-]{0,254}$")]
+
+
+class Slot(Record):
+    """One card of a runner, which takes one job at a time."""
+
+    name: Name  # unique in its runner, and the same after a restart
+    stacks: list[Stack] = Field(min_length=1, max_length=32)  # one for each backend that reaches it
+    free: bool = True
+
+
+class Offer(Record):
+    """A runner sends it with every claim, so the server always knows its cards and that it is up."""
+
+    gate_version: str = Field(max_length=100)
+    repositories: list[Repository] = Field(max_length=1000)  # that its owner allows
+    takes_forks: bool  # it has a sandbox or a separate user, or its owner has opted out
+    slots: list[Slot] = Field(max_length=256)
+
+
+class Order(Record):
+    """A job's description. `gate job` turns it into a result, on a runner, under Slurm or by hand."""
+
+    kind: Literal["compare", "run", "bisect"]
+    repository: Repository
+    head: Commit  # the commit to test; for a bisection, the bad one
+    base: Commit | None = None  # the tip of the base branch; for a bisection, the good one
+    event: Literal["pr", "main", "branch"] = "pr"  # a merge queue's commit is a branch's
+    pr: int | None = None
+    fork: bool = False
+    profile: Literal["smoke", "full"] = "smoke"
+    selection: str = ""
+    backends: list[str] = []  # those that must run, besides whatever else is usable
+    cards: int = Field(default=1, ge=1)  # how many jobs share the change's error rate
+    accepted: list[str] = []
+    margins: dict[str, dict[str, float]] = {}  # by card and cell
+
+
+class Lease(Record):
+    id: Name  # new for each attempt, and not guessable
+    slot: Name
+    lease_s: float  # it lapses this long after the last heartbeat
+    order: Order
+
+
+class Claim(Record):
+    leases: list[Lease] = []  # at most one for each free slot
+
+
+class Heartbeat(Record):
+    cancelled: bool = False  # stop the job; no result is wanted
+
+
+class JobResult(Record):
+    """A run, a bisection's JSON, or why there is neither."""
+
+    run: Run | None = None
+    bisection: dict[str, Any] | None = None
+    error: str = Field(default="", max_length=10_000)
+    cases: dict[Name, str] = Field(default={}, max_length=MOST_CASES)  # saved cases in base64, by file name

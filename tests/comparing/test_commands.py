@@ -1,0 +1,271 @@
+"""`[[bench]]` commands that print fixed figures, so that no verdict here depends on this machine's speed."""
+
+import json
+
+import gguf
+import numpy as np
+import pytest
+
+from tests import rigs
+
+
+def bench(name, command, format="jsonl", **more):
+    lines = {"name": name, "command": command, "format": format} | more
+    return "[[bench]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in lines.items())
+
+
+def figures(project, file, unit="ms", **values):
+    rows = [{"name": name, "value": value, "unit": unit} for name, value in values.items()]
+    project.write(file, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def test_a_regression_and_an_improvement_in_either_direction(project):
+    rate = bench("rate", "cat rate", "regex", pattern=r"(\S+) tokens", unit="tok/s", better="higher")
+    project.write("gate.toml", bench("time", "cat times") + rate)
+    figures(project, "times", hurt=10, helped=10, still=10)
+    project.write("rate", "made 100 tokens")
+    project.commit()
+    figures(project, "times", unit="us", hurt=10_300, helped=9000, still=10_010)
+    project.write("rate", "made 95 tokens")
+    project.commit()
+
+    ran = project.compare("--accept", "rate")
+
+    assert ran.code == 1, ran
+    assert ran.verdicts == {
+        "time/hurt": "slower",
+        "time/helped": "faster",
+        "time/still": "same",
+        "rate": "slower",
+    }
+    assert [name for name, cell in ran.cells.items() if cell["blocking"]] == ["time/hurt"]
+    assert ran.cells["rate"]["interval"] == pytest.approx([-0.05, -0.05])
+    assert [pair["stage"] for pair in ran.cells["time/hurt"]["pairs"]] == ["screen"] * 4 + ["confirm"] * 8
+    assert ran.out.splitlines()[0] == "FAILED: speed: mixed, 2 slower, 1 faster, 1 same (worst: rate, -5.0%)"
+    assert "time/still" not in ran.out
+
+
+def test_story_5_a_tuning_change_is_mixed_and_shows_its_spills(project):
+    grid = {"grid.type": ["Q4_0", "a b; c"], "grid.batch": [1, 128]}
+    command = bench("pp", "sh speed.sh {type} '{batch}'", "regex", pattern=r"(\d+) t/s", unit="tok/s", **grid)
+    project.write("gate.toml", f'build = "cat remarks"\n{command}[cards]\nwanted = ["RX 7900 XTX"]\n')
+    remarks = "remark: Function Name: mul_mat_q\nremark: VGPRs: {}\nremark: ScratchSize [bytes/lane]: {}\n"
+    project.write("remarks", remarks.format(128, 0))
+    project.write("speed.sh", "echo 181 t/s")
+    project.commit()
+    project.write("remarks", remarks.format(256, 64))
+    project.write(
+        "speed.sh",
+        'case "$1 $2" in "Q4_0 128") echo 314;; "a b; c 1") echo 150;; *) echo 181;; esac | sed "s|$| t/s|"',
+    )
+    project.commit()
+
+    ran = project.compare()
+
+    assert ran.code == 1, ran
+    assert ran.run["comparison"]["sweeps"] == [
+        {"name": "pp", "verdict": "mixed", "worst": "pp[type=a b; c,batch=1]"}
+    ]
+    assert (
+        "pp: mixed\n"
+        "Worst cell: pp[type=a b; c,batch=1], -17.1%\n"
+        "\n"
+        "Change in tok/s\n"
+        "type    batch 1        batch 128\n"
+        "Q4_0    +0.0%          +73.5% faster\n"
+        "a b; c  -17.1% slower  +0.0%\n"
+    ) in ran.out
+    assert "build/mul_mat_q  amdgcn        128 to 256  0 to 64" in ran.out
+    assert "Wanted, but not tested here: RX 7900 XTX." in ran.out
+
+
+def test_story_3_only_leaving_a_band_blocks(project):
+    bands = "".join(
+        f'[[ratio]]\nname = "{at}"\ncell = "turbo3_{at}"\nto = "q8_{at}"\nmin = {low}\nmax = {high}\n'
+        for at, low, high in (("4k", 0.85, 0.9), ("42k", 0.68, 0.75))
+    )
+    project.write("gate.toml", bench("decode", "cat rates") + bands)
+    figures(project, "rates", "tok/s", q8_4k=100, turbo3_4k=89, q8_42k=50, turbo3_42k=36)
+    project.commit()
+    figures(project, "rates", "tok/s", q8_4k=100, turbo3_4k=86, q8_42k=50, turbo3_42k=4.5)
+    project.write("gate.toml", bench("decode", "cat rates") + bands.replace("0.68", "0.01"))
+    project.commit()
+
+    ran = project.compare()
+
+    ratios = {
+        ratio["name"]: (ratio["verdict"], round(ratio["value"], 2))
+        for ratio in ran.run["comparison"]["ratios"]
+    }
+    assert (ran.code, ratios) == (1, {"4k": ("inside", 0.86), "42k": ("outside", 0.09)})
+    assert [name for name, cell in ran.cells.items() if cell["blocking"]] == ["decode/turbo3_42k"]
+    assert ran.verdicts["decode/turbo3_4k"] == "slower"
+
+
+CMAKE = """
+cmake_minimum_required(VERSION 3.13)
+project(kernels NONE)
+option(FAST_MATH "" {})
+option(USE_WMMA "" OFF)
+if(NOT EXISTS $ENV{{HOME}}/found)  # as when a library is installed between the two builds
+  file(TOUCH $ENV{{HOME}}/found)
+  set(USE_WMMA ON CACHE BOOL "" FORCE)
+endif()
+"""
+
+
+def test_unlike_build_flags_are_refused_unless_the_change_sets_them(project, tmp_path):
+    rigs.program("cmake")
+    project.write("gate.toml", 'build = "cmake -B build"\n' + bench("time", "cat times"))
+    for switch, time in (("OFF", 10), ("ON", 5)):
+        project.write("CMakeLists.txt", CMAKE.format(switch))
+        figures(project, "times", matmul=time)
+        project.commit()
+
+    unlike, alike = (project.compare(env={"HOME": str(tmp_path)}) for _ in range(2))
+
+    assert (unlike.code, unlike.verdicts) == (3, {"time/matmul": "not_comparable"})
+    assert (
+        unlike.cells["time/matmul"]["reason"]
+        == "unlike build flags (USE_WMMA): 'ON' on the base, 'OFF' on the head"
+    )
+    assert (alike.code, alike.verdicts) == (0, {"time/matmul": "faster"})
+
+
+def test_a_moving_control_voids_the_timings(project):
+    project.write("gate.toml", bench("pp", "cat times") + '[compare]\ncontrol = "cuda"\n')
+    figures(project, "times", vulkan=100, cuda=100, other=100)
+    project.commit()
+    figures(project, "times", vulkan=101.8, cuda=101.2, other=100)
+    project.commit()
+
+    ran = project.compare()
+
+    assert ran.out.splitlines()[0] == "NO ANSWER: the timings are void, since pp/cuda moved in both attempts"
+    assert (ran.code, set(ran.verdicts.values())) == (3, {"inconclusive"})
+    assert [pair["stage"] for pair in ran.cells["pp/vulkan"]["pairs"]] == ["void"] * 24
+
+
+def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_path):
+    count = f"n=$(cat {tmp_path}/n || echo 0); echo $((n + 1)) > {tmp_path}/n"
+    noisy = bench(
+        "noisy",
+        f"{count}; echo $((100 + n / 4 % 2 * (n % 4 == 0) * 40 + (n % 8 == 1) * 40)) ms",
+        "regex",
+        pattern=r"(\d+) ms",
+        unit="ms",
+    )
+    card = bench("card", "cat card")
+    project.write("gate.toml", noisy + card)
+    for uuid in ("GPU-1", "GPU-2"):
+        project.write(
+            "card",
+            json.dumps({"name": "pp", "value": 1, "unit": "s", "device": "Quadro RTX 6000", "uuid": uuid}),
+        )
+        project.commit()
+
+    ran = project.compare()
+
+    assert (ran.code, ran.verdicts) == (3, {"noisy": "inconclusive", "card/pp": "not_comparable"})
+    assert ran.cells["card/pp"]["reason"].startswith("unlike card UUID")
+    assert "no benchmark could be decided" in ran.out.splitlines()[0]
+
+
+def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project):
+    names = ("crashes", "hangs", "silent", "rows", "never")
+    commands = "".join(
+        bench(name, f"exec sh {name}", timeout_s=1 if name == "hangs" else 60) for name in names
+    )
+    project.write("gate.toml", commands + bench("dropped", "cat one"))
+    figures(project, "one", a=1)
+    figures(project, "several", nan=1, zero=1, gone=1, good=1)
+    for name in names:
+        project.write(name, {"rows": "cat several", "never": "exit 7"}.get(name, "cat one"))
+    project.commit()
+    project.write("gate.toml", commands)
+    figures(project, "several", nan=float("nan"), zero=0, good=1, new=1)
+    for name, script in (("crashes", "kill -SEGV $$"), ("hangs", "sleep 100"), ("silent", "")):
+        project.write(name, script)
+    project.commit()
+
+    ran = project.compare()
+
+    assert ran.code == 1, ran
+    assert {
+        name: (cell["verdict"], cell["outcome"]) for name, cell in ran.cells.items() if not cell["control"]
+    } == {
+        "crashes/a": ("not_comparable", "crash"),
+        "hangs/a": ("not_comparable", "timeout"),
+        "silent/a": ("not_comparable", "fail"),
+        "rows/nan": ("not_comparable", "fail"),
+        "rows/zero": ("not_comparable", "fail"),
+        "rows/gone": ("not_comparable", "skipped"),
+        "rows/new": ("not_comparable", "pass"),
+        "rows/good": ("same", "pass"),
+        "never": ("not_comparable", "fail"),
+    }
+    broken = dict.fromkeys(("crashes/a", "hangs/a", "silent/a", "rows/nan", "rows/zero"), "new_failure")
+    assert ran.changes == broken | {"rows/gone": "vanished", "dropped": "vanished"}
+    assert ran.cells["crashes/a"]["reason"] == "the command died of SIGSEGV"
+    assert ran.run["comparison"]["gaps"] == ["never could not be timed on either side"]
+
+
+def test_calibration_sets_the_margin_of_later_comparisons(project):
+    """The second build of any commit is 1.5% slower."""
+    biased = "case $PWD in */base) echo 1000;; *) echo $((1015 + $(cat extra)));; esac"
+    project.write("gate.toml", bench("t", biased, "regex", pattern=r"(\d+)", unit="us"))
+    project.write("extra", "0")
+    project.commit()
+    project.commit()
+
+    before = project.compare()
+    calibration = project.run(command="calibrate")
+    after = project.compare()
+
+    assert [(one.code, one.verdicts["t"]) for one in (before, after)] == [(1, "slower"), (0, "same")]
+    assert calibration.code == 0
+    assert 0.015 < calibration.cells["t"]["margin"] == after.cells["t"]["margin"] < 0.04
+
+
+def tiny_model(path):
+    width, hidden, vocabulary, rng = 64, 128, 256, np.random.default_rng(0)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_context_length(256)
+    writer.add_embedding_length(width)
+    writer.add_feed_forward_length(hidden)
+    writer.add_block_count(1)
+    writer.add_head_count(2)
+    writer.add_layer_norm_rms_eps(1e-5)
+    writer.add_vocab_size(vocabulary)
+    writer.add_tokenizer_model("none")
+    shapes = {"token_embd": (vocabulary, width), "output_norm": (width,)}
+    shapes |= {f"blk.0.{name}_norm": (width,) for name in ("attn", "ffn")}
+    shapes |= {f"blk.0.attn_{name}": (width, width) for name in ("q", "k", "v", "output")}
+    shapes |= {
+        "blk.0.ffn_gate": (hidden, width),
+        "blk.0.ffn_up": (hidden, width),
+        "blk.0.ffn_down": (width, hidden),
+    }
+    for name, shape in shapes.items():
+        writer.add_tensor(f"{name}.weight", rng.normal(0, 0.1, shape).astype(np.float32))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def test_the_real_llama_bench_runs_on_a_model_that_git_does_not_track(project):
+    command = f"{rigs.llama_cpp()}/bin/llama-bench -m model.gguf -p 8 -n 4 -d 0,16 -r 2 -t 1 -o json"
+    commands = bench("llama", command, "llama-bench") + bench("gpu", command, "llama-bench", backend="vulkan")
+    project.write("gate.toml", f'assets = "model.gguf"\n{commands}')
+    project.commit()
+    tiny_model(project.root / "model.gguf")
+
+    ran = project.compare("--time-cap", "0.001", base="HEAD")
+
+    names = [f"llama/{test}" for test in ("pp8", "tg4", "pp8[depth=16]", "tg4[depth=16]")]
+    assert sorted(ran.verdicts) == sorted([*names, "gpu"]), ran
+    assert all(
+        ran.cells[name]["unit"] == "tok/s" and len(ran.cells[name]["pairs"][3]["head"]) == 2 for name in names
+    )
+    assert "it ran on cpu, not on vulkan" in ran.cells["gpu"]["reason"]

@@ -1,0 +1,242 @@
+"""Timing declared kernels. No test here asserts how fast this machine is."""
+
+import subprocess
+import time
+from dataclasses import replace
+
+import pytest
+
+from gate.engine.catalog import Catalog
+from gate.engine.declaration import Kernel, Limit, Route
+from gate.engine.devices import Device
+from gate.engine.errors import UsageError
+from gate.engine.ops import BUILT_IN_OPS
+from gate.engine.problems import Problems
+from gate.engine.profiles import SMOKE
+from gate.engine.timing.cells import Sweeps
+from gate.runners.backends import sampling
+from gate.runners.discovery import BUNDLED
+from gate.runners.jobs import Job
+from gate.runners.planning import plan_suite
+from gate.runners.process import Workplace
+from gate.runners.project import Project, ggml_suite
+from gate.runners.remote import Limits
+from gate.runners.timing import conditions, kernels, planning
+from gate.runners.timing.settings import KernelSweep
+from tests import rigs
+
+CARD = Device("cuda", 0, "NVIDIA H100", "gpu", 80 << 30, 80 << 30, uuid="1")
+
+
+def shoot(project, suite, selection, env=None, sanitizer=""):
+    """Every cell of the selected tests, in one process."""
+    workplace = Workplace(project.root, variables=project.env | (env or {}))
+    job = Job(
+        project=Project.containing(project.root),
+        suite=suite,
+        profile=SMOKE,
+        limits=Limits(),
+        selection=selection,
+    )
+    plan = plan_suite(job, suite, workplace)
+    sweeps = Sweeps([KernelSweep(test=selection, shapes=[{"rows": 32, "cols": 256}], batch=[2])])
+    cells = planning.cells_of(plan.tests, sweeps, lambda test: Problems(Catalog(), test.kernel.op, test.type))
+    (backend,) = plan.backends
+    timer = planning.kernel_timer(
+        job, workplace, backend, [c for own in cells.values() for c in own], kernels.SMOKE
+    )
+    if not sanitizer:
+        return timer.shoot(None).cells
+    watched = type(backend)(backend.device, backend.route, suite, workplace, Limits(), sanitizer)
+    shot = replace(timer, resident=watched, control=None).shoot(None)
+    assert watched.finish() is None
+    return shot.cells
+
+
+def methods(cells):
+    assert all(len(cell.samples) == 5 and not cell.trouble for cell in cells.values()), cells
+    return {name.split("[")[0]: cell.method for name, cell in cells.items()}
+
+
+def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(project):
+    cells = shoot(
+        project, BUNDLED, "vulkan and matvec_int8_plain[Q4_0]", rigs.old_mesa(), sanitizer="memcheck"
+    )
+
+    assert methods(cells) == {"vulkan/matmul/matvec_int8_plain": "Vulkan timestamps"}
+
+
+def test_libggml_is_timed(project):
+    cells = shoot(project, ggml_suite(rigs.llama_cpp()), "ggml-cpu and (matmul and Q4_0 or rms_norm)")
+
+    assert set(methods(cells).values()) == {"wall clock around a ggml graph"}
+
+
+def test_a_program_may_time_itself(project):
+    project.copy_example("c-program")
+    (project.root / "build").mkdir()
+    subprocess.run(
+        [rigs.program("cc"), "-o", "build/kernels", "main.c", "matmul.c"], cwd=project.root, check=True
+    )
+
+    cells = shoot(project, str(project.root / "gate_suite.py"), "matmul")
+
+    assert methods(cells) == {"cpu/matmul/matmul_q4_0": "the program's own clock"}
+
+
+CUDA_CALLABLES = """
+import cupy, gate
+
+OWN = cupy.cuda.Stream(non_blocking=True)
+
+@gate.kernel(op="silu", backend="cuda")
+def plain(case, x, out):
+    out[...] = x / (1 + cupy.exp(-x))
+
+@gate.kernel(op="silu", backend="cuda")
+def waits(case, x, out):
+    plain(case, x + 0 * float(x[0, 0]), out)
+
+@gate.kernel(op="silu", backend="cuda")
+def elsewhere(case, x, out):
+    with OWN:
+        plain(case, x, out)
+"""
+
+
+def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
+    rigs.cuda_gpu()
+    del project.env["CUDA_VISIBLE_DEVICES"]
+
+    cells = shoot(project, str(project.write("gate_suite.py", CUDA_CALLABLES)), "silu")
+
+    assert methods(cells) == {
+        "control/cuda:0": "CUDA graph",
+        "cuda/silu/plain": "CUDA graph",
+        "cuda/silu/waits": "CUDA events",
+        "cuda/silu/elsewhere": "CUDA events",
+    }
+
+
+def test_a_kernel_that_is_wrong_only_where_it_is_timed_gets_no_figure(project):
+    suite = """
+        import gate, numpy as np
+        clock = [0.0]
+        __import__("time").perf_counter = lambda: clock[0]  # so that the kernels say how long they take
+
+        def declare(name, seconds, wrong=False):
+            def silu(case, x, out):
+                clock[0] += seconds
+                out[:] = x / (1 + np.exp(np.minimum(-x, 80))) + (wrong and x.shape == (2, 23))
+            def prepare(case, x):
+                clock[0] += 1
+                return x
+            limits = {{"rows": gate.Limit(max=2), "cols": gate.Limit(max=24)}}
+            gate.kernel(op="silu", backend="cpu", name=name, limits=limits, prepare=prepare)(silu)
+
+        declare("still", 0.01)
+        declare("hurt", {0})
+        declare("cheats", 0.02 - {0}, wrong={0} > 0.01)
+    """
+    project.write("gate.toml", '[[sweep]]\ntest = "silu"\nshapes = [{ rows = 2, cols = 23 }]')
+    for seconds in (0.01, 0.0102):
+        project.write("gate_suite.py", suite.format(seconds))
+        project.commit()
+
+    ran = project.compare()
+
+    name = "cpu/silu/{}[F32][rows=2,cols=23]".format
+    assert ran.verdicts == {
+        name("still"): "same",
+        name("hurt"): "slower",
+        name("cheats"): "not_comparable",
+    }, ran
+    assert (ran.cells[name("hurt")]["value"], ran.cells[name("cheats")]["value"]) == (
+        pytest.approx(0.0102),
+        None,
+    )
+    assert ran.changes == {"cpu/silu/cheats[F32]": "new_failure"}
+    assert len(ran.cells["control/cpu:0"]["pairs"]) == 12
+
+
+def test_samples_take_turns_over_the_copies():
+    class Ring:
+        method, most_calls, batches = "made up", 512, []
+
+        def seconds(self, batches):
+            self.batches += batches
+            return [1e-4 * len(batch) for batch in batches]
+
+    samples = sampling.sample(ring := Ring(), warm_up_s=0, sample_s=0.004)
+
+    assert samples == pytest.approx([1e-4] * 5)
+    assert ring.batches[-5:] == [range(first, first + 32) for first in range(64, 224, 32)]
+
+
+@pytest.mark.parametrize(
+    ("frame_mib", "memory_gib", "copies"), [(9, 80, 32), (300, 80, 1), (0.1, 80, 128), (100, 1, 2)]
+)
+def test_copies_outgrow_the_cache_but_fit_the_card(frame_mib, memory_gib, copies):
+    assert sampling.copies_for(int(frame_mib * 2**20), replace(CARD, memory_bytes=memory_gib << 30)) == copies
+
+
+def test_sweeps_fit_the_kernel_and_the_device():
+    kernel = Kernel(
+        name="mv",
+        op="matmul",
+        backend="cuda",
+        types=("Q4_K",),
+        route=Route("cuda"),
+        limits={"batch": Limit(max=8)},
+    )
+    problems = Problems(Catalog(), "matmul", "Q4_K")
+
+    def shapes(sweeps, kind="gpu"):
+        return [tuple(case.shape.values()) for case in sweeps.cases(kernel, problems, kind)]
+
+    assert shapes(Sweeps([])) == [(4096, 4096, 1), (4096, 4096, 8)]
+    assert shapes(Sweeps([]), "software") == [(256, 1024, 1), (256, 1024, 8)]
+    assert (14336, 4096, 4) in shapes(Sweeps([], thorough=True))
+    assert shapes(Sweeps([KernelSweep(test="mv", shapes=[{"cols": 300}], batch=[2])])) == [(4096, 512, 2)]
+    assert shapes(Sweeps([KernelSweep(test="other")])) == []
+    with pytest.raises(UsageError, match="unknown matmul dimension 'col'; did you mean 'cols'"):
+        shapes(Sweeps([KernelSweep(test="mv", shapes=[{"col": 1}])]))
+
+
+@pytest.mark.parametrize("op", BUILT_IN_OPS)
+@pytest.mark.parametrize("kind", ["gpu", "cpu"])
+def test_every_op_has_a_default_cell(op, kind):
+    type = (BUILT_IN_OPS[op].types or ("Q8_0",))[0]
+    kernel = Kernel(name="k", op=op, backend="cpu", types=(type,), route=Route("cpu"))
+
+    assert Sweeps([]).cases(kernel, Problems(Catalog(), op, type), kind)
+
+
+def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
+    monkeypatch.setattr(conditions, "PERIOD_S", 0.001)
+    looks = []
+
+    def look(card):
+        looks.append(card)
+        return conditions.State(900, 2900, 1000, 95, ("temperature",), 1)
+
+    monitor = conditions.Monitor("a CPU", look)
+    with monitor.watching([CARD]):
+        while len(looks) < 3:
+            time.sleep(0.001)
+
+    assert monitor.conditions(on_the_processor=False)[0].flags == [
+        "it was throttled (temperature)",
+        "1 other program used it",
+        "its clock never passed 900 of 2900 MHz",
+    ]
+
+
+def test_an_amd_cards_clocks_are_read_from_sysfs(tmp_path, monkeypatch):
+    (folder := tmp_path / "bus/pci/devices/0000:c5:00.0").mkdir(parents=True)
+    (folder / "pp_dpm_sclk").write_text("0: 600Mhz\n1: 900Mhz *\n2: 2900Mhz\n")
+    monkeypatch.setattr(conditions, "SYSFS", tmp_path)
+
+    state = conditions.state_of(replace(CARD, properties={"bus": "0000:c5:00.0"}))
+
+    assert (state.clock_mhz, state.rated_clock_mhz) == (900, 2900)

@@ -1,0 +1,158 @@
+import math
+from functools import partial
+
+import numpy as np
+import pytest
+
+from gate.engine.timing import bands, calibration, verdicts
+from gate.engine.timing.estimates import Estimate, Timed, estimate
+
+
+class Simulated:
+    """`changes` gives each cell's ratio of head to base, or a function of the pair's number that does."""
+
+    def __init__(self, changes, *, noise=0.002, seed=0, better="lower", levels=None):
+        self.changes, self.noise, self.better, self.levels = changes, noise, better, levels or {}
+        self.rng, self.asked, self.clock = np.random.default_rng(seed), [], 0.0
+
+    def pair(self, cells, *, head_first, stage):
+        self.asked.append((stage, head_first, set(cells or self.changes)))
+        self.clock += self.cost_s(cells or self.changes)
+        return {cell: self._timed(cell) for cell in sorted(cells or self.changes)}
+
+    def _timed(self, cell):
+        change = self.changes[cell](len(self.asked)) if callable(self.changes[cell]) else self.changes[cell]
+        base, head = self.levels.get(cell, 1) * np.exp(self.rng.normal(0, self.noise, 2))
+        return Timed(base, head * change, self.better)
+
+    def cost_s(self, cells):
+        return len(cells)
+
+    def now_s(self):
+        return self.clock
+
+
+def decide(stopwatch, **settings):
+    rule = verdicts.Rule(**{"time_cap_s": 1e6, "is_control": "control".__eq__} | settings)
+    return verdicts.decide(stopwatch, rule, retrying=lambda void: None)
+
+
+def said(attempt):
+    return {cell: decision.verdict for cell, decision in attempt.decisions.items()}
+
+
+def test_the_interval_is_students():
+    found = estimate([1.0, 2.0, None, 3.0, 4.0])
+
+    assert found.interval(0.025) == pytest.approx((0.44574, 4.55426), abs=1e-5)
+    assert estimate([1.0]) is None
+
+
+def test_only_what_the_screen_suspects_is_timed_again_and_in_abba_order():
+    stopwatch = Simulated({"slow": 1.03, "fast": 0.97, "still": 1, "slight": 1.004, "control": 1})
+
+    attempt = decide(stopwatch)
+
+    assert said(attempt) == {
+        "slow": "slower",
+        "fast": "faster",
+        "still": "same",
+        "slight": "same",
+        "control": "same",
+    }
+    assert [head_first for _, head_first, _ in stopwatch.asked] == [False, True] * 6
+    assert stopwatch.asked[4:] == [("confirm", n % 2 == 1, {"slow", "fast", "control"}) for n in range(8)]
+    assert attempt.decisions["slow"].loss.count == 8
+
+
+def test_a_rate_that_falls_is_slower():
+    assert said(decide(Simulated({"a": 0.9, "b": 1.1}, better="higher"))) == {"a": "slower", "b": "faster"}
+
+
+def test_the_screen_alone_never_convicts():
+    assert said(decide(Simulated({"a": lambda pair: 1.05 if pair <= 4 else 1})))["a"] != "slower"
+
+
+def test_a_noisy_machine_gives_no_guess():
+    attempts = [decide(Simulated(dict.fromkeys("abcde", 1), noise=0.15, seed=seed)) for seed in range(10)]
+
+    assert {verdict for attempt in attempts for verdict in said(attempt).values()} == {"inconclusive"}
+    assert attempts[0].decisions["a"].reason == "too noisy to tell, after 24 pairs"
+
+
+def test_the_time_cap_holds_and_goes_to_the_worst_cells():
+    stopwatch = Simulated({f"cell{n}": 1.02 + n / 100 for n in range(30)})
+
+    attempt = decide(stopwatch, time_cap_s=50)
+
+    assert stopwatch.clock - 4 * 30 <= 50
+    assert said(attempt)["cell29"] == "slower"
+    assert attempt.decisions["cell0"].reason == "the time cap allowed only 4 pairs"
+
+
+def test_a_control_that_moves_once_costs_a_retry():
+    assert (
+        said(decide(Simulated({"a": 1.1, "control": lambda pair: 1.05 if pair <= 12 else 1})))["a"]
+        == "slower"
+    )
+
+
+def test_a_control_that_keeps_moving_leaves_nothing_decided():
+    attempt = decide(Simulated({"a": 1.1, "b": 1, "control": 1.02}))
+
+    assert attempt.moved_controls == ["control"]
+    assert set(said(attempt).values()) == {"inconclusive"}
+
+
+def test_cards_share_the_error_rate():
+    alone, shared = (decide(Simulated({"a": 1.1}), cards=cards).decisions["a"].alpha for cards in (1, 5))
+
+    assert (alone, shared) == pytest.approx((0.0075, 0.0015))
+
+
+def test_a_margin_absorbs_the_bias_between_builds_but_no_more():
+    found = said(decide(Simulated({"biased": 1.015, "slow": 1.05}), margin=lambda cell: 0.02))
+
+    assert found == {"biased": "same", "slow": "slower"}
+
+
+def test_calibration_pools_bias_and_does_not_mistake_noise_for_it():
+    biased = {f"c{n}": Estimate(0.005 * (-1) ** n, 1e-5, 12) for n in range(40)}
+    noisy = {f"c{n}": Estimate(0.005 * (-1) ** n, 0.006, 12) for n in range(40)}
+
+    assert calibration.margins(biased)["c0"] == pytest.approx(0.015, abs=1e-4)
+    assert calibration.margins(noisy)["c0"] == verdicts.MARGIN
+    margins = calibration.margins(biased | {"odd": Estimate(0.08, 1e-5, 12)})
+    assert margins["odd"] == pytest.approx(0.085, abs=1e-4)
+    assert margins["c0"] < 0.018
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "verdict"),
+    [
+        (0.89, 0.86, "inside"),
+        (0.89, 0.09, "outside"),
+        (0.89, 0.95, "outside"),
+        (0.36, 0.36, "already_outside"),
+    ],
+)
+def test_only_leaving_a_band_blocks(base, head, verdict):
+    expected = [bands.Expected("decode", "turbo", "q8_0", 0.85, 0.90)]
+    stopwatch = Simulated({"turbo3": head / base, "q8_0": 1}, levels={"turbo3": base}, better="higher")
+
+    attempt = decide(stopwatch, also_wanted=partial(bands.unsettled, expected))
+    (ratio,) = bands.judge(expected, attempt.screen, attempt.further)
+
+    assert (ratio.verdict, ratio.blocking) == (verdict, verdict == "outside")
+    assert math.isclose(ratio.value, head, rel_tol=0.01)
+
+
+def test_a_ratio_must_name_one_cell():
+    attempt = decide(Simulated({"a1": 1, "a2": 1, "b": 1}))
+
+    several, none = bands.judge(
+        [bands.Expected("r", "a", "b"), bands.Expected("s", "a1", "c")], attempt.screen, []
+    )
+
+    assert (several.verdict, several.reason) == ("not_comparable", "'a' selects 2 cells, such as a1 and a2")
+    assert none.reason == "'c' selects no cell that was timed"

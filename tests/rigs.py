@@ -7,6 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,17 @@ def llama_cpp():
 
 def program(name):
     return need(shutil.which(name), name)
+
+
+@contextmanager
+def chromium():
+    """Debian's Chromium, headless, as a Playwright browser. It can reach no host but 127.0.0.1."""
+    from playwright.sync_api import sync_playwright
+
+    path = program("chromium")
+    offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=path, args=offline) as browser:
+        yield browser
 
 
 def cuda_gpu():

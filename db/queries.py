@@ -7,7 +7,7 @@ from typing import TypeVar
 from sqlalchemy import Column, ColumnElement, Connection, Select, Text, bindparam, cast, func, select, true
 
 from gate.db.connection import Database
-from gate.db.tables import benchmarks, entries, facts, results
+from gate.db.tables import benchmarks, entries, facts, results, runs
 from gate.engine.history.entries import Entry, History, Place, in_order, place_of
 from gate.engine.history.facts import WRONG, Revision, Roster, Setup, Summary
 from gate.engine.history.names import Names
@@ -27,27 +27,45 @@ def recorded_cards(database: Database) -> list[str]:
 
 @contextmanager
 def history(
-    database: Database, git: Git = lambda _: Ancestry(), *, cards: Collection[str] | None = None
+    database: Database,
+    git: Git = lambda _: Ancestry(),
+    *,
+    cards: Collection[str] | None = None,
+    repository: str | None = None,
 ) -> Iterator[History]:
-    """All that is recorded, or that of the cards which have had one of these names."""
+    """All that is recorded, or that of the cards which have had one of these names.
+
+    With `repository`, no other repository's run is read.
+    """
+    own = (
+        true()
+        if repository is None
+        else entries.c.run.in_(select(runs.c.id).where(of_repository(repository)))
+    )
     with database.reading() as connection:
-        spans = _spans(connection, entries.c.setup, Setup)
+        spans = _spans(connection, entries.c.setup, Setup, own)
         names = Names((setup, first_s) for setup, first_s, _ in spans.values())
         setups = {number: setup for number, (setup, _, _) in spans.items()}
         wanted: ColumnElement[bool] = true()
         if cards is not None:
             chosen = {names.of(setup) for setup in setups.values() if setup.stack.card in cards}
             wanted = _among(entries.c.setup, (n for n, setup in setups.items() if names.of(setup) in chosen))
-        project, points = _timeline(connection, git)
+        project, points = _timeline(connection, git, own)
         places: dict[Place, list[Entry]] = {}
-        for group in _entries(connection, wanted, setups, points):
+        for group in _entries(connection, wanted & own, setups, points):
             setup = group[0].setup
             places.setdefault(place_of(setup, names.of(setup), group[0].point), []).extend(group)
         yield History(project, {key: in_order(places[key]) for key in sorted(places)}, _Details(connection))
 
 
-def _timeline(connection: Connection, git: Git) -> tuple[str, dict[int, Point]]:
-    seen = {number: Seen(*span) for number, span in _spans(connection, entries.c.revision, Revision).items()}
+def of_repository(name: str) -> ColumnElement[bool]:
+    """Selects its runs. GitHub ignores letter case in names, and so do people's remotes."""
+    return func.lower(runs.c.repository) == name.lower()
+
+
+def _timeline(connection: Connection, git: Git, own: ColumnElement[bool]) -> tuple[str, dict[int, Point]]:
+    spans = _spans(connection, entries.c.revision, Revision, own)
+    seen = {number: Seen(*span) for number, span in spans.items()}
     revisions = [one.revision for one in seen.values()]
     ancestry = git({revision.commit for revision in revisions if revision.commit})
     named = {revision.repository for revision in revisions if revision.repository and not revision.bundled}
@@ -76,14 +94,14 @@ def _facts(connection: Connection, kind: type[Fact], numbers: Select[int]) -> di
 
 
 def _spans(
-    connection: Connection, column: Column[int], kind: type[Fact]
+    connection: Connection, column: Column[int], kind: type[Fact], own: ColumnElement[bool]
 ) -> dict[int, tuple[Fact, float, float]]:
     """Each fact of one kind, with the times of its first and last runs."""
     first, last = (
         func.min(entries.c.started_s).label("first_s"),
         func.max(entries.c.started_s).label("last_s"),
     )
-    spans = select(column.label("fact"), first, last).group_by(column).subquery()
+    spans = select(column.label("fact"), first, last).where(own).group_by(column).subquery()
     rows = connection.execute(select(facts.c.record, spans).join(spans, spans.c.fact == facts.c.number))
     return {
         number: (kind.model_validate_json(record), start, end) for record, number, start, end in rows.all()

@@ -10,7 +10,7 @@ from gate.engine.history.standings import Standing
 from gate.engine.history.trends import Trend
 from gate.engine.records import Record
 from gate.reports import phrases, trends
-from gate.reports.documents import Section, Table
+from gate.reports.documents import Link, Section, Table
 from gate.reports.matrix import variants_table
 
 MOST_STACKS = 30
@@ -69,7 +69,13 @@ def _standings(title: str, rows: Sequence[Standing], today: date) -> Table:
     columns = ["Backend", "Driver", "Status", "Tests", "Code", "Date", "Source", "Setting", "Reason"]
     body = [
         [
-            *(row.backend, row.driver, row.status, phrases.tests_of(row), row.code.label),
+            *(
+                row.backend,
+                row.driver,
+                phrases.status_of(row),
+                phrases.tests_of(row),
+                phrases.code_label(row.code),
+            ),
             *(phrases.with_age(row.last_run_at, today), row.source, phrases.setting_of(row), row.reason),
         ]
         for row in rows
@@ -81,9 +87,10 @@ def _failures(title: str, spans: Sequence[FailureSpan]) -> Table:
     columns = ["Test", "Outcome", "Backend", "Driver", "Last good", "First bad", "Fixed in", "Source"]
     body = [
         [
-            *(span.result.test, span.result.outcome, span.stack.backend, span.stack.driver),
-            *(span.last_good.label if span.last_good else "", span.first_bad.label),
-            *(span.fixed_in.label if span.fixed_in else "", span.source, " ".join(span.setting)),
+            Link.to(span.result.test, "failures", span.run, span.result.device, span.result.test),
+            *(span.result.outcome, span.stack.backend, span.stack.driver),
+            *map(phrases.code_label, (span.last_good, span.first_bad, span.fixed_in)),
+            *(span.source, " ".join(span.setting)),
             _reason(span),
             (span.result.failure and span.result.failure.file) or "",
         ]
@@ -104,7 +111,14 @@ def _commits(title: str, rows: Sequence[Standing]) -> Table:
     columns = ["Code", "Backend", "Driver", "Status", "Tests", "Runs", "Date", "Source", "Setting"]
     body = [
         [
-            *(row.code.label, row.backend, row.driver, row.status, phrases.tests_of(row), str(len(row.runs))),
+            *(
+                phrases.code_label(row.code),
+                row.backend,
+                row.driver,
+                phrases.status_of(row),
+                phrases.tests_of(row),
+                str(len(row.runs)),
+            ),
             *(phrases.day(row.last_run_at), row.source, phrases.setting_of(row)),
         ]
         for row in rows

@@ -27,6 +27,18 @@ _STYLES = {
 }
 
 
+class Link(str):
+    """A cell that names a record. A web page links it to that record's page; elsewhere it is plain text."""
+
+    target: tuple[str, ...]  # such as ("commits", HASH)
+
+    @classmethod
+    def to(cls, text: str, *target: str) -> "Link":
+        link = cls(text)
+        link.target = target
+        return link
+
+
 @dataclass(frozen=True)
 class Table:
     title: str
@@ -91,11 +103,11 @@ def render(sections: list[Section], format: str) -> str:
         )
         _show_in_terminal(plain, sections)
         return text.getvalue()
-    return _template(format).render(sections=sections).rstrip() + "\n"
+    return environment(format).get_template(f"document.{format}.j2").render(sections=sections).rstrip() + "\n"
 
 
 @cache
-def _template(format: str) -> "jinja2.Template":
+def environment(format: str) -> "jinja2.Environment":
     import jinja2
 
     templates = jinja2.Environment(
@@ -106,7 +118,7 @@ def _template(format: str) -> "jinja2.Template":
         undefined=jinja2.StrictUndefined,
     )
     templates.filters |= {"literal": markdown_literal, "one_line": one_line, "draw": draw, "tone": _tone}
-    return templates.get_template(f"document.{format}.j2")
+    return templates
 
 
 def _tone(cell: str) -> str:

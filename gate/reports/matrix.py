@@ -81,14 +81,16 @@ def _grid(title: str, rows: Sequence[Standing], today: date) -> Table:
     for (_, driver, setting, _), cells in sorted(lines.items()):
         last = max(cells.values(), key=lambda row: row.last_run_at)
         label = max(map(phrases.card_label, cells.values()), key=len)
-        statuses = [cells[backend].status if backend in cells else "-" for backend in backends]
+        statuses = [phrases.status_of(cells[backend]) if backend in cells else "-" for backend in backends]
         when = phrases.with_age(last.last_run_at, today)
-        body.append([label, driver, *statuses, last.code.label, when, last.source, setting])
+        body.append([label, driver, *statuses, phrases.code_label(last.code), when, last.source, setting])
     return Table(title, ["Card", "Driver", *backends, "Code", "Date", "Source", "Setting"], body)
 
 
 def _details(title: str, rows: Sequence[Standing]) -> Table:
-    body = [[*_where(row), row.status, row.source, phrases.tests_of(row), row.reason] for row in rows]
+    body = [
+        [*_where(row), phrases.status_of(row), row.source, phrases.tests_of(row), row.reason] for row in rows
+    ]
     return Table(title, [*_WHERE, "Status", "Source", "Tests", "Reason"], body)
 
 
@@ -105,13 +107,19 @@ def variants_table(rows: Sequence[Standing]) -> Table:
 
 
 def _where(row: Standing) -> list[str]:
-    return [phrases.card_label(row), row.driver, row.backend, phrases.setting_of(row), row.code.label]
+    return [
+        phrases.card_label(row),
+        row.driver,
+        row.backend,
+        phrases.setting_of(row),
+        phrases.code_label(row.code),
+    ]
 
 
 def _compiled(rows: Sequence[Standing], today: date) -> Table:
     body = [
         [
-            *(row.card, row.driver, phrases.status_word(row.kind, row.status), row.code.label),
+            *(row.card, row.driver, phrases.status_word(row.kind, row.status), phrases.code_label(row.code)),
             *(phrases.with_age(row.last_run_at, today), row.source, row.reason),
         ]
         for row in sorted(rows, key=lambda row: phrases.natural(row.card))

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from gate.engine.records import OUTCOMES, Outcome
 from gate.engine.words import counted
+from gate.reports.documents import Link
 
 if TYPE_CHECKING:
-    from gate.engine.history.standings import Standing
+    from gate.engine.history.standings import Standing, Version
 
 BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
 SOFTWARE_NOTE = "A software device runs on the CPU. Its results say nothing about any card."
@@ -38,7 +39,21 @@ def with_age(moment: datetime, today: date) -> str:
 
 def card_label(row: "Standing") -> str:
     """The name under which the card's history is kept, which may not be the one that it reported."""
-    return row.stack.model_copy(update={"card": row.card}).label
+    label = row.stack.model_copy(update={"card": row.card}).label
+    return Link.to(label, "cards", row.card)
+
+
+def code_label(code: "Version | None") -> str:
+    if code is None:
+        return ""
+    return Link.to(code.label, "commits", code.commit) if code.commit else code.label
+
+
+def status_of(row: "Standing") -> str:
+    """It links to its run, or to the commit's page if several runs speak."""
+    if len(row.runs) > 1 and row.code.commit:
+        return Link.to(row.status, "commits", row.code.commit)
+    return Link.to(row.status, "runs", row.runs[-1])
 
 
 def status_word(kind: str, status: str) -> str:

@@ -40,9 +40,9 @@ def show_run(run: Run, root: Path) -> None:
             console, Table("", ["Device", "Card", "Driver", "Tests", "Cases"], list(_device_rows(run)))
         )
     console.print()
-    for note in _notes(run):
+    for note in run_notes(run):
         console.print(one_line(note), soft_wrap=True)
-    console.print(_verdict(run), soft_wrap=True)
+    console.print(run_verdict(run), soft_wrap=True)
 
 
 def _show_entry(
@@ -82,7 +82,7 @@ def _device_rows(run: Run) -> Iterator[list[str]]:
         yield [device.id, device.stack.label, device.stack.driver, counts, f"{sum(r.cases for r in own):,}"]
 
 
-def _notes(run: Run) -> Iterator[str]:
+def run_notes(run: Run) -> Iterator[str]:
     for untested in run.untested:
         if not untested.required:
             tests = counted(untested.tests, f"{untested.backend} test")
@@ -105,7 +105,7 @@ def _notes(run: Run) -> Iterator[str]:
         )
 
 
-def _verdict(run: Run) -> Text:
+def run_verdict(run: Run) -> Text:
     cases = counted(sum(result.cases for result in run.results), "case")
     effort = f"{cases}, {run.profile} profile, seed {run.seed}, {run.duration_s:.1f} s"
     gaps = one_line("; ".join(run.gaps))

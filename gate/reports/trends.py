@@ -47,7 +47,7 @@ def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
             _change(last),
             last.since,
         ),
-        *(last.verdict or "", last.code.label, phrases.with_age(last.run_at, today)),
+        *(last.verdict or "", phrases.code_label(last.code), phrases.with_age(last.run_at, today)),
         "; ".join(filter(None, notes)),
     ]
 

@@ -14,6 +14,11 @@ from gate.engine.errors import UsageError
 BUSY_TIMEOUT_S = 60
 CONNECT_TIMEOUT_S = 10
 _WRITE_LOCK = 0x67617465  # names PostgreSQL's advisory lock
+_POOL = {"pool_size": 12, "max_overflow": 20, "pool_pre_ping": True}
+
+
+class DatabaseError(UsageError):
+    """The database cannot be reached, or refused a statement."""
 
 
 def database_url(location: str) -> URL:
@@ -32,7 +37,8 @@ def is_absent(url: URL) -> bool:
 
 
 class Database:
-    def __init__(self, url: URL) -> None:
+    def __init__(self, url: URL, *, pooled: bool = False) -> None:
+        """`pooled` is for a server: it keeps its connections, and SQLite's readers do not hold up writers."""
         self._name = (
             url.database if url.get_backend_name() == "sqlite" else url.set(query={}).render_as_string()
         )
@@ -41,7 +47,7 @@ class Database:
         if url.get_backend_name() not in ("sqlite", "postgresql"):
             raise UsageError(f"cannot use the database {self._name}: gate works with SQLite and PostgreSQL")
         with self._explained():
-            self._engine = _create_engine(url)
+            self._engine = _create_engine(url, pooled=pooled)
         with self.reading() as connection:
             current = _revision(connection) == REVISION
         if not current:
@@ -58,10 +64,19 @@ class Database:
     @contextmanager
     def writing(self) -> Iterator[Connection]:
         """One transaction. Writers take turns, so each sees all that came before it."""
-        with self._explained(), self._engine.execution_options(writing=True).begin() as connection:
+        with self.changing() as connection:
             if connection.dialect.name == "postgresql":
                 connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _WRITE_LOCK})
             yield connection
+
+    @contextmanager
+    def changing(self) -> Iterator[Connection]:
+        """One transaction that on PostgreSQL waits only for the rows that it touches."""
+        with self._explained(), self._engine.execution_options(writing=True).begin() as connection:
+            yield connection
+
+    def close(self) -> None:
+        self._engine.dispose()
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -71,7 +86,7 @@ class Database:
             cause = str(getattr(error, "orig", None) or error).splitlines()[0]
             if isinstance(error, ImportError):
                 cause += '; PostgreSQL needs the extra, as in pip install "gpu-kernel-gate[postgres]"'
-            raise UsageError(f"cannot use the database {self._name}: {cause}") from None
+            raise DatabaseError(f"cannot use the database {self._name}: {cause}") from None
 
     def _migrate(self) -> None:
         from alembic import command
@@ -98,18 +113,19 @@ class Database:
             reindex(connection)
 
 
-def _create_engine(url: URL) -> Engine:
+def _create_engine(url: URL, *, pooled: bool) -> Engine:
+    pool: dict[str, Any] = _POOL if pooled else {"poolclass": NullPool}
     if url.get_backend_name() != "sqlite":
         defaults = {"connect_timeout": str(CONNECT_TIMEOUT_S), "client_encoding": "utf8"}
-        return create_engine(url.set(query={**defaults, **url.query}), poolclass=NullPool)
+        return create_engine(url.set(query={**defaults, **url.query}), **pool)
     # Python's sqlite3 would begin transactions too late to cover a check followed by a write, or DDL.
-    engine = create_engine(
-        url, poolclass=NullPool, connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None}
-    )
+    engine = create_engine(url, connect_args={"timeout": BUSY_TIMEOUT_S, "isolation_level": None}, **pool)
 
     @event.listens_for(engine, "connect")
-    def enforce_foreign_keys(driver_connection: Any, _: object) -> None:
+    def configure(driver_connection: Any, _: object) -> None:
         driver_connection.execute("PRAGMA foreign_keys = ON")
+        if pooled:
+            driver_connection.execute("PRAGMA journal_mode = WAL")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

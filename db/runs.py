@@ -21,10 +21,10 @@ def store(database: Database, run: Run) -> bool:
 def store_all(database: Database, runs: Sequence[Run]) -> int:
     """All of the runs or none. Returns how many were new."""
     with database.writing() as connection:
-        return sum(_store(connection, run) for run in runs)
+        return sum(store_in(connection, run) for run in runs)
 
 
-def _store(connection: Connection, run: Run, *, calibration: bool = False) -> bool:
+def store_in(connection: Connection, run: Run, *, calibration: bool = False) -> bool:
     """A comparison's base becomes a run of its own, which the head's record names."""
     digest = run.digest
     stored = connection.scalar(select(tables.runs.c.digest).where(tables.runs.c.id == run.id))
@@ -34,7 +34,7 @@ def _store(connection: Connection, run: Run, *, calibration: bool = False) -> bo
         raise UsageError(f"run {run.id} is already stored with other content, and runs never change")
     record = run.model_dump(mode="json", exclude={"results", "benchmarks", "base"})
     if run.base:
-        _store(connection, run.base, calibration=run.comparison is not None and run.comparison.calibration)
+        store_in(connection, run.base, calibration=run.comparison is not None and run.comparison.calibration)
         record["base_id"] = run.base.id
     row = insert(tables.runs).values(
         id=run.id,
@@ -97,10 +97,10 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
 
 def load(database: Database, run_id: str) -> Run | None:
     with database.reading() as connection:
-        return _load(connection, run_id)
+        return load_in(connection, run_id)
 
 
-def _load(connection: Connection, run_id: str) -> Run | None:
+def load_in(connection: Connection, run_id: str) -> Run | None:
     run = connection.execute(select(tables.runs).where(tables.runs.c.id == run_id)).first()
     if run is None:
         return None
@@ -116,7 +116,7 @@ def _load(connection: Connection, run_id: str) -> Run | None:
     parts = {
         "results": [row.record for row in results],
         "benchmarks": [row.record | {"pairs": row.pairs} for row in cells],
-        "base": _load(connection, run.record["base_id"]) if "base_id" in run.record else None,
+        "base": load_in(connection, run.record["base_id"]) if "base_id" in run.record else None,
     }
     return Run.model_validate(run.record | parts)
 
@@ -131,6 +131,6 @@ def reindex(connection: Connection) -> None:
     for number, run_id in connection.execute(stored).all():
         own = select(tables.run_devices.c.number).where(tables.run_devices.c.run == number)
         numbers = connection.scalars(own.order_by(tables.run_devices.c.number)).all()
-        if run := _load(connection, run_id):
+        if run := load_in(connection, run_id):
             devices = dict(zip((device.id for device in run.devices), numbers, strict=True))
             index(connection, run, devices, calibration=run.id in calibrations)

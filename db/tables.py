@@ -19,7 +19,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-REVISION = "0003"  # the newest migration
+REVISION = "0004"  # the newest migration
 LARGEST_INTEGER = 2**31 - 1
 LONGEST_LABEL = 600  # PostgreSQL indexes 2,704 bytes at most, and a character may take four
 

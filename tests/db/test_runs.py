@@ -7,6 +7,7 @@ from sqlalchemy import MetaData, NullPool, create_engine, func, select, text
 
 from gate.db import queries, runs, tables
 from gate.db.connection import Database, database_url
+from gate.db.service import tables as service_tables
 from gate.engine.errors import UsageError
 from gate.engine.history.card import card_reports
 from gate.engine.records import Run
@@ -29,7 +30,7 @@ def test_the_migrations_build_the_tables_that_the_code_expects(url):
         context = MigrationContext.configure(connection)
 
         assert context.get_current_revision() == tables.REVISION
-        assert compare_metadata(context, tables.metadata) == []
+        assert compare_metadata(context, service_tables.tokens.metadata) == []
 
 
 def test_storing_a_run_twice_changes_nothing(url):

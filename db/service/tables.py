@@ -1,0 +1,182 @@
+"""The service's schema. Times are seconds since 1970, by the database's clock."""
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    String,
+    Table,
+    Text,
+)
+
+from gate.db.tables import Label, ShortLabel, metadata
+
+Serial = BigInteger().with_variant(Integer, "sqlite")
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("name", ShortLabel, nullable=False, index=True),
+    Column("role", String(16), nullable=False),
+    Column("digest", String(64), nullable=False, unique=True),
+    Column("repositories", JSON, nullable=False),  # none stands for all
+    Column("created_s", Double, nullable=False),
+    Column("revoked_s", Double),
+)
+
+repositories = Table(
+    "repositories",
+    metadata,
+    Column("name", Label, primary_key=True),
+    Column("private", Boolean, nullable=False),  # true until GitHub has said otherwise
+    Column("default_branch", Label, nullable=False),
+    Column("polled_s", Double),
+)
+
+# What each runner last offered.
+runners = Table(
+    "runners",
+    metadata,
+    Column("token", ForeignKey("tokens.number"), primary_key=True),
+    Column("digest", String(64), nullable=False),
+    Column("gate_version", Label, nullable=False),
+    Column("repositories", JSON, nullable=False),  # that its owner, its token and the server all allow
+    Column("takes_forks", Boolean, nullable=False),
+    Column("seen_s", Double, nullable=False),
+)
+
+slots = Table(
+    "slots",
+    metadata,
+    Column("runner", ForeignKey("runners.token"), primary_key=True),
+    Column("name", Label, primary_key=True),
+    Column("rig", String(64), nullable=False),  # equal for slots with the same card and drivers
+    Column("stacks", JSON, nullable=False),
+    Column("present", Boolean, nullable=False),
+)
+
+pulls = Table(
+    "pulls",
+    metadata,
+    Column("repository", ForeignKey("repositories.name"), primary_key=True),
+    Column("pr", Integer, primary_key=True),
+    Column("open", Boolean, nullable=False),
+    Column("seen", Text, nullable=False),  # a poll that finds anything else reads the pull request again
+    Column("comment", BigInteger),  # GitHub's id of ours
+    Column("published", String(64), nullable=False),  # a hash of what it says
+)
+
+# A commit that is owed a verdict: the head of a pull request, of main, or of a merge queue's entry.
+targets = Table(
+    "targets",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("repository", ForeignKey("repositories.name"), nullable=False),
+    Column("event", String(16), nullable=False),  # pr, main or branch
+    Column("pr", Integer),
+    Column("head", ShortLabel, nullable=False, index=True),
+    Column("branch", Label, nullable=False),  # that it is for
+    Column("base", ShortLabel, nullable=False),  # the commit whose policy applies
+    Column("fork", Boolean, nullable=False),
+    Column("state", String(16), nullable=False),  # current, draft, closed or superseded
+    Column("policy", JSON, nullable=False),
+    Column("check", JSON, nullable=False),  # what GitHub was last told
+    Column("created_s", Double, nullable=False),
+    Index(None, "repository", "state"),
+    Index(None, "repository", "pr"),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("repository", ForeignKey("repositories.name"), nullable=False),
+    Column("target", ForeignKey("targets.number"), index=True),  # a bisection needs none
+    Column("pr", Integer),
+    Column("kind", String(16), nullable=False),  # compare, run or bisect
+    Column("head", ShortLabel, nullable=False),
+    Column("fork", Boolean, nullable=False),
+    Column("order", JSON, nullable=False),
+    Column("rig", String(64), nullable=False),  # empty for a required card that no runner offers
+    Column("card", Label, nullable=False),
+    Column("driver", Label, nullable=False),
+    Column("reason", Label, nullable=False),  # why it was queued, if not for a new commit
+    Column("pinned", Boolean, nullable=False),  # to `runner` and `slot`
+    Column("state", String(16), nullable=False),  # queued, leased, done, error, expired or cancelled
+    Column("attempts", Integer, nullable=False),
+    Column("lease", String(64), unique=True),  # the newest attempt's
+    Column("runner", ForeignKey("tokens.number")),
+    Column("slot", Label),
+    Column("lease_until_s", Double),
+    Column("deadline_s", Double, nullable=False),  # to leave the queue, then to finish
+    Column("created_s", Double, nullable=False),
+    Column("started_s", Double),
+    Column("finished_s", Double),
+    Column("run", ForeignKey("runs.id"), unique=True),
+    Column("bisection", JSON(none_as_null=True)),
+    Column("error", Text, nullable=False),
+    Index(None, "state", "rig", "number"),
+    Index(None, "repository", "pr"),
+)
+
+# The `/gate` comments that were read, each of which is obeyed once.
+commands = Table(
+    "commands",
+    metadata,
+    Column("repository", ForeignKey("repositories.name"), primary_key=True),
+    Column("pr", Integer, primary_key=True),
+    Column("comment", BigInteger, primary_key=True),
+    Column("line", Integer, primary_key=True),
+    Column("author", Label, nullable=False),
+    Column("verb", String(16), nullable=False),  # empty if it was refused
+    Column("head", ShortLabel, nullable=False),  # the commit that it names, else the head at the time
+    Column("expression", Text, nullable=False),
+    Column("reply", Text, nullable=False),
+)
+
+cases = Table(
+    "cases",
+    metadata,
+    Column("repository", ForeignKey("repositories.name"), primary_key=True),
+    Column("name", Label, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("id", ShortLabel, primary_key=True),
+    Column("received_s", Double, nullable=False, index=True),
+)
+
+# The inbox and the outbox. Rows are only added, so nobody waits for a lock; equal ones are done as one.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    Column("repository", Label, nullable=False),
+    Column("kind", String(16), nullable=False),
+    Column("subject", Label, nullable=False),
+    Column("due_s", Double, nullable=False, index=True),
+    Column("failures", Integer, nullable=False),
+    Column("error", Text, nullable=False),
+    Index(None, "repository", "kind", "subject"),
+    sqlite_autoincrement=True,
+)
+
+# One row: which replica may talk to GitHub.
+turns = Table(
+    "turns",
+    metadata,
+    Column("name", String(16), primary_key=True),
+    Column("holder", String(64), nullable=False),
+    Column("until_s", Double, nullable=False),
+    Column("paused_until_s", Double, nullable=False),  # by a rate limit
+)

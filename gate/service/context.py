@@ -1,0 +1,24 @@
+"""What the parts of a running server share."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+from gate.db.connection import Database
+from gate.db.service import repositories
+from gate.service.settings import Settings
+
+
+@dataclass(frozen=True)
+class Service:
+    settings: Settings
+    database: Database
+
+    @classmethod
+    def open(cls, settings: Settings, database: Database) -> Self:
+        with database.writing() as connection:
+            names = repositories.register(connection, settings.repositories)
+        return cls(replace(settings, repositories=tuple(names)), database)
+
+    def served(self, spelling: str) -> str | None:
+        """A repository's name as the database has it, if it is one of ours."""
+        return next((name for name in self.settings.repositories if name.lower() == spelling.lower()), None)

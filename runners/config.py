@@ -72,6 +72,10 @@ def read_config(path: Path, *, check_suite: bool = True) -> Config:
         text = read_source(path)
     except OSError as error:
         raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
+    return parse_config(text, path, check_suite=check_suite)
+
+
+def parse_config(text: str, path: Path = Path("gate.toml"), *, check_suite: bool = False) -> Config:
     try:
         context = {"root": path.parent} if check_suite else None
         return Config.model_validate(_lower_keys(tomllib.loads(text), ()), context=context)

@@ -3,11 +3,13 @@
 import re
 from typing import Annotated
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gate.engine import conditions, drivers
 from gate.engine.devices import CUDA_ARCHITECTURE
-from gate.runners.settings import AnyCase, OneOrMore, Selection, Table, Text, readable_by
+from gate.engine.errors import unknown
+from gate.engine.required import Required
+from gate.runners.settings import AnyCase, BackendName, OneOrMore, Selection, Table, Text, readable_by
 
 
 class KnownFailure(Table):
@@ -38,7 +40,23 @@ class Compile(Table):
     command: Text | None = None
 
 
+class RequiredCard(Required, Table):
+    card: Text
+    backend: BackendName = ""
+    driver: Annotated[Text, readable_by(drivers.parse_range)] = ""
+
+
+def _card_table(entry: object) -> object:
+    if isinstance(entry, dict) and (extra := sorted(entry.keys() - RequiredCard.model_fields.keys())):
+        raise ValueError(unknown("key", extra[0], RequiredCard.model_fields))
+    table = {"card": entry} if isinstance(entry, str) else entry
+    if not (isinstance(table, dict) and "card" in table):
+        raise ValueError('give a card\'s name, or a table such as { card = "RTX 3090", backend = "cuda" }')
+    return table
+
+
 class Cards(Table):
+    required: Annotated[list[Annotated[RequiredCard, BeforeValidator(_card_table)]], OneOrMore] = []
     wanted: Annotated[list[Text], OneOrMore] = []
     # Both count back from the newest code that has a result, so that no answer depends on today's date.
     stale_after_days: Annotated[int, Field(gt=0)] = 90

@@ -26,7 +26,7 @@ def document(run: Run, root: Path | None = None, *, wanted: Sequence[str] = ()) 
         Section(headline(run), tables=tables),
         *new_failures(run, root),
         *speeds.sweep_sections(run, compared.sweeps),
-        Section(_compared(run, compared), list(_notes(run, compared, wanted))),
+        Section(_compared(run, compared), list(notes(run, compared, wanted))),
     ]
 
 
@@ -56,10 +56,10 @@ def summary(run: Run) -> Iterator[str]:
     if outside := sum(ratio.blocking for ratio in compared.ratios):
         yield f"{counted(outside, 'ratio')} outside the band"
     if cells := [cell for cell in run.benchmarks if not cell.control]:
-        yield f"calibrated {counted(len(cells), 'cell')}" if compared.calibration else _speed(cells)
+        yield f"calibrated {counted(len(cells), 'cell')}" if compared.calibration else speed_summary(cells)
 
 
-def _speed(cells: list[Benchmark]) -> str:
+def speed_summary(cells: list[Benchmark]) -> str:
     verdicts = Counter(cell.verdict for cell in cells)
     order = ("slower", "faster", "same", "inconclusive", "not_comparable")
     counts = ", ".join(
@@ -148,7 +148,7 @@ def _compared(run: Run, compared: Comparison) -> str:
     return f"Compared {run.commit!s:.7} with {compared.base_commit:.7} ({setting}, {run.duration_s:.0f} s)"
 
 
-def _notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
+def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
     stacks = [device.stack for device in run.devices if device.stack.backend != "build"]
     if places := dict.fromkeys(s.label if s.kind == "cpu" else f"{s.label}, {s.driver}" for s in stacks):
         yield f"On: {'; '.join(places)}."

@@ -51,7 +51,7 @@ def details(group: list[Result], root: Path | None = None) -> list[str]:
     result, *others = group
     lines = (result.reason or "").splitlines()
     if failure := result.failure:
-        lines += _evidence(failure)
+        lines += evidence(failure)
     if others:
         lines.append(f"Also fails for {', '.join(other.type for other in others)}")
     if failure and failure.file:
@@ -61,7 +61,7 @@ def details(group: list[Result], root: Path | None = None) -> list[str]:
     return lines
 
 
-def _evidence(failure: Failure) -> list[str]:
+def evidence(failure: Failure) -> list[str]:
     if failure.kind == "compile_error":
         return []
     label = (

@@ -1,0 +1,38 @@
+"""A card on which every change must be tested."""
+
+from gate.engine import cards, drivers
+from gate.engine.devices import UNIDENTIFIED
+from gate.engine.records import Record, Stack
+
+
+class Required(Record):
+    card: str
+    backend: str = ""  # any, if empty
+    driver: str = ""  # a range, such as "NVIDIA >= 535, < 580"
+
+    @property
+    def label(self) -> str:
+        return (
+            self.card
+            + f" on {self.backend}" * bool(self.backend)
+            + f" with {self.driver}" * bool(self.driver)
+        )
+
+    def met_by(self, stack: Stack) -> bool:
+        return (
+            _is_card(stack, self.card)
+            and self.backend in ("", stack.backend)
+            and (
+                not self.driver
+                or drivers.parse_range(self.driver).contains(stack.driver_family, stack.driver_version)
+            )
+        )
+
+
+def _is_card(stack: Stack, name: str) -> bool:
+    """A processor or a software device never stands in for a card, whatever it has been called."""
+    if stack.card == UNIDENTIFIED or stack.backend == "build" or not cards.matching(name, [stack.card]):
+        return False
+    if stack.kind == "cpu":
+        return stack.card.endswith(" CPU")
+    return stack.kind == "gpu" or cards.resolve(name).vendor == "software"

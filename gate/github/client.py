@@ -1,0 +1,124 @@
+"""The adapter. Any method may raise what `errors` lists, and every write is safe to repeat."""
+
+import base64
+from contextlib import suppress
+from urllib.parse import quote
+
+from gate.github import limits
+from gate.github.checks import Check, set_check_run, set_status
+from gate.github.credentials import ActionsToken, App, Credentials, PersonalToken
+from gate.github.errors import NotFound, Refused
+from gate.github.items import COMMENT_MARKER, Comment, PullRequest, Repository
+from gate.github.transport import Transport
+
+
+class GitHub:
+    """Threads may share one. A `repository` is always "owner/name"."""
+
+    def __init__(
+        self, credentials: Credentials, *, api_url: str = limits.API_URL, timeout_s: float = 30
+    ) -> None:
+        self._transport = Transport(credentials, api_url, timeout_s)
+        self._login = "github-actions[bot]" if isinstance(credentials, ActionsToken) else ""
+
+    def repository(self, repository: str) -> Repository:
+        return Repository.of(self._transport.call("GET", repository))
+
+    def branch_tip(self, repository: str, branch: str) -> str:
+        return str(
+            self._transport.call("GET", repository, f"/git/ref/heads/{quote(branch)}")["object"]["sha"]
+        )
+
+    def open_pull_requests(self, repository: str) -> list[PullRequest]:
+        """Oldest first, so that one that opens meanwhile shifts no page."""
+        listed = self._transport.pages(repository, "/pulls", state="open", sort="created", direction="asc")
+        return list(map(PullRequest.of, listed))
+
+    def pull_request(self, repository: str, number: int) -> PullRequest:
+        return PullRequest.of(self._transport.call("GET", repository, f"/pulls/{number}"))
+
+    def comments(self, repository: str, number: int) -> list[Comment]:
+        """What people wrote, oldest first. gate's own reports are left out."""
+        return [comment for comment in self._every_comment(repository, number) if not comment.is_report]
+
+    def permission(self, repository: str, login: str) -> str:
+        """admin, write, read or none. GitHub counts maintain as write, and triage as read."""
+        with suppress(NotFound):
+            if login:
+                path = f"/collaborators/{quote(login, safe='')}/permission"
+                return str(self._transport.call("GET", repository, path)["permission"])
+        return "none"
+
+    def can_write(self, repository: str, login: str) -> bool:
+        return self.permission(repository, login) in ("admin", "write")
+
+    def file(self, repository: str, path: str, commit: str) -> bytes | None:
+        """None if the commit has no such file."""
+        try:
+            found = self._transport.call("GET", repository, f"/contents/{quote(path)}", ref=commit)
+        except NotFound:
+            # An unknown commit is a 404 too, and must not read as a project with no policy.
+            self._transport.call("GET", repository, f"/git/commits/{commit}")
+            return None
+        if not isinstance(found, dict) or found.get("encoding") != "base64":
+            raise Refused(f"{path} at {commit[:7]} is not a file of at most 1 MB", 0)
+        return base64.b64decode(found["content"])
+
+    def login(self) -> str:
+        """Under whose name our comments appear."""
+        if not self._login and isinstance(self._transport.credentials, App):
+            self._login = f"{self._transport.as_self('GET', '/app')['slug']}[bot]"
+        elif not self._login:
+            self._login = self._transport.as_self("GET", "/user")["login"]
+        return self._login
+
+    def set_check(self, repository: str, commit: str, check: Check) -> None:
+        """Make the commit's check, or its status, say this. Nothing is written if it already does."""
+        credentials = self._transport.credentials
+        if isinstance(credentials, PersonalToken):
+            set_status(self._transport, repository, commit, check)
+        else:
+            app = self.login().removesuffix("[bot]") if isinstance(credentials, App) else ""
+            set_check_run(self._transport, repository, commit, check, app=app)
+
+    def set_comment(
+        self,
+        repository: str,
+        number: int,
+        body: str,
+        *,
+        commit: str | None = None,
+        known_id: int | None = None,
+    ) -> int | None:
+        """Make our one comment say this, and return its id. A `known_id` saves searching for it.
+
+        If `commit` is given and is no longer the pull request's head, nothing is written and None returned.
+        """
+        body = f"{COMMENT_MARKER}\n{body}"
+        found = None if known_id else self._own_comment(repository, number)
+        if commit and self.pull_request(repository, number).head != commit:
+            return None
+        if own_id := found.id if found else known_id:
+            with suppress(NotFound):
+                if not found or found.body.strip() != body.strip():
+                    self._transport.call("PATCH", repository, f"/issues/comments/{own_id}", {"body": body})
+                return own_id
+        if known_id:  # it was deleted, and the reply to an earlier replacement may have been lost
+            return self.set_comment(repository, number, body.partition("\n")[2], commit=commit)
+        return int(
+            self._transport.call("POST", repository, f"/issues/{number}/comments", {"body": body})["id"]
+        )
+
+    def _own_comment(self, repository: str, number: int) -> Comment | None:
+        """Anyone can paste the marker, so the author must match too. A twin from a race is deleted."""
+        login = self.login().lower()
+        own = [
+            c for c in self._every_comment(repository, number) if c.is_report and c.author.lower() == login
+        ]
+        for twin in own[1:]:
+            with suppress(NotFound):
+                self._transport.call("DELETE", repository, f"/issues/comments/{twin.id}")
+        return own[0] if own else None
+
+    def _every_comment(self, repository: str, number: int) -> list[Comment]:
+        return list(map(Comment.of, self._transport.pages(repository, f"/issues/{number}/comments")))

@@ -1,0 +1,79 @@
+"""What gate reads from GitHub. `of` takes the JSON of an API reply or of a webhook, which share a shape."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, Self
+
+COMMENT_MARKER = "<!-- gate: results -->"
+
+
+@dataclass(frozen=True)
+class Repository:
+    name: str  # owner/name
+    default_branch: str
+    private: bool
+    clone_url: str = ""
+    url: str = ""
+
+    @classmethod
+    def of(cls, json: Any) -> Self:
+        return cls(
+            json["full_name"], json["default_branch"], json["private"], json["clone_url"], json["html_url"]
+        )
+
+
+@dataclass(frozen=True)
+class PullRequest:
+    number: int
+    head: str  # a commit
+    base: str  # the base branch's commit when the pull request last changed, which may no longer be its tip
+    base_branch: str
+    fork: bool
+    draft: bool
+    state: str  # open or closed
+    author: str  # empty for a deleted account
+    updated_at: datetime
+    head_branch: str = ""
+    title: str = ""
+    url: str = ""
+
+    @classmethod
+    def of(cls, json: Any) -> Self:
+        head, base = json["head"], json["base"]
+        return cls(
+            number=json["number"],
+            head=head["sha"],
+            base=base["sha"],
+            base_branch=base["ref"],
+            fork=not head["repo"] or head["repo"]["id"] != base["repo"]["id"],  # a deleted fork is null
+            draft=bool(json.get("draft")),
+            state=json["state"],
+            author=_login(json),
+            updated_at=datetime.fromisoformat(json["updated_at"]),
+            head_branch=head["ref"],
+            title=json["title"],
+            url=json["html_url"],
+        )
+
+
+@dataclass(frozen=True)
+class Comment:
+    id: int
+    author: str  # empty for a deleted account
+    body: str
+    created_at: datetime
+    updated_at: datetime
+
+    @classmethod
+    def of(cls, json: Any) -> Self:
+        times = (datetime.fromisoformat(json[name]) for name in ("created_at", "updated_at"))
+        return cls(json["id"], _login(json), json.get("body") or "", *times)
+
+    @property
+    def is_report(self) -> bool:
+        """It looks like gate's own. It quotes commands and a change's output, so it gives no order."""
+        return self.body.startswith(COMMENT_MARKER)
+
+
+def _login(json: Any) -> str:
+    return str((json.get("user") or {}).get("login", ""))

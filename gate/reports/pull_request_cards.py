@@ -1,0 +1,115 @@
+"""The cards of a pull request's report: those that answered, and those that did not."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from gate.engine import cards, vouching
+from gate.engine.gating import Decision, Owed, Standing, Status
+from gate.engine.records import Run, Stack
+from gate.engine.records.changes import LOST_COVERAGE
+from gate.reports.markdown import bullets, clipped, grid, link, prose
+from gate.reports.phrases import natural
+from gate.reports.pull_request_findings import Links, blamed_tests, place
+
+MOST_ROWS, MOST_BACKENDS = 60, 10
+_WORDS: dict[Status, str] = {  # a cell that several share shows the first
+    "failed": "❌ failed",
+    "running": "⏳ running",
+    "waiting": "⏳ queued",
+    "passed": "✅ passed",
+    "approval": "✋ needs approval",
+    "no_answer": "⚠️ no answer",
+    "offline": "💤 offline",
+    "given_up": "⚠️ not tested",
+    "missing": "⚠️ not tested",
+}
+_URGENCY = list(_WORDS)
+
+
+def matrix(decision: Decision, links: Links) -> str:
+    entries = [*decision.stacks, *((s, Standing(job.state)) for job in decision.owed for s in job.stacks)]
+    rows: dict[tuple[str, str], dict[str, str]] = {}
+    for stack, standing in sorted(entries, key=lambda entry: _URGENCY.index(entry[1].status)):
+        if stack.backend != "build":
+            row = rows.setdefault((stack.label, "" if stack.kind == "cpu" else stack.driver), {})
+            row.setdefault(stack.backend, _cell(stack, standing, links))
+    required = {(s.label, s.driver) for s, _ in entries for card, _ in decision.required if card.met_by(s)}
+    backends = sorted({backend for row in rows.values() for backend in row})[:MOST_BACKENDS]
+    shown = sorted(list(rows)[:MOST_ROWS], key=lambda key: (not key[1], natural(" ".join(key))))
+    body = [
+        [
+            _name(card) + " · required" * ((card, driver) in required),
+            _name(driver),
+            *(rows[card, driver].get(backend, "") for backend in backends),
+        ]
+        for card, driver in shown
+    ]
+    more = f"\n\nAnd {len(rows) - MOST_ROWS:,} more." * (len(rows) > MOST_ROWS)
+    return grid(["Card", "Driver", *map(_name, backends)], body) + more if rows else ""
+
+
+def _name(text: str) -> str:
+    return prose(clipped(text, 80))
+
+
+def _cell(stack: Stack, standing: Standing, links: Links) -> str:
+    icon, word = _WORDS[standing.status].split(" ", 1)
+    if not (run := standing.run):
+        return f"{icon} {word}"
+    word = f"**{word}**" if standing.status == "failed" else word
+    counts = ", ".join(f"{count:,} {what}" for what, count in _counts(run, stack).items() if count)
+    return f"{icon} {link(word, links.run(run))}" + f" ({counts})" * bool(counts)
+
+
+def _counts(run: Run, stack: Stack) -> dict[str, int]:
+    own = vouching.devices_of(run, stack.__eq__)
+    results, blamed = [result for result in run.results if result.device in own], blamed_tests(run)
+    outcomes = Counter(result.outcome for result in results)
+    changes = [one for one in (run.comparison.changes if run.comparison else ()) if one.device in own]
+    cells = Counter(cell.verdict for cell in run.benchmarks if cell.device in own and not cell.control)
+    return {
+        "failing": sum(device in own for _, device in blamed),
+        "lost": len({one.test for one in changes if one.kind in LOST_COVERAGE}),
+        "slower": cells["slower"],
+        "faster": cells["faster"],
+        "passing": outcomes["pass"],
+        "already failing": sum(one.kind == "already_failing" for one in changes),
+        "known to fail": outcomes["known_failure"],
+        "not run": outcomes["unsupported"] + outcomes["skipped"],
+        "in error": outcomes["error"],
+    }
+
+
+def outstanding(decision: Decision, wanted: Sequence[str]) -> str:
+    lines = list(dict.fromkeys(_outstanding(decision, wanted)))
+    shown = lines[:MOST_ROWS] + [f"And {len(lines) - MOST_ROWS:,} more."] * (len(lines) > MOST_ROWS)
+    return f"#### Waiting or untested\n\n{bullets(shown)}" if lines else ""
+
+
+def _outstanding(decision: Decision, wanted: Sequence[str]) -> Iterator[str]:
+    yield from (f"Problem: {prose(problem)}" for problem in decision.problems)
+    unmet = [(card, one) for card, one in decision.required if one.status not in ("passed", "failed")]
+    yield from (_line("**Required:**", card.label, one.status, one.reason) for card, one in unmet)
+    for stack, one in decision.stacks:
+        if one.status == "no_answer" and not any(card.met_by(stack) for card, _ in unmet):
+            yield _line("Also:", f"{place(stack)} on {stack.backend}", one.status, one.reason)
+    for job in decision.owed:
+        if (job.stacks or job.name) and not any(card.met_by(s) for card, _ in unmet for s in job.stacks):
+            yield _line("Also:", _job_name(job), job.state, job.reason)
+    yield from (f"A run does not count: {why}." for _, why in decision.ignored)
+    for run in decision.runs:
+        yield from (f"A run gave no answer: {prose(gap)}" for gap in run.gaps[:1] if not run.devices)
+    known = [stack.card for stack, _ in decision.stacks] + [
+        s.card for job in decision.owed for s in job.stacks
+    ]
+    if absent := [card for card in wanted if not cards.matching(card, known)]:
+        yield f"Wanted, but on no runner: {prose(', '.join(absent))}"
+
+
+def _job_name(job: Owed) -> str:
+    return place(next((s for s in job.stacks if s.kind != "cpu"), job.stacks[0])) if job.stacks else job.name
+
+
+def _line(label: str, card: str, status: Status, reason: str) -> str:
+    word = _WORDS[status].partition(" ")[2]
+    return f"{label} {prose(card)}: {word}" + f" ({prose(reason)})" * bool(reason.strip())

@@ -54,9 +54,9 @@ def cell_table(title: str, cells: Sequence[Benchmark], *, most: int = MOST_ROWS)
 
 def sweep_sections(run: Run, sweeps: Sequence[Sweep]) -> Iterator[Section]:
     for sweep in sweeps:
-        if sweep.verdict in ("mixed", "slower", "faster"):
-            cells = [cell for cell in run.benchmarks if cell.sweep == sweep.name]
-            worst = next(cell for cell in cells if cell.name == sweep.worst)
+        cells = [cell for cell in run.benchmarks if cell.sweep == sweep.name]
+        worst = next((cell for cell in cells if cell.name == sweep.worst), None)
+        if worst and sweep.verdict in ("mixed", "slower", "faster"):
             notes = [f"Worst cell: {worst.name}, {percent(worst.change)}"] * (sweep.verdict != "faster")
             yield Section(f"{sweep.name}: {sweep.verdict}", notes, list(_grid(cells)))
 

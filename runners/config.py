@@ -3,7 +3,7 @@
 import re
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -22,6 +22,7 @@ from gate.runners.timing.settings import Band, BenchCommand, CompareSettings, Ke
 
 LARGEST_BYTES = 1 << 20
 Location = tuple[str | int, ...]
+Settings = TypeVar("Settings", bound=Table)
 
 
 def _existing_file(name: str, info: ValidationInfo) -> str:
@@ -66,6 +67,10 @@ class Config(Table):
 def read_config(path: Path, *, check_suite: bool = True) -> Config:
     if not path.exists():
         return Config()
+    return read_toml(path, Config, context={"root": path.parent} if check_suite else None)
+
+
+def read_toml(path: Path, model: type[Settings], *, context: dict[str, Any] | None = None) -> Settings:
     try:
         if path.stat().st_size > LARGEST_BYTES:
             raise UsageError(f"{path.name} is larger than {LARGEST_BYTES >> 20} MiB")
@@ -77,8 +82,7 @@ def read_config(path: Path, *, check_suite: bool = True) -> Config:
 
 def parse_config(text: str, path: Path = Path("gate.toml"), *, check_suite: bool = False) -> Config:
     try:
-        context = {"root": path.parent} if check_suite else None
-        return Config.model_validate(_lower_keys(tomllib.loads(text), ()), context=context)
+        return model.model_validate(_lower_keys(tomllib.loads(text), ()), context=context)
     except tomllib.TOMLDecodeError as error:
         cause, _, place = str(error).partition(" (at ")
         line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(text.rstrip().split("\n"))
@@ -89,7 +93,9 @@ def parse_config(text: str, path: Path = Path("gate.toml"), *, check_suite: bool
         location = error.args[0]
         raise UsageError(f"{path.name}:{_line_of(text, location)}: {location[-1]} is set twice") from None
     except ValidationError as error:
-        problems = [f"{path.name}:{_line_of(text, p['loc'])}: {_explain(p)}" for p in error.errors()[:5]]
+        problems = [
+            f"{path.name}:{_line_of(text, p['loc'])}: {_explain(p, model)}" for p in error.errors()[:5]
+        ]
         raise UsageError("\n".join(problems)) from None
 
 
@@ -119,14 +125,14 @@ def _hint(line: str) -> str:
     return "; in \"double quotes\" a backslash is an escape, so use 'single' ones" if "\\" in line else ""
 
 
-def _explain(problem: Any) -> str:
+def _explain(problem: Any, model: type[Table]) -> str:
     keys = [part for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
-        if keys[1:] and keys[-1] in Config.model_fields:
+        if keys[1:] and keys[-1] in model.model_fields:
             return f"{keys[-1]} belongs above the first table; here it is part of {keys[0]}"
-        return unknown("key", keys[-1], _keys_of(keys[0]) if keys[1:] else Config.model_fields)
+        return unknown("key", keys[-1], _keys_of(model, keys[0]) if keys[1:] else model.model_fields)
     if problem["type"] == "missing":
-        return f"[[{keys[0]}]] needs {keys[-1]}"
+        return f"[[{keys[0]}]] needs {keys[-1]}" if keys[1:] else f"{keys[0]} is missing"
     if problem["type"] == "value_error":
         return ": ".join([*keys[-1:], problem["msg"].removeprefix("Value error, ")])
     if problem["type"] == "list_type" and isinstance(problem["input"], dict):
@@ -136,8 +142,8 @@ def _explain(problem: Any) -> str:
     return f"{keys[-1]} is {repr(problem['input'])[:80]}; {problem['msg'].replace('Input', 'it', 1)}"
 
 
-def _keys_of(name: str) -> list[str]:
-    annotation: Any = Config.model_fields[name].annotation
+def _keys_of(model: type[Table], name: str) -> list[str]:
+    annotation: Any = model.model_fields[name].annotation
     table = next(iter(get_args(annotation)), annotation)  # a [[table]] is a list of them
     return list(table.model_fields)
 
@@ -146,7 +152,7 @@ def _line_of(text: str, location: Location) -> int:
     """tomllib keeps no positions, so follow the location through the text: a table, its index, a key."""
     lines = text.lower().replace("-", "_").split("\n")
     line = 0
-    for part, following in zip(location, (*location[1:], None), strict=True):
+    for part, following in zip(location, (*location[1:], None), strict=False):
         if isinstance(part, str):
             pattern = re.compile(rf"""(?:^|[{{,])\s*(?:\[+\s*)?["']?{re.escape(part)}["']?\s*[=\].]""")
             found = [number for number in range(line, len(lines)) if pattern.search(lines[number])]

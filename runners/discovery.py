@@ -11,6 +11,7 @@ from gate.engine.custom import FormatDescription, OpDescription
 from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
 from gate.engine.errors import Outage, UsageError
+from gate.runners.environment import CARD_VARIABLE
 from gate.runners.process import Died, TimedOut, Worker, Workplace
 from gate.runners.suites import BUNDLED as BUNDLED
 
@@ -75,6 +76,9 @@ def probe(route: Route, workplace: Workplace) -> Probe:
             return Probe(route, [], str(error), broken=True)
         except (Died, TimedOut, ValidationError) as error:
             return Probe(route, [], workplace.clean(f"looking for devices failed: {error}"), broken=True)
+    if devices and route.module in ("cuda", "vulkan") and (card := workplace.env.get(CARD_VARIABLE)):
+        own = [device for device in devices if device.uuid == card]
+        return Probe(route, own, None if own else "it does not reach the card that this job is pinned to")
     return Probe(route, devices, None if devices else workplace.clean(reply.get("reason")))
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+CARD_VARIABLE = "GATE_CARD_UUID"  # gate's own CUDA and Vulkan backends then use no other device
 # These find programs, libraries and the device. Their effect is recorded, as the driver and the card.
 LOCATING = (
     *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LANG", "LC_*", "TZ", "DISPLAY", "XDG_*"),
@@ -15,6 +16,7 @@ LOCATING = (
     *("CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "HIP_PATH", "VULKAN_SDK", "VK_LAYER_PATH"),
     *("VK_ICD_FILENAMES", "VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_*"),
     *("*_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "*_CACHE_DIR", "CUDA_CACHE_PATH", "GATE_LOCK_DIR"),
+    CARD_VARIABLE,
 )
 # These can change an answer, so they are part of the stack.
 RECORDED = (
@@ -48,7 +50,11 @@ def passed(extra: Iterable[str] = ()) -> dict[str, str]:
 def recorded(extra: Iterable[str] = ()) -> dict[str, str]:
     """The variables that belong to the stack. Of a path in a value, only its last part is kept."""
     variables = sorted(passed(extra).items())
-    return {name: _FOLDERS.sub(".../", value) for name, value in variables if not _matches(name, LOCATING)}
+    return {name: without_folders(value) for name, value in variables if not _matches(name, LOCATING)}
+
+
+def without_folders(text: str) -> str:
+    return _FOLDERS.sub(".../", text)
 
 
 def scrub(text: str, root: Path) -> str:

@@ -150,6 +150,8 @@ class Run(Code):
     seed: int
     selection: str = ""
     sanitizer: str = ""
+    setup: list[str] = []  # the commands that a runner's owner has it run first
+    assets: dict[str, str] = {}  # the SHA-256 of each file that a runner supplied, by its path in the project
     source: Literal["measured", "reported"]
     complete: bool
     devices: list[TestedDevice]

@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from gate.cli import bisect, compare, compile, devices, import_, init, replay, report, run, supported
+from gate.cli import (
+    bisect,
+    compare,
+    compile,
+    devices,
+    import_,
+    init,
+    job,
+    replay,
+    report,
+    run,
+    runner,
+    supported,
+)
 from gate.engine.errors import Interrupted, Outage, UsageError
 
 USAGE, NO_ANSWER = 2, 3
@@ -31,6 +44,8 @@ for command in (
     app.command()(command)
 app.command("import")(import_.import_)
 app.command()(supported.supported)
+app.command()(runner.runner)
+app.command()(job.job)
 app.add_typer(bisect.app, name="bisect")
 
 

@@ -1,0 +1,88 @@
+"""The runner's end of the protocol in engine/leases.py."""
+
+import random
+from collections.abc import Iterator
+from typing import TypeVar
+
+import requests
+from pydantic import ValidationError
+
+from gate.engine.errors import Outage, UsageError
+from gate.engine.leases import Claim, Heartbeat, Lease, Offer
+from gate.engine.records import Record
+from gate.runners.agent.settings import is_loopback
+
+LONGEST_PAUSE_S = 120.0
+Reply = TypeVar("Reply", bound=Record)
+
+
+class Revoked(UsageError):
+    """The server does not know the token."""
+
+
+class Refused(Outage):
+    """The server will never take this request."""
+
+
+class LeaseLost(Refused):
+    """The lease is not, or is no longer, this runner's."""
+
+
+def pauses(first_s: float) -> Iterator[float]:
+    """They double, and vary so that runners do not all return at once."""
+    while True:
+        yield first_s * random.uniform(0.75, 1.25)
+        first_s = min(2 * first_s, max(first_s, LONGEST_PAUSE_S))
+
+
+class Client:
+    """Each call raises Outage if it is worth trying again."""
+
+    def __init__(self, server: str, token: str) -> None:
+        self._server, self._token = server, token
+
+    def claim(self, offer: Offer) -> Claim:
+        return _parsed(Claim, self._post("runner/claim", offer.model_dump_json().encode(), timeout_s=60))
+
+    def heartbeat(self, lease: Lease) -> Heartbeat:
+        timeout_s = min(max(lease.lease_s / 4, 2), 30)
+        return _parsed(Heartbeat, self._post(f"leases/{lease.id}/heartbeat", b"", timeout_s=timeout_s))
+
+    def deliver(self, lease: Lease, result: bytes) -> None:
+        if self._post(f"leases/{lease.id}/result", result, timeout_s=300).status_code != 204:
+            raise Outage("the reply is not a gate server's")  # such as a proxy's login page
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """Given as a plain header, it would give way to a login in ~/.netrc."""
+        request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+    def _post(self, path: str, body: bytes, *, timeout_s: float) -> requests.Response:
+        try:
+            reply = requests.post(
+                f"{self._server}/api/{path}",
+                data=body,
+                headers={"Content-Type": "application/json"},
+                auth=self._sign,
+                proxies=dict.fromkeys(["http", "https", "all"], "") if is_loopback(self._server) else None,
+                timeout=timeout_s,
+                allow_redirects=False,
+            )
+        except requests.exceptions.SSLError:
+            raise Outage("TLS failed; REQUESTS_CA_BUNDLE names a private certificate authority") from None
+        except requests.RequestException as error:
+            raise Outage(f"the server cannot be reached ({type(error).__name__})") from None
+        if reply.status_code == 401:
+            raise Revoked(f"{self._server} refuses this runner's token: it is unknown, or was revoked")
+        if reply.status_code >= 300:
+            kind = {409: LeaseLost, 413: Refused, 422: Refused}.get(reply.status_code, Outage)
+            said = " ".join(reply.headers.get("Location", reply.text[:300]).split())
+            raise kind(f"the server answered {reply.status_code} {said}".strip())
+        return reply
+
+
+def _parsed(model: type[Reply], reply: requests.Response) -> Reply:
+    try:
+        return model.model_validate_json(reply.content)
+    except ValidationError:
+        raise Outage("the reply is not a gate server's, or is a newer one's") from None

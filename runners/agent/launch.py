@@ -1,0 +1,107 @@
+"""The parent of a job's process, on the machine that has the card. It runs after the set-up commands.
+
+It needs no runner, so a job outlives a restart of one. The job gets its order on standard input and answers
+on standard output, and so needs no access to the runner's folders.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from gate.engine.errors import Outage
+from gate.runners import environment
+from gate.runners.agent import sandbox
+
+LAUNCH_FILE, OUTPUT_FILE = "launch.json", "output.json"
+GRACE_S = 10.0
+_ABOUT_THE_JOB = ("GATE_DEBUG", "GATE_CONTAINER_IMAGE", "CI_JOB_IMAGE", "APPTAINER_NAME", "SINGULARITY_NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    arguments: list[str]  # of gate
+    order: str  # JSON, on one line
+    passed: list[str]
+    timeout_s: float
+    confinement: sandbox.Confinement | None = None
+
+    @classmethod
+    def read(cls, folder: Path) -> "Launch":
+        fields = json.loads((folder / LAUNCH_FILE).read_text())
+        confinement = fields["confinement"] and sandbox.Confinement(**fields["confinement"])
+        return cls(**fields | {"confinement": confinement})
+
+
+def job_environment(passed: list[str]) -> dict[str, str]:
+    return environment.passed([*passed, *_ABOUT_THE_JOB])
+
+
+def _allotted_card() -> dict[str, str]:
+    """Vulkan ignores CUDA_VISIBLE_DEVICES, by which Slurm names the NVIDIA card that it has allotted."""
+    allotted = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    if "SLURM_JOB_ID" not in os.environ or not allotted.isdecimal():
+        return {}
+    from gate.runners.hardware import nvidia_cards
+
+    cards = list(nvidia_cards())
+    if not cards[int(allotted) :]:
+        return {}
+    return {environment.CARD_VARIABLE: cards[int(allotted)].uuid, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def run(folder: Path, scratch: Path) -> None:
+    launch = Launch.read(folder)
+    env, prefix = job_environment(launch.passed) | _allotted_card(), []
+    if confinement := launch.confinement:
+        # The set-up commands may have moved the locks.
+        confinement = replace(confinement, locks=env.get("GATE_LOCK_DIR") or confinement.locks)
+        prefix = confinement.prefix(scratch, env)
+        sandbox.check(confinement, prefix, env)
+    command = [*prefix, sys.executable, "-P", "-m", "gate", *launch.arguments]
+    partial = folder / f"{OUTPUT_FILE}.part"
+    with partial.open("wb") as output:
+        job = subprocess.Popen(
+            command, cwd="/", env=env, stdin=subprocess.PIPE, stdout=output, start_new_session=True
+        )
+        _attend(job, launch)
+        os.fsync(output.fileno())
+    if not partial.stat().st_size:
+        raise Outage(f"the job ended with status {job.returncode}")
+    partial.rename(folder / OUTPUT_FILE)
+
+
+def _attend(job: subprocess.Popen[bytes], launch: Launch) -> None:
+    """The end of its input tells the job to stop, which works across users too."""
+    assert job.stdin is not None
+    signals: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
+    deadline = time.monotonic() + launch.timeout_s
+    with suppress(BrokenPipeError), job.stdin:
+        job.stdin.write(launch.order.encode() + b"\n")
+        job.stdin.flush()
+        while job.poll() is None and not signals and time.monotonic() < deadline:
+            time.sleep(0.05)
+    cut_short = job.poll() is None
+    with suppress(subprocess.TimeoutExpired):
+        job.wait(GRACE_S)
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(job.pid, signal.SIGKILL)
+    if signals and cut_short:
+        raise Outage("the job was told to stop")
+    if cut_short and time.monotonic() > deadline:
+        raise Outage(f"the job was still running after {launch.timeout_s:g} s (job_timeout_s)")
+
+
+if __name__ == "__main__":
+    try:
+        with tempfile.TemporaryDirectory(prefix="gate-job-", ignore_cleanup_errors=True) as temporary:
+            run(Path(sys.argv[1]), Path(temporary))
+    except (Outage, OSError) as error:
+        sys.exit(f"gate: {error}")

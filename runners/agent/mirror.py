@@ -1,0 +1,88 @@
+"""The runner's copy of a repository. It holds the commits that were ordered, with their history."""
+
+import os
+import re
+import signal
+import subprocess
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from gate.engine.errors import Interrupted, Outage
+from gate.engine.leases import Order
+from gate.runners.agent.settings import RepositorySettings
+from gate.runners.agent.workspace import commits_of, has_commit, object_format, submodules
+from gate.runners.git import git
+
+FETCH_TIMEOUT_S = 3600.0
+_locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
+
+
+@dataclass(frozen=True)
+class Mirror:
+    folder: Path
+    repository: RepositorySettings
+    unwanted: Callable[[], bool]
+
+    def fetch(self, order: Order) -> None:
+        """Raises Outage unless the mirror then has the order's commits, whole. Git checks their hashes."""
+        with _locks[self.folder]:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            if not (self.folder / "HEAD").exists():
+                git(self.folder, "init", "--quiet", "--bare", "--template=", object_format(order.head))
+            for commit in commits_of(order):
+                self._fetch_commit(commit, [self.repository.source], order.pr)
+                self._fetch_submodules(commit)
+
+    def _fetch_submodules(self, commit: str) -> None:
+        """Only from where the owner says: .gitmodules is the change's own, and could name anything."""
+        for path, pinned in submodules(self.folder, commit):
+            if not self.repository.submodules:
+                raise Outage(f"{path} is a submodule; list its URL under submodules in the runner's config")
+            self._fetch_commit(pinned, self.repository.submodules, None)
+            self._fetch_submodules(pinned)
+
+    def _fetch_commit(self, commit: str, urls: list[str], pr: int | None) -> None:
+        kept = f"refs/gate/{commit}"  # git makes a ref only once all that it leads to has arrived
+        if git(self.folder, "rev-parse", "--verify", "--quiet", kept) and has_commit(self.folder, commit):
+            return
+        # Some hosts give out only what a ref names. Those refs move, so the hash is what counts.
+        named = ["+refs/heads/*:refs/seen/heads/*", *([f"+refs/pull/{pr}/head:refs/seen/pull"] if pr else [])]
+        causes = []
+        for refspec in (f"+{commit}:{kept}", *named):
+            for url in urls:
+                causes.append(self._git_fetch(url, refspec))
+                if not causes[-1] and has_commit(self.folder, commit):
+                    git(self.folder, "update-ref", kept, commit)
+                    return
+        raise Outage(f"cannot fetch {commit[:12]}: {causes[0] or 'it is not a commit'}")
+
+    def _git_fetch(self, url: str, refspec: str) -> str:
+        """Why it failed, without the address, which may hold a password. Empty if it did not."""
+        options = ["--quiet", "--no-tags", "--prune", "--no-write-fetch-head", "--no-recurse-submodules"]
+        with subprocess.Popen(
+            ["git", "-c", "gc.autoDetach=false", "--git-dir=.", "fetch", *options, "--", url, refspec],
+            cwd=self.folder,
+            env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        ) as process:
+            said = self._wait(process).replace(url, "the repository")
+        cause = re.sub(r"\S+://\S+", "the repository", said).strip().partition("\n")[0]
+        return (cause or "git fetch failed") if process.returncode else ""
+
+    def _wait(self, process: subprocess.Popen[str]) -> str:
+        deadline = time.monotonic() + FETCH_TIMEOUT_S
+        while True:
+            try:
+                return process.communicate(timeout=0.2)[1]
+            except subprocess.TimeoutExpired:
+                if self.unwanted() or time.monotonic() > deadline:
+                    os.killpg(process.pid, signal.SIGTERM)
+                    raise Interrupted if self.unwanted() else Outage("the fetch took an hour") from None

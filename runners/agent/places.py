@@ -1,0 +1,79 @@
+"""Where a job's script runs. A place finds a job from its folder alone, so a restarted runner does too."""
+
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import psutil
+
+from gate.runners.agent import scripts
+from gate.runners.agent.launch import GRACE_S, job_environment
+from gate.runners.agent.settings import SlotSettings
+from gate.runners.agent.spool import Held, write_durably
+
+
+@dataclass(frozen=True)
+class Status:
+    state: Literal["queued", "running", "ended", "unknown"]
+    detail: str = ""
+
+
+class Place(Protocol):
+    poll_s: float
+    settle_s: float  # how long the files of a job that has ended may take to show
+
+    def start(self, held: Held, slot: SlotSettings) -> None:
+        """Raises Outage."""
+
+    def status(self, held: Held) -> Status:
+        """A job that was never started has ended."""
+
+    def stop(self, held: Held) -> None: ...
+
+
+class ThisMachine:
+    poll_s, settle_s = 0.1, 0.0
+
+    def __init__(self) -> None:
+        self._children: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, held: Held, slot: SlotSettings) -> None:
+        with held.log.open("ab") as log:
+            child = subprocess.Popen(
+                [*scripts.interpreter_of(held.script.read_text(errors="replace")), held.script],
+                cwd=held.folder,
+                env=job_environment([]),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        self._children[child.pid] = child
+        write_durably(held.folder / "pid", str(child.pid))
+
+    def status(self, held: Held) -> Status:
+        return Status("running" if self._process(held) else "ended")
+
+    def stop(self, held: Held) -> None:
+        if process := self._process(held):
+            with suppress(psutil.Error):
+                family = [process, *process.children(recursive=True)]
+                process.terminate()
+                with suppress(psutil.TimeoutExpired):
+                    process.wait(GRACE_S + 5)
+                for survivor in family:  # such as a set-up command
+                    with suppress(psutil.Error):
+                        survivor.kill()
+
+    def _process(self, held: Held) -> psutil.Process | None:
+        """After a reboot the number may be a stranger's, so its command must name the job's folder."""
+        with suppress(OSError, ValueError, psutil.Error):
+            pid = int((held.folder / "pid").read_text())
+            if child := self._children.get(pid):
+                if child.poll() is None:
+                    return psutil.Process(pid)
+                del self._children[pid]
+            elif held.folder.name in " ".join((process := psutil.Process(pid)).cmdline()):
+                return process
+        return None

@@ -1,0 +1,79 @@
+"""From a lease to a script that is ready to run: check the order, fetch its commits and write the files."""
+
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from pathlib import Path
+
+from gate.engine.errors import Outage, UsageError
+from gate.runners import locks
+from gate.runners.agent import provenance, sandbox, scripts
+from gate.runners.agent.launch import LAUNCH_FILE, Launch, job_environment
+from gate.runners.agent.mirror import Mirror
+from gate.runners.agent.settings import RunnerConfig
+from gate.runners.agent.slots import Card
+from gate.runners.agent.spool import Held, write_durably
+
+SUPPLIED_FILE = "supplied.json"
+log = logging.getLogger(__name__)
+
+
+def confinement_for(config: RunnerConfig, read: Iterable[str] = ()) -> sandbox.Confinement:
+    return sandbox.Confinement(
+        token_file=config.token_file,
+        locks=os.environ.get(locks.FOLDER_VARIABLE) or locks.DEFAULT_FOLDER,
+        wrapper=config.sandbox.wrapper,
+        network=config.sandbox.network,
+        read=[*config.sandbox.read, *read],
+        hide=[*config.sandbox.hide, config.state],
+    )
+
+
+def takes_forks(config: RunnerConfig) -> bool:
+    """Tries the sandbox. Raises UsageError if the owner counts on one that does not work."""
+    if config.forks != "sandboxed" and not config.sandbox.always:
+        return config.forks == "unsandboxed"
+    confinement, env = confinement_for(config), job_environment([])
+    try:
+        with tempfile.TemporaryDirectory() as scratch:
+            sandbox.check(confinement, confinement.prefix(Path(scratch), env), env)
+    except (Outage, OSError) as error:
+        if config.sandbox.always or config.sandbox.wrapper:
+            raise UsageError(f"[sandbox]: {error}") from None
+        log.warning("code from forks is refused, since %s", error)
+        return False
+    return config.forks != "never"
+
+
+def prepare(
+    config: RunnerConfig, held: Held, card: Card, *, forks: bool, unwanted: Callable[[], bool]
+) -> None:
+    """Raises Outage for an order that the owner does not allow, whatever the server thinks."""
+    order, slot = held.lease.order, card.settings
+    if not (repository := config.allowed(order.repository)):
+        raise Outage(f"this runner's owner does not allow {order.repository}")
+    if order.fork and not forks:
+        raise Outage("this runner does not take code from forks")
+    mirror = Path(config.state, "mirrors", f"{repository.name.lower()}.git")
+    Mirror(mirror, repository, unwanted).fetch(order)
+    assets, passed = config.assets_of(order.repository), scripts.passed_names(config, slot)
+    confined = config.sandbox.always or (order.fork and config.forks != "unsandboxed")
+    launch = Launch(
+        arguments=[
+            *("job", "-", "--attached", f"--repository={mirror}"),
+            *(f"--env={name}" for name in passed),
+            *(f"--asset={path}={file}" for path, file in assets.items()),
+        ],
+        order=order.model_dump_json(),
+        passed=passed,
+        timeout_s=config.job_timeout_s,
+        confinement=confinement_for(config, [str(mirror), *assets.values()]) if confined else None,
+    )
+    setup = [provenance.anonymous(step) for step in scripts.setup_of(config, slot)]
+    supplied = {"setup": setup, "assets": provenance.asset_hashes(assets)}
+    write_durably(held.folder / SUPPLIED_FILE, json.dumps(supplied))
+    write_durably(held.folder / LAUNCH_FILE, json.dumps(asdict(launch)))
+    write_durably(held.script, scripts.script_for(config, slot, "launch", [str(held.folder)], card.pins))

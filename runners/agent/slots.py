@@ -1,0 +1,137 @@
+"""The cards that a runner offers: probed on this machine, or configured for Slurm."""
+
+import logging
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gate.engine import cards
+from gate.engine.errors import Outage
+from gate.engine.leases import Slot
+from gate.engine.records import Run, Stack
+from gate.engine.words import listed
+from gate.runners.agent import scripts
+from gate.runners.agent.launch import job_environment
+from gate.runners.agent.probing import FOUND, FoundCard
+from gate.runners.agent.settings import RunnerConfig, SlotSettings
+from gate.runners.agent.spool import write_durably
+
+PROBE_TIMEOUT_S = 300.0
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Card:
+    settings: SlotSettings
+    stacks: list[Stack]
+    pins: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def description(self) -> str:
+        drivers = ", ".join(f"{stack.backend} ({stack.driver})" for stack in self.stacks)
+        return f"{self.settings.name}: {self.stacks[0].label} with {drivers}"
+
+
+def find_cards(config: RunnerConfig) -> dict[str, Card]:
+    """By slot. One whose card cannot be found is left out, with a warning."""
+    if config.slurm:
+        return {slot.name: Card(slot, _remembered(config, slot) or _configured(slot)) for slot in config.slot}
+    found: dict[str, Card] = {}
+    for slot in config.slot or [SlotSettings(name="any")]:
+        try:
+            here = _probe(config, slot)
+            chosen = {slot.name: _choose(slot, here)} if config.slot else {c.name: c for c in _best(here)}
+        except Outage as error:
+            log.warning("%s%s", f"{slot.name} is not offered: " * bool(config.slot), error)
+            continue
+        for name, card in chosen.items():
+            found[name] = Card(slot.model_copy(update={"name": name}), card.stacks, card.pins)
+    return found
+
+
+def _probe(config: RunnerConfig, slot: SlotSettings) -> list[FoundCard]:
+    script = scripts.script_for(config, slot, "probing", scripts.passed_names(config, slot), {})
+    try:
+        done = subprocess.run(
+            [*scripts.interpreter_of(script), "-c", script],
+            cwd="/",
+            env=job_environment([]),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=PROBE_TIMEOUT_S,
+        )
+        return FOUND.validate_json(done.stdout.strip().rpartition(b"\n")[2])  # a login shell may greet
+    except subprocess.TimeoutExpired:
+        raise Outage(f"looking for cards took more than {PROBE_TIMEOUT_S:g} s") from None
+    except ValidationError:
+        said = done.stderr.decode(errors="replace").strip()[-1000:]
+        raise Outage(f"looking for cards failed: {said}") from None
+
+
+def _best(here: list[FoundCard]) -> list[FoundCard]:
+    """The GPUs. Without any, the software devices, and then the processor."""
+    kinds = ([one for one in here if one.stacks[0].kind == kind] for kind in ("gpu", "software", "cpu"))
+    return next(filter(None, kinds))
+
+
+def _choose(slot: SlotSettings, here: list[FoundCard]) -> FoundCard:
+    fits = _best(here)
+    if wanted := (slot.card or "").lower():
+        names = cards.matching(wanted, {one.stacks[0].card for one in here})
+        fits = [
+            one
+            for one in here
+            if wanted.removeprefix("gpu-") in (one.uuid, one.name.removeprefix("gpu-"), one.stacks[0].kind)
+            or one.stacks[0].card in names
+        ]
+    if len(fits) != 1:
+        choices = listed([f"{one.name} ({one.stacks[0].card})" for one in fits or here])
+        raise Outage(f"{'several cards fit' if fits else 'its card is not here'}; card can name {choices}")
+    return fits[0]
+
+
+def _configured(slot: SlotSettings) -> list[Stack]:
+    card = cards.resolve(slot.card or "")
+    return [
+        Stack(
+            card=card.name,
+            kind="software" if card.vendor == "software" else "gpu",
+            backend=backend,
+            vendor=card.vendor,
+            architecture=cards.architecture(card.name),
+        )
+        for backend in slot.backends or {"NVIDIA": ["cuda"], "AMD": ["rocm"]}.get(card.vendor, ["vulkan"])
+    ]
+
+
+def _memory(config: RunnerConfig, slot: SlotSettings) -> Path:
+    return Path(config.state) / "slots" / f"{slot.name}.json"
+
+
+class _Remembered(Slot):
+    settings: SlotSettings  # once they are edited, it may be another card
+
+
+def _remembered(config: RunnerConfig, slot: SlotSettings) -> list[Stack]:
+    with suppress(OSError, ValidationError):
+        if (last := _Remembered.model_validate_json(_memory(config, slot).read_bytes())).settings == slot:
+            return last.stacks
+    return []
+
+
+def remember(config: RunnerConfig, slot: SlotSettings, run: Run) -> None:
+    """What a job found on its node, less what depends on the project. Later offers show it."""
+    seen = [one.stack for one in run.devices if one.stack.kind != "cpu" and one.stack.driver_version]
+    if len({stack.card for stack in seen}) > 1:
+        names = cards.matching(slot.card or "", {stack.card for stack in seen})
+        seen = [stack for stack in seen if stack.card in names]
+    if seen:
+        known = {stack.backend: stack for stack in _remembered(config, slot) or _configured(slot)}
+        named = {"card": seen[0].card, "architecture": seen[0].architecture}
+        known = {backend: stack.model_copy(update=named) for backend, stack in known.items()}
+        known |= {one.backend: one.model_copy(update={"env": {}, "build_flags": ""}) for one in seen[::-1]}
+        last = _Remembered(name=slot.name, stacks=list(known.values())[:32], settings=slot)
+        write_durably(_memory(config, slot), last.model_dump_json())

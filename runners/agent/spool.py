@@ -1,0 +1,106 @@
+"""What a runner keeps on disk, so that a restart loses nothing: a folder for each lease that it holds."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from gate.engine.errors import UsageError
+from gate.engine.leases import Lease
+from gate.runners.agent.launch import OUTPUT_FILE
+
+MOST_FINISHED = 20  # folders that stay for the owner to look at
+LOG_TAIL_BYTES = 3000
+
+
+def write_durably(path: Path, text: str) -> None:
+    """After a power cut the file is whole, or as it was."""
+    path.parent.mkdir(exist_ok=True)
+    partial = path.with_name(f"{path.name}.part")
+    with partial.open("w", encoding="utf-8", errors="surrogateescape") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.rename(path)
+
+
+@dataclass(frozen=True)
+class Held:
+    lease: Lease
+    folder: Path
+
+    @classmethod
+    def create(cls, state: Path, lease: Lease) -> "Held":
+        """Other users can see its name, in Slurm's queue and in `ps`, so that is not the lease's id."""
+        held = cls(lease, state / "jobs" / f"gate-{hashlib.sha256(lease.id.encode()).hexdigest()[:12]}")
+        write_durably(held.folder / "lease.json", lease.model_dump_json())
+        return held
+
+    @property
+    def script(self) -> Path:
+        return self.folder / "job.sh"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / "log"
+
+    @property
+    def output(self) -> Path:
+        """What the job answered. It appears when the job ends."""
+        return self.folder / OUTPUT_FILE
+
+    @property
+    def result(self) -> Path:
+        """What is sent to the server."""
+        return self.folder / "result.json"
+
+    @property
+    def description(self) -> str:
+        order = self.lease.order
+        pr = f" #{order.pr}" if order.pr else ""
+        return f"{self.lease.slot}: {order.kind} {order.repository}{pr} at {order.head[:7]}"
+
+    def last_words(self) -> str:
+        with suppress(OSError), self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - LOG_TAIL_BYTES))
+            return "\n".join(file.read(LOG_TAIL_BYTES).decode(errors="replace").splitlines()[-10:])
+        return ""
+
+    def retire(self) -> None:
+        finished = self.folder.parent.with_name("finished")
+        shutil.rmtree(finished / self.folder.name, ignore_errors=True)
+        self.output.unlink(missing_ok=True)
+        self.folder.rename(finished / self.folder.name)
+        with suppress(FileNotFoundError):  # another slot is clearing up too
+            for old in sorted(finished.iterdir(), key=lambda path: path.stat().st_mtime)[:-MOST_FINISHED]:
+                shutil.rmtree(old, ignore_errors=True)
+
+
+def left_over(state: Path) -> Iterator[Held]:
+    for folder in sorted((state / "jobs").iterdir()):
+        with suppress(OSError, ValidationError):
+            yield Held(Lease.model_validate_json((folder / "lease.json").read_bytes()), folder)
+
+
+@contextmanager
+def owning(state: Path, *, shared_mirrors: bool) -> Iterator[None]:
+    """`shared_mirrors` lets a separate user read the repositories."""
+    try:
+        for name in ("jobs", "finished", "mirrors"):
+            (state / name).mkdir(parents=True, exist_ok=True)
+            (state / name).chmod(0o711 if shared_mirrors and name == "mirrors" else 0o700)
+        lock = (state / "lock").open("w")
+    except OSError as error:
+        raise UsageError(f"cannot keep the runner's state in {state}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(f"another runner is using {state}; give each its own `state`") from None
+        yield

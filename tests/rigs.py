@@ -60,6 +60,16 @@ def llama_cpp():
     return RIGS / "llama"
 
 
+def github_schemas():
+    need((RIGS / "github/samples.json").exists(), "GitHub's schemas from npm")
+    return RIGS / "github"
+
+
+def actionlint():
+    """It checks the workflows' scripts too, with the shellcheck beside it."""
+    return need(shutil.which("actionlint", path=RIGS / "actionlint/bin"), "actionlint")
+
+
 def program(name):
     return need(shutil.which(name), name)
 

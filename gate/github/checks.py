@@ -33,7 +33,8 @@ def set_check_run(transport: Transport, repository: str, commit: str, check: Che
     )
     ours = (run for run in listed if (run["app"] or {}).get("slug") == (app or "github-actions"))
     last = max(ours, key=lambda run: run["id"], default=None)
-    if last and _says(last, wanted):
+    # While a required check has no run at all, GitHub shows it as expected, which is what pending means.
+    if _says(last, wanted) if last else check.state == "pending" and not app:
         return
     # No update takes a conclusion away, so a finished run that must wait again is replaced.
     if last and app and (last["status"] != "completed" or "conclusion" in wanted):

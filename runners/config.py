@@ -77,10 +77,14 @@ def read_toml(path: Path, model: type[Settings], *, context: dict[str, Any] | No
         text = read_source(path)
     except OSError as error:
         raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
-    return parse_config(text, path, check_suite=check_suite)
+    return _parse_toml(text, path, model, context)
 
 
-def parse_config(text: str, path: Path = Path("gate.toml"), *, check_suite: bool = False) -> Config:
+def parse_config(text: str, path: Path = Path("gate.toml")) -> Config:
+    return _parse_toml(text, path, Config, None)
+
+
+def _parse_toml(text: str, path: Path, model: type[Settings], context: dict[str, Any] | None) -> Settings:
     try:
         return model.model_validate(_lower_keys(tomllib.loads(text), ()), context=context)
     except tomllib.TOMLDecodeError as error:

@@ -54,7 +54,7 @@ class Confinement:
         resolver = ["/etc/resolv.conf"] * self.network
         wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *_tools(env, home), *self.read]
         shown = [path for path in map(Path, wanted) if os.access(path, os.R_OK) and path.name]
-        hidden = [Path(name).resolve() for name in (*self.hide, token) if os.access(name, os.F_OK)]
+        hidden = [Path(name).resolve() for name in (*self.hide, self.token_file) if os.access(name, os.F_OK)]
         mounts = {token.parent: ["--tmpfs"]}  # even a token that replaces this one stays hidden
         mounts |= {real: ["--ro-bind", str(real)] for real in map(Path.resolve, shown)}
         mounts |= {path: ["--tmpfs"] if path.is_dir() else ["--ro-bind", os.devnull] for path in hidden}

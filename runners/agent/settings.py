@@ -4,7 +4,7 @@ import ipaddress
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, TypeAdapter, ValidationError, ValidationInfo, model_validator
@@ -38,7 +38,7 @@ def _source(url: str, info: ValidationInfo) -> str:
     return url if re.match(r"[^/]+:", url) else _path(url, info)
 
 
-def _spelt_as(kind: object, example: str) -> AfterValidator:
+def _spelt_as(kind: Any, example: str) -> AfterValidator:
     def check(name: str) -> str:
         try:
             return TypeAdapter[str](kind).validate_python(name)

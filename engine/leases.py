@@ -19,8 +19,8 @@ LARGEST_CASE_BYTES = 4 << 20
 MOST_CASES = 50
 
 Commit = Annotated[str, Field(pattern=r"^(?:[0-9a-f]{40}|[0-9a-f]{64})$")]
-Repository = Annotated[str, Field(pattern=r"^\w[\w.-]{0,99}/[\w.-]{1,100}$")]
-Name = Annotated[str, Field(pattern=r"^\w[\w.+-]{0,254}$")]
+Repository = Annotated[str, Field(pattern=r"^\w[\w.-]*/[\w.-]+$", max_length=201)]
+Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=255)]
 
 
 class Slot(Record):

@@ -93,7 +93,7 @@ def _attend(job: subprocess.Popen[bytes], launch: Launch) -> None:
         job.wait(GRACE_S)
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(job.pid, signal.SIGKILL)
-    if signals and cut_short:
+    if signals:
         raise Outage("the job was told to stop")
     if cut_short and time.monotonic() > deadline:
         raise Outage(f"the job was still running after {launch.timeout_s:g} s (job_timeout_s)")

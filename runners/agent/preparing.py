@@ -28,7 +28,7 @@ def confinement_for(config: RunnerConfig, read: Iterable[str] = ()) -> sandbox.C
         wrapper=config.sandbox.wrapper,
         network=config.sandbox.network,
         read=[*config.sandbox.read, *read],
-        hide=[*config.sandbox.hide, config.state],
+        hide=config.sandbox.hide,
     )
 
 

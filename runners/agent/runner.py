@@ -60,7 +60,7 @@ class Runner:
 
     def _begin(self) -> None:
         self._probe()
-        if not self._cards:
+        if not (self._cards or any(spool.left_over(Path(self._config.state)))):
             raise UsageError("this runner has no card to offer")
         forks = f"taken, {self._config.forks}" if self._station.takes_forks else "refused"
         log.info("serving %s; forks are %s", ", ".join(one.name for one in self._config.repository), forks)

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
@@ -63,6 +64,11 @@ def _command(text: str) -> str:
     return text
 
 
+def _quoted(options: str) -> str:
+    shlex.split(options)
+    return options
+
+
 def _server(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -84,7 +90,7 @@ File = Annotated[Text, AfterValidator(_path)]
 Existing = Annotated[File, AfterValidator(_existing)]
 Source = Annotated[Text, AfterValidator(_source)]
 RepositoryName = Annotated[str, _spelt_as(leases.Repository, "owner/project")]
-Words = Annotated[list[Text], OneOrMore]
+Options = Annotated[list[Annotated[Text, AfterValidator(_quoted)]], OneOrMore]
 Variables = Annotated[list[Annotated[Text, AfterValidator(_variable)]], OneOrMore]
 Setup = Annotated[list[Annotated[Text, AfterValidator(_command)]], OneOrMore]
 
@@ -110,7 +116,7 @@ class SlotSettings(Table):
     card: Text | None = None
     env: Variables = []
     setup: Setup = []
-    sbatch: Words = []
+    sbatch: Options = []
     backends: Annotated[list[BackendName], OneOrMore] = []
 
 
@@ -123,7 +129,7 @@ class SandboxSettings(Table):
 
 
 class SlurmSettings(Table):
-    sbatch: Words = []
+    sbatch: Options = []
     queue_timeout_s: Seconds = 6 * 3600.0
     poll_s: Seconds = 20.0
 
@@ -188,7 +194,9 @@ def read_runner_config(path: Path) -> RunnerConfig:
     config = read_toml(path, RunnerConfig, context={"folder": path.parent})
     states = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state")
     defaults = {"token_file": path.with_suffix(".token"), "state": states / "gate" / path.stem}
-    return config.model_copy(update={key: getattr(config, key) or str(one) for key, one in defaults.items()})
+    filled = {key: getattr(config, key) or str(default) for key, default in defaults.items()}
+    hidden = [*config.sandbox.hide, str(path), filled["state"]]  # a repository's URL may hold a password
+    return config.model_copy(update={**filled, "sandbox": config.sandbox.model_copy(update={"hide": hidden})})
 
 
 def read_token(path: Path) -> str:

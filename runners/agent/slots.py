@@ -43,7 +43,7 @@ def find_cards(config: RunnerConfig) -> dict[str, Card]:
     for slot in config.slot or [SlotSettings(name="any")]:
         try:
             here = _probe(config, slot)
-            chosen = {slot.name: _choose(slot, here)} if config.slot else {c.name: c for c in _best(here)}
+            chosen = {slot.name: choose(slot, here)} if config.slot else {c.name: c for c in best(here)}
         except Outage as error:
             log.warning("%s%s", f"{slot.name} is not offered: " * bool(config.slot), error)
             continue
@@ -71,14 +71,14 @@ def _probe(config: RunnerConfig, slot: SlotSettings) -> list[FoundCard]:
         raise Outage(f"looking for cards failed: {said}") from None
 
 
-def _best(here: list[FoundCard]) -> list[FoundCard]:
+def best(here: list[FoundCard]) -> list[FoundCard]:
     """The GPUs. Without any, the software devices, and then the processor."""
     kinds = ([one for one in here if one.stacks[0].kind == kind] for kind in ("gpu", "software", "cpu"))
     return next(filter(None, kinds))
 
 
-def _choose(slot: SlotSettings, here: list[FoundCard]) -> FoundCard:
-    fits = _best(here)
+def choose(slot: SlotSettings, here: list[FoundCard]) -> FoundCard:
+    fits = best(here)
     if wanted := (slot.card or "").lower():
         names = cards.matching(wanted, {one.stacks[0].card for one in here})
         fits = [

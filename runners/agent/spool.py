@@ -83,7 +83,7 @@ class Held:
 
 
 def left_over(state: Path) -> Iterator[Held]:
-    for folder in sorted((state / "jobs").iterdir()):
+    for folder in sorted(state.glob("jobs/*")):
         with suppress(OSError, ValidationError):
             yield Held(Lease.model_validate_json((folder / "lease.json").read_bytes()), folder)
 

@@ -1,0 +1,148 @@
+import os
+import shlex
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from gate.engine.errors import Outage
+from gate.engine.leases import Claim, Heartbeat, JobResult, Lease, Order
+from gate.runners.agent import spool
+from gate.runners.agent.attending import Attendant, Station
+from gate.runners.agent.places import ThisMachine
+from gate.runners.agent.preparing import takes_forks
+from gate.runners.agent.settings import SlotSettings, read_runner_config
+from gate.runners.agent.slots import Card
+from tests.agent import slurm
+from tests.records import on
+
+NAME = "team/kernels"
+TOKEN = "the-runners-own-token"
+# A project whose one test is a shell condition, so that a job costs no worker.
+CHECKED = """
+[[test]]
+name = "unit"
+command = "sh check.sh"
+format = "junit"
+backends = ["cpu"]
+"""
+CHECK = """
+case_() {{ if eval "$2" >&2; then how=; else how='<failure message="no"/>'; fi
+           echo "<testcase name='$1'>$how</testcase>"; }}
+echo '<testsuite>'
+{cases}
+echo '</testsuite>'
+"""
+
+
+def commit_checks(project, settings="", **conditions):
+    project.write("gate.toml", settings + CHECKED)
+    cases = "\n".join(f"case_ {name} {shlex.quote(condition)}" for name, condition in conditions.items())
+    project.write("check.sh", CHECK.format(cases=cases))
+    return project.commit()
+
+
+def outcomes(run):
+    return {result.test.rpartition("/")[2]: result.outcome for result in run.results}
+
+
+def order_of(head, kind="run", **fields):
+    return Order(**{"kind": kind, "repository": NAME, "head": head, "event": "main"} | fields)
+
+
+def lease_of(order, slot="card", id="lease-1"):
+    return Lease(id=id, slot=slot, lease_s=0.2, order=order)
+
+
+@pytest.fixture
+def here(project, monkeypatch):
+    """Code that runs in this process sees the environment that `project` gives to commands."""
+    for name in set(os.environ) - set(project.env):
+        monkeypatch.delenv(name)
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+
+
+def write_config(folder, project, top="", tables="", server="http://127.0.0.1:9"):
+    folder.mkdir(exist_ok=True)
+    (folder / "runner.token").touch(0o600)
+    (folder / "runner.token").write_text(f"{TOKEN}\n")
+    (folder / "runner.toml").write_text(
+        f'server = "{server}"\nstate = "state"\npoll_s = 0.1\n{top}\n'
+        f'[[repository]]\nname = "{NAME}"\nurl = "{project.root}"\n{tables}\n'
+    )
+    return folder / "runner.toml"
+
+
+@pytest.fixture
+def configure(project, tmp_path, here):
+    return lambda top="", tables="": read_runner_config(
+        write_config(tmp_path / "runner", project, top, tables)
+    )
+
+
+class Desk:
+    """Stands where the client does, for faults that the real server cannot be told to have."""
+
+    def __init__(self):
+        self.leases, self.offers, self.results, self.faults = [], [], [], []
+        self.cancelled, self.down = False, False
+        self.beats = 0
+
+    def claim(self, offer):
+        self._answer()
+        self.offers.append(offer)
+        free = [slot.name for slot in offer.slots if slot.free]
+        return Claim(leases=[self.leases.pop(0)] if self.leases and self.leases[0].slot in free else [])
+
+    def heartbeat(self, lease):
+        self._answer()
+        self.beats += 1
+        return Heartbeat(cancelled=self.cancelled)
+
+    def deliver(self, lease, result):
+        self._answer()
+        if self.faults:
+            raise self.faults.pop(0)
+        self.results.append(JobResult.model_validate_json(result))
+
+    def _answer(self):
+        if self.down:
+            raise Outage("down") if self.down is True else self.down
+
+
+def station_of(config, desk, place=None, forks=False):
+    return Station(config=config, client=desk, place=place or ThisMachine(), takes_forks=forks)
+
+
+def in_background(work):
+    (thread := threading.Thread(target=work, daemon=True)).start()
+    return thread
+
+
+@pytest.fixture(scope="session")
+def slurm_env():
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        slurm.cluster(Path(folder)) as env,
+    ):  # a socket's path is short
+        yield env
+
+
+def attendant_for(station, lease, pins=None):
+    """With the lease's folder. Its card is made up: jobs find their own devices."""
+    config = station.config
+    with spool.owning(Path(config.state), shared_mirrors=bool(config.sandbox.wrapper)):
+        held = spool.Held.create(Path(config.state), lease)
+    card = Card(config.slot[0] if config.slot else SlotSettings(name="card"), [on()[0].stack], pins or {})
+    return Attendant(station, held, card), held
+
+
+def answer(config, order, place=None, **options):
+    """What the server gets for one order."""
+    desk = Desk()
+    station = station_of(config, desk, place, forks=takes_forks(config))
+    attendant_for(station, lease_of(order), **options)[0].run()
+    (result,) = desk.results
+    return result

@@ -1,0 +1,94 @@
+import pytest
+from typer.testing import CliRunner
+
+from gate.cli import app
+from gate.engine.errors import UsageError
+from gate.runners.agent.settings import read_runner_config, read_token
+
+SERVER, REPOSITORY = 'server = "https://gate.invalid/"\n', '[[repository]]\nname = "Team/Kernels"\n'
+
+
+def read(tmp_path, text):
+    (tmp_path / "lab.toml").write_bytes(text.encode())
+    return read_runner_config(tmp_path / "lab.toml")
+
+
+def test_two_settings_are_enough_however_the_file_was_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/states")
+
+    config = read(
+        tmp_path, "\ufeff" + (SERVER.replace("server", "Server") + REPOSITORY).replace("\n", "\r\n")
+    )
+
+    assert (config.server, config.forks) == ("https://gate.invalid", "sandboxed")
+    assert (config.token_file, config.state) == (str(tmp_path / "lab.token"), "/states/gate/lab")
+    assert config.allowed("team/kernels").source == "https://github.com/Team/Kernels.git"
+    assert config.allowed("team/kernels2") is None
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (REPOSITORY, "server is missing"),
+        (SERVER, "repository is missing"),
+        ('server = "http://gate.invalid"\n' + REPOSITORY, "plain HTTP would expose the token"),
+        ('server = "http://127.0.0.1.invalid"\n' + REPOSITORY, "plain HTTP would expose the token"),
+        ('server = "gate.invalid"\n' + REPOSITORY, "lab.toml:1: server: it must be an address"),
+        (SERVER + 'setpu = "x"\n' + REPOSITORY, "lab.toml:2: unknown key 'setpu'; did you mean 'setup'"),
+        (SERVER + REPOSITORY + 'forks = "never"', "forks belongs above the first table"),
+        (SERVER + REPOSITORY * 2, "two repositories are named"),
+        (SERVER + '[[repository]]\nname = "kernels"', "'kernels' is not a name such as owner/project"),
+        (SERVER + 'env = "GITHUB_TOKEN"\n' + REPOSITORY, "GITHUB_TOKEN looks like a secret"),
+        (SERVER + 'env = "A B=1"\n' + REPOSITORY, "is not a variable's name"),
+        (SERVER + 'setup = "export HF_TOKEN=1"\n' + REPOSITORY, "HF_TOKEN looks like a secret"),
+        (SERVER + REPOSITORY + '[[asset]]\npath = "m"\nfile = "gone"', "lab.toml:6: file: .* does not exist"),
+        (SERVER + REPOSITORY + '[[asset]]\npath = "../m"\nfile = "."', "not a path inside the project"),
+        (SERVER + REPOSITORY + "[slurm]", "needs .*slot.* with a card"),
+        (SERVER + REPOSITORY + '[slurm]\nsbatch = "--comment=\'a"', "No closing quotation"),
+        (SERVER + REPOSITORY + "[slurm]\nsbach = []", "did you mean 'sbatch'"),
+        (SERVER + REPOSITORY + '[[slot]]\nname = "a"\nsbatch = "-G1"', "only if there is a .slurm. table"),
+        (
+            SERVER
+            + REPOSITORY
+            + '[slurm]\n[[slot]]\nname = "a"\ncard = "V100"\nenv = "CUDA_VISIBLE_DEVICES=0"',
+            "Slurm selects each job's card",
+        ),
+    ],
+)
+def test_an_error_names_its_cause(tmp_path, text, cause):
+    with pytest.raises(UsageError, match=cause):
+        read(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "top", ['"http://localhost:8000"', '"http://[::1]"', '"http://gate.invalid"\nallow_http = true']
+)
+def test_plain_http_is_for_loopback_or_by_the_owners_word(tmp_path, top):
+    assert read(tmp_path, f"server = {top}\n{REPOSITORY}").server.startswith("http://")
+
+
+def test_a_token_file_holds_one_word(tmp_path):
+    (path := tmp_path / "token").write_bytes(b"\xef\xbb\xbfabc_123\r\n")
+    assert read_token(path) == "abc_123"
+    for text in ("", "Token: abc_123", "a" * 5000):
+        path.write_text(text)
+        with pytest.raises(UsageError, match="must hold the runner's token"):
+            read_token(path)
+
+
+def test_init_writes_a_config_that_reads_and_replaces_none(tmp_path):
+    path = tmp_path / "new/runner.toml"
+
+    def init(server):
+        given = ["--config", str(path), "--server", server, "--repository", "a/b", "--repository", "a/c"]
+        return CliRunner().invoke(app, ["runner", "--init", *given])
+
+    assert "plain HTTP" in str(init("http://gate.invalid").exception) and not path.exists()
+    assert init("https://gate.invalid").exit_code == 0
+    assert "File exists" in str(init("https://other.invalid").exception)
+    config = read_runner_config(path)
+    assert (config.server, [one.name for one in config.repository]) == (
+        "https://gate.invalid",
+        ["a/b", "a/c"],
+    )
+    assert path.with_suffix(".token").stat().st_mode & 0o777 == 0o600

@@ -114,6 +114,7 @@ class Asset(Table):
 class SlotSettings(Table):
     name: Annotated[str, _spelt_as(leases.Name, "v100-a")]
     card: Text | None = None
+    driver: str = ""
     env: Variables = []
     setup: Setup = []
     sbatch: Options = []
@@ -159,8 +160,8 @@ class RunnerConfig(Table):
             names = [table.name.lower() for table in tables]
             if repeated := next((name for name in names if names.count(name) > 1), None):
                 raise ValueError(f"two {what} are named {repeated!r}")
-        if not self.slurm and any(slot.sbatch or slot.backends for slot in self.slot):
-            raise ValueError("a [[slot]] takes sbatch and backends only if there is a [slurm] table")
+        if not self.slurm and any(slot.sbatch or slot.backends or slot.driver for slot in self.slot):
+            raise ValueError("a [[slot]] takes sbatch, backends and driver only if there is a [slurm] table")
         if self.slurm and not (self.slot and all(slot.card for slot in self.slot)):
             raise ValueError("a login node has no cards to probe, so [slurm] needs [[slot]]s with a card")
         if self.slurm and any(selects_cards(entry) for slot in self.slot for entry in self.env + slot.env):

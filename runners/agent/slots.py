@@ -20,6 +20,11 @@ from gate.runners.agent.settings import RunnerConfig, SlotSettings
 from gate.runners.agent.spool import write_durably
 
 PROBE_TIMEOUT_S = 300.0
+# The rest of a stack depends on the project too, and would seem to change with every other job.
+_OF_THE_NODE = {
+    *("card", "kind", "backend", "vendor", "architecture"),
+    *("driver_family", "driver_version", "os", "os_kernel"),
+}
 log = logging.getLogger(__name__)
 
 
@@ -94,7 +99,7 @@ def choose(slot: SlotSettings, here: list[FoundCard]) -> FoundCard:
 
 
 def _configured(slot: SlotSettings) -> list[Stack]:
-    card = cards.resolve(slot.card or "")
+    card, (family, _, version) = cards.resolve(slot.card or ""), slot.driver.strip().rpartition(" ")
     return [
         Stack(
             card=card.name,
@@ -102,6 +107,8 @@ def _configured(slot: SlotSettings) -> list[Stack]:
             backend=backend,
             vendor=card.vendor,
             architecture=cards.architecture(card.name),
+            driver_family=family or ("NVIDIA" if version and card.vendor == "NVIDIA" else ""),
+            driver_version=version,
         )
         for backend in slot.backends or {"NVIDIA": ["cuda"], "AMD": ["rocm"]}.get(card.vendor, ["vulkan"])
     ]
@@ -123,7 +130,7 @@ def _remembered(config: RunnerConfig, slot: SlotSettings) -> list[Stack]:
 
 
 def remember(config: RunnerConfig, slot: SlotSettings, run: Run) -> None:
-    """What a job found on its node, less what depends on the project. Later offers show it."""
+    """What a job found on its node, for later offers."""
     seen = [one.stack for one in run.devices if one.stack.kind != "cpu" and one.stack.driver_version]
     if len({stack.card for stack in seen}) > 1:
         names = cards.matching(slot.card or "", {stack.card for stack in seen})
@@ -132,6 +139,6 @@ def remember(config: RunnerConfig, slot: SlotSettings, run: Run) -> None:
         known = {stack.backend: stack for stack in _remembered(config, slot) or _configured(slot)}
         named = {"card": seen[0].card, "architecture": seen[0].architecture}
         known = {backend: stack.model_copy(update=named) for backend, stack in known.items()}
-        known |= {one.backend: one.model_copy(update={"env": {}, "build_flags": ""}) for one in seen[::-1]}
+        known |= {one.backend: Stack(**one.model_dump(include=_OF_THE_NODE)) for one in seen[::-1]}
         last = _Remembered(name=slot.name, stacks=list(known.values())[:32], settings=slot)
         write_durably(_memory(config, slot), last.model_dump_json())

@@ -91,4 +91,5 @@ def test_a_clusters_card_is_known_from_the_config_and_then_from_its_last_result(
     assert offered(config) == [("V100", "cuda", ""), ("V100", "vulkan", "")]
     slots.remember(config, config.slot[0], run_of({}, devices=on("V100 SXM2 32GB", driver="580.1")))
     assert offered(config) == [("V100 SXM2 32GB", "cuda", ""), ("V100 SXM2 32GB", "vulkan", "580.1")]
-    assert offered(configure(tables=tables.format("A100")))[1] == ("A100", "vulkan", "")
+    edited = configure(tables=tables.format("A100") + '\ndriver = "570.2"')
+    assert offered(edited)[1] == ("A100", "vulkan", "570.2")

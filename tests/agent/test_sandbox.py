@@ -1,6 +1,7 @@
 """Real bubblewrap, around files and a listener of the test's own."""
 
 import os
+import site
 import socket
 import subprocess
 import sys
@@ -101,12 +102,23 @@ def test_a_wrapper_counts_only_if_it_hides_the_token(configure):
         takes_forks(configure(tables='[sandbox]\nwrapper = ["no-such-wrapper"]'))
 
 
+def public_python(folder):
+    """The system's Python with our packages. The one that runs the tests may be in a closed home folder."""
+    system = Path("/usr/bin/python{}.{}".format(*sys.version_info))
+    if system.exists():
+        subprocess.check_call([system, "-m", "venv", "--without-pip", folder])
+        (packages,) = folder.glob("lib/*/site-packages")
+        (packages / "ours.pth").write_text(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")
+    return str(folder / "bin/python") if system.exists() else sys.executable
+
+
 def test_a_wrapper_runs_a_fork_as_a_separate_user(project, here, monkeypatch):
     wrapper = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--reset-env"]
-    if os.geteuid() or subprocess.call([*wrapper, "test", "-r", __file__, "-a", "-x", sys.executable]):
-        pytest.skip("needs root, and a checkout that another user can read")
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users
         Path(folder).chmod(0o755)
+        monkeypatch.setattr(sys, "executable", public_python(Path(folder, "venv")))
+        if os.geteuid() or subprocess.call([*wrapper, "env", sys.executable, "-Pc", "import gate"]):
+            pytest.skip("needs root, and an installation that another user can read")
         monkeypatch.setenv("GATE_LOCK_DIR", f"{folder}/locks")
         config = read_runner_config(
             write_config(Path(folder), project, tables=f"[sandbox]\nwrapper = {wrapper}")

@@ -122,8 +122,8 @@ def environment(format: str) -> "jinja2.Environment":
 
 
 def _tone(cell: str) -> str:
-    """The colour of a cell that holds a status."""
-    return _STYLES.get(cell, "").removeprefix("bold ")
+    """The colour of a cell that holds a status, or a change with its verdict."""
+    return _STYLES.get(cell.rpartition("% ")[2], "").removeprefix("bold ")
 
 
 def show_text(text: str) -> None:

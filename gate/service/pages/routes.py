@@ -1,0 +1,167 @@
+"""Which page each address gives, and to whom."""
+
+from collections.abc import Callable, Coroutine
+from typing import Annotated, Any
+from urllib.parse import urljoin
+
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import RedirectResponse
+from fastapi.routing import APIRoute
+
+from gate.db.connection import DatabaseError
+from gate.db.service import repositories as stored
+from gate.db.service.repositories import Repository
+from gate.engine.records import Run
+from gate.reports.documents import Link, Section
+from gate.service import access
+from gate.service.context import Service
+from gate.service.pages import (
+    checks,
+    commits,
+    history,
+    login,
+    lookups,
+    monitoring,
+    queue,
+    rendering,
+    repositories,
+    runs,
+)
+from gate.service.pages.page import Missing, Page
+
+
+def router(service: Service) -> APIRouter:
+    """Include it last: it answers every other address with a page that says so."""
+    pages = APIRouter(route_class=_explaining(service), include_in_schema=False)
+    login.add_routes(pages, service)
+    _add_site(pages, service)
+    _add_repository(pages, service)
+    _add_fallback(pages, service)
+    routes = monitoring.router(service)
+    routes.include_router(pages)
+    return routes
+
+
+def _show(service: Service, request: Request, page: Page, status: int = 200) -> Response:
+    token = access.reader(service, request)
+    return rendering.html(service.settings, request, page, reader=token.name if token else "", status=status)
+
+
+def _explaining(service: Service) -> type[APIRoute]:
+    """Routes whose failures are pages too."""
+
+    def not_found(request: Request, why: str) -> Response:
+        back: list[str] = [Link.to("See all repositories", "")]
+        return _show(service, request, Page("Not found", [Section("", [why, *back])]), 404)
+
+    class Explaining(APIRoute):
+        def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+            handle = super().get_route_handler()
+
+            async def explained(request: Request) -> Response:
+                try:
+                    try:
+                        return await handle(request)
+                    except Missing as missing:
+                        return await run_in_threadpool(not_found, request, str(missing))
+                except DatabaseError:
+                    page = Page(
+                        "Unavailable", verdicts=[("yellow", "The database does not answer. Try again soon.")]
+                    )
+                    return rendering.html(service.settings, request, page, status=503)
+
+            return explained
+
+    return Explaining
+
+
+def _get(routes: APIRouter, path: str) -> Callable[[Callable[..., Response]], object]:
+    return routes.api_route(path, methods=["GET", "HEAD"])
+
+
+def _add_site(routes: APIRouter, service: Service) -> None:
+    @_get(routes, "/")
+    def home(request: Request) -> Response:
+        shown, token = access.visible(service, request), access.reader(service, request)
+        with service.database.reading() as connection:
+            page = repositories.home_page(connection, shown, logged_in=token is not None)
+        return _show(service, request, page)
+
+    @_get(routes, "/queue")
+    def waiting(request: Request) -> Response:
+        names = [one.name for one in access.visible(service, request)]
+        with service.database.reading() as connection:
+            page = queue.queue_page(connection, service.settings, names)
+        return _show(service, request, page)
+
+
+def _add_repository(routes: APIRouter, service: Service) -> None:
+    def readable(request: Request, owner: str, name: str) -> Repository:
+        if found := access.readable(service, request, f"{owner}/{name}"):
+            return found
+        raise Missing("There is no such repository, or it is private and needs a login that covers it.")
+
+    def own_run(repository: Annotated[Repository, Depends(readable)], run_id: str) -> Run:
+        with service.database.reading() as connection:
+            if found := lookups.run(connection, repository.name, run_id):
+                return found
+        raise Missing("This repository has no such run.")
+
+    @_get(routes, "/r/{owner}/{name}")
+    def matrix(request: Request, repository: Annotated[Repository, Depends(readable)]) -> Response:
+        return _show(service, request, repositories.repository_page(service, repository.name))
+
+    @_get(routes, "/r/{owner}/{name}/commits/{sha:path}")
+    def commit(request: Request, repository: Annotated[Repository, Depends(readable)], sha: str) -> Response:
+        return _show(service, request, commits.commit_page(service, repository.name, sha))
+
+    @_get(routes, "/r/{owner}/{name}/cards/{card:path}")
+    def card(request: Request, repository: Annotated[Repository, Depends(readable)], card: str) -> Response:
+        return _show(service, request, history.card_page(service.database, repository.name, card))
+
+    @_get(routes, "/r/{owner}/{name}/cases/{file}")
+    def case(repository: Annotated[Repository, Depends(readable)], file: str) -> Response:
+        with service.database.reading() as connection:
+            if (content := stored.case(connection, repository.name, file)) is None:
+                raise Missing("This repository has no such saved case.")
+        return rendering.attachment(content, file, "application/octet-stream")
+
+    @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}/run.json")
+    def run_file(run: Annotated[Run, Depends(own_run)]) -> Response:
+        return rendering.attachment(run.model_dump_json().encode(), f"{run.id}.json", "application/json")
+
+    @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}/failures/{index}")
+    def failure(
+        request: Request,
+        repository: Annotated[Repository, Depends(readable)],
+        run: Annotated[Run, Depends(own_run)],
+        index: str,
+    ) -> Response:
+        result = runs.failure_at(run, index)
+        with service.database.reading() as connection:
+            kept = lookups.has_case(connection, repository.name, name := runs.case_name(result))
+        path = rendering.address(service.settings, "r", *repository.name.split("/"), "cases", name)
+        url = urljoin(service.settings.public_url or str(request.base_url), path) if kept else ""
+        page = runs.failure_page(repository.name, run, result, url, private=repository.private)
+        return _show(service, request, page)
+
+    @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}")
+    def run(
+        request: Request,
+        repository: Annotated[Repository, Depends(readable)],
+        run: Annotated[Run, Depends(own_run)],
+    ) -> Response:
+        with service.database.reading() as connection:
+            page = runs.run_page(repository.name, checks.as_accepted(connection, run))
+        return _show(service, request, page)
+
+
+def _add_fallback(routes: APIRouter, service: Service) -> None:
+    @_get(routes, "/{path:path}")
+    def elsewhere(path: str) -> Response:
+        if path.startswith("api/"):
+            raise HTTPException(404)
+        if path.endswith("/"):
+            return RedirectResponse(rendering.address(service.settings, *filter(None, path.split("/"))))
+        raise Missing("There is no page at this address.")

@@ -31,7 +31,7 @@ SCENARIOS = {
     "vulkan": ("vulkan and (matvec[Q4_0] or gemm_f16[F16] or silu)", ""),
     "slower": (
         f"cuda and ({' or '.join(f'matvec[{name}]' for name in [*EXTRA, *NEIGHBOURS])})",
-        '[[sweep]]\ntest = "matvec"\nshapes = [{ rows = 65536, cols = 4096 }]\nbatch = 1\n',
+        '[[sweep]]\ntest = "matvec"\nshapes = [{ rows = 65536 }, { rows = 45056 }]\nbatch = 1\n',
     ),
     "sweep": ("cuda and matvec[", '[[sweep]]\ntest = "matvec"\nbatch = [1, 2, 4, 8]\n'),
 }
@@ -88,10 +88,7 @@ def compare(root, scenario, path):
     print(
         f"exit {done.returncode}, {run['duration_s']:.0f} s, {verdicts};",
         f"largest change {max((abs(cell['change'] or 0) for cell in cells), default=0):.2%};",
-        *(
-            f"{cell['name'].split('[rows')[0]} {cell['verdict']} {cell['change'] or 0:+.2%};"
-            for cell in shown
-        ),
+        *(f"{cell['name']} {cell['verdict']} {cell['change'] or 0:+.2%};" for cell in shown),
         *(flag for one in run["comparison"]["conditions"] for flag in one["flags"]),
         flush=True,
     )

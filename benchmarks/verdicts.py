@@ -69,8 +69,11 @@ class Machine:
 def gate(machine, margins=None):
     """The verdict of each cell, and whether the timings were void."""
     cap = BUDGET - verdicts.SCREEN_PAIRS * machine.cost_s(NAMES)
-    margin = (lambda cell: verdicts.MARGIN) if margins is None else margins.get
-    rule = verdicts.Rule(time_cap_s=cap, is_control="control".__eq__, margin=margin)
+    rule = verdicts.Rule(
+        time_cap_s=cap,
+        is_control="control".__eq__,
+        margin=lambda cell: (margins or {}).get(cell, verdicts.MARGIN),
+    )
     attempt = verdicts.decide(machine, rule, retrying=lambda void: None)
     return [attempt.decisions[cell].verdict for cell in NAMES[:CELLS]]
 

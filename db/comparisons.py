@@ -1,6 +1,6 @@
 """What earlier comparisons leave for later ones: acceptances and calibrated margins."""
 
-from sqlalchemy import select
+from sqlalchemy import Text, cast, select
 
 from gate.db.connection import Database
 from gate.db.tables import benchmarks, run_devices, runs, stacks
@@ -15,8 +15,9 @@ def accepted(database: Database, repository: str, commit: str) -> list[str]:
 
 def margins(database: Database, repository: str) -> dict[tuple[str, str], float]:
     """By card and cell, from the newest calibration of each."""
+    # As text, since PostgreSQL cannot take a field out of JSON that holds a NUL. Quotes in a string are escaped.
     calibrations = select(runs.c.number).where(
-        runs.c.repository == repository, runs.c.record[("comparison", "calibration")].as_boolean()
+        runs.c.repository == repository, cast(runs.c.record, Text).contains('"calibration": true')
     )
     query = (
         select(stacks.c.card, benchmarks.c.record)
@@ -26,4 +27,4 @@ def margins(database: Database, repository: str) -> dict[tuple[str, str], float]
     )
     with database.reading() as connection:
         cells = connection.execute(query)
-        return {(card, cell["name"]): cell["margin"] for card, cell in cells if cell.get("margin")}
+        return {(card, cell["name"]): cell["margin"] for card, cell in cells if cell["verdict"] == "same"}

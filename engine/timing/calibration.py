@@ -8,7 +8,7 @@ import math
 from collections.abc import Mapping
 
 from gate.engine.timing.estimates import Estimate
-from gate.engine.timing.verdicts import CLEARING_ALPHA, MARGIN
+from gate.engine.timing.verdicts import CLEARED_WITHIN, CLEARING_ALPHA, MARGIN
 
 PAIRS = 12
 SPREADS = 2.0
@@ -16,7 +16,8 @@ LARGEST_POOLED = 0.02  # a cell that is far out widens its own margin, and the o
 
 
 def margins(losses: Mapping[str, Estimate], *, least: float = MARGIN) -> dict[str, float]:
-    """`losses` are those of cells on one device."""
+    """`losses` are those of cells on one card. One too noisy to show its bias gets no margin."""
+    losses = {cell: loss for cell, loss in losses.items() if loss.reach(CLEARING_ALPHA) < CLEARED_WITHIN}
     weights = {cell: 1 / (loss.error**2 + MARGIN**2) for cell, loss in losses.items()}
     excess = {cell: min(loss.mean**2 - loss.error**2, LARGEST_POOLED**2) for cell, loss in losses.items()}
     variance = sum(weights[cell] * excess[cell] for cell in losses) / (sum(weights.values()) or 1)

@@ -125,7 +125,7 @@ def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
         rows = [
             [c.name, speeds.percent(c.change), speeds.interval(c), f"{c.margin:.1%}"]
             for c in run.benchmarks
-            if c.margin
+            if c.verdict == "same"
         ]
         yield Table("Margins", ["Cell", "Between the builds", "Interval", "Margin"], rows)
     by_loss = sorted(run.benchmarks, key=lambda cell: -cell.loss)

@@ -30,6 +30,7 @@ from gate.runners.process import Workplace
 from gate.runners.timing import kernels
 from gate.runners.timing.planning import with_private_locks
 from gate.runners.timing.results import sweeps_of
+from gate.runners.timing.settings import EVERY_KERNEL
 
 
 def compare(request: Request, workplace: Workplace, observer: Observer) -> Run:
@@ -117,7 +118,7 @@ class _Comparing:
 
     def _sweeps(self, own: Config) -> Sweeps | None:
         """A change may add to the base branch's sweeps, but not take from them."""
-        wanted = [*self.policy.sweep, *own.sweep]
+        wanted = [*(self.policy.sweep or [EVERY_KERNEL]), *own.sweep]
         return Sweeps(wanted, thorough=self.request.profile.full) if self.request.timed else None
 
     def _time(self, base: Tested, head: Tested, references: References, changes: list[Change]) -> Speed:
@@ -144,6 +145,7 @@ class _Comparing:
         changes = [*changes, *speed.changes, *compiling.changes(*compiled)]
         comparison = Comparison(
             base_commit=request.commits.base,
+            policy_commit=request.commits.policy * (request.commits.policy != request.commits.base),
             calibration=request.calibration,
             changes=changes,
             sweeps=sweeps_of(speed.benchmarks),

@@ -149,7 +149,12 @@ class Timing:
             (card, cell): m for card, own in by_card.items() for cell, m in calibration.margins(own).items()
         }
         self._request = replace(self._request, margins=margins)
-        return Attempt([*rounds], decisions={cell: Decision("same", loss) for cell, loss in losses.items()})
+        steady = {cell for _, cell in margins}
+        noisy = partial(Decision, "inconclusive", reason="too noisy to calibrate")
+        decisions = {
+            cell: Decision("same", loss) if cell in steady else noisy(loss) for cell, loss in losses.items()
+        }
+        return Attempt([*rounds], decisions=decisions)
 
     def _assess(self, attempt: Attempt) -> None:
         assessor = Assessor(

@@ -83,6 +83,9 @@ class KernelSweep(Table):
     batch: Annotated[list[Size], BeforeValidator(lambda v: [v] if isinstance(v, int) else v)] = []
 
 
+EVERY_KERNEL = KernelSweep.model_construct(test="")
+
+
 class Band(Table):
     name: Text
     cell: Text

@@ -23,7 +23,7 @@ class LogDisplay:
         self._total, self._done = 0, 0
 
     def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
-        self._total = sum(tests.values())
+        self._total, self._done = sum(tests.values()), 0
         for device in devices:
             count = tests[device.id]
             where = f"{device.stack.label}, {device.stack.driver}"

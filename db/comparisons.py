@@ -15,7 +15,7 @@ def accepted(database: Database, repository: str, commit: str) -> list[str]:
 
 def margins(database: Database, repository: str) -> dict[tuple[str, str], float]:
     """By card and cell, from the newest calibration of each."""
-    # As text, since PostgreSQL cannot take a field out of JSON that holds a NUL. Quotes in a string are escaped.
+    # As text, since PostgreSQL cannot take a field out of JSON that holds a NUL.
     calibrations = select(runs.c.number).where(
         runs.c.repository == repository, cast(runs.c.record, Text).contains('"calibration": true')
     )

@@ -28,8 +28,11 @@ class Owed:
     stacks: Sequence[Stack] = ()  # of its card; with none, it may turn out to be any card
     reason: str = ""
     name: str = ""  # of its runner, for when the card is not known
+    only: str = ""  # the label of the required card for which it waits, when no runner has that
 
     def may_meet(self, required: Required) -> bool:
+        if self.only:
+            return self.only == required.label
         return any(map(required.met_by, self.stacks)) if self.stacks else self.state != "given_up"
 
 

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, insert, select
 
+from gate.db.service.sql import Now
 from gate.db.service.tables import jobs, tokens
+from gate.engine.leases import Order
+from gate.engine.rigs import Rig
 
 State = Literal["queued", "leased", "done", "error", "expired", "cancelled"]
 OPEN: tuple[State, ...] = ("queued", "leased")
@@ -26,6 +29,7 @@ class Job:
     rig: str
     card: str
     driver: str
+    stacks: list[dict[str, Any]]
     reason: str
     pinned: bool
     state: State
@@ -52,3 +56,39 @@ def where(connection: Connection, *conditions: ColumnElement[bool], most: int | 
 
 def of_target(connection: Connection, target: int) -> list[Job]:
     return where(connection, jobs.c.target == target)
+
+
+def add(
+    connection: Connection,
+    order: Order,
+    rig: Rig,
+    *,
+    target: int | None,
+    queue_s: float,
+    reason: str = "",
+    pin: tuple[int, str] | None = None,
+) -> int:
+    """`pin` is a runner and the one of its slots that must do it."""
+    runner, slot = pin or (None, None)
+    row = insert(jobs).values(
+        **order.model_dump(include={"repository", "pr", "kind", "head", "fork"}),
+        **rig_columns(rig),
+        target=target,
+        order=order.model_dump(mode="json"),
+        reason=reason,
+        pinned=pin is not None,
+        runner=runner,
+        slot=slot,
+        state="queued",
+        attempts=0,
+        created_s=Now(),
+        deadline_s=Now() + queue_s,
+        error="",
+    )
+    number: int = connection.execute(row.returning(jobs.c.number)).scalar_one()
+    return number
+
+
+def rig_columns(rig: Rig) -> dict[str, Any]:
+    stacks = [stack.model_dump(mode="json", exclude_defaults=True) for stack in rig.stacks]
+    return {"rig": rig.key, "card": rig.card, "driver": rig.driver, "stacks": stacks}

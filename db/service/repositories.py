@@ -55,3 +55,8 @@ def case(connection: Connection, repository: str, name: str) -> bytes | None:
     query = select(cases.c.content).where(cases.c.repository == repository, cases.c.name == name)
     content: bytes | None = connection.scalar(query)
     return content
+
+
+def has_case(connection: Connection, repository: str, name: str) -> bool:
+    query = select(cases.c.name).where(cases.c.repository == repository, cases.c.name == name)
+    return connection.scalar(query) is not None

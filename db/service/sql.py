@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import Connection, Double, Table
+from sqlalchemy import Connection, Double, Table, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
@@ -25,6 +25,10 @@ def _on_postgresql(*_: Any, **__: Any) -> str:
 @compiles(Now, "sqlite")
 def _on_sqlite(*_: Any, **__: Any) -> str:
     return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+def now(connection: Connection) -> float:
+    return connection.execute(select(Now())).scalar_one()
 
 
 def insert_new(connection: Connection, table: Table, **values: Any) -> bool:

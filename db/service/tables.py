@@ -69,8 +69,9 @@ pulls = Table(
     Column("pr", Integer, primary_key=True),
     Column("open", Boolean, nullable=False),
     Column("seen", Text, nullable=False),  # a poll that finds anything else reads the pull request again
+    Column("seen_s", Double, nullable=False),  # since when
+    Column("read_s", Double, nullable=False),
     Column("comment", BigInteger),  # GitHub's id of ours
-    Column("published", String(64), nullable=False),  # a hash of what it says
 )
 
 # A commit that is owed a verdict: the head of a pull request, of main, or of a merge queue's entry.
@@ -107,6 +108,7 @@ jobs = Table(
     Column("rig", String(64), nullable=False),  # empty for a required card that no runner offers
     Column("card", Label, nullable=False),
     Column("driver", Label, nullable=False),
+    Column("stacks", JSON, nullable=False),
     Column("reason", Label, nullable=False),  # why it was queued, if not for a new commit
     Column("pinned", Boolean, nullable=False),  # to `runner` and `slot`
     Column("state", String(16), nullable=False),  # queued, leased, done, error, expired or cancelled

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, insert, select, update
 
+from gate.db.service.sql import Now
 from gate.db.service.tables import targets
 
 Event = Literal["pr", "main", "branch"]  # a merge queue's commit is a branch's
@@ -39,3 +40,30 @@ def current(connection: Connection, repository: str) -> list[Target]:
 
 def at(connection: Connection, repository: str, head: str) -> list[Target]:
     return where(connection, targets.c.repository == repository, targets.c.head == head)
+
+
+def of_pull(connection: Connection, repository: str, pr: int) -> list[Target]:
+    """At most one of them is not superseded."""
+    return where(connection, targets.c.repository == repository, targets.c.pr == pr)
+
+
+def put(
+    connection: Connection,
+    repository: str,
+    event: Event,
+    head: str,
+    *,
+    pr: int | None,
+    branch: str,
+    **values: Any,
+) -> Target:
+    """A commit that comes back keeps its row, and with it any failure."""
+    key = {"repository": repository, "event": event, "head": head, "pr": pr, "branch": branch}
+    same = [targets.c[name] == value for name, value in key.items()]
+    if not connection.execute(update(targets).where(*same).values(values)).rowcount:
+        connection.execute(insert(targets).values(**key, **values, check={}, created_s=Now()))
+    return where(connection, *same)[0]
+
+
+def change(connection: Connection, target: Target, **values: Any) -> None:
+    connection.execute(update(targets).where(targets.c.number == target.number).values(values))

@@ -36,6 +36,7 @@ class Resources(Record):
 
 class Comparison(Record):
     base_commit: str
+    policy_commit: str = ""  # the tip of the base branch, where that is ahead of the base
     calibration: bool = False  # both sides are builds of one commit, and the benchmarks carry margins
     accepted: list[str] = []  # -k expressions, for the head's commit alone
     changes: list[Change] = []

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from gate.cli import (
+    admin,
     bisect,
     compare,
     compile,
@@ -13,10 +14,12 @@ from gate.cli import (
     import_,
     init,
     job,
+    publish,
     replay,
     report,
     run,
     runner,
+    serve,
     supported,
 )
 from gate.engine.errors import Interrupted, Outage, UsageError
@@ -40,6 +43,9 @@ for command in (
     compile.compile,
     devices.devices,
     report.report,
+    publish.plan,
+    publish.sandbox,
+    publish.publish,
 ):
     app.command()(command)
 app.command("import")(import_.import_)
@@ -47,6 +53,9 @@ app.command()(supported.supported)
 app.command()(runner.runner)
 app.command()(job.job)
 app.add_typer(bisect.app, name="bisect")
+app.command()(serve.serve)
+app.add_typer(admin.tokens, name="token")
+app.add_typer(admin.remote, name="remote")
 
 
 def _show_version(wanted: bool) -> None:

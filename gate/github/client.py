@@ -1,4 +1,4 @@
-"""The adapter. Any method may raise what `errors` lists, and every write is safe to repeat."""
+"""The adapter. Any method may raise what `errors` lists, and the `set_` ones are safe to repeat."""
 
 import base64
 from contextlib import suppress
@@ -8,7 +8,7 @@ from gate.github import limits
 from gate.github.checks import Check, set_check_run, set_status
 from gate.github.credentials import ActionsToken, App, Credentials, PersonalToken
 from gate.github.errors import NotFound, Refused
-from gate.github.items import COMMENT_MARKER, Comment, PullRequest, Repository
+from gate.github.items import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
 from gate.github.transport import Transport
 
 
@@ -28,6 +28,18 @@ class GitHub:
         return str(
             self._transport.call("GET", repository, f"/git/ref/heads/{quote(branch)}")["object"]["sha"]
         )
+
+    def merge_base(self, repository: str, one: str, other: str) -> str:
+        """Of two revisions. That of a revision with itself is its full hash."""
+        compared = self._transport.call(
+            "GET", repository, f"/compare/{quote(one)}...{quote(other)}", per_page=1
+        )
+        return str(compared["merge_base_commit"]["sha"])
+
+    def merge_queue(self, repository: str) -> list[QueueEntry]:
+        """The entries that GitHub has made a commit of, which are those that wait for checks."""
+        refs = self._transport.call("GET", repository, "/git/matching-refs/heads/gh-readonly-queue")
+        return list(filter(None, map(QueueEntry.of, refs)))
 
     def open_pull_requests(self, repository: str) -> list[PullRequest]:
         """Oldest first, so that one that opens meanwhile shifts no page."""
@@ -105,6 +117,10 @@ class GitHub:
                 return own_id
         if known_id:  # it was deleted, and the reply to an earlier replacement may have been lost
             return self.set_comment(repository, number, body.partition("\n")[2], commit=commit)
+        return self.add_comment(repository, number, body)
+
+    def add_comment(self, repository: str, number: int, body: str) -> int:
+        """The one write that is not safe to repeat."""
         return int(
             self._transport.call("POST", repository, f"/issues/{number}/comments", {"body": body})["id"]
         )

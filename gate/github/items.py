@@ -1,5 +1,6 @@
 """What gate reads from GitHub. `of` takes the JSON of an API reply or of a webhook, which share a shape."""
 
+import re
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
@@ -54,6 +55,20 @@ class PullRequest:
             title=json["title"],
             url=json["html_url"],
         )
+
+
+@dataclass(frozen=True)
+class QueueEntry:
+    head: str
+    branch: str  # that it would be merged into
+    pr: int
+    base: str  # the branch's tip, or the entry ahead of it
+
+    @classmethod
+    def of(cls, json: Any) -> Self | None:
+        """From a git reference."""
+        found = re.fullmatch(r"refs/heads/gh-readonly-queue/(.+)/pr-(\d{1,9})-([0-9a-f]+)", json["ref"])
+        return cls(json["object"]["sha"], found[1], int(found[2]), found[3]) if found else None
 
 
 @dataclass(frozen=True)

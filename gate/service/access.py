@@ -1,12 +1,14 @@
 """Who is asking, and which repositories they may see."""
 
 from fastapi import HTTPException, Request
+from fastapi.security import HTTPBearer
 
 from gate.db.service import repositories, tokens
 from gate.db.service.repositories import Repository
 from gate.db.service.tokens import Role, Token
 from gate.service.context import Service
 
+BEARER = HTTPBearer(auto_error=False)  # names the scheme in the OpenAPI description
 COOKIE = "gate_token"  # the login page puts a reader's token here. Only reading accepts it.
 
 

@@ -1,20 +1,49 @@
 """The HTTP application."""
 
+import logging
+from collections.abc import Callable
 from importlib.metadata import version
+from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from pydantic.json_schema import models_json_schema
+from starlette.requests import ClientDisconnect
 
 from gate.db.connection import DatabaseError
+from gate.engine.errors import UsageError
+from gate.github.errors import GitHubError
+from gate.service import admin_api, bodies, pages, runner_api, webhooks
 from gate.service.context import Service
+
+log = logging.getLogger("gate.service")
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        if not self.openapi_schema:
+            wanted: list[Any] = [(model, "validation") for model in runner_api.BODIES]
+            _, schemas = models_json_schema(wanted, ref_template="#/components/schemas/{model}")
+            super().openapi()["components"]["schemas"] |= schemas["$defs"]
+        return super().openapi()
 
 
 def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load scripts from elsewhere, so only /openapi.json is served.
-    app = FastAPI(title="gate", version=version("gpu-kernel-gate"), docs_url=None, redoc_url=None)
+    app = _App(title="gate", version=version("gpu-kernel-gate"), docs_url=None, redoc_url=None)
+    app.add_middleware(bodies.Limited)
     app.add_exception_handler(DatabaseError, _unavailable)
+    for kind, status in {UsageError: 422, GitHubError: 502, ClientDisconnect: 400}.items():
+        app.add_exception_handler(kind, _explained(status))
+    for part in (webhooks, runner_api, admin_api, pages):
+        app.include_router(part.router(service))
     return app
 
 
-def _unavailable(request: Request, error: Exception) -> JSONResponse:
+def _explained(status: int) -> Callable[[Request, Exception], Response]:
+    return lambda _, error: JSONResponse({"detail": str(error)}, status)
+
+
+def _unavailable(request: Request, error: Exception) -> Response:
+    log.error("%s", error)
     return JSONResponse({"detail": "the database does not answer"}, 503, {"Retry-After": "5"})

@@ -5,6 +5,7 @@ from typing import Self
 
 from gate.db.connection import Database
 from gate.db.service import repositories
+from gate.github.client import GitHub
 from gate.service.settings import Settings
 
 
@@ -12,12 +13,13 @@ from gate.service.settings import Settings
 class Service:
     settings: Settings
     database: Database
+    github: GitHub | None = None
 
     @classmethod
-    def open(cls, settings: Settings, database: Database) -> Self:
+    def open(cls, settings: Settings, database: Database, github: GitHub | None = None) -> Self:
         with database.writing() as connection:
             names = repositories.register(connection, settings.repositories)
-        return cls(replace(settings, repositories=tuple(names)), database)
+        return cls(replace(settings, repositories=tuple(names)), database, github)
 
     def served(self, spelling: str) -> str | None:
         """A repository's name as the database has it, if it is one of ours."""

@@ -41,6 +41,17 @@ def get_ref(call):
     return {"ref": ref, "object": {"type": "commit", "sha": found(call.hosted.resolve(ref))}}
 
 
+def list_refs(call):
+    listed = call.hosted.git("for-each-ref", "--format=%(refname) %(objectname)", f"refs/{call.path['ref']}")
+    rows = map(str.split, (listed or b"").decode().splitlines())
+    return [{"ref": ref, "object": {"type": "commit", "sha": sha}} for ref, sha in rows]
+
+
+def compare(call):
+    base = found(call.hosted.git("merge-base", *call.path["basehead"].split("...")))
+    return {"merge_base_commit": {"sha": base.decode().strip()}}
+
+
 def get_content(call):
     revision = call.query.get("ref", call.hosted.default_branch)
     content = found(call.hosted.git("cat-file", "blob", f"{revision}:{call.path['path']}"))
@@ -130,7 +141,9 @@ OPERATIONS = {
     "repos/get": lambda call: call.hosted.as_json(),
     "repos/get-content": get_content,
     "repos/get-collaborator-permission-level": get_permission,
+    "repos/compare-commits": compare,
     "git/get-ref": get_ref,
+    "git/list-matching-refs": list_refs,
     "git/get-commit": lambda call: {"sha": found(call.hosted.resolve(call.path["commit_sha"]))},
     "pulls/get": _pull,
     "pulls/list": list_pulls,

@@ -28,7 +28,7 @@ def routes():
     """Each operation, with a pattern for its path. A reference or a file's path may hold slashes."""
 
     def pattern(path):
-        last = re.sub(r"\{(ref|path)\}$", r"(?P<\1>.+)", path)
+        last = re.sub(r"\{(ref|path|basehead)\}$", r"(?P<\1>.+)", path)
         return re.compile(re.sub(r"\{(\w+)\}", r"(?P<\1>[^/]+)", last))
 
     return [(pattern(operation["path"]), operation) for operation in load("rest")]

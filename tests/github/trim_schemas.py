@@ -12,10 +12,11 @@ OPERATIONS = """
     apps/get-authenticated apps/get-repo-installation apps/create-installation-access-token
     users/get-authenticated repos/get repos/get-content repos/get-collaborator-permission-level
     git/get-ref git/get-commit pulls/get pulls/list checks/create checks/update checks/list-for-ref
+    git/list-matching-refs repos/compare-commits
     repos/create-commit-status repos/list-commit-statuses-for-ref
     issues/list-comments issues/create-comment issues/update-comment issues/delete-comment
 """.split()  # noqa: SIM905
-EVENTS = ("pull_request", "push", "issue_comment", "check_run", "check_suite", "merge_group", "ping")
+EVENTS = ("pull_request", "push", "issue_comment", "check_run", "check_suite", "merge_group", "workflow_run")
 PROSE = {"description", "example", "examples", "title", "discriminator"}
 
 

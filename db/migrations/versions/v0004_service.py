@@ -48,8 +48,9 @@ def upgrade() -> None:
         sa.Column("pr", sa.Integer, primary_key=True),
         sa.Column("open", sa.Boolean, nullable=False),
         sa.Column("seen", sa.Text, nullable=False),
+        sa.Column("seen_s", sa.Double, nullable=False),
+        sa.Column("read_s", sa.Double, nullable=False),
         sa.Column("comment", sa.BigInteger),
-        sa.Column("published", sa.String(64), nullable=False),
     )
     op.create_table(
         "targets",
@@ -81,6 +82,7 @@ def upgrade() -> None:
         sa.Column("rig", sa.String(64), nullable=False),
         sa.Column("card", sa.Text, nullable=False),
         sa.Column("driver", sa.Text, nullable=False),
+        sa.Column("stacks", sa.JSON, nullable=False),
         sa.Column("reason", sa.Text, nullable=False),
         sa.Column("pinned", sa.Boolean, nullable=False),
         sa.Column("state", sa.String(16), nullable=False),

@@ -1,0 +1,76 @@
+"""The inbox and the outbox. A task says what to look at and never what was seen, so order does not matter."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlalchemy import ColumnElement, Connection, and_, delete, insert, select, update
+
+from gate.db.service.sql import Now, insert_new, message
+from gate.db.service.tables import deliveries, tasks
+
+Kind = Literal["poll", "pull", "main", "queue", "rerun", "plan", "retest", "publish"]
+REMEMBER_DELIVERIES_S = 8 * 24 * 3600  # GitHub can send one again for 7 days at most
+MOST_MERGED = 10_000
+
+
+@dataclass(frozen=True)
+class Task:
+    repository: str
+    kind: Kind
+    subject: str = ""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one task that existed before work on it began. A later row asks for it once more."""
+
+    task: Task
+    numbers: list[int]
+    failures: int
+
+
+def add(connection: Connection, *added: Task) -> None:
+    if added:
+        rows = [vars(task) for task in dict.fromkeys(added)]
+        connection.execute(insert(tasks).values(due_s=Now(), failures=0, error=""), rows)
+
+
+def deliver(connection: Connection, delivery: str, work: Collection[Task]) -> bool:
+    """Returns False for a webhook that came before."""
+    if new := insert_new(connection, deliveries, id=delivery, received_s=Now()):
+        add(connection, *work)
+    return new
+
+
+def forget_old_deliveries(connection: Connection) -> None:
+    connection.execute(delete(deliveries).where(deliveries.c.received_s < Now() - REMEMBER_DELIVERIES_S))
+
+
+def is_waiting(connection: Connection, task: Task) -> bool:
+    return connection.execute(select(tasks.c.number).where(_same(task)).limit(1)).first() is not None
+
+
+def next_due(connection: Connection, kinds: Collection[Kind], repositories: Collection[str]) -> Batch | None:
+    due = select(*tasks.c["repository", "kind", "subject"]).where(tasks.c.due_s <= Now())
+    due = due.where(tasks.c.kind.in_(kinds), tasks.c.repository.in_(repositories))
+    if not (first := connection.execute(due.order_by(tasks.c.due_s, tasks.c.number).limit(1)).first()):
+        return None
+    equal = select(tasks.c.number, tasks.c.failures).where(_same(task := Task(*first)))
+    rows = connection.execute(equal.order_by(tasks.c.number).limit(MOST_MERGED)).all()
+    return Batch(task, [row.number for row in rows], max(row.failures for row in rows))
+
+
+def finish(connection: Connection, batch: Batch) -> None:
+    connection.execute(delete(tasks).where(tasks.c.number.in_(batch.numbers)))
+
+
+def postpone(connection: Connection, batch: Batch, wait_s: float, error: str) -> None:
+    kept, *merged = batch.numbers
+    connection.execute(delete(tasks).where(tasks.c.number.in_(merged)))
+    row = update(tasks).where(tasks.c.number == kept)
+    connection.execute(row.values(due_s=Now() + wait_s, failures=batch.failures + 1, error=message(error)))
+
+
+def _same(task: Task) -> ColumnElement[bool]:
+    return and_(*(tasks.c[name] == value for name, value in vars(task).items()))

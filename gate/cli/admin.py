@@ -1,0 +1,192 @@
+"""`gate token`, which works on the server's database, and `gate remote`, which talks to the server."""
+
+import os
+import re
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gate.cli import options
+from gate.cli.serve import repository_names, web_address
+from gate.engine.errors import Outage, UsageError, unknown
+
+if TYPE_CHECKING:
+    from gate.db.connection import Database
+    from gate.service.asking import JobStatus
+    from gate.service.remote import Remote
+
+tokens = typer.Typer(
+    help="Make, list and revoke a server's tokens.", no_args_is_help=True, rich_markup_mode=None
+)
+remote = typer.Typer(
+    help="Send work to a server's cards, with an admin token in GATE_TOKEN.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+)
+
+Name = Annotated[str, typer.Argument(metavar="NAME", help="Whose it is, such as a runner's machine.")]
+Server = Annotated[str, typer.Option(metavar="URL", envvar="GATE_SERVER", help="The server's address.")]
+Repository = Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Default: this clone's origin.")]
+Pull = Annotated[int | None, typer.Option("--pr", metavar="N", min=1, help="A pull request's number.")]
+Card = Annotated[
+    str, typer.Option(metavar="NAME", help='Such as "V100", or "V100 with 580" to choose a driver.')
+]
+Wait = Annotated[bool, typer.Option(help="Wait for the answer.")]
+
+
+@tokens.command()
+def create(
+    name: Name,
+    role: Annotated[str, typer.Option(metavar="runner|reader|admin")] = "runner",
+    repository: Annotated[
+        list[str] | None, typer.Option(metavar="OWNER/NAME", help="Limit it to this one. Repeatable.")
+    ] = None,
+    db: options.Database = None,
+) -> None:
+    """Print a new token. Only its hash is stored, so it is shown this once."""
+    from gate.db.service import tokens as stored
+
+    if not (known := next((one for one in stored.ROLES if one == role.lower()), None)):
+        raise UsageError(unknown("role", role, stored.ROLES))
+    if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
+        raise UsageError(f"{name!r} cannot name a token; use up to 64 letters, digits, dots and dashes")
+    limited = repository_names(repository)
+    with _database(db, create=True).writing() as connection:
+        secret = stored.create(connection, name, known, limited)
+    print(secret)
+
+
+@tokens.command("list")
+def list_(db: options.Database = None) -> None:
+    """Show every token's name, role and repositories."""
+    from gate.db.service import tokens as stored
+    from gate.reports import documents
+
+    with _database(db).reading() as connection:
+        rows = [
+            [
+                one.name,
+                one.role,
+                ", ".join(one.repositories) or "all",
+                _day(one.created_s),
+                _day(one.revoked_s),
+            ]
+            for one in stored.listing(connection)
+        ]
+    table = documents.Table("", ["Name", "Role", "Repositories", "Made", "Revoked"], rows)
+    documents.show([documents.Section("Tokens", tables=[table])], "table")
+
+
+@tokens.command()
+def revoke(name: Name, db: options.Database = None) -> None:
+    """End a token at once. A job that its runner holds goes back to the queue when the lease lapses."""
+    from gate.db.service import tokens as stored
+
+    with _database(db).writing() as connection:
+        stored.revoke(connection, name)
+    print(f"Revoked {name}.")
+
+
+def _database(given: str | None, *, create: bool = False) -> "Database":
+    from gate.db.connection import Database, is_absent
+    from gate.runners.git import top_level
+
+    location = options.database_location(given, top_level(Path.cwd()) or Path.cwd(), create=create)
+    if is_absent(location) and not create:
+        raise UsageError(f"there is no database at {location.database}; name the server's with --db")
+    return Database(location)
+
+
+def _day(time_s: float | None) -> str:
+    return "" if time_s is None else f"{datetime.fromtimestamp(time_s, UTC):%Y-%m-%d}"
+
+
+@remote.command()
+def rerun(
+    server: Server, repository: Repository = None, pr: Pull = None, card: Card = "", wait: Wait = True
+) -> None:
+    """Test a pull request's head again, or else main, on one card or on all."""
+    from gate.service.asking import Rerun
+
+    client = _client(server)
+    _follow(client, client.rerun(_repository(repository), Rerun(pr=pr, card=card)), wait=wait)
+
+
+@remote.command()
+def bisect(
+    server: Server,
+    good: Annotated[
+        str, typer.Option(metavar="REV", help="As GitHub knows it. Default: the merge base of --pr.")
+    ] = "",
+    bad: Annotated[str, typer.Option(metavar="REV", help="Default: the head of --pr.")] = "",
+    card: Card = "",
+    selection: options.Selection = "",
+    repository: Repository = None,
+    pr: Annotated[int | None, typer.Option(metavar="N", min=1, help="Post the answer there too.")] = None,
+    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the answer here.")] = None,
+    wait: Wait = True,
+) -> None:
+    """Find the commit behind a failure or a slowdown, on a card that a runner offers."""
+    from gate.service.asking import bisection_of
+
+    options.check_writable(json)
+    client, asked = _client(server), bisection_of(good=good, bad=bad, card=card, selection=selection)
+    queued = client.bisect(_repository(repository), asked.model_copy(update={"pr": pr}))
+    _follow(client, [queued], wait=wait, json=json)
+
+
+@remote.command("wait")
+def wait_(
+    number: Annotated[int, typer.Argument(metavar="JOB", min=1)],
+    server: Server,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a bisection's answer here.")
+    ] = None,
+) -> None:
+    """Wait for a job, and show what it found."""
+    options.check_writable(json)
+    client = _client(server)
+    _follow(client, [client.job(number)], wait=True, json=json)
+
+
+def _client(server: str) -> "Remote":
+    from gate.service.remote import Remote
+
+    token = os.environ.get("GATE_TOKEN", "").strip()
+    if not (token and token.isascii() and token.isprintable()):
+        raise UsageError("set GATE_TOKEN to a token from `gate token create NAME --role admin`")
+    return Remote(web_address("--server", server), token)
+
+
+def _repository(given: str | None) -> str:
+    from gate.runners.git import repository_name
+
+    if "/" not in (name := given or repository_name(Path.cwd())) and not given:
+        raise UsageError("this folder is not a clone of a GitHub repository; name one with --repository")
+    return repository_names([name])[0]
+
+
+def _follow(client: "Remote", jobs: list["JobStatus"], *, wait: bool, json: Path | None = None) -> None:
+    from gate.engine.records import ExitCode
+
+    for job in jobs:
+        typer.echo(f"Job {job.number} on {job.card}: {job.state}", err=True)
+    codes = {_show(client.finished(job), json) for job in jobs if wait}
+    raise typer.Exit(ExitCode.FAILED if ExitCode.FAILED in codes else max(codes, default=0))
+
+
+def _show(job: "JobStatus", json: Path | None) -> int:
+    from gate.reports import bisection, documents
+
+    if job.bisection:
+        documents.show(bisection.document(job.bisection), "table")
+    else:
+        documents.show_text(documents.one_line(f"Job {job.number} on {job.card}: {job.summary} {job.url}"))
+    try:
+        if json and job.bisection:
+            json.write_text(job.bisection.model_dump_json(indent=1) + "\n", encoding="utf-8")
+    except OSError as error:
+        raise Outage(f"cannot write {json}: {error.strerror}") from None
+    return job.exit_code or 0

@@ -1,0 +1,108 @@
+"""`gate serve`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gate.cli import options
+from gate.engine.errors import UsageError, unknown
+
+
+def _option(name: str, metavar: str, help: str, envvar: str = "", **more: Any) -> Any:
+    """Each can come from the environment too, as in a systemd unit."""
+    variable = envvar or "GATE_" + name.upper().replace("-", "_")
+    return typer.Option(f"--{name}", metavar=metavar, help=help, envvar=variable, **more)
+
+
+def serve(
+    host: Annotated[
+        str, _option("host", "H", "Another address than loopback needs TLS in front.")
+    ] = "127.0.0.1",
+    port: Annotated[int, _option("port", "P", "0 takes any that is free.", min=0, max=65535)] = 8000,
+    repository: Annotated[
+        list[str] | None,
+        _option("repository", "OWNER/NAME", "Serve this one. Repeatable.", envvar="GATE_REPOSITORIES"),
+    ] = None,
+    db: options.Database = None,
+    public_url: Annotated[str, _option("public-url", "URL", "Where checks and comments link to.")] = "",
+    github_url: Annotated[
+        str,
+        _option(
+            "github-url", "URL", "The root of GitHub's API, if not github.com's.", envvar="GITHUB_API_URL"
+        ),
+    ] = "",
+    profile: Annotated[str, _option("profile", "smoke|full", "How much each job tests.")] = "smoke",
+    poll: Annotated[float, _option("poll", "SECONDS", "Between two looks at a repository.")] = 60,
+    lease: Annotated[float, _option("lease", "SECONDS", "How long a runner may stay silent.")] = 120,
+    queue_timeout: Annotated[float, _option("queue-timeout", "SECONDS", "How long a job may wait.")] = 86400,
+    job_timeout: Annotated[
+        float, _option("job-timeout", "SECONDS", "How long one attempt may take.")
+    ] = 21600,
+    attempts: Annotated[int, _option("attempts", "N", "How often a job is handed out.", min=1, max=100)] = 3,
+    write_gap: Annotated[
+        float, _option("write-gap", "SECONDS", "Between two writes to GitHub.", min=0, max=60)
+    ] = 1,
+) -> None:
+    """Test pull requests on the cards that runners offer, and post the verdicts to GitHub."""
+    try:
+        from gate.service import server
+    except ModuleNotFoundError as error:
+        if error.name not in ("anyio", "fastapi", "prometheus_client", "starlette", "uvicorn"):
+            raise
+        raise UsageError(
+            f'gate serve needs {error.name}; install the extra, as in pip install "gpu-kernel-gate[server]"'
+        ) from None
+    from gate.db.connection import Database
+    from gate.github import credentials, limits
+    from gate.github.client import GitHub
+    from gate.runners.git import top_level
+    from gate.service.context import Service
+    from gate.service.settings import Settings
+
+    if profile.lower() not in ("smoke", "full"):
+        raise UsageError(unknown("profile", profile, ("smoke", "full")))
+    settings = Settings(
+        repositories=repository_names(repository),
+        public_url=public_url and web_address("--public-url", public_url),
+        webhook_secret=os.environ.get("GATE_WEBHOOK_SECRET", "").strip(),
+        profile="full" if profile.lower() == "full" else "smoke",
+        poll_s=_seconds("--poll", poll),
+        lease_s=_seconds("--lease", lease),
+        queue_s=_seconds("--queue-timeout", queue_timeout),
+        job_s=_seconds("--job-timeout", job_timeout),
+        attempts=attempts,
+        write_gap_s=write_gap,
+    )
+    if not (login := credentials.from_environment(os.environ)) and settings.repositories:
+        raise UsageError(
+            "serving a repository needs a GitHub credential: set GATE_GITHUB_APP_ID and GATE_GITHUB_APP_KEY, "
+            "or GATE_GITHUB_TOKEN"
+        )
+    github = GitHub(login, api_url=github_url or limits.API_URL) if login else None
+    with server.listening(host, port) as listener:
+        location = options.database_location(db, top_level(Path.cwd()) or Path.cwd(), create=True)
+        server.serve(Service.open(settings, Database(location, pooled=True), github), listener)
+
+
+def repository_names(given: list[str] | None) -> tuple[str, ...]:
+    """Each value may be a list with commas, and a name may be its address on GitHub."""
+    parts = (part for listed in given or () for part in listed.replace(",", " ").split())
+    names = [re.sub(r"^https?://[^/]+/|(\.git)?/?$", "", part) for part in parts]
+    if wrong := [name for name in names if not re.fullmatch(r"\w[\w.-]{0,99}/[\w.-]{1,100}", name, re.ASCII)]:
+        raise UsageError(f"{wrong[0]!r} is not a repository's name; write it as owner/name")
+    return tuple(dict.fromkeys(names))
+
+
+def web_address(option: str, url: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~%-]*)?", url := url.strip()):
+        raise UsageError(f"{option} is {url!r}; it must look like https://gate.example.org")
+    return url.rstrip("/")
+
+
+def _seconds(option: str, value: float) -> float:
+    if not 0 < value <= 365 * 86400:
+        raise UsageError(f"{option} is {value:g}; it must be a positive number of seconds, within a year")
+    return value

@@ -1,0 +1,103 @@
+"""Sending work to a card that the maintainer does not own."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException, Path, Request
+from sqlalchemy import Connection
+
+from gate.db.runs import load_in
+from gate.db.service import jobs, tables, targets, tasks, turns
+from gate.db.service.jobs import Job
+from gate.db.service.targets import Target
+from gate.db.service.tokens import Token
+from gate.engine.bisection.answers import CommitBisection
+from gate.engine.errors import UsageError
+from gate.engine.gating import decide
+from gate.engine.records import ExitCode
+from gate.engine.rigs import Rig
+from gate.reports.pull_request import report
+from gate.service import access, bisecting
+from gate.service.asking import Bisection, JobStatus, Rerun
+from gate.service.context import Service
+from gate.service.planning import Planner, accepted, publication
+
+
+def router(service: Service) -> APIRouter:
+    routes = APIRouter(prefix="/api", tags=["admin"], dependencies=[Depends(access.BEARER)])
+
+    def admin(request: Request) -> Token:
+        return access.require(service, request, "admin")
+
+    def allowed(token: Token, spelling: str) -> str:
+        if not ((name := service.served(spelling)) and token.covers(name)):
+            raise HTTPException(404, f"the server does not serve {spelling}, or the token does not cover it")
+        return name
+
+    @routes.post("/repositories/{owner}/{name}/reruns")
+    def rerun(
+        owner: str, name: str, asked: Rerun, token: Annotated[Token, Depends(admin)]
+    ) -> list[JobStatus]:
+        """Test a pull request's head again, or else main."""
+        repository = allowed(token, f"{owner}/{name}")
+        with service.database.writing() as connection:
+            target, reason = _target(connection, repository, asked.pr), f"{token.name} asked for it"
+            numbers = Planner(service, connection, repository).rerun(target, asked.card, reason=reason)
+            queued = jobs.where(connection, tables.jobs.c.number.in_(numbers))
+            return [_status(service, connection, job) for job in queued]
+
+    @routes.post("/repositories/{owner}/{name}/bisections")
+    def bisect(owner: str, name: str, asked: Bisection, token: Annotated[Token, Depends(admin)]) -> JobStatus:
+        """Queue a commit bisection."""
+        repository = allowed(token, f"{owner}/{name}")
+        with service.database.reading() as connection:
+            pull = _target(connection, repository, asked.pr) if asked.pr else None
+            if not service.github or turns.is_paused(connection):
+                raise HTTPException(503, "GitHub cannot be asked about the commits now; try again later")
+        order = bisecting.order_for(service, service.github, repository, asked, pull)
+        with service.database.writing() as connection:
+            planner = Planner(service, connection, repository)
+            number = bisecting.queue(planner, order, asked.card, reason=f"{token.name} asked for it")
+            [job] = jobs.where(connection, tables.jobs.c.number == number)
+            tasks.add(connection, publication(job))
+            return _status(service, connection, job)
+
+    @routes.get("/jobs/{number}")
+    def job(
+        number: Annotated[int, Path(ge=1, lt=2**31)], token: Annotated[Token, Depends(admin)]
+    ) -> JobStatus:
+        """How a job stands, and what it found."""
+        with service.database.reading() as connection:
+            found = jobs.where(connection, tables.jobs.c.number == number)
+            if not (found and token.covers(found[0].repository)):
+                raise HTTPException(404, f"there is no job {number}")
+            return _status(service, connection, found[0])
+
+    return routes
+
+
+def _target(connection: Connection, repository: str, pr: int | None) -> Target:
+    if pr:
+        found = [one for one in targets.of_pull(connection, repository, pr) if one.state != "superseded"]
+    else:
+        found = [one for one in targets.current(connection, repository) if one.event == "main"]
+    if not found:
+        raise UsageError(f"the server has not seen {f'pull request {pr}' if pr else 'main'} of {repository}")
+    return found[0]
+
+
+def _status(service: Service, connection: Connection, job: Job) -> JobStatus:
+    status = JobStatus(number=job.number, card=Rig.of(job.stacks).label or job.card, state=job.state)
+    if job.state in jobs.OPEN:
+        return status
+    if job.bisection:
+        found = CommitBisection.model_validate(job.bisection)
+        return status.model_copy(update={"bisection": found, "exit_code": found.exit_code})
+    if not (job.run and (run := load_in(connection, job.run))):
+        return status.model_copy(
+            update={"summary": f"No answer: {job.error}", "exit_code": ExitCode.NO_ANSWER}
+        )
+    [target] = targets.where(connection, tables.targets.c.number == job.target)
+    decision = decide(job.head, [], [run], accepted=accepted(connection, target))
+    code = {"success": ExitCode.GOOD, "failure": ExitCode.FAILED}.get(decision.state, ExitCode.NO_ANSWER)
+    url = service.settings.page(job.repository, "runs", run.id)
+    return status.model_copy(update={"summary": report(decision).title, "exit_code": code, "url": url})

@@ -1,0 +1,76 @@
+"""Reading the `/gate` lines of a comment."""
+
+import re
+import shlex
+from dataclasses import dataclass
+
+from gate.engine.errors import UsageError, unknown
+from gate.engine.selection import matcher
+from gate.service.asking import Bisection, bisection_of
+
+MOST_LINES = 10
+LONGEST_LINE = 5000
+VERBS = ("ok", "accept", "rerun", "bisect")
+_OPTIONS = {"--good": "good", "--bad": "bad", "--card": "card", "-k": "selection"}
+_HIDDEN = re.compile(r"<!--.*?(?:-->|\Z)|^ {0,3}(```|~~~).*?(?:^ {0,3}\1|\Z)", re.S | re.M)
+_STRAIGHT = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "--"})
+
+
+@dataclass(frozen=True)
+class Command:
+    verb: str
+    commit: str = ""  # for ok and accept
+    text: str = ""  # accept's expression, or rerun's card
+    bisection: Bisection | None = None
+
+
+def lines(body: str) -> list[str]:
+    """What follows each `/gate` that starts a line. Quotations, code blocks and hidden text give no order."""
+    shown = _HIDDEN.sub("<>", body.replace("\r\n", "\n"))
+    return [rest.strip() for rest in re.findall(r"^ {0,3}/gate(?=\s|$)(.*)", shown, re.M | re.I)][:MOST_LINES]
+
+
+def parse(line: str) -> Command:
+    if len(line) > LONGEST_LINE:
+        raise UsageError(f"the line is longer than {LONGEST_LINE:,} characters")
+    verb, rest = _first_word(line.translate(_STRAIGHT))
+    if verb not in VERBS:
+        raise UsageError(unknown("command", verb, VERBS))
+    if verb == "rerun":
+        return Command(verb, text=_unquoted(rest))
+    if verb == "bisect":
+        return Command(verb, bisection=_bisection(rest))
+    commit, rest = _first_word(rest)
+    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", commit := _unquoted(commit)):
+        raise UsageError(f"{verb} needs all 40 digits of the commit, since two commits can share fewer")
+    expression = _unquoted(rest.removeprefix("-k ")) if verb == "accept" else ""
+    matcher(expression)
+    return Command(verb, commit, expression)
+
+
+def _first_word(text: str) -> tuple[str, str]:
+    first, rest = (*text.split(maxsplit=1), "", "")[:2]
+    return first.lower(), rest
+
+
+def _unquoted(text: str) -> str:
+    return text.strip().strip("`\"'")
+
+
+def _bisection(text: str) -> Bisection:
+    try:
+        words = shlex.split(text.replace("`", ""))
+    except ValueError:
+        raise UsageError("a quotation mark is not closed") from None
+    fields: dict[str, list[str]] = {"card": []}
+    while words:
+        option, equals, value = (word := words.pop(0)).partition("=")
+        if not word.startswith("-"):
+            fields["card"].append(word)
+        elif option not in _OPTIONS:
+            raise UsageError(unknown("option", option, _OPTIONS))
+        elif not (equals or words):
+            raise UsageError(f"{option} needs a value")
+        else:
+            fields[_OPTIONS[option]] = [value if equals else words.pop(0)]
+    return bisection_of(**{name: " ".join(parts) for name, parts in fields.items()})

@@ -1,0 +1,166 @@
+"""Which jobs a commit is owed. Each step compares that with the job table, so it is safe to repeat."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from sqlalchemy import Connection
+
+from gate.db import comparisons
+from gate.db.service import jobs, leases, offers, pulls, sql, tables, targets, tasks
+from gate.db.service.jobs import OPEN, Job
+from gate.db.service.targets import State, Target
+from gate.db.service.tasks import Task
+from gate.engine import rigs
+from gate.engine.errors import UsageError
+from gate.engine.leases import Order
+from gate.engine.rigs import Rig
+from gate.service.context import Service
+from gate.service.policies import Policy
+
+WHY_STOPPED: dict[State, str] = {
+    "superseded": "a newer commit or base came before the tests had finished",
+    "draft": "the pull request became a draft before the tests had finished",
+    "closed": "it was closed before the tests had finished",
+}
+_JOB = tables.jobs.c
+
+
+def publication(of: Target | Job) -> Task:
+    """All news of one pull request is one task."""
+    return Task(of.repository, "publish", f"pr/{of.pr}" if of.pr else f"commit/{of.head}")
+
+
+def needs_approval(connection: Connection, target: Target) -> bool:
+    """A merge queue's commit needs none, since only someone with write access can queue one."""
+    if not (target.fork and target.pr):
+        return False
+    return not pulls.is_approved(connection, target.repository, target.pr, target.head)
+
+
+def accepted(connection: Connection, target: Target) -> list[str]:
+    if target.pr:
+        return pulls.accepted(connection, target.repository, target.pr, target.head)
+    return Policy.model_validate(target.policy).accepted
+
+
+@dataclass
+class Planner:
+    """One repository, within one of `Database.writing`'s transactions."""
+
+    service: Service
+    connection: Connection
+    repository: str
+
+    def plan_all(self) -> None:
+        for target in targets.current(self.connection, self.repository):
+            self.plan(target)
+
+    def plan(self, target: Target) -> None:
+        tasks.add(self.connection, publication(target))
+        if target.state != "current" or needs_approval(self.connection, target):
+            return
+        offered, required = self.rigs(fork=target.fork), Policy.model_validate(target.policy).required
+        absent = [Rig(wanted=card.label) for card in required if not any(rig.meets(card) for rig in offered)]
+        have = self._without_orphans(target, {_identity(rig) for rig in (*offered, *absent)})
+        # A new optional card does not reopen every old pull request.
+        recent = sql.now(self.connection) - target.created_s < self.service.settings.queue_s
+        takes_all = recent or not have or target.event == "main"
+        owed = [rig for rig in offered if takes_all or any(map(rig.meets, required))]
+        for identity, rig in {_identity(rig): rig for rig in (*owed, *absent)}.items():
+            if identity not in have:
+                self._add(target, rig)
+
+    def _without_orphans(self, target: Target, wanted: set[str]) -> set[str]:
+        """Cancel what waits for a card that is gone, or that has since come. Returns what is left."""
+        own = [job for job in jobs.of_target(self.connection, target.number) if job.state != "cancelled"]
+        waiting = (job for job in own if job.state == "queued" or not job.rig)
+        if orphans := [job.number for job in waiting if (job.rig or job.card) not in wanted]:
+            why = "the cards on offer changed"
+            leases.end(self.connection, "cancelled", why, _JOB.number.in_(orphans), _JOB.state != "leased")
+        return {job.rig or job.card for job in own if job.number not in orphans}
+
+    def retire(self, retired: Iterable[Target], state: State) -> None:
+        """A job that has begun on main may finish, or a busy main would never get a result."""
+        for target in (one for one in retired if one.state != state):
+            targets.change(self.connection, target, state=state, check=target.check | {"said": ""})
+            stopped = _JOB.state.in_(("queued",) if target.event == "main" else OPEN)
+            leases.end(
+                self.connection, "cancelled", WHY_STOPPED[state], _JOB.target == target.number, stopped
+            )
+            tasks.add(
+                self.connection, *map(publication, targets.at(self.connection, self.repository, target.head))
+            )
+
+    def rerun(self, target: Target, card: str, *, reason: str) -> list[int]:
+        """Returns the jobs. One that is under way on the card already serves as its rerun."""
+        if target.state != "current":
+            raise UsageError(f"{target.head[:7]} is not being tested, since its state is {target.state}")
+        if needs_approval(self.connection, target):
+            raise UsageError(f"{target.head[:7]} comes from a fork, and needs `/gate ok {target.head}` first")
+        own = jobs.of_target(self.connection, target.number)
+        under_way = {job.rig: job.number for job in own if job.state in OPEN}
+        chosen = rigs.named(card, self.rigs(fork=target.fork))
+        tasks.add(self.connection, publication(target))
+        return [under_way.get(rig.key) or self._add(target, rig, reason=reason) for rig in chosen]
+
+    def retest(self, runner: int, slot: str) -> None:
+        """Test main again on a slot whose stack has changed."""
+        found = (one for one in self._offered if (one.runner, one.slot) == (runner, slot))
+        offered = next((one for one in found if one.serves(self.repository, fork=False)), None)
+        for target in targets.current(self.connection, self.repository):
+            if offered and target.event == "main":
+                earlier = (_JOB.target == target.number, _JOB.state == "queued", _JOB.pinned)
+                own = (_JOB.runner == runner, _JOB.slot == slot)
+                leases.end(self.connection, "cancelled", "the stack changed again", *earlier, *own)
+                reason = f"the stack of {offered.runner_name} changed"
+                self._add(target, Rig.of(offered.stacks), reason=reason, pin=(runner, slot))
+                tasks.add(self.connection, publication(target))
+
+    def rigs(self, *, fork: bool) -> list[Rig]:
+        return offers.rigs(self._offered, self.repository, fork=fork)
+
+    def _add(self, target: Target, rig: Rig, *, reason: str = "", pin: tuple[int, str] | None = None) -> int:
+        settings, compared = self.service.settings, target.event != "main"
+        required = Policy.model_validate(target.policy).required
+        own = {stack.card for stack in rig.stacks}
+        order = Order(
+            kind="compare" if compared else "run",
+            repository=self.repository,
+            head=target.head,
+            base=target.base if compared else None,
+            event=target.event,
+            pr=target.pr,
+            fork=target.fork,
+            profile=settings.profile,
+            backends=sorted({card.backend for card in required if card.backend and rig.meets(card)}),
+            cards=max(
+                1, len({one.rig for one in self._offered if one.serves(self.repository, fork=target.fork)})
+            ),
+            accepted=accepted(self.connection, target),
+            margins={card: cells for card, cells in self._margins.items() if card in own},
+        )
+        return jobs.add(
+            self.connection,
+            order,
+            rig,
+            target=target.number,
+            queue_s=settings.queue_s,
+            reason=reason,
+            pin=pin,
+        )
+
+    @cached_property
+    def _offered(self) -> list[offers.Offered]:
+        return offers.listing(self.connection, within_s=self.service.settings.forget_s)
+
+    @cached_property
+    def _margins(self) -> dict[str, dict[str, float]]:
+        by_card: dict[str, dict[str, float]] = {}
+        for (card, cell), margin in comparisons.margins(self.service.database, self.repository).items():
+            by_card.setdefault(card, {})[cell] = margin
+        return by_card
+
+
+def _identity(rig: Rig) -> str:
+    return rig.key or rig.card

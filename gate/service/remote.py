@@ -1,0 +1,65 @@
+"""The maintainer's end of the admin API."""
+
+import time
+from typing import Any, TypeVar
+
+import requests
+from pydantic import TypeAdapter, ValidationError
+
+from gate.engine.errors import Outage, UsageError
+from gate.engine.records import Record
+from gate.runners.agent.settings import is_loopback
+from gate.service.asking import Bisection, JobStatus, Rerun
+
+LONGEST_PAUSE_S = 10.0
+PATIENCE_S = 600.0  # for a server that is away while we wait
+Reply = TypeVar("Reply")
+
+
+class Remote:
+    def __init__(self, server: str, token: str) -> None:
+        if not (server.startswith("https://") or is_loopback(server)):
+            raise UsageError(f"{server} would carry the token unencrypted; use https")
+        self._server, self._token = server, token
+
+    def rerun(self, repository: str, asked: Rerun) -> list[JobStatus]:
+        return self._call(list[JobStatus], f"repositories/{repository}/reruns", asked)
+
+    def bisect(self, repository: str, asked: Bisection) -> JobStatus:
+        return self._call(JobStatus, f"repositories/{repository}/bisections", asked)
+
+    def job(self, number: int) -> JobStatus:
+        return self._call(JobStatus, f"jobs/{number}")
+
+    def finished(self, job: JobStatus) -> JobStatus:
+        pause_s, heard_s = 0.1, time.monotonic()
+        while job.exit_code is None:
+            time.sleep(pause_s := min(1.5 * pause_s, LONGEST_PAUSE_S))
+            try:
+                job, heard_s = self.job(job.number), time.monotonic()
+            except Outage as error:
+                if time.monotonic() > heard_s + PATIENCE_S:
+                    raise Outage(f"{error}; `gate remote wait {job.number}` goes on waiting") from None
+        return job
+
+    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
+        request.headers["Authorization"] = f"Bearer {self._token}"
+        return request
+
+    def _call(self, kind: type[Reply], path: str, body: Record | None = None) -> Reply:
+        options: dict[str, Any] = {"auth": self._sign, "timeout": 120, "allow_redirects": False}
+        options |= (
+            {"proxies": dict.fromkeys(["http", "https", "all"], "")} if is_loopback(self._server) else {}
+        )
+        try:
+            json = body and body.model_dump(mode="json")
+            reply = requests.request(
+                "POST" if body else "GET", f"{self._server}/api/{path}", json=json, **options
+            )
+            if reply.status_code >= 400:
+                raise (Outage if reply.status_code >= 500 else UsageError)(str(reply.json()["detail"]))
+            return TypeAdapter(kind).validate_json(reply.content)
+        except (requests.JSONDecodeError, ValidationError, KeyError, TypeError):
+            raise Outage(f"the reply from {self._server} is not a gate server's") from None
+        except requests.RequestException as error:
+            raise Outage(f"{self._server} cannot be reached ({type(error).__name__})") from None

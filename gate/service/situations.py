@@ -1,0 +1,134 @@
+"""How a commit stands, from the job table, and the report that follows from it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from sqlalchemy import Connection
+
+from gate.db.runs import load_in
+from gate.db.service import jobs, offers, pulls, repositories, tables
+from gate.db.service.jobs import Job
+from gate.db.service.offers import Offered
+from gate.db.service.targets import Target
+from gate.engine.gating import Decision, Owed, decide
+from gate.engine.rigs import Rig
+from gate.reports.pull_request import Links, Report, report
+from gate.service.planning import WHY_STOPPED, accepted, needs_approval
+from gate.service.policies import Policy
+from gate.service.settings import Settings
+
+MOST_REPLIES, MOST_BISECTIONS = 6, 3
+
+
+@dataclass(frozen=True)
+class Situation:
+    """All that a report depends on. It is cheap to gather, since runs appear only by their ids."""
+
+    repository: str
+    head: str
+    policy: Policy
+    runs: list[str]
+    owed: list[Owed]
+    accepted: list[str]
+    problems: list[str]
+    notes: list[str]
+    bisections: list[dict[str, Any]]
+
+    def decision(self, connection: Connection) -> Decision:
+        runs = [run for run_id in self.runs if (run := load_in(connection, run_id))]
+        return decide(
+            self.head, self.policy.required, runs, self.owed, accepted=self.accepted, problems=self.problems
+        )
+
+    def report(self, connection: Connection, decision: Decision, settings: Settings) -> Report:
+        page = partial(settings.page, self.repository)
+        pages = {"Details": page("commits", self.head), "Queue": f"{settings.public_url}/queue"}
+        links = Links(
+            case=lambda _, name: (
+                (repositories.has_case(connection, self.repository, name) and page("cases", name)) or None
+            ),
+            run=lambda run: page("runs", run.id) or None,
+            pages=pages if settings.public_url else {},
+        )
+        return report(
+            decision, links, wanted=self.policy.wanted, bisections=self.bisections, notes=self.notes
+        )
+
+
+def situation(
+    connection: Connection, settings: Settings, target: Target, *, settled: bool = True
+) -> Situation:
+    """Until the server has `settled`, every runner that it remembers counts as up."""
+    own, policy = jobs.of_target(connection, target.number), Policy.model_validate(target.policy)
+    unapproved = needs_approval(connection, target)
+    if unapproved and target.state == "current":
+        offered = offers.rigs(
+            offers.listing(connection, within_s=settings.forget_s), target.repository, fork=True
+        )
+        owed = [Owed("approval", rig.stacks) for rig in (*offered, Rig())]
+    else:
+        waits = any(job.state == "queued" for job in own)
+        up = (
+            offers.listing(connection, within_s=settings.lease_s if settled else settings.forget_s)
+            if waits
+            else []
+        )
+        owed = [_owed(job, up) for job in _outstanding(own)]
+    cut_short = unapproved or not own or any(job.error in WHY_STOPPED.values() for job in own)
+    stopped = target.state != "current" and cut_short and target.check.get("state") != "success"
+    searches = _bisections(connection, target)
+    return Situation(
+        repository=target.repository,
+        head=target.head,
+        policy=policy,
+        runs=[job.run for job in own if job.run],
+        owed=owed,
+        accepted=accepted(connection, target),
+        problems=[WHY_STOPPED[target.state]] if stopped else policy.problems,
+        notes=[*_replies(connection, target), *(_progress(job) for job in searches if not job.bisection)],
+        bisections=[job.bisection for job in searches if job.bisection],
+    )
+
+
+def _outstanding(own: Sequence[Job]) -> Iterator[Job]:
+    """A job that came to nothing no longer counts once its card has had another."""
+    counted = [job for job in own if job.state != "cancelled"]
+    newest = {job.rig or job.card: job for job in counted}
+    for job in counted:
+        if job.state in jobs.OPEN or (job.state != "done" and newest[job.rig or job.card] is job):
+            yield job
+
+
+def _owed(job: Job, up: Sequence[Offered]) -> Owed:
+    stacks = Rig.of(job.stacks).stacks
+    if not job.rig:
+        reason = "no runner that takes forks offers it" if job.fork else "no runner offers it"
+        return Owed("offline" if job.state == "queued" else "given_up", reason=reason, only=job.card)
+    if job.state == "leased":
+        return Owed("running", stacks)
+    if job.state != "queued":
+        return Owed("given_up", stacks, job.error)
+    able = (one for one in up if one.rig == job.rig and one.serves(job.repository, fork=job.fork))
+    taken = any(not job.pinned or (one.runner, one.slot) == (job.runner, job.slot) for one in able)
+    return Owed("waiting" if taken else "offline", stacks)
+
+
+def _bisections(connection: Connection, target: Target) -> list[Job]:
+    job = tables.jobs.c
+    own = (job.repository == target.repository, job.pr == target.pr, job.kind == "bisect")
+    return jobs.where(connection, *own, most=MOST_BISECTIONS) if target.pr else []
+
+
+def _progress(job: Job) -> str:
+    progress = {"queued": "is queued", "leased": "is running"}.get(job.state, f"gave no answer: {job.error}")
+    return f"The bisection of {job.head[:7]} on {Rig.of(job.stacks).label} {progress}."
+
+
+def _replies(connection: Connection, target: Target) -> list[str]:
+    """Who approved and accepted this commit stays in view, however many commands follow."""
+    given = pulls.given(connection, target.repository, target.pr) if target.pr else []
+    own = [one for one in given if one.head == target.head]
+    ranked = sorted(own, key=lambda one: one.verb in ("ok", "accept"))
+    return list(dict.fromkeys(one.reply for one in ranked))[-MOST_REPLIES:]

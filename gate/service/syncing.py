@@ -1,0 +1,169 @@
+"""Bringing the database in line with GitHub. A webhook or a poll only says where to look."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from gate.db.service import pulls, repositories, sql, targets, tasks
+from gate.db.service.targets import State, Target
+from gate.db.service.tasks import Task
+from gate.engine.errors import UsageError
+from gate.github.client import GitHub
+from gate.github.errors import NotFound, Refused
+from gate.github.items import PullRequest, QueueEntry
+from gate.service.context import Service
+from gate.service.obeying import Obeying
+from gate.service.planning import Planner
+from gate.service.policies import Policy, policy_at
+from gate.service.turn import Turn
+
+
+@dataclass
+class Syncing:
+    service: Service
+    github: GitHub
+    turn: Turn
+    repository: str
+
+    def poll(self) -> None:
+        """Find what the webhooks missed. A comment moves its pull request's time of change."""
+        self._describe()
+        seen = {pull.number: _seen(pull) for pull in self.github.open_pull_requests(self.repository)}
+        with self.turn.writing() as connection:
+            known = pulls.open_ones(connection, self.repository)
+            changed = [pr for pr in seen | known if seen.get(pr) != known.get(pr)]
+            work = [Task(self.repository, "pull", str(pr)) for pr in changed]
+            work += [Task(self.repository, "main"), Task(self.repository, "queue")]
+            tasks.add(connection, *(task for task in work if not tasks.is_waiting(connection, task)))
+
+    def _describe(self) -> str:
+        """Returns the main branch. A repository that we can no longer see counts as private."""
+        try:
+            found = self.github.repository(self.repository)
+        except Refused:
+            with self.turn.writing() as connection:
+                repositories.hide(connection, self.repository)
+            raise
+        with self.turn.writing() as connection:
+            repositories.describe(
+                connection, self.repository, private=found.private, default_branch=found.default_branch
+            )
+        return found.default_branch
+
+    def main(self) -> None:
+        with self.service.database.reading() as connection:
+            branch = repositories.find(connection, self.repository).default_branch
+        branch = branch or self._describe()
+        tip = self.github.branch_tip(self.repository, branch)
+        policy = policy_at(self.github, self.repository, tip)
+        with self._planner() as planner:
+            old = [one for one in targets.current(planner.connection, self.repository) if one.event == "main"]
+            if [(one.head, one.branch) for one in old] != [(tip, branch)]:
+                planner.retire(old, "superseded")
+                values = {"base": tip, "fork": False, "state": "current", "policy": policy.model_dump()}
+                planner.plan(
+                    targets.put(
+                        planner.connection, self.repository, "main", tip, pr=None, branch=branch, **values
+                    )
+                )
+
+    def pull(self, pr: int) -> None:
+        with self.service.database.reading() as connection:
+            read_s = sql.now(connection)
+        try:
+            pull = self.github.pull_request(self.repository, pr)
+        except NotFound:  # GitHub hides those of accounts that it has banned
+            with self._planner() as planner:
+                planner.retire(self._standing(planner, pr), "closed")
+                pulls.note(planner.connection, self.repository, pr, open=False, seen="", read_s=read_s)
+            return
+        target = self._target_of(pull)
+        Obeying(self.service, self.github, self.turn, target, pr).run()
+        with self._planner() as planner:
+            is_open = pull.state == "open"
+            pulls.note(planner.connection, self.repository, pr, open=is_open, seen=_seen(pull), read_s=read_s)
+            planner.plan(target)
+
+    def _target_of(self, pull: PullRequest) -> Target:
+        state: State = "closed" if pull.state != "open" else "draft" if pull.draft else "current"
+        # The base branch of a closed one may be gone.
+        base = pull.base if state == "closed" else self.github.branch_tip(self.repository, pull.base_branch)
+        policy = policy_at(self.github, self.repository, base)
+        with self._planner() as planner:
+            for old in self._standing(planner, pull.number):
+                if (old.head, old.branch) != (pull.head, pull.base_branch):
+                    planner.retire([old], "superseded")
+                elif state != "current":
+                    planner.retire([old], state)
+                    base, policy = old.base, Policy.model_validate(old.policy)
+            values = {"base": base, "fork": pull.fork, "state": state, "policy": policy.model_dump()}
+            return targets.put(
+                planner.connection,
+                self.repository,
+                "pr",
+                pull.head,
+                pr=pull.number,
+                branch=pull.base_branch,
+                **values,
+            )
+
+    def _standing(self, planner: Planner, pr: int) -> list[Target]:
+        return [
+            one
+            for one in targets.of_pull(planner.connection, self.repository, pr)
+            if one.state != "superseded"
+        ]
+
+    def queue(self) -> None:
+        entries = {entry.head: entry for entry in self.github.merge_queue(self.repository)}
+        with self._planner() as planner:
+            old = [
+                one for one in targets.current(planner.connection, self.repository) if one.event == "branch"
+            ]
+            planner.retire([one for one in old if one.head not in entries], "closed")
+        for head in [head for head in entries if head not in {one.head for one in old}]:
+            self._enter(list(_with_those_ahead(head, entries)))
+
+    def _enter(self, entries: list[QueueEntry]) -> None:
+        """The first is compared with the branch itself, so a fault in an entry ahead of it counts too."""
+        head, branch = entries[0].head, entries[0].branch
+        tip = self.github.branch_tip(self.repository, branch)
+        policy = policy_at(self.github, self.repository, tip)
+        parts = [self.github.pull_request(self.repository, entry.pr) for entry in entries]
+        with self._planner() as planner:
+            connection = planner.connection
+            accepted = [
+                e for one in parts for e in pulls.accepted(connection, self.repository, one.number, one.head)
+            ]
+            values = {"base": tip, "fork": any(one.fork for one in parts), "state": "current"}
+            values["policy"] = policy.model_dump() | {"accepted": accepted}
+            planner.plan(
+                targets.put(connection, self.repository, "branch", head, pr=None, branch=branch, **values)
+            )
+
+    def rerun(self, head: str) -> None:
+        """For GitHub's re-run button. An old commit, or a fork's that is not approved, gets no job."""
+        with self.service.database.reading() as connection:
+            known = targets.at(connection, self.repository, head)
+        for pr in {target.pr for target in known if target.pr}:
+            self.pull(pr)
+        with self._planner() as planner:
+            for target in targets.at(planner.connection, self.repository, head):
+                with suppress(UsageError):
+                    planner.rerun(target, "", reason="someone asked for it on GitHub")
+
+    @contextmanager
+    def _planner(self) -> Iterator[Planner]:
+        with self.turn.writing() as connection:
+            yield Planner(self.service, connection, self.repository)
+
+
+def _seen(pull: PullRequest) -> str:
+    return f"{pull.head} {pull.base_branch} {pull.draft} {pull.updated_at.isoformat()}"
+
+
+def _with_those_ahead(head: str, entries: dict[str, QueueEntry]) -> Iterator[QueueEntry]:
+    left = dict(entries)
+    while entry := left.pop(head, None):
+        yield entry
+        head = entry.base

@@ -1,3 +1,4 @@
+import shutil
 import socket
 import threading
 import time
@@ -7,29 +8,46 @@ import pytest
 import uvicorn
 from fastapi.testclient import TestClient
 
-from gate.service.app import create_app
+from gate.db.connection import Database, database_url
 from tests.pages import world as worlds
 
 
 @pytest.fixture(scope="package")
-def world(tmp_path_factory):
+def migrated(tmp_path_factory):
+    Database(database_url(str(path := tmp_path_factory.mktemp("migrated") / "gate.db")))
+    return path
+
+
+@pytest.fixture
+def file(migrated, tmp_path):
+    return shutil.copyfile(migrated, tmp_path / "gate.db")
+
+
+@pytest.fixture
+def blank(file):
+    return worlds.empty(file)
+
+
+@pytest.fixture(scope="package")
+def world(migrated):
     """Shared, so no test may change it."""
-    return worlds.filled(tmp_path_factory.mktemp("pages") / "gate.db")
+    return worlds.filled(shutil.copyfile(migrated, migrated.with_name("filled.db")))
 
 
 @pytest.fixture
 def client(world):
-    return client_of(world)
+    with client_of(world) as opened:
+        yield opened
 
 
 def client_of(world):
-    return TestClient(create_app(world.service), follow_redirects=False)
+    return TestClient(world.app, follow_redirects=False)
 
 
 @contextmanager
-def serving(service):
+def serving(app):
     """Yield the address of the pages on loopback. Nothing talks to GitHub."""
-    server = uvicorn.Server(uvicorn.Config(create_app(service), log_config=None, lifespan="off"))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, lifespan="off"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

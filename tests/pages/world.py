@@ -1,6 +1,7 @@
 """A server's database with made-up runs and jobs: a public repository, and a private one."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from sqlalchemy import update
 
@@ -14,13 +15,15 @@ from gate.engine.records import Failure, Result
 from gate.engine.records.changes import Change, Comparison
 from gate.engine.records.timings import Sweep
 from gate.engine.rigs import Rig
+from gate.service.app import create_app
 from gate.service.context import Service
 from gate.service.settings import Settings
 from tests.records import on, run_of, timing
 
 PUBLIC, PRIVATE = "team/kernels", "hush/secret"
 PR_HEAD, QUEUED_HEAD, PRIVATE_HEAD = "a" * 40, "b" * 40, "c" * 40
-HOSTILE = "<img src=x onerror=alert(1)>\"'/../?#%2F{{7*7}}</td><script>"
+HOSTILE = "<img src=x onerror=alert(1)>\"'/../?#%{{7*7}}</td><script>"
+HOSTILE_RUN = HOSTILE[:40]
 CASE, PRIVATE_CASE = "to_f16-F16-7c1e90ab.npz", "secret_kernel-F16-00ff00ff.npz"
 SOFTWARE = {"kind": "software", "driver_family": "Mesa", "driver": "22.3.6"}
 
@@ -29,6 +32,10 @@ SOFTWARE = {"kind": "software", "driver_family": "Mesa", "driver": "22.3.6"}
 class World:
     service: Service
     tokens: dict[str, str]
+
+    @cached_property
+    def app(self):
+        return create_app(self.service)
 
     def add(self, *made):
         runs.store_all(self.service.database, made)
@@ -123,9 +130,7 @@ def comparison():
 
 
 def _hostile():
-    made = run_of(
-        {}, id=f"id {HOSTILE[:40]}", commit=5, event="main", card=HOSTILE, driver=HOSTILE, suite=HOSTILE
-    )
+    made = run_of({}, id=HOSTILE_RUN, commit=5, event="main", card=HOSTILE, driver=HOSTILE, suite=HOSTILE)
     results = [failed(HOSTILE, "$(reboot) <b>.npz", f"{HOSTILE}\n\x1b[2J\u202e{HOSTILE}")]
     return made.model_copy(update={"results": results, "benchmarks": [timing(1, HOSTILE)]})
 

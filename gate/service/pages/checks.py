@@ -11,6 +11,7 @@ from gate.engine.gating import Decision, Standing, State
 from gate.engine.history.facts import shortened
 from gate.engine.records import FAILING, Run
 from gate.reports.documents import Section, Table
+from gate.reports.pull_request import report
 from gate.reports.pull_request_findings import blamed_tests, place
 from gate.service.pages.page import Tone, Verdict
 from gate.service.pages.runs import result_link, run_link
@@ -43,7 +44,7 @@ def check(connection: Connection, settings: Settings, target: Target) -> tuple[V
     if decision.state == "approval":
         notes.append(f"To test it, someone with write access reads it and comments: /gate ok {target.head}")
     shown = [table.trimmed() for table in _tables(decision) if table.rows]
-    verdict = (_TONES.get(decision.state, "yellow"), f"{name} · {found.report(decision, '').title}")
+    verdict = (_TONES.get(decision.state, "yellow"), f"{name} · {report(decision).title}")
     return verdict, Section(f"Check of {name}" * bool(notes or shown), notes, shown)
 
 
@@ -59,7 +60,7 @@ def _tables(decision: Decision) -> Iterator[Table]:
     yield Table("Required cards", ["Card", "Status", "Run", "Why"], rows)
     owed = ((stack, Standing(job.state, job.reason)) for job in decision.owed for stack in job.stacks)
     rows = [[place(stack), stack.backend, *_cells(standing)] for stack, standing in (*decision.stacks, *owed)]
-    yield Table("What each card says of it", ["Card", "Backend", "Status", "Run", "Why"], rows)
+    yield Table("The verdict of each card", ["Card", "Backend", "Status", "Run", "Why"], rows)
 
 
 def _cells(standing: Standing) -> list[str]:

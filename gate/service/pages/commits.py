@@ -38,17 +38,21 @@ def _page(service: Service, repository: str, commit: str) -> Page:
         owed = targets.at(connection, repository, commit)[-MOST_CHECKS:]
         decided = [checks.check(connection, service.settings, target) for target in owed]
         listed = lookups.runs_at(connection, repository, commit)
-    job_table = queue.job_table("Jobs", work, now_s)
-    same = [n for n, column in enumerate(job_table.columns) if column in ("Repository", "Commit")]
-    lists = [job_table.without(same)] * bool(work) + [history.runs_table("Runs", repository, listed)]
+    lists = [queue.job_table("Jobs", work, now_s)] * bool(work) + [
+        history.runs_table("Runs", repository, listed)
+    ]
     sections = [
         *(section for _, section in decided),
         *history.matrix_sections(service.database, repository, commit),
         *_bisections(work),
-        Section("", tables=lists),
+        Section("", tables=list(map(_without_the_obvious, lists))),
     ]
     title, verdicts = f"Commit {commit_link(repository, commit)}", [verdict for verdict, _ in decided]
-    return Page(title, sections, repository, verdicts, facts={"Commit": commit})
+    return Page(title, sections, repository, verdicts, facts={"Full hash": commit * (len(commit) >= 40)})
+
+
+def _without_the_obvious(table: Table) -> Table:
+    return table.without([n for n, column in enumerate(table.columns) if column in ("Repository", "Commit")])
 
 
 def _bisections(work: Sequence[jobs.Job]) -> Iterator[Section]:

@@ -59,7 +59,15 @@ def card_page(database: Database, repository: str, spelling: str) -> Page:
         raise Missing("Nothing is recorded for that card in this repository.")
     title = phrases.card_label(reports[0].drivers[0]) if len(reports) == 1 else spelling
     sections = _with_failure_links(database, card_report.document(reports, _today()))
-    return Page(title, sections, repository)
+    return Page(
+        title, [replace(one, title=_below(title, repository, one.title)) for one in sections], repository
+    )
+
+
+def _below(card: str, repository: str, title: str) -> str:
+    """The page names the card and the repository already."""
+    rest = title.removeprefix(f"{card}: ")
+    return "" if rest.lower() == repository.lower() else rest[:1].upper() + rest[1:]
 
 
 def _with_failure_links(database: Database, sections: list[Section]) -> list[Section]:

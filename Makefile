@@ -13,6 +13,7 @@ run: $(VENV)/.run
 	$(BIN)/gate run $(ARGS)
 
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q gate db engine kernels reference runners
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev

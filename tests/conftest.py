@@ -10,7 +10,7 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from tests import rigs
+from tests import forked, rigs
 from tests.rigs import db_url, postgres_server  # noqa: F401 (fixtures)
 
 hypothesis.settings.register_profile("gate", derandomize=True, database=None, deadline=None, max_examples=40)
@@ -75,10 +75,16 @@ class Project:
         return subprocess.Popen(command, env=self.env | (env or {}), **(piped | options))
 
     def gate(self, *args, env=None, **options):
-        process = self.start(*args, env=env, **options)
-        out, err = process.communicate(timeout=900)
+        if options:
+            process = self.start(*args, env=env, **options)
+            out, err = process.communicate(timeout=900)
+            code = process.returncode
+        else:
+            code, out, err = forked.gate(
+                [*map(str, args)], cwd=self.root, env=self.env | (env or {}), timeout_s=900
+            )
         assert "Traceback" not in err, err
-        return Ran(process.returncode, out, err)
+        return Ran(code, out, err)
 
     def run(self, *args, env=None, command="run"):
         """`gate run` or its like, with the run file."""

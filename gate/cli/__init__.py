@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `gate --help` stays quick."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -25,6 +27,7 @@ from gate.cli import (
 from gate.engine.errors import Interrupted, Outage, UsageError
 
 USAGE, NO_ANSWER = 2, 3
+GC_THRESHOLD = 50_000  # at the default of 700, collecting takes a sixth of the time of a short command
 
 app = typer.Typer(
     help="Test GPU kernels against NumPy, and keep the results by card, driver and commit.",
@@ -76,6 +79,8 @@ def _options(
 
 
 def main() -> None:
+    gc.set_threshold(GC_THRESHOLD)
+    atexit.register(gc.freeze)  # the last collection would walk every library for nothing
     try:
         app(prog_name="gate")
     except UsageError as error:

@@ -56,7 +56,8 @@ def summary(run: Run) -> Iterator[str]:
     if outside := sum(ratio.blocking for ratio in compared.ratios):
         yield f"{counted(outside, 'ratio')} outside the band"
     if cells := [cell for cell in run.benchmarks if not cell.control]:
-        yield f"calibrated {counted(len(cells), 'cell')}" if compared.calibration else speed_summary(cells)
+        steady = f"{sum(cell.verdict == 'same' for cell in cells):,} of {counted(len(cells), 'cell')}"
+        yield f"calibrated {steady}" if compared.calibration else speed_summary(cells)
 
 
 def speed_summary(cells: list[Benchmark]) -> str:

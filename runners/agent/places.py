@@ -1,6 +1,7 @@
 """Where a job's script runs. A place finds a job from its folder alone, so a restarted runner does too."""
 
 import subprocess
+import threading
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -36,7 +37,7 @@ class ThisMachine:
     poll_s, settle_s = 0.1, 0.0
 
     def __init__(self) -> None:
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._children: set[int] = set()  # their command lines change as they start
 
     def start(self, held: Held, slot: SlotSettings) -> None:
         with held.log.open("ab") as log:
@@ -49,8 +50,13 @@ class ThisMachine:
                 stderr=log,
                 start_new_session=True,
             )
-        self._children[child.pid] = child
+        self._children.add(child.pid)
+        threading.Thread(target=self._reap, args=[child], daemon=True).start()
         write_durably(held.folder / "pid", str(child.pid))
+
+    def _reap(self, child: subprocess.Popen[bytes]) -> None:
+        child.wait()
+        self._children.remove(child.pid)
 
     def status(self, held: Held) -> Status:
         return Status("running" if self._process(held) else "ended")
@@ -69,11 +75,7 @@ class ThisMachine:
     def _process(self, held: Held) -> psutil.Process | None:
         """After a reboot the number may be a stranger's, so its command must name the job's folder."""
         with suppress(OSError, ValueError, psutil.Error):
-            pid = int((held.folder / "pid").read_text())
-            if child := self._children.get(pid):
-                if child.poll() is None:
-                    return psutil.Process(pid)
-                del self._children[pid]
-            elif held.folder.name in " ".join((process := psutil.Process(pid)).cmdline()):
+            process = psutil.Process(int((held.folder / "pid").read_text()))
+            if process.pid in self._children or held.folder.name in " ".join(process.cmdline()):
                 return process
         return None

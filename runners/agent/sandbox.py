@@ -52,7 +52,7 @@ class Confinement:
             locks.mkdir(parents=True)
             locks.chmod(0o1777)
         resolver = ["/etc/resolv.conf"] * self.network
-        wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *_tools(env, home), *self.read]
+        wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *_tools(env, home, token), *self.read]
         shown = [path for path in map(Path, wanted) if os.access(path, os.R_OK) and path.name]
         hidden = [Path(name).resolve() for name in (*self.hide, self.token_file) if os.access(name, os.F_OK)]
         mounts = {token.parent: ["--tmpfs"]}  # even a token that replaces this one stays hidden
@@ -85,14 +85,15 @@ def _python() -> list[str]:
     return [sys.prefix, sys.base_prefix, *installed, *map(str, packages)]
 
 
-def _tools(env: Mapping[str, str], home: Path) -> Iterator[str]:
-    """The installations that the environment leads to, such as a loaded module, unless they are at home."""
+def _tools(env: Mapping[str, str], home: Path, token: Path) -> Iterator[str]:
+    """The installations that the environment leads to, such as a loaded module, unless they are private."""
     for name in (*_LOCATING, *_ICD_FILES):
         for entry in env.get(name, "").split(os.pathsep):
             whole = re.sub(r"/(?:s?bin|lib|lib64|(?:share|etc)/vulkan/.*)/?$", "", entry)
             path = Path(whole if len(Path(whole).parts) > 2 else entry)
-            near_home = path.resolve().is_relative_to(home) or home.is_relative_to(path.resolve())
-            if path.is_absolute() and not near_home and not path.is_relative_to("/run"):
+            real = path.resolve()
+            private = any(map(real.is_relative_to, (home, "/run"))) or real in (*home.parents, *token.parents)
+            if path.is_absolute() and not private:
                 yield str(path)
 
 

@@ -64,12 +64,12 @@ def here(project, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-def write_config(folder, project, top="", tables="", server="http://127.0.0.1:9"):
+def write_config(folder, project, top="", tables="", server="http://127.0.0.1:9", poll_s=0.1):
     folder.mkdir(exist_ok=True)
     (folder / "runner.token").touch(0o600)
     (folder / "runner.token").write_text(f"{TOKEN}\n")
     (folder / "runner.toml").write_text(
-        f'server = "{server}"\nstate = "state"\npoll_s = 0.1\n{top}\n'
+        f'server = "{server}"\nstate = "state"\npoll_s = {poll_s}\n{top}\n'
         f'[[repository]]\nname = "{NAME}"\nurl = "{project.root}"\n{tables}\n'
     )
     return folder / "runner.toml"

@@ -1,0 +1,141 @@
+"""From a pull request to its verdict, with nothing faked but GitHub."""
+
+import os
+import re
+
+import pytest
+import requests
+
+from tests import rigs
+from tests.agent.conftest import commit_checks, outcomes
+from tests.agent.service import Deployment
+from tests.github.fake import github  # noqa: F401 (a fixture)
+
+SUITE = """
+import gate
+
+@gate.kernel(op="convert", backend="vulkan", types="F16", source="to_f16.comp", options={options},
+             limits={{"cols": gate.Limit(max=64)}})
+def to_f16(case, x, out):
+    return gate.Launch(grid=1, args=[x, out, case.cols])
+"""
+POLICY = """
+[cards]
+required = [
+    { card = "lavapipe", backend = "vulkan", driver = "Mesa < 23" },
+    { card = "lavapipe", backend = "vulkan", driver = "Mesa >= 26" },
+]
+
+[[sweep]]
+test = "nothing_is_timed"
+"""
+SANDBOX = f'[sandbox]\nread = "{rigs.RIGS}"\n'  # the checkout may be in the home folder
+
+
+@pytest.fixture
+def deployment(project, github):  # noqa: F811
+    with Deployment(project, github) as deployment:
+        yield deployment
+
+
+def with_shader(project, options=()):
+    project.write("gate_suite.py", SUITE.format(options=list(options)))
+    return project.commit()
+
+
+@pytest.fixture
+def main(project):
+    rigs.program("bwrap")
+    project.env |= rigs.with_glslc()
+    project.copy_example("shader")
+    project.write("gate.toml", POLICY)
+    return with_shader(project)
+
+
+def truncate_and_mend(project, deployment, *, fork):
+    """Returns the comment as it stood when the check was red."""
+    hosted = deployment.hosted
+
+    def tested(commit, event):
+        deployment.tell(hosted.pull_request_event(1, event))
+        if fork:
+            deployment.until(lambda: any(f"/gate ok {commit}" in one["body"] for one in hosted.reports(1)))
+            assert not deployment.jobs(commit) and hosted.verdict(commit) != "success"
+            deployment.tell(hosted.comment_event(hosted.comment(1, f"/gate ok {commit}")))
+        runs = map(deployment.run_of, deployment.finished(commit, 2))
+        return {run.devices[0].stack.driver_version: run.exit_code for run in runs}
+
+    def shows(pattern):
+        (comment,) = hosted.reports(1)
+        return re.search(pattern, comment["body"]) and dict(comment)
+
+    project.git("switch", "--quiet", "--create", "faster")
+    hosted.open_pull(truncating := with_shader(project, ["-DTOWARD_ZERO"]), fork=fork, base="main")
+    assert tested(truncating, "opened") == {"22.3.6": 0, "26.2.3": 1}
+    deployment.until(lambda: hosted.verdict(truncating) == "failure")
+    red = deployment.until(lambda: shows(r"\|.*22\.3\.6.*\|.*pass") and shows(r"\|.*26\.2\.3.*\|.*(?i:fail)"))
+    assert "toward zero" in red["body"]
+
+    hosted.push(1, mended := with_shader(project))
+    assert tested(mended, "synchronize") == {"22.3.6": 0, "26.2.3": 0}
+    deployment.until(lambda: hosted.verdict(mended) == "success")
+    green = deployment.until(lambda: shows(mended[:7]) and shows(r"\|.*26\.2\.3.*\|.*pass"))
+    assert green["id"] == red["id"] and "toward zero" not in green["body"]
+    assert hosted.verdict(truncating) == "failure"
+    return red["body"]
+
+
+def test_story_1_a_forks_truncation_is_red_on_one_driver_and_its_fix_is_green(project, main, deployment):
+    deployment.runner("old", more=SANDBOX, env=rigs.old_mesa())
+    deployment.runner("new", more=SANDBOX, env=rigs.new_mesa())
+    deployment.serve()
+    assert [deployment.run_of(job).event for job in deployment.finished(main, 2)] == ["main"] * 2
+
+    red = truncate_and_mend(project, deployment, fork=True)
+
+    case = requests.get(re.search(rf"{deployment.url}\S+?\.npz", red)[0], timeout=30)
+    (project.root / "case.npz").write_bytes(case.content)
+    with_shader(project, ["-DTOWARD_ZERO"])
+    assert project.gate("replay", "case.npz", env=rigs.new_mesa()).code == 1
+
+
+def test_story_1_the_same_through_slurm(project, main, deployment, slurm_env):
+    slots = [
+        f'[[slot]]\nname = "{name}"\ncard = "lavapipe"\ndriver = "Mesa llvmpipe {version}"\n'
+        f'sbatch = "--gres=gpu:{name}:1"\nenv = {[f"{k}={v}" for k, v in mesa.items()]}\n'
+        for name, version, mesa in (("old", "22.3.6", rigs.old_mesa()), ("new", "26.2.3", rigs.new_mesa()))
+    ]
+    # The server tests the default branch too, which costs little if that is an empty one.
+    nothing = project.git("hash-object", "-t", "tree", os.devnull)
+    project.git("branch", "empty", project.git("commit-tree", "-m", "Nothing", nothing))
+    deployment.hosted.default_branch = "empty"
+    cluster = "[slurm]\npoll_s = 2.0\n" + "".join(slots)
+    deployment.runner("login", 'forks = "never"', cluster, env=slurm_env)
+    deployment.serve()
+
+    truncate_and_mend(project, deployment, fork=False)
+
+    assert deployment.log("login").count("is Slurm job") >= 4
+
+
+def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, deployment, tmp_path):
+    starts, go = tmp_path / "starts", tmp_path / "go"
+    head = commit_checks(project, waits=f"echo >> {starts}; until test -e {go}; do sleep 0.05; done")
+    deployment.callback(go.touch)
+    runner, server = deployment.runner("lab", 'forks = "never"'), deployment.serve(lease_s=1)
+    deployment.until(starts.exists)
+
+    runner.kill(), server.kill(), runner.wait(), server.wait()
+    runner = deployment.runner("lab")
+    deployment.until(lambda: "is picked up again" in deployment.log("lab"))
+    go.touch()
+    deployment.until(lambda: "the result is kept" in deployment.log("lab"))
+    runner.kill(), runner.wait()
+    runner, _ = deployment.runner("lab"), deployment.serve()
+
+    (job,) = deployment.finished(head, 1)
+    assert outcomes(deployment.run_of(job)) == {"waits": "pass"}
+    assert (job.attempts, starts.read_text()) == (1, "\n")
+
+    deployment.revoke("lab")
+    assert runner.wait(120) == 2 and "it is unknown, or was revoked" in deployment.log("lab")

@@ -1,9 +1,10 @@
 """What earlier comparisons leave for later ones: acceptances and calibrated margins."""
 
-from sqlalchemy import Text, cast, select
+from sqlalchemy import select
 
 from gate.db.connection import Database
 from gate.db.tables import benchmarks, run_devices, runs, stacks
+from gate.engine.records.changes import CALIBRATION_ID
 
 
 def accepted(database: Database, repository: str, commit: str) -> list[str]:
@@ -16,15 +17,15 @@ def accepted(database: Database, repository: str, commit: str) -> list[str]:
 def margins(database: Database, repository: str) -> dict[tuple[str, str], float]:
     """By card and cell, from the newest calibration of each."""
     # As text, since PostgreSQL cannot take a field out of JSON that holds a NUL.
-    calibrations = select(runs.c.number).where(
-        runs.c.repository == repository, cast(runs.c.record, Text).contains('"calibration": true')
+    calibrations = select(runs.c.number, runs.c.record).where(
+        runs.c.repository == repository, runs.c.id.startswith(CALIBRATION_ID)
     )
-    query = (
-        select(stacks.c.card, benchmarks.c.record)
-        .select_from(benchmarks.join(run_devices).join(stacks).join(runs))
-        .where(runs.c.number.in_(calibrations))
-        .order_by(runs.c.started_at)
-    )
+    cells = select(stacks.c.card, benchmarks.c.record).select_from(benchmarks.join(run_devices).join(stacks))
     with database.reading() as connection:
-        cells = connection.execute(query)
-        return {(card, cell["name"]): cell["margin"] for card, cell in cells if cell["verdict"] == "same"}
+        return {
+            (card, cell["name"]): cell["margin"]
+            for number, run in connection.execute(calibrations.order_by(runs.c.started_at)).all()
+            if (run.get("comparison") or {}).get("calibration")
+            for card, cell in connection.execute(cells.where(run_devices.c.run == number))
+            if cell.get("verdict") == "same" and cell.get("margin")
+        }

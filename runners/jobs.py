@@ -27,6 +27,7 @@ class Job:
     card: str | None = None
     build: bool = False  # run the project's build steps first
     commands: bool = False  # run the project's [[test]] commands too
+    is_base: bool = False  # of a comparison, whose change may add a backend that is asked for
     sweeps: Sweeps | None = None  # the cases that will be timed, which are judged too
     # Another source of a reference for the suite's own ops and formats, given what the suite declares.
     references: Callable[[Case, Declarations], Solver | None] | None = None

@@ -53,7 +53,11 @@ class Plan:
 
 
 def check_backend_names(job: Job, declared: set[str]) -> None:
-    known = [*BACKENDS, *declared, *(name for test in job.project.config.test for name in test.backends)]
+    if job.is_base:
+        return
+    config = job.project.config
+    known = [*BACKENDS, *declared, *(name for test in config.test for name in test.backends)]
+    known += filter(None, (bench.backend for bench in config.bench))
     has_ggml = any(name.startswith("ggml-") for name in declared)  # a build may lack one that is asked for
     for name in sorted(job.backend_names - set(known)):
         if not (has_ggml and name.startswith("ggml-")):

@@ -9,6 +9,7 @@ ChangeKind = Literal[
     "new_failure", "fixed", "already_failing", "undecided", "vanished", "unsupported", "loosened", "narrowed"
 ]
 LOST_COVERAGE: frozenset[ChangeKind] = frozenset({"vanished", "unsupported", "loosened", "narrowed"})
+CALIBRATION_ID = "calibration-"  # begins the id of such a run, by which a database finds it
 
 
 class Change(Record):

@@ -11,7 +11,6 @@ from gate.cli import options
 from gate.cli.report import commit_prefix, existing_database
 from gate.cli.run import keep
 from gate.engine.errors import Outage, UsageError, unknown
-from gate.engine.profiles import PROFILES
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -173,12 +172,10 @@ def _job(
     from gate.runners.jobs import Job
 
     matcher(selection)  # bad usage is reported before a long build
-    if profile.lower() not in PROFILES:
-        raise UsageError(unknown("profile", profile, PROFILES))
     return Job(
         project=project,
         suite=None,
-        profile=PROFILES[profile.lower()],
+        profile=options.profile_named(profile),
         seed=seed,
         backends=options.names(backend),
         selection=selection,

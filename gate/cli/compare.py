@@ -9,12 +9,10 @@ import typer
 from gate.cli import options
 from gate.cli.run import finish, keep
 from gate.engine.errors import UsageError, unknown
-from gate.engine.profiles import FULL, SMOKE, Profile
 
 if TYPE_CHECKING:
     from gate.runners.comparing.request import Request
 
-PROFILES = {"smoke": SMOKE, "thorough": FULL, "full": FULL}
 FORMATS = ("table", "markdown")
 
 Setting = Annotated[
@@ -71,7 +69,7 @@ def compare(
     request = Request(
         origin=origin,
         commits=Commits.named(origin.root, base, head, exact=exact),
-        profile=_profile(profile),
+        profile=options.profile_named(profile),
         seed=seed,
         backends=options.names(backend),
         selection=selection,
@@ -106,7 +104,7 @@ def calibrate(
     request = Request(
         origin=origin,
         commits=Commits.named(origin.root, revision, revision),
-        profile=_profile(profile),
+        profile=options.profile_named(profile),
         backends=options.names(backend),
         selection=selection,
         card=card,
@@ -114,12 +112,6 @@ def calibrate(
         calibration=True,
     )
     _run(request, json=json, format=format, db=db, env=env)
-
-
-def _profile(name: str) -> Profile:
-    if name.lower() not in PROFILES:
-        raise UsageError(unknown("profile", name, PROFILES))
-    return PROFILES[name.lower()]
 
 
 def _inside(root: Path, folder: Path | None) -> Path | None:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.engine.errors import UsageError, unknown
+from gate.engine.profiles import FULL, PROFILES, Profile
 
 if TYPE_CHECKING:
     from sqlalchemy import URL
@@ -85,6 +86,13 @@ def named_suite(project: "Project", suite: Path | None, ggml: Path | None) -> st
     if suite and ggml:
         raise UsageError("name a suite or --ggml, not both")
     return ggml_suite(ggml) if ggml else project.suite(suite) if suite else None
+
+
+def profile_named(name: str) -> Profile:
+    profiles = PROFILES | {"thorough": FULL}
+    if name.lower() not in profiles:
+        raise UsageError(unknown("profile", name, profiles))
+    return profiles[name.lower()]
 
 
 def sanitizer_name(given: str | None) -> str:

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.engine.errors import UsageError, unknown
-from gate.engine.profiles import PROFILES
+from gate.engine.errors import UsageError
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -39,8 +38,6 @@ def run(
     from gate.runners.project import Project
     from gate.runners.running import run_job
 
-    if profile.lower() not in PROFILES:
-        raise UsageError(unknown("profile", profile, PROFILES))
     project = Project.containing(Path.cwd())
     named = options.named_suite(project, suite, ggml)
     job = Job(
@@ -48,7 +45,7 @@ def run(
         suite=named or project.suite(),
         build=build,
         commands=named is None,
-        profile=PROFILES[profile.lower()],
+        profile=options.profile_named(profile),
         seed=seed,
         backends=options.names(backend),
         selection=selection,

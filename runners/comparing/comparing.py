@@ -10,7 +10,7 @@ from functools import partial
 from gate.engine.acceptance import accepting
 from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.engine.records import FAILING, Run
-from gate.engine.records.changes import Change, Comparison
+from gate.engine.records.changes import CALIBRATION_ID, Change, Comparison
 from gate.engine.records.timings import DECIDED
 from gate.engine.selection import matcher
 from gate.engine.timing.cells import Sweeps
@@ -157,13 +157,21 @@ class _Comparing:
         )
         devices = {device.id: device for device in (*speed.devices, *head.run.devices)}
         added = {
+            "id": CALIBRATION_ID * request.calibration + head.run.id,
             "complete": complete,
+            "untested": [one for one in head.run.untested if one.tests or not _is_timed(one.backend, speed)],
             "devices": sorted(devices.values(), key=lambda device: device not in head.run.devices),
             "benchmarks": speed.benchmarks,
             "comparison": comparison,
             "base": filed_under(base.run, request.origin),
         }
         return filed_under(head.run, request.origin, pr=True).model_copy(update=added)
+
+
+def _is_timed(backend: str, speed: Speed) -> bool:
+    """A backend that was asked for may have only benchmarks."""
+    decided = (cell for cell in speed.benchmarks if cell.verdict in DECIDED and not cell.control)
+    return any(cell.device.startswith(f"{backend}:") for cell in decided)
 
 
 def _notes(base: Tested, head: Tested) -> Iterator[str]:

@@ -73,6 +73,7 @@ def test_side(
         commands=True,
         sweeps=sweeps(config),
         references=references,
+        is_base=references is None,
     )
     try:
         run, plan = run_with_plan(job, side.workplace, observer)

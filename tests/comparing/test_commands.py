@@ -171,6 +171,18 @@ def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_p
     assert "no benchmark could be decided" in ran.out.splitlines()[0]
 
 
+def test_a_backend_may_be_new_and_have_only_benchmarks(project):
+    figures(project, "times", pp=1)
+    project.commit()
+    project.write("gate.toml", bench("t", "cat times", backend="blas"))
+    project.commit()
+
+    asked, absent = (project.compare("--backend", name) for name in ("blas", "cuda"))
+
+    assert (asked.code, asked.verdicts) == (0, {"t/pp": "same"}), asked
+    assert (absent.code, absent.verdicts) == (3, {})
+
+
 def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project):
     names = ("crashes", "hangs", "silent", "rows", "never")
     commands = "".join(
@@ -210,13 +222,15 @@ def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project
     assert ran.run["comparison"]["gaps"] == ["never could not be timed on either side"]
 
 
-def test_calibration_sets_the_margin_of_later_comparisons(project):
+def test_calibration_sets_the_margin_of_later_comparisons(project, db_url):
     """The second build of any commit is 1.5% slower."""
     biased = "case $PWD in */base) echo 1000;; *) echo $((1015 + $(cat extra)));; esac"
     project.write("gate.toml", bench("t", biased, "regex", pattern=r"(\d+)", unit="us"))
     project.write("extra", "0")
     project.commit()
     project.commit()
+
+    project.env["GATE_DB"] = db_url
 
     before = project.compare()
     calibration = project.run(command="calibrate")

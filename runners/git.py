@@ -67,10 +67,10 @@ def repository_name(root: Path) -> str:
 def _event(root: Path, branch: str | None) -> Literal["main", "branch", "local"]:
     if branch is None:
         return "local"
-    return "main" if branch in _main_names(root) else "branch"
+    return "main" if branch in main_names(root) else "branch"
 
 
-def _main_names(root: Path) -> list[str]:
+def main_names(root: Path) -> list[str]:
     default = git(root, "symbolic-ref", "--quiet", "--short", "refs/remotes/origin/HEAD")
     return [default.removeprefix("origin/")] if default else ["main", "master"]
 
@@ -97,7 +97,7 @@ def ancestry(root: Path, commits: Collection[str]) -> Ancestry:
 
 def _main_tips(root: Path) -> list[str]:
     """A repository with no remote and no usual name for its main branch has the one that it is on."""
-    for name in _main_names(root):
+    for name in main_names(root):
         refs = (f"refs/heads/{name}", f"refs/remotes/origin/{name}")
         if tips := [tip for ref in refs if (tip := git(root, "rev-parse", "--verify", "--quiet", ref))]:
             return tips

@@ -27,14 +27,16 @@ def prose(text: str) -> str:
     parts = []
     for plain, words in groupby(clipped(text).split(), _is_plain):
         phrase = " ".join(words)
-        core = phrase.rstrip(",:;") or phrase
-        parts.append(phrase if plain else code(core) + phrase[len(core) :])
+        core = phrase.rstrip(".,:;") or phrase
+        parts.append(
+            phrase.replace("<", "&lt;").replace(">", "&gt;") if plain else code(core) + phrase[len(core) :]
+        )
     return " ".join(parts)
 
 
 def _is_plain(word: str) -> bool:
     core = word.rstrip(".,:;").replace("µ", "u")
-    return core == "?" or (bool(core) and markdown_literal(core) == core)
+    return core in ("?", "<", ">", "<=", ">=", "!=") or (bool(core) and markdown_literal(core) == core)
 
 
 def link(label: str, url: str | None) -> str:

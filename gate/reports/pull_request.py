@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from gate.engine.acceptance import ACCEPTED
 from gate.engine.gating import Decision, Owed, State
 from gate.engine.records import Run
 from gate.engine.records.changes import LOST_COVERAGE
@@ -109,7 +110,7 @@ def _has_accepted(run: Run) -> bool:
         return False
     return (
         any(change.accepted for change in compared.changes)
-        or any(cell.verdict == "slower" and not (cell.blocking or cell.control) for cell in run.benchmarks)
+        or any(cell.note.endswith(ACCEPTED) for cell in run.benchmarks)
         or any(ratio.verdict == "outside" and not ratio.blocking for ratio in compared.ratios)
     )
 

@@ -5,12 +5,13 @@ from pathlib import Path
 
 from gate.engine.errors import UsageError
 from gate.runners.config import read_config
-from gate.runners.git import top_level
+from gate.runners.git import main_names, top_level
 from gate.runners.project import CONFIG_FILE, SUITE_FILE
 from gate.starter.rendering import render
 from gate.starter.survey import survey
 
 WORKFLOW_FILE = ".github/workflows/gate.yml"
+REQUEST_FILE = ".github/workflows/gate-request.yml"
 
 
 def write_starter(root: Path, *, force: bool) -> str:
@@ -21,7 +22,10 @@ def write_starter(root: Path, *, force: bool) -> str:
     files = {
         root / CONFIG_FILE: render("gate.toml", found),
         root / SUITE_FILE: render("gate_suite.py", found),
-        top / WORKFLOW_FILE: render("workflow.yml", found, folder=os.path.relpath(root, top)),
+        top / WORKFLOW_FILE: render(
+            "workflow.yml", found, folder=os.path.relpath(root, top), branches=main_names(top)
+        ),
+        top / REQUEST_FILE: render("request.yml", found),
     }
     kept = [path for path in files if not force and os.path.lexists(path)]
     if root / CONFIG_FILE in kept and root / SUITE_FILE not in kept and _has_own_tests(root):

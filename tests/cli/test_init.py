@@ -15,7 +15,7 @@ from gate.starter import PLACEHOLDER
 from gate.starter.writing import write_starter
 
 WORKFLOW = ".github/workflows/gate.yml"
-FILES = ("gate.toml", "gate_suite.py", WORKFLOW)
+FILES = ("gate.toml", "gate_suite.py", WORKFLOW, ".github/workflows/gate-request.yml")
 CUDA = "// __global__ void old(int)\n__global__ void __launch_bounds__(128) softmax_rows(float* x) {}\n"
 SHADER = "#version 450\nlayout(local_size_x = 64) in;\nvoid main() {}\n"
 PROJECTS = {
@@ -76,25 +76,15 @@ def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(proje
 
 def test_the_workflow_is_not_green_on_the_placeholder_alone(project):
     init(project)
-    assert step(project, "Test the kernels") == f'gate run -k "not {PLACEHOLDER}"'
+    assert f'options=(-k "not {PLACEHOLDER}" ' in step(project, "Test the kernels")
 
     ran = project.run("-k", f"not {PLACEHOLDER}")
 
     assert ran.code == 3 and "nothing was tested" in ran.out, ran
 
 
-def test_a_forks_pull_request_neither_runs_nor_passes(project):
-    init(project)
-    jobs = workflow_of(project)["jobs"]
-
-    assert jobs["kernels"]["runs-on"] == "self-hosted"
-    assert "head.repo.full_name == github.repository" in jobs["kernels"]["if"]
-    assert (jobs["gate"]["if"], jobs["gate"]["runs-on"]) == ("always()", "ubuntu-latest")
-    assert jobs["gate"]["steps"][0]["if"] == "needs.kernels.result != 'success'"
-
-
 @pytest.mark.parametrize(
-    ("url", "advice"), [("", "Install gate on this runner"), ("gate", "must hold a URL")]
+    ("url", "advice"), [("", "Set the repository variable GATE_URL"), ("gate", "must hold a URL")]
 )
 def test_the_workflow_never_installs_gate_by_name(project, url, advice):
     init(project)
@@ -132,7 +122,7 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, bui
     config = read_config(project.root / "gate.toml")
     _, *declared = declared_in(project.root / "gate_suite.py")
     assert said.startswith(f"Found {found}.\n")
-    assert config.build[0].split()[0] == build
+    assert config.build[0].split()[0] == build and len(config.cards.required) == 2
     assert [test.name for test in config.test] == tests
     assert [f"{kernel.backend}/{kernel.op}" for kernel in declared] == kernels
     for kernel in declared:
@@ -143,7 +133,7 @@ def test_a_ggml_tree_is_tested_through_its_build(project):
     fill(project, PROJECTS["ggml"])
 
     assert "gate run --ggml build" in init(project)
-    assert step(project, "Test the kernels") == "gate run --ggml build"
+    assert "options=(--ggml build " in step(project, "Test the kernels")
 
 
 def test_a_large_project_gets_a_short_suite_with_each_backend_in_it(project):
@@ -168,7 +158,7 @@ def test_names_from_the_project_stay_text(project, name):
     suite = root / "gate_suite.py"
     assert len(ast.parse(suite.read_text()).body) == 4  # a docstring, two imports and the placeholder
     assert tomllib.loads((root / "gate.toml").read_text()) == {"suite": "gate_suite.py", "timeout_s": 20}
-    folder = workflow_of(project)["jobs"]["kernels"]["defaults"]["run"]["working-directory"]
+    folder = workflow_of(project)["env"]["PROJECT"]
     assert folder == root.name.replace("${{", "${{ '${{' }}")
     accept_suggestions(suite)
     assert [kernel.source for kernel in declared_in(suite)] == [None, str(root / f"{name}.cu"), None]

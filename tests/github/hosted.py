@@ -151,6 +151,12 @@ class Hosted:
         fields |= {"after": pull["head"]["sha"]} if action == "synchronize" else {}
         return self.event("pull_request", action=action, number=number, pull_request=pull, **fields)
 
+    def workflow_run_event(self, number):
+        """The end of a workflow that the pull request's head started."""
+        head = self.pulls[number]["head"]
+        run = {"event": "pull_request", "conclusion": "success", "head_sha": head["sha"]}
+        return self.event("workflow_run", action="completed", workflow_run=run)
+
     def push_event(self, branch=None, *, before="0" * 40):
         branch = branch or self.default_branch
         return self.event("push", ref=f"refs/heads/{branch}", before=before, after=self.resolve(branch))

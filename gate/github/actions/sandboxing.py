@@ -1,0 +1,72 @@
+"""A gate command for a fork's code, in the runner's bubblewrap sandbox, on a copy of the checkout.
+
+The checkout itself stays out of reach, since git would later obey whatever was written into it.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from gate.engine.errors import Outage, UsageError
+from gate.engine.leases import LARGEST_RESULT_BYTES
+from gate.runners import locks
+from gate.runners.agent import sandbox
+from gate.runners.agent.launch import job_environment
+from gate.runners.git import top_level
+from gate.runners.project import STATE_FOLDER, Project
+
+SWITCH = "GATE_SANDBOX"  # the machine's owner sets it to "off" or "network"
+MOST_FILES = 200
+_BROUGHT_BACK = ("runs/*.json", "cases/*.npz")
+
+
+def run_confined(project: Project, arguments: Sequence[str]) -> int:
+    gate, setting = [sys.executable, "-P", "-m", "gate", *arguments], os.environ.get(SWITCH, "").lower()
+    if setting not in ("", "on", "off", "network"):
+        raise UsageError(f"{SWITCH} is {setting!r}; it can be on, off or network")
+    if setting == "off":
+        return subprocess.call(gate)
+    if not (top := top_level(project.root)):
+        raise UsageError("this folder is not in a git repository")
+    confinement = sandbox.Confinement(
+        token_file=str(_runner_credentials(top)),
+        locks=os.environ.get(locks.FOLDER_VARIABLE) or locks.DEFAULT_FOLDER,
+        network=setting == "network",
+    )
+    env, inside = job_environment(project.config.env), Path("work", project.root.relative_to(top))
+    with tempfile.TemporaryDirectory(prefix="gate-sandbox-", ignore_cleanup_errors=True) as temporary:
+        scratch = Path(temporary).resolve()
+        try:
+            sandbox.check(confinement, prefix := confinement.prefix(scratch, env), env)
+        except Outage as error:
+            raise Outage(
+                f"{error}; a fork's code runs only in it, unless this machine sets {SWITCH}=off"
+            ) from None
+        shutil.copytree(top, scratch / "tmp/work", symlinks=True)
+        command = [*prefix, "env", "-C", f"/tmp/{inside}", *gate]
+        code = subprocess.call(command, env=env, stdin=subprocess.DEVNULL)
+        _bring_back(scratch / "tmp" / inside / STATE_FOLDER, project.make_state_folder())
+    return code
+
+
+def _runner_credentials(top: Path) -> Path:
+    """An Actions runner keeps them in a folder above its checkouts. That whole folder is hidden."""
+    candidates = [folder / ".credentials" for folder in (top, *top.parents)]
+    return next(filter(os.path.exists, candidates), candidates[0])
+
+
+def _bring_back(source: Path, target: Path) -> None:
+    """Plain files only: out here, a link could name any of the machine's."""
+    for pattern in _BROUGHT_BACK:
+        for path in sorted(source.glob(pattern))[:MOST_FILES]:
+            if (
+                os.path.realpath(path) == str(path)
+                and path.is_file()
+                and path.stat().st_size <= LARGEST_RESULT_BYTES
+            ):
+                (copy := target / path.relative_to(source)).parent.mkdir(exist_ok=True)
+                shutil.copyfile(path, copy)

@@ -1,0 +1,54 @@
+"""The terms on which a commit is judged: the base branch's policy, and what maintainers have said."""
+
+from dataclasses import dataclass
+from functools import cache, partial
+
+from gate.engine.errors import UsageError
+from gate.github.actions.events import Subject, commands_in
+from gate.github.client import GitHub
+from gate.runners.config import Config, parse_config
+from gate.runners.text import decode
+
+
+@dataclass(frozen=True)
+class Terms:
+    config: Config
+    base: str = ""  # the commit to compare with, for a change
+    approved: bool = True  # its code may run
+    accepted: tuple[tuple[str, str], ...] = ()  # who accepted, and the expression
+    problems: tuple[str, ...] = ()
+
+
+def terms_of(github: GitHub, subject: Subject, policy_file: str) -> Terms:
+    tip = github.branch_tip(subject.repository, subject.branch) if subject.is_change else ""
+    source = github.file(subject.repository, policy_file, tip or subject.commit) or b""
+    try:
+        config, problems = parse_config(decode(source)), []
+    except UsageError as error:
+        config, problems = (
+            Config(),
+            [f"the policy on {subject.branch or 'this commit'} cannot be read: {error}"],
+        )
+    orders = _orders(github, subject)
+    is_fork = subject.kind == "pr" and subject.pull is not None and subject.pull.fork
+    return Terms(
+        config,
+        base=subject.parent or tip,
+        approved=not is_fork or any(verb == "ok" for verb, _, _ in orders),
+        accepted=tuple(dict.fromkeys((who, what) for verb, who, what in orders if verb == "accept")),
+        problems=tuple(problems),
+    )
+
+
+def _orders(github: GitHub, subject: Subject) -> list[tuple[str, str, str]]:
+    """Each verb, author and expression. What was accepted of a pull request goes with it into the queue."""
+    if not subject.pull:
+        return []
+    commit = subject.pull.head if subject.kind == "queue" else subject.commit
+    can_write = cache(partial(github.can_write, subject.repository))
+    return [
+        (command.verb, comment.author, command.text)
+        for comment in github.comments(subject.repository, subject.pull.number)
+        for command in commands_in(comment)[0]
+        if command.commit == commit and can_write(comment.author)
+    ]

@@ -11,11 +11,13 @@ from gate.engine.errors import Interrupted, Outage
 from gate.engine.leases import JobResult
 from gate.runners.agent import provenance, slots
 from gate.runners.agent.client import Client, LeaseLost, Refused, Revoked, pauses
+from gate.runners.agent.mirror import FetchFailed
 from gate.runners.agent.places import Place, Status
 from gate.runners.agent.preparing import SUPPLIED_FILE, prepare
 from gate.runners.agent.settings import RunnerConfig
 from gate.runners.agent.spool import Held, write_durably
 
+FETCH_ATTEMPTS = 4
 log = logging.getLogger(__name__)
 
 
@@ -98,7 +100,14 @@ class Attendant:
         if not self._card:
             raise Outage(f"this runner no longer has the slot {held.lease.slot}")
         log.info("%s starts", held.description)
-        prepare(station.config, held, self._card, forks=station.takes_forks, unwanted=self._unwanted)
+        for attempt, pause_s in enumerate(pauses(station.config.poll_s), 1):
+            try:
+                prepare(station.config, held, self._card, forks=station.takes_forks, unwanted=self._unwanted)
+                break
+            except FetchFailed:
+                if attempt == FETCH_ATTEMPTS:
+                    raise
+                self._pause(pause_s)
         self._pause(0)
         station.place.start(held, self._card.settings)
 

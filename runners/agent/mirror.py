@@ -21,6 +21,10 @@ FETCH_TIMEOUT_S = 3600.0
 _locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 
 
+class FetchFailed(Outage):
+    """It may work in a moment."""
+
+
 @dataclass(frozen=True)
 class Mirror:
     folder: Path
@@ -58,7 +62,7 @@ class Mirror:
                 if not causes[-1] and has_commit(self.folder, commit):
                     git(self.folder, "update-ref", kept, commit)
                     return
-        raise Outage(f"cannot fetch {commit[:12]}: {causes[0] or 'it is not a commit'}")
+        raise FetchFailed(f"cannot fetch {commit[:12]}: {causes[0] or 'it is not a commit'}")
 
     def _git_fetch(self, url: str, refspec: str) -> str:
         """Why it failed, without the address, which may hold a password. Empty if it did not."""

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from pydantic import TypeAdapter, ValidationError
+
 from gate.engine.errors import Interrupted, Outage, UsageError
-from gate.engine.leases import LARGEST_CASE_BYTES, LARGEST_RESULT_BYTES, MOST_CASES, JobResult, Order
+from gate.engine.leases import LARGEST_CASE_BYTES, LARGEST_RESULT_BYTES, MOST_CASES, JobResult, Name, Order
 from gate.engine.profiles import PROFILES
 from gate.engine.records import Run, Untested
 from gate.engine.selection import matcher
@@ -125,10 +127,18 @@ def _requiring(run: Run, backends: list[str]) -> Run:
 def _with_cases(result: JobResult, origin: Project, files: Iterable[str | None]) -> JobResult:
     """As many as the server takes, the smallest first."""
     paths = {origin.cases / Path(file).name for file in files if file}
-    sizes = {path: path.stat().st_size for path in paths if path.is_file()}
+    sizes = {path: path.stat().st_size for path in paths if path.is_file() and _is_a_name(path.name)}
     room, cases = LARGEST_RESULT_BYTES * 0.9 - len(result.model_dump_json()), {}
     for path in sorted(sizes, key=lambda path: (sizes[path], path))[:MOST_CASES]:
         room -= sizes[path] * 4 / 3
         if sizes[path] <= LARGEST_CASE_BYTES and room > 0:
             cases[path.name] = base64.b64encode(path.read_bytes()).decode()
     return result.model_copy(update={"cases": cases})
+
+
+def _is_a_name(text: str) -> bool:
+    """One case with an odd name must not make the whole result unreadable."""
+    try:
+        return bool(TypeAdapter[str](Name).validate_python(text))
+    except ValidationError:
+        return False

@@ -69,7 +69,7 @@ class Deployment(ExitStack):
             logs = [path.read_text()[-3000:] for path in sorted(self.folder.glob("*.log"))]
             return "\n".join([*logs, *(comment["body"] for comment in self.hosted.comments)])
 
-        return until(condition, story, timeout_s=300)
+        return until(condition, story, timeout_s=300, poll_s=0.2)
 
     def jobs(self, commit):
         with self.database.reading() as connection:

@@ -46,11 +46,11 @@ def free_ports(count):
         return [listener.getsockname()[1] for listener in listeners]
 
 
-def until(condition, what="the condition", timeout_s=120):
+def until(condition, what="the condition", timeout_s=120, poll_s=0.05):
     deadline = time.monotonic() + timeout_s
     while not (found := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
+        time.sleep(poll_s)
     return found
 
 

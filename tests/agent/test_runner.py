@@ -11,6 +11,7 @@ from gate.engine.errors import Outage, UsageError
 from gate.engine.leases import JobResult
 from gate.runners.agent import provenance, slots, spool
 from gate.runners.agent.client import LeaseLost, Refused, Revoked
+from gate.runners.agent.mirror import Mirror
 from gate.runners.agent.runner import Runner
 from gate.runners.agent.settings import SlotSettings
 from tests.agent.conftest import (
@@ -113,6 +114,30 @@ def test_a_job_that_is_no_longer_wanted_stops(project, configure, how):
     attending.join(60)
 
     assert has_ended(process) and not desk.results and not held.folder.exists()
+
+
+def test_a_runner_that_is_told_to_stop_frees_its_card_and_later_starts_the_job_again(project, configure):
+    config, desk, lease = configure(STALLED), Desk(), lease_of(order_of(project.commit()))
+    for _ in range(2):
+        station = station_of(config, desk)
+        attendant, held = attendant_for(station, lease)
+        attending, process = in_background(attendant.run), stalled_process(config)
+
+        station.stop.set()
+        attending.join(60)
+
+        assert has_ended(process) and held.folder.exists() and not desk.results
+        Path(config.state).with_name("started").unlink()
+
+
+def test_a_fetch_that_fails_is_tried_again(project, configure, monkeypatch):
+    causes = ["fatal: the host is busy"] * 2
+    fetch = Mirror._git_fetch
+    monkeypatch.setattr(Mirror, "_git_fetch", lambda *given: causes.pop() if causes else fetch(*given))
+
+    result = answer(configure(NEVER + 'setup = "false"'), order_of(project.commit()))
+
+    assert "the set-up command `false` failed" in result.error  # which comes after the fetch
 
 
 def finished_job(configure, desk):

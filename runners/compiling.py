@@ -15,7 +15,6 @@ from gate.engine.search import plan
 from gate.engine.selection import matcher
 from gate.runners.commands.shell import run_shell
 from gate.runners.discovery import LOAD_TIMEOUT_S, Declarations, read_suite
-from gate.runners.git import describe_code
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.process import Died, TimedOut, Worker, Workplace
 from gate.runners.running import Recorder
@@ -32,7 +31,7 @@ def compile_job(job: Job, architectures: Sequence[str], workplace: Workplace, ob
     settings = job.project.config.compile
     command = settings.command if job.commands and matcher(job.selection)(PROJECT_BUILD) else None
     declarations = read_suite(job.suite, workplace) if job.suite else Declarations()
-    code = describe_code(job.project.root, declarations.files)
+    code = job.project.describe_code(declarations.files)
     wanted = _wanted(job, declarations, observer)
     architectures = list(dict.fromkeys(architectures or settings.architectures or DEFAULT_ARCHITECTURES))
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gate.engine.errors import UsageError
+from gate.engine.records import Code
 from gate.runners.config import Config, read_config
-from gate.runners.git import top_level
+from gate.runners.git import describe_code, top_level
 from gate.runners.suites import BUNDLED, GGML
 
 CONFIG_FILE = "gate.toml"
@@ -30,6 +31,7 @@ class Project:
     root: Path
     config: Config
     origin: Path | None = None  # for a temporary checkout, the working tree's root
+    borrowed: bool = False  # that checkout has files of the working tree
 
     @classmethod
     def containing(cls, folder: Path) -> "Project":
@@ -44,6 +46,11 @@ class Project:
     @property
     def cases(self) -> Path:
         return self.home / STATE_FOLDER / "cases"
+
+    def describe_code(self, files: dict[str, str]) -> Code:
+        """In a temporary checkout, whatever differs from the commit was made by its own build."""
+        code = describe_code(self.root, files)
+        return code.model_copy(update={"dirty": self.borrowed, "changes": ""}) if self.origin else code
 
     def make_state_folder(self) -> Path:
         return make_state_folder(self.home)

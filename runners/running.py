@@ -21,7 +21,6 @@ from gate.runners import stacks
 from gate.runners.archive import Archive
 from gate.runners.commands import running as commands
 from gate.runners.discovery import BUNDLED
-from gate.runners.git import describe_code
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.known_failures import excused
 from gate.runners.planning import Plan, check_backend_names, plan_suite
@@ -79,7 +78,7 @@ def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[R
     parts = [commands.build(job, workplace, observer) if job.build and job.suite != BUNDLED else Part()]
     built = parts[0].complete and not parts[0].results
     plan = plan_suite(job, job.suite, workplace) if built and job.suite else None
-    code = describe_code(job.project.root, plan.declarations.files if plan else {})
+    code = job.project.describe_code(plan.declarations.files if plan else {})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, workplace, observer))
     if built and job.commands and parts[-1].complete:

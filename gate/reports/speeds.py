@@ -12,14 +12,18 @@ MOST_GRID_COLUMNS, MOST_GRID_ROWS = 12, 40
 _MARKS = {"slower": " slower", "faster": " faster", "inconclusive": " ?", "same": ""}
 
 
+def scale_for(value: float, unit: str) -> tuple[float, str]:
+    """Times are kept in seconds, and shown in a unit that suits them."""
+    if unit != "s":
+        return 1, unit
+    return next((one for one in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if value >= one[0]), (1e-9, "ns"))
+
+
 def amount(value: float | None, unit: str) -> str:
     if value is None:
         return ""
-    if unit == "s":
-        scale, unit = next(
-            (one for one in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if value >= one[0]), (1e-9, "ns")
-        )
-        value /= scale
+    scale, unit = scale_for(value, unit)
+    value /= scale
     return f"{f'{value:,.0f}' if 1e4 <= value < 1e12 else f'{value:.4g}'} {unit}".strip()
 
 

@@ -7,6 +7,7 @@ from gate.engine.history.trends import Reading, Trend
 from gate.reports import phrases
 from gate.reports.documents import Table
 from gate.reports.plots import Mark, Plot, figure
+from gate.reports.speeds import scale_for
 
 MOST_VALUES = 5
 MOST_PLOTS = 100
@@ -34,7 +35,8 @@ def _by_driver(trend: Trend) -> Iterator[list[Reading]]:
 
 def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
     last = readings[-1]
-    values = ", ".join(figure(reading.value) for reading in readings[-MOST_VALUES:])
+    scale, unit = scale_for(last.value, trend.unit)
+    values = ", ".join(figure(reading.value / scale) for reading in readings[-MOST_VALUES:])
     changed = [f"also changed: {', '.join(last.differences)}"] * bool(last.differences)
     slower = [reading.code.label for reading in readings[:-1] if reading.verdict == "slower"]
     notes = [last.note, *changed, *[f"judged slower at {', '.join(slower)}"] * bool(slower)]
@@ -43,7 +45,7 @@ def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
             trend.name,
             trend.backend,
             last.driver,
-            f"{values} {trend.unit}".strip(),
+            f"{values} {unit}".strip(),
             _change(last),
             last.since,
         ),

@@ -65,14 +65,17 @@ def check_out(
     checkout = scratch.check_out(commit, name)
     root = checkout / origin.root.relative_to(scratch.repository)
     root.mkdir(parents=True, exist_ok=True)
-    for file in (file for file in borrowed if not (root / file).exists()):
+    lacking = [file for file in borrowed if not (root / file).exists()]
+    for file in lacking:
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(origin.root / file, root / file)
     _link_assets(origin, root)
     caches = {compiled.FOLDER_VARIABLE: str(scratch.folder / f"{name}.compiled")}
     variables = {**isolation.variables(checkout, scratch.repository), **caches, **workplace.variables}
     return Side(
-        commit, Project(root, Config(), origin.root), replace(workplace, root=root, variables=variables)
+        commit,
+        Project(root, Config(), origin.root, bool(lacking)),
+        replace(workplace, root=root, variables=variables),
     )
 
 

@@ -13,7 +13,6 @@ from gate.runners.commands.running import unbuilt
 from gate.runners.comparing.request import Request
 from gate.runners.config import Config
 from gate.runners.discovery import BrokenSuite, Declarations
-from gate.runners.git import describe_code
 from gate.runners.jobs import Job, Observer
 from gate.runners.planning import Plan, Test
 from gate.runners.remote import Limits
@@ -84,4 +83,4 @@ def test_side(
 
 def _unbuilt(side: Side, job: Job, outcome: Outcome, reason: str) -> Tested:
     part = unbuilt(outcome, reason, side.workplace)
-    return Tested(side, job, Recorder(job).run(describe_code(side.project.root, {}), [part]))
+    return Tested(side, job, Recorder(job).run(side.project.describe_code({}), [part]))

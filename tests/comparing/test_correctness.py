@@ -130,7 +130,7 @@ def test_a_change_cannot_edit_its_own_reference_or_excuse_itself(project):
 
 
 CARGO = """
-build = ["test -e buildable"]
+build = ["test -e buildable", "echo >> log"]  # as cargo touches Cargo.lock
 
 [[test]]
 name = "unit"
@@ -165,6 +165,7 @@ def test_commands_builds_and_the_merge_base(project):
     assert diverged.run["comparison"]["base_commit"] == fork
     assert diverged.changes == {"cpu/unit/b": "already_failing", "cpu/unit/c": "new_failure"}
     assert (diverged.run["event"], diverged.run["base"]["event"]) == ("branch", "main")
+    assert not diverged.run["dirty"]
     assert alone.changes == {"cpu/unit/b": "new_failure", "cpu/unit/c": "new_failure"}
     assert "The base does not build, so the head is judged alone" in alone.out
     assert (backwards.code, backwards.out.splitlines()[0]) == (1, "FAILED: the head does not build")

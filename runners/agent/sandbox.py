@@ -92,7 +92,10 @@ def _tools(env: Mapping[str, str], home: Path, token: Path) -> Iterator[str]:
             whole = re.sub(r"/(?:s?bin|lib|lib64|(?:share|etc)/vulkan/.*)/?$", "", entry)
             path = Path(whole if len(Path(whole).parts) > 2 else entry)
             real = path.resolve()
-            private = any(map(real.is_relative_to, (home, "/run"))) or real in (*home.parents, *token.parents)
+            private = any(map(real.is_relative_to, (home, Path("/run")))) or real in (
+                *home.parents,
+                *token.parents,
+            )
             if path.is_absolute() and not private:
                 yield str(path)
 

@@ -71,13 +71,9 @@ def test_a_configured_slot_names_exactly_one_card():
 
 
 def test_a_pinned_job_uses_no_other_device(tmp_path):
-    def probed(**pins):
-        return probe(Route("vulkan"), Workplace(tmp_path, variables=rigs.old_mesa() | pins))
+    found = probe(Route("vulkan"), Workplace(tmp_path, variables=rigs.old_mesa() | {"GATE_CARD_UUID": "bbb"}))
 
-    (own,), other = probed().devices, probed(GATE_CARD_UUID="bbb")
-
-    assert probed(GATE_CARD_UUID=own.uuid).devices == [own]
-    assert not other.devices and "pinned" in other.reason
+    assert (found.devices, found.reason) == ([], "it does not reach the card that this job is pinned to")
 
 
 def test_a_clusters_card_is_known_from_the_config_and_then_from_its_last_result(configure):

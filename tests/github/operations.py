@@ -141,7 +141,7 @@ OPERATIONS = {
     "repos/get": lambda call: call.hosted.as_json(),
     "repos/get-content": get_content,
     "repos/get-collaborator-permission-level": get_permission,
-    "repos/compare-commits": compare,
+    "repos/compare-commits-with-basehead": compare,
     "git/get-ref": get_ref,
     "git/list-matching-refs": list_refs,
     "git/get-commit": lambda call: {"sha": found(call.hosted.resolve(call.path["commit_sha"]))},

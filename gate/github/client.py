@@ -117,12 +117,16 @@ class GitHub:
                 return own_id
         if known_id:  # it was deleted, and the reply to an earlier replacement may have been lost
             return self.set_comment(repository, number, body.partition("\n")[2], commit=commit)
-        return self.add_comment(repository, number, body)
+        made = self.add_comment(repository, number, body)
+        if made.author and made.author.lower() != self.login().lower():  # another App's token as GITHUB_TOKEN
+            self._login = made.author
+            return self.set_comment(repository, number, body.partition("\n")[2], commit=commit)
+        return made.id
 
-    def add_comment(self, repository: str, number: int, body: str) -> int:
+    def add_comment(self, repository: str, number: int, body: str) -> Comment:
         """The one write that is not safe to repeat."""
-        return int(
-            self._transport.call("POST", repository, f"/issues/{number}/comments", {"body": body})["id"]
+        return Comment.of(
+            self._transport.call("POST", repository, f"/issues/{number}/comments", {"body": body})
         )
 
     def _own_comment(self, repository: str, number: int) -> Comment | None:

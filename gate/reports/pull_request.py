@@ -46,9 +46,9 @@ def report(
     pages = [link(prose(name), url) for name, url in links.pages.items()]
     blocks = [
         " · ".join([f"Commit {code(decision.commit[:7])}{_against(decision)}", *pages]),
+        matrix(decision, links),
         *(_instructions(decision) if commands else ()),
         *(f"**Note:** {prose(note)}" for note in notes[:10]),
-        matrix(decision, links),
         outstanding(decision, wanted),
         *findings.failures(decision.runs, links),
         *findings.bisections(bisections),

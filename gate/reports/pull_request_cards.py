@@ -92,10 +92,10 @@ def _outstanding(decision: Decision, wanted: Sequence[str]) -> Iterator[str]:
     yield from (_line("**Required:**", card.label, one.status, one.reason) for card, one in unmet)
     for stack, one in decision.stacks:
         if one.status == "no_answer" and not any(card.met_by(stack) for card, _ in unmet):
-            yield _line("Also:", f"{place(stack)} on {stack.backend}", one.status, one.reason)
+            yield _line("Optional:", f"{place(stack)} on {stack.backend}", one.status, one.reason)
     for job in decision.owed:
         if (job.stacks or job.name) and not any(card.met_by(s) for card, _ in unmet for s in job.stacks):
-            yield _line("Also:", _job_name(job), job.state, job.reason)
+            yield _line("Optional:" if job.stacks else "Runner", _job_name(job), job.state, job.reason)
     yield from (f"A run does not count: {why}." for _, why in decision.ignored)
     for run in decision.runs:
         yield from (f"A run gave no answer: {prose(gap)}" for gap in run.gaps[:1] if not run.devices)

@@ -137,13 +137,18 @@ def lost_coverage(runs: Sequence[Run]) -> Iterator[str]:
         yield f"#### Lost coverage\n\n{lost}"
 
 
-def speed(runs: Sequence[Run]) -> Iterator[str]:
+def speed(runs: Sequence[Run]) -> list[str]:
+    blocks = list(_speeds(runs))
+    return ["#### Speed", *blocks] if blocks else []
+
+
+def _speeds(runs: Sequence[Run]) -> Iterator[str]:
     for run in sorted(runs, key=lambda run: not run.failed):
         compared, cells = run.comparison, [cell for cell in run.benchmarks if not cell.control]
         if not (compared and (cells or compared.ratios or compared.resources)):
             continue
         verdicts = comparison.speed_summary(cells).removeprefix("speed: ") if cells else "nothing was timed"
-        yield f"**Speed** on {prose(_places(run))}: {prose(verdicts)}"
+        yield f"**On {prose(_places(run))}**: {prose(verdicts)}"
         names = {(cell.sweep, cell.name) for cell in run.benchmarks}
         sweeps = [sweep for sweep in compared.sweeps if (sweep.name, sweep.worst) in names]
         yield from map(_section, grids := list(speeds.sweep_sections(run, sweeps)))
@@ -174,6 +179,7 @@ def the_rest(runs: Sequence[Run]) -> Iterator[str]:
 def _details(run: Run) -> str:
     notes = [f"Profile {run.profile}, seed {run.seed}, {run.duration_s:.0f} s, gate {run.gate_version}"]
     notes += comparison.notes(run, run.comparison, ()) if run.comparison else run.gaps
+    notes = [note for note in notes if not note.startswith("On: ")]  # the title says so
     unsure = [c for c in run.benchmarks if c.verdict in ("inconclusive", "not_comparable") and not c.control]
     tables = [speeds.cell_table("Benchmarks without a verdict", unsure, most=10)] * bool(unsure)
     return _section(Section(_places(run) or "No device", notes, tables))

@@ -115,6 +115,15 @@ def test_the_comment_is_ours_alone_and_comes_back_once_when_deleted(github, host
     assert [c["body"].split("\n")[1] for c in hosted.comments] == ["all is well", "four"]
 
 
+def test_another_apps_token_in_github_token_keeps_one_comment(github, hosted, monkeypatch):
+    monkeypatch.setitem(LOGINS, "actions", "their-app[bot]")
+    number = hosted.open_pull("change")
+
+    ids = {client_of(github, "actions").set_comment(NAME, number, text) for text in ("one", "two")}
+
+    assert [(c["id"], c["body"][-3:]) for c in hosted.comments] == [(ids.pop(), "two")] and not ids
+
+
 def test_an_old_commit_does_not_overwrite_the_comment(github, hosted):
     client, number = client_of(github), hosted.open_pull("change")
     client.set_comment(NAME, number, "new", commit=hosted.resolve("change"))

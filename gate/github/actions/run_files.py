@@ -12,6 +12,7 @@ from gate.engine.records import Run
 from gate.github.actions.events import Subject
 from gate.runners.importing.run_files import read_run_files
 from gate.runners.text import read_source
+from gate.runners.timing.formats.readings import Unreadable
 from gate.starter import PLACEHOLDER
 
 MOST_FILES = 1000
@@ -51,9 +52,13 @@ def _read(file: Path) -> list[Run]:
     try:
         if file.stat().st_size > LARGEST_RESULT_BYTES or not file.is_file():
             raise UsageError(f"it is not a file of at most {LARGEST_RESULT_BYTES >> 20} MiB")
-        return read_run_files(read_source(file))
+        return [Run.model_validate_json(run.model_dump_json()) for run in read_run_files(read_source(file))]
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror}") from None
+    except Unreadable as error:
+        raise UsageError(str(error)) from None
+    except ValueError:  # such as half of a surrogate pair, which could be neither kept nor posted
+        raise UsageError("it holds text that is not Unicode") from None
 
 
 def as_evidence(run: Run, subject: Subject) -> Run:

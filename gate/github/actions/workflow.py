@@ -3,10 +3,10 @@
 import json
 import re
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from time import sleep
 from typing import TypeVar
 
 from gate.engine.errors import Outage, UsageError
@@ -86,5 +86,5 @@ class Patience:
                     ) from None
                 print(f"gate: {error}; trying again in {pause_s:.0f} s", file=sys.stderr)
                 self._left_s -= pause_s
-                time.sleep(pause_s)
+                sleep(pause_s)
         return action()

@@ -1,0 +1,239 @@
+"""`gate plan` and `gate publish`, in this process, on made-up run files."""
+
+import subprocess
+from itertools import count
+
+import pytest
+from typer.testing import CliRunner
+
+from gate.cli import app
+from gate.engine.acceptance import accepting
+from gate.engine.errors import Outage, UsageError
+from gate.github.actions import keeping, workflow
+from gate.github.actions.keeping import Kept, Shelf
+from tests.github.fake import LOGINS, MODES
+from tests.github.rendering import Rendered
+from tests.github.runs import broken, compared, slowed
+from tests.records import run_of
+
+
+@pytest.fixture
+def gate(github, hosted, project, tmp_path, monkeypatch):
+    """Runs a command as a workflow's step does, in a clone. Any runs become its files."""
+    subprocess.run(["git", "clone", "--quiet", "--branch=main", hosted.path, tmp_path / "clone"], check=True)
+    monkeypatch.chdir(tmp_path / "clone")
+    monkeypatch.setattr("os.environ", dict(project.env))
+    numbers = count()
+
+    def run(command, delivery, *runs, options=(), mode="actions", **env):
+        (folder := tmp_path / f"runs-{next(numbers)}").mkdir()
+        for number, one in enumerate(runs):
+            (folder / f"r{number}.1.json").write_text(one if isinstance(one, str) else one.model_dump_json())
+        if delivery:
+            (tmp_path / "event").write_bytes(delivery.body)
+            env |= {"GITHUB_EVENT_NAME": delivery.event, "GITHUB_EVENT_PATH": str(tmp_path / "event")}
+        arguments = [command, *[str(folder)] * (command == "publish"), *options]
+        return CliRunner().invoke(app, arguments, env=github.environment(mode) | env, catch_exceptions=False)
+
+    return run
+
+
+@pytest.fixture
+def head(hosted):
+    return hosted.resolve("change")
+
+
+@pytest.fixture
+def opened(hosted, head):
+    return hosted.workflow_run_event(hosted.open_pull(head))
+
+
+def planned(gate, delivery):
+    return dict(line.split("=") for line in gate("plan", delivery).stdout.splitlines())
+
+
+def comment(hosted):
+    (only,) = hosted.reports(1)
+    return Rendered(only["body"])
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_token_mode_goes_red_then_green_in_one_comment(gate, hosted, project, head, opened, mode):
+    gate("plan", opened, mode=mode, options=["--runners", '["r0"]'])
+    assert comment(hosted).verdict == "⏳ Waiting: 1 job queued" and hosted.verdict(head) != "success"
+    assert gate("publish", opened, broken(commit=head), mode=mode).exit_code == 1
+
+    hosted.push(1, fix := project.commit())
+    assert gate("publish", hosted.workflow_run_event(1), compared(commit=fix), mode=mode).exit_code == 0
+
+    assert (hosted.verdict(head), hosted.verdict(fix)) == ("failure", "success")
+    assert [one["user"]["login"] for one in hosted.comments] == [LOGINS[mode]]
+    assert fix[:7] in comment(hosted).code and bool(hosted.statuses) == (mode == "personal")
+
+
+def test_a_change_that_edits_its_own_policy_gets_nowhere(gate, hosted, project):
+    project.write("gate.toml", '[cards]\nrequired = ["V100"]')
+    event = hosted.workflow_run_event(hosted.open_pull(head := project.commit()))
+    subprocess.run(["git", "pull", "--quiet", "origin", "change"], check=True)  # even if it is checked out
+
+    assert gate("publish", event, compared(commit=head, card="V100")).exit_code == 3
+    assert (
+        hosted.verdict(head) == "action_required" and "no result from RTX 2080 Ti" in comment(hosted).verdict
+    )
+
+
+def test_a_policy_that_cannot_be_read_passes_nothing(gate, hosted, project, head, opened):
+    project.git("switch", "--quiet", "main")
+    project.write("gate.toml", "[cards")
+    project.commit()
+
+    assert gate("publish", opened, compared(commit=head)).exit_code == 3
+    assert "the policy on main cannot be read: gate.toml:1" in comment(hosted).verdict
+
+
+def test_a_run_file_decides_nothing_but_its_results(gate, hosted, head, opened):
+    main = hosted.resolve("main")
+    plain = run_of({"matmul": "pass"}).model_copy(update={"commit": head})
+    files = [compared(commit=main, pr=2), accepting(slowed(commit=head), [""]), plain]
+
+    assert [gate("publish", opened, one).exit_code for one in files] == [3, 1, 3]
+    assert hosted.verdict(main) is None and {one["number"] for one in hosted.comments} == {1}
+
+
+def test_files_that_hold_no_run_and_silent_runners_are_named(gate, hosted, head, opened):
+    whole = compared(commit=head).model_dump_json()
+    files = (whole[:-40], "[" * 100_000, "", whole.replace("gate_suite.py", "\\ud800"))
+
+    ran = gate("publish", opened, *files, options=["--runners", '["r0", "v100"]'])
+
+    assert ran.exit_code == 3 and comment(hosted).text.count(".json: not tested") == 4
+    assert "v100: not tested (no run file has come from it)" in comment(hosted).text
+
+
+def test_an_old_commit_does_not_overwrite_a_newer_one(gate, hosted, project, head, opened):
+    directly = hosted.pull_request_event(1)
+    hosted.push(1, newer := project.commit())
+    gate("publish", hosted.workflow_run_event(1), broken(commit=newer))
+
+    for late in (opened, directly):
+        assert planned(gate, late)["test"] == "false"
+        gate("publish", late, compared(commit=head))
+
+    assert hosted.verdict(newer) == "failure" and "Failed" in comment(hosted).verdict
+
+
+def test_a_fork_runs_only_at_the_commit_that_a_maintainer_approved(gate, hosted, project, head):
+    hosted.open_pull(head, fork=True)
+    ignored = [
+        hosted.comment(1, f"/gate ok {head}", author="stranger"),
+        hosted.comment(1, f"> /gate ok {head}\n\nNot yet."),
+        hosted.comment(1, f"/gate ok {head[:12]}"),
+    ]
+    for event in (*map(hosted.comment_event, ignored), hosted.workflow_run_event(1)):
+        assert planned(gate, event)["test"] == "false"
+    assert gate("publish", hosted.workflow_run_event(1), compared(commit=head)).exit_code == 3
+    assert "Needs approval" in comment(hosted).verdict
+    assert sum("needs all 40 digits" in one["body"] for one in hosted.comments) == 1
+
+    approval = hosted.comment_event(hosted.comment(1, f"Fine.\r\n/gate OK {head.upper()}\r\n"))
+    wanted = {"test": "true", "head": head, "base": hosted.resolve("main"), "fork": "true"}
+    assert wanted.items() <= planned(gate, approval).items()
+
+    hosted.push(1, pushed := project.commit())
+    assert planned(gate, approval)["test"] == planned(gate, hosted.workflow_run_event(1))["test"] == "false"
+    assert hosted.verdict(pushed) == "action_required"
+
+
+def test_a_draft_is_tested_only_when_asked(gate, hosted, head):
+    hosted.open_pull(head, draft=True)
+
+    assert planned(gate, hosted.workflow_run_event(1))["test"] == "false" and not hosted.comments
+    assert planned(gate, hosted.comment_event(hosted.comment(1, f"/gate ok {head}")))["test"] == "true"
+
+
+def test_an_acceptance_needs_no_new_run_and_follows_the_change_into_the_queue(
+    gate, hosted, project, head, opened
+):
+    hosted.comment(1, f"/gate accept {head}", author="stranger")
+    hosted.comment(1, f"/gate accept {hosted.resolve('main')}")
+    assert gate("publish", opened, slowed(commit=head), options=["--keep"]).exit_code == 1
+    assert gate("publish", opened, compared(commit=head), options=["--keep"]).exit_code == 1  # a lucky rerun
+
+    accepted = hosted.comment_event(hosted.comment(1, f"/gate accept {head} prefill"))
+    assert {"test": "false", "publish": "true"}.items() <= planned(gate, accepted).items()
+    assert gate("publish", accepted, options=["--keep"]).exit_code == 0
+    assert hosted.verdict(head) == "success" and "maintainer accepted prefill" in comment(hosted).text
+
+    queue = hosted.merge_group_event(merged := project.commit())
+    assert {"head": merged, "base": hosted.resolve("main")}.items() <= planned(gate, queue).items()
+    assert gate("publish", queue, slowed(commit=merged)).exit_code == 0
+    assert hosted.verdict(merged) == "success" and merged[:7] not in comment(hosted).code
+
+
+def test_nothing_passes_when_the_runs_cannot_be_kept(gate, hosted, head, opened):
+    subprocess.run(["git", "remote", "set-url", "origin", "missing"], check=True)
+
+    assert gate("publish", opened, compared(commit=head), options=["--keep"]).exit_code == 3
+    assert "could not be kept" in comment(hosted).verdict
+
+
+def test_a_shelf_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp_path, monkeypatch):
+    shelf, replace = Shelf(tmp_path / "clone", "refs/gate/main"), Shelf._replace
+    rare, *runs = (Kept(run, "7") for run in (compared(card="V100"), compared(), compared(), compared()))
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(Shelf, "_replace", replace)
+        shelf.add([rare])
+        replace(*arguments)
+
+    monkeypatch.setattr(Shelf, "_replace", overtaken)
+    monkeypatch.setattr(keeping, "KEPT_PER_STACK", 1)
+    for one in (*runs, runs[-1]):
+        shelf.add([one])
+
+    assert sorted(shelf.read(), key=lambda one: one.run.started_at) == [rare, *runs[1:]]
+
+
+def test_it_waits_for_github_within_a_bound(gate, github, hosted, head, opened, monkeypatch, tmp_path):
+    monkeypatch.setattr(workflow, "sleep", (pauses := []).append)
+    github.fail("pulls/list", 403, headers={"retry-after": 30})
+    github.fail("checks/create", 502, after_write=True)
+    github.fail("issues/create-comment", 502, after_write=True)
+
+    assert gate("publish", opened, compared(commit=head)).exit_code == 0
+    assert (pauses, len(hosted.check_runs), len(hosted.comments)) == ([30, 1, 1], 1, 1)
+
+    github.fail("checks/create", 429, headers={"retry-after": 3600})
+    with pytest.raises(Outage, match="limit of --wait"):
+        gate("publish", opened, broken(commit=head), GITHUB_STEP_SUMMARY=str(tmp_path / "summary"))
+    assert "Failed" in (tmp_path / "summary").read_text() and len(pauses) == 3
+
+
+def test_a_dry_run_only_prints(gate, github, hosted, head, opened):
+    for event in (None, opened):
+        ran = gate("publish", event, broken(commit=head), options=["--dry-run", "--keep"])
+        assert ran.exit_code == 1 and "RTX 2080 Ti · required" in ran.stdout
+
+    assert not github.writes and not hosted.git("for-each-ref", "refs/gate")
+
+
+def test_another_ci_names_the_commit_itself(gate, hosted, head, opened):
+    options = ["--repository", hosted.name, "--commit", "origin/change", "--pr", "1"]
+
+    assert gate("publish", None, compared(commit=head), options=options, mode="personal").exit_code == 0
+    assert hosted.verdict(head) == "success" and "Passed" in comment(hosted).verdict
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "not a GitHub workflow"),
+        (["--pr", "1"], "need --commit"),
+        (["--commit", "main"], "--repository OWNER/NAME"),
+        (["--runners", "v100, a100"], "list one label for each"),
+        (["--dry-run"], "no run file names a commit"),
+    ],
+)
+def test_bad_usage_is_explained(gate, options, message):
+    with pytest.raises(UsageError, match=message):
+        gate("publish", None, options=options)

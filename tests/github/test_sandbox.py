@@ -1,0 +1,52 @@
+import json
+
+from tests import rigs
+
+PRYING = """
+build = ["sh pry.sh"]
+
+[[test]]
+name = "unit"
+command = "true"
+format = "cargo"
+"""
+
+
+def test_a_forks_code_reaches_neither_the_runner_nor_the_checkout(project):
+    rigs.program("bwrap")
+    (secret := project.root.parent / ".credentials").write_text("the runner's own")
+    project.write("gate.toml", PRYING)
+    project.write(
+        "pry.sh",
+        f"""
+        mkdir -p .gate/cases
+        ln -s {secret} .gate/cases/link.npz
+        (cat {secret}; echo "token=$ACTIONS_RUNTIME_TOKEN") > .gate/cases/seen.npz
+        touch planted .git/planted {project.root}/planted
+        true
+        """,
+    )
+    project.commit()
+
+    ran = project.gate(
+        "sandbox", "--", "run", "--json", ".gate/runs/r.json", env={"ACTIONS_RUNTIME_TOKEN": "t"}
+    )
+
+    assert ran.code == 3 and json.loads((project.root / ".gate/runs/r.json").read_text())["results"], ran
+    assert {path.name: path.read_text() for path in project.root.glob(".gate/cases/*")} == {
+        "seen.npz": "token=\n"
+    }
+    assert not list(project.root.rglob("planted"))
+
+
+def test_with_no_bubblewrap_nothing_runs_unless_the_owner_opts_out(project, tmp_path):
+    project.commit()
+    (tmp_path / "git").symlink_to(rigs.program("git"))
+
+    refused, allowed = (
+        project.gate("sandbox", "--", "--version", env={"PATH": str(tmp_path), "GATE_SANDBOX": setting})
+        for setting in ("", "off")
+    )
+
+    assert (refused.code, refused.out) == (3, "") and "bubblewrap is not installed" in refused.err
+    assert allowed.code == 0 and allowed.out.startswith("gate ")

@@ -6,7 +6,7 @@ import requests
 
 from gate.db.connection import Database, database_url
 from gate.db.runs import load_in
-from gate.db.service import jobs, tables, tokens
+from gate.db.service import jobs, offers, tables, tokens
 from tests.agent.conftest import NAME, write_config
 from tests.agent.slurm import free_ports, until
 
@@ -30,7 +30,7 @@ class Deployment(ExitStack):
         return process
 
     def serve(self, *, lease_s=30):
-        quick = ["--poll", 5, "--write-gap", 0, "--lease", lease_s]
+        quick = ["--poll", 30, "--write-gap", 0, "--lease", lease_s]
         where = ["--port", self._port, "--public-url", self.url, "--db", self._db, "--repository", NAME]
         env = self._github.environment("app") | {"GATE_WEBHOOK_SECRET": SECRET}
         server = self._start("server", "serve", *where, *quick, env=env)
@@ -46,7 +46,7 @@ class Deployment(ExitStack):
     def runner(self, name, top="", more="", env=None):
         """A second call with the same name restarts it."""
         if not (folder := self.folder / name).exists():
-            write_config(folder, self._project, top, more, server=self.url, poll_s=0.5)
+            write_config(folder, self._project, top, more, server=self.url, poll_s=1.0)
             with self.database.writing() as connection:
                 (folder / "runner.token").write_text(tokens.create(connection, name, "runner", ()))
         return self._start(name, "runner", "--config", folder / "runner.toml", env=env)
@@ -70,6 +70,10 @@ class Deployment(ExitStack):
             return "\n".join([*logs, *(comment["body"] for comment in self.hosted.comments)])
 
         return until(condition, story, timeout_s=300, poll_s=0.2)
+
+    def slots(self):
+        with self.database.reading() as connection:
+            return offers.listing(connection, within_s=600)
 
     def jobs(self, commit):
         with self.database.reading() as connection:

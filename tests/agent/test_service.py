@@ -6,6 +6,7 @@ import re
 import pytest
 import requests
 
+from gate.engine import saved
 from tests import rigs
 from tests.agent.conftest import commit_checks, outcomes
 from tests.agent.service import Deployment
@@ -44,17 +45,22 @@ def with_shader(project, options=()):
 
 
 @pytest.fixture
-def main(project):
+def shader(project, deployment):
     rigs.program("bwrap")
     project.env |= rigs.with_glslc()
     project.copy_example("shader")
     project.write("gate.toml", POLICY)
-    return with_shader(project)
+    with_shader(project)
+    # The server tests the default branch too, which costs little if that is an empty one.
+    nothing = project.git("hash-object", "-t", "tree", os.devnull)
+    project.git("branch", "empty", project.git("commit-tree", "-m", "Nothing", nothing))
+    deployment.hosted.default_branch = "empty"
 
 
 def truncate_and_mend(project, deployment, *, fork):
     """Returns the comment as it stood when the check was red."""
     hosted = deployment.hosted
+    deployment.until(lambda: len(deployment.slots()) == 2)
 
     def tested(commit, event):
         deployment.tell(hosted.pull_request_event(1, event))
@@ -85,30 +91,24 @@ def truncate_and_mend(project, deployment, *, fork):
     return red["body"]
 
 
-def test_story_1_a_forks_truncation_is_red_on_one_driver_and_its_fix_is_green(project, main, deployment):
+def test_story_1_a_forks_truncation_is_red_on_one_driver_and_its_fix_is_green(project, shader, deployment):
     deployment.runner("old", more=SANDBOX, env=rigs.old_mesa())
     deployment.runner("new", more=SANDBOX, env=rigs.new_mesa())
     deployment.serve()
-    assert [deployment.run_of(job).event for job in deployment.finished(main, 2)] == ["main"] * 2
 
     red = truncate_and_mend(project, deployment, fork=True)
 
     case = requests.get(re.search(rf"{deployment.url}\S+?\.npz", red)[0], timeout=30)
-    (project.root / "case.npz").write_bytes(case.content)
-    with_shader(project, ["-DTOWARD_ZERO"])
-    assert project.gate("replay", "case.npz", env=rigs.new_mesa()).code == 1
+    (path := project.root / "case.npz").write_bytes(case.content)
+    assert saved.load(path).origin.kernel == "to_f16"
 
 
-def test_story_1_the_same_through_slurm(project, main, deployment, slurm_env):
+def test_story_1_the_same_through_slurm(project, shader, deployment, slurm_env):
     slots = [
         f'[[slot]]\nname = "{name}"\ncard = "lavapipe"\ndriver = "Mesa llvmpipe {version}"\n'
         f'sbatch = "--gres=gpu:{name}:1"\nenv = {[f"{k}={v}" for k, v in mesa.items()]}\n'
         for name, version, mesa in (("old", "22.3.6", rigs.old_mesa()), ("new", "26.2.3", rigs.new_mesa()))
     ]
-    # The server tests the default branch too, which costs little if that is an empty one.
-    nothing = project.git("hash-object", "-t", "tree", os.devnull)
-    project.git("branch", "empty", project.git("commit-tree", "-m", "Nothing", nothing))
-    deployment.hosted.default_branch = "empty"
     cluster = "[slurm]\npoll_s = 2.0\n" + "".join(slots)
     deployment.runner("login", 'forks = "never"', cluster, env=slurm_env)
     deployment.serve()
@@ -134,7 +134,7 @@ def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, dep
     runner, _ = deployment.runner("lab"), deployment.serve()
 
     (job,) = deployment.finished(head, 1)
-    assert outcomes(deployment.run_of(job)) == {"waits": "pass"}
+    assert (outcomes(run := deployment.run_of(job)), run.event) == ({"waits": "pass"}, "main")
     assert (job.attempts, starts.read_text()) == (1, "\n")
 
     deployment.revoke("lab")

@@ -304,7 +304,7 @@ def test_bad_logins_are_refused(world, client):
         client.post("/login", data={"token": world.tokens["runner"]}),
         client.post("/login", content=b"\xff%ff=&&token"),
         client.post("/login", data=good, headers={"Sec-Fetch-Site": "cross-site"}),
-        client.post("/login", data=good | {"padding": "x" * 20_000}),
+        client.post("/login", data=good | {"padding": "x" * 100_000}),
     ]
 
     assert [one.status_code for one in refused] == [403, 403, 403, 403, 413]

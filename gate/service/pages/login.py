@@ -13,7 +13,6 @@ from gate.service.context import Service
 from gate.service.pages import rendering
 from gate.service.pages.page import Page
 
-LARGEST_FORM_BYTES = 16 << 10
 LOGIN_S = 30 * 24 * 3600
 _HELP = "A private repository's results need a reader's token. Whoever runs this server can make you one."
 
@@ -35,8 +34,7 @@ def add_routes(routes: APIRouter, service: Service) -> None:
     async def log_in(request: Request) -> Response:
         if _is_from_elsewhere(request):
             return form(request, "", "That form came from another site. Use this one.", 403)
-        if (fields := await _fields(request)) is None:
-            return form(request, "", f"A login may have {LARGEST_FORM_BYTES >> 10} KiB at most.", 413)
+        fields = dict(parse_qsl((await request.body()).decode(errors="replace")))
         secret, after = fields.get("token", "").strip(), fields.get("next", "")
         if not await run_in_threadpool(access.reader_of, service, secret):
             return form(request, after, "That token is unknown, revoked, or a runner's.", 403)
@@ -63,11 +61,3 @@ def _own_page(home: str, path: str) -> str:
 
 def _is_from_elsewhere(request: Request) -> bool:
     return request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
-
-
-async def _fields(request: Request) -> dict[str, str] | None:
-    body = b""
-    async for chunk in request.stream():
-        if len(body := body + chunk) > LARGEST_FORM_BYTES:
-            return None
-    return dict(parse_qsl(body.decode(errors="replace")))

@@ -1,5 +1,6 @@
 """Which page each address gives, and to whom."""
 
+import logging
 from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 from urllib.parse import urljoin
@@ -65,7 +66,8 @@ def _explaining(service: Service) -> type[APIRoute]:
                         return await handle(request)
                     except Missing as missing:
                         return await run_in_threadpool(not_found, request, str(missing))
-                except DatabaseError:
+                except DatabaseError as error:
+                    logging.getLogger("gate.service").error("%s", error)
                     page = Page(
                         "Unavailable", verdicts=[("yellow", "The database does not answer. Try again soon.")]
                     )

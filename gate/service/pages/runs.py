@@ -122,7 +122,10 @@ def _devices(run: Run) -> Table:
         rows.append(
             [
                 *(device.id, stack.label, stack.driver, phrases.describe_counts(own), stack.compiler),
-                *(", ".join(filter(None, where)), " ".join(filter(None, setting))),
+                *(
+                    ", ".join(part for part in where if part not in ("", "unknown")),
+                    " ".join(filter(None, setting)),
+                ),
             ]
         )
     return Table("Devices", ["Device", "Card", "Driver", "Tests", "Compiler", "System", "Setting"], rows)

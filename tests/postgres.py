@@ -14,24 +14,30 @@ def programs():
     return found and Path(found).resolve().parent
 
 
-@contextmanager
-def server(folder, *settings):
-    """Yield a URL with {} for a database's name. Data that is already in the folder is kept."""
+def _run(folder, program, *arguments):
     # PostgreSQL refuses to run as root.
     owner = {"user": "nobody", "group": 65534, "extra_groups": []} if os.geteuid() == 0 else {}
     if owner:
         shutil.chown(folder, "nobody")
+    command = [programs() / program, "--pgdata", folder / "data", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, **owner)
+    assert done.returncode == 0, done.stdout + done.stderr
 
-    def run(program, *arguments):
-        command = [programs() / program, "--pgdata", folder / "data", *arguments]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, **owner)
-        assert done.returncode == 0, done.stdout + done.stderr
 
+def start(folder, *settings):
     if not (folder / "data").exists():
-        run("initdb", "--no-sync", "--auth=trust", "--username=gate", "--encoding=UTF8", "--locale=C")
+        _run(
+            folder, "initdb", "--no-sync", "--auth=trust", "--username=gate", "--encoding=UTF8", "--locale=C"
+        )
     options = " ".join(["-c listen_addresses=''", f"-k '{folder}' -p 5432", *(f"-c {s}" for s in settings)])
-    run("pg_ctl", "--log", folder / "log", "--wait", "--options", options, "start")
+    _run(folder, "pg_ctl", "--log", folder / "log", "--wait", "--options", options, "start")
+
+
+@contextmanager
+def server(folder, *settings):
+    """Yield a URL with {} for a database's name. Data that is already in the folder is kept."""
+    start(folder, *settings)
     try:
         yield f"postgresql://gate@/{{}}?host={folder}&port=5432"
     finally:
-        run("pg_ctl", "--mode=fast", "--wait", "stop")
+        _run(folder, "pg_ctl", "--mode=fast", "--wait", "stop")

@@ -104,9 +104,13 @@ def db_url(request, tmp_path):
     """An empty database of each kind, as --db names it."""
     if request.param == "sqlite":
         return str(tmp_path / "gate.db")
+    return new_database(request.getfixturevalue("postgres_server"))
+
+
+def new_database(url):
     import psycopg
 
-    url, name = request.getfixturevalue("postgres_server"), f"test_{uuid.uuid4().hex}"
+    name = f"test_{uuid.uuid4().hex}"
     with psycopg.connect(url.format("postgres"), autocommit=True) as connection:
         connection.execute(f"CREATE DATABASE {name}")
     return url.format(name)

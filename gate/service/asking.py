@@ -8,7 +8,7 @@ from gate.engine.bisection.answers import CommitBisection
 from gate.engine.errors import UsageError
 from gate.engine.records import ExitCode, Record
 
-Revision = Annotated[str, Field(pattern=r"^(?:\w[\w./+-]{0,199})?$")]
+Revision = Annotated[str, Field(max_length=200, pattern=r"^(?:\w(?:\.?[\w/+-])*)?$")]
 PullNumber = Annotated[int, Field(ge=1, lt=2**31)]
 
 

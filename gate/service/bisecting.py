@@ -11,7 +11,7 @@ from gate.engine.leases import Order
 from gate.engine.selection import matcher
 from gate.engine.words import listed
 from gate.github.client import GitHub
-from gate.github.errors import NotFound
+from gate.github.errors import Refused
 from gate.service.asking import Bisection
 from gate.service.context import Service
 from gate.service.planning import Planner, needs_approval
@@ -28,7 +28,9 @@ def order_for(
     try:
         bad = github.merge_base(repository, bad, bad)
         good = github.merge_base(repository, good, bad)
-    except NotFound:
+    except Refused as error:
+        if error.status not in (404, 422):
+            raise
         raise UsageError(f"{repository} has no history that holds both {good} and {bad}") from None
     if good == bad:
         raise UsageError(f"the good commit must come before the bad one, {bad[:7]}")

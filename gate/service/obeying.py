@@ -43,8 +43,7 @@ class Obeying:
         try:
             if not allowed:
                 raise UsageError("it needs write access to the repository")
-            if comment.updated_at != comment.created_at:  # the editor need not be the author
-                raise UsageError("the comment was edited; write a new one")
+            comment.check_unedited()
             command = commands.parse(line)
             order = None
             if asked := command.bisection:

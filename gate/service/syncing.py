@@ -97,7 +97,7 @@ class Syncing:
                     planner.retire([old], state)
                     base, policy = old.base, Policy.model_validate(old.policy)
             values = {"base": base, "fork": pull.fork, "state": state, "policy": policy.model_dump()}
-            return targets.put(
+            target = targets.put(
                 planner.connection,
                 self.repository,
                 "pr",
@@ -106,6 +106,8 @@ class Syncing:
                 branch=pull.base_branch,
                 **values,
             )
+            planner.plan(target)  # even if its comments cannot be read just now
+            return target
 
     def _standing(self, planner: Planner, pr: int) -> list[Target]:
         return [

@@ -80,8 +80,12 @@ def chromium():
     from playwright.sync_api import sync_playwright
 
     path = program("chromium")
-    offline = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as driver, driver.chromium.launch(executable_path=path, args=offline) as browser:
+    options = [
+        "--disable-gpu",
+        "--no-proxy-server",
+        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+    ]
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=path, args=options) as browser:
         yield browser
 
 

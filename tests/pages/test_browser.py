@@ -55,8 +55,9 @@ def origin(world):
         yield url
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def tab(browser, origin):
+    """Shared, since a new one costs a process."""
     with browser.new_context(base_url=origin) as context:
         yield context.new_page()
 

@@ -13,6 +13,7 @@ from gate.db.service import pulls, tables, tokens
 from gate.engine.records import Run
 from gate.engine.records.changes import Comparison
 from gate.service.pages.paging import ROWS
+from tests import rigs
 from tests.pages import world as worlds
 from tests.pages.conftest import client_of
 from tests.pages.world import CASE, HOSTILE, PR_HEAD, PRIVATE, PRIVATE_CASE, PRIVATE_HEAD, PUBLIC, QUEUED_HEAD
@@ -194,6 +195,21 @@ def test_an_acceptance_shows_on_the_commit_and_on_its_run(blank):
     assert "ada accepted it" in client.get(pages[0]).text
 
 
+def test_a_commit_from_a_fork_says_how_to_approve_it_and_shows_its_bisection(blank):
+    suspect = {"commit": "d" * 40, "subject": "Truncate", "belief": 0.99}
+    found = {"status": "found", "good": "3" * 40, "bad": PR_HEAD, "commits": 4, "culprit": "d" * 40}
+    with blank.service.database.writing() as connection:
+        target = worlds.pull(connection, PUBLIC, 27, PR_HEAD, fork=True)
+        for answer in (found | {"suspects": [suspect]}, found):
+            worlds.job(connection, target, on(), kind="bisect", state="done", bisection=answer)
+
+    page = client_of(blank).get(f"{OURS}/commits/{PR_HEAD}")
+
+    assert verdicts_of(page)[0][0] == "yellow" and f"/gate ok {PR_HEAD}" in page.text
+    assert f"The first bad commit is {'d' * 40}: Truncate" in page.text
+    assert "The bisection of job 2 could not be read" in page.text
+
+
 def test_a_start_that_fits_several_commits_offers_them_all(blank):
     hashes = ["abcd" + digit * 36 for digit in "01"]
     blank.add(*(run_of({"a": "pass"}).model_copy(update={"commit": commit}) for commit in hashes))
@@ -332,6 +348,17 @@ def test_metrics_count_what_the_token_may_see(world, client):
     assert 300 <= public["gate_oldest_queued_seconds", PUBLIC] < 3000
     assert {key[1] for key in all_of_it.keys() - public.keys()} == {PRIVATE, "secret-box"}
     assert client.get("/metrics", headers={"Authorization": "Bearer wrong"}).status_code == 401
+
+
+def test_the_deployment_page_and_its_alerts_name_the_metrics_that_exist(client):
+    served = {key[0] for key in samples_of(client.get("/metrics")) if key[0].startswith("gate_")}
+
+    documented, watched = (
+        set(re.findall(r"\bgate_\w+", (rigs.REPOSITORY / name).read_text()))
+        for name in ("docs/deployment.md", "examples/deployment/alerts.yml")
+    )
+
+    assert documented == served and watched and watched <= served
 
 
 def test_a_silent_runner_is_shown_as_offline(file):

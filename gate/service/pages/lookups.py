@@ -44,7 +44,9 @@ def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[
     newest = select(runs.c.number).where(of_repository(repository), *wanted)
     order = (runs.c.started_at.desc(), runs.c.number.desc())
     query = select(
-        *runs.c["id", "commit", "started_at"],
+        runs.c.id,
+        runs.c.commit,
+        runs.c.started_at,
         runs.c.record["source"].as_string(),
         runs.c.record[("comparison", "base_commit")].as_string(),
         stacks.c.record,

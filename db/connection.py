@@ -48,6 +48,7 @@ class Database:
             raise UsageError(f"cannot use the database {self._name}: gate works with SQLite and PostgreSQL")
         with self._explained():
             self._engine = _create_engine(url, pooled=pooled)
+        self._writer = self._engine.execution_options(writing=True)
         with self.reading() as connection:
             current = _revision(connection) == REVISION
         if not current:
@@ -72,7 +73,7 @@ class Database:
     @contextmanager
     def changing(self) -> Iterator[Connection]:
         """One transaction that on PostgreSQL waits only for the rows that it touches."""
-        with self._explained(), self._engine.execution_options(writing=True).begin() as connection:
+        with self._explained(), self._writer.begin() as connection:
             yield connection
 
     def close(self) -> None:

@@ -46,7 +46,7 @@ def accepted(connection: Connection, target: Target) -> list[str]:
 
 @dataclass
 class Planner:
-    """One repository, within one of `Database.writing`'s transactions."""
+    """One repository, within one transaction."""
 
     service: Service
     connection: Connection
@@ -77,7 +77,13 @@ class Planner:
         waiting = (job for job in own if job.state == "queued" or not job.rig)
         if orphans := [job.number for job in waiting if (job.rig or job.card) not in wanted]:
             why = "the cards on offer changed"
-            leases.end(self.connection, "cancelled", why, _JOB.number.in_(orphans), _JOB.state != "leased")
+            leases.end(
+                self.connection,
+                "cancelled",
+                why,
+                _JOB.number.in_(orphans),
+                _JOB.state.in_(("queued", "expired")),
+            )
         return {job.rig or job.card for job in own if job.number not in orphans}
 
     def retire(self, retired: Iterable[Target], state: State) -> None:

@@ -47,8 +47,11 @@ class Turn:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """What was read from GitHub is stored only if no other replica can have read something newer."""
-        with self._database.writing() as connection:
+        """What was read from GitHub is stored only if no other replica can have read something newer.
+
+        The turn's row orders these transactions, so they need not queue behind results.
+        """
+        with self._database.changing() as connection:
             if not turns.keep(connection, self._holder, self._settings.lease_s):
                 raise TurnLost
             yield connection

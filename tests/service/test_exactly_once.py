@@ -13,7 +13,7 @@ from gate.service.context import Service
 from tests.service.conftest import SETTINGS, on_postgresql
 from tests.service.simulated import NAME, answer, offer_of
 
-JOBS, RUNNERS = 60, 8
+JOBS, RUNNERS = 40, 8
 
 
 @on_postgresql

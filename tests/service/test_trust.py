@@ -2,8 +2,6 @@
 
 import base64
 
-import pytest
-
 from gate.db.service import tokens
 from gate.engine.leases import LARGEST_CASE_BYTES, JobResult
 from gate.engine.records.changes import Comparison
@@ -132,14 +130,12 @@ def test_a_runner_reports_only_on_its_own_lease_and_only_what_was_ordered(world)
     assert [job.run for job in world.jobs(head=head)] == [good.run.id]
 
 
-@pytest.mark.parametrize(
-    ("path", "limit"),
-    [("/webhook", 25 << 20), ("/api/runner/claim", 4 << 20), ("/api/leases/a/result", 64 << 20)],
-)
-def test_a_body_that_states_too_great_a_size_is_refused_unread(world, path, limit):
-    reply = world.http.post(path, content=b"{}", headers={"Content-Length": str(limit + 1)})
+def test_a_body_that_states_too_great_a_size_is_refused_unread(world):
+    limits = {"/webhook": 25 << 20, "/api/runner/claim": 4 << 20, "/api/leases/a/result": 64 << 20}
+    for path, limit in (limits | {"/login": 64 << 10}).items():
+        reply = world.http.post(path, content=b"{}", headers={"Content-Length": str(limit + 1)})
 
-    assert (reply.status_code, f"{limit:,} bytes" in reply.text) == (413, True)
+        assert (reply.status_code, f"{limit:,} bytes" in reply.text) == (413, True)
 
 
 def test_a_body_of_unstated_size_is_cut_off(world):

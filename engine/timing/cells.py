@@ -1,14 +1,15 @@
 """The cases at which a declared kernel is timed."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
 from typing import Protocol
 
 from gate.engine.cases import Case
+from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel
 from gate.engine.devices import DeviceKind
-from gate.engine.errors import UsageError, unknown
+from gate.engine.errors import unknown
 from gate.engine.ops.base import Op
 from gate.engine.ops.matmul import MODEL_SHAPES
 from gate.engine.problems import Problems
@@ -63,13 +64,14 @@ LARGEST_BATCH_ON_THE_PROCESSOR = 32
 class Sweeps:
     wanted: Sequence[Wanted]  # every kernel at its op's defaults, if empty
     thorough: bool = False
+    on_base: Mapping[str, Kernel] = field(default_factory=dict)  # by test id
 
     def cases(self, kernel: Kernel, problems: Problems, kind: DeviceKind) -> list[Case]:
-        """Each size is moved to the nearest that the kernel accepts."""
+        """Each size is moved to the nearest that the kernel accepts: on both sides, where there is one."""
         test = kernel.test_id(problems.fmt.name)
         own = [(one.shapes, one.batch) for one in self.wanted if matcher(one.test)(test)]
         cases = (
-            problems.fit(kernel, _case(problems, shape))
+            _fitted(_case(problems, shape), kernel, self.on_base.get(test), problems)
             for shapes, batches in (own if self.wanted else [((), ())])
             for shape in self._shapes(problems.op, kind, shapes, batches)
         )
@@ -86,8 +88,6 @@ class Sweeps:
             else [defaults.on_the_processor]
         )
         dims = [dim.name for dim in op.dims]
-        if strays := [dim for shape in shapes for dim in shape if dim not in dims]:
-            raise UsageError(f"[[sweep]]: {unknown(f'{op.name} dimension', strays[0], dims)}")
         if not batches:
             batches = sorted({*defaults.batches, *THOROUGH_BATCHES * self.thorough})
             batches = (
@@ -95,6 +95,28 @@ class Sweeps:
             )
         full = ({**usual[0], "batch": batch, **shape} for shape, batch in product(shapes or usual, batches))
         return [{dim: shape[dim] for dim in dims} for shape in full]
+
+
+def flaws(wanted: Sequence[Wanted], kernels: Sequence[Kernel], catalog: Catalog) -> Iterator[str]:
+    """A sweep with a slip in it would otherwise time nothing, or something else, without a word."""
+    for sweep in wanted:
+        selected = matcher(sweep.test)
+        ops = {
+            kernel.op for kernel in kernels if any(selected(kernel.test_id(type)) for type in kernel.types)
+        }
+        if not ops:
+            yield f"the [[sweep]] of {sweep.test!r} selects no kernel"
+        for op in sorted(ops):
+            dims = [dim.name for dim in catalog.op(op).dims]
+            for stray in sorted({dim for shape in sweep.shapes for dim in shape} - set(dims)):
+                yield f"the [[sweep]] of {sweep.test!r} has an {unknown(f'{op} dimension', stray, dims)}"
+
+
+def _fitted(case: Case, kernel: Kernel, on_base: Kernel | None, problems: Problems) -> Case | None:
+    """Wider limits must not move a cell to where the base cannot follow."""
+    own = problems.fit(kernel, case)
+    theirs = own and on_base and problems.fit(on_base, own)
+    return theirs if theirs and problems.fit(kernel, theirs) == theirs else own
 
 
 def _case(problems: Problems, shape: Shape) -> Case:

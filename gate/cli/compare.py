@@ -12,6 +12,7 @@ from gate.engine.errors import UsageError, unknown
 
 if TYPE_CHECKING:
     from gate.runners.comparing.request import Request
+    from gate.runners.project import Project
 
 FORMATS = ("table", "markdown")
 
@@ -58,13 +59,12 @@ def compare(
 ) -> None:
     """Build two commits, and say what the change broke, fixed, slowed and sped up on this machine."""
     from gate.runners.comparing.request import Commits, Request
-    from gate.runners.project import Project
 
     if time_cap is not None and not 0 < time_cap < float("inf"):
         raise UsageError(f"--time-cap is {time_cap:g}; it must be a positive number of seconds")
     if any(not expression.strip() for expression in accept or ()):
         raise UsageError("--accept takes a -k expression, and an empty one would accept everything")
-    origin = Project.containing(Path.cwd())
+    origin = _origin(head)
     options.time_limits(origin, timeout)
     request = Request(
         origin=origin,
@@ -112,6 +112,25 @@ def calibrate(
         calibration=True,
     )
     _run(request, json=json, format=format, db=db, env=env)
+
+
+def _origin(head: str) -> "Project":
+    """A gate.toml that the head has broken is the head's failure, also where that is checked out."""
+    from gate.runners.checkouts.sides import has_file
+    from gate.runners.config import Config
+    from gate.runners.git import git
+    from gate.runners.project import CONFIG_FILE, Project, find_root
+
+    try:
+        return Project.containing(Path.cwd())
+    except UsageError:
+        bare = Project(find_root(Path.cwd().resolve()), Config())
+        if (
+            has_file(bare, head, CONFIG_FILE)
+            and git(bare.root, "diff", "--quiet", head, "--", CONFIG_FILE) is not None
+        ):
+            return bare
+        raise
 
 
 def _inside(root: Path, folder: Path | None) -> Path | None:

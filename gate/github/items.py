@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Self
 
+from gate.engine.errors import UsageError
+
 COMMENT_MARKER = "<!-- gate: results -->"
 
 
@@ -83,6 +85,11 @@ class Comment:
     def of(cls, json: Any) -> Self:
         times = (datetime.fromisoformat(json[name]) for name in ("created_at", "updated_at"))
         return cls(json["id"], _login(json), json.get("body") or "", *times)
+
+    def check_unedited(self) -> None:
+        """An edited comment gives no order, since its editor need not be its author."""
+        if self.updated_at != self.created_at:
+            raise UsageError("the comment was edited; write a new one")
 
     @property
     def is_report(self) -> bool:

@@ -160,7 +160,9 @@ def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str
         f"While timing on {one.card}, {' and '.join(one.flags)}." for one in compared.conditions if one.flags
     )
     yield from compared.notes
-    yield from (f"No answer: {gap}." for gap in (run.gaps if run.failed else run.gaps[MOST_GAPS:]))
+    if {cell.verdict for cell in run.benchmarks if not cell.control} == {"inconclusive"}:
+        yield "For verdicts, use a quieter machine or a longer --time-cap. --no-bench only tests."
+    yield from (f"Also, {gap}." for gap in (run.gaps if run.failed else run.gaps[MOST_GAPS:]))
     yield from (f"Not run: {one.backend}, because {one.reason}." for one in run.untested if not one.required)
     if absent := [card for card in wanted if not cards.matching(card, [stack.card for stack in stacks])]:
         yield f"Wanted, but not tested here: {', '.join(absent)}."

@@ -2,13 +2,16 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from gate.engine.errors import Outage
 from gate.runners.checkouts.startup import sitecustomize
 from gate.runners.checkouts.startup.sitecustomize import OUTSIDE, counterpart
 
+STARTUP = str(Path(sitecustomize.__file__).parent)
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _CODE_SUFFIXES = (".py", ".sh", ".so", ".dylib")
 
@@ -23,8 +26,8 @@ def variables(checkout: Path, working_tree: Path) -> dict[str, str]:
         for name in _SEARCH_PATHS
         if os.environ.get(name)
     }
-    moved["PYTHONPATH"] = [str(Path(sitecustomize.__file__).parent), *moved.get("PYTHONPATH", [])]
-    own = {"GATE_CHECKOUT": str(checkout), "GATE_WORKING_TREE": str(working_tree)}
+    moved["PYTHONPATH"] = [STARTUP, *moved.get("PYTHONPATH", [])]
+    own = {"GATE_CHECKOUT": str(checkout), "GATE_WORKING_TREE": str(working_tree), "GATE_STARTUP": STARTUP}
     return {name: os.pathsep.join(entries) for name, entries in moved.items()} | own
 
 
@@ -36,10 +39,16 @@ def refuse_outside(paths: Iterable[Path], variables: dict[str, str]) -> None:
     for path in paths:
         if own := counterpart(path, checkout, working_tree):
             advice = "name it by a path from the project's root"
-            raise Outage(f"{own.relative_to(checkout)} {OUTSIDE}, so both sides would run it; {advice}")
+            name = own.relative_to(checkout) if own != checkout else "the project's folder"
+            raise Outage(f"{name} {OUTSIDE}, so both sides would run it; {advice}")
 
 
 def code_named_in(command: str) -> list[Path]:
-    """The programs and scripts that a shell command names by an absolute path."""
-    paths = [Path(word) for word in re.findall(r"(?<![^\s'\"=])/[^\s'\";&|]+", command) if len(word) < 255]
-    return [p for p in paths if p.is_file() and (p.suffix in _CODE_SUFFIXES or os.access(p, os.X_OK))]
+    """The folders, programs and scripts that a shell command names by an absolute path."""
+    words = shlex.shlex(command, posix=True, punctuation_chars=True)
+    words.whitespace_split, words.commenters, named = True, "", set[str]()
+    with suppress(ValueError):  # a quotation is not closed, which the shell will report
+        named.update(word[word.index("/") :] for word in words if re.match(r"([\w-]+=)?/", word))
+    named.update(re.findall(r"(?<![^\s'\"=])/[^\s'\";&|]+", command))  # inside `sh -c "..."`
+    paths = [Path(name) for name in sorted(named) if os.path.exists(name)]  # noqa: PTH110
+    return [path for path in paths if path.suffix in _CODE_SUFFIXES or os.access(path, os.X_OK)]

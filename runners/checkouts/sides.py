@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gate.engine.errors import UsageError
 from gate.engine.records import Run
 from gate.runners.backends import compiled
 from gate.runners.checkouts import isolation
+from gate.runners.checkouts.assets import Assets, link_assets
 from gate.runners.checkouts.worktrees import Scratch
 from gate.runners.config import Config, read_config
 from gate.runners.discovery import BUNDLED
@@ -22,6 +22,7 @@ class Side:
     commit: str
     project: Project  # its saved cases are the working tree's
     workplace: Workplace
+    assets: Assets
 
     def suite(self, *, ggml: Path | None = None) -> str | None:
         """Never the bundled kernels. `ggml` is a build folder, from the project's root."""
@@ -69,37 +70,18 @@ def check_out(
     for file in lacking:
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(origin.root / file, root / file)
-    _link_assets(origin, root)
     caches = {compiled.FOLDER_VARIABLE: str(scratch.folder / f"{name}.compiled")}
     variables = {**isolation.variables(checkout, scratch.repository), **caches, **workplace.variables}
     return Side(
         commit,
         Project(root, Config(), origin.root, bool(lacking)),
         replace(workplace, root=root, variables=variables),
+        link_assets(origin, root),
     )
 
 
 def with_config(side: Side) -> Side:
     return replace(side, project=replace(side.project, config=read_config(side.project.root / CONFIG_FILE)))
-
-
-def _link_assets(origin: Project, root: Path) -> None:
-    """The working tree's gate.toml names them: they are this machine's files, not a commit's."""
-    for pattern in origin.config.assets:
-        found = sorted(origin.root.glob(pattern))
-        if not found:
-            raise UsageError(f"{CONFIG_FILE}: the asset {pattern} is not in the working tree")
-        for asset in found:
-            _link(asset, root / asset.relative_to(origin.root))
-
-
-def _link(asset: Path, link: Path) -> None:
-    if link.is_dir() and not link.is_symlink() and asset.is_dir():  # git tracks some of the folder
-        for inner in asset.iterdir():
-            _link(inner, link / inner.name)
-    elif not (link.exists() or link.is_symlink()):
-        link.parent.mkdir(parents=True, exist_ok=True)
-        link.symlink_to(asset)
 
 
 def filed_under(run: Run, origin: Project, *, pr: bool = False) -> Run:

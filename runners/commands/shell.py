@@ -13,6 +13,7 @@ import psutil
 
 from gate.engine.errors import Interrupted
 from gate.runners import environment
+from gate.runners.checkouts.escapes import keeping_the_redirection, refuse_escapes
 from gate.runners.checkouts.isolation import code_named_in, refuse_outside
 from gate.runners.process import LONGEST_MESSAGE, Workplace
 from gate.runners.text import decode
@@ -91,7 +92,7 @@ def run_shell(
     refuse_outside(code_named_in(command), workplace.variables)
     began = time.monotonic()
     process = subprocess.Popen(
-        ["/bin/sh", "-c", _LAUNCHER, "sh", command],
+        ["/bin/sh", "-c", _LAUNCHER, "sh", keeping_the_redirection(command, workplace.variables)],
         cwd=workplace.root,
         env=workplace.env | dict(env),
         stdin=subprocess.PIPE,
@@ -107,6 +108,9 @@ def run_shell(
             output.read(POLL_S)
             if watch:
                 watch(process.pid)
+                refuse_escapes(
+                    process.pid, workplace.variables
+                )  # not in a build, where pip sets its own path
     finally:
         _end(process)
         output.close()

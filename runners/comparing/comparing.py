@@ -1,13 +1,13 @@
 """A comparison from start to end: check out, build and test both sides, time them, and make the record."""
 
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import partial
 
 from gate.engine.acceptance import accepting
+from gate.engine.declaration import Kernel
 from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.engine.records import FAILING, Run
 from gate.engine.records.changes import CALIBRATION_ID, Change, Comparison
@@ -16,7 +16,7 @@ from gate.engine.selection import matcher
 from gate.engine.timing.cells import Sweeps
 from gate.runners.checkouts.sides import check_out, filed_under, has_file, settings_files
 from gate.runners.checkouts.worktrees import Scratch, repository_of, scratch_for
-from gate.runners.comparing import compiling
+from gate.runners.comparing import compiling, remarks
 from gate.runners.comparing.correctness import Correctness
 from gate.runners.comparing.coupling import Coupling
 from gate.runners.comparing.references import References
@@ -24,7 +24,6 @@ from gate.runners.comparing.request import Request, read_policy
 from gate.runners.comparing.speed import Speed, Timing
 from gate.runners.comparing.testing import Tested, test_side
 from gate.runners.config import Config
-from gate.runners.git import git
 from gate.runners.jobs import Observer
 from gate.runners.process import Workplace
 from gate.runners.timing import kernels
@@ -55,14 +54,17 @@ class _Comparing:
     observer: Observer
     policy: Config = field(default_factory=Config)
     notes: list[str] = field(default_factory=list)
+    on_base: dict[str, Kernel] = field(default_factory=dict)  # by test id
 
     def run(self) -> Run:
         self._read_policy()
         base = self._test("base", self.request.commits.base, None)
         if not base.run.complete:
             raise Outage("interrupted before the head was tested")
+        self.on_base = {test.id: test.kernel for test in base.plan.tests}
         references = References(base, self.request, self.owned)
         head = self._test("head", self.request.commits.head, references)
+        self._refuse_our_own_fault(base, head)
         changes: list[Change] = []
         speed, complete = Speed(), False
         with suppress(Interrupted):
@@ -81,15 +83,18 @@ class _Comparing:
         except UsageError as error:
             self.notes.append(f"The base branch's policy cannot be read, so the defaults apply: {error}")
         self.workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *self.policy.env))
-        commits, origin = self.request.commits, self.request.origin
-        if commits.base != commits.policy:
-            self.notes.append(f"The base is the merge base with {commits.policy[:7]}.")
-        if borrowed := self._borrowed():
-            self.notes.append(f"Neither commit has {' or '.join(borrowed)}, so both took the working tree's.")
-        elif git(origin.root, "rev-parse", "HEAD") == commits.head and git(
-            origin.root, "status", "-s", "-uno"
-        ):
-            self.notes.append("Uncommitted changes in the working tree are no part of this comparison.")
+        if not (self.policy.compare.bench or self.request.calibration):
+            self.request = replace(self.request, timed=False)
+        self.notes += remarks.on_commits(self.request, self._borrowed())
+
+    def _refuse_our_own_fault(self, base: Tested, head: Tested) -> None:
+        """Where both fail alike with something that neither commit holds, the change is not to blame."""
+        given = [*self._borrowed(), *["--ggml"] * bool(self.request.ggml)]
+        if given and base.failed_build in FAILING and base.run.results[0].reason == _why_unbuilt(head):
+            advice = "only committed files and assets are in a checkout"
+            raise UsageError(
+                f"both commits fail alike with {' and '.join(given)} ({advice}): {_why_unbuilt(head)}"
+            )
 
     def _borrowed(self) -> list[str]:
         """Never a file that one side has: a fault in it would seem to be on both."""
@@ -119,7 +124,8 @@ class _Comparing:
     def _sweeps(self, own: Config) -> Sweeps | None:
         """A change may add to the base branch's sweeps, but not take from them."""
         wanted = [*(self.policy.sweep or [EVERY_KERNEL]), *own.sweep]
-        return Sweeps(wanted, thorough=self.request.profile.full) if self.request.timed else None
+        timed = self.request.timed and self.policy.compare.kernels
+        return Sweeps(wanted, self.request.profile.full, self.on_base) if timed else None
 
     def _time(self, base: Tested, head: Tested, references: References, changes: list[Change]) -> Speed:
         if head.failed_build or not self.request.timed:
@@ -152,8 +158,10 @@ class _Comparing:
             ratios=speed.ratios,
             resources=compiling.resources(*compiled),
             conditions=speed.conditions,
-            notes=[*self.notes, *_notes(base, head), *speed.notes],
-            gaps=list(dict.fromkeys([*_gaps(base, head, changes, speed), *speed.gaps])) if complete else [],
+            notes=[*self.notes, *remarks.on_sides(base, head, self.policy), *speed.notes],
+            gaps=list(dict.fromkeys([*remarks.gaps(request, base, head, changes, speed), *speed.gaps]))
+            if complete
+            else [],
         )
         devices = {device.id: device for device in (*speed.devices, *head.run.devices)}
         added = {
@@ -174,36 +182,5 @@ def _is_timed(backend: str, speed: Speed) -> bool:
     return any(cell.device.startswith(f"{backend}:") for cell in decided)
 
 
-def _notes(base: Tested, head: Tested) -> Iterator[str]:
-    if base.failed_build in FAILING:
-        cause = (base.run.results[0].reason or "").partition("\n")[0]
-        yield f"The base does not build, so the head is judged alone: {cause}"
-    commands = [{one.name: one.command for one in side.job.project.config.bench} for side in (base, head)]
-    for name, command in commands[1].items():
-        if commands[0].get(name, command) != command:
-            yield f"The change edits the command of the benchmark {name}, and each side ran its own."
-    for reason in dict.fromkeys(one.reason for one in head.run.compilations if one.status == "error"):
-        yield f"Some compile checks could not run here: {reason}"
-
-
-def _gaps(base: Tested, head: Tested, changes: list[Change], speed: Speed) -> Iterator[str]:
-    if base.failed_build == "error":
-        yield f"the base could not be tested: {base.run.results[0].reason}"
-    yield from (f"{c.test} is undecided: {c.reason}" for c in changes if c.kind == "undecided")
-    if head.failed_build:
-        return
-    yield from (f"nothing passes on {place}" for place in _without_a_pass(head.run))
-    timed = any(cell.verdict in DECIDED and not cell.control for cell in speed.benchmarks)
-    if not (
-        head.run.judged or timed or speed.gaps or any(ratio.verdict == "inside" for ratio in speed.ratios)
-    ):
-        configured = head.job.suite or head.job.project.config.test or head.job.project.config.bench
-        yield "nothing was tested" + ": the head has no suite, [[test]] or [[bench]]" * (not configured)
-
-
-def _without_a_pass(run: Run) -> list[str]:
-    """Each device that only fails, and each backend that runs nothing on any of its devices."""
-    passing = [result for result in run.results if result.outcome == "pass"]
-    failing = {result.device for result in run.judged} - {result.device for result in passing}
-    judging = {result.backend for result in run.judged}
-    return sorted(failing | {result.backend for result in run.results if result.backend not in judging})
+def _why_unbuilt(tested: Tested) -> str | None:
+    return tested.run.results[0].reason if tested.failed_build else None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gate.engine import coverage, saved
-from gate.engine.against import Against, blame, can_run
+from gate.engine.against import Against, Blame, blame, can_run
 from gate.engine.attempts import Subject
 from gate.engine.errors import Outage
 from gate.engine.problems import Problem, Problems
@@ -15,13 +15,12 @@ from gate.engine.search import plan
 from gate.engine.trial import Trial
 from gate.engine.words import counted
 from gate.runners.archive import Archive
-from gate.runners.commands.running import run_tests
 from gate.runners.comparing.references import References
+from gate.runners.comparing.reruns import Key, blame_by_reruns
 from gate.runners.comparing.testing import Tested
 from gate.runners.jobs import Observer
 from gate.runners.supervisor import with_timed_cases
 
-Key = tuple[str, str]  # a test and a device
 PATIENCE = 3  # times the profile's time for shrinking
 
 
@@ -66,23 +65,31 @@ class Correctness:
             )
             ran = result.outcome in ("pass", "known_failure")
             return result, self._fixed(before, result) if before and was_wrong and ran else None
+        if before is None and self.base.failed_build == "error":
+            return result, _change(result, "undecided", "the base could not be tested")
         if before is None:
             alone = "the base has no such test" * (not self.base.failed_build and result.test != "build")
             return result, _change(result, "new_failure", alone or "the head is judged alone")
         if result.failure:
             return self._case_by_case(result, result.failure)
-        if before.outcome in FAILING or _key(result) in self._failing_in_a_rerun:
-            return result, _change(result, "already_failing", "it fails on the base too")
+        return result, self._by_name(result, before)
+
+    def _by_name(self, result: Result, before: Result) -> Change:
+        blamed = "both" if before.outcome in FAILING else self._rerun.get(_key(result), "alone")
+        if blamed == "both":
+            first_line = (result.reason or "").partition("\n")[0]
+            return _change(result, "already_failing", f"it fails on the base too: {first_line}")
         if before.outcome == "error":
-            return result, _change(result, "undecided", f"on the base it ended in an error: {before.reason}")
-        return result, _change(result, "new_failure", f"on the base its outcome is {before.outcome}")
+            return _change(result, "undecided", f"on the base it ended in an error: {before.reason}")
+        if blamed == "unsure":
+            return _change(result, "undecided", "it fails too rarely to tell whether the base does too")
+        return _change(result, "new_failure", f"on the base its outcome is {before.outcome}")
 
     @cached_property
-    def _failing_in_a_rerun(self) -> set[Key]:
-        """A command's test has no case to repeat, so the base's commands get one more chance to fail."""
-        self.observer.note("running the base's test commands again")
-        rerun = run_tests(self.base.job, self.base.side.workplace, self.observer)
-        return {_key(result) for result in rerun.results if result.outcome in FAILING}
+    def _rerun(self) -> dict[Key, Blame]:
+        failing = (_key(r) for r in self.head.run.results if r.outcome in FAILING and not r.failure)
+        suspects = {key for key in failing if key in self._on_base and self._on_base[key].outcome == "pass"}
+        return blame_by_reruns(suspects, self.base, self.head, self.observer) if suspects else {}
 
     def _subjects(self, result: Result) -> tuple[Subject, Subject] | None:
         base, head = self.base.tests.get(_key(result)), self.head.tests.get(_key(result))

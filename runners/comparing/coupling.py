@@ -37,13 +37,14 @@ class Coupling:
     tests: dict[str, tuple[str, str]] = field(default_factory=dict)  # each kernel cell's test and device
 
     def add_kernels(self) -> None:
+        if self.head.job.sweeps is None:
+            return
         outcomes = {(result.test, result.device): result.outcome for result in self.head.run.results}
         ran = [
             t
             for key, t in self.head.tests.items()
             if outcomes.get(key) in (*FAILING, "pass", "known_failure")
         ]
-        assert self.head.job.sweeps is not None
         cells = planning.cells_of(
             ran, self.head.job.sweeps, lambda test: self.references.maker(self.head, test)
         )

@@ -150,7 +150,9 @@ class Timing:
         }
         self._request = replace(self._request, margins=margins)
         steady = {cell for _, cell in margins}
-        noisy = partial(Decision, "inconclusive", reason="too noisy to calibrate")
+        noisy = partial(
+            Decision, "inconclusive", reason="too noisy, or its two builds too far apart, to calibrate"
+        )
         decisions = {
             cell: Decision("same", loss) if cell in steady else noisy(loss) for cell, loss in losses.items()
         }
@@ -169,9 +171,16 @@ class Timing:
                 cell = self._labelled(finding.benchmark, couple)
                 speed.benchmarks.append(cell)
                 speed.changes += filter(None, [finding.change])
-                speed.gaps += filter(None, [finding.gap])
+                speed.gaps += filter(
+                    None, [finding.gap] * (not attempt.moved_controls or cell.verdict != "inconclusive")
+                )
                 due += [cell] * (finding.expected and not cell.control)
         speed.gaps += self._undecided(due) if not attempt.moved_controls else []
+        least = self._policy.compare.margin_percent / 100
+        if wider := [cell.margin for cell in due if cell.margin and cell.margin > least]:
+            speed.notes.append(
+                f"Calibration gives {counted(len(wider), 'cell')} margins of up to {max(wider):.1%}."
+            )
         unmatched = [
             e for e in self._policy.compare.control if not any(map(matcher(e), self._stopwatch.cells))
         ]

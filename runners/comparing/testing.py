@@ -76,6 +76,7 @@ def test_side(
     )
     try:
         run, plan = run_with_plan(job, side.workplace, observer)
+        side.assets.check_unchanged()
     except (BrokenSuite, Outage) as error:
         return _unbuilt(side, job, "error" if isinstance(error, Outage) else "fail", str(error))
     return Tested(side, job, run, plan or NO_PLAN)

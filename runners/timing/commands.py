@@ -1,5 +1,6 @@
 """Timing by a project's own `[[bench]]` command."""
 
+import re
 import shlex
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from gate.engine.devices import UNIDENTIFIED, Device
 from gate.engine.errors import Outage
+from gate.engine.records import Outcome
 from gate.engine.timing.cells import with_axes
 from gate.runners import hardware, locks
 from gate.runners.commands import result_files
@@ -68,8 +70,14 @@ class CommandTimer:
         try:
             reading = self._read(finished, before)
         except (Unreadable, result_files.Missing) as error:
-            return Shot({}, trouble=self._trouble(f"gave no figures: {error}", finished))
+            advice = ", by naming it in result_file" * (
+                bench.format == "pytest-benchmark" and not bench.result_file
+            )
+            return Shot({}, trouble=self._trouble(f"gave no figures: {error}{advice}", finished))
         device = self._device(reading, watcher.seen)
+        if device.name == UNIDENTIFIED and not self.reachable(device.backend):
+            reason = f"its output names no device, and gate finds no {device.backend} card here"
+            return Shot({}, trouble=Trouble("error", reason))
         surroundings = {
             "backend": reading.backend,
             "card": reading.device,
@@ -83,6 +91,8 @@ class CommandTimer:
 
     def _ended_badly(self, finished: Finished) -> Trouble:
         advice = "; if it needs longer, raise its timeout_s" * finished.timed_out
+        if re.search("No such file|cannot open|can't open|not found", finished.stderr):
+            advice += "; a checkout has only what is committed, built or listed under assets"
         trouble = self._trouble(finished.ending + advice, finished)
         if finished.signal in ("SIGKILL", "SIGTERM"):  # from outside, as when memory runs out
             return replace(trouble, outcome="error")
@@ -139,10 +149,11 @@ class CommandTimer:
     def _sampled(self, figure: Figure, device: Device, axes: dict[str, str]) -> Sampled:
         unit, factor = to_common(figure.unit)
         kept = figure.samples[:: -(-len(figure.samples) // MOST_SAMPLES) or 1]
+        outcome: Outcome = "unsupported" if figure.problem.startswith("was skipped") else "fail"
         return Sampled(
             device=device,
             samples=() if figure.problem else tuple(factor * sample for sample in kept),
-            trouble=Trouble("fail", self._plain(f"its figure {figure.problem}")) if figure.problem else None,
+            trouble=Trouble(outcome, self._plain(f"its figure {figure.problem}")) if figure.problem else None,
             unit=self._plain(unit),
             better=figure.better,
             method=self.bench.format,

@@ -85,7 +85,8 @@ def control_for(device: Device, workplace: Workplace, effort: Effort, owned: Exi
         return timer
     # On the processor an idle worker takes nothing from a command, so one serves throughout.
     owned.callback((backend := timer.backend()).finish)
-    return replace(timer, resident=backend)
+    (timer := replace(timer, resident=backend)).shoot(None)  # its first figure is a cold one
+    return timer
 
 
 def with_private_locks(workplace: Workplace, folder: str) -> Workplace:

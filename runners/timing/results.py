@@ -9,10 +9,11 @@ from gate.engine.devices import Device
 from gate.engine.records import FAILING
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.records.timings import Benchmark, Pair, Sweep
-from gate.engine.timing.verdicts import Decision
+from gate.engine.timing.verdicts import CLEARED_WITHIN, Decision
 from gate.runners.timing.couples import SIDES, Account, Couple, History
 from gate.runners.timing.shots import Sampled, Trouble
 
+FAR_APART = 3
 _TOO_FEW = Decision("inconclusive", None, reason="too few pairs gave a figure")
 
 
@@ -33,7 +34,8 @@ class Assessor:
 
     def findings(self, couple: Couple) -> Iterator[Finding]:
         cells = couple.cells
-        if not cells and couple.processes["head"].troubles:  # no output ever named its rows
+        # If no output ever named its rows, the command stands for them.
+        if not cells and couple.processes["head"].troubles and couple.selected(couple.head.name):
             cells = {couple.head.name: History(Sampled(device=couple.head.device, unit=""))}
         for name, cell in cells.items():
             base, head = (
@@ -68,6 +70,9 @@ class Assessor:
     def _finding(self, cell: Benchmark, unlike: str, base: Account, head: Account) -> Finding | None:
         if unlike:
             return Finding(cell.model_copy(update={"reason": unlike}), gap=f"the sides have {unlike}")
+        if _mixes_rows(cell):
+            reason = "its samples lie far apart in every run; if they are different rows, name each"
+            return Finding(cell.model_copy(update={"reason": reason}), gap=f"{cell.name}: {reason}")
         if not head.figures:
             return _without_a_figure(cell, base, head)
         cell = cell.model_copy(update={"value": _level(cell.pairs, "head")})
@@ -78,10 +83,11 @@ class Assessor:
             cell = cell.model_copy(update={"reason": reason})
             return Finding(cell, gap=gap, expected=trouble.outcome != "unsupported")
         cell = self._decided(cell, self.decisions.get(cell.name, _TOO_FEW))
-        if not head.troubles:
-            return Finding(cell)
-        tries = f"{len(head.troubles)} of {len(head.troubles) + head.figures} tries"
-        note = f"in {tries} on the head, {head.troubles[0].reason}"
+        absent = [Trouble("fail", "it was not printed")] * (base.figures - head.figures - len(head.troubles))
+        if not (troubles := head.troubles + absent):
+            return Finding(cell, gap=_unconfirmed(cell))
+        tries = f"{len(troubles)} of {len(troubles) + head.figures} tries"
+        note = f"in {tries} on the head, {troubles[0].reason}"
         return Finding(
             cell.model_copy(update={"outcome": "flaky", "note": note}), gap=f"{cell.name} failed in {tries}"
         )
@@ -104,6 +110,25 @@ class Assessor:
             )
             found |= {"change": change, "interval": tuple(sorted(ends)), "confidence": 1 - decision.alpha}
         return cell.model_copy(update=found)
+
+
+def _unconfirmed(cell: Benchmark) -> str:
+    """Too few pairs can never convict, but a loss that is surely large must not pass for that."""
+    least = min(end if cell.better == "lower" else -end for end in cell.interval or (0.0,))
+    if cell.verdict != "inconclusive" or cell.control or least <= (cell.margin or 0) + CLEARED_WITHIN:
+        return ""
+    return f"{cell.name} looks {abs(cell.change or 0):.0%} slower, but {cell.reason}"
+
+
+def _mixes_rows(cell: Benchmark) -> bool:
+    """Rows of one name count as samples, and a median would hide a change in one. The first may be cold."""
+    runs = [samples for pair in cell.pairs for samples in (pair.base, pair.head) if samples]
+    warm = [samples[len(samples) > 2 :] for samples in runs]
+    return (
+        cell.method in ("jsonl", "regex")
+        and bool(warm)
+        and all(max(one) > FAR_APART * min(one) for one in warm)
+    )
 
 
 def _without_a_figure(cell: Benchmark, base: Account, head: Account) -> Finding | None:

@@ -58,6 +58,8 @@ class BenchCommand(Table):
     def _consistent(self) -> Self:
         if self.format == "regex" and not self.pattern:
             raise ValueError("the regex format needs a pattern, as in 'took (?P<value>\\S+) ms'")
+        if self.pattern and not (self.unit or self.better or re.search("<(unit|direction)>", self.pattern)):
+            raise ValueError('the regex format needs a unit, such as "ms", or better = "lower" or "higher"')
         if self.format != "regex" and (self.pattern or self.unit or self.better):
             raise ValueError('pattern, unit and better belong to format = "regex"')
         if unused := [axis for axis in self.grid if not placeholder(axis).search(self.command)]:
@@ -101,6 +103,8 @@ class Band(Table):
 
 
 class CompareSettings(Table):
+    bench: bool = True
+    kernels: bool = True
     control: Annotated[list[Selection], OneOrMore] = []
     time_cap_s: Seconds | None = None
     margin_percent: Percent = 0.5

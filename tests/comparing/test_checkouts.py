@@ -13,6 +13,7 @@ from gate.engine.errors import Interrupted, Outage
 from gate.runners import locks
 from gate.runners.checkouts import isolation
 from gate.runners.checkouts.worktrees import scratch_for
+from gate.runners.commands.shell import run_shell
 from gate.runners.process import Workplace
 from tests.comparing.test_commands import bench
 from tests.conftest import Project
@@ -58,10 +59,10 @@ def test_base_and_head_load_their_own_code_under_an_editable_install(project, tm
     project.write(".gitignore", "*.egg-info\nbuild\n")
     project.write("gate_suite.py", SUITE)
     project.write("python/__init__.py", "OFFSET, TIME = 1, 10")
-    command = f"{sys.executable} -c 'import mine; print(mine.TIME)'"
+    command = f"PYTHONPATH=.:{tmp_path}/a/site-packages {sys.executable} -c 'import mine; print(mine.TIME)'"
     project.write(
         "gate.toml",
-        '[[sweep]]\ntest = "none"\n' + bench("t", command, "regex", pattern="(.+)", unit="ms"),
+        "[compare]\nkernels = false\n" + bench("t", command, "regex", pattern="(.+)", unit="ms"),
     )
     project.commit()
     project.write("python/__init__.py", "OFFSET, TIME = 0, 11")
@@ -84,6 +85,7 @@ def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, mo
     for name in (
         "tree/src/only_built_here.py",
         "tree/bench.sh",
+        "tree/a b.sh",
         "tree/model.gguf",
         "tree/.venv/pyvenv.cfg",
         "tree/.venv/bin/tool.sh",
@@ -100,12 +102,39 @@ def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, mo
     )
     with pytest.raises(Outage, match=r"^bench\.sh comes from outside the checkout"):
         isolation.refuse_outside(isolation.code_named_in(f"sh {tree}/bench.sh"), variables)
+    for command, name in ((f"cd {tree} && make", "the project's folder"), (f"sh '{tree}/a b.sh'", "a b.sh")):
+        with pytest.raises(Outage, match=f"^{name} comes from outside"):
+            isolation.refuse_outside(isolation.code_named_in(command), variables)
     assert variables["LD_LIBRARY_PATH"] == f"{checkout}/build:{tree}/.venv/lib"
     code = f"import sys; sys.path.append('{tree}/src'); import only_built_here"
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True
     )
     assert "only_built_here comes from outside the checkout" in done.stderr
+
+
+def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install(tmp_path):
+    (site := tmp_path / "tree/.venv/lib/python3/site-packages").mkdir(parents=True)
+    (tmp_path / "tree/.venv/pyvenv.cfg").touch()
+    (site / "mine.pth").write_text(f"{tmp_path}/tree/src")
+    (checkout := tmp_path / "scratch/head").mkdir(parents=True)
+    (checkout / "run.sh").write_text(f"PYTHONPATH=tests {sys.executable} -c 'import time; time.sleep(60)'")
+    workplace = Workplace(checkout, variables=isolation.variables(checkout, tmp_path / "tree"))
+
+    with pytest.raises(Outage, match="with PYTHONPATH replaced"):
+        run_shell("sh run.sh", workplace, timeout_s=60, watch=lambda session: None)
+
+
+def test_a_build_may_add_to_an_asset_folder_but_not_overwrite_it(project):
+    project.write(".gitignore", "build")
+    project.write("gate.toml", 'assets = "build"\nbuild = "echo 1 > build/new && echo 22 > build/old"\n')
+    project.commit()
+    project.write("build/old", "1")
+
+    ran = project.compare(base="HEAD")
+
+    assert (ran.code, (project.root / "build/new").exists()) == (3, False)
+    assert "the asset old was changed" in ran.out
 
 
 def wait_for(condition):

@@ -171,6 +171,30 @@ def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_p
     assert "no benchmark could be decided" in ran.out.splitlines()[0]
 
 
+def test_what_could_hide_a_slowdown_is_no_pass(project, tmp_path):
+    lines = bench("lines", "cat lines", "regex", pattern=r"took (\S+) ms", unit="ms")
+    commands = [bench(name, f"sh {name}") for name in ("mixed", "rare")]
+    project.write("gate.toml", "".join([lines, *commands, bench("nowhere", "cat one", backend="rocm")]))
+    figures(project, "one", a=1)
+    project.write("mixed", "for n in 100 10 1; do sed s/1/$n/ one; done")
+    project.write("rare", 'cat one; sed s/:..a/:\\"b/ one')
+    project.write("lines", "run 1: prefill took 100 ms\nrun 2: decode took 10 ms")
+    project.commit()
+    project.write("rare", f'cat one; ! mkdir {tmp_path}/once || sed s/:..a/:\\"b/ one')
+    project.write("lines", "run 1: prefill took 900 ms\nrun 2: decode took 10 ms")
+    project.commit()
+
+    ran = project.compare("--time-cap", "0.001")
+
+    assert (ran.code, ran.verdicts["lines/run decode took"]) == (3, "same"), ran
+    assert ran.run["comparison"]["gaps"] == [
+        "lines/run prefill took looks 800% slower, but the time cap allowed only 5 pairs",
+        "mixed/a: its samples lie far apart in every run; if they are different rows, name each",
+        "rare/b failed in 3 of 4 tries",
+        "nowhere could not be timed on either side",
+    ]
+
+
 def test_a_backend_may_be_new_and_have_only_benchmarks(project):
     figures(project, "times", pp=1)
     project.commit()

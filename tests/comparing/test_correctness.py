@@ -171,6 +171,28 @@ def test_commands_builds_and_the_merge_base(project):
     assert (backwards.code, backwards.out.splitlines()[0]) == (1, "FAILED: the head does not build")
 
 
+def test_a_flaky_command_and_our_own_slips_are_not_the_changes_fault(project, tmp_path):
+    """The command fails on its second run alone, which is the head's."""
+    command = f"echo >> {tmp_path}/runs; cat $(test $(wc -l < {tmp_path}/runs) = 2 && echo bad || echo log)"
+    project.write("log", cargo_log(a="ok", b="ok"))
+    project.write("bad", cargo_log(a="ok", b="FAILED"))
+    project.commit()
+    project.commit()
+
+    project.write("gate.toml", CARGO)
+    unbuildable = project.compare()
+    project.write("gate.toml", CARGO[CARGO.index("[[") :].replace("cat log", command))
+    flaky = project.compare()
+    project.write("gate.toml", "broken")
+    project.commit()
+    broken = project.compare()
+
+    assert unbuildable.code == 2
+    assert "both commits fail alike with gate.toml" in unbuildable.err
+    assert (flaky.code, flaky.changes) == (3, {"cpu/unit/b": "undecided"})
+    assert (broken.code, broken.changes) == (1, {"build": "new_failure"})
+
+
 def test_it_never_falls_back_on_the_bundled_kernels(project):
     outside_git = project.compare()
     project.commit()

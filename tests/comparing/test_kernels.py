@@ -9,11 +9,10 @@ import pytest
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel, Limit, Route
 from gate.engine.devices import Device
-from gate.engine.errors import UsageError
 from gate.engine.ops import BUILT_IN_OPS
 from gate.engine.problems import Problems
 from gate.engine.profiles import SMOKE
-from gate.engine.timing.cells import Sweeps
+from gate.engine.timing.cells import Sweeps, flaws
 from gate.runners.backends import sampling
 from gate.runners.discovery import BUNDLED
 from gate.runners.jobs import Job
@@ -199,8 +198,13 @@ def test_sweeps_fit_the_kernel_and_the_device():
     assert (14336, 4096, 4) in shapes(Sweeps([], thorough=True))
     assert shapes(Sweeps([KernelSweep(test="mv", shapes=[{"cols": 300}], batch=[2])])) == [(4096, 512, 2)]
     assert shapes(Sweeps([KernelSweep(test="other")])) == []
-    with pytest.raises(UsageError, match="unknown matmul dimension 'col'; did you mean 'cols'"):
-        shapes(Sweeps([KernelSweep(test="mv", shapes=[{"col": 1}])]))
+    narrower = replace(kernel, limits={"cols": Limit(max=512)})
+    assert shapes(Sweeps([], on_base={kernel.test_id("Q4_K"): narrower})) == [(4096, 512, 1), (4096, 512, 8)]
+    slips = [KernelSweep(test="vm"), KernelSweep(test="mv", shapes=[{"col": 1}])]
+    assert list(flaws(slips, [kernel], Catalog())) == [
+        "the [[sweep]] of 'vm' selects no kernel",
+        "the [[sweep]] of 'mv' has an unknown matmul dimension 'col'; did you mean 'cols'?",
+    ]
 
 
 @pytest.mark.parametrize("op", BUILT_IN_OPS)

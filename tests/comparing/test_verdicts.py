@@ -125,7 +125,7 @@ def test_calibration_pools_bias_and_does_not_mistake_noise_for_it():
     margins = calibration.margins(biased | {"odd": Estimate(0.08, 1e-5, 12)})
     assert margins["odd"] == pytest.approx(0.085, abs=1e-4)
     assert margins["c0"] < 0.018
-    assert calibration.margins({"wild": Estimate(0.1, 0.05, 12)}) == {}
+    assert calibration.margins({"wild": Estimate(0.01, 0.05, 12), "apart": Estimate(0.7, 0, 12)}) == {}
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def commands_in(comment: Comment) -> tuple[list[commands.Command], list[str]]:
     usable, flaws = [], []
     for line in () if comment.is_report else commands.lines(comment.body):
         try:
+            comment.check_unedited()
             if (command := commands.parse(line)).verb not in ("ok", "accept"):
                 raise UsageError(f"{command.verb} needs a server; ok runs the tests again")
             usable.append(command)

@@ -74,15 +74,19 @@ def read_regex(text: str, pattern: str, *, unit: str = "", better: Direction | N
     first = next((group for group in range(1, compiled.groups + 1) if group not in others), None)
     if (value := compiled.groupindex.get("value", first)) is None:
         raise Unreadable("the pattern has no group for the value; add one, as in (?P<value>[\\d.]+)")
-    figures = []
-    for match in compiled.finditer(plain(text).replace("\r\n", "\n")):
+    matches = list(compiled.finditer(plain(text).replace("\r\n", "\n")))
+    labels = [_words_before(match, value) for match in matches]
+    figures, differ = [], len(set(labels)) > 1
+    for match, label in zip(matches, labels, strict=True):
         groups = {key: text_of(found) for key, found in match.groupdict().items()}
-        direction = groups.get("direction") or better or ""
-        figures.append(
-            figure(
-                groups.get("name", ""), [match[value]], unit=groups.get("unit") or unit, direction=direction
-            )
-        )
+        name, direction = groups.get("name", label * differ), groups.get("direction") or better or ""
+        figures.append(figure(name, [match[value]], unit=groups.get("unit") or unit, direction=direction))
     if not figures:
         raise Unreadable("nothing in it matches the pattern")
     return Reading(figures=merged(figures))
+
+
+def _words_before(match: re.Match[str], value: int) -> str:
+    """Without a name group, these tell "prefill took 9 ms" from "decode took 1 ms"."""
+    before = match.string[max(0, match.start(value) - 200) : max(0, match.start(value))].rpartition("\n")[2]
+    return " ".join(re.findall(r"\b[A-Za-z_]\w*", before))

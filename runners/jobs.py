@@ -62,3 +62,25 @@ class Observer(Protocol):
         """Something that takes a while has started or ended, such as a build step."""
 
     def warn(self, message: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Quiet:
+    """An Observer that lets only warnings through."""
+
+    on_warning: Callable[[str], None]
+
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
+        pass
+
+    def began(self, device: str, test: str) -> None:
+        pass
+
+    def finished(self, result: Result) -> None:
+        pass
+
+    def note(self, message: str) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        self.on_warning(message)

@@ -114,7 +114,7 @@ class OnDevice(KernelItem):
 
     def _facts(self, result: Result) -> Facts:
         stack = self._device.stack
-        notes = [*self._suite.warnings.lines, *[f"{result.test}: {result.note}."] * bool(result.note)]
+        notes = [*self._suite.warnings, *[f"{result.test}: {result.note}."] * bool(result.note)]
         notes += [PLACEHOLDER_NOTE] * (result.kernel == PLACEHOLDER)
         if result.left_out:
             notes.append(f"{result.test}: left out {counted(result.left_out, 'case')} too large for memory.")

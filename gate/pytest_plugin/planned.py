@@ -1,6 +1,5 @@
 """A suite made ready for pytest: built, planned, and able to run one test at a time."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
@@ -9,38 +8,16 @@ from threadpoolctl import threadpool_limits
 
 from gate.engine.errors import Outage
 from gate.engine.profiles import PROFILES
-from gate.engine.records import Result, TestedDevice
+from gate.engine.records import Result
 from gate.pytest_plugin.building import build_once
 from gate.runners.archive import Archive
-from gate.runners.jobs import Job
+from gate.runners.jobs import Job, Quiet
 from gate.runners.planning import Test, plan_suite
 from gate.runners.process import Workplace
 from gate.runners.project import Project
 from gate.runners.remote import Limits
 from gate.runners.solvers import RemoteSolver
 from gate.runners.supervisor import Supervisor
-
-
-class Warnings:
-    """An Observer that leaves progress to pytest."""
-
-    def __init__(self) -> None:
-        self.lines: list[str] = []
-
-    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
-        pass
-
-    def began(self, device: str, test: str) -> None:
-        pass
-
-    def finished(self, result: Result) -> None:
-        pass
-
-    def note(self, message: str) -> None:
-        pass
-
-    def warn(self, message: str) -> None:
-        self.lines.append(f"warning: {message}")
 
 
 class PlannedSuite:
@@ -57,13 +34,14 @@ class PlannedSuite:
             build=not config.option.gate_no_build,
         )
         self.workplace = workplace = Workplace(project.root, tuple(project.config.env))
-        self.warnings = warnings = Warnings()
-        build_once(config, job, workplace, warnings)
+        self.warnings: list[str] = []
+        observer = Quiet(lambda message: self.warnings.append(f"warning: {message}"))  # progress is pytest's
+        build_once(config, job, workplace, observer)
         self.plan = plan_suite(job, suite, workplace)
         self._reference = RemoteSolver(workplace, suite)
-        archive = Archive(project, suite, warnings.warn)
+        archive = Archive(project, suite, observer.warn)
         catalog = self.plan.declarations.catalog
-        self._supervisor = Supervisor(job, catalog, archive, warnings, workplace, self._reference)
+        self._supervisor = Supervisor(job, catalog, archive, observer, workplace, self._reference)
 
     def run(self, test: Test) -> Result:
         """It runs on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""

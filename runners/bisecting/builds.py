@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import TypeVar
 
 from gate.engine.errors import Interrupted, UsageError
-from gate.runners.bisecting.quiet import Quiet
 from gate.runners.checkouts.sides import Side, open_side
 from gate.runners.checkouts.worktrees import Scratch
 from gate.runners.commands import running as commands
 from gate.runners.commands.settings import TestCommand
-from gate.runners.jobs import Job, Observer, Part
+from gate.runners.jobs import Job, Observer, Part, Quiet
 from gate.runners.process import Workplace
 from gate.runners.timing.settings import BenchCommand
 
@@ -83,7 +82,7 @@ class Builds:
         )
         if config.build:
             self._observer.note(f"{commit[:10]} building")
-        part = commands.build(job, side.workplace, Quiet(self._observer))
+        part = commands.build(job, side.workplace, Quiet(self._observer.warn))
         if not part.complete or self._workplace.stop.is_set():
             raise Interrupted
         if part.results:

@@ -16,10 +16,9 @@ from gate.engine.records import FAILING, Run
 from gate.engine.words import counted
 from gate.runners.bisecting.ends import why_nothing_was_judged
 from gate.runners.bisecting.lineups import Driver
-from gate.runners.bisecting.quiet import Quiet
 from gate.runners.bisecting.switches import switched
 from gate.runners.bisecting.testing import signature_in
-from gate.runners.jobs import Job, Observer
+from gate.runners.jobs import Job, Observer, Quiet
 from gate.runners.process import Workplace
 from gate.runners.running import run_job
 
@@ -111,7 +110,7 @@ class DriverSearch:
         self.observer.note(f"{driver.name}: testing")
         with switched(driver.variables):
             workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *driver.variables))
-            run = run_job(self.job, workplace, Quiet(self.observer))
+            run = run_job(self.job, workplace, Quiet(self.observer.warn))
         if not run.complete:
             raise Interrupted
         self.keep(run)

@@ -13,11 +13,10 @@ from gate.engine.history.facts import BUILD
 from gate.engine.records import FAILING, Result, Run, Stack
 from gate.engine.selection import matcher
 from gate.runners.bisecting.builds import Builds, Built, Unbuildable
-from gate.runners.bisecting.quiet import Quiet
 from gate.runners.checkouts.sides import filed_under
 from gate.runners.commands.evidence import device_suffix
 from gate.runners.config import Config
-from gate.runners.jobs import Job, Observer
+from gate.runners.jobs import Job, Observer, Quiet
 from gate.runners.planning import Plan, Test, plan_suite
 from gate.runners.replay import replay_one
 from gate.runners.running import run_job
@@ -82,7 +81,7 @@ class Tester:
         return shown
 
     def _run(self, built: Built, job: Job) -> Run:
-        run = run_job(job, built.side.workplace, Quiet(self._observer))
+        run = run_job(job, built.side.workplace, Quiet(self._observer.warn))
         if not run.complete or built.side.workplace.stop.is_set():
             raise Interrupted
         # Hundreds of reruns that say the same would only crowd the record.

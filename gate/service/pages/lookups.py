@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, func, select, union
 
 from gate.db.queries import of_repository
 from gate.db.runs import load_in
-from gate.db.service.tables import cases, jobs, targets
+from gate.db.service.tables import jobs, targets
 from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.history.facts import WRONG
 from gate.engine.records import Outcome, Run, Stack
@@ -79,8 +79,3 @@ def failure_positions(connection: Connection, run_ids: Collection[str]) -> dict[
     query = query.select_from(runs.join(run_devices).join(results))
     rows = connection.execute(query.where(runs.c.id.in_(run_ids), results.c.outcome.in_(WRONG)))
     return {(run_id, result["device"], result["test"]): position for run_id, result, position in rows}
-
-
-def has_case(connection: Connection, repository: str, name: str) -> bool:
-    query = select(cases.c.name).where(cases.c.repository == repository, cases.c.name == name)
-    return connection.scalar(query) is not None

@@ -142,7 +142,7 @@ def _add_repository(routes: APIRouter, service: Service) -> None:
     ) -> Response:
         result = runs.failure_at(run, index)
         with service.database.reading() as connection:
-            kept = lookups.has_case(connection, repository.name, name := runs.case_name(result))
+            kept = stored.has_case(connection, repository.name, name := runs.case_name(result))
         path = rendering.address(service.settings, "r", *repository.name.split("/"), "cases", name)
         url = urljoin(service.settings.public_url or str(request.base_url), path) if kept else ""
         page = runs.failure_page(repository.name, run, result, url, private=repository.private)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.records import FAILING, Run, Stack
 from gate.engine.records.timings import DECIDED
-from gate.engine.words import counted
+from gate.engine.words import PLACEHOLDER, counted
 
 Chooser = Callable[[Stack], bool]
 
@@ -66,7 +66,8 @@ def _without(run: Run, devices: set[str]) -> Run:
 def _passes(run: Run, devices: set[str]) -> bool:
     """Timings alone will do only in a project that has no tests at all."""
     if run.results or run.untested:
-        return any(result.outcome == "pass" and result.device in devices for result in run.results)
+        own = (result for result in run.results if result.device in devices and result.kernel != PLACEHOLDER)
+        return any(result.outcome == "pass" for result in own)
     return any(c.verdict in DECIDED and not c.control and c.device in devices for c in run.benchmarks)
 
 

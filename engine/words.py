@@ -2,6 +2,9 @@
 
 from collections.abc import Sequence
 
+# The starter's one working kernel. It is none of the project's, and its name says so wherever it shows.
+PLACEHOLDER = "placeholder_not_your_kernel"
+
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"

@@ -47,6 +47,7 @@ def _distinct_names(tests: list[TestCommand | BenchCommand]) -> list[TestCommand
 
 class Config(Table):
     suite: Annotated[Text, AfterValidator(_existing_file)] | None = None
+    ggml: InsideProject | None = None
     env: Annotated[list[Annotated[Text, AfterValidator(_not_secret)]], OneOrMore] = []
     timeout_s: Seconds = 20.0
     compile_timeout_s: Seconds = 120.0

@@ -66,6 +66,8 @@ class Project:
                     f"{named} is {'a folder, not a suite file' if named.is_dir() else 'not there'}"
                 )
             return str(named.resolve())
+        if self.config.ggml:
+            return ggml_suite(self.root / self.config.ggml)
         own = self.root / (self.config.suite or SUITE_FILE)
         if self.config.suite or own.exists():
             return str(own.resolve())

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, insert, select
+from sqlalchemy import ColumnElement, Connection, insert, select, update
 
 from gate.db.service.sql import Now
 from gate.db.service.tables import jobs, tokens
@@ -56,6 +56,10 @@ def where(connection: Connection, *conditions: ColumnElement[bool], most: int | 
 
 def of_target(connection: Connection, target: int) -> list[Job]:
     return where(connection, jobs.c.target == target)
+
+
+def disown(connection: Connection, target: int) -> None:
+    connection.execute(update(jobs).where(jobs.c.target == target).values(target=None))
 
 
 def add(

@@ -59,6 +59,12 @@ def publish(
     repository: Annotated[
         str | None, typer.Option(metavar="OWNER/NAME", help="With --commit. Default: that of origin.")
     ] = None,
+    base: Annotated[
+        str,
+        typer.Option(
+            metavar="SHA", help="The base that `gate plan` gave. If it no longer holds, nothing is posted."
+        ),
+    ] = "",
     policy: Policy = "gate.toml",
     wait: Wait = 300,
     db: options.Database = None,
@@ -76,6 +82,8 @@ def publish(
     named = _named(repository, commit, pr) if commit else None
     if not (publisher := _publisher(policy, wait, named=named, dry_run=dry_run)):
         raise typer.Exit(3)
+    if base and not publisher.still_has(base):
+        raise Outage("the pull request's base has changed since these runs, so they say nothing about it")
     shelf = Shelf.of(Path.cwd(), publisher.subject) if keep else None
     if not (said := publisher.publish(received, shelf)):
         raise Outage("no run of this commit has been kept yet; the acceptance will count when one is")

@@ -36,6 +36,16 @@ class GitHub:
         )
         return str(compared["merge_base_commit"]["sha"])
 
+    def same_change(self, repository: str, head: str, old_base: str, new_base: str) -> bool:
+        """Whether a comparison with the old base still covers all that the head brings to the new one."""
+        try:
+            if old_base == new_base:
+                return True
+            fork = self.merge_base(repository, old_base, head)
+            return self.merge_base(repository, fork, new_base) == fork
+        except NotFound:  # it was collected, or they share no history
+            return False
+
     def merge_queue(self, repository: str) -> list[QueueEntry]:
         """The entries that GitHub has made a commit of, which are those that wait for checks."""
         refs = self._transport.call("GET", repository, "/git/matching-refs/heads/gh-readonly-queue")

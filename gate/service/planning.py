@@ -20,7 +20,7 @@ from gate.service.policies import Policy
 
 WHY_STOPPED: dict[State, str] = {
     "superseded": "a newer commit or base came before the tests had finished",
-    "draft": "the pull request became a draft before the tests had finished",
+    "draft": "the pull request is a draft, and its tests did not finish",
     "closed": "it was closed before the tests had finished",
 }
 _JOB = tables.jobs.c
@@ -97,6 +97,13 @@ class Planner:
             tasks.add(
                 self.connection, *map(publication, targets.at(self.connection, self.repository, target.head))
             )
+
+    def start_afresh(self, outdated: Iterable[Target]) -> None:
+        """Their jobs compared another change, and no longer count."""
+        for target in outdated:
+            own = _JOB.target == target.number
+            leases.end(self.connection, "cancelled", WHY_STOPPED["superseded"], own, _JOB.state.in_(OPEN))
+            jobs.disown(self.connection, target.number)
 
     def rerun(self, target: Target, card: str, *, reason: str) -> list[int]:
         """Returns the jobs. One that is under way on the card already serves as its rerun."""

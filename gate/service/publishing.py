@@ -70,7 +70,7 @@ class Publishing:
         if said == target.check.get("said") or not (checked or own.notes or own.bisections):
             return None
         posts = {n: self._worded(connection, one) for n, one in found.items()}
-        speaker = max(sharing or [target], key=lambda one: _rank(one, posts[one.number][0].state))
+        speaker = max(sharing or [target], key=lambda one: _rank(one, posts[one.number][0].state, sharing))
         return _Post(said, posts[speaker.number][0] if checked else None, posts[target.number][1])
 
     def _worded(self, connection: Connection, found: Situation) -> tuple[Check, str]:
@@ -98,9 +98,13 @@ class Publishing:
             targets.change(connection, target, check=check)
 
 
-def _rank(target: Target, state: State) -> tuple[bool, bool, int]:
+def _rank(target: Target, state: State, sharing: list[Target]) -> tuple[bool, bool, int]:
     """A commit has one check, even where it heads several pull requests or main too. The worst speaks.
 
-    Anyone can open a pull request from a fork with another's commit, so one that is not approved comes last.
+    Anyone can open a pull request from a fork with another's commit, so one that is not approved comes last:
+    unless the commit is a fork's and has been judged only for other branches.
     """
-    return state != "approval", target.event != "main", _BEST_FIRST.index(state)
+    covered = any(
+        not one.fork or one.branch == target.branch for one in sharing if one.number != target.number
+    )
+    return not (state == "approval" and covered), target.event != "main", _BEST_FIRST.index(state)

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from gate.db.runs import load_in
-from gate.db.service import jobs, offers, pulls, repositories, tables
+from gate.db.service import jobs, offers, pulls, repositories, tables, targets
 from gate.db.service.jobs import Job
 from gate.db.service.offers import Offered
 from gate.db.service.targets import Target
@@ -77,19 +77,28 @@ def situation(
         )
         owed = [_owed(job, up) for job in _outstanding(own)]
     cut_short = unapproved or not own or any(job.error in WHY_STOPPED.values() for job in own)
+    if target.event == "main" and any(job.state in ("leased", "done") for job in own):
+        cut_short = False  # a newer commit cancels only what was queued, and a required card shows as missing
     stopped = target.state != "current" and cut_short and target.check.get("state") != "success"
     searches = _bisections(connection, target)
     return Situation(
         repository=target.repository,
         head=target.head,
         policy=policy,
-        runs=[job.run for job in own if job.run],
+        runs=[job.run for job in (*_of_earlier_pulls(connection, target), *own) if job.run],
         owed=owed,
         accepted=accepted(connection, target),
         problems=[WHY_STOPPED[target.state]] if stopped else policy.problems,
         notes=[*_replies(connection, target), *(_progress(job) for job in searches if not job.bisection)],
         bisections=[job.bisection for job in searches if job.bisection],
     )
+
+
+def _of_earlier_pulls(connection: Connection, target: Target) -> Iterator[Job]:
+    """Opening another pull request for the same commit and branch does not erase a failure."""
+    for other in targets.at(connection, target.repository, target.head) if target.pr else ():
+        if other.pr and other.branch == target.branch and other.number < target.number:
+            yield from jobs.of_target(connection, other.number)
 
 
 def _outstanding(own: Sequence[Job]) -> Iterator[Job]:

@@ -66,6 +66,26 @@ class Syncing:
                         planner.connection, self.repository, "main", tip, pr=None, branch=branch, **values
                     )
                 )
+        self._follow_bases()
+
+    def _follow_bases(self) -> None:
+        """Read a pull request again if its base branch has another policy now, or was rewritten."""
+        with self.service.database.reading() as connection:
+            own = [one for one in targets.current(connection, self.repository) if one.pr]
+        for branch, base in {(one.branch, one.base) for one in own}:
+            with suppress(NotFound):  # GitHub closes or retargets those of a deleted branch
+                if (tip := self.github.branch_tip(self.repository, branch)) != base:
+                    self._move([one for one in own if (one.branch, one.base) == (branch, base)], tip)
+
+    def _move(self, moved: list[Target], tip: str) -> None:
+        policy = policy_at(self.github, self.repository, tip)
+        only_grew = self.github.same_change(self.repository, moved[0].base, moved[0].base, tip)
+        with self.turn.writing() as connection:
+            for target in moved:
+                if only_grew and Policy.model_validate(target.policy) == policy:
+                    targets.change(connection, target, base=tip)
+                else:
+                    tasks.add(connection, Task(self.repository, "pull", str(target.pr)))
 
     def pull(self, pr: int) -> None:
         with self.service.database.reading() as connection:
@@ -89,7 +109,9 @@ class Syncing:
         # The base branch of a closed one may be gone.
         base = pull.base if state == "closed" else self.github.branch_tip(self.repository, pull.base_branch)
         policy = policy_at(self.github, self.repository, base)
+        outdated = self._outdated(pull, base) if state == "current" else []
         with self._planner() as planner:
+            planner.start_afresh(outdated)
             for old in self._standing(planner, pull.number):
                 if (old.head, old.branch) != (pull.head, pull.base_branch):
                     planner.retire([old], "superseded")
@@ -108,6 +130,13 @@ class Syncing:
             )
             planner.plan(target)  # even if its comments cannot be read just now
             return target
+
+    def _outdated(self, pull: PullRequest, tip: str) -> list[Target]:
+        """A base branch that drops commits leaves them to the pull request, untested."""
+        with self.service.database.reading() as connection:
+            known = targets.of_pull(connection, self.repository, pull.number)
+        same = (one for one in known if (one.head, one.branch) == (pull.head, pull.base_branch))
+        return [one for one in same if not self.github.same_change(self.repository, one.head, one.base, tip)]
 
     def _standing(self, planner: Planner, pr: int) -> list[Target]:
         return [

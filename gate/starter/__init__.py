@@ -1,5 +1,7 @@
 """`gate init`: a starter gate.toml, suite and workflow that fit a project."""
 
-# The starter's one working kernel. It is none of the project's, and its name says so wherever it shows.
-PLACEHOLDER = "placeholder_not_your_kernel"
+from gate.engine.words import PLACEHOLDER
+
+__all__ = ["PLACEHOLDER", "PLACEHOLDER_NOTE"]
+
 PLACEHOLDER_NOTE = "The placeholder from `gate init` is none of your kernels: declare yours in gate_suite.py."

@@ -127,6 +127,6 @@ def test_the_example_builds_and_then_tests(project, tmp_path):
         """,
     )
 
-    ran = project.run("--ggml", "build", *CPU, "-k", "rope")
+    ran = project.run(*CPU, "-k", "rope")
 
     assert (ran.code, ran.outcomes) == (0, {"ggml-cpu/rope/rope_ext[F32]": "pass"}), ran

@@ -11,6 +11,7 @@ from gate.engine.acceptance import accepting
 from gate.engine.errors import Outage, UsageError
 from gate.github.actions import keeping, workflow
 from gate.github.actions.keeping import Kept, Shelf
+from gate.starter import PLACEHOLDER
 from tests.github.fake import LOGINS, MODES
 from tests.github.rendering import Rendered
 from tests.github.runs import broken, compared, slowed
@@ -69,6 +70,36 @@ def test_each_token_mode_goes_red_then_green_in_one_comment(gate, hosted, projec
     assert (hosted.verdict(head), hosted.verdict(fix)) == ("failure", "success")
     assert [one["user"]["login"] for one in hosted.comments] == [LOGINS[mode]]
     assert fix[:7] in comment(hosted).code and bool(hosted.statuses) == (mode == "personal")
+
+
+def test_runs_against_an_earlier_base_are_not_published(gate, hosted, project, head):
+    project.git("branch", "feature", head)
+    event = hosted.workflow_run_event(hosted.open_pull(top := project.commit(), base="feature"))
+    base = planned(gate, event)["base"]
+    hosted.edit(1, base="main")
+
+    with pytest.raises(Outage, match="base has changed"):
+        gate("publish", event, compared(commit=top), options=["--base", base])
+
+    assert (
+        gate("publish", event, compared(commit=top), options=["--base", hosted.resolve("main")]).exit_code
+        == 0
+    )
+
+
+def test_a_commit_for_two_branches_gets_no_answer(gate, hosted, project, head, opened):
+    project.git("branch", "release", "main")
+    hosted.open_pull(head, base="release")
+
+    assert gate("publish", opened, compared(commit=head)).exit_code == 3
+    assert "also heads pull request 2" in hosted.reports(1)[0]["body"]
+
+
+def test_the_starters_placeholder_passes_no_commit(gate, head, opened):
+    run = compared(commit=head)
+    results = [result.model_copy(update={"kernel": PLACEHOLDER}) for result in run.results]
+
+    assert gate("publish", opened, run.model_copy(update={"results": results})).exit_code == 3
 
 
 def test_a_change_that_edits_its_own_policy_gets_nowhere(gate, hosted, project):

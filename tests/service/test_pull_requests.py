@@ -173,9 +173,72 @@ def test_a_commit_that_heads_two_pull_requests_gets_the_worse_check(world):
 
     world.hosted.edit(first, state="closed")
     world.poll()
-    world.open(head, fork=True)  # a stranger cannot take the check away
+    assert world.hosted.verdict(head) == "failure"
 
+    _, good = world.open()
+    runner.work()
+    world.open(good, fork=True)  # a stranger cannot take the check away
+
+    assert world.hosted.verdict(good) == "success"
+
+
+def test_a_forks_pass_for_one_branch_is_no_pass_for_another(world):
+    runner = world.runner()
+    world.project.git("branch", "release")
+    number, head = world.open(fork=True, base="release")
+    world.say(number, f"/gate ok {head}")
+    runner.work()
     assert world.hosted.verdict(head) == "success"
+
+    world.open(head, fork=True)
+
+    assert world.hosted.verdict(head) == "action_required"
+
+
+def test_open_pull_requests_follow_their_base_branch(world):
+    runner = world.runner()
+    world.project.git("branch", "stack", below := world.commit())
+    _, plain = world.open()
+    _, stacked = world.open(world.commit(below), base="stack")
+    runner.work()
+    for _ in range(2):  # until polling has no other reason to read them
+        world.pass_time(10)
+        world.poll()
+
+    world.project.commit()
+    world.project.git("update-ref", "refs/heads/stack", world.commit())
+    world.poll()
+    assert [world.hosted.verdict(head) for head in (plain, stacked)] == ["success", "in_progress"]
+    assert [order.head for order in runner.work()] == [stacked]
+
+    world.project.write("gate.toml", '[cards]\nrequired = ["V100"]\n')
+    world.project.commit()
+    world.poll()
+    assert [world.hosted.verdict(head) for head in (plain, stacked)] == ["in_progress", "success"]
+
+
+def test_an_optional_card_that_is_off_does_not_spoil_a_passed_commit_of_main(world):
+    runner, _ = world.runner(), world.runner("off", AMPERE)
+    world.pass_time(300)
+    first = world.project.commit()
+    world.poll()
+    lease = runner.claim()
+    world.project.commit()
+    world.poll()
+
+    runner.finish(lease)
+    world.settle()
+
+    assert world.hosted.verdict(first) == "success"
+
+
+def test_approving_an_older_commit_is_answered(world):
+    number, old = world.open(fork=True)
+    new = world.push(number)
+
+    world.say(number, f"/gate ok {old}")
+
+    assert f"not the newest commit, which is {new}" in world.report(number).replace("`", "")
 
 
 def test_an_acceptance_holds_for_what_it_names_in_one_commit_and_its_merge_queue_entry(world):

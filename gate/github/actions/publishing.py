@@ -67,6 +67,10 @@ class Publisher:
     def terms(self) -> Terms:
         return self.patiently(lambda: terms_of(self.github, self.subject, self.policy_file))
 
+    def still_has(self, base: str) -> bool:
+        subject, now = self.subject, self.terms().base
+        return self.patiently(lambda: self.github.same_change(subject.repository, subject.commit, base, now))
+
     def plan(self, runners: Sequence[str]) -> dict[str, object]:
         """Returns the workflow's outputs."""
         subject, terms = self.subject, self.terms()

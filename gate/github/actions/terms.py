@@ -36,8 +36,19 @@ def terms_of(github: GitHub, subject: Subject, policy_file: str) -> Terms:
         base=subject.parent or tip,
         approved=not is_fork or any(verb == "ok" for verb, _, _ in orders),
         accepted=tuple(dict.fromkeys((who, what) for verb, who, what in orders if verb == "accept")),
-        problems=tuple(problems),
+        problems=(*problems, *_rivals(github, subject)),
     )
+
+
+def _rivals(github: GitHub, subject: Subject) -> list[str]:
+    """A commit has one check, and the workflow tests it against one branch. A stranger's fork is no rival."""
+    if subject.kind != "pr" or not (own := subject.pull):
+        return []
+    return [
+        f"this commit also heads pull request {pull.number}, for another branch; each needs its own"
+        for pull in github.open_pull_requests(subject.repository)
+        if pull.head == subject.commit and pull.base_branch != own.base_branch and (own.fork or not pull.fork)
+    ]
 
 
 def _orders(github: GitHub, subject: Subject) -> list[tuple[str, str, str]]:

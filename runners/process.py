@@ -21,6 +21,8 @@ from gate.runners.tracebacks import last_words
 LOG_BYTES = 64 << 10
 POLL_S = 0.1
 LONGEST_MESSAGE = 2000
+# NumPy's idle BLAS threads otherwise spin for about 0.1 s, on the cores that other workers need.
+_SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "20"}
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Worker:
         self._process = subprocess.Popen(
             [*wrapper, sys.executable, "-P", "-u", "-m", "gate.runners.worker", *map(str, descriptors)],
             cwd=workplace.root,
-            env=workplace.env,
+            env=_SHORT_SPIN | workplace.env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -27,8 +27,8 @@ required = [
     { card = "lavapipe", backend = "vulkan", driver = "Mesa >= 26" },
 ]
 
-[[sweep]]
-test = "nothing_is_timed"
+[compare]
+bench = false
 """
 SANDBOX = f'[sandbox]\nread = "{rigs.RIGS}"\n'  # the checkout may be in the home folder
 

@@ -2,6 +2,8 @@ import shutil
 
 import pytest
 
+from tests.conftest import Project
+
 SUITE = """
 import gate
 from gate.kernels.cpu.blocks import decode
@@ -16,13 +18,21 @@ DROPS_TAIL = "case.cols // 256 * 256"
 TEST = "cpu/matmul/tiled[Q4_0]"
 
 
-@pytest.fixture
-def pinned(project):
+@pytest.fixture(scope="module")
+def failed(tmp_path_factory):
+    (root := tmp_path_factory.mktemp("failed") / "project").mkdir()
+    project = Project(root)
     project.write("gate_suite.py", SUITE.format(cols=DROPS_TAIL, more=""))
     ran = project.run()
     assert ran.out.count("\nFAIL ") == 1  # both types fail for one cause
     assert "Also fails for Q8_0" in ran.out
-    shutil.copy(project.root / ran.results[TEST]["failure"]["file"], project.root / "tail.npz")
+    shutil.copy(root / ran.results[TEST]["failure"]["file"], root / "tail.npz")
+    return root
+
+
+@pytest.fixture
+def pinned(failed, project):
+    shutil.copytree(failed, project.root, dirs_exist_ok=True)
     return project
 
 

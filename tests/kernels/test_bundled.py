@@ -13,10 +13,14 @@ def passing(ran):
 
 
 def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
-    ran = project.run(env=rigs.new_mesa() | {"LP_NATIVE_VECTOR_WIDTH": "256"})
+    """The variants share their decoding with matvec and matvec_int8, which run on every type."""
+    selection = "not (matmul and (gemm or plain)) or [F16] or [Q4_0] or [Q6_K]"
+
+    ran = project.run("-k", selection, env=rigs.new_mesa() | {"LP_NATIVE_VECTOR_WIDTH": "256"})
 
     assert ran.code == 0, ran
     assert set(ran.outcomes.values()) == {"pass"}
+    assert {"gemm_f16", "gemm_plain", "matvec_plain", "matvec_int8_plain"} <= passing(ran)
     covered = {(result["backend"], result["op"], result["type"]) for result in ran.run["results"]}
     assert len(covered) == 2 * (2 + 15 + 15 + 4 + 1 + 2)
     assert min(result["cases"] for result in ran.run["results"]) > 80

@@ -8,7 +8,7 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event, inspect, make_url, text
 from sqlalchemy.exc import SQLAlchemyError
 
-from gate.db.tables import REVISION
+from gate.db.tables import INDEX_REVISION, REVISION
 from gate.engine.errors import UsageError
 
 BUSY_TIMEOUT_S = 60
@@ -101,7 +101,7 @@ class Database:
             "script_location", str(Path(__file__).parent / "migrations").replace("%", "%%")
         )
         with self.writing() as connection:
-            if _revision(connection) == REVISION:  # another process came first
+            if (before := _revision(connection)) == REVISION:  # another process came first
                 return
             config.attributes["connection"] = connection
             try:
@@ -111,7 +111,8 @@ class Database:
                 raise UsageError(
                     f"the database {self._name} has schema {found}, from a newer gate or another program"
                 ) from None
-            reindex(connection)
+            if (before or "") < INDEX_REVISION:
+                reindex(connection)
 
 
 def _create_engine(url: URL, *, pooled: bool) -> Engine:

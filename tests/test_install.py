@@ -45,9 +45,12 @@ def test_only_gate_lands_in_site_packages_and_it_runs(project, source, tmp_path,
     )
     shutil.rmtree(site / "bin")
     assert sorted(path.name.partition("-")[0] for path in site.iterdir()) == ["gate", "gpu_kernel_gate"]
-    for folder in ("kernels", "db"):
+    for folder in ("kernels", "db", "runners"):
         expected = {path.relative_to(source) for path in (source / folder).rglob("*.*")}
         assert expected == {path.relative_to(site / "gate") for path in (site / "gate" / folder).rglob("*.*")}
+
+    templates = {path.relative_to(source) for path in (source / "gate").rglob("templates/*")}
+    assert templates == {path.relative_to(site) for path in (site / "gate").rglob("templates/*")}
 
     # A folder named in a .pth file lends its packages, but not its own editable install of gate.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

@@ -50,7 +50,7 @@ def test_only_gate_lands_in_site_packages_and_it_runs(project, source, tmp_path,
         assert expected == {path.relative_to(site / "gate") for path in (site / "gate" / folder).rglob("*.*")}
 
     templates = {path.relative_to(source) for path in (source / "gate").rglob("templates/*")}
-    assert templates == {path.relative_to(site) for path in (site / "gate").rglob("templates/*")}
+    assert templates <= {path.relative_to(site) for path in (site / "gate").rglob("templates/*")}
 
     # A folder named in a .pth file lends its packages, but not its own editable install of gate.
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))

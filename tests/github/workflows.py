@@ -97,6 +97,7 @@ class Actions:
         (home / ".credentials").write_text("the runner's own")
         context = context | {"matrix": {"runner": label}, "runner": {"temp": str(temp)}, "steps": {}}
         env = env | self.runners.get(label, {}) | {"RUNNER_TEMP": str(temp)}
+        env |= {name: expand(value, context) for name, value in job.get("env", {}).items()}
         env |= {"GITHUB_OUTPUT": str(temp / "output"), "GITHUB_STEP_SUMMARY": str(home / "summary.md")}
         for step in job["steps"]:
             if not holds(step, context, all_is_well=well):

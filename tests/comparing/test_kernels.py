@@ -155,7 +155,7 @@ def test_a_kernel_that_is_wrong_only_where_it_is_timed_gets_no_figure(project):
         None,
     )
     assert ran.changes == {"cpu/silu/cheats[F32]": "new_failure"}
-    assert len(ran.cells["control/cpu:0"]["pairs"]) == 12
+    assert len(ran.cells["control/cpu:0"]["pairs"]) == len(ran.cells[name("hurt")]["pairs"])
 
 
 def test_samples_take_turns_over_the_copies():

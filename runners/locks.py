@@ -69,11 +69,15 @@ def _take(folder: Path, key: str, held: ExitStack, *, alone: bool) -> bool:
     return True
 
 
-def _open(folder: Path, path: Path) -> int:
-    """Every user's jobs must be able to open it."""
+def make_folder(folder: Path) -> None:
+    """Every user's jobs must be able to lock in it."""
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o1777)
+
+
+def _open(folder: Path, path: Path) -> int:
+    make_folder(folder)
     with suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL))
         path.chmod(0o444)

@@ -70,7 +70,7 @@ def commits(
         budget=budget,
         faults=(find.lower(),) if find else FAULTS,
         first_parent=first_parent,
-        ggml=ggml and _inside(project, ggml),
+        ggml=options.ggml_inside(project.root, ggml),
         fresh=fresh,
     )
     display = LogDisplay(documents.terminal())
@@ -182,14 +182,6 @@ def _job(
         card=card,
         limits=options.time_limits(project, timeout),
     )
-
-
-def _inside(project: "Project", ggml: Path) -> Path:
-    if not ggml.resolve().is_relative_to(project.root):
-        raise UsageError(
-            "--ggml must be a folder that the build steps make inside the project, such as build"
-        )
-    return ggml.resolve().relative_to(project.root)
 
 
 def _keeper(database: "Database", observer: "Observer") -> Callable[["Run"], None]:

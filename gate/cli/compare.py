@@ -75,7 +75,7 @@ def compare(
         selection=selection,
         timeout_s=timeout,
         card=card,
-        ggml=_inside(origin.root, ggml),
+        ggml=options.ggml_inside(origin.root, ggml),
         timed=bench,
         time_cap_s=time_cap,
         cards=cards,
@@ -108,7 +108,7 @@ def calibrate(
         backends=options.names(backend),
         selection=selection,
         card=card,
-        ggml=_inside(origin.root, ggml),
+        ggml=options.ggml_inside(origin.root, ggml),
         calibration=True,
     )
     _run(request, json=json, format=format, db=db, env=env)
@@ -131,14 +131,6 @@ def _origin(head: str) -> "Project":
         ):
             return bare
         raise
-
-
-def _inside(root: Path, folder: Path | None) -> Path | None:
-    if folder and not folder.resolve().is_relative_to(root):
-        raise UsageError(
-            f"--ggml is {folder}, which both sides would share; name a folder that the build makes"
-        )
-    return folder and folder.resolve().relative_to(root)
 
 
 def _run(

@@ -88,6 +88,16 @@ def named_suite(project: "Project", suite: Path | None, ggml: Path | None) -> st
     return ggml_suite(ggml) if ggml else project.suite(suite) if suite else None
 
 
+def ggml_inside(root: Path, folder: Path | None) -> Path | None:
+    """From the project's root, for a command that builds each commit in a checkout of its own."""
+    if folder and not folder.resolve().is_relative_to(root):
+        raise UsageError(
+            f"--ggml is {folder}, which every commit would share; name a folder that the build steps make "
+            "inside the project, such as build"
+        )
+    return folder and folder.resolve().relative_to(root)
+
+
 def profile_named(name: str) -> Profile:
     profiles = PROFILES | {"thorough": FULL}
     if name.lower() not in profiles:

@@ -6,12 +6,12 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import gate
 from gate.engine.errors import Outage
+from gate.runners.locks import make_folder
 
 # Not /run, /var or /tmp, which hold the sockets of Docker, Slurm and the desktop.
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/sys", "/nix/store")
@@ -48,9 +48,7 @@ class Confinement:
 
     def _mounts(self, scratch: Path, env: Mapping[str, str]) -> list[str]:
         token, home, locks = Path(self.token_file).resolve(), Path.home().resolve(), Path(self.locks)
-        with suppress(FileExistsError):
-            locks.mkdir(parents=True)
-            locks.chmod(0o1777)
+        make_folder(locks)
         resolver = ["/etc/resolv.conf"] * self.network
         wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *_tools(env, home, token), *self.read]
         shown = [path for path in map(Path, wanted) if os.access(path, os.R_OK) and path.name]

@@ -11,7 +11,7 @@ from typing import Literal
 
 from gate.engine import vouching
 from gate.engine.acceptance import accepting
-from gate.engine.records import Run, Stack
+from gate.engine.records import ExitCode, Run, Stack
 from gate.engine.required import Required
 
 State = Literal["success", "failure", "pending", "approval", "no_answer"]
@@ -55,6 +55,10 @@ class Decision:
     owed: list[Owed]
     ignored: list[tuple[Run, str]]  # with the reason
     problems: list[str]
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return {"success": ExitCode.GOOD, "failure": ExitCode.FAILED}.get(self.state, ExitCode.NO_ANSWER)
 
 
 def decide(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, insert, select, update
+from sqlalchemy import ColumnElement, Connection, insert, select, true, update
 
 from gate.db.service.sql import Now
 from gate.db.service.tables import targets
@@ -34,8 +34,13 @@ def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Targ
     return [Target(*row) for row in connection.execute(query)]
 
 
-def current(connection: Connection, repository: str) -> list[Target]:
-    return where(connection, targets.c.repository == repository, targets.c.state == "current")
+def find(connection: Connection, number: int | None) -> Target | None:
+    return next(iter(where(connection, targets.c.number == number)), None)
+
+
+def current(connection: Connection, repository: str, *, event: Event | None = None) -> list[Target]:
+    own = targets.c.repository == repository, targets.c.state == "current"
+    return where(connection, *own, targets.c.event == event if event else true())
 
 
 def at(connection: Connection, repository: str, head: str) -> list[Target]:
@@ -43,8 +48,12 @@ def at(connection: Connection, repository: str, head: str) -> list[Target]:
 
 
 def of_pull(connection: Connection, repository: str, pr: int) -> list[Target]:
-    """At most one of them is not superseded."""
     return where(connection, targets.c.repository == repository, targets.c.pr == pr)
+
+
+def newest_of_pull(connection: Connection, repository: str, pr: int) -> list[Target]:
+    """The one that is not superseded, if there is one."""
+    return [one for one in of_pull(connection, repository, pr) if one.state != "superseded"]
 
 
 def put(

@@ -77,9 +77,9 @@ def router(service: Service) -> APIRouter:
 
 def _target(connection: Connection, repository: str, pr: int | None) -> Target:
     if pr:
-        found = [one for one in targets.of_pull(connection, repository, pr) if one.state != "superseded"]
+        found = targets.newest_of_pull(connection, repository, pr)
     else:
-        found = [one for one in targets.current(connection, repository) if one.event == "main"]
+        found = targets.current(connection, repository, event="main")
     if not found:
         raise UsageError(f"the server has not seen {f'pull request {pr}' if pr else 'main'} of {repository}")
     return found[0]
@@ -92,12 +92,10 @@ def _status(service: Service, connection: Connection, job: Job) -> JobStatus:
     if job.bisection:
         found = CommitBisection.model_validate(job.bisection)
         return status.model_copy(update={"bisection": found, "exit_code": found.exit_code})
-    if not (job.run and (run := load_in(connection, job.run))):
-        return status.model_copy(
-            update={"summary": f"No answer: {job.error}", "exit_code": ExitCode.NO_ANSWER}
-        )
-    [target] = targets.where(connection, tables.targets.c.number == job.target)
+    run, target = job.run and load_in(connection, job.run), targets.find(connection, job.target)
+    if not (run and target):
+        why = "the base has been rewritten since" if run else job.error
+        return status.model_copy(update={"summary": f"No answer: {why}", "exit_code": ExitCode.NO_ANSWER})
     decision = decide(job.head, [], [run], accepted=accepted(connection, target))
-    code = {"success": ExitCode.GOOD, "failure": ExitCode.FAILED}.get(decision.state, ExitCode.NO_ANSWER)
-    url = service.settings.page(job.repository, "runs", run.id)
-    return status.model_copy(update={"summary": report(decision).title, "exit_code": code, "url": url})
+    title, url = report(decision).title, service.settings.page(job.repository, "runs", run.id)
+    return status.model_copy(update={"summary": title, "exit_code": decision.exit_code, "url": url})

@@ -91,6 +91,17 @@ def test_every_link_leads_to_a_page_and_none_tells_a_stranger_of_the_private_rep
         assert client.get(OURS + odd).status_code == 404, odd
 
 
+def test_a_nul_in_one_run_does_not_take_the_lists_of_runs_down(db_url):
+    world, made = worlds.empty(db_url), worlds.comparison()
+    printed = made.comparison.model_copy(update={"gaps": ["it printed a \0"]})
+    world.add(made.model_copy(update={"comparison": printed}))
+
+    for path in (OURS, f"{OURS}/commits/{PR_HEAD}"):
+        page = client_of(world).get(path)
+        assert page.status_code == 200
+        assert ">comparison<" in page.text and ">measured<" in page.text
+
+
 @pytest.mark.parametrize("below", ["", *BELOW_PRIVATE])
 def test_a_private_page_looks_like_one_that_does_not_exist(world, client, below):
     for headers in ({}, world.bearer("narrow"), world.bearer("hidden"), {"Authorization": "Bearer wrong"}):

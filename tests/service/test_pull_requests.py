@@ -217,6 +217,21 @@ def test_open_pull_requests_follow_their_base_branch(world):
     assert [world.hosted.verdict(head) for head in (plain, stacked)] == ["in_progress", "success"]
 
 
+def test_a_job_whose_base_was_rewritten_since_gives_whoever_waits_for_it_no_answer(world):
+    runner, admin = world.runner(), world.token("admin", "admin")
+    world.project.git("branch", "stack", below := world.commit())
+    number, _ = world.open(world.commit(below), base="stack")
+    runner.work()
+    [job] = world.jobs(pr=number)
+    assert world.http.get(f"/api/jobs/{job.number}", headers=admin).json()["exit_code"] == 0
+
+    world.project.git("update-ref", "refs/heads/stack", world.commit())
+    world.poll()
+
+    status = world.http.get(f"/api/jobs/{job.number}", headers=admin).json()
+    assert (status["exit_code"], status["summary"]) == (3, "No answer: the base has been rewritten since")
+
+
 def test_an_optional_card_that_is_off_does_not_spoil_a_passed_commit_of_main(world):
     runner, _ = world.runner(), world.runner("off", AMPERE)
     world.pass_time(300)

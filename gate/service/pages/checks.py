@@ -71,6 +71,6 @@ def _cells(standing: Standing) -> list[str]:
 def as_accepted(connection: Connection, run: Run) -> Run:
     """A maintainer may have accepted a slowdown since the run was stored."""
     for job in jobs.where(connection, tables.jobs.c.run == run.id):
-        for target in targets.where(connection, tables.targets.c.number == job.target):
+        if target := targets.find(connection, job.target):
             run = accepting(run, accepted(connection, target))
     return run

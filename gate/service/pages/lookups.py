@@ -43,22 +43,22 @@ def runs_at(connection: Connection, repository: str, commit: str) -> list[Listed
 def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[bool]) -> list[Listed]:
     newest = select(runs.c.number).where(of_repository(repository), *wanted)
     order = (runs.c.started_at.desc(), runs.c.number.desc())
-    query = select(
-        runs.c.id,
-        runs.c.commit,
-        runs.c.started_at,
-        runs.c.record["source"].as_string(),
-        runs.c.record[("comparison", "base_commit")].as_string(),
-        stacks.c.record,
-        run_devices.c.outcomes,
-    ).select_from(runs.join(run_devices).join(stacks))
+    # Records are read whole: PostgreSQL cannot take a field out of JSON that holds a NUL.
+    query = select(*runs.c["id", "commit", "started_at", "record"], stacks.c.record, run_devices.c.outcomes)
+    query = query.select_from(runs.join(run_devices).join(stacks))
     query = query.where(runs.c.number.in_(newest.order_by(*order).limit(MOST_RUNS)))
     rows = connection.execute(query.order_by(*order, run_devices.c.number))
     return [
         Listed(
-            run_id, commit, at.replace(tzinfo=at.tzinfo or UTC), source, bool(base), Stack(**stack), outcomes
+            run=run_id,
+            commit=commit,
+            started_at=at.replace(tzinfo=at.tzinfo or UTC),
+            source=record["source"],
+            compared=bool(record.get("comparison")),
+            stack=Stack(**stack),
+            outcomes=outcomes,
         )
-        for run_id, commit, at, source, base, stack, outcomes in rows
+        for run_id, commit, at, record, stack, outcomes in rows
     ]
 
 

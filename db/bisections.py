@@ -9,12 +9,11 @@ from sqlalchemy import ColumnElement, Connection, case, select, true
 from gate.db.connection import Database
 from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.bisection.setups import UNKNOWN, Observation
-from gate.engine.history.facts import BUILD
-from gate.engine.records import FAILING, Run, Stack
+from gate.engine.history.facts import BUILD, WRONG
+from gate.engine.records import Run, Stack
 from gate.engine.selection import Matcher
 
 MOST_TESTS = 50
-_FAILED = [*FAILING, "known_failure"]
 
 
 def recorded_stacks(database: Database) -> dict[str, Stack]:
@@ -28,7 +27,7 @@ def failing_tests(
 ) -> list[str]:
     """Those that failed last come first."""
     query = select(results.c.test).select_from(results.join(run_devices).join(runs))
-    query = query.where(results.c.outcome.in_(_FAILED), _among(run_ids))
+    query = query.where(results.c.outcome.in_(WRONG), _among(run_ids))
     if commit:
         query = query.where(runs.c.commit.startswith(commit, autoescape=True))
     with database.reading() as connection:
@@ -40,11 +39,11 @@ def observations(
     database: Database, tests: list[str], known: Mapping[str, Stack], run_ids: Collection[str] | None = None
 ) -> dict[str, list[Observation]]:
     """Every pass and failure of these tests, in the order that they were stored."""
-    failed = results.c.outcome.in_(_FAILED)
+    failed = results.c.outcome.in_(WRONG)
     # Records are read whole: PostgreSQL cannot take a field out of JSON that holds a NUL.
     record = case((failed, results.c.record))
     query = select(results.c.test, results.c.run_device, record)
-    query = query.where(results.c.test.in_(tests), results.c.outcome.in_([*_FAILED, "pass"]))
+    query = query.where(results.c.test.in_(tests), results.c.outcome.in_([*WRONG, "pass"]))
     found: dict[str, dict[int, Observation]] = {test: {} for test in tests}
     with database.reading() as connection:
         passes, built = _passes(connection, known, run_ids)

@@ -18,8 +18,11 @@ LARGEST_RESULT_BYTES = 64 << 20  # as JSON
 LARGEST_CASE_BYTES = 4 << 20
 MOST_CASES = 50
 
-Commit = Annotated[str, Field(pattern=r"^(?:[0-9a-f]{40}|[0-9a-f]{64})$")]
-Repository = Annotated[str, Field(pattern=r"^\w[\w.-]*/[\w.-]+$", max_length=201)]
+FULL_HASH = r"(?:[0-9a-f]{40}|[0-9a-f]{64})"
+OWNER_AND_NAME = r"\w[\w.-]*/[\w.-]+"
+
+Commit = Annotated[str, Field(pattern=f"^{FULL_HASH}$")]
+Repository = Annotated[str, Field(pattern=f"^{OWNER_AND_NAME}$", max_length=201)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=255)]
 
 

@@ -33,6 +33,11 @@ class Rig:
         return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
 
     @property
+    def identity(self) -> str:
+        """Unlike the key, this also tells apart the cards that no runner offers."""
+        return self.key or self.card
+
+    @property
     def card(self) -> str:
         return self._own[0].label if self.stacks else self.wanted
 

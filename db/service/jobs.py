@@ -47,6 +47,11 @@ class Job:
     error: str
     runner_name: str | None
 
+    @property
+    def identity(self) -> str:
+        """That of its rig."""
+        return self.rig or self.card
+
 
 def where(connection: Connection, *conditions: ColumnElement[bool], most: int | None = None) -> list[Job]:
     """Oldest first. With `most`, the newest so many."""

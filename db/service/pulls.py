@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from sqlalchemy import Connection, and_, insert, select, update
+from sqlalchemy import Connection, insert, select, update
 
 from gate.db.service.sql import Now, insert_new, message
 from gate.db.service.tables import commands, pulls
@@ -50,7 +50,7 @@ def keep_comment_id(connection: Connection, repository: str, pr: int, comment: i
 
 def given(connection: Connection, repository: str, pr: int) -> list[Given]:
     query = select(*commands.c["comment", "line", "author", "verb", "head", "expression", "reply"])
-    query = query.where(and_(commands.c.repository == repository, commands.c.pr == pr))
+    query = query.where(commands.c.repository == repository, commands.c.pr == pr)
     return [Given(*row) for row in connection.execute(query.order_by(commands.c.comment, commands.c.line))]
 
 

@@ -36,6 +36,10 @@ def add(connection: Connection, *added: Task) -> None:
         connection.execute(insert(tasks).values(due_s=Now(), failures=0, error=""), rows)
 
 
+def add_unless_waiting(connection: Connection, *added: Task) -> None:
+    add(connection, *(task for task in added if not _is_waiting(connection, task)))
+
+
 def deliver(connection: Connection, delivery: str, work: Collection[Task]) -> bool:
     """Returns False for a webhook that came before."""
     if new := insert_new(connection, deliveries, id=delivery, received_s=Now()):
@@ -47,7 +51,7 @@ def forget_old_deliveries(connection: Connection) -> None:
     connection.execute(delete(deliveries).where(deliveries.c.received_s < Now() - REMEMBER_DELIVERIES_S))
 
 
-def is_waiting(connection: Connection, task: Task) -> bool:
+def _is_waiting(connection: Connection, task: Task) -> bool:
     return connection.execute(select(tasks.c.number).where(_same(task)).limit(1)).first() is not None
 
 

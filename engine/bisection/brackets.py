@@ -16,9 +16,8 @@ def brackets(setups: Sequence[Setup], recorded: Iterable[Stack]) -> list[Bracket
     for setup in setups:
         stack = setup.seen.stack
         if version := parse_version(stack.driver_version):
-            lines.setdefault((setup.values[CARD], stack.driver_family), {}).setdefault(version, []).append(
-                setup
-            )
+            line = lines.setdefault((setup.values[CARD], stack.driver_family), {})
+            line.setdefault(version, []).append(setup)
     return [
         bracket
         for (card, family), line in sorted(lines.items())

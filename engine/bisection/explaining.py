@@ -13,6 +13,7 @@ from gate.engine.bisection.setups import (
     COMPILER,
     DRIVER,
     HARDWARE,
+    OS_KERNEL,
     UNKNOWN,
     Observation,
     Setup,
@@ -84,7 +85,7 @@ def _finding(test: str, history: list[Setup], compared: list[Setup], recorded: S
         changes=[turn for turn in turns(plain(history), separation.failing) if turn.differences],
         unrecorded=[
             name
-            for name in (DRIVER, ARCHITECTURE, "OS kernel", COMPILER)
+            for name in (DRIVER, ARCHITECTURE, OS_KERNEL, COMPILER)
             if any(s.values[name] == UNKNOWN and s.seen.stack.kind == "gpu" for s in compared)
         ],
         next_run=_next_run(separation, stretches),

@@ -11,6 +11,7 @@ from gate.engine.history.names import Names
 from gate.engine.records import Stack
 
 DRIVER, ARCHITECTURE, CARD, COMMIT, COMPILER = "driver", "architecture", "card", "commit", "compiler"
+OS_KERNEL = "OS kernel"
 HARDWARE = (ARCHITECTURE, CARD)
 UNKNOWN, UNSET = "unknown", "unset"
 VARIABLE = "$"  # begins the attribute that stands for an environment variable
@@ -81,7 +82,7 @@ def _values(stack: Stack, card: str, architecture: str, variables: Sequence[str]
         DRIVER: driver,
         ARCHITECTURE: cards.generation(architecture) or architecture or UNKNOWN,
         CARD: card + " (software device)" * (stack.kind == "software"),
-        "OS kernel": stack.os_kernel or UNKNOWN,
+        OS_KERNEL: stack.os_kernel or UNKNOWN,
         "OS": stack.os or UNKNOWN,
         COMPILER: compiler or UNKNOWN,
         "build flags": stack.build_flags or "none",

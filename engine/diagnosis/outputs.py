@@ -84,9 +84,8 @@ def _wider(prober: Prober) -> Iterator[Problem]:
     independent = [dim.name for dim in prober.problem.op.dims if dim.period and dim.name != "batch"]
     wide = case.resized(**{dim: max(case.shape[dim], 24) for dim in independent})
     for profile in dict.fromkeys([case.profile, "ordinary"]):
-        if (fitted := subject.fit(replace(wide, profile=profile, seed=case.seed + 1))) and subject.has_room(
-            fitted
-        ):
+        fitted = subject.fit(replace(wide, profile=profile, seed=case.seed + 1))
+        if fitted and subject.has_room(fitted):
             yield subject.problems.of(fitted)
 
 

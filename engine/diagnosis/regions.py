@@ -33,9 +33,8 @@ def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
         yield Clue(f"fails only when {words}", case.layout, f'layout == "{case.layout}"')
     for name, value in case.params.items():
         rest = [other for other in prober.problem.op.params[name] if other != value]
-        if {prober.fails(replace(case, params=case.params | {name: other})) for other in rest} - {None} == {
-            False
-        }:
+        answers = {prober.fails(replace(case, params=case.params | {name: other})) for other in rest}
+        if answers - {None} == {False}:
             spelling = f'"{value}"' if isinstance(value, str) else value
             yield Clue(f"fails only when {name} is {value}", f"{name} {value}", f"{name} == {spelling}")
     if case.profile != "ordinary" and prober.fails(replace(case, profile="ordinary")) is False:
@@ -47,10 +46,8 @@ def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
 def _size_guesses(prober: Prober, case: Case, dim: str) -> Iterator[Clue]:
     """The simplest rule that explains which sizes fail while the other dimensions stay as they are."""
     size, step = case.shape[dim], prober.subject.problems.steps[dim]
-    tiles = [1 << bit for bit in range(1, LARGEST_TILE.bit_length()) if 1 << bit > step] + [
-        8 * step,
-        4 * step,
-    ]
+    tiles = [1 << bit for bit in range(1, LARGEST_TILE.bit_length()) if 1 << bit > step]
+    tiles += [8 * step, 4 * step]
     counts = {1, 2, 3, *around_powers_of_two(4, 16), size // step - 1, size // step + 1, 2 * size // step}
     sizes = {count * step for count in counts} | {tile * times for tile in tiles for times in (1, 3)}
     sizes |= {tile + step for tile in tiles} | {-(-size // tile) * tile for tile in tiles}

@@ -21,7 +21,6 @@ Runners = Annotated[
 ]
 Policy = Annotated[str, typer.Option(metavar="PATH", help="Where gate.toml is, from the repository's top.")]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for GitHub, in all.")]
-_EXIT_CODES = {"success": 0, "failure": 1}
 
 
 def plan(runners: Runners = None, policy: Policy = "gate.toml", wait: Wait = 300) -> None:
@@ -70,6 +69,7 @@ def publish(
     db: options.Database = None,
 ) -> None:
     """Merge run files into one verdict, and post it to GitHub as a check and a comment."""
+    from gate.engine.records import ExitCode
     from gate.github.actions.keeping import Shelf
     from gate.github.actions.run_files import receive
     from gate.github.actions.workflow import runner_labels
@@ -81,7 +81,7 @@ def publish(
         _finish(_preview(received))
     named = _named(repository, commit, pr) if commit else None
     if not (publisher := _publisher(policy, wait, named=named, dry_run=dry_run)):
-        raise typer.Exit(3)
+        raise typer.Exit(ExitCode.NO_ANSWER)
     if base and not publisher.still_has(base):
         raise Outage("the pull request's base has changed since these runs, so they say nothing about it")
     shelf = Shelf.of(Path.cwd(), publisher.subject) if keep else None
@@ -93,13 +93,14 @@ def publish(
 
 
 def _named(repository: str | None, commit: str, pr: int | None) -> tuple[str, str, int | None]:
+    from gate.engine.leases import FULL_HASH, OWNER_AND_NAME
     from gate.runners.git import git, repository_name
 
     repository = repository or repository_name(Path.cwd())
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository):
+    if not re.fullmatch(OWNER_AND_NAME, repository):
         raise UsageError(f"the repository is {repository!r}; name it with --repository OWNER/NAME")
     whole = git(Path.cwd(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{commit}^{{commit}}")
-    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", whole := whole or commit.lower()):
+    if not re.fullmatch(FULL_HASH, whole := whole or commit.lower()):
         raise UsageError(f"--commit is {commit!r}, which is not in this repository; give its whole hash")
     return repository, whole, pr
 
@@ -172,4 +173,4 @@ def _finish(said: "Statement") -> None:
     from gate.reports.documents import show_text
 
     show_text(said.report.comment.rstrip())
-    raise typer.Exit(_EXIT_CODES.get(said.decision.state, 3))
+    raise typer.Exit(said.decision.exit_code)

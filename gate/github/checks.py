@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gate.engine.gating import State
-from gate.github import limits
+from gate.github.limits import CHECK_NAME, LONGEST_DESCRIPTION, LONGEST_TITLE
 from gate.github.transport import Transport
 
 _CONCLUSIONS: dict[State, str] = {"success": "success", "failure": "failure"}
@@ -21,15 +21,13 @@ class Check:
     title: str
     summary: str  # Markdown
     details_url: str = ""
-    external_id: str = ""  # comes back in the webhook when someone asks for a rerun
-    name: str = limits.CHECK_NAME
 
 
 def set_check_run(transport: Transport, repository: str, commit: str, check: Check, *, app: str) -> None:
     """With the slug of the `app` that we are, its unfinished or finished run is updated."""
     wanted = _check_run(check, may_update=bool(app))
     listed = transport.pages(
-        repository, f"/commits/{commit}/check-runs", key="check_runs", check_name=check.name, filter="all"
+        repository, f"/commits/{commit}/check-runs", key="check_runs", check_name=CHECK_NAME, filter="all"
     )
     ours = (run for run in listed if (run["app"] or {}).get("slug") == (app or "github-actions"))
     last = max(ours, key=lambda run: run["id"], default=None)
@@ -40,16 +38,16 @@ def set_check_run(transport: Transport, repository: str, commit: str, check: Che
     if last and app and (last["status"] != "completed" or "conclusion" in wanted):
         transport.call("PATCH", repository, f"/check-runs/{last['id']}", wanted)
     else:
-        transport.call("POST", repository, "/check-runs", {**wanted, "name": check.name, "head_sha": commit})
+        transport.call("POST", repository, "/check-runs", {**wanted, "name": CHECK_NAME, "head_sha": commit})
 
 
 def _check_run(check: Check, *, may_update: bool) -> dict[str, Any]:
     progress = {"status": "completed", "conclusion": _CONCLUSIONS.get(check.state, "action_required")}
     if check.state == "pending" and may_update:
         progress = {"status": "in_progress"}
-    output = {"title": check.title[: limits.LONGEST_TITLE], "summary": check.summary}
-    optional = {"details_url": check.details_url, "external_id": check.external_id}
-    return {**progress, "output": output, **{name: value for name, value in optional.items() if value}}
+    output = {"title": check.title[:LONGEST_TITLE], "summary": check.summary}
+    details = {"details_url": check.details_url} if check.details_url else {}
+    return {**progress, "output": output, **details}
 
 
 def _says(found: Any, wanted: Any) -> bool:
@@ -61,10 +59,10 @@ def _says(found: Any, wanted: Any) -> bool:
 def set_status(transport: Transport, repository: str, commit: str, check: Check) -> None:
     wanted = {
         "state": _STATUSES.get(check.state, "pending"),
-        "description": check.title.encode("ascii", "replace").decode()[: limits.LONGEST_DESCRIPTION],
+        "description": check.title.encode("ascii", "replace").decode()[:LONGEST_DESCRIPTION],
         "target_url": check.details_url or None,
     }
     newest_first = transport.pages(repository, f"/commits/{commit}/statuses")
-    last = next((one for one in newest_first if one["context"].lower() == check.name.lower()), None)
+    last = next((one for one in newest_first if one["context"].lower() == CHECK_NAME.lower()), None)
     if not (last and _says(last, wanted)):
-        transport.call("POST", repository, f"/statuses/{commit}", {**wanted, "context": check.name})
+        transport.call("POST", repository, f"/statuses/{commit}", {**wanted, "context": CHECK_NAME})

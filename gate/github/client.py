@@ -38,11 +38,11 @@ class GitHub:
 
     def same_change(self, repository: str, head: str, old_base: str, new_base: str) -> bool:
         """Whether a comparison with the old base still covers all that the head brings to the new one."""
+        if old_base == new_base:
+            return True
         try:
-            if old_base == new_base:
-                return True
-            fork = self.merge_base(repository, old_base, head)
-            return self.merge_base(repository, fork, new_base) == fork
+            shared = self.merge_base(repository, old_base, head)
+            return self.merge_base(repository, shared, new_base) == shared
         except NotFound:  # it was collected, or they share no history
             return False
 
@@ -63,16 +63,13 @@ class GitHub:
         """What people wrote, oldest first. gate's own reports are left out."""
         return [comment for comment in self._every_comment(repository, number) if not comment.is_report]
 
-    def permission(self, repository: str, login: str) -> str:
-        """admin, write, read or none. GitHub counts maintain as write, and triage as read."""
+    def can_write(self, repository: str, login: str) -> bool:
+        """GitHub counts maintain as write, and triage as read."""
         with suppress(NotFound):
             if login:
                 path = f"/collaborators/{quote(login, safe='')}/permission"
-                return str(self._transport.call("GET", repository, path)["permission"])
-        return "none"
-
-    def can_write(self, repository: str, login: str) -> bool:
-        return self.permission(repository, login) in ("admin", "write")
+                return self._transport.call("GET", repository, path)["permission"] in ("admin", "write")
+        return False
 
     def file(self, repository: str, path: str, commit: str) -> bytes | None:
         """None if the commit has no such file."""
@@ -116,21 +113,21 @@ class GitHub:
 
         If `commit` is given and is no longer the pull request's head, nothing is written and None returned.
         """
-        body = f"{COMMENT_MARKER}\n{body}"
+        marked = f"{COMMENT_MARKER}\n{body}"
         found = None if known_id else self._own_comment(repository, number)
         if commit and self.pull_request(repository, number).head != commit:
             return None
         if own_id := found.id if found else known_id:
             with suppress(NotFound):
-                if not found or found.body.strip() != body.strip():
-                    self._transport.call("PATCH", repository, f"/issues/comments/{own_id}", {"body": body})
+                if not found or found.body.strip() != marked.strip():
+                    self._transport.call("PATCH", repository, f"/issues/comments/{own_id}", {"body": marked})
                 return own_id
         if known_id:  # it was deleted, and the reply to an earlier replacement may have been lost
-            return self.set_comment(repository, number, body.partition("\n")[2], commit=commit)
-        made = self.add_comment(repository, number, body)
+            return self.set_comment(repository, number, body, commit=commit)
+        made = self.add_comment(repository, number, marked)
         if made.author and made.author.lower() != self.login().lower():  # another App's token as GITHUB_TOKEN
             self._login = made.author
-            return self.set_comment(repository, number, body.partition("\n")[2], commit=commit)
+            return self.set_comment(repository, number, body, commit=commit)
         return made.id
 
     def add_comment(self, repository: str, number: int, body: str) -> Comment:

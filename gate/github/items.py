@@ -15,14 +15,10 @@ class Repository:
     name: str  # owner/name
     default_branch: str
     private: bool
-    clone_url: str = ""
-    url: str = ""
 
     @classmethod
     def of(cls, json: Any) -> Self:
-        return cls(
-            json["full_name"], json["default_branch"], json["private"], json["clone_url"], json["html_url"]
-        )
+        return cls(json["full_name"], json["default_branch"], json["private"])
 
 
 @dataclass(frozen=True)
@@ -34,11 +30,7 @@ class PullRequest:
     fork: bool
     draft: bool
     state: str  # open or closed
-    author: str  # empty for a deleted account
     updated_at: datetime
-    head_branch: str = ""
-    title: str = ""
-    url: str = ""
 
     @classmethod
     def of(cls, json: Any) -> Self:
@@ -51,11 +43,7 @@ class PullRequest:
             fork=not head["repo"] or head["repo"]["id"] != base["repo"]["id"],  # a deleted fork is null
             draft=bool(json.get("draft")),
             state=json["state"],
-            author=_login(json),
             updated_at=datetime.fromisoformat(json["updated_at"]),
-            head_branch=head["ref"],
-            title=json["title"],
-            url=json["html_url"],
         )
 
 
@@ -84,18 +72,15 @@ class Comment:
     @classmethod
     def of(cls, json: Any) -> Self:
         times = (datetime.fromisoformat(json[name]) for name in ("created_at", "updated_at"))
-        return cls(json["id"], _login(json), json.get("body") or "", *times)
+        author = (json.get("user") or {}).get("login", "")
+        return cls(json["id"], author, json.get("body") or "", *times)
 
     def check_unedited(self) -> None:
-        """An edited comment gives no order, since its editor need not be its author."""
+        """An edited comment gives no command, since its editor need not be its author."""
         if self.updated_at != self.created_at:
             raise UsageError("the comment was edited; write a new one")
 
     @property
     def is_report(self) -> bool:
-        """It looks like gate's own. It quotes commands and a change's output, so it gives no order."""
+        """It looks like gate's own. It quotes commands and a change's output, so it gives no command."""
         return self.body.startswith(COMMENT_MARKER)
-
-
-def _login(json: Any) -> str:
-    return str((json.get("user") or {}).get("login", ""))

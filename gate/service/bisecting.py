@@ -14,7 +14,7 @@ from gate.github.client import GitHub
 from gate.github.errors import Refused
 from gate.service.asking import Bisection
 from gate.service.context import Service
-from gate.service.planning import Planner, needs_approval
+from gate.service.planning import Planner, needs_approval, unapproved
 
 
 def order_for(
@@ -58,7 +58,7 @@ def _is_from_a_fork(service: Service, github: GitHub, repository: str, commit: s
     if main and github.merge_base(repository, commit, github.branch_tip(repository, main)) == commit:
         return False
     if known:
-        raise UsageError(f"{commit[:7]} comes from a fork, and needs `/gate ok {commit}` first")
+        raise unapproved(commit)
     raise UsageError(f"{commit[:7]} is neither on the main branch nor the head of a pull request")
 
 

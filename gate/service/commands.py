@@ -5,6 +5,7 @@ import shlex
 from dataclasses import dataclass
 
 from gate.engine.errors import UsageError, unknown
+from gate.engine.leases import FULL_HASH
 from gate.engine.selection import matcher
 from gate.service.asking import Bisection, bisection_of
 
@@ -25,7 +26,7 @@ class Command:
 
 
 def lines(body: str) -> list[str]:
-    """What follows each `/gate` that starts a line. Quotations, code blocks and hidden text give no order."""
+    """What follows each `/gate` that starts a line. Quotations, code blocks and hidden text hold none."""
     shown = _HIDDEN.sub("<>", body.replace("\r\n", "\n"))
     return [rest.strip() for rest in re.findall(r"^ {0,3}/gate(?=\s|$)(.*)", shown, re.M | re.I)][:MOST_LINES]
 
@@ -41,7 +42,7 @@ def parse(line: str) -> Command:
     if verb == "bisect":
         return Command(verb, bisection=_bisection(rest))
     commit, rest = _first_word(rest)
-    if not re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", commit := _unquoted(commit)):
+    if not re.fullmatch(FULL_HASH, commit := _unquoted(commit)):
         raise UsageError(f"{verb} needs all 40 digits of the commit, since two commits can share fewer")
     expression = _unquoted(rest.removeprefix("-k ")) if verb == "accept" else ""
     matcher(expression)

@@ -54,12 +54,8 @@ class Obeying:
                 head = command.commit or self.target.head
                 if head != self.target.head:  # its own note is shown only if that commit comes back
                     stale = f"{reply} That is not the newest commit, which is {self.target.head}."
-                    pulls.record(
-                        connection,
-                        repository,
-                        self.pr,
-                        Given(comment.id, -1 - number, comment.author, "", self.target.head, "", stale),
-                    )
+                    note = Given(comment.id, -1 - number, comment.author, "", self.target.head, "", stale)
+                    pulls.record(connection, repository, self.pr, note)
                 pulls.record(connection, repository, self.pr, given(command.verb, head, command.text, reply))
         except DatabaseError:
             raise

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from sqlalchemy import Connection
+from sqlalchemy import ColumnElement, Connection
 
 from gate.db import comparisons
 from gate.db.service import jobs, leases, offers, pulls, sql, tables, targets, tasks
@@ -38,6 +38,10 @@ def needs_approval(connection: Connection, target: Target) -> bool:
     return not pulls.is_approved(connection, target.repository, target.pr, target.head)
 
 
+def unapproved(commit: str) -> UsageError:
+    return UsageError(f"{commit[:7]} comes from a fork, and needs `/gate ok {commit}` first")
+
+
 def accepted(connection: Connection, target: Target) -> list[str]:
     if target.pr:
         return pulls.accepted(connection, target.repository, target.pr, target.head)
@@ -62,12 +66,12 @@ class Planner:
             return
         offered, required = self.rigs(fork=target.fork), Policy.model_validate(target.policy).required
         absent = [Rig(wanted=card.label) for card in required if not any(rig.meets(card) for rig in offered)]
-        have = self._without_orphans(target, {_identity(rig) for rig in (*offered, *absent)})
+        have = self._without_orphans(target, {rig.identity for rig in (*offered, *absent)})
         # A new optional card does not reopen every old pull request.
         recent = sql.now(self.connection) - target.created_s < self.service.settings.queue_s
         takes_all = recent or not have or target.event == "main"
         owed = [rig for rig in offered if takes_all or any(map(rig.meets, required))]
-        for identity, rig in {_identity(rig): rig for rig in (*owed, *absent)}.items():
+        for identity, rig in {rig.identity: rig for rig in (*owed, *absent)}.items():
             if identity not in have:
                 self._add(target, rig)
 
@@ -75,25 +79,17 @@ class Planner:
         """Cancel what waits for a card that is gone, or that has since come. Returns what is left."""
         own = [job for job in jobs.of_target(self.connection, target.number) if job.state != "cancelled"]
         waiting = (job for job in own if job.state == "queued" or not job.rig)
-        if orphans := [job.number for job in waiting if (job.rig or job.card) not in wanted]:
-            why = "the cards on offer changed"
-            leases.end(
-                self.connection,
-                "cancelled",
-                why,
-                _JOB.number.in_(orphans),
-                _JOB.state.in_(("queued", "expired")),
-            )
-        return {job.rig or job.card for job in own if job.number not in orphans}
+        if orphans := [job.number for job in waiting if job.identity not in wanted]:
+            untaken = _JOB.state.in_(("queued", "expired"))
+            self._cancel("the cards on offer changed", _JOB.number.in_(orphans), untaken)
+        return {job.identity for job in own if job.number not in orphans}
 
     def retire(self, retired: Iterable[Target], state: State) -> None:
         """A job that has begun on main may finish, or a busy main would never get a result."""
         for target in (one for one in retired if one.state != state):
             targets.change(self.connection, target, state=state, check=target.check | {"said": ""})
             stopped = _JOB.state.in_(("queued",) if target.event == "main" else OPEN)
-            leases.end(
-                self.connection, "cancelled", WHY_STOPPED[state], _JOB.target == target.number, stopped
-            )
+            self._cancel(WHY_STOPPED[state], _JOB.target == target.number, stopped)
             tasks.add(
                 self.connection, *map(publication, targets.at(self.connection, self.repository, target.head))
             )
@@ -101,8 +97,7 @@ class Planner:
     def start_afresh(self, outdated: Iterable[Target]) -> None:
         """Their jobs compared another change, and no longer count."""
         for target in outdated:
-            own = _JOB.target == target.number
-            leases.end(self.connection, "cancelled", WHY_STOPPED["superseded"], own, _JOB.state.in_(OPEN))
+            self._cancel(WHY_STOPPED["superseded"], _JOB.target == target.number, _JOB.state.in_(OPEN))
             jobs.disown(self.connection, target.number)
 
     def rerun(self, target: Target, card: str, *, reason: str) -> list[int]:
@@ -110,7 +105,7 @@ class Planner:
         if target.state != "current":
             raise UsageError(f"{target.head[:7]} is not being tested, since its state is {target.state}")
         if needs_approval(self.connection, target):
-            raise UsageError(f"{target.head[:7]} comes from a fork, and needs `/gate ok {target.head}` first")
+            raise unapproved(target.head)
         own = jobs.of_target(self.connection, target.number)
         under_way = {job.rig: job.number for job in own if job.state in OPEN}
         chosen = rigs.named(card, self.rigs(fork=target.fork))
@@ -121,17 +116,20 @@ class Planner:
         """Test main again on a slot whose stack has changed."""
         found = (one for one in self._offered if (one.runner, one.slot) == (runner, slot))
         offered = next((one for one in found if one.serves(self.repository, fork=False)), None)
-        for target in targets.current(self.connection, self.repository):
-            if offered and target.event == "main":
-                earlier = (_JOB.target == target.number, _JOB.state == "queued", _JOB.pinned)
-                own = (_JOB.runner == runner, _JOB.slot == slot)
-                leases.end(self.connection, "cancelled", "the stack changed again", *earlier, *own)
-                reason = f"the stack of {offered.runner_name} changed"
-                self._add(target, Rig.of(offered.stacks), reason=reason, pin=(runner, slot))
-                tasks.add(self.connection, publication(target))
+        if not offered:
+            return
+        for target in targets.current(self.connection, self.repository, event="main"):
+            earlier = (_JOB.target == target.number, _JOB.state == "queued", _JOB.pinned)
+            self._cancel("the stack changed again", *earlier, _JOB.runner == runner, _JOB.slot == slot)
+            reason = f"the stack of {offered.runner_name} changed"
+            self._add(target, Rig.of(offered.stacks), reason=reason, pin=(runner, slot))
+            tasks.add(self.connection, publication(target))
 
     def rigs(self, *, fork: bool) -> list[Rig]:
         return offers.rigs(self._offered, self.repository, fork=fork)
+
+    def _cancel(self, why: str, *conditions: ColumnElement[bool]) -> None:
+        leases.end(self.connection, "cancelled", why, *conditions)
 
     def _add(self, target: Target, rig: Rig, *, reason: str = "", pin: tuple[int, str] | None = None) -> int:
         settings, compared = self.service.settings, target.event != "main"
@@ -147,9 +145,7 @@ class Planner:
             fork=target.fork,
             profile=settings.profile,
             backends=sorted({card.backend for card in required if card.backend and rig.meets(card)}),
-            cards=max(
-                1, len({one.rig for one in self._offered if one.serves(self.repository, fork=target.fork)})
-            ),
+            cards=max(1, len(self.rigs(fork=target.fork))),
             accepted=accepted(self.connection, target),
             margins={card: cells for card, cells in self._margins.items() if card in own},
         )
@@ -173,7 +169,3 @@ class Planner:
         for (card, cell), margin in comparisons.margins(self.service.database, self.repository).items():
             by_card.setdefault(card, {})[cell] = margin
         return by_card
-
-
-def _identity(rig: Rig) -> str:
-    return rig.key or rig.card

@@ -70,17 +70,14 @@ def situation(
         owed = [Owed("approval", rig.stacks) for rig in (*offered, Rig())]
     else:
         waits = any(job.state == "queued" for job in own)
-        up = (
-            offers.listing(connection, within_s=settings.lease_s if settled else settings.forget_s)
-            if waits
-            else []
-        )
+        within_s = settings.lease_s if settled else settings.forget_s
+        up = offers.listing(connection, within_s=within_s) if waits else []
         owed = [_owed(job, up) for job in _outstanding(own)]
     cut_short = unapproved or not own or any(job.error in WHY_STOPPED.values() for job in own)
     if target.event == "main" and any(job.state in ("leased", "done") for job in own):
         cut_short = False  # a newer commit cancels only what was queued, and a required card shows as missing
     stopped = target.state != "current" and cut_short and target.check.get("state") != "success"
-    searches = _bisections(connection, target)
+    bisections = _bisections(connection, target)
     return Situation(
         repository=target.repository,
         head=target.head,
@@ -89,8 +86,8 @@ def situation(
         owed=owed,
         accepted=accepted(connection, target),
         problems=[WHY_STOPPED[target.state]] if stopped else policy.problems,
-        notes=[*_replies(connection, target), *(_progress(job) for job in searches if not job.bisection)],
-        bisections=[job.bisection for job in searches if job.bisection],
+        notes=[*_replies(connection, target), *(_progress(job) for job in bisections if not job.bisection)],
+        bisections=[job.bisection for job in bisections if job.bisection],
     )
 
 
@@ -104,9 +101,9 @@ def _of_earlier_pulls(connection: Connection, target: Target) -> Iterator[Job]:
 def _outstanding(own: Sequence[Job]) -> Iterator[Job]:
     """A job that came to nothing no longer counts once its card has had another."""
     counted = [job for job in own if job.state != "cancelled"]
-    newest = {job.rig or job.card: job for job in counted}
+    newest = {job.identity: job for job in counted}
     for job in counted:
-        if job.state in jobs.OPEN or (job.state != "done" and newest[job.rig or job.card] is job):
+        if job.state in jobs.OPEN or (job.state != "done" and newest[job.identity] is job):
             yield job
 
 

@@ -34,7 +34,7 @@ class Syncing:
             changed = [pr for pr in seen | known if seen.get(pr) != known.get(pr)]
             work = [Task(self.repository, "pull", str(pr)) for pr in changed]
             work += [Task(self.repository, "main"), Task(self.repository, "queue")]
-            tasks.add(connection, *(task for task in work if not tasks.is_waiting(connection, task)))
+            tasks.add_unless_waiting(connection, *work)
 
     def _describe(self) -> str:
         """Returns the main branch. A repository that we can no longer see counts as private."""
@@ -57,7 +57,7 @@ class Syncing:
         tip = self.github.branch_tip(self.repository, branch)
         policy = policy_at(self.github, self.repository, tip)
         with self._planner() as planner:
-            old = [one for one in targets.current(planner.connection, self.repository) if one.event == "main"]
+            old = targets.current(planner.connection, self.repository, event="main")
             if [(one.head, one.branch) for one in old] != [(tip, branch)]:
                 planner.retire(old, "superseded")
                 values = {"base": tip, "fork": False, "state": "current", "policy": policy.model_dump()}
@@ -71,7 +71,7 @@ class Syncing:
     def _follow_bases(self) -> None:
         """Read a pull request again if its base branch has another policy now, or was rewritten."""
         with self.service.database.reading() as connection:
-            own = [one for one in targets.current(connection, self.repository) if one.pr]
+            own = targets.current(connection, self.repository, event="pr")
         for branch, base in {(one.branch, one.base) for one in own}:
             with suppress(NotFound):  # GitHub closes or retargets those of a deleted branch
                 if (tip := self.github.branch_tip(self.repository, branch)) != base:
@@ -94,7 +94,7 @@ class Syncing:
             pull = self.github.pull_request(self.repository, pr)
         except NotFound:  # GitHub hides those of accounts that it has banned
             with self._planner() as planner:
-                planner.retire(self._standing(planner, pr), "closed")
+                planner.retire(targets.newest_of_pull(planner.connection, self.repository, pr), "closed")
                 pulls.note(planner.connection, self.repository, pr, open=False, seen="", read_s=read_s)
             return
         target = self._target_of(pull)
@@ -112,7 +112,7 @@ class Syncing:
         outdated = self._outdated(pull, base) if state == "current" else []
         with self._planner() as planner:
             planner.start_afresh(outdated)
-            for old in self._standing(planner, pull.number):
+            for old in targets.newest_of_pull(planner.connection, self.repository, pull.number):
                 if (old.head, old.branch) != (pull.head, pull.base_branch):
                     planner.retire([old], "superseded")
                 elif state != "current":
@@ -138,22 +138,14 @@ class Syncing:
         same = (one for one in known if (one.head, one.branch) == (pull.head, pull.base_branch))
         return [one for one in same if not self.github.same_change(self.repository, one.head, one.base, tip)]
 
-    def _standing(self, planner: Planner, pr: int) -> list[Target]:
-        return [
-            one
-            for one in targets.of_pull(planner.connection, self.repository, pr)
-            if one.state != "superseded"
-        ]
-
     def queue(self) -> None:
         entries = {entry.head: entry for entry in self.github.merge_queue(self.repository)}
         with self._planner() as planner:
-            old = [
-                one for one in targets.current(planner.connection, self.repository) if one.event == "branch"
-            ]
+            old = targets.current(planner.connection, self.repository, event="branch")
             planner.retire([one for one in old if one.head not in entries], "closed")
-        for head in [head for head in entries if head not in {one.head for one in old}]:
-            self._enter(list(_with_those_ahead(head, entries)))
+        for head in entries:
+            if all(one.head != head for one in old):
+                self._enter(list(_with_those_ahead(head, entries)))
 
     def _enter(self, entries: list[QueueEntry]) -> None:
         """The first is compared with the branch itself, so a fault in an entry ahead of it counts too."""

@@ -14,10 +14,12 @@ from fastapi import APIRouter, HTTPException, Request
 
 from gate.db.service import tasks
 from gate.db.service.tasks import Kind, Task
+from gate.engine.leases import FULL_HASH
 from gate.engine.records import Record
 from gate.github.limits import CHECK_NAME
 from gate.service.context import Service
 
+_PULL_NUMBER = r"[1-9]\d{0,8}"
 _PULL_ACTIONS = ("opened", "synchronize", "reopened", "ready_for_review", "converted_to_draft", "closed")
 
 
@@ -66,10 +68,10 @@ def _receive(service: Service, headers: Mapping[str, str], body: bytes) -> Recei
 def work_of(event: str, payload: Any) -> tuple[Kind, str] | None:
     match event, payload.get("action"):
         case "pull_request", action if action in _PULL_ACTIONS or "base" in (payload.get("changes") or {}):
-            return "pull", _like(r"[1-9]\d{0,8}", payload["pull_request"]["number"])
+            return "pull", _like(_PULL_NUMBER, payload["pull_request"]["number"])
         case "issue_comment", "created" if "pull_request" in payload["issue"]:
             if "/gate" in (payload["comment"]["body"] or "").lower():
-                return "pull", _like(r"[1-9]\d{0,8}", payload["issue"]["number"])
+                return "pull", _like(_PULL_NUMBER, payload["issue"]["number"])
         case "push", _ if payload["ref"] == f"refs/heads/{payload['repository']['default_branch']}":
             return "main", ""
         case "merge_group", _:
@@ -77,7 +79,7 @@ def work_of(event: str, payload: Any) -> tuple[Kind, str] | None:
         case (("check_run" | "check_suite"), "rerequested") if (
             payload[event].get("name", CHECK_NAME) == CHECK_NAME
         ):
-            return "rerun", _like(r"[0-9a-f]{40,64}", payload[event]["head_sha"])
+            return "rerun", _like(FULL_HASH, payload[event]["head_sha"])
         case (("repository" | "public"), _):
             return "poll", ""
     return None

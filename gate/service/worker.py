@@ -96,7 +96,7 @@ class Worker:
         kinds: tuple[Kind, ...] = ("poll", "plan")
         work = [Task(name, kind) for name in self._settings.repositories for kind in kinds]
         with self.turn.writing() as connection:
-            tasks.add(connection, *(task for task in work if not tasks.is_waiting(connection, task)))
+            tasks.add_unless_waiting(connection, *work)
             tasks.forget_old_deliveries(connection)
 
     def _next(self) -> Batch | None:

@@ -13,10 +13,11 @@ from gate.engine.bisection.probes import Probe
 from gate.engine.errors import UsageError
 from gate.engine.records import Record
 from gate.runners import environment
+from gate.runners.bisecting.switches import ICD_VARIABLES
 from gate.runners.process import Workplace
 from gate.runners.project import SUITE_FILE, Project
 
-_CHOOSE_A_DEVICE = ("_VISIBLE_DEVICES", "VK_ICD_FILENAMES", "VK_DRIVER_FILES", "LD_LIBRARY_PATH")
+_CHOOSE_A_DEVICE = ("_VISIBLE_DEVICES", *ICD_VARIABLES, "LD_LIBRARY_PATH")
 
 
 class Journal:

@@ -77,7 +77,8 @@ class Tester:
             built = self._builds.of(good)
             self._at_good = self._at_good or self._run(built, replace(built.job, suite=None))
             shown = signature.probe_of(good, self._at_good.results).failed
-        self.old |= {signature.test} if shown else set()
+        if shown:
+            self.old.add(signature.test)
         return shown
 
     def _run(self, built: Built, job: Job) -> Run:

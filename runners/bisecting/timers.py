@@ -67,10 +67,8 @@ class Timers:
 
     def _good_cells(self) -> dict[tuple[str, str], list[Cell]]:
         if self._cells is None:
-            built, sweeps = (
-                self._builds.of(self._good),
-                Sweeps(self._job.project.config.sweep, self._job.profile.full),
-            )
+            built = self._builds.of(self._good)
+            sweeps = Sweeps(self._job.project.config.sweep, self._job.profile.full)
             with closing(RemoteSolver(built.side.workplace, built.job.suite or "")) as reference:
                 found = planning.cells_of(
                     self._tests(self._good), sweeps, lambda test: self._maker(self._good, test, reference)

@@ -30,7 +30,7 @@ def test_it_reads_a_repository_and_its_pull_requests(github, hosted):
     own, fork, last = client.open_pull_requests(NAME)
 
     assert (own.head, own.base, own.base_branch, own.fork, own.draft) == (head, tip, "main", False, False)
-    assert (fork.fork, fork.draft, fork.author, last.number) == (True, True, "stranger", 4)
+    assert (fork.fork, fork.draft, last.number) == (True, True, 4)
     assert client.pull_request(NAME, 3).state == "closed"
     assert (client.repository(NAME).default_branch, client.repository(NAME).private) == ("main", False)
     assert client.branch_tip(NAME, "main") == tip
@@ -194,7 +194,7 @@ def test_the_communitys_sample_webhooks_are_read():
 
 def test_the_fake_makes_valid_signed_webhooks(github, hosted):
     number, commit = hosted.open_pull("change", fork=True), hosted.resolve("change")
-    client_of(github).set_check(NAME, commit, Check("failure", "Failed", "why", external_id="7"))
+    client_of(github).set_check(NAME, commit, Check("failure", "Failed", "why"))
     actions = (
         "opened",
         "synchronize",
@@ -210,7 +210,7 @@ def test_the_fake_makes_valid_signed_webhooks(github, hosted):
 
     assert all(PullRequest.of(one.payload["pull_request"]).fork for one in pulls)
     assert "pull_request" in hosted.comment_event(hosted.comment(number, "hi")).payload["issue"]
-    assert hosted.check_run_event(commit).payload["check_run"]["external_id"] == "7"
+    assert hosted.check_run_event(commit).payload["check_run"]["head_sha"] == commit
     assert hosted.check_suite_event(commit).payload["check_suite"]["head_sha"] == commit
     assert hosted.merge_group_event("change").payload["merge_group"]["head_sha"] == commit
     assert hosted.push_event().payload["after"] == hosted.resolve("main")

@@ -74,13 +74,12 @@ class Shelf:
             known = {name.rpartition("-")[2] for name in files}
             new = {name: blob for name, blob in blobs.items() if name.rpartition("-")[2] not in known}
             try:
-                return (
-                    self._replace(old, {name: files[name] for name in _newest(files)} | new) if new else None
-                )
+                if new:
+                    self._replace(old, {name: files[name] for name in _newest(files)} | new)
+                return
             except Outage:
                 if not left:
                     raise
-        return None
 
     def _blob(self, run: Run) -> str:
         packed = gzip.compress(run.model_dump_json().encode(), mtime=0)

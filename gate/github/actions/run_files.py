@@ -9,11 +9,11 @@ from gate.engine.errors import UsageError
 from gate.engine.gating import Owed
 from gate.engine.leases import LARGEST_RESULT_BYTES
 from gate.engine.records import Run
+from gate.engine.words import PLACEHOLDER
 from gate.github.actions.events import Subject
 from gate.runners.importing.run_files import read_run_files
 from gate.runners.text import read_source
 from gate.runners.timing.formats.readings import Unreadable
-from gate.starter import PLACEHOLDER
 
 MOST_FILES = 1000
 

@@ -22,20 +22,18 @@ class Terms:
 def terms_of(github: GitHub, subject: Subject, policy_file: str) -> Terms:
     tip = github.branch_tip(subject.repository, subject.branch) if subject.is_change else ""
     source = github.file(subject.repository, policy_file, tip or subject.commit) or b""
+    config, problems = Config(), []
     try:
-        config, problems = parse_config(decode(source)), []
+        config = parse_config(decode(source))
     except UsageError as error:
-        config, problems = (
-            Config(),
-            [f"the policy on {subject.branch or 'this commit'} cannot be read: {error}"],
-        )
-    orders = _orders(github, subject)
+        problems.append(f"the policy on {subject.branch or 'this commit'} cannot be read: {error}")
+    commands = _commands(github, subject)
     is_fork = subject.kind == "pr" and subject.pull is not None and subject.pull.fork
     return Terms(
         config,
         base=subject.parent or tip,
-        approved=not is_fork or any(verb == "ok" for verb, _, _ in orders),
-        accepted=tuple(dict.fromkeys((who, what) for verb, who, what in orders if verb == "accept")),
+        approved=not is_fork or any(verb == "ok" for verb, _, _ in commands),
+        accepted=tuple(dict.fromkeys((who, what) for verb, who, what in commands if verb == "accept")),
         problems=(*problems, *_rivals(github, subject)),
     )
 
@@ -51,7 +49,7 @@ def _rivals(github: GitHub, subject: Subject) -> list[str]:
     ]
 
 
-def _orders(github: GitHub, subject: Subject) -> list[tuple[str, str, str]]:
+def _commands(github: GitHub, subject: Subject) -> list[tuple[str, str, str]]:
     """Each verb, author and expression. What was accepted of a pull request goes with it into the queue."""
     if not subject.pull:
         return []

@@ -13,7 +13,7 @@ from gate.engine.records import FAILING, Run
 from gate.reports.documents import Section, Table
 from gate.reports.pull_request import report
 from gate.reports.pull_request_findings import blamed_tests, place
-from gate.service.pages.page import Tone, Verdict
+from gate.service.pages.page import Tone, Verdict, filled
 from gate.service.pages.runs import result_link, run_link
 from gate.service.planning import accepted
 from gate.service.settings import Settings
@@ -43,7 +43,7 @@ def check(connection: Connection, settings: Settings, target: Target) -> tuple[V
     notes += [f"Problem: {problem}." for problem in decision.problems]
     if decision.state == "approval":
         notes.append(f"To test it, someone with write access reads it and comments: /gate ok {target.head}")
-    shown = [table.trimmed() for table in _tables(decision) if table.rows]
+    shown = filled(*_tables(decision))
     verdict = (_TONES.get(decision.state, "yellow"), f"{name} · {report(decision).title}")
     return verdict, Section(f"Check of {name}" * bool(notes or shown), notes, shown)
 

@@ -44,7 +44,8 @@ def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[
     newest = select(runs.c.number).where(of_repository(repository), *wanted)
     order = (runs.c.started_at.desc(), runs.c.number.desc())
     # Records are read whole: PostgreSQL cannot take a field out of JSON that holds a NUL.
-    query = select(*runs.c["id", "commit", "started_at", "record"], stacks.c.record, run_devices.c.outcomes)
+    columns = (runs.c.id, runs.c.commit, runs.c.started_at, runs.c.record)
+    query = select(*columns, stacks.c.record, run_devices.c.outcomes)
     query = query.select_from(runs.join(run_devices).join(stacks))
     query = query.where(runs.c.number.in_(newest.order_by(*order).limit(MOST_RUNS)))
     rows = connection.execute(query.order_by(*order, run_devices.c.number))

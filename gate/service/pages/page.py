@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Literal
 
-from gate.reports.documents import Link, Section
+from gate.reports.documents import Link, Section, Table
 
 Tone = Literal["green", "red", "yellow"]
 Verdict = tuple[Tone, str]
@@ -34,6 +34,10 @@ def commit_link(repository: str, commit: str | None, *, digits: int = 7) -> str:
     if not commit:
         return ""
     return in_repository(repository, commit[:digits] if len(commit) >= 40 else commit, "commits", commit)
+
+
+def filled(*tables: Table) -> list[Table]:
+    return [table.trimmed() for table in tables if table.rows]
 
 
 def minute(moment: datetime | float | None) -> str:

@@ -55,20 +55,8 @@ def job_table(title: str, listed: Sequence[Job], now_s: float) -> Table:
         ]
         for job in listed
     ]
-    columns = [
-        "Job",
-        "Repository",
-        "PR",
-        "Commit",
-        "Kind",
-        "Card",
-        "Driver",
-        "State",
-        "When",
-        "Runner",
-        "Run",
-    ]
-    return Table(title, [*columns, "Note"], rows).trimmed()
+    columns = ["Job", "Repository", "PR", "Commit", "Kind", "Card", "Driver", "State", "When", "Runner"]
+    return Table(title, [*columns, "Run", "Note"], rows).trimmed()
 
 
 def _time(job: Job, now_s: float) -> str:

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import PurePosixPath
 
 from gate.engine.history.facts import WRONG, shortened
+from gate.engine.leases import FULL_HASH
 from gate.engine.records import FAILING, OUTCOMES, ExitCode, Result, Run
-from gate.engine.records.changes import Comparison
+from gate.engine.records.changes import Change, Comparison
 from gate.reports import comparison, failures, phrases, speeds, terminal
 from gate.reports.documents import Link, Section, Table
-from gate.service.pages.page import Missing, Page, Tone, commit_link, duration, minute
+from gate.service.pages.page import Missing, Page, Tone, commit_link, duration, filled, minute
 
 _TONES: dict[ExitCode, Tone] = {ExitCode.GOOD: "green", ExitCode.FAILED: "red", ExitCode.NO_ANSWER: "yellow"}
 _SOURCES = {"measured": "measured by gate", "reported": "reported, not measured by gate"}
@@ -27,9 +28,9 @@ def run_page(repository: str, run: Run) -> Page:
     compared = run.comparison
     notes = comparison.notes(run, compared, ()) if compared else terminal.run_notes(run)
     sections = [
-        Section("", list(notes), _filled(_failures(run), _changes(run), _devices(run))),
+        Section("", list(notes), filled(_failures(run), _changes(run), _devices(run))),
         *_speed(run),
-        Section("", tables=_filled(_results(run), _compilations(run))),
+        Section("", tables=filled(_results(run), _compilations(run))),
     ]
     headline = comparison.headline(run) if compared else terminal.run_verdict(run).plain
     return Page(
@@ -40,10 +41,6 @@ def run_page(repository: str, run: Run) -> Page:
         facts=_facts(repository, run),
         download=Link.to("Download the run file", "runs", run.id, "run.json"),
     )
-
-
-def _filled(*tables: Table) -> list[Table]:
-    return [table.trimmed() for table in tables if table.rows]
 
 
 def _facts(repository: str, run: Run) -> dict[str, str]:
@@ -73,9 +70,13 @@ def result_link(run: Run, index: int) -> str:
     return Link.to(result.test, "runs", run.id, "failures", str(index))
 
 
+def _changes_in(run: Run) -> list[Change]:
+    return run.comparison.changes if run.comparison else []
+
+
 def _failures(run: Run) -> Table:
     """In a comparison, those for which the change is to blame come first."""
-    kinds = {(c.test, c.device): c.kind for c in (run.comparison.changes if run.comparison else ())}
+    kinds = {(c.test, c.device): c.kind for c in _changes_in(run)}
     rows = [
         [
             *(
@@ -97,7 +98,7 @@ def _changes(run: Run) -> Table:
     failed = {(result.test, result.device) for result in run.results if result.outcome in WRONG}
     changes = [
         one
-        for one in (run.comparison.changes if run.comparison else ())
+        for one in _changes_in(run)
         if (one.test, one.device) not in failed or one.kind not in ("new_failure", "already_failing")
     ]
     rows = [
@@ -142,7 +143,7 @@ def _speed(run: Run) -> Iterator[Section]:
         table = speeds.cell_table(f"{device.stack.label}, {device.id}", cells, most=len(cells))
         alone = ["Value" if column == "Head" else column for column in table.columns]
         tables.append(table if run.comparison else replace(table, columns=alone))
-    if shown := _filled(
+    if shown := filled(
         *tables, speeds.ratio_table(compared.ratios), speeds.resource_table(compared.resources)
     ):
         yield Section("Benchmarks", tables=shown)
@@ -184,7 +185,7 @@ def case_name(result: Result) -> str:
 def failure_page(repository: str, run: Run, result: Result, case_url: str, *, private: bool) -> Page:
     """`case_url` is empty unless the server has the saved case."""
     stack, name = run.stack_of(result), case_name(result)
-    changes = [c for c in (run.comparison.changes if run.comparison else ()) if c.device == result.device]
+    changes = [c for c in _changes_in(run) if c.device == result.device]
     verdict = f"{result.outcome.upper().replace('_', ' ')}: {failures.headline(result, run)}"
     notes = [phrases.SOFTWARE_NOTE] * (stack.kind == "software")
     if name:
@@ -219,7 +220,7 @@ def failure_page(repository: str, run: Run, result: Result, case_url: str, *, pr
 
 
 def _replay(run: Run, result: Result, case_url: str, *, private: bool) -> Iterator[str]:
-    if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", run.commit or "") and not run.bundled:
+    if re.fullmatch(FULL_HASH, run.commit or "") and not run.bundled:
         yield f"git fetch origin {run.commit}"
         yield f"git checkout {run.commit}"
     if case_url:

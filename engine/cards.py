@@ -180,6 +180,16 @@ def matching(query: str, recorded: Iterable[str]) -> list[str]:
     return [name for name in names if _words(card.name) <= _words(name)]
 
 
+def may_be(own: Card, spelling: str) -> bool:
+    """Whether a device that calls itself `own` could be the card that someone says it is."""
+    named = resolve(spelling)
+    if own.resolved and own.vendor:
+        return own.name == named.name
+    # An AMD chip may pose as another, so only NVIDIA's families rule a name out.
+    in_family = own.name.partition(" ")[0] not in _FAMILIES or bool(matching(own.name, [named.name]))
+    return in_family and (not own.vendor or named.vendor in (own.vendor, ""))
+
+
 def nearest(query: str, recorded: Iterable[str], *, count: int = 3) -> list[str]:
     wanted = _key(resolve(query).name)
     return sorted(sorted(set(recorded)), key=lambda n: -SequenceMatcher(None, wanted, _key(n)).ratio())[

@@ -124,8 +124,8 @@ def installed() -> tuple[Device, ...]:
     return ()
 
 
-def _card(name: str, *, pci_id: str = "", bus: str = "", **known: Any) -> Device:
-    properties = {key: value for key, value in (("pci_id", pci_id), ("bus", bus)) if value}
+def _card(name: str, *, pci_id: str = "", bus: str = "", node: str = "", **known: Any) -> Device:
+    properties = {key: value for key, value in (("pci_id", pci_id), ("bus", bus), ("node", node)) if value}
     return Device("", 0, name, "gpu", memory_bytes=0, max_array_bytes=0, properties=properties, **known)
 
 
@@ -172,6 +172,7 @@ def sysfs_cards(root: Path) -> Iterator[Device]:
             else f"{_PCI_VENDORS[vendor]} Graphics",
             pci_id=f"{vendor}:{chip}",
             bus=uevent.get("PCI_SLOT_NAME", ""),
+            node=str(root / "dev/dri" / node.name),
             uuid=_read(folder / "unique_id"),
             architecture=_gfx_target(root, node.name.removeprefix("renderD")),
             driver_family=driver,

@@ -9,7 +9,7 @@ from pathlib import Path
 from gate.engine import cards
 from gate.engine.devices import Device
 from gate.engine.records import Stack, TestedDevice
-from gate.runners import environment
+from gate.runners import environment, hardware
 
 # Container runtimes do not tell a process its image, except through variables such as these.
 _IMAGE_VARIABLES = ("GATE_CONTAINER_IMAGE", "CI_JOB_IMAGE", "APPTAINER_NAME", "SINGULARITY_NAME")
@@ -21,7 +21,7 @@ _POWER_SETTINGS = (
 
 
 def identify(device: Device, *, extra_env: Iterable[str] = (), card_name: str | None = None) -> TestedDevice:
-    """`card_name` settles a device whose own name fits several cards."""
+    """`card_name` settles a device whose own name fits several cards, if it could be one of them."""
     card = _card(device, card_name)
     stack = Stack(
         card=card.name,
@@ -49,10 +49,17 @@ def _card(device: Device, given_name: str | None) -> cards.Card:
     card = cards.resolve(device.name)
     if card.resolved:
         return card
-    if given_name:
-        return cards.resolve(given_name)
     pci_id = device.properties.get("pci_id")  # keeps different chips of one name apart
+    if given_name and cards.may_be(card, given_name) and not _names_another(given_name, pci_id):
+        return cards.resolve(given_name)
     return cards.Card(card.vendor, f"{card.name} [{pci_id}]", resolved=False) if pci_id else card
+
+
+def _names_another(given_name: str, pci_id: str | None) -> bool:
+    """People name the card that they care for, and not the processor's graphics beside it."""
+    named = cards.resolve(given_name)
+    ids = [one.properties.get("pci_id") for one in hardware.installed() if cards.resolve(one.name) == named]
+    return bool(pci_id and any(ids)) and pci_id not in ids
 
 
 def _operating_system() -> str:

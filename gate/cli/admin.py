@@ -55,6 +55,10 @@ def create(
     limited = repository_names(repository)
     with _database(db, create=True).writing() as connection:
         secret = stored.create(connection, name, known, limited)
+        url = connection.engine.url
+    # In another folder than the server's, the default is another database.
+    where = url.database if url.get_backend_name() == "sqlite" else url.set(query={})
+    typer.echo(f"This token is shown once, and works on the server whose database is {where}", err=True)
     print(secret)
 
 

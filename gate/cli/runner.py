@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from gate.cli.serve import repository_names
 from gate.engine.errors import UsageError
 
 
@@ -15,7 +16,10 @@ def runner(
         Path | None, typer.Option(metavar="FILE", help="Default: ~/.config/gate/runner.toml.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Try the config, cards, sandbox and token, and take no job.")
+        bool, typer.Option("--check", help="Try the config, cards, sandbox, token and git; take no job.")
+    ] = False,
+    leave: Annotated[
+        bool, typer.Option("--leave", help="Withdraw a stopped runner's cards from the server.")
     ] = False,
     init: Annotated[bool, typer.Option("--init", help="Write a config, and stop.")] = False,
     server: Annotated[str | None, typer.Option(metavar="URL", help="For --init.")] = None,
@@ -27,24 +31,28 @@ def runner(
     from gate.runners.agent.settings import default_path, read_runner_config
 
     path = config or default_path()
+    if init + check + leave > 1:
+        raise UsageError("give one of --init, --check and --leave at a time")
     if init:
-        return _write_config(path, server, repository)
+        return _write_config(path, server, repository_names(repository))
     if server or repository:
         raise UsageError(f"--server and --repository go with --init; a runner reads them from {path}")
     settings = read_runner_config(path)
 
-    from gate.runners.agent.runner import Runner, station_for
+    from gate.runners.agent import runner as lending
 
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", level=logging.INFO)
-    station = station_for(settings)
+    if leave:
+        return lending.leave(settings)
+    station = lending.station_for(settings)
     if check:
-        return Runner(station).check()
+        return lending.Runner(station).check()
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: station.stop.set())
-    return Runner(station).run()
+    return lending.Runner(station).run()
 
 
-def _write_config(path: Path, server: str | None, repositories: list[str] | None) -> None:
+def _write_config(path: Path, server: str | None, repositories: tuple[str, ...]) -> None:
     from importlib.resources import files
 
     from jinja2 import Template
@@ -53,6 +61,8 @@ def _write_config(path: Path, server: str | None, repositories: list[str] | None
 
     if not (server and repositories):
         raise UsageError("--init needs --server URL and --repository OWNER/NAME")
+    if path.exists():
+        raise UsageError(f"{path} exists already; edit it, or name another with --config")
     template = Template(files("gate.runners.agent").joinpath("templates/runner.toml.j2").read_text())
     token_file = path.with_suffix(".token")
     text = template.render(server=server, repositories=repositories, token_file=token_file.name)
@@ -67,4 +77,5 @@ def _write_config(path: Path, server: str | None, repositories: list[str] | None
     except UsageError as error:
         path.unlink()
         raise UsageError(str(error).partition(": ")[2]) from None
-    print(f"Wrote {path}.\nPut the runner's token into {token_file}, and try it with --check.")
+    print(f"Wrote {path}.")
+    print(f"Ask the server's admin for a token, put it into {token_file}, and try it with --check.")

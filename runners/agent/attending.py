@@ -44,7 +44,7 @@ class Attendant:
             if not self._held.result.exists():
                 self._keep(self._result())
             self._deliver()
-            self._held.retire()
+            log.info("%s: its log and result are in %s", self._held.description, self._held.retire())
         except Interrupted:
             self._leave()
         except Revoked:

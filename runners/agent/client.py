@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TypeVar
 
 import requests
@@ -13,6 +14,7 @@ from gate.engine.records import Record
 from gate.runners.agent.settings import is_loopback
 
 LONGEST_PAUSE_S = 120.0
+_NOT_GATE = "the reply is not a gate server's"  # such as a proxy's login page
 Reply = TypeVar("Reply", bound=Record)
 
 
@@ -22,6 +24,10 @@ class Revoked(UsageError):
 
 class Refused(Outage):
     """The server will never take this request."""
+
+
+class Misdirected(Outage):
+    """The address or the token's role is wrong, unless a proxy is at fault for a while."""
 
 
 class LeaseLost(Refused):
@@ -44,13 +50,19 @@ class Client:
     def claim(self, offer: Offer) -> Claim:
         return _parsed(Claim, self._post("runner/claim", offer.model_dump_json().encode(), timeout_s=60))
 
+    def try_token(self) -> None:
+        """It asks after a lease that nobody has: a claim would make the server plan jobs."""
+        with suppress(LeaseLost):
+            self._post("leases/none/heartbeat", b"", timeout_s=60)
+            raise Misdirected(_NOT_GATE)
+
     def heartbeat(self, lease: Lease) -> Heartbeat:
         timeout_s = min(max(lease.lease_s / 4, 2), 30)
         return _parsed(Heartbeat, self._post(f"leases/{lease.id}/heartbeat", b"", timeout_s=timeout_s))
 
     def deliver(self, lease: Lease, result: bytes) -> None:
         if self._post(f"leases/{lease.id}/result", result, timeout_s=300).status_code != 204:
-            raise Outage("the reply is not a gate server's")  # such as a proxy's login page
+            raise Outage(_NOT_GATE)
 
     def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
         """Given as a plain header, it would give way to a login in ~/.netrc."""
@@ -71,18 +83,28 @@ class Client:
         except requests.exceptions.SSLError:
             raise Outage("TLS failed; REQUESTS_CA_BUNDLE names a private certificate authority") from None
         except requests.RequestException as error:
-            raise Outage(f"the server cannot be reached ({type(error).__name__})") from None
+            raise Outage(f"{self._server} cannot be reached ({type(error).__name__})") from None
         if reply.status_code == 401:
             raise Revoked(f"{self._server} refuses this runner's token: it is unknown, or was revoked")
+        if reply.status_code in (404, 405):
+            advice = "give the address of its front page"
+            raise Misdirected(f"no gate server is at {self._server} ({reply.status_code}); {advice}")
         if reply.status_code >= 300:
-            kind = {409: LeaseLost, 413: Refused, 422: Refused}.get(reply.status_code, Outage)
-            said = " ".join(reply.headers.get("Location", reply.text[:300]).split())
-            raise kind(f"the server answered {reply.status_code} {said}".strip())
+            kinds = {403: Misdirected, 409: LeaseLost, 413: Refused, 422: Refused}
+            cause = f"the server answered {reply.status_code} {_said(reply)}".strip()
+            raise kinds.get(reply.status_code, Outage)(cause)
         return reply
+
+
+def _said(reply: requests.Response) -> str:
+    text = reply.headers.get("Location", reply.text)
+    with suppress(ValueError, LookupError, TypeError):
+        text = f"({reply.json()['detail']})"
+    return " ".join(text[:300].split())
 
 
 def _parsed(model: type[Reply], reply: requests.Response) -> Reply:
     try:
         return model.model_validate_json(reply.content)
     except ValidationError:
-        raise Outage("the reply is not a gate server's, or is a newer one's") from None
+        raise Outage(f"{_NOT_GATE}, or is a newer one's") from None

@@ -11,13 +11,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gate.engine.errors import Interrupted, Outage
+from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.engine.leases import Order
 from gate.runners.agent.settings import RepositorySettings
 from gate.runners.agent.workspace import commits_of, has_commit, object_format, submodules
 from gate.runners.git import git
 
-FETCH_TIMEOUT_S = 3600.0
+FETCH_TIMEOUT_S, LISTING_TIMEOUT_S = 3600.0, 60.0
 _locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -65,28 +65,47 @@ class Mirror:
         raise FetchFailed(f"cannot fetch {commit[:12]}: {causes[0] or 'it is not a commit'}")
 
     def _git_fetch(self, url: str, refspec: str) -> str:
-        """Why it failed, without the address, which may hold a password. Empty if it did not."""
         options = ["--quiet", "--no-tags", "--prune", "--no-write-fetch-head", "--no-recurse-submodules"]
-        with subprocess.Popen(
-            ["git", "-c", "gc.autoDetach=false", "--git-dir=.", "fetch", *options, "--", url, refspec],
-            cwd=self.folder,
-            env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
-            stdin=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        ) as process:
-            said = self._wait(process).replace(url, "the repository")
-        cause = re.sub(r"\S+://\S+", "the repository", said).strip().partition("\n")[0]
-        return (cause or "git fetch failed") if process.returncode else ""
+        command = ["-c", "gc.autoDetach=false", "--git-dir=.", "fetch", *options]
+        return _ask_host(command, url, refspec, self.folder, FETCH_TIMEOUT_S, self.unwanted)
 
-    def _wait(self, process: subprocess.Popen[str]) -> str:
-        deadline = time.monotonic() + FETCH_TIMEOUT_S
-        while True:
-            try:
-                return process.communicate(timeout=0.2)[1]
-            except subprocess.TimeoutExpired:
-                if self.unwanted() or time.monotonic() > deadline:
-                    os.killpg(process.pid, signal.SIGTERM)
-                    raise Interrupted if self.unwanted() else Outage("the fetch took an hour") from None
+
+def try_sources(repository: RepositorySettings) -> None:
+    """Raises UsageError unless git can read the repository and its submodules. It fetches nothing."""
+    others = [(f"submodule {n} of {repository.name}", url) for n, url in enumerate(repository.submodules, 1)]
+    for what, url in [(repository.name, repository.source), *others]:
+        if cause := _ask_host(["ls-remote"], url, "HEAD", Path("/"), LISTING_TIMEOUT_S, lambda: False):
+            raise UsageError(
+                f"git cannot read {what}: {cause}; check its address and this account's credentials"
+            )
+
+
+def _ask_host(
+    command: list[str], url: str, ref: str, folder: Path, limit_s: float, unwanted: Callable[[], bool]
+) -> str:
+    """Why it failed, without the address, which may hold a password. Empty if it did not."""
+    with subprocess.Popen(
+        ["git", *command, "--", url, ref],
+        cwd=folder,
+        env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    ) as process:
+        said = _wait(process, limit_s, unwanted).replace(url, "the repository")
+    cause = re.sub(r"\S+://\S+", "the repository", said).strip().partition("\n")[0]
+    return (cause or "git failed") if process.returncode else ""
+
+
+def _wait(process: subprocess.Popen[str], limit_s: float, unwanted: Callable[[], bool]) -> str:
+    deadline = time.monotonic() + limit_s
+    while True:
+        try:
+            return process.communicate(timeout=0.2)[1]
+        except subprocess.TimeoutExpired:
+            if unwanted() or time.monotonic() > deadline:
+                os.killpg(process.pid, signal.SIGTERM)
+                raise Interrupted if unwanted() else Outage(f"git took more than {limit_s:g} s") from None

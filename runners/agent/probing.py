@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
 from gate.engine import cards
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
@@ -17,6 +15,7 @@ from gate.runners import environment, hardware, stacks
 from gate.runners.commands.evidence import this_cpu
 from gate.runners.discovery import probe_all
 from gate.runners.process import Workplace
+from gate.runners.unreached import unreached
 
 _OWN_API = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "sycl", "Apple": "metal"}
 
@@ -28,7 +27,9 @@ class FoundCard(Record):
     pins: dict[str, str]  # the variables that keep a job to it
 
 
-FOUND = TypeAdapter(list[FoundCard])
+class Found(Record):
+    cards: list[FoundCard]
+    unusable: list[str]  # a sentence for each backend or card, as `gate devices` has
 
 
 def found_cards(probed: Sequence[Device], installed: Sequence[Device], passed: list[str]) -> list[FoundCard]:
@@ -93,7 +94,11 @@ def main(passed: list[str]) -> None:
     hidden = {card.uuid for card in hardware.installed() if card not in visible}
     probed = [device for probe in probes for device in probe.devices if device.uuid not in hidden]
     processor = replace(this_cpu(""), backend="cpu")
-    print(FOUND.dump_json(found_cards([*probed, processor], visible, passed)).decode())
+    reasons = {one.route.module: one.reason for one in probes if one.reason} | unreached(visible, probed)
+    unusable = [f"{what} is unusable: {reason}" for what, reason in reasons.items()]
+    print(
+        Found(cards=found_cards([*probed, processor], visible, passed), unusable=unusable).model_dump_json()
+    )
 
 
 if __name__ == "__main__":

@@ -73,8 +73,15 @@ def with_supplies(result: JobResult, supplied: Mapping[str, object]) -> JobResul
 
 
 def summary(result: JobResult) -> str:
+    """For a terminal, which a job's own words must not steer."""
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in _summary(result))[:LONGEST_ERROR]
+
+
+def _summary(result: JobResult) -> str:
     if run := result.run:
-        return "failed" if run.failed else f"no answer: {run.gaps[0]}" if run.gaps else "passed"
+        # An error is the machine's, such as a missing compiler, so its owner must see the cause.
+        cause = next((f" ({one.reason})" for one in run.results if one.outcome == "error"), "")
+        return "failed" if run.failed else f"no answer: {run.gaps[0]}{cause}" if run.gaps else "passed"
     if result.bisection:
         return f"the culprit is {result.bisection.get('culprit') or 'not known'}"
     return f"no answer: {result.error}"

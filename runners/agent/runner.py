@@ -1,6 +1,8 @@
 """`gate runner`: offer the free cards, and attend to each lease that the server gives."""
 
 import logging
+import os
+import shutil
 import threading
 import time
 from importlib.metadata import version
@@ -8,10 +10,11 @@ from pathlib import Path
 
 from gate.engine.errors import Outage, UsageError
 from gate.engine.leases import Offer, Slot
-from gate.runners.agent import preparing, slots, spool
+from gate.engine.words import counted
+from gate.runners.agent import mirror, preparing, slots, spool
 from gate.runners.agent.attending import Attendant, Station
-from gate.runners.agent.client import Client, Revoked, pauses
-from gate.runners.agent.places import ThisMachine
+from gate.runners.agent.client import Client, Misdirected, Revoked, pauses
+from gate.runners.agent.places import Place, ThisMachine
 from gate.runners.agent.settings import RunnerConfig, read_token
 from gate.runners.agent.slurm import Cluster
 
@@ -19,12 +22,53 @@ log = logging.getLogger(__name__)
 
 
 def station_for(config: RunnerConfig) -> Station:
+    if not shutil.which("git"):
+        raise UsageError("a runner needs git, which is not on the PATH")
+    client, place = _client(config), _place(config)
+    return Station(config=config, client=client, place=place, takes_forks=preparing.takes_forks(config))
+
+
+def leave(config: RunnerConfig) -> None:
+    """End the jobs that outlived the runner, and withdraw its cards."""
+    client, place, state = _client(config), _place(config), Path(config.state)
+    with spool.owning(state, shared_mirrors=bool(config.sandbox.wrapper), advice="stop it first"):
+        for held in spool.left_over(state):
+            place.stop(held)
+            held.retire()
+            log.info("%s is given up", held.description)
+        client.claim(_offer(config, [], takes_forks=False))
+    log.info("%s plans no more jobs for this runner; %s may be deleted", config.server, state)
+
+
+def _client(config: RunnerConfig) -> Client:
     token_file = Path(config.token_file)
     client = Client(config.server, read_token(token_file))
     if token_file.stat().st_mode & 0o004:
         log.warning("every user can read %s; run chmod 600 on it", token_file)
-    place = Cluster(config.slurm) if config.slurm else ThisMachine()
-    return Station(config=config, client=client, place=place, takes_forks=preparing.takes_forks(config))
+    return client
+
+
+def _place(config: RunnerConfig) -> Place:
+    return Cluster(config.slurm) if config.slurm else ThisMachine()
+
+
+def _offer(config: RunnerConfig, offered: list[Slot], *, takes_forks: bool) -> Offer:
+    return Offer(
+        gate_version=version("gpu-kernel-gate"),
+        repositories=[repository.name for repository in config.repository],
+        takes_forks=takes_forks,
+        slots=offered,
+    )
+
+
+def _exposure(config: RunnerConfig, *, takes_forks: bool) -> str:
+    """Whose code runs how, for an owner who has not read the manual."""
+    confined = "as the wrapper's user" if config.sandbox.wrapper else "in the sandbox"
+    exposed = "as this account, with all of its files"
+    own = confined if config.sandbox.always else exposed
+    forks = exposed if config.forks == "unsandboxed" and not config.sandbox.always else confined
+    advice = "" if config.sandbox.always else " (always = true under [sandbox] confines them)"
+    return f"its own branches run {own}{advice}; forks {f'run {forks}' if takes_forks else 'are refused'}"
 
 
 class Runner:
@@ -35,10 +79,16 @@ class Runner:
         self._attending: dict[Path, tuple[spool.Held, threading.Thread]] = {}
 
     def check(self) -> None:
-        """Make sure of the cards and the token, and take no job."""
-        self._begin()
-        self._station.client.claim(self._offer(busy=set(self._cards)))
+        """Make sure of the token, the repositories and the cards. The server hears of no card."""
+        try:
+            self._station.client.try_token()
+        except Misdirected as error:
+            raise UsageError(str(error)) from None
         log.info("%s accepts the token", self._config.server)
+        for repository in self._config.repository:
+            mirror.try_sources(repository)
+            log.info("git can read %s", repository.name)
+        self._begin()
 
     def run(self) -> None:
         """Until the station is told to stop. Raises Revoked."""
@@ -49,7 +99,10 @@ class Runner:
                 for held in spool.left_over(state):
                     log.info("%s is picked up again", held.description)
                     self._attend(held)
+                log.info("asking %s for jobs; Ctrl-C stops", self._config.server)
                 self._serve()
+                if busy := sum(thread.is_alive() for _, thread in self._attending.values()):
+                    log.info("stopping, with %s under way", counted(busy, "job"))
             except Revoked:
                 self._station.revoked.set()
                 raise
@@ -57,13 +110,16 @@ class Runner:
                 self._station.stop.set()
                 for _, thread in self._attending.values():
                     thread.join()
+        log.info("stopped; the server keeps jobs for these cards, unless you run `gate runner --leave`")
 
     def _begin(self) -> None:
         self._probe()
         if not (self._cards or any(spool.left_over(Path(self._config.state)))):
             raise UsageError("this runner has no card to offer")
-        forks = f"taken, {self._config.forks}" if self._station.takes_forks else "refused"
-        log.info("serving %s; forks are %s", ", ".join(one.name for one in self._config.repository), forks)
+        names = ", ".join(one.name for one in self._config.repository)
+        log.info("serving %s: %s", names, _exposure(self._config, takes_forks=self._station.takes_forks))
+        if os.getuid() == 0:
+            log.warning("this account is root; give the runner one of its own")
 
     def _serve(self) -> None:
         waits, complaint = pauses(self._config.poll_s), ""
@@ -93,7 +149,9 @@ class Runner:
         ):
             self._probe()
         busy = {held.lease.slot for held, _ in self._attending.values()}
-        for lease in self._station.client.claim(self._offer(busy=busy)).leases:
+        offered = [Slot(name=name, stacks=c.stacks, free=name not in busy) for name, c in self._cards.items()]
+        offer = _offer(self._config, offered, takes_forks=self._station.takes_forks)
+        for lease in self._station.client.claim(offer).leases:
             if lease.slot in busy:
                 log.warning("the server gave a second job to %s, which is left to lapse", lease.slot)
                 continue
@@ -106,19 +164,11 @@ class Runner:
     def _probe(self) -> None:
         before, self._cards = self._cards, slots.find_cards(self._config)
         self._probed_at = time.monotonic()
-        for name, card in self._cards.items():
-            if name not in before or before[name].stacks != card.stacks:
-                log.info("offering %s", card.description)
-
-    def _offer(self, *, busy: set[str]) -> Offer:
-        return Offer(
-            gate_version=version("gpu-kernel-gate"),
-            repositories=[repository.name for repository in self._config.repository],
-            takes_forks=self._station.takes_forks,
-            slots=[
-                Slot(name=name, stacks=c.stacks, free=name not in busy) for name, c in self._cards.items()
-            ],
-        )
+        changed = [card for name, card in self._cards.items() if card != before.get(name)]
+        for note in dict.fromkeys(note for card in changed for note in card.notes):
+            log.warning("%s", note)
+        for card in changed:
+            log.info("offering %s", card.description)
 
     def _attend(self, held: spool.Held) -> None:
         attendant = Attendant(self._station, held, self._cards.get(held.lease.slot))

@@ -206,5 +206,8 @@ def read_token(path: Path) -> str:
     except OSError as error:
         raise UsageError(f"cannot read the runner's token from {path}: {error.strerror}") from None
     if not re.fullmatch(r"[!-~]+", token):
-        raise UsageError(f"{path} must hold the runner's token, and nothing else")
+        raise UsageError(
+            f"{path} must hold the runner's token, and nothing else; "
+            "the server's admin makes one with `gate token create`"
+        )
     return token

@@ -15,7 +15,7 @@ from gate.engine.records import Run, Stack
 from gate.engine.words import listed
 from gate.runners.agent import scripts
 from gate.runners.agent.launch import job_environment
-from gate.runners.agent.probing import FOUND, FoundCard
+from gate.runners.agent.probing import Found, FoundCard
 from gate.runners.agent.settings import RunnerConfig, SlotSettings
 from gate.runners.agent.spool import write_durably
 
@@ -33,10 +33,11 @@ class Card:
     settings: SlotSettings
     stacks: list[Stack]
     pins: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # what its probe found unusable
 
     @property
     def description(self) -> str:
-        drivers = ", ".join(f"{stack.backend} ({stack.driver})" for stack in self.stacks)
+        drivers = ", ".join(one.backend + f" ({one.driver})" * bool(one.driver_family) for one in self.stacks)
         return f"{self.settings.name}: {self.stacks[0].label} with {drivers}"
 
 
@@ -47,17 +48,29 @@ def find_cards(config: RunnerConfig) -> dict[str, Card]:
     found: dict[str, Card] = {}
     for slot in config.slot or [SlotSettings(name="any")]:
         try:
-            here = _probe(config, slot)
-            chosen = {slot.name: choose(slot, here)} if config.slot else {c.name: c for c in best(here)}
+            found |= {card.settings.name: card for card in _cards_of(config, slot)}
         except Outage as error:
             log.warning("%s%s", f"{slot.name} is not offered: " * bool(config.slot), error)
-            continue
-        for name, card in chosen.items():
-            found[name] = Card(slot.model_copy(update={"name": name}), card.stacks, card.pins)
     return found
 
 
-def _probe(config: RunnerConfig, slot: SlotSettings) -> list[FoundCard]:
+def _cards_of(config: RunnerConfig, slot: SlotSettings) -> list[Card]:
+    here = _probe(config, slot)
+    try:
+        chosen = (
+            {slot.name: choose(slot, here.cards)} if config.slot else {c.name: c for c in best(here.cards)}
+        )
+    except Outage as error:
+        raise Outage("; ".join([str(error), *here.unusable])) from None
+    no_gpu = not slot.card and all(card.stacks[0].kind != "gpu" for card in here.cards)
+    notes = here.unusable + ["no GPU is usable here, so jobs will run on the processor"] * no_gpu
+    return [
+        Card(slot.model_copy(update={"name": name}), card.stacks, card.pins, notes)
+        for name, card in chosen.items()
+    ]
+
+
+def _probe(config: RunnerConfig, slot: SlotSettings) -> Found:
     script = scripts.script_for(config, slot, "probing", scripts.passed_names(config, slot), {})
     try:
         done = subprocess.run(
@@ -68,7 +81,7 @@ def _probe(config: RunnerConfig, slot: SlotSettings) -> list[FoundCard]:
             capture_output=True,
             timeout=PROBE_TIMEOUT_S,
         )
-        return FOUND.validate_json(done.stdout.strip().rpartition(b"\n")[2])  # a login shell may greet
+        return Found.model_validate_json(done.stdout.strip().rpartition(b"\n")[2])  # a login shell may greet
     except subprocess.TimeoutExpired:
         raise Outage(f"looking for cards took more than {PROBE_TIMEOUT_S:g} s") from None
     except ValidationError:

@@ -72,14 +72,16 @@ class Held:
             return "\n".join(file.read(LOG_TAIL_BYTES).decode(errors="replace").splitlines()[-10:])
         return ""
 
-    def retire(self) -> None:
-        finished = self.folder.parent.with_name("finished")
-        shutil.rmtree(finished / self.folder.name, ignore_errors=True)
+    def retire(self) -> Path:
+        """Returns where its files now are."""
+        kept = self.folder.parent.with_name("finished") / self.folder.name
+        shutil.rmtree(kept, ignore_errors=True)
         self.output.unlink(missing_ok=True)
-        self.folder.rename(finished / self.folder.name)
+        self.folder.rename(kept)
         with suppress(FileNotFoundError):  # another slot is clearing up too
-            for old in sorted(finished.iterdir(), key=lambda path: path.stat().st_mtime)[:-MOST_FINISHED]:
+            for old in sorted(kept.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-MOST_FINISHED]:
                 shutil.rmtree(old, ignore_errors=True)
+        return kept
 
 
 def left_over(state: Path) -> Iterator[Held]:
@@ -89,7 +91,7 @@ def left_over(state: Path) -> Iterator[Held]:
 
 
 @contextmanager
-def owning(state: Path, *, shared_mirrors: bool) -> Iterator[None]:
+def owning(state: Path, *, shared_mirrors: bool, advice: str = "give each its own `state`") -> Iterator[None]:
     """`shared_mirrors` lets a separate user read the repositories."""
     try:
         for name in ("jobs", "finished", "mirrors"):
@@ -102,5 +104,5 @@ def owning(state: Path, *, shared_mirrors: bool) -> Iterator[None]:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise UsageError(f"another runner is using {state}; give each its own `state`") from None
+            raise UsageError(f"another runner is using {state}; {advice}") from None
         yield

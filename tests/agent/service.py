@@ -43,13 +43,19 @@ class Deployment(ExitStack):
         except requests.ConnectionError:
             return False
 
-    def runner(self, name, top="", more="", env=None):
-        """A second call with the same name restarts it."""
+    def token(self, name, role, repositories=()):
+        with self.database.writing() as connection:
+            return tokens.create(connection, name, role, repositories)
+
+    def configure(self, name, top="", more=""):
         if not (folder := self.folder / name).exists():
             write_config(folder, self._project, top, more, server=self.url, poll_s=1.0)
-            with self.database.writing() as connection:
-                (folder / "runner.token").write_text(tokens.create(connection, name, "runner", ()))
-        return self._start(name, "runner", "--config", folder / "runner.toml", env=env)
+            (folder / "runner.token").write_text(self.token(name, "runner"))
+        return folder / "runner.toml"
+
+    def runner(self, name, top="", more="", env=None):
+        """A second call with the same name restarts it."""
+        return self._start(name, "runner", "--config", self.configure(name, top, more), env=env)
 
     def revoke(self, name):
         with self.database.writing() as connection:

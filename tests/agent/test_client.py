@@ -6,13 +6,29 @@ from itertools import islice
 import pytest
 
 from gate.engine.errors import Outage
-from gate.runners.agent.client import LONGEST_PAUSE_S, Client, LeaseLost, Refused, Revoked, pauses
+from gate.runners.agent.client import (
+    LONGEST_PAUSE_S,
+    Client,
+    LeaseLost,
+    Misdirected,
+    Refused,
+    Revoked,
+    pauses,
+)
 from tests.agent.conftest import in_background, lease_of, order_of
 
 
 @pytest.mark.parametrize(
     ("status", "error"),
-    [(200, Outage), (307, Outage), (401, Revoked), (409, LeaseLost), (413, Refused), (502, Outage)],
+    [
+        (200, Outage),
+        (307, Outage),
+        (401, Revoked),
+        (405, Misdirected),
+        (409, LeaseLost),
+        (413, Refused),
+        (502, Outage),
+    ],
 )
 def test_only_204_means_that_the_server_has_the_result(status, error, tmp_path, monkeypatch):
     (tmp_path / "netrc").write_text("default login someone password other\n")

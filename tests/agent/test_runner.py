@@ -189,6 +189,15 @@ def test_output_that_does_not_answer_the_order_is_an_error(configure, output, ca
         provenance.answer_of(held)
 
 
+def test_the_owner_is_told_an_errors_cause_in_plain_text():
+    run = run_of({"a": "error"})
+    results = [run.results[0].model_copy(update={"reason": "needs glslc\x1b[2J"})]
+
+    said = provenance.summary(JobResult(run=run.model_copy(update={"results": results})))
+
+    assert said == "no answer: 1 of 1 tests ended in an error (needs glslc [2J)"
+
+
 @pytest.fixture
 def driver(monkeypatch):
     """The version that probes find, as a list of one."""

@@ -3,12 +3,13 @@
 import os
 import re
 
+import psutil
 import pytest
 import requests
 
 from gate.engine import saved
 from tests import rigs
-from tests.agent.conftest import commit_checks, outcomes
+from tests.agent.conftest import NAME, commit_checks, outcomes
 from tests.agent.service import Deployment
 from tests.github.fake import github  # noqa: F401 (a fixture)
 
@@ -139,3 +140,38 @@ def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, dep
 
     deployment.revoke("lab")
     assert runner.wait(120) == 2 and "it is unknown, or was revoked" in deployment.log("lab")
+
+
+def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(project, deployment, tmp_path):
+    starts = tmp_path / "starts"
+    head = commit_checks(project, waits=f"echo $$ > {starts}; sleep 600")
+    deployment.serve()
+    config = deployment.configure("lab", 'forks = "never"')
+    good, token = config.read_text(), config.with_suffix(".token").read_text()
+
+    def runner(option, old="", new="", secret=token):
+        config.write_text(good.replace(old, new))
+        config.with_suffix(".token").write_text(secret)
+        ran = project.gate("runner", "--config", config, option)
+        return ran.code, ran.err
+
+    for mistake, cause in (
+        ({"old": deployment.url, "new": f"{deployment.url}/r/{NAME}"}, "address of its front page"),
+        ({"secret": deployment.token("ada", "reader")}, "(this needs a token with the role runner,"),
+        ({"old": str(project.root), "new": str(tmp_path / "gone")}, f"git cannot read {NAME}: "),
+    ):
+        code, said = runner("--check", **mistake)
+        assert code == 2 and cause in said, said
+    code, said = runner("--check")
+    assert code == 0 and "vulkan is unusable" in said and "no GPU is usable here" in said
+    assert "its own branches run as this account" in said and "forks are refused" in said
+    assert not deployment.slots()
+
+    lending = deployment.runner("lab")
+    job = psutil.Process(int(deployment.until(lambda: starts.exists() and starts.read_text())))
+    assert "stop it first" in runner("--leave")[1] and deployment.slots()
+    lending.kill(), lending.wait()
+
+    assert runner("--leave")[0] == 0 and not deployment.slots()
+    deployment.until(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE)
+    assert not any(one.run or one.state == "error" for one in deployment.jobs(head))

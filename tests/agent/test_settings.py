@@ -80,12 +80,13 @@ def test_init_writes_a_config_that_reads_and_replaces_none(tmp_path):
     path = tmp_path / "new/runner.toml"
 
     def init(server):
-        given = ["--config", str(path), "--server", server, "--repository", "a/b", "--repository", "a/c"]
+        given = ["--config", str(path), "--server", server, "--repository", "a/b"]
+        given += ["--repository", "https://github.invalid/a/c.git"]
         return CliRunner().invoke(app, ["runner", "--init", *given])
 
     assert "plain HTTP" in str(init("http://gate.invalid").exception) and not path.exists()
     assert init("https://gate.invalid").exit_code == 0
-    assert "File exists" in str(init("https://other.invalid").exception)
+    assert "exists already; edit it" in str(init("https://other.invalid").exception)
     config = read_runner_config(path)
     assert (config.server, [one.name for one in config.repository]) == (
         "https://gate.invalid",

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from gate.engine.devices import Device
-from gate.runners import hardware
+from gate.runners import hardware, stacks, unreached
 
 AMDGPU_IDS = "744C,\tC8,\tAMD Radeon RX 7900 XTX\n744C,\tCC,\tAMD Radeon RX 7900 XT\n"
 PCI_IDS = "1002  AMD\n\t56a0  Other [Wrong]\n8086  Intel Corporation\n\t56a0  DG2 [Arc A770]\n"
@@ -127,6 +127,45 @@ def test_software_and_cpu_devices_are_not_gpus(root):
     assert hardware.complete(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), []).kind == "software"
     processor = hardware.complete(reported("AMD Ryzen 9 7950X", "ggml-cpu"))
     assert (processor.kind, processor.driver_family) == ("cpu", "")
+
+
+def test_a_card_that_vulkan_misses_gets_its_cause(root, monkeypatch):
+    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
+        monkeypatch.delenv(name, raising=False)
+    add_card(root, 128, "1002:744c")
+    software = replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")
+
+    def cause(*found):
+        return unreached.unreached(hardware.installed(), [software, *found]).get("vulkan on RX 7900 XTX")
+
+    assert "renderD128 is not there; a container" in cause()
+    write(root, {"dev/dri/renderD128": ""})
+    assert cause().endswith("install Mesa's Vulkan drivers")
+    assert cause(reported("AMD Radeon RX 7900 XTX (RADV NAVI31)", "vulkan")) is None
+    monkeypatch.setenv("VK_DRIVER_FILES", "lvp_icd.json")
+    assert cause() == "no driver that VK_DRIVER_FILES names reaches it"
+    monkeypatch.setattr(unreached.os, "access", lambda *_: False)  # root may open anything
+    assert "renderD128; join the group " in cause()
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "filed"),
+    [
+        ("AMD Radeon Graphics", "Radeon 780M", "Radeon 780M"),
+        ("AMD Radeon Graphics", "RTX 3090", "AMD Radeon Graphics [1002:15bf]"),
+        ("AMD Radeon Graphics", "RX 7900 XTX", "AMD Radeon Graphics [1002:15bf]"),
+        ("Intel(R) Graphics", "Radeon 780M", "Intel Graphics [1002:15bf]"),
+        ("Tesla V100", "V100 SXM2 32GB", "V100 SXM2 32GB"),
+        ("Tesla V100", "A100 PCIe 40GB", "V100 [1002:15bf]"),
+        ("NVIDIA GPU", "RTX 3090", "RTX 3090"),
+    ],
+)
+def test_a_given_name_never_files_one_cards_results_under_another(root, own, given, filed):
+    add_card(root, 128, "1002:15bf")
+    add_card(root, 129, "1002:744c")
+    device = reported(own, "vulkan", properties={"pci_id": "1002:15bf"})
+
+    assert stacks.identify(device, card_name=given).stack.card == filed
 
 
 def test_a_macs_driver_is_its_system():

@@ -62,6 +62,7 @@ def test_tokens_are_made_listed_and_revoked_and_never_stored(cli, tmp_path):
 
     assert len(cli("token", "list").stdout.splitlines()[-1].split()) == 5
     assert cli("token", "create", "lab-1", "--role", "Admin").stdout.strip() != secret
+    assert str(tmp_path / ".gate/gate.db") in cli("token", "create", "lab-2").stderr
     assert len(secret) > 40 and secret.encode() not in (tmp_path / ".gate/gate.db").read_bytes()
 
 

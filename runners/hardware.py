@@ -23,7 +23,8 @@ from gate.runners import backends
 from gate.runners.backends import nvml
 
 _ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl"}
-_VENDOR_OF_API = {"cuda": "NVIDIA", "rocm": "AMD", "sycl": "Intel"}
+OWN_API = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "sycl"}
+_VENDOR_OF_API = {api: vendor for vendor, api in OWN_API.items()}
 _PCI_VENDORS = {"1002": "AMD", "8086": "Intel"}
 _FILLED = ("uuid", "architecture", "driver_family", "driver_version", "compiler", "power_profile")
 

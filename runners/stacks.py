@@ -12,7 +12,7 @@ from gate.engine.records import Stack, TestedDevice
 from gate.runners import environment, hardware
 
 # Container runtimes do not tell a process its image, except through variables such as these.
-_IMAGE_VARIABLES = ("GATE_CONTAINER_IMAGE", "CI_JOB_IMAGE", "APPTAINER_NAME", "SINGULARITY_NAME")
+IMAGE_VARIABLES = ("GATE_CONTAINER_IMAGE", "CI_JOB_IMAGE", "APPTAINER_NAME", "SINGULARITY_NAME")
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _POWER_SETTINGS = (
     "/sys/firmware/acpi/platform_profile",
@@ -69,7 +69,7 @@ def _operating_system() -> str:
 
 
 def _container_image() -> str:
-    named = next(filter(None, map(os.environ.get, _IMAGE_VARIABLES)), "")
+    named = next(filter(None, map(os.environ.get, IMAGE_VARIABLES)), "")
     return named or ("unknown" if any(Path(mark).exists() for mark in _CONTAINER_MARKS) else "")
 
 

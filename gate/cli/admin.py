@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.cli.serve import repository_names, web_address
+from gate.cli.serve import repository_names, server_database, web_address
 from gate.engine.errors import Outage, UsageError, unknown
 
 if TYPE_CHECKING:
@@ -95,9 +95,8 @@ def revoke(name: Name, db: options.Database = None) -> None:
 
 def _database(given: str | None, *, create: bool = False) -> "Database":
     from gate.db.connection import Database, is_absent
-    from gate.runners.git import top_level
 
-    location = options.database_location(given, top_level(Path.cwd()) or Path.cwd(), create=create)
+    location = server_database(given, create=create)
     if is_absent(location) and not create:
         raise UsageError(f"there is no database at {location.database}; name the server's with --db")
     return Database(location)

@@ -3,12 +3,15 @@
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gate.cli import options
 from gate.engine.errors import UsageError, unknown
+
+if TYPE_CHECKING:
+    from sqlalchemy import URL
 
 
 def _option(name: str, metavar: str, help: str, envvar: str = "", **more: Any) -> Any:
@@ -58,7 +61,6 @@ def serve(
     from gate.db.connection import Database
     from gate.github import credentials, limits
     from gate.github.client import GitHub
-    from gate.runners.git import top_level
     from gate.service.context import Service
     from gate.service.settings import Settings
 
@@ -83,8 +85,14 @@ def serve(
         )
     github = GitHub(login, api_url=github_url or limits.API_URL) if login else None
     with server.listening(host, port) as listener:
-        location = options.database_location(db, top_level(Path.cwd()) or Path.cwd(), create=True)
+        location = server_database(db, create=True)
         server.serve(Service.open(settings, Database(location, pooled=True), github), listener)
+
+
+def server_database(given: str | None, *, create: bool) -> "URL":
+    from gate.runners.git import top_level
+
+    return options.database_location(given, top_level(Path.cwd()) or Path.cwd(), create=create)
 
 
 def repository_names(given: list[str] | None) -> tuple[str, ...]:

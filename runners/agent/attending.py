@@ -12,9 +12,9 @@ from gate.engine.leases import JobResult
 from gate.runners.agent import provenance, slots
 from gate.runners.agent.client import Client, LeaseLost, Refused, Revoked, pauses
 from gate.runners.agent.mirror import FetchFailed
-from gate.runners.agent.places import Place, Status
 from gate.runners.agent.preparing import SUPPLIED_FILE, prepare
 from gate.runners.agent.settings import RunnerConfig
+from gate.runners.agent.sites import Site, Status
 from gate.runners.agent.spool import Held, write_durably
 
 FETCH_ATTEMPTS = 4
@@ -27,15 +27,15 @@ class Station:
 
     config: RunnerConfig
     client: Client
-    place: Place
+    site: Site
     takes_forks: bool
     stop: threading.Event = field(default_factory=threading.Event)
     revoked: threading.Event = field(default_factory=threading.Event)
 
 
 class Attendant:
-    def __init__(self, station: Station, held: Held, card: slots.Card | None) -> None:
-        self._station, self._held, self._card = station, held, card
+    def __init__(self, station: Station, held: Held, slot: slots.OwnSlot | None) -> None:
+        self._station, self._held, self._slot = station, held, slot
         self._cancelled, self._over = threading.Event(), threading.Event()
 
     def run(self) -> None:
@@ -82,42 +82,42 @@ class Attendant:
             result = provenance.with_supplies(provenance.answer_of(held), supplied)
         except (Outage, OSError) as error:
             return provenance.failure(error)
-        if station.config.slurm and self._card and result.run and not held.lease.order.fork:
-            slots.remember(station.config, self._card.settings, result.run)
+        if station.config.slurm and self._slot and result.run and not held.lease.order.fork:
+            slots.remember(station.config, self._slot.settings, result.run)
         return result
 
     def _must_start(self) -> bool:
         """A new job, or one that ended with the runner. A job that Slurm lost is reported instead."""
-        held, place = self._held, self._station.place
+        held, site = self._held, self._station.site
         if not held.script.exists():
             return True
-        while (status := place.status(held)).state == "unknown":
-            self._pause(place.poll_s)
+        while (status := site.status(held)).state == "unknown":
+            self._pause(site.poll_s)
         return status.state == "ended" and not (held.output.exists() or (held.folder / "slurm-job").exists())
 
     def _start(self) -> None:
         held, station = self._held, self._station
-        if not self._card:
+        if not self._slot:
             raise Outage(f"this runner no longer has the slot {held.lease.slot}")
         log.info("%s starts", held.description)
         for attempt, pause_s in enumerate(pauses(station.config.poll_s), 1):
             try:
-                prepare(station.config, held, self._card, forks=station.takes_forks, unwanted=self._unwanted)
+                prepare(station.config, held, self._slot, forks=station.takes_forks, unwanted=self._unwanted)
                 break
             except FetchFailed:
                 if attempt == FETCH_ATTEMPTS:
                     raise
                 self._pause(pause_s)
         self._pause(0)
-        station.place.start(held, self._card.settings)
+        station.site.start(held, self._slot.settings)
 
     def _wait(self) -> None:
         """Until the job's output is there. Raises Outage if it never will be."""
-        held, place = self._held, self._station.place
+        held, site = self._held, self._station.site
         while not held.output.exists():
-            status = place.status(held)
+            status = site.status(held)
             self._check_queue(status)
-            self._pause(place.settle_s if status.state == "ended" else place.poll_s)
+            self._pause(site.settle_s if status.state == "ended" else site.poll_s)
             if status.state == "ended" and not held.output.exists():
                 detail = f": {status.detail}" * bool(status.detail)
                 raise Outage(f"the job left no result{detail}\n{held.last_words()}")
@@ -128,7 +128,7 @@ class Attendant:
             return
         limit_s = config.slurm.queue_timeout_s + config.job_timeout_s * (status.state == "unknown")
         if time.time() > held.script.stat().st_mtime + limit_s:
-            self._station.place.stop(held)
+            self._station.site.stop(held)
             raise Outage(f"the job had not left Slurm's queue after {limit_s:g} s ({status.detail})")
 
     def _pause(self, duration_s: float) -> None:
@@ -168,7 +168,7 @@ class Attendant:
         held, station = self._held, self._station
         cancelled = self._cancelled.is_set() and not held.result.exists()
         if cancelled or station.revoked.is_set() or not station.config.slurm:
-            station.place.stop(held)
+            station.site.stop(held)
         if cancelled:
             log.info("%s is cancelled", held.description)
             with suppress(OSError):

@@ -16,12 +16,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gate.engine.errors import Outage
-from gate.runners import environment
+from gate.runners import environment, hardware, locks, stacks
 from gate.runners.agent import sandbox
 
 LAUNCH_FILE, OUTPUT_FILE = "launch.json", "output.json"
 GRACE_S = 10.0
-_ABOUT_THE_JOB = ("GATE_DEBUG", "GATE_CONTAINER_IMAGE", "CI_JOB_IMAGE", "APPTAINER_NAME", "SINGULARITY_NAME")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +39,7 @@ class Launch:
 
 
 def job_environment(passed: list[str]) -> dict[str, str]:
-    return environment.passed([*passed, *_ABOUT_THE_JOB])
+    return environment.passed([*passed, "GATE_DEBUG", *stacks.IMAGE_VARIABLES])
 
 
 def _allotted_card() -> dict[str, str]:
@@ -48,9 +47,7 @@ def _allotted_card() -> dict[str, str]:
     allotted = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     if "SLURM_JOB_ID" not in os.environ or not allotted.isdecimal():
         return {}
-    from gate.runners.hardware import nvidia_cards
-
-    cards = list(nvidia_cards())
+    cards = list(hardware.nvidia_cards())
     if not cards[int(allotted) :]:
         return {}
     return {environment.CARD_VARIABLE: cards[int(allotted)].uuid, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
@@ -61,7 +58,7 @@ def run(folder: Path, scratch: Path) -> None:
     env, prefix = job_environment(launch.passed) | _allotted_card(), []
     if confinement := launch.confinement:
         # The set-up commands may have moved the locks.
-        confinement = replace(confinement, locks=env.get("GATE_LOCK_DIR") or confinement.locks)
+        confinement = replace(confinement, locks=env.get(locks.FOLDER_VARIABLE) or confinement.locks)
         prefix = confinement.prefix(scratch, env)
         sandbox.check(confinement, prefix, env)
     command = [*prefix, sys.executable, "-P", "-m", "gate", *launch.arguments]

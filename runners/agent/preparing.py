@@ -14,7 +14,7 @@ from gate.runners.agent import provenance, sandbox, scripts
 from gate.runners.agent.launch import LAUNCH_FILE, Launch, job_environment
 from gate.runners.agent.mirror import Mirror
 from gate.runners.agent.settings import RunnerConfig
-from gate.runners.agent.slots import Card
+from gate.runners.agent.slots import OwnSlot
 from gate.runners.agent.spool import Held, write_durably
 
 SUPPLIED_FILE = "supplied.json"
@@ -49,17 +49,17 @@ def takes_forks(config: RunnerConfig) -> bool:
 
 
 def prepare(
-    config: RunnerConfig, held: Held, card: Card, *, forks: bool, unwanted: Callable[[], bool]
+    config: RunnerConfig, held: Held, slot: OwnSlot, *, forks: bool, unwanted: Callable[[], bool]
 ) -> None:
     """Raises Outage for an order that the owner does not allow, whatever the server thinks."""
-    order, slot = held.lease.order, card.settings
+    order, settings = held.lease.order, slot.settings
     if not (repository := config.allowed(order.repository)):
         raise Outage(f"this runner's owner does not allow {order.repository}")
     if order.fork and not forks:
         raise Outage("this runner does not take code from forks")
     mirror = Path(config.state, "mirrors", f"{repository.name.lower()}.git")
     Mirror(mirror, repository, unwanted).fetch(order)
-    assets, passed = config.assets_of(order.repository), scripts.passed_names(config, slot)
+    assets, passed = config.assets_of(order.repository), scripts.passed_names(config, settings)
     confined = config.sandbox.always or (order.fork and config.forks != "unsandboxed")
     launch = Launch(
         arguments=[
@@ -72,8 +72,8 @@ def prepare(
         timeout_s=config.job_timeout_s,
         confinement=confinement_for(config, [str(mirror), *assets.values()]) if confined else None,
     )
-    setup = [provenance.anonymous(step) for step in scripts.setup_of(config, slot)]
+    setup = [provenance.anonymous(step) for step in scripts.setup_of(config, settings)]
     supplied = {"setup": setup, "assets": provenance.asset_hashes(assets)}
     write_durably(held.folder / SUPPLIED_FILE, json.dumps(supplied))
     write_durably(held.folder / LAUNCH_FILE, json.dumps(asdict(launch)))
-    write_durably(held.script, scripts.script_for(config, slot, "launch", [str(held.folder)], card.pins))
+    write_durably(held.script, scripts.script_for(config, settings, "launch", [str(held.folder)], slot.pins))

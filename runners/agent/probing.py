@@ -17,7 +17,7 @@ from gate.runners.discovery import probe_all
 from gate.runners.process import Workplace
 from gate.runners.unreached import unreached
 
-_OWN_API = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "sycl", "Apple": "metal"}
+_OWN_API = hardware.OWN_API | {"Apple": "metal"}
 
 
 class FoundCard(Record):

@@ -14,8 +14,8 @@ from gate.engine.words import counted
 from gate.runners.agent import mirror, preparing, slots, spool
 from gate.runners.agent.attending import Attendant, Station
 from gate.runners.agent.client import Client, Misdirected, Revoked, pauses
-from gate.runners.agent.places import Place, ThisMachine
 from gate.runners.agent.settings import RunnerConfig, read_token
+from gate.runners.agent.sites import Site, ThisMachine
 from gate.runners.agent.slurm import Cluster
 
 log = logging.getLogger(__name__)
@@ -24,16 +24,16 @@ log = logging.getLogger(__name__)
 def station_for(config: RunnerConfig) -> Station:
     if not shutil.which("git"):
         raise UsageError("a runner needs git, which is not on the PATH")
-    client, place = _client(config), _place(config)
-    return Station(config=config, client=client, place=place, takes_forks=preparing.takes_forks(config))
+    client, site = _client(config), _site(config)
+    return Station(config=config, client=client, site=site, takes_forks=preparing.takes_forks(config))
 
 
 def leave(config: RunnerConfig) -> None:
     """End the jobs that outlived the runner, and withdraw its cards."""
-    client, place, state = _client(config), _place(config), Path(config.state)
+    client, site, state = _client(config), _site(config), Path(config.state)
     with spool.owning(state, shared_mirrors=bool(config.sandbox.wrapper), advice="stop it first"):
         for held in spool.left_over(state):
-            place.stop(held)
+            site.stop(held)
             held.retire()
             log.info("%s is given up", held.description)
         client.claim(_offer(config, [], takes_forks=False))
@@ -48,7 +48,7 @@ def _client(config: RunnerConfig) -> Client:
     return client
 
 
-def _place(config: RunnerConfig) -> Place:
+def _site(config: RunnerConfig) -> Site:
     return Cluster(config.slurm) if config.slurm else ThisMachine()
 
 
@@ -74,7 +74,7 @@ def _exposure(config: RunnerConfig, *, takes_forks: bool) -> str:
 class Runner:
     def __init__(self, station: Station) -> None:
         self._station, self._config = station, station.config
-        self._cards: dict[str, slots.Card] = {}
+        self._slots: dict[str, slots.OwnSlot] = {}
         self._probed_at = -float("inf")
         self._attending: dict[Path, tuple[spool.Held, threading.Thread]] = {}
 
@@ -114,7 +114,7 @@ class Runner:
 
     def _begin(self) -> None:
         self._probe()
-        if not (self._cards or any(spool.left_over(Path(self._config.state)))):
+        if not (self._slots or any(spool.left_over(Path(self._config.state)))):
             raise UsageError("this runner has no card to offer")
         names = ", ".join(one.name for one in self._config.repository)
         log.info("serving %s: %s", names, _exposure(self._config, takes_forks=self._station.takes_forks))
@@ -149,7 +149,7 @@ class Runner:
         ):
             self._probe()
         busy = {held.lease.slot for held, _ in self._attending.values()}
-        offered = [Slot(name=name, stacks=c.stacks, free=name not in busy) for name, c in self._cards.items()]
+        offered = [Slot(name=name, stacks=s.stacks, free=name not in busy) for name, s in self._slots.items()]
         offer = _offer(self._config, offered, takes_forks=self._station.takes_forks)
         for lease in self._station.client.claim(offer).leases:
             if lease.slot in busy:
@@ -162,16 +162,16 @@ class Runner:
                 raise Outage(f"cannot write in {self._config.state}: {error.strerror}") from None
 
     def _probe(self) -> None:
-        before, self._cards = self._cards, slots.find_cards(self._config)
+        before, self._slots = self._slots, slots.find_slots(self._config)
         self._probed_at = time.monotonic()
-        changed = [card for name, card in self._cards.items() if card != before.get(name)]
-        for note in dict.fromkeys(note for card in changed for note in card.notes):
+        changed = [slot for name, slot in self._slots.items() if slot != before.get(name)]
+        for note in dict.fromkeys(note for slot in changed for note in slot.notes):
             log.warning("%s", note)
-        for card in changed:
-            log.info("offering %s", card.description)
+        for slot in changed:
+            log.info("offering %s", slot.description)
 
     def _attend(self, held: spool.Held) -> None:
-        attendant = Attendant(self._station, held, self._cards.get(held.lease.slot))
+        attendant = Attendant(self._station, held, self._slots.get(held.lease.slot))
         thread = threading.Thread(target=attendant.run)
         self._attending[held.folder] = held, thread
         thread.start()

@@ -29,7 +29,9 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Card:
+class OwnSlot:
+    """A slot as its runner knows it. The server hears only its name and stacks."""
+
     settings: SlotSettings
     stacks: list[Stack]
     pins: dict[str, str] = field(default_factory=dict)
@@ -41,20 +43,22 @@ class Card:
         return f"{self.settings.name}: {self.stacks[0].label} with {drivers}"
 
 
-def find_cards(config: RunnerConfig) -> dict[str, Card]:
-    """By slot. One whose card cannot be found is left out, with a warning."""
+def find_slots(config: RunnerConfig) -> dict[str, OwnSlot]:
+    """By name. One whose card cannot be found is left out, with a warning."""
     if config.slurm:
-        return {slot.name: Card(slot, _remembered(config, slot) or _configured(slot)) for slot in config.slot}
-    found: dict[str, Card] = {}
+        return {
+            slot.name: OwnSlot(slot, _remembered(config, slot) or _configured(slot)) for slot in config.slot
+        }
+    found: dict[str, OwnSlot] = {}
     for slot in config.slot or [SlotSettings(name="any")]:
         try:
-            found |= {card.settings.name: card for card in _cards_of(config, slot)}
+            found |= {own.settings.name: own for own in _slots_of(config, slot)}
         except Outage as error:
             log.warning("%s%s", f"{slot.name} is not offered: " * bool(config.slot), error)
     return found
 
 
-def _cards_of(config: RunnerConfig, slot: SlotSettings) -> list[Card]:
+def _slots_of(config: RunnerConfig, slot: SlotSettings) -> list[OwnSlot]:
     here = _probe(config, slot)
     try:
         chosen = (
@@ -65,7 +69,7 @@ def _cards_of(config: RunnerConfig, slot: SlotSettings) -> list[Card]:
     no_gpu = not slot.card and all(card.stacks[0].kind != "gpu" for card in here.cards)
     notes = here.unusable + ["no GPU is usable here, so jobs will run on the processor"] * no_gpu
     return [
-        Card(slot.model_copy(update={"name": name}), card.stacks, card.pins, notes)
+        OwnSlot(slot.model_copy(update={"name": name}), card.stacks, card.pins, notes)
         for name, card in chosen.items()
     ]
 

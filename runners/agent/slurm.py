@@ -8,8 +8,8 @@ import subprocess
 from contextlib import suppress
 
 from gate.engine.errors import Outage, UsageError
-from gate.runners.agent.places import Status
 from gate.runners.agent.settings import SlotSettings, SlurmSettings
+from gate.runners.agent.sites import Status
 from gate.runners.agent.spool import Held, write_durably
 
 COMMAND_TIMEOUT_S = 120.0

@@ -10,10 +10,10 @@ from gate.engine.errors import Outage
 from gate.engine.leases import Claim, Heartbeat, JobResult, Lease, Order
 from gate.runners.agent import spool
 from gate.runners.agent.attending import Attendant, Station
-from gate.runners.agent.places import ThisMachine
 from gate.runners.agent.preparing import takes_forks
 from gate.runners.agent.settings import SlotSettings, read_runner_config
-from gate.runners.agent.slots import Card
+from gate.runners.agent.sites import ThisMachine
+from gate.runners.agent.slots import OwnSlot
 from tests.agent import slurm
 from tests.records import on
 
@@ -112,8 +112,8 @@ class Desk:
             raise Outage("down") if self.down is True else self.down
 
 
-def station_of(config, desk, place=None, forks=False):
-    return Station(config=config, client=desk, place=place or ThisMachine(), takes_forks=forks)
+def station_of(config, desk, site=None, forks=False):
+    return Station(config=config, client=desk, site=site or ThisMachine(), takes_forks=forks)
 
 
 def in_background(work):
@@ -135,14 +135,14 @@ def attendant_for(station, lease, pins=None):
     config = station.config
     with spool.owning(Path(config.state), shared_mirrors=bool(config.sandbox.wrapper)):
         held = spool.Held.create(Path(config.state), lease)
-    card = Card(config.slot[0] if config.slot else SlotSettings(name="card"), [on()[0].stack], pins or {})
+    card = OwnSlot(config.slot[0] if config.slot else SlotSettings(name="card"), [on()[0].stack], pins or {})
     return Attendant(station, held, card), held
 
 
-def answer(config, order, place=None, **options):
+def answer(config, order, site=None, **options):
     """What the server gets for one order."""
     desk = Desk()
-    station = station_of(config, desk, place, forks=takes_forks(config))
+    station = station_of(config, desk, site, forks=takes_forks(config))
     attendant_for(station, lease_of(order), **options)[0].run()
     (result,) = desk.results
     return result

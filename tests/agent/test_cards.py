@@ -82,7 +82,7 @@ def test_a_clusters_card_is_known_from_the_config_and_then_from_its_last_result(
     Path(config.state).mkdir()
 
     def offered(config):
-        return [(one.card, one.backend, one.driver_version) for one in slots.find_cards(config)["a"].stacks]
+        return [(one.card, one.backend, one.driver_version) for one in slots.find_slots(config)["a"].stacks]
 
     assert offered(config) == [("V100", "cuda", ""), ("V100", "vulkan", "")]
     slots.remember(config, config.slot[0], run_of({}, devices=on("V100 SXM2 32GB", driver="580.1")))

@@ -204,8 +204,8 @@ def driver(monkeypatch):
     version = ["1"]
     monkeypatch.setattr(
         slots,
-        "find_cards",
-        lambda _: {"card": slots.Card(SlotSettings(name="card"), [on(driver=version[0])[0].stack])},
+        "find_slots",
+        lambda _: {"card": slots.OwnSlot(SlotSettings(name="card"), [on(driver=version[0])[0].stack])},
     )
     return version
 

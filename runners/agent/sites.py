@@ -1,4 +1,4 @@
-"""Where a job's script runs. A place finds a job from its folder alone, so a restarted runner does too."""
+"""Where a job's script runs. A site finds a job from its folder alone, so a restarted runner does too."""
 
 import subprocess
 import threading
@@ -20,7 +20,7 @@ class Status:
     detail: str = ""
 
 
-class Place(Protocol):
+class Site(Protocol):
     poll_s: float
     settle_s: float  # how long the files of a job that has ended may take to show
 

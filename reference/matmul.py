@@ -100,10 +100,7 @@ def _sum_roundings(
     terms = np.minimum(x_terms[:, None], np.count_nonzero(w.size, axis=1))
     roundings = np.where(terms > 0, terms + TERM_ROUNDINGS, 0)
 
-    w_quantum = row_quantum(w.exact)
-    if w.offset is not None:
-        w_quantum = np.minimum(w_quantum, row_quantum(w.offset))
-    quantum = row_quantum(x.exact)[:, None] * w_quantum
+    quantum = row_quantum(x.exact)[:, None] * w.quantum
     x_unchanged = np.asarray(~x.radius.any(axis=1)) & (True if quantised is None else quantised.lossless)
     exact = x_unchanged[:, None] & ~w.radius.any(axis=1) & (total * precision.ulp <= quantum)
     if precision.accumulate == "f16":

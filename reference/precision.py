@@ -4,6 +4,7 @@ Precision is a ceiling on error: an operand may lie anywhere between exact and i
 """
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from gate.reference.floats import (
     drift,
     representable,
     rounded,
+    row_quantum,
 )
 from gate.reference.formats import SUPERBLOCK, Format
 
@@ -81,6 +83,12 @@ class Weights(Operand):
     size: Array  # |scale * code| + |offset|; errors follow this, since the value may cancel to zero
     mixed: bool = False  # a kernel may rotate x instead, which leaves none of it zero
 
+    @cached_property
+    def quantum(self) -> Array:
+        """The largest power of two that divides each row's values and offsets."""
+        of_values = row_quantum(self.exact)
+        return of_values if self.offset is None else np.minimum(of_values, row_quantum(self.offset))
+
 
 def float_operand(values: Array, precision: Precision) -> Operand:
     """Float32 values under the declared float roundings. Infinities stay exact."""
@@ -102,21 +110,32 @@ def float_operand(values: Array, precision: Precision) -> Operand:
 
 def weight_operand(fmt: Format, packed: Array, precision: Precision) -> Weights:
     """Weights as decoded in the declared precision. Float32's own roundings are left to the op."""
-    exact = fmt.decode(packed)
+    return _weights(fmt, packed.tobytes(), packed.shape, Precision(precision.narrow_floats))
+
+
+# Kernels of several precisions take the same weights in a row, and decoding is half of a reference's time.
+@lru_cache(maxsize=1)
+def _decoded(fmt: Format, content: bytes, shape: tuple[int, ...]) -> tuple[Array, Array | None]:
+    packed = np.frombuffer(content, np.uint8).reshape(shape)
+    return fmt.decode(packed.copy()), fmt.offsets(packed)
+
+
+@lru_cache(maxsize=2)
+def _weights(fmt: Format, content: bytes, shape: tuple[int, ...], precision: Precision) -> Weights:
+    exact, offset = _decoded(fmt, content, shape)
     if fmt.block == 1:
         plain = float_operand(exact, precision)
         return Weights(exact, plain.centre, plain.radius, None, np.abs(exact))
     if fmt.mixes > 1:
         return _mixed_weights(exact, fmt.mixes, precision)
-    offset = fmt.offsets(packed)
-    terms = [exact] if offset is None else [exact - offset, offset]
-    size = np.abs(terms).sum(axis=0)
+    terms = [] if offset is None else [exact - offset, offset]
+    size = np.abs(terms[0]) + np.abs(terms[1]) if terms else np.abs(exact)
     radius = np.zeros_like(exact)
     for kind in precision.narrow_floats:
         # If each term fits the type then so do its factors, and decoding rounds nothing. Otherwise
         # it rounds to nearest at most four times: scale, sub-scale, code and offset.
         fits = representable(exact, kind)
-        for term in terms if offset is not None else ():
+        for term in terms:
             fits &= representable(term, kind)
         radius += np.where(fits, 0.0, drift(4, ULP[kind] if kind == "tf32" else ULP[kind] / 2) * size)
         if kind == "f16":

@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,11 @@ from tests.rigs import db_url, postgres_server  # noqa: F401 (fixtures)
 
 hypothesis.settings.register_profile("gate", derandomize=True, database=None, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("gate")
+
+# One cache for the whole session, and never the user's own.
+if "PYTEST_XDIST_WORKER" not in os.environ:
+    _cache = tempfile.TemporaryDirectory(prefix="gate-test-cache-")
+    os.environ["GATE_CACHE_DIR"] = _cache.name
 
 
 @dataclass
@@ -58,6 +64,7 @@ class Project:
         }
         self.env |= rigs.NO_VULKAN | {"CUDA_VISIBLE_DEVICES": "", "GATE_DEBUG": "1"}
         self.env["GATE_LOCK_DIR"] = str(root.parent / "locks")  # tests run side by side
+        self.env["GATE_CACHE_DIR"] = os.environ["GATE_CACHE_DIR"]
 
     def write(self, name, text):
         path = self.root / name

@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from gate.engine.errors import Outage
 from gate.runners.backends.base import KernelFault
-from gate.runners.backends.compiled import kept
+from gate.runners.backends.compiled import kept, stamp
+from gate.runners.backends.includes import fingerprint
 from gate.runners.text import read_source
 
 # NVRTC has no C library. These stand in for the headers that kernels include for a few types.
@@ -75,9 +76,20 @@ def _include_folders() -> list[str]:
     return list(dict.fromkeys(folder for folder in found if folder))
 
 
+@cache
+def _identity() -> tuple[object, ...]:
+    """All that goes into every compile: the library, and this module's own flags."""
+    from cuda.pathfinder import load_nvidia_dynamic_lib
+
+    library = load_nvidia_dynamic_lib("nvrtc").abs_path
+    return version(), library and stamp(library), stamp(__file__)
+
+
 def compile_source(
     source: Path, entry: str, *, architecture: str, defines: Sequence[tuple[str, str]], options: Sequence[str]
 ) -> Compiled:
+    _library()
+
     def compile_it() -> bytes:
         compiled = _compile(source, entry, architecture, defines, options)
         return (
@@ -86,7 +98,10 @@ def compile_source(
             + compiled.cubin
         )
 
-    facts, _, cubin = kept(source, (entry, architecture, *defines, *options), compile_it).partition(b"\n")
+    toolkit = list(map(Path, _include_folders()))
+    files = partial(fingerprint, source, options, start=Path.cwd(), toolkit=toolkit)
+    settings = (_identity(), entry, architecture, tuple(defines), tuple(options))
+    facts, _, cubin = kept(source, settings, files, compile_it).partition(b"\n")
     return Compiled(cubin, *json.loads(facts))
 
 

@@ -5,11 +5,13 @@ import struct
 import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from gate.engine.errors import Outage
 from gate.runners.backends.base import KernelFault
-from gate.runners.backends.compiled import kept
+from gate.runners.backends.compiled import kept, stamp
+from gate.runners.backends.includes import fingerprint
 from gate.runners.text import read_source
 
 MAGIC = 0x07230203
@@ -54,19 +56,31 @@ def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Seque
     if source.suffix.lower() == ".spv":
         code = source.read_bytes()
     else:
-        code = kept(source, (*defines, *options), lambda: compile_glsl(source, defines, options))
+        settings = (_identity(_glslc(source)), tuple(defines), tuple(options))
+        files = partial(fingerprint, source, options, start=source.parent)
+        code = kept(source, settings, files, partial(compile_glsl, source, defines, options))
     try:
         return _inspect(code)
     except (ValueError, IndexError) as error:
         raise KernelFault("compile_error", f"{source.name}: {error}") from None
 
 
-def compile_glsl(source: Path, defines: Sequence[tuple[str, str]] = (), options: Sequence[str] = ()) -> bytes:
+def _glslc(source: Path) -> str:
     if not (glslc := shutil.which("glslc")):
         raise Outage(f"{source.name} needs glslc on PATH; install it, or declare the compiled .spv instead")
+    return glslc
+
+
+@cache
+def _identity(glslc: str) -> tuple[object, ...]:
+    """All that goes into every compile: the program, the libraries that it names, and this module's flags."""
+    return stamp(glslc), subprocess.run([glslc, "--version"], capture_output=True).stdout, stamp(__file__)
+
+
+def compile_glsl(source: Path, defines: Sequence[tuple[str, str]] = (), options: Sequence[str] = ()) -> bytes:
     macros = [f"-D{name}={value}" for name, value in defines]
     command = [
-        glslc,
+        _glslc(source),
         "-fshader-stage=compute",
         "--target-env=vulkan1.2",
         "-I.",

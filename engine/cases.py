@@ -21,6 +21,8 @@ class Case:
 
     def __getattr__(self, name: str) -> Any:
         fields = self.__dict__
+        if name in fields.get("shape", ()):
+            return fields["shape"][name]
         named = {**fields.get("shape", {}), **fields.get("params", {})}
         if name not in named:
             raise AttributeError(

@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
@@ -20,6 +20,7 @@ from gate.reference.precision import Precision
 
 CACHE_BYTES = 160 << 20
 LARGEST_KEPT_FRAME_BYTES = 128 << 10
+SHARP_ENOUGH = 0.5
 
 
 class Solver(Protocol):
@@ -52,15 +53,15 @@ class Problem:
     fmt: Format
     inputs: Inputs
     solve: Solver = field(repr=False)
-    _intervals: dict[Precision, Interval] = field(default_factory=dict, repr=False)
+    intervals: dict[Precision, Interval] = field(default_factory=dict, repr=False)
     _frames: dict[Case, Frame] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def accepts(self, precision: Precision) -> Interval:
         with self._lock:  # devices run side by side, and should not each compute the same reference
-            if precision not in self._intervals:
-                self._intervals[precision] = self.solve(self.case, [precision], self.inputs)[1][0]
-            return self._intervals[precision]
+            if precision not in self.intervals:
+                self.intervals[precision] = self.solve(self.case, [precision], self.inputs)[1][0]
+            return self.intervals[precision]
 
     def frame(self) -> Frame:
         frame = self._frames.get(self.case)
@@ -68,13 +69,6 @@ class Problem:
         if len(frame.data) <= LARGEST_KEPT_FRAME_BYTES:
             self._frames[self.case] = frame
         return frame
-
-    @property
-    def nbytes(self) -> int:
-        """Its rough size once it has a frame, and three float64 arrays of bounds for two precisions."""
-        sample = self.op.sample(self.case)
-        answers = math.prod(getattr(sample, axis) for axis in self.op.out.axes)
-        return sum(array.nbytes for array in self.inputs.values()) + 48 * answers + LARGEST_KEPT_FRAME_BYTES
 
 
 @dataclass(frozen=True)
@@ -111,26 +105,48 @@ class Problems:
             problem = self._recent[key]
             self._recent.move_to_end(key)
             while self._nbytes > CACHE_BYTES:
-                self._nbytes -= self._recent.popitem(last=False)[1].nbytes
+                self._nbytes -= self.nbytes(self._recent.popitem(last=False)[0])
         return problem if key is case else replace(problem, case=case)
 
     def given(self, case: Case, inputs: Inputs) -> Problem:
         return Problem(case, self.op, self.fmt, inputs, self._solve)
 
-    def solve_ahead(self, wanted: dict[Case, list[Precision]], solver: Solver) -> None:
-        """Before any test starts, let another solver do as much as the cache can hold."""
-        for case, precisions in wanted.items():
-            key = _same_values(case)
-            if self._nbytes > CACHE_BYTES / 2:
-                return
-            if key not in self._recent:
-                inputs, intervals = solver(key, precisions)
-                solved = dict(zip(precisions, intervals, strict=True))
-                self._keep(Problem(key, self.op, self.fmt, inputs, self._solve, solved))
+    def judging(self, kernel: Kernel, case: Case) -> Iterator[Problem]:
+        """The case if its bounds can reject anything, and with sharper values if they reject too little."""
+        problem = self.of(case)
+        allowed, sharp = problem.accepts(kernel.precision(case)), self.op.sharp_profile
+        if allowed.is_bounded:
+            yield problem
+        if sharp and case.profile != sharp and allowed.sharpness < SHARP_ENOUGH:
+            yield self.of(replace(case, profile=sharp))
+
+    def solve_for(self, kernels: Sequence[Kernel], cases: Iterable[Case]) -> list[Problem]:
+        """Compute all that these kernels' trials will ask for, and return what is kept."""
+        for case in cases:
+            for kernel in kernels:
+                if fitted := self.fit(kernel, case):
+                    for problem in self.judging(kernel, fitted):
+                        problem.accepts(kernel.precision(problem.case))
+        return list(self._recent.values())
+
+    def keep_only(self, solved: Iterable[Problem]) -> None:
+        with self._lock:
+            self._recent.clear()
+            self._nbytes = 0
+            for problem in solved:
+                self._keep(problem)
+
+    def nbytes(self, case: Case) -> int:
+        """A problem's rough size with a frame, and three float64 arrays of bounds for two precisions."""
+        sample = self.op.sample(case)
+        arrays = (tensor.layout(sample, self.fmt) for tensor in self.op.inputs.values())
+        inputs = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
+        answers = math.prod(getattr(sample, axis) for axis in self.op.out.axes)
+        return inputs + 48 * int(answers) + LARGEST_KEPT_FRAME_BYTES
 
     def _keep(self, problem: Problem) -> None:
         self._recent[problem.case] = problem
-        self._nbytes += problem.nbytes
+        self._nbytes += self.nbytes(problem.case)
 
 
 def _same_values(case: Case) -> Case:

@@ -1,8 +1,8 @@
 """One test: a kernel and a type on one device, over its whole list of cases."""
 
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
 from gate.engine.attempts import Subject
 from gate.engine.cases import Case
@@ -15,7 +15,6 @@ from gate.engine.problems import Series
 from gate.engine.records import Failure, Outcome, Result
 from gate.engine.search import Planned
 
-SHARP_ENOUGH = 0.5
 TOO_COSTLY_TO_REPEAT = ("crash", "timeout", "compile_error", "sanitizer")
 
 
@@ -34,7 +33,8 @@ class Trial:
         self.subject = subject
         self._shrink_s = shrink_s
         self._known = known
-        self._started = time.monotonic()
+        self._all_cases: list[Case] = []
+        self._spent_s, self._step_began = 0.0, 0.0
         self._still_failing: list[Known] = []
         self._passed: list[Case] = []
         self._declined: list[str] = []
@@ -44,13 +44,36 @@ class Trial:
 
     def run(self, first: Sequence[Series], planned: Sequence[Planned]) -> Verdict:
         """Try the pinned and saved cases, then the plan, and stop at the first failure that is not known."""
-        try:
+        return self.begin(first, planned) or self.advance(planned) or self.conclude()
+
+    def begin(self, first: Sequence[Series], planned: Sequence[Planned]) -> Verdict | None:
+        """All that comes before the plan. A verdict from this or from `advance` ends the trial."""
+        self._all_cases = [plan.case for plan in planned]
+
+        def step() -> Verdict | None:
             if missing := self.subject.missing_features():
                 return self._verdict("unsupported", f"needs {', '.join(missing)}")
-            if evidence := self._try_pinned() or self._try_all(self._all_series(first, planned)):
-                return self._investigate(evidence, [plan.case for plan in planned])
+            return self._investigate(self._try_pinned() or self._try_all(filter(self._can_run, first)))
+
+        return self._timed(step)
+
+    def advance(self, planned: Sequence[Planned]) -> Verdict | None:
+        """Try the next slice of the plan."""
+        return self._timed(lambda: self._investigate(self._try_all(self._series_of(planned))))
+
+    def _timed(self, step: Callable[[], Verdict | None]) -> Verdict | None:
+        """Other tests run between the steps, and their time is not this one's."""
+        self._step_began = time.monotonic()
+        try:
+            return step()
         except Outage as outage:
             return self._verdict("error", str(outage))
+        finally:
+            self._spent_s += time.monotonic() - self._step_began
+
+    def conclude(self) -> Verdict:
+        """The verdict once the whole plan has been tried."""
+        self._step_began = time.monotonic()
         if self._still_failing:
             return self._verdict("known_failure", "; ".join(known.reason for known in self._still_failing))
         if self._judged:
@@ -71,7 +94,7 @@ class Trial:
                 unexpected.append(evidence)
         return next((e for e in unexpected if not self._is_known(e.problems[-1].case, e.finding)), None)
 
-    def _try_all(self, all_series: Iterator[Series]) -> Evidence | None:
+    def _try_all(self, all_series: Iterable[Series]) -> Evidence | None:
         costly = [known for known in self._still_failing if known.kind in TOO_COSTLY_TO_REPEAT]
         for series in all_series:
             case = series.problems[-1].case
@@ -84,19 +107,12 @@ class Trial:
     def _is_known(self, case: Case, finding: Finding) -> bool:
         return any(known.reaches(case) and known.is_like(finding) for known in self._still_failing)
 
-    def _all_series(self, first: Sequence[Series], planned: Sequence[Planned]) -> Iterator[Series]:
-        subject, problems = self.subject, self.subject.problems
-        yield from filter(self._can_run, first)
+    def _series_of(self, planned: Sequence[Planned]) -> Iterator[Series]:
+        subject = self.subject
         for plan in planned:
-            case = subject.fit(plan.case)
-            if case is None or not self._has_room(case):
-                continue
-            problem = problems.of(case)
-            if subject.is_bounded(problem):
-                yield Series([problem], plan.repeats)
-            sharp = problems.op.sharp_profile
-            if sharp and case.profile != sharp and subject.sharpness(problem) < SHARP_ENOUGH:
-                yield Series([problems.of(replace(case, profile=sharp))], plan.repeats)
+            if (case := subject.fit(plan.case)) and self._has_room(case):
+                for problem in subject.problems.judging(subject.kernel, case):
+                    yield Series([problem], plan.repeats)
 
     def _can_run(self, series: Series) -> bool:
         return all(self.subject.accepts(p.case) and self._has_room(p.case) for p in series.problems)
@@ -121,13 +137,15 @@ class Trial:
         self._judged += self.subject.sharpness(last) > 0
         return None
 
-    def _investigate(self, first: Evidence, planned: list[Case]) -> Verdict:
+    def _investigate(self, first: Evidence | None) -> Verdict | None:
+        if first is None:
+            return None
         subject, budget_s = self.subject, self._shrink_s
         variants = subject.variants.copy()  # the reruns are not cases
         evidence = Investigation(
             subject, first, earlier=self._passed, shrink_s=budget_s, is_known=self._is_known
         ).run()
-        diagnosis = diagnose(subject, evidence, others=planned, budget_s=budget_s / 2)
+        diagnosis = diagnose(subject, evidence, others=self._all_cases, budget_s=budget_s / 2)
         subject.variants = variants
         return self._verdict(
             evidence.outcome, evidence.finding.message, evidence, _failure(evidence, diagnosis)
@@ -162,7 +180,7 @@ class Trial:
             declined=len(self._declined),
             note="; ".join(self._notes),
             variants=dict(self.subject.variants),
-            duration_s=round(time.monotonic() - self._started, 3),
+            duration_s=round(self._spent_s + time.monotonic() - self._step_began, 3),
             failure=failure,
         )
         return Verdict(result, evidence)

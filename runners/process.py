@@ -110,10 +110,8 @@ class Worker:
         spent = dict.fromkeys(limits, 0.0)
         self._phase, began = "running", time.monotonic()
         self._limit_s, self._deadline = timeout_s, began + timeout_s
-        self._transfer(
-            self._socket.send, memoryview(wire.encode(request, len(payload))), selectors.EVENT_WRITE
-        )
-        self._transfer(self._socket.send, payload.data, selectors.EVENT_WRITE)
+        for piece in wire.encode(request, payload):
+            self._transfer(self._socket.send, piece, selectors.EVENT_WRITE)
         while True:
             try:
                 reply, data = wire.receive(self._fill, largest_payload=largest_reply or len(payload))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from functools import lru_cache
 from typing import get_args
 
 from gate.engine.backend import Fault, Output
@@ -58,6 +59,7 @@ class RemoteBackend:
         self._suspect = False  # a kernel has crashed or hung since the device last proved itself
         self._set_aside: str | None = None
         self._loaded = ""  # the suite that the worker has
+        self._cleaned = lru_cache(maxsize=256)(workplace.clean)  # every case names its variants
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         try:
@@ -123,7 +125,7 @@ class RemoteBackend:
         reply, data = answer
         if len(data) != len(frame.data) or not isinstance(variants := reply.get("variants"), list):
             return self._garbled()
-        return Output(data, tuple(self._workplace.clean(name)[:100] for name in variants[:MOST_VARIANTS]))
+        return Output(data, tuple(self._cleaned(str(name)[:1000])[:100] for name in variants[:MOST_VARIANTS]))
 
     def _exchange(
         self, worker: Worker, request: wire.Message, payload: Array, timeout_s: float

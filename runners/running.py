@@ -24,6 +24,7 @@ from gate.runners.discovery import BUNDLED
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.known_failures import excused
 from gate.runners.planning import Plan, check_backend_names, plan_suite
+from gate.runners.precompiling import precompiling
 from gate.runners.process import Workplace
 from gate.runners.project import CONFIG_FILE
 from gate.runners.remote import RemoteBackend
@@ -100,10 +101,15 @@ def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer:
         devices, {b.device.id: sum(test.backend is b for test in plan.tests) for b in plan.backends}
     )
     archive = Archive(job.project, suite, observer.warn)
+    catalog = plan.declarations.catalog
     results: list[Result] = []
     try:
         # References are small, and idle BLAS threads would spin on the workers' cores.
-        with threadpool_limits(1), closing(RemoteSolver(workplace, suite)) as own:
+        with (
+            threadpool_limits(1),
+            closing(RemoteSolver(workplace, suite)) as own,
+            precompiling(plan.tests, catalog, suite, workplace),
+        ):
 
             def reference(
                 case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
@@ -111,7 +117,7 @@ def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer:
                 other = job.references and job.references(case, plan.declarations)
                 return (other or own)(case, precisions, inputs)
 
-            supervisor = Supervisor(job, plan.declarations.catalog, archive, observer, workplace, reference)
+            supervisor = Supervisor(job, catalog, archive, observer, workplace, reference)
             results += supervisor.run(plan.tests)
         complete = len(results) == len(plan.tests)
     except BaseException:

@@ -1,29 +1,25 @@
 """References computed in other processes: a suite's own, and ours while the devices are busy."""
 
-import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
+from gate.engine.declaration import Kernel
 from gate.engine.errors import Outage, UsageError
 from gate.engine.ops.base import Inputs
-from gate.engine.problems import Problems, Solver
+from gate.engine.problems import Problem, Problems, Solver
+from gate.engine.profiles import Profile
+from gate.engine.search import Planned
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
-from gate.runners import wire
+from gate.runners import solutions, wire
 from gate.runners.discovery import LOAD_TIMEOUT_S
 from gate.runners.process import Died, TimedOut, Worker, Workplace
 
 LARGEST_SOLUTION_BYTES = 2 << 30
-MOST_HELPERS = 3
-
-
-def spare_cores(devices: int) -> int:
-    """How many helpers fit beside the supervisor and a worker for each device."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(0, min(MOST_HELPERS, cores - 1 - devices))
 
 
 class RemoteSolver:
@@ -44,24 +40,47 @@ class RemoteSolver:
             "precisions": [asdict(precision) for precision in precisions],
             "inputs": described if inputs else None,
         }
+        with self._asking(case) as worker:
+            reply, data = worker.exchange(
+                request, payload, timeout_s=LOAD_TIMEOUT_S, largest_reply=LARGEST_SOLUTION_BYTES
+            )
+            made, intervals = solutions.from_arrays(wire.unpack(reply["arrays"], data), len(precisions))
+        return inputs or made, intervals
+
+    def plan(self, problems: Problems, profile: Profile, seed: int) -> list[Planned]:
+        op, type = problems.op.name, problems.fmt.name
+        with self._asking(op) as worker:
+            reply = worker.ask(
+                "plan", op=op, type=type, profile=vars(profile), seed=seed, timeout_s=LOAD_TIMEOUT_S
+            )
+        return [Planned(Case(**case), repeats) for case, repeats in reply["planned"]]
+
+    def solve_for(
+        self, problems: Problems, kernels: Sequence[Kernel], cases: Sequence[Case]
+    ) -> list[Problem]:
+        """As `Problems.solve_for`."""
+        request = {
+            "action": "solve_slice",
+            "kernels": [asdict(kernel) for kernel in kernels],
+            "cases": [vars(case) for case in cases],
+        }
+        with self._asking(problems.op.name) as worker:
+            answer = worker.exchange(
+                request, wire.NO_BYTES, timeout_s=LOAD_TIMEOUT_S, largest_reply=LARGEST_SOLUTION_BYTES
+            )
+            return solutions.unpacked(*answer, problems)
+
+    @contextmanager
+    def _asking(self, about: object) -> Iterator[Worker]:
         with self._lock:
             try:
-                reply, data = self._ready().exchange(
-                    request, payload, timeout_s=LOAD_TIMEOUT_S, largest_reply=LARGEST_SOLUTION_BYTES
-                )
-                arrays = wire.unpack(reply["arrays"], data)
+                yield self._ready()
             except (Died, TimedOut, wire.Garbled) as error:
                 self.close()
-                raise Outage(
-                    f"the process that computes references {error or 'sent a garbled reply'}"
-                ) from None
+                how = str(error) or "sent a garbled reply"
+                raise Outage(f"the process that computes references {how}") from None
             except UsageError as error:
-                raise Outage(f"the reference failed on {case}: {error}") from None
-        intervals = [
-            Interval(*(arrays.pop(f"{index}.{part}") for part in ("answer", "low", "high")))
-            for index in range(len(precisions))
-        ]
-        return inputs or arrays, intervals
+                raise Outage(f"the reference failed on {about}: {error}") from None
 
     def _ready(self) -> Worker:
         if self._worker is None:

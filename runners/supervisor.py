@@ -1,32 +1,26 @@
 """Running tests on their devices. The supervisor never imports a suite: it sees declarations and bytes."""
 
-from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass, replace
-from itertools import cycle
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
 
 from gate.engine.attempts import Subject
-from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
-from gate.engine.declaration import Route
 from gate.engine.errors import Interrupted, Outage
 from gate.engine.investigation import Evidence, outcome_of
 from gate.engine.problems import Problems, Solver
 from gate.engine.records import Outcome, Result
-from gate.engine.search import Planned, plan
+from gate.engine.search import Planned
 from gate.engine.trial import Trial, Verdict
-from gate.reference.precision import Precision
 from gate.runners import stacks
 from gate.runners.archive import Archive
 from gate.runners.jobs import Job, Observer
 from gate.runners.planning import Test
 from gate.runners.process import Workplace
 from gate.runners.remote import RemoteBackend
-from gate.runners.solvers import RemoteSolver, problems_of, spare_cores
-
-Prepared = tuple[list[Test], Problems, list[Planned]]
+from gate.runners.slices import Slice, Slicer
 
 
 @dataclass(frozen=True)
@@ -41,69 +35,61 @@ class Supervisor:
     def run(self, tests: Sequence[Test]) -> Iterator[Result]:
         """Yield each result. After an interruption, the tests that had finished still come out.
 
-        Devices work side by side on one op and type at a time, so that they share its references.
+        Devices work side by side on one slice of cases at a time, so that they share its references.
         """
-        groups: dict[tuple[str, str], list[Test]] = {}
-        for test in tests:
-            groups.setdefault((test.kernel.op, test.type), []).append(test)
-        devices = len({test.backend for test in tests})
-        prepared = self._prepared(
-            list(groups.values()), helpers=spare_cores(devices) if len(groups) > 2 else 0
-        )
-        with ThreadPoolExecutor(max(1, devices)) as pool, closing(prepared):
-            for group, problems, planned in prepared:
-                by_device = _by_device(test for test in group if not test.twin)
-                running = [pool.submit(self._on_device, own, problems, planned) for own in by_device]
-                done = [pair for device in running for pair in device.result()]
+        job, backends = self.job, list(dict.fromkeys(test.backend for test in tests))
+        slices = Slicer(self.catalog, job.profile, job.seed, self.reference, self.workplace).slices(tests)
+        trials: dict[Test, Trial] = {}
+        verdicts: dict[Test, Verdict] = {}
+        with ThreadPoolExecutor(max(1, len(backends))) as pool, closing(slices):
+            starting = [pool.submit(_start, backend) for backend in backends]
+            for part in slices:
+                wait(starting)
+                if (group := part.group).ended:
+                    continue
+                group.problems.keep_only(part.solved)
+                advance = partial(self._advance, part, trials, verdicts)
+                waiting = [test for test in group.tests if test not in verdicts]
+                whole = all(list(pool.map(advance, _by_device(test for test in waiting if not test.twin))))
                 # A bit-for-bit test may need two devices, so it waits until they are all free.
-                done += self._on_device([test for test in group if test.twin], problems, planned)
-                yield from (self._compared(test, verdict, done, problems) for test, verdict in done)
-                if len(done) < len(group):
+                whole = advance([test for test in waiting if test.twin]) and whole
+                group.ended = not whole or len(verdicts) == len(group.tests)
+                if group.ended:
+                    done = _in_order(group.tests, verdicts)
+                    yield from (self._compared(test, verdict, done, group.problems) for test, verdict in done)
+                    trials, verdicts = {}, {}
+                    group.problems.keep_only([])
+                if not whole:
                     return
 
-    def _prepared(self, groups: list[list[Test]], *, helpers: int) -> Generator[Prepared, None, None]:
-        """Each group with its cases. Helpers solve the next groups' references meanwhile."""
-        if not helpers:
-            yield from (self._prepare(group, None) for group in groups)
-            return
-        with ExitStack() as stack:
-            solvers = [stack.enter_context(closing(RemoteSolver(self.workplace))) for _ in range(helpers)]
-            pool = stack.enter_context(ThreadPoolExecutor(helpers))
-            ahead: deque[Future[Prepared]] = deque()
-            for group, solver in zip(groups, cycle(solvers)):
-                ready = [ahead.popleft().result()] if len(ahead) == helpers else []
-                ahead.append(pool.submit(self._prepare, group, solver))
-                yield from ready
-            while ahead:
-                yield ahead.popleft().result()
-
-    def _prepare(self, group: list[Test], helper: RemoteSolver | None) -> Prepared:
-        problems = problems_of(self.catalog, group[0].kernel.op, group[0].type, self.reference)
-        planned = plan(problems.op, problems.fmt, self.job.profile, self.job.seed)
-        if helper and not self.catalog.is_own(problems.op.name, problems.fmt.name):
-            with suppress(Interrupted, Outage):  # whatever is missing is solved when it is needed
-                problems.solve_ahead(_wanted(group, planned, problems), helper)
-        return group, problems, planned
-
-    def _on_device(
-        self, tests: list[Test], problems: Problems, planned: list[Planned]
-    ) -> list[tuple[Test, Verdict]]:
-        done = []
+    def _advance(
+        self, part: Slice, trials: dict[Test, Trial], verdicts: dict[Test, Verdict], tests: list[Test]
+    ) -> bool:
+        """Take these tests through a slice. False if that was interrupted."""
+        group, problems = part.group, part.group.problems
         with suppress(Interrupted):
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
-                stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
-                known = self.archive.known_failures(test.id, stack, problems)
-                subject = self._subject(test, problems)
-                trial = Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
-                saved = self.archive.series_for(test.kernel, problems)
-                verdict = trial.run(
-                    saved, planned if test.twin else with_timed_cases(planned, self.job, subject)
-                )
-                verdict = self.archive.keep(verdict)
-                self.observer.finished(verdict.result)
-                done.append((test, verdict))
-        return done
+                subject = trials[test].subject if test in trials else self._subject(test, problems)
+                timed = [] if test.twin else with_timed_cases([], self.job, subject)
+                verdict = None
+                if test not in trials:
+                    trials[test] = self._trial(test, subject)
+                    saved = self.archive.series_for(test.kernel, problems)
+                    verdict = trials[test].begin(saved, [*group.planned, *timed])
+                verdict = verdict or trials[test].advance(part.planned)
+                if part.is_last:
+                    verdict = verdict or trials[test].advance(timed) or trials[test].conclude()
+                if verdict:
+                    verdicts[test] = self.archive.keep(verdict)
+                    self.observer.finished(verdicts[test].result)
+            return True
+        return False
+
+    def _trial(self, test: Test, subject: Subject) -> Trial:
+        stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
+        known = self.archive.known_failures(test.id, stack, subject.problems)
+        return Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
 
     def _subject(self, test: Test, problems: Problems) -> Subject:
         return test.subject(problems, self.job.limits.case_s)
@@ -139,22 +125,17 @@ def with_timed_cases(planned: list[Planned], job: Job, subject: Subject) -> list
     return [*planned, *map(Planned, timed)]
 
 
-def _wanted(group: list[Test], planned: list[Planned], problems: Problems) -> dict[Case, list[Precision]]:
-    wanted: dict[Case, list[Precision]] = {}
-    # Kernels that differ in nothing else share their cases.
-    alike = {
-        repr(
-            replace(t.kernel, name="", backend="", route=Route(""), needs=(), source=None, declared_at="")
-        ): t.kernel
-        for t in group
-    }
-    for one in planned:
-        for kernel in alike.values():
-            if (case := problems.fit(kernel, one.case)) and kernel.precision(case) not in wanted.setdefault(
-                case, []
-            ):
-                wanted[case].append(kernel.precision(case))
-    return wanted
+def _start(backend: RemoteBackend) -> None:
+    """Open a device while the first references are computed. If that fails, its first test says so."""
+    with suppress(Interrupted, Outage):
+        backend.start()
+
+
+def _in_order(tests: list[Test], verdicts: dict[Test, Verdict]) -> list[tuple[Test, Verdict]]:
+    """Device by device, and bit-for-bit tests last, whichever ended first."""
+    ordered = [test for own in _by_device(test for test in tests if not test.twin) for test in own]
+    ordered += [test for test in tests if test.twin]
+    return [(test, verdicts[test]) for test in ordered if test in verdicts]
 
 
 def _by_device(tests: Iterable[Test]) -> list[list[Test]]:

@@ -15,15 +15,21 @@ LARGEST_JSON_BYTES = 16 << 20
 NO_BYTES = np.empty(0, np.uint8)
 _LENGTHS = struct.Struct("<4sIQ")
 _MAGIC = b"gate"
+_LARGEST_COPIED_BYTES = 96 << 10
+_PADDING = np.zeros(8, np.uint8)
 
 
 class Garbled(Exception):
     """What arrived is not a message."""
 
 
-def encode(message: Message, payload_bytes: int) -> bytes:
+def encode(message: Message, payload: Array) -> list[memoryview]:
+    """The pieces to send. A small payload is copied, so that the reader wakes only once."""
     text = json.dumps(message).encode()
-    return _LENGTHS.pack(_MAGIC, len(text), payload_bytes) + text
+    head = _LENGTHS.pack(_MAGIC, len(text), len(payload)) + text
+    if len(payload) <= _LARGEST_COPIED_BYTES:
+        return [memoryview(head + payload.data)]
+    return [memoryview(head), payload.data]
 
 
 def receive(fill: Callable[[memoryview], None], *, largest_payload: int) -> tuple[Message, Array]:
@@ -45,6 +51,11 @@ def receive(fill: Callable[[memoryview], None], *, largest_payload: int) -> tupl
     return message, payload
 
 
+def with_tuples(fields: Message) -> Message:
+    """A dataclass's fields, after JSON has made lists of its tuples."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
 def aligned_bytes(count: int, alignment: int = 256) -> Array:
     """CPU kernels run on the received bytes in place, so those are aligned as a device's would be."""
     if not count:
@@ -57,8 +68,8 @@ def aligned_bytes(count: int, alignment: int = 256) -> Array:
 def pack(arrays: Mapping[str, Array]) -> tuple[list[Any], Array]:
     """Describe arrays for a message, and join their bytes, each on an 8-byte boundary."""
     parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
-    padded = [piece for part in parts for piece in (part, np.zeros(-len(part) % 8, np.uint8))]
-    described = [[name, str(array.dtype), array.shape] for name, array in arrays.items()]
+    padded = [piece for part in parts for piece in (part, _PADDING[: -len(part) % 8])]
+    described = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
     return described, np.concatenate([NO_BYTES, *padded])
 
 

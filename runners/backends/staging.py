@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -73,9 +74,7 @@ class Staging:
         return value if isinstance(value, Buffer) else as_scalar(value)
 
     def _step(self, launch: Launch) -> Step:
-        source = Path(self._call.declared.kernel.source or "")
-        if launch.source:
-            source = source.parent / launch.source
+        source = _source_of(self._call.declared.kernel.source or "", launch.source)
         variant(launch.entry or source.stem)
         return Step(
             source,
@@ -114,6 +113,11 @@ class Staging:
             if min(before.min(), behind.min()) != NAN_POISON & 0xFF:
                 size = buffer.size * buffer.itemsize
                 raise KernelFault("stray_write", f"wrote outside {buffer.name}, which has {size} bytes")
+
+
+@lru_cache(maxsize=256)  # paths are slow to make, and every case asks
+def _source_of(declared: str, beside: str | None) -> Path:
+    return Path(declared).parent / beside if beside else Path(declared)
 
 
 def check_grid(grid: tuple[int, ...], limits: tuple[int, ...], what: str = "grid") -> None:

@@ -34,9 +34,8 @@ def main() -> None:
             buffer = buffer[count:]
 
     def send(message: wire.Message, payload: Array = wire.NO_BYTES) -> None:
-        connection.sendall(wire.encode(message, len(payload)))
-        if len(payload):
-            connection.sendall(payload.data)
+        for piece in wire.encode(message, payload):
+            connection.sendall(piece)
 
     requests = Requests(send)
     try:

@@ -11,18 +11,21 @@ from threadpoolctl import threadpool_limits
 
 from gate.engine.cases import Case
 from gate.engine.context import calling
+from gate.engine.declaration import Kernel
 from gate.engine.errors import DeviceUnavailable, Outage, UsageError
 from gate.engine.frames import build_frame
 from gate.engine.launch import Buffer
-from gate.engine.problems import LocalSolver
+from gate.engine.problems import LocalSolver, Problems
+from gate.engine.profiles import Profile
+from gate.engine.search import plan
 from gate.engine.suite import Suite
 from gate.reference.floats import Array
 from gate.reference.precision import Precision
-from gate.runners import backends
+from gate.runners import backends, solutions
 from gate.runners.backends.base import Call, Executor, KernelFault
 from gate.runners.backends.sampling import sample
 from gate.runners.tracebacks import describe
-from gate.runners.wire import NO_BYTES, Message, pack, unpack
+from gate.runners.wire import NO_BYTES, Message, pack, unpack, with_tuples
 from gate.runners.worker.loading import check_isolation, load_suite, loaded_files
 
 
@@ -30,10 +33,6 @@ from gate.runners.worker.loading import check_isolation, load_suite, loaded_file
 def one_blas_thread() -> None:
     """References are small, and idle BLAS threads would spin on the cores that kernels need."""
     threadpool_limits(1)
-
-
-def _with_tuples(fields: Message) -> Message:
-    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
 
 
 def _reported(fault: KernelFault) -> Message:
@@ -50,7 +49,7 @@ class Requests:
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
         try:
-            if action in ("run", "time", "solve"):
+            if action in ("run", "time", "solve", "solve_slice"):
                 reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
                 return reply
             return getattr(self, action)(**request), NO_BYTES
@@ -91,7 +90,7 @@ class Requests:
         return {"missing": self._executor.missing_features(self._suite.kernels[test].kernel)}
 
     def run(self, data: Array, test: str, case: Message, buffers: list[Message]) -> tuple[Message, Array]:
-        placed = tuple(Buffer(**_with_tuples(buffer)) for buffer in buffers)
+        placed = tuple(Buffer(**with_tuples(buffer)) for buffer in buffers)
         call = Call(self._suite.kernels[test], Case(**case), placed, data, self._compiling)
         try:
             with calling(self._executor.device) as variants:
@@ -114,7 +113,7 @@ class Requests:
         effort: dict[str, float],
     ) -> tuple[Message, Array]:
         """Only the case's sample of inputs arrives, since a model's whole matrix would be slow to send."""
-        placed = tuple(Buffer(**_with_tuples(buffer)) for buffer in buffers)
+        placed = tuple(Buffer(**with_tuples(buffer)) for buffer in buffers)
         frame = build_frame(placed, unpack(inputs, data), seed=0)
         call = Call(self._suite.kernels[test], Case(**case), placed, frame.data, self._compiling)
         try:
@@ -126,7 +125,7 @@ class Requests:
     def solve(
         self, data: Array, case: Message, precisions: list[Message], inputs: list[Any] | None
     ) -> tuple[Message, Array]:
-        wanted = [Precision(**_with_tuples(given)) for given in precisions]
+        wanted = [Precision(**with_tuples(given)) for given in precisions]
         one_blas_thread()
         try:
             made, intervals = LocalSolver(self._suite.catalog)(
@@ -134,13 +133,21 @@ class Requests:
             )
         except Exception as error:
             raise UsageError(describe(error)) from None
-        bounds = {
-            f"{index}.{part}": array
-            for index, one in enumerate(intervals)
-            for part, array in vars(one).items()
-        }
-        described, payload = pack(bounds if inputs else made | bounds)
+        described, payload = pack(solutions.as_arrays({} if inputs else made, intervals))
         return {"arrays": described}, payload
+
+    def plan(self, op: str, type: str, profile: Message, seed: int) -> Message:
+        catalog = self._suite.catalog
+        planned = plan(catalog.op(op), catalog.format(type), Profile(**profile), seed)
+        return {"planned": [[vars(one.case), one.repeats] for one in planned]}
+
+    def solve_slice(self, _: Array, kernels: list[Message], cases: list[Message]) -> tuple[Message, Array]:
+        from pydantic import TypeAdapter
+
+        one_blas_thread()
+        problems = Problems(self._suite.catalog, cases[0]["op"], cases[0]["type"])
+        wanted = TypeAdapter(list[Kernel]).validate_python(kernels)
+        return solutions.packed(problems.solve_for(wanted, [Case(**case) for case in cases]))
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:

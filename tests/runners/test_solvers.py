@@ -1,16 +1,5 @@
 """References that are computed in another process."""
 
-from contextlib import closing
-
-import numpy as np
-
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
-from gate.engine.problems import LocalSolver, Problems
-from gate.reference.precision import Precision
-from gate.runners.process import Workplace
-from gate.runners.solvers import RemoteSolver
-
 OWN_OP = """
 import os
 import gate
@@ -28,20 +17,6 @@ def first_32(case, x, out):
     kernel_has_run = True
     out[:] = x[:, :32].sum(axis=1)
 """
-
-
-def test_solving_ahead_gives_the_same_inputs_and_bounds(tmp_path):
-    case = Case("matmul", "Q3_K", {"rows": 3, "cols": 256, "batch": 5}, seed=9)
-    precisions = [Precision(), Precision(("int8", "f16"))]
-    problems = Problems(Catalog(), "matmul", "Q3_K", solver=lambda *_: 1 / 0)
-
-    with closing(RemoteSolver(Workplace(tmp_path))) as helper:
-        problems.solve_ahead({case: precisions}, helper)
-
-    inputs, intervals = LocalSolver(Catalog())(case, precisions)
-    assert all(np.array_equal(problems.of(case).inputs[name], inputs[name]) for name in inputs)
-    for precision, interval in zip(precisions, intervals, strict=True):
-        assert np.allclose(problems.of(case).accepts(precision).high, interval.high, rtol=1e-12)
 
 
 def test_a_suites_own_reference_judges_from_a_process_that_runs_no_kernel(project):

@@ -20,6 +20,10 @@ SMALLEST_ALLOCATION = 16 << 20
 MOST_DISPATCHES, MOST_BINDINGS = 256, 4096  # in one case
 
 # The `vulkan` package frees a nested struct that is built inline too early, so each has a variable.
+# It is also slow to build structs, so those that every case needs are built once.
+_ACCESS = vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT
+_ORDERING = [vk.VkMemoryBarrier(srcAccessMask=_ACCESS, dstAccessMask=_ACCESS | vk.VK_ACCESS_HOST_READ_BIT)]
+_BEGINNING = vk.VkCommandBufferBeginInfo()
 
 
 @dataclass(frozen=True)
@@ -112,7 +116,7 @@ class Queue:
         vk.vkResetCommandPool(self.device, self._commands, 0)
         vk.vkResetDescriptorPool(self.device, self._descriptors, 0)
         recording, whole = self._recordings[0], [vk.VkBufferCopy(size=len(data))]
-        vk.vkBeginCommandBuffer(recording, vk.VkCommandBufferBeginInfo())
+        vk.vkBeginCommandBuffer(recording, _BEGINNING)
         vk.vkCmdCopyBuffer(recording, host, local, 1, whole)
         for dispatch in dispatches:
             barrier(recording)
@@ -202,9 +206,7 @@ def record(recording: Any, dispatch: Dispatch, sets: Any) -> None:
 
 def barrier(recording: Any) -> None:
     """Make all that came before visible to all that follows, the host included."""
-    access = vk.VK_ACCESS_MEMORY_READ_BIT | vk.VK_ACCESS_MEMORY_WRITE_BIT
-    ordering = vk.VkMemoryBarrier(srcAccessMask=access, dstAccessMask=access | vk.VK_ACCESS_HOST_READ_BIT)
     stages = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
     vk.vkCmdPipelineBarrier(
-        recording, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, [ordering], 0, None, 0, None
+        recording, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, _ORDERING, 0, None, 0, None
     )

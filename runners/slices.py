@@ -1,0 +1,157 @@
+"""Each op and type's cases, cut into slices, with references computed on spare cores while devices work.
+
+Every kernel on every device takes one slice before any takes the next. So each reference is computed once,
+and memory does not grow with the number of cases.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from queue import SimpleQueue
+from typing import TypeVar
+
+from gate.engine.catalog import Catalog
+from gate.engine.declaration import Kernel, Route
+from gate.engine.errors import Interrupted, Outage
+from gate.engine.problems import Problem, Problems, Solver
+from gate.engine.profiles import Profile
+from gate.engine.search import Planned, plan
+from gate.runners.planning import Test
+from gate.runners.process import Workplace
+from gate.runners.solvers import RemoteSolver, problems_of
+
+MOST_HELPERS = 6
+SLICE_BYTES = 64 << 20
+SLICE_CASES = 256  # the smoke profile's lists fit, so their tests end one by one
+
+Given = TypeVar("Given")
+Made = TypeVar("Made")
+
+
+@dataclass
+class Group:
+    """The tests of one op and type."""
+
+    tests: list[Test]
+    problems: Problems
+    planned: list[Planned] = field(default_factory=list)
+    ended: bool = False  # every test has its verdict, so its other slices need no references
+
+
+@dataclass(frozen=True)
+class Slice:
+    group: Group
+    planned: list[Planned]
+    is_last: bool
+    solved: list[Problem] = field(default_factory=list)  # whatever is missing is solved when it is needed
+
+
+def by_group(tests: Sequence[Test]) -> dict[tuple[str, str], list[Test]]:
+    grouped: dict[tuple[str, str], list[Test]] = {}
+    for test in tests:
+        grouped.setdefault((test.kernel.op, test.type), []).append(test)
+    return grouped
+
+
+def spare_cores(devices: int) -> int:
+    """The supervisor and a device's worker take turns, so together they fill about one core."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(0, cores - devices)
+
+
+class Slicer:
+    def __init__(
+        self, catalog: Catalog, profile: Profile, seed: int, reference: Solver, workplace: Workplace
+    ) -> None:
+        self._catalog, self._profile, self._seed, self._reference = catalog, profile, seed, reference
+        # A checkout's search paths would let its code into the helpers.
+        self._workplace = replace(workplace, variables={})
+        self._idle: SimpleQueue[RemoteSolver] = SimpleQueue()
+        self._helpers = 0
+
+    def slices(self, tests: Sequence[Test]) -> Generator[Slice, None, None]:
+        grouped = by_group(tests)
+        groups = (
+            Group(own, problems_of(self._catalog, *key, self._reference)) for key, own in grouped.items()
+        )
+        # A helper takes most of a second to start.
+        worthwhile = len(grouped) > 2 or self._profile.searched_cases > SLICE_CASES
+        self._helpers = worthwhile * min(MOST_HELPERS, spare_cores(len({test.backend for test in tests})))
+        if not self._helpers:
+            yield from (one for group in groups for one in self._cut(group))
+            return
+        helpers = [RemoteSolver(self._workplace) for _ in range(self._helpers)]
+        for helper in helpers:
+            self._idle.put(helper)
+        pool = ThreadPoolExecutor(len(helpers))
+        try:
+            cut = _ahead(pool, self._cut, groups, len(helpers))
+            yield from _ahead(pool, self._solved, (one for own in cut for one in own), len(helpers))
+        finally:
+            pool.shutdown(cancel_futures=True)
+            for helper in helpers:
+                helper.close()
+
+    def _cut(self, group: Group) -> list[Slice]:
+        problems = group.problems
+        if self._has_help(group):
+            with self._helper() as helper:
+                group.planned = helper.plan(problems, self._profile, self._seed)
+        group.planned = group.planned or plan(problems.op, problems.fmt, self._profile, self._seed)
+        kernels = _unlike(group.tests)
+        parts: list[list[Planned]] = [[]]
+        nbytes = 0
+        for one in group.planned:
+            own = sum(map(problems.nbytes, filter(None, {problems.fit(k, one.case) for k in kernels})))
+            if parts[-1] and (nbytes + own > SLICE_BYTES or len(parts[-1]) == SLICE_CASES):
+                parts, nbytes = [*parts, []], 0
+            parts[-1].append(one)
+            nbytes += own
+        return [Slice(group, part, part is parts[-1]) for part in parts]
+
+    def _solved(self, part: Slice) -> Slice:
+        group = part.group
+        if self._has_help(group) and not group.ended:
+            with self._helper() as helper:
+                cases = [one.case for one in part.planned]
+                return replace(part, solved=helper.solve_for(group.problems, _unlike(group.tests), cases))
+        return part
+
+    def _has_help(self, group: Group) -> bool:
+        """Helpers load no suite, so they know only gate's own ops and formats."""
+        return self._helpers > 0 and not self._catalog.is_own(group.problems.op.name, group.problems.fmt.name)
+
+    @contextmanager
+    def _helper(self) -> Iterator[RemoteSolver]:
+        """If it fails, the supervisor does the work itself."""
+        helper = self._idle.get()
+        try:
+            with suppress(Interrupted, Outage):
+                yield helper
+        finally:
+            self._idle.put(helper)
+
+
+def _ahead(
+    pool: ThreadPoolExecutor, make: Callable[[Given], Made], given: Iterable[Given], count: int
+) -> Iterator[Made]:
+    """Like `pool.map`, but only `count` results ahead of the reader."""
+    pending: deque[Future[Made]] = deque()
+    for one in given:
+        pending.append(pool.submit(make, one))
+        if len(pending) > count:
+            yield pending.popleft().result()
+    while pending:
+        yield pending.popleft().result()
+
+
+def _unlike(tests: list[Test]) -> list[Kernel]:
+    """One of each set of kernels that take the same cases, to the same precision."""
+    bare = (
+        replace(test.kernel, name="", backend="", route=Route(""), needs=(), source=None, declared_at="")
+        for test in tests
+    )
+    return list({repr(kernel): kernel for kernel in bare}.values())

@@ -1,6 +1,7 @@
 """What a runner and the server say to each other. Every request carries the runner's token.
 
     POST /api/runner/claim            Offer      -> Claim
+    POST /api/runner/check            Offer      -> Claim, with no lease; nothing is recorded
     POST /api/leases/{id}/heartbeat   (nothing)  -> Heartbeat
     POST /api/leases/{id}/result      JobResult  -> 204, also when it is sent again
 
@@ -70,6 +71,7 @@ class Lease(Record):
 
 class Claim(Record):
     leases: list[Lease] = []  # at most one for each free slot
+    unserved: list[str] = []  # repositories of the offer that the server lacks, or the token does not cover
 
 
 class Heartbeat(Record):

@@ -19,6 +19,11 @@ from gate.service.context import Service
 from gate.service.planning import publication
 
 
+def check(service: Service, token: Token, offer: Offer) -> Claim:
+    served = {given: service.served(given) for given in offer.repositories}
+    return Claim(unserved=[given for given, name in served.items() if not (name and token.covers(name))])
+
+
 def claim(service: Service, token: Token, offer: Offer) -> Claim:
     if len({slot.name for slot in offer.slots}) < len(offer.slots):
         raise UsageError("two slots have the same name")
@@ -31,7 +36,7 @@ def claim(service: Service, token: Token, offer: Offer) -> Claim:
         if offers.greet(connection, token.number) != standing.digest:
             _record(connection, token, standing)
         taken = (_lease(service, connection, token, standing, slot) for slot in offer.slots if slot.free)
-        return Claim(leases=list(filter(None, taken)))
+        return Claim(leases=list(filter(None, taken)), unserved=check(service, token, offer).unserved)
 
 
 def _record(connection: Connection, token: Token, offer: Offer) -> None:

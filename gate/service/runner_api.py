@@ -32,6 +32,12 @@ def router(service: Service) -> APIRouter:
         body = await request.body()
         return await run_sync(lambda: leasing.claim(service, token, _parsed(Offer, body)), limiter=brief)
 
+    @routes.post("/runner/check", openapi_extra=_takes(Offer))
+    async def check(request: Request, token: Annotated[Token, Depends(runner)]) -> Claim:
+        """Learn which repositories would get no jobs. Nothing is recorded."""
+        body = await request.body()
+        return await run_sync(lambda: leasing.check(service, token, _parsed(Offer, body)), limiter=brief)
+
     @routes.post("/leases/{lease}/heartbeat")
     async def heartbeat(lease: str, token: Annotated[Token, Depends(runner)]) -> Heartbeat:
         """Keep a lease. 409 means that it is not, or is no longer, this runner's."""

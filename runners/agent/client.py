@@ -50,11 +50,14 @@ class Client:
     def claim(self, offer: Offer) -> Claim:
         return _parsed(Claim, self._post("runner/claim", offer.model_dump_json().encode(), timeout_s=60))
 
-    def try_token(self) -> None:
-        """It asks after a lease that nobody has: a claim would make the server plan jobs."""
-        with suppress(LeaseLost):
+    def check(self, offer: Offer) -> Claim:
+        """Unlike a claim, it makes the server plan no jobs."""
+        with suppress(Misdirected):
+            return _parsed(Claim, self._post("runner/check", offer.model_dump_json().encode(), timeout_s=60))
+        with suppress(LeaseLost):  # an older server can at least show that it takes the token
             self._post("leases/none/heartbeat", b"", timeout_s=60)
             raise Misdirected(_NOT_GATE)
+        return Claim()
 
     def heartbeat(self, lease: Lease) -> Heartbeat:
         timeout_s = min(max(lease.lease_s / 4, 2), 30)

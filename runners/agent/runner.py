@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gate.engine.errors import Outage, UsageError
 from gate.engine.leases import Offer, Slot
-from gate.engine.words import counted
+from gate.engine.words import counted, listed
 from gate.runners.agent import mirror, preparing, slots, spool
 from gate.runners.agent.attending import Attendant, Station
 from gate.runners.agent.client import Client, Misdirected, Revoked, pauses
@@ -61,6 +61,11 @@ def _offer(config: RunnerConfig, offered: list[Slot], *, takes_forks: bool) -> O
     )
 
 
+def _no_jobs_for(repositories: list[str]) -> str:
+    cause = "the server does not serve it, or the token does not cover it"
+    return f"no job will come for {listed(repositories)}: {cause}; name the project, and not your fork of it"
+
+
 def _exposure(config: RunnerConfig, *, takes_forks: bool) -> str:
     """Whose code runs how, for an owner who has not read the manual."""
     confined = "as the wrapper's user" if config.sandbox.wrapper else "in the sandbox"
@@ -75,16 +80,19 @@ class Runner:
     def __init__(self, station: Station) -> None:
         self._station, self._config = station, station.config
         self._slots: dict[str, slots.OwnSlot] = {}
+        self._unserved: list[str] = []
         self._probed_at = -float("inf")
         self._attending: dict[Path, tuple[spool.Held, threading.Thread]] = {}
 
     def check(self) -> None:
         """Make sure of the token, the repositories and the cards. The server hears of no card."""
         try:
-            self._station.client.try_token()
+            unserved = self._station.client.check(_offer(self._config, [], takes_forks=False)).unserved
         except Misdirected as error:
             raise UsageError(str(error)) from None
         log.info("%s accepts the token", self._config.server)
+        if unserved:
+            raise UsageError(_no_jobs_for(unserved))
         for repository in self._config.repository:
             mirror.try_sources(repository)
             log.info("git can read %s", repository.name)
@@ -151,7 +159,11 @@ class Runner:
         busy = {held.lease.slot for held, _ in self._attending.values()}
         offered = [Slot(name=name, stacks=s.stacks, free=name not in busy) for name, s in self._slots.items()]
         offer = _offer(self._config, offered, takes_forks=self._station.takes_forks)
-        for lease in self._station.client.claim(offer).leases:
+        claim = self._station.client.claim(offer)
+        if claim.unserved and claim.unserved != self._unserved:
+            log.warning("%s", _no_jobs_for(claim.unserved))
+        self._unserved = claim.unserved
+        for lease in claim.leases:
             if lease.slot in busy:
                 log.warning("the server gave a second job to %s, which is left to lapse", lease.slot)
                 continue

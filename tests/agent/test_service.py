@@ -158,6 +158,8 @@ def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(project
     for mistake, cause in (
         ({"old": deployment.url, "new": f"{deployment.url}/r/{NAME}"}, "address of its front page"),
         ({"secret": deployment.token("ada", "reader")}, "(this needs a token with the role runner,"),
+        ({"old": NAME, "new": "ada/kernels"}, "no job will come for ada/kernels"),
+        ({"secret": deployment.token("other", "runner", ("team/other",))}, f"no job will come for {NAME}"),
         ({"old": str(project.root), "new": str(tmp_path / "gone")}, f"git cannot read {NAME}: "),
     ):
         code, said = runner("--check", **mistake)

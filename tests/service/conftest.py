@@ -39,9 +39,8 @@ class Runner:
 
     def announce(self):
         busy = [slot.model_copy(update={"free": False}) for slot in self.offer.slots]
-        assert self.post("runner/claim", self.offer.model_copy(update={"slots": busy})).json() == {
-            "leases": []
-        }
+        reply = self.post("runner/claim", self.offer.model_copy(update={"slots": busy}))
+        assert reply.json()["leases"] == []
 
     def claim(self):
         return next(iter(Claim.model_validate(self.post("runner/claim", self.offer).json()).leases), None)

@@ -89,10 +89,11 @@ def test_only_a_valid_token_of_the_right_role_is_heard(world):
         runner.headers = headers
         replies = (
             runner.post("runner/claim", runner.offer),
+            runner.post("runner/check", runner.offer),
             runner.beat(lease),
             runner.send(lease, answer(lease.order, runner.offer)),
         )
-        assert [reply.status_code for reply in replies] == [status] * 3
+        assert [reply.status_code for reply in replies] == [status] * 4
     assert world.jobs(pr=1)[0].run is None
 
 

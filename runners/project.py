@@ -13,6 +13,14 @@ from gate.runners.suites import BUNDLED, GGML
 CONFIG_FILE = "gate.toml"
 SUITE_FILE = "gate_suite.py"
 STATE_FOLDER = ".gate"
+SOURCE_BACKENDS = {
+    ".cu": "cuda",
+    **dict.fromkeys((".comp", ".glsl", ".spv"), "vulkan"),
+    ".hip": "rocm",
+    ".metal": "metal",
+    ".cl": "opencl",
+    ".wgsl": "webgpu",
+}
 
 
 def find_root(start: Path) -> Path:
@@ -64,6 +72,11 @@ class Project:
             if not named.is_file():
                 raise UsageError(
                     f"{named} is {'a folder, not a suite file' if named.is_dir() else 'not there'}"
+                )
+            if named.suffix in SOURCE_BACKENDS:
+                raise UsageError(
+                    f"{named} is a kernel's source, not a suite: declare it in {SUITE_FILE}, "
+                    "which `gate init` drafts, and choose among kernels with -k"
                 )
             return str(named.resolve())
         if self.config.ggml:

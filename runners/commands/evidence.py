@@ -40,7 +40,7 @@ class Evidence:
             return self._by_sighting(unknown, self.seen[0])
         if index is not None:
             return self._only_card(unknown, "the output does not name the device")
-        return _doubted(unknown, self._advice(backend))
+        return doubted(unknown, self._advice(backend))
 
     def _named(self, unknown: Device, name: str) -> Place:
         name = name[: cards.LONGEST_SPELLING]
@@ -53,7 +53,7 @@ class Evidence:
     def _by_pattern(self, unknown: Device, pattern: str) -> Place:
         key, names = f"evidence.{unknown.backend}", self._captured(pattern)
         if not names:
-            return _doubted(
+            return doubted(
                 unknown,
                 f"nothing in the output matches {key}, so the tests may have skipped {unknown.backend}."
                 + self._capture_hint(),
@@ -65,8 +65,8 @@ class Evidence:
             return self._named(unknown, *named.values())
         if named:
             several = ", ".join(named)
-            return _doubted(unknown, f"{key} matches several devices ({several}); match only the one in use.")
-        return _doubted(
+            return doubted(unknown, f"{key} matches several devices ({several}); match only the one in use.")
+        return doubted(
             unknown,
             f"{key} captures {names[0]!r}, which gate does not know as a device.\n"
             "If it is one, give the same name with --card.",
@@ -100,7 +100,7 @@ class Evidence:
         here = self.reachable(unknown.backend)
         if len({one.name for one in here}) == 1:
             return self._named(unknown, here[0].name)
-        return _doubted(
+        return doubted(
             unknown,
             f"{problem}, and this machine has {'several' if here else 'no'} {unknown.backend} devices.\n"
             f"Capture the name, as in {_example(unknown.backend)}",
@@ -121,7 +121,7 @@ class Evidence:
         return ""
 
 
-def _doubted(unknown: Device, why: str) -> Place:
+def doubted(unknown: Device, why: str) -> Place:
     return Place(unknown, f"No evidence of the device: {why}")
 
 

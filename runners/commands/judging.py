@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from gate.engine.records import FAILING, Outcome, Result
 from gate.engine.selection import matcher
 from gate.runners import environment, stacks
-from gate.runners.commands.evidence import Evidence, Place
+from gate.runners.commands import skips
+from gate.runners.commands.evidence import Evidence, Place, doubted
 from gate.runners.commands.formats.logs import Log, Row
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished
@@ -17,7 +18,6 @@ from gate.runners.jobs import Job, Part
 from gate.runners.process import LONGEST_MESSAGE, Workplace
 
 LONGEST_NAME = 500
-CANNOT_START = (126, 127)  # the shell's statuses for a program that is missing, or is not executable
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ def judge(job: Job, workplace: Workplace, finished: Finished, log: Log, evidence
         device, doubt = share.place.device, share.place.doubt
         prefix = f"{device.backend}/{test.name}"
         rows = [row for row in _distinct(share.rows, workplace) if selected(f"{prefix}/{row.name}")]
-        own = [_result(f"{prefix}/{row.name}", share.place, _doubted(row, doubt), workplace) for row in rows]
+        own = [_result(f"{prefix}/{row.name}", share.place, _credited(row, doubt), workplace) for row in rows]
         excused = doubt and witnessed and any(result.outcome == "error" for result in own)
         if trouble and not excused:
             own.append(_result(prefix, share.place, trouble, workplace))
@@ -79,7 +79,15 @@ def _shares(job: Job, log: Log, evidence: Evidence) -> list[_Share]:
         for share in owners:
             doubt = share.place.doubt
             share.rows.append(replace(row, outcome="error", reason=doubt) if blamed and doubt else row)
-    return everywhere
+    return [_without_skips(share, test) for share in everywhere]
+
+
+def _without_skips(share: _Share, test: TestCommand) -> _Share:
+    place, backend = share.place, share.place.device.backend
+    rows = [skips.as_run_on(backend, row, test) for row in share.rows]
+    if not place.doubt and skips.only_skippers_saw(backend, rows, test):
+        place = doubted(place.device, f"every test that printed evidence.{backend} then skipped itself.")
+    return _Share(place, rows)
 
 
 def _owners(row: Row, shares: list[_Share]) -> list[_Share]:
@@ -98,7 +106,7 @@ def _distinct(rows: list[Row], workplace: Workplace) -> Iterator[Row]:
         yield replace(row, name=name if seen[name] == 1 else f"{name}[repeat:{seen[name]}]")
 
 
-def _doubted(row: Row, doubt: str) -> Row:
+def _credited(row: Row, doubt: str) -> Row:
     return replace(row, outcome="error", reason=doubt) if doubt and row.outcome == "pass" else row
 
 
@@ -128,11 +136,7 @@ def _trouble(job: Job, workplace: Workplace, finished: Finished, log: Log) -> Ro
     outcome: Outcome
     if finished.timed_out:
         outcome, words = "timeout", f"{ending}. If it needs longer, raise its timeout_s."
-    elif (
-        finished.status is None
-        or finished.status in CANNOT_START
-        or finished.signal in ("SIGKILL", "SIGTERM")
-    ):
+    elif finished.machine_at_fault:
         outcome, words = "error", f"{ending}."
     elif finished.signal:
         outcome, words = "crash", f"{ending}."
@@ -163,6 +167,7 @@ def _ran(rows: list[Row]) -> bool:
 
 def _nothing_ran(share: _Share, finished: Finished, workplace: Workplace) -> Row:
     if share.rows:
-        return Row("", "error", f"Every test was skipped or unsupported on {share.place.device.backend}.")
+        words = f"Every test was skipped or unsupported on {share.place.device.backend}."
+        return Row("", "error", f"{words}\n{share.rows[0].name[:LONGEST_NAME]}: {share.rows[0].reason}")
     words = f"The command {finished.ending}, and ran no test on {share.place.device.backend}."
     return Row("", "error", f"{words}\n{finished.last_lines(workplace)}")

@@ -40,7 +40,7 @@ def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
 
 
 def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
-    outcome: Outcome = "timeout" if finished.timed_out else "error" if finished.flooded else "fail"
+    outcome: Outcome = "timeout" if finished.timed_out else "error" if finished.machine_at_fault else "fail"
     reason = f"`{step[:300]}` {finished.ending}.\n{finished.last_lines(workplace)}"
     return unbuilt(outcome, reason, workplace, duration_s=finished.duration_s)
 

@@ -18,10 +18,17 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _by_backend(value: object) -> object:
-    if not isinstance(value, dict):
-        raise ValueError("name the backend, as in evidence.cuda = 'CUDA device: (.+)'")
-    return value
+def _pattern_or_none(text: str) -> str:
+    return text and _pattern(text)
+
+
+def _by_backend(example: str) -> BeforeValidator:
+    def check(value: object) -> object:
+        if not isinstance(value, dict):
+            raise ValueError(f"name the backend, as in {example}")
+        return value
+
+    return BeforeValidator(check)
 
 
 class TestCommand(Table):
@@ -32,17 +39,23 @@ class TestCommand(Table):
     format: Annotated[Literal["cargo", "junit", "test-backend-ops"], AnyCase]
     backends: Annotated[list[BackendName], OneOrMore, Field(min_length=1)] = ["cpu"]
     evidence: Annotated[
-        dict[str, Annotated[Text, AfterValidator(_pattern)]], BeforeValidator(_by_backend)
+        dict[str, Annotated[Text, AfterValidator(_pattern)]],
+        _by_backend("evidence.cuda = 'CUDA device: (.+)'"),
+    ] = {}
+    skip: Annotated[
+        dict[str, Annotated[str, AfterValidator(_pattern_or_none)]],
+        _by_backend("skip.cuda = 'no CUDA device'"),
     ] = {}
     result_file: InsideProject | None = None
     timeout_s: Seconds = 3600.0
 
     @model_validator(mode="after")
-    def _evidence_is_for_its_backends(self) -> Self:
-        if strays := sorted(self.evidence.keys() - map(_as_key, self.backends)):
-            raise ValueError(
-                f"it has evidence.{strays[0]}, but {strays[0]} is not one of this command's backends"
-            )
+    def _patterns_are_for_its_backends(self) -> Self:
+        for key, patterns in (("evidence", self.evidence), ("skip", self.skip)):
+            if strays := sorted(patterns.keys() - map(_as_key, self.backends)):
+                raise ValueError(
+                    f"it has {key}.{strays[0]}, but {strays[0]} is not one of this command's backends"
+                )
         return self
 
     @property
@@ -53,6 +66,9 @@ class TestCommand(Table):
 
     def pattern(self, backend: str) -> str | None:
         return self.evidence.get(_as_key(backend))
+
+    def skip_pattern(self, backend: str) -> str | None:
+        return self.skip.get(_as_key(backend))
 
 
 def _as_key(backend: str) -> str:

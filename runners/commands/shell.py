@@ -1,6 +1,7 @@
 """Running one of a project's shell commands, in bounded time and memory, leaving no process behind."""
 
 import os
+import re
 import selectors
 import signal
 import subprocess
@@ -23,6 +24,8 @@ MOST_LINES = 1_000_000
 OUTPUT_LIMIT = f"{LARGEST_OUTPUT_BYTES >> 20} MiB or {MOST_LINES:,} lines"
 POLL_S = 0.05
 LAST_LINES = 25
+CANNOT_START = (126, 127)  # the shell's statuses for a program that is missing, or is not executable
+_CARGO_LACKS_IT = re.compile(r"^error: no such (?:sub)?command: ", re.M)
 # Standard input is a pipe that gate holds open. If gate is killed, it closes, and the group ends too.
 _LAUNCHER = (
     'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & ); exec /bin/sh -c "$1" 3<&-'
@@ -47,6 +50,20 @@ class Finished:
         return signal.Signals(number).name if number in set(signal.Signals) else ""
 
     @property
+    def machine_at_fault(self) -> bool:
+        """Whether a tool is missing or the command was ended from outside, which says nothing of the code."""
+        return (
+            self.status is None
+            or self.status in CANNOT_START
+            or self.signal in ("SIGKILL", "SIGTERM")
+            or (self.status == 101 and any(_CARGO_LACKS_IT.search(text[-1000:]) for text in self.streams))
+        )
+
+    @property
+    def streams(self) -> list[str]:
+        return [text.rstrip() for text in (self.stdout, self.stderr) if text.strip()]
+
+    @property
     def ending(self) -> str:
         """How it ended, in words that follow "the command"."""
         if self.timed_out:
@@ -59,7 +76,7 @@ class Finished:
 
     def last_lines(self, workplace: Workplace) -> str:
         """The end of the output, fit for a record, with room left for a headline."""
-        streams = [text.rstrip() for text in (self.stdout, self.stderr) if text.strip()]
+        streams = self.streams
         room = (LONGEST_MESSAGE - 500) // max(len(streams), 1)
         ends = [environment.scrub(text[-4 * room :], workplace.root)[-room:] for text in streams]
         return "\n".join(line for end in ends for line in end.split("\n")[-LAST_LINES:])

@@ -154,3 +154,16 @@ def test_paths_of_this_machine_stay_out_of_the_record(commands):
 
     assert str(commands.root)[:12] not in run.model_dump_json()
     assert run.results[0].reason.endswith("the cause")
+
+
+@pytest.mark.parametrize(
+    ("step", "outcome"),
+    [
+        ("no-such-compiler", "error"),
+        ("kill -s KILL $$", "error"),
+        ("echo error: no such command: nextest; exit 101", "error"),
+        ("echo error: could not compile; exit 101", "fail"),
+    ],
+)
+def test_a_build_is_not_blamed_for_the_machine(commands, step, outcome):
+    assert outcomes(commands.run(f"build = '{step}'")) == {"build": outcome}

@@ -35,7 +35,9 @@ class _Block:
     announced: int | None = None
     verdicts: dict[str, str] = field(default_factory=dict)  # "" while a test has none
     messages: dict[str, list[str]] = field(default_factory=dict)
+    uncaptured: dict[str, list[str]] = field(default_factory=dict)  # between a test's name and its verdict
     listed: list[str] = field(default_factory=list)  # the lines under the last "failures:"
+    succeeded: list[str] = field(default_factory=list)  # those with output under "successes:", even with -q
     retracted: set[str] = field(default_factory=set)  # a test printed "FAILED", and then came its "ok"
     summary: tuple[int, int, int] | None = None  # passed, failed, ignored
     marked_failures: int = 0
@@ -53,6 +55,8 @@ class _Block:
         elif captured := _CAPTURED.match(line):
             self.speaker = captured[1]
             self.messages[self.speaker] = []
+            if self.section == "successes:" and not self.verdicts:
+                self.succeeded.append(self.speaker)
         elif not self.section:
             self._take_progress(line)
         elif self.speaker:
@@ -70,6 +74,7 @@ class _Block:
 
     def _take_progress(self, line: str) -> None:
         before, *tests = _TEST.split(line)
+        self._overhear(before)
         if panic := _PANIC.match(before):
             self.speaker = self.current if panic[1] == "main" else panic[1]
         if quiet := _QUIET_FAILURE.match(before):
@@ -83,6 +88,11 @@ class _Block:
         for name, rest in zip(tests[::2], tests[1::2], strict=True):
             self.current = _MODE.sub("", name)
             self._judge(rest.strip())
+            self._overhear(rest)
+
+    def _overhear(self, words: str) -> None:
+        if self.current and not self.verdicts[self.current]:
+            self.uncaptured.setdefault(self.current, []).append(words)
 
     def _judge(self, words: str) -> None:
         self.speaker = ""
@@ -117,7 +127,8 @@ class _Block:
         # A test whose verdict was garbled passed, if every failure is accounted for.
         settled = self.summary is not None and len(failing) >= self.summary[1]
         rows = []
-        for name, verdict in (self.verdicts | dict.fromkeys(sorted(failing), "FAILED")).items():
+        named = dict.fromkeys(self.succeeded, "ok") | self.verdicts
+        for name, verdict in (named | dict.fromkeys(sorted(failing), "FAILED")).items():
             if name in failing:
                 message = [line for line in self.messages.get(name, []) if line != "stack backtrace:"]
                 reason = "\n".join(message[-MOST_LINES_OF_REASON:])
@@ -125,7 +136,8 @@ class _Block:
             elif verdict.startswith("ignored"):
                 rows.append(Row(self._named(name), "skipped", verdict))
             elif verdict or settled:
-                rows.append(Row(self._named(name), "pass"))
+                printed = "\n".join(self.messages.get(name, []) + self.uncaptured.get(name, []))
+                rows.append(Row(self._named(name), "pass", printed=printed))
         rows += self._unnamed(rows)
         explained = self.summary is not None and any(row.outcome in FAILING for row in rows)
         if self.death and not (explained and self.death.outcome == "fail"):

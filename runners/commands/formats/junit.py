@@ -75,7 +75,7 @@ class _Report:
             self.open[-1].verdicts.append((_VERDICTS[element.tag], reason))
         elif element.tag in ("system-out", "system-err"):
             self.printed.append(text)
-            self.open[-1].output += text
+            self.open[-1].output += f"{text}\n"
         elif element.tag == "property":
             self.printed.append(f"{attributes.get('name', '')}: {attributes.get('value', text)}")
         elif element.tag == "testcase":
@@ -108,7 +108,7 @@ class _Report:
                 if outcome == "fail" and "\n" not in reason:  # CTest says "Failed", and the rest is output
                     reason = f"{reason}\n{case.output[-1000:]}".strip()
                 return Row(name, outcome, reason or f"the report marks it as {outcome}")
-        return Row(name, "pass")
+        return Row(name, "pass", printed=case.output)
 
     def _close_suite(self, suite: _Element) -> None:
         """A suite can fail outside any test, as when its set-up does."""

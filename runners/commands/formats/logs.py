@@ -17,6 +17,7 @@ class Row:
     device: str = ""  # the log's own word for where it ran, such as "Vulkan0"
     count: int = 1  # more, where a log only counts its tests
     time_us: float | None = None  # of one run, where the row was timed and not checked
+    printed: str = field(default="", compare=False)  # by a test that passed, where the log tells whose it is
 
     def named_for(self, apis: list[str]) -> int | None:
         """A row counts for every backend, unless it is named for one, like vulkan::add or test_cuda_add."""

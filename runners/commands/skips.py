@@ -1,0 +1,41 @@
+"""Tests that skip themselves. Rust has no way to, so a test prints why, returns early and is counted as ok."""
+
+import re
+from dataclasses import replace
+
+from gate.runners.commands.formats.logs import Row
+from gate.runners.commands.settings import TestCommand
+from gate.runners.hardware import api_of, runs_on_cpu
+
+# "skipping: no adapter", "[WARN gpu] SKIP f16", "no shaderFloat16, skipping this test"; not "3 skipped"
+_USUAL = r"(?i)(?:^|[,;:.(\[\]-])\s{0,4}skip(?:ped|ping)?(?![\w-]|\s{0,4}[:=]\s{0,4}\d|\s(?:\d|conn))"
+
+
+def as_run_on(backend: str, row: Row, test: TestCommand) -> Row:
+    """The row, as `skipped` if it passed and its own output says that it skipped this backend."""
+    if row.outcome == "pass" and (line := _admission(backend, row.printed, test)):
+        return replace(row, outcome="skipped", reason=f"it is reported as passing, but printed: {line}")
+    return row
+
+
+def _admission(backend: str, printed: str, test: TestCommand) -> str | None:
+    lines, pattern = printed.splitlines(), test.skip_pattern(backend)
+    if pattern is None and not runs_on_cpu(backend):
+        others = {api_of(other) for other in test.owed if not runs_on_cpu(other)} - {api_of(backend)}
+        pattern = _USUAL
+        lines = [line for line in lines if _names(line, {api_of(backend)}) or not _names(line, others)]
+    return next((line for line in lines if re.search(pattern, line)), None) if pattern else None
+
+
+def _names(line: str, apis: set[str]) -> bool:
+    return any(api in line.lower() for api in apis)
+
+
+def only_skippers_saw(backend: str, rows: list[Row], test: TestCommand) -> bool:
+    """Whether each test that names the device then skipped itself, so that what passed never used it.
+
+    One such test proves nothing: a suite that opens its device once names it in whichever test comes first.
+    """
+    pattern = test.pattern(backend)
+    witnesses = [row for row in rows if pattern and re.search(pattern, row.printed, re.M)]
+    return len(witnesses) > 1 and all(row.outcome == "skipped" for row in witnesses)

@@ -1,0 +1,99 @@
+import pytest
+
+from gate.engine.errors import UsageError
+from tests.commands.conftest import outcomes
+
+VULKAN = "backends = ['vulkan']\nevidence.vulkan = 'adapter: (.+)'\n"
+BOTH = VULKAN.replace("['vulkan']", "['vulkan', 'cuda']") + "evidence.cuda = 'adapter: (.+)'\n"
+OPENED = "adapter: NVIDIA GeForce GTX 1080 Ti"
+NO_F16 = f"{OPENED}\nskipping: no shaderFloat16"
+
+
+def summary(tests):
+    return f"test result: ok. {len(tests)} passed; 0 failed; 0 ignored; 0 measured; 0 filtered out\n"
+
+
+def successes(tests):
+    captured = "".join(f"---- {name} stdout ----\n{said}\n\n" for name, said in tests.items() if said)
+    return f"\nsuccesses:\n\n{captured}\nsuccesses:\n" + "".join(f"    {name}\n" for name in tests)
+
+
+def shown(**tests):
+    rows = "".join(f"test {name} ... ok\n" for name in tests)
+    return f"running {len(tests)} tests\n{rows}{successes(tests)}{summary(tests)}"
+
+
+def shown_quietly(**tests):
+    return f"running {len(tests)} tests\n{'.' * len(tests)}{successes(tests)}{summary(tests)}"
+
+
+def uncaptured(**tests):
+    rows = "".join(f"test {name} ... {said}\nok\n" for name, said in tests.items())
+    return f"running {len(tests)} tests\n{rows}{summary(tests)}"
+
+
+def junit(**tests):
+    case = '<testcase name="{}"><system-out>running</system-out><system-err>{}</system-err></testcase>'
+    return f"<testsuite>{''.join(case.format(*test) for test in tests.items())}</testsuite>"
+
+
+@pytest.mark.parametrize("log", [shown, shown_quietly, uncaptured, junit])
+def test_a_test_that_says_that_it_skips_is_no_pass(commands, log):
+    run = commands.printing(
+        log(half=NO_F16, adds=OPENED), VULKAN, format="junit" if log is junit else "cargo"
+    )
+
+    assert outcomes(run) == {"vulkan/unit/half": "skipped", "vulkan/unit/adds": "pass"}
+    assert run.results[0].reason.endswith("skipping: no shaderFloat16") and run.exit_code == 0
+
+
+def test_tests_that_need_no_card_do_not_cover_for_those_that_opened_it_and_skipped(commands):
+    run = commands.printing(shown(tokenizes="", half=NO_F16, cache=NO_F16), VULKAN)
+
+    assert list(outcomes(run).values()) == ["error", "skipped", "skipped"]
+    assert run.exit_code == 3
+
+
+def test_a_device_that_is_opened_once_may_be_named_by_a_test_that_skips(commands):
+    assert commands.printing(shown(half=NO_F16, adds=""), VULKAN).exit_code == 0
+
+
+def test_the_usual_words_are_told_from_lookalikes(commands):
+    skips = ["SKIP", "[WARN gpu] Skipping f16", "no adapter, skipping", "half: skipped", "no f16 (skipped)"]
+    others = [
+        "3 skipped",
+        "rows: 4, skipped: 0",
+        "skip_connection ok",
+        "skip connection",
+        "skipping 2 layers",
+    ]
+    said = {f"t{number}": line for number, line in enumerate([*skips, *others, OPENED])}
+
+    run = commands.printing(shown(**said), VULKAN)
+
+    assert list(outcomes(run).values()) == ["skipped"] * len(skips) + ["pass"] * (len(others) + 1)
+
+
+def test_a_line_that_names_one_backend_skips_that_one_alone(commands):
+    run = commands.printing(shown(adds=OPENED, half="no Vulkan float16, skipping"), BOTH)
+
+    assert (outcomes(run)["vulkan/unit/half"], outcomes(run)["cuda/unit/half"]) == ("skipped", "pass")
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (VULKAN + "skip.vulkan = 'nothing to do'", ["pass", "skipped"]),
+        (VULKAN + "skip.vulkan = ''", ["pass", "pass"]),
+        ("", ["pass", "pass"]),
+    ],
+)
+def test_a_pattern_replaces_the_usual_words_which_are_for_gpus_only(commands, keys, expected):
+    run = commands.printing(shown(half=NO_F16, cache="nothing to do"), keys)
+
+    assert list(outcomes(run).values()) == expected
+
+
+def test_a_pattern_for_another_backend_is_refused(commands):
+    with pytest.raises(UsageError, match=r"it has skip\.cuda"):
+        commands.printing("", VULKAN + "skip.cuda = 'no card'")

@@ -24,6 +24,14 @@ def test_the_shader_example_passes_as_glsl_and_as_spirv(project):
     assert list(ran.outcomes.values()) == ["pass", "pass"], ran
 
 
+def test_the_glsl_example_passes(project):
+    project.copy_example("glsl")
+
+    ran = project.run("--backend", "vulkan", env=rigs.with_glslc())
+
+    assert list(ran.outcomes.values()) == ["pass", "pass"], ran
+
+
 def test_story_3_a_rotated_3_bit_cache_format_is_judged(project):
     project.copy_example("kv-cache")
     ran = project.run()

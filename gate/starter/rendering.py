@@ -1,47 +1,14 @@
 """The starter's text. A name from the project enters it only through a filter that keeps it text."""
 
 import json
-from dataclasses import dataclass, replace
-from itertools import zip_longest
 
 import jinja2
 
 from gate.engine.ops import BUILT_IN_OPS
 from gate.engine.words import counted
 from gate.starter import PLACEHOLDER
-from gate.starter.survey import Source, Survey
-
-MOST_DRAFTS = 8
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A declaration for the user to finish."""
-
-    source: Source
-    function: str
-    op: str
-    types: list[str]
-    arrays: list[str]
-    dims: list[str]
-
-
-def drafts(sources: list[Source]) -> list[Draft]:
-    """Each backend gets its turn, and sources whose op could be guessed go first."""
-    likely = sorted(sources, key=lambda source: source.op is None)
-    by_backend = [[s for s in likely if s.backend == b] for b in dict.fromkeys(s.backend for s in likely)]
-    chosen = [source for turn in zip_longest(*by_backend) for source in turn if source][:MOST_DRAFTS]
-    made: list[Draft] = []
-    for number, draft in enumerate(map(_draft, chosen), 1):
-        taken = any(draft.function == other.function for other in made)
-        made.append(replace(draft, function=f"{draft.function}_{number}") if taken else draft)
-    return made
-
-
-def _draft(source: Source) -> Draft:
-    op = BUILT_IN_OPS[source.op or "silu"]
-    types = [] if op.types == ("F32",) else list(op.types[:1] or ["Q4_0"])
-    return Draft(source, source.name, op.name, types, [*op.inputs, "out"], [dim.name for dim in op.dims])
+from gate.starter.drafts import drafts
+from gate.starter.survey import Survey
 
 
 def python_string(text: str) -> str:

@@ -8,20 +8,14 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from gate.runners.project import SOURCE_BACKENDS
 from gate.runners.text import decode
+from gate.starter.glsl import Interface, interface_of
 
 MOST_FILES = 50_000
 READ_BYTES = 256 << 10
 
 _NOT_SOURCES = re.compile(r"\..*|(cmake-)?build([-_].*)?|target|dist|node_modules|venv|site-packages")
-_BACKENDS = {
-    ".cu": "cuda",
-    **dict.fromkeys((".comp", ".glsl", ".spv"), "vulkan"),
-    ".hip": "rocm",
-    ".metal": "metal",
-    ".cl": "opencl",
-    ".wgsl": "webgpu",
-}
 _CUDA_ENTRY = re.compile(r"\b__global__\b[^;{]{0,300}?\b(?!__launch_bounds__)([A-Za-z_]\w{0,80})\s*\(", re.A)
 # op: a pattern for the names that kernels of it go by
 _OPS = {
@@ -43,6 +37,8 @@ class Source:
     path: str  # from the project's root
     backend: str
     entry: str = ""  # the first kernel in a CUDA file
+    shader: Interface | None = None
+    include_folders: tuple[str, ...] = ()  # from its own folder
 
     @property
     def name(self) -> str:
@@ -69,11 +65,19 @@ class Survey:
     def backends(self) -> list[str]:
         return sorted({source.backend for source in self.sources})
 
+    @property
+    def has_glsl(self) -> bool:
+        return any(source.shader for source in self.sources)
+
 
 def survey(root: Path) -> Survey:
     cmake = (root / "CMakeLists.txt").is_file()
     ggml_headers = ("ggml/include/ggml.h", "include/ggml.h")
-    sources = (_source(path, root) for path in islice(_files(root), MOST_FILES) if path.suffix in _BACKENDS)
+    files = list(islice(_files(root), MOST_FILES))
+    by_name: dict[str, list[Path]] = {}
+    for path in files:
+        by_name.setdefault(path.name, []).append(path)
+    sources = (_source(path, root, by_name) for path in files if path.suffix in SOURCE_BACKENDS)
     return Survey(
         ggml=cmake and any((root / header).is_file() for header in ggml_headers),
         cargo=(root / "Cargo.toml").is_file(),
@@ -89,15 +93,29 @@ def _files(root: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names))
 
 
-def _source(path: Path, root: Path) -> Source | None:
+def _source(path: Path, root: Path, by_name: dict[str, list[Path]]) -> Source | None:
     """None for a file that only holds code for others to include, or that cannot be read."""
-    name, backend, text = path.relative_to(root).as_posix(), _BACKENDS[path.suffix], _head(path)
+    name, backend, text = path.relative_to(root).as_posix(), SOURCE_BACKENDS[path.suffix], _head(path)
     if backend == "cuda":
         entry = _CUDA_ENTRY.search(re.sub(r"//.*", "", text))
         return Source(name, backend, entry[1]) if entry else None
-    if path.suffix == ".glsl" and "local_size" not in text:
+    if not text or (path.suffix == ".glsl" and "local_size" not in text):
         return None
-    return Source(name, backend) if text else None
+    if path.suffix not in (".comp", ".glsl"):
+        return Source(name, backend)
+    shader = interface_of(text)
+    folders = (_include_folder(include, path.parent, by_name) for include in shader.includes)
+    return Source(name, backend, shader=shader, include_folders=tuple(dict.fromkeys(filter(None, folders))))
+
+
+def _include_folder(include: str, beside: Path, by_name: dict[str, list[Path]]) -> str | None:
+    """The nearest folder that has the file, unless it is the shader's own."""
+    parts = PurePosixPath(include).parts
+    found = [
+        path for path in by_name.get(PurePosixPath(include).name, []) if path.parts[-len(parts) :] == parts
+    ]
+    folders = [os.path.relpath(path.parents[len(parts) - 1], beside) for path in found]
+    return None if "." in folders else min(folders, key=len, default=None)
 
 
 def _uses_pytest(root: Path) -> bool:

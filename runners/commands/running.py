@@ -1,5 +1,6 @@
 """Running a project's build steps and test commands."""
 
+import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
@@ -22,6 +23,11 @@ from gate.runners.discovery import probe
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.process import Workplace
 
+# A program that is named by a path is the project's to supply, unlike one on PATH.
+_SCRIPT_IS_MISSING = re.compile(
+    r" [^\s/]+/\S+: (?:not found|No such file or directory|Permission denied)\s*$"
+)
+
 
 def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
     """Run the steps in order. The Part has a result only if one of them failed."""
@@ -40,7 +46,8 @@ def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
 
 
 def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
-    outcome: Outcome = "timeout" if finished.timed_out else "error" if finished.machine_at_fault else "fail"
+    ours = finished.machine_at_fault and not _SCRIPT_IS_MISSING.search(finished.stdout[-300:])
+    outcome: Outcome = "timeout" if finished.timed_out else "error" if ours else "fail"
     reason = f"`{step[:300]}` {finished.ending}.\n{finished.last_lines(workplace)}"
     return unbuilt(outcome, reason, workplace, duration_s=finished.duration_s)
 

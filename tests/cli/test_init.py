@@ -13,6 +13,7 @@ from gate.runners import backends
 from gate.runners.config import read_config
 from gate.starter import PLACEHOLDER
 from gate.starter.writing import write_starter
+from tests import rigs
 
 WORKFLOW = ".github/workflows/gate.yml"
 FILES = ("gate.toml", "gate_suite.py", WORKFLOW, ".github/workflows/gate-request.yml")
@@ -127,6 +128,66 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, bui
     assert [f"{kernel.backend}/{kernel.op}" for kernel in declared] == kernels
     for kernel in declared:
         backends.check(kernel)
+
+
+def test_the_draft_of_a_plain_shader_passes_as_it_is(project):
+    project.copy_example("glsl")
+    said = init(project, force=True)
+    accept_suggestions(project.root / "gate_suite.py")
+
+    ran = project.run("-k", "matvec", env=rigs.with_glslc())
+
+    assert ran.outcomes == {"vulkan/matmul/vulkan_matvec_q4_0[Q4_0]": "pass"}, ran
+    assert "needs glslc on its PATH" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "buffers", "pushed", "expected"),
+    [
+        (
+            "rms_norm",
+            ["", "readonly", "readonly"],
+            "float eps; uint dim;",
+            "(out, x, weight, case.eps, case.cols)",
+        ),
+        ("gelu", ["readonly", "writeonly"], "uint n, /* m, */ mode;", "(x, out, out.size, ...)"),
+        ("softmax", [""], "uint n;", "It seems to work in place"),
+        ("mul_mat_q8_0", ["readonly"] * 3 + [""], "uint M, K;", "(w, x, ..., out, case.rows, case.cols)"),
+        ("mul_mat_q8_0", [""], "", 'types=["Q8_0"]'),
+    ],
+)
+def test_a_shaders_draft_follows_its_bindings_and_push_constants(project, name, buffers, pushed, expected):
+    blocks = [
+        f"layout(binding = {at}) {how} buffer B{at} {{ float b{at}[]; }};" for at, how in enumerate(buffers)
+    ]
+    project.write(
+        f"{name}.comp", "\n".join([*blocks[::-1], f"layout(push_constant) uniform P {{ {pushed} }};"])
+    )
+
+    init(project)
+
+    assert expected in (project.root / "gate_suite.py").read_text()
+    accept_suggestions(project.root / "gate_suite.py")
+    assert len(declared_in(project.root / "gate_suite.py")) == 2
+
+
+def test_the_suggested_cargo_command_counts_for_the_projects_backend(project):
+    fill(project, PROJECTS["cargo"])
+    init(project)
+    accept_suggestions(project.root / "gate.toml")
+
+    [test] = read_config(project.root / "gate.toml").test
+
+    assert test.backends == list(test.evidence) == ["vulkan"]
+    assert "--no-fail-fast -- --show-output" in test.command
+
+
+def test_a_shader_is_not_taken_for_a_suite(project):
+    project.write("silu.comp", SHADER)
+
+    ran = project.gate("run", "silu.comp")
+
+    assert ran.code == 2 and "silu.comp is a kernel's source, not a suite" in ran.err, ran
 
 
 def test_a_ggml_tree_is_tested_through_its_build(project):

@@ -160,6 +160,7 @@ def test_paths_of_this_machine_stay_out_of_the_record(commands):
     ("step", "outcome"),
     [
         ("no-such-compiler", "error"),
+        ("./no-such-script.sh", "fail"),
         ("kill -s KILL $$", "error"),
         ("echo error: no such command: nextest; exit 101", "error"),
         ("echo error: could not compile; exit 101", "fail"),

@@ -27,7 +27,7 @@ def test_the_shader_example_passes_as_glsl_and_as_spirv(project):
 def test_the_glsl_example_passes(project):
     project.copy_example("glsl")
 
-    ran = project.run("--backend", "vulkan", env=rigs.with_glslc())
+    ran = project.run("--backend", "vulkan", env=rigs.new_mesa() | rigs.with_glslc())
 
     assert list(ran.outcomes.values()) == ["pass", "pass"], ran
 

@@ -1,4 +1,4 @@
-"""Tests that skip themselves. Rust has no way to, so a test prints why, returns early and is counted as ok."""
+"""Tests that skip themselves. A Rust test can only print why and return, which cargo counts as ok."""
 
 import re
 from dataclasses import replace

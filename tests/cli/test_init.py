@@ -135,7 +135,7 @@ def test_the_draft_of_a_plain_shader_passes_as_it_is(project):
     said = init(project, force=True)
     accept_suggestions(project.root / "gate_suite.py")
 
-    ran = project.run("-k", "matvec", env=rigs.with_glslc())
+    ran = project.run("-k", "matvec", env=rigs.new_mesa() | rigs.with_glslc())
 
     assert ran.outcomes == {"vulkan/matmul/vulkan_matvec_q4_0[Q4_0]": "pass"}, ran
     assert "needs glslc on its PATH" in said

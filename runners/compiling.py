@@ -10,7 +10,7 @@ from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
 from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.engine.problems import Problems
-from gate.engine.records import Compilation, Run
+from gate.engine.records import BUILD, Compilation, Run
 from gate.engine.search import plan
 from gate.engine.selection import matcher
 from gate.runners.commands.shell import run_shell
@@ -21,7 +21,6 @@ from gate.runners.running import Recorder
 
 DEFAULT_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")  # all in CUDA 13
 MOST_WORKERS = 8
-PROJECT_BUILD = "build"
 
 Wanted = list[tuple[str, list[Case]]]  # each test, with the cases whose launches name its variants
 
@@ -29,7 +28,7 @@ Wanted = list[tuple[str, list[Case]]]  # each test, with the cases whose launche
 def compile_job(job: Job, architectures: Sequence[str], workplace: Workplace, observer: Observer) -> Run:
     recorder = Recorder(job)
     settings = job.project.config.compile
-    command = settings.command if job.commands and matcher(job.selection)(PROJECT_BUILD) else None
+    command = settings.command if job.commands and matcher(job.selection)(BUILD) else None
     declarations = read_suite(job.suite, workplace) if job.suite else Declarations()
     code = job.project.describe_code(declarations.files)
     wanted = _wanted(job, declarations, observer)
@@ -113,7 +112,7 @@ def _project_build(job: Job, command: str, architecture: str, workplace: Workpla
             for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
         )
         return Compilation(
-            test=PROJECT_BUILD,
+            test=BUILD,
             architecture=architecture,
             status="compiles",
             registers=max(registers, default=None),
@@ -126,7 +125,7 @@ def _project_build(job: Job, command: str, architecture: str, workplace: Workpla
     reason = workplace.clean("\n".join([f"the command {done.ending}", *telling]))
     ours = done.status in (None, 126, 127)  # it was stopped, or the shell could not start it
     return Compilation(
-        test=PROJECT_BUILD,
+        test=BUILD,
         architecture=architecture,
         status="error" if ours else "compile_error",
         reason=reason,

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import cached_property
+from itertools import chain, groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
 from gate.engine.devices import UNIDENTIFIED
-from gate.engine.history.facts import BUILD, Setup, Summary
+from gate.engine.history.facts import Setup, Summary
+from gate.engine.history.names import has_identity
 from gate.engine.history.timeline import Point
-from gate.engine.records import Result
+from gate.engine.records import BUILD, Result
 from gate.engine.records.timings import Benchmark
 
 # "unplaced" is a build, or a command that left no evidence of its device.
@@ -85,6 +87,21 @@ class History:
     project: str  # the repository here
     places: dict[Place, list[Entry]]
     details: Details
+
+    def architecture(self, entry: Entry) -> str:
+        """A card keeps the first that it reported, as it keeps its first name."""
+        setup = entry.setup
+        return self._architectures.get((setup.uuid, setup.stack.backend), setup.stack.architecture)
+
+    @cached_property
+    def _architectures(self) -> dict[tuple[str, str], str]:
+        firsts: dict[int, Entry] = {}
+        for entry in chain.from_iterable(self.places.values()):
+            if entry.started_s < firsts.setdefault(id(entry.setup), entry).started_s:
+                firsts[id(entry.setup)] = entry
+        latest_first = sorted(firsts.values(), key=lambda e: (e.started_s, e.run), reverse=True)
+        setups = (e.setup for e in latest_first if e.setup.stack.architecture and has_identity(e.setup))
+        return {(setup.uuid, setup.stack.backend): setup.stack.architecture for setup in setups}
 
 
 def on_line(entries: Iterable[Entry], line: str = "") -> list[Entry]:

@@ -5,9 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from gate.engine.records import FAILING, Code, Compilation, Outcome, Record, Result, Run, Stack, TestedDevice
+from gate.engine.records import BUILD as BUILD
+from gate.engine.records import (
+    FAILING,
+    Code,
+    Compilation,
+    Outcome,
+    Record,
+    Result,
+    Run,
+    Stack,
+    TestedDevice,
+)
 
-BUILD = "build"  # the test, or the backend, under which a project's build is filed
 WRONG: frozenset[Outcome] = FAILING | {"known_failure"}
 MOST_REASONS = 3
 LONGEST_REASON = 200
@@ -54,6 +64,7 @@ class Summary(Record):
     failing: dict[str, Outcome] = {}
     reasons: dict[Outcome, list[str]] = {}  # the commonest, of tests that were not judged
     timed: bool = False  # it has benchmarks that belong in the project's trend
+    left_out: int = 0  # cases too large for the device's memory
 
 
 class Roster(Record):
@@ -84,7 +95,7 @@ def revision_of(run: Run) -> Revision:
 def facts_of(run: Run, *, calibration: bool = False) -> Iterator[Facts]:
     """`calibration` marks the base of one, which does not say so itself."""
     calibration = calibration or bool(run.comparison and run.comparison.calibration)
-    for device in run.devices:
+    for device in run.projects_devices:
         yield _device(run, device, calibration)
     for architecture in dict.fromkeys(one.architecture for one in run.compilations):
         yield _architecture(run, [one for one in run.compilations if one.architecture == architecture])
@@ -100,6 +111,7 @@ def _device(run: Run, device: TestedDevice, calibration: bool) -> Facts:
         failing=_failing(tests),
         reasons=_reasons([(r.outcome, r.reason) for r in tests if r.outcome not in WRONG]),
         timed=not calibration and any(cell.value is not None for cell in cells),
+        left_out=sum(result.left_out for result in tests),
     )
     judged = {r.test: sorted(r.variants) for r in results if r.outcome == "pass" or r.outcome in WRONG}
     setup = _setup(run, device.stack, uuid=device.uuid, via=device.id.partition("/")[2])

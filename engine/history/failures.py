@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from math import inf
 
 from gate.engine.history.entries import Details, Entry, History, Place, by_point, on_line, passed
-from gate.engine.history.facts import BUILD
-from gate.engine.records import FAILING, Outcome
+from gate.engine.records import BUILD, FAILING, Outcome
 
 
 @dataclass(slots=True)

@@ -17,14 +17,14 @@ class Names:
         sightings = sorted(
             (not cards.resolve(setup.stack.card).resolved, first_run_s, setup.stack.card, setup.uuid)
             for setup, first_run_s in setups
-            if _has_identity(setup)
+            if has_identity(setup)
         )
         self._by_uuid = {uuid: name for _, _, name, uuid in reversed(sightings)}
 
     def of(self, setup: Setup) -> str:
-        return self._by_uuid[setup.uuid] if _has_identity(setup) else setup.stack.card
+        return self._by_uuid[setup.uuid] if has_identity(setup) else setup.stack.card
 
 
-def _has_identity(setup: Setup) -> bool:
+def has_identity(setup: Setup) -> bool:
     real = setup.stack.kind == "gpu" and setup.stack.card != UNIDENTIFIED
     return real and bool(setup.uuid) and not _SLOT.fullmatch(setup.uuid.replace("-", "").lower())

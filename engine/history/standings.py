@@ -6,10 +6,10 @@ from datetime import UTC, datetime
 from typing import Literal, get_args
 
 from gate.engine.history.entries import Entry, History, Kind, Place, by_point, on_line
-from gate.engine.history.facts import BUILD, shortened
+from gate.engine.history.facts import shortened
 from gate.engine.history.failures import Episode, episodes, unfixed_episodes, workarounds
 from gate.engine.history.timeline import Point
-from gate.engine.records import FAILING, Outcome, Record, Stack
+from gate.engine.records import BUILD, FAILING, Outcome, Record, Stack
 from gate.engine.words import counted, listed
 
 Status = Literal["fail", "known_failure", "pass", "unsupported", "error", "incomplete", "partial", "untested"]
@@ -39,6 +39,7 @@ class Standing(Record):
     source: str
     setting: list[str]
     stack: Stack
+    architecture: str  # the card's first, which may not be the stack's
     code: Version
     status: Status
     reason: str
@@ -92,7 +93,8 @@ def latest(history: History, place: Place, line: str = "") -> Standing | None:
     if not entries:
         return None
     unfixed = unfixed_episodes(entries, history.details)
-    notes = _dropped([episode for episode in unfixed if episode.dropped])
+    # A kernel that does not compile for an architecture is rightly mended by declaring what it needs.
+    notes = _dropped([episode for episode in unfixed if episode.dropped and place.kind != "compiled"])
     if failing := [episode for episode in unfixed if episode.counts]:
         point = max((episode.last.point for episode in failing), key=lambda point: point.rank)
         return _standing(history, place, [e for e in entries if e.point is point], failing, notes)
@@ -147,6 +149,7 @@ def _standing(
     return Standing(
         **place._asdict(),
         stack=run[0].setup.stack,
+        architecture=history.architecture(run[0]),
         code=version_of(run[0].point),
         status=word,
         reason="; ".join([*reasons, *notes]),
@@ -184,6 +187,8 @@ def _gaps(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
         if reasons := sorted({why for entry in run for why in entry.summary.reasons.get(outcome, ())}):
             share = "" if len(outcomes) == 1 else f"{outcomes[outcome]} {outcome}: "
             gaps.append(share + ", ".join(reasons))
+    if left_out := sum(entry.summary.left_out for entry in run):
+        gaps.append(f"{counted(left_out, 'case')} too large for its memory")
     return gaps
 
 

@@ -50,7 +50,10 @@ class Support(Record):
     wanted: list[Wanted]
 
 
-def support(history: History, project: str, wanted: Sequence[str], staleness: Staleness) -> Support:
+def support(
+    history: History, project: str, wanted: Sequence[str], staleness: Staleness, *, timed: bool = False
+) -> Support:
+    """With `timed`, volunteers are asked for benchmarks as well as tests."""
     places = [p for p in history.places if p.kind != "unplaced" and (p.bundled or p.project == project)]
     found = [standing for place in places if (standing := latest(history, place))]
     rows, checks = (
@@ -58,7 +61,8 @@ def support(history: History, project: str, wanted: Sequence[str], staleness: St
         for bundled in (False, True)
     )
     asked = {cards.resolve(name).name.lower(): name for name in reversed(wanted)}
-    missing = (_wanted(name, rows, checks) for name in sorted(asked.values()))
+    command = "gate compare HEAD HEAD" if timed else "gate run"
+    missing = (_wanted(name, rows, checks, command) for name in sorted(asked.values()))
     return Support(project=project, rows=rows, hardware_checks=checks, wanted=list(filter(None, missing)))
 
 
@@ -93,12 +97,12 @@ def _row(group: Sequence[Standing], *, stale: bool) -> Row:
     )
     group = [one for one in group if one.status != "untested"] or group
     lead = min(group, key=lambda one: (STATUSES.index(one.status), -one.code.rank, bool(one.setting)))
-    named = max(group, key=lambda one: (bool(one.stack.architecture), one.last_run_at))
+    named = max(group, key=lambda one: (bool(one.architecture), one.last_run_at))
     return Row(
         card=lead.card,
         kind=lead.kind,
         backend=lead.backend,
-        architecture=named.stack.architecture,
+        architecture=named.architecture,
         drivers=list(dict.fromkeys(one.driver for one in group)),
         status=lead.status,
         reason=_reason(lead, group),
@@ -131,7 +135,7 @@ def _where(one: Standing, group: Iterable[Standing]) -> str:
     return " ".join([f"on {one.driver}"] * several + ["with", *one.setting] * bool(one.setting))
 
 
-def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row]) -> Wanted | None:
+def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], command: str) -> Wanted | None:
     def own(found: Sequence[Row]) -> list[Row]:
         names = cards.matching(name, (row.card for row in found if row.kind != "compiled"))
         return [row for row in found if row.card in names]
@@ -146,4 +150,4 @@ def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row]) -> Wanted | N
     else:
         reason = "only gate's own kernels have run" if own(checks) else "no results"
     words = "".join(c if c.isascii() and c.isalnum() else " " for c in name.lower()).split()
-    return Wanted(card=name, reason=reason, command=f"gate run --json {'-'.join(words) or 'run'}.json")
+    return Wanted(card=name, reason=reason, command=f"{command} --json {'-'.join(words) or 'run'}.json")

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from math import inf, isfinite
-from typing import NamedTuple
 
 from gate.engine.history.entries import Entry, History, Place, in_order, on_line
 from gate.engine.history.standings import Version, moment, version_of
 from gate.engine.history.timeline import Point
 from gate.engine.records import Record, Stack
-from gate.engine.records.timings import Benchmark, Direction, Verdict
+from gate.engine.records.timings import STEADY_CLOCK, Benchmark, Direction, Verdict
 
 MOST_RUNS = 60  # of each backend, suite and source
+_NOT_LISTED = ("driver_family", "driver_version", "env", "vendor", "kind")
 
 
 class Reading(Record):
@@ -22,7 +22,9 @@ class Reading(Record):
     change: float | None = None
     since: str = ""  # the code with which it is compared
     verdict: Verdict | None = None  # only of a comparison that gate measured
-    differences: list[str] = []  # what else changed since then
+    drift: float | None = None  # of a compared value, from an earlier one with `differences`
+    differences: list[str] = []  # what else changed since the earlier value
+    clock_mhz: tuple[int, int] | None = None
     note: str = ""
 
 
@@ -37,14 +39,7 @@ class Trend(Record):
     readings: list[Reading]  # oldest first
 
 
-class _Series(NamedTuple):
-    bundled: bool
-    project: str
-    backend: str
-    source: str
-    name: str
-    unit: str
-    better: Direction
+Sighting = tuple[Entry, Benchmark]  # a cell in one run
 
 
 def trends(history: History, *, until: int | None = None) -> list[Trend]:
@@ -52,24 +47,20 @@ def trends(history: History, *, until: int | None = None) -> list[Trend]:
     timed = list(_recent(history, until))
     cells = history.details.benchmarks(entry for _, entry in timed)
     versions = {entry.point: version_of(entry.point) for _, entry in timed}
-    series: dict[_Series, list[tuple[Entry, Benchmark]]] = {}
+    series: dict[tuple[object, ...], tuple[Place, list[Sighting]]] = {}
     for place, entry in timed:
         for cell in cells[entry.device]:
             if cell.value is not None and cell.outcome == "pass" and not cell.control:
-                key = _Series(
-                    place.bundled,
-                    place.project,
-                    place.backend,
-                    place.source,
-                    cell.name,
-                    cell.unit,
-                    cell.better,
-                )
-                series.setdefault(key, []).append((entry, cell))
-    return [
-        Trend(**key._asdict(), readings=[_reading(*one, own[:n], versions) for n, one in enumerate(own)])
-        for key, own in sorted(series.items())
-    ]
+                scope = (place.bundled, place.project, place.backend, place.source)
+                key = (*scope, cell.name, cell.unit, cell.better)
+                series.setdefault(key, (place, []))[1].append((entry, cell))
+    return [_trend(*series[key], versions) for key in sorted(series)]
+
+
+def _trend(place: Place, timed: Sequence[Sighting], versions: dict[Point, Version]) -> Trend:
+    cell = timed[0][1]
+    readings = [_reading(*one, timed[:n], versions) for n, one in enumerate(timed)]
+    return Trend(**place._asdict(), name=cell.name, unit=cell.unit, better=cell.better, readings=readings)
 
 
 def _recent(history: History, until: int | None) -> Iterator[tuple[Place, Entry]]:
@@ -87,19 +78,17 @@ def _recent(history: History, until: int | None) -> Iterator[tuple[Place, Entry]
 
 
 def _reading(
-    entry: Entry, cell: Benchmark, earlier: Sequence[tuple[Entry, Benchmark]], versions: dict[Point, Version]
+    entry: Entry, cell: Benchmark, earlier: Sequence[Sighting], versions: dict[Point, Version]
 ) -> Reading:
     value = cell.value or 0.0
-    change, since, verdict, changed = None, "", None, []
+    change, drift, since, verdict, changed = None, None, "", None, []
+    if before := _comparable(entry, earlier):
+        ratio = value / before[1].value if before[1].value else inf
+        change, since = ratio - 1 if isfinite(ratio) else None, versions[before[0].point].label
+        changed = _changed(before, (entry, cell))
     if cell.verdict or cell.change is not None:
-        change, since = cell.change, "its base"
+        change, drift, since = cell.change, change if changed else None, "its base"
         verdict = cell.verdict if entry.setup.source == "measured" else None
-    elif before := _comparable(entry, earlier):
-        other, old = before[0], before[1].value
-        ratio = value / old if old else inf
-        change, since = ratio - 1 if isfinite(ratio) else None, versions[other.point].label
-        changed = differences(other.setup.stack, entry.setup.stack) if other.setup is not entry.setup else []
-        changed += ["another card of this model"] * (other.setup.uuid != entry.setup.uuid)
     return Reading(
         code=versions[entry.point],
         run_at=moment(entry.started_s),
@@ -108,12 +97,24 @@ def _reading(
         change=change,
         since=since,
         verdict=verdict,
+        drift=drift,
         differences=changed,
+        clock_mhz=cell.clock_mhz,
         note=cell.note,
     )
 
 
-def _comparable(entry: Entry, earlier: Sequence[tuple[Entry, Benchmark]]) -> tuple[Entry, Benchmark] | None:
+def _changed(before: Sighting, after: Sighting) -> list[str]:
+    old, new = before[0].setup, after[0].setup
+    changed = differences(old.stack, new.stack) if old is not new else []
+    changed += ["another card of this model"] * (old.uuid != new.uuid)
+    clocks = [cell.clock_mhz[0] for _, cell in (before, after) if cell.clock_mhz]
+    if clocks and min(clocks) < STEADY_CLOCK * max(clocks):
+        changed.append(f"clock {clocks[0]} to {clocks[1]} MHz")
+    return changed
+
+
+def _comparable(entry: Entry, earlier: Sequence[Sighting]) -> Sighting | None:
     """The last reading of older code on the same card and stack, else the last that is no mere repeat."""
     fallback = None
     for one in reversed(earlier):
@@ -129,7 +130,7 @@ def differences(before: Stack, after: Stack) -> list[str]:
     """All that changed between two stacks."""
     old, new = (
         {"driver": stack.driver}
-        | stack.model_dump(exclude={"driver_family", "driver_version", "env", "vendor", "kind"})
+        | {_words(field): value for field, value in stack if field not in _NOT_LISTED}
         | stack.env
         for stack in (before, after)
     )
@@ -138,3 +139,8 @@ def differences(before: Stack, after: Stack) -> list[str]:
         for name in old | new
         if old.get(name) != new.get(name)
     ]
+
+
+def _words(field: str) -> str:
+    """As `gate bisect drivers` names it: "OS kernel" for os_kernel."""
+    return " ".join(word.upper() if word == "os" else word for word in field.split("_"))

@@ -1,6 +1,6 @@
 """The run file: what one run found. Every report renders these records, and none of them changes."""
 
-from gate.engine.records.base import FAILING, OUTCOMES, Outcome, Record
+from gate.engine.records.base import BUILD, FAILING, OUTCOMES, Outcome, Record
 from gate.engine.records.runs import (
     Code,
     Compilation,
@@ -14,6 +14,7 @@ from gate.engine.records.runs import (
 )
 
 __all__ = [
+    "BUILD",
     "FAILING",
     "OUTCOMES",
     "Code",

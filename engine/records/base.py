@@ -11,6 +11,7 @@ Outcome = Literal[
 ]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FAILING: frozenset[Outcome] = frozenset({"fail", "crash", "timeout", "flaky"})
+BUILD = "build"  # the test, or the backend, under which a project's build is filed
 
 
 class Record(BaseModel):

@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 from gate.engine.cases import Case
 from gate.engine.devices import UNIDENTIFIED, DeviceKind
 from gate.engine.faults import FindingKind
-from gate.engine.records.base import FAILING, Outcome, Record
+from gate.engine.records.base import BUILD, FAILING, Outcome, Record
 from gate.engine.records.changes import Comparison
-from gate.engine.records.timings import Benchmark
+from gate.engine.records.timings import CONTROL, Benchmark
 
 
 class ExitCode(IntEnum):
@@ -171,6 +171,19 @@ class Run(Code):
 
     def stack_of(self, result: Result | Benchmark) -> Stack:
         return next(device.stack for device in self.devices if device.id == result.device)
+
+    @property
+    def projects_devices(self) -> list[TestedDevice]:
+        """Without those that ran nothing but gate's own control."""
+        controls = {cell.device for cell in self.benchmarks if cell.control and cell.name.startswith(CONTROL)}
+        controls -= {result.device for result in self.results}
+        controls -= {cell.device for cell in self.benchmarks if not cell.name.startswith(CONTROL)}
+        return [device for device in self.devices if device.id not in controls]
+
+    @property
+    def failed_build(self) -> Outcome | None:
+        """How it ended. A build that works leaves no result."""
+        return next((result.outcome for result in self.results if result.test == BUILD), None)
 
     @property
     def judged(self) -> list[Result]:

@@ -8,6 +8,8 @@ Verdict = Literal["slower", "faster", "same", "inconclusive", "not_comparable"]
 DECIDED: frozenset[Verdict] = frozenset({"slower", "faster", "same"})
 Direction = Literal["lower", "higher"]  # the way in which a value gets better
 Range = tuple[float, float]
+CONTROL = "control/"  # begins the name of a control that gate itself supplies
+STEADY_CLOCK = 0.95  # the lower of two clocks over the higher, below which the clock has moved
 
 
 class Pair(Record):
@@ -39,6 +41,7 @@ class Benchmark(Record):
     control: bool = False
     note: str = ""
     method: str = ""  # such as "CUDA graph"
+    clock_mhz: tuple[int, int] | None = None  # its card's, as in Conditions
     sweep: str = ""  # cells of one sweep differ only in their axes
     axes: dict[str, str] = {}
     pairs: list[Pair] = []

@@ -49,7 +49,7 @@ def _judge(band: Expected, screen: Sequence[Round], further: Sequence[Round], al
     ratio = Ratio(name=band.name, min=band.min, max=band.max, verdict="not_comparable")
     timed = dict.fromkeys(cell for one in screen for cell in one if one[cell].head)
     try:
-        cells = _one_cell(band.cell, timed), _one_cell(band.to, timed)
+        cells = one_cell(band.cell, timed), one_cell(band.to, timed)
     except UsageError as error:
         return ratio.model_copy(update={"reason": str(error)})
     head, base = (_ratio(cells, side, [*screen, *further]) for side in ("head", "base"))
@@ -77,10 +77,16 @@ def _side_left(band: Expected, low: float, high: float) -> Literal["below", "abo
     return "below" if high < band.limits[0] else "above" if low > band.limits[1] else None
 
 
-def _one_cell(spelling: str, cells: Collection[str]) -> str:
-    if spelling in cells:
-        return spelling
-    found = list(filter(matcher(spelling), cells))
+def selected_cells(spelling: str, cells: Collection[str]) -> list[str]:
+    """A name with a space in it is no -k expression, and selects nothing where that cell is absent."""
+    try:
+        return [spelling] if spelling in cells else list(filter(matcher(spelling), cells))
+    except UsageError:
+        return []
+
+
+def one_cell(spelling: str, cells: Collection[str]) -> str:
+    found = selected_cells(spelling, cells)
     if len(found) != 1:
         among = (
             f"{len(found)} cells, such as {found[0]} and {found[1]}" if found else "no cell that was timed"

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("table", "markdown")
 
-Setting = Annotated[
+Profile = Annotated[
     str, typer.Option("--profile", metavar="smoke|thorough", help="How much to test and time.")
 ]
 Format = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS))]
@@ -31,7 +31,7 @@ def compare(
     head: Annotated[str, typer.Argument(metavar="HEAD", help="The change.")],
     backend: options.Backends = None,
     selection: options.Selection = "",
-    profile: Setting = "smoke",
+    profile: Profile = "smoke",
     seed: options.Seed = 0,
     json: options.RunFile = None,
     format: Format = "table",
@@ -88,7 +88,7 @@ def calibrate(
     revision: Annotated[str, typer.Argument(metavar="[REV]")] = "HEAD",
     backend: options.Backends = None,
     selection: options.Selection = "",
-    profile: Setting = "smoke",
+    profile: Profile = "smoke",
     json: options.RunFile = None,
     format: Format = "table",
     ggml: Ggml = None,

@@ -16,6 +16,7 @@ from gate.engine.errors import Outage, UsageError, unknown
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
+    from gate.engine.timing.bands import Expected
 
 FORMATS = ("table", "markdown", "json", "html")
 
@@ -46,7 +47,8 @@ def report(
     """Show cards and drivers by backend, or one card's failures, drivers and benchmarks."""
     from gate.db.queries import history
     from gate.engine.history.card import card_reports
-    from gate.reports import card_report, documents, matrix
+    from gate.engine.history.ratios import recorded_ratios
+    from gate.reports import card_report, documents, matrix, ratios
     from gate.runners.git import ancestry
     from gate.runners.project import find_root
 
@@ -65,15 +67,28 @@ def report(
             found = card_report.Report(cards=list(card_reports(recorded, prefix)))
             rows = [row for one in found.cards for row in one.drivers]
             sections = card_report.document(found.cards, today)
+        found = found.model_copy(update={"ratios": recorded_ratios(recorded, _bands(root), prefix)})
     if not rows:
         where = f" at commit {commit}" * bool(commit) + (f" for {', '.join(names)}" if names else "")
         raise Outage(f"nothing is recorded{where}")
     if format.lower() == "json":
         documents.show_json(found.model_dump_json(indent=1))
     else:
-        documents.show(sections, format.lower())
+        documents.show([*sections, *ratios.sections(found.ratios, today)], format.lower())
     if all(row.kind == "compiled" for row in rows):
         raise Outage("the code was compiled, but nothing was tested")
+
+
+def _bands(root: Path) -> list["Expected"]:
+    """The rest of a report does not depend on gate.toml, and is still shown if that is broken."""
+    from gate.reports.documents import one_line
+    from gate.runners.project import Project
+
+    try:
+        return [band.expected for band in Project.containing(root).config.ratio]
+    except UsageError as error:
+        typer.echo(f"gate: ratios are left out, because of {one_line(str(error))}", err=True)
+        return []
 
 
 def existing_database(given: str | None, root: Path) -> "Database":

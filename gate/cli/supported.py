@@ -88,9 +88,8 @@ def _support(project: "Project", repository: str | None, db: str | None) -> "Sup
         if repository is not None and repository not in projects:
             raise UsageError(one_line(unknown("repository", repository, projects)))
         chosen = recorded.project if repository is None else repository
-        found = support(
-            recorded, chosen, cards.wanted, Staleness(cards.stale_after_days, cards.stale_after_commits)
-        )
+        staleness = Staleness(cards.stale_after_days, cards.stale_after_commits)
+        found = support(recorded, chosen, cards.wanted, staleness, timed=bool(project.config.ratio))
     if others := one_line(", ".join(filter(None, (name for name in projects if name != chosen)))):
         typer.echo(
             f"gate: results of other repositories are left out; --repository picks one: {others}", err=True

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from gate.engine.history.card import CardReport, FailureSpan, StackSpan
 from gate.engine.history.facts import shortened
+from gate.engine.history.ratios import RecordedRatio
 from gate.engine.history.standings import Standing
 from gate.engine.history.trends import Trend
 from gate.engine.records import Record
@@ -19,6 +20,7 @@ Scoped = TypeVar("Scoped", Standing, FailureSpan, Trend)
 
 class Report(Record):
     cards: list[CardReport]
+    ratios: list[RecordedRatio] = []
 
 
 def document(reports: Sequence[CardReport], today: date) -> list[Section]:
@@ -27,7 +29,7 @@ def document(reports: Sequence[CardReport], today: date) -> list[Section]:
 
 def _sections(report: CardReport, today: date) -> list[Section]:
     """One for each project, then one for gate's own kernels, then what they share."""
-    newest = max(report.drivers, key=lambda row: (bool(row.stack.architecture), row.last_run_at))
+    newest = max(report.drivers, key=lambda row: (bool(row.architecture), row.last_run_at))
     label = phrases.card_label(newest)
     scopes = sorted({(row.bundled, row.project != report.project, row.project) for row in report.drivers})
     sections = [_scope(report, label, bundled, project, today) for bundled, _, project in scopes]

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gate.engine import cards
-from gate.engine.records import ExitCode, Run
+from gate.engine.records import BUILD, ExitCode, Run
 from gate.engine.records.changes import LOST_COVERAGE, Change, Comparison
-from gate.engine.records.timings import Benchmark
+from gate.engine.records.timings import CONTROL, Benchmark
 from gate.engine.words import counted
-from gate.reports import failures, speeds
+from gate.reports import failures, phrases, speeds
 from gate.reports.documents import Section, Table
 
 MOST_FAILURES = 10
@@ -41,7 +41,7 @@ def summary(run: Run) -> Iterator[str]:
     compared = run.comparison
     assert compared is not None
     kinds = Counter(change.kind for change in compared.changes)
-    if any(result.test == "build" for result in run.results):
+    if run.failed_build:
         yield "the head does not build"
     elif kinds["new_failure"]:
         yield counted(kinds["new_failure"], "new failure")
@@ -117,8 +117,9 @@ def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
     }
     for title, changes in groups.items():
         if rows := [[one.test, one.device, one.reason[:400]] for one in changes[: speeds.MOST_ROWS]]:
-            more = f" (and {len(changes) - len(rows):,} more in the run file)" * (len(changes) > len(rows))
-            yield Table(title + more, ["Test", "Device", "Why"], rows).trimmed()
+            yield Table(
+                speeds.cut_title(title, len(changes) - len(rows)), ["Test", "Device", "Why"], rows
+            ).trimmed()
 
 
 def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
@@ -130,11 +131,15 @@ def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
         ]
         yield Table("Margins", ["Cell", "Between the builds", "Interval", "Margin"], rows)
     by_loss = sorted(run.benchmarks, key=lambda cell: -cell.loss)
+    told = {cell.reason for cell in run.benchmarks if not cell.control}
     groups = {
         "Moved": [cell for cell in by_loss if cell.verdict in ("slower", "faster")],
         "Inconclusive": [cell for cell in by_loss if cell.verdict == "inconclusive" and not cell.control],
         "Without a verdict": [
-            c for c in run.benchmarks if c.verdict == "not_comparable" or c.outcome == "flaky"
+            cell
+            for cell in run.benchmarks
+            if cell.outcome == "flaky"
+            or (cell.verdict == "not_comparable" and not (cell.control and cell.reason in told))
         ],
     }
     yield from (speeds.cell_table(title, cells) for title, cells in groups.items() if cells)
@@ -145,20 +150,21 @@ def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
 
 
 def _compared(run: Run, compared: Comparison) -> str:
-    setting = "thorough" if run.profile == "full" else run.profile
-    return f"Compared {run.commit!s:.7} with {compared.base_commit:.7} ({setting}, {run.duration_s:.0f} s)"
+    profile = "thorough" if run.profile == "full" else run.profile
+    return f"Compared {run.commit!s:.7} with {compared.base_commit:.7} ({profile}, {run.duration_s:.0f} s)"
 
 
 def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
-    stacks = [device.stack for device in run.devices if device.stack.backend != "build"]
-    if places := dict.fromkeys(s.label if s.kind == "cpu" else f"{s.label}, {s.driver}" for s in stacks):
+    stacks = [device.stack for device in run.projects_devices if device.stack.backend != BUILD]
+    if places := dict.fromkeys(map(phrases.place, stacks)):
         yield f"On: {'; '.join(places)}."
     for cell in (cell for cell in run.benchmarks if cell.control and cell.interval):
-        name = cell.name.removeprefix("control/")
+        name = cell.name.removeprefix(CONTROL)
         yield f"Control {name}: {cell.verdict}, {speeds.percent(cell.change)} ({speeds.interval(cell)})."
-    yield from (
-        f"While timing on {one.card}, {' and '.join(one.flags)}." for one in compared.conditions if one.flags
-    )
+    for one in compared.conditions:
+        if said := one.flags or [f"its clock was {speeds.clock(one.clock_mhz)}"] * bool(one.clock_mhz):
+            yield f"While timing on {one.card}, {' and '.join(said)}."
+    yield from phrases.left_out(run)
     yield from compared.notes
     if {cell.verdict for cell in run.benchmarks if not cell.control} == {"inconclusive"}:
         yield "For verdicts, use a quieter machine or a longer --time-cap. --no-bench only tests."

@@ -149,8 +149,12 @@ def markdown_literal(text: str, *, in_table: bool = True) -> str:
         r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'%=/+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", text, re.I
     ):
         return text
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    fence = fence_for(text, 1)
     return " ".join([fence, text.replace("|", "\\|") if in_table else text, fence])
+
+
+def fence_for(text: str, shortest: int) -> str:
+    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
 
 
 def show_table(console: Console, table: Table) -> None:

@@ -1,11 +1,10 @@
 """Markdown for GitHub, in which outside text can neither format, link nor notify."""
 
-import re
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from urllib.parse import quote
 
-from gate.reports.documents import Table, markdown_literal, one_line
+from gate.reports.documents import Table, fence_for, markdown_literal, one_line
 
 LONGEST_TEXT = 400
 MOST_QUOTED_LINES = 12
@@ -18,7 +17,7 @@ def clipped(text: str, longest: int = LONGEST_TEXT) -> str:
 
 def code(text: str) -> str:
     text = one_line(text)
-    fence = _fence(text, 1)
+    fence = fence_for(text, 1)
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`" if text else ""
 
 
@@ -67,17 +66,13 @@ def quoted(text: str) -> str:
     shown = [clipped(line, 200) for line in lines[:MOST_QUOTED_LINES]] + ["..."] * (
         len(lines) > MOST_QUOTED_LINES
     )
-    fence = _fence("\n".join(shown), 3)
+    fence = fence_for("\n".join(shown), 3)
     return "\n".join(f"> {line}" for line in (fence, *shown, fence))
 
 
 def folded(title: str, body: str) -> str:
     """`title` is HTML, so it holds only our own words."""
     return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
-
-
-def _fence(text: str, shortest: int) -> str:
-    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
 
 
 def within(limit_bytes: int, blocks: Iterable[str], *, if_cut: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 
 from gate.engine.history.entries import History, Kind
+from gate.engine.history.ratios import RecordedRatio
 from gate.engine.history.standings import Standing, standings
 from gate.engine.records import Record
 from gate.engine.words import counted
@@ -22,6 +23,7 @@ class Matrix(Record):
     project: str
     commit: str | None  # as it was asked for
     rows: list[Standing]
+    ratios: list[RecordedRatio] = []
 
 
 def summarise(history: History, commit: str | None = None) -> Matrix:

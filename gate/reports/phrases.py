@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from datetime import date, datetime
 from typing import TYPE_CHECKING
 
-from gate.engine.records import OUTCOMES, Outcome
+from gate.engine.records import OUTCOMES, Outcome, Run, Stack
 from gate.engine.words import counted
 from gate.reports.documents import Link
 
 if TYPE_CHECKING:
+    from gate.engine.history.ratios import RecordedRatio
     from gate.engine.history.standings import Standing, Version
 
 BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
@@ -21,6 +22,16 @@ def describe_counts(outcomes: Mapping[Outcome, int]) -> str:
     return (
         ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes.get(outcome)) or "none"
     )
+
+
+def place(stack: Stack) -> str:
+    has_driver = stack.kind != "cpu" and (stack.driver_family or stack.driver_version)
+    return f"{stack.label} with {stack.driver}" if has_driver else stack.label
+
+
+def left_out(run: Run) -> list[str]:
+    cases = sum(result.left_out for result in run.results)
+    return [f"Left out: {counted(cases, 'case')} too large for the memory here."] * bool(cases)
 
 
 def natural(name: str) -> str:
@@ -37,9 +48,9 @@ def with_age(moment: datetime, today: date) -> str:
     return day(moment) + (f" ({counted(days, 'day')} ago)" if days > 0 else " (today)" * (days == 0))
 
 
-def card_label(row: "Standing") -> str:
+def card_label(row: "Standing | RecordedRatio") -> str:
     """The name under which the card's history is kept, which may not be the one that it reported."""
-    label = row.stack.model_copy(update={"card": row.card}).label
+    label = row.stack.model_copy(update={"card": row.card, "architecture": row.architecture}).label
     return Link.to(label, "cards", row.card)
 
 

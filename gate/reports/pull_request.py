@@ -12,6 +12,7 @@ from gate.engine.words import counted, listed
 from gate.github.limits import LARGEST_BODY_BYTES, LONGEST_TITLE
 from gate.reports import pull_request_findings as findings
 from gate.reports.markdown import clipped, code, link, prose, within
+from gate.reports.phrases import place
 from gate.reports.pull_request_cards import matrix, outstanding
 from gate.reports.pull_request_findings import Links as Links
 
@@ -117,10 +118,10 @@ def _has_accepted(run: Run) -> bool:
 
 def _failed(decision: Decision) -> str:
     runs = [run for run in decision.runs if run.failed]
-    if any(result.test == "build" for run in runs for result in run.results):
+    if any(run.failed_build for run in runs):
         return "the commit does not build"
     stacks = [stack for stack, standing in decision.stacks if standing.status == "failed"]
-    places = list(dict.fromkeys(map(findings.place, stacks)))
+    places = list(dict.fromkeys(map(place, stacks)))
     where = f" on {places[0] if len(places) == 1 else counted(len(places), 'device')}" if places else ""
     return (listed(list(_blamed(runs))) or "a kernel does not compile") + where
 

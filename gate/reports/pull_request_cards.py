@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from gate.engine import cards, vouching
 from gate.engine.gating import Decision, Owed, Standing, Status
-from gate.engine.records import Run, Stack
+from gate.engine.records import BUILD, Run, Stack
 from gate.engine.records.changes import LOST_COVERAGE
 from gate.reports.markdown import bullets, clipped, grid, link, prose
-from gate.reports.phrases import natural
-from gate.reports.pull_request_findings import Links, blamed_tests, place
+from gate.reports.phrases import natural, place
+from gate.reports.pull_request_findings import Links, blamed_tests
 
 MOST_ROWS, MOST_BACKENDS = 60, 10
 _WORDS: dict[Status, str] = {  # a cell that several share shows the first
@@ -27,10 +27,10 @@ _URGENCY = list(_WORDS)
 
 
 def matrix(decision: Decision, links: Links) -> str:
-    entries = [*decision.stacks, *((s, Standing(job.state)) for job in decision.owed for s in job.stacks)]
+    entries = [*_reached(decision), *((s, Standing(job.state)) for job in decision.owed for s in job.stacks)]
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for stack, standing in sorted(entries, key=lambda entry: _URGENCY.index(entry[1].status)):
-        if stack.backend != "build":
+        if stack.backend != BUILD:
             row = rows.setdefault((stack.label, "" if stack.kind == "cpu" else stack.driver), {})
             row.setdefault(stack.backend, _cell(stack, standing, links))
     required = {(s.label, s.driver) for s, _ in entries for card, _ in decision.required if card.met_by(s)}
@@ -46,6 +46,15 @@ def matrix(decision: Decision, links: Links) -> str:
     ]
     more = f"\n\nAnd {len(rows) - MOST_ROWS:,} more." * (len(rows) > MOST_ROWS)
     return grid(["Card", "Driver", *map(_name, backends)], body) + more if rows else ""
+
+
+def _reached(decision: Decision) -> list[tuple[Stack, Standing]]:
+    """A processor that ran only gate's control was asked nothing, and so owes no answer."""
+    return [
+        (stack, one)
+        for stack, one in decision.stacks
+        if not one.run or one.status == "failed" or stack in (d.stack for d in one.run.projects_devices)
+    ]
 
 
 def _name(text: str) -> str:
@@ -90,7 +99,7 @@ def _outstanding(decision: Decision, wanted: Sequence[str]) -> Iterator[str]:
     yield from (f"Problem: {prose(problem)}" for problem in decision.problems)
     unmet = [(card, one) for card, one in decision.required if one.status not in ("passed", "failed")]
     yield from (_line("**Required:**", card.label, one.status, one.reason) for card, one in unmet)
-    for stack, one in decision.stacks:
+    for stack, one in _reached(decision):
         if one.status == "no_answer" and not any(card.met_by(stack) for card, _ in unmet):
             yield _line("Optional:", f"{place(stack)} on {stack.backend}", one.status, one.reason)
     for job in decision.owed:

@@ -1,6 +1,5 @@
 """What the runs found, as blocks of Markdown for a pull request's report."""
 
-import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
@@ -9,13 +8,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from gate.engine.bisection.answers import CommitBisection
-from gate.engine.records import FAILING, Result, Run, Stack
+from gate.engine.records import FAILING, Result, Run
 from gate.engine.records.changes import LOST_COVERAGE, ChangeKind
 from gate.engine.words import listed
 from gate.reports import bisection, comparison, speeds
 from gate.reports import failures as failure_words
 from gate.reports.documents import Section, Table
 from gate.reports.markdown import bullets, clipped, code, folded, link, prose, quoted, table
+from gate.reports.phrases import place as place
 
 MOST_OPEN, MOST_FAILURES, MOST_LINES = 3, 20, 12
 
@@ -27,10 +27,6 @@ class Links:
     case: Callable[[Run, str], str | None] = lambda run, name: None  # a saved case, by its file's name
     run: Callable[[Run], str | None] = lambda run: None
     pages: Mapping[str, str] = field(default_factory=dict)  # by the link's text
-
-
-def place(stack: Stack) -> str:
-    return stack.label if stack.kind == "cpu" else f"{stack.label} with {stack.driver}"
 
 
 def _places(run: Run) -> str:
@@ -96,8 +92,7 @@ def _failure(group: list[Result], why_new: str, run: Run, links: Links) -> str:
     lines += [f"New, since {prose(why_new)}"] * bool(why_new)
     if failure and failure.file:
         name = clipped(PurePosixPath(failure.file).name)
-        command = f"gate replay {shlex.quote('./' * name.startswith('-') + name)}"
-        command += " --ggml DIR" * first.backend.startswith("ggml-")
+        command = failure_words.replay_command(first, name)
         url = links.case(run, name)
         source = link("download the case", url) if url else "take the case from the runner"
         lines.append(f"**Replay:** {source}, and in a checkout of this commit run {code(command)}")

@@ -1,15 +1,18 @@
 """Benchmarks in words and tables."""
 
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from gate.engine.records import Run
 from gate.engine.records.changes import Resources
 from gate.engine.records.timings import Benchmark, Ratio, Sweep
+from gate.engine.words import counted, listed
 from gate.reports.documents import Section, Table
 
 MOST_ROWS = 25
 MOST_GRID_COLUMNS, MOST_GRID_ROWS = 12, 40
 _MARKS = {"slower": " slower", "faster": " faster", "inconclusive": " ?", "same": ""}
+Label = TypeVar("Label")
 
 
 def scale_for(value: float, unit: str) -> tuple[float, str]:
@@ -33,8 +36,21 @@ def percent(change: float | None) -> str:
     return f"{change:+.1%}".replace("-0.0%", "+0.0%") if change < 100 else "over +9999%"
 
 
+def clock(mhz: tuple[int, int] | None) -> str:
+    return " to ".join(dict.fromkeys(map(str, mhz))) + " MHz" if mhz else ""
+
+
+def direction(unit: str, better: str) -> str:
+    """Everyone knows it of a time and of a rate."""
+    return "" if unit == "s" or unit.endswith("/s") else f"{better} is better"
+
+
 def interval(cell: Benchmark) -> str:
     return " to ".join(map(percent, cell.interval or ()))
+
+
+def cut_title(title: str, left_out: int) -> str:
+    return title + f" (and {left_out:,} more in the run file)" * bool(left_out)
 
 
 def cell_table(title: str, cells: Sequence[Benchmark], *, most: int = MOST_ROWS) -> Table:
@@ -46,14 +62,12 @@ def cell_table(title: str, cells: Sequence[Benchmark], *, most: int = MOST_ROWS)
             amount(cell.value, cell.unit),
             percent(cell.change),
             interval(cell),
-            "; ".join(filter(None, [cell.reason, cell.note]))[:400],
+            "; ".join(filter(None, [cell.reason, cell.note, direction(cell.unit, cell.better)]))[:400],
         ]
         for cell in cells[:most]
     ]
-    more = f" (and {len(cells) - most:,} more in the run file)" * (len(cells) > most)
-    return Table(
-        title + more, ["Cell", "Verdict", "Base", "Head", "Change", "Interval", "Note"], rows
-    ).trimmed()
+    columns = ["Cell", "Verdict", "Base", "Head", "Change", "Interval", "Note"]
+    return Table(cut_title(title, len(cells) - len(rows)), columns, rows).trimmed()
 
 
 def sweep_sections(run: Run, sweeps: Sequence[Sweep]) -> Iterator[Section]:
@@ -73,35 +87,56 @@ def _grid(cells: list[Benchmark]) -> Iterator[Table]:
         return
     across = "batch" if "batch" in every else axes[-1]
     down = [axis for axis in axes if axis != across] or [axis for axis in every if axis != across][:1]
-    columns = list(dict.fromkeys(cell.axes.get(across, "") for cell in cells))
-    rows: dict[tuple[str, ...], dict[str, str]] = {}
-    for cell in cells:
-        mark = _MARKS.get(cell.verdict or "")
-        entry = "no figure" if mark is None else percent(cell.change) + mark
-        rows.setdefault(tuple(cell.axes.get(axis, "") for axis in down), {})[cell.axes.get(across, "")] = (
-            entry
-        )
-    if len(columns) <= MOST_GRID_COLUMNS and len(rows) <= MOST_GRID_ROWS:
-        body = [[*labels, *(row.get(column, "") for column in columns)] for labels, row in rows.items()]
-        units = {"time" if cell.unit == "s" else cell.unit for cell in cells}
-        title = f"Change in {units.pop()}" if len(units) == 1 and all(units) else "Change"
-        yield Table(title, [*down, *(f"{across} {column}" for column in columns)], body)
+    placed = {(tuple(c.axes.get(axis, "") for axis in down), c.axes.get(across, "")): c for c in cells}
+    rows, more_rows = _most_telling([(row, cell) for (row, _), cell in placed.items()], MOST_GRID_ROWS)
+    columns, more_columns = _most_telling(
+        [(col, cell) for (_, col), cell in placed.items()], MOST_GRID_COLUMNS
+    )
+    body = [[*row, *(_entry(placed.get((row, column))) for column in columns)] for row in rows]
+    units = {"time" if cell.unit == "s" else cell.unit for cell in cells}
+    title = f"Change in {units.pop()}" if len(units) == 1 and all(units) else "Change"
+    if cut := [counted(n, word) for n, word in ((more_rows, "row"), (more_columns, "column")) if n]:
+        title += f" (without {listed(cut)}, in the run file)"
+    yield Table(title, [*down, *(f"{across} {column}" for column in columns)], body)
+
+
+def _most_telling(labelled: list[tuple[Label, Benchmark]], most: int) -> tuple[list[Label], int]:
+    """Labels in their own order, and how many are left out. Slower cells are kept first, then faster ones."""
+    every = dict.fromkeys(label for label, _ in labelled)
+    ranked = sorted(
+        labelled,
+        key=lambda pair: (pair[1].verdict != "slower", pair[1].verdict != "faster", -abs(pair[1].loss)),
+    )
+    kept = set(list(dict.fromkeys(label for label, _ in ranked))[:most])
+    return [label for label in every if label in kept], len(every) - len(kept)
+
+
+def _entry(cell: Benchmark | None) -> str:
+    if cell is None:
+        return ""
+    mark = _MARKS.get(cell.verdict or "")
+    return "no figure" if mark is None else percent(cell.change) + mark
+
+
+def ratio_figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.3g}"
+
+
+def band(least: float | None, most: float | None) -> str:
+    if least and most:
+        return f"{least:g} to {most:g}"
+    return f"at least {least:g}" if least else f"at most {most:g}" if most else ""
 
 
 def ratio_table(ratios: Sequence[Ratio]) -> Table:
-    def figure(value: float | None) -> str:
-        return "" if value is None else f"{value:.3g}"
-
     rows = [
         [
             ratio.name,
             ratio.verdict + " (accepted)" * (ratio.verdict == "outside" and not ratio.blocking),
-            figure(ratio.base_value),
-            figure(ratio.value),
-            " to ".join(map(figure, ratio.interval or ())),
-            ", ".join(
-                f"{word} {edge:g}" for word, edge in (("at least", ratio.min), ("at most", ratio.max)) if edge
-            ),
+            ratio_figure(ratio.base_value),
+            ratio_figure(ratio.value),
+            " to ".join(map(ratio_figure, ratio.interval or ())),
+            band(ratio.min, ratio.max),
             ratio.reason,
         ]
         for ratio in ratios
@@ -118,7 +153,5 @@ def resource_table(resources: Sequence[Resources]) -> Table:
 
     shown = sorted(resources, key=growth)[:MOST_ROWS]
     rows = [[one.test, one.architecture, moved(one.registers), moved(one.spill_bytes)] for one in shown]
-    more = f" (and {len(resources) - MOST_ROWS:,} more in the run file)" * (len(resources) > MOST_ROWS)
-    return Table(
-        f"Registers and spills{more}", ["Kernel", "Architecture", "Registers", "Spilled bytes"], rows
-    )
+    title = cut_title("Registers and spills", len(resources) - len(rows))
+    return Table(title, ["Kernel", "Architecture", "Registers", "Spilled bytes"], rows)

@@ -14,7 +14,7 @@ from gate.engine.records import FAILING, ExitCode, Outcome, Result, Run, Stack, 
 from gate.engine.words import counted
 from gate.reports import failures
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
-from gate.reports.phrases import describe_counts
+from gate.reports.phrases import describe_counts, left_out
 from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
 
 if TYPE_CHECKING:
@@ -87,8 +87,7 @@ def run_notes(run: Run) -> Iterator[str]:
         if not untested.required:
             tests = counted(untested.tests, f"{untested.backend} test")
             yield f"Not run: {tests}, because {untested.reason}."
-    if left_out := sum(result.left_out for result in run.results):
-        yield f"Left out: {counted(left_out, 'case')} too large for the memory here."
+    yield from left_out(run)
     for note, results in _by_note(run).items():
         yield f"{_name_tests(results)}: {note}."
     if run.selection and not run.results and not run.untested and run.complete:

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 
 from gate.engine.history.trends import Reading, Trend
-from gate.reports import phrases
+from gate.reports import phrases, speeds
 from gate.reports.documents import Table
 from gate.reports.plots import Mark, Plot, figure
-from gate.reports.speeds import scale_for
 
 MOST_VALUES = 5
 MOST_PLOTS = 100
@@ -15,11 +14,11 @@ _TITLES = {"measured": "Benchmarks", "reported": "Reported benchmarks, which get
 
 
 def tables(trends: Sequence[Trend], today: date) -> list[Table]:
-    columns = ["Benchmark", "Backend", "Driver", "Values, oldest first", "Change", "Since", "Verdict"]
+    columns = ["Benchmark", "Backend", "Driver", "Values, oldest first", "Clock", "Change", "Since"]
     return [
         Table(
             title,
-            [*columns, "Code", "Date", "Note"],
+            [*columns, "Verdict", "Code", "Date", "Note"],
             [_row(one, own, today) for one in trends if one.source == source for own in _by_driver(one)],
         )
         for source, title in _TITLES.items()
@@ -35,29 +34,21 @@ def _by_driver(trend: Trend) -> Iterator[list[Reading]]:
 
 def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
     last = readings[-1]
-    scale, unit = scale_for(last.value, trend.unit)
+    scale, unit = speeds.scale_for(last.value, trend.unit)
     values = ", ".join(figure(reading.value / scale) for reading in readings[-MOST_VALUES:])
-    changed = [f"also changed: {', '.join(last.differences)}"] * bool(last.differences)
+    clocks = [speeds.clock(reading.clock_mhz).removesuffix(" MHz") for reading in readings[-MOST_VALUES:]]
+    drift = "" if last.drift is None else f"{speeds.percent(last.drift)} from an earlier value; "
+    changed = [f"{drift}also changed: {', '.join(last.differences)}"] * bool(last.differences)
     slower = [reading.code.label for reading in readings[:-1] if reading.verdict == "slower"]
     notes = [last.note, *changed, *[f"judged slower at {', '.join(slower)}"] * bool(slower)]
+    notes.append(speeds.direction(trend.unit, trend.better))
     return [
-        *(
-            trend.name,
-            trend.backend,
-            last.driver,
-            f"{values} {unit}".strip(),
-            _change(last),
-            last.since,
-        ),
+        *(trend.name, trend.backend, last.driver, f"{values} {unit}".strip()),
+        f"{', '.join(clock or 'unknown' for clock in clocks)} MHz" * any(clocks),
+        *(speeds.percent(last.change), last.since),
         *(last.verdict or "", phrases.code_label(last.code), phrases.with_age(last.run_at, today)),
         "; ".join(filter(None, notes)),
     ]
-
-
-def _change(reading: Reading) -> str:
-    if reading.change is None:
-        return ""
-    return f"{reading.change:+.1%}" if round(reading.change, 3) else "0.0%"
 
 
 def plots(trends: Sequence[Trend]) -> list[Plot]:
@@ -67,7 +58,7 @@ def plots(trends: Sequence[Trend]) -> list[Plot]:
 def _plot(trend: Trend) -> Plot:
     lines: dict[str, list[Mark]] = {}
     for step, reading in enumerate(trend.readings):
-        hint = f"{reading.code.label}: {figure(reading.value)} {trend.unit} {_change(reading)}"
+        hint = f"{reading.code.label}: {figure(reading.value)} {trend.unit} {speeds.percent(reading.change)}"
         mark = Mark(step, reading.value, f"{hint} {reading.verdict or ''}", reading.verdict == "slower")
         lines.setdefault(reading.driver, []).append(mark)
     caption = ", ".join(filter(None, [trend.backend, trend.unit, f"{trend.better} is better", trend.source]))

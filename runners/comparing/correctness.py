@@ -9,7 +9,7 @@ from gate.engine.against import Against, Blame, blame, can_run
 from gate.engine.attempts import Subject
 from gate.engine.errors import Outage
 from gate.engine.problems import Problem, Problems
-from gate.engine.records import FAILING, Failure, Result
+from gate.engine.records import BUILD, FAILING, Failure, Result
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.search import plan
 from gate.engine.trial import Trial
@@ -22,6 +22,7 @@ from gate.runners.jobs import Observer
 from gate.runners.supervisor import with_timed_cases
 
 PATIENCE = 3  # times the profile's time for shrinking
+_TOO_RARE = "it fails too rarely to tell whether the base does too"
 
 
 def _key(result: Result) -> Key:
@@ -68,7 +69,7 @@ class Correctness:
         if before is None and self.base.failed_build == "error":
             return result, _change(result, "undecided", "the base could not be tested")
         if before is None:
-            alone = "the base has no such test" * (not self.base.failed_build and result.test != "build")
+            alone = "the base has no such test" * (not self.base.failed_build and result.test != BUILD)
             return result, _change(result, "new_failure", alone or "the head is judged alone")
         if result.failure:
             return self._case_by_case(result, result.failure)
@@ -82,7 +83,7 @@ class Correctness:
         if before.outcome == "error":
             return _change(result, "undecided", f"on the base it ended in an error: {before.reason}")
         if blamed == "unsure":
-            return _change(result, "undecided", "it fails too rarely to tell whether the base does too")
+            return _change(result, "undecided", _TOO_RARE)
         return _change(result, "new_failure", f"on the base its outcome is {before.outcome}")
 
     @cached_property
@@ -120,9 +121,7 @@ class Correctness:
                 "its case passes on the base" if ran else "the base does not take its case",
             )
         if blamed == "unsure":
-            return result, _change(
-                result, "undecided", "it fails too rarely to tell whether the base does too"
-            )
+            return result, _change(result, "undecided", _TOO_RARE)
         if failure.kind == "compile_error":
             return result, _change(result, "already_failing", "it fails on the base too")
         return self._beyond_the_base(result, base, head)

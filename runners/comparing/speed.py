@@ -7,12 +7,12 @@ from gate.engine import cards
 from gate.engine.devices import Device
 from gate.engine.records import TestedDevice
 from gate.engine.records.changes import Change
-from gate.engine.records.timings import DECIDED, Benchmark, Conditions, Ratio
+from gate.engine.records.timings import CONTROL, DECIDED, Benchmark, Conditions, Ratio
 from gate.engine.selection import matcher
 from gate.engine.timing import bands, calibration, verdicts
 from gate.engine.timing.estimates import Estimate, loss_of
 from gate.engine.timing.verdicts import Attempt, Decision, Rule, Stage
-from gate.engine.words import counted
+from gate.engine.words import counted, listed
 from gate.runners import locks, stacks
 from gate.runners.backends.cpu import processor_name
 from gate.runners.comparing.coupling import WRONG, Coupling
@@ -23,7 +23,6 @@ from gate.runners.process import Workplace
 from gate.runners.timing import surroundings
 from gate.runners.timing.conditions import Monitor
 from gate.runners.timing.couples import Couple
-from gate.runners.timing.kernels import CONTROL
 from gate.runners.timing.results import Assessor
 from gate.runners.timing.stopwatch import RealStopwatch
 
@@ -53,7 +52,7 @@ class Timing:
         self._identified: dict[tuple[str, str, str], TestedDevice] = {}
         self._named_controls = [matcher(expression) for expression in policy.compare.control]
         ratios = {band.name: band for band in (*coupling.head.job.project.config.ratio, *policy.ratio)}
-        self._bands = [bands.Expected(**dict(band)) for band in ratios.values()]
+        self._bands = [band.expected for band in ratios.values()]
         guard = surroundings.Guard(request.origin.root, request.commits.base, request.commits.head)
         builds = guard.unlike(
             *(surroundings.of_build(one.side.workplace) for one in (coupling.base, coupling.head))
@@ -107,9 +106,12 @@ class Timing:
     def _is_control(self, cell: str) -> bool:
         return cell.startswith(CONTROL) or any(named(cell) for named in self._named_controls)
 
+    def _card_of(self, cell: str) -> str:
+        return self._identify(self._stopwatch.log_of(cell).latest.device).stack.card
+
     def _margin(self, cell: str) -> float:
-        card = self._identify(self._stopwatch.history(cell).latest.device).stack.card
-        return max(self._policy.compare.margin_percent / 100, self._request.margins.get((card, cell), 0))
+        calibrated = self._request.margins.get((self._card_of(cell), cell), 0)
+        return max(self._policy.compare.margin_percent / 100, calibrated)
 
     def _decide(self) -> Attempt:
         request, settings = self._request, self._policy.compare
@@ -125,7 +127,7 @@ class Timing:
         if attempt.moved_controls:
             self._stopwatch.void()
             self._speed.gaps.append(
-                f"the timings are void, since {attempt.moved_controls[0]} moved in both attempts"
+                f"the timings are void, since {listed(attempt.moved_controls)} moved in both attempts"
             )
             void = {"verdict": "inconclusive", "blocking": False, "reason": "the timings are void"}
             ratios = [ratio.model_copy(update=void) for ratio in ratios]
@@ -134,7 +136,7 @@ class Timing:
 
     def _retry(self, void: Attempt) -> None:
         self._stopwatch.void()
-        self._speed.notes.append(f"The first attempt was void, since {void.moved_controls[0]} moved.")
+        self._speed.notes.append(f"The first attempt was void, since {listed(void.moved_controls)} moved.")
         self._observer.warn("a control moved, so timing starts again")
 
     def _calibrate(self) -> Attempt:
@@ -143,8 +145,7 @@ class Timing:
         losses = {cell: loss for cell in self._stopwatch.cells if (loss := loss_of(cell, rounds))}
         by_card: dict[str, dict[str, Estimate]] = {}
         for cell, loss in losses.items():
-            card = self._identify(self._stopwatch.history(cell).latest.device).stack.card
-            by_card.setdefault(card, {})[cell] = loss
+            by_card.setdefault(self._card_of(cell), {})[cell] = loss
         margins = {
             (card, cell): m for card, own in by_card.items() for cell, m in calibration.margins(own).items()
         }
@@ -159,11 +160,14 @@ class Timing:
         return Attempt([*rounds], decisions=decisions)
 
     def _assess(self, attempt: Attempt) -> None:
+        timed_on = (cell.latest.device for cell in self._stopwatch.cells.values())
+        devices = {self._identify(device).id: device for device in timed_on}
         assessor = Assessor(
             attempt.decisions,
             lambda device: self._identify(device).id,
             margin=self._margin,
             is_control=self._is_control,
+            clocks={name: self._monitor.clock_mhz(device) for name, device in devices.items()},
         )
         speed, due = self._speed, []
         for couple in self._stopwatch.every_couple:

@@ -32,7 +32,7 @@ class Tested:
 
     @property
     def failed_build(self) -> Outcome | None:
-        return next((result.outcome for result in self.run.results if result.test == "build"), None)
+        return self.run.failed_build
 
     @property
     def tests(self) -> dict[tuple[str, str], Test]:

@@ -16,6 +16,7 @@ from gate.runners.commands.evidence import this_cpu
 from gate.runners.commands.shell import Finished, run_shell
 from gate.runners.commands.watching import watcher_for
 from gate.runners.process import Workplace
+from gate.runners.timing.conditions import State
 from gate.runners.timing.formats import READERS, Figure, Reading, Unreadable, read_regex, to_common
 from gate.runners.timing.settings import BenchCommand, placeholder
 from gate.runners.timing.shots import Sampled, Shot, Trouble
@@ -87,7 +88,8 @@ class CommandTimer:
             "build flags": reading.build_flags,
         }
         cleaned = {field: workplace.clean(value) for field, value in surroundings.items()}
-        return Shot(dict(self._cells(reading, device)), cleaned)
+        printed = State(reading.clock_mhz, reading.rated_clock_mhz) if reading.clock_mhz else None
+        return Shot(dict(self._cells(reading, device)), cleaned, printed=printed)
 
     def _ended_badly(self, finished: Finished) -> Trouble:
         advice = "; if it needs longer, raise its timeout_s" * finished.timed_out

@@ -14,11 +14,11 @@ import pynvml
 
 from gate.engine import cards
 from gate.engine.devices import Device
-from gate.engine.records.timings import Conditions
+from gate.engine.records.timings import STEADY_CLOCK, Conditions
 from gate.engine.words import counted
+from gate.runners import hardware
 
 PERIOD_S = 0.1
-STEADY_CLOCK = 0.95  # the lowest peak, over the highest
 STUCK_CLOCK = 0.6  # the highest peak, over the rated clock
 BUSY_CORES = 0.5
 SYSFS = Path("/sys")
@@ -85,6 +85,12 @@ class _Log:
     between: list[State] = field(default_factory=list)  # while none of our processes ran
     during: list[list[State]] = field(default_factory=list)  # for each of them
 
+    @property
+    def clock_mhz(self) -> tuple[int, int] | None:
+        """The lowest and the highest of each process's peak."""
+        peaks = [peak for own in self.during if (peak := max((s.clock_mhz for s in own), default=0))]
+        return (min(peaks), max(peaks)) if peaks else None
+
 
 class Monitor:
     def __init__(self, processor: str, look: Callable[[Device], State] = state_of) -> None:
@@ -116,6 +122,21 @@ class Monitor:
         finally:
             over.set()
 
+    def take(self, device: Device, printed: State) -> None:
+        """What one process said of its card, for systems on which gate cannot look."""
+        log = self._log_of(device) or self._logs.setdefault(device.uuid or device.name, _Log(device))
+        log.during.append([printed])
+
+    def clock_mhz(self, device: Device) -> tuple[int, int] | None:
+        return log.clock_mhz if (log := self._log_of(device)) else None
+
+    def _log_of(self, device: Device) -> _Log | None:
+        if own := self._logs.get(device.uuid or device.name):
+            return own
+        watched = [log.card for log in self._logs.values() if not log.card.backend]
+        fits = hardware.fitting(device, watched) if device.kind == "gpu" else []
+        return next((log for log in self._logs.values() if fits == [log.card]), None)
+
     def conditions(self, *, on_the_processor: bool) -> list[Conditions]:
         cores = max(0.0, (_others_cpu_s() - self._began[1]) / (time.monotonic() - self._began[0]))
         busy = [f"other programs kept {cores:.1f} cores busy"] * (on_the_processor and cores > BUSY_CORES)
@@ -134,7 +155,7 @@ def _others_cpu_s() -> float:
 
 def _summary(log: _Log) -> Conditions:
     states = [state for process in log.during for state in process]
-    peaks = [peak for process in log.during if (peak := max((s.clock_mhz for s in process), default=0))]
+    lowest, highest = log.clock_mhz or (0, 0)
     rated, memory, temperature = (
         max((getattr(state, name) for state in states), default=0) or None
         for name in ("rated_clock_mhz", "memory_clock_mhz", "temperature_c")
@@ -143,14 +164,14 @@ def _summary(log: _Log) -> Conditions:
     others = max((state.processes for state in log.between if state.processes is not None), default=None)
     flags = [f"it was throttled ({', '.join(throttling)})"] * bool(throttling)
     flags += [f"{counted(others or 0, 'other program')} used it"] * bool(others)
-    if peaks and min(peaks) < STEADY_CLOCK * max(peaks):
-        flags.append(f"its clock moved between {min(peaks)} and {max(peaks)} MHz")
-    if peaks and rated and max(peaks) < STUCK_CLOCK * rated:
-        flags.append(f"its clock never passed {max(peaks)} of {rated} MHz")
+    if lowest < STEADY_CLOCK * highest:
+        flags.append(f"its clock moved between {lowest} and {highest} MHz")
+    if rated and 0 < highest < STUCK_CLOCK * rated:
+        flags.append(f"its clock never passed {highest} of {rated} MHz")
     return Conditions(
         card=cards.resolve(log.card.name).name,
         uuid=log.card.uuid,
-        clock_mhz=(min(peaks), max(peaks)) if peaks else None,
+        clock_mhz=log.clock_mhz,
         rated_clock_mhz=rated,
         memory_clock_mhz=memory,
         temperature_c=temperature,

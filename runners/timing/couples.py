@@ -29,7 +29,7 @@ class Account:
 
 
 @dataclass
-class History:
+class CellLog:
     """One cell."""
 
     latest: Sampled
@@ -45,7 +45,7 @@ class Couple:
     selected: Callable[[str], bool] = lambda cell: True
     is_new: bool = False  # the base runs the head's command, having none of this name
     control: "Couple | None" = None  # its processes run in between
-    cells: dict[str, History] = field(default_factory=dict)
+    cells: dict[str, CellLog] = field(default_factory=dict)
     processes: dict[SideName, Account] = field(default_factory=lambda: {side: Account() for side in SIDES})
     without_graphs: set[str] = field(default_factory=set)
     overhead_s: float = 0.0  # of a pair, beyond the cells that can be left out
@@ -78,7 +78,7 @@ class Couple:
         return {name: timed for name in names if (timed := self._enter_cell(name, both[name], stage))}
 
     def _enter_cell(self, name: str, sampled: dict[SideName, Sampled], stage: Stage) -> Timed | None:
-        cell = self.cells.setdefault(name, History(next(iter(sampled.values()))))
+        cell = self.cells.setdefault(name, CellLog(next(iter(sampled.values()))))
         good = {side: one for side, one in sampled.items() if one.samples}
         for side, one in sampled.items():
             cell.accounts[side].figures += side in good
@@ -94,7 +94,7 @@ class Couple:
             return None
         if len(methods) > 1:
             cell.unlike = (
-                f"unlike clocks: {good['base'].method} on the base, {good['head'].method} on the head"
+                f"unlike timing methods: {good['base'].method} on the base, {good['head'].method} on the head"
             )
         cell.pairs.append(Pair(stage=stage, **{side: list(one.samples) for side, one in good.items()}))
         base, head = (median(good[side].samples) if side in good else None for side in SIDES)

@@ -13,6 +13,7 @@ from gate.engine.devices import Device
 from gate.engine.errors import Outage
 from gate.engine.investigation import outcome_of
 from gate.engine.problems import Problem, Problems
+from gate.engine.records.timings import CONTROL
 from gate.engine.timing.cells import with_axes
 from gate.runners import locks
 from gate.runners.backends import BACKENDS
@@ -22,7 +23,6 @@ from gate.runners.process import Workplace
 from gate.runners.remote import Limits, RemoteBackend
 from gate.runners.timing.shots import Sampled, Shot, Trouble
 
-CONTROL = "control/"
 _CONTROL_KERNELS = {"cuda": "matvec", "vulkan": "matvec_plain", "cpu": "matmul"}
 
 

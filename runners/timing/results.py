@@ -1,7 +1,7 @@
 """From the couples' processes and the rule's decisions, to the benchmarks of a run file."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 
@@ -10,7 +10,7 @@ from gate.engine.records import FAILING
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.records.timings import Benchmark, Pair, Sweep
 from gate.engine.timing.verdicts import CLEARED_WITHIN, Decision
-from gate.runners.timing.couples import SIDES, Account, Couple, History
+from gate.runners.timing.couples import SIDES, Account, CellLog, Couple
 from gate.runners.timing.shots import Sampled, Trouble
 
 FAR_APART = 3
@@ -31,12 +31,13 @@ class Assessor:
     device_id: Callable[[Device], str]
     margin: Callable[[str], float] = field(kw_only=True)
     is_control: Callable[[str], bool] = field(kw_only=True)
+    clocks: Mapping[str, tuple[int, int] | None] = field(kw_only=True)  # by device id
 
     def findings(self, couple: Couple) -> Iterator[Finding]:
         cells = couple.cells
         # If no output ever named its rows, the command stands for them.
         if not cells and couple.processes["head"].troubles and couple.selected(couple.head.name):
-            cells = {couple.head.name: History(Sampled(device=couple.head.device, unit=""))}
+            cells = {couple.head.name: CellLog(Sampled(device=couple.head.device, unit=""))}
         for name, cell in cells.items():
             base, head = (
                 Account(
@@ -52,7 +53,7 @@ class Assessor:
             ):
                 yield finding
 
-    def _benchmark(self, name: str, cell: History) -> Benchmark:
+    def _benchmark(self, name: str, cell: CellLog) -> Benchmark:
         latest = cell.latest
         return Benchmark(
             name=name,
@@ -62,6 +63,7 @@ class Assessor:
             verdict="not_comparable",
             control=self.is_control(name),
             method=latest.method,
+            clock_mhz=self.clocks.get(self.device_id(latest.device)),
             sweep=latest.sweep,
             axes=latest.axes,
             pairs=cell.pairs,

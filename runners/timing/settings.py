@@ -8,6 +8,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gate.engine.records.timings import Direction
+from gate.engine.timing.bands import Expected
 from gate.runners.settings import (
     AnyCase,
     BackendName,
@@ -100,6 +101,10 @@ class Band(Table):
         if self.min and self.max and self.min >= self.max:
             raise ValueError(f"min ({self.min:g}) must be below max ({self.max:g})")
         return self
+
+    @property
+    def expected(self) -> Expected:
+        return Expected(**dict(self))
 
 
 class CompareSettings(Table):

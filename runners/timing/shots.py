@@ -7,6 +7,7 @@ from typing import Protocol
 from gate.engine.devices import Device
 from gate.engine.records import Outcome
 from gate.engine.records.timings import Direction
+from gate.runners.timing.conditions import State
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Shot:
     cells: dict[str, Sampled]
     surroundings: dict[str, str] = field(default_factory=dict)  # what must be alike on both sides
     trouble: Trouble | None = None  # of the whole process, which then gives no figure
+    printed: State | None = None  # what it said of its card
 
 
 class Timer(Protocol):

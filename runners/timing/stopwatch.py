@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import product
 
 from gate.engine.devices import Device
+from gate.engine.records.timings import CONTROL
 from gate.engine.timing.estimates import Timed
 from gate.engine.timing.verdicts import Stage
 from gate.runners import hardware, locks
 from gate.runners.timing.conditions import Monitor
-from gate.runners.timing.couples import SIDES, Couple, History, SideName
-from gate.runners.timing.kernels import CONTROL
+from gate.runners.timing.couples import SIDES, CellLog, Couple, SideName
 from gate.runners.timing.shots import Shot, Timer
 from gate.runners.timing.surroundings import Facts
 
@@ -29,10 +29,10 @@ class RealStopwatch:
         return [*self.couples, *controls.values()]
 
     @property
-    def cells(self) -> dict[str, History]:
+    def cells(self) -> dict[str, CellLog]:
         return {name: cell for couple in self.every_couple for name, cell in couple.cells.items()}
 
-    def history(self, cell: str) -> History:
+    def log_of(self, cell: str) -> CellLog:
         return next(couple.cells[cell] for couple in self.every_couple if cell in couple.cells)
 
     def pair(self, cells: Collection[str] | None, *, head_first: bool, stage: Stage) -> dict[str, Timed]:
@@ -44,14 +44,18 @@ class RealStopwatch:
             for side, (index, couple) in product(SIDES[:: -1 if head_first else 1], enumerate(group)):
                 if timer := timers[index].get(side):
                     began = time.monotonic()
-                    with self.monitor.watching(_cards_of(timer)):
-                        shots[index][side] = timer.shoot(
-                            couple.wanted(cells, side), without_graphs=couple.without_graphs
-                        )
+                    shots[index][side] = self._shoot(timer, couple.wanted(cells, side), couple.without_graphs)
                     spent_s[index] += time.monotonic() - began
             for couple, own, seconds in zip(group, shots, spent_s, strict=True):
                 timed |= self._enter(couple, own, seconds, stage)
         return timed
+
+    def _shoot(self, timer: Timer, cells: Collection[str] | None, without_graphs: Collection[str]) -> Shot:
+        with self.monitor.watching(_cards_of(timer)):
+            shot = timer.shoot(cells, without_graphs=without_graphs)
+        if shot.printed and shot.cells:
+            self.monitor.take(next(iter(shot.cells.values())).device, shot.printed)
+        return shot
 
     def _groups(self, cells: Collection[str] | None) -> Iterator[list[Couple]]:
         """Each couple with a cell to time. A control goes with the first couple that it serves."""

@@ -234,6 +234,7 @@ def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
         "1 other program used it",
         "its clock never passed 900 of 2900 MHz",
     ]
+    assert [monitor.clock_mhz(card) for card in (CARD, replace(CARD, uuid="2"))] == [(900, 900), None]
 
 
 def test_an_amd_cards_clocks_are_read_from_sysfs(tmp_path, monkeypatch):

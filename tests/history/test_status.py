@@ -163,7 +163,7 @@ def test_story_2_a_card_keeps_its_history_when_it_reports_another_name(record):
     assert card["stacks"][1]["changes"] == [
         "card Radeon 8060S to RX 7900 XTX",
         "architecture gfx1151 to gfx1100",
-        "os_kernel 6.18.14 to 6.19.4",
+        "OS kernel 6.18.14 to 6.19.4",
     ]
     assert [row[0] for row in record.supported()["Cards that gate has tested"]] == ["Radeon 8060S"]
 

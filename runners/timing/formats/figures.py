@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from gate.runners.timing.formats.readings import Figure
 from gate.runners.timing.formats.units import direction_named, direction_of_unit, to_common
@@ -83,7 +84,7 @@ def _joined(group: list[Figure]) -> Figure:
     return replace(group[0], samples=samples, problem=problem, deviation=None)
 
 
-def surroundings(record: Mapping[str, object]) -> dict[str, str]:
+def surroundings(record: Mapping[str, object]) -> dict[str, Any]:
     """The fields of a Reading that a JSON object gives under their own names."""
     given = {key: text_of(record.get(key)) for key in _SURROUNDINGS}
     return {key: value.lower() if key == "backend" else value for key, value in given.items() if value}

@@ -20,7 +20,10 @@ def read_google_benchmark(text: str) -> Reading:
             by_name.setdefault(text_of(entry.get("run_name") or entry["name"]), []).append(entry)
     figures = [_timed(name, entry) for name, group in by_name.items() for entry in _samples(group)]
     context = mapping(reports[0].get("context"))
-    known = {"build_flags": text_of(context.get("library_build_type")), "time": text_of(context.get("date"))}
+    known: dict[str, Any] = {
+        "build_flags": text_of(context.get("library_build_type")),
+        "time": text_of(context.get("date")),
+    }
     return Reading(figures=merged(figures), **known | surroundings(context))
 
 
@@ -45,7 +48,7 @@ def _timed(name: str, entry: Entry) -> Figure:
 def read_pytest_benchmark(text: str) -> Reading:
     reports, entries = _reports(text, "machine_info", "read the file that --benchmark-json writes")
     code = mapping(reports[0].get("commit_info"))
-    known = {"time": text_of(reports[0].get("datetime"))}
+    known: dict[str, Any] = {"time": text_of(reports[0].get("datetime"))}
     if re.fullmatch(r"[0-9a-f]{7,}", text_of(code.get("id"))):  # else it is a word, such as "unversioned"
         known["commit"] = text_of(code["id"]) + "-dirty" * bool(code.get("dirty"))
     figures = []

@@ -7,17 +7,19 @@ from typing import Any
 from gate.engine.records.timings import Direction
 from gate.runners.commands.formats.logs import plain
 from gate.runners.timing.formats.embedded import mapping, with_json_floats
-from gate.runners.timing.formats.figures import figure, merged, surroundings, text_of
+from gate.runners.timing.formats.figures import figure, merged, number, surroundings, text_of
 from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
 
 _OBJECT = re.compile(r"""^\s*\{\s*(?:["']|$)|\{\s*"(?:name|value|samples|unit)"\s*:""")
 _FLAGS = {"lower_is_better": ("lower", "higher"), "higher_is_better": ("higher", "lower")}
+_CLOCKS = ("clock_mhz", "rated_clock_mhz")
+_HIGHEST_CLOCK_MHZ = 100_000
 _EXAMPLE = '{"name": "decode", "value": 1.5, "unit": "ms"}'
 
 
 def read_jsonl(text: str) -> Reading:
     figures: list[Figure] = []
-    known: dict[str, str] = {}
+    known: dict[str, Any] = {}
     for position, line in enumerate(plain(text).split("\n"), 1):
         if not (start := _OBJECT.search(line)):
             continue
@@ -28,6 +30,9 @@ def read_jsonl(text: str) -> Reading:
         if has_value or record.keys() >= {"name", "unit"}:  # else it is a log line, or gives the device
             figures.append(_row(record))
         known = surroundings(record) | known
+        for key in _CLOCKS:
+            if (mhz := number(record.get(key))) and 1 <= mhz < _HIGHEST_CLOCK_MHZ:
+                known[key] = max(known.get(key, 0), round(mhz))
     if not figures:
         raise Unreadable(f"no line is a JSON object with a name and a value, such as {_EXAMPLE}")
     return Reading(figures=merged(figures), **known)

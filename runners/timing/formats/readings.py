@@ -36,3 +36,5 @@ class Reading:
     architecture: str = ""
     commit: str = ""  # of the program that was timed, as printed
     time: str = ""  # when it ran, as printed
+    clock_mhz: int = 0  # the highest that it printed
+    rated_clock_mhz: int = 0

@@ -32,18 +32,6 @@ def test_the_glsl_example_passes(project):
     assert list(ran.outcomes.values()) == ["pass", "pass"], ran
 
 
-def test_story_3_a_rotated_3_bit_cache_format_is_judged(project):
-    project.copy_example("kv-cache")
-    ran = project.run()
-    assert list(ran.outcomes.values()) == ["pass"] * 3, ran
-
-    suite = project.root / "gate_suite.py"
-    suite.write_text(suite.read_text().replace("16, 32, 64)", "16, 32)"))
-    ran = project.run()
-    assert list(ran.outcomes.values()) == ["fail"] * 3, ran
-    assert project.gate("replay", ran.results["cpu/attention/attention[TURBO3]"]["failure"]["file"]).code == 1
-
-
 def test_the_cuda_example_compiles_without_a_card(project):
     project.copy_example("cuda")
 

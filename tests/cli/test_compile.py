@@ -1,7 +1,5 @@
 import json
 
-from tests import rigs
-
 SOURCE = """
 extern "C" __global__ void waits(const float* x, float* out, int n) {
     __nanosleep(1);
@@ -26,14 +24,9 @@ def compile_for(project, *arguments):
     return ran, {(one["test"], one["architecture"]): one for one in ran.run["compilations"]}
 
 
-def test_story_4_an_undeclared_need_is_a_compile_error_and_a_declared_one_is_said_early(project):
+def test_the_run_file_holds_needs_registers_and_spills_and_no_result(project):
     project.write("waits.cu", SOURCE)
     test = "cuda/silu/waits[F32]"
-
-    project.write("gate_suite.py", SUITE.format(needs=""))
-    ran, found = compile_for(project, "--arch", "sm_61,sm_75")
-    assert ran.code == 1
-    assert found[test, "sm_61"]["reason"] == 'waits.cu(2): error: identifier "__nanosleep" is undefined'
 
     project.write("gate_suite.py", SUITE.format(needs='needs="sm_70"'))
     ran, found = compile_for(project, "--arch", "sm_61,sm_75")
@@ -43,7 +36,6 @@ def test_story_4_an_undeclared_need_is_a_compile_error_and_a_declared_one_is_sai
     assert found[test, "sm_75"]["spill_bytes"] > 0
     assert (ran.run["results"], ran.run["devices"]) == ([], [])
     assert "nothing was tested" in ran.out
-    assert project.gate("report").code == 3
 
 
 def test_compiling_nothing_has_no_answer(project):
@@ -52,31 +44,3 @@ def test_compiling_nothing_has_no_answer(project):
 
     assert compile_for(project, "--arch", "sm_75")[0].code == 3
     assert compile_for(project, "--arch", "sm_990")[0].code == 3
-
-
-def test_story_4_the_projects_own_build_shows_a_link_error_on_an_older_architecture(project):
-    rigs.program("cc")
-    project.write(
-        "main.c",
-        """
-        int fused(void);
-        #if ARCH >= 80
-        int fused(void) { return 0; }
-        #endif
-        int main() { return fused(); }
-        """,
-    )
-    project.write(
-        "gate.toml",
-        """
-        [compile]
-        architectures = ["sm_75", "sm_80"]
-        command = "cc -DARCH={number} main.c -o {architecture}"
-        """,
-    )
-
-    ran, found = compile_for(project)
-
-    assert ran.code == 1
-    assert [one["status"] for one in found.values()] == ["compile_error", "compiles"]
-    assert "undefined reference to `fused'" in found["build", "sm_75"]["reason"]

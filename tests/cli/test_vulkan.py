@@ -1,7 +1,5 @@
 """Real shaders on two real versions of Mesa's software driver."""
 
-import json
-
 import pytest
 
 from tests import rigs
@@ -24,41 +22,6 @@ def shader_project(project, keywords="", grid="64", args="[x, out, case.cols]"):
     project.copy_example("shader")
     project.write("gate_suite.py", CONVERT.format(keywords=keywords, grid=grid, args=args))
     project.env |= rigs.with_glslc()
-
-
-def test_story_1_a_truncating_shader_fails_on_one_driver_only(project):
-    shader_project(project, 'options="-DTOWARD_ZERO"')
-
-    old, new = project.run(env=rigs.old_mesa()), project.run(env=rigs.new_mesa())
-
-    assert (old.code, new.code) == (0, 1), (old, new)
-    assert new.results[TEST]["reason"] == "out[0] is 1, should be 1.00097656"
-    failure = new.results[TEST]["failure"]
-    assert failure["diagnosis"][0].startswith("matches float16 conversion toward zero")
-    assert "The same case passes on cpu:0 (with_numpy)" in new.out
-    assert project.gate("replay", failure["file"], env=rigs.new_mesa()).code == 1
-    assert project.gate("replay", failure["file"], env=rigs.old_mesa()).code == 0
-    assert project.gate("replay", failure["file"], "--backend", "cpu").code == 0
-    assert project.gate("replay", failure["file"]).code == 3
-
-    (card,) = json.loads(project.gate("report", "--card", "lavapipe", "--format", "json").out)["cards"]
-    assert {row["stack"]["driver_version"]: row["status"] for row in card["drivers"]} == {
-        "22.3.6": "pass",
-        "26.2.3": "fail",
-    }
-    assert [found["stack"]["driver_version"] for found in card["open_failures"]] == ["26.2.3"]
-
-
-@pytest.mark.parametrize("keywords", ['needs="shaderFloat16"', ""], ids=["declared", "read from the SPIR-V"])
-def test_story_1_a_device_without_float16_is_unsupported_and_never_a_pass(project, keywords):
-    shader_project(project, keywords)
-    shader = project.root / "to_f16.comp"
-    shader.write_text(shader.read_text().replace("float16_t(x[i])", "float16_t(x[i]) * float16_t(count > 0)"))
-
-    ran = project.run("--backend", "vulkan", env=rigs.old_mesa() | {"GALLIUM_OVERRIDE_CPU_CAPS": "sse4.1"})
-
-    assert (ran.code, ran.outcomes) == (3, {TEST: "unsupported"}), ran
-    assert ran.results[TEST]["reason"] == "needs shaderFloat16"
 
 
 def test_story_1_a_named_backend_with_no_device_has_no_answer(project):

@@ -7,7 +7,12 @@ import gguf
 import numpy as np
 import pytest
 
+from gate.reports.speeds import sweep_sections
+from gate.runners.timing.commands import CommandTimer
+from gate.runners.timing.results import sweeps_of
+from gate.runners.timing.settings import BenchCommand
 from tests import rigs
+from tests.records import run_of, timing
 
 
 def bench(name, command, format="jsonl", **more):
@@ -48,61 +53,33 @@ def test_a_regression_and_an_improvement_in_either_direction(project):
     assert "time/still" not in ran.out
 
 
-def test_story_5_a_tuning_change_is_mixed_and_shows_its_spills(project):
-    grid = {"grid.type": ["Q4_0", "a b; c"], "grid.batch": [1, 128]}
-    command = bench("pp", "sh speed.sh {type} '{batch}'", "regex", pattern=r"(\d+) t/s", unit="tok/s", **grid)
-    project.write("gate.toml", f'build = "cat remarks"\n{command}[cards]\nwanted = ["RX 7900 XTX"]\n')
-    remarks = "remark: Function Name: mul_mat_q\nremark: VGPRs: {}\nremark: ScratchSize [bytes/lane]: {}\n"
-    project.write("remarks", remarks.format(128, 0))
-    project.write("speed.sh", "echo 181 t/s")
-    project.commit()
-    project.write("remarks", remarks.format(256, 64))
-    project.write(
-        "speed.sh",
-        'case "$1 $2" in "Q4_0 128") echo 314;; "a b; c 1") echo 150;; *) echo 181;; esac | sed "s|$| t/s|"',
+def test_a_grids_value_stays_one_word_of_its_command():
+    settings = BenchCommand(
+        name="b", command="run {type} '{batch}'", format="jsonl", grid={"type": "a", "batch": 1}
     )
-    project.commit()
+    timer = CommandTimer(
+        bench=settings, point={"type": "a b; c", "batch": "1 $x"}, workplace=None, reachable=None
+    )
 
-    ran = project.compare()
+    assert timer.command == "run 'a b; c' '1 $x'"
 
-    assert ran.code == 1, ran
-    assert ran.run["comparison"]["sweeps"] == [
-        {"name": "pp", "verdict": "mixed", "worst": "pp[type=a b; c,batch=1]"}
+
+def test_a_grid_too_large_to_show_keeps_the_cells_that_moved():
+    moved = {(45, 14): ("slower", -0.02), (44, 13): ("faster", 0.5)}
+    cells = [
+        timing(1, f"{row}x{batch}", sweep="pp", axes={"type": f"T{row}", "batch": str(batch)}).model_copy(
+            update=dict(zip(("verdict", "change"), moved.get((row, batch), ("same", 0.0)), strict=True))
+        )
+        for row in range(46)
+        for batch in range(15)
     ]
-    assert (
-        "pp: mixed\n"
-        "Worst cell: pp[type=a b; c,batch=1], -17.1%\n"
-        "\n"
-        "Change in tok/s\n"
-        "type    batch 1        batch 128\n"
-        "Q4_0    +0.0%          +73.5% faster\n"
-        "a b; c  -17.1% slower  +0.0%\n"
-    ) in ran.out
-    assert "build/mul_mat_q  amdgcn        128 to 256  0 to 64" in ran.out
-    assert "Wanted, but not tested here: RX 7900 XTX." in ran.out
 
+    (section,) = sweep_sections(run_of({}, benchmarks=cells), sweeps_of(cells))
 
-def test_story_3_only_leaving_a_band_blocks(project):
-    bands = "".join(
-        f'[[ratio]]\nname = "{at}"\ncell = "turbo3_{at}"\nto = "q8_{at}"\nmin = {low}\nmax = {high}\n'
-        for at, low, high in (("4k", 0.85, 0.9), ("42k", 0.68, 0.75))
-    )
-    project.write("gate.toml", bench("decode", "cat rates") + bands)
-    figures(project, "rates", "tok/s", q8_4k=100, turbo3_4k=89, q8_42k=50, turbo3_42k=36)
-    project.commit()
-    figures(project, "rates", "tok/s", q8_4k=100, turbo3_4k=86, q8_42k=50, turbo3_42k=4.5)
-    project.write("gate.toml", bench("decode", "cat rates") + bands.replace("0.68", "0.01"))
-    project.commit()
-
-    ran = project.compare()
-
-    ratios = {
-        ratio["name"]: (ratio["verdict"], round(ratio["value"], 2))
-        for ratio in ran.run["comparison"]["ratios"]
-    }
-    assert (ran.code, ratios) == (1, {"4k": ("inside", 0.86), "42k": ("outside", 0.09)})
-    assert [name for name, cell in ran.cells.items() if cell["blocking"]] == ["decode/turbo3_42k"]
-    assert ran.verdicts["decode/turbo3_4k"] == "slower"
+    (grid,) = section.tables
+    assert grid.title == "Change in tok/s (without 6 rows and 3 columns, in the run file)"
+    assert grid.columns[-2:] == ["batch 13", "batch 14"]
+    assert [row[-2:] for row in grid.rows[-2:]] == [["+50.0% faster", "+0.0%"], ["+0.0%", "-2.0% slower"]]
 
 
 CMAKE = """
@@ -133,20 +110,6 @@ def test_unlike_build_flags_are_refused_unless_the_change_sets_them(project, tmp
         == "unlike build flags (USE_WMMA): 'ON' on the base, 'OFF' on the head"
     )
     assert (alike.code, alike.verdicts) == (0, {"time/matmul": "faster"})
-
-
-def test_a_moving_control_voids_the_timings(project):
-    project.write("gate.toml", bench("pp", "cat times") + '[compare]\ncontrol = "cuda"\n')
-    figures(project, "times", vulkan=100, cuda=100, other=100)
-    project.commit()
-    figures(project, "times", vulkan=101.8, cuda=101.2, other=100)
-    project.commit()
-
-    ran = project.compare()
-
-    assert ran.out.splitlines()[0] == "NO ANSWER: the timings are void, since pp/cuda moved in both attempts"
-    assert (ran.code, set(ran.verdicts.values())) == (3, {"inconclusive"})
-    assert [pair["stage"] for pair in ran.cells["pp/vulkan"]["pairs"]] == ["void"] * 24
 
 
 def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_path):

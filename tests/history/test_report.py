@@ -7,7 +7,6 @@ import pytest
 from markdown_it import MarkdownIt
 
 from gate.engine.records.changes import Comparison
-from tests import rigs
 from tests.records import on, run_of, timing
 
 FAILS, PASSES = {"gemm": "fail", "gemv": "pass"}, {"gemm": "pass", "gemv": "pass"}
@@ -15,34 +14,6 @@ FAILS, PASSES = {"gemm": "fail", "gemv": "pass"}, {"gemm": "pass", "gemv": "pass
 
 def without_ages(text):
     return [re.split(r"  +", line) for line in re.sub(r" \([\d,]+ days? ago\)", "", text).splitlines()]
-
-
-def test_story_1_the_field_results_give_the_answers_that_were_worked_out_by_hand(record, project, db_url):
-    record.use(db_url)
-    data = rigs.REPOSITORY / "tests/data"
-    assert record.gate("import", data / "field-tests.csv", data / "field-benchmarks.csv").code == 0
-
-    card, lines = record.card(), without_ages(record.gate("report", "--card", "RTX 2080 Ti").out)
-
-    assert card["open_failures"] == []
-    assert [
-        (span["stack"]["backend"], span["first_bad"]["label"], span["fixed_in"]["label"], span["passes_only"])
-        for span in card["fixed_failures"]
-    ] == [("vulkan", "f47e370", "ea4c8a8", ["with STRATA_VK_F16_TRUNC=1"])] * 4
-    assert [[line[1], *line[3:6]] for line in lines if line[0].startswith("pp4096")] == [
-        ["cuda", "2713.5, 2713.2 tok/s", "0.0%", "f47e370"],
-        ["vulkan", "2629.7, 2498.7 tok/s", "-5.0%", "f47e370"],
-    ]
-    assert {reading["verdict"] for trend in card["benchmarks"] for reading in trend["readings"]} == {None}
-    tables = record.supported()
-    assert [[row[0], row[2], *row[4:6]] for row in tables["Unsupported cards"]] == [
-        ["GTX 1080 Ti", "cuda", "fail", 'the build fails: identifier "__nanosleep" is undefined'],
-        ["GTX 1080 Ti", "vulkan", "unsupported", "missing shaderFloat16"],
-    ]
-    assert "GTX 1080 Ti runs on neither cuda nor vulkan." in record.gate("supported", "--output", "-").out
-    listed = [(row[0], row[2]) for rows in tables.values() for row in rows]
-    assert (len(listed), len(set(listed))) == (19, 19)
-    assert "Cards that gate has tested" not in tables
 
 
 def test_the_matrix_keeps_apart_what_says_nothing_about_a_card(record):

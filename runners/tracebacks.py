@@ -21,11 +21,14 @@ def describe(error: BaseException) -> str:
     if isinstance(error, SyntaxError) and error.filename and error.lineno:
         return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)] or frames
-    place = f"{theirs[-1].filename}:{theirs[-1].lineno}: " if theirs else ""
-    if isinstance(error, UsageError):
-        return f"{place}{error}"
-    return f"{place}{type(error).__name__}: {error}".removesuffix(": ")
+    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    if isinstance(error, UsageError):  # gate's own line would not help the user
+        return f"{_place(theirs)}{error}"
+    return f"{_place(theirs or frames)}{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _place(frames: list[traceback.FrameSummary]) -> str:
+    return f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
 
 
 def last_words(log: str) -> str:

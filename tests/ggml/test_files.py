@@ -52,3 +52,10 @@ def test_a_static_build_is_told_how_to_become_shared(tmp_path):
 def test_a_registry_and_its_file_get_one_name():
     assert backend_name("MTL") == backend_name("Metal") == backend_name("metal") == "ggml-metal"
     assert backend_name("ROCm") == backend_name("hip") == "ggml-rocm"
+
+
+def test_a_library_in_place_of_its_folder_is_told_so(tmp_path):
+    make(tmp_path, "libggml.so")
+
+    with pytest.raises(UsageError, match="is a file; name the build folder"):
+        find_build(tmp_path / "libggml.so")

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from itertools import product
 from typing import Any
 
 Handle = int  # a pointer to any of ggml's structs
@@ -41,7 +42,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "silu": (_P, _P, _P),
     "rope_ext": (_P, _P, _P, _P, _P, *[c_int] * 3, *[c_float] * 6),
     "flash_attn_ext": (_P, _P, _P, _P, _P, _P, *[c_float] * 3),
-    "flash_attn_ext_set_prec": (None, _P, c_int),
+    "prec_set_acc": (None, _P, c_int),
     "backend_load": (_P, c_char_p),
     "backend_reg_count": (c_size_t,),
     "backend_reg_get": (_P, c_size_t),
@@ -65,6 +66,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_graph_compute": (c_int, _P, _P),
     "backend_synchronize": (None, _P),
 }
+_FORMER_NAMES = {"prec_set_acc": "flash_attn_ext_set_prec"}  # gate calls it only for attention
 
 
 class MissingSymbol(Exception):
@@ -78,8 +80,8 @@ class Api:
         self._libraries = libraries
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        for library in self._libraries:
-            if (function := getattr(library, f"ggml_{name}", None)) is not None:
+        for spelling, library in product((name, _FORMER_NAMES.get(name, name)), self._libraries):
+            if (function := getattr(library, f"ggml_{spelling}", None)) is not None:
                 function.restype, *arguments = _SIGNATURES[name]
                 function.argtypes = arguments
                 setattr(self, name, function)

@@ -31,7 +31,11 @@ def backend_name(spelling: str) -> str:
 
 def find_build(folder: Path) -> Build:
     if not folder.is_dir():
-        raise UsageError(f"{folder} is {'not a folder' if folder.exists() else 'not there'}")
+        if folder.exists():
+            raise UsageError(f"{folder} is a file; name the build folder that holds libggml")
+        raise UsageError(
+            f"{folder} is not there; build libggml in it, or give gate.toml the steps as `build`"
+        )
     homes = _folders(folder, _HOMES)
     home = next((home for home in homes if "" in _libraries([home])), None)
     if home is None:

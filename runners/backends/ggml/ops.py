@@ -74,7 +74,7 @@ def flash_attn_ext(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, ou
     queries = out.input(q, shape=(case.kv_heads * case.group, case.batch))
     cache = (out.input(k, case.type), out.input(v, case.type))
     result = out.result("flash_attn_ext", queries, *cache, out.constant(halves), case.cols**-0.5, 0.0, 0.0)
-    out.library.api.flash_attn_ext_set_prec(result, PRECISION_F32)
+    out.library.api.prec_set_acc(result, PRECISION_F32)
     out.out_axes = (2, 0, 1, 3)  # tokens first, then heads
 
 

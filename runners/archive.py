@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from gate.engine import saved
 from gate.engine.declaration import Kernel
@@ -13,7 +13,8 @@ from gate.engine.records import Stack
 from gate.engine.trial import Verdict
 from gate.runners import sanitizers
 from gate.runners.known_failures import applies, as_known, load_pinned
-from gate.runners.project import Project
+from gate.runners.project import CONFIG_FILE, STATE_FOLDER, Project
+from gate.runners.suites import GGML
 
 MOST_PER_TEST = 20  # the newest
 
@@ -25,6 +26,9 @@ class Archive:
         self._pinned = {
             entry.case: load_pinned(project, entry) for entry in project.config.known_failure if entry.case
         }
+        for path in self._pinned:
+            if STATE_FOLDER in PureWindowsPath(path).parts:  # which splits at either slash
+                warn(f"{CONFIG_FILE} pins {path}, which git ignores; copy it to a folder that you commit")
 
     def known_failures(self, test: str, stack: Stack, problems: Problems) -> list[Known]:
         entries = [entry for entry in self._project.config.known_failure if applies(entry, test, stack)]
@@ -55,7 +59,7 @@ class Archive:
             return verdict
         origin = saved.Origin(
             format=1,
-            suite=self._project.portable_name(self._suite),
+            suite=self._suite_from_the_root(),
             kernel=result.kernel,
             backend=result.backend,
             kind=evidence.finding.kind,
@@ -75,3 +79,8 @@ class Archive:
             return verdict
         failure = result.failure.model_copy(update={"file": path.relative_to(self._project.home).as_posix()})
         return replace(verdict, result=result.model_copy(update={"failure": failure}))
+
+    def _suite_from_the_root(self) -> str:
+        """A run file names an outside libggml build by its last part, which is too little to find it."""
+        prefix = f"{GGML}:" * self._suite.startswith(GGML)
+        return prefix + self._project.portable_name(self._suite.removeprefix(prefix))

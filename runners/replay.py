@@ -5,17 +5,19 @@ from pathlib import Path
 
 from gate.engine import saved
 from gate.engine.attempts import Subject
-from gate.engine.errors import Outage, UsageError
+from gate.engine.declaration import Kernel
+from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.engine.faults import FindingKind
 from gate.engine.investigation import Evidence
 from gate.engine.judge import Finding
 from gate.engine.problems import Problem
-from gate.engine.records import Outcome, TestedDevice, Untested
+from gate.engine.records import Outcome, Result, TestedDevice, Untested
 from gate.runners import stacks
-from gate.runners.jobs import Job
+from gate.runners.commands import running as commands
+from gate.runners.jobs import Job, Observer
 from gate.runners.planning import Test, plan_suite
 from gate.runners.process import Workplace
-from gate.runners.project import STATE_FOLDER, Project
+from gate.runners.project import STATE_FOLDER, Project, ggml_suite
 from gate.runners.solvers import RemoteSolver, problems_of
 from gate.runners.suites import BUNDLED, GGML
 
@@ -41,14 +43,30 @@ def suite_of(path: Path, origin: saved.Origin, project: Project) -> str:
     """The suite that the case names. A stranger's file may only name one inside the project."""
     if origin.suite == BUNDLED:
         return BUNDLED
+    is_ours = path.resolve().parent == project.cases
+    named = (project.root / origin.suite.removeprefix(f"{GGML}:")).resolve()
+    may_load = is_ours or named.is_relative_to(project.root)
     if origin.suite.startswith(GGML):
+        if project.config.ggml and not is_ours:  # a stranger's build folder need not be named like ours
+            return ggml_suite(project.root / project.config.ggml)
+        if may_load and (named.is_dir() or project.config.build):
+            return ggml_suite(named)
         raise UsageError("the case comes from a libggml build; name one with --ggml DIR")
-    named = (project.root / origin.suite).resolve()
-    if named.is_file() and (named.is_relative_to(project.root) or path.resolve().parent == project.cases):
+    if may_load and named.is_file():
         return str(named)
     if (own := project.suite()) in (BUNDLED, None):
         raise UsageError(f"the case's suite, {origin.suite!r}, is not in this project; name it with --suite")
     return str(own)
+
+
+def build(job: Job, workplace: Workplace, observer: Observer) -> Result | None:
+    """Run the project's build steps, so that the case meets today's code. Returns their failure."""
+    if not job.build or job.suite == BUNDLED:
+        return None
+    built = commands.build(job, workplace, observer)
+    if not built.complete:
+        raise Interrupted
+    return next(iter(built.results), None)
 
 
 def replay(
@@ -67,9 +85,7 @@ def replay(
         or not (test.backend in namesakes or test.kernel.backend == case.origin.backend)
     ]
     if not chosen and not untested:
-        what = f"{case.case.op} kernel for {case.case.type}"
-        name, backends = job.project.portable_name(suite), ", ".join(job.backends)
-        raise UsageError(f"{name} has no {what} named {case.origin.kernel} on {backends}")
+        raise UsageError(_no_kernel(job, suite, case, plan.declarations.kernels))
     reference = RemoteSolver(workplace, suite)
     maker = problems_of(plan.declarations.catalog, case.case.op, case.case.type, reference)
     problems = case.problems(maker)
@@ -81,6 +97,17 @@ def replay(
         reference.close()
         for backend in plan.backends:
             backend.finish()
+
+
+def _no_kernel(job: Job, suite: str, case: saved.SavedCase, kernels: list[Kernel]) -> str:
+    op, type = case.case.op, case.case.type
+    name = "this libggml build" if suite.startswith(GGML) else job.project.portable_name(suite)
+    others = sorted(
+        {one.backend for one in kernels if one.op == op and type in one.types} - job.backend_names
+    )
+    advice = f"; try --backend {' or '.join(others)}" * bool(others)
+    here = ", ".join(job.backends)
+    return f"{name} has no {op} kernel for {type} named {case.origin.kernel} on {here}{advice}"
 
 
 def replay_one(test: Test, subject: Subject, problems: list[Problem], repeats: int) -> Replayed:

@@ -19,6 +19,7 @@ def replay(
         Path | None, typer.Option(metavar="SUITE.py", help="Default: the suite in which the case failed.")
     ] = None,
     ggml: options.Ggml = None,
+    build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
     repeat: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Default: 3, and 50 for a flaky failure.")
     ] = None,
@@ -30,6 +31,7 @@ def replay(
     from gate.engine import saved
     from gate.engine.records import FAILING, ExitCode
     from gate.reports import terminal
+    from gate.reports.progress import step_display
     from gate.runners import replay as replaying
     from gate.runners.jobs import Job
 
@@ -39,6 +41,7 @@ def replay(
     job = Job(
         project=project,
         suite=named,
+        build=build,
         profile=SMOKE,
         backends=options.names(backend) or (case.origin.backend,),
         limits=options.time_limits(project, timeout),
@@ -46,6 +49,11 @@ def replay(
     )
     repeats = repeat or (saved.REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
     with options.workplace_of(project, env) as workplace:
+        with step_display() as display:
+            unbuilt = replaying.build(job, workplace, display)
+        if unbuilt:
+            typer.echo(f"gate: the case was not replayed, since {unbuilt.reason}", err=True)
+            raise typer.Exit(ExitCode.NO_ANSWER)
         try:
             replayed, untested = replaying.replay(job, named, case, workplace, repeats=repeats)
         except saved.Inconsistent as error:

@@ -41,6 +41,30 @@ def know(project, *lines, where='where = "cols % 256 != 0"'):
     project.write("gate.toml", "\n".join([*entry, *lines]))
 
 
+def test_a_case_that_git_ignores_is_pinned_with_a_warning(pinned):
+    (case,) = pinned.root.glob(".gate/cases/tiled-Q4_0-*.npz")
+    entry = f'test = "tiled"\nreason = "tail"\ncase = ".gate/cases/{case.name}"\nwhere = "cols % 256 != 0"'
+    pinned.write("gate.toml", f"[[known_failure]]\n{entry}")
+
+    ran = pinned.run("-k", "Q4_0")
+
+    assert ran.outcomes == {TEST: "known_failure"}, ran
+    assert "which git ignores" in ran.out
+
+
+def test_a_replay_meets_what_the_build_steps_make_of_the_sources(pinned):
+    pinned.write("mended.py", SUITE.format(cols="case.cols", more=""))
+    pinned.write("gate.toml", 'build = "cp mended.py gate_suite.py"')
+
+    assert pinned.gate("replay", "tail.npz", "--no-build").code == 1
+    assert pinned.gate("replay", "tail.npz").code == 0
+
+    (pinned.root / "mended.py").unlink()
+    unbuilt = pinned.gate("replay", "tail.npz")
+    assert (unbuilt.code, unbuilt.out) == (3, ""), unbuilt
+    assert "not replayed, since `cp mended.py gate_suite.py`" in unbuilt.err
+
+
 def test_a_known_failure_keeps_running_and_does_not_block(pinned):
     know(pinned, 'cards = "cpu"', 'driver = "NumPy >= 2"')
 

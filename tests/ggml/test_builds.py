@@ -1,9 +1,12 @@
 """`gate run --ggml` on conda-forge's llama.cpp, and on builds put together from its libraries."""
 
+import ctypes
+import shutil
 import subprocess
 
 import pytest
 
+from gate.runners.backends.ggml.api import Api
 from tests import rigs
 
 CPU = ("--backend", "ggml-cpu")
@@ -44,6 +47,16 @@ def test_the_blas_backend_gets_shapes_that_it_takes(project):
     assert ran.results["ggml-blas/matmul/mul_mat[Q8_0]"]["declined"] == 0
 
 
+@pytest.mark.parametrize("function", ["ggml_prec_set_acc", "ggml_flash_attn_ext_set_prec"])
+def test_attention_gets_its_precision_through_the_function_of_either_version(tmp_path, function):
+    library = compile_library(tmp_path / "ggml.so", f"void {function}(int *op, int to) {{ *op = to; }}")
+    precision = ctypes.c_int()
+
+    Api([ctypes.CDLL(library)]).prec_set_acc(ctypes.byref(precision), 10)
+
+    assert precision.value == 10
+
+
 def test_a_stray_write_inside_libggml_is_caught(project, tmp_path):
     overrun = """
         #include <math.h>
@@ -52,6 +65,7 @@ def test_a_stray_write_inside_libggml_is_caught(project, tmp_path):
             if (n == 33) y[n] = 0;
         }
     """
+    (project.root / rigs.llama_cpp().name).mkdir()  # named like the build, and not it
     preload = {"LD_PRELOAD": str(compile_library(tmp_path / "overrun.so", overrun, "-lm"))}
 
     ran = project.run("--ggml", rigs.llama_cpp(), *CPU, "-k", "silu", env=preload)
@@ -59,6 +73,16 @@ def test_a_stray_write_inside_libggml_is_caught(project, tmp_path):
     assert ran.code == 1, ran
     failure = ran.results["ggml-cpu/silu/silu[F32]"]["failure"]
     assert (failure["kind"], failure["case"]["shape"]) == ("stray_write", {"rows": 1, "cols": 33})
+    assert project.gate("replay", failure["file"], env=preload).code == 1
+    absent = project.gate("replay", failure["file"], "--backend", "vulkan")
+    assert "this libggml build has no silu kernel" in absent.err
+    assert "try --backend ggml-cpu or ggml-vulkan" in absent.err
+
+    shutil.move(project.root / failure["file"], project.root / "sent.npz")
+    unplaced = project.gate("replay", "sent.npz")
+    assert (unplaced.code, "name one with --ggml DIR" in unplaced.err) == (2, True), unplaced
+    project.write("gate.toml", f'ggml = "out"\nbuild = "ln -s {rigs.llama_cpp()} out"')
+    assert project.gate("replay", "sent.npz", env=preload).code == 1
 
 
 def test_a_backend_without_a_device_is_no_answer_when_it_is_asked_for(project):
@@ -112,6 +136,7 @@ def test_a_folder_without_a_usable_libggml_is_bad_usage(project, files, message)
 
     assert ran.code == 2, ran
     assert message in ran.err
+    assert ".py:" not in ran.err
 
 
 def test_the_example_builds_and_then_tests(project, tmp_path):

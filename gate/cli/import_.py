@@ -13,7 +13,7 @@ from gate.engine.words import counted
 if TYPE_CHECKING:
     from gate.db.connection import Database
     from gate.engine.records import Run
-    from gate.runners.importing import Imported
+    from gate.runners.importing import Imported, Refused
 
 MOST_RUNS_SHOWN = 40
 
@@ -39,36 +39,44 @@ def import_(
         str | None,
         typer.Option(metavar="YYYY-MM-DD", help="The day, where a file gives none. Default: today."),
     ] = None,
+    comment: Annotated[
+        int | None, typer.Option(metavar="N", help="Only this comment of `gh pr view --comments`.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what is read, and store nothing.")] = False,
     db: options.Database = None,
 ) -> None:
     """Record run files, CSV tables, and the output of llama-bench, test-backend-ops, cargo or JUnit."""
     from gate.db.connection import Database
-    from gate.reports.documents import one_line
-    from gate.runners.importing import Given, read_input
+    from gate.runners.importing import Given, Refused, read_input
     from gate.runners.importing.stacks import known
     from gate.runners.project import find_root
 
     root = find_root(Path.cwd())
     said = {"card": card, "driver": driver, "backend": backend, "commit": commit, "date": date}
     given = Given(**{name: known(value) or None for name, value in said.items()})
-    database, refused = None, 0
-    for path in files:
-        try:
-            found = read_input(path, given, root)
-        except UsageError as error:
-            typer.echo(f"gate: {one_line(str(error))}", err=True)
-            refused += 1
-            continue
-        database = database or Database(options.database_location(db, root, create=True))
-        try:
-            _show(path, found, _store(database, found.runs))
-        except UsageError as error:
-            typer.echo(f"gate: {one_line(f'{path}: {error}')}", err=True)
-            refused += 1
-    if refused:
-        raise UsageError(
-            f"nothing was stored from {counted(refused, 'file')}" + f" of {len(files)}" * (len(files) > 1)
-        )
+    database, refusals, inputs = None, 0, 0
+    for found in (one for path in files for one in read_input(path, given, root, comment=comment)):
+        inputs += 1
+        if isinstance(found, Refused):
+            refusals += 1
+            _complain(found)
+        elif dry_run:
+            _show(found, f"would store {counted(len(found.runs), 'run')}")
+        else:
+            database = database or Database(options.database_location(db, root, create=True))
+            try:
+                _show_stored(found, _store(database, found.runs))
+            except UsageError as error:
+                refusals += 1
+                _complain(Refused(found.source, str(error)))
+    if refusals:
+        raise UsageError(f"nothing was stored from {refusals:,} of {counted(inputs, 'input')}")
+
+
+def _complain(refused: "Refused") -> None:
+    from gate.reports.documents import one_line
+
+    typer.echo(f"gate: {one_line(str(refused))}", err=True)
 
 
 def _store(database: "Database", runs: list["Run"]) -> int:
@@ -81,14 +89,23 @@ def _store(database: "Database", runs: list["Run"]) -> int:
     return store_all(database, [run for run in runs if run.id not in stored])
 
 
-def _show(path: Path, found: "Imported", new: int) -> None:
+def _show_stored(found: "Imported", new: int) -> None:
     from gate.reports import documents
 
-    title, old = f"{path} ({', '.join(found.formats)})", len(found.runs) - new
-    if not new:
-        documents.show_text(documents.one_line(f"{title}: already stored, so nothing changed"))
-        return
-    title += f": stored {counted(new, 'run')}" + f"; {old:,} already stored" * bool(old)
+    old = len(found.runs) - new
+    if new:
+        _show(found, f"stored {counted(new, 'run')}" + f"; {old:,} already stored" * bool(old))
+    else:
+        documents.show_text(documents.one_line(f"{_title(found)}: already stored, so nothing changed"))
+
+
+def _title(found: "Imported") -> str:
+    return f"{found.source} ({', '.join(found.formats)})"
+
+
+def _show(found: "Imported", done: str) -> None:
+    from gate.reports import documents
+
     rows = [row for run in found.runs[:MOST_RUNS_SHOWN] for row in _rows(run)]
     notes = found.notes + [f"The first {MOST_RUNS_SHOWN} runs are shown."] * (
         len(found.runs) > MOST_RUNS_SHOWN
@@ -96,7 +113,7 @@ def _show(path: Path, found: "Imported", new: int) -> None:
     if absent := list(dict.fromkeys(run.commit[:12] for run in found.runs if run.commit and not run.tree)):
         notes.append(f"Not in this repository, and kept as given: {', '.join(absent[:10])}.")
     table = documents.Table("", ["Card", "Backend", "Driver", "Commit", "Source", "Results"], rows)
-    documents.show([documents.Section(title, notes, [table])], "table")
+    documents.show([documents.Section(f"{_title(found)}: {done}", notes, [table])], "table")
 
 
 def _rows(run: "Run") -> list[list[str]]:

@@ -4,7 +4,8 @@ import csv
 import re
 import sys
 import unicodedata
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from gate.engine.errors import UsageError
@@ -16,6 +17,7 @@ from gate.runners.importing.run_files import is_run_file, read_run_files
 from gate.runners.importing.runs import as_runs
 from gate.runners.importing.sheets import read_sheet
 from gate.runners.importing.tables import read_table
+from gate.runners.importing.threads import Comment, comments_of
 from gate.runners.text import decode
 from gate.runners.timing.formats import Unreadable
 
@@ -53,33 +55,91 @@ _TIMINGS = {
 }
 
 
+class _NoResults(UsageError):
+    """The text holds nothing that gate reads, as most comments do."""
+
+
 @dataclass(frozen=True)
 class Imported:
+    source: str  # the file, and in a thread the comment
     formats: list[str]
     runs: list[Run]  # in the order of the file
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Refused:
+    source: str
+    cause: str
+
+    def __str__(self) -> str:
+        return f"{self.source}: {self.cause}"
+
+
 def read_file(path: Path, given: Given, root: Path) -> list[Run]:
-    """`root` is the project, in whose repository commits are looked up."""
-    return read_input(path, given, root).runs
+    """All of the file, or a UsageError. `root` is the project, in whose repository commits are looked up."""
+    runs = []
+    for found in read_input(path, given, root):
+        if isinstance(found, Refused):
+            raise UsageError(str(found))
+        runs += found.runs
+    return runs
 
 
-def read_input(path: Path, given: Given, root: Path) -> Imported:
-    """All of the file, or a UsageError that names it and the cause. `-` is standard input."""
+def read_input(
+    path: Path, given: Given, root: Path, *, comment: int | None = None
+) -> list[Imported | Refused]:
+    """One item for a file, or one for each comment of a thread that has results. `-` is standard input."""
     try:
         text = _text(path)
         if is_run_file(text):
             unused = [] if given == Given() else ["A run file is stored as it is, whatever the options."]
-            return Imported(["run file"], read_run_files(text), unused)
-        found = _claims(unicodedata.normalize("NFC", plain(text)), given)
+            return [Imported(str(path), ["run file"], read_run_files(text), unused)]
+        text = unicodedata.normalize("NFC", plain(text))
+        if comments := comments_of(text):
+            return _read_thread(str(path), comments, given, root, comment)
+        if comment is not None:
+            raise UsageError("--comment is for the output of `gh pr view --comments`, and this is not that")
+        return [_read(str(path), text, given, root)]
+    except (UsageError, Unreadable) as error:
+        return [Refused(str(path), str(error))]
+
+
+def _read_thread(
+    source: str, comments: list[Comment], given: Given, root: Path, chosen: int | None
+) -> list[Imported | Refused]:
+    """Each comment stands alone, so that one person's results never get another's card or driver."""
+    found: dict[Comment, Imported | Refused] = {}
+    for comment in (one for one in comments if chosen in (None, one.number)):
+        with suppress(_NoResults):
+            found[comment] = _read(f"{source}, {comment}", comment.text, given, root)
+    if not found:
+        raise UsageError(f"{'no comment holds' if chosen is None else f'comment {chosen} holds no'} results")
+    if (given.card or given.driver) and len({comment.author for comment in found}) > 1:
+        raise UsageError(
+            "it holds several people's results, which one --card or --driver cannot describe; "
+            f"choose a comment with --comment, from {', '.join(str(one.number) for one in found)}"
+        )
+    return [
+        replace(one, cause=f"{one.cause}, with --comment {comment.number}")
+        if isinstance(one, Refused) and "; give --" in one.cause and chosen is None
+        else one
+        for comment, one in found.items()
+    ]
+
+
+def _read(source: str, text: str, given: Given, root: Path) -> Imported | Refused:
+    try:
+        found = _claims(text, given)
         runs = [run for one in found for run in as_runs(one, given, root)]
+    except _NoResults:
+        raise
     except (UsageError, Unreadable, csv.Error) as error:
-        raise UsageError(f"{path}: {error}") from None
+        return Refused(source, str(error))
     undated = not given.date and any(claim.time is None for one in found for claim in one.claims)
     notes = [note for one in found for note in one.notes]
     notes += ["Results without a date are dated today; --date gives another."] * undated
-    return Imported([one.format for one in found], runs, notes)
+    return Imported(source, [one.format for one in found], runs, notes)
 
 
 def _text(path: Path) -> str:
@@ -113,11 +173,11 @@ def _claims(text: str, given: Given) -> list[Claims]:
     if name := next((name for sign, name in _TIMINGS.items() if re.search(sign, text, re.M)), None):
         return [outputs.read_timings(name, text, given)]
     if re.search(r"ggml_(?:vulkan|cuda_init|metal)", text):
-        raise UsageError(
+        raise _NoResults(
             "it holds ggml's lines about devices, but no results; "
-            "put it in one file with the program's standard output"
+            "join it to the program's standard output, as in `cat err.txt out.txt | gate import -`"
         )
-    raise UsageError(
+    raise _NoResults(
         "it is in no format that gate reads: a run file, CSV with the columns test and outcome or benchmark "
         "and value, or the output of llama-bench, test-backend-ops, cargo test, JUnit, Google Benchmark or "
         "pytest-benchmark"

@@ -28,6 +28,7 @@ _OPS_START = re.compile(
 _OPS_ROW = re.compile(
     r'=[^\s=]{0,100}\):|[A-Z]\(\):|","(?:test|perf|support|grad)","|INSERT INTO test_backend_ops'
 )
+_BENCH_ROW = re.compile(r"t/s|avg_ts")
 
 
 def read_cargo(text: str, given: Given) -> Claims:
@@ -75,13 +76,20 @@ def _logs_of_backend_ops(text: str) -> list[Log]:
     for part in _OPS_START.split(text):
         waiting.append(part)
         if _OPS_ROW.search(part):
-            runs.append("".join(waiting))
+            runs.append(_without_other_machines(waiting))
             waiting.clear()
     logs, rest = list(map(backend_ops.read, runs)), "".join(waiting)
     # What follows the last row may be its standard error, or the start of a run that was cut off.
     if not logs or (rest and (not logs[-1].devices or "Testing " in rest)):
         logs[-1:] = [backend_ops.read("".join(runs[-1:]) + rest)]
     return logs
+
+
+def _without_other_machines(parts: list[str]) -> str:
+    """Device lines that llama-bench's results follow are its own, if the run after them has others."""
+    after = max((index + 1 for index, part in enumerate(parts[:-1]) if _BENCH_ROW.search(part)), default=0)
+    own = "".join(parts[after:])
+    return own if after and backend_ops.read(own).devices else "".join(parts)
 
 
 def _from_logs(name: str, logs: list[Log], given: Given) -> Claims:

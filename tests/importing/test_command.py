@@ -81,3 +81,29 @@ def test_a_commit_is_resolved_where_the_repository_has_it(project, read):
         ("main", False),
         (commit, True),
     ]
+
+
+def test_a_dry_run_shows_what_is_read_and_stores_nothing(project):
+    ran = project.gate("import", "--dry-run", DATA / "outputs/lookalike-bench-cuda-old.txt")
+
+    assert (ran.code, "would store 1 run" in ran.out, "RTX 2080 Ti" in ran.out) == (0, True, True), ran
+    assert not list(project.root.iterdir())
+
+
+def test_each_comment_of_a_thread_stands_alone(project):
+    without_device = "  GELU(type=f32,v=0): [GELU] NaN at index 5 (CUDA0=nan CPU=1.0) FAIL"
+    bodies = [output("lookalike-bench-cuda-old.txt"), "Thanks!", without_device]
+    heading = "author:\tuser{}\nassociation:\tnone\nedited:\tfalse\nstatus:\tnone\n--\n{}\n--\n"
+    project.write("thread.txt", "".join(heading.format(*pair) for pair in enumerate(bodies, 1)))
+
+    whole = project.gate("import", "thread.txt")
+    for_all = project.gate("import", "thread.txt", "--driver", "580.95.05")
+    for_one = project.gate("import", "thread.txt", "--card", "T4", "--backend", "cuda", "--comment", "3")
+
+    assert (whole.code, for_all.code, for_one.code) == (2, 2, 0), (whole, for_all, for_one)
+    assert "comment 3 by user3: it names no card" in whole.err
+    assert "with --comment 3" in whole.err
+    assert "choose a comment with --comment, from 1, 3" in for_all.err
+    found = [(run.devices[0].stack.card, [one.outcome for one in run.results]) for run in stored(project)]
+    assert found == [("RTX 2080 Ti", []), ("T4", ["fail"])]
+    assert "comment 2 holds no results" in project.gate("import", "thread.txt", "--comment", "2").err

@@ -268,3 +268,45 @@ def test_damage_is_refused_or_gives_runs_that_can_be_stored(read, name, where, l
         for run in read(text[:start] + junk + text[start + length :], **READ[name][0]):
             assert type(run).model_validate_json(run.model_dump_json()) == run
             assert "\\u0000" not in run.model_dump_json()
+
+
+def test_an_excerpt_keeps_its_own_card_after_another_machines_benchmarks(read):
+    runs = read(output("lookalike-bench-cuda-old.txt") + output("lookalike-ops-old-layout.txt"))
+
+    assert {stack_of(run).card: len(run.results) for run in runs} == {"RX 6700 XT": 4, "RTX 2080 Ti": 0}
+
+
+def test_metals_label_for_a_device_is_not_a_card(read):
+    line, table = "ggml_metal_device_init: GPU name:   {}\n", output("lookalike-bench-no-card.txt")
+
+    for spelling in ("Apple M3 Max", "MTL0 (Apple M3 Max)"):
+        (run,) = read(line.format(spelling) + table)
+        assert stack_of(run).reported_name == "Apple M3 Max"
+    with pytest.raises(UsageError, match="names no card"):
+        read(line.format("MTL0") + table)
+
+
+def test_a_failure_that_has_no_row_is_kept(read):
+    header = '"backend_name","op_name","op_params","test_mode","supported","error_message"'
+    text = f'{header}\n"MTL0","ADD","type=f32","test","1",""\n  FAIL fa_vec slice: dk=64 dv=64 Q=1\n'
+
+    (run,) = read(text, card="M3 Max")
+
+    assert [one.outcome for one in run.results] == ["pass", "fail"]
+
+
+def test_a_selection_that_the_card_does_not_support_is_no_failure(read):
+    text = """Testing 2 devices
+        Backend 1/2: CUDA0
+          Device description: Tesla T4
+          ADD(type=f32): not supported [CUDA0]
+          0/0 tests passed
+          no test case ran: the selected test cases are not supported
+          Backend CUDA0: FAIL
+        1/2 backends passed
+        FAIL
+    """
+
+    (run,) = read(text)
+
+    assert [one.outcome for one in run.results] == ["unsupported", "error"]

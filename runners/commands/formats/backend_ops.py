@@ -17,11 +17,13 @@ from gate.runners.commands.formats.logs import Log, Row, lines_of
 _TEST = r"[A-Z][A-Z0-9_]{0,60}\((?:\w+=.{0,1000}?)?\)"
 _ROW = re.compile(rf"(?<!\w)({_TEST}):")
 _ERROR = re.compile(
-    r"\[\w+\] (?:(?:ERR|NMSE|MAA) = \S+ >|NaN at|inf (?:sign )?mismatch|nonfinite)|sentinel mismatch"
+    r"\[\w+\] (?:(?:ERR|NMSE|MAA) = \S+ >|NaN at|inf (?:sign )?mismatch|nonfinite|not deterministic)"
+    r"|sentinel mismatch"
 )
 _SECTION = re.compile(r"Backend \d+/\d+(?:: (\S+)| \((\S+)\))$")
 _SECTION_END = re.compile(r"Backend (\S+): (OK|FAIL)$")
 _TALLY = re.compile(r"(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
+_SLICE = re.compile(r"FAIL (\w+ slice: .{0,300})")  # checks that print no row, in any form
 _CSV_ROW = re.compile(r'"[^"]*","')
 CSV_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
 
@@ -41,6 +43,7 @@ class _Reader:
         self.failing: Counter[str] = Counter()  # by device; a total, since a device may have several sections
         self.failing_before = 0  # on this device, when its section began
         self.failed: set[tuple[str, str]] = set()
+        self.idle: set[str] = set()  # devices that support none of the selected tests
         self.device = ""
         self.columns: list[str] = []
         self.waiting = ""  # a row that has no verdict yet
@@ -89,7 +92,7 @@ class _Reader:
         name = self.waiting
         if re.search(r"FAIL$", text):
             reason = f"{self.words} {text.removesuffix('FAIL')}".strip()
-            if name or reason or not self.failed:  # else it is the program's last word
+            if name or reason or not (self.failed or self.idle):  # else it is the program's last word
                 self._add(name or "unnamed", "fail", reason or "test-backend-ops reports it as FAIL")
         elif _ERROR.search(text):
             self.words = f"{self.words} {text}".strip()[-1000:]
@@ -116,6 +119,11 @@ class _Reader:
             self.device = line.removeprefix("Backend name: ")
         elif line.startswith("Device description: "):
             self.devices[self.device] = line.removeprefix("Device description: ")
+        elif sliced := _SLICE.match(line):
+            self._add(sliced[1], "fail", "test-backend-ops reports it as FAIL")
+        elif line.startswith("no test case ran"):  # the program then says FAIL, though no kernel failed
+            self._add("unnamed", "error", line[:300])
+            self.idle.add(self.device)
         elif line == "Failing tests:":
             self.listing = True
         elif re.fullmatch(r"Testing \d+ (?:devices|backends)", line):
@@ -123,7 +131,8 @@ class _Reader:
             self.unfinished = True
         elif end := _SECTION_END.match(line):
             self.device, self.listing = end[1], False
-            if end[2] == "FAIL" and not (self.failing[self.device] or self.failing[""]):
+            explained = self.failing[self.device] or self.failing[""] or self.device in self.idle
+            if end[2] == "FAIL" and not explained:
                 self._add("unnamed", "fail", f"{self.device} failed, and the log names no failing test")
         elif tally := _TALLY.match(line):
             self._take_tally(int(tally[2]) - int(tally[1]), tally[3])
@@ -136,7 +145,7 @@ class _Reader:
         self.waiting = ""
         if of == "backends":
             self.unfinished, self.ended, self.device = False, True, ""
-            if failures and not self.failed:
+            if failures > len(self.idle) and not self.failed:
                 self._add(
                     "unnamed", "fail", f"{counted(failures, 'backend')} failed, with no failing test named"
                 )

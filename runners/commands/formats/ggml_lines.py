@@ -6,7 +6,7 @@ import re
 _VULKAN_DEVICE = re.compile(r"(?:ggml_vulkan: (\d+) =|Vulkan(\d+):) (.+?)(?: \([^()]*\))? \| uma")
 _CUDA_HEADING = re.compile(r"found \d+ (CUDA|ROCm|MUSA) devices", re.I)
 _CUDA_DEVICE = re.compile(r"Device (\d+): (.+?), (?:compute capability (\d+)\.(\d)|(gfx[0-9a-f]*))")
-_METAL_DEVICE = re.compile(r"ggml_metal\w*: GPU name: +(.+)")
+_METAL_DEVICE = re.compile(r"ggml_metal\w*: GPU name: +(?:(MTL\d+)(?: \((.+)\))?|(.+))")
 _NO_DEVICE = re.compile(r"ggml_vulkan: No devices found|ggml_cuda_init: failed to initialize (\w+)")
 _INSERT = re.compile(r"INSERT INTO \w+ \(([\w, ]*)\) VALUES \((.*)\);$")
 
@@ -32,7 +32,8 @@ class Announced:
             if cuda[5] or self._family == "CUDA":  # older ROCm builds print a capability that means nothing
                 self.architectures[label] = cuda[5] or f"sm_{cuda[3]}{cuda[4]}"
         elif metal := _METAL_DEVICE.match(line):
-            self.names["MTL0" if "MTL0" in line else "Metal"] = metal[1]
+            if name := metal[2] or metal[3]:  # some versions print only the label
+                self.names[metal[1] or "Metal"] = name
         elif nothing := _NO_DEVICE.search(line):
             self.absent.add((nothing[1] or "vulkan").lower())
         else:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -16,7 +15,6 @@ from gate.runners.importing.claims import Claim, Claims, Given, clean_name
 
 ID_PREFIX = "reported-"
 LONGEST_COMMIT = 64
-_HASH = re.compile(r"[0-9a-fA-F]{7,64}")
 
 
 def as_runs(found: Claims, given: Given, root: Path) -> list[Run]:
@@ -29,7 +27,7 @@ def as_runs(found: Claims, given: Given, root: Path) -> list[Run]:
         """With its name in ids, which stays the same once a hash can be resolved, but follows HEAD."""
         spelling = clean_name(printed or given.commit or "")
         name = spelling.removesuffix("-dirty")  # as `git describe` marks uncommitted changes
-        is_hash = _HASH.fullmatch(name)
+        is_hash = spellings.is_hash(name)
         # In someone's file, "main" or "HEAD" does not mean what it means here today.
         described = _code(root, name, f"refs/tags/{name}" if printed and not is_hash else name)
         lasting = name.lower() if is_hash else printed or described.commit or ""
@@ -48,7 +46,7 @@ def _code(root: Path, name: str, revision: str) -> Code:
     show = ("show", "--no-patch", "--no-show-signature", "--format=%H %T %cI", "--end-of-options")
     described = (git(root, *show, f"{revision}^{{commit}}", "--") or "").split()
     if len(described) != 3 or ".." in name:
-        return Code(commit=name.lower() if _HASH.fullmatch(name) else name)
+        return Code(commit=spellings.commit(name))
     return Code(commit=described[0], tree=described[1], committed_at=datetime.fromisoformat(described[2]))
 
 

@@ -1,4 +1,4 @@
-"""Dates and numbers as spreadsheets write them. What could be read in two ways is refused."""
+"""Commits, dates and numbers as spreadsheets write them. What could be read in two ways is refused."""
 
 import re
 from collections.abc import Iterable
@@ -19,6 +19,15 @@ _NUMBERS = {
     )
     for mark, other in (".,", ",.")
 }
+
+
+def is_hash(text: str) -> bool:
+    return re.fullmatch(r"[0-9a-fA-F]{7,}", text) is not None
+
+
+def commit(text: str) -> str:
+    """A hash in lower case, and a name as it is."""
+    return text.lower() if is_hash(text) else text
 
 
 def day_comes_first(dates: Iterable[str]) -> bool | None:

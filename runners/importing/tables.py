@@ -178,4 +178,4 @@ def _commit(text: str) -> str:
         raise UsageError(
             f"the commit {text!r} is a hash that a spreadsheet took for a number; type it as text"
         )
-    return text.lower() if re.fullmatch(r"[0-9a-fA-F]{7,}", text) else text
+    return spellings.commit(text)

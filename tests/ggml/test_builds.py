@@ -155,3 +155,42 @@ def test_the_example_builds_and_then_tests(project, tmp_path):
     ran = project.run(*CPU, "-k", "rope")
 
     assert (ran.code, ran.outcomes) == (0, {"ggml-cpu/rope/rope_ext[F32]": "pass"}), ran
+
+
+@pytest.fixture
+def own_types(project):
+    (project.root / "build").symlink_to(rigs.llama_cpp())
+    source = (rigs.REPOSITORY / "examples/llama-cpp/own_types.py").read_text()
+
+    def run(*options, old="", new=""):
+        project.write("gate_suite.py", source.replace(old, new))
+        return project.run(*CPU, *options)
+
+    return run
+
+
+def test_a_forks_own_type_is_judged_by_the_suites_decoder(own_types):
+    ran = own_types("-k", "Q1_0 and not (moe or TQ1_0)", old='("build")', new='("build", kv_cache="Q1_0")')
+
+    assert (ran.code, set(ran.outcomes.values())) == (0, {"pass"}), ran
+    assert {result["op"] for result in ran.results.values()} == {"dequantize", "matmul", "attention"}
+
+
+def test_a_forks_type_that_disagrees_with_the_suite_fails(own_types):
+    ran = own_types("-k", "mul_mat[Q1_0]", old='bitorder="little"', new='bitorder="big"')
+
+    assert (ran.code, ran.outcomes) == (1, {"ggml-cpu/matmul/mul_mat[Q1_0]": "fail"}), ran
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"Q1_0"', '"Q1_9"', "no type that ggml_type_name calls Q1_9"),
+        ("block_bytes=18", "block_bytes=20", "128 Q1_0 values in 18 bytes, where the suite packs 128 in 20"),
+        ('("build")', '("build", kv_cache="Q1")', "unknown block format in kv_cache 'Q1'"),
+    ],
+)
+def test_a_format_that_the_build_lacks_is_bad_usage(own_types, old, new, message):
+    ran = own_types(old=old, new=new)
+
+    assert (ran.code, message in ran.err) == (2, True), ran

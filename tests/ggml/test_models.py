@@ -7,7 +7,7 @@ from gate.engine.declaration import Route
 from gate.engine.problems import Problems
 from gate.engine.suite import collecting
 from gate.reference.floats import rounded
-from gate.reference.formats import GGUF_TYPES
+from gate.reference.formats import GGUF_TYPES, gguf_format
 from gate.runners.backends.ggml import formats, suite
 from gate.runners.backends.ggml.ops import KERNELS
 
@@ -17,7 +17,7 @@ BACKENDS = ["ggml-cpu", "ggml-vulkan", "ggml-cuda", "ggml-rocm", "ggml-metal", "
 def declared(backend):
     with collecting() as collected:
         for op in KERNELS:
-            suite.declare_op(Route("ggml"), backend, op, list(GGUF_TYPES))
+            suite.declare_op(Route("ggml"), backend, op, list(map(gguf_format, GGUF_TYPES)))
     return {test.removeprefix(f"{backend}/"): one.kernel for test, one in collected.kernels.items()}
 
 
@@ -52,5 +52,5 @@ def test_float16_tiles_are_allowed_only_past_eight_tokens(backend, batch, accept
 
 
 def test_a_type_whose_blocks_a_fork_changed_is_named():
-    assert formats.mismatch("Q4_0", formats.Type(2, 32, 18)) is None
-    assert "64 Q4_0 values in 34 bytes" in formats.mismatch("Q4_0", formats.Type(2, 64, 34))
+    assert formats.mismatch(gguf_format("Q4_0"), formats.Type(2, 32, 18)) is None
+    assert "64 Q4_0 values in 34 bytes" in formats.mismatch(gguf_format("Q4_0"), formats.Type(2, 64, 34))

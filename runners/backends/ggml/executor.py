@@ -13,6 +13,7 @@ from gate.engine.declaration import Kernel
 from gate.engine.errors import DeviceUnavailable, Outage
 from gate.engine.frames import NAN_POISON, OUTPUT_POISON
 from gate.reference.floats import Array
+from gate.reference.formats import GGUF_TYPES, gguf_format
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.ggml.api import Handle, InitParams, MissingSymbol
 from gate.runners.backends.ggml.formats import mismatch
@@ -71,7 +72,8 @@ class GgmlExecutor:
 
     @contextmanager
     def _graph(self, call: Call) -> Iterator[Graph]:
-        if problem := mismatch(call.case.type, self._library.types[call.case.type]):
+        type = call.case.type  # a suite's own was checked when it was declared
+        if type in GGUF_TYPES and (problem := mismatch(gguf_format(type), self._library.types[type])):
             raise KernelFault("unsupported", problem)
         context = self._api.init(InitParams(CONTEXT_BYTES, None, True))
         try:

@@ -2,11 +2,11 @@
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gate.engine.errors import UsageError
-from gate.reference.formats import GGUF_TYPES, gguf_format
+from gate.reference.formats import GGUF_TYPES, Format
 
 INDEX_TYPES = ("I32", "I64")
 
@@ -33,22 +33,19 @@ class Type:
     block_bytes: int
 
 
-def known_types(library: Path) -> dict[str, Type]:
-    """By gate's names for them."""
-    command = [sys.executable, "-I", "-S", "-c", _LIST_TYPES, str(library), *GGUF_TYPES, *INDEX_TYPES]
+def find_types(library: Path, names: Sequence[str]) -> dict[str, Type]:
+    """Those that the build has, in whatever letter case it spells them."""
+    spellings = {name.upper(): name for name in names}
+    command = [sys.executable, "-I", "-S", "-c", _LIST_TYPES, str(library), *spellings]
     lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
-    types = {name: Type(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
-    if "F32" not in types:
-        raise UsageError(f"{library.name} does not list ggml's types, so it is not a libggml that gate knows")
-    return types
+    return {spellings[name]: Type(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
 
 
-def mismatch(name: str, theirs: Type) -> str | None:
-    """Say so if a fork has given one of GGUF's names to other blocks."""
-    ours = gguf_format(name)
+def mismatch(ours: Format, theirs: Type) -> str | None:
+    """Say so if the build gives a format's name to other blocks."""
     if (theirs.block, theirs.block_bytes) == (ours.block, ours.block_bytes):
         return None
     return (
-        f"this libggml packs {theirs.block} {name} values in {theirs.block_bytes} bytes, "
-        f"where GGUF packs {ours.block} in {ours.block_bytes}"
+        f"this libggml packs {theirs.block} {ours.name} values in {theirs.block_bytes} bytes, "
+        f"where {'GGUF' if ours.name in GGUF_TYPES else 'the suite'} packs {ours.block} in {ours.block_bytes}"
     )

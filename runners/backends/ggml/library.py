@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -9,9 +10,10 @@ from pathlib import Path
 import psutil
 
 from gate.engine.errors import DeviceUnavailable, Outage, UsageError
+from gate.reference.formats import GGUF_TYPES, Format
 from gate.runners.backends.ggml.api import Api, Handle, MissingSymbol, text
 from gate.runners.backends.ggml.files import RPC, Build, backend_name, find_build, is_ggml_library
-from gate.runners.backends.ggml.formats import Type, known_types
+from gate.runners.backends.ggml.formats import INDEX_TYPES, Type, find_types, mismatch
 
 
 @cache
@@ -56,7 +58,22 @@ class Library:
 
     @cached_property
     def types(self) -> dict[str, Type]:
-        return known_types(self.build.base)
+        """By gate's names for them."""
+        types = find_types(self.build.base, [*GGUF_TYPES, *INDEX_TYPES])
+        if "F32" not in types:
+            name = self.build.base.name
+            raise UsageError(f"{name} does not list ggml's types, so it is not a libggml that gate knows")
+        return types
+
+    def add_types(self, formats: Sequence[Format]) -> None:
+        """A suite's own formats, each of which the build must have."""
+        found = find_types(self.build.base, [fmt.name for fmt in formats]) if formats else {}
+        for fmt in formats:
+            if fmt.name not in found:
+                raise UsageError(f"this libggml has no type that ggml_type_name calls {fmt.name}")
+            if problem := mismatch(fmt, found[fmt.name]):
+                raise UsageError(problem)
+        self.types.update(found)
 
     def backends(self) -> list[str]:
         """Every backend in the build, whether or not it loads here."""

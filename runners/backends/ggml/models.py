@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from gate.engine.declaration import Override
-from gate.reference.formats import SUPERBLOCK, Format
+from gate.reference.formats import GGUF_TYPES, SUPERBLOCK, Format
 from gate.reference.precision import INT8_RUN
 from gate.runners.backends import cpu
 
@@ -131,4 +131,6 @@ _MODELS: dict[str, Callable[[str, Format], Model]] = {
 
 
 def model(backend: str, op: str, fmt: Format) -> Model:
+    if fmt.name not in GGUF_TYPES and op != "dequantize":  # a fork's own kernels may round as any others do
+        return _unknown(op, fmt)
     return _MODELS.get(backend, _unknown)(op, fmt)

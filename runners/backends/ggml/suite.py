@@ -1,12 +1,14 @@
 """The suite of `gate run --ggml DIR`: every op and type, on every backend of that build."""
 
+from collections.abc import Sequence
 from functools import partial
 from itertools import product
 
 from gate.engine.declaration import Limit, Route
+from gate.engine.errors import UsageError, unknown
 from gate.engine.ops import BUILT_IN_OPS
-from gate.engine.suite import kernel
-from gate.reference.formats import GGUF_TYPES, gguf_format
+from gate.engine.suite import current_suite, kernel
+from gate.reference.formats import GGUF_TYPES, Format, gguf_format
 from gate.runners.backends.ggml.library import load
 from gate.runners.backends.ggml.models import PRODUCTS, Model, model
 from gate.runners.backends.ggml.ops import KERNELS
@@ -14,19 +16,25 @@ from gate.runners.backends.ggml.ops import KERNELS
 BLAS_LIMITS = dict.fromkeys(("rows", "cols", "batch"), Limit(min=32))  # it declines anything smaller
 
 
-def declare(folder: str) -> None:
-    library = load(folder)
-    types = [name for name in GGUF_TYPES if name in library.types]
+def declare(folder: str, *, kv_cache: Sequence[str] = ()) -> None:
+    library, own = load(folder), current_suite().catalog.own_formats
+    for name in set(kv_cache) - own.keys():
+        raise UsageError(unknown("block format in kv_cache", name, own))
+    library.add_types(list(own.values()))
+    gguf = [gguf_format(name) for name in GGUF_TYPES if name in library.types]
     for backend in library.backends():
         for op in ["matmul"] if backend == "ggml-blas" else KERNELS:
-            declare_op(Route("ggml", (folder, backend)), backend, op, types)
+            formats = [fmt for fmt in gguf if fmt.name in (BUILT_IN_OPS[op].types or GGUF_TYPES)]
+            if BUILT_IN_OPS[op].reads_packed:
+                formats += [fmt for fmt in own.values() if op != "attention" or fmt.name in kv_cache]
+            declare_op(Route("ggml", (folder, backend)), backend, op, formats)
 
 
-def declare_op(route: Route, backend: str, op: str, types: list[str]) -> None:
+def declare_op(route: Route, backend: str, op: str, formats: list[Format]) -> None:
     by_model: dict[Model, list[str]] = {}
-    for name in types:
-        if name in (BUILT_IN_OPS[op].types or types):
-            by_model.setdefault(model(backend, op, gguf_format(name)), []).append(name)
+    for fmt in formats:
+        by_model.setdefault(model(backend, op, fmt), []).append(fmt.name)
+    float_types = {fmt.name for fmt in formats if fmt.block == 1}
     limits = BLAS_LIMITS if backend == "ggml-blas" else None
     for function, (precision, names) in product(KERNELS[op], by_model.items()):
         declared = partial(kernel, op=op, backend=backend, limits=limits, route=route, **vars(precision))
@@ -34,7 +42,7 @@ def declare_op(route: Route, backend: str, op: str, types: list[str]) -> None:
             # Padded rows are first copied into scratch buffers, and only for float types. That path has
             # faults of its own, so it gets a test of its own.
             declared(types=names)(function)
-            if floats := [name for name in names if gguf_format(name).block == 1]:
+            if floats := [name for name in names if name in float_types]:
                 declared(types=floats, layouts="strided", name=f"{function.__name__}_padded")(function)
         else:
             declared(types=names, layouts=_layouts(backend, op))(function)

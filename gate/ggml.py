@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from gate.engine.declaration import as_tuple
 from gate.runners.backends.ggml import suite
 
 
@@ -12,4 +11,4 @@ def declare(folder: str | Path, *, kv_cache: str | Sequence[str] = ()) -> None:
 
     `folder` is a path from the project's root. `kv_cache` names the formats that attention must take too.
     """
-    suite.declare(str(Path(folder).resolve()), kv_cache=as_tuple(kv_cache))
+    suite.declare(str(Path(folder).resolve()), kv_cache=[kv_cache] if isinstance(kv_cache, str) else kv_cache)

@@ -7,6 +7,7 @@ from itertools import product
 from gate.engine.declaration import Limit, Route
 from gate.engine.errors import UsageError, unknown
 from gate.engine.ops import BUILT_IN_OPS
+from gate.engine.ops.base import Op
 from gate.engine.suite import current_suite, kernel
 from gate.reference.formats import GGUF_TYPES, Format, gguf_format
 from gate.runners.backends.ggml.library import load
@@ -24,16 +25,15 @@ def declare(folder: str, *, kv_cache: Sequence[str] = ()) -> None:
     gguf = [gguf_format(name) for name in GGUF_TYPES if name in library.types]
     for backend in library.backends():
         for op in ["matmul"] if backend == "ggml-blas" else KERNELS:
-            formats = [fmt for fmt in gguf if fmt.name in (BUILT_IN_OPS[op].types or GGUF_TYPES)]
-            if BUILT_IN_OPS[op].reads_packed:
-                formats += [fmt for fmt in own.values() if op != "attention" or fmt.name in kv_cache]
-            declare_op(Route("ggml", (folder, backend)), backend, op, formats)
+            added = [fmt for fmt in own.values() if op != "attention" or fmt.name in kv_cache]
+            declare_op(Route("ggml", (folder, backend)), backend, op, gguf + added)
 
 
 def declare_op(route: Route, backend: str, op: str, formats: list[Format]) -> None:
     by_model: dict[Model, list[str]] = {}
     for fmt in formats:
-        by_model.setdefault(model(backend, op, fmt), []).append(fmt.name)
+        if _takes(BUILT_IN_OPS[op], fmt):
+            by_model.setdefault(model(backend, op, fmt), []).append(fmt.name)
     float_types = {fmt.name for fmt in formats if fmt.block == 1}
     limits = BLAS_LIMITS if backend == "ggml-blas" else None
     for function, (precision, names) in product(KERNELS[op], by_model.items()):
@@ -46,6 +46,10 @@ def declare_op(route: Route, backend: str, op: str, formats: list[Format]) -> No
                 declared(types=floats, layouts="strided", name=f"{function.__name__}_padded")(function)
         else:
             declared(types=names, layouts=_layouts(backend, op))(function)
+
+
+def _takes(op: Op, fmt: Format) -> bool:
+    return fmt.name in (op.types or GGUF_TYPES) if fmt.name in GGUF_TYPES else op.reads_packed
 
 
 def _layouts(backend: str, op: str) -> tuple[str, ...]:

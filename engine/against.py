@@ -83,6 +83,9 @@ class Against(Subject):
     def run(self, case: Case, frame: Frame) -> Array | Finding:
         return self.head.run(case, frame)
 
+    def expect(self, problems: list[Problem]) -> None:
+        """Shared failures are common here, and each is followed by reruns."""
+
     def attempt(self, problem: Problem) -> Finding | None:
         return self.attempt_in_order([problem])
 

@@ -66,6 +66,10 @@ class Subject:
     def is_bounded(self, problem: Problem) -> bool:
         return problem.accepts(self.kernel.precision(problem.case)).is_bounded
 
+    def expect(self, problems: list[Problem]) -> None:
+        """Say which will be attempted next, in order."""
+        self.backend.expect(self.kernel, [(problem.case, problem.frame()) for problem in problems])
+
     def attempt(self, problem: Problem) -> Finding | None:
         frame = problem.frame()
         allowed = problem.accepts(self.kernel.precision(problem.case))

@@ -1,5 +1,6 @@
 """What the engine asks of a backend. A backend runs; the engine judges."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -36,6 +37,12 @@ class Backend(Protocol):
 
         Leaves `frame` unchanged. A kernel's crash or hang is a Fault;
         an unreachable device raises DeviceUnavailable.
+        """
+
+    def expect(self, kernel: Kernel, runs: Sequence[tuple[Case, Frame]]) -> None:
+        """These will be run next, so the device may start on them while earlier ones are judged.
+
+        It changes no answer. If `run` or `expect` is asked anything else, their outputs are dropped.
         """
 
     def restart(self) -> None:

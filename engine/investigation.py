@@ -63,6 +63,7 @@ class Investigation:
         # A hang would cost its whole time limit at every try, and a compile error has no smaller case.
         if self._first.finding.kind not in ("timeout", "compile_error"):
             with suppress(Interrupted, Outage):
+                self.subject.expect([])  # later cases may still be running, and their time is not shrinking's
                 if len(self._first.problems) == 1:
                     self._shrink()
                 self._confirm()

@@ -90,7 +90,7 @@ def _first_difference(before: Array, after: Array) -> int | None:
     words_before, words_after = before.view(np.uint64), after.view(np.uint64)
     for start in range(0, len(words_before), CHUNK_ELEMENTS):
         chunk = slice(start, start + CHUNK_ELEMENTS)
-        if not np.array_equal(words_before[chunk], words_after[chunk]):
+        if (words_before[chunk] != words_after[chunk]).any():
             differs = words_before[chunk].view(np.uint8) != words_after[chunk].view(np.uint8)
             return 8 * start + int(np.argmax(differs))
     return None

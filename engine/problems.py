@@ -63,12 +63,16 @@ class Problem:
                 self.intervals[precision] = self.solve(self.case, [precision], self.inputs)[1][0]
             return self.intervals[precision]
 
+    @property
+    def is_small(self) -> bool:
+        """Whether its frame is built only once."""
+        return lay_out(self.op, self.fmt, self.case)[-1].end <= LARGEST_KEPT_FRAME_BYTES
+
     def frame(self) -> Frame:
-        frame = self._frames.get(self.case)
-        frame = frame or build_frame(lay_out(self.op, self.fmt, self.case), self.inputs, seed=self.case.seed)
-        if len(frame.data) <= LARGEST_KEPT_FRAME_BYTES:
-            self._frames[self.case] = frame
-        return frame
+        if frame := self._frames.get(self.case):
+            return frame
+        frame = build_frame(lay_out(self.op, self.fmt, self.case), self.inputs, seed=self.case.seed)
+        return self._frames.setdefault(self.case, frame) if self.is_small else frame
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gate.engine.attempts import Subject
+from gate.engine.batches import announced
 from gate.engine.cases import Case
 from gate.engine.diagnosis import Diagnosis, diagnose
 from gate.engine.errors import Outage
@@ -96,10 +97,9 @@ class Trial:
 
     def _try_all(self, all_series: Iterable[Series]) -> Evidence | None:
         costly = [known for known in self._still_failing if known.kind in TOO_COSTLY_TO_REPEAT]
-        for series in all_series:
+        wanted = (s for s in all_series if not any(known.reaches(s.problems[-1].case) for known in costly))
+        for series in announced(self.subject, wanted):
             case = series.problems[-1].case
-            if any(known.reaches(case) for known in costly):
-                continue
             if (evidence := self._try(series)) and not self._is_known(case, evidence.finding):
                 return evidence
         return None

@@ -33,6 +33,9 @@ class Twins(Subject):
     def has_room(self, case: Case) -> bool:
         return super().has_room(case) and self.other.has_room(case)
 
+    def expect(self, problems: list[Problem]) -> None:
+        """The two may take turns on one device."""
+
     def attempt(self, problem: Problem) -> Finding | None:
         frame = problem.frame()
         if isinstance(ours := self.run(problem.case, frame), Finding):

@@ -104,17 +104,27 @@ class Worker:
         compile_timeout_s: float = 0.0,
         largest_reply: int = 0,
     ) -> tuple[wire.Message, Array]:
-        if self._workplace.stop.is_set():
-            raise Interrupted
+        self.send([(request, payload)], timeout_s=timeout_s)
+        return self.receive(
+            timeout_s=timeout_s, compile_timeout_s=compile_timeout_s, largest=largest_reply or len(payload)
+        )
+
+    def send(self, requests: Sequence[tuple[wire.Message, Array]], *, timeout_s: float) -> None:
+        """The worker reads them all, and then answers each in turn, up to the first that goes wrong."""
+        self._start_clock(timeout_s)
+        marked = [(request | {"more": True}, payload) for request, payload in requests[:-1]]
+        for piece in wire.encode([*marked, requests[-1]]):
+            self._transfer(self._socket.send, piece, selectors.EVENT_WRITE)
+
+    def receive(
+        self, *, timeout_s: float, compile_timeout_s: float, largest: int
+    ) -> tuple[wire.Message, Array]:
         limits = {"running": timeout_s, "compiling": compile_timeout_s}
         spent = dict.fromkeys(limits, 0.0)
-        self._phase, began = "running", time.monotonic()
-        self._limit_s, self._deadline = timeout_s, began + timeout_s
-        for piece in wire.encode(request, payload):
-            self._transfer(self._socket.send, piece, selectors.EVENT_WRITE)
+        began = self._start_clock(timeout_s)
         while True:
             try:
-                reply, data = wire.receive(self._fill, largest_payload=largest_reply or len(payload))
+                reply, data = wire.receive(self._fill, largest_payload=largest)
             except wire.Garbled:
                 raise Died("sent a garbled reply") from None
             if reply.get("phase") not in ("running", "compiling"):
@@ -154,6 +164,13 @@ class Worker:
         self._output.close()
         os.close(self._lifeline)
 
+    def _start_clock(self, timeout_s: float) -> float:
+        if self._workplace.stop.is_set():
+            raise Interrupted
+        now = time.monotonic()
+        self._phase, self._limit_s, self._deadline = "running", timeout_s, now + timeout_s
+        return now
+
     def _fill(self, buffer: memoryview) -> None:
         self._transfer(self._socket.recv_into, buffer, selectors.EVENT_READ)
 
@@ -171,13 +188,14 @@ class Worker:
             buffer = buffer[count:]
 
     def _wait(self, event: int) -> None:
+        ended = self._process.poll() is not None  # asked first, so that its last answers are still read
         self._selector.modify(self._socket, event)
         ready = [key.fileobj for key, _ in self._selector.select(POLL_S)]
         if self._output in ready:
             self._drain()
         if self._socket not in ready:
             self._check_clock()
-            if self._process.poll() is not None:  # a child of the worker may hold the socket open
+            if ended:  # a child of the worker may hold the socket open
                 raise self._death()
 
     def _check_clock(self) -> None:

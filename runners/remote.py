@@ -1,8 +1,9 @@
 """A device as the engine sees it: the Backend protocol, served by a worker that can be replaced."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import get_args
@@ -27,6 +28,7 @@ from gate.runners.process import Died, TimedOut, Worker, Workplace
 
 CANARY = Case("silu", "F32", {"rows": 3, "cols": 257})
 MOST_VARIANTS = 20
+UNWANTED_CASE_S = 3.0  # past this, a new worker is quicker than waiting for an output that is dropped
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class RemoteBackend:
         self._set_aside: str | None = None
         self._loaded = ""  # the suite that the worker has
         self._cleaned = lru_cache(maxsize=256)(workplace.clean)  # every case names its variants
+        self._expected: deque[tuple[str, Frame]] = deque()  # sent, and not yet answered
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         try:
@@ -74,6 +77,9 @@ class RemoteBackend:
         return [self._workplace.clean(need) for need in reply["missing"]]
 
     def run(self, kernel: Kernel, case: Case, frame: Frame, *, timeout_s: float) -> Output | Fault:
+        if self._worker and self._expected and self._is_next(kernel.test_id(case.type), frame):
+            self._expected.popleft()
+            return self._output(self._answer(self._worker, [], len(frame.data), timeout_s), frame)
         worker = self._ready()
         if not self._sanitizer:  # whose report may arrive late, and must not be lost
             worker.take_log()  # a crash is explained by what its own case printed
@@ -83,6 +89,25 @@ class RemoteBackend:
             return Fault("sanitizer", self._workplace.clean(report))
         return outcome
 
+    def expect(self, kernel: Kernel, runs: Sequence[tuple[Case, Frame]]) -> None:
+        self._drop_expected()
+        if len(runs) < 2 or self._tool:  # a sanitizer's report must belong to one case
+            return
+        (worker := self._ready()).take_log()
+        test = kernel.test_id(runs[0][0].type)
+        requests = [(_request("run", test, case, frame.buffers), frame.data) for case, frame in runs]
+        with suppress(Died, TimedOut):  # reading the first answer meets the same fault, and reports it
+            worker.send(requests, timeout_s=self._limits.case_s)
+        self._expected += [(test, frame) for _, frame in runs]
+
+    def _is_next(self, test: str, frame: Frame) -> bool:
+        return self._expected[0][0] == test and self._expected[0][1] is frame
+
+    def _drop_expected(self) -> None:
+        with suppress(Outage):
+            while self._worker and self._expected:
+                self._answer(self._worker, [], len(self._expected.popleft()[1].data), UNWANTED_CASE_S)
+
     def time(
         self, test: str, problem: Problem, *, graphs: bool, effort: dict[str, float], timeout_s: float
     ) -> tuple[list[float], str] | Fault:
@@ -91,7 +116,7 @@ class RemoteBackend:
         described, payload = wire.pack(problem.inputs)
         request = _request("time", test, problem.case, lay_out(problem.op, problem.fmt, problem.case))
         request |= {"inputs": described, "graphs": graphs, "effort": effort}
-        if isinstance(answer := self._exchange(worker, request, payload, timeout_s), Fault):
+        if isinstance(answer := self._answer(worker, [(request, payload)], 0, timeout_s), Fault):
             return answer
         samples = answer[0].get("samples")
         if not (isinstance(samples, list) and samples and all(type(one) is float for one in samples)):
@@ -119,7 +144,10 @@ class RemoteBackend:
         return report and self._workplace.clean(report)
 
     def _run(self, worker: Worker, test: str, case: Case, frame: Frame, timeout_s: float) -> Output | Fault:
-        answer = self._exchange(worker, _request("run", test, case, frame.buffers), frame.data, timeout_s)
+        requests = [(_request("run", test, case, frame.buffers), frame.data)]
+        return self._output(self._answer(worker, requests, len(frame.data), timeout_s), frame)
+
+    def _output(self, answer: tuple[wire.Message, Array] | Fault, frame: Frame) -> Output | Fault:
         if isinstance(answer, Fault):
             return answer
         reply, data = answer
@@ -127,13 +155,16 @@ class RemoteBackend:
             return self._garbled()
         return Output(data, tuple(self._cleaned(str(name)[:1000])[:100] for name in variants[:MOST_VARIANTS]))
 
-    def _exchange(
-        self, worker: Worker, request: wire.Message, payload: Array, timeout_s: float
+    def _answer(
+        self, worker: Worker, requests: list[tuple[wire.Message, Array]], nbytes: int, timeout_s: float
     ) -> tuple[wire.Message, Array] | Fault:
+        """The next answer, after sending any requests. It may have `nbytes` of payload."""
         timeout_s *= sanitizers.SLOWDOWN if self._sanitizer else 1
         try:
-            reply, data = worker.exchange(
-                request, payload, timeout_s=timeout_s, compile_timeout_s=self._limits.compile_s
+            if requests:
+                worker.send(requests, timeout_s=timeout_s)
+            reply, data = worker.receive(
+                timeout_s=timeout_s, compile_timeout_s=self._limits.compile_s, largest=nbytes
             )
         except TimedOut as error:
             self._drop_worker(suspect=True)
@@ -148,6 +179,7 @@ class RemoteBackend:
             raise Outage(str(error)) from None
         if reply.get("fault") not in get_args(FaultKind):
             return reply, data
+        self._expected.clear()  # the worker leaves out the rest of its batch
         report = self._sanitizer.report_in(worker.take_log()) if self._sanitizer else None
         if reply.get("fatal"):
             self._drop_worker(suspect=True)
@@ -160,12 +192,14 @@ class RemoteBackend:
 
     def _drop_worker(self, *, suspect: bool = False) -> None:
         self._suspect |= suspect
+        self._expected.clear()
         if self._worker:
             self._worker.close()
             self._worker = None
         self._lock.close()
 
     def _ready(self) -> Worker:
+        self._drop_expected()
         if self._set_aside:
             raise DeviceUnavailable(self._set_aside)
         try:

@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ LARGEST_JSON_BYTES = 16 << 20
 NO_BYTES = np.empty(0, np.uint8)
 _LENGTHS = struct.Struct("<4sIQ")
 _MAGIC = b"gate"
-_LARGEST_COPIED_BYTES = 96 << 10
+_LARGEST_COPIED_BYTES = 128 << 10
 _PADDING = np.zeros(8, np.uint8)
 
 
@@ -23,13 +23,22 @@ class Garbled(Exception):
     """What arrived is not a message."""
 
 
-def encode(message: Message, payload: Array) -> list[memoryview]:
-    """The pieces to send. A small payload is copied, so that the reader wakes only once."""
-    text = json.dumps(message).encode()
-    head = _LENGTHS.pack(_MAGIC, len(text), len(payload)) + text
-    if len(payload) <= _LARGEST_COPIED_BYTES:
-        return [memoryview(head + payload.data)]
-    return [memoryview(head), payload.data]
+def encode(messages: Iterable[tuple[Message, Array]]) -> Iterator[memoryview]:
+    """The pieces to send. Small payloads are joined, so that the reader wakes less often."""
+    joined: list[bytes | memoryview] = []
+    for message, payload in messages:
+        text = json.dumps(message).encode()
+        joined += [_LENGTHS.pack(_MAGIC, len(text), len(payload)), text]
+        if len(payload) <= _LARGEST_COPIED_BYTES:
+            joined.append(payload.data)
+        else:
+            yield from (memoryview(b"".join(joined)), payload.data)
+            joined = []
+    yield memoryview(b"".join(joined))
+
+
+def went_wrong(reply: Message) -> bool:
+    return "fault" in reply or "outage" in reply or "usage_error" in reply
 
 
 def receive(fill: Callable[[memoryview], None], *, largest_payload: int) -> tuple[Message, Array]:

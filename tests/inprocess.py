@@ -20,7 +20,7 @@ class InProcess:
         self.declared, self.executor = declared, CpuExecutor()
         self.device, self.missing_features = self.executor.device, self.executor.missing_features
         self.restart = on_restart or (lambda: None)
-        self.start = lambda: None
+        self.start = self.expect = lambda *_: None
 
     def run(self, kernel, case, frame, *, timeout_s):
         data = frame.data.copy()

@@ -7,6 +7,7 @@ import signal
 import socket
 import sys
 import threading
+from collections import deque
 
 from gate.reference.floats import Array
 from gate.runners import wire
@@ -34,13 +35,22 @@ def main() -> None:
             buffer = buffer[count:]
 
     def send(message: wire.Message, payload: Array = wire.NO_BYTES) -> None:
-        for piece in wire.encode(message, payload):
+        for piece in filter(None, wire.encode([(message, payload)])):
             connection.sendall(piece)
+
+    def answered(request: wire.Message, payload: Array) -> bool:
+        reply, data = requests.answer(request, payload)
+        send(reply, data)
+        return not wire.went_wrong(reply)
 
     requests = Requests(send)
     try:
         while True:
-            send(*requests.answer(*wire.receive(fill, largest_payload=sys.maxsize)))
+            batch = deque([wire.receive(fill, largest_payload=sys.maxsize)])
+            while batch[-1][0].pop("more", False):
+                batch.append(wire.receive(fill, largest_payload=sys.maxsize))
+            while batch and answered(*batch.popleft()):
+                pass
     except (EOFError, ConnectionError):
         return
 

@@ -115,7 +115,7 @@ class Queue:
         host, local = self.stage(data), self._allocations[1].buffer
         vk.vkResetCommandPool(self.device, self._commands, 0)
         vk.vkResetDescriptorPool(self.device, self._descriptors, 0)
-        recording, whole = self._recordings[0], [vk.VkBufferCopy(size=len(data))]
+        recording, whole = self._recordings[0], _struct("VkBufferCopy", size=len(data))
         vk.vkBeginCommandBuffer(recording, _BEGINNING)
         vk.vkCmdCopyBuffer(recording, host, local, 1, whole)
         for dispatch in dispatches:
@@ -136,25 +136,40 @@ class Queue:
 
     def submit(self, recording: Any) -> None:
         """Returns when the whole device has finished."""
-        submission = vk.VkSubmitInfo(pCommandBuffers=[recording])
-        vk.vkQueueSubmit(self._queue, 1, [submission], vk.VK_NULL_HANDLE)
+        recordings = ffi.new("VkCommandBuffer[]", [recording])
+        submission = _struct(
+            "VkSubmitInfo",
+            sType=vk.VK_STRUCTURE_TYPE_SUBMIT_INFO,
+            commandBufferCount=1,
+            pCommandBuffers=recordings,
+        )
+        vk.vkQueueSubmit(self._queue, 1, submission, vk.VK_NULL_HANDLE)
         vk.vkDeviceWaitIdle(self.device)
 
     def bind(self, pool: Any, frame: Any, dispatch: Dispatch, *, offset: int = 0) -> Any:
         """A dispatch's descriptor sets, for the frame that starts at `offset` in a buffer."""
-        wanted = vk.VkDescriptorSetAllocateInfo(
-            descriptorPool=pool, pSetLayouts=[dispatch.pipeline.set_layout]
+        layouts = ffi.new("VkDescriptorSetLayout[]", [dispatch.pipeline.set_layout])
+        wanted = _struct(
+            "VkDescriptorSetAllocateInfo",
+            sType=vk.VK_STRUCTURE_TYPE_DESCRIPTOR_SET_ALLOCATE_INFO,
+            descriptorPool=pool,
+            descriptorSetCount=1,
+            pSetLayouts=layouts,
         )
         sets = vk.vkAllocateDescriptorSets(self.device, wanted)
         # Each range takes in the poison behind its array, so that a stray access lands where it shows.
-        ranges = [
-            vk.VkDescriptorBufferInfo(buffer=frame, offset=offset + b.start, range=b.end - b.start)
-            for b in dispatch.buffers
-        ]
-        write = vk.VkWriteDescriptorSet(
-            dstSet=sets[0], descriptorCount=len(ranges), descriptorType=STORAGE, pBufferInfo=ranges
+        ranges = ffi.new(
+            "VkDescriptorBufferInfo[]", [(frame, offset + b.start, b.end - b.start) for b in dispatch.buffers]
         )
-        vk.vkUpdateDescriptorSets(self.device, 1, [write], 0, None)
+        write = _struct(
+            "VkWriteDescriptorSet",
+            sType=vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
+            dstSet=sets[0],
+            descriptorCount=len(ranges),
+            descriptorType=STORAGE,
+            pBufferInfo=ranges,
+        )
+        vk.vkUpdateDescriptorSets(self.device, 1, write, 0, None)
         return sets
 
     def free(self, allocation: Allocation) -> None:
@@ -193,6 +208,11 @@ class Queue:
         memory = vk.vkAllocateMemory(self.device, wanted, None)
         vk.vkBindBufferMemory(self.device, buffer, memory, 0)
         return Allocation(buffer, memory)
+
+
+def _struct(name: str, **fields: object) -> Any:
+    """Far quicker than the package's constructors. The caller keeps alive what its fields point to."""
+    return ffi.new(f"{name} *", fields)
 
 
 def record(recording: Any, dispatch: Dispatch, sets: Any) -> None:

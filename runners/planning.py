@@ -15,6 +15,7 @@ from gate.runners.discovery import BrokenSuite, Declarations, Probe, probe_all, 
 from gate.runners.jobs import Job
 from gate.runners.process import Workplace
 from gate.runners.remote import RemoteBackend
+from gate.runners.unreached import stood_in_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +120,8 @@ def _with_unique_id(device: Device, taken: set[str]) -> Device:
 def _untested(job: Job, kernels: list[Kernel], probes: list[Probe]) -> list[Untested]:
     untested = []
     for probe in probes:
+        if probe.route.module == "vulkan" in job.backends and (reason := stood_in_for(probe.devices)):
+            untested.append(Untested(backend="vulkan", reason=reason, required=True))
         own = [kernel.backend for kernel in kernels if kernel.route == probe.route]
         for backend in dict.fromkeys(own):
             reason = probe.reason or "it found no device"

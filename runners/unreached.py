@@ -23,6 +23,15 @@ def unreached(installed: Sequence[Device], found: Sequence[Device]) -> dict[str,
     }
 
 
+def stood_in_for(found: Sequence[Device]) -> str | None:
+    """Why Vulkan has only a software device on a machine with a card, unless the user chose that driver."""
+    if not found or any(device.kind == "gpu" for device in found) or any(map(os.environ.get, _CHOOSING)):
+        return None
+    causes = "; ".join(f"{name}: {cause}" for name, cause in unreached(hardware.installed(), found).items())
+    advice = f"To require the software device, use --backend {found[0].id}"
+    return f"only a software device answers ({causes}). {advice}" if causes else None
+
+
 def _closed_node(card: Device) -> str:
     if not (node := card.properties.get("node")) or os.access(node, os.R_OK | os.W_OK):
         return ""

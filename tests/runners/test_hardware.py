@@ -4,8 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
+from gate.engine.declaration import Route
 from gate.engine.devices import Device
-from gate.runners import hardware, stacks, unreached
+from gate.engine.profiles import SMOKE
+from gate.runners import hardware, planning, stacks, unreached
+from gate.runners.discovery import BUNDLED, Probe
+from gate.runners.jobs import Job
+from gate.runners.process import Workplace
+from gate.runners.project import Project
+from gate.runners.remote import Limits
 
 AMDGPU_IDS = "744C,\tC8,\tAMD Radeon RX 7900 XTX\n744C,\tCC,\tAMD Radeon RX 7900 XT\n"
 PCI_IDS = "1002  AMD\n\t56a0  Other [Wrong]\n8086  Intel Corporation\n\t56a0  DG2 [Arc A770]\n"
@@ -146,6 +153,26 @@ def test_a_card_that_vulkan_misses_gets_its_cause(root, monkeypatch):
     assert cause() == "no driver that VK_DRIVER_FILES names reaches it"
     monkeypatch.setattr(unreached.os, "access", lambda *_: False)  # root may open anything
     assert "renderD128; join the group " in cause()
+
+
+def test_a_software_device_does_not_answer_for_a_card_that_vulkan_misses(root, monkeypatch, tmp_path):
+    for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
+        monkeypatch.delenv(name, raising=False)
+    add_card(root, 128, "1002:744c")
+    found = [replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")]
+    monkeypatch.setattr(planning, "probe_all", lambda *_: [Probe(Route("vulkan"), found)])
+
+    def gaps(*backends):
+        job = Job(project=Project.containing(tmp_path), suite=BUNDLED, profile=SMOKE, limits=Limits())
+        job = replace(job, backends=backends, selection="vulkan and silu")
+        return planning.plan_suite(job, BUNDLED, Workplace(tmp_path)).untested
+
+    (gap,) = gaps("vulkan")
+    assert gap.required
+    assert "RX 7900 XTX" in gap.reason
+    assert gaps("vulkan:0") == gaps() == []
+    monkeypatch.setenv("VK_DRIVER_FILES", "lvp_icd.json")
+    assert gaps("vulkan") == []
 
 
 @pytest.mark.parametrize(

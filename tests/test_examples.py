@@ -24,12 +24,15 @@ def test_the_shader_example_passes_as_glsl_and_as_spirv(project):
     assert list(ran.outcomes.values()) == ["pass", "pass"], ran
 
 
-def test_the_glsl_example_passes(project):
+def test_the_glsl_example_passes_and_its_own_op_catches_a_small_error(project):
     project.copy_example("glsl")
+    env, shader = rigs.new_mesa() | rigs.with_glslc(), project.root / "shaders/swiglu.comp"
 
-    ran = project.run("--backend", "vulkan", env=rigs.new_mesa() | rigs.with_glslc())
+    ran = project.run("--backend", "vulkan", env=env)
+    assert list(ran.outcomes.values()) == ["pass"] * 3, ran
 
-    assert list(ran.outcomes.values()) == ["pass", "pass"], ran
+    shader.write_text(shader.read_text().replace("1.0 +", "1.0001 +"))
+    assert list(project.run("-k", "swiglu", env=env).outcomes.values()) == ["fail"]
 
 
 def test_the_cuda_example_compiles_without_a_card(project):

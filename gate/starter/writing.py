@@ -40,6 +40,7 @@ def write_starter(root: Path, *, force: bool) -> str:
         found,
         written=_names(written, root),
         kept=_names(kept, root),
+        below_the_top=root != top,
         wrote_suite=root / SUITE_FILE in written,
         wrote_config=root / CONFIG_FILE in written,
         wrote_workflow=top / WORKFLOW_FILE in written,

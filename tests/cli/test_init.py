@@ -246,6 +246,14 @@ def test_a_project_with_a_suite_of_its_own_gets_no_placeholder(project):
     assert not (project.root / "gate_suite.py").exists() and (project.root / WORKFLOW).exists()
 
 
+def test_a_start_below_the_top_of_the_repository_is_pointed_out(project):
+    project.git("init", "--quiet")
+    source = project.write("src/lib.rs", "")
+
+    assert "a project of its own" not in init(project)
+    assert "a project of its own" in write_starter(source.parent, force=False)
+
+
 def test_a_link_is_never_written_through(project):
     elsewhere = project.root.parent / "elsewhere"
     (project.root / "gate_suite.py").symlink_to(elsewhere)

@@ -6,6 +6,6 @@ layout(binding = 1) writeonly buffer To { uint to[]; };
 layout(push_constant) uniform Arguments { uint count; };
 
 void main() {
-    uint i = gl_GlobalInvocationID.x;
-    if (i < count) to[i] = from[i];
+    for (uint i = gl_GlobalInvocationID.x; i < count; i += gl_NumWorkGroups.x * 256)
+        to[i] = from[i];
 }

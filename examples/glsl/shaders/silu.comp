@@ -9,6 +9,6 @@ layout(binding = 1) uniform Arguments { uint count; };
 #endif
 
 void main() {
-    uint i = gl_GlobalInvocationID.x;
-    if (i < count) x[i] /= 1.0 + exp(min(-x[i], 80.0));
+    for (uint i = gl_GlobalInvocationID.x; i < count; i += gl_NumWorkGroups.x * 256)
+        x[i] /= 1.0 + exp(min(-x[i], 80.0));
 }

@@ -13,9 +13,15 @@ _USUAL = r"(?i)(?:^|[,;:.(\[\]-])\s{0,4}skip(?:ped|ping)?(?![\w-]|\s{0,4}[:=]\s{
 
 def as_run_on(backend: str, row: Row, test: TestCommand) -> Row:
     """The row, as `skipped` if it passed and its own output says that it skipped this backend."""
-    if row.outcome == "pass" and (line := _admission(backend, row.printed, test)):
+    if row.outcome == "pass" and not _interleaved(test) and (line := _admission(backend, row.printed, test)):
         return replace(row, outcome="skipped", reason=f"it is reported as passing, but printed: {line}")
     return row
+
+
+def _interleaved(test: TestCommand) -> bool:
+    """Uncaptured tests in several threads print into each other's rows, differently each time."""
+    uncaptured = test.format == "cargo" and re.search("--no-?capture", test.command)
+    return bool(uncaptured) and not re.search(r"(?i)test[-_]threads[= ]1\b", test.command)
 
 
 def _admission(backend: str, printed: str, test: TestCommand) -> str | None:

@@ -58,6 +58,13 @@ def test_a_device_that_is_opened_once_may_be_named_by_a_test_that_skips(commands
     assert commands.printing(shown(half=NO_F16, adds=""), VULKAN).exit_code == 0
 
 
+@pytest.mark.parametrize(("flags", "outcome"), [("", "pass"), ("--test-threads=1", "skipped")])
+def test_a_line_that_may_be_another_threads_is_held_against_no_test(commands, flags, outcome):
+    run = commands.printing(uncaptured(half=NO_F16, adds=OPENED), VULKAN, then=f"true --nocapture {flags}")
+
+    assert outcomes(run)["vulkan/unit/half"] == outcome
+
+
 def test_the_usual_words_are_told_from_lookalikes(commands):
     skips = ["SKIP", "[WARN gpu] Skipping f16", "no adapter, skipping", "half: skipped", "no f16 (skipped)"]
     others = [

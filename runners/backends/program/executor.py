@@ -1,7 +1,6 @@
 """Running one case in a program: a request, the shared frame, and a reply."""
 
 import math
-import re
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
@@ -9,11 +8,12 @@ from dataclasses import dataclass
 
 from gate.engine.context import variant
 from gate.engine.declaration import Kernel
-from gate.engine.devices import Device
+from gate.engine.devices import CUDA_ARCHITECTURE, Device
 from gate.engine.errors import DeviceUnavailable, Outage
 from gate.engine.faults import FaultKind
 from gate.engine.programs import Program
 from gate.runners.backends.base import Call, KernelFault
+from gate.runners.backends.cuda.architectures import meets
 from gate.runners.backends.program.child import Broken, Child, quoted
 from gate.runners.backends.program.greeting import start
 from gate.runners.hardware import complete
@@ -39,7 +39,7 @@ class ProgramExecutor:
         return [
             need
             for need in kernel.needs
-            if need.lower() not in features and not _is_at_least(self.device.architecture, need)
+            if need.lower() not in features and not _meets_as_cuda(self.device.architecture, need.lower())
         ]
 
     def run(self, call: Call) -> None:
@@ -164,7 +164,6 @@ def _reply(child: Child, call: Call) -> str:
     raise Broken(f"sent 'compiling' or 'running' {MOST_PHASE_LINES} times, and no reply")
 
 
-def _is_at_least(architecture: str, need: str) -> bool:
+def _meets_as_cuda(architecture: str, need: str) -> bool:
     """A need such as sm_75 is met by every later architecture too."""
-    has, wants = re.fullmatch(r"sm_(\d+)[af]?", architecture), re.fullmatch(r"sm_(\d+)", need.lower())
-    return bool(has and wants and int(has[1]) >= int(wants[1]))
+    return all(map(CUDA_ARCHITECTURE.fullmatch, (architecture, need))) and meets(architecture, need)

@@ -16,6 +16,7 @@ Status = Literal["fail", "known_failure", "pass", "unsupported", "error", "incom
 STATUSES: tuple[Status, ...] = get_args(Status)  # where several meet, the first speaks for them
 DECIDED = STATUSES[:4]
 MOST_NAMED = 4
+BENCHMARKS_ONLY = "benchmarks only"
 
 
 class Version(Record):
@@ -180,7 +181,7 @@ def _gaps(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
     setup = run[0].setup
     gaps = [f"only -k {setup.selection} ran"] * bool(setup.selection)
     gaps += ["the run did not finish"] * (not setup.complete)
-    gaps += ["benchmarks only"] * (not outcomes and any(entry.summary.timed for entry in run))
+    gaps += [BENCHMARKS_ONLY] * (not outcomes and any(entry.summary.timed for entry in run))
     if known := sorted(test for entry in run for test in entry.summary.failing):
         gaps.append(f"known to fail: {listed(known, most=MOST_NAMED)}")
     for outcome in ("error", "unsupported", "skipped"):

@@ -7,7 +7,15 @@ from datetime import timedelta
 from gate.engine import cards
 from gate.engine.drivers import parse_version
 from gate.engine.history.entries import History, Kind
-from gate.engine.history.standings import DECIDED, STATUSES, Standing, Status, Version, latest
+from gate.engine.history.standings import (
+    BENCHMARKS_ONLY,
+    DECIDED,
+    STATUSES,
+    Standing,
+    Status,
+    Version,
+    latest,
+)
 from gate.engine.records import Record
 
 
@@ -61,8 +69,7 @@ def support(
         for bundled in (False, True)
     )
     asked = {cards.resolve(name).name.lower(): name for name in reversed(wanted)}
-    command = "gate compare HEAD HEAD" if timed else "gate run"
-    missing = (_wanted(name, rows, checks, command) for name in sorted(asked.values()))
+    missing = (_wanted(name, rows, checks, timed=timed) for name in sorted(asked.values()))
     return Support(project=project, rows=rows, hardware_checks=checks, wanted=list(filter(None, missing)))
 
 
@@ -135,12 +142,14 @@ def _where(one: Standing, group: Iterable[Standing]) -> str:
     return " ".join([f"on {one.driver}"] * several + ["with", *one.setting] * bool(one.setting))
 
 
-def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], command: str) -> Wanted | None:
+def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], *, timed: bool) -> Wanted | None:
     def own(found: Sequence[Row]) -> list[Row]:
         names = cards.matching(name, (row.card for row in found if row.kind != "compiled"))
         return [row for row in found if row.card in names]
 
     decided = [row for row in own(rows) if row.status in DECIDED]
+    if timed and not any(row.status in DECIDED for row in rows):  # a project may have no tests at all
+        decided = [row for row in own(rows) if (row.source, row.reason) == ("measured", BENCHMARKS_ONLY)]
     if any(not row.stale for row in decided):
         return None
     if decided:
@@ -150,4 +159,5 @@ def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], command: str)
     else:
         reason = "only gate's own kernels have run" if own(checks) else "no results"
     words = "".join(c if c.isascii() and c.isalnum() else " " for c in name.lower()).split()
+    command = "gate compare HEAD HEAD" if timed else "gate run"
     return Wanted(card=name, reason=reason, command=f"{command} --json {'-'.join(words) or 'run'}.json")

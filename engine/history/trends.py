@@ -108,7 +108,8 @@ def _changed(before: Sighting, after: Sighting) -> list[str]:
     old, new = before[0].setup, after[0].setup
     changed = differences(old.stack, new.stack) if old is not new else []
     changed += ["another card of this model"] * (old.uuid != new.uuid)
-    clocks = [cell.clock_mhz[0] for _, cell in (before, after) if cell.clock_mhz]
+    # The highest, since a short process may be seen before the card has woken.
+    clocks = [max(cell.clock_mhz) for _, cell in (before, after) if cell.clock_mhz]
     if clocks and min(clocks) < STEADY_CLOCK * max(clocks):
         changed.append(f"clock {clocks[0]} to {clocks[1]} MHz")
     return changed

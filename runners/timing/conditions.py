@@ -133,7 +133,9 @@ class Monitor:
     def _log_of(self, device: Device) -> _Log | None:
         if own := self._logs.get(device.uuid or device.name):
             return own
-        watched = [log.card for log in self._logs.values() if not log.card.backend]
+        watched = [
+            log.card for log in self._logs.values() if not log.card.backend
+        ]  # as the system lists them
         fits = hardware.fitting(device, watched) if device.kind == "gpu" else []
         return next((log for log in self._logs.values() if fits == [log.card]), None)
 

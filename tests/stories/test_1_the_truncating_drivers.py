@@ -43,6 +43,9 @@ def test_the_architecture_explains_it_and_the_driver_version_does_not(project):
     reads(explained.out, "1-explained")
     reads(card.out, "1-rtx-2080-ti")
     reads((project.root / "SUPPORTED_GPUS.md").read_text(), "1-supported")
+    v100, quadro = (project.gate("report", "--card", name).out for name in ("V100", "Quadro RTX 6000"))
+    assert re.search(r"^pp4096.* vulkan .* 1676.3, 1630.2 tok/s +-2.8%", v100, re.M)
+    assert re.search(r"^pp4096.* vulkan .* -1.8% .* another card of the same node$", quadro, re.M)
 
 
 def test_a_truncating_shader_fails_on_one_real_driver_and_replays_anywhere(project):

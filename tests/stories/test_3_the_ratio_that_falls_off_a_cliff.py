@@ -108,5 +108,7 @@ def test_only_leaving_a_band_blocks_a_change_and_it_cannot_move_the_band(project
         "kv/decode[cache=turbo3,depth=42K]",
         "kv/perplexity of turbo3",
     ]
-    project.write("gate.toml", settings)
+    project.write("gate.toml", settings + '[cards]\nwanted = ["M5 Max", "M1 Max"]')
     reads(part(project.gate("report").out, "Ratios"), "3-measured", head=head)
+    wanted = part(project.gate("supported", "--output", "-").out, "## Wanted cards")
+    assert ("M1 Max" in wanted, "M5 Max" in wanted) == (True, False)

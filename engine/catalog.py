@@ -7,6 +7,8 @@ from gate.engine.ops import BUILT_IN_OPS
 from gate.engine.ops.base import Op
 from gate.reference.formats import GGUF_TYPES, Format, gguf_format
 
+_MATRIX_VECTOR = ("matvec", "gemv", "mul_mat_vec")
+
 
 @dataclass
 class Catalog:
@@ -16,6 +18,8 @@ class Catalog:
     def op(self, name: str) -> Op:
         ops = BUILT_IN_OPS | self.own_ops
         if not isinstance(name, str) or name not in ops:
+            if str(name).lower() in _MATRIX_VECTOR:
+                raise UsageError(f'{name} is op="matmul" with limits={{"batch": gate.Limit(max=1)}}')
             raise UsageError(unknown("op", name, ops))
         return ops[name]
 

@@ -1,11 +1,13 @@
 """How a suite describes the launch of a CUDA kernel or a shader."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+
+from gate.engine.errors import UsageError
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,9 +81,9 @@ class Launch:
 
 
 def three(extents: int | Sequence[int]) -> tuple[int, int, int]:
-    given = [extents] if isinstance(extents, int | np.integer) else list(extents)
+    given = list(extents) if isinstance(extents, Iterable) else [extents]
     if not 1 <= len(given) <= 3 or not all(isinstance(extent, int | np.integer) for extent in given):
-        raise ValueError(f"a grid or block is one to three integers, not {extents!r}")
+        raise UsageError(f"a grid or block is one to three integers, not {extents!r}")
     x, y, z = (int(extent) for extent in [*given, 1, 1][:3])
     return x, y, z
 
@@ -93,6 +95,6 @@ def as_scalar(value: object) -> np.generic:
         return np.float32(value)
     if isinstance(value, int):
         if not -(2**31) <= value < 2**32:
-            raise ValueError(f"{value} does not fit in 32 bits: pass numpy.int64({value})")
+            raise UsageError(f"{value} does not fit in 32 bits: pass numpy.int64({value})")
         return np.int32(value) if value < 2**31 else np.uint32(value)
-    raise TypeError(f"a launch argument is a buffer, a gate.Scratch or a number, not {type(value).__name__}")
+    raise UsageError(f"a launch argument is a buffer, a gate.Scratch or a number, not {type(value).__name__}")

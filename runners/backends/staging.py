@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from gate.engine.context import variant
+from gate.engine.errors import UsageError
 from gate.engine.frames import NAN_POISON, SMALLEST_GUARD, aligned
 from gate.engine.launch import Buffer, Launch, Scratch, as_scalar, three
 from gate.reference.floats import Array
@@ -41,7 +42,7 @@ class Staging:
             launches = call.declared.function(call.case, *self._inputs(), call.buffers[-1])
             listed = list(launches) if isinstance(launches, list | tuple) else [launches]
             if not listed or not all(isinstance(launch, Launch) for launch in listed):
-                raise TypeError(f"with source=, the function returns gate.Launch(...), not {launches!r}")
+                raise UsageError(f"with source=, the function returns gate.Launch(...), not {launches!r}")
             self.steps = [self._step(launch) for launch in listed]
 
     def _inputs(self) -> list[Buffer]:
@@ -67,7 +68,7 @@ class Staging:
     def _argument(self, value: object) -> Buffer | np.generic:
         if isinstance(value, Scratch):
             if value.nbytes < 1:
-                raise ValueError(f"a Scratch of {value.nbytes} bytes is too small")
+                raise UsageError(f"a Scratch of {value.nbytes} bytes is too small")
             if value not in self._scratch:
                 self._scratch[value] = self._add("scratch", int(value.nbytes))
             return self._scratch[value]

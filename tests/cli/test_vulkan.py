@@ -43,12 +43,29 @@ def test_a_software_device_is_labelled_and_is_no_gpu(project):
     assert "cuda is unusable: " in listed.out
 
 
+def test_a_mistyped_constant_id_does_not_test_the_shaders_default(project):
+    project.copy_example("glsl")
+    suite = project.root / "gate_suite.py"
+    suite.write_text(suite.read_text().replace("constants={0: 64}", "constants={7: 64}"))
+
+    ran = project.run("-k", "matmul", env=rigs.new_mesa() | rigs.with_glslc())
+
+    assert ran.code == 1
+    assert "no specialisation constant 7, and constants= leaves out its constant 0" in ran.out
+
+
 @pytest.mark.parametrize(
     ("change", "outcome", "reason"),
     [
         ({"keywords": 'needs="shaderFlaot16"'}, "error", "did you mean 'shaderFloat16'"),
         ({"keywords": 'options="-Dcount=+"'}, "fail", "to_f16.comp:15: error"),
         ({"grid": "case.cols"}, "fail", "grid x is 65536, and the device allows 65535"),
+        ({"grid": "case.cols / 1"}, "fail", "a grid or block is one to three integers, not 1.0"),
+        (
+            {"args": "[x, out, float(case.cols)]"},
+            "fail",
+            "scalar 1 in args is 1.0, and to_f16.comp reads an integer",
+        ),
         ({"args": "[x, case.cols]"}, "fail", "uses 2 bindings, and args has 1 buffers"),
         ({"args": "[x, out, case.cols + 1]"}, "fail", "just past the end of out"),
         ({"args": "[x, gate.Scratch(2), case.cols + 1]"}, "fail", "wrote outside scratch"),

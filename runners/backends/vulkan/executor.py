@@ -15,7 +15,8 @@ from gate.runners.backends.staging import Staging, Step, check_grid
 from gate.runners.backends.vulkan.physical import Physical, all_needs, is_need
 from gate.runners.backends.vulkan.queue import MOST_DISPATCHES, Dispatch, Pipeline, Queue
 from gate.runners.backends.vulkan.ring import VulkanRing, ring_on
-from gate.runners.backends.vulkan.shaders import Shader, load_shader
+from gate.runners.backends.vulkan.shaders import load_shader
+from gate.runners.backends.vulkan.spirv import Shader
 
 
 class VulkanExecutor:
@@ -60,25 +61,28 @@ class VulkanExecutor:
     def _dispatch(self, call: Call, step: Step) -> Dispatch:
         limits = self.device.properties
         buffers = [arg for arg in step.args if isinstance(arg, Buffer)]
-        pushed = b""
+        pushed, scalars = b"", {}
         for arg in step.args:
             if isinstance(arg, np.generic):
-                pushed += bytes(-len(pushed) % arg.nbytes) + arg.tobytes()
+                pushed += bytes(-len(pushed) % arg.nbytes)
+                scalars[len(pushed)] = arg
+                pushed += arg.tobytes()
         pushed += bytes(-len(pushed) % 4)
         if len(pushed) > limits["max_push_constant_bytes"]:
             message = f"pushes {len(pushed)} bytes, and the device allows {limits['max_push_constant_bytes']}"
             raise KernelFault("launch_error", message)
         if step.block is not None or step.shared_bytes:
             raise KernelFault("launch_error", "a shader sets its own workgroup size and shared memory")
-        pipeline = self._pipeline(call, step, len(buffers))
+        pipeline, shader = self._pipeline(call, step, len(buffers))
+        _check_scalars(shader, scalars, step)
         check_grid(step.grid, limits["max_grid"])
         return Dispatch(pipeline, buffers, pushed, step.grid)
 
-    def _pipeline(self, call: Call, step: Step, bindings: int) -> Pipeline:
+    def _pipeline(self, call: Call, step: Step, bindings: int) -> tuple[Pipeline, Shader]:
         entry, built = step.entry or "main", (step.source, step.defines, call.declared.kernel.options)
         key = (built, entry, step.constants, bindings)
         if key in self._pipelines:
-            return self._pipelines[key]
+            return self._pipelines[key], self._shaders[built]
         with call.compiling():
             shader = self._shaders[built] = self._shaders.get(built) or load_shader(*built)
             if missing := self._lacking(shader.needs):
@@ -90,12 +94,37 @@ class VulkanExecutor:
                     f"{step.source.name} uses {shader.bindings} bindings, and args has {bindings} buffers"
                 )
                 raise KernelFault("launch_error", message)
+            _check_constants(shader, step)
             try:
                 self._pipelines[key] = self._queue.pipeline(shader.code, entry, step.constants, bindings)
             except (vk.VkError, vk.VkException) as error:
                 message = f"the driver rejected {step.source.name}: {type(error).__name__}"
                 raise KernelFault("compile_error", message, fatal=True) from None
-        return self._pipelines[key]
+        return self._pipelines[key], self._shaders[built]
+
+
+def _check_constants(shader: Shader, step: Step) -> None:
+    """Vulkan ignores an id that a shader lacks, so a mistyped one would test the shader's defaults.
+
+    An optimiser drops unused constants, so that alone is no mistake.
+    """
+    given = {index for index, _ in step.constants}
+    if (unknown := given - shader.constants) and (unset := shader.constants - given):
+        message = (
+            f"{step.source.name} has no specialisation constant {min(unknown)}, "
+            f"and constants= leaves out its constant {min(unset)}"
+        )
+        raise KernelFault("launch_error", message)
+
+
+def _check_scalars(shader: Shader, scalars: dict[int, np.generic], step: Step) -> None:
+    """Push constants are copied blindly, so swapped ones would show as some other fault."""
+    for number, (at, value) in enumerate(scalars.items(), 1):
+        is_float = isinstance(value, np.floating)
+        if value.nbytes == 4 and value and shader.pushed_floats.get(at, is_float) != is_float:
+            wanted = "an integer" if is_float else "a float"
+            message = f"scalar {number} in args is {value!s}, and {step.source.name} reads {wanted} there"
+            raise KernelFault("launch_error", message)
 
 
 @contextmanager

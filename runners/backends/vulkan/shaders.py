@@ -1,10 +1,8 @@
-"""Shaders: compiling GLSL, and reading what a SPIR-V module asks for."""
+"""Loading a shader, and compiling it if it is GLSL."""
 
 import shutil
-import struct
 import subprocess
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
@@ -12,42 +10,8 @@ from gate.engine.errors import Outage
 from gate.runners.backends.base import KernelFault
 from gate.runners.backends.compiled import kept, stamp
 from gate.runners.backends.includes import fingerprint
+from gate.runners.backends.vulkan.spirv import Shader, inspect
 from gate.runners.text import read_source
-
-MAGIC = 0x07230203
-OP_ENTRY_POINT, OP_CAPABILITY, OP_TYPE_POINTER, OP_DECORATE = 15, 17, 32, 71
-BLOCK, BINDING, DESCRIPTOR_SET = 2, 33, 34  # decorations
-UNIFORM = 2  # a storage class
-
-# A capability in a module is a need, declared by its compiler.
-CAPABILITY_NEEDS = {
-    9: "shaderFloat16",
-    10: "shaderFloat64",
-    11: "shaderInt64",
-    22: "shaderInt16",
-    39: "shaderInt8",
-    62: "subgroupVote",
-    63: "subgroupArithmetic",
-    64: "subgroupBallot",
-    65: "subgroupShuffle",
-    66: "subgroupShuffleRelative",
-    67: "subgroupClustered",
-    68: "subgroupQuad",
-    4433: "storageBuffer16BitAccess",
-    4448: "storageBuffer8BitAccess",
-    5345: "vulkanMemoryModel",
-    6019: "shaderIntegerDotProduct",
-    6022: "cooperativeMatrix",
-    6033: "VK_EXT_shader_atomic_float",
-}
-
-
-@dataclass(frozen=True)
-class Shader:
-    code: bytes
-    entries: frozenset[str]
-    needs: tuple[str, ...]
-    bindings: int  # one more than the highest that it uses
 
 
 def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Sequence[str]) -> Shader:
@@ -60,7 +24,7 @@ def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Seque
         files = partial(fingerprint, source, options, start=source.parent)
         code = kept(source, settings, files, partial(compile_glsl, source, defines, options))
     try:
-        return _inspect(code)
+        return inspect(code)
     except (ValueError, IndexError) as error:
         raise KernelFault("compile_error", f"{source.name}: {error}") from None
 
@@ -95,37 +59,3 @@ def compile_glsl(source: Path, defines: Sequence[tuple[str, str]] = (), options:
         lines = done.stderr.decode(errors="replace").replace("<stdin>", source.name).strip().splitlines()
         raise KernelFault("compile_error", "\n".join(lines[:5]))
     return done.stdout
-
-
-def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
-    words = struct.unpack_from(f"<{len(code) // 4}I", code)
-    if len(code) % 4 or len(words) < 5 or words[0] != MAGIC:
-        raise ValueError("this is not a SPIR-V module")
-    at = 5
-    while at < len(words):
-        length, opcode = words[at] >> 16, words[at] & 0xFFFF
-        if not length or at + length > len(words):
-            raise ValueError("the SPIR-V module is cut short")
-        yield opcode, words[at + 1 : at + length]
-        at += length
-
-
-def _inspect(code: bytes) -> Shader:
-    entries, needs, blocks, bindings = set(), [], set(), 0
-    for opcode, operands in _instructions(code):
-        if opcode == OP_ENTRY_POINT:
-            name = struct.pack(f"<{len(operands) - 2}I", *operands[2:]).partition(b"\0")[0]
-            entries.add(name.decode(errors="replace"))
-        elif opcode == OP_CAPABILITY and operands[0] in CAPABILITY_NEEDS:
-            needs.append(CAPABILITY_NEEDS[operands[0]])
-        elif opcode == OP_DECORATE and operands[1] == BINDING:
-            bindings = max(bindings, operands[2] + 1)
-        elif opcode == OP_DECORATE and operands[1] == BLOCK:
-            blocks.add(operands[0])
-        elif opcode == OP_DECORATE and operands[1] == DESCRIPTOR_SET and operands[2]:
-            raise ValueError(f"it uses descriptor set {operands[2]}, and gate binds set 0 only")
-        elif opcode == OP_TYPE_POINTER and operands[1] == UNIFORM and operands[2] in blocks:
-            raise ValueError(
-                "it has a uniform block, and gate passes storage buffers and push constants only"
-            )
-    return Shader(code, frozenset(entries), tuple(needs), bindings)

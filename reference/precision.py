@@ -172,7 +172,8 @@ def quantised_operand(x: Array, precision: Precision) -> Quantised:
     """Quantise to codes of at most 127 with a float16 scale, in blocks of any multiple of 32."""
     batch, cols = x.shape
     runs_per_block = -(-min(precision.activation_block, cols) // INT8_RUN)
-    padded = np.pad(x.astype(np.float64), [(0, 0), (0, -cols % (runs_per_block * INT8_RUN))])
+    padded = np.zeros((batch, cols + -cols % (runs_per_block * INT8_RUN)))
+    padded[:, :cols] = x
     runs = padded.reshape(batch, -1, runs_per_block, INT8_RUN)
     size = np.abs(runs)
     run_peak = size.max(axis=3, keepdims=True)

@@ -77,9 +77,11 @@ class Slicer:
         groups = (
             Group(own, problems_of(self._catalog, *key, self._reference)) for key, own in grouped.items()
         )
-        # A helper takes most of a second to start.
-        worthwhile = len(grouped) > 2 or self._profile.searched_cases > SLICE_CASES
-        self._helpers = worthwhile * min(MOST_HELPERS, spare_cores(len({test.backend for test in tests})))
+        cores = spare_cores(len({test.backend for test in tests}))
+        if self._profile.searched_cases > SLICE_CASES:  # references then outweigh the device's own work
+            self._helpers = min(MOST_HELPERS, cores and cores + 1)
+        else:  # a helper takes most of a second to start
+            self._helpers = min(MOST_HELPERS, cores, len(grouped)) if len(grouped) > 2 else 0
         if not self._helpers:
             yield from (one for group in groups for one in self._cut(group))
             return

@@ -22,7 +22,7 @@ LOCATING = (
 RECORDED = (
     *("CUDA_*", "CUBLAS_*", "CUPY_*", "NVIDIA_TF32_OVERRIDE", "__GL_*", "__NV_*", "TRITON_*", "PYTORCH_*"),
     *("VK_*", "MESA_*", "LP_*", "GALLIUM_*", "RADV_*", "ANV_*", "ACO_*", "AMD_VULKAN_ICD", "MVK_*"),
-    *("HSA_*", "HIP_*", "ROCBLAS_*", "MTL_*", "ZE_*", "ONEAPI_DEVICE_SELECTOR", "GGML_*"),
+    *("HSA_*", "HIP_*", "ROCBLAS_*", "MTL_*", "ZE_*", "ONEAPI_DEVICE_SELECTOR", "GGML_*", "WGPU_*"),
     *("OMP_*", "OPENBLAS_*", "MKL_*", "LD_PRELOAD", "RUSTUP_TOOLCHAIN"),
     *("CC", "CXX", "CFLAGS", "CXXFLAGS", "NVCC_*_FLAGS", "RUSTFLAGS"),
 )

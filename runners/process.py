@@ -16,7 +16,7 @@ from pathlib import Path
 from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.reference.floats import Array
 from gate.runners import environment, wire
-from gate.runners.tracebacks import last_words
+from gate.runners.tracebacks import last_words, signal_name
 
 LOG_BYTES = 64 << 10
 POLL_S = 0.1
@@ -51,7 +51,8 @@ class Died(Exception):
 
 class TimedOut(Exception):
     def __init__(self, phase: str, limit_s: float) -> None:
-        super().__init__(f"still {phase} after {limit_s:g} s")
+        setting = " (the limit is compile_timeout_s in gate.toml)" * (phase == "compiling")
+        super().__init__(f"still {phase} after {limit_s:g} s{setting}")
         self.phase = phase
 
 
@@ -221,10 +222,6 @@ class Worker:
                 return Died("closed its connection to gate")
             self._drain()
             time.sleep(0.002)
-        how = f"exited with status {status}" if status >= 0 else f"died of {_signal_name(-status)}"
+        how = f"exited with status {status}" if status >= 0 else f"died of {signal_name(-status)}"
         message = self._workplace.clean(how + last_words(self.take_log()))
         return Died(message, killed=status == -signal.SIGKILL)
-
-
-def _signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

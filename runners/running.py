@@ -39,7 +39,15 @@ class Recorder:
         self._job = job
         self._started_at, self._clock = datetime.now(UTC), time.monotonic()
 
-    def run(self, code: Code, parts: list[Part], *, check_backends: bool = False) -> Run:
+    def run(
+        self,
+        code: Code,
+        parts: list[Part],
+        *,
+        check_backends: bool = False,
+        declared: list[str] | None = None,
+    ) -> Run:
+        """`declared` names the backends of the suite."""
         job = self._job
         results = [result for part in parts for result in part.results]
         untested = [backend for part in parts for backend in part.untested]
@@ -61,7 +69,7 @@ class Recorder:
             complete=complete,
             devices=list({device.id: device for part in parts for device in part.devices}.values()),
             untested=untested
-            + (_idle_backends(job, results, untested) if complete and check_backends else []),
+            + (_idle_backends(job, declared or [], results, untested) if complete and check_backends else []),
             results=results,
             compilations=[one for part in parts for one in part.compilations],
         )
@@ -90,7 +98,8 @@ def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[R
         except Interrupted:
             parts.append(Part(complete=False))
 
-    return recorder.run(code, parts, check_backends=built), plan
+    declared = sorted({kernel.backend for kernel in plan.declarations.kernels}) if plan else []
+    return recorder.run(code, parts, check_backends=built, declared=declared), plan
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer: Observer) -> Part:
@@ -128,14 +137,18 @@ def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer:
     return Part(devices, results, plan.untested, complete=complete)
 
 
-def _idle_backends(job: Job, results: list[Result], untested: list[Untested]) -> list[Untested]:
+def _idle_backends(
+    job: Job, declared: list[str], results: list[Result], untested: list[Untested]
+) -> list[Untested]:
     """A backend that was asked for by name must have judged something."""
     idle = []
     for wanted in job.backends:
         own = [result for result in results if wanted in (result.backend, result.device)]
         explained = any(u.required and u.backend == wanted.partition(":")[0] for u in untested)
         if not explained and all(result.outcome in ("unsupported", "skipped") for result in own):
-            reason = "it supports none of the selected tests" if own else "no selected test runs there"
+            is_foreign = bool(declared) and wanted.partition(":")[0] not in declared
+            absent = "no selected test runs there" + f"; the suite has {', '.join(declared)}" * is_foreign
+            reason = "it supports none of the selected tests" if own else absent
             idle.append(Untested(backend=wanted, reason=reason, tests=len(own), required=True))
     return idle
 

@@ -1,6 +1,7 @@
 """An exception or a crash in few words: the user's file and line, and the cause."""
 
 import re
+import signal
 import sysconfig
 import traceback
 from pathlib import Path
@@ -29,6 +30,10 @@ def describe(error: BaseException) -> str:
 
 def _place(frames: list[traceback.FrameSummary]) -> str:
     return f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
 def last_words(log: str) -> str:

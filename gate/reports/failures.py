@@ -56,13 +56,12 @@ def details(group: list[Result], root: Path | None = None) -> list[str]:
         lines.append(f"Also fails for {', '.join(other.type for other in others)}")
     if failure and failure.file:
         file = os.path.relpath(root / failure.file) if root else failure.file
-        lines += ["", f"Replay: {replay_command(result, file)}"]
+        lines += ["", f"Replay: {replay_command(file)}"]
     return lines
 
 
-def replay_command(result: Result, file: str) -> str:
-    build = " --ggml DIR" * result.backend.startswith("ggml-")
-    return f"gate replay {shlex.quote('./' * file.startswith('-') + file)}{build}"
+def replay_command(file: str) -> str:
+    return f"gate replay {shlex.quote('./' * file.startswith('-') + file)}"
 
 
 def evidence(failure: Failure) -> list[str]:

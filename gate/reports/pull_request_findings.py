@@ -92,7 +92,7 @@ def _failure(group: list[Result], why_new: str, run: Run, links: Links) -> str:
     lines += [f"New, since {prose(why_new)}"] * bool(why_new)
     if failure and failure.file:
         name = clipped(PurePosixPath(failure.file).name)
-        command = failure_words.replay_command(first, name)
+        command = failure_words.replay_command(name)
         url = links.case(run, name)
         source = link("download the case", url) if url else "take the case from the runner"
         lines.append(f"**Replay:** {source}, and in a checkout of this commit run {code(command)}")

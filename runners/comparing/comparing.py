@@ -85,11 +85,15 @@ class _Comparing:
         self.workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *self.policy.env))
         if not (self.policy.compare.bench or self.request.calibration):
             self.request = replace(self.request, timed=False)
-        self.notes += remarks.on_commits(self.request, self._borrowed())
+        self.notes += (noted := list(remarks.on_commits(self.request, self._borrowed())))
+        if remarks.UNCOMMITTED in noted:  # better heard before the wait than after it
+            self.observer.warn(remarks.UNCOMMITTED)
 
     def _refuse_our_own_fault(self, base: Tested, head: Tested) -> None:
         """Where both fail alike with something that neither commit holds, the change is not to blame."""
         given = [*self._borrowed(), *["--ggml"] * bool(self.request.ggml)]
+        if (config := head.job.project.config).ggml and not config.build:
+            given.append("a ggml folder that no build step makes")
         if given and base.failed_build in FAILING and base.run.results[0].reason == _why_unbuilt(head):
             advice = "only committed files and assets are in a checkout"
             raise UsageError(

@@ -12,6 +12,8 @@ from gate.runners.comparing.testing import Tested
 from gate.runners.config import Config
 from gate.runners.git import git
 
+UNCOMMITTED = "Uncommitted changes in the working tree are no part of this comparison."
+
 
 def on_commits(request: Request, borrowed: list[str]) -> Iterator[str]:
     commits, root = request.commits, request.origin.root
@@ -24,7 +26,7 @@ def on_commits(request: Request, borrowed: list[str]) -> Iterator[str]:
     if borrowed:
         yield f"Neither commit has {' or '.join(borrowed)}, so both took the working tree's."
     elif git(root, "rev-parse", "HEAD") == commits.head and git(root, "status", "-s", "-uno"):
-        yield "Uncommitted changes in the working tree are no part of this comparison."
+        yield UNCOMMITTED
 
 
 def on_sides(base: Tested, head: Tested, policy: Config) -> Iterator[str]:

@@ -274,3 +274,12 @@ def test_a_terminal_gets_a_live_display_and_a_log_gets_plain_lines(project):
     assert "━" in shown.decode()
     assert "[1/1] pass cpu/silu/good[F32] on cpu:0" in logged
     assert "\x1b" not in logged
+
+
+def test_a_backend_that_the_suite_lacks_is_told_the_suites_own(project):
+    project.copy_example("callable")
+
+    ran = project.run("--backend", "vulkan")
+
+    assert ran.code == 3
+    assert "no selected test runs there; the suite has cpu" in ran.out

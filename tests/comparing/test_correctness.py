@@ -228,3 +228,15 @@ def test_what_counts_as_a_weaker_declaration(before, after, kinds):
     losses = coverage.lost_declaration(replace(KERNEL, **before), replace(KERNEL, **after), "Q4_0")
 
     assert [kind for kind, _ in losses] == kinds
+
+
+def test_a_ggml_folder_that_nothing_builds_is_not_the_changes_fault(project):
+    project.write("gate.toml", 'ggml = "build"')
+    project.commit()
+    project.write("gate.toml", 'ggml = "build"  # edited')
+
+    ran = project.compare(base="HEAD")
+
+    assert ran.code == 2, ran
+    assert "a ggml folder that no build step makes" in ran.err
+    assert "warning: Uncommitted changes" in ran.err

@@ -226,4 +226,4 @@ def _replay(run: Run, result: Result, case_url: str, *, private: bool) -> Iterat
     if case_url:
         token = ' -H "Authorization: Bearer $GATE_TOKEN"' * private
         yield f"curl -f{token} -o {shlex.quote(case_name(result))} {shlex.quote(case_url)}"
-    yield failures.replay_command(result, case_name(result))
+    yield failures.replay_command(case_name(result))

@@ -11,6 +11,7 @@ from contextlib import ExitStack, closing, suppress
 from gate.engine.errors import Outage
 from gate.engine.programs import Program
 from gate.runners.backends.program.shared import SharedFile
+from gate.runners.tracebacks import signal_name
 
 LONGEST_LINE_BYTES = 8192
 READ_BYTES = 64 << 10
@@ -143,8 +144,7 @@ class Child:
             time.sleep(0.002)
         if status >= 0:
             return Broken(f"exited with status {status}{cut}")
-        name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
-        return Broken(f"died of {name}{cut}", killed=status == -signal.SIGKILL)
+        return Broken(f"died of {signal_name(-status)}{cut}", killed=status == -signal.SIGKILL)
 
 
 def _read(descriptor: int) -> bytes | None:

@@ -40,7 +40,8 @@ _SHORT_NAMES = {
 _DEFAULTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("depth", "cpu_strict", "n_cpu_moe", "main_gpu", "nkvo", "dio", "embd"), ("0",)),
     **dict.fromkeys(("nopo", "noh", "fitt", "ts"), ("0",)),
-    **dict.fromkeys(("mmap", "mmq"), ("1",)),
+    **dict.fromkeys(("mmap", "mmq", "repack"), ("1",)),
+    **dict.fromkeys(("load_mode", "lazy_mode"), ("auto",)),
     **dict.fromkeys(("type_k", "type_v"), ("f16",)),
     "n_batch": ("2048",),
     "n_ubatch": ("512",),

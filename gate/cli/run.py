@@ -8,6 +8,7 @@ import typer
 
 from gate.cli import options
 from gate.engine.errors import UsageError
+from gate.engine.words import PLACEHOLDER
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -61,6 +62,8 @@ def run(
             record = run_job(job, workplace, display)
         problems = keep(record, database, json, junit)
     terminal.show_run(record, project.root)
+    if {result.kernel for result in record.judged} == {PLACEHOLDER}:
+        typer.echo("NONE OF YOUR KERNELS WAS TESTED: this run shows only that gate works here.")
     finish(record, problems)
 
 

@@ -19,17 +19,24 @@ def write_starter(root: Path, *, force: bool) -> str:
     root = root.resolve()
     top = (top_level(root) or root).resolve()  # GitHub reads workflows only there
     found = survey(root)
+    keeps_config = not force and os.path.lexists(root / CONFIG_FILE)
+    needs_ggml_option = found.ggml and keeps_config and not read_config(root / CONFIG_FILE).ggml
     files = {
         root / CONFIG_FILE: render("gate.toml", found),
         root / SUITE_FILE: render("gate_suite.py", found),
         top / WORKFLOW_FILE: render(
-            "workflow.yml", found, folder=os.path.relpath(root, top), branches=main_names(top)
+            "workflow.yml",
+            found,
+            folder=os.path.relpath(root, top),
+            branches=main_names(top),
+            needs_ggml_option=needs_ggml_option,
         ),
         top / REQUEST_FILE: render("request.yml", found),
     }
-    kept = [path for path in files if not force and os.path.lexists(path)]
-    if root / CONFIG_FILE in kept and root / SUITE_FILE not in kept and _has_own_tests(root):
+    has_suite = os.path.lexists(root / SUITE_FILE)
+    if found.ggml or (keeps_config and not has_suite and _has_own_tests(root)):
         del files[root / SUITE_FILE]  # a placeholder would only add a pass that means nothing
+    kept = [path for path in files if not force and os.path.lexists(path)]
     written = [path for path in files if path not in kept]
     if not written:
         raise UsageError(f"{', '.join(_names(kept, root))} are already there; --force overwrites them")
@@ -41,6 +48,8 @@ def write_starter(root: Path, *, force: bool) -> str:
         written=_names(written, root),
         kept=_names(kept, root),
         below_the_top=root != top,
+        needs_ggml_option=needs_ggml_option,
+        shadows_a_suite=found.ggml and has_suite and not keeps_config,
         wrote_suite=root / SUITE_FILE in written,
         wrote_config=root / CONFIG_FILE in written,
         wrote_workflow=top / WORKFLOW_FILE in written,
@@ -49,7 +58,7 @@ def write_starter(root: Path, *, force: bool) -> str:
 
 def _has_own_tests(root: Path) -> bool:
     config = read_config(root / CONFIG_FILE)
-    return bool(config.suite or config.test)
+    return bool(config.suite or config.ggml or config.test)
 
 
 def _names(paths: list[Path], root: Path) -> list[str]:

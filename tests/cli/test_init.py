@@ -61,7 +61,7 @@ def step(project, name):
     return next(s for s in workflow_of(project)["jobs"]["kernels"]["steps"] if s.get("name") == name)["run"]
 
 
-@pytest.mark.parametrize("kind", ["empty", "ggml", "cargo", "cmake"])
+@pytest.mark.parametrize("kind", ["empty", "cargo", "cmake"])
 def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(project, kind):
     fill(project, PROJECTS.get(kind, {}))
 
@@ -72,7 +72,7 @@ def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(proje
     assert all(f"Wrote {name}\n" in said.out for name in FILES)
     assert "None of your kernels is tested yet" in said.out
     assert (ran.code, ran.outcomes) == (0, {f"cpu/silu/{PLACEHOLDER}[F32]": "pass"}), ran
-    assert PLACEHOLDER in ran.out
+    assert ran.out.splitlines()[-1].startswith("NONE OF YOUR KERNELS WAS TESTED")
 
 
 def test_the_workflow_is_not_green_on_the_placeholder_alone(project):
@@ -118,10 +118,12 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, bui
 
     said = init(project)
     accept_suggestions(project.root / "gate.toml")
-    accept_suggestions(project.root / "gate_suite.py")
+    declared = []
+    if kind != "ggml":
+        accept_suggestions(project.root / "gate_suite.py")
+        _, *declared = declared_in(project.root / "gate_suite.py")
 
     config = read_config(project.root / "gate.toml")
-    _, *declared = declared_in(project.root / "gate_suite.py")
     assert said.startswith(f"Found {found}.\n")
     assert config.build[0].split()[0] == build and len(config.cards.required) == 2
     assert [test.name for test in config.test] == tests
@@ -193,8 +195,22 @@ def test_a_shader_is_not_taken_for_a_suite(project):
 def test_a_ggml_tree_is_tested_through_its_build(project):
     fill(project, PROJECTS["ggml"])
 
+    said = init(project)
+
+    config = read_config(project.root / "gate.toml")
+    assert (config.ggml, config.suite) == ("build", None) and "--target ggml" in config.build[-1]
+    assert not (project.root / "gate_suite.py").exists() and "placeholder" not in said
+    assert "options=(--json " in step(project, "Test the kernels")
+    project.write("gate_suite.py", "mine")
+    assert "gate_suite.py is not tested while" in init(project, force=True)
+
+
+def test_a_ggml_tree_whose_settings_name_no_build_needs_the_option(project):
+    fill(project, PROJECTS["ggml"] | {"gate.toml": "timeout_s = 5"})
+
     assert "gate run --ggml build" in init(project)
     assert "options=(--ggml build " in step(project, "Test the kernels")
+    assert not (project.root / "gate_suite.py").exists()
 
 
 def test_a_large_project_gets_a_short_suite_with_each_backend_in_it(project):

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from gate.engine.cases import Case
 from gate.engine.errors import UsageError
@@ -21,10 +22,23 @@ from gate.engine.records import Record
 REPEATS_OF_A_FLAKE = 50
 LARGEST_UNPACKED_BYTES = 1 << 30
 LARGEST_DIMENSION = 1 << 33
+_PACKED = re.compile(rb"\x1f\x8b|\xfd7zXZ|7z\xbc\xaf|BZh|\x28\xb5\x2f\xfd|(?!PK).{257}ustar", re.S)
 
 
 class Inconsistent(UsageError):
     """A saved case's arrays do not fit its own description."""
+
+
+class Circumstances(Record):
+    """The code and the device that a case met. Each is empty where it is not known."""
+
+    commit: str = Field("", pattern=r"^[0-9a-f]{0,64}$")
+    dirty: bool = False
+    changes: str = ""  # a hash of the uncommitted changes
+    library: str = ""  # the version of the code under test, where that reports one
+    card: str = ""
+    driver: str = ""
+    compiler: str = ""
 
 
 class Origin(Record):
@@ -38,6 +52,7 @@ class Origin(Record):
     flaky: bool = False
     sanitizer: str = ""  # the tool that found the fault, if one did
     cases: list[Case]  # run in order; the last one failed
+    failed_in: Circumstances | None = None  # the latest failure; it has no part in the file's name
 
 
 @dataclass(frozen=True)
@@ -86,7 +101,7 @@ def save(folder: Path, saved: SavedCase) -> Path:
         for index, inputs in enumerate(saved.inputs)
         for name, array in inputs.items()
     }
-    digest = hashlib.sha256(saved.origin.digest.encode())
+    digest = hashlib.sha256(saved.origin.model_copy(update={"failed_in": None}).digest.encode())
     for array in arrays.values():
         digest.update(array.tobytes())
     path = folder / f"{saved.origin.kernel}-{saved.case.type}-{digest.hexdigest()[:8]}.npz"
@@ -124,7 +139,17 @@ def load(path: Path) -> SavedCase:
 
 
 def _read_arrays(path: Path) -> Inputs:
+    with path.open("rb") as file:
+        if _PACKED.match(file.read(262)):
+            raise ValueError("it is an archive; unpack it, and name the .npz file inside")
     with zipfile.ZipFile(path) as archive:
+        if others := [name for name in archive.namelist() if not name.endswith(".npy")]:
+            inside = next((name for name in others if name.endswith(".npz")), None)
+            raise ValueError(
+                f"it is an archive; unpack it, and name {inside!r}"
+                if inside
+                else "it is an archive with no .npz file in it"
+            )
         if sum(entry.file_size for entry in archive.infolist()) > LARGEST_UNPACKED_BYTES:
             raise ValueError(f"it unpacks to more than {LARGEST_UNPACKED_BYTES >> 20} MiB")
         return {

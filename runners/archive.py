@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from gate.engine import saved
 from gate.engine.declaration import Kernel
+from gate.engine.devices import Device
 from gate.engine.errors import UsageError
 from gate.engine.known import Known
 from gate.engine.problems import Problems, Series
-from gate.engine.records import Stack
+from gate.engine.records import Code, Stack
 from gate.engine.trial import Verdict
 from gate.runners import sanitizers
+from gate.runners.circumstances import circumstances, code_of
 from gate.runners.known_failures import applies, as_known, load_pinned
 from gate.runners.project import CONFIG_FILE, STATE_FOLDER, Project
 from gate.runners.suites import GGML
@@ -52,7 +55,7 @@ class Archive:
             self._warn(f"left out the saved case {path.name}: {error}")
         return None
 
-    def keep(self, verdict: Verdict) -> Verdict:
+    def keep(self, verdict: Verdict, device: Device) -> Verdict:
         """Save a failure's case, and name the file in its result."""
         result, evidence = verdict.result, verdict.evidence
         if not (evidence and result.failure):
@@ -68,6 +71,7 @@ class Archive:
             if evidence.finding.kind == "sanitizer"
             else "",
             cases=[problem.case for problem in evidence.problems],
+            failed_in=circumstances(self._code, self._suite, device),
         )
         try:
             self._project.make_state_folder()
@@ -79,6 +83,10 @@ class Archive:
             return verdict
         failure = result.failure.model_copy(update={"file": path.relative_to(self._project.home).as_posix()})
         return replace(verdict, result=result.model_copy(update={"failure": failure}))
+
+    @cached_property
+    def _code(self) -> Code:
+        return code_of(self._project, self._suite)
 
     def _suite_from_the_root(self) -> str:
         """A run file names an outside libggml build by its last part, which is too little to find it."""

@@ -1,6 +1,6 @@
 """`gate replay`: one saved case, on any device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gate.engine import saved
@@ -13,6 +13,7 @@ from gate.engine.judge import Finding
 from gate.engine.problems import Problem
 from gate.engine.records import Outcome, Result, TestedDevice, Untested
 from gate.runners import stacks
+from gate.runners.circumstances import circumstances, code_of, differences, doubt_of_a_fix
 from gate.runners.commands import running as commands
 from gate.runners.jobs import Job, Observer
 from gate.runners.planning import Test, plan_suite
@@ -20,6 +21,8 @@ from gate.runners.process import Workplace
 from gate.runners.project import STATE_FOLDER, Project, ggml_suite
 from gate.runners.solvers import RemoteSolver, problems_of
 from gate.runners.suites import BUNDLED, GGML
+
+_IN_THE_CLONE = "run `gate replay` in a clone of the project that it comes from"
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Replayed:
     repeated: int = 0
     runs: int = 0
     kind: FindingKind | None = None
+    remarks: tuple[str, ...] = ()  # on how this differs from where the case failed
 
 
 def project_of(path: Path) -> Project:
@@ -51,11 +55,13 @@ def suite_of(path: Path, origin: saved.Origin, project: Project) -> str:
             return ggml_suite(project.root / project.config.ggml)
         if may_load and (named.is_dir() or project.config.build):
             return ggml_suite(named)
-        raise UsageError("the case comes from a libggml build; name one with --ggml DIR")
+        raise UsageError(f"the case comes from a libggml build; name one with --ggml DIR, or {_IN_THE_CLONE}")
     if may_load and named.is_file():
         return str(named)
     if (own := project.suite()) in (BUNDLED, None):
-        raise UsageError(f"the case's suite, {origin.suite!r}, is not in this project; name it with --suite")
+        raise UsageError(
+            f"the case's suite, {origin.suite!r}, is not here; {_IN_THE_CLONE}, or name it with --suite"
+        )
     return str(own)
 
 
@@ -88,15 +94,27 @@ def replay(
         raise UsageError(_no_kernel(job, suite, case, plan.declarations.kernels))
     reference = RemoteSolver(workplace, suite)
     maker = problems_of(plan.declarations.catalog, case.case.op, case.case.type, reference)
-    problems = case.problems(maker)
+    problems, code = case.problems(maker), code_of(job.project, suite)
     try:
-        return [
-            replay_one(test, test.subject(maker, job.limits.case_s), problems, repeats) for test in chosen
-        ], untested
+        replayed = []
+        for test in chosen:
+            one = replay_one(test, test.subject(maker, job.limits.case_s), problems, repeats)
+            now = circumstances(code, suite, test.backend.device)
+            replayed.append(_with_remarks(one, case.origin.failed_in, now, job.project))
+        return replayed, untested
     finally:
         reference.close()
         for backend in plan.backends:
             backend.finish()
+
+
+def _with_remarks(
+    one: Replayed, then: saved.Circumstances | None, now: saved.Circumstances, project: Project
+) -> Replayed:
+    if then is None:
+        return one
+    doubt = doubt_of_a_fix(then, now, project) if one.outcome == "pass" else None
+    return replace(one, remarks=(*differences(then, now), *filter(None, [doubt])))
 
 
 def _no_kernel(job: Job, suite: str, case: saved.SavedCase, kernels: list[Kernel]) -> str:

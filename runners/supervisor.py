@@ -81,7 +81,7 @@ class Supervisor:
                 if part.is_last:
                     verdict = verdict or trials[test].advance(timed) or trials[test].conclude()
                 if verdict:
-                    verdicts[test] = self.archive.keep(verdict)
+                    verdicts[test] = self.archive.keep(verdict, test.backend.device)
                     self.observer.finished(verdicts[test].result)
             return True
         return False

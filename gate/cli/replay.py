@@ -33,6 +33,7 @@ def replay(
     from gate.reports import terminal
     from gate.reports.progress import step_display
     from gate.runners import replay as replaying
+    from gate.runners.circumstances import where_it_failed
     from gate.runners.jobs import Job
 
     case = saved.load(file)
@@ -58,7 +59,7 @@ def replay(
             replayed, untested = replaying.replay(job, named, case, workplace, repeats=repeats)
         except saved.Inconsistent as error:
             raise UsageError(f"{file} is not a valid saved case: {error}") from None
-    terminal.show_replay(case.case, replayed, untested)
+    terminal.show_replay(case.case, where_it_failed(case.origin.failed_in), replayed, untested)
     outcomes = {one.outcome for one in replayed}
     if outcomes & FAILING:
         raise typer.Exit(ExitCode.FAILED)

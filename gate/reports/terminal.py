@@ -118,9 +118,12 @@ def run_verdict(run: Run) -> Text:
     return styled("pass", "PASSED") + Text(f": {counts} ({effort})")
 
 
-def show_replay(case: Case, replayed: Sequence["Replayed"], untested: Sequence[Untested]) -> None:
+def show_replay(
+    case: Case, origin: str, replayed: Sequence["Replayed"], untested: Sequence[Untested]
+) -> None:
     console = terminal()
     console.print(one_line(f"Replaying {case.op} {case.type}: {case}"), soft_wrap=True)
+    console.print(one_line(origin), soft_wrap=True)
     for one in replayed:
         lines = (one.reason or "").splitlines()
         if one.runs:
@@ -129,6 +132,7 @@ def show_replay(case: Case, replayed: Sequence["Replayed"], untested: Sequence[U
                 if one.repeated
                 else f"Passed {one.runs} of {one.runs} runs"
             )
+        lines += one.remarks
         _show_entry(
             console, one.outcome, f"{one.test} on {one.device.stack.label}, {one.device.stack.driver}", lines
         )

@@ -136,7 +136,8 @@ class Correctness:
         planned = with_timed_cases(plan(maker.op, maker.fmt, job.profile, job.seed), job, head)
         verdict = Trial(against, shrink_s=job.profile.shrink_s).run([], planned)
         if verdict.result.outcome in FAILING:
-            new = Archive(job.project, job.suite or "", self.observer.warn).keep(verdict).result
+            archive = Archive(job.project, job.suite or "", self.observer.warn)
+            new = archive.keep(verdict, head.backend.device).result
             return new, _change(new, "new_failure", "the base fails other cases, but passes this one")
         if verdict.result.outcome == "error" and not against.gave_up:
             raise Outage(verdict.result.reason)

@@ -1,4 +1,6 @@
+import gzip
 import json
+import zipfile
 
 import numpy as np
 import pytest
@@ -28,6 +30,20 @@ def rewrite(path, origin=None, **arrays):
     np.savez(path, **content | {"origin": np.frombuffer(text.encode(), np.uint8)})
 
 
+def zipped(path):
+    content = path.read_bytes()
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("cases/k.npz", content)
+
+
+def test_where_a_case_failed_has_no_part_in_its_name(path):
+    case, failed_in = saved.load(path), saved.Circumstances(commit="ab12", card="T4")
+    origin = case.origin.model_copy(update={"failed_in": failed_in})
+
+    assert saved.save(path.parent, saved.SavedCase(origin, case.inputs)) == path
+    assert (case.origin.failed_in, saved.load(path).origin.failed_in) == (None, failed_in)
+
+
 def test_a_saved_case_gives_back_the_same_frames(path):
     for problem, case in zip(saved.load(path).problems(MAKER), CASES, strict=True):
         assert np.array_equal(problem.frame().data, MAKER.of(case).frame().data)
@@ -45,6 +61,9 @@ def test_the_saved_input_counts_and_not_its_seed(path):
     [
         (lambda path: path.unlink(), "cannot read"),
         (lambda path: path.write_bytes(path.read_bytes()[:500]), "not a saved case"),
+        (zipped, "unpack it, and name 'cases/k.npz'"),
+        (lambda path: path.write_bytes(gzip.compress(path.read_bytes())), "unpack it"),
+        (lambda path: rewrite(path, {"failed_in": {"commit": "--help"}}), "failed_in.commit"),
         (lambda path: np.savez(path, x=np.zeros(1)), "no 'origin' entry"),
         (lambda path: rewrite(path, x=np.array([print], object)), "allow_pickle"),
         (lambda path: rewrite(path, {"format": 2}), "upgrade gate"),

@@ -110,10 +110,18 @@ def _show(found: "Imported", done: str) -> None:
     notes = found.notes + [f"The first {MOST_RUNS_SHOWN} runs are shown."] * (
         len(found.runs) > MOST_RUNS_SHOWN
     )
+    notes += dict.fromkeys(note for run in found.runs[:MOST_RUNS_SHOWN] for note in _not_run(run))
     if absent := list(dict.fromkeys(run.commit[:12] for run in found.runs if run.commit and not run.tree)):
         notes.append(f"Not in this repository, and kept as given: {', '.join(absent[:10])}.")
     table = documents.Table("", ["Card", "Backend", "Driver", "Commit", "Source", "Results"], rows)
-    documents.show([documents.Section(f"{_title(found)}: {done}", notes, [table])], "table")
+    documents.show([documents.Section(f"{_title(found)}: {done}", notes, [table] * bool(rows))], "table")
+
+
+def _not_run(run: "Run") -> list[str]:
+    empty = not (run.results or run.benchmarks or run.compilations)
+    chosen = f", with -k {run.selection!r}" * bool(run.selection)
+    notes = [f"It tested nothing{chosen}."] * empty
+    return notes + [f"{one.backend} was not run: {one.reason.rstrip('.')}." for one in run.untested]
 
 
 def _rows(run: "Run") -> list[list[str]]:

@@ -12,8 +12,12 @@ _USUAL = r"(?i)(?:^|[,;:.(\[\]-])\s{0,4}skip(?:ped|ping)?(?![\w-]|\s{0,4}[:=]\s{
 
 
 def as_run_on(backend: str, row: Row, test: TestCommand) -> Row:
-    """The row, as `skipped` if it passed and its own output says that it skipped this backend."""
-    if row.outcome == "pass" and not _interleaved(test) and (line := _admission(backend, row.printed, test)):
+    return row if _interleaved(test) else as_admitted(backend, row, test.owed, test.skip_pattern(backend))
+
+
+def as_admitted(backend: str, row: Row, backends: list[str], pattern: str | None = None) -> Row:
+    """The row, as `skipped` if it passed and its own output says that it skipped this one of `backends`."""
+    if row.outcome == "pass" and (line := _admission(backend, row.printed, backends, pattern)):
         return replace(row, outcome="skipped", reason=f"it is reported as passing, but printed: {line}")
     return row
 
@@ -24,10 +28,10 @@ def _interleaved(test: TestCommand) -> bool:
     return bool(uncaptured) and not re.search(r"(?i)test[-_]threads[= ]1\b", test.command)
 
 
-def _admission(backend: str, printed: str, test: TestCommand) -> str | None:
-    lines, pattern = printed.splitlines(), test.skip_pattern(backend)
+def _admission(backend: str, printed: str, backends: list[str], pattern: str | None) -> str | None:
+    lines = printed.splitlines()
     if pattern is None and not runs_on_cpu(backend):
-        others = {api_of(other) for other in test.owed if not runs_on_cpu(other)} - {api_of(backend)}
+        others = {api_of(other) for other in backends if not runs_on_cpu(other)} - {api_of(backend)}
         pattern = _USUAL
         lines = [line for line in lines if _names(line, {api_of(backend)}) or not _names(line, others)]
     return next((line for line in lines if re.search(pattern, line)), None) if pattern else None

@@ -4,7 +4,7 @@ import csv
 import re
 import sys
 import unicodedata
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from gate.engine.records import Run
 from gate.runners.commands.formats.logs import plain
 from gate.runners.importing import outputs
 from gate.runners.importing.claims import Claims, Given
-from gate.runners.importing.run_files import is_run_file, read_run_files
+from gate.runners.importing.run_files import is_run_file, pasted_run_files, read_run_files
 from gate.runners.importing.runs import as_runs
 from gate.runners.importing.sheets import read_sheet
 from gate.runners.importing.tables import read_table
@@ -22,6 +22,7 @@ from gate.runners.text import decode
 from gate.runners.timing.formats import Unreadable
 
 LARGEST_BYTES = 128 << 20
+_RUN_FILE = "run file"
 _PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _MARGIN = re.compile(
     r"^(?:(?:> ?)+|[\d-]{10}T[\d:.]{16}Z )", re.M
@@ -93,8 +94,7 @@ def read_input(
     try:
         text = _text(path)
         if is_run_file(text):
-            unused = [] if given == Given() else ["A run file is stored as it is, whatever the options."]
-            return [Imported(str(path), ["run file"], read_run_files(text), unused)]
+            return [Imported(str(path), [_RUN_FILE], read_run_files(text), _unused(given))]
         text = unicodedata.normalize("NFC", plain(text))
         if comments := comments_of(text):
             return _read_thread(str(path), comments, given, root, comment)
@@ -129,8 +129,11 @@ def _read_thread(
 
 
 def _read(source: str, text: str, given: Given, root: Path) -> Imported | Refused:
+    found: list[Claims] = []
     try:
-        found = _claims(text, given)
+        pasted, rest = pasted_run_files(_MARGIN.sub("", text))
+        with suppress(_NoResults) if pasted else nullcontext():
+            found = _claims(rest if pasted else text, given)
         runs = [run for one in found for run in as_runs(one, given, root)]
     except _NoResults:
         raise
@@ -139,7 +142,14 @@ def _read(source: str, text: str, given: Given, root: Path) -> Imported | Refuse
     undated = not given.date and any(claim.time is None for one in found for claim in one.claims)
     notes = [note for one in found for note in one.notes]
     notes += ["Results without a date are dated today; --date gives another."] * undated
-    return Imported(source, [one.format for one in found], runs, notes)
+    formats = [one.format for one in found]
+    if pasted:
+        return Imported(source, [_RUN_FILE, *formats], pasted + runs, _unused(given) + notes)
+    return Imported(source, formats, runs, notes)
+
+
+def _unused(given: Given) -> list[str]:
+    return [] if given == Given() else ["A run file is stored as it is, whatever the options."]
 
 
 def _text(path: Path) -> str:
@@ -151,10 +161,19 @@ def _text(path: Path) -> str:
     if len(data) > LARGEST_BYTES:
         raise UsageError(f"it is larger than {LARGEST_BYTES >> 20} MiB")
     if data.startswith(_PACKED):
-        raise UsageError("it is a workbook or an archive; save the sheet as CSV, or unpack it")
+        raise UsageError(_about_packed(data[-4096:]))
     if not (text := decode(data)).strip():
         raise UsageError("it is empty")
     return text
+
+
+def _about_packed(end: bytes) -> str:
+    """A zip file ends with the names of its entries."""
+    if b".npz" in end:
+        return "it is an archive with saved cases; unpack it, and run those with `gate replay FILE`"
+    if b"origin.npy" in end:
+        return "it is a saved case, which holds no results; run it with `gate replay FILE`"
+    return "it is a workbook or an archive; save the sheet as CSV, or unpack it"
 
 
 def _claims(text: str, given: Given) -> list[Claims]:

@@ -10,6 +10,7 @@ from datetime import datetime
 from gate.engine.errors import UsageError
 from gate.runners.commands.formats import backend_ops, cargo, junit
 from gate.runners.commands.formats.logs import Log, Row
+from gate.runners.commands.skips import as_admitted
 from gate.runners.hardware import api_of
 from gate.runners.importing import claims, spellings
 from gate.runners.importing.claims import Claim, Claims, Given
@@ -49,6 +50,7 @@ def _from_suite(name: str, log: Log, given: Given) -> Claims:
         rows = [row for row, owner in zip(log.rows, owners, strict=True) if owner in (None, index)]
         if log.rows and not rows:
             raise UsageError(f"every test is named for a backend other than {backend}")
+        rows = [as_admitted(backend, row, backends) for row in rows]
         parts.append(_from_logs(name, [replace(log, rows=rows)], replace(given, backend=backend)))
     found = [claim for part in parts for claim in part.claims]
     on_a_gpu = any(claim.stack.kind != "cpu" for claim in found)

@@ -1,5 +1,6 @@
 """gate's own run files, which are stored as they are."""
 
+import json
 import re
 from typing import Any
 
@@ -10,12 +11,28 @@ from gate.engine.records import Run
 from gate.runners.timing.formats.embedded import objects
 
 LONGEST_ID = 64
+_PASTED = re.compile(r'\{\s*"repository":\s*"[^"\n]{0,500}",\s*"commit":[^,]{1,80},\s*"tree":')
 
 
 def is_run_file(text: str) -> bool:
     """One that is cut short shows only its first key."""
     start = re.match(r'\s*(?:\[\s*)?\{\s*"(\w+)"', text)
     return start is not None and (start[1] == "repository" or '"gate_version"' in text)
+
+
+def pasted_run_files(text: str) -> tuple[list[Run], str]:
+    """The run files that stand among other text, and that text: a run's reasons may quote any program."""
+    runs: list[Run] = []
+    rest, position = [], 0
+    while start := _PASTED.search(text, position):
+        try:
+            end = json.JSONDecoder(strict=False).raw_decode(text, start.start())[1]
+        except (RecursionError, ValueError):
+            end = len(text)  # reading it names the cause
+        runs += read_run_files("\n" * text.count("\n", 0, start.start()) + text[start.start() : end])
+        rest.append(text[position : start.start()])
+        position = end
+    return runs, "".join([*rest, text[position:]])
 
 
 def read_run_files(text: str) -> list[Run]:

@@ -131,19 +131,10 @@ def _card(place: Shown, backend: str, given: Given) -> str:
     if not given.card or not place.device:
         return spelling or given.card or ""
     if SEVERAL in place.device:
-        fits = any(_may_be(cards.resolve(name), given.card) for name in place.device.split(SEVERAL))
+        fits = any(cards.may_be(cards.resolve(name), given.card) for name in place.device.split(SEVERAL))
         return given.card if fits else spelling.partition(SEVERAL)[0]
     vague = not (runs_on_cpu(backend) or (own.resolved and own.vendor))
-    return given.card if vague and _may_be(own, given.card) else spelling
-
-
-def _may_be(own: cards.Card, spelling: str) -> bool:
-    named = cards.resolve(spelling)
-    if own.resolved and own.vendor:
-        return own.name == named.name
-    # An AMD chip may pose as another, so only NVIDIA's families rule a name out.
-    in_family = own.vendor != "NVIDIA" or bool(cards.matching(own.name, [named.name]))
-    return in_family and (not own.vendor or named.vendor in (own.vendor, ""))
+    return given.card if vague and cards.may_be(own, given.card) else spelling
 
 
 def _spelling(place: Shown) -> str:

@@ -1,10 +1,16 @@
 import csv
 import io
+import json
+import textwrap
+import zipfile
 
+import numpy as np
+import pytest
 from sqlalchemy import select
 
 from gate.db import runs, tables
 from gate.db.connection import Database, database_url
+from tests.commands.test_skips import junit, shown
 from tests.importing.conftest import DATA, output
 
 HOSTILE = "[red]<b>x</b>'; DROP TABLE runs; -- $(touch made) | {{7*7}} \x1b[2J\x00"
@@ -107,3 +113,36 @@ def test_each_comment_of_a_thread_stands_alone(project):
     found = [(run.devices[0].stack.card, [one.outcome for one in run.results]) for run in stored(project)]
     assert found == [("RTX 2080 Ti", []), ("T4", ["fail"])]
     assert "comment 2 holds no results" in project.gate("import", "thread.txt", "--comment", "2").err
+
+
+def test_a_pasted_run_file_is_stored_and_says_why_it_tested_nothing(project):
+    run = project.run("--backend", "cuda", "-k", "silu", "--db", "own.db").run
+    body = f"From my laptop:\n\n```json\n{json.dumps(run, indent=1)}\n```\nThanks!\n"
+    project.write("comment.md", body + output("lookalike-bench-cuda-old.txt"))
+    project.write("thread.txt", "author:\tuser\nassociation:\tnone\n--\n" + textwrap.indent(body, "> "))
+    project.write("cut.md", body[:400])
+
+    ran = project.gate("import", "comment.md", "thread.txt", "cut.md")
+
+    assert [one.source for one in stored(project)] == ["measured", "reported"], ran
+    assert stored(project)[0].id == run["id"] and "comment 1 by user (run file): already stored" in ran.out
+    assert "It tested nothing" in ran.out and "cuda was not run: " in ran.out
+    assert "cut.md: the JSON" in ran.err
+
+
+def test_a_saved_case_is_pointed_to_replay(project):
+    np.savez_compressed(project.root / "case.npz", x=np.zeros(4), origin=np.zeros(1))
+    with zipfile.ZipFile(project.root / "cases.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.write(project.root / "case.npz", "case.npz")
+
+    said = project.gate("import", "case.npz", "cases.zip").err
+
+    assert said.count("gate replay") == 2 and said.count("unpack it") == 1
+
+
+@pytest.mark.parametrize("log", [shown, junit])
+def test_a_test_that_says_that_it_skipped_is_no_pass_on_that_gpu(read, log):
+    runs = read(log(adds="", half="no Vulkan float16, skipping"), card="T4", backend="cuda,vulkan")
+
+    found = {(one.backend, one.test[-4:]): one.outcome for run in runs for one in run.results}
+    assert found.pop(("vulkan", "half")) == "skipped" and list(found.values()) == ["pass"] * 3

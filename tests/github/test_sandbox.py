@@ -50,3 +50,32 @@ def test_with_no_bubblewrap_nothing_runs_unless_the_owner_opts_out(project, tmp_
 
     assert (refused.code, refused.out) == (3, "") and "bubblewrap is not installed" in refused.err
     assert allowed.code == 0 and allowed.out.startswith("gate ")
+
+
+def test_the_owner_can_show_a_toolchain_in_the_home_folder_but_not_let_it_be_written(project, tmp_path):
+    rigs.program("bwrap")
+    (tools := tmp_path / "home/.cargo/bin").mkdir(parents=True)
+    (tools / "tool").write_text("shown")
+    (tools.parent / "credentials.toml").write_text("secret")
+    (cache := tmp_path / "home/.cache/gpu-kernel-gate").mkdir(parents=True)
+    (cache / "entry").write_text("compiled")
+    project.write("gate.toml", PRYING)
+    project.write(
+        "pry.sh",
+        """
+        mkdir -p .gate/cases
+        touch ~/.cargo/bin/planted
+        cat ~/.cargo/bin/tool ~/.cargo/credentials.toml $GATE_CACHE_DIR/entry > .gate/cases/seen.npz
+        true
+        """,
+    )
+    project.commit()
+    env = {"HOME": str(tmp_path / "home"), "GATE_CACHE_DIR": str(cache)}
+
+    ran = project.gate("sandbox", "--", "run", env=env | {"GATE_SANDBOX_READ": "~/.cargo/bin"})
+
+    assert (project.root / ".gate/cases/seen.npz").read_text() == "shown", ran
+    assert not (tools / "planted").exists()
+    for path in ("tools", "~/absent", "~", str(project.root)):
+        refused = project.gate("sandbox", "--", "--version", env=env | {"GATE_SANDBOX_READ": path})
+        assert refused.code == 2 and "GATE_SANDBOX_READ names" in refused.err, refused

@@ -20,6 +20,7 @@ from gate.runners.git import top_level
 from gate.runners.project import STATE_FOLDER, Project
 
 SWITCH = "GATE_SANDBOX"  # the machine's owner sets it to "off" or "network"
+READ = "GATE_SANDBOX_READ"  # and this to more files and folders to show, separated as in PATH
 MOST_FILES = 200
 _BROUGHT_BACK = ("runs/*.json", "cases/*.npz")
 
@@ -32,8 +33,10 @@ def run_confined(project: Project, arguments: Sequence[str]) -> int:
         return subprocess.call(gate)
     if not (top := top_level(project.root)):
         raise UsageError("this folder is not in a git repository")
+    credentials = _runner_credentials(top)
     confinement = sandbox.Confinement(
-        token_file=str(_runner_credentials(top)),
+        token_file=str(credentials),
+        read=_owners_paths(credentials.parent),
         locks=os.environ.get(locks.FOLDER_VARIABLE) or locks.DEFAULT_FOLDER,
         network=setting == "network",
     )
@@ -51,6 +54,23 @@ def run_confined(project: Project, arguments: Sequence[str]) -> int:
         code = subprocess.call(command, env=env, stdin=subprocess.DEVNULL)
         _bring_back(scratch / "tmp" / inside / STATE_FOLDER, project.make_state_folder())
     return code
+
+
+def _owners_paths(runner: Path) -> list[str]:
+    """Only the environment names them. A relative path would lead into the checkout, which a fork fills."""
+    entries = filter(None, os.environ.get(READ, "").split(os.pathsep))
+    paths = [Path(entry).expanduser() if entry.partition("/")[0] == "~" else Path(entry) for entry in entries]
+    for path in paths:
+        if not path.is_absolute():
+            raise UsageError(f"{READ} names {path}; each path must be absolute, or start with ~/")
+        if not os.access(path, os.R_OK):
+            raise UsageError(f"{READ} names {path}, which is not there or cannot be read")
+        if any(private.resolve().is_relative_to(path.resolve()) for private in (Path.home(), runner)):
+            raise UsageError(
+                f"{READ} names {path}, which holds the home folder or the runner's own; "
+                "name only the folders that a build needs"
+            )
+    return list(map(str, paths))
 
 
 def _runner_credentials(top: Path) -> Path:

@@ -69,6 +69,8 @@ class Project:
         A project with test commands needs none. One with neither gets the bundled module.
         """
         if named is not None:
+            if named.is_dir() and _holds_libggml(named):
+                raise UsageError(f"{named} is a libggml build, not a suite file: use --ggml {named}")
             if not named.is_file():
                 raise UsageError(
                     f"{named} is {'a folder, not a suite file' if named.is_dir() else 'not there'}"
@@ -93,6 +95,16 @@ class Project:
             inside = Path(argument).is_relative_to(self.root)
             return f"{GGML}:{self.portable_name(argument) if inside else Path(argument).name}"
         return Path(os.path.relpath(suite, self.root)).as_posix() if Path(suite).is_absolute() else suite
+
+
+def _holds_libggml(folder: Path) -> bool:
+    from gate.runners.backends.ggml.files import find_build  # its package loads NumPy
+
+    try:
+        find_build(folder)
+    except UsageError:
+        return False
+    return True
 
 
 def ggml_suite(folder: Path) -> str:

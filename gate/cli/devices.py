@@ -8,12 +8,17 @@ from typing import Annotated
 import typer
 
 from gate.cli import options
+from gate.engine.errors import UsageError
 
 
 def devices(
     json: Annotated[
         bool, typer.Option("--json", help="Print each device's stack, features and limits as JSON.")
     ] = False,
+    ggml: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="List this libggml build's devices too. Default: gate.toml's."),
+    ] = None,
 ) -> None:
     """Show what is here, and why a backend or a card is unusable."""
     from gate.engine.declaration import Route
@@ -21,15 +26,29 @@ def devices(
     from gate.runners import hardware
     from gate.runners.backends import BACKENDS
     from gate.runners.config import Config
-    from gate.runners.discovery import probe_all
-    from gate.runners.project import Project
+    from gate.runners.discovery import probe_all, read_suite
+    from gate.runners.project import CONFIG_FILE, Project, ggml_suite
     from gate.runners.stacks import identify
     from gate.runners.unreached import unreached
 
-    with options.workplace_of(Project(Path.cwd(), Config())) as workplace:
-        probes = probe_all(map(Route, BACKENDS), workplace)
+    routes, unusable = list(map(Route, BACKENDS)), {}
+    try:
+        project = Project.containing(Path.cwd())
+    except UsageError as error:  # the machine's devices do not depend on it
+        project, unusable[CONFIG_FILE] = Project(Path.cwd(), Config()), str(error)
+    with options.workplace_of(project) as workplace:
+        if build := ggml or (project.config.ggml and project.root / project.config.ggml):
+            try:
+                routes += dict.fromkeys(one.route for one in read_suite(ggml_suite(build), workplace).kernels)
+            except UsageError as error:
+                if ggml:
+                    raise
+                unusable["ggml"] = str(error)
+        probes = probe_all(routes, workplace)
     found = [(device, identify(device).stack) for probe in probes for device in probe.devices]
-    unusable = {probe.route.module: probe.reason for probe in probes if probe.reason}
+    unusable |= {
+        (probe.route.module, *probe.route.target)[-1]: probe.reason for probe in probes if probe.reason
+    }
     missed = unreached(hardware.installed(), [device for device, _ in found])
     if json:
         listed = [{"id": device.id, **asdict(device), "stack": stack.model_dump()} for device, stack in found]

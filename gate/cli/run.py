@@ -1,6 +1,8 @@
 """`gate run`."""
 
 import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,8 +38,10 @@ def run(
     from gate.reports import terminal
     from gate.reports.progress import progress_display
     from gate.runners.jobs import Job
+    from gate.runners.named_card import CardCheck
     from gate.runners.project import Project
     from gate.runners.running import run_job
+    from gate.runners.suites import GGML
 
     project = Project.containing(Path.cwd())
     named = options.named_suite(project, suite, ggml)
@@ -54,17 +58,46 @@ def run(
         sanitizer=options.sanitizer_name(sanitizer),
         card=card,
     )
+    names_devices_late = job.commands and bool(project.config.test)  # a test command's output names them
     with options.workplace_of(project, env) as workplace:
         options.check_writable(json)
         options.check_writable(junit)
         database = Database(options.database_location(db, project.root, create=True))
         with progress_display() as display:
-            record = run_job(job, workplace, display)
+            observer = CardCheck(card, display) if card and not names_devices_late else display
+            record = run_job(job, workplace, observer)
         problems = keep(record, database, json, junit)
+    if record.judged and (job.suite or "").startswith(f"{GGML}:"):
+        _name_unknown_types(Path((job.suite or "").partition(":")[2]), workplace.env)
     terminal.show_run(record, project.root)
     if {result.kernel for result in record.judged} == {PLACEHOLDER}:
         typer.echo("NONE OF YOUR KERNELS WAS TESTED: this run shows only that gate works here.")
+    if card and names_devices_late and not record.failed_build:
+        _check_card(card, record, may_refuse=not (record.exit_code or problems))
     finish(record, problems)
+
+
+def _name_unknown_types(build: Path, env: Mapping[str, str]) -> None:
+    from gate.runners.backends.ggml.files import find_build
+    from gate.runners.backends.ggml.formats import unknown_types
+
+    with suppress(UsageError):  # a test command may have removed the build
+        if names := unknown_types(find_build(build).base, env):
+            typer.echo(f"Not tested, since gate does not know these types of the build: {', '.join(names)}.")
+
+
+def _check_card(card: str, record: "Run", *, may_refuse: bool) -> None:
+    from gate.reports.documents import one_line
+    from gate.runners.named_card import remark_on
+
+    try:
+        remark = remark_on(card, record.devices)
+    except UsageError as error:
+        if may_refuse:
+            raise
+        remark = str(error)
+    if remark:
+        typer.echo(f"gate: {one_line(remark)}", err=True)
 
 
 def finish(record: "Run", problems: list[str]) -> None:

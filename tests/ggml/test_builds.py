@@ -1,6 +1,7 @@
 """`gate run --ggml` on conda-forge's llama.cpp, and on builds put together from its libraries."""
 
 import ctypes
+import json
 import shutil
 import subprocess
 
@@ -43,6 +44,8 @@ def test_the_cpu_backend_passes_every_op(project):
 def test_the_blas_backend_gets_shapes_that_it_takes(project):
     ran = project.run("--ggml", rigs.llama_cpp(), "--backend", "ggml-blas", "-k", "Q8_0")
 
+    untested = ran.out.partition("does not know these types")[2].partition("\n")[0]
+    assert "Q1_0" in untested and "Q4_0" not in untested and "I32" not in untested
     assert ran.outcomes == {"ggml-blas/matmul/mul_mat[Q8_0]": "pass"}, ran
     assert ran.results["ggml-blas/matmul/mul_mat[Q8_0]"]["declined"] == 0
 
@@ -194,3 +197,17 @@ def test_a_format_that_the_build_lacks_is_bad_usage(own_types, old, new, message
     ran = own_types(old=old, new=new)
 
     assert (ran.code, message in ran.err) == (2, True), ran
+
+
+def test_devices_lists_the_backends_of_a_build(project):
+    project.write("gate.toml", 'ggml = "build"')
+    unbuilt = project.gate("devices")
+    assert unbuilt.code == 0 and "ggml is unusable" in unbuilt.out, unbuilt
+    assert project.gate("devices", "--ggml", "build").code == 2
+
+    link_libraries(project.root / "build/bin")
+    listed = json.loads(project.gate("devices", "--json").out)
+
+    assert {"cpu:0", "ggml-cpu:0"} <= {device["id"] for device in listed["devices"]}
+    assert "ggml-vulkan" in listed["unusable"]
+    assert "use --ggml build" in project.gate("run", "build").err

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,19 @@ for number in range(256):
     if not wanted:
         break
 """
+_LIST_QUANTISED = """
+import ctypes, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+ggml = ctypes.CDLL(sys.argv[1])
+ggml.ggml_type_name.restype, ggml.ggml_is_quantized.restype = ctypes.c_char_p, ctypes.c_bool
+for number in range(256):
+    name = (ggml.ggml_type_name(number) or b"").decode()
+    if name == "NONE":
+        break
+    if name.isidentifier() and ggml.ggml_blck_size(number) > 0 and ggml.ggml_is_quantized(number):
+        print(name.upper(), flush=True)
+"""
+_ACTIVATIONS_ONLY = ("Q8_1", "Q8_K")  # no model is stored in these
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,14 @@ def find_types(library: Path, names: Sequence[str]) -> dict[str, Type]:
     command = [sys.executable, "-I", "-S", "-c", _LIST_TYPES, str(library), *spellings]
     lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
     return {spellings[name]: Type(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
+
+
+def unknown_types(library: Path, env: Mapping[str, str]) -> list[str]:
+    """The build's quantised types that gate has no format for."""
+    command = [sys.executable, "-I", "-S", "-c", _LIST_QUANTISED, str(library)]
+    quiet = {**env, "GGML_NO_BACKTRACE": "1"}
+    names = subprocess.run(command, capture_output=True, text=True, env=quiet, check=False).stdout.split()
+    return [name for name in names if name not in (*map(str.upper, GGUF_TYPES), *_ACTIVATIONS_ONLY)]
 
 
 def mismatch(ours: Format, theirs: Type) -> str | None:

@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F', ' '/^[0-9]/ { seen = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (seen) print (old ? "cuda12" : "cuda13") }')
 
-.PHONY: run test lint shaders
+.PHONY: run test lint shaders supported
 
 run: $(VENV)/.run
 	$(BIN)/gate run $(ARGS)
@@ -24,6 +24,12 @@ lint: $(VENV)/.dev
 # Rebuilds the bundled SPIR-V from its GLSL. Only this target needs glslc.
 shaders: $(VENV)/.dev
 	$(BIN)/python -m gate.kernels.vulkan.build $(or $(wildcard $(CURDIR)/.rigs/shaderc/bin/glslc),glslc)
+
+# Rewrites SUPPORTED_GPUS.md from the smoke runs in results/.
+supported: $(VENV)/.run
+	mkdir -p build && rm -f build/results.db*
+	$(BIN)/gate import results/*-smoke.json --db build/results.db
+	$(BIN)/gate supported --db build/results.db
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,7 +9,11 @@ from tests import rigs
 
 def test_the_callable_example_fails_until_its_fault_is_mended(project):
     project.copy_example("callable")
-    assert project.run().outcomes == {"cpu/matmul/my_matmul[Q4_0]": "fail"}
+    ran = project.run()
+    assert ran.outcomes == {"cpu/matmul/my_matmul[Q4_0]": "fail"}
+    shown = (rigs.REPOSITORY / "README.md").read_text().partition(" CPU: wrong value")[2].partition("```")[0]
+    assert len(shown.splitlines()) > 5
+    assert shown in ran.out
 
     suite = project.root / "gate_suite.py"
     suite.write_text(suite.read_text().replace("case.cols - 255", "case.cols"))

@@ -42,7 +42,18 @@ def document(support: Support) -> list[Section]:
             [row for row in fresh if row.kind in ("software", "cpu")],
             "These results say nothing about any card.",
         ),
-        _section("Hardware checks", support.hardware_checks, phrases.BUNDLED_NOTE, mark_stale=True),
+        _section(
+            "Hardware checks",
+            [row for row in support.hardware_checks if row.kind == "gpu"],
+            phrases.BUNDLED_NOTE,
+            mark_stale=True,
+        ),
+        _section(
+            "Checks of software devices and processors",
+            [row for row in support.hardware_checks if row.kind != "gpu"],
+            "These are gate's own kernels. They say nothing about the project, or about any card.",
+            mark_stale=True,
+        ),
     ]
     return [section for section in sections if section.tables[0].rows]
 

@@ -23,6 +23,7 @@ def test_only_the_projects_tests_on_a_named_card_count_as_support(record, projec
         run_of(PASSES, card="V100 PCIe 32GB", source="reported"),
         run_of(PASSES, card="A40", selection="gemm"),
         run_of(PASSES, card="H200", bundled=True),
+        run_of(PASSES, devices=on("llvmpipe", kind="software"), bundled=True),
         run_of(PASSES, card="unidentified device"),
         run_of(PASSES, devices=on("L4", backend="build")),
         failed_build.model_copy(update={"devices": [build], "results": [result]}),
@@ -38,6 +39,7 @@ def test_only_the_projects_tests_on_a_named_card_count_as_support(record, projec
         "Wanted cards": ["A40", "NVIDIA H200", "RX 7900 XTX"],
         "Software devices and processors": ["EPYC CPU", "llvmpipe (software device)"],
         "Hardware checks": ["H200"],
+        "Checks of software devices and processors": ["llvmpipe (software device)"],
     }
     assert tables[TESTED][0][4:6] == ["partial", "only -k gemm ran"]
     assert tables["Wanted cards"][1:] == [

@@ -169,7 +169,7 @@ def matching(query: str, recorded: Iterable[str]) -> list[str]:
     """The recorded cards that a query names: one card, or each variant of a family such as V100."""
     names = sorted(set(recorded))
     card = resolve(query)
-    for spelling in (query, cpu_name(query), card.name):
+    for spelling in (query, cpu_name(query), card.name, f"Radeon {query}"):
         exact = [name for name in names if _key(name) == _key(spelling)]
         if exact and (card.resolved or _key(spelling) != _key(card.name)):
             return exact

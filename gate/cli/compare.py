@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.cli.run import finish, keep
+from gate.cli.run import check_card, finish, keep
 from gate.engine.errors import UsageError, unknown
 
 if TYPE_CHECKING:
@@ -158,4 +158,6 @@ def _run(
     documents.show(
         comparison.document(record, origin.root, wanted=origin.config.cards.wanted), format.lower()
     )
+    if request.card and not record.failed_build:
+        check_card(request.card, record, may_refuse=False)
     finish(record, problems)

@@ -73,7 +73,7 @@ def run(
     if {result.kernel for result in record.judged} == {PLACEHOLDER}:
         typer.echo("NONE OF YOUR KERNELS WAS TESTED: this run shows only that gate works here.")
     if card and names_devices_late and not record.failed_build:
-        _check_card(card, record, may_refuse=not (record.exit_code or problems))
+        check_card(card, record, may_refuse=not (record.exit_code or problems))
     finish(record, problems)
 
 
@@ -86,7 +86,7 @@ def _name_unknown_types(build: Path, env: Mapping[str, str]) -> None:
             typer.echo(f"Not tested, since gate does not know these types of the build: {', '.join(names)}.")
 
 
-def _check_card(card: str, record: "Run", *, may_refuse: bool) -> None:
+def check_card(card: str, record: "Run", *, may_refuse: bool) -> None:
     from gate.reports.documents import one_line
     from gate.runners.named_card import remark_on
 

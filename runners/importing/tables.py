@@ -34,6 +34,7 @@ _COLUMNS = {
     "better",
     "note",
     "source",
+    "clock_mhz",
 }
 _WORDS: dict[Outcome, tuple[str, ...]] = {
     "pass": ("passed", "ok", "success", "✓", "✔", "✅"),
@@ -113,6 +114,10 @@ class _Reader:
         axes = {name: cell for name, cell in row.items() if name not in _COLUMNS}
         found = figure(row["benchmark"], [value], unit=unit, direction=row.get("better", ""), axes=axes)
         cell = claims.benchmark(found, note=_note(row))
+        if (clock := self._number(row, "clock_mhz")) is not None:
+            if not 1 <= clock <= 100_000:
+                raise UsageError(f"clock_mhz is {clock:g}; give the card's clock in MHz")
+            cell = cell.model_copy(update={"clock_mhz": (round(clock), round(clock))})
         outcome = _outcome(row["outcome"]) if "outcome" in row else "pass"
         if outcome != "pass" or value is None:
             reason = claims.clean(row.get("reason", "")) or "no value was reported"

@@ -75,6 +75,16 @@ def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(proje
     assert ran.out.splitlines()[-1].startswith("NONE OF YOUR KERNELS WAS TESTED")
 
 
+def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_nothing(project):
+    init(project)
+    project.commit()
+
+    ran = project.compare("--no-bench", "--card", "RTX 3090", base="HEAD")
+
+    assert "Only the placeholder from `gate init` was tested" in ran.out
+    assert "chooses no device" in ran.err
+
+
 def test_the_workflow_is_not_green_on_the_placeholder_alone(project):
     init(project)
     assert f'options=(-k "not {PLACEHOLDER}" ' in step(project, "Test the kernels")

@@ -76,5 +76,9 @@ def test_a_query_never_matches_by_substring(query, found):
     assert cards.matching(query, RECORDED) == found
 
 
+def test_a_radeon_is_found_by_its_number_alone():
+    assert cards.matching("8060s", ["Radeon 8060S", "Radeon 8050S"]) == ["Radeon 8060S"]
+
+
 def test_an_unknown_card_gets_the_nearest_names():
     assert cards.nearest("GeForce RTX 3080 Ti", RECORDED, count=2) == ["RTX 2080 Ti", "RTX 2080"]

@@ -37,6 +37,16 @@ def test_the_field_tests_become_runs_in_the_order_of_the_file(read):
     assert (stack_of(runs[0]).driver, stack_of(runs[-1]).driver) == ("NVIDIA 615.71.09", "unknown")
 
 
+def test_a_clock_is_no_part_of_a_benchmarks_name(read):
+    table = "card,backend,benchmark,unit,value,clock_mhz\nRTX 3060,cuda,decode,tok/s,120,{}\n"
+
+    ((cell,),) = (run.benchmarks for run in read(table.format(900)))
+
+    assert (cell.name, cell.clock_mhz) == ("decode", (900, 900))
+    with pytest.raises(UsageError, match="line 2: clock_mhz is 0"):
+        read(table.format(0))
+
+
 def test_the_field_benchmarks_have_values_and_no_verdict(read):
     runs = [run for run in read(BENCHMARKS) if stack_of(run).card == "RTX 2080 Ti"]
     name = "pp4096[model=Qwen3.6-35B-A3B-UD-Q2_K_XL,mtp=0]"

@@ -10,6 +10,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -67,8 +68,8 @@ class Slicer:
         self, catalog: Catalog, profile: Profile, seed: int, reference: Solver, workplace: Workplace
     ) -> None:
         self._catalog, self._profile, self._seed, self._reference = catalog, profile, seed, reference
-        # A checkout's search paths would let its code into the helpers.
-        self._workplace = replace(workplace, variables={})
+        # A checkout's folder or search paths would let its code into the helpers.
+        self._workplace = replace(workplace, root=Path.cwd(), variables={})
         self._idle: SimpleQueue[RemoteSolver] = SimpleQueue()
         self._helpers = 0
 

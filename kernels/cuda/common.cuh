@@ -5,6 +5,7 @@ typedef const unsigned char* Address;
 
 #define FUNCTION __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 #define WARP 32u
 #define ALL_LANES 0xFFFFFFFFu
 

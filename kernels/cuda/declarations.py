@@ -1,5 +1,6 @@
 """How each CUDA kernel is launched, and what it needs."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -18,10 +19,14 @@ from gate.kernels.shared import (
     WIDEST_HEAD,
     ceil_div,
     groups,
+    is_aligned,
+    round_up,
     type_number,
 )
 
 THREADS, WARP, TILE = 128, 32, 64
+PACKED_TILE, PACKED_DEPTH, PACKED_STAGES = 128, 64, 3  # as in gemm_packed.cu
+WITHOUT_ASYNC_COPIES = ("sm_70", "sm_72", "sm_75")
 FEW_TOKENS = {"batch": gate.Limit(max=MOST_TOKENS)}
 
 cuda = partial(gate.kernel, backend="cuda", layouts=LAYOUTS)
@@ -128,11 +133,46 @@ def matvec_int8(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = 
     ]
 
 
-@cuda(op="matmul", name="gemm_f16", types=TYPES, source="gemm.cu", operands="f16", needs="sm_70")
 def gemm(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
     grid = groups(ceil_div(case.rows, TILE) * ceil_div(case.batch, TILE))
     args = (w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols, case.batch)
     return Launch(entry="gemm", grid=grid, block=THREADS, args=args, defines=_macros(case, PLAIN=plain))
+
+
+def _packed(matrix: Buffer, type: str, cols: int) -> tuple[Buffer | gate.Scratch, list[Launch]]:
+    """The matrix as whole tiles of float16, and the launch that makes it so, if it is not already."""
+    rows, stride = matrix.shape[0], matrix.stride * matrix.itemsize
+    padded = (round_up(rows, PACKED_TILE), round_up(cols, PACKED_DEPTH))
+    if type == "F16" and padded == (rows, cols) and stride == 2 * cols and is_aligned(matrix):
+        return matrix, []
+    halves = gate.Scratch(2 * math.prod(padded))
+    pack = Launch(
+        source="pack.cu",
+        entry="pack",
+        grid=groups(math.prod(padded) // RUN, THREADS),
+        block=THREADS,
+        args=(matrix, stride, halves, rows, cols, *padded),
+        defines={"TYPE": TYPES.index(type)},
+    )
+    return halves, [pack]
+
+
+@cuda(op="matmul", types=TYPES, source="gemm.cu", operands="f16", needs="sm_70")
+def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> list[Launch]:
+    # For a few tokens, a second copy of the weights would cost more than the product.
+    if case.batch <= MOST_TOKENS or gate.device().architecture in WITHOUT_ASYNC_COPIES:
+        return [gemm(case, w, x, out)]
+    w_halves, pack_w = _packed(w, case.type, case.cols)
+    x_halves, pack_x = _packed(x, "F32", case.cols)
+    product = Launch(
+        source="gemm_packed.cu",
+        entry="gemm_packed",
+        grid=ceil_div(case.rows, PACKED_TILE) * ceil_div(case.batch, PACKED_TILE),
+        block=THREADS,
+        shared_bytes=PACKED_STAGES * 2 * PACKED_TILE * PACKED_DEPTH * 2,
+        args=(w_halves, x_halves, out, out.stride, case.rows, round_up(case.cols, PACKED_DEPTH), case.batch),
+    )
+    return [*pack_w, *pack_x, product]
 
 
 # The plain variants, for cards that lack what the kernels above need.

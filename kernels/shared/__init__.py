@@ -1,6 +1,6 @@
 """What the bundled kernels of all backends share. The headers here compile as both CUDA and GLSL."""
 
-from gate import Case
+from gate import Buffer, Case
 
 # In the order of their numbers in blocks.h.
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -26,7 +26,7 @@ RUN = 16  # weights that blocks.h decodes at a time
 INT8_BLOCK, INT8_BLOCK_BYTES = 32, 36  # 32 codes and a float32 scale
 MOST_TOKENS = 8  # for matrix-vector kernels; larger batches go to a GEMM
 WIDEST_HEAD = 1024  # attention gives each run of a head to one of at least 64 threads
-MOST_GROUPS = 65_535  # every kernel loops over its work, so no launch needs more
+MOST_GROUPS = 65_535  # in one launch, of a kernel that loops over its work
 
 
 def type_number(case: Case) -> int:
@@ -35,6 +35,15 @@ def type_number(case: Case) -> int:
 
 def ceil_div(size: int, step: int) -> int:
     return -(-size // step)
+
+
+def round_up(size: int, step: int) -> int:
+    return ceil_div(size, step) * step
+
+
+def is_aligned(matrix: Buffer, nbytes: int = 16) -> bool:
+    """Whether each row starts on a boundary of so many bytes."""
+    return all(elements * matrix.itemsize % nbytes == 0 for elements in (matrix.offset, matrix.stride))
 
 
 def groups(items: int, per_group: int = 1) -> int:

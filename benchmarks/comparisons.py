@@ -24,6 +24,14 @@ from gate.kernels.shared import TYPES
 
 # Thousandths of its rows that the head computes a second time.
 EXTRA = {"Q4_0": 20, "Q5_0": 14, "Q8_0": 10}
+# With a block for each 16 rows and some to spare, the extra rows cost their share of the time and no more.
+EXTRA_ROWS = [
+    ("matvec.cu", "#define THREADS", "#define EXTRA 0\n#define THREADS"),
+    ("matvec.cu", "first_row < rows;", "first_row < rows + rows * EXTRA / 1000;"),
+    ("matvec.cu", "row = first_row +", "row = first_row % rows +"),
+    ("declarations.py", "groups(case.rows, MATVEC_ROWS)", "groups(case.rows * 33 // 32, MATVEC_ROWS)"),
+    ("declarations.py", "MOST_MATVEC_THREADS // STAGERS", "65_535"),
+]
 NEIGHBOURS = ["Q4_1", "Q4_K"]
 
 SCENARIOS = {
@@ -51,12 +59,11 @@ def make_repository(root, scenario):
     (root / "gate.toml").write_text(SCENARIOS[scenario][1])
     source = root / "own/cuda/matvec.cu"
     if scenario == "slower":  # the base has the same loop, with no extra rows
-        text = source.read_text().replace(
-            "size_t(rows) * LANES", "size_t(rows + rows * EXTRA / 1000) * LANES"
-        )
-        source.write_text(
-            "#define EXTRA 0\n" + text.replace("row = item / LANES;", "row = uint(item / LANES) % rows;")
-        )
+        for name, old, new in EXTRA_ROWS:
+            text = source.with_name(name).read_text()
+            if text.count(old) != 1:
+                raise SystemExit(f"{name} no longer has one {old!r} to patch")
+            source.with_name(name).write_text(text.replace(old, new))
     commit(root)
     choice = "".join(f"TYPE == {TYPES.index(name)} ? {extra} : " for name, extra in EXTRA.items())
     source.write_text(source.read_text().replace("#define EXTRA 0", f"#define EXTRA ({choice}0)"))

@@ -13,21 +13,25 @@ from gate.kernels.shared import (
     INT8_BLOCK,
     INT8_BLOCK_BYTES,
     LAYOUTS,
+    MOST_MATVEC_THREADS,
     MOST_TOKENS,
     RUN,
+    STAGERS,
     TYPES,
     WIDEST_HEAD,
     ceil_div,
     groups,
+    has_aligned_spans,
     is_aligned,
     round_up,
+    span_variant,
     type_number,
 )
 
 THREADS, WARP, TILE = 128, 32, 64
+MATVEC_ROWS = 2 * STAGERS // WARP  # of a block in matvec.cu
 PACKED_TILE, PACKED_DEPTH, PACKED_STAGES = 128, 64, 3  # as in gemm_packed.cu
 WITHOUT_ASYNC_COPIES = ("sm_70", "sm_72", "sm_75")
-FEW_TOKENS = {"batch": gate.Limit(max=MOST_TOKENS)}
 
 cuda = partial(gate.kernel, backend="cuda", layouts=LAYOUTS)
 
@@ -93,47 +97,33 @@ def attention(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Bu
     )
 
 
-def _row_grid(case: Case, plain: bool) -> tuple[int, int]:
-    return groups(case.rows, THREADS if plain else THREADS // WARP), case.batch
-
-
-@cuda(op="matmul", types=TYPES, source="matvec.cu", limits=FEW_TOKENS, needs="sm_30")
-def matvec(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
-    args = (w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols)
+def _by_spans(case: Case, w: Buffer, x: Buffer, out: Buffer, *, int8: bool) -> Launch:
+    aligned = has_aligned_spans(case, w, x)
+    gate.variant(span_variant(aligned))
     return Launch(
         entry="matvec",
-        grid=_row_grid(case, plain),
-        block=THREADS,
-        args=args,
-        defines=_macros(case, PLAIN=plain),
+        grid=(min(groups(case.rows, MATVEC_ROWS), MOST_MATVEC_THREADS // STAGERS), case.batch),
+        block=STAGERS,
+        args=(w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols),
+        defines=_macros(case, INT8=int8) | {"ALIGNED": aligned},
     )
 
 
-int8 = partial(
-    cuda, op="matmul", types=BLOCK_TYPES, limits=FEW_TOKENS, operands="int8", activation_block=INT8_BLOCK
-)
+few_tokens = partial(cuda, op="matmul", limits={"batch": gate.Limit(max=MOST_TOKENS)})
+int8 = partial(few_tokens, types=BLOCK_TYPES, operands="int8", activation_block=INT8_BLOCK)
+
+
+@few_tokens(types=TYPES, source="matvec.cu", needs="sm_30")
+def matvec(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    return _by_spans(case, w, x, out, int8=False)
 
 
 @int8(source="matvec.cu", needs="sm_61")
-def matvec_int8(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> list[Launch]:
-    blocks = case.cols // INT8_BLOCK
-    codes = gate.Scratch(case.batch * blocks * INT8_BLOCK_BYTES)
-    launch = partial(Launch, block=THREADS, defines=_macros(case, INT8=True, PLAIN=plain))
-    return [
-        launch(
-            entry="quantize_activations",
-            grid=(groups(blocks, THREADS), case.batch),
-            args=(x, x.stride, codes, blocks),
-        ),
-        launch(
-            entry="matvec_int8",
-            grid=_row_grid(case, plain),
-            args=(w, w.stride, codes, out, out.stride, case.rows, case.cols),
-        ),
-    ]
+def matvec_int8(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    return _by_spans(case, w, x, out, int8=True)
 
 
-def gemm(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
+def _fused(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool) -> Launch:
     grid = groups(ceil_div(case.rows, TILE) * ceil_div(case.batch, TILE))
     args = (w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols, case.batch)
     return Launch(entry="gemm", grid=grid, block=THREADS, args=args, defines=_macros(case, PLAIN=plain))
@@ -161,7 +151,7 @@ def _packed(matrix: Buffer, type: str, cols: int) -> tuple[Buffer | gate.Scratch
 def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> list[Launch]:
     # For a few tokens, a second copy of the weights would cost more than the product.
     if case.batch <= MOST_TOKENS or gate.device().architecture in WITHOUT_ASYNC_COPIES:
-        return [gemm(case, w, x, out)]
+        return [_fused(case, w, x, out, plain=False)]
     w_halves, pack_w = _packed(w, case.type, case.cols)
     x_halves, pack_x = _packed(x, "F32", case.cols)
     product = Launch(
@@ -179,8 +169,33 @@ def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> list[Launch]:
 cuda(op="convert", name="convert_plain", types=["F16", "BF16"], source="elementwise.cu")(
     partial(convert, plain=True)
 )
-cuda(op="matmul", name="matvec_plain", types=TYPES, source="matvec.cu", limits=FEW_TOKENS)(
-    partial(matvec, plain=True)
-)
-int8(name="matvec_int8_plain", source="matvec.cu")(partial(matvec_int8, plain=True))
-cuda(op="matmul", name="gemm_plain", types=TYPES, source="gemm.cu")(partial(gemm, plain=True))
+
+
+@few_tokens(types=TYPES, source="matvec_plain.cu")
+def matvec_plain(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    args = (w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols)
+    grid = (groups(case.rows, THREADS), case.batch)
+    return Launch(grid=grid, block=THREADS, args=args, defines=_macros(case))
+
+
+@int8(source="matvec_plain.cu")
+def matvec_int8_plain(case: Case, w: Buffer, x: Buffer, out: Buffer) -> list[Launch]:
+    blocks = case.cols // INT8_BLOCK
+    codes = gate.Scratch(case.batch * blocks * INT8_BLOCK_BYTES)
+    launch = partial(Launch, block=THREADS, defines=_macros(case, INT8=True))
+    return [
+        launch(
+            entry="quantize_activations",
+            grid=(groups(blocks, THREADS), case.batch),
+            args=(x, x.stride, codes, blocks),
+        ),
+        launch(
+            grid=(groups(case.rows, THREADS), case.batch),
+            args=(w, w.stride, codes, out, out.stride, case.rows, case.cols),
+        ),
+    ]
+
+
+@cuda(op="matmul", types=TYPES, source="gemm.cu")
+def gemm_plain(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    return _fused(case, w, x, out, plain=True)

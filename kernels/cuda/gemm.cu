@@ -1,5 +1,6 @@
 // Tiles of 64 tokens by 64 rows, on 128 threads. Weights are decoded into shared memory 32 columns at a
 // time: to float16 for the tensor cores or, with PLAIN, to float32 for ordinary arithmetic.
+// From sm_80 on, gemm_packed.cu takes over for all but a few tokens.
 #include "common.cuh"
 #include "../shared/blocks.h"
 

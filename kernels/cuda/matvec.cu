@@ -1,83 +1,76 @@
 // Matrix times a few vectors, decoding the weights on the way. blockIdx.y is the token.
-// A warp shares each row; with PLAIN, a thread has it alone and uses no special instruction.
+// A block keeps the token's activations in shared memory, and each of its warps shares ROWS rows.
 #include "common.cuh"
 #include "../shared/blocks.h"
 
-#ifdef PLAIN
-#define LANES 1u
-FUNCTION float over_lanes(float value) { return value; }
+#define THREADS 256u
+#define ROWS 2u
+#define THREAD threadIdx.x
+#define SHARED __shared__
+#define KEPT_COLS 8192u
+typedef float4 vec4;
+typedef uint4 uvec4;
+
+FUNCTION void barrier() { __syncthreads(); }
+FUNCTION uint word_at(Address at, uint index) { return __ldg(reinterpret_cast<const uint*>(at) + index); }
+FUNCTION uint4 vector_at(Address at, uint index) { return __ldg(reinterpret_cast<const uint4*>(at) + index); }
+
+#ifdef INT8
+#define RESIDENT_BLOCKS 4  // on a multiprocessor, which caps the registers
+FUNCTION uint float_to_bits(float value) { return __float_as_uint(value); }
+FUNCTION int dot4(uint a, uint b, int sum) { return __dp4a(int(a), int(b), sum); }
 #else
-#define LANES WARP
-FUNCTION float over_lanes(float value) { return warp_sum(value); }
+#define RESIDENT_BLOCKS 3
+// Setting a byte into the low bits of 2^23, and subtracting that, is faster than a conversion.
+FUNCTION float byte_to_float(uint word, uint index, bool is_signed) {
+    uint bits = __byte_perm(is_signed ? word ^ 0x80808080u : word, 0x4B000000u, 0x7440u + index);
+    return bits_to_float(bits) - (is_signed ? 8388608.0f + 128.0f : 8388608.0f);
+}
 #endif
 
-template <typename RunTimesX>
-FUNCTION void for_each_row(Address w, uint w_stride, float* out, uint rows, uint cols, RunTimesX run_times_x) {
-    FOR_EACH(item, size_t(rows) * LANES) {
-        size_t row = item / LANES;
-        float sum = 0.0f;
-        for (uint run = item % LANES; RUN * run < cols; run += LANES) sum += run_times_x(w + row * w_stride, run);
-        sum = over_lanes(sum);
-        if (item % LANES == 0) out[row] = sum;
+#include "../shared/spans.h"
+#include "../shared/staging.h"
+
+// This thread's run of the columns from `col` on, with zeros past the end of the row.
+FUNCTION Activations load_activations(const float* x, uint col, uint cols) {
+    col += RUN * threadIdx.x;
+    auto value = [&](uint at) { return at < cols ? x[at] : 0.0f; };
+    Activations run = {};
+    UNROLL for (uint i = 0; i < 4; i++) {
+        uint at = col + 4 * i;
+        if (!ALIGNED) run.at[i] = {value(at), value(at + 1), value(at + 2), value(at + 3)};
+        else if (col < cols) run.at[i] = __ldg(reinterpret_cast<const float4*>(x + col) + i);
     }
+    return run;
 }
 
-#ifndef INT8
-
-extern "C" __global__ void matvec(
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) matvec(
     Address w, uint w_stride, const float* x, uint x_stride, float* out, uint out_stride, uint rows, uint cols
 ) {
     x += size_t(blockIdx.y) * x_stride;
-    for_each_row(w, w_stride, out + size_t(blockIdx.y) * out_stride, rows, cols, [&](Address row, uint run) {
-        Weights weights = load_weights(row, run, cols);
-        float sum = 0.0f;
-        UNROLL for (uint i = 0; i < RUN; i++) {
-            if (TYPE > BF16 || RUN * run + i < cols) sum += weights.at[i] * x[RUN * run + i];
+    out += size_t(blockIdx.y) * out_stride;
+    uint lane = threadIdx.x % WARP, spans = (cols + SPAN - 1) / SPAN;
+    uint block_rows = THREADS / WARP * ROWS, start = blockIdx.x * block_rows;
+
+    for (uint first_row = start; first_row < rows; first_row += gridDim.x * block_rows) {
+        uint row = first_row + threadIdx.x / WARP * ROWS;
+        float sums[ROWS] = {};
+        NO_UNROLL for (uint col = 0; col < cols; col += WARP * SPAN) {
+            uint index = col / SPAN + lane;
+            Span loaded[ROWS];
+            UNROLL for (uint r = 0; r < ROWS; r++) {
+                loaded[r] = load_span(w + size_t(min(row + r, rows - 1)) * w_stride, min(index, spans - 1));
+            }
+            // The weights are on their way meanwhile. Activations that fit stay for the later rows.
+            if (col % STAGED_COLS == 0 && (first_row == start || cols > KEPT_COLS)) stage(load_activations(x, col, cols), col);
+            if (row >= rows || index >= spans) continue;
+            UNROLL for (uint group = 0; group < GROUPS_IN_SPAN; group++) {
+                UNROLL for (uint r = 0; r < ROWS; r++) sums[r] += group_times_x(loaded[r], group, cols);
+            }
         }
-        return sum;
-    });
-}
-
-#else
-
-struct Int8Block {
-    uint codes[8];
-    float scale;
-};
-
-#ifdef PLAIN
-FUNCTION int dot4(uint a, uint b) { return plain_dot4(a, b); }
-#else
-FUNCTION int dot4(uint a, uint b) { return __dp4a(int(a), int(b), 0); }
-#endif
-
-// One thread for each block of 32 activations.
-extern "C" __global__ void quantize_activations(const float* x, uint x_stride, Int8Block* out, uint blocks) {
-    FOR_EACH(index, blocks) {
-        const float* values = x + size_t(blockIdx.y) * x_stride + 32 * index;
-        float peak = 0.0f;
-        UNROLL for (uint i = 0; i < 32; i++) peak = fmaxf(peak, fabsf(values[i]));
-        float steps = peak > 1e-36f ? 127.0f / peak : 0.0f;
-        Int8Block block = {{}, peak / 127.0f};
-        UNROLL for (uint i = 0; i < 32; i++) block.codes[i / 4] |= (__float2int_rn(values[i] * steps) & 255u) << 8 * (i % 4);
-        out[size_t(blockIdx.y) * blocks + index] = block;
+        UNROLL for (uint r = 0; r < ROWS; r++) sums[r] = warp_sum(sums[r]);
+        UNROLL for (uint r = 0; r < ROWS; r++) {
+            if (lane == 0 && row + r < rows) out[row + r] = sums[r];
+        }
     }
 }
-
-extern "C" __global__ void matvec_int8(
-    Address w, uint w_stride, const Int8Block* x, float* out, uint out_stride, uint rows, uint cols
-) {
-    x += size_t(blockIdx.y) * (cols / 32);
-    for_each_row(w, w_stride, out + size_t(blockIdx.y) * out_stride, rows, cols, [&](Address row, uint index) {
-        Run run = load_run(row, index);
-        int products = 0, activations = 0;
-        UNROLL for (uint i = 0; i < 4; i++) {
-            uint codes = x[index / 2].codes[4 * (index % 2) + i];
-            products += dot4(run.codes[i], codes);
-            activations += dot4(0x01010101u, codes);
-        }
-        return x[index / 2].scale * (run.scale * products + run.bias * activations);
-    });
-}
-
-#endif

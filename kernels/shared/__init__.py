@@ -23,6 +23,11 @@ CACHE_TYPES = ("F16", "Q8_0")
 LAYOUTS = ("contiguous", "strided", "offset")
 
 RUN = 16  # weights that blocks.h decodes at a time
+WIDEST_SPAN = 64  # weights that a lane takes at a time, in spans.h
+SPAN_ALIGNMENTS = {"Q4_0": 4, "Q8_0": 4, "Q4_K": 16} | dict.fromkeys(FLOAT_TYPES, 16)  # in bytes
+STAGERS = 256  # threads that bring activations into shared memory, in staging.h
+# About what a large card runs at once. More blocks would only stage the same activations again.
+MOST_MATVEC_THREADS = 1 << 17
 INT8_BLOCK, INT8_BLOCK_BYTES = 32, 36  # 32 codes and a float32 scale
 MOST_TOKENS = 8  # for matrix-vector kernels; larger batches go to a GEMM
 WIDEST_HEAD = 1024  # attention gives each run of a head to one of at least 64 threads
@@ -44,6 +49,17 @@ def round_up(size: int, step: int) -> int:
 def is_aligned(matrix: Buffer, nbytes: int = 16) -> bool:
     """Whether each row starts on a boundary of so many bytes."""
     return all(elements * matrix.itemsize % nbytes == 0 for elements in (matrix.offset, matrix.stride))
+
+
+def has_aligned_spans(case: Case, w: Buffer, x: Buffer) -> bool:
+    """Whether a matrix-vector kernel can load whole spans, as ALIGNED in spans.h has it."""
+    if case.type not in SPAN_ALIGNMENTS or case.cols % WIDEST_SPAN:
+        return False
+    return is_aligned(w, SPAN_ALIGNMENTS[case.type]) and is_aligned(x)
+
+
+def span_variant(aligned: bool) -> str:
+    return "aligned spans" if aligned else "any alignment"
 
 
 def groups(items: int, per_group: int = 1) -> int:

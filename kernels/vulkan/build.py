@@ -8,12 +8,8 @@ FOLDER = Path(__file__).parent
 
 # Sources that are compiled more than once. Everything else varies by specialisation constant.
 VARIANTS = {
-    "matvec.comp": {
-        "matvec": [],
-        "matvec_plain": ["PLAIN"],
-        "matvec_int8": ["INT8"],
-        "matvec_int8_plain": ["INT8", "PLAIN"],
-    },
+    "matvec.comp": {"matvec": [], "matvec_int8": ["INT8"]},
+    "matvec_plain.comp": {"matvec_plain": [], "matvec_int8_plain": ["INT8"]},
     "gemm.comp": {"gemm_f16": [], "gemm_plain": ["PLAIN"]},
 }
 

@@ -10,18 +10,22 @@ from gate.kernels.shared import (
     INT8_BLOCK,
     INT8_BLOCK_BYTES,
     LAYOUTS,
+    MOST_MATVEC_THREADS,
     MOST_TOKENS,
     RUN,
+    STAGERS,
     TYPES,
     WIDEST_HEAD,
+    WIDEST_SPAN,
     ceil_div,
     groups,
+    has_aligned_spans,
+    span_variant,
     type_number,
 )
 
 WORKGROUP = 64
 PLAIN_TILE = 16  # half the side of a tile, as M and N are in gemm.comp
-FEW_TOKENS = {"batch": gate.Limit(max=MOST_TOKENS)}
 ROUNDED_FLOAT16 = ("shaderFloat16", "shaderRoundingModeRTEFloat16")
 
 vulkan = partial(gate.kernel, backend="vulkan", layouts=LAYOUTS)
@@ -88,33 +92,39 @@ def attention(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Bu
     )
 
 
-def _by_rows(case: Case, w: Buffer, x: list[Buffer | gate.Scratch | int], out: Buffer, plain: bool) -> Launch:
-    lanes = 1 if plain else min(gate.device().properties["subgroup_size"], WORKGROUP)
-    args = (*_placed(w), *x, *_placed(out), case.rows, case.cols)
+def _by_spans(
+    case: Case, w: Buffer, x: Buffer, out: Buffer, *, invocations: int, shared_bytes: int
+) -> Launch:
+    device = gate.device()
+    offered, lanes = device.properties, device.properties["subgroup_size"]
+    if offered["max_workgroup_size"] < STAGERS or offered["max_shared_bytes"] < shared_bytes:
+        raise gate.Unsupported(f"needs workgroups of {STAGERS} with {shared_bytes} bytes of shared memory")
+    invocations = invocations if invocations <= offered["max_workgroup_size"] else STAGERS
+    # A subgroup's spans must lie within the columns that are staged together.
+    aligned = has_aligned_spans(case, w, x) and lanes * WIDEST_SPAN <= STAGERS * RUN
+    gate.variant(span_variant(aligned))
+    # Lavapipe takes twice as long to compile a second row of field-by-field decoding, and gains nothing.
+    subgroup_rows = 1 if device.kind == "software" and not aligned else 2
+    wanted = ceil_div(case.rows, invocations // lanes * subgroup_rows)
     return Launch(
-        grid=(groups(case.rows, WORKGROUP // lanes), case.batch), args=args, constants={0: type_number(case)}
+        grid=(min(wanted, MOST_MATVEC_THREADS // invocations), case.batch),
+        args=(*_placed(w, x, out), case.rows, case.cols, 1.0),
+        constants=dict(enumerate([type_number(case), invocations, subgroup_rows, aligned])),
     )
 
 
-@vulkan(op="matmul", types=TYPES, source="spirv/matvec.spv", limits=FEW_TOKENS, needs="subgroupArithmetic")
-def matvec(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> Launch:
-    return _by_rows(case, w, [*_placed(x)], out, plain)
+few_tokens = partial(vulkan, op="matmul", limits={"batch": gate.Limit(max=MOST_TOKENS)})
+int8 = partial(few_tokens, types=BLOCK_TYPES, operands="int8", activation_block=INT8_BLOCK)
 
 
-int8 = partial(
-    vulkan, op="matmul", types=BLOCK_TYPES, limits=FEW_TOKENS, operands="int8", activation_block=INT8_BLOCK
-)
+@few_tokens(types=TYPES, source="spirv/matvec.spv", needs="subgroupArithmetic")
+def matvec(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    return _by_spans(case, w, x, out, invocations=2 * STAGERS, shared_bytes=19 << 10)
 
 
 @int8(source="spirv/matvec_int8.spv", needs=["subgroupArithmetic", "shaderIntegerDotProduct"])
-def matvec_int8(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool = False) -> list[Launch]:
-    blocks = case.cols // INT8_BLOCK
-    codes = gate.Scratch(case.batch * blocks * INT8_BLOCK_BYTES)
-    grid = (groups(blocks, WORKGROUP), case.batch)
-    return [
-        Launch(source="quantize_activations.spv", grid=grid, args=(*_placed(x), codes, blocks)),
-        _by_rows(case, w, [codes, 0, blocks * INT8_BLOCK_BYTES // 4], out, plain),
-    ]
+def matvec_int8(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    return _by_spans(case, w, x, out, invocations=STAGERS, shared_bytes=10 << 10)
 
 
 def _by_tiles(case: Case, *buffers: Buffer, invocations: int, m: int, n: int, k: int) -> Launch:
@@ -149,10 +159,28 @@ def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
 
 
 # The plain variants, for cards that lack what the kernels above need.
-vulkan(op="matmul", name="matvec_plain", types=TYPES, source="spirv/matvec_plain.spv", limits=FEW_TOKENS)(
-    partial(matvec, plain=True)
-)
-int8(name="matvec_int8_plain", source="spirv/matvec_int8_plain.spv")(partial(matvec_int8, plain=True))
+
+
+def _by_rows(case: Case, w: Buffer, x: list[Buffer | gate.Scratch | int], out: Buffer) -> Launch:
+    args = (*_placed(w), *x, *_placed(out), case.rows, case.cols)
+    grid = (groups(case.rows, WORKGROUP), case.batch)
+    return Launch(grid=grid, args=args, constants={0: type_number(case)})
+
+
+@few_tokens(types=TYPES, source="spirv/matvec_plain.spv")
+def matvec_plain(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
+    return _by_rows(case, w, [*_placed(x)], out)
+
+
+@int8(source="spirv/matvec_int8_plain.spv")
+def matvec_int8_plain(case: Case, w: Buffer, x: Buffer, out: Buffer) -> list[Launch]:
+    blocks = case.cols // INT8_BLOCK
+    codes = gate.Scratch(case.batch * blocks * INT8_BLOCK_BYTES)
+    grid = (groups(blocks, WORKGROUP), case.batch)
+    return [
+        Launch(source="quantize_activations.spv", grid=grid, args=(*_placed(x), codes, blocks)),
+        _by_rows(case, w, [codes, 0, blocks * INT8_BLOCK_BYTES // 4], out),
+    ]
 
 
 @vulkan(op="matmul", types=TYPES, source="spirv/gemm_plain.spv")

@@ -5,7 +5,9 @@ import pytest
 from gate.kernels.vulkan import build
 from tests import rigs
 
-SAMPLE = "[Q4_K] or (F16] and not matmul) or softmax or rms_norm"
+SAMPLE = "([Q4_K] and not (matvec and plain)) or (F16] and not matmul) or softmax or rms_norm"
+# These share their decoding with dequantize and matvec, which take every type.
+VARIANTS_ON_FEW_TYPES = "not (matmul and (gemm or plain)) or [F16] or [Q4_0] or [Q6_K]"
 
 
 def passing(ran):
@@ -13,8 +15,10 @@ def passing(ran):
 
 
 def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
-    """The variants share their decoding with matvec and matvec_int8, which run on every type."""
-    selection = "not (matmul and (gemm or plain)) or [F16] or [Q4_0] or [Q6_K]"
+    """Lavapipe is slow to compile matvec and matvec_int8, so most types go to one or the other."""
+    for_int8 = "matvec[Q and not ([Q4_0] or [Q8_0])"
+    for_floats = "matvec_int8[IQ4_NL] or matvec_int8[MXFP4]"
+    selection = f"({VARIANTS_ON_FEW_TYPES}) and not (vulkan and (({for_int8}) or {for_floats}))"
 
     ran = project.run("-k", selection, env=rigs.new_mesa() | {"LP_NATIVE_VECTOR_WIDTH": "256"})
 
@@ -24,6 +28,9 @@ def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
     covered = {(result["backend"], result["op"], result["type"]) for result in ran.run["results"]}
     assert len(covered) == 2 * (2 + 15 + 15 + 4 + 1 + 2)
     assert min(result["cases"] for result in ran.run["results"]) > 80
+    for kernel, type in (("matvec", "F16"), ("matvec", "Q8_0"), ("matvec_int8", "Q4_K")):
+        variants = ran.results[f"vulkan/matmul/{kernel}[{type}]"]["variants"]
+        assert min(variants["aligned spans"], variants["any alignment"]) > 0
 
 
 @pytest.mark.parametrize(
@@ -65,7 +72,9 @@ def test_the_shipped_spirv_matches_its_glsl():
 
 
 def test_every_cuda_kernel_compiles_for_an_old_card_and_a_new_one(project):
-    ran = project.gate("compile", "--arch", "sm_61,sm_90", "--json", "compiled.json")
+    ran = project.gate(
+        "compile", "--arch", "sm_61,sm_90", "-k", VARIANTS_ON_FEW_TYPES, "--json", "compiled.json"
+    )
 
     compilations = json.loads((project.root / "compiled.json").read_text())["compilations"]
     others = {
@@ -73,11 +82,17 @@ def test_every_cuda_kernel_compiles_for_an_old_card_and_a_new_one(project):
         for one in compilations
         if one["status"] != "compiles"
     }
-    assert (ran.code, len(compilations)) == (0, 2 * 110), ran
+    assert (ran.code, len(compilations)) == (0, 2 * 64), ran
     assert others == {
         ("sm_61", "cuda/matmul/gemm_f16", "needs sm_70"),
         ("sm_61", "cuda/convert/convert", "needs sm_80"),
     }
+
+
+def test_the_gemm_compiles_for_tensor_cores_without_asynchronous_copies(project):
+    ran = project.gate("compile", "--arch", "sm_75", "-k", "gemm_f16[F16]")
+
+    assert (ran.code, "COMPILES" in ran.out) == (0, True), ran
 
 
 def test_the_cuda_kernels_pass_on_a_card(project):

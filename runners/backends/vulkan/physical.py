@@ -173,6 +173,9 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
             "api_version": f"{core.apiVersion >> 22}.{core.apiVersion >> 12 & 0x3FF}",
             "subgroup_size": v11.subgroupSize,
             "max_grid": list(core.limits.maxComputeWorkGroupCount),
+            "max_workgroup_size": min(
+                core.limits.maxComputeWorkGroupInvocations, core.limits.maxComputeWorkGroupSize[0]
+            ),
             "max_shared_bytes": core.limits.maxComputeSharedMemorySize,
             "max_push_constant_bytes": core.limits.maxPushConstantsSize,
             "timestamp_ns": core.limits.timestampPeriod,

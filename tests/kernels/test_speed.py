@@ -1,0 +1,53 @@
+import sys
+
+from gate.engine.cases import Case
+from gate.engine.catalog import Catalog
+from gate.engine.problems import Problems
+from gate.engine.profiles import SMOKE
+from gate.runners.jobs import Job
+from gate.runners.planning import plan_suite
+from gate.runners.process import Workplace
+from gate.runners.project import Project
+from gate.runners.remote import Limits
+from tests import rigs
+
+sys.path.insert(0, str(rigs.REPOSITORY / "benchmarks"))
+
+import comparisons
+import kernel_speed
+
+SUITE = """
+    import gate
+
+    @gate.kernel(op="matmul", backend="cpu", types="F32")
+    def right(case, w, x, out):
+        out[:] = x @ w.view("float32").T
+
+    @gate.kernel(op="matmul", backend="cpu", types="F32")
+    def one_term_short(case, w, x, out):
+        out[:] = x[:, 1:] @ w.view("float32")[:, 1:].T
+"""
+
+
+def test_a_wrong_kernel_gets_no_figure(project, monkeypatch):
+    monkeypatch.setenv("GATE_LOCK_DIR", project.env["GATE_LOCK_DIR"])
+    monkeypatch.setattr(kernel_speed, "EFFORT", {"warm_up_s": 0.001, "sample_s": 0.001})
+    suite = str(project.write("gate_suite.py", SUITE))
+    job = Job(project=Project.containing(project.root), suite=suite, profile=SMOKE, limits=Limits())
+    planned = plan_suite(job, suite, Workplace(project.root))
+    case = Case("matmul", "F32", {"rows": 8, "cols": 8192, "batch": 1})
+
+    try:
+        problems = Problems(Catalog(), case.op, case.type)
+        right, wrong = (kernel_speed.measure(test, problems, case) for test in planned.tests)
+    finally:
+        planned.backends[0].finish()
+
+    assert (len(right["samples_us"]), "trouble" in right) == (5, False)
+    assert list(wrong) == ["trouble"]
+
+
+def test_the_slower_scenario_changes_only_the_number_of_extra_rows(project):
+    comparisons.make_repository(project.root, "slower")
+
+    assert project.git("diff", "--numstat", "HEAD~1").split() == ["1", "1", "own/cuda/matvec.cu"]

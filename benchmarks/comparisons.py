@@ -19,6 +19,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from measuring import commit
+
 import gate.kernels
 from gate.kernels.shared import TYPES
 
@@ -43,12 +45,6 @@ SCENARIOS = {
     ),
     "sweep": ("cuda and matvec[", '[[sweep]]\ntest = "matvec"\nbatch = [1, 2, 4, 8]\n'),
 }
-
-
-def commit(root):
-    identity = ["-c", "user.name=gate", "-c", "user.email=gate@example.invalid"]
-    for arguments in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "Change", "--allow-empty"]):
-        subprocess.run(["git", *identity, *arguments], cwd=root, check=True, capture_output=True)
 
 
 def make_repository(root, scenario):

@@ -123,7 +123,9 @@ def _matmul_edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield Edge((1024, 4096, 1), "exact")
     yield Edge((PAST_GRID_LIMIT, fmt.block, 1), "exact")
     yield Edge((1, fmt.block, PAST_GRID_LIMIT if full or fmt.block < SUPERBLOCK else 4099), "exact")
+    yield Edge((257, 96, 257), "exact")  # more than one tile each way, for tiles of up to 256
     if full:
+        yield Edge((8209, 8448, 1), "exact")  # a resident block takes further rows, and x outgrows its stage
         for rows, cols in MODEL_SHAPES:
             yield from sweep("exact", (rows,), (cols,), (1, 8))
         yield Edge((4096, 4096, 64), "exact", repeats=4)

@@ -23,8 +23,6 @@ from gate.runners.process import Workplace
 from gate.runners.remote import Limits, RemoteBackend
 from gate.runners.timing.shots import Sampled, Shot, Trouble
 
-_CONTROL_KERNELS = {"cuda": "matvec", "vulkan": "matvec_plain", "cpu": "matmul"}
-
 
 @dataclass(frozen=True)
 class Effort:
@@ -61,8 +59,18 @@ def control_on(device: Device) -> Cell:
     """A bundled kernel, which no change to the project can touch."""
     rows, cols = (4096, 4096) if device.kind == "gpu" else (128, 1024)
     case = Case("matmul", "Q8_0", {"rows": rows, "cols": cols, "batch": 1})
-    test = f"{device.backend}/matmul/{_CONTROL_KERNELS[device.backend]}[{case.type}]"
+    test = f"{device.backend}/matmul/{_control_kernel(device)}[{case.type}]"
     return Cell(CONTROL + device.id, test, Problems(Catalog(), case.op, case.type).of(case))
+
+
+def _control_kernel(device: Device) -> str:
+    """One that loads a card as a project's kernels do, wherever that is sure to run."""
+    if device.backend != "vulkan":
+        return "matvec" if device.backend == "cuda" else "matmul"
+    offered = device.properties
+    roomy = offered.get("max_workgroup_size", 0) >= 256 and offered.get("max_shared_bytes", 0) >= 32 << 10
+    tuned = device.kind == "gpu" and "subgroupArithmetic" in device.features and roomy
+    return "matvec" if tuned else "matvec_plain"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -83,17 +83,19 @@ def inspect(code: bytes) -> Shader:
 
 
 def _pushed_floats(code: bytes) -> dict[int, bool]:
-    is_float, structs, offsets, blocks = {}, {}, {}, []
+    is_float, structs, offsets, blocks, outermost = {}, {}, {}, [], set()
     for opcode, operands in _instructions(code):
         if opcode in (OP_TYPE_INT, OP_TYPE_FLOAT) and operands[1] == 32:
             is_float[operands[0]] = opcode == OP_TYPE_FLOAT
         elif opcode == OP_TYPE_STRUCT:
             structs[operands[0]] = operands[1:]
+        elif opcode == OP_DECORATE and operands[1] == BLOCK:
+            outermost.add(operands[0])
         elif opcode == OP_MEMBER_DECORATE and operands[2] == OFFSET:
             offsets[operands[:2]] = operands[3]
-        elif opcode == OP_TYPE_POINTER and operands[1] == PUSH_CONSTANT and operands[2] in structs:
+        elif opcode == OP_TYPE_POINTER and operands[1] == PUSH_CONSTANT and operands[2] in outermost:
             blocks.append(operands[2])
     if len(blocks) != 1:  # each entry point may have its own
         return {}
-    members = {offsets.get((blocks[0], index)): type for index, type in enumerate(structs[blocks[0]])}
+    members = {offsets.get((blocks[0], index)): type for index, type in enumerate(structs.get(blocks[0], ()))}
     return {at: is_float[type] for at, type in members.items() if at is not None and type in is_float}

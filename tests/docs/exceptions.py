@@ -1,0 +1,24 @@
+"""The commands that are not run just as they stand. A pattern is sought in each command of each page."""
+
+# test_pages.py still parses these.
+NOT_RUN = {
+    r"^make ": "it installs from PyPI, and CI is `make test` itself",
+    r"\bpipx? install |-m venv ": "it needs PyPI; tests/test_install.py installs gate without",
+    r"^(sudo|apt-get|useradd|systemctl|journalctl) | /(etc|var|opt)/": "it needs root or systemd",
+    r"^curl .*/healthz": "it asks the server that systemd has started",
+    r"^GATE_\w+=\S+$": "it is a line of the file that systemd reads",
+    r"^export .*\.example\.org": "it names a server that is not there",
+    r"^gh |^gate (serve|remote|plan)\b": "it needs github.com, or a server that reaches it",
+    r"^gate publish (?!.*--dry-run)|^gate publish .*--commit": "it needs github.com",
+    r"^gate runner$": "it waits for jobs until it is stopped",
+    r"^gate .*--sanitizer |--(gate-)?backend cuda": "it needs an NVIDIA card",
+    r"^python3? (-m )?benchmarks\b": "it takes minutes",
+}
+
+# These get further arguments, without which most would take minutes.
+SHORTENED = {
+    r"^pytest .*-n ": "--maxprocesses 1",
+    r"^gate run --ggml \S+$": "-k 'silu and cpu'",
+    r"^gate run --ggml .* -k Q4_K$": "-k 'Q4_K and dequantize'",
+    r"^gate replay \S+ --ggml \S+$": "--backend ggml-cpu",  # since the case is a NumPy kernel's
+}

@@ -1,4 +1,4 @@
-"""Running the application and the worker in one process."""
+"""Running the application and the background work in one process."""
 
 import logging
 import os
@@ -9,8 +9,8 @@ import uvicorn
 
 from gate.engine.errors import UsageError
 from gate.service.app import create_app
+from gate.service.background import STOP_WITHIN_S, Background
 from gate.service.context import Service
-from gate.service.worker import STOP_WITHIN_S, Worker
 
 log = logging.getLogger("gate.service")
 
@@ -37,7 +37,7 @@ def serve(service: Service, listener: socket.socket) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has stopped
         signal.signal(number, server.handle_exit)
     _greet(service, listener)
-    with Worker(service).running():
+    with Background(service).running():
         server.run(sockets=[listener])
 
 

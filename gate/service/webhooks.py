@@ -1,4 +1,4 @@
-"""GitHub's webhooks. Each only tells the worker where to look, so none can be too late or too early."""
+"""GitHub's webhooks. Each only says where to look, so none can be too late or too early."""
 
 import hashlib
 import hmac

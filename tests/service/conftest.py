@@ -12,9 +12,9 @@ from gate.db.service import jobs, tables, tokens
 from gate.engine.leases import Claim
 from gate.github.client import GitHub
 from gate.service.app import create_app
+from gate.service.background import Background
 from gate.service.context import Service
 from gate.service.settings import Settings
-from gate.service.worker import Worker
 from tests import rigs
 from tests.conftest import Project
 from tests.github.fake import github  # noqa: F401 (a fixture)
@@ -69,7 +69,7 @@ class Runner:
 
 
 class World:
-    """A server in this process, whose worker moves only when a test says so."""
+    """A server in this process, whose background work moves only when a test says so."""
 
     def __init__(self, project, github, database, mode="app", **settings):  # noqa: F811
         self.project, self.github = project, github
@@ -77,7 +77,7 @@ class World:
         self.database = database
         client = GitHub(github.credentials(mode), api_url=github.url)
         self.service = Service.open(replace(SETTINGS, **settings), self.database, client)
-        self.http, self.worker = TestClient(create_app(self.service)), Worker(self.service)
+        self.http, self.background = TestClient(create_app(self.service)), Background(self.service)
 
     def token(self, name, role, limited=()):
         with self.database.writing() as connection:
@@ -93,11 +93,11 @@ class World:
         return runner
 
     def settle(self):
-        assert not all(self.worker.step() for _ in range(200)), "the worker never comes to rest"
+        assert not all(self.background.step() for _ in range(200)), "the work never comes to rest"
 
     def poll(self):
-        self.worker.turn.take()
-        self.worker.ask_for_polls()
+        self.background.turn.take()
+        self.background.ask_for_polls()
         self.settle()
 
     def post(self, delivery):
@@ -141,11 +141,11 @@ class World:
                     connection.execute(update(table).values(times))
 
     def pass_time(self, seconds):
-        """As if the worker had been up for so long."""
+        """As if the server had been up for so long."""
         self.move_times(seconds)
-        self.worker.turn._since_s -= seconds
-        self.worker.turn.take()
-        self.worker.sweep()
+        self.background.turn._since_s -= seconds
+        self.background.turn.take()
+        self.background.sweep()
         self.settle()
 
 

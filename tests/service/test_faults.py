@@ -114,7 +114,7 @@ def test_a_rate_limit_silences_every_replica_and_the_news_meanwhile_is_merged(st
     world.settle()
     asked, writes = len(github.requests), len(github.writes)
     runner.finish(lease)
-    world.worker.turn.give_up()
+    world.background.turn.give_up()
     other = start()
     other.poll()
     other.pass_time(500)
@@ -167,7 +167,7 @@ def test_one_replica_talks_to_github_and_one_that_was_away_may_write_no_more(sta
     second.settle()
 
     assert head[:7] in second.report(number)
-    assert not first.worker.step()
-    for guard in (first.worker.turn.posting, first.worker.turn.writing):
+    assert not first.background.step()
+    for guard in (first.background.turn.posting, first.background.turn.writing):
         with pytest.raises(TurnLost), guard():
             pass

@@ -26,7 +26,7 @@ _LOCAL: tuple[Kind, ...] = ("plan", "retest")  # these go on while GitHub has to
 log = logging.getLogger("gate.service")
 
 
-class Worker:
+class Background:
     def __init__(self, service: Service) -> None:
         self._service, self._settings, self._stop = service, service.settings, threading.Event()
         self.turn = Turn(service, self._stop)

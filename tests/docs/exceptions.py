@@ -15,10 +15,9 @@ NOT_RUN = {
     r"^python3? (-m )?benchmarks\b": "it takes minutes",
 }
 
-# These get further arguments, without which most would take minutes.
+# These would take too long, and get further arguments.
 SHORTENED = {
     r"^pytest .*-n ": "--maxprocesses 1",
     r"^gate run --ggml \S+$": "-k 'silu and cpu'",
     r"^gate run --ggml .* -k Q4_K$": "-k 'Q4_K and dequantize'",
-    r"^gate replay \S+ --ggml \S+$": "--backend ggml-cpu",  # since the case is a NumPy kernel's
 }

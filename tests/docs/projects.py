@@ -1,12 +1,18 @@
-"""The project in which each page's commands run. A page with none of its own gets `a_change`."""
+"""The project in which each page's commands run. A page with none of its own gets `a_change`.
+
+Each function is given the page's Reader, and an ExitStack for what must end with the test.
+"""
 
 import shutil
-from contextlib import ExitStack
 
+from gate.engine import saved
+from gate.engine.cases import Case
+from gate.engine.catalog import Catalog
+from gate.engine.problems import Problems
 from tests import rigs
-from tests.docs.reader import Reader
 from tests.pages import world
 from tests.pages.conftest import serving
+from tests.records import run_of
 
 DATA = rigs.REPOSITORY / "tests/data"
 SUITE = """
@@ -17,7 +23,7 @@ import numpy as np
 import gate
 
 
-@gate.kernel(op="convert", backend="cpu", types=["F16"])
+@gate.kernel(op="convert", backend="cpu", types=["F16"], limits={"cols": gate.Limit(max=64)})
 def matvec_input(case, x, out):
     with np.errstate(over="ignore"):
         out[:] = x
@@ -36,15 +42,15 @@ def to_f16(case, x, out):
 PROJECTS = {}
 
 
-def project_of(*pages):
+def project_of(page):
     def register(prepare):
-        PROJECTS.update(dict.fromkeys(pages, prepare))
+        PROJECTS[page] = prepare
         return prepare
 
     return register
 
 
-def a_change(reader: Reader, _: ExitStack):
+def a_change(reader, _):
     """A kernel that passes on main, and on a branch."""
     reader.write("gate_suite.py", SUITE)
     reader.write("gate.toml", "[compare]\nbench = false\n")  # a shared machine gives no verdict on speed
@@ -53,23 +59,27 @@ def a_change(reader: Reader, _: ExitStack):
     reader.commit()
 
 
+def a_run_file(project):
+    """Of a made-up card, at the tip of main."""
+    project.write("gate_suite.py", SUITE)
+    run = run_of({"silu": "pass"}, event="main", repository=project.root.name)
+    return project.write("run.json", run.model_copy(update={"commit": project.commit()}).model_dump_json())
+
+
 @project_of("docs/github.md")
-def a_run_file(reader, stack):
-    a_change(reader, stack)
-    assert reader.gate("compare", "main", "HEAD", "--json", "run.json").code == 0
+def a_run_to_publish(reader, _):
+    a_run_file(reader)
 
 
 @project_of("docs/supported.md")
 def a_run_of_main(reader, _):
-    reader.write("gate_suite.py", SUITE)
-    reader.commit()
-    assert reader.gate("run").code == 0
+    assert reader.gate("import", a_run_file(reader)).code == 0
 
 
 @project_of("docs/records.md")
-def a_record_of_several_cards(reader, stack):
-    a_run_of_main(reader, stack)
-    assert reader.gate("import", DATA / "field-tests.csv", DATA / "field-benchmarks.csv").code == 0
+def a_record_of_several_cards(reader, _):
+    tables = [DATA / "field-tests.csv", DATA / "field-benchmarks.csv"]
+    assert reader.gate("import", a_run_file(reader), *tables).code == 0
 
 
 @project_of("docs/importing.md")
@@ -94,18 +104,19 @@ def a_fault_and_two_drivers(reader, _):
     assert reader.gate("import", DATA / "field-tests.csv").code == 0
 
 
-def save_cases(reader):
-    """A real failure's case, under each name that the page gives one."""
-    reader.write("gate_suite.py", SUITE.replace("= x", "= -x"))
-    assert reader.gate("run").code == 1
-    (saved,) = reader.root.glob(".gate/cases/*.npz")
+def save_cases(reader, case, *, kernel, backend):
+    """Under each name that the page gives a saved case."""
+    where = {"suite": "gate_suite.py", "kernel": kernel, "backend": backend}
+    origin = saved.Origin(format=1, kind="wrong_value", cases=[case], **where)
+    inputs = Problems(Catalog(), case.op, case.type).of(case).inputs
+    path = saved.save(reader.root.parent, saved.SavedCase(origin, [inputs]))
     for name in reader.named(".npz"):
-        shutil.copy(saved, reader.write(name, ""))
+        shutil.copy(path, reader.write(name, ""))
 
 
 @project_of("docs/failures.md")
 def a_mended_kernel_and_its_saved_case(reader, _):
-    save_cases(reader)
+    save_cases(reader, Case("convert", "F16", {"cols": 33}), kernel="matvec_input", backend="cpu")
     shutil.copy(rigs.REPOSITORY / "examples/shader/to_f16.spv", reader.root)
     reader.write("gate_suite.py", SUITE + SHADER)
     reader.env |= rigs.new_mesa()
@@ -113,7 +124,8 @@ def a_mended_kernel_and_its_saved_case(reader, _):
 
 @project_of("docs/ggml.md")
 def a_llama_cpp_build(reader, _):
-    save_cases(reader)
+    case = Case("matmul", "F32", {"rows": 2, "cols": 32, "batch": 1})
+    save_cases(reader, case, kernel="mul_mat", backend="ggml-cpu")
     (reader.root / "build").symlink_to(rigs.llama_cpp())
     reader.env |= rigs.new_mesa()
 
@@ -131,6 +143,7 @@ def a_pytest_project(reader, _):
     small = "limits={'rows': gate.Limit(max=2), 'cols': gate.Limit(max=64), 'batch': gate.Limit(max=1)}"
     suite.write_text(mended.replace("types=", f"{small}, types="))
     reader.write("test_other.py", "def test_other(): ...")
+    reader.env["PYTEST_ADDOPTS"] = "-p no:hypothesispytest -p no:anyio -p no:benchmark"  # they slow its start
 
 
 @project_of("docs/runners.md")
@@ -138,5 +151,8 @@ def a_server_with_a_token(reader, stack):
     a_change(reader, stack)
     server = world.empty(reader.root.parent / "server.db")
     reader.stand_ins["https://gate.example.org"] = stack.enter_context(serving(server.app))
+    reader.write(
+        "../home/.gitconfig", f'[url "{reader.root}"]\ninsteadOf = https://github.com/team/kernels.git'
+    )
     (token := reader.root.parent / "token").write_text(server.tokens["runner"])
     reader.env["EDITOR"] = f"cp {token}"

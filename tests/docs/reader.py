@@ -29,6 +29,7 @@ class Reader(Project):
             name: value for name, value in self.env.items() if not name.startswith(("XDG_", "PYTEST_"))
         }
         self.env |= {"HOME": str(home), "EDITOR": "true", "XDG_CACHE_HOME": str(Path.home() / ".cache")}
+        self.env["GIT_ALLOW_PROTOCOL"] = "file"  # git reaches no host
         self.env["PATH"] = sysconfig.get_path("scripts") + os.pathsep + self.env["PATH"]
 
     def named(self, suffix):
@@ -49,7 +50,7 @@ class Reader(Project):
             assert ran.code == 0, f"{where} failed. Mend the page, or: {ADVICE}\n{ran}"
 
     def _enter(self, text):
-        if re.fullmatch(r"gate [^$`~*|&;<>]*", text):  # the shell would only split it, and forking is quicker
+        if re.fullmatch(r"gate [^$`~*|&;<>]*", text):  # a shell would only split it; forking is quicker
             return Ran(*forked.gate(shlex.split(text)[1:], cwd=self.folder, env=self.env, timeout_s=900))
         after = self.root.parent / "environment"
         script = f"trap 'env -0 > \"$0\"' EXIT; set -o pipefail\n{text}"

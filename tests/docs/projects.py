@@ -9,6 +9,7 @@ from gate.engine import saved
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.problems import Problems
+from gate.runners.suites import GGML
 from tests import rigs
 from tests.pages import world
 from tests.pages.conftest import serving
@@ -104,9 +105,8 @@ def a_fault_and_two_drivers(reader, _):
     assert reader.gate("import", DATA / "field-tests.csv").code == 0
 
 
-def save_cases(reader, case, *, kernel, backend):
+def save_cases(reader, case, **where):
     """Under each name that the page gives a saved case."""
-    where = {"suite": "gate_suite.py", "kernel": kernel, "backend": backend}
     origin = saved.Origin(format=1, kind="wrong_value", cases=[case], **where)
     inputs = Problems(Catalog(), case.op, case.type).of(case).inputs
     path = saved.save(reader.root.parent, saved.SavedCase(origin, [inputs]))
@@ -116,7 +116,8 @@ def save_cases(reader, case, *, kernel, backend):
 
 @project_of("docs/failures.md")
 def a_mended_kernel_and_its_saved_case(reader, _):
-    save_cases(reader, Case("convert", "F16", {"cols": 33}), kernel="matvec_input", backend="cpu")
+    case = Case("convert", "F16", {"cols": 33})
+    save_cases(reader, case, suite="gate_suite.py", kernel="matvec_input", backend="cpu")
     shutil.copy(rigs.REPOSITORY / "examples/shader/to_f16.spv", reader.root)
     reader.write("gate_suite.py", SUITE + SHADER)
     reader.env |= rigs.new_mesa()
@@ -125,7 +126,7 @@ def a_mended_kernel_and_its_saved_case(reader, _):
 @project_of("docs/ggml.md")
 def a_llama_cpp_build(reader, _):
     case = Case("matmul", "F32", {"rows": 2, "cols": 32, "batch": 1})
-    save_cases(reader, case, kernel="mul_mat", backend="ggml-cpu")
+    save_cases(reader, case, suite=f"{GGML}:build", kernel="mul_mat", backend="ggml-cpu")
     (reader.root / "build").symlink_to(rigs.llama_cpp())
     reader.env |= rigs.new_mesa()
 

@@ -46,8 +46,8 @@ class Reader(Project):
             where = f"{command.place}: `{text}`"
             assert {call[0] for call in calls_in(text)} <= PROGRAMS, f"{where} is not run. {ADVICE}"
             assert not re.search(r"://(?!127\.0\.0\.1[:/])", text), f"{where} names another host. {ADVICE}"
-            ran = self._enter(text)
-            assert ran.code == 0, f"{where} failed. Mend the page, or: {ADVICE}\n{ran}"
+            ran, code = self._enter(text), promised_code(command.text)
+            assert ran.code == code, f"{where} should exit {code}. Mend the page, or: {ADVICE}\n{ran}"
 
     def _enter(self, text):
         if re.fullmatch(r"gate [^$`~*|&;<>]*", text):  # a shell would only split it; forking is quicker
@@ -67,6 +67,12 @@ def runnable(page):
 
 def without_comment(text):
     return re.sub(r"\A([^\n]*?) +# [^\n]*", r"\1", text)
+
+
+def promised_code(text):
+    """0, unless a comment says "exits 1", with no condition."""
+    promise = re.search(r"# .*\bexits (\d)(?! (if|unless|when)\b)", text)
+    return int(promise[1]) if promise else 0
 
 
 def _matching(table, text):

@@ -40,7 +40,8 @@ def test_a_template_is_rendered(project, block):
 @pytest.mark.parametrize(
     ("commands", "complaint"),
     [
-        ("export A=1\nmkdir b$A\ncd b1\nls ../b1 && gate replay absent.npz", "npz` failed"),
+        ("export A=1\nmkdir b$A\ncd b1\nls ../b1 && ls absent  # exits 2 if absent", "absent` should exit 0"),
+        ("ls absent  # exits 2\nls  # exits 2", "`ls` should exit 2"),
         ("rm absent", "is not run. Prepare"),
         ("export GATE_DB=postgresql://db.invalid/gate", "names another host"),
     ],

@@ -21,7 +21,7 @@ from tests.docs import parsing
 from tests.docs.pages import EVERY_PAGE, SHELLS, Page
 
 RUN_IN_TEST_COMMANDS = (*SHELLS, "csv", "jinja")
-ONLY_SHOWN = ("text", "markdown")  # output and diagrams
+ONLY_SHOWN = ("text", "markdown", "rust", "glsl")  # output, diagrams, and a few lines of a user's own code
 RUNNER_KEYS = RunnerConfig.model_fields.keys() - Config.model_fields.keys()
 
 
@@ -37,14 +37,15 @@ def load_toml(text, folder):
 
 
 def load_python(text, folder):
-    """A piece of a suite may leave out its imports, and gets the sources that it names."""
+    """A piece of a suite may leave out its imports and a format's functions, and gets the sources that it names."""
     for name in re.findall(r'source="([^"]+)"', text):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
     (path := folder / "gate_suite.py").write_text(text)
-    with collecting() as suite:
-        runpy.run_path(str(path), {"gate": gate, "np": np})
-    assert suite.kernels, "it declares no kernel"
+    # No build here has a fork's types, so only the arguments of that call are checked.
+    with collecting() as suite, mock.patch("gate.ggml.declare", autospec=True) as declare:
+        runpy.run_path(str(path), {"gate": gate, "np": np, "decode": mock.Mock(), "encode": mock.Mock()})
+    assert suite.kernels or declare.called, "it declares no kernel"
     for declared in suite.kernels.values():
         backends.check(declared.kernel)
 

@@ -12,11 +12,10 @@ from pydantic import (
 )
 
 from gate.engine.errors import UsageError, unknown
-from gate.runners import environment
 from gate.runners.bisecting.switches import Switch
 from gate.runners.commands.settings import TestCommand
 from gate.runners.policy import Cards, Compile, KnownFailure
-from gate.runners.settings import InsideProject, OneOrMore, Seconds, Table, Text
+from gate.runners.settings import InsideProject, OneOrMore, Seconds, Table, Text, not_secret, repeated_name
 from gate.runners.text import read_source
 from gate.runners.timing.settings import Band, BenchCommand, CompareSettings, KernelSweep
 
@@ -32,15 +31,8 @@ def _existing_file(name: str, info: ValidationInfo) -> str:
     return name
 
 
-def _not_secret(name: str) -> str:
-    if environment.looks_secret(name):
-        raise ValueError(f"{name} looks like a secret, and variables that are passed go into the run file")
-    return name
-
-
 def _distinct_names(tests: list[TestCommand | BenchCommand]) -> list[TestCommand | BenchCommand]:
-    names = [test.name.lower() for test in tests]
-    if repeated := next((name for name in names if names.count(name) > 1), None):
+    if repeated := repeated_name(test.name for test in tests):
         raise ValueError(f"two commands are named {repeated!r}, and their results would be mixed up")
     return tests
 
@@ -48,7 +40,7 @@ def _distinct_names(tests: list[TestCommand | BenchCommand]) -> list[TestCommand
 class Config(Table):
     suite: Annotated[Text, AfterValidator(_existing_file)] | None = None
     ggml: InsideProject | None = None
-    env: Annotated[list[Annotated[Text, AfterValidator(_not_secret)]], OneOrMore] = []
+    env: Annotated[list[Annotated[Text, AfterValidator(not_secret)]], OneOrMore] = []
     timeout_s: Seconds = 20.0
     compile_timeout_s: Seconds = 120.0
     build: Annotated[list[Text], OneOrMore] = []

@@ -1,7 +1,8 @@
 """The pieces from which the tables of gate.toml are made."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import PurePosixPath
 from typing import Annotated
 
@@ -9,6 +10,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from gate.engine.errors import UsageError
 from gate.engine.selection import matcher
+from gate.runners.environment import looks_secret
 
 
 def _listed(value: object) -> object:
@@ -32,6 +34,17 @@ def _inside_the_project(name: str) -> str:
     if any("**" in part and part != "**" for part in path.parts):
         raise ValueError(f"in {name}, ** must stand alone between slashes")
     return str(path)
+
+
+def not_secret(name: str) -> str:
+    if looks_secret(name):
+        raise ValueError(f"{name} looks like a secret, and variables that are passed go into the run file")
+    return name
+
+
+def repeated_name(names: Iterable[str]) -> str | None:
+    """In any letter case."""
+    return next((name for name, times in Counter(map(str.lower, names)).items() if times > 1), None)
 
 
 def readable_by(parse: Callable[[str], object]) -> AfterValidator:

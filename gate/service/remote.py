@@ -1,13 +1,14 @@
 """The maintainer's end of the admin API."""
 
 import time
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import requests
 from pydantic import TypeAdapter, ValidationError
 
 from gate.engine.errors import Outage, UsageError
 from gate.engine.records import Record
+from gate.runners.agent.client import carrying
 from gate.runners.agent.settings import is_loopback
 from gate.service.asking import Bisection, JobStatus, Rerun
 
@@ -42,20 +43,11 @@ class Remote:
                     raise Outage(f"{error}; `gate remote wait {job.number}` goes on waiting") from None
         return job
 
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        request.headers["Authorization"] = f"Bearer {self._token}"
-        return request
-
     def _call(self, kind: type[Reply], path: str, body: Record | None = None) -> Reply:
-        options: dict[str, Any] = {"auth": self._sign, "timeout": 120, "allow_redirects": False}
-        options |= (
-            {"proxies": dict.fromkeys(["http", "https", "all"], "")} if is_loopback(self._server) else {}
-        )
+        method, json = ("POST", body.model_dump(mode="json")) if body else ("GET", None)
+        options = carrying(self._token, self._server)
         try:
-            json = body and body.model_dump(mode="json")
-            reply = requests.request(
-                "POST" if body else "GET", f"{self._server}/api/{path}", json=json, **options
-            )
+            reply = requests.request(method, f"{self._server}/api/{path}", json=json, timeout=120, **options)
             if reply.status_code >= 400:
                 raise (Outage if reply.status_code >= 500 else UsageError)(str(reply.json()["detail"]))
             return TypeAdapter(kind).validate_json(reply.content)

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import requests
 from pydantic import ValidationError
@@ -41,6 +41,18 @@ def pauses(first_s: float) -> Iterator[float]:
         first_s = min(2 * first_s, max(first_s, LONGEST_PAUSE_S))
 
 
+def carrying(token: str, server: str) -> dict[str, Any]:
+    """The options with which a request takes a token to this server, and to no other."""
+
+    def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
+        """Given as a plain header, it would give way to a login in ~/.netrc."""
+        request.headers["Authorization"] = f"Bearer {token}"
+        return request
+
+    proxies = dict.fromkeys(["http", "https", "all"], "") if is_loopback(server) else None
+    return {"auth": sign, "proxies": proxies, "allow_redirects": False}
+
+
 class Client:
     """Each call raises Outage if it is worth trying again."""
 
@@ -67,21 +79,14 @@ class Client:
         if self._post(f"leases/{lease.id}/result", result, timeout_s=300).status_code != 204:
             raise Outage(_NOT_GATE)
 
-    def _sign(self, request: requests.PreparedRequest) -> requests.PreparedRequest:
-        """Given as a plain header, it would give way to a login in ~/.netrc."""
-        request.headers["Authorization"] = f"Bearer {self._token}"
-        return request
-
     def _post(self, path: str, body: bytes, *, timeout_s: float) -> requests.Response:
         try:
             reply = requests.post(
                 f"{self._server}/api/{path}",
                 data=body,
                 headers={"Content-Type": "application/json"},
-                auth=self._sign,
-                proxies=dict.fromkeys(["http", "https", "all"], "") if is_loopback(self._server) else None,
                 timeout=timeout_s,
-                allow_redirects=False,
+                **carrying(self._token, self._server),
             )
         except requests.exceptions.SSLError:
             raise Outage("TLS failed; REQUESTS_CA_BUNDLE names a private certificate authority") from None

@@ -14,7 +14,17 @@ from gate.engine import leases
 from gate.engine.errors import UsageError
 from gate.runners.config import read_toml
 from gate.runners.environment import looks_secret
-from gate.runners.settings import AnyCase, BackendName, InsideProject, OneOrMore, Seconds, Table, Text
+from gate.runners.settings import (
+    AnyCase,
+    BackendName,
+    InsideProject,
+    OneOrMore,
+    Seconds,
+    Table,
+    Text,
+    not_secret,
+    repeated_name,
+)
 from gate.runners.text import read_source
 
 LARGEST_TOKEN_BYTES = 4096
@@ -53,8 +63,7 @@ def _variable(entry: str) -> str:
     name, assigns, _ = entry.partition("=")
     if not re.fullmatch(r"[A-Za-z_]\w*" if assigns else r"[\w*?]+", name, re.A):
         raise ValueError(f"{name!r} is not a variable's name; write NAME or NAME=value")
-    if looks_secret(name):
-        raise ValueError(f"{name} looks like a secret, and variables that are passed go into the run file")
+    not_secret(name)
     return entry
 
 
@@ -157,8 +166,7 @@ class RunnerConfig(Table):
         if urlsplit(self.server).scheme == "http" and not (self.allow_http or is_loopback(self.server)):
             raise ValueError("plain HTTP would expose the token; use https://, or set allow_http = true")
         for what, tables in (("repositories", self.repository), ("slots", self.slot)):
-            names = [table.name.lower() for table in tables]
-            if repeated := next((name for name in names if names.count(name) > 1), None):
+            if repeated := repeated_name(table.name for table in tables):
                 raise ValueError(f"two {what} are named {repeated!r}")
         if not self.slurm and any(slot.sbatch or slot.backends or slot.driver for slot in self.slot):
             raise ValueError("a [[slot]] takes sbatch, backends and driver only if there is a [slurm] table")

@@ -11,8 +11,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, model_validator
 
 from gate.engine.errors import UsageError
-from gate.runners.environment import looks_secret
-from gate.runners.settings import OneOrMore, Table, Text
+from gate.runners.settings import OneOrMore, Table, Text, not_secret
 
 ICD_VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 
@@ -20,8 +19,7 @@ ICD_VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 def _assignment(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*=[^\0]*", text):
         raise ValueError(f"{text!r} is not of the form NAME=VALUE")
-    if looks_secret(name := text.partition("=")[0]):
-        raise ValueError(f"{name} looks like a secret, and variables that are passed go into the run file")
+    not_secret(text.partition("=")[0])
     return text
 
 

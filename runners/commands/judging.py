@@ -1,7 +1,6 @@
 """From a command's log and the way that it ended, to results."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ from gate.engine.selection import matcher
 from gate.runners import environment, stacks
 from gate.runners.commands import skips
 from gate.runners.commands.evidence import Evidence, Place, doubted
-from gate.runners.commands.formats.logs import Log, Row
+from gate.runners.commands.formats.logs import Log, Row, distinct
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished
 from gate.runners.hardware import api_of
@@ -96,14 +95,12 @@ def _owners(row: Row, shares: list[_Share]) -> list[_Share]:
 
 
 def _distinct(rows: list[Row], workplace: Workplace) -> Iterator[Row]:
-    """Programs repeat names, and a later pass must not hide an earlier failure."""
-    seen: Counter[str] = Counter()
-    for row in rows:
-        name = row.name[:LONGEST_NAME]
-        if "/" in name or not name.isprintable():
-            name = " ".join(environment.scrub(name, workplace.root).split())
-        seen[name] += 1
-        yield replace(row, name=name if seen[name] == 1 else f"{name}[repeat:{seen[name]}]")
+    def scrubbed(name: str) -> str:
+        if "/" in (name := name[:LONGEST_NAME]) or not name.isprintable():
+            return " ".join(environment.scrub(name, workplace.root).split())
+        return name
+
+    return distinct(rows, scrubbed)
 
 
 def _credited(row: Row, doubt: str) -> Row:

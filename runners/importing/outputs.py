@@ -1,7 +1,6 @@
 """What test and benchmark programs print, alone or pasted among other text."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -9,7 +8,7 @@ from datetime import datetime
 
 from gate.engine.errors import UsageError
 from gate.runners.commands.formats import backend_ops, cargo, junit
-from gate.runners.commands.formats.logs import Log, Row
+from gate.runners.commands.formats.logs import Log, Row, distinct
 from gate.runners.commands.skips import as_admitted
 from gate.runners.hardware import api_of
 from gate.runners.importing import claims, spellings
@@ -135,12 +134,7 @@ def _shown(log: Log, label: str) -> Shown:
 
 
 def _tests(rows: list[Row]) -> Iterator[Row]:
-    """Programs repeat names, and a later pass must not hide an earlier failure."""
-    seen: Counter[str] = Counter()
-    for row in rows:
-        if row.time_us is None:
-            seen[name := claims.clean_name(row.name)] += 1
-            yield replace(row, name=name if seen[name] == 1 else f"{name}[repeat:{seen[name]}]")
+    return distinct((row for row in rows if row.time_us is None), claims.clean_name)
 
 
 def _timings(rows: list[Row]) -> list[timings.Figure]:

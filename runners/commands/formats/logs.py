@@ -1,7 +1,9 @@
 """What a reader finds in a test program's output."""
 
 import re
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from gate.engine.records import FAILING, Outcome
 
@@ -73,3 +75,11 @@ def lines_of(text: str) -> list[str]:
     half = LONGEST_LINE // 2
     lines = (line.strip() for line in plain(text).replace("\xa0", " ").splitlines())
     return [line if len(line) <= LONGEST_LINE else f"{line[:half]} {line[-half:]}" for line in lines]
+
+
+def distinct(rows: Iterable[Row], spelling: Callable[[str], str]) -> Iterator[Row]:
+    """Under their names' new spelling. Programs repeat names, and a later pass must not hide a failure."""
+    seen: Counter[str] = Counter()
+    for row in rows:
+        seen[name := spelling(row.name)] += 1
+        yield replace(row, name=name if seen[name] == 1 else f"{name}[repeat:{seen[name]}]")

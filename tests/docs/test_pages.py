@@ -37,7 +37,7 @@ def load_toml(text, folder):
 
 
 def load_python(text, folder):
-    """A piece of a suite may leave out its imports and a format's functions, and gets the sources that it names."""
+    """A piece of a suite gets its imports, a format's two functions and the sources that it names."""
     for name in re.findall(r'source="([^"]+)"', text):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()

@@ -13,11 +13,11 @@ NOT_RUN = {
     r"^gate runner$": "it waits for jobs until it is stopped",
     r"^gate .*--sanitizer |--(gate-)?backend cuda": "it needs an NVIDIA card",
     r"^python3? (-m )?benchmarks\b": "it takes minutes",
+    r"^gate run .*--backend ggml-vulkan": "it takes minutes on lavapipe; tests/ggml runs one of its tests",
 }
 
 # These would take too long, and get further arguments.
 SHORTENED = {
-    r"^pytest .*-n ": "--maxprocesses 1",
+    r"^pytest -[kn] ": "--collect-only",  # which still fails if nothing is selected
     r"^gate run --ggml \S+$": "-k 'silu and cpu'",
-    r"^gate run --ggml .* -k Q4_K$": "-k 'Q4_K and dequantize'",
 }

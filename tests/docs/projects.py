@@ -128,7 +128,6 @@ def a_llama_cpp_build(reader, _):
     case = Case("matmul", "F32", {"rows": 2, "cols": 32, "batch": 1})
     save_cases(reader, case, suite=f"{GGML}:build", kernel="mul_mat", backend="ggml-cpu")
     (reader.root / "build").symlink_to(rigs.llama_cpp())
-    reader.env |= rigs.new_mesa()
 
 
 @project_of("docs/kernels.md")

@@ -9,8 +9,8 @@ from sqlalchemy import ColumnElement, Connection, case, select, true
 from gate.db.connection import Database
 from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.bisection.setups import UNKNOWN, Observation
-from gate.engine.history.facts import BUILD, WRONG
-from gate.engine.records import Run, Stack
+from gate.engine.history.facts import WRONG
+from gate.engine.records import BUILD, Run, Stack
 from gate.engine.selection import Matcher
 
 MOST_TESTS = 50

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 # The starter's one working kernel. It is none of the project's, and its name says so wherever it shows.
+SOFTWARE_NOTE = "A software device runs on the CPU, and says nothing about any card."
 PLACEHOLDER = "placeholder_not_your_kernel"
 
 

@@ -13,6 +13,7 @@ from gate.engine.problems import Problems
 from gate.engine.records import BUILD, Compilation, Run
 from gate.engine.search import plan
 from gate.engine.selection import matcher
+from gate.runners.commands.registers import most_in
 from gate.runners.commands.shell import run_shell
 from gate.runners.discovery import LOAD_TIMEOUT_S, Declarations, read_suite
 from gate.runners.jobs import Job, Observer, Part
@@ -107,16 +108,13 @@ def _project_build(job: Job, command: str, architecture: str, workplace: Workpla
     )
     done = run_shell(command, workplace, timeout_s=job.project.config.build_timeout_s, merge_output=True)
     if done.status == 0:
-        registers, spills = (
-            map(int, re.findall(pattern, done.stdout))
-            for pattern in (r"Used (\d+) registers", r"(\d+) bytes spill stores")
-        )
+        registers, spills = most_in(done.stdout)
         return Compilation(
             test=BUILD,
             architecture=architecture,
             status="compiles",
-            registers=max(registers, default=None),
-            spill_bytes=max(spills, default=None),
+            registers=registers,
+            spill_bytes=spills,
         )
     lines = done.stdout.strip().splitlines()
     telling = [line for line in lines if re.search(r"error|undefined|unresolved|fatal", line, re.I)][

@@ -36,6 +36,13 @@ def _inside_the_project(name: str) -> str:
     return str(path)
 
 
+def regular_expression(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
+
+
 def not_secret(name: str) -> str:
     if looks_secret(name):
         raise ValueError(f"{name} looks like a secret, and variables that are passed go into the run file")

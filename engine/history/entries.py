@@ -33,8 +33,8 @@ class Entry(NamedTuple):
     def supersedes(self, earlier: "Entry") -> bool:
         """Whether a pass here closes a failure there, in the same place."""
         named = self.point.commit is not None or earlier.point.commit is None
-        as_thorough = earlier.setup.profile != "full" or self.setup.profile == "full"
-        return named and as_thorough and self.point.follows(earlier.point)
+        as_full = earlier.setup.profile != "full" or self.setup.profile == "full"
+        return named and as_full and self.point.follows(earlier.point)
 
     @property
     def is_whole(self) -> bool:

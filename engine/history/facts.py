@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from gate.engine.records import BUILD as BUILD
 from gate.engine.records import (
+    BUILD,
     FAILING,
     Code,
     Compilation,

@@ -56,14 +56,14 @@ _DEFAULTS = {
         (1, 8),
     ),
 }
-THOROUGH_BATCHES = (2, 4, 16, 64)
+FULL_BATCHES = (2, 4, 16, 64)
 LARGEST_BATCH_ON_THE_PROCESSOR = 32
 
 
 @dataclass(frozen=True)
 class Sweeps:
     wanted: Sequence[Wanted]  # every kernel at its op's defaults, if empty
-    thorough: bool = False
+    full: bool = False
     on_base: Mapping[str, Kernel] = field(default_factory=dict)  # by test id
 
     def cases(self, kernel: Kernel, problems: Problems, kind: DeviceKind) -> list[Case]:
@@ -83,13 +83,11 @@ class Sweeps:
         largest = {dim.name: dim.high for dim in op.dims if dim.name != "batch"}
         defaults = _DEFAULTS.get(op.name, _Defaults([largest], largest, (1, 8)))
         usual = (
-            defaults.on_cards[: None if self.thorough else 1]
-            if kind == "gpu"
-            else [defaults.on_the_processor]
+            defaults.on_cards[: None if self.full else 1] if kind == "gpu" else [defaults.on_the_processor]
         )
         dims = [dim.name for dim in op.dims]
         if not batches:
-            batches = sorted({*defaults.batches, *THOROUGH_BATCHES * self.thorough})
+            batches = sorted({*defaults.batches, *FULL_BATCHES * self.full})
             batches = (
                 batches if kind == "gpu" else [min(one, LARGEST_BATCH_ON_THE_PROCESSOR) for one in batches]
             )

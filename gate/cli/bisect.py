@@ -53,7 +53,6 @@ def commits(
     card: options.Card = None,
 ) -> None:
     """Find the commit behind a failure, a flake or a slowdown. A stopped search resumes."""
-    from gate.db.connection import Database
     from gate.reports import bisection, documents
     from gate.reports.progress import LogDisplay
     from gate.runners.bisecting.commits import Request, bisect_commits
@@ -76,7 +75,7 @@ def commits(
     display = LogDisplay(documents.terminal())
     with options.workplace_of(project, env) as workplace:
         options.check_writable(json)
-        database = Database(options.database_location(db, project.root, create=True))
+        database = options.open_database(db, project.root)
         found = bisect_commits(request, job, workplace, display, _keeper(database, display))
     documents.show_text("")
     _finish(found, bisection.document(found), json)
@@ -139,7 +138,6 @@ def _searched(
     db: str | None,
     env: list[str] | None,
 ) -> "DriverBisection":
-    from gate.db.connection import Database
     from gate.engine.bisection.findings import DriverBisection
     from gate.reports import documents
     from gate.reports.progress import LogDisplay
@@ -149,7 +147,7 @@ def _searched(
     project, display = job.project, LogDisplay(documents.terminal())
     named = options.named_suite(project, None, ggml)
     job = replace(job, suite=named or project.suite(), build=True, commands=named is None)
-    database = Database(options.database_location(db, project.root, create=True))
+    database = options.open_database(db, project.root)
     with options.workplace_of(project, env) as workplace:
         lines = line_up(switches, workplace)
         active = DriverSearch(lines, job, workplace, display, _keeper(database, display), budget)

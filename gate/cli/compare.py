@@ -16,9 +16,7 @@ if TYPE_CHECKING:
 
 FORMATS = ("table", "markdown")
 
-Profile = Annotated[
-    str, typer.Option("--profile", metavar="smoke|thorough", help="How much to test and time.")
-]
+Profile = Annotated[str, typer.Option("--profile", metavar="smoke|full", help="How much to test and time.")]
 Format = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS))]
 Ggml = Annotated[
     Path | None,
@@ -60,8 +58,7 @@ def compare(
     """Build two commits, and say what the change broke, fixed, slowed and sped up on this machine."""
     from gate.runners.comparing.request import Commits, Request
 
-    if time_cap is not None and not 0 < time_cap < float("inf"):
-        raise UsageError(f"--time-cap is {time_cap:g}; it must be a positive number of seconds")
+    options.check_seconds("--time-cap", time_cap)
     if any(not expression.strip() for expression in accept or ()):
         raise UsageError("--accept takes a -k expression, and an empty one would accept everything")
     origin = _origin(head)
@@ -137,7 +134,6 @@ def _run(
     request: "Request", *, json: Path | None, format: str, db: str | None, env: list[str] | None
 ) -> None:
     from gate.db import comparisons
-    from gate.db.connection import Database
     from gate.reports import comparison, documents
     from gate.reports.progress import step_display
     from gate.runners.comparing import comparing
@@ -148,7 +144,7 @@ def _run(
     origin, repository = request.origin, repository_name(request.origin.root)
     with options.workplace_of(origin, env) as workplace:
         options.check_writable(json)
-        database = Database(options.database_location(db, origin.root, create=True))
+        database = options.open_database(db, origin.root)
         earlier = comparisons.accepted(database, repository, request.commits.head)
         accepted = tuple(dict.fromkeys([*earlier, *request.accepted]))
         request = replace(request, accepted=accepted, margins=comparisons.margins(database, repository))

@@ -26,7 +26,6 @@ def compile(
     env: options.Env = None,
 ) -> None:
     """Compile CUDA kernels for cards that are not here. This needs no GPU, and tests nothing."""
-    from gate.db.connection import Database
     from gate.reports.compilations import show_compilations
     from gate.reports.documents import terminal
     from gate.reports.progress import LogDisplay
@@ -51,7 +50,7 @@ def compile(
     )
     with options.workplace_of(project, env) as workplace:
         options.check_writable(json)
-        database = Database(options.database_location(db, project.root, create=True))
+        database = options.open_database(db, project.root)
         record = compile_job(job, architectures, workplace, LogDisplay(terminal()))
         problems = keep(record, database, json, None)
     show_compilations(record)

@@ -46,7 +46,6 @@ def import_(
     db: options.Database = None,
 ) -> None:
     """Record run files, CSV tables, and the output of llama-bench, test-backend-ops, cargo or JUnit."""
-    from gate.db.connection import Database
     from gate.runners.importing import Given, Refused, read_input
     from gate.runners.importing.stacks import known
     from gate.runners.project import find_root
@@ -63,7 +62,7 @@ def import_(
         elif dry_run:
             _show(found, f"would store {counted(len(found.runs), 'run')}")
         else:
-            database = database or Database(options.database_location(db, root, create=True))
+            database = database or options.open_database(db, root)
             try:
                 _show_stored(found, _store(database, found.runs))
             except UsageError as error:

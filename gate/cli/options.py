@@ -15,6 +15,7 @@ from gate.engine.profiles import FULL, PROFILES, Profile
 if TYPE_CHECKING:
     from sqlalchemy import URL
 
+    from gate.db import connection
     from gate.runners.process import Workplace
     from gate.runners.project import Project
     from gate.runners.remote import Limits
@@ -128,27 +129,37 @@ def database_location(given: str | None, root: Path, *, create: bool = False) ->
     return database_url(str(folder / "gate.db"))
 
 
+def open_database(given: str | None, root: Path) -> "connection.Database":
+    from gate.db import connection
+
+    return connection.Database(database_location(given, root, create=True))
+
+
+def check_seconds(option: str, seconds: float | None) -> None:
+    if seconds is not None and not 0 < seconds < float("inf"):
+        raise UsageError(f"{option} is {seconds:g}; it must be a positive number of seconds")
+
+
 def time_limits(project: "Project", timeout_s: float | None) -> "Limits":
     from gate.runners.remote import Limits
 
-    if timeout_s is not None and not 0 < timeout_s < float("inf"):
-        raise UsageError(f"--timeout is {timeout_s:g}; it must be a positive number of seconds")
+    check_seconds("--timeout", timeout_s)
     return Limits(timeout_s or project.config.timeout_s, project.config.compile_timeout_s)
 
 
 @contextmanager
 def workplace_of(project: "Project", env: list[str] | None = None) -> Iterator["Workplace"]:
     """While this lasts, Ctrl-C and a request to terminate stop the workers and let the command wind up."""
-    from gate.runners.environment import looks_secret
     from gate.runners.process import Workplace
+    from gate.runners.settings import not_secret
 
     for name in env or ():
         if "=" in name:
             raise UsageError("--env takes a variable's name; set its value in your shell")
-        if looks_secret(name):
-            raise UsageError(
-                f"{name} looks like a secret, and variables that are passed go into the run file"
-            )
+        try:
+            not_secret(name)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
     workplace = Workplace(project.root, (*project.config.env, *(env or ())))
     wanted = [
         signal.SIGINT,

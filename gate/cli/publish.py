@@ -157,11 +157,10 @@ def _preview(received: "Received") -> "Statement":
 
 def _record(shelf: "Shelf", db: str | None) -> None:
     """Put the main branch's runs where `gate supported` reads them."""
-    from gate.db.connection import Database
     from gate.db.runs import store
     from gate.runners.project import find_root
 
-    database = Database(options.database_location(db, find_root(Path.cwd()), create=True))
+    database = options.open_database(db, find_root(Path.cwd()))
     for kept in shelf.read():
         try:
             store(database, kept.run)

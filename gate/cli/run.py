@@ -34,7 +34,6 @@ def run(
     card: options.Card = None,
 ) -> None:
     """Judge kernels against NumPy on every usable device, and record the run."""
-    from gate.db.connection import Database
     from gate.reports import terminal
     from gate.reports.progress import progress_display
     from gate.runners.jobs import Job
@@ -62,7 +61,7 @@ def run(
     with options.workplace_of(project, env) as workplace:
         options.check_writable(json)
         options.check_writable(junit)
-        database = Database(options.database_location(db, project.root, create=True))
+        database = options.open_database(db, project.root)
         with progress_display() as display:
             observer = CardCheck(card, display) if card and not names_devices_late else display
             record = run_job(job, workplace, observer)

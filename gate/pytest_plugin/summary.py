@@ -72,7 +72,7 @@ class Summary:
         return gaps or ["no kernel was judged"] * bool(self._facts and not tested)
 
     def _lines(self) -> list[str]:
-        from gate.engine.words import counted
+        from gate.engine.words import SOFTWARE_NOTE, counted
 
         judged, option = self._judged, self._config.option
         lines = []
@@ -83,6 +83,5 @@ class Summary:
         lines += dict.fromkeys(note for facts in self._facts.values() for note in facts["notes"])
         kinds = {facts["kind"] for facts in judged}
         if "gpu" not in kinds:
-            software = " A software device runs on the CPU, and says nothing about any card."
-            lines.append("No GPU was tested." + software * ("software" in kinds))
+            lines.append("No GPU was tested." + f" {SOFTWARE_NOTE}" * ("software" in kinds))
         return lines

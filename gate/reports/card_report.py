@@ -10,6 +10,7 @@ from gate.engine.history.ratios import RecordedRatio
 from gate.engine.history.standings import Standing
 from gate.engine.history.trends import Trend
 from gate.engine.records import Record
+from gate.engine.words import SOFTWARE_NOTE
 from gate.reports import phrases, trends
 from gate.reports.documents import Link, Section, Table
 from gate.reports.matrix import variants_table
@@ -44,7 +45,7 @@ def _scope(report: CardReport, label: str, bundled: bool, project: str, today: d
 
     rows = own(report.drivers)
     timed = sorted(own(report.benchmarks), key=lambda trend: (phrases.natural(trend.name), trend.backend))
-    notes = [phrases.BUNDLED_NOTE] * bundled + [phrases.SOFTWARE_NOTE] * (rows[0].kind == "software")
+    notes = [phrases.BUNDLED_NOTE] * bundled + [SOFTWARE_NOTE] * (rows[0].kind == "software")
     optional = [
         _failures(_title("Fixed failures", report.older_fixed_failures), own(report.fixed_failures)),
         _standings("Not on the main branch", [row for row in rows if row.code.line], today),

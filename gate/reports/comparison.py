@@ -150,8 +150,9 @@ def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
 
 
 def _compared(run: Run, compared: Comparison) -> str:
-    profile = "thorough" if run.profile == "full" else run.profile
-    return f"Compared {run.commit!s:.7} with {compared.base_commit:.7} ({profile}, {run.duration_s:.0f} s)"
+    return (
+        f"Compared {run.commit!s:.7} with {compared.base_commit:.7} ({run.profile}, {run.duration_s:.0f} s)"
+    )
 
 
 def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:

@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from gate.engine.history.standings import Standing, Version
 
 BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
-SOFTWARE_NOTE = "A software device runs on the CPU. Its results say nothing about any card."
 _COMPILED = {"pass": "compiles", "fail": "does not compile"}
 
 

@@ -15,7 +15,7 @@ from gate.reports import bisection, comparison, speeds
 from gate.reports import failures as failure_words
 from gate.reports.documents import Section, Table
 from gate.reports.markdown import bullets, clipped, code, folded, link, prose, quoted, table
-from gate.reports.phrases import place as place
+from gate.reports.phrases import place
 
 MOST_OPEN, MOST_FAILURES, MOST_LINES = 3, 20, 12
 

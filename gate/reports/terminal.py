@@ -11,7 +11,7 @@ from rich.text import Text
 from gate.engine.cases import Case
 from gate.engine.devices import Device
 from gate.engine.records import FAILING, ExitCode, Outcome, Result, Run, Stack, Untested
-from gate.engine.words import counted
+from gate.engine.words import SOFTWARE_NOTE, counted
 from gate.reports import failures
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
 from gate.reports.phrases import describe_counts, left_out
@@ -98,10 +98,7 @@ def run_notes(run: Run) -> Iterator[str]:
         yield "These are gate's bundled kernels: this run checked the hardware, not your project."
     if not run.tested_a_gpu:
         software = any(device.stack.kind == "software" for device in run.devices)
-        yield (
-            "No GPU was tested."
-            + " A software device runs on the CPU, and says nothing about any card." * software
-        )
+        yield ("No GPU was tested." + f" {SOFTWARE_NOTE}" * software)
 
 
 def run_verdict(run: Run) -> Text:

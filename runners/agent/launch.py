@@ -24,7 +24,7 @@ GRACE_S = 10.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Launch:
+class Invocation:
     arguments: list[str]  # of gate
     order: str  # JSON, on one line
     passed: list[str]
@@ -32,7 +32,7 @@ class Launch:
     confinement: sandbox.Confinement | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "Launch":
+    def read(cls, folder: Path) -> "Invocation":
         fields = json.loads((folder / LAUNCH_FILE).read_text())
         confinement = fields["confinement"] and sandbox.Confinement(**fields["confinement"])
         return cls(**fields | {"confinement": confinement})
@@ -54,7 +54,7 @@ def _allotted_card() -> dict[str, str]:
 
 
 def run(folder: Path, scratch: Path) -> None:
-    launch = Launch.read(folder)
+    launch = Invocation.read(folder)
     env, prefix = job_environment(launch.passed) | _allotted_card(), []
     if confinement := launch.confinement:
         # The set-up commands may have moved the locks.
@@ -74,7 +74,7 @@ def run(folder: Path, scratch: Path) -> None:
     partial.rename(folder / OUTPUT_FILE)
 
 
-def _attend(job: subprocess.Popen[bytes], launch: Launch) -> None:
+def _attend(job: subprocess.Popen[bytes], launch: Invocation) -> None:
     """The end of its input tells the job to stop, which works across users too."""
     assert job.stdin is not None
     signals: list[int] = []

@@ -11,7 +11,7 @@ from pathlib import Path
 from gate.engine.errors import Outage, UsageError
 from gate.runners import locks
 from gate.runners.agent import provenance, sandbox, scripts
-from gate.runners.agent.launch import LAUNCH_FILE, Launch, job_environment
+from gate.runners.agent.launch import LAUNCH_FILE, Invocation, job_environment
 from gate.runners.agent.mirror import Mirror
 from gate.runners.agent.settings import RunnerConfig
 from gate.runners.agent.slots import OwnSlot
@@ -61,7 +61,7 @@ def prepare(
     Mirror(mirror, repository, unwanted).fetch(order)
     assets, passed = config.assets_of(order.repository), scripts.passed_names(config, settings)
     confined = config.sandbox.always or (order.fork and config.forks != "unsandboxed")
-    launch = Launch(
+    launch = Invocation(
         arguments=[
             *("job", "-", "--attached", f"--repository={mirror}"),
             *(f"--env={name}" for name in passed),

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from gate.engine.errors import Interrupted, UsageError
 from gate.runners.checkouts.sides import Side, open_side
-from gate.runners.checkouts.worktrees import Scratch
+from gate.runners.checkouts.worktrees import Worktrees
 from gate.runners.commands import running as commands
 from gate.runners.commands.settings import TestCommand
 from gate.runners.jobs import Job, Observer, Part, Quiet
@@ -35,7 +35,7 @@ class Unbuildable(Exception):
 
 class Builds:
     def __init__(
-        self, scratch: Scratch, job: Job, workplace: Workplace, observer: Observer, *, ggml: Path | None
+        self, scratch: Worktrees, job: Job, workplace: Workplace, observer: Observer, *, ggml: Path | None
     ) -> None:
         self._scratch, self._job, self._workplace, self._observer = scratch, job, workplace, observer
         self._ggml = ggml

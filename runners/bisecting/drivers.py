@@ -11,8 +11,7 @@ from gate.engine.bisection.probes import Probe, Question
 from gate.engine.bisection.search import Search
 from gate.engine.bisection.signatures import Signature
 from gate.engine.errors import Interrupted
-from gate.engine.history.facts import BUILD
-from gate.engine.records import FAILING, Run
+from gate.engine.records import BUILD, FAILING, Run
 from gate.engine.words import counted
 from gate.runners.bisecting.ends import why_nothing_was_judged
 from gate.runners.bisecting.lineups import Driver

@@ -9,8 +9,7 @@ from gate.engine.bisection.answers import Sought
 from gate.engine.bisection.probes import Probe
 from gate.engine.bisection.signatures import Signature, headline, judged
 from gate.engine.errors import Interrupted, Outage, UsageError
-from gate.engine.history.facts import BUILD
-from gate.engine.records import FAILING, Result, Run, Stack
+from gate.engine.records import BUILD, FAILING, Result, Run, Stack
 from gate.engine.selection import matcher
 from gate.runners.bisecting.builds import Builds, Built, Unbuildable
 from gate.runners.checkouts.sides import filed_under

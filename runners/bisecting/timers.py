@@ -15,14 +15,14 @@ from gate.runners.jobs import Job
 from gate.runners.planning import Plan, Test, plan_suite
 from gate.runners.solvers import RemoteSolver, problems_of
 from gate.runners.timing import planning
-from gate.runners.timing.kernels import SMOKE, THOROUGH, Cell
+from gate.runners.timing.kernels import FULL, SMOKE, Cell
 from gate.runners.timing.shots import Timer
 
 
 class Timers:
     def __init__(self, builds: Builds, job: Job, good: str, private_locks: Path) -> None:
         self._builds, self._job, self._good, self._locks = builds, job, good, str(private_locks)
-        self.effort = THOROUGH if job.profile.full else SMOKE
+        self.effort = FULL if job.profile.full else SMOKE
         self._plans: dict[str, Plan] = {}
         self._cells: dict[tuple[str, str], list[Cell]] | None = None  # by test and device
 

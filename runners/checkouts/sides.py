@@ -9,10 +9,10 @@ from gate.engine.records import Run
 from gate.runners.backends import compiled
 from gate.runners.checkouts import isolation
 from gate.runners.checkouts.assets import Assets, link_assets
-from gate.runners.checkouts.worktrees import Scratch
+from gate.runners.checkouts.worktrees import Worktrees
 from gate.runners.config import Config, read_config
 from gate.runners.discovery import BUNDLED
-from gate.runners.git import git, repository_name
+from gate.runners.git import git, main_names, repository_name
 from gate.runners.process import Workplace
 from gate.runners.project import CONFIG_FILE, SUITE_FILE, Project, ggml_suite
 
@@ -43,7 +43,7 @@ def settings_files(origin: Project) -> list[str]:
 
 
 def open_side(
-    scratch: Scratch, origin: Project, commit: str, name: str, workplace: Workplace, *, borrow: bool = False
+    scratch: Worktrees, origin: Project, commit: str, name: str, workplace: Workplace, *, borrow: bool = False
 ) -> Side:
     """With `borrow`, the working tree supplies whichever of gate.toml and the suite the commit lacks.
 
@@ -54,7 +54,7 @@ def open_side(
 
 
 def check_out(
-    scratch: Scratch,
+    scratch: Worktrees,
     origin: Project,
     commit: str,
     name: str,
@@ -88,8 +88,7 @@ def filed_under(run: Run, origin: Project, *, pr: bool = False) -> Run:
     """A worktree knows neither its repository's name nor a branch. `pr` keeps a pull request's number."""
     if pr and run.pr:
         return run.model_copy(update={"repository": repository_name(origin.root)})
-    default = git(origin.root, "symbolic-ref", "--quiet", "--short", "refs/remotes/origin/HEAD")
-    branches = [default, default.removeprefix("origin/")] if default else ["main", "master"]
+    branches = [ref for name in main_names(origin.root) for ref in (name, f"origin/{name}")]
     landed = any(
         git(origin.root, "merge-base", "--is-ancestor", run.commit or "", branch) is not None
         for branch in branches

@@ -35,7 +35,7 @@ def resolve(repository: Path, revision: str) -> str:
     raise UsageError(f"{revision!r} is not a commit in this repository{advice}")
 
 
-class Scratch:
+class Worktrees:
     """A folder outside the repository, so that no tool finds the working tree's settings above it."""
 
     def __init__(self, repository: Path, folder: Path, janitor: subprocess.Popen[bytes]) -> None:
@@ -82,7 +82,7 @@ def _git_or_outage(folder: Path, *arguments: str) -> None:
 
 
 @contextmanager
-def scratch_for(repository: Path) -> Iterator[Scratch]:
+def scratch_for(repository: Path) -> Iterator[Worktrees]:
     folder = Path(tempfile.mkdtemp(prefix="gate-")).resolve()
     janitor = subprocess.Popen(
         ["/bin/sh", "-c", _JANITOR, "sh", folder],
@@ -93,6 +93,6 @@ def scratch_for(repository: Path) -> Iterator[Scratch]:
         start_new_session=True,
     )
     try:
-        yield Scratch(repository, folder, janitor)
+        yield Worktrees(repository, folder, janitor)
     finally:
         janitor.communicate()

@@ -19,6 +19,15 @@ def reported_in(output: str) -> list[Compilation]:
     return list(_functions(output))
 
 
+def most_in(output: str) -> tuple[int | None, int | None]:
+    """The most registers, and the most spilled bytes, of any function."""
+    registers, spills = (
+        max((int(found[1] or found[2]) for found in pattern.finditer(output)), default=None)
+        for pattern in (_REGISTERS, _SPILLS)
+    )
+    return registers, spills
+
+
 def _functions(output: str) -> Iterator[Compilation]:
     starts = list(_FUNCTION.finditer(output))[:MOST_FUNCTIONS]
     for start, end in zip(starts, [*(one.start() for one in starts[1:]), None], strict=False):

@@ -1,19 +1,23 @@
 """A `[[test]]` table of gate.toml."""
 
-import re
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from gate.runners.settings import AnyCase, BackendName, InsideProject, OneOrMore, Seconds, Table, Text
+from gate.runners.settings import (
+    AnyCase,
+    BackendName,
+    InsideProject,
+    OneOrMore,
+    Seconds,
+    Table,
+    Text,
+    regular_expression,
+)
 
 
 def _pattern(text: str) -> str:
-    try:
-        matches_anything = re.search(text, "")
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"{text!r} is not a regular expression: {error}") from None
-    if matches_anything:
+    if regular_expression(text).search(""):
         raise ValueError(f"{text!r} matches empty output, so it is evidence of nothing")
     return text
 

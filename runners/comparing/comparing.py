@@ -15,7 +15,7 @@ from gate.engine.records.timings import DECIDED
 from gate.engine.selection import matcher
 from gate.engine.timing.cells import Sweeps
 from gate.runners.checkouts.sides import check_out, filed_under, has_file, settings_files
-from gate.runners.checkouts.worktrees import Scratch, repository_of, scratch_for
+from gate.runners.checkouts.worktrees import Worktrees, repository_of, scratch_for
 from gate.runners.comparing import compiling, remarks
 from gate.runners.comparing.correctness import Correctness
 from gate.runners.comparing.coupling import Coupling
@@ -48,7 +48,7 @@ def compare(request: Request, workplace: Workplace, observer: Observer) -> Run:
 @dataclass
 class _Comparing:
     request: Request
-    scratch: Scratch
+    scratch: Worktrees
     owned: ExitStack
     workplace: Workplace
     observer: Observer
@@ -134,7 +134,7 @@ class _Comparing:
     def _time(self, base: Tested, head: Tested, references: References, changes: list[Change]) -> Speed:
         if head.failed_build or not self.request.timed:
             return Speed()
-        effort = kernels.THOROUGH if self.request.profile.full else kernels.SMOKE
+        effort = kernels.FULL if self.request.profile.full else kernels.SMOKE
         private = partial(with_private_locks, folder=str(self.scratch.folder / "locks"))
         coupling = Coupling(base, head, references, changes, effort, private)
         coupling.add_kernels()

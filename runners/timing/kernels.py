@@ -33,7 +33,7 @@ class Effort:
 
 
 SMOKE = Effort(time_cap_s=120, sample_s=0.004, warm_up_s=0.02, waking_s=0.2)
-THOROUGH = Effort(time_cap_s=1800, sample_s=0.02, warm_up_s=0.1, waking_s=1.0)
+FULL = Effort(time_cap_s=1800, sample_s=0.02, warm_up_s=0.1, waking_s=1.0)
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from gate.runners.settings import (
     Selection,
     Table,
     Text,
+    regular_expression,
 )
 
 MOST_GRID_POINTS = 1000
@@ -32,11 +33,7 @@ def _values(given: object) -> object:
 
 
 def _captures_a_value(pattern: str) -> str:
-    try:
-        groups = re.compile(pattern).groups
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
-    if not groups:
+    if not regular_expression(pattern).groups:
         raise ValueError("it must capture the figure, as in 'took (?P<value>\\S+) ms'")
     return pattern
 

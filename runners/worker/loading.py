@@ -15,11 +15,10 @@ from gate.engine.programs import Program
 from gate.engine.suite import Suite, collecting
 from gate.runners import backends
 from gate.runners.checkouts.isolation import refuse_outside
-from gate.runners.checkouts.startup.sitecustomize import OUTSIDE
+from gate.runners.checkouts.startup.sitecustomize import INSTALLED, OUTSIDE
 from gate.runners.text import read_source
 from gate.runners.tracebacks import describe
 
-_INSTALLED = {"site-packages", "dist-packages"}
 _OURS = Path(backends.__file__).parents[2]  # gate declares the bundled and libggml kernels
 
 
@@ -70,7 +69,7 @@ def loaded_files(suite: Suite, root: Path) -> dict[str, str]:
     """The SHA-256 of each module, kernel source, program and shared library that came from the project."""
     modules = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     paths = {Path(name) for name in modules if isinstance(name, str)} | _libraries() | _programs(suite)
-    paths = {path for path in paths if path.is_relative_to(root) and not _INSTALLED & set(path.parts)}
+    paths = {path for path in paths if path.is_relative_to(root) and not INSTALLED & set(path.parts)}
     return {
         path.relative_to(root).as_posix() if path.is_relative_to(root) else f"../{path.name}": _sha256(path)
         for path in sorted(paths | _sources(suite))

@@ -12,11 +12,14 @@ import pytest
 from gate.engine.errors import Interrupted, Outage
 from gate.runners import locks
 from gate.runners.checkouts import isolation
+from gate.runners.checkouts.sides import filed_under
 from gate.runners.checkouts.worktrees import scratch_for
 from gate.runners.commands.shell import run_shell
 from gate.runners.process import Workplace
+from gate.runners.project import Project as Origin
 from tests.comparing.test_commands import bench
 from tests.conftest import Project
+from tests.records import run_of
 
 PYPROJECT = """
 [project]
@@ -212,3 +215,14 @@ def test_a_run_waits_while_another_job_is_timing(project):
         assert "waiting for another gate job" in process.stderr.readline()
 
     assert "PASSED" in process.communicate()[0]
+
+
+def test_a_commit_on_the_remotes_main_is_filed_under_main_in_a_clone_with_no_such_branch(project):
+    landed = project.commit()
+    project.git("update-ref", "refs/remotes/origin/main", landed)
+    project.git("branch", "--move", "change")
+    proposed, origin = project.commit(), Origin.containing(project.root)
+
+    runs = (run_of({"silu": "pass"}).model_copy(update={"commit": one}) for one in (landed, proposed))
+
+    assert [filed_under(run, origin).event for run in runs] == ["main", "branch"]

@@ -195,7 +195,7 @@ def test_sweeps_fit_the_kernel_and_the_device():
 
     assert shapes(Sweeps([])) == [(4096, 4096, 1), (4096, 4096, 8)]
     assert shapes(Sweeps([]), "software") == [(256, 1024, 1), (256, 1024, 8)]
-    assert (14336, 4096, 4) in shapes(Sweeps([], thorough=True))
+    assert (14336, 4096, 4) in shapes(Sweeps([], full=True))
     assert shapes(Sweeps([KernelSweep(test="mv", shapes=[{"cols": 300}], batch=[2])])) == [(4096, 512, 2)]
     assert shapes(Sweeps([KernelSweep(test="other")])) == []
     narrower = replace(kernel, limits={"cols": Limit(max=512)})

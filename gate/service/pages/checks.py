@@ -11,8 +11,9 @@ from gate.engine.gating import Decision, Standing, State
 from gate.engine.history.facts import shortened
 from gate.engine.records import FAILING, Run
 from gate.reports.documents import Section, Table
+from gate.reports.phrases import place
 from gate.reports.pull_request import report
-from gate.reports.pull_request_findings import blamed_tests, place
+from gate.reports.pull_request_findings import blamed_tests
 from gate.service.pages.page import Tone, Verdict, filled
 from gate.service.pages.runs import result_link, run_link
 from gate.service.planning import accepted

@@ -11,6 +11,7 @@ from gate.engine.history.facts import WRONG, shortened
 from gate.engine.leases import FULL_HASH
 from gate.engine.records import FAILING, OUTCOMES, ExitCode, Result, Run
 from gate.engine.records.changes import Change, Comparison
+from gate.engine.words import SOFTWARE_NOTE
 from gate.reports import comparison, failures, phrases, speeds, terminal
 from gate.reports.documents import Link, Section, Table
 from gate.service.pages.page import Missing, Page, Tone, commit_link, duration, filled, minute
@@ -187,7 +188,7 @@ def failure_page(repository: str, run: Run, result: Result, case_url: str, *, pr
     stack, name = run.stack_of(result), case_name(result)
     changes = [c for c in _changes_in(run) if c.device == result.device]
     verdict = f"{result.outcome.upper().replace('_', ' ')}: {failures.headline(result, run)}"
-    notes = [phrases.SOFTWARE_NOTE] * (stack.kind == "software")
+    notes = [SOFTWARE_NOTE] * (stack.kind == "software")
     if name:
         notes.append(
             "Replaying runs this commit's code on your machine."

@@ -12,9 +12,9 @@ from vulkan import ffi
 from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable
 from gate.runners.backends import nvml
+from gate.runners.sanitizers import VALIDATION_LAYER
 
 VULKAN_1_2, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
-VALIDATION_LAYER = "VK_LAYER_KHRONOS_validation"
 NVIDIA = 0x10DE
 
 # The extensions that are enabled where present, each with the struct of its features.

@@ -14,7 +14,7 @@ from pathlib import Path
 
 OUTSIDE = "comes from outside the checkout"
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
-_INSTALLED = {"site-packages", "dist-packages"}
+INSTALLED = {"site-packages", "dist-packages"}
 
 
 def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
@@ -28,7 +28,7 @@ def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
         return None
     inside = path.relative_to(working_tree)
     folders = [working_tree / folder for folder in (inside, *inside.parents)][:-1]
-    if _INSTALLED & set(inside.parts) or any((f / m).exists() for f in folders for m in _ENVIRONMENT_MARKS):
+    if INSTALLED & set(inside.parts) or any((f / m).exists() for f in folders for m in _ENVIRONMENT_MARKS):
         return None
     own = checkout / inside
     return None if own.resolve() == path else own  # an asset is linked, and so is the same file
@@ -65,7 +65,7 @@ class _Redirect:
 
     def _installed_copies(self, origin: str) -> set[str]:
         """The top-level names that pip copied from the project into the folder that holds this file."""
-        site = next((folder for folder in Path(origin).parents if folder.name in _INSTALLED), None)
+        site = next((folder for folder in Path(origin).parents if folder.name in INSTALLED), None)
         if site and str(site) not in self._copied:
             records = [f.with_name("RECORD") for f in site.glob("*/direct_url.json") if self._is_copy(f)]
             lines = [line for file in records if file.exists() for line in file.read_text().splitlines()]

@@ -19,7 +19,7 @@ import gate
 @gate.kernel(op="convert", backend="vulkan", types="F16", source="to_f16.comp", options={options},
              limits={{"cols": gate.Limit(max=64)}})
 def to_f16(case, x, out):
-    return gate.Invocation(grid=1, args=[x, out, case.cols])
+    return gate.Launch(grid=1, args=[x, out, case.cols])
 """
 POLICY = """
 [cards]

@@ -39,19 +39,8 @@ class Recorder:
         self._job = job
         self._started_at, self._clock = datetime.now(UTC), time.monotonic()
 
-    def run(
-        self,
-        code: Code,
-        parts: list[Part],
-        *,
-        check_backends: bool = False,
-        declared: list[str] | None = None,
-    ) -> Run:
-        """`declared` names the backends of the suite."""
+    def run(self, code: Code, parts: list[Part]) -> Run:
         job = self._job
-        results = [result for part in parts for result in part.results]
-        untested = [backend for part in parts for backend in part.untested]
-        complete = all(part.complete for part in parts)
         return Run(
             **dict(code),
             format=1,
@@ -66,11 +55,10 @@ class Recorder:
             selection=job.selection,
             sanitizer=job.sanitizer,
             source="measured",
-            complete=complete,
+            complete=all(part.complete for part in parts),
             devices=list({device.id: device for part in parts for device in part.devices}.values()),
-            untested=untested
-            + (_idle_backends(job, declared or [], results, untested) if complete and check_backends else []),
-            results=results,
+            untested=[backend for part in parts for backend in part.untested],
+            results=[result for part in parts for result in part.results],
             compilations=[one for part in parts for one in part.compilations],
         )
 
@@ -98,8 +86,9 @@ def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[R
         except Interrupted:
             parts.append(Part(complete=False))
 
-    declared = sorted({kernel.backend for kernel in plan.declarations.kernels}) if plan else []
-    return recorder.run(code, parts, check_backends=built, declared=declared), plan
+    if built and all(part.complete for part in parts):
+        parts.append(Part(untested=_idle_backends(job, plan, parts)))
+    return recorder.run(code, parts), plan
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer: Observer) -> Part:
@@ -137,10 +126,11 @@ def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer:
     return Part(devices, results, plan.untested, complete=complete)
 
 
-def _idle_backends(
-    job: Job, declared: list[str], results: list[Result], untested: list[Untested]
-) -> list[Untested]:
+def _idle_backends(job: Job, plan: Plan | None, parts: list[Part]) -> list[Untested]:
     """A backend that was asked for by name must have judged something."""
+    declared = sorted({kernel.backend for kernel in plan.declarations.kernels}) if plan else []
+    results = [result for part in parts for result in part.results]
+    untested = [backend for part in parts for backend in part.untested]
     idle = []
     for wanted in job.backends:
         own = [result for result in results if wanted in (result.backend, result.device)]

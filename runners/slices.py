@@ -1,7 +1,7 @@
 """Each op and type's cases, cut into slices, with references computed on spare cores while devices work.
 
 Every kernel on every device takes one slice before any takes the next. So each reference is computed once,
-and memory does not grow with the number of cases.
+and only a few slices' references are in memory at a time.
 """
 
 import os

@@ -71,7 +71,7 @@ class Supervisor:
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
                 subject = trials[test].subject if test in trials else self._subject(test, problems)
-                timed = [] if test.twin else with_timed_cases([], self.job, subject)
+                timed = [] if test.twin else timed_cases(self.job, subject)
                 verdict = None
                 if test not in trials:
                     trials[test] = self._trial(test, subject)
@@ -117,12 +117,12 @@ class Supervisor:
         )
 
 
-def with_timed_cases(planned: list[Planned], job: Job, subject: Subject) -> list[Planned]:
+def timed_cases(job: Job, subject: Subject) -> list[Planned]:
     """A kernel could otherwise be fast at a model's shape by being wrong there."""
     timed = (
         job.sweeps.cases(subject.kernel, subject.problems, subject.backend.device.kind) if job.sweeps else []
     )
-    return [*planned, *map(Planned, timed)]
+    return list(map(Planned, timed))
 
 
 def _start(backend: RemoteBackend) -> None:

@@ -12,6 +12,7 @@ from gate.engine.faults import FindingKind
 from gate.engine.records.base import BUILD, FAILING, Outcome, Record
 from gate.engine.records.changes import Comparison
 from gate.engine.records.timings import CONTROL, Benchmark
+from gate.engine.words import PLACEHOLDER
 
 
 class ExitCode(IntEnum):
@@ -184,6 +185,10 @@ class Run(Code):
     def failed_build(self) -> Outcome | None:
         """How it ended. A build that works leaves no result."""
         return next((result.outcome for result in self.results if result.test == BUILD), None)
+
+    @property
+    def judged_only_the_placeholder(self) -> bool:
+        return {result.kernel for result in self.judged} == {PLACEHOLDER}
 
     @property
     def judged(self) -> list[Result]:

@@ -10,7 +10,6 @@ import typer
 
 from gate.cli import options
 from gate.engine.errors import UsageError
-from gate.engine.words import PLACEHOLDER
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -69,7 +68,7 @@ def run(
     if record.judged and (job.suite or "").startswith(f"{GGML}:"):
         _name_unknown_types(Path((job.suite or "").partition(":")[2]), workplace.env)
     terminal.show_run(record, project.root)
-    if {result.kernel for result in record.judged} == {PLACEHOLDER}:
+    if record.judged_only_the_placeholder:
         typer.echo("NONE OF YOUR KERNELS WAS TESTED: this run shows only that gate works here.")
     if card and names_devices_late and not record.failed_build:
         check_card(card, record, may_refuse=not (record.exit_code or problems))

@@ -19,7 +19,7 @@ from gate.runners.comparing.references import References
 from gate.runners.comparing.reruns import Key, blame_by_reruns
 from gate.runners.comparing.testing import Tested
 from gate.runners.jobs import Observer
-from gate.runners.supervisor import with_timed_cases
+from gate.runners.supervisor import timed_cases
 
 PATIENCE = 3  # times the profile's time for shrinking
 _TOO_RARE = "it fails too rarely to tell whether the base does too"
@@ -133,7 +133,7 @@ class Correctness:
         against = Against(
             head.kernel, head.backend, maker, head.timeout_s, head=head, base=base, patience_s=patience_s
         )
-        planned = with_timed_cases(plan(maker.op, maker.fmt, job.profile, job.seed), job, head)
+        planned = plan(maker.op, maker.fmt, job.profile, job.seed) + timed_cases(job, head)
         verdict = Trial(against, shrink_s=job.profile.shrink_s).run([], planned)
         if verdict.result.outcome in FAILING:
             archive = Archive(job.project, job.suite or "", self.observer.warn)

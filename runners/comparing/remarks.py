@@ -6,7 +6,6 @@ from gate.engine.records import FAILING, Run
 from gate.engine.records.changes import Change
 from gate.engine.records.timings import DECIDED
 from gate.engine.timing.cells import flaws
-from gate.engine.words import PLACEHOLDER
 from gate.runners.comparing.request import Request
 from gate.runners.comparing.speed import Speed
 from gate.runners.comparing.testing import Tested
@@ -36,7 +35,7 @@ def on_sides(base: Tested, head: Tested, policy: Config) -> Iterator[str]:
         yield f"The base does not build, so the head is judged alone: {cause}"
     if not head.failed_build and head.job.project.config.compare != policy.compare:
         yield "The base branch's [compare] settings apply. The head's count once they are merged."
-    if {result.kernel for result in head.run.judged} == {PLACEHOLDER}:
+    if head.run.judged_only_the_placeholder:
         yield "Only the placeholder from `gate init` was tested, which is none of your kernels."
     commands = [{one.name: one.command for one in side.job.project.config.bench} for side in (base, head)]
     for name, command in commands[1].items():

@@ -96,7 +96,7 @@ def _run(number: int, commit: str, tree: str, index: int, results: list[Result],
     return Run(
         **code,
         **how,
-        format=1,
+        format=2,
         id=f"{commit}-{index}",
         gate_version="0.1.0",
         event="main",

@@ -28,7 +28,8 @@ def store_in(connection: Connection, run: Run, *, calibration: bool = False) -> 
     """A comparison's base becomes a run of its own, which the head's record names."""
     digest = run.digest
     stored = connection.scalar(select(tables.runs.c.digest).where(tables.runs.c.id == run.id))
-    if stored == digest:
+    # A run that an earlier release stored has the digest of its old format.
+    if stored and (stored == digest or load_in(connection, run.id) == run):
         return False
     if stored:
         raise UsageError(f"run {run.id} is already stored with other content, and runs never change")

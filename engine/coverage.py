@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel, Limit
-from gate.engine.records import FAILING, Result
+from gate.engine.records import JUDGED, Result
 from gate.engine.records.changes import ChangeKind
 from gate.reference.precision import Precision
 
@@ -19,7 +19,7 @@ _COARSER_THAN = {
 
 
 def lost_result(base: Result, head: Result | None) -> Loss | None:
-    if base.outcome not in (*FAILING, "pass", "known_failure"):
+    if base.outcome not in JUDGED:
         return None
     if head is None:
         return "vanished", "it ran on the base, and the head has no such test"

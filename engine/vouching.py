@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.records import FAILING, Run, Stack
 from gate.engine.records.timings import DECIDED
-from gate.engine.words import PLACEHOLDER, counted
+from gate.engine.words import PLACEHOLDER
 
 Chooser = Callable[[Stack], bool]
 
@@ -39,28 +39,13 @@ def doubts(run: Run, chosen: Chooser) -> list[str]:
     """Why the run cannot vouch for the chosen devices. Trouble counts unless it is another card's."""
     own = devices_of(run, chosen)
     others = devices_of(run, lambda stack: stack.kind != "cpu" and stack.card != UNIDENTIFIED) - own
-    errors = [r for r in run.results if r.outcome == "error" and r.device not in others]
-    found = [f"{counted(len(errors), 'test')} ended in an error: {one.reason}" for one in errors[:1]]
-    found += _without(run, others).gaps if not errors else []
+    active = {result.backend for result in run.results if result.device not in others}
+    theirs = {result.backend for result in run.results} - active
+    found = [gap.message for gap in run.gaps if gap.device not in others and gap.backend not in theirs]
     if not found and not _passes(run, own):
         reasons = (result.reason for result in run.results if result.device in own and result.reason)
         found.append(": ".join(["no test passed on it", *list(reasons)[:1]]))
     return found + [f"it ran only -k {run.selection}"] * bool(run.selection)
-
-
-def _without(run: Run, devices: set[str]) -> Run:
-    results = [result for result in run.results if result.device not in devices]
-    if not (compared := run.comparison):
-        return run.model_copy(update={"results": results})
-    backends = {result.backend for result in run.results} - {result.backend for result in results}
-    theirs = {f"nothing passes on {place}" for place in devices | backends} | {
-        f"{one.test} is undecided: {one.reason}" for one in compared.changes if one.device in devices
-    }
-    theirs -= {
-        f"{one.test} is undecided: {one.reason}" for one in compared.changes if one.device not in devices
-    }
-    compared = compared.model_copy(update={"gaps": [gap for gap in compared.gaps if gap not in theirs]})
-    return run.model_copy(update={"results": results, "comparison": compared})
 
 
 def _passes(run: Run, devices: set[str]) -> bool:

@@ -1,5 +1,7 @@
 """gate.toml."""
 
+import hashlib
+import json
 import re
 import tomllib
 from pathlib import Path
@@ -55,6 +57,19 @@ class Config(Table):
     driver: list[Switch] = []
     compile: Compile = Compile()
     cards: Cards = Cards()
+
+    @property
+    def policy_digest(self) -> str:
+        """A hash of the settings that a comparison takes from the base branch. Empty for the defaults."""
+        shared = self.model_dump(
+            mode="json",
+            exclude_defaults=True,
+            include={"env": True, "known_failure": True, "compare": True, "sweep": True, "ratio": True}
+            | {"compile": {"architectures"}},
+            exclude={"known_failure": {"__all__": {"reason"}}},
+        )
+        settings = {key: value for key, value in shared.items() if value}
+        return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest() if settings else ""
 
 
 def read_config(path: Path, *, check_suite: bool = True) -> Config:

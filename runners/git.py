@@ -33,6 +33,11 @@ def top_level(folder: Path) -> Path | None:
     return Path(top) if top else None
 
 
+def project_folder(root: Path) -> str:
+    """Its path from the top of the repository. Empty at the top, and outside a repository."""
+    return (git(root, "rev-parse", "--show-prefix") or "").rstrip("/")
+
+
 def describe_code(root: Path, files: dict[str, str]) -> Code:
     """`files` are those that were loaded. One that git neither tracks nor ignores makes the tree dirty."""
     head = git(root, "show", "--no-patch", "--no-show-signature", "--format=%H %T %cI", "HEAD")
@@ -53,6 +58,7 @@ def describe_code(root: Path, files: dict[str, str]) -> Code:
         branch=branch,
         event="pr" if pr else _event(root, branch),
         pr=int(pr[1]) if pr else None,
+        folder=project_folder(root),
         files=files,
     )
 

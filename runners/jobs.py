@@ -46,6 +46,7 @@ class Part:
     untested: list[Untested] = field(default_factory=list)
     complete: bool = True
     compilations: list[Compilation] = field(default_factory=list)
+    untested_types: list[str] = field(default_factory=list)
 
 
 class Observer(Protocol):

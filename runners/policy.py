@@ -57,6 +57,7 @@ def _card_table(entry: object) -> object:
 
 class Cards(Table):
     required: Annotated[list[Annotated[RequiredCard, BeforeValidator(_card_table)]], OneOrMore] = []
+    optional_backends: Annotated[list[BackendName], OneOrMore] = []  # they may go untested
     wanted: Annotated[list[Text], OneOrMore] = []
     # Both count back from the newest code that has a result, so that no answer depends on today's date.
     stale_after_days: Annotated[int, Field(gt=0)] = 90

@@ -88,6 +88,11 @@ class Project:
             return str(own.resolve())
         return None if self.config.test else BUNDLED
 
+    def is_replaced_by(self, suite: str | None, *, commands: bool) -> bool:
+        """Whether running this suite, with or without the test commands, leaves out some of its tests."""
+        own = self.suite()
+        return own not in (None, BUNDLED, suite) or bool(self.config.test and not commands)
+
     def portable_name(self, suite: str) -> str:
         """How records name a suite: by its path from the root."""
         module, _, argument = suite.partition(":")

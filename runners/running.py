@@ -7,19 +7,23 @@ from collections.abc import Sequence
 from contextlib import closing
 from datetime import UTC, datetime
 from importlib.metadata import version
+from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from gate.engine.cases import Case
+from gate.engine.declaration import Kernel
 from gate.engine.errors import Interrupted
 from gate.engine.ops.base import Inputs
-from gate.engine.records import Code, Result, Run, Untested
+from gate.engine.records import FORMAT, Code, Declared, Result, Run, Untested
 from gate.engine.selection import matcher
+from gate.engine.words import PLACEHOLDER
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
 from gate.runners import stacks
 from gate.runners.archive import Archive
 from gate.runners.commands import running as commands
+from gate.runners.config import Config
 from gate.runners.discovery import BUNDLED
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.known_failures import excused
@@ -29,6 +33,7 @@ from gate.runners.process import Workplace
 from gate.runners.project import CONFIG_FILE
 from gate.runners.remote import RemoteBackend
 from gate.runners.solvers import RemoteSolver
+from gate.runners.suites import GGML
 from gate.runners.supervisor import Supervisor
 
 
@@ -39,28 +44,41 @@ class Recorder:
         self._job = job
         self._started_at, self._clock = datetime.now(UTC), time.monotonic()
 
-    def run(self, code: Code, parts: list[Part]) -> Run:
+    def run(self, code: Code, parts: list[Part], kernels: Sequence[Kernel] = ()) -> Run:
         job = self._job
+        config, bundled = job.project.config, job.suite == BUNDLED
         return Run(
             **dict(code),
-            format=1,
+            format=FORMAT,
             id=str(uuid.uuid4()),
             gate_version=version("gpu-kernel-gate"),
             started_at=self._started_at,
             duration_s=round(time.monotonic() - self._clock, 2),
             suite=re.sub(r"^\.\./.*/", "../", job.project.portable_name(job.suite or CONFIG_FILE)),
-            bundled=job.suite == BUNDLED,
+            bundled=bundled,
             profile=job.profile.name,
             seed=job.seed,
             selection=job.selection,
+            partial=job.project.is_replaced_by(job.suite, commands=job.commands),
             sanitizer=job.sanitizer,
             source="measured",
             complete=all(part.complete for part in parts),
+            declared=[] if bundled else _declared(config, kernels),
+            optional_backends=config.cards.optional_backends,
             devices=list({device.id: device for part in parts for device in part.devices}.values()),
             untested=[backend for part in parts for backend in part.untested],
+            untested_types=[name for part in parts for name in part.untested_types],
             results=[result for part in parts for result in part.results],
             compilations=[one for part in parts for one in part.compilations],
-        )
+        ).counted()
+
+
+def _declared(config: Config, kernels: Sequence[Kernel]) -> list[Declared]:
+    backends = dict.fromkeys(kernel.backend for kernel in kernels if kernel.name != PLACEHOLDER)
+    declared = [Declared(kind="kernels", backend=backend) for backend in backends]
+    for test in config.test:
+        declared += [Declared(kind="test", name=test.name, backend=backend) for backend in test.owed or [""]]
+    return declared
 
 
 def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
@@ -88,7 +106,7 @@ def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[R
 
     if built and all(part.complete for part in parts):
         parts.append(Part(untested=_idle_backends(job, plan, parts)))
-    return recorder.run(code, parts), plan
+    return recorder.run(code, parts, plan.declarations.kernels if plan else ()), plan
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer: Observer) -> Part:
@@ -123,7 +141,17 @@ def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer:
         raise
     finally:
         results += [late for backend in plan.backends if (late := _late_report(backend))]
-    return Part(devices, results, plan.untested, complete=complete)
+    return Part(devices, results, plan.untested, complete, untested_types=_unknown_types(suite, workplace))
+
+
+def _unknown_types(suite: str, workplace: Workplace) -> list[str]:
+    module, _, build = suite.partition(":")
+    if module != GGML:
+        return []
+    from gate.runners.backends.ggml.files import find_build
+    from gate.runners.backends.ggml.formats import unknown_types
+
+    return unknown_types(find_build(Path(build)).base, workplace.env)
 
 
 def _idle_backends(job: Job, plan: Plan | None, parts: list[Part]) -> list[Untested]:

@@ -25,7 +25,7 @@ def run_of(outcomes, *, commit=1, card="RTX 2080 Ti", driver="615.71.09", env=No
         for test, outcome in outcomes.items()
     ]
     defaults = {
-        "format": 1,
+        "format": 2,
         "id": str(uuid.uuid4()),
         "gate_version": "0.1.0",
         "repository": "team/kernels",

@@ -12,6 +12,26 @@ from gate.engine.rigs import Rig
 
 State = Literal["queued", "leased", "done", "error", "expired", "cancelled"]
 OPEN: tuple[State, ...] = ("queued", "leased")
+StopReason = Literal[
+    "superseded",
+    "draft",
+    "closed",
+    "cards_changed",
+    "stack_changed",
+    "not_taken",
+    "too_slow",
+    "runner_silent",
+]
+WHY_STOPPED: dict[StopReason, str] = {
+    "superseded": "a newer commit or base came before the tests had finished",
+    "draft": "the pull request is a draft, and its tests did not finish",
+    "closed": "it was closed before the tests had finished",
+    "cards_changed": "the cards on offer changed",
+    "stack_changed": "the stack changed again",
+    "not_taken": "no runner took the job in time",
+    "too_slow": "the job did not finish in time",
+    "runner_silent": "the runner went silent in every attempt",
+}
 
 
 @dataclass(frozen=True)
@@ -44,7 +64,8 @@ class Job:
     finished_s: float | None
     run: str | None
     bisection: dict[str, Any] | None
-    error: str
+    error: str  # for people
+    stop_reason: StopReason | None
     runner_name: str | None
 
     @property

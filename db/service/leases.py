@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, and_, false, or_, select, true, update
 
-from gate.db.service.jobs import Job, State, rig_columns, where
+from gate.db.service.jobs import WHY_STOPPED, Job, State, StopReason, rig_columns, where
 from gate.db.service.sql import Now, message
 from gate.db.service.tables import jobs
 from gate.engine.rigs import Rig
@@ -65,11 +65,13 @@ def finish(
 ) -> None:
     state = "done" if run or bisection else "error"
     row = update(jobs).where(jobs.c.number == job.number).values(state=state, finished_s=Now())
-    connection.execute(row.values(run=run, bisection=bisection, error=message(error)))
+    connection.execute(row.values(run=run, bisection=bisection, error=message(error), stop_reason=None))
 
 
-def end(connection: Connection, state: State, why: str, *conditions: ColumnElement[bool]) -> list[Job]:
-    return _change(connection, *conditions, state=state, error=why, finished_s=Now())
+def end(connection: Connection, state: State, why: StopReason, *conditions: ColumnElement[bool]) -> list[Job]:
+    return _change(
+        connection, *conditions, state=state, stop_reason=why, error=WHY_STOPPED[why], finished_s=Now()
+    )
 
 
 def expire(connection: Connection, *, attempts: int, queue_s: float) -> list[Job]:
@@ -78,9 +80,9 @@ def expire(connection: Connection, *, attempts: int, queue_s: float) -> list[Job
     late, silent = jobs.c.deadline_s < Now(), jobs.c.lease_until_s < Now()
     spent = jobs.c.attempts >= attempts
     return [
-        *end(connection, "expired", "no runner took the job in time", queued, late),
-        *end(connection, "expired", "the job did not finish in time", leased, late),
-        *end(connection, "expired", "the runner went silent in every attempt", leased, silent, spent),
+        *end(connection, "expired", "not_taken", queued, late),
+        *end(connection, "expired", "too_slow", leased, late),
+        *end(connection, "expired", "runner_silent", leased, silent, spent),
         *_change(connection, leased, silent, state="queued", deadline_s=Now() + queue_s),
     ]
 

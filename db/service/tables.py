@@ -124,6 +124,7 @@ jobs = Table(
     Column("run", ForeignKey("runs.id"), unique=True),
     Column("bisection", JSON(none_as_null=True)),
     Column("error", Text, nullable=False),
+    Column("stop_reason", String(16)),  # of a job that was cancelled or expired
     Index(None, "state", "rig", "number"),
     Index(None, "repository", "pr"),
 )

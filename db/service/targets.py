@@ -9,7 +9,8 @@ from gate.db.service.sql import Now
 from gate.db.service.tables import targets
 
 Event = Literal["pr", "main", "branch"]  # a merge queue's commit is a branch's
-State = Literal["current", "draft", "closed", "superseded"]
+Retired = Literal["draft", "closed", "superseded"]
+State = Literal["current"] | Retired
 
 
 @dataclass(frozen=True)

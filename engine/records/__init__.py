@@ -1,9 +1,12 @@
 """The run file: what one run found. Every report renders these records, and none of them changes."""
 
-from gate.engine.records.base import BUILD, FAILING, OUTCOMES, Outcome, Record
+from gate.engine.records.base import BUILD, FAILING, JUDGED, OUTCOMES, Outcome, Record
+from gate.engine.records.reasons import Gap, Note
 from gate.engine.records.runs import (
+    FORMAT,
     Code,
     Compilation,
+    Declared,
     ExitCode,
     Failure,
     Result,
@@ -16,11 +19,16 @@ from gate.engine.records.runs import (
 __all__ = [
     "BUILD",
     "FAILING",
+    "FORMAT",
+    "JUDGED",
     "OUTCOMES",
     "Code",
     "Compilation",
+    "Declared",
     "ExitCode",
     "Failure",
+    "Gap",
+    "Note",
     "Outcome",
     "Record",
     "Result",

@@ -11,6 +11,7 @@ Outcome = Literal[
 ]
 OUTCOMES: tuple[Outcome, ...] = get_args(Outcome)
 FAILING: frozenset[Outcome] = frozenset({"fail", "crash", "timeout", "flaky"})
+JUDGED: frozenset[Outcome] = FAILING | {"pass", "known_failure"}  # the test ran, and has a result
 BUILD = "build"  # the test, or the backend, under which a project's build is filed
 
 

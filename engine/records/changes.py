@@ -3,6 +3,7 @@
 from typing import Literal
 
 from gate.engine.records.base import Record
+from gate.engine.records.reasons import Gap, Note
 from gate.engine.records.timings import Conditions, Ratio, Sweep
 
 ChangeKind = Literal[
@@ -37,6 +38,8 @@ class Resources(Record):
 
 class Comparison(Record):
     base_commit: str
+    base_run: str = ""  # the id of the base's run, which the head's must hold
+    policy_digest: str = ""  # of the settings that came from the base branch; empty for the defaults
     policy_commit: str = ""  # the tip of the base branch, where that is ahead of the base
     calibration: bool = False  # both sides are builds of one commit, and the benchmarks carry margins
     accepted: list[str] = []  # -k expressions, for the head's commit alone
@@ -45,5 +48,5 @@ class Comparison(Record):
     ratios: list[Ratio] = []
     resources: list[Resources] = []
     conditions: list[Conditions] = []
-    notes: list[str] = []
-    gaps: list[str] = []  # why the comparison cannot vouch for the change
+    notes: list[Note] = []
+    gaps: list[Gap] = []  # those that the results do not show; `Run.gaps` has them all

@@ -1,18 +1,23 @@
 """A run, with its devices and results."""
 
+from collections import Counter
 from datetime import datetime
 from enum import IntEnum
-from typing import Literal, Self
+from typing import Any, Final, Literal, Self
 
 from pydantic import Field, model_validator
 
 from gate.engine.cases import Case
 from gate.engine.devices import UNIDENTIFIED, DeviceKind
 from gate.engine.faults import FindingKind
-from gate.engine.records.base import BUILD, FAILING, Outcome, Record
+from gate.engine.records import evidence, upgrade
+from gate.engine.records.base import BUILD, FAILING, JUDGED, Outcome, Record
 from gate.engine.records.changes import Comparison
-from gate.engine.records.timings import CONTROL, Benchmark
+from gate.engine.records.reasons import Gap
+from gate.engine.records.timings import CONTROL, DECIDED, Benchmark
 from gate.engine.words import PLACEHOLDER
+
+FORMAT: Final = 2
 
 
 class ExitCode(IntEnum):
@@ -109,7 +114,22 @@ class Untested(Record):
     backend: str
     reason: str
     tests: int = 0
-    required: bool = False  # it was asked for by name
+    required: bool = False  # it was asked for by name, or looking for its devices failed
+
+
+class Declared(Record):
+    """A part of the project that owes results: the suite's kernels on one backend, or a command on one."""
+
+    kind: Literal["kernels", "test", "bench"]
+    name: str = ""  # of a command
+    backend: str = ""  # empty for a command that names none
+
+    @property
+    def label(self) -> str:
+        if self.kind == "kernels":
+            return f"the {self.backend} kernels"
+        command = f"the [[{self.kind}]] {self.name}"
+        return f"{command} on {self.backend}" if self.backend else command
 
 
 class Compilation(Record):
@@ -136,11 +156,12 @@ class Code(Record):
     branch: str | None = None
     event: Literal["pr", "main", "branch", "local"] = "local"
     pr: int | None = None
+    folder: str = ""  # the project's, from the top of the repository
     files: dict[str, str] = {}  # the SHA-256 of each project file that was loaded
 
 
 class Run(Code):
-    format: Literal[1]
+    format: Literal[2]
     id: str
     gate_version: str
     started_at: datetime
@@ -150,18 +171,32 @@ class Run(Code):
     profile: str
     seed: int
     selection: str = ""
+    partial: bool = False  # a named suite took the place of some of the project's tests
     sanitizer: str = ""
     setup: list[str] = []  # the commands that a runner's owner has it run first
     assets: dict[str, str] = {}  # the SHA-256 of each file that a runner supplied, by its path in the project
     source: Literal["measured", "reported"]
     complete: bool
+    declared: list[Declared] = []  # by the project, whether or not it could run here
+    optional_backends: list[str] = []  # those that gate.toml lets go untested
     devices: list[TestedDevice]
     untested: list[Untested] = []
+    untested_types: list[str] = []  # those of a libggml build that gate has no format for
+    result_counts: dict[str, int] = {}  # how many results and benchmarks each device gave
     results: list[Result]
     compilations: list[Compilation] = []
     benchmarks: list[Benchmark] = []
     comparison: Comparison | None = None
     base: "Run | None" = None  # what a comparison ran at its base
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, record: Any) -> Any:
+        return (
+            upgrade.from_format_1(record)
+            if isinstance(record, dict) and record.get("format") == 1
+            else record
+        )
 
     @model_validator(mode="after")
     def _results_name_their_device(self) -> Self:
@@ -192,7 +227,30 @@ class Run(Code):
 
     @property
     def judged(self) -> list[Result]:
-        return [r for r in self.results if r.outcome in FAILING or r.outcome in ("pass", "known_failure")]
+        return [r for r in self.results if r.outcome in JUDGED]
+
+    @property
+    def timed(self) -> list[Benchmark]:
+        """The project's benchmarks that have a verdict, or a ratio that has one."""
+        ratios = self.comparison.ratios if self.comparison else ()
+        in_ratios = {ratio.cell for ratio in ratios if ratio.verdict in ("inside", "outside")}
+        own = (cell for cell in self.benchmarks if not cell.control)
+        return [cell for cell in own if cell.verdict in DECIDED or cell.accepted or cell.name in in_ratios]
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether -k or a named suite left part of the project out."""
+        return self.partial or bool(self.selection)
+
+    def owes(self, backend: str) -> bool:
+        return not self.bundled and backend not in self.optional_backends
+
+    def count_results(self) -> dict[str, int]:
+        return dict(Counter(one.device for part in (self.results, self.benchmarks) for one in part))
+
+    def counted(self) -> "Run":
+        """The finished run, with the counts by which a reader notices a lost result."""
+        return self.model_copy(update={"result_counts": self.count_results()})
 
     @property
     def tested_a_gpu(self) -> bool:
@@ -200,23 +258,9 @@ class Run(Code):
         return any(stack.kind == "gpu" and stack.card != UNIDENTIFIED for stack in stacks)
 
     @property
-    def gaps(self) -> list[str]:
-        """Why this run cannot vouch for the code, whether or not something failed."""
-        errors = sum(result.outcome == "error" for result in self.results)
-        gaps = [f"{u.backend} could not run: {u.reason}" for u in self.untested if u.required]
-        if not self.complete:
-            gaps.append("the run is incomplete")
-        if errors:
-            gaps.append(f"{errors} of {len(self.results)} tests ended in an error")
-        if self.comparison:
-            gaps += self.comparison.gaps
-        elif self.profile == "compile":
-            statuses = [one.status for one in self.compilations]
-            gaps += [f"{statuses.count('error')} could not be compiled here"] * ("error" in statuses)
-            gaps += ["nothing was compiled"] * (not {"compiles", "compile_error"} & set(statuses))
-        elif not self.judged:
-            gaps.append("nothing was tested")
-        return gaps
+    def gaps(self) -> list[Gap]:
+        """The evidence that it lacks for a pass, whether or not something failed."""
+        return evidence.gaps_of(self)
 
     @property
     def failed(self) -> bool:
@@ -226,6 +270,14 @@ class Run(Code):
             return any(one.blocking for part in parts for one in part)
         compile_errors = any(one.status == "compile_error" for one in self.compilations)
         return compile_errors or any(result.outcome in FAILING for result in self.results)
+
+    @property
+    def has_accepted(self) -> bool:
+        if not (compared := self.comparison):
+            return False
+        return any(
+            one.accepted for part in (compared.changes, compared.ratios, self.benchmarks) for one in part
+        )
 
     @property
     def exit_code(self) -> ExitCode:

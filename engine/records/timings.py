@@ -10,6 +10,8 @@ Direction = Literal["lower", "higher"]  # the way in which a value gets better
 Range = tuple[float, float]
 CONTROL = "control/"  # begins the name of a control that gate itself supplies
 STEADY_CLOCK = 0.95  # the lower of two clocks over the higher, below which the clock has moved
+CLEARED_WITHIN = 0.025  # how far beyond the margin the interval of a `same` benchmark may reach
+CLEAR_LOSS = 0.05  # an undecided benchmark whose estimate is this much worse leaves no answer
 
 
 class Pair(Record):
@@ -38,6 +40,7 @@ class Benchmark(Record):
     confidence: float | None = None  # of each end of the interval
     margin: float | None = None  # the slowdown that noise between builds may explain
     blocking: bool = False
+    accepted: bool = False  # a maintainer accepted its loss for this commit
     control: bool = False
     note: str = ""
     method: str = ""  # such as "CUDA graph"
@@ -50,6 +53,20 @@ class Benchmark(Record):
     def loss(self) -> float:
         """The change, signed so that worse is positive."""
         return (self.change or 0.0) * (1 if self.better == "lower" else -1)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether only the head gave a figure."""
+        return self.value is not None and self.base_value is None
+
+    @property
+    def is_clear_loss(self) -> bool:
+        """Whether it is undecided, with an estimate or an interval too bad to let through."""
+        if self.verdict != "inconclusive" or self.control:
+            return False
+        margin = self.margin or 0.0
+        least = min(end if self.better == "lower" else -end for end in self.interval or (0.0,))
+        return self.loss >= max(CLEAR_LOSS, margin) or least > margin + CLEARED_WITHIN
 
 
 class Sweep(Record):
@@ -72,6 +89,16 @@ class Ratio(Record):
     verdict: Literal["inside", "outside", "already_outside", "inconclusive", "not_comparable"]
     reason: str = ""
     blocking: bool = False
+    accepted: bool = False
+
+    @property
+    def looks_outside(self) -> bool:
+        """Whether it is outside its band, or is undecided and well beyond both the band and the base."""
+        if self.verdict != "inconclusive" or self.value is None:
+            return self.verdict == "outside"
+        if self.min and self.value < min(self.min, self.base_value or self.min) * (1 - CLEAR_LOSS):
+            return True
+        return bool(self.max and self.value > max(self.max, self.base_value or self.max) * (1 + CLEAR_LOSS))
 
 
 class Conditions(Record):

@@ -7,8 +7,9 @@ bias once for each cell, so a cell is given the spread over all cells, or its ow
 import math
 from collections.abc import Mapping
 
+from gate.engine.records.timings import CLEARED_WITHIN
 from gate.engine.timing.estimates import Estimate
-from gate.engine.timing.verdicts import CLEARED_WITHIN, CLEARING_ALPHA, MARGIN
+from gate.engine.timing.verdicts import CLEARING_ALPHA, MARGIN
 
 PAIRS = 12
 SPREADS = 2.0

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from gate.engine.records.timings import Verdict
+from gate.engine.records.timings import CLEARED_WITHIN, Verdict
 from gate.engine.timing.estimates import Estimate, Round, loss_of
 
 SCREEN_PAIRS = 4
@@ -13,7 +13,6 @@ ALPHA = 0.05  # for a whole change, in each direction
 LEADERS, LEADERS_SHARE = 3, 0.9
 MARGIN = 0.005  # two builds of the same code may differ by this much
 LEAST_CHANGE = 0.005  # beyond the margin: a smaller mean is not worth a verdict
-CLEARED_WITHIN = 0.025  # beyond the margin, at CLEARING_ALPHA
 CLEARING_ALPHA = 0.025
 CONTROL_ALPHA = 0.005  # on each side, for all controls together
 FIRST_LOOK_SHARE = 0.55  # of the time cap, so that time remains for the second

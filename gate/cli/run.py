@@ -1,8 +1,6 @@
 """`gate run`."""
 
 import tempfile
-from collections.abc import Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,7 +37,6 @@ def run(
     from gate.runners.named_card import CardCheck
     from gate.runners.project import Project
     from gate.runners.running import run_job
-    from gate.runners.suites import GGML
 
     project = Project.containing(Path.cwd())
     named = options.named_suite(project, suite, ggml)
@@ -65,23 +62,10 @@ def run(
             observer = CardCheck(card, display) if card and not names_devices_late else display
             record = run_job(job, workplace, observer)
         problems = keep(record, database, json, junit)
-    if record.judged and (job.suite or "").startswith(f"{GGML}:"):
-        _name_unknown_types(Path((job.suite or "").partition(":")[2]), workplace.env)
     terminal.show_run(record, project.root)
-    if record.judged_only_the_placeholder:
-        typer.echo("NONE OF YOUR KERNELS WAS TESTED: this run shows only that gate works here.")
     if card and names_devices_late and not record.failed_build:
         check_card(card, record, may_refuse=not (record.exit_code or problems))
     finish(record, problems)
-
-
-def _name_unknown_types(build: Path, env: Mapping[str, str]) -> None:
-    from gate.runners.backends.ggml.files import find_build
-    from gate.runners.backends.ggml.formats import unknown_types
-
-    with suppress(UsageError):  # a test command may have removed the build
-        if names := unknown_types(find_build(build).base, env):
-            typer.echo(f"Not tested, since gate does not know these types of the build: {', '.join(names)}.")
 
 
 def check_card(card: str, record: "Run", *, may_refuse: bool) -> None:

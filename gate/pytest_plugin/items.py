@@ -8,7 +8,7 @@ import pytest
 
 from gate.engine.declaration import Kernel
 from gate.engine.errors import Outage, UsageError
-from gate.engine.records import FAILING, Result, Run, Untested
+from gate.engine.records import JUDGED, Result, Run, Untested
 from gate.engine.words import counted
 from gate.pytest_plugin.planned import PlannedSuite
 from gate.pytest_plugin.summary import FACTS, Facts
@@ -123,7 +123,7 @@ class OnDevice(KernelItem):
             device=result.device,
             card=one_line(stack.label + f", {stack.driver}" * (stack.driver != "unknown")),
             kind=stack.kind,
-            judged=result.outcome in (*FAILING, "pass", "known_failure"),
+            judged=result.outcome in JUDGED,
             cases=result.cases,
             notes=[one_line(note) for note in notes],
         )

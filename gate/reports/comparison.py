@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from gate.engine import cards
-from gate.engine.records import BUILD, ExitCode, Run
+from gate.engine.records import BUILD, ExitCode, Run, Stack
 from gate.engine.records.changes import LOST_COVERAGE, Change, Comparison
 from gate.engine.records.timings import CONTROL, Benchmark
 from gate.engine.words import counted
@@ -26,12 +26,14 @@ def document(run: Run, root: Path | None = None, *, wanted: Sequence[str] = ()) 
         Section(headline(run), tables=tables),
         *new_failures(run, root),
         *speeds.sweep_sections(run, compared.sweeps),
-        Section(_compared(run, compared), list(notes(run, compared, wanted))),
+        Section(_compared(run, compared), [*places(run), *notes(run, compared, wanted)]),
     ]
 
 
 def headline(run: Run) -> str:
-    gaps = run.gaps[:MOST_GAPS] + [f"and {len(run.gaps) - MOST_GAPS} more"] * (len(run.gaps) > MOST_GAPS)
+    gaps = phrases.messages(run.gaps)
+    if len(gaps) > MOST_GAPS:
+        gaps = [*gaps[:MOST_GAPS], f"and {len(gaps) - MOST_GAPS} more"]
     if run.exit_code == ExitCode.NO_ANSWER:
         return f"NO ANSWER: {'; '.join(gap.partition(chr(10))[0] for gap in gaps)}"
     return f"{_WORDS[run.exit_code]}: {'; '.join(summary(run))}"
@@ -155,10 +157,17 @@ def _compared(run: Run, compared: Comparison) -> str:
     )
 
 
+def _stacks(run: Run) -> list[Stack]:
+    return [device.stack for device in run.projects_devices if device.stack.backend != BUILD]
+
+
+def places(run: Run) -> Iterator[str]:
+    if names := dict.fromkeys(map(phrases.place, _stacks(run))):
+        yield f"On: {'; '.join(names)}."
+
+
 def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
-    stacks = [device.stack for device in run.projects_devices if device.stack.backend != BUILD]
-    if places := dict.fromkeys(map(phrases.place, stacks)):
-        yield f"On: {'; '.join(places)}."
+    stacks, gaps = _stacks(run), run.gaps
     for cell in (cell for cell in run.benchmarks if cell.control and cell.interval):
         name = cell.name.removeprefix(CONTROL)
         yield f"Control {name}: {cell.verdict}, {speeds.percent(cell.change)} ({speeds.interval(cell)})."
@@ -166,11 +175,12 @@ def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str
         if said := one.flags or [f"its clock was {speeds.clock(one.clock_mhz)}"] * bool(one.clock_mhz):
             yield f"While timing on {one.card}, {' and '.join(said)}."
     yield from phrases.left_out(run)
-    yield from compared.notes
+    yield from phrases.messages(compared.notes)
     if {cell.verdict for cell in run.benchmarks if not cell.control} == {"inconclusive"}:
         yield "For verdicts, use a quieter machine or a longer --time-cap. --no-bench only tests."
-    yield from (f"Also, {gap}." for gap in (run.gaps if run.failed else run.gaps[MOST_GAPS:]))
-    yield from (f"Not run: {one.backend}, because {one.reason}." for one in run.untested if not one.required)
+    yield from (f"Also, {gap}." for gap in phrases.messages(gaps)[0 if run.failed else MOST_GAPS :])
+    if any(gap.kind == "backend_untested" for gap in gaps):
+        yield phrases.BACKEND_ADVICE
     if absent := [card for card in wanted if not cards.matching(card, [stack.card for stack in stacks])]:
         yield f"Wanted, but not tested here: {', '.join(absent)}."
     if not any(stack.kind == "gpu" for stack in stacks):

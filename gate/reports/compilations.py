@@ -7,6 +7,7 @@ from rich.text import Text
 from gate.engine.records import Compilation, ExitCode, Run
 from gate.engine.words import counted
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
+from gate.reports.phrases import messages
 
 
 def show_compilations(run: Run) -> None:
@@ -46,7 +47,7 @@ def show_compilations(run: Run) -> None:
             styled("fail", "FAILED") + Text(f": {counted(counts['compile_error'], 'compile error')}")
         )
     elif run.exit_code == ExitCode.NO_ANSWER:
-        console.print(styled("error", "NO ANSWER") + Text(f": {'; '.join(run.gaps)}"))
+        console.print(styled("error", "NO ANSWER") + Text(f": {'; '.join(messages(run.gaps))}"))
     else:
         console.print(
             f"COMPILES: {counts['compiles']} compile, and {counts['needs']} need a later architecture"

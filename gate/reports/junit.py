@@ -5,6 +5,7 @@ from xml.etree import ElementTree
 
 from gate.engine.records import FAILING, Result, Run
 from gate.reports import failures
+from gate.reports.phrases import messages
 
 _COUNTED = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
@@ -19,7 +20,7 @@ def junit_xml(run: Run) -> str:
     if run.gaps:  # a viewer that saw only passes and skips would show green
         suite = ElementTree.SubElement(root, "testsuite", name="gate")
         case = ElementTree.SubElement(suite, "testcase", classname="gate", name="the run gives an answer")
-        ElementTree.SubElement(case, "error", message=_legal("; ".join(run.gaps)))
+        ElementTree.SubElement(case, "error", message=_legal("; ".join(messages(run.gaps))))
     for element in (root, *root):
         element.set("tests", str(len(element.findall(".//testcase"))))
         for tag, attribute in _COUNTED.items():

@@ -1,11 +1,11 @@
 """Words that the reports on recorded runs share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import date, datetime
 from typing import TYPE_CHECKING
 
-from gate.engine.records import OUTCOMES, Outcome, Run, Stack
+from gate.engine.records import OUTCOMES, Gap, Note, Outcome, Run, Stack
 from gate.engine.words import counted
 from gate.reports.documents import Link
 
@@ -15,6 +15,12 @@ if TYPE_CHECKING:
 
 BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
 _COMPILED = {"pass": "compiles", "fail": "does not compile"}
+
+
+BACKEND_ADVICE = (
+    "To test only what this machine has, choose it with --backend. "
+    "To let a backend go untested, add it to optional_backends under [cards] in gate.toml."
+)
 
 
 def describe_counts(outcomes: Mapping[Outcome, int]) -> str:
@@ -28,9 +34,19 @@ def place(stack: Stack) -> str:
     return f"{stack.label} with {stack.driver}" if has_driver else stack.label
 
 
-def left_out(run: Run) -> list[str]:
-    cases = sum(result.left_out for result in run.results)
-    return [f"Left out: {counted(cases, 'case')} too large for the memory here."] * bool(cases)
+def left_out(run: Run) -> Iterator[str]:
+    if cases := sum(result.left_out for result in run.results):
+        yield f"Left out: {counted(cases, 'case')} too large for the memory here."
+    if run.untested_types:
+        types = ", ".join(run.untested_types)
+        yield f"Not tested, since gate does not know these types of the build: {types}."
+    for one in run.untested:
+        if not (one.required or run.owes(one.backend)):
+            yield f"Not run: {counted(one.tests, f'{one.backend} test')}, because {one.reason}."
+
+
+def messages(reasons: Iterable[Gap | Note]) -> list[str]:
+    return list(dict.fromkeys(one.message for one in reasons))
 
 
 def natural(name: str) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gate.engine.acceptance import ACCEPTED
 from gate.engine.gating import Decision, Owed, State
 from gate.engine.records import Run
 from gate.engine.records.changes import LOST_COVERAGE
@@ -101,19 +100,9 @@ def _passed(decision: Decision) -> str:
     where = listed(labels) if len(labels) <= 2 else counted(len(labels), "device")
     drivers = f" with {len({driver for _, driver in places})} drivers" * (len(places) > len(labels))
     what = "no new failure" if any(run.comparison for run in decision.runs) else "no failure"
-    caveats = ["some changes were accepted"] * any(map(_has_accepted, decision.runs))
+    caveats = ["some changes were accepted"] * any(run.has_accepted for run in decision.runs)
     caveats += ["no GPU was tested"] * all(stack.kind != "gpu" for stack in passed)
     return "; ".join([f"{what} on {where}{drivers}", *caveats])
-
-
-def _has_accepted(run: Run) -> bool:
-    if not (compared := run.comparison):
-        return False
-    return (
-        any(change.accepted for change in compared.changes)
-        or any(cell.note.endswith(ACCEPTED) for cell in run.benchmarks)
-        or any(ratio.verdict == "outside" and not ratio.blocking for ratio in compared.ratios)
-    )
 
 
 def _failed(decision: Decision) -> str:

@@ -107,7 +107,7 @@ def _outstanding(decision: Decision, wanted: Sequence[str]) -> Iterator[str]:
             yield _line("Optional:" if job.stacks else "Runner", _job_name(job), job.state, job.reason)
     yield from (f"A run does not count: {why}." for _, why in decision.ignored)
     for run in decision.runs:
-        yield from (f"A run gave no answer: {prose(gap)}" for gap in run.gaps[:1] if not run.devices)
+        yield from (f"A run gave no answer: {prose(gap.message)}" for gap in run.gaps[:1] if not run.devices)
     known = [stack.card for stack, _ in decision.stacks] + [
         s.card for job in decision.owed for s in job.stacks
     ]

@@ -15,7 +15,7 @@ from gate.reports import bisection, comparison, speeds
 from gate.reports import failures as failure_words
 from gate.reports.documents import Section, Table
 from gate.reports.markdown import bullets, clipped, code, folded, link, prose, quoted, table
-from gate.reports.phrases import place
+from gate.reports.phrases import messages, place
 
 MOST_OPEN, MOST_FAILURES, MOST_LINES = 3, 20, 12
 
@@ -173,8 +173,7 @@ def the_rest(runs: Sequence[Run]) -> Iterator[str]:
 
 def _details(run: Run) -> str:
     notes = [f"Profile {run.profile}, seed {run.seed}, {run.duration_s:.0f} s, gate {run.gate_version}"]
-    notes += comparison.notes(run, run.comparison, ()) if run.comparison else run.gaps
-    notes = [note for note in notes if not note.startswith("On: ")]  # the title says so
+    notes += comparison.notes(run, run.comparison, ()) if run.comparison else messages(run.gaps)
     unsure = [c for c in run.benchmarks if c.verdict in ("inconclusive", "not_comparable") and not c.control]
     tables = [speeds.cell_table("Benchmarks without a verdict", unsure, most=10)] * bool(unsure)
     return _section(Section(_places(run) or "No device", notes, tables))

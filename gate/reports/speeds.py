@@ -62,12 +62,19 @@ def cell_table(title: str, cells: Sequence[Benchmark], *, most: int = MOST_ROWS)
             amount(cell.value, cell.unit),
             percent(cell.change),
             interval(cell),
-            "; ".join(filter(None, [cell.reason, cell.note, direction(cell.unit, cell.better)]))[:400],
+            _remarks(cell),
         ]
         for cell in cells[:most]
     ]
     columns = ["Cell", "Verdict", "Base", "Head", "Change", "Interval", "Note"]
     return Table(cut_title(title, len(cells) - len(rows)), columns, rows).trimmed()
+
+
+def _remarks(cell: Benchmark) -> str:
+    accepted = "accepted for this commit" if cell.accepted else ""
+    return "; ".join(filter(None, [cell.reason, cell.note, accepted, direction(cell.unit, cell.better)]))[
+        :400
+    ]
 
 
 def sweep_sections(run: Run, sweeps: Sequence[Sweep]) -> Iterator[Section]:
@@ -132,7 +139,7 @@ def ratio_table(ratios: Sequence[Ratio]) -> Table:
     rows = [
         [
             ratio.name,
-            ratio.verdict + " (accepted)" * (ratio.verdict == "outside" and not ratio.blocking),
+            f"{ratio.verdict} (accepted)" if ratio.accepted else ratio.verdict,
             ratio_figure(ratio.base_value),
             ratio_figure(ratio.value),
             " to ".join(map(ratio_figure, ratio.interval or ())),

@@ -14,7 +14,7 @@ from gate.engine.records import FAILING, ExitCode, Outcome, Result, Run, Stack, 
 from gate.engine.words import SOFTWARE_NOTE, counted
 from gate.reports import failures
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
-from gate.reports.phrases import describe_counts, left_out
+from gate.reports.phrases import BACKEND_ADVICE, describe_counts, left_out, messages
 from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
 
 if TYPE_CHECKING:
@@ -83,17 +83,17 @@ def _device_rows(run: Run) -> Iterator[list[str]]:
 
 
 def run_notes(run: Run) -> Iterator[str]:
-    for untested in run.untested:
-        if not untested.required:
-            tests = counted(untested.tests, f"{untested.backend} test")
-            yield f"Not run: {tests}, because {untested.reason}."
     yield from left_out(run)
     for note, results in _by_note(run).items():
         yield f"{_name_tests(results)}: {note}."
     if run.selection and not run.results and not run.untested and run.complete:
         yield f"No test id matches -k {run.selection!r}."
-    if any(result.kernel == PLACEHOLDER for result in run.results):
+    if any(result.kernel == PLACEHOLDER for result in run.results) and not run.judged_only_the_placeholder:
         yield PLACEHOLDER_NOTE
+    if any(gap.kind == "backend_untested" for gap in run.gaps):
+        yield BACKEND_ADVICE
+    if run.partial:
+        yield "Only the named suite ran, so this run cannot pass a commit."
     if run.bundled:
         yield "These are gate's bundled kernels: this run checked the hardware, not your project."
     if not run.tested_a_gpu:
@@ -104,7 +104,7 @@ def run_notes(run: Run) -> Iterator[str]:
 def run_verdict(run: Run) -> Text:
     cases = counted(sum(result.cases for result in run.results), "case")
     effort = f"{cases}, {run.profile} profile, seed {run.seed}, {run.duration_s:.1f} s"
-    gaps = one_line("; ".join(run.gaps))
+    gaps = one_line("; ".join(messages(run.gaps)))
     if run.exit_code == ExitCode.FAILED:
         failed = sum(result.outcome in FAILING for result in run.results)
         also = f"; also, {gaps}" if gaps else ""

@@ -8,8 +8,8 @@ from sqlalchemy import ColumnElement, Connection
 
 from gate.db import comparisons
 from gate.db.service import jobs, leases, offers, pulls, sql, tables, targets, tasks
-from gate.db.service.jobs import OPEN, Job
-from gate.db.service.targets import State, Target
+from gate.db.service.jobs import OPEN, Job, StopReason
+from gate.db.service.targets import Retired, Target
 from gate.db.service.tasks import Task
 from gate.engine import rigs
 from gate.engine.errors import UsageError
@@ -18,11 +18,6 @@ from gate.engine.rigs import Rig
 from gate.service.context import Service
 from gate.service.policies import Policy
 
-WHY_STOPPED: dict[State, str] = {
-    "superseded": "a newer commit or base came before the tests had finished",
-    "draft": "the pull request is a draft, and its tests did not finish",
-    "closed": "it was closed before the tests had finished",
-}
 _JOB = tables.jobs.c
 
 
@@ -81,15 +76,15 @@ class Planner:
         waiting = (job for job in own if job.state == "queued" or not job.rig)
         if orphans := [job.number for job in waiting if job.identity not in wanted]:
             untaken = _JOB.state.in_(("queued", "expired"))
-            self._cancel("the cards on offer changed", _JOB.number.in_(orphans), untaken)
+            self._cancel("cards_changed", _JOB.number.in_(orphans), untaken)
         return {job.identity for job in own if job.number not in orphans}
 
-    def retire(self, retired: Iterable[Target], state: State) -> None:
+    def retire(self, retired: Iterable[Target], state: Retired) -> None:
         """A job that has begun on main may finish, or a busy main would never get a result."""
         for target in (one for one in retired if one.state != state):
             targets.change(self.connection, target, state=state, check=target.check | {"said": ""})
             stopped = _JOB.state.in_(("queued",) if target.event == "main" else OPEN)
-            self._cancel(WHY_STOPPED[state], _JOB.target == target.number, stopped)
+            self._cancel(state, _JOB.target == target.number, stopped)
             tasks.add(
                 self.connection, *map(publication, targets.at(self.connection, self.repository, target.head))
             )
@@ -97,7 +92,7 @@ class Planner:
     def start_afresh(self, outdated: Iterable[Target]) -> None:
         """Their jobs compared another change, and no longer count."""
         for target in outdated:
-            self._cancel(WHY_STOPPED["superseded"], _JOB.target == target.number, _JOB.state.in_(OPEN))
+            self._cancel("superseded", _JOB.target == target.number, _JOB.state.in_(OPEN))
             jobs.disown(self.connection, target.number)
 
     def rerun(self, target: Target, card: str, *, reason: str) -> list[int]:
@@ -120,7 +115,7 @@ class Planner:
             return
         for target in targets.current(self.connection, self.repository, event="main"):
             earlier = (_JOB.target == target.number, _JOB.state == "queued", _JOB.pinned)
-            self._cancel("the stack changed again", *earlier, _JOB.runner == runner, _JOB.slot == slot)
+            self._cancel("stack_changed", *earlier, _JOB.runner == runner, _JOB.slot == slot)
             reason = f"the stack of {offered.runner_name} changed"
             self._add(target, Rig.of(offered.stacks), reason=reason, pin=(runner, slot))
             tasks.add(self.connection, publication(target))
@@ -128,7 +123,7 @@ class Planner:
     def rigs(self, *, fork: bool) -> list[Rig]:
         return offers.rigs(self._offered, self.repository, fork=fork)
 
-    def _cancel(self, why: str, *conditions: ColumnElement[bool]) -> None:
+    def _cancel(self, why: StopReason, *conditions: ColumnElement[bool]) -> None:
         leases.end(self.connection, "cancelled", why, *conditions)
 
     def _add(self, target: Target, rig: Rig, *, reason: str = "", pin: tuple[int, str] | None = None) -> int:

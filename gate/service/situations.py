@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from sqlalchemy import Connection
 
 from gate.db.runs import load_in
 from gate.db.service import jobs, offers, pulls, repositories, tables, targets
-from gate.db.service.jobs import Job
+from gate.db.service.jobs import WHY_STOPPED, Job
 from gate.db.service.offers import Offered
-from gate.db.service.targets import Target
+from gate.db.service.targets import Retired, Target
 from gate.engine.gating import Decision, Owed, decide
 from gate.engine.rigs import Rig
 from gate.reports.pull_request import Links, Report, report
-from gate.service.planning import WHY_STOPPED, accepted, needs_approval
+from gate.service.planning import accepted, needs_approval
 from gate.service.policies import Policy
 from gate.service.settings import Settings
 
@@ -73,7 +73,7 @@ def situation(
         within_s = settings.lease_s if settled else settings.forget_s
         up = offers.listing(connection, within_s=within_s) if waits else []
         owed = [_owed(job, up) for job in _outstanding(own)]
-    cut_short = unapproved or not own or any(job.error in WHY_STOPPED.values() for job in own)
+    cut_short = unapproved or not own or any(job.stop_reason in get_args(Retired) for job in own)
     if target.event == "main" and any(job.state in ("leased", "done") for job in own):
         cut_short = False  # a newer commit cancels only what was queued, and a required card shows as missing
     stopped = target.state != "current" and cut_short and target.check.get("state") != "success"
@@ -85,7 +85,7 @@ def situation(
         runs=[job.run for job in (*_of_earlier_pulls(connection, target), *own) if job.run],
         owed=owed,
         accepted=accepted(connection, target),
-        problems=[WHY_STOPPED[target.state]] if stopped else policy.problems,
+        problems=[WHY_STOPPED[target.state]] if stopped and target.state != "current" else policy.problems,
         notes=[*_replies(connection, target), *(_progress(job) for job in bisections if not job.bisection)],
         bisections=[job.bisection for job in bisections if job.bisection],
     )

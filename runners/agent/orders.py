@@ -89,7 +89,7 @@ def _comparison(order: Order, origin: Project, workplace: Workplace, observer: O
 def _run(order: Order, origin: Project, workplace: Workplace, observer: Observer) -> Run:
     request = _request(order, origin, Commits(order.head, order.head, order.base or order.head))
     with scratch_for(origin.root) as scratch:
-        policy = read_policy(request, scratch.folder / "policy")
+        policy, _ = read_policy(request, scratch.folder / "policy")
         side = check_out(scratch, origin, order.head, "head", workplace, borrowed=())
         tested = test_side(side, request, policy, observer, sweeps=lambda _: None)
         tested.end_workers()

@@ -81,7 +81,9 @@ def _summary(result: JobResult) -> str:
     if run := result.run:
         # An error is the machine's, such as a missing compiler, so its owner must see the cause.
         cause = next((f" ({one.reason})" for one in run.results if one.outcome == "error"), "")
-        return "failed" if run.failed else f"no answer: {run.gaps[0]}{cause}" if run.gaps else "passed"
+        return (
+            "failed" if run.failed else f"no answer: {run.gaps[0].message}{cause}" if run.gaps else "passed"
+        )
     if result.bisection:
         return f"the culprit is {result.bisection.get('culprit') or 'not known'}"
     return f"no answer: {result.error}"

@@ -9,7 +9,7 @@ from functools import partial
 from gate.engine.acceptance import accepting
 from gate.engine.declaration import Kernel
 from gate.engine.errors import Interrupted, Outage, UsageError
-from gate.engine.records import FAILING, Run
+from gate.engine.records import FAILING, Declared, Gap, Note, Run
 from gate.engine.records.changes import CALIBRATION_ID, Change, Comparison
 from gate.engine.records.timings import DECIDED
 from gate.engine.selection import matcher
@@ -19,6 +19,7 @@ from gate.runners.checkouts.worktrees import Worktrees, repository_of, scratch_f
 from gate.runners.comparing import compiling, remarks
 from gate.runners.comparing.correctness import Correctness
 from gate.runners.comparing.coupling import Coupling
+from gate.runners.comparing.lost_tests import lost_tests
 from gate.runners.comparing.references import References
 from gate.runners.comparing.request import Request, read_policy
 from gate.runners.comparing.speed import Speed, Timing
@@ -53,7 +54,9 @@ class _Comparing:
     workplace: Workplace
     observer: Observer
     policy: Config = field(default_factory=Config)
-    notes: list[str] = field(default_factory=list)
+    policy_digest: str = ""
+    notes: list[Note] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
     on_base: dict[str, Kernel] = field(default_factory=dict)  # by test id
 
     def run(self) -> Run:
@@ -71,6 +74,8 @@ class _Comparing:
             if head.run.complete:
                 results, changes = Correctness(base, head, references, self.observer).compare()
                 head = replace(head, run=head.run.model_copy(update={"results": results}))
+                if not head.failed_build:
+                    changes += [*lost_tests(base, head), *references.redefined(head)]
                 speed = self._time(base, head, references, changes)
                 # A compile check may run the project's build again, so it comes after the timing.
                 base, head = self._compiled(base), self._compiled(head)
@@ -79,15 +84,17 @@ class _Comparing:
 
     def _read_policy(self) -> None:
         try:
-            self.policy = read_policy(self.request, self.scratch.folder / "policy")
+            self.policy, self.policy_digest = read_policy(self.request, self.scratch.folder / "policy")
         except UsageError as error:
-            self.notes.append(f"The base branch's policy cannot be read, so the defaults apply: {error}")
+            message = f"the base branch's policy cannot be read: {error}"
+            self.gaps.append(Gap(kind="policy_unreadable", message=message))
         self.workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *self.policy.env))
         if not (self.policy.compare.bench or self.request.calibration):
             self.request = replace(self.request, timed=False)
-        self.notes += (noted := list(remarks.on_commits(self.request, self._borrowed())))
-        if remarks.UNCOMMITTED in noted:  # better heard before the wait than after it
-            self.observer.warn(remarks.UNCOMMITTED)
+        for note in remarks.on_commits(self.request, self._borrowed()):
+            self.notes.append(note)
+            if note.kind == "uncommitted":  # better heard before the wait than after it
+                self.observer.warn(note.message)
 
     def _refuse_our_own_fault(self, base: Tested, head: Tested) -> None:
         """Where both fail alike with something that neither commit holds, the change is not to blame."""
@@ -156,6 +163,8 @@ class _Comparing:
         comparison = Comparison(
             base_commit=request.commits.base,
             policy_commit=request.commits.policy * (request.commits.policy != request.commits.base),
+            base_run=base.run.id,
+            policy_digest=self.policy_digest,
             calibration=request.calibration,
             changes=changes,
             sweeps=sweeps_of(speed.benchmarks),
@@ -163,21 +172,24 @@ class _Comparing:
             resources=compiling.resources(*compiled),
             conditions=speed.conditions,
             notes=[*self.notes, *remarks.on_sides(base, head, self.policy), *speed.notes],
-            gaps=list(dict.fromkeys([*remarks.gaps(request, base, head, changes, speed), *speed.gaps]))
-            if complete
-            else [],
+            gaps=[*self.gaps, *remarks.gaps(request, base, head, speed), *speed.gaps] if complete else [],
         )
         devices = {device.id: device for device in (*speed.devices, *head.run.devices)}
         added = {
             "id": CALIBRATION_ID * request.calibration + head.run.id,
             "complete": complete,
+            "declared": [*head.run.declared, *self._declared_benchmarks(head)],
             "untested": [one for one in head.run.untested if one.tests or not _is_timed(one.backend, speed)],
             "devices": sorted(devices.values(), key=lambda device: device not in head.run.devices),
             "benchmarks": speed.benchmarks,
             "comparison": comparison,
             "base": filed_under(base.run, request.origin),
         }
-        return filed_under(head.run, request.origin, pr=True).model_copy(update=added)
+        return filed_under(head.run, request.origin, pr=True).model_copy(update=added).counted()
+
+    def _declared_benchmarks(self, head: Tested) -> list[Declared]:
+        benches = head.job.project.config.bench if self.request.timed else []
+        return [Declared(kind="bench", name=one.name, backend=one.backend or "") for one in benches]
 
 
 def _is_timed(backend: str, speed: Speed) -> bool:

@@ -1,10 +1,9 @@
-"""Which of the head's failures are new, which of the base's are fixed, and what is no longer tested."""
+"""Which of the head's failures are new, and which of the base's are fixed."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from gate.engine import coverage, saved
+from gate.engine import saved
 from gate.engine.against import Against, Blame, blame, can_run
 from gate.engine.attempts import Subject
 from gate.engine.errors import Outage
@@ -50,8 +49,6 @@ class Correctness:
                 change = _change(result, "undecided", f"it could not be compared with the base: {outage}")
             results.append(result)
             changes += filter(None, [change])
-        if not self.head.failed_build:
-            changes += [*self._lost(), *self.references.redefined(self.head)]
         return results, changes
 
     @cached_property
@@ -169,26 +166,3 @@ class Correctness:
         if blamed == "both":
             return _change(result, "already_failing", "the base's failing case still fails at times")
         return fixed if blamed == "alone" else None
-
-    def _lost(self) -> Iterator[Change]:
-        after = {_key(result): result for result in self.head.run.results}
-        base_tests, head_tests = self.base.tests, self.head.tests
-        for key, before in self._on_base.items():
-            losses = list(filter(None, [coverage.lost_result(before, after.get(key))]))
-            if (
-                not losses
-                and key in base_tests
-                and key in head_tests
-                and before.cases
-                and not head_tests[key].twin
-            ):
-                losses += coverage.lost_declaration(
-                    base_tests[key].kernel, head_tests[key].kernel, before.type
-                )
-            if key in after or not _stands_for_a_command(before, after):
-                yield from (_change(before, *loss) for loss in losses)
-
-
-def _stands_for_a_command(before: Result, after: dict[Key, Result]) -> bool:
-    """A command that crashed as a whole has such a result, which rightly goes once its tests run."""
-    return any(test.startswith(f"{before.test}/") and device == before.device for test, device in after)

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 from gate.engine.devices import Device
-from gate.engine.records import FAILING
+from gate.engine.records import FAILING, JUDGED
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.selection import matcher
 from gate.runners import hardware
@@ -40,11 +40,7 @@ class Coupling:
         if self.head.job.sweeps is None:
             return
         outcomes = {(result.test, result.device): result.outcome for result in self.head.run.results}
-        ran = [
-            t
-            for key, t in self.head.tests.items()
-            if outcomes.get(key) in (*FAILING, "pass", "known_failure")
-        ]
+        ran = [t for key, t in self.head.tests.items() if outcomes.get(key) in JUDGED]
         cells = planning.cells_of(
             ran, self.head.job.sweeps, lambda test: self.references.maker(self.head, test)
         )

@@ -55,8 +55,8 @@ class Request:
         return any_of(self.accepted)(name)
 
 
-def read_policy(request: Request, folder: Path) -> Config:
-    """The base branch's gate.toml, with its pinned cases copied into `folder`.
+def read_policy(request: Request, folder: Path) -> tuple[Config, str]:
+    """The base branch's gate.toml, with its pinned cases copied into `folder`, and its digest.
 
     If neither commit has one, the working tree's serves. Raises UsageError if it cannot be read.
     """
@@ -88,6 +88,6 @@ def _posix(path: str) -> str:
     return path.replace("\\", "/")
 
 
-def _with_cases(config: Config, paths: Mapping[str, Path]) -> Config:
+def _with_cases(config: Config, paths: Mapping[str, Path]) -> tuple[Config, str]:
     entries = [e.model_copy(update={"case": e.case and str(paths[e.case])}) for e in config.known_failure]
-    return config.model_copy(update={"known_failure": entries})
+    return config.model_copy(update={"known_failure": entries}), config.policy_digest

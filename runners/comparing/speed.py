@@ -1,11 +1,12 @@
 """The timed part of a comparison: pairs of processes under the locks, and what they mean."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from gate.engine import cards
 from gate.engine.devices import Device
-from gate.engine.records import TestedDevice
+from gate.engine.records import Gap, Note, TestedDevice
 from gate.engine.records.changes import Change
 from gate.engine.records.timings import CONTROL, DECIDED, Benchmark, Conditions, Ratio
 from gate.engine.selection import matcher
@@ -38,8 +39,8 @@ class Speed:
     changes: list[Change] = field(default_factory=list)
     ratios: list[Ratio] = field(default_factory=list)
     conditions: list[Conditions] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    gaps: list[Gap] = field(default_factory=list)
 
 
 class Timing:
@@ -126,9 +127,8 @@ class Timing:
         ratios = bands.judge(self._bands, attempt.screen, attempt.further, cards=rule.cards)
         if attempt.moved_controls:
             self._stopwatch.void()
-            self._speed.gaps.append(
-                f"the timings are void, since {listed(attempt.moved_controls)} moved in both attempts"
-            )
+            message = f"the timings are void, since {listed(attempt.moved_controls)} moved in both attempts"
+            self._speed.gaps.append(Gap(kind="timings_discarded", message=message))
             void = {"verdict": "inconclusive", "blocking": False, "reason": "the timings are void"}
             ratios = [ratio.model_copy(update=void) for ratio in ratios]
         self._speed.ratios = ratios
@@ -136,7 +136,8 @@ class Timing:
 
     def _retry(self, void: Attempt) -> None:
         self._stopwatch.void()
-        self._speed.notes.append(f"The first attempt was void, since {listed(void.moved_controls)} moved.")
+        message = f"The first attempt was void, since {listed(void.moved_controls)} moved."
+        self._speed.notes.append(Note(kind="timing", message=message))
         self._observer.warn("a control moved, so timing starts again")
 
     def _calibrate(self) -> Attempt:
@@ -175,20 +176,20 @@ class Timing:
                 cell = self._labelled(finding.benchmark, couple)
                 speed.benchmarks.append(cell)
                 speed.changes += filter(None, [finding.change])
-                speed.gaps += filter(
-                    None, [finding.gap] * (not attempt.moved_controls or cell.verdict != "inconclusive")
-                )
+                if finding.gap and not (attempt.moved_controls and cell.verdict == "inconclusive"):
+                    speed.gaps.append(finding.gap)
                 due += [cell] * (finding.expected and not cell.control)
         speed.gaps += self._undecided(due) if not attempt.moved_controls else []
         least = self._policy.compare.margin_percent / 100
         if wider := [cell.margin for cell in due if cell.margin and cell.margin > least]:
-            speed.notes.append(
-                f"Calibration gives {counted(len(wider), 'cell')} margins of up to {max(wider):.1%}."
-            )
+            message = f"Calibration gives {counted(len(wider), 'cell')} margins of up to {max(wider):.1%}."
+            speed.notes.append(Note(kind="calibration", message=message))
         unmatched = [
             e for e in self._policy.compare.control if not any(map(matcher(e), self._stopwatch.cells))
         ]
-        speed.notes += [f"The control {expression!r} selects no cell here." for expression in unmatched]
+        speed.notes += [
+            Note(kind="timing", message=f"The control {one!r} selects no cell here.") for one in unmatched
+        ]
 
     def _labelled(self, cell: Benchmark, couple: Couple) -> Benchmark:
         if cell.verdict != "slower":
@@ -205,18 +206,22 @@ class Timing:
         note = "; ".join(note for note, applies in notes.items() if applies)
         return cell.model_copy(update={"note": note, "blocking": not inside})
 
-    def _undecided(self, due: list[Benchmark]) -> list[str]:
+    def _undecided(self, due: list[Benchmark]) -> Iterator[Gap]:
         job, ratios = self._coupling.head.job, self._speed.ratios
         inconclusive = sum(one.verdict == "inconclusive" for part in (due, ratios) for one in part)
         decided = any(cell.verdict in DECIDED for cell in due) or any(
             r.verdict in ("inside", "outside") for r in ratios
         )
-        gaps = ["no benchmark could be decided"] * bool(due and not decided)
+        # A clear loss is a gap of its own, which a maintainer can accept.
+        if not decided and not all(cell.is_clear_loss for cell in due):
+            yield Gap(kind="undecided_benchmark", message="no benchmark could be decided")
         if inconclusive and self._policy.compare.require_verdicts:
-            gaps.append(f"gate.toml requires verdicts, and {inconclusive:,} are inconclusive")
+            message = f"gate.toml requires verdicts, and {inconclusive:,} are inconclusive"
+            yield Gap(kind="undecided_benchmark", message=message)
         # A ratio's cells may rightly be absent when only part of the project runs here.
         partial_run = (
             job.selection or job.backends or self._coupling.head.run.untested or self._coupling.withheld
         )
-        missing = [ratio for ratio in ratios if ratio.verdict == "not_comparable" and not partial_run]
-        return gaps + [f"the ratio {ratio.name!r} has no value: {ratio.reason}" for ratio in missing]
+        for ratio in ratios:
+            if ratio.verdict == "not_comparable" and not partial_run:
+                yield Gap(kind="not_timed", message=f"the ratio {ratio.name!r} has no value: {ratio.reason}")

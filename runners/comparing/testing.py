@@ -58,7 +58,9 @@ def test_side(
         side = with_config(side)
     except UsageError as error:
         return _unbuilt(side, job, "fail", str(error))
-    config = side.project.config.model_copy(update={"known_failure": policy.known_failure})
+    config = side.project.config.model_copy(
+        update={"known_failure": policy.known_failure, "cards": policy.cards}
+    )
     side = replace(side, project=replace(side.project, config=config))
     job = replace(
         job,

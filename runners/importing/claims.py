@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from statistics import median
 
-from gate.engine.records import FAILING, Outcome, Result, Stack
+from gate.engine.records import JUDGED, Outcome, Result, Stack
 from gate.engine.records.timings import Benchmark
 from gate.runners.process import LONGEST_MESSAGE
 from gate.runners.timing.formats import Figure
@@ -63,7 +63,7 @@ def result(test: str, outcome: Outcome, reason: str, *, count: int = 1, note: st
         backend="",
         device="",
         outcome=outcome,
-        cases=count if outcome in (*FAILING, "pass", "known_failure") else 0,
+        cases=count if outcome in JUDGED else 0,
         reason=clean(reason) or (None if outcome == "pass" else "no reason was given"),
         note=clean(note),
     )

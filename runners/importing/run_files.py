@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from gate.engine.errors import UsageError
-from gate.engine.records import Run
+from gate.engine.records import FORMAT, Run
 from gate.runners.timing.formats.embedded import objects
 
 LONGEST_ID = 64
@@ -43,7 +43,7 @@ def read_run_files(text: str) -> list[Run]:
 
 
 def _run(record: dict[str, Any]) -> Run:
-    if isinstance(format := record.get("format"), int) and format > 1:
+    if isinstance(format := record.get("format"), int) and format > FORMAT:
         raise UsageError(f"it is a run file of format {format}, from a newer gate")
     try:
         run = Run.model_validate(record)

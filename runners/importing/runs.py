@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from gate.engine.errors import UsageError
-from gate.engine.records import Code, Run, TestedDevice
+from gate.engine.records import FORMAT, Code, Run, TestedDevice
 from gate.runners.git import git, repository_name, top_level
 from gate.runners.importing import spellings
 from gate.runners.importing.claims import Claim, Claims, Given, clean_name
@@ -54,7 +54,7 @@ def _run(claim: Claim, code: Code, commit: str, time: datetime | None, shared: d
     backend = claim.stack.backend
     device = TestedDevice(id=f"{backend}:0", uuid=clean_name(claim.uuid), stack=claim.stack)
     fields = {
-        "format": 1,
+        "format": FORMAT,
         "id": _id(claim, commit, time),
         "started_at": time or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0),
         "duration_s": 0.0,

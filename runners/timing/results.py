@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from statistics import geometric_mean, median
 
 from gate.engine.devices import Device
-from gate.engine.records import FAILING
+from gate.engine.records import FAILING, Gap
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.records.timings import Benchmark, Pair, Sweep
-from gate.engine.timing.verdicts import CLEARED_WITHIN, Decision
+from gate.engine.timing.verdicts import Decision
 from gate.runners.timing.couples import SIDES, Account, CellLog, Couple
 from gate.runners.timing.shots import Sampled, Trouble
 
@@ -21,8 +21,15 @@ _TOO_FEW = Decision("inconclusive", None, reason="too few pairs gave a figure")
 class Finding:
     benchmark: Benchmark
     change: Change | None = None  # if the change broke or removed it
-    gap: str = ""  # if its lack of a verdict leaves the comparison without an answer
+    problem: str = ""  # why it could not be timed, if that leaves the comparison without an answer
     expected: bool = True  # both sides have it, so a verdict was due
+
+    @property
+    def gap(self) -> Gap | None:
+        if not self.problem:
+            return None
+        cell = self.benchmark
+        return Gap(kind="not_timed", message=self.problem, device=cell.device, test=cell.name)
 
 
 @dataclass(frozen=True)
@@ -71,27 +78,28 @@ class Assessor:
 
     def _finding(self, cell: Benchmark, unlike: str, base: Account, head: Account) -> Finding | None:
         if unlike:
-            return Finding(cell.model_copy(update={"reason": unlike}), gap=f"the sides have {unlike}")
+            return Finding(cell.model_copy(update={"reason": unlike}), problem=f"the sides have {unlike}")
         if _mixes_rows(cell):
             reason = "its samples lie far apart in every run; if they are different rows, name each"
-            return Finding(cell.model_copy(update={"reason": reason}), gap=f"{cell.name}: {reason}")
+            return Finding(cell.model_copy(update={"reason": reason}), problem=f"{cell.name}: {reason}")
         if not head.figures:
             return _without_a_figure(cell, base, head)
         cell = cell.model_copy(update={"value": _level(cell.pairs, "head")})
         if not base.figures:
             trouble = base.troubles[0] if base.troubles else Trouble("unsupported", "")
             reason = f"on the base, {trouble.reason}" if trouble.reason else "only the head has it"
-            gap = f"{cell.name} could not be timed on the base" * (trouble.outcome == "error")
+            problem = f"{cell.name} could not be timed on the base" if trouble.outcome == "error" else ""
             cell = cell.model_copy(update={"reason": reason})
-            return Finding(cell, gap=gap, expected=trouble.outcome != "unsupported")
+            return Finding(cell, problem=problem, expected=trouble.outcome != "unsupported")
         cell = self._decided(cell, self.decisions.get(cell.name, _TOO_FEW))
         absent = [Trouble("fail", "it was not printed")] * (base.figures - head.figures - len(head.troubles))
         if not (troubles := head.troubles + absent):
-            return Finding(cell, gap=_unconfirmed(cell))
+            return Finding(cell)
         tries = f"{len(troubles)} of {len(troubles) + head.figures} tries"
         note = f"in {tries} on the head, {troubles[0].reason}"
         return Finding(
-            cell.model_copy(update={"outcome": "flaky", "note": note}), gap=f"{cell.name} failed in {tries}"
+            cell.model_copy(update={"outcome": "flaky", "note": note}),
+            problem=f"{cell.name} failed in {tries}",
         )
 
     def _decided(self, cell: Benchmark, decision: Decision) -> Benchmark:
@@ -112,14 +120,6 @@ class Assessor:
             )
             found |= {"change": change, "interval": tuple(sorted(ends)), "confidence": 1 - decision.alpha}
         return cell.model_copy(update=found)
-
-
-def _unconfirmed(cell: Benchmark) -> str:
-    """Too few pairs can never convict, but a loss that is surely large must not pass for that."""
-    least = min(end if cell.better == "lower" else -end for end in cell.interval or (0.0,))
-    if cell.verdict != "inconclusive" or cell.control or least <= (cell.margin or 0) + CLEARED_WITHIN:
-        return ""
-    return f"{cell.name} looks {abs(cell.change or 0):.0%} slower, but {cell.reason}"
 
 
 def _mixes_rows(cell: Benchmark) -> bool:
@@ -153,7 +153,7 @@ def _without_a_figure(cell: Benchmark, base: Account, head: Account) -> Finding 
     if trouble.outcome in FAILING and not any(one.outcome != "unsupported" for one in base.troubles):
         return blamed("new_failure", trouble.reason)
     sides = "on either side" if not base.figures else "on the head"
-    return Finding(cell, gap=f"{cell.name} could not be timed {sides}")
+    return Finding(cell, problem=f"{cell.name} could not be timed {sides}")
 
 
 def _level(pairs: Sequence[Pair], side: str) -> float | None:

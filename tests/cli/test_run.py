@@ -224,7 +224,7 @@ def test_the_run_file_says_which_code_was_tested(project):
     suite.write_text(suite.read_text() + "# edited\n")
     edited = project.run(env={"GITHUB_REF": "refs/pull/27/merge"}).run
 
-    assert (clean["format"], clean["source"], clean["complete"]) == (1, "measured", True)
+    assert (clean["format"], clean["source"], clean["complete"]) == (2, "measured", True)
     assert (clean["repository"], clean["commit"], clean["event"]) == ("team/kernels", commit, "main")
     assert clean["tree"] == project.git("rev-parse", "HEAD^{tree}")
     assert (clean["dirty"], edited["dirty"], edited["pr"]) == (False, True, 27)

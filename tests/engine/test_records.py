@@ -9,7 +9,10 @@ from tests.records import run_of
     ("outcomes", "fields", "code"),
     [
         (["pass", "unsupported", "skipped", "known_failure"], {}, 0),
-        (["pass"], {"untested": [Untested(backend="cuda", reason="no driver")]}, 0),
+        (["pass"], {"untested": [Untested(backend="cuda", reason="no driver")]}, 3),
+        (["pass"], {"untested": [Untested(backend="cuda", reason="no driver")], "bundled": True}, 0),
+        (["pass"], {"untested": [Untested(backend="cuda", reason="none")], "optional_backends": ["cuda"]}, 0),
+        (["pass"], {"result_counts": {"vulkan:0": 2}}, 3),
         *[(["pass", failing], {}, 1) for failing in ("fail", "crash", "timeout", "flaky")],
         (["fail", "error"], {"complete": False}, 1),
         ([], {}, 3),

@@ -1,6 +1,6 @@
 """Made-up comparisons, for tests of the verdict and its words."""
 
-from gate.engine.records import Result, TestedDevice
+from gate.engine.records import Gap, Result, TestedDevice
 from gate.engine.records.changes import Change, Comparison
 from tests.records import on, run_of, timing
 
@@ -12,7 +12,8 @@ def change(kind, test="matmul", reason="its case passes on the base", device="vu
 
 
 def compared(outcomes=None, *, commit=COMMIT, changes=(), gaps=(), comparison=None, **fields):
-    found = Comparison(base_commit="b" * 40, changes=list(changes), gaps=list(gaps), **comparison or {})
+    gaps = [Gap(kind="timings_discarded", message=gap) for gap in gaps]
+    found = Comparison(base_commit="b" * 40, changes=list(changes), gaps=gaps, **comparison or {})
     run = run_of({"matmul": "pass"} if outcomes is None else outcomes, comparison=found, **fields)
     return run.model_copy(update={"commit": commit})
 

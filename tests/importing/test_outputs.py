@@ -228,7 +228,7 @@ def test_a_run_file_is_kept_as_it_is(read):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format": 2}, "from a newer gate"),
+        ({"format": 3}, "from a newer gate"),
         ({"devices": []}, "devices that the run does not list"),
         ({"started_at": "2026-01-01T00:00:00"}, "no time zone"),
         ({"id": "x" * 65}, "more than 64"),

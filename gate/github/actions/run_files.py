@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from gate.engine.acceptance import ACCEPTED
+from gate.engine.acceptance import accepting
 from gate.engine.errors import UsageError
 from gate.engine.gating import Owed
 from gate.engine.leases import LARGEST_RESULT_BYTES
@@ -73,21 +73,4 @@ def as_evidence(run: Run, subject: Subject) -> Run:
     }
     if run.commit != subject.commit:
         return run
-    return _unaccepted(run).model_copy(update=filing | {"base": None})
-
-
-def _unaccepted(run: Run) -> Run:
-    if not (compared := run.comparison):
-        return run
-    undone = {
-        "accepted": [],
-        "changes": [one.model_copy(update={"accepted": False}) for one in compared.changes],
-        "ratios": [one.model_copy(update={"blocking": one.verdict == "outside"}) for one in compared.ratios],
-    }
-    cells = [
-        cell.model_copy(update={"blocking": True, "note": cell.note.removesuffix(ACCEPTED).rstrip("; ")})
-        if cell.note.endswith(ACCEPTED)
-        else cell
-        for cell in run.benchmarks
-    ]
-    return run.model_copy(update={"comparison": compared.model_copy(update=undone), "benchmarks": cells})
+    return accepting(run, ()).model_copy(update=filing | {"base": None})

@@ -27,7 +27,11 @@ def run_link(run_id: str) -> Link:
 
 def run_page(repository: str, run: Run) -> Page:
     compared = run.comparison
-    notes = comparison.notes(run, compared, ()) if compared else terminal.run_notes(run)
+    notes = (
+        [*comparison.places(run), *comparison.notes(run, compared, ())]
+        if compared
+        else terminal.run_notes(run)
+    )
     sections = [
         Section("", list(notes), filled(_failures(run), _changes(run), _devices(run))),
         *_speed(run),

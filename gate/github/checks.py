@@ -1,18 +1,25 @@
 """The one required check. GitHub lets `neutral` and `skipped` merge, so neither is ever sent.
 
-An App creates a check run and updates it. A workflow's token may not change one, so it posts each state as
-a new run that is already complete. A personal token may not make check runs, and sets a commit status.
+An App creates a check run and updates it. A token sets a commit status: a personal one may not make check
+runs, and those of a workflow's token join the suite of some other workflow run, where GitHub ignores them
+once that workflow has run again. If a commit has a check run and a status of one name, both must pass.
 """
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from gate.engine.gating import State
-from gate.github.limits import CHECK_NAME, LONGEST_DESCRIPTION, LONGEST_TITLE
+from gate.github.errors import Refused
+from gate.github.limits import ACTIONS_APP, CHECK_NAME, LONGEST_DESCRIPTION, LONGEST_TITLE
 from gate.github.transport import Transport
 
 _CONCLUSIONS: dict[State, str] = {"success": "success", "failure": "failure"}
 _STATUSES: dict[State, str] = {"success": "success", "failure": "failure", "no_answer": "error"}
+_GRANT_STATUSES = (
+    "the job needs `statuses: write` under `permissions`; to get it, delete gate's workflows from "
+    ".github/workflows and run `gate init`"
+)
 
 
 @dataclass(frozen=True)
@@ -24,26 +31,33 @@ class Check:
 
 
 def set_check_run(transport: Transport, repository: str, commit: str, check: Check, *, app: str) -> None:
-    """With the slug of the `app` that we are, its unfinished or finished run is updated."""
-    wanted = _check_run(check, may_update=bool(app))
+    """`app` is the slug of the App that we are."""
+    wanted, last = _check_run(check), _last_check_run(transport, repository, commit, app)
+    if last and _says(last, wanted):
+        return
+    # No update takes a conclusion away, so a finished run that must wait again is replaced.
+    if last and (last["status"] != "completed" or "conclusion" in wanted):
+        transport.call("PATCH", repository, f"/check-runs/{last['id']}", wanted)
+    else:
+        _create_check_run(transport, repository, commit, check)
+
+
+def _last_check_run(transport: Transport, repository: str, commit: str, app: str) -> Any:
     listed = transport.pages(
         repository, f"/commits/{commit}/check-runs", key="check_runs", check_name=CHECK_NAME, filter="all"
     )
-    ours = (run for run in listed if (run["app"] or {}).get("slug") == (app or "github-actions"))
-    last = max(ours, key=lambda run: run["id"], default=None)
-    # While a required check has no run at all, GitHub shows it as expected, which is what pending means.
-    if _says(last, wanted) if last else check.state == "pending" and not app:
-        return
-    # No update takes a conclusion away, so a finished run that must wait again is replaced.
-    if last and app and (last["status"] != "completed" or "conclusion" in wanted):
-        transport.call("PATCH", repository, f"/check-runs/{last['id']}", wanted)
-    else:
-        transport.call("POST", repository, "/check-runs", {**wanted, "name": CHECK_NAME, "head_sha": commit})
+    ours = (run for run in listed if (run["app"] or {}).get("slug") == app)
+    return max(ours, key=lambda run: run["id"], default=None)
 
 
-def _check_run(check: Check, *, may_update: bool) -> dict[str, Any]:
+def _create_check_run(transport: Transport, repository: str, commit: str, check: Check) -> None:
+    body = {**_check_run(check), "name": CHECK_NAME, "head_sha": commit}
+    transport.call("POST", repository, "/check-runs", body)
+
+
+def _check_run(check: Check) -> dict[str, Any]:
     progress = {"status": "completed", "conclusion": _CONCLUSIONS.get(check.state, "action_required")}
-    if check.state == "pending" and may_update:
+    if check.state == "pending":
         progress = {"status": "in_progress"}
     output = {"title": check.title[:LONGEST_TITLE], "summary": check.summary}
     details = {"details_url": check.details_url} if check.details_url else {}
@@ -66,3 +80,25 @@ def set_status(transport: Transport, repository: str, commit: str, check: Check)
     last = next((one for one in newest_first if one["context"].lower() == CHECK_NAME.lower()), None)
     if not (last and _says(last, wanted)):
         transport.call("POST", repository, f"/statuses/{commit}", {**wanted, "context": CHECK_NAME})
+
+
+def set_workflow_status(transport: Transport, repository: str, commit: str, check: Check) -> None:
+    """Set the status with a workflow's token, whose permissions the workflow's file chooses."""
+    try:
+        set_status(transport, repository, commit, check)
+    except Refused as error:
+        if error.status != 403:
+            raise
+        if check.state != "success":
+            _withdraw_passing_check_run(transport, repository, commit)
+        raise Refused(f"{error}; {_GRANT_STATUSES}", error.status) from None
+
+
+def _withdraw_passing_check_run(transport: Transport, repository: str, commit: str) -> None:
+    """A workflow with only `checks: write` may have left one. With no status beside it, it would merge."""
+    with suppress(Refused):
+        last = _last_check_run(transport, repository, commit, ACTIONS_APP)
+        if last and last["conclusion"] == "success":
+            advice = f"gate cannot post its verdict: {_GRANT_STATUSES}. Then push a new commit."
+            withdrawn = Check("no_answer", "No answer: the workflow is out of date", advice)
+            _create_check_run(transport, repository, commit, withdrawn)

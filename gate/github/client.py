@@ -5,7 +5,7 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from gate.github import limits
-from gate.github.checks import Check, set_check_run, set_status
+from gate.github.checks import Check, set_check_run, set_status, set_workflow_status
 from gate.github.credentials import ActionsToken, App, Credentials, PersonalToken
 from gate.github.errors import NotFound, Refused
 from gate.github.items import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
@@ -96,9 +96,10 @@ class GitHub:
         credentials = self._transport.credentials
         if isinstance(credentials, PersonalToken):
             set_status(self._transport, repository, commit, check)
+        elif isinstance(credentials, ActionsToken):
+            set_workflow_status(self._transport, repository, commit, check)
         else:
-            app = self.login().removesuffix("[bot]") if isinstance(credentials, App) else ""
-            set_check_run(self._transport, repository, commit, check, app=app)
+            set_check_run(self._transport, repository, commit, check, app=self.login().removesuffix("[bot]"))
 
     def set_comment(
         self,

@@ -27,7 +27,7 @@ class PullRequest:
     head: str  # a commit
     base: str  # the base branch's commit when the pull request last changed, which may no longer be its tip
     base_branch: str
-    fork: bool
+    fork: bool  # its code is not the project's own: it is from a fork, or from Dependabot
     draft: bool
     state: str  # open or closed
     updated_at: datetime
@@ -40,11 +40,22 @@ class PullRequest:
             head=head["sha"],
             base=base["sha"],
             base_branch=base["ref"],
-            fork=not head["repo"] or head["repo"]["id"] != base["repo"]["id"],  # a deleted fork is null
+            fork=_is_from_a_fork(json) or _is_from_dependabot(json),
             draft=bool(json.get("draft")),
             state=json["state"],
             updated_at=datetime.fromisoformat(json["updated_at"]),
         )
+
+
+def _is_from_a_fork(pull: Any) -> bool:
+    origin = pull["head"]["repo"]  # null once the fork is deleted
+    return not origin or origin["id"] != pull["base"]["repo"]["id"]
+
+
+def _is_from_dependabot(pull: Any) -> bool:
+    """Its branches bring in code that nobody here has read, so GitHub too treats them as forks."""
+    author = (pull.get("user") or {}).get("login")
+    return author == "dependabot[bot]" or pull["head"]["ref"].startswith("dependabot/")
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 API_URL = "https://api.github.com"
 API_VERSION = "2022-11-28"  # supported until 2028-03-10
 CHECK_NAME = "gate"
+ACTIONS_APP = "github-actions"  # the App to which a workflow's token belongs
 
 LARGEST_BODY_BYTES = 65_000  # of a comment or a check's summary; GitHub refuses more than 65,535
 LONGEST_TITLE = 250

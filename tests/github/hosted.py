@@ -123,9 +123,15 @@ class Hosted:
 
     def verdict(self, commit):
         """What branch protection sees: a conclusion, "in_progress", a commit status's state, or None."""
-        if run := self.check(commit):
+        status = self.status(commit)
+        run = self.check(commit)
+        if run and not (status and run["conclusion"] == "success"):  # with both, both must pass
             return run["conclusion"] or run["status"]
-        return next((one["state"] for one in reversed(self.statuses) if one["sha"] == commit), None)
+        return status and status["state"]
+
+    def status(self, commit):
+        """The newest commit status, or None."""
+        return next((one for one in reversed(self.statuses) if one["sha"] == commit), None)
 
     def as_json(self):
         owner, _, name = self.name.partition("/")

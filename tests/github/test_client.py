@@ -40,6 +40,22 @@ def test_it_reads_a_repository_and_its_pull_requests(github, hosted):
         client.file(NAME, "gate.toml", "f" * 40)
 
 
+@pytest.mark.parametrize(
+    ("author", "branch", "fork"),
+    [
+        ("dependabot[bot]", "bump-numpy", True),
+        ("maintainer", "dependabot/pip/numpy-2.5", True),
+        ("maintainer", "configure-dependabot", False),
+    ],
+)
+def test_dependabots_branches_count_as_forks(github, hosted, author, branch, fork):
+    number = hosted.open_pull("change", author=author)
+    hosted.pulls[number]["head"]["ref"] = branch
+
+    assert client_of(github).pull_request(NAME, number).fork == fork
+    assert PullRequest.of(hosted.pull_request_event(number).payload["pull_request"]).fork == fork
+
+
 def test_only_write_access_counts(github, hosted):
     hosted.permissions |= {"boss": "admin", "triager": "read"}
     logins = ("maintainer", "boss", "triager", "stranger", "deleted-user", "")
@@ -63,7 +79,7 @@ def test_comments_come_from_every_page_and_deleted_accounts_but_not_from_gate(gi
     ("mode", "seen"),
     [
         ("app", ["in_progress", "action_required", "failure", "in_progress", "action_required", "success"]),
-        ("actions", [None, "action_required", "failure", "action_required", "action_required", "success"]),
+        ("actions", ["pending", "pending", "failure", "pending", "error", "success"]),
         ("personal", ["pending", "pending", "failure", "pending", "error", "success"]),
     ],
 )
@@ -78,6 +94,45 @@ def test_each_mode_shows_every_state_and_writes_nothing_twice(github, hosted, mo
         verdicts.append(hosted.verdict(commit))
 
     assert verdicts == seen
+    assert (bool(hosted.check_runs), bool(hosted.statuses)) == (mode == "app", mode != "app")
+
+
+def leave_a_workflows_check_run(github, commit, conclusion):
+    headers = {"Authorization": f"Bearer {TOKENS['actions']}", "X-GitHub-Api-Version": "2022-11-28"}
+    body = {"name": "gate", "head_sha": commit, "conclusion": conclusion}
+    requests.post(f"{github.url}/repos/{NAME}/check-runs", json=body, headers=headers).raise_for_status()
+
+
+@pytest.mark.parametrize("refused", ["repos/create-commit-status", "repos/list-commit-statuses"])
+@pytest.mark.parametrize(
+    ("earlier", "state", "left"),
+    [
+        (None, "failure", None),
+        ("success", "pending", "action_required"),
+        ("success", "success", "success"),
+        ("failure", "pending", "failure"),
+    ],
+)
+def test_a_workflow_that_may_not_set_statuses_is_told_how_and_leaves_no_stale_pass(
+    github, hosted, refused, earlier, state, left
+):
+    commit = hosted.resolve("change")
+    if earlier:
+        leave_a_workflows_check_run(github, commit, earlier)
+    github.fail(refused, 403, message="Resource not accessible by integration")
+
+    with pytest.raises(Refused, match=r"`statuses: write`.*`gate init`"):
+        client_of(github, "actions").set_check(NAME, commit, Check(state, "title", "summary"))
+
+    assert hosted.verdict(commit) == left
+
+
+def test_a_failing_status_blocks_a_commit_whose_older_check_run_passed(github, hosted):
+    leave_a_workflows_check_run(github, commit := hosted.resolve("change"), "success")
+
+    client_of(github, "actions").set_check(NAME, commit, Check("failure", "Failed", "why"))
+
+    assert hosted.verdict(commit) == "failure" and len(hosted.check_runs) == 1
 
 
 @pytest.mark.parametrize("mode", MODES)

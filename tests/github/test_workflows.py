@@ -77,7 +77,7 @@ def test_truncating_float16_goes_red_on_one_driver_and_green_again_in_the_same_c
     number = hosted.open_pull(broken := project.commit(), fork=True)
 
     assert actions.trigger(hosted.workflow_run_event(number)) == {"plan": "success"}
-    assert hosted.verdict(broken) == "action_required"
+    assert hosted.verdict(broken) == "pending"
     approval = next(code for code in Rendered(hosted.reports(number)[0]["body"]).code if "/gate ok" in code)
     jobs = actions.trigger(hosted.comment_event(hosted.comment(number, approval)))
 
@@ -114,8 +114,8 @@ def test_main_keeps_the_list_of_cards_and_fails_without_a_required_one(actions):
 
     jobs = actions.trigger(hosted.push_event())
 
-    assert (jobs["publish"], hosted.verdict(tip)) == ("failure", "action_required"), actions.log
-    assert "llvmpipe with Mesa < 23" in hosted.check(tip)["output"]["title"]
+    assert (jobs["publish"], hosted.verdict(tip)) == ("failure", "error"), actions.log
+    assert "llvmpipe with Mesa < 23" in hosted.status(tip)["description"]
     listed = hosted.git("show", "main:SUPPORTED_GPUS.md")
     assert listed, actions.log
     assert b"26.2.3" in listed and tip[:7].encode() in listed

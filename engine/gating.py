@@ -1,23 +1,24 @@
-"""The state of the one required check, from what a commit is owed and what has come back.
+"""The state of the one required check. It starts from what a commit owes, and passes once all of it is met.
 
-Only tested-and-passed is success. A failure on any card blocks, and no later pass erases it. An optional
-card is waited for while a runner that is up has its job, since it may yet fail; if it is offline or ends in
-an error, the check goes on without it.
+A commit owes a pass on each required card, a run from each listed runner, and a result for each part of the
+project. With no required card, each runner owes a pass. A failure on any card blocks, and no later pass
+erases it. Any job that is running is waited for, since it may yet fail.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gate.engine import vouching
 from gate.engine.acceptance import accepting
-from gate.engine.records import ExitCode, Run, Stack
-from gate.engine.required import Required
+from gate.engine.eligibility import WHY_EXCLUDED, Chooser, Evidence, Exclusion, devices_of, exclusion
+from gate.engine.policy import Policy, Required
+from gate.engine.records import Declared, ExitCode, Gap, Run, Stack
 
 State = Literal["success", "failure", "pending", "approval", "no_answer"]
-JobState = Literal["running", "waiting", "approval", "offline", "given_up"]
+JobState = Literal["running", "waiting", "approval", "offline", "given_up", "unreadable"]
 Status = Literal["passed", "failed", "no_answer", "missing"] | JobState
-_NEAREST_FIRST: tuple[JobState, ...] = ("running", "waiting", "approval", "offline", "given_up")
+ObligationKind = Literal["card", "runner", "part", "any"]
+_NEAREST_FIRST: tuple[JobState, ...] = ("running", "waiting", "approval", "offline")
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,33 @@ class Owed:
     name: str = ""  # of its runner, for when the card is not known
     only: str = ""  # the label of the required card for which it waits, when no runner has that
 
+    @property
+    def may_come(self) -> bool:
+        return self.state in _NEAREST_FIRST
+
     def may_meet(self, required: Required) -> bool:
         if self.only:
             return self.only == required.label
-        return any(map(required.met_by, self.stacks)) if self.stacks else self.state != "given_up"
+        return any(map(required.met_by, self.stacks)) if self.stacks else self.may_come
+
+
+@dataclass(frozen=True)
+class Runner:
+    """A machine that was asked to test the commit. For a server, it is a kind of card with its drivers.
+
+    A `listed` one always owes a run. It and an `offered` one owe a pass if no card is required.
+    An `optional` one owes nothing.
+    """
+
+    name: str
+    duty: Literal["listed", "offered", "optional"]
+    runs: Sequence[Run] = ()
+    jobs: Sequence[Owed] = ()
 
 
 @dataclass(frozen=True)
 class Standing:
-    """How a required card, or one stack, stands."""
+    """How an obligation, or one stack, stands."""
 
     status: Status
     reason: str = ""
@@ -46,15 +65,29 @@ class Standing:
 
 
 @dataclass(frozen=True)
+class Obligation:
+    """Something that a commit owes. With no card and no runner to name, it owes `any` passing run."""
+
+    kind: ObligationKind
+    label: str
+    standing: Standing
+
+
+@dataclass(frozen=True)
 class Decision:
     commit: str
     state: State
-    required: list[tuple[Required, Standing]]
+    policy: Policy
+    obligations: list[Obligation]
     stacks: list[tuple[Stack, Standing]]  # each that a run reached
     runs: list[Run]  # those that still speak, with acceptances applied
     owed: list[Owed]
-    ignored: list[tuple[Run, str]]  # with the reason
-    problems: list[str]
+    excluded: list[tuple[Run, Exclusion]]
+    problems: list[Gap]
+
+    @property
+    def unmet(self) -> list[Obligation]:
+        return [one for one in self.obligations if one.standing.status != "passed"]
 
     @property
     def exit_code(self) -> ExitCode:
@@ -63,67 +96,156 @@ class Decision:
 
 def decide(
     commit: str,
-    required: Sequence[Required],
-    runs: Sequence[Run],
-    owed: Sequence[Owed] = (),
+    policy: Policy,
+    runners: Sequence[Runner],
     *,
+    is_change: bool = False,
     accepted: Sequence[str] = (),
-    problems: Sequence[str] = (),
+    other_bases: Collection[str] = (),
+    problems: Sequence[Gap] = (),
 ) -> Decision:
-    """`accepted` holds readable -k expressions, of which "" takes everything.
+    """`accepted` holds -k expressions, of which "" takes everything. What a run accepts itself is dropped.
 
-    Any of the `problems`, such as a policy that cannot be read, rules out success. A run that was narrowed
-    with -k can fail the commit, but cannot pass it.
+    A comparison with one of the `other_bases` does not count. Any of the `problems` rules out success.
     """
-    objections = [(run, vouching.objection(run, commit)) for run in runs]
-    valid = [accepting(run, accepted) for run, objection in objections if not objection]
-    ignored = [(run, objection) for run, objection in objections if objection]
-    cards = [(card, _card(card, valid, owed, ignored)) for card in required]
-    reached = {device.stack.digest: device.stack for run in valid for device in run.devices}
-    stacks = [(stack, one) for stack in reached.values() if (one := _standing(valid, stack.__eq__))]
-    telling = {id(standing.run) for _, standing in (*cards, *stacks)}
-    speaking = [run for run in valid if run.failed or id(run) in telling or not run.devices]
-    state = _state([standing.status for _, standing in cards], valid, owed, problems)
-    return Decision(commit, state, cards, stacks, speaking, list(owed), ignored, list(problems))
-
-
-def _standing(runs: Sequence[Run], chosen: vouching.Chooser) -> Standing | None:
-    if not (run := vouching.most_telling(runs, chosen)):
-        return None
-    if vouching.fails_on(run, chosen):
-        return Standing("failed", run=run)
-    doubts = vouching.doubts(run, chosen)
-    return Standing("no_answer", doubts[0], run) if doubts else Standing("passed", run=run)
-
-
-def _card(card: Required, runs: list[Run], owed: Sequence[Owed], ignored: list[tuple[Run, str]]) -> Standing:
-    standing = _standing(runs, card.met_by)
-    if standing and standing.status != "no_answer":
-        return standing
-    jobs = sorted(
-        (job for job in owed if job.may_meet(card)), key=lambda job: _NEAREST_FIRST.index(job.state)
+    received = [_Received(runner, [], []) for runner in runners]
+    for one in received:
+        for run in one.runner.runs:
+            if reason := exclusion(run, commit, is_change=is_change, other_bases=other_bases):
+                one.excluded.append((run, reason))
+            else:
+                one.evidence.append(Evidence(accepting(run, accepted), policy))
+    everything = _Received(
+        Runner("", "optional", jobs=[job for runner in runners for job in runner.jobs]),
+        [evidence for one in received for evidence in one.evidence],
+        [pair for one in received for pair in one.excluded],
     )
-    if jobs and not (standing and jobs[0].state == "given_up"):
-        return Standing(jobs[0].state, jobs[0].reason)
-    objections = (
-        f"its run does not count: {why}" for run, why in ignored if vouching.devices_of(run, card.met_by)
+    obligations = list(_obligations(policy, received, everything))
+    runs, jobs = [one.run for one in everything.evidence], list(everything.runner.jobs)
+    reached = {device.stack.digest: device.stack for run in runs for device in run.devices}
+    stacks = [(stack, found) for stack in reached.values() if (found := everything.standing_on(stack.__eq__))]
+    telling = {id(one.standing.run) for one in obligations} | {id(one.run) for _, one in stacks}
+    speaking = {run.id: run for run in runs if run.failed or id(run) in telling or not run.devices}
+    problems = [*(Gap(kind="policy_unreadable", message=one) for one in policy.problems), *problems]
+    state = _state(obligations, runs, jobs, problems)
+    return Decision(
+        commit,
+        state,
+        policy,
+        obligations,
+        stacks,
+        list(speaking.values()),
+        jobs,
+        everything.excluded,
+        problems,
     )
-    return standing or Standing("missing", next(objections, ""))
 
 
-def _state(cards: list[Status], runs: list[Run], owed: Sequence[Owed], problems: Sequence[str]) -> State:
-    jobs = {job.state for job in owed}
+def _state(obligations: list[Obligation], runs: list[Run], jobs: list[Owed], problems: list[Gap]) -> State:
+    states, statuses = {job.state for job in jobs}, {one.standing.status for one in obligations}
     if any(run.failed for run in runs):
         return "failure"
-    if "approval" in jobs:
+    if "approval" in states:
         return "approval"
-    if jobs & {"running", "waiting"}:
+    if states & {"running", "waiting"}:
         return "pending"
     if problems:
         return "no_answer"
-    if cards:
-        unmet = set(cards) - {"passed"}
-        return "success" if not unmet else "pending" if unmet == {"offline"} else "no_answer"
-    if any(not vouching.doubts(run, lambda stack: True) for run in runs):
+    if statuses == {"passed"}:
         return "success"
-    return "pending" if "offline" in jobs else "no_answer"
+    return "pending" if statuses - {"passed"} == {"offline"} else "no_answer"
+
+
+def _obligations(
+    policy: Policy, received: list["_Received"], everything: "_Received"
+) -> Iterator[Obligation]:
+    for card in policy.required:
+        yield Obligation("card", card.label, everything.pass_on(card))
+    for one in received:
+        if not policy.required and one.runner.duty != "optional":
+            yield Obligation("runner", one.runner.name, one.any_pass())
+        elif one.runner.duty == "listed":
+            yield Obligation("runner", one.runner.name, one.delivery())
+    if not policy.required and all(one.runner.duty == "optional" for one in received):
+        yield Obligation("any", "any runner", everything.any_pass())
+    for part in dict.fromkeys(part for one in everything.evidence for part in one.run.declared):
+        if part.backend not in policy.optional_backends:
+            yield Obligation("part", part.label, everything.result_for(part))
+
+
+@dataclass(frozen=True)
+class _Received:
+    """What has come from one runner, or from all of them."""
+
+    runner: Runner
+    evidence: list[Evidence]
+    excluded: list[tuple[Run, Exclusion]]
+
+    def standing_on(self, chosen: Chooser) -> Standing | None:
+        reaching = ((one, devices_of(one.run, chosen)) for one in self.evidence)
+        return _best([_standing(one, devices) for one, devices in reaching if devices])
+
+    def pass_on(self, card: Required) -> Standing:
+        excluded = [why for run, why in self.excluded if devices_of(run, card.met_by)]
+        jobs = [job for job in self.runner.jobs if job.may_meet(card)]
+        return _awaiting(self.standing_on(card.met_by), jobs, excluded)
+
+    def any_pass(self) -> Standing:
+        return self._of_runner([_standing(one, devices_of(one.run, lambda _: True)) for one in self.evidence])
+
+    def delivery(self) -> Standing:
+        """Whether the run that was asked for has come, whatever it found."""
+        departures = ((one.run, one.departure) for one in self.evidence)
+        return self._of_runner(
+            [
+                Standing("no_answer", gap.message, run) if gap else Standing("passed")
+                for run, gap in departures
+            ]
+        )
+
+    def _of_runner(self, standings: list[Standing]) -> Standing:
+        """A file that cannot be read may have held a failure, so no earlier pass makes up for it."""
+        for job in self.runner.jobs:
+            if job.state == "unreadable" and self.runner.duty != "optional":
+                return Standing(job.state, job.reason)
+        return _awaiting(_best(standings), self.runner.jobs, [why for _, why in self.excluded])
+
+    def result_for(self, part: Declared) -> Standing:
+        ran = [_standing(one, {device}) for one in self.evidence for device in one.devices_that_ran(part)]
+        standing = _awaiting(_best(ran), [job for job in self.runner.jobs if job.may_come], [])
+        if standing.status != "missing":
+            return standing
+        untested = (untested for one in self.evidence for untested in one.run.untested)
+        return Standing("missing", next((one.reason for one in untested if one.backend == part.backend), ""))
+
+
+def _standing(evidence: Evidence, devices: set[str]) -> Standing:
+    if evidence.fails_on(devices):
+        return Standing("failed", run=evidence.run)
+    if gap := evidence.gap_on(devices):
+        return Standing("no_answer", gap.message, evidence.run)
+    return Standing("passed", run=evidence.run)
+
+
+def _best(standings: list[Standing]) -> Standing | None:
+    """A failure stands, a pass outranks no answer, and a newer run outranks an older one."""
+
+    def rank(one: Standing) -> tuple[bool, bool, bool, float]:
+        whole, time_s = (not one.run.is_partial, one.run.started_at.timestamp()) if one.run else (True, 0.0)
+        return one.status == "failed", one.status == "passed", whole, time_s
+
+    return max(standings, key=rank, default=None)
+
+
+def _awaiting(standing: Standing | None, jobs: Sequence[Owed], excluded: list[Exclusion]) -> Standing:
+    """Until the runs give an answer, the job that is nearest to giving one speaks."""
+    if standing and standing.status != "no_answer":
+        return standing
+    if coming := [job for job in jobs if job.may_come]:
+        nearest = min(coming, key=lambda job: _NEAREST_FIRST.index(job.state))
+        return Standing(nearest.state, nearest.reason)
+    if standing:
+        return standing
+    if jobs:
+        return Standing(jobs[0].state, jobs[0].reason)
+    return Standing("missing", f"its run does not count: {WHY_EXCLUDED[excluded[0]]}" if excluded else "")

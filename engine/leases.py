@@ -21,7 +21,9 @@ MOST_CASES = 50
 
 FULL_HASH = r"(?:[0-9a-f]{40}|[0-9a-f]{64})"
 OWNER_AND_NAME = r"\w[\w.-]*/[\w.-]+"
+FOLDER = r"(?:\.?\w[\w.+-]*(?:/\.?\w[\w.+-]*)*)?"
 
+Folder = Annotated[str, Field(pattern=f"^{FOLDER}$", max_length=1000)]
 Commit = Annotated[str, Field(pattern=f"^{FULL_HASH}$")]
 Repository = Annotated[str, Field(pattern=f"^{OWNER_AND_NAME}$", max_length=201)]
 Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=255)]
@@ -49,6 +51,7 @@ class Order(Record):
 
     kind: Literal["compare", "run", "bisect"]
     repository: Repository
+    folder: Folder = ""  # the project's, from the top of the repository
     head: Commit  # the commit to test; for a bisection, the bad one
     base: Commit | None = None  # the tip of the base branch; for a bisection, the good one
     event: Literal["pr", "main", "branch"] = "pr"  # a merge queue's commit is a branch's
@@ -58,6 +61,7 @@ class Order(Record):
     selection: str = ""
     backends: list[str] = []  # those that must run, besides whatever else is usable
     cards: int = Field(default=1, ge=1)  # how many jobs share the change's error rate
+    policy_digest: str = ""  # of the base's settings, by which the server tells a job that is out of date
     accepted: list[str] = []
     margins: dict[str, dict[str, float]] = {}  # by card and cell
 

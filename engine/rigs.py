@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from gate.engine import cards
 from gate.engine.errors import UsageError
+from gate.engine.policy import Required
 from gate.engine.records import Stack
-from gate.engine.required import Required
 from gate.engine.words import listed
 
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gate.engine import conditions, drivers
 from gate.engine.devices import CUDA_ARCHITECTURE
 from gate.engine.errors import unknown
-from gate.engine.required import Required
+from gate.engine.policy import Required
 from gate.runners.settings import AnyCase, BackendName, OneOrMore, Selection, Table, Text, readable_by
 
 

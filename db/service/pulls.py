@@ -17,7 +17,7 @@ class Given:
     comment: int
     line: int
     author: str
-    verb: str  # empty if it was refused
+    verb: str  # empty if it was refused or withdrawn
     head: str
     expression: str
     reply: str
@@ -57,6 +57,12 @@ def given(connection: Connection, repository: str, pr: int) -> list[Given]:
 def record(connection: Connection, repository: str, pr: int, one: Given) -> None:
     texts = {"expression": message(one.expression), "reply": message(one.reply)}
     connection.execute(insert(commands).values(repository=repository, pr=pr, **vars(one) | texts))
+
+
+def withdraw(connection: Connection, repository: str, pr: int, one: Given, reply: str) -> None:
+    row = update(commands).where(commands.c.repository == repository, commands.c.pr == pr)
+    row = row.where(commands.c.comment == one.comment, commands.c.line == one.line)
+    connection.execute(row.values(verb="", reply=message(reply)))
 
 
 def is_approved(connection: Connection, repository: str, pr: int, head: str) -> bool:

@@ -25,6 +25,11 @@ GapKind = Literal[
     "timings_discarded",
     "not_timed",
     "undecided_benchmark",
+    # What a commit's check adds
+    "partial",  # -k or a named suite left part of the project out
+    "other_policy",  # it ran under other settings than the base branch has now
+    "runs_not_kept",
+    "stopped",  # the commit's jobs were cancelled
     # Run file 1 stored only the sentence.
     "unclassified",
 ]
@@ -38,7 +43,7 @@ class Gap(Record):
 
     kind: GapKind
     message: str
-    # What it is about. With neither a device nor a backend, it counts against every device of the run.
+    # What it is about. Without a device, it counts against every device of the run.
     device: str = ""
     backend: str = ""
     test: str = ""  # or a benchmark

@@ -132,7 +132,7 @@ def bisect(
     wait: Wait = True,
 ) -> None:
     """Find the commit behind a failure or a slowdown, on a card that a runner offers."""
-    from gate.service.asking import bisection_of
+    from gate.checks.commands import bisection_of
 
     options.check_writable(json)
     client, asked = _client(server), bisection_of(good=good, bad=bad, card=card, selection=selection)

@@ -49,6 +49,9 @@ def compare(
     exact: Annotated[
         bool, typer.Option("--exact", help="Use BASE itself, not its merge base with HEAD.")
     ] = False,
+    margins: Annotated[
+        str, typer.Option(metavar="JSON", help="Calibrated margins by card and benchmark, from `gate plan`.")
+    ] = "",
     ggml: Ggml = None,
     db: options.Database = None,
     timeout: options.Timeout = None,
@@ -77,6 +80,7 @@ def compare(
         time_cap_s=time_cap,
         cards=cards,
         accepted=tuple(accept or ()),
+        margins=_margins(margins),
     )
     _run(request, json=json, format=format, db=db, env=env)
 
@@ -109,6 +113,18 @@ def calibrate(
         calibration=True,
     )
     _run(request, json=json, format=format, db=db, env=env)
+
+
+def _margins(text: str) -> dict[tuple[str, str], float]:
+    from pydantic import Field, TypeAdapter, ValidationError
+
+    form = TypeAdapter(dict[str, dict[str, Annotated[float, Field(ge=0, lt=1)]]])
+    try:
+        by_card = form.validate_json(text.strip() or "{}")
+    except ValidationError as error:
+        example = '{"RTX 3090": {"decode": 0.02}}'
+        raise UsageError(f"--margins must look like {example}: {error.errors()[0]['msg']}") from None
+    return {(card, cell): margin for card, cells in by_card.items() for cell, margin in cells.items()}
 
 
 def _origin(head: str) -> "Project":
@@ -147,7 +163,8 @@ def _run(
         database = options.open_database(db, origin.root)
         earlier = comparisons.accepted(database, repository, request.commits.head)
         accepted = tuple(dict.fromkeys([*earlier, *request.accepted]))
-        request = replace(request, accepted=accepted, margins=comparisons.margins(database, repository))
+        margins = comparisons.margins(database, repository) | dict(request.margins)
+        request = replace(request, accepted=accepted, margins=margins)
         with step_display() as display:
             record = comparing.compare(request, workplace, display)
         problems = keep(record, database, json, None)

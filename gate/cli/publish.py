@@ -3,7 +3,7 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
@@ -11,25 +11,49 @@ from gate.cli import options
 from gate.engine.errors import Outage, UsageError
 
 if TYPE_CHECKING:
-    from gate.github.actions.keeping import Shelf
-    from gate.github.actions.publishing import Publisher, Statement
+    from gate.engine.records import ExitCode
+    from gate.github.actions.publishing import Publisher
     from gate.github.actions.run_files import Received
+    from gate.github.actions.runners import Labels
 
 Runners = Annotated[
     list[str] | None,
     typer.Option("--runners", metavar="JSON", help="A list of the labels that owe a run file. Repeatable."),
 ]
-Policy = Annotated[str, typer.Option(metavar="PATH", help="Where gate.toml is, from the repository's top.")]
+OptionalRunners = Annotated[
+    list[str] | None,
+    typer.Option("--optional-runners", metavar="JSON", help="A list of those that may be off. Repeatable."),
+]
+Policy = Annotated[
+    str | None,
+    typer.Option(metavar="PATH", help="gate.toml, from the repository's top. Default: this project's."),
+]
 Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for GitHub, in all.")]
 
 
-def plan(runners: Runners = None, policy: Policy = "gate.toml", wait: Wait = 300) -> None:
+def plan(
+    runners: Runners = None,
+    optional_runners: OptionalRunners = None,
+    keep: Annotated[
+        bool, typer.Option("--keep", help="Read the runs kept under refs/gate/ in origin.")
+    ] = False,
+    policy: Policy = None,
+    wait: Wait = 300,
+) -> None:
     """In a workflow: decide what its event may test, and tell the pull request."""
-    from gate.github.actions.workflow import Workflow, runner_labels
+    from gate.github.actions.rechecking import recheck_pull_requests
+    from gate.github.actions.workflow import Workflow
 
-    labels, publisher = runner_labels(runners or ()), _publisher(policy, wait, replies=True)
-    outputs = publisher.plan(labels) if publisher else {"test": False, "publish": False}
-    lines = "".join(f"{name}={str(value).lower()}\n" for name, value in outputs.items())
+    outputs: dict[str, object] = {"test": False, "publish": False}
+    if publisher := _publisher(policy, wait, _labels(runners, optional_runners), keep=keep, replies=True):
+        if not publisher.target.is_change and publisher.trigger.asked != "calibrate":
+            recheck_pull_requests(publisher)
+        if publisher.trigger.asked != "recheck":
+            outputs = publisher.plan()
+    lines = "".join(
+        f"{name}={str(value).lower() if isinstance(value, bool) else value}\n"
+        for name, value in outputs.items()
+    )
     Workflow(os.environ).append("GITHUB_OUTPUT", lines)
     typer.echo(lines, nl=False)
 
@@ -45,6 +69,11 @@ def sandbox(arguments: Annotated[list[str], typer.Argument(metavar="-- COMMAND..
 def publish(
     files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Run files, or folders of them.")],
     runners: Runners = None,
+    optional_runners: OptionalRunners = None,
+    after: Annotated[
+        str | None,
+        typer.Option(metavar="LABEL", help="Only this runner's job has ended, so wait for the others."),
+    ] = None,
     keep: Annotated[
         bool, typer.Option("--keep", help="Keep the runs under refs/gate/ in origin, and count earlier ones.")
     ] = False,
@@ -64,32 +93,40 @@ def publish(
             metavar="SHA", help="The base that `gate plan` gave. If it no longer holds, nothing is posted."
         ),
     ] = "",
-    policy: Policy = "gate.toml",
+    policy: Policy = None,
     wait: Wait = 300,
     db: options.Database = None,
 ) -> None:
     """Merge run files into one verdict, and post it to GitHub as a check and a comment."""
     from gate.engine.records import ExitCode
-    from gate.github.actions.keeping import Shelf
     from gate.github.actions.run_files import receive
-    from gate.github.actions.workflow import runner_labels
 
     if not commit and (pr or repository):
         raise UsageError("--pr and --repository need --commit")
-    received = receive(files, runner_labels(runners or ()))
+    labels = _labels(runners, optional_runners, after)
+    received = receive(files, labels.every)
     if dry_run and not (commit or os.environ.get("GITHUB_EVENT_PATH")):
-        _finish(_preview(received))
+        _finish(*_preview(received, labels))
     named = _named(repository, commit, pr) if commit else None
-    if not (publisher := _publisher(policy, wait, named=named, dry_run=dry_run)):
+    if not (publisher := _publisher(policy, wait, labels, keep=keep, named=named, dry_run=dry_run)):
         raise typer.Exit(ExitCode.NO_ANSWER)
-    if base and not publisher.still_has(base):
+    if publisher.trigger.asked == "calibrate":
+        _finish(*_keep_calibrations(publisher, received))
+    if base and not publisher.is_on_base(base, publisher.terms().base):
         raise Outage("the pull request's base has changed since these runs, so they say nothing about it")
-    shelf = Shelf.of(Path.cwd(), publisher.subject) if keep else None
-    if not (said := publisher.publish(received, shelf)):
+    if not (said := publisher.publish(received)):
         raise Outage("no run of this commit has been kept yet; the acceptance will count when one is")
-    if shelf and publisher.subject.kind == "main" and not (dry_run or said.decision.problems):
-        _record(shelf, db)
-    _finish(said)
+    if publisher.target.event == "main" and not (dry_run or said.decision.problems):
+        _record(publisher, db)
+    waits = after is not None and said.decision.state == "pending"
+    _finish(said.comment, ExitCode.GOOD if waits else said.decision.exit_code)
+
+
+def _labels(listed: list[str] | None, optional: list[str] | None, after: str | None = None) -> "Labels":
+    from gate.github.actions.runners import Labels
+    from gate.github.actions.workflow import runner_labels
+
+    return Labels(runner_labels(listed or ()), runner_labels(optional or ()), after)
 
 
 def _named(repository: str | None, commit: str, pr: int | None) -> tuple[str, str, int | None]:
@@ -106,9 +143,11 @@ def _named(repository: str | None, commit: str, pr: int | None) -> tuple[str, st
 
 
 def _publisher(
-    policy: str,
+    policy: str | None,
     wait_s: float,
+    labels: "Labels",
     *,
+    keep: bool,
     named: tuple[str, str, int | None] | None = None,
     dry_run: bool = False,
     replies: bool = False,
@@ -118,14 +157,16 @@ def _publisher(
     from gate.github.actions.publishing import Publisher
     from gate.github.actions.workflow import Patience, Workflow
     from gate.reports.markdown import prose
+    from gate.runners.git import project_folder
+    from gate.runners.project import CONFIG_FILE, find_root
 
     workflow, patiently = Workflow(os.environ), Patience(wait_s)
     if named:
         github = workflow.github()
-        found: events.Subject | events.Nothing = patiently(lambda: events.named(github, *named))
+        found: events.Trigger | events.Nothing = patiently(lambda: events.named(github, *named))
     elif event := events.Event.read(os.environ):
         github = workflow.github()
-        found = patiently(lambda: event.subject(github))
+        found = patiently(lambda: event.trigger(github))
         if replies and isinstance(found, events.Nothing) and found.reply_to:
             github.add_comment(
                 event.payload["repository"]["full_name"], found.reply_to, f"gate: {prose(found.reason)}."
@@ -135,41 +176,73 @@ def _publisher(
     if isinstance(found, events.Nothing):
         typer.echo(f"gate: {found.reason}", err=True)
         return None
-    return Publisher(github, workflow, found, os.path.normpath(policy), patiently, dry_run)
+    policy = os.path.normpath(policy or Path(project_folder(find_root(Path.cwd())), CONFIG_FILE))
+    return Publisher(
+        github, workflow, found, policy, patiently, labels, Path.cwd() if keep else None, dry_run
+    )
 
 
-def _preview(received: "Received") -> "Statement":
+def _preview(received: "Received", labels: "Labels") -> tuple[str, "ExitCode"]:
     """With no event, nothing is asked of GitHub: this folder's policy judges the first run's commit."""
-    from gate.github.actions.events import Subject
-    from gate.github.actions.publishing import statement
-    from gate.github.actions.run_files import as_evidence
-    from gate.github.actions.terms import Terms
-    from gate.reports.pull_request import Links
+    from gate.checks.evaluate import evaluate
+    from gate.checks.policy import policy_of
+    from gate.checks.target import CheckTarget
+    from gate.github.actions.keeping import Kept, key_of
+    from gate.github.actions.runners import runners_of
+    from gate.reports.pull_request import report
+    from gate.runners.git import project_folder
     from gate.runners.project import Project
 
-    if not (first := next((run for run in received.runs if run.commit), None)):
-        causes = "".join(f"; {one.name}: {one.reason}" for one in received.unusable[:3])
+    kept = [Kept(run, "", key_of(runner)) for runner, runs in received.runs.items() for run in runs]
+    if not (first := next((one.run for one in kept if one.run.commit), None)):
+        causes = "".join(f"; {cause}" for cause in list(received.unreadable.values())[:3])
         raise UsageError(f"no run file names a commit{causes}")
-    subject = Subject(first.repository, "pr" if first.comparison else "branch", first.commit or "", "")
-    runs = [as_evidence(run, subject) for run in received.runs]
-    return statement(subject, Terms(Project.containing(Path.cwd()).config), runs, received.unusable, Links())
+    target = CheckTarget(first.repository, "pr" if first.comparison else "branch", first.commit or "", "")
+    project = Project.containing(Path.cwd())
+    # This folder may hold the change, whose settings need not be those that came from the base.
+    policy = policy_of(project.config, project_folder(project.root)).model_copy(
+        update={"settings_digest": None}
+    )
+    decision = evaluate(target, policy, runners_of(labels, received, kept), approved=True)
+    return report(decision, commands=target.is_change).comment, decision.exit_code
 
 
-def _record(shelf: "Shelf", db: str | None) -> None:
-    """Put the main branch's runs where `gate supported` reads them."""
+def _keep_calibrations(publisher: "Publisher", received: "Received") -> tuple[str, "ExitCode"]:
+    from gate.engine.records import ExitCode
+    from gate.engine.words import counted
+    from gate.github.actions import keeping
+
+    if not publisher.clone:
+        raise UsageError("a calibration has no verdict to post; add --keep to store its margins")
+    runs = [
+        keeping.Kept(run, publisher.workflow.run_id, keeping.key_of(runner))
+        for runner, own in received.runs.items()
+        for run in own
+        if run.comparison and run.comparison.calibration and run.complete
+    ]
+    if not publisher.dry_run:
+        keeping.calibrations(publisher.clone).add(runs)
+    return f"Kept {counted(len(runs), 'calibration')}.", ExitCode.GOOD if runs else ExitCode.NO_ANSWER
+
+
+def _record(publisher: "Publisher", db: str | None) -> None:
+    """Put the main branch's kept runs where `gate supported` reads them."""
     from gate.db.runs import store
+    from gate.github.actions.keeping import Shelf
     from gate.runners.project import find_root
 
+    if not publisher.clone:
+        return
     database = options.open_database(db, find_root(Path.cwd()))
-    for kept in shelf.read():
+    for kept in Shelf.of(publisher.clone, publisher.target).read():
         try:
             store(database, kept.run)
         except UsageError as error:  # the verdict is posted, and stands
             typer.echo(f"gate: {error}", err=True)
 
 
-def _finish(said: "Statement") -> None:
+def _finish(text: str, exit_code: "ExitCode") -> NoReturn:
     from gate.reports.documents import show_text
 
-    show_text(said.report.comment.rstrip())
-    raise typer.Exit(said.decision.exit_code)
+    show_text(text.rstrip())
+    raise typer.Exit(exit_code)

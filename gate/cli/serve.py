@@ -29,6 +29,10 @@ def serve(
         list[str] | None,
         _option("repository", "OWNER/NAME", "Serve this one. Repeatable.", envvar="GATE_REPOSITORIES"),
     ] = None,
+    project: Annotated[
+        list[str] | None,
+        _option("project", "OWNER/NAME=FOLDER", "For one whose gate.toml is in a subfolder. Repeatable."),
+    ] = None,
     db: options.Database = None,
     public_url: Annotated[str, _option("public-url", "URL", "Where checks and comments link to.")] = "",
     github_url: Annotated[
@@ -68,6 +72,7 @@ def serve(
         raise UsageError(unknown("profile", profile, ("smoke", "full")))
     settings = Settings(
         repositories=repository_names(repository),
+        folders=_folders(project or [], repository_names(repository)),
         public_url=public_url and web_address("--public-url", public_url),
         webhook_secret=os.environ.get("GATE_WEBHOOK_SECRET", "").strip(),
         profile="full" if profile.lower() == "full" else "smoke",
@@ -102,6 +107,21 @@ def repository_names(given: list[str] | None) -> tuple[str, ...]:
     if wrong := [name for name in names if not re.fullmatch(r"\w[\w.-]{0,99}/[\w.-]{1,100}", name, re.ASCII)]:
         raise UsageError(f"{wrong[0]!r} is not a repository's name; write it as owner/name")
     return tuple(dict.fromkeys(names))
+
+
+def _folders(given: list[str], served: tuple[str, ...]) -> dict[str, str]:
+    from gate.engine.leases import FOLDER
+
+    folders = {}
+    for entry in given:
+        name, equals, folder = entry.partition("=")
+        folder = folder.removeprefix("./").rstrip("/")
+        if not (equals and re.fullmatch(FOLDER, folder)):
+            raise UsageError(f"--project is {entry!r}; write it as owner/name=folder")
+        if name.lower() not in map(str.lower, served):
+            raise UsageError(f"--project names an {unknown('repository', name, served)}")
+        folders[name] = folder
+    return folders
 
 
 def web_address(option: str, url: str) -> str:

@@ -76,10 +76,28 @@ def set_status(transport: Transport, repository: str, commit: str, check: Check)
         "description": check.title.encode("ascii", "replace").decode()[:LONGEST_DESCRIPTION],
         "target_url": check.details_url or None,
     }
-    newest_first = transport.pages(repository, f"/commits/{commit}/statuses")
-    last = next((one for one in newest_first if one["context"].lower() == CHECK_NAME.lower()), None)
+    last = _last_status(transport, repository, commit)
     if not (last and _says(last, wanted)):
         transport.call("POST", repository, f"/statuses/{commit}", {**wanted, "context": CHECK_NAME})
+
+
+def _last_status(transport: Transport, repository: str, commit: str) -> Any:
+    newest_first = transport.pages(repository, f"/commits/{commit}/statuses")
+    return next((one for one in newest_first if one["context"].lower() == CHECK_NAME.lower()), None)
+
+
+def check_run_passed(transport: Transport, repository: str, commit: str, *, app: str) -> bool | None:
+    last = _last_check_run(transport, repository, commit, app)
+    return last["conclusion"] == "success" if last else None
+
+
+def status_passed(transport: Transport, repository: str, commit: str) -> bool | None:
+    """With no status, a check run that a workflow left would merge the commit alone."""
+    with suppress(Refused):  # posting the verdict names the missing permission
+        if last := _last_status(transport, repository, commit):
+            return bool(last["state"] == "success")
+        return check_run_passed(transport, repository, commit, app=ACTIONS_APP)
+    return None
 
 
 def set_workflow_status(transport: Transport, repository: str, commit: str, check: Check) -> None:

@@ -5,7 +5,14 @@ from contextlib import suppress
 from urllib.parse import quote
 
 from gate.github import limits
-from gate.github.checks import Check, set_check_run, set_status, set_workflow_status
+from gate.github.checks import (
+    Check,
+    check_run_passed,
+    set_check_run,
+    set_status,
+    set_workflow_status,
+    status_passed,
+)
 from gate.github.credentials import ActionsToken, App, Credentials, PersonalToken
 from gate.github.errors import NotFound, Refused
 from gate.github.items import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
@@ -51,9 +58,11 @@ class GitHub:
         refs = self._transport.call("GET", repository, "/git/matching-refs/heads/gh-readonly-queue")
         return list(filter(None, map(QueueEntry.of, refs)))
 
-    def open_pull_requests(self, repository: str) -> list[PullRequest]:
-        """Oldest first, so that one that opens meanwhile shifts no page."""
-        listed = self._transport.pages(repository, "/pulls", state="open", sort="created", direction="asc")
+    def open_pull_requests(self, repository: str, *, head: str = "", base: str = "") -> list[PullRequest]:
+        """Oldest first, so that one that opens meanwhile shifts no page. `head` is "owner:branch"."""
+        only = {name: value for name, value in (("head", head), ("base", base)) if value}
+        order = {"sort": "created", "direction": "asc"}
+        listed = self._transport.pages(repository, "/pulls", state="open", **order, **only)
         return list(map(PullRequest.of, listed))
 
     def pull_request(self, repository: str, number: int) -> PullRequest:
@@ -100,6 +109,14 @@ class GitHub:
             set_workflow_status(self._transport, repository, commit, check)
         else:
             set_check_run(self._transport, repository, commit, check, app=self.login().removesuffix("[bot]"))
+
+    def has_passed(self, repository: str, commit: str) -> bool | None:
+        """Whether the commit's check, or its status, says success. None if it has none."""
+        if isinstance(self._transport.credentials, App):
+            return check_run_passed(
+                self._transport, repository, commit, app=self.login().removesuffix("[bot]")
+            )
+        return status_passed(self._transport, repository, commit)
 
     def set_comment(
         self,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gate.engine.gating import Decision, Owed, State
+from gate.engine.gating import Decision, ObligationKind, Owed, State
 from gate.engine.records import Run
 from gate.engine.records.changes import LOST_COVERAGE
 from gate.engine.words import counted, listed
@@ -36,7 +36,6 @@ def report(
     decision: Decision,
     links: Links = Links(),  # noqa: B008 (it is frozen)
     *,
-    wanted: Sequence[str] = (),
     bisections: Sequence[Mapping[str, Any]] = (),
     notes: Sequence[str] = (),
     commands: bool = True,
@@ -49,7 +48,7 @@ def report(
         matrix(decision, links),
         *(_instructions(decision) if commands else ()),
         *(f"**Note:** {prose(note)}" for note in notes[:10]),
-        outstanding(decision, wanted),
+        outstanding(decision),
         *findings.failures(decision.runs, links),
         *findings.bisections(bisections),
         *findings.lost_coverage(decision.runs),
@@ -69,7 +68,6 @@ def _against(decision: Decision) -> str:
 
 
 def _why(decision: Decision) -> str:
-    unmet = [card.label for card, standing in decision.required if standing.status != "passed"]
     match decision.state:
         case "success":
             return _passed(decision)
@@ -79,12 +77,27 @@ def _why(decision: Decision) -> str:
             return "this commit comes from a fork, and has not been tested"
         case "pending":
             jobs = [job for job in decision.owed if job.state in ("running", "waiting")]
-            return _still_to_come(jobs) if jobs else f"{listed(unmet, most=3) or 'every runner'} offline"
+            return _still_to_come(jobs) if jobs else _offline(decision)
     if decision.problems:
-        return decision.problems[0]
-    if unmet:
-        return f"no result from {listed(unmet, most=3)}, which {'are' if unmet[1:] else 'is'} required"
+        return decision.problems[0].message
+    if cards := _unmet(decision, "card"):
+        return f"no result from {listed(cards, most=3)}, which {'are' if cards[1:] else 'is'} required"
+    if runners := _unmet(decision, "runner"):
+        return f"no passing run from {listed(runners, most=3)}"
+    if (parts := _unmet(decision, "part")) and not _unmet(decision, "any"):
+        return f"no runner tested {listed(parts, most=3)}"
     return "no run has passed"
+
+
+def _unmet(decision: Decision, kind: ObligationKind) -> list[str]:
+    return [one.label for one in decision.unmet if one.kind == kind]
+
+
+def _offline(decision: Decision) -> str:
+    if names := _unmet(decision, "card") or _unmet(decision, "runner"):
+        return f"{listed(names, most=3)} offline"
+    parts = _unmet(decision, "part")
+    return f"no runner that is up has tested {listed(parts, most=3)}" if parts else "every runner offline"
 
 
 def _still_to_come(jobs: list[Owed]) -> str:
@@ -147,4 +160,5 @@ def _acceptable(run: Run) -> bool:
     if not (compared := run.comparison):
         return False
     lost = [change for change in compared.changes if change.kind in LOST_COVERAGE]
-    return any(one.blocking for part in (lost, compared.ratios, run.benchmarks) for one in part)
+    undecided = any(cell.is_clear_loss and not cell.accepted for cell in run.benchmarks)
+    return undecided or any(one.blocking for part in (lost, compared.ratios, run.benchmarks) for one in part)

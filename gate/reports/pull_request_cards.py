@@ -1,10 +1,11 @@
 """The cards of a pull request's report: those that answered, and those that did not."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from gate.engine import cards, vouching
-from gate.engine.gating import Decision, Owed, Standing, Status
+from gate.engine import cards
+from gate.engine.eligibility import WHY_EXCLUDED, devices_of
+from gate.engine.gating import Decision, ObligationKind, Owed, Standing, Status
 from gate.engine.records import BUILD, Run, Stack
 from gate.engine.records.changes import LOST_COVERAGE
 from gate.reports.markdown import bullets, clipped, grid, link, prose
@@ -21,8 +22,10 @@ _WORDS: dict[Status, str] = {  # a cell that several share shows the first
     "no_answer": "⚠️ no answer",
     "offline": "💤 offline",
     "given_up": "⚠️ not tested",
+    "unreadable": "⚠️ not tested",
     "missing": "⚠️ not tested",
 }
+_OWED: dict[ObligationKind, str] = {"card": "**Required:**", "runner": "**Runner**", "part": "**Declared:**"}
 _URGENCY = list(_WORDS)
 
 
@@ -33,7 +36,9 @@ def matrix(decision: Decision, links: Links) -> str:
         if stack.backend != BUILD:
             row = rows.setdefault((stack.label, "" if stack.kind == "cpu" else stack.driver), {})
             row.setdefault(stack.backend, _cell(stack, standing, links))
-    required = {(s.label, s.driver) for s, _ in entries for card, _ in decision.required if card.met_by(s)}
+    required = {
+        (s.label, s.driver) for s, _ in entries for card in decision.policy.required if card.met_by(s)
+    }
     backends = sorted({backend for row in rows.values() for backend in row})[:MOST_BACKENDS]
     shown = sorted(list(rows)[:MOST_ROWS], key=lambda key: (not key[1], natural(" ".join(key))))
     body = [
@@ -71,7 +76,7 @@ def _cell(stack: Stack, standing: Standing, links: Links) -> str:
 
 
 def _counts(run: Run, stack: Stack) -> dict[str, int]:
-    own = vouching.devices_of(run, stack.__eq__)
+    own = devices_of(run, stack.__eq__)
     results, blamed = [result for result in run.results if result.device in own], blamed_tests(run)
     outcomes = Counter(result.outcome for result in results)
     changes = [one for one in (run.comparison.changes if run.comparison else ()) if one.device in own]
@@ -89,29 +94,39 @@ def _counts(run: Run, stack: Stack) -> dict[str, int]:
     }
 
 
-def outstanding(decision: Decision, wanted: Sequence[str]) -> str:
-    lines = list(dict.fromkeys(_outstanding(decision, wanted)))
+def outstanding(decision: Decision) -> str:
+    lines = list(dict.fromkeys(_outstanding(decision)))
     shown = lines[:MOST_ROWS] + [f"And {len(lines) - MOST_ROWS:,} more."] * (len(lines) > MOST_ROWS)
     return f"#### Waiting or untested\n\n{bullets(shown)}" if lines else ""
 
 
-def _outstanding(decision: Decision, wanted: Sequence[str]) -> Iterator[str]:
-    yield from (f"Problem: {prose(problem)}" for problem in decision.problems)
-    unmet = [(card, one) for card, one in decision.required if one.status not in ("passed", "failed")]
-    yield from (_line("**Required:**", card.label, one.status, one.reason) for card, one in unmet)
-    for stack, one in _reached(decision):
-        if one.status == "no_answer" and not any(card.met_by(stack) for card, _ in unmet):
-            yield _line("Optional:", f"{place(stack)} on {stack.backend}", one.status, one.reason)
+def _outstanding(decision: Decision) -> Iterator[str]:
+    yield from (f"Problem: {prose(problem.message)}" for problem in decision.problems)
+    unmet = [one for one in decision.unmet if one.kind in _OWED and one.standing.status != "failed"]
+    told = {one.standing.reason for one in unmet if one.kind != "part"}
+    for one in unmet:
+        if one.kind != "part" or one.standing.status == "missing" or one.standing.reason not in told:
+            yield _line(_OWED[one.kind], one.label, one.standing.status, one.standing.reason)
+    if any(one.kind == "part" and one.standing.status == "missing" for one in unmet):
+        yield "Add a runner that has the backend, or add it to `optional_backends` in the base's gate.toml."
+    labels = {one.label for one in unmet}
+    cards_due = [card for card in decision.policy.required if card.label in labels]
+    runs_due = [one.standing.run for one in unmet if one.kind == "runner"]
+    for stack, standing in _reached(decision):
+        is_due = any(card.met_by(stack) for card in cards_due) or any(standing.run is run for run in runs_due)
+        if standing.status == "no_answer" and not is_due:
+            yield _line("Optional:", f"{place(stack)} on {stack.backend}", standing.status, standing.reason)
     for job in decision.owed:
-        if (job.stacks or job.name) and not any(card.met_by(s) for card, _ in unmet for s in job.stacks):
+        is_due = job.name in labels or any(card.met_by(s) for card in cards_due for s in job.stacks)
+        if (job.stacks or job.name) and not is_due:
             yield _line("Optional:" if job.stacks else "Runner", _job_name(job), job.state, job.reason)
-    yield from (f"A run does not count: {why}." for _, why in decision.ignored)
+    yield from (f"A run does not count: {WHY_EXCLUDED[why]}." for _, why in decision.excluded)
     for run in decision.runs:
         yield from (f"A run gave no answer: {prose(gap.message)}" for gap in run.gaps[:1] if not run.devices)
     known = [stack.card for stack, _ in decision.stacks] + [
         s.card for job in decision.owed for s in job.stacks
     ]
-    if absent := [card for card in wanted if not cards.matching(card, known)]:
+    if absent := [card for card in decision.policy.wanted if not cards.matching(card, known)]:
         yield f"Wanted, but on no runner: {prose(', '.join(absent))}"
 
 

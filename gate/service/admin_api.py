@@ -5,6 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from sqlalchemy import Connection
 
+from gate.checks.commands import Bisection
 from gate.db.runs import load_in
 from gate.db.service import jobs, tables, targets, tasks, turns
 from gate.db.service.jobs import Job
@@ -12,12 +13,13 @@ from gate.db.service.targets import Target
 from gate.db.service.tokens import Token
 from gate.engine.bisection.answers import CommitBisection
 from gate.engine.errors import UsageError
-from gate.engine.gating import decide
+from gate.engine.gating import Runner, decide
+from gate.engine.policy import Policy
 from gate.engine.records import ExitCode
 from gate.engine.rigs import Rig
 from gate.reports.pull_request import report
 from gate.service import access, bisecting
-from gate.service.asking import Bisection, JobStatus, Rerun
+from gate.service.asking import JobStatus, Rerun
 from gate.service.context import Service
 from gate.service.planning import Planner, accepted, publication
 
@@ -96,6 +98,10 @@ def _status(service: Service, connection: Connection, job: Job) -> JobStatus:
     if not (run and target):
         why = "the base has been rewritten since" if run else job.error
         return status.model_copy(update={"summary": f"No answer: {why}", "exit_code": ExitCode.NO_ANSWER})
-    decision = decide(job.head, [], [run], accepted=accepted(connection, target))
+    # It answers for one job, so it owes no card, and no backend that its machine lacks.
+    elsewhere = [one.backend for one in run.untested]
+    policy = Policy(folder=run.folder, optional_backends=elsewhere, settings_digest=None)
+    runner = Runner(status.card, "listed", [run])
+    decision = decide(job.head, policy, [runner], accepted=accepted(connection, target))
     title, url = report(decision).title, service.settings.page(job.repository, "runs", run.id)
     return status.model_copy(update={"summary": title, "exit_code": decision.exit_code, "url": url})

@@ -2,6 +2,7 @@
 
 from sqlalchemy import Connection
 
+from gate.checks.commands import Bisection
 from gate.db.runs import load_in
 from gate.db.service import jobs, repositories, targets
 from gate.db.service.targets import Target
@@ -12,7 +13,6 @@ from gate.engine.selection import matcher
 from gate.engine.words import listed
 from gate.github.client import GitHub
 from gate.github.errors import Refused
-from gate.service.asking import Bisection
 from gate.service.context import Service
 from gate.service.planning import Planner, needs_approval, unapproved
 
@@ -37,6 +37,7 @@ def order_for(
     return Order(
         kind="bisect",
         repository=repository,
+        folder=service.settings.folder_of(repository),
         head=bad,
         base=good,
         event="pr" if pull else "branch",

@@ -10,6 +10,7 @@ from gate.db.service import jobs, leases, offers, repositories, tables, tasks
 from gate.db.service.jobs import Job
 from gate.db.service.tasks import Task
 from gate.db.service.tokens import Token
+from gate.engine.acceptance import accepting
 from gate.engine.errors import UsageError
 from gate.engine.leases import Claim, Heartbeat, JobResult, Lease, Offer, Order, Slot
 from gate.engine.records import Run
@@ -85,8 +86,9 @@ def report(service: Service, token: Token, lease: str, result: JobResult) -> Non
         whole = result.bisection or (result.run and result.run.complete)
         if job.state in ("done", "error") or (job.state not in jobs.OPEN and not whole):
             return
-        results.check(result, Order.model_validate(job.order), Rig.of(job.stacks))
-        run = _store(connection, result.run) if result.run else None
+        order = Order.model_validate(job.order)
+        results.check(result, order, Rig.of(job.stacks))
+        run = _store(connection, accepting(result.run, order.accepted)) if result.run else None
         repositories.keep_cases(connection, job.repository, cases)
         leases.finish(connection, job, run=run, bisection=result.bisection, error=result.error)
         tasks.add(connection, publication(job))

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cache, partial
 
+from gate.checks import commands
+from gate.checks.commands import Command
 from gate.db.connection import DatabaseError
 from gate.db.service import pulls
 from gate.db.service.pulls import Given
@@ -12,8 +14,7 @@ from gate.engine.leases import Order
 from gate.engine.words import counted
 from gate.github.client import GitHub
 from gate.github.items import Comment
-from gate.service import bisecting, commands
-from gate.service.commands import Command
+from gate.service import bisecting
 from gate.service.context import Service
 from gate.service.planning import Planner
 from gate.service.turn import Turn
@@ -30,12 +31,23 @@ class Obeying:
     def run(self) -> None:
         repository = self.target.repository
         with self.service.database.reading() as connection:
-            done = {(one.comment, one.line) for one in pulls.given(connection, repository, self.pr)}
+            done = {(one.comment, one.line): one for one in pulls.given(connection, repository, self.pr)}
         can_write = cache(partial(self.github.can_write, repository))
-        for comment in self.github.comments(repository, self.pr):
+        comments = self.github.comments(repository, self.pr)
+        standing = {(grant.comment, grant.line) for grant in commands.grants(comments, can_write)}
+        for key, given in done.items():
+            if given.verb in ("ok", "accept") and key not in standing:
+                self._withdraw(given)
+        for comment in comments:
             for number, line in enumerate(commands.lines(comment.body)):
                 if (comment.id, number) not in done:
                     self._obey(comment, number, line, allowed=can_write(comment.author))
+
+    def _withdraw(self, given: Given) -> None:
+        why = "the comment was edited or deleted, or its author has lost write access"
+        reply = f"{given.author}'s {given.verb} no longer holds: {why}."
+        with self.turn.writing() as connection:
+            pulls.withdraw(connection, self.target.repository, self.pr, given, reply)
 
     def _obey(self, comment: Comment, number: int, line: str, *, allowed: bool) -> None:
         """A command's effect is stored together with the note that it was obeyed."""
@@ -43,8 +55,7 @@ class Obeying:
         try:
             if not allowed:
                 raise UsageError("it needs write access to the repository")
-            comment.check_unedited()
-            command = commands.parse(line)
+            command = commands.given_in(comment, line)
             order = None
             if asked := command.bisection:
                 order = bisecting.order_for(self.service, self.github, repository, asked, self.target)

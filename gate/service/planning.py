@@ -3,9 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 from sqlalchemy import ColumnElement, Connection
 
+from gate.checks.target import CheckTarget
 from gate.db import comparisons
 from gate.db.service import jobs, leases, offers, pulls, sql, tables, targets, tasks
 from gate.db.service.jobs import OPEN, Job, StopReason
@@ -14,9 +16,9 @@ from gate.db.service.tasks import Task
 from gate.engine import rigs
 from gate.engine.errors import UsageError
 from gate.engine.leases import Order
+from gate.engine.policy import Policy
 from gate.engine.rigs import Rig
 from gate.service.context import Service
-from gate.service.policies import Policy
 
 _JOB = tables.jobs.c
 
@@ -26,9 +28,13 @@ def publication(of: Target | Job) -> Task:
     return Task(of.repository, "publish", f"pr/{of.pr}" if of.pr else f"commit/{of.head}")
 
 
+def check_target(target: Target) -> CheckTarget:
+    event: Literal["pr", "queue", "main"] = "queue" if target.event == "branch" else target.event
+    return CheckTarget(target.repository, event, target.head, target.branch, target.pr, target.fork)
+
+
 def needs_approval(connection: Connection, target: Target) -> bool:
-    """A merge queue's commit needs none, since only someone with write access can queue one."""
-    if not (target.fork and target.pr):
+    if not (check_target(target).needs_approval and target.pr):
         return False
     return not pulls.is_approved(connection, target.repository, target.pr, target.head)
 
@@ -57,7 +63,10 @@ class Planner:
 
     def plan(self, target: Target) -> None:
         tasks.add(self.connection, publication(target))
-        if target.state != "current" or needs_approval(self.connection, target):
+        if target.state != "current":
+            return
+        if needs_approval(self.connection, target):
+            self._cancel("unapproved", _JOB.target == target.number, _JOB.state.in_(OPEN))
             return
         offered, required = self.rigs(fork=target.fork), Policy.model_validate(target.policy).required
         absent = [Rig(wanted=card.label) for card in required if not any(rig.meets(card) for rig in offered)]
@@ -72,12 +81,22 @@ class Planner:
 
     def _without_orphans(self, target: Target, wanted: set[str]) -> set[str]:
         """Cancel what waits for a card that is gone, or that has since come. Returns what is left."""
-        own = [job for job in jobs.of_target(self.connection, target.number) if job.state != "cancelled"]
+        own = self._under_this_policy(target)
         waiting = (job for job in own if job.state == "queued" or not job.rig)
         if orphans := [job.number for job in waiting if job.identity not in wanted]:
             untaken = _JOB.state.in_(("queued", "expired"))
             self._cancel("cards_changed", _JOB.number.in_(orphans), untaken)
         return {job.identity for job in own if job.number not in orphans}
+
+    def _under_this_policy(self, target: Target) -> list[Job]:
+        """Its jobs. One under an earlier policy can no longer pass it, so it is cancelled or done anew."""
+        policy = Policy.model_validate(target.policy)
+        own = [job for job in jobs.of_target(self.connection, target.number) if job.state != "cancelled"]
+        now = (policy.folder, policy.settings_digest)
+        old = {j.number for j in own if (j.order.get("folder", ""), j.order.get("policy_digest", "")) != now}
+        if old:
+            self._cancel("policy_changed", _JOB.number.in_(old), _JOB.state.in_(OPEN))
+        return [job for job in own if job.number not in old]
 
     def retire(self, retired: Iterable[Target], state: Retired) -> None:
         """A job that has begun on main may finish, or a busy main would never get a result."""
@@ -128,18 +147,20 @@ class Planner:
 
     def _add(self, target: Target, rig: Rig, *, reason: str = "", pin: tuple[int, str] | None = None) -> int:
         settings, compared = self.service.settings, target.event != "main"
-        required = Policy.model_validate(target.policy).required
+        policy = Policy.model_validate(target.policy)
         own = {stack.card for stack in rig.stacks}
         order = Order(
             kind="compare" if compared else "run",
             repository=self.repository,
+            folder=policy.folder,
+            policy_digest=policy.settings_digest or "",
             head=target.head,
             base=target.base if compared else None,
             event=target.event,
             pr=target.pr,
             fork=target.fork,
             profile=settings.profile,
-            backends=sorted({card.backend for card in required if card.backend and rig.meets(card)}),
+            backends=sorted({card.backend for card in policy.required if card.backend and rig.meets(card)}),
             cards=max(1, len(self.rigs(fork=target.fork))),
             accepted=accepted(self.connection, target),
             margins={card: cells for card, cells in self._margins.items() if card in own},

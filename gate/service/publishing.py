@@ -5,18 +5,17 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
+from gate.checks.evaluate import deciding, note_on_sharing
 from gate.db.service import pulls, targets, tasks
 from gate.db.service.targets import Target
 from gate.db.service.tasks import Task
-from gate.engine.gating import State
 from gate.github.checks import Check
 from gate.github.client import GitHub
 from gate.service.context import Service
-from gate.service.situations import Situation, situation
+from gate.service.situations import situation
 from gate.service.turn import Turn
 
 _UNFINISHED = ("pending", "approval", "unknown")
-_BEST_FIRST: tuple[State, ...] = ("success", "pending", "no_answer", "failure", "approval")
 
 
 @dataclass(frozen=True)
@@ -69,17 +68,18 @@ class Publishing:
         said = hashlib.sha256(repr((found, target.state, settings.public_url)).encode()).hexdigest()
         if said == target.check.get("said") or not (checked or own.notes or own.bisections):
             return None
-        posts = {n: self._worded(connection, one) for n, one in found.items()}
-        speaker = max(sharing or [target], key=lambda one: _rank(one, posts[one.number][0].state, sharing))
-        return _Post(said, posts[speaker.number][0] if checked else None, posts[target.number][1])
-
-    def _worded(self, connection: Connection, found: Situation) -> tuple[Check, str]:
-        decision, settings = found.decision(connection), self.service.settings
-        report, details = (
-            found.report(connection, decision, settings),
-            settings.page(self.repository, "commits", found.head),
-        )
-        return Check(decision.state, report.title, report.summary, details), report.comment
+        decisions = {one.target: one.decision(connection) for one in found.values()}
+        rivals = [found[one.number] for one in sharing] or [own]
+        decider = deciding({one.target: decisions[one.target].state for one in rivals})
+        speaker = next(one for one in rivals if one.target == decider)
+        words = speaker.report(connection, decisions[decider], settings)
+        details = settings.page(self.repository, "commits", target.head)
+        check = Check(decisions[decider].state, words.title, words.summary, details)
+        if speaker is not own:
+            worse = decisions[decider].state != decisions[own.target].state
+            notes = note_on_sharing(own.target, decider) if worse else []
+            words = own.report(connection, decisions[own.target], settings, notes)
+        return _Post(said, check if checked else None, words.comment)
 
     def _comment(self, target: Target, pr: int, body: str) -> bool:
         with self.service.database.reading() as connection:
@@ -96,15 +96,3 @@ class Publishing:
     def _note(self, target: Target, **check: str | None) -> None:
         with self.turn.writing() as connection:
             targets.change(connection, target, check=check)
-
-
-def _rank(target: Target, state: State, sharing: list[Target]) -> tuple[bool, bool, int]:
-    """A commit has one check, even where it heads several pull requests or main too. The worst speaks.
-
-    Anyone can open a pull request from a fork with another's commit, so one that is not approved comes last:
-    unless the commit is a fork's and has been judged only for other branches.
-    """
-    covered = any(
-        not one.fork or one.branch == target.branch for one in sharing if one.number != target.number
-    )
-    return not (state == "approval" and covered), target.event != "main", _BEST_FIRST.index(state)

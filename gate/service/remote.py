@@ -6,11 +6,12 @@ from typing import TypeVar
 import requests
 from pydantic import TypeAdapter, ValidationError
 
+from gate.checks.commands import Bisection
 from gate.engine.errors import Outage, UsageError
 from gate.engine.records import Record
 from gate.runners.agent.client import carrying
 from gate.runners.agent.settings import is_loopback
-from gate.service.asking import Bisection, JobStatus, Rerun
+from gate.service.asking import JobStatus, Rerun
 
 LONGEST_PAUSE_S = 10.0
 PATIENCE_S = 600.0  # for a server that is away while we wait

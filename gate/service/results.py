@@ -49,7 +49,6 @@ def _fields(run: Run, order: Order) -> dict[str, tuple[object, object]]:
     }
     if compared:
         fields["calibration"] = (compared.calibration, False)
-        fields["acceptance"] = (sorted({*compared.accepted, *order.accepted}), sorted(set(order.accepted)))
     if base:
         fields["base's repository"] = (base.repository, order.repository)
         fields["base's commit"] = (base.commit, compared and compared.base_commit)

@@ -1,5 +1,6 @@
 """How a server is set up. `gate serve` fills this from its options and the environment."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import quote
@@ -8,6 +9,7 @@ from urllib.parse import quote
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     repositories: tuple[str, ...] = ()  # as owner/name
+    folders: Mapping[str, str] = field(default_factory=dict)  # of projects not at the top, by repository
     public_url: str = ""  # where readers reach the pages, with no slash at the end
     webhook_secret: str = field(default="", repr=False)
     profile: Literal["smoke", "full"] = "smoke"
@@ -23,6 +25,9 @@ class Settings:
     def tick_s(self) -> float:
         """How long the background work rests when it has nothing to do."""
         return min(0.5, self.poll_s / 4, self.lease_s / 8)
+
+    def folder_of(self, repository: str) -> str:
+        return next((one for name, one in self.folders.items() if name.lower() == repository.lower()), "")
 
     def page(self, repository: str, kind: str, name: str) -> str:
         """The address of a commit's, a run's or a case's page, if readers can reach any."""

@@ -1,22 +1,25 @@
 """How a commit stands, from the job table, and the report that follows from it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, get_args
 
 from sqlalchemy import Connection
 
+from gate.checks.evaluate import evaluate
+from gate.checks.target import CheckTarget
 from gate.db.runs import load_in
 from gate.db.service import jobs, offers, pulls, repositories, tables, targets
 from gate.db.service.jobs import WHY_STOPPED, Job
 from gate.db.service.offers import Offered
 from gate.db.service.targets import Retired, Target
-from gate.engine.gating import Decision, Owed, decide
+from gate.engine.gating import Decision, Owed, Runner
+from gate.engine.policy import Policy
+from gate.engine.records import Gap, Stack
 from gate.engine.rigs import Rig
 from gate.reports.pull_request import Links, Report, report
-from gate.service.planning import accepted, needs_approval
-from gate.service.policies import Policy
+from gate.service.planning import accepted, check_target, needs_approval
 from gate.service.settings import Settings
 
 MOST_REPLIES, MOST_BISECTIONS = 6, 3
@@ -26,69 +29,89 @@ MOST_REPLIES, MOST_BISECTIONS = 6, 3
 class Situation:
     """All that a report depends on. It is cheap to gather, since runs appear only by their ids."""
 
-    repository: str
-    head: str
+    target: CheckTarget
     policy: Policy
-    runs: list[str]
-    owed: list[Owed]
+    runners: list[tuple[Runner, list[str]]]  # each with the ids of its runs
+    approved: bool
+    offered: list[tuple[Stack, ...]]  # the cards that would test it, while it waits for approval
     accepted: list[str]
-    problems: list[str]
+    problems: list[Gap]
     notes: list[str]
     bisections: list[dict[str, Any]]
 
     def decision(self, connection: Connection) -> Decision:
-        runs = [run for run_id in self.runs if (run := load_in(connection, run_id))]
-        return decide(
-            self.head, self.policy.required, runs, self.owed, accepted=self.accepted, problems=self.problems
+        runners = [
+            replace(runner, runs=[run for one in ids if (run := load_in(connection, one))])
+            for runner, ids in self.runners
+        ]
+        return evaluate(
+            self.target,
+            self.policy,
+            runners,
+            approved=self.approved,
+            accepted=self.accepted,
+            problems=self.problems,
+            offered=self.offered,
         )
 
-    def report(self, connection: Connection, decision: Decision, settings: Settings) -> Report:
-        page = partial(settings.page, self.repository)
-        pages = {"Details": page("commits", self.head), "Queue": f"{settings.public_url}/queue"}
+    def report(
+        self, connection: Connection, decision: Decision, settings: Settings, notes: Sequence[str] = ()
+    ) -> Report:
+        repository = self.target.repository
+        page = partial(settings.page, repository)
+        pages = {"Details": page("commits", self.target.commit), "Queue": f"{settings.public_url}/queue"}
         links = Links(
             case=lambda _, name: (
-                (repositories.has_case(connection, self.repository, name) and page("cases", name)) or None
+                (repositories.has_case(connection, repository, name) and page("cases", name)) or None
             ),
             run=lambda run: page("runs", run.id) or None,
             pages=pages if settings.public_url else {},
         )
-        return report(
-            decision, links, wanted=self.policy.wanted, bisections=self.bisections, notes=self.notes
-        )
+        return report(decision, links, bisections=self.bisections, notes=[*notes, *self.notes])
 
 
 def situation(
     connection: Connection, settings: Settings, target: Target, *, settled: bool = True
 ) -> Situation:
     """Until the server has `settled`, every runner that it remembers counts as up."""
-    own, policy = jobs.of_target(connection, target.number), Policy.model_validate(target.policy)
-    unapproved = needs_approval(connection, target)
-    if unapproved and target.state == "current":
-        offered = offers.rigs(
-            offers.listing(connection, within_s=settings.forget_s), target.repository, fork=True
-        )
-        owed = [Owed("approval", rig.stacks) for rig in (*offered, Rig())]
-    else:
-        waits = any(job.state == "queued" for job in own)
-        within_s = settings.lease_s if settled else settings.forget_s
-        up = offers.listing(connection, within_s=within_s) if waits else []
-        owed = [_owed(job, up) for job in _outstanding(own)]
+    own, unapproved = jobs.of_target(connection, target.number), needs_approval(connection, target)
+    known = offers.listing(connection, within_s=settings.forget_s)
+    offered = offers.rigs(known, target.repository, fork=target.fork)
+    waits = settled and any(job.state == "queued" for job in own)
+    up = offers.listing(connection, within_s=settings.lease_s) if waits else known
+    earlier = [job.run for job in _of_earlier_pulls(connection, target) if job.run]
     cut_short = unapproved or not own or any(job.stop_reason in get_args(Retired) for job in own)
     if target.event == "main" and any(job.state in ("leased", "done") for job in own):
         cut_short = False  # a newer commit cancels only what was queued, and a required card shows as missing
-    stopped = target.state != "current" and cut_short and target.check.get("state") != "success"
+    problems = []
+    if target.state != "current" and cut_short and target.check.get("state") != "success":
+        problems.append(Gap(kind="stopped", message=WHY_STOPPED[target.state]))
+    awaits_approval = unapproved and target.state == "current"
     bisections = _bisections(connection, target)
     return Situation(
-        repository=target.repository,
-        head=target.head,
-        policy=policy,
-        runs=[job.run for job in (*_of_earlier_pulls(connection, target), *own) if job.run],
-        owed=owed,
+        target=check_target(target),
+        policy=Policy.model_validate(target.policy),
+        runners=[*_runners(own, offered, up), (Runner("", "optional"), earlier)],
+        approved=not awaits_approval,
+        offered=[rig.stacks for rig in offered] if awaits_approval else [],
         accepted=accepted(connection, target),
-        problems=[WHY_STOPPED[target.state]] if stopped and target.state != "current" else policy.problems,
+        problems=problems,
         notes=[*_replies(connection, target), *(_progress(job) for job in bisections if not job.bisection)],
         bisections=[job.bisection for job in bisections if job.bisection],
     )
+
+
+def _runners(
+    own: Sequence[Job], offered: Sequence[Rig], up: Sequence[Offered]
+) -> Iterator[tuple[Runner, list[str]]]:
+    """One for each kind of card that was given a job. A card that is no longer offered owes nothing."""
+    keys = {rig.key for rig in offered}
+    for identity in dict.fromkeys(job.identity for job in own):
+        its = [job for job in own if job.identity == identity]
+        name = Rig.of(its[0].stacks).label or its[0].card
+        owed = [replace(_owed(job, up), name=name if job.rig else "") for job in _outstanding(its)]
+        runner = Runner(name, "offered" if identity in keys else "optional", jobs=owed)
+        yield runner, [job.run for job in its if job.run]
 
 
 def _of_earlier_pulls(connection: Connection, target: Target) -> Iterator[Job]:

@@ -1,20 +1,24 @@
 """Bringing the database in line with GitHub. A webhook or a poll only says where to look."""
 
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from gate.checks.policy import policy_at
+from gate.checks.target import with_those_ahead
 from gate.db.service import pulls, repositories, sql, targets, tasks
 from gate.db.service.targets import State, Target
 from gate.db.service.tasks import Task
 from gate.engine.errors import UsageError
+from gate.engine.policy import Policy
 from gate.github.client import GitHub
 from gate.github.errors import NotFound, Refused
 from gate.github.items import PullRequest, QueueEntry
+from gate.runners.project import CONFIG_FILE
 from gate.service.context import Service
 from gate.service.obeying import Obeying
 from gate.service.planning import Planner
-from gate.service.policies import Policy, policy_at
 from gate.service.turn import Turn
 
 
@@ -55,10 +59,11 @@ class Syncing:
             branch = repositories.find(connection, self.repository).default_branch
         branch = branch or self._describe()
         tip = self.github.branch_tip(self.repository, branch)
-        policy = policy_at(self.github, self.repository, tip)
+        policy = self._policy_at(tip)
         with self._planner() as planner:
             old = targets.current(planner.connection, self.repository, event="main")
-            if [(one.head, one.branch) for one in old] != [(tip, branch)]:
+            known = [(one.head, one.branch, Policy.model_validate(one.policy).folder) for one in old]
+            if known != [(tip, branch, policy.folder)]:
                 planner.retire(old, "superseded")
                 values = {"base": tip, "fork": False, "state": "current", "policy": policy.model_dump()}
                 planner.plan(
@@ -74,18 +79,18 @@ class Syncing:
             own = targets.current(connection, self.repository, event="pr")
         for branch, base in {(one.branch, one.base) for one in own}:
             with suppress(NotFound):  # GitHub closes or retargets those of a deleted branch
-                if (tip := self.github.branch_tip(self.repository, branch)) != base:
-                    self._move([one for one in own if (one.branch, one.base) == (branch, base)], tip)
+                tip = self.github.branch_tip(self.repository, branch)
+                self._move([one for one in own if (one.branch, one.base) == (branch, base)], tip)
 
     def _move(self, moved: list[Target], tip: str) -> None:
-        policy = policy_at(self.github, self.repository, tip)
+        policy = self._policy_at(tip)
         only_grew = self.github.same_change(self.repository, moved[0].base, moved[0].base, tip)
         with self.turn.writing() as connection:
             for target in moved:
-                if only_grew and Policy.model_validate(target.policy) == policy:
-                    targets.change(connection, target, base=tip)
-                else:
+                if not (only_grew and Policy.model_validate(target.policy) == policy):
                     tasks.add(connection, Task(self.repository, "pull", str(target.pr)))
+                elif target.base != tip:
+                    targets.change(connection, target, base=tip)
 
     def pull(self, pr: int) -> None:
         with self.service.database.reading() as connection:
@@ -108,7 +113,7 @@ class Syncing:
         state: State = "closed" if pull.state != "open" else "draft" if pull.draft else "current"
         # The base branch of a closed one may be gone.
         base = pull.base if state == "closed" else self.github.branch_tip(self.repository, pull.base_branch)
-        policy = policy_at(self.github, self.repository, base)
+        policy = self._policy_at(base)
         outdated = self._outdated(pull, base) if state == "current" else []
         with self._planner() as planner:
             planner.start_afresh(outdated)
@@ -145,13 +150,13 @@ class Syncing:
             planner.retire([one for one in old if one.head not in entries], "closed")
         for head in entries:
             if all(one.head != head for one in old):
-                self._enter(list(_with_those_ahead(head, entries)))
+                self._enter(with_those_ahead(entries[head], entries.values()))
 
     def _enter(self, entries: list[QueueEntry]) -> None:
         """The first is compared with the branch itself, so a fault in an entry ahead of it counts too."""
         head, branch = entries[0].head, entries[0].branch
         tip = self.github.branch_tip(self.repository, branch)
-        policy = policy_at(self.github, self.repository, tip)
+        policy = self._policy_at(tip)
         parts = [self.github.pull_request(self.repository, entry.pr) for entry in entries]
         with self._planner() as planner:
             connection = planner.connection
@@ -175,6 +180,10 @@ class Syncing:
                 with suppress(UsageError):
                     planner.rerun(target, "", reason="someone asked for it on GitHub")
 
+    def _policy_at(self, commit: str) -> Policy:
+        path = posixpath.join(self.service.settings.folder_of(self.repository), CONFIG_FILE)
+        return policy_at(self.github, self.repository, commit, path)
+
     @contextmanager
     def _planner(self) -> Iterator[Planner]:
         with self.turn.writing() as connection:
@@ -183,10 +192,3 @@ class Syncing:
 
 def _seen(pull: PullRequest) -> str:
     return f"{pull.head} {pull.base_branch} {pull.draft} {pull.updated_at.isoformat()}"
-
-
-def _with_those_ahead(head: str, entries: dict[str, QueueEntry]) -> Iterator[QueueEntry]:
-    left = dict(entries)
-    while entry := left.pop(head, None):
-        yield entry
-        head = entry.base

@@ -16,6 +16,7 @@ from gate.db.service import tasks
 from gate.db.service.tasks import Kind, Task
 from gate.engine.leases import FULL_HASH
 from gate.engine.records import Record
+from gate.github.items import COMMENT_MARKER
 from gate.github.limits import CHECK_NAME
 from gate.service.context import Service
 
@@ -69,8 +70,11 @@ def work_of(event: str, payload: Any) -> tuple[Kind, str] | None:
     match event, payload.get("action"):
         case "pull_request", action if action in _PULL_ACTIONS or "base" in (payload.get("changes") or {}):
             return "pull", _like(_PULL_NUMBER, payload["pull_request"]["number"])
-        case "issue_comment", "created" if "pull_request" in payload["issue"]:
-            if "/gate" in (payload["comment"]["body"] or "").lower():
+        case "issue_comment", _ if "pull_request" in payload["issue"]:
+            # Editing or deleting a command withdraws it.
+            earlier = ((payload.get("changes") or {}).get("body") or {}).get("from") or ""
+            body = payload["comment"]["body"] or ""
+            if "/gate" in f"{body} {earlier}".lower() and not body.startswith(COMMENT_MARKER):
                 return "pull", _like(_PULL_NUMBER, payload["issue"]["number"])
         case "push", _ if payload["ref"] == f"refs/heads/{payload['repository']['default_branch']}":
             return "main", ""

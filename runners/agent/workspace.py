@@ -32,7 +32,7 @@ def submodules(repository: Path, commit: str) -> list[tuple[str, str]]:
 
 @contextmanager
 def checkout_for(order: Order, source: Path, assets: Mapping[str, Path]) -> Iterator[Path]:
-    """A working tree at the order's base, else its head, with links to the assets."""
+    """The project's folder in a working tree at the order's base, else its head, with links to the assets."""
     store, commits = _git_folder(source), commits_of(order)
     borrowed = [store / "objects", *store.glob("modules/**/objects")]
     with scratch_for(source) as scratch:
@@ -47,9 +47,13 @@ def checkout_for(order: Order, source: Path, assets: Mapping[str, Path]) -> Iter
             raise Outage(f"git cannot check out {commits[0][:7]}; the disk may be full")
         for commit in commits:
             _supply_submodules(root, commit, borrowed)
+        project = root / order.folder
+        if project.resolve() != root.resolve() / order.folder or project.is_file():
+            raise UsageError(f"the project's folder {order.folder} is a link or a file")
+        project.mkdir(parents=True, exist_ok=True)
         for path, file in assets.items():
-            _link(root, path, file)
-        yield root
+            _link(project, path, file)
+        yield project
 
 
 def _git_folder(source: Path) -> Path:

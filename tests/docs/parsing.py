@@ -14,8 +14,8 @@ from unittest import mock
 
 import typer
 
+from gate.checks import commands
 from gate.cli import app
-from gate.service import commands
 from tests.docs.pages import calls_in
 from tests.rigs import REPOSITORY
 

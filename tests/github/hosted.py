@@ -161,6 +161,7 @@ class Hosted:
         """The end of a workflow that the pull request's head started."""
         head = self.pulls[number]["head"]
         run = {"event": "pull_request", "conclusion": "success", "head_sha": head["sha"]}
+        run |= {"head_branch": head["ref"], "head_repository": {"owner": head["repo"]["owner"]}}
         return self.event("workflow_run", action="completed", workflow_run=run)
 
     def push_event(self, branch=None, *, before="0" * 40):

@@ -68,8 +68,15 @@ def get_permission(call):
     return {"permission": call.hosted.permissions.get(login, others), "user": user(login)}
 
 
+def label_of(end):
+    return f"{end['repo']['owner']['login']}:{end['ref']}"
+
+
 def list_pulls(call):
     pulls = [p for p in call.hosted.pulls.values() if call.query.get("state", "open") in ("all", p["state"])]
+    if head := call.query.get("head"):
+        pulls = [p for p in pulls if p["head"]["repo"] and label_of(p["head"]) == head]
+    pulls = [p for p in pulls if call.query.get("base") in (None, p["base"]["ref"])]
     return pulls if call.query.get("direction") == "asc" else pulls[::-1]
 
 

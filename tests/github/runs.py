@@ -1,5 +1,7 @@
 """Made-up comparisons, for tests of the verdict and its words."""
 
+from gate.engine.gating import Runner, decide
+from gate.engine.policy import Policy
 from gate.engine.records import Gap, Result, TestedDevice
 from gate.engine.records.changes import Change, Comparison
 from tests.records import on, run_of, timing
@@ -11,11 +13,17 @@ def change(kind, test="matmul", reason="its case passes on the base", device="vu
     return Change(test=test, device=device, kind=kind, reason=reason)
 
 
-def compared(outcomes=None, *, commit=COMMIT, changes=(), gaps=(), comparison=None, **fields):
+def compared(outcomes=None, *, commit=COMMIT, base="b" * 40, changes=(), gaps=(), comparison=None, **fields):
     gaps = [Gap(kind="timings_discarded", message=gap) for gap in gaps]
-    found = Comparison(base_commit="b" * 40, changes=list(changes), gaps=gaps, **comparison or {})
+    found = Comparison(base_commit=base, changes=list(changes), gaps=gaps, **comparison or {})
     run = run_of({"matmul": "pass"} if outcomes is None else outcomes, comparison=found, **fields)
     return run.model_copy(update={"commit": commit})
+
+
+def decided(runs, owed=(), required=(), *, wanted=(), problems=(), **options):
+    """As if every run and job were an optional runner's."""
+    policy = Policy(required=list(required), wanted=list(wanted), problems=list(problems))
+    return decide(COMMIT, policy, [Runner("", "optional", runs, owed)], **options)
 
 
 def broken(**fields):

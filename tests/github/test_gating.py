@@ -4,11 +4,11 @@ import pytest
 
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.errors import UsageError
-from gate.engine.gating import Owed, decide
+from gate.engine.gating import Owed
+from gate.engine.policy import Required
 from gate.engine.records import Untested
-from gate.engine.required import Required
 from gate.runners.config import parse_config
-from tests.github.runs import COMMIT, beside, broken, cell, change, compared, slowed
+from tests.github.runs import beside, broken, cell, change, compared, decided, slowed
 from tests.records import on, run_of
 
 TURING = Required(card="2080 ti")
@@ -16,7 +16,7 @@ CPU = {"kind": "cpu", "backend": "cpu"}
 
 
 def state(runs, owed=(), required=(TURING,), **options):
-    return decide(COMMIT, required, runs, owed, **options).state
+    return decided(runs, owed, required, **options).state
 
 
 def job(how, card="RTX 2080 Ti"):
@@ -119,7 +119,7 @@ def test_nothing_at_all_is_no_pass():
 
 
 def test_an_optional_cards_error_does_not_block_but_its_failure_does():
-    idle = beside(compared(gaps=["nothing passes on cuda"]), "unsupported", "GTX 1080 Ti", backend="cuda")
+    idle = beside(compared(), "unsupported", "GTX 1080 Ti", backend="cuda")
 
     assert state([compared(), compared({"matmul": "error"}, card="V100")]) == "success"
     assert state([beside(compared(), "error", "V100")]) == state([idle]) == "success"
@@ -136,8 +136,8 @@ def test_an_error_on_the_required_cards_other_backend_blocks_unless_a_backend_is
 @pytest.mark.parametrize("bad", [broken(), slowed(), broken(selection="matmul"), run_of({"matmul": "flaky"})])
 def test_no_pass_erases_a_failure(bad):
     for runs in permutations([bad, compared(), compared({"matmul": "error"})]):
-        decision = decide(COMMIT, [TURING], runs)
-        assert (decision.state, decision.required[0][1].run) == ("failure", bad)
+        decision = decided(runs, required=[TURING])
+        assert (decision.state, decision.obligations[0].standing.run) == ("failure", bad)
 
 
 def test_only_what_is_new_fails_a_change_but_anything_fails_main():

@@ -20,7 +20,7 @@ from tests.records import run_of
 
 @pytest.fixture
 def gate(github, hosted, project, tmp_path, monkeypatch):
-    """Runs a command as a workflow's step does, in a clone. Any runs become its files."""
+    """Runs a command as a workflow's step does, in a clone. Any runs become its files, with main as base."""
     subprocess.run(["git", "clone", "--quiet", "--branch=main", hosted.path, tmp_path / "clone"], check=True)
     monkeypatch.chdir(tmp_path / "clone")
     monkeypatch.setattr("os.environ", dict(project.env))
@@ -29,7 +29,8 @@ def gate(github, hosted, project, tmp_path, monkeypatch):
     def run(command, delivery, *runs, options=(), mode="actions", **env):
         (folder := tmp_path / f"runs-{next(numbers)}").mkdir()
         for number, one in enumerate(runs):
-            (folder / f"r{number}.1.json").write_text(one if isinstance(one, str) else one.model_dump_json())
+            text = one if isinstance(one, str) else one.model_dump_json()
+            (folder / f"r{number}.1.json").write_text(text.replace("b" * 40, hosted.resolve("main")))
         if delivery:
             (tmp_path / "event").write_bytes(delivery.body)
             env |= {"GITHUB_EVENT_NAME": delivery.event, "GITHUB_EVENT_PATH": str(tmp_path / "event")}
@@ -50,7 +51,7 @@ def opened(hosted, head):
 
 
 def planned(gate, delivery):
-    return dict(line.split("=") for line in gate("plan", delivery).stdout.splitlines())
+    return dict(line.split("=", 1) for line in gate("plan", delivery).stdout.splitlines())
 
 
 def comment(hosted):
@@ -69,7 +70,7 @@ def test_each_token_mode_goes_red_then_green_in_one_comment(gate, hosted, projec
 
     assert (hosted.verdict(head), hosted.verdict(fix)) == ("failure", "success")
     assert [one["user"]["login"] for one in hosted.comments] == [LOGINS[mode]]
-    assert fix[:7] in comment(hosted).code and bool(hosted.statuses) == (mode == "personal")
+    assert fix[:7] in comment(hosted).code and bool(hosted.statuses) == (mode != "app")
 
 
 def test_runs_against_an_earlier_base_are_not_published(gate, hosted, project, head):
@@ -87,14 +88,6 @@ def test_runs_against_an_earlier_base_are_not_published(gate, hosted, project, h
     )
 
 
-def test_a_commit_for_two_branches_gets_no_answer(gate, hosted, project, head, opened):
-    project.git("branch", "release", "main")
-    hosted.open_pull(head, base="release")
-
-    assert gate("publish", opened, compared(commit=head)).exit_code == 3
-    assert "also heads pull request 2" in hosted.reports(1)[0]["body"]
-
-
 def test_the_starters_placeholder_passes_no_commit(gate, head, opened):
     run = compared(commit=head)
     results = [result.model_copy(update={"kernel": PLACEHOLDER}) for result in run.results]
@@ -108,9 +101,7 @@ def test_a_change_that_edits_its_own_policy_gets_nowhere(gate, hosted, project):
     subprocess.run(["git", "pull", "--quiet", "origin", "change"], check=True)  # even if it is checked out
 
     assert gate("publish", event, compared(commit=head, card="V100")).exit_code == 3
-    assert (
-        hosted.verdict(head) == "action_required" and "no result from RTX 2080 Ti" in comment(hosted).verdict
-    )
+    assert hosted.verdict(head) == "error" and "no result from RTX 2080 Ti" in comment(hosted).verdict
 
 
 def test_a_policy_that_cannot_be_read_passes_nothing(gate, hosted, project, head, opened):
@@ -119,7 +110,7 @@ def test_a_policy_that_cannot_be_read_passes_nothing(gate, hosted, project, head
     project.commit()
 
     assert gate("publish", opened, compared(commit=head)).exit_code == 3
-    assert "the policy on main cannot be read: gate.toml:1" in comment(hosted).verdict
+    assert "cannot be read: gate.toml:1" in comment(hosted).verdict
 
 
 def test_a_run_file_decides_nothing_but_its_results(gate, hosted, head, opened):
@@ -137,7 +128,7 @@ def test_files_that_hold_no_run_and_silent_runners_are_named(gate, hosted, head,
 
     ran = gate("publish", opened, *files, options=["--runners", '["r0", "v100"]'])
 
-    assert ran.exit_code == 3 and comment(hosted).text.count(".json: not tested") == 4
+    assert ran.exit_code == 3 and comment(hosted).text.count(".1.json: ") == 4
     assert "v100: not tested (no run file has come from it)" in comment(hosted).text
 
 
@@ -172,7 +163,88 @@ def test_a_fork_runs_only_at_the_commit_that_a_maintainer_approved(gate, hosted,
 
     hosted.push(1, pushed := project.commit())
     assert planned(gate, approval)["test"] == planned(gate, hosted.workflow_run_event(1))["test"] == "false"
-    assert hosted.verdict(pushed) == "action_required"
+    assert hosted.verdict(pushed) == "pending"
+
+
+def test_one_runners_failure_is_posted_while_another_is_still_awaited(gate, hosted, project, head, opened):
+    options = ["--keep", "--runners", '["r0", "v100"]', "--after", "r0"]
+    assert gate("publish", opened, compared(commit=head), options=options).exit_code == 0
+    assert hosted.verdict(head) == "pending"
+
+    assert gate("publish", opened, options=options[:-2]).exit_code == 3
+    assert gate("publish", opened, broken(commit=head), options=options).exit_code == 1
+
+
+@pytest.mark.parametrize(("runners", "code"), [("--runners", 3), ("--optional-runners", 0)])
+def test_a_listed_runner_owes_a_file_even_where_the_required_card_passed(gate, head, opened, runners, code):
+    passed, labels = compared(commit=head), [runners, '["r1"]']
+
+    for second in ([], ["{"], [compared(commit=head, card="V100", complete=False)]):
+        assert gate("publish", opened, passed, *second, options=labels).exit_code == code
+    assert gate("publish", opened, passed, compared({"a": "error"}, commit=head, card="V100")).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("whole", "cut", "code"), [("r.10.json", "r.9.json", 0), ("r.1.json", "r.2.json", 3)]
+)
+def test_a_runners_newest_attempt_must_be_readable(gate, head, hosted, opened, tmp_path, whole, cut, code):
+    (tmp_path / whole).write_text(compared(commit=head, base=hosted.resolve("main")).model_dump_json())
+    (tmp_path / cut).write_text("{")
+
+    assert gate("publish", opened, options=[str(tmp_path / whole), str(tmp_path / cut)]).exit_code == code
+
+
+def test_the_policy_is_that_of_the_project_in_this_folder(gate, hosted, project, tmp_path, monkeypatch):
+    project.git("switch", "--quiet", "main")
+    project.write("gpu/gate.toml", '[cards]\nrequired = ["V100"]')
+    project.commit()
+    subprocess.run(["git", "pull", "--quiet"], check=True)
+    project.git("switch", "--quiet", "--detach")
+    event = hosted.workflow_run_event(hosted.open_pull(head := project.commit()))
+    turing, volta = (compared(commit=head, folder="gpu", card=card) for card in ("RTX 2080 Ti", "V100"))
+    assert gate("publish", event, turing).exit_code == 3  # the top folder's policy is not this project's
+
+    monkeypatch.chdir(tmp_path / "clone/gpu")
+
+    assert [gate("publish", event, run).exit_code for run in (turing, volta)] == [3, 0]
+
+
+def test_a_push_lists_the_open_pull_requests_once(gate, github, hosted, head):
+    github.page_size = 1
+    for _ in range(9):
+        hosted.open_pull("main")
+    event = hosted.workflow_run_event(hosted.open_pull(head))
+
+    gate("plan", event)
+    for options in (["--runners", '["r0"]', "--after", "r0"], []):
+        assert gate("publish", event, compared(commit=head), options=["--keep", *options]).exit_code == 0
+
+    assert github.requests.count(("pulls/list", 200)) == 10 + 3  # and one lookup by branch for each step
+
+
+def test_a_policy_change_is_noticed_although_its_push_skipped_the_workflow(
+    gate, hosted, project, head, opened
+):
+    first = run_of({"matmul": "pass"}).model_copy(update={"commit": hosted.resolve("main")})
+    gate("publish", hosted.push_event(), first, options=["--keep"])
+    gate("publish", opened, compared(commit=head), options=["--keep"])
+    project.git("switch", "--quiet", "main")
+    project.write("gate.toml", '[cards]\nrequired = ["V100"]')
+    skipped = project.commit()
+    project.commit()
+
+    gate("plan", hosted.push_event(before=skipped), options=["--keep"])
+
+    assert hosted.verdict(head) == "error" and f"/gate ok {head}" in comment(hosted).text
+
+
+def test_a_run_of_a_pushed_commit_does_not_pass_a_pull_request_that_it_heads(gate, hosted, head, opened):
+    plain = run_of({"matmul": "pass"}).model_copy(update={"commit": head})
+    options = ["--repository", hosted.name, "--commit", head]
+
+    assert gate("publish", None, plain, options=options).exit_code == 3
+    hosted.edit(1, state="closed")
+    assert gate("publish", None, plain, options=options).exit_code == 0
 
 
 def test_a_draft_is_tested_only_when_asked(gate, hosted, head):
@@ -228,13 +300,13 @@ def test_a_shelf_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp
 def test_it_waits_for_github_within_a_bound(gate, github, hosted, head, opened, monkeypatch, tmp_path):
     monkeypatch.setattr(workflow, "sleep", (pauses := []).append)
     github.fail("pulls/list", 403, headers={"retry-after": 30})
-    github.fail("checks/create", 502, after_write=True)
+    github.fail("repos/create-commit-status", 502, after_write=True)
     github.fail("issues/create-comment", 502, after_write=True)
 
     assert gate("publish", opened, compared(commit=head)).exit_code == 0
-    assert (pauses, len(hosted.check_runs), len(hosted.comments)) == ([30, 1, 1], 1, 1)
+    assert (pauses, len(hosted.statuses), len(hosted.comments)) == ([30, 1, 1], 1, 1)
 
-    github.fail("checks/create", 429, headers={"retry-after": 3600})
+    github.fail("repos/create-commit-status", 429, headers={"retry-after": 3600})
     with pytest.raises(Outage, match="limit of --wait"):
         gate("publish", opened, broken(commit=head), GITHUB_STEP_SUMMARY=str(tmp_path / "summary"))
     assert "Failed" in (tmp_path / "summary").read_text() and len(pauses) == 3

@@ -1,16 +1,16 @@
 import pytest
 
+from gate.checks.commands import lines
 from gate.engine.bisection.answers import CommitBisection, Suspect
 from gate.engine.cases import Case
-from gate.engine.gating import Owed, decide
+from gate.engine.gating import Owed
+from gate.engine.policy import Required
 from gate.engine.records import Failure
 from gate.engine.records.changes import Resources
 from gate.engine.records.timings import Ratio, Sweep
-from gate.engine.required import Required
 from gate.reports.pull_request import Links, report
-from gate.service.commands import lines
 from tests.github.rendering import Rendered
-from tests.github.runs import COMMIT, broken, cell, change, compared, slowed
+from tests.github.runs import COMMIT, broken, cell, change, compared, decided, slowed
 from tests.records import on
 
 LINKS = Links(
@@ -27,10 +27,8 @@ HOSTILE = [
 ]
 
 
-def words(runs, owed=(), required=(), **options):
-    return report(
-        decide(COMMIT, required, runs, owed, accepted=options.pop("accepted", ())), LINKS, **options
-    )
+def words(runs, owed=(), required=(), *, accepted=(), wanted=(), **options):
+    return report(decided(runs, owed, required, accepted=accepted, wanted=wanted), LINKS, **options)
 
 
 def with_case(

@@ -2,13 +2,12 @@
 
 import pytest
 
+from gate.checks import commands
+from gate.checks.commands import Bisection, Command
 from gate.engine import rigs
 from gate.engine.bisection.answers import CommitBisection, Suspect
 from gate.engine.errors import UsageError
 from gate.engine.leases import JobResult
-from gate.service import commands
-from gate.service.asking import Bisection
-from gate.service.commands import Command
 from tests.service.simulated import AMPERE, NAME, TURING, offer_of
 
 SHA = "ab" * 20

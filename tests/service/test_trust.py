@@ -112,7 +112,6 @@ def test_a_runner_reports_only_on_its_own_lease_and_only_what_was_ordered(world)
         "base's repository": {"base": good.run.base.model_copy(update={"repository": "team/other"})},
         "event": {"event": "main"},
         "calibration": {"comparison": Comparison(base_commit=base, calibration=True)},
-        "acceptance": {"comparison": Comparison(base_commit=base, accepted=["silu"])},
         f"card {AMPERE}": {"devices": on(AMPERE)},
         "another job": {"id": world.jobs(kind="run", state="done")[0].run},
         "id must be": {"id": "x" * 65},

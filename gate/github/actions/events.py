@@ -2,30 +2,34 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from gate.checks import commands
+from gate.checks.target import CheckTarget, with_those_ahead
 from gate.engine.errors import UsageError
 from gate.github.client import GitHub
 from gate.github.items import Comment, PullRequest, QueueEntry
 from gate.runners.text import read_source
-from gate.service import commands
 
 
 @dataclass(frozen=True)
-class Subject:
-    repository: str
-    kind: Literal["pr", "queue", "main", "branch"]
-    commit: str
-    branch: str  # the one that was pushed, or that the change is for
-    pull: PullRequest | None = None  # as it is now; in a merge queue, the one that the commit adds
-    parent: str = ""  # what a merge queue's commit was put on
-    asked: str = ""  # the command, if a comment started the workflow
+class Trigger:
+    """What an event asks for. `recheck` only judges the pull requests of the target's branch again."""
+
+    target: CheckTarget
+    pulls: tuple[PullRequest, ...] = ()  # as they are now; in a merge queue, all that the commit holds
+    asked: Literal["", "ok", "accept", "calibrate", "recheck"] = ""
+    before: str = ""  # the branch's commit before a push, if it is known
 
     @property
-    def is_change(self) -> bool:
-        return self.kind in ("pr", "queue")
+    def is_current(self) -> bool:
+        """Whether the commit still wants testing. A draft does only when a maintainer asks."""
+        if self.target.event != "pr":
+            return True
+        pull = self.pulls[0]
+        return pull.state == "open" and pull.head == self.target.commit and bool(self.asked or not pull.draft)
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Event:
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read the event in GITHUB_EVENT_PATH: {error}") from None
 
-    def subject(self, github: GitHub) -> Subject | Nothing:
+    def trigger(self, github: GitHub) -> Trigger | Nothing:
         if self.name not in _READERS:
             raise UsageError(f"the event is {self.name!r}; gate works on {', '.join(_READERS)}")
         try:
@@ -59,36 +63,40 @@ class Event:
             raise UsageError(f"GITHUB_EVENT_PATH holds no {self.name} event: it lacks {error}") from None
 
 
-def named(github: GitHub, repository: str, commit: str, number: int | None) -> Subject:
+def named(github: GitHub, repository: str, commit: str, number: int | None) -> Trigger:
     if number:
-        return _of_pull(repository, github.pull_request(repository, number), commit)
-    return Subject(repository, "branch", commit, "")
+        return of_pull(repository, github.pull_request(repository, number), commit)
+    return Trigger(CheckTarget(repository, "branch", commit, ""))
 
 
-def _of_pull(repository: str, pull: PullRequest, commit: str, asked: str = "") -> Subject:
-    return Subject(repository, "pr", commit, pull.base_branch, pull, asked=asked)
+def of_pull(repository: str, pull: PullRequest, commit: str) -> Trigger:
+    return Trigger(CheckTarget(repository, "pr", commit, pull.base_branch, pull.number, pull.fork), (pull,))
 
 
-def _pull_request(github: GitHub, repository: str, payload: Any) -> Subject:
+def _pull_request(github: GitHub, repository: str, payload: Any) -> Trigger:
     return named(github, repository, payload["pull_request"]["head"]["sha"], payload["number"])
 
 
-def _workflow_run(github: GitHub, repository: str, payload: Any) -> Subject | Nothing:
-    """The event lists no pull request from a fork, so the commit is looked up."""
-    commit, default = payload["workflow_run"]["head_sha"], payload["repository"]["default_branch"]
-    pulls = [pull for pull in github.open_pull_requests(repository) if pull.head == commit]
+def _workflow_run(github: GitHub, repository: str, payload: Any) -> Trigger | Nothing:
+    """The event lists no pull request from a fork, so it is looked up by its branch."""
+    run, default = payload["workflow_run"], payload["repository"]["default_branch"]
+    commit, branch = run["head_sha"], run["head_branch"]
+    if run["event"] == "push":
+        return Trigger(CheckTarget(repository, "branch", commit, branch), asked="recheck")
+    owner = ((run["head_repository"] or {}).get("owner") or {}).get("login")
+    pulls = github.open_pull_requests(repository, head=f"{owner}:{branch}") if owner and branch else []
+    pulls = [pull for pull in pulls or github.open_pull_requests(repository) if pull.head == commit]
     if not pulls:
         return Nothing(f"{commit[:7]} is not the head of an open pull request")
-    return _of_pull(repository, min(pulls, key=lambda pull: (pull.base_branch != default, pull.fork)), commit)
+    return of_pull(repository, min(pulls, key=lambda pull: (pull.base_branch != default, pull.fork)), commit)
 
 
-def commands_in(comment: Comment) -> tuple[list[commands.Command], list[str]]:
+def _commands_in(comment: Comment) -> tuple[list[commands.Command], list[str]]:
     """Those that work with no server, and what is wrong with the others."""
     usable, flaws = [], []
     for line in () if comment.is_report else commands.lines(comment.body):
         try:
-            comment.check_unedited()
-            if (command := commands.parse(line)).verb not in ("ok", "accept"):
+            if (command := commands.given_in(comment, line)).verb not in ("ok", "accept"):
                 raise UsageError(f"{command.verb} needs a server; ok runs the tests again")
             usable.append(command)
         except UsageError as error:
@@ -96,34 +104,43 @@ def commands_in(comment: Comment) -> tuple[list[commands.Command], list[str]]:
     return usable, flaws
 
 
-def _issue_comment(github: GitHub, repository: str, payload: Any) -> Subject | Nothing:
+def _issue_comment(github: GitHub, repository: str, payload: Any) -> Trigger | Nothing:
     comment, number = Comment.of(payload["comment"]), payload["issue"]["number"]
-    usable, flaws = commands_in(comment)
+    usable, flaws = _commands_in(comment)
     if not (usable or flaws) or not payload["issue"].get("pull_request"):
         return Nothing("the comment is not a command on a pull request")
     if not github.can_write(repository, comment.author):
         return Nothing("the comment's author has no write access")
     pull = github.pull_request(repository, number)
     if verbs := {command.verb for command in usable if command.commit == pull.head}:
-        return _of_pull(repository, pull, pull.head, "ok" if "ok" in verbs else "accept")
+        return replace(of_pull(repository, pull, pull.head), asked="ok" if "ok" in verbs else "accept")
     flaw = flaws[0] if flaws else "it names another commit"
     return Nothing(f"that command did nothing: {flaw}. The newest commit here is {pull.head}", number)
 
 
-def _merge_group(github: GitHub, repository: str, payload: Any) -> Subject:
+def _merge_group(github: GitHub, repository: str, payload: Any) -> Trigger:
     group = payload["merge_group"]
     entry = QueueEntry.of({"ref": group["head_ref"], "object": {"sha": group["head_sha"]}})
-    pull = github.pull_request(repository, entry.pr) if entry else None
-    branch = group["base_ref"].removeprefix("refs/heads/")
-    return Subject(repository, "queue", group["head_sha"], branch, pull, group["base_sha"])
+    entries = with_those_ahead(entry, github.merge_queue(repository)) if entry else []
+    pulls = tuple(github.pull_request(repository, one.pr) for one in entries)
+    branch, fork = group["base_ref"].removeprefix("refs/heads/"), any(pull.fork for pull in pulls)
+    return Trigger(CheckTarget(repository, "queue", group["head_sha"], branch, fork=fork), pulls)
 
 
-def _push(github: GitHub, repository: str, payload: Any) -> Subject | Nothing:
+def _push(github: GitHub, repository: str, payload: Any) -> Trigger | Nothing:
     if payload.get("deleted") or not payload["ref"].startswith("refs/heads/"):
         return Nothing("the push adds no commit to a branch")
     branch = payload["ref"].removeprefix("refs/heads/")
     is_main = branch == payload["repository"]["default_branch"]
-    return Subject(repository, "main" if is_main else "branch", payload["after"], branch)
+    target = CheckTarget(repository, "main" if is_main else "branch", payload["after"], branch)
+    return Trigger(target, before=payload["before"] if payload["before"].strip("0") else "")
+
+
+def _workflow_dispatch(github: GitHub, repository: str, payload: Any) -> Trigger:
+    """Margins hold for every pull request, so they come from the default branch."""
+    branch = payload["repository"]["default_branch"]
+    target = CheckTarget(repository, "branch", github.branch_tip(repository, branch), branch)
+    return Trigger(target, asked="calibrate")
 
 
 _READERS = {
@@ -133,4 +150,5 @@ _READERS = {
     "issue_comment": _issue_comment,
     "merge_group": _merge_group,
     "push": _push,
+    "workflow_dispatch": _workflow_dispatch,
 }

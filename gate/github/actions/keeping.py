@@ -1,7 +1,7 @@
 """Run files that outlast their workflow, under refs/gate/ in the repository itself.
 
 Only a token with write access can change those refs, and a clone does not fetch them. Each is one commit
-with no parent, whose files are named STACKS-TIME-COMMIT-WORKFLOW_RUN-DIGEST.json.gz.
+with no parent, whose files are named STACKS-TIME-COMMIT-WORKFLOW_RUN-RUNNER.DIGEST.json.gz.
 """
 
 import gzip
@@ -9,14 +9,15 @@ import hashlib
 import os
 import subprocess
 import uuid
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from gate.checks.target import CheckTarget
 from gate.engine.errors import Outage
 from gate.engine.records import Run
-from gate.github.actions.events import Subject
 
 KEPT_PER_STACK = 50
 ATTEMPTS = 5
@@ -31,13 +32,14 @@ _IDENTITY = {
 class Kept:
     run: Run
     workflow_run: str  # whose artifacts hold its saved cases
+    runner: str = ""  # the key of its label
 
     @property
     def name(self) -> str:
         run = self.run
-        stacks = _short(" ".join(sorted(device.stack.digest for device in run.devices)))
+        stacks = key_of(" ".join(sorted(device.stack.digest for device in run.devices)))
         time = f"{max(0, run.started_at.timestamp()):012.0f}"
-        return f"{stacks}-{time}-{run.commit}-{self.workflow_run}-{run.digest[:12]}.json.gz"
+        return f"{stacks}-{time}-{run.commit}-{self.workflow_run}-{self.runner}.{run.digest[:12]}.json.gz"
 
 
 @dataclass(frozen=True)
@@ -48,23 +50,29 @@ class Shelf:
     ref: str
 
     @classmethod
-    def of(cls, folder: Path, subject: Subject) -> "Shelf":
-        if subject.kind == "pr" and subject.pull:
-            return cls(folder, f"refs/gate/pr-{subject.pull.number}-{_short(subject.branch)}")
-        suffix = f"-{_short(subject.branch)}" * (subject.kind == "branch")
-        return cls(folder, f"refs/gate/{subject.kind}{suffix}")
+    def of(cls, folder: Path, target: CheckTarget) -> "Shelf":
+        if target.pr:
+            return cls(folder, f"refs/gate/pr-{target.pr}-{key_of(target.branch)}")
+        if target.event == "branch":
+            return cls(folder, f"refs/gate/branch-{key_of(target.branch)}")
+        return cls(folder, f"refs/gate/{target.event}")
+
+    def names(self) -> list[list[str]]:
+        """The parts of each file's name."""
+        return [name.split("-") for name in self._fetch()[1]]
 
     def read(self, commit: str = "") -> list[Kept]:
         """The runs of one commit, or of all."""
         _, files = self._fetch()
-        return [
-            Kept(
-                Run.model_validate_json(gzip.decompress(self._git("cat-file", "blob", blob))),
-                name.split("-")[3],
-            )
-            for name, blob in files.items()
-            if commit in ("", name.split("-")[2])
-        ]
+        return [self._load(name, blob) for name, blob in files.items() if commit in ("", name.split("-")[2])]
+
+    def _load(self, name: str, blob: str) -> Kept:
+        *_, workflow_run, rest = name.removesuffix(".json.gz").split("-")
+        try:
+            run = Run.model_validate_json(gzip.decompress(self._git("cat-file", "blob", blob)))
+        except (EOFError, OSError, ValueError, zlib.error):
+            raise Outage(f"{name} in {self.ref} is not a run file that this gate can read") from None
+        return Kept(run, workflow_run, rest.rpartition(".")[0])
 
     def add(self, runs: Sequence[Kept]) -> None:
         """Another workflow may add to it meanwhile, so the push holds only if the ref has not moved."""
@@ -116,10 +124,48 @@ class Shelf:
         return done.stdout
 
 
+def keep(clone: Path, target: CheckTarget, runs: Sequence[Kept]) -> None:
+    own = [one for one in runs if one.run.commit == target.commit]
+    if target.pr:
+        _failures(clone, target).add([one for one in own if one.run.failed])
+    Shelf.of(clone, target).add(own)
+
+
+def kept(clone: Path, target: CheckTarget) -> list[Kept]:
+    failures = _failures(clone, target).read() if target.pr else []
+    return [*failures, *Shelf.of(clone, target).read(target.commit)]
+
+
+def _failures(clone: Path, target: CheckTarget) -> Shelf:
+    """They are kept by commit too, so that opening another pull request for it does not erase them."""
+    return Shelf(clone, f"refs/gate/failed-{target.commit}-{key_of(target.branch)}")
+
+
+def newest_commit(clone: Path, target: CheckTarget) -> str | None:
+    """The last commit of the target's branch that was tested."""
+    names = Shelf.of(clone, target).names()
+    return max(names, key=lambda parts: parts[1])[2] if names else None
+
+
+def calibrations(clone: Path) -> Shelf:
+    return Shelf(clone, "refs/gate/calibration")
+
+
+def margins(clone: Path) -> dict[str, dict[str, float]]:
+    """By card and benchmark, from the newest calibration of each."""
+    found: dict[str, dict[str, float]] = {}
+    for run in sorted((one.run for one in calibrations(clone).read()), key=lambda run: run.started_at):
+        for cell in run.benchmarks:
+            if cell.verdict == "same" and cell.margin:
+                found.setdefault(run.stack_of(cell).card, {})[cell.name] = round(cell.margin, 5)
+    return found
+
+
 def _newest(names: Iterable[str]) -> list[str]:
     by_stack = groupby(sorted(names), key=lambda name: name.partition("-")[0])
     return [name for _, group in by_stack for name in list(group)[-KEPT_PER_STACK:]]
 
 
-def _short(text: str) -> str:
+def key_of(text: str) -> str:
+    """What stands for a label or a branch in the name of a file or a ref."""
     return hashlib.sha256(text.encode()).hexdigest()[:8]

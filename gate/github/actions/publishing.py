@@ -1,18 +1,28 @@
 """Saying how a commit stands: before its runs, which is the plan, and after them."""
 
+import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
 
+from gate.checks import commands
+from gate.checks.evaluate import deciding, evaluate, gives_way, note_on_sharing
+from gate.checks.policy import policy_at
+from gate.checks.target import CheckTarget
 from gate.engine.errors import Outage
-from gate.engine.gating import Decision, Owed, decide
-from gate.engine.records import Run
-from gate.github.actions.events import Subject
-from gate.github.actions.keeping import Kept, Shelf
-from gate.github.actions.run_files import Received, as_evidence
-from gate.github.actions.terms import Terms, terms_of
+from gate.engine.gating import Decision, Owed, Runner
+from gate.engine.policy import Policy
+from gate.engine.records import Gap
+from gate.github.actions import events, keeping
+from gate.github.actions.events import Trigger
+from gate.github.actions.keeping import Kept
+from gate.github.actions.run_files import Received, filed_under
+from gate.github.actions.runners import Labels, runners_of
 from gate.github.actions.workflow import Patience, Workflow
 from gate.github.checks import Check
 from gate.github.client import GitHub
+from gate.github.items import PullRequest
 from gate.reports.pull_request import Links, Report, report
 
 MOST_ROUNDS = 3
@@ -20,131 +30,201 @@ MOST_ROUNDS = 3
 
 @dataclass(frozen=True)
 class Statement:
-    decision: Decision
-    report: Report
+    decision: Decision  # that the check shows
+    check: Report
+    comment: str
 
 
-def statement(
-    subject: Subject,
-    terms: Terms,
-    runs: Sequence[Run],
-    owed: Sequence[Owed],
-    links: Links,
-    trouble: Sequence[str] = (),
-) -> Statement:
-    if not terms.approved:
-        runs, owed = [], [Owed("approval")]
-    plain = ["a change needs `gate compare`, and a run file is from `gate run`"] * (
-        subject.is_change and any(not run.comparison for run in runs)
-    )
-    decision = decide(
-        subject.commit,
-        terms.config.cards.required,
-        runs,
-        owed,
-        accepted=[expression for _, expression in terms.accepted],
-        problems=[*terms.problems, *plain, *trouble],
-    )
-    notes = [
-        f"{who} accepted {what or 'every slowdown and all lost coverage'}" for who, what in terms.accepted
-    ]
-    wanted = terms.config.cards.wanted
-    return Statement(
-        decision, report(decision, links, wanted=wanted, notes=notes, commands=subject.kind == "pr")
-    )
+@dataclass(frozen=True)
+class Terms:
+    """The base branch's policy, and what maintainers have said."""
+
+    policy: Policy
+    base: str  # the tip of the base branch, for a change
+    approved: bool
+    accepted: list[commands.Grant]
 
 
 @dataclass
 class Publisher:
     github: GitHub
     workflow: Workflow
-    subject: Subject
+    trigger: Trigger
     policy_file: str
     patiently: Patience
+    labels: Labels
+    clone: Path | None = None  # where the kept runs are reached, with --keep
     dry_run: bool = False
-    _trouble: list[str] = field(default_factory=list)
+    notes: Sequence[str] = ()
+    _problems: list[Gap] = field(default_factory=list, init=False)
+
+    @property
+    def target(self) -> CheckTarget:
+        return self.trigger.target
+
+    def about(self, pull: PullRequest, *notes: str) -> "Publisher":
+        """For another pull request, of whose jobs nothing is known."""
+        trigger = events.of_pull(self.target.repository, pull, pull.head)
+        return replace(self, trigger=trigger, labels=replace(self.labels, after=None), notes=notes)
 
     def terms(self) -> Terms:
-        return self.patiently(lambda: terms_of(self.github, self.subject, self.policy_file))
+        return self.patiently(self._terms)
 
-    def still_has(self, base: str) -> bool:
-        subject, now = self.subject, self.terms().base
-        return self.patiently(lambda: self.github.same_change(subject.repository, subject.commit, base, now))
-
-    def plan(self, runners: Sequence[str]) -> dict[str, object]:
-        """Returns the workflow's outputs."""
-        subject, terms = self.subject, self.terms()
-        pull = subject.pull if subject.kind == "pr" else None
-        wanted = not pull or (
-            pull.state == "open" and pull.head == subject.commit and not (pull.draft and not subject.asked)
+    def _terms(self) -> Terms:
+        """What was accepted of a pull request goes with it into the merge queue."""
+        github, target = self.github, self.target
+        tip = github.branch_tip(target.repository, target.branch) if target.is_change else ""
+        can_write = cache(partial(github.can_write, target.repository))
+        grants = [
+            grant
+            for pull in self.trigger.pulls
+            for grant in commands.grants(github.comments(target.repository, pull.number), can_write)
+            if grant.commit == (pull.head if target.event == "queue" else target.commit)
+        ]
+        return Terms(
+            policy_at(github, target.repository, tip or target.commit, self.policy_file),
+            tip,
+            approved=not target.needs_approval or any(grant.verb == "ok" for grant in grants),
+            accepted=[grant for grant in grants if grant.verb == "accept"],
         )
-        if wanted and subject.asked != "accept":
-            owed = [Owed("waiting", name=label) for label in runners] or [Owed("waiting")]
-            self.post(statement(subject, terms, [], owed, self._links([])))
+
+    def is_on_base(self, commit: str, tip: str) -> bool:
+        """Whether a comparison with this commit covers all that the change brings to the base branch."""
+        target = self.target
+        return self.patiently(lambda: self.github.same_change(target.repository, target.commit, commit, tip))
+
+    def plan(self) -> dict[str, object]:
+        """Returns the workflow's outputs."""
+        target, asked, terms = self.target, self.trigger.asked, self.terms()
+        wanted = self.trigger.is_current
+        if wanted and asked not in ("accept", "calibrate"):
+            names = self.labels.every or [""]
+            waiting = [Runner(name, "optional", jobs=[Owed("waiting", name=name)]) for name in names]
+            self._say(self._evaluate(terms, waiting), terms, [])
+        margins = keeping.margins(self.clone) if self.clone and target.is_change else {}
         return {
-            "test": wanted and terms.approved and subject.asked != "accept",
+            "test": wanted and terms.approved and asked != "accept",
             "publish": wanted and terms.approved,
-            "head": subject.commit,
+            "head": target.commit,
             "base": terms.base,
-            "fork": bool(subject.pull and subject.pull.fork),
-            "cards": max(len(runners), terms.config.compare.cards),
-            "main": subject.kind == "main",
+            "fork": target.fork,
+            "cards": max(len(self.labels.every), terms.policy.cards),
+            "main": target.event == "main",
+            "group": f"pr-{target.pr}" if target.pr else target.commit,
+            "calibrate": asked == "calibrate",
+            "margins": json.dumps(margins, separators=(",", ":")),
         }
 
-    def publish(self, received: Received, shelf: Shelf | None) -> Statement | None:
+    def publish(self, received: Received) -> Statement | None:
         """None if an acceptance came before any run: the workflow that has the runs will honour it.
 
         Another workflow may be publishing too. Whichever writes last looks again, and so has the last word.
         """
-        own = [Kept(as_evidence(run, self.subject), self.workflow.run_id) for run in received.runs]
-        said = None
+        own = [
+            Kept(filed_under(run, self.target), self.workflow.run_id, keeping.key_of(runner))
+            for runner, runs in received.runs.items()
+            for run in runs
+        ]
+        said, before = None, None
         for _ in range(MOST_ROUNDS):
             terms = self.terms()
-            kept = self._with_kept(own, shelf, add=terms.approved and not (said or self.dry_run))
-            if self.subject.asked == "accept" and not (kept or self._trouble):
+            kept = self._with_kept(own, add=terms.approved and not (said or self.dry_run))
+            if self.trigger.asked == "accept" and not (kept or self._problems):
                 return None
-            owed = [] if self.subject.asked == "accept" else received.unusable
-            runs = [one.run for one in kept]
-            now = statement(self.subject, terms, runs, owed, self._links(kept), self._trouble)
-            if said and now.report == said.report:
+            decision = self._evaluate(terms, runners_of(self.labels, received, kept))
+            if (words := self._report(decision, terms, kept)) == before:
                 break
-            self.post(said := now)
+            said, before = self._say(decision, terms, kept), words
         return said
 
-    def _with_kept(self, own: list[Kept], shelf: Shelf | None, *, add: bool) -> list[Kept]:
-        """An earlier run may have failed, so nothing passes unless the shelf works."""
+    def _with_kept(self, own: list[Kept], *, add: bool) -> list[Kept]:
+        """An earlier run may have failed, so nothing passes unless the kept runs can be read."""
         earlier = []
         try:
-            if shelf and add:
-                shelf.add([one for one in own if one.run.commit == self.subject.commit])
-            earlier = shelf.read(self.subject.commit) if shelf else []
+            if self.clone and add:
+                keeping.keep(self.clone, self.target, own)
+            earlier = keeping.kept(self.clone, self.target) if self.clone else []
         except Outage as error:
-            self._trouble = self._trouble or [f"the runs could not be kept: {error}"]
-        merged = {one.run.digest: one for one in (*own, *earlier)}
-        return [merged[digest] for digest in sorted(merged)]
+            problem = Gap(kind="runs_not_kept", message=f"the runs could not be kept: {error}")
+            self._problems = self._problems or [problem]
+        merged = {(one.run.digest, one.runner): one for one in (*own, *earlier)}
+        return [merged[key] for key in sorted(merged)]
 
-    def _links(self, kept: Sequence[Kept]) -> Links:
-        pages = {one.run.id: self.workflow.page(self.subject.repository, one.workflow_run) for one in kept}
-        return Links(
+    def _evaluate(self, terms: Terms, runners: Sequence[Runner]) -> Decision:
+        runs = (run for runner in runners for run in runner.runs if run.commit == self.target.commit)
+        bases = {run.comparison.base_commit for run in runs if run.comparison and terms.base}
+        return evaluate(
+            self.target,
+            terms.policy,
+            runners,
+            approved=terms.approved,
+            accepted=[grant.expression for grant in terms.accepted],
+            other_bases={base for base in bases if not self.is_on_base(base, terms.base)},
+            problems=self._problems,
+        )
+
+    def _from_kept_runs(self) -> tuple[Decision, Report]:
+        terms, kept = self.terms(), self._with_kept([], add=False)
+        decision = self._evaluate(terms, runners_of(self.labels, Received(), kept))
+        return decision, self._report(decision, terms, kept)
+
+    def _say(self, decision: Decision, terms: Terms, kept: Sequence[Kept]) -> Statement:
+        """Post the verdict. The check is left to another pull request with this commit, if that is worse."""
+        target, own = self.target, self._report(decision, terms, kept)
+        if not (self.dry_run or self.notes):
+            self.workflow.append("GITHUB_STEP_SUMMARY", own.comment)  # first, in case GitHub is down
+        rivals = self._rivals if self._could_overrule_others(decision) else []
+        verdicts = {target: (decision, own)}
+        if decision.state == "success":
+            # One for the same branch is the same change, and shares its failures.
+            others = (one for one in rivals if one.target.branch != target.branch)
+            verdicts |= {one.target: one._from_kept_runs() for one in others}
+        decider = deciding({one: found.state for one, (found, _) in verdicts.items()})
+        comment = self._report(decision, terms, kept, note_on_sharing(target, decider)).comment
+        said = Statement(*verdicts[decider], comment)
+        if not self.dry_run:
+            self._post(said, check=not gives_way(target, decision.state, [one.target for one in rivals]))
+        return said
+
+    def _could_overrule_others(self, decision: Decision) -> bool:
+        """Listing the open pull requests is costly, so it is done only where the check is at stake."""
+        if decision.state not in ("success", "approval") or self.target.event == "queue":
+            return False
+        passed = self.patiently(lambda: self.github.has_passed(self.target.repository, self.target.commit))
+        return not passed if decision.state == "success" else passed is not None
+
+    @cached_property
+    def _rivals(self) -> list["Publisher"]:
+        """The other pull requests that this commit heads."""
+        target = self.target
+        pulls = self.patiently(lambda: self.github.open_pull_requests(target.repository))
+        sharing = (pull for pull in pulls if pull.head == target.commit and not pull.draft)
+        return [self.about(pull) for pull in sharing if pull.number != target.pr]
+
+    def _report(
+        self, decision: Decision, terms: Terms, kept: Sequence[Kept], more: Sequence[str] = ()
+    ) -> Report:
+        accepted = (
+            f"{grant.author} accepted {grant.expression or 'every slowdown and all lost coverage'}"
+            for grant in terms.accepted
+        )
+        pages = {one.run.id: self.workflow.page(self.target.repository, one.workflow_run) for one in kept}
+        links = Links(
             case=lambda run, name: pages[run.id] and f"{pages[run.id]}#artifacts",
             run=lambda run: pages[run.id],
-            pages={"Workflow": page} if (page := self._page) else {},
+            pages={"Workflow": self._page} if self._page else {},
         )
+        notes = [*self.notes, *more, *dict.fromkeys(accepted)]
+        return report(decision, links, notes=notes, commands=self.target.event == "pr")
 
     @property
     def _page(self) -> str:
-        return self.workflow.page(self.subject.repository, self.workflow.run_id)
+        return self.workflow.page(self.target.repository, self.workflow.run_id)
 
-    def post(self, said: Statement) -> None:
-        subject, words = self.subject, said.report
-        if self.dry_run:
-            return
-        self.workflow.append("GITHUB_STEP_SUMMARY", words.comment)  # first, in case GitHub is down
-        check = Check(said.decision.state, words.title, words.summary, details_url=self._page)
-        self.patiently(lambda: self.github.set_check(subject.repository, subject.commit, check))
-        if (pull := subject.pull) and subject.kind == "pr":
-            self.patiently(
-                lambda: self.github.set_comment(
-                    subject.repository, pull.number, words.comment, commit=subject.commit
-                )
-            )
+    def _post(self, said: Statement, *, check: bool) -> None:
+        repository, commit, number = self.target.repository, self.target.commit, self.target.pr
+        if check:
+            shown = Check(said.decision.state, said.check.title, said.check.summary, details_url=self._page)
+            self.patiently(lambda: self.github.set_check(repository, commit, shown))
+        if number:
+            self.patiently(lambda: self.github.set_comment(repository, number, said.comment, commit=commit))

@@ -1,16 +1,15 @@
 """Run files from the machines that ran a change's code. They give results, and decide nothing else."""
 
+import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from gate.checks.target import CheckTarget
 from gate.engine.acceptance import accepting
 from gate.engine.errors import UsageError
-from gate.engine.gating import Owed
 from gate.engine.leases import LARGEST_RESULT_BYTES
 from gate.engine.records import Run
-from gate.engine.words import PLACEHOLDER
-from gate.github.actions.events import Subject
 from gate.runners.importing.run_files import read_run_files
 from gate.runners.text import read_source
 from gate.runners.timing.formats.readings import Unreadable
@@ -20,32 +19,46 @@ MOST_FILES = 1000
 
 @dataclass(frozen=True)
 class Received:
-    runs: list[Run]
-    unusable: list[Owed]  # each file that holds no run, and each runner that sent none
+    """By runner. A file that no listed label names stands for a runner of its own."""
+
+    runs: dict[str, list[Run]] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)  # why its newest file holds no run
 
 
-def receive(paths: Sequence[Path], runners: Sequence[str] = ()) -> Received:
+def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> Received:
     """A runner's file is named LABEL.json or LABEL.ATTEMPT.json. A folder that is not there is empty."""
-    files = list(dict.fromkeys(file for path in paths for file in _files(path)))
+    files = {file: name for path in paths for file, name in _files(path)}
     if len(files) > MOST_FILES:
         raise UsageError(f"there are {len(files):,} run files, and the limit is {MOST_FILES:,}")
-    runs, unusable = [], []
-    for file in files:
+    received = Received()
+    senders = {file: _sender(file, name, labels) for file, name in files.items()}
+    for file, (runner, _) in sorted(senders.items(), key=lambda item: item[1]):
         try:
-            runs += _read(file)
+            runs = _read(file)
         except UsageError as error:
-            unusable.append(Owed("given_up", reason=str(error), name=file.name))
-    heard = {name for file in files for name in (file.stem, file.stem.rpartition(".")[0])}
-    silent = [label for label in runners if label not in heard]
-    unusable += [Owed("given_up", reason="no run file has come from it", name=label) for label in silent]
-    return Received(list({run.digest: run for run in runs}.values()), unusable)
+            received.unreadable[runner] = f"{file.name}: {error}"
+        else:
+            received.runs.setdefault(runner, []).extend(runs)
+            received.unreadable.pop(runner, None)
+    return received
 
 
-def _files(path: Path) -> Iterator[Path]:
+def _files(path: Path) -> Iterator[tuple[Path, str]]:
+    """Each with its path as a report shows it."""
     if path.is_dir():
-        yield from sorted(path.rglob("*.json"))
+        yield from ((file, f"{file.relative_to(path.parent)}") for file in sorted(path.rglob("*.json")))
     elif path.exists() or path.suffix == ".json":
-        yield path
+        yield path, "/".join(path.parts[-2:])
+
+
+def _sender(file: Path, name: str, labels: Sequence[str]) -> tuple[str, int]:
+    """The runner and the attempt."""
+    if file.stem in labels:
+        return file.stem, 0
+    if not (attempt := re.fullmatch(r"(.+)\.(\d{1,9})", file.stem)):
+        return name, 0
+    runner = attempt[1] if attempt[1] in labels else str(Path(name).with_name(attempt[1]))
+    return runner, int(attempt[2])
 
 
 def _read(file: Path) -> list[Run]:
@@ -61,16 +74,14 @@ def _read(file: Path) -> list[Run]:
         raise UsageError("it holds text that is not Unicode") from None
 
 
-def as_evidence(run: Run, subject: Subject) -> Run:
-    """Filed as the event has it, and without any acceptance that the file grants itself."""
-    filing = {
-        "repository": subject.repository,
-        "event": "branch" if subject.kind == "queue" else subject.kind,
-        "pr": subject.pull.number if subject.pull and subject.kind == "pr" else None,
-        "branch": None if subject.is_change else subject.branch or None,
-        # The workflow leaves out the starter's placeholder, which is none of the project's tests.
-        "selection": "" if run.selection == f"not {PLACEHOLDER}" else run.selection,
-    }
-    if run.commit != subject.commit:
+def filed_under(run: Run, target: CheckTarget) -> Run:
+    """As the event has it, and without any acceptance that the file grants itself."""
+    if run.commit != target.commit:
         return run
-    return accepting(run, ()).model_copy(update=filing | {"base": None})
+    filing = {
+        "repository": target.repository,
+        "event": "branch" if target.event == "queue" else target.event,
+        "pr": target.pr,
+        "branch": None if target.is_change else target.branch or None,
+    }
+    return accepting(run, ()).model_copy(update=filing)

@@ -63,8 +63,6 @@ def runner_labels(lists: Sequence[str]) -> list[str]:
                 f'the runners are {text[:200]!r}; list one label for each, as in ["rtx-3090", "v100"]'
             )
         labels += found
-    if repeated := next((label for label in labels if labels.count(label) > 1), None):
-        raise UsageError(f"the runner {repeated!r} is listed twice")
     return labels
 
 

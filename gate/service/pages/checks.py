@@ -7,6 +7,7 @@ from sqlalchemy import Connection
 from gate.db.service import jobs, tables, targets
 from gate.db.service.targets import Target
 from gate.engine.acceptance import accepting
+from gate.engine.eligibility import WHY_EXCLUDED
 from gate.engine.gating import Decision, Standing, State
 from gate.engine.history.facts import shortened
 from gate.engine.records import FAILING, Run
@@ -40,8 +41,8 @@ def check(connection: Connection, settings: Settings, target: Target) -> tuple[V
     found = situation(connection, settings, target)
     decision = found.decision(connection)
     name = subject(target) + f" ({target.state})" * (target.state != "current")
-    notes = [*found.notes, *(f"A run does not count: {why}." for _, why in decision.ignored)]
-    notes += [f"Problem: {problem}." for problem in decision.problems]
+    notes = [*found.notes, *(f"A run does not count: {WHY_EXCLUDED[why]}." for _, why in decision.excluded)]
+    notes += [f"Problem: {problem.message}." for problem in decision.problems]
     if decision.state == "approval":
         notes.append(f"To test it, someone with write access reads it and comments: /gate ok {target.head}")
     shown = filled(*_tables(decision))
@@ -57,8 +58,10 @@ def _tables(decision: Decision) -> Iterator[Table]:
         if result.outcome in FAILING and (result.test, result.device) in blamed
     ]
     yield Table("Failures that block it", ["Test", "Outcome", "Where", "Reason"], rows)
-    rows = [[card.label, *_cells(standing)] for card, standing in decision.required]
+    rows = [[one.label, *_cells(one.standing)] for one in decision.obligations if one.kind == "card"]
     yield Table("Required cards", ["Card", "Status", "Run", "Why"], rows)
+    rows = [[one.label, *_cells(one.standing)] for one in decision.unmet if one.kind in ("runner", "part")]
+    yield Table("Also owed", ["What", "Status", "Run", "Why"], rows)
     owed = ((stack, Standing(job.state, job.reason)) for job in decision.owed for stack in job.stacks)
     rows = [[place(stack), stack.backend, *_cells(standing)] for stack, standing in (*decision.stacks, *owed)]
     yield Table("The verdict of each card", ["Card", "Backend", "Status", "Run", "Why"], rows)

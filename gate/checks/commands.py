@@ -2,12 +2,18 @@
 
 import re
 import shlex
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Annotated
+
+from pydantic import Field, ValidationError
 
 from gate.engine.errors import UsageError, unknown
 from gate.engine.leases import FULL_HASH
+from gate.engine.records import Record
 from gate.engine.selection import matcher
-from gate.service.asking import Bisection, bisection_of
+from gate.github.items import Comment
 
 MOST_LINES = 10
 LONGEST_LINE = 5000
@@ -16,6 +22,19 @@ _OPTIONS = {"--good": "good", "--bad": "bad", "--card": "card", "-k": "selection
 _HIDDEN = re.compile(r"<!--.*?(?:-->|\Z)|^ {0,3}(```|~~~).*?(?:^ {0,3}\1|\Z)", re.S | re.M)
 _STRAIGHT = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "--"})
 
+Revision = Annotated[str, Field(max_length=200, pattern=r"^(?:\w(?:\.?[\w/+-])*)?$")]
+PullNumber = Annotated[int, Field(ge=1, lt=2**31)]
+
+
+class Bisection(Record):
+    """With a pull request, the ends default to its merge base and its head."""
+
+    good: Revision = ""
+    bad: Revision = ""
+    card: str = ""
+    selection: str = ""
+    pr: PullNumber | None = None
+
 
 @dataclass(frozen=True)
 class Command:
@@ -23,6 +42,33 @@ class Command:
     commit: str = ""  # for ok and accept
     text: str = ""  # accept's expression, or rerun's card
     bisection: Bisection | None = None
+
+
+@dataclass(frozen=True)
+class Grant:
+    """A maintainer's `ok` or `accept`. It holds only while its comment stands, unedited."""
+
+    comment: int
+    line: int
+    author: str
+    verb: str
+    commit: str
+    expression: str
+
+
+def grants(comments: Iterable[Comment], can_write: Callable[[str], bool]) -> Iterator[Grant]:
+    for comment in comments:
+        for number, line in enumerate(lines(comment.body)):
+            with suppress(UsageError):
+                if (command := given_in(comment, line)).commit and can_write(comment.author):
+                    yield Grant(
+                        comment.id, number, comment.author, command.verb, command.commit, command.text
+                    )
+
+
+def given_in(comment: Comment, line: str) -> Command:
+    comment.check_unedited()
+    return parse(line)
 
 
 def lines(body: str) -> list[str]:
@@ -75,3 +121,13 @@ def _bisection(text: str) -> Bisection:
         else:
             fields[_OPTIONS[option]] = [value if equals else words.pop(0)]
     return bisection_of(**{name: " ".join(parts) for name, parts in fields.items()})
+
+
+def bisection_of(**fields: str) -> Bisection:
+    try:
+        return Bisection.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UsageError(
+            f"--{problem['loc'][0]} is {problem['input']!r}; give a hash, a branch or a tag"
+        ) from None

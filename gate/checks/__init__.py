@@ -1,0 +1,1 @@
+"""The required check of a commit. GitHub Actions and the server both get their verdicts here."""

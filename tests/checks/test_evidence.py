@@ -1,7 +1,7 @@
 """A passing pull request, with one piece of its evidence removed, cut short or corrupted, never passes.
 
 The runs are real: a machine with only a CPU and one with lavapipe compare a project that has a kernel on
-each, and a test command. Only the two benchmarks are made up, since a busy machine would not decide real ones.
+each, and a test command. Only the two benchmarks are made up, since a busy machine decides no real ones.
 """
 
 import json

@@ -1,6 +1,5 @@
 """What `gate bisect drivers` asks of the database."""
 
-import hashlib
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
@@ -9,8 +8,9 @@ from sqlalchemy import ColumnElement, Connection, case, select, true
 from gate.db.connection import Database
 from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.bisection.setups import UNKNOWN, Observation
-from gate.engine.history.facts import WRONG
-from gate.engine.records import BUILD, Run, Stack
+from gate.engine.history.facts import WRONG, revision_of
+from gate.engine.records import BUILD, JUDGED, Run, Stack
+from gate.engine.records.status import decisive
 from gate.engine.selection import Matcher
 
 MOST_TESTS = 50
@@ -42,14 +42,16 @@ def observations(
     failed = results.c.outcome.in_(WRONG)
     # Records are read whole: PostgreSQL cannot take a field out of JSON that holds a NUL.
     record = case((failed, results.c.record))
-    query = select(results.c.test, results.c.run_device, record)
-    query = query.where(results.c.test.in_(tests), results.c.outcome.in_([*WRONG, "pass"]))
-    found: dict[str, dict[int, Observation]] = {test: {} for test in tests}
+    query = select(results.c.test, results.c.run_device, results.c.outcome, record)
+    query = query.where(results.c.test.in_(tests), results.c.outcome.in_(JUDGED))
     with database.reading() as connection:
         passes, built = _passes(connection, known, run_ids)
-        for test, number, fails in connection.execute(query):
-            if (seen := passes.get(number)) and (fails or number not in found[test]):
-                found[test][number] = replace(seen, failed=True, reason=fails["reason"]) if fails else seen
+        rows = connection.execute(query)
+        failures = decisive(((test, number), outcome, fails) for test, number, outcome, fails in rows)
+    found: dict[str, dict[int, Observation]] = {test: {} for test in tests}
+    for (test, number), fails in failures.items():
+        if seen := passes.get(number):
+            found[test][number] = replace(seen, failed=True, reason=fails["reason"]) if fails else seen
     if BUILD in found:  # a run records a build only when it fails
         found[BUILD] = {number: passes[number] for number in built} | found[BUILD]
     return {test: [own[number] for number in sorted(own)] for test, own in found.items()}
@@ -69,25 +71,15 @@ def _passes(
             passes[number] = Observation(
                 stack=known[stack],
                 failed=False,
-                code=_code(run),
+                code=revision_of(run).code or UNKNOWN,
                 committed_at=(None if run.bundled else run.committed_at) or run.started_at,
                 started_at=run.started_at,
                 uuid=uuid,
                 reported=run.source == "reported",
             )
-            built += [number] * ("pass" in outcomes and not run.bundled)
+            if "pass" in outcomes and not run.bundled:
+                built.append(number)
     return passes, built
-
-
-def _code(run: Run) -> str:
-    if run.bundled:
-        return f"gate {run.gate_version}"
-    if run.commit and not run.dirty:
-        return run.commit
-    if not (run.commit or run.files):
-        return UNKNOWN
-    changes = hashlib.sha256(repr((run.changes, sorted(run.files.items()))).encode()).hexdigest()
-    return f"{run.commit or 'files'}+{changes[:6]}"
 
 
 def _among(run_ids: Collection[str] | None) -> ColumnElement[bool]:

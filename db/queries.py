@@ -55,7 +55,8 @@ def history(
         for group in _entries(connection, wanted & own, setups, points):
             setup = group[0].setup
             places.setdefault(place_of(setup, names.of(setup), group[0].point), []).extend(group)
-        yield History(project, {key: in_order(places[key]) for key in sorted(places)}, _Details(connection))
+        ordered = {place: in_order(places[place]) for place in sorted(places)}
+        yield History(project, ordered, _Details(connection), names)
 
 
 def of_repository(name: str) -> ColumnElement[bool]:

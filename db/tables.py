@@ -20,7 +20,7 @@ from sqlalchemy import (
 )
 
 REVISION = "0005"  # the newest migration
-INDEX_REVISION = "0003"  # the newest that changes `entries` or `facts`, which are then made anew
+INDEX_REVISION = "0005"  # the newest that changes `entries` or `facts`, which are then made anew
 LARGEST_INTEGER = 2**31 - 1
 LONGEST_LABEL = 600  # PostgreSQL indexes 2,704 bytes at most, and a character may take four
 

@@ -9,6 +9,7 @@ from gate.engine import cards
 from gate.engine.history import facts
 from gate.engine.history.names import Names
 from gate.engine.records import Stack
+from gate.engine.records.status import decisive
 
 DRIVER, ARCHITECTURE, CARD, COMMIT, COMPILER = "driver", "architecture", "card", "commit", "compiler"
 OS_KERNEL = "OS kernel"
@@ -23,7 +24,7 @@ class Observation:
 
     stack: Stack
     failed: bool
-    code: str  # equal for runs of the same code: a commit's hash, with a mark for uncommitted changes
+    code: str  # as `Revision.code` names it
     committed_at: datetime
     started_at: datetime
     uuid: str = ""
@@ -61,12 +62,8 @@ def setups_of(observations: Sequence[Observation]) -> list[Setup]:
         for key, one in devices.items()
     }
     names = Names((places[key], one.started_at.timestamp()) for key, one in devices.items())
-    latest_first = sorted(devices, key=lambda key: devices[key].started_at, reverse=True)
-    architectures = {
-        names.of(places[key]): own for key in latest_first if (own := devices[key].stack.architecture)
-    }
     known = {
-        key: _values(place.stack, card := names.of(place), architectures.get(card, ""), variables)
+        key: _values(place.stack, names.of(place), names.architecture(place), variables)
         for key, place in places.items()
     }
     return [Setup(known[id(one.stack), one.uuid] | {COMMIT: one.code}, one) for one in ordered]
@@ -81,7 +78,7 @@ def _values(stack: Stack, card: str, architecture: str, variables: Sequence[str]
     return {
         DRIVER: driver,
         ARCHITECTURE: cards.generation(architecture) or architecture or UNKNOWN,
-        CARD: card + " (software device)" * (stack.kind == "software"),
+        CARD: f"{card} (software device)" if stack.kind == "software" else card,
         OS_KERNEL: stack.os_kernel or UNKNOWN,
         "OS": stack.os or UNKNOWN,
         COMPILER: compiler or UNKNOWN,
@@ -98,9 +95,5 @@ def short(value: str) -> str:
 
 
 def merged(setups: Iterable[Setup]) -> list[Setup]:
-    """One for each stack and code. A pass never erases a failure there."""
-    kept: dict[tuple[str, ...], Setup] = {}
-    for setup in setups:
-        if setup.key not in kept or setup.failed > kept[setup.key].failed:
-            kept[setup.key] = setup
-    return list(kept.values())
+    """The one that stands for each stack and code."""
+    return list(decisive((one.key, "fail" if one.failed else "pass", one) for one in setups).values())

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby
 from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.history.facts import Setup, Summary
-from gate.engine.history.names import has_identity
+from gate.engine.history.names import Names
 from gate.engine.history.timeline import Point
 from gate.engine.records import BUILD, Result
+from gate.engine.records.reasons import GapKind
+from gate.engine.records.status import decisive
 from gate.engine.records.timings import Benchmark
 
 # "unplaced" is a build, or a command that left no evidence of its device.
@@ -38,7 +39,10 @@ class Entry(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.setup.complete and not self.setup.selection and "error" not in self.summary.outcomes
+        return not self.summary.gaps
+
+    def has_gap(self, *kinds: GapKind) -> bool:
+        return any(gap.kind in kinds for gap in self.summary.gaps)
 
 
 class Place(NamedTuple):
@@ -87,21 +91,7 @@ class History:
     project: str  # the repository here
     places: dict[Place, list[Entry]]
     details: Details
-
-    def architecture(self, entry: Entry) -> str:
-        """A card keeps the first that it reported, as it keeps its first name."""
-        setup = entry.setup
-        return self._architectures.get((setup.uuid, setup.stack.backend), setup.stack.architecture)
-
-    @cached_property
-    def _architectures(self) -> dict[tuple[str, str], str]:
-        firsts: dict[int, Entry] = {}
-        for entry in chain.from_iterable(self.places.values()):
-            if entry.started_s < firsts.setdefault(id(entry.setup), entry).started_s:
-                firsts[id(entry.setup)] = entry
-        latest_first = sorted(firsts.values(), key=lambda e: (e.started_s, e.run), reverse=True)
-        setups = (e.setup for e in latest_first if e.setup.stack.architecture and has_identity(e.setup))
-        return {(setup.uuid, setup.stack.backend): setup.stack.architecture for setup in setups}
+    names: Names
 
 
 def on_line(entries: Iterable[Entry], line: str = "") -> list[Entry]:
@@ -118,6 +108,6 @@ def in_order(entries: Iterable[Entry]) -> list[Entry]:
 
 def passed(test: str, entries: Sequence[Entry], details: Details) -> Entry | None:
     """An entry in which the test passed, unless it failed in any of them."""
-    if any(test in entry.summary.failing for entry in entries):
-        return None
-    return next((entry for entry in entries if test in details.judged(entry)), None)
+    judged = (entry for entry in entries if test in details.judged(entry))
+    entry = decisive((test, one.summary.failing.get(test, "pass"), one) for one in judged).get(test)
+    return None if entry is None or test in entry.summary.failing else entry

@@ -7,18 +7,20 @@ from datetime import datetime
 
 from gate.engine.records import (
     BUILD,
-    FAILING,
+    JUDGED,
     Code,
     Compilation,
+    Gap,
     Outcome,
     Record,
-    Result,
     Run,
     Stack,
     TestedDevice,
 )
+from gate.engine.records.status import CUT_SHORT, decisive, gaps_on, partial_gaps
+from gate.engine.words import PLACEHOLDER
 
-WRONG: frozenset[Outcome] = FAILING | {"known_failure"}
+WRONG: frozenset[Outcome] = JUDGED - {"pass"}
 MOST_REASONS = 3
 LONGEST_REASON = 200
 _COMPILED: dict[str, Outcome] = {
@@ -43,6 +45,13 @@ class Revision(Record):
     branch: str | None = None
     bundled: str = ""  # gate's version, if these were its own kernels
 
+    @property
+    def code(self) -> str:
+        """A name that is equal for runs of the same code. Empty for a report that names none."""
+        if self.bundled:
+            return f"gate {self.bundled}"
+        return f"{self.commit or 'files'}+{self.edits[:6]}" if self.edits else self.commit or ""
+
 
 class Setup(Record):
     """Where and how it ran."""
@@ -53,9 +62,7 @@ class Setup(Record):
     source: str
     suite: str
     profile: str
-    selection: str = ""
     sanitizer: str = ""
-    complete: bool = True
     compiled: bool = False  # the stack's card is an architecture, on which nothing ran
 
 
@@ -65,6 +72,7 @@ class Summary(Record):
     reasons: dict[Outcome, list[str]] = {}  # the commonest, of tests that were not judged
     timed: bool = False  # it has benchmarks that belong in the project's trend
     left_out: int = 0  # cases too large for the device's memory
+    gaps: list[Gap] = []  # why it was no whole run of the project on this card
 
 
 class Roster(Record):
@@ -103,17 +111,18 @@ def facts_of(run: Run, *, calibration: bool = False) -> Iterator[Facts]:
 
 def _device(run: Run, device: TestedDevice, calibration: bool) -> Facts:
     results = [result for result in run.results if result.device == device.id]
-    # That the project builds says nothing of the card.
-    tests = [result for result in results if (result.test, result.outcome) != (BUILD, "pass")]
+    # That the project builds, or that the starter's placeholder passes, says nothing of the card.
+    tests = [r for r in results if r.outcome != "pass" or not (r.test == BUILD or r.kernel == PLACEHOLDER)]
     cells = (cell for cell in run.benchmarks if cell.device == device.id and not cell.control)
     summary = Summary(
         outcomes=Counter(result.outcome for result in tests),
-        failing=_failing(tests),
+        failing=decisive((r.test, r.outcome, r.outcome) for r in tests if r.outcome in WRONG),
         reasons=_reasons([(r.outcome, r.reason) for r in tests if r.outcome not in WRONG]),
         timed=not calibration and any(cell.value is not None for cell in cells),
         left_out=sum(result.left_out for result in tests),
+        gaps=gaps_on(run, device),
     )
-    judged = {r.test: sorted(r.variants) for r in results if r.outcome == "pass" or r.outcome in WRONG}
+    judged = {r.test: sorted(r.variants) for r in results if r.outcome in JUDGED}
     setup = _setup(run, device.stack, uuid=device.uuid, via=device.id.partition("/")[2])
     return Facts(device.id, setup, summary, Roster(judged=judged), sum(result.cases for result in results))
 
@@ -121,24 +130,22 @@ def _device(run: Run, device: TestedDevice, calibration: bool) -> Facts:
 def _architecture(run: Run, compilations: Sequence[Compilation]) -> Facts:
     name, compiler = compilations[0].architecture, max(one.compiler for one in compilations)
     stack = Stack(card=name, kind="gpu", backend="cuda", architecture=name, compiler=compiler)
+    gaps = [*partial_gaps(run), *(gap for gap in run.gaps if gap.kind in CUT_SHORT)]
+    if any(one.status == "error" for one in compilations):
+        gaps.append(Gap(kind="errors", message="some kernels could not be compiled here"))
     summary = Summary(
         outcomes=Counter(_COMPILED[one.status] for one in compilations),
         failing={one.test: "fail" for one in compilations if one.status == "compile_error"},
         reasons=_reasons([(_COMPILED[one.status], one.reason) for one in compilations]),
+        gaps=gaps,
     )
     tried = Roster(judged={c.test: [] for c in compilations if c.status in ("compiles", "compile_error")})
     return Facts(None, _setup(run, stack, compiled=True), summary, tried)
 
 
 def _setup(run: Run, stack: Stack, *, uuid: str = "", via: str = "", compiled: bool = False) -> Setup:
-    asked = run.model_dump(include={"source", "suite", "profile", "selection", "sanitizer", "complete"})
+    asked = run.model_dump(include={"source", "suite", "profile", "sanitizer"})
     return Setup(**asked, stack=stack, uuid=uuid, via=via, compiled=compiled)
-
-
-def _failing(results: Sequence[Result]) -> dict[str, Outcome]:
-    """Where a test is listed twice, a known failure does not hide another."""
-    wrong = sorted((r for r in results if r.outcome in WRONG), key=lambda r: r.outcome in FAILING)
-    return {result.test: result.outcome for result in wrong}
 
 
 def _reasons(explained: Sequence[tuple[Outcome, str | None]]) -> dict[Outcome, list[str]]:

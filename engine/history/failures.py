@@ -7,6 +7,7 @@ from math import inf
 
 from gate.engine.history.entries import Details, Entry, History, Place, by_point, on_line, passed
 from gate.engine.records import BUILD, FAILING, Outcome
+from gate.engine.records.status import decisive
 
 
 @dataclass(slots=True)
@@ -41,10 +42,7 @@ def unfixed_episodes(entries: Sequence[Entry], details: Details) -> list[Episode
 def episodes(
     entries: Sequence[Entry], details: Details, *, only: Container[str] | None = None
 ) -> list[Episode]:
-    """`entries` are those of one place and line, oldest first.
-
-    A pass at the same code closes nothing: the failure happened, and may be a race.
-    """
+    """`entries` are those of one place and line, oldest first."""
     found: list[Episode] = []
     unfixed: dict[str, Episode] = {}
     for group in by_point(entries):
@@ -63,12 +61,13 @@ def episodes(
 
 
 def _failing(group: Sequence[Entry], only: Container[str] | None) -> dict[str, Entry]:
-    failing: dict[str, Entry] = {}
-    for entry in group:
-        for test, outcome in entry.summary.failing.items():
-            if (only is None or test in only) and (outcome in FAILING or test not in failing):
-                failing[test] = entry
-    return failing
+    """For each test, the newest of the entries whose failure stands."""
+    return decisive(
+        (test, outcome, entry)
+        for entry in reversed(group)
+        for test, outcome in entry.summary.failing.items()
+        if only is None or test in only
+    )
 
 
 def _follow(episode: Episode, group: Sequence[Entry], details: Details) -> None:

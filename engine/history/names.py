@@ -1,4 +1,4 @@
-"""One name for a physical card, whatever its driver has called it over time."""
+"""One name and one architecture for a card, whatever its driver has reported over time."""
 
 import re
 from collections.abc import Iterable
@@ -13,16 +13,29 @@ _SLOT = re.compile(r"0{8}(?:[0-9a-f]{2}0{6}){0,3}0*")
 
 class Names:
     def __init__(self, setups: Iterable[tuple[Setup, float]]) -> None:
-        """Each setup comes with the time of its first run. A card keeps its first unambiguous name."""
+        """Each setup comes with the time of its first run.
+
+        A card keeps its first unambiguous name, and the first architecture that each backend gave it.
+        """
+        setups = list(setups)
         sightings = sorted(
             (not cards.resolve(setup.stack.card).resolved, first_run_s, setup.stack.card, setup.uuid)
             for setup, first_run_s in setups
             if has_identity(setup)
         )
         self._by_uuid = {uuid: name for _, _, name, uuid in reversed(sightings)}
+        architectures = sorted(
+            (first_run_s, setup.stack.architecture, self.of(setup), setup.stack.backend)
+            for setup, first_run_s in setups
+            if setup.stack.architecture and (has_identity(setup) or cards.resolve(setup.stack.card).resolved)
+        )
+        self._architectures = {(name, backend): own for _, own, name, backend in reversed(architectures)}
 
     def of(self, setup: Setup) -> str:
         return self._by_uuid[setup.uuid] if has_identity(setup) else setup.stack.card
+
+    def architecture(self, setup: Setup) -> str:
+        return self._architectures.get((self.of(setup), setup.stack.backend), setup.stack.architecture)
 
 
 def has_identity(setup: Setup) -> bool:

@@ -1,6 +1,5 @@
 """gate.toml's ratios on each card, from cells that were timed in one run."""
 
-import re
 from collections.abc import Iterator, Sequence
 from datetime import datetime
 from math import inf
@@ -14,7 +13,6 @@ from gate.engine.records.timings import Benchmark
 from gate.engine.timing.bands import Expected, one_cell, selected_cells
 
 MOST_ENTRIES = 30  # of each place
-_REPORTER = re.compile(r"(?:^|; )source: (.*)", re.S)  # a table's `source` column ends a row's note
 
 Cells = dict[str, Benchmark]  # by name
 
@@ -45,7 +43,7 @@ def recorded_ratios(
         for entry, reporter, cells in _timed_together(history, place, commit):
             for band in (band for band in bands if selected_cells(band.cell, cells)):
                 key = (band.name, place, entry.setup.uuid, reporter)
-                ratio = _ratio(band, cells, place, entry, reporter, history.architecture(entry))
+                ratio = _ratio(band, cells, place, entry, reporter, history.names.architecture(entry.setup))
                 if ratio.value or key not in found or not found[key].value:
                     found[key] = ratio
     order = {band.name: index for index, band in enumerate(bands)}
@@ -64,8 +62,7 @@ def _timed_together(history: History, place: Place, commit: str | None) -> Itera
     groups: dict[tuple[str, str], tuple[Entry, Cells]] = {}
     for entry in entries:
         for cell in stored[entry.device]:
-            reporter = named[1] if (named := _REPORTER.search(cell.note)) else ""
-            groups.setdefault((entry.run, reporter), (entry, {}))[1][cell.name] = cell
+            groups.setdefault((entry.run, cell.reporter), (entry, {}))[1][cell.name] = cell
     yield from ((entry, reporter, cells) for (_, reporter), (entry, cells) in groups.items())
 
 
@@ -84,7 +81,7 @@ def _ratio(
         reporter=reporter,
         code=version_of(entry.point),
         run_at=moment(entry.started_s),
-        note=_REPORTER.sub("", next(notes, "")),
+        note=next(notes, "").removesuffix(f"source: {reporter}").removesuffix("; "),
     )
     try:
         value = _quotient(band, cells)

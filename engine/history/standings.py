@@ -9,14 +9,14 @@ from gate.engine.history.entries import Entry, History, Kind, Place, by_point, o
 from gate.engine.history.facts import shortened
 from gate.engine.history.failures import Episode, episodes, unfixed_episodes, workarounds
 from gate.engine.history.timeline import Point
-from gate.engine.records import BUILD, FAILING, Outcome, Record, Stack
+from gate.engine.records import BUILD, FAILING, JUDGED, Outcome, Record, Stack
+from gate.engine.records.status import CUT_SHORT, precedence
 from gate.engine.words import counted, listed
 
 Status = Literal["fail", "known_failure", "pass", "unsupported", "error", "incomplete", "partial", "untested"]
 STATUSES: tuple[Status, ...] = get_args(Status)  # where several meet, the first speaks for them
 DECIDED = STATUSES[:4]
 MOST_NAMED = 4
-BENCHMARKS_ONLY = "benchmarks only"
 
 
 class Version(Record):
@@ -45,6 +45,8 @@ class Standing(Record):
     status: Status
     reason: str
     can_run: bool  # false if nothing is supported, or the project does not build
+    whole: bool  # a run of this code left none of the project's tests out here
+    benchmarks_only: bool  # a whole run timed the project here, and had no test to run
     outcomes: dict[Outcome, int]  # these three are of the most telling run
     cases: int
     variants: dict[str, int]  # how many tests took each code path
@@ -71,21 +73,26 @@ def moment(time_s: float) -> datetime:
 
 
 def status(entries: Sequence[Entry]) -> Status:
-    """One word for the runs of one state of the code in one place. A later pass never erases a failure."""
+    """One word for the runs of one state of the code in one place."""
     seen = {outcome for entry in entries for outcome in entry.summary.outcomes}
-    if seen & FAILING:
+    worst = max(seen, key=precedence, default=None)
+    if worst in FAILING:
         return "fail"
-    flawed = {entry.run for entry in entries if not entry.is_whole}
-    vouched = {outcome for entry in entries if entry.run not in flawed for outcome in entry.summary.outcomes}
-    if "pass" in vouched or "known_failure" in vouched:
-        return "known_failure" if "known_failure" in seen else "pass"
-    if "unsupported" in vouched:
+    of_whole_runs = outcomes_of(_of_whole_runs(entries)).keys()
+    if of_whole_runs & JUDGED:
+        return "known_failure" if worst == "known_failure" else "pass"
+    if "unsupported" in of_whole_runs:
         return "unsupported"
-    if "error" in seen:
+    if any(entry.has_gap("errors") for entry in entries):
         return "error"
-    if not all(entry.setup.complete for entry in entries):
+    if any(entry.has_gap(*CUT_SHORT) for entry in entries):
         return "incomplete"
     return "partial" if seen - {"skipped"} else "untested"
+
+
+def _of_whole_runs(entries: Sequence[Entry]) -> list[Entry]:
+    flawed = {entry.run for entry in entries if not entry.is_whole}
+    return [entry for entry in entries if entry.run not in flawed]
 
 
 def latest(history: History, place: Place, line: str = "") -> Standing | None:
@@ -99,7 +106,7 @@ def latest(history: History, place: Place, line: str = "") -> Standing | None:
     if failing := [episode for episode in unfixed if episode.counts]:
         point = max((episode.last.point for episode in failing), key=lambda point: point.rank)
         return _standing(history, place, [e for e in entries if e.point is point], failing, notes)
-    tested = [entry for entry in entries if entry.summary.outcomes or not entry.setup.complete] or entries
+    tested = [entry for entry in entries if entry.summary.outcomes or entry.has_gap(*CUT_SHORT)] or entries
     newest = next(by_point(reversed(tested)))
     whole = next((group for group in by_point(reversed(tested)) if status(group) in DECIDED), newest)
     if status(whole) == "fail":  # each of its failures has passed since, but in no whole run
@@ -146,15 +153,17 @@ def _standing(
     outcomes = outcomes_of(run)
     unbuilt = [episode.test for episode in failing] == [BUILD] and "pass" not in outcomes
     variants = Counter(v for entry in run for names in history.details.judged(entry).values() for v in names)
-    reasons = _failures(history, place, failing) if failing else _gaps(run, outcomes)
+    reasons = _failures(history, place, failing) if failing else _reasons(run, outcomes)
     return Standing(
         **place._asdict(),
         stack=run[0].setup.stack,
-        architecture=history.architecture(run[0]),
+        architecture=history.names.architecture(run[0].setup),
         code=version_of(run[0].point),
         status=word,
         reason="; ".join([*reasons, *notes]),
         can_run=not unbuilt and word != "unsupported",
+        whole=any(entry.summary.outcomes for entry in _of_whole_runs(group)),
+        benchmarks_only=not outcomes and any(entry.summary.timed for entry in _of_whole_runs(group)),
         outcomes=dict(sorted(outcomes.items())),
         cases=sum(entry.cases for entry in run),
         variants=dict(sorted(variants.items())),
@@ -173,27 +182,29 @@ def _failures(history: History, place: Place, failing: Sequence[Episode]) -> lis
     shared = set(workarounds(first, place, history))
     for episode in failing[1:] if shared else ():
         shared &= set(workarounds(episode, place, history))
-    more = f" and {len(failing) - 1} more" * (len(failing) > 1)
+    more = f" and {len(failing) - 1} more" if len(failing) > 1 else ""
     return [f"{first.test} ({why}){more}", *(f"passes only {how}" for how in sorted(shared))]
 
 
-def _gaps(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
-    setup = run[0].setup
-    gaps = [f"only -k {setup.selection} ran"] * bool(setup.selection)
-    gaps += ["the run did not finish"] * (not setup.complete)
-    gaps += [BENCHMARKS_ONLY] * (not outcomes and any(entry.summary.timed for entry in run))
+def _reasons(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
+    """What a run without an open failure did not show."""
+    gaps = (gap for entry in run for gap in entry.summary.gaps)
+    # Its own errors are given below, with their causes.
+    found = list(dict.fromkeys(gap.message for gap in gaps if gap.kind != "errors" or not outcomes["error"]))
+    if not outcomes and any(entry.summary.timed for entry in run):
+        found.append("benchmarks only")
     if known := sorted(test for entry in run for test in entry.summary.failing):
-        gaps.append(f"known to fail: {listed(known, most=MOST_NAMED)}")
+        found.append(f"known to fail: {listed(known, most=MOST_NAMED)}")
     for outcome in ("error", "unsupported", "skipped"):
         if reasons := sorted({why for entry in run for why in entry.summary.reasons.get(outcome, ())}):
             share = "" if len(outcomes) == 1 else f"{outcomes[outcome]} {outcome}: "
-            gaps.append(share + ", ".join(reasons))
+            found.append(share + ", ".join(reasons))
     if left_out := sum(entry.summary.left_out for entry in run):
-        gaps.append(f"{counted(left_out, 'case')} too large for its memory")
-    return gaps
+        found.append(f"{counted(left_out, 'case')} too large for its memory")
+    return found
 
 
 def _dropped(dropped: Sequence[Episode]) -> list[str]:
-    tests = sorted(episode.test for episode in dropped)
-    named = listed(tests, most=MOST_NAMED)
-    return [f"{counted(len(tests), 'test')} stopped running while failing: {named}"] * bool(tests)
+    if not (tests := sorted(episode.test for episode in dropped)):
+        return []
+    return [f"{counted(len(tests), 'test')} stopped running while failing: {listed(tests, most=MOST_NAMED)}"]

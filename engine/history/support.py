@@ -7,15 +7,7 @@ from datetime import timedelta
 from gate.engine import cards
 from gate.engine.drivers import parse_version
 from gate.engine.history.entries import History, Kind
-from gate.engine.history.standings import (
-    BENCHMARKS_ONLY,
-    DECIDED,
-    STATUSES,
-    Standing,
-    Status,
-    Version,
-    latest,
-)
+from gate.engine.history.standings import DECIDED, STATUSES, Standing, Status, Version, latest
 from gate.engine.records import Record
 
 
@@ -42,6 +34,7 @@ class Row(Record):
     date: str
     source: str
     can_run: bool
+    benchmarks_only: bool
     stale: bool
 
 
@@ -117,6 +110,7 @@ def _row(group: Sequence[Standing], *, stale: bool) -> Row:
         date=lead.last_run_at.date().isoformat(),
         source=lead.source,
         can_run=any(one.can_run for one in group),
+        benchmarks_only=any(one.benchmarks_only for one in group),
         stale=stale,
     )
 
@@ -138,8 +132,10 @@ def _reason(lead: Standing, group: Sequence[Standing]) -> str:
 
 
 def _where(one: Standing, group: Iterable[Standing]) -> str:
-    several = any(other.driver != one.driver for other in group)
-    return " ".join([f"on {one.driver}"] * several + ["with", *one.setting] * bool(one.setting))
+    words = [f"on {one.driver}"] if any(other.driver != one.driver for other in group) else []
+    if one.setting:
+        words += ["with", *one.setting]
+    return " ".join(words)
 
 
 def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], *, timed: bool) -> Wanted | None:
@@ -149,7 +145,7 @@ def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], *, timed: boo
 
     decided = [row for row in own(rows) if row.status in DECIDED]
     if timed and not any(row.status in DECIDED for row in rows):  # a project may have no tests at all
-        decided = [row for row in own(rows) if (row.source, row.reason) == ("measured", BENCHMARKS_ONLY)]
+        decided = [row for row in own(rows) if row.source == "measured" and row.benchmarks_only]
     if any(not row.stale for row in decided):
         return None
     if decided:

@@ -25,6 +25,7 @@ class Reading(Record):
     drift: float | None = None  # of a compared value, from an earlier one with `differences`
     differences: list[str] = []  # what else changed since the earlier value
     clock_mhz: tuple[int, int] | None = None
+    accepted: bool = False
     note: str = ""
 
 
@@ -100,6 +101,7 @@ def _reading(
         drift=drift,
         differences=changed,
         clock_mhz=cell.clock_mhz,
+        accepted=cell.accepted,
         note=cell.note,
     )
 
@@ -107,7 +109,8 @@ def _reading(
 def _changed(before: Sighting, after: Sighting) -> list[str]:
     old, new = before[0].setup, after[0].setup
     changed = differences(old.stack, new.stack) if old is not new else []
-    changed += ["another card of this model"] * (old.uuid != new.uuid)
+    if old.uuid != new.uuid:
+        changed.append("another card of this model")
     # The highest, since a short process may be seen before the card has woken.
     clocks = [max(cell.clock_mhz) for _, cell in (before, after) if cell.clock_mhz]
     if clocks and min(clocks) < STEADY_CLOCK * max(clocks):

@@ -43,6 +43,7 @@ class Benchmark(Record):
     accepted: bool = False  # a maintainer accepted its loss for this commit
     control: bool = False
     note: str = ""
+    reporter: str = ""  # an imported table's `source`: who measured it
     method: str = ""  # such as "CUDA graph"
     clock_mhz: tuple[int, int] | None = None  # its card's, as in Conditions
     sweep: str = ""  # cells of one sweep differ only in their axes

@@ -6,7 +6,7 @@ from datetime import date
 from gate.engine.history.entries import History, Kind
 from gate.engine.history.ratios import RecordedRatio
 from gate.engine.history.standings import Standing, standings
-from gate.engine.records import Record
+from gate.engine.records import BUILD, Record
 from gate.engine.words import counted
 from gate.reports import phrases
 from gate.reports.documents import Section, Table
@@ -28,12 +28,17 @@ class Matrix(Record):
 
 def summarise(history: History, commit: str | None = None) -> Matrix:
     rows = list(standings(history, commit))
-    newest: dict[object, int] = {}
-    for row in rows:
-        newest[_scope(row)] = max(row.code.rank, newest.get(_scope(row), 0))
-    # A build that works leaves no result, so only newer code shows that a failed one is past.
-    current = [row for row in rows if row.kind != "unplaced" or row.code.rank == newest[_scope(row)]]
+    current = [row for row in rows if row.kind != "unplaced" or not any(_replaces(one, row) for one in rows)]
     return Matrix(project=history.project, commit=commit, rows=current)
+
+
+def _replaces(newer: Standing, unplaced: Standing) -> bool:
+    """A build that works leaves no result, and a command that now names its device is filed under that."""
+    if _scope(newer) != _scope(unplaced) or newer.code.rank <= unplaced.code.rank:
+        return False
+    if unplaced.backend == BUILD:
+        return True
+    return (newer.backend, newer.source) == (unplaced.backend, unplaced.source) and newer.whole
 
 
 def _scope(row: Standing) -> tuple[bool, str, bool]:

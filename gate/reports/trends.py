@@ -37,18 +37,27 @@ def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
     scale, unit = speeds.scale_for(last.value, trend.unit)
     values = ", ".join(figure(reading.value / scale) for reading in readings[-MOST_VALUES:])
     clocks = [speeds.clock(reading.clock_mhz).removesuffix(" MHz") for reading in readings[-MOST_VALUES:]]
-    drift = "" if last.drift is None else f"{speeds.percent(last.drift)} from an earlier value; "
-    changed = [f"{drift}also changed: {', '.join(last.differences)}"] * bool(last.differences)
-    slower = [reading.code.label for reading in readings[:-1] if reading.verdict == "slower"]
-    notes = [last.note, *changed, *[f"judged slower at {', '.join(slower)}"] * bool(slower)]
-    notes.append(speeds.direction(trend.unit, trend.better))
     return [
         *(trend.name, trend.backend, last.driver, f"{values} {unit}".strip()),
-        f"{', '.join(clock or 'unknown' for clock in clocks)} MHz" * any(clocks),
+        f"{', '.join(clock or 'unknown' for clock in clocks)} MHz" if any(clocks) else "",
         *(speeds.percent(last.change), last.since),
         *(last.verdict or "", phrases.code_label(last.code), phrases.with_age(last.run_at, today)),
-        "; ".join(filter(None, notes)),
+        "; ".join(filter(None, _notes(trend, readings))),
     ]
+
+
+def _notes(trend: Trend, readings: Sequence[Reading]) -> Iterator[str]:
+    last = readings[-1]
+    yield last.note
+    if last.accepted:
+        yield "accepted for this commit"
+    if last.differences:
+        if last.drift is not None:
+            yield f"{speeds.percent(last.drift)} from an earlier value"
+        yield f"also changed: {', '.join(last.differences)}"
+    if slower := [reading.code.label for reading in readings[:-1] if reading.verdict == "slower"]:
+        yield f"judged slower at {', '.join(slower)}"
+    yield speeds.direction(trend.unit, trend.better)
 
 
 def plots(trends: Sequence[Trend]) -> list[Plot]:

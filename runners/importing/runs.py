@@ -73,7 +73,8 @@ def _run(claim: Claim, code: Code, commit: str, time: datetime | None, shared: d
 
 
 def _id(claim: Claim, commit: str, time: datetime | None) -> str:
-    """The same in whatever order the rows stand."""
-    rows = sorted(one.model_dump_json(exclude_defaults=True) for one in (*claim.results, *claim.benchmarks))
+    """The same in whatever order the rows stand. A row's note names its reporter."""
+    claimed = (*claim.results, *claim.benchmarks)
+    rows = sorted(one.model_dump_json(exclude_defaults=True, exclude={"reporter"}) for one in claimed)
     content = [claim.stack.digest, claim.uuid, commit, time and time.isoformat(), claim.complete, rows]
     return ID_PREFIX + hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

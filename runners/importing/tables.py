@@ -113,7 +113,8 @@ class _Reader:
         unit = re.sub(r"(?i)^(?:t|toks?|tokens?)/s(?:ec)?$", "tok/s", row.get("unit", ""))
         axes = {name: cell for name, cell in row.items() if name not in _COLUMNS}
         found = figure(row["benchmark"], [value], unit=unit, direction=row.get("better", ""), axes=axes)
-        cell = claims.benchmark(found, note=_note(row))
+        reporter = claims.clean(known(row.get("source")))
+        cell = claims.benchmark(found, note=_note(row)).model_copy(update={"reporter": reporter})
         if (clock := self._number(row, "clock_mhz")) is not None:
             if not 1 <= clock <= 100_000:
                 raise UsageError(f"clock_mhz is {clock:g}; give the card's clock in MHz")

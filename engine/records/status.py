@@ -69,6 +69,8 @@ def gaps_on(run: Run, device: TestedDevice) -> list[Gap]:
 
 def _is_same_card(one: TestedDevice, other: TestedDevice) -> bool:
     """A command's output names a model, and seldom which card of that model it used."""
+    if one.stack.kind == other.stack.kind == "cpu":
+        return True
     return one.stack.card == other.stack.card or (bool(one.uuid) and one.uuid == other.uuid)
 
 

@@ -35,7 +35,7 @@ def _sections(report: CardReport, today: date) -> list[Section]:
     scopes = sorted({(row.bundled, row.project != report.project, row.project) for row in report.drivers})
     sections = [_scope(report, label, bundled, project, today) for bundled, _, project in scopes]
     names = sorted({span.stack.card for span in report.stacks} - {report.card})
-    notes = [f"The same card has also been recorded as {', '.join(names)}."] * bool(names)
+    notes = [f"The same card has also been recorded as {', '.join(names)}."] if names else []
     return [*sections, Section(f"{label}: driver history", notes, [_stacks(report.stacks)])]
 
 
@@ -45,7 +45,9 @@ def _scope(report: CardReport, label: str, bundled: bool, project: str, today: d
 
     rows = own(report.drivers)
     timed = sorted(own(report.benchmarks), key=lambda trend: (phrases.natural(trend.name), trend.backend))
-    notes = [phrases.BUNDLED_NOTE] * bundled + [SOFTWARE_NOTE] * (rows[0].kind == "software")
+    notes = [phrases.BUNDLED_NOTE] if bundled else []
+    if rows[0].kind == "software":
+        notes.append(SOFTWARE_NOTE)
     optional = [
         _failures(_title("Fixed failures", report.older_fixed_failures), own(report.fixed_failures)),
         _standings("Not on the main branch", [row for row in rows if row.code.line], today),
@@ -104,7 +106,8 @@ def _failures(title: str, spans: Sequence[FailureSpan]) -> Table:
 
 def _reason(span: FailureSpan) -> str:
     notes = [f"passes only {how}" for how in span.passes_only]
-    notes += [f"no longer runs, and last failed at {span.last_bad.label}"] * (span.state == "no longer runs")
+    if span.state == "no longer runs":
+        notes.append(f"no longer runs, and last failed at {span.last_bad.label}")
     if span.fixed_in and span.result.outcome == "flaky":
         notes.append("a pass does not prove that a race is gone")
     return "; ".join([shortened(span.result.reason or ""), *notes])

@@ -54,7 +54,10 @@ def _section(matrix: Matrix, rows: Sequence[Standing], today: date) -> Section:
     bundled, project, aside = _scope(rows[0])
     subject = "Hardware checks" if bundled else project or "Results"
     when = f"at {matrix.commit[:12]}" if matrix.commit else "the latest of each"
-    notes = [phrases.BUNDLED_NOTE] * bundled + ["These results do not count for the main branch."] * aside
+    notes = [phrases.BUNDLED_NOTE] if bundled else []
+    if aside:
+        subject += ", not on main"
+        notes.append("These results do not count for the main branch.")
     tables = [
         *_grids(rows, today),
         _details("Details", [row for row in rows if row.kind in _KINDS and row.reason]),
@@ -62,8 +65,7 @@ def _section(matrix: Matrix, rows: Sequence[Standing], today: date) -> Section:
         _details("Not tied to any card", [row for row in rows if row.kind == "unplaced"]),
         _compiled([row for row in rows if row.kind == "compiled"], today),
     ]
-    title = f"{subject}{', not on main' * aside}: {when}"
-    return Section(title, notes, [table.trimmed() for table in tables if table.rows])
+    return Section(f"{subject}: {when}", notes, [table.trimmed() for table in tables if table.rows])
 
 
 def _grids(rows: Sequence[Standing], today: date) -> Iterator[Table]:

@@ -64,7 +64,7 @@ def _section(title: str, rows: Sequence[Row], *notes: str, mark_stale: bool = Fa
     body = [
         [
             *(_name(row), row.architecture, row.backend, ", ".join(row.drivers)),
-            phrases.status_word(row.kind, row.status) + " (stale)" * (mark_stale and row.stale),
+            phrases.status_word(row.kind, row.status) + (" (stale)" if mark_stale and row.stale else ""),
             *(row.reason, row.commit, row.date, row.source),
         ]
         for row in sorted(rows, key=lambda row: (row.kind != "gpu", row.kind, phrases.natural(row.card)))
@@ -74,7 +74,9 @@ def _section(title: str, rows: Sequence[Row], *notes: str, mark_stale: bool = Fa
 
 
 def _name(row: Row) -> str:
-    return "" if row.kind == "compiled" else row.card + " (software device)" * (row.kind == "software")
+    if row.kind == "compiled":
+        return ""
+    return f"{row.card} (software device)" if row.kind == "software" else row.card
 
 
 def _nowhere(rows: Sequence[Row]) -> list[str]:

@@ -4,9 +4,10 @@ import json
 
 from sqlalchemy import update
 
-from gate.db import comparisons, runs
+from gate.db import comparisons, queries, runs
 from gate.db.connection import Database, database_url
 from gate.db.tables import REVISION
+from gate.engine.history.standings import standings
 from tests.released import stored
 
 DERIVED = {"alembic_version", "entries", "facts"}
@@ -67,6 +68,22 @@ def test_an_imported_figure_keeps_its_reporter(old_database):
     migrated(old_database)
 
     assert {row["record"]["reporter"] for row in stored.rows(old_database)["benchmarks"]} == {"comment 4"}
+
+
+def test_the_index_is_derived_anew_from_the_runs(old_database):
+    """The release's index lacks the gaps, without which a run with -k would read as whole."""
+    old_runs = stored.rows(old_database)["runs"]
+    with stored.connect(old_database) as connection:
+        table = stored.tables_of(connection)["runs"]
+        for run in old_runs:
+            record = run["record"] | {"selection": "silu"}
+            connection.execute(update(table).where(table.c.id == run["id"]).values(record=record))
+
+    with queries.history(migrated(old_database)) as history:
+        statuses = {row.status for row in standings(history)}
+
+    assert "partial" in statuses
+    assert "pass" not in statuses
 
 
 def test_importing_the_same_run_files_again_changes_nothing(old_database, clone):

@@ -120,11 +120,10 @@ def _project_build(job: Job, command: str, architecture: str, workplace: Workpla
     telling = [line for line in lines if re.search(r"error|undefined|unresolved|fatal", line, re.I)][
         :5
     ] or lines[-5:]
-    reason = workplace.clean("\n".join([f"the command {done.ending}", *telling]))
-    ours = done.status in (None, 126, 127)  # it was stopped, or the shell could not start it
+    reason = workplace.clean("\n".join([f"the command {done.ending}.{done.advice}", *telling]))
     return Compilation(
         test=BUILD,
         architecture=architecture,
-        status="error" if ours else "compile_error",
+        status="error" if done.machine_at_fault else "compile_error",
         reason=reason,
     )

@@ -101,6 +101,12 @@ def ancestry(root: Path, commits: Collection[str]) -> Ancestry:
     return Ancestry(repository_name(root), known, tips)
 
 
+def is_off_main(root: Path, commit: str) -> bool:
+    """Whether the repository has a main branch that does not contain the commit."""
+    tips = _main_tips(root)
+    return bool(tips and git(root, "rev-list", "--max-count=1", commit, "--not", *tips, "--"))
+
+
 def _main_tips(root: Path) -> list[str]:
     """A repository with no remote and no usual name for its main branch has the one that it is on."""
     for name in main_names(root):

@@ -26,6 +26,7 @@ _ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl
 OWN_API = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "sycl"}
 _VENDOR_OF_API = {api: vendor for vendor, api in OWN_API.items()}
 _PCI_VENDORS = {"1002": "AMD", "8086": "Intel"}
+_UNLISTED_CARDS = ("/dev/dxg", "/etc/nv_tegra_release")  # WSL and Jetson list their cards only in part
 _FILLED = ("uuid", "architecture", "driver_family", "driver_version", "compiler", "power_profile")
 
 
@@ -87,6 +88,21 @@ def fitting(device: Device, known: Sequence[Device]) -> list[Device]:
     return named or [
         one for one in possible if card.vendor != "NVIDIA" and not cards.resolve(one.name).resolved
     ]
+
+
+def lacks(name: str, known: Sequence[Device]) -> bool:
+    """Whether a card of this name is certainly not here. `known` is what `reachable` found."""
+    card = cards.resolve(name)
+    if card.vendor not in (*OWN_API, "Apple") or any(Path(mark).exists() for mark in _UNLISTED_CARDS):
+        return False
+    here = (cards.resolve(one.name) for one in (*known, *installed()))
+    return not any(one.vendor == card.vendor and _may_be_one_card(card, one) for one in here)
+
+
+def _may_be_one_card(printed: cards.Card, listed: cards.Card) -> bool:
+    if printed.name.partition(" MIG ")[0] == listed.name:
+        return True
+    return cards.may_be(printed, listed.name) or cards.may_be(listed, printed.name)
 
 
 def reachable(backend: str, vulkan: Sequence[Device] | None = None) -> list[Device]:

@@ -72,6 +72,10 @@ class Project:
         path.write_text(textwrap.dedent(text).lstrip("\n"))
         return path
 
+    def install_cards(self, *names):
+        """The system then lists these cards, so that a command's output may name them."""
+        self.env[forked.INSTALLED_CARDS] = ",".join(names)
+
     def copy_example(self, name):
         ignored = shutil.ignore_patterns(".gate", "target", "__pycache__")
         shutil.copytree(rigs.REPOSITORY / "examples" / name, self.root, dirs_exist_ok=True, ignore=ignored)

@@ -16,6 +16,7 @@ LIBRARIES = [
     *("rich.progress", "rich.status", "hypothesis.strategies", "numpy.random", "scipy.special", "gguf"),
     *("psutil", "pynvml", "ml_dtypes", "tests.forked"),
 ]
+INSTALLED_CARDS = "TEST_INSTALLED_CARDS"  # names, with commas, that take the place of this machine's cards
 _server = multiprocessing.get_context("forkserver")
 _server.set_forkserver_preload(LIBRARIES)
 
@@ -33,6 +34,13 @@ def gate(arguments, *, cwd, env, timeout_s):
         return process.exitcode, *(path.read_text() for path in streams)
 
 
+def _install(names):
+    from gate.engine.devices import Device
+    from gate.runners import hardware
+
+    hardware.installed = lambda: tuple(Device("", 0, name, "gpu", 0, 0) for name in names)
+
+
 def _main(arguments, cwd, env, streams):
     for number, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
@@ -40,5 +48,7 @@ def _main(arguments, cwd, env, streams):
     os.environ.clear()
     os.environ.update(env)
     tempfile.tempdir = None
+    if names := env.get(INSTALLED_CARDS):
+        _install(names.split(","))
     sys.argv[1:] = arguments
     runpy.run_module("gate", run_name="__main__")

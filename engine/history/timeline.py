@@ -82,6 +82,7 @@ class _Placer:
         self._states = _reached(ancestry, first_parents=True)
         self._times = _times(ancestry)
         self._points: dict[object, Point] = {}
+        self._lines = {self._full(r): _line(r) for r in revisions if r.commit and _line(r)}
         # Which commit of the main branch has each tree.
         on_main = [r for r in revisions if r.tree and not (r.edits or r.bundled) and self._is_main(r)]
         on_main.sort(key=lambda r: (r.committed_at.timestamp() if r.committed_at else 0, r.commit))
@@ -116,14 +117,20 @@ class _Placer:
         elif landed := self._landed.get((project, known.tree if known else revision.tree)):
             commit, line, time_s = landed, "", float("inf")  # git, or the run on main, has the time
         else:
-            line = _line(revision) or "not on main"
+            line = self._line_of(revision) or "not on main"
         return Point(project, "", commit, line, self._times.get(commit, time_s))
 
     def _is_main(self, revision: Revision) -> bool:
         commit = self._full(revision)
         if commit not in self._ancestry.commits or not self._ancestry.tips:
-            return not _line(revision)
-        return commit in (self._states if _line(revision) else self._merged)
+            return not self._line_of(revision)
+        return commit in (self._states if self._line_of(revision) else self._merged)
+
+    def _line_of(self, revision: Revision) -> str:
+        """An import, or a run on a detached HEAD, names no branch. It follows its commit's other runs."""
+        if revision.event == "local":
+            return _line(revision) or self._lines.get(self._full(revision), "")
+        return _line(revision)
 
     def _project_of(self, revision: Revision) -> str:
         """A fork's results are ours if its commit is."""

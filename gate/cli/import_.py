@@ -129,7 +129,11 @@ def _rows(run: "Run") -> list[list[str]]:
         outcomes = Counter(result.outcome for result in run.results if result.device == device.id)
         cells = sum(cell.device == device.id for cell in run.benchmarks)
         parts = [f"{count:,} {outcome}" for outcome, count in outcomes.items()]
-        parts += [counted(cells, "benchmark")] * bool(cells) + ["incomplete"] * (not run.complete)
+        parts += [counted(cells, "benchmark")] * bool(cells)
+        if not run.complete:
+            parts.append("incomplete")
+        if run.is_partial:
+            parts.append("partial")
         stack, commit = device.stack, (run.commit or "unknown")[:12]
         settings = "".join(
             f" {name}={value}" for name, value in stack.env.items() if run.source == "reported"

@@ -1,5 +1,6 @@
 """Where a command's tests ran. A test that skips itself often prints "ok", so that takes evidence."""
 
+import platform
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +12,15 @@ from gate.runners.backends import cpu
 from gate.runners.commands.settings import TestCommand
 
 MOST_NAMES = 100
+ELSEWHERE = "If the command runs on another machine, run gate there, or give its output to `gate import`."
+_DENIAL = re.compile(r"\b(?:no|not|none|unavailable|missing|skip\w*|failed)\b", re.I)
 
 
 @dataclass(frozen=True)
 class Place:
     device: Device
     doubt: str = ""  # why nothing that passed can be credited to it
+    claimed: str = ""  # the name in the output, where gate does not believe it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,8 +46,26 @@ class Evidence:
             return self._only_card(unknown, "the output does not name the device")
         return doubted(unknown, self._advice(backend))
 
+    def absence(self, place: Place) -> str:
+        """Why this machine cannot test the place's backend, if it has no device for it at all."""
+        backend = place.device.backend
+        if not place.doubt or place.device.name != UNIDENTIFIED or backend not in self.test.owed:
+            return ""
+        wrong_system = hardware.api_of(backend) == "metal" and platform.system() != "Darwin"
+        if self.reachable(backend) and not wrong_system:
+            return ""
+        reason = f"gate finds no {backend} device here"
+        if not place.claimed:
+            return reason
+        if cards.resolve(place.claimed).vendor:
+            return f"{reason}, though the output of {self.test.name} names {place.claimed!r}"
+        return f"{reason}; if {place.claimed!r} is one, give the same name with --card"
+
     def _named(self, unknown: Device, name: str) -> Place:
         name = name[: cards.LONGEST_SPELLING]
+        if hardware.lacks(name, self.reachable(unknown.backend)):
+            why = f"the output names {name!r}, and this machine has no such card.\n{ELSEWHERE}"
+            return replace(doubted(unknown, why), claimed=name)
         return Place(hardware.complete(replace(unknown, name=name), self.reachable(unknown.backend)))
 
     def _by_sighting(self, unknown: Device, card: Device) -> Place:
@@ -66,11 +88,9 @@ class Evidence:
         if named:
             several = ", ".join(named)
             return doubted(unknown, f"{key} matches several devices ({several}); match only the one in use.")
-        return doubted(
-            unknown,
-            f"{key} captures {names[0]!r}, which gate does not know as a device.\n"
-            "If it is one, give the same name with --card.",
-        )
+        why = f"{key} captures {names[0]!r}, which gate does not know as a device."
+        place = doubted(unknown, f"{why}\nIf it is one, give the same name with --card.")
+        return place if _DENIAL.search(names[0]) else replace(place, claimed=names[0])
 
     def _captured(self, pattern: str) -> list[str]:
         """What each match calls the device. A line that names a software device is taken at its word."""
@@ -91,7 +111,7 @@ class Evidence:
 
     def _is_device(self, name: str, unknown: Device) -> bool:
         """A pattern such as 'device: (.+)' also matches "device: none"."""
-        if re.search(r"\b(?:no|not|none|unavailable|missing|skip\w*|failed)\b", name, re.I):
+        if _DENIAL.search(name):
             return False
         here = [one.name for one in self.reachable(unknown.backend)]
         return bool(cards.resolve(name).vendor) or name in (self.card, *here)

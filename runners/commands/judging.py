@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gate.engine.records import FAILING, Outcome, Result
+from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.engine.selection import matcher
 from gate.runners import environment, stacks
 from gate.runners.commands import skips
 from gate.runners.commands.evidence import Evidence, Place, doubted
-from gate.runners.commands.formats.logs import Log, Row, distinct
+from gate.runners.commands.formats.logs import NOT_RUN, Log, Row, distinct
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished
 from gate.runners.hardware import api_of
@@ -29,24 +29,39 @@ class _Share:
 
 def judge(job: Job, workplace: Workplace, finished: Finished, log: Log, evidence: Evidence) -> Part:
     test, selected = evidence.test, matcher(job.selection)
-    trouble = _trouble(job, workplace, finished, log)
+    trouble = _trouble(workplace, finished, log)
+    never_ran = _never_ran(finished, log, trouble)
     shares = [share for share in _shares(job, log, evidence) if _wanted(job, share.place)]
     witnessed = any(not share.place.doubt for share in shares)
-    devices, results = [], []
+    devices, results, untested = [], [], []
     for share in shares:
         device, doubt = share.place.device, share.place.doubt
         prefix = f"{device.backend}/{test.name}"
         rows = [row for row in _distinct(share.rows, workplace) if selected(f"{prefix}/{row.name}")]
-        own = [_result(f"{prefix}/{row.name}", share.place, _credited(row, doubt), workplace) for row in rows]
-        excused = doubt and witnessed and any(result.outcome == "error" for result in own)
+        is_chosen = bool(rows or selected(prefix) or not share.rows)
+        named = [(f"{prefix}/{row.name}", _credited(row, doubt)) for row in rows]
+        # Only a format that names its devices shows that tests ran on one which gate cannot find.
+        absence = "" if any(row.device for row in share.rows) else evidence.absence(share.place)
+        excused = witnessed and doubt and (absence or any(row.outcome == "error" for _, row in named))
         if trouble and not excused:
-            own.append(_result(prefix, share.place, trouble, workplace))
-        elif _idle(test, share, log) and (rows or selected(prefix) or not share.rows):
-            own.append(_result(prefix, share.place, _nothing_ran(share, finished, workplace), workplace))
-        if own:
+            named.append((prefix, trouble))
+        elif is_chosen and _idle(test, share, log):
+            named.append((prefix, _nothing_ran(share, finished, workplace)))
+        elif not (doubt or never_ran) and (too_few := _mostly_skipped(job, test, device.backend, rows)):
+            named.append((prefix, too_few))
+        if never_ran and not excused:
+            named.append((f"{prefix}/{NOT_RUN}", never_ran))
+        if absence:
+            named = [(name, row) for name, row in named if row.outcome in FAILING]
+        if absence and is_chosen:
+            reason, required = workplace.clean(absence), device.backend in job.backend_names
+            untested.append(
+                Untested(backend=device.backend, reason=reason, tests=len(rows), required=required)
+            )
+        if named:
             devices.append(stacks.identify(device, extra_env=workplace.extra_env, card_name=job.card))
-        results += own
-    return Part(devices, results)
+        results += [_result(name, share.place, row, workplace) for name, row in named]
+    return Part(devices, results, untested)
 
 
 def _wanted(job: Job, place: Place) -> bool:
@@ -126,7 +141,7 @@ def _shortened(reason: str, workplace: Workplace) -> str:
     return workplace.clean(reason)
 
 
-def _trouble(job: Job, workplace: Workplace, finished: Finished, log: Log) -> Row | None:
+def _trouble(workplace: Workplace, finished: Finished, log: Log) -> Row | None:
     """What is wrong with the run as a whole, beyond any row. No -k hides it."""
     during = f", during {log.in_flight[:LONGEST_NAME]}" if log.in_flight else ""
     ending = f"The command {finished.ending}{during}"
@@ -134,22 +149,49 @@ def _trouble(job: Job, workplace: Workplace, finished: Finished, log: Log) -> Ro
     if finished.timed_out:
         outcome, words = "timeout", f"{ending}. If it needs longer, raise its timeout_s."
     elif finished.machine_at_fault:
-        outcome, words = "error", f"{ending}."
+        outcome, words = "error", f"{ending}.{finished.advice}"
     elif finished.signal:
         outcome, words = "crash", f"{ending}."
     elif finished.status and not log.failed and (log.rows or log.gap):
         outcome, words = "fail", f"{ending}, though no test is reported as failing."
-        words += f" Its results are not complete: {log.gap}." * bool(log.gap)
+        words += f" Its results are not complete: {log.gap}." if log.gap else finished.advice
     elif log.gap:
         outcome, words = "error", f"{ending}, and its results are not complete: {log.gap}."
-    elif log.stopped_early and job.project.config.known_failure:
-        # Were the failure a known one, the tests that never ran would otherwise go unnoticed.
-        return Row(
-            "", "error", "cargo stopped at the first failing test binary; add --no-fail-fast.", count=0
-        )
+    elif log.failed and finished.failed_steps > log.failures:
+        outcome, words = "error", f"More of the command's steps failed than tests did.{finished.advice}"
     else:
         return None
     return Row("", outcome, f"{words}\n{finished.last_lines(workplace)}", count=0)
+
+
+def _never_ran(finished: Finished, log: Log, trouble: Row | None) -> Row | None:
+    """A failure can be excused as old or known. The tests that it kept from running cannot."""
+    if log.stopped_early:
+        cause = log.stopped_early
+    elif trouble and trouble.outcome == "error":
+        return None
+    elif finished.timed_out or finished.signal:
+        cause = f"the command {finished.ending}. Fix that, or leave the test at fault out of the command"
+    elif finished.left_out:
+        step = finished.left_out[:200]
+        cause = f"an earlier step failed, so `{step}` was left out. Give each test program a line of its own"
+        cause += " (without `set -e`), or a [[test]] of its own"
+    elif log.gap and finished.status:
+        cause = f"the command {finished.ending} before its results were complete"
+    else:
+        return None
+    return Row("", "error", f"Some tests did not run: {cause}.", count=0)
+
+
+def _mostly_skipped(job: Job, test: TestCommand, backend: str, rows: list[Row]) -> Row | None:
+    declared = [owed for command in job.project.config.test for owed in command.owed]
+    if not (skipped := skips.mostly_skipped(backend, rows, declared, test.max_skipped)):
+        return None
+    advice = (
+        "Run it where they can run, or leave them out of the command. "
+        "If so many are meant to skip, raise this [[test]]'s max_skipped."
+    )
+    return Row("", "error", f"{skipped}.\n{advice}", count=0)
 
 
 def _idle(test: TestCommand, share: _Share, log: Log) -> bool:

@@ -4,14 +4,15 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 from functools import cache
 
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
 from gate.engine.errors import Interrupted
-from gate.engine.records import Outcome, Result
+from gate.engine.records import Outcome, Result, Untested
 from gate.runners import hardware, locks, stacks
-from gate.runners.commands import registers, result_files
+from gate.runners.commands import early_stops, registers, result_files
 from gate.runners.commands.evidence import Evidence, device_suffix, this_cpu
 from gate.runners.commands.formats import READERS
 from gate.runners.commands.formats.logs import plain
@@ -48,7 +49,7 @@ def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
 def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
     ours = finished.machine_at_fault and not _SCRIPT_IS_MISSING.search(finished.stdout[-300:])
     outcome: Outcome = "timeout" if finished.timed_out else "error" if ours else "fail"
-    reason = f"`{step[:300]}` {finished.ending}.\n{finished.last_lines(workplace)}"
+    reason = f"`{step[:300]}` {finished.ending}.{finished.advice}\n{finished.last_lines(workplace)}"
     return unbuilt(outcome, reason, workplace, duration_s=finished.duration_s)
 
 
@@ -92,10 +93,19 @@ def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
                 break
             counts = Counter(result.outcome for result in parts[-1].results)
             tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-            observer.note(f"{test.name}: {tally or 'no test is selected'}")
+            absent = [f"{one.backend} was not tested" for one in parts[-1].untested]
+            summary = ", ".join(filter(None, [tally, *absent]))
+            observer.note(f"{test.name}: {summary or 'no test is selected'}")
+    untested: dict[str, Untested] = {}
+    for one in (one for part in parts for one in part.untested):
+        earlier = untested.get(one.backend)
+        untested[one.backend] = (
+            earlier.model_copy(update={"tests": earlier.tests + one.tests}) if earlier else one
+        )
     return Part(
         [device for part in parts for device in part.devices],
         [result for part in parts for result in part.results],
+        list(untested.values()),
         complete=not workplace.stop.is_set(),
     )
 
@@ -119,6 +129,7 @@ def _run_test(
                 workplace,
                 timeout_s=test.timeout_s,
                 merge_output=test.format == "cargo",  # it names each test binary on standard error
+                keep_going=True,
                 watch=watcher.follow,
             )
         except Stopped as stopped:
@@ -131,6 +142,11 @@ def _run_test(
         )
     else:
         log = READERS[test.format](stderr + finished.stdout)
+    if test.format == "junit" and not log.stopped_early:
+        console = plain(f"{finished.stdout}\n{finished.stderr}")
+        stopped_early = early_stops.shown_in(console, log)
+        stopped_early = stopped_early or early_stops.asked_for(test.command, workplace.root, console, log)
+        log = replace(log, stopped_early=stopped_early)
     wrapped = test.format == "junit" and not test.result_file
     printed = plain("\n".join([log.printed, "" if wrapped else finished.stdout, finished.stderr]))
     evidence = Evidence(

@@ -15,6 +15,8 @@ from gate.runners.settings import (
     regular_expression,
 )
 
+MAX_SKIPPED = 0.5  # the share of a backend's tests that may skip
+
 
 def _pattern(text: str) -> str:
     if regular_expression(text).search(""):
@@ -50,6 +52,7 @@ class TestCommand(Table):
         dict[str, Annotated[str, AfterValidator(_pattern_or_none)]],
         _by_backend("skip.cuda = 'no CUDA device'"),
     ] = {}
+    max_skipped: Annotated[float, Field(ge=0, le=1)] = MAX_SKIPPED
     result_file: InsideProject | None = None
     timeout_s: Seconds = 3600.0
 

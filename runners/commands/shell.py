@@ -16,6 +16,7 @@ from gate.engine.errors import Interrupted
 from gate.runners import environment
 from gate.runners.checkouts.escapes import keeping_the_redirection, refuse_escapes
 from gate.runners.checkouts.isolation import code_named_in, refuse_outside
+from gate.runners.commands.scripts import Script, find_bash
 from gate.runners.process import LONGEST_MESSAGE, Workplace
 from gate.runners.text import decode
 
@@ -27,20 +28,25 @@ LAST_LINES = 25
 CANNOT_START = (126, 127)  # the shell's statuses for a program that is missing, or is not executable
 _CARGO_LACKS_IT = re.compile(r"^error: no such (?:sub)?command: ", re.M)
 # Standard input is a pipe that gate holds open. If gate is killed, it closes, and the group ends too.
-_LAUNCHER = (
-    'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & ); exec /bin/sh -c "$1" 3<&-'
+_LAUNCHER = 'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & ); exec "$@" 3<&-'
+_NO_BASH = (
+    "bash is not installed, and without it a pipe or a later line could hide a failure. "
+    "Install bash, or move the command into a script."
 )
 
 
 @dataclass(frozen=True, kw_only=True)
 class Finished:
-    status: int | None  # None if gate ended the command; negative for a signal
+    status: int | None  # the worst of its steps'; None if gate ended it; negative for a signal
     stdout: str
     stderr: str
     duration_s: float
     timeout_s: float
     timed_out: bool = False
     flooded: bool = False  # it printed more than OUTPUT_LIMIT
+    compound: bool = False  # it has a pipe, or several lines
+    failed_steps: int = 0
+    left_out: str = ""  # a step that never ran, because an earlier one failed
 
     @property
     def signal(self) -> str:
@@ -55,7 +61,7 @@ class Finished:
         return (
             self.status is None
             or self.status in CANNOT_START
-            or self.signal in ("SIGKILL", "SIGTERM")
+            or self.signal in ("SIGKILL", "SIGTERM", "SIGPIPE")
             or (self.status == 101 and any(_CARGO_LACKS_IT.search(text[-1000:]) for text in self.streams))
         )
 
@@ -73,6 +79,15 @@ class Finished:
         if self.status is None:
             return "was interrupted"
         return f"died of {self.signal}" if self.signal else f"exited with status {self.status}"
+
+    @property
+    def advice(self) -> str:
+        """A sentence to follow the ending, where the status may not be the last program's."""
+        if self.signal == "SIGPIPE":
+            return " A pipe closed before its program had finished; if that is meant, add `|| true`."
+        if self.compound and self.status and not self.signal:
+            return " Every line and every part of a pipe counts; add `|| true` to one that may fail."
+        return ""
 
     def last_lines(self, workplace: Workplace) -> str:
         """The end of the output, fit for a record, with room left for a headline."""
@@ -97,27 +112,45 @@ def run_shell(
     timeout_s: float,
     env: Mapping[str, str] = {},
     merge_output: bool = False,
+    keep_going: bool = False,
     watch: Callable[[int], None] | None = None,
 ) -> Finished:
-    """Run `command` with /bin/sh in the project's root. Raises Interrupted once `workplace.stop` is set.
+    """Run `command` in the project's root. Raises Interrupted once `workplace.stop` is set.
 
     `env` adds to the allow-listed variables. `merge_output` sends standard error to `stdout`, in order.
+    The first line that fails ends the command, unless `keep_going` is set.
     `watch` is called with the command's session id about every POLL_S.
     """
     if workplace.stop.is_set():
         raise Interrupted
     refuse_outside(code_named_in(command), workplace.variables)
-    began = time.monotonic()
-    process = subprocess.Popen(
-        ["/bin/sh", "-c", _LAUNCHER, "sh", keeping_the_redirection(command, workplace.variables)],
-        cwd=workplace.root,
-        env=workplace.env | dict(env),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT if merge_output else subprocess.PIPE,
-        start_new_session=True,
+    script, variables = (
+        Script(keeping_the_redirection(command, workplace.variables)),
+        workplace.env | dict(env),
     )
-    output = _Output(process)
+    bash = find_bash(variables.get("PATH"))
+    if bash is None and script.needs_bash:
+        return Finished(status=127, stdout=_NO_BASH, stderr="", duration_s=0.0, timeout_s=timeout_s)
+    began = time.monotonic()
+    notes, trace_fd = os.pipe()
+    try:
+        arguments = script.arguments(bash, trace_fd=trace_fd, keep_going=keep_going)
+        process = subprocess.Popen(
+            ["/bin/sh", "-c", _LAUNCHER, "sh", *arguments],
+            cwd=workplace.root,
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT if merge_output else subprocess.PIPE,
+            pass_fds=[trace_fd],
+            start_new_session=True,
+        )
+    except OSError:
+        os.close(notes)
+        raise
+    finally:
+        os.close(trace_fd)
+    output = _Output(process, notes)
     try:
         while (status := process.poll()) is None:
             if output.flooded or workplace.stop.is_set() or time.monotonic() > began + timeout_s:
@@ -132,18 +165,35 @@ def run_shell(
         _end(process)
         output.close()
     stopped = status is None and workplace.stop.is_set()
+    trace = script.trace(output.notes.decode(errors="replace"))
     finished = Finished(
-        status=None if output.flooded else status,
+        status=None if output.flooded or status is None else _worst(status, trace.statuses),
         stdout=decode(bytes(output.stdout)),
         stderr=decode(bytes(output.stderr)),
         duration_s=round(time.monotonic() - began, 3),
         timeout_s=timeout_s,
         timed_out=status is None and not (stopped or output.flooded),
         flooded=output.flooded,
+        compound=script.needs_bash,
+        failed_steps=len(trace.statuses),
+        left_out=trace.left_out,
     )
     if stopped:
         raise Stopped(finished)
     return finished
+
+
+def _worst(status: int, of_steps: list[list[int]]) -> int:
+    """A signal says most, then a program that could not start. SIGPIPE only follows from another's end."""
+
+    def severity(one: int) -> int:
+        if one == 128 + signal.SIGPIPE:
+            return 1
+        if one < 0 or one - 128 in set(signal.Signals):
+            return 4
+        return 3 if one in CANNOT_START else 2 if one else 0
+
+    return max([status, *(one for step in of_steps for one in step)], key=severity)
 
 
 def in_session(pid: int, session: int) -> bool:
@@ -153,8 +203,10 @@ def in_session(pid: int, session: int) -> bool:
 
 
 class _Output:
-    def __init__(self, process: subprocess.Popen[bytes]) -> None:
-        self.stdout, self.stderr = bytearray(), bytearray()
+    def __init__(self, process: subprocess.Popen[bytes], notes_fd: int) -> None:
+        self.stdout, self.stderr, self.notes = bytearray(), bytearray(), bytearray()
+        self._notes_fd = notes_fd  # not in the selector: the watchdog holds it open after the command ends
+        os.set_blocking(notes_fd, False)
         self._lines = 0
         self._pipes = [pipe for pipe in (process.stdout, process.stderr) if pipe]
         self._selector = selectors.DefaultSelector()
@@ -163,10 +215,13 @@ class _Output:
 
     @property
     def flooded(self) -> bool:
-        return len(self.stdout) + len(self.stderr) > LARGEST_OUTPUT_BYTES or self._lines > MOST_LINES
+        size = len(self.stdout) + len(self.stderr) + len(self.notes)
+        return size > LARGEST_OUTPUT_BYTES or self._lines > MOST_LINES
 
     def read(self, timeout_s: float) -> bool:
         """Whether anything happened."""
+        with suppress(BlockingIOError):
+            self.notes.extend(os.read(self._notes_fd, 1 << 20))
         if not self._selector.get_map():
             time.sleep(timeout_s / 10)  # the pipes close just before the command ends
             return False
@@ -184,6 +239,7 @@ class _Output:
         while not self.flooded and time.monotonic() < deadline and self.read(0):
             pass
         self._selector.close()
+        os.close(self._notes_fd)
         for pipe in self._pipes:
             pipe.close()
 

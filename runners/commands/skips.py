@@ -1,14 +1,19 @@
 """Tests that skip themselves. A Rust test can only print why and return, which cargo counts as ok."""
 
 import re
+from collections.abc import Collection
 from dataclasses import replace
 
 from gate.runners.commands.formats.logs import Row
-from gate.runners.commands.settings import TestCommand
+from gate.runners.commands.settings import MAX_SKIPPED, TestCommand
 from gate.runners.hardware import api_of, runs_on_cpu
 
 # "skipping: no adapter", "[WARN gpu] SKIP f16", "no shaderFloat16, skipping this test"; not "3 skipped"
 _USUAL = r"(?i)(?:^|[,;:.(\[\]-])\s{0,4}skip(?:ped|ping)?(?![\w-]|\s{0,4}[:=]\s{0,4}\d|\s(?:\d|conn))"
+_GPU_APIS = {"cuda", "vulkan", "rocm", "metal", "sycl", "opencl", "webgpu", "mps", "xpu"}
+_FOR_THE_CPU = re.compile(
+    r"(?:^|[:./\[-])(?:test_?)?cpu(?![a-z])", re.I
+)  # test_add[cpu], but not matches_cpu
 
 
 def as_run_on(backend: str, row: Row, test: TestCommand) -> Row:
@@ -39,6 +44,45 @@ def _admission(backend: str, printed: str, backends: list[str], pattern: str | N
 
 def _names(line: str, apis: set[str]) -> bool:
     return any(api in line.lower() for api in apis)
+
+
+def mostly_skipped(
+    backend: str, rows: list[Row], declared: Collection[str], limit: float = MAX_SKIPPED
+) -> str:
+    """Says how many of a backend's tests skipped, if that is too many. `declared` are the project's backends.
+
+    Tests of another backend are left out, and so is what the backend does not support.
+    """
+    own, others = api_of(backend), set(map(api_of, declared))
+    if not runs_on_cpu(backend):
+        others |= {"cpu", *_GPU_APIS}
+    ran, skipped = 0, []
+    for row in rows:
+        did_skip = row.outcome == "skipped" and not row.expected_to_fail
+        named = _words(row.name)
+        if _FOR_THE_CPU.search(row.name):
+            named.add("cpu")
+        if did_skip and not named & {own, *others}:
+            named = _words(_first_line(row.reason))
+        if row.outcome == "unsupported" or (named & others and own not in named):
+            continue
+        if did_skip:
+            skipped.append(row)
+        else:
+            ran += row.count
+    count = sum(row.count for row in skipped)
+    if count <= limit * (ran + count):
+        return ""
+    example = f"{skipped[0].name[:200]} ({_first_line(skipped[0].reason)})"
+    return f"{count:,} of {ran + count:,} tests skipped on {backend}, such as {example}"
+
+
+def _first_line(reason: str) -> str:
+    return reason.partition("\n")[0][:200]
+
+
+def _words(text: str) -> set[str]:
+    return set(map(api_of, re.findall(r"[A-Za-z]+", text))) - {"cpu"}
 
 
 def only_skippers_saw(backend: str, rows: list[Row], test: TestCommand) -> bool:

@@ -8,6 +8,7 @@ from statistics import median
 
 from gate.engine.records import JUDGED, Outcome, Result, Stack
 from gate.engine.records.timings import Benchmark
+from gate.runners.environment import looks_secret
 from gate.runners.process import LONGEST_MESSAGE
 from gate.runners.timing.formats import Figure
 
@@ -36,6 +37,8 @@ class Claim:
     commit: str = ""
     time: datetime | None = None
     complete: bool = True
+    partial: bool = False  # it ran only part of its suite
+    selection: str = ""  # which part, as -k would choose it, where that shows
     results: list[Result] = field(default_factory=list)
     benchmarks: list[Benchmark] = field(default_factory=list)
 
@@ -51,6 +54,11 @@ def clean(text: str, longest: int = LONGEST_MESSAGE) -> str:
     """Without home folders and control characters. Of a long text both ends are kept."""
     text = _HOME.sub("~", _UNPRINTABLE.sub("", text)).strip()
     return text if len(text) <= longest else f"{text[: longest // 3]} [cut] {text[-longest // 2 :]}"
+
+
+def variable(name: str, value: str) -> str:
+    """The value, as it may be stored."""
+    return "(hidden)" if looks_secret(name) else clean(value)
 
 
 def clean_name(text: str) -> str:

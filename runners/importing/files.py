@@ -11,11 +11,12 @@ from pathlib import Path
 from gate.engine.errors import UsageError
 from gate.engine.records import Run
 from gate.runners.commands.formats.logs import plain
-from gate.runners.importing import outputs
+from gate.runners.importing import outputs, transcripts
 from gate.runners.importing.claims import Claims, Given
 from gate.runners.importing.run_files import is_run_file, pasted_run_files, read_run_files
 from gate.runners.importing.runs import as_runs
 from gate.runners.importing.sheets import read_sheet
+from gate.runners.importing.stacks import NeedsOption
 from gate.runners.importing.tables import read_table
 from gate.runners.importing.threads import Comment, comments_of
 from gate.runners.text import decode
@@ -27,7 +28,6 @@ _PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _MARGIN = re.compile(
     r"^(?:(?:> ?)+|[\d-]{10}T[\d:.]{16}Z )", re.M
 )  # a quotation's, or a GitHub Actions log's
-_JUNIT = re.compile(r"<(?:\w+:)?testsuites?[\s>/](?:.*</(?:\w+:)?testsuites?>|.*)", re.I | re.S)
 _CARGO = (
     r"^ {0,40}(?:running \d+ tests? *$|test \S+ \.\.\. (?:ok|FAILED)|error: could not compile)",
     r"test result: (?:ok|FAILED)\.",
@@ -72,6 +72,7 @@ class Imported:
 class Refused:
     source: str
     cause: str
+    needs_option: bool = False  # such as --card
 
     def __str__(self) -> str:
         return f"{self.source}: {self.cause}"
@@ -122,7 +123,7 @@ def _read_thread(
         )
     return [
         replace(one, cause=f"{one.cause}, with --comment {comment.number}")
-        if isinstance(one, Refused) and "; give --" in one.cause and chosen is None
+        if isinstance(one, Refused) and one.needs_option and chosen is None
         else one
         for comment, one in found.items()
     ]
@@ -138,7 +139,7 @@ def _read(source: str, text: str, given: Given, root: Path) -> Imported | Refuse
     except _NoResults:
         raise
     except (UsageError, Unreadable, csv.Error) as error:
-        return Refused(source, str(error))
+        return Refused(source, str(error), needs_option=isinstance(error, NeedsOption))
     undated = not given.date and any(claim.time is None for one in found for claim in one.claims)
     notes = [note for one in found for note in one.notes]
     notes += ["Results without a date are dated today; --date gives another."] * undated
@@ -180,9 +181,9 @@ def _claims(text: str, given: Given) -> list[Claims]:
     if sheet := read_sheet(text):
         return [read_table(sheet, given)]
     found = []
-    if report := _JUNIT.search(text):  # what stands inside a report is its tests' own output
+    if transcripts.JUNIT_REPORTS.search(text):
         found.append(outputs.read_junit(text, given))
-        text = text[: report.start()] + text[report.end() :]
+        text = transcripts.without_reports(text)
     text = _MARGIN.sub("", text)
     found += [
         read(text, given) for signs, read in _PROGRAMS.items() if re.search("|".join(signs), text, re.M)

@@ -5,23 +5,29 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from fnmatch import fnmatchcase
 
 from gate.engine.errors import UsageError
-from gate.runners.commands.formats import backend_ops, cargo, junit
-from gate.runners.commands.formats.logs import Log, Row, distinct
-from gate.runners.commands.skips import as_admitted
+from gate.engine.records.timings import Benchmark
+from gate.engine.words import listed
+from gate.runners.commands import early_stops
+from gate.runners.commands.formats import backend_ops, cargo, junit, terminal
+from gate.runners.commands.formats.logs import NOT_RUN, Log, Row, distinct
+from gate.runners.commands.skips import as_admitted, mostly_skipped
+from gate.runners.environment import LOCATING, without_folders
 from gate.runners.hardware import api_of
-from gate.runners.importing import claims, spellings
+from gate.runners.importing import claims, spellings, transcripts
 from gate.runners.importing.claims import Claim, Claims, Given
 from gate.runners.importing.resaved import as_printed
 from gate.runners.importing.stacks import Shown, known, settle
 from gate.runners.timing import formats as timings
 from gate.runners.timing.formats import Reading, llama_bench
-from gate.runners.timing.formats.figures import figure, merged
+from gate.runners.timing.formats.figures import by_run, figure
 
 _SELF_SKIPPING = (
     'A test that skips itself often prints "ok", so this rests on your word that the card was used.'
 )
+_OPS = "test-backend-ops"
 _OPS_START = re.compile(
     r"^(?=.{0,40}?(?:[Ff]ound \d+ \w+ devices|No devices found|Testing \d+ (?:devices|backends)))", re.M
 )
@@ -32,28 +38,52 @@ _BENCH_ROW = re.compile(r"t/s|avg_ts")
 
 
 def read_cargo(text: str, given: Given) -> Claims:
-    return _from_suite("cargo", cargo.read(text), given)
+    return _from_suite("cargo", cargo.read(text), text, given)
 
 
 def read_junit(text: str, given: Given) -> Claims:
-    return _from_suite("JUnit", junit.read(text), given)
+    log = junit.read(text)
+    if not log.failed and (unstarted := [row for row in log.rows if row.outcome == "error"]):
+        names = listed([claims.clean_name(row.name) for row in unstarted], most=3)
+        raise UsageError(
+            f"CTest could not run {names}, so this is no pass and no failure; fix that and run it again"
+        )
+    log = replace(
+        log, stopped_early=log.stopped_early or early_stops.shown_in(transcripts.without_reports(text), log)
+    )
+    return _from_suite("JUnit", log, text, given)
 
 
-def _from_suite(name: str, log: Log, given: Given) -> Claims:
+def _ended_by(crash: str, log: Log) -> Log:
+    return replace(log, gap=_crashed(crash)) if crash else log
+
+
+def _crashed(line: str) -> str:
+    return f"it ends in a crash ({claims.clean(line, 200)})"
+
+
+def _from_suite(name: str, log: Log, text: str, given: Given) -> Claims:
     """These formats name no backend, and one suite may cover several: `--backend cuda,vulkan`."""
+    log = _ended_by(terminal.crash_in(transcripts.after_the_results(text)), log)
+    log = replace(log, filtered=log.filtered or transcripts.filters_suite(text))
     backends = list(dict.fromkeys(filter(None, map(str.strip, (given.backend or "").split(","))))) or [""]
     apis = list(map(api_of, backends))
     owners = [row.named_for(apis) for row in log.rows]
-    parts = []
+    parts, notes = [], []
     for index, backend in enumerate(backends):
         rows = [row for row, owner in zip(log.rows, owners, strict=True) if owner in (None, index)]
         if log.rows and not rows:
             raise UsageError(f"every test is named for a backend other than {backend}")
         rows = [as_admitted(backend, row, backends) for row in rows]
+        some_passed = any(row.outcome == "pass" for row in rows)
+        if some_passed and (skipped := mostly_skipped(backend, rows, backends)):
+            rows.append(Row(NOT_RUN, "error", skipped))
+            notes.append(f"It is no pass: {claims.clean(skipped)}.")
         parts.append(_from_logs(name, [replace(log, rows=rows)], replace(given, backend=backend)))
     found = [claim for part in parts for claim in part.claims]
-    on_a_gpu = any(claim.stack.kind != "cpu" for claim in found)
-    return Claims(name, found, parts[0].notes + [_SELF_SKIPPING] * on_a_gpu)
+    if any(claim.stack.kind != "cpu" for claim in found):
+        notes.append(_SELF_SKIPPING)
+    return Claims(name, found, parts[0].notes + notes)
 
 
 def read_backend_ops(text: str, given: Given) -> Claims:
@@ -62,12 +92,14 @@ def read_backend_ops(text: str, given: Given) -> Claims:
     if not rows and all(log.complete for log in logs):
         cause = "found no device" if "No devices found" in text else "skipped every backend"
         raise UsageError(f"test-backend-ops {cause} and ran no test, though it prints OK")
-    if rows and all(row.time_us is None and "in perf mode" in row.reason for row in rows):
+    if all(log.untimed_perf for log in logs):
         raise UsageError(
             "in perf mode test-backend-ops checks nothing, and its CSV form has no timings; "
             "use its console or SQL form"
         )
-    return _from_logs("test-backend-ops", logs, given)
+    if transcripts.filters_ops(text):
+        logs = [replace(log, filtered=True) for log in logs]
+    return _from_logs(_OPS, logs, given)
 
 
 def _logs_of_backend_ops(text: str) -> list[Log]:
@@ -79,11 +111,18 @@ def _logs_of_backend_ops(text: str) -> list[Log]:
         if _OPS_ROW.search(part):
             runs.append(_without_other_machines(waiting))
             waiting.clear()
-    logs, rest = list(map(backend_ops.read, runs)), "".join(waiting)
+    logs, rest = list(map(_read_ops, runs)), "".join(waiting)
     # What follows the last row may be its standard error, or the start of a run that was cut off.
     if not logs or (rest and (not logs[-1].devices or "Testing " in rest)):
-        logs[-1:] = [backend_ops.read("".join(runs[-1:]) + rest)]
+        logs[-1:] = [_read_ops("".join(runs[-1:]) + rest)]
     return logs
+
+
+def _read_ops(text: str) -> Log:
+    """The CSV and SQL forms have no last line, so only a crash's own words show that they are cut short."""
+    before, *rows = _OPS_ROW.split(text, maxsplit=1)
+    own = _OPS_START.split(before)[1:][-1:] + rows  # standard error may stand in front of the rows
+    return _ended_by(terminal.crash_in("\n".join(own)), backend_ops.read(text))
 
 
 def _without_other_machines(parts: list[str]) -> str:
@@ -95,24 +134,29 @@ def _without_other_machines(parts: list[str]) -> str:
 
 def _from_logs(name: str, logs: list[Log], given: Given) -> Claims:
     shares = [(log, label, rows) for log in logs for label, rows in _by_device(log).items()]
-    gaps = [claims.clean(log.gap, 300) for log in logs if log.gap]
+    gaps = [claims.clean(gap, 300) for log in logs if (gap := log.gap or log.stopped_early)]
     if not shares:
         raise UsageError(f"it holds no finished test{': ' + gaps[0] if gaps else ''}")
     stacks = settle([_shown(log, label) for log, label, _ in shares], given)
-    found = [
-        Claim(
+    found = []
+    for (log, _, rows), stack in zip(shares, stacks, strict=True):
+        results = [claims.result(row.name, row.outcome, row.reason, count=row.count) for row in _tests(rows)]
+        run = Claim(
             stack=stack,
             commit=_commit(log.commit, given),
             time=_time(log.time),
             complete=log.complete and not log.stopped_early,
-            results=[
-                claims.result(row.name, row.outcome, row.reason, count=row.count) for row in _tests(rows)
-            ],
-            benchmarks=[claims.benchmark(one) for one in _timings(rows)],
         )
-        for (log, _, rows), stack in zip(shares, stacks, strict=True)
-    ]
-    return Claims(name, found, [f"It is not complete: {gap}." for gap in gaps[:1]])
+        ops = transcripts.few_ops(log) if name == _OPS and run.complete else []
+        first, *later = _timings(rows) or [[]]
+        partial = bool(results) and (log.filtered or bool(ops))
+        selection = " or ".join(ops) if partial else ""
+        found.append(replace(run, results=results, benchmarks=first, partial=partial, selection=selection))
+        found += [replace(run, benchmarks=cells) for cells in later]
+    notes = [f"It is not complete: {gap}." for gap in gaps[:1]]
+    if any(claim.partial for claim in found):
+        notes.append("It ran only part of its suite, so it does not count as a pass.")
+    return Claims(name, found, notes)
 
 
 def _by_device(log: Log) -> dict[str, list[Row]]:
@@ -137,8 +181,10 @@ def _tests(rows: list[Row]) -> Iterator[Row]:
     return distinct((row for row in rows if row.time_us is None), claims.clean_name)
 
 
-def _timings(rows: list[Row]) -> list[timings.Figure]:
-    return merged(figure(row.name, [row.time_us], unit="us") for row in rows if row.time_us is not None)
+def _timings(rows: list[Row]) -> list[list[Benchmark]]:
+    """Run by run."""
+    figures = [figure(row.name, [row.time_us], unit="us") for row in rows if row.time_us is not None]
+    return [[claims.benchmark(figures[index]) for index in run] for run in by_run(figures)]
 
 
 def read_llama_bench(text: str, given: Given) -> Claims:
@@ -146,26 +192,41 @@ def read_llama_bench(text: str, given: Given) -> Claims:
 
 
 def read_timings(name: str, text: str, given: Given) -> Claims:
-    return _from_readings(name, [timings.READERS[name](text)], given)
+    *earlier, last = timings.RUN_READERS[name](text)
+    last = replace(last, crash=terminal.crash_in(text.rpartition("}")[2]))
+    return _from_readings(name, [*earlier, last], given)
 
 
 def _from_readings(name: str, readings: list[Reading], given: Given) -> Claims:
-    first = readings[0]
-    places = [Shown(one.backend, one.device, one.architecture) for one in readings]
-    stacks = settle(
-        places, given, driver=first.driver, compiler=first.compiler, build_flags=first.build_flags
-    )
+    places = [
+        Shown(one.backend, one.device, one.architecture, one.driver, one.compiler, one.build_flags)
+        for one in readings
+    ]
     found = []
-    for reading, stack in zip(readings, stacks, strict=True):
+    for reading, stack in zip(readings, settle(places, given), strict=True):
         cards = reading.device.count(llama_bench.SEVERAL) + 1
         shared = {"gpus": str(cards)} if cards > 1 else {}
-        cells = [claims.benchmark(replace(one, axes=one.axes | shared)) for one in reading.figures]
-        commit = _commit(reading.commit, given)
         found.append(
-            Claim(stack=stack, uuid=reading.uuid, commit=commit, time=_time(reading.time), benchmarks=cells)
+            Claim(
+                stack=stack.model_copy(update={"env": _recorded(reading.env)}),
+                uuid=reading.uuid,
+                commit=_commit(reading.commit, given),
+                time=_time(reading.time),
+                complete=not reading.crash,
+                benchmarks=[
+                    claims.benchmark(replace(one, axes=one.axes | shared)) for one in reading.figures
+                ],
+            )
         )
     lost = [cell for claim in found for cell in claim.benchmarks if cell.value is None]
-    return Claims(name, found, [f"{cell.name} has no value: {cell.reason}." for cell in lost[:5]])
+    notes = [f"It is not complete: {_crashed(one.crash)}." for one in readings if one.crash][:1]
+    return Claims(name, found, notes + [f"{cell.name} has no value: {cell.reason}." for cell in lost[:5]])
+
+
+def _recorded(env: dict[str, str]) -> dict[str, str]:
+    """As in a run of gate's own, a variable that only finds a program or a device is no part of the stack."""
+    kept = sorted(name for name in env if not any(fnmatchcase(name, pattern) for pattern in LOCATING))
+    return {name: claims.variable(name, without_folders(env[name])) for name in kept}
 
 
 def _commit(printed: str, given: Given) -> str:

@@ -6,10 +6,11 @@ from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Literal
 
 from gate.engine.errors import UsageError
 from gate.engine.records import FORMAT, Code, Run, TestedDevice
-from gate.runners.git import git, repository_name, top_level
+from gate.runners.git import git, is_off_main, repository_name, top_level
 from gate.runners.importing import spellings
 from gate.runners.importing.claims import Claim, Claims, Given, clean_name
 
@@ -47,7 +48,10 @@ def _code(root: Path, name: str, revision: str) -> Code:
     described = (git(root, *show, f"{revision}^{{commit}}", "--") or "").split()
     if len(described) != 3 or ".." in name:
         return Code(commit=spellings.commit(name))
-    return Code(commit=described[0], tree=described[1], committed_at=datetime.fromisoformat(described[2]))
+    commit, tree, committed_at = described
+    # Whoever reads the record may have no repository in which to look this up.
+    event: Literal["branch", "local"] = "branch" if is_off_main(root, commit) else "local"
+    return Code(commit=commit, tree=tree, committed_at=datetime.fromisoformat(committed_at), event=event)
 
 
 def _run(claim: Claim, code: Code, commit: str, time: datetime | None, shared: dict[str, str]) -> Run:
@@ -63,6 +67,8 @@ def _run(claim: Claim, code: Code, commit: str, time: datetime | None, shared: d
         "seed": 0,
         "source": "reported",
         "complete": claim.complete,
+        "partial": claim.partial,
+        "selection": claim.selection,
         "devices": [device],
         "results": [
             one.model_copy(update={"backend": backend, "device": device.id}) for one in claim.results
@@ -77,4 +83,6 @@ def _id(claim: Claim, commit: str, time: datetime | None) -> str:
     claimed = (*claim.results, *claim.benchmarks)
     rows = sorted(one.model_dump_json(exclude_defaults=True, exclude={"reporter"}) for one in claimed)
     content = [claim.stack.digest, claim.uuid, commit, time and time.isoformat(), claim.complete, rows]
+    if claim.partial:
+        content.append("partial")
     return ID_PREFIX + hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

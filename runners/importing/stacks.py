@@ -14,6 +14,10 @@ from gate.runners.timing.formats.llama_bench import SEVERAL
 _UNKNOWN = re.compile(r"|unknown|n/?a|#n/a|null|none|nan|\?+|[-\u2013\u2014]+", re.I)
 
 
+class NeedsOption(UsageError):
+    """The output lacks something that an option of `gate import` can give."""
+
+
 @dataclass(frozen=True)
 class Shown:
     """What a program's output shows of where it ran."""
@@ -21,6 +25,9 @@ class Shown:
     backend: str = ""
     device: str = ""
     architecture: str = ""
+    driver: str = ""
+    compiler: str = ""
+    build_flags: str = ""
 
 
 def known(text: str | None) -> str:
@@ -59,13 +66,13 @@ def stack(card: str, backend: str, driver: str, *, env: dict[str, str] | None = 
     )
 
 
-def settle(places: list[Shown], given: Given, **more: str) -> list[Stack]:
+def settle(places: list[Shown], given: Given) -> list[Stack]:
     """A stack for each place. An option that the output contradicts is refused, never believed."""
     backends = [_backend(place, given) for place in places]
     _refuse_gaps(places, backends, given)
     names = [_card(place, backend, given) for place, backend in zip(places, backends, strict=True)]
     found = [
-        _stack(place, name, backend, given.driver or "", more)
+        _stack(place, name, backend, given.driver or "")
         for place, name, backend in zip(places, names, backends, strict=True)
     ]
     if given.backend and api_of(given.backend) not in map(api_of, backends):
@@ -79,12 +86,16 @@ def settle(places: list[Shown], given: Given, **more: str) -> list[Stack]:
     return [one.model_copy(update=no_driver) if makers and one.kind == "cpu" else one for one in found]
 
 
-def _stack(place: Shown, card: str, backend: str, driver: str, more: dict[str, str]) -> Stack:
+def _stack(place: Shown, card: str, backend: str, driver: str) -> Stack:
     llvm = re.search(r"LLVM [\d.]+(?:, \d+ bits)?", place.device)
-    fields = {"compiler": llvm[0] if llvm else ""} | {key: value for key, value in more.items() if value}
-    driver = fields.pop("driver", driver)
     return stack(
-        card, backend, driver, env=None, reported_name=place.device, architecture=place.architecture, **fields
+        card,
+        backend,
+        place.driver or driver,
+        reported_name=place.device,
+        architecture=place.architecture,
+        compiler=place.compiler or (llvm[0] if llvm else ""),
+        build_flags=place.build_flags,
     )
 
 
@@ -107,7 +118,7 @@ def _refuse_gaps(places: list[Shown], backends: list[str], given: Given) -> None
     if not all(backends):
         lacking["--backend B"] = "it does not show which backend ran"
     if lacking:
-        raise UsageError(f"{', and '.join(lacking.values())}; give {' and '.join(lacking)}")
+        raise NeedsOption(f"{', and '.join(lacking.values())}; give {' and '.join(lacking)}")
     if len({place.device for place in places if _unclear(place)}) > 1:
         raise UsageError("it holds several devices that need --card; import each one's part on its own")
 

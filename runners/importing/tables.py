@@ -7,11 +7,10 @@ from dataclasses import replace
 from gate.engine.errors import UsageError, unknown
 from gate.engine.records import OUTCOMES, Outcome, Result, Stack
 from gate.engine.records.timings import Benchmark
-from gate.runners.environment import looks_secret
 from gate.runners.importing import claims, spellings, stacks
 from gate.runners.importing.claims import Claim, Claims, Given
 from gate.runners.importing.sheets import Sheet
-from gate.runners.importing.stacks import known
+from gate.runners.importing.stacks import NeedsOption, known
 from gate.runners.timing.formats import to_common
 from gate.runners.timing.formats.figures import figure
 
@@ -57,7 +56,7 @@ def read_table(sheet: Sheet, given: Given) -> Claims:
         try:
             reader.take(row)
         except UsageError as error:
-            raise UsageError(f"line {line}: {error}") from None
+            raise type(error)(f"line {line}: {error}") from None
     others = [name for name in sheet.columns if name not in _COLUMNS]
     use = "are part of each benchmark's name" if "benchmark" in sheet.columns else "were not read"
     notes = [f"These columns {use}: {', '.join(others)}."] * bool(others)
@@ -164,7 +163,7 @@ def _stack(row: Row, given: Given) -> Stack:
     card, backend = known(row.get("card")) or given.card, known(row.get("backend")) or given.backend
     if not (card and backend):
         lacking = "backend" if card else "card"
-        raise UsageError(f"it names no {lacking}; fill that in, or give --{lacking}")
+        raise NeedsOption(f"it names no {lacking}; fill that in, or give --{lacking}")
     driver = known(row.get("driver")) or given.driver or ""
     more = {name: row.get(name, "") for name in _MORE_OF_A_STACK}
     return stacks.stack(card, backend, driver, env=_variables(known(row.get("env"))), **more)
@@ -175,7 +174,7 @@ def _variables(text: str) -> dict[str, str]:
     for part in filter(None, re.split(r"[\s;,](?=[A-Za-z_]\w*=)", claims.clean(text))):
         if not (setting := re.fullmatch(r"([A-Za-z_]\w*)=(.*)", part.rstrip(" \n;,"), re.S)):
             raise UsageError(f"env is {text[:40]!r}; write it as NAME=value, with spaces between several")
-        variables[setting[1]] = "(hidden)" if looks_secret(setting[1]) else setting[2].strip("\"'")
+        variables[setting[1]] = claims.variable(setting[1], setting[2].strip("\"'"))
     return dict(sorted(variables.items()))
 
 

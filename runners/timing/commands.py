@@ -12,12 +12,13 @@ from gate.engine.records import Outcome
 from gate.engine.timing.cells import with_axes
 from gate.runners import hardware, locks
 from gate.runners.commands import result_files
-from gate.runners.commands.evidence import this_cpu
+from gate.runners.commands.evidence import ELSEWHERE, this_cpu
 from gate.runners.commands.shell import Finished, run_shell
 from gate.runners.commands.watching import watcher_for
 from gate.runners.process import Workplace
 from gate.runners.timing.conditions import State
 from gate.runners.timing.formats import READERS, Figure, Reading, Unreadable, read_regex, to_common
+from gate.runners.timing.formats.llama_bench import SEVERAL
 from gate.runners.timing.settings import BenchCommand, placeholder
 from gate.runners.timing.shots import Sampled, Shot, Trouble
 
@@ -79,6 +80,10 @@ class CommandTimer:
         if device.name == UNIDENTIFIED and not self.reachable(device.backend):
             reason = f"its output names no device, and gate finds no {device.backend} card here"
             return Shot({}, trouble=Trouble("error", reason))
+        named = device.name.split(SEVERAL) if device.kind == "gpu" else []
+        if any(hardware.lacks(name, self.reachable(device.backend)) for name in named):
+            reason = f"its output names {device.name!r}, and this machine has no such card. {ELSEWHERE}"
+            return Shot({}, trouble=Trouble("error", reason))
         surroundings = {
             "backend": reading.backend,
             "card": reading.device,
@@ -92,11 +97,13 @@ class CommandTimer:
         return Shot(dict(self._cells(reading, device)), cleaned, printed=printed)
 
     def _ended_badly(self, finished: Finished) -> Trouble:
-        advice = "; if it needs longer, raise its timeout_s" * finished.timed_out
+        advice = "; if it needs longer, raise its timeout_s" if finished.timed_out else ""
         if re.search("No such file|cannot open|can't open|not found", finished.stderr):
             advice += "; a checkout has only what is committed, built or listed under assets"
+        if finished.advice:
+            advice += f".{finished.advice}"
         trouble = self._trouble(finished.ending + advice, finished)
-        if finished.signal in ("SIGKILL", "SIGTERM"):  # from outside, as when memory runs out
+        if finished.signal in ("SIGKILL", "SIGTERM", "SIGPIPE"):  # from outside, as when memory runs out
             return replace(trouble, outcome="error")
         return replace(
             trouble, outcome="timeout" if finished.timed_out else "crash" if finished.signal else "fail"
@@ -151,7 +158,7 @@ class CommandTimer:
     def _sampled(self, figure: Figure, device: Device, axes: dict[str, str]) -> Sampled:
         unit, factor = to_common(figure.unit)
         kept = figure.samples[:: -(-len(figure.samples) // MOST_SAMPLES) or 1]
-        outcome: Outcome = "unsupported" if figure.problem.startswith("was skipped") else "fail"
+        outcome: Outcome = "unsupported" if figure.skipped else "fail"
         return Sampled(
             device=device,
             samples=() if figure.problem else tuple(factor * sample for sample in kept),

@@ -2,6 +2,7 @@ import shlex
 
 import pytest
 
+from gate.engine.devices import Device
 from gate.engine.profiles import PROFILES
 from gate.runners import hardware
 from gate.runners.commands import running
@@ -14,6 +15,7 @@ from gate.runners.running import run_job
 from tests import rigs
 
 OUTPUTS = rigs.REPOSITORY / "tests/data/outputs"
+TURING = Device("", 0, "NVIDIA GeForce RTX 2080 Ti", "gpu", 0, 0, "u1", "sm_75", "NVIDIA", "615.71.09")
 
 
 def sample(name):
@@ -45,7 +47,7 @@ class Commands:
 
     def __init__(self, root):
         self.root, self.workplace = root, Workplace(root)
-        self.cards, self.vulkan = [], []
+        self.cards, self.vulkan = [TURING], []
 
     def run(self, config, **options):
         (self.root / "gate.toml").write_text(config)

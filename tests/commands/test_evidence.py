@@ -1,22 +1,23 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from gate.engine.devices import Device
 from gate.runners.commands import watching
-from tests.commands.conftest import cargo_log, outcomes, sample
+from tests.commands.conftest import TURING, cargo_log, outcomes, sample
 
 CUDA = "backends = ['cuda']\nevidence.cuda = 'CUDA device: (.+)'\n"
 BOTH = CUDA.replace("'cuda'", "'cuda', 'vulkan'") + "evidence.vulkan = 'Vulkan device: (.+)'\n"
 BOTH_UNSAID = "backends = ['cuda', 'vulkan']"
 ON_CUDA = "CUDA device: NVIDIA GeForce RTX 2080 Ti"
 LLVMPIPE = Device("vulkan", 0, "llvmpipe (LLVM 15.0.6, 256 bits)", "software", 0, 0, driver_version="22.3.6")
-TURING = Device("", 0, "NVIDIA GeForce RTX 2080 Ti", "gpu", 0, 0, "u1", "sm_75", "NVIDIA", "615.71.09")
 
 
 def test_185_ok_lines_from_a_machine_with_no_gpu_are_not_a_pass(project):
     project.write("output", cargo_log(*(f"case_{number}" for number in range(185))))
     project.write("gate.toml", "[[test]]\nname='unit'\ncommand='cat output'\nformat='cargo'\nbackends='cuda'")
+    project.install_cards("RTX 2080 Ti")
 
     ran = project.run()
 
@@ -90,6 +91,64 @@ def test_a_match_that_names_no_single_device_is_no_evidence(commands, printed, c
     assert cause in result.reason
 
 
+@pytest.mark.parametrize(
+    ("printed", "installed", "outcome"),
+    [
+        ("NVIDIA GeForce RTX 3090", "NVIDIA GeForce RTX 2080 Ti", "error"),
+        ("V100", "NVIDIA GeForce RTX 2080 Ti", "error"),
+        ("AMD Radeon RX 7900 XTX", "NVIDIA GeForce RTX 2080 Ti", "error"),
+        ("RTX 2080 Ti", "NVIDIA GeForce RTX 2080 Ti", "pass"),
+        ("H100", "NVIDIA H100 80GB HBM3", "pass"),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA A100-SXM4-40GB", "pass"),
+        ("AMD Radeon RX 7900 XTX (RADV NAVI31)", "AMD Graphics", "pass"),
+    ],
+)
+def test_only_a_card_that_is_here_is_credited(commands, printed, installed, outcome):
+    commands.cards = [replace(TURING, name=installed)]
+
+    run = commands.printing(
+        cargo_log("adds", printed=printed), "backends='vulkan'\nevidence.vulkan='^([A-Z].+)'"
+    )
+
+    assert outcomes(run) == {"vulkan/unit/adds": outcome}
+    assert run.tested_a_gpu == (outcome == "pass")
+
+
+@pytest.mark.parametrize("printed", ["", ON_CUDA])
+@pytest.mark.parametrize("chosen", [(), ("cpu", "cuda")])
+def test_a_backend_with_no_device_is_untested_and_spoils_no_other(commands, printed, chosen):
+    commands.cards = []
+
+    run = commands.printing(
+        cargo_log("adds", printed=printed), CUDA.replace("'cuda'", "'cpu', 'cuda'"), backends=chosen
+    )
+
+    assert outcomes(run) == {"cpu/unit/adds": "pass"}
+    assert [(one.backend, one.required) for one in run.untested] == [("cuda", bool(chosen))]
+    assert [gap.kind for gap in run.gaps] == ["backend_failed" if chosen else "backend_untested"]
+
+
+def test_a_failure_is_kept_on_a_machine_with_no_device(commands):
+    commands.cards = []
+
+    run = commands.printing(cargo_log("adds", "rounds ... FAILED"), CUDA, then="kill -SEGV $$")
+
+    assert outcomes(run) == {"cuda/unit/rounds": "fail", "cuda/unit": "crash"}
+    assert [one.backend for one in run.untested] == ["cuda"]
+
+
+def test_a_benchmark_is_not_credited_to_a_card_that_is_not_here(project):
+    project.write("gate.toml", "[[bench]]\nname='b'\ncommand='cat figure'\nformat='jsonl'\nbackend='cuda'")
+    project.write("figure", '{"name": "pp", "value": 1, "unit": "s", "device": "RTX 3090"}')
+    project.commit()
+    project.install_cards("RTX 2080 Ti")
+
+    ran = project.compare(base="HEAD")
+
+    assert ran.code == 3, ran
+    assert "RTX 3090" not in [device["stack"]["card"] for device in ran.run["devices"]]
+
+
 def test_an_unknown_card_counts_once_the_user_names_it(commands):
     log, keys = cargo_log("adds", printed="on Ascend910B"), "backends='cann'\nevidence.cann='^on (.+)'"
 
@@ -135,6 +194,7 @@ def test_backend_ops_names_its_own_device(commands):
 
 def test_backend_ops_csv_takes_the_device_from_standard_error(commands):
     rows, stderr = (sample(f"test-backend-ops.test.mesa26.2.3.{end}") for end in ("csv", "stderr.txt"))
+    commands.cards = []
 
     named = commands.printing(rows, format="test-backend-ops", stderr=stderr)
     nameless = commands.printing(rows, format="test-backend-ops")

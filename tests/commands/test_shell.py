@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 from gate.engine.errors import Interrupted
+from gate.runners.commands import shell
 from gate.runners.commands.shell import run_shell
 from gate.runners.process import Workplace
 
@@ -86,3 +87,66 @@ def test_a_flood_is_stopped(workplace, command):
 
     assert (finished.flooded, finished.status, finished.timed_out) == (True, None, False)
     assert finished.ending == "printed more than 64 MiB or 1,000,000 lines, and was stopped"
+
+
+@pytest.mark.parametrize("keep_going", [False, True])
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        ("sh -c 'exit 2' | tee log", 2),
+        ("sh -c 'exit 2' | tee log && echo built", 2),
+        ("sh -c 'exit 2'\necho built", 2),
+        ("sh -c 'exit 2' && true\necho built", 2),
+        ("(sh -c 'exit 2' && true) | cat; echo built", 2),
+        ("sh -c 'kill -SEGV $$' | cat", 139),
+        ("sh -c 'seq 200000; exit 2' | head -1", 2),
+        ("seq 200000 | head -1 && true", 0),
+        ("yes | head -1; yes | true", 0),
+        ("false | cat || true", 0),
+        ("false && echo found || echo absent", 0),
+        ("[ -d build ] && rm -r build && echo removed\ntrue", 0),
+        ("if false && true; then exit 1; fi; [[ a == b && c ]] || true", 0),
+    ],
+)
+def test_no_pipe_or_later_line_hides_a_failure(workplace, command, status, keep_going):
+    assert run_shell(command, workplace, timeout_s=20, keep_going=keep_going).status == status
+
+
+def test_a_program_that_a_pipe_cuts_off_neither_passes_nor_fails(workplace):
+    finished = run_shell("seq 200000 | grep -q 1", workplace, timeout_s=20)
+
+    assert finished.machine_at_fault
+
+
+def test_text_that_looks_like_a_chain_stays_text(workplace):
+    command = "echo 'a && b' \"c && d\" e\\&\\&f && # it's && more\ncat <<END\ng && h\nEND\n"
+
+    assert run_shell(command, workplace, timeout_s=20).stdout == "a && b c && d e&&f\ng && h\n"
+
+
+@pytest.mark.parametrize(
+    ("command", "left_out"),
+    [
+        ("false && ./second", "./second"),
+        ("cd . && false && echo next && ./second || true", "./second"),
+        ("false || exit 1\n./second", "./second"),
+        ("set -e; false; ./second", "./second"),
+        ("set -e; true; false >&2 | cat; echo done", ""),
+        ("cd . && false", ""),
+        ("false && echo done", ""),
+        ("false || exit 1", ""),
+        ("false; true", ""),
+    ],
+)
+def test_a_step_that_a_failure_kept_from_running_is_named(workplace, command, left_out):
+    assert run_shell(command, workplace, timeout_s=20, keep_going=True).left_out == left_out
+
+
+def test_without_bash_only_what_cannot_hide_a_failure_runs(workplace, monkeypatch):
+    monkeypatch.setattr(shell, "find_bash", lambda path: None)
+
+    chain = run_shell("false && ./second", workplace, timeout_s=20)
+
+    assert (chain.status, chain.left_out) == (1, "./second")
+    assert run_shell("echo 'a | b' && true\n", workplace, timeout_s=20).status == 0
+    assert run_shell("false | cat", workplace, timeout_s=20).machine_at_fault

@@ -1,11 +1,11 @@
 import pytest
 
 from gate.engine.errors import UsageError
-from tests.commands.conftest import outcomes
+from tests.commands.conftest import outcomes, sample
 
 VULKAN = "backends = ['vulkan']\nevidence.vulkan = 'adapter: (.+)'\n"
 BOTH = VULKAN.replace("['vulkan']", "['vulkan', 'cuda']") + "evidence.cuda = 'adapter: (.+)'\n"
-OPENED = "adapter: NVIDIA GeForce GTX 1080 Ti"
+OPENED = "adapter: NVIDIA GeForce RTX 2080 Ti"
 NO_F16 = f"{OPENED}\nskipping: no shaderFloat16"
 
 
@@ -104,3 +104,48 @@ def test_a_pattern_replaces_the_usual_words_which_are_for_gpus_only(commands, ke
 def test_a_pattern_for_another_backend_is_refused(commands):
     with pytest.raises(UsageError, match=r"it has skip\.cuda"):
         commands.printing("", VULKAN + "skip.cuda = 'no card'")
+
+
+def report(*groups):
+    """Each group is a name, what stands inside such a test, and how many there are."""
+    cases = (f'<testcase name="{name}">{inside}</testcase>' * count for name, inside, count in groups)
+    return f"{OPENED}\n<testsuite>{''.join(cases)}</testsuite>"
+
+
+SKIP = '<skipped message="needs sm_80"/>'
+
+
+@pytest.mark.parametrize(
+    ("groups", "keys", "code"),
+    [
+        ([("version", "", 1), ("matmul", SKIP, 9)], VULKAN, 3),
+        ([("version", "", 1), ("test_cuda_matmul", SKIP, 9)], "", 3),
+        ([("version", "", 1), ("matches_cpu", SKIP, 9)], VULKAN, 3),
+        ([("version", "", 1), ("add[cpu]", "", 9), ("add[vulkan]", SKIP, 9)], VULKAN, 3),
+        ([("version", "", 1), ("matmul", SKIP, 9)], VULKAN + "max_skipped = 0.9", 0),
+        ([("adds", "", 5), ("matmul", SKIP, 5)], VULKAN, 0),
+        ([("add[vulkan]", "", 1), ("add[rocm]", SKIP, 9)], VULKAN, 0),
+        ([("adds", "", 1), ("matmul", '<skipped message="needs ROCm"/>', 9)], VULKAN, 0),
+        ([("adds", "", 1), ("matmul", '<skipped type="pytest.xfail"/>', 9)], VULKAN, 0),
+    ],
+)
+def test_a_backend_on_which_most_tests_skipped_has_no_answer(commands, groups, keys, code):
+    assert commands.printing(report(*groups), keys, format="junit").exit_code == code
+
+
+def test_the_cpu_does_not_owe_the_tests_of_a_declared_gpu_backend(commands):
+    commands.cards = []
+    text = report(("adds", "", 1), ("test_matmul_cuda", SKIP, 9))
+
+    run = commands.printing(text, "backends = ['cpu', 'cuda']", format="junit")
+
+    assert [gap.kind for gap in run.gaps] == ["backend_untested"]
+
+
+def test_ops_that_a_backend_does_not_support_are_not_skips(commands):
+    rows = "".join(f"  ADD(n={n}): not supported [Vulkan0]\n" for n in range(9))
+    log = sample("test-backend-ops.test.mesa22.3.6.txt").replace("  4/4", f"{rows}  4/4")
+
+    run = commands.printing(log, format="test-backend-ops")
+
+    assert (len(run.results), run.exit_code) == (13, 0)

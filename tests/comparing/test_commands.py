@@ -122,6 +122,7 @@ def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_p
         unit="ms",
     )
     card = bench("card", "cat card")
+    project.install_cards("Quadro RTX 6000")
     project.write("gate.toml", noisy + card)
     for uuid in ("GPU-1", "GPU-2"):
         project.write(

@@ -67,7 +67,9 @@ def test_the_status_agrees_with_the_failures_in_any_history(record):
     all_runs = []
     for driver, _ in product(range(25), range(6)):
         tests = {test: rng.choice(outcomes) for test in rng.sample("abc", rng.randint(2, 3))}
-        all_runs.append(run_of(tests, commit=rng.randint(1, 6), driver=str(driver), **rng.choice(kinds)))
+        all_runs.append(
+            run_of(tests, commit=rng.randint(1, 6), driver=str(driver), event="main", **rng.choice(kinds))
+        )
     record.add(*all_runs)
 
     card = record.card()

@@ -95,6 +95,7 @@ evidence.vulkan = 'Vulkan device: (.+)'
 
 def cargo_test(project, outcomes, *, card=None, first=""):
     """A script that prints what cargo would. An outcome may be a shell variable that `first` sets."""
+    project.install_cards(card or "RTX 2080 Ti")
     lines = [f"running {len(outcomes)} tests", *(f"test t{n} ... {one}" for n, one in enumerate(outcomes))]
     counts = "$(($(grep -c ok$ log))) passed; $(($(grep -c FAILED$ log))) failed"
     script = [first, "cat > log <<END", *lines, "END", "cat log", f"echo Vulkan device: {card}" * bool(card)]

@@ -44,6 +44,7 @@ def test_all_that_changed_is_listed_and_the_renamed_card_keeps_its_history(proje
 def test_a_stuck_clock_is_recorded_and_shown_beside_its_value(project, tmp_path):
     project.write("gate.toml", '[[bench]]\nname = "llama"\ncommand = "cat ~/today"\nformat = "jsonl"')
     card = {"device": "Radeon 8060S", "backend": "vulkan", "rated_clock_mhz": 2900}
+    project.install_cards("Radeon 8060S")
     days, commits = [], []
     for clock_mhz, rate in ((2900, 50), (900, 17)):
         row = {"name": "tg128", "value": rate, "unit": "tok/s", "clock_mhz": clock_mhz}

@@ -89,6 +89,7 @@ def measure(project, *, at_4k, at_42k, perplexity):
         {"name": f"perplexity of {cache}", "value": value, "unit": "ppl", "direction": "lower"}
         for cache, value in (("q8_0", 6.11), ("turbo3", perplexity))
     ]
+    project.install_cards("Apple M5 Max")
     project.write("figures", jsonl({"device": "Apple M5 Max", "backend": "metal"}, *rows))
     return project.commit()
 

@@ -31,6 +31,7 @@ TUNED = {
 
 def the_change(project):
     project.write("gate.toml", SETTINGS)
+    project.install_cards("Radeon 8060S")
     commits = {}
     for side, rates, resources in (("base", {}, (128, 0)), ("head", TUNED, (256, 64))):
         rows = [

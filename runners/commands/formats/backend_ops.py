@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from gate.engine.records import Outcome
+from gate.engine.records import FAILING, Outcome
 from gate.engine.words import counted
 from gate.runners.commands.formats.ggml_lines import Announced, sql_row
 from gate.runners.commands.formats.logs import Log, Row, lines_of
@@ -51,6 +51,7 @@ class _Reader:
         self.listing = False
         self.unfinished = False  # a console run has begun, and has not ended
         self.ended = False
+        self.perf_rows = 0
         self.gap = ""
         self.first: dict[str, str] = {}  # the first row of the CSV or SQL form
 
@@ -101,6 +102,7 @@ class _Reader:
         elif name and (unsupported := re.search(r"not supported.*", text, re.I)):
             self._add(name, "unsupported", unsupported[0])
         elif name and (timed := re.search(r"\d runs - +(?:(\S+) us/run)?", text)):
+            self.perf_rows += 1
             self._add(name, "skipped", "perf mode times an op, and does not check it", us=timed[1] or "")
         elif name and re.search(r"SUPPORTED$|skipping", text):
             self._add(name, "skipped", "support mode does not run an op" if "SUPPORTED" in text else text)
@@ -177,6 +179,7 @@ class _Reader:
         elif record["supported"] in ("0", "0.0"):
             self._add(name, "unsupported", f"not supported [{self.device}]")
         elif record["test_mode"] in ("perf", "support") or message.startswith("skipping"):
+            self.perf_rows += record["test_mode"] == "perf"
             self._add(
                 name,
                 "skipped",
@@ -206,4 +209,6 @@ class _Reader:
             architectures=self.announced.architectures,
             commit=self.first.get("build_commit", ""),
             time=self.first.get("test_time", ""),
+            untimed_perf=bool(self.perf_rows)
+            and all(row.time_us is None and row.outcome not in FAILING for row in self.rows),
         )

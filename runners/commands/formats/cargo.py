@@ -25,7 +25,8 @@ _SUMMARY = re.compile(
 _PANIC = re.compile(r"thread '(.+?)' (?:\(\d+\) )?panicked")
 _DEATH = re.compile(r"process didn't exit successfully: .*\((?:signal: \d+, (\w+).*|(exit \w+: \w+).*)\)$")
 _GAVE_UP = re.compile(r"error: (?:doc)?test failed")
-_WENT_ON = re.compile(r"error: \d+ targets? failed")
+_WENT_ON = re.compile(r"error: (\d{1,9}) targets? failed")
+_FILTERED = re.compile(r" measured; [1-9]\d* filtered out")
 MOST_LINES_OF_REASON = 40
 
 
@@ -164,7 +165,7 @@ def read(text: str) -> Log:
     lines = lines_of(text)
     blocks: list[_Block] = []
     broken: list[Row] = []
-    stopped_early = False
+    failed_binaries = 0  # less those that cargo went on after
     for line in lines:
         block = blocks[-1] if blocks else None
         quoting = block is not None and block.summary is None and bool(block.section and block.speaker)
@@ -182,9 +183,9 @@ def read(text: str) -> Log:
         elif block and (gave_up := _GAVE_UP.search(line)):
             block.take(line[: gave_up.start()].strip())
             block.die("fail", "failed")
-            stopped_early = True
-        elif _WENT_ON.match(line):
-            stopped_early = False
+            failed_binaries += 1
+        elif went_on := _WENT_ON.match(line):
+            failed_binaries = max(0, failed_binaries - int(went_on[1]))
         elif block and block.summary is None and block.announced is not None:
             block.take(line)
         elif line.startswith("error: could not compile"):
@@ -197,7 +198,15 @@ def read(text: str) -> Log:
     rows = [row for block in blocks for row in block.rows()] + broken
     last_line = plain(text[-1000:]).rstrip().rpartition("\n")[2]
     in_flight = blocks[-1].in_flight if blocks else ""
-    return Log(rows, _gap(blocks, last_line), in_flight, stopped_early=stopped_early)
+    stopped_early = ""
+    if broken:
+        stopped_early = "cargo could not compile them"
+    elif any(block.death and block.death.outcome == "crash" and not block.summary for block in blocks):
+        stopped_early = "a test binary crashed; fix that test, or leave it out with `-- --skip NAME`"
+    elif failed_binaries:
+        stopped_early = "cargo stopped at the first failing test binary; add --no-fail-fast"
+    filtered = any(map(_FILTERED.search, lines))
+    return Log(rows, _gap(blocks, last_line), in_flight, stopped_early=stopped_early, filtered=filtered)
 
 
 def _compiler_errors(lines: list[str]) -> str:

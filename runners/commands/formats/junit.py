@@ -29,7 +29,10 @@ _STATUSES: dict[str, Outcome] = {
     **dict.fromkeys(("fail", "failed", "failure", "error"), "fail"),
     **dict.fromkeys(("notrun", "disabled", "skipped", "skip", "suppressed", "ignored"), "skipped"),
 }
-_WORST_FIRST: tuple[Outcome, ...] = ("fail", "flaky", "skipped")
+_WORST_FIRST: tuple[Outcome, ...] = ("fail", "flaky", "error", "skipped")
+# CTest writes each test that it could not start as <skipped>, though it counts only these as skipped.
+_CTEST_SKIP = re.compile(r"SKIP_|Disabled$|Skipped$")
+_NEVER_STARTED = ("1970-01-01T", "1969-12-31T")  # GoogleTest's timestamp, in any time zone
 
 
 class _Refused(Exception):
@@ -48,6 +51,7 @@ class _Element:
     text: list[str] = field(default_factory=list)
     verdicts: list[tuple[Outcome, str]] = field(default_factory=list)
     output: str = ""
+    expected_to_fail: bool = False
 
 
 class _Report:
@@ -55,6 +59,7 @@ class _Report:
         self.rows: list[Row] = []
         self.printed: list[str] = []
         self.open: list[_Element] = []
+        self.stopped_early = ""
         self._failures = 0
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
@@ -70,22 +75,36 @@ class _Report:
         element = self.open.pop()
         text, attributes = "".join(element.text).strip(), element.attributes
         if element.tag in _VERDICTS:
-            message = attributes.get("message", "")
-            reason = text if message in text else f"{message}\n{text}".strip()
-            self.open[-1].verdicts.append((_VERDICTS[element.tag], reason))
+            self._take_verdict(element, text)
         elif element.tag in ("system-out", "system-err"):
             self.printed.append(text)
             self.open[-1].output += f"{text}\n"
         elif element.tag == "property":
             self.printed.append(f"{attributes.get('name', '')}: {attributes.get('value', text)}")
+        elif element.tag == "testcase" and attributes.keys() == {"time"} and not element.verdicts:
+            self.stopped_early = "pytest was interrupted during a test"  # which it then leaves nameless
         elif element.tag == "testcase":
             row = self._case(element)
+            if self._failures and _was_passed_over(element):
+                self.stopped_early = "GoogleTest stopped at a failure; remove --gtest_fail_fast"
             if whole or row.outcome in FAILING:
                 self._add(row)
         elif element.tag in ("testsuite", "testsuites"):
             self._close_suite(element)
         elif self.open:
             self.open[-1].verdicts += element.verdicts
+
+    def _take_verdict(self, verdict: _Element, text: str) -> None:
+        case, message = self.open[-1], verdict.attributes.get("message", "")
+        outcome, reason = _VERDICTS[verdict.tag], text if message in text else f"{message}\n{text}".strip()
+        if outcome == "skipped" and _could_not_start(case, message):
+            outcome, reason = "error", f"CTest could not run it: {reason}"
+        elif verdict.tag == "error" and message == "collection failure":
+            self.stopped_early = "pytest could not collect a test file; fix it, or leave it out with --ignore"
+        elif verdict.tag == "error" and message == "internal error":
+            self.stopped_early = "pytest ended in an internal error"
+        case.expected_to_fail |= verdict.attributes.get("type") == "pytest.xfail"
+        case.verdicts.append((outcome, reason))
 
     def pass_over(self, data: bytes) -> None:
         if re.search(rb"<(?:failure|error)(?: \w+=|/?>)", data) and re.search(rb"</testcase>", data):
@@ -105,9 +124,11 @@ class _Report:
         for outcome in _WORST_FIRST:
             if reasons := [reason for verdict, reason in verdicts if verdict == outcome]:
                 reason = "\n".join(filter(None, reasons))
-                if outcome == "fail" and "\n" not in reason:  # CTest says "Failed", and the rest is output
+                # CTest says only "Failed", and the rest is output.
+                if outcome in ("fail", "error") and "\n" not in reason:
                     reason = f"{reason}\n{case.output[-1000:]}".strip()
-                return Row(name, outcome, reason or f"the report marks it as {outcome}")
+                reason = reason or f"the report marks it as {outcome}"
+                return Row(name, outcome, reason, expected_to_fail=case.expected_to_fail)
         return Row(name, "pass", printed=case.output)
 
     def _close_suite(self, suite: _Element) -> None:
@@ -119,6 +140,19 @@ class _Report:
             self._add(
                 Row(name, "fail", "\n".join(reasons) or "the suite counts failures that it does not list")
             )
+
+
+def _could_not_start(case: _Element, message: str) -> bool:
+    by_ctest = case.attributes.get("status") == "notrun" and "result" not in case.attributes
+    return by_ctest and bool(message) and not _CTEST_SKIP.match(message)
+
+
+def _was_passed_over(case: _Element) -> bool:
+    """After a failure, GoogleTest's fail-fast marks the remaining tests as skipped."""
+    attributes = case.attributes
+    return attributes.get("result") == "skipped" and attributes.get("timestamp", "").startswith(
+        _NEVER_STARTED
+    )
 
 
 def read(text: str) -> Log:
@@ -138,7 +172,7 @@ def read(text: str) -> Log:
             line = data.count(b"\n", 0, position) + 1
             gap = f"{problem} at line {line}"
     report.pass_over(data[position:])
-    return Log(report.rows, gap, printed="\n".join(report.printed))
+    return Log(report.rows, gap, printed="\n".join(report.printed), stopped_early=report.stopped_early)
 
 
 def _whitespace_only(reference: re.Match[str]) -> str:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from gate.engine.records import FAILING, Outcome
 
 LONGEST_LINE = 8000
+NOT_RUN = "(not run)"  # in the place of a test's name, for all those that never ran
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x1b\(B|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff]+")
 
 
@@ -19,6 +20,7 @@ class Row:
     device: str = ""  # the log's own word for where it ran, such as "Vulkan0"
     count: int = 1  # more, where a log only counts its tests
     time_us: float | None = None  # of one run, where the row was timed and not checked
+    expected_to_fail: bool = False  # it is `skipped`, but it ran: pytest's xfail
     printed: str = field(default="", compare=False)  # by a test that passed, where the log tells whose it is
 
     def named_for(self, apis: list[str]) -> int | None:
@@ -38,10 +40,12 @@ class Log:
     in_flight: str = ""  # the test that had started when it ended
     devices: dict[str, str] = field(default_factory=dict)  # the name of each, such as {"Vulkan0": "llvmpipe"}
     printed: str = ""  # what the tests printed, where the format wraps it
-    stopped_early: bool = False  # the program gave up after a failure, and says nothing of later tests
+    stopped_early: str = ""  # why later tests never ran, and how to run them, if the program gave up
     architectures: dict[str, str] = field(default_factory=dict)  # by the same labels as `devices`
     commit: str = ""  # of the program, as printed
     time: str = ""  # when it ran, as printed
+    filtered: bool = False  # it counts tests that a filter left out
+    untimed_perf: bool = False  # test-backend-ops ran in perf mode, and printed no times
 
     @property
     def complete(self) -> bool:
@@ -50,6 +54,10 @@ class Log:
     @property
     def failed(self) -> bool:
         return any(row.outcome in FAILING for row in self.rows)
+
+    @property
+    def failures(self) -> int:
+        return sum(row.count for row in self.rows if row.outcome in FAILING)
 
     def __add__(self, later: "Log") -> "Log":
         return Log(
@@ -62,6 +70,8 @@ class Log:
             self.architectures | later.architectures,
             self.commit or later.commit,
             self.time or later.time,
+            self.filtered or later.filtered,
+            self.untimed_perf and later.untimed_perf,
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -70,18 +71,29 @@ def _no_direction(given: str, unit: str) -> str:
 
 def merged(figures: Iterable[Figure]) -> list[Figure]:
     """Rows of one name and axes are further samples of one figure."""
-    groups: dict[tuple[str, frozenset[tuple[str, str]]], list[Figure]] = {}
+    groups: dict[object, list[Figure]] = {}
     for one in figures:
-        groups.setdefault((one.name, frozenset(one.axes.items())), []).append(one)
+        groups.setdefault(one.key, []).append(one)
     return [_joined(group) if len(group) > 1 else group[0] for group in groups.values()]
 
 
+def by_run(figures: Sequence[Figure]) -> list[list[int]]:
+    """Their indices, for a program that prints each row once: a row that comes again is another run's."""
+    runs: dict[int, list[int]] = {}
+    seen: Counter[object] = Counter()
+    for index, one in enumerate(figures):
+        seen[one.key] += 1
+        runs.setdefault(seen[one.key], []).append(index)
+    return list(runs.values())
+
+
 def _joined(group: list[Figure]) -> Figure:
-    problem = next((one.problem for one in group if one.problem), "")
+    flawed = next((one for one in group if one.problem), group[0])
+    problem = flawed.problem
     if not problem and len({(one.unit, one.better) for one in group}) > 1:
         problem = "is printed several times, with different units or directions"
     samples = () if problem else tuple(sample for one in group for sample in one.samples)
-    return replace(group[0], samples=samples, problem=problem, deviation=None)
+    return replace(group[0], samples=samples, problem=problem, skipped=flawed.skipped, deviation=None)
 
 
 def surroundings(record: Mapping[str, object]) -> dict[str, Any]:

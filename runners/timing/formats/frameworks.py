@@ -1,6 +1,7 @@
 """The JSON reports of Google Benchmark and pytest-benchmark."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from gate.runners.commands.formats.logs import plain
@@ -12,14 +13,39 @@ Entry = dict[str, Any]
 
 
 def read_google_benchmark(text: str) -> Reading:
+    return _together(google_benchmark_runs(text))
+
+
+def read_pytest_benchmark(text: str) -> Reading:
+    return _together(pytest_benchmark_runs(text))
+
+
+def _together(readings: list[Reading]) -> Reading:
+    """A command may run several programs, each with a report of its own."""
+    figures = merged(one for reading in readings for one in reading.figures)
+    return replace(next((one for one in readings if one.device), readings[0]), figures=figures)
+
+
+def google_benchmark_runs(text: str) -> list[Reading]:
+    return list(
+        map(_google_benchmark, _reports(text, "context", "run the program with --benchmark_format=json"))
+    )
+
+
+def pytest_benchmark_runs(text: str) -> list[Reading]:
+    return list(
+        map(_pytest_benchmark, _reports(text, "machine_info", "read the file that --benchmark-json writes"))
+    )
+
+
+def _google_benchmark(report: Entry) -> Reading:
     """Wall time, which is also where manual timing goes. The processor's time would miss a GPU's work."""
-    reports, entries = _reports(text, "context", "run the program with --benchmark_format=json")
     by_name: dict[str, list[Entry]] = {}
-    for entry in entries:
+    for entry in report["benchmarks"]:
         if entry.get("aggregate_name") not in ("BigO", "RMS"):
             by_name.setdefault(text_of(entry.get("run_name") or entry["name"]), []).append(entry)
     figures = [_timed(name, entry) for name, group in by_name.items() for entry in _samples(group)]
-    context = mapping(reports[0].get("context"))
+    context = mapping(report.get("context"))
     known: dict[str, Any] = {
         "build_flags": text_of(context.get("library_build_type")),
         "time": text_of(context.get("date")),
@@ -42,17 +68,17 @@ def _timed(name: str, entry: Entry) -> Figure:
     elif entry.get("skipped"):
         problem = f"was skipped: {text_of(entry.get('skip_message')) or 'no message'}"
     unit = text_of(entry.get("time_unit")) or "ns"
-    return figure(name, [entry.get("real_time")], unit=unit, problem=problem)
+    found = figure(name, [entry.get("real_time")], unit=unit, problem=problem)
+    return replace(found, skipped=bool(entry.get("skipped")) and not entry.get("error_occurred"))
 
 
-def read_pytest_benchmark(text: str) -> Reading:
-    reports, entries = _reports(text, "machine_info", "read the file that --benchmark-json writes")
-    code = mapping(reports[0].get("commit_info"))
-    known: dict[str, Any] = {"time": text_of(reports[0].get("datetime"))}
+def _pytest_benchmark(report: Entry) -> Reading:
+    code = mapping(report.get("commit_info"))
+    known: dict[str, Any] = {"time": text_of(report.get("datetime"))}
     if re.fullmatch(r"[0-9a-f]{7,}", text_of(code.get("id"))):  # else it is a word, such as "unversioned"
         known["commit"] = text_of(code["id"]) + "-dirty" * bool(code.get("dirty"))
     figures = []
-    for entry in entries:
+    for entry in report["benchmarks"]:
         stats = mapping(entry.get("stats"))
         rounds = stats.get("data")
         values = rounds if isinstance(rounds, list) and rounds else [stats.get("median", stats.get("mean"))]
@@ -61,8 +87,8 @@ def read_pytest_benchmark(text: str) -> Reading:
     return Reading(figures=merged(figures), **known)
 
 
-def _reports(text: str, sign: str, advice: str) -> tuple[list[Entry], list[Entry]]:
-    """Each report in the text, since a command may run several programs, and all their benchmarks."""
+def _reports(text: str, sign: str, advice: str) -> list[Entry]:
+    """Each report in the text that lists a benchmark."""
     reports = list(objects(plain(text), key="benchmarks", signs=(sign,)))
     if not reports:
         raise Unreadable(f'it holds no JSON object with "benchmarks"; {advice}')
@@ -74,4 +100,4 @@ def _reports(text: str, sign: str, advice: str) -> tuple[list[Entry], list[Entry
     for position, entry in enumerate(entries, 1):
         if not entry.get("name"):
             raise Unreadable(f"benchmark {position} of the report has no name")
-    return reports, entries
+    return [report for report in reports if report["benchmarks"]]

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from gate.engine.records.timings import Direction
@@ -17,25 +19,66 @@ _HIGHEST_CLOCK_MHZ = 100_000
 _EXAMPLE = '{"name": "decode", "value": 1.5, "unit": "ms"}'
 
 
+@dataclass
+class _Rows:
+    """The figures of one run, and what its lines say of their surroundings."""
+
+    known: dict[str, Any] = field(default_factory=dict)
+    figures: list[Figure] = field(default_factory=list)
+    keys: set[object] = field(default_factory=set)
+
+    def take(self, record: dict[str, Any], row: Figure | None) -> None:
+        if row:
+            self.figures.append(row)
+            self.keys.add(row.key)
+        self.known = surroundings(record) | self.known
+        for key in _CLOCKS:
+            if (mhz := number(record.get(key))) and 1 <= mhz < _HIGHEST_CLOCK_MHZ:
+                self.known[key] = max(self.known.get(key, 0), round(mhz))
+
+    def reading(self) -> Reading:
+        if not self.figures:
+            raise Unreadable(f"no line is a JSON object with a name and a value, such as {_EXAMPLE}")
+        return Reading(figures=merged(self.figures), **self.known)
+
+
 def read_jsonl(text: str) -> Reading:
-    figures: list[Figure] = []
-    known: dict[str, Any] = {}
+    """The output of one command, in which a name that comes again is a further sample."""
+    rows = _Rows()
+    for record, row in _lines(text):
+        rows.take(record, row)
+    return rows.reading()
+
+
+def jsonl_runs(text: str) -> list[Reading]:
+    """Text that may hold several runs. Only a name's rows on consecutive lines are samples of one figure."""
+    runs, previous, after_text = [_Rows()], None, False
+    for record, row in _lines(text):
+        run, given = runs[-1], surroundings(record)
+        differs = any(run.known.get(key, value) != value for key, value in given.items())
+        announced_again = not row and bool(given.keys() & run.known.keys())
+        if run.figures and (differs or announced_again):
+            runs.append(_Rows())
+        elif row and row.key in run.keys and row.key != previous:
+            runs.append(_Rows({} if after_text or given else dict(run.known)))  # it may be another machine's
+        runs[-1].take(record, row)
+        previous, after_text = row.key if row else None, not record
+    return [run.reading() for run in [run for run in runs if run.figures] or runs]
+
+
+def _lines(text: str) -> Iterator[tuple[dict[str, Any], Figure | None]]:
+    """Each line's JSON object, which is empty for other text, and its figure."""
     for position, line in enumerate(plain(text).split("\n"), 1):
-        if not (start := _OBJECT.search(line)):
-            continue
-        record = _record(line[start.start() :], position)
+        start = _OBJECT.search(line)
+        record = _record(line[start.start() :], position) if start else {}
         has_value = "value" in record or "samples" in record
         if has_value and not text_of(record.get("name")):
             raise Unreadable(f'line {position} has a value but no "name"')
-        if has_value or record.keys() >= {"name", "unit"}:  # else it is a log line, or gives the device
-            figures.append(_row(record))
-        known = surroundings(record) | known
-        for key in _CLOCKS:
-            if (mhz := number(record.get(key))) and 1 <= mhz < _HIGHEST_CLOCK_MHZ:
-                known[key] = max(known.get(key, 0), round(mhz))
-    if not figures:
-        raise Unreadable(f"no line is a JSON object with a name and a value, such as {_EXAMPLE}")
-    return Reading(figures=merged(figures), **known)
+        is_figure = has_value or record.keys() >= {
+            "name",
+            "unit",
+        }  # else it is a log line, or gives the device
+        yield record, _row(record) if is_figure else None
 
 
 def _record(line: str, position: int) -> dict[str, Any]:

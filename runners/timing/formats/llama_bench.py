@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from gate.runners.commands.formats.ggml_lines import Announced
 from gate.runners.hardware import api_of
-from gate.runners.timing.formats.figures import figure, merged, number, whole
+from gate.runners.timing.formats.figures import by_run, figure, merged, number, whole
 from gate.runners.timing.formats.llama_rows import Row, rows_of
 from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
 
@@ -79,21 +79,29 @@ def read(text: str) -> Reading:
 
 
 def readings(text: str) -> list[Reading]:
-    """One for each backend, device and build, since a comment may hold several runs."""
-    groups: dict[tuple[str, ...], list[Row]] = {}
+    """One for each run, since a comment may hold several."""
+    groups: dict[tuple[str, str, str, str, str], list[Row]] = {}
     for row in map(_unified, rows_of(text)):
-        groups.setdefault((*_place(row), row.cells.get("build_commit", "")), []).append(row)
-    return [
-        Reading(
-            figures=merged(map(_figure, rows, _axes(rows))),
-            backend=backend,
-            device=device,
-            architecture=architecture,
-            commit="" if commit == "unknown" else commit,
-            time=rows[0].cells.get("test_time", ""),
-        )
-        for (backend, device, architecture, commit), rows in groups.items()
-    ]
+        variables = repr(sorted(row.invocation.env.items()))
+        groups.setdefault((*_place(row), row.cells.get("build_commit", ""), variables), []).append(row)
+    found = []
+    for (backend, device, architecture, commit, _), rows in groups.items():
+        figures = list(map(_figure, rows, _axes(rows)))
+        for run in by_run(figures):
+            own = [rows[index] for index in run]
+            found.append(
+                Reading(
+                    figures=[figures[index] for index in run],
+                    backend=backend,
+                    device=device,
+                    architecture=architecture,
+                    commit="" if commit == "unknown" else commit,
+                    time=own[0].cells.get("test_time", ""),
+                    env=own[0].invocation.env,
+                    crash=next(filter(None, (row.invocation.crash for row in own)), ""),
+                )
+            )
+    return found
 
 
 def _unified(row: Row) -> Row:

@@ -4,6 +4,7 @@ import csv
 import re
 from dataclasses import dataclass, field, replace
 
+from gate.runners.commands.formats import terminal
 from gate.runners.commands.formats.ggml_lines import Announced, sql_row
 from gate.runners.commands.formats.logs import lines_of, plain
 from gate.runners.timing.formats.embedded import objects
@@ -15,13 +16,23 @@ _BUILD = re.compile(r"build: ([0-9a-f]{7,40}) \(\d+\)")
 _QUOTATION = re.compile(r"^(?:> ?)+\s*")
 _LIST_START = re.compile(r"^[ \t]*\[[ \t\r]*$", re.M)
 _LIST_END = re.compile(r"\}\s*\]|^\]", re.M)
+_JSON_ROW = re.compile(r'"avg_ts" *:')
 _CSV_HEADER = re.compile(r'(?<![^,;\t]) ?"?avg[_ ]ts ?"?([,;\t])', re.I)
+
+
+@dataclass(eq=False)
+class Invocation:
+    """What the text shows of one start of the program."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    crash: str = ""
 
 
 @dataclass(frozen=True)
 class Row:
     cells: dict[str, str]
     announced: Announced  # the devices that were listed last before it
+    invocation: Invocation
     samples: list[object] = field(default_factory=list)
 
 
@@ -31,7 +42,7 @@ def rows_of(text: str) -> list[Row]:
     for position, line in enumerate(lines_of(text), 1):
         reader.take(_QUOTATION.sub("", line), position)
     rows: list[Row] = []
-    for form in (_json_rows(plain(text), reader.announced), reader.records, reader.table):
+    for form in (_json_rows(plain(text), reader), reader.records, reader.table):
         fuller = set(map(_mean, rows))
         rows += [row for row in form if _mean(row) not in fuller]
     if reader.headers <= 1:  # standard error may follow the one run that it belongs to
@@ -46,12 +57,14 @@ def _mean(row: Row) -> str:
     return f"{number(row.cells.get('avg_ts') or row.cells.get('t/s', '').partition(' ')[0]) or 0:.2f}"
 
 
-def _json_rows(text: str, announced: Announced) -> list[Row]:
+def _json_rows(text: str, reader: "_Lines") -> list[Row]:
     rows = []
-    for record in objects(text, key="avg_ts", signs=("build_commit", "model_type")):
+    for index, record in enumerate(objects(text, key="avg_ts", signs=("build_commit", "model_type"))):
+        known = index < len(reader.of_json)
+        invocation = reader.of_json[index] if known else reader.invocation
         samples = record.get("samples_ts")
         cells = {key: str(int(one) if isinstance(one, bool) else one) for key, one in record.items()}
-        rows.append(Row(cells, announced, samples if isinstance(samples, list) else []))
+        rows.append(Row(cells, reader.announced, invocation, samples if isinstance(samples, list) else []))
     if rows and len(_LIST_START.findall(text)) > len(_LIST_END.findall(text)):
         raise Unreadable("the JSON list has no closing bracket, so the output is cut short")
     return rows
@@ -63,6 +76,9 @@ class _Lines:
         self.table: list[Row] = []
         self.announced = Announced()
         self.headers = 0
+        self.invocation = Invocation()
+        self.of_json: list[Invocation] = []  # one for each JSON row
+        self._started = False  # the invocation has printed a row
         self._used = False  # rows have followed the devices' lines
         self._unbuilt: list[Row] = []  # the rows to which the next `build:` line belongs
         self._columns: list[str] = []
@@ -72,6 +88,9 @@ class _Lines:
         cells = _cells(line.lower(), "|") if "t/s" in line.lower() else []
         if "test" in cells and "t/s" in cells:
             self._begin(cells, "|")
+        elif rows := len(_JSON_ROW.findall(line)):
+            self.of_json += [self.invocation] * rows
+            self._started = True
         elif re.search(r"INSERT INTO (?:llama_bench|test)\b", line):
             self._add(self.records, *sql_row(line), position)
         elif header := _CSV_HEADER.search(line):
@@ -79,6 +98,11 @@ class _Lines:
         elif build := _BUILD.search(line):
             while self._unbuilt:
                 self._unbuilt.pop().cells["build_commit"] = build[1]
+        elif terminal.is_crash(line):
+            if self._started or self.announced.names:  # standard error may stand in front of the rows
+                self.invocation.crash = self.invocation.crash or line
+        elif (env := terminal.variables_for("llama-bench", line)) is not None:
+            self.invocation, self._started = Invocation(env), False
         elif not self._take_device(line):
             (self._take_markdown if self._delimiter == "|" else self._take_csv)(line, position)
 
@@ -86,6 +110,8 @@ class _Lines:
         """A further table without devices of its own may come from another machine."""
         self._columns, self._delimiter = columns, delimiter
         self.headers += 1
+        if self._started:
+            self.invocation, self._started = Invocation(), False
         if self._used:
             self.announced, self._used = Announced(), False
 
@@ -120,8 +146,8 @@ class _Lines:
             raise Unreadable(f"the row at line {position} has no header above it")
         if not values or len(values) != len(columns):
             raise Unreadable(f"the row at line {position} breaks off, or does not fit its header")
-        rows.append(Row(dict(zip(columns, values, strict=True)), self.announced))
-        self._used = True
+        rows.append(Row(dict(zip(columns, values, strict=True)), self.announced, self.invocation))
+        self._used = self._started = True
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -19,7 +19,12 @@ class Figure:
     better: Direction
     samples: tuple[float, ...] = ()  # each finite and above zero; empty only with a problem
     problem: str = ""  # why the row has no value, in words that follow its name: "is NaN"
+    skipped: bool = False  # the problem is that the program chose not to time it
     deviation: float | None = None  # the standard deviation, where the one sample is a mean of several
+
+    @property
+    def key(self) -> tuple[str, frozenset[tuple[str, str]]]:
+        return self.name, frozenset(self.axes.items())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,3 +43,5 @@ class Reading:
     time: str = ""  # when it ran, as printed
     clock_mhz: int = 0  # the highest that it printed
     rated_clock_mhz: int = 0
+    env: dict[str, str] = field(default_factory=dict)  # set on a command line that the text shows
+    crash: str = ""  # the line that shows that the program died before its end

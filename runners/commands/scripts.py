@@ -1,0 +1,147 @@
+"""A project's command as a shell script in which no failure is lost.
+
+A plain shell reports only the status of the last program. So the command runs under bash with pipefail,
+and writes down each failure that it goes past, and each `&&` at which it gives up.
+"""
+
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+_TOKEN = re.compile(
+    r"""(?P<operator>&&|\|\||;|\n|\Z) | (?P<pipe>\|) | (?P<comment>(?<![^\s;&|(])\#[^\n]*)
+    | \\. | '[^']*' | "(?:\\.|[^"\\])*" | `[^`]*` | \$\([^()]*\) | \[\[\s.*?\s\]\] | \(\(.*?\)\)
+    | (?<!<)<<-?[ ]*['"\\]?(?P<delimiter>\w+).*?\n\t*(?P=delimiter)(?=\n|\Z)""",
+    re.S | re.X,
+)
+_OPENING = r"(?:[({\s]|then\s|else\s|do\s)*"
+_BRANCH = re.compile(rf"{_OPENING}(?:if|elif|while|until)\s")
+_QUESTION = re.compile(rf"\(\(|{_OPENING}(?:\[\[?|!|test|command -v|which|type|hash|grep)\s")
+_EXIT = re.compile(r"\s*(?:\{[^}]*?\s)?exit\b")
+_RUNS_NO_TEST = re.compile(
+    rf"{_OPENING}(?:(?:echo|printf|cat|cp|mv|rm|touch|cd|popd|exit|true|fi)(?![\w.-]).*|\w+=\S*|[}})]*)", re.S
+)
+# `yes` never ends by itself. `head` reads on to the end, so that the program before it can finish.
+_PIPE_ENDS = (
+    'yes() { command yes "$@" || :; }; '
+    'head() { command head "$@" && { [ -f "${!#}" ] || command head -c 67108864 >/dev/null; }; }'
+)
+
+
+@dataclass(frozen=True)
+class _Step:
+    """One program or pipeline, and the operator after it."""
+
+    text: str
+    operator: str
+    end: int  # where the operator stands in the command
+    piped: bool
+
+
+@dataclass
+class Trace:
+    """What the exit status does not tell."""
+
+    statuses: list[list[int]] = field(default_factory=list)  # of each step that failed, program by program
+    left_out: str = ""  # a step that never ran, because an earlier one failed
+
+
+class Script:
+    def __init__(self, command: str) -> None:
+        self._command = command
+        self._steps = list(_steps(command))
+
+    @property
+    def needs_bash(self) -> bool:
+        """Whether a plain shell could hide a failure in it."""
+        in_sequence = any(step.operator in (";", "\n") for step in self._steps[:-1])
+        return in_sequence or any(step.piped for step in self._steps)
+
+    def arguments(self, bash: str | None, *, trace_fd: int, keep_going: bool) -> list[str]:
+        """With `keep_going`, the lines after one that fails still run."""
+        into = f">/dev/fd/{trace_fd}"
+        setup = [f"""gate_note() {{ set -- $? $1; printf 'step %s %s\\0' $2 $1 {into}; return $1; }}"""]
+        if bash is None:
+            return ["/bin/sh", "-c", "; ".join([*setup, self._annotated()]), "sh"]
+        setup += ["set -o pipefail", _PIPE_ENDS]
+        if Path("/bin/sh").resolve().name == "dash":
+            setup.append("shopt -s xpg_echo")  # `echo` means what it does in this machine's /bin/sh
+        if keep_going:
+            # What fails inside a sourced file is that file's own business.
+            note = 'printf "failed %s,%s,%s,%s\\0" "${#BASH_SOURCE[@]}" "${PIPESTATUS[*]}" $- "$BASH_COMMAND"'
+            setup.append(f"trap '{note} {into}' ERR")
+        else:
+            setup.append("set -e")
+        return [bash, "--norc", "-c", "; ".join([*setup, self._annotated()]), "sh"]
+
+    def _annotated(self) -> str:
+        """`a || gate_note && b` does just what `a && b` does, since the note returns the status of `a`."""
+        text = self._command
+        for index, step in reversed(list(enumerate(self._steps))):
+            if step.operator == "&&" or self._exits_after(step):
+                text = f"{text[: step.end]} || gate_note {index} {text[step.end :]}"
+        return text
+
+    def _exits_after(self, step: _Step) -> bool:
+        return step.operator == "||" and bool(_EXIT.match(self._command, step.end + 2))
+
+    def trace(self, notes: str) -> Trace:
+        trace, previous = Trace(), None
+        for note in notes.split("\0"):
+            if failed := re.fullmatch(r"failed 0,(\d{1,3}(?: \d{1,3})*),(\w*),(.*)", note, re.S):
+                trace.statuses.append(list(map(int, failed[1].split())))
+                if "e" in failed[2]:  # the command itself has `set -e`
+                    trace.left_out = trace.left_out or self._last_step_unless(failed[3])
+            elif (cut := re.fullmatch(r"step (\d{1,6}) (\d{1,3})", note)) and int(cut[1]) < len(self._steps):
+                index = int(cut[1])
+                # A failure passes through every later `&&` of its chain.
+                if not (previous == index - 1 and self._steps[index - 1].operator == "&&"):
+                    self._take_cut(trace, index, int(cut[2]))
+                previous = index
+        return trace
+
+    def _take_cut(self, trace: Trace, index: int, status: int) -> None:
+        steps, first, last = self._steps, index, index
+        while first and steps[first - 1].operator in ("&&", "||"):
+            first -= 1
+        while last + 1 < len(steps) and steps[last].operator == "&&":
+            last += 1
+        if _BRANCH.match(steps[first].text) or _QUESTION.match(steps[index].text):
+            return
+        if steps[last].operator != "||":  # else the command deals with the failure itself
+            trace.statuses.append([status])
+        skipped = steps[index + 1 : None if self._exits_after(steps[last]) else last + 1]
+        trace.left_out = trace.left_out or next((step.text for step in skipped if _may_test(step)), "")
+
+    def _last_step_unless(self, program: str) -> str:
+        """The last step that may run tests, or nothing if `program` is in that step or a later one."""
+        for step in reversed(self._steps):
+            ours, theirs = (re.sub(r"[\s()]|\\\n|\b1(?=>)", "", text) for text in (step.text, program))
+            if ours and (ours.endswith(theirs) or theirs.endswith(ours)):
+                break
+            if _may_test(step):
+                return step.text
+        return ""
+
+
+def find_bash(path: str | None) -> str | None:
+    return shutil.which("bash", path=path) or shutil.which("/bin/bash")
+
+
+def _may_test(step: _Step) -> bool:
+    return step.piped or not _RUNS_NO_TEST.fullmatch(step.text)
+
+
+def _steps(command: str) -> Iterator[_Step]:
+    start, piped, comment = 0, False, None
+    for token in _TOKEN.finditer(command):
+        if token["pipe"]:
+            piped = True
+        elif token["comment"]:
+            comment = token.start()
+        elif token["operator"] is not None:
+            if text := command[start : token.start() if comment is None else comment].strip():
+                yield _Step(text, token["operator"], token.start(), piped)
+            start, piped, comment = token.end(), False, None

@@ -1,0 +1,172 @@
+import sys
+
+import pytest
+
+from tests import rigs
+from tests.commands.conftest import cargo_log, outcomes
+
+NOT_RUN = "cpu/unit/(not run)"
+KNOWN = "[[known_failure]]\ntest='old'\nreason='old'\nmessage='old bug'\n"
+PYTEST = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {sys.executable} -m pytest --junitxml=report.xml"
+TESTS = "def test_first(): pass\ndef test_old(): assert 0, 'old bug'\ndef test_last(): pass\n"
+CTESTS = 'add_test(first true)\nadd_test(old sh -c "echo old bug; exit 1")\nadd_test(last true)\n'
+OLD = '<testcase name="old"><failure message="old bug"/></testcase>'
+
+
+def junit(commands, command):
+    table = f"[[test]]\nname='unit'\nformat='junit'\nresult_file='report.xml'\ncommand='''{command} '''\n"
+    return commands.run(table + KNOWN)
+
+
+def stopped_early(run):
+    """The run's only failure is a known one, so it passes unless tests were left out."""
+    stopped = outcomes(run).get(NOT_RUN) == "error"
+    assert run.exit_code == (3 if stopped else 0), run.results
+    return stopped
+
+
+@pytest.mark.parametrize(("flag", "code"), [("", 3), ("--no-fail-fast", 0)])
+def test_an_old_failure_does_not_excuse_the_tests_that_cargo_never_reached(project, flag, code):
+    rigs.program("cargo")
+    project.write("Cargo.toml", '[package]\nname="k"\nversion="0.1.0"\n[lib]\ndoctest=false')
+    project.write(".gitignore", "target\nCargo.lock")
+    project.write("src/lib.rs", "#[test] fn fine() {} #[test] fn old() { panic!() }")
+    project.write("tests/later.rs", "#[test] fn adds() {}")
+    project.write(
+        "gate.toml", f"[[test]]\nname='unit'\nformat='cargo'\ncommand='cargo test --offline {flag}'"
+    )
+    project.commit()
+    project.commit()
+
+    ran = project.compare("--no-bench")
+
+    assert ran.code == code, ran
+    assert ran.changes["cpu/unit/k::old"] == "already_failing"
+
+
+@pytest.mark.parametrize(
+    ("options", "addopts", "stops"),
+    [
+        ("", "", False),
+        ("-x", "", True),
+        ("-qq", "--maxfail=1", True),
+        ("> log", "-x", True),
+        ("--maxfail=0 > log", "-x", False),
+        ("--maxfail=2", "", False),
+        ("-x -k 'not last'", "", False),
+    ],
+)
+def test_pytest_stopping_at_a_failure(commands, options, addopts, stops):
+    (commands.root / "test_ops.py").write_text(TESTS)
+    (commands.root / "pytest.ini").write_text(f"[pytest]\naddopts = {addopts}")
+
+    assert stopped_early(junit(commands, f"{PYTEST} {options}")) == stops
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import absent",
+        "def test_ends(): raise KeyboardInterrupt",
+        "import pytest\ndef test_ends(): pytest.exit('no card', returncode=0)",
+    ],
+)
+def test_pytest_ending_before_its_last_test(commands, source):
+    (commands.root / "test_a.py").write_text("def test_first(): pass")
+    (commands.root / "test_b.py").write_text(source)
+
+    run = junit(commands, f"{PYTEST} > log")
+
+    assert outcomes(run)[NOT_RUN] == "error"
+    assert {test for test, outcome in outcomes(run).items() if outcome == "pass"} <= {
+        "cpu/unit/test_a::test_first"
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "stops"),
+    [
+        ("", False),
+        ("--stop-on-failure", True),
+        ("$(cat options)", True),
+        ("-Q --stop-on-failure", True),
+        ("--stop-on-failure -E last", False),
+    ],
+)
+def test_ctest_stopping_at_a_failure(commands, options, stops):
+    rigs.program("ctest")
+    (commands.root / "CTestTestfile.cmake").write_text(CTESTS)
+    (commands.root / "options").write_text("--stop-on-failure")
+
+    assert stopped_early(junit(commands, f"ctest --output-junit report.xml {options}")) == stops
+
+
+@pytest.mark.parametrize(
+    ("program", "properties", "outcome"),
+    [
+        ("./never_built", "TIMEOUT 9", "error"),
+        ("true", "FIXTURES_REQUIRED model", "error"),
+        ("true", "REQUIRED_FILES absent", "error"),
+        ("true", "DISABLED TRUE", "skipped"),
+        ("false", "SKIP_RETURN_CODE 1", "skipped"),
+        ("echo no card", "SKIP_REGULAR_EXPRESSION card", "skipped"),
+    ],
+)
+def test_what_ctest_could_not_run_is_no_skip(commands, program, properties, outcome):
+    rigs.program("ctest")
+    (commands.root / "CTestTestfile.cmake").write_text(
+        f"{CTESTS}set_tests_properties(old PROPERTIES FIXTURES_SETUP model)\n"
+        f"add_test(matmul {program})\nset_tests_properties(matmul PROPERTIES {properties})\n"
+    )
+
+    run = junit(commands, "ctest --output-junit report.xml")
+
+    assert (outcomes(run)["cpu/unit/matmul"], run.exit_code) == (outcome, 3 if outcome == "error" else 0)
+
+
+@pytest.mark.parametrize(
+    ("later", "console", "stops"),
+    [
+        ("", "Summary [   0.154s] 2/3 tests run: 1 passed, 1 failed, 0 skipped", True),
+        ("", "Summary [   0.264s] 2 tests run: 1 passed, 1 failed, 0 skipped", False),
+        ('<testcase name="b" status="run" result="skipped" timestamp="1970-01-01T00:00:00.000"/>', "", True),
+        ('<testcase name="b" status="run" result="skipped" timestamp="2026-01-01T09:30:00.562"/>', "", False),
+    ],
+)
+def test_nextest_and_googletest_stopping_at_a_failure(commands, later, console, stops):
+    report = f'<testsuite><testcase name="a"/>{OLD}{later}</testsuite>'
+
+    assert (
+        stopped_early(commands.printing(report, KNOWN, format="junit", stderr=console, then="false")) == stops
+    )
+
+
+@pytest.mark.parametrize(("joint", "stops"), [("&&", True), ("\n", False), ("| tee log &&", True)])
+def test_a_chain_that_breaks_at_a_known_failure(commands, joint, stops):
+    (commands.root / "first").write_text(f"echo '<testsuite>{OLD}</testsuite>'; exit 1")
+    (commands.root / "second").write_text("echo '<testsuite><testcase name=\"a\"/></testsuite>'")
+    table = f"[[test]]\nname='unit'\nformat='junit'\ncommand='''sh first {joint} sh second'''\n"
+
+    assert stopped_early(commands.run(table + KNOWN)) == stops
+
+
+def test_a_known_failure_does_not_explain_a_second_step_that_fails(commands):
+    report = f"<testsuite>{OLD}</testsuite>"
+
+    assert commands.printing(report, KNOWN, format="junit", then="false").exit_code == 0
+    assert commands.printing(report, KNOWN, format="junit", then="false; false").exit_code == 3
+
+
+def test_one_cargo_that_goes_on_does_not_speak_for_another(commands):
+    failed = cargo_log("rounds ... FAILED") + "error: test failed, to rerun pass `--lib`\n"
+
+    assert NOT_RUN in outcomes(commands.printing(f"{failed}{failed}error: 1 target failed:\n"))
+
+
+def test_a_crash_is_no_answer_though_the_base_crashes_too(project):
+    project.write("log", cargo_log("adds"))
+    project.write("gate.toml", "[[test]]\nname='unit'\nformat='cargo'\ncommand='cat log; kill -SEGV $$'")
+    project.commit()
+    project.commit()
+
+    assert project.compare("--no-bench").code == 3

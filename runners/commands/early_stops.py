@@ -18,7 +18,7 @@ _PYTEST_COLLECTED = re.compile(
 _CTEST_PROGRESS = re.compile(r"^ *(\d{1,9})/(\d{1,9}) Test +#\d+: ", re.M)
 _CTEST_SUMMARY = re.compile(r"^\d+% tests passed", re.M)
 _NEXTEST_SUMMARY = re.compile(r"^ *Summary \[.{0,20}\] \d+(/\d+)? tests? run", re.M)
-_PYTEST_SUMMARY = re.compile(r"^=+ short test summary info|\b\d+ failed\b.{0,200} in \d[\d.]*s", re.M)
+_PYTEST_SUMMARY = re.compile(r"^=+ short test summary info|^-+ generated xml file", re.M)  # before any banner
 _FAIL_FAST = re.compile(
     r"(?<!\S)(?:--?(?:gtest_)?fail[-_]?fast|GTEST_FAIL_FAST|--stop-on-failure|--exitfirst|--stepwise|--sw"
     r"|--max-?fail|--bail|--abort(?:-after|x)?)(?:[= ](\d{1,9}))?(?![\w=-])"
@@ -30,7 +30,9 @@ _ADDOPTS = re.compile(r"^addopts\b.*(?:\n[ \t]+\S.*)*", re.M)
 
 def shown_in(console: str, log: Log) -> str:
     """What the runner's own output says of stopping early, with the way to run everything."""
-    console = _PYTEST_QUOTES.sub("", console)  # a failing test may have run a pytest of its own
+    # A failing test may have run a pytest of its own.
+    failures, heading, ending = console.rpartition("= short test summary info")
+    console = _PYTEST_QUOTES.sub("", failures + heading) + ending
     if banner := _PYTEST_BANNER.search(console):
         collected = [int(one or other) for one, other in _PYTEST_COLLECTED.findall(console)]
         if "stopping after" not in banner[1]:
@@ -51,8 +53,8 @@ def shown_in(console: str, log: Log) -> str:
 
 def asked_for(command: str, root: Path, console: str, log: Log) -> str:
     """Where the runner's output is hidden or unknown to gate, its options tell whether it stopped."""
-    summaries = (_PYTEST_SUMMARY, _CTEST_SUMMARY, _NEXTEST_SUMMARY)
-    if not log.failed or any(summary.search(console) for summary in summaries):
+    from_ctest = _CTEST_PROGRESS.search(console) and _CTEST_SUMMARY.search(console)
+    if not log.failed or from_ctest or _PYTEST_SUMMARY.search(console) or _NEXTEST_SUMMARY.search(console):
         return ""
     if re.search(r"\bnextest r", command) and not re.search(r"--no-fail-fast|--nff|--max-fail", command):
         return NEXTEST_STOPPED

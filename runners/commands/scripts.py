@@ -19,6 +19,7 @@ _TOKEN = re.compile(
 _OPENING = r"(?:[({\s]|then\s|else\s|do\s)*"
 _BRANCH = re.compile(rf"{_OPENING}(?:if|elif|while|until)\s")
 _QUESTION = re.compile(rf"\(\(|{_OPENING}(?:\[\[?|!|test|command -v|which|type|hash|grep)\s")
+_SETTING = re.compile(r"""(?:export )?\w+=(?:[^\s"]|"[^"]*")*""")
 _EXIT = re.compile(r"\s*(?:\{[^}]*?\s)?exit\b")
 _RUNS_NO_TEST = re.compile(
     rf"{_OPENING}(?:(?:echo|printf|cat|cp|mv|rm|touch|cd|popd|exit|true|fi)(?![\w.-]).*|\w+=\S*|[}})]*)", re.S
@@ -110,6 +111,8 @@ class Script:
             last += 1
         if _BRANCH.match(steps[first].text) or _QUESTION.match(steps[index].text):
             return
+        if all(_SETTING.fullmatch(step.text) for step in steps[index + 1 : last + 1]) and last > index:
+            return  # a condition too, as in `nvidia-smi && export GPU=1`
         if steps[last].operator != "||":  # else the command deals with the failure itself
             trace.statuses.append([status])
         skipped = steps[index + 1 : None if self._exits_after(steps[last]) else last + 1]

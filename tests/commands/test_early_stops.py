@@ -51,6 +51,7 @@ def test_an_old_failure_does_not_excuse_the_tests_that_cargo_never_reached(proje
         ("-x", "", True),
         ("-qq", "--maxfail=1", True),
         ("> log", "-x", True),
+        ("-x | tail -1", "", True),
         ("--maxfail=0 > log", "-x", False),
         ("--maxfail=2", "", False),
         ("-x -k 'not last'", "", False),

@@ -103,6 +103,7 @@ def test_a_flood_is_stopped(workplace, command):
         ("seq 200000 | head -1 && true", 0),
         ("yes | head -1; yes | true", 0),
         ("false | cat || true", 0),
+        ("false && export GPU=1\ntrue", 0),
         ("false && echo found || echo absent", 0),
         ("[ -d build ] && rm -r build && echo removed\ntrue", 0),
         ("if false && true; then exit 1; fi; [[ a == b && c ]] || true", 0),

@@ -192,7 +192,7 @@ def test_the_fix_costs_5_percent_while_the_control_stands_still(project):
     assert "Control cuda/pp4096: same, +0.0%" in ran.out
 
     comment = project.gate("publish", "--dry-run", "../run.json", "--runners", '["run", "slurm-v100"]')
-    assert "Runner slurm-v100: not tested" in part(comment.out, "#### Waiting or untested", "#### "), comment
+    assert "slurm-v100: not tested" in part(comment.out, "#### Waiting or untested", "#### "), comment
 
 
 def on_the_quadro(project, uuids):

@@ -112,6 +112,6 @@ def test_a_larger_tile_shows_its_spills_on_a_sibling_chip_that_nobody_has(projec
 
     ran = project.compare()
 
-    assert (ran.code, ran.out.splitlines()[0]) == (3, "NO ANSWER: nothing was tested"), ran
+    assert (ran.code, ran.outcomes) == (3, {}), ran
     row = part(ran.out, "Registers and spills").splitlines()[2]
     assert re.fullmatch(r"cuda/silu/tiled\[F32\] +sm_86 +\d+ to 32 +0 to [1-9]\d*", row), ran

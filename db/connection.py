@@ -1,7 +1,8 @@
 """Opening a database, and bringing its schema up to date."""
 
+import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,10 @@ BUSY_TIMEOUT_S = 60
 CONNECT_TIMEOUT_S = 10
 _WRITE_LOCK = 0x67617465  # names PostgreSQL's advisory lock
 _POOL = {"pool_size": 12, "max_overflow": 20, "pool_pre_ping": True}
+_NETWORK_FILE_SYSTEMS = (
+    *("nfs", "cifs", "smb", "afs", "afpfs", "9p", "virtiofs", "vboxsf", "fuse."),
+    *("lustre", "gpfs", "beegfs", "ceph", "panfs", "wekafs", "gfs2", "ocfs2"),
+)
 
 
 class DatabaseError(UsageError):
@@ -29,6 +34,9 @@ def database_url(location: str) -> URL:
         url = make_url(location)
     except (SQLAlchemyError, ValueError):
         raise UsageError("cannot read the database URL; it looks like sqlite:///gate.db") from None
+    if url.get_backend_name() != "sqlite" and "@" in f"{url.host}{url.database}":
+        # The rest of the password would be shown as the host's name.
+        raise UsageError("cannot read the database URL; write an @ in its password as %40")
     return url.set(drivername="postgresql+psycopg") if url.drivername in ("postgres", "postgresql") else url
 
 
@@ -38,7 +46,7 @@ def is_absent(url: URL) -> bool:
 
 class Database:
     def __init__(self, url: URL, *, pooled: bool = False) -> None:
-        """`pooled` is for a server: it keeps its connections, and SQLite's readers do not hold up writers."""
+        """`pooled` is for a server: it keeps its connections, and chooses SQLite's journal."""
         self._name = (
             url.database if url.get_backend_name() == "sqlite" else url.set(query={}).render_as_string()
         )
@@ -48,6 +56,8 @@ class Database:
             raise UsageError(f"cannot use the database {self._name}: gate works with SQLite and PostgreSQL")
         with self._explained():
             self._engine = _create_engine(url, pooled=pooled)
+        if pooled and url.get_backend_name() == "sqlite":
+            self._choose_journal(Path(url.database or ""))
         self._writer = self._engine.execution_options(writing=True)
         with self.reading() as connection:
             current = _revision(connection) == REVISION
@@ -83,11 +93,26 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
-        except (SQLAlchemyError, ImportError) as error:
+        except (SQLAlchemyError, sqlite3.Error, ImportError) as error:
             cause = str(getattr(error, "orig", None) or error).splitlines()[0]
             if isinstance(error, ImportError):
                 cause += '; PostgreSQL needs the extra, as in pip install "gpu-kernel-gate[postgres]"'
             raise DatabaseError(f"cannot use the database {self._name}: {cause}") from None
+
+    def _choose_journal(self, file: Path) -> None:
+        """With a write-ahead log, readers do not hold up writers. The file remembers the choice.
+
+        The log needs shared memory, which a network file system does not give (sqlite.org/wal.html).
+        """
+        with self._explained(), closing(sqlite3.connect(file, timeout=BUSY_TIMEOUT_S)) as connection:
+            if not _is_on_a_network(file):
+                connection.execute("PRAGMA journal_mode = WAL")
+                return
+            # While another process has the log open, it stays. An exclusive lock needs no shared memory.
+            with suppress(sqlite3.OperationalError):
+                connection.execute("PRAGMA busy_timeout = 0")
+                connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+                connection.execute("PRAGMA journal_mode = DELETE")
 
     def _migrate(self) -> None:
         from alembic import command
@@ -115,6 +140,15 @@ class Database:
                 reindex(connection)
 
 
+def _is_on_a_network(file: Path) -> bool:
+    import psutil
+
+    real = file.resolve()
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    nearest = next((kinds[path] for path in (real, *real.parents) if path in kinds), "")
+    return nearest.startswith(_NETWORK_FILE_SYSTEMS)
+
+
 def _create_engine(url: URL, *, pooled: bool) -> Engine:
     pool: dict[str, Any] = _POOL if pooled else {"poolclass": NullPool}
     if url.get_backend_name() != "sqlite":
@@ -126,8 +160,6 @@ def _create_engine(url: URL, *, pooled: bool) -> Engine:
     @event.listens_for(engine, "connect")
     def configure(driver_connection: Any, _: object) -> None:
         driver_connection.execute("PRAGMA foreign_keys = ON")
-        if pooled:
-            driver_connection.execute("PRAGMA journal_mode = WAL")
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:

@@ -130,7 +130,8 @@ class _Details:
         wanted = _among(results.c.run_device, (entry.device for entry in entries))
         query = select(results.c.run_device, results.c.record).where(wanted, results.c.outcome.in_(WRONG))
         rows = self._connection.execute(query.order_by(results.c.position))
-        return {(device, record["test"]): Result.model_validate(record) for device, record in rows}
+        found = ((device, Result.model_validate(record)) for device, record in rows)
+        return {(device, result.test): result for device, result in found}
 
     def benchmarks(self, entries: Iterable[Entry]) -> Mapping[int | None, list[Benchmark]]:
         cells: dict[int | None, list[Benchmark]] = {entry.device: [] for entry in entries}

@@ -9,6 +9,7 @@ UNIDENTIFIED = "unidentified device"  # where a command ran, when nothing shows 
 CUDA_ARCHITECTURE = re.compile(r"sm_(\d{2,3})([af]?)")
 
 DeviceKind = Literal["gpu", "software", "cpu"]
+_ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl"}
 
 
 @dataclass(frozen=True)
@@ -34,3 +35,9 @@ class Device:
     @property
     def id(self) -> str:
         return f"{self.backend}:{self.index}" + (f"/{self.via}" if self.via else "")
+
+
+def api_of(backend: str) -> str:
+    """One word for the spellings of a backend: ggml-hip, HIP and ROCm are all "rocm"."""
+    name = backend.lower().removeprefix("ggml-")
+    return _ALIASES.get(name, name)

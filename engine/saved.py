@@ -1,7 +1,6 @@
 """Saved cases: `.npz` files that hold a failure's input itself, since a seed may change its meaning."""
 
 import hashlib
-import os
 import re
 import zipfile
 import zlib
@@ -15,6 +14,7 @@ from pydantic import Field, ValidationError
 from gate.engine.cases import Case
 from gate.engine.errors import UsageError
 from gate.engine.faults import FindingKind
+from gate.engine.files import replacing
 from gate.engine.ops.base import Inputs
 from gate.engine.problems import Problem, Problems, Series
 from gate.engine.records import Record
@@ -106,12 +106,10 @@ def save(folder: Path, saved: SavedCase) -> Path:
         digest.update(array.tobytes())
     path = folder / f"{saved.origin.kernel}-{saved.case.type}-{digest.hexdigest()[:8]}.npz"
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f".{path.name}.{os.getpid()}.{id(saved)}"
-    with partial.open("wb") as file:
+    with replacing(path) as file:
         np.savez_compressed(
             file, **arrays, origin=np.frombuffer(saved.origin.model_dump_json().encode(), np.uint8)
         )
-    partial.replace(path)
     return path
 
 

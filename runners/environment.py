@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from gate.engine.masking import masked
+
 CARD_VARIABLE = "GATE_CARD_UUID"  # gate's own CUDA and Vulkan backends then use no other device
 # These find programs, libraries and the device. Their effect is recorded, as the driver and the card.
 LOCATING = (
@@ -58,9 +60,9 @@ def without_folders(text: str) -> str:
 
 
 def scrub(text: str, root: Path) -> str:
-    """Take this machine's paths and control characters out of text that goes into a record."""
+    """Take passwords, this machine's paths and control characters out of text, before it is cut to size."""
     text = re.sub(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text)
-    text = re.sub(r"/\S*/(?:site|dist)-packages/", "", text)
+    text = re.sub(r"/\S*/(?:site|dist)-packages/", "", masked(text))
     for folder, short in ((root, ""), (Path.home(), "~/")):
         if folder != folder.parent:
             text = re.sub(rf"(?<![\w.]){re.escape(str(folder))}/", short, text)

@@ -18,22 +18,16 @@ import pynvml
 
 from gate.engine import cards
 from gate.engine.devices import Device
+from gate.engine.devices import api_of as api_of
 from gate.engine.errors import Outage
 from gate.runners import backends
 from gate.runners.backends import nvml
 
-_ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl"}
 OWN_API = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "sycl"}
 _VENDOR_OF_API = {api: vendor for vendor, api in OWN_API.items()}
 _PCI_VENDORS = {"1002": "AMD", "8086": "Intel"}
 _UNLISTED_CARDS = ("/dev/dxg", "/etc/nv_tegra_release")  # WSL and Jetson list their cards only in part
 _FILLED = ("uuid", "architecture", "driver_family", "driver_version", "compiler", "power_profile")
-
-
-def api_of(backend: str) -> str:
-    """One word for the spellings of a backend: ggml-hip, HIP and ROCm are all "rocm"."""
-    name = backend.lower().removeprefix("ggml-")
-    return _ALIASES.get(name, name)
 
 
 def runs_on_cpu(backend: str) -> bool:

@@ -11,11 +11,16 @@ from pathlib import Path
 import hypothesis
 import pytest
 
+from gate.runners import environment
 from tests import forked, rigs
 from tests.rigs import db_url, postgres_server  # noqa: F401 (fixtures)
 
 hypothesis.settings.register_profile("gate", derandomize=True, database=None, deadline=None, max_examples=40)
 hypothesis.settings.load_profile("gate")
+
+# What this machine sets would go into the stack of every run that a test makes.
+for _name in environment.recorded():
+    del os.environ[_name]
 
 # One cache for the whole session, and never the user's own.
 if "PYTEST_XDIST_WORKER" not in os.environ:

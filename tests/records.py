@@ -1,6 +1,8 @@
 """Made-up run files, for tests of storage and reports."""
 
+import sqlite3
 import uuid
+from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
@@ -53,3 +55,13 @@ def on(card="RTX 2080 Ti", *, uuid="", driver="615.71.09", **fields):
 
 def timing(value, name="pp4096", **fields):
     return Benchmark(name=name, device="vulkan:0", unit="tok/s", better="higher", value=value, **fields)
+
+
+def unmask(file):
+    """Make a database hold what release 0.1.0 would have stored."""
+    with closing(sqlite3.connect(file)) as connection, connection:
+        for table in ("runs", "stacks", "results", "facts"):
+            connection.execute(f"UPDATE {table} SET record = replace(record, '***', 'me:hunter2')")
+        connection.execute("UPDATE results SET test = replace(test, '***', 'me:hunter2')")
+        for table in ("runs", "facts"):
+            connection.execute(f"UPDATE {table} SET digest = 'old' || number")

@@ -8,6 +8,7 @@ from sqlalchemy import ColumnElement, Connection, insert, select, update
 from gate.db.service.sql import Now
 from gate.db.service.tables import jobs, tokens
 from gate.engine.leases import Order
+from gate.engine.masking import masked_within
 from gate.engine.rigs import Rig
 
 State = Literal["queued", "leased", "done", "error", "expired", "cancelled"]
@@ -81,7 +82,8 @@ class Job:
 def where(connection: Connection, *conditions: ColumnElement[bool], most: int | None = None) -> list[Job]:
     """Oldest first. With `most`, the newest so many."""
     query = select(jobs, tokens.c.name).outerjoin(tokens).where(*conditions)
-    return [Job(*row) for row in connection.execute(query.order_by(jobs.c.number.desc()).limit(most))][::-1]
+    rows = connection.execute(query.order_by(jobs.c.number.desc()).limit(most)).all()
+    return [Job(*map(masked_within, row)) for row in reversed(rows)]
 
 
 def of_target(connection: Connection, target: int) -> list[Job]:

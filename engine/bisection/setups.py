@@ -54,13 +54,13 @@ class Setup:
 def setups_of(observations: Sequence[Observation]) -> list[Setup]:
     """In the order of time. A card keeps the name and architecture that it was first seen with."""
     ordered = sorted(observations, key=lambda one: one.started_at)
-    variables = sorted({name for one in ordered for name in one.stack.env})
     # Thousands of results share a few devices.
     devices = {(id(one.stack), one.uuid): one for one in reversed(ordered)}
     places = {
         key: facts.Setup(stack=one.stack, uuid=one.uuid, source="", suite="", profile="")
         for key, one in devices.items()
     }
+    variables = sorted({name for place in places.values() for name in place.stack.env})
     names = Names((places[key], one.started_at.timestamp()) for key, one in devices.items())
     known = {
         key: _values(place.stack, names.of(place), names.architecture(place), variables)

@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
+from pydantic import field_validator
+
+from gate.engine.history.variables import relevant_variables
 from gate.engine.records import (
     BUILD,
     JUDGED,
@@ -64,6 +67,12 @@ class Setup(Record):
     profile: str
     sanitizer: str = ""
     compiled: bool = False  # the stack's card is an architecture, on which nothing ran
+
+    @field_validator("stack")
+    @classmethod
+    def _without_irrelevant_variables(cls, stack: Stack) -> Stack:
+        """Every report reads stacks from here, so such a variable splits no history and fills no row."""
+        return stack.model_copy(update={"env": relevant_variables(stack)})
 
 
 class Summary(Record):

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
-from typing import Literal, get_args
+from collections.abc import Mapping
+from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, field_validator
+
+from gate.engine.masking import masked_within
 
 Outcome = Literal[
     "pass", "fail", "crash", "timeout", "flaky", "known_failure", "unsupported", "skipped", "error"
@@ -16,7 +19,15 @@ BUILD = "build"  # the test, or the backend, under which a project's build is fi
 
 
 class Record(BaseModel):
+    """Its text holds no URL's password, even if it is read from a file or a database that does."""
+
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    _masked = field_validator("*")(masked_within)
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """pydantic runs no validator on an update."""
+        return super().model_copy(update=masked_within(dict(update or {})), deep=deep)
 
     @property
     def digest(self) -> str:

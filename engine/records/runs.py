@@ -5,11 +5,12 @@ from datetime import datetime
 from enum import IntEnum
 from typing import Any, Final, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from gate.engine.cases import Case
 from gate.engine.devices import UNIDENTIFIED, DeviceKind
 from gate.engine.faults import FindingKind
+from gate.engine.masking import masked_variable
 from gate.engine.records import evidence, upgrade
 from gate.engine.records.base import BUILD, FAILING, JUDGED, Outcome, Record
 from gate.engine.records.changes import Comparison
@@ -45,6 +46,11 @@ class Stack(Record):
     container_image: str = ""
     power_profile: str = ""
     env: dict[str, str] = {}
+
+    @field_validator("env")
+    @classmethod
+    def _without_logins(cls, env: dict[str, str]) -> dict[str, str]:
+        return {name: masked_variable(name, value) for name, value in env.items()}
 
     @property
     def driver(self) -> str:

@@ -1,6 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that `gate --help` stays quick."""
 
 import atexit
+import errno
 import gc
 import os
 import sys
@@ -25,6 +26,7 @@ from gate.cli import (
     supported,
 )
 from gate.engine.errors import Interrupted, Outage, UsageError
+from gate.engine.masking import masked
 
 USAGE, NO_ANSWER = 2, 3
 GC_THRESHOLD = 50_000  # at the default of 700, collecting takes a sixth of the time of a short command
@@ -90,11 +92,17 @@ def main() -> None:
     except Outage as error:
         _leave(str(error), NO_ANSWER)
     except Exception as error:  # Python would exit 1, which says that a kernel failed
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            _leave(f"cannot write {error.filename or 'a file or the output'}: {error.strerror}", NO_ANSWER)
         if os.environ.get("GATE_DEBUG"):
             raise
         _leave(f"internal error, {type(error).__name__}: {error} (GATE_DEBUG=1 shows where)", NO_ANSWER)
 
 
 def _leave(message: str, code: int) -> None:
-    print(f"gate: {message}", file=sys.stderr)
+    for stream, text in ((sys.stdout, ""), (sys.stderr, f"gate: {masked(message)}\n")):
+        try:
+            print(text, end="", file=stream, flush=True)
+        except OSError:  # it goes to a full disk, and Python's own last flush would change the exit code
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
     sys.exit(code)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.cli.run import check_card, finish, keep
+from gate.cli.run import check_card, finish, keep, report
 from gate.engine.errors import UsageError, unknown
 
 if TYPE_CHECKING:
@@ -168,9 +168,8 @@ def _run(
         with step_display() as display:
             record = comparing.compare(request, workplace, display)
         problems = keep(record, database, json, None)
-    documents.show(
-        comparison.document(record, origin.root, wanted=origin.config.cards.wanted), format.lower()
-    )
+    sections = comparison.document(record, origin.root, wanted=origin.config.cards.wanted)
+    problems += report(lambda: documents.show(sections, format.lower()))
     if request.card and not record.failed_build:
         check_card(request.card, record, may_refuse=False)
     finish(record, problems)

@@ -10,6 +10,7 @@ import typer
 
 from gate.cli import options
 from gate.engine.errors import Outage, UsageError
+from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.engine.leases import JobResult, Order
@@ -96,10 +97,11 @@ def _finish(result: "JobResult", assets: dict[str, Path], output: Path, json: Pa
     try:
         if result.run:
             result = with_supplies(result, {"assets": asset_hashes(assets)})
-        output.write_text(result.model_dump_json(indent=1) + "\n", encoding="utf-8")
+        write_whole(output, result.model_dump_json(indent=1) + "\n")
         if json and result.run:
-            json.write_text(result.run.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            write_whole(json, result.run.model_dump_json(indent=1) + "\n")
     except OSError as error:
+        print(summary(result))
         raise Outage(f"cannot use {error.filename or output}: {error.strerror}") from None
     if result.error:
         raise Outage(result.error)

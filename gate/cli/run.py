@@ -1,6 +1,9 @@
 """`gate run`."""
 
+import os
+import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,6 +11,7 @@ import typer
 
 from gate.cli import options
 from gate.engine.errors import UsageError
+from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -62,10 +66,21 @@ def run(
             observer = CardCheck(card, display) if card and not names_devices_late else display
             record = run_job(job, workplace, observer)
         problems = keep(record, database, json, junit)
-    terminal.show_run(record, project.root)
+    problems += report(lambda: terminal.show_run(record, project.root))
     if card and names_devices_late and not record.failed_build:
         check_card(card, record, may_refuse=not (record.exit_code or problems))
     finish(record, problems)
+
+
+def report(show: Callable[[], None]) -> list[str]:
+    """Print the report, on standard error if the output goes to a full disk. Returns what went wrong."""
+    try:
+        show()
+    except OSError as error:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        show()
+        return [f"cannot write the output: {error.strerror}"]
+    return []
 
 
 def check_card(card: str, record: "Run", *, may_refuse: bool) -> None:
@@ -98,15 +113,23 @@ def keep(record: "Run", database: "Database", json: Path | None, junit: Path | N
     for path, text in ((json, run_file), (junit, junit and junit_xml(record))):
         try:
             if path and text:
-                path.write_text(text, encoding="utf-8")
+                write_whole(path, text)
         except OSError as error:
             problems.append(f"cannot write {path}: {error.strerror}")
+            if path and path.is_file():
+                problems.append(f"{path} is not from this run")
     try:
         store(database, record)
     except UsageError as error:
-        with tempfile.NamedTemporaryFile(
-            "w", encoding="utf-8", prefix="gate-run-", suffix=".json", delete=False
-        ) as file:
-            file.write(run_file)
-        problems.append(f"{error}; the run file is kept as {file.name}")
+        problems.append(f"{error}; {_keep_elsewhere(record.id, run_file)}")
     return problems
+
+
+def _keep_elsewhere(run_id: str, run_file: str) -> str:
+    """Put a run that the database refused into the temporary folder, and say how that went."""
+    try:
+        folder = Path(tempfile.mkdtemp(prefix="gate-run-"))  # which other users cannot read
+        write_whole(path := folder / f"{run_id}.json", run_file)
+    except OSError:
+        return "the temporary folder cannot take the run file either"
+    return f"the run file is kept as {path}"

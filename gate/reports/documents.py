@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from gate.engine.masking import masked
 from gate.reports.plots import Plot, draw
 
 if TYPE_CHECKING:
@@ -66,7 +67,8 @@ class Section:
 
 
 def one_line(text: str) -> str:
-    return re.sub(rf"[\x00-\x1f{_CONTROLS}]+", " ", text).strip()
+    """Not all that is shown comes from a record, so passwords are masked here too."""
+    return re.sub(rf"[\x00-\x1f{_CONTROLS}]+", " ", masked(text)).strip()
 
 
 def styled(outcome: str, text: str | None = None) -> Text:

@@ -8,7 +8,9 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic.json_schema import models_json_schema
+from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from gate.db.connection import DatabaseError
 from gate.engine.errors import UsageError
@@ -28,10 +30,26 @@ class _App(FastAPI):
         return super().openapi()
 
 
+class _NotStored:
+    """Keeps every answer out of caches: even the front page and /metrics depend on who asks."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def marked(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message)["Cache-Control"] = "no-store"
+            await send(message)
+
+        await self._app(scope, receive, marked)
+
+
 def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load scripts from elsewhere, so only /openapi.json is served.
     app = _App(title="gate", version=version("gpu-kernel-gate"), docs_url=None, redoc_url=None)
     app.add_middleware(bodies.Limited)
+    app.add_middleware(_NotStored)
     app.add_exception_handler(DatabaseError, _unavailable)
     for kind, status in {UsageError: 422, GitHubError: 502, ClientDisconnect: 400}.items():
         app.add_exception_handler(kind, _explained(status))

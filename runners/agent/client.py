@@ -10,6 +10,7 @@ from pydantic import ValidationError
 
 from gate.engine.errors import Outage, UsageError
 from gate.engine.leases import Claim, Heartbeat, Lease, Offer
+from gate.engine.masking import MASK
 from gate.engine.records import Record
 from gate.runners.agent.settings import is_loopback
 
@@ -76,6 +77,8 @@ class Client:
         return _parsed(Heartbeat, self._post(f"leases/{lease.id}/heartbeat", b"", timeout_s=timeout_s))
 
     def deliver(self, lease: Lease, result: bytes) -> None:
+        # The sandbox keeps the token from a job. This only helps where the owner has turned that off.
+        result = result.replace(self._token.encode(), MASK.encode())
         if self._post(f"leases/{lease.id}/result", result, timeout_s=300).status_code != 204:
             raise Outage(_NOT_GATE)
 

@@ -59,8 +59,8 @@ def run(folder: Path, scratch: Path) -> None:
     if confinement := launch.confinement:
         # The set-up commands may have moved the locks.
         confinement = replace(confinement, locks=env.get(locks.FOLDER_VARIABLE) or confinement.locks)
+        confinement.check(env)
         prefix = confinement.prefix(scratch, env)
-        sandbox.check(confinement, prefix, env)
     command = [*prefix, sys.executable, "-P", "-m", "gate", *launch.arguments]
     partial = folder / f"{OUTPUT_FILE}.part"
     with partial.open("wb") as output:

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
@@ -21,31 +20,48 @@ SUPPLIED_FILE = "supplied.json"
 log = logging.getLogger(__name__)
 
 
-def confinement_for(config: RunnerConfig, read: Iterable[str] = ()) -> sandbox.Confinement:
+def confinement_for(
+    config: RunnerConfig, read: Iterable[str] = (), *, fork: bool = True
+) -> sandbox.Confinement:
+    own_branch = not (fork or config.sandbox.always)
     return sandbox.Confinement(
         token_file=config.token_file,
         locks=os.environ.get(locks.FOLDER_VARIABLE) or locks.DEFAULT_FOLDER,
         wrapper=config.sandbox.wrapper,
-        network=config.sandbox.network,
+        network=config.sandbox.network or own_branch,
+        own_toolchains=own_branch,
         read=[*config.sandbox.read, *read],
         hide=config.sandbox.hide,
     )
 
 
 def takes_forks(config: RunnerConfig) -> bool:
-    """Tries the sandbox. Raises UsageError if the owner counts on one that does not work."""
-    if config.forks != "sandboxed" and not config.sandbox.always:
-        return config.forks == "unsandboxed"
-    confinement, env = confinement_for(config), job_environment([])
-    try:
-        with tempfile.TemporaryDirectory() as scratch:
-            sandbox.check(confinement, confinement.prefix(Path(scratch), env), env)
-    except (Outage, OSError) as error:
+    """Tries the sandbox. Raises UsageError if the project's own branches need one, and it does not work."""
+    if config.confines(fork=False) and (fault := _sandbox_fault(config, fork=False)):
         if config.sandbox.always or config.sandbox.wrapper:
-            raise UsageError(f"[sandbox]: {error}") from None
-        log.warning("code from forks is refused, since %s", error)
+            raise UsageError(f"[sandbox]: {fault}")
+        raise UsageError(
+            f"{fault}\nWithout a sandbox, a job could read this runner's token and this account's files. "
+            "Make bubblewrap work, or name a wrapper under [sandbox]. If you trust all who can push a "
+            'branch with those, set branches = "unsandboxed" in the config.'
+        )
+    if config.forks == "never":
         return False
-    return config.forks != "never"
+    if config.confines(fork=True) and (fault := _sandbox_fault(config, fork=True)):
+        if config.sandbox.wrapper:
+            raise UsageError(f"[sandbox]: {fault}")
+        log.warning("code from forks is refused, since %s", fault)
+        return False
+    return True
+
+
+def _sandbox_fault(config: RunnerConfig, *, fork: bool) -> str:
+    """Why the sandbox does not work. Empty if it does."""
+    try:
+        confinement_for(config, fork=fork).check(job_environment([]))
+    except (Outage, OSError) as error:
+        return str(error)
+    return ""
 
 
 def prepare(
@@ -60,7 +76,7 @@ def prepare(
     mirror = Path(config.state, "mirrors", f"{repository.name.lower()}.git")
     Mirror(mirror, repository, unwanted).fetch(order)
     assets, passed = config.assets_of(order.repository), scripts.passed_names(config, settings)
-    confined = config.sandbox.always or (order.fork and config.forks != "unsandboxed")
+    confinement = confinement_for(config, [str(mirror), *assets.values()], fork=order.fork)
     launch = Invocation(
         arguments=[
             *("job", "-", "--attached", f"--repository={mirror}"),
@@ -70,7 +86,7 @@ def prepare(
         order=order.model_dump_json(),
         passed=passed,
         timeout_s=config.job_timeout_s,
-        confinement=confinement_for(config, [str(mirror), *assets.values()]) if confined else None,
+        confinement=confinement if config.confines(fork=order.fork) else None,
     )
     setup = [provenance.anonymous(step) for step in scripts.setup_of(config, settings)]
     supplied = {"setup": setup, "assets": provenance.asset_hashes(assets)}

@@ -69,11 +69,9 @@ def _no_jobs_for(repositories: list[str]) -> str:
 def _exposure(config: RunnerConfig, *, takes_forks: bool) -> str:
     """Whose code runs how, for an owner who has not read the manual."""
     confined = "as the wrapper's user" if config.sandbox.wrapper else "in the sandbox"
-    exposed = "as this account, with all of its files"
-    own = confined if config.sandbox.always else exposed
-    forks = exposed if config.forks == "unsandboxed" and not config.sandbox.always else confined
-    advice = "" if config.sandbox.always else " (always = true under [sandbox] confines them)"
-    return f"its own branches run {own}{advice}; forks {f'run {forks}' if takes_forks else 'are refused'}"
+    exposed = "as this account, with all of its files and the token"
+    own, forks = (confined if config.confines(fork=fork) else exposed for fork in (False, True))
+    return f"its own branches run {own}; forks {f'run {forks}' if takes_forks else 'are refused'}"
 
 
 class Runner:

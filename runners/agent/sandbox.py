@@ -5,20 +5,28 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import gate
 from gate.engine.errors import Outage
+from gate.runners.agent import toolchains
 from gate.runners.locks import make_folder
 
 # Not /run, /var or /tmp, which hold the sockets of Docker, Slurm and the desktop.
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/sys", "/nix/store")
 DRIVERS = ("/run/opengl-driver", "/run/nvidia/driver")
 DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel")
-_LOCATING = ("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "VULKAN_SDK")
-_ICD_FILES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES")
+APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+_NO_NAMESPACE = re.compile(r"bwrap: .*(?:uid map|RTM_NEW|namespace)")
+_APPARMOR_REMEDY = (
+    "AppArmor keeps it from making user namespaces, as Ubuntu 24.04 does by default; as root, copy gate's "
+    "examples/deployment/bwrap.apparmor to /etc/apparmor.d/bwrap and run `systemctl reload apparmor`, "
+    "or lift the rule for all programs with `sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +35,7 @@ class Confinement:
     locks: str  # the one folder that it shares with the machine
     wrapper: list[str] = field(default_factory=list)
     network: bool = False
+    own_toolchains: bool = False  # those in the home folder too
     read: list[str] = field(default_factory=list)
     hide: list[str] = field(default_factory=list)
 
@@ -46,17 +55,26 @@ class Confinement:
             *("--setenv", "TMPDIR", "/tmp", "--chdir", "/", "--"),
         ]
 
+    def check(self, env: Mapping[str, str]) -> None:
+        """Tries it in a folder of its own, since older bubblewraps cannot make the same link twice."""
+        with tempfile.TemporaryDirectory(prefix="gate-check-", ignore_cleanup_errors=True) as scratch:
+            check(self, self.prefix(Path(scratch), env), env)
+
     def _mounts(self, scratch: Path, env: Mapping[str, str]) -> list[str]:
         token, home, locks = Path(self.token_file).resolve(), Path.home().resolve(), Path(self.locks)
         make_folder(locks)
         resolver = ["/etc/resolv.conf"] * self.network
-        wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *_tools(env, home, token), *self.read]
+        tools = toolchains.installations(env, token, own=self.own_toolchains)
+        wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *tools, *self.read]
         shown = [path for path in map(Path, wanted) if os.access(path, os.R_OK) and path.name]
         hidden = [Path(name).resolve() for name in (*self.hide, self.token_file) if os.access(name, os.F_OK)]
         mounts = {token.parent: ["--tmpfs"]}  # even a token that replaces this one stays hidden
         mounts |= {real: ["--ro-bind", str(real)] for real in map(Path.resolve, shown)}
         mounts |= {path: ["--tmpfs"] if path.is_dir() else ["--ro-bind", os.devnull] for path in hidden}
-        for name, path in (("tmp", Path("/tmp")), ("home", home)):
+        writable = {"tmp": Path("/tmp"), "home": home}
+        if self.own_toolchains and (cargo := Path(env.get("CARGO_HOME", ""))).is_absolute():
+            writable["cargo"] = cargo.resolve()  # cargo downloads into it, and keeps logins there
+        for name, path in writable.items():
             (scratch / name).mkdir(exist_ok=True)
             mounts[path] = ["--bind", str(scratch / name)]
         mounts[locks.resolve()] = ["--bind", str(locks)]
@@ -80,28 +98,29 @@ def _python() -> list[str]:
     if not (runners := Path(__file__).parent.parent).is_relative_to(packages[0]):
         packages += [runners.with_name(name) for name in ("db", "engine", "kernels", "reference", "runners")]
     installed = [entry for entry in sys.path if entry.endswith("-packages")]
-    return [sys.prefix, sys.base_prefix, *installed, *map(str, packages)]
+    return [sys.prefix, sys.base_prefix, *installed, *_linked_packages(installed), *map(str, packages)]
 
 
-def _tools(env: Mapping[str, str], home: Path, token: Path) -> Iterator[str]:
-    """The installations that the environment leads to, such as a loaded module, unless they are private."""
-    for name in (*_LOCATING, *_ICD_FILES):
-        for entry in env.get(name, "").split(os.pathsep):
-            whole = re.sub(r"/(?:s?bin|lib|lib64|(?:share|etc)/vulkan/.*)/?$", "", entry)
-            path = Path(whole if len(Path(whole).parts) > 2 else entry)
-            real = path.resolve()
-            private = any(map(real.is_relative_to, (home, Path("/run")))) or real in (
-                *home.parents,
-                *token.parents,
-            )
-            if path.is_absolute() and not private:
-                yield str(path)
+def _linked_packages(installed: Iterable[str]) -> set[str]:
+    """In a Spack view or a Nix environment, site-packages holds links into other site-packages."""
+    links = (path for folder in installed for path in Path(folder).glob("*") if path.is_symlink())
+    folders = {str(link.resolve().parent) for link in links}
+    return {folder for folder in folders if folder.endswith("-packages")}
 
 
 def check(confinement: Confinement, prefix: list[str], env: Mapping[str, str]) -> None:
-    """Raises Outage unless a command behind this prefix can run gate's Python, and cannot read the token."""
-    script = 'if test -r "$1" && test -s "$1"; then echo readable; else "$2" -SPc "print(end=\'hidden\')"; fi'
-    command = [*prefix, "/bin/sh", "-c", script, "sh", confinement.token_file, sys.executable]
+    """Raises Outage unless a command behind this prefix can load gate, and cannot read the token."""
+    script = 'if test -r "$1" && test -s "$1"; then echo readable; else "$2" -Pc "$3" && printf hidden; fi'
+    command = [
+        *prefix,
+        "/bin/sh",
+        "-c",
+        script,
+        "sh",
+        confinement.token_file,
+        sys.executable,
+        "import gate.cli",
+    ]
     what = "the wrapper" if confinement.wrapper else "bubblewrap"
     try:
         done = subprocess.run(
@@ -111,5 +130,14 @@ def check(confinement: Confinement, prefix: list[str], env: Mapping[str, str]) -
         raise Outage(f"{what} does not start: {getattr(error, 'strerror', 'it hangs')}") from None
     if "readable" in done.stdout:
         raise Outage(f"{what} leaves the token file readable")
-    if done.stdout != "hidden":
-        raise Outage(f"{what} does not work: {' '.join(done.stderr.split())[-500:] or 'it printed nothing'}")
+    if not done.stdout.endswith("hidden"):
+        cause = " ".join(done.stderr.split())[-500:] or "it printed nothing"
+        if _NO_NAMESPACE.search(cause) and _apparmor_restricts_namespaces():
+            cause += f". {_APPARMOR_REMEDY}"
+        raise Outage(f"{what} does not work: {cause}")
+
+
+def _apparmor_restricts_namespaces() -> bool:
+    with suppress(OSError):
+        return APPARMOR_SWITCH.read_text().strip() == "1"
+    return False

@@ -6,6 +6,7 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 
+from gate.engine.masking import masked
 from gate.runners.agent.launch import job_environment
 from gate.runners.agent.settings import RunnerConfig, SlotSettings, selects_cards
 
@@ -52,4 +53,4 @@ def _exports(variables: Mapping[str, str]) -> list[str]:
 
 
 def _failed(step: str) -> str:
-    return shlex.quote(f"gate: the set-up command `{step}` failed")
+    return shlex.quote(f"gate: the set-up command `{masked(step)}` failed")

@@ -132,8 +132,8 @@ class SlotSettings(Table):
 
 class SandboxSettings(Table):
     wrapper: list[Text] = []  # runs a command as a separate user, in place of bubblewrap
-    always: bool = False  # not only for forks
-    network: bool = False
+    always: bool = False  # every job is confined as a fork's is
+    network: bool = False  # for forks too
     read: Annotated[list[Existing], OneOrMore] = []
     hide: Annotated[list[File], OneOrMore] = []
 
@@ -150,6 +150,7 @@ class RunnerConfig(Table):
     token_file: File = ""  # read_runner_config fills in these two
     state: File = ""
     forks: Annotated[Literal["sandboxed", "never", "unsandboxed"], AnyCase] = "sandboxed"
+    branches: Annotated[Literal["sandboxed", "unsandboxed"], AnyCase] = "sandboxed"  # the project's own
     setup: Setup = []
     env: Variables = []
     poll_s: Seconds = 10.0
@@ -175,6 +176,9 @@ class RunnerConfig(Table):
         if self.slurm and any(selects_cards(entry) for slot in self.slot for entry in self.env + slot.env):
             raise ValueError("Slurm selects each job's card, so env may not hold *_VISIBLE_DEVICES")
         return self
+
+    def confines(self, *, fork: bool) -> bool:
+        return self.sandbox.always or (self.forks if fork else self.branches) != "unsandboxed"
 
     def allowed(self, repository: str) -> RepositorySettings | None:
         return next((one for one in self.repository if one.name.lower() == repository.lower()), None)

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from gate.engine import cards
 from gate.engine.errors import Outage
 from gate.engine.leases import Slot
+from gate.engine.masking import masked
 from gate.engine.records import Run, Stack
 from gate.engine.words import listed
 from gate.runners.agent import scripts
@@ -89,7 +90,7 @@ def _probe(config: RunnerConfig, slot: SlotSettings) -> Found:
     except subprocess.TimeoutExpired:
         raise Outage(f"looking for cards took more than {PROBE_TIMEOUT_S:g} s") from None
     except ValidationError:
-        said = done.stderr.decode(errors="replace").strip()[-1000:]
+        said = masked(done.stderr.decode(errors="replace")).strip()[-1000:]
         raise Outage(f"looking for cards failed: {said}") from None
 
 

@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,7 +11,9 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from gate.engine.errors import UsageError
+from gate.engine.files import write_whole
 from gate.engine.leases import Lease
+from gate.engine.masking import masked
 from gate.runners.agent.launch import OUTPUT_FILE
 
 MOST_FINISHED = 20  # folders that stay for the owner to look at
@@ -22,12 +23,7 @@ LOG_TAIL_BYTES = 3000
 def write_durably(path: Path, text: str) -> None:
     """After a power cut the file is whole, or as it was."""
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_name(f"{path.name}.part")
-    with partial.open("w", encoding="utf-8", errors="surrogateescape") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.rename(path)
+    write_whole(path, text)
 
 
 @dataclass(frozen=True)
@@ -68,8 +64,10 @@ class Held:
 
     def last_words(self) -> str:
         with suppress(OSError), self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - LOG_TAIL_BYTES))
-            return "\n".join(file.read(LOG_TAIL_BYTES).decode(errors="replace").splitlines()[-10:])
+            # More is read than is kept, since a URL that lacks its start would not be masked.
+            file.seek(max(0, self.log.stat().st_size - 10 * LOG_TAIL_BYTES))
+            tail = masked(file.read(10 * LOG_TAIL_BYTES).decode(errors="replace"))[-LOG_TAIL_BYTES:]
+            return "\n".join(tail.splitlines()[-10:])
         return ""
 
     def retire(self) -> Path:

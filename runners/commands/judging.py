@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gate.engine.records import FAILING, Outcome, Result, Untested
+from gate.engine.masking import masked
 from gate.engine.selection import matcher
 from gate.runners import environment, stacks
 from gate.runners.commands import skips
@@ -111,7 +112,7 @@ def _owners(row: Row, shares: list[_Share]) -> list[_Share]:
 
 def _distinct(rows: list[Row], workplace: Workplace) -> Iterator[Row]:
     def scrubbed(name: str) -> str:
-        if "/" in (name := name[:LONGEST_NAME]) or not name.isprintable():
+        if "/" in (name := masked(name)[:LONGEST_NAME]) or not name.isprintable():
             return " ".join(environment.scrub(name, workplace.root).split())
         return name
 

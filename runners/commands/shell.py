@@ -27,6 +27,7 @@ POLL_S = 0.05
 LAST_LINES = 25
 CANNOT_START = (126, 127)  # the shell's statuses for a program that is missing, or is not executable
 _CARGO_LACKS_IT = re.compile(r"^error: no such (?:sub)?command: ", re.M)
+_DISK_IS_FULL = re.compile(r"No space left on device|Disk quota exceeded")
 # Standard input is a pipe that gate holds open. If gate is killed, it closes, and the group ends too.
 _LAUNCHER = 'exec 3<&0 </dev/null; ( (read _ <&3; kill -s KILL 0) >/dev/null 2>&1 & ); exec "$@" 3<&-'
 _NO_BASH = (
@@ -63,6 +64,7 @@ class Finished:
             or self.status in CANNOT_START
             or self.signal in ("SIGKILL", "SIGTERM", "SIGPIPE")
             or (self.status == 101 and any(_CARGO_LACKS_IT.search(text[-1000:]) for text in self.streams))
+            or (self.status != 0 and any(_DISK_IS_FULL.search(text[-1000:]) for text in self.streams))
         )
 
     @property

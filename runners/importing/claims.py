@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from statistics import median
 
+from gate.engine.masking import masked
 from gate.engine.records import JUDGED, Outcome, Result, Stack
 from gate.engine.records.timings import Benchmark
 from gate.runners.environment import looks_secret
@@ -52,7 +53,7 @@ class Claims:
 
 def clean(text: str, longest: int = LONGEST_MESSAGE) -> str:
     """Without home folders and control characters. Of a long text both ends are kept."""
-    text = _HOME.sub("~", _UNPRINTABLE.sub("", text)).strip()
+    text = _HOME.sub("~", masked(_UNPRINTABLE.sub("", text))).strip()
     return text if len(text) <= longest else f"{text[: longest // 3]} [cut] {text[-longest // 2 :]}"
 
 

@@ -37,16 +37,19 @@ def test_only_204_means_that_the_server_has_the_result(status, error, tmp_path, 
 
     class Proxy(BaseHTTPRequestHandler):
         def do_POST(self):
-            seen.append((self.path, self.headers["Authorization"], self.rfile.read(2)))
+            seen.append((self.path, self.headers["Authorization"], self.rfile.read(5)))
             self.send_response(status)
             self.send_header("Location", "/elsewhere")
             self.end_headers()
 
     with HTTPServer(("127.0.0.1", 0), Proxy) as server, pytest.raises(error) as raised:
         in_background(server.handle_request)
-        Client(f"http://127.0.0.1:{server.server_port}", "mine").deliver(lease_of(order_of("1" * 40)), b"{}")
+        Client(f"http://127.0.0.1:{server.server_port}", "mine").deliver(
+            lease_of(order_of("1" * 40)), b'"mine"'
+        )
 
-    assert raised.type is error and seen == [("/api/leases/lease-1/result", "Bearer mine", b"{}")]
+    # The token is in the header, and never in the result.
+    assert raised.type is error and seen == [("/api/leases/lease-1/result", "Bearer mine", b'"***"')]
 
 
 def test_pauses_grow_to_a_limit():

@@ -95,6 +95,17 @@ def test_a_set_up_that_fails_is_the_machines_error(project, configure):
     assert socket.gethostname() not in result.error.split() and f"{Path.home()}/" not in result.error
 
 
+def test_a_password_in_a_set_up_command_reaches_neither_the_run_nor_an_error(project, configure):
+    url, head = "http://me:hunter2@127.0.0.1:9", commit_checks(project, a="true")
+
+    worked, failed = (
+        answer(configure(NEVER + f'setup = "echo {url}; {end}"'), order_of(head)) for end in ("true", "false")
+    )
+
+    assert worked.run.setup == ["echo http://***@127.0.0.1:9; true"]
+    assert "http://***@127.0.0.1:9" in failed.error and "hunter2" not in failed.error
+
+
 def test_a_job_that_overruns_is_stopped(project, configure):
     result = answer(
         configure(NEVER + "job_timeout_s = 0.01"), order_of(commit_checks(project, slow="sleep 600"))

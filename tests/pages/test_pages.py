@@ -17,7 +17,7 @@ from tests import rigs
 from tests.pages import world as worlds
 from tests.pages.conftest import client_of
 from tests.pages.world import CASE, HOSTILE, PR_HEAD, PRIVATE, PRIVATE_CASE, PRIVATE_HEAD, PUBLIC, QUEUED_HEAD
-from tests.records import on, run_of
+from tests.records import on, run_of, unmask
 
 OURS, THEIRS = f"/r/{PUBLIC}", f"/r/{PRIVATE}"
 BELOW_PRIVATE = [
@@ -109,6 +109,43 @@ def test_a_private_page_looks_like_one_that_does_not_exist(world, client, below)
         assert (refused.status_code, refused.text) == (404, absent.text)
 
     assert client.get(THEIRS + below, headers=world.bearer("reader")).status_code == 200
+
+
+def test_nothing_private_may_be_cached(world, client):
+    paths = [
+        *(THEIRS + below for below in ("", *BELOW_PRIVATE)),
+        "/",
+        "/queue",
+        "/metrics",
+        "/login",
+        "/api/x",
+    ]
+    replies = [client.get(path, headers=world.bearer("reader")) for path in paths]
+    replies += [client.get(THEIRS), client.post("/login", data={"token": world.tokens["reader"]})]
+
+    assert {reply.headers["cache-control"] for reply in replies} == {"no-store"}
+
+
+def test_a_password_that_an_earlier_release_stored_is_on_no_page(blank, file):
+    url = "https://me:hunter2@host"
+    made = run_of(
+        {}, id="old", commit=5, event="main", devices=on(env={"MIRROR": url}), setup=[f"curl {url}"]
+    )
+    blank.add(made.model_copy(update={"results": [worlds.failed(f"get[{url}]", CASE, f"no {url}")]}))
+    with blank.service.database.writing() as connection:
+        worlds.job(connection, worlds.pull(connection, PUBLIC, 27, PR_HEAD), on(), state="error", error=url)
+    unmask(file)
+
+    below = [
+        "/runs/old",
+        "/runs/old/run.json",
+        "/runs/old/failures/0",
+        "/cards/2080 Ti",
+        f"/commits/{PR_HEAD}",
+    ]
+    for path in ("/queue", OURS, *(OURS + one for one in below)):
+        text = client_of(blank).get(path).text
+        assert "***@host" in text and "hunter2" not in text, path
 
 
 def test_one_repository_never_shows_the_data_of_another(world, client):

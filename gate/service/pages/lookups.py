@@ -11,7 +11,7 @@ from gate.db.runs import load_in
 from gate.db.service.tables import jobs, targets
 from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.history.facts import WRONG
-from gate.engine.records import Outcome, Run, Stack
+from gate.engine.records import Outcome, Result, Run, Stack
 
 MOST_RUNS, MOST_COMMITS = 500, 50
 
@@ -79,4 +79,5 @@ def failure_positions(connection: Connection, run_ids: Collection[str]) -> dict[
     query = select(runs.c.id, results.c.record, results.c.position)
     query = query.select_from(runs.join(run_devices).join(results))
     rows = connection.execute(query.where(runs.c.id.in_(run_ids), results.c.outcome.in_(WRONG)))
-    return {(run_id, result["device"], result["test"]): position for run_id, result, position in rows}
+    found = ((run_id, Result.model_validate(record), position) for run_id, record, position in rows)
+    return {(run_id, result.device, result.test): position for run_id, result, position in found}

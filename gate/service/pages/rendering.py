@@ -72,7 +72,6 @@ def headers() -> dict[str, str]:
         "Content-Security-Policy": "; ".join(policy),
         "X-Content-Type-Options": "nosniff",
         "Referrer-Policy": "same-origin",
-        "Cache-Control": "private, no-cache",
     }
 
 

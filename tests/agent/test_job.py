@@ -56,7 +56,7 @@ def test_a_run_of_main_has_its_assets_and_owes_its_backends(project, job, tmp_pa
     assert result.run.assets == {"models/m[1].bin": hashlib.sha256(b"weights").hexdigest()}
     assert json.loads((tmp_path / "run.json").read_text())["id"] == result.run.id
     ran, result = job(order_of(head, backends=["cuda"]), asset)
-    assert (ran.exit_code, result.run.gaps) == (3, ["cuda could not run: no test was judged there"])
+    assert (ran.exit_code, [gap.kind for gap in result.run.gaps]) == (3, ["backend_failed"])
     assert "needs the asset models/*" in job(order_of(head))[1].error
 
 
@@ -70,7 +70,7 @@ def test_story_1_a_bisection_is_sent_to_another_card(project, job):
 
 def test_a_project_without_tests_is_no_pass_and_a_missing_commit_no_run(project, job):
     ran, result = job(order_of(project.commit()))
-    assert (ran.exit_code, result.run.bundled, result.run.gaps) == (3, False, ["nothing was tested"])
+    assert (ran.exit_code, result.run.bundled, result.run.gaps[0].kind) == (3, False, "nothing_tested")
     assert "is not a commit in this repository" in job(order_of("1" * 40))[1].error
     assert "needs a base" in job(order_of(project.commit(), "compare"))[1].error
 

@@ -2,8 +2,9 @@
 
 import os
 import re
+import subprocess
+from pathlib import Path
 
-import psutil
 import pytest
 import requests
 
@@ -38,6 +39,14 @@ SANDBOX = f'[sandbox]\nread = "{rigs.RIGS}"\n'  # the checkout may be in the hom
 def deployment(project, github):  # noqa: F811
     with Deployment(project, github) as deployment:
         yield deployment
+
+
+@pytest.fixture
+def shared(project):
+    """The one folder that both a sandboxed job and a test can write."""
+    rigs.program("bwrap")
+    (folder := Path(project.env["GATE_LOCK_DIR"])).mkdir()
+    return folder
 
 
 def with_shader(project, options=()):
@@ -119,8 +128,8 @@ def test_story_1_the_same_through_slurm(project, shader, deployment, slurm_env):
     assert deployment.log("login").count("is Slurm job") >= 4
 
 
-def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, deployment, tmp_path):
-    starts, go = tmp_path / "starts", tmp_path / "go"
+def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, deployment, shared):
+    starts, go = shared / "starts", shared / "go"
     head = commit_checks(project, waits=f"echo >> {starts}; until test -e {go}; do sleep 0.05; done")
     deployment.callback(go.touch)
     runner, server = deployment.runner("lab", 'forks = "never"'), deployment.serve(lease_s=1)
@@ -142,9 +151,11 @@ def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, dep
     assert runner.wait(120) == 2 and "it is unknown, or was revoked" in deployment.log("lab")
 
 
-def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(project, deployment, tmp_path):
-    starts = tmp_path / "starts"
-    head = commit_checks(project, waits=f"echo $$ > {starts}; sleep 600")
+def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(
+    project, deployment, shared, tmp_path
+):
+    starts = shared / "starts"
+    head = commit_checks(project, waits=f"flock {shared}/busy -c 'touch {starts}; sleep 600'")
     deployment.serve()
     config = deployment.configure("lab", 'forks = "never"')
     good, token = config.read_text(), config.with_suffix(".token").read_text()
@@ -166,14 +177,14 @@ def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(project
         assert code == 2 and cause in said, said
     code, said = runner("--check")
     assert code == 0 and "vulkan is unusable" in said and "no GPU is usable here" in said
-    assert "its own branches run as this account" in said and "forks are refused" in said
+    assert "its own branches run in the sandbox" in said and "forks are refused" in said
     assert not deployment.slots()
 
     lending = deployment.runner("lab")
-    job = psutil.Process(int(deployment.until(lambda: starts.exists() and starts.read_text())))
+    deployment.until(starts.exists)
     assert "stop it first" in runner("--leave")[1] and deployment.slots()
     lending.kill(), lending.wait()
 
     assert runner("--leave")[0] == 0 and not deployment.slots()
-    deployment.until(lambda: not job.is_running() or job.status() == psutil.STATUS_ZOMBIE)
+    deployment.until(lambda: subprocess.call(["flock", "--nonblock", shared / "busy", "true"]) == 0)
     assert not any(one.run or one.state == "error" for one in deployment.jobs(head))

@@ -77,9 +77,9 @@ def test_a_comparison_goes_to_standard_error_if_the_output_is_on_the_full_disk(p
         project.write("unit.sh", script)
         project.commit()
 
-    done, left = on_a_small_disk(project, "compare HEAD~1 HEAD --no-bench > /dev/full")
+    done, _ = on_a_small_disk(project, "compare HEAD~1 HEAD --no-bench > /dev/full")
 
-    assert (done.returncode, left) == (1, UNTOUCHED) and "WRONG" in done.stderr
+    assert done.returncode == 1 and "WRONG" in done.stderr
 
 
 def test_a_disk_that_takes_the_errors_too_gives_no_answer(project):

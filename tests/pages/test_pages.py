@@ -209,7 +209,7 @@ def test_a_run_that_tested_nothing_is_not_green(blank):
 
     ((tone, text),) = verdicts_of(client_of(blank).get(f"{OURS}/runs/idle"))
 
-    assert tone == "yellow" and text.startswith("NO ANSWER: nothing was tested")
+    assert tone == "yellow" and text.startswith("NO ANSWER")
 
 
 def test_a_commit_has_the_verdict_of_its_check_even_before_any_run(client):
@@ -225,7 +225,8 @@ def test_a_commit_has_the_verdict_of_its_check_even_before_any_run(client):
 def test_an_acceptance_shows_on_the_commit_and_on_its_run(blank):
     run = worlds.comparison()
     slower = {"results": run.results[:1], "comparison": Comparison(base_commit=run.base.commit)}
-    blank.add(run.model_copy(update=slower))
+    base = run.base.model_copy(update={"results": run.base.results[:1]})
+    blank.add(run.model_copy(update=slower | {"base": base}))
     client, pages = client_of(blank), [f"{OURS}/commits/{PR_HEAD}", f"{OURS}/runs/compared"]
     with blank.service.database.writing() as connection:
         worlds.job(

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import update
 
 from gate.db.service import pulls, tables, tokens
-from gate.engine.records import Run
+from gate.engine.records import Gap, Run
 from gate.engine.records.changes import Comparison
 from gate.service.pages.paging import ROWS
 from tests import rigs
@@ -93,7 +93,7 @@ def test_every_link_leads_to_a_page_and_none_tells_a_stranger_of_the_private_rep
 
 def test_a_nul_in_one_run_does_not_take_the_lists_of_runs_down(db_url):
     world, made = worlds.empty(db_url), worlds.comparison()
-    printed = made.comparison.model_copy(update={"gaps": ["it printed a \0"]})
+    printed = made.comparison.model_copy(update={"gaps": [Gap(kind="errors", message="it printed a \0")]})
     world.add(made.model_copy(update={"comparison": printed}))
 
     for path in (OURS, f"{OURS}/commits/{PR_HEAD}"):

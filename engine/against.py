@@ -1,19 +1,28 @@
 """Whether a failure belongs to one commit alone, case by case."""
 
 import time
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from gate.engine.attempts import Subject
 from gate.engine.cases import Case
 from gate.engine.errors import Outage
-from gate.engine.faults import FindingKind
+from gate.engine.faults import NO_OUTPUT, FindingKind
 from gate.engine.frames import Frame
 from gate.engine.judge import Finding
 from gate.engine.problems import Problem
+from gate.engine.same_failure import SeenFailures
 from gate.reference.floats import Array
 
-Blame = Literal["alone", "both", "unsure"]
+Blame = Literal[
+    "both",  # the other side has the same failure
+    "alone",  # the other side passes
+    "differs",  # the other side fails in another way
+    "unclear",  # the other side fails, and neither clearly alike nor clearly otherwise
+    "too_rare",
+]
 
 # If both fail at one rate, the chance that one does so n times before the other does is 2^-n, whatever
 # that rate is. A crash costs a process and a hang its whole time limit, so they get fewer.
@@ -32,24 +41,66 @@ def can_run(subject: Subject, problems: list[Problem]) -> bool:
 
 
 def blame(
-    suspect: Subject, other: Subject, problems: list[Problem], kind: FindingKind, *, most: int = FAILURES
+    suspect: Subject, other: Subject, problems: list[Problem], finding: Finding, *, most: int = FAILURES
 ) -> Blame:
-    """The suspect has failed once. Run the two in turn, until the other fails or the suspect has enough."""
+    """The suspect has failed once. Run both in turn, until the other fails alike or that is unlikely."""
     if not can_run(other, problems):
         return "alone"
+    seen, enough = (
+        SeenFailures(suspect.allowed(problems[-1])),
+        min(most, _FAILURES.get(finding.kind, FAILURES)),
+    )
     deadline, failures, quiet = time.monotonic() + LONGEST_S, 1, 0
-    for rounds in range(1, MOST_ROUNDS):
+    for rounds in range(1, MOST_ROUNDS + 1):
         if theirs := other.attempt_in_order(problems):
-            return "alone" if theirs.kind == "unsupported" else "both"
-        if failures >= min(most, _FAILURES.get(kind, FAILURES)):
-            return "alone"
-        if time.monotonic() > deadline:
-            return "alone" if failures >= min(rounds, FAILURES_WHEN_OUT_OF_TIME) else "unsure"
-        failures, quiet = (failures + 1, 0) if suspect.attempt_in_order(problems) else (failures, quiet + 1)
+            if theirs.kind == "unsupported":
+                return "alone"
+            seen.add(theirs)
+            if seen.likeness(finding) == "same":
+                return "both"
+        if failures >= enough:
+            break
+        if time.monotonic() > deadline or rounds == MOST_ROUNDS:
+            if failures < min(rounds, FAILURES_WHEN_OUT_OF_TIME):
+                return "too_rare"
+            break
+        again = suspect.attempt_in_order(problems)
+        is_its_own = again and seen.likeness(again) != "same"
+        failures, quiet = (failures + 1, 0) if is_its_own else (failures, quiet + 1)
         if quiet and not quiet % QUIET_ROUNDS:
-            suspect.backend.restart()
-            other.backend.restart()
-    return "alone" if failures >= FAILURES_WHEN_OUT_OF_TIME else "unsure"
+            _restart(suspect, other)
+    if not seen.messages:
+        return "alone"
+    if seen.likeness(finding) == "unsure":
+        return "unclear"
+    if (
+        most == FAILURES
+        and finding.got is not None
+        and _both_read_stale_memory(suspect, other, problems, seen)
+    ):
+        return "both"
+    return "differs"
+
+
+def _both_read_stale_memory(
+    suspect: Subject, other: Subject, problems: list[Problem], seen: SeenFailures
+) -> bool:
+    """The two processes have run different cases. In new ones, such outputs change, and then agree."""
+    _restart(suspect, other)
+    ours, theirs = suspect.attempt_in_order(problems), other.attempt_in_order(problems)
+    if theirs and seen.likeness(theirs) == "same":
+        return False
+    if ours is None:
+        return True
+    fresh = SeenFailures(seen.allowed)
+    if theirs:
+        fresh.add(theirs)
+    return fresh.likeness(ours) == "same"
+
+
+def _restart(*subjects: Subject) -> None:
+    for subject in subjects:
+        subject.backend.restart()
 
 
 @dataclass
@@ -59,17 +110,15 @@ class Against(Subject):
     head: Subject = field(kw_only=True)
     base: Subject = field(kw_only=True)
     patience_s: float = field(kw_only=True)  # for shared crashes and hangs
-    shared: int = 0
-    unsure: int = 0
-    convicted: bool = False
+    wanted: Callable[[Case], bool] = field(kw_only=True)  # the cases to compare
+    blames: Counter[Blame] = field(default_factory=Counter)
+    conviction: Blame | None = None  # of the latest failure that is the head's own
+    had_an_output: bool = False
+    gave_up: bool = False
 
     @property
     def test_id(self) -> str:
         return self.head.test_id
-
-    @property
-    def gave_up(self) -> bool:
-        return self.patience_s < 0
 
     def missing_features(self) -> list[str]:
         return self.head.missing_features()
@@ -90,19 +139,24 @@ class Against(Subject):
         return self.attempt_in_order([problem])
 
     def attempt_in_order(self, problems: list[Problem]) -> Finding | None:
-        if self.gave_up and not self.convicted:
+        if not (self.conviction or self.wanted(problems[-1].case)):
+            return None
+        if self.patience_s < 0 and not self.conviction:
+            self.gave_up = True
             raise Outage("too many cases crash or hang on both sides")
         began = time.monotonic()
         finding = self.head.attempt_in_order(problems)
-        if not finding or finding.kind == "unsupported":
+        if finding and finding.kind == "unsupported":
             return finding
-        most = FAILURES_WHILE_SHRINKING if self.convicted else FAILURES
-        blamed = blame(self.head, self.base, problems, finding.kind, most=most)
-        if blamed == "alone":
-            self.convicted = True
+        self.had_an_output |= not (finding and finding.kind in NO_OUTPUT)
+        if not finding:
+            return None
+        most = FAILURES_WHILE_SHRINKING if self.conviction else FAILURES
+        blamed = blame(self.head, self.base, problems, finding, most=most)
+        if blamed in ("alone", "differs"):
+            self.conviction = blamed
             return finding
-        self.shared += blamed == "both"
-        self.unsure += blamed == "unsure"
-        if finding.kind in _FAILURES or blamed == "unsure":
+        self.blames[blamed] += 1
+        if finding.is_costly or blamed != "both":
             self.patience_s -= time.monotonic() - began
         return None

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import psutil
 
@@ -13,7 +13,7 @@ from gate.engine.devices import Device
 from gate.engine.frames import Frame, lay_out
 from gate.engine.judge import Finding, judge
 from gate.engine.problems import Problem, Problems
-from gate.reference.floats import Array
+from gate.reference.floats import Array, Interval
 
 # The supervisor holds a frame twice and the worker once, and a backend may stage one more copy.
 HOST_COPIES = 5
@@ -60,11 +60,14 @@ class Subject:
             return False
         return nbytes < 1 << 24 or HOST_COPIES * nbytes < psutil.virtual_memory().available
 
+    def allowed(self, problem: Problem) -> Interval:
+        return problem.accepts(self.kernel.precision(problem.case))
+
     def sharpness(self, problem: Problem) -> float:
-        return problem.accepts(self.kernel.precision(problem.case)).sharpness
+        return self.allowed(problem).sharpness
 
     def is_bounded(self, problem: Problem) -> bool:
-        return problem.accepts(self.kernel.precision(problem.case)).is_bounded
+        return self.allowed(problem).is_bounded
 
     def expect(self, problems: list[Problem]) -> None:
         """Say which will be attempted next, in order."""
@@ -72,7 +75,7 @@ class Subject:
 
     def attempt(self, problem: Problem) -> Finding | None:
         frame = problem.frame()
-        allowed = problem.accepts(self.kernel.precision(problem.case))
+        allowed = self.allowed(problem)
         after = self.run(problem.case, frame)
         return after if isinstance(after, Finding) else judge(problem, allowed, frame, after)
 
@@ -81,10 +84,15 @@ class Subject:
         timeout_s = time_limit_s(self.timeout_s, case, self.backend.device)
         output = self.backend.run(self.kernel, case, frame, timeout_s=timeout_s)
         if isinstance(output, Fault):
-            return Finding(output.kind, output.message)
+            return Finding(output.kind, output.message, fatal=output.fatal)
         self.variants.update(set(output.variants))
         return output.data
 
     def attempt_in_order(self, problems: list[Problem]) -> Finding | None:
         """Run a failure's earlier cases and then the case itself; return the first finding."""
-        return next(filter(None, map(self.attempt, problems)), None)
+        for problem in problems:
+            if finding := self.attempt(problem):
+                # Callers hold an output against the last case's bounds.
+                is_last = problem is problems[-1]
+                return finding if is_last else replace(finding, got=None, wrong=None, unwritten=None)
+        return None

@@ -7,6 +7,7 @@ from typing import Protocol
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
+from gate.engine.errors import Outage
 from gate.engine.faults import FaultKind
 from gate.engine.frames import Frame
 from gate.reference.floats import Array
@@ -24,6 +25,11 @@ class Fault:
 
     kind: FaultKind
     message: str
+    fatal: bool = False  # the kernel's process has ended, and the next case needs a new one
+
+
+class SlowCompile(Outage):
+    """The time limit for compiling has passed. That depends on the driver and the machine's load."""
 
 
 class Backend(Protocol):
@@ -36,7 +42,7 @@ class Backend(Protocol):
         """Return the frame once the whole device has finished.
 
         Leaves `frame` unchanged. A kernel's crash or hang is a Fault;
-        an unreachable device raises DeviceUnavailable.
+        an unreachable device raises DeviceUnavailable, and a slow compiler SlowCompile.
         """
 
     def expect(self, kernel: Kernel, runs: Sequence[tuple[Case, Frame]]) -> None:

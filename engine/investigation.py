@@ -8,11 +8,13 @@ from dataclasses import dataclass, replace
 
 from gate.engine.attempts import Subject
 from gate.engine.cases import Case
+from gate.engine.error_messages import compare_messages, error_names, exception_in
 from gate.engine.errors import Interrupted, Outage
 from gate.engine.faults import FindingKind
 from gate.engine.judge import Finding
 from gate.engine.problems import Problem
 from gate.engine.records import Outcome
+from gate.engine.same_failure import SeenFailures
 from gate.engine.shrink import shrink
 
 RERUNS = 5
@@ -29,6 +31,7 @@ class Evidence:
     repeated: int = 0
     reruns: int = 0
     varies: bool = False  # the reruns that failed did not all give the same output
+    is_steady: bool = False  # it failed alike each time, and in two processes
 
     @property
     def outcome(self) -> Outcome:
@@ -37,6 +40,15 @@ class Evidence:
 
 def outcome_of(kind: FindingKind) -> Outcome:
     return kind if kind in ("crash", "timeout", "unsupported") else "fail"
+
+
+def rerun_after_a_timeout(subject: Subject, problems: list[Problem]) -> tuple[Finding | None, int]:
+    """The next finding on these cases, and how many reruns that took. A racy deadlock may need many."""
+    deadline = time.monotonic() + subject.timeout_s
+    for reruns in range(1, RERUNS_OF_A_RARE_FAILURE + 1):
+        if (finding := subject.attempt_in_order(problems)) or time.monotonic() > deadline:
+            return finding, reruns
+    return None, RERUNS_OF_A_RARE_FAILURE
 
 
 class Investigation:
@@ -127,6 +139,23 @@ class Investigation:
         finding = findings[0] if findings else evidence.finding
         outputs = {hash(found.got.tobytes()) for found in findings if found.got is not None}
         self.evidence = replace(
-            evidence, finding=finding, repeated=len(findings), reruns=reruns, varies=len(outputs) > 1
+            evidence,
+            finding=finding,
+            repeated=len(findings),
+            reruns=reruns,
+            varies=len(outputs) > 1,
+            is_steady=len(findings) == reruns and self._are_alike(evidence, findings),
         )
         return bool(findings)
+
+    def _are_alike(self, evidence: Evidence, reruns: list[Finding]) -> bool:
+        seen = SeenFailures(self.subject.allowed(evidence.problems[-1]))
+        findings = [evidence.finding, *reruns]
+        for finding in findings:
+            seen.add(finding)
+        exceptions = [exception_in(finding.message) for finding in findings]
+        return (
+            len({(finding.kind, *error_names(finding.message)) for finding in findings}) == 1
+            and all(compare_messages(one, exceptions[:1]) != "different" for one in exceptions)
+            and not seen.varies
+        )

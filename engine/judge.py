@@ -1,7 +1,7 @@
 """Judging the frame that a kernel hands back."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,13 +17,22 @@ CHUNK_ELEMENTS = 1 << 20
 
 @dataclass(frozen=True)
 class Finding:
-    """Something wrong with one run of one case. For wrong values it keeps the evidence."""
+    """Something wrong with one run of one case. Where there was an output, it keeps the evidence."""
 
     kind: FindingKind
     message: str
     got: Array | None = None
     wrong: Array | None = None  # a mask over `got`
     unwritten: Array | None = None  # likewise
+    stray_words: int = 0  # how many 8-byte words outside `out` were changed
+    fatal: bool = False  # it ended the kernel's process
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether each case that fails so costs a new process, a compile or a time limit."""
+        if self.kind == "crash":
+            return self.fatal
+        return self.kind in ("timeout", "compile_error", "sanitizer")
 
 
 def judge(problem: Problem, allowed: Interval, before: Frame, after: Array) -> Finding | None:
@@ -31,12 +40,14 @@ def judge(problem: Problem, allowed: Interval, before: Frame, after: Array) -> F
     out = before.out.view(after)
     raw = out.copy()
     out[...] = before.out.view(before.data)
-    if (at := _first_difference(before.data, after)) is not None:
-        return _misplaced_write(before.buffers, at)
-
     got = problem.op.out.values(raw, problem.fmt)
     with np.errstate(invalid="ignore"):
         wrong = outside(allowed, got)
+    if (at := _first_difference(before.data, after)) is not None:
+        # The values come along, or a stray write that the base has too would hide them.
+        stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
+        return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
+
     if not allowed.has_nan and not wrong.any():
         return None
     unwritten = _unwritten(raw, out, got.shape)

@@ -18,10 +18,13 @@ from gate.engine.files import replacing
 from gate.engine.ops.base import Inputs
 from gate.engine.problems import Problem, Problems, Series
 from gate.engine.records import Record
+from gate.reference.floats import Array
 
 REPEATS_OF_A_FLAKE = 50
 LARGEST_UNPACKED_BYTES = 1 << 30
 LARGEST_DIMENSION = 1 << 33
+LARGEST_OUTPUT_ELEMENTS = 1 << 20
+_OUTPUT = "failed.out"  # an input's name has no such prefix
 _PACKED = re.compile(rb"\x1f\x8b|\xfd7zXZ|7z\xbc\xaf|BZh|\x28\xb5\x2f\xfd|(?!PK).{257}ustar", re.S)
 
 
@@ -41,6 +44,14 @@ class Circumstances(Record):
     compiler: str = ""
 
 
+class Symptom(Record):
+    """How a case failed, beyond the kind. A known failure that pins the case is held to it."""
+
+    is_steady: bool  # it failed alike each time; if not, there is nothing to hold it to
+    error_names: list[str] = []
+    exception: str = Field("", max_length=4000)
+
+
 class Origin(Record):
     """Where a saved case failed."""
 
@@ -52,13 +63,16 @@ class Origin(Record):
     flaky: bool = False
     sanitizer: str = ""  # the tool that found the fault, if one did
     cases: list[Case]  # run in order; the last one failed
-    failed_in: Circumstances | None = None  # the latest failure; it has no part in the file's name
+    # These are of the latest failure, and have no part in the file's name.
+    failed_in: Circumstances | None = None
+    symptom: Symptom | None = None
 
 
 @dataclass(frozen=True)
 class SavedCase:
     origin: Origin
     inputs: list[Inputs]
+    output: Array | None = None  # the values that the last case gave
 
     @property
     def case(self) -> Case:
@@ -69,7 +83,11 @@ class SavedCase:
 
     def problems(self, maker: Problems) -> list[Problem]:
         """Check the arrays against their cases, and pair them up."""
-        return [_problem(maker, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
+        problems = [_problem(maker, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
+        shape = tuple(getattr(self.case, axis) for axis in maker.op.out.axes)
+        if self.output is not None and (self.output.shape != shape or self.output.dtype.kind not in "fiu"):
+            raise Inconsistent(f"its output is not numbers of shape {shape}")
+        return problems
 
 
 def _problem(maker: Problems, case: Case, inputs: Inputs) -> Problem:
@@ -101,9 +119,12 @@ def save(folder: Path, saved: SavedCase) -> Path:
         for index, inputs in enumerate(saved.inputs)
         for name, array in inputs.items()
     }
-    digest = hashlib.sha256(saved.origin.model_copy(update={"failed_in": None}).digest.encode())
+    lasting = saved.origin.model_copy(update={"failed_in": None, "symptom": None})
+    digest = hashlib.sha256(lasting.digest.encode())
     for array in arrays.values():
         digest.update(array.tobytes())
+    if saved.output is not None and saved.output.size <= LARGEST_OUTPUT_ELEMENTS:
+        arrays[_OUTPUT] = saved.output
     path = folder / f"{saved.origin.kernel}-{saved.case.type}-{digest.hexdigest()[:8]}.npz"
     folder.mkdir(parents=True, exist_ok=True)
     with replacing(path) as file:
@@ -133,7 +154,8 @@ def load(path: Path) -> SavedCase:
         raise UsageError(f"{path} is not a saved case: {error}") from None
     prefixes = [f"before{index}" for index in range(len(origin.cases) - 1)] + [""]
     named = [(*name.rpartition(".")[::2], array) for name, array in arrays.items()]
-    return SavedCase(origin, [{n: array for p, n, array in named if p == prefix} for prefix in prefixes])
+    inputs = [{n: array for p, n, array in named if p == prefix} for prefix in prefixes]
+    return SavedCase(origin, inputs, arrays.get(_OUTPUT))
 
 
 def _read_arrays(path: Path) -> Inputs:

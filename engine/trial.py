@@ -5,18 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from gate.engine.attempts import Subject
+from gate.engine.backend import SlowCompile
 from gate.engine.batches import announced
 from gate.engine.cases import Case
 from gate.engine.diagnosis import Diagnosis, diagnose
 from gate.engine.errors import Outage
-from gate.engine.investigation import Evidence, Investigation
+from gate.engine.faults import NO_OUTPUT
+from gate.engine.investigation import Evidence, Investigation, rerun_after_a_timeout
 from gate.engine.judge import Finding
 from gate.engine.known import Known
-from gate.engine.problems import Series
+from gate.engine.problems import Problem, Series
 from gate.engine.records import Failure, Outcome, Result
 from gate.engine.search import Planned
-
-TOO_COSTLY_TO_REPEAT = ("crash", "timeout", "compile_error", "sanitizer")
+from gate.engine.words import counted
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,16 @@ class Trial:
         self._all_cases: list[Case] = []
         self._spent_s, self._step_began = 0.0, 0.0
         self._still_failing: list[Known] = []
+        self._too_costly: list[Known] = []  # those of them whose other cases are not run
         self._passed: list[Case] = []
         self._declined: list[str] = []
         self._notes: list[str] = []
         self._judged = 0
         self._left_out = 0
+        self._not_run = 0
+        self._had_an_output = False
+        self._has_timed_out = False
+        self.stall = ""  # a time limit that was passed once, and not again
 
     def run(self, first: Sequence[Series], planned: Sequence[Planned]) -> Verdict:
         """Try the pinned and saved cases, then the plan, and stop at the first failure that is not known."""
@@ -75,34 +81,53 @@ class Trial:
     def conclude(self) -> Verdict:
         """The verdict once the whole plan has been tried."""
         self._step_began = time.monotonic()
+        if self.stall:
+            return self._verdict("error", self.stall)
         if self._still_failing:
-            return self._verdict("known_failure", "; ".join(known.reason for known in self._still_failing))
+            return self._excused()
         if self._judged:
             return self._verdict("pass", None)
         if self._declined:
             return self._verdict("unsupported", self._declined[0])
         return self._verdict("error", self._why_nothing_was_judged())
 
+    def _excused(self) -> Verdict:
+        reasons = "; ".join(known.reason for known in self._still_failing)
+        if not self._had_an_output:
+            advice = "narrow its `where`, or say with `needs` or `limits` where the kernel cannot run"
+            return self._verdict(
+                "error", f"a known failure ({reasons}) leaves no case with an output to judge; {advice}"
+            )
+        if self._not_run:
+            self._notes.append(f"{counted(self._not_run, 'case')} of a known failure did not run")
+        return self._verdict("known_failure", reasons)
+
     def _try_pinned(self) -> Evidence | None:
         """A known failure excuses other cases only while its own still fails in the same way."""
         unexpected = []
         for known in (known for known in self._known if self._can_run(known.pinned)):
-            if not (evidence := self._try(known.pinned)):
+            if not (evidence := self._try(known.pinned, expects_a_hang=known.kind == "timeout")):
                 self._notes.append(now_passes(known.reason))
-            elif known.is_like(evidence.finding):
+            elif known.is_unchanged(evidence.finding, self.subject.allowed(evidence.problems[-1])):
                 self._still_failing.append(known)
+                if evidence.finding.is_costly:
+                    self._too_costly.append(known)
             else:
+                self._notes.append(f"the case of a known failure ({known.reason}) now fails in another way")
                 unexpected.append(evidence)
         return next((e for e in unexpected if not self._is_known(e.problems[-1].case, e.finding)), None)
 
     def _try_all(self, all_series: Iterable[Series]) -> Evidence | None:
-        costly = [known for known in self._still_failing if known.kind in TOO_COSTLY_TO_REPEAT]
-        wanted = (s for s in all_series if not any(known.reaches(s.problems[-1].case) for known in costly))
-        for series in announced(self.subject, wanted):
+        for series in announced(self.subject, filter(self._is_affordable, all_series)):
             case = series.problems[-1].case
             if (evidence := self._try(series)) and not self._is_known(case, evidence.finding):
                 return evidence
         return None
+
+    def _is_affordable(self, series: Series) -> bool:
+        is_costly = any(known.reaches(series.problems[-1].case) for known in self._too_costly)
+        self._not_run += is_costly
+        return not is_costly
 
     def _is_known(self, case: Case, finding: Finding) -> bool:
         return any(known.reaches(case) and known.is_like(finding) for known in self._still_failing)
@@ -122,20 +147,50 @@ class Trial:
         self._left_out += not has_room
         return has_room
 
-    def _try(self, series: Series) -> Evidence | None:
+    def _try(self, series: Series, *, expects_a_hang: bool = False) -> Evidence | None:
         last = series.problems[-1]
         for _ in range(series.repeats):
-            finding = self.subject.attempt_in_order(series.problems)
-            if finding and finding.kind == "unsupported":
-                self._declined.append(finding.message)
+            if not (finding := self._attempt(series.problems)):
+                continue
+            evidence: Evidence | None = Evidence(series.problems, finding)
+            if finding.kind == "timeout" and not expects_a_hang:
+                evidence = self._after_a_timeout(series.problems, finding)
+            if evidence and evidence.finding.kind == "unsupported":
+                self._declined.append(evidence.finding.message)
                 return None
-            if finding:
-                self._judged += finding.kind != "compile_error"
-                return Evidence(series.problems, finding)
+            if evidence:
+                self._judged += evidence.finding.kind != "compile_error"
+                self._had_an_output |= evidence.finding.kind not in NO_OUTPUT
+                return evidence
+        self._had_an_output = True
         self._passed.append(last.case)
         # A bound that accepts an all-zero output has judged nothing.
         self._judged += self.subject.sharpness(last) > 0
         return None
+
+    def _attempt(self, problems: list[Problem]) -> Finding | None:
+        """A compile that is too slow gets one more try, in a new process."""
+        try:
+            return self.subject.attempt_in_order(problems)
+        except SlowCompile as slow:
+            # Only a source file is compiled apart from its launch. Any other kernel may have hung.
+            if not self.subject.kernel.source:
+                self.stall = f"{slow}, but not on a retry ({problems[-1].case})"
+            return self.subject.attempt_in_order(problems)
+
+    def _after_a_timeout(self, problems: list[Problem], timeout: Finding) -> Evidence | None:
+        """A hang that comes back is the kernel's. One that does not is no failure, and no pass either."""
+        again, reruns = rerun_after_a_timeout(self.subject, problems)
+        if again and again.kind == "timeout":
+            return Evidence(problems, again, repeated=1, reruns=reruns)
+        if self._has_timed_out:  # on an earlier case, so it does come back
+            return Evidence(problems, timeout, repeated=0, reruns=reruns)
+        self._has_timed_out = True
+        self.stall = (
+            f"it was {timeout.message} once, and not in {counted(reruns, 'rerun')} ({problems[-1].case}): "
+            "either the machine stalled, or the kernel hangs rarely"
+        )
+        return Evidence(problems, again) if again else None
 
     def _investigate(self, first: Evidence | None) -> Verdict | None:
         if first is None:
@@ -145,7 +200,9 @@ class Trial:
         evidence = Investigation(
             subject, first, earlier=self._passed, shrink_s=budget_s, is_known=self._is_known
         ).run()
-        diagnosis = diagnose(subject, evidence, others=self._all_cases, budget_s=budget_s / 2)
+        diagnosis = Diagnosis()
+        if evidence.outcome != "timeout":  # each probe would cost the whole time limit
+            diagnosis = diagnose(subject, evidence, others=self._all_cases, budget_s=budget_s / 2)
         subject.variants = variants
         return self._verdict(
             evidence.outcome, evidence.finding.message, evidence, _failure(evidence, diagnosis)

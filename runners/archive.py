@@ -6,8 +6,10 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from gate.engine import saved
+from gate.engine.attempts import Subject
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
+from gate.engine.error_messages import error_names, exception_in
 from gate.engine.errors import UsageError
 from gate.engine.known import Known
 from gate.engine.problems import Problems, Series
@@ -29,13 +31,18 @@ class Archive:
         self._pinned = {
             entry.case: load_pinned(project, entry) for entry in project.config.known_failure if entry.case
         }
-        for path in self._pinned:
+        for path, pinned in self._pinned.items():
+            if pinned.origin.symptom is None and pinned.origin.kind != "timeout":
+                warn(
+                    f"{PureWindowsPath(path).name} does not hold how it failed, so its known failure excuses "
+                    "any of that kind; run once without the entry, and pin the case that is saved"
+                )
             if STATE_FOLDER in PureWindowsPath(path).parts:  # which splits at either slash
                 warn(f"{CONFIG_FILE} pins {path}, which git ignores; copy it to a folder that you commit")
 
-    def known_failures(self, test: str, stack: Stack, problems: Problems) -> list[Known]:
-        entries = [entry for entry in self._project.config.known_failure if applies(entry, test, stack)]
-        return list(filter(None, (as_known(e, self._pinned[e.case], problems) for e in entries if e.case)))
+    def known_failures(self, subject: Subject, stack: Stack) -> list[Known]:
+        entries = [e for e in self._project.config.known_failure if applies(e, subject.test_id, stack)]
+        return list(filter(None, (as_known(e, self._pinned[e.case], subject) for e in entries if e.case)))
 
     def series_for(self, kernel: Kernel, problems: Problems) -> list[Series]:
         """The cases on which this kernel has failed, on any backend."""
@@ -60,6 +67,7 @@ class Archive:
         result, evidence = verdict.result, verdict.evidence
         if not (evidence and result.failure):
             return verdict
+        message = evidence.finding.message
         origin = saved.Origin(
             format=1,
             suite=self._suite_from_the_root(),
@@ -67,16 +75,20 @@ class Archive:
             backend=result.backend,
             kind=evidence.finding.kind,
             flaky=result.outcome == "flaky",
-            sanitizer=sanitizers.tool_in(evidence.finding.message)
-            if evidence.finding.kind == "sanitizer"
-            else "",
+            sanitizer=sanitizers.tool_in(message) if evidence.finding.kind == "sanitizer" else "",
             cases=[problem.case for problem in evidence.problems],
             failed_in=circumstances(self._code, self._suite, device),
+            symptom=saved.Symptom(
+                is_steady=evidence.is_steady,
+                error_names=error_names(message),
+                exception=exception_in(message),
+            ),
         )
+        output = evidence.finding.got if evidence.is_steady else None
         try:
             self._project.make_state_folder()
             path = saved.save(
-                self._project.cases, saved.SavedCase(origin, [p.inputs for p in evidence.problems])
+                self._project.cases, saved.SavedCase(origin, [p.inputs for p in evidence.problems], output)
             )
         except OSError as error:
             self._warn(f"cannot save the failing case in {self._project.cases}: {error.strerror}")
@@ -90,5 +102,5 @@ class Archive:
 
     def _suite_from_the_root(self) -> str:
         """A run file names an outside libggml build by its last part, which is too little to find it."""
-        prefix = f"{GGML}:" * self._suite.startswith(GGML)
+        prefix = f"{GGML}:" if self._suite.startswith(GGML) else ""
         return prefix + self._project.portable_name(self._suite.removeprefix(prefix))

@@ -47,7 +47,18 @@ class Probe:
     broken: bool = False  # looking failed, which is not the same as finding nothing
 
 
+class _ImportCutShort(Outage):
+    """The machine was too slow or ran out of memory, which says nothing of the suite."""
+
+
 def read_suite(suite: str, workplace: Workplace) -> Declarations:
+    try:
+        return _read_suite(suite, workplace)
+    except _ImportCutShort:
+        return _read_suite(suite, workplace)
+
+
+def _read_suite(suite: str, workplace: Workplace) -> Declarations:
     with Worker(workplace) as worker:
         try:
             declared = worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
@@ -57,7 +68,8 @@ def read_suite(suite: str, workplace: Workplace) -> Declarations:
             raise BrokenSuite(str(error)) from None
         except (Died, TimedOut) as error:
             how = "the process" if isinstance(error, Died) else "it was"
-            raise BrokenSuite(
+            is_the_suites = isinstance(error, Died) and not error.killed
+            raise (BrokenSuite if is_the_suites else _ImportCutShort)(
                 workplace.clean(f"{suite}: while it was being imported, {how} {error}")
             ) from None
         except ValidationError as error:

@@ -5,19 +5,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gate.engine import cards, conditions, saved
+from gate.engine.attempts import Subject
 from gate.engine.drivers import parse_range
+from gate.engine.error_messages import errors_in
 from gate.engine.errors import UsageError
 from gate.engine.known import Known
-from gate.engine.problems import Problems, Series
-from gate.engine.records import FAILING, Result, Stack
+from gate.engine.problems import Series
+from gate.engine.records import FAILING, Excused, Result, Stack
 from gate.engine.selection import matcher
 from gate.engine.trial import now_passes
 from gate.runners.jobs import Part
 from gate.runners.policy import KnownFailure
 from gate.runners.project import CONFIG_FILE, Project
 
-# A whole command, or failures whose names cannot be read: excusing one could hide any number of others.
-_STANDS_FOR_SEVERAL = re.compile(r"^[^/]*/?[^/]*$|[/:](unnamed(_failed)?|unreadable)$")
+_WHOLE_COMMAND = re.compile(r"[^/]*/?[^/]*")
+_UNNAMED = re.compile(r"[/:](unnamed(_failed)?|unreadable)(\[repeat:\d+\])?$")
+_NOT_COLLECTED = "collection failure"  # pytest's words for a module that it could not import
+
+
+def hides_tests(result: Result) -> bool:
+    """Whether it stands for tests whose names or results are unknown. Excusing it could excuse any number."""
+    return bool(_UNNAMED.search(result.test)) or (result.reason or "").startswith(_NOT_COLLECTED)
 
 
 def applies(entry: KnownFailure, test: str, stack: Stack) -> bool:
@@ -41,8 +49,9 @@ def load_pinned(project: Project, entry: KnownFailure) -> saved.SavedCase:
     return pinned
 
 
-def as_known(entry: KnownFailure, pinned: saved.SavedCase, problems: Problems) -> Known | None:
+def as_known(entry: KnownFailure, pinned: saved.SavedCase, subject: Subject) -> Known | None:
     """For another type than the pinned case's, the same shape is filled afresh. Another op is not covered."""
+    problems, origin = subject.problems, pinned.origin
     if pinned.case.op != problems.op.name:
         return None
     if pinned.case.type == problems.fmt.name:
@@ -57,7 +66,12 @@ def as_known(entry: KnownFailure, pinned: saved.SavedCase, problems: Problems) -
             [problems.of(case) for case in whole], saved.REPEATS_OF_A_FLAKE if pinned.origin.flaky else 1
         )
     where = conditions.parse(entry.where) if entry.where else None
-    return Known(entry.reason, series, pinned.origin.kind, where, entry.message)
+    known = Known(entry.reason, series, origin.kind, where, entry.message)
+    is_its_own = (origin.kernel, origin.backend) == (subject.kernel.name, subject.kernel.backend)
+    if not (is_its_own and origin.symptom and origin.symptom.is_steady):
+        return known
+    output = pinned.output if pinned.case.type == problems.fmt.name else None
+    return replace(known, symptom=origin.symptom, output=output)
 
 
 def excused(part: Part, entries: Sequence[KnownFailure]) -> Part:
@@ -70,11 +84,22 @@ def excused(part: Part, entries: Sequence[KnownFailure]) -> Part:
 
 
 def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> Result:
-    if _STANDS_FOR_SEVERAL.search(result.test):
+    own = [entry for entry in entries if applies(entry, result.test, stack)]
+    if not own or _WHOLE_COMMAND.fullmatch(result.test) or hides_tests(result):
         return result
-    for entry in (entry for entry in entries if applies(entry, result.test, stack)):
-        if result.outcome == "pass":
-            return result.model_copy(update={"note": now_passes(entry.reason)})
-        if result.outcome in FAILING and re.search(entry.message or "", result.reason or ""):
-            return result.model_copy(update={"outcome": "known_failure", "reason": entry.reason})
-    return result
+    if result.outcome == "pass":
+        return result.model_copy(update={"note": now_passes(own[0].reason)})
+    if result.outcome not in FAILING:
+        return result
+    reasons = []
+    for error in errors_in(result.reason or ""):
+        if not (entry := next((one for one in own if re.search(one.message or "", error)), None)):
+            return result
+        reasons.append(entry.reason)
+    return result.model_copy(
+        update={
+            "outcome": "known_failure",
+            "reason": "; ".join(dict.fromkeys(reasons)),
+            "excused": Excused(outcome=result.outcome, reason=result.reason or ""),
+        }
+    )

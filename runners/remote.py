@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from functools import lru_cache
 from typing import get_args
 
-from gate.engine.backend import Fault, Output
+from gate.engine.backend import Fault, Output, SlowCompile
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel, Route
@@ -86,7 +86,7 @@ class RemoteBackend:
         outcome = self._run(worker, kernel.test_id(case.type), case, frame, timeout_s)
         if self._sanitizer and self._worker and (report := self._sanitizer.report_in(worker.take_log())):
             self._drop_worker()  # a sanitizer reports each fault only once
-            return Fault("sanitizer", self._workplace.clean(report))
+            return Fault("sanitizer", self._workplace.clean(report), fatal=True)
         return outcome
 
     def expect(self, kernel: Kernel, runs: Sequence[tuple[Case, Frame]]) -> None:
@@ -112,11 +112,17 @@ class RemoteBackend:
         self, test: str, problem: Problem, *, graphs: bool, effort: dict[str, float], timeout_s: float
     ) -> tuple[list[float], str] | Fault:
         """Seconds for each call, in a few samples, and how they were measured."""
-        (worker := self._ready()).take_log()
         described, payload = wire.pack(problem.inputs)
         request = _request("time", test, problem.case, lay_out(problem.op, problem.fmt, problem.case))
         request |= {"inputs": described, "graphs": graphs, "effort": effort}
-        if isinstance(answer := self._answer(worker, [(request, payload)], 0, timeout_s), Fault):
+
+        def ask() -> tuple[wire.Message, Array] | Fault:
+            (worker := self._ready()).take_log()
+            return self._answer(worker, [(request, payload)], 0, timeout_s)
+
+        if isinstance(answer := ask(), Fault):
+            if answer.kind == "timeout" and not isinstance(ask(), Fault):
+                raise Outage(f"it was {answer.message} once, and not on a retry")
             return answer
         samples = answer[0].get("samples")
         if not (isinstance(samples, list) and samples and all(type(one) is float for one in samples)):
@@ -168,12 +174,14 @@ class RemoteBackend:
             )
         except TimedOut as error:
             self._drop_worker(suspect=True)
-            return Fault("timeout", str(error))
+            if error.phase == "compiling":
+                raise SlowCompile(str(error)) from None
+            return Fault("timeout", str(error), fatal=True)
         except Died as error:
             self._drop_worker(suspect=True)
             if error.killed:
                 raise Outage("the worker was killed from outside; the machine may be out of memory") from None
-            return Fault("crash", f"the process {error}")
+            return Fault("crash", f"the process {error}", fatal=True)
         except (Outage, UsageError) as error:
             self._drop_worker(suspect=True)
             raise Outage(str(error)) from None
@@ -184,11 +192,13 @@ class RemoteBackend:
         if reply.get("fatal"):
             self._drop_worker(suspect=True)
         message = "\n".join(filter(None, [str(reply.get("message")), report]))
-        return Fault(reply["fault"], self._workplace.clean(message))
+        # A program is replaced after any fault, though its worker lives on.
+        fatal = bool(reply.get("fatal")) or self.route.module == "program"
+        return Fault(reply["fault"], self._workplace.clean(message), fatal=fatal)
 
     def _garbled(self) -> Fault:
         self._drop_worker(suspect=True)
-        return Fault("crash", "the process sent a garbled reply")
+        return Fault("crash", "the process sent a garbled reply", fatal=True)
 
     def _drop_worker(self, *, suspect: bool = False) -> None:
         self._suspect |= suspect

@@ -98,7 +98,10 @@ def replay(
     try:
         replayed = []
         for test in chosen:
-            one = replay_one(test, test.subject(maker, job.limits.case_s), problems, repeats)
+            subject = test.subject(maker, job.limits.case_s)
+            one = replay_one(test, subject, problems, repeats)
+            if one.kind == "timeout" and case.origin.kind != "timeout":
+                one = _unless_a_stall(one, replay_one(test, subject, problems, repeats))
             now = circumstances(code, suite, test.backend.device)
             replayed.append(_with_remarks(one, case.origin.failed_in, now, job.project))
         return replayed, untested
@@ -106,6 +109,14 @@ def replay(
         reference.close()
         for backend in plan.backends:
             backend.finish()
+
+
+def _unless_a_stall(timeout: Replayed, retry: Replayed) -> Replayed:
+    if retry.outcome != "pass":
+        return retry
+    return Replayed(
+        timeout.test, timeout.device, "error", f"it was {timeout.reason} once, and not on a retry"
+    )
 
 
 def _with_remarks(
@@ -123,7 +134,7 @@ def _no_kernel(job: Job, suite: str, case: saved.SavedCase, kernels: list[Kernel
     others = sorted(
         {one.backend for one in kernels if one.op == op and type in one.types} - job.backend_names
     )
-    advice = f"; try --backend {' or '.join(others)}" * bool(others)
+    advice = f"; try --backend {' or '.join(others)}" if others else ""
     here = ", ".join(job.backends)
     return f"{name} has no {op} kernel for {type} named {case.origin.kernel} on {here}{advice}"
 

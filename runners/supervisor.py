@@ -88,7 +88,7 @@ class Supervisor:
 
     def _trial(self, test: Test, subject: Subject) -> Trial:
         stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
-        known = self.archive.known_failures(test.id, stack, subject.problems)
+        known = self.archive.known_failures(subject, stack)
         return Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
 
     def _subject(self, test: Test, problems: Problems) -> Subject:

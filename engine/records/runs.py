@@ -88,6 +88,13 @@ class Failure(Record):
     elsewhere: dict[str, Outcome] = {}  # the same case on other devices, by "device kernel"
 
 
+class Excused(Record):
+    """How a command's test failed, where a known failure excuses that."""
+
+    outcome: Outcome
+    reason: str
+
+
 class Result(Record):
     test: str
     backend: str
@@ -104,6 +111,7 @@ class Result(Record):
     variants: dict[str, int] = {}  # the code paths that ran, and how many cases each took
     duration_s: float = 0.0
     failure: Failure | None = None
+    excused: Excused | None = None
 
     @model_validator(mode="after")
     def _explained(self) -> Self:

@@ -17,7 +17,7 @@ from gate.engine.launch import Buffer
 from gate.engine.suite import Declared
 from gate.reference.floats import Array
 from gate.runners.backends.sampling import Ring
-from gate.runners.checkouts.startup.sitecustomize import OUTSIDE
+from gate.runners.checkouts.startup.sitecustomize import was_refused
 from gate.runners.tracebacks import describe
 
 
@@ -74,7 +74,7 @@ def users_code(kind: FaultKind = "crash", *, fatal: bool = False) -> Iterator[No
     except (Outage, KernelFault):
         raise
     except BaseException as error:
-        if isinstance(error, ImportError) and OUTSIDE in str(error):
+        if was_refused(error):
             raise Outage(describe(error)) from None
         raise KernelFault(kind, describe(error), fatal=fatal) from None
 

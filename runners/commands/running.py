@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
@@ -19,6 +19,7 @@ from gate.runners.commands.formats.logs import plain
 from gate.runners.commands.judging import judge
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished, Stopped, run_shell
+from gate.runners.commands.stalls import retrying_a_timeout
 from gate.runners.commands.watching import watcher_for
 from gate.runners.discovery import probe
 from gate.runners.jobs import Job, Observer, Part
@@ -48,8 +49,8 @@ def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
 
 def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
     ours = finished.machine_at_fault and not _SCRIPT_IS_MISSING.search(finished.stdout[-300:])
-    outcome: Outcome = "timeout" if finished.timed_out else "error" if ours else "fail"
     reason = f"`{step[:300]}` {finished.ending}.{finished.advice}\n{finished.last_lines(workplace)}"
+    outcome: Outcome = "error" if ours else "fail"
     return unbuilt(outcome, reason, workplace, duration_s=finished.duration_s)
 
 
@@ -88,7 +89,9 @@ def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
         if _is_wanted(test, job):
             observer.note(f"{test.name}: {test.command}")
             try:
-                parts.append(_run_test(test, job, workplace, reachable))
+                parts.append(
+                    retrying_a_timeout(partial(_run_test, test, job, workplace, reachable), observer)
+                )
             except Interrupted:
                 break
             counts = Counter(result.outcome for result in parts[-1].results)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from gate.engine.error_messages import compare_messages
 from gate.engine.records import Compilation
 from gate.engine.records.changes import Change, Resources
 from gate.runners.comparing.testing import Tested
@@ -49,8 +50,15 @@ def changes(base: list[Compilation], head: list[Compilation]) -> Iterator[Change
     for before, after in _paired(base, head):
         change = partial(Change, test=f"{after.test}@{after.architecture}", device="")
         statuses = (before.status if before else None, after.status)
-        if statuses == ("compile_error", "compile_error"):
-            yield change(kind="already_failing", reason="it does not compile on the base either")
+        if before and statuses == ("compile_error", "compile_error"):
+            if compare_messages(after.reason, [before.reason]) == "different":
+                yield change(kind="new_failure", reason=after.reason)
+            else:  # a compiler stops early, so an old error can hide a new one
+                yield change(kind="undecided", reason="it does not compile on the base either")
+        elif before and statuses == ("error", "compile_error"):
+            yield change(kind="undecided", reason=f"on the base its check ended in an error: {before.reason}")
+        elif statuses == ("compiles", "error"):
+            yield change(kind="undecided", reason=f"it compiled on the base, and now {after.reason}")
         elif after.status == "compile_error":
             yield change(kind="new_failure", reason=after.reason)
         elif before and statuses == ("compile_error", "compiles"):

@@ -1,13 +1,18 @@
 """Which of the head's failures are new, and which of the base's are fixed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
 from gate.engine import saved
 from gate.engine.against import Against, Blame, blame, can_run
 from gate.engine.attempts import Subject
+from gate.engine.cases import Case
 from gate.engine.errors import Outage
-from gate.engine.problems import Problem, Problems
+from gate.engine.faults import NO_OUTPUT
+from gate.engine.judge import Finding
+from gate.engine.known import Known
+from gate.engine.problems import Problem, Problems, Series
 from gate.engine.records import BUILD, FAILING, Failure, Result
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.search import plan
@@ -15,13 +20,21 @@ from gate.engine.trial import Trial
 from gate.engine.words import counted
 from gate.runners.archive import Archive
 from gate.runners.comparing.references import References
-from gate.runners.comparing.reruns import Key, blame_by_reruns
+from gate.runners.comparing.reruns import Failures, Key, blame_by_reruns
 from gate.runners.comparing.testing import Tested
 from gate.runners.jobs import Observer
+from gate.runners.known_failures import hides_tests
 from gate.runners.supervisor import timed_cases
 
 PATIENCE = 3  # times the profile's time for shrinking
-_TOO_RARE = "it fails too rarely to tell whether the base does too"
+_CHANGES: dict[Blame, tuple[ChangeKind, str]] = {
+    "both": ("already_failing", "it fails on the base too"),
+    "alone": ("new_failure", "its case passes on the base"),
+    "differs": ("new_failure", "the base fails too, but in another way"),
+    "unclear": ("undecided", "the base fails too, but not quite in the same way"),
+    "too_rare": ("undecided", "it fails too rarely to tell whether the base does too"),
+}
+_NOTHING_JUDGED = "no case gives an output on either side, so nothing of it was judged"
 
 
 def _key(result: Result) -> Key:
@@ -30,6 +43,17 @@ def _key(result: Result) -> Key:
 
 def _change(result: Result, kind: ChangeKind, reason: str) -> Change:
     return Change(test=result.test, device=result.device, kind=kind, reason=reason)
+
+
+def _unexcused(result: Result) -> Result:
+    """A command's test as it ended, before a known failure excused it."""
+    if not result.excused:
+        return result
+    return result.model_copy(update=dict(result.excused) | {"excused": None})
+
+
+def _finding(result: Result, failure: Failure) -> Finding:
+    return Finding(failure.kind, result.reason or "")
 
 
 @dataclass(frozen=True)
@@ -57,6 +81,8 @@ class Correctness:
 
     def _compare(self, result: Result) -> tuple[Result, Change | None]:
         before = self._on_base.get(_key(result))
+        if result.outcome == "known_failure" and before and (worse := self._known_failure(result, before)):
+            return worse
         if result.outcome not in FAILING:
             was_wrong = (
                 before and before.outcome in (*FAILING, "known_failure") and before.outcome != result.outcome
@@ -66,28 +92,70 @@ class Correctness:
         if before is None and self.base.failed_build == "error":
             return result, _change(result, "undecided", "the base could not be tested")
         if before is None:
-            alone = "the base has no such test" * (not self.base.failed_build and result.test != BUILD)
-            return result, _change(result, "new_failure", alone or "the head is judged alone")
+            is_alone = self.base.failed_build or result.test == BUILD
+            reason = "the head is judged alone" if is_alone else "the base has no such test"
+            return result, _change(result, "new_failure", reason)
         if result.failure:
             return self._case_by_case(result, result.failure)
         return result, self._by_name(result, before)
 
+    def _known_failure(self, result: Result, before: Result) -> tuple[Result, Change] | None:
+        """None if it is no worse than on the base."""
+        if result.excused:
+            blamed = self._commands_blames.get(_key(result), "both")
+            if blamed == "both":
+                return None
+            return _unexcused(result), _change(result, *_CHANGES[blamed])
+        if before.outcome == "unsupported" or not (subjects := self._subjects(result)):
+            return None
+        base, head = subjects
+        self.observer.note(f"comparing the known failure of {result.test} with the base")
+        all_known = self._archive.known_failures(head, self.head.run.stack_of(result))
+        if before.outcome == "known_failure":  # two hangs have nothing to compare
+            all_known = [known for known in all_known if known.kind != "timeout"]
+        if not all_known:
+            return None
+        pinned = [known.pinned for known in all_known]
+        cheap = [known for known in all_known if not _is_costly(known, head)]
+        cases = {series.problems[-1].case for series in pinned}
+        against = self._against(base, head, lambda case: case in cases or any(k.reaches(case) for k in cheap))
+        if new := self._search(against, pinned):
+            return new
+        if against.gave_up or against.blames["unclear"]:
+            return result, _no_new_failure(result, against)
+        return None
+
     def _by_name(self, result: Result, before: Result) -> Change:
-        blamed = "both" if before.outcome in FAILING else self._rerun.get(_key(result), "alone")
-        if blamed == "both":
-            first_line = (result.reason or "").partition("\n")[0]
-            return _change(result, "already_failing", f"it fails on the base too: {first_line}")
         if before.outcome == "error":
             return _change(result, "undecided", f"on the base it ended in an error: {before.reason}")
-        if blamed == "unsure":
-            return _change(result, "undecided", _TOO_RARE)
-        return _change(result, "new_failure", f"on the base its outcome is {before.outcome}")
+        blamed = self._commands_blames.get(_key(result), "alone")
+        if blamed == "alone":
+            return _change(result, "new_failure", f"on the base its outcome is {before.outcome}")
+        if blamed != "both":
+            return _change(result, *_CHANGES[blamed])
+        if hides_tests(result):
+            return _change(result, "undecided", "on both sides it stands for tests that have no result")
+        first_line = (result.reason or "").partition("\n")[0]
+        return _change(result, "already_failing", f"it fails on the base too: {first_line}")
 
     @cached_property
-    def _rerun(self) -> dict[Key, Blame]:
-        failing = (_key(r) for r in self.head.run.results if r.outcome in FAILING and not r.failure)
-        suspects = {key for key in failing if key in self._on_base and self._on_base[key].outcome == "pass"}
-        return blame_by_reruns(suspects, self.base, self.head, self.observer) if suspects else {}
+    def _commands_blames(self) -> dict[Key, Blame]:
+        """For each test without cases that fails on the head, and that the base ran."""
+        suspects = {}
+        for result in self.head.run.results:
+            now, before = _unexcused(result), self._on_base.get(_key(result))
+            if now.outcome not in FAILING or now.failure or not before:
+                continue
+            if (before := _unexcused(before)).outcome in FAILING:
+                suspects[_key(result)] = Failures([before], [now])
+            elif before.outcome == "pass" and not result.excused:  # a known failure may be a flaky one
+                suspects[_key(result)] = Failures([], [now])
+        return blame_by_reruns(suspects, self.base, self.head, self.observer)
+
+    @cached_property
+    def _archive(self) -> Archive:
+        """The head's run has already given its warnings."""
+        return Archive(self.head.job.project, self.head.job.suite or "", lambda _: None)
 
     def _subjects(self, result: Result) -> tuple[Subject, Subject] | None:
         base, head = self.base.tests.get(_key(result)), self.head.tests.get(_key(result))
@@ -109,47 +177,46 @@ class Correctness:
         base, head = subjects
         self.observer.note(f"trying the failure of {result.test} on the base")
         problems = self._problems(failure, head.problems)
-        blamed = blame(head, base, problems, failure.kind)
-        if blamed == "alone":
-            ran = can_run(base, problems)
-            return result, _change(
-                result,
-                "new_failure",
-                "its case passes on the base" if ran else "the base does not take its case",
-            )
-        if blamed == "unsure":
-            return result, _change(result, "undecided", _TOO_RARE)
+        if not can_run(base, problems):
+            return result, _change(result, "new_failure", "the base does not take its case")
+        blamed = blame(head, base, problems, _finding(result, failure))
+        if blamed != "both":
+            return result, _change(result, *_CHANGES[blamed])
         if failure.kind == "compile_error":
-            return result, _change(result, "already_failing", "it fails on the base too")
-        return self._beyond_the_base(result, base, head)
+            return result, _change(result, "undecided", "it compiles on neither side, so it was not judged")
+        # A trial stops at its first failure, so an old fault could hide a new one.
+        against = self._against(base, head, lambda _: True)
+        first = (
+            [] if failure.kind in NO_OUTPUT else [Series(problems)]
+        )  # whose outputs are yet to be compared
+        return self._search(against, first) or (result, _no_new_failure(result, against))
 
-    def _beyond_the_base(self, result: Result, base: Subject, head: Subject) -> tuple[Result, Change]:
-        """A trial stops at its first failure, so an old fault could hide a new one."""
-        job, maker = self.head.job, head.problems
-        patience_s = PATIENCE * job.profile.shrink_s
-        against = Against(
-            head.kernel, head.backend, maker, head.timeout_s, head=head, base=base, patience_s=patience_s
+    def _against(self, base: Subject, head: Subject, wanted: Callable[[Case], bool]) -> Against:
+        return Against(
+            head.kernel,
+            head.backend,
+            head.problems,
+            head.timeout_s,
+            head=head,
+            base=base,
+            patience_s=PATIENCE * self.head.job.profile.shrink_s,
+            wanted=wanted,
         )
-        planned = plan(maker.op, maker.fmt, job.profile, job.seed) + timed_cases(job, head)
-        verdict = Trial(against, shrink_s=job.profile.shrink_s).run([], planned)
-        if verdict.result.outcome in FAILING:
-            archive = Archive(job.project, job.suite or "", self.observer.warn)
-            new = archive.keep(verdict, head.backend.device).result
+
+    def _search(self, against: Against, first: list[Series]) -> tuple[Result, Change] | None:
+        """Look through the cases for a failure that the base does not share."""
+        job, maker = self.head.job, against.problems
+        planned = plan(maker.op, maker.fmt, job.profile, job.seed) + timed_cases(job, against.head)
+        trial = Trial(against, shrink_s=job.profile.shrink_s)
+        verdict = trial.begin(first, planned) or trial.advance(planned)
+        if verdict and verdict.result.outcome in FAILING:
+            new = self._archive.keep(verdict, against.backend.device).result
+            if against.conviction == "differs":
+                return new, _change(new, *_CHANGES["differs"])
             return new, _change(new, "new_failure", "the base fails other cases, but passes this one")
-        if verdict.result.outcome == "error" and not against.gave_up:
-            raise Outage(verdict.result.reason)
-        if against.unsure:
-            return result, _change(
-                result, "undecided", "some cases fail too rarely to tell whether the base's do"
-            )
-        rest = (
-            "the rest were not compared, since each costs a process" if against.gave_up else "no other fails"
-        )
-        return result, _change(
-            result,
-            "already_failing",
-            f"the base fails the same {counted(max(against.shared, 1), 'case')}; {rest}",
-        )
+        if trial.stall or (verdict and not against.gave_up):
+            raise Outage(verdict.result.reason if verdict else trial.stall)
+        return None
 
     def _fixed(self, before: Result, result: Result) -> Change | None:
         fixed = _change(result, "fixed", (before.reason or "").partition("\n")[0])
@@ -162,7 +229,35 @@ class Correctness:
             return _change(
                 result, "narrowed", f"it no longer takes the case that the base fails: {before.failure.case}"
             )
-        blamed = "both" if finding else blame(base, head, problems, before.failure.kind)
+        if finding:
+            return _change(result, *_CHANGES[blame(head, base, problems, finding)])
+        blamed = blame(base, head, problems, _finding(before, before.failure))
         if blamed == "both":
             return _change(result, "already_failing", "the base's failing case still fails at times")
+        if blamed in ("differs", "unclear"):
+            return _change(result, "undecided", "the base's failing case now fails at times, in another way")
         return fixed if blamed == "alone" else None
+
+
+def _is_costly(known: Known, subject: Subject) -> bool:
+    """Whether a trial leaves out this known failure's other cases."""
+    if known.kind == "timeout":
+        return True
+    problems = known.pinned.problems
+    finding = subject.attempt_in_order(problems) if can_run(subject, problems) else None
+    return finding is not None and finding.is_costly
+
+
+def _no_new_failure(result: Result, against: Against) -> Change:
+    """It is already failing only if every case was compared, and each failure is the base's too."""
+    for blamed in ("unclear", "too_rare"):
+        if against.blames[blamed]:
+            return _change(result, *_CHANGES[blamed])
+    if against.gave_up:
+        advice = "declare them as a known failure on the base branch"
+        reason = f"so many cases crash or hang on both sides that the rest were not compared; {advice}"
+        return _change(result, "undecided", reason)
+    if not against.had_an_output:
+        return _change(result, "undecided", _NOTHING_JUDGED)
+    shared = counted(max(against.blames["both"], 1), "case")
+    return _change(result, "already_failing", f"the base fails {shared} in the same way; no other fails")

@@ -1,10 +1,11 @@
 """Whether a `[[test]]` command's failure is the head's alone. With no saved case, the commands run again."""
 
 import time
-from collections import Counter
+from dataclasses import dataclass
 
 from gate.engine.against import FAILURES_WHEN_OUT_OF_TIME, LONGEST_S, Blame
-from gate.engine.records import FAILING
+from gate.engine.error_messages import Likeness, compare_messages
+from gate.engine.records import FAILING, Result
 from gate.runners.commands.running import run_tests
 from gate.runners.comparing.testing import Tested
 from gate.runners.jobs import Observer
@@ -13,23 +14,52 @@ Key = tuple[str, str]  # a test and a device
 MOST_ROUNDS = 50
 
 
-def blame_by_reruns(suspects: set[Key], base: Tested, head: Tested, observer: Observer) -> dict[Key, Blame]:
-    """Each has failed once on the head. The sides run in turn, at least once however long it takes."""
+@dataclass(frozen=True)
+class Failures:
+    """Each time that one test has failed on either side."""
 
-    def failing(side: Tested) -> set[Key]:
+    base: list[Result]
+    head: list[Result]
+
+    def unshared(self) -> list[Likeness]:
+        """For each of the head's that is not the base's too, how unlike those it is."""
+        return [likeness for likeness in map(self._likeness, self.head) if likeness != "same"]
+
+    def _likeness(self, result: Result) -> Likeness:
+        outcomes = ("fail", "flaky") if result.outcome in ("fail", "flaky") else (result.outcome,)
+        on_base = [one.reason or "" for one in self.base if one.outcome in outcomes]
+        return compare_messages(result.reason or "", on_base)
+
+    def blame(self, tries: int) -> Blame:
+        if not (unshared := self.unshared()):
+            return "both"
+        if len(unshared) < min(tries, FAILURES_WHEN_OUT_OF_TIME):
+            return "unclear" if self.base else "too_rare"
+        if not self.base:
+            return "alone"
+        return "unclear" if "unsure" in unshared else "differs"
+
+
+def blame_by_reruns(
+    suspects: dict[Key, Failures], base: Tested, head: Tested, observer: Observer
+) -> dict[Key, Blame]:
+    """Each has failed once on the head. In doubt, both sides run again, however long that takes."""
+
+    def failing(side: Tested) -> list[tuple[Failures, Result]]:
         results = run_tests(side.job, side.side.workplace, observer).results
-        return {(one.test, one.device) for one in results if one.outcome in FAILING}
+        found = ((suspects.get((one.test, one.device)), one) for one in results if one.outcome in FAILING)
+        return [(failures, one) for failures, one in found if failures]
 
-    observer.note("running the test commands again, to tell a new failure from a flaky one")
-    failures, shared = Counter(suspects), set[Key]()
+    def in_doubt() -> bool:
+        return any(0 < len(one.unshared()) < FAILURES_WHEN_OUT_OF_TIME for one in suspects.values())
+
+    if in_doubt():
+        observer.note("running the test commands again, to tell a new failure from an old or flaky one")
     deadline, tries = time.monotonic() + LONGEST_S, 1
-    while any(failures[key] < FAILURES_WHEN_OUT_OF_TIME for key in suspects - shared):
-        if tries > 1 and (tries == MOST_ROUNDS or time.monotonic() > deadline):
-            break
-        shared |= failing(base)
-        failures.update(failing(head) if suspects - shared else ())
+    while in_doubt() and (tries == 1 or (tries < MOST_ROUNDS and time.monotonic() < deadline)):
+        for failures, result in failing(base):
+            failures.base.append(result)
+        for failures, result in failing(head) if in_doubt() else ():
+            failures.head.append(result)
         tries += 1
-    enough = min(tries, FAILURES_WHEN_OUT_OF_TIME)
-    return {
-        key: "both" if key in shared else "alone" if failures[key] >= enough else "unsure" for key in suspects
-    }
+    return {key: failures.blame(tries) for key, failures in suspects.items()}

@@ -15,7 +15,7 @@ from gate.engine.programs import Program
 from gate.engine.suite import Suite, collecting
 from gate.runners import backends
 from gate.runners.checkouts.isolation import refuse_outside
-from gate.runners.checkouts.startup.sitecustomize import INSTALLED, OUTSIDE
+from gate.runners.checkouts.startup.sitecustomize import INSTALLED, was_refused
 from gate.runners.text import read_source
 from gate.runners.tracebacks import describe
 
@@ -37,7 +37,7 @@ def load_suite(name: str) -> Suite:
                 if argument:
                     imported.declare(argument)
     except BaseException as error:  # a suite may even call sys.exit()
-        raise (Outage if OUTSIDE in str(error) else UsageError)(describe(error)) from None
+        raise (Outage if was_refused(error) else UsageError)(describe(error)) from None
     # A module declares its kernels when it is imported, and a project may import the bundled ones again.
     for module in [module for module in sys.modules if module.startswith("gate.kernels")]:
         del sys.modules[module]

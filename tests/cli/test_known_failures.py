@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from gate.engine import saved
 from tests.conftest import Project
 
 SUITE = """
@@ -138,3 +139,80 @@ def test_a_wrong_condition_is_refused(pinned, where, message):
 
     assert ran.code == 2
     assert message in ran.err
+
+
+@pytest.mark.parametrize(
+    ("more", "outcome"),
+    [("if case.cols % 256: out[:] = 12345", "fail"), ("out *= 1 + 2**-23", "known_failure")],
+    ids=["a second fault", "other rounding"],
+)
+def test_a_pinned_case_must_give_the_output_that_it_gave(pinned, more, outcome):
+    know(pinned)
+    pinned.write("gate_suite.py", SUITE.format(cols=DROPS_TAIL, more=more))
+
+    assert pinned.run("-k", "Q4_0").outcomes == {TEST: outcome}
+
+
+def test_a_pinned_case_without_its_output_still_excuses_its_kind(pinned):
+    case = saved.load(pinned.root / "tail.npz")
+    older = saved.SavedCase(case.origin.model_copy(update={"symptom": None}), case.inputs)
+    saved.save(pinned.root, older).replace(pinned.root / "tail.npz")
+    know(pinned)
+
+    ran = pinned.run("-k", "Q4_0")
+
+    assert (ran.code, ran.outcomes) == (0, {TEST: "known_failure"}), ran
+
+
+def test_a_comparison_sees_a_second_fault_that_spares_the_pinned_case(pinned):
+    know(pinned)
+    pinned.write("gate_suite.py", SUITE.format(cols=DROPS_TAIL, more=""))
+    pinned.commit()
+    second = 'if case.cols == 288 and case.type == "Q4_0": out[:] = 12345'
+    pinned.write("gate_suite.py", SUITE.format(cols=DROPS_TAIL, more=second))
+    pinned.commit()
+
+    ran = pinned.compare("--no-bench")
+
+    assert (ran.code, ran.changes) == (1, {TEST: "new_failure"}), ran
+    assert ran.results[TEST]["failure"]["case"]["shape"]["cols"] == 288
+    assert ran.outcomes["cpu/matmul/tiled[Q8_0]"] == "known_failure"
+
+
+RAISES = """
+import numpy as np
+import gate
+
+def declare(name, body):
+    def silu(case, x, out):
+        out[:] = x / (1 + np.exp(np.minimum(-x, 80)))
+        exec(body)
+    gate.kernel(op="silu", backend="cpu", name=name, limits={{"cols": gate.Limit(max=40)}})(silu)
+
+for name, body in {}.items():
+    declare(name, body)
+"""
+
+
+def test_a_known_crash_excuses_only_that_crash_in_a_kernel_that_loads(project):
+    crash = "if case.cols == 1: raise OSError('no tail')"
+    bodies = dict.fromkeys(["same", "other_words", "wrong_too"], crash) | {"unloadable": "import absent"}
+    project.write("gate_suite.py", RAISES.format(bodies))
+    entries = []
+    for result in project.run().results.values():
+        name = result["kernel"]
+        shutil.copy(project.root / result["failure"]["file"], project.root / f"{name}.npz")
+        entries.append(f'[[known_failure]]\ntest="{name}"\nreason="r"\ncase="{name}.npz"\nwhere="cols > 0"')
+    project.write("gate.toml", "\n".join(entries))
+    bodies["other_words"] = crash.replace("no tail", "illegal address")
+    bodies["wrong_too"] += "\nout += case.cols == 7"
+    project.write("gate_suite.py", RAISES.format(bodies))
+
+    outcomes = {result["kernel"]: result["outcome"] for result in project.run().results.values()}
+
+    assert outcomes == {
+        "same": "known_failure",
+        "other_words": "crash",
+        "wrong_too": "fail",
+        "unloadable": "error",
+    }

@@ -6,7 +6,13 @@ from gate.db.connection import Database, database_url
 from gate.db.runs import load
 from gate.engine import coverage
 from gate.engine.declaration import Kernel, Limit, Override, Route
-from gate.engine.records import Run
+from gate.engine.records import Compilation, Run
+from gate.runners.comparing import compiling, correctness
+from gate.runners.comparing.comparing import compare
+from gate.runners.comparing.request import Commits, Request
+from gate.runners.jobs import Quiet
+from gate.runners.process import Workplace
+from gate.runners.project import Project
 
 SUITE = """
 import random
@@ -240,3 +246,112 @@ def test_a_ggml_folder_that_nothing_builds_is_not_the_changes_fault(project):
     assert ran.code == 2, ran
     assert "a ggml folder that no build step makes" in ran.err
     assert "warning: Uncommitted changes" in ran.err
+
+
+def test_a_kernel_is_already_failing_only_if_it_runs_and_fails_alike(project):
+    unloadable = 'declare("unloadable", lambda case: __import__("absent"))'
+    raises = 'declare("raises", lambda case: case.cols == 2 and 1 // 0)'
+    names = ("larger", "nearer", "crashes", "partly_fixed")
+    commit_suite(project, unloadable, raises, *(f'declare("{n}", lambda case: case.cols < 4)' for n in names))
+    commit_suite(
+        project,
+        unloadable,
+        raises,
+        'declare("larger", lambda case: (case.cols < 4) + 12345 * (case.cols == 3))',
+        'declare("nearer", lambda case: 0.5 * (case.cols < 4))',
+        'declare("crashes", lambda case: case.cols < 4 and 1 // 0)',
+        'declare("partly_fixed", lambda case: case.cols < 3)',
+    )
+
+    assert project.compare("--no-bench").changes == {
+        silu("unloadable"): "undecided",
+        silu("raises"): "already_failing",
+        silu("larger"): "new_failure",
+        silu("nearer"): "undecided",
+        silu("crashes"): "new_failure",
+        silu("partly_fixed"): "already_failing",
+    }
+
+
+def test_a_search_that_gives_up_is_no_answer(project, monkeypatch):
+    commit_suite(project, 'declare("old", lambda case: case.cols == 2)')
+    project.commit()
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(correctness, "PATIENCE", -1)
+    commits = Commits.named(project.root, "HEAD~1", "HEAD")
+    request = Request(origin=Project.containing(project.root), commits=commits, timed=False)
+
+    run = compare(request, Workplace(project.root), Quiet(print))
+
+    assert [change.kind for change in run.comparison.changes] == ["undecided"]
+    assert run.exit_code == 3
+
+
+JUNIT = """
+[[test]]
+name = "unit"
+command = "cat report.xml"
+format = "junit"
+
+[[known_failure]]
+test = "known"
+reason = "rounds"
+message = "difference"
+"""
+
+
+def commit_report(project, **failures):
+    cases = (
+        f'<testcase name="{name}"><failure>{text}</failure></testcase>' for name, text in failures.items()
+    )
+    project.write("report.xml", f'<testsuite>{"".join(cases)}<testcase name="adds"/></testsuite>')
+    project.commit()
+
+
+def test_a_commands_test_is_already_failing_only_with_the_same_error(project):
+    project.write("gate.toml", JUNIT)
+    old, unimportable = "k.cc:12: difference 0.002", "collection failure\nImportError: absent"
+    commit_report(project, same=old, other=old, code="error 700", module=unimportable, known=old, known_2=old)
+    commit_report(
+        project,
+        same="k.cc:40: difference 0.0021",
+        other="illegal address",
+        code="error 719",
+        module=unimportable,
+        known=old,
+        known_2="k.cc:12: difference 12345.0",
+    )
+
+    ran = project.compare()
+
+    assert ran.changes == {
+        "cpu/unit/same": "already_failing",
+        "cpu/unit/other": "new_failure",
+        "cpu/unit/code": "undecided",
+        "cpu/unit/module": "undecided",
+        "cpu/unit/known_2": "new_failure",
+    }
+    assert (ran.outcomes["cpu/unit/known"], ran.outcomes["cpu/unit/known_2"]) == ("known_failure", "fail")
+
+
+UNDEFINED = ("compile_error", 'k.cu(3): error: identifier "a" is undefined')
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kinds"),
+    [
+        (UNDEFINED, ("compile_error", UNDEFINED[1].replace("3", "9")), ["undecided"]),
+        (UNDEFINED, ("compile_error", f'{UNDEFINED[1]}\nk.cu(8): error: expected a ";"'), ["new_failure"]),
+        (("error", "too slow"), UNDEFINED, ["undecided"]),
+        (("compiles", ""), ("error", "too slow"), ["undecided"]),
+        (("compiles", ""), ("compiles", ""), []),
+    ],
+)
+def test_a_compile_check_that_fails_on_both_sides_is_no_pass(before, after, kinds):
+    base, head = (
+        [Compilation(test="k", architecture="sm_75", status=status, reason=reason)]
+        for status, reason in (before, after)
+    )
+
+    assert [change.kind for change in compiling.changes(base, head)] == kinds

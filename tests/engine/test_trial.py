@@ -1,9 +1,16 @@
+import itertools
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import gate
-from tests.inprocess import trial
+from gate.engine.backend import Fault, SlowCompile
+from gate.engine.profiles import SMOKE
+from gate.engine.search import plan
+from gate.engine.trial import Trial
+from tests.inprocess import subject_of, trial
 from tests.numpy_kernels import drops_partial_superblock, matmul, silu, to_f16, weights
 
 
@@ -206,3 +213,49 @@ def test_results_count_the_cases_of_each_variant():
 
     assert variants.keys() == {"matvec", "gemm"}
     assert min(variants.values()) > 20
+
+
+def trial_with_trouble(trouble, calls, kernel=silu, source=None):
+    """The backend reports this trouble in place of these of its runs, which count from 0."""
+    subject = subject_of(kernel, "silu")
+    run, numbers = subject.backend.run, itertools.count()
+
+    def troubled(*arguments, **keywords):
+        if next(numbers) not in calls:
+            return run(*arguments, **keywords)
+        if isinstance(trouble, Exception):
+            raise trouble
+        return trouble
+
+    subject.backend.run, subject.kernel = troubled, replace(subject.kernel, source=source)
+    planned = plan(subject.problems.op, subject.problems.fmt, SMOKE, 0)
+    return Trial(subject, shrink_s=120).run([], planned).result
+
+
+TIMEOUT = Fault("timeout", "still running", fatal=True)
+
+
+@pytest.mark.parametrize(
+    ("calls", "outcome"),
+    [({3}, "error"), ({3, 4}, "timeout"), ({3, 20}, "flaky"), ({3, 60}, "flaky"), (set(), "pass")],
+    ids=["once", "again at once", "again in a rerun", "again on another case", "never"],
+)
+def test_a_hang_is_a_failure_only_if_it_comes_back_and_is_never_a_pass(calls, outcome):
+    assert trial_with_trouble(TIMEOUT, calls).outcome == outcome
+
+
+def test_a_stall_does_not_hide_a_wrong_value_in_a_later_case():
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out += case.cols > 100
+
+    assert trial_with_trouble(TIMEOUT, {0}, kernel).outcome == "fail"
+
+
+@pytest.mark.parametrize(
+    ("calls", "source", "outcome"),
+    [({0}, "silu.comp", "pass"), ({0, 1}, "silu.comp", "error"), ({0}, None, "error")],
+    ids=["once", "twice", "once, where it may have been a hang"],
+)
+def test_a_slow_compile_is_retried_and_is_never_the_kernels_failure(calls, source, outcome):
+    assert trial_with_trouble(SlowCompile("still compiling"), calls, source=source).outcome == outcome

@@ -29,7 +29,7 @@ def test_misbehaving_programs_cost_the_others_nothing_and_leave_nothing(project,
         "flood_line": ("crash", "a line of over"),
         "hang": ("timeout", "still running after 3 s"),
         "flood_stderr": ("timeout", "still running after 3 s"),
-        "compile_forever": ("timeout", "still compiling after 4 s"),
+        "compile_forever": ("error", "still compiling after 4 s"),
         "good": ("pass", ""),
     }
     write_suite(project, fake, *expected)

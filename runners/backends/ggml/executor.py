@@ -25,6 +25,7 @@ from gate.runners.backends.sampling import HostRing, copies_for
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
 CONTEXT_BYTES = 1 << 20  # for the tensors' descriptions and the graph
 ALLOCATION_FAILED = -2  # GGML_STATUS_ALLOC_FAILED
+_AS_FOR_A_CASE = nullcontext()
 
 
 class GgmlExecutor:
@@ -45,8 +46,7 @@ class GgmlExecutor:
         with self._graph(call) as graph:
             frame, extras = call.data, _extras(graph)
             with self._uploaded(graph, extras) as (whole, padding):
-                with self._time_limit(call):
-                    self._compute(self._nodes([graph]))
+                self._compute(self._nodes([graph]), self._time_limit(call))
                 after = np.empty_like(extras)
                 self._api.backend_tensor_get(whole, frame.ctypes.data, 0, len(frame))
                 self._api.backend_tensor_get(whole, after.ctypes.data, len(frame), len(after))
@@ -66,8 +66,7 @@ class GgmlExecutor:
             for graph in copies:
                 stack.enter_context(self._uploaded(graph, _extras(graph)))
             turn = partial(self._compute, self._nodes(copies))
-            with self._time_limit(call):
-                turn()
+            turn(self._time_limit(call))
             yield HostRing([turn], "wall clock around a ggml graph", most_calls=1, repeats=len(copies))
 
     @contextmanager
@@ -126,9 +125,14 @@ class GgmlExecutor:
             self._api.build_forward_expand(nodes, graph.nodes[-1])
         return nodes
 
-    def _compute(self, nodes: Handle) -> None:
-        status = self._api.backend_graph_compute(self._backend, nodes)
-        self._api.backend_synchronize(self._backend)
+    def _compute(self, nodes: Handle, time_limit: AbstractContextManager[None] = _AS_FOR_A_CASE) -> None:
+        """A card has compiled by the time that it is waited for, so a long wait there is a hang."""
+        with time_limit:
+            status = self._api.backend_graph_compute(self._backend, nodes)
+            if self.device.kind == "software":  # which compiles as it runs
+                self._api.backend_synchronize(self._backend)
+        if self.device.kind != "software":
+            self._api.backend_synchronize(self._backend)
         if status == ALLOCATION_FAILED:
             raise Outage(f"{self.device.backend} ran out of memory")
         if status:
@@ -138,7 +142,7 @@ class GgmlExecutor:
         """ggml compiles a pipeline when a graph first needs it, and any new shape may need another."""
         kind = (call.declared.kernel.id, replace(call.case, profile="", seed=0))
         if self.device.kind == "cpu" or kind in self._compiled:
-            return nullcontext()
+            return _AS_FOR_A_CASE
         self._compiled.add(kind)
         return call.compiling()
 

@@ -32,7 +32,7 @@ class Broken(Exception):
 
 
 def quoted(text: str | bytes) -> str:
-    return ascii(text[:80]).removeprefix("b") + "..." * (len(text) > 80)
+    return ascii(text[:80]).removeprefix("b") + ("..." if len(text) > 80 else "")
 
 
 class Child:
@@ -78,7 +78,7 @@ class Child:
         except OSError as error:
             first = program.command[0]
             where = "a path is relative to the suite" if "/" in first else "a bare name is looked up on PATH"
-            advice = f" (is it built? {where})" * isinstance(error, FileNotFoundError)
+            advice = f" (is it built? {where})" if isinstance(error, FileNotFoundError) else ""
             raise Outage(f"cannot start {first}: {error.strerror}{advice}") from None
 
     def send(self, text: str) -> None:

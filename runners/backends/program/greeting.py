@@ -67,7 +67,7 @@ def _read(child: Child, program: Program) -> dict[str, str]:
     while (line := child.read_line(deadline)) != "ready":
         key, _, value = line.partition(" ")
         if key == "no_device":
-            raise DeviceUnavailable(f"{program.name} has no device" + f": {value}" * bool(value))
+            raise DeviceUnavailable(f"{program.name} has no device" + (f": {value}" if value else ""))
         if key not in _KEYS:
             raise Broken(f"sent an {unknown('key', key[:80], _KEYS)}")
         if key in said:

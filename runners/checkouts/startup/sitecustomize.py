@@ -17,6 +17,22 @@ _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 INSTALLED = {"site-packages", "dist-packages"}
 
 
+class _OutsideImportError(ImportError):
+    # Python and gate each import this file, so the class exists twice, and is known by this attribute.
+    outside_the_checkout = True
+
+
+def was_refused(error: BaseException | None) -> bool:
+    """Whether an import from outside the checkout led to this error. The project may have wrapped it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if hasattr(error, "outside_the_checkout"):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
 def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
     """Where the checkout has this, if it is the project's code in the working tree or another checkout."""
     path = path.resolve()
@@ -56,11 +72,13 @@ class _Redirect:
                 spec.submodule_search_locations = moved
             return spec
         if path is None and name in self._installed_copies(spec.origin):
-            raise ImportError(f"{name} {OUTSIDE}: it is an installed copy; install it with pip's --editable")
+            advice = "install it with pip's --editable"
+            raise _OutsideImportError(f"{name} {OUTSIDE}: it is an installed copy; {advice}")
         if (origin := self.moved(spec.origin)) == spec.origin:
             return spec
         if not Path(origin).exists():
-            raise ImportError(f"{name} {OUTSIDE}, which has no {Path(origin).name}; add its build step")
+            advice = "add its build step"
+            raise _OutsideImportError(f"{name} {OUTSIDE}, which has no {Path(origin).name}; {advice}")
         return spec_from_file_location(name, origin, submodule_search_locations=moved)
 
     def _installed_copies(self, origin: str) -> set[str]:

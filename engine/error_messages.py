@@ -1,0 +1,191 @@
+"""Whether two error messages, from test frameworks, compilers or crashes, tell of the same error.
+
+Words must be equal, apart from what differs between any two runs or checkouts. Numbers may move a little.
+"""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+Likeness = Literal["same", "unsure", "different"]
+
+# How many times an error may grow
+SAME_GROWTH = 2
+SAME_GROWTH_IF_RANDOM = 10  # where it differs from run to run on the base
+DIFFERENT_GROWTH = 100
+ROUNDING = 1e-4  # relative, of a printed value
+
+_PYTEST_ERROR = re.compile(r"((?:^E(?: .*)?(?:\n|\Z))+)(?:\n*\S+:\d+: ([A-Z]\w*)$)?", re.M)
+_PYTEST_STATEMENT = re.compile(r"^>\s+(.*)", re.M)
+_GGML_ERROR = r"\[\w+\] (?:(?:ERR|NMSE|MAA) = |NaN at|inf (?:sign )?mismatch|nonfinite|not deterministic)"
+_START_OF_AN_ERROR = re.compile(
+    rf"{_GGML_ERROR}|sentinel mismatch"
+    r"|^\S+:\d+(?:: Failure)?$"  # GoogleTest
+    r"|^thread '.*panicked"  # Rust
+    r"|^ *\+[-+]+ \d+ -+$"  # a Python exception group
+    r"|^\S+?(?:\(\d+\)|:\d+): (?:fatal )?error\b",  # a compiler
+    re.M,
+)
+_NOISE = re.compile(
+    r"""^[ |]*File\ ".*",\ line\ \d+.*(?:\n[ |]*\ {4}.*)*                         # a Python frame
+    | ^.*\(ACTUAL\).*$ | (?:First\ \d+\ mismatches\ are|Mismatch)\ at\ ind\w+:$   # NumPy's examples
+    | [\w./\\~+-]*\.[a-z]\w*(?:(?::\d+){1,2}|\(\d+\)) | \bline\ \d+               # a place in the source
+    | (?<![\w.])[~.]{0,2}/(?:[^/\s:'",]+/)+ | \btmp\w{6,}                         # folders, temporary files
+    | \b0x[\da-f]{9,} | (?:\+|\bat\ |\baddress\ )0x[\da-f]+                       # addresses
+    | \b[\da-f]{8}(?:-[\da-f]{4}){3}-[\da-f]{12}\b | \b(?=\d*[a-f])[\da-f]{12,}\b # UUIDs and hashes
+    | \b\d{4}-\d\d-\d\dT? | \d\d:\d\d:\d\d(?:[.,]\d+)?                            # dates and times
+    | (?<![\w.])\d[\d.]*\ ?(?:[nuµm]?s|secs?|seconds)\b                           # durations
+    | \b(?:pid|tid|process|thread|ThreadId|block)[ =:\#-]*(?:\d+|\([\d, ]+\))
+    | \(\d+\)(?=\ panicked) | ==\d+==                                             # thread and process ids
+    | \bat\ index\ (?:\d+|\([\d, ]*\))
+    """,
+    re.M | re.X | re.I,
+)
+_NUMBER = r"(?<![\w.])[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|inf)(?!\w)"
+_NUMBER_OR_ARRAY = re.compile(rf"\[(?:[-+\d\s,.e\[\]]|nan|inf)*\]|{_NUMBER}", re.I)
+_ERROR_LABEL = re.compile(
+    r"(?<![a-z])(?:err|error|[nr]?mse|maa|diff|difference|delta|deviation)(?: \w+){0,2}\W{1,4}$", re.I
+)
+_UNDER_A_LIMIT = re.compile(r"(?:(?:,[^()]*)?\))? ?<")  # as in `assert tensor(0.02, device='cuda') < 0.001`
+_ERROR_NAME = re.compile(r"\b(?:SIG[A-Z]{3,}|(?:[A-Z]\w*|cuda)(?:Error|Exception)\w*|CUDA_ERROR_\w+)\b")
+
+
+@dataclass(frozen=True)
+class _Error:
+    words: tuple[str, ...]
+    sizes: tuple[float, ...]  # of the error, such as an NMSE: smaller is better
+    values: tuple[tuple[float, ...], ...]  # each other number or array
+    has_random_inputs: bool
+
+
+def least_alike(likenesses: Iterable[Likeness]) -> Likeness:
+    return max(likenesses, key=get_args(Likeness).index, default="same")
+
+
+def most_alike(likenesses: Iterable[Likeness]) -> Likeness:
+    return min(likenesses, key=get_args(Likeness).index, default="different")
+
+
+def error_names(message: str) -> list[str]:
+    """The exceptions, signals and driver errors that it names."""
+    return sorted(set(_ERROR_NAME.findall(message)))
+
+
+def exception_in(message: str) -> str:
+    """The first line of the Python exception that it quotes, if any."""
+    found = re.search(r"\b[A-Z]\w*(?:Error|Exception): .*", message)
+    return found[0] if found else ""
+
+
+def errors_in(message: str) -> list[str]:
+    """Each error that one test reports, without the source code that pytest quotes."""
+    if re.search(r"^E {3}", message, re.M):
+        return _pytest_errors(message)
+    starts = [0, *(found.start() for found in list(_START_OF_AN_ERROR.finditer(message))[1:])]
+    return [message[start:end] for start, end in zip(starts, [*starts[1:], len(message)], strict=True)]
+
+
+def _pytest_errors(message: str) -> list[str]:
+    errors: list[str] = []
+    end = 0
+    for found in _PYTEST_ERROR.finditer(message):
+        error = re.sub(r"^E *", "", found[1], flags=re.M) + (found[2] or "")
+        if errors and "was the direct cause" in message[end : found.start()]:
+            errors[-1] += f"\n{error}"
+        else:
+            errors.append(error)
+        end = found.end()
+    return errors
+
+
+def compare_messages(message: str, on_base: Sequence[str]) -> Likeness:
+    """Whether the base has each of its errors. Several runs of the base show which numbers are random."""
+    errors = list(map(_parse, errors_in(message)))
+    runs = [list(map(_parse, errors_in(other))) for other in on_base]
+    likeness = least_alike(_compare(error, runs) for error in errors)
+    if likeness == "different" and len({frozenset(error.words for error in run) for run in runs}) > 1:
+        return "unsure"  # the base does not agree with itself
+    if likeness == "same" and len(errors) > max(map(len, runs)):
+        return "unsure"
+    if likeness == "same" and _failing_statement(message) not in map(_failing_statement, on_base):
+        return "unsure"  # another line of the test fails, or that line was edited
+    return likeness
+
+
+def _failing_statement(message: str) -> str:
+    found = _PYTEST_STATEMENT.search(message)
+    return "".join(found[1].partition("#")[0].split()) if found else ""
+
+
+def _parse(error: str) -> _Error:
+    text = _NOISE.sub(" ", error)
+    sizes, integers, values = [], [], []
+    for found in _NUMBER_OR_ARRAY.finditer(text):
+        numbers = tuple(map(float, re.findall(_NUMBER, found[0], re.I)))
+        is_integer = not re.search(r"[.en]", found[0], re.I)
+        if _is_an_error_size(found, is_integer=is_integer):
+            sizes.append(_magnitude(numbers))
+        else:
+            values.append(numbers)
+            integers.append(numbers if is_integer else ())
+    words = re.findall(r"\w+|[^\w\s^~]", _NUMBER_OR_ARRAY.sub("#", text))
+    # Where the message gives the size of the error, that speaks for the values that it quotes.
+    return _Error(
+        tuple(words), tuple(sizes), tuple(integers if sizes else values), bool(re.search(_GGML_ERROR, error))
+    )
+
+
+def _is_an_error_size(number: re.Match[str], *, is_integer: bool) -> bool:
+    before, after = number.string[: number.start()], number.string[number.end() :]
+    if number[0].startswith("["):
+        return False
+    if before.endswith("Mismatched elements: ") or after.startswith("%"):
+        return True
+    return not is_integer and bool(_ERROR_LABEL.search(before[-80:]) or _UNDER_A_LIMIT.match(after))
+
+
+def _compare(error: _Error, runs: list[list[_Error]]) -> Likeness:
+    alike = [[one for one in run if one.words == error.words] for run in runs]
+    versions = {frozenset(run) for run in alike if run}
+    is_random = error.has_random_inputs or len(versions) > 1
+    candidates = {one for run in alike for one in run}
+    return most_alike(_compare_numbers(error, one, candidates, is_random=is_random) for one in candidates)
+
+
+def _compare_numbers(new: _Error, old: _Error, others: set[_Error], *, is_random: bool) -> Likeness:
+    if len(new.sizes) != len(old.sizes):
+        return "unsure"
+    allowed = SAME_GROWTH_IF_RANDOM if is_random else SAME_GROWTH
+    likenesses = [_by_growth(*pair, allowed) for pair in zip(new.sizes, old.sizes, strict=True)]
+    for index, (value, before) in enumerate(zip(new.values, old.values, strict=False)):
+        if _is_close(value, before):
+            continue
+        likeness = _by_growth(_magnitude(value), _magnitude(before), DIFFERENT_GROWTH)
+        varies = any(not _is_close(one, before) for other in others for one in other.values[index:][:1])
+        if new.has_random_inputs or (is_random and varies):
+            likenesses.append(likeness)
+        else:
+            likenesses.append(least_alike([likeness, "unsure"]))
+    return least_alike(likenesses)
+
+
+def _by_growth(new: float, old: float, allowed: float) -> Likeness:
+    if new <= allowed * old:
+        return "same"
+    return "unsure" if new <= DIFFERENT_GROWTH * old else "different"
+
+
+def _magnitude(numbers: tuple[float, ...]) -> float:
+    return max((math.inf if math.isnan(number) else abs(number) for number in numbers), default=0.0)
+
+
+def _is_close(new: tuple[float, ...], old: tuple[float, ...]) -> bool:
+    return len(new) == len(old) and all(map(_is_the_same_number, new, old))
+
+
+def _is_the_same_number(new: float, old: float) -> bool:
+    if new.is_integer() and old.is_integer():
+        return new == old
+    return math.isclose(new, old, rel_tol=ROUNDING) or (math.isnan(new) and math.isnan(old))

@@ -1,0 +1,28 @@
+import pytest
+
+from tests.commands.conftest import outcomes
+
+ROUNDS = "k_test.cc:12\nrounding differs\n"
+OVERRUNS = "k_test.cc:30\nwrote past the end\n"
+QUOTED = (
+    ">   assert close(x), 'rounding differs'\nE   MemoryError: illegal address\n\ntest_k.py:4: MemoryError"
+)
+
+
+@pytest.mark.parametrize(
+    ("failure", "messages", "outcome"),
+    [
+        (ROUNDS, ["rounding"], "known_failure"),
+        (ROUNDS + OVERRUNS, ["rounding"], "fail"),
+        (ROUNDS + OVERRUNS, ["rounding", "past the end"], "known_failure"),
+        (QUOTED, ["rounding"], "fail"),
+        (QUOTED, ["MemoryError"], "known_failure"),
+    ],
+)
+def test_each_error_of_a_test_must_be_a_known_one(commands, failure, messages, outcome):
+    report = f'<testsuite><testcase name="rounds"><failure>{failure}</failure></testcase></testsuite>'
+    entries = (f"[[known_failure]]\ntest='rounds'\nreason='old'\nmessage='{one}'\n" for one in messages)
+
+    assert outcomes(commands.printing(report, "".join(entries), format="junit")) == {
+        "cpu/unit/rounds": outcome
+    }

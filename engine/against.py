@@ -111,10 +111,15 @@ class Against(Subject):
     base: Subject = field(kw_only=True)
     patience_s: float = field(kw_only=True)  # for shared crashes and hangs
     wanted: Callable[[Case], bool] = field(kw_only=True)  # the cases to compare
+    in_step: bool = False  # the base runs every case too, so that both have the same stale memory
     blames: Counter[Blame] = field(default_factory=Counter)
     conviction: Blame | None = None  # of the latest failure that is the head's own
     had_an_output: bool = False
     gave_up: bool = False
+
+    def __post_init__(self) -> None:
+        if self.in_step:
+            _restart(self.head, self.base)
 
     @property
     def test_id(self) -> str:
@@ -150,6 +155,9 @@ class Against(Subject):
             return finding
         self.had_an_output |= not (finding and finding.kind in NO_OUTPUT)
         if not finding:
+            if self.in_step and can_run(self.base, problems):
+                theirs = self.base.attempt_in_order(problems)
+                self.in_step = not (theirs and theirs.is_costly)  # then its memory is gone anyway
             return None
         most = FAILURES_WHILE_SHRINKING if self.conviction else FAILURES
         blamed = blame(self.head, self.base, problems, finding, most=most)

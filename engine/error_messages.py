@@ -16,8 +16,10 @@ SAME_GROWTH = 2
 SAME_GROWTH_IF_RANDOM = 10  # where it differs from run to run on the base
 DIFFERENT_GROWTH = 100
 ROUNDING = 1e-4  # relative, of a printed value
+LONG_ERROR = 600  # characters; a record may have lost the start of a longer one
 
 _PYTEST_ERROR = re.compile(r"((?:^E(?: .*)?(?:\n|\Z))+)(?:\n*\S+:\d+: ([A-Z]\w*)$)?", re.M)
+_PYTEST_EXPLANATION = re.compile(r"^\+ +(?:where|and) .*", re.M)
 _PYTEST_STATEMENT = re.compile(r"^>\s+(.*)", re.M)
 _GGML_ERROR = r"\[\w+\] (?:(?:ERR|NMSE|MAA) = |NaN at|inf (?:sign )?mismatch|nonfinite|not deterministic)"
 _START_OF_AN_ERROR = re.compile(
@@ -44,7 +46,9 @@ _NOISE = re.compile(
     re.M | re.X | re.I,
 )
 _NUMBER = r"(?<![\w.])[-+]?(?:\d+(?:\.\d*)?(?:e[-+]?\d+)?|nan|inf)(?!\w)"
-_NUMBER_OR_ARRAY = re.compile(rf"\[(?:[-+\d\s,.e\[\]]|nan|inf)*\]|{_NUMBER}", re.I)
+# An array's text may break off anywhere, and pytest writes its line ends as \n.
+_ARRAY = rf"\[[\[\s]*{_NUMBER}(?:[-+\d\s,.\[\]\\]|(?<=[\d.])e|nan|inf|(?<=[\\.])n)*"
+_NUMBER_OR_ARRAY = re.compile(f"{_ARRAY}|{_NUMBER}", re.I)
 _ERROR_LABEL = re.compile(
     r"(?<![a-z])(?:err|error|[nr]?mse|maa|diff|difference|delta|deviation)(?: \w+){0,2}\W{1,4}$", re.I
 )
@@ -97,21 +101,35 @@ def _pytest_errors(message: str) -> list[str]:
         else:
             errors.append(error)
         end = found.end()
+    if len(errors[0]) > LONG_ERROR and (headline := message.partition("\n")[0].strip()) not in errors[0]:
+        errors[0] = f"{headline}\n{errors[0]}"
     return errors
 
 
 def compare_messages(message: str, on_base: Sequence[str]) -> Likeness:
     """Whether the base has each of its errors. Several runs of the base show which numbers are random."""
-    errors = list(map(_parse, errors_in(message)))
-    runs = [list(map(_parse, errors_in(other))) for other in on_base]
-    likeness = least_alike(_compare(error, runs) for error in errors)
-    if likeness == "different" and len({frozenset(error.words for error in run) for run in runs}) > 1:
+    errors, runs = errors_in(message), list(map(errors_in, on_base))
+    likeness = least_alike(_compare_explained(error, runs) for error in errors)
+    if likeness == "different" and len({frozenset(_gist(error).words for error in run) for run in runs}) > 1:
         return "unsure"  # the base does not agree with itself
     if likeness == "same" and len(errors) > max(map(len, runs)):
         return "unsure"
     if likeness == "same" and _failing_statement(message) not in map(_failing_statement, on_base):
         return "unsure"  # another line of the test fails, or that line was edited
     return likeness
+
+
+def _compare_explained(error: str, runs: list[list[str]]) -> Likeness:
+    """pytest explains an assertion with names and shortened values, which a harmless edit can change."""
+    gist = _gist(error)
+    likeness = _compare(gist, [list(map(_gist, run)) for run in runs])
+    if likeness != "same" or gist.sizes:
+        return likeness
+    return most_alike(["unsure", _compare(_parse(error), [list(map(_parse, run)) for run in runs])])
+
+
+def _gist(error: str) -> _Error:
+    return _parse(_PYTEST_EXPLANATION.sub("", error))
 
 
 def _failing_statement(message: str) -> str:
@@ -123,7 +141,7 @@ def _parse(error: str) -> _Error:
     text = _NOISE.sub(" ", error)
     sizes, integers, values = [], [], []
     for found in _NUMBER_OR_ARRAY.finditer(text):
-        numbers = tuple(map(float, re.findall(_NUMBER, found[0], re.I)))
+        numbers = tuple(map(float, re.findall(_NUMBER, found[0].partition("...")[0], re.I)))
         is_integer = not re.search(r"[.en]", found[0], re.I)
         if _is_an_error_size(found, is_integer=is_integer):
             sizes.append(_magnitude(numbers))
@@ -182,10 +200,8 @@ def _magnitude(numbers: tuple[float, ...]) -> float:
 
 
 def _is_close(new: tuple[float, ...], old: tuple[float, ...]) -> bool:
-    return len(new) == len(old) and all(map(_is_the_same_number, new, old))
-
-
-def _is_the_same_number(new: float, old: float) -> bool:
-    if new.is_integer() and old.is_integer():
-        return new == old
-    return math.isclose(new, old, rel_tol=ROUNDING) or (math.isnan(new) and math.isnan(old))
+    if len(new) != len(old):
+        return False
+    are_integers = all(number.is_integer() for number in new + old)
+    slack = 0 if are_integers else ROUNDING * _magnitude(tuple(filter(math.isfinite, old)))
+    return all(str(a) == str(b) or abs(a - b) <= slack for a, b in zip(new, old, strict=True))

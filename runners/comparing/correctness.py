@@ -118,7 +118,11 @@ class Correctness:
         pinned = [known.pinned for known in all_known]
         cheap = [known for known in all_known if not _is_costly(known, head)]
         cases = {series.problems[-1].case for series in pinned}
-        against = self._against(base, head, lambda case: case in cases or any(k.reaches(case) for k in cheap))
+
+        def is_known(case: Case) -> bool:
+            return case in cases or any(known.reaches(case) for known in cheap)
+
+        against = self._against(base, head, is_known, in_step=any(len(one.problems) > 1 for one in pinned))
         if new := self._search(against, pinned):
             return new
         if against.gave_up or against.blames["unclear"]:
@@ -185,13 +189,15 @@ class Correctness:
         if failure.kind == "compile_error":
             return result, _change(result, "undecided", "it compiles on neither side, so it was not judged")
         # A trial stops at its first failure, so an old fault could hide a new one.
-        against = self._against(base, head, lambda _: True)
+        against = self._against(base, head, lambda _: True, in_step=failure.after is not None)
         first = (
             [] if failure.kind in NO_OUTPUT else [Series(problems)]
         )  # whose outputs are yet to be compared
         return self._search(against, first) or (result, _no_new_failure(result, against))
 
-    def _against(self, base: Subject, head: Subject, wanted: Callable[[Case], bool]) -> Against:
+    def _against(
+        self, base: Subject, head: Subject, wanted: Callable[[Case], bool], *, in_step: bool
+    ) -> Against:
         return Against(
             head.kernel,
             head.backend,
@@ -201,6 +207,7 @@ class Correctness:
             base=base,
             patience_s=PATIENCE * self.head.job.profile.shrink_s,
             wanted=wanted,
+            in_step=in_step,
         )
 
     def _search(self, against: Against, first: list[Series]) -> tuple[Result, Change] | None:

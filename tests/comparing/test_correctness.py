@@ -273,6 +273,25 @@ def test_a_kernel_is_already_failing_only_if_it_runs_and_fails_alike(project):
     }
 
 
+def test_an_unchanged_kernel_that_reads_stale_scratch_is_not_blamed(project):
+    stale = """
+scratch = np.zeros(64, np.float32)
+
+def left_behind(case):
+    scratch[: case.cols] = case.cols
+    return scratch[case.cols : case.cols + 1].sum()
+
+declare("stale", left_behind)
+"""
+    commit_suite(project, stale)
+    project.commit()
+
+    ran = project.compare("--no-bench")
+
+    assert ran.results[silu("stale")]["failure"]["after"]
+    assert (ran.code, ran.changes) == (0, {silu("stale"): "already_failing"}), ran
+
+
 def test_a_search_that_gives_up_is_no_answer(project, monkeypatch):
     commit_suite(project, 'declare("old", lambda case: case.cols == 2)')
     project.commit()

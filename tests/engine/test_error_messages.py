@@ -24,6 +24,15 @@ def in_ggml(error):
     return f"[MUL_MAT] ERR = {error} > 0.000500000"
 
 
+def in_numpy(values):
+    return in_pytest("assert False", rf" +  where False = allclose(array([[{values}]], dtype=float32), y)")
+
+
+def cut_short(error):
+    explanation = "".join(f"E    +    where array([{error}, {n}.5, 0.25]) = f(x)\n" for n in range(30))
+    return f"AssertionError: assert np.float32({error}) < 1e-06\n[cut]\n0.5]) = g(x)\n{explanation}"
+
+
 GTEST = "/src/k_test.cc:12\nExpected equality of these values:\n  rounds(x)\n  y\n"
 GTEST_TOO = "/src/k_test.cc:30\nValue of: in_bounds()\n  Actual: false\n"
 
@@ -41,6 +50,11 @@ SAME = {
     "rounding": (in_torch(3, 0.0021, 5), in_torch(4, 0.0023, 77)),
     "a partial fix": (in_torch(60, 2.5, 5), in_torch(2, 0.001, 7)),
     "an error under a limit": (in_pytest("assert 0.0021 < 0.001"), in_pytest("assert 0.0015 < 0.001")),
+    "shortened arrays": (
+        in_numpy(r"0.39671093, 1.5, ..., 5.8866563 ,\n 1.07...130315"),
+        in_numpy(r"0.3967109 , 1.5, ..., 5.886656  ,\n 1.073...0313 "),
+    ),
+    "a long explanation": (cut_short(0.0117), cut_short(0.0118)),
     "one error fewer": (GTEST + GTEST_TOO, GTEST_TOO),
 }
 UNSURE = {
@@ -48,6 +62,7 @@ UNSURE = {
     "another value": (in_pytest("assert 0.999 == 1.0"), in_pytest("assert 0.5 == 1.0")),
     "a larger error": (in_ggml("0.002"), in_ggml("0.1")),
     "more wrong elements": (in_torch(3, 0.002, 5), in_torch(90, 0.002, 5)),
+    "other arrays": (in_numpy("0.39, 1.5"), in_numpy("0., 0.")),
     "another statement": (in_pytest("assert False"), in_pytest("assert False", statement="assert fits(t)")),
 }
 DIFFERENT = {
@@ -58,6 +73,7 @@ DIFFERENT = {
     "orders of magnitude": (in_ggml("0.0006"), in_ggml("1.0")),
     "NaN": (in_torch(3, 0.002, 5), in_torch(3, "nan", 5)),
     "an overrun too": (in_ggml("0.002"), f"{in_ggml('0.002')} sentinel mismatch: sent_1"),
+    "behind a long explanation": (cut_short(0.0117), cut_short(5.5)),
     "one error more": (GTEST, GTEST + GTEST_TOO),
 }
 

@@ -1,6 +1,5 @@
 """What git says about the code under test. Outside a repository, or without git, it says nothing."""
 
-import hashlib
 import os
 import re
 import subprocess
@@ -17,6 +16,11 @@ def git(folder: Path, *arguments: str, lines: Collection[str] = ()) -> str | Non
     """A command's output, or None if it fails. `lines` are its input."""
     output = git_bytes(folder, *arguments, lines=lines)
     return None if output is None else os.fsdecode(output).removesuffix("\n")
+
+
+def git_fields(folder: Path, *arguments: str, lines: Collection[str] = ()) -> list[str]:
+    """The output of a command that was given -z."""
+    return [field for field in (git(folder, *arguments, lines=lines) or "").split("\0") if field]
 
 
 def git_bytes(folder: Path, *arguments: str, lines: Collection[str] = ()) -> bytes | None:
@@ -38,14 +42,29 @@ def project_folder(root: Path) -> str:
     return (git(root, "rev-parse", "--show-prefix") or "").rstrip("/")
 
 
-def describe_code(root: Path, files: dict[str, str]) -> Code:
-    """`files` are those that were loaded. One that git neither tracks nor ignores makes the tree dirty."""
+def submodules(top: Path, commit: str) -> dict[str, str]:
+    """The commit to which each is pinned, by its path."""
+    entries = (entry.partition("\t") for entry in git_fields(top, "ls-tree", "-r", "-z", commit))
+    return {path: facts.split()[2] for facts, _, path in entries if facts.startswith("160000 ")}
+
+
+def registered_submodules(top: Path) -> set[str]:
+    """The paths in .gitmodules. Any other submodule is an empty folder in every clone."""
+    entries = git_fields(top, "config", "-z", "--file=.gitmodules", "--get-regexp", r"^submodule\..*\.path$")
+    return {entry.partition("\n")[2].rstrip("/") for entry in entries}
+
+
+def checked_out_commit(submodule: Path) -> str | None:
+    """None if it is not initialised, in which case git would answer for the repository around it."""
+    return git(submodule, "rev-parse", "HEAD") if (submodule / ".git").exists() else None
+
+
+def describe_commit(root: Path, files: dict[str, str]) -> Code:
+    """The commit that is checked out, whether or not the working tree differs from it."""
     head = git(root, "show", "--no-patch", "--no-show-signature", "--format=%H %T %cI", "HEAD")
     if not head:
         return Code(files=files)
     commit, tree, committed_at = head.split()
-    changes = git(root, "diff", "--no-ext-diff", "--binary", "HEAD")
-    untracked = set((git(root, "ls-files", "-z", "--others", "--exclude-standard") or "").split("\0"))
     branch = git(root, "symbolic-ref", "--quiet", "--short", "HEAD")
     pr = re.fullmatch(r"refs/pull/(\d+)/\w+", os.environ.get("GITHUB_REF", ""))
     return Code(
@@ -53,8 +72,6 @@ def describe_code(root: Path, files: dict[str, str]) -> Code:
         commit=commit,
         tree=tree,
         committed_at=datetime.fromisoformat(committed_at),
-        dirty=changes != "" or any(name in untracked or name.startswith("../") for name in files),
-        changes=hashlib.sha256(os.fsencode(changes)).hexdigest() if changes else "",
         branch=branch,
         event="pr" if pr else _event(root, branch),
         pr=int(pr[1]) if pr else None,

@@ -1,18 +1,23 @@
 """The project under test: its root, its settings, its suite and gate's folder in it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gate.engine.errors import UsageError
 from gate.engine.records import Code
+from gate.runners import untracked
 from gate.runners.config import Config, read_config
-from gate.runners.git import describe_code, top_level
+from gate.runners.git import describe_commit, top_level
 from gate.runners.suites import BUNDLED, GGML
+from gate.runners.uncommitted import with_uncommitted
 
 CONFIG_FILE = "gate.toml"
 SUITE_FILE = "gate_suite.py"
 STATE_FOLDER = ".gate"
+PRODUCTS_FILE = "products.json"
 SOURCE_BACKENDS = {
     ".cu": "cuda",
     **dict.fromkeys((".comp", ".glsl", ".spv"), "vulkan"),
@@ -57,8 +62,30 @@ class Project:
 
     def describe_code(self, files: dict[str, str]) -> Code:
         """In a temporary checkout, whatever differs from the commit was made by its own build."""
-        code = describe_code(self.root, files)
-        return code.model_copy(update={"dirty": self.borrowed, "changes": ""}) if self.origin else code
+        code = describe_commit(self.root, files)
+        if self.origin:
+            return code.model_copy(update={"dirty": self.borrowed})
+        return with_uncommitted(code, self._sources) if code.commit else code
+
+    @contextmanager
+    def noting_products(self) -> Iterator[None]:
+        """Remember the files that the enclosed steps write, so that no run takes them for sources."""
+        if self.origin:
+            yield
+            return
+        before = untracked.stamps(self.root)
+        try:
+            yield
+        finally:
+            sources = self._sources
+            if (products := sources.products_since(before)) != sources.products:
+                with suppress(OSError):  # they then count as sources, which is the safe side
+                    untracked.write_products(self.make_state_folder() / PRODUCTS_FILE, products)
+
+    @property
+    def _sources(self) -> untracked.Sources:
+        products = untracked.read_products(self.home / STATE_FOLDER / PRODUCTS_FILE)
+        return untracked.Sources(self.root, self.config, products)
 
     def make_state_folder(self) -> Path:
         return make_state_folder(self.home)

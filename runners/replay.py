@@ -69,7 +69,8 @@ def build(job: Job, workplace: Workplace, observer: Observer) -> Result | None:
     """Run the project's build steps, so that the case meets today's code. Returns their failure."""
     if not job.build or job.suite == BUNDLED:
         return None
-    built = commands.build(job, workplace, observer)
+    with job.project.noting_products():
+        built = commands.build(job, workplace, observer)
     if not built.complete:
         raise Interrupted
     return next(iter(built.results), None)

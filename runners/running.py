@@ -82,7 +82,8 @@ def _declared(config: Config, kernels: Sequence[Kernel]) -> list[Declared]:
 
 
 def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
-    return run_with_plan(job, workplace, observer)[0]
+    with job.project.noting_products():
+        return run_with_plan(job, workplace, observer)[0]
 
 
 def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[Run, Plan | None]:
@@ -90,9 +91,10 @@ def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[R
     matcher(job.selection)  # bad usage is reported before a long build
     if job.suite is None:
         check_backend_names(job, set())
-    parts = [commands.build(job, workplace, observer) if job.build and job.suite != BUNDLED else Part()]
-    built = parts[0].complete and not parts[0].results
-    plan = plan_suite(job, job.suite, workplace) if built and job.suite else None
+    with job.project.noting_products():
+        parts = [commands.build(job, workplace, observer) if job.build and job.suite != BUNDLED else Part()]
+        built = parts[0].complete and not parts[0].results
+        plan = plan_suite(job, job.suite, workplace) if built and job.suite else None
     code = job.project.describe_code(plan.declarations.files if plan else {})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, workplace, observer))

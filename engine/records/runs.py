@@ -166,6 +166,7 @@ class Code(Record):
     tree: str | None = None
     committed_at: datetime | None = None
     dirty: bool = False
+    dirty_files: list[str] = []  # the first of those that differ, from the top of the repository
     changes: str = ""  # a hash of the uncommitted changes
     branch: str | None = None
     event: Literal["pr", "main", "branch", "local"] = "local"

@@ -41,7 +41,8 @@ def _build_or_wait(session: str, job: Job, workplace: Workplace, observer: Obser
 
 
 def _build(job: Job, workplace: Workplace, observer: Observer) -> str:
-    part = commands.build(job, workplace, observer)
+    with job.project.noting_products():
+        part = commands.build(job, workplace, observer)
     if part.results:
         return "\n".join(f"{result.test}: {result.reason}" for result in part.results)
     return "" if part.complete else "the build was interrupted"

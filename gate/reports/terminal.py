@@ -11,7 +11,7 @@ from rich.text import Text
 from gate.engine.cases import Case
 from gate.engine.devices import Device
 from gate.engine.records import FAILING, ExitCode, Outcome, Result, Run, Stack, Untested
-from gate.engine.words import SOFTWARE_NOTE, counted
+from gate.engine.words import SOFTWARE_NOTE, counted, listed
 from gate.reports import failures
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
 from gate.reports.phrases import BACKEND_ADVICE, describe_counts, left_out, messages
@@ -94,6 +94,8 @@ def run_notes(run: Run) -> Iterator[str]:
         yield BACKEND_ADVICE
     if run.partial:
         yield "Only the named suite ran, so this run cannot pass a commit."
+    if run.dirty_files and not run.bundled:
+        yield f"This run cannot pass its commit, since these differ from it: {listed(run.dirty_files)}."
     if run.bundled:
         yield "These are gate's bundled kernels: this run checked the hardware, not your project."
     if not run.tested_a_gpu:

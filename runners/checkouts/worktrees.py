@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gate.engine.errors import Outage, UsageError
-from gate.runners.git import git, top_level
+from gate.runners.git import checked_out_commit, git, registered_submodules, submodules, top_level
 
 # It reads a repository and a worktree on alternate lines, until gate closes the pipe or dies.
 _JANITOR = """
@@ -58,23 +58,25 @@ class Worktrees:
         self._janitor.stdin.flush()
         self._made.append((repository, worktree))
         _git_or_outage(repository, "worktree", "add", "--quiet", "--detach", str(worktree), commit)
-        for path, pinned in _submodules(worktree):
-            own = repository / path
+        self._add_submodules(repository, worktree)
+
+    def _add_submodules(self, repository: Path, worktree: Path) -> None:
+        """`repository` is the working tree's own copy, whose submodules may hold the commits."""
+        for path, pinned in submodules(worktree, "HEAD").items():
+            own, inner = repository / path, worktree / path
             if top_level(own) == own and git(own, "cat-file", "-e", pinned) is not None:
-                self._add(own, pinned, worktree / path)  # with no network
-            else:
-                _git_or_outage(worktree, "submodule", "update", "--init", "--recursive", "--", path)
-
-
-def _submodules(worktree: Path) -> Iterator[tuple[str, str]]:
-    if (worktree / ".gitmodules").exists():
-        for entry in (git(worktree, "ls-files", "--stage", "-z") or "").split("\0"):
-            if entry.startswith("160000 "):
-                yield entry.partition("\t")[2], entry.split()[1]
+                self._add(own, pinned, inner)  # with no network
+            elif path in registered_submodules(worktree):
+                # Without --checkout, `update = none` would leave it empty, and report success.
+                _git_or_outage(worktree, "submodule", "update", "--init", "--checkout", "--", path)
+                if checked_out_commit(inner) != pinned:
+                    raise Outage(f"the submodule {path} could not be checked out at {pinned[:12]}")
+                self._add_submodules(own, inner)
 
 
 def _git_or_outage(folder: Path, *arguments: str) -> None:
-    command = ["git", "-c", "core.hooksPath=/dev/null", *arguments]
+    # A new worktree would inherit a sparse checkout, and so lack some of its commit.
+    command = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.sparseCheckout=false", *arguments]
     done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         cause = " ".join(done.stderr.decode(errors="replace").split())[-500:]

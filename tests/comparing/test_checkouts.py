@@ -188,6 +188,29 @@ def test_a_submodule_is_checked_out_at_its_pinned_commit_without_its_remote(proj
     assert [len(one.git("worktree", "list").splitlines()) for one in (project, inner)] == [1, 1]
 
 
+def test_a_side_gets_its_whole_commit_whatever_git_is_told_to_leave_out(project, tmp_path, monkeypatch):
+    for name, value in {"COUNT": "1", "KEY_0": "protocol.file.allow", "VALUE_0": "always"}.items():
+        monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
+    library, inner = Project(tmp_path / "library"), Project(tmp_path / "inner")
+    inner.write("version", "1")
+    project.write("tests/kept", "")
+    for outer, submodule in ((library, inner), (project, library)):
+        submodule.commit()
+        outer.write("README", "")
+        outer.commit()
+        outer.git("submodule", "add", "--quiet", str(submodule.root), "sub")
+        outer.git("config", "--file=.gitmodules", "submodule.sub.update", "none")
+    pinned = project.commit()
+    project.git("submodule", "deinit", "--quiet", "--force", "sub")
+    project.git("sparse-checkout", "set", "src")
+
+    with scratch_for(project.root) as scratch:
+        side = scratch.check_out(pinned, "base")
+
+        assert (side / "sub/sub/version").read_text() == "1"
+        assert (side / "tests/kept").exists()
+
+
 def test_jobs_share_a_card_to_test_but_not_to_time(tmp_path):
     def can_take(keys, *, alone):
         stop = threading.Event()

@@ -1,0 +1,178 @@
+"""Telling the sources that someone forgot to commit from build products, logs and notes."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from gate.runners.config import Config
+from gate.runners.git import checked_out_commit, git, git_fields, submodules, top_level
+
+Stamp = tuple[int, int]  # size, and time of the last write
+_STAMPS = TypeAdapter(dict[str, Stamp])
+
+_CODE = {
+    *(
+        ".c",
+        ".cc",
+        ".cpp",
+        ".cxx",
+        ".c++",
+        ".h",
+        ".hh",
+        ".hpp",
+        ".hxx",
+        ".h++",
+        ".inc",
+        ".inl",
+        ".ipp",
+        ".tpp",
+    ),
+    *(".cu", ".cuh", ".ptx", ".hip", ".cl", ".metal", ".m", ".mm", ".s", ".asm", ".ll", ".mlir", ".def"),
+    *(".comp", ".glsl", ".vert", ".frag", ".hlsl", ".hlsli", ".slang", ".wgsl", ".spvasm"),
+    *(".py", ".pyx", ".pxd", ".rs", ".go", ".zig", ".swift", ".jl", ".mojo", ".f", ".f90", ".cuf"),
+    *(".java", ".kt", ".cs", ".js", ".mjs", ".ts", ".lua", ".rb", ".pl", ".cmake", ".toml"),
+}
+_BUILD_SCRIPTS = {".sh", ".bash", ".mk", ".bzl", ".bazel", ".in", ".j2", ".jinja", ".tmpl", ".patch", ".ini"}
+_BUILD_FILES = {"makefile", "gnumakefile", "cmakelists.txt", "cmakepresets.json", "meson.build", "setup.cfg"}
+# Code may name these, but as outputs or as models, which no commit is expected to hold.
+_NEVER_SOURCES = {".log", ".out", ".o", ".a", ".so", ".dylib", ".pyc", ".md", ".db", ".gguf", ".safetensors"}
+# Build systems and environments leave one of these at the top of a folder that is all theirs.
+_MARKERS = ("CMakeCache.txt", "CACHEDIR.TAG", "meson-private", "pyvenv.cfg", "conda-meta", ".ninja_log")
+_TOOL_FOLDERS = {"CMakeFiles", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints", ".gate"}
+
+
+@dataclass(frozen=True)
+class Sources:
+    root: Path  # the project's
+    config: Config
+    products: Mapping[str, Stamp]  # what earlier builds and tests wrote, by its path from the top
+
+    @cached_property
+    def top(self) -> Path:
+        return top_level(self.root) or self.root
+
+    def among_untracked(self, loaded: Collection[Path]) -> list[Path]:
+        """The untracked files that the tests may depend on. `loaded` are known to have been read."""
+        unknown = [
+            self.top / name
+            for name, stamp in stamps(self.root).items()
+            if self.products.get(name) != stamp and not self.is_result_file(self.top / name)
+        ]
+        sure = {path for path in unknown if path in loaded or _is_source(path)}
+        others = [path for path in unknown if path not in sure and self._may_be_an_input(path)]
+        return sorted(sure.union(self._named(others)))
+
+    def products_since(self, before: Mapping[str, Stamp]) -> dict[str, Stamp]:
+        """A source that was there before stays one when it is written, as by `touch` or a formatter."""
+        products = {}
+        for name, stamp in stamps(self.root).items():
+            known = name in self.products
+            rewritten = stamp != before.get(name) and (known or not _is_source(self.top / name))
+            if name not in before or rewritten or self.products.get(name) == stamp:
+                products[name] = stamp
+        return products
+
+    def is_result_file(self, path: Path) -> bool:
+        """By its very name. A pattern could match a source too."""
+        return any(path == self.root / name for name in self._result_files)
+
+    @cached_property
+    def _result_files(self) -> list[str]:
+        names = [
+            *(test.result_file for test in self.config.test),
+            *(b.result_file for b in self.config.bench),
+        ]
+        return list(filter(None, names))
+
+    @cached_property
+    def _outside_the_commit(self) -> set[Path]:
+        """What gate.toml itself says that git does not hold."""
+        patterns = [*self.config.assets, *self._result_files]
+        return {path for pattern in patterns for path in self.root.glob(pattern)}
+
+    def _may_be_an_input(self, path: Path) -> bool:
+        if path.suffix.lower() in _NEVER_SOURCES or self._outside_the_commit & {path, *path.parents}:
+            return False
+        start = _start_of(path)
+        is_a_program = b"\0" in start and os.access(path, os.X_OK)
+        is_a_run_file = path.suffix == ".json" and b'"committed_at"' in start
+        return path.is_file() and not (is_a_program or is_a_run_file)
+
+    def _named(self, paths: list[Path]) -> list[Path]:
+        """Those that a build or test command or the committed code names, as in `#include "table.dat"`."""
+        commands = "\n".join([*self.config.build, *(test.command for test in self.config.test)])
+        named = set(re.findall(r"[\w.+-]+", re.sub(r"(>|\btee|\s-o)\s*(-a\s+)?\S+", " ", commands)))
+        if suffixes := sorted({path.suffix[1:] for path in paths if path.suffix[1:].isalnum()}):
+            quoted = rf"""[[:alnum:]_.+-]+\.({"|".join(suffixes)})["'>]"""
+            search = ("grep", "--no-color", "--no-line-number", "--no-column", "-I", "-h", "-o", "-E", quoted)
+            code = (f":(icase)*{suffix}" for suffix in sorted(_CODE - {".toml"}))
+            found = git(self.top, *search, "--", *code, "*CMakeLists.txt") or ""
+            named.update(match[:-1] for match in found.split("\n"))
+        return [path for path in paths if path.name in named]
+
+
+def stamps(root: Path) -> dict[str, Stamp]:
+    """Of the files that git neither tracks nor ignores, in submodules too, and outside any build folder."""
+    found: dict[str, Stamp] = {}
+    if top := top_level(root):
+        for path in _untracked(top):
+            with suppress(OSError):
+                status = path.lstat()
+                stamp = (0, 0) if path.is_dir() else (status.st_size, status.st_mtime_ns)
+                found[path.relative_to(top).as_posix()] = stamp
+    return found
+
+
+def read_products(path: Path) -> dict[str, Stamp]:
+    try:
+        return _STAMPS.validate_python(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def write_products(path: Path, products: Mapping[str, Stamp]) -> None:
+    path.write_text(json.dumps(products), encoding="utf-8")
+
+
+def _untracked(top: Path) -> Iterator[Path]:
+    @cache
+    def is_generated(folder: Path) -> bool:
+        if folder == top:
+            return False
+        if folder.name in _TOOL_FOLDERS or is_generated(folder.parent):
+            return True
+        # After a build in the source tree, the marker lies among the project's own files.
+        marked = any(os.path.lexists(folder / marker) for marker in _MARKERS)
+        return marked and not git(folder, "ls-files", "--", ":(exclude).gitignore", ":(exclude).gitkeep")
+
+    for name in git_fields(
+        top, "-c", "core.fsmonitor=false", "ls-files", "-z", "--others", "--exclude-standard"
+    ):
+        if not is_generated((top / name).parent):
+            yield top / name
+    for name in submodules(top, "HEAD"):
+        if checked_out_commit(top / name):
+            yield from _untracked(top / name)
+
+
+def _is_source(path: Path) -> bool:
+    if path.is_dir():  # git lists another repository as one folder
+        return os.path.lexists(path / ".git")
+    if path.suffix.lower() in _CODE | _BUILD_SCRIPTS or path.name.lower() in _BUILD_FILES:
+        return True
+    return _start_of(path).startswith(b"#!")
+
+
+def _start_of(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(1024)
+    return b""

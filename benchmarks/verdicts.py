@@ -10,23 +10,27 @@ where starting a process costs 60 and warming up a cell costs 2.
 
 import argparse
 from collections import Counter
+from itertools import product
 
 import numpy as np
 from scipy.stats import mannwhitneyu
 
+from gate.engine.records.timings import looks_like_a_clear_loss
 from gate.engine.timing import calibration, verdicts
 from gate.engine.timing.estimates import Timed, loss_of
 
 CELLS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2
-NAMES = [*(f"cell{index}" for index in range(CELLS)), "control"]
+CONTROL = "control/cpu:0"
+NAMES = [*(f"cell{index}" for index in range(CELLS)), CONTROL]
 INDEX = {name: index for index, name in enumerate(NAMES)}
 DRIFT_SETTLES = 2000
 
 
 class Machine:
-    """A Stopwatch whose cell 0 is slower at the head by `slowdown`."""
+    """A Stopwatch whose cell 0 is slower at the head by `slowdown`, and whose processes vary by `jitter`."""
 
-    def __init__(self, rng, slowdown=0.0, build_bias=0.0):
+    def __init__(self, rng, slowdown=0.0, build_bias=0.0, jitter=0.0):
+        self.jitter = jitter
         self.rng, self.clock, self.build_bias = rng, 0.0, build_bias
         self.noise = np.exp(rng.uniform(np.log(0.003), np.log(0.03), len(NAMES)))
         self.offset, self.drift = rng.uniform(0.003, 0.01), rng.uniform(0, 0.015)
@@ -44,6 +48,8 @@ class Machine:
         self.clock += START + (WARM_UP + samples) * len(cells)
         level = self.offset * 0.5**0.5 * (rng.normal() + rng.normal(size=len(cells)))
         level += self.drift * (1 - np.exp(-times / DRIFT_SETTLES)) + head * self.head[cells]
+        if self.jitter:
+            level += (cells == 0) * rng.normal(0, self.jitter)
         noise = self.noise[cells, None]
         spikes = (rng.random(shape) < 0.05) * rng.exponential(5, shape)
         return np.exp(level[:, None] + noise * (rng.normal(size=shape) + spikes))
@@ -67,15 +73,23 @@ class Machine:
 
 
 def gate(machine, margins=None):
-    """The verdict of each cell, and whether the timings were void."""
+    """The verdict of each cell, or "no answer" where it is inconclusive and looks like a clear loss."""
     cap = BUDGET - verdicts.SCREEN_PAIRS * machine.cost_s(NAMES)
     rule = verdicts.Rule(
         time_cap_s=cap,
-        is_control="control".__eq__,
+        is_control=CONTROL.__eq__,
         margin=lambda cell: (margins or {}).get(cell, verdicts.MARGIN),
     )
     attempt = verdicts.decide(machine, rule, retrying=lambda void: None)
-    return [attempt.decisions[cell].verdict for cell in NAMES[:CELLS]]
+    return [verdict_of(attempt.decisions[cell], rule.margin(cell)) for cell in NAMES[:CELLS]]
+
+
+def verdict_of(decision, margin):
+    if decision.verdict == "inconclusive" and (loss := decision.loss):
+        estimate, least = np.expm1([loss.mean, loss.interval(decision.alpha)[0]])
+        if looks_like_a_clear_loss(estimate, least, margin):
+            return "no answer"
+    return decision.verdict
 
 
 def calibrated(machine, slowdown):
@@ -110,6 +124,7 @@ def simulate(prs, seed):
             if not slowdown:
                 seen.update(found)
                 seen["PRs with a false gain"] += (found == "faster").any()
+                seen["PRs with no answer"] += (found == "no answer").any()
                 spent.append(machine.clock)
             for rule, cells in slower.items():
                 rates.setdefault(rule, np.zeros(4))[column] += (cells[0] if slowdown else cells.any()) / prs
@@ -117,6 +132,7 @@ def simulate(prs, seed):
     for rule, row in rates.items():
         print(f"| {rule} | " + " | ".join(f"{rate:.2%}" for rate in row) + " |")
     print(f"\nUnchanged: {seen['inconclusive'] / prs / CELLS:.1%} of cells are inconclusive;", end=" ")
+    print(f"{seen['PRs with no answer'] / prs:.2%} of PRs have no answer;", end=" ")
     print(
         f"{seen['PRs with a false gain'] / prs:.2%} of PRs show a gain; median time {np.median(spent):,.0f}"
     )
@@ -139,6 +155,17 @@ def simulate_bias(prs, seed):
             )
 
 
+def simulate_a_noisy_cell(prs, seed):
+    print("\n| Noise of one cell | Its slowdown | Fails | No answer | Passes |\n" + "|---" * 5 + "|")
+    for row, (jitter, slowdown) in enumerate(product((0.1, 0.35), (0, 0.1, 0.15))):
+        ends = Counter()
+        for pr in range(prs):
+            found = gate(Machine(np.random.default_rng([seed, 20 + row, pr]), slowdown, jitter=jitter))
+            ends[next((end for end in ("slower", "no answer") if end in found), "pass")] += 1
+        rates = " | ".join(f"{ends[end] / prs:.1%}" for end in ("slower", "no answer", "pass"))
+        print(f"| {jitter:.0%} | {slowdown:.0%} | {rates} |")
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--prs", type=int, default=2000)
@@ -146,3 +173,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     simulate(arguments.prs, arguments.seed)
     simulate_bias(arguments.prs // 4, arguments.seed)
+    simulate_a_noisy_cell(arguments.prs // 4, arguments.seed)

@@ -34,12 +34,18 @@ def lost_declaration(base: Kernel, head: Kernel, type: str) -> Iterator[Loss]:
     for case in _probes(base, head, type):
         before, after = base.precision(case), head.precision(case)
         if _is_looser(after, before):
-            where = f" at batch {case.batch}" * bool(base.overrides or head.overrides)
-            block = f", blocks of {after.activation_block}" * (str(before) == str(after))
+            where = f" at batch {case.batch}" if base.overrides or head.overrides else ""
+            block = f", blocks of {after.activation_block}" if str(before) == str(after) else ""
             yield "loosened", f"its precision{where} went from {before} to {after}{block}"
             break
     if narrowed := list(_narrowed(base, head)):
         yield "narrowed", f"it takes fewer cases: {'; '.join(narrowed)}"
+
+
+def lost_devices(base: Kernel, head: Kernel) -> Iterator[Loss]:
+    """For a kernel that did not run here, so that no result shows whether it is still supported."""
+    if added := [feature for feature in head.needs if feature not in base.needs]:
+        yield "narrowed", f"it runs on fewer devices: it now needs {', '.join(added)}"
 
 
 def _probes(base: Kernel, head: Kernel, type: str) -> list[Case]:

@@ -59,8 +59,8 @@ class Observer(Protocol):
 
     def finished(self, result: Result) -> None: ...
 
-    def note(self, message: str) -> None:
-        """Something that takes a while has started or ended, such as a build step."""
+    def note(self, message: str, *, transient: bool = False) -> None:
+        """Something slow has started or ended, such as a build step. A terminal may drop a transient one."""
 
     def warn(self, message: str) -> None: ...
 
@@ -80,7 +80,7 @@ class Quiet:
     def finished(self, result: Result) -> None:
         pass
 
-    def note(self, message: str) -> None:
+    def note(self, message: str, *, transient: bool = False) -> None:
         pass
 
     def warn(self, message: str) -> None:

@@ -37,6 +37,22 @@ def _may_be(stack: Stack, card: str) -> bool:
     return vague or bool(cards.matching(card, [stack.card]))
 
 
+@dataclass
+class NamedCard:
+    """Checks --card once, in a command that makes many runs."""
+
+    card: str | None
+    observer: Observer
+    _checked: bool = False
+
+    def check(self, devices: Sequence[TestedDevice]) -> None:
+        """Raises UsageError if no device here could be that card."""
+        if self.card and devices and not self._checked:
+            if remark := remark_on(self.card, devices):
+                self.observer.warn(remark)
+            self._checked = True
+
+
 @dataclass(frozen=True)
 class CardCheck:
     """An Observer that checks the name as soon as the devices are known, before any test."""
@@ -55,8 +71,8 @@ class CardCheck:
     def finished(self, result: Result) -> None:
         self.inner.finished(result)
 
-    def note(self, message: str) -> None:
-        self.inner.note(message)
+    def note(self, message: str, *, transient: bool = False) -> None:
+        self.inner.note(message, transient=transient)
 
     def warn(self, message: str) -> None:
         self.inner.warn(message)

@@ -94,7 +94,9 @@ def _comparison_gaps(run: "Run", compared: Comparison) -> Iterator[Gap]:
         return
     told = {gap.test for gap in compared.gaps} | {change.test for change in compared.changes}
     if not any(gap.kind == "timings_discarded" for gap in compared.gaps):
-        cells = (cell for cell in run.benchmarks if not (cell.control or cell.name in told))
+        # A control that gate.toml names is one of the project's benchmarks, and the change may have hit it.
+        owed = (cell for cell in run.benchmarks if not cell.control or cell.is_clear_loss)
+        cells = (cell for cell in owed if cell.name not in told)
         yield from filter(None, (_benchmark_gap(cell, compared) for cell in cells))
         yield from filter(None, map(_ratio_gap, compared.ratios))
 

@@ -1,5 +1,7 @@
 """Benchmarks in a run file."""
 
+import math
+import re
 from typing import Literal
 
 from gate.engine.records.base import Outcome, Record
@@ -12,6 +14,16 @@ CONTROL = "control/"  # begins the name of a control that gate itself supplies
 STEADY_CLOCK = 0.95  # the lower of two clocks over the higher, below which the clock has moved
 CLEARED_WITHIN = 0.025  # how far beyond the margin the interval of a `same` benchmark may reach
 CLEAR_LOSS = 0.05  # an undecided benchmark whose estimate is this much worse leaves no answer
+
+
+def is_bundled_control(name: str) -> bool:
+    """Whether gate supplies this cell, which is named for its device. A [[bench]] may be called "control"."""
+    return bool(re.match(rf"{CONTROL}[\w-]+:\d+(/|$)", name))
+
+
+def looks_like_a_clear_loss(estimate: float, least: float, margin: float) -> bool:
+    """`estimate` and `least`, the best end of its interval, are slowdowns: 0.05 takes 5% longer."""
+    return estimate >= max(CLEAR_LOSS, margin) or least > margin + CLEARED_WITHIN
 
 
 class Pair(Record):
@@ -63,11 +75,16 @@ class Benchmark(Record):
     @property
     def is_clear_loss(self) -> bool:
         """Whether it is undecided, with an estimate or an interval too bad to let through."""
-        if self.verdict != "inconclusive" or self.control:
+        if self.verdict != "inconclusive" or self.change is None or is_bundled_control(self.name):
             return False
-        margin = self.margin or 0.0
-        least = min(end if self.better == "lower" else -end for end in self.interval or (0.0,))
-        return self.loss >= max(CLEAR_LOSS, margin) or least > margin + CLEARED_WITHIN
+        least = min(map(self._slowdown, self.interval or (0.0,)))
+        return looks_like_a_clear_loss(self._slowdown(self.change), least, self.margin or 0.0)
+
+    def _slowdown(self, change: float) -> float:
+        """A rate that halves is the same loss as a time that doubles."""
+        if self.better == "lower":
+            return change
+        return 1 / (1 + change) - 1 if change > -1 else math.inf
 
 
 class Sweep(Record):

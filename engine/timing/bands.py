@@ -9,7 +9,7 @@ from gate.engine.errors import UsageError
 from gate.engine.records.timings import Ratio
 from gate.engine.selection import matcher
 from gate.engine.timing.estimates import Estimate, Round, estimate
-from gate.engine.timing.verdicts import CLEARING_ALPHA, LOOKS
+from gate.engine.timing.verdicts import CLEARING_ALPHA, EXTRA_LOOKS, LOOKS
 
 ALPHA = 0.005  # for all of a change's bands together
 
@@ -38,10 +38,16 @@ def unsettled(bands: Sequence[Expected], screen: Sequence[Round], further: Seque
     return {cell for ratio in ratios for cell in (ratio.cell, ratio.to)}
 
 
+def doubtful(bands: Sequence[Expected], screen: Sequence[Round], further: Sequence[Round]) -> set[str]:
+    """The cells of the undecided ratios that look well outside their bands."""
+    ratios = [one for one in judge(bands, screen, further) if one.verdict == "inconclusive"]
+    return {cell for ratio in ratios if ratio.looks_outside for cell in (ratio.cell, ratio.to)}
+
+
 def judge(
     bands: Sequence[Expected], screen: Sequence[Round], further: Sequence[Round], *, cards: int = 1
 ) -> list[Ratio]:
-    alpha = ALPHA / len(LOOKS) / cards / max(len(bands), 1)
+    alpha = ALPHA / len(LOOKS + EXTRA_LOOKS) / cards / max(len(bands), 1)
     return [_judge(band, screen, further, alpha) for band in bands]
 
 

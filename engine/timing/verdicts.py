@@ -1,23 +1,37 @@
 """Screen, then confirm. docs/benchmarks.md explains the rule, and benchmarks/verdicts.py simulates it."""
 
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
-from gate.engine.records.timings import CLEARED_WITHIN, Verdict
+from gate.engine.records.timings import CLEARED_WITHIN, Verdict, is_bundled_control, looks_like_a_clear_loss
 from gate.engine.timing.estimates import Estimate, Round, loss_of
 
 SCREEN_PAIRS = 4
-LOOKS = (8, 20)  # after so many further pairs
 ALPHA = 0.05  # for a whole change, in each direction
 LEADERS, LEADERS_SHARE = 3, 0.9
 MARGIN = 0.005  # two builds of the same code may differ by this much
 LEAST_CHANGE = 0.005  # beyond the margin: a smaller mean is not worth a verdict
 CLEARING_ALPHA = 0.025
 CONTROL_ALPHA = 0.005  # on each side, for all controls together
-FIRST_LOOK_SHARE = 0.55  # of the time cap, so that time remains for the second
 
 Stage = Literal["screen", "confirm"]
+
+
+@dataclass(frozen=True)
+class Look:
+    """A point at which the undecided cells are judged."""
+
+    pairs: int  # since the screen
+    error_share: float  # of ALPHA
+    time_share: float = 1.0  # of the time cap
+
+
+# The first leaves time for the second.
+LOOKS = (Look(8, 0.5, time_share=0.55), Look(20, 0.44))
+# What would otherwise leave the comparison without an answer gets the rest of the time.
+EXTRA_LOOKS = (Look(40, 0.02), Look(80, 0.02), Look(160, 0.02))
 
 
 class Stopwatch(Protocol):
@@ -38,6 +52,8 @@ class Rule:
     is_control: Callable[[str], bool] = lambda cell: False
     # The cells that something else still needs timed, given the screen and the further pairs.
     also_wanted: Callable[[Sequence[Round], Sequence[Round]], set[str]] = lambda screen, further: set()
+    # Those of them that would leave the comparison without an answer.
+    still_wanted: Callable[[Sequence[Round], Sequence[Round]], set[str]] = lambda screen, further: set()
 
 
 @dataclass(frozen=True)
@@ -105,39 +121,77 @@ def _confirm(
     attempt: Attempt, suspects: dict[str, Estimate], controls: list[str], stopwatch: Stopwatch, rule: Rule
 ) -> None:
     worst_first = sorted(suspects, key=lambda cell: -suspects[cell].mean)
-    alphas = {1: _shares(worst_first, rule), -1: _shares(worst_first[::-1], rule)}
+    shares = {1: _shares(worst_first, rule), -1: _shares(worst_first[::-1], rule)}
     began = stopwatch.now_s()
-    for look, share in zip(LOOKS, (FIRST_LOOK_SHARE, 1), strict=True):
-        pairs, left_s = look - len(attempt.further), share * rule.time_cap_s - (stopwatch.now_s() - began)
-        needed = rule.also_wanted(attempt.screen, attempt.further)
-        undecided = [cell for cell in suspects if cell not in attempt.decisions]
-        urgent = sorted(undecided, key=lambda cell: -_urgency(cell, attempt))
+
+    def measure(look: Look, cells: Iterable[str], needed: set[str]) -> None:
+        pairs = look.pairs - len(attempt.further)
+        left_s = look.time_share * rule.time_cap_s - (stopwatch.now_s() - began)
+        needed = needed | _doubtful_controls(attempt, controls, rule)
+        urgent = sorted(cells, key=lambda cell: _urgency(cell, attempt, rule), reverse=True)
         chosen = _affordable(urgent, {*controls, *needed}, stopwatch, left_s / pairs)
         for _ in range(pairs if urgent or needed else 0):
             if stopwatch.now_s() - began >= rule.time_cap_s:
                 break
             order = head_first(len(attempt.further))
             attempt.further.append(stopwatch.pair(chosen, head_first=order, stage="confirm"))
-        for cell in undecided:
-            if decision := _look(cell, attempt, rule.margin(cell), {s: alphas[s][cell] for s in alphas}):
+        for cell in urgent:
+            alphas = {sign: look.error_share * shares[sign][cell] for sign in shares}
+            if decision := _look(cell, attempt, rule.margin(cell), alphas):
                 attempt.decisions[cell] = decision
-    for cell in suspects:
-        attempt.decisions.setdefault(cell, _undecided(cell, attempt))
+
+    def undecided(cells: Iterable[str]) -> list[str]:
+        return [cell for cell in cells if cell not in attempt.decisions]
+
+    for look in LOOKS:
+        measure(look, undecided(suspects), rule.also_wanted(attempt.screen, attempt.further))
+    # To stop as soon as an estimate dips would let noise clear a real loss, so its whole interval must.
+    losses = [cell for cell in undecided(suspects) if _is_clear_loss(cell, attempt, rule)]
+    for look in EXTRA_LOOKS:
+        losses = [cell for cell in undecided(losses) if _may_be_clear_loss(cell, attempt, rule)]
+        measure(look, losses, rule.still_wanted(attempt.screen, attempt.further))
+    for cell in undecided(suspects):
+        attempt.decisions[cell] = _undecided(cell, attempt)
 
 
 def _shares(ranked: list[str], rule: Rule) -> dict[str, float]:
-    """Each open cell's part of the error rate at one look. The screen ranks, and is not reused."""
-    alpha, others = ALPHA / len(LOOKS) / rule.cards, len(ranked) - LEADERS
+    """Each open cell's part of the error rate. The screen ranks, and is not reused."""
+    alpha, others = ALPHA / rule.cards, len(ranked) - LEADERS
     return {
         cell: alpha * (LEADERS_SHARE / LEADERS if rank < LEADERS else (1 - LEADERS_SHARE) / others)
         for rank, cell in enumerate(ranked)
     }
 
 
-def _urgency(cell: str, attempt: Attempt) -> float:
-    """When time is short, a possible loss comes before a gain of the same size."""
+def _is_clear_loss(cell: str, attempt: Attempt, rule: Rule) -> bool:
+    if not (loss := loss_of(cell, attempt.rounds)):
+        return False
+    least, _ = loss.interval(CLEARING_ALPHA)
+    return looks_like_a_clear_loss(_slowdown(loss.mean), _slowdown(least), rule.margin(cell))
+
+
+def _may_be_clear_loss(cell: str, attempt: Attempt, rule: Rule) -> bool:
+    if not (loss := loss_of(cell, attempt.rounds)):
+        return False
+    least, most = map(_slowdown, loss.interval(CLEARING_ALPHA))
+    return looks_like_a_clear_loss(most, least, rule.margin(cell))
+
+
+def _slowdown(log_ratio: float) -> float:
+    return math.expm1(min(log_ratio, 700))
+
+
+def _doubtful_controls(attempt: Attempt, controls: list[str], rule: Rule) -> set[str]:
+    """The project's own that look like a clear loss, and are not shown to have moved."""
+    named = (cell for cell in controls if not is_bundled_control(cell))
+    losses = (cell for cell in named if _is_clear_loss(cell, attempt, rule))
+    return {cell for cell in losses if not _has_moved(cell, attempt, _control_alpha(controls), rule)}
+
+
+def _urgency(cell: str, attempt: Attempt, rule: Rule) -> tuple[bool, float]:
+    """When time is short, a clear loss comes first, and any loss before a gain of the same size."""
     loss = loss_of(cell, attempt.rounds)
-    return max(loss.mean, -loss.mean / 2) if loss else 0.0
+    return _is_clear_loss(cell, attempt, rule), max(loss.mean, -loss.mean / 2) if loss else 0.0
 
 
 def _affordable(urgent: list[str], always: set[str], stopwatch: Stopwatch, pair_s: float) -> set[str]:
@@ -161,18 +215,27 @@ def _look(cell: str, attempt: Attempt, margin: float, alphas: dict[int, float]) 
 
 def _undecided(cell: str, attempt: Attempt) -> Decision:
     loss = loss_of(cell, attempt.rounds)
-    if loss and loss.count == SCREEN_PAIRS + LOOKS[-1]:
+    if loss and loss.count >= SCREEN_PAIRS + LOOKS[-1].pairs:
         return Decision("inconclusive", loss, reason=f"too noisy to tell, after {loss.count} pairs")
     return Decision(
         "inconclusive", loss, reason=f"the time cap allowed only {loss.count if loss else 0} pairs"
     )
 
 
+def _control_alpha(controls: list[str]) -> float:
+    return CONTROL_ALPHA / max(len(controls), 1)
+
+
+def _has_moved(control: str, attempt: Attempt, alpha: float, rule: Rule) -> bool:
+    loss = loss_of(control, attempt.rounds)
+    return loss is not None and abs(loss.mean) - loss.reach(alpha) > rule.margin(control)
+
+
 def _check_controls(attempt: Attempt, controls: list[str], rule: Rule) -> None:
-    alpha = CONTROL_ALPHA / max(len(controls), 1)
+    alpha = _control_alpha(controls)
     for cell in controls:
         if loss := loss_of(cell, attempt.rounds):
-            if abs(loss.mean) - loss.reach(alpha) > rule.margin(cell):
+            if _has_moved(cell, attempt, alpha, rule):
                 attempt.moved_controls.append(cell)
             steady = _is_clear(loss, rule.margin(cell))
             noisy = Decision("inconclusive", loss, alpha, "noisy, but not shown to have moved")

@@ -40,6 +40,18 @@ class Link(str):
         return link
 
 
+class Coloured(str):
+    """A cell of any text that takes the colour of an outcome or a verdict."""
+
+    status: str
+
+    @classmethod
+    def like(cls, status: str, text: str) -> "Coloured":
+        cell = cls(text)
+        cell.status = status
+        return cell
+
+
 @dataclass(frozen=True)
 class Table:
     title: str
@@ -124,8 +136,8 @@ def environment(format: str) -> "jinja2.Environment":
 
 
 def _tone(cell: str) -> str:
-    """The colour of a cell that holds a status, or a change with its verdict."""
-    return _STYLES.get(cell.rpartition("% ")[2], "").removeprefix("bold ")
+    """The colour of a cell that is a status, or is given one."""
+    return _STYLES.get(cell.status if isinstance(cell, Coloured) else cell, "").removeprefix("bold ")
 
 
 def show_text(text: str) -> None:

@@ -38,7 +38,7 @@ class LogDisplay:
             count = f"[{self._done:>{len(str(self._total))}}/{self._total}] "
             self._print(Text(count) + _line(result))
 
-    def note(self, message: str) -> None:
+    def note(self, message: str, *, transient: bool = False) -> None:
         self._print(Text(one_line(message)))
 
     def warn(self, message: str) -> None:
@@ -102,9 +102,9 @@ class StepDisplay(LogDisplay):
     def finished(self, result: Result) -> None:
         pass
 
-    def note(self, message: str) -> None:
+    def note(self, message: str, *, transient: bool = False) -> None:
         self._status.update(Text(one_line(message)))
-        if not (self._console.is_terminal and message.startswith("timing:")):
+        if not (self._console.is_terminal and transient):
             super().note(message)
 
 

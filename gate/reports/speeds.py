@@ -7,7 +7,7 @@ from gate.engine.records import Run
 from gate.engine.records.changes import Resources
 from gate.engine.records.timings import Benchmark, Ratio, Sweep
 from gate.engine.words import counted, listed
-from gate.reports.documents import Section, Table
+from gate.reports.documents import Coloured, Section, Table
 
 MOST_ROWS = 25
 MOST_GRID_COLUMNS, MOST_GRID_ROWS = 12, 40
@@ -122,7 +122,7 @@ def _entry(cell: Benchmark | None) -> str:
     if cell is None:
         return ""
     mark = _MARKS.get(cell.verdict or "")
-    return "no figure" if mark is None else percent(cell.change) + mark
+    return "no figure" if mark is None else Coloured.like(cell.verdict or "", percent(cell.change) + mark)
 
 
 def ratio_figure(value: float | None) -> str:

@@ -4,7 +4,6 @@ import time
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
-from functools import partial
 
 from gate.engine.acceptance import accepting
 from gate.engine.declaration import Kernel
@@ -17,9 +16,11 @@ from gate.engine.timing.cells import Sweeps
 from gate.runners.checkouts.sides import check_out, filed_under, has_file, settings_files
 from gate.runners.checkouts.worktrees import Worktrees, repository_of, scratch_for
 from gate.runners.comparing import compiling, remarks
+from gate.runners.comparing.baseline import Baseline
 from gate.runners.comparing.correctness import Correctness
 from gate.runners.comparing.coupling import Coupling
-from gate.runners.comparing.lost_tests import lost_tests
+from gate.runners.comparing.lost_benchmarks import LostBenchmarks
+from gate.runners.comparing.lost_tests import lost_compile_checks, lost_tests
 from gate.runners.comparing.references import References
 from gate.runners.comparing.request import Request, read_policy
 from gate.runners.comparing.speed import Speed, Timing
@@ -65,7 +66,11 @@ class _Comparing:
         if not base.run.complete:
             raise Outage("interrupted before the head was tested")
         self.on_base = {test.id: test.kernel for test in base.plan.tests}
-        references = References(base, self.request, self.owned)
+        baseline = Baseline(base, self._test_ancestor)
+        try:
+            references = References(baseline.suite_side, self.request, self.owned)
+        except Interrupted:
+            raise Outage("interrupted before the head was tested") from None
         head = self._test("head", self.request.commits.head, references)
         self._refuse_our_own_fault(base, head)
         changes: list[Change] = []
@@ -74,9 +79,9 @@ class _Comparing:
             if head.run.complete:
                 results, changes = Correctness(base, head, references, self.observer).compare()
                 head = replace(head, run=head.run.model_copy(update={"results": results}))
-                if not head.failed_build:
-                    changes += [*lost_tests(base, head), *references.redefined(head)]
                 speed = self._time(base, head, references, changes)
+                if not head.failed_build:
+                    changes += self._lost_coverage(baseline, head, references, speed)
                 # A compile check may run the project's build again, so it comes after the timing.
                 base, head = self._compiled(base), self._compiled(head)
                 complete = not self.workplace.stop.is_set()
@@ -132,6 +137,26 @@ class _Comparing:
         self.owned.callback(tested.end_workers)
         return tested
 
+    def _test_ancestor(self, commit: str) -> Tested:
+        tested = self._test(f"ancestor-{commit[:12]}", commit, None)
+        tested.end_workers()
+        if not tested.run.complete:
+            raise Interrupted
+        return tested
+
+    def _lost_coverage(
+        self, baseline: Baseline, head: Tested, references: References, speed: Speed
+    ) -> list[Change]:
+        self.notes += remarks.on_baseline(baseline)
+        return [
+            *lost_tests(baseline, head, references),
+            *lost_compile_checks(baseline, head, self.policy.compile.architectures),
+            *LostBenchmarks(baseline, head, self.request.timed, self._private).changes(speed.benchmarks),
+        ]
+
+    def _private(self, workplace: Workplace) -> Workplace:
+        return with_private_locks(workplace, str(self.scratch.folder / "locks"))
+
     def _sweeps(self, own: Config) -> Sweeps | None:
         """A change may add to the base branch's sweeps, but not take from them."""
         wanted = [*(self.policy.sweep or [EVERY_KERNEL]), *own.sweep]
@@ -142,8 +167,7 @@ class _Comparing:
         if head.failed_build or not self.request.timed:
             return Speed()
         effort = kernels.FULL if self.request.profile.full else kernels.SMOKE
-        private = partial(with_private_locks, folder=str(self.scratch.folder / "locks"))
-        coupling = Coupling(base, head, references, changes, effort, private)
+        coupling = Coupling(base, head, references, changes, effort, self._private)
         coupling.add_kernels()
         coupling.add_commands()
         coupling.add_controls(self.workplace, self.owned)
@@ -159,7 +183,7 @@ class _Comparing:
         self, base: Tested, head: Tested, changes: list[Change], speed: Speed, *, complete: bool
     ) -> Run:
         request, compiled = self.request, (base.run.compilations, head.run.compilations)
-        changes = [*changes, *speed.changes, *compiling.changes(*compiled)]
+        changes = [*changes, *speed.changes, *compiling.changes(*compiled), *compiling.unchecked(*compiled)]
         comparison = Comparison(
             base_commit=request.commits.base,
             policy_commit=request.commits.policy * (request.commits.policy != request.commits.base),

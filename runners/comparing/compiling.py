@@ -67,6 +67,16 @@ def changes(base: list[Compilation], head: list[Compilation]) -> Iterator[Change
             yield change(kind="unsupported", reason=f"it compiled on the base, and now {after.reason}")
 
 
+def unchecked(base: list[Compilation], head: list[Compilation]) -> Iterator[Change]:
+    """The checks that this machine could make of the base, and not of the head."""
+    for before, after in _paired(base, head):
+        if before and before.status != "error" and after.status == "error":
+            reason = f"it could be compiled on the base, and on the head {after.reason}"
+            yield Change(
+                test=f"{after.test}@{after.architecture}", device="", kind="undecided", reason=reason
+            )
+
+
 def _paired(
     base: list[Compilation], head: list[Compilation]
 ) -> Iterator[tuple[Compilation | None, Compilation]]:

@@ -33,7 +33,7 @@ class Coupling:
     private: Callable[[Workplace], Workplace]  # for processes that run under this job's locks
     couples: list[Couple] = field(default_factory=list)
     withheld: list[tuple[str, Device]] = field(default_factory=list)
-    vanished: list[Change] = field(default_factory=list)
+    already_failing: set[str] = field(default_factory=set)  # the cells of kernels wrong on both sides
     tests: dict[str, tuple[str, str]] = field(default_factory=dict)  # each kernel cell's test and device
 
     def add_kernels(self) -> None:
@@ -44,11 +44,14 @@ class Coupling:
         cells = planning.cells_of(
             ran, self.head.job.sweeps, lambda test: self.references.maker(self.head, test)
         )
+        wrong_alike = self._wrong_alike()
         by_backend: dict[RemoteBackend, dict[Test, list[Cell]]] = {}
         for test, own in cells.items():
             key = (test.id, test.backend.device.id)
             self.tests |= dict.fromkeys((cell.name for cell in own), key)
-            if outcomes[key] in FAILING:
+            if key in wrong_alike:
+                self.already_failing |= {cell.name for cell in own}
+            if outcomes[key] in FAILING and key not in wrong_alike:
                 self.withheld += [(cell.name, test.backend.device) for cell in own]
             elif own:
                 by_backend.setdefault(test.backend, {})[test] = own
@@ -56,6 +59,15 @@ class Coupling:
             head = self._timer(self.head, backend, [cell for own in own_cells.values() for cell in own])
             base = self._base_timer(own_cells)
             self.couples.append(Couple(base, head if base else replace(head, control=None)))
+
+    def _wrong_alike(self) -> set[tuple[str, str]]:
+        """The tests whose old failure must not hide a new slowdown. One that crashes cannot be timed."""
+        results = self.head.run.results
+        working = {result.device for result in results if result.outcome == "pass"}  # others have no answer
+        wrong = {
+            (r.test, r.device) for r in results if r.outcome in ("fail", "flaky") and r.device in working
+        }
+        return wrong & {(c.test, c.device) for c in self.changes if c.kind == "already_failing"}
 
     def _timer(self, tested: Tested, backend: RemoteBackend, cells: list[Cell]) -> KernelTimer:
         return planning.kernel_timer(
@@ -92,12 +104,6 @@ class Coupling:
                 else replace(head, workplace=self.private(self.base.side.workplace))
             )
             self.couples.append(Couple(bases.get(name) or borrowed, head, selected, is_new=name not in bases))
-        reason = "the base has this benchmark command, and the head has not"
-        self.vanished += [
-            Change(test=n, device="", kind="vanished", reason=reason)
-            for n in bases
-            if n not in heads and selected(n)
-        ]
 
     def _commands(self, tested: Tested) -> Iterator[CommandTimer]:
         workplace = self.private(tested.side.workplace)

@@ -1,33 +1,151 @@
-"""What the base tests and the head no longer does."""
+"""The tests that the base declares or ran, and the head no longer has in full."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from gate.engine import coverage
-from gate.engine.records import Result
+from gate.engine.declaration import Kernel
+from gate.engine.records import BUILD, Declared, Result
 from gate.engine.records.changes import Change
+from gate.engine.selection import matcher
+from gate.engine.words import PLACEHOLDER
+from gate.runners.comparing.baseline import Baseline
+from gate.runners.comparing.references import References
 from gate.runners.comparing.reruns import Key
 from gate.runners.comparing.testing import Tested
+from gate.runners.discovery import Declarations
+
+UNKNOWN_TESTS = "baseline"  # the name under which a maintainer accepts that they cannot be listed
 
 
-def lost_tests(base: Tested, head: Tested) -> Iterator[Change]:
+def lost_tests(baseline: Baseline, head: Tested, references: References) -> list[Change]:
+    """A loss that only the declarations show has no device, since it holds on every machine."""
+    seen = list(_lost_results(baseline, head))
+    told = {change.test for change in seen}
+    declared = [*_lost_kernels(baseline, head, references), *_lost_commands(baseline, head, seen)]
+    changes = [*seen, *(change for change in declared if change.test not in told)]
+    if baseline.is_incomplete:
+        reason = (
+            "neither the base nor a recent commit before it builds, so its tests cannot all be listed; "
+            "check that the change removes none"
+        )
+        changes.append(Change(test=UNKNOWN_TESTS, device="", kind="vanished", reason=reason))
+    return changes
+
+
+def lost_compile_checks(baseline: Baseline, head: Tested, architectures: Sequence[str]) -> Iterator[Change]:
+    """Those of a kernel that has vanished go with that kernel."""
+    before, after = _kernels(baseline.declarations), _kernels(head.plan.declarations)
+    lost = {
+        test: "the base compiles its .cu source, and the head has none"
+        for test, (kernel, _) in before.items()
+        if kernel.backend == "cuda" and kernel.source and test in after and not after[test][0].source
+    }
+    if baseline.config.compile.command and not head.job.project.config.compile.command:
+        lost[BUILD] = "the base has a [compile] command, and the head has none"
+    for test in filter(matcher(head.job.selection), lost):
+        for architecture in architectures:
+            yield Change(test=f"{test}@{architecture}", device="", kind="vanished", reason=lost[test])
+
+
+def _lost_results(baseline: Baseline, head: Tested) -> Iterator[Change]:
     after = {(result.test, result.device): result for result in head.run.results}
-    base_tests, head_tests = base.tests, head.tests
-    for before in [] if base.failed_build else base.run.results:
+    for before in _results(baseline):
         key = before.test, before.device
-        losses = list(filter(None, [coverage.lost_result(before, after.get(key))]))
-        if (
-            not losses
-            and key in base_tests
-            and key in head_tests
-            and before.cases
-            and not head_tests[key].twin
-        ):
-            losses += coverage.lost_declaration(base_tests[key].kernel, head_tests[key].kernel, before.type)
-        if key in after or not _stands_for_a_command(before, after):
-            for kind, reason in losses:
-                yield Change(test=before.test, device=before.device, kind=kind, reason=reason)
+        loss = coverage.lost_result(before, after.get(key))
+        if loss and (key in after or not _stands_for_a_command(before, after)):
+            yield Change(test=before.test, device=before.device, kind=loss[0], reason=loss[1])
+
+
+def _results(baseline: Baseline) -> list[Result]:
+    """An ancestor's count only for the kernels and commands that the base still declares."""
+    if not (ran := baseline.ran):
+        return []
+    results = [result for result in ran.run.results if result.kernel != PLACEHOLDER]
+    if ran is baseline.base:
+        return results
+    kernels = {*_kernels(baseline.declarations), *_matches(baseline.declarations)}
+    names = [test.name for test in baseline.config.test]
+    return [
+        result
+        for result in results
+        if result.test in kernels or any(_is_within(result.test, f"{result.backend}/{n}") for n in names)
+    ]
 
 
 def _stands_for_a_command(before: Result, after: dict[Key, Result]) -> bool:
     """A command that crashed as a whole has such a result, which rightly goes once its tests run."""
     return any(test.startswith(f"{before.test}/") and device == before.device for test, device in after)
+
+
+def _lost_kernels(baseline: Baseline, head: Tested, references: References) -> Iterator[Change]:
+    selected, declarations = matcher(head.job.selection), head.plan.declarations
+    after, matches = _kernels(declarations), _matches(declarations)
+    judged_on: dict[str, list[str]] = {}
+    for result in head.run.judged:
+        judged_on.setdefault(result.test, []).append(result.device)
+    chosen = {test: one for test, one in _kernels(baseline.declarations).items() if selected(test)}
+    for test, (before, type) in chosen.items():
+        losses: list[coverage.Loss] = [("vanished", "the base declares it, and the head does not")]
+        if test in after:
+            kernel, _ = after[test]
+            losses = list(coverage.lost_declaration(before, kernel, type))
+            if not references.agree(declarations, kernel.op, type):
+                losses.append(("loosened", "the suite has redefined its op or format"))
+            if test not in judged_on:
+                losses += coverage.lost_devices(before, kernel)
+        for device in judged_on.get(test, [""]):
+            yield from (Change(test=test, device=device, kind=kind, reason=why) for kind, why in losses)
+    for match, test in _matches(baseline.declarations).items():
+        if test in chosen and test in after and match not in matches:
+            reason = "the base declares this match, and the head does not"
+            yield Change(test=match, device="", kind="vanished", reason=reason)
+
+
+def _kernels(declarations: Declarations) -> dict[str, tuple[Kernel, str]]:
+    """Each kernel and type, by test id."""
+    own = (kernel for kernel in declarations.kernels if kernel.name != PLACEHOLDER)
+    return {kernel.test_id(type): (kernel, type) for kernel in own for type in kernel.types}
+
+
+def _matches(declarations: Declarations) -> dict[str, str]:
+    """The id of each bit-for-bit test, with that of the kernel's own test."""
+    kernels = _kernels(declarations)
+    return {
+        kernel.match_id(type, other[0]): test
+        for test, (kernel, type) in kernels.items()
+        if kernel.matches and (other := kernels.get(f"{kernel.matches}[{type}]"))
+    }
+
+
+def _lost_commands(baseline: Baseline, head: Tested, seen: Sequence[Change]) -> Iterator[Change]:
+    after = {test.name: test.owed for test in head.job.project.config.test}
+    for test in baseline.config.test:
+        for backend in test.owed or [""]:
+            if test.name in after and (not backend or backend in after[test.name]):
+                continue
+            command = Declared(kind="test", name=test.name, backend=backend)
+            if not (
+                any(_is_of(command, change.test) for change in seen) or _is_deselected(command, baseline)
+            ):
+                name = f"{backend}/{test.name}" if backend else test.name
+                reason = f"the base declares {command.label}, and the head does not"
+                yield Change(test=name, device="", kind="vanished", reason=reason)
+
+
+def _is_deselected(command: Declared, baseline: Baseline) -> bool:
+    """Whether the command ran on the base, and -k took none of its tests."""
+    base = baseline.base
+    if base.failed_build or not base.job.selection:
+        return False
+    if base.job.backends and command.backend not in base.job.backends:
+        return False
+    untested = any(one.backend == command.backend for one in base.run.untested)
+    return not (untested or any(_is_of(command, result.test) for result in base.run.results))
+
+
+def _is_of(command: Declared, test: str) -> bool:
+    return _is_within(test, f"{command.backend or test.partition('/')[0]}/{command.name}")
+
+
+def _is_within(test: str, prefix: str) -> bool:
+    return f"{test}/".startswith(f"{prefix}/")

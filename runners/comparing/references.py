@@ -1,11 +1,9 @@
 """A suite's own ops and formats are judged by the base's references, which a change cannot edit."""
 
-from collections.abc import Iterator
 from contextlib import ExitStack, closing
 
 from gate.engine.cases import Case
 from gate.engine.problems import Problems, Solver
-from gate.engine.records.changes import Change
 from gate.runners.comparing.request import Request
 from gate.runners.comparing.testing import Tested
 from gate.runners.discovery import Declarations
@@ -37,14 +35,6 @@ class References:
             solver = self.of_base(Case(*key, {}), declarations) or self._heads
             self._makers = {key: problems_of(declarations.catalog, *key, solver)}  # each may hold much
         return self._makers[key]
-
-    def redefined(self, head: Tested) -> Iterator[Change]:
-        for (name, device), test in head.tests.items():
-            if (name, device) in self._base.tests and not self.agree(
-                head.plan.declarations, test.kernel.op, test.type
-            ):
-                reason = "the suite has redefined its op or format, so the head's own reference judged it"
-                yield Change(test=name, device=device, kind="loosened", reason=reason)
 
     def _solver_of(self, tested: Tested) -> RemoteSolver:
         return self._owned.enter_context(closing(RemoteSolver(tested.side.workplace, tested.job.suite)))

@@ -5,6 +5,7 @@ from functools import partial
 
 from gate.engine.records import FAILING, Gap, Note
 from gate.engine.timing.cells import flaws
+from gate.runners.comparing.baseline import Baseline
 from gate.runners.comparing.request import Request
 from gate.runners.comparing.speed import Speed
 from gate.runners.comparing.testing import Tested
@@ -23,9 +24,15 @@ def on_commits(request: Request, borrowed: list[str]) -> Iterator[Note]:
         yield note(message=f"The base is the merge base with {commits.policy[:7]}.")
     if borrowed:
         yield note(message=f"Neither commit has {' or '.join(borrowed)}, so both took the working tree's.")
-    elif git(root, "rev-parse", "HEAD") == commits.head and git(root, "status", "-s", "-uno"):
+    elif git(root, "rev-parse", "HEAD") == commits.head and request.origin.describe_code({}).dirty:
         message = "Uncommitted changes in the working tree are no part of this comparison."
         yield Note(kind="uncommitted", message=message)
+
+
+def on_baseline(baseline: Baseline) -> Iterator[Note]:
+    if ancestor := baseline.ancestor:
+        message = f"Lost coverage is also measured against {ancestor.side.commit[:7]}, which still builds."
+        yield Note(kind="baseline", message=message)
 
 
 def on_sides(base: Tested, head: Tested, policy: Config) -> Iterator[Note]:

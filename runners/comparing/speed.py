@@ -8,7 +8,7 @@ from gate.engine import cards
 from gate.engine.devices import Device
 from gate.engine.records import Gap, Note, TestedDevice
 from gate.engine.records.changes import Change
-from gate.engine.records.timings import CONTROL, DECIDED, Benchmark, Conditions, Ratio
+from gate.engine.records.timings import DECIDED, Benchmark, Conditions, Ratio, is_bundled_control
 from gate.engine.selection import matcher
 from gate.engine.timing import bands, calibration, verdicts
 from gate.engine.timing.estimates import Estimate, loss_of
@@ -49,7 +49,7 @@ class Timing:
     ) -> None:
         self._coupling, self._request, self._policy = coupling, request, policy
         self._workplace, self._observer = workplace, observer
-        self._speed = Speed(changes=list(coupling.vanished))
+        self._speed = Speed()
         self._identified: dict[tuple[str, str, str], TestedDevice] = {}
         self._named_controls = [matcher(expression) for expression in policy.compare.control]
         ratios = {band.name: band for band in (*coupling.head.job.project.config.ratio, *policy.ratio)}
@@ -77,23 +77,15 @@ class Timing:
                 speed.conditions = self._monitor.conditions(on_the_processor=locks.PROCESSOR in keys)
             self._assess(attempt)
         speed.benchmarks += [
-            Benchmark(
-                name=name,
-                device=self._identify(device).id,
-                verdict="not_comparable",
-                reason=WRONG,
-                outcome="skipped",
-            )
-            for name, device in self._coupling.withheld
+            _withheld(name, self._identify(device).id) for name, device in self._coupling.withheld
         ]
         speed.devices = list(self._identified.values())
         return speed
 
     def _announce(self, stage: Stage, cells: int) -> None:
         self._pairs += 1
-        self._observer.note(
-            f"timing: pair {self._pairs}, to {stage}" + f" {counted(cells, 'cell')}" * bool(cells)
-        )
+        of = f" {counted(cells, 'cell')}" if cells else ""
+        self._observer.note(f"timing: pair {self._pairs}, to {stage}{of}", transient=True)
 
     def _identify(self, device: Device) -> TestedDevice:
         """The points of one command's grid may run on different cards."""
@@ -105,14 +97,13 @@ class Timing:
         return self._identified[key]
 
     def _is_control(self, cell: str) -> bool:
-        return cell.startswith(CONTROL) or any(named(cell) for named in self._named_controls)
+        return is_bundled_control(cell) or any(named(cell) for named in self._named_controls)
 
     def _card_of(self, cell: str) -> str:
         return self._identify(self._stopwatch.log_of(cell).latest.device).stack.card
 
     def _margin(self, cell: str) -> float:
-        calibrated = self._request.margins.get((self._card_of(cell), cell), 0)
-        return max(self._policy.compare.margin_percent / 100, calibrated)
+        return self._policy.compare.margin(self._request.margins.get((self._card_of(cell), cell), 0))
 
     def _decide(self) -> Attempt:
         request, settings = self._request, self._policy.compare
@@ -122,6 +113,7 @@ class Timing:
             margin=self._margin,
             is_control=self._is_control,
             also_wanted=partial(bands.unsettled, self._bands),
+            still_wanted=partial(bands.doubtful, self._bands),
         )
         attempt = verdicts.decide(self._stopwatch, rule, retrying=self._retry)
         ratios = bands.judge(self._bands, attempt.screen, attempt.further, cards=rule.cards)
@@ -174,13 +166,18 @@ class Timing:
         for couple in self._stopwatch.every_couple:
             for finding in assessor.findings(couple):
                 cell = self._labelled(finding.benchmark, couple)
+                # A wrong kernel's figures are kept only where they show that the change made it worse.
+                if cell.name in self._coupling.already_failing and not (cell.blocking or cell.is_clear_loss):
+                    speed.benchmarks.append(_withheld(cell.name, cell.device))
+                    continue
                 speed.benchmarks.append(cell)
                 speed.changes += filter(None, [finding.change])
                 if finding.gap and not (attempt.moved_controls and cell.verdict == "inconclusive"):
                     speed.gaps.append(finding.gap)
-                due += [cell] * (finding.expected and not cell.control)
+                if finding.expected and not cell.control:
+                    due.append(cell)
         speed.gaps += self._undecided(due) if not attempt.moved_controls else []
-        least = self._policy.compare.margin_percent / 100
+        least = self._policy.compare.margin()
         if wider := [cell.margin for cell in due if cell.margin and cell.margin > least]:
             message = f"Calibration gives {counted(len(wider), 'cell')} margins of up to {max(wider):.1%}."
             speed.notes.append(Note(kind="calibration", message=message))
@@ -225,3 +222,7 @@ class Timing:
         for ratio in ratios:
             if ratio.verdict == "not_comparable" and not partial_run:
                 yield Gap(kind="not_timed", message=f"the ratio {ratio.name!r} has no value: {ratio.reason}")
+
+
+def _withheld(name: str, device: str) -> Benchmark:
+    return Benchmark(name=name, device=device, verdict="not_comparable", reason=WRONG, outcome="skipped")

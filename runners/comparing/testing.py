@@ -29,6 +29,7 @@ class Tested:
     job: Job
     run: Run
     plan: Plan = NO_PLAN  # its workers have ended, and start again when they are needed
+    has_config: bool = True  # if not, its gate.toml could not be read
 
     @property
     def failed_build(self) -> Outcome | None:
@@ -57,7 +58,7 @@ def test_side(
     try:
         side = with_config(side)
     except UsageError as error:
-        return _unbuilt(side, job, "fail", str(error))
+        return replace(_unbuilt(side, job, "fail", str(error)), has_config=False)
     config = side.project.config.model_copy(
         update={"known_failure": policy.known_failure, "cards": policy.cards}
     )

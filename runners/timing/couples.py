@@ -89,7 +89,8 @@ class Couple:
         if len(units := Counter(f"{one.unit} ({one.better} is better)" for one in good.values())) > 1:
             cell.unlike = f"unlike units: {' on the base, '.join(units)} on the head"
         methods = {one.method for one in good.values()}
-        if len(methods) > 1 and "CUDA events" in methods:  # only one side can be captured
+        # It may be that only one side can be captured in a CUDA graph, so both try again without one.
+        if len(methods) > 1 and name not in self.without_graphs:
             self.without_graphs.add(name)
             return None
         if len(methods) > 1:

@@ -112,3 +112,7 @@ class CompareSettings(Table):
     margin_percent: Percent = 0.5
     require_verdicts: bool = False
     cards: Annotated[int, Field(ge=1, le=1000)] = 1
+
+    def margin(self, calibrated: float = 0.0) -> float:
+        """A cell's margin, as a fraction. Calibration can only widen it."""
+        return max(self.margin_percent / 100, calibrated)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from gate.engine.devices import Device
-from gate.engine.records.timings import CONTROL
+from gate.engine.records.timings import is_bundled_control
 from gate.engine.timing.estimates import Timed
 from gate.engine.timing.verdicts import Stage
 from gate.runners import hardware, locks
@@ -62,7 +62,7 @@ class RealStopwatch:
         served: set[int] = set()
         for couple in self.couples:
             names = couple.cells.keys() & (cells or ())
-            if couple.sides() and (cells is None or any(not name.startswith(CONTROL) for name in names)):
+            if couple.sides() and (cells is None or not all(map(is_bundled_control, names))):
                 yield (
                     [couple.control, couple]
                     if couple.control and id(couple.control) not in served

@@ -1,12 +1,13 @@
 """`[[bench]]` commands that print fixed figures, so that no verdict here depends on this machine's speed."""
 
 import json
-import re
 
 import gguf
 import numpy as np
 import pytest
 
+from gate.engine.records import Run
+from gate.reports.documents import render
 from gate.reports.speeds import sweep_sections
 from gate.runners.timing.commands import CommandTimer
 from gate.runners.timing.results import sweeps_of
@@ -23,6 +24,10 @@ def bench(name, command, format="jsonl", **more):
 def figures(project, file, unit="ms", **values):
     rows = [{"name": name, "value": value, "unit": unit} for name, value in values.items()]
     project.write(file, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def gaps_of(ran):
+    return [(gap.kind, gap.test) for gap in Run.model_validate(ran.run).gaps]
 
 
 def test_a_regression_and_an_improvement_in_either_direction(project):
@@ -80,6 +85,7 @@ def test_a_grid_too_large_to_show_keeps_the_cells_that_moved():
     assert grid.title == "Change in tok/s (without 6 rows and 3 columns, in the run file)"
     assert grid.columns[-2:] == ["batch 13", "batch 14"]
     assert [row[-2:] for row in grid.rows[-2:]] == [["+50.0% faster", "+0.0%"], ["+0.0%", "-2.0% slower"]]
+    assert render([section], "html").count('<td class="red') == 1
 
 
 CMAKE = """
@@ -138,6 +144,54 @@ def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_p
     assert "no benchmark could be decided" in ran.out.splitlines()[0]
 
 
+def swinging(project, name, levels):
+    """A command that prints these figures in turn. Each checkout counts its own runs."""
+    project.write(name, "\n".join(map(str, levels * 100)))
+    command = f"echo >> {name}.runs; sed -n $(wc -l < {name}.runs)p {name}"
+    return bench(name, command, "regex", pattern=r"(\S+)", unit="tok/s", better="higher")
+
+
+@pytest.mark.parametrize(("name", "settings"), [("decode", ""), ("control", 'control = "control"\n')])
+def test_an_undecided_clear_loss_has_no_answer_beside_a_steady_cell_until_it_is_accepted(
+    project, name, settings
+):
+    figures(project, "one", steady=1)
+    noisy = swinging(project, name, [100, 100])
+    project.write("gate.toml", f"[compare]\n{settings}{bench('a', 'cat one')}{noisy}")
+    base = project.commit()
+    swinging(project, name, [50, 200])
+    project.commit()
+    unchanged = project.compare("--time-cap", "1e-9")
+    swinging(project, name, [40, 160])
+    project.commit()
+
+    slower = project.compare("--time-cap", "1e-9", base=base)
+    accepted = project.compare("--time-cap", "1e-9", "--accept", name, base=base)
+
+    assert (unchanged.code, unchanged.cells[name]["verdict"]) == (0, "inconclusive"), unchanged
+    assert (slower.code, gaps_of(slower)) == (3, [("undecided_benchmark", name)]), slower
+    assert (accepted.code, accepted.cells[name]["accepted"]) == (0, True), accepted
+
+
+@pytest.mark.parametrize(
+    ("name", "better", "change", "clear"),
+    [
+        ("t", "lower", 0.051, True),
+        ("t", "lower", 0.049, False),
+        ("t", "lower", -0.3, False),
+        ("t", "higher", -0.049, True),  # it takes 5.2% longer
+        ("t", "higher", -0.047, False),
+        ("t", "higher", 0.3, False),
+        ("control/loop", "lower", 0.3, True),
+        ("control/cuda:0/apart", "lower", 0.3, False),
+    ],
+)
+def test_a_clear_loss_is_the_same_for_a_rate_as_for_a_time(name, better, change, clear):
+    figures = {"better": better, "change": change, "interval": (-0.5, 0.5), "verdict": "inconclusive"}
+
+    assert timing(1, name).model_copy(update=figures).is_clear_loss == clear
+
+
 def test_what_could_hide_a_slowdown_is_no_pass(project, tmp_path):
     lines = bench("lines", "cat lines", "regex", pattern=r"took (\S+) ms", unit="ms")
     commands = [bench(name, f"sh {name}") for name in ("mixed", "rare")]
@@ -154,11 +208,11 @@ def test_what_could_hide_a_slowdown_is_no_pass(project, tmp_path):
     ran = project.compare("--time-cap", "0.001")
 
     assert (ran.code, ran.verdicts["lines/run decode took"]) == (3, "same"), ran
-    assert [re.sub(r"\d+(?= pairs| of| tries)", "N", gap) for gap in ran.run["comparison"]["gaps"]] == [
-        "lines/run prefill took looks 800% slower, but the time cap allowed only N pairs",
-        "mixed/a: its samples lie far apart in every run; if they are different rows, name each",
-        "rare/b failed in N of N tries",
-        "nowhere could not be timed on either side",
+    assert gaps_of(ran) == [
+        ("not_timed", "mixed/a"),
+        ("not_timed", "rare/b"),
+        ("not_timed", "nowhere"),
+        ("undecided_benchmark", "lines/run prefill took"),
     ]
 
 
@@ -210,7 +264,7 @@ def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project
     broken = dict.fromkeys(("crashes/a", "hangs/a", "silent/a", "rows/nan", "rows/zero"), "new_failure")
     assert ran.changes == broken | {"rows/gone": "vanished", "dropped": "vanished"}
     assert ran.cells["crashes/a"]["reason"] == "the command died of SIGSEGV"
-    assert ran.run["comparison"]["gaps"] == ["never could not be timed on either side"]
+    assert gaps_of(ran) == [("not_timed", "never")]
 
 
 def test_calibration_sets_the_margin_of_later_comparisons(project, db_url):

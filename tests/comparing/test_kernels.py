@@ -117,7 +117,7 @@ def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
     }
 
 
-def test_a_kernel_that_is_wrong_only_where_it_is_timed_gets_no_figure(project):
+def test_a_wrong_kernel_gets_no_figure_unless_an_old_failure_would_hide_its_slowdown(project):
     suite = """
         import gate, numpy as np
         clock = [0.0]
@@ -136,6 +136,8 @@ def test_a_kernel_that_is_wrong_only_where_it_is_timed_gets_no_figure(project):
         declare("still", 0.01)
         declare("hurt", {0})
         declare("cheats", 0.02 - {0}, wrong={0} > 0.01)
+        declare("ever_wrong", 0.02 - {0}, wrong=True)
+        declare("ever_wrong_and_hurt", {0}, wrong=True)
     """
     project.write("gate.toml", '[[sweep]]\ntest = "silu"\nshapes = [{ rows = 2, cols = 23 }]')
     for seconds in (0.01, 0.0102):
@@ -149,12 +151,18 @@ def test_a_kernel_that_is_wrong_only_where_it_is_timed_gets_no_figure(project):
         name("still"): "same",
         name("hurt"): "slower",
         name("cheats"): "not_comparable",
+        name("ever_wrong"): "not_comparable",
+        name("ever_wrong_and_hurt"): "slower",
     }, ran
     assert (ran.cells[name("hurt")]["value"], ran.cells[name("cheats")]["value"]) == (
         pytest.approx(0.0102),
         None,
     )
-    assert ran.changes == {"cpu/silu/cheats[F32]": "new_failure"}
+    assert ran.changes == {
+        "cpu/silu/cheats[F32]": "new_failure",
+        "cpu/silu/ever_wrong[F32]": "already_failing",
+        "cpu/silu/ever_wrong_and_hurt[F32]": "already_failing",
+    }
     assert len(ran.cells["control/cpu:0"]["pairs"]) == len(ran.cells[name("hurt")]["pairs"])
 
 

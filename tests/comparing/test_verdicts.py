@@ -77,7 +77,54 @@ def test_a_noisy_machine_gives_no_guess():
     attempts = [decide(Simulated(dict.fromkeys("abcde", 1), noise=0.15, seed=seed)) for seed in range(10)]
 
     assert {verdict for attempt in attempts for verdict in said(attempt).values()} == {"inconclusive"}
-    assert attempts[0].decisions["a"].reason == "too noisy to tell, after 24 pairs"
+    assert min(one.loss.count for attempt in attempts for one in attempt.decisions.values()) == 24
+
+
+def swinging(change, swing):
+    """Each two pairs in a row have `change` as their geometric mean."""
+    return lambda pair: change * swing ** (-1) ** pair
+
+
+def test_only_a_clear_loss_gets_the_rest_of_the_time():
+    changes = {"loss": swinging(1.15, 1.4), "noisy": swinging(1.02, 1.4), "gain": swinging(0.85, 1.4)}
+
+    attempt = decide(Simulated(changes))
+
+    assert said(attempt) == {"loss": "slower", "noisy": "inconclusive", "gain": "inconclusive"}
+    assert attempt.decisions["loss"].loss.count > 24 == attempt.decisions["noisy"].loss.count
+
+
+def test_a_clear_loss_is_not_dropped_when_its_estimate_dips():
+    def dips(pair):
+        return swinging(0.9 if 24 < pair <= 44 else 1.15, 1.5)(pair)
+
+    assert decide(Simulated({"a": dips})).decisions["a"].loss.mean > math.log(1.05)
+
+
+def test_a_clear_loss_comes_before_any_gain_when_time_is_short():
+    stopwatch = Simulated({"loss": 1.06, **{f"gain{n}": 0.5 for n in range(5)}})
+
+    assert said(decide(stopwatch, time_cap_s=8))["loss"] == "slower"
+
+
+def test_a_named_control_that_looks_like_a_clear_loss_is_timed_until_it_is_shown_to_have_moved():
+    attempt = decide(Simulated({"a": 1, "control": swinging(1.15, 1.2)}))
+
+    assert attempt.moved_controls == ["control"]
+
+
+def test_a_ratio_that_looks_outside_its_band_gets_the_rest_of_the_time():
+    expected = [bands.Expected("decode", "a", "b", max=1.0)]
+    stopwatch = Simulated({"a": swinging(1.15, 1.4), "b": 1}, levels={"a": 0.99}, better="higher")
+    wanted = {
+        "also_wanted": partial(bands.unsettled, expected),
+        "still_wanted": partial(bands.doubtful, expected),
+    }
+
+    attempt = decide(stopwatch, **wanted)
+
+    assert bands.judge(expected, attempt.screen, attempt.further[:20])[0].verdict == "inconclusive"
+    assert bands.judge(expected, attempt.screen, attempt.further)[0].verdict == "outside"
 
 
 def test_the_time_cap_holds_and_goes_to_the_worst_cells():

@@ -53,10 +53,12 @@ def commits(
     card: options.Card = None,
 ) -> None:
     """Find the commit behind a failure, a flake or a slowdown. A stopped search resumes."""
+    from gate.db import comparisons
     from gate.reports import bisection, documents
     from gate.reports.progress import LogDisplay
     from gate.runners.bisecting.commits import Request, bisect_commits
     from gate.runners.bisecting.ends import FAULTS
+    from gate.runners.git import repository_name
     from gate.runners.project import Project
 
     if find is not None and find.lower() not in FAULTS:
@@ -76,6 +78,7 @@ def commits(
     with options.workplace_of(project, env) as workplace:
         options.check_writable(json)
         database = options.open_database(db, project.root)
+        request = replace(request, margins=comparisons.margins(database, repository_name(project.root)))
         found = bisect_commits(request, job, workplace, display, _keeper(database, display))
     documents.show_text("")
     _finish(found, bisection.document(found), json)
@@ -122,9 +125,11 @@ def drivers(
     if switches:
         found = _searched(switches, job, budget=budget, ggml=ggml, db=db, env=env)
     else:
-        found = DriverBisection(findings=_explained(existing_database(db, project.root), job, commit=commit))
+        findings = _explained(existing_database(db, project.root), job, commit=commit)
+        found = DriverBisection(findings=[one for one in findings if not card or _fails_on(card, one)])
     if not (found.findings or found.search):
-        where = f" for -k {selection!r}" * bool(selection) + f" at {commit}" * bool(commit)
+        asked = {"for -k": selection and repr(selection), "at": commit, "on": card}
+        where = "".join(f" {word} {value}" for word, value in asked.items() if value)
         raise Outage(f"no failure is recorded{where}")
     _finish(found, bisection_drivers.document(found), json)
 
@@ -208,6 +213,13 @@ def _explained(
     seen = bisections.observations(database, tests[: bisections.MOST_TESTS], stacks, run_ids)
     findings = explain(seen, list(stacks.values()), commit=prefix)
     return [one for one in findings if not job.backends or one.backend in job.backend_names]
+
+
+def _fails_on(card: str, finding: "Finding") -> bool:
+    from gate.engine import cards
+    from gate.engine.bisection.setups import CARD
+
+    return bool(cards.matching(card, [row.values[CARD] for row in finding.stacks if row.outcome != "pass"]))
 
 
 def _finish(found: "CommitBisection | DriverBisection", sections: list["Section"], json: Path | None) -> None:

@@ -69,6 +69,7 @@ def queue(planner: Planner, order: Order, card: str, *, reason: str) -> int:
     failing = _failing_rigs(planner.connection, order) if fitting[1:] else {fitting[0].key}
     if not (chosen := [rig for rig in fitting if rig.key in failing]):
         raise UsageError(f"name one card of {listed([rig.label for rig in fitting])}")
+    order = order.model_copy(update={"margins": planner.margins_on(chosen[0])})
     queue_s = planner.service.settings.queue_s
     return jobs.add(planner.connection, order, chosen[0], target=None, queue_s=queue_s, reason=reason)
 

@@ -148,7 +148,6 @@ class Planner:
     def _add(self, target: Target, rig: Rig, *, reason: str = "", pin: tuple[int, str] | None = None) -> int:
         settings, compared = self.service.settings, target.event != "main"
         policy = Policy.model_validate(target.policy)
-        own = {stack.card for stack in rig.stacks}
         order = Order(
             kind="compare" if compared else "run",
             repository=self.repository,
@@ -163,7 +162,7 @@ class Planner:
             backends=sorted({card.backend for card in policy.required if card.backend and rig.meets(card)}),
             cards=max(1, len(self.rigs(fork=target.fork))),
             accepted=accepted(self.connection, target),
-            margins={card: cells for card, cells in self._margins.items() if card in own},
+            margins=self.margins_on(rig),
         )
         return jobs.add(
             self.connection,
@@ -174,6 +173,10 @@ class Planner:
             reason=reason,
             pin=pin,
         )
+
+    def margins_on(self, rig: Rig) -> dict[str, dict[str, float]]:
+        own = {stack.card for stack in rig.stacks}
+        return {card: cells for card, cells in self._margins.items() if card in own}
 
     @cached_property
     def _offered(self) -> list[offers.Offered]:

@@ -77,8 +77,12 @@ def _request(order: Order, origin: Project, commits: Commits) -> Request:
         selection=order.selection,
         cards=max(order.cards, origin.config.compare.cards),
         accepted=tuple(order.accepted),
-        margins={(card, cell): one for card, cells in order.margins.items() for cell, one in cells.items()},
+        margins=_margins(order),
     )
+
+
+def _margins(order: Order) -> dict[tuple[str, str], float]:
+    return {(card, cell): one for card, cells in order.margins.items() for cell, one in cells.items()}
 
 
 def _comparison(order: Order, origin: Project, workplace: Workplace, observer: Observer) -> Run:
@@ -106,7 +110,9 @@ def _bisection(order: Order, origin: Project, workplace: Workplace, observer: Ob
         limits=Limits(origin.config.timeout_s, origin.config.compile_timeout_s),
         selection=order.selection,
     )
-    request = commits.Request(good=order.base or "", bad=order.head, budget=BISECTION_PROBES)
+    request = commits.Request(
+        good=order.base or "", bad=order.head, budget=BISECTION_PROBES, margins=_margins(order)
+    )
     found = commits.bisect_commits(request, job, workplace, observer, keep=lambda _: None)
     files = [found.failure.case] if found.failure else []
     return _with_cases(JobResult(bisection=found.model_dump(mode="json")), origin, files)

@@ -1,8 +1,8 @@
 """`gate bisect commits` from start to end."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +23,7 @@ from gate.runners.bisecting.timers import Timers
 from gate.runners.bisecting.timing import Timing
 from gate.runners.checkouts.worktrees import repository_of, scratch_for
 from gate.runners.jobs import Job, Observer
+from gate.runners.named_card import NamedCard
 from gate.runners.process import Workplace
 
 
@@ -35,6 +36,7 @@ class Request:
     first_parent: bool = False
     ggml: Path | None = None  # from the project's root
     fresh: bool = False
+    margins: Mapping[tuple[str, str], float] = field(default_factory=dict)  # calibrated, by card and cell
 
 
 def bisect_commits(
@@ -43,11 +45,16 @@ def bisect_commits(
     repository = repository_of(job.project.root)
     graph = ranges.graph_between(repository, request.good, request.bad, first_parent=request.first_parent)
     asked = [request.faults, request.first_parent, request.ggml, job.selection, job.backends, job.limits]
+    asked += [job.card, sorted(request.margins.items())]
     journal = Journal(job.project, workplace, [graph.good, graph.bad, job.seed, job.profile.name, *asked])
     with scratch_for(repository) as scratch:
         builds = Builds(scratch, job, workplace, observer, ggml=request.ggml)
-        timing = Timing(Timers(builds, job, graph.good, scratch.folder / "locks"), job, workplace, observer)
-        ends = Ends(graph, Tester(builds, job, observer, keep), timing, observer)
+        timers, card = (
+            Timers(builds, job, graph.good, scratch.folder / "locks"),
+            NamedCard(job.card, observer),
+        )
+        timing = Timing(timers, job, workplace, observer, card=card, margins=request.margins)
+        ends = Ends(graph, Tester(builds, job, observer, keep, card), timing, observer)
         bisection = _Bisection(ends, journal)
         conclusion = bisection.run(request)
     search, subjects = bisection.search, ranges.subjects(repository, graph)

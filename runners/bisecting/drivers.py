@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise
 
 from gate.engine.bisection.failures import Failures
@@ -18,6 +19,7 @@ from gate.runners.bisecting.lineups import Driver
 from gate.runners.bisecting.switches import switched
 from gate.runners.bisecting.testing import signature_in
 from gate.runners.jobs import Job, Observer, Quiet
+from gate.runners.named_card import NamedCard
 from gate.runners.process import Workplace
 from gate.runners.running import run_job
 
@@ -38,6 +40,10 @@ class DriverSearch:
     _signature: Signature | None = None
     _edges: dict[str, str] = field(default_factory=dict)
     _notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def _card(self) -> NamedCard:
+        return NamedCard(self.job.card, self.observer)
 
     def run(self) -> ActiveSearch:
         try:
@@ -112,6 +118,8 @@ class DriverSearch:
             run = run_job(self.job, workplace, Quiet(self.observer.warn))
         if not run.complete:
             raise Interrupted
+        if not run.failed_build:
+            self._card.check(run.devices)
         self.keep(run)
         self.runs.setdefault(driver.name, []).append(run)
         failing = sum(result.outcome in FAILING for result in run.results)

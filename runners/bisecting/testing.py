@@ -16,6 +16,7 @@ from gate.runners.checkouts.sides import filed_under
 from gate.runners.commands.evidence import device_suffix
 from gate.runners.config import Config
 from gate.runners.jobs import Job, Observer, Quiet
+from gate.runners.named_card import NamedCard
 from gate.runners.planning import Plan, Test, plan_suite
 from gate.runners.replay import replay_one
 from gate.runners.running import run_job
@@ -25,8 +26,11 @@ REPEATS = 3
 
 
 class Tester:
-    def __init__(self, builds: Builds, job: Job, observer: Observer, keep: Callable[[Run], None]) -> None:
+    def __init__(
+        self, builds: Builds, job: Job, observer: Observer, keep: Callable[[Run], None], card: NamedCard
+    ) -> None:
         self._builds, self._job, self._observer, self._keep = builds, job, observer, keep
+        self._card = card
         self._plans: dict[str, Plan] = {}
         self._kept: set[object] = set()
         self._at_good: Run | None = None
@@ -84,6 +88,7 @@ class Tester:
         run = run_job(job, built.side.workplace, Quiet(self._observer.warn))
         if not run.complete or built.side.workplace.stop.is_set():
             raise Interrupted
+        self._card.check(run.devices)
         # Hundreds of reruns that say the same would only crowd the record.
         said = (run.commit, hash(tuple((result.test, result.outcome) for result in run.results)))
         if run.results and not built.unexcused and said not in self._kept:

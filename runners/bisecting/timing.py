@@ -1,34 +1,47 @@
 """Seeing a slowdown between the two ends, and timing that one cell at other commits."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import count
 
 from gate.engine.bisection.answers import Slowdown, Sought
 from gate.engine.bisection.graph import Graph
 from gate.engine.bisection.probes import Probe, Question
 from gate.engine.bisection.signatures import headline, judged
+from gate.engine.devices import Device
 from gate.engine.errors import UsageError
+from gate.engine.records import TestedDevice
 from gate.engine.selection import matcher
 from gate.engine.timing import verdicts
 from gate.engine.timing.estimates import Estimate
 from gate.engine.words import listed
-from gate.runners import locks
+from gate.runners import locks, stacks
 from gate.runners.bisecting.builds import Unbuildable
 from gate.runners.bisecting.timers import Timers
 from gate.runners.jobs import Job, Observer
+from gate.runners.named_card import NamedCard
 from gate.runners.process import Workplace
 from gate.runners.timing.conditions import Monitor
 from gate.runners.timing.couples import SIDES, Couple
 from gate.runners.timing.stopwatch import RealStopwatch
 from gate.runners.timing.surroundings import Guard
 
-LEAST_LOSS = verdicts.MARGIN + verdicts.LEAST_CHANGE
-
 
 class Timing:
-    def __init__(self, timers: Timers, job: Job, workplace: Workplace, observer: Observer) -> None:
+    def __init__(
+        self,
+        timers: Timers,
+        job: Job,
+        workplace: Workplace,
+        observer: Observer,
+        *,
+        card: NamedCard,
+        margins: Mapping[tuple[str, str], float],
+    ) -> None:
         self._timers, self._job, self._workplace, self._observer = timers, job, workplace, observer
+        self._card, self._margins = card, margins
+        self._identified: dict[tuple[str, str, str], TestedDevice] = {}
         self._pairs = count()
         self._right: set[str] = set()
 
@@ -43,12 +56,15 @@ class Timing:
             notes.append("The two ends share no selected benchmark.")
             return None
         self._observer.note(f"{graph.bad[:10]} timing the bad commit against the good one")
-        rule = verdicts.Rule(
-            time_cap_s=self._job.project.config.compare.time_cap_s or self._timers.effort.time_cap_s
-        )
         with self._stopwatch(couples, graph.good, graph.bad) as stopwatch:
+            rule = verdicts.Rule(
+                time_cap_s=self._job.project.config.compare.time_cap_s or self._timers.effort.time_cap_s,
+                margin=partial(self._margin, stopwatch),
+            )
             attempt = verdicts.decide(stopwatch, rule, retrying=lambda void: None)
-        slower, doubtful = (_worst_first(attempt, verdict) for verdict in ("slower", "inconclusive"))
+        timed_on = (self._identify(cell.latest.device) for cell in stopwatch.cells.values())
+        self._card.check(list({device.id: device for device in timed_on}.values()))
+        slower, doubtful = (_worst_first(attempt, one, rule.margin) for one in ("slower", "inconclusive"))
         if not (slower or (eager and doubtful)):
             notes.append(_no_slowdown(attempt, doubtful, couples))
             return None
@@ -87,6 +103,16 @@ class Timing:
             return _skip(couple, commits)
         return Probe(commit=question.commit, against=question.against, loss=loss)
 
+    def _margin(self, stopwatch: RealStopwatch, cell: str) -> float:
+        card = self._identify(stopwatch.log_of(cell).latest.device).stack.card
+        return self._job.project.config.compare.margin(self._margins.get((card, cell), 0))
+
+    def _identify(self, device: Device) -> TestedDevice:
+        if (key := (device.id, device.name, device.uuid)) not in self._identified:
+            extra_env = self._workplace.extra_env
+            self._identified[key] = stacks.identify(device, extra_env=extra_env, card_name=self._job.card)
+        return self._identified[key]
+
     @contextmanager
     def _stopwatch(self, couples: list[Couple], base: str, head: str) -> Iterator[RealStopwatch]:
         keys = {key for couple in couples for key in couple.head.locks}
@@ -95,11 +121,11 @@ class Timing:
             yield RealStopwatch(couples, guard.unlike, Monitor(locks.PROCESSOR), lambda stage, cells: None)
 
 
-def _worst_first(attempt: verdicts.Attempt, verdict: str) -> list[str]:
+def _worst_first(attempt: verdicts.Attempt, verdict: str, margin: Callable[[str], float]) -> list[str]:
     losses: dict[str, Estimate] = {
         cell: one.loss
         for cell, one in attempt.decisions.items()
-        if one.verdict == verdict and one.loss and one.loss.mean >= LEAST_LOSS
+        if one.verdict == verdict and one.loss and one.loss.mean >= margin(cell) + verdicts.LEAST_CHANGE
     }
     return sorted(losses, key=lambda cell: -losses[cell].interval(verdicts.CLEARING_ALPHA)[0])
 

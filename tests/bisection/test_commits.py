@@ -57,6 +57,41 @@ def test_a_failure_in_30_percent_of_runs_is_found_across_a_kill(project, bisect)
     ]
 
 
+@pytest.mark.parametrize(("fault", "find"), [(ALWAYS, "failure"), ({"slow": "500"}, "slowdown")])
+def test_a_card_that_is_not_here_is_refused_even_when_a_search_could_resume(project, bisect, fault, find):
+    hashes = history(project, added={2: fault}, toml=TOML + BENCH)
+    search = (*between(hashes, 1, 2), "--find", find)
+
+    here, absent = (bisect(*search, "--card", card) for card in ("cpu", "Radeon VII"))
+
+    assert (here.code, here.run["culprit"]) == (0, hashes[2]), here
+    assert (absent.code, absent.run) == (2, None), absent
+
+
+def test_a_slowdown_within_the_margin_of_gate_toml_or_of_a_calibration_is_not_sought(project, bisect):
+    """A calibration's two builds are 4% apart, and the bad commit is 3% slower."""
+    script = "case $PWD in */head) echo t took 1040 ms;; *) echo t took $(cat level) ms;; esac"
+    project.write("bench.sh", script)
+    project.write("gate.toml", BENCH)
+    for level in ("1000", "1030"):
+        project.write("level", level)
+        project.commit()
+    search = ("commits", "--good", "HEAD~", "--bad", "HEAD", "--find", "slowdown")
+
+    plain = bisect(*search)
+    project.write("gate.toml", f"[compare]\nmargin_percent = 5\n{BENCH}")
+    widened = bisect(*search)
+    project.write("gate.toml", BENCH)
+    assert project.run("HEAD~", command="calibrate").code == 0
+    calibrated = bisect(*search)
+
+    assert [ran.run["status"] for ran in (plain, widened, calibrated)] == [
+        "found",
+        "unreproduced",
+        "unreproduced",
+    ]
+
+
 def test_a_slowdown_is_found_and_measured(project, bisect):
     hashes = history(project, added={51: {"slow": "50"}}, toml=TOML + BENCH)
 

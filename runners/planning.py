@@ -1,5 +1,6 @@
 """Pairing a suite's kernels with the devices that are here."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from gate.engine.attempts import Subject
@@ -15,6 +16,7 @@ from gate.runners.discovery import BrokenSuite, Declarations, Probe, probe_all, 
 from gate.runners.jobs import Job
 from gate.runners.process import Workplace
 from gate.runners.remote import RemoteBackend
+from gate.runners.suites import BUNDLED
 from gate.runners.unreached import stood_in_for
 
 
@@ -104,7 +106,8 @@ def plan_suite(job: Job, suite: str, workplace: Workplace) -> Plan:
                     )
                     tests += [Test(kernel, type, backend, Test(twin, type, other)) for other in others[:1]]
                     without_device += [twin] * (not others)
-    return Plan(declarations, tests, _untested(job, without_device, probes))
+    untested = [*_stood_in(job, suite, tests, probes), *_untested(job, without_device, probes)]
+    return Plan(declarations, tests, untested)
 
 
 def _backends_of(kernel: Kernel, backends: list[RemoteBackend]) -> list[RemoteBackend]:
@@ -117,11 +120,19 @@ def _with_unique_id(device: Device, taken: set[str]) -> Device:
     return next(one for one in (device, *others) if one.id not in taken)
 
 
+def _stood_in(job: Job, suite: str, tests: list[Test], probes: list[Probe]) -> Iterator[Untested]:
+    """A software device does not answer for a card that Vulkan misses, unless it was chosen by its id."""
+    required = "vulkan" in job.backends
+    if required or not (job.backends or suite == BUNDLED):
+        for probe in probes:
+            if probe.route.module == "vulkan" and (reason := stood_in_for(probe.devices)):
+                own = {test.id for test in tests if test.kernel.route == probe.route}
+                yield Untested(backend="vulkan", reason=reason, tests=len(own), required=required)
+
+
 def _untested(job: Job, kernels: list[Kernel], probes: list[Probe]) -> list[Untested]:
     untested = []
     for probe in probes:
-        if probe.route.module == "vulkan" in job.backends and (reason := stood_in_for(probe.devices)):
-            untested.append(Untested(backend="vulkan", reason=reason, required=True))
         own = [kernel.backend for kernel in kernels if kernel.route == probe.route]
         for backend in dict.fromkeys(own):
             reason = probe.reason or "it found no device"

@@ -12,6 +12,7 @@ import hypothesis
 import pytest
 
 from gate.runners import environment
+from gate.pytest_plugin.summary import CI_VARIABLES
 from tests import forked, rigs
 from tests.rigs import db_url, postgres_server  # noqa: F401 (fixtures)
 
@@ -65,7 +66,9 @@ class Project:
     def __init__(self, root):
         self.root = root
         self.env = {
-            name: value for name, value in os.environ.items() if not name.startswith(("GATE_", "GITHUB_"))
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("GATE_", "GITHUB_")) and name not in CI_VARIABLES
         }
         self.env |= rigs.NO_VULKAN | {"CUDA_VISIBLE_DEVICES": "", "GATE_DEBUG": "1"}
         self.env["GATE_LOCK_DIR"] = str(root.parent / "locks")  # tests run side by side

@@ -36,7 +36,7 @@ class SuiteFile(pytest.File):
                 self, name=f"{test.id}[{test.backend.device.id}]", suite=suite, test=test
             )
         for name, kernel, causes in _without_device(suite):
-            yield WithoutDevice.from_parent(self, name=name, kernel=kernel, causes=causes)
+            yield WithoutDevice.from_parent(self, name=name, suite=suite, kernel=kernel, causes=causes)
 
     def teardown(self) -> None:
         if self._suite:  # free the device for the project's other tests
@@ -53,12 +53,22 @@ def _without_device(suite: PlannedSuite) -> Iterator[tuple[str, Kernel, list[Unt
 
 
 class KernelItem(pytest.Item):
-    def __init__(self, *, kernel: Kernel, **keywords: Any) -> None:
+    def __init__(self, *, suite: PlannedSuite, kernel: Kernel, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.kernel = kernel
         self.add_marker("gate_kernel")
+        causes = (one.reason for one in suite.plan.untested if one.backend == kernel.backend)
         self.stash[FACTS] = Facts(
-            backend=kernel.backend, device="", card="", kind="", judged=False, cases=0, notes=[]
+            backend=kernel.backend,
+            device="",
+            card="",
+            kind="",
+            judged=False,
+            placeholder=kernel.name == PLACEHOLDER,
+            optional=kernel.backend in suite.job.project.config.cards.optional_backends,
+            untested=one_line(next(causes, "")),
+            cases=0,
+            notes=[],
         )
 
     def reportinfo(self) -> tuple[Path, int, str]:
@@ -85,7 +95,7 @@ class WithoutDevice(KernelItem):
 
 class OnDevice(KernelItem):
     def __init__(self, *, suite: PlannedSuite, test: Test, **keywords: Any) -> None:
-        super().__init__(kernel=test.kernel, **keywords)
+        super().__init__(suite=suite, kernel=test.kernel, **keywords)
         self._suite, self._test = suite, test
         self._device = stacks.identify(test.backend.device, extra_env=suite.workplace.extra_env)
         self._result: Result
@@ -114,19 +124,21 @@ class OnDevice(KernelItem):
 
     def _facts(self, result: Result) -> Facts:
         stack = self._device.stack
-        notes = [*self._suite.warnings, *[f"{result.test}: {result.note}."] * bool(result.note)]
-        notes += [PLACEHOLDER_NOTE] * (result.kernel == PLACEHOLDER)
+        notes = list(self._suite.warnings)
+        if result.note:
+            notes.append(f"{result.test}: {result.note}.")
+        if result.kernel == PLACEHOLDER:
+            notes.append(PLACEHOLDER_NOTE)
         if result.left_out:
             notes.append(f"{result.test}: left out {counted(result.left_out, 'case')} too large for memory.")
-        return Facts(
-            backend=result.backend,
-            device=result.device,
-            card=one_line(stack.label + f", {stack.driver}" * (stack.driver != "unknown")),
-            kind=stack.kind,
-            judged=result.outcome in JUDGED,
-            cases=result.cases,
-            notes=[one_line(note) for note in notes],
-        )
+        return self.stash[FACTS] | {
+            "device": result.device,
+            "card": one_line(stack.label if stack.driver == "unknown" else f"{stack.label}, {stack.driver}"),
+            "kind": stack.kind,
+            "judged": result.outcome in JUDGED,
+            "cases": result.cases,
+            "notes": [one_line(note) for note in notes],
+        }
 
     def _explain(self, result: Result) -> str:
         run = Run.model_construct(devices=[self._device], results=[result])  # all that a headline reads

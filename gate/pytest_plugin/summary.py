@@ -1,12 +1,19 @@
 """What gate's items add up to. It reads only test reports, so it works the same under xdist."""
 
-from collections.abc import Generator
+import os
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import pytest
 
 if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
+
+# Most CI systems set the first. The others are for those that do not, and for a job that clears it.
+CI_VARIABLES = (
+    *("CI", "GITHUB_ACTIONS", "GITLAB_CI", "BUILDKITE", "CIRCLECI", "TRAVIS", "TF_BUILD", "JENKINS_URL"),
+    *("BUILD_NUMBER", "TEAMCITY_VERSION", "CODEBUILD_BUILD_ID", "BITBUCKET_BUILD_NUMBER", "bamboo_buildKey"),
+)
 
 
 class Facts(TypedDict):
@@ -17,6 +24,9 @@ class Facts(TypedDict):
     card: str
     kind: str
     judged: bool
+    placeholder: bool  # the kernel that `gate init` writes
+    optional: bool  # gate.toml lets its backend go untested
+    untested: str  # why some of its backend's tests have no device, or only a stand-in for the card
     cases: int
     notes: list[str]
 
@@ -28,6 +38,8 @@ class Summary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._facts: dict[str, Facts] = {}  # by node id
+        # Read now, since the project's tests may set these variables.
+        self._in_ci = any(os.environ.get(n, "").lower() not in ("", "0", "false") for n in CI_VARIABLES)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
@@ -69,7 +81,26 @@ class Summary:
         tested = {name for facts in self._judged for name in (facts["backend"], facts["device"])}
         idle = [name for name in dict.fromkeys(self._config.getoption("gate_backend")) if name not in tested]
         gaps = [f"no kernel was judged on {name}, which --gate-backend requires" for name in idle]
-        return gaps or ["no kernel was judged"] * bool(self._facts and not tested)
+        if self._facts and not (gaps or tested):
+            return ["no kernel was judged"]
+        if tested and all(facts["placeholder"] for facts in self._judged):
+            gaps.append("only the placeholder from `gate init` was tested: declare your kernels in the suite")
+        return [*gaps, *self._untested_backends(idle)]
+
+    def _untested_backends(self, told: list[str]) -> Iterator[str]:
+        chosen = self._config.getoption("gate_backend")
+        for backend in sorted({facts["backend"] for facts in self._facts.values()} - set(told)):
+            own = [facts for facts in self._facts.values() if facts["backend"] == backend]
+            cause = next((facts["untested"] for facts in own if facts["untested"]), "")
+            if not (cause or any(facts["judged"] for facts in own)):
+                cause = "each of its tests was skipped"
+            if cause and backend in chosen:
+                yield f"{backend} was not tested, because {cause}"
+            elif cause and self._in_ci and not chosen and not all(facts["optional"] for facts in own):
+                yield (
+                    f"{backend} was not tested, because {cause}. In CI every backend of the suite is needed: "
+                    "choose others with --gate-backend, or add it to optional_backends under [cards]"
+                )
 
     def _lines(self) -> list[str]:
         from gate.engine.words import SOFTWARE_NOTE, counted
@@ -83,5 +114,7 @@ class Summary:
         lines += dict.fromkeys(note for facts in self._facts.values() for note in facts["notes"])
         kinds = {facts["kind"] for facts in judged}
         if "gpu" not in kinds:
-            lines.append("No GPU was tested." + f" {SOFTWARE_NOTE}" * ("software" in kinds))
+            lines.append(
+                f"No GPU was tested. {SOFTWARE_NOTE}" if "software" in kinds else "No GPU was tested."
+            )
         return lines

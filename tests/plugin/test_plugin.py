@@ -2,11 +2,14 @@ import re
 import shlex
 import subprocess
 import sys
+import textwrap
 from xml.etree import ElementTree
 
 import psutil
 
 from gate.engine.profiles import PROFILES
+from tests import rigs
+from tests.cli.test_vulkan import shader_project
 from tests.conftest import Ran
 
 GOOD = """
@@ -44,10 +47,10 @@ ORDINARY = "def test_ordinary(): pass"
 GOOD_ID = "cpu/silu/good[F32][cpu:0]"
 
 
-def pytest_in(project, *args):
+def pytest_in(project, *args, env=None):
     command = [sys.executable, "-m", "pytest", "-ra", "-p", "no:hypothesispytest", *args]
     done = subprocess.run(
-        command, cwd=project.root, env=project.env, capture_output=True, text=True, timeout=900
+        command, cwd=project.root, env=project.env | (env or {}), capture_output=True, text=True, timeout=900
     )
     assert "Traceback" not in done.stdout + done.stderr and "INTERNALERROR" not in done.stdout, done.stdout
     return Ran(done.returncode, done.stdout, done.stderr)
@@ -126,6 +129,38 @@ def test_a_backend_that_is_asked_for_must_judge_something(project):
     for ran in (without_suite, without_device):
         assert ran.code == 1 and "NO ANSWER: no kernel was judged on cuda," in ran.out, ran
     assert "cuda could not run" in without_device.out
+
+
+def test_in_ci_a_backend_may_go_untested_only_if_that_was_chosen(project):
+    project.write("gate_suite.py", GOOD + UNJUDGED)
+    in_ci = pytest_in(project, "-n", "1", env={"CI": "true"})
+    on_jenkins = pytest_in(project, env={"JENKINS_URL": "https://ci.example.invalid"})
+    on_a_laptop = pytest_in(project, env={"CI": "false"})
+    chosen = pytest_in(project, "--gate-backend=cpu", env={"CI": "true"})
+    project.write("gate.toml", '[cards]\noptional_backends = ["cuda"]')
+    optional = pytest_in(project, env={"CI": "true"})
+
+    assert [ran.code for ran in (in_ci, on_jenkins, on_a_laptop, chosen, optional)] == [1, 1, 0, 0, 0], in_ci
+
+
+def test_in_ci_a_backend_whose_tests_are_all_unsupported_is_not_green(project):
+    shader_project(project, keywords='needs="cooperativeMatrix"')
+    project.env |= rigs.old_mesa()
+
+    in_ci, on_a_laptop = pytest_in(project, env={"CI": "1"}), pytest_in(project)
+
+    assert (in_ci.code, on_a_laptop.code) == (1, 0), in_ci
+    assert "1 passed, 1 skipped" in in_ci.out and "unsupported on" in in_ci.out
+
+
+def test_the_starters_placeholder_alone_is_not_green(project):
+    project.gate("init")
+    untouched = pytest_in(project)
+    with (project.root / "gate_suite.py").open("a") as suite:
+        suite.write(textwrap.dedent(GOOD))
+
+    assert untouched.code == 1 and "1 passed" in untouched.out, untouched
+    assert pytest_in(project).code == 0
 
 
 def test_the_suite_in_gate_toml_is_collected_once_wherever_it_lies(project):

@@ -162,17 +162,22 @@ def test_a_software_device_does_not_answer_for_a_card_that_vulkan_misses(root, m
     found = [replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")]
     monkeypatch.setattr(planning, "probe_all", lambda *_: [Probe(Route("vulkan"), found)])
 
-    def gaps(*backends):
-        job = Job(project=Project.containing(tmp_path), suite=BUNDLED, profile=SMOKE, limits=Limits())
+    def gaps(*backends, suite=BUNDLED):
+        job = Job(project=Project.containing(tmp_path), suite=suite, profile=SMOKE, limits=Limits())
         job = replace(job, backends=backends, selection="vulkan and silu")
-        return planning.plan_suite(job, BUNDLED, Workplace(tmp_path)).untested
+        return planning.plan_suite(job, suite, Workplace(tmp_path)).untested
 
     (gap,) = gaps("vulkan")
     assert gap.required
     assert "RX 7900 XTX" in gap.reason
     assert gaps("vulkan:0") == gaps() == []
+    (suite := tmp_path / "gate_suite.py").write_text(f"import {BUNDLED}")
+    (owed,) = gaps(suite=str(suite))
+    assert (owed.backend, owed.required) == ("vulkan", False)
+    assert owed.tests == gap.tests > 0
+    assert gaps("vulkan:0", suite=str(suite)) == []
     monkeypatch.setenv("VK_DRIVER_FILES", "lvp_icd.json")
-    assert gaps("vulkan") == []
+    assert gaps("vulkan") == gaps(suite=str(suite)) == []
 
 
 @pytest.mark.parametrize(

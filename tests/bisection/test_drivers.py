@@ -148,6 +148,22 @@ def test_with_no_record_there_is_no_answer(project, bisect):
     assert not (project.root / ".gate").exists()
 
 
+def test_card_keeps_the_recorded_failures_that_it_shows(explained, bisect):
+    explained(on("fail", card="T4"), on("pass", card="RTX 3090"))
+
+    failing, passing = (bisect("drivers", "--db", "runs.db", "--card", card) for card in ("T4", "RTX 3090"))
+
+    assert (failing.code, len(failing.run["findings"])) == (0, 1)
+    assert (passing.code, passing.run) == (3, None)
+
+
+def test_a_search_refuses_a_card_that_is_not_here(project, bisect):
+    project.write("gate.toml", CHOSEN_BY_VARIABLE.format(bad="2"))
+    search = ("drivers", "--driver", "TOOLKIT=1", "--driver", "TOOLKIT=2")
+
+    assert [bisect(*search, "--card", card).code for card in ("cpu", "Radeon VII")] == [0, 2]
+
+
 def test_a_search_over_listed_drivers_looks_between_two_good_ends(project, bisect):
     tables = "".join(f'[[driver]]\nname = "v{number}"\nenv = "TOOLKIT={number}"\n' for number in range(16))
     project.write("gate.toml", CHOSEN_BY_VARIABLE.format(bad="9 10 11") + tables)

@@ -1,6 +1,7 @@
 """The starter's text. A name from the project enters it only through a filter that keeps it text."""
 
 import json
+import re
 
 import jinja2
 
@@ -22,6 +23,11 @@ def workflow_string(text: str) -> str:
     return '"' + "".join(_yaml_character(character) for character in literal) + '"'
 
 
+def workflow_pattern(text: str) -> str:
+    """A filter for a workflow's branches or paths that matches only this."""
+    return workflow_string(re.sub(r"^!|[*?+\[\\]", r"\\\g<0>", text))
+
+
 def _yaml_character(character: str) -> str:
     return json.dumps(character)[1:-1] if character < "\x7f" else f"\\U{ord(character):08x}"
 
@@ -37,7 +43,12 @@ def render(template: str, found: Survey, **values: object) -> str:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {"python": python_string, "workflow": workflow_string, "counted": counted}
+    templates.filters |= {
+        "python": python_string,
+        "workflow": workflow_string,
+        "pattern": workflow_pattern,
+        "counted": counted,
+    }
     return templates.get_template(f"{template}.j2").render(
         found=found,
         drafts=drafts(found.sources),

@@ -8,10 +8,14 @@ from gate.runners.config import read_config
 from gate.runners.git import main_names, top_level
 from gate.runners.project import CONFIG_FILE, SUITE_FILE
 from gate.starter.rendering import render
-from gate.starter.survey import survey
+from gate.starter.survey import Survey, survey
 
 WORKFLOW_FILE = ".github/workflows/gate.yml"
 REQUEST_FILE = ".github/workflows/gate-request.yml"
+RUNNER_FILE = ".github/workflows/gate-runner.yml"
+_WORKFLOWS = {WORKFLOW_FILE: "workflow.yml", REQUEST_FILE: "request.yml", RUNNER_FILE: "runner.yml"}
+# The outputs of `gate plan` that a runner's jobs need.
+_PLANNED = ["test", "head", "base", "fork", "cards", "main", "group", "calibrate", "margins"]
 
 
 def write_starter(root: Path, *, force: bool) -> str:
@@ -24,14 +28,7 @@ def write_starter(root: Path, *, force: bool) -> str:
     files = {
         root / CONFIG_FILE: render("gate.toml", found),
         root / SUITE_FILE: render("gate_suite.py", found),
-        top / WORKFLOW_FILE: render(
-            "workflow.yml",
-            found,
-            folder=os.path.relpath(root, top),
-            branches=main_names(top),
-            needs_ggml_option=needs_ggml_option,
-        ),
-        top / REQUEST_FILE: render("request.yml", found),
+        **_workflows(found, root, top, needs_ggml_option=needs_ggml_option),
     }
     has_suite = os.path.lexists(root / SUITE_FILE)
     if found.ggml or (keeps_config and not has_suite and _has_own_tests(root)):
@@ -54,6 +51,18 @@ def write_starter(root: Path, *, force: bool) -> str:
         wrote_config=root / CONFIG_FILE in written,
         wrote_workflow=top / WORKFLOW_FILE in written,
     )
+
+
+def _workflows(found: Survey, root: Path, top: Path, *, needs_ggml_option: bool) -> dict[Path, str]:
+    folder = os.path.relpath(root, top)
+    values = {
+        "folder": folder,
+        "prefix": "" if root == top else f"{folder}/",
+        "branches": main_names(top),
+        "planned": _PLANNED,
+        "needs_ggml_option": needs_ggml_option,
+    }
+    return {top / name: render(template, found, **values) for name, template in _WORKFLOWS.items()}
 
 
 def _has_own_tests(root: Path) -> bool:

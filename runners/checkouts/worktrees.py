@@ -4,6 +4,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 
 from gate.engine.errors import Outage, UsageError
@@ -63,15 +64,23 @@ class Worktrees:
     def _add_submodules(self, repository: Path, worktree: Path) -> None:
         """`repository` is the working tree's own copy, whose submodules may hold the commits."""
         for path, pinned in submodules(worktree, "HEAD").items():
-            own, inner = repository / path, worktree / path
-            if top_level(own) == own and git(own, "cat-file", "-e", pinned) is not None:
+            inner = worktree / path
+            if own := _local_submodule(repository, path, pinned):
                 self._add(own, pinned, inner)  # with no network
             elif path in registered_submodules(worktree):
                 # Without --checkout, `update = none` would leave it empty, and report success.
                 _git_or_outage(worktree, "submodule", "update", "--init", "--checkout", "--", path)
                 if checked_out_commit(inner) != pinned:
                     raise Outage(f"the submodule {path} could not be checked out at {pinned[:12]}")
-                self._add_submodules(own, inner)
+                self._add_submodules(repository / path, inner)
+
+
+def _local_submodule(repository: Path, path: str, commit: str) -> Path | None:
+    """A repository that has the commit: the working tree's, or one that git kept from another checkout."""
+    own, kept = repository / path, repository / (git(repository, "rev-parse", "--git-path", "modules") or "")
+    checked_out = [own] if top_level(own) == own else []
+    candidates = chain(checked_out, (objects.parent for objects in kept.glob("**/objects")))
+    return next((one for one in candidates if git(one, "cat-file", "-e", commit) is not None), None)
 
 
 def _git_or_outage(folder: Path, *arguments: str) -> None:

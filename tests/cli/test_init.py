@@ -2,7 +2,9 @@ import ast
 import os
 import re
 import subprocess
+import sys
 import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -12,11 +14,11 @@ from gate.engine.suite import collecting
 from gate.runners import backends
 from gate.runners.config import read_config
 from gate.starter import PLACEHOLDER
-from gate.starter.writing import write_starter
+from gate.starter.writing import REQUEST_FILE, RUNNER_FILE, write_starter
 from tests import rigs
 
 WORKFLOW = ".github/workflows/gate.yml"
-FILES = ("gate.toml", "gate_suite.py", WORKFLOW, ".github/workflows/gate-request.yml")
+FILES = ("gate.toml", "gate_suite.py", WORKFLOW, REQUEST_FILE, RUNNER_FILE)
 CUDA = "// __global__ void old(int)\n__global__ void __launch_bounds__(128) softmax_rows(float* x) {}\n"
 SHADER = "#version 450\nlayout(local_size_x = 64) in;\nvoid main() {}\n"
 PROJECTS = {
@@ -53,8 +55,8 @@ def declared_in(path):
     return [declared.kernel for declared in suite.kernels.values()]
 
 
-def workflow_of(project):
-    return yaml.safe_load((project.root / WORKFLOW).read_text())
+def workflow_of(project, file=RUNNER_FILE):
+    return yaml.safe_load((project.root / file).read_text())
 
 
 def step(project, name):
@@ -71,8 +73,8 @@ def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(proje
     assert said.code == 0, said
     assert all(f"Wrote {name}\n" in said.out for name in FILES)
     assert "None of your kernels is tested yet" in said.out
-    assert (ran.code, ran.outcomes) == (0, {f"cpu/silu/{PLACEHOLDER}[F32]": "pass"}), ran
-    assert ran.out.splitlines()[-1].startswith("NONE OF YOUR KERNELS WAS TESTED")
+    assert (ran.code, ran.outcomes) == (3, {f"cpu/silu/{PLACEHOLDER}[F32]": "pass"}), ran
+    assert "only the placeholder" in ran.out.splitlines()[-1]
 
 
 def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_nothing(project):
@@ -81,17 +83,33 @@ def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_not
 
     ran = project.compare("--no-bench", "--card", "RTX 3090", base="HEAD")
 
-    assert "Only the placeholder from `gate init` was tested" in ran.out
+    assert ran.code == 3 and "only the placeholder" in ran.out
     assert "chooses no device" in ran.err
 
 
-def test_the_workflow_is_not_green_on_the_placeholder_alone(project):
+def test_a_change_to_the_policy_of_another_branch_starts_the_workflow(project):
+    project.git("init", "--quiet")
+    write_starter(project.write("c++/silu.comp", SHADER).parent, force=False)
+
+    request, main = (workflow_of(project, file)[True]["push"] for file in (REQUEST_FILE, WORKFLOW))
+
+    assert request["paths"] == [r"c\+\+/gate.toml"]
+    assert request["branches-ignore"] == [*main["branches"], "gh-readonly-queue/**"]
+
+
+def test_the_suggested_pytest_command_runs_every_test_of_a_project_that_fails_fast(project):
+    fill(
+        project,
+        {"pytest.ini": "[pytest]\naddopts = -x", "test_it.py": "def test_a(): 1 / 0\ndef test_b(): pass"},
+    )
     init(project)
-    assert f'options=(-k "not {PLACEHOLDER}" ' in step(project, "Test the kernels")
+    accept_suggestions(project.root / "gate.toml")
+    [test] = read_config(project.root / "gate.toml").test
+    env = project.env | {"PATH": str(Path(sys.executable).parent)}
 
-    ran = project.run("-k", f"not {PLACEHOLDER}")
+    done = subprocess.run(test.command, shell=True, cwd=project.root, env=env, capture_output=True, text=True)
 
-    assert ran.code == 3 and "nothing was tested" in ran.out, ran
+    assert "1 failed, 1 passed" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -102,7 +120,7 @@ def test_the_workflow_never_installs_gate_by_name(project, url, advice):
     env = {"GATE_URL": url, "PATH": str(project.root)}
 
     done = subprocess.run(
-        ["/bin/sh", "-ec", step(project, "Find gate")], env=env, capture_output=True, text=True
+        ["/bin/bash", "-ec", step(project, "Find gate")], env=env, capture_output=True, text=True
     )
 
     assert done.returncode == 1 and advice in done.stdout
@@ -136,6 +154,7 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, bui
     config = read_config(project.root / "gate.toml")
     assert said.startswith(f"Found {found}.\n")
     assert config.build[0].split()[0] == build and len(config.cards.required) == 2
+    assert config.cards.optional_backends == ["metal"]
     assert [test.name for test in config.test] == tests
     assert [f"{kernel.backend}/{kernel.op}" for kernel in declared] == kernels
     for kernel in declared:
@@ -210,7 +229,7 @@ def test_a_ggml_tree_is_tested_through_its_build(project):
     config = read_config(project.root / "gate.toml")
     assert (config.ggml, config.suite) == ("build", None) and "--target ggml" in config.build[-1]
     assert not (project.root / "gate_suite.py").exists() and "placeholder" not in said
-    assert "options=(--json " in step(project, "Test the kernels")
+    assert "--ggml build" not in step(project, "Test the kernels")
     project.write("gate_suite.py", "mine")
     assert "gate_suite.py is not tested while" in init(project, force=True)
 
@@ -219,7 +238,7 @@ def test_a_ggml_tree_whose_settings_name_no_build_needs_the_option(project):
     fill(project, PROJECTS["ggml"] | {"gate.toml": "timeout_s = 5"})
 
     assert "gate run --ggml build" in init(project)
-    assert "options=(--ggml build " in step(project, "Test the kernels")
+    assert "--ggml build --json" in step(project, "Test the kernels")
     assert not (project.root / "gate_suite.py").exists()
 
 

@@ -5,9 +5,9 @@ The checkout itself stays out of reach, since git would later obey whatever was 
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from gate.engine.leases import LARGEST_RESULT_BYTES
 from gate.runners import locks
 from gate.runners.agent import sandbox
 from gate.runners.agent.launch import job_environment
+from gate.runners.checkouts.worktrees import scratch_for
 from gate.runners.git import top_level
 from gate.runners.project import STATE_FOLDER, Project
 
@@ -30,30 +31,53 @@ def run_confined(project: Project, arguments: Sequence[str]) -> int:
     if setting not in ("", "on", "off", "network"):
         raise UsageError(f"{SWITCH} is {setting!r}; it can be on, off or network")
     if setting == "off":
-        return subprocess.call(gate)
+        os.execv(sys.executable, gate)  # so that a cancelled job's signal reaches it
     if not (top := top_level(project.root)):
         raise UsageError("this folder is not in a git repository")
     credentials = _runner_credentials(top)
     confinement = sandbox.Confinement(
         token_file=str(credentials),
-        read=_owners_paths(credentials.parent),
+        read=[*_owners_paths(credentials.parent), *_python_environment(credentials.parent)],
         locks=os.environ.get(locks.FOLDER_VARIABLE) or locks.DEFAULT_FOLDER,
         network=setting == "network",
     )
-    env, inside = job_environment(project.config.env), Path("work", project.root.relative_to(top))
-    with tempfile.TemporaryDirectory(prefix="gate-sandbox-", ignore_cleanup_errors=True) as temporary:
-        scratch = Path(temporary).resolve()
+    env = job_environment(project.config.env)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    with scratch_for(top) as scratch:
+        (trial := scratch.folder / "trial").mkdir()  # older bubblewraps cannot make the same link twice
         try:
-            sandbox.check(confinement, prefix := confinement.prefix(scratch, env), env)
+            sandbox.check(confinement, confinement.prefix(trial, env), env)
         except Outage as error:
             raise Outage(
                 f"{error}; a fork's code runs only in it, unless this machine sets {SWITCH}=off"
             ) from None
-        shutil.copytree(top, scratch / "tmp/work", symlinks=True)
-        command = [*prefix, "env", "-C", f"/tmp/{inside}", *gate]
+        copy = shutil.copytree(top, scratch.folder / "checkout", symlinks=True)
+        # The copy takes the checkout's path, which an editable install of the project names.
+        *options, end_of_options = confinement.prefix(scratch.folder, env)
+        mount = ["--bind", str(copy), str(top), end_of_options]
+        command = [*options, *mount, "env", "-C", str(project.root), *gate]
         code = subprocess.call(command, env=env, stdin=subprocess.DEVNULL)
-        _bring_back(scratch / "tmp" / inside / STATE_FOLDER, project.make_state_folder())
+        _bring_back(copy / project.root.relative_to(top) / STATE_FOLDER, project.make_state_folder())
     return code
+
+
+def _stop(*_: object) -> None:
+    """On the way out, the sandbox is killed and its folder deleted."""
+    raise Outage("the job was told to stop")
+
+
+def _python_environment(runner: Path) -> list[str]:
+    """The virtual or conda environment of `python3`, which test commands need even from the home folder."""
+    if not (program := shutil.which("python3")):
+        return []
+    folder = Path(program).absolute().parent.parent
+    is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+    return [str(folder)] if is_environment and not _holds_private_files(folder, runner) else []
+
+
+def _holds_private_files(path: Path, runner: Path) -> bool:
+    return any(private.resolve().is_relative_to(path.resolve()) for private in (Path.home(), runner))
 
 
 def _owners_paths(runner: Path) -> list[str]:
@@ -65,7 +89,7 @@ def _owners_paths(runner: Path) -> list[str]:
             raise UsageError(f"{READ} names {path}; each path must be absolute, or start with ~/")
         if not os.access(path, os.R_OK):
             raise UsageError(f"{READ} names {path}, which is not there or cannot be read")
-        if any(private.resolve().is_relative_to(path.resolve()) for private in (Path.home(), runner)):
+        if _holds_private_files(path, runner):
             raise UsageError(
                 f"{READ} names {path}, which holds the home folder or the runner's own; "
                 "name only the folders that a build needs"

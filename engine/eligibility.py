@@ -10,8 +10,9 @@ from typing import Literal
 
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.policy import Policy
-from gate.engine.records import FAILING, JUDGED, Declared, Gap, Result, Run, Stack
+from gate.engine.records import FAILING, JUDGED, Declared, Gap, Run, Stack
 from gate.engine.records.reasons import GapKind
+from gate.engine.records.status import is_result_of, partial_gaps
 from gate.engine.words import PLACEHOLDER
 
 Chooser = Callable[[Stack], bool]
@@ -67,10 +68,7 @@ class Evidence:
 
     def _departures(self) -> Iterator[Gap]:
         run, policy = self.run, self.policy
-        if run.selection:
-            yield Gap(kind="partial", message=f"it ran only -k {run.selection}")
-        elif run.partial:
-            yield Gap(kind="partial", message=f"it ran only {run.suite}, and the project has other tests")
+        yield from partial_gaps(run)
         if run.folder != policy.folder:
             places = [folder or "the top folder" for folder in (run.folder, policy.folder)]
             message = f"it tested the project in {places[0]}, and the policy was read from {places[1]}"
@@ -123,15 +121,7 @@ class Evidence:
             return {cell.device for cell in run.benchmarks if _is_cell_of(part, cell.name)}
         if part.kind == "kernels" and any(one.backend == part.backend and one.tests for one in run.untested):
             return set()  # some of them had no device
-        return {r.device for r in run.results if r.outcome in JUDGED and _is_result_of(part, r)}
-
-
-def _is_result_of(part: Declared, result: Result) -> bool:
-    if part.backend not in ("", result.backend):
-        return False
-    if part.kind == "kernels":
-        return result.kernel not in ("", PLACEHOLDER)
-    return not result.kernel and f"{result.test}/".startswith(f"{result.backend}/{part.name}/")
+        return {r.device for r in run.results if r.outcome in JUDGED and is_result_of(part, r)}
 
 
 def _is_cell_of(part: Declared, name: str) -> bool:

@@ -18,14 +18,17 @@ from gate.runners.jobs import Part
 from gate.runners.policy import KnownFailure
 from gate.runners.project import CONFIG_FILE, Project
 
-_WHOLE_COMMAND = re.compile(r"[^/]*/?[^/]*")
 _UNNAMED = re.compile(r"[/:](unnamed(_failed)?|unreadable)(\[repeat:\d+\])?$")
-_NOT_COLLECTED = "collection failure"  # pytest's words for a module that it could not import
+
+
+def is_whole_command(result: Result) -> bool:
+    """Whether it is about a command or a build as a whole, as `cpu/unit` is and `cpu/unit/adds` is not."""
+    return result.test.count("/") < 2
 
 
 def hides_tests(result: Result) -> bool:
     """Whether it stands for tests whose names or results are unknown. Excusing it could excuse any number."""
-    return bool(_UNNAMED.search(result.test)) or (result.reason or "").startswith(_NOT_COLLECTED)
+    return bool(_UNNAMED.search(result.test))
 
 
 def applies(entry: KnownFailure, test: str, stack: Stack) -> bool:
@@ -85,7 +88,7 @@ def excused(part: Part, entries: Sequence[KnownFailure]) -> Part:
 
 def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> Result:
     own = [entry for entry in entries if applies(entry, result.test, stack)]
-    if not own or _WHOLE_COMMAND.fullmatch(result.test) or hides_tests(result):
+    if not own or is_whole_command(result) or hides_tests(result):
         return result
     if result.outcome == "pass":
         return result.model_copy(update={"note": now_passes(own[0].reason)})

@@ -11,8 +11,8 @@ from pathlib import Path
 import hypothesis
 import pytest
 
-from gate.runners import environment
 from gate.pytest_plugin.summary import CI_VARIABLES
+from gate.runners import environment
 from tests import forked, rigs
 from tests.rigs import db_url, postgres_server  # noqa: F401 (fixtures)
 

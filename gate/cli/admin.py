@@ -11,6 +11,7 @@ import typer
 from gate.cli import options
 from gate.cli.serve import repository_names, server_database, web_address
 from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -189,7 +190,7 @@ def _show(job: "JobStatus", json: Path | None) -> int:
         documents.show_text(documents.one_line(f"Job {job.number} on {job.card}: {job.summary} {job.url}"))
     try:
         if json and job.bisection:
-            json.write_text(job.bisection.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            write_whole(json, job.bisection.model_dump_json(indent=1) + "\n")
     except OSError as error:
         raise Outage(f"cannot write {json}: {error.strerror}") from None
     return job.exit_code or 0

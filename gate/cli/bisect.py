@@ -11,6 +11,7 @@ from gate.cli import options
 from gate.cli.report import commit_prefix, existing_database
 from gate.cli.run import keep
 from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -228,7 +229,7 @@ def _finish(found: "CommitBisection | DriverBisection", sections: list["Section"
     documents.show(sections, "table")
     try:
         if json:
-            json.write_text(found.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            write_whole(json, found.model_dump_json(indent=1) + "\n")
     except OSError as error:
         raise Outage(f"cannot write {json}: {error.strerror}") from None
     raise typer.Exit(found.exit_code)

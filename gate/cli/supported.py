@@ -1,8 +1,6 @@
 """`gate supported`."""
 
 import codecs
-import shutil
-import uuid
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,6 +10,7 @@ import typer
 from gate.cli import options
 from gate.cli.report import existing_database, without_collecting
 from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.files import replacing
 
 if TYPE_CHECKING:
     from gate.engine.history.support import Support
@@ -122,13 +121,8 @@ def _difference(old: str, new: str, name: str) -> str:
 def _replace(path: Path, data: bytes) -> None:
     """In one step, so that a full disk or a kill cannot take the hand-written text."""
     options.check_writable(path)
-    target = path.resolve()
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        draft.write_bytes(data)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+        with replacing(path) as file:
+            file.write(data)
     except OSError as error:
-        draft.unlink(missing_ok=True)
         raise UsageError(f"cannot write {path}: {error.strerror}") from None

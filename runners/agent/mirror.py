@@ -14,8 +14,8 @@ from pathlib import Path
 from gate.engine.errors import Interrupted, Outage, UsageError
 from gate.engine.leases import Order
 from gate.runners.agent.settings import RepositorySettings
-from gate.runners.agent.workspace import commits_of, has_commit, object_format, submodules
-from gate.runners.git import git
+from gate.runners.agent.workspace import commits_of, has_commit, object_format
+from gate.runners.git import git, submodules
 
 FETCH_TIMEOUT_S, LISTING_TIMEOUT_S = 3600.0, 60.0
 _locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
@@ -43,7 +43,7 @@ class Mirror:
 
     def _fetch_submodules(self, commit: str) -> None:
         """Only from where the owner says: .gitmodules is the change's own, and could name anything."""
-        for path, pinned in submodules(self.folder, commit):
+        for path, pinned in submodules(self.folder, commit).items():
             if not self.repository.submodules:
                 raise Outage(f"{path} is a submodule; list its URL under submodules in the runner's config")
             self._fetch_commit(pinned, self.repository.submodules, None)

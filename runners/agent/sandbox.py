@@ -58,7 +58,7 @@ class Confinement:
     def check(self, env: Mapping[str, str]) -> None:
         """Tries it in a folder of its own, since older bubblewraps cannot make the same link twice."""
         with tempfile.TemporaryDirectory(prefix="gate-check-", ignore_cleanup_errors=True) as scratch:
-            check(self, self.prefix(Path(scratch), env), env)
+            _check(self, self.prefix(Path(scratch), env), env)
 
     def _mounts(self, scratch: Path, env: Mapping[str, str]) -> list[str]:
         token, home, locks = Path(self.token_file).resolve(), Path.home().resolve(), Path(self.locks)
@@ -108,7 +108,7 @@ def _linked_packages(installed: Iterable[str]) -> set[str]:
     return {folder for folder in folders if folder.endswith("-packages")}
 
 
-def check(confinement: Confinement, prefix: list[str], env: Mapping[str, str]) -> None:
+def _check(confinement: Confinement, prefix: list[str], env: Mapping[str, str]) -> None:
     """Raises Outage unless a command behind this prefix can load gate, and cannot read the token."""
     script = 'if test -r "$1" && test -s "$1"; then echo readable; else "$2" -Pc "$3" && printf hidden; fi'
     command = [

@@ -8,7 +8,7 @@ from pathlib import Path
 from gate.engine.errors import Outage, UsageError
 from gate.engine.leases import Order
 from gate.runners.checkouts.worktrees import resolve, scratch_for
-from gate.runners.git import git
+from gate.runners.git import git, submodules
 
 
 def commits_of(order: Order) -> list[str]:
@@ -22,12 +22,6 @@ def object_format(commit: str) -> str:
 
 def has_commit(repository: Path, commit: str) -> bool:
     return git(repository, "cat-file", "-t", commit) == "commit"
-
-
-def submodules(repository: Path, commit: str) -> list[tuple[str, str]]:
-    """Each one's path and commit."""
-    entries = (git(repository, "ls-tree", "-r", "-z", commit) or "").split("\0")
-    return [(one.partition("\t")[2], one.split()[2]) for one in entries if one.startswith("160000 ")]
 
 
 @contextmanager
@@ -73,7 +67,7 @@ def _borrow(folder: Path, objects: list[Path], commit: str) -> None:
 
 def _supply_submodules(root: Path, commit: str, objects: list[Path]) -> None:
     """A checkout takes a submodule from the working tree's repository at the same path."""
-    for path, pinned in submodules(root, commit):
+    for path, pinned in submodules(root, commit).items():
         folder = root / path
         if has_commit(root, pinned) and folder.resolve() == folder and not folder.is_file():
             _borrow(folder, objects, pinned)

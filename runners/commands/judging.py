@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.engine.masking import masked
+from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.engine.selection import matcher
 from gate.runners import environment, stacks
 from gate.runners.commands import skips

@@ -183,7 +183,7 @@ class _Comparing:
         self, base: Tested, head: Tested, changes: list[Change], speed: Speed, *, complete: bool
     ) -> Run:
         request, compiled = self.request, (base.run.compilations, head.run.compilations)
-        changes = [*changes, *speed.changes, *compiling.changes(*compiled), *compiling.unchecked(*compiled)]
+        changes = [*changes, *speed.changes, *compiling.changes(*compiled)]
         comparison = Comparison(
             base_commit=request.commits.base,
             policy_commit=request.commits.policy * (request.commits.policy != request.commits.base),

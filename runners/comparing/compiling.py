@@ -57,24 +57,14 @@ def changes(base: list[Compilation], head: list[Compilation]) -> Iterator[Change
                 yield change(kind="undecided", reason="it does not compile on the base either")
         elif before and statuses == ("error", "compile_error"):
             yield change(kind="undecided", reason=f"on the base its check ended in an error: {before.reason}")
-        elif statuses == ("compiles", "error"):
-            yield change(kind="undecided", reason=f"it compiled on the base, and now {after.reason}")
+        elif before and before.status != "error" and after.status == "error":
+            yield change(kind="undecided", reason=f"the base could be checked, and now {after.reason}")
         elif after.status == "compile_error":
             yield change(kind="new_failure", reason=after.reason)
         elif before and statuses == ("compile_error", "compiles"):
             yield change(kind="fixed", reason=before.reason.partition("\n")[0])
         elif statuses == ("compiles", "needs"):
             yield change(kind="unsupported", reason=f"it compiled on the base, and now {after.reason}")
-
-
-def unchecked(base: list[Compilation], head: list[Compilation]) -> Iterator[Change]:
-    """The checks that this machine could make of the base, and not of the head."""
-    for before, after in _paired(base, head):
-        if before and before.status != "error" and after.status == "error":
-            reason = f"it could be compiled on the base, and on the head {after.reason}"
-            yield Change(
-                test=f"{after.test}@{after.architecture}", device="", kind="undecided", reason=reason
-            )
 
 
 def _paired(

@@ -19,11 +19,12 @@ from gate.engine.search import plan
 from gate.engine.trial import Trial
 from gate.engine.words import counted
 from gate.runners.archive import Archive
+from gate.runners.commands.formats.logs import NOT_RUN
 from gate.runners.comparing.references import References
 from gate.runners.comparing.reruns import Failures, Key, blame_by_reruns
 from gate.runners.comparing.testing import Tested
 from gate.runners.jobs import Observer
-from gate.runners.known_failures import hides_tests
+from gate.runners.known_failures import hides_tests, is_whole_command
 from gate.runners.supervisor import timed_cases
 
 PATIENCE = 3  # times the profile's time for shrinking
@@ -91,6 +92,9 @@ class Correctness:
             return result, self._fixed(before, result) if before and was_wrong and ran else None
         if before is None and self.base.failed_build == "error":
             return result, _change(result, "undecided", "the base could not be tested")
+        if before is None and result.test.startswith(self._commands_stopped_on_base):
+            return result, _change(result, "undecided", "the base's command stopped before it came to this test")
+        before = before or self._whole_command_on_base(result)
         if before is None:
             is_alone = self.base.failed_build or result.test == BUILD
             reason = "the head is judged alone" if is_alone else "the base has no such test"
@@ -98,6 +102,20 @@ class Correctness:
         if result.failure:
             return self._case_by_case(result, result.failure)
         return result, self._by_name(result, before)
+
+    @cached_property
+    def _commands_stopped_on_base(self) -> tuple[str, ...]:
+        """The prefix of each one's tests."""
+        return tuple(test.removesuffix(NOT_RUN) for test, _ in self._on_base if test.endswith(f"/{NOT_RUN}"))
+
+    def _whole_command_on_base(self, result: Result) -> Result | None:
+        """A command has a result of its own only if it ends badly, which may be as flaky as any test."""
+        if not is_whole_command(result) or result.outcome == "timeout":  # a timeout was tried twice
+            return None
+        prefix = f"{result.test}/"
+        if any(test.startswith(prefix) and device == result.device for test, device in self._on_base):
+            return result.model_copy(update={"outcome": "pass", "reason": None})
+        return None
 
     def _known_failure(self, result: Result, before: Result) -> tuple[Result, Change] | None:
         """None if it is no worse than on the base."""
@@ -147,8 +165,10 @@ class Correctness:
         """For each test without cases that fails on the head, and that the base ran."""
         suspects = {}
         for result in self.head.run.results:
-            now, before = _unexcused(result), self._on_base.get(_key(result))
-            if now.outcome not in FAILING or now.failure or not before:
+            now = _unexcused(result)
+            if now.outcome not in FAILING or now.failure:
+                continue
+            if not (before := self._on_base.get(_key(result)) or self._whole_command_on_base(result)):
                 continue
             if (before := _unexcused(before)).outcome in FAILING:
                 suspects[_key(result)] = Failures([before], [now])

@@ -330,14 +330,14 @@ def commit_report(project, **failures):
 
 def test_a_commands_test_is_already_failing_only_with_the_same_error(project):
     project.write("gate.toml", JUNIT)
-    old, unimportable = "k.cc:12: difference 0.002", "collection failure\nImportError: absent"
-    commit_report(project, same=old, other=old, code="error 700", module=unimportable, known=old, known_2=old)
+    old = "k.cc:12: difference 0.002"
+    commit_report(project, same=old, other=old, code="error 700", unnamed=old, known=old, known_2=old)
     commit_report(
         project,
         same="k.cc:40: difference 0.0021",
         other="illegal address",
         code="error 719",
-        module=unimportable,
+        unnamed=old,
         known=old,
         known_2="k.cc:12: difference 12345.0",
     )
@@ -348,10 +348,47 @@ def test_a_commands_test_is_already_failing_only_with_the_same_error(project):
         "cpu/unit/same": "already_failing",
         "cpu/unit/other": "new_failure",
         "cpu/unit/code": "undecided",
-        "cpu/unit/module": "undecided",
+        "cpu/unit/unnamed": "undecided",
         "cpu/unit/known_2": "new_failure",
     }
     assert (ran.outcomes["cpu/unit/known"], ran.outcomes["cpu/unit/known_2"]) == ("known_failure", "fail")
+
+
+def test_a_module_that_neither_side_can_import_is_no_answer(project):
+    project.write("gate.toml", JUNIT)
+    module = '<testcase name="module"><error message="collection failure">ImportError</error></testcase>'
+    project.write("report.xml", f'<testsuite>{module}<testcase name="adds"/></testsuite>')
+    project.commit()
+    project.commit()
+
+    ran = project.compare()
+
+    assert (ran.code, ran.outcomes["cpu/unit/(not run)"]) == (3, "error"), ran
+
+
+def test_a_failure_in_a_test_that_the_base_never_reached_is_not_blamed(project):
+    project.write("gate.toml", JUNIT.replace("cat report.xml", "cat report.xml # --fail-fast"))
+    commit_report(project, first="old")
+    commit_report(project, later="hidden until now")
+
+    ran = project.compare()
+
+    assert ran.changes["cpu/unit/later"] == "undecided"
+    assert ran.code != 0
+
+
+@pytest.mark.parametrize(("failing_calls", "kind"), [("2|3", "already_failing"), ("2|4|6|8|1[024]", "new_failure")])
+def test_a_command_that_ends_badly_on_the_head_alone_runs_again(project, tmp_path, failing_calls, kind):
+    calls = tmp_path / "calls"
+    ending = f"case $(wc -l < {calls}) in {failing_calls}) exit 7;; esac"
+    project.write("suite.sh", f"cat report.xml; echo >> {calls}; {ending}")
+    project.write("gate.toml", JUNIT.replace("cat report.xml", "sh suite.sh"))
+    commit_report(project)
+    project.commit()
+
+    ran = project.compare()
+
+    assert ran.changes == {"cpu/unit": kind}
 
 
 UNDEFINED = ("compile_error", 'k.cu(3): error: identifier "a" is undefined')

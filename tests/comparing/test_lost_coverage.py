@@ -160,8 +160,8 @@ def test_a_compile_check_that_only_the_head_cannot_run_is_undecided():
         Compilation(test="build", architecture="sm_75", status=s) for s in ("compiles", "error")
     )
 
-    assert [change.kind for change in compiling.unchecked([compiles], [error])] == ["undecided"]
-    assert not [*compiling.unchecked([compiles], [compiles]), *compiling.unchecked([error], [error])]
+    assert [change.kind for change in compiling.changes([compiles], [error])] == ["undecided"]
+    assert not [*compiling.changes([compiles], [compiles]), *compiling.changes([error], [error])]
 
 
 def test_replacing_the_placeholder_loses_nothing(project):

@@ -45,9 +45,8 @@ def run_confined(project: Project, arguments: Sequence[str]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     with scratch_for(top) as scratch:
-        (trial := scratch.folder / "trial").mkdir()  # older bubblewraps cannot make the same link twice
         try:
-            sandbox.check(confinement, confinement.prefix(trial, env), env)
+            confinement.check(env)
         except Outage as error:
             raise Outage(
                 f"{error}; a fork's code runs only in it, unless this machine sets {SWITCH}=off"

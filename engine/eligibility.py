@@ -10,9 +10,10 @@ from typing import Literal
 
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.policy import Policy
-from gate.engine.records import FAILING, JUDGED, Declared, Gap, Run, Stack
+from gate.engine.records import FAILING, JUDGED, Declared, Gap, Result, Run, Stack
 from gate.engine.records.reasons import GapKind
 from gate.engine.records.status import is_result_of, partial_gaps
+from gate.engine.records.timings import Benchmark, is_bundled_control
 from gate.engine.words import PLACEHOLDER
 
 Chooser = Callable[[Stack], bool]
@@ -97,9 +98,10 @@ class Evidence:
             return self._with_cause(gap)
         if self._passes_on(devices):
             return None
-        reasons = [result.reason for result in self.run.results if result.device in devices and result.reason]
+        outcomes: list[Result | Benchmark] = [*self.run.results, *self.run.benchmarks]
+        reasons = [one.reason for one in outcomes if one.device in devices and one.reason]
         reasons += [f"{one.backend} was not tested, because {one.reason}" for one in self.run.untested]
-        return Gap(kind="nothing_passes", message=": ".join(["no test passed on it", *reasons[:1]]))
+        return Gap(kind="nothing_passes", message=": ".join(["nothing passed on it", *reasons[:1]]))
 
     def _with_cause(self, gap: Gap) -> Gap:
         errors = (r for r in self.run.results if r.outcome == "error" and r.device == gap.device)
@@ -112,7 +114,10 @@ class Evidence:
         own = [r for r in self.run.results if r.device in devices and r.kernel != PLACEHOLDER]
         if own or (self.run.untested and not self.run.results):
             return any(result.outcome == "pass" for result in own)
-        return any(cell.device in devices for cell in self.run.timed)
+        # A [[bench]] that gate.toml names as a control is judged by standing still.
+        own_cells = (cell for cell in self.run.benchmarks if not is_bundled_control(cell.name))
+        timed = [*self.run.timed, *(cell for cell in own_cells if cell.verdict == "same")]
+        return any(cell.device in devices for cell in timed)
 
     def devices_that_ran(self, part: Declared) -> set[str]:
         """Those on which this part of the project was judged, or timed."""

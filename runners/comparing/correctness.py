@@ -93,7 +93,9 @@ class Correctness:
         if before is None and self.base.failed_build == "error":
             return result, _change(result, "undecided", "the base could not be tested")
         if before is None and result.test.startswith(self._commands_stopped_on_base):
-            return result, _change(result, "undecided", "the base's command stopped before it came to this test")
+            return result, _change(
+                result, "undecided", "the base's command stopped before it came to this test"
+            )
         before = before or self._whole_command_on_base(result)
         if before is None:
             is_alone = self.base.failed_build or result.test == BUILD

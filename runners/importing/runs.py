@@ -83,6 +83,4 @@ def _id(claim: Claim, commit: str, time: datetime | None) -> str:
     claimed = (*claim.results, *claim.benchmarks)
     rows = sorted(one.model_dump_json(exclude_defaults=True, exclude={"reporter"}) for one in claimed)
     content = [claim.stack.digest, claim.uuid, commit, time and time.isoformat(), claim.complete, rows]
-    if claim.partial:
-        content.append("partial")
     return ID_PREFIX + hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

@@ -377,7 +377,9 @@ def test_a_failure_in_a_test_that_the_base_never_reached_is_not_blamed(project):
     assert ran.code != 0
 
 
-@pytest.mark.parametrize(("failing_calls", "kind"), [("2|3", "already_failing"), ("2|4|6|8|1[024]", "new_failure")])
+@pytest.mark.parametrize(
+    ("failing_calls", "kind"), [("2|3", "already_failing"), ("2|4|6|8|1[024]", "new_failure")]
+)
 def test_a_command_that_ends_badly_on_the_head_alone_runs_again(project, tmp_path, failing_calls, kind):
     calls = tmp_path / "calls"
     ending = f"case $(wc -l < {calls}) in {failing_calls}) exit 7;; esac"

@@ -7,6 +7,7 @@ NOT_RUN = {
     r"^(sudo|apt-get|useradd|systemctl|journalctl) | /(etc|var|opt)/": "it needs root or systemd",
     r"^curl .*/healthz": "it asks the server that systemd has started",
     r"^GATE_\w+=\S+$": "it is a line of the file that systemd reads",
+    r"\$GITHUB_PATH": "it is a line of a workflow's step",
     r"^export .*\.example\.org": "it names a server that is not there",
     r"^gh |^gate (serve|remote|plan)\b": "it needs github.com, or a server that reaches it",
     r"^gate publish (?!.*--dry-run)|^gate publish .*--commit": "it needs github.com",

@@ -89,9 +89,9 @@ def test_a_fallback_or_an_absent_card_is_not_shown_as_a_gpu(project, fake):
 
     ran = project.run()
 
-    assert (ran.code, ran.outcomes) == (0, {"sycl/silu/silu[F32]": "pass"}), ran
+    assert (ran.code, ran.outcomes) == (3, {"sycl/silu/silu[F32]": "pass"}), ran
     assert "llvmpipe (software device)" in ran.out and "No GPU was tested" in ran.out
-    assert "Not run: 1 metal test, because fake has no device: not a Mac" in ran.out
+    assert "metal was not tested, because fake has no device: not a Mac" in ran.out
 
 
 @pytest.mark.parametrize(

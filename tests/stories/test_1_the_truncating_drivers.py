@@ -192,7 +192,9 @@ def test_the_fix_costs_5_percent_while_the_control_stands_still(project):
     assert "Control cuda/pp4096: same, +0.0%" in ran.out
 
     comment = project.gate("publish", "--dry-run", "../run.json", "--runners", '["run", "slurm-v100"]')
-    assert "slurm-v100: not tested" in part(comment.out, "#### Waiting or untested", "#### "), comment
+    untested = part(comment.out, "#### Waiting or untested", "#### ")
+    assert "slurm-v100: not tested" in untested, comment
+    assert "cuda" not in untested, "a benchmark that is a control has been judged too"
 
 
 def on_the_quadro(project, uuids):

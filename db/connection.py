@@ -1,5 +1,6 @@
 """Opening a database, and bringing its schema up to date."""
 
+import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -29,6 +30,8 @@ class DatabaseError(UsageError):
 def database_url(location: str) -> URL:
     """A SQLAlchemy URL, or the path of a SQLite file."""
     if "://" not in location:
+        if re.search(r"(?:^|\s)(?:host|dbname|password)=|:.*@|^postgres\w*(?:\+\w+)?(?::|//)", location):
+            raise UsageError("cannot read the database URL; it looks like postgresql://user@host/name")
         return URL.create("sqlite", database=str(Path(location).expanduser()))
     try:
         url = make_url(location)

@@ -22,6 +22,7 @@ Blame = Literal[
     "differs",  # the other side fails in another way
     "unclear",  # the other side fails, and neither clearly alike nor clearly otherwise
     "too_rare",
+    "only_later",  # the other side passed until this one had been built, and has failed alike ever since
 ]
 
 # If both fail at one rate, the chance that one does so n times before the other does is 2^-n, whatever

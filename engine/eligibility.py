@@ -11,7 +11,6 @@ from typing import Literal
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.policy import Policy
 from gate.engine.records import FAILING, JUDGED, Declared, Gap, Result, Run, Stack
-from gate.engine.records.reasons import GapKind
 from gate.engine.records.status import is_result_of, partial_gaps
 from gate.engine.records.timings import Benchmark, is_bundled_control
 from gate.engine.words import PLACEHOLDER
@@ -27,12 +26,8 @@ WHY_EXCLUDED: dict[Exclusion, str] = {
     "bundled": "it tested gate's own kernels, and not the project's",
     "calibration": "it is a calibration",
     "not_compared": "a change needs `gate compare`, and it is from `gate run`",
-    "other_base": "it was compared with a commit that is not on the base branch",
+    "other_base": "it was not compared with its merge base on the base branch",
 }
-# With one of these, a run is not the one that its runner was asked for.
-_NOT_AS_ASKED: frozenset[GapKind] = frozenset(
-    {"incomplete", "missing_results", "unexplained", "partial", "other_policy"}
-)
 
 
 def exclusion(run: Run, commit: str, *, is_change: bool, other_bases: Collection[str]) -> Exclusion | None:
@@ -77,11 +72,6 @@ class Evidence:
         elif run.comparison and policy.settings_digest not in (None, run.comparison.policy_digest):
             message = "it ran under other settings than the base branch's gate.toml has now"
             yield Gap(kind="other_policy", message=message)
-
-    @property
-    def departure(self) -> Gap | None:
-        """Why it is not the whole run that was asked for, whatever its results are."""
-        return next((gap for gap in self.gaps if gap.kind in _NOT_AS_ASKED), None)
 
     def fails_on(self, devices: set[str]) -> bool:
         run = self.run

@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, get_args
 
 Likeness = Literal["same", "unsure", "different"]
@@ -17,10 +18,13 @@ SAME_GROWTH_IF_RANDOM = 10  # where it differs from run to run on the base
 DIFFERENT_GROWTH = 100
 ROUNDING = 1e-4  # relative, of a printed value
 LONG_ERROR = 600  # characters; a record may have lost the start of a longer one
+LONGEST_COMPARED = 200_000  # characters
+LINES_OF_A_LOG = 10
 
 _PYTEST_ERROR = re.compile(r"((?:^E(?: .*)?(?:\n|\Z))+)(?:\n*\S+:\d+: ([A-Z]\w*)$)?", re.M)
 _PYTEST_EXPLANATION = re.compile(r"^\+ +(?:where|and) .*", re.M)
-_PYTEST_STATEMENT = re.compile(r"^>\s+(.*)", re.M)
+_STATEMENT = re.compile(r"^> {3}(.*)", re.M)  # that failed, as pytest quotes it
+_COMPLAINT = re.compile(r"^.*(?:fail|error|mismatch|wrong|assert|abort|panic|\bnan\b).*", re.M | re.I)
 _GGML_ERROR = r"\[\w+\] (?:(?:ERR|NMSE|MAA) = |NaN at|inf (?:sign )?mismatch|nonfinite|not deterministic)"
 _START_OF_AN_ERROR = re.compile(
     rf"{_GGML_ERROR}|sentinel mismatch"
@@ -32,6 +36,7 @@ _START_OF_AN_ERROR = re.compile(
 )
 _NOISE = re.compile(
     r"""^[ |]*File\ ".*",\ line\ \d+.*(?:\n[ |]*\ {4}.*)*                         # a Python frame
+    | ^>\ {3}.*                                                                   # the statement
     | ^.*\(ACTUAL\).*$ | (?:First\ \d+\ mismatches\ are|Mismatch)\ at\ ind\w+:$   # NumPy's examples
     | [\w./\\~+-]*\.[a-z]\w*(?:(?::\d+){1,2}|\(\d+\)) | \bline\ \d+               # a place in the source
     | (?<![\w.])[~.]{0,2}/(?:[^/\s:'",]+/)+ | \btmp\w{6,}                         # folders, temporary files
@@ -108,7 +113,24 @@ def _pytest_errors(message: str) -> list[str]:
 
 def compare_messages(message: str, on_base: Sequence[str]) -> Likeness:
     """Whether the base has each of its errors. Several runs of the base show which numbers are random."""
-    errors, runs = errors_in(message), list(map(errors_in, on_base))
+    likeness = _compare_errors(message, on_base)
+    if likeness == "same" and len(message) > LONGEST_COMPARED:
+        return "unsure"  # its end may have been cut off
+    if likeness == "different" and _has_the_same_complaints(message, on_base):
+        return "unsure"
+    return likeness
+
+
+def _has_the_same_complaints(message: str, on_base: Sequence[str]) -> bool:
+    """A program's whole output also lists what passed, and an innocent change may add to that."""
+    if message.count("\n") < LINES_OF_A_LOG or _PYTEST_ERROR.search(message):
+        return False
+    ours, *theirs = ("\n".join(_COMPLAINT.findall(text)) for text in (message, *on_base))
+    return bool(ours) and _compare_errors(ours, theirs) != "different"
+
+
+def _compare_errors(message: str, on_base: Sequence[str]) -> Likeness:
+    errors, runs = errors_in(message), list(map(errors_in, dict.fromkeys(on_base)))
     likeness = least_alike(_compare_explained(error, runs) for error in errors)
     if likeness == "different" and len({frozenset(_gist(error).words for error in run) for run in runs}) > 1:
         return "unsure"  # the base does not agree with itself
@@ -128,15 +150,17 @@ def _compare_explained(error: str, runs: list[list[str]]) -> Likeness:
     return most_alike(["unsure", _compare(_parse(error), [list(map(_parse, run)) for run in runs])])
 
 
+@lru_cache(maxsize=4096)
 def _gist(error: str) -> _Error:
     return _parse(_PYTEST_EXPLANATION.sub("", error))
 
 
 def _failing_statement(message: str) -> str:
-    found = _PYTEST_STATEMENT.search(message)
+    found = _STATEMENT.search(message)
     return "".join(found[1].partition("#")[0].split()) if found else ""
 
 
+@lru_cache(maxsize=4096)
 def _parse(error: str) -> _Error:
     text = _NOISE.sub(" ", error)
     sizes, integers, values = [], [], []

@@ -5,7 +5,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -39,10 +39,20 @@ def write_whole(path: Path, text: str) -> None:
         file.write(text.encode(errors="surrogateescape"))
 
 
+def empty(path: Path | None) -> None:
+    """As a shell's `>` does, so that a command that never finishes leaves no earlier result in its place."""
+    if path and path.is_file() and not _is_a_stream(path):
+        with suppress(OSError):  # writing it will say why
+            os.truncate(path, 0)
+
+
+def _is_a_stream(path: Path) -> bool:
+    return path.absolute().parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd"))
+
+
 def _can_be_replaced(path: Path, target: Path) -> bool:
     """Not a pipe, a name for an open stream, or a file in a folder that we may not write."""
-    is_a_stream = path.absolute().parent in map(Path, ("/dev", "/dev/fd", "/proc/self/fd"))
-    return target.is_file() and not is_a_stream and os.access(target.parent, os.W_OK)
+    return target.is_file() and not _is_a_stream(path) and os.access(target.parent, os.W_OK)
 
 
 def _move(draft: Path, target: Path) -> None:

@@ -1,7 +1,7 @@
 """The state of the one required check. It starts from what a commit owes, and passes once all of it is met.
 
-A commit owes a pass on each required card, a run from each listed runner, and a result for each part of the
-project. With no required card, each runner owes a pass. A failure on any card blocks, and no later pass
+A commit owes a pass on each required card, an answer from each listed runner, and a result for each part of
+the project. With no required card, each runner owes a pass. A failure on any card blocks, and no later pass
 erases it. Any job that is running is waited for, since it may yet fail.
 """
 
@@ -45,7 +45,7 @@ class Owed:
 class Runner:
     """A machine that was asked to test the commit. For a server, it is a kind of card with its drivers.
 
-    A `listed` one always owes a run. It and an `offered` one owe a pass if no card is required.
+    A `listed` one always owes an answer. It and an `offered` one owe a pass if no card is required.
     An `optional` one owes nothing.
     """
 
@@ -194,14 +194,16 @@ class _Received:
         return self._of_runner([_standing(one, devices_of(one.run, lambda _: True)) for one in self.evidence])
 
     def delivery(self) -> Standing:
-        """Whether the run that was asked for has come, whatever it found."""
-        departures = ((one.run, one.departure) for one in self.evidence)
-        return self._of_runner(
-            [
-                Standing("no_answer", gap.message, run) if gap else Standing("passed")
-                for run, gap in departures
-            ]
-        )
+        """Whether it has an answer on some device. A machine on which nothing can run has none to give."""
+        standings = []
+        for one in self.evidence:
+            if all(gap.kind == "nothing_tested" for gap in one.gaps):
+                standings.append(Standing("passed"))
+            else:
+                standings += [_standing(one, {device.id}) for device in one.run.devices] or [
+                    _standing(one, set())
+                ]
+        return self._of_runner(standings)
 
     def _of_runner(self, standings: list[Standing]) -> Standing:
         """A file that cannot be read may have held a failure, so no earlier pass makes up for it."""

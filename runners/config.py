@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -21,6 +22,7 @@ from gate.runners.settings import InsideProject, OneOrMore, Seconds, Table, Text
 from gate.runners.text import read_source
 from gate.runners.timing.settings import Band, BenchCommand, CompareSettings, KernelSweep
 
+_MISNAMED = re.compile(r"\.?gate\.(?:toml(?:\.txt)?|tml|tom|tmol)", re.I)
 LARGEST_BYTES = 1 << 20
 Location = tuple[str | int, ...]
 Settings = TypeVar("Settings", bound=Table)
@@ -73,7 +75,9 @@ class Config(Table):
 
 
 def read_config(path: Path, *, check_suite: bool = True) -> Config:
-    if not path.exists():
+    if not os.path.lexists(path):
+        if misnamed := sorted(filter(_MISNAMED.fullmatch, (one.name for one in path.parent.glob("*")))):
+            raise UsageError(f"there is no {path.name}, and gate does not read {misnamed[0]}; rename it")
         return Config()
     return read_toml(path, Config, context={"root": path.parent} if check_suite else None)
 

@@ -95,7 +95,10 @@ def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> R
     if result.outcome not in FAILING:
         return result
     reasons = []
-    for error in errors_in(result.reason or ""):
+    errors = errors_in(result.whole_reason)
+    if result.outcome in ("crash", "timeout"):  # the first line says how it ended, which is an error too
+        errors.append(result.whole_reason.partition("\n")[0])
+    for error in errors:
         if not (entry := next((one for one in own if re.search(one.message or "", error)), None)):
             return result
         reasons.append(entry.reason)

@@ -8,7 +8,7 @@ from gate.engine import cards
 from gate.engine.drivers import parse_version
 from gate.engine.history.entries import History, Kind
 from gate.engine.history.standings import DECIDED, STATUSES, Standing, Status, Version, latest
-from gate.engine.records import Record
+from gate.engine.records import BUILD, Record
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Support(Record):
     rows: list[Row]
     hardware_checks: list[Row]  # of gate's bundled kernels
     wanted: list[Wanted]
+    broken_build: str = ""  # the newest commit that was tried, if it does not build
 
 
 def support(
@@ -63,7 +64,21 @@ def support(
     )
     asked = {cards.resolve(name).name.lower(): name for name in reversed(wanted)}
     missing = (_wanted(name, rows, checks, timed=timed) for name in sorted(asked.values()))
-    return Support(project=project, rows=rows, hardware_checks=checks, wanted=list(filter(None, missing)))
+    return Support(
+        project=project,
+        rows=rows,
+        hardware_checks=checks,
+        wanted=list(filter(None, missing)),
+        broken_build=_broken_build(history, project, found),
+    )
+
+
+def _broken_build(history: History, project: str, tested: Sequence[Standing]) -> str:
+    """A failed build reaches no card, so each card's row would go on showing the last commit that built."""
+    newest = max((one.code.rank for one in tested if not one.bundled), default=-1)
+    builds = (latest(history, p) for p in history.places if (p.project, p.backend) == (project, BUILD))
+    broken = [one.code for one in builds if one and one.status == "fail" and one.code.rank > newest]
+    return max(broken, key=lambda code: code.rank).label if broken else ""
 
 
 def _rows(found: Sequence[Standing], staleness: Staleness) -> list[Row]:

@@ -112,6 +112,12 @@ class Result(Record):
     duration_s: float = 0.0
     failure: Failure | None = None
     excused: Excused | None = None
+    # A command's error before it was cut to size. It is compared, and never stored.
+    uncut_reason: str = Field(default="", exclude=True, repr=False)
+
+    @property
+    def whole_reason(self) -> str:
+        return self.uncut_reason or self.reason or ""
 
     @model_validator(mode="after")
     def _explained(self) -> Self:

@@ -9,6 +9,7 @@ import typer
 from gate.cli import options
 from gate.cli.run import check_card, finish, keep, report
 from gate.engine.errors import UsageError, unknown
+from gate.engine.files import empty
 
 if TYPE_CHECKING:
     from gate.runners.comparing.request import Request
@@ -61,6 +62,7 @@ def compare(
     """Build two commits, and say what the change broke, fixed, slowed and sped up on this machine."""
     from gate.runners.comparing.request import Commits, Request
 
+    empty(json)
     options.check_seconds("--time-cap", time_cap)
     if any(not expression.strip() for expression in accept or ()):
         raise UsageError("--accept takes a -k expression, and an empty one would accept everything")

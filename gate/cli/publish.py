@@ -160,6 +160,10 @@ def _publisher(
     from gate.runners.git import project_folder
     from gate.runners.project import CONFIG_FILE, find_root
 
+    if policy and Path(policy).name != CONFIG_FILE:  # a file that is not there would require nothing
+        raise UsageError(
+            f"--policy is {policy!r}; give the path of a {CONFIG_FILE}, such as gpu/{CONFIG_FILE}"
+        )
     workflow, patiently = Workflow(os.environ), Patience(wait_s)
     if named:
         github = workflow.github()

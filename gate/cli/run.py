@@ -11,7 +11,7 @@ import typer
 
 from gate.cli import options
 from gate.engine.errors import UsageError
-from gate.engine.files import write_whole
+from gate.engine.files import empty, write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
@@ -42,6 +42,8 @@ def run(
     from gate.runners.project import Project
     from gate.runners.running import run_job
 
+    empty(json)
+    empty(junit)
     project = Project.containing(Path.cwd())
     named = options.named_suite(project, suite, ggml)
     job = Job(

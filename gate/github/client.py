@@ -2,6 +2,7 @@
 
 import base64
 from contextlib import suppress
+from typing import Any, Literal
 from urllib.parse import quote
 
 from gate.github import limits
@@ -17,6 +18,9 @@ from gate.github.credentials import ActionsToken, App, Credentials, PersonalToke
 from gate.github.errors import NotFound, Refused
 from gate.github.items import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
 from gate.github.transport import Transport
+
+# GitHub's squash and rebase make new commits. Any other push may bring ones that a pull request has too.
+Growth = Literal["new_commits", "any_commits", "rewritten"]
 
 
 class GitHub:
@@ -38,20 +42,55 @@ class GitHub:
 
     def merge_base(self, repository: str, one: str, other: str) -> str:
         """Of two revisions. That of a revision with itself is its full hash."""
-        compared = self._transport.call(
-            "GET", repository, f"/compare/{quote(one)}...{quote(other)}", per_page=1
-        )
-        return str(compared["merge_base_commit"]["sha"])
+        return str(self._compare(repository, one, other, most_commits=1)["merge_base_commit"]["sha"])
+
+    def _compare(self, repository: str, one: str, other: str, *, most_commits: int) -> Any:
+        path = f"/compare/{quote(one)}...{quote(other)}"
+        return self._transport.call("GET", repository, path, per_page=most_commits)
 
     def same_change(self, repository: str, head: str, old_base: str, new_base: str) -> bool:
-        """Whether a comparison with the old base still covers all that the head brings to the new one."""
+        """Whether the head brings the same commits to both bases, so that one comparison serves for both.
+
+        Once the new base has some of them, the rest may undo those, which the old comparison cannot show.
+        """
+        if old_base == new_base:
+            return True
+        try:
+            then, now = (self.merge_base(repository, base, head) for base in (old_base, new_base))
+            if then == now or now == head:  # or it has been merged
+                return True
+            # A history that merges both ways has several merge bases, and none descends from another.
+            has_moved = self.merge_base(repository, then, now) == then
+            return not has_moved and self.merge_base(repository, then, new_base) == then
+        except NotFound:  # it was collected, or they share no history
+            return False
+
+    def covers_change(self, repository: str, head: str, old_base: str, new_base: str) -> bool:
+        """Whether a comparison with the old base takes in at least what the head brings to the new one."""
         if old_base == new_base:
             return True
         try:
             shared = self.merge_base(repository, old_base, head)
             return self.merge_base(repository, shared, new_base) == shared
-        except NotFound:  # it was collected, or they share no history
+        except NotFound:
             return False
+
+    def growth(self, repository: str, old_tip: str, new_tip: str) -> Growth:
+        """How a branch has moved. This spares a look at each pull request after most pushes."""
+        if old_tip == new_tip:
+            return "new_commits"
+        try:
+            compared = self._compare(repository, old_tip, new_tip, most_commits=100)
+        except NotFound:
+            return "rewritten"
+        if compared["merge_base_commit"]["sha"] != old_tip:
+            return "rewritten"
+        made_by_github = [
+            commit
+            for commit in compared["commits"]
+            if (commit["committer"] or {}).get("login") == "web-flow" and len(commit["parents"]) == 1
+        ]
+        return "new_commits" if len(made_by_github) == compared["total_commits"] else "any_commits"
 
     def merge_queue(self, repository: str) -> list[QueueEntry]:
         """The entries that GitHub has made a commit of, which are those that wait for checks."""

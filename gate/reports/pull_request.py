@@ -86,6 +86,8 @@ def _why(decision: Decision) -> str:
         return f"no passing run from {listed(runners, most=3)}"
     if (parts := _unmet(decision, "part")) and not _unmet(decision, "any"):
         return f"no runner tested {listed(parts, most=3)}"
+    if not (decision.runs or decision.owed or decision.excluded):
+        return "no runner has taken this commit"
     return "no run has passed"
 
 

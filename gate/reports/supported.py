@@ -55,7 +55,11 @@ def document(support: Support) -> list[Section]:
             mark_stale=True,
         ),
     ]
-    return [section for section in sections if section.tables[0].rows]
+    filled = [section for section in sections if section.tables[0].rows]
+    if support.broken_build:
+        note = f"The build fails at {support.broken_build}. The results below are of older code."
+        filled.insert(0, Section("The newest code does not build", [note]))
+    return filled
 
 
 def _section(title: str, rows: Sequence[Row], *notes: str, mark_stale: bool = False) -> Section:

@@ -74,7 +74,7 @@ class Syncing:
         self._follow_bases()
 
     def _follow_bases(self) -> None:
-        """Read a pull request again if its base branch has another policy now, or was rewritten."""
+        """Read a pull request again if its base branch has another policy now, or its merge base moved."""
         with self.service.database.reading() as connection:
             own = targets.current(connection, self.repository, event="pr")
         for branch, base in {(one.branch, one.base) for one in own}:
@@ -84,10 +84,19 @@ class Syncing:
 
     def _move(self, moved: list[Target], tip: str) -> None:
         policy = self._policy_at(tip)
-        only_grew = self.github.same_change(self.repository, moved[0].base, moved[0].base, tip)
+        growth = self.github.growth(self.repository, moved[0].base, tip)
+        unaffected = [
+            target
+            for target in moved
+            if growth == "new_commits"
+            or (
+                growth == "any_commits"
+                and self.github.same_change(self.repository, target.head, target.base, tip)
+            )
+        ]
         with self.turn.writing() as connection:
             for target in moved:
-                if not (only_grew and Policy.model_validate(target.policy) == policy):
+                if not (target in unaffected and Policy.model_validate(target.policy) == policy):
                     tasks.add(connection, Task(self.repository, "pull", str(target.pr)))
                 elif target.base != tip:
                     targets.change(connection, target, base=tip)
@@ -137,7 +146,7 @@ class Syncing:
             return target
 
     def _outdated(self, pull: PullRequest, tip: str) -> list[Target]:
-        """A base branch that drops commits leaves them to the pull request, untested."""
+        """A base branch that drops or takes some of its commits makes it another change."""
         with self.service.database.reading() as connection:
             known = targets.of_pull(connection, self.repository, pull.number)
         same = (one for one in known if (one.head, one.branch) == (pull.head, pull.base_branch))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gate.engine.records import Run
 from gate.runners.backends import compiled
-from gate.runners.checkouts import isolation
+from gate.runners.checkouts import cargo_folders, isolation
 from gate.runners.checkouts.assets import Assets, link_assets
 from gate.runners.checkouts.worktrees import Worktrees
 from gate.runners.config import Config, read_config
@@ -72,6 +72,7 @@ def check_out(
         shutil.copyfile(origin.root / file, root / file)
     caches = {compiled.FOLDER_VARIABLE: str(scratch.folder / f"{name}.compiled")}
     variables = {**isolation.variables(checkout, scratch.repository), **caches, **workplace.variables}
+    variables |= cargo_folders.variables(checkout, root, workplace.env)
     return Side(
         commit,
         Project(root, Config(), origin.root, bool(lacking)),

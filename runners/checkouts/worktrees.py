@@ -44,7 +44,8 @@ class Worktrees:
         self._made: list[tuple[Path, Path]] = []
 
     def check_out(self, commit: str, name: str) -> Path:
-        self._add(self.repository, commit, worktree := self.folder / name)
+        """Each has a parent of its own, so that not even a build into `../build` is shared."""
+        self._add(self.repository, commit, worktree := self.folder / name / "checkout")
         return worktree
 
     def remove(self, name: str) -> None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from gate.runners.commands.formats.logs import Log
 from gate.runners.text import read_source
 
+LARGEST_SCRIPT_BYTES = 1 << 20
 NEXTEST_STOPPED = "nextest stopped at a failure; add --no-fail-fast"
 _PYTEST_QUOTES = re.compile(r"^-+ Captured .*?^=+ short test summary info", re.M | re.S)
 _PYTEST_BANNER = re.compile(
@@ -24,6 +25,23 @@ _FAIL_FAST = re.compile(
     r"|--max-?fail|--bail|--abort(?:-after|x)?)(?:[= ](\d{1,9}))?(?![\w=-])"
 )
 _PYTEST_X = re.compile(r"""(?:pytest|addopts)\b[^;&|\n]*?[\s"'=](-[qvsl]*x[qvsl]*)(?![\w-])""", re.I)
+_PASS_COUNTS = (
+    re.compile(r"^\d+% tests passed.* out of (\d{1,9})$", re.M),  # CTest, which may run the others
+    re.compile(r"^(?:=+ )?(?:\d+ \w+, )*(\d{1,9}) passed\b.* in [\d.]+s", re.M),  # pytest
+    re.compile(r"^\[  PASSED  \] (\d{1,9}) test", re.M),  # GoogleTest
+)
+_GTEST_REPEATS = "Repeating all tests (iteration"
+_FROM_THE_CACHE = re.compile(r"(?<!\S)--(?:lf|last-failed|sw|stepwise)(?![\w-])")
+_USED_THE_CACHE = re.compile(
+    r"^(?:run-last-failure: rerun previous \d+ failures?(?! first|s)|stepwise: skipping)", re.M
+)
+_CACHE_WAS_EMPTY = re.compile(r"^(?:run-last-failure|stepwise): no previously failed tests, not ", re.M)
+_MAKE_GAVE_UP = re.compile(r"^g?make(?:\[\d+\])?: \*\*\* .*Error \d+$", re.M)
+_TEST_RUNNER = re.compile(
+    r"\bcargo (?:\+\S+ )?(?:test|nextest)|(?<![\w.=-])(?:pytest|ctest|test-backend-ops)\s|--gtest_output"
+)
+_STOPS_AT_A_FAILURE = re.compile(r"(?:\bset|^#!\S+) +(?:-\w*e|-o errexit)|\|\| *exit\b", re.M)
+_LOOP = re.compile(r"^\s*(?:for|while)\s", re.M)
 _PYTEST_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _ADDOPTS = re.compile(r"^addopts\b.*(?:\n[ \t]+\S.*)*", re.M)
 
@@ -48,7 +66,15 @@ def shown_in(console: str, log: Log) -> str:
                 f"CTest stopped after {done} of {planned} tests; "
                 "remove --stop-on-failure or --stop-time, or the preset's stopOnFailure"
             )
+    if _passes_in(console) > len(log.rows):
+        return "the report lacks tests that the output counts; give each test program its own result file"
     return ""
+
+
+def _passes_in(console: str) -> int:
+    """Over several runs of the outermost test runner, which may each have written the same report."""
+    counts = next(filter(None, (summary.findall(console) for summary in _PASS_COUNTS)), [])
+    return sum(map(int, counts)) if len(counts) > 1 and _GTEST_REPEATS not in console else 0
 
 
 def asked_for(command: str, root: Path, console: str, log: Log) -> str:
@@ -64,6 +90,39 @@ def asked_for(command: str, root: Path, console: str, log: Log) -> str:
         return f"{flags[-1][0]} stops it at a failure; remove that" if 0 < limit <= log.failures else ""
     short = _PYTEST_X.search(options)
     return f"{short[1]} stops pytest at a failure; add --maxfail=0" if short else ""
+
+
+def left_to_the_cache(command: str, root: Path, console: str) -> str:
+    """With some options, pytest leaves out tests that passed on whatever code was in this folder before."""
+    options = f"{_addopts(root)} {command}" if "pytest" in command else command
+    asked = _FROM_THE_CACHE.search(options) and "--cache-clear" not in options
+    if _USED_THE_CACHE.search(console) or (asked and not _CACHE_WAS_EMPTY.search(console)):
+        return "pytest may leave out tests that passed in an earlier run; add --cache-clear"
+    return ""
+
+
+def in_a_wrapper(command: str, root: Path, console: str) -> str:
+    """After a test has failed, make or a script with `set -e` starts no further test program."""
+    advice = "give each test program a line of its own in `command`"
+    ending = console.rstrip()[-1000:]
+    if _MAKE_GAVE_UP.search(ending) and "Errors while running CTest" not in ending:
+        return f"make stops at a failure; add -i, or {advice}"
+    for word in re.findall(r"[\w./+-]+", command):
+        script = _shell_script(root / word)
+        runs = _TEST_RUNNER.findall(script)
+        if _STOPS_AT_A_FAILURE.search(script) and (len(runs) > 1 or (runs and _LOOP.search(script))):
+            return f"{word} stops at a failure; let it go on, or {advice}"
+    return ""
+
+
+def _shell_script(path: Path) -> str:
+    """Its text without comments, or nothing if it is another kind of file."""
+    with suppress(OSError):
+        if path.is_file() and path.stat().st_size < LARGEST_SCRIPT_BYTES:
+            text = read_source(path)
+            if path.suffix == ".sh" or re.match(r"#!.*\b(?:ba|da|z)?sh\b", text):
+                return re.sub(r"(?m)^\s*(?:#(?!!)|echo ).*", "", text)
+    return ""
 
 
 def _addopts(root: Path) -> str:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from gate.engine.error_messages import LONGEST_COMPARED
 from gate.engine.masking import masked
 from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.engine.selection import matcher
@@ -131,7 +132,14 @@ def _result(test: str, place: Place, row: Row, workplace: Workplace) -> Result:
         outcome=row.outcome,
         cases=row.count if row.outcome == "pass" or row.outcome in FAILING else 0,
         reason=None if row.outcome == "pass" else _shortened(row.reason, workplace) or "no reason was given",
+        uncut_reason=_uncut(row.reason, workplace),
     )
+
+
+def _uncut(reason: str, workplace: Workplace) -> str:
+    if len(reason) <= LONGEST_MESSAGE:
+        return ""
+    return environment.scrub(reason[: 2 * LONGEST_COMPARED], workplace.root)
 
 
 def _shortened(reason: str, workplace: Workplace) -> str:

@@ -6,16 +6,17 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
+from pathlib import Path
 
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
 from gate.engine.errors import Interrupted
 from gate.engine.records import Outcome, Result, Untested
 from gate.runners import hardware, locks, stacks
-from gate.runners.commands import early_stops, registers, result_files
+from gate.runners.commands import early_stops, endings, registers, result_files
 from gate.runners.commands.evidence import Evidence, device_suffix, this_cpu
 from gate.runners.commands.formats import READERS
-from gate.runners.commands.formats.logs import plain
+from gate.runners.commands.formats.logs import Log, plain
 from gate.runners.commands.judging import judge
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished, Stopped, run_shell
@@ -145,14 +146,28 @@ def _run_test(
         )
     else:
         log = READERS[test.format](stderr + finished.stdout)
-    if test.format == "junit" and not log.stopped_early:
-        console = plain(f"{finished.stdout}\n{finished.stderr}")
-        stopped_early = early_stops.shown_in(console, log)
-        stopped_early = stopped_early or early_stops.asked_for(test.command, workplace.root, console, log)
-        log = replace(log, stopped_early=stopped_early)
+    log = _completed(log, test, finished, workplace.root)
     wrapped = test.format == "junit" and not test.result_file
     printed = plain("\n".join([log.printed, "" if wrapped else finished.stdout, finished.stderr]))
     evidence = Evidence(
         test=test, printed=printed, seen=list(watcher.seen), reachable=reachable, card=job.card
     )
     return judge(job, workplace, finished, log, evidence)
+
+
+def _completed(log: Log, test: TestCommand, finished: Finished, root: Path) -> Log:
+    """With what only the console, the command and the sources show."""
+    console, stopped_early = plain(f"{finished.stdout}\n{finished.stderr}"), log.stopped_early
+    if test.format == "cargo":
+        log = endings.with_panicking_statements(log, root)
+    if test.format == "junit":
+        log = endings.with_ctest_endings(log, console)
+        stopped_early = (
+            stopped_early
+            or early_stops.shown_in(console, log)
+            or early_stops.asked_for(test.command, root, console, log)
+            or early_stops.left_to_the_cache(test.command, root, console)
+        )
+    if log.failed:
+        stopped_early = stopped_early or early_stops.in_a_wrapper(test.command, root, console)
+    return replace(log, stopped_early=stopped_early)

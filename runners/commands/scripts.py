@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 _TOKEN = re.compile(
-    r"""(?P<operator>&&|\|\||;|\n|\Z) | (?P<pipe>\|) | (?P<comment>(?<![^\s;&|(])\#[^\n]*)
+    r"""(?P<operator>&&|\|\||;|\n|\Z) | (?P<pipe>\|) | (?P<background>(?<![;|<>])&(?!>))
+    | (?P<comment>(?<![^\s;&|(])\#[^\n]*)
     | \\. | '[^']*' | "(?:\\.|[^"\\])*" | `[^`]*` | \$\([^()]*\) | \[\[\s.*?\s\]\] | \(\(.*?\)\)
     | (?<!<)<<-?[ ]*['"\\]?(?P<delimiter>\w+).*?\n\t*(?P=delimiter)(?=\n|\Z)""",
     re.S | re.X,
@@ -28,6 +29,13 @@ _RUNS_NO_TEST = re.compile(
 _PIPE_ENDS = (
     'yes() { command yes "$@" || :; }; '
     'head() { command head "$@" && { [ -f "${!#}" ] || command head -c 67108864 >/dev/null; }; }'
+)
+# A bare `wait` would succeed whatever its jobs did. One that the command stopped with `kill` is no failure.
+_WAIT = (
+    'wait() { if [ $# != 0 ]; then builtin wait "$@"; return; fi; local job status worst=0; '
+    "for job in ${gate_jobs-}; do status=0; builtin wait $job || status=$?; "
+    "if ((status > worst && status != 143)); then worst=$status; fi; done; "
+    "gate_jobs=; builtin wait; return $worst; }"
 )
 
 
@@ -58,7 +66,8 @@ class Script:
     def needs_bash(self) -> bool:
         """Whether a plain shell could hide a failure in it."""
         in_sequence = any(step.operator in (";", "\n") for step in self._steps[:-1])
-        return in_sequence or any(step.piped for step in self._steps)
+        has_jobs = any(token["background"] for token in _TOKEN.finditer(self._command))
+        return in_sequence or has_jobs or any(step.piped for step in self._steps)
 
     def arguments(self, bash: str | None, *, trace_fd: int, keep_going: bool) -> list[str]:
         """With `keep_going`, the lines after one that fails still run."""
@@ -66,7 +75,7 @@ class Script:
         setup = [f"""gate_note() {{ set -- $? $1; printf 'step %s %s\\0' $2 $1 {into}; return $1; }}"""]
         if bash is None:
             return ["/bin/sh", "-c", "; ".join([*setup, self._annotated()]), "sh"]
-        setup += ["set -o pipefail", _PIPE_ENDS]
+        setup += ["set -o pipefail", _PIPE_ENDS, _WAIT]
         if Path("/bin/sh").resolve().name == "dash":
             setup.append("shopt -s xpg_echo")  # `echo` means what it does in this machine's /bin/sh
         if keep_going:
@@ -83,7 +92,7 @@ class Script:
         for index, step in reversed(list(enumerate(self._steps))):
             if step.operator == "&&" or self._exits_after(step):
                 text = f"{text[: step.end]} || gate_note {index} {text[step.end :]}"
-        return text
+        return _TOKEN.sub(lambda t: '& gate_jobs="${gate_jobs-} $!";' if t["background"] else t[0], text)
 
     def _exits_after(self, step: _Step) -> bool:
         return step.operator == "||" and bool(_EXIT.match(self._command, step.end + 2))

@@ -14,6 +14,7 @@ import psutil
 
 from gate.engine.errors import Interrupted
 from gate.runners import environment
+from gate.runners.checkouts.cargo_folders import refuse_shared
 from gate.runners.checkouts.escapes import keeping_the_redirection, refuse_escapes
 from gate.runners.checkouts.isolation import code_named_in, refuse_outside
 from gate.runners.commands.scripts import Script, find_bash
@@ -126,6 +127,7 @@ def run_shell(
     if workplace.stop.is_set():
         raise Interrupted
     refuse_outside(code_named_in(command), workplace.variables)
+    refuse_shared(command, workplace.variables)
     script, variables = (
         Script(keeping_the_redirection(command, workplace.variables)),
         workplace.env | dict(env),

@@ -94,6 +94,8 @@ class _Comparing:
             message = f"the base branch's policy cannot be read: {error}"
             self.gaps.append(Gap(kind="policy_unreadable", message=message))
         self.workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *self.policy.env))
+        if self.policy.bench and not self.request.timed:
+            self.notes.append(Note(kind="timing", message="No benchmark was timed, because of --no-bench."))
         if not (self.policy.compare.bench or self.request.calibration):
             self.request = replace(self.request, timed=False)
         for note in remarks.on_commits(self.request, self._borrowed()):

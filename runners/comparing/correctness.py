@@ -34,6 +34,7 @@ _CHANGES: dict[Blame, tuple[ChangeKind, str]] = {
     "differs": ("new_failure", "the base fails too, but in another way"),
     "unclear": ("undecided", "the base fails too, but not quite in the same way"),
     "too_rare": ("undecided", "it fails too rarely to tell whether the base does too"),
+    "only_later": ("undecided", "the base passed until the head was built; the two may share a build folder"),
 }
 _NOTHING_JUDGED = "no case gives an output on either side, so nothing of it was judged"
 
@@ -123,7 +124,7 @@ class Correctness:
         """None if it is no worse than on the base."""
         if result.excused:
             blamed = self._commands_blames.get(_key(result), "both")
-            if blamed == "both":
+            if blamed in ("both", "too_rare"):  # a known failure may be a flaky one
                 return None
             return _unexcused(result), _change(result, *_CHANGES[blamed])
         if before.outcome == "unsupported" or not (subjects := self._subjects(result)):
@@ -174,8 +175,8 @@ class Correctness:
                 continue
             if (before := _unexcused(before)).outcome in FAILING:
                 suspects[_key(result)] = Failures([before], [now])
-            elif before.outcome == "pass" and not result.excused:  # a known failure may be a flaky one
-                suspects[_key(result)] = Failures([], [now])
+            elif before.outcome == "pass":
+                suspects[_key(result)] = Failures([], [now], awaits_a_pass=True)
         return blame_by_reruns(suspects, self.base, self.head, self.observer)
 
     @cached_property

@@ -8,11 +8,13 @@ from gate.engine.records import BUILD, Declared, Result
 from gate.engine.records.changes import Change
 from gate.engine.selection import matcher
 from gate.engine.words import PLACEHOLDER
+from gate.runners.commands.formats.logs import NOT_RUN
 from gate.runners.comparing.baseline import Baseline
 from gate.runners.comparing.references import References
 from gate.runners.comparing.reruns import Key
 from gate.runners.comparing.testing import Tested
 from gate.runners.discovery import Declarations
+from gate.runners.known_failures import is_whole_command
 
 UNKNOWN_TESTS = "baseline"  # the name under which a maintainer accepts that they cannot be listed
 
@@ -49,8 +51,17 @@ def lost_compile_checks(baseline: Baseline, head: Tested, architectures: Sequenc
 
 def _lost_results(baseline: Baseline, head: Tested) -> Iterator[Change]:
     after = {(result.test, result.device): result for result in head.run.results}
+    # The machine may be at fault, and the head has no answer as it is.
+    cut_short = tuple(
+        f"{result.test.removesuffix(f'/{NOT_RUN}')}/"
+        for result in head.run.results
+        if result.outcome == "error" and (is_whole_command(result) or result.test.endswith(f"/{NOT_RUN}"))
+    )
+    without_device = {one.backend for one in head.run.untested}
     for before in _results(baseline):
         key = before.test, before.device
+        if key not in after and (before.test.startswith(cut_short) or before.backend in without_device):
+            continue
         loss = coverage.lost_result(before, after.get(key))
         if loss and (key in after or not _stands_for_a_command(before, after)):
             yield Change(test=before.test, device=before.device, kind=loss[0], reason=loss[1])

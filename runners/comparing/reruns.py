@@ -12,14 +12,23 @@ from gate.runners.jobs import Observer
 
 Key = tuple[str, str]  # a test and a device
 MOST_ROUNDS = 50
+MOST_FAILURES_IN_A_ROW = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class Failures:
     """Each time that one test has failed on either side."""
 
     base: list[Result]
     head: list[Result]
+    # The base passed at first, and neither side has since. Only a pass shows that the test is flaky.
+    awaits_a_pass: bool = False
+
+    @property
+    def is_in_doubt(self) -> bool:
+        if unshared := self.unshared():
+            return len(unshared) < FAILURES_WHEN_OUT_OF_TIME
+        return self.awaits_a_pass and len(self.base) < MOST_FAILURES_IN_A_ROW
 
     def unshared(self) -> list[Likeness]:
         """For each of the head's that is not the base's too, how unlike those it is."""
@@ -27,12 +36,12 @@ class Failures:
 
     def _likeness(self, result: Result) -> Likeness:
         outcomes = ("fail", "flaky") if result.outcome in ("fail", "flaky") else (result.outcome,)
-        on_base = [one.reason or "" for one in self.base if one.outcome in outcomes]
-        return compare_messages(result.reason or "", on_base)
+        on_base = [one.whole_reason for one in self.base if one.outcome in outcomes]
+        return compare_messages(result.whole_reason, on_base)
 
     def blame(self, tries: int) -> Blame:
         if not (unshared := self.unshared()):
-            return "both"
+            return "only_later" if self.awaits_a_pass else "both"
         if len(unshared) < min(tries, FAILURES_WHEN_OUT_OF_TIME):
             return "unclear" if self.base else "too_rare"
         if not self.base:
@@ -45,21 +54,24 @@ def blame_by_reruns(
 ) -> dict[Key, Blame]:
     """Each has failed once on the head. In doubt, both sides run again, however long that takes."""
 
-    def failing(side: Tested) -> list[tuple[Failures, Result]]:
+    def rerun(side: Tested) -> None:
         results = run_tests(side.job, side.side.workplace, observer).results
-        found = ((suspects.get((one.test, one.device)), one) for one in results if one.outcome in FAILING)
-        return [(failures, one) for failures, one in found if failures]
+        failing = {(one.test, one.device): one for one in results if one.outcome in FAILING}
+        for key, failures in suspects.items():
+            if key in failing:
+                (failures.base if side is base else failures.head).append(failing[key])
+            else:
+                failures.awaits_a_pass = False
 
     def in_doubt() -> bool:
-        return any(0 < len(one.unshared()) < FAILURES_WHEN_OUT_OF_TIME for one in suspects.values())
+        return any(one.is_in_doubt for one in suspects.values())
 
     if in_doubt():
         observer.note("running the test commands again, to tell a new failure from an old or flaky one")
     deadline, tries = time.monotonic() + LONGEST_S, 1
     while in_doubt() and (tries == 1 or (tries < MOST_ROUNDS and time.monotonic() < deadline)):
-        for failures, result in failing(base):
-            failures.base.append(result)
-        for failures, result in failing(head) if in_doubt() else ():
-            failures.head.append(result)
+        rerun(base)
+        if in_doubt():
+            rerun(head)
         tries += 1
     return {key: failures.blame(tries) for key, failures in suspects.items()}

@@ -59,7 +59,7 @@ def _ended_by(crash: str, log: Log) -> Log:
 
 
 def _crashed(line: str) -> str:
-    return f"it ends in a crash ({claims.clean(line, 200)})"
+    return f"it ends in a crash or a cancellation ({claims.clean(line, 200)})"
 
 
 def _from_suite(name: str, log: Log, text: str, given: Given) -> Claims:

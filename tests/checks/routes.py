@@ -42,6 +42,14 @@ class Route:
         shown = self.hosted.verdict(self.head(commit) if isinstance(commit, int) else commit)
         return _STATES.get(shown, shown)
 
+    def push_policy(self, text):
+        self.pushed(self.write_policy(text))
+
+    def push(self, commit):
+        before = self.hosted.resolve("main")
+        self.project.git("reset", "--quiet", "--hard", commit)
+        self.pushed(before)
+
     def write_policy(self, text):
         before = self.hosted.resolve("main")
         self.project.write(f"./{self.folder}/gate.toml", text)
@@ -130,8 +138,7 @@ class Actions(Route):
     def rerun(self, number):
         self.plan(self.hosted.workflow_run_event(number))
 
-    def push_policy(self, text):
-        before = self.write_policy(text)
+    def pushed(self, before):
         self.plan(self.hosted.push_event(before=before))
 
     def enqueue(self, event):
@@ -202,8 +209,7 @@ class Server(Route):
     def rerun(self, number):
         self.world.say(number, "/gate rerun")
 
-    def push_policy(self, text):
-        before = self.write_policy(text)
+    def pushed(self, before):
         self.world.tell(self.hosted.push_event(before=before))
 
     def enqueue(self, event):

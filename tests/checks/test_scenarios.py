@@ -258,6 +258,21 @@ def test_a_pass_under_an_earlier_policy_is_taken_back(route, policy):
     assert route.verdict(after_a_push(route, policy)) in ("pending", "no_answer")
 
 
+@pytest.mark.parametrize(
+    ("pushed", "verdicts"), [("below", ("pending", "no_answer")), ("beside", ("success",))]
+)
+def test_a_pass_is_taken_back_when_the_base_takes_part_of_the_change(route, pushed, verdicts):
+    """What is left of it may undo that part, which no comparison with the old merge base shows."""
+    route.set_up()
+    commits = {"below": route.new_commit(), "beside": route.new_commit()}
+    route.answer(number := route.open(route.new_commit(commits["below"])))
+    assert route.verdict(number) == "success"
+
+    route.push(commits[pushed])
+
+    assert route.verdict(number) in verdicts
+
+
 def test_no_run_counts_for_a_fork_that_is_not_approved(route):
     route.set_up()
     number = route.open(fork=True)

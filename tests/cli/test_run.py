@@ -283,3 +283,28 @@ def test_a_backend_that_the_suite_lacks_is_told_the_suites_own(project):
 
     assert ran.code == 3
     assert "no selected test runs there; the suite has cpu" in ran.out
+
+
+def test_a_run_that_never_ends_leaves_no_earlier_result_in_its_files(project):
+    for name in ("gate.toml", "old.json", "old.xml"):
+        project.write(name, "[an earlier pass")
+
+    assert project.gate("run", "--json", "old.json", "--junit", "old.xml").code == 2
+
+    assert (project.root / "old.json").read_text() == (project.root / "old.xml").read_text() == ""
+
+
+@pytest.mark.parametrize("name", ["Gate.toml", ".gate.toml", "gate.tml", "gate.toml.txt", "gate.toml"])
+def test_settings_that_would_go_unread_are_refused(project, name):
+    (project.root / name).symlink_to("nowhere")
+
+    ran = project.run()
+
+    assert ran.code == 2 and name in ran.err, ran
+
+
+@pytest.mark.parametrize("url", ["postgresql//me:hunter2@127.0.0.1:9/x", "host=127.0.0.1 password=hunter2"])
+def test_a_mistyped_database_url_becomes_no_file_name(project, url):
+    ran = project.gate("run", "--db", url)
+
+    assert ran.code == 2 and "hunter2" not in ran.out + ran.err + str(list(project.root.iterdir())), ran

@@ -171,3 +171,54 @@ def test_a_crash_is_no_answer_though_the_base_crashes_too(project):
     project.commit()
 
     assert project.compare("--no-bench").code == 3
+
+
+@pytest.mark.parametrize(
+    ("options", "code"), [("--lf", 3), ("--lf -q", 3), ("--lf --cache-clear", 0), ("--ff", 0)]
+)
+def test_pytest_may_not_leave_out_what_passed_in_an_earlier_run(commands, options, code):
+    (commands.root / "test_k.py").write_text(TESTS)
+    junit(commands, PYTEST)
+
+    assert junit(commands, f"{PYTEST} {options}").exit_code == code
+
+
+@pytest.mark.parametrize(("second", "stops"), [("report.xml", True), ("report-2.xml", False)])
+def test_a_report_that_a_later_line_overwrites(commands, second, stops):
+    (commands.root / "test_k.py").write_text(TESTS)
+    lines = f"{PYTEST} -k first\n{PYTEST} -k last --junitxml={second}"
+    table = f"[[test]]\nname='unit'\nformat='junit'\nresult_file='report*.xml'\ncommand='''{lines}'''\n"
+
+    assert stopped_early(commands.run(table)) == stops
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "text", "stops"),
+    [
+        ("make -f tests.mk", "all:\n\t{pytest}\n\t{pytest} -k last", True),
+        ("make -i -f tests.mk", "all:\n\t{pytest}", False),
+        ("sh tests.sh", "set -eu\n{pytest}\n{pytest} -k last", True),
+        ("sh tests.sh", "set -eu\nfor k in old last; do {pytest} -k $k; done", True),
+        ("sh tests.sh", "set -eu\n# pytest needs no build\n{pytest}", False),
+    ],
+)
+def test_a_wrapper_that_gives_up_at_a_failure(commands, wrapper, text, stops):
+    (commands.root / "test_k.py").write_text(TESTS)
+    (commands.root / wrapper.split()[-1]).write_text(text.format(pytest=PYTEST))
+
+    assert stopped_early(junit(commands, wrapper)) == stops
+
+
+@pytest.mark.parametrize(
+    ("job", "then", "code"),
+    [
+        ("sh -c 'kill -ABRT $$'", "sleep 0.1; wait", 1),
+        ("(exit 2)", "true & wait", 1),
+        ("true 2>&1", "wait", 0),
+        ("sleep 60", "kill $!; wait", 0),
+    ],
+)
+def test_a_job_in_the_background_counts_when_it_is_waited_for(commands, job, then, code):
+    report = """echo '<testsuite><testcase name="a &amp; b"/></testsuite>' > report.xml"""
+
+    assert junit(commands, f"{report}\n{job} &\n{then}").exit_code == code

@@ -30,9 +30,9 @@ def test_cargo_names_each_test_by_its_binary(name):
         "kernels::never_panics": "fail",
         "kernels::rounds": "fail",
         "kernels::zeros": "pass",
-        "sample::doc::src/lib.rs - one (line 1)": "pass",
-        "sample::doc::src/lib.rs - one (line 4)": "pass",
+        "sample::doc::src/lib.rs - one": "pass",
     }
+    assert len(log.rows) == 10  # two doc tests share that name
     assert log.complete and not log.stopped_early
     assert "rounding differs" in next(row.reason for row in log.rows if row.name == "kernels::rounds")
 

@@ -84,7 +84,7 @@ def test_base_and_head_load_their_own_code_under_an_editable_install(project, tm
 
 
 def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, monkeypatch):
-    tree, checkout = tmp_path / "tree", tmp_path / "scratch/head"
+    tree, checkout = tmp_path / "tree", tmp_path / "scratch/head/checkout"
     for name in (
         "tree/src/only_built_here.py",
         "tree/bench.sh",
@@ -120,7 +120,7 @@ def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install
     (site := tmp_path / "tree/.venv/lib/python3/site-packages").mkdir(parents=True)
     (tmp_path / "tree/.venv/pyvenv.cfg").touch()
     (site / "mine.pth").write_text(f"{tmp_path}/tree/src")
-    (checkout := tmp_path / "scratch/head").mkdir(parents=True)
+    (checkout := tmp_path / "scratch/head/checkout").mkdir(parents=True)
     (checkout / "run.sh").write_text(f"PYTHONPATH=tests {sys.executable} -c 'import time; time.sleep(60)'")
     workplace = Workplace(checkout, variables=isolation.variables(checkout, tmp_path / "tree"))
 

@@ -172,3 +172,26 @@ def test_replacing_the_placeholder_loses_nothing(project):
     ran = project.compare("--no-bench")
 
     assert (ran.code, ran.changes) == (0, {}), ran
+
+
+def test_a_command_that_the_machine_kills_has_lost_no_coverage(project):
+    project.write("gate.toml", command("a").replace("cat a.xml", "sh a.sh"))
+    passing(project, "a", "one")
+    for script in ("cat a.xml", "kill -KILL $$"):
+        project.write("a.sh", script)
+        project.commit()
+
+    ran = project.compare("--no-bench")
+
+    assert (ran.code, losses(ran)) == (3, set()), ran
+
+
+def test_a_comparison_says_that_it_left_the_benchmarks_out(project):
+    project.write("gate.toml", command("a") + bench("t", "cat times"))
+    passing(project, "a", "one")
+    project.commit()
+    project.commit()
+
+    ran = project.compare("--no-bench")
+
+    assert "timing" in [note["kind"] for note in ran.run["comparison"]["notes"]]

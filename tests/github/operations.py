@@ -49,7 +49,20 @@ def list_refs(call):
 
 def compare(call):
     base = found(call.hosted.git("merge-base", *call.path["basehead"].split("...")))
-    return {"merge_base_commit": {"sha": base.decode().strip()}}
+    listed = call.hosted.git("log", "--format=%ce %P", call.path["basehead"].replace("...", "..")).decode()
+    commits = [
+        {
+            "committer": {"login": "web-flow"} if email == "noreply@github.com" else None,
+            "parents": [{"sha": sha} for sha in parents],
+        }
+        for email, *parents in map(str.split, listed.splitlines())
+    ]
+    page = commits[: int(call.query["per_page"])]
+    return {
+        "merge_base_commit": {"sha": base.decode().strip()},
+        "commits": page,
+        "total_commits": len(commits),
+    }
 
 
 def get_content(call):

@@ -340,3 +340,51 @@ def test_another_ci_names_the_commit_itself(gate, hosted, head, opened):
 def test_bad_usage_is_explained(gate, options, message):
     with pytest.raises(UsageError, match=message):
         gate("publish", None, options=options)
+
+
+def test_a_comparison_with_an_outdated_base_does_not_count(gate, hosted, project):
+    outdated = hosted.resolve("main")
+    project.git("checkout", "--quiet", "main")
+    project.commit()
+    head = project.git("commit-tree", "main^{tree}", "-p", "main", "-m", "change")
+    event = hosted.workflow_run_event(hosted.open_pull(head))
+
+    assert gate("publish", event, compared(commit=head, base=outdated)).exit_code == 3
+    assert gate("publish", event, compared(commit=head)).exit_code == 0
+
+
+def test_a_squash_merge_costs_no_look_at_the_pull_requests(gate, github, hosted, project, opened):
+    before = hosted.resolve("main")
+    project.env["GIT_COMMITTER_EMAIL"] = "noreply@github.com"
+    squashed = project.git("commit-tree", "main^{tree}", "-p", "main", "-m", "squashed")
+    project.git("update-ref", "refs/heads/main", squashed)
+
+    gate("plan", hosted.push_event(before=before))
+
+    assert ("pulls/list", 200) not in github.requests
+
+
+def test_one_run_does_not_answer_for_two_runners(gate, head, opened):
+    run, options = compared(commit=head), ["--runners", '["r0", "r1"]']
+
+    assert gate("publish", opened, run, run, options=options).exit_code == 3
+    assert gate("publish", opened, run, compared(commit=head), options=options).exit_code == 0
+
+
+@pytest.mark.parametrize(("outcome", "code"), [("error", 3), ("unsupported", 0)])
+def test_a_listed_runner_owes_an_answer_even_if_its_card_is_not_required(
+    gate, hosted, project, outcome, code
+):
+    project.git("checkout", "--quiet", "main")
+    project.write("gate.toml", '[cards]\nrequired = ["RTX 2080 Ti"]')
+    project.commit()
+    head = project.git("commit-tree", "main^{tree}", "-p", "main", "-m", "change")
+    runs = compared(commit=head), compared({"matmul": outcome}, commit=head, card="V100")
+    event = hosted.workflow_run_event(hosted.open_pull(head))
+
+    assert gate("publish", event, *runs, options=["--runners", '["r0", "r1"]']).exit_code == code
+
+
+def test_a_policy_file_of_another_name_is_refused(gate, head, opened):
+    with pytest.raises(UsageError, match=r"gate\.tml"):
+        gate("publish", opened, compared(commit=head), options=["--policy", "gate.tml"])

@@ -165,3 +165,13 @@ def test_a_bad_template_is_refused_with_its_cause(record, project, template, mes
 
     assert (ran.code, message in ran.err) == (2, True), ran
     assert not (project.root / "SUPPORTED_GPUS.md").exists()
+
+
+def test_a_newer_commit_that_does_not_build_is_named(record):
+    build = TestedDevice(id="vulkan:0", stack=on("EPYC CPU", kind="cpu", backend="build")[0].stack)
+    record.add(run_of(PASSES), run_of({"build": "fail"}, commit=2, devices=[build]))
+    assert list(record.supported()) == ["The newest code does not build", TESTED]
+
+    record.add(run_of(PASSES, commit=3))
+
+    assert list(record.supported()) == [TESTED]

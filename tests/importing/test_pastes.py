@@ -91,6 +91,8 @@ def test_a_variable_on_a_pasted_command_line_is_part_of_that_runs_stack(read):
         ("zsh: abort      ./run", False),
         ("/src/ggml-cuda.cu:88: CUDA error", False),
         ("terminate called after throwing an instance of 'vk::DeviceLostError'", False),
+        ("##[error]The operation was canceled.", False),
+        ("slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T00:00:00 DUE TO TIME LIMIT ***", False),
         ("Segmentation faults are gone with this patch.", True),
     ],
 )

@@ -1,4 +1,4 @@
-"""After a push to a base branch: judging again the pull requests that passed under another policy."""
+"""After a push to a base branch: judging again the passes that had another policy or merge base."""
 
 from functools import cache, partial
 
@@ -6,7 +6,9 @@ from gate.checks.policy import policy_at
 from gate.github.actions import keeping
 from gate.github.actions.publishing import Publisher
 from gate.github.actions.run_files import Received
+from gate.github.client import Growth
 from gate.github.errors import NotFound
+from gate.github.items import PullRequest
 
 
 def recheck_pull_requests(push: Publisher) -> None:
@@ -14,29 +16,38 @@ def recheck_pull_requests(push: Publisher) -> None:
     github, target, patiently = push.github, push.target, push.patiently
 
     @cache
-    def holds_since(commit: str) -> bool:
-        """Whether the branch has only grown since this commit, under one policy."""
+    def growth_since(commit: str) -> Growth:
+        """Another policy outdates as much as a rewritten branch does."""
         try:
             then, now = (
                 policy_at(github, target.repository, one, push.policy_file) for one in (commit, target.commit)
             )
         except NotFound:
-            return False
-        return then.demands == now.demands and github.same_change(
-            target.repository, commit, commit, target.commit
-        )
+            return "rewritten"
+        if then.demands != now.demands:
+            return "rewritten"
+        return github.growth(target.repository, commit, target.commit)
+
+    def is_outdated(pull: PullRequest, old_tips: list[str]) -> bool:
+        if any(growth_since(tip) == "rewritten" for tip in old_tips):
+            return True
+        moved = (tip for tip in old_tips if growth_since(tip) == "any_commits")
+        return not all(github.same_change(target.repository, pull.head, tip, target.commit) for tip in moved)
 
     # A push that skipped the workflow may have changed the policy, so the last tested one counts too.
     tested = keeping.newest_commit(push.clone, target) if push.clone else None
-    before = push.trigger.before
-    outdated = push.trigger.asked == "recheck" or not all(
-        patiently(partial(holds_since, one)) for one in (before, tested) if one
-    )
-    if before and not outdated:
+    before, is_asked = push.trigger.before, push.trigger.asked == "recheck"
+    old_tips = list(dict.fromkeys(filter(None, (before, tested))))
+    if (
+        before
+        and not is_asked
+        and {patiently(partial(growth_since, tip)) for tip in old_tips} == {"new_commits"}
+    ):
         return
     pulls = patiently(lambda: github.open_pull_requests(target.repository, base=target.branch))
     for pull in sorted(pulls, key=lambda pull: pull.updated_at, reverse=True):
-        if not outdated and patiently(partial(holds_since, pull.base)):
+        own_tips = old_tips if before else [*old_tips, pull.base]
+        if not (is_asked or patiently(partial(is_outdated, pull, own_tips))):
             continue
         if patiently(partial(github.has_passed, target.repository, pull.head)):
             note = (

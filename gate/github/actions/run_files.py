@@ -31,15 +31,22 @@ def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> Received:
     if len(files) > MOST_FILES:
         raise UsageError(f"there are {len(files):,} run files, and the limit is {MOST_FILES:,}")
     received = Received()
+    owners: dict[str, str] = {}  # the label that first sent each run
     senders = {file: _sender(file, name, labels) for file, name in files.items()}
     for file, (runner, _) in sorted(senders.items(), key=lambda item: item[1]):
         try:
             runs = _read(file)
+            if twin := next((owners[run.id] for run in runs if owners.get(run.id, runner) != runner), None):
+                if runner not in labels:
+                    continue
+                raise UsageError(f"it is a copy of the run that {twin} sent")
         except UsageError as error:
             received.unreadable[runner] = f"{file.name}: {error}"
         else:
             received.runs.setdefault(runner, []).extend(runs)
             received.unreadable.pop(runner, None)
+            if runner in labels:
+                owners |= {run.id: runner for run in runs}
     return received
 
 

@@ -36,10 +36,11 @@ def was_refused(error: BaseException | None) -> bool:
 def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
     """Where the checkout has this, if it is the project's code in the working tree or another checkout."""
     path = path.resolve()
-    if path.is_relative_to(checkout):
+    own, scratch = checkout.parents[:2]
+    if path.is_relative_to(own):
         return None
-    if path.is_relative_to(checkout.parent):
-        return checkout.joinpath(*path.relative_to(checkout.parent).parts[1:])
+    if path.is_relative_to(scratch):
+        return checkout.joinpath(*path.relative_to(scratch).parts[2:])
     if not path.is_relative_to(working_tree):
         return None
     inside = path.relative_to(working_tree)

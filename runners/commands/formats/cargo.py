@@ -16,6 +16,7 @@ _START = re.compile(r"running (\d{1,9}) tests?$")
 _HALF_A_START = re.compile(r" {3,}(?:Running|Doc-tests)\b|r(?:u|un|unn|unni|unnin|unning(?: \d.*)?)?$")
 _TEST = re.compile(r"(?<![^\W\d])test (\S+(?: - .{0,300}?)?) \.\.\.(?: |$)")
 _MODE = re.compile(r" - (?:should panic|compile fail|compile)$")
+_DOC_TEST_LINE = re.compile(r"(?: -)? \(line \d+\)$")
 _QUIET_FAILURE = re.compile(r"(\S.*) --- FAILED$")
 _QUIET_MARKS = re.compile(r"[.iF]+(?: \d+/\d+)?$")
 _CAPTURED = re.compile(r"---- (.+) stdout ----$")
@@ -116,7 +117,13 @@ class _Block:
         waiting = self.current and self.summary is None and not self.verdicts[self.current]
         return self._named(self.current) if waiting else ""
 
+    @property
+    def has_its_own_harness(self) -> bool:
+        """Whether cargo ran it, and it neither listed tests nor failed."""
+        return self.announced is None and self.death is None
+
     def _named(self, test: str) -> str:
+        test = _DOC_TEST_LINE.sub("", test)  # or each edit above it would rename it
         return f"{self.binary}::{test}" if self.binary else test
 
     def rows(self) -> list[Row]:
@@ -132,7 +139,7 @@ class _Block:
         for name, verdict in (named | dict.fromkeys(sorted(failing), "FAILED")).items():
             if name in failing:
                 message = [line for line in self.messages.get(name, []) if line != "stack backtrace:"]
-                reason = "\n".join(message[-MOST_LINES_OF_REASON:])
+                reason = "\n".join(message)
                 rows.append(Row(self._named(name), "fail", reason or "cargo reports it as FAILED"))
             elif verdict.startswith("ignored"):
                 rows.append(Row(self._named(name), "skipped", verdict))
@@ -195,8 +202,11 @@ def read(text: str) -> Log:
         elif _SUMMARY.search(line) or _TEST.match(line) or _QUIET_FAILURE.match(line) or line == "failures:":
             blocks.append(_Block(""))
             blocks[-1].take(line)
-    rows = [row for block in blocks for row in block.rows()] + broken
     last_line = plain(text[-1000:]).rstrip().rpartition("\n")[2]
+    gap = _gap(blocks, last_line)
+    rows = [row for block in blocks for row in block.rows()] + broken
+    if not gap and all(block.binary for block in blocks):  # else a heading has lost its tests
+        rows += [Row(f"{block.binary}::test_binary", "pass") for block in blocks if block.has_its_own_harness]
     in_flight = blocks[-1].in_flight if blocks else ""
     stopped_early = ""
     if broken:
@@ -206,7 +216,7 @@ def read(text: str) -> Log:
     elif failed_binaries:
         stopped_early = "cargo stopped at the first failing test binary; add --no-fail-fast"
     filtered = any(map(_FILTERED.search, lines))
-    return Log(rows, _gap(blocks, last_line), in_flight, stopped_early=stopped_early, filtered=filtered)
+    return Log(rows, gap, in_flight, stopped_early=stopped_early, filtered=filtered)
 
 
 def _compiler_errors(lines: list[str]) -> str:

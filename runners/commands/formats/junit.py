@@ -126,7 +126,7 @@ class _Report:
                 reason = "\n".join(filter(None, reasons))
                 # CTest says only "Failed", and the rest is output.
                 if outcome in ("fail", "error") and "\n" not in reason:
-                    reason = f"{reason}\n{case.output[-1000:]}".strip()
+                    reason = f"{reason}\n{case.output}".strip()
                 reason = reason or f"the report marks it as {outcome}"
                 return Row(name, outcome, reason, expected_to_fail=case.expected_to_fail)
         return Row(name, "pass", printed=case.output)

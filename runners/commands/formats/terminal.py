@@ -14,6 +14,11 @@ _CRASH = re.compile(
     rf"|\S+: (?:line \d+: )? *\d+ (?:{_SIGNAL})"
     rf"|(?:zsh:|\[\d+\] +\+? *\d+) (?i:{_SIGNAL}|abort|IOT instruction)"
     r"|fish: .* terminated by signal|\^C|(?:##\[error\]|Error: )Process completed with exit code 1[34]\d"
+    # A CI system or Slurm has ended the job.
+    r"|(?:##\[error\]|Error: )The (?:operation was cancell?ed|runner has received a shutdown)"
+    r"|(?:##\[error\]|Error: )The (?:job|action) .*(?:exceeded|timed out)"
+    r"|ERROR: Job failed: (?:canceled|execution took longer)|Aborted by \S|Build timed out"
+    r"|(?:\[\S+\] )?(?:(?:slurmstepd\S*|srun): )?error: (?:\*\*\* (?:JOB|STEP) .* CANCELLED|Detected \d+ oom)"
     r"|\S+:\d+: (?:GGML_ASSERT\(|fatal error$|(?:CUDA|ROCm) error)|GGML_ASSERT: |(?:CUDA|ROCm) error: "
     r"|terminate called |libc\+\+abi: terminating|Fatal Python error: |==\d+==ERROR: \w+Sanitizer"
     r"|(?:main|llama_bench): error: |test_(?:prompt|gen): failed to decode"

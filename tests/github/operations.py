@@ -52,7 +52,7 @@ def compare(call):
     listed = call.hosted.git("log", "--format=%ce %P", call.path["basehead"].replace("...", "..")).decode()
     commits = [
         {
-            "committer": {"login": "web-flow"} if email == "noreply@github.com" else None,
+            "committer": {"login": "web-flow"} if email == "noreply@github.com" else {},
             "parents": [{"sha": sha} for sha in parents],
         }
         for email, *parents in map(str.split, listed.splitlines())

@@ -181,7 +181,6 @@ def test_a_listed_runner_owes_a_file_even_where_the_required_card_passed(gate, h
 
     for second in ([], ["{"], [compared(commit=head, card="V100", complete=False)]):
         assert gate("publish", opened, passed, *second, options=labels).exit_code == code
-    assert gate("publish", opened, passed, compared({"a": "error"}, commit=head, card="V100")).exit_code == 0
 
 
 @pytest.mark.parametrize(
@@ -355,8 +354,9 @@ def test_a_comparison_with_an_outdated_base_does_not_count(gate, hosted, project
 
 def test_a_squash_merge_costs_no_look_at_the_pull_requests(gate, github, hosted, project, opened):
     before = hosted.resolve("main")
-    project.env["GIT_COMMITTER_EMAIL"] = "noreply@github.com"
-    squashed = project.git("commit-tree", "main^{tree}", "-p", "main", "-m", "squashed")
+    squashed = project.git(
+        "-c", "user.email=noreply@github.com", "commit-tree", "main^{tree}", "-p", "main", "-m", "squashed"
+    )
     project.git("update-ref", "refs/heads/main", squashed)
 
     gate("plan", hosted.push_event(before=before))

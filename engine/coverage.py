@@ -25,8 +25,6 @@ def lost_result(base: Result, head: Result | None) -> Loss | None:
         return "vanished", "it ran on the base, and the head has no such test"
     if head.outcome in ("unsupported", "skipped"):
         return "unsupported", f"it ran on the base, and is now {head.outcome}: {head.reason}"
-    if base.outcome == head.outcome == "pass" and head.declined > base.declined and head.cases < base.cases:
-        return "narrowed", f"it declines {head.declined} cases, and the base {base.declined}"
     return None
 
 

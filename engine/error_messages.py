@@ -36,6 +36,7 @@ _START_OF_AN_ERROR = re.compile(
 )
 _NOISE = re.compile(
     r"""^[ |]*File\ ".*",\ line\ \d+.*(?:\n[ |]*\ {4}.*)*                         # a Python frame
+    | ^.*(?=Assertion\ `)                                                         # glibc names the function
     | ^>\ {3}.*                                                                   # the statement
     | ^.*\(ACTUAL\).*$ | (?:First\ \d+\ mismatches\ are|Mismatch)\ at\ ind\w+:$   # NumPy's examples
     | [\w./\\~+-]*\.[a-z]\w*(?:(?::\d+){1,2}|\(\d+\)) | \bline\ \d+               # a place in the source

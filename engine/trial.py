@@ -40,7 +40,7 @@ class Trial:
         self._still_failing: list[Known] = []
         self._too_costly: list[Known] = []  # those of them whose other cases are not run
         self._passed: list[Case] = []
-        self._declined: list[str] = []
+        self._declined: list[tuple[Case, str]] = []  # with the kernel's reason
         self._notes: list[str] = []
         self._judged = 0
         self._left_out = 0
@@ -88,7 +88,7 @@ class Trial:
         if self._judged:
             return self._verdict("pass", None)
         if self._declined:
-            return self._verdict("unsupported", self._declined[0])
+            return self._verdict("unsupported", self._declined[0][1])
         return self._verdict("error", self._why_nothing_was_judged())
 
     def _excused(self) -> Verdict:
@@ -156,7 +156,7 @@ class Trial:
             if finding.kind == "timeout" and not expects_a_hang:
                 evidence = self._after_a_timeout(series.problems, finding)
             if evidence and evidence.finding.kind == "unsupported":
-                self._declined.append(evidence.finding.message)
+                self._declined.append((last.case, evidence.finding.message))
                 return None
             if evidence:
                 self._judged += evidence.finding.kind != "compile_error"
@@ -235,6 +235,7 @@ class Trial:
             type=self.subject.problems.fmt.name,
             left_out=self._left_out,
             declined=len(self._declined),
+            declined_cases=[case for case, _ in self._declined],
             note="; ".join(self._notes),
             variants=dict(self.subject.variants),
             duration_s=round(self._spent_s + time.monotonic() - self._step_began, 3),

@@ -34,7 +34,15 @@ GapKind = Literal[
     "unclassified",
 ]
 NoteKind = Literal[
-    "commits", "uncommitted", "baseline", "policy", "compile_check", "timing", "calibration", "unclassified"
+    "commits",
+    "uncommitted",
+    "baseline",
+    "coverage",
+    "policy",
+    "compile_check",
+    "timing",
+    "calibration",
+    "unclassified",
 ]
 
 

@@ -112,8 +112,9 @@ class Result(Record):
     duration_s: float = 0.0
     failure: Failure | None = None
     excused: Excused | None = None
-    # A command's error before it was cut to size. It is compared, and never stored.
-    uncut_reason: str = Field(default="", exclude=True, repr=False)
+    # A comparison needs these two, and they are never stored.
+    declined_cases: list[Case] = Field(default=[], exclude=True, repr=False)
+    uncut_reason: str = Field(default="", exclude=True, repr=False)  # a command's, if it is long
 
     @property
     def whole_reason(self) -> str:

@@ -51,6 +51,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[
         return
     from gate.pytest_plugin.items import SuiteFile
 
-    # A Module would import the suite into this process.
-    others = [node for node in outcome.get_result() if not isinstance(node, pytest.Module)]
+    others = outcome.get_result()
+    if not finding.has_pytest_tests(found.path):  # a Module imports the suite into this process
+        others = [node for node in others if not isinstance(node, pytest.Module)]
     outcome.force_result([SuiteFile.from_parent(parent, path=found.path, folder=found.folder), *others])

@@ -110,4 +110,14 @@ def _declares(node: ast.AST, aliases: set[str]) -> bool:
 def _is_test(node: ast.AST) -> bool:
     if isinstance(node, ast.ClassDef):
         return node.name.startswith("Test")
-    return isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef) and node.name.startswith("test")
+    if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return False
+    is_a_kernel = any(ast.unparse(one).startswith(("gate.kernel(", "kernel(")) for one in node.decorator_list)
+    return node.name.startswith("test") and not is_a_kernel
+
+
+def has_pytest_tests(suite: Path) -> bool:
+    try:
+        return any(map(_is_test, ast.parse(suite.read_bytes()).body))
+    except (OSError, SyntaxError, ValueError, RecursionError):  # loading the suite will report it
+        return False

@@ -72,6 +72,8 @@ def check_out(
         shutil.copyfile(origin.root / file, root / file)
     caches = {compiled.FOLDER_VARIABLE: str(scratch.folder / f"{name}.compiled")}
     variables = {**isolation.variables(checkout, scratch.repository), **caches, **workplace.variables}
+    # Otherwise an error message that lists a set would differ between the sides.
+    variables["PYTHONHASHSEED"] = workplace.env.get("PYTHONHASHSEED", "0")
     variables |= cargo_folders.variables(checkout, root, workplace.env)
     return Side(
         commit,

@@ -4,7 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from gate.runners.commands.formats.logs import Log
+from gate.runners.commands.formats.logs import Log, lines_of
+from gate.runners.commands.formats.terminal import is_a_shells_report
 from gate.runners.text import read_source
 
 LARGEST_SCRIPT_BYTES = 1 << 20
@@ -37,6 +38,8 @@ _USED_THE_CACHE = re.compile(
 )
 _CACHE_WAS_EMPTY = re.compile(r"^(?:run-last-failure|stepwise): no previously failed tests, not ", re.M)
 _MAKE_GAVE_UP = re.compile(r"^g?make(?:\[\d+\])?: \*\*\* .*Error \d+$", re.M)
+_MAKE_IGNORES = re.compile(r"\bg?make(?: +[^\s;&|]+)*? +(?:-[a-z]{0,3}i[a-z]{0,3}|--ignore-errors)(?![\w=-])")
+_MAKE_WENT_ON = re.compile(r"^g?make(?:\[\d+\])?: \[.* \(ignored\)$", re.M)
 _TEST_RUNNER = re.compile(
     r"\bcargo (?:\+\S+ )?(?:test|nextest)|(?<![\w.=-])(?:pytest|ctest|test-backend-ops)\s|--gtest_output"
 )
@@ -106,12 +109,21 @@ def in_a_wrapper(command: str, root: Path, console: str) -> str:
     advice = "give each test program a line of its own in `command`"
     ending = console.rstrip()[-1000:]
     if _MAKE_GAVE_UP.search(ending) and "Errors while running CTest" not in ending:
-        return f"make stops at a failure; add -i, or {advice}"
+        return f"make stops at a failure; {advice}"
     for word in re.findall(r"[\w./+-]+", command):
         script = _shell_script(root / word)
         runs = _TEST_RUNNER.findall(script)
         if _STOPS_AT_A_FAILURE.search(script) and (len(runs) > 1 or (runs and _LOOP.search(script))):
             return f"{word} stops at a failure; let it go on, or {advice}"
+    return ""
+
+
+def hidden_by_a_wrapper(command: str, stderr: str) -> str:
+    """A wrapper that goes on has one status for all its programs, and an old failure would explain that."""
+    if _MAKE_IGNORES.search(command) and _MAKE_WENT_ON.search(stderr):
+        return "`make -i` went past a failure; give each test program a line of its own in `command`"
+    if death := next(filter(is_a_shells_report, lines_of(stderr)), ""):
+        return f"a test program died ({death[:200]})"
     return ""
 
 

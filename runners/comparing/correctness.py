@@ -13,7 +13,7 @@ from gate.engine.faults import NO_OUTPUT
 from gate.engine.judge import Finding
 from gate.engine.known import Known
 from gate.engine.problems import Problem, Problems, Series
-from gate.engine.records import BUILD, FAILING, Failure, Result
+from gate.engine.records import BUILD, FAILING, JUDGED, Failure, Result
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.search import plan
 from gate.engine.trial import Trial
@@ -85,6 +85,8 @@ class Correctness:
         before = self._on_base.get(_key(result))
         if result.outcome == "known_failure" and before and (worse := self._known_failure(result, before)):
             return worse
+        if before and (narrowed := self._newly_declined(result, before)):
+            return result, narrowed
         if result.outcome not in FAILING:
             was_wrong = (
                 before and before.outcome in (*FAILING, "known_failure") and before.outcome != result.outcome
@@ -118,6 +120,19 @@ class Correctness:
         prefix = f"{result.test}/"
         if any(test.startswith(prefix) and device == result.device for test, device in self._on_base):
             return result.model_copy(update={"outcome": "pass", "reason": None})
+        return None
+
+    def _newly_declined(self, result: Result, before: Result) -> Change | None:
+        """Counts would not do: with other limits, the two sides are given other cases."""
+        if result.outcome not in JUDGED or before.outcome not in JUDGED:
+            return None
+        cases = [case for case in result.declined_cases if case not in before.declined_cases]
+        if not (cases and (subjects := self._subjects(result))):
+            return None
+        base, head = subjects
+        for problem in map(head.problems.of, filter(base.accepts, cases)):
+            if can_run(base, [problem]) and not base.attempt(problem):
+                return _change(result, "narrowed", f"it declines a case that the base passes: {problem.case}")
         return None
 
     def _known_failure(self, result: Result, before: Result) -> tuple[Result, Change] | None:
@@ -243,6 +258,8 @@ class Correctness:
             new = self._archive.keep(verdict, against.backend.device).result
             if against.conviction == "differs":
                 return new, _change(new, *_CHANGES["differs"])
+            if verdict.evidence and not can_run(against.base, verdict.evidence.problems):
+                return new, _change(new, "new_failure", "the base does not take its case")
             return new, _change(new, "new_failure", "the base fails other cases, but passes this one")
         if trial.stall or (verdict and not against.gave_up):
             raise Outage(verdict.result.reason if verdict else trial.stall)

@@ -5,6 +5,7 @@ from functools import partial
 
 from gate.engine.records import FAILING, Gap, Note
 from gate.engine.timing.cells import flaws
+from gate.engine.words import listed
 from gate.runners.comparing.baseline import Baseline
 from gate.runners.comparing.request import Request
 from gate.runners.comparing.speed import Speed
@@ -42,6 +43,11 @@ def on_sides(base: Tested, head: Tested, policy: Config) -> Iterator[Note]:
     if not head.failed_build and head.job.project.config.compare != policy.compare:
         message = "The base branch's [compare] settings apply. The head's count once they are merged."
         yield Note(kind="policy", message=message)
+    on_base = {result.test for result in base.run.results} | {result.test for result in head.run.judged}
+    unrun = [r for r in head.run.results if r.kernel and r.outcome == "unsupported" and r.test not in on_base]
+    if unrun:
+        names = listed(list(dict.fromkeys(result.test for result in unrun)))
+        yield Note(kind="coverage", message=f"New, and not run here: {names} ({unrun[0].reason}).")
     commands = [{one.name: one.command for one in side.job.project.config.bench} for side in (base, head)]
     for name, command in commands[1].items():
         if commands[0].get(name, command) != command:

@@ -89,5 +89,7 @@ def _posix(path: str) -> str:
 
 
 def _with_cases(config: Config, paths: Mapping[str, Path]) -> tuple[Config, str]:
-    entries = [e.model_copy(update={"case": e.case and str(paths[e.case])}) for e in config.known_failure]
+    """An entry whose case is gone excuses nothing, so that a change can still repair it."""
+    usable = (entry for entry in config.known_failure if not entry.case or paths[entry.case].is_file())
+    entries = [e.model_copy(update={"case": e.case and str(paths[e.case])}) for e in usable]
     return config.model_copy(update={"known_failure": entries}), config.policy_digest

@@ -1,8 +1,9 @@
 """The timed part of a comparison: pairs of processes under the locks, and what they mean."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 
 from gate.engine import cards
 from gate.engine.devices import Device
@@ -116,7 +117,10 @@ class Timing:
             still_wanted=partial(bands.doubtful, self._bands),
         )
         attempt = verdicts.decide(self._stopwatch, rule, retrying=self._retry)
-        ratios = bands.judge(self._bands, attempt.screen, attempt.further, cards=rule.cards)
+        judge = partial(bands.judge, screen=attempt.screen, further=attempt.further, cards=rule.cards)
+        ratios = judge(self._bands)
+        if not (self._is_partial or attempt.moved_controls):
+            ratios = list(self._with_the_heads_edits(ratios, judge))
         if attempt.moved_controls:
             self._stopwatch.void()
             message = f"the timings are void, since {listed(attempt.moved_controls)} moved in both attempts"
@@ -125,6 +129,31 @@ class Timing:
             ratios = [ratio.model_copy(update=void) for ratio in ratios]
         self._speed.ratios = ratios
         return attempt
+
+    def _with_the_heads_edits(
+        self, ratios: list[Ratio], judge: Callable[[list[bands.Expected]], list[Ratio]]
+    ) -> Iterator[Ratio]:
+        """The base branch's ratio applies while it has a value. The head's needs one for later changes."""
+        own = {band.name: band.expected for band in self._coupling.head.job.project.config.ratio}
+        for band, ratio in zip(self._bands, ratios, strict=True):
+            edited = own.get(band.name)
+            if edited and (edited.cell, edited.to) == (band.cell, band.to):
+                yield ratio
+                continue
+            replacement = judge([edited]) if edited else []
+            if ratio.verdict == "not_comparable":
+                reason = f"the change replaces or removes this ratio, which has no value: {ratio.reason}"
+                self._speed.changes.append(Change(test=band.name, device="", kind="vanished", reason=reason))
+                yield from replacement
+            else:
+                yield ratio
+                yield from (one for one in replacement if one.verdict == "not_comparable")
+
+    @property
+    def _is_partial(self) -> bool:
+        """A ratio's cells may rightly be absent when only part of the project runs here."""
+        head = self._coupling.head
+        return bool(head.job.selection or head.job.backends or head.run.untested or self._coupling.withheld)
 
     def _retry(self, void: Attempt) -> None:
         self._stopwatch.void()
@@ -193,7 +222,9 @@ class Timing:
             return cell
         ratios = [ratio for ratio in self._speed.ratios if ratio.cell == cell.name]
         # Only the base branch's bands count here, since a change could bring its own.
-        banded = {band.name for band in self._policy.ratio if band.min or band.max} & {r.name for r in ratios}
+        limit = attrgetter("max" if cell.better == "lower" else "min")  # on the side to which it has moved
+        banded = {band.name for band in self._policy.ratio if limit(band)} & {r.name for r in ratios}
+        banded -= {change.test for change in self._speed.changes}
         inside = bool(banded) and all(ratio.verdict == "inside" for ratio in ratios)
         notes = {
             cell.note: bool(cell.note),
@@ -204,7 +235,7 @@ class Timing:
         return cell.model_copy(update={"note": note, "blocking": not inside})
 
     def _undecided(self, due: list[Benchmark]) -> Iterator[Gap]:
-        job, ratios = self._coupling.head.job, self._speed.ratios
+        ratios = self._speed.ratios
         inconclusive = sum(one.verdict == "inconclusive" for part in (due, ratios) for one in part)
         decided = any(cell.verdict in DECIDED for cell in due) or any(
             r.verdict in ("inside", "outside") for r in ratios
@@ -215,12 +246,8 @@ class Timing:
         if inconclusive and self._policy.compare.require_verdicts:
             message = f"gate.toml requires verdicts, and {inconclusive:,} are inconclusive"
             yield Gap(kind="undecided_benchmark", message=message)
-        # A ratio's cells may rightly be absent when only part of the project runs here.
-        partial_run = (
-            job.selection or job.backends or self._coupling.head.run.untested or self._coupling.withheld
-        )
         for ratio in ratios:
-            if ratio.verdict == "not_comparable" and not partial_run:
+            if ratio.verdict == "not_comparable" and not self._is_partial:
                 yield Gap(kind="not_timed", message=f"the ratio {ratio.name!r} has no value: {ratio.reason}")
 
 

@@ -8,13 +8,16 @@ from gate.engine.errors import Outage, UsageError
 from gate.engine.problems import Solver
 from gate.engine.records import Outcome, Run
 from gate.engine.timing.cells import Sweeps
-from gate.runners.checkouts.sides import Side, with_config
+from gate.runners.checkouts.sides import Side, has_file, with_config
 from gate.runners.commands.running import unbuilt
 from gate.runners.comparing.request import Request
 from gate.runners.config import Config
 from gate.runners.discovery import BrokenSuite, Declarations
+from gate.runners.git import git
 from gate.runners.jobs import Job, Observer
+from gate.runners.known_failures import load_pinned
 from gate.runners.planning import Plan, Test
+from gate.runners.project import CONFIG_FILE
 from gate.runners.remote import Limits
 from gate.runners.running import Recorder, run_with_plan
 
@@ -57,6 +60,8 @@ def test_side(
     job = Job(project=side.project, suite=None, profile=request.profile, limits=Limits(), seed=request.seed)
     try:
         side = with_config(side)
+        if references:
+            _check_pinned_cases(side, request)
     except UsageError as error:
         return replace(_unbuilt(side, job, "fail", str(error)), has_config=False)
     config = side.project.config.model_copy(
@@ -83,6 +88,15 @@ def test_side(
     except (BrokenSuite, Outage) as error:
         return _unbuilt(side, job, "error" if isinstance(error, Outage) else "fail", str(error))
     return Tested(side, job, run, plan or NO_PLAN)
+
+
+def _check_pinned_cases(head: Side, request: Request) -> None:
+    """The head's known failures apply once it is merged. A case that the base had lost is not its fault."""
+    origin, base = request.origin, request.commits.base
+    settings_on_base = git(origin.root, "cat-file", "blob", f"{base}:./{CONFIG_FILE}") or ""
+    for entry in head.project.config.known_failure:
+        if entry.case and (entry.case not in settings_on_base or has_file(origin, base, entry.case)):
+            load_pinned(head.project, entry)
 
 
 def _unbuilt(side: Side, job: Job, outcome: Outcome, reason: str) -> Tested:

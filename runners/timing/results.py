@@ -145,11 +145,9 @@ def _without_a_figure(cell: Benchmark, base: Account, head: Account) -> Finding 
     trouble = head.troubles[0]
     cell = cell.model_copy(update={"reason": trouble.reason, "outcome": trouble.outcome})
     if trouble.outcome == "unsupported":
-        return (
-            blamed("unsupported", f"the base timed it, and the head declines: {trouble.reason}")
-            if base.figures
-            else None
-        )
+        if base.figures:
+            return blamed("unsupported", f"the base timed it, and the head declines: {trouble.reason}")
+        return Finding(cell, expected=False)
     if trouble.outcome in FAILING and not any(one.outcome != "unsupported" for one in base.troubles):
         return blamed("new_failure", trouble.reason)
     sides = "on either side" if not base.figures else "on the head"

@@ -70,7 +70,7 @@ def test_a_card_that_is_not_here_is_refused_even_when_a_search_could_resume(proj
 
 def test_a_slowdown_within_the_margin_of_gate_toml_or_of_a_calibration_is_not_sought(project, bisect):
     """A calibration's two builds are 4% apart, and the bad commit is 3% slower."""
-    script = "case $PWD in */head) echo t took 1040 ms;; *) echo t took $(cat level) ms;; esac"
+    script = "case $PWD in */head/*) echo t took 1040 ms;; *) echo t took $(cat level) ms;; esac"
     project.write("bench.sh", script)
     project.write("gate.toml", BENCH)
     for level in ("1000", "1030"):

@@ -269,7 +269,7 @@ def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project
 
 def test_calibration_sets_the_margin_of_later_comparisons(project, db_url):
     """The second build of any commit is 1.5% slower."""
-    biased = "case $PWD in */base) echo 1000;; *) echo $((1015 + $(cat extra)));; esac"
+    biased = "case $PWD in */base/*) echo 1000;; *) echo $((1015 + $(cat extra)));; esac"
     project.write("gate.toml", bench("t", biased, "regex", pattern=r"(\d+)", unit="us"))
     project.write("extra", "0")
     project.commit()
@@ -328,3 +328,41 @@ def test_the_real_llama_bench_runs_on_a_model_that_git_does_not_track(project):
         ran.cells[name]["unit"] == "tok/s" and len(ran.cells[name]["pairs"][3]["head"]) == 2 for name in names
     )
     assert "it ran on cpu, not on vulkan" in ran.cells["gpu"]["reason"]
+
+
+def with_ratio(project, cell="t/turbo", limits="min = 0.5", **values):
+    ratio = f'[[ratio]]\nname = "share"\ncell = "{cell}"\nto = "t/q8"\n{limits}\n'
+    project.write("gate.toml", bench("t", "cat times") + ratio)
+    figures(project, "times", **{"turbo": 10, "q8": 10} | values)
+    project.commit()
+
+
+def test_a_ratio_may_not_be_broken_but_may_be_repaired(project):
+    with_ratio(project)
+    with_ratio(project, "t/trubo")
+    assert gaps_of(project.compare()) == [("not_timed", "")]
+
+    with_ratio(project)
+    repaired = project.compare("--accept", "share")
+
+    assert (repaired.code, repaired.changes) == (0, {"share": "vanished"}), repaired
+
+
+@pytest.mark.parametrize(("limits", "code"), [("min = 0.5", 1), ("max = 6", 0)])
+def test_a_band_excuses_a_slowdown_only_on_a_side_that_it_limits(project, limits, code):
+    with_ratio(project, limits=limits)
+    with_ratio(project, limits=limits, turbo=50)
+
+    assert project.compare().code == code
+
+
+def test_a_benchmark_that_neither_side_can_time_is_listed(project):
+    rows = [{"name": "a", "real_time": 1}, {"name": "b", "skipped": True}]
+    project.write("gate.toml", bench("t", "cat report", "google-benchmark"))
+    project.write("report", json.dumps({"context": {}, "benchmarks": rows}))
+    project.commit()
+    project.commit()
+
+    ran = project.compare()
+
+    assert (ran.code, ran.verdicts) == (0, {"t/a": "same", "t/b": "not_comparable"}), ran

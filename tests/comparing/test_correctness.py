@@ -128,8 +128,12 @@ def test_a_change_cannot_edit_its_own_reference_or_excuse_itself(project):
     project.write("gate_suite.py", suite.format(2))
     project.commit()
     project.write("gate_suite.py", suite.format(3))
-    project.write("gate.toml", '[[known_failure]]\ntest = "twice"\nreason = "mine"\ncase = "absent.npz"\n')
     project.commit()
+    assert project.compare("--no-bench").code == 1
+    next((project.root / ".gate/cases").iterdir()).rename(project.root / "own.npz")
+    project.write("gate.toml", '[[known_failure]]\ntest = "twice"\nreason = "mine"\ncase = "own.npz"\n')
+    project.git("add", "--all")
+    project.git("commit", "--quiet", "--amend", "--no-edit")
 
     assert project.compare("--no-bench").changes == {"cpu/twice/twice[F32]": "new_failure"}
     assert project.compare("--no-bench", "--accept", "twice").code == 0

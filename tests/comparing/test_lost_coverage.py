@@ -195,3 +195,41 @@ def test_a_comparison_says_that_it_left_the_benchmarks_out(project):
     ran = project.compare("--no-bench")
 
     assert "timing" in [note["kind"] for note in ran.run["comparison"]["notes"]]
+
+
+DECLINING = """
+def picky(case, x, out):
+    if {}:
+        raise gate.Unsupported("not this one")
+    out[:] = x / (1 + np.exp(np.minimum(-x, 80)))
+
+gate.kernel(op="silu", backend="cpu", limits={{"rows": gate.Limit(max=4), "cols": gate.Limit(max={})}})(picky)
+"""
+
+
+@pytest.mark.parametrize(
+    ("head", "changes"),
+    [(("case.cols % 2 == 0", 40), {silu("picky"): "narrowed"}), (("case.cols % 2", 300), {})],
+)
+def test_declining_loses_coverage_only_of_cases_that_the_base_passes(project, head, changes):
+    commit_suite(project, DECLINING.format("case.cols % 2", 40))
+    commit_suite(project, DECLINING.format(*head), 'declare("unrun", needs="avx9000")')
+
+    ran = project.compare("--no-bench")
+
+    assert ran.changes == changes
+    assert "coverage" in [note["kind"] for note in ran.run["comparison"]["notes"]]
+
+
+def test_a_change_may_not_lose_a_pinned_case_but_may_restore_one(project):
+    commit_suite(project, 'declare("old", lambda case: case.cols == 2)')
+    project.run()
+    (case,) = (project.root / ".gate/cases").iterdir()
+    case.rename(project.root / "old.npz")
+    commits = []
+    for name in ("old", "moved", "old"):
+        project.write("gate.toml", f'[[known_failure]]\ntest = "old"\nreason = "old"\ncase = "{name}.npz"')
+        commits.append(project.commit())
+
+    assert project.gate("compare", commits[0], commits[1], "--no-bench").code == 1
+    assert project.gate("compare", commits[1], commits[2], "--no-bench").code == 0

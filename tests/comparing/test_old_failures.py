@@ -1,5 +1,7 @@
 """An old or known failure of a `[[test]]` command hides no new one, and an innocent change is not blamed."""
 
+import sys
+
 import pytest
 
 from gate.engine.error_messages import LONGEST_COMPARED, compare_messages
@@ -155,3 +157,18 @@ def test_a_doc_test_may_move_but_a_test_with_its_own_harness_may_not_vanish(proj
     ran = project.compare("--no-bench")
 
     assert ran.changes == {"cpu/unit/own::test_binary": "vanished"}
+
+
+def test_an_assertion_is_the_same_in_a_renamed_function():
+    before, after = (f"t: t.c:3: {name}: Assertion `sum == 5' failed." for name in ("check", "verify"))
+
+    assert compare_messages(after, [before]) == "same"
+    assert compare_messages(after.replace("sum", "product"), [before]) == "different"
+
+
+def test_both_sides_list_a_set_in_one_order(project):
+    failure = '<testcase name="fine"/><testcase name="old"><failure>%s</failure></testcase>'
+    project.write("t.py", f"print('<testsuite>{failure}</testsuite>' % set('abcdefghijklmnop'))")
+    project.write("gate.toml", command(f"{sys.executable} t.py"))
+
+    assert compare(project, "note", "base", "head").changes == {"cpu/unit/old": "already_failing"}

@@ -9,7 +9,7 @@ def test_a_refused_import_is_an_outage_whatever_its_words_and_however_it_is_wrap
     (working_tree := tmp_path / "project").mkdir()
     (working_tree / "built_module.py").touch()
     monkeypatch.setattr(sitecustomize, "OUTSIDE", "was reworded")
-    redirect = sitecustomize._Redirect(tmp_path / "checkouts/head", working_tree)
+    redirect = sitecustomize._Redirect(tmp_path / "checkouts/head/checkout", working_tree)
 
     with pytest.raises(Outage), users_code():
         try:

@@ -251,3 +251,11 @@ def test_ctrl_c_stops_a_hung_kernel_and_its_worker(project):
 
     assert ran.code == 2 and "KeyboardInterrupt" in ran.out, ran
     assert not psutil.pid_exists(int((project.root / "worker").read_text()))
+
+
+def test_ordinary_tests_in_the_suite_run_too(project):
+    suite = textwrap.dedent(GOOD).replace('assert "_pytest"', "# ")
+    project.write("test_kernels.py", f"{suite}\n{ORDINARY}")
+    project.write("gate.toml", 'suite = "test_kernels.py"')
+
+    assert collected(project) == [f"test_kernels.py::{GOOD_ID}", "test_kernels.py::test_ordinary"]

@@ -9,10 +9,12 @@ _SIGNAL = (
     r"|Terminated|Trace/breakpoint trap"
 )
 # Whole lines only, since people write "it used to end in a segmentation fault" around their results.
-_CRASH = re.compile(
-    rf"(?:{_SIGNAL})(?:: \d+)?$|.*\(core dumped\)|(?:{_SIGNAL}) {{2,}}\S"  # a shell's report
+_SHELL_REPORT = re.compile(
+    rf"(?:{_SIGNAL})(?:: \d+)?$|.*\(core dumped\)|(?:{_SIGNAL}) {{2,}}\S"
     rf"|\S+: (?:line \d+: )? *\d+ (?:{_SIGNAL})"
-    rf"|(?:zsh:|\[\d+\] +\+? *\d+) (?i:{_SIGNAL}|abort|IOT instruction)"
+)
+_CRASH = re.compile(
+    rf"{_SHELL_REPORT.pattern}|(?:zsh:|\[\d+\] +\+? *\d+) (?i:{_SIGNAL}|abort|IOT instruction)"
     r"|fish: .* terminated by signal|\^C|(?:##\[error\]|Error: )Process completed with exit code 1[34]\d"
     # A CI system or Slurm has ended the job.
     r"|(?:##\[error\]|Error: )The (?:operation was cancell?ed|runner has received a shutdown)"
@@ -24,6 +26,11 @@ _CRASH = re.compile(
     r"|(?:main|llama_bench): error: |test_(?:prompt|gen): failed to decode"
 )
 _SETTING = re.compile(r"""(?<!\S)([A-Z_][A-Z0-9_]{0,99})=("[^"]*"|'[^']*'|\S*)""")
+
+
+def is_a_shells_report(line: str) -> bool:
+    """Of a program that died of a signal."""
+    return _SHELL_REPORT.match(line) is not None
 
 
 def is_crash(line: str) -> bool:

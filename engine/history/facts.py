@@ -7,7 +7,7 @@ from datetime import datetime
 
 from pydantic import field_validator
 
-from gate.engine.history.variables import relevant_variables
+from gate.engine.history.variables import relevant_variables, without_build_variables
 from gate.engine.records import (
     BUILD,
     JUDGED,
@@ -132,7 +132,8 @@ def _device(run: Run, device: TestedDevice, calibration: bool) -> Facts:
         gaps=gaps_on(run, device),
     )
     judged = {r.test: sorted(r.variants) for r in results if r.outcome in JUDGED}
-    setup = _setup(run, device.stack, uuid=device.uuid, via=device.id.partition("/")[2])
+    stack = without_build_variables(device.stack) if run.bundled else device.stack
+    setup = _setup(run, stack, uuid=device.uuid, via=device.id.partition("/")[2])
     return Facts(device.id, setup, summary, Roster(judged=judged), sum(result.cases for result in results))
 
 

@@ -13,6 +13,8 @@ _NETWORK = (
     *("NPM_CONFIG_REGISTRY", "CARGO_REGISTRIES_*", "RUSTUP_DIST_SERVER", "HF_ENDPOINT"),
     *("*_CA_BUNDLE", "PIP_CERT"),
 )
+_IMAGE_LABELS = ("CUDA_VERSION", "CUDA_PKG_VERSION", "CUDNN_VERSION")  # NVIDIA's container images set these
+_HOST_COMPILERS = ("CC", "CXX", "CFLAGS", "CXXFLAGS", "NVCC_*_FLAGS", "RUSTFLAGS", "RUSTUP_TOOLCHAIN")
 _CPU_LIBRARIES = (
     "OPENBLAS_*",
     "GOTO_*",
@@ -54,8 +56,14 @@ def relevant_variables(stack: Stack) -> dict[str, str]:
     return {name: value for name, value in stack.env.items() if _can_affect(name, stack)}
 
 
+def without_build_variables(stack: Stack) -> Stack:
+    """For the bundled kernels, which no host compiler builds."""
+    env = {name: value for name, value in stack.env.items() if not _matches(name, _HOST_COMPILERS)}
+    return stack.model_copy(update={"env": env})
+
+
 def _can_affect(name: str, stack: Stack) -> bool:
-    if _matches(name.upper(), _NETWORK):
+    if _matches(name.upper(), _NETWORK) or name in _IMAGE_LABELS:
         return False
     if stack.kind == "cpu":  # builds are filed here too, and commands that do not say which card they use
         return True

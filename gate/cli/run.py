@@ -118,7 +118,7 @@ def keep(record: "Run", database: "Database", json: Path | None, junit: Path | N
                 write_whole(path, text)
         except OSError as error:
             problems.append(f"cannot write {path}: {error.strerror}")
-            if path and path.is_file():
+            if path and path.is_file() and path.stat().st_size:
                 problems.append(f"{path} is not from this run")
     try:
         store(database, record)

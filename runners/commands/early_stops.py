@@ -39,7 +39,6 @@ _USED_THE_CACHE = re.compile(
 _CACHE_WAS_EMPTY = re.compile(r"^(?:run-last-failure|stepwise): no previously failed tests, not ", re.M)
 _MAKE_GAVE_UP = re.compile(r"^g?make(?:\[\d+\])?: \*\*\* .*Error \d+$", re.M)
 _MAKE_IGNORES = re.compile(r"\bg?make(?: +[^\s;&|]+)*? +(?:-[a-z]{0,3}i[a-z]{0,3}|--ignore-errors)(?![\w=-])")
-_MAKE_WENT_ON = re.compile(r"^g?make(?:\[\d+\])?: \[.* \(ignored\)$", re.M)
 _TEST_RUNNER = re.compile(
     r"\bcargo (?:\+\S+ )?(?:test|nextest)|(?<![\w.=-])(?:pytest|ctest|test-backend-ops)\s|--gtest_output"
 )
@@ -120,8 +119,8 @@ def in_a_wrapper(command: str, root: Path, console: str) -> str:
 
 def hidden_by_a_wrapper(command: str, stderr: str) -> str:
     """A wrapper that goes on has one status for all its programs, and an old failure would explain that."""
-    if _MAKE_IGNORES.search(command) and _MAKE_WENT_ON.search(stderr):
-        return "`make -i` went past a failure; give each test program a line of its own in `command`"
+    if _MAKE_IGNORES.search(command):
+        return "`make -i` hides failures; give each test program a line of its own in `command`"
     if death := next(filter(is_a_shells_report, lines_of(stderr)), ""):
         return f"a test program died ({death[:200]})"
     return ""

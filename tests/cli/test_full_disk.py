@@ -41,7 +41,7 @@ def on_a_small_disk(project, arguments):
     return done, left.read_text().split()
 
 
-UNTOUCHED = ["==>", "/mnt/out/run.json", "<==", "earlier"]
+EMPTIED = ["==>", "/mnt/out/run.json", "<=="]  # neither an earlier run nor part of this one
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +58,7 @@ def test_a_failure_is_printed_though_nothing_can_be_stored(project):
 
     done, left = on_a_small_disk(project, "run --junit /mnt/out/junit.xml")
 
-    assert (done.returncode, left) == (1, UNTOUCHED)
+    assert (done.returncode, left) == (1, EMPTIED)
     assert "WRONG" in done.stdout and "FAIL cpu/silu/wrong" in done.stdout
 
 
@@ -67,7 +67,7 @@ def test_a_pass_that_cannot_be_stored_is_printed_and_is_no_answer(project):
 
     done, left = on_a_small_disk(project, "run")
 
-    assert (done.returncode, left) == (3, UNTOUCHED) and "1 pass" in done.stdout
+    assert (done.returncode, left) == (3, EMPTIED) and "1 pass" in done.stdout
     (kept,) = project.root.with_name("tmp").glob("gate-run-*/*.json")
     assert Run.model_validate_json(kept.read_text()).exit_code == 0
 

@@ -196,7 +196,7 @@ def test_a_report_that_a_later_line_overwrites(commands, second, stops):
     ("wrapper", "text", "stops"),
     [
         ("make -f tests.mk", "all:\n\t{pytest}\n\t{pytest} -k last", True),
-        ("make -i -f tests.mk", "all:\n\t{pytest}\n\tfalse", True),
+        ("make -s -i -f tests.mk", "all:\n\t{pytest}\n\tfalse", True),
         ("make -f tests.mk", "all:\n\t-false\n\t{pytest} -k first", False),
         ("sh tests.sh", "sh -c 'kill -ABRT $$' || rc=1\n{pytest} || rc=1\nexit $rc", True),
         ("sh tests.sh", "set -eu\n{pytest}\n{pytest} -k last", True),

@@ -175,3 +175,12 @@ def test_a_newer_commit_that_does_not_build_is_named(record):
     record.add(run_of(PASSES, commit=3))
 
     assert list(record.supported()) == [TESTED]
+
+
+def test_a_container_images_variables_fill_no_row_of_the_bundled_kernels(record):
+    env = {"CC": ".../gcc", "CUDA_VERSION": "13.0.2"}
+    record.add(*(run_of(PASSES, devices=on(backend="cuda", env=env), bundled=one) for one in (True, False)))
+
+    tables = record.supported()
+
+    assert (tables["Hardware checks"][0][5], tables[TESTED][0][5]) == ("", "with CC=.../gcc")

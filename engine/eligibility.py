@@ -113,7 +113,8 @@ class Evidence:
         """Those on which this part of the project was judged, or timed."""
         run = self.run
         if part.kind == "bench":
-            return {cell.device for cell in run.benchmarks if _is_cell_of(part, cell.name)}
+            cells = (cell for cell in run.benchmarks if cell.outcome != "unsupported")
+            return {cell.device for cell in cells if _is_cell_of(part, cell.name)}
         if part.kind == "kernels" and any(one.backend == part.backend and one.tests for one in run.untested):
             return set()  # some of them had no device
         return {r.device for r in run.results if r.outcome in JUDGED and is_result_of(part, r)}

@@ -124,7 +124,8 @@ class Correctness:
 
     def _newly_declined(self, result: Result, before: Result) -> Change | None:
         """Counts would not do: with other limits, the two sides are given other cases."""
-        if result.outcome not in JUDGED or before.outcome not in JUDGED:
+        # A maintainer can accept lost coverage, so it must never stand in for a failure.
+        if not {result.outcome, before.outcome} <= JUDGED - FAILING:
             return None
         cases = [case for case in result.declined_cases if case not in before.declined_cases]
         if not (cases and (subjects := self._subjects(result))):

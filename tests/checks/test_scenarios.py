@@ -7,6 +7,7 @@ import pytest
 from gate.engine.acceptance import accepting
 from gate.engine.records import Declared, Untested
 from tests.github.runs import broken, cell, change, compared, slowed
+from tests.records import timing
 
 BOTH = ("turing", "ampere")
 REQUIRED = '[cards]\nrequired = ["RTX 2080 Ti"]\n'
@@ -73,6 +74,16 @@ TABLE = {
     "a declared benchmark did not run": (
         "no_answer",
         {"turing": partial(compared, declared=[Declared(kind="bench", name="decode")])},
+    ),
+    "a declared benchmark skipped itself": (
+        "no_answer",
+        {
+            "turing": partial(
+                compared,
+                declared=[Declared(kind="bench", name="decode")],
+                benchmarks=[timing(None, "decode", verdict="not_comparable", outcome="unsupported")],
+            )
+        },
     ),
     "only a named suite ran": ("no_answer", {"turing": partial(compared, partial=True)}),
     "only -k ran": ("no_answer", {"turing": partial(compared, selection="matmul")}),

@@ -233,3 +233,13 @@ def test_a_change_may_not_lose_a_pinned_case_but_may_restore_one(project):
 
     assert project.gate("compare", commits[0], commits[1], "--no-bench").code == 1
     assert project.gate("compare", commits[1], commits[2], "--no-bench").code == 0
+
+
+def test_accepting_a_declined_case_excuses_no_new_failure(project):
+    commit_suite(project, DECLINING.format("False", 40))
+    commit_suite(project, DECLINING.format("case.cols < 40", 40).replace("out[:] = x", "out[:] = 7 + x"))
+
+    ran = project.compare("--no-bench", "--accept", "picky")
+
+    assert ran.results[silu("picky")]["declined"]
+    assert (ran.code, ran.changes) == (1, {silu("picky"): "new_failure"}), ran

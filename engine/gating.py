@@ -200,9 +200,8 @@ class _Received:
             if all(gap.kind == "nothing_tested" for gap in one.gaps):
                 standings.append(Standing("passed"))
             else:
-                standings += [_standing(one, {device.id}) for device in one.run.devices] or [
-                    _standing(one, set())
-                ]
+                each_device = [{device.id} for device in one.run.devices] or [set()]
+                standings += [_standing(one, devices) for devices in each_device]
         return self._of_runner(standings)
 
     def _of_runner(self, standings: list[Standing]) -> Standing:

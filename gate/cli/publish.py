@@ -112,7 +112,7 @@ def publish(
         raise typer.Exit(ExitCode.NO_ANSWER)
     if publisher.trigger.asked == "calibrate":
         _finish(*_keep_calibrations(publisher, received))
-    if base and not publisher.is_on_base(base, publisher.terms().base):
+    if base and not publisher.covers_change(base, publisher.terms().base):
         raise Outage("the pull request's base has changed since these runs, so they say nothing about it")
     if not (said := publisher.publish(received)):
         raise Outage("no run of this commit has been kept yet; the acceptance will count when one is")

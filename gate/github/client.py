@@ -92,6 +92,12 @@ class GitHub:
         ]
         return "new_commits" if len(made_by_github) == compared["total_commits"] else "any_commits"
 
+    def keeps_change(self, repository: str, head: str, old_tip: str, new_tip: str, growth: Growth) -> bool:
+        """As `same_change`, for a branch whose growth is known. That often settles it with no request."""
+        if growth == "any_commits":
+            return self.same_change(repository, head, old_tip, new_tip)
+        return growth == "new_commits"
+
     def merge_queue(self, repository: str) -> list[QueueEntry]:
         """The entries that GitHub has made a commit of, which are those that wait for checks."""
         refs = self._transport.call("GET", repository, "/git/matching-refs/heads/gh-readonly-queue")

@@ -86,13 +86,7 @@ class Syncing:
         policy = self._policy_at(tip)
         growth = self.github.growth(self.repository, moved[0].base, tip)
         unaffected = [
-            target
-            for target in moved
-            if growth == "new_commits"
-            or (
-                growth == "any_commits"
-                and self.github.same_change(self.repository, target.head, target.base, tip)
-            )
+            one for one in moved if self.github.keeps_change(self.repository, one.head, one.base, tip, growth)
         ]
         with self.turn.writing() as connection:
             for target in moved:

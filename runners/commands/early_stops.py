@@ -86,7 +86,7 @@ def asked_for(command: str, root: Path, console: str, log: Log) -> str:
         return ""
     if re.search(r"\bnextest r", command) and not re.search(r"--no-fail-fast|--nff|--max-fail", command):
         return NEXTEST_STOPPED
-    options = f"{_addopts(root)} {command}" if "pytest" in command else command
+    options = _options(command, root)
     if flags := list(_FAIL_FAST.finditer(options)):
         limit = int(flags[-1][1] or 1)  # the last one counts, and 0 is no limit
         return f"{flags[-1][0]} stops it at a failure; remove that" if 0 < limit <= log.failures else ""
@@ -96,7 +96,7 @@ def asked_for(command: str, root: Path, console: str, log: Log) -> str:
 
 def left_to_the_cache(command: str, root: Path, console: str) -> str:
     """With some options, pytest leaves out tests that passed on whatever code was in this folder before."""
-    options = f"{_addopts(root)} {command}" if "pytest" in command else command
+    options = _options(command, root)
     asked = _FROM_THE_CACHE.search(options) and "--cache-clear" not in options
     if _USED_THE_CACHE.search(console) or (asked and not _CACHE_WAS_EMPTY.search(console)):
         return "pytest may leave out tests that passed in an earlier run; add --cache-clear"
@@ -134,6 +134,10 @@ def _shell_script(path: Path) -> str:
             if path.suffix == ".sh" or re.match(r"#!.*\b(?:ba|da|z)?sh\b", text):
                 return re.sub(r"(?m)^\s*(?:#(?!!)|echo ).*", "", text)
     return ""
+
+
+def _options(command: str, root: Path) -> str:
+    return f"{_addopts(root)} {command}" if "pytest" in command else command
 
 
 def _addopts(root: Path) -> str:

@@ -168,8 +168,8 @@ def _completed(log: Log, test: TestCommand, finished: Finished, root: Path) -> L
             or early_stops.asked_for(test.command, root, console, log)
             or early_stops.left_to_the_cache(test.command, root, console)
         )
-    if test.format == "junit" and not finished.signal:
-        stopped_early = stopped_early or early_stops.hidden_by_a_wrapper(test.command, finished.stderr)
+        if not finished.signal:
+            stopped_early = stopped_early or early_stops.hidden_by_a_wrapper(test.command, finished.stderr)
     if log.failed:
         stopped_early = stopped_early or early_stops.in_a_wrapper(test.command, root, console)
     return replace(log, stopped_early=stopped_early)

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import httpx
 import pytest
 
+from tests.agent.slurm import until
 from tests.conftest import Project
 from tests.github.fake import FakeGitHub
 from tests.github.hosted import Hosted, new_id
@@ -31,14 +32,6 @@ class Server:
         head = self.hosted.pulls[pr]["head"]["sha"]
         self.hosted.comment(pr, "/gate nonsense")
         return until(lambda: self.hosted.verdict(head))
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def as_if_just_stopped(location, tables):

@@ -3,7 +3,6 @@
 import socket
 import sys
 import tempfile
-import time
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +21,7 @@ from gate.db.connection import Database, DatabaseError, database_url
 from gate.engine.errors import UsageError
 from gate.service import leasing
 from tests import postgres, rigs
+from tests.agent.slurm import until
 from tests.service.conftest import Runner
 from tests.service.simulated import NAME, answer, offer_of
 
@@ -38,14 +38,6 @@ def cli(tmp_path, monkeypatch):
         return CliRunner().invoke(app, list(map(str, arguments)), env=cleared | env, catch_exceptions=False)
 
     return run
-
-
-def until(condition):
-    deadline = time.monotonic() + 120
-    while not (found := condition()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 def test_tokens_are_made_listed_and_revoked_and_never_stored(cli, tmp_path):

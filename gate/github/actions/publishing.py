@@ -88,18 +88,18 @@ class Publisher:
             accepted=[grant for grant in grants if grant.verb == "accept"],
         )
 
-    def is_on_base(self, commit: str, tip: str) -> bool:
+    def covers_change(self, commit: str, tip: str) -> bool:
         """Whether a comparison with this commit covers all that the change brings to the base branch."""
         target = self.target
         return self.patiently(
             lambda: self.github.covers_change(target.repository, target.commit, commit, tip)
         )
 
-    def _is_its_base(self, commit: str, tip: str) -> bool:
-        """A merge queue's commit stays good while the entries ahead of it are merged."""
+    def _is_right_base(self, commit: str, tip: str) -> bool:
+        """A pull request needs its merge base. A queued commit's stays good while those ahead are merged."""
         target = self.target
         if target.event == "queue":
-            return self.is_on_base(commit, tip)
+            return self.covers_change(commit, tip)
         return self.patiently(lambda: self.github.same_change(target.repository, target.commit, commit, tip))
 
     def plan(self) -> dict[str, object]:
@@ -168,7 +168,7 @@ class Publisher:
             runners,
             approved=terms.approved,
             accepted=[grant.expression for grant in terms.accepted],
-            other_bases={base for base in bases if not self._is_its_base(base, terms.base)},
+            other_bases={base for base in bases if not self._is_right_base(base, terms.base)},
             problems=self._problems,
         )
 

@@ -29,10 +29,10 @@ def recheck_pull_requests(push: Publisher) -> None:
         return github.growth(target.repository, commit, target.commit)
 
     def is_outdated(pull: PullRequest, old_tips: list[str]) -> bool:
-        if any(growth_since(tip) == "rewritten" for tip in old_tips):
-            return True
-        moved = (tip for tip in old_tips if growth_since(tip) == "any_commits")
-        return not all(github.same_change(target.repository, pull.head, tip, target.commit) for tip in moved)
+        return not all(
+            github.keeps_change(target.repository, pull.head, tip, target.commit, growth_since(tip))
+            for tip in old_tips
+        )
 
     # A push that skipped the workflow may have changed the policy, so the last tested one counts too.
     tested = keeping.newest_commit(push.clone, target) if push.clone else None

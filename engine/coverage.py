@@ -25,6 +25,8 @@ def lost_result(base: Result, head: Result | None) -> Loss | None:
         return "vanished", "it ran on the base, and the head has no such test"
     if head.outcome in ("unsupported", "skipped"):
         return "unsupported", f"it ran on the base, and is now {head.outcome}: {head.reason}"
+    if head.outcome == "pass" and head.mode not in ("", base.mode):
+        return "loosened", f"it is now marked `{head.mode}`"
     return None
 
 

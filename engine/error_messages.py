@@ -25,6 +25,12 @@ _PYTEST_ERROR = re.compile(r"((?:^E(?: .*)?(?:\n|\Z))+)(?:\n*\S+:\d+: ([A-Z]\w*)
 _PYTEST_EXPLANATION = re.compile(r"^\+ +(?:where|and) .*", re.M)
 _STATEMENT = re.compile(r"^> {3}(.*)", re.M)  # that failed, as pytest quotes it
 _COMPLAINT = re.compile(r"^.*(?:fail|error|mismatch|wrong|assert|abort|panic|\bnan\b).*", re.M | re.I)
+_NO_NEW_ERROR = re.compile(
+    r"""\b(?:ok|pass(?:ed)?)\W*$ | ^\W*(?:ok|pass(?:ed)?)\b                   # a check that passed
+    | ^(?:\W|\d|some|tests?|checks?|cases?|out|of|total|pass\w*|fail\w*|errors?|abort\w*)*+$  # a count
+    """,
+    re.I | re.X,
+)
 _GGML_ERROR = r"\[\w+\] (?:(?:ERR|NMSE|MAA) = |NaN at|inf (?:sign )?mismatch|nonfinite|not deterministic)"
 _START_OF_AN_ERROR = re.compile(
     rf"{_GGML_ERROR}|sentinel mismatch"
@@ -95,6 +101,13 @@ def errors_in(message: str) -> list[str]:
         return _pytest_errors(message)
     starts = [0, *(found.start() for found in list(_START_OF_AN_ERROR.finditer(message))[1:])]
     return [message[start:end] for start, end in zip(starts, [*starts[1:], len(message)], strict=True)]
+
+
+def complaints_in(output: str) -> list[re.Match[str]]:
+    """The lines that report an error, in a program's output of no known form."""
+    if re.search(r"^E {3}|^Traceback ", output, re.M) or _START_OF_AN_ERROR.search(output):
+        return []
+    return [line for line in _COMPLAINT.finditer(output) if not _NO_NEW_ERROR.search(line[0])]
 
 
 def _pytest_errors(message: str) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gate.engine import cards, conditions, saved
 from gate.engine.attempts import Subject
 from gate.engine.drivers import parse_range
-from gate.engine.error_messages import errors_in
+from gate.engine.error_messages import complaints_in, errors_in
 from gate.engine.errors import UsageError
 from gate.engine.known import Known
 from gate.engine.problems import Series
@@ -102,6 +102,10 @@ def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> R
         if not (entry := next((one for one in own if re.search(one.message or "", error)), None)):
             return result
         reasons.append(entry.reason)
+    if result.whole_output and (line := _unmatched_complaint(result.whole_reason, own)):
+        return result.model_copy(
+            update={"note": f"its known failure's `message` does not match: {line[:200]}"}
+        )
     return result.model_copy(
         update={
             "outcome": "known_failure",
@@ -109,3 +113,12 @@ def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> R
             "excused": Excused(outcome=result.outcome, reason=result.reason or ""),
         }
     )
+
+
+def _unmatched_complaint(output: str, entries: Sequence[KnownFailure]) -> str:
+    """A program can report several errors, and a match for one says nothing of the others."""
+    matches = [found for entry in entries for found in re.finditer(entry.message or "", output)]
+    for line in complaints_in(output):
+        if not any(found.start() <= line.end() and line.start() < found.end() for found in matches):
+            return line[0].strip()
+    return ""

@@ -112,9 +112,11 @@ class Result(Record):
     duration_s: float = 0.0
     failure: Failure | None = None
     excused: Excused | None = None
-    # A comparison needs these two, and they are never stored.
+    # A comparison needs these, and they are never stored.
     declined_cases: list[Case] = Field(default=[], exclude=True, repr=False)
     uncut_reason: str = Field(default="", exclude=True, repr=False)  # a command's, if it is long
+    whole_output: bool = Field(default=False, exclude=True, repr=False)  # the reason is all that it printed
+    mode: str = Field(default="", exclude=True, repr=False)  # what a pass means, if unusual: "should panic"
 
     @property
     def whole_reason(self) -> str:

@@ -4,11 +4,9 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from gate.runners.commands.formats.logs import Log, lines_of
-from gate.runners.commands.formats.terminal import is_a_shells_report
+from gate.runners.commands.formats.logs import Log
 from gate.runners.text import read_source
 
-LARGEST_SCRIPT_BYTES = 1 << 20
 NEXTEST_STOPPED = "nextest stopped at a failure; add --no-fail-fast"
 _PYTEST_QUOTES = re.compile(r"^-+ Captured .*?^=+ short test summary info", re.M | re.S)
 _PYTEST_BANNER = re.compile(
@@ -37,13 +35,6 @@ _USED_THE_CACHE = re.compile(
     r"^(?:run-last-failure: rerun previous \d+ failures?(?! first|s)|stepwise: skipping)", re.M
 )
 _CACHE_WAS_EMPTY = re.compile(r"^(?:run-last-failure|stepwise): no previously failed tests, not ", re.M)
-_MAKE_GAVE_UP = re.compile(r"^g?make(?:\[\d+\])?: \*\*\* .*Error \d+$", re.M)
-_MAKE_IGNORES = re.compile(r"\bg?make(?: +[^\s;&|]+)*? +(?:-[a-z]{0,3}i[a-z]{0,3}|--ignore-errors)(?![\w=-])")
-_TEST_RUNNER = re.compile(
-    r"\bcargo (?:\+\S+ )?(?:test|nextest)|(?<![\w.=-])(?:pytest|ctest|test-backend-ops)\s|--gtest_output"
-)
-_STOPS_AT_A_FAILURE = re.compile(r"(?:\bset|^#!\S+) +(?:-\w*e|-o errexit)|\|\| *exit\b", re.M)
-_LOOP = re.compile(r"^\s*(?:for|while)\s", re.M)
 _PYTEST_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _ADDOPTS = re.compile(r"^addopts\b.*(?:\n[ \t]+\S.*)*", re.M)
 
@@ -100,39 +91,6 @@ def left_to_the_cache(command: str, root: Path, console: str) -> str:
     asked = _FROM_THE_CACHE.search(options) and "--cache-clear" not in options
     if _USED_THE_CACHE.search(console) or (asked and not _CACHE_WAS_EMPTY.search(console)):
         return "pytest may leave out tests that passed in an earlier run; add --cache-clear"
-    return ""
-
-
-def in_a_wrapper(command: str, root: Path, console: str) -> str:
-    """After a test has failed, make or a script with `set -e` starts no further test program."""
-    advice = "give each test program a line of its own in `command`"
-    ending = console.rstrip()[-1000:]
-    if _MAKE_GAVE_UP.search(ending) and "Errors while running CTest" not in ending:
-        return f"make stops at a failure; {advice}"
-    for word in re.findall(r"[\w./+-]+", command):
-        script = _shell_script(root / word)
-        runs = _TEST_RUNNER.findall(script)
-        if _STOPS_AT_A_FAILURE.search(script) and (len(runs) > 1 or (runs and _LOOP.search(script))):
-            return f"{word} stops at a failure; let it go on, or {advice}"
-    return ""
-
-
-def hidden_by_a_wrapper(command: str, stderr: str) -> str:
-    """A wrapper that goes on has one status for all its programs, and an old failure would explain that."""
-    if _MAKE_IGNORES.search(command):
-        return "`make -i` hides failures; give each test program a line of its own in `command`"
-    if death := next(filter(is_a_shells_report, lines_of(stderr)), ""):
-        return f"a test program died ({death[:200]})"
-    return ""
-
-
-def _shell_script(path: Path) -> str:
-    """Its text without comments, or nothing if it is another kind of file."""
-    with suppress(OSError):
-        if path.is_file() and path.stat().st_size < LARGEST_SCRIPT_BYTES:
-            text = read_source(path)
-            if path.suffix == ".sh" or re.match(r"#!.*\b(?:ba|da|z)?sh\b", text):
-                return re.sub(r"(?m)^\s*(?:#(?!!)|echo ).*", "", text)
     return ""
 
 

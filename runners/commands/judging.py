@@ -133,6 +133,8 @@ def _result(test: str, place: Place, row: Row, workplace: Workplace) -> Result:
         cases=row.count if row.outcome == "pass" or row.outcome in FAILING else 0,
         reason=None if row.outcome == "pass" else _shortened(row.reason, workplace) or "no reason was given",
         uncut_reason=_uncut(row.reason, workplace),
+        mode=row.mode,
+        whole_output=row.whole_output,
     )
 
 

@@ -1,9 +1,10 @@
 """Running a project's build steps and test commands."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -13,7 +14,7 @@ from gate.engine.devices import Device
 from gate.engine.errors import Interrupted
 from gate.engine.records import Outcome, Result, Untested
 from gate.runners import hardware, locks, stacks
-from gate.runners.commands import early_stops, endings, registers, result_files
+from gate.runners.commands import early_stops, endings, registers, result_files, wrappers
 from gate.runners.commands.evidence import Evidence, device_suffix, this_cpu
 from gate.runners.commands.formats import READERS
 from gate.runners.commands.formats.logs import Log, plain
@@ -23,9 +24,12 @@ from gate.runners.commands.shell import Finished, Stopped, run_shell
 from gate.runners.commands.stalls import retrying_a_timeout
 from gate.runners.commands.watching import watcher_for
 from gate.runners.discovery import probe
+from gate.runners.git import git_fields
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.process import Workplace
 
+_COMPILED = ("spv", "ptx", "cubin", "fatbin", "hsaco", "metallib", "o", "a", "so")
+_LONG_AGO_S = 10 * 366 * 86400  # in 1980, which a zip file can still hold
 # A program that is named by a path is the project's to supply, unlike one on PATH.
 _SCRIPT_IS_MISSING = re.compile(
     r" [^\s/]+/\S+: (?:not found|No such file or directory|Permission denied)\s*$"
@@ -35,6 +39,8 @@ _SCRIPT_IS_MISSING = re.compile(
 def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
     """Run the steps in order. The Part has a result only if one of them failed."""
     config, compilations = job.project.config, []
+    if config.build:
+        _backdate_committed_binaries(workplace.root)
     for step in config.build:
         observer.note(f"build: {step}")
         try:
@@ -46,6 +52,13 @@ def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
             return _failed_build(step, finished, workplace)
         compilations += registers.reported_in(finished.stdout)
     return Part(compilations=compilations)
+
+
+def _backdate_committed_binaries(root: Path) -> None:
+    """git gives files the time of the checkout, so make would take a stale one for up to date."""
+    for name in git_fields(root, "ls-files", "-z", "--", *(f"*.{suffix}" for suffix in _COMPILED)):
+        with suppress(OSError):
+            os.utime(root / name, (_LONG_AGO_S, _LONG_AGO_S), follow_symlinks=False)
 
 
 def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
@@ -169,7 +182,9 @@ def _completed(log: Log, test: TestCommand, finished: Finished, root: Path) -> L
             or early_stops.left_to_the_cache(test.command, root, console)
         )
         if not finished.signal:
-            stopped_early = stopped_early or early_stops.hidden_by_a_wrapper(test.command, finished.stderr)
+            stopped_early = stopped_early or wrappers.hidden_failure(test.command, finished.stderr)
     if log.failed:
-        stopped_early = stopped_early or early_stops.in_a_wrapper(test.command, root, console)
+        stopped_early = stopped_early or wrappers.hidden_behind_a_failure(
+            test.command, root, console, status=finished.status
+        )
     return replace(log, stopped_early=stopped_early)

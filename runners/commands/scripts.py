@@ -22,6 +22,10 @@ _BRANCH = re.compile(rf"{_OPENING}(?:if|elif|while|until)\s")
 _QUESTION = re.compile(rf"\(\(|{_OPENING}(?:\[\[?|!|test|command -v|which|type|hash|grep)\s")
 _SETTING = re.compile(r"""(?:export )?\w+=(?:[^\s"]|"[^"]*")*""")
 _EXIT = re.compile(r"\s*(?:\{[^}]*?\s)?exit\b")
+_SAVES_THE_STATUS = re.compile(
+    r"""\s*\{?\s*(?:echo [^;\n]*;\s*)?(?:\w+=(?:[1-9]|"?\$[?(]|true\b)|\(\(|\w+\+=)"""
+)
+_STRUCTURE = re.compile(rf"{_OPENING}(?:for|done|esac|set|export|else|wait|return)(?![\w.-]).*", re.S)
 _RUNS_NO_TEST = re.compile(
     rf"{_OPENING}(?:(?:echo|printf|cat|cp|mv|rm|touch|cd|popd|exit|true|fi)(?![\w.-]).*|\w+=\S*|[}})]*)", re.S
 )
@@ -54,6 +58,7 @@ class Trace:
     """What the exit status does not tell."""
 
     statuses: list[list[int]] = field(default_factory=list)  # of each step that failed, program by program
+    saved: int = 0  # failures that the command noted for its own exit status, as in `a || rc=1`
     left_out: str = ""  # a step that never ran, because an earlier one failed
 
 
@@ -68,6 +73,18 @@ class Script:
         in_sequence = any(step.operator in (";", "\n") for step in self._steps[:-1])
         has_jobs = any(token["background"] for token in _TOKEN.finditer(self._command))
         return in_sequence or has_jobs or any(step.piped for step in self._steps)
+
+    @property
+    def programs(self) -> list[str]:
+        """The steps that may run tests."""
+        steps = (step.text for step in self._steps if _may_test(step))
+        return [text for text in steps if not (_STRUCTURE.fullmatch(text) or _is_a_question(text))]
+
+    @property
+    def saved_statuses(self) -> int:
+        """How many times it notes a failure for later, as in `a || rc=1`, `rc=$?` or `if ! a`."""
+        tested = len(re.findall(r"\$\?|\bif +! ", re.sub(r"\|\|.*", "", self._command)))
+        return tested + sum(map(self._saves_status, self._steps))
 
     def arguments(self, bash: str | None, *, trace_fd: int, keep_going: bool) -> list[str]:
         """With `keep_going`, the lines after one that fails still run."""
@@ -90,12 +107,15 @@ class Script:
         """`a || gate_note && b` does just what `a && b` does, since the note returns the status of `a`."""
         text = self._command
         for index, step in reversed(list(enumerate(self._steps))):
-            if step.operator == "&&" or self._exits_after(step):
+            if step.operator == "&&" or self._exits_after(step) or self._saves_status(step):
                 text = f"{text[: step.end]} || gate_note {index} {text[step.end :]}"
         return _TOKEN.sub(lambda t: '& gate_jobs="${gate_jobs-} $!";' if t["background"] else t[0], text)
 
     def _exits_after(self, step: _Step) -> bool:
         return step.operator == "||" and bool(_EXIT.match(self._command, step.end + 2))
+
+    def _saves_status(self, step: _Step) -> bool:
+        return step.operator == "||" and bool(_SAVES_THE_STATUS.match(self._command, step.end + 2))
 
     def trace(self, notes: str) -> Trace:
         trace, previous = Trace(), None
@@ -124,6 +144,8 @@ class Script:
             return  # a condition too, as in `nvidia-smi && export GPU=1`
         if steps[last].operator != "||":  # else the command deals with the failure itself
             trace.statuses.append([status])
+        elif self._saves_status(steps[last]):
+            trace.saved += 1
         skipped = steps[index + 1 : None if self._exits_after(steps[last]) else last + 1]
         trace.left_out = trace.left_out or next((step.text for step in skipped if _may_test(step)), "")
 
@@ -140,6 +162,10 @@ class Script:
 
 def find_bash(path: str | None) -> str | None:
     return shutil.which("bash", path=path) or shutil.which("/bin/bash")
+
+
+def _is_a_question(text: str) -> bool:
+    return bool(_QUESTION.match(re.sub(r"^(?:if|elif|while) +(?:! +)?", "", text)))
 
 
 def _may_test(step: _Step) -> bool:

@@ -179,7 +179,7 @@ def run_shell(
         timed_out=status is None and not (stopped or output.flooded),
         flooded=output.flooded,
         compound=script.needs_bash,
-        failed_steps=len(trace.statuses),
+        failed_steps=len(trace.statuses) + (trace.saved if status else 0),
         left_out=trace.left_out,
     )
     if stopped:

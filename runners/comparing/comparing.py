@@ -79,6 +79,10 @@ class _Comparing:
             if head.run.complete:
                 results, changes = Correctness(base, head, references, self.observer).compare()
                 head = replace(head, run=head.run.model_copy(update={"results": results}))
+                if ran := (not head.failed_build and baseline.ran):
+                    changes += Correctness(ran, head, references, self.observer).newly_declined(changes)
+                    if ran is not base:
+                        ran.end_workers()
                 speed = self._time(base, head, references, changes)
                 if not head.failed_build:
                     changes += self._lost_coverage(baseline, head, references, speed)

@@ -77,6 +77,19 @@ class Correctness:
             changes += filter(None, [change])
         return results, changes
 
+    def newly_declined(self, changes: list[Change]) -> list[Change]:
+        """The tests that decline a case which the base passes, unless `changes` already blame them."""
+        blamed = {(one.test, one.device) for one in changes if one.kind in ("new_failure", "narrowed")}
+        found = []
+        for result in self.head.run.results:
+            if _key(result) in self._on_base and _key(result) not in blamed:
+                try:
+                    found.append(self._newly_declined(result, self._on_base[_key(result)]))
+                except Outage as outage:
+                    reason = f"the cases that it declines could not be tried on the base: {outage}"
+                    found.append(_change(result, "undecided", reason))
+        return [change for change in found if change]
+
     @cached_property
     def _on_base(self) -> dict[Key, Result]:
         return {} if self.base.failed_build else {_key(result): result for result in self.base.run.results}
@@ -85,8 +98,6 @@ class Correctness:
         before = self._on_base.get(_key(result))
         if result.outcome == "known_failure" and before and (worse := self._known_failure(result, before)):
             return worse
-        if before and (narrowed := self._newly_declined(result, before)):
-            return result, narrowed
         if result.outcome not in FAILING:
             was_wrong = (
                 before and before.outcome in (*FAILING, "known_failure") and before.outcome != result.outcome
@@ -124,8 +135,7 @@ class Correctness:
 
     def _newly_declined(self, result: Result, before: Result) -> Change | None:
         """Counts would not do: with other limits, the two sides are given other cases."""
-        # A maintainer can accept lost coverage, so it must never stand in for a failure.
-        if not {result.outcome, before.outcome} <= JUDGED - FAILING:
+        if not {result.outcome, before.outcome} <= JUDGED:
             return None
         cases = [case for case in result.declined_cases if case not in before.declined_cases]
         if not (cases and (subjects := self._subjects(result))):

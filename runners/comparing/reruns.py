@@ -49,6 +49,12 @@ class Failures:
         return "unclear" if "unsure" in unshared else "differs"
 
 
+def _command_passed(key: Key, results: list[Result]) -> bool:
+    """A command has a result of its own only if it ends badly."""
+    own = [one for one in results if one.device == key[1] and f"{one.test}/".startswith(f"{key[0]}/")]
+    return bool(own) and all(one.outcome != "error" and one.test != key[0] for one in own)
+
+
 def blame_by_reruns(
     suspects: dict[Key, Failures], base: Tested, head: Tested, observer: Observer
 ) -> dict[Key, Blame]:
@@ -57,10 +63,11 @@ def blame_by_reruns(
     def rerun(side: Tested) -> None:
         results = run_tests(side.job, side.side.workplace, observer).results
         failing = {(one.test, one.device): one for one in results if one.outcome in FAILING}
+        passing = {(one.test, one.device) for one in results if one.outcome == "pass"}
         for key, failures in suspects.items():
             if key in failing:
                 (failures.base if side is base else failures.head).append(failing[key])
-            else:
+            elif key in passing or _command_passed(key, results):
                 failures.awaits_a_pass = False
 
     def in_doubt() -> bool:

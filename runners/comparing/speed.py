@@ -206,6 +206,7 @@ class Timing:
                 if finding.expected and not cell.control:
                     due.append(cell)
         speed.gaps += self._undecided(due) if not attempt.moved_controls else []
+        speed.gaps += self._never_timed()
         least = self._policy.compare.margin()
         if wider := [cell.margin for cell in due if cell.margin and cell.margin > least]:
             message = f"Calibration gives {counted(len(wider), 'cell')} margins of up to {max(wider):.1%}."
@@ -216,6 +217,19 @@ class Timing:
         speed.notes += [
             Note(kind="timing", message=f"The control {one!r} selects no cell here.") for one in unmatched
         ]
+
+    def _never_timed(self) -> Iterator[Gap]:
+        """A kernel that declines every timed shape could get any amount slower unseen."""
+        lost = {change.test for change in self._speed.changes}
+        by_test: dict[tuple[str, str], list[Benchmark]] = {}
+        for cell in self._speed.benchmarks:
+            if cell.name in self._coupling.tests:
+                by_test.setdefault(self._coupling.tests[cell.name], []).append(cell)
+        for (test, device), cells in by_test.items():
+            if all(cell.outcome == "unsupported" and cell.name not in lost for cell in cells):
+                advice = "declare its `limits`, or name a shape that it takes in a [[sweep]]"
+                message = f"{test} declines every shape that is timed; {advice}"
+                yield Gap(kind="not_timed", message=message, device=device, test=test)
 
     def _labelled(self, cell: Benchmark, couple: Couple) -> Benchmark:
         if cell.verdict != "slower":

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -11,6 +12,7 @@ from gate.engine.errors import Outage
 from gate.engine.records import Outcome
 from gate.engine.timing.cells import with_axes
 from gate.runners import hardware, locks
+from gate.runners.checkouts.shared_builds import refuse_shared_build
 from gate.runners.commands import result_files
 from gate.runners.commands.evidence import ELSEWHERE, this_cpu
 from gate.runners.commands.shell import Finished, run_shell
@@ -25,6 +27,7 @@ from gate.runners.timing.shots import Sampled, Shot, Trouble
 MOST_CELLS = 5000
 MOST_SAMPLES = 100  # of a cell in one process; more are thinned evenly
 LONGEST_NAME = 300
+FILE_TIME_LAG_NS = 10_000_000  # file times come from a clock that moves once in each kernel tick
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,9 +65,11 @@ class CommandTimer:
     def shoot(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Shot:
         bench, workplace = self.bench, self.workplace
         before = result_files.stamps(workplace.root, bench.result_file) if bench.result_file else {}
+        started_ns = time.time_ns() - FILE_TIME_LAG_NS
         try:
             with closing(watcher_for(self._backends)) as watcher:
                 finished = run_shell(self.command, workplace, timeout_s=bench.timeout_s, watch=watcher.follow)
+            refuse_shared_build(self.command, workplace.variables, started_ns=started_ns)
         except Outage as outage:
             return Shot({}, trouble=Trouble("error", str(outage)))
         if finished.status != 0:

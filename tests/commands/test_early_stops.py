@@ -202,6 +202,13 @@ def test_a_report_that_a_later_line_overwrites(commands, second, stops):
         ("sh tests.sh", "set -eu\n{pytest}\n{pytest} -k last", True),
         ("sh tests.sh", "set -eu\nfor k in old last; do {pytest} -k $k; done", True),
         ("sh tests.sh", "set -eu\n# pytest needs no build\n{pytest}", False),
+        ("sh tests.sh", "rc=0\n{pytest} || rc=1\nsh check || rc=1\nexit $rc", True),
+        ("sh tests.sh", "rc=0\nsh check || rc=1\n{pytest} || rc=1\nexit $rc", True),
+        ("sh tests.sh", "{pytest}\nsh check", True),
+        ("sh tests.sh", "for k in old; do {pytest} -k $k || rc=1; done\nexit $rc", True),
+        ("sh tests.sh", "{pytest}\nrc=$?\nif [ -d x ]; then rm -r x; fi\nexit $rc", False),
+        (f"{sys.executable} all.py", "import os\nexit(os.system({pytest!r}) | os.system('false') > 0)", True),
+        (f"{sys.executable} one.py", "import os\nexit(os.system({pytest!r}) > 0)", False),
     ],
 )
 def test_a_wrapper_that_gives_up_at_a_failure(commands, wrapper, text, stops):
@@ -209,6 +216,15 @@ def test_a_wrapper_that_gives_up_at_a_failure(commands, wrapper, text, stops):
     (commands.root / wrapper.split()[-1]).write_text(text.format(pytest=PYTEST))
 
     assert stopped_early(junit(commands, wrapper)) == stops
+
+
+@pytest.mark.parametrize(("check", "errors"), [("true", 0), ("false", 1)])
+def test_a_failed_test_does_not_explain_a_status_that_another_step_saved(commands, check, errors):
+    (commands.root / "test_k.py").write_text(TESTS)
+
+    run = junit(commands, f"rc=0\n{PYTEST} -k old || rc=1\n{check} || rc=1\nexit $rc")
+
+    assert [result.outcome for result in run.results].count("error") == errors
 
 
 @pytest.mark.parametrize(

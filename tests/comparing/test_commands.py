@@ -366,3 +366,17 @@ def test_a_benchmark_that_neither_side_can_time_is_listed(project):
     ran = project.compare()
 
     assert (ran.code, ran.verdicts) == (0, {"t/a": "same", "t/b": "not_comparable"}), ran
+
+
+@pytest.mark.parametrize(("builds_itself", "code"), [(False, 3), (True, 1)])
+def test_a_build_outside_the_checkout_is_not_timed_for_both_sides(project, tmp_path, builds_itself, code):
+    build, program = f"install bench.sh {tmp_path}/bench", f"{tmp_path}/bench"
+    command = f"{build} && {program}" if builds_itself else program
+    project.write("gate.toml", f'build = "{build}"\n' + bench("time", command))
+    for value in (10, 20):
+        project.write(
+            "bench.sh", f"#!/bin/sh\necho '{json.dumps({'name': 'a', 'value': value, 'unit': 'ms'})}'"
+        )
+        project.commit()
+
+    assert project.compare().code == code

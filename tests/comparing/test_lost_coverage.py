@@ -243,3 +243,26 @@ def test_accepting_a_declined_case_excuses_no_new_failure(project):
 
     assert ran.results[silu("picky")]["declined"]
     assert (ran.code, ran.changes) == (1, {silu("picky"): "new_failure"}), ran
+
+
+def test_a_declined_case_is_lost_even_if_the_base_does_not_build(project):
+    commit_suite(project, DECLINING.format("False", 40))
+    project.write("gate.toml", 'build = "false"')
+    project.commit()
+    project.write("gate.toml", "")
+    commit_suite(project, DECLINING.format("case.cols % 2", 40))
+
+    assert project.compare("--no-bench").changes == {silu("picky"): "narrowed"}
+
+
+def test_a_kernel_that_declines_every_timed_shape_has_no_answer(project):
+    project.write("gate.toml", '[[sweep]]\ntest = "picky"\nshapes = [{rows = 2, cols = 40}]')
+    commit_suite(project, DECLINING.format("case.cols == 40", 40))
+    project.commit()
+
+    ran = project.compare()
+
+    assert ran.code == 3
+    assert [(gap["kind"], gap["test"]) for gap in ran.run["comparison"]["gaps"]] == [
+        ("not_timed", silu("picky"))
+    ]

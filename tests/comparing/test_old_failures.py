@@ -6,6 +6,7 @@ import pytest
 
 from gate.engine.error_messages import LONGEST_COMPARED, compare_messages
 from tests import rigs
+from tests.commands.conftest import cargo_log
 
 KNOWN = "[[known_failure]]\ntest='old'\nreason='old'\nmessage='mismatch'\n"
 
@@ -172,3 +173,32 @@ def test_both_sides_list_a_set_in_one_order(project):
     project.write("gate.toml", command(f"{sys.executable} t.py"))
 
     assert compare(project, "note", "base", "head").changes == {"cpu/unit/old": "already_failing"}
+
+
+def test_a_test_that_is_newly_expected_to_panic_is_loosened(project):
+    project.write("gate.toml", command("cat log", "cargo"))
+
+    ran = compare(project, "log", cargo_log("add"), cargo_log("add - should panic"))
+
+    assert (ran.code, ran.changes) == (1, {"cpu/unit/add": "loosened"})
+
+
+def test_a_rerun_without_the_test_is_no_pass(project, tmp_path):
+    """The base passes once, and then fails as the head does. One rerun breaks off."""
+    count = tmp_path / "count"
+    project.write("passed", cargo_log("fine", "add"))
+    project.write("failed", cargo_log("fine", "add ... FAILED"))
+    logs = f"echo >> {count}; case $(wc -l < {count}) in 1) cat passed;; 3) ;; *) cat failed;; esac"
+    project.write("gate.toml", command(logs, "cargo"))
+
+    assert compare(project, "note", "a", "b").changes == {"cpu/unit/add": "undecided"}
+
+
+def test_make_rebuilds_a_committed_binary(project):
+    project.write("Makefile", "k.spv: k.comp\n\tcp k.comp k.spv\n")
+    project.write("k.spv", cargo_log("add"))
+    project.write("gate.toml", 'build = "make"\n' + command("cat k.spv", "cargo"))
+
+    ran = compare(project, "k.comp", cargo_log("add"), cargo_log("add ... FAILED"))
+
+    assert ran.changes == {"cpu/unit/add": "new_failure"}

@@ -42,6 +42,7 @@ class _Block:
     succeeded: list[str] = field(default_factory=list)  # those with output under "successes:", even with -q
     retracted: set[str] = field(default_factory=set)  # a test printed "FAILED", and then came its "ok"
     summary: tuple[int, int, int] | None = None  # passed, failed, ignored
+    modes: dict[str, str] = field(default_factory=dict)  # such as "should panic"
     marked_failures: int = 0
     death: Row | None = None
     section: str = ""  # "failures:" or "successes:", once the tests are over
@@ -89,6 +90,7 @@ class _Block:
             self._remember(before)
         for name, rest in zip(tests[::2], tests[1::2], strict=True):
             self.current = _MODE.sub("", name)
+            self.modes[self.current] = name.removeprefix(self.current).removeprefix(" - ")
             self._judge(rest.strip())
             self._overhear(rest)
 
@@ -145,7 +147,7 @@ class _Block:
                 rows.append(Row(self._named(name), "skipped", verdict))
             elif verdict or settled:
                 printed = "\n".join(self.messages.get(name, []) + self.uncaptured.get(name, []))
-                rows.append(Row(self._named(name), "pass", printed=printed))
+                rows.append(Row(self._named(name), "pass", printed=printed, mode=self.modes.get(name, "")))
         rows += self._unnamed(rows)
         explained = self.summary is not None and any(row.outcome in FAILING for row in rows)
         if self.death and not (explained and self.death.outcome == "fail"):

@@ -125,10 +125,13 @@ class _Report:
             if reasons := [reason for verdict, reason in verdicts if verdict == outcome]:
                 reason = "\n".join(filter(None, reasons))
                 # CTest says only "Failed", and the rest is output.
-                if outcome in ("fail", "error") and "\n" not in reason:
+                whole_output = outcome in ("fail", "error") and "\n" not in reason
+                if whole_output:
                     reason = f"{reason}\n{case.output}".strip()
                 reason = reason or f"the report marks it as {outcome}"
-                return Row(name, outcome, reason, expected_to_fail=case.expected_to_fail)
+                return Row(
+                    name, outcome, reason, expected_to_fail=case.expected_to_fail, whole_output=whole_output
+                )
         return Row(name, "pass", printed=case.output)
 
     def _close_suite(self, suite: _Element) -> None:

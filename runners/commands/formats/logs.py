@@ -21,6 +21,8 @@ class Row:
     count: int = 1  # more, where a log only counts its tests
     time_us: float | None = None  # of one run, where the row was timed and not checked
     expected_to_fail: bool = False  # it is `skipped`, but it ran: pytest's xfail
+    mode: str = field(default="", compare=False)  # what a pass means, if unusual: "should panic"
+    whole_output: bool = field(default=False, compare=False)  # the reason is all that a program printed
     printed: str = field(default="", compare=False)  # by a test that passed, where the log tells whose it is
 
     def named_for(self, apis: list[str]) -> int | None:

@@ -12,11 +12,11 @@ from statistics import fmean
 import numpy as np
 from verdicts import Machine
 
-from gate.engine.bisection.failures import Failures
-from gate.engine.bisection.graph import Graph
-from gate.engine.bisection.probes import Probe, Question
+from gate.engine.bisection.failures import FailureModel
+from gate.engine.bisection.graph import CommitGraph
+from gate.engine.bisection.probes import Probe, ProbeRequest
 from gate.engine.bisection.search import Search
-from gate.engine.bisection.slowdowns import Slowdowns
+from gate.engine.bisection.slowdowns import SlowdownModel
 from gate.engine.timing.verdicts import head_first
 
 BUDGET = 500
@@ -24,7 +24,7 @@ BUDGET = 500
 
 @dataclass
 class World:
-    graph: Graph
+    graph: CommitGraph
     culprit: str
     random: np.random.Generator
     runs: int = 0
@@ -46,7 +46,7 @@ class World:
         return float(np.log(np.median(samples)) + np.log1p(slowdown) * self.is_bad(commit))
 
 
-def history(commits: int, random: np.random.Generator) -> Graph:
+def history(commits: int, random: np.random.Generator) -> CommitGraph:
     """A main line into which branches of up to five commits are merged."""
     parents: dict[str, list[str]] = {}
     main = ["good"]
@@ -63,27 +63,27 @@ def history(commits: int, random: np.random.Generator) -> Graph:
                 tip = commit(tip)
             merged = [tip]
         main.append(commit(main[-1], *merged))
-    return Graph("good", parents)
+    return CommitGraph("good", parents)
 
 
 def gate_on_failure(world: World, rate: float) -> str | None:
-    def ask(question: Question) -> Probe:
+    def ask(question: ProbeRequest) -> Probe:
         return Probe(commit=question.commit, failed=world.fails(question.commit, rate))
 
-    return Search(world.graph, Failures()).run(ask, budget=BUDGET).culprit
+    return Search(world.graph, FailureModel()).run(ask, budget=BUDGET).culprit
 
 
 def gate_on_slowdown(world: World, slowdown: float) -> str | None:
-    def ask(question: Question) -> Probe:
+    def ask(question: ProbeRequest) -> Probe:
         commit, against = question.commit, question.against or ""
         order = (commit, against) if head_first(world.runs // 2) else (against, commit)
         times = {one: world.log_time(one, slowdown) for one in order}
         return Probe(commit=commit, against=against, loss=times[commit] - times[against])
 
-    return Search(world.graph, Slowdowns()).run(ask, budget=BUDGET).culprit
+    return Search(world.graph, SlowdownModel()).run(ask, budget=BUDGET).culprit
 
 
-def git_bisect(graph: Graph, is_bad: Callable[[str], bool]) -> str:
+def git_bisect(graph: CommitGraph, is_bad: Callable[[str], bool]) -> str:
     """git's rule: test the commit that splits the remaining ones most evenly, and believe the answer."""
     left = np.arange(len(graph.suspects)) > 0
     while left.sum() > 1:

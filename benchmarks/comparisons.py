@@ -32,7 +32,7 @@ EXTRA_ROWS = [
     ("matvec.cu", "first_row < rows;", "first_row < rows + rows * EXTRA / 1000;"),
     ("matvec.cu", "row = first_row +", "row = first_row % rows +"),
     ("declarations.py", "groups(case.rows, MATVEC_ROWS)", "groups(case.rows * 33 // 32, MATVEC_ROWS)"),
-    ("declarations.py", "MOST_MATVEC_THREADS // STAGERS", "65_535"),
+    ("declarations.py", "MAX_MATVEC_THREADS // STAGERS", "65_535"),
 ]
 NEIGHBOURS = ["Q4_1", "Q4_K"]
 

@@ -10,17 +10,17 @@ from typing import Literal
 from peers import PEERS, Peer, fresh_frame
 from threadpoolctl import threadpool_limits
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.judge import Finding, judge
-from gate.engine.problems import Problem, Problems
+from gate.engine.problems import TestVector, VectorFactory
 from gate.engine.profiles import SMOKE
-from gate.engine.search import Planned, plan
+from gate.engine.search import PlannedCase, plan
 from gate.engine.trial import Trial
 from gate.runners.jobs import Job
 from gate.runners.planning import plan_suite
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 from gate.runners.remote import Limits
 
@@ -74,17 +74,17 @@ def run(task: Task) -> list[Score]:
             backends=task.backends,
             selection=task.selection,
         )
-        planned = plan_suite(job, str(task.suite), Workplace(Path(folder)))
-        scores, problems, cases = [], None, []
+        planned = plan_suite(job, str(task.suite), WorkerContext(Path(folder)))
+        scores, vectors, cases = [], None, []
         try:
             for test in sorted(planned.tests, key=lambda test: (test.kernel.op, test.type)):
-                if not problems or (problems.op.name, problems.fmt.name) != (test.kernel.op, test.type):
-                    problems = Problems(planned.declarations.catalog, test.kernel.op, test.type)
-                    cases = plan(problems.op, problems.fmt, SMOKE, task.seed)
+                if not vectors or (vectors.op.name, vectors.fmt.name) != (test.kernel.op, test.type):
+                    vectors = VectorFactory(planned.declarations.catalog, test.kernel.op, test.type)
+                    cases = plan(vectors.op, vectors.fmt, SMOKE, task.seed)
                 timeout_s = HANG_TIMEOUT_S if test.kernel.name.startswith("watchdog.") else job.limits.case_s
                 if not test.twin:
                     scores.append(
-                        _score(task, Subject(test.kernel, test.backend, problems, timeout_s), cases)
+                        _score(task, KernelUnderTest(test.kernel, test.backend, vectors, timeout_s), cases)
                     )
         finally:
             for backend in planned.backends:
@@ -92,14 +92,14 @@ def run(task: Task) -> list[Score]:
     return scores
 
 
-def _score(task: Task, subject: Subject, cases: list[Planned]) -> Score:
+def _score(task: Task, subject: KernelUnderTest, cases: list[PlannedCase]) -> Score:
     started = time.monotonic()
     try:
         if task.method == "gate":
             verdict, detail = _by_gate(subject, cases)
         else:
             verdict, detail = _by_peer(PEERS[task.method], subject, task.seed, sum(c.repeats for c in cases))
-    except Outage as outage:
+    except InfrastructureError as outage:
         verdict, detail = "no_answer", str(outage)
     return Score(
         set=next(name for name in SETS if task.suite.name.startswith(name)),
@@ -114,27 +114,27 @@ def _score(task: Task, subject: Subject, cases: list[Planned]) -> Score:
 
 
 class _Found(Exception):
-    def __init__(self, problem: Problem, finding: Finding) -> None:
-        self.answer = _fault(problem, finding)
+    def __init__(self, vector: TestVector, finding: Finding) -> None:
+        self.answer = _fault(vector, finding)
 
 
-def _fault(problem: Problem, finding: Finding) -> tuple[Verdict, str]:
+def _fault(vector: TestVector, finding: Finding) -> tuple[Verdict, str]:
     """A kernel that does not compile is a mistake in the corpus, and is nobody's catch."""
     broken = finding.kind in ("compile_error", "unsupported")
-    return "no_answer" if broken else "alarm", f"{finding.kind}: {finding.message} ({problem.case})"
+    return "no_answer" if broken else "alarm", f"{finding.kind}: {finding.message} ({vector.case})"
 
 
-class _UntilFirstFinding(Subject):
+class _UntilFirstFinding(KernelUnderTest):
     """Ends a trial before its shrinking and diagnosis, which cannot turn a failure into a pass."""
 
-    def attempt(self, problem: Problem) -> Finding | None:
-        if (finding := super().attempt(problem)) and finding.kind != "unsupported":
-            raise _Found(problem, finding)
+    def attempt(self, vector: TestVector) -> Finding | None:
+        if (finding := super().attempt(vector)) and finding.kind != "unsupported":
+            raise _Found(vector, finding)
         return finding
 
 
-def _by_gate(subject: Subject, cases: list[Planned]) -> tuple[Verdict, str]:
-    hasty = _UntilFirstFinding(subject.kernel, subject.backend, subject.problems, subject.timeout_s)
+def _by_gate(subject: KernelUnderTest, cases: list[PlannedCase]) -> tuple[Verdict, str]:
+    hasty = _UntilFirstFinding(subject.kernel, subject.backend, subject.vectors, subject.timeout_s)
     try:
         result = Trial(hasty, shrink_s=0).run([], cases).result
     except _Found as found:
@@ -144,7 +144,7 @@ def _by_gate(subject: Subject, cases: list[Planned]) -> tuple[Verdict, str]:
     )
 
 
-def _taken(subject: Subject, cases: Iterable[Case]) -> Iterator[Case]:
+def _taken(subject: KernelUnderTest, cases: Iterable[Case]) -> Iterator[Case]:
     """Sizes and numbers are fitted to the kernel. A layout or mode that it lacks is skipped, not swapped."""
     for case in cases:
         modes = {name: value for name, value in case.params.items() if isinstance(value, str)}
@@ -153,18 +153,18 @@ def _taken(subject: Subject, cases: Iterable[Case]) -> Iterator[Case]:
             yield fitted
 
 
-def _by_peer(peer: Peer, subject: Subject, seed: int, count: int) -> tuple[Verdict, str]:
+def _by_peer(peer: Peer, subject: KernelUnderTest, seed: int, count: int) -> tuple[Verdict, str]:
     if missing := subject.missing_features():
         return "no_answer", f"needs {', '.join(missing)}"
     noise, ran = None, 0
-    for case in _taken(subject, peer.cases(subject.problems, seed, count)):
-        problem, precision = peer.problem(subject, case), subject.kernel.precision(case)
-        frame, ran = fresh_frame(peer, problem), ran + 1
+    for case in _taken(subject, peer.cases(subject.vectors, seed, count)):
+        vector, precision = peer.vector(subject, case), subject.kernel.precision(case)
+        frame, ran = fresh_frame(peer, vector), ran + 1
         after = subject.run(case, frame)
         if isinstance(after, Finding):
-            return _fault(problem, after)
-        if objection := peer.objection(precision, problem, frame, after):
-            if judge(problem, problem.accepts(precision), frame, after):
+            return _fault(vector, after)
+        if objection := peer.objection(precision, vector, frame, after):
+            if judge(vector, vector.accepts(precision), frame, after):
                 return "alarm", f"{objection} ({case})"
             noise = noise or f"{objection} ({case})"
     if noise:

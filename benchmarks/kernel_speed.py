@@ -17,13 +17,13 @@ from pathlib import Path
 from gate.engine.backend import Fault
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.profiles import SMOKE
 from gate.kernels.shared import TYPES
 from gate.reference.formats import SUPERBLOCK
 from gate.runners.jobs import Job
 from gate.runners.planning import plan_suite
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 from gate.runners.remote import Limits
 from gate.runners.suites import BUNDLED
@@ -61,7 +61,7 @@ def bundled_tests(backends):
     with tempfile.TemporaryDirectory() as folder:
         project = Project.containing(Path(folder))
         job = Job(project=project, suite=BUNDLED, profile=SMOKE, limits=Limits(), selection="matmul")
-        planned = plan_suite(job, BUNDLED, Workplace(Path(folder)))
+        planned = plan_suite(job, BUNDLED, WorkerContext(Path(folder)))
         try:
             card = next((one.device for one in planned.backends if one.device.backend == "cuda"), None)
             if card is None:
@@ -75,15 +75,15 @@ def bundled_tests(backends):
                 backend.finish()
 
 
-def measure(test, problems, case):
+def measure(test, vectors, case):
     """The fields of a Figure that come from the kernel itself."""
-    subject = test.subject(problems, TIMEOUT_S)
+    subject = test.subject(vectors, TIMEOUT_S)
     if missing := subject.missing_features():
         return {"trouble": f"needs {', '.join(missing)}"}
     # Along rows this long, only exact values leave a bound that one wrong term would break.
-    if finding := subject.attempt(problems.of(replace(case, profile="exact"))):
+    if finding := subject.attempt(vectors.of(replace(case, profile="exact"))):
         return {"trouble": f"{finding.kind}: {finding.message}"}
-    timed = test.backend.time(test.id, problems.of(case), graphs=True, effort=EFFORT, timeout_s=TIMEOUT_S)
+    timed = test.backend.time(test.id, vectors.of(case), graphs=True, effort=EFFORT, timeout_s=TIMEOUT_S)
     if isinstance(timed, Fault):
         return {"trouble": f"{timed.kind}: {timed.message}"}
     samples_us = tuple(map(microseconds, timed[0]))
@@ -96,14 +96,14 @@ def microseconds(seconds):
 
 def figures_at(type, shape, kernels, tests, peers):
     """`kernels` are pairs of a backend and a name."""
-    problems = Problems(Catalog(), "matmul", type)
+    vectors = VectorFactory(Catalog(), "matmul", type)
     case = Case("matmul", type, dict(zip(("rows", "cols", "batch"), shape, strict=True)))
-    weight_bytes = case.rows * problems.fmt.row_bytes(case.cols)
-    cublas_us = microseconds(peers.cublas_s(problems.of(case)))
+    weight_bytes = case.rows * vectors.fmt.row_bytes(case.cols)
+    cublas_us = microseconds(peers.cublas_s(vectors.of(case)))
     streaming_us = microseconds(peers.streaming_s(weight_bytes)) if case.batch == 1 else None
     for backend, name in kernels:
         if test := tests.get(f"{backend}/matmul/{name}[{type}]"):  # there is no int8 kernel for float types
-            own = measure(test, problems, case)
+            own = measure(test, vectors, case)
             yield Figure(backend, name, type, *shape, weight_bytes, cublas_us, streaming_us, **own)
 
 

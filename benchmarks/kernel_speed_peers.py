@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from gate.runners.backends.cuda.rings import GraphRing
+from gate.runners.backends.cuda.rings import GraphTimer
 from gate.runners.backends.sampling import copies_for, sample
 
 # It counts the vectors whose words fold to a given one: no load can be dropped, and few threads write.
@@ -63,11 +63,11 @@ class Peers:
             times.append(self._seconds(calls))
         return min(times)
 
-    def cublas_s(self, problem):
+    def cublas_s(self, vector):
         """The time of the problem's product, with both operands and the result in float16."""
-        case = problem.case
-        w = _repeated(problem.fmt.decode(problem.inputs["w"]), case.rows)
-        x, out = _repeated(problem.inputs["x"], case.batch), cupy.zeros((case.batch, case.rows), np.float16)
+        case = vector.case
+        w = _repeated(vector.fmt.decode(vector.inputs["w"]), case.rows)
+        x, out = _repeated(vector.inputs["x"], case.batch), cupy.zeros((case.batch, case.rows), np.float16)
         copies = copies_for(w.nbytes + x.nbytes + out.nbytes, self._device)
         calls = [partial(self._multiply, w.copy(), x.copy(), out.copy()) for _ in range(copies)]
         self._multiply(w, x, out)
@@ -95,7 +95,7 @@ class Peers:
 
     def _seconds(self, calls):
         cupy.cuda.runtime.deviceSynchronize()
-        return statistics.median(sample(GraphRing(calls), **self._effort))
+        return statistics.median(sample(GraphTimer(calls), **self._effort))
 
 
 def _repeated(lines, count):

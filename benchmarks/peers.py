@@ -14,11 +14,11 @@ import gguf
 import numpy as np
 from peers_shapes import SHAPES
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
 from gate.engine.frames import Frame
 from gate.engine.judge import repeated
-from gate.engine.problems import Problem, Problems
+from gate.engine.problems import TestVector, VectorFactory
 from gate.engine.profiles import SMOKE
 from gate.reference.floats import Array, rounded
 from gate.reference.formats import Format
@@ -26,16 +26,16 @@ from gate.reference.precision import Precision
 
 
 class Peer(Protocol):
-    def cases(self, problems: Problems, seed: int, count: int) -> Iterator[Case]:
+    def cases(self, vectors: VectorFactory, seed: int, count: int) -> Iterator[Case]:
         """`count` is the number of cases that gate plans."""
 
-    def problem(self, subject: Subject, case: Case) -> Problem: ...
+    def vector(self, subject: KernelUnderTest, case: Case) -> TestVector: ...
 
     def background(self, nbytes: int, seed: int) -> Array:
         """The bytes that lie around the arrays, and in the output before the call."""
 
     def objection(
-        self, precision: Precision, problem: Problem, before: Frame, after: Array
+        self, precision: Precision, vector: TestVector, before: Frame, after: Array
     ) -> str | None: ...
 
 
@@ -46,12 +46,12 @@ def _encode(fmt: Format, values: Array) -> Array:
 
 
 def _got_and_expected(
-    precision: Precision, problem: Problem, before: Frame, after: Array
+    precision: Precision, vector: TestVector, before: Frame, after: Array
 ) -> tuple[Array, Array]:
-    got = problem.op.out.values(before.out.view(after), problem.fmt).astype(np.float64)
-    expected = problem.accepts(precision).answer
-    if problem.op.out.dtype == "packed":
-        expected = problem.fmt.decode(_encode(problem.fmt, expected))
+    got = vector.op.out.values(before.out.view(after), vector.fmt).astype(np.float64)
+    expected = vector.accepts(precision).answer
+    if vector.op.out.dtype == "packed":
+        expected = vector.fmt.decode(_encode(vector.fmt, expected))
     return got, repeated(expected, got.shape)
 
 
@@ -63,22 +63,22 @@ class BackendOps:
     RANGES = {"gelu": 150, "silu": 150, "convert": 150, "quantize": 150, "rms_norm": 10}  # others have 1
     CONTEXT = 512  # rope positions lie below it
 
-    def cases(self, problems: Problems, seed: int, count: int) -> Iterator[Case]:
-        op, fmt = problems.op, problems.fmt
+    def cases(self, vectors: VectorFactory, seed: int, count: int) -> Iterator[Case]:
+        op, fmt = vectors.op, vectors.fmt
         defaults = {name: values[0] for name, values in op.params.items()}
         for index, shape in enumerate(SHAPES[op.name](fmt)):
-            sizes = dict(zip(problems.steps, shape.sizes, strict=True))
-            if not any(sizes[dim] % step for dim, step in problems.steps.items()):
+            sizes = dict(zip(vectors.steps, shape.sizes, strict=True))
+            if not any(sizes[dim] % step for dim, step in vectors.steps.items()):
                 params = defaults | shape.params
                 yield Case(op.name, fmt.name, sizes, params, shape.layout, "ordinary", seed << 16 | index)
 
-    def problem(self, subject: Subject, case: Case) -> Problem:
-        return self._uniform(subject.problems, case)
+    def vector(self, subject: KernelUnderTest, case: Case) -> TestVector:
+        return self._uniform(subject.vectors, case)
 
     @classmethod
     @lru_cache(maxsize=128)  # kernels of one op and type share their problems
-    def _uniform(cls, problems: Problems, case: Case) -> Problem:
-        op, fmt, rng = problems.op, problems.fmt, np.random.default_rng(case.seed)
+    def _uniform(cls, vectors: VectorFactory, case: Case) -> TestVector:
+        op, fmt, rng = vectors.op, vectors.fmt, np.random.default_rng(case.seed)
         sample, reach = op.sample(case), cls.RANGES.get(case.op, 1)
         inputs = op.fill(sample, fmt, rng)  # kept for expert ids, and for types that gguf cannot encode
         for name, tensor in op.inputs.items():
@@ -91,12 +91,12 @@ class BackendOps:
                 inputs[name] = rng.uniform(-reach, reach, shape).astype(np.float32)
             elif tensor.dtype == "packed" and not fmt.name.endswith("_K") and not fmt.name.startswith("IQ"):
                 inputs[name] = _encode(fmt, rng.uniform(-1, 1, shape))
-        return problems.given(case, inputs)
+        return vectors.given(case, inputs)
 
     def background(self, nbytes: int, seed: int) -> Array:
         return (2 * np.random.default_rng(seed).random(nbytes // 4, np.float32) - 1).view(np.uint8)
 
-    def objection(self, precision: Precision, problem: Problem, before: Frame, after: Array) -> str | None:
+    def objection(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
         for buffer in before.buffers:
             for sentinel in (
                 slice(buffer.end_of_elements, buffer.end),
@@ -104,12 +104,12 @@ class BackendOps:
             ):
                 if not np.array_equal(before.data[sentinel], after[sentinel]):
                     return "sentinel mismatch"
-        got, expected = _got_and_expected(precision, problem, before, after)
+        got, expected = _got_and_expected(precision, vector, before, after)
         if not np.isfinite(got).all():
             return "NaN or infinity"
         error = np.square(got - expected).sum() / max(np.square(expected).sum(), 1e-100)
-        limit = self.LIMITS.get(problem.op.name, self.DEFAULT_LIMIT)
-        if problem.op.name == "quantize":  # its estimate of one code that is off by one
+        limit = self.LIMITS.get(vector.op.name, self.DEFAULT_LIMIT)
+        if vector.op.name == "quantize":  # its estimate of one code that is off by one
             limit = (1 / 64) ** 2 / (0.25 * got.size)
         return f"NMSE {error:.3g} > {limit:.3g}" if error > limit else None
 
@@ -137,48 +137,48 @@ class Allclose:
     TOLERANCES |= dict.fromkeys(["f16", "tf32"], Tolerance(1e-3))
     TOLERANCES |= dict.fromkeys(["bf16", "int8", "q8_1"], Tolerance(1.6e-2))
 
-    def cases(self, problems: Problems, seed: int, count: int) -> Iterator[Case]:
-        op, steps, rng = problems.op, problems.steps, np.random.default_rng(seed)
+    def cases(self, vectors: VectorFactory, seed: int, count: int) -> Iterator[Case]:
+        op, steps, rng = vectors.op, vectors.steps, np.random.default_rng(seed)
         usual = {name: [v for v in values if v not in op.opt_in] for name, values in op.params.items()}
         while count:
             shape = {
                 dim.name: int(rng.integers(dim.high // steps[dim.name]) + 1) * steps[dim.name]
                 for dim in op.dims
             }
-            if math.prod(shape.values()) <= 4 * SMOKE.largest_work:
+            if math.prod(shape.values()) <= 4 * SMOKE.max_work:
                 count -= 1
                 params = {name: values[rng.integers(len(values))] for name, values in usual.items()}
                 profile = "causal" if op.name == "attention" and count % 2 else "ordinary"
                 yield Case(
-                    op.name, problems.fmt.name, shape, params, "contiguous", profile, seed << 16 | count
+                    op.name, vectors.fmt.name, shape, params, "contiguous", profile, seed << 16 | count
                 )
 
-    def problem(self, subject: Subject, case: Case) -> Problem:
+    def vector(self, subject: KernelUnderTest, case: Case) -> TestVector:
         """A test of a float16 kernel starts from float16 tensors."""
-        problem, operands = subject.problems.of(case), subject.kernel.precision(case).operands
+        vector, operands = subject.vectors.of(case), subject.kernel.precision(case).operands
         narrow = next((kind for kind in ("bf16", "f16") if kind in operands), None)
         if narrow is None:
-            return problem
-        floats = {name: array for name, array in problem.inputs.items() if array.dtype == np.float32}
+            return vector
+        floats = {name: array for name, array in vector.inputs.items() if array.dtype == np.float32}
         held = {name: rounded(array, narrow).astype(np.float32) for name, array in floats.items()}
-        return subject.problems.given(case, problem.inputs | held)
+        return subject.vectors.given(case, vector.inputs | held)
 
     def background(self, nbytes: int, seed: int) -> Array:
         return np.zeros(nbytes, np.uint8)
 
-    def objection(self, precision: Precision, problem: Problem, before: Frame, after: Array) -> str | None:
+    def objection(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
         kinds = [*precision.operands, precision.accumulate]
-        kinds += [problem.fmt.name.lower()] * (problem.op.out.dtype == "typed")
+        kinds += [vector.fmt.name.lower()] * (vector.op.out.dtype == "typed")
         tolerance = max((self.TOLERANCES[kind] for kind in kinds), key=lambda one: one.relative)
-        got, expected = _got_and_expected(precision, problem, before, after)
+        got, expected = _got_and_expected(precision, vector, before, after)
         close = np.isclose(got, expected, tolerance.relative, tolerance.absolute)
         return None if close.all() else f"{np.count_nonzero(~close)} of {close.size} elements are not close"
 
 
-def fresh_frame(peer: Peer, problem: Problem) -> Frame:
+def fresh_frame(peer: Peer, vector: TestVector) -> Frame:
     """The problem's frame with the peer's background in place of poison."""
-    poisoned = problem.frame()
-    data = peer.background(len(poisoned.data), problem.case.seed)
+    poisoned = vector.frame()
+    data = peer.background(len(poisoned.data), vector.case.seed)
     for buffer in poisoned.buffers[:-1]:
         buffer.view(data)[...] = buffer.view(poisoned.data)
     return replace(poisoned, data=data)

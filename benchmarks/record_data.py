@@ -13,7 +13,7 @@ from sqlalchemy import Connection, Table
 from gate.db import tables
 from gate.db.connection import Database
 from gate.db.index import intern
-from gate.engine.history.facts import facts_of, revision_of
+from gate.engine.history.facts import revision_of, summaries_of
 from gate.engine.records import Result, Run, Stack, TestedDevice
 from gate.engine.records.timings import Benchmark
 
@@ -129,7 +129,7 @@ _RECORDS: dict[int, str] = {}
 
 
 def _write(connection: Connection, number: int, run: Run) -> None:
-    (found,), (device,) = facts_of(run), run.devices
+    (found,), (device,) = summaries_of(run), run.devices
     record = run.model_dump_json(exclude={"results", "benchmarks", "base"})
     row = (number, run.id, "", run.repository, run.commit, False, str(run.started_at)[:19], record)
     _copy(connection, tables.runs, [row])

@@ -31,7 +31,7 @@ sys.path.insert(0, str(Path(__file__).parent.parent))
 from gate.db.connection import Database, database_url
 from gate.db.service import tables, tokens
 from gate.db.tables import runs
-from gate.engine.leases import Claim
+from gate.engine.leases import LeaseReply
 from tests import postgres
 from tests.conftest import Project
 from tests.github.fake import FakeGitHub
@@ -56,7 +56,7 @@ def simulate(number, secret, replicas, job_s, stop):
     stop.wait(chance.uniform(0, IDLE_S))
     while not stop.is_set():
         one, other = chance.sample(replicas, 2)
-        leases = Claim.model_validate_json(
+        leases = LeaseReply.model_validate_json(
             post(one, "/api/runner/claim", offer.model_dump_json(), headers)
         ).leases
         for lease in leases:

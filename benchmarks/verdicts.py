@@ -17,7 +17,7 @@ from scipy.stats import mannwhitneyu
 
 from gate.engine.records.timings import looks_like_a_clear_loss
 from gate.engine.timing import calibration, verdicts
-from gate.engine.timing.estimates import Timed, loss_of
+from gate.engine.timing.estimates import PairedTiming, loss_of
 
 CELLS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2
 CONTROL = "control/cpu:0"
@@ -61,7 +61,7 @@ class Machine:
             for head in (head_first, not head_first)
         }
         return {
-            NAMES[cell]: Timed(*both)
+            NAMES[cell]: PairedTiming(*both)
             for cell, *both in zip(chosen, medians[False], medians[True], strict=True)
         }
 

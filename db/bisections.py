@@ -13,7 +13,7 @@ from gate.engine.records import BUILD, JUDGED, Run, Stack
 from gate.engine.records.status import decisive
 from gate.engine.selection import Matcher
 
-MOST_TESTS = 50
+MAX_TESTS = 50
 
 
 def recorded_stacks(database: Database) -> dict[str, Stack]:

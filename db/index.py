@@ -5,8 +5,8 @@ import json
 
 from sqlalchemy import Connection, insert, select
 
-from gate.db.tables import LARGEST_INTEGER, entries, facts
-from gate.engine.history.facts import facts_of, revision_of
+from gate.db.tables import MAX_INTEGER, entries, facts
+from gate.engine.history.facts import revision_of, summaries_of
 from gate.engine.records import Record, Run
 
 
@@ -22,9 +22,9 @@ def index(connection: Connection, run: Run, devices: dict[str, int], *, calibrat
             "summary": intern(connection, found.summary),
             "roster": intern(connection, found.roster),
             "started_s": run.started_at.timestamp(),
-            "cases": min(found.cases, LARGEST_INTEGER),
+            "cases": min(found.cases, MAX_INTEGER),
         }
-        for found in facts_of(run, calibration=calibration)
+        for found in summaries_of(run, calibration=calibration)
     ]
     if rows:
         connection.execute(insert(entries), rows)

@@ -8,10 +8,10 @@ from sqlalchemy import Column, ColumnElement, Connection, Select, Text, bindpara
 
 from gate.db.connection import Database
 from gate.db.tables import benchmarks, entries, facts, results, runs
-from gate.engine.history.entries import Entry, History, Place, in_order, place_of
-from gate.engine.history.facts import WRONG, Revision, Roster, Setup, Summary
-from gate.engine.history.names import Names
-from gate.engine.history.timeline import Ancestry, Point, Seen, place_in_time
+from gate.engine.history.entries import ConfigKey, Entry, History, config_key_of, in_order
+from gate.engine.history.facts import WRONG, CodeSummary, JudgedTests, OutcomeSummary, SetupSummary
+from gate.engine.history.names import CardNames
+from gate.engine.history.timeline import Ancestry, Revision, Seen, place_in_time
 from gate.engine.records import Record, Result
 from gate.engine.records.timings import Benchmark
 
@@ -21,7 +21,7 @@ Git = Callable[[Collection[str]], Ancestry]  # what a repository knows, given th
 
 def recorded_cards(database: Database) -> list[str]:
     with database.reading() as connection:
-        setups = _facts(connection, Setup, select(entries.c.setup)).values()
+        setups = _facts(connection, SetupSummary, select(entries.c.setup)).values()
     return sorted({setup.stack.card for setup in setups if not setup.compiled})
 
 
@@ -43,20 +43,20 @@ def history(
         else entries.c.run.in_(select(runs.c.id).where(of_repository(repository)))
     )
     with database.reading() as connection:
-        spans = _spans(connection, entries.c.setup, Setup, own)
-        names = Names((setup, first_s) for setup, first_s, _ in spans.values())
+        spans = _spans(connection, entries.c.setup, SetupSummary, own)
+        names = CardNames((setup, first_s) for setup, first_s, _ in spans.values())
         setups = {number: setup for number, (setup, _, _) in spans.items()}
         wanted: ColumnElement[bool] = true()
         if cards is not None:
             chosen = {names.of(setup) for setup in setups.values() if setup.stack.card in cards}
             wanted = _among(entries.c.setup, (n for n, setup in setups.items() if names.of(setup) in chosen))
         project, points = _timeline(connection, git, own)
-        places: dict[Place, list[Entry]] = {}
+        places: dict[ConfigKey, list[Entry]] = {}
         for group in _entries(connection, wanted & own, setups, points):
             setup = group[0].setup
-            places.setdefault(place_of(setup, names.of(setup), group[0].point), []).extend(group)
+            places.setdefault(config_key_of(setup, names.of(setup), group[0].point), []).extend(group)
         ordered = {place: in_order(places[place]) for place in sorted(places)}
-        yield History(project, ordered, _Details(connection), names)
+        yield History(project, ordered, _StoredDetails(connection), names)
 
 
 def of_repository(name: str) -> ColumnElement[bool]:
@@ -64,8 +64,8 @@ def of_repository(name: str) -> ColumnElement[bool]:
     return func.lower(runs.c.repository) == name.lower()
 
 
-def _timeline(connection: Connection, git: Git, own: ColumnElement[bool]) -> tuple[str, dict[int, Point]]:
-    spans = _spans(connection, entries.c.revision, Revision, own)
+def _timeline(connection: Connection, git: Git, own: ColumnElement[bool]) -> tuple[str, dict[int, Revision]]:
+    spans = _spans(connection, entries.c.revision, CodeSummary, own)
     seen = {number: Seen(*span) for number, span in spans.items()}
     revisions = [one.revision for one in seen.values()]
     ancestry = git({revision.commit for revision in revisions if revision.commit})
@@ -75,10 +75,13 @@ def _timeline(connection: Connection, git: Git, own: ColumnElement[bool]) -> tup
 
 
 def _entries(
-    connection: Connection, wanted: ColumnElement[bool], setups: dict[int, Setup], points: dict[int, Point]
+    connection: Connection,
+    wanted: ColumnElement[bool],
+    setups: dict[int, SetupSummary],
+    points: dict[int, Revision],
 ) -> Iterable[list[Entry]]:
     """In groups that share a place."""
-    summaries = _facts(connection, Summary, select(entries.c.summary).where(wanted))
+    summaries = _facts(connection, OutcomeSummary, select(entries.c.summary).where(wanted))
     columns = entries.c["revision", "started_s", "run", "setup", "summary", "cases", "roster", "run_device"]
     groups: dict[object, list[Entry]] = {}
     rows = connection.execute(select(*columns).where(wanted)).all()
@@ -115,15 +118,15 @@ def _among(column: Column[int], numbers: Iterable[int | None]) -> ColumnElement[
     return column.in_(bindparam(None, listed, expanding=True, literal_execute=True))
 
 
-class _Details:
+class _StoredDetails:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._rosters: dict[int, Roster] = {}
+        self._rosters: dict[int, JudgedTests] = {}
 
     def judged(self, entry: Entry) -> Mapping[str, list[str]]:
         if entry.roster not in self._rosters:
             record = self._connection.execute(select(facts.c.record).where(facts.c.number == entry.roster))
-            self._rosters[entry.roster] = Roster.model_validate_json(record.scalar_one())
+            self._rosters[entry.roster] = JudgedTests.model_validate_json(record.scalar_one())
         return self._rosters[entry.roster].judged
 
     def failures(self, entries: Iterable[Entry]) -> Mapping[tuple[int | None, str], Result]:

@@ -65,7 +65,7 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
         device=device.id,
         uuid=device.uuid,
         outcomes=Counter(result.outcome for result in own.values()),
-        cases=min(sum(result.cases for result in own.values()), tables.LARGEST_INTEGER),
+        cases=min(sum(result.cases for result in own.values()), tables.MAX_INTEGER),
     )
     number: int = connection.execute(row.returning(tables.run_devices.c.number)).scalar_one()
     rows = [

@@ -21,16 +21,16 @@ from sqlalchemy import (
 
 REVISION = "0005"  # the newest migration
 INDEX_REVISION = "0005"  # the newest that changes `entries` or `facts`, which are then made anew
-LARGEST_INTEGER = 2**31 - 1
-LONGEST_LABEL = 600  # PostgreSQL indexes 2,704 bytes at most, and a character may take four
+MAX_INTEGER = 2**31 - 1
+MAX_LABEL_CHARS = 600  # PostgreSQL indexes 2,704 bytes at most, and a character may take four
 
 
-class Label(TypeDecorator[str]):
+class LabelColumn(TypeDecorator[str]):
     """Outside text, in a column that is only searched. The row's `record` has it as it was given."""
 
     impl = Text
     cache_ok = True
-    longest = LONGEST_LABEL
+    longest = MAX_LABEL_CHARS
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
         """Text that PostgreSQL would refuse, for a NUL or its length, is cut and ends in its hash."""
@@ -40,7 +40,7 @@ class Label(TypeDecorator[str]):
         return start + hashlib.sha256(value.encode()).hexdigest()[:32]
 
 
-class ShortLabel(Label):
+class ShortLabelColumn(LabelColumn):
     impl = String(64)  # type: ignore[assignment]
     cache_ok = True
     longest = 64
@@ -60,10 +60,10 @@ runs = Table(
     "runs",
     metadata,
     Column("number", Integer, primary_key=True),
-    Column("id", ShortLabel, nullable=False, unique=True),
+    Column("id", ShortLabelColumn, nullable=False, unique=True),
     Column("digest", String(64), nullable=False),
-    Column("repository", Label, nullable=False),
-    Column("commit", ShortLabel, index=True),
+    Column("repository", LabelColumn, nullable=False),
+    Column("commit", ShortLabelColumn, index=True),
     Column("dirty", Boolean, nullable=False),
     Column("started_at", DateTime(timezone=True), nullable=False),
     Column("record", JSON, nullable=False),
@@ -73,7 +73,7 @@ stacks = Table(
     "stacks",
     metadata,
     Column("digest", String(64), primary_key=True),
-    Column("card", Label, nullable=False, index=True),
+    Column("card", LabelColumn, nullable=False, index=True),
     Column("record", JSON, nullable=False),
 )
 
@@ -84,8 +84,8 @@ run_devices = Table(
     Column("number", Integer, primary_key=True),
     Column("run", ForeignKey("runs.number"), nullable=False, index=True),
     Column("stack", ForeignKey("stacks.digest"), nullable=False, index=True),
-    Column("device", Label, nullable=False),
-    Column("uuid", Label, nullable=False),
+    Column("device", LabelColumn, nullable=False),
+    Column("uuid", LabelColumn, nullable=False),
     Column("outcomes", JSON, nullable=False),
     Column("cases", Integer, nullable=False),
 )
@@ -95,7 +95,7 @@ results = Table(
     metadata,
     Column("run_device", ForeignKey("run_devices.number"), primary_key=True),
     Column("position", Integer, primary_key=True),  # in the run file
-    Column("test", Label, nullable=False),
+    Column("test", LabelColumn, nullable=False),
     Column("outcome", String(16), nullable=False),
     Column("record", JSON, nullable=False),
     Index(None, "outcome", "run_device"),
@@ -107,7 +107,7 @@ benchmarks = Table(
     metadata,
     Column("run_device", ForeignKey("run_devices.number"), primary_key=True),
     Column("position", Integer, primary_key=True),  # in the run file
-    Column("name", Label, nullable=False),
+    Column("name", LabelColumn, nullable=False),
     Column("record", JSON, nullable=False),
     Column("pairs", JSON, nullable=False),  # the samples, which reports need not read
 )

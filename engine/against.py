@@ -6,13 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.faults import NO_OUTPUT, FindingKind
 from gate.engine.frames import Frame
 from gate.engine.judge import Finding
-from gate.engine.problems import Problem
+from gate.engine.problems import TestVector
 from gate.engine.same_failure import SeenFailures
 from gate.reference.floats import Array
 
@@ -31,29 +31,34 @@ _FAILURES: dict[FindingKind, int] = {"compile_error": 1, "timeout": 3, "crash": 
 FAILURES = 20
 FAILURES_WHEN_OUT_OF_TIME = 6
 FAILURES_WHILE_SHRINKING = 2
-LONGEST_S = 60
-MOST_ROUNDS = 5000
+MAX_RERUN_S = 60
+MAX_ROUNDS = 5000
 QUIET_ROUNDS = 200  # then both start afresh, in case only a new process fails
 
 
-def can_run(subject: Subject, problems: list[Problem]) -> bool:
-    cases = (problem.case for problem in problems)
+def can_run(subject: KernelUnderTest, vectors: list[TestVector]) -> bool:
+    cases = (vector.case for vector in vectors)
     return not subject.missing_features() and all(subject.accepts(c) and subject.has_room(c) for c in cases)
 
 
 def blame(
-    suspect: Subject, other: Subject, problems: list[Problem], finding: Finding, *, most: int = FAILURES
+    suspect: KernelUnderTest,
+    other: KernelUnderTest,
+    vectors: list[TestVector],
+    finding: Finding,
+    *,
+    most: int = FAILURES,
 ) -> Blame:
     """The suspect has failed once. Run both in turn, until the other fails alike or that is unlikely."""
-    if not can_run(other, problems):
+    if not can_run(other, vectors):
         return "alone"
     seen, enough = (
-        SeenFailures(suspect.allowed(problems[-1])),
+        SeenFailures(suspect.allowed(vectors[-1])),
         min(most, _FAILURES.get(finding.kind, FAILURES)),
     )
-    deadline, failures, quiet = time.monotonic() + LONGEST_S, 1, 0
-    for rounds in range(1, MOST_ROUNDS + 1):
-        if theirs := other.attempt_in_order(problems):
+    deadline, failures, quiet = time.monotonic() + MAX_RERUN_S, 1, 0
+    for rounds in range(1, MAX_ROUNDS + 1):
+        if theirs := other.attempt_in_order(vectors):
             if theirs.kind == "unsupported":
                 return "alone"
             seen.add(theirs)
@@ -61,11 +66,11 @@ def blame(
                 return "both"
         if failures >= enough:
             break
-        if time.monotonic() > deadline or rounds == MOST_ROUNDS:
+        if time.monotonic() > deadline or rounds == MAX_ROUNDS:
             if failures < min(rounds, FAILURES_WHEN_OUT_OF_TIME):
                 return "too_rare"
             break
-        again = suspect.attempt_in_order(problems)
+        again = suspect.attempt_in_order(vectors)
         is_its_own = again and seen.likeness(again) != "same"
         failures, quiet = (failures + 1, 0) if is_its_own else (failures, quiet + 1)
         if quiet and not quiet % QUIET_ROUNDS:
@@ -77,18 +82,18 @@ def blame(
     if (
         most == FAILURES
         and finding.got is not None
-        and _both_read_stale_memory(suspect, other, problems, seen)
+        and _both_read_stale_memory(suspect, other, vectors, seen)
     ):
         return "both"
     return "differs"
 
 
 def _both_read_stale_memory(
-    suspect: Subject, other: Subject, problems: list[Problem], seen: SeenFailures
+    suspect: KernelUnderTest, other: KernelUnderTest, vectors: list[TestVector], seen: SeenFailures
 ) -> bool:
     """The two processes have run different cases. In new ones, such outputs change, and then agree."""
     _restart(suspect, other)
-    ours, theirs = suspect.attempt_in_order(problems), other.attempt_in_order(problems)
+    ours, theirs = suspect.attempt_in_order(vectors), other.attempt_in_order(vectors)
     if theirs and seen.likeness(theirs) == "same":
         return False
     if ours is None:
@@ -99,17 +104,17 @@ def _both_read_stale_memory(
     return fresh.likeness(ours) == "same"
 
 
-def _restart(*subjects: Subject) -> None:
+def _restart(*subjects: KernelUnderTest) -> None:
     for subject in subjects:
         subject.backend.restart()
 
 
 @dataclass
-class Against(Subject):
+class DifferentialKernel(KernelUnderTest):
     """The head's kernel, without the failures that the base shares, so that a trial looks past them."""
 
-    head: Subject = field(kw_only=True)
-    base: Subject = field(kw_only=True)
+    head: KernelUnderTest = field(kw_only=True)
+    base: KernelUnderTest = field(kw_only=True)
     patience_s: float = field(kw_only=True)  # for shared crashes and hangs
     wanted: Callable[[Case], bool] = field(kw_only=True)  # the cases to compare
     in_step: bool = False  # the base runs every case too, so that both have the same stale memory
@@ -138,30 +143,30 @@ class Against(Subject):
     def run(self, case: Case, frame: Frame) -> Array | Finding:
         return self.head.run(case, frame)
 
-    def expect(self, problems: list[Problem]) -> None:
+    def expect(self, vectors: list[TestVector]) -> None:
         """Shared failures are common here, and each is followed by reruns."""
 
-    def attempt(self, problem: Problem) -> Finding | None:
-        return self.attempt_in_order([problem])
+    def attempt(self, vector: TestVector) -> Finding | None:
+        return self.attempt_in_order([vector])
 
-    def attempt_in_order(self, problems: list[Problem]) -> Finding | None:
-        if not (self.conviction or self.wanted(problems[-1].case)):
+    def attempt_in_order(self, vectors: list[TestVector]) -> Finding | None:
+        if not (self.conviction or self.wanted(vectors[-1].case)):
             return None
         if self.patience_s < 0 and not self.conviction:
             self.gave_up = True
-            raise Outage("too many cases crash or hang on both sides")
+            raise InfrastructureError("too many cases crash or hang on both sides")
         began = time.monotonic()
-        finding = self.head.attempt_in_order(problems)
+        finding = self.head.attempt_in_order(vectors)
         if finding and finding.kind == "unsupported":
             return finding
         self.had_an_output |= not (finding and finding.kind in NO_OUTPUT)
         if not finding:
-            if self.in_step and can_run(self.base, problems):
-                theirs = self.base.attempt_in_order(problems)
+            if self.in_step and can_run(self.base, vectors):
+                theirs = self.base.attempt_in_order(vectors)
                 self.in_step = not (theirs and theirs.is_costly)  # then its memory is gone anyway
             return None
         most = FAILURES_WHILE_SHRINKING if self.conviction else FAILURES
-        blamed = blame(self.head, self.base, problems, finding, most=most)
+        blamed = blame(self.head, self.base, vectors, finding, most=most)
         if blamed in ("alone", "differs"):
             self.conviction = blamed
             return finding

@@ -7,7 +7,7 @@ from typing import Protocol
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.faults import FaultKind
 from gate.engine.frames import Frame
 from gate.reference.floats import Array
@@ -28,7 +28,7 @@ class Fault:
     fatal: bool = False  # the kernel's process has ended, and the next case needs a new one
 
 
-class SlowCompile(Outage):
+class SlowCompile(InfrastructureError):
     """The time limit for compiling has passed. That depends on the driver and the machine's load."""
 
 

@@ -2,44 +2,44 @@
 
 from collections.abc import Iterable, Iterator
 
-from gate.engine.attempts import Subject
-from gate.engine.errors import Outage
-from gate.engine.problems import Series
+from gate.engine.attempts import KernelUnderTest
+from gate.engine.errors import InfrastructureError
+from gate.engine.problems import VectorSeries
 
-LARGEST_BATCH = 24
+MAX_BATCH = 24
 
 
-def announced(subject: Subject, all_series: Iterable[Series]) -> Iterator[Series]:
+def announced(subject: KernelUnderTest, all_series: Iterable[VectorSeries]) -> Iterator[VectorSeries]:
     """The same series, of which the subject is told ahead. The next batch is made while the device works."""
     batches = _batches(all_series)
     batch = next(batches, [])
     while batch:
         if _is_small(batch[0]):
-            subject.expect([problem for series in batch for problem in series.problems * series.repeats])
+            subject.expect([vector for series in batch for vector in series.vectors * series.repeats])
         try:
             upcoming = next(batches, [])
-        except Outage:
+        except InfrastructureError:
             yield from batch  # a failure among these outranks a later reference's error
             raise
         yield from batch
         batch = upcoming
 
 
-def _batches(all_series: Iterable[Series]) -> Iterator[list[Series]]:
+def _batches(all_series: Iterable[VectorSeries]) -> Iterator[list[VectorSeries]]:
     """A large series stands alone. Batches start short, since a broken kernel mostly fails at once."""
-    batch: list[Series] = []
+    batch: list[VectorSeries] = []
     length = 1
     try:
         for series in all_series:
             if batch and (len(batch) >= length or not (_is_small(series) and _is_small(batch[0]))):
                 yield batch
-                batch, length = [], min(2 * length, LARGEST_BATCH)
+                batch, length = [], min(2 * length, MAX_BATCH)
             batch.append(series)
-    except Outage:
+    except InfrastructureError:
         yield from filter(None, [batch])
         raise
     yield from filter(None, [batch])
 
 
-def _is_small(series: Series) -> bool:
-    return all(problem.is_small for problem in series.problems)
+def _is_small(series: VectorSeries) -> bool:
+    return all(vector.is_small for vector in series.vectors)

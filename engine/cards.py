@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 
-from gate.engine.architectures import generation as generation
 from gate.engine.architectures import implied
 
-LONGEST_SPELLING = 300
+MAX_SPELLING_CHARS = 300
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ _FAMILIES = {"P100", "V100", "V100S", "A100", "A800", "H100", "H800"}  # each so
 
 
 def resolve(spelling: str) -> Card:
-    text = " ".join(re.sub(r"\((?:R|TM)\)|[®™]", " ", spelling[:LONGEST_SPELLING], flags=re.I).split())
+    text = " ".join(re.sub(r"\((?:R|TM)\)|[®™]", " ", spelling[:MAX_SPELLING_CHARS], flags=re.I).split())
     for pattern, name in _SOFTWARE.items():
         if re.search(pattern, text, re.I):
             return Card("software", name)

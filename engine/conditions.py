@@ -9,7 +9,7 @@ from typing import Any
 from gate.engine.cases import Case
 from gate.engine.errors import UsageError, unknown
 
-LONGEST_CONDITION = 500
+MAX_CONDITION_CHARS = 500
 
 _OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -32,7 +32,7 @@ _STRUCTURE = (ast.BoolOp, ast.And, ast.Or, ast.BinOp, ast.UnaryOp, ast.Compare, 
 
 
 @dataclass(frozen=True)
-class Condition:
+class CaseFilter:
     text: str
     tree: ast.expr
 
@@ -53,10 +53,10 @@ class Condition:
             raise UsageError(f"cannot evaluate {self.text!r}: {error}") from None
 
 
-def parse(text: str) -> Condition:
+def parse(text: str) -> CaseFilter:
     try:
-        if len(text) > LONGEST_CONDITION:
-            raise ValueError(f"it is longer than {LONGEST_CONDITION} characters")
+        if len(text) > MAX_CONDITION_CHARS:
+            raise ValueError(f"it is longer than {MAX_CONDITION_CHARS} characters")
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"cannot read {text[:80]!r}: {getattr(error, 'msg', error)}") from None
@@ -65,7 +65,7 @@ def parse(text: str) -> Condition:
             raise UsageError(
                 f"cannot read {text!r}: use names, numbers, + - * // %, comparisons, and, or, not"
             )
-    return Condition(text, tree)
+    return CaseFilter(text, tree)
 
 
 def _value(node: ast.expr, names: dict[str, Any]) -> Any:

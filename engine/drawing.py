@@ -41,7 +41,7 @@ def cases(op: Op, fmt: Format, profile: Profile) -> st.SearchStrategy[Case]:
 
 
 def _within_budget(shape: dict[str, int], steps: dict[str, int], profile: Profile) -> dict[str, int]:
-    while math.prod(shape.values()) > profile.largest_work:
+    while math.prod(shape.values()) > profile.max_work:
         longest = max(shape, key=lambda dim: shape[dim] // steps[dim])
         if shape[longest] == steps[longest]:
             break

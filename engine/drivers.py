@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from gate.engine.errors import UsageError
 
-Version = tuple[int, ...]
+DriverVersion = tuple[int, ...]
 
-_COMPARISONS: dict[str, Callable[[Version, Version], bool]] = {
+_COMPARISONS: dict[str, Callable[[DriverVersion, DriverVersion], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
     ">": operator.gt,
@@ -32,7 +32,7 @@ _SHAPES = (
 )
 
 
-def parse_version(text: str) -> Version | None:
+def parse_version(text: str) -> DriverVersion | None:
     """Each part is an integer, so 535.309 follows 535.54. Mesa's "26.0.0-devel" precedes 26.0.0."""
     if not (found := re.match(r"\d+(?:\.\d+)*", text)):
         return None
@@ -43,7 +43,7 @@ def parse_version(text: str) -> Version | None:
 @dataclass(frozen=True)
 class DriverRange:
     family: str
-    bounds: tuple[tuple[str, Version], ...]
+    bounds: tuple[tuple[str, DriverVersion], ...]
 
     def contains(self, family: str, version: str) -> bool:
         """A bound compares as many parts as it has: `== 580` and `<= 580` both take in 580.95.05."""

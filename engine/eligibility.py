@@ -10,12 +10,12 @@ from typing import Literal
 
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.policy import Policy
-from gate.engine.records import FAILING, JUDGED, Declared, Gap, Result, Run, Stack
+from gate.engine.records import FAILING, JUDGED, DeclaredPart, Gap, Result, Run, Stack
 from gate.engine.records.status import is_result_of, partial_gaps
 from gate.engine.records.timings import Benchmark, is_bundled_control
 from gate.engine.words import PLACEHOLDER
 
-Chooser = Callable[[Stack], bool]
+StackFilter = Callable[[Stack], bool]
 Exclusion = Literal[
     "other_commit", "reported", "dirty", "bundled", "calibration", "not_compared", "other_base"
 ]
@@ -30,7 +30,9 @@ WHY_EXCLUDED: dict[Exclusion, str] = {
 }
 
 
-def exclusion(run: Run, commit: str, *, is_change: bool, other_bases: Collection[str]) -> Exclusion | None:
+def exclusion_reason(
+    run: Run, commit: str, *, is_change: bool, other_bases: Collection[str]
+) -> Exclusion | None:
     """Why the run says nothing about the commit, for better or worse."""
     compared = run.comparison
     holds: dict[Exclusion, bool] = {
@@ -45,12 +47,12 @@ def exclusion(run: Run, commit: str, *, is_change: bool, other_bases: Collection
     return next((reason for reason in holds if holds[reason]), None)
 
 
-def devices_of(run: Run, chosen: Chooser) -> set[str]:
+def devices_of(run: Run, chosen: StackFilter) -> set[str]:
     return {device.id for device in run.devices if chosen(device.stack)}
 
 
 @dataclass(frozen=True, eq=False)
-class Evidence:
+class EligibleRun:
     """A run that counts, held to the base branch's policy. It may fail a commit that it cannot pass."""
 
     run: Run
@@ -109,7 +111,7 @@ class Evidence:
         timed = [*self.run.timed, *(cell for cell in own_cells if cell.verdict == "same")]
         return any(cell.device in devices for cell in timed)
 
-    def devices_that_ran(self, part: Declared) -> set[str]:
+    def devices_that_ran(self, part: DeclaredPart) -> set[str]:
         """Those on which this part of the project was judged, or timed."""
         run = self.run
         if part.kind == "bench":
@@ -120,5 +122,5 @@ class Evidence:
         return {r.device for r in run.results if r.outcome in JUDGED and is_result_of(part, r)}
 
 
-def _is_cell_of(part: Declared, name: str) -> bool:
+def _is_cell_of(part: DeclaredPart, name: str) -> bool:
     return name == part.name or name.startswith((f"{part.name}/", f"{part.name}["))

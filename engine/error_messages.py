@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, get_args
 
-Likeness = Literal["same", "unsure", "different"]
+Similarity = Literal["same", "unsure", "different"]
 
 # How many times an error may grow
 SAME_GROWTH = 2
@@ -18,7 +18,7 @@ SAME_GROWTH_IF_RANDOM = 10  # where it differs from run to run on the base
 DIFFERENT_GROWTH = 100
 ROUNDING = 1e-4  # relative, of a printed value
 LONG_ERROR = 600  # characters; a record may have lost the start of a longer one
-LONGEST_COMPARED = 200_000  # characters
+MAX_COMPARED_CHARS = 200_000  # characters
 LINES_OF_A_LOG = 10
 
 _PYTEST_ERROR = re.compile(r"((?:^E(?: .*)?(?:\n|\Z))+)(?:\n*\S+:\d+: ([A-Z]\w*)$)?", re.M)
@@ -76,12 +76,12 @@ class _Error:
     has_random_inputs: bool
 
 
-def least_alike(likenesses: Iterable[Likeness]) -> Likeness:
-    return max(likenesses, key=get_args(Likeness).index, default="same")
+def least_alike(likenesses: Iterable[Similarity]) -> Similarity:
+    return max(likenesses, key=get_args(Similarity).index, default="same")
 
 
-def most_alike(likenesses: Iterable[Likeness]) -> Likeness:
-    return min(likenesses, key=get_args(Likeness).index, default="different")
+def most_alike(likenesses: Iterable[Similarity]) -> Similarity:
+    return min(likenesses, key=get_args(Similarity).index, default="different")
 
 
 def error_names(message: str) -> list[str]:
@@ -125,10 +125,10 @@ def _pytest_errors(message: str) -> list[str]:
     return errors
 
 
-def compare_messages(message: str, on_base: Sequence[str]) -> Likeness:
+def compare_messages(message: str, on_base: Sequence[str]) -> Similarity:
     """Whether the base has each of its errors. Several runs of the base show which numbers are random."""
     likeness = _compare_errors(message, on_base)
-    if likeness == "same" and len(message) > LONGEST_COMPARED:
+    if likeness == "same" and len(message) > MAX_COMPARED_CHARS:
         return "unsure"  # its end may have been cut off
     if likeness == "different" and _has_the_same_complaints(message, on_base):
         return "unsure"
@@ -143,7 +143,7 @@ def _has_the_same_complaints(message: str, on_base: Sequence[str]) -> bool:
     return bool(ours) and _compare_errors(ours, theirs) != "different"
 
 
-def _compare_errors(message: str, on_base: Sequence[str]) -> Likeness:
+def _compare_errors(message: str, on_base: Sequence[str]) -> Similarity:
     errors, runs = errors_in(message), list(map(errors_in, dict.fromkeys(on_base)))
     likeness = least_alike(_compare_explained(error, runs) for error in errors)
     if likeness == "different" and len({frozenset(_gist(error).words for error in run) for run in runs}) > 1:
@@ -155,7 +155,7 @@ def _compare_errors(message: str, on_base: Sequence[str]) -> Likeness:
     return likeness
 
 
-def _compare_explained(error: str, runs: list[list[str]]) -> Likeness:
+def _compare_explained(error: str, runs: list[list[str]]) -> Similarity:
     """pytest explains an assertion with names and shortened values, which a harmless edit can change."""
     gist = _gist(error)
     likeness = _compare(gist, [list(map(_gist, run)) for run in runs])
@@ -202,7 +202,7 @@ def _is_an_error_size(number: re.Match[str], *, is_integer: bool) -> bool:
     return not is_integer and bool(_ERROR_LABEL.search(before[-80:]) or _UNDER_A_LIMIT.match(after))
 
 
-def _compare(error: _Error, runs: list[list[_Error]]) -> Likeness:
+def _compare(error: _Error, runs: list[list[_Error]]) -> Similarity:
     alike = [[one for one in run if one.words == error.words] for run in runs]
     versions = {frozenset(run) for run in alike if run}
     is_random = error.has_random_inputs or len(versions) > 1
@@ -210,7 +210,7 @@ def _compare(error: _Error, runs: list[list[_Error]]) -> Likeness:
     return most_alike(_compare_numbers(error, one, candidates, is_random=is_random) for one in candidates)
 
 
-def _compare_numbers(new: _Error, old: _Error, others: set[_Error], *, is_random: bool) -> Likeness:
+def _compare_numbers(new: _Error, old: _Error, others: set[_Error], *, is_random: bool) -> Similarity:
     if len(new.sizes) != len(old.sizes):
         return "unsure"
     allowed = SAME_GROWTH_IF_RANDOM if is_random else SAME_GROWTH
@@ -227,7 +227,7 @@ def _compare_numbers(new: _Error, old: _Error, others: set[_Error], *, is_random
     return least_alike(likenesses)
 
 
-def _by_growth(new: float, old: float, allowed: float) -> Likeness:
+def _by_growth(new: float, old: float, allowed: float) -> Similarity:
     if new <= allowed * old:
         return "same"
     return "unsure" if new <= DIFFERENT_GROWTH * old else "different"

@@ -8,11 +8,11 @@ class UsageError(Exception):
     """Bad usage, config or input."""
 
 
-class Outage(Exception):
+class InfrastructureError(Exception):
     """Our fault or the machine's: the kernel is not to blame, and nothing can be said of it."""
 
 
-class DeviceUnavailable(Outage):
+class DeviceUnavailable(InfrastructureError):
     """The device cannot be opened, or no longer answers."""
 
 

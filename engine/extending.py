@@ -17,7 +17,7 @@ Axes = Sequence[str] | Tensor
 
 _CASE_FIELDS = ("op", "type", "shape", "params", "layout", "profile", "seed")
 _INPUT_DTYPES = ("float32", "int32", "packed")
-LARGEST_DIMENSION = 1 << 20
+MAX_DIMENSION = 1 << 20
 
 
 def block_format(
@@ -67,9 +67,9 @@ def op(
     for name in steps.keys() - dims.keys():
         raise UsageError(unknown("dimension", name, dims))
     if not all(
-        isinstance(size, int) and 0 < size <= LARGEST_DIMENSION for size in (*dims.values(), *steps.values())
+        isinstance(size, int) and 0 < size <= MAX_DIMENSION for size in (*dims.values(), *steps.values())
     ):
-        raise UsageError(f"sizes in dims and multiple_of must be integers from 1 to {LARGEST_DIMENSION:,}")
+        raise UsageError(f"sizes in dims and multiple_of must be integers from 1 to {MAX_DIMENSION:,}")
     if not inputs or not all(values.values()):
         raise UsageError("an op needs at least one input, and each parameter at least one value")
     tensors = {name: _tensor(name, axes, dims) for name, axes in inputs.items()}

@@ -14,8 +14,8 @@ from gate.reference.formats import Format
 
 ALIGNMENT = 256  # as cudaMalloc gives, and the most that Vulkan may ask of a binding
 VECTOR_BYTES = 16
-SMALLEST_GUARD = 2048
-LARGEST_GUARD = 65_536
+MIN_GUARD = 2048
+MAX_GUARD = 65_536
 
 # Each reads as the same kind of value in float32, float16 and bfloat16. NaN survives a product with
 # zero but fmax() drops it, so half of the cases use a huge number instead.
@@ -56,7 +56,7 @@ def _place(name: str, tensor: Tensor, fmt: Format, case: Case, *, after: int, va
         stride += (1 + variety % 3) * unit // itemsize
     elif case.layout == "offset":
         offset = (fmt.alignment if packed else 1) * (1 + variety % 2 * 2)
-    guard = aligned(min(max(SMALLEST_GUARD, 2 * stride * itemsize), LARGEST_GUARD))
+    guard = aligned(min(max(MIN_GUARD, 2 * stride * itemsize), MAX_GUARD))
     span = (offset + math.prod(shape[:-1]) * stride) * itemsize
     return Buffer(name, dtype, shape, stride, offset, after + guard, after + guard + aligned(span) + guard)
 

@@ -10,19 +10,26 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gate.engine.acceptance import accepting
-from gate.engine.eligibility import WHY_EXCLUDED, Chooser, Evidence, Exclusion, devices_of, exclusion
-from gate.engine.policy import Policy, Required
-from gate.engine.records import Declared, ExitCode, Gap, Run, Stack
+from gate.engine.eligibility import (
+    WHY_EXCLUDED,
+    EligibleRun,
+    Exclusion,
+    StackFilter,
+    devices_of,
+    exclusion_reason,
+)
+from gate.engine.policy import CardRequirement, Policy
+from gate.engine.records import DeclaredPart, ExitCode, Gap, Run, Stack
 
-State = Literal["success", "failure", "pending", "approval", "no_answer"]
+CheckState = Literal["success", "failure", "pending", "approval", "no_answer"]
 JobState = Literal["running", "waiting", "approval", "offline", "given_up", "unreadable"]
-Status = Literal["passed", "failed", "no_answer", "missing"] | JobState
+ObligationState = Literal["passed", "failed", "no_answer", "missing"] | JobState
 ObligationKind = Literal["card", "runner", "part", "any"]
 _NEAREST_FIRST: tuple[JobState, ...] = ("running", "waiting", "approval", "offline")
 
 
 @dataclass(frozen=True)
-class Owed:
+class PendingJob:
     """A job that has brought no run."""
 
     state: JobState
@@ -35,14 +42,14 @@ class Owed:
     def may_come(self) -> bool:
         return self.state in _NEAREST_FIRST
 
-    def may_meet(self, required: Required) -> bool:
+    def may_meet(self, required: CardRequirement) -> bool:
         if self.only:
             return self.only == required.label
         return any(map(required.met_by, self.stacks)) if self.stacks else self.may_come
 
 
 @dataclass(frozen=True)
-class Runner:
+class RunnerStatus:
     """A machine that was asked to test the commit. For a server, it is a kind of card with its drivers.
 
     A `listed` one always owes an answer. It and an `offered` one owe a pass if no card is required.
@@ -52,14 +59,14 @@ class Runner:
     name: str
     duty: Literal["listed", "offered", "optional"]
     runs: Sequence[Run] = ()
-    jobs: Sequence[Owed] = ()
+    jobs: Sequence[PendingJob] = ()
 
 
 @dataclass(frozen=True)
-class Standing:
+class ObligationStatus:
     """How an obligation, or one stack, stands."""
 
-    status: Status
+    status: ObligationState
     reason: str = ""
     run: Run | None = None
 
@@ -70,18 +77,18 @@ class Obligation:
 
     kind: ObligationKind
     label: str
-    standing: Standing
+    standing: ObligationStatus
 
 
 @dataclass(frozen=True)
 class Decision:
     commit: str
-    state: State
+    state: CheckState
     policy: Policy
     obligations: list[Obligation]
-    stacks: list[tuple[Stack, Standing]]  # each that a run reached
+    stacks: list[tuple[Stack, ObligationStatus]]  # each that a run reached
     runs: list[Run]  # those that still speak, with acceptances applied
-    owed: list[Owed]
+    owed: list[PendingJob]
     excluded: list[tuple[Run, Exclusion]]
     problems: list[Gap]
 
@@ -97,7 +104,7 @@ class Decision:
 def decide(
     commit: str,
     policy: Policy,
-    runners: Sequence[Runner],
+    runners: Sequence[RunnerStatus],
     *,
     is_change: bool = False,
     accepted: Sequence[str] = (),
@@ -108,15 +115,15 @@ def decide(
 
     A comparison with one of the `other_bases` does not count. Any of the `problems` rules out success.
     """
-    received = [_Received(runner, [], []) for runner in runners]
+    received = [_RunnerResults(runner, [], []) for runner in runners]
     for one in received:
         for run in one.runner.runs:
-            if reason := exclusion(run, commit, is_change=is_change, other_bases=other_bases):
+            if reason := exclusion_reason(run, commit, is_change=is_change, other_bases=other_bases):
                 one.excluded.append((run, reason))
             else:
-                one.evidence.append(Evidence(accepting(run, accepted), policy))
-    everything = _Received(
-        Runner("", "optional", jobs=[job for runner in runners for job in runner.jobs]),
+                one.evidence.append(EligibleRun(accepting(run, accepted), policy))
+    everything = _RunnerResults(
+        RunnerStatus("", "optional", jobs=[job for runner in runners for job in runner.jobs]),
         [evidence for one in received for evidence in one.evidence],
         [pair for one in received for pair in one.excluded],
     )
@@ -141,7 +148,9 @@ def decide(
     )
 
 
-def _state(obligations: list[Obligation], runs: list[Run], jobs: list[Owed], problems: list[Gap]) -> State:
+def _state(
+    obligations: list[Obligation], runs: list[Run], jobs: list[PendingJob], problems: list[Gap]
+) -> CheckState:
     states, statuses = {job.state for job in jobs}, {one.standing.status for one in obligations}
     if any(run.failed for run in runs):
         return "failure"
@@ -157,7 +166,7 @@ def _state(obligations: list[Obligation], runs: list[Run], jobs: list[Owed], pro
 
 
 def _obligations(
-    policy: Policy, received: list["_Received"], everything: "_Received"
+    policy: Policy, received: list["_RunnerResults"], everything: "_RunnerResults"
 ) -> Iterator[Obligation]:
     for card in policy.required:
         yield Obligation("card", card.label, everything.pass_on(card))
@@ -174,79 +183,85 @@ def _obligations(
 
 
 @dataclass(frozen=True)
-class _Received:
+class _RunnerResults:
     """What has come from one runner, or from all of them."""
 
-    runner: Runner
-    evidence: list[Evidence]
+    runner: RunnerStatus
+    evidence: list[EligibleRun]
     excluded: list[tuple[Run, Exclusion]]
 
-    def standing_on(self, chosen: Chooser) -> Standing | None:
+    def standing_on(self, chosen: StackFilter) -> ObligationStatus | None:
         reaching = ((one, devices_of(one.run, chosen)) for one in self.evidence)
         return _best([_standing(one, devices) for one, devices in reaching if devices])
 
-    def pass_on(self, card: Required) -> Standing:
+    def pass_on(self, card: CardRequirement) -> ObligationStatus:
         excluded = [why for run, why in self.excluded if devices_of(run, card.met_by)]
         jobs = [job for job in self.runner.jobs if job.may_meet(card)]
         return _awaiting(self.standing_on(card.met_by), jobs, excluded)
 
-    def any_pass(self) -> Standing:
+    def any_pass(self) -> ObligationStatus:
         return self._of_runner([_standing(one, devices_of(one.run, lambda _: True)) for one in self.evidence])
 
-    def delivery(self) -> Standing:
+    def delivery(self) -> ObligationStatus:
         """Whether it has an answer on some device. A machine on which nothing can run has none to give."""
         standings = []
         for one in self.evidence:
             if all(gap.kind == "nothing_tested" for gap in one.gaps):
-                standings.append(Standing("passed"))
+                standings.append(ObligationStatus("passed"))
             else:
                 each_device = [{device.id} for device in one.run.devices] or [set()]
                 standings += [_standing(one, devices) for devices in each_device]
         return self._of_runner(standings)
 
-    def _of_runner(self, standings: list[Standing]) -> Standing:
+    def _of_runner(self, standings: list[ObligationStatus]) -> ObligationStatus:
         """A file that cannot be read may have held a failure, so no earlier pass makes up for it."""
         for job in self.runner.jobs:
             if job.state == "unreadable" and self.runner.duty != "optional":
-                return Standing(job.state, job.reason)
+                return ObligationStatus(job.state, job.reason)
         return _awaiting(_best(standings), self.runner.jobs, [why for _, why in self.excluded])
 
-    def result_for(self, part: Declared) -> Standing:
+    def result_for(self, part: DeclaredPart) -> ObligationStatus:
         ran = [_standing(one, {device}) for one in self.evidence for device in one.devices_that_ran(part)]
         standing = _awaiting(_best(ran), [job for job in self.runner.jobs if job.may_come], [])
         if standing.status != "missing":
             return standing
         untested = (untested for one in self.evidence for untested in one.run.untested)
-        return Standing("missing", next((one.reason for one in untested if one.backend == part.backend), ""))
+        return ObligationStatus(
+            "missing", next((one.reason for one in untested if one.backend == part.backend), "")
+        )
 
 
-def _standing(evidence: Evidence, devices: set[str]) -> Standing:
+def _standing(evidence: EligibleRun, devices: set[str]) -> ObligationStatus:
     if evidence.fails_on(devices):
-        return Standing("failed", run=evidence.run)
+        return ObligationStatus("failed", run=evidence.run)
     if gap := evidence.gap_on(devices):
-        return Standing("no_answer", gap.message, evidence.run)
-    return Standing("passed", run=evidence.run)
+        return ObligationStatus("no_answer", gap.message, evidence.run)
+    return ObligationStatus("passed", run=evidence.run)
 
 
-def _best(standings: list[Standing]) -> Standing | None:
+def _best(standings: list[ObligationStatus]) -> ObligationStatus | None:
     """A failure stands, a pass outranks no answer, and a newer run outranks an older one."""
 
-    def rank(one: Standing) -> tuple[bool, bool, bool, float]:
+    def rank(one: ObligationStatus) -> tuple[bool, bool, bool, float]:
         whole, time_s = (not one.run.is_partial, one.run.started_at.timestamp()) if one.run else (True, 0.0)
         return one.status == "failed", one.status == "passed", whole, time_s
 
     return max(standings, key=rank, default=None)
 
 
-def _awaiting(standing: Standing | None, jobs: Sequence[Owed], excluded: list[Exclusion]) -> Standing:
+def _awaiting(
+    standing: ObligationStatus | None, jobs: Sequence[PendingJob], excluded: list[Exclusion]
+) -> ObligationStatus:
     """Until the runs give an answer, the job that is nearest to giving one speaks."""
     if standing and standing.status != "no_answer":
         return standing
     if coming := [job for job in jobs if job.may_come]:
         nearest = min(coming, key=lambda job: _NEAREST_FIRST.index(job.state))
-        return Standing(nearest.state, nearest.reason)
+        return ObligationStatus(nearest.state, nearest.reason)
     if standing:
         return standing
     if jobs:
-        return Standing(jobs[0].state, jobs[0].reason)
-    return Standing("missing", f"its run does not count: {WHY_EXCLUDED[excluded[0]]}" if excluded else "")
+        return ObligationStatus(jobs[0].state, jobs[0].reason)
+    return ObligationStatus(
+        "missing", f"its run does not count: {WHY_EXCLUDED[excluded[0]]}" if excluded else ""
+    )

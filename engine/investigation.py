@@ -6,13 +6,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
 from gate.engine.error_messages import compare_messages, error_names, exception_in
-from gate.engine.errors import Interrupted, Outage
+from gate.engine.errors import InfrastructureError, Interrupted
 from gate.engine.faults import FindingKind
 from gate.engine.judge import Finding
-from gate.engine.problems import Problem
+from gate.engine.problems import TestVector
 from gate.engine.records import Outcome
 from gate.engine.same_failure import SeenFailures
 from gate.engine.shrink import shrink
@@ -24,8 +24,8 @@ TRIES_WHILE_SHRINKING_A_FLAKE = 8
 
 
 @dataclass(frozen=True)
-class Evidence:
-    problems: list[Problem]  # run in order; the last one fails
+class Reproducer:
+    vectors: list[TestVector]  # run in order; the last one fails
     finding: Finding
     shrunk: bool = False
     repeated: int = 0
@@ -42,11 +42,11 @@ def outcome_of(kind: FindingKind) -> Outcome:
     return kind if kind in ("crash", "timeout", "unsupported") else "fail"
 
 
-def rerun_after_a_timeout(subject: Subject, problems: list[Problem]) -> tuple[Finding | None, int]:
+def rerun_after_a_timeout(subject: KernelUnderTest, vectors: list[TestVector]) -> tuple[Finding | None, int]:
     """The next finding on these cases, and how many reruns that took. A racy deadlock may need many."""
     deadline = time.monotonic() + subject.timeout_s
     for reruns in range(1, RERUNS_OF_A_RARE_FAILURE + 1):
-        if (finding := subject.attempt_in_order(problems)) or time.monotonic() > deadline:
+        if (finding := subject.attempt_in_order(vectors)) or time.monotonic() > deadline:
             return finding, reruns
     return None, RERUNS_OF_A_RARE_FAILURE
 
@@ -56,8 +56,8 @@ class Investigation:
 
     def __init__(
         self,
-        subject: Subject,
-        first: Evidence,
+        subject: KernelUnderTest,
+        first: Reproducer,
         *,
         earlier: list[Case],
         shrink_s: float,
@@ -71,27 +71,27 @@ class Investigation:
         self._shrink_s = shrink_s
         self._reruns = RERUNS_OF_A_CRASH if first.finding.kind == "crash" else RERUNS
 
-    def run(self) -> Evidence:
+    def run(self) -> Reproducer:
         # A hang would cost its whole time limit at every try, and a compile error has no smaller case.
         if self._first.finding.kind not in ("timeout", "compile_error"):
-            with suppress(Interrupted, Outage):
+            with suppress(Interrupted, InfrastructureError):
                 self.subject.expect([])  # later cases may still be running, and their time is not shrinking's
-                if len(self._first.problems) == 1:
+                if len(self._first.vectors) == 1:
                     self._shrink()
                 self._confirm()
         return self.evidence
 
-    def _same_failure(self, problems: list[Problem], *, tries: int = 1) -> Finding | None:
+    def _same_failure(self, vectors: list[TestVector], *, tries: int = 1) -> Finding | None:
         for _ in range(tries):
-            finding = self.subject.attempt_in_order(problems)
+            finding = self.subject.attempt_in_order(vectors)
             if finding and outcome_of(finding.kind) == outcome_of(self._first.finding.kind):
-                return None if self._is_known(problems[-1].case, finding) else finding
+                return None if self._is_known(vectors[-1].case, finding) else finding
         return None
 
     def _shrink(self) -> None:
-        subject, problems = self.subject, self.subject.problems
+        subject, vectors = self.subject, self.subject.vectors
         deadline = time.monotonic() + self._shrink_s
-        steady = all(self._same_failure(self._first.problems) for _ in range(self._reruns - 1))
+        steady = all(self._same_failure(self._first.vectors) for _ in range(self._reruns - 1))
         tries = 1 if steady else TRIES_WHILE_SHRINKING_A_FLAKE
 
         def fails(case: Case) -> bool:
@@ -99,23 +99,23 @@ class Investigation:
                 raise TimeoutError
             if not (subject.accepts(case) and subject.has_room(case)):
                 return False
-            finding = self._same_failure([problem := problems.of(case)], tries=tries)
+            finding = self._same_failure([vector := vectors.of(case)], tries=tries)
             if finding:
-                self.evidence = Evidence([problem], finding)
+                self.evidence = Reproducer([vector], finding)
             return finding is not None
 
         with suppress(TimeoutError):
-            shrink(self._first.problems[-1].case, problems.op, subject.kernel, problems.steps, fails)
+            shrink(self._first.vectors[-1].case, vectors.op, subject.kernel, vectors.steps, fails)
             self.evidence = replace(self.evidence, shrunk=True)
 
     def _confirm(self) -> None:
         """Repeat the failure in a new process, as `gate replay` will."""
         smallest = self.evidence
-        candidates = [smallest] if smallest.problems is self._first.problems else [smallest, self._first]
+        candidates = [smallest] if smallest.vectors is self._first.vectors else [smallest, self._first]
         # If neither fails alone, an earlier case may have left something behind, such as stale scratch.
-        preludes = [self.subject.problems.of(case) for case in self._likely_preludes()]
+        preludes = [self.subject.vectors.of(case) for case in self._likely_preludes()]
         candidates += [
-            replace(evidence, problems=[prelude, evidence.problems[-1]])
+            replace(evidence, vectors=[prelude, evidence.vectors[-1]])
             for evidence in candidates
             for prelude in preludes
         ]
@@ -131,9 +131,9 @@ class Investigation:
         largest = max(self._earlier, key=lambda case: math.prod(case.shape.values()))
         return list(dict.fromkeys([self._earlier[-1], largest, self._earlier[0]]))
 
-    def _repeat(self, evidence: Evidence, reruns: int) -> bool:
-        findings = [found for _ in range(reruns) if (found := self._same_failure(evidence.problems))]
-        needs_prelude = len(evidence.problems) > len(self._first.problems)
+    def _repeat(self, evidence: Reproducer, reruns: int) -> bool:
+        findings = [found for _ in range(reruns) if (found := self._same_failure(evidence.vectors))]
+        needs_prelude = len(evidence.vectors) > len(self._first.vectors)
         if needs_prelude and len(findings) < reruns:  # chance, then, and not what the prelude left
             return False
         finding = findings[0] if findings else evidence.finding
@@ -148,8 +148,8 @@ class Investigation:
         )
         return bool(findings)
 
-    def _are_alike(self, evidence: Evidence, reruns: list[Finding]) -> bool:
-        seen = SeenFailures(self.subject.allowed(evidence.problems[-1]))
+    def _are_alike(self, evidence: Reproducer, reruns: list[Finding]) -> bool:
+        seen = SeenFailures(self.subject.allowed(evidence.vectors[-1]))
         findings = [evidence.finding, *reruns]
         for finding in findings:
             seen.add(finding)

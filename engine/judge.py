@@ -8,7 +8,7 @@ import numpy as np
 from gate.engine.faults import FindingKind
 from gate.engine.frames import Frame
 from gate.engine.launch import Buffer
-from gate.engine.problems import Problem
+from gate.engine.problems import TestVector
 from gate.engine.words import counted
 from gate.reference.floats import Array, Interval
 
@@ -35,12 +35,12 @@ class Finding:
         return self.kind in ("timeout", "compile_error", "sanitizer")
 
 
-def judge(problem: Problem, allowed: Interval, before: Frame, after: Array) -> Finding | None:
+def judge(vector: TestVector, allowed: Interval, before: Frame, after: Array) -> Finding | None:
     """Check every byte around `out` and every element in it. This overwrites `after`."""
     out = before.out.view(after)
     raw = out.copy()
     out[...] = before.out.view(before.data)
-    got = problem.op.out.values(raw, problem.fmt)
+    got = vector.op.out.values(raw, vector.fmt)
     with np.errstate(invalid="ignore"):
         wrong = outside(allowed, got)
     if (at := _first_difference(before.data, after)) is not None:

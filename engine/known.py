@@ -4,22 +4,22 @@ import re
 from dataclasses import dataclass
 
 from gate.engine.cases import Case
-from gate.engine.conditions import Condition
+from gate.engine.conditions import CaseFilter
 from gate.engine.error_messages import compare_messages, error_names, exception_in
 from gate.engine.faults import FindingKind
 from gate.engine.judge import Finding, outside
-from gate.engine.problems import Series
+from gate.engine.problems import VectorSeries
 from gate.engine.same_failure import compare_outputs
 from gate.engine.saved import Symptom
 from gate.reference.floats import Array, Interval
 
 
 @dataclass(frozen=True)
-class Known:
+class PinnedFailure:
     reason: str
-    pinned: Series
+    pinned: VectorSeries
     kind: FindingKind
-    where: Condition | None = None
+    where: CaseFilter | None = None
     message: str | None = None  # a regular expression
     # What the pinned case holds of its failure, if it holds that and is this kernel's
     symptom: Symptom | None = None
@@ -29,7 +29,7 @@ class Known:
         """Without `where`, only the pinned case's shape and layout. A compile error spoils every case."""
         if self.where:
             return self.where.holds(case)
-        own = self.pinned.problems[-1].case
+        own = self.pinned.vectors[-1].case
         return self.kind == "compile_error" or (case.shape, case.layout) == (own.shape, own.layout)
 
     def is_like(self, finding: Finding) -> bool:

@@ -15,24 +15,24 @@ from pydantic import Field
 
 from gate.engine.records import Record, Run, Stack
 
-LARGEST_RESULT_BYTES = 64 << 20  # as JSON
-LARGEST_CASE_BYTES = 4 << 20
-MOST_CASES = 50
+MAX_RESULT_BYTES = 64 << 20  # as JSON
+MAX_CASE_BYTES = 4 << 20
+MAX_CASES = 50
 
 FULL_HASH = r"(?:[0-9a-f]{40}|[0-9a-f]{64})"
 OWNER_AND_NAME = r"\w[\w.-]*/[\w.-]+"
 FOLDER = r"(?:\.?\w[\w.+-]*(?:/\.?\w[\w.+-]*)*)?"
 
 Folder = Annotated[str, Field(pattern=f"^{FOLDER}$", max_length=1000)]
-Commit = Annotated[str, Field(pattern=f"^{FULL_HASH}$")]
-Repository = Annotated[str, Field(pattern=f"^{OWNER_AND_NAME}$", max_length=201)]
-Name = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=255)]
+CommitHash = Annotated[str, Field(pattern=f"^{FULL_HASH}$")]
+RepositoryName = Annotated[str, Field(pattern=f"^{OWNER_AND_NAME}$", max_length=201)]
+SlotName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=255)]
 
 
 class Slot(Record):
     """One card of a runner, which takes one job at a time."""
 
-    name: Name  # unique in its runner, and the same after a restart
+    name: SlotName  # unique in its runner, and the same after a restart
     stacks: list[Stack] = Field(min_length=1, max_length=32)  # one for each backend that reaches it
     free: bool = True
 
@@ -41,19 +41,19 @@ class Offer(Record):
     """A runner sends it with every claim, so the server always knows its cards and that it is up."""
 
     gate_version: str = Field(max_length=100)
-    repositories: list[Repository] = Field(max_length=1000)  # that its owner allows
+    repositories: list[RepositoryName] = Field(max_length=1000)  # that its owner allows
     takes_forks: bool  # it has a sandbox or a separate user, or its owner has opted out
     slots: list[Slot] = Field(max_length=256)
 
 
-class Order(Record):
+class JobSpec(Record):
     """A job's description. `gate job` turns it into a result, on a runner, under Slurm or by hand."""
 
     kind: Literal["compare", "run", "bisect"]
-    repository: Repository
+    repository: RepositoryName
     folder: Folder = ""  # the project's, from the top of the repository
-    head: Commit  # the commit to test; for a bisection, the bad one
-    base: Commit | None = None  # the tip of the base branch; for a bisection, the good one
+    head: CommitHash  # the commit to test; for a bisection, the bad one
+    base: CommitHash | None = None  # the tip of the base branch; for a bisection, the good one
     event: Literal["pr", "main", "branch"] = "pr"  # a merge queue's commit is a branch's
     pr: int | None = None
     fork: bool = False
@@ -67,13 +67,13 @@ class Order(Record):
 
 
 class Lease(Record):
-    id: Name  # new for each attempt, and not guessable
-    slot: Name
+    id: SlotName  # new for each attempt, and not guessable
+    slot: SlotName
     lease_s: float  # it lapses this long after the last heartbeat
-    order: Order
+    order: JobSpec
 
 
-class Claim(Record):
+class LeaseReply(Record):
     leases: list[Lease] = []  # at most one for each free slot
     unserved: list[str] = []  # repositories of the offer that the server lacks, or the token does not cover
 
@@ -88,4 +88,6 @@ class JobResult(Record):
     run: Run | None = None
     bisection: dict[str, Any] | None = None
     error: str = Field(default="", max_length=10_000)
-    cases: dict[Name, str] = Field(default={}, max_length=MOST_CASES)  # saved cases in base64, by file name
+    cases: dict[SlotName, str] = Field(
+        default={}, max_length=MAX_CASES
+    )  # saved cases in base64, by file name

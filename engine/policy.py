@@ -5,7 +5,7 @@ from gate.engine.devices import UNIDENTIFIED
 from gate.engine.records import Record, Stack
 
 
-class Required(Record):
+class CardRequirement(Record):
     """A card on which every change must be tested."""
 
     card: str
@@ -35,7 +35,7 @@ class Policy(Record):
     """The part of the base branch's gate.toml that a commit's check reads."""
 
     folder: str = ""  # the project's, from the top of the repository
-    required: list[Required] = []
+    required: list[CardRequirement] = []
     optional_backends: list[str] = []
     wanted: list[str] = []
     cards: int = 1  # how many jobs at least share a change's error rate

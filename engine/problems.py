@@ -1,4 +1,4 @@
-"""A problem: a case with its input arrays, and the answers that each precision accepts."""
+"""A test vector: a case with its input arrays, and the answers that each precision accepts."""
 
 import math
 import threading
@@ -19,11 +19,11 @@ from gate.reference.formats import Format
 from gate.reference.precision import Precision
 
 CACHE_BYTES = 160 << 20
-LARGEST_KEPT_FRAME_BYTES = 128 << 10
+MAX_KEPT_FRAME_BYTES = 128 << 10
 SHARP_ENOUGH = 0.5
 
 
-class Solver(Protocol):
+class ReferenceProvider(Protocol):
     def __call__(
         self, case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
     ) -> tuple[Inputs, list[Interval]]:
@@ -31,7 +31,7 @@ class Solver(Protocol):
 
 
 @dataclass(frozen=True)
-class LocalSolver:
+class LocalReferences:
     catalog: Catalog
 
     def __call__(
@@ -45,14 +45,14 @@ class LocalSolver:
 
 
 @dataclass(frozen=True)
-class Problem:
+class TestVector:
     """`inputs` and the intervals cover the op's sample of the case, which a long case repeats."""
 
     case: Case
     op: Op
     fmt: Format
     inputs: Inputs
-    solve: Solver = field(repr=False)
+    solve: ReferenceProvider = field(repr=False)
     intervals: dict[Precision, Interval] = field(default_factory=dict, repr=False)
     _frames: dict[Case, Frame] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
@@ -66,7 +66,7 @@ class Problem:
     @property
     def is_small(self) -> bool:
         """Whether its frame is built only once."""
-        return lay_out(self.op, self.fmt, self.case)[-1].end <= LARGEST_KEPT_FRAME_BYTES
+        return lay_out(self.op, self.fmt, self.case)[-1].end <= MAX_KEPT_FRAME_BYTES
 
     def frame(self) -> Frame:
         if frame := self._frames.get(self.case):
@@ -76,22 +76,22 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Series:
+class VectorSeries:
     """Problems that run in order, so many times over."""
 
-    problems: list[Problem]
+    vectors: list[TestVector]
     repeats: int = 1
 
 
-class Problems:
-    """Makes the problems of one op and type. Recent ones are kept, since kernels and devices share them."""
+class VectorFactory:
+    """Makes the test vectors of one op and type. Recent ones are cached, for other kernels."""
 
-    def __init__(self, catalog: Catalog, op: str, type: str, solver: Solver | None = None) -> None:
+    def __init__(self, catalog: Catalog, op: str, type: str, solver: ReferenceProvider | None = None) -> None:
         self.op = catalog.op(op)
         self.fmt = catalog.format(type)
         self.steps = self.op.steps(self.fmt)
-        self._solve = solver or LocalSolver(catalog)
-        self._recent: OrderedDict[Case, Problem] = OrderedDict()
+        self._solve = solver or LocalReferences(catalog)
+        self._recent: OrderedDict[Case, TestVector] = OrderedDict()
         self._nbytes = 0
         self._lock = threading.Lock()
 
@@ -101,56 +101,56 @@ class Problems:
         mended = fitted and self.op.mend(fitted)
         return mended if mended is fitted or (mended and kernel.fit(mended, self.steps) == mended) else None
 
-    def of(self, case: Case) -> Problem:
+    def of(self, case: Case) -> TestVector:
         key = _same_values(case)
         with self._lock:
             if key not in self._recent:
                 self._keep(self.given(key, self._solve(key, [])[0]))
-            problem = self._recent[key]
+            vector = self._recent[key]
             self._recent.move_to_end(key)
             while self._nbytes > CACHE_BYTES:
                 self._nbytes -= self.nbytes(self._recent.popitem(last=False)[0])
-        return problem if key is case else replace(problem, case=case)
+        return vector if key is case else replace(vector, case=case)
 
-    def given(self, case: Case, inputs: Inputs) -> Problem:
-        return Problem(case, self.op, self.fmt, inputs, self._solve)
+    def given(self, case: Case, inputs: Inputs) -> TestVector:
+        return TestVector(case, self.op, self.fmt, inputs, self._solve)
 
-    def judging(self, kernel: Kernel, case: Case) -> Iterator[Problem]:
+    def judging(self, kernel: Kernel, case: Case) -> Iterator[TestVector]:
         """The case if its bounds can reject anything, and with sharper values if they reject too little."""
-        problem = self.of(case)
-        allowed, sharp = problem.accepts(kernel.precision(case)), self.op.sharp_profile
+        vector = self.of(case)
+        allowed, sharp = vector.accepts(kernel.precision(case)), self.op.sharp_profile
         if allowed.is_bounded:
-            yield problem
+            yield vector
         if sharp and case.profile != sharp and allowed.sharpness < SHARP_ENOUGH:
             yield self.of(replace(case, profile=sharp))
 
-    def solve_for(self, kernels: Sequence[Kernel], cases: Iterable[Case]) -> list[Problem]:
+    def solve_for(self, kernels: Sequence[Kernel], cases: Iterable[Case]) -> list[TestVector]:
         """Compute all that these kernels' trials will ask for, and return what is kept."""
         for case in cases:
             for kernel in kernels:
                 if fitted := self.fit(kernel, case):
-                    for problem in self.judging(kernel, fitted):
-                        problem.accepts(kernel.precision(problem.case))
+                    for vector in self.judging(kernel, fitted):
+                        vector.accepts(kernel.precision(vector.case))
         return list(self._recent.values())
 
-    def keep_only(self, solved: Iterable[Problem]) -> None:
+    def keep_only(self, solved: Iterable[TestVector]) -> None:
         with self._lock:
             self._recent.clear()
             self._nbytes = 0
-            for problem in solved:
-                self._keep(problem)
+            for vector in solved:
+                self._keep(vector)
 
     def nbytes(self, case: Case) -> int:
-        """A problem's rough size with a frame, and three float64 arrays of bounds for two precisions."""
+        """A test vector's rough size with a frame, and three float64 arrays of bounds for two precisions."""
         sample = self.op.sample(case)
         arrays = (tensor.layout(sample, self.fmt) for tensor in self.op.inputs.values())
         inputs = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
         answers = math.prod(getattr(sample, axis) for axis in self.op.out.axes)
-        return inputs + 48 * int(answers) + LARGEST_KEPT_FRAME_BYTES
+        return inputs + 48 * int(answers) + MAX_KEPT_FRAME_BYTES
 
-    def _keep(self, problem: Problem) -> None:
-        self._recent[problem.case] = problem
-        self._nbytes += self.nbytes(problem.case)
+    def _keep(self, vector: TestVector) -> None:
+        self._recent[vector.case] = vector
+        self._nbytes += self.nbytes(vector.case)
 
 
 def _same_values(case: Case) -> Case:

@@ -11,7 +11,7 @@ from gate.engine.errors import UsageError
 from gate.engine.suite import Names, calling_place, checked_name, kernel
 from gate.reference.formats import SUPERBLOCK
 
-LONGEST_GREETING_S = 120  # a worker's own time to open a device must outlast it
+MAX_GREETING_S = 120  # a worker's own time to open a device must outlast it
 
 
 @dataclass(frozen=True)
@@ -63,9 +63,9 @@ def program(
 
     `name` is the op's unless given. The other keywords are those of `gate.kernel`.
     """
-    if not isinstance(greeting_timeout_s, int | float) or not 0 < greeting_timeout_s <= LONGEST_GREETING_S:
+    if not isinstance(greeting_timeout_s, int | float) or not 0 < greeting_timeout_s <= MAX_GREETING_S:
         raise UsageError(
-            f"greeting_timeout_s is {greeting_timeout_s!r}; it must be above 0, up to {LONGEST_GREETING_S}"
+            f"greeting_timeout_s is {greeting_timeout_s!r}; it must be above 0, up to {MAX_GREETING_S}"
         )
     folder = Path(calling_place()[0]).absolute().parent
     backend = checked_name("backend", backend).lower()

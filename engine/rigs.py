@@ -8,13 +8,13 @@ from typing import Any, Self
 
 from gate.engine import cards
 from gate.engine.errors import UsageError
-from gate.engine.policy import Required
+from gate.engine.policy import CardRequirement
 from gate.engine.records import Stack
 from gate.engine.words import listed
 
 
 @dataclass(frozen=True)
-class Rig:
+class HardwareConfig:
     stacks: tuple[Stack, ...] = ()  # one for each backend
     wanted: str = ""  # with no stacks: the required card that no runner offers
 
@@ -49,11 +49,11 @@ class Rig:
     def label(self) -> str:
         return self.card + f" with {self.driver}" * bool(self.driver)
 
-    def meets(self, required: Required) -> bool:
+    def meets(self, required: CardRequirement) -> bool:
         return any(map(required.met_by, self.stacks))
 
 
-def named(spelling: str, rigs: list[Rig]) -> list[Rig]:
+def named(spelling: str, rigs: list[HardwareConfig]) -> list[HardwareConfig]:
     """Those that "CARD" or "CARD with DRIVER" names. With no name, all."""
     card, _, driver = " ".join(spelling.split()).lower().partition(" with ")
     names = cards.matching(card, [rig._own[0].card for rig in rigs])

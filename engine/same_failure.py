@@ -10,7 +10,7 @@ from gate.engine.error_messages import (
     DIFFERENT_GROWTH,
     SAME_GROWTH,
     SAME_GROWTH_IF_RANDOM,
-    Likeness,
+    Similarity,
     compare_messages,
     least_alike,
 )
@@ -20,7 +20,7 @@ from gate.reference.floats import ULP, Array, Interval
 
 WRONG_OUTPUT: tuple[FindingKind, ...] = ("wrong_value", "unwritten")
 COARSEST_ROUNDING = 2 * ULP["bf16"]  # a relative error up to this may be nothing but rounding
-MOST_MESSAGES = 50
+MAX_MESSAGES = 50
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class SeenFailures:
 
     def add(self, finding: Finding) -> None:
         messages = self.messages.setdefault(finding.kind, [])
-        if finding.message not in messages and len(messages) < MOST_MESSAGES:
+        if finding.message not in messages and len(messages) < MAX_MESSAGES:
             messages.append(finding.message)
         self._most_stray_words = max(self._most_stray_words, finding.stray_words)
         if finding.got is None:
@@ -54,7 +54,7 @@ class SeenFailures:
         damage, worst = _damage(finding, self.allowed), self._worst
         self._worst = _Damage(max(damage.wrong, worst.wrong), max(damage.largest_error, worst.largest_error))
 
-    def likeness(self, finding: Finding) -> Likeness:
+    def likeness(self, finding: Finding) -> Similarity:
         """A finding from a record has no output, so only its kind and message can be compared."""
         if finding.kind in WRONG_OUTPUT:
             return self._of_the_output(finding)
@@ -65,7 +65,7 @@ class SeenFailures:
         likeness = compare_messages(finding.message, self.messages[finding.kind])
         return likeness if finding.got is None else least_alike([likeness, self._of_the_output(finding)])
 
-    def _of_the_output(self, finding: Finding) -> Likeness:
+    def _of_the_output(self, finding: Finding) -> Similarity:
         if self._first is None:
             return "different"
         if finding.got is None:
@@ -82,7 +82,7 @@ class SeenFailures:
         return "same" if is_within else "unsure"
 
 
-def compare_outputs(new: Finding, old: Finding, allowed: Interval) -> Likeness:
+def compare_outputs(new: Finding, old: Finding, allowed: Interval) -> Similarity:
     """The same, if each element that is wrong now had that value before, up to rounding.
 
     Elements that have become right do not count, so a partial fix is the same failure.

@@ -16,23 +16,23 @@ from gate.engine.errors import UsageError
 from gate.engine.faults import FindingKind
 from gate.engine.files import replacing
 from gate.engine.ops.base import Inputs
-from gate.engine.problems import Problem, Problems, Series
+from gate.engine.problems import TestVector, VectorFactory, VectorSeries
 from gate.engine.records import Record
 from gate.reference.floats import Array
 
 REPEATS_OF_A_FLAKE = 50
-LARGEST_UNPACKED_BYTES = 1 << 30
-LARGEST_DIMENSION = 1 << 33
-LARGEST_OUTPUT_ELEMENTS = 1 << 20
+MAX_UNPACKED_BYTES = 1 << 30
+MAX_DIMENSION = 1 << 33
+MAX_OUTPUT_ELEMENTS = 1 << 20
 _OUTPUT = "failed.out"  # an input's name has no such prefix
 _PACKED = re.compile(rb"\x1f\x8b|\xfd7zXZ|7z\xbc\xaf|BZh|\x28\xb5\x2f\xfd|(?!PK).{257}ustar", re.S)
 
 
-class Inconsistent(UsageError):
+class InconsistentCase(UsageError):
     """A saved case's arrays do not fit its own description."""
 
 
-class Circumstances(Record):
+class FailureEnvironment(Record):
     """The code and the device that a case met. Each is empty where it is not known."""
 
     commit: str = Field("", pattern=r"^[0-9a-f]{0,64}$")
@@ -64,7 +64,7 @@ class Origin(Record):
     sanitizer: str = ""  # the tool that found the fault, if one did
     cases: list[Case]  # run in order; the last one failed
     # These are of the latest failure, and have no part in the file's name.
-    failed_in: Circumstances | None = None
+    failed_in: FailureEnvironment | None = None
     symptom: Symptom | None = None
 
 
@@ -78,19 +78,19 @@ class SavedCase:
     def case(self) -> Case:
         return self.origin.cases[-1]
 
-    def series(self, maker: Problems) -> Series:
-        return Series(self.problems(maker), REPEATS_OF_A_FLAKE if self.origin.flaky else 1)
+    def series(self, maker: VectorFactory) -> VectorSeries:
+        return VectorSeries(self.vectors(maker), REPEATS_OF_A_FLAKE if self.origin.flaky else 1)
 
-    def problems(self, maker: Problems) -> list[Problem]:
+    def vectors(self, maker: VectorFactory) -> list[TestVector]:
         """Check the arrays against their cases, and pair them up."""
-        problems = [_problem(maker, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
+        vectors = [_vector(maker, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
         shape = tuple(getattr(self.case, axis) for axis in maker.op.out.axes)
         if self.output is not None and (self.output.shape != shape or self.output.dtype.kind not in "fiu"):
-            raise Inconsistent(f"its output is not numbers of shape {shape}")
-        return problems
+            raise InconsistentCase(f"its output is not numbers of shape {shape}")
+        return vectors
 
 
-def _problem(maker: Problems, case: Case, inputs: Inputs) -> Problem:
+def _vector(maker: VectorFactory, case: Case, inputs: Inputs) -> TestVector:
     op, fmt, steps = maker.op, maker.fmt, maker.steps
     if (
         (case.op, case.type) != (op.name, fmt.name)
@@ -98,17 +98,17 @@ def _problem(maker: Problems, case: Case, inputs: Inputs) -> Problem:
         or case.params.keys() != op.params.keys()
         or case.seed < 0
     ):
-        raise Inconsistent(f"its case ({case}) does not describe a {op.name}")
+        raise InconsistentCase(f"its case ({case}) does not describe a {op.name}")
     for dim, size in case.shape.items():
-        if not 0 < size <= LARGEST_DIMENSION or size % steps[dim]:
-            raise Inconsistent(f"its {dim} is {size}, which is not a positive multiple of {steps[dim]}")
+        if not 0 < size <= MAX_DIMENSION or size % steps[dim]:
+            raise InconsistentCase(f"its {dim} is {size}, which is not a positive multiple of {steps[dim]}")
     for name, value in case.params.items():
         if isinstance(value, str) != isinstance(op.params[name][0], str):
-            raise Inconsistent(f"its {name} is {value!r}, unlike {op.params[name][0]!r}")
+            raise InconsistentCase(f"its {name} is {value!r}, unlike {op.params[name][0]!r}")
     for name, tensor in op.inputs.items():
         shape, dtype = tensor.layout(op.sample(case), fmt)
         if name not in inputs or (inputs[name].shape, inputs[name].dtype) != (shape, np.dtype(dtype)):
-            raise Inconsistent(f"its array {name} is not {dtype} of shape {shape}")
+            raise InconsistentCase(f"its array {name} is not {dtype} of shape {shape}")
     return maker.given(case, {name: inputs[name] for name in op.inputs})
 
 
@@ -123,7 +123,7 @@ def save(folder: Path, saved: SavedCase) -> Path:
     digest = hashlib.sha256(lasting.digest.encode())
     for array in arrays.values():
         digest.update(array.tobytes())
-    if saved.output is not None and saved.output.size <= LARGEST_OUTPUT_ELEMENTS:
+    if saved.output is not None and saved.output.size <= MAX_OUTPUT_ELEMENTS:
         arrays[_OUTPUT] = saved.output
     path = folder / f"{saved.origin.kernel}-{saved.case.type}-{digest.hexdigest()[:8]}.npz"
     folder.mkdir(parents=True, exist_ok=True)
@@ -143,11 +143,11 @@ def load(path: Path) -> SavedCase:
         if not origin.cases:
             raise ValueError("it holds no case")
     except ValidationError as error:
-        problem = error.errors()[0]
-        if problem["loc"] == ("format",):
-            raise UsageError(f"{path} has format {problem['input']!r}; upgrade gate to read it") from None
-        where = ".".join(map(str, problem["loc"])) or "origin"
-        raise UsageError(f"{path} is not a saved case: {where}: {problem['msg']}") from None
+        vector = error.errors()[0]
+        if vector["loc"] == ("format",):
+            raise UsageError(f"{path} has format {vector['input']!r}; upgrade gate to read it") from None
+        where = ".".join(map(str, vector["loc"])) or "origin"
+        raise UsageError(f"{path} is not a saved case: {where}: {vector['msg']}") from None
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}") from None
     except (ValueError, EOFError, MemoryError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
@@ -170,8 +170,8 @@ def _read_arrays(path: Path) -> Inputs:
                 if inside
                 else "it is an archive with no .npz file in it"
             )
-        if sum(entry.file_size for entry in archive.infolist()) > LARGEST_UNPACKED_BYTES:
-            raise ValueError(f"it unpacks to more than {LARGEST_UNPACKED_BYTES >> 20} MiB")
+        if sum(entry.file_size for entry in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to more than {MAX_UNPACKED_BYTES >> 20} MiB")
         return {
             name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
             for name in archive.namelist()

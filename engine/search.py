@@ -14,17 +14,17 @@ from gate.reference.formats import Format
 
 
 @dataclass(frozen=True)
-class Planned:
+class PlannedCase:
     case: Case
     repeats: int = 1
 
 
-def plan(op: Op, fmt: Format, profile: Profile, seed: int) -> list[Planned]:
+def plan(op: Op, fmt: Format, profile: Profile, seed: int) -> list[PlannedCase]:
     from gate.engine.drawing import cases, draw  # Hypothesis is slow to import, and helpers do most drawing
 
     own_seed = _mix(seed, op.name, fmt.name)
     drawn = draw(cases(op, fmt, profile), count=profile.searched_cases, seed=own_seed)
-    searched = (Planned(replace(case, seed=_mix(own_seed, case.seed, i))) for i, case in enumerate(drawn))
+    searched = (PlannedCase(replace(case, seed=_mix(own_seed, case.seed, i))) for i, case in enumerate(drawn))
     return [*edges(op, fmt, profile, own_seed), *searched]
 
 
@@ -32,7 +32,7 @@ def _mix(*parts: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:4])
 
 
-def edges(op: Op, fmt: Format, profile: Profile, seed: int) -> Iterator[Planned]:
+def edges(op: Op, fmt: Format, profile: Profile, seed: int) -> Iterator[PlannedCase]:
     steps = op.steps(fmt)
     for index, edge in enumerate(op.edges(fmt, profile.full)):
         shape = {
@@ -41,4 +41,4 @@ def edges(op: Op, fmt: Format, profile: Profile, seed: int) -> Iterator[Planned]
         own_seed = _mix(seed, "edge", index)
         params = {name: values[_mix(own_seed, name) % len(values)] for name, values in op.params.items()}
         case = Case(op.name, fmt.name, shape, params, edge.layout, edge.profile, own_seed)
-        yield Planned(case, 1 if edge.repeats == 1 else edge.repeats * profile.repeat_factor)
+        yield PlannedCase(case, 1 if edge.repeats == 1 else edge.repeats * profile.repeat_factor)

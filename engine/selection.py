@@ -7,15 +7,15 @@ from gate.engine.errors import UsageError
 
 Matcher = Callable[[str], bool]
 
-LONGEST_EXPRESSION = 4096
-DEEPEST_NESTING = 50
+MAX_EXPRESSION_CHARS = 4096
+MAX_NESTING = 50
 _TOKEN = re.compile(r"[()]|[^\s()]+")
 _WORD = re.compile(r"[\w:+\-.\[\]\\/=,@]+")
 
 
 def matcher(expression: str) -> Matcher:
-    if len(expression) > LONGEST_EXPRESSION:
-        raise UsageError(f"the -k expression is longer than {LONGEST_EXPRESSION} characters")
+    if len(expression) > MAX_EXPRESSION_CHARS:
+        raise UsageError(f"the -k expression is longer than {MAX_EXPRESSION_CHARS} characters")
     tokens = _TOKEN.findall(expression)[::-1]
 
     def take(token: str) -> bool:
@@ -38,8 +38,8 @@ def matcher(expression: str) -> Matcher:
         return lambda test: all(part(test) for part in parts)
 
     def single(depth: int) -> Matcher:
-        if depth > DEEPEST_NESTING:
-            raise UsageError(f"the -k expression nests deeper than {DEEPEST_NESTING}")
+        if depth > MAX_NESTING:
+            raise UsageError(f"the -k expression nests deeper than {MAX_NESTING}")
         if take("not"):
             negated = single(depth + 1)
             return lambda test: not negated(test)

@@ -25,7 +25,7 @@ _NAME = re.compile(r"[\w.+-]{1,100}")
 
 
 @dataclass(frozen=True)
-class Declared:
+class DeclaredKernel:
     """A kernel with its code. With a source, `function` describes the launch."""
 
     kernel: Kernel
@@ -36,11 +36,11 @@ class Declared:
 @dataclass
 class Suite:
     catalog: Catalog = field(default_factory=Catalog)
-    kernels: dict[str, Declared] = field(default_factory=dict)  # by test id
+    kernels: dict[str, DeclaredKernel] = field(default_factory=dict)  # by test id
     ops: list[OpDescription] = field(default_factory=list)
     formats: list[FormatDescription] = field(default_factory=list)
 
-    def add(self, declared: Declared) -> None:
+    def add(self, declared: DeclaredKernel) -> None:
         for type in declared.kernel.types:
             test = declared.kernel.test_id(type)
             if test in self.kernels:
@@ -123,7 +123,7 @@ def kernel(
         own_name = name or getattr(function, "__name__", "")
         if not name and not _NAME.fullmatch(own_name):
             raise UsageError("this callable has no name of its own: pass name=")
-        suite.add(Declared(replace(draft, name=checked_name("name", own_name)), function, prepare))
+        suite.add(DeclaredKernel(replace(draft, name=checked_name("name", own_name)), function, prepare))
         return function
 
     return declare

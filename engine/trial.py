@@ -4,26 +4,26 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.backend import SlowCompile
 from gate.engine.batches import announced
 from gate.engine.cases import Case
 from gate.engine.diagnosis import Diagnosis, diagnose
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.faults import NO_OUTPUT
-from gate.engine.investigation import Evidence, Investigation, rerun_after_a_timeout
+from gate.engine.investigation import Investigation, Reproducer, rerun_after_a_timeout
 from gate.engine.judge import Finding
-from gate.engine.known import Known
-from gate.engine.problems import Problem, Series
+from gate.engine.known import PinnedFailure
+from gate.engine.problems import TestVector, VectorSeries
 from gate.engine.records import Failure, Outcome, Result
-from gate.engine.search import Planned
+from gate.engine.search import PlannedCase
 from gate.engine.words import counted
 
 
 @dataclass(frozen=True)
-class Verdict:
+class TrialResult:
     result: Result
-    evidence: Evidence | None = None
+    evidence: Reproducer | None = None
 
 
 def now_passes(reason: str) -> str:
@@ -31,14 +31,16 @@ def now_passes(reason: str) -> str:
 
 
 class Trial:
-    def __init__(self, subject: Subject, *, shrink_s: float, known: Sequence[Known] = ()) -> None:
+    def __init__(
+        self, subject: KernelUnderTest, *, shrink_s: float, known: Sequence[PinnedFailure] = ()
+    ) -> None:
         self.subject = subject
         self._shrink_s = shrink_s
         self._known = known
         self._all_cases: list[Case] = []
         self._spent_s, self._step_began = 0.0, 0.0
-        self._still_failing: list[Known] = []
-        self._too_costly: list[Known] = []  # those of them whose other cases are not run
+        self._still_failing: list[PinnedFailure] = []
+        self._too_costly: list[PinnedFailure] = []  # those of them whose other cases are not run
         self._passed: list[Case] = []
         self._declined: list[tuple[Case, str]] = []  # with the kernel's reason
         self._notes: list[str] = []
@@ -49,36 +51,36 @@ class Trial:
         self._has_timed_out = False
         self.stall = ""  # a time limit that was passed once, and not again
 
-    def run(self, first: Sequence[Series], planned: Sequence[Planned]) -> Verdict:
+    def run(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult:
         """Try the pinned and saved cases, then the plan, and stop at the first failure that is not known."""
         return self.begin(first, planned) or self.advance(planned) or self.conclude()
 
-    def begin(self, first: Sequence[Series], planned: Sequence[Planned]) -> Verdict | None:
+    def begin(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult | None:
         """All that comes before the plan. A verdict from this or from `advance` ends the trial."""
         self._all_cases = [plan.case for plan in planned]
 
-        def step() -> Verdict | None:
+        def step() -> TrialResult | None:
             if missing := self.subject.missing_features():
                 return self._verdict("unsupported", f"needs {', '.join(missing)}")
             return self._investigate(self._try_pinned() or self._try_all(filter(self._can_run, first)))
 
         return self._timed(step)
 
-    def advance(self, planned: Sequence[Planned]) -> Verdict | None:
+    def advance(self, planned: Sequence[PlannedCase]) -> TrialResult | None:
         """Try the next slice of the plan."""
         return self._timed(lambda: self._investigate(self._try_all(self._series_of(planned))))
 
-    def _timed(self, step: Callable[[], Verdict | None]) -> Verdict | None:
+    def _timed(self, step: Callable[[], TrialResult | None]) -> TrialResult | None:
         """Other tests run between the steps, and their time is not this one's."""
         self._step_began = time.monotonic()
         try:
             return step()
-        except Outage as outage:
+        except InfrastructureError as outage:
             return self._verdict("error", str(outage))
         finally:
             self._spent_s += time.monotonic() - self._step_began
 
-    def conclude(self) -> Verdict:
+    def conclude(self) -> TrialResult:
         """The verdict once the whole plan has been tried."""
         self._step_began = time.monotonic()
         if self.stall:
@@ -91,7 +93,7 @@ class Trial:
             return self._verdict("unsupported", self._declined[0][1])
         return self._verdict("error", self._why_nothing_was_judged())
 
-    def _excused(self) -> Verdict:
+    def _excused(self) -> TrialResult:
         reasons = "; ".join(known.reason for known in self._still_failing)
         if not self._had_an_output:
             advice = "narrow its `where`, or say with `needs` or `limits` where the kernel cannot run"
@@ -102,59 +104,59 @@ class Trial:
             self._notes.append(f"{counted(self._not_run, 'case')} of a known failure did not run")
         return self._verdict("known_failure", reasons)
 
-    def _try_pinned(self) -> Evidence | None:
+    def _try_pinned(self) -> Reproducer | None:
         """A known failure excuses other cases only while its own still fails in the same way."""
         unexpected = []
         for known in (known for known in self._known if self._can_run(known.pinned)):
             if not (evidence := self._try(known.pinned, expects_a_hang=known.kind == "timeout")):
                 self._notes.append(now_passes(known.reason))
-            elif known.is_unchanged(evidence.finding, self.subject.allowed(evidence.problems[-1])):
+            elif known.is_unchanged(evidence.finding, self.subject.allowed(evidence.vectors[-1])):
                 self._still_failing.append(known)
                 if evidence.finding.is_costly:
                     self._too_costly.append(known)
             else:
                 self._notes.append(f"the case of a known failure ({known.reason}) now fails in another way")
                 unexpected.append(evidence)
-        return next((e for e in unexpected if not self._is_known(e.problems[-1].case, e.finding)), None)
+        return next((e for e in unexpected if not self._is_known(e.vectors[-1].case, e.finding)), None)
 
-    def _try_all(self, all_series: Iterable[Series]) -> Evidence | None:
+    def _try_all(self, all_series: Iterable[VectorSeries]) -> Reproducer | None:
         for series in announced(self.subject, filter(self._is_affordable, all_series)):
-            case = series.problems[-1].case
+            case = series.vectors[-1].case
             if (evidence := self._try(series)) and not self._is_known(case, evidence.finding):
                 return evidence
         return None
 
-    def _is_affordable(self, series: Series) -> bool:
-        is_costly = any(known.reaches(series.problems[-1].case) for known in self._too_costly)
+    def _is_affordable(self, series: VectorSeries) -> bool:
+        is_costly = any(known.reaches(series.vectors[-1].case) for known in self._too_costly)
         self._not_run += is_costly
         return not is_costly
 
     def _is_known(self, case: Case, finding: Finding) -> bool:
         return any(known.reaches(case) and known.is_like(finding) for known in self._still_failing)
 
-    def _series_of(self, planned: Sequence[Planned]) -> Iterator[Series]:
+    def _series_of(self, planned: Sequence[PlannedCase]) -> Iterator[VectorSeries]:
         subject = self.subject
         for plan in planned:
             if (case := subject.fit(plan.case)) and self._has_room(case):
-                for problem in subject.problems.judging(subject.kernel, case):
-                    yield Series([problem], plan.repeats)
+                for vector in subject.vectors.judging(subject.kernel, case):
+                    yield VectorSeries([vector], plan.repeats)
 
-    def _can_run(self, series: Series) -> bool:
-        return all(self.subject.accepts(p.case) and self._has_room(p.case) for p in series.problems)
+    def _can_run(self, series: VectorSeries) -> bool:
+        return all(self.subject.accepts(p.case) and self._has_room(p.case) for p in series.vectors)
 
     def _has_room(self, case: Case) -> bool:
         has_room = self.subject.has_room(case)
         self._left_out += not has_room
         return has_room
 
-    def _try(self, series: Series, *, expects_a_hang: bool = False) -> Evidence | None:
-        last = series.problems[-1]
+    def _try(self, series: VectorSeries, *, expects_a_hang: bool = False) -> Reproducer | None:
+        last = series.vectors[-1]
         for _ in range(series.repeats):
-            if not (finding := self._attempt(series.problems)):
+            if not (finding := self._attempt(series.vectors)):
                 continue
-            evidence: Evidence | None = Evidence(series.problems, finding)
+            evidence: Reproducer | None = Reproducer(series.vectors, finding)
             if finding.kind == "timeout" and not expects_a_hang:
-                evidence = self._after_a_timeout(series.problems, finding)
+                evidence = self._after_a_timeout(series.vectors, finding)
             if evidence and evidence.finding.kind == "unsupported":
                 self._declined.append((last.case, evidence.finding.message))
                 return None
@@ -168,31 +170,31 @@ class Trial:
         self._judged += self.subject.sharpness(last) > 0
         return None
 
-    def _attempt(self, problems: list[Problem]) -> Finding | None:
+    def _attempt(self, vectors: list[TestVector]) -> Finding | None:
         """A compile that is too slow gets one more try, in a new process."""
         try:
-            return self.subject.attempt_in_order(problems)
+            return self.subject.attempt_in_order(vectors)
         except SlowCompile as slow:
             # Only a source file is compiled apart from its launch. Any other kernel may have hung.
             if not self.subject.kernel.source:
-                self.stall = f"{slow}, but not on a retry ({problems[-1].case})"
-            return self.subject.attempt_in_order(problems)
+                self.stall = f"{slow}, but not on a retry ({vectors[-1].case})"
+            return self.subject.attempt_in_order(vectors)
 
-    def _after_a_timeout(self, problems: list[Problem], timeout: Finding) -> Evidence | None:
+    def _after_a_timeout(self, vectors: list[TestVector], timeout: Finding) -> Reproducer | None:
         """A hang that comes back is the kernel's. One that does not is no failure, and no pass either."""
-        again, reruns = rerun_after_a_timeout(self.subject, problems)
+        again, reruns = rerun_after_a_timeout(self.subject, vectors)
         if again and again.kind == "timeout":
-            return Evidence(problems, again, repeated=1, reruns=reruns)
+            return Reproducer(vectors, again, repeated=1, reruns=reruns)
         if self._has_timed_out:  # on an earlier case, so it does come back
-            return Evidence(problems, timeout, repeated=0, reruns=reruns)
+            return Reproducer(vectors, timeout, repeated=0, reruns=reruns)
         self._has_timed_out = True
         self.stall = (
-            f"it was {timeout.message} once, and not in {counted(reruns, 'rerun')} ({problems[-1].case}): "
+            f"it was {timeout.message} once, and not in {counted(reruns, 'rerun')} ({vectors[-1].case}): "
             "either the machine stalled, or the kernel hangs rarely"
         )
-        return Evidence(problems, again) if again else None
+        return Reproducer(vectors, again) if again else None
 
-    def _investigate(self, first: Evidence | None) -> Verdict | None:
+    def _investigate(self, first: Reproducer | None) -> TrialResult | None:
         if first is None:
             return None
         subject, budget_s = self.subject, self._shrink_s
@@ -213,15 +215,15 @@ class Trial:
             return "at the declared precision and limits, every bound would accept an output of zeros"
         if self._left_out:
             return "no case fits in the device's memory"
-        return f"the declared limits admit no {self.subject.problems.fmt.name} case"
+        return f"the declared limits admit no {self.subject.vectors.fmt.name} case"
 
     def _verdict(
         self,
         outcome: Outcome,
         reason: str | None,
-        evidence: Evidence | None = None,
+        evidence: Reproducer | None = None,
         failure: Failure | None = None,
-    ) -> Verdict:
+    ) -> TrialResult:
         kernel = self.subject.kernel
         result = Result(
             test=self.subject.test_id,
@@ -232,7 +234,7 @@ class Trial:
             reason=reason,
             kernel=kernel.name,
             op=kernel.op,
-            type=self.subject.problems.fmt.name,
+            type=self.subject.vectors.fmt.name,
             left_out=self._left_out,
             declined=len(self._declined),
             declined_cases=[case for case, _ in self._declined],
@@ -241,11 +243,11 @@ class Trial:
             duration_s=round(self._spent_s + time.monotonic() - self._step_began, 3),
             failure=failure,
         )
-        return Verdict(result, evidence)
+        return TrialResult(result, evidence)
 
 
-def _failure(evidence: Evidence, diagnosis: Diagnosis) -> Failure:
-    *earlier, last = evidence.problems
+def _failure(evidence: Reproducer, diagnosis: Diagnosis) -> Failure:
+    *earlier, last = evidence.vectors
     return Failure(
         kind=evidence.finding.kind,
         case=last.case,

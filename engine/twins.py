@@ -4,22 +4,22 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.judge import Finding, element_name
-from gate.engine.problems import Problem
+from gate.engine.problems import TestVector
 
 
 @dataclass
-class Twins(Subject):
+class BitExactKernel(KernelUnderTest):
     """Whether either is right is the business of its own test."""
 
-    other: Subject = field(kw_only=True)
+    other: KernelUnderTest = field(kw_only=True)
 
     @property
     def test_id(self) -> str:
-        return self.kernel.match_id(self.problems.fmt.name, self.other.kernel)
+        return self.kernel.match_id(self.vectors.fmt.name, self.other.kernel)
 
     def missing_features(self) -> list[str]:
         theirs = [f"{need} for {self.other.kernel.id}" for need in self.other.missing_features()]
@@ -33,17 +33,19 @@ class Twins(Subject):
     def has_room(self, case: Case) -> bool:
         return super().has_room(case) and self.other.has_room(case)
 
-    def expect(self, problems: list[Problem]) -> None:
+    def expect(self, vectors: list[TestVector]) -> None:
         """The two may take turns on one device."""
 
-    def attempt(self, problem: Problem) -> Finding | None:
-        frame = problem.frame()
-        if isinstance(ours := self.run(problem.case, frame), Finding):
+    def attempt(self, vector: TestVector) -> Finding | None:
+        frame = vector.frame()
+        if isinstance(ours := self.run(vector.case, frame), Finding):
             return ours
-        if isinstance(theirs := self.other.run(problem.case, frame), Finding):
+        if isinstance(theirs := self.other.run(vector.case, frame), Finding):
             if theirs.kind == "unsupported":
                 return theirs
-            raise Outage(f"{self.other.kernel.id} gave nothing to compare with: {theirs.message}")
+            raise InfrastructureError(
+                f"{self.other.kernel.id} gave nothing to compare with: {theirs.message}"
+            )
         got, wanted = frame.out.view(ours), frame.out.view(theirs)
         bits = f"u{got.itemsize}"
         differs = got.view(bits) != wanted.view(bits)

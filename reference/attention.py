@@ -3,7 +3,7 @@
 import numpy as np
 
 from gate.reference.elementwise import stored
-from gate.reference.floats import FLOAT16_MIN, FLOAT32_ULP, ULP, Array, Interval, drift
+from gate.reference.floats import FLOAT16_MIN, FLOAT32_ULP, ULP, Array, Interval, gamma
 from gate.reference.formats import Format
 from gate.reference.matmul import DECODE_ROUNDINGS, product
 from gate.reference.precision import Precision, weight_operand
@@ -51,7 +51,7 @@ def _head(
             underflow + NEGLIGIBLE_WEIGHT
         )
         # An online softmax may rescale the sum at each key, and then add to it.
-        summing = drift(2 * live.sum(axis=1, keepdims=True) + 2, precision.ulp) + drift(
+        summing = gamma(2 * live.sum(axis=1, keepdims=True) + 2, precision.ulp) + gamma(
             DECODE_ROUNDINGS, FLOAT32_ULP
         )
         largest = weights + weight_error

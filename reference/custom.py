@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gate.reference.elementwise import stored
-from gate.reference.floats import Array, Interval, drift
+from gate.reference.floats import Array, Interval, gamma
 from gate.reference.precision import Precision, float_operand
 
 
@@ -25,7 +25,7 @@ def bound(answer: Answer, inputs: Sequence[Array], precision: Precision) -> Inte
     """Assumes that a term holds each input at most twice, as a product or a square does."""
     value = np.asarray(answer.value, np.float64)
     size = np.broadcast_to(np.abs(value if answer.size is None else answer.size), value.shape)
-    relative = 1 + drift(answer.roundings, precision.ulp)
+    relative = 1 + gamma(answer.roundings, precision.ulp)
     for array in inputs if precision.narrow_floats else ():
         held = float_operand(array, precision)
         worst = np.max(held.error / np.where(held.exact == 0, 1.0, np.abs(held.exact)))

@@ -104,6 +104,6 @@ def row_quantum(values: Array) -> Array:
     return np.asarray(np.where(bits, lowest_bit, np.inf).min(axis=-1), dtype=np.float64)
 
 
-def drift(roundings: Array | float, ulp: float) -> Array:
+def gamma(roundings: Array | float, ulp: float) -> Array:
     """The relative error after so many roundings in a row: (1 + ulp)^n - 1 (Higham, ch. 3)."""
     return np.asarray(np.expm1(np.minimum(np.asarray(roundings) * np.log1p(ulp), 50.0)))

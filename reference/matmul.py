@@ -11,13 +11,13 @@ from gate.reference.floats import (
     FLOAT32_ULP,
     Array,
     Interval,
-    drift,
+    gamma,
     row_quantum,
 )
 from gate.reference.formats import Format
 from gate.reference.precision import (
     INT8_RUN,
-    LARGEST_CODE,
+    MAX_CODE,
     Operand,
     Precision,
     Quantised,
@@ -35,7 +35,7 @@ def dequantize(fmt: Format, packed: Array, precision: Precision) -> Interval:
     weights = weight_operand(fmt, packed, precision)
     radius = weights.radius + _flush_error(weights)
     if fmt.block > 1:
-        radius = radius + drift(DECODE_ROUNDINGS, precision.ulp) * weights.size
+        radius = radius + gamma(DECODE_ROUNDINGS, precision.ulp) * weights.size
     return Interval.around(weights.exact, radius, centre=weights.centre)
 
 
@@ -65,15 +65,15 @@ def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Int
         total = x_size @ w_size.T  # no partial sum, in any order, is larger
         aligned = _as_aligned(x_size) @ _as_aligned(w_size).T if "f16" in precision.operands else total
         roundings = _sum_roundings(w, held, quantised, aligned, precision)
-        radius += drift(roundings, precision.ulp) * aligned + roundings * precision.smallest
-        radius += drift(DECODE_ROUNDINGS + TERM_ROUNDINGS, FLOAT32_ULP) * total
+        radius += gamma(roundings, precision.ulp) * aligned + roundings * precision.smallest
+        radius += gamma(DECODE_ROUNDINGS + TERM_ROUNDINGS, FLOAT32_ULP) * total
         radius[_overflows(total + radius, x_size, precision, blocked=blocked)] = np.inf
         return Interval.around(held.exact @ w.exact.T, radius, centre=held.centre @ w.centre.T)
 
 
 def _flush_error(w: Weights) -> Array:
     """A scale that is subnormal in float32 may be flushed to zero, and its block with it."""
-    return np.where(w.size < LARGEST_CODE * FLOAT32_MIN_NORMAL, w.size, 0.0)
+    return np.where(w.size < MAX_CODE * FLOAT32_MIN_NORMAL, w.size, 0.0)
 
 
 def _as_aligned(size: Array) -> Array:
@@ -116,5 +116,5 @@ def _overflows(total: Array, x_size: Array, precision: Precision, *, blocked: bo
     overflows = total > FLOAT16_MAX
     if blocked:  # a run's codes may be summed before its scale is applied
         run_sums = x_size.reshape(len(x_size), -1, INT8_RUN).sum(axis=2)
-        overflows |= LARGEST_CODE * run_sums.max(axis=1, keepdims=True) > FLOAT16_MAX
+        overflows |= MAX_CODE * run_sums.max(axis=1, keepdims=True) > FLOAT16_MAX
     return overflows

@@ -16,7 +16,7 @@ from gate.reference.floats import (
     FLOAT32_ULP,
     ULP,
     Array,
-    drift,
+    gamma,
     representable,
     rounded,
     row_quantum,
@@ -28,7 +28,7 @@ OPERANDS = (*FLOAT_OPERANDS, "int8", "q8_1")
 ACCUMULATORS = ("f32", "f16")
 
 INT8_RUN = 32  # the smallest block in which activations are quantised
-LARGEST_CODE = 128
+MAX_CODE = 128
 
 
 @dataclass(frozen=True)
@@ -137,11 +137,11 @@ def _weights(fmt: Format, content: bytes, shape: tuple[int, ...], precision: Pre
         fits = representable(exact, kind)
         for term in terms:
             fits &= representable(term, kind)
-        radius += np.where(fits, 0.0, drift(4, ULP[kind] if kind == "tf32" else ULP[kind] / 2) * size)
+        radius += np.where(fits, 0.0, gamma(4, ULP[kind] if kind == "tf32" else ULP[kind] / 2) * size)
         if kind == "f16":
             # A sub-block's scale may be subnormal where the value is not; a code then multiplies its error.
-            subnormal_scale = (size > 0) & (size < LARGEST_CODE * FLOAT16_MIN_NORMAL)
-            radius += subnormal_scale * (LARGEST_CODE * FLOAT16_MIN / 2)
+            subnormal_scale = (size > 0) & (size < MAX_CODE * FLOAT16_MIN_NORMAL)
+            radius += subnormal_scale * (MAX_CODE * FLOAT16_MIN / 2)
             radius[size > FLOAT16_MAX] = np.inf
     return Weights(exact, exact, radius, offset, size)
 
@@ -150,8 +150,8 @@ def _mixed_weights(exact: Array, mixes: int, precision: Precision) -> Weights:
     """Behind an orthonormal rotation, the terms of a value add up to its group's length at most."""
     size = np.linalg.norm(exact.reshape(len(exact), -1, mixes), axis=2).repeat(mixes, axis=1)
     # Float32 sums them in any order. Narrow types are assumed to use butterflies, as fast transforms do.
-    relative = drift(mixes, FLOAT32_ULP) + sum(
-        drift(4 + np.log2(mixes), ULP[k] / 2) for k in precision.narrow_floats
+    relative = gamma(mixes, FLOAT32_ULP) + sum(
+        gamma(4 + np.log2(mixes), ULP[k] / 2) for k in precision.narrow_floats
     )
     radius = relative * size
     if "f16" in precision.operands:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gate.reference.elementwise import stored
-from gate.reference.floats import FLOAT32_ULP, ULP, Array, Interval, drift
+from gate.reference.floats import FLOAT32_ULP, ULP, Array, Interval, gamma
 from gate.reference.precision import Precision, float_operand
 
 SINE_ERROR = 2.0**-11  # absolute; all that Vulkan promises of sin and cos
@@ -23,7 +23,7 @@ def rope(
     angle = positions[:, None, None] * 2.0**-octaves
     # Angles are float32 whatever the operands are. A frequency comes from i products with a rounded
     # ratio, or from exp2(log2(base) * t): 3 + 2 units an octave for exp2, and 6 an octave for its argument.
-    angle_error = np.abs(angle) * drift(8 + 4 * pair + 8 * octaves, FLOAT32_ULP) + SINE_ERROR
+    angle_error = np.abs(angle) * gamma(8 + 4 * pair + 8 * octaves, FLOAT32_ULP) + SINE_ERROR
     angle_error = angle_error + sum(ULP[kind] / 2 for kind in precision.narrow_floats)  # a table in that type
 
     a, b = held.exact[..., first], held.exact[..., second]
@@ -32,5 +32,5 @@ def rope(
     answer[..., second] = a * np.sin(angle) + b * np.cos(angle)
     operand_error = radius[..., first] + radius[..., second]
     size = np.abs(a) + np.abs(b) + operand_error
-    radius[..., first] = radius[..., second] = operand_error + size * (angle_error + drift(3, precision.ulp))
+    radius[..., first] = radius[..., second] = operand_error + size * (angle_error + gamma(3, precision.ulp))
     return stored(answer, radius, precision)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gate.reference.elementwise import stored
-from gate.reference.floats import FLOAT16_MAX, FLOAT32_MAX, Array, Interval, drift
+from gate.reference.floats import FLOAT16_MAX, FLOAT32_MAX, Array, Interval, gamma
 from gate.reference.precision import Precision, float_operand
 
 
@@ -30,7 +30,7 @@ def softmax_with_error(logits: Array, logit_error: Array, precision: Precision) 
     exponent_error = precision.ulp * (3 + 3 * (peak - finite) + np.abs(finite) + np.abs(peak)) + logit_error
     grows = np.exp(np.minimum(exponent_error, 100.0))
     # An online softmax may rescale its sum at every element: an exp, a product and the addition.
-    summing = drift(5 * np.count_nonzero(live, axis=-1, keepdims=True) + 3, precision.ulp)
+    summing = gamma(5 * np.count_nonzero(live, axis=-1, keepdims=True) + 3, precision.ulp)
     smallest_sum = (answer / grows).sum(axis=-1, keepdims=True)
     largest_sum = (answer * grows).sum(axis=-1, keepdims=True)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -52,11 +52,11 @@ def rms_norm(x: Array, weight: Array, eps: float, precision: Precision) -> Inter
         x_size = np.abs(held.exact) + held.error
         largest = (x_size**2).mean(axis=-1, keepdims=True) + eps
         # A square meets its product, the additions, the mean's division (2.5 units), and eps twice.
-        square_error = largest * (1 + drift(x.shape[-1] + 5, precision.ulp)) - mean_square
+        square_error = largest * (1 + gamma(x.shape[-1] + 5, precision.ulp)) - mean_square
         square_error += 3 * precision.smallest
         smallest_root = np.sqrt(np.maximum(mean_square - square_error, 0.0))
         # Then a root (Vulkan allows 4.5 units), a division (2.5) and two products.
-        top = x_size * (np.abs(gain.exact) + gain.error) * (1 + drift(9, precision.ulp))
+        top = x_size * (np.abs(gain.exact) + gain.error) * (1 + gamma(9, precision.ulp))
         radius = top / smallest_root - np.abs(answer)
     limit = FLOAT16_MAX if precision.accumulate == "f16" else FLOAT32_MAX
     return stored(answer, np.where(largest * x.shape[-1] > limit, np.inf, radius), precision)

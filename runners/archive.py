@@ -6,25 +6,25 @@ from functools import cached_property
 from pathlib import Path, PureWindowsPath
 
 from gate.engine import saved
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
 from gate.engine.error_messages import error_names, exception_in
 from gate.engine.errors import UsageError
-from gate.engine.known import Known
-from gate.engine.problems import Problems, Series
+from gate.engine.known import PinnedFailure
+from gate.engine.problems import VectorFactory, VectorSeries
 from gate.engine.records import Code, Stack
-from gate.engine.trial import Verdict
+from gate.engine.trial import TrialResult
 from gate.runners import sanitizers
 from gate.runners.circumstances import circumstances, code_of
 from gate.runners.known_failures import applies, as_known, load_pinned
 from gate.runners.project import CONFIG_FILE, STATE_FOLDER, Project
 from gate.runners.suites import GGML
 
-MOST_PER_TEST = 20  # the newest
+MAX_PER_TEST = 20  # the newest
 
 
-class Archive:
+class CaseStore:
     def __init__(self, project: Project, suite: str, warn: Callable[[str], None]) -> None:
         self._project, self._suite, self._warn = project, suite, warn
         self._files = sorted(project.cases.glob("*.npz"), key=lambda path: -path.stat().st_mtime)
@@ -40,29 +40,29 @@ class Archive:
             if STATE_FOLDER in PureWindowsPath(path).parts:  # which splits at either slash
                 warn(f"{CONFIG_FILE} pins {path}, which git ignores; copy it to a folder that you commit")
 
-    def known_failures(self, subject: Subject, stack: Stack) -> list[Known]:
+    def known_failures(self, subject: KernelUnderTest, stack: Stack) -> list[PinnedFailure]:
         entries = [e for e in self._project.config.known_failure if applies(e, subject.test_id, stack)]
         return list(filter(None, (as_known(e, self._pinned[e.case], subject) for e in entries if e.case)))
 
-    def series_for(self, kernel: Kernel, problems: Problems) -> list[Series]:
+    def series_for(self, kernel: Kernel, vectors: VectorFactory) -> list[VectorSeries]:
         """The cases on which this kernel has failed, on any backend."""
-        named = [path for path in self._files if path.name.startswith(f"{kernel.name}-{problems.fmt.name}-")]
-        return [series for path in named[:MOST_PER_TEST] if (series := self._read(path, kernel, problems))]
+        named = [path for path in self._files if path.name.startswith(f"{kernel.name}-{vectors.fmt.name}-")]
+        return [series for path in named[:MAX_PER_TEST] if (series := self._read(path, kernel, vectors))]
 
-    def _read(self, path: Path, kernel: Kernel, problems: Problems) -> Series | None:
+    def _read(self, path: Path, kernel: Kernel, vectors: VectorFactory) -> VectorSeries | None:
         try:
             case = saved.load(path)
             if (case.origin.kernel, case.case.op, case.case.type) == (
                 kernel.name,
                 kernel.op,
-                problems.fmt.name,
+                vectors.fmt.name,
             ):
-                return case.series(problems)
+                return case.series(vectors)
         except UsageError as error:
             self._warn(f"left out the saved case {path.name}: {error}")
         return None
 
-    def keep(self, verdict: Verdict, device: Device) -> Verdict:
+    def keep(self, verdict: TrialResult, device: Device) -> TrialResult:
         """Save a failure's case, and name the file in its result."""
         result, evidence = verdict.result, verdict.evidence
         if not (evidence and result.failure):
@@ -76,7 +76,7 @@ class Archive:
             kind=evidence.finding.kind,
             flaky=result.outcome == "flaky",
             sanitizer=sanitizers.tool_in(message) if evidence.finding.kind == "sanitizer" else "",
-            cases=[problem.case for problem in evidence.problems],
+            cases=[vector.case for vector in evidence.vectors],
             failed_in=circumstances(self._code, self._suite, device),
             symptom=saved.Symptom(
                 is_steady=evidence.is_steady,
@@ -88,7 +88,7 @@ class Archive:
         try:
             self._project.make_state_folder()
             path = saved.save(
-                self._project.cases, saved.SavedCase(origin, [p.inputs for p in evidence.problems], output)
+                self._project.cases, saved.SavedCase(origin, [p.inputs for p in evidence.vectors], output)
             )
         except OSError as error:
             self._warn(f"cannot save the failing case in {self._project.cases}: {error.strerror}")

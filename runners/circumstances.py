@@ -4,7 +4,7 @@ from importlib.metadata import version
 
 from gate.engine.devices import Device
 from gate.engine.records import Code
-from gate.engine.saved import Circumstances
+from gate.engine.saved import FailureEnvironment
 from gate.runners import stacks
 from gate.runners.git import git
 from gate.runners.project import Project
@@ -16,10 +16,10 @@ def code_of(project: Project, suite: str) -> Code:
     return Code() if suite == BUNDLED else project.describe_code({project.portable_name(suite): ""})
 
 
-def circumstances(code: Code, suite: str, device: Device) -> Circumstances:
+def circumstances(code: Code, suite: str, device: Device) -> FailureEnvironment:
     """The card is named as the device names itself, since a replay has no --card."""
     stack = stacks.identify(device).stack
-    return Circumstances(
+    return FailureEnvironment(
         commit=code.commit or "",
         dirty=code.dirty,
         changes=code.changes,
@@ -30,14 +30,14 @@ def circumstances(code: Code, suite: str, device: Device) -> Circumstances:
     )
 
 
-def where_it_failed(then: Circumstances | None) -> str:
+def where_it_failed(then: FailureEnvironment | None) -> str:
     if then is None:
         return "The file does not say where it failed, so a pass here may show no fix."
     code = [f"at commit {_revision(then)}"] * bool(then.commit) + [f"in {then.library}"] * bool(then.library)
     return ", ".join([f"It failed on {then.card}", f"driver {then.driver}", *code]) + "."
 
 
-def differences(then: Circumstances, now: Circumstances) -> list[str]:
+def differences(then: FailureEnvironment, now: FailureEnvironment) -> list[str]:
     pairs = {
         "card": (then.card, now.card),
         "driver": (then.driver, now.driver),
@@ -54,7 +54,7 @@ def differences(then: Circumstances, now: Circumstances) -> list[str]:
     return found + ["The uncommitted changes differ from those with which it failed"] * bool(edited)
 
 
-def doubt_of_a_fix(then: Circumstances, now: Circumstances, project: Project) -> str | None:
+def doubt_of_a_fix(then: FailureEnvironment, now: FailureEnvironment, project: Project) -> str | None:
     """Why a pass here need not mean that the fault is gone."""
     if (then.card, then.driver, then.compiler) != (now.card, now.driver, now.compiler):
         return "This pass shows no fix: replay it on the card, driver and compiler where it failed"
@@ -68,5 +68,5 @@ def doubt_of_a_fix(then: Circumstances, now: Circumstances, project: Project) ->
     return None
 
 
-def _revision(one: Circumstances) -> str:
+def _revision(one: FailureEnvironment) -> str:
     return one.commit[:12] + " with uncommitted changes" * bool(one.commit and one.dirty)

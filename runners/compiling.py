@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
-from gate.engine.errors import Interrupted, Outage, UsageError
-from gate.engine.problems import Problems
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
+from gate.engine.problems import VectorFactory
 from gate.engine.records import BUILD, Compilation, Run
 from gate.engine.search import plan
 from gate.engine.selection import matcher
@@ -17,39 +17,39 @@ from gate.runners.commands.registers import most_in
 from gate.runners.commands.shell import run_shell
 from gate.runners.discovery import LOAD_TIMEOUT_S, Declarations, read_suite
 from gate.runners.jobs import Job, Observer, Part
-from gate.runners.process import Died, TimedOut, Worker, Workplace
+from gate.runners.process import Died, TimedOut, Worker, WorkerContext
 from gate.runners.running import Recorder
 
 DEFAULT_ARCHITECTURES = ("sm_75", "sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120")  # all in CUDA 13
-MOST_WORKERS = 8
+MAX_WORKERS = 8
 
-Wanted = list[tuple[str, list[Case]]]  # each test, with the cases whose launches name its variants
+CasesByKernel = list[tuple[str, list[Case]]]  # each test, with the cases whose launches name its variants
 
 
-def compile_job(job: Job, architectures: Sequence[str], workplace: Workplace, observer: Observer) -> Run:
+def compile_job(job: Job, architectures: Sequence[str], context: WorkerContext, observer: Observer) -> Run:
     recorder = Recorder(job)
     settings = job.project.config.compile
     command = settings.command if job.commands and matcher(job.selection)(BUILD) else None
-    declarations = read_suite(job.suite, workplace) if job.suite else Declarations()
+    declarations = read_suite(job.suite, context) if job.suite else Declarations()
     code = job.project.describe_code(declarations.files)
     wanted = _wanted(job, declarations, observer)
     architectures = list(dict.fromkeys(architectures or settings.architectures or DEFAULT_ARCHITECTURES))
 
     def compile_kernels(architecture: str) -> list[Compilation]:
-        return _kernels(job, wanted, architecture, workplace, observer)
+        return _kernels(job, wanted, architecture, context, observer)
 
-    with ThreadPoolExecutor(min(MOST_WORKERS, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(MAX_WORKERS, os.cpu_count() or 1)) as pool:
         compilations = [one for done in pool.map(compile_kernels, architectures) for one in done]
     with suppress(Interrupted):
         for architecture in architectures if command else ():  # one at a time: they may share a build folder
             observer.note(f"building for {architecture}")
-            compilations.append(_project_build(job, command or "", architecture, workplace))
+            compilations.append(_project_build(job, command or "", architecture, context))
     complete = len(compilations) == len(architectures) * (len(wanted) + bool(command))
     run = recorder.run(code, [Part(complete=complete)])
     return run.model_copy(update={"profile": "compile", "compilations": compilations})
 
 
-def _wanted(job: Job, declarations: Declarations, observer: Observer) -> Wanted:
+def _wanted(job: Job, declarations: Declarations, observer: Observer) -> CasesByKernel:
     selected = matcher(job.selection)
     chosen = [
         (kernel, type)
@@ -63,18 +63,18 @@ def _wanted(job: Job, declarations: Declarations, observer: Observer) -> Wanted:
 
 
 def _cases(job: Job, declarations: Declarations, kernel: Kernel, type: str) -> list[Case]:
-    problems = Problems(declarations.catalog, kernel.op, type)
+    problems = VectorFactory(declarations.catalog, kernel.op, type)
     planned = plan(problems.op, problems.fmt, job.profile, job.seed)
     return [case for one in planned if (case := problems.fit(kernel, one.case))]
 
 
 def _kernels(
-    job: Job, wanted: Wanted, architecture: str, workplace: Workplace, observer: Observer
+    job: Job, wanted: CasesByKernel, architecture: str, context: WorkerContext, observer: Observer
 ) -> list[Compilation]:
     done: list[Compilation] = []
     with suppress(Interrupted):
         while len(done) < len(wanted):  # a worker that dies is replaced
-            with Worker(workplace) as worker:
+            with Worker(context) as worker:
                 try:
                     worker.ask("load", suite=job.suite, timeout_s=LOAD_TIMEOUT_S)
                     for test, cases in wanted[len(done) :]:
@@ -86,9 +86,12 @@ def _kernels(
                             cases=described,
                             timeout_s=job.limits.compile_s,
                         )
-                        reply["reason"] = workplace.clean(reply.get("reason", ""))
+                        reply["reason"] = context.clean(reply.get("reason", ""))
                         done.append(Compilation(test=test, architecture=architecture, **reply))
-                except (Outage, UsageError) as error:  # no compiler, or none for this architecture
+                except (
+                    InfrastructureError,
+                    UsageError,
+                ) as error:  # no compiler, or none for this architecture
                     done += [_error(test, architecture, str(error)) for test, _ in wanted[len(done) :]]
                 except (Died, TimedOut) as error:
                     done.append(_error(wanted[len(done)][0], architecture, f"the compiler's process {error}"))
@@ -101,12 +104,12 @@ def _error(test: str, architecture: str, reason: str) -> Compilation:
     return Compilation(test=test, architecture=architecture, status="error", reason=reason)
 
 
-def _project_build(job: Job, command: str, architecture: str, workplace: Workplace) -> Compilation:
+def _project_build(job: Job, command: str, architecture: str, context: WorkerContext) -> Compilation:
     """The project's own build shows what a single kernel cannot, such as a link error."""
     command = command.replace("{architecture}", architecture).replace(
         "{number}", architecture.removeprefix("sm_")
     )
-    done = run_shell(command, workplace, timeout_s=job.project.config.build_timeout_s, merge_output=True)
+    done = run_shell(command, context, timeout_s=job.project.config.build_timeout_s, merge_output=True)
     if done.status == 0:
         registers, spills = most_in(done.stdout)
         return Compilation(
@@ -120,7 +123,7 @@ def _project_build(job: Job, command: str, architecture: str, workplace: Workpla
     telling = [line for line in lines if re.search(r"error|undefined|unresolved|fatal", line, re.I)][
         :5
     ] or lines[-5:]
-    reason = workplace.clean("\n".join([f"the command {done.ending}.{done.advice}", *telling]))
+    reason = context.clean("\n".join([f"the command {done.ending}.{done.advice}", *telling]))
     return Compilation(
         test=BUILD,
         architecture=architecture,

@@ -15,17 +15,25 @@ from pydantic import (
 )
 
 from gate.engine.errors import UsageError, unknown
-from gate.runners.bisecting.switches import Switch
+from gate.runners.bisecting.switches import DriverOverride
 from gate.runners.commands.settings import TestCommand
 from gate.runners.policy import Cards, Compile, KnownFailure
-from gate.runners.settings import InsideProject, OneOrMore, Seconds, Table, Text, not_secret, repeated_name
+from gate.runners.settings import (
+    ConfigTable,
+    InsideProject,
+    OneOrMore,
+    Seconds,
+    Text,
+    not_secret,
+    repeated_name,
+)
 from gate.runners.text import read_source
-from gate.runners.timing.settings import Band, BenchCommand, CompareSettings, KernelSweep
+from gate.runners.timing.settings import BenchCommand, CompareSettings, KernelSweep, RatioSettings
 
 _MISNAMED = re.compile(r"\.?gate\.(?:toml(?:\.txt)?|tml|tom|tmol)", re.I)
-LARGEST_BYTES = 1 << 20
+MAX_BYTES = 1 << 20
 Location = tuple[str | int, ...]
-Settings = TypeVar("Settings", bound=Table)
+AnyTable = TypeVar("AnyTable", bound=ConfigTable)
 
 
 def _existing_file(name: str, info: ValidationInfo) -> str:
@@ -41,7 +49,7 @@ def _distinct_names(tests: list[TestCommand | BenchCommand]) -> list[TestCommand
     return tests
 
 
-class Config(Table):
+class Config(ConfigTable):
     suite: Annotated[Text, AfterValidator(_existing_file)] | None = None
     ggml: InsideProject | None = None
     env: Annotated[list[Annotated[Text, AfterValidator(not_secret)]], OneOrMore] = []
@@ -52,11 +60,11 @@ class Config(Table):
     test: Annotated[list[TestCommand], AfterValidator(_distinct_names)] = []
     bench: Annotated[list[BenchCommand], AfterValidator(_distinct_names)] = []
     sweep: list[KernelSweep] = []
-    ratio: list[Band] = []
+    ratio: list[RatioSettings] = []
     compare: CompareSettings = CompareSettings()
     assets: Annotated[list[InsideProject], OneOrMore] = []
     known_failure: list[KnownFailure] = []
-    driver: list[Switch] = []
+    driver: list[DriverOverride] = []
     compile: Compile = Compile()
     cards: Cards = Cards()
 
@@ -82,10 +90,10 @@ def read_config(path: Path, *, check_suite: bool = True) -> Config:
     return read_toml(path, Config, context={"root": path.parent} if check_suite else None)
 
 
-def read_toml(path: Path, model: type[Settings], *, context: dict[str, Any] | None = None) -> Settings:
+def read_toml(path: Path, model: type[AnyTable], *, context: dict[str, Any] | None = None) -> AnyTable:
     try:
-        if path.stat().st_size > LARGEST_BYTES:
-            raise UsageError(f"{path.name} is larger than {LARGEST_BYTES >> 20} MiB")
+        if path.stat().st_size > MAX_BYTES:
+            raise UsageError(f"{path.name} is larger than {MAX_BYTES >> 20} MiB")
         text = read_source(path)
     except OSError as error:
         raise UsageError(f"cannot read {path.name}: {error.strerror}") from None
@@ -96,7 +104,7 @@ def parse_config(text: str, path: Path = Path("gate.toml")) -> Config:
     return _parse_toml(text, path, Config, None)
 
 
-def _parse_toml(text: str, path: Path, model: type[Settings], context: dict[str, Any] | None) -> Settings:
+def _parse_toml(text: str, path: Path, model: type[AnyTable], context: dict[str, Any] | None) -> AnyTable:
     try:
         return model.model_validate(_lower_keys(tomllib.loads(text), ()), context=context)
     except tomllib.TOMLDecodeError as error:
@@ -141,7 +149,7 @@ def _hint(line: str) -> str:
     return "; in \"double quotes\" a backslash is an escape, so use 'single' ones" if "\\" in line else ""
 
 
-def _explain(problem: Any, model: type[Table]) -> str:
+def _explain(problem: Any, model: type[ConfigTable]) -> str:
     keys = [part for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
         if keys[1:] and keys[-1] in model.model_fields:
@@ -158,7 +166,7 @@ def _explain(problem: Any, model: type[Table]) -> str:
     return f"{keys[-1]} is {repr(problem['input'])[:80]}; {problem['msg'].replace('Input', 'it', 1)}"
 
 
-def _keys_of(model: type[Table], name: str) -> list[str]:
+def _keys_of(model: type[ConfigTable], name: str) -> list[str]:
     annotation: Any = model.model_fields[name].annotation
     table = next(iter(get_args(annotation)), annotation)  # a [[table]] is a list of them
     return list(table.model_fields)

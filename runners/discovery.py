@@ -10,10 +10,10 @@ from gate.engine.catalog import Catalog
 from gate.engine.custom import FormatDescription, OpDescription
 from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.runners.environment import CARD_VARIABLE
-from gate.runners.process import Died, TimedOut, Worker, Workplace
-from gate.runners.suites import BUNDLED as BUNDLED
+from gate.runners.process import Died, TimedOut, Worker, WorkerContext
+from gate.runners.suites import BUNDLED
 
 LOAD_TIMEOUT_S = 180.0
 
@@ -38,7 +38,7 @@ class Declarations:
 
 
 @dataclass(frozen=True)
-class Probe:
+class RouteDevices:
     """A route's devices, or why it has none."""
 
     route: Route
@@ -47,19 +47,19 @@ class Probe:
     broken: bool = False  # looking failed, which is not the same as finding nothing
 
 
-class _ImportCutShort(Outage):
+class _ImportCutShort(InfrastructureError):
     """The machine was too slow or ran out of memory, which says nothing of the suite."""
 
 
-def read_suite(suite: str, workplace: Workplace) -> Declarations:
+def read_suite(suite: str, context: WorkerContext) -> Declarations:
     try:
-        return _read_suite(suite, workplace)
+        return _read_suite(suite, context)
     except _ImportCutShort:
-        return _read_suite(suite, workplace)
+        return _read_suite(suite, context)
 
 
-def _read_suite(suite: str, workplace: Workplace) -> Declarations:
-    with Worker(workplace) as worker:
+def _read_suite(suite: str, context: WorkerContext) -> Declarations:
+    with Worker(context) as worker:
         try:
             declared = worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
             files = {} if suite == BUNDLED else worker.ask("files", timeout_s=LOAD_TIMEOUT_S)["files"]
@@ -70,30 +70,32 @@ def _read_suite(suite: str, workplace: Workplace) -> Declarations:
             how = "the process" if isinstance(error, Died) else "it was"
             is_the_suites = isinstance(error, Died) and not error.killed
             raise (BrokenSuite if is_the_suites else _ImportCutShort)(
-                workplace.clean(f"{suite}: while it was being imported, {how} {error}")
+                context.clean(f"{suite}: while it was being imported, {how} {error}")
             ) from None
         except ValidationError as error:
             problem = error.errors()[0]
             where = ".".join(map(str, problem["loc"]))
-            raise BrokenSuite(workplace.clean(f"{suite}: {where}: {problem['msg']}")) from None
+            raise BrokenSuite(context.clean(f"{suite}: {where}: {problem['msg']}")) from None
 
 
-def probe(route: Route, workplace: Workplace) -> Probe:
+def probe(route: Route, context: WorkerContext) -> RouteDevices:
     """No suite is loaded, so a project's Python cannot say what the hardware is."""
-    with Worker(workplace) as worker:
+    with Worker(context) as worker:
         try:
             reply = worker.ask("devices", **asdict(route), timeout_s=LOAD_TIMEOUT_S)
             devices = TypeAdapter(list[Device]).validate_python(reply["devices"])
-        except Outage as error:
-            return Probe(route, [], str(error), broken=True)
+        except InfrastructureError as error:
+            return RouteDevices(route, [], str(error), broken=True)
         except (Died, TimedOut, ValidationError) as error:
-            return Probe(route, [], workplace.clean(f"looking for devices failed: {error}"), broken=True)
-    if devices and route.module in ("cuda", "vulkan") and (card := workplace.env.get(CARD_VARIABLE)):
+            return RouteDevices(route, [], context.clean(f"looking for devices failed: {error}"), broken=True)
+    if devices and route.module in ("cuda", "vulkan") and (card := context.env.get(CARD_VARIABLE)):
         own = [device for device in devices if device.uuid == card]
-        return Probe(route, own, None if own else "it does not reach the card that this job is pinned to")
-    return Probe(route, devices, None if devices else workplace.clean(reply.get("reason")))
+        return RouteDevices(
+            route, own, None if own else "it does not reach the card that this job is pinned to"
+        )
+    return RouteDevices(route, devices, None if devices else context.clean(reply.get("reason")))
 
 
-def probe_all(routes: Iterable[Route], workplace: Workplace) -> list[Probe]:
+def probe_all(routes: Iterable[Route], context: WorkerContext) -> list[RouteDevices]:
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(lambda route: probe(route, workplace), routes))
+        return list(pool.map(lambda route: probe(route, context), routes))

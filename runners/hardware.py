@@ -17,10 +17,7 @@ from typing import Any
 import pynvml
 
 from gate.engine import cards
-from gate.engine.devices import Device
-from gate.engine.devices import api_of as api_of
-from gate.engine.errors import Outage
-from gate.runners import backends
+from gate.engine.devices import Device, api_of
 from gate.runners.backends import nvml
 
 OWN_API = {"NVIDIA": "cuda", "AMD": "rocm", "Intel": "sycl"}
@@ -34,18 +31,15 @@ def runs_on_cpu(backend: str) -> bool:
     return api_of(backend) in ("cpu", "blas")
 
 
-def complete(device: Device, known: Sequence[Device] | None = None) -> Device:
-    """Fill in what a device does not say of itself. If several cards fit, only what they all share.
-
-    Without `known`, a Vulkan device is looked up through its driver, so call this in a worker.
-    """
+def complete(device: Device, known: Sequence[Device]) -> Device:
+    """Fill in what a device does not say of itself. If several cards fit, only what they all share."""
     if runs_on_cpu(device.backend):
         return replace(device, kind="cpu", architecture=device.architecture or platform.machine())
     if cards.resolve(device.name).vendor == "software":
         device = replace(device, kind="software")
     elif device.kind == "cpu":
         return device
-    fits = fitting(device, reachable(device.backend) if known is None else known)
+    fits = fitting(device, known)
     filled: dict[str, Any] = {
         name: getattr(device, name) or _shared([getattr(fit, name) for fit in fits]) for name in _FILLED
     }
@@ -99,7 +93,7 @@ def _may_be_one_card(printed: cards.Card, listed: cards.Card) -> bool:
     return cards.may_be(printed, listed.name) or cards.may_be(listed, printed.name)
 
 
-def reachable(backend: str, vulkan: Sequence[Device] | None = None) -> list[Device]:
+def reachable(backend: str, vulkan: Sequence[Device]) -> list[Device]:
     """The devices here that a backend could use. `vulkan` is what a worker found, if one was asked."""
     api = api_of(backend)
     if api != "vulkan":
@@ -110,19 +104,12 @@ def reachable(backend: str, vulkan: Sequence[Device] | None = None) -> list[Devi
         one if one.driver_family == "NVIDIA" else replace(one, driver_family="", driver_version="")
         for one in installed()
     ]
-    found = _vulkan_devices() if vulkan is None else vulkan
-    return [_with_architecture(one, system) for one in found] or system
+    return [_with_architecture(one, system) for one in vulkan] or system
 
 
 def _with_architecture(device: Device, system: Sequence[Device]) -> Device:
     architecture = _shared([one.architecture for one in fitting(device, system)])
     return replace(device, architecture=device.architecture or architecture)
-
-
-def _vulkan_devices() -> list[Device]:
-    with suppress(Outage):
-        return list(backends.load("vulkan").devices(()))
-    return []
 
 
 @cache

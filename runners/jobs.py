@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from gate.engine.cases import Case
-from gate.engine.problems import Solver
+from gate.engine.problems import ReferenceProvider
 from gate.engine.profiles import Profile
 from gate.engine.records import Compilation, Result, TestedDevice, Untested
 from gate.engine.timing.cells import Sweeps
@@ -30,7 +30,7 @@ class Job:
     is_base: bool = False  # of a comparison, whose change may add a backend that is asked for
     sweeps: Sweeps | None = None  # the cases that will be timed, which are judged too
     # Another source of a reference for the suite's own ops and formats, given what the suite declares.
-    references: Callable[[Case, Declarations], Solver | None] | None = None
+    references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None
 
     @property
     def backend_names(self) -> set[str]:

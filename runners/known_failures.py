@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gate.engine import cards, conditions, saved
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.drivers import parse_range
 from gate.engine.error_messages import complaints_in, errors_in
 from gate.engine.errors import UsageError
-from gate.engine.known import Known
-from gate.engine.problems import Series
+from gate.engine.known import PinnedFailure
+from gate.engine.problems import VectorSeries
 from gate.engine.records import FAILING, Excused, Result, Stack
 from gate.engine.selection import matcher
 from gate.engine.trial import now_passes
@@ -52,28 +52,28 @@ def load_pinned(project: Project, entry: KnownFailure) -> saved.SavedCase:
     return pinned
 
 
-def as_known(entry: KnownFailure, pinned: saved.SavedCase, subject: Subject) -> Known | None:
+def as_known(entry: KnownFailure, pinned: saved.SavedCase, subject: KernelUnderTest) -> PinnedFailure | None:
     """For another type than the pinned case's, the same shape is filled afresh. Another op is not covered."""
-    problems, origin = subject.problems, pinned.origin
-    if pinned.case.op != problems.op.name:
+    vectors, origin = subject.vectors, pinned.origin
+    if pinned.case.op != vectors.op.name:
         return None
-    if pinned.case.type == problems.fmt.name:
-        series = pinned.series(problems)
+    if pinned.case.type == vectors.fmt.name:
+        series = pinned.series(vectors)
     else:
-        cases = [replace(case, type=problems.fmt.name) for case in pinned.origin.cases]
+        cases = [replace(case, type=vectors.fmt.name) for case in pinned.origin.cases]
         whole = [
-            case.resized(**{d: -(-case.shape[d] // s) * s for d, s in problems.steps.items()})
+            case.resized(**{d: -(-case.shape[d] // s) * s for d, s in vectors.steps.items()})
             for case in cases
         ]
-        series = Series(
-            [problems.of(case) for case in whole], saved.REPEATS_OF_A_FLAKE if pinned.origin.flaky else 1
+        series = VectorSeries(
+            [vectors.of(case) for case in whole], saved.REPEATS_OF_A_FLAKE if pinned.origin.flaky else 1
         )
     where = conditions.parse(entry.where) if entry.where else None
-    known = Known(entry.reason, series, origin.kind, where, entry.message)
+    known = PinnedFailure(entry.reason, series, origin.kind, where, entry.message)
     is_its_own = (origin.kernel, origin.backend) == (subject.kernel.name, subject.kernel.backend)
     if not (is_its_own and origin.symptom and origin.symptom.is_steady):
         return known
-    output = pinned.output if pinned.case.type == problems.fmt.name else None
+    output = pinned.output if pinned.case.type == vectors.fmt.name else None
     return replace(known, symptom=origin.symptom, output=output)
 
 

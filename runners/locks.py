@@ -10,21 +10,21 @@ from pathlib import Path
 
 from gate.engine import cards
 from gate.engine.devices import Device
-from gate.engine.errors import Interrupted, Outage
+from gate.engine.errors import InfrastructureError, Interrupted
 from gate.runners import hardware
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 
 FOLDER_VARIABLE = "GATE_LOCK_DIR"
 # Not under TMPDIR, which schedulers give each job anew.
 DEFAULT_FOLDER = "/tmp/gpu-kernel-gate-locks"
-PROCESSOR = "cpu"
+CPU = "cpu"
 POLL_S = 0.2
 
 
 def key_of(device: Device) -> str:
     """An NVIDIA card has one UUID under every API. Others have not, so a vendor's cards share a lock."""
     if device.kind != "gpu":
-        return PROCESSOR
+        return CPU
     vendor = cards.resolve(device.name).vendor
     return re.sub(r"[^\w-]", "_", device.uuid if vendor == "NVIDIA" and device.uuid else vendor or "gpu")[
         :100
@@ -34,14 +34,14 @@ def key_of(device: Device) -> str:
 def keys_for(backends: Sequence[str]) -> list[str]:
     """What a command may use. One that names no backend may use any card."""
     on_cards = [backend for backend in backends or [""] if not hardware.runs_on_cpu(backend)]
-    return [PROCESSOR, *(key_of(card) for backend in on_cards for card in hardware.reachable(backend, []))]
+    return [CPU, *(key_of(card) for backend in on_cards for card in hardware.reachable(backend, []))]
 
 
 @contextmanager
-def holding(keys: Iterable[str], workplace: Workplace, *, alone: bool = False) -> Iterator[None]:
+def holding(keys: Iterable[str], context: WorkerContext, *, alone: bool = False) -> Iterator[None]:
     """Take all of the locks or none, so that two jobs cannot wait for each other."""
     keys, told = sorted(set(keys)), False
-    folder = Path(workplace.env.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
+    folder = Path(context.env.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
     while True:
         with ExitStack() as held:
             if all(_take(folder, key, held, alone=alone) for key in keys):
@@ -50,7 +50,7 @@ def holding(keys: Iterable[str], workplace: Workplace, *, alone: bool = False) -
         if not told:
             print("gate: waiting for another gate job to leave the device", file=sys.stderr)
             told = True
-        if workplace.stop.wait(POLL_S):
+        if context.stop.wait(POLL_S):
             raise Interrupted
 
 
@@ -60,7 +60,9 @@ def _take(folder: Path, key: str, held: ExitStack, *, alone: bool) -> bool:
     except OSError as error:
         if not alone:  # a read-only machine can still test
             return True
-        raise Outage(f"cannot lock in {folder}: {error.strerror}; set {FOLDER_VARIABLE}") from None
+        raise InfrastructureError(
+            f"cannot lock in {folder}: {error.strerror}; set {FOLDER_VARIABLE}"
+        ) from None
     held.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_NB | (fcntl.LOCK_EX if alone else fcntl.LOCK_SH))

@@ -3,19 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
 from gate.engine.errors import UsageError, unknown
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.records import Untested
 from gate.engine.selection import matcher
-from gate.engine.twins import Twins
+from gate.engine.twins import BitExactKernel
 from gate.runners.backends import BACKENDS
-from gate.runners.discovery import BrokenSuite, Declarations, Probe, probe_all, read_suite
+from gate.runners.discovery import BrokenSuite, Declarations, RouteDevices, probe_all, read_suite
 from gate.runners.jobs import Job
-from gate.runners.process import Workplace
-from gate.runners.remote import RemoteBackend
+from gate.runners.process import WorkerContext
+from gate.runners.remote import WorkerBackend
 from gate.runners.suites import BUNDLED
 from gate.runners.unreached import stood_in_for
 
@@ -26,7 +26,7 @@ class Test:
 
     kernel: Kernel
     type: str
-    backend: RemoteBackend
+    backend: WorkerBackend
     twin: "Test | None" = None  # set in the test that this kernel matches that one bit for bit
 
     @property
@@ -35,12 +35,12 @@ class Test:
             self.kernel.match_id(self.type, self.twin.kernel) if self.twin else self.kernel.test_id(self.type)
         )
 
-    def subject(self, problems: Problems, timeout_s: float) -> Subject:
+    def subject(self, vectors: VectorFactory, timeout_s: float) -> KernelUnderTest:
         if self.twin:
-            return Twins(
-                self.kernel, self.backend, problems, timeout_s, other=self.twin.subject(problems, timeout_s)
+            return BitExactKernel(
+                self.kernel, self.backend, vectors, timeout_s, other=self.twin.subject(vectors, timeout_s)
             )
-        return Subject(self.kernel, self.backend, problems, timeout_s)
+        return KernelUnderTest(self.kernel, self.backend, vectors, timeout_s)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Plan:
     untested: list[Untested]
 
     @property
-    def backends(self) -> list[RemoteBackend]:
+    def backends(self) -> list[WorkerBackend]:
         involved = [one for test in self.tests for one in (test, test.twin) if one]
         return list(dict.fromkeys(test.backend for test in involved))
 
@@ -67,9 +67,9 @@ def check_backend_names(job: Job, declared: set[str]) -> None:
             raise UsageError(unknown("backend", name, known))
 
 
-def plan_suite(job: Job, suite: str, workplace: Workplace) -> Plan:
+def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
     selected = matcher(job.selection)
-    declarations = read_suite(suite, workplace)
+    declarations = read_suite(suite, context)
     if not declarations.kernels:
         name = job.project.portable_name(suite)
         raise BrokenSuite(f"{name} declares no kernel: decorate one with @gate.kernel(...)")
@@ -83,12 +83,12 @@ def plan_suite(job: Job, suite: str, workplace: Workplace) -> Plan:
     twins = {k.test_id(type): declared[f"{k.matches}[{type}]"][0] for k, type in chosen if k.matches}
 
     kernels = [kernel for kernel, _ in chosen] + list(twins.values())
-    probes = probe_all(dict.fromkeys(kernel.route for kernel in kernels), workplace)
-    backends: list[RemoteBackend] = []
+    probes = probe_all(dict.fromkeys(kernel.route for kernel in kernels), context)
+    backends: list[WorkerBackend] = []
     for probe in probes:
         for device in probe.devices:
             unique = _with_unique_id(device, {backend.device.id for backend in backends})
-            backends.append(RemoteBackend(unique, probe.route, suite, workplace, job.limits, job.sanitizer))
+            backends.append(WorkerBackend(unique, probe.route, suite, context, job.limits, job.sanitizer))
 
     tests: list[Test] = []
     without_device: list[Kernel] = []
@@ -110,7 +110,7 @@ def plan_suite(job: Job, suite: str, workplace: Workplace) -> Plan:
     return Plan(declarations, tests, untested)
 
 
-def _backends_of(kernel: Kernel, backends: list[RemoteBackend]) -> list[RemoteBackend]:
+def _backends_of(kernel: Kernel, backends: list[WorkerBackend]) -> list[WorkerBackend]:
     return [b for b in backends if (b.route, b.device.backend) == (kernel.route, kernel.backend)]
 
 
@@ -120,7 +120,7 @@ def _with_unique_id(device: Device, taken: set[str]) -> Device:
     return next(one for one in (device, *others) if one.id not in taken)
 
 
-def _stood_in(job: Job, suite: str, tests: list[Test], probes: list[Probe]) -> Iterator[Untested]:
+def _stood_in(job: Job, suite: str, tests: list[Test], probes: list[RouteDevices]) -> Iterator[Untested]:
     """A software device does not answer for a card that Vulkan misses, unless it was chosen by its id."""
     required = "vulkan" in job.backends
     if required or not (job.backends or suite == BUNDLED):
@@ -130,7 +130,7 @@ def _stood_in(job: Job, suite: str, tests: list[Test], probes: list[Probe]) -> I
                 yield Untested(backend="vulkan", reason=reason, tests=len(own), required=required)
 
 
-def _untested(job: Job, kernels: list[Kernel], probes: list[Probe]) -> list[Untested]:
+def _untested(job: Job, kernels: list[Kernel], probes: list[RouteDevices]) -> list[Untested]:
     untested = []
     for probe in probes:
         own = [kernel.backend for kernel in kernels if kernel.route == probe.route]

@@ -8,11 +8,11 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gate.engine import conditions, drivers
 from gate.engine.devices import CUDA_ARCHITECTURE
 from gate.engine.errors import unknown
-from gate.engine.policy import Required
-from gate.runners.settings import AnyCase, BackendName, OneOrMore, Selection, Table, Text, readable_by
+from gate.engine.policy import CardRequirement
+from gate.runners.settings import AnyCase, BackendName, ConfigTable, OneOrMore, Selection, Text, readable_by
 
 
-class KnownFailure(Table):
+class KnownFailure(ConfigTable):
     test: Selection
     reason: Text
     case: Text | None = None
@@ -35,12 +35,12 @@ def _architecture(name: str) -> str:
     return name
 
 
-class Compile(Table):
+class Compile(ConfigTable):
     architectures: Annotated[list[Annotated[str, AnyCase, AfterValidator(_architecture)]], OneOrMore] = []
     command: Text | None = None
 
 
-class RequiredCard(Required, Table):
+class RequiredCard(CardRequirement, ConfigTable):
     card: Text
     backend: BackendName = ""
     driver: Annotated[Text, readable_by(drivers.parse_range)] = ""
@@ -55,7 +55,7 @@ def _card_table(entry: object) -> object:
     return table
 
 
-class Cards(Table):
+class Cards(ConfigTable):
     required: Annotated[list[Annotated[RequiredCard, BeforeValidator(_card_table)]], OneOrMore] = []
     optional_backends: Annotated[list[BackendName], OneOrMore] = []  # they may go untested
     wanted: Annotated[list[Text], OneOrMore] = []

@@ -13,20 +13,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from gate.engine.errors import Interrupted, Outage, UsageError
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.reference.floats import Array
 from gate.runners import environment, wire
 from gate.runners.tracebacks import last_words, signal_name
 
 LOG_BYTES = 64 << 10
 POLL_S = 0.1
-LONGEST_MESSAGE = 2000
+MAX_MESSAGE_CHARS = 2000
 # NumPy's idle BLAS threads otherwise spin for about 0.1 s, on the cores that other workers need.
 _SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "20"}
 
 
 @dataclass(frozen=True)
-class Workplace:
+class WorkerContext:
     """Where workers run, and the switch that stops them all."""
 
     root: Path
@@ -39,8 +39,8 @@ class Workplace:
         return environment.passed(self.extra_env) | self.variables
 
     def clean(self, text: object) -> str:
-        cleaned = environment.scrub(str(text)[: 10 * LONGEST_MESSAGE], self.root).strip()
-        return cleaned if len(cleaned) <= LONGEST_MESSAGE else cleaned[:LONGEST_MESSAGE] + " [cut]"
+        cleaned = environment.scrub(str(text)[: 10 * MAX_MESSAGE_CHARS], self.root).strip()
+        return cleaned if len(cleaned) <= MAX_MESSAGE_CHARS else cleaned[:MAX_MESSAGE_CHARS] + " [cut]"
 
 
 class Died(Exception):
@@ -57,8 +57,8 @@ class TimedOut(Exception):
 
 
 class Worker:
-    def __init__(self, workplace: Workplace, *, wrapper: Sequence[str] = ()) -> None:
-        self._workplace = workplace
+    def __init__(self, context: WorkerContext, *, wrapper: Sequence[str] = ()) -> None:
+        self._context = context
         self._log = b""
         self._socket, theirs = socket.socketpair()
         for end in (self._socket, theirs):  # a large frame then crosses in fewer turns
@@ -67,8 +67,8 @@ class Worker:
         descriptors = [theirs.fileno(), their_lifeline]
         self._process = subprocess.Popen(
             [*wrapper, sys.executable, "-P", "-u", "-m", "gate.runners.worker", *map(str, descriptors)],
-            cwd=workplace.root,
-            env=_SHORT_SPIN | workplace.env,
+            cwd=context.root,
+            env=_SHORT_SPIN | context.env,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -135,9 +135,9 @@ class Worker:
             self._limit_s = limits[self._phase]
             self._deadline = began + self._limit_s - spent[self._phase]
             self._check_clock()
-        for key, error in (("usage_error", UsageError), ("outage", Outage)):
+        for key, error in (("usage_error", UsageError), ("outage", InfrastructureError)):
             if key in reply:
-                raise error(self._workplace.clean(reply[key]))
+                raise error(self._context.clean(reply[key]))
         return reply, data
 
     def take_log(self) -> str:
@@ -166,7 +166,7 @@ class Worker:
         os.close(self._lifeline)
 
     def _start_clock(self, timeout_s: float) -> float:
-        if self._workplace.stop.is_set():
+        if self._context.stop.is_set():
             raise Interrupted
         now = time.monotonic()
         self._phase, self._limit_s, self._deadline = "running", timeout_s, now + timeout_s
@@ -200,7 +200,7 @@ class Worker:
                 raise self._death()
 
     def _check_clock(self) -> None:
-        if self._workplace.stop.is_set():
+        if self._context.stop.is_set():
             raise Interrupted
         if time.monotonic() > self._deadline:
             raise TimedOut(self._phase, self._limit_s)
@@ -214,7 +214,7 @@ class Worker:
                     self._selector.unregister(self._output)
 
     def _death(self) -> Exception:
-        if self._workplace.stop.is_set():
+        if self._context.stop.is_set():
             return Interrupted()
         deadline = time.monotonic() + 5
         while (status := self._process.poll()) is None:
@@ -223,5 +223,5 @@ class Worker:
             self._drain()
             time.sleep(0.002)
         how = f"exited with status {status}" if status >= 0 else f"died of {signal_name(-status)}"
-        message = self._workplace.clean(how + last_words(self.take_log()))
+        message = self._context.clean(how + last_words(self.take_log()))
         return Died(message, killed=status == -signal.SIGKILL)

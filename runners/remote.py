@@ -13,21 +13,22 @@ from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel, Route
 from gate.engine.devices import Device
-from gate.engine.errors import DeviceUnavailable, Outage, UsageError
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.engine.faults import FaultKind
 from gate.engine.frames import Frame, lay_out
 from gate.engine.judge import judge
 from gate.engine.launch import Buffer
-from gate.engine.problems import Problem, Problems
+from gate.engine.problems import TestVector, VectorFactory
 from gate.reference.floats import Array
 from gate.reference.precision import Precision
 from gate.runners import locks, sanitizers, wire
 from gate.runners.backends import BACKENDS
-from gate.runners.discovery import BUNDLED, LOAD_TIMEOUT_S
-from gate.runners.process import Died, TimedOut, Worker, Workplace
+from gate.runners.discovery import LOAD_TIMEOUT_S
+from gate.runners.process import Died, TimedOut, Worker, WorkerContext
+from gate.runners.suites import BUNDLED
 
 CANARY = Case("silu", "F32", {"rows": 3, "cols": 257})
-MOST_VARIANTS = 20
+MAX_VARIANTS = 20
 UNWANTED_CASE_S = 3.0  # past this, a new worker is quicker than waiting for an output that is dropped
 
 
@@ -41,18 +42,18 @@ def _request(action: str, test: str, case: Case, buffers: Sequence[Buffer]) -> w
     return {"action": action, "test": test, "case": vars(case), "buffers": [vars(one) for one in buffers]}
 
 
-class RemoteBackend:
+class WorkerBackend:
     def __init__(
         self,
         device: Device,
         route: Route,
         suite: str,
-        workplace: Workplace,
+        context: WorkerContext,
         limits: Limits,
         sanitizer: str = "",
     ) -> None:
         self.device = device
-        self._suite, self._workplace, self._limits = suite, workplace, limits
+        self._suite, self._context, self._limits = suite, context, limits
         self.route = route
         self._tool = sanitizer
         self._sanitizer: sanitizers.Sanitizer | None = None
@@ -61,7 +62,7 @@ class RemoteBackend:
         self._suspect = False  # a kernel has crashed or hung since the device last proved itself
         self._set_aside: str | None = None
         self._loaded = ""  # the suite that the worker has
-        self._cleaned = lru_cache(maxsize=256)(workplace.clean)  # every case names its variants
+        self._cleaned = lru_cache(maxsize=256)(context.clean)  # every case names its variants
         self._expected: deque[tuple[str, Frame]] = deque()  # sent, and not yet answered
 
     def missing_features(self, kernel: Kernel) -> list[str]:
@@ -70,11 +71,11 @@ class RemoteBackend:
                 "missing_features", test=kernel.test_id(kernel.types[0]), timeout_s=LOAD_TIMEOUT_S
             )
         except UsageError as error:
-            raise Outage(self._workplace.clean(f"{kernel.declared_at}: {error}")) from None
+            raise InfrastructureError(self._context.clean(f"{kernel.declared_at}: {error}")) from None
         except (Died, TimedOut) as error:
             self._drop_worker(suspect=True)
-            raise Outage(f"between tests, the worker {error}") from None
-        return [self._workplace.clean(need) for need in reply["missing"]]
+            raise InfrastructureError(f"between tests, the worker {error}") from None
+        return [self._context.clean(need) for need in reply["missing"]]
 
     def run(self, kernel: Kernel, case: Case, frame: Frame, *, timeout_s: float) -> Output | Fault:
         if self._worker and self._expected and self._is_next(kernel.test_id(case.type), frame):
@@ -86,7 +87,7 @@ class RemoteBackend:
         outcome = self._run(worker, kernel.test_id(case.type), case, frame, timeout_s)
         if self._sanitizer and self._worker and (report := self._sanitizer.report_in(worker.take_log())):
             self._drop_worker()  # a sanitizer reports each fault only once
-            return Fault("sanitizer", self._workplace.clean(report), fatal=True)
+            return Fault("sanitizer", self._context.clean(report), fatal=True)
         return outcome
 
     def expect(self, kernel: Kernel, runs: Sequence[tuple[Case, Frame]]) -> None:
@@ -104,16 +105,16 @@ class RemoteBackend:
         return self._expected[0][0] == test and self._expected[0][1] is frame
 
     def _drop_expected(self) -> None:
-        with suppress(Outage):
+        with suppress(InfrastructureError):
             while self._worker and self._expected:
                 self._answer(self._worker, [], len(self._expected.popleft()[1].data), UNWANTED_CASE_S)
 
     def time(
-        self, test: str, problem: Problem, *, graphs: bool, effort: dict[str, float], timeout_s: float
+        self, test: str, vector: TestVector, *, graphs: bool, effort: dict[str, float], timeout_s: float
     ) -> tuple[list[float], str] | Fault:
         """Seconds for each call, in a few samples, and how they were measured."""
-        described, payload = wire.pack(problem.inputs)
-        request = _request("time", test, problem.case, lay_out(problem.op, problem.fmt, problem.case))
+        described, payload = wire.pack(vector.inputs)
+        request = _request("time", test, vector.case, lay_out(vector.op, vector.fmt, vector.case))
         request |= {"inputs": described, "graphs": graphs, "effort": effort}
 
         def ask() -> tuple[wire.Message, Array] | Fault:
@@ -122,14 +123,14 @@ class RemoteBackend:
 
         if isinstance(answer := ask(), Fault):
             if answer.kind == "timeout" and not isinstance(ask(), Fault):
-                raise Outage(f"it was {answer.message} once, and not on a retry")
+                raise InfrastructureError(f"it was {answer.message} once, and not on a retry")
             return answer
         samples = answer[0].get("samples")
         if not (isinstance(samples, list) and samples and all(type(one) is float for one in samples)):
             return self._garbled()
         if not all(0 < one < math.inf for one in samples):
-            raise Outage(f"the clock of {self.device.id} gave a time of {min(samples):g} s")
-        return samples, self._workplace.clean(answer[0].get("method"))[:100]
+            raise InfrastructureError(f"the clock of {self.device.id} gave a time of {min(samples):g} s")
+        return samples, self._context.clean(answer[0].get("method"))[:100]
 
     def use(self, suite: str) -> None:
         """Go on with another suite, in the same process."""
@@ -144,10 +145,10 @@ class RemoteBackend:
     def finish(self) -> str | None:
         """End the worker, and return any report that a sanitizer made too late to name its case."""
         report = None
-        if self._worker and self._sanitizer and not self._workplace.stop.is_set():
+        if self._worker and self._sanitizer and not self._context.stop.is_set():
             report = self._sanitizer.report_in(self._worker.finish(LOAD_TIMEOUT_S))
         self._drop_worker()
-        return report and self._workplace.clean(report)
+        return report and self._context.clean(report)
 
     def _run(self, worker: Worker, test: str, case: Case, frame: Frame, timeout_s: float) -> Output | Fault:
         requests = [(_request("run", test, case, frame.buffers), frame.data)]
@@ -159,7 +160,7 @@ class RemoteBackend:
         reply, data = answer
         if len(data) != len(frame.data) or not isinstance(variants := reply.get("variants"), list):
             return self._garbled()
-        return Output(data, tuple(self._cleaned(str(name)[:1000])[:100] for name in variants[:MOST_VARIANTS]))
+        return Output(data, tuple(self._cleaned(str(name)[:1000])[:100] for name in variants[:MAX_VARIANTS]))
 
     def _answer(
         self, worker: Worker, requests: list[tuple[wire.Message, Array]], nbytes: int, timeout_s: float
@@ -180,11 +181,13 @@ class RemoteBackend:
         except Died as error:
             self._drop_worker(suspect=True)
             if error.killed:
-                raise Outage("the worker was killed from outside; the machine may be out of memory") from None
+                raise InfrastructureError(
+                    "the worker was killed from outside; the machine may be out of memory"
+                ) from None
             return Fault("crash", f"the process {error}", fatal=True)
-        except (Outage, UsageError) as error:
+        except (InfrastructureError, UsageError) as error:
             self._drop_worker(suspect=True)
-            raise Outage(str(error)) from None
+            raise InfrastructureError(str(error)) from None
         if reply.get("fault") not in get_args(FaultKind):
             return reply, data
         self._expected.clear()  # the worker leaves out the rest of its batch
@@ -194,7 +197,7 @@ class RemoteBackend:
         message = "\n".join(filter(None, [str(reply.get("message")), report]))
         # A program is replaced after any fault, though its worker lives on.
         fatal = bool(reply.get("fatal")) or self.route.module == "program"
-        return Fault(reply["fault"], self._workplace.clean(message), fatal=fatal)
+        return Fault(reply["fault"], self._context.clean(message), fatal=fatal)
 
     def _garbled(self) -> Fault:
         self._drop_worker(suspect=True)
@@ -216,7 +219,7 @@ class RemoteBackend:
             worker = self._worker or self._start()
             self._load(worker, self._suite)
             return worker
-        except (Died, TimedOut, Outage, UsageError) as error:
+        except (Died, TimedOut, InfrastructureError, UsageError) as error:
             self._drop_worker()
             cause = f"its worker {error}" if isinstance(error, Died) else str(error)
             when = "after a crash or hang" if self._suspect else "because it did not start"
@@ -225,10 +228,10 @@ class RemoteBackend:
 
     def _start(self) -> Worker:
         device = self.device
-        self._lock.enter_context(locks.holding([locks.key_of(device), locks.PROCESSOR], self._workplace))
+        self._lock.enter_context(locks.holding([locks.key_of(device), locks.CPU], self._context))
         self._sanitizer = sanitizers.sanitizer_for(device.backend, self._tool)
         self._worker = worker = Worker(
-            self._workplace, wrapper=self._sanitizer.wrapper if self._sanitizer else ()
+            self._context, wrapper=self._sanitizer.wrapper if self._sanitizer else ()
         )
         reply = worker.ask(
             "open",
@@ -258,14 +261,14 @@ class RemoteBackend:
     def _run_canary(self, worker: Worker) -> None:
         """Show that the device still computes, before any of the project's code is loaded."""
         self._load(worker, BUNDLED)
-        problem = Problems(Catalog(), CANARY.op, CANARY.type).of(CANARY)
-        frame = problem.frame()
+        vector = VectorFactory(Catalog(), CANARY.op, CANARY.type).of(CANARY)
+        frame = vector.frame()
         test = f"{self.device.backend}/silu/silu[F32]"
         output = self._run(worker, test, CANARY, frame, Limits().case_s)
         wrong = (
             output
             if isinstance(output, Fault)
-            else judge(problem, problem.accepts(Precision()), frame, output.data)
+            else judge(vector, vector.accepts(Precision()), frame, output.data)
         )
         if wrong:
             raise DeviceUnavailable(f"a known good kernel now fails on it ({wrong.message})")

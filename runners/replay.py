@@ -4,22 +4,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gate.engine import saved
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.declaration import Kernel
-from gate.engine.errors import Interrupted, Outage, UsageError
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.faults import FindingKind
-from gate.engine.investigation import Evidence
+from gate.engine.investigation import Reproducer
 from gate.engine.judge import Finding
-from gate.engine.problems import Problem
+from gate.engine.problems import TestVector
 from gate.engine.records import Outcome, Result, TestedDevice, Untested
 from gate.runners import stacks
 from gate.runners.circumstances import circumstances, code_of, differences, doubt_of_a_fix
 from gate.runners.commands import running as commands
 from gate.runners.jobs import Job, Observer
 from gate.runners.planning import Test, plan_suite
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import STATE_FOLDER, Project, ggml_suite
-from gate.runners.solvers import RemoteSolver, problems_of
+from gate.runners.solvers import WorkerReferences, vectors_of
 from gate.runners.suites import BUNDLED, GGML
 
 _IN_THE_CLONE = "run `gate replay` in a clone of the project that it comes from"
@@ -65,22 +65,22 @@ def suite_of(path: Path, origin: saved.Origin, project: Project) -> str:
     return str(own)
 
 
-def build(job: Job, workplace: Workplace, observer: Observer) -> Result | None:
+def build(job: Job, context: WorkerContext, observer: Observer) -> Result | None:
     """Run the project's build steps, so that the case meets today's code. Returns their failure."""
     if not job.build or job.suite == BUNDLED:
         return None
     with job.project.noting_products():
-        built = commands.build(job, workplace, observer)
+        built = commands.build(job, context, observer)
     if not built.complete:
         raise Interrupted
     return next(iter(built.results), None)
 
 
 def replay(
-    job: Job, suite: str, case: saved.SavedCase, workplace: Workplace, *, repeats: int
+    job: Job, suite: str, case: saved.SavedCase, context: WorkerContext, *, repeats: int
 ) -> tuple[list[Replayed], list[Untested]]:
     """Run the kernel that failed. On a backend with none of its name, run each for that op and type."""
-    plan = plan_suite(job, suite, workplace)
+    plan = plan_suite(job, suite, context)
     tests, untested = plan.tests, plan.untested
     wanted = (case.case.op, case.case.type, case.origin.kind == "mismatch")
     alike = [test for test in tests if (test.kernel.op, test.type, test.twin is not None) == wanted]
@@ -93,16 +93,16 @@ def replay(
     ]
     if not chosen and not untested:
         raise UsageError(_no_kernel(job, suite, case, plan.declarations.kernels))
-    reference = RemoteSolver(workplace, suite)
-    maker = problems_of(plan.declarations.catalog, case.case.op, case.case.type, reference)
-    problems, code = case.problems(maker), code_of(job.project, suite)
+    reference = WorkerReferences(context, suite)
+    maker = vectors_of(plan.declarations.catalog, case.case.op, case.case.type, reference)
+    vectors, code = case.vectors(maker), code_of(job.project, suite)
     try:
         replayed = []
         for test in chosen:
             subject = test.subject(maker, job.limits.case_s)
-            one = replay_one(test, subject, problems, repeats)
+            one = replay_one(test, subject, vectors, repeats)
             if one.kind == "timeout" and case.origin.kind != "timeout":
-                one = _unless_a_stall(one, replay_one(test, subject, problems, repeats))
+                one = _unless_a_stall(one, replay_one(test, subject, vectors, repeats))
             now = circumstances(code, suite, test.backend.device)
             replayed.append(_with_remarks(one, case.origin.failed_in, now, job.project))
         return replayed, untested
@@ -121,7 +121,7 @@ def _unless_a_stall(timeout: Replayed, retry: Replayed) -> Replayed:
 
 
 def _with_remarks(
-    one: Replayed, then: saved.Circumstances | None, now: saved.Circumstances, project: Project
+    one: Replayed, then: saved.FailureEnvironment | None, now: saved.FailureEnvironment, project: Project
 ) -> Replayed:
     if then is None:
         return one
@@ -140,33 +140,33 @@ def _no_kernel(job: Job, suite: str, case: saved.SavedCase, kernels: list[Kernel
     return f"{name} has no {op} kernel for {type} named {case.origin.kernel} on {here}{advice}"
 
 
-def replay_one(test: Test, subject: Subject, problems: list[Problem], repeats: int) -> Replayed:
+def replay_one(test: Test, subject: KernelUnderTest, vectors: list[TestVector], repeats: int) -> Replayed:
     device = stacks.identify(test.backend.device)
     try:
-        if reason := _why_not(subject, problems):
+        if reason := _why_not(subject, vectors):
             return Replayed(test.id, device, "unsupported", reason)
         findings: list[Finding] = []
         runs = 0
         while runs < repeats and not any(found.kind == "timeout" for found in findings):
-            findings += filter(None, [subject.attempt_in_order(problems)])
+            findings += filter(None, [subject.attempt_in_order(vectors)])
             runs += 1
-    except Outage as outage:
+    except InfrastructureError as outage:
         return Replayed(test.id, device, "error", str(outage))
     if findings:
-        evidence = Evidence(problems, findings[0], repeated=len(findings), reruns=runs)
+        evidence = Reproducer(vectors, findings[0], repeated=len(findings), reruns=runs)
         return Replayed(
             test.id, device, evidence.outcome, findings[0].message, len(findings), runs, findings[0].kind
         )
-    if not subject.is_bounded(problems[-1]):
+    if not subject.is_bounded(vectors[-1]):
         return Replayed(test.id, device, "unsupported", "its declared precision cannot hold this case")
     return Replayed(test.id, device, "pass", runs=runs)
 
 
-def _why_not(subject: Subject, problems: list[Problem]) -> str | None:
+def _why_not(subject: KernelUnderTest, vectors: list[TestVector]) -> str | None:
     if missing := subject.missing_features():
         return f"needs {', '.join(missing)}"
-    if not all(subject.accepts(problem.case) for problem in problems):
+    if not all(subject.accepts(vector.case) for vector in vectors):
         return "the case is outside its declared limits or layouts"
-    if not all(subject.has_room(problem.case) for problem in problems):
+    if not all(subject.has_room(vector.case) for vector in vectors):
         return "the case does not fit in the device's memory"
     return None

@@ -15,25 +15,24 @@ from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
 from gate.engine.errors import Interrupted
 from gate.engine.ops.base import Inputs
-from gate.engine.records import FORMAT, Code, Declared, Result, Run, Untested
+from gate.engine.records import FORMAT, Code, DeclaredPart, Result, Run, Untested
 from gate.engine.selection import matcher
 from gate.engine.words import PLACEHOLDER
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
 from gate.runners import stacks
-from gate.runners.archive import Archive
+from gate.runners.archive import CaseStore
 from gate.runners.commands import running as commands
 from gate.runners.config import Config
-from gate.runners.discovery import BUNDLED
 from gate.runners.jobs import Job, Observer, Part
 from gate.runners.known_failures import excused
 from gate.runners.planning import Plan, check_backend_names, plan_suite
 from gate.runners.precompiling import precompiling
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import CONFIG_FILE
-from gate.runners.remote import RemoteBackend
-from gate.runners.solvers import RemoteSolver
-from gate.runners.suites import GGML
+from gate.runners.remote import WorkerBackend
+from gate.runners.solvers import WorkerReferences
+from gate.runners.suites import BUNDLED, GGML
 from gate.runners.supervisor import Supervisor
 
 
@@ -73,35 +72,37 @@ class Recorder:
         ).counted()
 
 
-def _declared(config: Config, kernels: Sequence[Kernel]) -> list[Declared]:
+def _declared(config: Config, kernels: Sequence[Kernel]) -> list[DeclaredPart]:
     backends = dict.fromkeys(kernel.backend for kernel in kernels if kernel.name != PLACEHOLDER)
-    declared = [Declared(kind="kernels", backend=backend) for backend in backends]
+    declared = [DeclaredPart(kind="kernels", backend=backend) for backend in backends]
     for test in config.test:
-        declared += [Declared(kind="test", name=test.name, backend=backend) for backend in test.owed or [""]]
+        declared += [
+            DeclaredPart(kind="test", name=test.name, backend=backend) for backend in test.owed or [""]
+        ]
     return declared
 
 
-def run_job(job: Job, workplace: Workplace, observer: Observer) -> Run:
+def run_job(job: Job, context: WorkerContext, observer: Observer) -> Run:
     with job.project.noting_products():
-        return run_with_plan(job, workplace, observer)[0]
+        return run_with_plan(job, context, observer)[0]
 
 
-def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[Run, Plan | None]:
+def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple[Run, Plan | None]:
     recorder = Recorder(job)
     matcher(job.selection)  # bad usage is reported before a long build
     if job.suite is None:
         check_backend_names(job, set())
     with job.project.noting_products():
-        parts = [commands.build(job, workplace, observer) if job.build and job.suite != BUNDLED else Part()]
+        parts = [commands.build(job, context, observer) if job.build and job.suite != BUNDLED else Part()]
         built = parts[0].complete and not parts[0].results
-        plan = plan_suite(job, job.suite, workplace) if built and job.suite else None
+        plan = plan_suite(job, job.suite, context) if built and job.suite else None
     code = job.project.describe_code(plan.declarations.files if plan else {})
     if plan and job.suite:
-        parts.append(_run_suite(job, job.suite, plan, workplace, observer))
+        parts.append(_run_suite(job, job.suite, plan, context, observer))
     if built and job.commands and parts[-1].complete:
         try:
             parts.append(
-                excused(commands.run_tests(job, workplace, observer), job.project.config.known_failure)
+                excused(commands.run_tests(job, context, observer), job.project.config.known_failure)
             )
         except Interrupted:
             parts.append(Part(complete=False))
@@ -111,22 +112,22 @@ def run_with_plan(job: Job, workplace: Workplace, observer: Observer) -> tuple[R
     return recorder.run(code, parts, plan.declarations.kernels if plan else ()), plan
 
 
-def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer: Observer) -> Part:
+def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observer: Observer) -> Part:
     devices = [
-        stacks.identify(b.device, extra_env=workplace.extra_env, card_name=job.card) for b in plan.backends
+        stacks.identify(b.device, extra_env=context.extra_env, card_name=job.card) for b in plan.backends
     ]
     observer.planned(
         devices, {b.device.id: sum(test.backend is b for test in plan.tests) for b in plan.backends}
     )
-    archive = Archive(job.project, suite, observer.warn)
+    archive = CaseStore(job.project, suite, observer.warn)
     catalog = plan.declarations.catalog
     results: list[Result] = []
     try:
         # References are small, and idle BLAS threads would spin on the workers' cores.
         with (
             threadpool_limits(1),
-            closing(RemoteSolver(workplace, suite)) as own,
-            precompiling(plan.tests, catalog, suite, workplace),
+            closing(WorkerReferences(context, suite)) as own,
+            precompiling(plan.tests, catalog, suite, context),
         ):
 
             def reference(
@@ -135,25 +136,25 @@ def _run_suite(job: Job, suite: str, plan: Plan, workplace: Workplace, observer:
                 other = job.references and job.references(case, plan.declarations)
                 return (other or own)(case, precisions, inputs)
 
-            supervisor = Supervisor(job, catalog, archive, observer, workplace, reference)
+            supervisor = Supervisor(job, catalog, archive, observer, context, reference)
             results += supervisor.run(plan.tests)
         complete = len(results) == len(plan.tests)
     except BaseException:
-        workplace.stop.set()
+        context.stop.set()
         raise
     finally:
         results += [late for backend in plan.backends if (late := _late_report(backend))]
-    return Part(devices, results, plan.untested, complete, untested_types=_unknown_types(suite, workplace))
+    return Part(devices, results, plan.untested, complete, untested_types=_unknown_types(suite, context))
 
 
-def _unknown_types(suite: str, workplace: Workplace) -> list[str]:
+def _unknown_types(suite: str, context: WorkerContext) -> list[str]:
     module, _, build = suite.partition(":")
     if module != GGML:
         return []
     from gate.runners.backends.ggml.files import find_build
     from gate.runners.backends.ggml.formats import unknown_types
 
-    return unknown_types(find_build(Path(build)).base, workplace.env)
+    return unknown_types(find_build(Path(build)).base, context.env)
 
 
 def _idle_backends(job: Job, plan: Plan | None, parts: list[Part]) -> list[Untested]:
@@ -173,7 +174,7 @@ def _idle_backends(job: Job, plan: Plan | None, parts: list[Part]) -> list[Untes
     return idle
 
 
-def _late_report(backend: RemoteBackend) -> Result | None:
+def _late_report(backend: WorkerBackend) -> Result | None:
     if not (report := backend.finish()):
         return None
     name, device = backend.device.backend, backend.device.id

@@ -74,5 +74,5 @@ InsideProject = Annotated[Text, AfterValidator(_inside_the_project)]
 Selection = Annotated[Text, readable_by(matcher)]
 
 
-class Table(BaseModel):
+class ConfigTable(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True)

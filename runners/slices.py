@@ -16,19 +16,19 @@ from typing import TypeVar
 
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel, Route
-from gate.engine.errors import Interrupted, Outage
-from gate.engine.problems import Problem, Problems, Solver
+from gate.engine.errors import InfrastructureError, Interrupted
+from gate.engine.problems import ReferenceProvider, TestVector, VectorFactory
 from gate.engine.profiles import Profile
-from gate.engine.search import Planned, plan
+from gate.engine.search import PlannedCase, plan
 from gate.runners.planning import Test
-from gate.runners.process import Workplace
-from gate.runners.solvers import RemoteSolver, problems_of
+from gate.runners.process import WorkerContext
+from gate.runners.solvers import WorkerReferences, vectors_of
 
-MOST_HELPERS = 6
+MAX_HELPERS = 6
 SLICE_BYTES = 64 << 20
 SLICE_CASES = 256  # the smoke profile's lists fit, so their tests end one by one
 
-Given = TypeVar("Given")
+Argument = TypeVar("Argument")
 Made = TypeVar("Made")
 
 
@@ -37,17 +37,17 @@ class Group:
     """The tests of one op and type."""
 
     tests: list[Test]
-    problems: Problems
-    planned: list[Planned] = field(default_factory=list)
+    vectors: VectorFactory
+    planned: list[PlannedCase] = field(default_factory=list)
     ended: bool = False  # every test has its verdict, so its other slices need no references
 
 
 @dataclass(frozen=True)
 class Slice:
     group: Group
-    planned: list[Planned]
+    planned: list[PlannedCase]
     is_last: bool
-    solved: list[Problem] = field(default_factory=list)  # whatever is missing is solved when it is needed
+    solved: list[TestVector] = field(default_factory=list)  # whatever is missing is solved when it is needed
 
 
 def by_group(tests: Sequence[Test]) -> dict[tuple[str, str], list[Test]]:
@@ -65,28 +65,33 @@ def spare_cores(devices: int) -> int:
 
 class Slicer:
     def __init__(
-        self, catalog: Catalog, profile: Profile, seed: int, reference: Solver, workplace: Workplace
+        self,
+        catalog: Catalog,
+        profile: Profile,
+        seed: int,
+        reference: ReferenceProvider,
+        context: WorkerContext,
     ) -> None:
         self._catalog, self._profile, self._seed, self._reference = catalog, profile, seed, reference
         # A checkout's folder or search paths would let its code into the helpers.
-        self._workplace = replace(workplace, root=Path.cwd(), variables={})
-        self._idle: SimpleQueue[RemoteSolver] = SimpleQueue()
+        self._context = replace(context, root=Path.cwd(), variables={})
+        self._idle: SimpleQueue[WorkerReferences] = SimpleQueue()
         self._helpers = 0
 
     def slices(self, tests: Sequence[Test]) -> Generator[Slice, None, None]:
         grouped = by_group(tests)
         groups = (
-            Group(own, problems_of(self._catalog, *key, self._reference)) for key, own in grouped.items()
+            Group(own, vectors_of(self._catalog, *key, self._reference)) for key, own in grouped.items()
         )
         cores = spare_cores(len({test.backend for test in tests}))
         if self._profile.searched_cases > SLICE_CASES:  # references then outweigh the device's own work
-            self._helpers = min(MOST_HELPERS, cores and cores + 1)
+            self._helpers = min(MAX_HELPERS, cores and cores + 1)
         else:  # a helper takes most of a second to start
-            self._helpers = min(MOST_HELPERS, cores, len(grouped)) if len(grouped) > 2 else 0
+            self._helpers = min(MAX_HELPERS, cores, len(grouped)) if len(grouped) > 2 else 0
         if not self._helpers:
             yield from (one for group in groups for one in self._cut(group))
             return
-        helpers = [RemoteSolver(self._workplace) for _ in range(self._helpers)]
+        helpers = [WorkerReferences(self._context) for _ in range(self._helpers)]
         for helper in helpers:
             self._idle.put(helper)
         pool = ThreadPoolExecutor(len(helpers))
@@ -99,16 +104,16 @@ class Slicer:
                 helper.close()
 
     def _cut(self, group: Group) -> list[Slice]:
-        problems = group.problems
+        vectors = group.vectors
         if self._has_help(group):
             with self._helper() as helper:
-                group.planned = helper.plan(problems, self._profile, self._seed)
-        group.planned = group.planned or plan(problems.op, problems.fmt, self._profile, self._seed)
+                group.planned = helper.plan(vectors, self._profile, self._seed)
+        group.planned = group.planned or plan(vectors.op, vectors.fmt, self._profile, self._seed)
         kernels = _unlike(group.tests)
-        parts: list[list[Planned]] = [[]]
+        parts: list[list[PlannedCase]] = [[]]
         nbytes = 0
         for one in group.planned:
-            own = sum(map(problems.nbytes, filter(None, {problems.fit(k, one.case) for k in kernels})))
+            own = sum(map(vectors.nbytes, filter(None, {vectors.fit(k, one.case) for k in kernels})))
             if parts[-1] and (nbytes + own > SLICE_BYTES or len(parts[-1]) == SLICE_CASES):
                 parts, nbytes = [*parts, []], 0
             parts[-1].append(one)
@@ -120,26 +125,26 @@ class Slicer:
         if self._has_help(group) and not group.ended:
             with self._helper() as helper:
                 cases = [one.case for one in part.planned]
-                return replace(part, solved=helper.solve_for(group.problems, _unlike(group.tests), cases))
+                return replace(part, solved=helper.solve_for(group.vectors, _unlike(group.tests), cases))
         return part
 
     def _has_help(self, group: Group) -> bool:
         """Helpers load no suite, so they know only gate's own ops and formats."""
-        return self._helpers > 0 and not self._catalog.is_own(group.problems.op.name, group.problems.fmt.name)
+        return self._helpers > 0 and not self._catalog.is_own(group.vectors.op.name, group.vectors.fmt.name)
 
     @contextmanager
-    def _helper(self) -> Iterator[RemoteSolver]:
+    def _helper(self) -> Iterator[WorkerReferences]:
         """If it fails, the supervisor does the work itself."""
         helper = self._idle.get()
         try:
-            with suppress(Interrupted, Outage):
+            with suppress(Interrupted, InfrastructureError):
                 yield helper
         finally:
             self._idle.put(helper)
 
 
 def _ahead(
-    pool: ThreadPoolExecutor, make: Callable[[Given], Made], given: Iterable[Given], count: int
+    pool: ThreadPoolExecutor, make: Callable[[Argument], Made], given: Iterable[Argument], count: int
 ) -> Iterator[Made]:
     """Like `pool.map`, but only `count` results ahead of the reader."""
     pending: deque[Future[Made]] = deque()

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from gate.engine.cases import Case
 from gate.engine.ops.base import Inputs
-from gate.engine.problems import Problem, Problems
+from gate.engine.problems import TestVector, VectorFactory
 from gate.reference.floats import Array, Interval
 from gate.reference.precision import Precision
 from gate.runners import wire
@@ -22,19 +22,19 @@ def from_arrays(arrays: dict[str, Array], intervals: int) -> tuple[Inputs, list[
     return arrays, bounds
 
 
-def packed(solved: Sequence[Problem]) -> tuple[wire.Message, Array]:
+def packed(solved: Sequence[TestVector]) -> tuple[wire.Message, Array]:
     described, payload = wire.pack(
         {
             f"{index}/{name}": array
-            for index, problem in enumerate(solved)
-            for name, array in as_arrays(problem.inputs, list(problem.intervals.values())).items()
+            for index, vector in enumerate(solved)
+            for name, array in as_arrays(vector.inputs, list(vector.intervals.values())).items()
         }
     )
-    listed = [[vars(problem.case), [vars(one) for one in problem.intervals]] for problem in solved]
+    listed = [[vars(vector.case), [vars(one) for one in vector.intervals]] for vector in solved]
     return {"problems": listed, "arrays": described}, payload
 
 
-def unpacked(message: wire.Message, payload: Array, problems: Problems) -> list[Problem]:
+def unpacked(message: wire.Message, payload: Array, vectors: VectorFactory) -> list[TestVector]:
     own_arrays: list[dict[str, Array]] = [{} for _ in message["problems"]]
     for key, array in wire.unpack(message["arrays"], payload).items():
         index, _, name = key.partition("/")
@@ -43,5 +43,5 @@ def unpacked(message: wire.Message, payload: Array, problems: Problems) -> list[
     for (case, precisions), arrays in zip(message["problems"], own_arrays, strict=True):
         inputs, bounds = from_arrays(arrays, len(precisions))
         intervals = dict(zip((Precision(**wire.with_tuples(p)) for p in precisions), bounds, strict=True))
-        solved.append(replace(problems.given(Case(**case), inputs), intervals=intervals))
+        solved.append(replace(vectors.given(Case(**case), inputs), intervals=intervals))
     return solved

@@ -8,25 +8,25 @@ from dataclasses import asdict
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.ops.base import Inputs
-from gate.engine.problems import Problem, Problems, Solver
+from gate.engine.problems import ReferenceProvider, TestVector, VectorFactory
 from gate.engine.profiles import Profile
-from gate.engine.search import Planned
+from gate.engine.search import PlannedCase
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
 from gate.runners import solutions, wire
 from gate.runners.discovery import LOAD_TIMEOUT_S
-from gate.runners.process import Died, TimedOut, Worker, Workplace
+from gate.runners.process import Died, TimedOut, Worker, WorkerContext
 
-LARGEST_SOLUTION_BYTES = 2 << 30
+MAX_SOLUTION_BYTES = 2 << 30
 
 
-class RemoteSolver:
+class WorkerReferences:
     """A Solver in a process that runs no kernel. With `suite`, it knows that suite's own ops and formats."""
 
-    def __init__(self, workplace: Workplace, suite: str | None = None) -> None:
-        self._workplace, self._suite = workplace, suite
+    def __init__(self, context: WorkerContext, suite: str | None = None) -> None:
+        self._context, self._suite = context, suite
         self._worker: Worker | None = None
         self._lock = threading.Lock()
 
@@ -42,33 +42,33 @@ class RemoteSolver:
         }
         with self._asking(case) as worker:
             reply, data = worker.exchange(
-                request, payload, timeout_s=LOAD_TIMEOUT_S, largest_reply=LARGEST_SOLUTION_BYTES
+                request, payload, timeout_s=LOAD_TIMEOUT_S, largest_reply=MAX_SOLUTION_BYTES
             )
             made, intervals = solutions.from_arrays(wire.unpack(reply["arrays"], data), len(precisions))
         return inputs or made, intervals
 
-    def plan(self, problems: Problems, profile: Profile, seed: int) -> list[Planned]:
-        op, type = problems.op.name, problems.fmt.name
+    def plan(self, vectors: VectorFactory, profile: Profile, seed: int) -> list[PlannedCase]:
+        op, type = vectors.op.name, vectors.fmt.name
         with self._asking(op) as worker:
             reply = worker.ask(
                 "plan", op=op, type=type, profile=vars(profile), seed=seed, timeout_s=LOAD_TIMEOUT_S
             )
-        return [Planned(Case(**case), repeats) for case, repeats in reply["planned"]]
+        return [PlannedCase(Case(**case), repeats) for case, repeats in reply["planned"]]
 
     def solve_for(
-        self, problems: Problems, kernels: Sequence[Kernel], cases: Sequence[Case]
-    ) -> list[Problem]:
+        self, vectors: VectorFactory, kernels: Sequence[Kernel], cases: Sequence[Case]
+    ) -> list[TestVector]:
         """As `Problems.solve_for`."""
         request = {
             "action": "solve_slice",
             "kernels": [asdict(kernel) for kernel in kernels],
             "cases": [vars(case) for case in cases],
         }
-        with self._asking(problems.op.name) as worker:
+        with self._asking(vectors.op.name) as worker:
             answer = worker.exchange(
-                request, wire.NO_BYTES, timeout_s=LOAD_TIMEOUT_S, largest_reply=LARGEST_SOLUTION_BYTES
+                request, wire.NO_BYTES, timeout_s=LOAD_TIMEOUT_S, largest_reply=MAX_SOLUTION_BYTES
             )
-            return solutions.unpacked(*answer, problems)
+            return solutions.unpacked(*answer, vectors)
 
     @contextmanager
     def _asking(self, about: object) -> Iterator[Worker]:
@@ -78,13 +78,13 @@ class RemoteSolver:
             except (Died, TimedOut, wire.Garbled) as error:
                 self.close()
                 how = str(error) or "sent a garbled reply"
-                raise Outage(f"the process that computes references {how}") from None
+                raise InfrastructureError(f"the process that computes references {how}") from None
             except UsageError as error:
-                raise Outage(f"the reference failed on {about}: {error}") from None
+                raise InfrastructureError(f"the reference failed on {about}: {error}") from None
 
     def _ready(self) -> Worker:
         if self._worker is None:
-            self._worker = Worker(self._workplace)
+            self._worker = Worker(self._context)
             if self._suite:
                 self._worker.ask("load", suite=self._suite, timeout_s=LOAD_TIMEOUT_S)
         return self._worker
@@ -95,5 +95,5 @@ class RemoteSolver:
             self._worker = None
 
 
-def problems_of(catalog: Catalog, op: str, type: str, reference: Solver) -> Problems:
-    return Problems(catalog, op, type, reference if catalog.is_own(op, type) else None)
+def vectors_of(catalog: Catalog, op: str, type: str, reference: ReferenceProvider) -> VectorFactory:
+    return VectorFactory(catalog, op, type, reference if catalog.is_own(op, type) else None)

@@ -6,20 +6,20 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.catalog import Catalog
-from gate.engine.errors import Interrupted, Outage
-from gate.engine.investigation import Evidence, outcome_of
-from gate.engine.problems import Problems, Solver
+from gate.engine.errors import InfrastructureError, Interrupted
+from gate.engine.investigation import Reproducer, outcome_of
+from gate.engine.problems import ReferenceProvider, VectorFactory
 from gate.engine.records import Outcome, Result
-from gate.engine.search import Planned
-from gate.engine.trial import Trial, Verdict
+from gate.engine.search import PlannedCase
+from gate.engine.trial import Trial, TrialResult
 from gate.runners import stacks
-from gate.runners.archive import Archive
+from gate.runners.archive import CaseStore
 from gate.runners.jobs import Job, Observer
 from gate.runners.planning import Test
-from gate.runners.process import Workplace
-from gate.runners.remote import RemoteBackend
+from gate.runners.process import WorkerContext
+from gate.runners.remote import WorkerBackend
 from gate.runners.slices import Slice, Slicer
 
 
@@ -27,10 +27,10 @@ from gate.runners.slices import Slice, Slicer
 class Supervisor:
     job: Job
     catalog: Catalog
-    archive: Archive
+    archive: CaseStore
     observer: Observer
-    workplace: Workplace
-    reference: Solver  # for the suite's own ops and formats
+    context: WorkerContext
+    reference: ReferenceProvider  # for the suite's own ops and formats
 
     def run(self, tests: Sequence[Test]) -> Iterator[Result]:
         """Yield each result. After an interruption, the tests that had finished still come out.
@@ -38,16 +38,16 @@ class Supervisor:
         Devices work side by side on one slice of cases at a time, so that they share its references.
         """
         job, backends = self.job, list(dict.fromkeys(test.backend for test in tests))
-        slices = Slicer(self.catalog, job.profile, job.seed, self.reference, self.workplace).slices(tests)
+        slices = Slicer(self.catalog, job.profile, job.seed, self.reference, self.context).slices(tests)
         trials: dict[Test, Trial] = {}
-        verdicts: dict[Test, Verdict] = {}
+        verdicts: dict[Test, TrialResult] = {}
         with ThreadPoolExecutor(max(1, len(backends))) as pool, closing(slices):
             starting = [pool.submit(_start, backend) for backend in backends]
             for part in slices:
                 wait(starting)
                 if (group := part.group).ended:
                     continue
-                group.problems.keep_only(part.solved)
+                group.vectors.keep_only(part.solved)
                 advance = partial(self._advance, part, trials, verdicts)
                 waiting = [test for test in group.tests if test not in verdicts]
                 whole = all(list(pool.map(advance, _by_device(test for test in waiting if not test.twin))))
@@ -56,26 +56,26 @@ class Supervisor:
                 group.ended = not whole or len(verdicts) == len(group.tests)
                 if group.ended:
                     done = _in_order(group.tests, verdicts)
-                    yield from (self._compared(test, verdict, done, group.problems) for test, verdict in done)
+                    yield from (self._compared(test, verdict, done, group.vectors) for test, verdict in done)
                     trials, verdicts = {}, {}
-                    group.problems.keep_only([])
+                    group.vectors.keep_only([])
                 if not whole:
                     return
 
     def _advance(
-        self, part: Slice, trials: dict[Test, Trial], verdicts: dict[Test, Verdict], tests: list[Test]
+        self, part: Slice, trials: dict[Test, Trial], verdicts: dict[Test, TrialResult], tests: list[Test]
     ) -> bool:
         """Take these tests through a slice. False if that was interrupted."""
-        group, problems = part.group, part.group.problems
+        group, vectors = part.group, part.group.vectors
         with suppress(Interrupted):
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
-                subject = trials[test].subject if test in trials else self._subject(test, problems)
+                subject = trials[test].subject if test in trials else self._subject(test, vectors)
                 timed = [] if test.twin else timed_cases(self.job, subject)
                 verdict = None
                 if test not in trials:
                     trials[test] = self._trial(test, subject)
-                    saved = self.archive.series_for(test.kernel, problems)
+                    saved = self.archive.series_for(test.kernel, vectors)
                     verdict = trials[test].begin(saved, [*group.planned, *timed])
                 verdict = verdict or trials[test].advance(part.planned)
                 if part.is_last:
@@ -86,16 +86,16 @@ class Supervisor:
             return True
         return False
 
-    def _trial(self, test: Test, subject: Subject) -> Trial:
+    def _trial(self, test: Test, subject: KernelUnderTest) -> Trial:
         stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
         known = self.archive.known_failures(subject, stack)
         return Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
 
-    def _subject(self, test: Test, problems: Problems) -> Subject:
-        return test.subject(problems, self.job.limits.case_s)
+    def _subject(self, test: Test, vectors: VectorFactory) -> KernelUnderTest:
+        return test.subject(vectors, self.job.limits.case_s)
 
     def _compared(
-        self, test: Test, verdict: Verdict, done: list[tuple[Test, Verdict]], problems: Problems
+        self, test: Test, verdict: TrialResult, done: list[tuple[Test, TrialResult]], vectors: VectorFactory
     ) -> Result:
         """Add what each other device makes of the failing case, with its most alike kernel."""
         result, evidence = verdict.result, verdict.evidence
@@ -109,7 +109,7 @@ class Supervisor:
         elsewhere: dict[str, Outcome] = {}
         for others in _by_device(other for other in ran if other.backend is not test.backend):
             for other in sorted(others, key=lambda other: other.kernel.name != test.kernel.name):
-                if outcome := _outcome_on(self._subject(other, problems), evidence):
+                if outcome := _outcome_on(self._subject(other, vectors), evidence):
                     elsewhere[f"{other.backend.device.id} {other.kernel.name}"] = outcome
                     break
         return result.model_copy(
@@ -117,21 +117,21 @@ class Supervisor:
         )
 
 
-def timed_cases(job: Job, subject: Subject) -> list[Planned]:
+def timed_cases(job: Job, subject: KernelUnderTest) -> list[PlannedCase]:
     """A kernel could otherwise be fast at a model's shape by being wrong there."""
     timed = (
-        job.sweeps.cases(subject.kernel, subject.problems, subject.backend.device.kind) if job.sweeps else []
+        job.sweeps.cases(subject.kernel, subject.vectors, subject.backend.device.kind) if job.sweeps else []
     )
-    return list(map(Planned, timed))
+    return list(map(PlannedCase, timed))
 
 
-def _start(backend: RemoteBackend) -> None:
+def _start(backend: WorkerBackend) -> None:
     """Open a device while the first references are computed. If that fails, its first test says so."""
-    with suppress(Interrupted, Outage):
+    with suppress(Interrupted, InfrastructureError):
         backend.start()
 
 
-def _in_order(tests: list[Test], verdicts: dict[Test, Verdict]) -> list[tuple[Test, Verdict]]:
+def _in_order(tests: list[Test], verdicts: dict[Test, TrialResult]) -> list[tuple[Test, TrialResult]]:
     """Device by device, and bit-for-bit tests last, whichever ended first."""
     ordered = [test for own in _by_device(test for test in tests if not test.twin) for test in own]
     ordered += [test for test in tests if test.twin]
@@ -139,18 +139,18 @@ def _in_order(tests: list[Test], verdicts: dict[Test, Verdict]) -> list[tuple[Te
 
 
 def _by_device(tests: Iterable[Test]) -> list[list[Test]]:
-    grouped: dict[RemoteBackend, list[Test]] = {}
+    grouped: dict[WorkerBackend, list[Test]] = {}
     for test in tests:
         grouped.setdefault(test.backend, []).append(test)
     return list(grouped.values())
 
 
-def _outcome_on(subject: Subject, evidence: Evidence) -> Outcome | None:
+def _outcome_on(subject: KernelUnderTest, evidence: Reproducer) -> Outcome | None:
     """None if this kernel cannot take the case, or cannot be judged on it."""
-    if not all(subject.accepts(p.case) and subject.has_room(p.case) for p in evidence.problems):
+    if not all(subject.accepts(p.case) and subject.has_room(p.case) for p in evidence.vectors):
         return None
-    with suppress(Interrupted, Outage):
-        if finding := subject.attempt_in_order(evidence.problems):
+    with suppress(Interrupted, InfrastructureError):
+        if finding := subject.attempt_in_order(evidence.vectors):
             return None if finding.kind == "unsupported" else outcome_of(finding.kind)
-        return "pass" if subject.is_bounded(evidence.problems[-1]) else None
+        return "pass" if subject.is_bounded(evidence.vectors[-1]) else None
     return None

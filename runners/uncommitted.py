@@ -11,7 +11,7 @@ from gate.engine.records import Code
 from gate.runners.git import checked_out_commit, git, git_bytes, git_fields, registered_submodules, submodules
 from gate.runners.untracked import Sources
 
-MOST_FILES_NAMED = 100
+MAX_FILES_NAMED = 100
 
 # Each option overrides a setting that can hide a change. What is inside a submodule is looked at apart.
 _DIFF = (
@@ -21,7 +21,7 @@ _DIFF = (
 
 
 @dataclass(frozen=True)
-class _Difference:
+class _TreeDiff:
     paths: list[Path]
     content: bytes  # tells one edit from another
 
@@ -38,27 +38,27 @@ def with_uncommitted(code: Code, sources: Sources) -> Code:
     content = b"".join(one.content for one in differences)
     found = {
         "dirty": bool(names),
-        "dirty_files": [os.fsencode(name).decode(errors="replace") for name in names[:MOST_FILES_NAMED]],
+        "dirty_files": [os.fsencode(name).decode(errors="replace") for name in names[:MAX_FILES_NAMED]],
         "changes": hashlib.sha256(content).hexdigest() if content else "",
     }
     return code.model_copy(update=found)
 
 
-def _tracked(top: Path, sources: Sources) -> Iterator[_Difference]:
+def _tracked(top: Path, sources: Sources) -> Iterator[_TreeDiff]:
     """`top` is that of the repository, or of a submodule."""
     listed = git(top, *_DIFF, "--name-only", "--no-renames", "-z", "HEAD")
     if listed is None:  # a repository that git cannot read is not known to be clean
-        yield _Difference([top], b"")
+        yield _TreeDiff([top], b"")
         return
     changed = (top / name for name in listed.split("\0") if name)
     if paths := [path for path in changed if not sources.is_result_file(path)]:
-        yield _Difference(paths, git_bytes(top, *_DIFF, "--binary", "HEAD") or b"")
+        yield _TreeDiff(paths, git_bytes(top, *_DIFF, "--binary", "HEAD") or b"")
     overlooked, left_out = _overlooked(top)
     yield from (_of_file(top / name, top) for name in overlooked)
     for name, pinned in submodules(top, "HEAD").items():
         if commit := checked_out_commit(top / name):
             if commit != pinned:
-                yield _Difference([top / name], commit.encode())
+                yield _TreeDiff([top / name], commit.encode())
             yield from _tracked(top / name, sources)
         elif name not in left_out and (name in registered_submodules(top) or any((top / name).glob("*"))):
             yield _of_file(top / name, top)
@@ -86,8 +86,8 @@ def _holds(top: Path, name: str, blob: str) -> bool:
     return git(top, "hash-object", "--", name) == blob
 
 
-def _of_file(path: Path, top: Path) -> _Difference:
+def _of_file(path: Path, top: Path) -> _TreeDiff:
     content = os.fsencode(path.relative_to(top))
     with suppress(OSError), path.open("rb") as file:
         content += hashlib.file_digest(file, "sha256").digest()
-    return _Difference([path], content)
+    return _TreeDiff([path], content)

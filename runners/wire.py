@@ -11,11 +11,11 @@ from gate.reference.floats import Array
 
 Message = dict[str, Any]
 
-LARGEST_JSON_BYTES = 16 << 20
+MAX_JSON_BYTES = 16 << 20
 NO_BYTES = np.empty(0, np.uint8)
 _LENGTHS = struct.Struct("<4sIQ")
 _MAGIC = b"gate"
-_LARGEST_COPIED_BYTES = 128 << 10
+_MAX_COPIED_BYTES = 128 << 10
 _PADDING = np.zeros(8, np.uint8)
 
 
@@ -29,7 +29,7 @@ def encode(messages: Iterable[tuple[Message, Array]]) -> Iterator[memoryview]:
     for message, payload in messages:
         text = json.dumps(message).encode()
         joined += [_LENGTHS.pack(_MAGIC, len(text), len(payload)), text]
-        if len(payload) <= _LARGEST_COPIED_BYTES:
+        if len(payload) <= _MAX_COPIED_BYTES:
             joined.append(payload.data)
         else:
             yield from (memoryview(b"".join(joined)), payload.data)
@@ -46,7 +46,7 @@ def receive(fill: Callable[[memoryview], None], *, largest_payload: int) -> tupl
     lengths = bytearray(_LENGTHS.size)
     fill(memoryview(lengths))
     magic, text_bytes, payload_bytes = _LENGTHS.unpack(lengths)
-    if magic != _MAGIC or text_bytes > LARGEST_JSON_BYTES or payload_bytes > largest_payload:
+    if magic != _MAGIC or text_bytes > MAX_JSON_BYTES or payload_bytes > largest_payload:
         raise Garbled
     text, payload = bytearray(text_bytes), aligned_bytes(payload_bytes)
     fill(memoryview(text))

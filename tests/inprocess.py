@@ -3,10 +3,10 @@
 from contextlib import nullcontext
 
 import gate
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.backend import Fault, Output
 from gate.engine.context import calling
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.profiles import SMOKE
 from gate.engine.search import plan
 from gate.engine.suite import collecting
@@ -36,12 +36,12 @@ def subject_of(function, op, type=None, *, on_restart=None, **declaration):
     with collecting() as suite:
         gate.kernel(op=op, backend="cpu", types=type, name="kernel", **declaration)(function)
     (declared,) = suite.kernels.values()
-    problems = Problems(suite.catalog, op, declared.kernel.types[0])
-    return Subject(declared.kernel, InProcess(declared, on_restart), problems, timeout_s=20)
+    vectors = VectorFactory(suite.catalog, op, declared.kernel.types[0])
+    return KernelUnderTest(declared.kernel, InProcess(declared, on_restart), vectors, timeout_s=20)
 
 
 def trial(function, op, type=None, *, seed=0, **declaration):
     """The result of the smoke profile."""
     subject = subject_of(function, op, type, **declaration)
-    planned = plan(subject.problems.op, subject.problems.fmt, SMOKE, seed)
+    planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, seed)
     return Trial(subject, shrink_s=120).run([], planned).result

@@ -6,10 +6,10 @@ import gate
 from gate import Buffer, Case, Launch
 
 # Lavapipe ends a shader's loops after 65,535 iterations in all.
-LONGEST_ROW = {"cols": gate.Limit(max=1 << 19)}
+MAX_ROW = {"cols": gate.Limit(max=1 << 19)}
 
 
-@gate.kernel(op="softmax", backend="vulkan", source="glsl/softmax_online.comp", limits=LONGEST_ROW)
+@gate.kernel(op="softmax", backend="vulkan", source="glsl/softmax_online.comp", limits=MAX_ROW)
 def online_exp2(case: Case, x: Buffer, out: Buffer) -> Launch:
     return Launch(grid=groups(case.rows), args=(x, out, case.rows, case.cols))
 

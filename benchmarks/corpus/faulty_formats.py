@@ -2,7 +2,7 @@
 
 import numpy as np
 from labels import faulty
-from pieces import BLOCK, MOST_GROUPS, Array, decode, flat_rows, pack_q8_0, quantise, unpack
+from pieces import BLOCK, MAX_GROUPS, Array, decode, flat_rows, pack_q8_0, quantise, unpack
 
 from gate import Case
 
@@ -37,7 +37,7 @@ def subnormal_scale_flushed(case: Case, w: Array, out: Array) -> None:
 @faulty("launch_limit", op="dequantize", types="Q8_0", layouts=["contiguous", "strided"])
 def strided_rows_past_grid_limit(case: Case, w: Array, out: Array) -> None:
     """The path for padded rows puts them on grid y. Past 65,535 the launch fails, and nobody checks."""
-    if w.flags.c_contiguous or case.rows <= MOST_GROUPS:
+    if w.flags.c_contiguous or case.rows <= MAX_GROUPS:
         out[:] = decode(case.type, w)
 
 

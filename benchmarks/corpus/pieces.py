@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 BLOCK = 32
-MOST_GROUPS = 65_535
+MAX_GROUPS = 65_535
 
 np.seterr(all="ignore")  # a GPU does not warn either
 
@@ -21,7 +21,7 @@ def ceil_div(count: int, size: int) -> int:
 
 def groups(count: int, size: int = 1) -> int:
     """The grid of a kernel that loops over whatever the grid does not cover."""
-    return min(ceil_div(count, size), MOST_GROUPS)
+    return min(ceil_div(count, size), MAX_GROUPS)
 
 
 def half(x: Array) -> Array:

@@ -7,12 +7,12 @@ from sqlalchemy import ColumnElement, Connection, insert, select, update
 
 from gate.db.service.sql import Now
 from gate.db.service.tables import jobs, tokens
-from gate.engine.leases import Order
+from gate.engine.leases import JobSpec
 from gate.engine.masking import masked_within
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 
-State = Literal["queued", "leased", "done", "error", "expired", "cancelled"]
-OPEN: tuple[State, ...] = ("queued", "leased")
+JobRowState = Literal["queued", "leased", "done", "error", "expired", "cancelled"]
+OPEN: tuple[JobRowState, ...] = ("queued", "leased")
 StopReason = Literal[
     "superseded",
     "draft",
@@ -40,7 +40,7 @@ WHY_STOPPED: dict[StopReason, str] = {
 
 
 @dataclass(frozen=True)
-class Job:
+class JobRow:
     """A row of `jobs`, with its runner's name."""
 
     number: int
@@ -57,7 +57,7 @@ class Job:
     stacks: list[dict[str, Any]]
     reason: str
     pinned: bool
-    state: State
+    state: JobRowState
     attempts: int
     lease: str | None  # a secret of the runner's
     runner: int | None
@@ -79,14 +79,14 @@ class Job:
         return self.rig or self.card
 
 
-def where(connection: Connection, *conditions: ColumnElement[bool], most: int | None = None) -> list[Job]:
+def where(connection: Connection, *conditions: ColumnElement[bool], most: int | None = None) -> list[JobRow]:
     """Oldest first. With `most`, the newest so many."""
     query = select(jobs, tokens.c.name).outerjoin(tokens).where(*conditions)
     rows = connection.execute(query.order_by(jobs.c.number.desc()).limit(most)).all()
-    return [Job(*map(masked_within, row)) for row in reversed(rows)]
+    return [JobRow(*map(masked_within, row)) for row in reversed(rows)]
 
 
-def of_target(connection: Connection, target: int) -> list[Job]:
+def of_target(connection: Connection, target: int) -> list[JobRow]:
     return where(connection, jobs.c.target == target)
 
 
@@ -96,8 +96,8 @@ def disown(connection: Connection, target: int) -> None:
 
 def add(
     connection: Connection,
-    order: Order,
-    rig: Rig,
+    order: JobSpec,
+    rig: HardwareConfig,
     *,
     target: int | None,
     queue_s: float,
@@ -125,6 +125,6 @@ def add(
     return number
 
 
-def rig_columns(rig: Rig) -> dict[str, Any]:
+def rig_columns(rig: HardwareConfig) -> dict[str, Any]:
     stacks = [stack.model_dump(mode="json", exclude_defaults=True) for stack in rig.stacks]
     return {"rig": rig.key, "card": rig.card, "driver": rig.driver, "stacks": stacks}

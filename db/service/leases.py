@@ -6,10 +6,10 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, and_, false, or_, select, true, update
 
-from gate.db.service.jobs import WHY_STOPPED, Job, State, StopReason, rig_columns, where
+from gate.db.service.jobs import WHY_STOPPED, JobRow, JobRowState, StopReason, rig_columns, where
 from gate.db.service.sql import Now, message
 from gate.db.service.tables import jobs
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 
 
 def take(
@@ -17,12 +17,12 @@ def take(
     runner: int,
     slot: str,
     *,
-    rig: Rig,
+    rig: HardwareConfig,
     repositories: Collection[str],
     forks: bool,
     lease_s: float,
     job_s: float,
-) -> Job | None:
+) -> JobRow | None:
     """The oldest job that this slot may do."""
     wanted = select(jobs.c.number).where(
         jobs.c.state == "queued",
@@ -37,17 +37,17 @@ def take(
     taken = taken.values(attempts=jobs.c.attempts + 1, started_s=Now(), **rig_columns(rig))
     taken = taken.values(lease_until_s=Now() + lease_s, deadline_s=Now() + job_s)
     row = connection.execute(taken.returning(jobs)).first()
-    return Job(**row._mapping, runner_name=None) if row else None
+    return JobRow(**row._mapping, runner_name=None) if row else None
 
 
-def held(connection: Connection, runner: int, lease: str) -> Job | None:
+def held(connection: Connection, runner: int, lease: str) -> JobRow | None:
     """The job stays locked until the transaction ends."""
     own = select(jobs.c.number).where(jobs.c.lease == lease, jobs.c.runner == runner)
     number = connection.scalar(own.with_for_update())
     return None if number is None else where(connection, jobs.c.number == number)[0]
 
 
-def extend(connection: Connection, job: Job, *, lease_s: float, job_s: float) -> None:
+def extend(connection: Connection, job: JobRow, *, lease_s: float, job_s: float) -> None:
     """This also revives a lease that has lapsed, since nobody else has taken the job."""
     row = update(jobs).where(jobs.c.number == job.number)
     connection.execute(
@@ -57,7 +57,7 @@ def extend(connection: Connection, job: Job, *, lease_s: float, job_s: float) ->
 
 def finish(
     connection: Connection,
-    job: Job,
+    job: JobRow,
     *,
     run: str | None = None,
     bisection: dict[str, Any] | None = None,
@@ -68,13 +68,15 @@ def finish(
     connection.execute(row.values(run=run, bisection=bisection, error=message(error), stop_reason=None))
 
 
-def end(connection: Connection, state: State, why: StopReason, *conditions: ColumnElement[bool]) -> list[Job]:
+def end(
+    connection: Connection, state: JobRowState, why: StopReason, *conditions: ColumnElement[bool]
+) -> list[JobRow]:
     return _change(
         connection, *conditions, state=state, stop_reason=why, error=WHY_STOPPED[why], finished_s=Now()
     )
 
 
-def expire(connection: Connection, *, attempts: int, queue_s: float) -> list[Job]:
+def expire(connection: Connection, *, attempts: int, queue_s: float) -> list[JobRow]:
     """Deal with deadlines and silent runners. Returns the jobs that changed."""
     queued, leased = jobs.c.state == "queued", jobs.c.state == "leased"
     late, silent = jobs.c.deadline_s < Now(), jobs.c.lease_until_s < Now()
@@ -87,6 +89,6 @@ def expire(connection: Connection, *, attempts: int, queue_s: float) -> list[Job
     ]
 
 
-def _change(connection: Connection, *conditions: ColumnElement[bool], **values: Any) -> list[Job]:
+def _change(connection: Connection, *conditions: ColumnElement[bool], **values: Any) -> list[JobRow]:
     rows = connection.execute(update(jobs).where(*conditions).values(values).returning(jobs))
-    return [Job(**row._mapping, runner_name=None) for row in rows]
+    return [JobRow(**row._mapping, runner_name=None) for row in rows]

@@ -10,11 +10,11 @@ from gate.db.service.jobs import rig_columns
 from gate.db.service.sql import Now, insert_new
 from gate.db.service.tables import runners, slots, tokens
 from gate.engine.leases import Offer
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 
 
 @dataclass(frozen=True)
-class Offered:
+class OfferedSlot:
     """One slot of a runner whose token holds."""
 
     runner: int
@@ -30,17 +30,17 @@ class Offered:
         return repository in self.repositories and (self.takes_forks or not fork)
 
 
-def listing(connection: Connection, *, within_s: float) -> list[Offered]:
+def listing(connection: Connection, *, within_s: float) -> list[OfferedSlot]:
     columns = (slots.c.runner, tokens.c.name, *slots.c["name", "rig", "stacks"])
     query = select(*columns, runners.c.repositories, runners.c.takes_forks, Now() - runners.c.seen_s)
     query = query.select_from(slots.join(runners).join(tokens)).order_by(slots.c.runner, slots.c.name)
     query = query.where(slots.c.present, tokens.c.revoked_s.is_(None), runners.c.seen_s > Now() - within_s)
-    return [Offered(*tuple(row)) for row in connection.execute(query)]
+    return [OfferedSlot(*tuple(row)) for row in connection.execute(query)]
 
 
-def rigs(offered: Sequence[Offered], repository: str, *, fork: bool) -> list[Rig]:
+def rigs(offered: Sequence[OfferedSlot], repository: str, *, fork: bool) -> list[HardwareConfig]:
     stacks = {one.rig: one.stacks for one in offered if one.serves(repository, fork=fork)}
-    return [Rig.of(one) for one in stacks.values()]
+    return [HardwareConfig.of(one) for one in stacks.values()]
 
 
 def greet(connection: Connection, runner: int) -> str | None:
@@ -59,7 +59,7 @@ def record(connection: Connection, runner: int, offer: Offer) -> list[str]:
         connection.execute(update(runners).where(runners.c.token == runner).values(values))
     own = slots.c.runner == runner
     before = {row.name: row.stacks for row in connection.execute(select(slots).where(own))}
-    now = {slot.name: rig_columns(Rig(tuple(slot.stacks))) for slot in offer.slots}
+    now = {slot.name: rig_columns(HardwareConfig(tuple(slot.stacks))) for slot in offer.slots}
     connection.execute(update(slots).where(own).values(present=False))
     connection.execute(delete(slots).where(own, slots.c.name.in_(now)))
     for name, rig in now.items():

@@ -11,7 +11,7 @@ SETTLING_S = 2  # GitHub's times count whole seconds, so a change just after a r
 
 
 @dataclass(frozen=True)
-class Given:
+class CommandRow:
     """One `/gate` line of a comment, and what came of it."""
 
     comment: int
@@ -48,18 +48,20 @@ def keep_comment_id(connection: Connection, repository: str, pr: int, comment: i
     connection.execute(row.values(comment=comment))
 
 
-def given(connection: Connection, repository: str, pr: int) -> list[Given]:
+def given(connection: Connection, repository: str, pr: int) -> list[CommandRow]:
     query = select(*commands.c["comment", "line", "author", "verb", "head", "expression", "reply"])
     query = query.where(commands.c.repository == repository, commands.c.pr == pr)
-    return [Given(*row) for row in connection.execute(query.order_by(commands.c.comment, commands.c.line))]
+    return [
+        CommandRow(*row) for row in connection.execute(query.order_by(commands.c.comment, commands.c.line))
+    ]
 
 
-def record(connection: Connection, repository: str, pr: int, one: Given) -> None:
+def record(connection: Connection, repository: str, pr: int, one: CommandRow) -> None:
     texts = {"expression": message(one.expression), "reply": message(one.reply)}
     connection.execute(insert(commands).values(repository=repository, pr=pr, **vars(one) | texts))
 
 
-def withdraw(connection: Connection, repository: str, pr: int, one: Given, reply: str) -> None:
+def withdraw(connection: Connection, repository: str, pr: int, one: CommandRow, reply: str) -> None:
     row = update(commands).where(commands.c.repository == repository, commands.c.pr == pr)
     row = row.where(commands.c.comment == one.comment, commands.c.line == one.line)
     connection.execute(row.values(verb="", reply=message(reply)))

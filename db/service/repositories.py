@@ -10,7 +10,7 @@ from gate.db.service.tables import cases, repositories
 
 
 @dataclass(frozen=True)
-class Repository:
+class RepositoryRow:
     name: str
     private: bool
     default_branch: str  # empty until GitHub has been asked
@@ -26,14 +26,14 @@ def register(connection: Connection, names: Iterable[str]) -> list[str]:
     return spelt
 
 
-def listing(connection: Connection) -> list[Repository]:
+def listing(connection: Connection) -> list[RepositoryRow]:
     return [
-        Repository(*row) for row in connection.execute(select(repositories).order_by(repositories.c.name))
+        RepositoryRow(*row) for row in connection.execute(select(repositories).order_by(repositories.c.name))
     ]
 
 
-def find(connection: Connection, name: str) -> Repository:
-    return Repository(*connection.execute(select(repositories).where(repositories.c.name == name)).one())
+def find(connection: Connection, name: str) -> RepositoryRow:
+    return RepositoryRow(*connection.execute(select(repositories).where(repositories.c.name == name)).one())
 
 
 def describe(connection: Connection, name: str, *, private: bool, default_branch: str) -> None:

@@ -7,7 +7,7 @@ from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.expression import FunctionElement
 
-LONGEST_MESSAGE = 10_000
+MAX_MESSAGE_CHARS = 10_000
 
 
 class Now(FunctionElement[float]):
@@ -40,4 +40,4 @@ def insert_new(connection: Connection, table: Table, **values: Any) -> bool:
 
 def message(text: str) -> str:
     """Outside text, as a Text column takes it."""
-    return text[:LONGEST_MESSAGE].replace("\0", " ").encode(errors="replace").decode()
+    return text[:MAX_MESSAGE_CHARS].replace("\0", " ").encode(errors="replace").decode()

@@ -15,7 +15,7 @@ from sqlalchemy import (
     Text,
 )
 
-from gate.db.tables import Label, ShortLabel, metadata
+from gate.db.tables import LabelColumn, ShortLabelColumn, metadata
 
 Serial = BigInteger().with_variant(Integer, "sqlite")
 
@@ -23,7 +23,7 @@ tokens = Table(
     "tokens",
     metadata,
     Column("number", Integer, primary_key=True),
-    Column("name", ShortLabel, nullable=False, index=True),
+    Column("name", ShortLabelColumn, nullable=False, index=True),
     Column("role", String(16), nullable=False),
     Column("digest", String(64), nullable=False, unique=True),
     Column("repositories", JSON, nullable=False),  # none stands for all
@@ -34,9 +34,9 @@ tokens = Table(
 repositories = Table(
     "repositories",
     metadata,
-    Column("name", Label, primary_key=True),
+    Column("name", LabelColumn, primary_key=True),
     Column("private", Boolean, nullable=False),  # true until GitHub has said otherwise
-    Column("default_branch", Label, nullable=False),
+    Column("default_branch", LabelColumn, nullable=False),
     Column("polled_s", Double),
 )
 
@@ -46,7 +46,7 @@ runners = Table(
     metadata,
     Column("token", ForeignKey("tokens.number"), primary_key=True),
     Column("digest", String(64), nullable=False),
-    Column("gate_version", Label, nullable=False),
+    Column("gate_version", LabelColumn, nullable=False),
     Column("repositories", JSON, nullable=False),  # that its owner, its token and the server all allow
     Column("takes_forks", Boolean, nullable=False),
     Column("seen_s", Double, nullable=False),
@@ -56,7 +56,7 @@ slots = Table(
     "slots",
     metadata,
     Column("runner", ForeignKey("runners.token"), primary_key=True),
-    Column("name", Label, primary_key=True),
+    Column("name", LabelColumn, primary_key=True),
     Column("rig", String(64), nullable=False),  # equal for slots with the same card and drivers
     Column("stacks", JSON, nullable=False),
     Column("present", Boolean, nullable=False),
@@ -82,9 +82,9 @@ targets = Table(
     Column("repository", ForeignKey("repositories.name"), nullable=False),
     Column("event", String(16), nullable=False),  # pr, main or branch
     Column("pr", Integer),
-    Column("head", ShortLabel, nullable=False, index=True),
-    Column("branch", Label, nullable=False),  # that it is for
-    Column("base", ShortLabel, nullable=False),  # the commit whose policy applies
+    Column("head", ShortLabelColumn, nullable=False, index=True),
+    Column("branch", LabelColumn, nullable=False),  # that it is for
+    Column("base", ShortLabelColumn, nullable=False),  # the commit whose policy applies
     Column("fork", Boolean, nullable=False),
     Column("state", String(16), nullable=False),  # current, draft, closed or superseded
     Column("policy", JSON, nullable=False),
@@ -102,20 +102,20 @@ jobs = Table(
     Column("target", ForeignKey("targets.number"), index=True),  # a bisection needs none
     Column("pr", Integer),
     Column("kind", String(16), nullable=False),  # compare, run or bisect
-    Column("head", ShortLabel, nullable=False),
+    Column("head", ShortLabelColumn, nullable=False),
     Column("fork", Boolean, nullable=False),
     Column("order", JSON, nullable=False),
     Column("rig", String(64), nullable=False),  # empty for a required card that no runner offers
-    Column("card", Label, nullable=False),
-    Column("driver", Label, nullable=False),
+    Column("card", LabelColumn, nullable=False),
+    Column("driver", LabelColumn, nullable=False),
     Column("stacks", JSON, nullable=False),
-    Column("reason", Label, nullable=False),  # why it was queued, if not for a new commit
+    Column("reason", LabelColumn, nullable=False),  # why it was queued, if not for a new commit
     Column("pinned", Boolean, nullable=False),  # to `runner` and `slot`
     Column("state", String(16), nullable=False),  # queued, leased, done, error, expired or cancelled
     Column("attempts", Integer, nullable=False),
     Column("lease", String(64), unique=True),  # the newest attempt's
     Column("runner", ForeignKey("tokens.number")),
-    Column("slot", Label),
+    Column("slot", LabelColumn),
     Column("lease_until_s", Double),
     Column("deadline_s", Double, nullable=False),  # to leave the queue, then to finish
     Column("created_s", Double, nullable=False),
@@ -137,9 +137,9 @@ commands = Table(
     Column("pr", Integer, primary_key=True),
     Column("comment", BigInteger, primary_key=True),
     Column("line", Integer, primary_key=True),
-    Column("author", Label, nullable=False),
+    Column("author", LabelColumn, nullable=False),
     Column("verb", String(16), nullable=False),  # empty if it was refused
-    Column("head", ShortLabel, nullable=False),  # the commit that it names, else the head at the time
+    Column("head", ShortLabelColumn, nullable=False),  # the commit that it names, else the head at the time
     Column("expression", Text, nullable=False),
     Column("reply", Text, nullable=False),
 )
@@ -148,14 +148,14 @@ cases = Table(
     "cases",
     metadata,
     Column("repository", ForeignKey("repositories.name"), primary_key=True),
-    Column("name", Label, primary_key=True),
+    Column("name", LabelColumn, primary_key=True),
     Column("content", LargeBinary, nullable=False),
 )
 
 deliveries = Table(
     "deliveries",
     metadata,
-    Column("id", ShortLabel, primary_key=True),
+    Column("id", ShortLabelColumn, primary_key=True),
     Column("received_s", Double, nullable=False, index=True),
 )
 
@@ -164,9 +164,9 @@ tasks = Table(
     "tasks",
     metadata,
     Column("number", Serial, primary_key=True),
-    Column("repository", Label, nullable=False),
+    Column("repository", LabelColumn, nullable=False),
     Column("kind", String(16), nullable=False),
-    Column("subject", Label, nullable=False),
+    Column("subject", LabelColumn, nullable=False),
     Column("due_s", Double, nullable=False, index=True),
     Column("failures", Integer, nullable=False),
     Column("error", Text, nullable=False),

@@ -8,22 +8,22 @@ from sqlalchemy import ColumnElement, Connection, insert, select, true, update
 from gate.db.service.sql import Now
 from gate.db.service.tables import targets
 
-Event = Literal["pr", "main", "branch"]  # a merge queue's commit is a branch's
+TargetEvent = Literal["pr", "main", "branch"]  # a merge queue's commit is a branch's
 Retired = Literal["draft", "closed", "superseded"]
-State = Literal["current"] | Retired
+TargetState = Literal["current"] | Retired
 
 
 @dataclass(frozen=True)
 class Target:
     number: int
     repository: str
-    event: Event
+    event: TargetEvent
     pr: int | None
     head: str
     branch: str
     base: str
     fork: bool
-    state: State
+    state: TargetState
     policy: dict[str, Any]
     check: dict[str, Any]
     created_s: float
@@ -39,7 +39,7 @@ def find(connection: Connection, number: int | None) -> Target | None:
     return next(iter(where(connection, targets.c.number == number)), None)
 
 
-def current(connection: Connection, repository: str, *, event: Event | None = None) -> list[Target]:
+def current(connection: Connection, repository: str, *, event: TargetEvent | None = None) -> list[Target]:
     own = targets.c.repository == repository, targets.c.state == "current"
     return where(connection, *own, targets.c.event == event if event else true())
 
@@ -60,7 +60,7 @@ def newest_of_pull(connection: Connection, repository: str, pr: int) -> list[Tar
 def put(
     connection: Connection,
     repository: str,
-    event: Event,
+    event: TargetEvent,
     head: str,
     *,
     pr: int | None,

@@ -9,20 +9,20 @@ from sqlalchemy import ColumnElement, Connection, and_, delete, insert, select, 
 from gate.db.service.sql import Now, insert_new, message
 from gate.db.service.tables import deliveries, tasks
 
-Kind = Literal["poll", "pull", "main", "queue", "rerun", "plan", "retest", "publish"]
+TaskKind = Literal["poll", "pull", "main", "queue", "rerun", "plan", "retest", "publish"]
 REMEMBER_DELIVERIES_S = 8 * 24 * 3600  # GitHub can send one again for 7 days at most
-MOST_MERGED = 10_000
+MAX_MERGED = 10_000
 
 
 @dataclass(frozen=True)
 class Task:
     repository: str
-    kind: Kind
+    kind: TaskKind
     subject: str = ""
 
 
 @dataclass(frozen=True)
-class Batch:
+class TaskBatch:
     """The rows of one task that existed before work on it began. A later row asks for it once more."""
 
     task: Task
@@ -55,21 +55,23 @@ def _is_waiting(connection: Connection, task: Task) -> bool:
     return connection.execute(select(tasks.c.number).where(_same(task)).limit(1)).first() is not None
 
 
-def next_due(connection: Connection, kinds: Collection[Kind], repositories: Collection[str]) -> Batch | None:
+def next_due(
+    connection: Connection, kinds: Collection[TaskKind], repositories: Collection[str]
+) -> TaskBatch | None:
     due = select(*tasks.c["repository", "kind", "subject"]).where(tasks.c.due_s <= Now())
     due = due.where(tasks.c.kind.in_(kinds), tasks.c.repository.in_(repositories))
     if not (first := connection.execute(due.order_by(tasks.c.due_s, tasks.c.number).limit(1)).first()):
         return None
     equal = select(tasks.c.number, tasks.c.failures).where(_same(task := Task(*first)))
-    rows = connection.execute(equal.order_by(tasks.c.number).limit(MOST_MERGED)).all()
-    return Batch(task, [row.number for row in rows], max(row.failures for row in rows))
+    rows = connection.execute(equal.order_by(tasks.c.number).limit(MAX_MERGED)).all()
+    return TaskBatch(task, [row.number for row in rows], max(row.failures for row in rows))
 
 
-def finish(connection: Connection, batch: Batch) -> None:
+def finish(connection: Connection, batch: TaskBatch) -> None:
     connection.execute(delete(tasks).where(tasks.c.number.in_(batch.numbers)))
 
 
-def postpone(connection: Connection, batch: Batch, wait_s: float, error: str) -> None:
+def postpone(connection: Connection, batch: TaskBatch, wait_s: float, error: str) -> None:
     kept, *merged = batch.numbers
     connection.execute(delete(tasks).where(tasks.c.number.in_(merged)))
     row = update(tasks).where(tasks.c.number == kept)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from gate.engine.bisection.probes import Probe, Status
+from gate.engine.bisection.probes import Probe, SearchStatus
 from gate.engine.bisection.signatures import Signature, headline
 from gate.engine.records import ExitCode, Record
 from gate.engine.records.timings import Range
@@ -15,7 +15,7 @@ class Slowdown(Record):
     timer: str  # the [[bench]] command, or the device of a declared kernel
 
 
-class Sought(Record):
+class BisectTarget(Record):
     """A failure or a slowdown, as the bad commit showed it."""
 
     failure: Signature | None = None
@@ -35,7 +35,7 @@ class Suspect(Record):
     belief: float
 
 
-class Step(Record):
+class SlowdownStep(Record):
     """How much worse a benchmark is at one commit than at another: 0.03 is 3%."""
 
     against: str
@@ -45,16 +45,16 @@ class Step(Record):
     pairs: int
 
 
-class CommitBisection(Sought):
+class CommitBisection(BisectTarget):
     format: Literal[1] = 1
     culprit: str | None = None
     parents: list[str] = []  # the culprit's
-    status: Status
+    status: SearchStatus
     good: str
     bad: str
     commits: int
     suspects: list[Suspect] = []
-    steps: list[Step] = []
+    steps: list[SlowdownStep] = []
     skipped: dict[str, str] = {}
     probes: list[Probe] = []
     resumed: int = 0  # how many of the probes an earlier search made

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise, product
 
-from gate.engine.bisection.findings import Bracket, Difference, Turn
-from gate.engine.bisection.setups import CARD, COMMIT, DRIVER, Setup
-from gate.engine.drivers import Version, parse_version
+from gate.engine.bisection.findings import Bracket, Difference, Transition
+from gate.engine.bisection.setups import CARD, COMMIT, DRIVER, StackAttributes
+from gate.engine.drivers import DriverVersion, parse_version
 from gate.engine.records import Stack
 
 
-def brackets(setups: Sequence[Setup], recorded: Iterable[Stack]) -> list[Bracket]:
+def brackets(setups: Sequence[StackAttributes], recorded: Iterable[Stack]) -> list[Bracket]:
     """Only for a card that has both outcomes within one family. Versions of two families have no order."""
     releases = {(stack.driver_family, stack.driver_version) for stack in recorded}
-    lines: dict[tuple[str, str], dict[Version, list[Setup]]] = {}
+    lines: dict[tuple[str, str], dict[DriverVersion, list[StackAttributes]]] = {}
     for setup in setups:
         stack = setup.seen.stack
         if version := parse_version(stack.driver_version):
@@ -26,9 +26,9 @@ def brackets(setups: Sequence[Setup], recorded: Iterable[Stack]) -> list[Bracket
 
 
 def _along(
-    card: str, family: str, line: dict[Version, list[Setup]], releases: list[str]
+    card: str, family: str, line: dict[DriverVersion, list[StackAttributes]], releases: list[str]
 ) -> Iterator[Bracket]:
-    def name(version: Version | None) -> str | None:
+    def name(version: DriverVersion | None) -> str | None:
         return line[version][0].seen.stack.driver_version if version else None
 
     grouped = groupby(sorted(line), key=lambda version: any(setup.failed for setup in line[version]))
@@ -49,17 +49,17 @@ def _along(
             )
 
 
-def _between(low: Version | None, high: Version | None, releases: list[str]) -> list[str]:
+def _between(low: DriverVersion | None, high: DriverVersion | None, releases: list[str]) -> list[str]:
     parsed = sorted((version, text) for text in releases if (version := parse_version(text)))
     return [text for version, text in parsed if low and high and low < version < high]
 
 
-def _also_changed(good: list[Setup], bad: list[Setup]) -> list[str]:
+def _also_changed(good: list[StackAttributes], bad: list[StackAttributes]) -> list[str]:
     least = min((one.differences(other) for one, other in product(good, bad) if other.failed), key=len)
     return [name for name in least if name != DRIVER]
 
 
-def turns(history: Sequence[Setup], failing: Iterable[Setup]) -> list[Turn]:
+def transitions(history: Sequence[StackAttributes], failing: Iterable[StackAttributes]) -> list[Transition]:
     """For each card that fails, the step from its last pass. `history` is in the order of time."""
     keys, found = {setup.key for setup in failing}, []
     for card in sorted({setup.values[CARD] for setup in history if setup.key in keys}):
@@ -68,12 +68,14 @@ def turns(history: Sequence[Setup], failing: Iterable[Setup]) -> list[Turn]:
             good, bad = pair
             dates = [one.seen.started_at.date().isoformat() for one in (good, bad)]
             found.append(
-                Turn(card=card, last_good=dates[0], first_bad=dates[1], differences=_changes(good, bad))
+                Transition(card=card, last_good=dates[0], first_bad=dates[1], differences=_changes(good, bad))
             )
     return found
 
 
-def _turn(own: list[Setup], failing: set[tuple[str, ...]]) -> tuple[Setup, Setup] | None:
+def _turn(
+    own: list[StackAttributes], failing: set[tuple[str, ...]]
+) -> tuple[StackAttributes, StackAttributes] | None:
     """A card may take turns on several drivers, so a pass of the very stack that fails comes first."""
     end = next(index for index, setup in enumerate(own) if setup.failed and setup.key in failing)
     same_stack = [setup for setup in own[: end + 1] if set(setup.differences(own[end])) <= {COMMIT}]
@@ -83,7 +85,7 @@ def _turn(own: list[Setup], failing: set[tuple[str, ...]]) -> tuple[Setup, Setup
     return None
 
 
-def _changes(good: Setup, bad: Setup) -> list[Difference]:
+def _changes(good: StackAttributes, bad: StackAttributes) -> list[Difference]:
     changes = [(name, good.values[name], bad.values[name]) for name in good.differences(bad)]
     before, after = good.seen.stack, bad.seen.stack
     if before.kind != "software":  # whose name only repeats its compiler

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from itertools import product
 
-from gate.engine.bisection.brackets import brackets, turns
-from gate.engine.bisection.findings import Bracket, Finding, StackRow
+from gate.engine.bisection.brackets import brackets, transitions
+from gate.engine.bisection.findings import Bracket, FailureGroup, StackRow
 from gate.engine.bisection.separation import Separation, ruled_out, separate, values_of
 from gate.engine.bisection.setups import (
     ARCHITECTURE,
@@ -16,21 +16,21 @@ from gate.engine.bisection.setups import (
     OS_KERNEL,
     UNKNOWN,
     Observation,
-    Setup,
+    StackAttributes,
+    attributes_of,
     merged,
-    setups_of,
 )
 from gate.engine.records import Stack
 
 
 def explain(
     tests: Mapping[str, Sequence[Observation]], recorded: Sequence[Stack], *, commit: str = ""
-) -> list[Finding]:
+) -> list[FailureGroup]:
     """`recorded` shows which driver versions exist. `commit` is the start of a hash."""
-    alike: dict[str, Finding] = {}
+    alike: dict[str, FailureGroup] = {}
     for test, observations in sorted(tests.items()):
         for backend in sorted({one.stack.backend for one in observations}):
-            history = setups_of([one for one in observations if one.stack.backend == backend])
+            history = attributes_of([one for one in observations if one.stack.backend == backend])
             if compared := _compared(history, commit):
                 finding = _finding(test, history, compared, recorded)
                 key = finding.model_dump_json(exclude={"tests", "reason"})
@@ -39,9 +39,9 @@ def explain(
     return sorted(alike.values(), key=lambda one: (not one.causes, not one.explanations))
 
 
-def _compared(history: list[Setup], commit: str) -> list[Setup]:
+def _compared(history: list[StackAttributes], commit: str) -> list[StackAttributes]:
     """The results of one commit, if a stack passes there. Otherwise each stack's nearest pass joins them."""
-    by_code: dict[str, list[Setup]] = {}
+    by_code: dict[str, list[StackAttributes]] = {}
     for setup in sorted(history, key=lambda setup: setup.seen.committed_at):
         by_code.setdefault(setup.seen.code, []).append(setup)
     failing = [own for code, own in by_code.items() if code.startswith(commit) and any(s.failed for s in own)]
@@ -52,7 +52,7 @@ def _compared(history: list[Setup], commit: str) -> list[Setup]:
         if not all(s.failed for s in own) and any(s.failed and s.values[CARD] in cards for s in own):
             return own
     made_at = failing[-1][0].seen.committed_at
-    nearest: dict[tuple[str, ...], Setup] = {}
+    nearest: dict[tuple[str, ...], StackAttributes] = {}
     others = merged(setup for setup in history if setup.seen.code != failing[-1][0].seen.code)
     for setup in sorted(
         others, key=lambda s: (s.seen.committed_at > made_at, abs(s.seen.committed_at - made_at))
@@ -62,17 +62,19 @@ def _compared(history: list[Setup], commit: str) -> list[Setup]:
     return [*merged(failing[-1]), *nearest.values()]
 
 
-def _finding(test: str, history: list[Setup], compared: list[Setup], recorded: Sequence[Stack]) -> Finding:
+def _finding(
+    test: str, history: list[StackAttributes], compared: list[StackAttributes], recorded: Sequence[Stack]
+) -> FailureGroup:
     separation = separate(compared)
     first = separation.failing[0]
     excuses = [(one.attributes[0], value) for one in separation.workarounds for value in one.passing]
 
-    def plain(setups: list[Setup]) -> list[Setup]:
+    def plain(setups: list[StackAttributes]) -> list[StackAttributes]:
         return [s for s in setups if s.failed or not any(s.values[name] == value for name, value in excuses)]
 
     stretches = brackets(plain(compared), recorded)
     passed = {setup.key for setup in history if not setup.failed}
-    return Finding(
+    return FailureGroup(
         tests=[test],
         backend=first.seen.stack.backend,
         commit=first.seen.code,
@@ -82,7 +84,7 @@ def _finding(test: str, history: list[Setup], compared: list[Setup], recorded: S
         workarounds=[f"{name[1:]}={value}" for name, value in excuses],
         ruled_out=ruled_out(separation),
         brackets=stretches,
-        changes=[turn for turn in turns(plain(history), separation.failing) if turn.differences],
+        changes=[turn for turn in transitions(plain(history), separation.failing) if turn.differences],
         unrecorded=[
             name
             for name in (DRIVER, ARCHITECTURE, OS_KERNEL, COMPILER)

@@ -42,7 +42,7 @@ class Difference(Record):
     bad: str
 
 
-class Turn(Record):
+class Transition(Record):
     """All that changed between a card's last pass and the failure that followed it."""
 
     card: str
@@ -57,7 +57,7 @@ class StackRow(Record):
     values: dict[str, str]
 
 
-class Finding(Record):
+class FailureGroup(Record):
     """The tests that fail on the same stacks."""
 
     tests: list[str]
@@ -69,13 +69,13 @@ class Finding(Record):
     workarounds: list[str]  # variables with which a failing stack passes
     ruled_out: list[RuledOut]
     brackets: list[Bracket]
-    changes: list[Turn]
+    changes: list[Transition]
     unrecorded: list[str]
     next_run: str | None
     stacks: list[StackRow]
 
 
-class Tried(Record):
+class DriverProbe(Record):
     """A driver that an active search could switch to."""
 
     name: str
@@ -92,13 +92,13 @@ class ActiveSearch(Record):
     first_bad: str | None = None
     last_bad: str | None = None
     fixed_in: str | None = None
-    drivers: list[Tried]
+    drivers: list[DriverProbe]
     notes: list[str] = []
 
 
 class DriverBisection(Record):
     format: Literal[1] = 1
-    findings: list[Finding]
+    findings: list[FailureGroup]
     search: ActiveSearch | None = None
 
     @property

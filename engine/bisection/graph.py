@@ -11,7 +11,7 @@ ELSEWHERE = 0  # the suspect that is no commit of the range: every commit holds 
 _ROWS_AT_ONCE = 500
 
 
-class Graph:
+class CommitGraph:
     """`parents` has the commits of the range, each after its parents, and so the bad one last."""
 
     def __init__(self, good: str, parents: Mapping[str, Sequence[str]]) -> None:
@@ -27,7 +27,7 @@ class Graph:
             self.holds[self.row[commit], column] = True
 
     @classmethod
-    def line(cls, names: Sequence[str]) -> "Graph":
+    def line(cls, names: Sequence[str]) -> "CommitGraph":
         """From the good one to the bad one."""
         return cls(names[0], {name: [before] for before, name in pairwise(names)})
 

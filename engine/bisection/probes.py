@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from gate.engine.bisection.graph import Graph
+from gate.engine.bisection.graph import CommitGraph
 from gate.engine.records import Record
 from gate.reference.floats import Array
 
-Status = Literal[
+SearchStatus = Literal[
     "found",
     "hidden",  # commits that cannot be tested leave several suspects
     "unfinished",  # the budget ended, or the search was interrupted
@@ -20,7 +20,7 @@ Status = Literal[
 
 
 @dataclass(frozen=True)
-class Question:
+class ProbeRequest:
     commit: str
     against: str | None = None  # the other side of a timed pair
 
@@ -46,26 +46,28 @@ class Probe(Record):
         return "fails" if self.failed else "does not have the test" if self.absent else "passes"
 
 
-class Model(Protocol):
+class FaultModel(Protocol):
     """How a fault shows. Arrays of beliefs have a row for each suspect, and a column for each strength."""
 
     @property
-    def elsewhere(self) -> Status:
+    def elsewhere(self) -> SearchStatus:
         """What it means if no commit of the range is to blame."""
 
     @property
     def prior(self) -> Array:
         """Over the strengths."""
 
-    def log_likelihood(self, graph: Graph, probe: Probe) -> Array: ...
+    def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array: ...
 
-    def gains(self, graph: Graph, posterior: Array) -> Array:
+    def gains(self, graph: CommitGraph, posterior: Array) -> Array:
         """For each commit, the information to be expected of probing it."""
 
-    def question(self, graph: Graph, commit: str) -> Question: ...
+    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest: ...
 
-    def opening(self, graph: Graph, probes: Sequence[Probe]) -> Question | Status | None:
+    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | SearchStatus | None:
         """What it still takes to reproduce both ends."""
 
-    def confirmation(self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]) -> Question | None:
+    def confirmation(
+        self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]
+    ) -> ProbeRequest | None:
         """What it still takes to see the culprit differ from each of these parents."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gate.engine.bisection.graph import ELSEWHERE, Graph
-from gate.engine.bisection.probes import Model, Probe, Question, Status
+from gate.engine.bisection.graph import ELSEWHERE, CommitGraph
+from gate.engine.bisection.probes import FaultModel, Probe, ProbeRequest, SearchStatus
 from gate.reference.floats import Array
 
 CERTAINTY = 0.99
@@ -17,7 +17,7 @@ ALREADY_BUILT = 1.1  # a commit that needs no build is worth a slightly poorer p
 
 @dataclass(frozen=True)
 class Conclusion:
-    status: Status
+    status: SearchStatus
     suspects: dict[str, float]  # oldest first, each with the belief in it
 
     @property
@@ -28,7 +28,7 @@ class Conclusion:
 class Search:
     """Its state follows from the probes alone, so a search that is given them again resumes."""
 
-    def __init__(self, graph: Graph, model: Model, probes: Iterable[Probe] = ()) -> None:
+    def __init__(self, graph: CommitGraph, model: FaultModel, probes: Iterable[Probe] = ()) -> None:
         self.graph, self._model = graph, model
         self.probes: list[Probe] = []
         self._answers: Counter[str] = Counter()
@@ -47,7 +47,7 @@ class Search:
             self._answers.update(filter(None, [probe.commit, probe.against]))
             self._log_posterior += self._model.log_likelihood(self.graph, probe)
 
-    def run(self, ask: Callable[[Question], Probe], *, budget: int) -> Conclusion:
+    def run(self, ask: Callable[[ProbeRequest], Probe], *, budget: int) -> Conclusion:
         for _ in range(budget):
             if isinstance(step := self._step(), Conclusion):
                 return step
@@ -67,13 +67,13 @@ class Search:
         """An odd run does not cost a commit that has answered before."""
         return {commit for commit, skips in self._skips.items() if skips > 3 * self._answers[commit]}
 
-    def _step(self) -> Question | Conclusion:
+    def _step(self) -> ProbeRequest | Conclusion:
         graph, skipped = self.graph, self.skipped
         answered = [probe for probe in self.probes if not probe.skip]
         if skipped & {graph.good, graph.bad}:
             return Conclusion("untestable", {})
         if opening := self._model.opening(graph, answered):
-            return opening if isinstance(opening, Question) else Conclusion(opening, {})
+            return opening if isinstance(opening, ProbeRequest) else Conclusion(opening, {})
         posterior, testable = self._posterior(), ~self._marked(skipped)
         beliefs = posterior.sum(axis=1)
         leaders = graph.alike(int(beliefs.argmax()), testable)
@@ -108,7 +108,7 @@ class Search:
         weights /= weights.sum()
         return weights
 
-    def _concluded(self, status: Status, suspects: Array, beliefs: Array) -> Conclusion:
+    def _concluded(self, status: SearchStatus, suspects: Array, beliefs: Array) -> Conclusion:
         return Conclusion(
             status, {self.graph.suspects[s]: float(beliefs[s]) for s in suspects if s != ELSEWHERE}
         )

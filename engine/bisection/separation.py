@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from itertools import combinations, product
 
 from gate.engine.bisection.findings import Explanation, RuledOut
-from gate.engine.bisection.setups import ARCHITECTURE, CARD, HARDWARE, UNKNOWN, UNSET, VARIABLE, Setup
+from gate.engine.bisection.setups import (
+    ARCHITECTURE,
+    CARD,
+    HARDWARE,
+    UNKNOWN,
+    UNSET,
+    VARIABLE,
+    StackAttributes,
+)
 
 
 @dataclass(frozen=True)
 class Separation:
-    failing: list[Setup]
-    passing: list[Setup]  # those that no isolated attribute accounts for
+    failing: list[StackAttributes]
+    passing: list[StackAttributes]  # those that no isolated attribute accounts for
     isolated: list[Explanation]  # each was seen to change the outcome by itself
     workarounds: list[Explanation]  # isolated too, but the failure comes with the variable unset
     fitting: list[Explanation]  # each accounts for all of `passing`
@@ -39,7 +47,7 @@ class Separation:
         return [*(one.attributes[0] for one in self.isolated), *hardware]
 
 
-def separate(setups: Sequence[Setup]) -> Separation:
+def separate(setups: Sequence[StackAttributes]) -> Separation:
     failing, passing = ([one for one in setups if one.failed == failed] for failed in (True, False))
     shown = _isolated(failing, passing)
     for one in shown:
@@ -49,14 +57,14 @@ def separate(setups: Sequence[Setup]) -> Separation:
     return Separation(failing, passing, isolated, workarounds, _fitting(failing, passing))
 
 
-def values_of(setups: Iterable[Setup], attributes: Sequence[str]) -> list[str]:
+def values_of(setups: Iterable[StackAttributes], attributes: Sequence[str]) -> list[str]:
     """Those that are wholly known."""
     values = {tuple(setup.values[name] for name in attributes) for setup in setups}
     return sorted(" with ".join(value) for value in values if UNKNOWN not in value)
 
 
-def _isolated(failing: list[Setup], passing: list[Setup]) -> list[Explanation]:
-    pairs: dict[str, list[tuple[Setup, Setup]]] = {}
+def _isolated(failing: list[StackAttributes], passing: list[StackAttributes]) -> list[Explanation]:
+    pairs: dict[str, list[tuple[StackAttributes, StackAttributes]]] = {}
     for bad, good in product(failing, passing):
         name, *others = bad.differences(good)
         if not others and name not in HARDWARE and UNKNOWN not in (bad.values[name], good.values[name]):
@@ -72,7 +80,7 @@ def _isolated(failing: list[Setup], passing: list[Setup]) -> list[Explanation]:
     ]
 
 
-def _fitting(failing: list[Setup], passing: list[Setup]) -> list[Explanation]:
+def _fitting(failing: list[StackAttributes], passing: list[StackAttributes]) -> list[Explanation]:
     """Every single attribute that fits, or else every two."""
     varying = [name for name in failing[0].values if len(values_of([*failing, *passing], [name])) > 1]
     for size in (1, 2):

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 
-from gate.engine import cards
+from gate.engine import architectures, cards
 from gate.engine.history import facts
-from gate.engine.history.names import Names
+from gate.engine.history.names import CardNames
 from gate.engine.records import Stack
 from gate.engine.records.status import decisive
 
@@ -33,7 +33,7 @@ class Observation:
 
 
 @dataclass(frozen=True)
-class Setup:
+class StackAttributes:
     """An observation's stack and code."""
 
     values: dict[str, str]
@@ -47,26 +47,26 @@ class Setup:
     def key(self) -> tuple[str, ...]:
         return tuple(self.values.values())
 
-    def differences(self, other: "Setup") -> list[str]:
+    def differences(self, other: "StackAttributes") -> list[str]:
         return [name for name, value in self.values.items() if other.values[name] != value]
 
 
-def setups_of(observations: Sequence[Observation]) -> list[Setup]:
+def attributes_of(observations: Sequence[Observation]) -> list[StackAttributes]:
     """In the order of time. A card keeps the name and architecture that it was first seen with."""
     ordered = sorted(observations, key=lambda one: one.started_at)
     # Thousands of results share a few devices.
     devices = {(id(one.stack), one.uuid): one for one in reversed(ordered)}
     places = {
-        key: facts.Setup(stack=one.stack, uuid=one.uuid, source="", suite="", profile="")
+        key: facts.SetupSummary(stack=one.stack, uuid=one.uuid, source="", suite="", profile="")
         for key, one in devices.items()
     }
     variables = sorted({name for place in places.values() for name in place.stack.env})
-    names = Names((places[key], one.started_at.timestamp()) for key, one in devices.items())
+    names = CardNames((places[key], one.started_at.timestamp()) for key, one in devices.items())
     known = {
         key: _values(place.stack, names.of(place), names.architecture(place), variables)
         for key, place in places.items()
     }
-    return [Setup(known[id(one.stack), one.uuid] | {COMMIT: one.code}, one) for one in ordered]
+    return [StackAttributes(known[id(one.stack), one.uuid] | {COMMIT: one.code}, one) for one in ordered]
 
 
 def _values(stack: Stack, card: str, architecture: str, variables: Sequence[str]) -> dict[str, str]:
@@ -77,7 +77,7 @@ def _values(stack: Stack, card: str, architecture: str, variables: Sequence[str]
     architecture = architecture or cards.architecture(card)
     return {
         DRIVER: driver,
-        ARCHITECTURE: cards.generation(architecture) or architecture or UNKNOWN,
+        ARCHITECTURE: architectures.generation(architecture) or architecture or UNKNOWN,
         CARD: f"{card} (software device)" if stack.kind == "software" else card,
         OS_KERNEL: stack.os_kernel or UNKNOWN,
         "OS": stack.os or UNKNOWN,
@@ -94,6 +94,6 @@ def short(value: str) -> str:
     return re.sub(r"(?<![\w:])([0-9a-f]{10})[0-9a-f]{30,54}\b", r"\1", value)
 
 
-def merged(setups: Iterable[Setup]) -> list[Setup]:
+def merged(setups: Iterable[StackAttributes]) -> list[StackAttributes]:
     """The one that stands for each stack and code."""
     return list(decisive((one.key, "fail" if one.failed else "pass", one) for one in setups).values())

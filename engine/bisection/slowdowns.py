@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from gate.engine.bisection.failures import entropy
-from gate.engine.bisection.graph import ELSEWHERE, Graph
-from gate.engine.bisection.probes import Probe, Question, Status
+from gate.engine.bisection.graph import ELSEWHERE, CommitGraph
+from gate.engine.bisection.probes import Probe, ProbeRequest, SearchStatus
 from gate.engine.timing.estimates import Estimate, estimate
 from gate.engine.timing.verdicts import MARGIN, SCREEN_PAIRS
 from gate.reference.floats import Array
@@ -29,33 +29,35 @@ def _is_slower(loss: Estimate | None) -> bool:
     return loss is not None and loss.mean > max(MARGIN, loss.reach(ALPHA))
 
 
-class Slowdowns:
+class SlowdownModel:
     """Commits are timed against the good one. The suspect that they all hold stands for no slowdown."""
 
-    elsewhere: Status = "unreproduced"
+    elsewhere: SearchStatus = "unreproduced"
 
     @property
     def prior(self) -> Array:
         return np.ones(len(STEPS))
 
-    def log_likelihood(self, graph: Graph, probe: Probe) -> Array:
+    def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array:
         signs = graph.held_by(probe.commit).astype(int) - graph.held_by(probe.against or graph.good)
         scores = (probe.loss - np.outer([0, 1, -1], STEPS)) / NOISES
         by_sign = -(TAILS + 1) / 2 * np.log1p(scores**2 / TAILS) - np.log(NOISES)
         logs: Array = by_sign[signs]
         return logs
 
-    def gains(self, graph: Graph, posterior: Array) -> Array:
+    def gains(self, graph: CommitGraph, posterior: Array) -> Array:
         """The noise is alike on both sides of the step, so the most even split tells the most."""
         beliefs = posterior.sum(axis=1)
         return entropy(graph.sums(beliefs) - beliefs[ELSEWHERE])
 
-    def question(self, graph: Graph, commit: str) -> Question:
-        return Question(commit, graph.good)
+    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest:
+        return ProbeRequest(commit, graph.good)
 
-    def opening(self, graph: Graph, probes: Sequence[Probe]) -> Question | None:
-        return None if loss_between(graph.good, graph.bad, probes) else Question(graph.bad, graph.good)
+    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | None:
+        return None if loss_between(graph.good, graph.bad, probes) else ProbeRequest(graph.bad, graph.good)
 
-    def confirmation(self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]) -> Question | None:
+    def confirmation(
+        self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]
+    ) -> ProbeRequest | None:
         unproven = (parent for parent in parents if not _is_slower(loss_between(parent, culprit, probes)))
-        return next((Question(culprit, parent) for parent in unproven), None)
+        return next((ProbeRequest(culprit, parent) for parent in unproven), None)

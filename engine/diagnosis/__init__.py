@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
 from gate.engine.diagnosis import outputs, regions
 from gate.engine.diagnosis.probing import Clue, Prober
-from gate.engine.errors import Interrupted, Outage
-from gate.engine.investigation import Evidence
+from gate.engine.errors import InfrastructureError, Interrupted
+from gate.engine.investigation import Reproducer
 
 
 @dataclass
@@ -25,16 +25,18 @@ class Diagnosis:
         self.cause = self.cause or clue.cause
 
 
-def diagnose(subject: Subject, evidence: Evidence, *, others: Sequence[Case], budget_s: float) -> Diagnosis:
+def diagnose(
+    subject: KernelUnderTest, evidence: Reproducer, *, others: Sequence[Case], budget_s: float
+) -> Diagnosis:
     """`others` are the test's planned cases, on which a claim of "only when" is checked."""
     diagnosis = Diagnosis()
     if evidence.repeated < evidence.reruns or evidence.varies:
         diagnosis.add(Clue("differs between identical runs, as a race or uninitialised memory would"))
-    elif len(evidence.problems) > 1:
+    elif len(evidence.vectors) > 1:
         diagnosis.add(Clue("depends on what an earlier case left behind, such as stale scratch memory"))
     elif evidence.reruns:
-        prober = Prober(subject, evidence.problems[0], evidence.finding, time.monotonic() + budget_s)
-        with suppress(TimeoutError, Interrupted, Outage):
+        prober = Prober(subject, evidence.vectors[0], evidence.finding, time.monotonic() + budget_s)
+        with suppress(TimeoutError, Interrupted, InfrastructureError):
             for clues in (outputs.clues(prober), regions.clues(prober, others)):
                 for clue in clues:
                     diagnosis.add(clue)

@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
 from gate.engine.judge import Finding
-from gate.engine.problems import Problem
+from gate.engine.problems import TestVector
 from gate.reference.floats import Array
 
 
@@ -19,8 +19,8 @@ class Clue:
 
 @dataclass(frozen=True)
 class Prober:
-    subject: Subject
-    problem: Problem  # the smallest that fails
+    subject: KernelUnderTest
+    vector: TestVector  # the smallest that fails
     finding: Finding
     deadline: float
 
@@ -29,25 +29,25 @@ class Prober:
         if finding := self.finding_on(case):
             return None if finding.kind == "unsupported" else True
         return (
-            False if self._can_run(case) and self.subject.sharpness(self.subject.problems.of(case)) else None
+            False if self._can_run(case) and self.subject.sharpness(self.subject.vectors.of(case)) else None
         )
 
     def finding_on(self, case: Case) -> Finding | None:
         self._check_clock()
-        return self.subject.attempt(self.subject.problems.of(case)) if self._can_run(case) else None
+        return self.subject.attempt(self.subject.vectors.of(case)) if self._can_run(case) else None
 
     def _can_run(self, case: Case) -> bool:
         return self.subject.accepts(case) and self.subject.has_room(case)
 
-    def output(self, problem: Problem) -> Array | None:
+    def output(self, vector: TestVector) -> Array | None:
         """The values that the kernel gives, whether right or wrong."""
         self._check_clock()
-        frame = problem.frame()
-        after = self.subject.run(problem.case, frame)
+        frame = vector.frame()
+        after = self.subject.run(vector.case, frame)
         return (
             None
             if isinstance(after, Finding)
-            else problem.op.out.values(frame.out.view(after).copy(), problem.fmt)
+            else vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
         )
 
     def _check_clock(self) -> None:

@@ -9,15 +9,15 @@ from gate.engine.cases import Case
 from gate.engine.diagnosis.probing import Clue, Prober
 from gate.engine.ops.base import around_powers_of_two
 
-LARGEST_TILE = 1024
+MAX_TILE = 1024
 COUNTER_EXAMPLES_SOUGHT = 24
-LARGEST_WORK = 1 << 21
+MAX_WORK = 1 << 21
 
 
 def clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
-    case = prober.problem.case
+    case = prober.vector.case
     fitted = [one for other in others if (one := prober.subject.fit(other))]
-    affordable = [one for one in fitted if math.prod(one.shape.values()) <= LARGEST_WORK]
+    affordable = [one for one in fitted if math.prod(one.shape.values()) <= MAX_WORK]
     # A fault that needs rare values comes and goes with the size, which would look like a rule.
     if any(prober.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in (1, 2, 3)):
         yield Clue(f"needs particular values: the same shape passes with other {case.profile} ones")
@@ -32,7 +32,7 @@ def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
         words = {"strided": "rows are padded", "offset": "arrays start off vector alignment"}[case.layout]
         yield Clue(f"fails only when {words}", case.layout, f'layout == "{case.layout}"')
     for name, value in case.params.items():
-        rest = [other for other in prober.problem.op.params[name] if other != value]
+        rest = [other for other in prober.vector.op.params[name] if other != value]
         answers = {prober.fails(replace(case, params=case.params | {name: other})) for other in rest}
         if answers - {None} == {False}:
             spelling = f'"{value}"' if isinstance(value, str) else value
@@ -45,13 +45,13 @@ def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
 
 def _size_guesses(prober: Prober, case: Case, dim: str) -> Iterator[Clue]:
     """The simplest rule that explains which sizes fail while the other dimensions stay as they are."""
-    size, step = case.shape[dim], prober.subject.problems.steps[dim]
-    tiles = [1 << bit for bit in range(1, LARGEST_TILE.bit_length()) if 1 << bit > step]
+    size, step = case.shape[dim], prober.subject.vectors.steps[dim]
+    tiles = [1 << bit for bit in range(1, MAX_TILE.bit_length()) if 1 << bit > step]
     tiles += [8 * step, 4 * step]
     counts = {1, 2, 3, *around_powers_of_two(4, 16), size // step - 1, size // step + 1, 2 * size // step}
     sizes = {count * step for count in counts} | {tile * times for tile in tiles for times in (1, 3)}
     sizes |= {tile + step for tile in tiles} | {-(-size // tile) * tile for tile in tiles}
-    most = max(2 * size, LARGEST_WORK * size // math.prod(case.shape.values()))
+    most = max(2 * size, MAX_WORK * size // math.prod(case.shape.values()))
     tried = {
         one: prober.fails(case.resized(**{dim: one})) for one in sorted(sizes - {size}) if 0 < one <= most
     }

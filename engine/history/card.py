@@ -6,27 +6,27 @@ from datetime import datetime
 from heapq import nlargest
 from typing import Literal
 
-from gate.engine.history.entries import Entry, History, Place, by_point, on_line
-from gate.engine.history.failures import Episode, episodes, last_good, workarounds
-from gate.engine.history.standings import Standing, Version, at_point, moment, standings, version_of
+from gate.engine.history.entries import ConfigKey, Entry, History, by_point, on_line
+from gate.engine.history.failures import FailureSpan, failure_spans, last_good, workarounds
+from gate.engine.history.standings import CodeVersion, ConfigStatus, at_point, moment, statuses, version_of
 from gate.engine.history.trends import Trend, differences, trends
 from gate.engine.records import FAILING, Record, Result, Stack
 
-MOST_COMMITS = 30
-MOST_FIXED = 50
+MAX_COMMITS = 30
+MAX_FIXED = 50
 
 
-class FailureSpan(Record):
+class CardFailure(Record):
     bundled: bool
     project: str
     source: str
     stack: Stack
     setting: list[str]
     state: Literal["open", "fixed", "no longer runs"]
-    last_good: Version | None
-    first_bad: Version
-    last_bad: Version
-    fixed_in: Version | None
+    last_good: CodeVersion | None
+    first_bad: CodeVersion
+    last_bad: CodeVersion
+    fixed_in: CodeVersion | None
     passes_only: list[str]  # such as "with X=1"
     run: str
     result: Result  # at last_bad
@@ -45,12 +45,12 @@ class StackSpan(Record):
 class CardReport(Record):
     card: str
     project: str  # the repository here
-    drivers: list[Standing]  # the status of each backend, driver and setting
-    open_failures: list[FailureSpan]  # on the main branch
-    fixed_failures: list[FailureSpan]  # the newest
-    unmerged_failures: list[FailureSpan]  # of the newest work that is not on the main branch
+    drivers: list[ConfigStatus]  # the status of each backend, driver and setting
+    open_failures: list[CardFailure]  # on the main branch
+    fixed_failures: list[CardFailure]  # the newest
+    unmerged_failures: list[CardFailure]  # of the newest work that is not on the main branch
     stacks: list[StackSpan]  # oldest first
-    commits: list[Standing]  # the newest, newest first
+    commits: list[ConfigStatus]  # the newest, newest first
     benchmarks: list[Trend]
     older_fixed_failures: int
     older_commits: int
@@ -61,22 +61,22 @@ def card_reports(history: History, commit: str | None = None) -> Iterator[CardRe
     for card in sorted({place.card for place in tested}):
         places = {place: entries for place, entries in tested.items() if place.card == card}
         own = replace(history, places=places)
-        if rows := list(standings(own, commit)):
+        if rows := list(statuses(own, commit)):
             yield _report(own, rows, commit)
 
 
-def _report(history: History, rows: list[Standing], commit: str | None) -> CardReport:
+def _report(history: History, rows: list[ConfigStatus], commit: str | None) -> CardReport:
     ranks = {row.code.rank for row in rows} if commit else set()
     found = list(_episodes(history, {"", *(row.code.line for row in rows)}, ranks))
     fixed = [(place, one) for place, one in found if one.fixed and not one.last.point.line]
-    shown = nlargest(MOST_FIXED, fixed, key=lambda pair: pair[1].last.point.rank)
+    shown = nlargest(MAX_FIXED, fixed, key=lambda pair: pair[1].last.point.rank)
     groups = [
         (place, group)
         for place, entries in history.places.items()
         for group in by_point(entries)
         if not commit or group[0].point.rank in ranks
     ]
-    newest = nlargest(MOST_COMMITS, groups, key=lambda pair: pair[1][0].point.rank)
+    newest = nlargest(MAX_COMMITS, groups, key=lambda pair: pair[1][0].point.rank)
     return CardReport(
         card=rows[0].card,
         project=history.project,
@@ -92,26 +92,26 @@ def _report(history: History, rows: list[Standing], commit: str | None) -> CardR
     )
 
 
-def _episodes(history: History, lines: set[str], ranks: set[int]) -> Iterator[tuple[Place, Episode]]:
+def _episodes(history: History, lines: set[str], ranks: set[int]) -> Iterator[tuple[ConfigKey, FailureSpan]]:
     """With `ranks`, only of the tests that failed at that code."""
     for place, entries in history.places.items():
         there = [entry for entry in entries if entry.point.rank in ranks]
         for line in sorted(lines):
-            for one in episodes(on_line(entries, line), history.details):
+            for one in failure_spans(on_line(entries, line), history.details):
                 spanned = (e for e in there if one.first.point.rank <= e.point.rank <= one.last.point.rank)
                 if not ranks or any(one.test in entry.summary.failing for entry in spanned):
                     yield place, one
 
 
-def _spans(history: History, found: Sequence[tuple[Place, Episode]]) -> list[FailureSpan]:
+def _spans(history: History, found: Sequence[tuple[ConfigKey, FailureSpan]]) -> list[CardFailure]:
     results = history.details.failures(episode.last for _, episode in found)
     ordered = sorted(found, key=lambda pair: (-pair[1].last.point.rank, pair[1].test, pair[0]))
     return [_span(history, place, one, results[one.last.device, one.test]) for place, one in ordered]
 
 
-def _span(history: History, place: Place, episode: Episode, result: Result) -> FailureSpan:
+def _span(history: History, place: ConfigKey, episode: FailureSpan, result: Result) -> CardFailure:
     good = last_good(episode, history.places[place], history.details)
-    return FailureSpan(
+    return CardFailure(
         **place._asdict(),
         stack=episode.last.setup.stack,
         state="fixed" if episode.fixed else "no longer runs" if episode.dropped else "open",

@@ -7,26 +7,26 @@ from operator import attrgetter
 from typing import Literal, NamedTuple, Protocol
 
 from gate.engine.devices import UNIDENTIFIED
-from gate.engine.history.facts import Setup, Summary
-from gate.engine.history.names import Names
-from gate.engine.history.timeline import Point
+from gate.engine.history.facts import OutcomeSummary, SetupSummary
+from gate.engine.history.names import CardNames
+from gate.engine.history.timeline import Revision
 from gate.engine.records import BUILD, Result
 from gate.engine.records.reasons import GapKind
 from gate.engine.records.status import decisive
 from gate.engine.records.timings import Benchmark
 
 # "unplaced" is a build, or a command that left no evidence of its device.
-Kind = Literal["gpu", "software", "cpu", "unplaced", "compiled"]
+EntryKind = Literal["gpu", "software", "cpu", "unplaced", "compiled"]
 
 
 class Entry(NamedTuple):
     """One device in one run."""
 
-    point: Point
+    point: Revision
     started_s: float
     run: str
-    setup: Setup
-    summary: Summary
+    setup: SetupSummary
+    summary: OutcomeSummary
     cases: int
     roster: int  # these two are keys for Details
     device: int | None
@@ -45,12 +45,12 @@ class Entry(NamedTuple):
         return any(gap.kind in kinds for gap in self.summary.gaps)
 
 
-class Place(NamedTuple):
+class ConfigKey(NamedTuple):
     """Results are compared only within one place. The rest of a stack may drift."""
 
     bundled: bool
     project: str
-    kind: Kind
+    kind: EntryKind
     card: str
     backend: str
     driver: str
@@ -59,16 +59,16 @@ class Place(NamedTuple):
     build: str  # a software driver's name holds its vector width
 
 
-def place_of(setup: Setup, card: str, point: Point) -> Place:
+def config_key_of(setup: SetupSummary, card: str, point: Revision) -> ConfigKey:
     stack = setup.stack
     backend = BUILD if setup.via == BUILD else stack.backend
     unplaced = backend == BUILD or card == UNIDENTIFIED
-    kind: Kind = "compiled" if setup.compiled else "unplaced" if unplaced else stack.kind
+    kind: EntryKind = "compiled" if setup.compiled else "unplaced" if unplaced else stack.kind
     setting = [f"{name}={value}" for name, value in sorted(stack.env.items())]
     setting += [f"--sanitizer {setup.sanitizer}"] * bool(setup.sanitizer)
     driver = stack.compiler if setup.compiled else stack.driver
     build = stack.reported_name if kind == "software" else ""
-    return Place(
+    return ConfigKey(
         bool(point.bundled), point.project, kind, card, backend, driver, setup.source, (*setting,), build
     )
 
@@ -89,9 +89,9 @@ class Details(Protocol):
 @dataclass(frozen=True)
 class History:
     project: str  # the repository here
-    places: dict[Place, list[Entry]]
+    places: dict[ConfigKey, list[Entry]]
     details: Details
-    names: Names
+    names: CardNames
 
 
 def on_line(entries: Iterable[Entry], line: str = "") -> list[Entry]:

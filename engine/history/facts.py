@@ -24,8 +24,8 @@ from gate.engine.records.status import CUT_SHORT, decisive, gaps_on, partial_gap
 from gate.engine.words import PLACEHOLDER
 
 WRONG: frozenset[Outcome] = JUDGED - {"pass"}
-MOST_REASONS = 3
-LONGEST_REASON = 200
+MAX_REASONS = 3
+MAX_REASON_CHARS = 200
 _COMPILED: dict[str, Outcome] = {
     "compiles": "pass",
     "needs": "unsupported",
@@ -34,7 +34,7 @@ _COMPILED: dict[str, Outcome] = {
 }
 
 
-class Revision(Record):
+class CodeSummary(Record):
     """The code that ran, as the run describes it."""
 
     repository: str = ""
@@ -56,7 +56,7 @@ class Revision(Record):
         return f"{self.commit or 'files'}+{self.edits[:6]}" if self.edits else self.commit or ""
 
 
-class Setup(Record):
+class SetupSummary(Record):
     """Where and how it ran."""
 
     stack: Stack
@@ -75,7 +75,7 @@ class Setup(Record):
         return stack.model_copy(update={"env": relevant_variables(stack)})
 
 
-class Summary(Record):
+class OutcomeSummary(Record):
     outcomes: dict[Outcome, int] = {}
     failing: dict[str, Outcome] = {}
     reasons: dict[Outcome, list[str]] = {}  # the commonest, of tests that were not judged
@@ -84,32 +84,34 @@ class Summary(Record):
     gaps: list[Gap] = []  # why it was no whole run of the project on this card
 
 
-class Roster(Record):
+class JudgedTests(Record):
     judged: dict[str, list[str]] = {}  # each test, with the variants that ran
 
 
 @dataclass(frozen=True)
-class Facts:
+class RunSummary:
     """Of one device in a run, or of one architecture that it compiled for."""
 
     device: str | None
-    setup: Setup
-    summary: Summary
-    roster: Roster
+    setup: SetupSummary
+    summary: OutcomeSummary
+    roster: JudgedTests
     cases: int = 0
 
 
-def revision_of(run: Run) -> Revision:
+def revision_of(run: Run) -> CodeSummary:
     edits = day = ""
     if run.commit is None and run.source == "reported" and not run.files:
         day = run.started_at.date().isoformat()
     elif run.commit is None or run.dirty:
         edits = Code(changes=run.changes, files=run.files).digest
     named = run.model_dump(include={"repository", "commit", "tree", "committed_at", "event", "pr", "branch"})
-    return Revision(**named, edits=edits, day=day, bundled=(run.gate_version or "?") if run.bundled else "")
+    return CodeSummary(
+        **named, edits=edits, day=day, bundled=(run.gate_version or "?") if run.bundled else ""
+    )
 
 
-def facts_of(run: Run, *, calibration: bool = False) -> Iterator[Facts]:
+def summaries_of(run: Run, *, calibration: bool = False) -> Iterator[RunSummary]:
     """`calibration` marks the base of one, which does not say so itself."""
     calibration = calibration or bool(run.comparison and run.comparison.calibration)
     for device in run.projects_devices:
@@ -118,12 +120,12 @@ def facts_of(run: Run, *, calibration: bool = False) -> Iterator[Facts]:
         yield _architecture(run, [one for one in run.compilations if one.architecture == architecture])
 
 
-def _device(run: Run, device: TestedDevice, calibration: bool) -> Facts:
+def _device(run: Run, device: TestedDevice, calibration: bool) -> RunSummary:
     results = [result for result in run.results if result.device == device.id]
     # That the project builds, or that the starter's placeholder passes, says nothing of the card.
     tests = [r for r in results if r.outcome != "pass" or not (r.test == BUILD or r.kernel == PLACEHOLDER)]
     cells = (cell for cell in run.benchmarks if cell.device == device.id and not cell.control)
-    summary = Summary(
+    summary = OutcomeSummary(
         outcomes=Counter(result.outcome for result in tests),
         failing=decisive((r.test, r.outcome, r.outcome) for r in tests if r.outcome in WRONG),
         reasons=_reasons([(r.outcome, r.reason) for r in tests if r.outcome not in WRONG]),
@@ -134,28 +136,32 @@ def _device(run: Run, device: TestedDevice, calibration: bool) -> Facts:
     judged = {r.test: sorted(r.variants) for r in results if r.outcome in JUDGED}
     stack = without_build_variables(device.stack) if run.bundled else device.stack
     setup = _setup(run, stack, uuid=device.uuid, via=device.id.partition("/")[2])
-    return Facts(device.id, setup, summary, Roster(judged=judged), sum(result.cases for result in results))
+    return RunSummary(
+        device.id, setup, summary, JudgedTests(judged=judged), sum(result.cases for result in results)
+    )
 
 
-def _architecture(run: Run, compilations: Sequence[Compilation]) -> Facts:
+def _architecture(run: Run, compilations: Sequence[Compilation]) -> RunSummary:
     name, compiler = compilations[0].architecture, max(one.compiler for one in compilations)
     stack = Stack(card=name, kind="gpu", backend="cuda", architecture=name, compiler=compiler)
     gaps = [*partial_gaps(run), *(gap for gap in run.gaps if gap.kind in CUT_SHORT)]
     if any(one.status == "error" for one in compilations):
         gaps.append(Gap(kind="errors", message="some kernels could not be compiled here"))
-    summary = Summary(
+    summary = OutcomeSummary(
         outcomes=Counter(_COMPILED[one.status] for one in compilations),
         failing={one.test: "fail" for one in compilations if one.status == "compile_error"},
         reasons=_reasons([(_COMPILED[one.status], one.reason) for one in compilations]),
         gaps=gaps,
     )
-    tried = Roster(judged={c.test: [] for c in compilations if c.status in ("compiles", "compile_error")})
-    return Facts(None, _setup(run, stack, compiled=True), summary, tried)
+    tried = JudgedTests(
+        judged={c.test: [] for c in compilations if c.status in ("compiles", "compile_error")}
+    )
+    return RunSummary(None, _setup(run, stack, compiled=True), summary, tried)
 
 
-def _setup(run: Run, stack: Stack, *, uuid: str = "", via: str = "", compiled: bool = False) -> Setup:
+def _setup(run: Run, stack: Stack, *, uuid: str = "", via: str = "", compiled: bool = False) -> SetupSummary:
     asked = run.model_dump(include={"source", "suite", "profile", "sanitizer"})
-    return Setup(**asked, stack=stack, uuid=uuid, via=via, compiled=compiled)
+    return SetupSummary(**asked, stack=stack, uuid=uuid, via=via, compiled=compiled)
 
 
 def _reasons(explained: Sequence[tuple[Outcome, str | None]]) -> dict[Outcome, list[str]]:
@@ -164,11 +170,11 @@ def _reasons(explained: Sequence[tuple[Outcome, str | None]]) -> dict[Outcome, l
         if reason and outcome != "pass":
             counts.setdefault(outcome, Counter())[shortened(reason)] += 1
     return {
-        outcome: sorted(seen, key=lambda reason: (-seen[reason], reason))[:MOST_REASONS]
+        outcome: sorted(seen, key=lambda reason: (-seen[reason], reason))[:MAX_REASONS]
         for outcome, seen in counts.items()
     }
 
 
 def shortened(reason: str) -> str:
     text = " ".join(reason.split())
-    return text if len(text) <= LONGEST_REASON else f"{text[: LONGEST_REASON - 3]}..."
+    return text if len(text) <= MAX_REASON_CHARS else f"{text[: MAX_REASON_CHARS - 3]}..."

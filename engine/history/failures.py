@@ -5,13 +5,13 @@ from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from math import inf
 
-from gate.engine.history.entries import Details, Entry, History, Place, by_point, on_line, passed
+from gate.engine.history.entries import ConfigKey, Details, Entry, History, by_point, on_line, passed
 from gate.engine.records import BUILD, FAILING, Outcome
 from gate.engine.records.status import decisive
 
 
 @dataclass(slots=True)
-class Episode:
+class FailureSpan:
     test: str
     first: Entry
     last: Entry
@@ -28,7 +28,7 @@ class Episode:
         return not (self.fixed or self.dropped) and self.outcome in FAILING
 
 
-def unfixed_episodes(entries: Sequence[Entry], details: Details) -> list[Episode]:
+def unfixed_spans(entries: Sequence[Entry], details: Details) -> list[FailureSpan]:
     """This is quicker than following every test: the newest whole run has passed most that ever failed."""
     newest = next((e for e in reversed(entries) if e.is_whole and e.summary.outcomes), entries[-1])
     suspects: set[str] = set()
@@ -36,15 +36,15 @@ def unfixed_episodes(entries: Sequence[Entry], details: Details) -> list[Episode
         if failing := entry.summary.failing:
             judged = details.judged(newest) if newest.supersedes(entry) else ()
             suspects.update(test for test in failing if test not in judged)
-    return [episode for episode in episodes(entries, details, only=suspects) if not episode.fixed]
+    return [episode for episode in failure_spans(entries, details, only=suspects) if not episode.fixed]
 
 
-def episodes(
+def failure_spans(
     entries: Sequence[Entry], details: Details, *, only: Container[str] | None = None
-) -> list[Episode]:
+) -> list[FailureSpan]:
     """`entries` are those of one place and line, oldest first."""
-    found: list[Episode] = []
-    unfixed: dict[str, Episode] = {}
+    found: list[FailureSpan] = []
+    unfixed: dict[str, FailureSpan] = {}
     for group in by_point(entries):
         failing = _failing(group, only)
         for test in unfixed.keys() - failing.keys():
@@ -55,7 +55,7 @@ def episodes(
             if episode := unfixed.get(test):
                 episode.last, episode.dropped = entry, None
             else:
-                unfixed[test] = Episode(test, entry, entry)
+                unfixed[test] = FailureSpan(test, entry, entry)
                 found.append(unfixed[test])
     return found
 
@@ -70,7 +70,7 @@ def _failing(group: Sequence[Entry], only: Container[str] | None) -> dict[str, E
     )
 
 
-def _follow(episode: Episode, group: Sequence[Entry], details: Details) -> None:
+def _follow(episode: FailureSpan, group: Sequence[Entry], details: Details) -> None:
     for entry in group:
         built = episode.test == BUILD and "pass" in entry.summary.outcomes
         passes = built or episode.test in details.judged(entry)
@@ -90,7 +90,7 @@ def _repeats(entry: Entry, earlier: Entry) -> bool:
     return same_suite and ran and entry.is_whole and setup.source == "measured"  # a paste may be an excerpt
 
 
-def last_good(episode: Episode, entries: Sequence[Entry], details: Details) -> Entry | None:
+def last_good(episode: FailureSpan, entries: Sequence[Entry], details: Details) -> Entry | None:
     first = episode.first.point
     before = entries[: bisect_left(entries, first.rank, key=lambda entry: entry.point.rank)]
     earlier = (e for e in reversed(before) if e.point.line in ("", first.line) and first.follows(e.point))
@@ -98,7 +98,7 @@ def last_good(episode: Episode, entries: Sequence[Entry], details: Details) -> E
     return next(filter(None, passes), None)
 
 
-def workarounds(episode: Episode, place: Place, history: History) -> Iterator[str]:
+def workarounds(episode: FailureSpan, place: ConfigKey, history: History) -> Iterator[str]:
     """Other settings under which the failing code passed, such as "with X=1"."""
     first, last = episode.first.point, episode.last.point
     for other in history.places:

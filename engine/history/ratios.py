@@ -6,13 +6,13 @@ from math import inf
 from typing import Literal
 
 from gate.engine.errors import UsageError
-from gate.engine.history.entries import Entry, History, Place, on_line
-from gate.engine.history.standings import Version, moment, version_of
+from gate.engine.history.entries import ConfigKey, Entry, History, on_line
+from gate.engine.history.standings import CodeVersion, moment, version_of
 from gate.engine.records import Record, Stack
 from gate.engine.records.timings import Benchmark
-from gate.engine.timing.bands import Expected, one_cell, selected_cells
+from gate.engine.timing.bands import RatioRange, one_cell, selected_cells
 
-MOST_ENTRIES = 30  # of each place
+MAX_ENTRIES = 30  # of each place
 
 Cells = dict[str, Benchmark]  # by name
 
@@ -26,7 +26,7 @@ class RecordedRatio(Record):
     stack: Stack
     source: str
     reporter: str
-    code: Version
+    code: CodeVersion
     run_at: datetime
     value: float | None = None
     position: Literal["inside", "below", "above"] | None = None  # of the value alone: this is no verdict
@@ -35,7 +35,7 @@ class RecordedRatio(Record):
 
 
 def recorded_ratios(
-    history: History, bands: Sequence[Expected], commit: str | None = None
+    history: History, bands: Sequence[RatioRange], commit: str | None = None
 ) -> list[RecordedRatio]:
     """The newest of each physical card and reporter, on the main branch or at one commit."""
     found: dict[object, RecordedRatio] = {}
@@ -50,14 +50,16 @@ def recorded_ratios(
     return sorted(found.values(), key=lambda one: (order[one.name], one.card, one.run_at, one.reporter))
 
 
-def _timed_together(history: History, place: Place, commit: str | None) -> Iterator[tuple[Entry, str, Cells]]:
+def _timed_together(
+    history: History, place: ConfigKey, commit: str | None
+) -> Iterator[tuple[Entry, str, Cells]]:
     """Oldest first. One run of an imported table may hold the rows of several people."""
     if place.bundled or place.project != history.project or place.kind == "compiled":
         return
     entries = history.places[place]
     entries = [entry for entry in entries if entry.point.is_at(commit)] if commit else on_line(entries)
     # A run whose rows are all pending has neither timings nor outcomes.
-    entries = [e for e in entries if e.summary.timed or not e.summary.outcomes][-MOST_ENTRIES:]
+    entries = [e for e in entries if e.summary.timed or not e.summary.outcomes][-MAX_ENTRIES:]
     stored = history.details.benchmarks(entries)
     groups: dict[tuple[str, str], tuple[Entry, Cells]] = {}
     for entry in entries:
@@ -67,7 +69,7 @@ def _timed_together(history: History, place: Place, commit: str | None) -> Itera
 
 
 def _ratio(
-    band: Expected, cells: Cells, place: Place, entry: Entry, reporter: str, architecture: str
+    band: RatioRange, cells: Cells, place: ConfigKey, entry: Entry, reporter: str, architecture: str
 ) -> RecordedRatio:
     notes = (cells[name].note for name in selected_cells(band.cell, cells) if place.source == "reported")
     ratio = RecordedRatio(
@@ -91,7 +93,7 @@ def _ratio(
     return ratio.model_copy(update={"value": value, "position": position if band.min or band.max else None})
 
 
-def _quotient(band: Expected, cells: Cells) -> float:
+def _quotient(band: RatioRange, cells: Cells) -> float:
     above = cells[one_cell(band.cell, cells)]
     if not above.value:
         raise UsageError(above.reason or "it has no value")

@@ -5,21 +5,23 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from typing import Literal, get_args
 
-from gate.engine.history.entries import Entry, History, Kind, Place, by_point, on_line
+from gate.engine.history.entries import ConfigKey, Entry, EntryKind, History, by_point, on_line
 from gate.engine.history.facts import shortened
-from gate.engine.history.failures import Episode, episodes, unfixed_episodes, workarounds
-from gate.engine.history.timeline import Point
+from gate.engine.history.failures import FailureSpan, failure_spans, unfixed_spans, workarounds
+from gate.engine.history.timeline import Revision
 from gate.engine.records import BUILD, FAILING, JUDGED, Outcome, Record, Stack
 from gate.engine.records.status import CUT_SHORT, precedence
 from gate.engine.words import counted, listed
 
-Status = Literal["fail", "known_failure", "pass", "unsupported", "error", "incomplete", "partial", "untested"]
-STATUSES: tuple[Status, ...] = get_args(Status)  # where several meet, the first speaks for them
+ConfigState = Literal[
+    "fail", "known_failure", "pass", "unsupported", "error", "incomplete", "partial", "untested"
+]
+STATUSES: tuple[ConfigState, ...] = get_args(ConfigState)  # where several meet, the first speaks for them
 DECIDED = STATUSES[:4]
-MOST_NAMED = 4
+MAX_NAMED = 4
 
 
-class Version(Record):
+class CodeVersion(Record):
     """The code that a row is about."""
 
     label: str
@@ -30,10 +32,10 @@ class Version(Record):
     depth: int | None
 
 
-class Standing(Record):
+class ConfigStatus(Record):
     bundled: bool
     project: str
-    kind: Kind
+    kind: EntryKind
     card: str
     backend: str
     driver: str
@@ -41,8 +43,8 @@ class Standing(Record):
     setting: list[str]
     stack: Stack
     architecture: str  # the card's first, which may not be the stack's
-    code: Version
-    status: Status
+    code: CodeVersion
+    status: ConfigState
     reason: str
     can_run: bool  # false if nothing is supported, or the project does not build
     whole: bool  # a run of this code left none of the project's tests out here
@@ -54,11 +56,11 @@ class Standing(Record):
     last_run_at: datetime
 
 
-def version_of(point: Point) -> Version:
+def version_of(point: Revision) -> CodeVersion:
     commit = point.commit
     is_hash = commit and len(commit) in (40, 64)
     label = f"gate {point.bundled}" if point.bundled else commit[:7] if commit and is_hash else commit
-    return Version(
+    return CodeVersion(
         label=(label or "no commit") + (f" ({point.line})" if point.line else ""),
         commit=commit,
         line=point.line,
@@ -72,7 +74,7 @@ def moment(time_s: float) -> datetime:
     return datetime.fromtimestamp(time_s, UTC)
 
 
-def status(entries: Sequence[Entry]) -> Status:
+def status(entries: Sequence[Entry]) -> ConfigState:
     """One word for the runs of one state of the code in one place."""
     seen = {outcome for entry in entries for outcome in entry.summary.outcomes}
     worst = max(seen, key=precedence, default=None)
@@ -95,12 +97,12 @@ def _of_whole_runs(entries: Sequence[Entry]) -> list[Entry]:
     return [entry for entry in entries if entry.run not in flawed]
 
 
-def latest(history: History, place: Place, line: str = "") -> Standing | None:
+def latest(history: History, place: ConfigKey, line: str = "") -> ConfigStatus | None:
     """An open failure decides, else the newest whole run, else the newest run."""
     entries = on_line(history.places[place], line)
     if not entries:
         return None
-    unfixed = unfixed_episodes(entries, history.details)
+    unfixed = unfixed_spans(entries, history.details)
     # A kernel that does not compile for an architecture is rightly mended by declaring what it needs.
     notes = _dropped([episode for episode in unfixed if episode.dropped and place.kind != "compiled"])
     if failing := [episode for episode in unfixed if episode.counts]:
@@ -116,13 +118,13 @@ def latest(history: History, place: Place, line: str = "") -> Standing | None:
     return _standing(history, place, whole[::-1], [], notes)
 
 
-def at_point(history: History, place: Place, group: Sequence[Entry]) -> Standing:
+def at_point(history: History, place: ConfigKey, group: Sequence[Entry]) -> ConfigStatus:
     """What the runs of one state of the code say by themselves."""
-    failing = [episode for episode in episodes(group, history.details) if episode.counts]
+    failing = [episode for episode in failure_spans(group, history.details) if episode.counts]
     return _standing(history, place, group, failing, [])
 
 
-def standings(history: History, commit: str | None = None) -> Iterator[Standing]:
+def statuses(history: History, commit: str | None = None) -> Iterator[ConfigStatus]:
     """Each place at one commit. Without one: its latest on main, and newer work that is not there."""
     for place, entries in history.places.items():
         if commit:
@@ -133,7 +135,7 @@ def standings(history: History, commit: str | None = None) -> Iterator[Standing]
             yield from filter(None, (latest(history, place, line) for line in lines))
 
 
-def most_telling(group: Sequence[Entry]) -> list[Entry]:
+def representative(group: Sequence[Entry]) -> list[Entry]:
     """The entries of the one run that best shows the group's status."""
     runs: dict[str, list[Entry]] = {}
     for entry in reversed(group):
@@ -147,14 +149,18 @@ def outcomes_of(entries: Sequence[Entry]) -> Counter[Outcome]:
 
 
 def _standing(
-    history: History, place: Place, group: Sequence[Entry], failing: Sequence[Episode], notes: list[str]
-) -> Standing:
-    word, run = status(group), most_telling(group)
+    history: History,
+    place: ConfigKey,
+    group: Sequence[Entry],
+    failing: Sequence[FailureSpan],
+    notes: list[str],
+) -> ConfigStatus:
+    word, run = status(group), representative(group)
     outcomes = outcomes_of(run)
     unbuilt = [episode.test for episode in failing] == [BUILD] and "pass" not in outcomes
     variants = Counter(v for entry in run for names in history.details.judged(entry).values() for v in names)
     reasons = _failures(history, place, failing) if failing else _reasons(run, outcomes)
-    return Standing(
+    return ConfigStatus(
         **place._asdict(),
         stack=run[0].setup.stack,
         architecture=history.names.architecture(run[0].setup),
@@ -172,7 +178,7 @@ def _standing(
     )
 
 
-def _failures(history: History, place: Place, failing: Sequence[Episode]) -> list[str]:
+def _failures(history: History, place: ConfigKey, failing: Sequence[FailureSpan]) -> list[str]:
     failing = sorted(failing, key=lambda episode: episode.test)
     first = failing[0]
     result = history.details.failures([first.last]).get((first.last.device, first.test))
@@ -194,7 +200,7 @@ def _reasons(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
     if not outcomes and any(entry.summary.timed for entry in run):
         found.append("benchmarks only")
     if known := sorted(test for entry in run for test in entry.summary.failing):
-        found.append(f"known to fail: {listed(known, most=MOST_NAMED)}")
+        found.append(f"known to fail: {listed(known, most=MAX_NAMED)}")
     for outcome in ("error", "unsupported", "skipped"):
         if reasons := sorted({why for entry in run for why in entry.summary.reasons.get(outcome, ())}):
             share = "" if len(outcomes) == 1 else f"{outcomes[outcome]} {outcome}: "
@@ -204,7 +210,7 @@ def _reasons(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
     return found
 
 
-def _dropped(dropped: Sequence[Episode]) -> list[str]:
+def _dropped(dropped: Sequence[FailureSpan]) -> list[str]:
     if not (tests := sorted(episode.test for episode in dropped)):
         return []
-    return [f"{counted(len(tests), 'test')} stopped running while failing: {listed(tests, most=MOST_NAMED)}"]
+    return [f"{counted(len(tests), 'test')} stopped running while failing: {listed(tests, most=MAX_NAMED)}"]

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from gate.engine import cards
 from gate.engine.drivers import parse_version
-from gate.engine.history.entries import History, Kind
-from gate.engine.history.standings import DECIDED, STATUSES, Standing, Status, Version, latest
+from gate.engine.history.entries import EntryKind, History
+from gate.engine.history.standings import DECIDED, STATUSES, CodeVersion, ConfigState, ConfigStatus, latest
 from gate.engine.records import BUILD, Record
 
 
@@ -16,19 +16,19 @@ class Staleness:
     days: int
     commits: int | None = None
 
-    def applies(self, code: Version, newest: Version) -> bool:
+    def applies(self, code: CodeVersion, newest: CodeVersion) -> bool:
         behind = 0 if code.depth is None or newest.depth is None else newest.depth - code.depth
         too_many = self.commits is not None and behind > self.commits
         return too_many or (newest.made_at - code.made_at) / timedelta(days=1) > self.days
 
 
-class Row(Record):
+class SupportRow(Record):
     card: str
-    kind: Kind
+    kind: EntryKind
     backend: str
     architecture: str
     drivers: list[str]  # compilers, for an architecture that was only compiled for
-    status: Status
+    status: ConfigState
     reason: str
     commit: str
     date: str
@@ -38,7 +38,7 @@ class Row(Record):
     stale: bool
 
 
-class Wanted(Record):
+class WantedCard(Record):
     card: str
     reason: str
     command: str
@@ -46,9 +46,9 @@ class Wanted(Record):
 
 class Support(Record):
     project: str
-    rows: list[Row]
-    hardware_checks: list[Row]  # of gate's bundled kernels
-    wanted: list[Wanted]
+    rows: list[SupportRow]
+    hardware_checks: list[SupportRow]  # of gate's bundled kernels
+    wanted: list[WantedCard]
     broken_build: str = ""  # the newest commit that was tried, if it does not build
 
 
@@ -73,7 +73,7 @@ def support(
     )
 
 
-def _broken_build(history: History, project: str, tested: Sequence[Standing]) -> str:
+def _broken_build(history: History, project: str, tested: Sequence[ConfigStatus]) -> str:
     """A failed build reaches no card, so each card's row would go on showing the last commit that built."""
     newest = max((one.code.rank for one in tested if not one.bundled), default=-1)
     builds = (latest(history, p) for p in history.places if (p.project, p.backend) == (project, BUILD))
@@ -81,9 +81,9 @@ def _broken_build(history: History, project: str, tested: Sequence[Standing]) ->
     return max(broken, key=lambda code: code.rank).label if broken else ""
 
 
-def _rows(found: Sequence[Standing], staleness: Staleness) -> list[Row]:
+def _rows(found: Sequence[ConfigStatus], staleness: Staleness) -> list[SupportRow]:
     newest = max((standing.code for standing in found), key=lambda code: code.rank, default=None)
-    groups: dict[tuple[Kind, str, str, str, bool], list[Standing]] = {}
+    groups: dict[tuple[EntryKind, str, str, str, bool], list[ConfigStatus]] = {}
     for one in found:
         stale = staleness.applies(one.code, newest or one.code)
         groups.setdefault((one.kind, one.card, one.backend, one.source, stale), []).append(one)
@@ -105,7 +105,7 @@ def _rows(found: Sequence[Standing], staleness: Staleness) -> list[Row]:
     ]
 
 
-def _row(group: Sequence[Standing], *, stale: bool) -> Row:
+def _row(group: Sequence[ConfigStatus], *, stale: bool) -> SupportRow:
     """The worst status speaks for the card, and the reason says where each one was seen."""
     group = sorted(
         group, key=lambda one: (parse_version(one.stack.driver_version) or (), one.driver, one.setting)
@@ -113,7 +113,7 @@ def _row(group: Sequence[Standing], *, stale: bool) -> Row:
     group = [one for one in group if one.status != "untested"] or group
     lead = min(group, key=lambda one: (STATUSES.index(one.status), -one.code.rank, bool(one.setting)))
     named = max(group, key=lambda one: (bool(one.architecture), one.last_run_at))
-    return Row(
+    return SupportRow(
         card=lead.card,
         kind=lead.kind,
         backend=lead.backend,
@@ -130,7 +130,7 @@ def _row(group: Sequence[Standing], *, stale: bool) -> Row:
     )
 
 
-def _reason(lead: Standing, group: Sequence[Standing]) -> str:
+def _reason(lead: ConfigStatus, group: Sequence[ConfigStatus]) -> str:
     plain = {one.driver for one in group if not one.setting}
     # A pass under a variable adds nothing to a result without it, whose own reason says if it helps.
     others = [
@@ -146,15 +146,17 @@ def _reason(lead: Standing, group: Sequence[Standing]) -> str:
     return "; ".join(filter(None, [first, *rest]))
 
 
-def _where(one: Standing, group: Iterable[Standing]) -> str:
+def _where(one: ConfigStatus, group: Iterable[ConfigStatus]) -> str:
     words = [f"on {one.driver}"] if any(other.driver != one.driver for other in group) else []
     if one.setting:
         words += ["with", *one.setting]
     return " ".join(words)
 
 
-def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], *, timed: bool) -> Wanted | None:
-    def own(found: Sequence[Row]) -> list[Row]:
+def _wanted(
+    name: str, rows: Sequence[SupportRow], checks: Sequence[SupportRow], *, timed: bool
+) -> WantedCard | None:
+    def own(found: Sequence[SupportRow]) -> list[SupportRow]:
         names = cards.matching(name, (row.card for row in found if row.kind != "compiled"))
         return [row for row in found if row.card in names]
 
@@ -171,4 +173,4 @@ def _wanted(name: str, rows: Sequence[Row], checks: Sequence[Row], *, timed: boo
         reason = "only gate's own kernels have run" if own(checks) else "no results"
     words = "".join(c if c.isascii() and c.isalnum() else " " for c in name.lower()).split()
     command = "gate compare HEAD HEAD" if timed else "gate run"
-    return Wanted(card=name, reason=reason, command=f"{command} --json {'-'.join(words) or 'run'}.json")
+    return WantedCard(card=name, reason=reason, command=f"{command} --json {'-'.join(words) or 'run'}.json")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gate.engine.drivers import parse_version
-from gate.engine.history.facts import Revision
+from gate.engine.history.facts import CodeSummary
 
 UNCOMMITTED = "uncommitted changes"
 
@@ -29,7 +29,7 @@ class Ancestry:
 
 
 @dataclass(eq=False, slots=True)
-class Point:
+class Revision:
     """One state of the code. Two runs tested the same code if they share a point."""
 
     project: str
@@ -42,7 +42,7 @@ class Point:
     ancestors: int = 0  # a bit for the rank of each point that git says it contains
     aliases: set[str] = field(default_factory=set)  # the commits that runs named
 
-    def follows(self, earlier: "Point") -> bool:
+    def follows(self, earlier: "Revision") -> bool:
         if self.depth is not None and earlier.depth is not None:
             return self is not earlier and bool(self.ancestors >> earlier.rank & 1)
         return self.rank > earlier.rank
@@ -53,12 +53,12 @@ class Point:
 
 
 class Seen(NamedTuple):
-    revision: Revision
+    revision: CodeSummary
     first_run_s: float
     last_run_s: float
 
 
-def place_in_time(revisions: Mapping[int, Seen], ancestry: Ancestry, project: str) -> dict[int, Point]:
+def place_in_time(revisions: Mapping[int, Seen], ancestry: Ancestry, project: str) -> dict[int, Revision]:
     """By ancestry where git knows it, else by time, else by the keys, which give the order of storage."""
     placer = _Placer([seen.revision for seen in revisions.values()], ancestry, project)
     points = {number: placer.point(revisions[number]) for number in sorted(revisions)}
@@ -73,7 +73,7 @@ def place_in_time(revisions: Mapping[int, Seen], ancestry: Ancestry, project: st
 
 
 class _Placer:
-    def __init__(self, revisions: list[Revision], ancestry: Ancestry, project: str) -> None:
+    def __init__(self, revisions: list[CodeSummary], ancestry: Ancestry, project: str) -> None:
         self._ancestry, self._project = ancestry, project
         named = {revision.commit.lower() for revision in revisions if revision.commit}
         spellings = sorted({*ancestry.commits, *named})
@@ -81,7 +81,7 @@ class _Placer:
         self._merged = _reached(ancestry, first_parents=False)
         self._states = _reached(ancestry, first_parents=True)
         self._times = _times(ancestry)
-        self._points: dict[object, Point] = {}
+        self._points: dict[object, Revision] = {}
         self._lines = {self._full(r): _line(r) for r in revisions if r.commit and _line(r)}
         # Which commit of the main branch has each tree.
         on_main = [r for r in revisions if r.tree and not (r.edits or r.bundled) and self._is_main(r)]
@@ -91,15 +91,15 @@ class _Placer:
             (project, commit.tree): name for name, commit in ancestry.commits.items() if name in self._states
         }
 
-    def point(self, seen: Seen) -> Point:
+    def point(self, seen: Seen) -> Revision:
         revision = seen.revision
         project, commit = self._project_of(revision), self._full(revision)
         if revision.bundled:
-            found = Point("", revision.bundled, None, "", seen.first_run_s)
+            found = Revision("", revision.bundled, None, "", seen.first_run_s)
         elif commit is None or revision.edits:  # an edit may be undone, which makes old code the newest
             in_git = commit or self._ancestry.commits
             line = UNCOMMITTED if revision.edits and in_git else _line(revision)
-            found = Point(project, "", commit, line, seen.last_run_s)
+            found = Revision(project, "", commit, line, seen.last_run_s)
         else:
             found = self._committed(revision, project, commit, seen.first_run_s)
         point = self._points.setdefault(
@@ -109,7 +109,7 @@ class _Placer:
         point.aliases |= {name for name in (commit, found.commit) if name}
         return point
 
-    def _committed(self, revision: Revision, project: str, commit: str, first_run_s: float) -> Point:
+    def _committed(self, revision: CodeSummary, project: str, commit: str, first_run_s: float) -> Revision:
         time_s = revision.committed_at.timestamp() if revision.committed_at else first_run_s
         known = self._ancestry.commits.get(commit)
         if self._is_main(revision):
@@ -118,26 +118,26 @@ class _Placer:
             commit, line, time_s = landed, "", float("inf")  # git, or the run on main, has the time
         else:
             line = self._line_of(revision) or "not on main"
-        return Point(project, "", commit, line, self._times.get(commit, time_s))
+        return Revision(project, "", commit, line, self._times.get(commit, time_s))
 
-    def _is_main(self, revision: Revision) -> bool:
+    def _is_main(self, revision: CodeSummary) -> bool:
         commit = self._full(revision)
         if commit not in self._ancestry.commits or not self._ancestry.tips:
             return not self._line_of(revision)
         return commit in (self._states if self._line_of(revision) else self._merged)
 
-    def _line_of(self, revision: Revision) -> str:
+    def _line_of(self, revision: CodeSummary) -> str:
         """An import, or a run on a detached HEAD, names no branch. It follows its commit's other runs."""
         if revision.event == "local":
             return _line(revision) or self._lines.get(self._full(revision), "")
         return _line(revision)
 
-    def _project_of(self, revision: Revision) -> str:
+    def _project_of(self, revision: CodeSummary) -> str:
         """A fork's results are ours if its commit is."""
         ours = not revision.repository or self._full(revision) in self._ancestry.commits
         return self._project if ours else revision.repository
 
-    def _full(self, revision: Revision) -> str | None:
+    def _full(self, revision: CodeSummary) -> str | None:
         return self._hashes[revision.commit.lower()] if revision.commit else None
 
 
@@ -151,7 +151,7 @@ def _longest(commit: str, spellings: list[str]) -> str:
     return longest if is_hash and all(map(longest.startswith, spellings[start:end])) else commit
 
 
-def _line(revision: Revision) -> str:
+def _line(revision: CodeSummary) -> str:
     if revision.pr is not None or revision.event == "pr":
         return "a PR" if revision.pr is None else f"PR {revision.pr}"
     return f"branch {revision.branch or ''}".strip() if revision.event == "branch" else ""
@@ -174,18 +174,18 @@ def _times(ancestry: Ancestry) -> dict[str, float]:
     return times
 
 
-def _version(point: Point) -> tuple[int, ...]:
+def _version(point: Revision) -> tuple[int, ...]:
     return parse_version(point.bundled) or ()
 
 
-def _order_versions(points: Iterable[Point]) -> None:
+def _order_versions(points: Iterable[Revision]) -> None:
     """A volunteer's old gate does not become the newest by being run last."""
     earliest_s = float("inf")
     for point in sorted(points, key=lambda point: (_version(point), point.time_s), reverse=True):
         point.time_s = earliest_s = min(earliest_s, point.time_s)
 
 
-def _trace(points: Iterable[Point], ancestry: Ancestry) -> None:
+def _trace(points: Iterable[Revision], ancestry: Ancestry) -> None:
     recorded = {point.commit: point for point in points}
     traced: dict[str, tuple[int, int]] = {}
     for name, commit in ancestry.commits.items():

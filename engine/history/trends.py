@@ -4,18 +4,18 @@ from collections.abc import Iterator, Sequence
 from datetime import datetime
 from math import inf, isfinite
 
-from gate.engine.history.entries import Entry, History, Place, in_order, on_line
-from gate.engine.history.standings import Version, moment, version_of
-from gate.engine.history.timeline import Point
+from gate.engine.history.entries import ConfigKey, Entry, History, in_order, on_line
+from gate.engine.history.standings import CodeVersion, moment, version_of
+from gate.engine.history.timeline import Revision
 from gate.engine.records import Record, Stack
 from gate.engine.records.timings import STEADY_CLOCK, Benchmark, Direction, Verdict
 
-MOST_RUNS = 60  # of each backend, suite and source
+MAX_RUNS = 60  # of each backend, suite and source
 _NOT_LISTED = ("driver_family", "driver_version", "env", "vendor", "kind")
 
 
-class Reading(Record):
-    code: Version
+class TrendPoint(Record):
+    code: CodeVersion
     run_at: datetime
     driver: str
     value: float
@@ -37,10 +37,10 @@ class Trend(Record):
     name: str
     unit: str
     better: Direction
-    readings: list[Reading]  # oldest first
+    readings: list[TrendPoint]  # oldest first
 
 
-Sighting = tuple[Entry, Benchmark]  # a cell in one run
+RecordedBenchmark = tuple[Entry, Benchmark]  # a cell in one run
 
 
 def trends(history: History, *, until: int | None = None) -> list[Trend]:
@@ -48,7 +48,7 @@ def trends(history: History, *, until: int | None = None) -> list[Trend]:
     timed = list(_recent(history, until))
     cells = history.details.benchmarks(entry for _, entry in timed)
     versions = {entry.point: version_of(entry.point) for _, entry in timed}
-    series: dict[tuple[object, ...], tuple[Place, list[Sighting]]] = {}
+    series: dict[tuple[object, ...], tuple[ConfigKey, list[RecordedBenchmark]]] = {}
     for place, entry in timed:
         for cell in cells[entry.device]:
             if cell.value is not None and cell.outcome == "pass" and not cell.control:
@@ -58,15 +58,17 @@ def trends(history: History, *, until: int | None = None) -> list[Trend]:
     return [_trend(*series[key], versions) for key in sorted(series)]
 
 
-def _trend(place: Place, timed: Sequence[Sighting], versions: dict[Point, Version]) -> Trend:
+def _trend(
+    place: ConfigKey, timed: Sequence[RecordedBenchmark], versions: dict[Revision, CodeVersion]
+) -> Trend:
     cell = timed[0][1]
     readings = [_reading(*one, timed[:n], versions) for n, one in enumerate(timed)]
     return Trend(**place._asdict(), name=cell.name, unit=cell.unit, better=cell.better, readings=readings)
 
 
-def _recent(history: History, until: int | None) -> Iterator[tuple[Place, Entry]]:
+def _recent(history: History, until: int | None) -> Iterator[tuple[ConfigKey, Entry]]:
     lines: dict[object, list[Entry]] = {}
-    places: dict[int | None, Place] = {}
+    places: dict[int | None, ConfigKey] = {}
     for place, entries in history.places.items():
         for entry in on_line(entries):
             if entry.summary.timed and (until is None or entry.point.rank <= until):
@@ -74,13 +76,13 @@ def _recent(history: History, until: int | None) -> Iterator[tuple[Place, Entry]
                     entry
                 )
                 places[entry.device] = place
-    recent = in_order(entry for entries in lines.values() for entry in in_order(entries)[-MOST_RUNS:])
+    recent = in_order(entry for entries in lines.values() for entry in in_order(entries)[-MAX_RUNS:])
     return ((places[entry.device], entry) for entry in recent)
 
 
 def _reading(
-    entry: Entry, cell: Benchmark, earlier: Sequence[Sighting], versions: dict[Point, Version]
-) -> Reading:
+    entry: Entry, cell: Benchmark, earlier: Sequence[RecordedBenchmark], versions: dict[Revision, CodeVersion]
+) -> TrendPoint:
     value = cell.value or 0.0
     change, drift, since, verdict, changed = None, None, "", None, []
     if before := _comparable(entry, earlier):
@@ -90,7 +92,7 @@ def _reading(
     if cell.verdict or cell.change is not None:
         change, drift, since = cell.change, change if changed else None, "its base"
         verdict = cell.verdict if entry.setup.source == "measured" else None
-    return Reading(
+    return TrendPoint(
         code=versions[entry.point],
         run_at=moment(entry.started_s),
         driver=entry.setup.stack.driver,
@@ -106,7 +108,7 @@ def _reading(
     )
 
 
-def _changed(before: Sighting, after: Sighting) -> list[str]:
+def _changed(before: RecordedBenchmark, after: RecordedBenchmark) -> list[str]:
     old, new = before[0].setup, after[0].setup
     changed = differences(old.stack, new.stack) if old is not new else []
     if old.uuid != new.uuid:
@@ -118,7 +120,7 @@ def _changed(before: Sighting, after: Sighting) -> list[str]:
     return changed
 
 
-def _comparable(entry: Entry, earlier: Sequence[Sighting]) -> Sighting | None:
+def _comparable(entry: Entry, earlier: Sequence[RecordedBenchmark]) -> RecordedBenchmark | None:
     """The last reading of older code on the same card and stack, else the last that is no mere repeat."""
     fallback = None
     for one in reversed(earlier):

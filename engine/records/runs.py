@@ -140,7 +140,7 @@ class Untested(Record):
     required: bool = False  # it was asked for by name, or looking for its devices failed
 
 
-class Declared(Record):
+class DeclaredPart(Record):
     """A part of the project that owes results: the suite's kernels on one backend, or a command on one."""
 
     kind: Literal["kernels", "test", "bench"]
@@ -201,7 +201,7 @@ class Run(Code):
     assets: dict[str, str] = {}  # the SHA-256 of each file that a runner supplied, by its path in the project
     source: Literal["measured", "reported"]
     complete: bool
-    declared: list[Declared] = []  # by the project, whether or not it could run here
+    declared: list[DeclaredPart] = []  # by the project, whether or not it could run here
     optional_backends: list[str] = []  # those that gate.toml lets go untested
     devices: list[TestedDevice]
     untested: list[Untested] = []

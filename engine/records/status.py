@@ -6,10 +6,10 @@ from typing import TypeVar
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.records.base import FAILING, JUDGED, Outcome
 from gate.engine.records.reasons import Gap, GapKind
-from gate.engine.records.runs import Declared, Result, Run, TestedDevice
+from gate.engine.records.runs import DeclaredPart, Result, Run, TestedDevice
 from gate.engine.words import PLACEHOLDER
 
-Attempt = TypeVar("Attempt")
+Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)
 
 _PRECEDENCE: dict[Outcome, int] = {"pass": 1, "known_failure": 2, **dict.fromkeys(FAILING, 3)}
@@ -28,9 +28,9 @@ def precedence(outcome: Outcome) -> int:
     return _PRECEDENCE.get(outcome, 0)
 
 
-def decisive(attempts: Iterable[tuple[Key, Outcome, Attempt]]) -> dict[Key, Attempt]:
+def decisive(attempts: Iterable[tuple[Key, Outcome, Item]]) -> dict[Key, Item]:
     """For each key, the attempt whose outcome stands. Among equals it is the first."""
-    best: dict[Key, tuple[int, Attempt]] = {}
+    best: dict[Key, tuple[int, Item]] = {}
     for key, outcome, attempt in attempts:
         if key not in best or precedence(outcome) > best[key][0]:
             best[key] = precedence(outcome), attempt
@@ -90,7 +90,7 @@ def _left_out(run: Run, backend: str, results: list[Result]) -> Iterator[Gap]:
             yield Gap(kind="partial", message=message, backend=backend)
 
 
-def is_result_of(part: Declared, result: Result) -> bool:
+def is_result_of(part: DeclaredPart, result: Result) -> bool:
     if part.backend not in ("", result.backend):
         return False
     if part.kind == "kernels":

@@ -15,7 +15,7 @@ ALPHA = 0.005  # for all of a change's bands together
 
 
 @dataclass(frozen=True)
-class Expected:
+class RatioRange:
     """`cell` and `to` are each a cell's name, or a -k expression that selects one cell."""
 
     name: str
@@ -32,26 +32,26 @@ class Expected:
         return self.limits[0] <= low and high <= self.limits[1]
 
 
-def unsettled(bands: Sequence[Expected], screen: Sequence[Round], further: Sequence[Round]) -> set[str]:
+def unsettled(bands: Sequence[RatioRange], screen: Sequence[Round], further: Sequence[Round]) -> set[str]:
     """The cells of the ratios that need more pairs."""
     ratios = [one for one in judge(bands, screen, further) if one.verdict == "inconclusive"]
     return {cell for ratio in ratios for cell in (ratio.cell, ratio.to)}
 
 
-def doubtful(bands: Sequence[Expected], screen: Sequence[Round], further: Sequence[Round]) -> set[str]:
+def doubtful(bands: Sequence[RatioRange], screen: Sequence[Round], further: Sequence[Round]) -> set[str]:
     """The cells of the undecided ratios that look well outside their bands."""
     ratios = [one for one in judge(bands, screen, further) if one.verdict == "inconclusive"]
     return {cell for ratio in ratios if ratio.looks_outside for cell in (ratio.cell, ratio.to)}
 
 
 def judge(
-    bands: Sequence[Expected], screen: Sequence[Round], further: Sequence[Round], *, cards: int = 1
+    bands: Sequence[RatioRange], screen: Sequence[Round], further: Sequence[Round], *, cards: int = 1
 ) -> list[Ratio]:
     alpha = ALPHA / len(LOOKS + EXTRA_LOOKS) / cards / max(len(bands), 1)
     return [_judge(band, screen, further, alpha) for band in bands]
 
 
-def _judge(band: Expected, screen: Sequence[Round], further: Sequence[Round], alpha: float) -> Ratio:
+def _judge(band: RatioRange, screen: Sequence[Round], further: Sequence[Round], alpha: float) -> Ratio:
     ratio = Ratio(name=band.name, min=band.min, max=band.max, verdict="not_comparable")
     timed = dict.fromkeys(cell for one in screen for cell in one if one[cell].head)
     try:
@@ -79,7 +79,7 @@ def _judge(band: Expected, screen: Sequence[Round], further: Sequence[Round], al
     return ratio.model_copy(update=found | {"verdict": verdict, "blocking": verdict == "outside"})
 
 
-def _side_left(band: Expected, low: float, high: float) -> Literal["below", "above"] | None:
+def _side_left(band: RatioRange, low: float, high: float) -> Literal["below", "above"] | None:
     return "below" if high < band.limits[0] else "above" if low > band.limits[1] else None
 
 

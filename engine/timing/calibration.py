@@ -13,16 +13,16 @@ from gate.engine.timing.verdicts import CLEARING_ALPHA, MARGIN
 
 PAIRS = 12
 SPREADS = 2.0
-LARGEST_BIAS = 0.1  # beyond it the builds are not of the same code, and a margin would hide real losses
-LARGEST_POOLED = 0.02  # a cell that is far out widens its own margin, and the others' only this much
+MAX_BIAS = 0.1  # beyond it the builds are not of the same code, and a margin would hide real losses
+MAX_POOLED = 0.02  # a cell that is far out widens its own margin, and the others' only this much
 
 
 def margins(losses: Mapping[str, Estimate], *, least: float = MARGIN) -> dict[str, float]:
     """`losses` are those of cells on one card. One too noisy to show its bias gets no margin."""
-    losses = {cell: loss for cell, loss in losses.items() if abs(loss.mean) < LARGEST_BIAS}
+    losses = {cell: loss for cell, loss in losses.items() if abs(loss.mean) < MAX_BIAS}
     losses = {cell: loss for cell, loss in losses.items() if loss.reach(CLEARING_ALPHA) < CLEARED_WITHIN}
     weights = {cell: 1 / (loss.error**2 + MARGIN**2) for cell, loss in losses.items()}
-    excess = {cell: min(loss.mean**2 - loss.error**2, LARGEST_POOLED**2) for cell, loss in losses.items()}
+    excess = {cell: min(loss.mean**2 - loss.error**2, MAX_POOLED**2) for cell, loss in losses.items()}
     variance = sum(weights[cell] * excess[cell] for cell in losses) / (sum(weights.values()) or 1)
     spread = math.sqrt(max(variance, 0))
     return {

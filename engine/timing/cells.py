@@ -12,13 +12,13 @@ from gate.engine.devices import DeviceKind
 from gate.engine.errors import unknown
 from gate.engine.ops.base import Op
 from gate.engine.ops.matmul import MODEL_SHAPES
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.selection import matcher
 
 Shape = Mapping[str, int]
 
 
-class Wanted(Protocol):
+class SweepSpec(Protocol):
     """A `[[sweep]]`. What it leaves empty, the op's defaults fill."""
 
     @property
@@ -57,23 +57,23 @@ _DEFAULTS = {
     ),
 }
 FULL_BATCHES = (2, 4, 16, 64)
-LARGEST_BATCH_ON_THE_PROCESSOR = 32
+MAX_BATCH_ON_CPU = 32
 
 
 @dataclass(frozen=True)
 class Sweeps:
-    wanted: Sequence[Wanted]  # every kernel at its op's defaults, if empty
+    wanted: Sequence[SweepSpec]  # every kernel at its op's defaults, if empty
     full: bool = False
     on_base: Mapping[str, Kernel] = field(default_factory=dict)  # by test id
 
-    def cases(self, kernel: Kernel, problems: Problems, kind: DeviceKind) -> list[Case]:
+    def cases(self, kernel: Kernel, vectors: VectorFactory, kind: DeviceKind) -> list[Case]:
         """Each size is moved to the nearest that the kernel accepts: on both sides, where there is one."""
-        test = kernel.test_id(problems.fmt.name)
+        test = kernel.test_id(vectors.fmt.name)
         own = [(one.shapes, one.batch) for one in self.wanted if matcher(one.test)(test)]
         cases = (
-            _fitted(_case(problems, shape), kernel, self.on_base.get(test), problems)
+            _fitted(_case(vectors, shape), kernel, self.on_base.get(test), vectors)
             for shapes, batches in (own if self.wanted else [((), ())])
-            for shape in self._shapes(problems.op, kind, shapes, batches)
+            for shape in self._shapes(vectors.op, kind, shapes, batches)
         )
         return list(dict.fromkeys(filter(None, cases)))
 
@@ -88,14 +88,12 @@ class Sweeps:
         dims = [dim.name for dim in op.dims]
         if not batches:
             batches = sorted({*defaults.batches, *FULL_BATCHES * self.full})
-            batches = (
-                batches if kind == "gpu" else [min(one, LARGEST_BATCH_ON_THE_PROCESSOR) for one in batches]
-            )
+            batches = batches if kind == "gpu" else [min(one, MAX_BATCH_ON_CPU) for one in batches]
         full = ({**usual[0], "batch": batch, **shape} for shape, batch in product(shapes or usual, batches))
         return [{dim: shape[dim] for dim in dims} for shape in full]
 
 
-def flaws(wanted: Sequence[Wanted], kernels: Sequence[Kernel], catalog: Catalog) -> Iterator[str]:
+def flaws(wanted: Sequence[SweepSpec], kernels: Sequence[Kernel], catalog: Catalog) -> Iterator[str]:
     """A sweep with a slip in it would otherwise time nothing, or something else, without a word."""
     for sweep in wanted:
         selected = matcher(sweep.test)
@@ -110,18 +108,18 @@ def flaws(wanted: Sequence[Wanted], kernels: Sequence[Kernel], catalog: Catalog)
                 yield f"the [[sweep]] of {sweep.test!r} has an {unknown(f'{op} dimension', stray, dims)}"
 
 
-def _fitted(case: Case, kernel: Kernel, on_base: Kernel | None, problems: Problems) -> Case | None:
+def _fitted(case: Case, kernel: Kernel, on_base: Kernel | None, vectors: VectorFactory) -> Case | None:
     """Wider limits must not move a cell to where the base cannot follow."""
-    own = problems.fit(kernel, case)
-    theirs = own and on_base and problems.fit(on_base, own)
-    return theirs if theirs and problems.fit(kernel, theirs) == theirs else own
+    own = vectors.fit(kernel, case)
+    theirs = own and on_base and vectors.fit(on_base, own)
+    return theirs if theirs and vectors.fit(kernel, theirs) == theirs else own
 
 
-def _case(problems: Problems, shape: Shape) -> Case:
-    op = problems.op
+def _case(vectors: VectorFactory, shape: Shape) -> Case:
+    op = vectors.op
     params = {name: values[0] for name, values in op.params.items()}
     profile = "ordinary" if "ordinary" in op.profiles else op.profiles[0]
-    return Case(op.name, problems.fmt.name, dict(shape), params, profile=profile)
+    return Case(op.name, vectors.fmt.name, dict(shape), params, profile=profile)
 
 
 def with_axes(name: str, axes: Mapping[str, object]) -> str:

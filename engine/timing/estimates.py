@@ -9,7 +9,7 @@ from gate.engine.records.timings import Direction, Range
 
 
 @dataclass(frozen=True)
-class Timed:
+class PairedTiming:
     """One cell in two neighbouring processes: the median of each side that has it."""
 
     base: float | None
@@ -24,7 +24,7 @@ class Timed:
         return math.log(self.head / self.base) * (1 if self.better == "lower" else -1)
 
 
-Round = Mapping[str, Timed]  # one pair of processes, by cell
+Round = Mapping[str, PairedTiming]  # one pair of processes, by cell
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ SCREEN_PAIRS = 4
 ALPHA = 0.05  # for a whole change, in each direction
 LEADERS, LEADERS_SHARE = 3, 0.9
 MARGIN = 0.005  # two builds of the same code may differ by this much
-LEAST_CHANGE = 0.005  # beyond the margin: a smaller mean is not worth a verdict
+MIN_CHANGE = 0.005  # beyond the margin: a smaller mean is not worth a verdict
 CLEARING_ALPHA = 0.025
 CONTROL_ALPHA = 0.005  # on each side, for all controls together
 
@@ -20,7 +20,7 @@ Stage = Literal["screen", "confirm"]
 
 
 @dataclass(frozen=True)
-class Look:
+class Checkpoint:
     """A point at which the undecided cells are judged."""
 
     pairs: int  # since the screen
@@ -29,9 +29,9 @@ class Look:
 
 
 # The first leaves time for the second.
-LOOKS = (Look(8, 0.5, time_share=0.55), Look(20, 0.44))
+LOOKS = (Checkpoint(8, 0.5, time_share=0.55), Checkpoint(20, 0.44))
 # What would otherwise leave the comparison without an answer gets the rest of the time.
-EXTRA_LOOKS = (Look(40, 0.02), Look(80, 0.02), Look(160, 0.02))
+EXTRA_LOOKS = (Checkpoint(40, 0.02), Checkpoint(80, 0.02), Checkpoint(160, 0.02))
 
 
 class Stopwatch(Protocol):
@@ -57,7 +57,7 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Decision:
+class BenchmarkDecision:
     verdict: Verdict
     loss: Estimate | None
     alpha: float = CLEARING_ALPHA
@@ -65,10 +65,10 @@ class Decision:
 
 
 @dataclass
-class Attempt:
+class TimingAttempt:
     screen: list[Round] = field(default_factory=list)
     further: list[Round] = field(default_factory=list)
-    decisions: dict[str, Decision] = field(default_factory=dict)
+    decisions: dict[str, BenchmarkDecision] = field(default_factory=dict)
     moved_controls: list[str] = field(default_factory=list)  # any makes the attempt void
 
     @property
@@ -76,7 +76,7 @@ class Attempt:
         return self.screen + self.further
 
 
-def decide(stopwatch: Stopwatch, rule: Rule, *, retrying: Callable[[Attempt], None]) -> Attempt:
+def decide(stopwatch: Stopwatch, rule: Rule, *, retrying: Callable[[TimingAttempt], None]) -> TimingAttempt:
     """A void attempt is made once more. If that is void too, nothing in it is decided."""
     attempt = _attempt(stopwatch, rule)
     if attempt.moved_controls:
@@ -84,7 +84,9 @@ def decide(stopwatch: Stopwatch, rule: Rule, *, retrying: Callable[[Attempt], No
         attempt = _attempt(stopwatch, rule)
     for cell in attempt.decisions if attempt.moved_controls else ():
         reason = "a control moved in both attempts, so the timings are void"
-        attempt.decisions[cell] = Decision("inconclusive", loss_of(cell, attempt.rounds), reason=reason)
+        attempt.decisions[cell] = BenchmarkDecision(
+            "inconclusive", loss_of(cell, attempt.rounds), reason=reason
+        )
     return attempt
 
 
@@ -93,8 +95,8 @@ def head_first(pair: int) -> bool:
     return pair % 2 == 1
 
 
-def _attempt(stopwatch: Stopwatch, rule: Rule) -> Attempt:
-    attempt = Attempt()
+def _attempt(stopwatch: Stopwatch, rule: Rule) -> TimingAttempt:
+    attempt = TimingAttempt()
     attempt.screen = [
         stopwatch.pair(None, head_first=head_first(n), stage="screen") for n in range(SCREEN_PAIRS)
     ]
@@ -104,7 +106,7 @@ def _attempt(stopwatch: Stopwatch, rule: Rule) -> Attempt:
     suspects = {}
     for cell, loss in screened.items():
         if cell not in controls and _is_clear(loss, rule.margin(cell)):
-            attempt.decisions[cell] = Decision("same", loss)
+            attempt.decisions[cell] = BenchmarkDecision("same", loss)
         elif cell not in controls:
             suspects[cell] = loss
     _confirm(attempt, suspects, controls, stopwatch, rule)
@@ -114,17 +116,21 @@ def _attempt(stopwatch: Stopwatch, rule: Rule) -> Attempt:
 
 def _is_clear(loss: Estimate, margin: float) -> bool:
     size = abs(loss.mean)
-    return size < margin + LEAST_CHANGE and size + loss.reach(CLEARING_ALPHA) < margin + CLEARED_WITHIN
+    return size < margin + MIN_CHANGE and size + loss.reach(CLEARING_ALPHA) < margin + CLEARED_WITHIN
 
 
 def _confirm(
-    attempt: Attempt, suspects: dict[str, Estimate], controls: list[str], stopwatch: Stopwatch, rule: Rule
+    attempt: TimingAttempt,
+    suspects: dict[str, Estimate],
+    controls: list[str],
+    stopwatch: Stopwatch,
+    rule: Rule,
 ) -> None:
     worst_first = sorted(suspects, key=lambda cell: -suspects[cell].mean)
     shares = {1: _shares(worst_first, rule), -1: _shares(worst_first[::-1], rule)}
     began = stopwatch.now_s()
 
-    def measure(look: Look, cells: Iterable[str], needed: set[str]) -> None:
+    def measure(look: Checkpoint, cells: Iterable[str], needed: set[str]) -> None:
         pairs = look.pairs - len(attempt.further)
         left_s = look.time_share * rule.time_cap_s - (stopwatch.now_s() - began)
         needed = needed | _doubtful_controls(attempt, controls, rule)
@@ -163,14 +169,14 @@ def _shares(ranked: list[str], rule: Rule) -> dict[str, float]:
     }
 
 
-def _is_clear_loss(cell: str, attempt: Attempt, rule: Rule) -> bool:
+def _is_clear_loss(cell: str, attempt: TimingAttempt, rule: Rule) -> bool:
     if not (loss := loss_of(cell, attempt.rounds)):
         return False
     least, _ = loss.interval(CLEARING_ALPHA)
     return looks_like_a_clear_loss(_slowdown(loss.mean), _slowdown(least), rule.margin(cell))
 
 
-def _may_be_clear_loss(cell: str, attempt: Attempt, rule: Rule) -> bool:
+def _may_be_clear_loss(cell: str, attempt: TimingAttempt, rule: Rule) -> bool:
     if not (loss := loss_of(cell, attempt.rounds)):
         return False
     least, most = map(_slowdown, loss.interval(CLEARING_ALPHA))
@@ -181,14 +187,14 @@ def _slowdown(log_ratio: float) -> float:
     return math.expm1(min(log_ratio, 700))
 
 
-def _doubtful_controls(attempt: Attempt, controls: list[str], rule: Rule) -> set[str]:
+def _doubtful_controls(attempt: TimingAttempt, controls: list[str], rule: Rule) -> set[str]:
     """The project's own that look like a clear loss, and are not shown to have moved."""
     named = (cell for cell in controls if not is_bundled_control(cell))
     losses = (cell for cell in named if _is_clear_loss(cell, attempt, rule))
     return {cell for cell in losses if not _has_moved(cell, attempt, _control_alpha(controls), rule)}
 
 
-def _urgency(cell: str, attempt: Attempt, rule: Rule) -> tuple[bool, float]:
+def _urgency(cell: str, attempt: TimingAttempt, rule: Rule) -> tuple[bool, float]:
     """When time is short, a clear loss comes first, and any loss before a gain of the same size."""
     loss = loss_of(cell, attempt.rounds)
     return _is_clear_loss(cell, attempt, rule), max(loss.mean, -loss.mean / 2) if loss else 0.0
@@ -202,22 +208,24 @@ def _affordable(urgent: list[str], always: set[str], stopwatch: Stopwatch, pair_
     return chosen
 
 
-def _look(cell: str, attempt: Attempt, margin: float, alphas: dict[int, float]) -> Decision | None:
+def _look(
+    cell: str, attempt: TimingAttempt, margin: float, alphas: dict[int, float]
+) -> BenchmarkDecision | None:
     """Only the further pairs can convict, since the screen chose this cell for looking bad."""
     if further := loss_of(cell, attempt.further):
         sign = 1 if further.mean > 0 else -1
         size = abs(further.mean)
-        if size - further.reach(alphas[sign]) > margin and size >= margin + LEAST_CHANGE:
-            return Decision("slower" if sign > 0 else "faster", further, alphas[sign])
+        if size - further.reach(alphas[sign]) > margin and size >= margin + MIN_CHANGE:
+            return BenchmarkDecision("slower" if sign > 0 else "faster", further, alphas[sign])
     whole = loss_of(cell, attempt.rounds)
-    return Decision("same", whole) if whole and _is_clear(whole, margin) else None
+    return BenchmarkDecision("same", whole) if whole and _is_clear(whole, margin) else None
 
 
-def _undecided(cell: str, attempt: Attempt) -> Decision:
+def _undecided(cell: str, attempt: TimingAttempt) -> BenchmarkDecision:
     loss = loss_of(cell, attempt.rounds)
     if loss and loss.count >= SCREEN_PAIRS + LOOKS[-1].pairs:
-        return Decision("inconclusive", loss, reason=f"too noisy to tell, after {loss.count} pairs")
-    return Decision(
+        return BenchmarkDecision("inconclusive", loss, reason=f"too noisy to tell, after {loss.count} pairs")
+    return BenchmarkDecision(
         "inconclusive", loss, reason=f"the time cap allowed only {loss.count if loss else 0} pairs"
     )
 
@@ -226,17 +234,17 @@ def _control_alpha(controls: list[str]) -> float:
     return CONTROL_ALPHA / max(len(controls), 1)
 
 
-def _has_moved(control: str, attempt: Attempt, alpha: float, rule: Rule) -> bool:
+def _has_moved(control: str, attempt: TimingAttempt, alpha: float, rule: Rule) -> bool:
     loss = loss_of(control, attempt.rounds)
     return loss is not None and abs(loss.mean) - loss.reach(alpha) > rule.margin(control)
 
 
-def _check_controls(attempt: Attempt, controls: list[str], rule: Rule) -> None:
+def _check_controls(attempt: TimingAttempt, controls: list[str], rule: Rule) -> None:
     alpha = _control_alpha(controls)
     for cell in controls:
         if loss := loss_of(cell, attempt.rounds):
             if _has_moved(cell, attempt, alpha, rule):
                 attempt.moved_controls.append(cell)
             steady = _is_clear(loss, rule.margin(cell))
-            noisy = Decision("inconclusive", loss, alpha, "noisy, but not shown to have moved")
-            attempt.decisions[cell] = Decision("same", loss) if steady else noisy
+            noisy = BenchmarkDecision("inconclusive", loss, alpha, "noisy, but not shown to have moved")
+            attempt.decisions[cell] = BenchmarkDecision("same", loss) if steady else noisy

@@ -15,33 +15,33 @@ from gate.engine.records import Record
 from gate.engine.selection import matcher
 from gate.github.items import Comment
 
-MOST_LINES = 10
-LONGEST_LINE = 5000
+MAX_LINES = 10
+MAX_LINE_CHARS = 5000
 VERBS = ("ok", "accept", "rerun", "bisect")
 _OPTIONS = {"--good": "good", "--bad": "bad", "--card": "card", "-k": "selection"}
 _HIDDEN = re.compile(r"<!--.*?(?:-->|\Z)|^ {0,3}(```|~~~).*?(?:^ {0,3}\1|\Z)", re.S | re.M)
 _STRAIGHT = str.maketrans({"\u201c": '"', "\u201d": '"', "\u2018": "'", "\u2019": "'", "\u2014": "--"})
 
-Revision = Annotated[str, Field(max_length=200, pattern=r"^(?:\w(?:\.?[\w/+-])*)?$")]
+GitRevision = Annotated[str, Field(max_length=200, pattern=r"^(?:\w(?:\.?[\w/+-])*)?$")]
 PullNumber = Annotated[int, Field(ge=1, lt=2**31)]
 
 
-class Bisection(Record):
+class BisectCommand(Record):
     """With a pull request, the ends default to its merge base and its head."""
 
-    good: Revision = ""
-    bad: Revision = ""
+    good: GitRevision = ""
+    bad: GitRevision = ""
     card: str = ""
     selection: str = ""
     pr: PullNumber | None = None
 
 
 @dataclass(frozen=True)
-class Command:
+class SlashCommand:
     verb: str
     commit: str = ""  # for ok and accept
     text: str = ""  # accept's expression, or rerun's card
-    bisection: Bisection | None = None
+    bisection: BisectCommand | None = None
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def grants(comments: Iterable[Comment], can_write: Callable[[str], bool]) -> Ite
                     )
 
 
-def given_in(comment: Comment, line: str) -> Command:
+def given_in(comment: Comment, line: str) -> SlashCommand:
     comment.check_unedited()
     return parse(line)
 
@@ -74,25 +74,25 @@ def given_in(comment: Comment, line: str) -> Command:
 def lines(body: str) -> list[str]:
     """What follows each `/gate` that starts a line. Quotations, code blocks and hidden text hold none."""
     shown = _HIDDEN.sub("<>", body.replace("\r\n", "\n"))
-    return [rest.strip() for rest in re.findall(r"^ {0,3}/gate(?=\s|$)(.*)", shown, re.M | re.I)][:MOST_LINES]
+    return [rest.strip() for rest in re.findall(r"^ {0,3}/gate(?=\s|$)(.*)", shown, re.M | re.I)][:MAX_LINES]
 
 
-def parse(line: str) -> Command:
-    if len(line) > LONGEST_LINE:
-        raise UsageError(f"the line is longer than {LONGEST_LINE:,} characters")
+def parse(line: str) -> SlashCommand:
+    if len(line) > MAX_LINE_CHARS:
+        raise UsageError(f"the line is longer than {MAX_LINE_CHARS:,} characters")
     verb, rest = _first_word(line.translate(_STRAIGHT))
     if verb not in VERBS:
         raise UsageError(unknown("command", verb, VERBS))
     if verb == "rerun":
-        return Command(verb, text=_unquoted(rest))
+        return SlashCommand(verb, text=_unquoted(rest))
     if verb == "bisect":
-        return Command(verb, bisection=_bisection(rest))
+        return SlashCommand(verb, bisection=_bisection(rest))
     commit, rest = _first_word(rest)
     if not re.fullmatch(FULL_HASH, commit := _unquoted(commit)):
         raise UsageError(f"{verb} needs all 40 digits of the commit, since two commits can share fewer")
     expression = _unquoted(rest.removeprefix("-k ")) if verb == "accept" else ""
     matcher(expression)
-    return Command(verb, commit, expression)
+    return SlashCommand(verb, commit, expression)
 
 
 def _first_word(text: str) -> tuple[str, str]:
@@ -104,7 +104,7 @@ def _unquoted(text: str) -> str:
     return text.strip().strip("`\"'")
 
 
-def _bisection(text: str) -> Bisection:
+def _bisection(text: str) -> BisectCommand:
     try:
         words = shlex.split(text.replace("`", ""))
     except ValueError:
@@ -123,9 +123,9 @@ def _bisection(text: str) -> Bisection:
     return bisection_of(**{name: " ".join(parts) for name, parts in fields.items()})
 
 
-def bisection_of(**fields: str) -> Bisection:
+def bisection_of(**fields: str) -> BisectCommand:
     try:
-        return Bisection.model_validate(fields)
+        return BisectCommand.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
         raise UsageError(

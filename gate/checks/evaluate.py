@@ -3,17 +3,17 @@
 from collections.abc import Collection, Sequence
 
 from gate.checks.target import CheckTarget
-from gate.engine.gating import Decision, Owed, Runner, State, decide
+from gate.engine.gating import CheckState, Decision, PendingJob, RunnerStatus, decide
 from gate.engine.policy import Policy
 from gate.engine.records import Gap, Stack
 
-_BEST_FIRST: tuple[State, ...] = ("success", "pending", "no_answer", "failure", "approval")
+_BEST_FIRST: tuple[CheckState, ...] = ("success", "pending", "no_answer", "failure", "approval")
 
 
 def evaluate(
     target: CheckTarget,
     policy: Policy,
-    runners: Sequence[Runner],
+    runners: Sequence[RunnerStatus],
     *,
     approved: bool,
     accepted: Sequence[str] = (),
@@ -23,7 +23,9 @@ def evaluate(
 ) -> Decision:
     """No run counts for a fork's commit until it is `approved`. The `offered` cards then show as waiting."""
     if target.needs_approval and not approved:
-        runners = [Runner("", "optional", jobs=[Owed("approval", stacks) for stacks in (*offered, ())])]
+        runners = [
+            RunnerStatus("", "optional", jobs=[PendingJob("approval", stacks) for stacks in (*offered, ())])
+        ]
     return decide(
         target.commit,
         policy,
@@ -35,7 +37,7 @@ def evaluate(
     )
 
 
-def gives_way(target: CheckTarget, state: State, sharing: Collection[CheckTarget]) -> bool:
+def gives_way(target: CheckTarget, state: CheckState, sharing: Collection[CheckTarget]) -> bool:
     """Whether its verdict must leave the commit's check to the others.
 
     Anyone can open a pull request from a fork with another's commit. While that is not approved, it takes
@@ -45,7 +47,7 @@ def gives_way(target: CheckTarget, state: State, sharing: Collection[CheckTarget
     return state == "approval" and any(not one.fork or one.branch == target.branch for one in others)
 
 
-def deciding(states: dict[CheckTarget, State]) -> CheckTarget:
+def deciding(states: dict[CheckTarget, CheckState]) -> CheckTarget:
     """A commit has one check, even where it heads several pull requests. The worst verdict decides it."""
 
     def rank(target: CheckTarget) -> tuple[bool, bool, int]:

@@ -4,7 +4,7 @@ import posixpath
 from functools import lru_cache
 
 from gate.engine.errors import UsageError
-from gate.engine.policy import Policy, Required
+from gate.engine.policy import CardRequirement, Policy
 from gate.github.client import GitHub
 from gate.runners.config import Config, parse_config
 from gate.runners.text import decode
@@ -13,7 +13,7 @@ from gate.runners.text import decode
 def policy_of(config: Config, folder: str) -> Policy:
     return Policy(
         folder=folder,
-        required=[Required(**card.model_dump()) for card in config.cards.required],
+        required=[CardRequirement(**card.model_dump()) for card in config.cards.required],
         optional_backends=config.cards.optional_backends,
         wanted=config.cards.wanted,
         cards=config.compare.cards,

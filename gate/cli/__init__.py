@@ -25,7 +25,7 @@ from gate.cli import (
     serve,
     supported,
 )
-from gate.engine.errors import Interrupted, Outage, UsageError
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.masking import masked
 
 USAGE, NO_ANSWER = 2, 3
@@ -89,7 +89,7 @@ def main() -> None:
         _leave(str(error), USAGE)
     except Interrupted:
         _leave("interrupted before anything was tested", NO_ANSWER)
-    except Outage as error:
+    except InfrastructureError as error:
         _leave(str(error), NO_ANSWER)
     except Exception as error:  # Python would exit 1, which says that a kernel failed
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -10,13 +10,13 @@ import typer
 
 from gate.cli import options
 from gate.cli.serve import repository_names, server_database, web_address
-from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.errors import InfrastructureError, UsageError, unknown
 from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
     from gate.service.asking import JobStatus
-    from gate.service.remote import Remote
+    from gate.service.remote import AdminClient
 
 tokens = typer.Typer(
     help="Make, list and revoke a server's tokens.", no_args_is_help=True, rich_markup_mode=None
@@ -27,24 +27,26 @@ remote = typer.Typer(
     rich_markup_mode=None,
 )
 
-Name = Annotated[str, typer.Argument(metavar="NAME", help="Whose it is, such as a runner's machine.")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="Whose it is, such as a runner's machine.")]
 Server = Annotated[str, typer.Option(metavar="URL", envvar="GATE_SERVER", help="The server's address.")]
-Repository = Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Default: this clone's origin.")]
+RepositoryOption = Annotated[
+    str | None, typer.Option(metavar="OWNER/NAME", help="Default: this clone's origin.")
+]
 Pull = Annotated[int | None, typer.Option("--pr", metavar="N", min=1, help="A pull request's number.")]
-Card = Annotated[
+RemoteCardOption = Annotated[
     str, typer.Option(metavar="NAME", help='Such as "V100", or "V100 with 580" to choose a driver.')
 ]
-Wait = Annotated[bool, typer.Option(help="Wait for the answer.")]
+WaitFlag = Annotated[bool, typer.Option(help="Wait for the answer.")]
 
 
 @tokens.command()
 def create(
-    name: Name,
+    name: NameArgument,
     role: Annotated[str, typer.Option(metavar="runner|reader|admin")] = "runner",
     repository: Annotated[
         list[str] | None, typer.Option(metavar="OWNER/NAME", help="Limit it to this one. Repeatable.")
     ] = None,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
 ) -> None:
     """Print a new token. Only its hash is stored, so it is shown this once."""
     from gate.db.service import tokens as stored
@@ -64,7 +66,7 @@ def create(
 
 
 @tokens.command("list")
-def list_(db: options.Database = None) -> None:
+def list_(db: options.DatabaseOption = None) -> None:
     """Show every token's name, role and repositories."""
     from gate.db.service import tokens as stored
     from gate.reports import documents
@@ -85,7 +87,7 @@ def list_(db: options.Database = None) -> None:
 
 
 @tokens.command()
-def revoke(name: Name, db: options.Database = None) -> None:
+def revoke(name: NameArgument, db: options.DatabaseOption = None) -> None:
     """End a token at once. A job that its runner holds goes back to the queue when the lease lapses."""
     from gate.db.service import tokens as stored
 
@@ -109,7 +111,11 @@ def _day(time_s: float | None) -> str:
 
 @remote.command()
 def rerun(
-    server: Server, repository: Repository = None, pr: Pull = None, card: Card = "", wait: Wait = True
+    server: Server,
+    repository: RepositoryOption = None,
+    pr: Pull = None,
+    card: RemoteCardOption = "",
+    wait: WaitFlag = True,
 ) -> None:
     """Test a pull request's head again, or else main, on one card or on all."""
     from gate.service.asking import Rerun
@@ -125,12 +131,12 @@ def bisect(
         str, typer.Option(metavar="REV", help="As GitHub knows it. Default: the merge base of --pr.")
     ] = "",
     bad: Annotated[str, typer.Option(metavar="REV", help="Default: the head of --pr.")] = "",
-    card: Card = "",
-    selection: options.Selection = "",
-    repository: Repository = None,
+    card: RemoteCardOption = "",
+    selection: options.SelectionOption = "",
+    repository: RepositoryOption = None,
     pr: Annotated[int | None, typer.Option(metavar="N", min=1, help="Post the answer there too.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the answer here.")] = None,
-    wait: Wait = True,
+    wait: WaitFlag = True,
 ) -> None:
     """Find the commit behind a failure or a slowdown, on a card that a runner offers."""
     from gate.checks.commands import bisection_of
@@ -155,13 +161,13 @@ def wait_(
     _follow(client, [client.job(number)], wait=True, json=json)
 
 
-def _client(server: str) -> "Remote":
-    from gate.service.remote import Remote
+def _client(server: str) -> "AdminClient":
+    from gate.service.remote import AdminClient
 
     token = os.environ.get("GATE_TOKEN", "").strip()
     if not (token and token.isascii() and token.isprintable()):
         raise UsageError("set GATE_TOKEN to a token from `gate token create NAME --role admin`")
-    return Remote(web_address("--server", server), token)
+    return AdminClient(web_address("--server", server), token)
 
 
 def _repository(given: str | None) -> str:
@@ -172,7 +178,7 @@ def _repository(given: str | None) -> str:
     return repository_names([name])[0]
 
 
-def _follow(client: "Remote", jobs: list["JobStatus"], *, wait: bool, json: Path | None = None) -> None:
+def _follow(client: "AdminClient", jobs: list["JobStatus"], *, wait: bool, json: Path | None = None) -> None:
     from gate.engine.records import ExitCode
 
     for job in jobs:
@@ -192,5 +198,5 @@ def _show(job: "JobStatus", json: Path | None) -> int:
         if json and job.bisection:
             write_whole(json, job.bisection.model_dump_json(indent=1) + "\n")
     except OSError as error:
-        raise Outage(f"cannot write {json}: {error.strerror}") from None
+        raise InfrastructureError(f"cannot write {json}: {error.strerror}") from None
     return job.exit_code or 0

@@ -10,16 +10,16 @@ import typer
 from gate.cli import options
 from gate.cli.report import commit_prefix, existing_database
 from gate.cli.run import keep
-from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.errors import InfrastructureError, UsageError, unknown
 from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
     from gate.engine.bisection.answers import CommitBisection
-    from gate.engine.bisection.findings import DriverBisection, Finding
+    from gate.engine.bisection.findings import DriverBisection, FailureGroup
     from gate.engine.records import Run
     from gate.reports.documents import Section
-    from gate.runners.bisecting.switches import Switch
+    from gate.runners.bisecting.switches import DriverOverride
     from gate.runners.jobs import Job, Observer
     from gate.runners.project import Project
 
@@ -27,7 +27,9 @@ app = typer.Typer(
     help="Find the commit or the driver behind a fault.", no_args_is_help=True, rich_markup_mode=None
 )
 
-Answer = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the answer here.")]
+BisectJsonOption = Annotated[
+    Path | None, typer.Option("--json", metavar="FILE", help="Write the answer here.")
+]
 Budget = Annotated[int, typer.Option(min=1, metavar="N", help="Stop after this many further probes.")]
 ProfileName = Annotated[str, typer.Option("--profile", metavar="smoke|full", help="How much to test.")]
 
@@ -36,8 +38,8 @@ ProfileName = Annotated[str, typer.Option("--profile", metavar="smoke|full", hel
 def commits(
     good: Annotated[str, typer.Option(metavar="REV", help="A commit without the fault.")],
     bad: Annotated[str, typer.Option(metavar="REV", help="A later commit that has it.")],
-    selection: options.Selection = "",
-    json: Answer = None,
+    selection: options.SelectionOption = "",
+    json: BisectJsonOption = None,
     find: Annotated[
         str | None, typer.Option(metavar="failure|slowdown", help="Default: whichever the bad commit shows.")
     ] = None,
@@ -45,19 +47,19 @@ def commits(
     first_parent: Annotated[bool, typer.Option("--first-parent", help="Take each merge as a whole.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget this search's earlier probes.")] = False,
     backend: options.Backends = None,
-    ggml: options.Ggml = None,
+    ggml: options.GgmlOption = None,
     profile: ProfileName = "smoke",
     seed: options.Seed = 0,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
-    card: options.Card = None,
+    card: options.CardOption = None,
 ) -> None:
     """Find the commit behind a failure, a flake or a slowdown. A stopped search resumes."""
     from gate.db import comparisons
     from gate.reports import bisection, documents
     from gate.reports.progress import LogDisplay
-    from gate.runners.bisecting.commits import Request, bisect_commits
+    from gate.runners.bisecting.commits import BisectRequest, bisect_commits
     from gate.runners.bisecting.ends import FAULTS
     from gate.runners.git import repository_name
     from gate.runners.project import Project
@@ -66,7 +68,7 @@ def commits(
         raise UsageError(unknown("fault", find, FAULTS))
     project = Project.containing(Path.cwd())
     job = _job(project, selection, backend, profile, seed, timeout, card)
-    request = Request(
+    request = BisectRequest(
         good=good,
         bad=bad,
         budget=budget,
@@ -76,19 +78,19 @@ def commits(
         fresh=fresh,
     )
     display = LogDisplay(documents.terminal())
-    with options.workplace_of(project, env) as workplace:
+    with options.context_of(project, env) as context:
         options.check_writable(json)
         database = options.open_database(db, project.root)
         request = replace(request, margins=comparisons.margins(database, repository_name(project.root)))
-        found = bisect_commits(request, job, workplace, display, _keeper(database, display))
+        found = bisect_commits(request, job, context, display, _keeper(database, display))
     documents.show_text("")
     _finish(found, bisection.document(found), json)
 
 
 @app.command()
 def drivers(
-    selection: options.Selection = "",
-    json: Answer = None,
+    selection: options.SelectionOption = "",
+    json: BisectJsonOption = None,
     commit: Annotated[
         str | None, typer.Option(metavar="SHA", help="Default: the latest at which the test failed.")
     ] = None,
@@ -103,23 +105,25 @@ def drivers(
     ] = True,
     budget: Budget = 100,
     backend: options.Backends = None,
-    ggml: options.Ggml = None,
+    ggml: options.GgmlOption = None,
     profile: ProfileName = "smoke",
     seed: options.Seed = 0,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
-    card: options.Card = None,
+    card: options.CardOption = None,
 ) -> None:
     """Explain a failure from the recorded stacks. With --driver, test those drivers here."""
     from gate.engine.bisection.findings import DriverBisection
     from gate.reports import bisection_drivers
-    from gate.runners.bisecting.switches import Switch
+    from gate.runners.bisecting.switches import DriverOverride
     from gate.runners.project import Project
 
     project = Project.containing(Path.cwd())
     job = _job(project, selection, backend, profile, seed, timeout, card)
-    switches = [*map(Switch.parse, driver or ())] or (project.config.driver if search and not commit else [])
+    switches = [*map(DriverOverride.parse, driver or ())] or (
+        project.config.driver if search and not commit else []
+    )
     if switches and commit:
         raise UsageError("--driver tests the working tree, so it does not go with --commit")
     options.check_writable(json)
@@ -131,12 +135,12 @@ def drivers(
     if not (found.findings or found.search):
         asked = {"for -k": selection and repr(selection), "at": commit, "on": card}
         where = "".join(f" {word} {value}" for word, value in asked.items() if value)
-        raise Outage(f"no failure is recorded{where}")
+        raise InfrastructureError(f"no failure is recorded{where}")
     _finish(found, bisection_drivers.document(found), json)
 
 
 def _searched(
-    switches: list["Switch"],
+    switches: list["DriverOverride"],
     job: "Job",
     *,
     budget: int,
@@ -148,15 +152,15 @@ def _searched(
     from gate.reports import documents
     from gate.reports.progress import LogDisplay
     from gate.runners.bisecting.drivers import DriverSearch
-    from gate.runners.bisecting.lineups import line_up
+    from gate.runners.bisecting.lineups import ordered_drivers
 
     project, display = job.project, LogDisplay(documents.terminal())
     named = options.named_suite(project, None, ggml)
     job = replace(job, suite=named or project.suite(), build=True, commands=named is None)
     database = options.open_database(db, project.root)
-    with options.workplace_of(project, env) as workplace:
-        lines = line_up(switches, workplace)
-        active = DriverSearch(lines, job, workplace, display, _keeper(database, display), budget)
+    with options.context_of(project, env) as context:
+        lines = ordered_drivers(switches, context)
+        active = DriverSearch(lines, job, context, display, _keeper(database, display), budget)
         searched = active.run()
     documents.show_text("")
     run_ids = [run.id for runs in active.runs.values() for run in runs]
@@ -198,25 +202,25 @@ def _keeper(database: "Database", observer: "Observer") -> Callable[["Run"], Non
 
 def _explained(
     database: "Database", job: "Job", *, commit: str | None = None, run_ids: list[str] | None = None
-) -> list["Finding"]:
+) -> list["FailureGroup"]:
     from gate.db import bisections
     from gate.engine.bisection.explaining import explain
     from gate.engine.selection import matcher
 
     prefix = commit_prefix(commit, job.project.root) if commit else ""
     tests = bisections.failing_tests(database, matcher(job.selection), run_ids, commit=prefix)
-    if tests[bisections.MOST_TESTS :]:
+    if tests[bisections.MAX_TESTS :]:
         typer.echo(
-            f"gate: {len(tests):,} tests have failed; showing {bisections.MOST_TESTS}, so choose with -k",
+            f"gate: {len(tests):,} tests have failed; showing {bisections.MAX_TESTS}, so choose with -k",
             err=True,
         )
     stacks = bisections.recorded_stacks(database)
-    seen = bisections.observations(database, tests[: bisections.MOST_TESTS], stacks, run_ids)
+    seen = bisections.observations(database, tests[: bisections.MAX_TESTS], stacks, run_ids)
     findings = explain(seen, list(stacks.values()), commit=prefix)
     return [one for one in findings if not job.backends or one.backend in job.backend_names]
 
 
-def _fails_on(card: str, finding: "Finding") -> bool:
+def _fails_on(card: str, finding: "FailureGroup") -> bool:
     from gate.engine import cards
     from gate.engine.bisection.setups import CARD
 
@@ -231,5 +235,5 @@ def _finish(found: "CommitBisection | DriverBisection", sections: list["Section"
         if json:
             write_whole(json, found.model_dump_json(indent=1) + "\n")
     except OSError as error:
-        raise Outage(f"cannot write {json}: {error.strerror}") from None
+        raise InfrastructureError(f"cannot write {json}: {error.strerror}") from None
     raise typer.Exit(found.exit_code)

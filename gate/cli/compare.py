@@ -12,14 +12,16 @@ from gate.engine.errors import UsageError, unknown
 from gate.engine.files import empty
 
 if TYPE_CHECKING:
-    from gate.runners.comparing.request import Request
+    from gate.runners.comparing.request import CompareRequest
     from gate.runners.project import Project
 
 FORMATS = ("table", "markdown")
 
-Profile = Annotated[str, typer.Option("--profile", metavar="smoke|full", help="How much to test and time.")]
-Format = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS))]
-Ggml = Annotated[
+ProfileOption = Annotated[
+    str, typer.Option("--profile", metavar="smoke|full", help="How much to test and time.")
+]
+FormatOption = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS))]
+GgmlBuildOption = Annotated[
     Path | None,
     typer.Option("--ggml", metavar="DIR", help="Test the libggml that the build steps leave in this folder."),
 ]
@@ -29,11 +31,11 @@ def compare(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The branch or commit that the change is for.")],
     head: Annotated[str, typer.Argument(metavar="HEAD", help="The change.")],
     backend: options.Backends = None,
-    selection: options.Selection = "",
-    profile: Profile = "smoke",
+    selection: options.SelectionOption = "",
+    profile: ProfileOption = "smoke",
     seed: options.Seed = 0,
     json: options.RunFile = None,
-    format: Format = "table",
+    format: FormatOption = "table",
     bench: Annotated[bool, typer.Option(help="Time the two sides too.")] = True,
     time_cap: Annotated[
         float | None,
@@ -53,14 +55,14 @@ def compare(
     margins: Annotated[
         str, typer.Option(metavar="JSON", help="Calibrated margins by card and benchmark, from `gate plan`.")
     ] = "",
-    ggml: Ggml = None,
-    db: options.Database = None,
+    ggml: GgmlBuildOption = None,
+    db: options.DatabaseOption = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
-    card: options.Card = None,
+    card: options.CardOption = None,
 ) -> None:
     """Build two commits, and say what the change broke, fixed, slowed and sped up on this machine."""
-    from gate.runners.comparing.request import Commits, Request
+    from gate.runners.comparing.request import Commits, CompareRequest
 
     empty(json)
     options.check_seconds("--time-cap", time_cap)
@@ -68,7 +70,7 @@ def compare(
         raise UsageError("--accept takes a -k expression, and an empty one would accept everything")
     origin = _origin(head)
     options.time_limits(origin, timeout)
-    request = Request(
+    request = CompareRequest(
         origin=origin,
         commits=Commits.named(origin.root, base, head, exact=exact),
         profile=options.profile_named(profile),
@@ -90,21 +92,21 @@ def compare(
 def calibrate(
     revision: Annotated[str, typer.Argument(metavar="[REV]")] = "HEAD",
     backend: options.Backends = None,
-    selection: options.Selection = "",
-    profile: Profile = "smoke",
+    selection: options.SelectionOption = "",
+    profile: ProfileOption = "smoke",
     json: options.RunFile = None,
-    format: Format = "table",
-    ggml: Ggml = None,
-    db: options.Database = None,
+    format: FormatOption = "table",
+    ggml: GgmlBuildOption = None,
+    db: options.DatabaseOption = None,
     env: options.Env = None,
-    card: options.Card = None,
+    card: options.CardOption = None,
 ) -> None:
     """Build one commit twice, and set each benchmark's margin on this card from how the builds differ."""
-    from gate.runners.comparing.request import Commits, Request
+    from gate.runners.comparing.request import Commits, CompareRequest
     from gate.runners.project import Project
 
     origin = Project.containing(Path.cwd())
-    request = Request(
+    request = CompareRequest(
         origin=origin,
         commits=Commits.named(origin.root, revision, revision),
         profile=options.profile_named(profile),
@@ -149,7 +151,7 @@ def _origin(head: str) -> "Project":
 
 
 def _run(
-    request: "Request", *, json: Path | None, format: str, db: str | None, env: list[str] | None
+    request: "CompareRequest", *, json: Path | None, format: str, db: str | None, env: list[str] | None
 ) -> None:
     from gate.db import comparisons
     from gate.reports import comparison, documents
@@ -160,7 +162,7 @@ def _run(
     if format.lower() not in FORMATS:
         raise UsageError(unknown("format", format, FORMATS))
     origin, repository = request.origin, repository_name(request.origin.root)
-    with options.workplace_of(origin, env) as workplace:
+    with options.context_of(origin, env) as context:
         options.check_writable(json)
         database = options.open_database(db, origin.root)
         earlier = comparisons.accepted(database, repository, request.commits.head)
@@ -168,7 +170,7 @@ def _run(
         margins = comparisons.margins(database, repository) | dict(request.margins)
         request = replace(request, accepted=accepted, margins=margins)
         with step_display() as display:
-            record = comparing.compare(request, workplace, display)
+            record = comparing.compare(request, context, display)
         problems = keep(record, database, json, None)
     sections = comparison.document(record, origin.root, wanted=origin.config.cards.wanted)
     problems += report(lambda: documents.show(sections, format.lower()))

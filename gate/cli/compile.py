@@ -13,16 +13,16 @@ from gate.engine.profiles import SMOKE
 
 
 def compile(
-    suite: options.Suite = None,
+    suite: options.SuiteArgument = None,
     arch: Annotated[
         list[str] | None,
         typer.Option(
             metavar="sm_N", help="Repeatable, or a list. Default: gate.toml's, else sm_75 to sm_120."
         ),
     ] = None,
-    selection: options.Selection = "",
+    selection: options.SelectionOption = "",
     json: options.RunFile = None,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
     env: options.Env = None,
 ) -> None:
     """Compile CUDA kernels for cards that are not here. This needs no GPU, and tests nothing."""
@@ -30,9 +30,9 @@ def compile(
     from gate.reports.documents import terminal
     from gate.reports.progress import LogDisplay
     from gate.runners.compiling import compile_job
-    from gate.runners.discovery import BUNDLED
     from gate.runners.jobs import Job
     from gate.runners.project import Project
+    from gate.runners.suites import BUNDLED
 
     architectures = [f"sm_{name.removeprefix('sm_')}" for name in options.names(arch)]
     for name in architectures:
@@ -48,10 +48,10 @@ def compile(
         limits=options.time_limits(project, None),
         commands=suite is None,
     )
-    with options.workplace_of(project, env) as workplace:
+    with options.context_of(project, env) as context:
         options.check_writable(json)
         database = options.open_database(db, project.root)
-        record = compile_job(job, architectures, workplace, LogDisplay(terminal()))
+        record = compile_job(job, architectures, context, LogDisplay(terminal()))
         problems = keep(record, database, json, None)
     show_compilations(record)
     finish(record, problems)

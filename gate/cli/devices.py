@@ -36,15 +36,15 @@ def devices(
         project = Project.containing(Path.cwd())
     except UsageError as error:  # the machine's devices do not depend on it
         project, unusable[CONFIG_FILE] = Project(Path.cwd(), Config()), str(error)
-    with options.workplace_of(project) as workplace:
+    with options.context_of(project) as context:
         if build := ggml or (project.config.ggml and project.root / project.config.ggml):
             try:
-                routes += dict.fromkeys(one.route for one in read_suite(ggml_suite(build), workplace).kernels)
+                routes += dict.fromkeys(one.route for one in read_suite(ggml_suite(build), context).kernels)
             except UsageError as error:
                 if ggml:
                     raise
                 unusable["ggml"] = str(error)
-        probes = probe_all(routes, workplace)
+        probes = probe_all(routes, context)
     found = [(device, identify(device).stack) for probe in probes for device in probe.devices]
     unusable |= {
         (probe.route.module, *probe.route.target)[-1]: probe.reason for probe in probes if probe.reason

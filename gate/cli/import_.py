@@ -13,9 +13,9 @@ from gate.engine.words import counted
 if TYPE_CHECKING:
     from gate.db.connection import Database
     from gate.engine.records import Run
-    from gate.runners.importing import Imported, Refused
+    from gate.runners.importing.files import Imported, ImportRefused
 
-MOST_RUNS_SHOWN = 40
+MAX_RUNS_SHOWN = 40
 
 
 def import_(
@@ -43,20 +43,21 @@ def import_(
         int | None, typer.Option(metavar="N", help="Only this comment of `gh pr view --comments`.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what is read, and store nothing.")] = False,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
 ) -> None:
     """Record run files, CSV tables, and the output of llama-bench, test-backend-ops, cargo or JUnit."""
-    from gate.runners.importing import Given, Refused, read_input
+    from gate.runners.importing.claims import ImportOptions
+    from gate.runners.importing.files import ImportRefused, read_input
     from gate.runners.importing.stacks import known
     from gate.runners.project import find_root
 
     root = find_root(Path.cwd())
     said = {"card": card, "driver": driver, "backend": backend, "commit": commit, "date": date}
-    given = Given(**{name: known(value) or None for name, value in said.items()})
+    given = ImportOptions(**{name: known(value) or None for name, value in said.items()})
     database, refusals, inputs = None, 0, 0
     for found in (one for path in files for one in read_input(path, given, root, comment=comment)):
         inputs += 1
-        if isinstance(found, Refused):
+        if isinstance(found, ImportRefused):
             refusals += 1
             _complain(found)
         elif dry_run:
@@ -67,12 +68,12 @@ def import_(
                 _show_stored(found, _store(database, found.runs))
             except UsageError as error:
                 refusals += 1
-                _complain(Refused(found.source, str(error)))
+                _complain(ImportRefused(found.source, str(error)))
     if refusals:
         raise UsageError(f"nothing was stored from {refusals:,} of {counted(inputs, 'input')}")
 
 
-def _complain(refused: "Refused") -> None:
+def _complain(refused: "ImportRefused") -> None:
     from gate.reports.documents import one_line
 
     typer.echo(f"gate: {one_line(str(refused))}", err=True)
@@ -105,11 +106,9 @@ def _title(found: "Imported") -> str:
 def _show(found: "Imported", done: str) -> None:
     from gate.reports import documents
 
-    rows = [row for run in found.runs[:MOST_RUNS_SHOWN] for row in _rows(run)]
-    notes = found.notes + [f"The first {MOST_RUNS_SHOWN} runs are shown."] * (
-        len(found.runs) > MOST_RUNS_SHOWN
-    )
-    notes += dict.fromkeys(note for run in found.runs[:MOST_RUNS_SHOWN] for note in _not_run(run))
+    rows = [row for run in found.runs[:MAX_RUNS_SHOWN] for row in _rows(run)]
+    notes = found.notes + [f"The first {MAX_RUNS_SHOWN} runs are shown."] * (len(found.runs) > MAX_RUNS_SHOWN)
+    notes += dict.fromkeys(note for run in found.runs[:MAX_RUNS_SHOWN] for note in _not_run(run))
     if absent := list(dict.fromkeys(run.commit[:12] for run in found.runs if run.commit and not run.tree)):
         notes.append(f"Not in this repository, and kept as given: {', '.join(absent[:10])}.")
     table = documents.Table("", ["Card", "Backend", "Driver", "Commit", "Source", "Results"], rows)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
-    from gate.engine.leases import JobResult, Order
+    from gate.engine.leases import JobResult, JobSpec
 
-LARGEST_ORDER_BYTES = 16 << 20
+MAX_ORDER_BYTES = 16 << 20
 
 
 def job(
@@ -38,7 +38,7 @@ def job(
     """Carry out one order as a runner does, with no network: a comparison, a run or a bisection."""
     from gate.reports.documents import terminal
     from gate.reports.progress import LogDisplay
-    from gate.runners.agent.orders import carry_out
+    from gate.runners.agent.orders import execute
     from gate.runners.config import Config
     from gate.runners.project import Project
 
@@ -46,28 +46,28 @@ def job(
     for path in () if attached else (output, json):
         options.check_writable(path)
     os.environ["GIT_ALLOW_PROTOCOL"] = "none"  # a missing submodule is not fetched
-    with options.workplace_of(Project(Path.cwd(), Config()), env) as workplace:
+    with options.context_of(Project(Path.cwd(), Config()), env) as context:
         if attached:
-            threading.Thread(target=_stop_with_input, args=[workplace.stop], daemon=True).start()
-        result = carry_out(order, repository, assets, workplace, LogDisplay(terminal(stderr=True)))
+            threading.Thread(target=_stop_with_input, args=[context.stop], daemon=True).start()
+        result = execute(order, repository, assets, context, LogDisplay(terminal(stderr=True)))
     if attached:
         sys.stdout.buffer.write(result.model_dump_json().encode())
     else:
         _finish(result, assets, output, json)
 
 
-def _read_order(path: Path, *, one_line: bool) -> "Order":
+def _read_order(path: Path, *, one_line: bool) -> "JobSpec":
     from pydantic import ValidationError
 
-    from gate.engine.leases import Order
+    from gate.engine.leases import JobSpec
     from gate.runners.text import decode
 
     try:
         with os.fdopen(os.dup(0), "rb") if str(path) == "-" else path.open("rb") as file:
-            data = (file.readline if one_line else file.read)(LARGEST_ORDER_BYTES + 1)
-        if len(data) > LARGEST_ORDER_BYTES:
-            raise UsageError(f"{path} is larger than {LARGEST_ORDER_BYTES >> 20} MiB")
-        return Order.model_validate_json(decode(data))
+            data = (file.readline if one_line else file.read)(MAX_ORDER_BYTES + 1)
+        if len(data) > MAX_ORDER_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_ORDER_BYTES >> 20} MiB")
+        return JobSpec.model_validate_json(decode(data))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except ValidationError as error:
@@ -102,8 +102,8 @@ def _finish(result: "JobResult", assets: dict[str, Path], output: Path, json: Pa
             write_whole(json, result.run.model_dump_json(indent=1) + "\n")
     except OSError as error:
         print(summary(result))
-        raise Outage(f"cannot use {error.filename or output}: {error.strerror}") from None
+        raise InfrastructureError(f"cannot use {error.filename or output}: {error.strerror}") from None
     if result.error:
-        raise Outage(result.error)
+        raise InfrastructureError(result.error)
     print(f"Wrote {output}: {summary(result)}")
     raise typer.Exit((result.run or CommitBisection.model_validate(result.bisection)).exit_code)

@@ -16,22 +16,22 @@ if TYPE_CHECKING:
     from sqlalchemy import URL
 
     from gate.db import connection
-    from gate.runners.process import Workplace
+    from gate.runners.process import WorkerContext
     from gate.runners.project import Project
     from gate.runners.remote import Limits
 
-Suite = Annotated[
+SuiteArgument = Annotated[
     Path | None,
     typer.Argument(metavar="[SUITE.py]", help="Default: the project's suite, else gate's bundled kernels."),
 ]
-Selection = Annotated[
+SelectionOption = Annotated[
     str, typer.Option("-k", metavar="EXPR", help="Only tests whose id matches, as in pytest.")
 ]
 RunFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Write the run file here.")]
 Seed = Annotated[
     int, typer.Option("--seed", metavar="N", help="The same seed gives the same cases everywhere.")
 ]
-Card = Annotated[
+CardOption = Annotated[
     str | None,
     typer.Option(
         "--card", metavar="NAME", help="The card's name, for a device that reports an ambiguous one."
@@ -45,13 +45,13 @@ Backends = Annotated[
         help="Use this backend (cuda) or device (cuda:1), and require it. Repeatable.",
     ),
 ]
-Database = Annotated[
+DatabaseOption = Annotated[
     str | None,
     typer.Option(
         "--db", metavar="URL", help="A database URL or SQLite file. Default: $GATE_DB, else .gate/gate.db."
     ),
 ]
-Ggml = Annotated[
+GgmlOption = Annotated[
     Path | None,
     typer.Option("--ggml", metavar="DIR", help="Test the libggml in this llama.cpp build or install folder."),
 ]
@@ -65,7 +65,7 @@ Env = Annotated[
         "--env", metavar="NAME", help="Pass this variable to kernels too, and record it. Repeatable."
     ),
 ]
-Sanitizer = Annotated[
+SanitizerOption = Annotated[
     str | None,
     typer.Option(
         "--sanitizer",
@@ -148,9 +148,9 @@ def time_limits(project: "Project", timeout_s: float | None) -> "Limits":
 
 
 @contextmanager
-def workplace_of(project: "Project", env: list[str] | None = None) -> Iterator["Workplace"]:
+def context_of(project: "Project", env: list[str] | None = None) -> Iterator["WorkerContext"]:
     """While this lasts, Ctrl-C and a request to terminate stop the workers and let the command wind up."""
-    from gate.runners.process import Workplace
+    from gate.runners.process import WorkerContext
     from gate.runners.settings import not_secret
 
     for name in env or ():
@@ -160,15 +160,15 @@ def workplace_of(project: "Project", env: list[str] | None = None) -> Iterator["
             not_secret(name)
         except ValueError as error:
             raise UsageError(str(error)) from None
-    workplace = Workplace(project.root, (*project.config.env, *(env or ())))
+    context = WorkerContext(project.root, (*project.config.env, *(env or ())))
     wanted = [
         signal.SIGINT,
         signal.SIGTERM,
         *([signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)),
     ]
-    before = {number: signal.signal(number, lambda *_: workplace.stop.set()) for number in wanted}
+    before = {number: signal.signal(number, lambda *_: context.stop.set()) for number in wanted}
     try:
-        yield workplace
+        yield context
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 import typer
 
 from gate.cli import options
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 
 if TYPE_CHECKING:
     from gate.engine.records import ExitCode
     from gate.github.actions.publishing import Publisher
-    from gate.github.actions.run_files import Received
+    from gate.github.actions.run_files import ReceivedRuns
     from gate.github.actions.runners import Labels
 
 Runners = Annotated[
@@ -24,11 +24,13 @@ OptionalRunners = Annotated[
     list[str] | None,
     typer.Option("--optional-runners", metavar="JSON", help="A list of those that may be off. Repeatable."),
 ]
-Policy = Annotated[
+PolicyOption = Annotated[
     str | None,
     typer.Option(metavar="PATH", help="gate.toml, from the repository's top. Default: this project's."),
 ]
-Wait = Annotated[float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for GitHub, in all.")]
+WaitOption = Annotated[
+    float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for GitHub, in all.")
+]
 
 
 def plan(
@@ -37,8 +39,8 @@ def plan(
     keep: Annotated[
         bool, typer.Option("--keep", help="Read the runs kept under refs/gate/ in origin.")
     ] = False,
-    policy: Policy = None,
-    wait: Wait = 300,
+    policy: PolicyOption = None,
+    wait: WaitOption = 300,
 ) -> None:
     """In a workflow: decide what its event may test, and tell the pull request."""
     from gate.github.actions.rechecking import recheck_pull_requests
@@ -93,9 +95,9 @@ def publish(
             metavar="SHA", help="The base that `gate plan` gave. If it no longer holds, nothing is posted."
         ),
     ] = "",
-    policy: Policy = None,
-    wait: Wait = 300,
-    db: options.Database = None,
+    policy: PolicyOption = None,
+    wait: WaitOption = 300,
+    db: options.DatabaseOption = None,
 ) -> None:
     """Merge run files into one verdict, and post it to GitHub as a check and a comment."""
     from gate.engine.records import ExitCode
@@ -113,9 +115,13 @@ def publish(
     if publisher.trigger.asked == "calibrate":
         _finish(*_keep_calibrations(publisher, received))
     if base and not publisher.covers_change(base, publisher.terms().base):
-        raise Outage("the pull request's base has changed since these runs, so they say nothing about it")
+        raise InfrastructureError(
+            "the pull request's base has changed since these runs, so they say nothing about it"
+        )
     if not (said := publisher.publish(received)):
-        raise Outage("no run of this commit has been kept yet; the acceptance will count when one is")
+        raise InfrastructureError(
+            "no run of this commit has been kept yet; the acceptance will count when one is"
+        )
     if publisher.target.event == "main" and not (dry_run or said.decision.problems):
         _record(publisher, db)
     waits = after is not None and said.decision.state == "pending"
@@ -155,7 +161,7 @@ def _publisher(
     """None if the event asks for nothing."""
     from gate.github.actions import events
     from gate.github.actions.publishing import Publisher
-    from gate.github.actions.workflow import Patience, Workflow
+    from gate.github.actions.workflow import Retry, Workflow
     from gate.reports.markdown import prose
     from gate.runners.git import project_folder
     from gate.runners.project import CONFIG_FILE, find_root
@@ -164,20 +170,20 @@ def _publisher(
         raise UsageError(
             f"--policy is {policy!r}; give the path of a {CONFIG_FILE}, such as gpu/{CONFIG_FILE}"
         )
-    workflow, patiently = Workflow(os.environ), Patience(wait_s)
+    workflow, patiently = Workflow(os.environ), Retry(wait_s)
     if named:
         github = workflow.github()
-        found: events.Trigger | events.Nothing = patiently(lambda: events.named(github, *named))
+        found: events.Trigger | events.NoWork = patiently(lambda: events.named(github, *named))
     elif event := events.Event.read(os.environ):
         github = workflow.github()
         found = patiently(lambda: event.trigger(github))
-        if replies and isinstance(found, events.Nothing) and found.reply_to:
+        if replies and isinstance(found, events.NoWork) and found.reply_to:
             github.add_comment(
                 event.payload["repository"]["full_name"], found.reply_to, f"gate: {prose(found.reason)}."
             )
     else:
         raise UsageError("this is not a GitHub workflow; `gate publish` also takes --commit, or --dry-run")
-    if isinstance(found, events.Nothing):
+    if isinstance(found, events.NoWork):
         typer.echo(f"gate: {found.reason}", err=True)
         return None
     policy = os.path.normpath(policy or Path(project_folder(find_root(Path.cwd())), CONFIG_FILE))
@@ -186,18 +192,18 @@ def _publisher(
     )
 
 
-def _preview(received: "Received", labels: "Labels") -> tuple[str, "ExitCode"]:
+def _preview(received: "ReceivedRuns", labels: "Labels") -> tuple[str, "ExitCode"]:
     """With no event, nothing is asked of GitHub: this folder's policy judges the first run's commit."""
     from gate.checks.evaluate import evaluate
     from gate.checks.policy import policy_of
     from gate.checks.target import CheckTarget
-    from gate.github.actions.keeping import Kept, key_of
+    from gate.github.actions.keeping import StoredRun, key_of
     from gate.github.actions.runners import runners_of
     from gate.reports.pull_request import report
     from gate.runners.git import project_folder
     from gate.runners.project import Project
 
-    kept = [Kept(run, "", key_of(runner)) for runner, runs in received.runs.items() for run in runs]
+    kept = [StoredRun(run, "", key_of(runner)) for runner, runs in received.runs.items() for run in runs]
     if not (first := next((one.run for one in kept if one.run.commit), None)):
         causes = "".join(f"; {cause}" for cause in list(received.unreadable.values())[:3])
         raise UsageError(f"no run file names a commit{causes}")
@@ -211,7 +217,7 @@ def _preview(received: "Received", labels: "Labels") -> tuple[str, "ExitCode"]:
     return report(decision, commands=target.is_change).comment, decision.exit_code
 
 
-def _keep_calibrations(publisher: "Publisher", received: "Received") -> tuple[str, "ExitCode"]:
+def _keep_calibrations(publisher: "Publisher", received: "ReceivedRuns") -> tuple[str, "ExitCode"]:
     from gate.engine.records import ExitCode
     from gate.engine.words import counted
     from gate.github.actions import keeping
@@ -219,7 +225,7 @@ def _keep_calibrations(publisher: "Publisher", received: "Received") -> tuple[st
     if not publisher.clone:
         raise UsageError("a calibration has no verdict to post; add --keep to store its margins")
     runs = [
-        keeping.Kept(run, publisher.workflow.run_id, keeping.key_of(runner))
+        keeping.StoredRun(run, publisher.workflow.run_id, keeping.key_of(runner))
         for runner, own in received.runs.items()
         for run in own
         if run.comparison and run.comparison.calibration and run.complete
@@ -232,13 +238,13 @@ def _keep_calibrations(publisher: "Publisher", received: "Received") -> tuple[st
 def _record(publisher: "Publisher", db: str | None) -> None:
     """Put the main branch's kept runs where `gate supported` reads them."""
     from gate.db.runs import store
-    from gate.github.actions.keeping import Shelf
+    from gate.github.actions.keeping import GitRefRunStore
     from gate.runners.project import find_root
 
     if not publisher.clone:
         return
     database = options.open_database(db, find_root(Path.cwd()))
-    for kept in Shelf.of(publisher.clone, publisher.target).read():
+    for kept in GitRefRunStore.of(publisher.clone, publisher.target).read():
         try:
             store(database, kept.run)
         except UsageError as error:  # the verdict is posted, and stands

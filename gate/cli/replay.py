@@ -18,14 +18,14 @@ def replay(
     suite: Annotated[
         Path | None, typer.Option(metavar="SUITE.py", help="Default: the suite in which the case failed.")
     ] = None,
-    ggml: options.Ggml = None,
+    ggml: options.GgmlOption = None,
     build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
     repeat: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Default: 3, and 50 for a flaky failure.")
     ] = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
-    sanitizer: options.Sanitizer = None,
+    sanitizer: options.SanitizerOption = None,
 ) -> None:
     """Run one saved case again, on the backend where it failed or on another."""
     from gate.engine import saved
@@ -49,15 +49,15 @@ def replay(
         sanitizer=options.sanitizer_name(sanitizer) or case.origin.sanitizer,
     )
     repeats = repeat or (saved.REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
-    with options.workplace_of(project, env) as workplace:
+    with options.context_of(project, env) as context:
         with step_display() as display:
-            unbuilt = replaying.build(job, workplace, display)
+            unbuilt = replaying.build(job, context, display)
         if unbuilt:
             typer.echo(f"gate: the case was not replayed, since {unbuilt.reason}", err=True)
             raise typer.Exit(ExitCode.NO_ANSWER)
         try:
-            replayed, untested = replaying.replay(job, named, case, workplace, repeats=repeats)
-        except saved.Inconsistent as error:
+            replayed, untested = replaying.replay(job, named, case, context, repeats=repeats)
+        except saved.InconsistentCase as error:
             raise UsageError(f"{file} is not a valid saved case: {error}") from None
     terminal.show_replay(case.case, where_it_failed(case.origin.failed_in), replayed, untested)
     outcomes = {one.outcome for one in replayed}

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gate.cli import options
-from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.errors import InfrastructureError, UsageError, unknown
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
-    from gate.engine.timing.bands import Expected
+    from gate.engine.timing.bands import RatioRange
 
 FORMATS = ("table", "markdown", "json", "html")
 
@@ -42,7 +42,7 @@ def report(
         str | None, typer.Option(metavar="SHA", help="Only this commit. Default: the latest of each card.")
     ] = None,
     format: Annotated[str, typer.Option(metavar="|".join(FORMATS))] = "table",
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
 ) -> None:
     """Show cards and drivers by backend, or one card's failures, drivers and benchmarks."""
     from gate.db.queries import history
@@ -58,28 +58,28 @@ def report(
     prefix = None if commit is None else commit_prefix(commit, root)
     database = existing_database(db, root)
     names = None if card is None else _recorded_names(database, card)
-    found: matrix.Matrix | card_report.Report
+    found: matrix.Matrix | card_report.CardsReport
     with history(database, partial(ancestry, root), cards=names) as recorded:
         if names is None:
             found = matrix.summarise(recorded, prefix)
             rows, sections = found.rows, matrix.document(found, today)
         else:
-            found = card_report.Report(cards=list(card_reports(recorded, prefix)))
+            found = card_report.CardsReport(cards=list(card_reports(recorded, prefix)))
             rows = [row for one in found.cards for row in one.drivers]
             sections = card_report.document(found.cards, today)
         found = found.model_copy(update={"ratios": recorded_ratios(recorded, _bands(root), prefix)})
     if not rows:
         where = f" at commit {commit}" * bool(commit) + (f" for {', '.join(names)}" if names else "")
-        raise Outage(f"nothing is recorded{where}")
+        raise InfrastructureError(f"nothing is recorded{where}")
     if format.lower() == "json":
         documents.show_json(found.model_dump_json(indent=1))
     else:
         documents.show([*sections, *ratios.sections(found.ratios, today)], format.lower())
     if all(row.kind == "compiled" for row in rows):
-        raise Outage("the code was compiled, but nothing was tested")
+        raise InfrastructureError("the code was compiled, but nothing was tested")
 
 
-def _bands(root: Path) -> list["Expected"]:
+def _bands(root: Path) -> list["RatioRange"]:
     """The rest of a report does not depend on gate.toml, and is still shown if that is broken."""
     from gate.reports.documents import one_line
     from gate.runners.project import Project
@@ -96,7 +96,7 @@ def existing_database(given: str | None, root: Path) -> "Database":
     from gate.db.connection import Database, is_absent
 
     if is_absent(url := options.database_location(given, root)):
-        raise Outage("no runs are recorded yet; `gate run` or `gate import` records one")
+        raise InfrastructureError("no runs are recorded yet; `gate run` or `gate import` records one")
     return Database(url)
 
 
@@ -109,7 +109,7 @@ def _recorded_names(database: "Database", card: str) -> list[str]:
     if names := cards.matching(card, recorded):
         return names
     nearest = one_line(", ".join(cards.nearest(card, recorded)))
-    raise Outage(
+    raise InfrastructureError(
         f"nothing is recorded for {card!r}" + f"; the nearest recorded names are: {nearest}" * bool(nearest)
     )
 

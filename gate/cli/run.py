@@ -19,20 +19,20 @@ if TYPE_CHECKING:
 
 
 def run(
-    suite: options.Suite = None,
+    suite: options.SuiteArgument = None,
     backend: options.Backends = None,
-    selection: options.Selection = "",
+    selection: options.SelectionOption = "",
     profile: Annotated[str, typer.Option(metavar="smoke|full", help="How much to test.")] = "smoke",
     seed: options.Seed = 0,
     json: options.RunFile = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
-    ggml: options.Ggml = None,
+    ggml: options.GgmlOption = None,
     build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
     timeout: options.Timeout = None,
     env: options.Env = None,
-    sanitizer: options.Sanitizer = None,
-    card: options.Card = None,
+    sanitizer: options.SanitizerOption = None,
+    card: options.CardOption = None,
 ) -> None:
     """Judge kernels against NumPy on every usable device, and record the run."""
     from gate.reports import terminal
@@ -60,13 +60,13 @@ def run(
         card=card,
     )
     names_devices_late = job.commands and bool(project.config.test)  # a test command's output names them
-    with options.workplace_of(project, env) as workplace:
+    with options.context_of(project, env) as context:
         options.check_writable(json)
         options.check_writable(junit)
         database = options.open_database(db, project.root)
         with progress_display() as display:
             observer = CardCheck(card, display) if card and not names_devices_late else display
-            record = run_job(job, workplace, observer)
+            record = run_job(job, context, observer)
         problems = keep(record, database, json, junit)
     problems += report(lambda: terminal.show_run(record, project.root))
     if card and names_devices_late and not record.failed_build:

@@ -44,7 +44,7 @@ def runner(
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", level=logging.INFO)
     if leave:
         return lending.leave(settings)
-    station = lending.station_for(settings)
+    station = lending.runner_context(settings)
     if check:
         return lending.Runner(station).check()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -33,7 +33,7 @@ def serve(
         list[str] | None,
         _option("project", "OWNER/NAME=FOLDER", "For one whose gate.toml is in a subfolder. Repeatable."),
     ] = None,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
     public_url: Annotated[str, _option("public-url", "URL", "Where checks and comments link to.")] = "",
     github_url: Annotated[
         str,
@@ -66,11 +66,11 @@ def serve(
     from gate.github import credentials, limits
     from gate.github.client import GitHub
     from gate.service.context import Service
-    from gate.service.settings import Settings
+    from gate.service.settings import ServerSettings
 
     if profile.lower() not in ("smoke", "full"):
         raise UsageError(unknown("profile", profile, ("smoke", "full")))
-    settings = Settings(
+    settings = ServerSettings(
         repositories=repository_names(repository),
         folders=_folders(project or [], repository_names(repository)),
         public_url=public_url and web_address("--public-url", public_url),

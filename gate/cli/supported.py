@@ -9,7 +9,7 @@ import typer
 
 from gate.cli import options
 from gate.cli.report import existing_database, without_collecting
-from gate.engine.errors import Outage, UsageError, unknown
+from gate.engine.errors import InfrastructureError, UsageError, unknown
 from gate.engine.files import replacing
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gate.runners.project import Project
 
 FILE = "SUPPORTED_GPUS.md"
-LARGEST_BYTES = 16 << 20
+MAX_BYTES = 16 << 20
 
 
 @without_collecting()
@@ -34,7 +34,7 @@ def supported(
     repository: Annotated[
         str | None, typer.Option(metavar="NAME", help="Whose results to list. Default: this repository's.")
     ] = None,
-    db: options.Database = None,
+    db: options.DatabaseOption = None,
 ) -> None:
     """Write the list of supported cards, from the main branch's results."""
     from gate.reports.documents import show_text
@@ -94,18 +94,20 @@ def _support(project: "Project", repository: str | None, db: str | None) -> "Sup
             f"gate: results of other repositories are left out; --repository picks one: {others}", err=True
         )
     if not (found.rows or found.hardware_checks):
-        raise Outage("nothing is recorded for the main branch; `gate report` shows what else there is")
+        raise InfrastructureError(
+            "nothing is recorded for the main branch; `gate report` shows what else there is"
+        )
     return found
 
 
 def _read(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
-            data = file.read(LARGEST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > LARGEST_BYTES:
-        raise UsageError(f"{path} is larger than {LARGEST_BYTES >> 20} MiB")
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
     return data
 
 

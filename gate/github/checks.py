@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gate.engine.gating import State
-from gate.github.errors import Refused
-from gate.github.limits import ACTIONS_APP, CHECK_NAME, LONGEST_DESCRIPTION, LONGEST_TITLE
+from gate.engine.gating import CheckState
+from gate.github.errors import GitHubRefused
+from gate.github.limits import ACTIONS_APP, CHECK_NAME, MAX_DESCRIPTION_CHARS, MAX_TITLE_CHARS
 from gate.github.transport import Transport
 
-_CONCLUSIONS: dict[State, str] = {"success": "success", "failure": "failure"}
-_STATUSES: dict[State, str] = {"success": "success", "failure": "failure", "no_answer": "error"}
+_CONCLUSIONS: dict[CheckState, str] = {"success": "success", "failure": "failure"}
+_STATUSES: dict[CheckState, str] = {"success": "success", "failure": "failure", "no_answer": "error"}
 _GRANT_STATUSES = (
     "the job needs `statuses: write` under `permissions`; to get it, delete gate's workflows from "
     ".github/workflows and run `gate init`"
@@ -24,7 +24,7 @@ _GRANT_STATUSES = (
 
 @dataclass(frozen=True)
 class Check:
-    state: State
+    state: CheckState
     title: str
     summary: str  # Markdown
     details_url: str = ""
@@ -59,7 +59,7 @@ def _check_run(check: Check) -> dict[str, Any]:
     progress = {"status": "completed", "conclusion": _CONCLUSIONS.get(check.state, "action_required")}
     if check.state == "pending":
         progress = {"status": "in_progress"}
-    output = {"title": check.title[:LONGEST_TITLE], "summary": check.summary}
+    output = {"title": check.title[:MAX_TITLE_CHARS], "summary": check.summary}
     details = {"details_url": check.details_url} if check.details_url else {}
     return {**progress, "output": output, **details}
 
@@ -73,7 +73,7 @@ def _says(found: Any, wanted: Any) -> bool:
 def set_status(transport: Transport, repository: str, commit: str, check: Check) -> None:
     wanted = {
         "state": _STATUSES.get(check.state, "pending"),
-        "description": check.title.encode("ascii", "replace").decode()[:LONGEST_DESCRIPTION],
+        "description": check.title.encode("ascii", "replace").decode()[:MAX_DESCRIPTION_CHARS],
         "target_url": check.details_url or None,
     }
     last = _last_status(transport, repository, commit)
@@ -93,7 +93,7 @@ def check_run_passed(transport: Transport, repository: str, commit: str, *, app:
 
 def status_passed(transport: Transport, repository: str, commit: str) -> bool | None:
     """With no status, a check run that a workflow left would merge the commit alone."""
-    with suppress(Refused):  # posting the verdict names the missing permission
+    with suppress(GitHubRefused):  # posting the verdict names the missing permission
         if last := _last_status(transport, repository, commit):
             return bool(last["state"] == "success")
         return check_run_passed(transport, repository, commit, app=ACTIONS_APP)
@@ -104,17 +104,17 @@ def set_workflow_status(transport: Transport, repository: str, commit: str, chec
     """Set the status with a workflow's token, whose permissions the workflow's file chooses."""
     try:
         set_status(transport, repository, commit, check)
-    except Refused as error:
+    except GitHubRefused as error:
         if error.status != 403:
             raise
         if check.state != "success":
             _withdraw_passing_check_run(transport, repository, commit)
-        raise Refused(f"{error}; {_GRANT_STATUSES}", error.status) from None
+        raise GitHubRefused(f"{error}; {_GRANT_STATUSES}", error.status) from None
 
 
 def _withdraw_passing_check_run(transport: Transport, repository: str, commit: str) -> None:
     """A workflow with only `checks: write` may have left one. With no status beside it, it would merge."""
-    with suppress(Refused):
+    with suppress(GitHubRefused):
         last = _last_check_run(transport, repository, commit, ACTIONS_APP)
         if last and last["conclusion"] == "success":
             advice = f"gate cannot post its verdict: {_GRANT_STATUSES}. Then push a new commit."

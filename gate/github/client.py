@@ -15,7 +15,7 @@ from gate.github.checks import (
     status_passed,
 )
 from gate.github.credentials import ActionsToken, App, Credentials, PersonalToken
-from gate.github.errors import NotFound, Refused
+from gate.github.errors import GitHubRefused, NotFound
 from gate.github.items import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
 from gate.github.transport import Transport
 
@@ -134,7 +134,7 @@ class GitHub:
             self._transport.call("GET", repository, f"/git/commits/{commit}")
             return None
         if not isinstance(found, dict) or found.get("encoding") != "base64":
-            raise Refused(f"{path} at {commit[:7]} is not a file of at most 1 MB", 0)
+            raise GitHubRefused(f"{path} at {commit[:7]} is not a file of at most 1 MB", 0)
         return base64.b64decode(found["content"])
 
     def login(self) -> str:

@@ -4,11 +4,11 @@ import time
 
 from requests import Response
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.github.limits import SECONDARY_WAIT_S
 
 
-class GitHubError(Outage):
+class GitHubError(InfrastructureError):
     """GitHub did not do what was asked."""
 
 
@@ -24,7 +24,7 @@ class Transient(GitHubError):
     """No usable reply came. A write may have happened all the same, and is safe to ask for again."""
 
 
-class Refused(GitHubError):
+class GitHubRefused(GitHubError):
     """Asking again will not help until someone changes the credential or the request."""
 
     def __init__(self, message: str, status: int) -> None:
@@ -32,7 +32,7 @@ class Refused(GitHubError):
         self.status = status
 
 
-class NotFound(Refused):
+class NotFound(GitHubRefused):
     """It is not there, or the credential may not see it."""
 
 
@@ -44,7 +44,7 @@ def error_of(response: Response) -> GitHubError:
         return RateLimited(message, wait_s)
     if status >= 500 or status == 408:
         return Transient(message)
-    return (NotFound if status == 404 else Refused)(message, status)
+    return (NotFound if status == 404 else GitHubRefused)(message, status)
 
 
 def _message(response: Response) -> str:

@@ -18,13 +18,13 @@ from github3.session import GitHubSession, TokenAuth
 from gate.engine.errors import UsageError
 from gate.github import limits
 from gate.github.credentials import App, Credentials
-from gate.github.errors import Refused, Transient, error_of
+from gate.github.errors import GitHubRefused, Transient, error_of
 
 RENEW_EARLY_S = 300
 
 
 @dataclass(frozen=True)
-class _Grant:
+class _InstallationToken:
     token: str = field(repr=False)
     expires_at_s: float
 
@@ -35,7 +35,7 @@ class Transport:
             raise UsageError(f"GitHub's API URL is {api_url!r}; it must look like {limits.API_URL}")
         self.credentials = credentials
         self._root, self._timeout_s = api_url.rstrip("/"), timeout_s
-        self._grants: dict[str, _Grant] = {}
+        self._grants: dict[str, _InstallationToken] = {}
         self._renewing = threading.Lock()
         self._threads = threading.local()
 
@@ -44,13 +44,15 @@ class Transport:
 
     def pages(self, repository: str, path: str, *, key: str = "", **query: Any) -> Iterator[Any]:
         """Pages are asked for by number, so that the token never follows a link to another host."""
-        for page in range(1, limits.MOST_PAGES + 1):
+        for page in range(1, limits.MAX_PAGES + 1):
             params = {**query, "per_page": limits.PAGE_SIZE, "page": page}
             response = self._in_repository("GET", repository, path, params=params)
             yield from _json(response)[key] if key else _json(response)
             if "next" not in response.links:
                 return
-        raise Refused(f"{repository}{path} lists more than {limits.MOST_PAGES * limits.PAGE_SIZE:,} items", 0)
+        raise GitHubRefused(
+            f"{repository}{path} lists more than {limits.MAX_PAGES * limits.PAGE_SIZE:,} items", 0
+        )
 
     def as_self(self, method: str, path: str, json: Any = None) -> Any:
         """As the App itself, or as the token's owner."""
@@ -66,7 +68,7 @@ class Transport:
         token = self._installation_token(repository)
         try:
             return self._send(method, path, token, **options)
-        except Refused as error:
+        except GitHubRefused as error:
             if error.status != 401:
                 raise
         return self._send(method, path, self._installation_token(repository, dead=token), **options)
@@ -78,18 +80,18 @@ class Transport:
                 grant = self._grants[repository] = self._new_grant(repository)
             return grant.token
 
-    def _new_grant(self, repository: str) -> _Grant:
+    def _new_grant(self, repository: str) -> _InstallationToken:
         try:
             installation = self.as_self("GET", f"/repos/{repository}/installation")["id"]
-        except Refused as error:  # never NotFound, which would read as "that file is not there"
+        except GitHubRefused as error:  # never NotFound, which would read as "that file is not there"
             advice = f"check the App's id and key, and that it is installed on {repository}"
-            raise Refused(f"{error}; {advice}", error.status) from None
+            raise GitHubRefused(f"{error}; {advice}", error.status) from None
         only = {"repositories": [repository.partition("/")[2]]}
         try:
             made = self.as_self("POST", f"/app/installations/{installation}/access_tokens", only)
-        except Refused as error:
-            raise Refused(str(error), error.status) from None
-        return _Grant(made["token"], datetime.fromisoformat(made["expires_at"]).timestamp())
+        except GitHubRefused as error:
+            raise GitHubRefused(str(error), error.status) from None
+        return _InstallationToken(made["token"], datetime.fromisoformat(made["expires_at"]).timestamp())
 
     def _send(self, method: str, path: str, token: str, **options: Any) -> requests.Response:
         try:
@@ -103,7 +105,7 @@ class Transport:
         if not response.ok:
             raise error_of(response)
         if response.request.method != method:  # requests follows a 301 with a GET, which writes nothing
-            raise Refused(f"{path} has moved; use the repository's new name", 301)
+            raise GitHubRefused(f"{path} has moved; use the repository's new name", 301)
         return response
 
     def _session(self) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import pytest
 
 from gate.pytest_plugin import finding
-from gate.pytest_plugin.summary import Summary
+from gate.pytest_plugin.summary import SessionSummary
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -38,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "gate_kernel: one of gate's tests of a kernel on a device")
-    config.pluginmanager.register(Summary(config), "gate-summary")
+    config.pluginmanager.register(SessionSummary(config), "gate-summary")
     source = getattr(config, "args_source", None)  # new in pytest 7.2
     if source and source.name == "TESTPATHS":
         config.args = [*config.args, *map(str, finding.beside_testpaths(config))]

@@ -14,23 +14,23 @@ _DECLARING = ("kernel", "program")
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundSuite:
     path: Path  # a suite, or a gate.toml that is in error
     folder: Path  # one in which `gate run` would use the same project
 
 
-def suite_at(path: Path, session: pytest.Session) -> Found | None:
+def suite_at(path: Path, session: pytest.Session) -> FoundSuite | None:
     if path.name == CONFIG_FILE:
         return _for_config(path, session)
     if path.suffix != ".py":
         return None
     for folder in path.parents:
         if _configured(folder) == path:
-            return Found(path, folder)
+            return FoundSuite(path, folder)
     named = session.isinitpath(path)
     if path.name == SUITE_FILE and (named or not _configured(path.parent)):
-        return Found(path, path.parent)
-    return Found(path, session.config.invocation_params.dir) if named and _is_suite(path) else None
+        return FoundSuite(path, path.parent)
+    return FoundSuite(path, session.config.invocation_params.dir) if named and _is_suite(path) else None
 
 
 def beside_testpaths(config: pytest.Config) -> list[Path]:
@@ -43,13 +43,13 @@ def beside_testpaths(config: pytest.Config) -> list[Path]:
     return [suite] if suite.is_file() and not reached else []
 
 
-def _for_config(path: Path, session: pytest.Session) -> Found | None:
+def _for_config(path: Path, session: pytest.Session) -> FoundSuite | None:
     """gate.toml stands in for a suite that pytest would not come across."""
     suite = _configured(path.parent)
     if suite is None:
         return None
     met = suite != path and (session.isinitpath(suite) or _is_reached(suite, path.parent, session.config))
-    return None if met else Found(suite, path.parent)
+    return None if met else FoundSuite(suite, path.parent)
 
 
 def _is_reached(path: Path, folder: Path, config: pytest.Config) -> bool:

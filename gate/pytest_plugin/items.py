@@ -7,16 +7,16 @@ from typing import Any
 import pytest
 
 from gate.engine.declaration import Kernel
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.records import JUDGED, Result, Run, Untested
-from gate.engine.words import counted
+from gate.engine.words import PLACEHOLDER, counted
 from gate.pytest_plugin.planned import PlannedSuite
-from gate.pytest_plugin.summary import FACTS, Facts
+from gate.pytest_plugin.summary import FACTS, ItemReport
 from gate.reports import failures
 from gate.reports.documents import one_line
 from gate.runners import stacks
 from gate.runners.planning import Test
-from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
+from gate.starter import PLACEHOLDER_NOTE
 
 
 class SuiteFile(pytest.File):
@@ -28,7 +28,7 @@ class SuiteFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         try:
             self._suite = suite = PlannedSuite(self.path, self._folder, self.config)
-        except (UsageError, Outage, OSError) as error:
+        except (UsageError, InfrastructureError, OSError) as error:
             raise self.CollectError(f"gate: {error}") from None
         self.config.add_cleanup(suite.close)
         for test in suite.plan.tests:
@@ -58,7 +58,7 @@ class KernelItem(pytest.Item):
         self.kernel = kernel
         self.add_marker("gate_kernel")
         causes = (one.reason for one in suite.plan.untested if one.backend == kernel.backend)
-        self.stash[FACTS] = Facts(
+        self.stash[FACTS] = ItemReport(
             backend=kernel.backend,
             device="",
             card="",
@@ -97,7 +97,7 @@ class OnDevice(KernelItem):
     def __init__(self, *, suite: PlannedSuite, test: Test, **keywords: Any) -> None:
         super().__init__(suite=suite, kernel=test.kernel, **keywords)
         self._suite, self._test = suite, test
-        self._device = stacks.identify(test.backend.device, extra_env=suite.workplace.extra_env)
+        self._device = stacks.identify(test.backend.device, extra_env=suite.context.extra_env)
         self._result: Result
 
     def setup(self) -> None:
@@ -106,7 +106,7 @@ class OnDevice(KernelItem):
             return
         try:
             self._result = result = self._suite.run(self._test)
-        except (UsageError, Outage) as error:
+        except (UsageError, InfrastructureError) as error:
             raise pytest.fail.Exception(f"gate: {error}", pytrace=False) from None
         self.stash[FACTS] = self._facts(result)
         if result.outcome == "error":
@@ -122,7 +122,7 @@ class OnDevice(KernelItem):
             pytest.xfail(one_line(result.reason or ""))  # under --runxfail this returns
         pytest.fail(self._explain(result), pytrace=False)
 
-    def _facts(self, result: Result) -> Facts:
+    def _facts(self, result: Result) -> ItemReport:
         stack = self._device.stack
         notes = list(self._suite.warnings)
         if result.note:

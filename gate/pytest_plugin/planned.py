@@ -6,17 +6,17 @@ from pathlib import Path
 import pytest
 from threadpoolctl import threadpool_limits
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.profiles import PROFILES
 from gate.engine.records import Result
 from gate.pytest_plugin.building import build_once
-from gate.runners.archive import Archive
+from gate.runners.archive import CaseStore
 from gate.runners.jobs import Job, Quiet
 from gate.runners.planning import Test, plan_suite
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 from gate.runners.remote import Limits
-from gate.runners.solvers import RemoteSolver
+from gate.runners.solvers import WorkerReferences
 from gate.runners.supervisor import Supervisor
 
 
@@ -33,15 +33,15 @@ class PlannedSuite:
             backends=tuple(dict.fromkeys(config.option.gate_backend)),
             build=not config.option.gate_no_build,
         )
-        self.workplace = workplace = Workplace(project.root, tuple(project.config.env))
+        self.context = context = WorkerContext(project.root, tuple(project.config.env))
         self.warnings: list[str] = []
         observer = Quiet(lambda message: self.warnings.append(f"warning: {message}"))  # progress is pytest's
-        build_once(config, job, workplace, observer)
-        self.plan = plan_suite(job, suite, workplace)
-        self._reference = RemoteSolver(workplace, suite)
-        archive = Archive(project, suite, observer.warn)
+        build_once(config, job, context, observer)
+        self.plan = plan_suite(job, suite, context)
+        self._reference = WorkerReferences(context, suite)
+        archive = CaseStore(project, suite, observer.warn)
         catalog = self.plan.declarations.catalog
-        self._supervisor = Supervisor(job, catalog, archive, observer, workplace, self._reference)
+        self._supervisor = Supervisor(job, catalog, archive, observer, context, self._reference)
 
     def run(self, test: Test) -> Result:
         """It runs on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""
@@ -50,13 +50,13 @@ class PlannedSuite:
             try:
                 results = running.result()
             except BaseException:
-                self.workplace.stop.set()
+                self.context.stop.set()
                 wait([running])
                 self.close()
-                self.workplace.stop.clear()
+                self.context.stop.clear()
                 raise
         if not results:
-            raise Outage("the test was interrupted")
+            raise InfrastructureError("the test was interrupted")
         return results[0]
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ CI_VARIABLES = (
 )
 
 
-class Facts(TypedDict):
+class ItemReport(TypedDict):
     """What an item tells the summary, in types that xdist can send."""
 
     backend: str
@@ -31,13 +31,13 @@ class Facts(TypedDict):
     notes: list[str]
 
 
-FACTS = pytest.StashKey[Facts]()
+FACTS = pytest.StashKey[ItemReport]()
 
 
-class Summary:
+class SessionSummary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._facts: dict[str, Facts] = {}  # by node id
+        self._facts: dict[str, ItemReport] = {}  # by node id
         # Read now, since the project's tests may set these variables.
         self._in_ci = any(os.environ.get(n, "").lower() not in ("", "0", "false") for n in CI_VARIABLES)
 
@@ -72,7 +72,7 @@ class Summary:
         return not any(self._config.getoption(name, False) for name in only_lists)
 
     @property
-    def _judged(self) -> list[Facts]:
+    def _judged(self) -> list[ItemReport]:
         return [facts for facts in self._facts.values() if facts["judged"]]
 
     def _gaps(self) -> list[str]:

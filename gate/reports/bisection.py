@@ -1,10 +1,10 @@
 """What `gate bisect commits` found, as a document."""
 
-from gate.engine.bisection.answers import CommitBisection, Step
+from gate.engine.bisection.answers import CommitBisection, SlowdownStep
 from gate.engine.words import counted, listed
 from gate.reports.documents import Section, Table
 
-MOST_ROWS = 20
+MAX_ROWS = 20
 UNEXPLAINED = 0.5  # a culprit with less than this share of the slowdown is not the whole story
 
 
@@ -53,7 +53,7 @@ def _at_parent(found: CommitBisection, parent: str) -> str:
     return f"It showed in none of {counted(len(own), 'run')} of its parent {parent[:10]}."
 
 
-def _step(step: Step) -> str:
+def _step(step: SlowdownStep) -> str:
     low, high = step.interval
     return (
         f"{step.commit[:10]} against {step.against[:10]}: a loss of {step.loss:.1%} "
@@ -80,9 +80,9 @@ def _advice(found: CommitBisection) -> list[str]:
 
 
 def _tables(found: CommitBisection) -> list[Table]:
-    likeliest = sorted(found.suspects, key=lambda suspect: -suspect.belief)[:MOST_ROWS]
+    likeliest = sorted(found.suspects, key=lambda suspect: -suspect.belief)[:MAX_ROWS]
     shown = [] if found.culprit else [suspect for suspect in found.suspects if suspect in likeliest]
-    title = "Suspects" if len(shown) == len(found.suspects) else f"The likeliest {MOST_ROWS} suspects"
+    title = "Suspects" if len(shown) == len(found.suspects) else f"The likeliest {MAX_ROWS} suspects"
     suspects = [[one.commit[:10], f"{one.belief:.0%}", one.subject] for one in shown]
     skipped = [[commit[:10], reason] for commit, reason in found.skipped.items()]
     return [

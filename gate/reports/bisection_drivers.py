@@ -1,6 +1,6 @@
 """What `gate bisect drivers` found, as a document."""
 
-from gate.engine.bisection.findings import ActiveSearch, Bracket, DriverBisection, Explanation, Finding
+from gate.engine.bisection.findings import ActiveSearch, Bracket, DriverBisection, Explanation, FailureGroup
 from gate.engine.bisection.setups import CARD, COMMIT, DRIVER, short
 from gate.engine.words import counted, listed
 from gate.reports.documents import Section, Table
@@ -10,7 +10,7 @@ def document(found: DriverBisection) -> list[Section]:
     return [*map(_finding, found.findings), *([_search(found.search)] if found.search else [])]
 
 
-def _finding(found: Finding) -> Section:
+def _finding(found: FailureGroup) -> Section:
     notes = [_verdict(found), *map(_bracket, found.brackets)]
     notes += [
         f"The {one.attribute} does not explain it: {one.value} fails on {listed(one.fails_on)}, "
@@ -49,7 +49,7 @@ def _finding(found: Finding) -> Section:
     return Section(title, notes, [table for table in tables if table.rows])
 
 
-def _verdict(found: Finding) -> str:
+def _verdict(found: FailureGroup) -> str:
     blamed = [one for one in found.explanations if set(one.attributes) <= set(found.causes)]
     rivals = list(
         dict.fromkeys(name for one in found.explanations if one not in blamed for name in one.attributes)
@@ -96,7 +96,7 @@ def _bracket(one: Bracket) -> str:
     )
 
 
-def _stacks(found: Finding) -> Table:
+def _stacks(found: FailureGroup) -> Table:
     rows = found.stacks
     varying = [name for name in rows[0].values if len({row.values[name] for row in rows}) > 1]
     names = list(dict.fromkeys([CARD, DRIVER, *varying]))

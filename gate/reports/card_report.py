@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from datetime import date
 from typing import TypeVar
 
-from gate.engine.history.card import CardReport, FailureSpan, StackSpan
+from gate.engine.history.card import CardFailure, CardReport, StackSpan
 from gate.engine.history.facts import shortened
 from gate.engine.history.ratios import RecordedRatio
-from gate.engine.history.standings import Standing
+from gate.engine.history.standings import ConfigStatus
 from gate.engine.history.trends import Trend
 from gate.engine.records import Record
 from gate.engine.words import SOFTWARE_NOTE
@@ -15,11 +15,11 @@ from gate.reports import phrases, trends
 from gate.reports.documents import Link, Section, Table
 from gate.reports.matrix import variants_table
 
-MOST_STACKS = 30
-Scoped = TypeVar("Scoped", Standing, FailureSpan, Trend)
+MAX_STACKS = 30
+Scoped = TypeVar("Scoped", ConfigStatus, CardFailure, Trend)
 
 
-class Report(Record):
+class CardsReport(Record):
     cards: list[CardReport]
     ratios: list[RecordedRatio] = []
 
@@ -70,7 +70,7 @@ def _title(title: str, older: int) -> str:
     return f"{title} (without {older:,} older)" if older else title
 
 
-def _standings(title: str, rows: Sequence[Standing], today: date) -> Table:
+def _standings(title: str, rows: Sequence[ConfigStatus], today: date) -> Table:
     columns = ["Backend", "Driver", "Status", "Tests", "Code", "Date", "Source", "Setting", "Reason"]
     body = [
         [
@@ -88,7 +88,7 @@ def _standings(title: str, rows: Sequence[Standing], today: date) -> Table:
     return Table(title, columns, body, "Nothing is recorded for the main branch.")
 
 
-def _failures(title: str, spans: Sequence[FailureSpan]) -> Table:
+def _failures(title: str, spans: Sequence[CardFailure]) -> Table:
     columns = ["Test", "Outcome", "Backend", "Driver", "Last good", "First bad", "Fixed in", "Source"]
     body = [
         [
@@ -104,7 +104,7 @@ def _failures(title: str, spans: Sequence[FailureSpan]) -> Table:
     return Table(title, [*columns, "Setting", "Reason", "Saved case"], body)
 
 
-def _reason(span: FailureSpan) -> str:
+def _reason(span: CardFailure) -> str:
     notes = [f"passes only {how}" for how in span.passes_only]
     if span.state == "no longer runs":
         notes.append(f"no longer runs, and last failed at {span.last_bad.label}")
@@ -113,7 +113,7 @@ def _reason(span: FailureSpan) -> str:
     return "; ".join([shortened(span.result.reason or ""), *notes])
 
 
-def _commits(title: str, rows: Sequence[Standing]) -> Table:
+def _commits(title: str, rows: Sequence[ConfigStatus]) -> Table:
     columns = ["Code", "Backend", "Driver", "Status", "Tests", "Runs", "Date", "Source", "Setting"]
     body = [
         [
@@ -150,6 +150,6 @@ def _stacks(spans: Sequence[StackSpan]) -> Table:
             *(phrases.day(span.first_run_at), phrases.day(span.last_run_at)),
             *(str(span.runs), str(span.failing_runs), span.source, "; ".join(span.changes)),
         ]
-        for span in spans[-MOST_STACKS:]
+        for span in spans[-MAX_STACKS:]
     ]
     return Table(_title("Stacks", len(spans) - len(body)), columns, body).trimmed()

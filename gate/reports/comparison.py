@@ -12,8 +12,8 @@ from gate.engine.words import counted
 from gate.reports import failures, phrases, speeds
 from gate.reports.documents import Section, Table
 
-MOST_FAILURES = 10
-MOST_GAPS = 3
+MAX_FAILURES = 10
+MAX_GAPS = 3
 _WORDS = {ExitCode.GOOD: "PASSED", ExitCode.FAILED: "FAILED", ExitCode.NO_ANSWER: "NO ANSWER"}
 
 
@@ -32,8 +32,8 @@ def document(run: Run, root: Path | None = None, *, wanted: Sequence[str] = ()) 
 
 def headline(run: Run) -> str:
     gaps = phrases.messages(run.gaps)
-    if len(gaps) > MOST_GAPS:
-        gaps = [*gaps[:MOST_GAPS], f"and {len(gaps) - MOST_GAPS} more"]
+    if len(gaps) > MAX_GAPS:
+        gaps = [*gaps[:MAX_GAPS], f"and {len(gaps) - MAX_GAPS} more"]
     if run.exit_code == ExitCode.NO_ANSWER:
         return f"NO ANSWER: {'; '.join(gap.partition(chr(10))[0] for gap in gaps)}"
     return f"{_WORDS[run.exit_code]}: {'; '.join(summary(run))}"
@@ -98,8 +98,8 @@ def new_failures(run: Run, root: Path | None = None) -> list[Section]:
         for key, one in new.items()
         if key not in tests
     ]
-    more = [Section(f"And {len(sections) - MOST_FAILURES:,} more new failures, in the run file")]
-    return sections[:MOST_FAILURES] + more * (len(sections) > MOST_FAILURES)
+    more = [Section(f"And {len(sections) - MAX_FAILURES:,} more new failures, in the run file")]
+    return sections[:MAX_FAILURES] + more * (len(sections) > MAX_FAILURES)
 
 
 def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
@@ -118,7 +118,7 @@ def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
         "Already failing on the base": [c for c in compared.changes if c.kind == "already_failing"],
     }
     for title, changes in groups.items():
-        if rows := [[one.test, one.device, one.reason[:400]] for one in changes[: speeds.MOST_ROWS]]:
+        if rows := [[one.test, one.device, one.reason[:400]] for one in changes[: speeds.MAX_ROWS]]:
             yield Table(
                 speeds.cut_title(title, len(changes) - len(rows)), ["Test", "Device", "Why"], rows
             ).trimmed()
@@ -178,7 +178,7 @@ def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str
     yield from phrases.messages(compared.notes)
     if {cell.verdict for cell in run.benchmarks if not cell.control} == {"inconclusive"}:
         yield "For verdicts, use a quieter machine or a longer --time-cap. --no-bench only tests."
-    yield from (f"Also, {gap}." for gap in phrases.messages(gaps)[0 if run.failed else MOST_GAPS :])
+    yield from (f"Also, {gap}." for gap in phrases.messages(gaps)[0 if run.failed else MAX_GAPS :])
     if any(gap.kind == "backend_untested" for gap in gaps):
         yield phrases.BACKEND_ADVICE
     if absent := [card for card in wanted if not cards.matching(card, [stack.card for stack in stacks])]:

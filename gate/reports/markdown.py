@@ -6,11 +6,11 @@ from urllib.parse import quote
 
 from gate.reports.documents import Table, fence_for, markdown_literal, one_line
 
-LONGEST_TEXT = 400
-MOST_QUOTED_LINES = 12
+MAX_TEXT_CHARS = 400
+MAX_QUOTED_LINES = 12
 
 
-def clipped(text: str, longest: int = LONGEST_TEXT) -> str:
+def clipped(text: str, longest: int = MAX_TEXT_CHARS) -> str:
     line = one_line(text[: 4 * longest])
     return line if len(line) <= longest else f"{line[: longest - 3]}..."
 
@@ -63,8 +63,8 @@ def bullets(items: Iterable[str]) -> str:
 def quoted(text: str) -> str:
     """A program's output. Inside a quote, none of its lines can read as a command to gate."""
     lines = text.splitlines()
-    shown = [clipped(line, 200) for line in lines[:MOST_QUOTED_LINES]] + ["..."] * (
-        len(lines) > MOST_QUOTED_LINES
+    shown = [clipped(line, 200) for line in lines[:MAX_QUOTED_LINES]] + ["..."] * (
+        len(lines) > MAX_QUOTED_LINES
     )
     fence = fence_for("\n".join(shown), 3)
     return "\n".join(f"> {line}" for line in (fence, *shown, fence))

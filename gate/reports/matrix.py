@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from datetime import date
 
-from gate.engine.history.entries import History, Kind
+from gate.engine.history.entries import EntryKind, History
 from gate.engine.history.ratios import RecordedRatio
-from gate.engine.history.standings import Standing, standings
+from gate.engine.history.standings import ConfigStatus, statuses
 from gate.engine.records import BUILD, Record
 from gate.engine.words import counted
 from gate.reports import phrases
 from gate.reports.documents import Section, Table
 
-_KINDS: dict[Kind, str] = {
+_KINDS: dict[EntryKind, str] = {
     "gpu": "Cards",
     "software": "Software devices, which say nothing about any card",
     "cpu": "Processors",
@@ -22,17 +22,17 @@ _WHERE = ["Card", "Driver", "Backend", "Setting", "Code"]
 class Matrix(Record):
     project: str
     commit: str | None  # as it was asked for
-    rows: list[Standing]
+    rows: list[ConfigStatus]
     ratios: list[RecordedRatio] = []
 
 
 def summarise(history: History, commit: str | None = None) -> Matrix:
-    rows = list(standings(history, commit))
+    rows = list(statuses(history, commit))
     current = [row for row in rows if row.kind != "unplaced" or not any(_replaces(one, row) for one in rows)]
     return Matrix(project=history.project, commit=commit, rows=current)
 
 
-def _replaces(newer: Standing, unplaced: Standing) -> bool:
+def _replaces(newer: ConfigStatus, unplaced: ConfigStatus) -> bool:
     """A build that works leaves no result, and a command that now names its device is filed under that."""
     if _scope(newer) != _scope(unplaced) or newer.code.rank <= unplaced.code.rank:
         return False
@@ -41,7 +41,7 @@ def _replaces(newer: Standing, unplaced: Standing) -> bool:
     return (newer.backend, newer.source) == (unplaced.backend, unplaced.source) and newer.whole
 
 
-def _scope(row: Standing) -> tuple[bool, str, bool]:
+def _scope(row: ConfigStatus) -> tuple[bool, str, bool]:
     return row.bundled, row.project, bool(row.code.line)
 
 
@@ -50,7 +50,7 @@ def document(matrix: Matrix, today: date) -> list[Section]:
     return [_section(matrix, [row for row in matrix.rows if _scope(row) == scope], today) for scope in scopes]
 
 
-def _section(matrix: Matrix, rows: Sequence[Standing], today: date) -> Section:
+def _section(matrix: Matrix, rows: Sequence[ConfigStatus], today: date) -> Section:
     bundled, project, aside = _scope(rows[0])
     subject = "Hardware checks" if bundled else project or "Results"
     when = f"at {matrix.commit[:12]}" if matrix.commit else "the latest of each"
@@ -68,7 +68,7 @@ def _section(matrix: Matrix, rows: Sequence[Standing], today: date) -> Section:
     return Section(f"{subject}: {when}", notes, [table.trimmed() for table in tables if table.rows])
 
 
-def _grids(rows: Sequence[Standing], today: date) -> Iterator[Table]:
+def _grids(rows: Sequence[ConfigStatus], today: date) -> Iterator[Table]:
     for kind, title in _KINDS.items():
         for source, said in (
             ("measured", "measured by gate"),
@@ -78,10 +78,10 @@ def _grids(rows: Sequence[Standing], today: date) -> Iterator[Table]:
             yield _grid(f"{title} ({said})", own, today)
 
 
-def _grid(title: str, rows: Sequence[Standing], today: date) -> Table:
+def _grid(title: str, rows: Sequence[ConfigStatus], today: date) -> Table:
     """Backends share a line if they ran the same code."""
     backends = sorted({row.backend for row in rows})
-    lines: dict[tuple[str, str, str, int], dict[str, Standing]] = {}
+    lines: dict[tuple[str, str, str, int], dict[str, ConfigStatus]] = {}
     for row in rows:
         lines.setdefault((row.card, row.driver, phrases.setting_of(row), -row.code.rank), {})[row.backend] = (
             row
@@ -96,14 +96,14 @@ def _grid(title: str, rows: Sequence[Standing], today: date) -> Table:
     return Table(title, ["Card", "Driver", *backends, "Code", "Date", "Source", "Setting"], body)
 
 
-def _details(title: str, rows: Sequence[Standing]) -> Table:
+def _details(title: str, rows: Sequence[ConfigStatus]) -> Table:
     body = [
         [*_where(row), phrases.status_of(row), row.source, phrases.tests_of(row), row.reason] for row in rows
     ]
     return Table(title, [*_WHERE, "Status", "Source", "Tests", "Reason"], body)
 
 
-def variants_table(rows: Sequence[Standing]) -> Table:
+def variants_table(rows: Sequence[ConfigStatus]) -> Table:
     body = [
         [
             *_where(row),
@@ -115,7 +115,7 @@ def variants_table(rows: Sequence[Standing]) -> Table:
     return Table("Variants that ran", [*_WHERE, "Variants"], body)
 
 
-def _where(row: Standing) -> list[str]:
+def _where(row: ConfigStatus) -> list[str]:
     return [
         phrases.card_label(row),
         row.driver,
@@ -125,7 +125,7 @@ def _where(row: Standing) -> list[str]:
     ]
 
 
-def _compiled(rows: Sequence[Standing], today: date) -> Table:
+def _compiled(rows: Sequence[ConfigStatus], today: date) -> Table:
     body = [
         [
             *(row.card, row.driver, phrases.status_word(row.kind, row.status), phrases.code_label(row.code)),

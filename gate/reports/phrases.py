@@ -11,7 +11,7 @@ from gate.reports.documents import Link
 
 if TYPE_CHECKING:
     from gate.engine.history.ratios import RecordedRatio
-    from gate.engine.history.standings import Standing, Version
+    from gate.engine.history.standings import CodeVersion, ConfigStatus
 
 BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
 _COMPILED = {"pass": "compiles", "fail": "does not compile"}
@@ -63,19 +63,19 @@ def with_age(moment: datetime, today: date) -> str:
     return day(moment) + (f" ({counted(days, 'day')} ago)" if days > 0 else " (today)" * (days == 0))
 
 
-def card_label(row: "Standing | RecordedRatio") -> str:
+def card_label(row: "ConfigStatus | RecordedRatio") -> str:
     """The name under which the card's history is kept, which may not be the one that it reported."""
     label = row.stack.model_copy(update={"card": row.card, "architecture": row.architecture}).label
     return Link.to(label, "cards", row.card)
 
 
-def code_label(code: "Version | None") -> str:
+def code_label(code: "CodeVersion | None") -> str:
     if code is None:
         return ""
     return Link.to(code.label, "commits", code.commit) if code.commit else code.label
 
 
-def status_of(row: "Standing") -> str:
+def status_of(row: "ConfigStatus") -> str:
     """It links to its run, or to the commit's page if several runs speak."""
     if len(row.runs) > 1 and row.code.commit:
         return Link.to(row.status, "commits", row.code.commit)
@@ -86,10 +86,10 @@ def status_word(kind: str, status: str) -> str:
     return _COMPILED.get(status, status) if kind == "compiled" else status
 
 
-def tests_of(row: "Standing") -> str:
+def tests_of(row: "ConfigStatus") -> str:
     return describe_counts(row.outcomes) if row.outcomes else ""
 
 
-def setting_of(row: "Standing") -> str:
+def setting_of(row: "ConfigStatus") -> str:
     """What else tells the row's place from others on its card and driver."""
     return " ".join([*row.setting, *[row.stack.reported_name] * (row.kind == "software")]).strip()

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 WIDTH, HEIGHT = 360, 150
 LEFT, RIGHT, TOP, BOTTOM = 52, 350, 10, 126
-LEAST_SPAN = 0.1  # of the values' size, so that noise does not look like a cliff
+MIN_SPAN = 0.1  # of the values' size, so that noise does not look like a cliff
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Drawing:
 def draw(plot: Plot) -> Drawing:
     values = [mark.value for marks in plot.lines.values() for mark in marks]
     middle = min(values) / 2 + max(values) / 2
-    reach = max(max(values) - middle, abs(middle) * LEAST_SPAN / 2) or 1.0
+    reach = max(max(values) - middle, abs(middle) * MIN_SPAN / 2) or 1.0
 
     def x(step: int) -> float:
         return round(LEFT + (RIGHT - LEFT) * step / max(1, len(plot.steps) - 1), 1)

@@ -4,18 +4,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from gate.engine.gating import Decision, ObligationKind, Owed, State
+from gate.engine.gating import CheckState, Decision, ObligationKind, PendingJob
 from gate.engine.records import Run
 from gate.engine.records.changes import LOST_COVERAGE
 from gate.engine.words import counted, listed
-from gate.github.limits import LARGEST_BODY_BYTES, LONGEST_TITLE
+from gate.github.limits import MAX_BODY_BYTES, MAX_TITLE_CHARS
 from gate.reports import pull_request_findings as findings
 from gate.reports.markdown import clipped, code, link, prose, within
 from gate.reports.phrases import place
 from gate.reports.pull_request_cards import matrix, outstanding
-from gate.reports.pull_request_findings import Links as Links
+from gate.reports.pull_request_findings import Links
 
-_VERDICTS: dict[State, tuple[str, str]] = {
+_VERDICTS: dict[CheckState, tuple[str, str]] = {
     "success": ("✅", "Passed"),
     "failure": ("❌", "Failed"),
     "pending": ("⏳", "Waiting"),
@@ -26,7 +26,7 @@ _CUT = "The rest does not fit in a comment. The run files hold all of it."
 
 
 @dataclass(frozen=True)
-class Report:
+class CheckReport:
     title: str  # plain text
     summary: str  # for the check, which shows the title itself
     comment: str
@@ -39,7 +39,7 @@ def report(
     bisections: Sequence[Mapping[str, Any]] = (),
     notes: Sequence[str] = (),
     commands: bool = True,
-) -> Report:
+) -> CheckReport:
     """`notes` are plain text, such as who accepted what. `commands` is false where nobody can comment."""
     (icon, word), why = _VERDICTS[decision.state], _why(decision)
     pages = [link(prose(name), url) for name, url in links.pages.items()]
@@ -56,10 +56,8 @@ def report(
         *findings.the_rest(decision.runs),
     ]
     verdict = f"### {icon} {word}: {prose(why)}"
-    summary, comment = (
-        within(LARGEST_BODY_BYTES, part, if_cut=_CUT) for part in (blocks, [verdict, *blocks])
-    )
-    return Report(clipped(f"{word}: {why}", LONGEST_TITLE), summary, comment)
+    summary, comment = (within(MAX_BODY_BYTES, part, if_cut=_CUT) for part in (blocks, [verdict, *blocks]))
+    return CheckReport(clipped(f"{word}: {why}", MAX_TITLE_CHARS), summary, comment)
 
 
 def _against(decision: Decision) -> str:
@@ -102,7 +100,7 @@ def _offline(decision: Decision) -> str:
     return f"no runner that is up has tested {listed(parts, most=3)}" if parts else "every runner offline"
 
 
-def _still_to_come(jobs: list[Owed]) -> str:
+def _still_to_come(jobs: list[PendingJob]) -> str:
     running = sum(job.state == "running" for job in jobs)
     counts = ((running, "running"), (len(jobs) - running, "queued"))
     return ", ".join(f"{counted(count, 'job')} {word}" for count, word in counts if count)

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 
 from gate.engine import cards
 from gate.engine.eligibility import WHY_EXCLUDED, devices_of
-from gate.engine.gating import Decision, ObligationKind, Owed, Standing, Status
+from gate.engine.gating import Decision, ObligationKind, ObligationState, ObligationStatus, PendingJob
 from gate.engine.records import BUILD, Run, Stack
 from gate.engine.records.changes import LOST_COVERAGE
 from gate.reports.markdown import bullets, clipped, grid, link, prose
 from gate.reports.phrases import natural, place
 from gate.reports.pull_request_findings import Links, blamed_tests
 
-MOST_ROWS, MOST_BACKENDS = 60, 10
-_WORDS: dict[Status, str] = {  # a cell that several share shows the first
+MAX_ROWS, MAX_BACKENDS = 60, 10
+_WORDS: dict[ObligationState, str] = {  # a cell that several share shows the first
     "failed": "❌ failed",
     "running": "⏳ running",
     "waiting": "⏳ queued",
@@ -30,7 +30,10 @@ _URGENCY = list(_WORDS)
 
 
 def matrix(decision: Decision, links: Links) -> str:
-    entries = [*_reached(decision), *((s, Standing(job.state)) for job in decision.owed for s in job.stacks)]
+    entries = [
+        *_reached(decision),
+        *((s, ObligationStatus(job.state)) for job in decision.owed for s in job.stacks),
+    ]
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for stack, standing in sorted(entries, key=lambda entry: _URGENCY.index(entry[1].status)):
         if stack.backend != BUILD:
@@ -39,8 +42,8 @@ def matrix(decision: Decision, links: Links) -> str:
     required = {
         (s.label, s.driver) for s, _ in entries for card in decision.policy.required if card.met_by(s)
     }
-    backends = sorted({backend for row in rows.values() for backend in row})[:MOST_BACKENDS]
-    shown = sorted(list(rows)[:MOST_ROWS], key=lambda key: (not key[1], natural(" ".join(key))))
+    backends = sorted({backend for row in rows.values() for backend in row})[:MAX_BACKENDS]
+    shown = sorted(list(rows)[:MAX_ROWS], key=lambda key: (not key[1], natural(" ".join(key))))
     body = [
         [
             _name(card) + " · required" * ((card, driver) in required),
@@ -49,11 +52,11 @@ def matrix(decision: Decision, links: Links) -> str:
         ]
         for card, driver in shown
     ]
-    more = f"\n\nAnd {len(rows) - MOST_ROWS:,} more." * (len(rows) > MOST_ROWS)
+    more = f"\n\nAnd {len(rows) - MAX_ROWS:,} more." * (len(rows) > MAX_ROWS)
     return grid(["Card", "Driver", *map(_name, backends)], body) + more if rows else ""
 
 
-def _reached(decision: Decision) -> list[tuple[Stack, Standing]]:
+def _reached(decision: Decision) -> list[tuple[Stack, ObligationStatus]]:
     """A processor that ran only gate's control was asked nothing, and so owes no answer."""
     return [
         (stack, one)
@@ -66,7 +69,7 @@ def _name(text: str) -> str:
     return prose(clipped(text, 80))
 
 
-def _cell(stack: Stack, standing: Standing, links: Links) -> str:
+def _cell(stack: Stack, standing: ObligationStatus, links: Links) -> str:
     icon, word = _WORDS[standing.status].split(" ", 1)
     if not (run := standing.run):
         return f"{icon} {word}"
@@ -96,7 +99,7 @@ def _counts(run: Run, stack: Stack) -> dict[str, int]:
 
 def outstanding(decision: Decision) -> str:
     lines = list(dict.fromkeys(_outstanding(decision)))
-    shown = lines[:MOST_ROWS] + [f"And {len(lines) - MOST_ROWS:,} more."] * (len(lines) > MOST_ROWS)
+    shown = lines[:MAX_ROWS] + [f"And {len(lines) - MAX_ROWS:,} more."] * (len(lines) > MAX_ROWS)
     return f"#### Waiting or untested\n\n{bullets(shown)}" if lines else ""
 
 
@@ -130,10 +133,10 @@ def _outstanding(decision: Decision) -> Iterator[str]:
         yield f"Wanted, but on no runner: {prose(', '.join(absent))}"
 
 
-def _job_name(job: Owed) -> str:
+def _job_name(job: PendingJob) -> str:
     return place(next((s for s in job.stacks if s.kind != "cpu"), job.stacks[0])) if job.stacks else job.name
 
 
-def _line(label: str, card: str, status: Status, reason: str) -> str:
+def _line(label: str, card: str, status: ObligationState, reason: str) -> str:
     word = _WORDS[status].partition(" ")[2]
     return f"{label} {prose(card)}: {word}" + f" ({prose(reason)})" * bool(reason.strip())

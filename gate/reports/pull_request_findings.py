@@ -17,7 +17,7 @@ from gate.reports.documents import Section, Table
 from gate.reports.markdown import bullets, clipped, code, folded, link, prose, quoted, table
 from gate.reports.phrases import messages, place
 
-MOST_OPEN, MOST_FAILURES, MOST_LINES = 3, 20, 12
+MAX_OPEN, MAX_FAILURES, MAX_LINES = 3, 20, 12
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ def failures(runs: Sequence[Run], links: Links) -> Iterator[str]:
         yield "#### New failures" if any(run.comparison for run in runs) else "#### Failures"
     blocks = [
         f"**{code(clipped(test))}** on {prose(listed(list(dict.fromkeys(places)), most=4))}\n\n{body}"
-        for (test, _), (body, places) in list(told.items())[:MOST_FAILURES]
+        for (test, _), (body, places) in list(told.items())[:MAX_FAILURES]
     ]
-    yield from blocks[:MOST_OPEN]
+    yield from blocks[:MAX_OPEN]
     yield from (
-        folded(f"Failure {n} of {len(told):,}", one) for n, one in enumerate(blocks, 1) if n > MOST_OPEN
+        folded(f"Failure {n} of {len(told):,}", one) for n, one in enumerate(blocks, 1) if n > MAX_OPEN
     )
-    if len(told) > MOST_FAILURES:
-        yield f"And {len(told) - MOST_FAILURES:,} more failures, in the run files."
+    if len(told) > MAX_FAILURES:
+        yield f"And {len(told) - MAX_FAILURES:,} more failures, in the run files."
 
 
 def _failures(run: Run, links: Links) -> Iterator[tuple[str, str, str, str]]:
@@ -87,7 +87,7 @@ def _failure(group: list[Result], why_new: str, run: Run, links: Links) -> str:
     reason, _, output = (first.reason or "").strip().partition("\n")
     lines = [f"**{first.outcome.capitalize()}:** {prose(reason)}"]
     if failure := first.failure:
-        lines += map(prose, failure_words.evidence(failure)[:MOST_LINES])
+        lines += map(prose, failure_words.evidence(failure)[:MAX_LINES])
     lines += [f"Also fails for {prose(listed([other.type for other in others]))}"] * bool(others)
     lines += [f"New, since {prose(why_new)}"] * bool(why_new)
     if failure and failure.file:
@@ -110,7 +110,7 @@ def bisections(found: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 
 
 def _section(section: Section) -> str:
-    notes = bullets(map(prose, section.notes[:MOST_LINES]))
+    notes = bullets(map(prose, section.notes[:MAX_LINES]))
     return "\n\n".join(filter(None, [f"**{prose(section.title)}**", notes, *map(table, section.tables)]))
 
 
@@ -122,8 +122,8 @@ def _changes(runs: Sequence[Run], kinds: frozenset[ChangeKind]) -> str:
         if one.kind in kinds
     ]
     rows.sort(key=lambda row: row[-1])
-    shown = table(Table("", ["Test", "Device", "Why", "Note"], rows[: speeds.MOST_ROWS]).trimmed())
-    more = f"\n\nAnd {len(rows) - speeds.MOST_ROWS:,} more." * (len(rows) > speeds.MOST_ROWS)
+    shown = table(Table("", ["Test", "Device", "Why", "Note"], rows[: speeds.MAX_ROWS]).trimmed())
+    more = f"\n\nAnd {len(rows) - speeds.MAX_ROWS:,} more." * (len(rows) > speeds.MAX_ROWS)
     return shown + more if rows else ""
 
 
@@ -153,7 +153,7 @@ def _speeds(runs: Sequence[Run]) -> Iterator[str]:
             yield folded("The cells that moved", shown) if grids and all(c.sweep for c in moved) else shown
         if compared.ratios:
             ratios = sorted(compared.ratios, key=lambda ratio: not ratio.blocking)
-            yield table(speeds.ratio_table(ratios[: speeds.MOST_ROWS]))
+            yield table(speeds.ratio_table(ratios[: speeds.MAX_ROWS]))
         if compared.resources:
             yield table(speeds.resource_table(compared.resources))
 

@@ -9,10 +9,10 @@ from gate.engine.records.timings import Benchmark, Ratio, Sweep
 from gate.engine.words import counted, listed
 from gate.reports.documents import Coloured, Section, Table
 
-MOST_ROWS = 25
-MOST_GRID_COLUMNS, MOST_GRID_ROWS = 12, 40
+MAX_ROWS = 25
+MAX_GRID_COLUMNS, MAX_GRID_ROWS = 12, 40
 _MARKS = {"slower": " slower", "faster": " faster", "inconclusive": " ?", "same": ""}
-Label = TypeVar("Label")
+AxisLabel = TypeVar("AxisLabel")
 
 
 def scale_for(value: float, unit: str) -> tuple[float, str]:
@@ -53,7 +53,7 @@ def cut_title(title: str, left_out: int) -> str:
     return title + f" (and {left_out:,} more in the run file)" * bool(left_out)
 
 
-def cell_table(title: str, cells: Sequence[Benchmark], *, most: int = MOST_ROWS) -> Table:
+def cell_table(title: str, cells: Sequence[Benchmark], *, most: int = MAX_ROWS) -> Table:
     rows = [
         [
             cell.name,
@@ -95,9 +95,9 @@ def _grid(cells: list[Benchmark]) -> Iterator[Table]:
     across = "batch" if "batch" in every else axes[-1]
     down = [axis for axis in axes if axis != across] or [axis for axis in every if axis != across][:1]
     placed = {(tuple(c.axes.get(axis, "") for axis in down), c.axes.get(across, "")): c for c in cells}
-    rows, more_rows = _most_telling([(row, cell) for (row, _), cell in placed.items()], MOST_GRID_ROWS)
+    rows, more_rows = _most_telling([(row, cell) for (row, _), cell in placed.items()], MAX_GRID_ROWS)
     columns, more_columns = _most_telling(
-        [(col, cell) for (_, col), cell in placed.items()], MOST_GRID_COLUMNS
+        [(col, cell) for (_, col), cell in placed.items()], MAX_GRID_COLUMNS
     )
     body = [[*row, *(_entry(placed.get((row, column))) for column in columns)] for row in rows]
     units = {"time" if cell.unit == "s" else cell.unit for cell in cells}
@@ -107,7 +107,7 @@ def _grid(cells: list[Benchmark]) -> Iterator[Table]:
     yield Table(title, [*down, *(f"{across} {column}" for column in columns)], body)
 
 
-def _most_telling(labelled: list[tuple[Label, Benchmark]], most: int) -> tuple[list[Label], int]:
+def _most_telling(labelled: list[tuple[AxisLabel, Benchmark]], most: int) -> tuple[list[AxisLabel], int]:
     """Labels in their own order, and how many are left out. Slower cells are kept first, then faster ones."""
     every = dict.fromkeys(label for label, _ in labelled)
     ranked = sorted(
@@ -158,7 +158,7 @@ def resource_table(resources: Sequence[Resources]) -> Table:
     def growth(one: Resources) -> list[int]:
         return [(before or 0) - (after or 0) for before, after in (one.spill_bytes, one.registers)]
 
-    shown = sorted(resources, key=growth)[:MOST_ROWS]
+    shown = sorted(resources, key=growth)[:MAX_ROWS]
     rows = [[one.test, one.architecture, moved(one.registers), moved(one.spill_bytes)] for one in shown]
     title = cut_title("Registers and spills", len(resources) - len(rows))
     return Table(title, ["Kernel", "Architecture", "Registers", "Spilled bytes"], rows)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from gate.engine.errors import UsageError
-from gate.engine.history.support import Row, Support
+from gate.engine.history.support import Support, SupportRow
 from gate.reports import phrases
 from gate.reports.documents import Section, Table, markdown_literal, render
 
@@ -62,7 +62,7 @@ def document(support: Support) -> list[Section]:
     return filled
 
 
-def _section(title: str, rows: Sequence[Row], *notes: str, mark_stale: bool = False) -> Section:
+def _section(title: str, rows: Sequence[SupportRow], *notes: str, mark_stale: bool = False) -> Section:
     compiled = all(row.kind == "compiled" for row in rows)
     columns = ["Card", "Architecture", "Backend", "Compilers" if compiled else "Drivers", "Status", "Reason"]
     body = [
@@ -77,13 +77,13 @@ def _section(title: str, rows: Sequence[Row], *notes: str, mark_stale: bool = Fa
     return Section(title, list(notes), [table.trimmed() if compiled else table])
 
 
-def _name(row: Row) -> str:
+def _name(row: SupportRow) -> str:
     if row.kind == "compiled":
         return ""
     return f"{row.card} (software device)" if row.kind == "software" else row.card
 
 
-def _nowhere(rows: Sequence[Row]) -> list[str]:
+def _nowhere(rows: Sequence[SupportRow]) -> list[str]:
     notes = []
     for card in sorted({row.card for row in rows} - {row.card for row in rows if row.can_run}):
         backends = sorted({row.backend for row in rows if row.card == card})

@@ -11,16 +11,16 @@ from rich.text import Text
 from gate.engine.cases import Case
 from gate.engine.devices import Device
 from gate.engine.records import FAILING, ExitCode, Outcome, Result, Run, Stack, Untested
-from gate.engine.words import SOFTWARE_NOTE, counted, listed
+from gate.engine.words import PLACEHOLDER, SOFTWARE_NOTE, counted, listed
 from gate.reports import failures
 from gate.reports.documents import Table, one_line, show_table, styled, terminal
 from gate.reports.phrases import BACKEND_ADVICE, describe_counts, left_out, messages
-from gate.starter import PLACEHOLDER, PLACEHOLDER_NOTE
+from gate.starter import PLACEHOLDER_NOTE
 
 if TYPE_CHECKING:
     from gate.runners.replay import Replayed
 
-MOST_TESTS_NAMED = 4
+MAX_TESTS_NAMED = 4
 
 
 def show_run(run: Run, root: Path) -> None:
@@ -71,8 +71,8 @@ def _name_tests(results: list[Result]) -> str:
     if len(results) == 1:
         return results[0].test
     names = list(dict.fromkeys(result.test.removesuffix(f"[{result.type}]") for result in results))
-    more = f" and {len(names) - MOST_TESTS_NAMED} more" if len(names) > MOST_TESTS_NAMED else ""
-    return f"{', '.join(names[:MOST_TESTS_NAMED])}{more} ({len(results)} tests)"
+    more = f" and {len(names) - MAX_TESTS_NAMED} more" if len(names) > MAX_TESTS_NAMED else ""
+    return f"{', '.join(names[:MAX_TESTS_NAMED])}{more} ({len(results)} tests)"
 
 
 def _device_rows(run: Run) -> Iterator[list[str]]:

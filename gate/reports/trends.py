@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Sequence
 from datetime import date
 
-from gate.engine.history.trends import Reading, Trend
+from gate.engine.history.trends import Trend, TrendPoint
 from gate.reports import phrases, speeds
 from gate.reports.documents import Table
 from gate.reports.plots import Mark, Plot, figure
 
-MOST_VALUES = 5
-MOST_PLOTS = 100
+MAX_VALUES = 5
+MAX_PLOTS = 100
 _TITLES = {"measured": "Benchmarks", "reported": "Reported benchmarks, which get no verdict"}
 
 
@@ -25,18 +25,18 @@ def tables(trends: Sequence[Trend], today: date) -> list[Table]:
     ]
 
 
-def _by_driver(trend: Trend) -> Iterator[list[Reading]]:
+def _by_driver(trend: Trend) -> Iterator[list[TrendPoint]]:
     """Each driver that ran the newest code has a row, which takes in the drivers that no longer run."""
     current = {reading.driver for reading in trend.readings if reading.code == trend.readings[-1].code}
     for driver in sorted(current, key=phrases.natural):
         yield [reading for reading in trend.readings if reading.driver not in current - {driver}]
 
 
-def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
+def _row(trend: Trend, readings: Sequence[TrendPoint], today: date) -> list[str]:
     last = readings[-1]
     scale, unit = speeds.scale_for(last.value, trend.unit)
-    values = ", ".join(figure(reading.value / scale) for reading in readings[-MOST_VALUES:])
-    clocks = [speeds.clock(reading.clock_mhz).removesuffix(" MHz") for reading in readings[-MOST_VALUES:]]
+    values = ", ".join(figure(reading.value / scale) for reading in readings[-MAX_VALUES:])
+    clocks = [speeds.clock(reading.clock_mhz).removesuffix(" MHz") for reading in readings[-MAX_VALUES:]]
     return [
         *(trend.name, trend.backend, last.driver, f"{values} {unit}".strip()),
         f"{', '.join(clock or 'unknown' for clock in clocks)} MHz" if any(clocks) else "",
@@ -46,7 +46,7 @@ def _row(trend: Trend, readings: Sequence[Reading], today: date) -> list[str]:
     ]
 
 
-def _notes(trend: Trend, readings: Sequence[Reading]) -> Iterator[str]:
+def _notes(trend: Trend, readings: Sequence[TrendPoint]) -> Iterator[str]:
     last = readings[-1]
     yield last.note
     if last.accepted:
@@ -61,7 +61,7 @@ def _notes(trend: Trend, readings: Sequence[Reading]) -> Iterator[str]:
 
 
 def plots(trends: Sequence[Trend]) -> list[Plot]:
-    return [_plot(trend) for trend in trends if len(trend.readings) > 1][:MOST_PLOTS]
+    return [_plot(trend) for trend in trends if len(trend.readings) > 1][:MAX_PLOTS]
 
 
 def _plot(trend: Trend) -> Plot:

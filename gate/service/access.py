@@ -4,7 +4,7 @@ from fastapi import HTTPException, Request
 from fastapi.security import HTTPBearer
 
 from gate.db.service import repositories, tokens
-from gate.db.service.repositories import Repository
+from gate.db.service.repositories import RepositoryRow
 from gate.db.service.tokens import Role, Token
 from gate.service.context import Service
 
@@ -34,14 +34,14 @@ def reader(service: Service, request: Request) -> Token | None:
     return reader_of(service, bearer(request) or request.cookies.get(COOKIE, ""))
 
 
-def visible(service: Service, request: Request) -> list[Repository]:
+def visible(service: Service, request: Request) -> list[RepositoryRow]:
     token = reader(service, request)
     with service.database.reading() as connection:
         served = [one for one in repositories.listing(connection) if service.served(one.name)]
     return [one for one in served if not one.private or (token and token.covers(one.name))]
 
 
-def readable(service: Service, request: Request, spelling: str) -> Repository | None:
+def readable(service: Service, request: Request, spelling: str) -> RepositoryRow | None:
     """None both for a private repository and for an unknown one, so that nobody can tell them apart."""
     return next((one for one in visible(service, request) if one.name.lower() == spelling.lower()), None)
 

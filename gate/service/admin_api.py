@@ -5,18 +5,18 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from sqlalchemy import Connection
 
-from gate.checks.commands import Bisection
+from gate.checks.commands import BisectCommand
 from gate.db.runs import load_in
 from gate.db.service import jobs, tables, targets, tasks, turns
-from gate.db.service.jobs import Job
+from gate.db.service.jobs import JobRow
 from gate.db.service.targets import Target
 from gate.db.service.tokens import Token
 from gate.engine.bisection.answers import CommitBisection
 from gate.engine.errors import UsageError
-from gate.engine.gating import Runner, decide
+from gate.engine.gating import RunnerStatus, decide
 from gate.engine.policy import Policy
 from gate.engine.records import ExitCode
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 from gate.reports.pull_request import report
 from gate.service import access, bisecting
 from gate.service.asking import JobStatus, Rerun
@@ -48,7 +48,9 @@ def router(service: Service) -> APIRouter:
             return [_status(service, connection, job) for job in queued]
 
     @routes.post("/repositories/{owner}/{name}/bisections")
-    def bisect(owner: str, name: str, asked: Bisection, token: Annotated[Token, Depends(admin)]) -> JobStatus:
+    def bisect(
+        owner: str, name: str, asked: BisectCommand, token: Annotated[Token, Depends(admin)]
+    ) -> JobStatus:
         """Queue a commit bisection."""
         repository = allowed(token, f"{owner}/{name}")
         with service.database.reading() as connection:
@@ -87,8 +89,10 @@ def _target(connection: Connection, repository: str, pr: int | None) -> Target:
     return found[0]
 
 
-def _status(service: Service, connection: Connection, job: Job) -> JobStatus:
-    status = JobStatus(number=job.number, card=Rig.of(job.stacks).label or job.card, state=job.state)
+def _status(service: Service, connection: Connection, job: JobRow) -> JobStatus:
+    status = JobStatus(
+        number=job.number, card=HardwareConfig.of(job.stacks).label or job.card, state=job.state
+    )
     if job.state in jobs.OPEN:
         return status
     if job.bisection:
@@ -101,7 +105,7 @@ def _status(service: Service, connection: Connection, job: Job) -> JobStatus:
     # It answers for one job, so it owes no card, and no backend that its machine lacks.
     elsewhere = [one.backend for one in run.untested]
     policy = Policy(folder=run.folder, optional_backends=elsewhere, settings_digest=None)
-    runner = Runner(status.card, "listed", [run])
+    runner = RunnerStatus(status.card, "listed", [run])
     decision = decide(job.head, policy, [runner], accepted=accepted(connection, target))
     title, url = report(decision).title, service.settings.page(job.repository, "runs", run.id)
     return status.model_copy(update={"summary": title, "exit_code": decision.exit_code, "url": url})

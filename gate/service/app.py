@@ -21,7 +21,7 @@ from gate.service.context import Service
 log = logging.getLogger("gate.service")
 
 
-class _App(FastAPI):
+class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
         if not self.openapi_schema:
             wanted: list[Any] = [(model, "validation") for model in runner_api.BODIES]
@@ -47,8 +47,8 @@ class _NotStored:
 
 def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load scripts from elsewhere, so only /openapi.json is served.
-    app = _App(title="gate", version=version("gpu-kernel-gate"), docs_url=None, redoc_url=None)
-    app.add_middleware(bodies.Limited)
+    app = _Application(title="gate", version=version("gpu-kernel-gate"), docs_url=None, redoc_url=None)
+    app.add_middleware(bodies.BodyLimit)
     app.add_middleware(_NotStored)
     app.add_exception_handler(DatabaseError, _unavailable)
     for kind, status in {UsageError: 422, GitHubError: 502, ClientDisconnect: 400}.items():

@@ -9,19 +9,19 @@ from typing import get_args
 
 from gate.db.connection import DatabaseError
 from gate.db.service import leases, tasks, turns
-from gate.db.service.tasks import Batch, Kind, Task
+from gate.db.service.tasks import Task, TaskBatch, TaskKind
 from gate.github.client import GitHub
 from gate.github.errors import GitHubError, RateLimited
 from gate.github.limits import SECONDARY_WAIT_S
 from gate.service.context import Service
 from gate.service.planning import Planner, publication
-from gate.service.publishing import Publishing
-from gate.service.syncing import Syncing
-from gate.service.turn import Turn, TurnLost
+from gate.service.publishing import CheckPublisher
+from gate.service.syncing import GitHubSync
+from gate.service.turn import LeaderLease, LeadershipLost
 
-LONGEST_BACKOFF_POLLS = 15
+MAX_BACKOFF_POLLS = 15
 STOP_WITHIN_S = 10
-_LOCAL: tuple[Kind, ...] = ("plan", "retest")  # these go on while GitHub has told us to wait
+_LOCAL: tuple[TaskKind, ...] = ("plan", "retest")  # these go on while GitHub has told us to wait
 
 log = logging.getLogger("gate.service")
 
@@ -29,7 +29,7 @@ log = logging.getLogger("gate.service")
 class Background:
     def __init__(self, service: Service) -> None:
         self._service, self._settings, self._stop = service, service.settings, threading.Event()
-        self.turn = Turn(service, self._stop)
+        self.turn = LeaderLease(service, self._stop)
         self._next_poll_s = self._next_sweep_s = 0.0
 
     @contextmanager
@@ -68,7 +68,7 @@ class Background:
 
     def step(self) -> bool:
         """Do one task. Returns False if there was none for this replica."""
-        with suppress(TurnLost):
+        with suppress(LeadershipLost):
             if self.turn.take():
                 self._keep_house()
                 if batch := self._next():
@@ -93,23 +93,23 @@ class Background:
 
     def ask_for_polls(self) -> None:
         """Planning again notices runners that have gone silent or lost their tokens."""
-        kinds: tuple[Kind, ...] = ("poll", "plan")
+        kinds: tuple[TaskKind, ...] = ("poll", "plan")
         work = [Task(name, kind) for name in self._settings.repositories for kind in kinds]
         with self.turn.writing() as connection:
             tasks.add_unless_waiting(connection, *work)
             tasks.forget_old_deliveries(connection)
 
-    def _next(self) -> Batch | None:
+    def _next(self) -> TaskBatch | None:
         with self._service.database.reading() as connection:
             online = self._service.github and not turns.is_paused(connection)
             return tasks.next_due(
-                connection, get_args(Kind) if online else _LOCAL, self._settings.repositories
+                connection, get_args(TaskKind) if online else _LOCAL, self._settings.repositories
             )
 
-    def _attempt(self, batch: Batch) -> None:
+    def _attempt(self, batch: TaskBatch) -> None:
         try:
             self._do(batch.task)
-        except (TurnLost, DatabaseError):
+        except (LeadershipLost, DatabaseError):
             with self._service.database.changing() as connection:  # if this works, the task was at fault
                 tasks.postpone(connection, batch, self._backoff_s(batch), "it was interrupted")
             raise
@@ -119,11 +119,11 @@ class Background:
             with self._service.database.changing() as connection:
                 tasks.finish(connection, batch)
 
-    def _backoff_s(self, batch: Batch) -> float:
-        longest_s = LONGEST_BACKOFF_POLLS * self._settings.poll_s
+    def _backoff_s(self, batch: TaskBatch) -> float:
+        longest_s = MAX_BACKOFF_POLLS * self._settings.poll_s
         return min(self._settings.tick_s * 2.0 ** min(batch.failures, 20), longest_s)
 
-    def _postpone(self, batch: Batch, error: Exception) -> None:
+    def _postpone(self, batch: TaskBatch, error: Exception) -> None:
         wait_s = self._backoff_s(batch)
         with self._service.database.changing() as connection:
             if isinstance(error, RateLimited):
@@ -147,7 +147,7 @@ class Background:
                 planner.plan_all()
 
     def _with_github(self, task: Task, github: GitHub) -> None:
-        syncing = Syncing(self._service, github, self.turn, task.repository)
+        syncing = GitHubSync(self._service, github, self.turn, task.repository)
         match task.kind:
             case "poll":
                 syncing.poll()
@@ -160,4 +160,4 @@ class Background:
             case "rerun":
                 syncing.rerun(task.subject)
             case "publish":
-                Publishing(self._service, github, self.turn, task.repository).publish(task.subject)
+                CheckPublisher(self._service, github, self.turn, task.repository).publish(task.subject)

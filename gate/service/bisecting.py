@@ -2,24 +2,24 @@
 
 from sqlalchemy import Connection
 
-from gate.checks.commands import Bisection
+from gate.checks.commands import BisectCommand
 from gate.db.runs import load_in
 from gate.db.service import jobs, repositories, targets
 from gate.db.service.targets import Target
 from gate.engine import rigs
 from gate.engine.errors import UsageError
-from gate.engine.leases import Order
+from gate.engine.leases import JobSpec
 from gate.engine.selection import matcher
 from gate.engine.words import listed
 from gate.github.client import GitHub
-from gate.github.errors import Refused
+from gate.github.errors import GitHubRefused
 from gate.service.context import Service
 from gate.service.planning import Planner, needs_approval, unapproved
 
 
 def order_for(
-    service: Service, github: GitHub, repository: str, asked: Bisection, pull: Target | None
-) -> Order:
+    service: Service, github: GitHub, repository: str, asked: BisectCommand, pull: Target | None
+) -> JobSpec:
     """The good end is taken back to its merge base with the bad one, so only the bad one needs vetting."""
     matcher(asked.selection)
     good, bad = asked.good or (pull and pull.base), asked.bad or (pull and pull.head)
@@ -28,13 +28,13 @@ def order_for(
     try:
         bad = github.merge_base(repository, bad, bad)
         good = github.merge_base(repository, good, bad)
-    except Refused as error:
+    except GitHubRefused as error:
         if error.status not in (404, 422):
             raise
         raise UsageError(f"{repository} has no history that holds both {good} and {bad}") from None
     if good == bad:
         raise UsageError(f"the good commit must come before the bad one, {bad[:7]}")
-    return Order(
+    return JobSpec(
         kind="bisect",
         repository=repository,
         folder=service.settings.folder_of(repository),
@@ -63,7 +63,7 @@ def _is_from_a_fork(service: Service, github: GitHub, repository: str, commit: s
     raise UsageError(f"{commit[:7]} is neither on the main branch nor the head of a pull request")
 
 
-def queue(planner: Planner, order: Order, card: str, *, reason: str) -> int:
+def queue(planner: Planner, order: JobSpec, card: str, *, reason: str) -> int:
     """Where several cards fit the name, it goes to one on which the bad commit has failed."""
     fitting = rigs.named(card, planner.rigs(fork=order.fork))
     failing = _failing_rigs(planner.connection, order) if fitting[1:] else {fitting[0].key}
@@ -74,7 +74,7 @@ def queue(planner: Planner, order: Order, card: str, *, reason: str) -> int:
     return jobs.add(planner.connection, order, chosen[0], target=None, queue_s=queue_s, reason=reason)
 
 
-def _failing_rigs(connection: Connection, order: Order) -> set[str]:
+def _failing_rigs(connection: Connection, order: JobSpec) -> set[str]:
     known = targets.at(connection, order.repository, order.head)
     done = (job for target in known for job in jobs.of_target(connection, target.number))
     return {job.rig for job in done if job.run and (run := load_in(connection, job.run)) and run.failed}

@@ -5,21 +5,21 @@ from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from gate.engine.leases import LARGEST_RESULT_BYTES
+from gate.engine.leases import MAX_RESULT_BYTES
 
-LARGEST_WEBHOOK_BYTES = 25 << 20  # GitHub sends none that is larger
-LARGEST_OFFER_BYTES = 4 << 20
-LARGEST_OTHER_BYTES = 64 << 10
+MAX_WEBHOOK_BYTES = 25 << 20  # GitHub sends none that is larger
+MAX_OFFER_BYTES = 4 << 20
+MAX_OTHER_BYTES = 64 << 10
 
 
 def limit_of(path: str) -> int:
     if path.startswith("/api/leases/") and path.endswith("/result"):
-        return LARGEST_RESULT_BYTES
-    named = {"/webhook": LARGEST_WEBHOOK_BYTES, "/api/runner/claim": LARGEST_OFFER_BYTES}
-    return named.get(path, LARGEST_OTHER_BYTES)
+        return MAX_RESULT_BYTES
+    named = {"/webhook": MAX_WEBHOOK_BYTES, "/api/runner/claim": MAX_OFFER_BYTES}
+    return named.get(path, MAX_OTHER_BYTES)
 
 
-class Limited:
+class BodyLimit:
     """Refuses a body by its stated length, or as soon as too much of it has come."""
 
     def __init__(self, app: ASGIApp) -> None:

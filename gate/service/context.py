@@ -6,17 +6,17 @@ from typing import Self
 from gate.db.connection import Database
 from gate.db.service import repositories
 from gate.github.client import GitHub
-from gate.service.settings import Settings
+from gate.service.settings import ServerSettings
 
 
 @dataclass(frozen=True)
 class Service:
-    settings: Settings
+    settings: ServerSettings
     database: Database
     github: GitHub | None = None
 
     @classmethod
-    def open(cls, settings: Settings, database: Database, github: GitHub | None = None) -> Self:
+    def open(cls, settings: ServerSettings, database: Database, github: GitHub | None = None) -> Self:
         with database.writing() as connection:
             names = repositories.register(connection, settings.repositories)
         return cls(replace(settings, repositories=tuple(names)), database, github)

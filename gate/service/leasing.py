@@ -7,25 +7,25 @@ from sqlalchemy import Connection
 
 from gate.db.runs import store_in
 from gate.db.service import jobs, leases, offers, repositories, tables, tasks
-from gate.db.service.jobs import Job
+from gate.db.service.jobs import JobRow
 from gate.db.service.tasks import Task
 from gate.db.service.tokens import Token
 from gate.engine.acceptance import accepting
 from gate.engine.errors import UsageError
-from gate.engine.leases import Claim, Heartbeat, JobResult, Lease, Offer, Order, Slot
+from gate.engine.leases import Heartbeat, JobResult, JobSpec, Lease, LeaseReply, Offer, Slot
 from gate.engine.records import Run
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 from gate.service import results
 from gate.service.context import Service
 from gate.service.planning import publication
 
 
-def check(service: Service, token: Token, offer: Offer) -> Claim:
+def check(service: Service, token: Token, offer: Offer) -> LeaseReply:
     served = {given: service.served(given) for given in offer.repositories}
-    return Claim(unserved=[given for given, name in served.items() if not (name and token.covers(name))])
+    return LeaseReply(unserved=[given for given, name in served.items() if not (name and token.covers(name))])
 
 
-def claim(service: Service, token: Token, offer: Offer) -> Claim:
+def claim(service: Service, token: Token, offer: Offer) -> LeaseReply:
     if len({slot.name for slot in offer.slots}) < len(offer.slots):
         raise UsageError("two slots have the same name")
     allowed = sorted(
@@ -37,7 +37,7 @@ def claim(service: Service, token: Token, offer: Offer) -> Claim:
         if offers.greet(connection, token.number) != standing.digest:
             _record(connection, token, standing)
         taken = (_lease(service, connection, token, standing, slot) for slot in offer.slots if slot.free)
-        return Claim(leases=list(filter(None, taken)), unserved=check(service, token, offer).unserved)
+        return LeaseReply(leases=list(filter(None, taken)), unserved=check(service, token, offer).unserved)
 
 
 def _record(connection: Connection, token: Token, offer: Offer) -> None:
@@ -53,7 +53,7 @@ def _lease(service: Service, connection: Connection, token: Token, offer: Offer,
         connection,
         token.number,
         slot.name,
-        rig=Rig(tuple(slot.stacks)),
+        rig=HardwareConfig(tuple(slot.stacks)),
         repositories=offer.repositories,
         forks=offer.takes_forks,
         lease_s=settings.lease_s,
@@ -63,7 +63,7 @@ def _lease(service: Service, connection: Connection, token: Token, offer: Offer,
         return None
     tasks.add(connection, publication(job))
     return Lease(
-        id=job.lease, slot=slot.name, lease_s=settings.lease_s, order=Order.model_validate(job.order)
+        id=job.lease, slot=slot.name, lease_s=settings.lease_s, order=JobSpec.model_validate(job.order)
     )
 
 
@@ -86,8 +86,8 @@ def report(service: Service, token: Token, lease: str, result: JobResult) -> Non
         whole = result.bisection or (result.run and result.run.complete)
         if job.state in ("done", "error") or (job.state not in jobs.OPEN and not whole):
             return
-        order = Order.model_validate(job.order)
-        results.check(result, order, Rig.of(job.stacks))
+        order = JobSpec.model_validate(job.order)
+        results.check(result, order, HardwareConfig.of(job.stacks))
         run = _store(connection, accepting(result.run, order.accepted)) if result.run else None
         repositories.keep_cases(connection, job.repository, cases)
         leases.finish(connection, job, run=run, bisection=result.bisection, error=result.error)
@@ -103,7 +103,7 @@ def _store(connection: Connection, run: Run) -> str:
     return run.id
 
 
-def _held(connection: Connection, token: Token, lease: str) -> Job:
+def _held(connection: Connection, token: Token, lease: str) -> JobRow:
     if not (lease.isalnum() and (job := leases.held(connection, token.number, lease))):
         raise HTTPException(409, "the lease is not, or is no longer, this runner's")
     return job

@@ -4,27 +4,27 @@ from dataclasses import dataclass
 from functools import cache, partial
 
 from gate.checks import commands
-from gate.checks.commands import Command
+from gate.checks.commands import SlashCommand
 from gate.db.connection import DatabaseError
 from gate.db.service import pulls
-from gate.db.service.pulls import Given
+from gate.db.service.pulls import CommandRow
 from gate.db.service.targets import Target
 from gate.engine.errors import UsageError
-from gate.engine.leases import Order
+from gate.engine.leases import JobSpec
 from gate.engine.words import counted
 from gate.github.client import GitHub
 from gate.github.items import Comment
 from gate.service import bisecting
 from gate.service.context import Service
 from gate.service.planning import Planner
-from gate.service.turn import Turn
+from gate.service.turn import LeaderLease
 
 
 @dataclass
-class Obeying:
+class CommandHandler:
     service: Service
     github: GitHub
-    turn: Turn
+    turn: LeaderLease
     target: Target
     pr: int
 
@@ -43,7 +43,7 @@ class Obeying:
                 if (comment.id, number) not in done:
                     self._obey(comment, number, line, allowed=can_write(comment.author))
 
-    def _withdraw(self, given: Given) -> None:
+    def _withdraw(self, given: CommandRow) -> None:
         why = "the comment was edited or deleted, or its author has lost write access"
         reply = f"{given.author}'s {given.verb} no longer holds: {why}."
         with self.turn.writing() as connection:
@@ -51,7 +51,7 @@ class Obeying:
 
     def _obey(self, comment: Comment, number: int, line: str, *, allowed: bool) -> None:
         """A command's effect is stored together with the note that it was obeyed."""
-        repository, given = self.target.repository, partial(Given, comment.id, number, comment.author)
+        repository, given = self.target.repository, partial(CommandRow, comment.id, number, comment.author)
         try:
             if not allowed:
                 raise UsageError("it needs write access to the repository")
@@ -65,7 +65,9 @@ class Obeying:
                 head = command.commit or self.target.head
                 if head != self.target.head:  # its own note is shown only if that commit comes back
                     stale = f"{reply} That is not the newest commit, which is {self.target.head}."
-                    note = Given(comment.id, -1 - number, comment.author, "", self.target.head, "", stale)
+                    note = CommandRow(
+                        comment.id, -1 - number, comment.author, "", self.target.head, "", stale
+                    )
                     pulls.record(connection, repository, self.pr, note)
                 pulls.record(connection, repository, self.pr, given(command.verb, head, command.text, reply))
         except DatabaseError:
@@ -75,7 +77,7 @@ class Obeying:
             with self.turn.writing() as connection:
                 pulls.record(connection, repository, self.pr, given("", self.target.head, "", reply))
 
-    def _carry_out(self, planner: Planner, command: Command, order: Order | None, author: str) -> str:
+    def _carry_out(self, planner: Planner, command: SlashCommand, order: JobSpec | None, author: str) -> str:
         reason = f"{author} asked for it"
         if order and command.bisection:
             bisecting.queue(planner, order, command.bisection.card, reason=reason)

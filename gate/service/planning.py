@@ -10,20 +10,20 @@ from sqlalchemy import ColumnElement, Connection
 from gate.checks.target import CheckTarget
 from gate.db import comparisons
 from gate.db.service import jobs, leases, offers, pulls, sql, tables, targets, tasks
-from gate.db.service.jobs import OPEN, Job, StopReason
+from gate.db.service.jobs import OPEN, JobRow, StopReason
 from gate.db.service.targets import Retired, Target
 from gate.db.service.tasks import Task
 from gate.engine import rigs
 from gate.engine.errors import UsageError
-from gate.engine.leases import Order
+from gate.engine.leases import JobSpec
 from gate.engine.policy import Policy
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 from gate.service.context import Service
 
 _JOB = tables.jobs.c
 
 
-def publication(of: Target | Job) -> Task:
+def publication(of: Target | JobRow) -> Task:
     """All news of one pull request is one task."""
     return Task(of.repository, "publish", f"pr/{of.pr}" if of.pr else f"commit/{of.head}")
 
@@ -69,7 +69,11 @@ class Planner:
             self._cancel("unapproved", _JOB.target == target.number, _JOB.state.in_(OPEN))
             return
         offered, required = self.rigs(fork=target.fork), Policy.model_validate(target.policy).required
-        absent = [Rig(wanted=card.label) for card in required if not any(rig.meets(card) for rig in offered)]
+        absent = [
+            HardwareConfig(wanted=card.label)
+            for card in required
+            if not any(rig.meets(card) for rig in offered)
+        ]
         have = self._without_orphans(target, {rig.identity for rig in (*offered, *absent)})
         # A new optional card does not reopen every old pull request.
         recent = sql.now(self.connection) - target.created_s < self.service.settings.queue_s
@@ -88,7 +92,7 @@ class Planner:
             self._cancel("cards_changed", _JOB.number.in_(orphans), untaken)
         return {job.identity for job in own if job.number not in orphans}
 
-    def _under_this_policy(self, target: Target) -> list[Job]:
+    def _under_this_policy(self, target: Target) -> list[JobRow]:
         """Its jobs. One under an earlier policy can no longer pass it, so it is cancelled or done anew."""
         policy = Policy.model_validate(target.policy)
         own = [job for job in jobs.of_target(self.connection, target.number) if job.state != "cancelled"]
@@ -136,19 +140,21 @@ class Planner:
             earlier = (_JOB.target == target.number, _JOB.state == "queued", _JOB.pinned)
             self._cancel("stack_changed", *earlier, _JOB.runner == runner, _JOB.slot == slot)
             reason = f"the stack of {offered.runner_name} changed"
-            self._add(target, Rig.of(offered.stacks), reason=reason, pin=(runner, slot))
+            self._add(target, HardwareConfig.of(offered.stacks), reason=reason, pin=(runner, slot))
             tasks.add(self.connection, publication(target))
 
-    def rigs(self, *, fork: bool) -> list[Rig]:
+    def rigs(self, *, fork: bool) -> list[HardwareConfig]:
         return offers.rigs(self._offered, self.repository, fork=fork)
 
     def _cancel(self, why: StopReason, *conditions: ColumnElement[bool]) -> None:
         leases.end(self.connection, "cancelled", why, *conditions)
 
-    def _add(self, target: Target, rig: Rig, *, reason: str = "", pin: tuple[int, str] | None = None) -> int:
+    def _add(
+        self, target: Target, rig: HardwareConfig, *, reason: str = "", pin: tuple[int, str] | None = None
+    ) -> int:
         settings, compared = self.service.settings, target.event != "main"
         policy = Policy.model_validate(target.policy)
-        order = Order(
+        order = JobSpec(
             kind="compare" if compared else "run",
             repository=self.repository,
             folder=policy.folder,
@@ -174,12 +180,12 @@ class Planner:
             pin=pin,
         )
 
-    def margins_on(self, rig: Rig) -> dict[str, dict[str, float]]:
+    def margins_on(self, rig: HardwareConfig) -> dict[str, dict[str, float]]:
         own = {stack.card for stack in rig.stacks}
         return {card: cells for card, cells in self._margins.items() if card in own}
 
     @cached_property
-    def _offered(self) -> list[offers.Offered]:
+    def _offered(self) -> list[offers.OfferedSlot]:
         return offers.listing(self.connection, within_s=self.service.settings.forget_s)
 
     @cached_property

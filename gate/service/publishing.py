@@ -12,8 +12,8 @@ from gate.db.service.tasks import Task
 from gate.github.checks import Check
 from gate.github.client import GitHub
 from gate.service.context import Service
-from gate.service.situations import situation
-from gate.service.turn import Turn
+from gate.service.situations import commit_status
+from gate.service.turn import LeaderLease
 
 _UNFINISHED = ("pending", "approval", "unknown")
 
@@ -26,10 +26,10 @@ class _Post:
 
 
 @dataclass
-class Publishing:
+class CheckPublisher:
     service: Service
     github: GitHub
-    turn: Turn
+    turn: LeaderLease
     repository: str
 
     def publish(self, subject: str) -> None:
@@ -63,7 +63,7 @@ class Publishing:
         ]
         involved = {one.number: one for one in (*sharing, target)}
         settings, settled = self.service.settings, self.turn.settled
-        found = {n: situation(connection, settings, one, settled=settled) for n, one in involved.items()}
+        found = {n: commit_status(connection, settings, one, settled=settled) for n, one in involved.items()}
         own, checked = found[target.number], target.state == "current" or target.check.get("state")
         said = hashlib.sha256(repr((found, target.state, settings.public_url)).encode()).hexdigest()
         if said == target.check.get("said") or not (checked or own.notes or own.bisections):

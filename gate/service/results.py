@@ -9,12 +9,12 @@ from gate.engine import cards
 from gate.engine.bisection.answers import CommitBisection
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.errors import UsageError
-from gate.engine.leases import LARGEST_CASE_BYTES, JobResult, Order
+from gate.engine.leases import MAX_CASE_BYTES, JobResult, JobSpec
 from gate.engine.records import Run
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 
 
-def check(result: JobResult, order: Order, rig: Rig) -> None:
+def check(result: JobResult, order: JobSpec, rig: HardwareConfig) -> None:
     given = {"run": result.run, "bisection": result.bisection, "error": result.error}
     wanted = "bisection" if order.kind == "bisect" else "run"
     if [name for name, part in given.items() if part] not in ([wanted], ["error"]):
@@ -36,7 +36,7 @@ def _require(fields: Mapping[str, tuple[object, object]]) -> None:
             raise UsageError(f"the result's {name} is {found!r}, and the order's is {ordered!r}")
 
 
-def _fields(run: Run, order: Order) -> dict[str, tuple[object, object]]:
+def _fields(run: Run, order: JobSpec) -> dict[str, tuple[object, object]]:
     compared, base = run.comparison, run.base
     fields: dict[str, tuple[object, object]] = {
         "repository": (run.repository, order.repository),
@@ -56,7 +56,7 @@ def _fields(run: Run, order: Order) -> dict[str, tuple[object, object]]:
     return fields
 
 
-def _check_cards(run: Run, rig: Rig) -> None:
+def _check_cards(run: Run, rig: HardwareConfig) -> None:
     """A Slurm slot may know its card only by family, such as V100."""
     offered = {stack.card for stack in rig.stacks if stack.kind == "gpu"}
     for stack in (device.stack for device in (*run.devices, *(run.base.devices if run.base else ()))):
@@ -72,6 +72,6 @@ def cases_of(result: JobResult) -> dict[str, bytes]:
         files = {name: base64.b64decode(text, validate=True) for name, text in result.cases.items()}
     except ValueError:
         raise UsageError("a saved case is not in base64") from None
-    if large := [name for name, content in files.items() if len(content) > LARGEST_CASE_BYTES]:
-        raise UsageError(f"the saved case {large[0]} is larger than {LARGEST_CASE_BYTES >> 20} MiB")
+    if large := [name for name, content in files.items() if len(content) > MAX_CASE_BYTES]:
+        raise UsageError(f"the saved case {large[0]} is larger than {MAX_CASE_BYTES >> 20} MiB")
     return files

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from gate.db.service.tokens import Token
 from gate.engine.errors import UsageError
-from gate.engine.leases import Claim, Heartbeat, JobResult, Offer
+from gate.engine.leases import Heartbeat, JobResult, LeaseReply, Offer
 from gate.engine.records import Record
 from gate.service import access, leasing
 from gate.service.context import Service
@@ -27,13 +27,13 @@ def router(service: Service) -> APIRouter:
         return await run_sync(access.require, service, request, "runner", limiter=brief)
 
     @routes.post("/runner/claim", openapi_extra=_takes(Offer))
-    async def claim(request: Request, token: Annotated[Token, Depends(runner)]) -> Claim:
+    async def claim(request: Request, token: Annotated[Token, Depends(runner)]) -> LeaseReply:
         """Say which cards there are, and take a job for each that is free."""
         body = await request.body()
         return await run_sync(lambda: leasing.claim(service, token, _parsed(Offer, body)), limiter=brief)
 
     @routes.post("/runner/check", openapi_extra=_takes(Offer))
-    async def check(request: Request, token: Annotated[Token, Depends(runner)]) -> Claim:
+    async def check(request: Request, token: Annotated[Token, Depends(runner)]) -> LeaseReply:
         """Learn which repositories would get no jobs. Nothing is recorded."""
         body = await request.body()
         return await run_sync(lambda: leasing.check(service, token, _parsed(Offer, body)), limiter=brief)

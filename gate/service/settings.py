@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     repositories: tuple[str, ...] = ()  # as owner/name
     folders: Mapping[str, str] = field(default_factory=dict)  # of projects not at the top, by repository
     public_url: str = ""  # where readers reach the pages, with no slash at the end

@@ -11,27 +11,28 @@ from gate.checks.evaluate import evaluate
 from gate.checks.target import CheckTarget
 from gate.db.runs import load_in
 from gate.db.service import jobs, offers, pulls, repositories, tables, targets
-from gate.db.service.jobs import WHY_STOPPED, Job
-from gate.db.service.offers import Offered
+from gate.db.service.jobs import WHY_STOPPED, JobRow
+from gate.db.service.offers import OfferedSlot
 from gate.db.service.targets import Retired, Target
-from gate.engine.gating import Decision, Owed, Runner
+from gate.engine.gating import Decision, PendingJob, RunnerStatus
 from gate.engine.policy import Policy
 from gate.engine.records import Gap, Stack
-from gate.engine.rigs import Rig
-from gate.reports.pull_request import Links, Report, report
+from gate.engine.rigs import HardwareConfig
+from gate.reports.pull_request import CheckReport, report
+from gate.reports.pull_request_findings import Links
 from gate.service.planning import accepted, check_target, needs_approval
-from gate.service.settings import Settings
+from gate.service.settings import ServerSettings
 
-MOST_REPLIES, MOST_BISECTIONS = 6, 3
+MAX_REPLIES, MAX_BISECTIONS = 6, 3
 
 
 @dataclass(frozen=True)
-class Situation:
+class CommitStatus:
     """All that a report depends on. It is cheap to gather, since runs appear only by their ids."""
 
     target: CheckTarget
     policy: Policy
-    runners: list[tuple[Runner, list[str]]]  # each with the ids of its runs
+    runners: list[tuple[RunnerStatus, list[str]]]  # each with the ids of its runs
     approved: bool
     offered: list[tuple[Stack, ...]]  # the cards that would test it, while it waits for approval
     accepted: list[str]
@@ -55,8 +56,8 @@ class Situation:
         )
 
     def report(
-        self, connection: Connection, decision: Decision, settings: Settings, notes: Sequence[str] = ()
-    ) -> Report:
+        self, connection: Connection, decision: Decision, settings: ServerSettings, notes: Sequence[str] = ()
+    ) -> CheckReport:
         repository = self.target.repository
         page = partial(settings.page, repository)
         pages = {"Details": page("commits", self.target.commit), "Queue": f"{settings.public_url}/queue"}
@@ -70,9 +71,9 @@ class Situation:
         return report(decision, links, bisections=self.bisections, notes=[*notes, *self.notes])
 
 
-def situation(
-    connection: Connection, settings: Settings, target: Target, *, settled: bool = True
-) -> Situation:
+def commit_status(
+    connection: Connection, settings: ServerSettings, target: Target, *, settled: bool = True
+) -> CommitStatus:
     """Until the server has `settled`, every runner that it remembers counts as up."""
     own, unapproved = jobs.of_target(connection, target.number), needs_approval(connection, target)
     known = offers.listing(connection, within_s=settings.forget_s)
@@ -88,10 +89,10 @@ def situation(
         problems.append(Gap(kind="stopped", message=WHY_STOPPED[target.state]))
     awaits_approval = unapproved and target.state == "current"
     bisections = _bisections(connection, target)
-    return Situation(
+    return CommitStatus(
         target=check_target(target),
         policy=Policy.model_validate(target.policy),
-        runners=[*_runners(own, offered, up), (Runner("", "optional"), earlier)],
+        runners=[*_runners(own, offered, up), (RunnerStatus("", "optional"), earlier)],
         approved=not awaits_approval,
         offered=[rig.stacks for rig in offered] if awaits_approval else [],
         accepted=accepted(connection, target),
@@ -102,26 +103,26 @@ def situation(
 
 
 def _runners(
-    own: Sequence[Job], offered: Sequence[Rig], up: Sequence[Offered]
-) -> Iterator[tuple[Runner, list[str]]]:
+    own: Sequence[JobRow], offered: Sequence[HardwareConfig], up: Sequence[OfferedSlot]
+) -> Iterator[tuple[RunnerStatus, list[str]]]:
     """One for each kind of card that was given a job. A card that is no longer offered owes nothing."""
     keys = {rig.key for rig in offered}
     for identity in dict.fromkeys(job.identity for job in own):
         its = [job for job in own if job.identity == identity]
-        name = Rig.of(its[0].stacks).label or its[0].card
+        name = HardwareConfig.of(its[0].stacks).label or its[0].card
         owed = [replace(_owed(job, up), name=name if job.rig else "") for job in _outstanding(its)]
-        runner = Runner(name, "offered" if identity in keys else "optional", jobs=owed)
+        runner = RunnerStatus(name, "offered" if identity in keys else "optional", jobs=owed)
         yield runner, [job.run for job in its if job.run]
 
 
-def _of_earlier_pulls(connection: Connection, target: Target) -> Iterator[Job]:
+def _of_earlier_pulls(connection: Connection, target: Target) -> Iterator[JobRow]:
     """Opening another pull request for the same commit and branch does not erase a failure."""
     for other in targets.at(connection, target.repository, target.head) if target.pr else ():
         if other.pr and other.branch == target.branch and other.number < target.number:
             yield from jobs.of_target(connection, other.number)
 
 
-def _outstanding(own: Sequence[Job]) -> Iterator[Job]:
+def _outstanding(own: Sequence[JobRow]) -> Iterator[JobRow]:
     """A job that came to nothing no longer counts once its card has had another."""
     counted = [job for job in own if job.state != "cancelled"]
     newest = {job.identity: job for job in counted}
@@ -130,29 +131,29 @@ def _outstanding(own: Sequence[Job]) -> Iterator[Job]:
             yield job
 
 
-def _owed(job: Job, up: Sequence[Offered]) -> Owed:
-    stacks = Rig.of(job.stacks).stacks
+def _owed(job: JobRow, up: Sequence[OfferedSlot]) -> PendingJob:
+    stacks = HardwareConfig.of(job.stacks).stacks
     if not job.rig:
         reason = "no runner that takes forks offers it" if job.fork else "no runner offers it"
-        return Owed("offline" if job.state == "queued" else "given_up", reason=reason, only=job.card)
+        return PendingJob("offline" if job.state == "queued" else "given_up", reason=reason, only=job.card)
     if job.state == "leased":
-        return Owed("running", stacks)
+        return PendingJob("running", stacks)
     if job.state != "queued":
-        return Owed("given_up", stacks, job.error)
+        return PendingJob("given_up", stacks, job.error)
     able = (one for one in up if one.rig == job.rig and one.serves(job.repository, fork=job.fork))
     taken = any(not job.pinned or (one.runner, one.slot) == (job.runner, job.slot) for one in able)
-    return Owed("waiting" if taken else "offline", stacks)
+    return PendingJob("waiting" if taken else "offline", stacks)
 
 
-def _bisections(connection: Connection, target: Target) -> list[Job]:
+def _bisections(connection: Connection, target: Target) -> list[JobRow]:
     job = tables.jobs.c
     own = (job.repository == target.repository, job.pr == target.pr, job.kind == "bisect")
-    return jobs.where(connection, *own, most=MOST_BISECTIONS) if target.pr else []
+    return jobs.where(connection, *own, most=MAX_BISECTIONS) if target.pr else []
 
 
-def _progress(job: Job) -> str:
+def _progress(job: JobRow) -> str:
     progress = {"queued": "is queued", "leased": "is running"}.get(job.state, f"gave no answer: {job.error}")
-    return f"The bisection of {job.head[:7]} on {Rig.of(job.stacks).label} {progress}."
+    return f"The bisection of {job.head[:7]} on {HardwareConfig.of(job.stacks).label} {progress}."
 
 
 def _replies(connection: Connection, target: Target) -> list[str]:
@@ -160,4 +161,4 @@ def _replies(connection: Connection, target: Target) -> list[str]:
     given = pulls.given(connection, target.repository, target.pr) if target.pr else []
     own = [one for one in given if one.head == target.head]
     ranked = sorted(own, key=lambda one: one.verb in ("ok", "accept"))
-    return list(dict.fromkeys(one.reply for one in ranked))[-MOST_REPLIES:]
+    return list(dict.fromkeys(one.reply for one in ranked))[-MAX_REPLIES:]

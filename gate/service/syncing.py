@@ -8,25 +8,25 @@ from dataclasses import dataclass
 from gate.checks.policy import policy_at
 from gate.checks.target import with_those_ahead
 from gate.db.service import pulls, repositories, sql, targets, tasks
-from gate.db.service.targets import State, Target
+from gate.db.service.targets import Target, TargetState
 from gate.db.service.tasks import Task
 from gate.engine.errors import UsageError
 from gate.engine.policy import Policy
 from gate.github.client import GitHub
-from gate.github.errors import NotFound, Refused
+from gate.github.errors import GitHubRefused, NotFound
 from gate.github.items import PullRequest, QueueEntry
 from gate.runners.project import CONFIG_FILE
 from gate.service.context import Service
-from gate.service.obeying import Obeying
+from gate.service.obeying import CommandHandler
 from gate.service.planning import Planner
-from gate.service.turn import Turn
+from gate.service.turn import LeaderLease
 
 
 @dataclass
-class Syncing:
+class GitHubSync:
     service: Service
     github: GitHub
-    turn: Turn
+    turn: LeaderLease
     repository: str
 
     def poll(self) -> None:
@@ -44,7 +44,7 @@ class Syncing:
         """Returns the main branch. A repository that we can no longer see counts as private."""
         try:
             found = self.github.repository(self.repository)
-        except Refused:
+        except GitHubRefused:
             with self.turn.writing() as connection:
                 repositories.hide(connection, self.repository)
             raise
@@ -106,14 +106,14 @@ class Syncing:
                 pulls.note(planner.connection, self.repository, pr, open=False, seen="", read_s=read_s)
             return
         target = self._target_of(pull)
-        Obeying(self.service, self.github, self.turn, target, pr).run()
+        CommandHandler(self.service, self.github, self.turn, target, pr).run()
         with self._planner() as planner:
             is_open = pull.state == "open"
             pulls.note(planner.connection, self.repository, pr, open=is_open, seen=_seen(pull), read_s=read_s)
             planner.plan(target)
 
     def _target_of(self, pull: PullRequest) -> Target:
-        state: State = "closed" if pull.state != "open" else "draft" if pull.draft else "current"
+        state: TargetState = "closed" if pull.state != "open" else "draft" if pull.draft else "current"
         # The base branch of a closed one may be gone.
         base = pull.base if state == "closed" else self.github.branch_tip(self.repository, pull.base_branch)
         policy = self._policy_at(base)

@@ -13,11 +13,11 @@ from gate.db.service import turns
 from gate.service.context import Service
 
 
-class TurnLost(Exception):
+class LeadershipLost(Exception):
     """Another replica has taken over, or this one is stopping. The task stays, for whoever comes next."""
 
 
-class Turn:
+class LeaderLease:
     def __init__(self, service: Service, stop: threading.Event) -> None:
         self._database, self._settings, self._stop = service.database, service.settings, stop
         self._holder = secrets.token_hex(16)
@@ -53,7 +53,7 @@ class Turn:
         """
         with self._database.changing() as connection:
             if not turns.keep(connection, self._holder, self._settings.lease_s):
-                raise TurnLost
+                raise LeadershipLost
             yield connection
 
     @contextmanager
@@ -61,7 +61,7 @@ class Turn:
         """Around each write to GitHub."""
         wait_s = self._wrote_s + self._settings.write_gap_s - time.monotonic()
         if self._stop.wait(max(0.0, wait_s)) or not self.keep():
-            raise TurnLost
+            raise LeadershipLost
         try:
             yield
         finally:

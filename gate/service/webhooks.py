@@ -13,7 +13,7 @@ from anyio.to_thread import run_sync
 from fastapi import APIRouter, HTTPException, Request
 
 from gate.db.service import tasks
-from gate.db.service.tasks import Kind, Task
+from gate.db.service.tasks import Task, TaskKind
 from gate.engine.leases import FULL_HASH
 from gate.engine.records import Record
 from gate.github.items import COMMENT_MARKER
@@ -66,7 +66,7 @@ def _receive(service: Service, headers: Mapping[str, str], body: bytes) -> Recei
     return Receipt(outcome="queued" if new else "duplicate")
 
 
-def work_of(event: str, payload: Any) -> tuple[Kind, str] | None:
+def work_of(event: str, payload: Any) -> tuple[TaskKind, str] | None:
     match event, payload.get("action"):
         case "pull_request", action if action in _PULL_ACTIONS or "base" in (payload.get("changes") or {}):
             return "pull", _like(_PULL_NUMBER, payload["pull_request"]["number"])

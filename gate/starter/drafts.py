@@ -7,10 +7,10 @@ from itertools import zip_longest
 from gate.engine.ops import BUILT_IN_OPS
 from gate.engine.ops.base import Op
 from gate.starter.glsl import Interface
-from gate.starter.survey import Source
+from gate.starter.survey import KernelSource
 
-MOST_DRAFTS = 8
-MOST_WORKGROUPS = 65_535  # along one axis, on the least of Vulkan devices
+MAX_DRAFTS = 8
+MAX_WORKGROUPS = 65_535  # along one axis, on the least of Vulkan devices
 USUAL_LOCAL_SIZE = 64
 BLANK = "..."
 
@@ -29,7 +29,7 @@ _COUNT = r"n|count|size|len(gth)?|total|(n|num)_?elem(ent)?s"
 
 @dataclass(frozen=True, kw_only=True)
 class Draft:
-    source: Source
+    source: KernelSource
     function: str
     op: str
     types: list[str]
@@ -41,11 +41,11 @@ class Draft:
     in_place: bool = False
 
 
-def drafts(sources: list[Source]) -> list[Draft]:
+def drafts(sources: list[KernelSource]) -> list[Draft]:
     """Each backend gets its turn, and sources whose op could be guessed go first."""
     likely = sorted(sources, key=lambda source: source.op is None)
     by_backend = [[s for s in likely if s.backend == b] for b in dict.fromkeys(s.backend for s in likely)]
-    chosen = [source for turn in zip_longest(*by_backend) for source in turn if source][:MOST_DRAFTS]
+    chosen = [source for turn in zip_longest(*by_backend) for source in turn if source][:MAX_DRAFTS]
     made: list[Draft] = []
     for number, draft in enumerate(map(_draft, chosen), 1):
         taken = any(draft.function == other.function for other in made)
@@ -53,7 +53,7 @@ def drafts(sources: list[Source]) -> list[Draft]:
     return made
 
 
-def _draft(source: Source) -> Draft:
+def _draft(source: KernelSource) -> Draft:
     op = BUILT_IN_OPS[source.op or "silu"]
     arrays, named = [*op.inputs, "out"], _TYPE.search(source.name)
     draft = Draft(
@@ -77,7 +77,7 @@ def _fitted(draft: Draft, op: Op, shader: Interface) -> Draft:
         draft,
         args=buffers + scalars,
         grid="case.rows" if by_row else f"-(-out.size // {local_size})",
-        most=({"rows": MOST_WORKGROUPS} if by_row else {}) | ({"batch": 1} if one_vector else {}),
+        most=({"rows": MAX_WORKGROUPS} if by_row else {}) | ({"batch": 1} if one_vector else {}),
         constants={} if shader.local_size_id is None else {shader.local_size_id: local_size},
         in_place=len(buffers) == len(op.inputs) and "out" in buffers,
     )

@@ -6,8 +6,7 @@ import re
 import jinja2
 
 from gate.engine.ops import BUILT_IN_OPS
-from gate.engine.words import counted
-from gate.starter import PLACEHOLDER
+from gate.engine.words import PLACEHOLDER, counted
 from gate.starter.drafts import drafts
 from gate.starter.survey import Survey
 

@@ -12,7 +12,7 @@ from gate.runners.project import SOURCE_BACKENDS
 from gate.runners.text import decode
 from gate.starter.glsl import Interface, interface_of
 
-MOST_FILES = 50_000
+MAX_FILES = 50_000
 READ_BYTES = 256 << 10
 
 _NOT_SOURCES = re.compile(r"\..*|(cmake-)?build([-_].*)?|target|dist|node_modules|venv|site-packages")
@@ -33,7 +33,7 @@ _OPS = {
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     path: str  # from the project's root
     backend: str
     entry: str = ""  # the first kernel in a CUDA file
@@ -59,7 +59,7 @@ class Survey:
     cargo: bool
     cmake: bool
     pytest: bool
-    sources: list[Source]
+    sources: list[KernelSource]
 
     @property
     def backends(self) -> list[str]:
@@ -73,7 +73,7 @@ class Survey:
 def survey(root: Path) -> Survey:
     cmake = (root / "CMakeLists.txt").is_file()
     ggml_headers = ("ggml/include/ggml.h", "include/ggml.h")
-    files = list(islice(_files(root), MOST_FILES))
+    files = list(islice(_files(root), MAX_FILES))
     by_name: dict[str, list[Path]] = {}
     for path in files:
         by_name.setdefault(path.name, []).append(path)
@@ -93,19 +93,21 @@ def _files(root: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in sorted(names))
 
 
-def _source(path: Path, root: Path, by_name: dict[str, list[Path]]) -> Source | None:
+def _source(path: Path, root: Path, by_name: dict[str, list[Path]]) -> KernelSource | None:
     """None for a file that only holds code for others to include, or that cannot be read."""
     name, backend, text = path.relative_to(root).as_posix(), SOURCE_BACKENDS[path.suffix], _head(path)
     if backend == "cuda":
         entry = _CUDA_ENTRY.search(re.sub(r"//.*", "", text))
-        return Source(name, backend, entry[1]) if entry else None
+        return KernelSource(name, backend, entry[1]) if entry else None
     if not text or (path.suffix == ".glsl" and "local_size" not in text):
         return None
     if path.suffix not in (".comp", ".glsl"):
-        return Source(name, backend)
+        return KernelSource(name, backend)
     shader = interface_of(text)
     folders = (_include_folder(include, path.parent, by_name) for include in shader.includes)
-    return Source(name, backend, shader=shader, include_folders=tuple(dict.fromkeys(filter(None, folders))))
+    return KernelSource(
+        name, backend, shader=shader, include_folders=tuple(dict.fromkeys(filter(None, folders)))
+    )
 
 
 def _include_folder(include: str, beside: Path, by_name: dict[str, list[Path]]) -> str | None:

@@ -13,8 +13,8 @@ from gate.kernels.shared import (
     INT8_BLOCK,
     INT8_BLOCK_BYTES,
     LAYOUTS,
-    MOST_MATVEC_THREADS,
-    MOST_TOKENS,
+    MAX_MATVEC_THREADS,
+    MAX_TOKENS,
     RUN,
     STAGERS,
     TYPES,
@@ -102,14 +102,14 @@ def _by_spans(case: Case, w: Buffer, x: Buffer, out: Buffer, *, int8: bool) -> L
     gate.variant(span_variant(aligned))
     return Launch(
         entry="matvec",
-        grid=(min(groups(case.rows, MATVEC_ROWS), MOST_MATVEC_THREADS // STAGERS), case.batch),
+        grid=(min(groups(case.rows, MATVEC_ROWS), MAX_MATVEC_THREADS // STAGERS), case.batch),
         block=STAGERS,
         args=(w, w.stride, x, x.stride, out, out.stride, case.rows, case.cols),
         defines=_macros(case, INT8=int8) | {"ALIGNED": aligned},
     )
 
 
-few_tokens = partial(cuda, op="matmul", limits={"batch": gate.Limit(max=MOST_TOKENS)})
+few_tokens = partial(cuda, op="matmul", limits={"batch": gate.Limit(max=MAX_TOKENS)})
 int8 = partial(few_tokens, types=BLOCK_TYPES, operands="int8", activation_block=INT8_BLOCK)
 
 
@@ -150,7 +150,7 @@ def _packed(matrix: Buffer, type: str, cols: int) -> tuple[Buffer | gate.Scratch
 @cuda(op="matmul", types=TYPES, source="gemm.cu", operands="f16", needs="sm_70")
 def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> list[Launch]:
     # For a few tokens, a second copy of the weights would cost more than the product.
-    if case.batch <= MOST_TOKENS or gate.device().architecture in WITHOUT_ASYNC_COPIES:
+    if case.batch <= MAX_TOKENS or gate.device().architecture in WITHOUT_ASYNC_COPIES:
         return [_fused(case, w, x, out, plain=False)]
     w_halves, pack_w = _packed(w, case.type, case.cols)
     x_halves, pack_x = _packed(x, "F32", case.cols)

@@ -27,11 +27,11 @@ WIDEST_SPAN = 64  # weights that a lane takes at a time, in spans.h
 SPAN_ALIGNMENTS = {"Q4_0": 4, "Q8_0": 4, "Q4_K": 16} | dict.fromkeys(FLOAT_TYPES, 16)  # in bytes
 STAGERS = 256  # threads that bring activations into shared memory, in staging.h
 # About what a large card runs at once. More blocks would only stage the same activations again.
-MOST_MATVEC_THREADS = 1 << 17
+MAX_MATVEC_THREADS = 1 << 17
 INT8_BLOCK, INT8_BLOCK_BYTES = 32, 36  # 32 codes and a float32 scale
-MOST_TOKENS = 8  # for matrix-vector kernels; larger batches go to a GEMM
+MAX_TOKENS = 8  # for matrix-vector kernels; larger batches go to a GEMM
 WIDEST_HEAD = 1024  # attention gives each run of a head to one of at least 64 threads
-MOST_GROUPS = 65_535  # in one launch, of a kernel that loops over its work
+MAX_GROUPS = 65_535  # in one launch, of a kernel that loops over its work
 
 
 def type_number(case: Case) -> int:
@@ -63,4 +63,4 @@ def span_variant(aligned: bool) -> str:
 
 
 def groups(items: int, per_group: int = 1) -> int:
-    return min(ceil_div(items, per_group), MOST_GROUPS)
+    return min(ceil_div(items, per_group), MAX_GROUPS)

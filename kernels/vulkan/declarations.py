@@ -10,8 +10,8 @@ from gate.kernels.shared import (
     INT8_BLOCK,
     INT8_BLOCK_BYTES,
     LAYOUTS,
-    MOST_MATVEC_THREADS,
-    MOST_TOKENS,
+    MAX_MATVEC_THREADS,
+    MAX_TOKENS,
     RUN,
     STAGERS,
     TYPES,
@@ -107,13 +107,13 @@ def _by_spans(
     subgroup_rows = 1 if device.kind == "software" and not aligned else 2
     wanted = ceil_div(case.rows, invocations // lanes * subgroup_rows)
     return Launch(
-        grid=(min(wanted, MOST_MATVEC_THREADS // invocations), case.batch),
+        grid=(min(wanted, MAX_MATVEC_THREADS // invocations), case.batch),
         args=(*_placed(w, x, out), case.rows, case.cols, 1.0),
         constants=dict(enumerate([type_number(case), invocations, subgroup_rows, aligned])),
     )
 
 
-few_tokens = partial(vulkan, op="matmul", limits={"batch": gate.Limit(max=MOST_TOKENS)})
+few_tokens = partial(vulkan, op="matmul", limits={"batch": gate.Limit(max=MAX_TOKENS)})
 int8 = partial(few_tokens, types=BLOCK_TYPES, operands="int8", activation_block=INT8_BLOCK)
 
 

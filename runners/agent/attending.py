@@ -7,34 +7,34 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from gate.engine.errors import Interrupted, Outage
+from gate.engine.errors import InfrastructureError, Interrupted
 from gate.engine.leases import JobResult
 from gate.runners.agent import provenance, slots
-from gate.runners.agent.client import Client, LeaseLost, Refused, Revoked, pauses
+from gate.runners.agent.client import Client, LeaseLost, Revoked, ServerRefused, pauses
 from gate.runners.agent.mirror import FetchFailed
 from gate.runners.agent.preparing import SUPPLIED_FILE, prepare
 from gate.runners.agent.settings import RunnerConfig
-from gate.runners.agent.sites import Site, Status
-from gate.runners.agent.spool import Held, write_durably
+from gate.runners.agent.sites import ExecutionStatus, JobExecutor
+from gate.runners.agent.spool import SpooledJob, write_durably
 
 FETCH_ATTEMPTS = 4
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Station:
+class RunnerContext:
     """What a runner's jobs share."""
 
     config: RunnerConfig
     client: Client
-    site: Site
+    site: JobExecutor
     takes_forks: bool
     stop: threading.Event = field(default_factory=threading.Event)
     revoked: threading.Event = field(default_factory=threading.Event)
 
 
-class Attendant:
-    def __init__(self, station: Station, held: Held, slot: slots.OwnSlot | None) -> None:
+class JobHandler:
+    def __init__(self, station: RunnerContext, held: SpooledJob, slot: slots.OwnSlot | None) -> None:
         self._station, self._held, self._slot = station, held, slot
         self._cancelled, self._over = threading.Event(), threading.Event()
 
@@ -67,7 +67,7 @@ class Attendant:
                 return self._cancelled.set()
             except Revoked:
                 return self._station.revoked.set()
-            except Outage:  # the job goes on, and the server may be back in time
+            except InfrastructureError:  # the job goes on, and the server may be back in time
                 pass
             if self._over.wait(min(max(lease.lease_s / 4, 0.01), 30)):
                 return None
@@ -80,7 +80,7 @@ class Attendant:
             self._wait()
             supplied = json.loads((held.folder / SUPPLIED_FILE).read_text())
             result = provenance.with_supplies(provenance.answer_of(held), supplied)
-        except (Outage, OSError) as error:
+        except (InfrastructureError, OSError) as error:
             return provenance.failure(error)
         if station.config.slurm and self._slot and result.run and not held.lease.order.fork:
             slots.remember(station.config, self._slot.settings, result.run)
@@ -98,7 +98,7 @@ class Attendant:
     def _start(self) -> None:
         held, station = self._held, self._station
         if not self._slot:
-            raise Outage(f"this runner no longer has the slot {held.lease.slot}")
+            raise InfrastructureError(f"this runner no longer has the slot {held.lease.slot}")
         log.info("%s starts", held.description)
         for attempt, pause_s in enumerate(pauses(station.config.poll_s), 1):
             try:
@@ -120,16 +120,18 @@ class Attendant:
             self._pause(site.settle_s if status.state == "ended" else site.poll_s)
             if status.state == "ended" and not held.output.exists():
                 detail = f": {status.detail}" * bool(status.detail)
-                raise Outage(f"the job left no result{detail}\n{held.last_words()}")
+                raise InfrastructureError(f"the job left no result{detail}\n{held.last_words()}")
 
-    def _check_queue(self, status: Status) -> None:
+    def _check_queue(self, status: ExecutionStatus) -> None:
         config, held = self._station.config, self._held
         if not config.slurm or status.state not in ("queued", "unknown"):
             return
         limit_s = config.slurm.queue_timeout_s + config.job_timeout_s * (status.state == "unknown")
         if time.time() > held.script.stat().st_mtime + limit_s:
             self._station.site.stop(held)
-            raise Outage(f"the job had not left Slurm's queue after {limit_s:g} s ({status.detail})")
+            raise InfrastructureError(
+                f"the job had not left Slurm's queue after {limit_s:g} s ({status.detail})"
+            )
 
     def _pause(self, duration_s: float) -> None:
         """It ends early if the output appears. Raises Interrupted if the job is no longer wanted."""
@@ -150,14 +152,14 @@ class Attendant:
         for pause_s in pauses(min(station.config.poll_s, held.lease.lease_s / 4)):
             try:
                 return station.client.deliver(held.lease, held.result.read_bytes())
-            except Refused as error:
+            except ServerRefused as error:
                 log.warning("%s: the result is refused, and kept in finished/: %s", held.description, error)
                 if isinstance(error, LeaseLost) or explained:
                     return None
                 held.result.replace(held.folder / "refused.json")
                 self._keep(provenance.failure(f"the result was refused: {error}"))
                 explained = True
-            except Outage as error:
+            except InfrastructureError as error:
                 log.warning("%s: the result is kept, since %s", held.description, error)
                 if station.stop.wait(min(pause_s, held.lease.lease_s / 2)):
                     raise Interrupted from None

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import requests
 from pydantic import ValidationError
 
-from gate.engine.errors import Outage, UsageError
-from gate.engine.leases import Claim, Heartbeat, Lease, Offer
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.engine.leases import Heartbeat, Lease, LeaseReply, Offer
 from gate.engine.masking import MASK
 from gate.engine.records import Record
 from gate.runners.agent.settings import is_loopback
 
-LONGEST_PAUSE_S = 120.0
+MAX_PAUSE_S = 120.0
 _NOT_GATE = "the reply is not a gate server's"  # such as a proxy's login page
 Reply = TypeVar("Reply", bound=Record)
 
@@ -23,15 +23,15 @@ class Revoked(UsageError):
     """The server does not know the token."""
 
 
-class Refused(Outage):
+class ServerRefused(InfrastructureError):
     """The server will never take this request."""
 
 
-class Misdirected(Outage):
+class Misdirected(InfrastructureError):
     """The address or the token's role is wrong, unless a proxy is at fault for a while."""
 
 
-class LeaseLost(Refused):
+class LeaseLost(ServerRefused):
     """The lease is not, or is no longer, this runner's."""
 
 
@@ -39,7 +39,7 @@ def pauses(first_s: float) -> Iterator[float]:
     """They double, and vary so that runners do not all return at once."""
     while True:
         yield first_s * random.uniform(0.75, 1.25)
-        first_s = min(2 * first_s, max(first_s, LONGEST_PAUSE_S))
+        first_s = min(2 * first_s, max(first_s, MAX_PAUSE_S))
 
 
 def carrying(token: str, server: str) -> dict[str, Any]:
@@ -60,17 +60,19 @@ class Client:
     def __init__(self, server: str, token: str) -> None:
         self._server, self._token = server, token
 
-    def claim(self, offer: Offer) -> Claim:
-        return _parsed(Claim, self._post("runner/claim", offer.model_dump_json().encode(), timeout_s=60))
+    def claim(self, offer: Offer) -> LeaseReply:
+        return _parsed(LeaseReply, self._post("runner/claim", offer.model_dump_json().encode(), timeout_s=60))
 
-    def check(self, offer: Offer) -> Claim:
+    def check(self, offer: Offer) -> LeaseReply:
         """Unlike a claim, it makes the server plan no jobs."""
         with suppress(Misdirected):
-            return _parsed(Claim, self._post("runner/check", offer.model_dump_json().encode(), timeout_s=60))
+            return _parsed(
+                LeaseReply, self._post("runner/check", offer.model_dump_json().encode(), timeout_s=60)
+            )
         with suppress(LeaseLost):  # an older server can at least show that it takes the token
             self._post("leases/none/heartbeat", b"", timeout_s=60)
             raise Misdirected(_NOT_GATE)
-        return Claim()
+        return LeaseReply()
 
     def heartbeat(self, lease: Lease) -> Heartbeat:
         timeout_s = min(max(lease.lease_s / 4, 2), 30)
@@ -80,7 +82,7 @@ class Client:
         # The sandbox keeps the token from a job. This only helps where the owner has turned that off.
         result = result.replace(self._token.encode(), MASK.encode())
         if self._post(f"leases/{lease.id}/result", result, timeout_s=300).status_code != 204:
-            raise Outage(_NOT_GATE)
+            raise InfrastructureError(_NOT_GATE)
 
     def _post(self, path: str, body: bytes, *, timeout_s: float) -> requests.Response:
         try:
@@ -92,18 +94,20 @@ class Client:
                 **carrying(self._token, self._server),
             )
         except requests.exceptions.SSLError:
-            raise Outage("TLS failed; REQUESTS_CA_BUNDLE names a private certificate authority") from None
+            raise InfrastructureError(
+                "TLS failed; REQUESTS_CA_BUNDLE names a private certificate authority"
+            ) from None
         except requests.RequestException as error:
-            raise Outage(f"{self._server} cannot be reached ({type(error).__name__})") from None
+            raise InfrastructureError(f"{self._server} cannot be reached ({type(error).__name__})") from None
         if reply.status_code == 401:
             raise Revoked(f"{self._server} refuses this runner's token: it is unknown, or was revoked")
         if reply.status_code in (404, 405):
             advice = "give the address of its front page"
             raise Misdirected(f"no gate server is at {self._server} ({reply.status_code}); {advice}")
         if reply.status_code >= 300:
-            kinds = {403: Misdirected, 409: LeaseLost, 413: Refused, 422: Refused}
+            kinds = {403: Misdirected, 409: LeaseLost, 413: ServerRefused, 422: ServerRefused}
             cause = f"the server answered {reply.status_code} {_said(reply)}".strip()
-            raise kinds.get(reply.status_code, Outage)(cause)
+            raise kinds.get(reply.status_code, InfrastructureError)(cause)
         return reply
 
 
@@ -118,4 +122,4 @@ def _parsed(model: type[Reply], reply: requests.Response) -> Reply:
     try:
         return model.model_validate_json(reply.content)
     except ValidationError:
-        raise Outage(f"{_NOT_GATE}, or is a newer one's") from None
+        raise InfrastructureError(f"{_NOT_GATE}, or is a newer one's") from None

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners import environment, hardware, locks, stacks
 from gate.runners.agent import sandbox
 
@@ -70,7 +70,7 @@ def run(folder: Path, scratch: Path) -> None:
         _attend(job, launch)
         os.fsync(output.fileno())
     if not partial.stat().st_size:
-        raise Outage(f"the job ended with status {job.returncode}")
+        raise InfrastructureError(f"the job ended with status {job.returncode}")
     partial.rename(folder / OUTPUT_FILE)
 
 
@@ -91,14 +91,14 @@ def _attend(job: subprocess.Popen[bytes], launch: Invocation) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(job.pid, signal.SIGKILL)
     if signals:
-        raise Outage("the job was told to stop")
+        raise InfrastructureError("the job was told to stop")
     if cut_short and time.monotonic() > deadline:
-        raise Outage(f"the job was still running after {launch.timeout_s:g} s (job_timeout_s)")
+        raise InfrastructureError(f"the job was still running after {launch.timeout_s:g} s (job_timeout_s)")
 
 
 if __name__ == "__main__":
     try:
         with tempfile.TemporaryDirectory(prefix="gate-job-", ignore_cleanup_errors=True) as temporary:
             run(Path(sys.argv[1]), Path(temporary))
-    except (Outage, OSError) as error:
+    except (InfrastructureError, OSError) as error:
         sys.exit(f"gate: {error}")

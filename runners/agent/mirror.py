@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from gate.engine.errors import Interrupted, Outage, UsageError
-from gate.engine.leases import Order
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
+from gate.engine.leases import JobSpec
 from gate.runners.agent.settings import RepositorySettings
 from gate.runners.agent.workspace import commits_of, has_commit, object_format
 from gate.runners.git import git, submodules
@@ -21,7 +21,7 @@ FETCH_TIMEOUT_S, LISTING_TIMEOUT_S = 3600.0, 60.0
 _locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
 
 
-class FetchFailed(Outage):
+class FetchFailed(InfrastructureError):
     """It may work in a moment."""
 
 
@@ -31,7 +31,7 @@ class Mirror:
     repository: RepositorySettings
     unwanted: Callable[[], bool]
 
-    def fetch(self, order: Order) -> None:
+    def fetch(self, order: JobSpec) -> None:
         """Raises Outage unless the mirror then has the order's commits, whole. Git checks their hashes."""
         with _locks[self.folder]:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -45,7 +45,9 @@ class Mirror:
         """Only from where the owner says: .gitmodules is the change's own, and could name anything."""
         for path, pinned in submodules(self.folder, commit).items():
             if not self.repository.submodules:
-                raise Outage(f"{path} is a submodule; list its URL under submodules in the runner's config")
+                raise InfrastructureError(
+                    f"{path} is a submodule; list its URL under submodules in the runner's config"
+                )
             self._fetch_commit(pinned, self.repository.submodules, None)
             self._fetch_submodules(pinned)
 
@@ -108,4 +110,6 @@ def _wait(process: subprocess.Popen[str], limit_s: float, unwanted: Callable[[],
         except subprocess.TimeoutExpired:
             if unwanted() or time.monotonic() > deadline:
                 os.killpg(process.pid, signal.SIGTERM)
-                raise Interrupted if unwanted() else Outage(f"git took more than {limit_s:g} s") from None
+                raise (
+                    Interrupted if unwanted() else InfrastructureError(f"git took more than {limit_s:g} s")
+                ) from None

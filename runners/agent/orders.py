@@ -8,8 +8,8 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from gate.engine.errors import Interrupted, Outage, UsageError
-from gate.engine.leases import LARGEST_CASE_BYTES, LARGEST_RESULT_BYTES, MOST_CASES, JobResult, Name, Order
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
+from gate.engine.leases import MAX_CASE_BYTES, MAX_CASES, MAX_RESULT_BYTES, JobResult, JobSpec, SlotName
 from gate.engine.profiles import PROFILES
 from gate.engine.records import Run, Untested
 from gate.engine.selection import matcher
@@ -17,19 +17,19 @@ from gate.runners.agent.workspace import checkout_for
 from gate.runners.checkouts.sides import check_out
 from gate.runners.checkouts.worktrees import scratch_for
 from gate.runners.comparing import comparing
-from gate.runners.comparing.request import Commits, Request, read_policy
+from gate.runners.comparing.request import Commits, CompareRequest, read_policy
 from gate.runners.comparing.testing import test_side
 from gate.runners.config import Config, read_config
 from gate.runners.jobs import Job, Observer
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import CONFIG_FILE, Project
 from gate.runners.remote import Limits
 
 BISECTION_PROBES = 500
 
 
-def carry_out(
-    order: Order, source: Path, assets: Mapping[str, Path], workplace: Workplace, observer: Observer
+def execute(
+    order: JobSpec, source: Path, assets: Mapping[str, Path], context: WorkerContext, observer: Observer
 ) -> JobResult:
     """`source` is a repository that holds the commits. Whatever prevents an answer is the result's error."""
     try:
@@ -38,19 +38,19 @@ def carry_out(
             raise UsageError(f"an order to {order.kind} needs a base")
         with checkout_for(order, source, assets) as root:
             origin = _origin(root, assets)
-            workplace = replace(workplace, root=root, extra_env=(*workplace.extra_env, *origin.config.env))
+            context = replace(context, root=root, extra_env=(*context.extra_env, *origin.config.env))
             if order.kind == "bisect":
-                return _bisection(order, origin, workplace, observer)
-            run = (_comparison if order.kind == "compare" else _run)(order, origin, workplace, observer)
+                return _bisection(order, origin, context, observer)
+            run = (_comparison if order.kind == "compare" else _run)(order, origin, context, observer)
             files = [one.failure.file for one in run.results if one.failure]
             return _with_cases(JobResult(run=filed_as(_requiring(run, order.backends), order)), origin, files)
     except Interrupted:
         return JobResult(error="the job was interrupted")
-    except (UsageError, Outage, OSError) as error:
-        return JobResult(error=workplace.clean(error))
+    except (UsageError, InfrastructureError, OSError) as error:
+        return JobResult(error=context.clean(error))
 
 
-def filed_as(run: Run, order: Order) -> Run:
+def filed_as(run: Run, order: JobSpec) -> Run:
     """A pull request's base need not be on the main branch, and an order does not say."""
     named = {"repository": order.repository, "branch": None}
     base = run.base and run.base.model_copy(
@@ -69,8 +69,8 @@ def _origin(root: Path, assets: Iterable[str]) -> Project:
     return Project(root, config.model_copy(update={"assets": [*config.assets, *map(glob.escape, assets)]}))
 
 
-def _request(order: Order, origin: Project, commits: Commits) -> Request:
-    return Request(
+def _request(order: JobSpec, origin: Project, commits: Commits) -> CompareRequest:
+    return CompareRequest(
         origin=origin,
         commits=commits,
         profile=PROFILES[order.profile],
@@ -81,26 +81,26 @@ def _request(order: Order, origin: Project, commits: Commits) -> Request:
     )
 
 
-def _margins(order: Order) -> dict[tuple[str, str], float]:
+def _margins(order: JobSpec) -> dict[tuple[str, str], float]:
     return {(card, cell): one for card, cells in order.margins.items() for cell, one in cells.items()}
 
 
-def _comparison(order: Order, origin: Project, workplace: Workplace, observer: Observer) -> Run:
+def _comparison(order: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
     commits = Commits.named(origin.root, order.base or "", order.head)
-    return comparing.compare(_request(order, origin, commits), workplace, observer)
+    return comparing.compare(_request(order, origin, commits), context, observer)
 
 
-def _run(order: Order, origin: Project, workplace: Workplace, observer: Observer) -> Run:
+def _run(order: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
     request = _request(order, origin, Commits(order.head, order.head, order.base or order.head))
     with scratch_for(origin.root) as scratch:
         policy, _ = read_policy(request, scratch.folder / "policy")
-        side = check_out(scratch, origin, order.head, "head", workplace, borrowed=())
+        side = check_out(scratch, origin, order.head, "head", context, borrowed=())
         tested = test_side(side, request, policy, observer, sweeps=lambda _: None)
         tested.end_workers()
     return tested.run
 
 
-def _bisection(order: Order, origin: Project, workplace: Workplace, observer: Observer) -> JobResult:
+def _bisection(order: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> JobResult:
     from gate.runners.bisecting import commits
 
     job = Job(
@@ -110,10 +110,10 @@ def _bisection(order: Order, origin: Project, workplace: Workplace, observer: Ob
         limits=Limits(origin.config.timeout_s, origin.config.compile_timeout_s),
         selection=order.selection,
     )
-    request = commits.Request(
+    request = commits.BisectRequest(
         good=order.base or "", bad=order.head, budget=BISECTION_PROBES, margins=_margins(order)
     )
-    found = commits.bisect_commits(request, job, workplace, observer, keep=lambda _: None)
+    found = commits.bisect_commits(request, job, context, observer, keep=lambda _: None)
     files = [found.failure.case] if found.failure else []
     return _with_cases(JobResult(bisection=found.model_dump(mode="json")), origin, files)
 
@@ -134,10 +134,10 @@ def _with_cases(result: JobResult, origin: Project, files: Iterable[str | None])
     """As many as the server takes, the smallest first."""
     paths = {origin.cases / Path(file).name for file in files if file}
     sizes = {path: path.stat().st_size for path in paths if path.is_file() and _is_a_name(path.name)}
-    room, cases = LARGEST_RESULT_BYTES * 0.9 - len(result.model_dump_json()), {}
-    for path in sorted(sizes, key=lambda path: (sizes[path], path))[:MOST_CASES]:
+    room, cases = MAX_RESULT_BYTES * 0.9 - len(result.model_dump_json()), {}
+    for path in sorted(sizes, key=lambda path: (sizes[path], path))[:MAX_CASES]:
         room -= sizes[path] * 4 / 3
-        if sizes[path] <= LARGEST_CASE_BYTES and room > 0:
+        if sizes[path] <= MAX_CASE_BYTES and room > 0:
             cases[path.name] = base64.b64encode(path.read_bytes()).decode()
     return result.model_copy(update={"cases": cases})
 
@@ -145,6 +145,6 @@ def _with_cases(result: JobResult, origin: Project, files: Iterable[str | None])
 def _is_a_name(text: str) -> bool:
     """One case with an odd name must not make the whole result unreadable."""
     try:
-        return bool(TypeAdapter[str](Name).validate_python(text))
+        return bool(TypeAdapter[str](SlotName).validate_python(text))
     except ValidationError:
         return False

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from pathlib import Path
 
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.runners import locks
 from gate.runners.agent import provenance, sandbox, scripts
 from gate.runners.agent.launch import LAUNCH_FILE, Invocation, job_environment
 from gate.runners.agent.mirror import Mirror
 from gate.runners.agent.settings import RunnerConfig
 from gate.runners.agent.slots import OwnSlot
-from gate.runners.agent.spool import Held, write_durably
+from gate.runners.agent.spool import SpooledJob, write_durably
 
 SUPPLIED_FILE = "supplied.json"
 log = logging.getLogger(__name__)
@@ -59,20 +59,20 @@ def _sandbox_fault(config: RunnerConfig, *, fork: bool) -> str:
     """Why the sandbox does not work. Empty if it does."""
     try:
         confinement_for(config, fork=fork).check(job_environment([]))
-    except (Outage, OSError) as error:
+    except (InfrastructureError, OSError) as error:
         return str(error)
     return ""
 
 
 def prepare(
-    config: RunnerConfig, held: Held, slot: OwnSlot, *, forks: bool, unwanted: Callable[[], bool]
+    config: RunnerConfig, held: SpooledJob, slot: OwnSlot, *, forks: bool, unwanted: Callable[[], bool]
 ) -> None:
     """Raises Outage for an order that the owner does not allow, whatever the server thinks."""
     order, settings = held.lease.order, slot.settings
     if not (repository := config.allowed(order.repository)):
-        raise Outage(f"this runner's owner does not allow {order.repository}")
+        raise InfrastructureError(f"this runner's owner does not allow {order.repository}")
     if order.fork and not forks:
-        raise Outage("this runner does not take code from forks")
+        raise InfrastructureError("this runner does not take code from forks")
     mirror = Path(config.state, "mirrors", f"{repository.name.lower()}.git")
     Mirror(mirror, repository, unwanted).fetch(order)
     assets, passed = config.assets_of(order.repository), scripts.passed_names(config, settings)

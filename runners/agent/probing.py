@@ -14,7 +14,7 @@ from gate.engine.records import Record, Stack
 from gate.runners import environment, hardware, stacks
 from gate.runners.commands.evidence import this_cpu
 from gate.runners.discovery import probe_all
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.unreached import unreached
 
 _OWN_API = hardware.OWN_API | {"Apple": "metal"}
@@ -27,7 +27,7 @@ class FoundCard(Record):
     pins: dict[str, str]  # the variables that keep a job to it
 
 
-class Found(Record):
+class ProbedCards(Record):
     cards: list[FoundCard]
     unusable: list[str]  # a sentence for each backend or card, as `gate devices` has
 
@@ -88,8 +88,8 @@ def _left_visible(installed: Sequence[Device]) -> list[Device]:
 
 
 def main(passed: list[str]) -> None:
-    workplace = Workplace(Path("/"), tuple(passed), variables={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
-    probes = probe_all([Route("cuda"), Route("vulkan")], workplace)
+    context = WorkerContext(Path("/"), tuple(passed), variables={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
+    probes = probe_all([Route("cuda"), Route("vulkan")], context)
     visible = _left_visible(hardware.installed())
     hidden = {card.uuid for card in hardware.installed() if card not in visible}
     probed = [device for probe in probes for device in probe.devices if device.uuid not in hidden]
@@ -97,7 +97,9 @@ def main(passed: list[str]) -> None:
     reasons = {one.route.module: one.reason for one in probes if one.reason} | unreached(visible, probed)
     unusable = [f"{what} is unusable: {reason}" for what, reason in reasons.items()]
     print(
-        Found(cards=found_cards([*probed, processor], visible, passed), unusable=unusable).model_dump_json()
+        ProbedCards(
+            cards=found_cards([*probed, processor], visible, passed), unusable=unusable
+        ).model_dump_json()
     )
 
 

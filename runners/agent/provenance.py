@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gate.engine.errors import Outage
-from gate.engine.leases import LARGEST_RESULT_BYTES, JobResult
+from gate.engine.errors import InfrastructureError
+from gate.engine.leases import MAX_RESULT_BYTES, JobResult
 from gate.runners import environment
-from gate.runners.agent.spool import Held
+from gate.runners.agent.spool import SpooledJob
 
-LONGEST_ERROR = 4000
+MAX_ERROR_CHARS = 4000
 
 
 def anonymous(text: str) -> str:
@@ -27,7 +27,7 @@ def anonymous(text: str) -> str:
 
 
 def failure(cause: object) -> JobResult:
-    return JobResult(error=anonymous(str(cause)).strip()[:LONGEST_ERROR])
+    return JobResult(error=anonymous(str(cause)).strip()[:MAX_ERROR_CHARS])
 
 
 def asset_hashes(assets: Mapping[str, str | Path]) -> dict[str, str]:
@@ -49,18 +49,18 @@ def _file_hash(path: Path, *version: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def answer_of(held: Held) -> JobResult:
+def answer_of(held: SpooledJob) -> JobResult:
     """The job's output. Raises Outage if it is no answer to the order."""
-    if held.output.stat().st_size > LARGEST_RESULT_BYTES:
-        raise Outage(f"the job's result is larger than {LARGEST_RESULT_BYTES >> 20} MiB")
+    if held.output.stat().st_size > MAX_RESULT_BYTES:
+        raise InfrastructureError(f"the job's result is larger than {MAX_RESULT_BYTES >> 20} MiB")
     try:
         result = JobResult.model_validate_json(held.output.read_bytes())
     except ValidationError as error:
-        raise Outage(f"the job's result cannot be read: {error.errors()[0]['msg']}") from None
+        raise InfrastructureError(f"the job's result cannot be read: {error.errors()[0]['msg']}") from None
     if not (run := result.run):
         return result if result.bisection else failure(result.error or "the job's result is empty")
     if run.commit != held.lease.order.head:
-        raise Outage("the job's result is not for the commit that was ordered")
+        raise InfrastructureError("the job's result is not for the commit that was ordered")
     return result
 
 
@@ -74,7 +74,7 @@ def with_supplies(result: JobResult, supplied: Mapping[str, object]) -> JobResul
 
 def summary(result: JobResult) -> str:
     """For a terminal, which a job's own words must not steer."""
-    return "".join(c if c.isprintable() or c == "\n" else " " for c in _summary(result))[:LONGEST_ERROR]
+    return "".join(c if c.isprintable() or c == "\n" else " " for c in _summary(result))[:MAX_ERROR_CHARS]
 
 
 def _summary(result: JobResult) -> str:

@@ -8,24 +8,24 @@ import time
 from importlib.metadata import version
 from pathlib import Path
 
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.leases import Offer, Slot
 from gate.engine.words import counted, listed
 from gate.runners.agent import mirror, preparing, slots, spool
-from gate.runners.agent.attending import Attendant, Station
+from gate.runners.agent.attending import JobHandler, RunnerContext
 from gate.runners.agent.client import Client, Misdirected, Revoked, pauses
 from gate.runners.agent.settings import RunnerConfig, read_token
-from gate.runners.agent.sites import Site, ThisMachine
-from gate.runners.agent.slurm import Cluster
+from gate.runners.agent.sites import JobExecutor, LocalExecutor
+from gate.runners.agent.slurm import SlurmExecutor
 
 log = logging.getLogger(__name__)
 
 
-def station_for(config: RunnerConfig) -> Station:
+def runner_context(config: RunnerConfig) -> RunnerContext:
     if not shutil.which("git"):
         raise UsageError("a runner needs git, which is not on the PATH")
     client, site = _client(config), _site(config)
-    return Station(config=config, client=client, site=site, takes_forks=preparing.takes_forks(config))
+    return RunnerContext(config=config, client=client, site=site, takes_forks=preparing.takes_forks(config))
 
 
 def leave(config: RunnerConfig) -> None:
@@ -48,8 +48,8 @@ def _client(config: RunnerConfig) -> Client:
     return client
 
 
-def _site(config: RunnerConfig) -> Site:
-    return Cluster(config.slurm) if config.slurm else ThisMachine()
+def _site(config: RunnerConfig) -> JobExecutor:
+    return SlurmExecutor(config.slurm) if config.slurm else LocalExecutor()
 
 
 def _offer(config: RunnerConfig, offered: list[Slot], *, takes_forks: bool) -> Offer:
@@ -75,12 +75,12 @@ def _exposure(config: RunnerConfig, *, takes_forks: bool) -> str:
 
 
 class Runner:
-    def __init__(self, station: Station) -> None:
+    def __init__(self, station: RunnerContext) -> None:
         self._station, self._config = station, station.config
         self._slots: dict[str, slots.OwnSlot] = {}
         self._unserved: list[str] = []
         self._probed_at = -float("inf")
-        self._attending: dict[Path, tuple[spool.Held, threading.Thread]] = {}
+        self._attending: dict[Path, tuple[spool.SpooledJob, threading.Thread]] = {}
 
     def check(self) -> None:
         """Make sure of the token, the repositories and the cards. The server hears of no card."""
@@ -135,7 +135,7 @@ class Runner:
                 if complaint:
                     log.info("the server answers again")
                 waits, complaint = pauses(self._config.poll_s), ""
-            except Outage as error:
+            except InfrastructureError as error:
                 if complaint != (complaint := str(error)):
                     log.warning("%s; trying again, less and less often", error)
             self._rest(next(waits))
@@ -167,9 +167,9 @@ class Runner:
                 continue
             busy.add(lease.slot)
             try:
-                self._attend(spool.Held.create(Path(self._config.state), lease))
+                self._attend(spool.SpooledJob.create(Path(self._config.state), lease))
             except OSError as error:
-                raise Outage(f"cannot write in {self._config.state}: {error.strerror}") from None
+                raise InfrastructureError(f"cannot write in {self._config.state}: {error.strerror}") from None
 
     def _probe(self) -> None:
         before, self._slots = self._slots, slots.find_slots(self._config)
@@ -180,8 +180,8 @@ class Runner:
         for slot in changed:
             log.info("offering %s", slot.description)
 
-    def _attend(self, held: spool.Held) -> None:
-        attendant = Attendant(self._station, held, self._slots.get(held.lease.slot))
+    def _attend(self, held: spool.SpooledJob) -> None:
+        attendant = JobHandler(self._station, held, self._slots.get(held.lease.slot))
         thread = threading.Thread(target=attendant.run)
         self._attending[held.folder] = held, thread
         thread.start()

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import gate
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.agent import toolchains
 from gate.runners.locks import make_folder
 
@@ -45,7 +45,7 @@ class Confinement:
             own = re.compile(r"HOME|USER|LOGNAME|TMPDIR|DISPLAY|XDG_\w+")
             return [*self.wrapper, "env", *(f"{k}={v}" for k, v in env.items() if not own.fullmatch(k))]
         if not (program := shutil.which("bwrap")):
-            raise Outage("bubblewrap is not installed")
+            raise InfrastructureError("bubblewrap is not installed")
         apart = ["--unshare-all", *["--share-net"] * self.network, "--cap-drop", "ALL", "--new-session"]
         devices = [str(path) for pattern in DEVICES for path in Path("/dev").glob(pattern)]
         return [
@@ -127,14 +127,16 @@ def _check(confinement: Confinement, prefix: list[str], env: Mapping[str, str]) 
             command, cwd="/", env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
         )
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise Outage(f"{what} does not start: {getattr(error, 'strerror', 'it hangs')}") from None
+        raise InfrastructureError(
+            f"{what} does not start: {getattr(error, 'strerror', 'it hangs')}"
+        ) from None
     if "readable" in done.stdout:
-        raise Outage(f"{what} leaves the token file readable")
+        raise InfrastructureError(f"{what} leaves the token file readable")
     if not done.stdout.endswith("hidden"):
         cause = " ".join(done.stderr.split())[-500:] or "it printed nothing"
         if _NO_NAMESPACE.search(cause) and _apparmor_restricts_namespaces():
             cause += f". {_APPARMOR_REMEDY}"
-        raise Outage(f"{what} does not work: {cause}")
+        raise InfrastructureError(f"{what} does not work: {cause}")
 
 
 def _apparmor_restricts_namespaces() -> bool:

@@ -17,17 +17,17 @@ from gate.runners.environment import looks_secret
 from gate.runners.settings import (
     AnyCase,
     BackendName,
+    ConfigTable,
     InsideProject,
     OneOrMore,
     Seconds,
-    Table,
     Text,
     not_secret,
     repeated_name,
 )
 from gate.runners.text import read_source
 
-LARGEST_TOKEN_BYTES = 4096
+MAX_TOKEN_BYTES = 4096
 
 
 def _path(name: str, info: ValidationInfo) -> str:
@@ -97,40 +97,40 @@ def is_loopback(url: str) -> bool:
 
 File = Annotated[Text, AfterValidator(_path)]
 Existing = Annotated[File, AfterValidator(_existing)]
-Source = Annotated[Text, AfterValidator(_source)]
-RepositoryName = Annotated[str, _spelt_as(leases.Repository, "owner/project")]
+GitSource = Annotated[Text, AfterValidator(_source)]
+RepositoryName = Annotated[str, _spelt_as(leases.RepositoryName, "owner/project")]
 Options = Annotated[list[Annotated[Text, AfterValidator(_quoted)]], OneOrMore]
 Variables = Annotated[list[Annotated[Text, AfterValidator(_variable)]], OneOrMore]
-Setup = Annotated[list[Annotated[Text, AfterValidator(_command)]], OneOrMore]
+SetupCommands = Annotated[list[Annotated[Text, AfterValidator(_command)]], OneOrMore]
 
 
-class RepositorySettings(Table):
+class RepositorySettings(ConfigTable):
     name: RepositoryName
-    url: Source | None = None
-    submodules: Annotated[list[Source], OneOrMore] = []
+    url: GitSource | None = None
+    submodules: Annotated[list[GitSource], OneOrMore] = []
 
     @property
     def source(self) -> str:
         return self.url or f"https://github.com/{self.name}.git"
 
 
-class Asset(Table):
+class Asset(ConfigTable):
     path: InsideProject
     file: Existing
     repositories: Annotated[list[RepositoryName], OneOrMore] = []  # all, if empty
 
 
-class SlotSettings(Table):
-    name: Annotated[str, _spelt_as(leases.Name, "v100-a")]
+class SlotSettings(ConfigTable):
+    name: Annotated[str, _spelt_as(leases.SlotName, "v100-a")]
     card: Text | None = None
     driver: str = ""
     env: Variables = []
-    setup: Setup = []
+    setup: SetupCommands = []
     sbatch: Options = []
     backends: Annotated[list[BackendName], OneOrMore] = []
 
 
-class SandboxSettings(Table):
+class SandboxSettings(ConfigTable):
     wrapper: list[Text] = []  # runs a command as a separate user, in place of bubblewrap
     always: bool = False  # every job is confined as a fork's is
     network: bool = False  # for forks too
@@ -138,20 +138,20 @@ class SandboxSettings(Table):
     hide: Annotated[list[File], OneOrMore] = []
 
 
-class SlurmSettings(Table):
+class SlurmSettings(ConfigTable):
     sbatch: Options = []
     queue_timeout_s: Seconds = 6 * 3600.0
     poll_s: Seconds = 20.0
 
 
-class RunnerConfig(Table):
+class RunnerConfig(ConfigTable):
     server: Annotated[Text, AfterValidator(_server)]
     allow_http: bool = False
     token_file: File = ""  # read_runner_config fills in these two
     state: File = ""
     forks: Annotated[Literal["sandboxed", "never", "unsandboxed"], AnyCase] = "sandboxed"
     branches: Annotated[Literal["sandboxed", "unsandboxed"], AnyCase] = "sandboxed"  # the project's own
-    setup: Setup = []
+    setup: SetupCommands = []
     env: Variables = []
     poll_s: Seconds = 10.0
     probe_s: Seconds = 600.0
@@ -214,7 +214,7 @@ def read_runner_config(path: Path) -> RunnerConfig:
 
 def read_token(path: Path) -> str:
     try:
-        token = read_source(path).strip() if path.stat().st_size <= LARGEST_TOKEN_BYTES else ""
+        token = read_source(path).strip() if path.stat().st_size <= MAX_TOKEN_BYTES else ""
     except OSError as error:
         raise UsageError(f"cannot read the runner's token from {path}: {error.strerror}") from None
     if not re.fullmatch(r"[!-~]+", token):

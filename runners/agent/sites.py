@@ -11,35 +11,35 @@ import psutil
 from gate.runners.agent import scripts
 from gate.runners.agent.launch import GRACE_S, job_environment
 from gate.runners.agent.settings import SlotSettings
-from gate.runners.agent.spool import Held, write_durably
+from gate.runners.agent.spool import SpooledJob, write_durably
 
 
 @dataclass(frozen=True)
-class Status:
+class ExecutionStatus:
     state: Literal["queued", "running", "ended", "unknown"]
     detail: str = ""
 
 
-class Site(Protocol):
+class JobExecutor(Protocol):
     poll_s: float
     settle_s: float  # how long the files of a job that has ended may take to show
 
-    def start(self, held: Held, slot: SlotSettings) -> None:
+    def start(self, held: SpooledJob, slot: SlotSettings) -> None:
         """Raises Outage."""
 
-    def status(self, held: Held) -> Status:
+    def status(self, held: SpooledJob) -> ExecutionStatus:
         """A job that was never started has ended."""
 
-    def stop(self, held: Held) -> None: ...
+    def stop(self, held: SpooledJob) -> None: ...
 
 
-class ThisMachine:
+class LocalExecutor:
     poll_s, settle_s = 0.1, 0.0
 
     def __init__(self) -> None:
         self._children: set[int] = set()  # their command lines change as they start
 
-    def start(self, held: Held, slot: SlotSettings) -> None:
+    def start(self, held: SpooledJob, slot: SlotSettings) -> None:
         with held.log.open("ab") as log:
             child = subprocess.Popen(
                 [*scripts.interpreter_of(held.script.read_text(errors="replace")), held.script],
@@ -58,10 +58,10 @@ class ThisMachine:
         child.wait()
         self._children.remove(child.pid)
 
-    def status(self, held: Held) -> Status:
-        return Status("running" if self._process(held) else "ended")
+    def status(self, held: SpooledJob) -> ExecutionStatus:
+        return ExecutionStatus("running" if self._process(held) else "ended")
 
-    def stop(self, held: Held) -> None:
+    def stop(self, held: SpooledJob) -> None:
         if process := self._process(held):
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
@@ -72,7 +72,7 @@ class ThisMachine:
                     with suppress(psutil.Error):
                         survivor.kill()
 
-    def _process(self, held: Held) -> psutil.Process | None:
+    def _process(self, held: SpooledJob) -> psutil.Process | None:
         """After a reboot the number may be a stranger's, so its command must name the job's folder."""
         with suppress(OSError, ValueError, psutil.Error):
             process = psutil.Process(int((held.folder / "pid").read_text()))

@@ -9,14 +9,14 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from gate.engine import cards
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.leases import Slot
 from gate.engine.masking import masked
 from gate.engine.records import Run, Stack
 from gate.engine.words import listed
 from gate.runners.agent import scripts
 from gate.runners.agent.launch import job_environment
-from gate.runners.agent.probing import Found, FoundCard
+from gate.runners.agent.probing import FoundCard, ProbedCards
 from gate.runners.agent.settings import RunnerConfig, SlotSettings
 from gate.runners.agent.spool import write_durably
 
@@ -54,7 +54,7 @@ def find_slots(config: RunnerConfig) -> dict[str, OwnSlot]:
     for slot in config.slot or [SlotSettings(name="any")]:
         try:
             found |= {own.settings.name: own for own in _slots_of(config, slot)}
-        except Outage as error:
+        except InfrastructureError as error:
             log.warning("%s%s", f"{slot.name} is not offered: " * bool(config.slot), error)
     return found
 
@@ -65,8 +65,8 @@ def _slots_of(config: RunnerConfig, slot: SlotSettings) -> list[OwnSlot]:
         chosen = (
             {slot.name: choose(slot, here.cards)} if config.slot else {c.name: c for c in best(here.cards)}
         )
-    except Outage as error:
-        raise Outage("; ".join([str(error), *here.unusable])) from None
+    except InfrastructureError as error:
+        raise InfrastructureError("; ".join([str(error), *here.unusable])) from None
     no_gpu = not slot.card and all(card.stacks[0].kind != "gpu" for card in here.cards)
     notes = here.unusable + ["no GPU is usable here, so jobs will run on the processor"] * no_gpu
     return [
@@ -75,7 +75,7 @@ def _slots_of(config: RunnerConfig, slot: SlotSettings) -> list[OwnSlot]:
     ]
 
 
-def _probe(config: RunnerConfig, slot: SlotSettings) -> Found:
+def _probe(config: RunnerConfig, slot: SlotSettings) -> ProbedCards:
     script = scripts.script_for(config, slot, "probing", scripts.passed_names(config, slot), {})
     try:
         done = subprocess.run(
@@ -86,12 +86,14 @@ def _probe(config: RunnerConfig, slot: SlotSettings) -> Found:
             capture_output=True,
             timeout=PROBE_TIMEOUT_S,
         )
-        return Found.model_validate_json(done.stdout.strip().rpartition(b"\n")[2])  # a login shell may greet
+        return ProbedCards.model_validate_json(
+            done.stdout.strip().rpartition(b"\n")[2]
+        )  # a login shell may greet
     except subprocess.TimeoutExpired:
-        raise Outage(f"looking for cards took more than {PROBE_TIMEOUT_S:g} s") from None
+        raise InfrastructureError(f"looking for cards took more than {PROBE_TIMEOUT_S:g} s") from None
     except ValidationError:
         said = masked(done.stderr.decode(errors="replace")).strip()[-1000:]
-        raise Outage(f"looking for cards failed: {said}") from None
+        raise InfrastructureError(f"looking for cards failed: {said}") from None
 
 
 def best(here: list[FoundCard]) -> list[FoundCard]:
@@ -112,7 +114,9 @@ def choose(slot: SlotSettings, here: list[FoundCard]) -> FoundCard:
         ]
     if len(fits) != 1:
         choices = listed([f"{one.name} ({one.stacks[0].card})" for one in fits or here])
-        raise Outage(f"{'several cards fit' if fits else 'its card is not here'}; card can name {choices}")
+        raise InfrastructureError(
+            f"{'several cards fit' if fits else 'its card is not here'}; card can name {choices}"
+        )
     return fits[0]
 
 

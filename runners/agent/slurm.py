@@ -7,10 +7,10 @@ import shutil
 import subprocess
 from contextlib import suppress
 
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.runners.agent.settings import SlotSettings, SlurmSettings
-from gate.runners.agent.sites import Status
-from gate.runners.agent.spool import Held, write_durably
+from gate.runners.agent.sites import ExecutionStatus
+from gate.runners.agent.spool import SpooledJob, write_durably
 
 COMMAND_TIMEOUT_S = 120.0
 ENDED = {
@@ -20,14 +20,14 @@ ENDED = {
 log = logging.getLogger(__name__)
 
 
-class Cluster:
+class SlurmExecutor:
     def __init__(self, settings: SlurmSettings) -> None:
         if missing := [name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)]:
             raise UsageError(f"the config has [slurm], but {missing[0]} is not on the PATH")
         self._settings = settings
         self.poll_s, self.settle_s = settings.poll_s, 3 * settings.poll_s  # NFS caches for up to a minute
 
-    def start(self, held: Held, slot: SlotSettings) -> None:
+    def start(self, held: SpooledJob, slot: SlotSettings) -> None:
         owners = [word for options in (*self._settings.sbatch, *slot.sbatch) for word in shlex.split(options)]
         ours = [
             *("--parsable", "--export=NONE", "--no-requeue", f"--chdir={held.folder}"),
@@ -35,40 +35,40 @@ class Cluster:
         ]
         try:
             number = _slurm("sbatch", *owners, *ours, str(held.script)).split()[-1].partition(";")[0]
-        except Outage:
+        except InfrastructureError:
             if self.status(held).state in ("queued", "running"):  # a busy controller's reply got lost
                 return
             raise
         write_durably(held.folder / "slurm-job", number)
         log.info("%s is Slurm job %s", held.description, number)
 
-    def status(self, held: Held) -> Status:
+    def status(self, held: SpooledJob) -> ExecutionStatus:
         try:
             listed = _slurm("squeue", "--noheader", "--all", "--states=all", "--format=%T|%r", *_own(held))
-        except Outage as error:
-            return Status("unknown", str(error))
+        except InfrastructureError as error:
+            return ExecutionStatus("unknown", str(error))
         jobs = [line.split("|", 1) for line in listed.splitlines() if "|" in line]
         for state, reason in jobs:
             if state not in ENDED:
-                return Status("queued" if state == "PENDING" else "running", reason)
+                return ExecutionStatus("queued" if state == "PENDING" else "running", reason)
         state = jobs[0][0] if jobs else _accounted(held)
-        return Status("ended", f"Slurm says {state}" if state else "it vanished from Slurm's queue")
+        return ExecutionStatus("ended", f"Slurm says {state}" if state else "it vanished from Slurm's queue")
 
-    def stop(self, held: Held) -> None:
+    def stop(self, held: SpooledJob) -> None:
         try:
             _slurm("scancel", *_own(held))
-        except Outage as error:
+        except InfrastructureError as error:
             log.warning("%s: %s", held.description, error)
 
 
-def _own(held: Held) -> list[str]:
+def _own(held: SpooledJob) -> list[str]:
     """The name is known before sbatch answers, so no crash can leave a job that the runner cannot find."""
     return [f"--user={os.getuid()}", f"--name={held.folder.name}"]
 
 
-def _accounted(held: Held) -> str:
+def _accounted(held: SpooledJob) -> str:
     """Not every cluster has accounting."""
-    with suppress(Outage, OSError):
+    with suppress(InfrastructureError, OSError):
         number = (held.folder / "slurm-job").read_text()
         return _slurm("sacct", "--noheader", "-XP", "--format=State", f"--jobs={number}").partition(" ")[0]
     return ""
@@ -82,7 +82,9 @@ def _slurm(*command: str) -> str:
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=COMMAND_TIMEOUT_S
         )
     except (OSError, subprocess.TimeoutExpired):
-        raise Outage(f"{command[0]} does not answer") from None
+        raise InfrastructureError(f"{command[0]} does not answer") from None
     if done.returncode:
-        raise Outage(f"{command[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())[-500:]}")
+        raise InfrastructureError(
+            f"{command[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())[-500:]}"
+        )
     return done.stdout.decode(errors="replace").strip()

@@ -16,7 +16,7 @@ from gate.engine.leases import Lease
 from gate.engine.masking import masked
 from gate.runners.agent.launch import OUTPUT_FILE
 
-MOST_FINISHED = 20  # folders that stay for the owner to look at
+MAX_FINISHED = 20  # folders that stay for the owner to look at
 LOG_TAIL_BYTES = 3000
 
 
@@ -27,12 +27,12 @@ def write_durably(path: Path, text: str) -> None:
 
 
 @dataclass(frozen=True)
-class Held:
+class SpooledJob:
     lease: Lease
     folder: Path
 
     @classmethod
-    def create(cls, state: Path, lease: Lease) -> "Held":
+    def create(cls, state: Path, lease: Lease) -> "SpooledJob":
         """Other users can see its name, in Slurm's queue and in `ps`, so that is not the lease's id."""
         held = cls(lease, state / "jobs" / f"gate-{hashlib.sha256(lease.id.encode()).hexdigest()[:12]}")
         write_durably(held.folder / "lease.json", lease.model_dump_json())
@@ -77,15 +77,15 @@ class Held:
         self.output.unlink(missing_ok=True)
         self.folder.rename(kept)
         with suppress(FileNotFoundError):  # another slot is clearing up too
-            for old in sorted(kept.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-MOST_FINISHED]:
+            for old in sorted(kept.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-MAX_FINISHED]:
                 shutil.rmtree(old, ignore_errors=True)
         return kept
 
 
-def left_over(state: Path) -> Iterator[Held]:
+def left_over(state: Path) -> Iterator[SpooledJob]:
     for folder in sorted(state.glob("jobs/*")):
         with suppress(OSError, ValidationError):
-            yield Held(Lease.model_validate_json((folder / "lease.json").read_bytes()), folder)
+            yield SpooledJob(Lease.model_validate_json((folder / "lease.json").read_bytes()), folder)
 
 
 @contextmanager

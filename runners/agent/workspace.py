@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from gate.engine.errors import Outage, UsageError
-from gate.engine.leases import Order
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.engine.leases import JobSpec
 from gate.runners.checkouts.worktrees import resolve, scratch_for
 from gate.runners.git import git, submodules
 
 
-def commits_of(order: Order) -> list[str]:
+def commits_of(order: JobSpec) -> list[str]:
     """The one whose settings count comes first."""
     return list(dict.fromkeys(filter(None, [order.base, order.head])))
 
@@ -25,7 +25,7 @@ def has_commit(repository: Path, commit: str) -> bool:
 
 
 @contextmanager
-def checkout_for(order: Order, source: Path, assets: Mapping[str, Path]) -> Iterator[Path]:
+def checkout_for(order: JobSpec, source: Path, assets: Mapping[str, Path]) -> Iterator[Path]:
     """The project's folder in a working tree at the order's base, else its head, with links to the assets."""
     store, commits = _git_folder(source), commits_of(order)
     borrowed = [store / "objects", *store.glob("modules/**/objects")]
@@ -38,7 +38,7 @@ def checkout_for(order: Order, source: Path, assets: Mapping[str, Path]) -> Iter
             resolve(root, commit)
         git(root, "remote", "add", "origin", f"gate:{order.repository}")  # run files take their name from it
         if git(root, "-c", "core.hooksPath=/dev/null", "checkout", "--quiet", "--detach", commits[0]) is None:
-            raise Outage(f"git cannot check out {commits[0][:7]}; the disk may be full")
+            raise InfrastructureError(f"git cannot check out {commits[0][:7]}; the disk may be full")
         for commit in commits:
             _supply_submodules(root, commit, borrowed)
         project = root / order.folder
@@ -61,7 +61,7 @@ def _git_folder(source: Path) -> Path:
 def _borrow(folder: Path, objects: list[Path], commit: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if git(folder, "init", "--quiet", "--template=", object_format(commit)) is None:
-        raise Outage("git cannot make a repository; a job needs git 2.29 or newer")
+        raise InfrastructureError("git cannot make a repository; a job needs git 2.29 or newer")
     (folder / ".git/objects/info/alternates").write_bytes(b"".join(bytes(one) + b"\n" for one in objects))
 
 

@@ -1,11 +1,14 @@
 """The modules through which a worker reaches a device. Each follows base.BackendModule."""
 
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import cast
 
 from gate.engine.declaration import Kernel
-from gate.engine.errors import DeviceUnavailable, UsageError, unknown
+from gate.engine.devices import Device, api_of
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError, unknown
+from gate.runners import hardware
 from gate.runners.backends.base import BackendModule
 
 # gate's own backends. name: (takes a Python callable, the suffixes of the sources that it takes)
@@ -25,6 +28,18 @@ def load(module: str) -> BackendModule:
         return cast(BackendModule, import_module(f"gate.runners.backends.{module}"))
     except (ImportError, OSError) as error:
         raise DeviceUnavailable(str(error)) from None
+
+
+def vulkan_devices() -> list[Device]:
+    with suppress(InfrastructureError):
+        return list(load("vulkan").devices(()))
+    return []
+
+
+def identify(device: Device) -> Device:
+    """Fill in what a device's own route does not report. It may load a driver, so only a worker calls it."""
+    vulkan = vulkan_devices() if api_of(device.backend) == "vulkan" else []
+    return hardware.complete(device, hardware.reachable(device.backend, vulkan))
 
 
 def check(kernel: Kernel) -> None:

@@ -11,12 +11,12 @@ from gate.engine.cases import Case
 from gate.engine.context import Unsupported
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.faults import FaultKind
 from gate.engine.launch import Buffer
-from gate.engine.suite import Declared
+from gate.engine.suite import DeclaredKernel
 from gate.reference.floats import Array
-from gate.runners.backends.sampling import Ring
+from gate.runners.backends.sampling import RotatingBuffers
 from gate.runners.checkouts.startup.sitecustomize import was_refused
 from gate.runners.tracebacks import describe
 
@@ -31,7 +31,7 @@ class KernelFault(Exception):
 
 @dataclass(frozen=True)
 class Call:
-    declared: Declared
+    declared: DeclaredKernel
     case: Case
     buffers: tuple[Buffer, ...]
     data: Array  # the frame, on the host
@@ -71,11 +71,11 @@ def users_code(kind: FaultKind = "crash", *, fatal: bool = False) -> Iterator[No
         yield
     except Unsupported as declined:
         raise KernelFault("unsupported", str(declined) or "the kernel declined the case") from None
-    except (Outage, KernelFault):
+    except (InfrastructureError, KernelFault):
         raise
     except BaseException as error:
         if was_refused(error):
-            raise Outage(describe(error)) from None
+            raise InfrastructureError(describe(error)) from None
         raise KernelFault(kind, describe(error), fatal=fatal) from None
 
 
@@ -88,7 +88,7 @@ class Executor(Protocol):
     def run(self, call: Call) -> None:
         """Run the kernel, wait for the whole device, and leave the resulting frame in `call.data`."""
 
-    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager[Ring]:
+    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager[RotatingBuffers]:
         """Compile, prepare and upload, so that only the kernel remains to be timed.
 
         Without `graphs`, a callable is timed as one that no graph can capture.

@@ -12,7 +12,7 @@ from gate.runners.backends.includes import Untraceable
 
 CACHE_VARIABLE = "GATE_CACHE_DIR"  # "off" keeps nothing from one command to the next
 FOLDER_VARIABLE = "GATE_COMPILED"  # for one temporary checkout, whose files are sure not to change
-LARGEST_BYTES = 512 << 20
+MAX_BYTES = 512 << 20
 _DIGEST_BYTES = 32
 
 
@@ -92,5 +92,5 @@ def _make_room(folder: Path) -> None:
         entries = [(path.stat(), path) for path in folder.glob("[0-9a-f]" * 64 + "*")]
         total = 0
         for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime):
-            if (total := total + status.st_size) > LARGEST_BYTES:
+            if (total := total + status.st_size) > MAX_BYTES:
                 path.unlink()

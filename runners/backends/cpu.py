@@ -12,7 +12,7 @@ import psutil
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
 from gate.runners.backends.base import Call, users_code
-from gate.runners.backends.sampling import HostRing, copies_for
+from gate.runners.backends.sampling import HostTimer, copies_for
 from gate.runners.wire import aligned_bytes
 
 
@@ -22,7 +22,7 @@ def _cpuinfo() -> dict[str, str]:
     return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
-def processor_name() -> str:
+def cpu_model() -> str:
     if platform.system() == "Darwin":
         return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
     return _cpuinfo().get("model name") or platform.machine()
@@ -33,7 +33,7 @@ def devices(target: Sequence[str] = ()) -> list[Device]:
     device = Device(
         "cpu",
         0,
-        processor_name(),
+        cpu_model(),
         "cpu",
         memory_bytes=memory,
         max_array_bytes=memory,
@@ -58,13 +58,13 @@ class CpuExecutor:
             call.bound([buffer.view(call.data) for buffer in call.buffers])()
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostRing]:
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
         frames = aligned_bytes(copies_for(len(call.data), self.device) * len(call.data)).reshape(
             -1, len(call.data)
         )
         frames[:] = call.data
         with users_code():
-            yield HostRing([call.bound([buffer.view(frame) for buffer in call.buffers]) for frame in frames])
+            yield HostTimer([call.bound([buffer.view(frame) for buffer in call.buffers]) for frame in frames])
 
 
 def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> CpuExecutor:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
-MOST_FILES = 5000
+MAX_FILES = 5000
 
 _GAP = rb"(?:[ \t\f\v]|/\*(?s:.*?)\*/)*+"
 _NAMED = re.compile(
@@ -52,7 +52,7 @@ def fingerprint(source: Path, options: Sequence[str], *, start: Path, toolkit: S
                 numbers[found] = len(pending)
                 pending.append(found)
             digest.update(b"%d," % (numbers[found] if found else -1))
-        if len(pending) > MOST_FILES:
+        if len(pending) > MAX_FILES:
             raise Untraceable
     return digest.hexdigest()
 

@@ -10,13 +10,13 @@ from typing import Protocol
 from gate.engine.devices import Device
 
 SAMPLES = 5
-MOST_CALLS = 512  # in one sample
-MOST_COPIES = 128
+MAX_CALLS = 512  # in one sample
+MAX_COPIES = 128
 # Several times the largest L2 cache on a card. A processor gets a few times its own L2.
 ROTATED_BYTES = {"gpu": 256 << 20, "software": 16 << 20, "cpu": 16 << 20}
 
 
-class Ring(Protocol):
+class RotatingBuffers(Protocol):
     """Copies of one frame on the device, so that no call finds its arrays in the cache."""
 
     @property
@@ -31,12 +31,12 @@ class Ring(Protocol):
 
 
 @dataclass(frozen=True)
-class HostRing:
+class HostTimer:
     """For calls that return only when their work is done."""
 
     calls: Sequence[Callable[[], object]]
     method: str = "wall clock"
-    most_calls: int = MOST_CALLS
+    most_calls: int = MAX_CALLS
     repeats: int = 1  # how many times each of them runs the kernel
 
     def seconds(self, batches: Sequence[range]) -> list[float]:
@@ -51,7 +51,7 @@ class HostRing:
 
 def copies_for(frame_bytes: int, device: Device) -> int:
     """A power of two. It does not depend on speed, so that base and head meet the same cache."""
-    copies = min(1 << max(0, math.ceil(math.log2(ROTATED_BYTES[device.kind] / frame_bytes))), MOST_COPIES)
+    copies = min(1 << max(0, math.ceil(math.log2(ROTATED_BYTES[device.kind] / frame_bytes))), MAX_COPIES)
     while copies > 1 and copies * frame_bytes > device.memory_bytes / 4:
         copies //= 2
     return copies
@@ -62,7 +62,7 @@ def in_ring(batch: range, copies: int) -> range:
     return range(batch.start % copies, batch.start % copies + len(batch))
 
 
-def sample(ring: Ring, *, warm_up_s: float, sample_s: float) -> list[float]:
+def sample(ring: RotatingBuffers, *, warm_up_s: float, sample_s: float) -> list[float]:
     """Seconds for each call. While the device warms up, a batch grows until it lasts about `sample_s`."""
     deadline = time.monotonic() + warm_up_s
     size, batches = 1, _batches(1, after=0)

@@ -10,14 +10,14 @@ import numpy as np
 
 from gate.engine.context import variant
 from gate.engine.errors import UsageError
-from gate.engine.frames import NAN_POISON, SMALLEST_GUARD, aligned
+from gate.engine.frames import MIN_GUARD, NAN_POISON, aligned
 from gate.engine.launch import Buffer, Launch, Scratch, as_scalar, three
 from gate.reference.floats import Array
 from gate.runners.backends.base import Call, KernelFault, users_code
 
 
 @dataclass(frozen=True)
-class Step:
+class ResolvedLaunch:
     """A launch with everything resolved."""
 
     source: Path
@@ -60,8 +60,8 @@ class Staging:
         shape, dtype = (
             ((content,), "uint8") if isinstance(content, int) else (content.shape, str(content.dtype))
         )
-        buffer = Buffer(name, dtype, shape, shape[-1], 0, self._end + SMALLEST_GUARD, 0)
-        self._end = buffer.start + aligned(buffer.size * buffer.itemsize) + SMALLEST_GUARD
+        buffer = Buffer(name, dtype, shape, shape[-1], 0, self._end + MIN_GUARD, 0)
+        self._end = buffer.start + aligned(buffer.size * buffer.itemsize) + MIN_GUARD
         self._extras[buffer := replace(buffer, end=self._end)] = array
         return buffer
 
@@ -74,10 +74,10 @@ class Staging:
             return self._scratch[value]
         return value if isinstance(value, Buffer) else as_scalar(value)
 
-    def _step(self, launch: Launch) -> Step:
+    def _step(self, launch: Launch) -> ResolvedLaunch:
         source = _source_of(self._call.declared.kernel.source or "", launch.source)
         variant(launch.entry or source.stem)
-        return Step(
+        return ResolvedLaunch(
             source,
             launch.entry,
             three(launch.grid),
@@ -109,7 +109,7 @@ class Staging:
         if data is not given:
             given[:] = data[: len(given)]
         for buffer in self._extras:
-            before = data[buffer.start - SMALLEST_GUARD : buffer.start]
+            before = data[buffer.start - MIN_GUARD : buffer.start]
             behind = data[buffer.end_of_elements : buffer.end]
             if min(before.min(), behind.min()) != NAN_POISON & 0xFF:
                 size = buffer.size * buffer.itemsize

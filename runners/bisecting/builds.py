@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import TypeVar
 
 from gate.engine.errors import Interrupted, UsageError
-from gate.runners.checkouts.sides import Side, open_side
+from gate.runners.checkouts.sides import Checkout, open_side
 from gate.runners.checkouts.worktrees import Worktrees
 from gate.runners.commands import running as commands
 from gate.runners.commands.settings import TestCommand
 from gate.runners.jobs import Job, Observer, Part, Quiet
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.timing.settings import BenchCommand
 
-MOST_KEPT = 12  # built checkouts on disk at once
+MAX_KEPT = 12  # built checkouts on disk at once
 
-Command = TypeVar("Command", bound=TestCommand | BenchCommand)
+AnyCommand = TypeVar("AnyCommand", bound=TestCommand | BenchCommand)
 
 
 @dataclass(frozen=True)
 class Built:
-    side: Side
+    side: Checkout
     job: Job  # to test it, without building again
     unexcused: bool  # its known failures count as failures, so its runs are not for the record
 
@@ -35,9 +35,9 @@ class Unbuildable(Exception):
 
 class Builds:
     def __init__(
-        self, scratch: Worktrees, job: Job, workplace: Workplace, observer: Observer, *, ggml: Path | None
+        self, scratch: Worktrees, job: Job, context: WorkerContext, observer: Observer, *, ggml: Path | None
     ) -> None:
-        self._scratch, self._job, self._workplace, self._observer = scratch, job, workplace, observer
+        self._scratch, self._job, self._context, self._observer = scratch, job, context, observer
         self._ggml = ggml
         self._kept: dict[str, Built] = {}  # the one that was used last comes last
         self._broken: dict[str, Unbuildable] = {}
@@ -45,11 +45,11 @@ class Builds:
 
     def of(self, commit: str) -> Built:
         """Raises Unbuildable."""
-        if self._workplace.stop.is_set():
+        if self._context.stop.is_set():
             raise Interrupted
         if commit in self._broken:
             raise self._broken[commit]
-        if commit not in self._kept and len(self._kept) >= MOST_KEPT:
+        if commit not in self._kept and len(self._kept) >= MAX_KEPT:
             self._remove(next(iter(self._kept)))
         try:
             self._kept[commit] = self._kept.pop(commit) if commit in self._kept else self._build(commit)
@@ -67,7 +67,7 @@ class Builds:
         self.count += 1
         try:
             side = open_side(
-                self._scratch, self._job.project, commit, commit[:12], self._workplace, borrow=True
+                self._scratch, self._job.project, commit, commit[:12], self._context, borrow=True
             )
         except UsageError as error:
             raise Unbuildable(commit, str(error)) from None
@@ -82,14 +82,14 @@ class Builds:
         )
         if config.build:
             self._observer.note(f"{commit[:10]} building")
-        part = commands.build(job, side.workplace, Quiet(self._observer.warn))
-        if not part.complete or self._workplace.stop.is_set():
+        part = commands.build(job, side.context, Quiet(self._observer.warn))
+        if not part.complete or self._context.stop.is_set():
             raise Interrupted
         if part.results:
             raise Unbuildable(commit, f"the build fails: {part.results[0].reason}", part)
         return Built(side, job, unexcused)
 
 
-def _joined(own: Sequence[Command], others: Sequence[Command]) -> list[Command]:
+def _joined(own: Sequence[AnyCommand], others: Sequence[AnyCommand]) -> list[AnyCommand]:
     names = {command.name.lower() for command in own}
     return [*own, *(command for command in others if command.name.lower() not in names)]

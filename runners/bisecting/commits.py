@@ -6,29 +6,29 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
-from gate.engine.bisection.answers import CommitBisection, Sought, Step, Suspect
-from gate.engine.bisection.failures import Failures
-from gate.engine.bisection.probes import Probe, Question
+from gate.engine.bisection.answers import BisectTarget, CommitBisection, SlowdownStep, Suspect
+from gate.engine.bisection.failures import FailureModel
+from gate.engine.bisection.probes import Probe, ProbeRequest
 from gate.engine.bisection.search import Conclusion, Search
-from gate.engine.bisection.slowdowns import Slowdowns, loss_between
-from gate.engine.errors import Interrupted, Outage
+from gate.engine.bisection.slowdowns import SlowdownModel, loss_between
+from gate.engine.errors import InfrastructureError, Interrupted
 from gate.engine.records import Run
 from gate.engine.words import counted
 from gate.runners.bisecting import ranges
 from gate.runners.bisecting.builds import Builds
-from gate.runners.bisecting.ends import FAULTS, Ends
+from gate.runners.bisecting.ends import FAULTS, Endpoints
 from gate.runners.bisecting.journal import Journal
-from gate.runners.bisecting.testing import Tester
+from gate.runners.bisecting.testing import FailureProber
 from gate.runners.bisecting.timers import Timers
-from gate.runners.bisecting.timing import Timing
+from gate.runners.bisecting.timing import SlowdownProber
 from gate.runners.checkouts.worktrees import repository_of, scratch_for
 from gate.runners.jobs import Job, Observer
 from gate.runners.named_card import NamedCard
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class BisectRequest:
     good: str
     bad: str
     budget: int  # of further probes
@@ -40,22 +40,22 @@ class Request:
 
 
 def bisect_commits(
-    request: Request, job: Job, workplace: Workplace, observer: Observer, keep: Callable[[Run], None]
+    request: BisectRequest, job: Job, context: WorkerContext, observer: Observer, keep: Callable[[Run], None]
 ) -> CommitBisection:
     repository = repository_of(job.project.root)
     graph = ranges.graph_between(repository, request.good, request.bad, first_parent=request.first_parent)
     asked = [request.faults, request.first_parent, request.ggml, job.selection, job.backends, job.limits]
     asked += [job.card, sorted(request.margins.items())]
-    journal = Journal(job.project, workplace, [graph.good, graph.bad, job.seed, job.profile.name, *asked])
+    journal = Journal(job.project, context, [graph.good, graph.bad, job.seed, job.profile.name, *asked])
     with scratch_for(repository) as scratch:
-        builds = Builds(scratch, job, workplace, observer, ggml=request.ggml)
+        builds = Builds(scratch, job, context, observer, ggml=request.ggml)
         timers, card = (
             Timers(builds, job, graph.good, scratch.folder / "locks"),
             NamedCard(job.card, observer),
         )
-        timing = Timing(timers, job, workplace, observer, card=card, margins=request.margins)
-        ends = Ends(graph, Tester(builds, job, observer, keep, card), timing, observer)
-        bisection = _Bisection(ends, journal)
+        timing = SlowdownProber(timers, job, context, observer, card=card, margins=request.margins)
+        ends = Endpoints(graph, FailureProber(builds, job, observer, keep, card), timing, observer)
+        bisection = _CommitSearch(ends, journal)
         conclusion = bisection.run(request)
     search, subjects = bisection.search, ranges.subjects(repository, graph)
     probes, skipped = (search.probes, search.skipped) if search else ([], set())
@@ -70,7 +70,7 @@ def bisect_commits(
         bad=graph.bad,
         commits=len(graph.parents),
         suspects=[
-            Suspect(commit=commit, subject=workplace.clean(subjects.get(commit, "")), belief=round(belief, 4))
+            Suspect(commit=commit, subject=context.clean(subjects.get(commit, "")), belief=round(belief, 4))
             for commit, belief in conclusion.suspects.items()
         ],
         steps=_steps([(graph.good, graph.bad), *((parent, culprit) for parent in parents)], probes),
@@ -82,21 +82,21 @@ def bisect_commits(
     )
 
 
-class _Bisection:
-    def __init__(self, ends: Ends, journal: Journal) -> None:
+class _CommitSearch:
+    def __init__(self, ends: Endpoints, journal: Journal) -> None:
         self._ends, self._journal = ends, journal
-        self.sought = Sought()
+        self.sought = BisectTarget()
         self.search: Search | None = None
         self.resumed = 0
 
-    def run(self, request: Request) -> Conclusion:
+    def run(self, request: BisectRequest) -> Conclusion:
         try:
             return self._run(request)
-        except (Interrupted, Outage) as error:
+        except (Interrupted, InfrastructureError) as error:
             self._ends.notes[:] = [f"The search stopped: {str(error) or 'it was interrupted'}."]
             return self.search.conclusion() if self.search else Conclusion("unfinished", {})
 
-    def _run(self, request: Request) -> Conclusion:
+    def _run(self, request: BisectRequest) -> Conclusion:
         ends, journal = self._ends, self._journal
         if earlier := None if request.fresh else journal.read():
             self.sought, probes = earlier
@@ -115,11 +115,11 @@ class _Bisection:
             for probe in probes:
                 journal.add(probe)
         ends.observer.note(f"looking for {self.sought.description}")
-        self.search = Search(ends.graph, Failures() if self.sought.failure else Slowdowns(), probes)
+        self.search = Search(ends.graph, FailureModel() if self.sought.failure else SlowdownModel(), probes)
         left = request.budget - (len(probes) - self.resumed)
         return self.search.run(partial(self._ask, self.search), budget=left)
 
-    def _ask(self, search: Search, question: Question) -> Probe:
+    def _ask(self, search: Search, question: ProbeRequest) -> Probe:
         ends, good = self._ends, search.graph.good
         if failure := self.sought.failure:
             probe = ends.tester.probe(question.commit, failure)
@@ -135,13 +135,13 @@ class _Bisection:
         return probe
 
 
-def _steps(pairs: list[tuple[str, str]], probes: list[Probe]) -> list[Step]:
+def _steps(pairs: list[tuple[str, str]], probes: list[Probe]) -> list[SlowdownStep]:
     steps = []
     for against, commit in dict.fromkeys(pairs):
         if loss := loss_between(against, commit, probes):
             low, high = map(math.expm1, loss.interval(0.025))
             steps.append(
-                Step(
+                SlowdownStep(
                     against=against,
                     commit=commit,
                     loss=math.expm1(loss.mean),

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
-from gate.engine.bisection.failures import Failures
-from gate.engine.bisection.findings import ActiveSearch, Tried
-from gate.engine.bisection.graph import Graph
-from gate.engine.bisection.probes import Probe, Question
+from gate.engine.bisection.failures import FailureModel
+from gate.engine.bisection.findings import ActiveSearch, DriverProbe
+from gate.engine.bisection.graph import CommitGraph
+from gate.engine.bisection.probes import Probe, ProbeRequest
 from gate.engine.bisection.search import Search
 from gate.engine.bisection.signatures import Signature
 from gate.engine.errors import Interrupted
@@ -20,7 +20,7 @@ from gate.runners.bisecting.switches import switched
 from gate.runners.bisecting.testing import signature_in
 from gate.runners.jobs import Job, Observer, Quiet
 from gate.runners.named_card import NamedCard
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.running import run_job
 
 
@@ -32,7 +32,7 @@ class _OutOfBudget(Exception):
 class DriverSearch:
     lines: Sequence[Sequence[Driver]]  # each in order, oldest first
     job: Job
-    workplace: Workplace
+    context: WorkerContext
     observer: Observer
     keep: Callable[[Run], None]
     budget: int
@@ -94,13 +94,13 @@ class DriverSearch:
         drivers = {driver.name: driver for driver in stretch[passing[-1] :]}
         names = list(drivers)
 
-        def ask(question: Question) -> Probe:
+        def ask(question: ProbeRequest) -> Probe:
             self._run_on(drivers[question.commit])
             return self._probes(drivers[question.commit])[-1]
 
         steady = self._signature.kind and self._signature.outcome != "flaky"  # gate has rerun it already
         earlier = [probe for driver in drivers.values() for probe in self._probes(driver)]
-        search = Search(Graph.line(names), Failures.steady() if steady else Failures(), earlier)
+        search = Search(CommitGraph.line(names), FailureModel.steady() if steady else FailureModel(), earlier)
         found = search.run(ask, budget=self.budget)
         if found.status not in ("found", "hidden"):
             self._notes.append(f"The failure is flaky, and {names[0]} cannot be told from {names[-1]}.")
@@ -114,8 +114,8 @@ class DriverSearch:
             raise _OutOfBudget
         self.observer.note(f"{driver.name}: testing")
         with switched(driver.variables):
-            workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *driver.variables))
-            run = run_job(self.job, workplace, Quiet(self.observer.warn))
+            context = replace(self.context, extra_env=(*self.context.extra_env, *driver.variables))
+            run = run_job(self.job, context, Quiet(self.observer.warn))
         if not run.complete:
             raise Interrupted
         if not run.failed_build:
@@ -154,7 +154,7 @@ class DriverSearch:
             probes.append(probe)
         return probes
 
-    def _tried(self, driver: Driver) -> Tried:
+    def _tried(self, driver: Driver) -> DriverProbe:
         runs, probes = self.runs.get(driver.name, []), self._probes(driver)
         failures = sum(probe.failed for probe in probes) if probes else sum(run.failed for run in runs)
         skips = [probe.skip for probe in probes] or [
@@ -162,7 +162,7 @@ class DriverSearch:
         ]
         outcome = "untested" if not runs else "fail" if failures else "skipped" if all(skips) else "pass"
         note = skips[-1] if outcome == "skipped" else ""
-        return Tried.model_validate(
+        return DriverProbe.model_validate(
             {"name": driver.name, "outcome": outcome, "runs": len(runs), "failures": failures, "note": note}
         )
 

@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-from gate.engine.bisection.answers import Sought
+from gate.engine.bisection.answers import BisectTarget
 from gate.engine.bisection.failures import TRIES_TO_REPRODUCE
-from gate.engine.bisection.graph import Graph
-from gate.engine.bisection.probes import Probe, Status
+from gate.engine.bisection.graph import CommitGraph
+from gate.engine.bisection.probes import Probe, SearchStatus
 from gate.engine.bisection.signatures import headline
 from gate.engine.records import Run
 from gate.engine.words import counted, listed
 from gate.runners.bisecting.builds import Unbuildable
-from gate.runners.bisecting.testing import Tester
-from gate.runners.bisecting.timing import Timing
+from gate.runners.bisecting.testing import FailureProber
+from gate.runners.bisecting.timing import SlowdownProber
 from gate.runners.discovery import BrokenSuite
 from gate.runners.jobs import Observer
 
@@ -19,15 +19,17 @@ FAULTS = ("failure", "slowdown")
 
 
 @dataclass
-class Ends:
-    graph: Graph
-    tester: Tester
-    timing: Timing
+class Endpoints:
+    graph: CommitGraph
+    tester: FailureProber
+    timing: SlowdownProber
     observer: Observer
     passes: int = 0  # runs of the bad commit with passes, and no new failure
     notes: list[str] = field(default_factory=list)
 
-    def reproduce(self, faults: tuple[str, ...], *, budget: int) -> tuple[Sought, list[Probe]] | Status:
+    def reproduce(
+        self, faults: tuple[str, ...], *, budget: int
+    ) -> tuple[BisectTarget, list[Probe]] | SearchStatus:
         """What is to be sought, with the probes that it took to see it."""
         try:
             sought = self._failure() if "failure" in faults else None
@@ -53,7 +55,7 @@ class Ends:
             self.notes.append(f"Failing alike at both ends: {listed(sorted(self.tester.old))}.")
         return "older" if self.tester.old else "unreproduced"
 
-    def _failure(self) -> Sought | None:
+    def _failure(self) -> BisectTarget | None:
         again = f" again, after {counted(self.passes, 'run')} with no new failure" * bool(self.passes)
         self.observer.note(f"{self.graph.bad[:10]} testing the bad commit{again}")
         run = self.tester.run(self.graph.bad)
@@ -64,7 +66,7 @@ class Ends:
         self.passes = self.passes + 1 if any(result.outcome == "pass" for result in run.results) else 0
         return None
 
-    def _probes(self, sought: Sought) -> list[Probe]:
+    def _probes(self, sought: BisectTarget) -> list[Probe]:
         """A whole run of a declared kernel is unlike a probe, which runs one saved case."""
         if not sought.failure or sought.failure.case:
             return []

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gate.engine.bisection.answers import Sought
+from gate.engine.bisection.answers import BisectTarget
 from gate.engine.bisection.probes import Probe
 from gate.engine.errors import UsageError
 from gate.engine.records import Record
 from gate.runners import environment
 from gate.runners.bisecting.switches import ICD_VARIABLES
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import SUITE_FILE, Project
 
 _CHOOSE_A_DEVICE = ("_VISIBLE_DEVICES", *ICD_VARIABLES, "LD_LIBRARY_PATH")
@@ -23,25 +23,25 @@ _CHOOSE_A_DEVICE = ("_VISIBLE_DEVICES", *ICD_VARIABLES, "LD_LIBRARY_PATH")
 class Journal:
     """The first line says what is sought, and each further line is a probe."""
 
-    def __init__(self, project: Project, workplace: Workplace, request: object) -> None:
+    def __init__(self, project: Project, context: WorkerContext, request: object) -> None:
         """Probes are shared only by searches with the same request, settings and surroundings."""
         suite = project.root / (project.config.suite or SUITE_FILE)
         key = [
             request,
             project.config.model_dump(mode="json", exclude_defaults=True),
             suite.read_bytes().hex() if suite.is_file() else "",
-            environment.recorded(workplace.extra_env),
-            {name: value for name, value in workplace.env.items() if name.endswith(_CHOOSE_A_DEVICE)},
+            environment.recorded(context.extra_env),
+            {name: value for name, value in context.env.items() if name.endswith(_CHOOSE_A_DEVICE)},
             platform.release(),
         ]
         name = hashlib.sha256(json.dumps(key, sort_keys=True, default=str).encode()).hexdigest()[:16]
         self._project = project
         self._path: Path = project.cases.with_name("bisections") / f"{name}.jsonl"
 
-    def read(self) -> tuple[Sought, list[Probe]] | None:
+    def read(self) -> tuple[BisectTarget, list[Probe]] | None:
         try:
             first, *lines = self._path.read_bytes().split(b"\n")
-            sought = Sought.model_validate_json(first)
+            sought = BisectTarget.model_validate_json(first)
         except (OSError, ValidationError):
             return None
         probes = []
@@ -50,7 +50,7 @@ class Journal:
                 probes.append(Probe.model_validate_json(line))
         return sought, [probe for probe in probes if not probe.error]
 
-    def begin(self, sought: Sought) -> None:
+    def begin(self, sought: BisectTarget) -> None:
         self._write(sought, "w")
 
     def add(self, probe: Probe) -> None:

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
-from gate.engine.drivers import Version, parse_version
+from gate.engine.drivers import DriverVersion, parse_version
 from gate.engine.errors import UsageError
 from gate.runners import environment
-from gate.runners.bisecting.switches import Switch, switched
+from gate.runners.bisecting.switches import DriverOverride, switched
 from gate.runners.discovery import probe
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 
 
 @dataclass(frozen=True)
@@ -19,25 +19,25 @@ class Driver:
     variables: dict[str, str] = field(compare=False)
 
 
-def line_up(switches: Sequence[Switch], workplace: Workplace) -> list[list[Driver]]:
+def ordered_drivers(switches: Sequence[DriverOverride], context: WorkerContext) -> list[list[Driver]]:
     """ICD files go by family and version. Other drivers form one line, in the order given."""
     if len(switches) < 2:
         raise UsageError("a search needs two drivers or more; give --driver again, or add a [[driver]] table")
-    lines: dict[str, list[tuple[Version, Driver]]] = {}
+    lines: dict[str, list[tuple[DriverVersion, Driver]]] = {}
     names: list[str] = []
-    for switch, variables in [(switch, switch.variables(workplace.root)) for switch in switches]:
-        device = _device(switch, variables, workplace) if switch.icd else None
+    for switch, variables in [(switch, switch.variables(context.root)) for switch in switches]:
+        device = _device(switch, variables, context) if switch.icd else None
         family, version = (device.driver_family, device.driver_version) if device else ("", "")
         name = switch.name or " ".join(filter(None, [family, version, *switch.env]))
-        names.append(name := environment.scrub(name, workplace.root))
+        names.append(name := environment.scrub(name, context.root))
         unique = name + f" ({names.count(name)})" * (names.count(name) > 1)
         lines.setdefault(family, []).append((parse_version(version) or (), Driver(unique, variables)))
     return [[driver for _, driver in sorted(line, key=lambda pair: pair[0])] for line in lines.values()]
 
 
-def _device(switch: Switch, variables: dict[str, str], workplace: Workplace) -> Device:
+def _device(switch: DriverOverride, variables: dict[str, str], context: WorkerContext) -> Device:
     with switched(variables):
-        found = probe(Route("vulkan"), workplace)
+        found = probe(Route("vulkan"), context)
     if not found.devices:
         raise UsageError(f"the ICD file {switch.icd} gives no Vulkan device: {found.reason}")
     return found.devices[0]

@@ -11,7 +11,7 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, model_validator
 
 from gate.engine.errors import UsageError
-from gate.runners.settings import OneOrMore, Table, Text, not_secret
+from gate.runners.settings import ConfigTable, OneOrMore, Text, not_secret
 
 ICD_VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 
@@ -23,7 +23,7 @@ def _assignment(text: str) -> str:
     return text
 
 
-class Switch(Table):
+class DriverOverride(ConfigTable):
     """A `[[driver]]` table of gate.toml."""
 
     name: Text | None = None
@@ -37,7 +37,7 @@ class Switch(Table):
         return self
 
     @classmethod
-    def parse(cls, text: str) -> "Switch":
+    def parse(cls, text: str) -> "DriverOverride":
         """A `--driver` option: an ICD file, or assignments as a shell reads them."""
         if not re.match(r"\s*[A-Za-z_]\w*=", text):
             return cls(icd=str(Path(text).expanduser().absolute()))

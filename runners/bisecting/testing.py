@@ -5,10 +5,10 @@ from contextlib import closing
 from dataclasses import replace
 
 from gate.engine import saved
-from gate.engine.bisection.answers import Sought
+from gate.engine.bisection.answers import BisectTarget
 from gate.engine.bisection.probes import Probe
 from gate.engine.bisection.signatures import Signature, headline, judged
-from gate.engine.errors import Interrupted, Outage, UsageError
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.records import BUILD, FAILING, Result, Run, Stack
 from gate.engine.selection import matcher
 from gate.runners.bisecting.builds import Builds, Built, Unbuildable
@@ -20,12 +20,12 @@ from gate.runners.named_card import NamedCard
 from gate.runners.planning import Plan, Test, plan_suite
 from gate.runners.replay import replay_one
 from gate.runners.running import run_job
-from gate.runners.solvers import RemoteSolver, problems_of
+from gate.runners.solvers import WorkerReferences, vectors_of
 
 REPEATS = 3
 
 
-class Tester:
+class FailureProber:
     def __init__(
         self, builds: Builds, job: Job, observer: Observer, keep: Callable[[Run], None], card: NamedCard
     ) -> None:
@@ -36,18 +36,18 @@ class Tester:
         self._at_good: Run | None = None
         self.old: set[str] = set()  # the tests that fail alike at both ends
 
-    def broken_build(self, error: Unbuildable) -> Sought | None:
+    def broken_build(self, error: Unbuildable) -> BisectTarget | None:
         """If -k lets it, a bad commit that does not build is itself the failure."""
         if not (error.part.results and matcher(self._job.selection)(BUILD)):
             return None
-        return Sought(failure=Signature.of(error.part.results[0], error.part.devices[0].stack))
+        return BisectTarget(failure=Signature.of(error.part.results[0], error.part.devices[0].stack))
 
     def run(self, commit: str) -> Run:
         """Every selected test. Raises Unbuildable."""
         built = self._builds.of(commit)
         return self._run(built, built.job)
 
-    def new_failure(self, run: Run, good: str) -> Sought | None:
+    def new_failure(self, run: Run, good: str) -> BisectTarget | None:
         """The first failure that the good commit does not show. Raises Unbuildable."""
         config = self._builds.of(run.commit or "").job.project.config
         failures = [signature_in(run, result, config) for result in run.results if result.outcome in FAILING]
@@ -57,7 +57,7 @@ class Tester:
                 others = [
                     one.test for one in failures[index + 1 :] if one.case or not self._is_old(one, good)
                 ]
-                return Sought(failure=first, others=list(dict.fromkeys(others)))
+                return BisectTarget(failure=first, others=list(dict.fromkeys(others)))
         return None
 
     def probe(self, commit: str, signature: Signature) -> Probe:
@@ -85,8 +85,8 @@ class Tester:
         return shown
 
     def _run(self, built: Built, job: Job) -> Run:
-        run = run_job(job, built.side.workplace, Quiet(self._observer.warn))
-        if not run.complete or built.side.workplace.stop.is_set():
+        run = run_job(job, built.side.context, Quiet(self._observer.warn))
+        if not run.complete or built.side.context.stop.is_set():
             raise Interrupted
         self._card.check(run.devices)
         # Hundreds of reruns that say the same would only crowd the record.
@@ -109,22 +109,22 @@ class Tester:
         return signature.probe_of(built.side.commit, run.results)
 
     def _replay(self, built: Built, signature: Signature) -> Probe:
-        commit, job, workplace = built.side.commit, built.job, built.side.workplace
+        commit, job, context = built.side.commit, built.job, built.side.context
         if job.suite is None:
             return Probe(commit=commit, absent=True)
         if commit not in self._plans:
             own = replace(job, backends=(signature.stack.backend,), selection="")
-            self._plans[commit] = plan_suite(own, job.suite, workplace)
+            self._plans[commit] = plan_suite(own, job.suite, context)
         plan = self._plans[commit]
         test = _planned(plan, signature)
         if isinstance(test, Probe):
             return test.model_copy(update={"commit": commit})
         case = self._saved_case(signature)
         repeats = saved.REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS
-        with closing(RemoteSolver(workplace, job.suite)) as reference:
-            maker = problems_of(plan.declarations.catalog, case.case.op, case.case.type, reference)
+        with closing(WorkerReferences(context, job.suite)) as reference:
+            maker = vectors_of(plan.declarations.catalog, case.case.op, case.case.type, reference)
             try:
-                seen = replay_one(test, test.subject(maker, job.limits.case_s), case.problems(maker), repeats)
+                seen = replay_one(test, test.subject(maker, job.limits.case_s), case.vectors(maker), repeats)
             finally:
                 for backend in plan.backends:
                     backend.finish()
@@ -137,7 +137,7 @@ class Tester:
         try:
             return saved.load(self._job.project.home / (signature.case or ""))
         except UsageError as error:
-            raise Outage(f"{error}; --fresh starts the search anew") from None
+            raise InfrastructureError(f"{error}; --fresh starts the search anew") from None
 
 
 def _planned(plan: Plan, signature: Signature) -> Test | Probe:
@@ -161,4 +161,6 @@ def _check_driver(now: Stack, signature: Signature) -> None:
     then = signature.stack
     same_card = (now.card, now.backend) == (then.card, then.backend)
     if same_card and now.driver_version and then.driver_version and now.driver != then.driver:
-        raise Outage(f"the driver is now {now.driver}, and was {then.driver}; --fresh starts the search anew")
+        raise InfrastructureError(
+            f"the driver is now {now.driver}, and was {then.driver}; --fresh starts the search anew"
+        )

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import count
 
-from gate.engine.bisection.answers import Slowdown, Sought
-from gate.engine.bisection.graph import Graph
-from gate.engine.bisection.probes import Probe, Question
+from gate.engine.bisection.answers import BisectTarget, Slowdown
+from gate.engine.bisection.graph import CommitGraph
+from gate.engine.bisection.probes import Probe, ProbeRequest
 from gate.engine.bisection.signatures import headline, judged
 from gate.engine.devices import Device
 from gate.engine.errors import UsageError
@@ -21,42 +21,46 @@ from gate.runners.bisecting.builds import Unbuildable
 from gate.runners.bisecting.timers import Timers
 from gate.runners.jobs import Job, Observer
 from gate.runners.named_card import NamedCard
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.timing.conditions import Monitor
-from gate.runners.timing.couples import SIDES, Couple
+from gate.runners.timing.couples import SIDES, TimerPair
 from gate.runners.timing.stopwatch import RealStopwatch
-from gate.runners.timing.surroundings import Guard
+from gate.runners.timing.surroundings import ComparabilityCheck
 
 
-class Timing:
+class SlowdownProber:
     def __init__(
         self,
         timers: Timers,
         job: Job,
-        workplace: Workplace,
+        context: WorkerContext,
         observer: Observer,
         *,
         card: NamedCard,
         margins: Mapping[tuple[str, str], float],
     ) -> None:
-        self._timers, self._job, self._workplace, self._observer = timers, job, workplace, observer
+        self._timers, self._job, self._context, self._observer = timers, job, context, observer
         self._card, self._margins = card, margins
         self._identified: dict[tuple[str, str, str], TestedDevice] = {}
         self._pairs = count()
         self._right: set[str] = set()
 
-    def slowdown(self, graph: Graph, notes: list[str], *, eager: bool) -> tuple[Sought, list[Probe]] | None:
+    def slowdown(
+        self, graph: CommitGraph, notes: list[str], *, eager: bool
+    ) -> tuple[BisectTarget, list[Probe]] | None:
         """The surest slowdown, by the rule of `gate compare`. With `eager`, a doubtful one will do."""
         heads = self._timers.of(graph.bad)
         bases = self._timers.of(graph.good) if heads else {}
-        couples = [
-            Couple(bases[name], heads[name], matcher(self._job.selection)) for name in heads if name in bases
+        timer_pairs = [
+            TimerPair(bases[name], heads[name], matcher(self._job.selection))
+            for name in heads
+            if name in bases
         ]
-        if not couples:
+        if not timer_pairs:
             notes.append("The two ends share no selected benchmark.")
             return None
         self._observer.note(f"{graph.bad[:10]} timing the bad commit against the good one")
-        with self._stopwatch(couples, graph.good, graph.bad) as stopwatch:
+        with self._stopwatch(timer_pairs, graph.good, graph.bad) as stopwatch:
             rule = verdicts.Rule(
                 time_cap_s=self._job.project.config.compare.time_cap_s or self._timers.effort.time_cap_s,
                 margin=partial(self._margin, stopwatch),
@@ -66,18 +70,18 @@ class Timing:
         self._card.check(list({device.id: device for device in timed_on}.values()))
         slower, doubtful = (_worst_first(attempt, one, rule.margin) for one in ("slower", "inconclusive"))
         if not (slower or (eager and doubtful)):
-            notes.append(_no_slowdown(attempt, doubtful, couples))
+            notes.append(_no_slowdown(attempt, doubtful, timer_pairs))
             return None
         cell = (slower or doubtful)[0]
-        timer = next(couple.head.name for couple in couples if cell in couple.cells)
+        timer = next(timer_pair.head.name for timer_pair in timer_pairs if cell in timer_pair.cells)
         # The screen chose this cell for looking bad, so only the further pairs are evidence.
         losses = [one[cell].loss for one in attempt.further if cell in one]
         probes = [
             Probe(commit=graph.bad, against=graph.good, loss=loss) for loss in losses if loss is not None
         ]
-        return Sought(slowdown=Slowdown(name=cell, timer=timer), others=slower[1:]), probes
+        return BisectTarget(slowdown=Slowdown(name=cell, timer=timer), others=slower[1:]), probes
 
-    def probe(self, question: Question, slowdown: Slowdown) -> Probe:
+    def probe(self, question: ProbeRequest, slowdown: Slowdown) -> Probe:
         """A skip names whichever of the two commits could not be timed."""
         commits, timers = (question.against or "", question.commit), []
         for commit in commits:
@@ -91,16 +95,16 @@ class Timing:
             if not timers[-1]:
                 return Probe(commit=commit, skip="the benchmark is not there")
         base, head = filter(None, timers)
-        couple = Couple(base, head, slowdown.name.__eq__)
-        with self._stopwatch([couple], *commits) as stopwatch:
+        timer_pair = TimerPair(base, head, slowdown.name.__eq__)
+        with self._stopwatch([timer_pair], *commits) as stopwatch:
             for _ in range(2):  # the first may only show that the two sides need another clock
                 timed = stopwatch.pair(
                     None, head_first=verdicts.head_first(next(self._pairs)), stage="confirm"
                 )
-                if not couple.without_graphs or timed:
+                if not timer_pair.without_graphs or timed:
                     break
         if (loss := timed[slowdown.name].loss if timed else None) is None:
-            return _skip(couple, commits)
+            return _skip(timer_pair, commits)
         return Probe(commit=question.commit, against=question.against, loss=loss)
 
     def _margin(self, stopwatch: RealStopwatch, cell: str) -> float:
@@ -109,41 +113,41 @@ class Timing:
 
     def _identify(self, device: Device) -> TestedDevice:
         if (key := (device.id, device.name, device.uuid)) not in self._identified:
-            extra_env = self._workplace.extra_env
+            extra_env = self._context.extra_env
             self._identified[key] = stacks.identify(device, extra_env=extra_env, card_name=self._job.card)
         return self._identified[key]
 
     @contextmanager
-    def _stopwatch(self, couples: list[Couple], base: str, head: str) -> Iterator[RealStopwatch]:
-        keys = {key for couple in couples for key in couple.head.locks}
-        guard = Guard(self._job.project.root, base, head)
-        with locks.holding(keys, self._workplace, alone=True):
-            yield RealStopwatch(couples, guard.unlike, Monitor(locks.PROCESSOR), lambda stage, cells: None)
+    def _stopwatch(self, timer_pairs: list[TimerPair], base: str, head: str) -> Iterator[RealStopwatch]:
+        keys = {key for timer_pair in timer_pairs for key in timer_pair.head.locks}
+        guard = ComparabilityCheck(self._job.project.root, base, head)
+        with locks.holding(keys, self._context, alone=True):
+            yield RealStopwatch(timer_pairs, guard.unlike, Monitor(locks.CPU), lambda stage, cells: None)
 
 
-def _worst_first(attempt: verdicts.Attempt, verdict: str, margin: Callable[[str], float]) -> list[str]:
+def _worst_first(attempt: verdicts.TimingAttempt, verdict: str, margin: Callable[[str], float]) -> list[str]:
     losses: dict[str, Estimate] = {
         cell: one.loss
         for cell, one in attempt.decisions.items()
-        if one.verdict == verdict and one.loss and one.loss.mean >= margin(cell) + verdicts.LEAST_CHANGE
+        if one.verdict == verdict and one.loss and one.loss.mean >= margin(cell) + verdicts.MIN_CHANGE
     }
     return sorted(losses, key=lambda cell: -losses[cell].interval(verdicts.CLEARING_ALPHA)[0])
 
 
-def _no_slowdown(attempt: verdicts.Attempt, doubtful: list[str], couples: list[Couple]) -> str:
+def _no_slowdown(attempt: verdicts.TimingAttempt, doubtful: list[str], timer_pairs: list[TimerPair]) -> str:
     if doubtful:
         return f"Too noisy to tell: {listed(doubtful)}. `--find slowdown` goes on timing the worst."
     if attempt.decisions:
         return f"No benchmark is slower, of the {len(attempt.decisions):,} that were timed."
-    skips = (_skip(couple, ("the good commit", "the bad commit")) for couple in couples)
+    skips = (_skip(timer_pair, ("the good commit", "the bad commit")) for timer_pair in timer_pairs)
     return "No benchmark was timed: " + "; ".join(f"at {one.commit}, {one.skip}" for one in skips)[:1000]
 
 
-def _skip(couple: Couple, commits: tuple[str, str]) -> Probe:
+def _skip(timer_pair: TimerPair, commits: tuple[str, str]) -> Probe:
     for side, commit in zip(SIDES, commits, strict=True):
-        accounts = [couple.processes[side], *(cell.accounts[side] for cell in couple.cells.values())]
+        accounts = [timer_pair.processes[side], *(cell.accounts[side] for cell in timer_pair.cells.values())]
         if trouble := next((one for account in accounts for one in account.troubles), None):
             return judged(commit, trouble.outcome, trouble.reason, alike=False)
-    unlike = couple.unlike or next((cell.unlike for cell in couple.cells.values() if cell.unlike), "")
-    base_lacks = any(not cell.accounts["base"].figures for cell in couple.cells.values())
+    unlike = timer_pair.unlike or next((cell.unlike for cell in timer_pair.cells.values() if cell.unlike), "")
+    base_lacks = any(not cell.accounts["base"].figures for cell in timer_pair.cells.values())
     return Probe(commit=commits[not base_lacks], skip=unlike or "it gives no figure for a selected benchmark")

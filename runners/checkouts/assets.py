@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.runners.project import CONFIG_FILE, Project
 
 
@@ -17,7 +17,9 @@ class Assets:
         for path, stamp in self.stamps.items():
             if _stamp(path) != stamp:
                 advice = "list under assets only files that nothing writes"
-                raise Outage(f"the asset {path.name} was changed, and both sides share it; {advice}")
+                raise InfrastructureError(
+                    f"the asset {path.name} was changed, and both sides share it; {advice}"
+                )
 
 
 def link_assets(origin: Project, root: Path) -> Assets:

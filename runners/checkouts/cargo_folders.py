@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.git import git_fields
 
 SHARED = "GATE_SHARED_CARGO_FOLDERS"
@@ -31,7 +31,9 @@ def refuse_shared(command: str, variables: Mapping[str, str]) -> None:
     """What is in such a folder belongs to neither side."""
     for folder in variables.get(SHARED, "").splitlines():
         if folder in command:
-            raise Outage(f"a command names cargo's shared folder {Path(folder).name}; use $CARGO_TARGET_DIR")
+            raise InfrastructureError(
+                f"a command names cargo's shared folder {Path(folder).name}; use $CARGO_TARGET_DIR"
+            )
 
 
 def _configured(checkout: Path, env: Mapping[str, str]) -> Iterator[tuple[str, Path]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.checkouts.isolation import STARTUP
 from gate.runners.checkouts.startup.sitecustomize import OUTSIDE
 
@@ -31,7 +31,7 @@ def refuse_escapes(session: int, variables: dict[str, str]) -> None:
         for process in ((parent := psutil.Process(session)), *parent.children(recursive=True)):
             with suppress(psutil.Error):
                 if Path(process.exe()).name.startswith("python") and _has_escaped(process):
-                    raise Outage(
+                    raise InfrastructureError(
                         f"the project's editable install {OUTSIDE}, since a Python ran with -I or -E, or "
                         "with PYTHONPATH replaced; add to it instead, as in PYTHONPATH=tests:$PYTHONPATH"
                     )

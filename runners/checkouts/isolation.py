@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.checkouts.startup import sitecustomize
 from gate.runners.checkouts.startup.sitecustomize import OUTSIDE, counterpart
 
@@ -40,7 +40,7 @@ def refuse_outside(paths: Iterable[Path], variables: dict[str, str]) -> None:
         if own := counterpart(path, checkout, working_tree):
             advice = "name it by a path from the project's root"
             name = own.relative_to(checkout) if own != checkout else "the project's folder"
-            raise Outage(f"{name} {OUTSIDE}, so both sides would run it; {advice}")
+            raise InfrastructureError(f"{name} {OUTSIDE}, so both sides would run it; {advice}")
 
 
 def code_named_in(command: str) -> list[Path]:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 
 MAX_FILES = 2000  # that are looked at in each folder
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.$})*/])(?:~|\$HOME|\$\{HOME\})?/[\w./+-]++(?![$`{])")
@@ -26,7 +26,9 @@ def refuse_shared_build(command: str, variables: Mapping[str, str], *, started_n
     for named in _ABSOLUTE_PATH.findall(command):
         path = Path(re.sub(r"^\$\{?HOME\}?", "~", named)).expanduser()
         if any(checked_out_ns <= built_ns < started_ns for built_ns in _build_times_ns(path)):
-            raise Outage(f"both sides would run the same build of {path.name}; build inside the project")
+            raise InfrastructureError(
+                f"both sides would run the same build of {path.name}; build inside the project"
+            )
 
 
 def _build_times_ns(path: Path) -> Iterator[int]:

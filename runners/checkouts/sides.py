@@ -11,17 +11,17 @@ from gate.runners.checkouts import cargo_folders, isolation
 from gate.runners.checkouts.assets import Assets, link_assets
 from gate.runners.checkouts.worktrees import Worktrees
 from gate.runners.config import Config, read_config
-from gate.runners.discovery import BUNDLED
 from gate.runners.git import git, main_names, repository_name
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import CONFIG_FILE, SUITE_FILE, Project, ggml_suite
+from gate.runners.suites import BUNDLED
 
 
 @dataclass(frozen=True)
-class Side:
+class Checkout:
     commit: str
     project: Project  # its saved cases are the working tree's
-    workplace: Workplace
+    context: WorkerContext
     assets: Assets
 
     def suite(self, *, ggml: Path | None = None) -> str | None:
@@ -43,14 +43,20 @@ def settings_files(origin: Project) -> list[str]:
 
 
 def open_side(
-    scratch: Worktrees, origin: Project, commit: str, name: str, workplace: Workplace, *, borrow: bool = False
-) -> Side:
+    scratch: Worktrees,
+    origin: Project,
+    commit: str,
+    name: str,
+    context: WorkerContext,
+    *,
+    borrow: bool = False,
+) -> Checkout:
     """With `borrow`, the working tree supplies whichever of gate.toml and the suite the commit lacks.
 
     Raises UsageError if the commit's gate.toml cannot be read.
     """
     borrowed = settings_files(origin) if borrow else []
-    return with_config(check_out(scratch, origin, commit, name, workplace, borrowed=borrowed))
+    return with_config(check_out(scratch, origin, commit, name, context, borrowed=borrowed))
 
 
 def check_out(
@@ -58,10 +64,10 @@ def check_out(
     origin: Project,
     commit: str,
     name: str,
-    workplace: Workplace,
+    context: WorkerContext,
     *,
     borrowed: Sequence[str],
-) -> Side:
+) -> Checkout:
     """Its gate.toml is not read yet."""
     checkout = scratch.check_out(commit, name)
     root = checkout / origin.root.relative_to(scratch.repository)
@@ -71,19 +77,19 @@ def check_out(
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(origin.root / file, root / file)
     caches = {compiled.FOLDER_VARIABLE: str(scratch.folder / f"{name}.compiled")}
-    variables = {**isolation.variables(checkout, scratch.repository), **caches, **workplace.variables}
+    variables = {**isolation.variables(checkout, scratch.repository), **caches, **context.variables}
     # Otherwise an error message that lists a set would differ between the sides.
-    variables["PYTHONHASHSEED"] = workplace.env.get("PYTHONHASHSEED", "0")
-    variables |= cargo_folders.variables(checkout, root, workplace.env)
-    return Side(
+    variables["PYTHONHASHSEED"] = context.env.get("PYTHONHASHSEED", "0")
+    variables |= cargo_folders.variables(checkout, root, context.env)
+    return Checkout(
         commit,
         Project(root, Config(), origin.root, bool(lacking)),
-        replace(workplace, root=root, variables=variables),
+        replace(context, root=root, variables=variables),
         link_assets(origin, root),
     )
 
 
-def with_config(side: Side) -> Side:
+def with_config(side: Checkout) -> Checkout:
     return replace(side, project=replace(side.project, config=read_config(side.project.root / CONFIG_FILE)))
 
 

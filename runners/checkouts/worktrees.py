@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.runners.git import checked_out_commit, git, registered_submodules, submodules, top_level
 
 # It reads a repository and a worktree on alternate lines, until gate closes the pipe or dies.
@@ -72,7 +72,9 @@ class Worktrees:
                 # Without --checkout, `update = none` would leave it empty, and report success.
                 _git_or_outage(worktree, "submodule", "update", "--init", "--checkout", "--", path)
                 if checked_out_commit(inner) != pinned:
-                    raise Outage(f"the submodule {path} could not be checked out at {pinned[:12]}")
+                    raise InfrastructureError(
+                        f"the submodule {path} could not be checked out at {pinned[:12]}"
+                    )
                 self._add_submodules(repository / path, inner)
 
 
@@ -90,7 +92,7 @@ def _git_or_outage(folder: Path, *arguments: str) -> None:
     done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
     if done.returncode:
         cause = " ".join(done.stderr.decode(errors="replace").split())[-500:]
-        raise Outage(f"git {' '.join(arguments[:2])} failed: {cause or 'it was interrupted'}")
+        raise InfrastructureError(f"git {' '.join(arguments[:2])} failed: {cause or 'it was interrupted'}")
 
 
 @contextmanager

@@ -5,37 +5,37 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from gate.engine import cards
+from gate.engine import cards, devices
 from gate.engine.devices import UNIDENTIFIED, Device
 from gate.runners import hardware
 from gate.runners.backends import cpu
 from gate.runners.commands.settings import TestCommand
 
-MOST_NAMES = 100
+MAX_NAMES = 100
 ELSEWHERE = "If the command runs on another machine, run gate there, or give its output to `gate import`."
 _DENIAL = re.compile(r"\b(?:no|not|none|unavailable|missing|skip\w*|failed)\b", re.I)
 
 
 @dataclass(frozen=True)
-class Place:
+class DeviceAttribution:
     device: Device
     doubt: str = ""  # why nothing that passed can be credited to it
     claimed: str = ""  # the name in the output, where gate does not believe it
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evidence:
+class DeviceEvidence:
     test: TestCommand
     printed: str
     seen: Sequence[Device]  # the cards on which gate saw the command's processes
     reachable: Callable[[str], list[Device]]  # by backend
     card: str | None = None  # from --card
 
-    def place(self, backend: str, *, index: int | None = None, name: str = "") -> Place:
+    def place(self, backend: str, *, index: int | None = None, name: str = "") -> DeviceAttribution:
         """`index` and `name` are what the format itself says of the device, if it does."""
         unknown = Device(backend, index or 0, UNIDENTIFIED, "gpu", 0, 0, via=device_suffix(self.test))
         if hardware.runs_on_cpu(backend):
-            return Place(replace(this_cpu(unknown.via), backend=backend))
+            return DeviceAttribution(replace(this_cpu(unknown.via), backend=backend))
         if name:
             return self._named(unknown, name)
         if pattern := self.test.pattern(backend):
@@ -46,12 +46,12 @@ class Evidence:
             return self._only_card(unknown, "the output does not name the device")
         return doubted(unknown, self._advice(backend))
 
-    def absence(self, place: Place) -> str:
+    def absence(self, place: DeviceAttribution) -> str:
         """Why this machine cannot test the place's backend, if it has no device for it at all."""
         backend = place.device.backend
         if not place.doubt or place.device.name != UNIDENTIFIED or backend not in self.test.owed:
             return ""
-        wrong_system = hardware.api_of(backend) == "metal" and platform.system() != "Darwin"
+        wrong_system = devices.api_of(backend) == "metal" and platform.system() != "Darwin"
         if self.reachable(backend) and not wrong_system:
             return ""
         reason = f"gate finds no {backend} device here"
@@ -61,18 +61,20 @@ class Evidence:
             return f"{reason}, though the output of {self.test.name} names {place.claimed!r}"
         return f"{reason}; if {place.claimed!r} is one, give the same name with --card"
 
-    def _named(self, unknown: Device, name: str) -> Place:
-        name = name[: cards.LONGEST_SPELLING]
+    def _named(self, unknown: Device, name: str) -> DeviceAttribution:
+        name = name[: cards.MAX_SPELLING_CHARS]
         if hardware.lacks(name, self.reachable(unknown.backend)):
             why = f"the output names {name!r}, and this machine has no such card.\n{ELSEWHERE}"
             return replace(doubted(unknown, why), claimed=name)
-        return Place(hardware.complete(replace(unknown, name=name), self.reachable(unknown.backend)))
+        return DeviceAttribution(
+            hardware.complete(replace(unknown, name=name), self.reachable(unknown.backend))
+        )
 
-    def _by_sighting(self, unknown: Device, card: Device) -> Place:
+    def _by_sighting(self, unknown: Device, card: Device) -> DeviceAttribution:
         seen = replace(unknown, name=card.name, uuid=card.uuid, properties=card.properties)
-        return Place(hardware.complete(seen, self.reachable(unknown.backend)))
+        return DeviceAttribution(hardware.complete(seen, self.reachable(unknown.backend)))
 
-    def _by_pattern(self, unknown: Device, pattern: str) -> Place:
+    def _by_pattern(self, unknown: Device, pattern: str) -> DeviceAttribution:
         key, names = f"evidence.{unknown.backend}", self._captured(pattern)
         if not names:
             return doubted(
@@ -99,13 +101,13 @@ class Evidence:
             group = (
                 match["device"] if "device" in match.re.groupindex else next(filter(None, match.groups()), "")
             )
-            name = (group or "").strip()[: cards.LONGEST_SPELLING]
-            line = self.printed[match.start() : match.start() + cards.LONGEST_SPELLING].partition("\n")[0]
+            name = (group or "").strip()[: cards.MAX_SPELLING_CHARS]
+            line = self.printed[match.start() : match.start() + cards.MAX_SPELLING_CHARS].partition("\n")[0]
             software = cards.resolve(line)
             if software.vendor == "software" and cards.resolve(name) != software:
                 name = software.name
             names[name] = None
-            if len(names) == MOST_NAMES:
+            if len(names) == MAX_NAMES:
                 break
         return list(names)
 
@@ -116,7 +118,7 @@ class Evidence:
         here = [one.name for one in self.reachable(unknown.backend)]
         return bool(cards.resolve(name).vendor) or name in (self.card, *here)
 
-    def _only_card(self, unknown: Device, problem: str) -> Place:
+    def _only_card(self, unknown: Device, problem: str) -> DeviceAttribution:
         here = self.reachable(unknown.backend)
         if len({one.name for one in here}) == 1:
             return self._named(unknown, here[0].name)
@@ -141,8 +143,8 @@ class Evidence:
         return ""
 
 
-def doubted(unknown: Device, why: str) -> Place:
-    return Place(unknown, f"No evidence of the device: {why}")
+def doubted(unknown: Device, why: str) -> DeviceAttribution:
+    return DeviceAttribution(unknown, f"No evidence of the device: {why}")
 
 
 def _example(backend: str) -> str:

@@ -4,34 +4,34 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gate.engine.error_messages import LONGEST_COMPARED
+from gate.engine.devices import api_of
+from gate.engine.error_messages import MAX_COMPARED_CHARS
 from gate.engine.masking import masked
 from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.engine.selection import matcher
 from gate.runners import environment, stacks
 from gate.runners.commands import skips
-from gate.runners.commands.evidence import Evidence, Place, doubted
+from gate.runners.commands.evidence import DeviceAttribution, DeviceEvidence, doubted
 from gate.runners.commands.formats.logs import NOT_RUN, Log, Row, distinct
 from gate.runners.commands.settings import TestCommand
 from gate.runners.commands.shell import Finished
-from gate.runners.hardware import api_of
 from gate.runners.jobs import Job, Part
-from gate.runners.process import LONGEST_MESSAGE, Workplace
+from gate.runners.process import MAX_MESSAGE_CHARS, WorkerContext
 
-LONGEST_NAME = 500
+MAX_NAME_CHARS = 500
 
 
 @dataclass(frozen=True)
 class _Share:
     """The rows that belong to one device."""
 
-    place: Place
+    place: DeviceAttribution
     rows: list[Row]
 
 
-def judge(job: Job, workplace: Workplace, finished: Finished, log: Log, evidence: Evidence) -> Part:
+def judge(job: Job, context: WorkerContext, finished: Finished, log: Log, evidence: DeviceEvidence) -> Part:
     test, selected = evidence.test, matcher(job.selection)
-    trouble = _trouble(workplace, finished, log)
+    trouble = _trouble(context, finished, log)
     never_ran = _never_ran(finished, log, trouble)
     shares = [share for share in _shares(job, log, evidence) if _wanted(job, share.place)]
     witnessed = any(not share.place.doubt for share in shares)
@@ -39,7 +39,7 @@ def judge(job: Job, workplace: Workplace, finished: Finished, log: Log, evidence
     for share in shares:
         device, doubt = share.place.device, share.place.doubt
         prefix = f"{device.backend}/{test.name}"
-        rows = [row for row in _distinct(share.rows, workplace) if selected(f"{prefix}/{row.name}")]
+        rows = [row for row in _distinct(share.rows, context) if selected(f"{prefix}/{row.name}")]
         is_chosen = bool(rows or selected(prefix) or not share.rows)
         named = [(f"{prefix}/{row.name}", _credited(row, doubt)) for row in rows]
         # Only a format that names its devices shows that tests ran on one which gate cannot find.
@@ -48,7 +48,7 @@ def judge(job: Job, workplace: Workplace, finished: Finished, log: Log, evidence
         if trouble and not excused:
             named.append((prefix, trouble))
         elif is_chosen and _idle(test, share, log):
-            named.append((prefix, _nothing_ran(share, finished, workplace)))
+            named.append((prefix, _nothing_ran(share, finished, context)))
         elif not (doubt or never_ran) and (too_few := _mostly_skipped(job, test, device.backend, rows)):
             named.append((prefix, too_few))
         if never_ran and not excused:
@@ -56,21 +56,21 @@ def judge(job: Job, workplace: Workplace, finished: Finished, log: Log, evidence
         if absence:
             named = [(name, row) for name, row in named if row.outcome in FAILING]
         if absence and is_chosen:
-            reason, required = workplace.clean(absence), device.backend in job.backend_names
+            reason, required = context.clean(absence), device.backend in job.backend_names
             untested.append(
                 Untested(backend=device.backend, reason=reason, tests=len(rows), required=required)
             )
         if named:
-            devices.append(stacks.identify(device, extra_env=workplace.extra_env, card_name=job.card))
-        results += [_result(name, share.place, row, workplace) for name, row in named]
+            devices.append(stacks.identify(device, extra_env=context.extra_env, card_name=job.card))
+        results += [_result(name, share.place, row, context) for name, row in named]
     return Part(devices, results, untested)
 
 
-def _wanted(job: Job, place: Place) -> bool:
+def _wanted(job: Job, place: DeviceAttribution) -> bool:
     return not job.backends or bool({place.device.backend, place.device.id} & set(job.backends))
 
 
-def _shares(job: Job, log: Log, evidence: Evidence) -> list[_Share]:
+def _shares(job: Job, log: Log, evidence: DeviceEvidence) -> list[_Share]:
     test = evidence.test
     by_device: dict[str, list[Row]] = {}
     for row in log.rows:
@@ -111,10 +111,10 @@ def _owners(row: Row, shares: list[_Share]) -> list[_Share]:
     return shares if own is None else [shares[own]]
 
 
-def _distinct(rows: list[Row], workplace: Workplace) -> Iterator[Row]:
+def _distinct(rows: list[Row], context: WorkerContext) -> Iterator[Row]:
     def scrubbed(name: str) -> str:
-        if "/" in (name := masked(name)[:LONGEST_NAME]) or not name.isprintable():
-            return " ".join(environment.scrub(name, workplace.root).split())
+        if "/" in (name := masked(name)[:MAX_NAME_CHARS]) or not name.isprintable():
+            return " ".join(environment.scrub(name, context.root).split())
         return name
 
     return distinct(rows, scrubbed)
@@ -124,37 +124,37 @@ def _credited(row: Row, doubt: str) -> Row:
     return replace(row, outcome="error", reason=doubt) if doubt and row.outcome == "pass" else row
 
 
-def _result(test: str, place: Place, row: Row, workplace: Workplace) -> Result:
+def _result(test: str, place: DeviceAttribution, row: Row, context: WorkerContext) -> Result:
     return Result(
         test=test,
         backend=place.device.backend,
         device=place.device.id,
         outcome=row.outcome,
         cases=row.count if row.outcome == "pass" or row.outcome in FAILING else 0,
-        reason=None if row.outcome == "pass" else _shortened(row.reason, workplace) or "no reason was given",
-        uncut_reason=_uncut(row.reason, workplace),
+        reason=None if row.outcome == "pass" else _shortened(row.reason, context) or "no reason was given",
+        uncut_reason=_uncut(row.reason, context),
         mode=row.mode,
         whole_output=row.whole_output,
     )
 
 
-def _uncut(reason: str, workplace: Workplace) -> str:
-    if len(reason) <= LONGEST_MESSAGE:
+def _uncut(reason: str, context: WorkerContext) -> str:
+    if len(reason) <= MAX_MESSAGE_CHARS:
         return ""
-    return environment.scrub(reason[: 2 * LONGEST_COMPARED], workplace.root)
+    return environment.scrub(reason[: 2 * MAX_COMPARED_CHARS], context.root)
 
 
-def _shortened(reason: str, workplace: Workplace) -> str:
+def _shortened(reason: str, context: WorkerContext) -> str:
     """Both ends are kept, since a traceback has its cause last."""
-    if len(reason) > LONGEST_MESSAGE:
-        start, end = (environment.scrub(part, workplace.root) for part in (reason[:20_000], reason[-20_000:]))
-        reason = start if len(start) <= LONGEST_MESSAGE else f"{start[:500]}\n[cut]\n{end[-1400:]}"
-    return workplace.clean(reason)
+    if len(reason) > MAX_MESSAGE_CHARS:
+        start, end = (environment.scrub(part, context.root) for part in (reason[:20_000], reason[-20_000:]))
+        reason = start if len(start) <= MAX_MESSAGE_CHARS else f"{start[:500]}\n[cut]\n{end[-1400:]}"
+    return context.clean(reason)
 
 
-def _trouble(workplace: Workplace, finished: Finished, log: Log) -> Row | None:
+def _trouble(context: WorkerContext, finished: Finished, log: Log) -> Row | None:
     """What is wrong with the run as a whole, beyond any row. No -k hides it."""
-    during = f", during {log.in_flight[:LONGEST_NAME]}" if log.in_flight else ""
+    during = f", during {log.in_flight[:MAX_NAME_CHARS]}" if log.in_flight else ""
     ending = f"The command {finished.ending}{during}"
     outcome: Outcome
     if finished.timed_out:
@@ -172,7 +172,7 @@ def _trouble(workplace: Workplace, finished: Finished, log: Log) -> Row | None:
         outcome, words = "error", f"More of the command's steps failed than tests did.{finished.advice}"
     else:
         return None
-    return Row("", outcome, f"{words}\n{finished.last_lines(workplace)}", count=0)
+    return Row("", outcome, f"{words}\n{finished.last_lines(context)}", count=0)
 
 
 def _never_ran(finished: Finished, log: Log, trouble: Row | None) -> Row | None:
@@ -215,9 +215,9 @@ def _ran(rows: list[Row]) -> bool:
     return any(row.outcome not in ("skipped", "unsupported") for row in rows)
 
 
-def _nothing_ran(share: _Share, finished: Finished, workplace: Workplace) -> Row:
+def _nothing_ran(share: _Share, finished: Finished, context: WorkerContext) -> Row:
     if share.rows:
         words = f"Every test was skipped or unsupported on {share.place.device.backend}."
-        return Row("", "error", f"{words}\n{share.rows[0].name[:LONGEST_NAME]}: {share.rows[0].reason}")
+        return Row("", "error", f"{words}\n{share.rows[0].name[:MAX_NAME_CHARS]}: {share.rows[0].reason}")
     words = f"The command {finished.ending}, and ran no test on {share.place.device.backend}."
-    return Row("", "error", f"{words}\n{finished.last_lines(workplace)}")
+    return Row("", "error", f"{words}\n{finished.last_lines(context)}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gate.engine.records import Compilation
 
-MOST_FUNCTIONS = 20_000
+MAX_FUNCTIONS = 20_000
 
 # nvcc -Xptxas -v, and clang -Rpass-analysis=kernel-resource-usage for AMD cards
 _FUNCTION = re.compile(
@@ -29,7 +29,7 @@ def most_in(output: str) -> tuple[int | None, int | None]:
 
 
 def _functions(output: str) -> Iterator[Compilation]:
-    starts = list(_FUNCTION.finditer(output))[:MOST_FUNCTIONS]
+    starts = list(_FUNCTION.finditer(output))[:MAX_FUNCTIONS]
     for start, end in zip(starts, [*(one.start() for one in starts[1:]), None], strict=False):
         report = output[start.end() : end]
         yield Compilation(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gate.runners.commands.formats import READERS
 from gate.runners.commands.formats.logs import Log
-from gate.runners.commands.shell import LARGEST_OUTPUT_BYTES
+from gate.runners.commands.shell import MAX_OUTPUT_BYTES
 from gate.runners.text import read_source
 
 Stamps = dict[Path, tuple[int, int, int]]  # inode, time of the last write, size
@@ -23,7 +23,7 @@ def stamps(root: Path, pattern: str) -> Stamps:
     return found
 
 
-class Missing(Exception):
+class MissingResultFile(Exception):
     """Why there is no result to read."""
 
 
@@ -32,9 +32,11 @@ def fresh_texts(root: Path, pattern: str, before: Stamps) -> Iterator[str]:
     now = stamps(root, pattern)
     fresh = [path for path in now if now[path] != before.get(path)]
     if not fresh:
-        raise Missing(f"it did not write {pattern}" + "; what is there is from an earlier run" * bool(now))
-    if sum(now[path][2] for path in fresh) > LARGEST_OUTPUT_BYTES:
-        raise Missing(f"{pattern} is larger than {LARGEST_OUTPUT_BYTES >> 20} MiB")
+        raise MissingResultFile(
+            f"it did not write {pattern}" + "; what is there is from an earlier run" * bool(now)
+        )
+    if sum(now[path][2] for path in fresh) > MAX_OUTPUT_BYTES:
+        raise MissingResultFile(f"{pattern} is larger than {MAX_OUTPUT_BYTES >> 20} MiB")
     unreadable = []
     for path in fresh:
         try:
@@ -42,7 +44,7 @@ def fresh_texts(root: Path, pattern: str, before: Stamps) -> Iterator[str]:
         except OSError as error:
             unreadable.append(f"{path.relative_to(root)} cannot be read ({error.strerror})")
     if unreadable:
-        raise Missing(unreadable[0])
+        raise MissingResultFile(unreadable[0])
 
 
 def read_fresh(root: Path, pattern: str, before: Stamps, *, format: str, stderr: str = "") -> Log:
@@ -51,6 +53,6 @@ def read_fresh(root: Path, pattern: str, before: Stamps, *, format: str, stderr:
     try:
         for text in fresh_texts(root, pattern, before):
             log += READERS[format](stderr + text) + Log(printed="" if format == "junit" else text)
-    except Missing as missing:
+    except MissingResultFile as missing:
         log += Log(gap=str(missing))
     return log

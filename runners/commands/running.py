@@ -9,13 +9,14 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from gate.engine import devices
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
 from gate.engine.errors import Interrupted
 from gate.engine.records import Outcome, Result, Untested
 from gate.runners import hardware, locks, stacks
 from gate.runners.commands import early_stops, endings, registers, result_files, wrappers
-from gate.runners.commands.evidence import Evidence, device_suffix, this_cpu
+from gate.runners.commands.evidence import DeviceEvidence, device_suffix, this_cpu
 from gate.runners.commands.formats import READERS
 from gate.runners.commands.formats.logs import Log, plain
 from gate.runners.commands.judging import judge
@@ -26,7 +27,7 @@ from gate.runners.commands.watching import watcher_for
 from gate.runners.discovery import probe
 from gate.runners.git import git_fields
 from gate.runners.jobs import Job, Observer, Part
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 
 _COMPILED = ("spv", "ptx", "cubin", "fatbin", "hsaco", "metallib", "o", "a", "so")
 _LONG_AGO_S = 10 * 366 * 86400  # in 1980, which a zip file can still hold
@@ -36,20 +37,20 @@ _SCRIPT_IS_MISSING = re.compile(
 )
 
 
-def build(job: Job, workplace: Workplace, observer: Observer) -> Part:
+def build(job: Job, context: WorkerContext, observer: Observer) -> Part:
     """Run the steps in order. The Part has a result only if one of them failed."""
     config, compilations = job.project.config, []
     if config.build:
-        _backdate_committed_binaries(workplace.root)
+        _backdate_committed_binaries(context.root)
     for step in config.build:
         observer.note(f"build: {step}")
         try:
-            with locks.holding([locks.PROCESSOR], workplace):
-                finished = run_shell(step, workplace, timeout_s=config.build_timeout_s, merge_output=True)
+            with locks.holding([locks.CPU], context):
+                finished = run_shell(step, context, timeout_s=config.build_timeout_s, merge_output=True)
         except Interrupted:
             return Part(complete=False)
         if finished.status != 0:
-            return _failed_build(step, finished, workplace)
+            return _failed_build(step, finished, context)
         compilations += registers.reported_in(finished.stdout)
     return Part(compilations=compilations)
 
@@ -61,51 +62,47 @@ def _backdate_committed_binaries(root: Path) -> None:
             os.utime(root / name, (_LONG_AGO_S, _LONG_AGO_S), follow_symlinks=False)
 
 
-def _failed_build(step: str, finished: Finished, workplace: Workplace) -> Part:
+def _failed_build(step: str, finished: Finished, context: WorkerContext) -> Part:
     ours = finished.machine_at_fault and not _SCRIPT_IS_MISSING.search(finished.stdout[-300:])
-    reason = f"`{step[:300]}` {finished.ending}.{finished.advice}\n{finished.last_lines(workplace)}"
+    reason = f"`{step[:300]}` {finished.ending}.{finished.advice}\n{finished.last_lines(context)}"
     outcome: Outcome = "error" if ours else "fail"
-    return unbuilt(outcome, reason, workplace, duration_s=finished.duration_s)
+    return unbuilt(outcome, reason, context, duration_s=finished.duration_s)
 
 
-def unbuilt(outcome: Outcome, reason: str, workplace: Workplace, *, duration_s: float = 0.0) -> Part:
-    device = stacks.identify(this_cpu("build"), extra_env=workplace.extra_env)
+def unbuilt(outcome: Outcome, reason: str, context: WorkerContext, *, duration_s: float = 0.0) -> Part:
+    device = stacks.identify(this_cpu("build"), extra_env=context.extra_env)
     result = Result(
         test="build",
         backend=device.stack.backend,
         device=device.id,
         outcome=outcome,
         cases=0,
-        reason=workplace.clean(reason),
+        reason=context.clean(reason),
         duration_s=duration_s,
     )
     return Part([device], [result])
 
 
-def reachable_from(workplace: Workplace) -> Callable[[str], list[Device]]:
+def reachable_from(context: WorkerContext) -> Callable[[str], list[Device]]:
     @cache
     def reachable(backend: str) -> list[Device]:
         # Drivers are loaded in a worker, never here.
-        asks_vulkan = hardware.api_of(backend) == "vulkan" and not workplace.stop.is_set()
+        asks_vulkan = devices.api_of(backend) == "vulkan" and not context.stop.is_set()
         try:
-            return hardware.reachable(
-                backend, probe(Route("vulkan"), workplace).devices if asks_vulkan else []
-            )
+            return hardware.reachable(backend, probe(Route("vulkan"), context).devices if asks_vulkan else [])
         except Interrupted:
             return hardware.reachable(backend, [])
 
     return reachable
 
 
-def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
-    reachable, parts = reachable_from(workplace), []
+def run_tests(job: Job, context: WorkerContext, observer: Observer) -> Part:
+    reachable, parts = reachable_from(context), []
     for test in job.project.config.test:
         if _is_wanted(test, job):
             observer.note(f"{test.name}: {test.command}")
             try:
-                parts.append(
-                    retrying_a_timeout(partial(_run_test, test, job, workplace, reachable), observer)
-                )
+                parts.append(retrying_a_timeout(partial(_run_test, test, job, context, reachable), observer))
             except Interrupted:
                 break
             counts = Counter(result.outcome for result in parts[-1].results)
@@ -123,7 +120,7 @@ def run_tests(job: Job, workplace: Workplace, observer: Observer) -> Part:
         [device for part in parts for device in part.devices],
         [result for part in parts for result in part.results],
         list(untested.values()),
-        complete=not workplace.stop.is_set(),
+        complete=not context.stop.is_set(),
     )
 
 
@@ -136,14 +133,14 @@ def _is_wanted(test: TestCommand, job: Job) -> bool:
 
 
 def _run_test(
-    test: TestCommand, job: Job, workplace: Workplace, reachable: Callable[[str], list[Device]]
+    test: TestCommand, job: Job, context: WorkerContext, reachable: Callable[[str], list[Device]]
 ) -> Part:
-    before = result_files.stamps(workplace.root, test.result_file) if test.result_file else {}
-    with locks.holding(locks.keys_for(test.owed), workplace), closing(watcher_for(test.owed)) as watcher:
+    before = result_files.stamps(context.root, test.result_file) if test.result_file else {}
+    with locks.holding(locks.keys_for(test.owed), context), closing(watcher_for(test.owed)) as watcher:
         try:
             finished = run_shell(
                 test.command,
-                workplace,
+                context,
                 timeout_s=test.timeout_s,
                 merge_output=test.format == "cargo",  # it names each test binary on standard error
                 keep_going=True,
@@ -155,17 +152,17 @@ def _run_test(
     stderr = f"{finished.stderr}\n" if test.format == "test-backend-ops" else ""
     if test.result_file:
         log = result_files.read_fresh(
-            workplace.root, test.result_file, before, format=test.format, stderr=stderr
+            context.root, test.result_file, before, format=test.format, stderr=stderr
         )
     else:
         log = READERS[test.format](stderr + finished.stdout)
-    log = _completed(log, test, finished, workplace.root)
+    log = _completed(log, test, finished, context.root)
     wrapped = test.format == "junit" and not test.result_file
     printed = plain("\n".join([log.printed, "" if wrapped else finished.stdout, finished.stderr]))
-    evidence = Evidence(
+    evidence = DeviceEvidence(
         test=test, printed=printed, seen=list(watcher.seen), reachable=reachable, card=job.card
     )
-    return judge(job, workplace, finished, log, evidence)
+    return judge(job, context, finished, log, evidence)
 
 
 def _completed(log: Log, test: TestCommand, finished: Finished, root: Path) -> Log:

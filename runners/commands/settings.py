@@ -7,10 +7,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from gate.runners.settings import (
     AnyCase,
     BackendName,
+    ConfigTable,
     InsideProject,
     OneOrMore,
     Seconds,
-    Table,
     Text,
     regular_expression,
 )
@@ -37,7 +37,7 @@ def _by_backend(example: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-class TestCommand(Table):
+class TestCommand(ConfigTable):
     __test__ = False  # not a pytest class
 
     name: Text

@@ -18,12 +18,12 @@ from gate.runners.checkouts.cargo_folders import refuse_shared
 from gate.runners.checkouts.escapes import keeping_the_redirection, refuse_escapes
 from gate.runners.checkouts.isolation import code_named_in, refuse_outside
 from gate.runners.commands.scripts import Script, find_bash
-from gate.runners.process import LONGEST_MESSAGE, Workplace
+from gate.runners.process import MAX_MESSAGE_CHARS, WorkerContext
 from gate.runners.text import decode
 
-LARGEST_OUTPUT_BYTES = 64 << 20
-MOST_LINES = 1_000_000
-OUTPUT_LIMIT = f"{LARGEST_OUTPUT_BYTES >> 20} MiB or {MOST_LINES:,} lines"
+MAX_OUTPUT_BYTES = 64 << 20
+MAX_LINES = 1_000_000
+OUTPUT_LIMIT = f"{MAX_OUTPUT_BYTES >> 20} MiB or {MAX_LINES:,} lines"
 POLL_S = 0.05
 LAST_LINES = 25
 CANNOT_START = (126, 127)  # the shell's statuses for a program that is missing, or is not executable
@@ -92,11 +92,11 @@ class Finished:
             return " Every line and every part of a pipe counts; add `|| true` to one that may fail."
         return ""
 
-    def last_lines(self, workplace: Workplace) -> str:
+    def last_lines(self, context: WorkerContext) -> str:
         """The end of the output, fit for a record, with room left for a headline."""
         streams = self.streams
-        room = (LONGEST_MESSAGE - 500) // max(len(streams), 1)
-        ends = [environment.scrub(text[-4 * room :], workplace.root)[-room:] for text in streams]
+        room = (MAX_MESSAGE_CHARS - 500) // max(len(streams), 1)
+        ends = [environment.scrub(text[-4 * room :], context.root)[-room:] for text in streams]
         return "\n".join(line for end in ends for line in end.split("\n")[-LAST_LINES:])
 
 
@@ -110,7 +110,7 @@ class Stopped(Interrupted):
 
 def run_shell(
     command: str,
-    workplace: Workplace,
+    context: WorkerContext,
     *,
     timeout_s: float,
     env: Mapping[str, str] = {},
@@ -124,13 +124,13 @@ def run_shell(
     The first line that fails ends the command, unless `keep_going` is set.
     `watch` is called with the command's session id about every POLL_S.
     """
-    if workplace.stop.is_set():
+    if context.stop.is_set():
         raise Interrupted
-    refuse_outside(code_named_in(command), workplace.variables)
-    refuse_shared(command, workplace.variables)
+    refuse_outside(code_named_in(command), context.variables)
+    refuse_shared(command, context.variables)
     script, variables = (
-        Script(keeping_the_redirection(command, workplace.variables)),
-        workplace.env | dict(env),
+        Script(keeping_the_redirection(command, context.variables)),
+        context.env | dict(env),
     )
     bash = find_bash(variables.get("PATH"))
     if bash is None and script.needs_bash:
@@ -141,7 +141,7 @@ def run_shell(
         arguments = script.arguments(bash, trace_fd=trace_fd, keep_going=keep_going)
         process = subprocess.Popen(
             ["/bin/sh", "-c", _LAUNCHER, "sh", *arguments],
-            cwd=workplace.root,
+            cwd=context.root,
             env=variables,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -154,21 +154,19 @@ def run_shell(
         raise
     finally:
         os.close(trace_fd)
-    output = _Output(process, notes)
+    output = _CapturedOutput(process, notes)
     try:
         while (status := process.poll()) is None:
-            if output.flooded or workplace.stop.is_set() or time.monotonic() > began + timeout_s:
+            if output.flooded or context.stop.is_set() or time.monotonic() > began + timeout_s:
                 break
             output.read(POLL_S)
             if watch:
                 watch(process.pid)
-                refuse_escapes(
-                    process.pid, workplace.variables
-                )  # not in a build, where pip sets its own path
+                refuse_escapes(process.pid, context.variables)  # not in a build, where pip sets its own path
     finally:
         _end(process)
         output.close()
-    stopped = status is None and workplace.stop.is_set()
+    stopped = status is None and context.stop.is_set()
     trace = script.trace(output.notes.decode(errors="replace"))
     finished = Finished(
         status=None if output.flooded or status is None else _worst(status, trace.statuses),
@@ -206,7 +204,7 @@ def in_session(pid: int, session: int) -> bool:
     return False
 
 
-class _Output:
+class _CapturedOutput:
     def __init__(self, process: subprocess.Popen[bytes], notes_fd: int) -> None:
         self.stdout, self.stderr, self.notes = bytearray(), bytearray(), bytearray()
         self._notes_fd = notes_fd  # not in the selector: the watchdog holds it open after the command ends
@@ -220,7 +218,7 @@ class _Output:
     @property
     def flooded(self) -> bool:
         size = len(self.stdout) + len(self.stderr) + len(self.notes)
-        return size > LARGEST_OUTPUT_BYTES or self._lines > MOST_LINES
+        return size > MAX_OUTPUT_BYTES or self._lines > MAX_LINES
 
     def read(self, timeout_s: float) -> bool:
         """Whether anything happened."""

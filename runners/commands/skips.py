@@ -4,9 +4,10 @@ import re
 from collections.abc import Collection
 from dataclasses import replace
 
+from gate.engine.devices import api_of
 from gate.runners.commands.formats.logs import Row
 from gate.runners.commands.settings import MAX_SKIPPED, TestCommand
-from gate.runners.hardware import api_of, runs_on_cpu
+from gate.runners.hardware import runs_on_cpu
 
 # "skipping: no adapter", "[WARN gpu] SKIP f16", "no shaderFloat16, skipping this test"; not "3 skipped"
 _USUAL = r"(?i)(?:^|[,;:.(\[\]-])\s{0,4}skip(?:ped|ping)?(?![\w-]|\s{0,4}[:=]\s{0,4}\d|\s(?:\d|conn))"

@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from gate.engine.devices import Device
+from gate.engine.devices import Device, api_of
 from gate.runners.commands.shell import in_session
-from gate.runners.hardware import api_of, reachable, runs_on_cpu
+from gate.runners.hardware import reachable, runs_on_cpu
 
 PERIOD_S = 0.1
 # Being on a card does not say through which API, so the process must have loaded this library too.

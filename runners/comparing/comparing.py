@@ -7,8 +7,8 @@ from datetime import UTC, datetime
 
 from gate.engine.acceptance import accepting
 from gate.engine.declaration import Kernel
-from gate.engine.errors import Interrupted, Outage, UsageError
-from gate.engine.records import FAILING, Declared, Gap, Note, Run
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
+from gate.engine.records import FAILING, DeclaredPart, Gap, Note, Run
 from gate.engine.records.changes import CALIBRATION_ID, Change, Comparison
 from gate.engine.records.timings import DECIDED
 from gate.engine.selection import matcher
@@ -18,29 +18,29 @@ from gate.runners.checkouts.worktrees import Worktrees, repository_of, scratch_f
 from gate.runners.comparing import compiling, remarks
 from gate.runners.comparing.baseline import Baseline
 from gate.runners.comparing.correctness import Correctness
-from gate.runners.comparing.coupling import Coupling
+from gate.runners.comparing.coupling import Pairing
 from gate.runners.comparing.lost_benchmarks import LostBenchmarks
 from gate.runners.comparing.lost_tests import lost_compile_checks, lost_tests
 from gate.runners.comparing.references import References
-from gate.runners.comparing.request import Request, read_policy
-from gate.runners.comparing.speed import Speed, Timing
-from gate.runners.comparing.testing import Tested, test_side
+from gate.runners.comparing.request import CompareRequest, read_policy
+from gate.runners.comparing.speed import TimingResults, TimingSession
+from gate.runners.comparing.testing import TestedRevision, test_side
 from gate.runners.config import Config
 from gate.runners.jobs import Observer
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.timing import kernels
 from gate.runners.timing.planning import with_private_locks
 from gate.runners.timing.results import sweeps_of
 from gate.runners.timing.settings import EVERY_KERNEL
 
 
-def compare(request: Request, workplace: Workplace, observer: Observer) -> Run:
+def compare(request: CompareRequest, context: WorkerContext, observer: Observer) -> Run:
     """The head's run, with the base's inside it."""
     for expression in (request.selection, *request.accepted):  # bad usage is reported before a long build
         matcher(expression)
     began = datetime.now(UTC), time.monotonic()
     with scratch_for(repository_of(request.origin.root)) as scratch, ExitStack() as owned:
-        run = _Comparing(request, scratch, owned, workplace, observer).run()
+        run = _Comparing(request, scratch, owned, context, observer).run()
     run = accepting(run, request.accepted)
     return run.model_copy(
         update={"started_at": began[0], "duration_s": round(time.monotonic() - began[1], 2)}
@@ -49,10 +49,10 @@ def compare(request: Request, workplace: Workplace, observer: Observer) -> Run:
 
 @dataclass
 class _Comparing:
-    request: Request
+    request: CompareRequest
     scratch: Worktrees
     owned: ExitStack
-    workplace: Workplace
+    context: WorkerContext
     observer: Observer
     policy: Config = field(default_factory=Config)
     policy_digest: str = ""
@@ -64,17 +64,17 @@ class _Comparing:
         self._read_policy()
         base = self._test("base", self.request.commits.base, None)
         if not base.run.complete:
-            raise Outage("interrupted before the head was tested")
+            raise InfrastructureError("interrupted before the head was tested")
         self.on_base = {test.id: test.kernel for test in base.plan.tests}
         baseline = Baseline(base, self._test_ancestor)
         try:
             references = References(baseline.suite_side, self.request, self.owned)
         except Interrupted:
-            raise Outage("interrupted before the head was tested") from None
+            raise InfrastructureError("interrupted before the head was tested") from None
         head = self._test("head", self.request.commits.head, references)
         self._refuse_our_own_fault(base, head)
         changes: list[Change] = []
-        speed, complete = Speed(), False
+        speed, complete = TimingResults(), False
         with suppress(Interrupted):
             if head.run.complete:
                 results, changes = Correctness(base, head, references, self.observer).compare()
@@ -88,7 +88,7 @@ class _Comparing:
                     changes += self._lost_coverage(baseline, head, references, speed)
                 # A compile check may run the project's build again, so it comes after the timing.
                 base, head = self._compiled(base), self._compiled(head)
-                complete = not self.workplace.stop.is_set()
+                complete = not self.context.stop.is_set()
         return self._record(base, head, changes, speed, complete=complete)
 
     def _read_policy(self) -> None:
@@ -97,7 +97,7 @@ class _Comparing:
         except UsageError as error:
             message = f"the base branch's policy cannot be read: {error}"
             self.gaps.append(Gap(kind="policy_unreadable", message=message))
-        self.workplace = replace(self.workplace, extra_env=(*self.workplace.extra_env, *self.policy.env))
+        self.context = replace(self.context, extra_env=(*self.context.extra_env, *self.policy.env))
         if self.policy.bench and not self.request.timed:
             self.notes.append(Note(kind="timing", message="No benchmark was timed, because of --no-bench."))
         if not (self.policy.compare.bench or self.request.calibration):
@@ -107,7 +107,7 @@ class _Comparing:
             if note.kind == "uncommitted":  # better heard before the wait than after it
                 self.observer.warn(note.message)
 
-    def _refuse_our_own_fault(self, base: Tested, head: Tested) -> None:
+    def _refuse_our_own_fault(self, base: TestedRevision, head: TestedRevision) -> None:
         """Where both fail alike with something that neither commit holds, the change is not to blame."""
         given = [*self._borrowed(), *["--ggml"] * bool(self.request.ggml)]
         if (config := head.job.project.config).ggml and not config.build:
@@ -126,12 +126,10 @@ class _Comparing:
             name for name in settings_files(origin) if not any(has_file(origin, one, name) for one in both)
         ]
 
-    def _test(self, name: str, commit: str, references: References | None) -> Tested:
+    def _test(self, name: str, commit: str, references: References | None) -> TestedRevision:
         request = self.request
         self.observer.note(f"{name}: {commit[:7]}")
-        side = check_out(
-            self.scratch, request.origin, commit, name, self.workplace, borrowed=self._borrowed()
-        )
+        side = check_out(self.scratch, request.origin, commit, name, self.context, borrowed=self._borrowed())
         tested = test_side(
             side,
             request,
@@ -143,7 +141,7 @@ class _Comparing:
         self.owned.callback(tested.end_workers)
         return tested
 
-    def _test_ancestor(self, commit: str) -> Tested:
+    def _test_ancestor(self, commit: str) -> TestedRevision:
         tested = self._test(f"ancestor-{commit[:12]}", commit, None)
         tested.end_workers()
         if not tested.run.complete:
@@ -151,7 +149,7 @@ class _Comparing:
         return tested
 
     def _lost_coverage(
-        self, baseline: Baseline, head: Tested, references: References, speed: Speed
+        self, baseline: Baseline, head: TestedRevision, references: References, speed: TimingResults
     ) -> list[Change]:
         self.notes += remarks.on_baseline(baseline)
         return [
@@ -160,8 +158,8 @@ class _Comparing:
             *LostBenchmarks(baseline, head, self.request.timed, self._private).changes(speed.benchmarks),
         ]
 
-    def _private(self, workplace: Workplace) -> Workplace:
-        return with_private_locks(workplace, str(self.scratch.folder / "locks"))
+    def _private(self, context: WorkerContext) -> WorkerContext:
+        return with_private_locks(context, str(self.scratch.folder / "locks"))
 
     def _sweeps(self, own: Config) -> Sweeps | None:
         """A change may add to the base branch's sweeps, but not take from them."""
@@ -169,24 +167,32 @@ class _Comparing:
         timed = self.request.timed and self.policy.compare.kernels
         return Sweeps(wanted, self.request.profile.full, self.on_base) if timed else None
 
-    def _time(self, base: Tested, head: Tested, references: References, changes: list[Change]) -> Speed:
+    def _time(
+        self, base: TestedRevision, head: TestedRevision, references: References, changes: list[Change]
+    ) -> TimingResults:
         if head.failed_build or not self.request.timed:
-            return Speed()
+            return TimingResults()
         effort = kernels.FULL if self.request.profile.full else kernels.SMOKE
-        coupling = Coupling(base, head, references, changes, effort, self._private)
-        coupling.add_kernels()
-        coupling.add_commands()
-        coupling.add_controls(self.workplace, self.owned)
+        pairing = Pairing(base, head, references, changes, effort, self._private)
+        pairing.add_kernels()
+        pairing.add_commands()
+        pairing.add_controls(self.context, self.owned)
         base.end_workers()
         head.end_workers()
-        return Timing(coupling, self.request, self.policy, self.workplace, self.observer).run()
+        return TimingSession(pairing, self.request, self.policy, self.context, self.observer).run()
 
-    def _compiled(self, tested: Tested) -> Tested:
+    def _compiled(self, tested: TestedRevision) -> TestedRevision:
         compilations = compiling.compilations(tested, self.policy, self.observer)
         return replace(tested, run=tested.run.model_copy(update={"compilations": compilations}))
 
     def _record(
-        self, base: Tested, head: Tested, changes: list[Change], speed: Speed, *, complete: bool
+        self,
+        base: TestedRevision,
+        head: TestedRevision,
+        changes: list[Change],
+        speed: TimingResults,
+        *,
+        complete: bool,
     ) -> Run:
         request, compiled = self.request, (base.run.compilations, head.run.compilations)
         changes = [*changes, *speed.changes, *compiling.changes(*compiled)]
@@ -217,16 +223,16 @@ class _Comparing:
         }
         return filed_under(head.run, request.origin, pr=True).model_copy(update=added).counted()
 
-    def _declared_benchmarks(self, head: Tested) -> list[Declared]:
+    def _declared_benchmarks(self, head: TestedRevision) -> list[DeclaredPart]:
         benches = head.job.project.config.bench if self.request.timed else []
-        return [Declared(kind="bench", name=one.name, backend=one.backend or "") for one in benches]
+        return [DeclaredPart(kind="bench", name=one.name, backend=one.backend or "") for one in benches]
 
 
-def _is_timed(backend: str, speed: Speed) -> bool:
+def _is_timed(backend: str, speed: TimingResults) -> bool:
     """A backend that was asked for may have only benchmarks."""
     decided = (cell for cell in speed.benchmarks if cell.verdict in DECIDED and not cell.control)
     return any(cell.device.startswith(f"{backend}:") for cell in decided)
 
 
-def _why_unbuilt(tested: Tested) -> str | None:
+def _why_unbuilt(tested: TestedRevision) -> str | None:
     return tested.run.results[0].reason if tested.failed_build else None

@@ -7,26 +7,26 @@ from functools import partial
 from gate.engine.error_messages import compare_messages
 from gate.engine.records import Compilation
 from gate.engine.records.changes import Change, Resources
-from gate.runners.comparing.testing import Tested
+from gate.runners.comparing.testing import TestedRevision
 from gate.runners.compiling import compile_job
 from gate.runners.config import Config
 from gate.runners.jobs import Observer
 
 
-def compilations(tested: Tested, policy: Config, observer: Observer) -> list[Compilation]:
+def compilations(tested: TestedRevision, policy: Config, observer: Observer) -> list[Compilation]:
     """Those of its build, of the architectures that must compile, and of its kernels on the cards here."""
-    job, workplace, found = tested.job, tested.side.workplace, list(tested.run.compilations)
+    job, context, found = tested.job, tested.side.context, list(tested.run.compilations)
     if tested.failed_build:
         return found
     if owed := policy.compile.architectures:
-        found += compile_job(job, owed, workplace, observer).compilations
+        found += compile_job(job, owed, context, observer).compilations
     here = {
         test.backend.device.architecture
         for test in tested.plan.tests
         if test.kernel.source and test.kernel.backend == "cuda"
     }
     if here := here - set(owed):  # their tests have already shown whether they compile
-        compiled = compile_job(replace(job, commands=False), sorted(here), workplace, observer).compilations
+        compiled = compile_job(replace(job, commands=False), sorted(here), context, observer).compilations
         found += [one for one in compiled if one.status == "compiles"]
     return found
 

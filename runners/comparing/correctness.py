@@ -5,24 +5,24 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gate.engine import saved
-from gate.engine.against import Against, Blame, blame, can_run
-from gate.engine.attempts import Subject
+from gate.engine.against import Blame, DifferentialKernel, blame, can_run
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.cases import Case
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.faults import NO_OUTPUT
 from gate.engine.judge import Finding
-from gate.engine.known import Known
-from gate.engine.problems import Problem, Problems, Series
+from gate.engine.known import PinnedFailure
+from gate.engine.problems import TestVector, VectorFactory, VectorSeries
 from gate.engine.records import BUILD, FAILING, JUDGED, Failure, Result
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.search import plan
 from gate.engine.trial import Trial
 from gate.engine.words import counted
-from gate.runners.archive import Archive
+from gate.runners.archive import CaseStore
 from gate.runners.commands.formats.logs import NOT_RUN
 from gate.runners.comparing.references import References
-from gate.runners.comparing.reruns import Failures, Key, blame_by_reruns
-from gate.runners.comparing.testing import Tested
+from gate.runners.comparing.reruns import FailureHistory, ResultKey, blame_by_reruns
+from gate.runners.comparing.testing import TestedRevision
 from gate.runners.jobs import Observer
 from gate.runners.known_failures import hides_tests, is_whole_command
 from gate.runners.supervisor import timed_cases
@@ -39,7 +39,7 @@ _CHANGES: dict[Blame, tuple[ChangeKind, str]] = {
 _NOTHING_JUDGED = "no case gives an output on either side, so nothing of it was judged"
 
 
-def _key(result: Result) -> Key:
+def _key(result: Result) -> ResultKey:
     return result.test, result.device
 
 
@@ -60,8 +60,8 @@ def _finding(result: Result, failure: Failure) -> Finding:
 
 @dataclass(frozen=True)
 class Correctness:
-    base: Tested
-    head: Tested
+    base: TestedRevision
+    head: TestedRevision
     references: References
     observer: Observer
 
@@ -71,7 +71,7 @@ class Correctness:
         for result in self.head.run.results:
             try:
                 result, change = self._compare(result)
-            except Outage as outage:
+            except InfrastructureError as outage:
                 change = _change(result, "undecided", f"it could not be compared with the base: {outage}")
             results.append(result)
             changes += filter(None, [change])
@@ -85,13 +85,13 @@ class Correctness:
             if _key(result) in self._on_base and _key(result) not in blamed:
                 try:
                     found.append(self._newly_declined(result, self._on_base[_key(result)]))
-                except Outage as outage:
+                except InfrastructureError as outage:
                     reason = f"the cases that it declines could not be tried on the base: {outage}"
                     found.append(_change(result, "undecided", reason))
         return [change for change in found if change]
 
     @cached_property
-    def _on_base(self) -> dict[Key, Result]:
+    def _on_base(self) -> dict[ResultKey, Result]:
         return {} if self.base.failed_build else {_key(result): result for result in self.base.run.results}
 
     def _compare(self, result: Result) -> tuple[Result, Change | None]:
@@ -141,9 +141,9 @@ class Correctness:
         if not (cases and (subjects := self._subjects(result))):
             return None
         base, head = subjects
-        for problem in map(head.problems.of, filter(base.accepts, cases)):
-            if can_run(base, [problem]) and not base.attempt(problem):
-                return _change(result, "narrowed", f"it declines a case that the base passes: {problem.case}")
+        for vector in map(head.vectors.of, filter(base.accepts, cases)):
+            if can_run(base, [vector]) and not base.attempt(vector):
+                return _change(result, "narrowed", f"it declines a case that the base passes: {vector.case}")
         return None
 
     def _known_failure(self, result: Result, before: Result) -> tuple[Result, Change] | None:
@@ -164,12 +164,12 @@ class Correctness:
             return None
         pinned = [known.pinned for known in all_known]
         cheap = [known for known in all_known if not _is_costly(known, head)]
-        cases = {series.problems[-1].case for series in pinned}
+        cases = {series.vectors[-1].case for series in pinned}
 
         def is_known(case: Case) -> bool:
             return case in cases or any(known.reaches(case) for known in cheap)
 
-        against = self._against(base, head, is_known, in_step=any(len(one.problems) > 1 for one in pinned))
+        against = self._against(base, head, is_known, in_step=any(len(one.vectors) > 1 for one in pinned))
         if new := self._search(against, pinned):
             return new
         if against.gave_up or against.blames["unclear"]:
@@ -190,7 +190,7 @@ class Correctness:
         return _change(result, "already_failing", f"it fails on the base too: {first_line}")
 
     @cached_property
-    def _commands_blames(self) -> dict[Key, Blame]:
+    def _commands_blames(self) -> dict[ResultKey, Blame]:
         """For each test without cases that fails on the head, and that the base ran."""
         suspects = {}
         for result in self.head.run.results:
@@ -200,17 +200,17 @@ class Correctness:
             if not (before := self._on_base.get(_key(result)) or self._whole_command_on_base(result)):
                 continue
             if (before := _unexcused(before)).outcome in FAILING:
-                suspects[_key(result)] = Failures([before], [now])
+                suspects[_key(result)] = FailureHistory([before], [now])
             elif before.outcome == "pass":
-                suspects[_key(result)] = Failures([], [now], awaits_a_pass=True)
+                suspects[_key(result)] = FailureHistory([], [now], awaits_a_pass=True)
         return blame_by_reruns(suspects, self.base, self.head, self.observer)
 
     @cached_property
-    def _archive(self) -> Archive:
+    def _archive(self) -> CaseStore:
         """The head's run has already given its warnings."""
-        return Archive(self.head.job.project, self.head.job.suite or "", lambda _: None)
+        return CaseStore(self.head.job.project, self.head.job.suite or "", lambda _: None)
 
-    def _subjects(self, result: Result) -> tuple[Subject, Subject] | None:
+    def _subjects(self, result: Result) -> tuple[KernelUnderTest, KernelUnderTest] | None:
         base, head = self.base.tests.get(_key(result)), self.head.tests.get(_key(result))
         if not (base and head and self.references.agree(self.head.plan.declarations, result.op, result.type)):
             return None
@@ -219,9 +219,9 @@ class Correctness:
             maker, self.head.job.limits.case_s
         )
 
-    def _problems(self, failure: Failure, maker: Problems) -> list[Problem]:
+    def _vectors(self, failure: Failure, maker: VectorFactory) -> list[TestVector]:
         if failure.file:
-            return saved.load(self.head.job.project.home / failure.file).problems(maker)
+            return saved.load(self.head.job.project.home / failure.file).vectors(maker)
         return [maker.of(case) for case in (failure.after, failure.case) if case]
 
     def _case_by_case(self, result: Result, failure: Failure) -> tuple[Result, Change]:
@@ -229,10 +229,10 @@ class Correctness:
             return result, _change(result, "new_failure", "the base cannot run its case")
         base, head = subjects
         self.observer.note(f"trying the failure of {result.test} on the base")
-        problems = self._problems(failure, head.problems)
-        if not can_run(base, problems):
+        vectors = self._vectors(failure, head.vectors)
+        if not can_run(base, vectors):
             return result, _change(result, "new_failure", "the base does not take its case")
-        blamed = blame(head, base, problems, _finding(result, failure))
+        blamed = blame(head, base, vectors, _finding(result, failure))
         if blamed != "both":
             return result, _change(result, *_CHANGES[blamed])
         if failure.kind == "compile_error":
@@ -240,17 +240,17 @@ class Correctness:
         # A trial stops at its first failure, so an old fault could hide a new one.
         against = self._against(base, head, lambda _: True, in_step=failure.after is not None)
         first = (
-            [] if failure.kind in NO_OUTPUT else [Series(problems)]
+            [] if failure.kind in NO_OUTPUT else [VectorSeries(vectors)]
         )  # whose outputs are yet to be compared
         return self._search(against, first) or (result, _no_new_failure(result, against))
 
     def _against(
-        self, base: Subject, head: Subject, wanted: Callable[[Case], bool], *, in_step: bool
-    ) -> Against:
-        return Against(
+        self, base: KernelUnderTest, head: KernelUnderTest, wanted: Callable[[Case], bool], *, in_step: bool
+    ) -> DifferentialKernel:
+        return DifferentialKernel(
             head.kernel,
             head.backend,
-            head.problems,
+            head.vectors,
             head.timeout_s,
             head=head,
             base=base,
@@ -259,9 +259,9 @@ class Correctness:
             in_step=in_step,
         )
 
-    def _search(self, against: Against, first: list[Series]) -> tuple[Result, Change] | None:
+    def _search(self, against: DifferentialKernel, first: list[VectorSeries]) -> tuple[Result, Change] | None:
         """Look through the cases for a failure that the base does not share."""
-        job, maker = self.head.job, against.problems
+        job, maker = self.head.job, against.vectors
         planned = plan(maker.op, maker.fmt, job.profile, job.seed) + timed_cases(job, against.head)
         trial = Trial(against, shrink_s=job.profile.shrink_s)
         verdict = trial.begin(first, planned) or trial.advance(planned)
@@ -269,11 +269,11 @@ class Correctness:
             new = self._archive.keep(verdict, against.backend.device).result
             if against.conviction == "differs":
                 return new, _change(new, *_CHANGES["differs"])
-            if verdict.evidence and not can_run(against.base, verdict.evidence.problems):
+            if verdict.evidence and not can_run(against.base, verdict.evidence.vectors):
                 return new, _change(new, "new_failure", "the base does not take its case")
             return new, _change(new, "new_failure", "the base fails other cases, but passes this one")
         if trial.stall or (verdict and not against.gave_up):
-            raise Outage(verdict.result.reason if verdict else trial.stall)
+            raise InfrastructureError(verdict.result.reason if verdict else trial.stall)
         return None
 
     def _fixed(self, before: Result, result: Result) -> Change | None:
@@ -281,15 +281,15 @@ class Correctness:
         if not (before.failure and (subjects := self._subjects(result))):
             return fixed if result.outcome == "pass" else None
         base, head = subjects
-        problems = self._problems(before.failure, head.problems)
-        finding = head.attempt_in_order(problems) if can_run(head, problems) else None
-        if not can_run(head, problems) or (finding and finding.kind == "unsupported"):
+        vectors = self._vectors(before.failure, head.vectors)
+        finding = head.attempt_in_order(vectors) if can_run(head, vectors) else None
+        if not can_run(head, vectors) or (finding and finding.kind == "unsupported"):
             return _change(
                 result, "narrowed", f"it no longer takes the case that the base fails: {before.failure.case}"
             )
         if finding:
-            return _change(result, *_CHANGES[blame(head, base, problems, finding)])
-        blamed = blame(base, head, problems, _finding(before, before.failure))
+            return _change(result, *_CHANGES[blame(head, base, vectors, finding)])
+        blamed = blame(base, head, vectors, _finding(before, before.failure))
         if blamed == "both":
             return _change(result, "already_failing", "the base's failing case still fails at times")
         if blamed in ("differs", "unclear"):
@@ -297,16 +297,16 @@ class Correctness:
         return fixed if blamed == "alone" else None
 
 
-def _is_costly(known: Known, subject: Subject) -> bool:
+def _is_costly(known: PinnedFailure, subject: KernelUnderTest) -> bool:
     """Whether a trial leaves out this known failure's other cases."""
     if known.kind == "timeout":
         return True
-    problems = known.pinned.problems
-    finding = subject.attempt_in_order(problems) if can_run(subject, problems) else None
+    vectors = known.pinned.vectors
+    finding = subject.attempt_in_order(vectors) if can_run(subject, vectors) else None
     return finding is not None and finding.is_costly
 
 
-def _no_new_failure(result: Result, against: Against) -> Change:
+def _no_new_failure(result: Result, against: DifferentialKernel) -> Change:
     """It is already failing only if every case was compared, and each failure is the base's too."""
     for blamed in ("unclear", "too_rare"):
         if against.blames[blamed]:

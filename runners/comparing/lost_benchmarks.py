@@ -3,25 +3,26 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from gate.engine import devices
 from gate.engine.records.changes import Change
 from gate.engine.records.timings import Benchmark
 from gate.engine.selection import matcher
 from gate.engine.timing.cells import with_axes
-from gate.runners import hardware, locks
+from gate.runners import locks
 from gate.runners.commands.running import reachable_from
 from gate.runners.comparing.baseline import Baseline
-from gate.runners.comparing.testing import Tested
+from gate.runners.comparing.testing import TestedRevision
 from gate.runners.config import Config
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.timing import planning
 
 
 @dataclass(frozen=True)
 class LostBenchmarks:
     baseline: Baseline
-    head: Tested
+    head: TestedRevision
     timed: bool  # if not, no benchmark command is run
-    private: Callable[[Workplace], Workplace]  # for processes that run under this job's locks
+    private: Callable[[WorkerContext], WorkerContext]  # for processes that run under this job's locks
 
     def changes(self, benchmarks: Sequence[Benchmark]) -> Iterator[Change]:
         """`benchmarks` are those that the comparison timed."""
@@ -44,20 +45,24 @@ class LostBenchmarks:
         """The cells that one run of the baseline's command gives a figure, if it can run here."""
         if not (self.timed and (ran := self.baseline.ran)):
             return None
-        workplace = self.private(ran.side.workplace)
+        context = self.private(ran.side.context)
         benches = ran.job.project.config.bench
-        for timer in planning.command_timers(ran.job, benches, workplace, reachable_from(workplace)):
+        for timer in planning.command_timers(ran.job, benches, context, reachable_from(context)):
             if timer.name == name:
-                with locks.holding(timer.locks, ran.side.workplace):
-                    shot = timer.shoot(None)
-                return None if shot.trouble else [row for row, cell in shot.cells.items() if cell.samples]
+                with locks.holding(timer.locks, ran.side.context):
+                    measurement = timer.measure(None)
+                return (
+                    None
+                    if measurement.trouble
+                    else [row for row, cell in measurement.cells.items() if cell.samples]
+                )
         return None
 
 
 def _backends(config: Config) -> dict[str, str]:
     """The backend of each point of each command's grid, by its name. Empty where it names none."""
     return {
-        with_axes(bench.name, point): hardware.api_of(bench.backend or "")
+        with_axes(bench.name, point): devices.api_of(bench.backend or "")
         for bench in config.bench
         for point in bench.points
     }

@@ -4,22 +4,22 @@ from collections.abc import Iterator, Sequence
 
 from gate.engine import coverage
 from gate.engine.declaration import Kernel
-from gate.engine.records import BUILD, Declared, Result
+from gate.engine.records import BUILD, DeclaredPart, Result
 from gate.engine.records.changes import Change
 from gate.engine.selection import matcher
 from gate.engine.words import PLACEHOLDER
 from gate.runners.commands.formats.logs import NOT_RUN
 from gate.runners.comparing.baseline import Baseline
 from gate.runners.comparing.references import References
-from gate.runners.comparing.reruns import Key
-from gate.runners.comparing.testing import Tested
+from gate.runners.comparing.reruns import ResultKey
+from gate.runners.comparing.testing import TestedRevision
 from gate.runners.discovery import Declarations
 from gate.runners.known_failures import is_whole_command
 
 UNKNOWN_TESTS = "baseline"  # the name under which a maintainer accepts that they cannot be listed
 
 
-def lost_tests(baseline: Baseline, head: Tested, references: References) -> list[Change]:
+def lost_tests(baseline: Baseline, head: TestedRevision, references: References) -> list[Change]:
     """A loss that only the declarations show has no device, since it holds on every machine."""
     seen = list(_lost_results(baseline, head))
     told = {change.test for change in seen}
@@ -34,7 +34,9 @@ def lost_tests(baseline: Baseline, head: Tested, references: References) -> list
     return changes
 
 
-def lost_compile_checks(baseline: Baseline, head: Tested, architectures: Sequence[str]) -> Iterator[Change]:
+def lost_compile_checks(
+    baseline: Baseline, head: TestedRevision, architectures: Sequence[str]
+) -> Iterator[Change]:
     """Those of a kernel that has vanished go with that kernel."""
     before, after = _kernels(baseline.declarations), _kernels(head.plan.declarations)
     lost = {
@@ -49,7 +51,7 @@ def lost_compile_checks(baseline: Baseline, head: Tested, architectures: Sequenc
             yield Change(test=f"{test}@{architecture}", device="", kind="vanished", reason=lost[test])
 
 
-def _lost_results(baseline: Baseline, head: Tested) -> Iterator[Change]:
+def _lost_results(baseline: Baseline, head: TestedRevision) -> Iterator[Change]:
     after = {(result.test, result.device): result for result in head.run.results}
     # The machine may be at fault, and the head has no answer as it is.
     cut_short = tuple(
@@ -83,12 +85,12 @@ def _results(baseline: Baseline) -> list[Result]:
     ]
 
 
-def _stands_for_a_command(before: Result, after: dict[Key, Result]) -> bool:
+def _stands_for_a_command(before: Result, after: dict[ResultKey, Result]) -> bool:
     """A command that crashed as a whole has such a result, which rightly goes once its tests run."""
     return any(test.startswith(f"{before.test}/") and device == before.device for test, device in after)
 
 
-def _lost_kernels(baseline: Baseline, head: Tested, references: References) -> Iterator[Change]:
+def _lost_kernels(baseline: Baseline, head: TestedRevision, references: References) -> Iterator[Change]:
     selected, declarations = matcher(head.job.selection), head.plan.declarations
     after, matches = _kernels(declarations), _matches(declarations)
     judged_on: dict[str, list[str]] = {}
@@ -128,13 +130,13 @@ def _matches(declarations: Declarations) -> dict[str, str]:
     }
 
 
-def _lost_commands(baseline: Baseline, head: Tested, seen: Sequence[Change]) -> Iterator[Change]:
+def _lost_commands(baseline: Baseline, head: TestedRevision, seen: Sequence[Change]) -> Iterator[Change]:
     after = {test.name: test.owed for test in head.job.project.config.test}
     for test in baseline.config.test:
         for backend in test.owed or [""]:
             if test.name in after and (not backend or backend in after[test.name]):
                 continue
-            command = Declared(kind="test", name=test.name, backend=backend)
+            command = DeclaredPart(kind="test", name=test.name, backend=backend)
             if not (
                 any(_is_of(command, change.test) for change in seen) or _is_deselected(command, baseline)
             ):
@@ -143,7 +145,7 @@ def _lost_commands(baseline: Baseline, head: Tested, seen: Sequence[Change]) -> 
                 yield Change(test=name, device="", kind="vanished", reason=reason)
 
 
-def _is_deselected(command: Declared, baseline: Baseline) -> bool:
+def _is_deselected(command: DeclaredPart, baseline: Baseline) -> bool:
     """Whether the command ran on the base, and -k took none of its tests."""
     base = baseline.base
     if base.failed_build or not base.job.selection:
@@ -154,7 +156,7 @@ def _is_deselected(command: Declared, baseline: Baseline) -> bool:
     return not (untested or any(_is_of(command, result.test) for result in base.run.results))
 
 
-def _is_of(command: Declared, test: str) -> bool:
+def _is_of(command: DeclaredPart, test: str) -> bool:
     return _is_within(test, f"{command.backend or test.partition('/')[0]}/{command.name}")
 
 

@@ -3,22 +3,22 @@
 from contextlib import ExitStack, closing
 
 from gate.engine.cases import Case
-from gate.engine.problems import Problems, Solver
-from gate.runners.comparing.request import Request
-from gate.runners.comparing.testing import Tested
+from gate.engine.problems import ReferenceProvider, VectorFactory
+from gate.runners.comparing.request import CompareRequest
+from gate.runners.comparing.testing import TestedRevision
 from gate.runners.discovery import Declarations
 from gate.runners.planning import Test
-from gate.runners.solvers import RemoteSolver, problems_of
+from gate.runners.solvers import WorkerReferences, vectors_of
 
 
 class References:
-    def __init__(self, base: Tested, request: Request, owned: ExitStack) -> None:
+    def __init__(self, base: TestedRevision, request: CompareRequest, owned: ExitStack) -> None:
         self._base, self._request, self._owned = base, request, owned
         self._solver = self._solver_of(base)
-        self._heads: RemoteSolver | None = None
-        self._makers: dict[tuple[str, str], Problems] = {}
+        self._heads: WorkerReferences | None = None
+        self._makers: dict[tuple[str, str], VectorFactory] = {}
 
-    def of_base(self, case: Case, head: Declarations) -> Solver | None:
+    def of_base(self, case: Case, head: Declarations) -> ReferenceProvider | None:
         """None where the base has no such reference, or a maintainer has accepted the head's."""
         kernels = (one for one in head.kernels if one.op == case.op and case.type in one.types)
         accepted = any(self._request.accepts(kernel.test_id(case.type)) for kernel in kernels)
@@ -28,16 +28,16 @@ class References:
         """Whether both sides mean the same arrays by this op and type."""
         return _descriptions(self._base.plan.declarations, op, type) == _descriptions(head, op, type)
 
-    def maker(self, head: Tested, test: Test) -> Problems:
+    def maker(self, head: TestedRevision, test: Test) -> VectorFactory:
         key, declarations = (test.kernel.op, test.type), head.plan.declarations
         if key not in self._makers:
             self._heads = self._heads or self._solver_of(head)
             solver = self.of_base(Case(*key, {}), declarations) or self._heads
-            self._makers = {key: problems_of(declarations.catalog, *key, solver)}  # each may hold much
+            self._makers = {key: vectors_of(declarations.catalog, *key, solver)}  # each may hold much
         return self._makers[key]
 
-    def _solver_of(self, tested: Tested) -> RemoteSolver:
-        return self._owned.enter_context(closing(RemoteSolver(tested.side.workplace, tested.job.suite)))
+    def _solver_of(self, tested: TestedRevision) -> WorkerReferences:
+        return self._owned.enter_context(closing(WorkerReferences(tested.side.context, tested.job.suite)))
 
 
 def _descriptions(declarations: Declarations, op: str, type: str) -> list[object]:

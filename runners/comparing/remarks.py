@@ -7,14 +7,14 @@ from gate.engine.records import FAILING, Gap, Note
 from gate.engine.timing.cells import flaws
 from gate.engine.words import listed
 from gate.runners.comparing.baseline import Baseline
-from gate.runners.comparing.request import Request
-from gate.runners.comparing.speed import Speed
-from gate.runners.comparing.testing import Tested
+from gate.runners.comparing.request import CompareRequest
+from gate.runners.comparing.speed import TimingResults
+from gate.runners.comparing.testing import TestedRevision
 from gate.runners.config import Config
 from gate.runners.git import git
 
 
-def on_commits(request: Request, borrowed: list[str]) -> Iterator[Note]:
+def on_commits(request: CompareRequest, borrowed: list[str]) -> Iterator[Note]:
     commits, root = request.commits, request.origin.root
     note = partial(Note, kind="commits")
     if commits.base == commits.head and not request.calibration:
@@ -36,7 +36,7 @@ def on_baseline(baseline: Baseline) -> Iterator[Note]:
         yield Note(kind="baseline", message=message)
 
 
-def on_sides(base: Tested, head: Tested, policy: Config) -> Iterator[Note]:
+def on_sides(base: TestedRevision, head: TestedRevision, policy: Config) -> Iterator[Note]:
     if base.failed_build in FAILING:
         cause = (base.run.results[0].reason or "").partition("\n")[0]
         yield Note(kind="baseline", message=f"The base does not build, so the head is judged alone: {cause}")
@@ -57,7 +57,9 @@ def on_sides(base: Tested, head: Tested, policy: Config) -> Iterator[Note]:
         yield Note(kind="compile_check", message=f"Some compile checks could not run here: {reason}")
 
 
-def gaps(request: Request, base: Tested, head: Tested, speed: Speed) -> Iterator[Gap]:
+def gaps(
+    request: CompareRequest, base: TestedRevision, head: TestedRevision, speed: TimingResults
+) -> Iterator[Gap]:
     """Those that the run's results cannot show."""
     if base.failed_build == "error":
         yield Gap(kind="no_baseline", message=f"the base could not be tested: {base.run.results[0].reason}")
@@ -71,7 +73,7 @@ def gaps(request: Request, base: Tested, head: Tested, speed: Speed) -> Iterator
         yield Gap(kind="nothing_tested", message=f"nothing was tested{_why_nothing(request, head)}")
 
 
-def _why_nothing(request: Request, head: Tested) -> str:
+def _why_nothing(request: CompareRequest, head: TestedRevision) -> str:
     config = head.job.project.config
     if not (head.job.suite or config.test or config.bench):
         return ": the head has no suite, [[test]] or [[bench]]"

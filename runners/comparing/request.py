@@ -34,7 +34,7 @@ class Commits:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request:
+class CompareRequest:
     origin: Project  # the working tree
     commits: Commits
     profile: Profile = SMOKE
@@ -55,7 +55,7 @@ class Request:
         return any_of(self.accepted)(name)
 
 
-def read_policy(request: Request, folder: Path) -> tuple[Config, str]:
+def read_policy(request: CompareRequest, folder: Path) -> tuple[Config, str]:
     """The base branch's gate.toml, with its pinned cases copied into `folder`, and its digest.
 
     If neither commit has one, the working tree's serves. Raises UsageError if it cannot be read.

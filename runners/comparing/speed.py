@@ -13,18 +13,18 @@ from gate.engine.records.timings import DECIDED, Benchmark, Conditions, Ratio, i
 from gate.engine.selection import matcher
 from gate.engine.timing import bands, calibration, verdicts
 from gate.engine.timing.estimates import Estimate, loss_of
-from gate.engine.timing.verdicts import Attempt, Decision, Rule, Stage
+from gate.engine.timing.verdicts import BenchmarkDecision, Rule, Stage, TimingAttempt
 from gate.engine.words import counted, listed
 from gate.runners import locks, stacks
-from gate.runners.backends.cpu import processor_name
-from gate.runners.comparing.coupling import WRONG, Coupling
-from gate.runners.comparing.request import Request
+from gate.runners.backends.cpu import cpu_model
+from gate.runners.comparing.coupling import WRONG, Pairing
+from gate.runners.comparing.request import CompareRequest
 from gate.runners.config import Config
 from gate.runners.jobs import Observer
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.timing import surroundings
 from gate.runners.timing.conditions import Monitor
-from gate.runners.timing.couples import Couple
+from gate.runners.timing.couples import TimerPair
 from gate.runners.timing.results import Assessor
 from gate.runners.timing.stopwatch import RealStopwatch
 
@@ -32,7 +32,7 @@ COST_OF_THE_FIX = "the cost of the fix: the base is wrong here"
 
 
 @dataclass
-class Speed:
+class TimingResults:
     """What timing adds to the run file."""
 
     benchmarks: list[Benchmark] = field(default_factory=list)
@@ -44,41 +44,48 @@ class Speed:
     gaps: list[Gap] = field(default_factory=list)
 
 
-class Timing:
+class TimingSession:
     def __init__(
-        self, coupling: Coupling, request: Request, policy: Config, workplace: Workplace, observer: Observer
+        self,
+        pairing: Pairing,
+        request: CompareRequest,
+        policy: Config,
+        context: WorkerContext,
+        observer: Observer,
     ) -> None:
-        self._coupling, self._request, self._policy = coupling, request, policy
-        self._workplace, self._observer = workplace, observer
-        self._speed = Speed()
+        self._pairing, self._request, self._policy = pairing, request, policy
+        self._context, self._observer = context, observer
+        self._speed = TimingResults()
         self._identified: dict[tuple[str, str, str], TestedDevice] = {}
         self._named_controls = [matcher(expression) for expression in policy.compare.control]
-        ratios = {band.name: band for band in (*coupling.head.job.project.config.ratio, *policy.ratio)}
+        ratios = {band.name: band for band in (*pairing.head.job.project.config.ratio, *policy.ratio)}
         self._bands = [band.expected for band in ratios.values()]
-        guard = surroundings.Guard(request.origin.root, request.commits.base, request.commits.head)
-        builds = guard.unlike(
-            *(surroundings.of_build(one.side.workplace) for one in (coupling.base, coupling.head))
+        guard = surroundings.ComparabilityCheck(
+            request.origin.root, request.commits.base, request.commits.head
         )
-        self._monitor = Monitor(cards.cpu_name(processor_name()))
+        builds = guard.unlike(
+            *(surroundings.of_build(one.side.context) for one in (pairing.base, pairing.head))
+        )
+        self._monitor = Monitor(cards.cpu_name(cpu_model()))
         self._stopwatch = RealStopwatch(
-            coupling.couples,
+            pairing.timer_pairs,
             lambda base, head: builds or guard.unlike(base, head),
             self._monitor,
             self._announce,
         )
         self._pairs = 0
 
-    def run(self) -> Speed:
-        speed, couples = self._speed, self._coupling.couples
-        if couples:
-            keys = {key for couple in self._stopwatch.every_couple for key in couple.head.locks}
-            with locks.holding(keys, self._workplace, alone=True):
+    def run(self) -> TimingResults:
+        speed, timer_pairs = self._speed, self._pairing.timer_pairs
+        if timer_pairs:
+            keys = {key for timer_pair in self._stopwatch.every_timer_pair for key in timer_pair.head.locks}
+            with locks.holding(keys, self._context, alone=True):
                 self._monitor.begin()
                 attempt = self._calibrate() if self._request.calibration else self._decide()
-                speed.conditions = self._monitor.conditions(on_the_processor=locks.PROCESSOR in keys)
+                speed.conditions = self._monitor.conditions(on_the_processor=locks.CPU in keys)
             self._assess(attempt)
         speed.benchmarks += [
-            _withheld(name, self._identify(device).id) for name, device in self._coupling.withheld
+            _withheld(name, self._identify(device).id) for name, device in self._pairing.withheld
         ]
         speed.devices = list(self._identified.values())
         return speed
@@ -93,7 +100,7 @@ class Timing:
         if (key := (device.id, device.name, device.uuid)) not in self._identified:
             namesakes = sum(other[0] == device.id for other in self._identified)
             unique = replace(device, via=f"{device.via}-{namesakes + 1}") if namesakes else device
-            extra_env = self._workplace.extra_env
+            extra_env = self._context.extra_env
             self._identified[key] = stacks.identify(unique, extra_env=extra_env, card_name=self._request.card)
         return self._identified[key]
 
@@ -106,10 +113,10 @@ class Timing:
     def _margin(self, cell: str) -> float:
         return self._policy.compare.margin(self._request.margins.get((self._card_of(cell), cell), 0))
 
-    def _decide(self) -> Attempt:
+    def _decide(self) -> TimingAttempt:
         request, settings = self._request, self._policy.compare
         rule = Rule(
-            time_cap_s=request.time_cap_s or settings.time_cap_s or self._coupling.effort.time_cap_s,
+            time_cap_s=request.time_cap_s or settings.time_cap_s or self._pairing.effort.time_cap_s,
             cards=request.cards or settings.cards,
             margin=self._margin,
             is_control=self._is_control,
@@ -131,10 +138,10 @@ class Timing:
         return attempt
 
     def _with_the_heads_edits(
-        self, ratios: list[Ratio], judge: Callable[[list[bands.Expected]], list[Ratio]]
+        self, ratios: list[Ratio], judge: Callable[[list[bands.RatioRange]], list[Ratio]]
     ) -> Iterator[Ratio]:
         """The base branch's ratio applies while it has a value. The head's needs one for later changes."""
-        own = {band.name: band.expected for band in self._coupling.head.job.project.config.ratio}
+        own = {band.name: band.expected for band in self._pairing.head.job.project.config.ratio}
         for band, ratio in zip(self._bands, ratios, strict=True):
             edited = own.get(band.name)
             if edited and (edited.cell, edited.to) == (band.cell, band.to):
@@ -152,16 +159,16 @@ class Timing:
     @property
     def _is_partial(self) -> bool:
         """A ratio's cells may rightly be absent when only part of the project runs here."""
-        head = self._coupling.head
-        return bool(head.job.selection or head.job.backends or head.run.untested or self._coupling.withheld)
+        head = self._pairing.head
+        return bool(head.job.selection or head.job.backends or head.run.untested or self._pairing.withheld)
 
-    def _retry(self, void: Attempt) -> None:
+    def _retry(self, void: TimingAttempt) -> None:
         self._stopwatch.void()
         message = f"The first attempt was void, since {listed(void.moved_controls)} moved."
         self._speed.notes.append(Note(kind="timing", message=message))
         self._observer.warn("a control moved, so timing starts again")
 
-    def _calibrate(self) -> Attempt:
+    def _calibrate(self) -> TimingAttempt:
         orders = map(verdicts.head_first, range(calibration.PAIRS))
         rounds = [self._stopwatch.pair(None, head_first=order, stage="screen") for order in orders]
         losses = {cell: loss for cell in self._stopwatch.cells if (loss := loss_of(cell, rounds))}
@@ -174,14 +181,17 @@ class Timing:
         self._request = replace(self._request, margins=margins)
         steady = {cell for _, cell in margins}
         noisy = partial(
-            Decision, "inconclusive", reason="too noisy, or its two builds too far apart, to calibrate"
+            BenchmarkDecision,
+            "inconclusive",
+            reason="too noisy, or its two builds too far apart, to calibrate",
         )
         decisions = {
-            cell: Decision("same", loss) if cell in steady else noisy(loss) for cell, loss in losses.items()
+            cell: BenchmarkDecision("same", loss) if cell in steady else noisy(loss)
+            for cell, loss in losses.items()
         }
-        return Attempt([*rounds], decisions=decisions)
+        return TimingAttempt([*rounds], decisions=decisions)
 
-    def _assess(self, attempt: Attempt) -> None:
+    def _assess(self, attempt: TimingAttempt) -> None:
         timed_on = (cell.latest.device for cell in self._stopwatch.cells.values())
         devices = {self._identify(device).id: device for device in timed_on}
         assessor = Assessor(
@@ -192,11 +202,11 @@ class Timing:
             clocks={name: self._monitor.clock_mhz(device) for name, device in devices.items()},
         )
         speed, due = self._speed, []
-        for couple in self._stopwatch.every_couple:
-            for finding in assessor.findings(couple):
-                cell = self._labelled(finding.benchmark, couple)
+        for timer_pair in self._stopwatch.every_timer_pair:
+            for finding in assessor.findings(timer_pair):
+                cell = self._labelled(finding.benchmark, timer_pair)
                 # A wrong kernel's figures are kept only where they show that the change made it worse.
-                if cell.name in self._coupling.already_failing and not (cell.blocking or cell.is_clear_loss):
+                if cell.name in self._pairing.already_failing and not (cell.blocking or cell.is_clear_loss):
                     speed.benchmarks.append(_withheld(cell.name, cell.device))
                     continue
                 speed.benchmarks.append(cell)
@@ -223,15 +233,15 @@ class Timing:
         lost = {change.test for change in self._speed.changes}
         by_test: dict[tuple[str, str], list[Benchmark]] = {}
         for cell in self._speed.benchmarks:
-            if cell.name in self._coupling.tests:
-                by_test.setdefault(self._coupling.tests[cell.name], []).append(cell)
+            if cell.name in self._pairing.tests:
+                by_test.setdefault(self._pairing.tests[cell.name], []).append(cell)
         for (test, device), cells in by_test.items():
             if all(cell.outcome == "unsupported" and cell.name not in lost for cell in cells):
                 advice = "declare its `limits`, or name a shape that it takes in a [[sweep]]"
                 message = f"{test} declines every shape that is timed; {advice}"
                 yield Gap(kind="not_timed", message=message, device=device, test=test)
 
-    def _labelled(self, cell: Benchmark, couple: Couple) -> Benchmark:
+    def _labelled(self, cell: Benchmark, timer_pair: TimerPair) -> Benchmark:
         if cell.verdict != "slower":
             return cell
         ratios = [ratio for ratio in self._speed.ratios if ratio.cell == cell.name]
@@ -242,7 +252,7 @@ class Timing:
         inside = bool(banded) and all(ratio.verdict == "inside" for ratio in ratios)
         notes = {
             cell.note: bool(cell.note),
-            COST_OF_THE_FIX: self._coupling.is_fixed(cell.name, couple),
+            COST_OF_THE_FIX: self._pairing.is_fixed(cell.name, timer_pair),
             "its ratio stays inside its band": inside,
         }
         note = "; ".join(note for note, applies in notes.items() if applies)

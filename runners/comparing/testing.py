@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gate.engine.cases import Case
-from gate.engine.errors import Outage, UsageError
-from gate.engine.problems import Solver
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.engine.problems import ReferenceProvider
 from gate.engine.records import Outcome, Run
 from gate.engine.timing.cells import Sweeps
-from gate.runners.checkouts.sides import Side, has_file, with_config
+from gate.runners.checkouts.sides import Checkout, has_file, with_config
 from gate.runners.commands.running import unbuilt
-from gate.runners.comparing.request import Request
+from gate.runners.comparing.request import CompareRequest
 from gate.runners.config import Config
 from gate.runners.discovery import BrokenSuite, Declarations
 from gate.runners.git import git
@@ -25,10 +25,10 @@ NO_PLAN = Plan(Declarations(), [], [])
 
 
 @dataclass(frozen=True)
-class Tested:
+class TestedRevision:
     __test__ = False  # not a pytest class
 
-    side: Side
+    side: Checkout
     job: Job
     run: Run
     plan: Plan = NO_PLAN  # its workers have ended, and start again when they are needed
@@ -48,14 +48,14 @@ class Tested:
 
 
 def test_side(
-    side: Side,
-    request: Request,
+    side: Checkout,
+    request: CompareRequest,
     policy: Config,
     observer: Observer,
     *,
     sweeps: Callable[[Config], Sweeps | None],
-    references: Callable[[Case, Declarations], Solver | None] | None = None,
-) -> Tested:
+    references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None,
+) -> TestedRevision:
     """A gate.toml or a suite that does not load counts as a build that fails."""
     job = Job(project=side.project, suite=None, profile=request.profile, limits=Limits(), seed=request.seed)
     try:
@@ -83,14 +83,14 @@ def test_side(
         is_base=references is None,
     )
     try:
-        run, plan = run_with_plan(job, side.workplace, observer)
+        run, plan = run_with_plan(job, side.context, observer)
         side.assets.check_unchanged()
-    except (BrokenSuite, Outage) as error:
-        return _unbuilt(side, job, "error" if isinstance(error, Outage) else "fail", str(error))
-    return Tested(side, job, run, plan or NO_PLAN)
+    except (BrokenSuite, InfrastructureError) as error:
+        return _unbuilt(side, job, "error" if isinstance(error, InfrastructureError) else "fail", str(error))
+    return TestedRevision(side, job, run, plan or NO_PLAN)
 
 
-def _check_pinned_cases(head: Side, request: Request) -> None:
+def _check_pinned_cases(head: Checkout, request: CompareRequest) -> None:
     """The head's known failures apply once it is merged. A case that the base had lost is not its fault."""
     origin, base = request.origin, request.commits.base
     settings_on_base = git(origin.root, "cat-file", "blob", f"{base}:./{CONFIG_FILE}") or ""
@@ -99,6 +99,6 @@ def _check_pinned_cases(head: Side, request: Request) -> None:
             load_pinned(head.project, entry)
 
 
-def _unbuilt(side: Side, job: Job, outcome: Outcome, reason: str) -> Tested:
-    part = unbuilt(outcome, reason, side.workplace)
-    return Tested(side, job, Recorder(job).run(side.project.describe_code({}), [part]))
+def _unbuilt(side: Checkout, job: Job, outcome: Outcome, reason: str) -> TestedRevision:
+    part = unbuilt(outcome, reason, side.context)
+    return TestedRevision(side, job, Recorder(job).run(side.project.describe_code({}), [part]))

@@ -10,16 +10,16 @@ from gate.engine.masking import masked
 from gate.engine.records import JUDGED, Outcome, Result, Stack
 from gate.engine.records.timings import Benchmark
 from gate.runners.environment import looks_secret
-from gate.runners.process import LONGEST_MESSAGE
-from gate.runners.timing.formats import Figure
+from gate.runners.process import MAX_MESSAGE_CHARS
+from gate.runners.timing.formats.readings import Metric
 
-LONGEST_NAME = 500
+MAX_NAME_CHARS = 500
 _HOME = re.compile(r"(?<![\w.])(?:/(?:home|Users)/[^/\s]+|/root|[A-Z]:\\Users\\[^\\\n]{1,64})(?=[/\\])")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u200b\ufeff]")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Given:
+class ImportOptions:
     """What the user says of results, where their file is silent."""
 
     card: str | None = None
@@ -30,7 +30,7 @@ class Given:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Claim:
+class ImportedResults:
     """The results of one commit on one stack. Their device is named when they become a run."""
 
     stack: Stack
@@ -45,13 +45,13 @@ class Claim:
 
 
 @dataclass(frozen=True)
-class Claims:
+class ImportedFile:
     format: str
-    claims: list[Claim]
+    claims: list[ImportedResults]
     notes: list[str] = field(default_factory=list)  # what the user should know of how it was read
 
 
-def clean(text: str, longest: int = LONGEST_MESSAGE) -> str:
+def clean(text: str, longest: int = MAX_MESSAGE_CHARS) -> str:
     """Without home folders and control characters. Of a long text both ends are kept."""
     text = _HOME.sub("~", masked(_UNPRINTABLE.sub("", text))).strip()
     return text if len(text) <= longest else f"{text[: longest // 3]} [cut] {text[-longest // 2 :]}"
@@ -63,7 +63,7 @@ def variable(name: str, value: str) -> str:
 
 
 def clean_name(text: str) -> str:
-    return " ".join(clean(text, LONGEST_NAME).split())
+    return " ".join(clean(text, MAX_NAME_CHARS).split())
 
 
 def result(test: str, outcome: Outcome, reason: str, *, count: int = 1, note: str = "") -> Result:
@@ -78,7 +78,7 @@ def result(test: str, outcome: Outcome, reason: str, *, count: int = 1, note: st
     )
 
 
-def benchmark(figure: Figure, *, note: str = "") -> Benchmark:
+def benchmark(figure: Metric, *, note: str = "") -> Benchmark:
     """Its name holds its axes, so that the name alone finds the cell in other files and at other commits."""
     axes = {clean_name(key): clean_name(value) for key, value in sorted(figure.axes.items())}
     listed = ",".join(f"{key}={_quoted(value)}" for key, value in axes.items())

@@ -12,17 +12,17 @@ from gate.engine.errors import UsageError
 from gate.engine.records import Run
 from gate.runners.commands.formats.logs import plain
 from gate.runners.importing import outputs, transcripts
-from gate.runners.importing.claims import Claims, Given
+from gate.runners.importing.claims import ImportedFile, ImportOptions
 from gate.runners.importing.run_files import is_run_file, pasted_run_files, read_run_files
 from gate.runners.importing.runs import as_runs
 from gate.runners.importing.sheets import read_sheet
 from gate.runners.importing.stacks import NeedsOption
 from gate.runners.importing.tables import read_table
-from gate.runners.importing.threads import Comment, comments_of
+from gate.runners.importing.threads import PastedComment, comments_of
 from gate.runners.text import decode
-from gate.runners.timing.formats import Unreadable
+from gate.runners.timing.formats.readings import Unreadable
 
-LARGEST_BYTES = 128 << 20
+MAX_BYTES = 128 << 20
 _RUN_FILE = "run file"
 _PACKED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 _MARGIN = re.compile(
@@ -69,7 +69,7 @@ class Imported:
 
 
 @dataclass(frozen=True)
-class Refused:
+class ImportRefused:
     source: str
     cause: str
     needs_option: bool = False  # such as --card
@@ -78,19 +78,19 @@ class Refused:
         return f"{self.source}: {self.cause}"
 
 
-def read_file(path: Path, given: Given, root: Path) -> list[Run]:
+def read_file(path: Path, given: ImportOptions, root: Path) -> list[Run]:
     """All of the file, or a UsageError. `root` is the project, in whose repository commits are looked up."""
     runs = []
     for found in read_input(path, given, root):
-        if isinstance(found, Refused):
+        if isinstance(found, ImportRefused):
             raise UsageError(str(found))
         runs += found.runs
     return runs
 
 
 def read_input(
-    path: Path, given: Given, root: Path, *, comment: int | None = None
-) -> list[Imported | Refused]:
+    path: Path, given: ImportOptions, root: Path, *, comment: int | None = None
+) -> list[Imported | ImportRefused]:
     """One item for a file, or one for each comment of a thread that has results. `-` is standard input."""
     try:
         text = _text(path)
@@ -103,14 +103,14 @@ def read_input(
             raise UsageError("--comment is for the output of `gh pr view --comments`, and this is not that")
         return [_read(str(path), text, given, root)]
     except (UsageError, Unreadable) as error:
-        return [Refused(str(path), str(error))]
+        return [ImportRefused(str(path), str(error))]
 
 
 def _read_thread(
-    source: str, comments: list[Comment], given: Given, root: Path, chosen: int | None
-) -> list[Imported | Refused]:
+    source: str, comments: list[PastedComment], given: ImportOptions, root: Path, chosen: int | None
+) -> list[Imported | ImportRefused]:
     """Each comment stands alone, so that one person's results never get another's card or driver."""
-    found: dict[Comment, Imported | Refused] = {}
+    found: dict[PastedComment, Imported | ImportRefused] = {}
     for comment in (one for one in comments if chosen in (None, one.number)):
         with suppress(_NoResults):
             found[comment] = _read(f"{source}, {comment}", comment.text, given, root)
@@ -123,14 +123,14 @@ def _read_thread(
         )
     return [
         replace(one, cause=f"{one.cause}, with --comment {comment.number}")
-        if isinstance(one, Refused) and one.needs_option and chosen is None
+        if isinstance(one, ImportRefused) and one.needs_option and chosen is None
         else one
         for comment, one in found.items()
     ]
 
 
-def _read(source: str, text: str, given: Given, root: Path) -> Imported | Refused:
-    found: list[Claims] = []
+def _read(source: str, text: str, given: ImportOptions, root: Path) -> Imported | ImportRefused:
+    found: list[ImportedFile] = []
     try:
         pasted, rest = pasted_run_files(_MARGIN.sub("", text))
         with suppress(_NoResults) if pasted else nullcontext():
@@ -139,7 +139,7 @@ def _read(source: str, text: str, given: Given, root: Path) -> Imported | Refuse
     except _NoResults:
         raise
     except (UsageError, Unreadable, csv.Error) as error:
-        return Refused(source, str(error), needs_option=isinstance(error, NeedsOption))
+        return ImportRefused(source, str(error), needs_option=isinstance(error, NeedsOption))
     undated = not given.date and any(claim.time is None for one in found for claim in one.claims)
     notes = [note for one in found for note in one.notes]
     notes += ["Results without a date are dated today; --date gives another."] * undated
@@ -149,18 +149,18 @@ def _read(source: str, text: str, given: Given, root: Path) -> Imported | Refuse
     return Imported(source, formats, runs, notes)
 
 
-def _unused(given: Given) -> list[str]:
-    return [] if given == Given() else ["A run file is stored as it is, whatever the options."]
+def _unused(given: ImportOptions) -> list[str]:
+    return [] if given == ImportOptions() else ["A run file is stored as it is, whatever the options."]
 
 
 def _text(path: Path) -> str:
     try:
         with sys.stdin.buffer if str(path) == "-" else path.open("rb") as file:
-            data = file.read(LARGEST_BYTES + 1)
+            data = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror}") from None
-    if len(data) > LARGEST_BYTES:
-        raise UsageError(f"it is larger than {LARGEST_BYTES >> 20} MiB")
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"it is larger than {MAX_BYTES >> 20} MiB")
     if data.startswith(_PACKED):
         raise UsageError(_about_packed(data[-4096:]))
     if not (text := decode(data)).strip():
@@ -177,7 +177,7 @@ def _about_packed(end: bytes) -> str:
     return "it is a workbook or an archive; save the sheet as CSV, or unpack it"
 
 
-def _claims(text: str, given: Given) -> list[Claims]:
+def _claims(text: str, given: ImportOptions) -> list[ImportedFile]:
     if sheet := read_sheet(text):
         return [read_table(sheet, given)]
     found = []

@@ -7,6 +7,7 @@ from dataclasses import replace
 from datetime import datetime
 from fnmatch import fnmatchcase
 
+from gate.engine.devices import api_of
 from gate.engine.errors import UsageError
 from gate.engine.records.timings import Benchmark
 from gate.engine.words import listed
@@ -15,14 +16,14 @@ from gate.runners.commands.formats import backend_ops, cargo, junit, terminal
 from gate.runners.commands.formats.logs import NOT_RUN, Log, Row, distinct
 from gate.runners.commands.skips import as_admitted, mostly_skipped
 from gate.runners.environment import LOCATING, without_folders
-from gate.runners.hardware import api_of
 from gate.runners.importing import claims, spellings, transcripts
-from gate.runners.importing.claims import Claim, Claims, Given
+from gate.runners.importing.claims import ImportedFile, ImportedResults, ImportOptions
 from gate.runners.importing.resaved import as_printed
 from gate.runners.importing.stacks import Shown, known, settle
 from gate.runners.timing import formats as timings
-from gate.runners.timing.formats import Reading, llama_bench
+from gate.runners.timing.formats import llama_bench
 from gate.runners.timing.formats.figures import by_run, figure
+from gate.runners.timing.formats.readings import BenchmarkReport
 
 _SELF_SKIPPING = (
     'A test that skips itself often prints "ok", so this rests on your word that the card was used.'
@@ -37,11 +38,11 @@ _OPS_ROW = re.compile(
 _BENCH_ROW = re.compile(r"t/s|avg_ts")
 
 
-def read_cargo(text: str, given: Given) -> Claims:
+def read_cargo(text: str, given: ImportOptions) -> ImportedFile:
     return _from_suite("cargo", cargo.read(text), text, given)
 
 
-def read_junit(text: str, given: Given) -> Claims:
+def read_junit(text: str, given: ImportOptions) -> ImportedFile:
     log = junit.read(text)
     if not log.failed and (unstarted := [row for row in log.rows if row.outcome == "error"]):
         names = listed([claims.clean_name(row.name) for row in unstarted], most=3)
@@ -62,7 +63,7 @@ def _crashed(line: str) -> str:
     return f"it ends in a crash or a cancellation ({claims.clean(line, 200)})"
 
 
-def _from_suite(name: str, log: Log, text: str, given: Given) -> Claims:
+def _from_suite(name: str, log: Log, text: str, given: ImportOptions) -> ImportedFile:
     """These formats name no backend, and one suite may cover several: `--backend cuda,vulkan`."""
     log = _ended_by(terminal.crash_in(transcripts.after_the_results(text)), log)
     log = replace(log, filtered=log.filtered or transcripts.filters_suite(text))
@@ -83,10 +84,10 @@ def _from_suite(name: str, log: Log, text: str, given: Given) -> Claims:
     found = [claim for part in parts for claim in part.claims]
     if any(claim.stack.kind != "cpu" for claim in found):
         notes.append(_SELF_SKIPPING)
-    return Claims(name, found, parts[0].notes + notes)
+    return ImportedFile(name, found, parts[0].notes + notes)
 
 
-def read_backend_ops(text: str, given: Given) -> Claims:
+def read_backend_ops(text: str, given: ImportOptions) -> ImportedFile:
     logs = _logs_of_backend_ops(as_printed(text))
     rows = [row for log in logs for row in log.rows]
     if not rows and all(log.complete for log in logs):
@@ -132,7 +133,7 @@ def _without_other_machines(parts: list[str]) -> str:
     return own if after and backend_ops.read(own).devices else "".join(parts)
 
 
-def _from_logs(name: str, logs: list[Log], given: Given) -> Claims:
+def _from_logs(name: str, logs: list[Log], given: ImportOptions) -> ImportedFile:
     shares = [(log, label, rows) for log in logs for label, rows in _by_device(log).items()]
     gaps = [claims.clean(gap, 300) for log in logs if (gap := log.gap or log.stopped_early)]
     if not shares:
@@ -141,7 +142,7 @@ def _from_logs(name: str, logs: list[Log], given: Given) -> Claims:
     found = []
     for (log, _, rows), stack in zip(shares, stacks, strict=True):
         results = [claims.result(row.name, row.outcome, row.reason, count=row.count) for row in _tests(rows)]
-        run = Claim(
+        run = ImportedResults(
             stack=stack,
             commit=_commit(log.commit, given),
             time=_time(log.time),
@@ -156,7 +157,7 @@ def _from_logs(name: str, logs: list[Log], given: Given) -> Claims:
     notes = [f"It is not complete: {gap}." for gap in gaps[:1]]
     if any(claim.partial for claim in found):
         notes.append("It ran only part of its suite, so it does not count as a pass.")
-    return Claims(name, found, notes)
+    return ImportedFile(name, found, notes)
 
 
 def _by_device(log: Log) -> dict[str, list[Row]]:
@@ -187,17 +188,17 @@ def _timings(rows: list[Row]) -> list[list[Benchmark]]:
     return [[claims.benchmark(figures[index]) for index in run] for run in by_run(figures)]
 
 
-def read_llama_bench(text: str, given: Given) -> Claims:
+def read_llama_bench(text: str, given: ImportOptions) -> ImportedFile:
     return _from_readings("llama-bench", llama_bench.readings(text), given)
 
 
-def read_timings(name: str, text: str, given: Given) -> Claims:
+def read_timings(name: str, text: str, given: ImportOptions) -> ImportedFile:
     *earlier, last = timings.RUN_READERS[name](text)
     last = replace(last, crash=terminal.crash_in(text.rpartition("}")[2]))
     return _from_readings(name, [*earlier, last], given)
 
 
-def _from_readings(name: str, readings: list[Reading], given: Given) -> Claims:
+def _from_readings(name: str, readings: list[BenchmarkReport], given: ImportOptions) -> ImportedFile:
     places = [
         Shown(one.backend, one.device, one.architecture, one.driver, one.compiler, one.build_flags)
         for one in readings
@@ -207,7 +208,7 @@ def _from_readings(name: str, readings: list[Reading], given: Given) -> Claims:
         cards = reading.device.count(llama_bench.SEVERAL) + 1
         shared = {"gpus": str(cards)} if cards > 1 else {}
         found.append(
-            Claim(
+            ImportedResults(
                 stack=stack.model_copy(update={"env": _recorded(reading.env)}),
                 uuid=reading.uuid,
                 commit=_commit(reading.commit, given),
@@ -220,7 +221,9 @@ def _from_readings(name: str, readings: list[Reading], given: Given) -> Claims:
         )
     lost = [cell for claim in found for cell in claim.benchmarks if cell.value is None]
     notes = [f"It is not complete: {_crashed(one.crash)}." for one in readings if one.crash][:1]
-    return Claims(name, found, notes + [f"{cell.name} has no value: {cell.reason}." for cell in lost[:5]])
+    return ImportedFile(
+        name, found, notes + [f"{cell.name} has no value: {cell.reason}." for cell in lost[:5]]
+    )
 
 
 def _recorded(env: dict[str, str]) -> dict[str, str]:
@@ -229,7 +232,7 @@ def _recorded(env: dict[str, str]) -> dict[str, str]:
     return {name: claims.variable(name, without_folders(env[name])) for name in kept}
 
 
-def _commit(printed: str, given: Given) -> str:
+def _commit(printed: str, given: ImportOptions) -> str:
     """A program prints llama.cpp's commit, which need not be the project's, so --commit comes first."""
     return "" if given.commit else known(printed)
 

@@ -10,7 +10,7 @@ from gate.engine.errors import UsageError
 from gate.engine.records import FORMAT, Run
 from gate.runners.timing.formats.embedded import objects
 
-LONGEST_ID = 64
+MAX_ID_CHARS = 64
 _PASTED = re.compile(r'\{\s*"repository":\s*"[^"\n]{0,500}",\s*"commit":[^,]{1,80},\s*"tree":')
 
 
@@ -59,8 +59,8 @@ def _run(record: dict[str, Any]) -> Run:
 
 def _flaw(run: Run) -> str:
     """What gate never writes, and the record could not hold."""
-    if not run.id or max(len(run.id), len(run.commit or "")) > LONGEST_ID:
-        return f"its id is empty, or its id or commit has more than {LONGEST_ID} characters"
+    if not run.id or max(len(run.id), len(run.commit or "")) > MAX_ID_CHARS:
+        return f"its id is empty, or its id or commit has more than {MAX_ID_CHARS} characters"
     if any(time and not time.tzinfo for time in (run.started_at, run.committed_at)):
         return "a time has no time zone"
     if len({device.id for device in run.devices}) < len(run.devices):

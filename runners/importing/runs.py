@@ -12,13 +12,13 @@ from gate.engine.errors import UsageError
 from gate.engine.records import FORMAT, Code, Run, TestedDevice
 from gate.runners.git import git, is_off_main, repository_name, top_level
 from gate.runners.importing import spellings
-from gate.runners.importing.claims import Claim, Claims, Given, clean_name
+from gate.runners.importing.claims import ImportedFile, ImportedResults, ImportOptions, clean_name
 
 ID_PREFIX = "reported-"
-LONGEST_COMMIT = 64
+MAX_COMMIT_CHARS = 64
 
 
-def as_runs(found: Claims, given: Given, root: Path) -> list[Run]:
+def as_runs(found: ImportedFile, given: ImportOptions, root: Path) -> list[Run]:
     repository = repository_name(root) if top_level(root) else ""
     date = spellings.moment(given.date) if given.date else None
     shared = {"repository": repository, "suite": found.format, "gate_version": version("gpu-kernel-gate")}
@@ -40,7 +40,7 @@ def as_runs(found: Claims, given: Given, root: Path) -> list[Run]:
 
 def _code(root: Path, name: str, revision: str) -> Code:
     """A commit that is not in the repository is kept as given."""
-    if len(name) > LONGEST_COMMIT:
+    if len(name) > MAX_COMMIT_CHARS:
         raise UsageError(f"the commit {name[:40]!r}... is longer than a hash")
     if not name:
         return Code()
@@ -54,7 +54,9 @@ def _code(root: Path, name: str, revision: str) -> Code:
     return Code(commit=commit, tree=tree, committed_at=datetime.fromisoformat(committed_at), event=event)
 
 
-def _run(claim: Claim, code: Code, commit: str, time: datetime | None, shared: dict[str, str]) -> Run:
+def _run(
+    claim: ImportedResults, code: Code, commit: str, time: datetime | None, shared: dict[str, str]
+) -> Run:
     backend = claim.stack.backend
     device = TestedDevice(id=f"{backend}:0", uuid=clean_name(claim.uuid), stack=claim.stack)
     fields = {
@@ -78,7 +80,7 @@ def _run(claim: Claim, code: Code, commit: str, time: datetime | None, shared: d
     return Run.model_validate(dict(code) | shared | fields)
 
 
-def _id(claim: Claim, commit: str, time: datetime | None) -> str:
+def _id(claim: ImportedResults, commit: str, time: datetime | None) -> str:
     """The same in whatever order the rows stand. A row's note names its reporter."""
     claimed = (*claim.results, *claim.benchmarks)
     rows = sorted(one.model_dump_json(exclude_defaults=True, exclude={"reporter"}) for one in claimed)

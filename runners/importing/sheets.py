@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gate.engine.errors import UsageError
-from gate.runners.commands.formats.logs import LONGEST_LINE
+from gate.runners.commands.formats.logs import MAX_LINE_CHARS
 
 HEADER_WITHIN_LINES = 50
 _OTHER_NAMES = {
@@ -55,7 +55,7 @@ def read_sheet(text: str) -> Sheet | None:
 
 
 def cells_of(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:LONGEST_LINE]], delimiter=delimiter, skipinitialspace=True), [])
+    return next(csv.reader([line[:MAX_LINE_CHARS]], delimiter=delimiter, skipinitialspace=True), [])
 
 
 def column_names(cells: list[str]) -> list[str]:

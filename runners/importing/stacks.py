@@ -5,10 +5,11 @@ import unicodedata
 from dataclasses import dataclass
 
 from gate.engine import cards, drivers
+from gate.engine.devices import api_of
 from gate.engine.errors import UsageError
 from gate.engine.records import Stack
-from gate.runners.hardware import api_of, runs_on_cpu
-from gate.runners.importing.claims import Given, clean_name
+from gate.runners.hardware import runs_on_cpu
+from gate.runners.importing.claims import ImportOptions, clean_name
 from gate.runners.timing.formats.llama_bench import SEVERAL
 
 _UNKNOWN = re.compile(r"|unknown|n/?a|#n/a|null|none|nan|\?+|[-\u2013\u2014]+", re.I)
@@ -66,7 +67,7 @@ def stack(card: str, backend: str, driver: str, *, env: dict[str, str] | None = 
     )
 
 
-def settle(places: list[Shown], given: Given) -> list[Stack]:
+def settle(places: list[Shown], given: ImportOptions) -> list[Stack]:
     """A stack for each place. An option that the output contradicts is refused, never believed."""
     backends = [_backend(place, given) for place in places]
     _refuse_gaps(places, backends, given)
@@ -99,7 +100,7 @@ def _stack(place: Shown, card: str, backend: str, driver: str) -> Stack:
     )
 
 
-def _backend(place: Shown, given: Given) -> str:
+def _backend(place: Shown, given: ImportOptions) -> str:
     """Without a device's line, a table shows only what the build could use, so the user may know better."""
     offered = place.backend.split("+")
     if given.backend and (
@@ -111,7 +112,7 @@ def _backend(place: Shown, given: Given) -> str:
     return place.backend if len(offered) == 1 else ""
 
 
-def _refuse_gaps(places: list[Shown], backends: list[str], given: Given) -> None:
+def _refuse_gaps(places: list[Shown], backends: list[str], given: ImportOptions) -> None:
     lacking = {}
     if unclear := [] if given.card else list(filter(None, map(_unclear, places))):
         lacking["--card NAME"] = unclear[0]
@@ -136,7 +137,7 @@ def _unclear(place: Shown) -> str:
     return ""
 
 
-def _card(place: Shown, backend: str, given: Given) -> str:
+def _card(place: Shown, backend: str, given: ImportOptions) -> str:
     spelling = _spelling(place)
     own = cards.resolve(spelling)
     if not given.card or not place.device:

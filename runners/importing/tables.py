@@ -8,13 +8,13 @@ from gate.engine.errors import UsageError, unknown
 from gate.engine.records import OUTCOMES, Outcome, Result, Stack
 from gate.engine.records.timings import Benchmark
 from gate.runners.importing import claims, spellings, stacks
-from gate.runners.importing.claims import Claim, Claims, Given
+from gate.runners.importing.claims import ImportedFile, ImportedResults, ImportOptions
 from gate.runners.importing.sheets import Sheet
 from gate.runners.importing.stacks import NeedsOption, known
-from gate.runners.timing.formats import to_common
 from gate.runners.timing.formats.figures import figure
+from gate.runners.timing.formats.units import to_common
 
-Row = dict[str, str]
+TableRow = dict[str, str]
 
 _MORE_OF_A_STACK = (
     *("architecture", "reported_name", "compiler", "os", "os_kernel"),
@@ -47,11 +47,11 @@ _WORDS: dict[Outcome, tuple[str, ...]] = {
 _OUTCOMES = {word: outcome for outcome in OUTCOMES for word in (outcome, *_WORDS.get(outcome, ()))}
 
 
-def read_table(sheet: Sheet, given: Given) -> Claims:
+def read_table(sheet: Sheet, given: ImportOptions) -> ImportedFile:
     """Rows of one date, commit and stack make a run. A name that comes again there begins another."""
     if not sheet.rows:
         raise UsageError("it has a header, but no rows")
-    reader = _Reader(sheet, given)
+    reader = _TableReader(sheet, given)
     for line, row in sheet.rows.items():
         try:
             reader.take(row)
@@ -60,21 +60,21 @@ def read_table(sheet: Sheet, given: Given) -> Claims:
     others = [name for name in sheet.columns if name not in _COLUMNS]
     use = "are part of each benchmark's name" if "benchmark" in sheet.columns else "were not read"
     notes = [f"These columns {use}: {', '.join(others)}."] * bool(others)
-    return Claims("CSV", list(reader.found.values()), notes)
+    return ImportedFile("CSV", list(reader.found.values()), notes)
 
 
-class _Reader:
-    def __init__(self, sheet: Sheet, given: Given) -> None:
-        self.found: dict[tuple[str, int], Claim] = {}
+class _TableReader:
+    def __init__(self, sheet: Sheet, given: ImportOptions) -> None:
+        self.found: dict[tuple[str, int], ImportedResults] = {}
         self._given, self._delimiter = given, sheet.delimiter
-        self._origins: dict[tuple[str, ...], tuple[str, Claim]] = {}
+        self._origins: dict[tuple[str, ...], tuple[str, ImportedResults]] = {}
         self._seen: Counter[tuple[str, str]] = Counter()
         rows = sheet.rows.values()
         self._day_first = spellings.day_comes_first({row.get("date", "") for row in rows})
         numbers = {row[name] for row in rows for name in _NUMBERS if name in row}
         self._mark = spellings.decimal_mark(numbers, sheet.delimiter)
 
-    def take(self, row: Row) -> None:
+    def take(self, row: TableRow) -> None:
         if "benchmark" in row:
             cell = self._benchmark(row)
             self._claim(row, f"benchmark {cell.name}").benchmarks.append(cell)
@@ -84,7 +84,7 @@ class _Reader:
         elif "benchmark" not in row:
             raise UsageError("it names no test or benchmark")
 
-    def _claim(self, row: Row, name: str) -> Claim:
+    def _claim(self, row: TableRow, name: str) -> ImportedResults:
         spelt = tuple(row.get(column, "") for column in _OF_A_RUN)
         if spelt not in self._origins:
             origin = self._origin(row)
@@ -98,16 +98,16 @@ class _Reader:
             self.found[run] = replace(origin, results=[], benchmarks=[])
         return self.found[run]
 
-    def _origin(self, row: Row) -> Claim:
+    def _origin(self, row: TableRow) -> ImportedResults:
         date = known(row.get("date"))
-        return Claim(
+        return ImportedResults(
             stack=_stack(row, self._given),
             uuid=known(row.get("uuid")).removeprefix("GPU-"),
             commit=_commit(known(row.get("commit"))),
             time=spellings.moment(date, self._day_first) if date else None,
         )
 
-    def _benchmark(self, row: Row) -> Benchmark:
+    def _benchmark(self, row: TableRow) -> Benchmark:
         value, least, most = (self._number(row, name) for name in _NUMBERS)
         unit = re.sub(r"(?i)^(?:t|toks?|tokens?)/s(?:ec)?$", "tok/s", row.get("unit", ""))
         axes = {name: cell for name, cell in row.items() if name not in _COLUMNS}
@@ -136,13 +136,13 @@ class _Reader:
             update={"spread": tuple(claims.rounded(end * to_common(unit)[1]) for end in ends)}
         )
 
-    def _number(self, row: Row, column: str) -> float | None:
+    def _number(self, row: TableRow, column: str) -> float | None:
         if not (text := known(row.get(column))) or text.lower() == "pending":
             return None
         return spellings.quantity(text, self._mark, delimiter=self._delimiter)
 
 
-def _result(row: Row) -> Result:
+def _result(row: TableRow) -> Result:
     return claims.result(
         row["test"], _outcome(row.get("outcome", "")), known(row.get("reason")), note=_note(row)
     )
@@ -154,12 +154,12 @@ def _outcome(word: str) -> Outcome:
     raise UsageError(unknown("outcome", word[:40], OUTCOMES) if word else "it has no outcome")
 
 
-def _note(row: Row) -> str:
+def _note(row: TableRow) -> str:
     source = known(row.get("source"))
     return "; ".join(filter(None, [known(row.get("note")), source and f"source: {source}"]))
 
 
-def _stack(row: Row, given: Given) -> Stack:
+def _stack(row: TableRow, given: ImportOptions) -> Stack:
     card, backend = known(row.get("card")) or given.card, known(row.get("backend")) or given.backend
     if not (card and backend):
         lacking = "backend" if card else "card"

@@ -26,7 +26,7 @@ _THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "temperature", 
 
 
 @dataclass(frozen=True)
-class State:
+class CardTelemetry:
     """A card at one moment. What it does not say is zero."""
 
     clock_mhz: int = 0
@@ -37,13 +37,17 @@ class State:
     processes: int | None = None
 
 
-def state_of(card: Device) -> State:
+def state_of(card: Device) -> CardTelemetry:
     if card.driver_family == "NVIDIA":
         return _nvidia(card.uuid)
-    return _sysfs(SYSFS / "bus/pci/devices" / card.properties["bus"]) if "bus" in card.properties else State()
+    return (
+        _sysfs(SYSFS / "bus/pci/devices" / card.properties["bus"])
+        if "bus" in card.properties
+        else CardTelemetry()
+    )
 
 
-def _nvidia(uuid: str) -> State:
+def _nvidia(uuid: str) -> CardTelemetry:
     def asked(question: str, *arguments: int) -> Any:
         with suppress(pynvml.NVMLError):
             handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
@@ -52,7 +56,7 @@ def _nvidia(uuid: str) -> State:
 
     reasons = asked("CurrentClocksThrottleReasons") or 0
     listings = [asked(f"{kind}RunningProcesses") for kind in ("Compute", "Graphics")]
-    return State(
+    return CardTelemetry(
         clock_mhz=asked("ClockInfo", pynvml.NVML_CLOCK_SM) or 0,
         rated_clock_mhz=asked("MaxClockInfo", pynvml.NVML_CLOCK_SM) or 0,
         memory_clock_mhz=asked("ClockInfo", pynvml.NVML_CLOCK_MEM) or 0,
@@ -62,7 +66,7 @@ def _nvidia(uuid: str) -> State:
     )
 
 
-def _sysfs(folder: Path) -> State:
+def _sysfs(folder: Path) -> CardTelemetry:
     """amdgpu lists its clock levels and stars the current one. i915 has a file for each figure."""
 
     def highest(pattern: str, regex: str = r"(\d+)") -> int:
@@ -71,7 +75,7 @@ def _sysfs(folder: Path) -> State:
             return max((int(number) for numbers in found for number in numbers), default=0)
         return 0
 
-    return State(
+    return CardTelemetry(
         clock_mhz=highest("pp_dpm_sclk", r"(\d+)MHz \*") or highest("drm/card*/gt_act_freq_mhz"),
         rated_clock_mhz=highest("pp_dpm_sclk", r"(\d+)MHz") or highest("drm/card*/gt_RP0_freq_mhz"),
         memory_clock_mhz=highest("pp_dpm_mclk", r"(\d+)MHz \*"),
@@ -80,10 +84,10 @@ def _sysfs(folder: Path) -> State:
 
 
 @dataclass
-class _Log:
+class _TelemetryLog:
     card: Device
-    between: list[State] = field(default_factory=list)  # while none of our processes ran
-    during: list[list[State]] = field(default_factory=list)  # for each of them
+    between: list[CardTelemetry] = field(default_factory=list)  # while none of our processes ran
+    during: list[list[CardTelemetry]] = field(default_factory=list)  # for each of them
 
     @property
     def clock_mhz(self) -> tuple[int, int] | None:
@@ -93,9 +97,9 @@ class _Log:
 
 
 class Monitor:
-    def __init__(self, processor: str, look: Callable[[Device], State] = state_of) -> None:
+    def __init__(self, processor: str, look: Callable[[Device], CardTelemetry] = state_of) -> None:
         self._processor, self._look = processor, look
-        self._logs: dict[str, _Log] = {}
+        self._logs: dict[str, _TelemetryLog] = {}
         self._began = time.monotonic(), _others_cpu_s()
 
     def begin(self) -> None:
@@ -105,7 +109,9 @@ class Monitor:
     @contextmanager
     def watching(self, used: Sequence[Device]) -> Iterator[None]:
         """Around one process, which may use these cards."""
-        logs = [self._logs.setdefault(card.uuid or repr(card.properties), _Log(card)) for card in used]
+        logs = [
+            self._logs.setdefault(card.uuid or repr(card.properties), _TelemetryLog(card)) for card in used
+        ]
         over = threading.Event()
 
         def keep_looking() -> None:
@@ -122,15 +128,15 @@ class Monitor:
         finally:
             over.set()
 
-    def take(self, device: Device, printed: State) -> None:
+    def take(self, device: Device, printed: CardTelemetry) -> None:
         """What one process said of its card, for systems on which gate cannot look."""
-        log = self._log_of(device) or self._logs.setdefault(device.uuid or device.name, _Log(device))
+        log = self._log_of(device) or self._logs.setdefault(device.uuid or device.name, _TelemetryLog(device))
         log.during.append([printed])
 
     def clock_mhz(self, device: Device) -> tuple[int, int] | None:
         return log.clock_mhz if (log := self._log_of(device)) else None
 
-    def _log_of(self, device: Device) -> _Log | None:
+    def _log_of(self, device: Device) -> _TelemetryLog | None:
         if own := self._logs.get(device.uuid or device.name):
             return own
         watched = [
@@ -155,7 +161,7 @@ def _others_cpu_s() -> float:
     return system.user + system.nice + system.system - own
 
 
-def _summary(log: _Log) -> Conditions:
+def _summary(log: _TelemetryLog) -> Conditions:
     states = [state for process in log.during for state in process]
     lowest, highest = log.clock_mhz or (0, 0)
     rated, memory, temperature = (

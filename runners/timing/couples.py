@@ -7,9 +7,9 @@ from statistics import median
 from typing import Literal
 
 from gate.engine.records.timings import Pair
-from gate.engine.timing.estimates import Timed
+from gate.engine.timing.estimates import PairedTiming
 from gate.engine.timing.verdicts import Stage
-from gate.runners.timing.shots import Sampled, Shot, Timer, Trouble
+from gate.runners.timing.shots import Measurement, MeasurementError, Samples, Timer
 
 SideName = Literal["base", "head"]
 SIDES: tuple[SideName, ...] = ("base", "head")
@@ -17,11 +17,11 @@ TRIES = 2  # what has never given a figure is given up after so many
 
 
 @dataclass
-class Account:
+class SideStats:
     """One cell on one side."""
 
     figures: int = 0
-    troubles: list[Trouble] = field(default_factory=list)
+    troubles: list[MeasurementError] = field(default_factory=list)
 
     @property
     def is_dead(self) -> bool:
@@ -29,24 +29,26 @@ class Account:
 
 
 @dataclass
-class CellLog:
+class BenchmarkLog:
     """One cell."""
 
-    latest: Sampled
-    accounts: dict[SideName, Account] = field(default_factory=lambda: {side: Account() for side in SIDES})
+    latest: Samples
+    accounts: dict[SideName, SideStats] = field(default_factory=lambda: {side: SideStats() for side in SIDES})
     pairs: list[Pair] = field(default_factory=list)
     unlike: str = ""  # why its two sides cannot be compared
 
 
 @dataclass
-class Couple:
+class TimerPair:
     base: Timer | None  # a side may lack it
     head: Timer
     selected: Callable[[str], bool] = lambda cell: True
     is_new: bool = False  # the base runs the head's command, having none of this name
-    control: "Couple | None" = None  # its processes run in between
-    cells: dict[str, CellLog] = field(default_factory=dict)
-    processes: dict[SideName, Account] = field(default_factory=lambda: {side: Account() for side in SIDES})
+    control: "TimerPair | None" = None  # its processes run in between
+    cells: dict[str, BenchmarkLog] = field(default_factory=dict)
+    processes: dict[SideName, SideStats] = field(
+        default_factory=lambda: {side: SideStats() for side in SIDES}
+    )
     without_graphs: set[str] = field(default_factory=set)
     overhead_s: float = 0.0  # of a pair, beyond the cells that can be left out
     unlike: str = ""
@@ -65,20 +67,22 @@ class Couple:
         dead = {name for name, cell in self.cells.items() if cell.accounts[side].is_dead}
         return (self.cells.keys() if cells is None else self.cells.keys() & cells) - dead
 
-    def enter(self, shots: dict[SideName, Shot], stage: Stage) -> dict[str, Timed]:
+    def enter(self, shots: dict[SideName, Measurement], stage: Stage) -> dict[str, PairedTiming]:
         """Keep a pair of processes, and return what can be compared in it."""
-        for side, shot in shots.items():
-            self.processes[side].figures += not shot.trouble
-            self.processes[side].troubles += filter(None, [shot.trouble])
-        names = dict.fromkeys(name for shot in shots.values() for name in shot.cells if self.selected(name))
+        for side, measurement in shots.items():
+            self.processes[side].figures += not measurement.trouble
+            self.processes[side].troubles += filter(None, [measurement.trouble])
+        names = dict.fromkeys(
+            name for measurement in shots.values() for name in measurement.cells if self.selected(name)
+        )
         both = {
             n: {side: shots[side].cells[n] for side in SIDES if side in shots and n in shots[side].cells}
             for n in names
         }
         return {name: timed for name in names if (timed := self._enter_cell(name, both[name], stage))}
 
-    def _enter_cell(self, name: str, sampled: dict[SideName, Sampled], stage: Stage) -> Timed | None:
-        cell = self.cells.setdefault(name, CellLog(next(iter(sampled.values()))))
+    def _enter_cell(self, name: str, sampled: dict[SideName, Samples], stage: Stage) -> PairedTiming | None:
+        cell = self.cells.setdefault(name, BenchmarkLog(next(iter(sampled.values()))))
         good = {side: one for side, one in sampled.items() if one.samples}
         for side, one in sampled.items():
             cell.accounts[side].figures += side in good
@@ -99,4 +103,4 @@ class Couple:
             )
         cell.pairs.append(Pair(stage=stage, **{side: list(one.samples) for side, one in good.items()}))
         base, head = (median(good[side].samples) if side in good else None for side in SIDES)
-        return Timed(None if cell.unlike else base, head, cell.latest.better)
+        return PairedTiming(None if cell.unlike else base, head, cell.latest.better)

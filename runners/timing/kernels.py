@@ -10,18 +10,18 @@ from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.investigation import outcome_of
-from gate.engine.problems import Problem, Problems
+from gate.engine.problems import TestVector, VectorFactory
 from gate.engine.records.timings import CONTROL
 from gate.engine.timing.cells import with_axes
 from gate.runners import locks
 from gate.runners.backends import BACKENDS
-from gate.runners.discovery import BUNDLED
 from gate.runners.planning import Test
-from gate.runners.process import Workplace
-from gate.runners.remote import Limits, RemoteBackend
-from gate.runners.timing.shots import Sampled, Shot, Trouble
+from gate.runners.process import WorkerContext
+from gate.runners.remote import Limits, WorkerBackend
+from gate.runners.suites import BUNDLED
+from gate.runners.timing.shots import Measurement, MeasurementError, Samples
 
 
 @dataclass(frozen=True)
@@ -37,30 +37,30 @@ FULL = Effort(time_cap_s=1800, sample_s=0.02, warm_up_s=0.1, waking_s=1.0)
 
 
 @dataclass(frozen=True)
-class Cell:
+class KernelBenchmark:
     name: str
     test: str
-    problem: Problem
+    vector: TestVector
     sweep: str = ""
     axes: dict[str, str] = field(default_factory=dict)
 
 
-def cell_of(test: Test, problem: Problem) -> Cell:
-    device, shape = test.backend.device, problem.case.shape
+def benchmark_of(test: Test, vector: TestVector) -> KernelBenchmark:
+    device, shape = test.backend.device, vector.case.shape
     where = f"@{device.id.partition('/')[0]}" * bool(device.index)
     fixed = {dim: size for dim, size in shape.items() if dim != "batch"}
     axes = {"type": test.type} | ({"batch": str(shape["batch"])} if "batch" in shape else {})
-    return Cell(
-        with_axes(test.id, shape) + where, test.id, problem, with_axes(test.kernel.id, fixed) + where, axes
+    return KernelBenchmark(
+        with_axes(test.id, shape) + where, test.id, vector, with_axes(test.kernel.id, fixed) + where, axes
     )
 
 
-def control_on(device: Device) -> Cell:
+def control_on(device: Device) -> KernelBenchmark:
     """A bundled kernel, which no change to the project can touch."""
     rows, cols = (4096, 4096) if device.kind == "gpu" else (128, 1024)
     case = Case("matmul", "Q8_0", {"rows": rows, "cols": cols, "batch": 1})
     test = f"{device.backend}/matmul/{_control_kernel(device)}[{case.type}]"
-    return Cell(CONTROL + device.id, test, Problems(Catalog(), case.op, case.type).of(case))
+    return KernelBenchmark(CONTROL + device.id, test, VectorFactory(Catalog(), case.op, case.type).of(case))
 
 
 def _control_kernel(device: Device) -> str:
@@ -80,12 +80,12 @@ class KernelTimer:
     device: Device
     route: Route
     suite: str
-    workplace: Workplace
+    context: WorkerContext
     limits: Limits
     effort: Effort
-    cells: Sequence[Cell]
-    control: Cell | None = None
-    resident: RemoteBackend | None = None  # used in place of a fresh process
+    cells: Sequence[KernelBenchmark]
+    control: KernelBenchmark | None = None
+    resident: WorkerBackend | None = None  # used in place of a fresh process
 
     @property
     def name(self) -> str:
@@ -95,8 +95,8 @@ class KernelTimer:
     def locks(self) -> list[str]:
         return [locks.key_of(self.device)]
 
-    def shoot(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Shot:
-        backend, sampled = self.resident or self.backend(), dict[str, Sampled]()
+    def measure(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
+        backend, sampled = self.resident or self.backend(), dict[str, Samples]()
         try:
             for cell in filter(None, [self.control, *self.cells]):
                 if cell is self.control or cells is None or cell.name in cells:
@@ -106,12 +106,12 @@ class KernelTimer:
         finally:
             if not self.resident:
                 backend.finish()
-        return Shot(sampled, surroundings_of(self.device))
+        return Measurement(sampled, build_environment_of(self.device))
 
-    def backend(self) -> RemoteBackend:
-        return RemoteBackend(self.device, self.route, self.suite, self.workplace, self.limits)
+    def backend(self) -> WorkerBackend:
+        return WorkerBackend(self.device, self.route, self.suite, self.context, self.limits)
 
-    def _time(self, backend: RemoteBackend, cell: Cell, graphs: bool, *, first: bool) -> Sampled:
+    def _time(self, backend: WorkerBackend, cell: KernelBenchmark, graphs: bool, *, first: bool) -> Samples:
         waking = first and self.device.kind == "gpu"
         warm_up_s = self.effort.waking_s if waking else self.effort.warm_up_s
         samples: Sequence[float] = ()
@@ -121,18 +121,18 @@ class KernelTimer:
             began = time.monotonic()
             timed = backend.time(
                 cell.test,
-                cell.problem,
+                cell.vector,
                 graphs=graphs,
                 effort={"warm_up_s": warm_up_s, "sample_s": self.effort.sample_s},
-                timeout_s=2 * time_limit_s(self.limits.case_s, cell.problem.case, self.device) + warm_up_s,
+                timeout_s=2 * time_limit_s(self.limits.case_s, cell.vector.case, self.device) + warm_up_s,
             )
             if isinstance(timed, Fault):
-                trouble = Trouble(outcome_of(timed.kind), timed.message)
+                trouble = MeasurementError(outcome_of(timed.kind), timed.message)
             else:
                 samples, method = timed
-        except Outage as outage:
-            trouble = Trouble("error", str(outage))
-        return Sampled(
+        except InfrastructureError as outage:
+            trouble = MeasurementError("error", str(outage))
+        return Samples(
             device=self.device,
             samples=tuple(samples),
             trouble=trouble,
@@ -148,7 +148,7 @@ def takes_a_control(route: Route) -> bool:
     return route.module in BACKENDS
 
 
-def surroundings_of(device: Device) -> dict[str, str]:
+def build_environment_of(device: Device) -> dict[str, str]:
     return {
         "card": device.name,
         "card UUID": device.uuid,

@@ -9,16 +9,16 @@ from gate.engine.devices import Device
 from gate.engine.records import FAILING, Gap
 from gate.engine.records.changes import Change, ChangeKind
 from gate.engine.records.timings import Benchmark, Pair, Sweep
-from gate.engine.timing.verdicts import Decision
-from gate.runners.timing.couples import SIDES, Account, CellLog, Couple
-from gate.runners.timing.shots import Sampled, Trouble
+from gate.engine.timing.verdicts import BenchmarkDecision
+from gate.runners.timing.couples import SIDES, BenchmarkLog, SideStats, TimerPair
+from gate.runners.timing.shots import MeasurementError, Samples
 
 FAR_APART = 3
-_TOO_FEW = Decision("inconclusive", None, reason="too few pairs gave a figure")
+_TOO_FEW = BenchmarkDecision("inconclusive", None, reason="too few pairs gave a figure")
 
 
 @dataclass(frozen=True)
-class Finding:
+class Assessment:
     benchmark: Benchmark
     change: Change | None = None  # if the change broke or removed it
     problem: str = ""  # why it could not be timed, if that leaves the comparison without an answer
@@ -34,33 +34,33 @@ class Finding:
 
 @dataclass(frozen=True)
 class Assessor:
-    decisions: dict[str, Decision]
+    decisions: dict[str, BenchmarkDecision]
     device_id: Callable[[Device], str]
     margin: Callable[[str], float] = field(kw_only=True)
     is_control: Callable[[str], bool] = field(kw_only=True)
     clocks: Mapping[str, tuple[int, int] | None] = field(kw_only=True)  # by device id
 
-    def findings(self, couple: Couple) -> Iterator[Finding]:
-        cells = couple.cells
+    def findings(self, timer_pair: TimerPair) -> Iterator[Assessment]:
+        cells = timer_pair.cells
         # If no output ever named its rows, the command stands for them.
-        if not cells and couple.processes["head"].troubles and couple.selected(couple.head.name):
-            cells = {couple.head.name: CellLog(Sampled(device=couple.head.device, unit=""))}
+        if not cells and timer_pair.processes["head"].troubles and timer_pair.selected(timer_pair.head.name):
+            cells = {timer_pair.head.name: BenchmarkLog(Samples(device=timer_pair.head.device, unit=""))}
         for name, cell in cells.items():
             base, head = (
-                Account(
+                SideStats(
                     cell.accounts[side].figures,
-                    cell.accounts[side].troubles + couple.processes[side].troubles,
+                    cell.accounts[side].troubles + timer_pair.processes[side].troubles,
                 )
                 for side in SIDES
             )
-            if couple.is_new and not base.figures:
-                base = Account()  # the base need not be able to run the head's command
+            if timer_pair.is_new and not base.figures:
+                base = SideStats()  # the base need not be able to run the head's command
             if finding := self._finding(
-                self._benchmark(name, cell), couple.unlike or cell.unlike, base, head
+                self._benchmark(name, cell), timer_pair.unlike or cell.unlike, base, head
             ):
                 yield finding
 
-    def _benchmark(self, name: str, cell: CellLog) -> Benchmark:
+    def _benchmark(self, name: str, cell: BenchmarkLog) -> Benchmark:
         latest = cell.latest
         return Benchmark(
             name=name,
@@ -76,33 +76,35 @@ class Assessor:
             pairs=cell.pairs,
         )
 
-    def _finding(self, cell: Benchmark, unlike: str, base: Account, head: Account) -> Finding | None:
+    def _finding(self, cell: Benchmark, unlike: str, base: SideStats, head: SideStats) -> Assessment | None:
         if unlike:
-            return Finding(cell.model_copy(update={"reason": unlike}), problem=f"the sides have {unlike}")
+            return Assessment(cell.model_copy(update={"reason": unlike}), problem=f"the sides have {unlike}")
         if _mixes_rows(cell):
             reason = "its samples lie far apart in every run; if they are different rows, name each"
-            return Finding(cell.model_copy(update={"reason": reason}), problem=f"{cell.name}: {reason}")
+            return Assessment(cell.model_copy(update={"reason": reason}), problem=f"{cell.name}: {reason}")
         if not head.figures:
             return _without_a_figure(cell, base, head)
         cell = cell.model_copy(update={"value": _level(cell.pairs, "head")})
         if not base.figures:
-            trouble = base.troubles[0] if base.troubles else Trouble("unsupported", "")
+            trouble = base.troubles[0] if base.troubles else MeasurementError("unsupported", "")
             reason = f"on the base, {trouble.reason}" if trouble.reason else "only the head has it"
             problem = f"{cell.name} could not be timed on the base" if trouble.outcome == "error" else ""
             cell = cell.model_copy(update={"reason": reason})
-            return Finding(cell, problem=problem, expected=trouble.outcome != "unsupported")
+            return Assessment(cell, problem=problem, expected=trouble.outcome != "unsupported")
         cell = self._decided(cell, self.decisions.get(cell.name, _TOO_FEW))
-        absent = [Trouble("fail", "it was not printed")] * (base.figures - head.figures - len(head.troubles))
+        absent = [MeasurementError("fail", "it was not printed")] * (
+            base.figures - head.figures - len(head.troubles)
+        )
         if not (troubles := head.troubles + absent):
-            return Finding(cell)
+            return Assessment(cell)
         tries = f"{len(troubles)} of {len(troubles) + head.figures} tries"
         note = f"in {tries} on the head, {troubles[0].reason}"
-        return Finding(
+        return Assessment(
             cell.model_copy(update={"outcome": "flaky", "note": note}),
             problem=f"{cell.name} failed in {tries}",
         )
 
-    def _decided(self, cell: Benchmark, decision: Decision) -> Benchmark:
+    def _decided(self, cell: Benchmark, decision: BenchmarkDecision) -> Benchmark:
         moved = decision.verdict in ("slower", "faster")
         pairs = [p for p in cell.pairs if p.base and p.head and (p.stage == "confirm" or not moved)]
         found: dict[str, object] = {
@@ -133,9 +135,9 @@ def _mixes_rows(cell: Benchmark) -> bool:
     )
 
 
-def _without_a_figure(cell: Benchmark, base: Account, head: Account) -> Finding | None:
-    def blamed(kind: ChangeKind, reason: str) -> Finding:
-        return Finding(
+def _without_a_figure(cell: Benchmark, base: SideStats, head: SideStats) -> Assessment | None:
+    def blamed(kind: ChangeKind, reason: str) -> Assessment:
+        return Assessment(
             cell, Change(test=cell.name, device=cell.device, kind=kind, reason=reason), expected=False
         )
 
@@ -147,11 +149,11 @@ def _without_a_figure(cell: Benchmark, base: Account, head: Account) -> Finding 
     if trouble.outcome == "unsupported":
         if base.figures:
             return blamed("unsupported", f"the base timed it, and the head declines: {trouble.reason}")
-        return Finding(cell, expected=False)
+        return Assessment(cell, expected=False)
     if trouble.outcome in FAILING and not any(one.outcome != "unsupported" for one in base.troubles):
         return blamed("new_failure", trouble.reason)
     sides = "on either side" if not base.figures else "on the head"
-    return Finding(cell, problem=f"{cell.name} could not be timed {sides}")
+    return Assessment(cell, problem=f"{cell.name} could not be timed {sides}")
 
 
 def _level(pairs: Sequence[Pair], side: str) -> float | None:

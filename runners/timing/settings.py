@@ -8,20 +8,20 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from gate.engine.records.timings import Direction
-from gate.engine.timing.bands import Expected
+from gate.engine.timing.bands import RatioRange
 from gate.runners.settings import (
     AnyCase,
     BackendName,
+    ConfigTable,
     InsideProject,
     OneOrMore,
     Seconds,
     Selection,
-    Table,
     Text,
     regular_expression,
 )
 
-MOST_GRID_POINTS = 1000
+MAX_GRID_POINTS = 1000
 
 Size = Annotated[int, Field(ge=1, le=1 << 31)]
 Percent = Annotated[float, Field(ge=0, le=100)]
@@ -38,7 +38,7 @@ def _captures_a_value(pattern: str) -> str:
     return pattern
 
 
-class BenchCommand(Table):
+class BenchCommand(ConfigTable):
     name: Text
     command: Text
     format: Annotated[
@@ -62,8 +62,8 @@ class BenchCommand(Table):
             raise ValueError('pattern, unit and better belong to format = "regex"')
         if unused := [axis for axis in self.grid if not placeholder(axis).search(self.command)]:
             raise ValueError(f"it has grid.{unused[0]}, but its command has no {{{unused[0]}}}")
-        if prod(map(len, self.grid.values())) > MOST_GRID_POINTS:
-            raise ValueError(f"its grid has more than {MOST_GRID_POINTS:,} points")
+        if prod(map(len, self.grid.values())) > MAX_GRID_POINTS:
+            raise ValueError(f"its grid has more than {MAX_GRID_POINTS:,} points")
         return self
 
     @property
@@ -77,7 +77,7 @@ def placeholder(axis: str) -> re.Pattern[str]:
     return re.compile(rf"""(["']?)\{{{re.escape(axis).replace("_", "[_-]")}\}}\1""", re.I)
 
 
-class KernelSweep(Table):
+class KernelSweep(ConfigTable):
     test: Selection
     shapes: list[dict[str, Size]] = []
     batch: Annotated[list[Size], BeforeValidator(lambda v: [v] if isinstance(v, int) else v)] = []
@@ -86,7 +86,7 @@ class KernelSweep(Table):
 EVERY_KERNEL = KernelSweep.model_construct(test="")
 
 
-class Band(Table):
+class RatioSettings(ConfigTable):
     name: Text
     cell: Text
     to: Text
@@ -100,11 +100,11 @@ class Band(Table):
         return self
 
     @property
-    def expected(self) -> Expected:
-        return Expected(**dict(self))
+    def expected(self) -> RatioRange:
+        return RatioRange(**dict(self))
 
 
-class CompareSettings(Table):
+class CompareSettings(ConfigTable):
     bench: bool = True
     kernels: bool = True
     control: Annotated[list[Selection], OneOrMore] = []

@@ -7,22 +7,22 @@ from typing import Protocol
 from gate.engine.devices import Device
 from gate.engine.records import Outcome
 from gate.engine.records.timings import Direction
-from gate.runners.timing.conditions import State
+from gate.runners.timing.conditions import CardTelemetry
 
 
 @dataclass(frozen=True)
-class Trouble:
+class MeasurementError:
     outcome: Outcome
     reason: str
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sampled:
+class Samples:
     """One cell in one process."""
 
     device: Device
     samples: tuple[float, ...] = ()  # empty only with trouble
-    trouble: Trouble | None = None
+    trouble: MeasurementError | None = None
     unit: str = "s"
     better: Direction = "lower"
     method: str = ""
@@ -32,11 +32,11 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class Shot:
-    cells: dict[str, Sampled]
+class Measurement:
+    cells: dict[str, Samples]
     surroundings: dict[str, str] = field(default_factory=dict)  # what must be alike on both sides
-    trouble: Trouble | None = None  # of the whole process, which then gives no figure
-    printed: State | None = None  # what it said of its card
+    trouble: MeasurementError | None = None  # of the whole process, which then gives no figure
+    printed: CardTelemetry | None = None  # what it said of its card
 
 
 class Timer(Protocol):
@@ -52,5 +52,5 @@ class Timer(Protocol):
     @property
     def locks(self) -> list[str]: ...
 
-    def shoot(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Shot:
+    def measure(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
         """Time these cells, or all, in a fresh process. A command gives all of its cells in any case."""

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gate.runners.git import git
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.text import read_source
 
 _MAY_BE_THE_CHANGE = ("build flags", "toolchain")
@@ -17,29 +17,29 @@ _ENTRY = re.compile(r"^(\w+):(\w+)=(.*)", re.M)
 _FLAGS = re.compile(r"CMAKE_(BUILD_TYPE|\w+_ARCHITECTURES|(C|CXX|CUDA|HIP)_FLAGS(_\w+)?)|(AMD)?GPU_TARGETS")
 _COMPILERS = re.compile(r"CMAKE_(C|CXX|CUDA|HIP)_COMPILER")
 
-Facts = Mapping[str, str]
+BuildEnvironment = Mapping[str, str]
 
 
-def of_build(workplace: Workplace) -> dict[str, str]:
+def of_build(context: WorkerContext) -> dict[str, str]:
     """What CMake recorded in a checkout: its compilers, its flags and its switches."""
     facts = {}
-    for path in (path for pattern in _CACHES for path in sorted(workplace.root.glob(pattern))):
+    for path in (path for pattern in _CACHES for path in sorted(context.root.glob(pattern))):
         with suppress(OSError):
             for key, type, value in _ENTRY.findall(read_source(path)):
                 if _COMPILERS.fullmatch(key):
                     facts[f"toolchain ({key})"] = Path(value).resolve().name
                 elif _FLAGS.fullmatch(key) or (type == "BOOL" and not key.startswith("CMAKE_")):
-                    facts[f"build flags ({key})"] = workplace.clean(value)
+                    facts[f"build flags ({key})"] = context.clean(value)
     return facts
 
 
 @dataclass(frozen=True)
-class Guard:
+class ComparabilityCheck:
     repository: Path
     base: str
     head: str
 
-    def unlike(self, base: Facts, head: Facts) -> str:
+    def unlike(self, base: BuildEnvironment, head: BuildEnvironment) -> str:
         """The first difference that the change does not explain, in words; else nothing."""
         for field in (field for field in base if head.get(field, base[field]) != base[field]):
             before, after = base[field], head[field]

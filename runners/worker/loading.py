@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from gate.engine.declaration import Kernel
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.programs import Program
 from gate.engine.suite import Suite, collecting
 from gate.runners import backends
@@ -37,7 +37,7 @@ def load_suite(name: str) -> Suite:
                 if argument:
                     imported.declare(argument)
     except BaseException as error:  # a suite may even call sys.exit()
-        raise (Outage if was_refused(error) else UsageError)(describe(error)) from None
+        raise (InfrastructureError if was_refused(error) else UsageError)(describe(error)) from None
     # A module declares its kernels when it is imported, and a project may import the bundled ones again.
     for module in [module for module in sys.modules if module.startswith("gate.kernels")]:
         del sys.modules[module]

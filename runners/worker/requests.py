@@ -12,10 +12,10 @@ from threadpoolctl import threadpool_limits
 from gate.engine.cases import Case
 from gate.engine.context import calling
 from gate.engine.declaration import Kernel
-from gate.engine.errors import DeviceUnavailable, Outage, UsageError
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.engine.frames import build_frame
 from gate.engine.launch import Buffer
-from gate.engine.problems import LocalSolver, Problems
+from gate.engine.problems import LocalReferences, VectorFactory
 from gate.engine.profiles import Profile
 from gate.engine.search import plan
 from gate.engine.suite import Suite
@@ -55,7 +55,7 @@ class Requests:
             return getattr(self, action)(**request), NO_BYTES
         except UsageError as error:
             return {"usage_error": str(error)}, NO_BYTES
-        except Outage as error:
+        except InfrastructureError as error:
             return {"outage": str(error)}, NO_BYTES
         except Exception as error:
             return {"outage": f"gate failed inside its worker: {describe(error)}"}, NO_BYTES
@@ -128,7 +128,7 @@ class Requests:
         wanted = [Precision(**with_tuples(given)) for given in precisions]
         one_blas_thread()
         try:
-            made, intervals = LocalSolver(self._suite.catalog)(
+            made, intervals = LocalReferences(self._suite.catalog)(
                 Case(**case), wanted, unpack(inputs, data) if inputs else None
             )
         except Exception as error:
@@ -145,9 +145,9 @@ class Requests:
         from pydantic import TypeAdapter
 
         one_blas_thread()
-        problems = Problems(self._suite.catalog, cases[0]["op"], cases[0]["type"])
+        vectors = VectorFactory(self._suite.catalog, cases[0]["op"], cases[0]["type"])
         wanted = TypeAdapter(list[Kernel]).validate_python(kernels)
-        return solutions.packed(problems.solve_for(wanted, [Case(**case) for case in cases]))
+        return solutions.packed(vectors.solve_for(wanted, [Case(**case) for case in cases]))
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:

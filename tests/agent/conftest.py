@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from gate.engine.errors import Outage
-from gate.engine.leases import Claim, Heartbeat, JobResult, Lease, Order
+from gate.engine.errors import InfrastructureError
+from gate.engine.leases import Heartbeat, JobResult, JobSpec, Lease, LeaseReply
 from gate.runners.agent import spool
-from gate.runners.agent.attending import Attendant, Station
+from gate.runners.agent.attending import JobHandler, RunnerContext
 from gate.runners.agent.preparing import takes_forks
 from gate.runners.agent.settings import SlotSettings, read_runner_config
-from gate.runners.agent.sites import ThisMachine
+from gate.runners.agent.sites import LocalExecutor
 from gate.runners.agent.slots import OwnSlot
 from tests.agent import slurm
 from tests.records import on
@@ -48,7 +48,7 @@ def outcomes(run):
 
 
 def order_of(head, kind="run", **fields):
-    return Order(**{"kind": kind, "repository": NAME, "head": head, "event": "main"} | fields)
+    return JobSpec(**{"kind": kind, "repository": NAME, "head": head, "event": "main"} | fields)
 
 
 def lease_of(order, slot="card", id="lease-1"):
@@ -94,7 +94,7 @@ class Desk:
         self._answer()
         self.offers.append(offer)
         free = [slot.name for slot in offer.slots if slot.free]
-        return Claim(leases=[self.leases.pop(0)] if self.leases and self.leases[0].slot in free else [])
+        return LeaseReply(leases=[self.leases.pop(0)] if self.leases and self.leases[0].slot in free else [])
 
     def heartbeat(self, lease):
         self._answer()
@@ -109,11 +109,11 @@ class Desk:
 
     def _answer(self):
         if self.down:
-            raise Outage("down") if self.down is True else self.down
+            raise InfrastructureError("down") if self.down is True else self.down
 
 
 def station_of(config, desk, site=None, forks=False):
-    return Station(config=config, client=desk, site=site or ThisMachine(), takes_forks=forks)
+    return RunnerContext(config=config, client=desk, site=site or LocalExecutor(), takes_forks=forks)
 
 
 def in_background(work):
@@ -134,9 +134,9 @@ def attendant_for(station, lease, pins=None):
     """With the lease's folder. Its card is made up: jobs find their own devices."""
     config = station.config
     with spool.owning(Path(config.state), shared_mirrors=bool(config.sandbox.wrapper)):
-        held = spool.Held.create(Path(config.state), lease)
+        held = spool.SpooledJob.create(Path(config.state), lease)
     card = OwnSlot(config.slot[0] if config.slot else SlotSettings(name="card"), [on()[0].stack], pins or {})
-    return Attendant(station, held, card), held
+    return JobHandler(station, held, card), held
 
 
 def answer(config, order, site=None, **options):

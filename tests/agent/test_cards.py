@@ -7,12 +7,12 @@ import pytest
 
 from gate.engine.declaration import Route
 from gate.engine.devices import Device
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.agent import slots
 from gate.runners.agent.probing import found_cards
 from gate.runners.agent.settings import SlotSettings
 from gate.runners.discovery import probe
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from tests import rigs
 from tests.records import on, run_of
 
@@ -66,12 +66,14 @@ def test_a_configured_slot_names_exactly_one_card():
         "mesa",
     ]
     for card, cause in (("V100", "several cards fit"), (None, "several cards fit"), ("A100", "is not here")):
-        with pytest.raises(Outage, match=cause):
+        with pytest.raises(InfrastructureError, match=cause):
             chosen(card)
 
 
 def test_a_pinned_job_uses_no_other_device(tmp_path):
-    found = probe(Route("vulkan"), Workplace(tmp_path, variables=rigs.old_mesa() | {"GATE_CARD_UUID": "bbb"}))
+    found = probe(
+        Route("vulkan"), WorkerContext(tmp_path, variables=rigs.old_mesa() | {"GATE_CARD_UUID": "bbb"})
+    )
 
     assert (found.devices, found.reason) == ([], "it does not reach the card that this job is pinned to")
 

@@ -5,14 +5,14 @@ from itertools import islice
 
 import pytest
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.agent.client import (
-    LONGEST_PAUSE_S,
+    MAX_PAUSE_S,
     Client,
     LeaseLost,
     Misdirected,
-    Refused,
     Revoked,
+    ServerRefused,
     pauses,
 )
 from tests.agent.conftest import in_background, lease_of, order_of
@@ -21,13 +21,13 @@ from tests.agent.conftest import in_background, lease_of, order_of
 @pytest.mark.parametrize(
     ("status", "error"),
     [
-        (200, Outage),
-        (307, Outage),
+        (200, InfrastructureError),
+        (307, InfrastructureError),
         (401, Revoked),
         (405, Misdirected),
         (409, LeaseLost),
-        (413, Refused),
-        (502, Outage),
+        (413, ServerRefused),
+        (502, InfrastructureError),
     ],
 )
 def test_only_204_means_that_the_server_has_the_result(status, error, tmp_path, monkeypatch):
@@ -54,4 +54,4 @@ def test_only_204_means_that_the_server_has_the_result(status, error, tmp_path, 
 
 def test_pauses_grow_to_a_limit():
     first, _, third, *_, last = islice(pauses(1), 20)
-    assert first < 2 < third < 6 < last <= 1.25 * LONGEST_PAUSE_S
+    assert first < 2 < third < 6 < last <= 1.25 * MAX_PAUSE_S

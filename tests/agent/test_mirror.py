@@ -1,6 +1,6 @@
 import pytest
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.agent.mirror import Mirror
 from gate.runners.agent.settings import RepositorySettings
 from gate.runners.agent.workspace import checkout_for, has_commit
@@ -38,7 +38,7 @@ def test_what_is_no_commit_there_is_an_error_without_the_address(project):
     project.write("a", "b")
     project.commit()
     for wanted in ("1" * 40, project.git("rev-parse", "HEAD^{tree}")):
-        with pytest.raises(Outage, match=f"cannot fetch {wanted[:12]}") as error:
+        with pytest.raises(InfrastructureError, match=f"cannot fetch {wanted[:12]}") as error:
             fetch(project, order_of(wanted))
         assert str(project.root) not in str(error.value)
 
@@ -51,7 +51,7 @@ def test_submodules_come_only_from_where_the_owner_says(project, tmp_path):
     project.git("-c", "protocol.file.allow=always", "submodule", "--quiet", "add", str(library.root), "ggml")
     order = order_of(project.commit())
 
-    with pytest.raises(Outage, match="ggml is a submodule"):
+    with pytest.raises(InfrastructureError, match="ggml is a submodule"):
         fetch(project, order)
     mirror = fetch(project, order, submodules=[str(library.root)])
     library.root.rename(tmp_path / "gone")

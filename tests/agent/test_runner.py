@@ -7,10 +7,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.leases import JobResult
 from gate.runners.agent import provenance, slots, spool
-from gate.runners.agent.client import LeaseLost, Refused, Revoked
+from gate.runners.agent.client import LeaseLost, Revoked, ServerRefused
 from gate.runners.agent.mirror import Mirror
 from gate.runners.agent.runner import Runner
 from gate.runners.agent.settings import SlotSettings
@@ -167,7 +167,7 @@ def test_a_result_waits_on_disk_for_the_server_across_a_restart(configure):
     until(held.result.exists)
     station.stop.set()
     attending.join(60)
-    desk.down, desk.faults = False, [Outage("502"), Outage("502")]
+    desk.down, desk.faults = False, [InfrastructureError("502"), InfrastructureError("502")]
 
     (again,) = spool.left_over(Path(station.config.state))
     attendant_for(station_of(station.config, desk), again.lease)[0].run()
@@ -178,7 +178,7 @@ def test_a_result_waits_on_disk_for_the_server_across_a_restart(configure):
 
 def test_a_result_that_can_never_be_taken_ends_its_job_and_stays_for_the_owner(configure):
     desk = Desk()
-    desk.faults = [Refused("413")]
+    desk.faults = [ServerRefused("413")]
     station, attendant, _ = finished_job(configure, desk)
 
     attendant.run()
@@ -196,7 +196,7 @@ def test_a_result_that_can_never_be_taken_ends_its_job_and_stays_for_the_owner(c
 def test_output_that_does_not_answer_the_order_is_an_error(configure, output, cause):
     *_, held = finished_job(configure, Desk())
     held.output.write_text(output)
-    with pytest.raises(Outage, match=cause):
+    with pytest.raises(InfrastructureError, match=cause):
         provenance.answer_of(held)
 
 

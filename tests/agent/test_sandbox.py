@@ -16,7 +16,7 @@ from gate.runners import locks
 from gate.runners.agent import sandbox
 from gate.runners.agent.preparing import confinement_for, takes_forks
 from gate.runners.agent.settings import read_runner_config
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from tests import rigs
 from tests.agent.conftest import TOKEN, answer, commit_checks, order_of, outcomes, write_config
 
@@ -119,7 +119,7 @@ def test_a_sandboxed_job_shares_the_card_locks(configure, inside, tmp_path):
     confinement = confinement_for(configure())
     take = ["flock", "--nonblock", "--shared", f"{confinement.locks}/cpu.lock", "true"]
 
-    with locks.holding(["cpu"], Workplace(tmp_path), alone=True):
+    with locks.holding(["cpu"], WorkerContext(tmp_path), alone=True):
         assert inside(confinement, *take).returncode == 1
     assert inside(confinement, *take).returncode == 0
 

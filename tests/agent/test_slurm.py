@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from gate.runners.agent.slurm import Cluster
+from gate.runners.agent.slurm import SlurmExecutor
 from tests.agent.conftest import Desk, answer, attendant_for, in_background, lease_of, order_of, station_of
 from tests.agent.slurm import until
 
@@ -31,7 +31,7 @@ def test_story_1_a_job_that_never_leaves_the_queue_is_reported_and_cancelled(pro
 
     assert (
         "had not left Slurm's queue"
-        in answer(config, order_of(project.commit()), Cluster(config.slurm)).error
+        in answer(config, order_of(project.commit()), SlurmExecutor(config.slurm)).error
     )
     assert not queued()
 
@@ -41,7 +41,7 @@ def test_a_card_that_the_cluster_lacks_is_an_error_in_slurms_words(project, on_s
 
     assert (
         "sbatch failed: sbatch: error"
-        in answer(config, order_of(project.commit()), Cluster(config.slurm)).error
+        in answer(config, order_of(project.commit()), SlurmExecutor(config.slurm)).error
     )
 
 
@@ -51,7 +51,7 @@ def test_a_restarted_runner_finds_its_job_and_sees_it_cancelled(project, on_slur
     lease = lease_of(order_of(project.commit()), id=f"for-{by}")
 
     def attend():
-        station = station_of(config, desk, Cluster(config.slurm))
+        station = station_of(config, desk, SlurmExecutor(config.slurm))
         return station, in_background(attendant_for(station, lease)[0].run)
 
     station, attending = attend()
@@ -74,7 +74,7 @@ def test_a_restarted_runner_finds_its_job_and_sees_it_cancelled(project, on_slur
 def test_a_job_that_slurm_has_forgotten_is_reported_and_not_sent_again(project, on_slurm):
     config, desk = on_slurm("--partition=closed"), Desk()
     attendant, held = attendant_for(
-        station_of(config, desk, Cluster(config.slurm)), lease_of(order_of("1" * 40), id="old")
+        station_of(config, desk, SlurmExecutor(config.slurm)), lease_of(order_of("1" * 40), id="old")
     )
     held.script.touch()
     (held.folder / "slurm-job").write_text("999999")

@@ -5,18 +5,18 @@ import sys
 import numpy as np
 import pytest
 
-from gate.engine.bisection.failures import Failures
-from gate.engine.bisection.graph import Graph
+from gate.engine.bisection.failures import FailureModel
+from gate.engine.bisection.graph import CommitGraph
 from gate.engine.bisection.probes import Probe
 from gate.engine.bisection.search import Search
 from gate.engine.bisection.signatures import gist
-from gate.engine.bisection.slowdowns import Slowdowns
+from gate.engine.bisection.slowdowns import SlowdownModel
 from tests import rigs
 
 sys.path.insert(0, str(rigs.REPOSITORY / "benchmarks"))
 import bisection as simulation
 
-LINE = Graph.line([str(number) for number in range(65)])
+LINE = CommitGraph.line([str(number) for number in range(65)])
 
 
 def searched(graph, fails, *, skips=(), model=None):
@@ -25,7 +25,7 @@ def searched(graph, fails, *, skips=(), model=None):
             commit=question.commit, failed=fails(question.commit), skip="broken" * (question.commit in skips)
         )
 
-    search = Search(graph, model or Failures())
+    search = Search(graph, model or FailureModel())
     return search.run(ask, budget=500), search
 
 
@@ -57,7 +57,7 @@ def test_skips_never_lose_the_culprit(seed):
 
 
 def test_a_steady_failure_takes_only_the_halvings():
-    found, search = searched(LINE, lambda commit: int(commit) >= 23, model=Failures.steady())
+    found, search = searched(LINE, lambda commit: int(commit) >= 23, model=FailureModel.steady())
 
     assert (found.culprit, len(search.probes)) == ("23", 2 + 6)
 
@@ -70,7 +70,7 @@ def test_a_long_broken_stretch_is_not_built_commit_by_commit():
 
 
 def test_a_fault_from_before_the_fork_is_not_blamed_on_the_branch():
-    graph = Graph("fixed on main", {"first": ["fork"], "second": ["first"]})
+    graph = CommitGraph("fixed on main", {"first": ["fork"], "second": ["first"]})
 
     assert searched(graph, lambda commit: commit != "fixed on main")[0].status == "older"
 
@@ -87,13 +87,13 @@ def test_noise_alone_gets_no_culprit():
     def ask(question):
         return Probe(commit=question.commit, against=question.against, loss=random.normal(0, 0.01))
 
-    assert {Search(LINE, Slowdowns()).run(ask, budget=200).status for _ in range(5)} == {"unreproduced"}
+    assert {Search(LINE, SlowdownModel()).run(ask, budget=200).status for _ in range(5)} == {"unreproduced"}
 
 
 def test_a_search_that_is_given_its_probes_again_concludes_alike():
     found, search = searched(LINE, lambda commit: int(commit) >= 23, skips={"32"})
 
-    assert Search(LINE, Failures(), search.probes).conclusion() == found
+    assert Search(LINE, FailureModel(), search.probes).conclusion() == found
 
 
 @pytest.mark.parametrize("fault", ["fails 30% of runs", "3% slower"])

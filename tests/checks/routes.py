@@ -12,7 +12,7 @@ from itertools import count
 from typer.testing import CliRunner
 
 from gate.cli import app
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.leases import Slot
 from gate.runners.config import parse_config
 from tests.github.runs import compared
@@ -128,7 +128,7 @@ class Actions(Route):
         comment = self.hosted.comment(number, text)
         event = self.hosted.comment_event(comment)
         if (planned := self.plan(event))["publish"] == "true" and planned["test"] == "false":
-            with suppress(Outage):  # no run has come yet
+            with suppress(InfrastructureError):  # no run has come yet
                 self.publish(event, {})
         return comment
 

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from gate.engine.records import Declared, Run
+from gate.engine.records import DeclaredPart, Run
 from gate.engine.records.timings import Benchmark
 from tests import rigs
 from tests.checks.test_scenarios import TABLE
@@ -57,7 +57,7 @@ def _with_benchmarks(run):
     figures = {"value": 1.0, "base_value": 1.0, "change": 0.0, "verdict": "same", "device": "cpu:0"}
     added = {
         "benchmarks": [Benchmark(name=f"decode/{row}", **figures) for row in ("tg", "pp")],
-        "declared": [*run.declared, Declared(kind="bench", name="decode")],
+        "declared": [*run.declared, DeclaredPart(kind="bench", name="decode")],
     }
     return run.model_copy(update=added).counted()
 

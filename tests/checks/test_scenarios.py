@@ -5,13 +5,13 @@ from functools import partial
 import pytest
 
 from gate.engine.acceptance import accepting
-from gate.engine.records import Declared, Untested
+from gate.engine.records import DeclaredPart, Untested
 from tests.github.runs import broken, cell, change, compared, slowed
 from tests.records import timing
 
 BOTH = ("turing", "ampere")
 REQUIRED = '[cards]\nrequired = ["RTX 2080 Ti"]\n'
-WITH_CUDA = [Declared(kind="kernels", backend="vulkan"), Declared(kind="kernels", backend="cuda")]
+WITH_CUDA = [DeclaredPart(kind="kernels", backend="vulkan"), DeclaredPart(kind="kernels", backend="cuda")]
 SCENARIOS = {}
 
 
@@ -69,18 +69,18 @@ TABLE = {
     "the change makes it optional": ("no_answer", {"turing": partial(kernels, optional_backends=["cuda"])}),
     "a declared command did not run": (
         "no_answer",
-        {"turing": partial(compared, declared=[Declared(kind="test", name="unit", backend="vulkan")])},
+        {"turing": partial(compared, declared=[DeclaredPart(kind="test", name="unit", backend="vulkan")])},
     ),
     "a declared benchmark did not run": (
         "no_answer",
-        {"turing": partial(compared, declared=[Declared(kind="bench", name="decode")])},
+        {"turing": partial(compared, declared=[DeclaredPart(kind="bench", name="decode")])},
     ),
     "a declared benchmark skipped itself": (
         "no_answer",
         {
             "turing": partial(
                 compared,
-                declared=[Declared(kind="bench", name="decode")],
+                declared=[DeclaredPart(kind="bench", name="decode")],
                 benchmarks=[timing(None, "decode", verdict="not_comparable", outcome="unsupported")],
             )
         },

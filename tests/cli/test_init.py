@@ -11,9 +11,9 @@ import yaml
 
 from gate.engine.errors import UsageError
 from gate.engine.suite import collecting
+from gate.engine.words import PLACEHOLDER
 from gate.runners import backends
 from gate.runners.config import read_config
-from gate.starter import PLACEHOLDER
 from gate.starter.writing import REQUEST_FILE, RUNNER_FILE, write_starter
 from tests import rigs
 

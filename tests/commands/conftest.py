@@ -6,9 +6,9 @@ from gate.engine.devices import Device
 from gate.engine.profiles import PROFILES
 from gate.runners import hardware
 from gate.runners.commands import running
-from gate.runners.discovery import Probe
+from gate.runners.discovery import RouteDevices
 from gate.runners.jobs import Job
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 from gate.runners.remote import Limits
 from gate.runners.running import run_job
@@ -46,7 +46,7 @@ class Commands:
     """A project that gate runs in this process, on a machine with the cards that a test gives it."""
 
     def __init__(self, root):
-        self.root, self.workplace = root, Workplace(root)
+        self.root, self.context = root, WorkerContext(root)
         self.cards, self.vulkan = [TURING], []
 
     def run(self, config, **options):
@@ -60,7 +60,7 @@ class Commands:
             commands=True,
             **options,
         )
-        return run_job(job, self.workplace, Silent())
+        return run_job(job, self.context, Silent())
 
     def printing(self, output, keys="", *, format="cargo", then="true", stderr="", **options):
         (self.root / "output").write_text(output)
@@ -74,5 +74,5 @@ class Commands:
 def commands(tmp_path, monkeypatch):
     made = Commands(tmp_path)
     monkeypatch.setattr(hardware, "installed", lambda: made.cards)
-    monkeypatch.setattr(running, "probe", lambda route, _: Probe(route, made.vulkan))
+    monkeypatch.setattr(running, "probe", lambda route, _: RouteDevices(route, made.vulkan))
     return made

@@ -130,7 +130,7 @@ def test_results_from_before_an_interruption_are_kept(commands):
     slow = "echo running 2 tests; echo test rounds ... FAILED; touch started; sleep 60"
     config = table("first", "cat output") + table("slow", slow) + table("last", "cat output")
     started = (commands.root / "started").exists
-    threading.Thread(target=lambda: (eventually(started), commands.workplace.stop.set())).start()
+    threading.Thread(target=lambda: (eventually(started), commands.context.stop.set())).start()
 
     run = commands.run(config)
 

@@ -9,13 +9,13 @@ import time
 
 import pytest
 
-from gate.engine.errors import Interrupted, Outage
+from gate.engine.errors import InfrastructureError, Interrupted
 from gate.runners import locks
 from gate.runners.checkouts import isolation
 from gate.runners.checkouts.sides import filed_under
 from gate.runners.checkouts.worktrees import scratch_for
 from gate.runners.commands.shell import run_shell
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project as Origin
 from tests.comparing.test_commands import bench
 from tests.conftest import Project
@@ -103,10 +103,10 @@ def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, mo
     isolation.refuse_outside(
         isolation.code_named_in(f"{tree}/.venv/bin/tool.sh -m {tree}/model.gguf"), variables
     )
-    with pytest.raises(Outage, match=r"^bench\.sh comes from outside the checkout"):
+    with pytest.raises(InfrastructureError, match=r"^bench\.sh comes from outside the checkout"):
         isolation.refuse_outside(isolation.code_named_in(f"sh {tree}/bench.sh"), variables)
     for command, name in ((f"cd {tree} && make", "the project's folder"), (f"sh '{tree}/a b.sh'", "a b.sh")):
-        with pytest.raises(Outage, match=f"^{name} comes from outside"):
+        with pytest.raises(InfrastructureError, match=f"^{name} comes from outside"):
             isolation.refuse_outside(isolation.code_named_in(command), variables)
     assert variables["LD_LIBRARY_PATH"] == f"{checkout}/build:{tree}/.venv/lib"
     code = f"import sys; sys.path.append('{tree}/src'); import only_built_here"
@@ -122,10 +122,10 @@ def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install
     (site / "mine.pth").write_text(f"{tmp_path}/tree/src")
     (checkout := tmp_path / "scratch/head/checkout").mkdir(parents=True)
     (checkout / "run.sh").write_text(f"PYTHONPATH=tests {sys.executable} -c 'import time; time.sleep(60)'")
-    workplace = Workplace(checkout, variables=isolation.variables(checkout, tmp_path / "tree"))
+    context = WorkerContext(checkout, variables=isolation.variables(checkout, tmp_path / "tree"))
 
-    with pytest.raises(Outage, match="with PYTHONPATH replaced"):
-        run_shell("sh run.sh", workplace, timeout_s=60, watch=lambda session: None)
+    with pytest.raises(InfrastructureError, match="with PYTHONPATH replaced"):
+        run_shell("sh run.sh", context, timeout_s=60, watch=lambda session: None)
 
 
 def test_a_build_may_add_to_an_asset_folder_but_not_overwrite_it(project):
@@ -216,24 +216,24 @@ def test_jobs_share_a_card_to_test_but_not_to_time(tmp_path):
         stop = threading.Event()
         stop.set()  # so it gives up in place of waiting
         try:
-            with locks.holding(keys, Workplace(tmp_path, stop=stop, variables=variables), alone=alone):
+            with locks.holding(keys, WorkerContext(tmp_path, stop=stop, variables=variables), alone=alone):
                 return True
         except Interrupted:
             return False
 
     variables = {locks.FOLDER_VARIABLE: str(tmp_path / "locks")}
-    workplace = Workplace(tmp_path, variables=variables)
+    context = WorkerContext(tmp_path, variables=variables)
 
-    with locks.holding(["a"], workplace):
+    with locks.holding(["a"], context):
         assert (can_take(["a"], alone=False), can_take(["a"], alone=True)) == (True, False)
-    with locks.holding(["b"], workplace, alone=True):
+    with locks.holding(["b"], context, alone=True):
         assert (can_take(["a", "b"], alone=False), can_take(["a"], alone=True)) == (False, True)
 
 
 def test_a_run_waits_while_another_job_is_timing(project):
     project.write("gate_suite.py", SUITE.replace(", mine", "").replace(" + mine.OFFSET", ""))
 
-    with locks.holding([locks.PROCESSOR], Workplace(project.root, variables=project.env), alone=True):
+    with locks.holding([locks.CPU], WorkerContext(project.root, variables=project.env), alone=True):
         process = project.start("run")
         assert "waiting for another gate job" in process.stderr.readline()
 

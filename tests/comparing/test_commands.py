@@ -63,7 +63,7 @@ def test_a_grids_value_stays_one_word_of_its_command():
         name="b", command="run {type} '{batch}'", format="jsonl", grid={"type": "a", "batch": 1}
     )
     timer = CommandTimer(
-        bench=settings, point={"type": "a b; c", "batch": "1 $x"}, workplace=None, reachable=None
+        bench=settings, point={"type": "a b; c", "batch": "1 $x"}, context=None, reachable=None
     )
 
     assert timer.command == "run 'a b; c' '1 $x'"

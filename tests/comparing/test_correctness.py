@@ -9,9 +9,9 @@ from gate.engine.declaration import Kernel, Limit, Override, Route
 from gate.engine.records import Compilation, Run
 from gate.runners.comparing import compiling, correctness
 from gate.runners.comparing.comparing import compare
-from gate.runners.comparing.request import Commits, Request
+from gate.runners.comparing.request import Commits, CompareRequest
 from gate.runners.jobs import Quiet
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 
 SUITE = """
@@ -303,9 +303,9 @@ def test_a_search_that_gives_up_is_no_answer(project, monkeypatch):
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(correctness, "PATIENCE", -1)
     commits = Commits.named(project.root, "HEAD~1", "HEAD")
-    request = Request(origin=Project.containing(project.root), commits=commits, timed=False)
+    request = CompareRequest(origin=Project.containing(project.root), commits=commits, timed=False)
 
-    run = compare(request, Workplace(project.root), Quiet(print))
+    run = compare(request, WorkerContext(project.root), Quiet(print))
 
     assert [change.kind for change in run.comparison.changes] == ["undecided"]
     assert run.exit_code == 3

@@ -10,16 +10,16 @@ from gate.engine.catalog import Catalog
 from gate.engine.declaration import Kernel, Limit, Route
 from gate.engine.devices import Device
 from gate.engine.ops import BUILT_IN_OPS
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.profiles import SMOKE
 from gate.engine.timing.cells import Sweeps, flaws
 from gate.runners.backends import sampling
-from gate.runners.discovery import BUNDLED
 from gate.runners.jobs import Job
 from gate.runners.planning import plan_suite
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project, ggml_suite
 from gate.runners.remote import Limits
+from gate.runners.suites import BUNDLED
 from gate.runners.timing import conditions, kernels, planning
 from gate.runners.timing.settings import KernelSweep
 from tests import rigs
@@ -27,9 +27,9 @@ from tests import rigs
 CARD = Device("cuda", 0, "NVIDIA H100", "gpu", 80 << 30, 80 << 30, uuid="1")
 
 
-def shoot(project, suite, selection, env=None, sanitizer=""):
+def measure(project, suite, selection, env=None, sanitizer=""):
     """Every cell of the selected tests, in one process."""
-    workplace = Workplace(project.root, variables=project.env | (env or {}))
+    context = WorkerContext(project.root, variables=project.env | (env or {}))
     job = Job(
         project=Project.containing(project.root),
         suite=suite,
@@ -37,19 +37,21 @@ def shoot(project, suite, selection, env=None, sanitizer=""):
         limits=Limits(),
         selection=selection,
     )
-    plan = plan_suite(job, suite, workplace)
+    plan = plan_suite(job, suite, context)
     sweeps = Sweeps([KernelSweep(test=selection, shapes=[{"rows": 32, "cols": 256}], batch=[2])])
-    cells = planning.cells_of(plan.tests, sweeps, lambda test: Problems(Catalog(), test.kernel.op, test.type))
+    cells = planning.benchmarks_of(
+        plan.tests, sweeps, lambda test: VectorFactory(Catalog(), test.kernel.op, test.type)
+    )
     (backend,) = plan.backends
     timer = planning.kernel_timer(
-        job, workplace, backend, [c for own in cells.values() for c in own], kernels.SMOKE
+        job, context, backend, [c for own in cells.values() for c in own], kernels.SMOKE
     )
     if not sanitizer:
-        return timer.shoot(None).cells
-    watched = type(backend)(backend.device, backend.route, suite, workplace, Limits(), sanitizer)
-    shot = replace(timer, resident=watched, control=None).shoot(None)
+        return timer.measure(None).cells
+    watched = type(backend)(backend.device, backend.route, suite, context, Limits(), sanitizer)
+    measurement = replace(timer, resident=watched, control=None).measure(None)
     assert watched.finish() is None
-    return shot.cells
+    return measurement.cells
 
 
 def methods(cells):
@@ -58,7 +60,7 @@ def methods(cells):
 
 
 def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(project):
-    cells = shoot(
+    cells = measure(
         project, BUNDLED, "vulkan and matvec_int8_plain[Q4_0]", rigs.old_mesa(), sanitizer="memcheck"
     )
 
@@ -66,7 +68,7 @@ def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(pro
 
 
 def test_libggml_is_timed(project):
-    cells = shoot(project, ggml_suite(rigs.llama_cpp()), "ggml-cpu and (matmul and Q4_0 or rms_norm)")
+    cells = measure(project, ggml_suite(rigs.llama_cpp()), "ggml-cpu and (matmul and Q4_0 or rms_norm)")
 
     assert set(methods(cells).values()) == {"wall clock around a ggml graph"}
 
@@ -78,7 +80,7 @@ def test_a_program_may_time_itself(project):
         [rigs.program("cc"), "-o", "build/kernels", "main.c", "matmul.c"], cwd=project.root, check=True
     )
 
-    cells = shoot(project, str(project.root / "gate_suite.py"), "matmul")
+    cells = measure(project, str(project.root / "gate_suite.py"), "matmul")
 
     assert methods(cells) == {"cpu/matmul/matmul_q4_0": "the program's own clock"}
 
@@ -107,7 +109,7 @@ def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
     rigs.cuda_gpu()
     del project.env["CUDA_VISIBLE_DEVICES"]
 
-    cells = shoot(project, str(project.write("gate_suite.py", CUDA_CALLABLES)), "silu")
+    cells = measure(project, str(project.write("gate_suite.py", CUDA_CALLABLES)), "silu")
 
     assert methods(cells) == {
         "control/cuda:0": "CUDA graph",
@@ -196,10 +198,10 @@ def test_sweeps_fit_the_kernel_and_the_device():
         route=Route("cuda"),
         limits={"batch": Limit(max=8)},
     )
-    problems = Problems(Catalog(), "matmul", "Q4_K")
+    vectors = VectorFactory(Catalog(), "matmul", "Q4_K")
 
     def shapes(sweeps, kind="gpu"):
-        return [tuple(case.shape.values()) for case in sweeps.cases(kernel, problems, kind)]
+        return [tuple(case.shape.values()) for case in sweeps.cases(kernel, vectors, kind)]
 
     assert shapes(Sweeps([])) == [(4096, 4096, 1), (4096, 4096, 8)]
     assert shapes(Sweeps([]), "software") == [(256, 1024, 1), (256, 1024, 8)]
@@ -221,7 +223,7 @@ def test_every_op_has_a_default_cell(op, kind):
     type = (BUILT_IN_OPS[op].types or ("Q8_0",))[0]
     kernel = Kernel(name="k", op=op, backend="cpu", types=(type,), route=Route("cpu"))
 
-    assert Sweeps([]).cases(kernel, Problems(Catalog(), op, type), kind)
+    assert Sweeps([]).cases(kernel, VectorFactory(Catalog(), op, type), kind)
 
 
 def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
@@ -230,7 +232,7 @@ def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
 
     def look(card):
         looks.append(card)
-        return conditions.State(900, 2900, 1000, 95, ("temperature",), 1)
+        return conditions.CardTelemetry(900, 2900, 1000, 95, ("temperature",), 1)
 
     monitor = conditions.Monitor("a CPU", look)
     with monitor.watching([CARD]):

@@ -4,7 +4,7 @@ import pytest
 
 from gate.engine.records import Compilation
 from gate.runners.comparing import compiling
-from gate.runners.comparing.baseline import MOST_ANCESTORS
+from gate.runners.comparing.baseline import MAX_ANCESTORS
 from tests.comparing.test_commands import bench, figures
 from tests.comparing.test_correctness import commit_suite, silu
 
@@ -92,7 +92,7 @@ def test_tests_that_nothing_can_list_need_a_maintainers_word(project, unknown):
     project.write("gate.toml", BUILD + command("a"))
     passing(project, "a", "one")
     broken = project.write("broken" if unknown == "rows" else "gate_suite.py", "not Python")
-    for _ in range(MOST_ANCESTORS + 2 if unknown == "rows" else 1):
+    for _ in range(MAX_ANCESTORS + 2 if unknown == "rows" else 1):
         project.commit()
     broken.unlink()
     project.commit()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gate.engine.error_messages import LONGEST_COMPARED, compare_messages
+from gate.engine.error_messages import MAX_COMPARED_CHARS, compare_messages
 from tests import rigs
 from tests.commands.conftest import cargo_log
 
@@ -53,7 +53,7 @@ def test_a_long_output_is_compared_whole(project, after, kind):
 
 
 def test_an_output_that_is_too_long_to_compare_is_not_called_the_same():
-    message = "mismatch\n" * (LONGEST_COMPARED // 8)
+    message = "mismatch\n" * (MAX_COMPARED_CHARS // 8)
 
     assert compare_messages(message, [message]) == "unsure"
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.backends.base import KernelFault, users_code
 from gate.runners.checkouts.startup import sitecustomize
 
@@ -11,7 +11,7 @@ def test_a_refused_import_is_an_outage_whatever_its_words_and_however_it_is_wrap
     monkeypatch.setattr(sitecustomize, "OUTSIDE", "was reworded")
     redirect = sitecustomize._Redirect(tmp_path / "checkouts/head/checkout", working_tree)
 
-    with pytest.raises(Outage), users_code():
+    with pytest.raises(InfrastructureError), users_code():
         try:
             redirect.find_spec("built_module", [str(working_tree)])
         except ImportError as error:

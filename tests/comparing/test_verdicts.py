@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gate.engine.timing import bands, calibration, verdicts
-from gate.engine.timing.estimates import Estimate, Timed, estimate
+from gate.engine.timing.estimates import Estimate, PairedTiming, estimate
 
 
 class Simulated:
@@ -23,7 +23,7 @@ class Simulated:
     def _timed(self, cell):
         change = self.changes[cell](len(self.asked)) if callable(self.changes[cell]) else self.changes[cell]
         base, head = self.levels.get(cell, 1) * np.exp(self.rng.normal(0, self.noise, 2))
-        return Timed(base, head * change, self.better)
+        return PairedTiming(base, head * change, self.better)
 
     def cost_s(self, cells):
         return len(cells)
@@ -114,7 +114,7 @@ def test_a_named_control_that_looks_like_a_clear_loss_is_timed_until_it_is_shown
 
 
 def test_a_ratio_that_looks_outside_its_band_gets_the_rest_of_the_time():
-    expected = [bands.Expected("decode", "a", "b", max=1.0)]
+    expected = [bands.RatioRange("decode", "a", "b", max=1.0)]
     stopwatch = Simulated({"a": swinging(1.15, 1.4), "b": 1}, levels={"a": 0.99}, better="higher")
     wanted = {
         "also_wanted": partial(bands.unsettled, expected),
@@ -185,7 +185,7 @@ def test_calibration_pools_bias_and_does_not_mistake_noise_for_it():
     ],
 )
 def test_only_leaving_a_band_blocks(base, head, verdict):
-    expected = [bands.Expected("decode", "turbo", "q8_0", 0.85, 0.90)]
+    expected = [bands.RatioRange("decode", "turbo", "q8_0", 0.85, 0.90)]
     stopwatch = Simulated({"turbo3": head / base, "q8_0": 1}, levels={"turbo3": base}, better="higher")
 
     attempt = decide(stopwatch, also_wanted=partial(bands.unsettled, expected))
@@ -199,7 +199,7 @@ def test_a_ratio_must_name_one_cell():
     attempt = decide(Simulated({"a1": 1, "a2": 1, "b": 1}))
 
     several, none = bands.judge(
-        [bands.Expected("r", "a", "b"), bands.Expected("s", "a1", "c")], attempt.screen, []
+        [bands.RatioRange("r", "a", "b"), bands.RatioRange("s", "a1", "c")], attempt.screen, []
     )
 
     assert (several.verdict, several.reason) == ("not_comparable", "'a' selects 2 cells, such as a1 and a2")

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from gate.engine.cases import Case
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.launch import Buffer
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.suite import collecting
 from gate.runners.backends.base import Call
 from gate.runners.backends.cuda import nvrtc
@@ -28,10 +28,10 @@ def steps(monkeypatch):
         runpy.run_path(str(CORPUS / "faulty_cuda.py"))
     found = []
     for declared in suite.kernels.values():
-        problems = Problems(suite.catalog, declared.kernel.op, declared.kernel.types[0])
-        params = {name: values[0] for name, values in problems.op.params.items()}
-        case = Case(problems.op.name, problems.fmt.name, problems.steps, params)
-        frame = problems.of(case).frame()
+        vectors = VectorFactory(suite.catalog, declared.kernel.op, declared.kernel.types[0])
+        params = {name: values[0] for name, values in vectors.op.params.items()}
+        case = Case(vectors.op.name, vectors.fmt.name, vectors.steps, params)
+        frame = vectors.of(case).frame()
         found += Staging(Call(declared, case, frame.buffers, frame.data, nullcontext)).steps
     assert len(found) >= 10
     return found
@@ -40,7 +40,7 @@ def steps(monkeypatch):
 def test_each_kernel_compiles(steps):
     try:
         nvrtc.version()
-    except Outage:
+    except InfrastructureError:
         rigs.need(False, "NVRTC")
     for step in steps:
         assert nvrtc.compile_source(

@@ -8,7 +8,7 @@ import shutil
 from gate.engine import saved
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.runners.suites import GGML
 from tests import rigs
 from tests.pages import world
@@ -108,7 +108,7 @@ def a_fault_and_two_drivers(reader, _):
 def save_cases(reader, case, **where):
     """Under each name that the page gives a saved case."""
     origin = saved.Origin(format=1, kind="wrong_value", cases=[case], **where)
-    inputs = Problems(Catalog(), case.op, case.type).of(case).inputs
+    inputs = VectorFactory(Catalog(), case.op, case.type).of(case).inputs
     path = saved.save(reader.root.parent, saved.SavedCase(origin, [inputs]))
     for name in reader.named(".npz"):
         shutil.copy(path, reader.write(name, ""))

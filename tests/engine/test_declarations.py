@@ -3,7 +3,7 @@ import pytest
 
 import gate
 from gate.engine.errors import UsageError
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.profiles import SMOKE
 from gate.engine.search import plan
 from gate.engine.suite import collecting
@@ -62,10 +62,10 @@ def test_two_kernels_cannot_share_a_test():
 def test_ids_of_minus_one_reach_only_kernels_that_declare_them(declared):
     suite = declare(lambda case, w, x, ids, out: None, op="moe", params=declared)
     kernel = suite.kernels["cpu/moe/k[Q4_0]"].kernel
-    problems = Problems(suite.catalog, "moe", "Q4_0")
+    vectors = VectorFactory(suite.catalog, "moe", "Q4_0")
 
-    fitted = [problems.fit(kernel, one.case) for one in plan(problems.op, problems.fmt, SMOKE, 0)]
-    ids = [problems.of(case).inputs["ids"] for case in fitted]
+    fitted = [vectors.fit(kernel, one.case) for one in plan(vectors.op, vectors.fmt, SMOKE, 0)]
+    ids = [vectors.of(case).inputs["ids"] for case in fitted]
 
     assert any((one == -1).any() for one in ids) == bool(declared)
     assert all(len(set(row[row >= 0])) == np.count_nonzero(row >= 0) for one in ids for row in one)

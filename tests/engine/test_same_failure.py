@@ -57,8 +57,8 @@ def subject_with(damage, **keywords):
 
 
 def blamed(head, base):
-    problems = [head.problems.of(CASE)]
-    return blame(head, base, problems, head.attempt_in_order(problems))
+    vectors = [head.vectors.of(CASE)]
+    return blame(head, base, vectors, head.attempt_in_order(vectors))
 
 
 @pytest.mark.parametrize(
@@ -105,6 +105,6 @@ def test_a_long_case_is_compared_in_every_row():
         out[-1, -1] += 1
 
     head, base = subject_with(last_row_too), subject_with(adds(1))
-    problems = [head.problems.of(replace(CASE, shape={"rows": 500, "cols": 64}))]
+    vectors = [head.vectors.of(replace(CASE, shape={"rows": 500, "cols": 64}))]
 
-    assert blame(head, base, problems, head.attempt_in_order(problems)) == "differs"
+    assert blame(head, base, vectors, head.attempt_in_order(vectors)) == "differs"

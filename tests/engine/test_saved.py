@@ -9,9 +9,9 @@ from gate.engine import saved
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.errors import UsageError
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 
-MAKER = Problems(Catalog(), "matmul", "Q4_0")
+MAKER = VectorFactory(Catalog(), "matmul", "Q4_0")
 CASES = [Case("matmul", "Q4_0", {"rows": rows, "cols": 64, "batch": 1}, seed=rows) for rows in (3, 65_537)]
 
 
@@ -37,7 +37,7 @@ def zipped(path):
 
 
 def test_where_a_case_failed_has_no_part_in_its_name(path):
-    case, failed_in = saved.load(path), saved.Circumstances(commit="ab12", card="T4")
+    case, failed_in = saved.load(path), saved.FailureEnvironment(commit="ab12", card="T4")
     origin = case.origin.model_copy(update={"failed_in": failed_in})
 
     assert saved.save(path.parent, saved.SavedCase(origin, case.inputs)) == path
@@ -45,15 +45,15 @@ def test_where_a_case_failed_has_no_part_in_its_name(path):
 
 
 def test_a_saved_case_gives_back_the_same_frames(path):
-    for problem, case in zip(saved.load(path).problems(MAKER), CASES, strict=True):
-        assert np.array_equal(problem.frame().data, MAKER.of(case).frame().data)
+    for vector, case in zip(saved.load(path).vectors(MAKER), CASES, strict=True):
+        assert np.array_equal(vector.frame().data, MAKER.of(case).frame().data)
     assert path.stat().st_size < 10_000
 
 
 def test_the_saved_input_counts_and_not_its_seed(path):
     rewrite(path, x=np.ones((1, 64), np.float32))
 
-    assert (saved.load(path).problems(MAKER)[-1].inputs["x"] == 1).all()
+    assert (saved.load(path).vectors(MAKER)[-1].inputs["x"] == 1).all()
 
 
 @pytest.mark.parametrize(
@@ -76,4 +76,4 @@ def test_a_damaged_file_is_refused_with_its_cause(path, damage, message):
     damage(path)
 
     with pytest.raises(UsageError, match=message):
-        saved.load(path).problems(MAKER)
+        saved.load(path).vectors(MAKER)

@@ -66,4 +66,4 @@ def test_the_full_profile_goes_past_2_to_the_31_only_where_memory_allows():
 
     assert not subject.has_room(huge)
     assert subject.has_room(huge.resized(rows=4096))
-    assert sum(array.nbytes for array in subject.problems.of(huge).inputs.values()) < 1 << 20
+    assert sum(array.nbytes for array in subject.vectors.of(huge).inputs.values()) < 1 << 20

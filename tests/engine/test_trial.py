@@ -228,7 +228,7 @@ def trial_with_trouble(trouble, calls, kernel=silu, source=None):
         return trouble
 
     subject.backend.run, subject.kernel = troubled, replace(subject.kernel, source=source)
-    planned = plan(subject.problems.op, subject.problems.fmt, SMOKE, 0)
+    planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, 0)
     return Trial(subject, shrink_s=120).run([], planned).result
 
 

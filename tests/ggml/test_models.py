@@ -4,7 +4,7 @@ import pytest
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.declaration import Route
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.suite import collecting
 from gate.reference.floats import rounded
 from gate.reference.formats import GGUF_TYPES, gguf_format
@@ -23,8 +23,8 @@ def declared(backend):
 
 def product(backend, type, profile, batch):
     case = Case("matmul", type, {"rows": 8, "cols": 256, "batch": batch}, profile=profile)
-    problem = Problems(Catalog(), "matmul", type).of(case)
-    return problem, problem.accepts(declared(backend)[f"matmul/mul_mat[{type}]"].precision(case))
+    vector = VectorFactory(Catalog(), "matmul", type).of(case)
+    return vector, vector.accepts(declared(backend)[f"matmul/mul_mat[{type}]"].precision(case))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -45,10 +45,10 @@ def test_no_model_accepts_results_that_are_a_tenth_too_large(backend, type, batc
 @pytest.mark.parametrize("backend", ["ggml-vulkan", "ggml-metal"])
 @pytest.mark.parametrize(("batch", "accepted"), [(8, False), (9, True)])
 def test_float16_tiles_are_allowed_only_past_eight_tokens(backend, batch, accepted):
-    problem, allowed = product(backend, "F32", "one_hot", batch)
-    halves = rounded(problem.fmt.decode(problem.inputs["w"]), "f16")
+    vector, allowed = product(backend, "F32", "one_hot", batch)
+    halves = rounded(vector.fmt.decode(vector.inputs["w"]), "f16")
 
-    assert np.all(allowed.contains(problem.inputs["x"] @ halves.T)) == accepted
+    assert np.all(allowed.contains(vector.inputs["x"] @ halves.T)) == accepted
 
 
 def test_a_type_whose_blocks_a_fork_changed_is_named():

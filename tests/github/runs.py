@@ -1,6 +1,6 @@
 """Made-up comparisons, for tests of the verdict and its words."""
 
-from gate.engine.gating import Runner, decide
+from gate.engine.gating import RunnerStatus, decide
 from gate.engine.policy import Policy
 from gate.engine.records import Gap, Result, TestedDevice
 from gate.engine.records.changes import Change, Comparison
@@ -23,7 +23,7 @@ def compared(outcomes=None, *, commit=COMMIT, base="b" * 40, changes=(), gaps=()
 def decided(runs, owed=(), required=(), *, wanted=(), problems=(), **options):
     """As if every run and job were an optional runner's."""
     policy = Policy(required=list(required), wanted=list(wanted), problems=list(problems))
-    return decide(COMMIT, policy, [Runner("", "optional", runs, owed)], **options)
+    return decide(COMMIT, policy, [RunnerStatus("", "optional", runs, owed)], **options)
 
 
 def broken(**fields):

@@ -7,7 +7,7 @@ from gate.engine.errors import UsageError
 from gate.github.checks import Check
 from gate.github.client import GitHub
 from gate.github.credentials import ActionsToken, PersonalToken, from_environment
-from gate.github.errors import NotFound, RateLimited, Refused, Transient
+from gate.github.errors import GitHubRefused, NotFound, RateLimited, Transient
 from gate.github.items import COMMENT_MARKER, Comment, PullRequest, Repository
 from tests.github import schemas
 from tests.github.fake import LOGINS, MODES, TOKENS
@@ -121,7 +121,7 @@ def test_a_workflow_that_may_not_set_statuses_is_told_how_and_leaves_no_stale_pa
         leave_a_workflows_check_run(github, commit, earlier)
     github.fail(refused, 403, message="Resource not accessible by integration")
 
-    with pytest.raises(Refused, match=r"`statuses: write`.*`gate init`"):
+    with pytest.raises(GitHubRefused, match=r"`statuses: write`.*`gate init`"):
         client_of(github, "actions").set_check(NAME, commit, Check(state, "title", "summary"))
 
     assert hosted.verdict(commit) == left
@@ -202,14 +202,14 @@ def test_an_installation_token_is_reused_and_renewed(github, hosted):
 
 
 def test_an_app_that_is_not_installed_does_not_read_as_a_missing_file(github, hosted):
-    with pytest.raises(Refused, match="installed on team/other"):
+    with pytest.raises(GitHubRefused, match="installed on team/other"):
         client_of(github).file("team/other", "gate.toml", hosted.resolve("main"))
 
 
 def test_each_failure_has_its_type(github, hosted):
     def error(status, **options):
         github.fail("repos/get", status, **options)
-        with pytest.raises((RateLimited, Refused, Transient)) as raised:
+        with pytest.raises((RateLimited, GitHubRefused, Transient)) as raised:
             client_of(github, "personal").repository(NAME)
         assert TOKENS["personal"] not in str(raised.value)
         return raised.value
@@ -218,7 +218,12 @@ def test_each_failure_has_its_type(github, hosted):
     assert error(429, headers={"retry-after": 7}).retry_after_s == 7
     assert 800 < error(403, headers=spent).retry_after_s <= 900
     assert error(403, message="You have exceeded a secondary rate limit").retry_after_s == 60
-    assert [type(error(status)) for status in (403, 401, 404, 503)] == [Refused, Refused, NotFound, Transient]
+    assert [type(error(status)) for status in (403, 401, 404, 503)] == [
+        GitHubRefused,
+        GitHubRefused,
+        NotFound,
+        Transient,
+    ]
 
 
 def test_credentials_come_from_the_environment(github, tmp_path):

@@ -4,14 +4,14 @@ import pytest
 
 from gate.engine.devices import UNIDENTIFIED
 from gate.engine.errors import UsageError
-from gate.engine.gating import Owed
-from gate.engine.policy import Required
+from gate.engine.gating import PendingJob
+from gate.engine.policy import CardRequirement
 from gate.engine.records import Untested
 from gate.runners.config import parse_config
 from tests.github.runs import beside, broken, cell, change, compared, decided, slowed
 from tests.records import on, run_of
 
-TURING = Required(card="2080 ti")
+TURING = CardRequirement(card="2080 ti")
 CPU = {"kind": "cpu", "backend": "cpu"}
 
 
@@ -20,7 +20,7 @@ def state(runs, owed=(), required=(TURING,), **options):
 
 
 def job(how, card="RTX 2080 Ti"):
-    return Owed(how, [on(card)[0].stack])
+    return PendingJob(how, [on(card)[0].stack])
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_an_error_on_the_required_cards_other_backend_blocks_unless_a_backend_is
     run = beside(compared(), "error", "RTX 2080 Ti", backend="cuda")
 
     assert state([run]) == "no_answer"
-    assert state([run], required=[Required(card="RTX 2080 Ti", backend="vulkan")]) == "success"
+    assert state([run], required=[CardRequirement(card="RTX 2080 Ti", backend="vulkan")]) == "success"
 
 
 @pytest.mark.parametrize("bad", [broken(), slowed(), broken(selection="matmul"), run_of({"matmul": "flaky"})])

@@ -8,10 +8,10 @@ from typer.testing import CliRunner
 
 from gate.cli import app
 from gate.engine.acceptance import accepting
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.engine.words import PLACEHOLDER
 from gate.github.actions import keeping, workflow
-from gate.github.actions.keeping import Kept, Shelf
-from gate.starter import PLACEHOLDER
+from gate.github.actions.keeping import GitRefRunStore, StoredRun
 from tests.github.fake import LOGINS, MODES
 from tests.github.rendering import Rendered
 from tests.github.runs import broken, compared, slowed
@@ -79,7 +79,7 @@ def test_runs_against_an_earlier_base_are_not_published(gate, hosted, project, h
     base = planned(gate, event)["base"]
     hosted.edit(1, base="main")
 
-    with pytest.raises(Outage, match="base has changed"):
+    with pytest.raises(InfrastructureError, match="base has changed"):
         gate("publish", event, compared(commit=top), options=["--base", base])
 
     assert (
@@ -280,15 +280,15 @@ def test_nothing_passes_when_the_runs_cannot_be_kept(gate, hosted, head, opened)
 
 
 def test_a_shelf_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp_path, monkeypatch):
-    shelf, replace = Shelf(tmp_path / "clone", "refs/gate/main"), Shelf._replace
-    rare, *runs = (Kept(run, "7") for run in (compared(card="V100"), compared(), compared(), compared()))
+    shelf, replace = GitRefRunStore(tmp_path / "clone", "refs/gate/main"), GitRefRunStore._replace
+    rare, *runs = (StoredRun(run, "7") for run in (compared(card="V100"), compared(), compared(), compared()))
 
     def overtaken(*arguments):
-        monkeypatch.setattr(Shelf, "_replace", replace)
+        monkeypatch.setattr(GitRefRunStore, "_replace", replace)
         shelf.add([rare])
         replace(*arguments)
 
-    monkeypatch.setattr(Shelf, "_replace", overtaken)
+    monkeypatch.setattr(GitRefRunStore, "_replace", overtaken)
     monkeypatch.setattr(keeping, "KEPT_PER_STACK", 1)
     for one in (*runs, runs[-1]):
         shelf.add([one])
@@ -306,7 +306,7 @@ def test_it_waits_for_github_within_a_bound(gate, github, hosted, head, opened, 
     assert (pauses, len(hosted.statuses), len(hosted.comments)) == ([30, 1, 1], 1, 1)
 
     github.fail("repos/create-commit-status", 429, headers={"retry-after": 3600})
-    with pytest.raises(Outage, match="limit of --wait"):
+    with pytest.raises(InfrastructureError, match="limit of --wait"):
         gate("publish", opened, broken(commit=head), GITHUB_STEP_SUMMARY=str(tmp_path / "summary"))
     assert "Failed" in (tmp_path / "summary").read_text() and len(pauses) == 3
 

@@ -3,12 +3,13 @@ import pytest
 from gate.checks.commands import lines
 from gate.engine.bisection.answers import CommitBisection, Suspect
 from gate.engine.cases import Case
-from gate.engine.gating import Owed
-from gate.engine.policy import Required
+from gate.engine.gating import PendingJob
+from gate.engine.policy import CardRequirement
 from gate.engine.records import Failure
 from gate.engine.records.changes import Resources
 from gate.engine.records.timings import Ratio, Sweep
-from gate.reports.pull_request import Links, report
+from gate.reports.pull_request import report
+from gate.reports.pull_request_findings import Links
 from tests.github.rendering import Rendered
 from tests.github.runs import COMMIT, broken, cell, change, compared, decided, slowed
 from tests.records import on
@@ -61,8 +62,11 @@ def mixed(name="gemm", **fields):
 
 
 def test_the_matrix_and_the_cards_that_are_missing():
-    owed = [Owed("running", [on("A100 PCIe", backend="cuda")[0].stack]), Owed("offline", [on("T4")[0].stack])]
-    required = [Required(card="V100"), Required(card="RTX 2080 Ti")]
+    owed = [
+        PendingJob("running", [on("A100 PCIe", backend="cuda")[0].stack]),
+        PendingJob("offline", [on("T4")[0].stack]),
+    ]
+    required = [CardRequirement(card="V100"), CardRequirement(card="RTX 2080 Ti")]
 
     said = words([broken(), compared(driver="535.1")], owed, required, wanted=["RX 7900 XTX", "T4"])
 
@@ -125,8 +129,8 @@ def everywhere(text):
     devices = on(text, driver=text, backend=text)
     failed = compared({text: "fail"}, changes=changes, devices=devices, gaps=[text])
     runs = [with_case(failed, reason=f"{text} x\n{text}", diagnosis=text), mixed(text)]
-    owed = [Owed("given_up", name=text, reason=text)]
-    return words(runs, owed, [Required(card=f"V100 {text}")], wanted=[f"A100 {text}"], notes=[text])
+    owed = [PendingJob("given_up", name=text, reason=text)]
+    return words(runs, owed, [CardRequirement(card=f"V100 {text}")], wanted=[f"A100 {text}"], notes=[text])
 
 
 @pytest.mark.parametrize("text", HOSTILE, ids=["pipes", "lines", "html", "links", "marks"])

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gate.starter import PLACEHOLDER
+from gate.engine.words import PLACEHOLDER
 from gate.starter.writing import RUNNER_FILE, WORKFLOW_FILE, write_starter
 from tests import rigs
 from tests.github.hosted import Delivery

@@ -2,14 +2,14 @@
 
 import pytest
 
-from gate.engine.records import Declared, Gap, Result, Untested
+from gate.engine.records import DeclaredPart, Gap, Result, Untested
 from gate.engine.records.changes import Comparison
 from gate.engine.words import PLACEHOLDER
 from tests.records import on, run_of, timing
 
 TURING, AMPERE, NOWHERE = "RTX 2080 Ti", "RTX 3090", "unidentified device"
-KERNELS = Declared(kind="kernels", backend="vulkan")
-UNIT = Declared(kind="test", name="unit", backend="vulkan")
+KERNELS = DeclaredPart(kind="kernels", backend="vulkan")
+UNIT = DeclaredPart(kind="test", name="unit", backend="vulkan")
 
 
 def kernel(outcome="pass", *, card=TURING, name="gemm", backend="vulkan"):
@@ -43,7 +43,7 @@ NOT_TIMED = Comparison(base_commit="0" * 40, gaps=[Gap(kind="timings_discarded",
 RUNS = {
     "everything ran": (run(kernel(), command(), declared=[KERNELS, UNIT]), "pass"),
     "another backend is absent": (
-        run(kernel(), declared=[Declared(kind="kernels", backend="cuda")], untested=missing("cuda")),
+        run(kernel(), declared=[DeclaredPart(kind="kernels", backend="cuda")], untested=missing("cuda")),
         "pass",
     ),
     "another backend is broken": (run(kernel(), untested=missing("cuda", required=True)), "pass"),
@@ -52,7 +52,7 @@ RUNS = {
     "the timings were discarded": (run(kernel(), comparison=NOT_TIMED), "pass"),
     "the placeholder is still there": (run(kernel(), kernel(name=PLACEHOLDER)), "pass"),
     "a command that names no backend ran elsewhere": (
-        run(kernel(), command(backend="cuda"), declared=[Declared(kind="test", name="unit")]),
+        run(kernel(), command(backend="cuda"), declared=[DeclaredPart(kind="test", name="unit")]),
         "pass",
     ),
     "nothing is supported": (
@@ -63,7 +63,7 @@ RUNS = {
     "a partial import": (run(command(), partial=True, source="reported"), "partial"),
     "the command was left out": (run(kernel(), declared=[KERNELS, UNIT]), "partial"),
     "a command that names no backend was left out": (
-        run(kernel(), declared=[Declared(kind="test", name="unit")]),
+        run(kernel(), declared=[DeclaredPart(kind="test", name="unit")]),
         "partial",
     ),
     "the command ran on another card": (

@@ -1,6 +1,7 @@
 import pytest
 
-from gate.runners.importing import Given, read_file
+from gate.runners.importing.claims import ImportOptions
+from gate.runners.importing.files import read_file
 from tests import rigs
 
 DATA = rigs.REPOSITORY / "tests/data"
@@ -23,6 +24,6 @@ def read(tmp_path, monkeypatch):
     def runs_in(content, root=tmp_path, **given):
         path = tmp_path / "input"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(path, Given(**given), root)
+        return read_file(path, ImportOptions(**given), root)
 
     return runs_in

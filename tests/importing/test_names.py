@@ -1,6 +1,6 @@
 import pytest
 
-from gate.engine import cards, drivers
+from gate.engine import architectures, cards, drivers
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,10 @@ from gate.engine import cards, drivers
     ],
 )
 def test_a_name_implies_an_architecture_only_where_it_is_certain(spelling, architecture, generation):
-    assert (cards.architecture(spelling), cards.generation(architecture)) == (architecture, generation)
+    assert (cards.architecture(spelling), architectures.generation(architecture)) == (
+        architecture,
+        generation,
+    )
 
 
 @pytest.mark.parametrize(

@@ -248,7 +248,7 @@ def test_a_run_file_that_breaks_off_is_refused(read):
 
 
 def test_a_file_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(files, "LARGEST_BYTES", 1 << 20)
+    monkeypatch.setattr(files, "MAX_BYTES", 1 << 20)
 
     with pytest.raises(UsageError, match="larger than 1 MiB"):
         read(" " * (1 + (1 << 20)))

@@ -2,7 +2,10 @@ import json
 
 import pytest
 
-from gate.runners.timing.formats import READERS, Unreadable, read_regex, to_common
+from gate.runners.timing.formats import READERS
+from gate.runners.timing.formats.lines import read_regex
+from gate.runners.timing.formats.readings import Unreadable
+from gate.runners.timing.formats.units import to_common
 from tests.importing.conftest import output
 
 llama, google, jsonl = (READERS[name] for name in ("llama-bench", "google-benchmark", "jsonl"))

@@ -2,11 +2,11 @@ import sys
 
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
-from gate.engine.problems import Problems
+from gate.engine.problems import VectorFactory
 from gate.engine.profiles import SMOKE
 from gate.runners.jobs import Job
 from gate.runners.planning import plan_suite
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 from gate.runners.remote import Limits
 from tests import rigs
@@ -34,12 +34,12 @@ def test_a_wrong_kernel_gets_no_figure(project, monkeypatch):
     monkeypatch.setattr(kernel_speed, "EFFORT", {"warm_up_s": 0.001, "sample_s": 0.001})
     suite = str(project.write("gate_suite.py", SUITE))
     job = Job(project=Project.containing(project.root), suite=suite, profile=SMOKE, limits=Limits())
-    planned = plan_suite(job, suite, Workplace(project.root))
+    planned = plan_suite(job, suite, WorkerContext(project.root))
     case = Case("matmul", "F32", {"rows": 8, "cols": 8192, "batch": 1})
 
     try:
-        problems = Problems(Catalog(), case.op, case.type)
-        right, wrong = (kernel_speed.measure(test, problems, case) for test in planned.tests)
+        vectors = VectorFactory(Catalog(), case.op, case.type)
+        right, wrong = (kernel_speed.measure(test, vectors, case) for test in planned.tests)
     finally:
         planned.backends[0].finish()
 

@@ -20,7 +20,7 @@ PAGES = [
     f"{OURS}/runs/{quote(HOSTILE_RUN, safe='')}/failures/0",
     "/nowhere",
 ]
-LEAST_CONTRAST = 4.5  # WCAG 2, level AA
+MIN_CONTRAST = 4.5  # WCAG 2, level AA
 
 # The contrast of each text with what lies behind it, and how light the page is.
 MEASURE = """() => {
@@ -77,7 +77,7 @@ def test_every_page_is_readable_and_keeps_to_its_origin(tab, origin):
             tab.emulate_media(color_scheme=scheme)
             paper, contrasts = tab.evaluate(MEASURE)
             assert (paper > 0.5) == (scheme == "light"), path
-            assert min(contrasts)[0] >= LEAST_CONTRAST, (path, scheme, min(contrasts))
+            assert min(contrasts)[0] >= MIN_CONTRAST, (path, scheme, min(contrasts))
 
     assert len(requests) == len(PAGES) and all(url.startswith(f"{origin}/") for url in requests)
     assert [one for one in complaints if "status of 404" not in str(one)] == []

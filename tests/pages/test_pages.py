@@ -236,7 +236,7 @@ def test_an_acceptance_shows_on_the_commit_and_on_its_run(blank):
 
     with blank.service.database.writing() as connection:
         pulls.record(
-            connection, PUBLIC, 27, pulls.Given(1, 0, "ada", "accept", PR_HEAD, "", "ada accepted it")
+            connection, PUBLIC, 27, pulls.CommandRow(1, 0, "ada", "accept", PR_HEAD, "", "ada accepted it")
         )
 
     assert before == ["red", "red"]

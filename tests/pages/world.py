@@ -10,14 +10,14 @@ from gate.db.connection import Database, database_url
 from gate.db.service import jobs, offers, repositories, tables, targets, tokens
 from gate.db.service.sql import Now
 from gate.engine.cases import Case
-from gate.engine.leases import Offer, Order, Slot
+from gate.engine.leases import JobSpec, Offer, Slot
 from gate.engine.records import Failure, Result
 from gate.engine.records.changes import Change, Comparison
 from gate.engine.records.timings import Sweep
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 from gate.service.app import create_app
 from gate.service.context import Service
-from gate.service.settings import Settings
+from gate.service.settings import ServerSettings
 from tests.records import on, run_of, timing
 
 PUBLIC, PRIVATE = "team/kernels", "hush/secret"
@@ -46,7 +46,8 @@ class World:
 
 def empty(url, **settings):
     service = Service.open(
-        Settings(repositories=(PUBLIC, PRIVATE), **settings), Database(database_url(str(url)), pooled=True)
+        ServerSettings(repositories=(PUBLIC, PRIVATE), **settings),
+        Database(database_url(str(url)), pooled=True),
     )
     with service.database.writing() as connection:
         repositories.describe(connection, PUBLIC, private=False, default_branch="main")
@@ -157,7 +158,9 @@ def pull(connection, repository, pr, head, *, fork=False):
 
 
 def job(connection, target, devices, *, kind="compare", **fields):
-    order = Order(kind=kind, repository=target.repository, head=target.head, base=target.base, pr=target.pr)
-    number = jobs.add(connection, order, Rig((devices[0].stack,)), target=target.number, queue_s=3600)
+    order = JobSpec(kind=kind, repository=target.repository, head=target.head, base=target.base, pr=target.pr)
+    number = jobs.add(
+        connection, order, HardwareConfig((devices[0].stack,)), target=target.number, queue_s=3600
+    )
     row = update(tables.jobs).where(tables.jobs.c.number == number)
     connection.execute(row.values(created_s=Now() - 300, **fields))

@@ -10,8 +10,8 @@ import gate
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
 from gate.engine.context import calling
-from gate.engine.errors import DeviceUnavailable, Outage, UsageError
-from gate.engine.problems import Problems
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
+from gate.engine.problems import VectorFactory
 from gate.engine.programs import Program
 from gate.engine.suite import collecting
 from gate.runners.backends import program as backend
@@ -36,7 +36,7 @@ def call_of(case, phases=None, **keywords):
         yield
         (phases if phases is not None else []).append("running")
 
-    frame = Problems(Catalog(), case.op, case.type).of(case).frame()
+    frame = VectorFactory(Catalog(), case.op, case.type).of(case).frame()
     return Call(declare(op=case.op, **keywords), case, frame.buffers, frame.data, compiling)
 
 
@@ -125,7 +125,7 @@ def test_a_declined_case_leaves_the_program_running(target, tmp_path):
 
 @pytest.mark.parametrize(("mode", "message"), [("error", "for a reason"), ("killed", "out of memory")])
 def test_the_machines_trouble_is_not_blamed_on_the_kernel(target, mode, message):
-    with opened(target(mode)) as executor, pytest.raises(Outage, match=message):
+    with opened(target(mode)) as executor, pytest.raises(InfrastructureError, match=message):
         executor.run(call_of(CASE))
 
 
@@ -200,7 +200,7 @@ def test_a_devices_name_outweighs_its_claim_to_be_a_gpu(target, name, kind):
     ],
 )
 def test_a_bad_greeting_is_an_outage_and_not_a_missing_device(target, tmp_path, arguments, message):
-    with pytest.raises(Outage) as outage:
+    with pytest.raises(InfrastructureError) as outage:
         backend.devices(target(*arguments))
 
     assert message in str(outage.value) and not isinstance(outage.value, DeviceUnavailable)
@@ -209,7 +209,7 @@ def test_a_bad_greeting_is_an_outage_and_not_a_missing_device(target, tmp_path, 
 
 @pytest.mark.parametrize("mode", ["silent", "greet_flood"])
 def test_a_greeting_has_a_time_limit(target, mode):
-    with pytest.raises(Outage, match=r"did not greet within 0\.3 s") as outage:
+    with pytest.raises(InfrastructureError, match=r"did not greet within 0\.3 s") as outage:
         backend.devices(target(mode, greeting_timeout_s=0.3))
 
     assert len(str(outage.value)) < 300

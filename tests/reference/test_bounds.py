@@ -17,7 +17,7 @@ F32, F16, INT8 = Precision(), Precision(("f16",)), Precision(("int8",))
 seeds = st.integers(0, 2**32 - 1)
 
 
-def problem(type, cols, profile, seed):
+def vector(type, cols, profile, seed):
     fmt, rng = gguf_format(type), np.random.default_rng(seed)
     packed = random_weights(fmt, 16, cols, profile, rng)
     return fmt, packed, fmt.decode(packed).astype(np.float32), activations(profile, 4, cols, rng)
@@ -29,7 +29,7 @@ def floats(*values):
 
 @given(st.sampled_from(GGUF_TYPES), st.sampled_from(["ordinary", "outliers", "exact"]), seeds)
 def test_matmul_accepts_any_order_of_summation(type, profile, seed):
-    fmt, packed, w, x = problem(type, 768, profile, seed)
+    fmt, packed, w, x = vector(type, 768, profile, seed)
     terms = x[:, None] * w
 
     allowed = matmul.matmul(fmt, packed, x, F32)
@@ -41,7 +41,7 @@ def test_matmul_accepts_any_order_of_summation(type, profile, seed):
 
 @given(st.sampled_from(["Q4_0", "Q4_1", "Q4_K", "Q6_K"]), seeds)
 def test_matmul_accepts_a_factored_offset_where_the_weight_is_zero(type, seed):
-    fmt, packed, w, x = problem(type, 256, "ordinary", seed)
+    fmt, packed, w, x = vector(type, 256, "ordinary", seed)
     offset = fmt.offsets(packed).astype(np.float32)
 
     assert matmul.matmul(fmt, packed, x, F32).contains(x @ (w - offset).T + x @ offset.T).all()
@@ -49,7 +49,7 @@ def test_matmul_accepts_a_factored_offset_where_the_weight_is_zero(type, seed):
 
 @given(st.sampled_from([F32, F16]), st.integers(0, 4095), seeds)
 def test_an_exact_case_shows_one_dropped_element_in_a_long_row(precision, column, seed):
-    fmt, packed, w, x = problem("Q4_0", 4096, "exact", seed)
+    fmt, packed, w, x = vector("Q4_0", 4096, "exact", seed)
     allowed = matmul.matmul(fmt, packed, x, precision)
     assert allowed.contains(x @ w.T).all()
 
@@ -72,7 +72,7 @@ def test_a_float16_operand_lies_between_exact_and_nearest(result, accepted):
 
 @given(st.sampled_from(["Q4_0", "Q5_K", "Q8_0", "F32"]), seeds)
 def test_float16_operands_pass_only_where_they_are_declared(type, seed):
-    fmt, packed, w, x = problem(type, 256, "ordinary", seed)
+    fmt, packed, w, x = vector(type, 256, "ordinary", seed)
     x[:, 4:] = 0
     result = to_f16(x) @ to_f16(w).T
 
@@ -82,7 +82,7 @@ def test_float16_operands_pass_only_where_they_are_declared(type, seed):
 
 @given(st.sampled_from([32, 256]), st.sampled_from(["ordinary", "outliers"]), seeds)
 def test_int8_accepts_blocks_of_any_size_with_float16_scales_and_sums(block, profile, seed):
-    fmt, packed, w, x = problem("Q4_1", 512, profile, seed)
+    fmt, packed, w, x = vector("Q4_1", 512, profile, seed)
     offset = fmt.offsets(packed).astype(np.float32)
     blocks = x.reshape(4, -1, block)
     step = np.abs(blocks).max(axis=2, keepdims=True) / 127
@@ -104,7 +104,7 @@ def test_a_tensor_core_may_cut_a_product_of_subnormals_where_it_would_cut_one_of
 
 
 def test_a_block_sum_past_float16_is_a_fault_for_int8_and_out_of_range_for_q8_1():
-    fmt, packed, _, _ = problem("Q4_1", 32, "ordinary", 0)
+    fmt, packed, _, _ = vector("Q4_1", 32, "ordinary", 0)
     x = np.full((1, 32), 2048, np.float32)
 
     assert not matmul.matmul(fmt, packed, x, INT8).contains(np.float32(np.inf)).any()
@@ -112,7 +112,7 @@ def test_a_block_sum_past_float16_is_a_fault_for_int8_and_out_of_range_for_q8_1(
 
 
 def test_a_long_float16_sum_of_ordinary_values_judges_nothing():
-    fmt, packed, _, x = problem("Q4_0", 4096, "ordinary", 0)
+    fmt, packed, _, x = vector("Q4_0", 4096, "ordinary", 0)
 
     assert matmul.matmul(fmt, packed, x, Precision(accumulate="f16")).sharpness == 0
 

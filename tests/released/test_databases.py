@@ -7,7 +7,7 @@ from sqlalchemy import update
 from gate.db import comparisons, queries, runs
 from gate.db.connection import Database, database_url
 from gate.db.tables import REVISION
-from gate.engine.history.standings import standings
+from gate.engine.history.standings import statuses
 from tests.released import stored
 
 DERIVED = {"alembic_version", "entries", "facts"}
@@ -80,10 +80,10 @@ def test_the_index_is_derived_anew_from_the_runs(old_database):
             connection.execute(update(table).where(table.c.id == run["id"]).values(record=record))
 
     with queries.history(migrated(old_database)) as history:
-        statuses = {row.status for row in standings(history)}
+        shown = {row.status for row in statuses(history)}
 
-    assert "partial" in statuses
-    assert "pass" not in statuses
+    assert "partial" in shown
+    assert "pass" not in shown
 
 
 def test_importing_the_same_run_files_again_changes_nothing(old_database, clone):

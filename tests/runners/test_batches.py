@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from gate.engine.attempts import Subject
+from gate.engine.attempts import KernelUnderTest
 from gate.engine.batches import announced
 from gate.engine.cases import Case
 from gate.engine.catalog import Catalog
-from gate.engine.errors import Outage
-from gate.engine.problems import Problems, Series
+from gate.engine.errors import InfrastructureError
+from gate.engine.problems import VectorFactory, VectorSeries
 from gate.runners import remote
 from gate.runners.backends.cpu import devices
 from gate.runners.discovery import read_suite
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from tests.inprocess import subject_of
 
 SUITE = """
@@ -34,7 +34,7 @@ def by_width(case, x, out):
         raise ValueError("thirteen")
     out[:] = x / (1 + np.exp(-x)) + (case.cols == 14)
 """
-PROBLEMS = Problems(Catalog(), "silu", "F32")
+PROBLEMS = VectorFactory(Catalog(), "silu", "F32")
 
 
 def of_width(*widths):
@@ -44,24 +44,24 @@ def of_width(*widths):
 @pytest.fixture
 def subject(project, monkeypatch):
     monkeypatch.setenv("GATE_LOCK_DIR", project.env["GATE_LOCK_DIR"])
-    suite, workplace = str(project.write("gate_suite.py", SUITE)), Workplace(project.root)
-    (kernel,) = read_suite(suite, workplace).kernels
-    backend = remote.RemoteBackend(devices()[0], kernel.route, suite, workplace, remote.Limits())
-    yield Subject(kernel, backend, PROBLEMS, timeout_s=20)
+    suite, context = str(project.write("gate_suite.py", SUITE)), WorkerContext(project.root)
+    (kernel,) = read_suite(suite, context).kernels
+    backend = remote.WorkerBackend(devices()[0], kernel.route, suite, context, remote.Limits())
+    yield KernelUnderTest(kernel, backend, PROBLEMS, timeout_s=20)
     backend.finish()
 
 
-def kinds(subject, problems):
-    return [finding and finding.kind for finding in map(subject.attempt, problems)]
+def kinds(subject, vectors):
+    return [finding and finding.kind for finding in map(subject.attempt, vectors)]
 
 
 def test_each_fault_in_a_batch_falls_on_its_own_case_and_no_case_runs_twice(subject, project):
     widths = []
     for faulty, kind in {10: "unsupported", 11: "crash", 13: "crash", 14: "wrong_value"}.items():
-        problems = of_width(1, 2, faulty, 3, 4)
-        subject.expect(problems)
+        vectors = of_width(1, 2, faulty, 3, 4)
+        subject.expect(vectors)
 
-        assert kinds(subject, problems) == [None, None, kind, None, None]
+        assert kinds(subject, vectors) == [None, None, kind, None, None]
         widths += [1, 2, faulty, 3, 4]
     assert (project.root / "calls").read_text().split() == list(map(str, widths))
 
@@ -76,14 +76,14 @@ def test_a_case_that_was_not_expected_gets_its_own_answer(subject, monkeypatch):
 
 def test_cases_before_a_broken_reference_are_still_tried():
     subject = subject_of(lambda case, x, out: np.copyto(out, x), "silu")
-    listed = [Series([problem]) for problem in of_width(*range(1, 10))]
+    listed = [VectorSeries([vector]) for vector in of_width(*range(1, 10))]
 
     def up_to(count):
         yield from listed[:count]
-        raise Outage("the reference failed")
+        raise InfrastructureError("the reference failed")
 
     for count in range(len(listed)):
         tried = []
-        with pytest.raises(Outage):
+        with pytest.raises(InfrastructureError):
             tried.extend(announced(subject, up_to(count)))
         assert tried == listed[:count]

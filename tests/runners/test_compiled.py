@@ -18,8 +18,8 @@ from gate.runners.backends.includes import Untraceable, fingerprint
 from gate.runners.backends.vulkan import shaders
 from gate.runners.discovery import read_suite
 from gate.runners.planning import Test
-from gate.runners.process import Workplace
-from gate.runners.remote import Limits, RemoteBackend
+from gate.runners.process import WorkerContext
+from gate.runners.remote import Limits, WorkerBackend
 from tests import rigs
 
 CUDA = '#include "inner/first.h"\nextern "C" __global__ void k(float* x) { x[0] = VALUE + EXTRA; }\n'
@@ -170,7 +170,7 @@ def test_a_file_saved_during_the_compile_is_not_kept(project):
 
 
 def test_the_entries_that_were_used_longest_ago_make_room(project, cache, monkeypatch):
-    monkeypatch.setattr(compiled, "LARGEST_BYTES", 250)
+    monkeypatch.setattr(compiled, "MAX_BYTES", 250)
     cache.mkdir(parents=True)
     for age, name in enumerate(["a" * 64, "b" * 64, "c" * 64, "notes.txt"]):
         (cache / name).write_bytes(bytes(100))
@@ -183,12 +183,12 @@ def test_the_entries_that_were_used_longest_ago_make_room(project, cache, monkey
 
 def test_spare_cores_compile_what_the_card_will_ask_for(project, cache, monkeypatch):
     project.copy_example("cuda")
-    suite, workplace = str(project.root / "gate_suite.py"), Workplace(project.root)
-    kernel = read_suite(suite, workplace).kernels[0]
+    suite, context = str(project.root / "gate_suite.py"), WorkerContext(project.root)
+    kernel = read_suite(suite, context).kernels[0]
     card = Device("cuda", 0, "absent", "gpu", 0, 0, architecture="sm_86")
-    test = Test(kernel, kernel.types[0], RemoteBackend(card, kernel.route, suite, workplace, Limits()))
+    test = Test(kernel, kernel.types[0], WorkerBackend(card, kernel.route, suite, context, Limits()))
 
-    precompiling.compile_all(deque([test]), Catalog(), suite, workplace)
+    precompiling.compile_all(deque([test]), Catalog(), suite, context)
 
     monkeypatch.setattr(nvrtc, "_compile", lambda *_: pytest.fail("it was compiled again"))
     assert nvrtc.compile_source(

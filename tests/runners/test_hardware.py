@@ -8,11 +8,13 @@ from gate.engine.declaration import Route
 from gate.engine.devices import Device
 from gate.engine.profiles import SMOKE
 from gate.runners import hardware, planning, stacks, unreached
-from gate.runners.discovery import BUNDLED, Probe
+from gate.runners.backends import identify
+from gate.runners.discovery import RouteDevices
 from gate.runners.jobs import Job
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 from gate.runners.remote import Limits
+from gate.runners.suites import BUNDLED
 
 AMDGPU_IDS = "744C,\tC8,\tAMD Radeon RX 7900 XTX\n744C,\tCC,\tAMD Radeon RX 7900 XT\n"
 PCI_IDS = "1002  AMD\n\t56a0  Other [Wrong]\n8086  Intel Corporation\n\t56a0  DG2 [Arc A770]\n"
@@ -50,7 +52,7 @@ def test_an_amd_card_is_told_from_its_sibling_by_revision(root):
     add_card(root, 129, "1002:744c", gfx=110000, unique_id="xtx")
     write(root, {"sys/module/amdgpu/version": "6.10.5"})
 
-    device = hardware.complete(reported("Radeon RX 7900 XTX", "ggml-hip"))
+    device = identify(reported("Radeon RX 7900 XTX", "ggml-hip"))
 
     assert (device.uuid, device.architecture, device.properties) == (
         "xtx",
@@ -64,7 +66,7 @@ def test_an_amd_card_is_told_from_its_sibling_by_revision(root):
 def test_an_ambiguous_name_is_settled_by_the_only_card(root, packed, target):
     add_card(root, 128, "1002:1586", gfx=packed)
 
-    device = hardware.complete(reported("AMD Radeon Graphics"))
+    device = identify(reported("AMD Radeon Graphics"))
 
     assert (device.architecture, device.properties["pci_id"], device.driver_version) == (
         target,
@@ -77,7 +79,7 @@ def test_an_ambiguous_name_is_never_guessed_between_two_cards(root):
     add_card(root, 128, "1002:164e", gfx=100306)
     add_card(root, 129, "1002:744c", gfx=110000, unique_id="xtx")
 
-    device = hardware.complete(reported("AMD Radeon Graphics"))
+    device = identify(reported("AMD Radeon Graphics"))
 
     assert (device.uuid, device.architecture, device.properties) == ("", "", {})
     assert device.driver_family == "amdgpu"
@@ -87,7 +89,7 @@ def test_identical_cards_give_an_architecture_and_no_uuid(root):
     for minor in (128, 129):
         add_card(root, minor, "1002:744c", gfx=110000, unique_id=minor)
 
-    device = hardware.complete(reported("AMD Radeon RX 7900 XTX"))
+    device = identify(reported("AMD Radeon RX 7900 XTX"))
 
     assert (device.uuid, device.architecture) == ("", "gfx1100")
 
@@ -95,14 +97,14 @@ def test_identical_cards_give_an_architecture_and_no_uuid(root):
 def test_a_card_that_is_not_installed_borrows_nothing(root):
     add_card(root, 128, "1002:744c", gfx=110000)
 
-    assert hardware.complete(reported("AMD Radeon RX 7900 XT")) == reported("AMD Radeon RX 7900 XT")
+    assert identify(reported("AMD Radeon RX 7900 XT")) == reported("AMD Radeon RX 7900 XT")
 
 
 def test_an_intel_card_is_named_from_the_pci_table(root):
     add_card(root, 128, "8086:56a0", driver="i915")
     add_card(root, 129, "8086:a780", driver="i915")
 
-    device = hardware.complete(reported("Intel(R) Arc(TM) A770 Graphics", "sycl"))
+    device = identify(reported("Intel(R) Arc(TM) A770 Graphics", "sycl"))
 
     assert (device.driver_family, device.properties) == ("i915", {"pci_id": "8086:56a0"})
 
@@ -125,14 +127,14 @@ def test_vulkan_has_its_own_drivers_version_and_never_the_kernels(root):
 def test_a_drivers_version_is_not_put_under_another_family(root):
     add_card(root, 128, "1002:744c")
 
-    assert hardware.complete(reported("Radeon RX 7900 XTX", driver_family="ROCm")).driver_version == ""
+    assert identify(reported("Radeon RX 7900 XTX", driver_family="ROCm")).driver_version == ""
 
 
 def test_software_and_cpu_devices_are_not_gpus(root):
     add_card(root, 128, "1002:744c", gfx=110000)
 
     assert hardware.complete(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), []).kind == "software"
-    processor = hardware.complete(reported("AMD Ryzen 9 7950X", "ggml-cpu"))
+    processor = identify(reported("AMD Ryzen 9 7950X", "ggml-cpu"))
     assert (processor.kind, processor.driver_family) == ("cpu", "")
 
 
@@ -160,12 +162,12 @@ def test_a_software_device_does_not_answer_for_a_card_that_vulkan_misses(root, m
         monkeypatch.delenv(name, raising=False)
     add_card(root, 128, "1002:744c")
     found = [replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")]
-    monkeypatch.setattr(planning, "probe_all", lambda *_: [Probe(Route("vulkan"), found)])
+    monkeypatch.setattr(planning, "probe_all", lambda *_: [RouteDevices(Route("vulkan"), found)])
 
     def gaps(*backends, suite=BUNDLED):
         job = Job(project=Project.containing(tmp_path), suite=suite, profile=SMOKE, limits=Limits())
         job = replace(job, backends=backends, selection="vulkan and silu")
-        return planning.plan_suite(job, suite, Workplace(tmp_path)).untested
+        return planning.plan_suite(job, suite, WorkerContext(tmp_path)).untested
 
     (gap,) = gaps("vulkan")
     assert gap.required

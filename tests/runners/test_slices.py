@@ -8,19 +8,19 @@ import pytest
 
 import gate
 from gate.engine.catalog import Catalog
-from gate.engine.errors import Interrupted, Outage
-from gate.engine.problems import LocalSolver, Problems
+from gate.engine.errors import InfrastructureError, Interrupted
+from gate.engine.problems import LocalReferences, VectorFactory
 from gate.engine.profiles import SMOKE
 from gate.engine.search import plan
 from gate.engine.suite import collecting
 from gate.runners import slices
-from gate.runners.archive import Archive
+from gate.runners.archive import CaseStore
 from gate.runners.jobs import Job, Quiet
 from gate.runners.planning import Test
-from gate.runners.process import Workplace
+from gate.runners.process import WorkerContext
 from gate.runners.project import Project
 from gate.runners.remote import Limits
-from gate.runners.solvers import RemoteSolver
+from gate.runners.solvers import WorkerReferences
 from gate.runners.supervisor import Supervisor
 from tests.inprocess import InProcess
 
@@ -48,31 +48,31 @@ def supervise(tmp_path, monkeypatch):
         monkeypatch.setattr(slices, "spare_cores", lambda devices: helpers)
         job = Job(project=Project.containing(tmp_path), suite="", profile=profile, limits=Limits())
         observer = Quiet(pytest.fail)
-        archive = Archive(job.project, "", observer.warn)
-        return list(Supervisor(job, Catalog(), archive, observer, Workplace(tmp_path), None).run(tests))
+        archive = CaseStore(job.project, "", observer.warn)
+        return list(Supervisor(job, Catalog(), archive, observer, WorkerContext(tmp_path), None).run(tests))
 
     return run
 
 
 @pytest.fixture
 def solved_here(monkeypatch):
-    solved, solve = Counter(), LocalSolver.__call__
+    solved, solve = Counter(), LocalReferences.__call__
 
     def counting(self, case, precisions, inputs=None):
         solved.update((case, precision) for precision in precisions)
         return solve(self, case, precisions, inputs)
 
-    monkeypatch.setattr(LocalSolver, "__call__", counting)
+    monkeypatch.setattr(LocalReferences, "__call__", counting)
     return solved
 
 
 def test_helpers_give_the_same_cases_inputs_and_bounds_and_leave_nothing_to_compute(tmp_path, solved_here):
     tests = declare(product) + declare(product, operands="f16", accumulate="f16")
-    slicer = slices.Slicer(Catalog(), LONG, 5, None, Workplace(tmp_path))
+    slicer = slices.Slicer(Catalog(), LONG, 5, None, WorkerContext(tmp_path))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(slices, "spare_cores", lambda devices: 2)
         parts = list(slicer.slices(tests))
-    here, there = Problems(Catalog(), "matmul", "F32"), parts[0].group.problems
+    here, there = VectorFactory(Catalog(), "matmul", "F32"), parts[0].group.vectors
 
     assert [one for part in parts for one in part.planned] == plan(here.op, here.fmt, LONG, 5)
     assert [part.is_last for part in parts] == [False, True]
@@ -99,11 +99,11 @@ def test_each_kernel_meets_every_case_in_order_and_each_reference_is_computed_on
     monkeypatch.setattr(slices, "SLICE_BYTES", 2 << 20)
     seen = [[], []]
     tests = declare(*(lambda *given, own=own: (own.append(given[0].seed), product(*given)) for own in seen))
-    problems = Problems(Catalog(), "matmul", "F32")
+    vectors = VectorFactory(Catalog(), "matmul", "F32")
 
     results = supervise(tests, helpers=0, profile=SMOKE)
 
-    planned = plan(problems.op, problems.fmt, SMOKE, 0)
+    planned = plan(vectors.op, vectors.fmt, SMOKE, 0)
     assert [result.outcome for result in results] == ["pass", "pass"]
     assert seen[0] == seen[1]
     assert list(dict.fromkeys(seen[0])) == [one.case.seed for one in planned]
@@ -112,18 +112,18 @@ def test_each_kernel_meets_every_case_in_order_and_each_reference_is_computed_on
 
 @pytest.mark.parametrize("helper_works", [True, False])
 def test_a_fault_in_the_last_slice_alone_is_caught(supervise, monkeypatch, helper_works):
-    problems = Problems(Catalog(), "matmul", "F32")
-    last = plan(problems.op, problems.fmt, LONG, 0)[-1].case
+    vectors = VectorFactory(Catalog(), "matmul", "F32")
+    last = plan(vectors.op, vectors.fmt, LONG, 0)[-1].case
 
     def wrong_at_the_end(case, w, x, out):
         if case.seed != last.seed:
             product(case, w, x, out)
 
     def died(self):
-        raise Outage("no helper")
+        raise InfrastructureError("no helper")
 
     if not helper_works:
-        monkeypatch.setattr(RemoteSolver, "_ready", died)
+        monkeypatch.setattr(WorkerReferences, "_ready", died)
 
     good, bad = supervise(declare(product, wrong_at_the_end), helpers=1)
 

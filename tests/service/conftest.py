@@ -9,19 +9,20 @@ from sqlalchemy import update
 
 from gate.db.connection import Database, database_url
 from gate.db.service import jobs, tables, tokens
-from gate.engine.leases import Claim
+from gate.db.tables import metadata
+from gate.engine.leases import LeaseReply
 from gate.github.client import GitHub
 from gate.service.app import create_app
 from gate.service.background import Background
 from gate.service.context import Service
-from gate.service.settings import Settings
+from gate.service.settings import ServerSettings
 from tests import rigs
 from tests.conftest import Project
 from tests.github.fake import github  # noqa: F401 (a fixture)
 from tests.service.simulated import NAME, TURING, answer, offer_of
 
 SECRET = "of the webhook"
-SETTINGS = Settings(
+SETTINGS = ServerSettings(
     repositories=(NAME,), public_url="https://gate.test", webhook_secret=SECRET, poll_s=3600, write_gap_s=0
 )
 POLICY = f'[cards]\nrequired = ["{TURING}"]\n'
@@ -43,7 +44,9 @@ class Runner:
         assert reply.json()["leases"] == []
 
     def claim(self):
-        return next(iter(Claim.model_validate(self.post("runner/claim", self.offer).json()).leases), None)
+        return next(
+            iter(LeaseReply.model_validate(self.post("runner/claim", self.offer).json()).leases), None
+        )
 
     def beat(self, lease):
         return self.post(f"leases/{lease.id}/heartbeat")
@@ -135,7 +138,7 @@ class World:
 
     def move_times(self, seconds):
         with self.database.writing() as connection:
-            for table in tables.metadata.sorted_tables:
+            for table in metadata.sorted_tables:
                 times = {c.name: c - seconds for c in table.c if c.name.endswith("_s")}
                 if times:
                     connection.execute(update(table).values(times))
@@ -176,7 +179,7 @@ def database(request):
     """Empty. It is SQLite's, unless the test is marked with `on_postgresql`."""
     shared = request.getfixturevalue(getattr(request, "param", "sqlite"))
     with shared.writing() as connection:
-        for table in reversed(tables.metadata.sorted_tables):
+        for table in reversed(metadata.sorted_tables):
             connection.execute(table.delete())
     return shared
 

@@ -3,7 +3,7 @@
 import pytest
 
 from gate.checks import commands
-from gate.checks.commands import Bisection, Command
+from gate.checks.commands import BisectCommand, SlashCommand
 from gate.engine import rigs
 from gate.engine.bisection.answers import CommitBisection, Suspect
 from gate.engine.errors import UsageError
@@ -24,12 +24,15 @@ def culprit_of(order):
 @pytest.mark.parametrize(
     ("body", "expected"),
     [
-        (f"Thanks!\r\n/Gate  OK\u00a0{SHA.upper()} \r\n", [Command("ok", SHA)]),
-        (f'/gate accept {SHA} -k "matvec and Q4_0"', [Command("accept", SHA, "matvec and Q4_0")]),
-        ("/gate rerun `RTX 2080 Ti`\n/gate rerun", [Command("rerun", text=TURING), Command("rerun")]),
+        (f"Thanks!\r\n/Gate  OK\u00a0{SHA.upper()} \r\n", [SlashCommand("ok", SHA)]),
+        (f'/gate accept {SHA} -k "matvec and Q4_0"', [SlashCommand("accept", SHA, "matvec and Q4_0")]),
+        (
+            "/gate rerun `RTX 2080 Ti`\n/gate rerun",
+            [SlashCommand("rerun", text=TURING), SlashCommand("rerun")],
+        ),
         (
             "/gate bisect RTX 3090 \u2014good=v1.2 -k \u201ca or b\u201d",
-            [Command("bisect", bisection=Bisection(card=AMPERE, good="v1.2", selection="a or b"))],
+            [SlashCommand("bisect", bisection=BisectCommand(card=AMPERE, good="v1.2", selection="a or b"))],
         ),
         (f"Say /gate ok {SHA}\n> /gate rerun\n    /gate rerun\n/gateway", []),
         ("```\n/gate rerun\n```\n<!--\n/gate rerun\n-->", []),
@@ -63,7 +66,7 @@ def test_a_card_is_named_by_any_spelling_and_narrowed_by_its_driver():
         offer_of("V100 PCIe 32GB", driver="535.2"),
         offer_of(),
     ]
-    known = [rigs.Rig(tuple(offer.slots[0].stacks)) for offer in offers]
+    known = [rigs.HardwareConfig(tuple(offer.slots[0].stacks)) for offer in offers]
 
     assert rigs.named("tesla v100", known) == known[:2]
     assert rigs.named("V100 with 535", known) == known[1:2]

@@ -6,8 +6,8 @@ from sqlalchemy import func, select
 
 from gate.db import tables
 from gate.db.service import jobs, tokens
-from gate.engine.leases import Order
-from gate.engine.rigs import Rig
+from gate.engine.leases import JobSpec
+from gate.engine.rigs import HardwareConfig
 from gate.service import leasing
 from gate.service.context import Service
 from tests.service.conftest import SETTINGS, on_postgresql
@@ -24,8 +24,8 @@ def test_runners_that_claim_and_report_at_once_record_each_job_once(database):
             tokens.find(connection, tokens.create(connection, f"r{n}", "runner")) for n in range(RUNNERS)
         ]
         for n in range(JOBS):
-            order = Order(kind="run", repository=NAME, head=f"{n:040x}", event="main")
-            jobs.add(connection, order, Rig(tuple(offer.slots[0].stacks)), target=None, queue_s=60)
+            order = JobSpec(kind="run", repository=NAME, head=f"{n:040x}", event="main")
+            jobs.add(connection, order, HardwareConfig(tuple(offer.slots[0].stacks)), target=None, queue_s=60)
 
     def claim_all(token):
         batches = iter(lambda: leasing.claim(service, token, offer).leases, [])

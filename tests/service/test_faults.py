@@ -5,7 +5,7 @@ import time
 import pytest
 
 from gate.engine.leases import JobResult
-from gate.service.turn import TurnLost
+from gate.service.turn import LeadershipLost
 from tests.service.conftest import on_postgresql
 from tests.service.simulated import AMPERE, answer
 
@@ -169,5 +169,5 @@ def test_one_replica_talks_to_github_and_one_that_was_away_may_write_no_more(sta
     assert head[:7] in second.report(number)
     assert not first.background.step()
     for guard in (first.background.turn.posting, first.background.turn.writing):
-        with pytest.raises(TurnLost), guard():
+        with pytest.raises(LeadershipLost), guard():
             pass

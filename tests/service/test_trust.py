@@ -3,7 +3,7 @@
 import base64
 
 from gate.db.service import tokens
-from gate.engine.leases import LARGEST_CASE_BYTES, JobResult
+from gate.engine.leases import MAX_CASE_BYTES, JobResult
 from gate.engine.records.changes import Comparison
 from tests.records import on
 from tests.service.simulated import AMPERE, NAME, TURING, answer
@@ -117,7 +117,7 @@ def test_a_runner_reports_only_on_its_own_lease_and_only_what_was_ordered(world)
         "id must be": {"id": "x" * 65},
     }
     results = {why: answer(lease.order, runner.offer, **fields) for why, fields in wrong.items()}
-    large = base64.b64encode(bytes(LARGEST_CASE_BYTES + 1)).decode()
+    large = base64.b64encode(bytes(MAX_CASE_BYTES + 1)).decode()
     results["either a run"] = JobResult()
     results["base64"] = good.model_copy(update={"cases": {"a.npz": "?"}})
     results["larger than"] = good.model_copy(update={"cases": {"a.npz": large}})

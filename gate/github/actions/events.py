@@ -33,7 +33,7 @@ class Trigger:
 
 
 @dataclass(frozen=True)
-class Nothing:
+class NoWork:
     """The event asks for no work."""
 
     reason: str
@@ -54,7 +54,7 @@ class Event:
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read the event in GITHUB_EVENT_PATH: {error}") from None
 
-    def trigger(self, github: GitHub) -> Trigger | Nothing:
+    def trigger(self, github: GitHub) -> Trigger | NoWork:
         if self.name not in _READERS:
             raise UsageError(f"the event is {self.name!r}; gate works on {', '.join(_READERS)}")
         try:
@@ -77,7 +77,7 @@ def _pull_request(github: GitHub, repository: str, payload: Any) -> Trigger:
     return named(github, repository, payload["pull_request"]["head"]["sha"], payload["number"])
 
 
-def _workflow_run(github: GitHub, repository: str, payload: Any) -> Trigger | Nothing:
+def _workflow_run(github: GitHub, repository: str, payload: Any) -> Trigger | NoWork:
     """The event lists no pull request from a fork, so it is looked up by its branch."""
     run, default = payload["workflow_run"], payload["repository"]["default_branch"]
     commit, branch = run["head_sha"], run["head_branch"]
@@ -87,11 +87,11 @@ def _workflow_run(github: GitHub, repository: str, payload: Any) -> Trigger | No
     pulls = github.open_pull_requests(repository, head=f"{owner}:{branch}") if owner and branch else []
     pulls = [pull for pull in pulls or github.open_pull_requests(repository) if pull.head == commit]
     if not pulls:
-        return Nothing(f"{commit[:7]} is not the head of an open pull request")
+        return NoWork(f"{commit[:7]} is not the head of an open pull request")
     return of_pull(repository, min(pulls, key=lambda pull: (pull.base_branch != default, pull.fork)), commit)
 
 
-def _commands_in(comment: Comment) -> tuple[list[commands.Command], list[str]]:
+def _commands_in(comment: Comment) -> tuple[list[commands.SlashCommand], list[str]]:
     """Those that work with no server, and what is wrong with the others."""
     usable, flaws = [], []
     for line in () if comment.is_report else commands.lines(comment.body):
@@ -104,18 +104,18 @@ def _commands_in(comment: Comment) -> tuple[list[commands.Command], list[str]]:
     return usable, flaws
 
 
-def _issue_comment(github: GitHub, repository: str, payload: Any) -> Trigger | Nothing:
+def _issue_comment(github: GitHub, repository: str, payload: Any) -> Trigger | NoWork:
     comment, number = Comment.of(payload["comment"]), payload["issue"]["number"]
     usable, flaws = _commands_in(comment)
     if not (usable or flaws) or not payload["issue"].get("pull_request"):
-        return Nothing("the comment is not a command on a pull request")
+        return NoWork("the comment is not a command on a pull request")
     if not github.can_write(repository, comment.author):
-        return Nothing("the comment's author has no write access")
+        return NoWork("the comment's author has no write access")
     pull = github.pull_request(repository, number)
     if verbs := {command.verb for command in usable if command.commit == pull.head}:
         return replace(of_pull(repository, pull, pull.head), asked="ok" if "ok" in verbs else "accept")
     flaw = flaws[0] if flaws else "it names another commit"
-    return Nothing(f"that command did nothing: {flaw}. The newest commit here is {pull.head}", number)
+    return NoWork(f"that command did nothing: {flaw}. The newest commit here is {pull.head}", number)
 
 
 def _merge_group(github: GitHub, repository: str, payload: Any) -> Trigger:
@@ -127,9 +127,9 @@ def _merge_group(github: GitHub, repository: str, payload: Any) -> Trigger:
     return Trigger(CheckTarget(repository, "queue", group["head_sha"], branch, fork=fork), pulls)
 
 
-def _push(github: GitHub, repository: str, payload: Any) -> Trigger | Nothing:
+def _push(github: GitHub, repository: str, payload: Any) -> Trigger | NoWork:
     if payload.get("deleted") or not payload["ref"].startswith("refs/heads/"):
-        return Nothing("the push adds no commit to a branch")
+        return NoWork("the push adds no commit to a branch")
     branch = payload["ref"].removeprefix("refs/heads/")
     is_main = branch == payload["repository"]["default_branch"]
     target = CheckTarget(repository, "main" if is_main else "branch", payload["after"], branch)

@@ -16,7 +16,7 @@ from itertools import groupby
 from pathlib import Path
 
 from gate.checks.target import CheckTarget
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.records import Run
 
 KEPT_PER_STACK = 50
@@ -29,7 +29,7 @@ _IDENTITY = {
 
 
 @dataclass(frozen=True)
-class Kept:
+class StoredRun:
     run: Run
     workflow_run: str  # whose artifacts hold its saved cases
     runner: str = ""  # the key of its label
@@ -43,14 +43,14 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Shelf:
+class GitRefRunStore:
     """The runs of one pull request against one base branch, of the merge queue, or of one branch."""
 
     folder: Path  # a clone whose origin is the repository
     ref: str
 
     @classmethod
-    def of(cls, folder: Path, target: CheckTarget) -> "Shelf":
+    def of(cls, folder: Path, target: CheckTarget) -> "GitRefRunStore":
         if target.pr:
             return cls(folder, f"refs/gate/pr-{target.pr}-{key_of(target.branch)}")
         if target.event == "branch":
@@ -61,20 +61,22 @@ class Shelf:
         """The parts of each file's name."""
         return [name.split("-") for name in self._fetch()[1]]
 
-    def read(self, commit: str = "") -> list[Kept]:
+    def read(self, commit: str = "") -> list[StoredRun]:
         """The runs of one commit, or of all."""
         _, files = self._fetch()
         return [self._load(name, blob) for name, blob in files.items() if commit in ("", name.split("-")[2])]
 
-    def _load(self, name: str, blob: str) -> Kept:
+    def _load(self, name: str, blob: str) -> StoredRun:
         *_, workflow_run, rest = name.removesuffix(".json.gz").split("-")
         try:
             run = Run.model_validate_json(gzip.decompress(self._git("cat-file", "blob", blob)))
         except (EOFError, OSError, ValueError, zlib.error):
-            raise Outage(f"{name} in {self.ref} is not a run file that this gate can read") from None
-        return Kept(run, workflow_run, rest.rpartition(".")[0])
+            raise InfrastructureError(
+                f"{name} in {self.ref} is not a run file that this gate can read"
+            ) from None
+        return StoredRun(run, workflow_run, rest.rpartition(".")[0])
 
-    def add(self, runs: Sequence[Kept]) -> None:
+    def add(self, runs: Sequence[StoredRun]) -> None:
         """Another workflow may add to it meanwhile, so the push holds only if the ref has not moved."""
         blobs = {one.name: self._blob(one.run) for one in runs}
         for left in reversed(range(ATTEMPTS if blobs else 0)):
@@ -85,7 +87,7 @@ class Shelf:
                 if new:
                     self._replace(old, {name: files[name] for name in _newest(files)} | new)
                 return
-            except Outage:
+            except InfrastructureError:
                 if not left:
                     raise
 
@@ -117,38 +119,40 @@ class Shelf:
                 ["git", *arguments], cwd=self.folder, input=given, env=env, capture_output=True, timeout=600
             )
         except (OSError, subprocess.TimeoutExpired) as error:
-            raise Outage(f"git {arguments[0]} did not run to its end: {type(error).__name__}") from None
+            raise InfrastructureError(
+                f"git {arguments[0]} did not run to its end: {type(error).__name__}"
+            ) from None
         if done.returncode:
             said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-            raise Outage(f"git {arguments[0]} failed for {self.ref}: {said}")
+            raise InfrastructureError(f"git {arguments[0]} failed for {self.ref}: {said}")
         return done.stdout
 
 
-def keep(clone: Path, target: CheckTarget, runs: Sequence[Kept]) -> None:
+def keep(clone: Path, target: CheckTarget, runs: Sequence[StoredRun]) -> None:
     own = [one for one in runs if one.run.commit == target.commit]
     if target.pr:
         _failures(clone, target).add([one for one in own if one.run.failed])
-    Shelf.of(clone, target).add(own)
+    GitRefRunStore.of(clone, target).add(own)
 
 
-def kept(clone: Path, target: CheckTarget) -> list[Kept]:
+def kept(clone: Path, target: CheckTarget) -> list[StoredRun]:
     failures = _failures(clone, target).read() if target.pr else []
-    return [*failures, *Shelf.of(clone, target).read(target.commit)]
+    return [*failures, *GitRefRunStore.of(clone, target).read(target.commit)]
 
 
-def _failures(clone: Path, target: CheckTarget) -> Shelf:
+def _failures(clone: Path, target: CheckTarget) -> GitRefRunStore:
     """They are kept by commit too, so that opening another pull request for it does not erase them."""
-    return Shelf(clone, f"refs/gate/failed-{target.commit}-{key_of(target.branch)}")
+    return GitRefRunStore(clone, f"refs/gate/failed-{target.commit}-{key_of(target.branch)}")
 
 
 def newest_commit(clone: Path, target: CheckTarget) -> str | None:
     """The last commit of the target's branch that was tested."""
-    names = Shelf.of(clone, target).names()
+    names = GitRefRunStore.of(clone, target).names()
     return max(names, key=lambda parts: parts[1])[2] if names else None
 
 
-def calibrations(clone: Path) -> Shelf:
-    return Shelf(clone, "refs/gate/calibration")
+def calibrations(clone: Path) -> GitRefRunStore:
+    return GitRefRunStore(clone, "refs/gate/calibration")
 
 
 def margins(clone: Path) -> dict[str, dict[str, float]]:

@@ -10,33 +10,34 @@ from gate.checks import commands
 from gate.checks.evaluate import deciding, evaluate, gives_way, note_on_sharing
 from gate.checks.policy import policy_at
 from gate.checks.target import CheckTarget
-from gate.engine.errors import Outage
-from gate.engine.gating import Decision, Owed, Runner
+from gate.engine.errors import InfrastructureError
+from gate.engine.gating import Decision, PendingJob, RunnerStatus
 from gate.engine.policy import Policy
 from gate.engine.records import Gap
 from gate.github.actions import events, keeping
 from gate.github.actions.events import Trigger
-from gate.github.actions.keeping import Kept
-from gate.github.actions.run_files import Received, filed_under
+from gate.github.actions.keeping import StoredRun
+from gate.github.actions.run_files import ReceivedRuns, filed_under
 from gate.github.actions.runners import Labels, runners_of
-from gate.github.actions.workflow import Patience, Workflow
+from gate.github.actions.workflow import Retry, Workflow
 from gate.github.checks import Check
 from gate.github.client import GitHub
 from gate.github.items import PullRequest
-from gate.reports.pull_request import Links, Report, report
+from gate.reports.pull_request import CheckReport, report
+from gate.reports.pull_request_findings import Links
 
-MOST_ROUNDS = 3
+MAX_ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Statement:
+class CheckUpdate:
     decision: Decision  # that the check shows
-    check: Report
+    check: CheckReport
     comment: str
 
 
 @dataclass(frozen=True)
-class Terms:
+class PolicyAndGrants:
     """The base branch's policy, and what maintainers have said."""
 
     policy: Policy
@@ -51,7 +52,7 @@ class Publisher:
     workflow: Workflow
     trigger: Trigger
     policy_file: str
-    patiently: Patience
+    patiently: Retry
     labels: Labels
     clone: Path | None = None  # where the kept runs are reached, with --keep
     dry_run: bool = False
@@ -67,10 +68,10 @@ class Publisher:
         trigger = events.of_pull(self.target.repository, pull, pull.head)
         return replace(self, trigger=trigger, labels=replace(self.labels, after=None), notes=notes)
 
-    def terms(self) -> Terms:
+    def terms(self) -> PolicyAndGrants:
         return self.patiently(self._terms)
 
-    def _terms(self) -> Terms:
+    def _terms(self) -> PolicyAndGrants:
         """What was accepted of a pull request goes with it into the merge queue."""
         github, target = self.github, self.target
         tip = github.branch_tip(target.repository, target.branch) if target.is_change else ""
@@ -81,7 +82,7 @@ class Publisher:
             for grant in commands.grants(github.comments(target.repository, pull.number), can_write)
             if grant.commit == (pull.head if target.event == "queue" else target.commit)
         ]
-        return Terms(
+        return PolicyAndGrants(
             policy_at(github, target.repository, tip or target.commit, self.policy_file),
             tip,
             approved=not target.needs_approval or any(grant.verb == "ok" for grant in grants),
@@ -108,7 +109,9 @@ class Publisher:
         wanted = self.trigger.is_current
         if wanted and asked not in ("accept", "calibrate"):
             names = self.labels.every or [""]
-            waiting = [Runner(name, "optional", jobs=[Owed("waiting", name=name)]) for name in names]
+            waiting = [
+                RunnerStatus(name, "optional", jobs=[PendingJob("waiting", name=name)]) for name in names
+            ]
             self._say(self._evaluate(terms, waiting), terms, [])
         margins = keeping.margins(self.clone) if self.clone and target.is_change else {}
         return {
@@ -124,18 +127,18 @@ class Publisher:
             "margins": json.dumps(margins, separators=(",", ":")),
         }
 
-    def publish(self, received: Received) -> Statement | None:
+    def publish(self, received: ReceivedRuns) -> CheckUpdate | None:
         """None if an acceptance came before any run: the workflow that has the runs will honour it.
 
         Another workflow may be publishing too. Whichever writes last looks again, and so has the last word.
         """
         own = [
-            Kept(filed_under(run, self.target), self.workflow.run_id, keeping.key_of(runner))
+            StoredRun(filed_under(run, self.target), self.workflow.run_id, keeping.key_of(runner))
             for runner, runs in received.runs.items()
             for run in runs
         ]
         said, before = None, None
-        for _ in range(MOST_ROUNDS):
+        for _ in range(MAX_ROUNDS):
             terms = self.terms()
             kept = self._with_kept(own, add=terms.approved and not (said or self.dry_run))
             if self.trigger.asked == "accept" and not (kept or self._problems):
@@ -146,20 +149,20 @@ class Publisher:
             said, before = self._say(decision, terms, kept), words
         return said
 
-    def _with_kept(self, own: list[Kept], *, add: bool) -> list[Kept]:
+    def _with_kept(self, own: list[StoredRun], *, add: bool) -> list[StoredRun]:
         """An earlier run may have failed, so nothing passes unless the kept runs can be read."""
         earlier = []
         try:
             if self.clone and add:
                 keeping.keep(self.clone, self.target, own)
             earlier = keeping.kept(self.clone, self.target) if self.clone else []
-        except Outage as error:
+        except InfrastructureError as error:
             problem = Gap(kind="runs_not_kept", message=f"the runs could not be kept: {error}")
             self._problems = self._problems or [problem]
         merged = {(one.run.digest, one.runner): one for one in (*own, *earlier)}
         return [merged[key] for key in sorted(merged)]
 
-    def _evaluate(self, terms: Terms, runners: Sequence[Runner]) -> Decision:
+    def _evaluate(self, terms: PolicyAndGrants, runners: Sequence[RunnerStatus]) -> Decision:
         runs = (run for runner in runners for run in runner.runs if run.commit == self.target.commit)
         bases = {run.comparison.base_commit for run in runs if run.comparison and terms.base}
         return evaluate(
@@ -172,12 +175,12 @@ class Publisher:
             problems=self._problems,
         )
 
-    def _from_kept_runs(self) -> tuple[Decision, Report]:
+    def _from_kept_runs(self) -> tuple[Decision, CheckReport]:
         terms, kept = self.terms(), self._with_kept([], add=False)
-        decision = self._evaluate(terms, runners_of(self.labels, Received(), kept))
+        decision = self._evaluate(terms, runners_of(self.labels, ReceivedRuns(), kept))
         return decision, self._report(decision, terms, kept)
 
-    def _say(self, decision: Decision, terms: Terms, kept: Sequence[Kept]) -> Statement:
+    def _say(self, decision: Decision, terms: PolicyAndGrants, kept: Sequence[StoredRun]) -> CheckUpdate:
         """Post the verdict. The check is left to another pull request with this commit, if that is worse."""
         target, own = self.target, self._report(decision, terms, kept)
         if not (self.dry_run or self.notes):
@@ -190,7 +193,7 @@ class Publisher:
             verdicts |= {one.target: one._from_kept_runs() for one in others}
         decider = deciding({one: found.state for one, (found, _) in verdicts.items()})
         comment = self._report(decision, terms, kept, note_on_sharing(target, decider)).comment
-        said = Statement(*verdicts[decider], comment)
+        said = CheckUpdate(*verdicts[decider], comment)
         if not self.dry_run:
             self._post(said, check=not gives_way(target, decision.state, [one.target for one in rivals]))
         return said
@@ -211,8 +214,8 @@ class Publisher:
         return [self.about(pull) for pull in sharing if pull.number != target.pr]
 
     def _report(
-        self, decision: Decision, terms: Terms, kept: Sequence[Kept], more: Sequence[str] = ()
-    ) -> Report:
+        self, decision: Decision, terms: PolicyAndGrants, kept: Sequence[StoredRun], more: Sequence[str] = ()
+    ) -> CheckReport:
         accepted = (
             f"{grant.author} accepted {grant.expression or 'every slowdown and all lost coverage'}"
             for grant in terms.accepted
@@ -230,7 +233,7 @@ class Publisher:
     def _page(self) -> str:
         return self.workflow.page(self.target.repository, self.workflow.run_id)
 
-    def _post(self, said: Statement, *, check: bool) -> None:
+    def _post(self, said: CheckUpdate, *, check: bool) -> None:
         repository, commit, number = self.target.repository, self.target.commit, self.target.pr
         if check:
             shown = Check(said.decision.state, said.check.title, said.check.summary, details_url=self._page)

@@ -5,7 +5,7 @@ from functools import cache, partial
 from gate.checks.policy import policy_at
 from gate.github.actions import keeping
 from gate.github.actions.publishing import Publisher
-from gate.github.actions.run_files import Received
+from gate.github.actions.run_files import ReceivedRuns
 from gate.github.client import Growth
 from gate.github.errors import NotFound
 from gate.github.items import PullRequest
@@ -54,4 +54,4 @@ def recheck_pull_requests(push: Publisher) -> None:
                 f"The policy or the history of {target.branch} has changed since this commit was tested. "
                 f"To test it again, comment: /gate ok {pull.head}"
             )
-            push.about(pull, note).publish(Received())
+            push.about(pull, note).publish(ReceivedRuns())

@@ -8,29 +8,29 @@ from pathlib import Path
 from gate.checks.target import CheckTarget
 from gate.engine.acceptance import accepting
 from gate.engine.errors import UsageError
-from gate.engine.leases import LARGEST_RESULT_BYTES
+from gate.engine.leases import MAX_RESULT_BYTES
 from gate.engine.records import Run
 from gate.runners.importing.run_files import read_run_files
 from gate.runners.text import read_source
 from gate.runners.timing.formats.readings import Unreadable
 
-MOST_FILES = 1000
+MAX_FILES = 1000
 
 
 @dataclass(frozen=True)
-class Received:
+class ReceivedRuns:
     """By runner. A file that no listed label names stands for a runner of its own."""
 
     runs: dict[str, list[Run]] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # why its newest file holds no run
 
 
-def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> Received:
+def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> ReceivedRuns:
     """A runner's file is named LABEL.json or LABEL.ATTEMPT.json. A folder that is not there is empty."""
     files = {file: name for path in paths for file, name in _files(path)}
-    if len(files) > MOST_FILES:
-        raise UsageError(f"there are {len(files):,} run files, and the limit is {MOST_FILES:,}")
-    received = Received()
+    if len(files) > MAX_FILES:
+        raise UsageError(f"there are {len(files):,} run files, and the limit is {MAX_FILES:,}")
+    received = ReceivedRuns()
     owners: dict[str, str] = {}  # the label that first sent each run
     senders = {file: _sender(file, name, labels) for file, name in files.items()}
     for file, (runner, _) in sorted(senders.items(), key=lambda item: item[1]):
@@ -70,8 +70,8 @@ def _sender(file: Path, name: str, labels: Sequence[str]) -> tuple[str, int]:
 
 def _read(file: Path) -> list[Run]:
     try:
-        if file.stat().st_size > LARGEST_RESULT_BYTES or not file.is_file():
-            raise UsageError(f"it is not a file of at most {LARGEST_RESULT_BYTES >> 20} MiB")
+        if file.stat().st_size > MAX_RESULT_BYTES or not file.is_file():
+            raise UsageError(f"it is not a file of at most {MAX_RESULT_BYTES >> 20} MiB")
         return [Run.model_validate_json(run.model_dump_json()) for run in read_run_files(read_source(file))]
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror}") from None

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gate.engine.errors import UsageError, unknown
-from gate.engine.gating import Owed, Runner
-from gate.github.actions.keeping import Kept, key_of
-from gate.github.actions.run_files import Received
+from gate.engine.gating import PendingJob, RunnerStatus
+from gate.github.actions.keeping import StoredRun, key_of
+from gate.github.actions.run_files import ReceivedRuns
 
 
 @dataclass(frozen=True)
@@ -26,22 +26,22 @@ class Labels:
         return [*self.listed, *self.optional]
 
 
-def runners_of(labels: Labels, received: Received, kept: Sequence[Kept]) -> list[Runner]:
+def runners_of(labels: Labels, received: ReceivedRuns, kept: Sequence[StoredRun]) -> list[RunnerStatus]:
     """`kept` holds the runs just received too. Those of a runner that is no longer listed still count."""
     names = dict.fromkeys([*labels.every, *received.runs, *received.unreadable])
     runners = []
     for name in names:
         runs = [one.run for one in kept if one.runner == key_of(name)]
         if name in received.unreadable:
-            jobs = [Owed("unreadable", reason=received.unreadable[name], name=name)]
+            jobs = [PendingJob("unreadable", reason=received.unreadable[name], name=name)]
         else:
             jobs = [] if runs else [_silent(name, labels)]
-        runners.append(Runner(name, "optional" if name in labels.optional else "listed", runs, jobs))
+        runners.append(RunnerStatus(name, "optional" if name in labels.optional else "listed", runs, jobs))
     keys = set(map(key_of, names))
-    return [*runners, Runner("", "optional", [one.run for one in kept if one.runner not in keys])]
+    return [*runners, RunnerStatus("", "optional", [one.run for one in kept if one.runner not in keys])]
 
 
-def _silent(name: str, labels: Labels) -> Owed:
+def _silent(name: str, labels: Labels) -> PendingJob:
     if labels.after in (None, name):
-        return Owed("given_up", reason="no run file has come from it", name=name)
-    return Owed("offline" if name in labels.optional else "waiting", name=name)
+        return PendingJob("given_up", reason="no run file has come from it", name=name)
+    return PendingJob("offline" if name in labels.optional else "waiting", name=name)

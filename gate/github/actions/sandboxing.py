@@ -11,8 +11,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from gate.engine.errors import Outage, UsageError
-from gate.engine.leases import LARGEST_RESULT_BYTES
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.engine.leases import MAX_RESULT_BYTES
 from gate.runners import locks
 from gate.runners.agent import sandbox
 from gate.runners.agent.launch import job_environment
@@ -22,7 +22,7 @@ from gate.runners.project import STATE_FOLDER, Project
 
 SWITCH = "GATE_SANDBOX"  # the machine's owner sets it to "off" or "network"
 READ = "GATE_SANDBOX_READ"  # and this to more files and folders to show, separated as in PATH
-MOST_FILES = 200
+MAX_FILES = 200
 _BROUGHT_BACK = ("runs/*.json", "cases/*.npz")
 
 
@@ -47,8 +47,8 @@ def run_confined(project: Project, arguments: Sequence[str]) -> int:
     with scratch_for(top) as scratch:
         try:
             confinement.check(env)
-        except Outage as error:
-            raise Outage(
+        except InfrastructureError as error:
+            raise InfrastructureError(
                 f"{error}; a fork's code runs only in it, unless this machine sets {SWITCH}=off"
             ) from None
         copy = shutil.copytree(top, scratch.folder / "checkout", symlinks=True)
@@ -63,7 +63,7 @@ def run_confined(project: Project, arguments: Sequence[str]) -> int:
 
 def _stop(*_: object) -> None:
     """On the way out, the sandbox is killed and its folder deleted."""
-    raise Outage("the job was told to stop")
+    raise InfrastructureError("the job was told to stop")
 
 
 def _python_environment(runner: Path) -> list[str]:
@@ -105,11 +105,11 @@ def _runner_credentials(top: Path) -> Path:
 def _bring_back(source: Path, target: Path) -> None:
     """Plain files only: out here, a link could name any of the machine's."""
     for pattern in _BROUGHT_BACK:
-        for path in sorted(source.glob(pattern))[:MOST_FILES]:
+        for path in sorted(source.glob(pattern))[:MAX_FILES]:
             if (
                 os.path.realpath(path) == str(path)
                 and path.is_file()
-                and path.stat().st_size <= LARGEST_RESULT_BYTES
+                and path.stat().st_size <= MAX_RESULT_BYTES
             ):
                 (copy := target / path.relative_to(source)).parent.mkdir(exist_ok=True)
                 shutil.copyfile(path, copy)

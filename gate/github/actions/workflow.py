@@ -9,7 +9,7 @@ from pathlib import Path
 from time import sleep
 from typing import TypeVar
 
-from gate.engine.errors import Outage, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.github import limits
 from gate.github.client import GitHub
 from gate.github.credentials import from_environment
@@ -17,7 +17,7 @@ from gate.github.errors import RateLimited, Transient
 
 T = TypeVar("T")
 FIRST_PAUSE_S = 1.0
-MOST_TRIES = 8
+MAX_TRIES = 8
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Workflow:
                 with Path(path).open("a", encoding="utf-8") as file:
                     file.write(text)
             except OSError as error:
-                raise Outage(f"cannot write to {variable}: {error.strerror}") from None
+                raise InfrastructureError(f"cannot write to {variable}: {error.strerror}") from None
 
 
 def runner_labels(lists: Sequence[str]) -> list[str]:
@@ -66,20 +66,20 @@ def runner_labels(lists: Sequence[str]) -> list[str]:
     return labels
 
 
-class Patience:
+class Retry:
     """Waits for GitHub, up to a total. A wait that would pass it is not begun."""
 
     def __init__(self, total_s: float) -> None:
         self._left_s = total_s
 
     def __call__(self, action: Callable[[], T]) -> T:
-        for tries in range(MOST_TRIES - 1):
+        for tries in range(MAX_TRIES - 1):
             try:
                 return action()
             except (RateLimited, Transient) as error:
                 pause_s = max(FIRST_PAUSE_S * 2**tries, getattr(error, "retry_after_s", 0))
                 if pause_s > self._left_s:
-                    raise Outage(
+                    raise InfrastructureError(
                         f"{error}; waiting {pause_s:.0f} s more would pass the limit of --wait"
                     ) from None
                 print(f"gate: {error}; trying again in {pause_s:.0f} s", file=sys.stderr)

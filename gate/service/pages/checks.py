@@ -8,20 +8,20 @@ from gate.db.service import jobs, tables, targets
 from gate.db.service.targets import Target
 from gate.engine.acceptance import accepting
 from gate.engine.eligibility import WHY_EXCLUDED
-from gate.engine.gating import Decision, Standing, State
+from gate.engine.gating import CheckState, Decision, ObligationStatus
 from gate.engine.history.facts import shortened
 from gate.engine.records import FAILING, Run
 from gate.reports.documents import Section, Table
 from gate.reports.phrases import place
 from gate.reports.pull_request import report
 from gate.reports.pull_request_findings import blamed_tests
-from gate.service.pages.page import Tone, Verdict, filled
+from gate.service.pages.page import Badge, Tone, filled
 from gate.service.pages.runs import result_link, run_link
 from gate.service.planning import accepted
-from gate.service.settings import Settings
-from gate.service.situations import situation
+from gate.service.settings import ServerSettings
+from gate.service.situations import commit_status
 
-_TONES: dict[State, Tone] = {"success": "green", "failure": "red"}
+_TONES: dict[CheckState, Tone] = {"success": "green", "failure": "red"}
 _WORDS = {"passed": "pass", "failed": "fail", "given_up": "not tested", "missing": "not tested"}
 
 
@@ -37,8 +37,8 @@ def last_posted(target: Target) -> str:
     return words.get(state, state.replace("_", " "))
 
 
-def check(connection: Connection, settings: Settings, target: Target) -> tuple[Verdict, Section]:
-    found = situation(connection, settings, target)
+def check(connection: Connection, settings: ServerSettings, target: Target) -> tuple[Badge, Section]:
+    found = commit_status(connection, settings, target)
     decision = found.decision(connection)
     name = subject(target) + f" ({target.state})" * (target.state != "current")
     notes = [*found.notes, *(f"A run does not count: {WHY_EXCLUDED[why]}." for _, why in decision.excluded)]
@@ -62,12 +62,12 @@ def _tables(decision: Decision) -> Iterator[Table]:
     yield Table("Required cards", ["Card", "Status", "Run", "Why"], rows)
     rows = [[one.label, *_cells(one.standing)] for one in decision.unmet if one.kind in ("runner", "part")]
     yield Table("Also owed", ["What", "Status", "Run", "Why"], rows)
-    owed = ((stack, Standing(job.state, job.reason)) for job in decision.owed for stack in job.stacks)
+    owed = ((stack, ObligationStatus(job.state, job.reason)) for job in decision.owed for stack in job.stacks)
     rows = [[place(stack), stack.backend, *_cells(standing)] for stack, standing in (*decision.stacks, *owed)]
     yield Table("The verdict of each card", ["Card", "Backend", "Status", "Run", "Why"], rows)
 
 
-def _cells(standing: Standing) -> list[str]:
+def _cells(standing: ObligationStatus) -> list[str]:
     word, run = _WORDS.get(standing.status, standing.status.replace("_", " ")), standing.run
     return [word, run_link(run.id) if run else "", standing.reason]
 

@@ -11,18 +11,20 @@ from gate.reports import bisection
 from gate.reports.documents import Section, Table, one_line
 from gate.service.context import Service
 from gate.service.pages import checks, history, lookups, queue
-from gate.service.pages.page import Missing, Page, commit_link
+from gate.service.pages.page import Page, PageNotFound, commit_link
 
-SHORTEST_HASH = 4
-MOST_CHECKS = 10
+MIN_HASH = 4
+MAX_CHECKS = 10
 
 
 def commit_page(service: Service, repository: str, spelling: str) -> Page:
     start = one_line(spelling).lower()
     with service.database.reading() as connection:
         found = lookups.commits_like(connection, repository, start) if start else []
-    if not found or (len(start) < SHORTEST_HASH and start not in found):
-        raise Missing("Nothing is recorded for that commit. If it was pushed just now, try again shortly.")
+    if not found or (len(start) < MIN_HASH and start not in found):
+        raise PageNotFound(
+            "Nothing is recorded for that commit. If it was pushed just now, try again shortly."
+        )
     if all(map(found[-1].startswith, found)):
         return _page(service, repository, found[-1])
     if start in found:
@@ -34,8 +36,8 @@ def commit_page(service: Service, repository: str, spelling: str) -> Page:
 def _page(service: Service, repository: str, commit: str) -> Page:
     with service.database.reading() as connection:
         own = (tables.jobs.c.repository == repository, tables.jobs.c.head == commit)
-        work, now_s = jobs.where(connection, *own, most=queue.MOST_OPEN), now(connection)
-        owed = targets.at(connection, repository, commit)[-MOST_CHECKS:]
+        work, now_s = jobs.where(connection, *own, most=queue.MAX_OPEN), now(connection)
+        owed = targets.at(connection, repository, commit)[-MAX_CHECKS:]
         decided = [checks.check(connection, service.settings, target) for target in owed]
         listed = lookups.runs_at(connection, repository, commit)
     lists = [queue.job_table("Jobs", work, now_s)] * bool(work) + [
@@ -55,7 +57,7 @@ def _without_the_obvious(table: Table) -> Table:
     return table.without([n for n, column in enumerate(table.columns) if column in ("Repository", "Commit")])
 
 
-def _bisections(work: Sequence[jobs.Job]) -> Iterator[Section]:
+def _bisections(work: Sequence[jobs.JobRow]) -> Iterator[Section]:
     for job in (job for job in work if job.bisection):
         try:
             yield from bisection.document(CommitBisection.model_validate(job.bisection))

@@ -14,7 +14,7 @@ from gate.engine.history.timeline import Ancestry
 from gate.reports import card_report, matrix, phrases
 from gate.reports.documents import Link, Section, Table, one_line
 from gate.service.pages import lookups
-from gate.service.pages.page import Missing, Page, commit_link, minute
+from gate.service.pages.page import Page, PageNotFound, commit_link, minute
 from gate.service.pages.runs import run_link
 
 
@@ -44,7 +44,7 @@ def runs_table(title: str, repository: str, listed: Sequence[lookups.Listed]) ->
         for one in listed
     ]
     columns = ["Run", "Kind", "Commit", "Card", "Driver", "Backend", "Tests", "Started", "Source"]
-    cut = f" (the newest {lookups.MOST_RUNS})" * (len({one.run for one in listed}) == lookups.MOST_RUNS)
+    cut = f" (the newest {lookups.MAX_RUNS})" * (len({one.run for one in listed}) == lookups.MAX_RUNS)
     return Table(title + cut, columns, rows, "None yet.").trimmed()
 
 
@@ -56,7 +56,7 @@ def card_page(database: Database, repository: str, spelling: str) -> Page:
         places = {place: entries for place, entries in history.places.items() if place.card in chosen}
         reports = list(card_reports(replace(history, places=places)))
     if not reports:
-        raise Missing("Nothing is recorded for that card in this repository.")
+        raise PageNotFound("Nothing is recorded for that card in this repository.")
     title = phrases.card_label(reports[0].drivers[0]) if len(reports) == 1 else spelling
     sections = _with_failure_links(database, card_report.document(reports, _today()))
     return Page(

@@ -13,7 +13,7 @@ from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.history.facts import WRONG
 from gate.engine.records import Outcome, Result, Run, Stack
 
-MOST_RUNS, MOST_COMMITS = 500, 50
+MAX_RUNS, MAX_COMMITS = 500, 50
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[
     columns = (runs.c.id, runs.c.commit, runs.c.started_at, runs.c.record)
     query = select(*columns, stacks.c.record, run_devices.c.outcomes)
     query = query.select_from(runs.join(run_devices).join(stacks))
-    query = query.where(runs.c.number.in_(newest.order_by(*order).limit(MOST_RUNS)))
+    query = query.where(runs.c.number.in_(newest.order_by(*order).limit(MAX_RUNS)))
     rows = connection.execute(query.order_by(*order, run_devices.c.number))
     return [
         Listed(
@@ -71,7 +71,7 @@ def commits_like(connection: Connection, repository: str, start: str) -> list[st
         select(jobs.c.head).where(jobs.c.repository == repository),
     ).subquery()
     alike = select(known.c.name).where(known.c.name.startswith(start, autoescape=True))
-    return sorted(connection.scalars(alike.order_by(known.c.name).limit(MOST_COMMITS)))
+    return sorted(connection.scalars(alike.order_by(known.c.name).limit(MAX_COMMITS)))
 
 
 def failure_positions(connection: Connection, run_ids: Collection[str]) -> dict[tuple[str, ...], int]:

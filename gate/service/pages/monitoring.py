@@ -8,8 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, Gauge, Pro
 from sqlalchemy import Connection, func, select
 
 from gate.db.service import turns
-from gate.db.service.jobs import State
-from gate.db.service.repositories import Repository
+from gate.db.service.jobs import JobRowState
+from gate.db.service.repositories import RepositoryRow
 from gate.db.service.sql import Now
 from gate.db.service.tables import jobs, tasks
 from gate.service import access
@@ -44,7 +44,7 @@ def router(service: Service) -> APIRouter:
     return routes
 
 
-def _measure(connection: Connection, service: Service, shown: Sequence[Repository]) -> CollectorRegistry:
+def _measure(connection: Connection, service: Service, shown: Sequence[RepositoryRow]) -> CollectorRegistry:
     registry = CollectorRegistry()
     ProcessCollector(registry=registry)
 
@@ -63,7 +63,7 @@ def _measure(connection: Connection, service: Service, shown: Sequence[Repositor
         counts = dict(
             connection.execute(select(jobs.c.state, func.count()).where(own).group_by(jobs.c.state)).all()
         )
-        for state in get_args(State):
+        for state in get_args(JobRowState):
             by_state.labels(one.name, state).set(counts.get(state, 0))
         age_s = connection.scalar(
             select(Now() - func.min(jobs.c.created_s)).where(own, jobs.c.state == "queued")

@@ -7,10 +7,10 @@ from typing import Literal
 from gate.reports.documents import Link, Section, Table
 
 Tone = Literal["green", "red", "yellow"]
-Verdict = tuple[Tone, str]
+Badge = tuple[Tone, str]
 
 
-class Missing(Exception):
+class PageNotFound(Exception):
     """There is no such page. The message says what was not found."""
 
 
@@ -19,7 +19,7 @@ class Page:
     title: str
     sections: list[Section] = field(default_factory=list)
     repository: str = ""  # under which its links lie, unless they begin with "r"
-    verdicts: list[Verdict] = field(default_factory=list)
+    verdicts: list[Badge] = field(default_factory=list)
     facts: dict[str, str] = field(default_factory=dict)  # the empty ones are left out
     download: Link | None = None
     listings: dict[str, str] = field(default_factory=dict)  # text that keeps its lines, by heading

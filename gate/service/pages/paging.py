@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 from gate.reports.documents import Link, Section, Table
 
 ROWS = 100  # of each table at a time
-MOST_SECTIONS, MOST_NOTES = 100, 100
-LONGEST_CELL, LONGEST_NOTE, LONGEST_LISTING = 500, 2000, 50_000
+MAX_SECTIONS, MAX_NOTES = 100, 100
+MAX_CELL_CHARS, MAX_NOTE_CHARS, MAX_LISTING_CHARS = 500, 2000, 50_000
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class Window:
 
 def windows(sections: Sequence[Section], query: Mapping[str, str]) -> Iterator[tuple[Section, list[Window]]]:
     names = (f"table{number}" for number in count(1))
-    for section in sections[:MOST_SECTIONS]:
-        notes = [clipped(note, LONGEST_NOTE) for note in section.notes[:MOST_NOTES]]
-        notes += [f"And {len(section.notes) - MOST_NOTES:,} more."] * (len(section.notes) > MOST_NOTES)
+    for section in sections[:MAX_SECTIONS]:
+        notes = [clipped(note, MAX_NOTE_CHARS) for note in section.notes[:MAX_NOTES]]
+        notes += [f"And {len(section.notes) - MAX_NOTES:,} more."] * (len(section.notes) > MAX_NOTES)
         shown = [_window(table, next(names), query) for table in section.tables]
         yield replace(section, title=clipped(section.title), notes=notes), shown
-    if len(sections) > MOST_SECTIONS:
-        yield Section("", [f"{len(sections) - MOST_SECTIONS:,} more sections are not shown."]), []
+    if len(sections) > MAX_SECTIONS:
+        yield Section("", [f"{len(sections) - MAX_SECTIONS:,} more sections are not shown."]), []
 
 
 def _window(table: Table, name: str, query: Mapping[str, str]) -> Window:
@@ -54,7 +54,7 @@ def _window(table: Table, name: str, query: Mapping[str, str]) -> Window:
     return Window(shown, name, f"Rows {start + 1:,} to {end:,} of {total:,}" * (last > 1), turns)
 
 
-def clipped(text: str, longest: int = LONGEST_CELL) -> str:
+def clipped(text: str, longest: int = MAX_CELL_CHARS) -> str:
     if len(text) <= longest:
         return text
     short = f"{text[:longest]}… ({len(text) - longest:,} more characters)"

@@ -5,25 +5,25 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, func, select
 
 from gate.db.service import jobs, offers, tables, turns
-from gate.db.service.jobs import Job
-from gate.db.service.offers import Offered
+from gate.db.service.jobs import JobRow
+from gate.db.service.offers import OfferedSlot
 from gate.db.service.sql import now
-from gate.engine.rigs import Rig
+from gate.engine.rigs import HardwareConfig
 from gate.reports.documents import Section, Table
 from gate.service.pages.page import Page, commit_link, duration, in_repository, minute
 from gate.service.pages.runs import run_link
-from gate.service.settings import Settings
+from gate.service.settings import ServerSettings
 
-MOST_OPEN, MOST_FINISHED = 1000, 50
+MAX_OPEN, MAX_FINISHED = 1000, 50
 _STATES = {"leased": "running"}
 
 
-def queue_page(connection: Connection, settings: Settings, repositories: Sequence[str]) -> Page:
+def queue_page(connection: Connection, settings: ServerSettings, repositories: Sequence[str]) -> Page:
     own, state = tables.jobs.c.repository.in_(repositories), tables.jobs.c.state
-    running = jobs.where(connection, own, state == "leased", most=MOST_OPEN)
-    queued = jobs.where(connection, own, state == "queued", most=MOST_OPEN)
+    running = jobs.where(connection, own, state == "leased", most=MAX_OPEN)
+    queued = jobs.where(connection, own, state == "queued", most=MAX_OPEN)
     last = select(tables.jobs.c.number).where(own, state.not_in(jobs.OPEN))
-    last = last.order_by(tables.jobs.c.finished_s.desc(), tables.jobs.c.number.desc()).limit(MOST_FINISHED)
+    last = last.order_by(tables.jobs.c.finished_s.desc(), tables.jobs.c.number.desc()).limit(MAX_FINISHED)
     finished = sorted(
         jobs.where(connection, tables.jobs.c.number.in_(last)), key=lambda j: -(j.finished_s or 0)
     )
@@ -31,7 +31,7 @@ def queue_page(connection: Connection, settings: Settings, repositories: Sequenc
     totals = dict(connection.execute(select(state, func.count()).where(own).group_by(state)).all())
     groups = (("Running", running), ("Waiting", queued), ("Finished lately", finished))
     shown = [
-        job_table(title + f" (the newest {MOST_OPEN:,})" * (len(listed) == MOST_OPEN), listed, now_s)
+        job_table(title + f" (the newest {MAX_OPEN:,})" * (len(listed) == MAX_OPEN), listed, now_s)
         for title, listed in groups
     ]
     notes = ["GitHub has asked us to slow down, so checks will be late."] * turns.is_paused(connection)
@@ -43,7 +43,7 @@ def queue_page(connection: Connection, settings: Settings, repositories: Sequenc
     return Page("Queue", [Section("", notes, [*shown[:2], _cards(offered, settings), shown[2]])], facts=facts)
 
 
-def job_table(title: str, listed: Sequence[Job], now_s: float) -> Table:
+def job_table(title: str, listed: Sequence[JobRow], now_s: float) -> Table:
     rows = [
         [
             *(str(job.number), in_repository(job.repository, job.repository)),
@@ -59,20 +59,22 @@ def job_table(title: str, listed: Sequence[Job], now_s: float) -> Table:
     return Table(title, [*columns, "Run", "Note"], rows).trimmed()
 
 
-def _time(job: Job, now_s: float) -> str:
+def _time(job: JobRow, now_s: float) -> str:
     if job.state not in jobs.OPEN:
         return minute(job.finished_s)
     since_s = job.started_s if job.state == "leased" and job.started_s else job.created_s
     return f"for {duration(now_s - since_s)}"
 
 
-def serving(connection: Connection, settings: Settings, repositories: Sequence[str]) -> list[Offered]:
+def serving(
+    connection: Connection, settings: ServerSettings, repositories: Sequence[str]
+) -> list[OfferedSlot]:
     """A runner that serves none of these may belong to a private repository."""
     offered = offers.listing(connection, within_s=settings.forget_s)
     return [one for one in offered if set(repositories) & set(one.repositories)]
 
 
-def _cards(offered: Sequence[Offered], settings: Settings) -> Table:
+def _cards(offered: Sequence[OfferedSlot], settings: ServerSettings) -> Table:
     rows = [
         [
             *(one.runner_name, rig.card, rig.driver, ", ".join(dict.fromkeys(s.backend for s in rig.stacks))),
@@ -80,7 +82,7 @@ def _cards(offered: Sequence[Offered], settings: Settings) -> Table:
             "yes" if one.takes_forks else "no",
         ]
         for one in offered
-        for rig in [Rig.of(one.stacks)]
+        for rig in [HardwareConfig.of(one.stacks)]
     ]
     columns = ["Runner", "Card", "Driver", "Backends", "State", "Takes forks"]
     return Table("Runners", columns, rows, "None has connected yet.")

@@ -13,19 +13,19 @@ from fastapi.responses import HTMLResponse
 from gate.reports import documents
 from gate.service.pages import paging
 from gate.service.pages.page import Page
-from gate.service.settings import Settings
+from gate.service.settings import ServerSettings
 
 _IN_A_REPOSITORY = ("cards", "cases", "commits", "runs")
 
 
-def address(settings: Settings, *target: str) -> str:
+def address(settings: ServerSettings, *target: str) -> str:
     """A path for the browser. A proxy may serve us below a path of its own, which the public URL gives."""
     parts = (quote(documents.one_line(part), safe="") for part in target)
     return f"{urlsplit(settings.public_url).path}/{'/'.join(parts)}"
 
 
 def html(
-    settings: Settings,
+    settings: ServerSettings,
     request: Request,
     page: Page,
     *,
@@ -75,7 +75,7 @@ def headers() -> dict[str, str]:
     }
 
 
-def _href(settings: Settings, repository: str, cell: str) -> str | None:
+def _href(settings: ServerSettings, repository: str, cell: str) -> str | None:
     if not isinstance(cell, documents.Link):
         return None
     above = ["r", *repository.split("/")] if cell.target[0] in _IN_A_REPOSITORY else []
@@ -84,7 +84,7 @@ def _href(settings: Settings, repository: str, cell: str) -> str | None:
 
 def _listing(text: str) -> str:
     """Lines and their indentation stay; other control characters do not."""
-    lines = paging.clipped(text, paging.LONGEST_LISTING).expandtabs().splitlines()
+    lines = paging.clipped(text, paging.MAX_LISTING_CHARS).expandtabs().splitlines()
     return "\n".join(" " * (len(line) - len(line.lstrip(" "))) + documents.one_line(line) for line in lines)
 
 

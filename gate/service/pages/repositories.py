@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from sqlalchemy import Connection, func, select
 
 from gate.db.service import tables, targets
-from gate.db.service.repositories import Repository
+from gate.db.service.repositories import RepositoryRow
 from gate.reports.documents import Link, Section, Table
 from gate.service.context import Service
 from gate.service.pages import checks, history, lookups
@@ -14,7 +14,7 @@ from gate.service.pages.page import Page, commit_link, in_repository, minute
 _NOTHING_YET = "Nothing is recorded yet. The matrix fills as runners finish their jobs."
 
 
-def home_page(connection: Connection, shown: Sequence[Repository], *, logged_in: bool) -> Page:
+def home_page(connection: Connection, shown: Sequence[RepositoryRow], *, logged_in: bool) -> Page:
     jobs = tables.jobs.c
     counted = select(jobs.repository, jobs.state, func.count()).where(jobs.state.in_(("leased", "queued")))
     counts = {

@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 
 from gate.db.connection import DatabaseError
 from gate.db.service import repositories as stored
-from gate.db.service.repositories import Repository
+from gate.db.service.repositories import RepositoryRow
 from gate.engine.records import Run
 from gate.reports.documents import Link, Section
 from gate.service import access
@@ -29,7 +29,7 @@ from gate.service.pages import (
     repositories,
     runs,
 )
-from gate.service.pages.page import Missing, Page
+from gate.service.pages.page import Page, PageNotFound
 
 
 def router(service: Service) -> APIRouter:
@@ -64,7 +64,7 @@ def _explaining(service: Service) -> type[APIRoute]:
                 try:
                     try:
                         return await handle(request)
-                    except Missing as missing:
+                    except PageNotFound as missing:
                         return await run_in_threadpool(not_found, request, str(missing))
                 except DatabaseError as error:
                     logging.getLogger("gate.service").error("%s", error)
@@ -99,34 +99,38 @@ def _add_site(routes: APIRouter, service: Service) -> None:
 
 
 def _add_repository(routes: APIRouter, service: Service) -> None:
-    def readable(request: Request, owner: str, name: str) -> Repository:
+    def readable(request: Request, owner: str, name: str) -> RepositoryRow:
         if found := access.readable(service, request, f"{owner}/{name}"):
             return found
-        raise Missing("There is no such repository, or it is private and needs a login that covers it.")
+        raise PageNotFound("There is no such repository, or it is private and needs a login that covers it.")
 
-    def own_run(repository: Annotated[Repository, Depends(readable)], run_id: str) -> Run:
+    def own_run(repository: Annotated[RepositoryRow, Depends(readable)], run_id: str) -> Run:
         with service.database.reading() as connection:
             if found := lookups.run(connection, repository.name, run_id):
                 return found
-        raise Missing("This repository has no such run.")
+        raise PageNotFound("This repository has no such run.")
 
     @_get(routes, "/r/{owner}/{name}")
-    def matrix(request: Request, repository: Annotated[Repository, Depends(readable)]) -> Response:
+    def matrix(request: Request, repository: Annotated[RepositoryRow, Depends(readable)]) -> Response:
         return _show(service, request, repositories.repository_page(service, repository.name))
 
     @_get(routes, "/r/{owner}/{name}/commits/{sha:path}")
-    def commit(request: Request, repository: Annotated[Repository, Depends(readable)], sha: str) -> Response:
+    def commit(
+        request: Request, repository: Annotated[RepositoryRow, Depends(readable)], sha: str
+    ) -> Response:
         return _show(service, request, commits.commit_page(service, repository.name, sha))
 
     @_get(routes, "/r/{owner}/{name}/cards/{card:path}")
-    def card(request: Request, repository: Annotated[Repository, Depends(readable)], card: str) -> Response:
+    def card(
+        request: Request, repository: Annotated[RepositoryRow, Depends(readable)], card: str
+    ) -> Response:
         return _show(service, request, history.card_page(service.database, repository.name, card))
 
     @_get(routes, "/r/{owner}/{name}/cases/{file}")
-    def case(repository: Annotated[Repository, Depends(readable)], file: str) -> Response:
+    def case(repository: Annotated[RepositoryRow, Depends(readable)], file: str) -> Response:
         with service.database.reading() as connection:
             if (content := stored.case(connection, repository.name, file)) is None:
-                raise Missing("This repository has no such saved case.")
+                raise PageNotFound("This repository has no such saved case.")
         return rendering.attachment(content, file, "application/octet-stream")
 
     @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}/run.json")
@@ -136,7 +140,7 @@ def _add_repository(routes: APIRouter, service: Service) -> None:
     @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}/failures/{index}")
     def failure(
         request: Request,
-        repository: Annotated[Repository, Depends(readable)],
+        repository: Annotated[RepositoryRow, Depends(readable)],
         run: Annotated[Run, Depends(own_run)],
         index: str,
     ) -> Response:
@@ -151,7 +155,7 @@ def _add_repository(routes: APIRouter, service: Service) -> None:
     @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}")
     def run(
         request: Request,
-        repository: Annotated[Repository, Depends(readable)],
+        repository: Annotated[RepositoryRow, Depends(readable)],
         run: Annotated[Run, Depends(own_run)],
     ) -> Response:
         with service.database.reading() as connection:
@@ -166,4 +170,4 @@ def _add_fallback(routes: APIRouter, service: Service) -> None:
             raise HTTPException(404)
         if path.endswith("/"):
             return RedirectResponse(rendering.address(service.settings, *filter(None, path.split("/"))))
-        raise Missing("There is no page at this address.")
+        raise PageNotFound("There is no page at this address.")

@@ -14,7 +14,7 @@ from gate.engine.records.changes import Change, Comparison
 from gate.engine.words import SOFTWARE_NOTE
 from gate.reports import comparison, failures, phrases, speeds, terminal
 from gate.reports.documents import Link, Section, Table
-from gate.service.pages.page import Missing, Page, Tone, commit_link, duration, filled, minute
+from gate.service.pages.page import Page, PageNotFound, Tone, commit_link, duration, filled, minute
 
 _TONES: dict[ExitCode, Tone] = {ExitCode.GOOD: "green", ExitCode.FAILED: "red", ExitCode.NO_ANSWER: "yellow"}
 _SOURCES = {"measured": "measured by gate", "reported": "reported, not measured by gate"}
@@ -177,9 +177,9 @@ def _compilations(run: Run) -> Table:
 
 def failure_at(run: Run, index: str) -> Result:
     if not re.fullmatch("[0-9]{1,9}", index) or int(index) >= len(run.results):
-        raise Missing("This run has no such result.")
+        raise PageNotFound("This run has no such result.")
     if (result := run.results[int(index)]).outcome == "pass":
-        raise Missing("That test passed in this run, so it has no failure to show.")
+        raise PageNotFound("That test passed in this run, so it has no failure to show.")
     return result
 
 

@@ -11,15 +11,15 @@ import numpy as np
 
 from gate.engine.declaration import Kernel
 from gate.engine.devices import Device
-from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.engine.launch import Buffer
 from gate.reference.floats import Array
 from gate.runners.backends import nvml
 from gate.runners.backends.base import Call, KernelFault, users_code
 from gate.runners.backends.cuda import architectures, nvrtc
-from gate.runners.backends.cuda.rings import EventRing, GraphRing
-from gate.runners.backends.sampling import Ring, copies_for
-from gate.runners.backends.staging import Staging, Step, check_grid
+from gate.runners.backends.cuda.rings import EventTimer, GraphTimer
+from gate.runners.backends.sampling import RotatingBuffers, copies_for
+from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 
 runtime = cupy.cuda.runtime
 Pointers = Callable[[Buffer], Any]
@@ -99,7 +99,7 @@ class CudaExecutor:
                 call.bound(arrays)()
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[Ring]:
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[RotatingBuffers]:
         staging = None if call.declared.kernel.source is None else Staging(call)
         data = staging.content() if staging else call.data
         frames = _upload(data, copies_for(len(data), self.device))
@@ -108,16 +108,16 @@ class CudaExecutor:
             if staging:
                 steps = [(self._function(call, step), step) for step in staging.steps]
                 launches = ([self._launcher(*step, pointer_of) for step in steps] for pointer_of in copies)
-                yield GraphRing([partial(_in_order, own) for own in launches])
+                yield GraphTimer([partial(_in_order, own) for own in launches])
                 return
             with call.compiling():
                 calls = [call.bound(_arrays(call, pointer_of)) for pointer_of in copies]
                 calls[0]()
-                ring = GraphRing(calls)
+                ring = GraphTimer(calls)
                 captured = graphs and ring.holds_the_work(frames[0], data, call.buffers[-1])
-            yield ring if captured else EventRing(calls)
+            yield ring if captured else EventTimer(calls)
 
-    def _function(self, call: Call, step: Step) -> Any:
+    def _function(self, call: Call, step: ResolvedLaunch) -> Any:
         kernel = call.declared.kernel
         entry, target = step.entry or kernel.name, architectures.target(kernel, self.device.architecture)
         key = (step.source, entry, target, step.defines, kernel.options)
@@ -131,7 +131,7 @@ class CudaExecutor:
                 self._functions[key] = module.get_function(compiled.symbol)
         return self._functions[key]
 
-    def _launcher(self, function: Any, step: Step, pointer_of: Pointers) -> Callable[[], None]:
+    def _launcher(self, function: Any, step: ResolvedLaunch, pointer_of: Pointers) -> Callable[[], None]:
         limits = self.device.properties
         if step.block is None:
             raise KernelFault("launch_error", "a CUDA launch needs block=")
@@ -147,7 +147,7 @@ class CudaExecutor:
         return partial(_launch, function, step, args)
 
 
-def _launch(function: Any, step: Step, args: Sequence[np.generic]) -> None:
+def _launch(function: Any, step: ResolvedLaunch, args: Sequence[np.generic]) -> None:
     driver = cupy.cuda.driver
     try:
         if step.shared_bytes > DEFAULT_SHARED_BYTES:
@@ -210,7 +210,7 @@ def _upload(data: Array, copies: int) -> list[Any]:
         first, *others = cupy.empty((copies, len(data)), np.uint8)
     except cupy.cuda.memory.OutOfMemoryError:
         wanted = copies * len(data) >> 20
-        raise Outage(f"the card has no {wanted} MiB free; is something else using it?") from None
+        raise InfrastructureError(f"the card has no {wanted} MiB free; is something else using it?") from None
     first.set(data)
     for frame in others:
         frame.data.copy_from_device(first.data, len(data))

@@ -8,7 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.backends.base import KernelFault
 from gate.runners.backends.compiled import kept, stamp
 from gate.runners.backends.includes import fingerprint
@@ -55,7 +55,9 @@ def _library() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         advice = "install gate with its cuda12, cuda13 or nvrtc extra"
-        raise Outage(f"NVRTC is not installed ({str(error).splitlines()[0][:200]}); {advice}") from None
+        raise InfrastructureError(
+            f"NVRTC is not installed ({str(error).splitlines()[0][:200]}); {advice}"
+        ) from None
     return nvrtc
 
 
@@ -111,7 +113,7 @@ def _compile(
     nvrtc = _library()
     if architecture.rstrip("af") not in architectures():
         advice = "CUDA 13 starts at sm_75, and older cards need gate's cuda12 extra"
-        raise Outage(f"{version()} cannot compile for {architecture}; {advice}")
+        raise InfrastructureError(f"{version()} cannot compile for {architecture}; {advice}")
     flags = [
         f"--gpu-architecture={architecture}",
         "--ptxas-options=--verbose",

@@ -9,11 +9,11 @@ from gate.engine.catalog import Catalog
 from gate.engine.context import calling
 from gate.engine.devices import Device
 from gate.engine.frames import lay_out
-from gate.engine.problems import Problems
-from gate.engine.suite import Declared
+from gate.engine.problems import VectorFactory
+from gate.engine.suite import DeclaredKernel
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.cuda import architectures, nvrtc
-from gate.runners.backends.staging import Staging, Step
+from gate.runners.backends.staging import ResolvedLaunch, Staging
 from gate.runners.wire import NO_BYTES
 
 # What a launch function is told of the absent card: the least that every card has.
@@ -26,7 +26,9 @@ _PROPERTIES = {
 }
 
 
-def compile_for(architecture: str, declared: Declared, catalog: Catalog, cases: list[Case]) -> dict[str, Any]:
+def compile_for(
+    architecture: str, declared: DeclaredKernel, catalog: Catalog, cases: list[Case]
+) -> dict[str, Any]:
     """Compile every variant that these cases would launch, and return the fields of a Compilation."""
     kernel = declared.kernel
     if missing := architectures.missing_features(kernel, architecture):
@@ -62,16 +64,16 @@ def compile_for(architecture: str, declared: Declared, catalog: Catalog, cases: 
     return {"status": "compiles", "compiler": compiler, **usage}
 
 
-def _steps(declared: Declared, catalog: Catalog, cases: list[Case]) -> list[Step]:
+def _steps(declared: DeclaredKernel, catalog: Catalog, cases: list[Case]) -> list[ResolvedLaunch]:
     """Raises the kernel's refusal only if it declines every case."""
-    steps: list[Step] = []
+    steps: list[ResolvedLaunch] = []
     refusal = KernelFault("unsupported", "its limits admit no case")
     for case in cases:
-        problems = Problems(catalog, case.op, case.type)
-        data = problems.of(case).frame().data if declared.prepare else NO_BYTES
+        vectors = VectorFactory(catalog, case.op, case.type)
+        data = vectors.of(case).frame().data if declared.prepare else NO_BYTES
         try:
             steps += Staging(
-                Call(declared, case, lay_out(problems.op, problems.fmt, case), data, nullcontext)
+                Call(declared, case, lay_out(vectors.op, vectors.fmt, case), data, nullcontext)
             ).steps
         except KernelFault as fault:
             if fault.kind != "unsupported":

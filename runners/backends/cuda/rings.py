@@ -12,16 +12,16 @@ import numpy as np
 from gate.engine.frames import OUTPUT_POISON
 from gate.engine.launch import Buffer
 from gate.reference.floats import Array
-from gate.runners.backends.sampling import MOST_CALLS, in_ring
+from gate.runners.backends.sampling import MAX_CALLS, in_ring
 
 runtime = cupy.cuda.runtime
 Calls = Sequence[Callable[[], object]]  # one for each copy of the frame
 
 
-class GraphRing:
+class GraphTimer:
     """A batch is one graph, so the gaps between launches are the device's and not Python's."""
 
-    method, most_calls = "CUDA graph", MOST_CALLS
+    method, most_calls = "CUDA graph", MAX_CALLS
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
@@ -85,10 +85,10 @@ class GraphRing:
             yield
 
 
-class EventRing:
+class EventTimer:
     """For a callable that no graph can hold. Its time includes any gaps that the host leaves."""
 
-    method, most_calls = "CUDA events", MOST_CALLS
+    method, most_calls = "CUDA events", MAX_CALLS
 
     def __init__(self, calls: Calls) -> None:
         self._calls = calls

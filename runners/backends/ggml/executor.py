@@ -10,17 +10,17 @@ import numpy as np
 
 from gate.engine.cases import Case
 from gate.engine.declaration import Kernel
-from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.engine.frames import NAN_POISON, OUTPUT_POISON
 from gate.reference.floats import Array
 from gate.reference.formats import GGUF_TYPES, gguf_format
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.ggml.api import Handle, InitParams, MissingSymbol
 from gate.runners.backends.ggml.formats import mismatch
-from gate.runners.backends.ggml.graph import Graph
-from gate.runners.backends.ggml.identity import Found
+from gate.runners.backends.ggml.graph import GgmlGraph
+from gate.runners.backends.ggml.identity import GgmlDevice
 from gate.runners.backends.ggml.library import Library
-from gate.runners.backends.sampling import HostRing, copies_for
+from gate.runners.backends.sampling import HostTimer, copies_for
 
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
 CONTEXT_BYTES = 1 << 20  # for the tensors' descriptions and the graph
@@ -29,7 +29,7 @@ _AS_FOR_A_CASE = nullcontext()
 
 
 class GgmlExecutor:
-    def __init__(self, library: Library, found: Found) -> None:
+    def __init__(self, library: Library, found: GgmlDevice) -> None:
         self.device = found.device
         self._library, self._api = library, library.api
         self._backend = self._api.backend_dev_init(found.handle, None)
@@ -57,7 +57,7 @@ class GgmlExecutor:
             _move_result(graph)
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostRing]:
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
         """ggml has no clock on the device, so one graph holds every copy, to spread the cost of waiting."""
         with ExitStack() as stack:
             copies = [
@@ -67,17 +67,17 @@ class GgmlExecutor:
                 stack.enter_context(self._uploaded(graph, _extras(graph)))
             turn = partial(self._compute, self._nodes(copies))
             turn(self._time_limit(call))
-            yield HostRing([turn], "wall clock around a ggml graph", most_calls=1, repeats=len(copies))
+            yield HostTimer([turn], "wall clock around a ggml graph", most_calls=1, repeats=len(copies))
 
     @contextmanager
-    def _graph(self, call: Call) -> Iterator[Graph]:
+    def _graph(self, call: Call) -> Iterator[GgmlGraph]:
         type = call.case.type  # a suite's own was checked when it was declared
         if type in GGUF_TYPES and (problem := mismatch(gguf_format(type), self._library.types[type])):
             raise KernelFault("unsupported", problem)
         context = self._api.init(InitParams(CONTEXT_BYTES, None, True))
         try:
             *inputs, out = call.buffers
-            graph = Graph(self._library, context, call.data, out)
+            graph = GgmlGraph(self._library, context, call.data, out)
             call.declared.function(call.case, *inputs, graph)
             if not all(self._api.backend_supports_op(self._backend, node) for node in graph.nodes):
                 raise KernelFault("unsupported", f"{self.device.backend} says that it does not support this")
@@ -88,12 +88,12 @@ class GgmlExecutor:
             self._api.free(context)
 
     @contextmanager
-    def _uploaded(self, graph: Graph, extras: Array) -> Iterator[tuple[Handle, dict[int, Array]]]:
+    def _uploaded(self, graph: GgmlGraph, extras: Array) -> Iterator[tuple[Handle, dict[int, Array]]]:
         """Yield a tensor over the whole buffer, and what `_bind` returns."""
         api, frame = self._api, graph.frame
         buffer = api.backend_alloc_buffer(self._backend, graph.nbytes)
         if not buffer:
-            raise Outage(f"{self.device.backend} could not allocate {graph.nbytes:,} bytes")
+            raise InfrastructureError(f"{self.device.backend} could not allocate {graph.nbytes:,} bytes")
         try:
             base = api.backend_buffer_get_base(buffer)
             words = self._library.types["F32"].number
@@ -105,7 +105,7 @@ class GgmlExecutor:
         finally:
             api.backend_buffer_free(buffer)
 
-    def _bind(self, graph: Graph, buffer: Handle, base: int) -> dict[int, Array]:
+    def _bind(self, graph: GgmlGraph, buffer: Handle, base: int) -> dict[int, Array]:
         """Point the tensors into the buffer, and return the poison that the backend may have zeroed.
 
         The CUDA backend's kernels read past the last quantised row, into padding that it zeroes here.
@@ -119,7 +119,7 @@ class GgmlExecutor:
             self._api.backend_view_init(view)
         return padding
 
-    def _nodes(self, graphs: list[Graph]) -> Handle:
+    def _nodes(self, graphs: list[GgmlGraph]) -> Handle:
         nodes: Handle = self._api.new_graph(graphs[0].context)
         for graph in graphs:
             self._api.build_forward_expand(nodes, graph.nodes[-1])
@@ -134,7 +134,7 @@ class GgmlExecutor:
         if self.device.kind != "software":
             self._api.backend_synchronize(self._backend)
         if status == ALLOCATION_FAILED:
-            raise Outage(f"{self.device.backend} ran out of memory")
+            raise InfrastructureError(f"{self.device.backend} ran out of memory")
         if status:
             raise KernelFault("launch_error", f"the graph failed with ggml status {status}", fatal=True)
 
@@ -147,7 +147,7 @@ class GgmlExecutor:
         return call.compiling()
 
 
-def _extras(graph: Graph) -> Array:
+def _extras(graph: GgmlGraph) -> Array:
     """The bytes behind the frame."""
     start = len(graph.frame)
     extras = np.full((graph.nbytes - start) // 2, NAN_POISON, np.uint16).view(np.uint8)
@@ -156,7 +156,7 @@ def _extras(graph: Graph) -> Array:
     return extras
 
 
-def _check_extras(graph: Graph, before: Array, after: Array) -> None:
+def _check_extras(graph: GgmlGraph, before: Array, after: Array) -> None:
     changed = before != after
     for placed in graph.temporaries:
         changed[placed.at - len(graph.frame) :][: placed.nbytes] = False
@@ -164,7 +164,7 @@ def _check_extras(graph: Graph, before: Array, after: Array) -> None:
         raise KernelFault("stray_write", "wrote in or around the row indices, mask or intermediate result")
 
 
-def _move_result(graph: Graph) -> None:
+def _move_result(graph: GgmlGraph) -> None:
     """Move ggml's result, which has no padding, into the layout that the case gives `out`."""
     out, frame = graph.out, graph.frame
     if graph.out_axes is None and (out.stride, out.offset) == (out.shape[-1], 0):

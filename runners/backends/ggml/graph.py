@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from gate.engine.frames import SMALLEST_GUARD, aligned
+from gate.engine.frames import MIN_GUARD, aligned
 from gate.engine.launch import Buffer
 from gate.reference.floats import Array
 from gate.runners.backends.base import KernelFault
@@ -31,7 +31,7 @@ class Placed:
 
 
 @dataclass
-class Graph:
+class GgmlGraph:
     """Shapes are NumPy's, so they read backwards from ggml's `ne`."""
 
     library: Library
@@ -47,7 +47,7 @@ class Graph:
     out_axes: Sequence[int] | None = None  # the axes of `out` in the order of ggml's result
 
     def __post_init__(self) -> None:
-        self.nbytes = len(self.frame) + SMALLEST_GUARD
+        self.nbytes = len(self.frame) + MIN_GUARD
 
     def input(self, buffer: Buffer, type: str | None = None, shape: Sequence[int] | None = None) -> Handle:
         """An array of the frame, as rows of `type`. `shape` regroups its rows."""
@@ -102,7 +102,7 @@ class Graph:
 
     def _append(self, tensor: Handle) -> Placed:
         placed = self._place(tensor, self.nbytes)
-        self.nbytes += aligned(placed.nbytes) + SMALLEST_GUARD
+        self.nbytes += aligned(placed.nbytes) + MIN_GUARD
         return placed
 
 

@@ -10,24 +10,24 @@ from itertools import count, takewhile
 
 from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable
-from gate.runners import hardware
+from gate.runners import backends
 from gate.runners.backends import cpu, vulkan
 from gate.runners.backends.ggml.api import Feature, Handle, text
 from gate.runners.backends.ggml.library import Library
 
 VISIBLE = "GGML_VK_VISIBLE_DEVICES"
 CPU_DEVICE_TYPE = 0  # the other members of that enum have moved between versions
-ON_THE_PROCESSOR = ("ggml-cpu", "ggml-blas", "ggml-zendnn")
+ON_CPU = ("ggml-cpu", "ggml-blas", "ggml-zendnn")
 
 
 @dataclass(frozen=True)
-class Found:
+class GgmlDevice:
     registry: Handle
     handle: Handle
     device: Device
 
 
-def find_all(library: Library, backend: str) -> list[Found]:
+def find_all(library: Library, backend: str) -> list[GgmlDevice]:
     api = library.api
     physical = _vulkan_devices() if backend == "ggml-vulkan" else []
     registry = library.registry(backend)
@@ -35,16 +35,16 @@ def find_all(library: Library, backend: str) -> list[Found]:
     for index in range(api.backend_reg_dev_count(registry)):
         handle = api.backend_reg_dev_get(registry, index)
         name = text(api.backend_dev_description(handle))
-        if backend in ON_THE_PROCESSOR or api.backend_dev_type(handle) == CPU_DEVICE_TYPE:
+        if backend in ON_CPU or api.backend_dev_type(handle) == CPU_DEVICE_TYPE:
             device = _processor(name if backend == "ggml-blas" else "ggml")
         elif twin := next((one for one in physical if one.name.strip() == name), None):
             physical.remove(twin)
-            device = hardware.complete(twin)
+            device = backends.identify(twin)
         else:
             device = _card(library, backend, index, handle, name)
         flags = _build_flags(library, registry)
         device = replace(device, backend=backend, index=index, library=library.description, build_flags=flags)
-        found.append(Found(registry, handle, device))
+        found.append(GgmlDevice(registry, handle, device))
     if not found:
         raise DeviceUnavailable("it found no device")
     return found
@@ -75,7 +75,7 @@ def _card(library: Library, backend: str, index: int, handle: Handle, name: str)
     memory = total.value or cpu.devices()[0].memory_bytes  # a device that shares the host's may not say
     device = Device(backend, index, name, "gpu", memory_bytes=memory, max_array_bytes=memory)
     identity = _cuda_uuid(index) if backend == "ggml-cuda" else None  # it tells two like cards apart
-    return hardware.complete(replace(device, uuid=identity or ""))
+    return backends.identify(replace(device, uuid=identity or ""))
 
 
 def _cuda_uuid(index: int) -> str | None:

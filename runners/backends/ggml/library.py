@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from gate.engine.errors import DeviceUnavailable, Outage, UsageError
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.reference.formats import GGUF_TYPES, Format
 from gate.runners.backends.ggml.api import Api, Handle, MissingSymbol, text
 from gate.runners.backends.ggml.files import RPC, Build, backend_name, find_build, is_ggml_library
@@ -125,4 +125,4 @@ class Library:
             for mapped in psutil.Process().memory_maps():
                 path = Path(mapped.path)
                 if is_ggml_library(path) and path not in self._opened:
-                    raise Outage(f"this build loads {path}, which is not part of it")
+                    raise InfrastructureError(f"this build loads {path}, which is not part of it")

@@ -9,7 +9,7 @@ from gate.engine.cases import Case
 from gate.engine.context import device
 from gate.engine.launch import Buffer
 from gate.runners.backends.base import KernelFault
-from gate.runners.backends.ggml.graph import Graph
+from gate.runners.backends.ggml.graph import GgmlGraph
 from gate.runners.backends.ggml.models import CUDA_FAMILY
 
 ROPE_MODES = {"adjacent": 0, "halves": 2}  # GGML_ROPE_TYPE_NORMAL and GGML_ROPE_TYPE_NEOX
@@ -17,56 +17,56 @@ PRECISION_F32 = 10  # GGML_PREC_F32 in every version that has flash attention fo
 OLD_MASK_ROWS = 64  # ggml 0.9.4 and earlier may assert that the mask has a multiple of this many rows
 
 
-def cpy(case: Case, x: Buffer, out: Graph) -> None:
+def cpy(case: Case, x: Buffer, out: GgmlGraph) -> None:
     out.store("cpy", case.type, x.shape, out.input(x), ...)
 
 
-def set_rows(case: Case, x: Buffer, out: Graph) -> None:
+def set_rows(case: Case, x: Buffer, out: GgmlGraph) -> None:
     """This is how values enter the KV cache."""
     rows = out.constant(np.arange(case.rows, dtype=np.int64))
     out.store("set_rows", case.type, x.shape, ..., out.input(x), rows)
 
 
-def get_rows(case: Case, w: Buffer, out: Graph) -> None:
+def get_rows(case: Case, w: Buffer, out: GgmlGraph) -> None:
     out.result("get_rows", out.input(w, case.type), out.constant(np.arange(case.rows, dtype=np.int32)))
 
 
-def mul_mat(case: Case, w: Buffer, x: Buffer, out: Graph) -> None:
+def mul_mat(case: Case, w: Buffer, x: Buffer, out: GgmlGraph) -> None:
     _decline_unmodelled(case)
     out.result("mul_mat", out.input(w, case.type), out.input(x))
 
 
-def mul_mat_id(case: Case, w: Buffer, x: Buffer, ids: Buffer, out: Graph) -> None:
+def mul_mat_id(case: Case, w: Buffer, x: Buffer, ids: Buffer, out: GgmlGraph) -> None:
     _decline_unmodelled(case)
     out.result("mul_mat_id", out.input(w, case.type), out.input(x, shape=(case.batch, 1)), out.input(ids))
 
 
-def soft_max(case: Case, x: Buffer, out: Graph) -> None:
+def soft_max(case: Case, x: Buffer, out: GgmlGraph) -> None:
     _decline_masked_rows(x, out)
     out.result("soft_max", out.input(x))
 
 
-def rms_norm(case: Case, x: Buffer, weight: Buffer, out: Graph) -> None:
+def rms_norm(case: Case, x: Buffer, weight: Buffer, out: GgmlGraph) -> None:
     """Two nodes, which most backends fuse."""
     out.result("mul", out.temporary("rms_norm", out.input(x), case.eps), out.input(weight))
 
 
-def gelu(case: Case, x: Buffer, out: Graph) -> None:
+def gelu(case: Case, x: Buffer, out: GgmlGraph) -> None:
     out.result("gelu", out.input(x))
 
 
-def silu(case: Case, x: Buffer, out: Graph) -> None:
+def silu(case: Case, x: Buffer, out: GgmlGraph) -> None:
     out.result("silu", out.input(x))
 
 
-def rope_ext(case: Case, x: Buffer, positions: Buffer, out: Graph) -> None:
+def rope_ext(case: Case, x: Buffer, positions: Buffer, out: GgmlGraph) -> None:
     rotated, mode = int(case.cols * case.rotary), ROPE_MODES[case.pairs]
     no_yarn = (1.0, 0.0, 1.0, 32.0, 1.0)  # freq_scale, ext_factor, attn_factor, beta_fast, beta_slow
     tensors = (out.input(x), out.input(positions), None)
     out.result("rope_ext", *tensors, rotated, mode, 4096, case.base, *no_yarn)
 
 
-def flash_attn_ext(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Graph) -> None:
+def flash_attn_ext(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: GgmlGraph) -> None:
     _decline_masked_rows(mask, out)
     halves = mask.view(out.frame).astype(np.float16)
     if [int(part) for part in re.findall(r"\d+", out.library.version)] <= [0, 9, 4]:
@@ -78,7 +78,7 @@ def flash_attn_ext(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, ou
     out.out_axes = (2, 0, 1, 3)  # tokens first, then heads
 
 
-def _decline_masked_rows(logits: Buffer, graph: Graph) -> None:
+def _decline_masked_rows(logits: Buffer, graph: GgmlGraph) -> None:
     """gate wants zeros from such a row. ggml promises nothing, and its debug build asserts against one."""
     if np.isneginf(logits.view(graph.frame)).all(axis=-1).any():
         raise KernelFault("unsupported", "ggml does not define the softmax of a row that is all -inf")

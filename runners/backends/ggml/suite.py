@@ -11,7 +11,7 @@ from gate.engine.ops.base import Op
 from gate.engine.suite import current_suite, kernel
 from gate.reference.formats import GGUF_TYPES, Format, gguf_format
 from gate.runners.backends.ggml.library import load
-from gate.runners.backends.ggml.models import PRODUCTS, Model, model
+from gate.runners.backends.ggml.models import PRODUCTS, BackendPrecision, backend_precision
 from gate.runners.backends.ggml.ops import KERNELS
 
 BLAS_LIMITS = dict.fromkeys(("rows", "cols", "batch"), Limit(min=32))  # it declines anything smaller
@@ -30,10 +30,10 @@ def declare(folder: str, *, kv_cache: Sequence[str] = ()) -> None:
 
 
 def declare_op(route: Route, backend: str, op: str, formats: list[Format]) -> None:
-    by_model: dict[Model, list[str]] = {}
+    by_model: dict[BackendPrecision, list[str]] = {}
     for fmt in formats:
         if _takes(BUILT_IN_OPS[op], fmt):
-            by_model.setdefault(model(backend, op, fmt), []).append(fmt.name)
+            by_model.setdefault(backend_precision(backend, op, fmt), []).append(fmt.name)
     float_types = {fmt.name for fmt in formats if fmt.block == 1}
     limits = BLAS_LIMITS if backend == "ggml-blas" else None
     for function, (precision, names) in product(KERNELS[op], by_model.items()):

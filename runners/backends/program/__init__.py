@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import closing
 
 from gate.engine.devices import Device
-from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.engine.programs import Program
+from gate.runners.backends import identify
 from gate.runners.backends.program.executor import ProgramExecutor
 from gate.runners.backends.program.greeting import start
-from gate.runners.hardware import complete
 
 
 def devices(target: Sequence[str]) -> list[Device]:
@@ -17,14 +17,14 @@ def devices(target: Sequence[str]) -> list[Device]:
     child, first = start(program, 0)
     child.close()
     further = [_further_device(program, index) for index in range(1, first.count)]
-    return [complete(device) for device in (first.device, *further)]
+    return [identify(device) for device in (first.device, *further)]
 
 
 def _further_device(program: Program, index: int) -> Device:
     try:
         child, greeting = start(program, index)
     except DeviceUnavailable as error:  # not to be taken for a machine with no device at all
-        raise Outage(f"it counts device {index}, but there {error}") from None
+        raise InfrastructureError(f"it counts device {index}, but there {error}") from None
     with closing(child):
         return greeting.device
 

@@ -8,12 +8,12 @@ import sys
 import time
 from contextlib import ExitStack, closing, suppress
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.engine.programs import Program
 from gate.runners.backends.program.shared import SharedFile
 from gate.runners.tracebacks import signal_name
 
-LONGEST_LINE_BYTES = 8192
+MAX_LINE_BYTES = 8192
 READ_BYTES = 64 << 10
 LAST_LINES = 5
 POLL_S = 0.05
@@ -23,7 +23,7 @@ EXIT_WAIT_S = 2.0
 _WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0")
 
 
-class Broken(Exception):
+class ProtocolError(Exception):
     """The program left the protocol. The message continues "the program ..."."""
 
     def __init__(self, message: str, *, killed: bool = False) -> None:
@@ -79,7 +79,7 @@ class Child:
             first = program.command[0]
             where = "a path is relative to the suite" if "/" in first else "a bare name is looked up on PATH"
             advice = f" (is it built? {where})" if isinstance(error, FileNotFoundError) else ""
-            raise Outage(f"cannot start {first}: {error.strerror}{advice}") from None
+            raise InfrastructureError(f"cannot start {first}: {error.strerror}{advice}") from None
 
     def send(self, text: str) -> None:
         self._log = b""
@@ -90,9 +90,9 @@ class Child:
 
     def read_line(self, deadline: float = float("inf")) -> str:
         """Raises TimeoutError at the deadline. During a case, it is the supervisor that keeps time."""
-        while (end := self._unread.find(b"\n", 0, LONGEST_LINE_BYTES)) < 0:
-            if len(self._unread) >= LONGEST_LINE_BYTES:
-                raise Broken(f"sent a line of over {LONGEST_LINE_BYTES} bytes: {quoted(self._unread)}")
+        while (end := self._unread.find(b"\n", 0, MAX_LINE_BYTES)) < 0:
+            if len(self._unread) >= MAX_LINE_BYTES:
+                raise ProtocolError(f"sent a line of over {MAX_LINE_BYTES} bytes: {quoted(self._unread)}")
             if time.monotonic() > deadline:
                 raise TimeoutError
             self._receive()
@@ -126,7 +126,7 @@ class Child:
     def _drain_log(self) -> None:
         chunk = _read(self._err)
         if chunk:
-            self._log = (self._log + chunk)[-LONGEST_LINE_BYTES:]
+            self._log = (self._log + chunk)[-MAX_LINE_BYTES:]
             if self._echo:
                 sys.stderr.buffer.write(chunk)
                 sys.stderr.buffer.flush()
@@ -134,17 +134,17 @@ class Child:
             with suppress(KeyError):
                 self._selector.unregister(self._err)
 
-    def _death(self) -> Broken:
+    def _death(self) -> ProtocolError:
         cut = f" in the middle of the line {quoted(self._unread)}" if self._unread else ""
         deadline = time.monotonic() + EXIT_WAIT_S
         while (status := self._process.poll()) is None:
             if time.monotonic() > deadline:
-                return Broken(f"closed its standard output{cut}")
+                return ProtocolError(f"closed its standard output{cut}")
             self._drain_log()
             time.sleep(0.002)
         if status >= 0:
-            return Broken(f"exited with status {status}{cut}")
-        return Broken(f"died of {signal_name(-status)}{cut}", killed=status == -signal.SIGKILL)
+            return ProtocolError(f"exited with status {status}{cut}")
+        return ProtocolError(f"died of {signal_name(-status)}{cut}", killed=status == -signal.SIGKILL)
 
 
 def _read(descriptor: int) -> bytes | None:

@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from gate.engine.context import variant
 from gate.engine.declaration import Kernel
 from gate.engine.devices import CUDA_ARCHITECTURE, Device
-from gate.engine.errors import DeviceUnavailable, Outage
+from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.engine.faults import FaultKind
 from gate.engine.programs import Program
+from gate.runners.backends import identify
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.cuda.architectures import meets
-from gate.runners.backends.program.child import Broken, Child, quoted
+from gate.runners.backends.program.child import Child, ProtocolError, quoted
 from gate.runners.backends.program.greeting import start
-from gate.runners.hardware import complete
 
-MOST_PHASE_LINES = 1000  # in one reply
+MAX_PHASE_LINES = 1000  # in one reply
 
 _FAULTS: dict[str, FaultKind] = {"failed": "launch_error", "compile_error": "compile_error"}
 _REPLIES = ("done", "unsupported", "error", *_FAULTS)
@@ -30,7 +30,7 @@ class ProgramExecutor:
         child, greeting = start(program, index, echo=echo)
         self._child: Child | None = child
         self._greeted = greeting.device
-        self.device = complete(greeting.device)
+        self.device = identify(greeting.device)
         self._requests = 0
         self.seconds, self.timed_itself = 0.0, False  # of the last case
 
@@ -46,11 +46,11 @@ class ProgramExecutor:
         child = self._child or self._restart(call)
         try:
             word, text = self._exchange(child, call)
-        except Broken as error:
+        except ProtocolError as error:
             message = f"the program {error}{child.last_words()}"
             self.close()
             if error.killed:
-                raise Outage(f"{message}; the machine may be out of memory") from None
+                raise InfrastructureError(f"{message}; the machine may be out of memory") from None
             raise KernelFault("crash", message) from None
         if word == "done":
             for name in text.split():
@@ -61,10 +61,10 @@ class ProgramExecutor:
             raise KernelFault("unsupported", message)
         message += child.last_words()
         self.close()  # a device error can outlast its case
-        raise Outage(message) if word == "error" else KernelFault(_FAULTS[word], message)
+        raise InfrastructureError(message) if word == "error" else KernelFault(_FAULTS[word], message)
 
-    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager["_Ring"]:
-        return nullcontext(_Ring(self, call))
+    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager["_ProgramTimer"]:
+        return nullcontext(_ProgramTimer(self, call))
 
     def close(self) -> None:
         if self._child:
@@ -92,17 +92,17 @@ class ProgramExecutor:
             self.seconds, line = _seconds(line), _reply(child, call)
         word, number, text = [*line.split(" ", 2), "", ""][:3]
         if word not in _REPLIES:
-            raise Broken(f"sent {quoted(line)}, which is no reply; logs belong on standard error")
+            raise ProtocolError(f"sent {quoted(line)}, which is no reply; logs belong on standard error")
         if number != str(self._requests):
-            raise Broken(f"sent {quoted(line)}, which does not repeat the number of the request")
+            raise ProtocolError(f"sent {quoted(line)}, which does not repeat the number of the request")
         if word == "done" and not child.shared.read_into(call.data):
             sizes = f"from {len(call.data):,} to {child.shared.nbytes:,} bytes"
-            raise Broken(f"changed the size of the shared file {sizes}")
+            raise ProtocolError(f"changed the size of the shared file {sizes}")
         return word, text.strip()
 
 
 @dataclass(frozen=True)
-class _Ring:
+class _ProgramTimer:
     """A program holds its own buffers, so gate cannot rotate them. A call gives one sample."""
 
     executor: ProgramExecutor
@@ -125,7 +125,7 @@ def _seconds(line: str) -> float:
     with suppress(ValueError):
         if 0 < (seconds := float(line.removeprefix("seconds "))) < math.inf:
             return seconds
-    raise Broken(f"sent {quoted(line)}, which is not a time above zero")
+    raise ProtocolError(f"sent {quoted(line)}, which is not a time above zero")
 
 
 def _identity(device: Device) -> tuple[str, ...]:
@@ -154,14 +154,14 @@ def request(number: int, call: Call) -> str:
 def _reply(child: Child, call: Call) -> str:
     """The first line that does not just say which time limit applies."""
     with ExitStack() as phase:
-        for _ in range(MOST_PHASE_LINES):
+        for _ in range(MAX_PHASE_LINES):
             line = child.read_line()
             if line not in ("compiling", "running"):
                 return line
             phase.close()
             if line == "compiling":
                 phase.enter_context(call.compiling())
-    raise Broken(f"sent 'compiling' or 'running' {MOST_PHASE_LINES} times, and no reply")
+    raise ProtocolError(f"sent 'compiling' or 'running' {MAX_PHASE_LINES} times, and no reply")
 
 
 def _meets_as_cuda(architecture: str, need: str) -> bool:

@@ -10,14 +10,14 @@ import psutil
 
 from gate.engine import cards
 from gate.engine.devices import Device, DeviceKind
-from gate.engine.errors import DeviceUnavailable, Outage, unknown
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, unknown
 from gate.engine.programs import Program
-from gate.runners.backends.cpu import processor_name
-from gate.runners.backends.program.child import Broken, Child, quoted
+from gate.runners.backends.cpu import cpu_model
+from gate.runners.backends.program.child import Child, ProtocolError, quoted
 
 VERSION = 1
-MOST_DEVICES = 64
-LONGEST_NAME = 200
+MAX_DEVICES = 64
+MAX_NAME_CHARS = 200
 UNSTATED_GPU_BYTES = 1 << 30
 
 _NAMES = ("device", "kind", "architecture", "driver", "driver_version", "compiler", "uuid")
@@ -32,22 +32,24 @@ _GRAPHICS = re.compile(r"\b(?:GPU|RADV|radeonsi)\b", re.I)
 
 
 @dataclass(frozen=True)
-class Greeting:
+class Handshake:
     device: Device
     count: int  # of the devices that the program can reach
 
 
-def start(program: Program, index: int, *, echo: bool = False) -> tuple[Child, Greeting]:
+def start(program: Program, index: int, *, echo: bool = False) -> tuple[Child, Handshake]:
     """Raises DeviceUnavailable only if the program says that it has no device, and otherwise Outage."""
     with ExitStack() as stack:
         child = stack.enter_context(closing(Child(program, index, echo=echo)))
         try:
             said = _read(child, program)
-            greeting = Greeting(_device(said, program, index), _number(said, "devices", 1, MOST_DEVICES))
-        except Broken as error:
-            raise Outage(f"{program.name} did not greet: it {error}{child.last_words()}") from None
+            greeting = Handshake(_device(said, program, index), _number(said, "devices", 1, MAX_DEVICES))
+        except ProtocolError as error:
+            raise InfrastructureError(
+                f"{program.name} did not greet: it {error}{child.last_words()}"
+            ) from None
         except TimeoutError:
-            raise Outage(
+            raise InfrastructureError(
                 f"{program.name} did not greet within {program.greeting_timeout_s:g} s "
                 f"(does it flush its standard output?){child.last_words()}"
             ) from None
@@ -60,30 +62,34 @@ def _read(child: Child, program: Program) -> dict[str, str]:
     first = child.read_line(deadline)
     if version := re.fullmatch(r"gate (\d{1,9})", first):
         if int(version[1]) != VERSION:
-            raise Broken(f"speaks version {version[1]} of the protocol, and this gate speaks {VERSION}")
+            raise ProtocolError(
+                f"speaks version {version[1]} of the protocol, and this gate speaks {VERSION}"
+            )
     else:
-        raise Broken(f"began with {quoted(first)}, not 'gate {VERSION}'")
+        raise ProtocolError(f"began with {quoted(first)}, not 'gate {VERSION}'")
     said: dict[str, str] = {}
     while (line := child.read_line(deadline)) != "ready":
         key, _, value = line.partition(" ")
         if key == "no_device":
             raise DeviceUnavailable(f"{program.name} has no device" + (f": {value}" if value else ""))
         if key not in _KEYS:
-            raise Broken(f"sent an {unknown('key', key[:80], _KEYS)}")
+            raise ProtocolError(f"sent an {unknown('key', key[:80], _KEYS)}")
         if key in said:
-            raise Broken(f"sent {key} twice")
-        if not value.isprintable() or "\ufffd" in value or (key in _NAMES and len(value) > LONGEST_NAME):
-            raise Broken(f"sent {quoted(line)}; {key} takes up to {LONGEST_NAME} characters of plain UTF-8")
+            raise ProtocolError(f"sent {key} twice")
+        if not value.isprintable() or "\ufffd" in value or (key in _NAMES and len(value) > MAX_NAME_CHARS):
+            raise ProtocolError(
+                f"sent {quoted(line)}; {key} takes up to {MAX_NAME_CHARS} characters of plain UTF-8"
+            )
         said[key] = value.strip()
     return said
 
 
 def _device(said: dict[str, str], program: Program, index: int) -> Device:
     if said.get("kind") not in get_args(DeviceKind):
-        raise Broken("must send 'kind gpu', 'kind cpu' or 'kind software'")
-    name = said.get("device") or (processor_name() if said["kind"] == "cpu" else "")
+        raise ProtocolError("must send 'kind gpu', 'kind cpu' or 'kind software'")
+    name = said.get("device") or (cpu_model() if said["kind"] == "cpu" else "")
     if not name:
-        raise Broken("must name its device, as in 'device AMD Radeon RX 7900 XTX'")
+        raise ProtocolError("must name its device, as in 'device AMD Radeon RX 7900 XTX'")
     kind = kind_of(name, cast(DeviceKind, said["kind"]))
     memory = _number(
         said, "memory_bytes", UNSTATED_GPU_BYTES if kind == "gpu" else psutil.virtual_memory().total
@@ -116,5 +122,5 @@ def _number(said: dict[str, str], key: str, default: int, most: int = 1 << 62) -
     if key not in said:
         return default
     if not re.fullmatch(r"[0-9]{1,19}", said[key]) or not 1 <= int(said[key]) <= most:
-        raise Broken(f"sent {key} {quoted(said[key])}, which is not a whole number from 1 to {most:,}")
+        raise ProtocolError(f"sent {key} {quoted(said[key])}, which is not a whole number from 1 to {most:,}")
     return int(said[key])

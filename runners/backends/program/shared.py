@@ -3,7 +3,7 @@
 import os
 import tempfile
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.reference.floats import Array
 
 CHUNK_BYTES = 1 << 26  # macOS refuses a transfer of 2 GiB
@@ -33,7 +33,9 @@ class SharedFile:
             while done < len(frame):
                 done += os.pwrite(self.descriptor, frame.data[done : done + CHUNK_BYTES], done)
         except OSError as error:
-            raise Outage(f"cannot share a frame of {len(frame):,} bytes: {error.strerror}") from None
+            raise InfrastructureError(
+                f"cannot share a frame of {len(frame):,} bytes: {error.strerror}"
+            ) from None
 
     def read_into(self, frame: Array) -> bool:
         """False if the file no longer has the frame's size."""

@@ -7,14 +7,14 @@ import numpy as np
 import vulkan as vk
 
 from gate.engine.declaration import Kernel
-from gate.engine.errors import DeviceUnavailable, Outage, UsageError, unknown
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError, unknown
 from gate.engine.launch import Buffer
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.sampling import copies_for
-from gate.runners.backends.staging import Staging, Step, check_grid
+from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 from gate.runners.backends.vulkan.physical import Physical, all_needs, is_need
-from gate.runners.backends.vulkan.queue import MOST_DISPATCHES, Dispatch, Pipeline, Queue
-from gate.runners.backends.vulkan.ring import VulkanRing, ring_on
+from gate.runners.backends.vulkan.queue import MAX_DISPATCHES, Dispatch, Pipeline, Queue
+from gate.runners.backends.vulkan.ring import VulkanTimer, timer_on
 from gate.runners.backends.vulkan.shaders import load_shader
 from gate.runners.backends.vulkan.spirv import Shader
 
@@ -46,19 +46,19 @@ class VulkanExecutor:
             self._queue.run(data, dispatches)
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[VulkanRing]:
+    def ring(self, call: Call, *, graphs: bool) -> Iterator[VulkanTimer]:
         staging = Staging(call)
         dispatches, data = self._dispatches(call, staging), staging.content()
         copies = copies_for(len(data), self.device)
-        with _device_errors(copies * len(data)), ring_on(self._queue, data, dispatches, copies) as ring:
+        with _device_errors(copies * len(data)), timer_on(self._queue, data, dispatches, copies) as ring:
             yield ring
 
     def _dispatches(self, call: Call, staging: Staging) -> list[Dispatch]:
-        if len(staging.steps) > MOST_DISPATCHES:
-            raise KernelFault("launch_error", f"one case may have {MOST_DISPATCHES} launches at most")
+        if len(staging.steps) > MAX_DISPATCHES:
+            raise KernelFault("launch_error", f"one case may have {MAX_DISPATCHES} launches at most")
         return [self._dispatch(call, step) for step in staging.steps]
 
-    def _dispatch(self, call: Call, step: Step) -> Dispatch:
+    def _dispatch(self, call: Call, step: ResolvedLaunch) -> Dispatch:
         limits = self.device.properties
         buffers = [arg for arg in step.args if isinstance(arg, Buffer)]
         pushed, scalars = b"", {}
@@ -78,7 +78,7 @@ class VulkanExecutor:
         check_grid(step.grid, limits["max_grid"])
         return Dispatch(pipeline, buffers, pushed, step.grid)
 
-    def _pipeline(self, call: Call, step: Step, bindings: int) -> tuple[Pipeline, Shader]:
+    def _pipeline(self, call: Call, step: ResolvedLaunch, bindings: int) -> tuple[Pipeline, Shader]:
         entry, built = step.entry or "main", (step.source, step.defines, call.declared.kernel.options)
         key = (built, entry, step.constants, bindings)
         if key in self._pipelines:
@@ -103,7 +103,7 @@ class VulkanExecutor:
         return self._pipelines[key], self._shaders[built]
 
 
-def _check_constants(shader: Shader, step: Step) -> None:
+def _check_constants(shader: Shader, step: ResolvedLaunch) -> None:
     """Vulkan ignores an id that a shader lacks, so a mistyped one would test the shader's defaults.
 
     An optimiser drops unused constants, so that alone is no mistake.
@@ -117,7 +117,7 @@ def _check_constants(shader: Shader, step: Step) -> None:
         raise KernelFault("launch_error", message)
 
 
-def _check_scalars(shader: Shader, scalars: dict[int, np.generic], step: Step) -> None:
+def _check_scalars(shader: Shader, scalars: dict[int, np.generic], step: ResolvedLaunch) -> None:
     """Push constants are copied blindly, so swapped ones would show as some other fault."""
     for number, (at, value) in enumerate(scalars.items(), 1):
         is_float = isinstance(value, np.floating)
@@ -132,6 +132,8 @@ def _device_errors(nbytes: int) -> Iterator[None]:
     try:
         yield
     except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory):
-        raise Outage(f"the device has no {nbytes >> 20} MiB free; is something else using it?") from None
+        raise InfrastructureError(
+            f"the device has no {nbytes >> 20} MiB free; is something else using it?"
+        ) from None
     except vk.VkError as error:
         raise KernelFault("crash", f"the device failed with {type(error).__name__}", fatal=True) from None

@@ -16,8 +16,8 @@ COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 HOST_MEMORY = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
-SMALLEST_ALLOCATION = 16 << 20
-MOST_DISPATCHES, MOST_BINDINGS = 256, 4096  # in one case
+MIN_ALLOCATION = 16 << 20
+MAX_DISPATCHES, MAX_BINDINGS = 256, 4096  # in one case
 
 # The `vulkan` package frees a nested struct that is built inline too early, so each has a variable.
 # It is also slow to build structs, so those that every case needs are built once.
@@ -68,8 +68,8 @@ class Queue:
         )
         wanted = vk.VkCommandBufferAllocateInfo(commandPool=self._commands, commandBufferCount=1)
         self._recordings = vk.vkAllocateCommandBuffers(device, wanted)
-        sizes = [vk.VkDescriptorPoolSize(type=STORAGE, descriptorCount=MOST_BINDINGS)]
-        pool = vk.VkDescriptorPoolCreateInfo(maxSets=MOST_DISPATCHES, pPoolSizes=sizes)
+        sizes = [vk.VkDescriptorPoolSize(type=STORAGE, descriptorCount=MAX_BINDINGS)]
+        pool = vk.VkDescriptorPoolCreateInfo(maxSets=MAX_DISPATCHES, pPoolSizes=sizes)
         self._descriptors = vk.vkCreateDescriptorPool(device, pool, None)
         self._allocations: list[Allocation] = []  # on the host, and on the device
         self._mapped: Array = np.empty(0, np.uint8)
@@ -177,7 +177,7 @@ class Queue:
         vk.vkFreeMemory(self.device, allocation.memory, None)
 
     def _reserve(self, nbytes: int) -> None:
-        nbytes = max(nbytes, SMALLEST_ALLOCATION)
+        nbytes = max(nbytes, MIN_ALLOCATION)
         if nbytes <= len(self._mapped) <= 4 * nbytes:
             return
         self._mapped = np.empty(0, np.uint8)

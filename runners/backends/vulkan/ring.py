@@ -9,7 +9,7 @@ import vulkan as vk
 from vulkan import ffi
 
 from gate.reference.floats import Array
-from gate.runners.backends.sampling import MOST_CALLS, in_ring
+from gate.runners.backends.sampling import MAX_CALLS, in_ring
 from gate.runners.backends.vulkan.queue import STORAGE, Dispatch, Queue, barrier, record
 
 SHADERS = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
@@ -17,13 +17,15 @@ END = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 
 
 @contextmanager
-def ring_on(queue: Queue, data: Array, dispatches: Sequence[Dispatch], copies: int) -> Iterator["VulkanRing"]:
+def timer_on(
+    queue: Queue, data: Array, dispatches: Sequence[Dispatch], copies: int
+) -> Iterator["VulkanTimer"]:
     with ExitStack() as owned:
-        yield VulkanRing(queue, data, dispatches, copies, owned)
+        yield VulkanTimer(queue, data, dispatches, copies, owned)
 
 
-class VulkanRing:
-    most_calls = MOST_CALLS
+class VulkanTimer:
+    most_calls = MAX_CALLS
 
     def __init__(
         self, queue: Queue, data: Array, dispatches: Sequence[Dispatch], copies: int, owned: ExitStack

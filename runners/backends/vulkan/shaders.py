@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from gate.engine.errors import Outage
+from gate.engine.errors import InfrastructureError
 from gate.runners.backends.base import KernelFault
 from gate.runners.backends.compiled import kept, stamp
 from gate.runners.backends.includes import fingerprint
@@ -31,7 +31,9 @@ def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Seque
 
 def _glslc(source: Path) -> str:
     if not (glslc := shutil.which("glslc")):
-        raise Outage(f"{source.name} needs glslc on PATH; install it, or declare the compiled .spv instead")
+        raise InfrastructureError(
+            f"{source.name} needs glslc on PATH; install it, or declare the compiled .spv instead"
+        )
     return glslc
 
 

@@ -29,13 +29,13 @@ CSV_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported",
 
 
 def read(text: str) -> Log:
-    reader = _Reader()
+    reader = _OpsReader()
     for line in filter(None, lines_of(text)):
         reader.take(line)
     return reader.finish()
 
 
-class _Reader:
+class _OpsReader:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.announced = Announced()

@@ -28,7 +28,7 @@ _DEATH = re.compile(r"process didn't exit successfully: .*\((?:signal: \d+, (\w+
 _GAVE_UP = re.compile(r"error: (?:doc)?test failed")
 _WENT_ON = re.compile(r"error: (\d{1,9}) targets? failed")
 _FILTERED = re.compile(r" measured; [1-9]\d* filtered out")
-MOST_LINES_OF_REASON = 40
+MAX_LINES_OF_REASON = 40
 
 
 @dataclass
@@ -222,7 +222,7 @@ def read(text: str) -> Log:
 
 
 def _compiler_errors(lines: list[str]) -> str:
-    return "\n".join([line for line in lines if re.match(r"error\b|--> ", line)][-MOST_LINES_OF_REASON:])
+    return "\n".join([line for line in lines if re.match(r"error\b|--> ", line)][-MAX_LINES_OF_REASON:])
 
 
 def _gap(blocks: list[_Block], last_line: str) -> str:

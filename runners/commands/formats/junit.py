@@ -10,7 +10,7 @@ from xml.parsers import expat
 from gate.engine.records import FAILING, Outcome
 from gate.runners.commands.formats.logs import Log, Row, plain
 
-DEEPEST_NESTING = 100
+MAX_NESTING = 100
 _ROOT = re.compile(rb"<(?:\w+:)?testsuites?[\s>/]", re.I)
 _ROOT_OR_CASE = re.compile(rb"<(?:\w+:)?test(?:suites?|case)[\s>/]", re.I)
 _CONTROL_REFERENCE = re.compile(
@@ -35,7 +35,7 @@ _CTEST_SKIP = re.compile(r"SKIP_|Disabled$|Skipped$")
 _NEVER_STARTED = ("1970-01-01T", "1969-12-31T")  # GoogleTest's timestamp, in any time zone
 
 
-class _Refused(Exception):
+class _BadXml(Exception):
     pass
 
 
@@ -54,7 +54,7 @@ class _Element:
     expected_to_fail: bool = False
 
 
-class _Report:
+class _XmlReport:
     def __init__(self) -> None:
         self.rows: list[Row] = []
         self.printed: list[str] = []
@@ -63,8 +63,8 @@ class _Report:
         self._failures = 0
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
-        if len(self.open) > DEEPEST_NESTING:
-            raise _Refused("the XML nests too deeply")
+        if len(self.open) > MAX_NESTING:
+            raise _BadXml("the XML nests too deeply")
         lowered = {key.lower(): value.strip() for key, value in attributes.items()}
         self.open.append(_Element(tag.rpartition(":")[2].lower(), lowered, self._failures))
 
@@ -166,7 +166,7 @@ def read(text: str) -> Log:
     # Parsing starts at the root, so no declaration is ever read, and no entity can expand.
     if b"<!ENTITY" in data[: first.start()]:
         return Log(gap="the XML declares entities, which gate refuses to expand")
-    report, gap, position = _Report(), "", 0
+    report, gap, position = _XmlReport(), "", 0
     while root := (_ROOT_OR_CASE if gap else _ROOT).search(data, position):
         report.pass_over(data[position : root.start()])
         length, problem = _parse(memoryview(data)[root.start() :], report)
@@ -183,7 +183,7 @@ def _whitespace_only(reference: re.Match[str]) -> str:
     return reference[0] if re.fullmatch(r"&#(?:0*(?:9|10|13)|x0*[9ad]);", reference[0], re.I) else ""
 
 
-def _parse(data: memoryview, report: _Report) -> tuple[int, str]:
+def _parse(data: memoryview, report: _XmlReport) -> tuple[int, str]:
     """Read one report. Returns how many bytes that took, and what was wrong with it."""
     parser = expat.ParserCreate("utf-8")
 
@@ -200,7 +200,7 @@ def _parse(data: memoryview, report: _Report) -> tuple[int, str]:
         parser.Parse(b"", True)
     except _Ended as ended:
         return ended.args[0], ""
-    except _Refused as error:
+    except _BadXml as error:
         problem = str(error)
     except expat.ExpatError as error:
         problem = f"the XML breaks off ({expat.ErrorString(error.code)})"

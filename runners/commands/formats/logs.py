@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from gate.engine.records import FAILING, Outcome
 
-LONGEST_LINE = 8000
+MAX_LINE_CHARS = 8000
 NOT_RUN = "(not run)"  # in the place of a test's name, for all those that never ran
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x1b\(B|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff]+")
 
@@ -84,9 +84,9 @@ def plain(text: str) -> str:
 
 def lines_of(text: str) -> list[str]:
     """Stripped lines. Of a very long one the two ends are kept, where names and verdicts are."""
-    half = LONGEST_LINE // 2
+    half = MAX_LINE_CHARS // 2
     lines = (line.strip() for line in plain(text).replace("\xa0", " ").splitlines())
-    return [line if len(line) <= LONGEST_LINE else f"{line[:half]} {line[-half:]}" for line in lines]
+    return [line if len(line) <= MAX_LINE_CHARS else f"{line[:half]} {line[-half:]}" for line in lines]
 
 
 def distinct(rows: Iterable[Row], spelling: Callable[[str], str]) -> Iterator[Row]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from gate.runners.timing.formats.readings import Unreadable
 
-MOST_FALSE_STARTS = 1000
+MAX_FALSE_STARTS = 1000
 _START = re.compile(r'\{\s*"')
 _C_FLOAT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|-?\b(?:(nan)(?:\(ind\))?|inf)(?=\s*[,\]}])')
 
@@ -29,7 +29,7 @@ def objects(text: str, *, key: str, signs: tuple[str, ...] = ()) -> Iterator[dic
         except json.JSONDecodeError as error:
             read = text[start.start() : error.pos]
             false_starts += 1
-            if false_starts > MOST_FALSE_STARTS or any(f'"{sign}"' in read for sign in (key, *signs)):
+            if false_starts > MAX_FALSE_STARTS or any(f'"{sign}"' in read for sign in (key, *signs)):
                 cause = "breaks off" if "}" not in text[error.pos :] else f"is broken ({error.msg})"
                 raise Unreadable(f"the JSON {cause} at line {error.lineno}") from None
             position = max(error.pos, start.end())

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from gate.runners.timing.formats.readings import Figure
+from gate.runners.timing.formats.readings import Metric
 from gate.runners.timing.formats.units import direction_named, direction_of_unit, to_common
 
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
@@ -37,7 +37,7 @@ def figure(
     direction: str = "",
     axes: dict[str, str] | None = None,
     problem: str = "",
-) -> Figure:
+) -> Metric:
     """Times come out in seconds. `direction` is in the program's own words; without it, the unit decides."""
     better = direction_named(direction) if direction else direction_of_unit(unit)
     common, factor = to_common(unit)
@@ -46,7 +46,7 @@ def figure(
         problem = _no_direction(direction, unit)
     samples = () if problem else tuple((number(value) or 0.0) * factor for value in values)
     axes = {key: whole(value) for key, value in (axes or {}).items()}
-    return Figure(
+    return Metric(
         name=name, axes=axes, unit=common, better=better or "lower", samples=samples, problem=problem
     )
 
@@ -69,15 +69,15 @@ def _no_direction(given: str, unit: str) -> str:
     return f'could be better lower or higher, and {cause}; give its direction as "lower" or "higher"'
 
 
-def merged(figures: Iterable[Figure]) -> list[Figure]:
+def merged(figures: Iterable[Metric]) -> list[Metric]:
     """Rows of one name and axes are further samples of one figure."""
-    groups: dict[object, list[Figure]] = {}
+    groups: dict[object, list[Metric]] = {}
     for one in figures:
         groups.setdefault(one.key, []).append(one)
     return [_joined(group) if len(group) > 1 else group[0] for group in groups.values()]
 
 
-def by_run(figures: Sequence[Figure]) -> list[list[int]]:
+def by_run(figures: Sequence[Metric]) -> list[list[int]]:
     """Their indices, for a program that prints each row once: a row that comes again is another run's."""
     runs: dict[int, list[int]] = {}
     seen: Counter[object] = Counter()
@@ -87,7 +87,7 @@ def by_run(figures: Sequence[Figure]) -> list[list[int]]:
     return list(runs.values())
 
 
-def _joined(group: list[Figure]) -> Figure:
+def _joined(group: list[Metric]) -> Metric:
     flawed = next((one for one in group if one.problem), group[0])
     problem = flawed.problem
     if not problem and len({(one.unit, one.better) for one in group}) > 1:

@@ -10,7 +10,7 @@ from gate.engine.records.timings import Direction
 from gate.runners.commands.formats.logs import plain
 from gate.runners.timing.formats.embedded import mapping, with_json_floats
 from gate.runners.timing.formats.figures import figure, merged, number, surroundings, text_of
-from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
+from gate.runners.timing.formats.readings import BenchmarkReport, Metric, Unreadable
 
 _OBJECT = re.compile(r"""^\s*\{\s*(?:["']|$)|\{\s*"(?:name|value|samples|unit)"\s*:""")
 _FLAGS = {"lower_is_better": ("lower", "higher"), "higher_is_better": ("higher", "lower")}
@@ -24,10 +24,10 @@ class _Rows:
     """The figures of one run, and what its lines say of their surroundings."""
 
     known: dict[str, Any] = field(default_factory=dict)
-    figures: list[Figure] = field(default_factory=list)
+    figures: list[Metric] = field(default_factory=list)
     keys: set[object] = field(default_factory=set)
 
-    def take(self, record: dict[str, Any], row: Figure | None) -> None:
+    def take(self, record: dict[str, Any], row: Metric | None) -> None:
         if row:
             self.figures.append(row)
             self.keys.add(row.key)
@@ -36,13 +36,13 @@ class _Rows:
             if (mhz := number(record.get(key))) and 1 <= mhz < _HIGHEST_CLOCK_MHZ:
                 self.known[key] = max(self.known.get(key, 0), round(mhz))
 
-    def reading(self) -> Reading:
+    def reading(self) -> BenchmarkReport:
         if not self.figures:
             raise Unreadable(f"no line is a JSON object with a name and a value, such as {_EXAMPLE}")
-        return Reading(figures=merged(self.figures), **self.known)
+        return BenchmarkReport(figures=merged(self.figures), **self.known)
 
 
-def read_jsonl(text: str) -> Reading:
+def read_jsonl(text: str) -> BenchmarkReport:
     """The output of one command, in which a name that comes again is a further sample."""
     rows = _Rows()
     for record, row in _lines(text):
@@ -50,7 +50,7 @@ def read_jsonl(text: str) -> Reading:
     return rows.reading()
 
 
-def jsonl_runs(text: str) -> list[Reading]:
+def jsonl_runs(text: str) -> list[BenchmarkReport]:
     """Text that may hold several runs. Only a name's rows on consecutive lines are samples of one figure."""
     runs, previous, after_text = [_Rows()], None, False
     for record, row in _lines(text):
@@ -66,7 +66,7 @@ def jsonl_runs(text: str) -> list[Reading]:
     return [run.reading() for run in [run for run in runs if run.figures] or runs]
 
 
-def _lines(text: str) -> Iterator[tuple[dict[str, Any], Figure | None]]:
+def _lines(text: str) -> Iterator[tuple[dict[str, Any], Metric | None]]:
     """Each line's JSON object, which is empty for other text, and its figure."""
     for position, line in enumerate(plain(text).split("\n"), 1):
         start = _OBJECT.search(line)
@@ -92,7 +92,7 @@ def _record(line: str, position: int) -> dict[str, Any]:
     return {key.lower(): value for key, value in record.items()}
 
 
-def _row(record: dict[str, Any]) -> Figure:
+def _row(record: dict[str, Any]) -> Metric:
     samples = record.get("samples")
     value = samples if isinstance(samples, list) and samples else record.get("value")
     axes = {key: record[key] for key in ("type", "batch") if record.get(key) is not None}
@@ -112,7 +112,9 @@ def _direction(record: dict[str, Any]) -> str:
     return text_of(record.get("direction") or record.get("better"))
 
 
-def read_regex(text: str, pattern: str, *, unit: str = "", better: Direction | None = None) -> Reading:
+def read_regex(
+    text: str, pattern: str, *, unit: str = "", better: Direction | None = None
+) -> BenchmarkReport:
     """The groups `name`, `unit` and `direction` are optional. Without `value`, the first other is it."""
     try:
         compiled = re.compile(pattern, re.M)
@@ -131,7 +133,7 @@ def read_regex(text: str, pattern: str, *, unit: str = "", better: Direction | N
         figures.append(figure(name, [match[value]], unit=groups.get("unit") or unit, direction=direction))
     if not figures:
         raise Unreadable("nothing in it matches the pattern")
-    return Reading(figures=merged(figures))
+    return BenchmarkReport(figures=merged(figures))
 
 
 def _words_before(match: re.Match[str], value: int) -> str:

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
+from gate.engine.devices import api_of
 from gate.runners.commands.formats.ggml_lines import Announced
-from gate.runners.hardware import api_of
 from gate.runners.timing.formats.figures import by_run, figure, merged, number, whole
-from gate.runners.timing.formats.llama_rows import Row, rows_of
-from gate.runners.timing.formats.readings import Figure, Reading, Unreadable
+from gate.runners.timing.formats.llama_rows import LlamaRow, rows_of
+from gate.runners.timing.formats.readings import BenchmarkReport, Metric, Unreadable
 
 SEVERAL = " + "  # between the names of the cards that shared a run
 
@@ -66,7 +66,7 @@ _LABEL = re.compile(r"[A-Za-z]+\d+")
 _TEST = re.compile(r"(?:pp(\d+))?\+?(?:tg(\d+))?(?:@d(\d+))?")
 
 
-def read(text: str) -> Reading:
+def read(text: str) -> BenchmarkReport:
     parts = readings(text)
     varying = [key for key in ("backend", "device") if len({getattr(part, key) for part in parts}) > 1]
     figures = [
@@ -78,9 +78,9 @@ def read(text: str) -> Reading:
     return replace(main, figures=merged(figures))
 
 
-def readings(text: str) -> list[Reading]:
+def readings(text: str) -> list[BenchmarkReport]:
     """One for each run, since a comment may hold several."""
-    groups: dict[tuple[str, str, str, str, str], list[Row]] = {}
+    groups: dict[tuple[str, str, str, str, str], list[LlamaRow]] = {}
     for row in map(_unified, rows_of(text)):
         variables = repr(sorted(row.invocation.env.items()))
         groups.setdefault((*_place(row), row.cells.get("build_commit", ""), variables), []).append(row)
@@ -90,7 +90,7 @@ def readings(text: str) -> list[Reading]:
         for run in by_run(figures):
             own = [rows[index] for index in run]
             found.append(
-                Reading(
+                BenchmarkReport(
                     figures=[figures[index] for index in run],
                     backend=backend,
                     device=device,
@@ -104,7 +104,7 @@ def readings(text: str) -> list[Reading]:
     return found
 
 
-def _unified(row: Row) -> Row:
+def _unified(row: LlamaRow) -> LlamaRow:
     cells = {_SHORT_NAMES.get(key, key): whole(" ".join(value.split())) for key, value in row.cells.items()}
     prompt, generated = cells.get("n_prompt", "0"), cells.get("n_gen", "0")
     if "test" in cells:
@@ -125,11 +125,11 @@ def _unified(row: Row) -> Row:
     return replace(row, cells=cells)
 
 
-def _backends(row: Row) -> list[str]:
+def _backends(row: LlamaRow) -> list[str]:
     return [api_of(name.strip().lower()) for name in row.cells["backend"].split(",") if name.strip()]
 
 
-def _place(row: Row) -> tuple[str, str, str]:
+def _place(row: LlamaRow) -> tuple[str, str, str]:
     """Backend, device and architecture. A GPU build that finds no device still prints its backend's name."""
     cells, announced = row.cells, row.announced
     listed = [name.strip() for name in _LISTED.findall(cells.get("gpu_info", ""))]
@@ -170,7 +170,7 @@ def _api(label: str) -> str:
     return api_of(label.rstrip("0123456789").lower())
 
 
-def _axes(rows: list[Row]) -> list[dict[str, str]]:
+def _axes(rows: list[LlamaRow]) -> list[dict[str, str]]:
     """The settings that every format shows, and any other that alone tells two rows apart."""
     settings = [{key: one for key, one in row.cells.items() if key not in _NOT_SETTINGS} for row in rows]
     axes = [
@@ -192,13 +192,13 @@ def _differ(values: Iterable[str | None]) -> bool:
     return len(set(values) - {None}) > 1
 
 
-def _identifies(key: str, value: str, row: Row) -> bool:
+def _identifies(key: str, value: str, row: LlamaRow) -> bool:
     if key == "threads":  # its default is the machine's, so Markdown always has it only for these builds
         return not _ON_THE_CPU.isdisjoint(_backends(row))
     return key not in ("file", "size", "params") and value not in ("", *_DEFAULTS.get(key, ()))
 
 
-def _figure(row: Row, axes: dict[str, str]) -> Figure:
+def _figure(row: LlamaRow, axes: dict[str, str]) -> Metric:
     mean, *spread = re.split(r"\s*(?:±|\+/?-|\ufffd+|Â±|┬▒)\s*", row.cells.get("t/s", ""), maxsplit=1)
     values = row.samples or [row.cells.get("avg_ts", mean)]
     found = figure(row.cells["test"], values, unit="tok/s", axes=axes)

@@ -21,7 +21,7 @@ _CSV_HEADER = re.compile(r'(?<![^,;\t]) ?"?avg[_ ]ts ?"?([,;\t])', re.I)
 
 
 @dataclass(eq=False)
-class Invocation:
+class LlamaInvocation:
     """What the text shows of one start of the program."""
 
     env: dict[str, str] = field(default_factory=dict)
@@ -29,19 +29,19 @@ class Invocation:
 
 
 @dataclass(frozen=True)
-class Row:
+class LlamaRow:
     cells: dict[str, str]
     announced: Announced  # the devices that were listed last before it
-    invocation: Invocation
+    invocation: LlamaInvocation
     samples: list[object] = field(default_factory=list)
 
 
-def rows_of(text: str) -> list[Row]:
+def rows_of(text: str) -> list[LlamaRow]:
     """With -oe a run is printed in two formats, and the fuller one is read."""
     reader = _Lines()
     for position, line in enumerate(lines_of(text), 1):
         reader.take(_QUOTATION.sub("", line), position)
-    rows: list[Row] = []
+    rows: list[LlamaRow] = []
     for form in (_json_rows(plain(text), reader), reader.records, reader.table):
         fuller = set(map(_mean, rows))
         rows += [row for row in form if _mean(row) not in fuller]
@@ -52,19 +52,21 @@ def rows_of(text: str) -> list[Row]:
     return rows
 
 
-def _mean(row: Row) -> str:
+def _mean(row: LlamaRow) -> str:
     """As Markdown rounds it."""
     return f"{number(row.cells.get('avg_ts') or row.cells.get('t/s', '').partition(' ')[0]) or 0:.2f}"
 
 
-def _json_rows(text: str, reader: "_Lines") -> list[Row]:
+def _json_rows(text: str, reader: "_Lines") -> list[LlamaRow]:
     rows = []
     for index, record in enumerate(objects(text, key="avg_ts", signs=("build_commit", "model_type"))):
         known = index < len(reader.of_json)
         invocation = reader.of_json[index] if known else reader.invocation
         samples = record.get("samples_ts")
         cells = {key: str(int(one) if isinstance(one, bool) else one) for key, one in record.items()}
-        rows.append(Row(cells, reader.announced, invocation, samples if isinstance(samples, list) else []))
+        rows.append(
+            LlamaRow(cells, reader.announced, invocation, samples if isinstance(samples, list) else [])
+        )
     if rows and len(_LIST_START.findall(text)) > len(_LIST_END.findall(text)):
         raise Unreadable("the JSON list has no closing bracket, so the output is cut short")
     return rows
@@ -72,15 +74,15 @@ def _json_rows(text: str, reader: "_Lines") -> list[Row]:
 
 class _Lines:
     def __init__(self) -> None:
-        self.records: list[Row] = []  # from CSV and SQL
-        self.table: list[Row] = []
+        self.records: list[LlamaRow] = []  # from CSV and SQL
+        self.table: list[LlamaRow] = []
         self.announced = Announced()
         self.headers = 0
-        self.invocation = Invocation()
-        self.of_json: list[Invocation] = []  # one for each JSON row
+        self.invocation = LlamaInvocation()
+        self.of_json: list[LlamaInvocation] = []  # one for each JSON row
         self._started = False  # the invocation has printed a row
         self._used = False  # rows have followed the devices' lines
-        self._unbuilt: list[Row] = []  # the rows to which the next `build:` line belongs
+        self._unbuilt: list[LlamaRow] = []  # the rows to which the next `build:` line belongs
         self._columns: list[str] = []
         self._delimiter = "|"
 
@@ -102,7 +104,7 @@ class _Lines:
             if self._started or self.announced.names:  # standard error may stand in front of the rows
                 self.invocation.crash = self.invocation.crash or line
         elif (env := terminal.variables_for("llama-bench", line)) is not None:
-            self.invocation, self._started = Invocation(env), False
+            self.invocation, self._started = LlamaInvocation(env), False
         elif not self._take_device(line):
             (self._take_markdown if self._delimiter == "|" else self._take_csv)(line, position)
 
@@ -111,7 +113,7 @@ class _Lines:
         self._columns, self._delimiter = columns, delimiter
         self.headers += 1
         if self._started:
-            self.invocation, self._started = Invocation(), False
+            self.invocation, self._started = LlamaInvocation(), False
         if self._used:
             self.announced, self._used = Announced(), False
 
@@ -141,12 +143,12 @@ class _Lines:
         """A row without its header is still llama-bench's if it has a spread, and must not be lost."""
         return bool(self._columns) or "±" in line
 
-    def _add(self, rows: list[Row], columns: list[str], values: list[str], position: int) -> None:
+    def _add(self, rows: list[LlamaRow], columns: list[str], values: list[str], position: int) -> None:
         if values and not columns:
             raise Unreadable(f"the row at line {position} has no header above it")
         if not values or len(values) != len(columns):
             raise Unreadable(f"the row at line {position} breaks off, or does not fit its header")
-        rows.append(Row(dict(zip(columns, values, strict=True)), self.announced, self.invocation))
+        rows.append(LlamaRow(dict(zip(columns, values, strict=True)), self.announced, self.invocation))
         self._used = self._started = True
 
 

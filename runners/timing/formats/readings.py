@@ -10,7 +10,7 @@ class Unreadable(Exception):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figure:
+class Metric:
     """One row. Its name and axes together tell it from every other row of the output."""
 
     name: str  # such as "pp512" or "BM_matmul/4096"
@@ -28,10 +28,10 @@ class Figure:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
+class BenchmarkReport:
     """The figures, and whatever the output says of its surroundings. Unknown fields are empty."""
 
-    figures: list[Figure]
+    figures: list[Metric]
     backend: str = ""  # in lower case; "cpu" where a GPU build shows that it found no device
     device: str = ""  # the card's name, as printed
     uuid: str = ""

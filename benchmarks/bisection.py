@@ -12,12 +12,9 @@ from statistics import fmean
 import numpy as np
 from verdicts import Machine
 
-from gate.engine.bisection.failures import FailureModel
-from gate.engine.bisection.graph import CommitGraph
-from gate.engine.bisection.probes import Probe, ProbeRequest
-from gate.engine.bisection.search import Search
-from gate.engine.bisection.slowdowns import SlowdownModel
-from gate.engine.timing.verdicts import head_first
+from gate.engine.benchmark.verdicts import head_first
+from gate.engine.bisect.models import CommitGraph, FailureModel, Probe, ProbeRequest, SlowdownModel
+from gate.engine.bisect.search import Search
 
 BUDGET = 500
 

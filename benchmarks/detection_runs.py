@@ -10,19 +10,18 @@ from typing import Literal
 from peers import PEERS, Peer, fresh_frame
 from threadpoolctl import threadpool_limits
 
-from gate.engine.attempts import KernelUnderTest
-from gate.engine.cases import Case
+from gate.engine.case import SMOKE, Case
+from gate.engine.cases.generate import PlannedCase, plan
+from gate.engine.cases.vectors import TestVector, VectorFactory
 from gate.engine.errors import InfrastructureError
-from gate.engine.judge import Finding, judge
-from gate.engine.problems import TestVector, VectorFactory
-from gate.engine.profiles import SMOKE
-from gate.engine.search import PlannedCase, plan
-from gate.engine.trial import Trial
-from gate.runners.jobs import Job
-from gate.runners.planning import plan_suite
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project
-from gate.runners.remote import Limits
+from gate.engine.judging.judge import Finding, judge
+from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.testing.trial import Trial
+from gate.runners.config.project import Project
+from gate.runners.job import Job
+from gate.runners.run.plan import plan_suite
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
 
 CORPUS = Path(__file__).resolve().parent / "corpus"
 METHODS = ("gate", *PEERS)

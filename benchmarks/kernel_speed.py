@@ -14,19 +14,17 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from gate.engine.backend import Fault
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
-from gate.engine.problems import VectorFactory
-from gate.engine.profiles import SMOKE
+from gate.engine.case import SMOKE, Case
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.judging.kernel_under_test import Fault
+from gate.engine.ops.registry import Catalog
 from gate.kernels.shared import TYPES
-from gate.reference.formats import SUPERBLOCK
-from gate.runners.jobs import Job
-from gate.runners.planning import plan_suite
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project
-from gate.runners.remote import Limits
-from gate.runners.suites import BUNDLED
+from gate.reference.block_formats import SUPERBLOCK
+from gate.runners.config.project import BUNDLED, Project
+from gate.runners.job import Job
+from gate.runners.run.plan import plan_suite
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
 
 MATVEC_KERNELS = ("matvec", "matvec_int8")
 MATVEC_SHAPES = ((65536, 8192), (14336, 4096))

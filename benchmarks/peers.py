@@ -14,14 +14,13 @@ import gguf
 import numpy as np
 from peers_shapes import SHAPES
 
-from gate.engine.attempts import KernelUnderTest
-from gate.engine.cases import Case
-from gate.engine.frames import Frame
-from gate.engine.judge import repeated
-from gate.engine.problems import TestVector, VectorFactory
-from gate.engine.profiles import SMOKE
+from gate.engine.case import SMOKE, Case
+from gate.engine.cases.guarded_buffers import Frame
+from gate.engine.cases.vectors import TestVector, VectorFactory
+from gate.engine.judging.judge import repeated
+from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.reference.block_formats import Format
 from gate.reference.floats import Array, rounded
-from gate.reference.formats import Format
 from gate.reference.precision import Precision
 
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
 
-from gate.engine.cases import Layout
-from gate.reference.formats import Format
+from gate.engine.case import Layout
+from gate.reference.block_formats import Format
 
 
 @dataclass(frozen=True)

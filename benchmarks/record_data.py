@@ -12,10 +12,10 @@ from sqlalchemy import Connection, Table
 
 from gate.db import tables
 from gate.db.connection import Database
-from gate.db.index import intern
-from gate.engine.history.facts import revision_of, summaries_of
+from gate.db.rows import intern
+from gate.engine.history.summary import revision_of, summaries_of
 from gate.engine.records import Result, Run, Stack, TestedDevice
-from gate.engine.records.timings import Benchmark
+from gate.engine.records.benchmark import Benchmark
 
 CARDS = [
     "RTX 2080 Ti",

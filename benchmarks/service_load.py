@@ -29,9 +29,9 @@ from sqlalchemy import func, select
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 from gate.db.connection import Database, database_url
-from gate.db.service import tables, tokens
+from gate.db.server import runners, tables
 from gate.db.tables import runs
-from gate.engine.leases import LeaseReply
+from gate.engine.gating.jobs import LeaseReply
 from tests import postgres
 from tests.conftest import Project
 from tests.github.fake import FakeGitHub
@@ -115,7 +115,7 @@ def measure(stack, options):
     hosted, commits = github.host(NAME, work), max(2, options.jobs // DRIVERS)
     deliveries, total = open_pulls(project, hosted, commits), commits * DRIVERS
     with database.writing() as connection:
-        secrets = [tokens.create(connection, f"runner-{n}", "runner") for n in range(options.runners)]
+        secrets = [runners.create_token(connection, f"runner-{n}", "runner") for n in range(options.runners)]
     replicas = [start_replica(stack, project, url, github) for _ in range(2)]
     for replica in replicas:
         post(replica, "/webhook", deliveries[0].body, deliveries[0].headers(SECRET))

@@ -15,9 +15,9 @@ from itertools import product
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from gate.engine.records.timings import looks_like_a_clear_loss
-from gate.engine.timing import calibration, verdicts
-from gate.engine.timing.estimates import PairedTiming, loss_of
+from gate.engine.benchmark import verdicts
+from gate.engine.benchmark.statistics import PairedTiming, loss_of
+from gate.engine.records.benchmark import looks_like_a_clear_loss
 
 CELLS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2
 CONTROL = "control/cpu:0"
@@ -94,9 +94,11 @@ def verdict_of(decision, margin):
 
 def calibrated(machine, slowdown):
     machine.rebuild(0.0)
-    rounds = [machine.pair(None, head_first=verdicts.head_first(n)) for n in range(calibration.PAIRS)]
+    rounds = [
+        machine.pair(None, head_first=verdicts.head_first(n)) for n in range(verdicts.CALIBRATION_PAIRS)
+    ]
     machine.rebuild(slowdown)
-    return calibration.margins({cell: loss_of(cell, rounds) for cell in NAMES})
+    return verdicts.calibrated_margins({cell: loss_of(cell, rounds) for cell in NAMES})
 
 
 def peers(machine):

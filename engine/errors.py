@@ -1,7 +1,19 @@
-"""Errors that reach the user as one message and an exit code, without a traceback."""
+"""Errors that reach the user as one message and an exit code, without a traceback.
+
+The ways in which a kernel can fail. Records name them, and load without NumPy.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Literal
+
+FaultKind = Literal[
+    "compile_error", "launch_error", "stray_write", "sanitizer", "crash", "timeout", "unsupported"
+]
+FindingKind = Literal["wrong_value", "unwritten", "changed_input", "mismatch"] | FaultKind
+
+# After these there is no output to judge.
+NO_OUTPUT: frozenset[FindingKind] = frozenset({"compile_error", "launch_error", "crash", "timeout"})
 
 
 class UsageError(Exception):

@@ -5,15 +5,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gate.engine.cases import Case
-    from gate.engine.context import Unsupported, device, variant
-    from gate.engine.declaration import Limit, Override
-    from gate.engine.extending import block_format, op
-    from gate.engine.launch import Buffer, Launch, Scratch
+    from gate.engine.api.custom_ops import block_format, op
+    from gate.engine.api.declaration import Limit, Override
+    from gate.engine.api.kernel import kernel
+    from gate.engine.api.launch import Buffer, Launch, Scratch, Unsupported, device, variant
+    from gate.engine.api.program import program
+    from gate.engine.case import Case
     from gate.engine.ops.base import Tensor
-    from gate.engine.programs import program
-    from gate.engine.suite import kernel
-    from gate.reference.custom import Answer
+    from gate.reference.ops.custom import Answer
 
 __all__ = [
     "Answer",
@@ -34,21 +33,21 @@ __all__ = [
 ]
 
 _MODULES = {
-    "Answer": "reference.custom",
-    "Buffer": "engine.launch",
-    "Case": "engine.cases",
-    "Launch": "engine.launch",
-    "Limit": "engine.declaration",
-    "Override": "engine.declaration",
-    "Scratch": "engine.launch",
+    "Answer": "reference.ops.custom",
+    "Buffer": "engine.api.launch",
+    "Case": "engine.case",
+    "Launch": "engine.api.launch",
+    "Limit": "engine.api.declaration",
+    "Override": "engine.api.declaration",
+    "Scratch": "engine.api.launch",
     "Tensor": "engine.ops.base",
-    "Unsupported": "engine.context",
-    "block_format": "engine.extending",
-    "device": "engine.context",
-    "kernel": "engine.suite",
-    "op": "engine.extending",
-    "program": "engine.programs",
-    "variant": "engine.context",
+    "Unsupported": "engine.api.launch",
+    "block_format": "engine.api.custom_ops",
+    "device": "engine.api.launch",
+    "kernel": "engine.api.kernel",
+    "op": "engine.api.custom_ops",
+    "program": "engine.api.program",
+    "variant": "engine.api.launch",
 }
 
 

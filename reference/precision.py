@@ -8,6 +8,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
+from gate.reference.block_formats import SUPERBLOCK, Format
 from gate.reference.floats import (
     FLOAT16_MAX,
     FLOAT16_MIN,
@@ -21,7 +22,6 @@ from gate.reference.floats import (
     rounded,
     row_quantum,
 )
-from gate.reference.formats import SUPERBLOCK, Format
 
 FLOAT_OPERANDS = ("f32", "tf32", "f16", "bf16")
 OPERANDS = (*FLOAT_OPERANDS, "int8", "q8_1")

@@ -12,7 +12,7 @@ import hypothesis
 import pytest
 
 from gate.pytest_plugin.summary import CI_VARIABLES
-from gate.runners import environment
+from gate.runners.system import environment
 from tests import forked, rigs
 from tests.rigs import db_url, postgres_server  # noqa: F401 (fixtures)
 

@@ -35,8 +35,8 @@ def gate(arguments, *, cwd, env, timeout_s):
 
 
 def _install(names):
-    from gate.engine.devices import Device
-    from gate.runners import hardware
+    from gate.engine.hardware.devices import Device
+    from gate.runners.system import hardware
 
     hardware.installed = lambda: tuple(Device("", 0, name, "gpu", 0, 0) for name in names)
 

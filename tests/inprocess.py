@@ -3,14 +3,13 @@
 from contextlib import nullcontext
 
 import gate
-from gate.engine.attempts import KernelUnderTest
-from gate.engine.backend import Fault, Output
-from gate.engine.context import calling
-from gate.engine.problems import VectorFactory
-from gate.engine.profiles import SMOKE
-from gate.engine.search import plan
-from gate.engine.suite import collecting
-from gate.engine.trial import Trial
+from gate.engine.api.kernel import collecting
+from gate.engine.api.launch import calling
+from gate.engine.case import SMOKE
+from gate.engine.cases.generate import plan
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.judging.kernel_under_test import Fault, KernelUnderTest, Output
+from gate.engine.testing.trial import Trial
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.cpu import CpuExecutor
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 from itertools import count
 
 from gate.engine.records import Result, Run, Stack, TestedDevice
-from gate.engine.records.timings import Benchmark
+from gate.engine.records.benchmark import Benchmark
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 _minutes = count()

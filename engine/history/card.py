@@ -7,8 +7,18 @@ from heapq import nlargest
 from typing import Literal
 
 from gate.engine.history.entries import ConfigKey, Entry, History, by_point, on_line
-from gate.engine.history.failures import FailureSpan, failure_spans, last_good, workarounds
-from gate.engine.history.standings import CodeVersion, ConfigStatus, at_point, moment, statuses, version_of
+from gate.engine.history.status import (
+    CodeVersion,
+    ConfigStatus,
+    FailureSpan,
+    at_point,
+    failure_spans,
+    last_good,
+    moment,
+    statuses,
+    version_of,
+    workarounds,
+)
 from gate.engine.history.trends import Trend, differences, trends
 from gate.engine.records import FAILING, Record, Result, Stack
 

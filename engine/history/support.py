@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
-from gate.engine import cards
-from gate.engine.drivers import parse_version
+from gate.engine.hardware import cards
+from gate.engine.hardware.devices import parse_version
 from gate.engine.history.entries import EntryKind, History
-from gate.engine.history.standings import DECIDED, STATUSES, CodeVersion, ConfigState, ConfigStatus, latest
+from gate.engine.history.status import DECIDED, STATUSES, CodeVersion, ConfigState, ConfigStatus, latest
 from gate.engine.records import BUILD, Record
 
 

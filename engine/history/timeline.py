@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gate.engine.drivers import parse_version
-from gate.engine.history.facts import CodeSummary
+from gate.engine.hardware.devices import parse_version
+from gate.engine.history.summary import CodeSummary
 
 UNCOMMITTED = "uncommitted changes"
 

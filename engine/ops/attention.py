@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gate.engine.cases import Case
+from gate.engine.case import Case
 from gate.engine.ops.base import Dim, Edge, Inputs, Op, Tensor, around_powers_of_two, in_other_layouts, sweep
-from gate.engine.ops.values import marked_columns, signs
-from gate.reference import attention as reference
+from gate.engine.ops.distributions import marked_columns, signs
+from gate.reference.block_formats import Format, WeightProfile, random_weights
 from gate.reference.floats import Array
-from gate.reference.formats import Format
+from gate.reference.ops import attention as reference
 from gate.reference.precision import OPERANDS
-from gate.reference.weights import WeightProfile, random_weights
 
 # In "sparse" a query sees a few keys, the last among them, so that each one matters even in a long cache.
 PROFILES = (

@@ -6,9 +6,9 @@ from itertools import cycle
 
 import numpy as np
 
-from gate.engine.cases import Case, Layout
+from gate.engine.case import Case, Layout
+from gate.reference.block_formats import Format
 from gate.reference.floats import Array, Interval
-from gate.reference.formats import Format
 from gate.reference.precision import FLOAT_OPERANDS, Precision
 
 Inputs = dict[str, Array]

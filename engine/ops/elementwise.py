@@ -1,10 +1,13 @@
-"""Cases for convert, gelu and silu."""
+"""Cases for convert, gelu and silu.
+
+Cases for quantising activations to Q8_0.
+"""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from gate.engine.cases import Case
+from gate.engine.case import Case
 from gate.engine.ops.base import (
     PAST_GRID_LIMIT,
     Dim,
@@ -13,18 +16,24 @@ from gate.engine.ops.base import (
     Op,
     Tensor,
     around_powers_of_two,
+    in_other_layouts,
     matrix_edges,
     sweep,
 )
-from gate.engine.ops.rows import MATRIX, MATRIX_DIMS
-from gate.engine.ops.values import random_values, rounding_probes, signs
-from gate.reference import elementwise as reference
+from gate.engine.ops.distributions import random_values, rounding_probes, signs
+from gate.engine.ops.matmul import COLS, ROW_EDGES, ROWS, activations, col_edges
+from gate.engine.ops.norm_softmax import MATRIX, MATRIX_DIMS
+from gate.reference.block_formats import Format
 from gate.reference.floats import FLOAT32_MAX, Array, Interval
-from gate.reference.formats import Format
+from gate.reference.ops import elementwise as reference
+from gate.reference.ops.matmul import quantize
 from gate.reference.precision import Precision
 
 CONVERT_PROFILES = ("ties", "ordinary", "subnormal", "overflow", "any_exponent", "special")
 ACTIVATION_PROFILES = ("ordinary", "wide", "saturated", "tiny", "zero_blocks")
+
+
+PROFILES = ("ordinary", "exact", "one_hot", "one_sign", "outliers", "large", "huge", "tiny", "zero_blocks")
 
 
 def _fill_convert(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
@@ -95,3 +104,27 @@ CONVERT = Op(
 )
 GELU = _activation("gelu", reference.gelu)
 SILU = _activation("silu", reference.silu)
+
+
+def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
+    yield from sweep("ordinary", (1, 2, 3), col_edges(fmt))
+    yield from sweep("ordinary", ROW_EDGES, (32, 256, 96))
+    for profile in PROFILES:
+        yield from sweep(profile, (1, 8, 5), (32, 256, 320))
+    yield from in_other_layouts("ordinary", (1, 32), (2, 32), (9, 320))
+    yield Edge((64, 4096), "ordinary", repeats=4)
+    yield Edge((PAST_GRID_LIMIT, 32), "ordinary")
+
+
+QUANTIZE = Op(
+    name="quantize",
+    dims=(ROWS, COLS),
+    inputs={"x": Tensor(("rows", "cols"))},
+    out=Tensor(("rows", "cols"), "packed"),
+    types=("Q8_0",),
+    operands=("f32",),
+    profiles=PROFILES,
+    edges=_edges,
+    fill=lambda case, fmt, rng: {"x": activations(case.profile, case.rows, case.cols, rng)},
+    accepts=lambda case, fmt, arrays, precision: quantize(arrays["x"]),
+)

@@ -5,7 +5,7 @@ from typing import cast, get_args
 
 import numpy as np
 
-from gate.engine.cases import Case
+from gate.engine.case import Case
 from gate.engine.ops.base import (
     PAST_GRID_LIMIT,
     PAST_INDEX_LIMIT,
@@ -19,12 +19,11 @@ from gate.engine.ops.base import (
     in_other_layouts,
     sweep,
 )
-from gate.engine.ops.values import marked_columns, random_values, rounding_probes, signs
-from gate.reference import matmul as reference
+from gate.engine.ops.distributions import marked_columns, random_values, rounding_probes, signs
+from gate.reference.block_formats import SUPERBLOCK, Format, WeightProfile, random_weights
 from gate.reference.floats import Array
-from gate.reference.formats import SUPERBLOCK, Format
+from gate.reference.ops import matmul as reference
 from gate.reference.precision import INT8_RUN, OPERANDS
-from gate.reference.weights import WeightProfile, random_weights
 
 ROWS = Dim("rows", 160, period=PERIOD)
 COLS = Dim("cols", 9 * SUPERBLOCK, packed=True)

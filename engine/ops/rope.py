@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gate.engine.cases import Case
+from gate.engine.case import Case
 from gate.engine.ops.base import (
     PAST_GRID_LIMIT,
     PERIOD,
@@ -17,10 +17,10 @@ from gate.engine.ops.base import (
     in_other_layouts,
     sweep,
 )
-from gate.engine.ops.values import random_values
-from gate.reference import rope as reference
+from gate.engine.ops.distributions import random_values
+from gate.reference.block_formats import Format
 from gate.reference.floats import Interval
-from gate.reference.formats import Format
+from gate.reference.ops import rope as reference
 from gate.reference.precision import Precision
 
 # profile: (values, the largest position). Past 2048 a position no longer fits float16.

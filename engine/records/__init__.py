@@ -1,8 +1,7 @@
 """The run file: what one run found. Every report renders these records, and none of them changes."""
 
-from gate.engine.records.base import BUILD, FAILING, JUDGED, OUTCOMES, Outcome, Record
-from gate.engine.records.reasons import Gap, Note
-from gate.engine.records.runs import (
+from gate.engine.records.base import BUILD, FAILING, JUDGED, OUTCOMES, Gap, Note, Outcome, Record
+from gate.engine.records.run import (
     FORMAT,
     Code,
     Compilation,

@@ -4,14 +4,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from gate.engine.records.base import FAILING, JUDGED
-from gate.engine.records.changes import Comparison
-from gate.engine.records.reasons import Gap
-from gate.engine.records.timings import DECIDED, Benchmark, Ratio
-from gate.engine.words import PLACEHOLDER, counted
+from gate.engine.records.base import FAILING, JUDGED, Gap
+from gate.engine.records.benchmark import DECIDED, Benchmark, Ratio
+from gate.engine.records.comparison import Comparison
+from gate.engine.text import PLACEHOLDER, counted
 
 if TYPE_CHECKING:
-    from gate.engine.records.runs import Run
+    from gate.engine.records.run import Run
 
 
 def gaps_of(run: "Run") -> list[Gap]:

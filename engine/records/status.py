@@ -3,11 +3,10 @@
 from collections.abc import Hashable, Iterable, Iterator
 from typing import TypeVar
 
-from gate.engine.devices import UNIDENTIFIED
-from gate.engine.records.base import FAILING, JUDGED, Outcome
-from gate.engine.records.reasons import Gap, GapKind
-from gate.engine.records.runs import DeclaredPart, Result, Run, TestedDevice
-from gate.engine.words import PLACEHOLDER
+from gate.engine.hardware.devices import UNIDENTIFIED
+from gate.engine.records.base import FAILING, JUDGED, Gap, GapKind, Outcome
+from gate.engine.records.run import DeclaredPart, Result, Run, TestedDevice
+from gate.engine.text import PLACEHOLDER
 
 Item = TypeVar("Item")
 Key = TypeVar("Key", bound=Hashable)

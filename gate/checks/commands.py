@@ -10,10 +10,10 @@ from typing import Annotated
 from pydantic import Field, ValidationError
 
 from gate.engine.errors import UsageError, unknown
-from gate.engine.leases import FULL_HASH
+from gate.engine.gating.jobs import FULL_HASH
 from gate.engine.records import Record
 from gate.engine.selection import matcher
-from gate.github.items import Comment
+from gate.github.models import Comment
 
 MAX_LINES = 10
 MAX_LINE_CHARS = 5000

@@ -1,11 +1,75 @@
-"""From a commit's runs to its verdict, and from the verdicts that share a commit to its one check."""
+"""The commit that a check is about. GitHub says what it is, and never a run file.
 
-from collections.abc import Collection, Sequence
+Reading the policy. It comes from the base branch, and never from the change under test.
 
-from gate.checks.target import CheckTarget
-from gate.engine.gating import CheckState, Decision, PendingJob, RunnerStatus, decide
-from gate.engine.policy import Policy
+From a commit's runs to its verdict, and from the verdicts that share a commit to its one check.
+"""
+
+import posixpath
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from gate.engine.errors import UsageError
+from gate.engine.gating.decide import CheckState, Decision, PendingJob, RunnerStatus, decide
+from gate.engine.gating.policy import CardRequirement, Policy
 from gate.engine.records import Gap, Stack
+from gate.github.client import GitHub
+from gate.github.models import QueueEntry
+from gate.runners.config.load import parse_config
+from gate.runners.config.schema import Config
+from gate.runners.system.text import decode
+
+
+@dataclass(frozen=True)
+class CheckTarget:
+    repository: str
+    event: Literal["pr", "queue", "main", "branch"]
+    commit: str
+    branch: str  # the one that was pushed, or that the change is for
+    pr: int | None = None  # of a pull request's head, and not of a merge queue's commit
+    fork: bool = False  # it holds code from a fork
+
+    @property
+    def is_change(self) -> bool:
+        """Whether it is compared with the tip of its branch."""
+        return self.event in ("pr", "queue")
+
+    @property
+    def needs_approval(self) -> bool:
+        """A merge queue's commit needs none, since only someone with write access can queue one."""
+        return self.event == "pr" and self.fork
+
+
+def with_those_ahead(entry: QueueEntry, queue: Iterable[QueueEntry]) -> list[QueueEntry]:
+    """The last entry's pass can merge the whole group, so it answers for all of these."""
+    left, group = {one.head: one for one in queue if one.head != entry.head}, [entry]
+    while ahead := left.pop(group[-1].base, None):
+        group.append(ahead)
+    return group
+
+
+def policy_of(config: Config, folder: str) -> Policy:
+    return Policy(
+        folder=folder,
+        required=[CardRequirement(**card.model_dump()) for card in config.cards.required],
+        optional_backends=config.cards.optional_backends,
+        wanted=config.cards.wanted,
+        cards=config.compare.cards,
+        settings_digest=config.policy_digest,
+    )
+
+
+@lru_cache(maxsize=256)
+def policy_at(github: GitHub, repository: str, commit: str, path: str) -> Policy:
+    """`path` is that of gate.toml, from the top of the repository. Without the file, the defaults apply."""
+    folder = posixpath.dirname(path)
+    try:
+        return policy_of(parse_config(decode(github.file(repository, path, commit) or b"")), folder)
+    except UsageError as error:
+        return Policy(folder=folder, problems=[f"the policy at {commit[:7]} cannot be read: {error}"])
+
 
 _BEST_FIRST: tuple[CheckState, ...] = ("success", "pending", "no_answer", "failure", "approval")
 

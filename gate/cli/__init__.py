@@ -8,25 +8,9 @@ import sys
 
 import typer
 
-from gate.cli import (
-    admin,
-    bisect,
-    compare,
-    compile,
-    devices,
-    import_,
-    init,
-    job,
-    publish,
-    replay,
-    report,
-    run,
-    runner,
-    serve,
-    supported,
-)
+from gate.cli import admin, bisect, compare, import_, init, publish, report, run, runner, serve
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
-from gate.engine.masking import masked
+from gate.engine.text import masked
 
 USAGE, NO_ANSWER = 2, 3
 GC_THRESHOLD = 50_000  # at the default of 700, collecting takes a sixth of the time of a short command
@@ -42,11 +26,11 @@ app = typer.Typer(
 for command in (
     init.init,
     run.run,
-    replay.replay,
+    run.replay,
     compare.compare,
     compare.calibrate,
-    compile.compile,
-    devices.devices,
+    run.compile,
+    run.devices,
     report.report,
     publish.plan,
     publish.sandbox,
@@ -54,9 +38,9 @@ for command in (
 ):
     app.command()(command)
 app.command("import")(import_.import_)
-app.command()(supported.supported)
+app.command()(report.supported)
 app.command()(runner.runner)
-app.command()(job.job)
+app.command()(runner.job)
 app.add_typer(bisect.app, name="bisect")
 app.command()(serve.serve)
 app.add_typer(admin.tokens, name="token")

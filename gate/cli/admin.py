@@ -8,15 +8,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gate.cli import options
+from gate.cli import common
 from gate.cli.serve import repository_names, server_database, web_address
 from gate.engine.errors import InfrastructureError, UsageError, unknown
 from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
-    from gate.service.asking import JobStatus
-    from gate.service.remote import AdminClient
+    from gate.server.client import AdminClient, JobStatus
 
 tokens = typer.Typer(
     help="Make, list and revoke a server's tokens.", no_args_is_help=True, rich_markup_mode=None
@@ -46,18 +45,18 @@ def create(
     repository: Annotated[
         list[str] | None, typer.Option(metavar="OWNER/NAME", help="Limit it to this one. Repeatable.")
     ] = None,
-    db: options.DatabaseOption = None,
+    db: common.DatabaseOption = None,
 ) -> None:
     """Print a new token. Only its hash is stored, so it is shown this once."""
-    from gate.db.service import tokens as stored
+    from gate.db.server import runners
 
-    if not (known := next((one for one in stored.ROLES if one == role.lower()), None)):
-        raise UsageError(unknown("role", role, stored.ROLES))
+    if not (known := next((one for one in runners.ROLES if one == role.lower()), None)):
+        raise UsageError(unknown("role", role, runners.ROLES))
     if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
         raise UsageError(f"{name!r} cannot name a token; use up to 64 letters, digits, dots and dashes")
     limited = repository_names(repository)
     with _database(db, create=True).writing() as connection:
-        secret = stored.create(connection, name, known, limited)
+        secret = runners.create_token(connection, name, known, limited)
         url = connection.engine.url
     # In another folder than the server's, the default is another database.
     where = url.database if url.get_backend_name() == "sqlite" else url.set(query={})
@@ -66,10 +65,10 @@ def create(
 
 
 @tokens.command("list")
-def list_(db: options.DatabaseOption = None) -> None:
+def list_(db: common.DatabaseOption = None) -> None:
     """Show every token's name, role and repositories."""
-    from gate.db.service import tokens as stored
-    from gate.reports import documents
+    from gate.db.server import runners
+    from gate.reports import document
 
     with _database(db).reading() as connection:
         rows = [
@@ -80,19 +79,19 @@ def list_(db: options.DatabaseOption = None) -> None:
                 _day(one.created_s),
                 _day(one.revoked_s),
             ]
-            for one in stored.listing(connection)
+            for one in runners.all_tokens(connection)
         ]
-    table = documents.Table("", ["Name", "Role", "Repositories", "Made", "Revoked"], rows)
-    documents.show([documents.Section("Tokens", tables=[table])], "table")
+    table = document.Table("", ["Name", "Role", "Repositories", "Made", "Revoked"], rows)
+    document.show([document.Section("Tokens", tables=[table])], "table")
 
 
 @tokens.command()
-def revoke(name: NameArgument, db: options.DatabaseOption = None) -> None:
+def revoke(name: NameArgument, db: common.DatabaseOption = None) -> None:
     """End a token at once. A job that its runner holds goes back to the queue when the lease lapses."""
-    from gate.db.service import tokens as stored
+    from gate.db.server import runners
 
     with _database(db).writing() as connection:
-        stored.revoke(connection, name)
+        runners.revoke_token(connection, name)
     print(f"Revoked {name}.")
 
 
@@ -118,7 +117,7 @@ def rerun(
     wait: WaitFlag = True,
 ) -> None:
     """Test a pull request's head again, or else main, on one card or on all."""
-    from gate.service.asking import Rerun
+    from gate.server.client import Rerun
 
     client = _client(server)
     _follow(client, client.rerun(_repository(repository), Rerun(pr=pr, card=card)), wait=wait)
@@ -132,7 +131,7 @@ def bisect(
     ] = "",
     bad: Annotated[str, typer.Option(metavar="REV", help="Default: the head of --pr.")] = "",
     card: RemoteCardOption = "",
-    selection: options.SelectionOption = "",
+    selection: common.SelectionOption = "",
     repository: RepositoryOption = None,
     pr: Annotated[int | None, typer.Option(metavar="N", min=1, help="Post the answer there too.")] = None,
     json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the answer here.")] = None,
@@ -141,7 +140,7 @@ def bisect(
     """Find the commit behind a failure or a slowdown, on a card that a runner offers."""
     from gate.checks.commands import bisection_of
 
-    options.check_writable(json)
+    common.check_writable(json)
     client, asked = _client(server), bisection_of(good=good, bad=bad, card=card, selection=selection)
     queued = client.bisect(_repository(repository), asked.model_copy(update={"pr": pr}))
     _follow(client, [queued], wait=wait, json=json)
@@ -156,13 +155,13 @@ def wait_(
     ] = None,
 ) -> None:
     """Wait for a job, and show what it found."""
-    options.check_writable(json)
+    common.check_writable(json)
     client = _client(server)
     _follow(client, [client.job(number)], wait=True, json=json)
 
 
 def _client(server: str) -> "AdminClient":
-    from gate.service.remote import AdminClient
+    from gate.server.client import AdminClient
 
     token = os.environ.get("GATE_TOKEN", "").strip()
     if not (token and token.isascii() and token.isprintable()):
@@ -171,7 +170,7 @@ def _client(server: str) -> "AdminClient":
 
 
 def _repository(given: str | None) -> str:
-    from gate.runners.git import repository_name
+    from gate.runners.system.git import repository_name
 
     if "/" not in (name := given or repository_name(Path.cwd())) and not given:
         raise UsageError("this folder is not a clone of a GitHub repository; name one with --repository")
@@ -188,12 +187,13 @@ def _follow(client: "AdminClient", jobs: list["JobStatus"], *, wait: bool, json:
 
 
 def _show(job: "JobStatus", json: Path | None) -> int:
-    from gate.reports import bisection, documents
+    from gate.reports import document
+    from gate.reports.bisect import commits_document
 
     if job.bisection:
-        documents.show(bisection.document(job.bisection), "table")
+        document.show(commits_document(job.bisection), "table")
     else:
-        documents.show_text(documents.one_line(f"Job {job.number} on {job.card}: {job.summary} {job.url}"))
+        document.show_text(document.one_line(f"Job {job.number} on {job.card}: {job.summary} {job.url}"))
     try:
         if json and job.bisection:
             write_whole(json, job.bisection.model_dump_json(indent=1) + "\n")

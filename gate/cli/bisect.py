@@ -7,21 +7,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gate.cli import options
+from gate.cli import common
+from gate.cli.common import keep
 from gate.cli.report import commit_prefix, existing_database
-from gate.cli.run import keep
 from gate.engine.errors import InfrastructureError, UsageError, unknown
 from gate.engine.files import write_whole
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
-    from gate.engine.bisection.answers import CommitBisection
-    from gate.engine.bisection.findings import DriverBisection, FailureGroup
+    from gate.engine.bisect.records import CommitBisection, DriverBisection, FailureGroup
     from gate.engine.records import Run
-    from gate.reports.documents import Section
-    from gate.runners.bisecting.switches import DriverOverride
-    from gate.runners.jobs import Job, Observer
-    from gate.runners.project import Project
+    from gate.reports.document import Section
+    from gate.runners.config.project import Project
+    from gate.runners.config.schema import DriverOverride
+    from gate.runners.job import Job, Observer
 
 app = typer.Typer(
     help="Find the commit or the driver behind a fault.", no_args_is_help=True, rich_markup_mode=None
@@ -38,7 +37,7 @@ ProfileName = Annotated[str, typer.Option("--profile", metavar="smoke|full", hel
 def commits(
     good: Annotated[str, typer.Option(metavar="REV", help="A commit without the fault.")],
     bad: Annotated[str, typer.Option(metavar="REV", help="A later commit that has it.")],
-    selection: options.SelectionOption = "",
+    selection: common.SelectionOption = "",
     json: BisectJsonOption = None,
     find: Annotated[
         str | None, typer.Option(metavar="failure|slowdown", help="Default: whichever the bad commit shows.")
@@ -46,23 +45,22 @@ def commits(
     budget: Budget = 500,
     first_parent: Annotated[bool, typer.Option("--first-parent", help="Take each merge as a whole.")] = False,
     fresh: Annotated[bool, typer.Option("--fresh", help="Forget this search's earlier probes.")] = False,
-    backend: options.Backends = None,
-    ggml: options.GgmlOption = None,
+    backend: common.Backends = None,
+    ggml: common.GgmlOption = None,
     profile: ProfileName = "smoke",
-    seed: options.Seed = 0,
-    db: options.DatabaseOption = None,
-    timeout: options.Timeout = None,
-    env: options.Env = None,
-    card: options.CardOption = None,
+    seed: common.Seed = 0,
+    db: common.DatabaseOption = None,
+    timeout: common.Timeout = None,
+    env: common.Env = None,
+    card: common.CardOption = None,
 ) -> None:
     """Find the commit behind a failure, a flake or a slowdown. A stopped search resumes."""
-    from gate.db import comparisons
-    from gate.reports import bisection, documents
+    from gate.db import queries
+    from gate.reports import bisect, document
     from gate.reports.progress import LogDisplay
-    from gate.runners.bisecting.commits import BisectRequest, bisect_commits
-    from gate.runners.bisecting.ends import FAULTS
-    from gate.runners.git import repository_name
-    from gate.runners.project import Project
+    from gate.runners.bisect.commits import FAULTS, BisectRequest, bisect_commits
+    from gate.runners.config.project import Project
+    from gate.runners.system.git import repository_name
 
     if find is not None and find.lower() not in FAULTS:
         raise UsageError(unknown("fault", find, FAULTS))
@@ -74,22 +72,22 @@ def commits(
         budget=budget,
         faults=(find.lower(),) if find else FAULTS,
         first_parent=first_parent,
-        ggml=options.ggml_inside(project.root, ggml),
+        ggml=common.ggml_inside(project.root, ggml),
         fresh=fresh,
     )
-    display = LogDisplay(documents.terminal())
-    with options.context_of(project, env) as context:
-        options.check_writable(json)
-        database = options.open_database(db, project.root)
-        request = replace(request, margins=comparisons.margins(database, repository_name(project.root)))
+    display = LogDisplay(document.terminal())
+    with common.context_of(project, env) as context:
+        common.check_writable(json)
+        database = common.open_database(db, project.root)
+        request = replace(request, margins=queries.margins(database, repository_name(project.root)))
         found = bisect_commits(request, job, context, display, _keeper(database, display))
-    documents.show_text("")
-    _finish(found, bisection.document(found), json)
+    document.show_text("")
+    _finish(found, bisect.commits_document(found), json)
 
 
 @app.command()
 def drivers(
-    selection: options.SelectionOption = "",
+    selection: common.SelectionOption = "",
     json: BisectJsonOption = None,
     commit: Annotated[
         str | None, typer.Option(metavar="SHA", help="Default: the latest at which the test failed.")
@@ -104,20 +102,20 @@ def drivers(
         bool, typer.Option(help="Search over the [[driver]] tables of gate.toml, if any.")
     ] = True,
     budget: Budget = 100,
-    backend: options.Backends = None,
-    ggml: options.GgmlOption = None,
+    backend: common.Backends = None,
+    ggml: common.GgmlOption = None,
     profile: ProfileName = "smoke",
-    seed: options.Seed = 0,
-    db: options.DatabaseOption = None,
-    timeout: options.Timeout = None,
-    env: options.Env = None,
-    card: options.CardOption = None,
+    seed: common.Seed = 0,
+    db: common.DatabaseOption = None,
+    timeout: common.Timeout = None,
+    env: common.Env = None,
+    card: common.CardOption = None,
 ) -> None:
     """Explain a failure from the recorded stacks. With --driver, test those drivers here."""
-    from gate.engine.bisection.findings import DriverBisection
-    from gate.reports import bisection_drivers
-    from gate.runners.bisecting.switches import DriverOverride
-    from gate.runners.project import Project
+    from gate.engine.bisect.records import DriverBisection
+    from gate.reports import bisect
+    from gate.runners.config.project import Project
+    from gate.runners.config.schema import DriverOverride
 
     project = Project.containing(Path.cwd())
     job = _job(project, selection, backend, profile, seed, timeout, card)
@@ -126,7 +124,7 @@ def drivers(
     )
     if switches and commit:
         raise UsageError("--driver tests the working tree, so it does not go with --commit")
-    options.check_writable(json)
+    common.check_writable(json)
     if switches:
         found = _searched(switches, job, budget=budget, ggml=ggml, db=db, env=env)
     else:
@@ -136,7 +134,7 @@ def drivers(
         asked = {"for -k": selection and repr(selection), "at": commit, "on": card}
         where = "".join(f" {word} {value}" for word, value in asked.items() if value)
         raise InfrastructureError(f"no failure is recorded{where}")
-    _finish(found, bisection_drivers.document(found), json)
+    _finish(found, bisect.drivers_document(found), json)
 
 
 def _searched(
@@ -148,21 +146,20 @@ def _searched(
     db: str | None,
     env: list[str] | None,
 ) -> "DriverBisection":
-    from gate.engine.bisection.findings import DriverBisection
-    from gate.reports import documents
+    from gate.engine.bisect.records import DriverBisection
+    from gate.reports import document
     from gate.reports.progress import LogDisplay
-    from gate.runners.bisecting.drivers import DriverSearch
-    from gate.runners.bisecting.lineups import ordered_drivers
+    from gate.runners.bisect.drivers import DriverSearch, ordered_drivers
 
-    project, display = job.project, LogDisplay(documents.terminal())
-    named = options.named_suite(project, None, ggml)
+    project, display = job.project, LogDisplay(document.terminal())
+    named = common.named_suite(project, None, ggml)
     job = replace(job, suite=named or project.suite(), build=True, commands=named is None)
-    database = options.open_database(db, project.root)
-    with options.context_of(project, env) as context:
+    database = common.open_database(db, project.root)
+    with common.context_of(project, env) as context:
         lines = ordered_drivers(switches, context)
         active = DriverSearch(lines, job, context, display, _keeper(database, display), budget)
         searched = active.run()
-    documents.show_text("")
+    document.show_text("")
     run_ids = [run.id for runs in active.runs.values() for run in runs]
     return DriverBisection(findings=_explained(database, job, run_ids=run_ids), search=searched)
 
@@ -177,18 +174,18 @@ def _job(
     card: str | None,
 ) -> "Job":
     from gate.engine.selection import matcher
-    from gate.runners.jobs import Job
+    from gate.runners.job import Job
 
     matcher(selection)  # bad usage is reported before a long build
     return Job(
         project=project,
         suite=None,
-        profile=options.profile_named(profile),
+        profile=common.profile_named(profile),
         seed=seed,
-        backends=options.names(backend),
+        backends=common.names(backend),
         selection=selection,
         card=card,
-        limits=options.time_limits(project, timeout),
+        limits=common.time_limits(project, timeout),
     )
 
 
@@ -203,34 +200,34 @@ def _keeper(database: "Database", observer: "Observer") -> Callable[["Run"], Non
 def _explained(
     database: "Database", job: "Job", *, commit: str | None = None, run_ids: list[str] | None = None
 ) -> list["FailureGroup"]:
-    from gate.db import bisections
-    from gate.engine.bisection.explaining import explain
+    from gate.db import queries
+    from gate.engine.bisect.drivers import explain
     from gate.engine.selection import matcher
 
     prefix = commit_prefix(commit, job.project.root) if commit else ""
-    tests = bisections.failing_tests(database, matcher(job.selection), run_ids, commit=prefix)
-    if tests[bisections.MAX_TESTS :]:
+    tests = queries.failing_tests(database, matcher(job.selection), run_ids, commit=prefix)
+    if tests[queries.MAX_TESTS :]:
         typer.echo(
-            f"gate: {len(tests):,} tests have failed; showing {bisections.MAX_TESTS}, so choose with -k",
+            f"gate: {len(tests):,} tests have failed; showing {queries.MAX_TESTS}, so choose with -k",
             err=True,
         )
-    stacks = bisections.recorded_stacks(database)
-    seen = bisections.observations(database, tests[: bisections.MAX_TESTS], stacks, run_ids)
+    stacks = queries.recorded_stacks(database)
+    seen = queries.observations(database, tests[: queries.MAX_TESTS], stacks, run_ids)
     findings = explain(seen, list(stacks.values()), commit=prefix)
     return [one for one in findings if not job.backends or one.backend in job.backend_names]
 
 
 def _fails_on(card: str, finding: "FailureGroup") -> bool:
-    from gate.engine import cards
-    from gate.engine.bisection.setups import CARD
+    from gate.engine.bisect.attributes import CARD
+    from gate.engine.hardware import cards
 
     return bool(cards.matching(card, [row.values[CARD] for row in finding.stacks if row.outcome != "pass"]))
 
 
 def _finish(found: "CommitBisection | DriverBisection", sections: list["Section"], json: Path | None) -> None:
-    from gate.reports import documents
+    from gate.reports import document
 
-    documents.show(sections, "table")
+    document.show(sections, "table")
     try:
         if json:
             write_whole(json, found.model_dump_json(indent=1) + "\n")

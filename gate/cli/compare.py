@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gate.cli import options
-from gate.cli.run import check_card, finish, keep, report
+from gate.cli import common
+from gate.cli.common import check_card, finish, keep
+from gate.cli.run import report
 from gate.engine.errors import UsageError, unknown
 from gate.engine.files import empty
 
 if TYPE_CHECKING:
-    from gate.runners.comparing.request import CompareRequest
-    from gate.runners.project import Project
+    from gate.runners.compare.request import CompareRequest
+    from gate.runners.config.project import Project
 
 FORMATS = ("table", "markdown")
 
@@ -30,11 +31,11 @@ GgmlBuildOption = Annotated[
 def compare(
     base: Annotated[str, typer.Argument(metavar="BASE", help="The branch or commit that the change is for.")],
     head: Annotated[str, typer.Argument(metavar="HEAD", help="The change.")],
-    backend: options.Backends = None,
-    selection: options.SelectionOption = "",
+    backend: common.Backends = None,
+    selection: common.SelectionOption = "",
     profile: ProfileOption = "smoke",
-    seed: options.Seed = 0,
-    json: options.RunFile = None,
+    seed: common.Seed = 0,
+    json: common.RunFile = None,
     format: FormatOption = "table",
     bench: Annotated[bool, typer.Option(help="Time the two sides too.")] = True,
     time_cap: Annotated[
@@ -56,30 +57,30 @@ def compare(
         str, typer.Option(metavar="JSON", help="Calibrated margins by card and benchmark, from `gate plan`.")
     ] = "",
     ggml: GgmlBuildOption = None,
-    db: options.DatabaseOption = None,
-    timeout: options.Timeout = None,
-    env: options.Env = None,
-    card: options.CardOption = None,
+    db: common.DatabaseOption = None,
+    timeout: common.Timeout = None,
+    env: common.Env = None,
+    card: common.CardOption = None,
 ) -> None:
     """Build two commits, and say what the change broke, fixed, slowed and sped up on this machine."""
-    from gate.runners.comparing.request import Commits, CompareRequest
+    from gate.runners.compare.request import Commits, CompareRequest
 
     empty(json)
-    options.check_seconds("--time-cap", time_cap)
+    common.check_seconds("--time-cap", time_cap)
     if any(not expression.strip() for expression in accept or ()):
         raise UsageError("--accept takes a -k expression, and an empty one would accept everything")
     origin = _origin(head)
-    options.time_limits(origin, timeout)
+    common.time_limits(origin, timeout)
     request = CompareRequest(
         origin=origin,
         commits=Commits.named(origin.root, base, head, exact=exact),
-        profile=options.profile_named(profile),
+        profile=common.profile_named(profile),
         seed=seed,
-        backends=options.names(backend),
+        backends=common.names(backend),
         selection=selection,
         timeout_s=timeout,
         card=card,
-        ggml=options.ggml_inside(origin.root, ggml),
+        ggml=common.ggml_inside(origin.root, ggml),
         timed=bench,
         time_cap_s=time_cap,
         cards=cards,
@@ -91,29 +92,29 @@ def compare(
 
 def calibrate(
     revision: Annotated[str, typer.Argument(metavar="[REV]")] = "HEAD",
-    backend: options.Backends = None,
-    selection: options.SelectionOption = "",
+    backend: common.Backends = None,
+    selection: common.SelectionOption = "",
     profile: ProfileOption = "smoke",
-    json: options.RunFile = None,
+    json: common.RunFile = None,
     format: FormatOption = "table",
     ggml: GgmlBuildOption = None,
-    db: options.DatabaseOption = None,
-    env: options.Env = None,
-    card: options.CardOption = None,
+    db: common.DatabaseOption = None,
+    env: common.Env = None,
+    card: common.CardOption = None,
 ) -> None:
     """Build one commit twice, and set each benchmark's margin on this card from how the builds differ."""
-    from gate.runners.comparing.request import Commits, CompareRequest
-    from gate.runners.project import Project
+    from gate.runners.compare.request import Commits, CompareRequest
+    from gate.runners.config.project import Project
 
     origin = Project.containing(Path.cwd())
     request = CompareRequest(
         origin=origin,
         commits=Commits.named(origin.root, revision, revision),
-        profile=options.profile_named(profile),
-        backends=options.names(backend),
+        profile=common.profile_named(profile),
+        backends=common.names(backend),
         selection=selection,
         card=card,
-        ggml=options.ggml_inside(origin.root, ggml),
+        ggml=common.ggml_inside(origin.root, ggml),
         calibration=True,
     )
     _run(request, json=json, format=format, db=db, env=env)
@@ -133,10 +134,10 @@ def _margins(text: str) -> dict[tuple[str, str], float]:
 
 def _origin(head: str) -> "Project":
     """A gate.toml that the head has broken is the head's failure, also where that is checked out."""
-    from gate.runners.checkouts.sides import has_file
-    from gate.runners.config import Config
-    from gate.runners.git import git
-    from gate.runners.project import CONFIG_FILE, Project, find_root
+    from gate.runners.checkout.revision import has_file
+    from gate.runners.config.project import CONFIG_FILE, Project, find_root
+    from gate.runners.config.schema import Config
+    from gate.runners.system.git import git
 
     try:
         return Project.containing(Path.cwd())
@@ -153,27 +154,27 @@ def _origin(head: str) -> "Project":
 def _run(
     request: "CompareRequest", *, json: Path | None, format: str, db: str | None, env: list[str] | None
 ) -> None:
-    from gate.db import comparisons
-    from gate.reports import comparison, documents
+    from gate.db import queries
+    from gate.reports import comparison, document
     from gate.reports.progress import step_display
-    from gate.runners.comparing import comparing
-    from gate.runners.git import repository_name
+    from gate.runners.compare.compare import run_comparison
+    from gate.runners.system.git import repository_name
 
     if format.lower() not in FORMATS:
         raise UsageError(unknown("format", format, FORMATS))
     origin, repository = request.origin, repository_name(request.origin.root)
-    with options.context_of(origin, env) as context:
-        options.check_writable(json)
-        database = options.open_database(db, origin.root)
-        earlier = comparisons.accepted(database, repository, request.commits.head)
+    with common.context_of(origin, env) as context:
+        common.check_writable(json)
+        database = common.open_database(db, origin.root)
+        earlier = queries.accepted(database, repository, request.commits.head)
         accepted = tuple(dict.fromkeys([*earlier, *request.accepted]))
-        margins = comparisons.margins(database, repository) | dict(request.margins)
+        margins = queries.margins(database, repository) | dict(request.margins)
         request = replace(request, accepted=accepted, margins=margins)
         with step_display() as display:
-            record = comparing.compare(request, context, display)
+            record = run_comparison(request, context, display)
         problems = keep(record, database, json, None)
     sections = comparison.document(record, origin.root, wanted=origin.config.cards.wanted)
-    problems += report(lambda: documents.show(sections, format.lower()))
+    problems += report(lambda: document.show(sections, format.lower()))
     if request.card and not record.failed_build:
         check_card(request.card, record, may_refuse=False)
     finish(record, problems)

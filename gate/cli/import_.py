@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gate.cli import options
+from gate.cli import common
 from gate.engine.errors import UsageError
-from gate.engine.words import counted
+from gate.engine.text import counted
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
     from gate.engine.records import Run
-    from gate.runners.importing.files import Imported, ImportRefused
+    from gate.runners.importer.read import Imported, ImportRefused
 
 MAX_RUNS_SHOWN = 40
 
@@ -43,13 +43,13 @@ def import_(
         int | None, typer.Option(metavar="N", help="Only this comment of `gh pr view --comments`.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what is read, and store nothing.")] = False,
-    db: options.DatabaseOption = None,
+    db: common.DatabaseOption = None,
 ) -> None:
     """Record run files, CSV tables, and the output of llama-bench, test-backend-ops, cargo or JUnit."""
-    from gate.runners.importing.claims import ImportOptions
-    from gate.runners.importing.files import ImportRefused, read_input
-    from gate.runners.importing.stacks import known
-    from gate.runners.project import find_root
+    from gate.runners.config.project import find_root
+    from gate.runners.importer.read import ImportRefused, read_input
+    from gate.runners.importer.records import ImportOptions
+    from gate.runners.importer.stacks import known
 
     root = find_root(Path.cwd())
     said = {"card": card, "driver": driver, "backend": backend, "commit": commit, "date": date}
@@ -63,7 +63,7 @@ def import_(
         elif dry_run:
             _show(found, f"would store {counted(len(found.runs), 'run')}")
         else:
-            database = database or options.open_database(db, root)
+            database = database or common.open_database(db, root)
             try:
                 _show_stored(found, _store(database, found.runs))
             except UsageError as error:
@@ -74,29 +74,28 @@ def import_(
 
 
 def _complain(refused: "ImportRefused") -> None:
-    from gate.reports.documents import one_line
+    from gate.reports.document import one_line
 
     typer.echo(f"gate: {one_line(str(refused))}", err=True)
 
 
 def _store(database: "Database", runs: list["Run"]) -> int:
     """A reported run keeps the day and the repository of its first import, which its id leaves out."""
-    from gate.db.imports import stored_ids
-    from gate.db.runs import store_all
-    from gate.runners.importing.runs import ID_PREFIX
+    from gate.db.runs import store_all, stored_ids
+    from gate.runners.importer.records import ID_PREFIX
 
     stored = stored_ids(database, [run.id for run in runs if run.id.startswith(ID_PREFIX)])
     return store_all(database, [run for run in runs if run.id not in stored])
 
 
 def _show_stored(found: "Imported", new: int) -> None:
-    from gate.reports import documents
+    from gate.reports import document
 
     old = len(found.runs) - new
     if new:
         _show(found, f"stored {counted(new, 'run')}" + f"; {old:,} already stored" * bool(old))
     else:
-        documents.show_text(documents.one_line(f"{_title(found)}: already stored, so nothing changed"))
+        document.show_text(document.one_line(f"{_title(found)}: already stored, so nothing changed"))
 
 
 def _title(found: "Imported") -> str:
@@ -104,15 +103,15 @@ def _title(found: "Imported") -> str:
 
 
 def _show(found: "Imported", done: str) -> None:
-    from gate.reports import documents
+    from gate.reports import document
 
     rows = [row for run in found.runs[:MAX_RUNS_SHOWN] for row in _rows(run)]
     notes = found.notes + [f"The first {MAX_RUNS_SHOWN} runs are shown."] * (len(found.runs) > MAX_RUNS_SHOWN)
     notes += dict.fromkeys(note for run in found.runs[:MAX_RUNS_SHOWN] for note in _not_run(run))
     if absent := list(dict.fromkeys(run.commit[:12] for run in found.runs if run.commit and not run.tree)):
         notes.append(f"Not in this repository, and kept as given: {', '.join(absent[:10])}.")
-    table = documents.Table("", ["Card", "Backend", "Driver", "Commit", "Source", "Results"], rows)
-    documents.show([documents.Section(f"{_title(found)}: {done}", notes, [table] * bool(rows))], "table")
+    table = document.Table("", ["Card", "Backend", "Driver", "Commit", "Source", "Results"], rows)
+    document.show([document.Section(f"{_title(found)}: {done}", notes, [table] * bool(rows))], "table")
 
 
 def _not_run(run: "Run") -> list[str]:

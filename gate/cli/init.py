@@ -12,6 +12,6 @@ def init(
     ] = False,
 ) -> None:
     """Look at the project in this folder, and write a starter gate.toml, suite and workflow."""
-    from gate.starter.writing import write_starter
+    from gate.scaffold.write import write_starter
 
     typer.echo(write_starter(Path.cwd(), force=force), nl=False)

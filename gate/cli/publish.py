@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
-from gate.cli import options
+from gate.cli import common
 from gate.engine.errors import InfrastructureError, UsageError
 
 if TYPE_CHECKING:
+    from gate.actions.run_files import Labels, ReceivedRuns
+    from gate.actions.steps import Publisher
     from gate.engine.records import ExitCode
-    from gate.github.actions.publishing import Publisher
-    from gate.github.actions.run_files import ReceivedRuns
-    from gate.github.actions.runners import Labels
 
 Runners = Annotated[
     list[str] | None,
@@ -43,8 +42,8 @@ def plan(
     wait: WaitOption = 300,
 ) -> None:
     """In a workflow: decide what its event may test, and tell the pull request."""
-    from gate.github.actions.rechecking import recheck_pull_requests
-    from gate.github.actions.workflow import Workflow
+    from gate.actions.events import Workflow
+    from gate.actions.steps import recheck_pull_requests
 
     outputs: dict[str, object] = {"test": False, "publish": False}
     if publisher := _publisher(policy, wait, _labels(runners, optional_runners), keep=keep, replies=True):
@@ -62,8 +61,8 @@ def plan(
 
 def sandbox(arguments: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
     """Run a gate command on a copy of this checkout, in bubblewrap. .gate/runs and .gate/cases come back."""
-    from gate.github.actions.sandboxing import run_confined
-    from gate.runners.project import Project
+    from gate.actions.sandbox import run_confined
+    from gate.runners.config.project import Project
 
     raise typer.Exit(run_confined(Project.containing(Path.cwd()), arguments))
 
@@ -97,11 +96,11 @@ def publish(
     ] = "",
     policy: PolicyOption = None,
     wait: WaitOption = 300,
-    db: options.DatabaseOption = None,
+    db: common.DatabaseOption = None,
 ) -> None:
     """Merge run files into one verdict, and post it to GitHub as a check and a comment."""
+    from gate.actions.run_files import receive
     from gate.engine.records import ExitCode
-    from gate.github.actions.run_files import receive
 
     if not commit and (pr or repository):
         raise UsageError("--pr and --repository need --commit")
@@ -129,15 +128,15 @@ def publish(
 
 
 def _labels(listed: list[str] | None, optional: list[str] | None, after: str | None = None) -> "Labels":
-    from gate.github.actions.runners import Labels
-    from gate.github.actions.workflow import runner_labels
+    from gate.actions.events import runner_labels
+    from gate.actions.run_files import Labels
 
     return Labels(runner_labels(listed or ()), runner_labels(optional or ()), after)
 
 
 def _named(repository: str | None, commit: str, pr: int | None) -> tuple[str, str, int | None]:
-    from gate.engine.leases import FULL_HASH, OWNER_AND_NAME
-    from gate.runners.git import git, repository_name
+    from gate.engine.gating.jobs import FULL_HASH, OWNER_AND_NAME
+    from gate.runners.system.git import git, repository_name
 
     repository = repository or repository_name(Path.cwd())
     if not re.fullmatch(OWNER_AND_NAME, repository):
@@ -159,12 +158,12 @@ def _publisher(
     replies: bool = False,
 ) -> "Publisher | None":
     """None if the event asks for nothing."""
-    from gate.github.actions import events
-    from gate.github.actions.publishing import Publisher
-    from gate.github.actions.workflow import Retry, Workflow
+    from gate.actions import events
+    from gate.actions.events import Retry, Workflow
+    from gate.actions.steps import Publisher
     from gate.reports.markdown import prose
-    from gate.runners.git import project_folder
-    from gate.runners.project import CONFIG_FILE, find_root
+    from gate.runners.config.project import CONFIG_FILE, find_root
+    from gate.runners.system.git import project_folder
 
     if policy and Path(policy).name != CONFIG_FILE:  # a file that is not there would require nothing
         raise UsageError(
@@ -194,14 +193,12 @@ def _publisher(
 
 def _preview(received: "ReceivedRuns", labels: "Labels") -> tuple[str, "ExitCode"]:
     """With no event, nothing is asked of GitHub: this folder's policy judges the first run's commit."""
-    from gate.checks.evaluate import evaluate
-    from gate.checks.policy import policy_of
-    from gate.checks.target import CheckTarget
-    from gate.github.actions.keeping import StoredRun, key_of
-    from gate.github.actions.runners import runners_of
+    from gate.actions.run_files import runners_of
+    from gate.actions.run_store import StoredRun, key_of
+    from gate.checks.evaluate import CheckTarget, evaluate, policy_of
     from gate.reports.pull_request import report
-    from gate.runners.git import project_folder
-    from gate.runners.project import Project
+    from gate.runners.config.project import Project
+    from gate.runners.system.git import project_folder
 
     kept = [StoredRun(run, "", key_of(runner)) for runner, runs in received.runs.items() for run in runs]
     if not (first := next((one.run for one in kept if one.run.commit), None)):
@@ -218,32 +215,32 @@ def _preview(received: "ReceivedRuns", labels: "Labels") -> tuple[str, "ExitCode
 
 
 def _keep_calibrations(publisher: "Publisher", received: "ReceivedRuns") -> tuple[str, "ExitCode"]:
+    from gate.actions import run_store
     from gate.engine.records import ExitCode
-    from gate.engine.words import counted
-    from gate.github.actions import keeping
+    from gate.engine.text import counted
 
     if not publisher.clone:
         raise UsageError("a calibration has no verdict to post; add --keep to store its margins")
     runs = [
-        keeping.StoredRun(run, publisher.workflow.run_id, keeping.key_of(runner))
+        run_store.StoredRun(run, publisher.workflow.run_id, run_store.key_of(runner))
         for runner, own in received.runs.items()
         for run in own
         if run.comparison and run.comparison.calibration and run.complete
     ]
     if not publisher.dry_run:
-        keeping.calibrations(publisher.clone).add(runs)
+        run_store.calibrations(publisher.clone).add(runs)
     return f"Kept {counted(len(runs), 'calibration')}.", ExitCode.GOOD if runs else ExitCode.NO_ANSWER
 
 
 def _record(publisher: "Publisher", db: str | None) -> None:
     """Put the main branch's kept runs where `gate supported` reads them."""
+    from gate.actions.run_store import GitRefRunStore
     from gate.db.runs import store
-    from gate.github.actions.keeping import GitRefRunStore
-    from gate.runners.project import find_root
+    from gate.runners.config.project import find_root
 
     if not publisher.clone:
         return
-    database = options.open_database(db, find_root(Path.cwd()))
+    database = common.open_database(db, find_root(Path.cwd()))
     for kept in GitRefRunStore.of(publisher.clone, publisher.target).read():
         try:
             store(database, kept.run)
@@ -252,7 +249,7 @@ def _record(publisher: "Publisher", db: str | None) -> None:
 
 
 def _finish(text: str, exit_code: "ExitCode") -> NoReturn:
-    from gate.reports.documents import show_text
+    from gate.reports.document import show_text
 
     show_text(text.rstrip())
     raise typer.Exit(exit_code)

@@ -1,5 +1,9 @@
-"""`gate report`."""
+"""`gate report`.
 
+`gate supported`.
+"""
+
+import codecs
 import gc
 import re
 from collections.abc import Iterator
@@ -11,14 +15,22 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gate.cli import options
+from gate.cli import common
 from gate.engine.errors import InfrastructureError, UsageError, unknown
+from gate.engine.files import replacing
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
-    from gate.engine.timing.bands import RatioRange
+    from gate.engine.benchmark.ratios import RatioRange
+    from gate.engine.history.support import Support
+    from gate.runners.config.project import Project
+
 
 FORMATS = ("table", "markdown", "json", "html")
+
+
+FILE = "SUPPORTED_GPUS.md"
+MAX_BYTES = 16 << 20
 
 
 @contextmanager
@@ -42,15 +54,16 @@ def report(
         str | None, typer.Option(metavar="SHA", help="Only this commit. Default: the latest of each card.")
     ] = None,
     format: Annotated[str, typer.Option(metavar="|".join(FORMATS))] = "table",
-    db: options.DatabaseOption = None,
+    db: common.DatabaseOption = None,
 ) -> None:
     """Show cards and drivers by backend, or one card's failures, drivers and benchmarks."""
     from gate.db.queries import history
     from gate.engine.history.card import card_reports
-    from gate.engine.history.ratios import recorded_ratios
-    from gate.reports import card_report, documents, matrix, ratios
-    from gate.runners.git import ancestry
-    from gate.runners.project import find_root
+    from gate.engine.history.trends import recorded_ratios
+    from gate.reports import document, matrix
+    from gate.reports.history import CardsReport, card_document, ratio_sections
+    from gate.runners.config.project import find_root
+    from gate.runners.system.git import ancestry
 
     if format.lower() not in FORMATS:
         raise UsageError(unknown("format", format, FORMATS))
@@ -58,31 +71,31 @@ def report(
     prefix = None if commit is None else commit_prefix(commit, root)
     database = existing_database(db, root)
     names = None if card is None else _recorded_names(database, card)
-    found: matrix.Matrix | card_report.CardsReport
+    found: matrix.Matrix | CardsReport
     with history(database, partial(ancestry, root), cards=names) as recorded:
         if names is None:
             found = matrix.summarise(recorded, prefix)
             rows, sections = found.rows, matrix.document(found, today)
         else:
-            found = card_report.CardsReport(cards=list(card_reports(recorded, prefix)))
+            found = CardsReport(cards=list(card_reports(recorded, prefix)))
             rows = [row for one in found.cards for row in one.drivers]
-            sections = card_report.document(found.cards, today)
+            sections = card_document(found.cards, today)
         found = found.model_copy(update={"ratios": recorded_ratios(recorded, _bands(root), prefix)})
     if not rows:
         where = f" at commit {commit}" * bool(commit) + (f" for {', '.join(names)}" if names else "")
         raise InfrastructureError(f"nothing is recorded{where}")
     if format.lower() == "json":
-        documents.show_json(found.model_dump_json(indent=1))
+        document.show_json(found.model_dump_json(indent=1))
     else:
-        documents.show([*sections, *ratios.sections(found.ratios, today)], format.lower())
+        document.show([*sections, *ratio_sections(found.ratios, today)], format.lower())
     if all(row.kind == "compiled" for row in rows):
         raise InfrastructureError("the code was compiled, but nothing was tested")
 
 
 def _bands(root: Path) -> list["RatioRange"]:
     """The rest of a report does not depend on gate.toml, and is still shown if that is broken."""
-    from gate.reports.documents import one_line
-    from gate.runners.project import Project
+    from gate.reports.document import one_line
+    from gate.runners.config.project import Project
 
     try:
         return [band.expected for band in Project.containing(root).config.ratio]
@@ -95,27 +108,27 @@ def existing_database(given: str | None, root: Path) -> "Database":
     """Asking a question creates no database."""
     from gate.db.connection import Database, is_absent
 
-    if is_absent(url := options.database_location(given, root)):
+    if is_absent(url := common.database_location(given, root)):
         raise InfrastructureError("no runs are recorded yet; `gate run` or `gate import` records one")
     return Database(url)
 
 
 def _recorded_names(database: "Database", card: str) -> list[str]:
     from gate.db.queries import recorded_cards
-    from gate.engine import cards
-    from gate.reports.documents import one_line
+    from gate.engine.hardware.cards import matching, nearest_names
+    from gate.reports.document import one_line
 
     recorded = recorded_cards(database)
-    if names := cards.matching(card, recorded):
+    if names := matching(card, recorded):
         return names
-    nearest = one_line(", ".join(cards.nearest(card, recorded)))
+    nearest = one_line(", ".join(nearest_names(card, recorded)))
     raise InfrastructureError(
         f"nothing is recorded for {card!r}" + f"; the nearest recorded names are: {nearest}" * bool(nearest)
     )
 
 
 def commit_prefix(spelling: str, root: Path) -> str:
-    from gate.runners.git import git
+    from gate.runners.system.git import git
 
     if re.fullmatch(r"[0-9a-fA-F]{4,64}", spelling):
         return spelling.lower()
@@ -124,3 +137,113 @@ def commit_prefix(spelling: str, root: Path) -> str:
     raise UsageError(
         f"--commit is {spelling!r}, which is neither a hash of 4 or more digits nor a revision here"
     )
+
+
+@without_collecting()
+def supported(
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE", help=f"Default: {FILE} at the project's root; - prints it.")
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; exit 1 if it is out of date.")
+    ] = False,
+    template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A Jinja template for the text between the markers.")
+    ] = None,
+    repository: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Whose results to list. Default: this repository's.")
+    ] = None,
+    db: common.DatabaseOption = None,
+) -> None:
+    """Write the list of supported cards, from the main branch's results."""
+    from gate.reports.document import show_text
+    from gate.reports.supported import markdown, spliced
+    from gate.runners.config.project import Project
+    from gate.runners.system.git import git
+    from gate.runners.system.text import decode
+
+    project = Project.containing(Path.cwd())
+    path = output or project.root / FILE
+    if check and str(path) == "-":
+        raise UsageError("--check needs a file to compare with")
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a file; --output - prints the text")
+    layout = decode(_read(template)) if template else None
+    generated = markdown(_support(project, repository, db), layout, str(template))
+    if str(path) == "-":
+        show_text(generated.rstrip())
+        return
+    name, data = str(output or FILE), _read(path) if path.exists() else b""
+    encoding = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}.get(data[:2], "utf-8")
+    try:  # bytes that are not UTF-8 pass through unchanged
+        old = data.decode(encoding, "surrogateescape")
+    except UnicodeError:
+        raise UsageError(f"cannot read {name}: it starts as UTF-16, but is not") from None
+    new = spliced(old, generated, name)
+    if new.splitlines() == old.splitlines():
+        show_text(f"{name} is up to date.")
+    elif check:
+        show_text(_difference(old, new, name))
+        if git(project.root, "rev-parse", "--is-shallow-repository") == "true":
+            show_text(
+                "This clone is shallow, which can change the order of commits; fetch the whole history."
+            )
+        raise typer.Exit(1)
+    else:
+        _replace(path, new.encode(encoding, "surrogateescape"))
+        show_text(f"Wrote {name}.")
+
+
+def _support(project: "Project", repository: str | None, db: str | None) -> "Support":
+    from gate.db.queries import history
+    from gate.engine.history.support import Staleness, support
+    from gate.reports.document import one_line
+    from gate.runners.system.git import ancestry
+
+    cards = project.config.cards
+    with history(existing_database(db, project.root), partial(ancestry, project.root)) as recorded:
+        projects = sorted({place.project for place in recorded.places if not place.bundled})
+        if repository is not None and repository not in projects:
+            raise UsageError(one_line(unknown("repository", repository, projects)))
+        chosen = recorded.project if repository is None else repository
+        staleness = Staleness(cards.stale_after_days, cards.stale_after_commits)
+        found = support(recorded, chosen, cards.wanted, staleness, timed=bool(project.config.ratio))
+    if others := one_line(", ".join(filter(None, (name for name in projects if name != chosen)))):
+        typer.echo(
+            f"gate: results of other repositories are left out; --repository picks one: {others}", err=True
+        )
+    if not (found.rows or found.hardware_checks):
+        raise InfrastructureError(
+            "nothing is recorded for the main branch; `gate report` shows what else there is"
+        )
+    return found
+
+
+def _read(path: Path) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
+    return data
+
+
+def _difference(old: str, new: str, name: str) -> str:
+    from difflib import unified_diff
+
+    from gate.reports.document import one_line
+
+    lines = unified_diff(old.splitlines(), new.splitlines(), name, "from the record", n=0, lineterm="")
+    return "\n".join([*map(one_line, lines), f"{name} is out of date; `gate supported` rewrites it."])
+
+
+def _replace(path: Path, data: bytes) -> None:
+    """In one step, so that a full disk or a kill cannot take the hand-written text."""
+    common.check_writable(path)
+    try:
+        with replacing(path) as file:
+            file.write(data)
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

@@ -1,74 +1,83 @@
-"""`gate run`."""
+"""`gate run`.
 
+`gate replay`.
+
+`gate compile`.
+
+`gate devices`.
+"""
+
+import json as json_module
 import os
 import sys
-import tempfile
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from gate.cli import options
+from gate.cli import common
+from gate.cli.common import check_card, finish, keep
+from gate.engine.case import SMOKE
 from gate.engine.errors import UsageError
-from gate.engine.files import empty, write_whole
+from gate.engine.files import empty
+from gate.engine.hardware.devices import CUDA_ARCHITECTURE
 
-if TYPE_CHECKING:
-    from gate.db.connection import Database
-    from gate.engine.records import Run
+REPEATS = 3
 
 
 def run(
-    suite: options.SuiteArgument = None,
-    backend: options.Backends = None,
-    selection: options.SelectionOption = "",
+    suite: common.SuiteArgument = None,
+    backend: common.Backends = None,
+    selection: common.SelectionOption = "",
     profile: Annotated[str, typer.Option(metavar="smoke|full", help="How much to test.")] = "smoke",
-    seed: options.Seed = 0,
-    json: options.RunFile = None,
+    seed: common.Seed = 0,
+    json: common.RunFile = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
-    ggml: options.GgmlOption = None,
+    ggml: common.GgmlOption = None,
     build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
-    db: options.DatabaseOption = None,
-    timeout: options.Timeout = None,
-    env: options.Env = None,
-    sanitizer: options.SanitizerOption = None,
-    card: options.CardOption = None,
+    db: common.DatabaseOption = None,
+    timeout: common.Timeout = None,
+    env: common.Env = None,
+    sanitizer: common.SanitizerOption = None,
+    card: common.CardOption = None,
 ) -> None:
     """Judge kernels against NumPy on every usable device, and record the run."""
-    from gate.reports import terminal
     from gate.reports.progress import progress_display
-    from gate.runners.jobs import Job
-    from gate.runners.named_card import CardCheck
-    from gate.runners.project import Project
-    from gate.runners.running import run_job
+    from gate.reports.run import show_run
+    from gate.runners.config.project import Project
+    from gate.runners.job import Job
+    from gate.runners.run.plan import CardCheck
+    from gate.runners.run.run import run_job
 
     empty(json)
     empty(junit)
     project = Project.containing(Path.cwd())
-    named = options.named_suite(project, suite, ggml)
+    named = common.named_suite(project, suite, ggml)
     job = Job(
         project=project,
         suite=named or project.suite(),
         build=build,
         commands=named is None,
-        profile=options.profile_named(profile),
+        profile=common.profile_named(profile),
         seed=seed,
-        backends=options.names(backend),
+        backends=common.names(backend),
         selection=selection,
-        limits=options.time_limits(project, timeout),
-        sanitizer=options.sanitizer_name(sanitizer),
+        limits=common.time_limits(project, timeout),
+        sanitizer=common.sanitizer_name(sanitizer),
         card=card,
     )
     names_devices_late = job.commands and bool(project.config.test)  # a test command's output names them
-    with options.context_of(project, env) as context:
-        options.check_writable(json)
-        options.check_writable(junit)
-        database = options.open_database(db, project.root)
+    with common.context_of(project, env) as context:
+        common.check_writable(json)
+        common.check_writable(junit)
+        database = common.open_database(db, project.root)
         with progress_display() as display:
             observer = CardCheck(card, display) if card and not names_devices_late else display
             record = run_job(job, context, observer)
         problems = keep(record, database, json, junit)
-    problems += report(lambda: terminal.show_run(record, project.root))
+    problems += report(lambda: show_run(record, project.root))
     if card and names_devices_late and not record.failed_build:
         check_card(card, record, may_refuse=not (record.exit_code or problems))
     finish(record, problems)
@@ -85,53 +94,146 @@ def report(show: Callable[[], None]) -> list[str]:
     return []
 
 
-def check_card(card: str, record: "Run", *, may_refuse: bool) -> None:
-    from gate.reports.documents import one_line
-    from gate.runners.named_card import remark_on
+def replay(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A saved case (.npz), as a failure names it.")],
+    backend: common.Backends = None,
+    suite: Annotated[
+        Path | None, typer.Option(metavar="SUITE.py", help="Default: the suite in which the case failed.")
+    ] = None,
+    ggml: common.GgmlOption = None,
+    build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
+    repeat: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Default: 3, and 50 for a flaky failure.")
+    ] = None,
+    timeout: common.Timeout = None,
+    env: common.Env = None,
+    sanitizer: common.SanitizerOption = None,
+) -> None:
+    """Run one saved case again, on the backend where it failed or on another."""
+    from gate.engine.cases import saved
+    from gate.engine.records import FAILING, ExitCode
+    from gate.reports.progress import step_display
+    from gate.reports.run import show_replay
+    from gate.runners.job import Job
+    from gate.runners.run import replay as replaying
+    from gate.runners.run.case_store import where_it_failed
 
-    try:
-        remark = remark_on(card, record.devices)
-    except UsageError as error:
-        if may_refuse:
-            raise
-        remark = str(error)
-    if remark:
-        typer.echo(f"gate: {one_line(remark)}", err=True)
-
-
-def finish(record: "Run", problems: list[str]) -> None:
-    for problem in problems:
-        typer.echo(f"gate: {problem}", err=True)
-    raise typer.Exit(record.exit_code or (3 if problems else 0))
-
-
-def keep(record: "Run", database: "Database", json: Path | None, junit: Path | None) -> list[str]:
-    """Store the run everywhere that it was asked for, and return what went wrong."""
-    from gate.db.runs import store
-    from gate.reports.junit import junit_xml
-
-    problems = []
-    run_file = record.model_dump_json(indent=1) + "\n"
-    for path, text in ((json, run_file), (junit, junit and junit_xml(record))):
+    case = saved.load(file)
+    project = replaying.project_of(file)
+    named = common.named_suite(project, suite, ggml) or replaying.suite_of(file, case.origin, project)
+    job = Job(
+        project=project,
+        suite=named,
+        build=build,
+        profile=SMOKE,
+        backends=common.names(backend) or (case.origin.backend,),
+        limits=common.time_limits(project, timeout),
+        sanitizer=common.sanitizer_name(sanitizer) or case.origin.sanitizer,
+    )
+    repeats = repeat or (saved.REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
+    with common.context_of(project, env) as context:
+        with step_display() as display:
+            unbuilt = replaying.build(job, context, display)
+        if unbuilt:
+            typer.echo(f"gate: the case was not replayed, since {unbuilt.reason}", err=True)
+            raise typer.Exit(ExitCode.NO_ANSWER)
         try:
-            if path and text:
-                write_whole(path, text)
-        except OSError as error:
-            problems.append(f"cannot write {path}: {error.strerror}")
-            if path and path.is_file() and path.stat().st_size:
-                problems.append(f"{path} is not from this run")
-    try:
-        store(database, record)
-    except UsageError as error:
-        problems.append(f"{error}; {_keep_elsewhere(record.id, run_file)}")
-    return problems
+            replayed, untested = replaying.replay(job, named, case, context, repeats=repeats)
+        except saved.InconsistentCase as error:
+            raise UsageError(f"{file} is not a valid saved case: {error}") from None
+    show_replay(case.case, where_it_failed(case.origin.failed_in), replayed, untested)
+    outcomes = {one.outcome for one in replayed}
+    if outcomes & FAILING:
+        raise typer.Exit(ExitCode.FAILED)
+    if untested or "error" in outcomes or "pass" not in outcomes:
+        raise typer.Exit(ExitCode.NO_ANSWER)
 
 
-def _keep_elsewhere(run_id: str, run_file: str) -> str:
-    """Put a run that the database refused into the temporary folder, and say how that went."""
+def compile(
+    suite: common.SuiteArgument = None,
+    arch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="sm_N", help="Repeatable, or a list. Default: gate.toml's, else sm_75 to sm_120."
+        ),
+    ] = None,
+    selection: common.SelectionOption = "",
+    json: common.RunFile = None,
+    db: common.DatabaseOption = None,
+    env: common.Env = None,
+) -> None:
+    """Compile CUDA kernels for cards that are not here. This needs no GPU, and tests nothing."""
+    from gate.reports.document import terminal
+    from gate.reports.progress import LogDisplay
+    from gate.reports.run import show_compilations
+    from gate.runners.config.project import BUNDLED, Project
+    from gate.runners.job import Job
+    from gate.runners.run.compile import compile_job
+
+    architectures = [f"sm_{name.removeprefix('sm_')}" for name in common.names(arch)]
+    for name in architectures:
+        if not CUDA_ARCHITECTURE.fullmatch(name):
+            raise UsageError(f"--arch {name.removeprefix('sm_')} is not a CUDA architecture such as sm_75")
+    project = Project.containing(Path.cwd())
+    chosen = project.suite(suite)
+    job = Job(
+        project=project,
+        suite=None if chosen == BUNDLED and project.config.compile.command else chosen,
+        profile=SMOKE,
+        selection=selection,
+        limits=common.time_limits(project, None),
+        commands=suite is None,
+    )
+    with common.context_of(project, env) as context:
+        common.check_writable(json)
+        database = common.open_database(db, project.root)
+        record = compile_job(job, architectures, context, LogDisplay(terminal()))
+        problems = keep(record, database, json, None)
+    show_compilations(record)
+    finish(record, problems)
+
+
+def devices(
+    json: Annotated[
+        bool, typer.Option("--json", help="Print each device's stack, features and limits as JSON.")
+    ] = False,
+    ggml: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="List this libggml build's devices too. Default: gate.toml's."),
+    ] = None,
+) -> None:
+    """Show what is here, and why a backend or a card is unusable."""
+    from gate.engine.api.declaration import Route
+    from gate.reports.run import show_devices
+    from gate.runners.backends import BACKENDS
+    from gate.runners.config.project import CONFIG_FILE, Project, ggml_suite
+    from gate.runners.config.schema import Config
+    from gate.runners.system import hardware
+    from gate.runners.system.hardware import unreached
+    from gate.runners.system.stacks import identify
+    from gate.runners.worker.discovery import probe_all, read_suite
+
+    routes, unusable = list(map(Route, BACKENDS)), {}
     try:
-        folder = Path(tempfile.mkdtemp(prefix="gate-run-"))  # which other users cannot read
-        write_whole(path := folder / f"{run_id}.json", run_file)
-    except OSError:
-        return "the temporary folder cannot take the run file either"
-    return f"the run file is kept as {path}"
+        project = Project.containing(Path.cwd())
+    except UsageError as error:  # the machine's devices do not depend on it
+        project, unusable[CONFIG_FILE] = Project(Path.cwd(), Config()), str(error)
+    with common.context_of(project) as context:
+        if build := ggml or (project.config.ggml and project.root / project.config.ggml):
+            try:
+                routes += dict.fromkeys(one.route for one in read_suite(ggml_suite(build), context).kernels)
+            except UsageError as error:
+                if ggml:
+                    raise
+                unusable["ggml"] = str(error)
+        probes = probe_all(routes, context)
+    found = [(device, identify(device).stack) for probe in probes for device in probe.devices]
+    unusable |= {
+        (probe.route.module, *probe.route.target)[-1]: probe.reason for probe in probes if probe.reason
+    }
+    missed = unreached(hardware.installed(), [device for device, _ in found])
+    if json:
+        listed = [{"id": device.id, **asdict(device), "stack": stack.model_dump()} for device, stack in found]
+        print(json_module.dumps({"devices": listed, "unusable": unusable, "unreached": missed}, indent=1))
+    else:
+        show_devices(found, unusable | missed)

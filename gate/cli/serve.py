@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gate.cli import options
+from gate.cli import common
 from gate.engine.errors import UsageError, unknown
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def serve(
         list[str] | None,
         _option("project", "OWNER/NAME=FOLDER", "For one whose gate.toml is in a subfolder. Repeatable."),
     ] = None,
-    db: options.DatabaseOption = None,
+    db: common.DatabaseOption = None,
     public_url: Annotated[str, _option("public-url", "URL", "Where checks and comments link to.")] = "",
     github_url: Annotated[
         str,
@@ -55,7 +55,7 @@ def serve(
 ) -> None:
     """Test pull requests on the cards that runners offer, and post the verdicts to GitHub."""
     try:
-        from gate.service import server
+        from gate.server import app
     except ModuleNotFoundError as error:
         if error.name not in ("anyio", "fastapi", "prometheus_client", "starlette", "uvicorn"):
             raise
@@ -63,10 +63,9 @@ def serve(
             f'gate serve needs {error.name}; install the extra, as in pip install "gpu-kernel-gate[server]"'
         ) from None
     from gate.db.connection import Database
-    from gate.github import credentials, limits
+    from gate.github import models, transport
     from gate.github.client import GitHub
-    from gate.service.context import Service
-    from gate.service.settings import ServerSettings
+    from gate.server.context import ServerSettings, Service
 
     if profile.lower() not in ("smoke", "full"):
         raise UsageError(unknown("profile", profile, ("smoke", "full")))
@@ -83,21 +82,21 @@ def serve(
         attempts=attempts,
         write_gap_s=write_gap,
     )
-    if not (login := credentials.from_environment(os.environ)) and settings.repositories:
+    if not (login := transport.from_environment(os.environ)) and settings.repositories:
         raise UsageError(
             "serving a repository needs a GitHub credential: set GATE_GITHUB_APP_ID and GATE_GITHUB_APP_KEY, "
             "or GATE_GITHUB_TOKEN"
         )
-    github = GitHub(login, api_url=github_url or limits.API_URL) if login else None
-    with server.listening(host, port) as listener:
+    github = GitHub(login, api_url=github_url or models.API_URL) if login else None
+    with app.listening(host, port) as listener:
         location = server_database(db, create=True)
-        server.serve(Service.open(settings, Database(location, pooled=True), github), listener)
+        app.serve(Service.open(settings, Database(location, pooled=True), github), listener)
 
 
 def server_database(given: str | None, *, create: bool) -> "URL":
-    from gate.runners.git import top_level
+    from gate.runners.system.git import top_level
 
-    return options.database_location(given, top_level(Path.cwd()) or Path.cwd(), create=create)
+    return common.database_location(given, top_level(Path.cwd()) or Path.cwd(), create=create)
 
 
 def repository_names(given: list[str] | None) -> tuple[str, ...]:
@@ -110,7 +109,7 @@ def repository_names(given: list[str] | None) -> tuple[str, ...]:
 
 
 def _folders(given: list[str], served: tuple[str, ...]) -> dict[str, str]:
-    from gate.engine.leases import FOLDER
+    from gate.engine.gating.jobs import FOLDER
 
     folders = {}
     for entry in given:

@@ -9,10 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from gate.engine.gating import CheckState
-from gate.github.errors import GitHubRefused
-from gate.github.limits import ACTIONS_APP, CHECK_NAME, MAX_DESCRIPTION_CHARS, MAX_TITLE_CHARS
-from gate.github.transport import Transport
+from gate.engine.gating.decide import CheckState
+from gate.github.models import ACTIONS_APP, CHECK_NAME, MAX_DESCRIPTION_CHARS, MAX_TITLE_CHARS
+from gate.github.transport import GitHubRefused, Transport
 
 _CONCLUSIONS: dict[CheckState, str] = {"success": "success", "failure": "failure"}
 _STATUSES: dict[CheckState, str] = {"success": "success", "failure": "failure", "no_answer": "error"}

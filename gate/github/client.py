@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import quote
 
-from gate.github import limits
+from gate.github import models
 from gate.github.checks import (
     Check,
     check_run_passed,
@@ -14,10 +14,16 @@ from gate.github.checks import (
     set_workflow_status,
     status_passed,
 )
-from gate.github.credentials import ActionsToken, App, Credentials, PersonalToken
-from gate.github.errors import GitHubRefused, NotFound
-from gate.github.items import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
-from gate.github.transport import Transport
+from gate.github.models import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
+from gate.github.transport import (
+    ActionsToken,
+    App,
+    Credentials,
+    GitHubRefused,
+    NotFound,
+    PersonalToken,
+    Transport,
+)
 
 # GitHub's squash and rebase make new commits. Any other push may bring ones that a pull request has too.
 Growth = Literal["new_commits", "any_commits", "rewritten"]
@@ -27,7 +33,7 @@ class GitHub:
     """Threads may share one. A `repository` is always "owner/name"."""
 
     def __init__(
-        self, credentials: Credentials, *, api_url: str = limits.API_URL, timeout_s: float = 30
+        self, credentials: Credentials, *, api_url: str = models.API_URL, timeout_s: float = 30
     ) -> None:
         self._transport = Transport(credentials, api_url, timeout_s)
         self._login = "github-actions[bot]" if isinstance(credentials, ActionsToken) else ""

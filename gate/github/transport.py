@@ -1,4 +1,8 @@
-"""Requests with the right token, over github3.py's session.
+"""How a request fails. Nothing in the adapter sleeps: the caller decides whether and when to try again.
+
+The three ways to log in. Each can write something different: see `checks`.
+
+Requests with the right token, over github3.py's session.
 
 Replies stay plain JSON: the library's models refuse some that GitHub's own description allows, such as a
 comment by a deleted account, and its App login neither renews a token nor allows for a clock's drift.
@@ -6,21 +10,138 @@ comment by a deleted account, and its App login neither renews a token nor allow
 
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+import jwt
 import requests
 from github3.session import GitHubSession, TokenAuth
+from requests import Response
 
-from gate.engine.errors import UsageError
-from gate.github import limits
-from gate.github.credentials import App, Credentials
-from gate.github.errors import GitHubRefused, Transient, error_of
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.github import models
+from gate.github.models import SECONDARY_WAIT_S
+from gate.runners.system.text import read_source
+
+_PERSONAL_PREFIXES = ("ghp_", "gho_", "ghu_", "github_pat_")
+
 
 RENEW_EARLY_S = 300
+
+
+class GitHubError(InfrastructureError):
+    """GitHub did not do what was asked."""
+
+
+class RateLimited(GitHubError):
+    """Send nothing more with this credential for `retry_after_s`."""
+
+    def __init__(self, message: str, retry_after_s: float) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class Transient(GitHubError):
+    """No usable reply came. A write may have happened all the same, and is safe to ask for again."""
+
+
+class GitHubRefused(GitHubError):
+    """Asking again will not help until someone changes the credential or the request."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NotFound(GitHubRefused):
+    """It is not there, or the credential may not see it."""
+
+
+def error_of(response: Response) -> GitHubError:
+    status, said = response.status_code, _message(response)
+    path = response.request.path_url.partition("?")[0]
+    message = f"GitHub answered {response.request.method} {path} with {status}: {said}"
+    if status in (403, 429) and (wait_s := _wait_s(response, said)) is not None:
+        return RateLimited(message, wait_s)
+    if status >= 500 or status == 408:
+        return Transient(message)
+    return (NotFound if status == 404 else GitHubRefused)(message, status)
+
+
+def _message(response: Response) -> str:
+    try:
+        return " ".join(str(response.json()["message"]).split())[:300]
+    except (ValueError, KeyError, TypeError):
+        return response.reason
+
+
+def _wait_s(response: Response, message: str) -> float | None:
+    headers = response.headers
+    if (after := headers.get("retry-after", "")).isdecimal():
+        return float(after)
+    if headers.get("x-ratelimit-remaining") == "0" and headers.get("x-ratelimit-reset", "").isdecimal():
+        return max(1.0, int(headers["x-ratelimit-reset"]) - time.time())
+    return SECONDARY_WAIT_S if response.status_code == 429 or "rate limit" in message.lower() else None
+
+
+@dataclass(frozen=True)
+class App:
+    app_id: str
+    private_key: str = field(repr=False)  # PEM
+
+    def signed_token(self) -> str:
+        """Dated a minute back, and short of the ten minutes allowed, since clocks differ."""
+        now = int(time.time())
+        claims = {"iss": str(self.app_id), "iat": now - 60, "exp": now + 480}
+        try:
+            return jwt.encode(claims, self.private_key, algorithm="RS256")
+        except (jwt.PyJWTError, ValueError, TypeError, AttributeError):
+            raise UsageError("the GitHub App's key is not an RSA private key in PEM form") from None
+
+
+@dataclass(frozen=True)
+class ActionsToken:
+    """A workflow's GITHUB_TOKEN."""
+
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class PersonalToken:
+    token: str = field(repr=False)
+
+
+Credentials = App | ActionsToken | PersonalToken
+
+
+def from_environment(environ: Mapping[str, str]) -> Credentials | None:
+    """An App if one is named, else a personal token, else the workflow's own."""
+    names = ("GATE_GITHUB_APP_ID", "GATE_GITHUB_APP_KEY", "GATE_GITHUB_TOKEN", "GITHUB_TOKEN")
+    app_id, key, personal, own = (environ.get(name, "").strip() for name in names)
+    if bool(app_id) != bool(key):
+        raise UsageError("a GitHub App needs both GATE_GITHUB_APP_ID and GATE_GITHUB_APP_KEY")
+    if app_id:
+        app = App(app_id, _key(key))
+        app.signed_token()
+        return app
+    if not (token := personal or own):
+        return None
+    if not (token.isascii() and token.isprintable()):
+        raise UsageError("the GitHub token holds a line break or another character that no token has")
+    return PersonalToken(token) if personal or token.startswith(_PERSONAL_PREFIXES) else ActionsToken(token)
+
+
+def _key(given: str) -> str:
+    if "PRIVATE KEY" in given:
+        return given.replace("\\n", "\n")
+    try:
+        return read_source(Path(given))
+    except OSError as error:  # the value is not shown, since it may be part of a key
+        raise UsageError(f"GATE_GITHUB_APP_KEY is neither a PEM key nor its file: {error.strerror}") from None
 
 
 @dataclass(frozen=True)
@@ -32,7 +153,7 @@ class _InstallationToken:
 class Transport:
     def __init__(self, credentials: Credentials, api_url: str, timeout_s: float) -> None:
         if not api_url.startswith(("http://", "https://")):
-            raise UsageError(f"GitHub's API URL is {api_url!r}; it must look like {limits.API_URL}")
+            raise UsageError(f"GitHub's API URL is {api_url!r}; it must look like {models.API_URL}")
         self.credentials = credentials
         self._root, self._timeout_s = api_url.rstrip("/"), timeout_s
         self._grants: dict[str, _InstallationToken] = {}
@@ -44,14 +165,14 @@ class Transport:
 
     def pages(self, repository: str, path: str, *, key: str = "", **query: Any) -> Iterator[Any]:
         """Pages are asked for by number, so that the token never follows a link to another host."""
-        for page in range(1, limits.MAX_PAGES + 1):
-            params = {**query, "per_page": limits.PAGE_SIZE, "page": page}
+        for page in range(1, models.MAX_PAGES + 1):
+            params = {**query, "per_page": models.PAGE_SIZE, "page": page}
             response = self._in_repository("GET", repository, path, params=params)
             yield from _json(response)[key] if key else _json(response)
             if "next" not in response.links:
                 return
         raise GitHubRefused(
-            f"{repository}{path} lists more than {limits.MAX_PAGES * limits.PAGE_SIZE:,} items", 0
+            f"{repository}{path} lists more than {models.MAX_PAGES * models.PAGE_SIZE:,} items", 0
         )
 
     def as_self(self, method: str, path: str, json: Any = None) -> Any:
@@ -113,7 +234,7 @@ class Transport:
         if not hasattr(self._threads, "session"):
             self._threads.session = session = GitHubSession(min(self._timeout_s, 10), self._timeout_s)
             session.headers["Accept"] = "application/vnd.github+json"
-            session.headers["X-GitHub-Api-Version"] = limits.API_VERSION
+            session.headers["X-GitHub-Api-Version"] = models.API_VERSION
         return self._threads.session
 
 

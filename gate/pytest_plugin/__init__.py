@@ -9,7 +9,7 @@ from typing import Any
 
 import pytest
 
-from gate.pytest_plugin import finding
+from gate.pytest_plugin import collect
 from gate.pytest_plugin.summary import SessionSummary
 
 
@@ -41,17 +41,17 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(SessionSummary(config), "gate-summary")
     source = getattr(config, "args_source", None)  # new in pytest 7.2
     if source and source.name == "TESTPATHS":
-        config.args = [*config.args, *map(str, finding.beside_testpaths(config))]
+        config.args = [*config.args, *map(str, collect.beside_testpaths(config))]
 
 
 @pytest.hookimpl(hookwrapper=True)  # the old style, which pytest 7 has too
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[None, Any, None]:
     outcome = yield
-    if outcome.excinfo or not (found := finding.suite_at(file_path, parent.session)):
+    if outcome.excinfo or not (found := collect.suite_at(file_path, parent.session)):
         return
     from gate.pytest_plugin.items import SuiteFile
 
     others = outcome.get_result()
-    if not finding.has_pytest_tests(found.path):  # a Module imports the suite into this process
+    if not collect.has_pytest_tests(found.path):  # a Module imports the suite into this process
         others = [node for node in others if not isinstance(node, pytest.Module)]
     outcome.force_result([SuiteFile.from_parent(parent, path=found.path, folder=found.folder), *others])

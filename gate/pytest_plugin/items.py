@@ -1,22 +1,122 @@
-"""A suite as a pytest collector, and each of its tests on each device as an item."""
+"""Running a project's build steps once in a pytest session, however many xdist workers collect.
 
+A suite made ready for pytest: built, planned, and able to run one test at a time.
+
+A suite as a pytest collector, and each of its tests on each device as an item.
+"""
+
+import fcntl
+import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import pytest
+from threadpoolctl import threadpool_limits
 
-from gate.engine.declaration import Kernel
+from gate.engine.api.declaration import Kernel
+from gate.engine.case import PROFILES
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.records import JUDGED, Result, Run, Untested
-from gate.engine.words import PLACEHOLDER, counted
-from gate.pytest_plugin.planned import PlannedSuite
+from gate.engine.text import PLACEHOLDER, counted
 from gate.pytest_plugin.summary import FACTS, ItemReport
-from gate.reports import failures
-from gate.reports.documents import one_line
-from gate.runners import stacks
-from gate.runners.planning import Test
-from gate.starter import PLACEHOLDER_NOTE
+from gate.reports.document import one_line
+from gate.reports.run import details, failure_headline
+from gate.runners.config.project import Project
+from gate.runners.external.run import build
+from gate.runners.job import Job, Observer, Quiet
+from gate.runners.run.case_store import CaseStore
+from gate.runners.run.plan import Test, plan_suite
+from gate.runners.run.supervisor import Supervisor
+from gate.runners.system import stacks
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
+from gate.runners.worker.references import WorkerReferences
+from gate.scaffold import PLACEHOLDER_NOTE
+
+_PROBLEMS = pytest.StashKey[dict[str, str]]()  # by project root; empty after a good build
+
+
+def build_once(config: pytest.Config, job: Job, context: WorkerContext, observer: Observer) -> None:
+    """Raises Outage unless the build succeeded: what an earlier build left must never be judged."""
+    if not (job.build and job.project.config.build):
+        return
+    problems, root = config.stash.setdefault(_PROBLEMS, {}), str(job.project.root)
+    if root not in problems:
+        session = getattr(config, "workerinput", {}).get("testrunuid")
+        problems[root] = (
+            _build_or_wait(session, job, context, observer) if session else _build(job, context, observer)
+        )
+    if problems[root]:
+        raise InfrastructureError(problems[root])
+
+
+def _build_or_wait(session: str, job: Job, context: WorkerContext, observer: Observer) -> str:
+    """The first worker to take the lock builds, and leaves word for the others."""
+    with (job.project.make_state_folder() / "pytest-build").open("a+", encoding="utf-8") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        if file.readline() == f"{session}\n":
+            return str(json.load(file))
+        problem = _build(job, context, observer)
+        file.truncate(0)
+        file.write(f"{session}\n{json.dumps(problem)}")
+        return problem
+
+
+def _build(job: Job, context: WorkerContext, observer: Observer) -> str:
+    with job.project.noting_products():
+        part = build(job, context, observer)
+    if part.results:
+        return "\n".join(f"{result.test}: {result.reason}" for result in part.results)
+    return "" if part.complete else "the build was interrupted"
+
+
+class PlannedSuite:
+    def __init__(self, path: Path, folder: Path, config: pytest.Config) -> None:
+        project = Project.containing(folder)
+        suite = str(path.resolve())
+        self.job = job = Job(
+            project=project,
+            suite=suite,
+            profile=PROFILES[config.option.gate_profile],
+            limits=Limits(project.config.timeout_s, project.config.compile_timeout_s),
+            seed=config.option.gate_seed,
+            backends=tuple(dict.fromkeys(config.option.gate_backend)),
+            build=not config.option.gate_no_build,
+        )
+        self.context = context = WorkerContext(project.root, tuple(project.config.env))
+        self.warnings: list[str] = []
+        observer = Quiet(lambda message: self.warnings.append(f"warning: {message}"))  # progress is pytest's
+        build_once(config, job, context, observer)
+        self.plan = plan_suite(job, suite, context)
+        self._reference = WorkerReferences(context, suite)
+        archive = CaseStore(project, suite, observer.warn)
+        catalog = self.plan.declarations.catalog
+        self._supervisor = Supervisor(job, catalog, archive, observer, context, self._reference)
+
+    def run(self, test: Test) -> Result:
+        """It runs on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""
+        with threadpool_limits(1), ThreadPoolExecutor(1) as pool:
+            running = pool.submit(lambda: list(self._supervisor.run([test])))
+            try:
+                results = running.result()
+            except BaseException:
+                self.context.stop.set()
+                wait([running])
+                self.close()
+                self.context.stop.clear()
+                raise
+        if not results:
+            raise InfrastructureError("the test was interrupted")
+        return results[0]
+
+    def close(self) -> None:
+        """End every worker. A later test starts its own again."""
+        self._reference.close()
+        for backend in self.plan.backends:
+            backend.restart()
 
 
 class SuiteFile(pytest.File):
@@ -142,6 +242,6 @@ class OnDevice(KernelItem):
 
     def _explain(self, result: Result) -> str:
         run = Run.model_construct(devices=[self._device], results=[result])  # all that a headline reads
-        title = f"{result.outcome.upper()} {one_line(failures.headline(result, run))}"
-        lines = failures.details([result], self._suite.job.project.root)
+        title = f"{result.outcome.upper()} {one_line(failure_headline(result, run))}"
+        lines = details([result], self._suite.job.project.root)
         return "\n".join([title, "", *(f"  {one_line(line)}".rstrip() for line in lines)])

@@ -103,7 +103,7 @@ class SessionSummary:
                 )
 
     def _lines(self) -> list[str]:
-        from gate.engine.words import SOFTWARE_NOTE, counted
+        from gate.engine.text import SOFTWARE_NOTE, counted
 
         judged, option = self._judged, self._config.option
         lines = []

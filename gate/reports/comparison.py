@@ -4,13 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from gate.engine import cards
+from gate.engine.hardware import cards
 from gate.engine.records import BUILD, ExitCode, Run, Stack
-from gate.engine.records.changes import LOST_COVERAGE, Change, Comparison
-from gate.engine.records.timings import CONTROL, Benchmark
-from gate.engine.words import counted
-from gate.reports import failures, phrases, speeds
-from gate.reports.documents import Section, Table
+from gate.engine.records.benchmark import CONTROL, Benchmark
+from gate.engine.records.comparison import LOST_COVERAGE, Change, Comparison
+from gate.engine.text import counted
+from gate.reports import benchmarks, text
+from gate.reports.document import Section, Table
+from gate.reports.run import details, failure_headline, grouped_failures
 
 MAX_FAILURES = 10
 MAX_GAPS = 3
@@ -25,13 +26,13 @@ def document(run: Run, root: Path | None = None, *, wanted: Sequence[str] = ()) 
     return [
         Section(headline(run), tables=tables),
         *new_failures(run, root),
-        *speeds.sweep_sections(run, compared.sweeps),
+        *benchmarks.sweep_sections(run, compared.sweeps),
         Section(_compared(run, compared), [*places(run), *notes(run, compared, wanted)]),
     ]
 
 
 def headline(run: Run) -> str:
-    gaps = phrases.messages(run.gaps)
+    gaps = text.messages(run.gaps)
     if len(gaps) > MAX_GAPS:
         gaps = [*gaps[:MAX_GAPS], f"and {len(gaps) - MAX_GAPS} more"]
     if run.exit_code == ExitCode.NO_ANSWER:
@@ -73,7 +74,7 @@ def speed_summary(cells: list[Benchmark]) -> str:
     )
     mixed = "mixed, " * bool(verdicts["slower"] and verdicts["faster"])
     return f"speed: {mixed}{counts}" + (
-        f" (worst: {worst.name}, {speeds.percent(worst.change)})" if worst else ""
+        f" (worst: {worst.name}, {benchmarks.percent(worst.change)})" if worst else ""
     )
 
 
@@ -84,13 +85,13 @@ def new_failures(run: Run, root: Path | None = None) -> list[Section]:
     reasons = {test: change.reason for (test, _), change in new.items()}
     sections = [
         Section(
-            f"New {group[0].outcome}: {failures.headline(group[0], run)}",
+            f"New {group[0].outcome}: {failure_headline(group[0], run)}",
             [
-                *filter(None, failures.details(group, root)),
+                *filter(None, details(group, root)),
                 f"New, since {reasons[group[0].test]}.",
             ],
         )
-        for group in failures.grouped_failures(run.model_copy(update={"results": results}))
+        for group in grouped_failures(run.model_copy(update={"results": results}))
     ]
     tests = {(result.test, result.device) for result in results}
     sections += [
@@ -118,16 +119,16 @@ def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
         "Already failing on the base": [c for c in compared.changes if c.kind == "already_failing"],
     }
     for title, changes in groups.items():
-        if rows := [[one.test, one.device, one.reason[:400]] for one in changes[: speeds.MAX_ROWS]]:
+        if rows := [[one.test, one.device, one.reason[:400]] for one in changes[: benchmarks.MAX_ROWS]]:
             yield Table(
-                speeds.cut_title(title, len(changes) - len(rows)), ["Test", "Device", "Why"], rows
+                benchmarks.cut_title(title, len(changes) - len(rows)), ["Test", "Device", "Why"], rows
             ).trimmed()
 
 
 def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
     if compared.calibration:
         rows = [
-            [c.name, speeds.percent(c.change), speeds.interval(c), f"{c.margin:.1%}"]
+            [c.name, benchmarks.percent(c.change), benchmarks.interval(c), f"{c.margin:.1%}"]
             for c in run.benchmarks
             if c.verdict == "same"
         ]
@@ -144,11 +145,11 @@ def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
             or (cell.verdict == "not_comparable" and not (cell.control and cell.reason in told))
         ],
     }
-    yield from (speeds.cell_table(title, cells) for title, cells in groups.items() if cells)
+    yield from (benchmarks.cell_table(title, cells) for title, cells in groups.items() if cells)
     if compared.ratios:
-        yield speeds.ratio_table(compared.ratios)
+        yield benchmarks.ratio_table(compared.ratios)
     if compared.resources:
-        yield speeds.resource_table(compared.resources)
+        yield benchmarks.resource_table(compared.resources)
 
 
 def _compared(run: Run, compared: Comparison) -> str:
@@ -162,7 +163,7 @@ def _stacks(run: Run) -> list[Stack]:
 
 
 def places(run: Run) -> Iterator[str]:
-    if names := dict.fromkeys(map(phrases.place, _stacks(run))):
+    if names := dict.fromkeys(map(text.place, _stacks(run))):
         yield f"On: {'; '.join(names)}."
 
 
@@ -170,17 +171,18 @@ def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str
     stacks, gaps = _stacks(run), run.gaps
     for cell in (cell for cell in run.benchmarks if cell.control and cell.interval):
         name = cell.name.removeprefix(CONTROL)
-        yield f"Control {name}: {cell.verdict}, {speeds.percent(cell.change)} ({speeds.interval(cell)})."
+        change = f"{benchmarks.percent(cell.change)} ({benchmarks.interval(cell)})"
+        yield f"Control {name}: {cell.verdict}, {change}."
     for one in compared.conditions:
-        if said := one.flags or [f"its clock was {speeds.clock(one.clock_mhz)}"] * bool(one.clock_mhz):
+        if said := one.flags or [f"its clock was {benchmarks.clock(one.clock_mhz)}"] * bool(one.clock_mhz):
             yield f"While timing on {one.card}, {' and '.join(said)}."
-    yield from phrases.left_out(run)
-    yield from phrases.messages(compared.notes)
+    yield from text.left_out(run)
+    yield from text.messages(compared.notes)
     if {cell.verdict for cell in run.benchmarks if not cell.control} == {"inconclusive"}:
         yield "For verdicts, use a quieter machine or a longer --time-cap. --no-bench only tests."
-    yield from (f"Also, {gap}." for gap in phrases.messages(gaps)[0 if run.failed else MAX_GAPS :])
+    yield from (f"Also, {gap}." for gap in text.messages(gaps)[0 if run.failed else MAX_GAPS :])
     if any(gap.kind == "backend_untested" for gap in gaps):
-        yield phrases.BACKEND_ADVICE
+        yield text.BACKEND_ADVICE
     if absent := [card for card in wanted if not cards.matching(card, [stack.card for stack in stacks])]:
         yield f"Wanted, but not tested here: {', '.join(absent)}."
     if not any(stack.kind == "gpu" for stack in stacks):

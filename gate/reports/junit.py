@@ -4,8 +4,8 @@ import re
 from xml.etree import ElementTree
 
 from gate.engine.records import FAILING, Result, Run
-from gate.reports import failures
-from gate.reports.phrases import messages
+from gate.reports.run import details
+from gate.reports.text import messages
 
 _COUNTED = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
@@ -36,7 +36,7 @@ def _add_case(suite: ElementTree.Element, result: Result) -> None:
     if result.outcome != "pass":
         tag = "failure" if result.outcome in FAILING else "error" if result.outcome == "error" else "skipped"
         detail = ElementTree.SubElement(case, tag, type=result.outcome, message=_legal(result.reason or ""))
-        detail.text = _legal("\n".join(failures.details([result])))
+        detail.text = _legal("\n".join(details([result])))
 
 
 def _legal(text: str) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from urllib.parse import quote
 
-from gate.reports.documents import Table, fence_for, markdown_literal, one_line
+from gate.reports.document import Table, fence_for, markdown_literal, one_line
 
 MAX_TEXT_CHARS = 400
 MAX_QUOTED_LINES = 12

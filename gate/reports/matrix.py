@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from datetime import date
 
 from gate.engine.history.entries import EntryKind, History
-from gate.engine.history.ratios import RecordedRatio
-from gate.engine.history.standings import ConfigStatus, statuses
+from gate.engine.history.status import ConfigStatus, statuses
+from gate.engine.history.trends import RecordedRatio
 from gate.engine.records import BUILD, Record
-from gate.engine.words import counted
-from gate.reports import phrases
-from gate.reports.documents import Section, Table
+from gate.engine.text import counted
+from gate.reports import text
+from gate.reports.document import Section, Table
 
 _KINDS: dict[EntryKind, str] = {
     "gpu": "Cards",
@@ -54,7 +54,7 @@ def _section(matrix: Matrix, rows: Sequence[ConfigStatus], today: date) -> Secti
     bundled, project, aside = _scope(rows[0])
     subject = "Hardware checks" if bundled else project or "Results"
     when = f"at {matrix.commit[:12]}" if matrix.commit else "the latest of each"
-    notes = [phrases.BUNDLED_NOTE] if bundled else []
+    notes = [text.BUNDLED_NOTE] if bundled else []
     if aside:
         subject += ", not on main"
         notes.append("These results do not count for the main branch.")
@@ -83,23 +83,19 @@ def _grid(title: str, rows: Sequence[ConfigStatus], today: date) -> Table:
     backends = sorted({row.backend for row in rows})
     lines: dict[tuple[str, str, str, int], dict[str, ConfigStatus]] = {}
     for row in rows:
-        lines.setdefault((row.card, row.driver, phrases.setting_of(row), -row.code.rank), {})[row.backend] = (
-            row
-        )
+        lines.setdefault((row.card, row.driver, text.setting_of(row), -row.code.rank), {})[row.backend] = row
     body = []
     for (_, driver, setting, _), cells in sorted(lines.items()):
         last = max(cells.values(), key=lambda row: row.last_run_at)
-        label = max(map(phrases.card_label, cells.values()), key=len)
-        statuses = [phrases.status_of(cells[backend]) if backend in cells else "-" for backend in backends]
-        when = phrases.with_age(last.last_run_at, today)
-        body.append([label, driver, *statuses, phrases.code_label(last.code), when, last.source, setting])
+        label = max(map(text.card_label, cells.values()), key=len)
+        statuses = [text.status_of(cells[backend]) if backend in cells else "-" for backend in backends]
+        when = text.with_age(last.last_run_at, today)
+        body.append([label, driver, *statuses, text.code_label(last.code), when, last.source, setting])
     return Table(title, ["Card", "Driver", *backends, "Code", "Date", "Source", "Setting"], body)
 
 
 def _details(title: str, rows: Sequence[ConfigStatus]) -> Table:
-    body = [
-        [*_where(row), phrases.status_of(row), row.source, phrases.tests_of(row), row.reason] for row in rows
-    ]
+    body = [[*_where(row), text.status_of(row), row.source, text.tests_of(row), row.reason] for row in rows]
     return Table(title, [*_WHERE, "Status", "Source", "Tests", "Reason"], body)
 
 
@@ -117,21 +113,21 @@ def variants_table(rows: Sequence[ConfigStatus]) -> Table:
 
 def _where(row: ConfigStatus) -> list[str]:
     return [
-        phrases.card_label(row),
+        text.card_label(row),
         row.driver,
         row.backend,
-        phrases.setting_of(row),
-        phrases.code_label(row.code),
+        text.setting_of(row),
+        text.code_label(row.code),
     ]
 
 
 def _compiled(rows: Sequence[ConfigStatus], today: date) -> Table:
     body = [
         [
-            *(row.card, row.driver, phrases.status_word(row.kind, row.status), phrases.code_label(row.code)),
-            *(phrases.with_age(row.last_run_at, today), row.source, row.reason),
+            *(row.card, row.driver, text.status_word(row.kind, row.status), text.code_label(row.code)),
+            *(text.with_age(row.last_run_at, today), row.source, row.reason),
         ]
-        for row in sorted(rows, key=lambda row: phrases.natural(row.card))
+        for row in sorted(rows, key=lambda row: text.natural(row.card))
     ]
     columns = ["Architecture", "Compiler", "Status", "Code", "Date", "Source", "Reason"]
     return Table("Compiled, which tests nothing", columns, body)

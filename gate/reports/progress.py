@@ -12,8 +12,8 @@ from rich.table import Column
 from rich.text import Text
 
 from gate.engine.records import FAILING, Result, TestedDevice
-from gate.engine.words import counted
-from gate.reports.documents import one_line, styled, terminal
+from gate.engine.text import counted
+from gate.reports.document import one_line, styled, terminal
 
 
 class LogDisplay:

@@ -7,15 +7,15 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from gate.engine.bisection.answers import CommitBisection
+from gate.engine.bisect.records import CommitBisection
 from gate.engine.records import FAILING, Result, Run
-from gate.engine.records.changes import LOST_COVERAGE, ChangeKind
-from gate.engine.words import listed
-from gate.reports import bisection, comparison, speeds
-from gate.reports import failures as failure_words
-from gate.reports.documents import Section, Table
+from gate.engine.records.comparison import LOST_COVERAGE, ChangeKind
+from gate.engine.text import listed
+from gate.reports import benchmarks, bisect, comparison
+from gate.reports.document import Section, Table
 from gate.reports.markdown import bullets, clipped, code, folded, link, prose, quoted, table
-from gate.reports.phrases import messages, place
+from gate.reports.run import evidence, grouped_failures, replay_command
+from gate.reports.text import messages, place
 
 MAX_OPEN, MAX_FAILURES, MAX_LINES = 3, 20, 12
 
@@ -68,7 +68,7 @@ def failures(runs: Sequence[Run], links: Links) -> Iterator[str]:
 def _failures(run: Run, links: Links) -> Iterator[tuple[str, str, str, str]]:
     blamed = blamed_tests(run)
     results = [r for r in run.results if (r.test, r.device) in blamed and r.outcome in FAILING]
-    for group in failure_words.grouped_failures(run.model_copy(update={"results": results[:2000]})):
+    for group in grouped_failures(run.model_copy(update={"results": results[:2000]})):
         first = group[0]
         cause = (first.failure and first.failure.cause) or first.reason or ""
         body = _failure(group, blamed[first.test, first.device], run, links)
@@ -87,12 +87,12 @@ def _failure(group: list[Result], why_new: str, run: Run, links: Links) -> str:
     reason, _, output = (first.reason or "").strip().partition("\n")
     lines = [f"**{first.outcome.capitalize()}:** {prose(reason)}"]
     if failure := first.failure:
-        lines += map(prose, failure_words.evidence(failure)[:MAX_LINES])
+        lines += map(prose, evidence(failure)[:MAX_LINES])
     lines += [f"Also fails for {prose(listed([other.type for other in others]))}"] * bool(others)
     lines += [f"New, since {prose(why_new)}"] * bool(why_new)
     if failure and failure.file:
         name = clipped(PurePosixPath(failure.file).name)
-        command = failure_words.replay_command(name)
+        command = replay_command(name)
         url = links.case(run, name)
         source = link("download the case", url) if url else "take the case from the runner"
         lines.append(f"**Replay:** {source}, and in a checkout of this commit run {code(command)}")
@@ -102,7 +102,7 @@ def _failure(group: list[Result], why_new: str, run: Run, links: Links) -> str:
 def bisections(found: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for one in found:
         try:
-            sections = bisection.document(CommitBisection.model_validate(one))
+            sections = bisect.commits_document(CommitBisection.model_validate(one))
         except (ValidationError, IndexError):
             yield "#### Bisection\n\nIts result could not be read."
         else:
@@ -122,8 +122,8 @@ def _changes(runs: Sequence[Run], kinds: frozenset[ChangeKind]) -> str:
         if one.kind in kinds
     ]
     rows.sort(key=lambda row: row[-1])
-    shown = table(Table("", ["Test", "Device", "Why", "Note"], rows[: speeds.MAX_ROWS]).trimmed())
-    more = f"\n\nAnd {len(rows) - speeds.MAX_ROWS:,} more." * (len(rows) > speeds.MAX_ROWS)
+    shown = table(Table("", ["Test", "Device", "Why", "Note"], rows[: benchmarks.MAX_ROWS]).trimmed())
+    more = f"\n\nAnd {len(rows) - benchmarks.MAX_ROWS:,} more." * (len(rows) > benchmarks.MAX_ROWS)
     return shown + more if rows else ""
 
 
@@ -146,16 +146,16 @@ def _speeds(runs: Sequence[Run]) -> Iterator[str]:
         yield f"**On {prose(_places(run))}**: {prose(verdicts)}"
         names = {(cell.sweep, cell.name) for cell in run.benchmarks}
         sweeps = [sweep for sweep in compared.sweeps if (sweep.name, sweep.worst) in names]
-        yield from map(_section, grids := list(speeds.sweep_sections(run, sweeps)))
+        yield from map(_section, grids := list(benchmarks.sweep_sections(run, sweeps)))
         moved = sorted((c for c in cells if c.verdict in ("slower", "faster")), key=lambda cell: -cell.loss)
         if moved:
-            shown = table(speeds.cell_table("", moved))
+            shown = table(benchmarks.cell_table("", moved))
             yield folded("The cells that moved", shown) if grids and all(c.sweep for c in moved) else shown
         if compared.ratios:
             ratios = sorted(compared.ratios, key=lambda ratio: not ratio.blocking)
-            yield table(speeds.ratio_table(ratios[: speeds.MAX_ROWS]))
+            yield table(benchmarks.ratio_table(ratios[: benchmarks.MAX_ROWS]))
         if compared.resources:
-            yield table(speeds.resource_table(compared.resources))
+            yield table(benchmarks.resource_table(compared.resources))
 
 
 def the_rest(runs: Sequence[Run]) -> Iterator[str]:
@@ -175,5 +175,5 @@ def _details(run: Run) -> str:
     notes = [f"Profile {run.profile}, seed {run.seed}, {run.duration_s:.0f} s, gate {run.gate_version}"]
     notes += comparison.notes(run, run.comparison, ()) if run.comparison else messages(run.gaps)
     unsure = [c for c in run.benchmarks if c.verdict in ("inconclusive", "not_comparable") and not c.control]
-    tables = [speeds.cell_table("Benchmarks without a verdict", unsure, most=10)] * bool(unsure)
+    tables = [benchmarks.cell_table("Benchmarks without a verdict", unsure, most=10)] * bool(unsure)
     return _section(Section(_places(run) or "No device", notes, tables))

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from gate.engine.errors import UsageError
 from gate.engine.history.support import Support, SupportRow
-from gate.reports import phrases
-from gate.reports.documents import Section, Table, markdown_literal, render
+from gate.reports import text
+from gate.reports.document import Section, Table, markdown_literal, render
 
 BEGIN = "<!-- gate:begin. `gate supported` rewrites everything from here to gate:end. -->"
 END = "<!-- gate:end -->"
@@ -45,7 +45,7 @@ def document(support: Support) -> list[Section]:
         _section(
             "Hardware checks",
             [row for row in support.hardware_checks if row.kind == "gpu"],
-            phrases.BUNDLED_NOTE,
+            text.BUNDLED_NOTE,
             mark_stale=True,
         ),
         _section(
@@ -68,10 +68,10 @@ def _section(title: str, rows: Sequence[SupportRow], *notes: str, mark_stale: bo
     body = [
         [
             *(_name(row), row.architecture, row.backend, ", ".join(row.drivers)),
-            phrases.status_word(row.kind, row.status) + (" (stale)" if mark_stale and row.stale else ""),
+            text.status_word(row.kind, row.status) + (" (stale)" if mark_stale and row.stale else ""),
             *(row.reason, row.commit, row.date, row.source),
         ]
-        for row in sorted(rows, key=lambda row: (row.kind != "gpu", row.kind, phrases.natural(row.card)))
+        for row in sorted(rows, key=lambda row: (row.kind != "gpu", row.kind, text.natural(row.card)))
     ]
     table = Table("", [*columns, "Commit", "Date", "Source"], body)
     return Section(title, list(notes), [table.trimmed() if compiled else table])

@@ -9,10 +9,10 @@ import requests
 from pydantic import ValidationError
 
 from gate.engine.errors import InfrastructureError, UsageError
-from gate.engine.leases import Heartbeat, Lease, LeaseReply, Offer
-from gate.engine.masking import MASK
+from gate.engine.gating.jobs import Heartbeat, Lease, LeaseReply, Offer
 from gate.engine.records import Record
-from gate.runners.agent.settings import is_loopback
+from gate.engine.text import MASK
+from gate.runners.agent.config import is_loopback
 
 MAX_PAUSE_S = 120.0
 _NOT_GATE = "the reply is not a gate server's"  # such as a proxy's login page

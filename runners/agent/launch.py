@@ -2,25 +2,36 @@
 
 It needs no runner, so a job outlives a restart of one. The job gets its order on standard input and answers
 on standard output, and so needs no access to the runner's folders.
+
+The shell script that prepares a slot's environment, and then starts one of our modules.
 """
 
 import json
 import os
+import re
+import shlex
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gate.engine.errors import InfrastructureError
-from gate.runners import environment, hardware, locks, stacks
+from gate.engine.text import masked
 from gate.runners.agent import sandbox
+from gate.runners.agent.config import RunnerConfig, SlotSettings, selects_cards
+from gate.runners.system import environment, hardware, locks, stacks
 
 LAUNCH_FILE, OUTPUT_FILE = "launch.json", "output.json"
 GRACE_S = 10.0
+
+
+_OF_THE_LOGIN_NODE = re.compile(r"TMPDIR|DISPLAY|XDG_RUNTIME_DIR|XDG_SESSION_\w+")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -102,3 +113,46 @@ if __name__ == "__main__":
             run(Path(sys.argv[1]), Path(temporary))
     except (InfrastructureError, OSError) as error:
         sys.exit(f"gate: {error}")
+
+
+def passed_names(config: RunnerConfig, slot: SlotSettings) -> list[str]:
+    return [entry.partition("=")[0] for entry in (*config.env, *slot.env)]
+
+
+def setup_of(config: RunnerConfig, slot: SlotSettings) -> list[str]:
+    return [*config.setup, *slot.setup]
+
+
+def script_for(
+    config: RunnerConfig, slot: SlotSettings, module: str, arguments: Sequence[str], pins: Mapping[str, str]
+) -> str:
+    """`module load` is a function of the login shell, so a script with set-up commands asks for one."""
+    inherited = {
+        name: value
+        for name, value in job_environment(passed_names(config, slot)).items()
+        if name.isidentifier()
+        and not (config.slurm and (selects_cards(name) or _OF_THE_LOGIN_NODE.fullmatch(name)))
+    }
+    assigned = dict(entry.split("=", 1) for entry in (*config.env, *slot.env) if "=" in entry)
+    setup = setup_of(config, slot)
+    lines = [
+        f"#!{shutil.which('bash') or '/bin/sh'} -l" if setup else "#!/bin/sh",
+        *_exports(inherited | assigned),
+        *(f"eval {shlex.quote(step)} >&2 || {{ echo {_failed(step)} >&2; exit 1; }}" for step in setup),
+        *_exports(pins),
+        "exec " + shlex.join([sys.executable, "-P", "-m", f"gate.runners.agent.{module}", *arguments]),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def interpreter_of(script: str) -> list[str]:
+    """To run a script from a folder in which nothing may be executed."""
+    return script.partition("\n")[0].removeprefix("#!").split()
+
+
+def _exports(variables: Mapping[str, str]) -> list[str]:
+    return [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+
+
+def _failed(step: str) -> str:
+    return shlex.quote(f"gate: the set-up command `{masked(step)}` failed")

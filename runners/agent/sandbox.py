@@ -1,4 +1,7 @@
-"""Keeping a job from the runner's files: with bubblewrap, or with the owner's wrapper for a separate user."""
+"""The compilers and libraries that a job's environment leads to, for the sandbox to show.
+
+Keeping a job from the runner's files: with bubblewrap, or with the owner's wrapper for a separate user.
+"""
 
 import os
 import re
@@ -13,8 +16,25 @@ from pathlib import Path
 
 import gate
 from gate.engine.errors import InfrastructureError
-from gate.runners.agent import toolchains
-from gate.runners.locks import make_folder
+from gate.runners.system.locks import make_folder
+
+_FOR_EVERY_JOB = (
+    *("PATH", "LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "VULKAN_SDK"),
+    *("VK_ICD_FILENAMES", "VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES"),
+)
+_FOR_OWN_BRANCHES = (
+    *("CPATH", "LIBRARY_PATH", "PKG_CONFIG_PATH", "CMAKE_PREFIX_PATH", "HIP_PATH", "LD_PRELOAD"),
+    *("PYTHONPATH", "VIRTUAL_ENV", "CONDA_PREFIX", "VK_LAYER_PATH", "SSL_CERT_FILE", "SSL_CERT_DIR"),
+)
+_BELOW_A_PREFIX = re.compile(r"/(?:s?bin|shims|lib|lib64|(?:share|etc)/vulkan/.*)/?$")
+# The parts of an installation that hold programs. Its top level and its etc/ may hold logins.
+_PARTS = (
+    *("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg"),
+    *("nvvm", "targets"),  # CUDA's
+    *("x86_64-conda-linux-gnu", "aarch64-conda-linux-gnu", "ssl/cacert.pem", "ssl/cert.pem"),  # conda's
+    *("shims", "version", "versions", "plugins", "pyenv.d"),  # pyenv's
+)
+
 
 # Not /run, /var or /tmp, which hold the sockets of Docker, Slurm and the desktop.
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/sys", "/nix/store")
@@ -27,6 +47,54 @@ _APPARMOR_REMEDY = (
     "examples/deployment/bwrap.apparmor to /etc/apparmor.d/bwrap and run `systemctl reload apparmor`, "
     "or lift the rule for all programs with `sysctl kernel.apparmor_restrict_unprivileged_userns=0`"
 )
+
+
+def installations(env: Mapping[str, str], token: Path, *, own: bool) -> Iterator[str]:
+    """Such as a loaded module. With `own`, also the toolchains in the home folder, without their settings."""
+    home = Path.home().resolve()
+    for entry in _entries(env, own=own):
+        whole = Path(_BELOW_A_PREFIX.sub("", str(entry)) or "/")
+        prefix = whole if len(whole.parts) > 2 else entry
+        if prefix.resolve().is_relative_to(home):
+            shown = _in_the_home(entry, prefix, home) if own else []
+        else:
+            shown = [prefix]
+        for path in shown:
+            real = path.resolve()
+            if not (real.is_relative_to("/run") or real in (home, *home.parents, *token.parents)):
+                yield str(path)
+    if own:
+        yield env.get("RUSTUP_HOME") or str(home / ".rustup")
+        yield str(Path(env.get("CARGO_HOME") or home / ".cargo", "bin"))
+
+
+def _entries(env: Mapping[str, str], *, own: bool) -> list[Path]:
+    names = (*_FOR_EVERY_JOB, *_FOR_OWN_BRANCHES) if own else _FOR_EVERY_JOB
+    listed = [Path(entry) for name in names for entry in env.get(name, "").split(os.pathsep)]
+    if own:
+        listed += [Path(env.get(name, "")).parent for name in ("CC", "CXX")]
+    entries = [entry for entry in listed if entry.is_absolute()]
+    if own:
+        entries += [folder for entry in entries for folder in _linked_from(entry)]
+    return list(dict.fromkeys(entries))
+
+
+def _linked_from(folder: Path) -> set[Path]:
+    """pipx, uv and Spack fill a bin/ with links to programs in other installations."""
+    if folder.name == "bin" and not folder.resolve().is_relative_to("/usr"):
+        with suppress(OSError, RuntimeError):
+            targets = {link.resolve().parent for link in folder.iterdir() if link.is_symlink()}
+            return {target for target in targets if target.name == "bin"}
+    return set()
+
+
+def _in_the_home(entry: Path, prefix: Path, home: Path) -> list[Path]:
+    if prefix.resolve() in (home, home / ".local"):  # all sorts of programs keep their data in these
+        return [entry, prefix / "lib", prefix / "include"] if entry != prefix else []
+    parts = [prefix / part for part in _PARTS if os.access(prefix / part, os.R_OK)]
+    if entry == prefix and prefix / "bin" in parts:
+        return parts
+    return [entry, *parts]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +132,7 @@ class Confinement:
         token, home, locks = Path(self.token_file).resolve(), Path.home().resolve(), Path(self.locks)
         make_folder(locks)
         resolver = ["/etc/resolv.conf"] * self.network
-        tools = toolchains.installations(env, token, own=self.own_toolchains)
+        tools = installations(env, token, own=self.own_toolchains)
         wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *tools, *self.read]
         shown = [path for path in map(Path, wanted) if os.access(path, os.R_OK) and path.name]
         hidden = [Path(name).resolve() for name in (*self.hide, self.token_file) if os.access(name, os.F_OK)]

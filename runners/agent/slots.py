@@ -8,16 +8,15 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from gate.engine import cards
 from gate.engine.errors import InfrastructureError
-from gate.engine.leases import Slot
-from gate.engine.masking import masked
+from gate.engine.gating.jobs import Slot
+from gate.engine.hardware import cards
 from gate.engine.records import Run, Stack
-from gate.engine.words import listed
-from gate.runners.agent import scripts
+from gate.engine.text import listed, masked
+from gate.runners.agent import launch
+from gate.runners.agent.config import RunnerConfig, SlotSettings
 from gate.runners.agent.launch import job_environment
-from gate.runners.agent.probing import FoundCard, ProbedCards
-from gate.runners.agent.settings import RunnerConfig, SlotSettings
+from gate.runners.agent.probe import FoundCard, ProbedCards
 from gate.runners.agent.spool import write_durably
 
 PROBE_TIMEOUT_S = 300.0
@@ -76,10 +75,10 @@ def _slots_of(config: RunnerConfig, slot: SlotSettings) -> list[OwnSlot]:
 
 
 def _probe(config: RunnerConfig, slot: SlotSettings) -> ProbedCards:
-    script = scripts.script_for(config, slot, "probing", scripts.passed_names(config, slot), {})
+    script = launch.script_for(config, slot, "probe", launch.passed_names(config, slot), {})
     try:
         done = subprocess.run(
-            [*scripts.interpreter_of(script), "-c", script],
+            [*launch.interpreter_of(script), "-c", script],
             cwd="/",
             env=job_environment([]),
             stdin=subprocess.DEVNULL,
@@ -128,7 +127,7 @@ def _configured(slot: SlotSettings) -> list[Stack]:
             kind="software" if card.vendor == "software" else "gpu",
             backend=backend,
             vendor=card.vendor,
-            architecture=cards.architecture(card.name),
+            architecture=cards.architecture_of(card.name),
             driver_family=family or ("NVIDIA" if version and card.vendor == "NVIDIA" else ""),
             driver_version=version,
         )

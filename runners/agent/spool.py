@@ -12,8 +12,8 @@ from pydantic import ValidationError
 
 from gate.engine.errors import UsageError
 from gate.engine.files import write_whole
-from gate.engine.leases import Lease
-from gate.engine.masking import masked
+from gate.engine.gating.jobs import Lease
+from gate.engine.text import masked
 from gate.runners.agent.launch import OUTPUT_FILE
 
 MAX_FINISHED = 20  # folders that stay for the owner to look at

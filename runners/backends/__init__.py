@@ -5,11 +5,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import cast
 
-from gate.engine.declaration import Kernel
-from gate.engine.devices import Device, api_of
+from gate.engine.api.declaration import Kernel
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError, unknown
-from gate.runners import hardware
+from gate.engine.hardware.devices import Device, api_of
 from gate.runners.backends.base import BackendModule
+from gate.runners.system import hardware
 
 # gate's own backends. name: (takes a Python callable, the suffixes of the sources that it takes)
 BACKENDS = {

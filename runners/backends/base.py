@@ -1,24 +1,69 @@
-"""What a backend provides inside a worker."""
+"""An exception or a crash in few words: the user's file and line, and the cause.
+
+What a backend provides inside a worker.
+"""
 
 import inspect
+import re
+import signal
+import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, Protocol
 
-from gate.engine.cases import Case
-from gate.engine.context import Unsupported
-from gate.engine.declaration import Kernel
-from gate.engine.devices import Device
-from gate.engine.errors import InfrastructureError
-from gate.engine.faults import FaultKind
-from gate.engine.launch import Buffer
-from gate.engine.suite import DeclaredKernel
+import numpy as np
+
+import gate.engine
+import gate.runners
+from gate.engine.api.declaration import Kernel
+from gate.engine.api.kernel import DeclaredKernel
+from gate.engine.api.launch import Buffer, Unsupported
+from gate.engine.case import Case
+from gate.engine.errors import FaultKind, InfrastructureError, UsageError
+from gate.engine.hardware.devices import Device
 from gate.reference.floats import Array
 from gate.runners.backends.sampling import RotatingBuffers
-from gate.runners.checkouts.startup.sitecustomize import was_refused
-from gate.runners.tracebacks import describe
+from gate.runners.system.startup.sitecustomize import was_refused
+
+_NOT_THE_USERS = (
+    "<",
+    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
+    *(str(Path(package.__file__ or "").parent) for package in (gate.engine, gate.runners)),
+    gate.__file__,
+)
+
+
+NO_BYTES = np.empty(0, np.uint8)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, SyntaxError) and error.filename and error.lineno:
+        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    frames = traceback.extract_tb(error.__traceback__)
+    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
+    if isinstance(error, UsageError):  # gate's own line would not help the user
+        return f"{_place(theirs)}{error}"
+    return f"{_place(theirs or frames)}{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _place(frames: list[traceback.FrameSummary]) -> str:
+    return f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+
+
+def last_words(log: str) -> str:
+    """The user's line from Python's crash dump, and the last that the process printed before it."""
+    printed, _, dump = log.partition("Fatal Python error")
+    frames = re.findall(r'File "(.*)", line (\d+)', dump)
+    places = [f" at {file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_USERS)]
+    return "".join(places[:1] + [f"\n{line[:300]}" for line in printed.strip().splitlines()[-3:]])
 
 
 class KernelFault(Exception):
@@ -102,3 +147,12 @@ class BackendModule(Protocol):
         """At least one device. Raises DeviceUnavailable if there is none, and Outage if looking failed."""
 
     def open_device(self, target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> Executor: ...
+
+
+def aligned_bytes(count: int, alignment: int = 256) -> Array:
+    """CPU kernels run on the received bytes in place, so those are aligned as a device's would be."""
+    if not count:
+        return NO_BYTES
+    spare = np.empty(count + alignment, np.uint8)
+    start = -spare.ctypes.data % alignment
+    return spare[start : start + count]

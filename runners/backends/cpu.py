@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from gate.engine.declaration import Kernel
-from gate.engine.devices import Device
-from gate.runners.backends.base import Call, users_code
+from gate.engine.api.declaration import Kernel
+from gate.engine.hardware.devices import Device
+from gate.runners.backends.base import Call, aligned_bytes, users_code
 from gate.runners.backends.sampling import HostTimer, copies_for
-from gate.runners.wire import aligned_bytes
 
 
 def _cpuinfo() -> dict[str, str]:

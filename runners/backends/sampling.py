@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
 
-from gate.engine.devices import Device
+from gate.engine.hardware.devices import Device
 
 SAMPLES = 5
 MAX_CALLS = 512  # in one sample

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
-from gate.engine.context import variant
+from gate.engine.api.launch import Buffer, Launch, Scratch, as_scalar, three, variant
+from gate.engine.cases.guarded_buffers import MIN_GUARD, NAN_POISON, aligned
 from gate.engine.errors import UsageError
-from gate.engine.frames import MIN_GUARD, NAN_POISON, aligned
-from gate.engine.launch import Buffer, Launch, Scratch, as_scalar, three
 from gate.reference.floats import Array
 from gate.runners.backends.base import Call, KernelFault, users_code
 

@@ -10,8 +10,9 @@ import threading
 from collections import deque
 
 from gate.reference.floats import Array
-from gate.runners import wire
-from gate.runners.worker.requests import Requests
+from gate.runners.backends import base
+from gate.runners.worker import wire
+from gate.runners.worker.handlers import Requests
 
 
 def _die_with_supervisor(lifeline: int) -> None:
@@ -34,7 +35,7 @@ def main() -> None:
                 raise EOFError
             buffer = buffer[count:]
 
-    def send(message: wire.Message, payload: Array = wire.NO_BYTES) -> None:
+    def send(message: wire.Message, payload: Array = base.NO_BYTES) -> None:
         for piece in filter(None, wire.encode([(message, payload)])):
             connection.sendall(piece)
 

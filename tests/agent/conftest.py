@@ -7,12 +7,11 @@ from pathlib import Path
 import pytest
 
 from gate.engine.errors import InfrastructureError
-from gate.engine.leases import Heartbeat, JobResult, JobSpec, Lease, LeaseReply
+from gate.engine.gating.jobs import Heartbeat, JobResult, JobSpec, Lease, LeaseReply
 from gate.runners.agent import spool
-from gate.runners.agent.attending import JobHandler, RunnerContext
-from gate.runners.agent.preparing import takes_forks
-from gate.runners.agent.settings import SlotSettings, read_runner_config
-from gate.runners.agent.sites import LocalExecutor
+from gate.runners.agent.config import SlotSettings, read_runner_config
+from gate.runners.agent.executors import LocalExecutor
+from gate.runners.agent.job_handler import JobHandler, RunnerContext, takes_forks
 from gate.runners.agent.slots import OwnSlot
 from tests.agent import slurm
 from tests.records import on

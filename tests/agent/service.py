@@ -5,8 +5,8 @@ from contextlib import ExitStack
 import requests
 
 from gate.db.connection import Database, database_url
-from gate.db.runs import load_in
-from gate.db.service import jobs, offers, tables, tokens
+from gate.db.rows import load_in
+from gate.db.server import jobs, runners, tables
 from tests.agent.conftest import NAME, write_config
 from tests.agent.slurm import free_ports, until
 
@@ -45,7 +45,7 @@ class Deployment(ExitStack):
 
     def token(self, name, role, repositories=()):
         with self.database.writing() as connection:
-            return tokens.create(connection, name, role, repositories)
+            return runners.create_token(connection, name, role, repositories)
 
     def configure(self, name, top="", more=""):
         if not (folder := self.folder / name).exists():
@@ -59,7 +59,7 @@ class Deployment(ExitStack):
 
     def revoke(self, name):
         with self.database.writing() as connection:
-            tokens.revoke(connection, name)
+            runners.revoke_token(connection, name)
 
     def tell(self, delivery):
         reply = requests.post(
@@ -79,7 +79,7 @@ class Deployment(ExitStack):
 
     def slots(self):
         with self.database.reading() as connection:
-            return offers.listing(connection, within_s=600)
+            return runners.offered_slots(connection, within_s=600)
 
     def jobs(self, commit):
         with self.database.reading() as connection:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from gate.engine.declaration import Route
-from gate.engine.devices import Device
+from gate.engine.api.declaration import Route
 from gate.engine.errors import InfrastructureError
+from gate.engine.hardware.devices import Device
 from gate.runners.agent import slots
-from gate.runners.agent.probing import found_cards
-from gate.runners.agent.settings import SlotSettings
-from gate.runners.discovery import probe
-from gate.runners.process import WorkerContext
+from gate.runners.agent.config import SlotSettings
+from gate.runners.agent.probe import found_cards
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.discovery import probe
 from tests import rigs
 from tests.records import on, run_of
 

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from gate.cli import app
-from gate.engine.leases import JobResult
+from gate.engine.gating.jobs import JobResult
 from tests.agent.conftest import NAME, commit_checks, order_of, outcomes
 
 

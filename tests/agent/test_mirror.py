@@ -1,10 +1,9 @@
 import pytest
 
 from gate.engine.errors import InfrastructureError
-from gate.runners.agent.mirror import Mirror
-from gate.runners.agent.settings import RepositorySettings
-from gate.runners.agent.workspace import checkout_for, has_commit
-from gate.runners.checkouts.worktrees import scratch_for
+from gate.runners.agent.config import RepositorySettings
+from gate.runners.agent.repository import Mirror, checkout_for, has_commit
+from gate.runners.checkout.worktrees import scratch_for
 from tests.agent.conftest import NAME, order_of
 from tests.conftest import Project
 

@@ -8,12 +8,12 @@ import psutil
 import pytest
 
 from gate.engine.errors import InfrastructureError, UsageError
-from gate.engine.leases import JobResult
-from gate.runners.agent import provenance, slots, spool
+from gate.engine.gating.jobs import JobResult
+from gate.runners.agent import execute, slots, spool
 from gate.runners.agent.client import LeaseLost, Revoked, ServerRefused
-from gate.runners.agent.mirror import Mirror
-from gate.runners.agent.runner import Runner
-from gate.runners.agent.settings import SlotSettings
+from gate.runners.agent.config import SlotSettings
+from gate.runners.agent.daemon import Runner
+from gate.runners.agent.repository import Mirror
 from tests.agent.conftest import (
     Desk,
     answer,
@@ -197,14 +197,14 @@ def test_output_that_does_not_answer_the_order_is_an_error(configure, output, ca
     *_, held = finished_job(configure, Desk())
     held.output.write_text(output)
     with pytest.raises(InfrastructureError, match=cause):
-        provenance.answer_of(held)
+        execute.answer_of(held)
 
 
 def test_the_owner_is_told_an_errors_cause_in_plain_text():
     run = run_of({"a": "error"})
     results = [run.results[0].model_copy(update={"reason": "needs glslc\x1b[2J"})]
 
-    said = provenance.summary(JobResult(run=run.model_copy(update={"results": results})))
+    said = execute.summary(JobResult(run=run.model_copy(update={"results": results})))
 
     assert said == "no answer: 1 of 1 tests ended in an error (needs glslc [2J)"
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from gate.engine.errors import UsageError
-from gate.runners import locks
 from gate.runners.agent import sandbox
-from gate.runners.agent.preparing import confinement_for, takes_forks
-from gate.runners.agent.settings import read_runner_config
-from gate.runners.process import WorkerContext
+from gate.runners.agent.config import read_runner_config
+from gate.runners.agent.job_handler import confinement_for, takes_forks
+from gate.runners.system import locks
+from gate.runners.system.environment import WorkerContext
 from tests import rigs
 from tests.agent.conftest import TOKEN, answer, commit_checks, order_of, outcomes, write_config
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from gate.engine import saved
+from gate.engine.cases import saved
 from tests import rigs
 from tests.agent.conftest import NAME, commit_checks, outcomes
 from tests.agent.service import Deployment

@@ -3,7 +3,7 @@ from typer.testing import CliRunner
 
 from gate.cli import app
 from gate.engine.errors import UsageError
-from gate.runners.agent.settings import read_runner_config, read_token
+from gate.runners.agent.config import read_runner_config, read_token
 
 SERVER, REPOSITORY = 'server = "https://gate.invalid/"\n', '[[repository]]\nname = "Team/Kernels"\n'
 

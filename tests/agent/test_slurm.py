@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from gate.runners.agent.slurm import SlurmExecutor
+from gate.runners.agent.executors import SlurmExecutor
 from tests.agent.conftest import Desk, answer, attendant_for, in_background, lease_of, order_of, station_of
 from tests.agent.slurm import until
 

@@ -5,12 +5,9 @@ import sys
 import numpy as np
 import pytest
 
-from gate.engine.bisection.failures import FailureModel
-from gate.engine.bisection.graph import CommitGraph
-from gate.engine.bisection.probes import Probe
-from gate.engine.bisection.search import Search
-from gate.engine.bisection.signatures import gist
-from gate.engine.bisection.slowdowns import SlowdownModel
+from gate.engine.bisect.models import CommitGraph, FailureModel, Probe, SlowdownModel
+from gate.engine.bisect.records import gist
+from gate.engine.bisect.search import Search
 from tests import rigs
 
 sys.path.insert(0, str(rigs.REPOSITORY / "benchmarks"))

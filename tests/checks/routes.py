@@ -13,8 +13,8 @@ from typer.testing import CliRunner
 
 from gate.cli import app
 from gate.engine.errors import InfrastructureError, UsageError
-from gate.engine.leases import Slot
-from gate.runners.config import parse_config
+from gate.engine.gating.jobs import Slot
+from gate.runners.config.load import parse_config
 from tests.github.runs import compared
 from tests.records import on
 from tests.service.conftest import Runner

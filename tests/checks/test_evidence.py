@@ -12,7 +12,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gate.engine.records import DeclaredPart, Run
-from gate.engine.records.timings import Benchmark
+from gate.engine.records.benchmark import Benchmark
 from tests import rigs
 from tests.checks.test_scenarios import TABLE
 from tests.conftest import Project

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from gate.engine.acceptance import accepting
+from gate.engine.gating.policy import accepting
 from gate.engine.records import DeclaredPart, Untested
 from tests.github.runs import broken, cell, change, compared, slowed
 from tests.records import timing

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from gate.engine.api.kernel import collecting
 from gate.engine.errors import UsageError
-from gate.engine.suite import collecting
-from gate.engine.words import PLACEHOLDER
+from gate.engine.text import PLACEHOLDER
 from gate.runners import backends
-from gate.runners.config import read_config
-from gate.starter.writing import REQUEST_FILE, RUNNER_FILE, write_starter
+from gate.runners.config.load import read_config
+from gate.scaffold.write import REQUEST_FILE, RUNNER_FILE, write_starter
 from tests import rigs
 
 WORKFLOW = ".github/workflows/gate.yml"

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from gate.engine import saved
+from gate.engine.cases import saved
 from tests.conftest import Project
 
 SUITE = """

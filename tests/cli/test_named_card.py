@@ -1,9 +1,9 @@
 import pytest
 
-from gate.engine.devices import Device
 from gate.engine.errors import UsageError
-from gate.runners import hardware, stacks
-from gate.runners.named_card import remark_on
+from gate.engine.hardware.devices import Device
+from gate.runners.run.plan import remark_on
+from gate.runners.system import hardware, stacks
 
 RTX, VAGUE, OTHER = "NVIDIA GeForce RTX 3090", "AMD Radeon Graphics", "Tesla T4"
 

@@ -1,6 +1,6 @@
 import shutil
 
-from gate.engine import saved
+from gate.engine.cases import saved
 
 SUITE = """
 import numpy as np

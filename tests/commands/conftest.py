@@ -2,16 +2,16 @@ import shlex
 
 import pytest
 
-from gate.engine.devices import Device
-from gate.engine.profiles import PROFILES
-from gate.runners import hardware
-from gate.runners.commands import running
-from gate.runners.discovery import RouteDevices
-from gate.runners.jobs import Job
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project
-from gate.runners.remote import Limits
-from gate.runners.running import run_job
+from gate.engine.case import PROFILES
+from gate.engine.hardware.devices import Device
+from gate.runners.config.project import Project
+from gate.runners.external import run as external_run
+from gate.runners.job import Job
+from gate.runners.run.run import run_job
+from gate.runners.system import hardware
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
+from gate.runners.worker.discovery import RouteDevices
 from tests import rigs
 
 OUTPUTS = rigs.REPOSITORY / "tests/data/outputs"
@@ -74,5 +74,5 @@ class Commands:
 def commands(tmp_path, monkeypatch):
     made = Commands(tmp_path)
     monkeypatch.setattr(hardware, "installed", lambda: made.cards)
-    monkeypatch.setattr(running, "probe", lambda route, _: RouteDevices(route, made.vulkan))
+    monkeypatch.setattr(external_run, "probe", lambda route, _: RouteDevices(route, made.vulkan))
     return made

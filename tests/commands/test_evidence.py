@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from gate.engine.devices import Device
-from gate.runners.commands import watching
+from gate.engine.hardware.devices import Device
+from gate.runners.external import device_evidence
 from tests.commands.conftest import TURING, cargo_log, outcomes, sample
 
 CUDA = "backends = ['cuda']\nevidence.cuda = 'CUDA device: (.+)'\n"
@@ -230,11 +230,11 @@ def test_a_process_seen_on_the_card_is_evidence_for_a_sole_backend_with_no_patte
 
     commands.cards = [TURING]
     monkeypatch.setattr(
-        watching, "_read", lambda _: "/usr/lib/libcuda.so.1" * (commands.root / "pid").exists()
+        device_evidence, "_read", lambda _: "/usr/lib/libcuda.so.1" * (commands.root / "pid").exists()
     )
-    monkeypatch.setattr(watching.pynvml, "nvmlDeviceGetHandleByUUID", str)
-    monkeypatch.setattr(watching.pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
-    monkeypatch.setattr(watching.pynvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda _: [])
+    monkeypatch.setattr(device_evidence.pynvml, "nvmlDeviceGetHandleByUUID", str)
+    monkeypatch.setattr(device_evidence.pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
+    monkeypatch.setattr(device_evidence.pynvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda _: [])
     wait = "echo $$ > new; mv new pid; "
     wait += "until [ -e asked ]; do sleep 0.05; done" if keys != BOTH_UNSAID else "sleep 0.2"
     wait += "; sleep 0.3"
@@ -255,7 +255,7 @@ def test_fdinfo_shows_a_process_that_did_work_through_the_backend(tmp_path, libr
     (tmp_path / "7/maps").write_text(f"7f00-7f01 r-xp 0 0:0 1 /usr/lib/{library}\n")
     info = f"drm-pdev:\t0000:03:00.0\ndrm-engine-capacity-video:\t2\ndrm-engine-compute:\t{busy_ns} ns\n"
     (tmp_path / "7/fdinfo/5").write_text(info)
-    watcher = watching.Watcher("vulkan", [card], proc=tmp_path)
+    watcher = device_evidence.Watcher("vulkan", [card], proc=tmp_path)
 
     watcher.look([7])
 

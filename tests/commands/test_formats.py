@@ -2,8 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gate.runners.commands.formats import READERS, backend_ops, cargo, junit
-from gate.runners.text import decode
+from gate.runners.parsers import backend_ops, cargo, junit
+from gate.runners.parsers.registry import TEST_READERS
+from gate.runners.system.text import decode
 from tests.commands.conftest import cargo_log, sample
 
 FAILING_SAMPLES = [
@@ -205,7 +206,7 @@ def test_a_tally_keeps_failures_whose_rows_are_unreadable():
 def test_logs_saved_on_windows_read_the_same(format, name, encoding):
     saved = sample(name).replace("\n", "\r\n").encode(encoding)
 
-    assert READERS[format](decode(saved)).rows == READERS[format](sample(name)).rows
+    assert TEST_READERS[format](decode(saved)).rows == TEST_READERS[format](sample(name)).rows
 
 
 @pytest.mark.parametrize(("format", "name"), FAILING_SAMPLES)
@@ -215,4 +216,4 @@ def test_noise_between_lines_never_hides_a_failure(format, name, data):
     for noise in data.draw(st.lists(st.text(max_size=30), max_size=4)):
         lines.insert(data.draw(st.integers(0, len(lines))), noise)
 
-    assert READERS[format]("\n".join(lines)).failed
+    assert TEST_READERS[format]("\n".join(lines)).failed

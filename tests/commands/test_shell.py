@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from gate.engine.errors import Interrupted
-from gate.runners.commands import shell
-from gate.runners.commands.shell import run_shell
-from gate.runners.process import WorkerContext
+from gate.runners.external import shell
+from gate.runners.external.shell import run_shell
+from gate.runners.system.environment import WorkerContext
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_a_child_in_a_group_of_its_own_does_not_outlive_the_command(context):
 
 def test_a_command_does_not_outlive_a_gate_that_is_killed(tmp_path):
     script = (
-        "import pathlib; from gate.runners.commands.shell import *;"
+        "import pathlib; from gate.runners.external.shell import *;"
         "run_shell('echo $$ > new; mv new pid; exec sleep 60', Workplace(pathlib.Path.cwd()), timeout_s=60)"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as gate:

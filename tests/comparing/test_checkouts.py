@@ -10,13 +10,12 @@ import time
 import pytest
 
 from gate.engine.errors import InfrastructureError, Interrupted
-from gate.runners import locks
-from gate.runners.checkouts import isolation
-from gate.runners.checkouts.sides import filed_under
-from gate.runners.checkouts.worktrees import scratch_for
-from gate.runners.commands.shell import run_shell
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project as Origin
+from gate.runners.checkout.revision import filed_under
+from gate.runners.checkout.worktrees import scratch_for
+from gate.runners.config.project import Project as Origin
+from gate.runners.external.shell import run_shell
+from gate.runners.system import isolation, locks
+from gate.runners.system.environment import WorkerContext
 from tests.comparing.test_commands import bench
 from tests.conftest import Project
 from tests.records import run_of

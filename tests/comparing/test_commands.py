@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from gate.engine.records import Run
-from gate.reports.documents import render
-from gate.reports.speeds import sweep_sections
-from gate.runners.timing.commands import CommandTimer
-from gate.runners.timing.results import sweeps_of
-from gate.runners.timing.settings import BenchCommand
+from gate.reports.benchmarks import sweep_sections
+from gate.reports.document import render
+from gate.runners.benchmark.commands import CommandTimer
+from gate.runners.benchmark.results import sweeps_of
+from gate.runners.config.schema import BenchCommand
 from tests import rigs
 from tests.records import run_of, timing
 

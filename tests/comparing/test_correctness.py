@@ -4,15 +4,15 @@ import pytest
 
 from gate.db.connection import Database, database_url
 from gate.db.runs import load
-from gate.engine import coverage
-from gate.engine.declaration import Kernel, Limit, Override, Route
+from gate.engine.api.declaration import Kernel, Limit, Override, Route
+from gate.engine.gating import lost_coverage
 from gate.engine.records import Compilation, Run
-from gate.runners.comparing import compiling, correctness
-from gate.runners.comparing.comparing import compare
-from gate.runners.comparing.request import Commits, CompareRequest
-from gate.runners.jobs import Quiet
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project
+from gate.runners.compare import correctness, resources
+from gate.runners.compare.compare import run_comparison
+from gate.runners.compare.request import Commits, CompareRequest
+from gate.runners.config.project import Project
+from gate.runners.job import Quiet
+from gate.runners.system.environment import WorkerContext
 
 SUITE = """
 import random
@@ -235,7 +235,7 @@ KERNEL = Kernel(name="k", op="matmul", backend="cpu", types=("Q4_0",), route=Rou
     ],
 )
 def test_what_counts_as_a_weaker_declaration(before, after, kinds):
-    losses = coverage.lost_declaration(replace(KERNEL, **before), replace(KERNEL, **after), "Q4_0")
+    losses = lost_coverage.lost_declaration(replace(KERNEL, **before), replace(KERNEL, **after), "Q4_0")
 
     assert [kind for kind, _ in losses] == kinds
 
@@ -305,7 +305,7 @@ def test_a_search_that_gives_up_is_no_answer(project, monkeypatch):
     commits = Commits.named(project.root, "HEAD~1", "HEAD")
     request = CompareRequest(origin=Project.containing(project.root), commits=commits, timed=False)
 
-    run = compare(request, WorkerContext(project.root), Quiet(print))
+    run = run_comparison(request, WorkerContext(project.root), Quiet(print))
 
     assert [change.kind for change in run.comparison.changes] == ["undecided"]
     assert run.exit_code == 3
@@ -416,4 +416,4 @@ def test_a_compile_check_that_fails_on_both_sides_is_no_pass(before, after, kind
         for status, reason in (before, after)
     )
 
-    assert [change.kind for change in compiling.changes(base, head)] == kinds
+    assert [change.kind for change in resources.changes(base, head)] == kinds

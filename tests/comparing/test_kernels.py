@@ -6,22 +6,20 @@ from dataclasses import replace
 
 import pytest
 
-from gate.engine.catalog import Catalog
-from gate.engine.declaration import Kernel, Limit, Route
-from gate.engine.devices import Device
-from gate.engine.ops import BUILT_IN_OPS
-from gate.engine.problems import VectorFactory
-from gate.engine.profiles import SMOKE
-from gate.engine.timing.cells import Sweeps, flaws
+from gate.engine.api.declaration import Kernel, Limit, Route
+from gate.engine.benchmark.sweeps import Sweeps, flaws
+from gate.engine.case import SMOKE
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.hardware.devices import Device
+from gate.engine.ops.registry import BUILT_IN_OPS, Catalog
 from gate.runners.backends import sampling
-from gate.runners.jobs import Job
-from gate.runners.planning import plan_suite
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project, ggml_suite
-from gate.runners.remote import Limits
-from gate.runners.suites import BUNDLED
-from gate.runners.timing import conditions, kernels, planning
-from gate.runners.timing.settings import KernelSweep
+from gate.runners.benchmark import kernels, telemetry
+from gate.runners.config.project import BUNDLED, Project, ggml_suite
+from gate.runners.config.schema import KernelSweep
+from gate.runners.job import Job
+from gate.runners.run.plan import plan_suite
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
 from tests import rigs
 
 CARD = Device("cuda", 0, "NVIDIA H100", "gpu", 80 << 30, 80 << 30, uuid="1")
@@ -39,11 +37,11 @@ def measure(project, suite, selection, env=None, sanitizer=""):
     )
     plan = plan_suite(job, suite, context)
     sweeps = Sweeps([KernelSweep(test=selection, shapes=[{"rows": 32, "cols": 256}], batch=[2])])
-    cells = planning.benchmarks_of(
+    cells = kernels.benchmarks_of(
         plan.tests, sweeps, lambda test: VectorFactory(Catalog(), test.kernel.op, test.type)
     )
     (backend,) = plan.backends
-    timer = planning.kernel_timer(
+    timer = kernels.kernel_timer(
         job, context, backend, [c for own in cells.values() for c in own], kernels.SMOKE
     )
     if not sanitizer:
@@ -227,14 +225,14 @@ def test_every_op_has_a_default_cell(op, kind):
 
 
 def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
-    monkeypatch.setattr(conditions, "PERIOD_S", 0.001)
+    monkeypatch.setattr(telemetry, "PERIOD_S", 0.001)
     looks = []
 
     def look(card):
         looks.append(card)
-        return conditions.CardTelemetry(900, 2900, 1000, 95, ("temperature",), 1)
+        return telemetry.CardTelemetry(900, 2900, 1000, 95, ("temperature",), 1)
 
-    monitor = conditions.Monitor("a CPU", look)
+    monitor = telemetry.Monitor("a CPU", look)
     with monitor.watching([CARD]):
         while len(looks) < 3:
             time.sleep(0.001)
@@ -250,8 +248,8 @@ def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
 def test_an_amd_cards_clocks_are_read_from_sysfs(tmp_path, monkeypatch):
     (folder := tmp_path / "bus/pci/devices/0000:c5:00.0").mkdir(parents=True)
     (folder / "pp_dpm_sclk").write_text("0: 600Mhz\n1: 900Mhz *\n2: 2900Mhz\n")
-    monkeypatch.setattr(conditions, "SYSFS", tmp_path)
+    monkeypatch.setattr(telemetry, "SYSFS", tmp_path)
 
-    state = conditions.state_of(replace(CARD, properties={"bus": "0000:c5:00.0"}))
+    state = telemetry.state_of(replace(CARD, properties={"bus": "0000:c5:00.0"}))
 
     assert (state.clock_mhz, state.rated_clock_mhz) == (900, 2900)

@@ -3,8 +3,8 @@
 import pytest
 
 from gate.engine.records import Compilation
-from gate.runners.comparing import compiling
-from gate.runners.comparing.baseline import MAX_ANCESTORS
+from gate.runners.compare import resources
+from gate.runners.compare.baseline import MAX_ANCESTORS
 from tests.comparing.test_commands import bench, figures
 from tests.comparing.test_correctness import commit_suite, silu
 
@@ -160,8 +160,8 @@ def test_a_compile_check_that_only_the_head_cannot_run_is_undecided():
         Compilation(test="build", architecture="sm_75", status=s) for s in ("compiles", "error")
     )
 
-    assert [change.kind for change in compiling.changes([compiles], [error])] == ["undecided"]
-    assert not [*compiling.changes([compiles], [compiles]), *compiling.changes([error], [error])]
+    assert [change.kind for change in resources.changes([compiles], [error])] == ["undecided"]
+    assert not [*resources.changes([compiles], [compiles]), *resources.changes([error], [error])]
 
 
 def test_replacing_the_placeholder_loses_nothing(project):

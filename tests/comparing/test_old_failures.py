@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gate.engine.error_messages import MAX_COMPARED_CHARS, compare_messages
+from gate.engine.judging.error_messages import MAX_COMPARED_CHARS, compare_messages
 from tests import rigs
 from tests.commands.conftest import cargo_log
 

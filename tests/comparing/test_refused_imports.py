@@ -2,7 +2,7 @@ import pytest
 
 from gate.engine.errors import InfrastructureError
 from gate.runners.backends.base import KernelFault, users_code
-from gate.runners.checkouts.startup import sitecustomize
+from gate.runners.system.startup import sitecustomize
 
 
 def test_a_refused_import_is_an_outage_whatever_its_words_and_however_it_is_wrapped(tmp_path, monkeypatch):

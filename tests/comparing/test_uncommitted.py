@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gate.runners.project import Project as Origin
+from gate.runners.config.project import Project as Origin
 from tests.conftest import Project
 
 TOML = """

@@ -4,8 +4,8 @@ from functools import partial
 import numpy as np
 import pytest
 
-from gate.engine.timing import bands, calibration, verdicts
-from gate.engine.timing.estimates import Estimate, PairedTiming, estimate
+from gate.engine.benchmark import ratios, verdicts
+from gate.engine.benchmark.statistics import Estimate, PairedTiming, estimate
 
 
 class Simulated:
@@ -114,17 +114,17 @@ def test_a_named_control_that_looks_like_a_clear_loss_is_timed_until_it_is_shown
 
 
 def test_a_ratio_that_looks_outside_its_band_gets_the_rest_of_the_time():
-    expected = [bands.RatioRange("decode", "a", "b", max=1.0)]
+    expected = [ratios.RatioRange("decode", "a", "b", max=1.0)]
     stopwatch = Simulated({"a": swinging(1.15, 1.4), "b": 1}, levels={"a": 0.99}, better="higher")
     wanted = {
-        "also_wanted": partial(bands.unsettled, expected),
-        "still_wanted": partial(bands.doubtful, expected),
+        "also_wanted": partial(ratios.unsettled, expected),
+        "still_wanted": partial(ratios.doubtful, expected),
     }
 
     attempt = decide(stopwatch, **wanted)
 
-    assert bands.judge(expected, attempt.screen, attempt.further[:20])[0].verdict == "inconclusive"
-    assert bands.judge(expected, attempt.screen, attempt.further)[0].verdict == "outside"
+    assert ratios.judge_ratios(expected, attempt.screen, attempt.further[:20])[0].verdict == "inconclusive"
+    assert ratios.judge_ratios(expected, attempt.screen, attempt.further)[0].verdict == "outside"
 
 
 def test_the_time_cap_holds_and_goes_to_the_worst_cells():
@@ -167,12 +167,14 @@ def test_calibration_pools_bias_and_does_not_mistake_noise_for_it():
     biased = {f"c{n}": Estimate(0.005 * (-1) ** n, 1e-5, 12) for n in range(40)}
     noisy = {f"c{n}": Estimate(0.005 * (-1) ** n, 0.006, 12) for n in range(40)}
 
-    assert calibration.margins(biased)["c0"] == pytest.approx(0.015, abs=1e-4)
-    assert calibration.margins(noisy)["c0"] == verdicts.MARGIN
-    margins = calibration.margins(biased | {"odd": Estimate(0.08, 1e-5, 12)})
+    assert verdicts.calibrated_margins(biased)["c0"] == pytest.approx(0.015, abs=1e-4)
+    assert verdicts.calibrated_margins(noisy)["c0"] == verdicts.MARGIN
+    margins = verdicts.calibrated_margins(biased | {"odd": Estimate(0.08, 1e-5, 12)})
     assert margins["odd"] == pytest.approx(0.085, abs=1e-4)
     assert margins["c0"] < 0.018
-    assert calibration.margins({"wild": Estimate(0.01, 0.05, 12), "apart": Estimate(0.7, 0, 12)}) == {}
+    assert (
+        verdicts.calibrated_margins({"wild": Estimate(0.01, 0.05, 12), "apart": Estimate(0.7, 0, 12)}) == {}
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,11 +187,11 @@ def test_calibration_pools_bias_and_does_not_mistake_noise_for_it():
     ],
 )
 def test_only_leaving_a_band_blocks(base, head, verdict):
-    expected = [bands.RatioRange("decode", "turbo", "q8_0", 0.85, 0.90)]
+    expected = [ratios.RatioRange("decode", "turbo", "q8_0", 0.85, 0.90)]
     stopwatch = Simulated({"turbo3": head / base, "q8_0": 1}, levels={"turbo3": base}, better="higher")
 
-    attempt = decide(stopwatch, also_wanted=partial(bands.unsettled, expected))
-    (ratio,) = bands.judge(expected, attempt.screen, attempt.further)
+    attempt = decide(stopwatch, also_wanted=partial(ratios.unsettled, expected))
+    (ratio,) = ratios.judge_ratios(expected, attempt.screen, attempt.further)
 
     assert (ratio.verdict, ratio.blocking) == (verdict, verdict == "outside")
     assert math.isclose(ratio.value, head, rel_tol=0.01)
@@ -198,8 +200,8 @@ def test_only_leaving_a_band_blocks(base, head, verdict):
 def test_a_ratio_must_name_one_cell():
     attempt = decide(Simulated({"a1": 1, "a2": 1, "b": 1}))
 
-    several, none = bands.judge(
-        [bands.RatioRange("r", "a", "b"), bands.RatioRange("s", "a1", "c")], attempt.screen, []
+    several, none = ratios.judge_ratios(
+        [ratios.RatioRange("r", "a", "b"), ratios.RatioRange("s", "a1", "c")], attempt.screen, []
     )
 
     assert (several.verdict, several.reason) == ("not_comparable", "'a' selects 2 cells, such as a1 and a2")

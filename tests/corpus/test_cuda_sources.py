@@ -7,11 +7,11 @@ from contextlib import nullcontext
 import numpy as np
 import pytest
 
-from gate.engine.cases import Case
+from gate.engine.api.kernel import collecting
+from gate.engine.api.launch import Buffer
+from gate.engine.case import Case
+from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import InfrastructureError
-from gate.engine.launch import Buffer
-from gate.engine.problems import VectorFactory
-from gate.engine.suite import collecting
 from gate.runners.backends.base import Call
 from gate.runners.backends.cuda import nvrtc
 from gate.runners.backends.staging import Staging

@@ -7,7 +7,7 @@ from sqlalchemy import MetaData, NullPool, create_engine, func, select, text
 
 from gate.db import queries, runs, tables
 from gate.db.connection import Database, database_url
-from gate.db.service import tables as service_tables
+from gate.db.server import tables as service_tables
 from gate.engine.errors import UsageError
 from gate.engine.history.card import card_reports
 from gate.engine.records import Run

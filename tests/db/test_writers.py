@@ -24,10 +24,10 @@ def table(tmp_path, monkeypatch):
     for module in (
         "alembic.command",
         "psycopg",
-        "gate.runners.importing",
-        "gate.runners.project",
+        "gate.runners.importer.read",
+        "gate.runners.config.project",
         "gate.db.runs",
-        "gate.reports.documents",
+        "gate.reports.document",
     ):
         importlib.import_module(module)  # once, and not in each process
 

@@ -5,11 +5,11 @@ Each function is given the page's Reader, and an ExitStack for what must end wit
 
 import shutil
 
-from gate.engine import saved
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
-from gate.engine.problems import VectorFactory
-from gate.runners.suites import GGML
+from gate.engine.case import Case
+from gate.engine.cases import saved
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.ops.registry import Catalog
+from gate.runners.config.project import GGML
 from tests import rigs
 from tests.pages import world
 from tests.pages.conftest import serving

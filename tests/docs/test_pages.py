@@ -13,10 +13,11 @@ import pytest
 import yaml
 
 import gate
-from gate.engine.suite import collecting
+from gate.engine.api.kernel import collecting
 from gate.runners import backends
-from gate.runners.agent.settings import RunnerConfig, read_runner_config
-from gate.runners.config import Config, parse_config
+from gate.runners.agent.config import RunnerConfig, read_runner_config
+from gate.runners.config.load import parse_config
+from gate.runners.config.schema import Config
 from tests.docs import parsing
 from tests.docs.pages import EVERY_PAGE, SHELLS, Page
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gate.engine import cards
+from gate.engine.hardware import cards
 
 with (Path(__file__).parent.parent / "data/card-names.tsv").open() as file:
     SPELLINGS = list(csv.DictReader(file, delimiter="\t"))
@@ -81,4 +81,4 @@ def test_a_radeon_is_found_by_its_number_alone():
 
 
 def test_an_unknown_card_gets_the_nearest_names():
-    assert cards.nearest("GeForce RTX 3080 Ti", RECORDED, count=2) == ["RTX 2080 Ti", "RTX 2080"]
+    assert cards.nearest_names("GeForce RTX 3080 Ti", RECORDED, count=2) == ["RTX 2080 Ti", "RTX 2080"]

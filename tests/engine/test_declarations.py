@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 
 import gate
+from gate.engine.api.kernel import collecting
+from gate.engine.case import SMOKE
+from gate.engine.cases.generate import plan
+from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import UsageError
-from gate.engine.problems import VectorFactory
-from gate.engine.profiles import SMOKE
-from gate.engine.search import plan
-from gate.engine.suite import collecting
 
 
 def declare(function=lambda case, w, x, out: None, **keywords):

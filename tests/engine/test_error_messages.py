@@ -1,6 +1,6 @@
 import pytest
 
-from gate.engine.error_messages import compare_messages, errors_in
+from gate.engine.judging.error_messages import compare_messages, errors_in
 
 
 def in_pytest(*lines, statement="assert ok(t)", line=4, source="def test_it():"):

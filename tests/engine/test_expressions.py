@@ -5,10 +5,10 @@ from _pytest.mark.expression import Expression
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gate.engine import conditions
-from gate.engine.cases import Case
-from gate.engine.drivers import parse_range
+from gate.engine.case import Case
+from gate.engine.cases.filter import parse
 from gate.engine.errors import UsageError
+from gate.engine.hardware.devices import parse_range
 from gate.engine.selection import matcher
 
 TEST = "cuda/matmul/matvec_int8[Q4_K]"
@@ -48,13 +48,13 @@ def test_a_malformed_k_is_refused(expression):
     ],
 )
 def test_conditions_read_a_case(text, holds):
-    assert conditions.parse(text).holds(Case("matmul", "Q4_0", {"rows": 3, "cols": 320, "batch": 9})) == holds
+    assert parse(text).holds(Case("matmul", "Q4_0", {"rows": 3, "cols": 320, "batch": 9})) == holds
 
 
 @pytest.mark.parametrize("text", ["open('x')", "cols.real", "9 ** 9 ** 9", "cols >", "[x for x in cols]"])
 def test_conditions_are_not_python(text):
     with pytest.raises(UsageError, match="cannot read"):
-        conditions.parse(text)
+        parse(text)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gate.engine.masking import masked
 from gate.engine.records import Note, Run
+from gate.engine.text import masked
 from tests.records import on, run_of
 
 

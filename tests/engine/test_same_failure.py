@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
-from gate.engine.against import blame
-from gate.engine.cases import Case
+from gate.engine.case import Case
+from gate.engine.judging.differential import blame
 from tests.inprocess import subject_of
 from tests.numpy_kernels import silu
 

@@ -5,11 +5,11 @@ import zipfile
 import numpy as np
 import pytest
 
-from gate.engine import saved
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
+from gate.engine.case import Case
+from gate.engine.cases import saved
+from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import UsageError
-from gate.engine.problems import VectorFactory
+from gate.engine.ops.registry import Catalog
 
 MAKER = VectorFactory(Catalog(), "matmul", "Q4_0")
 CASES = [Case("matmul", "Q4_0", {"rows": rows, "cols": 64, "batch": 1}, seed=rows) for rows in (3, 65_537)]

@@ -3,10 +3,9 @@ import sys
 
 import pytest
 
-from gate.engine.catalog import Catalog
-from gate.engine.ops import BUILT_IN_OPS
-from gate.engine.profiles import FULL, SMOKE
-from gate.engine.search import plan
+from gate.engine.case import FULL, SMOKE
+from gate.engine.cases.generate import plan
+from gate.engine.ops.registry import BUILT_IN_OPS, Catalog
 from tests.inprocess import subject_of
 from tests.numpy_kernels import matmul
 

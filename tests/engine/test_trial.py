@@ -6,10 +6,10 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import gate
-from gate.engine.backend import Fault, SlowCompile
-from gate.engine.profiles import SMOKE
-from gate.engine.search import plan
-from gate.engine.trial import Trial
+from gate.engine.case import SMOKE
+from gate.engine.cases.generate import plan
+from gate.engine.judging.kernel_under_test import Fault, SlowCompile
+from gate.engine.testing.trial import Trial
 from tests.inprocess import subject_of, trial
 from tests.numpy_kernels import drops_partial_superblock, matmul, silu, to_f16, weights
 

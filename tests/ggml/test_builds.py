@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from gate.runners.backends.ggml.api import Api
+from gate.runners.backends.ggml.library import Api
 from tests import rigs
 
 CPU = ("--backend", "ggml-cpu")

@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
 
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
-from gate.engine.declaration import Route
-from gate.engine.problems import VectorFactory
-from gate.engine.suite import collecting
+from gate.engine.api.declaration import Route
+from gate.engine.api.kernel import collecting
+from gate.engine.case import Case
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.ops.registry import Catalog
+from gate.reference.block_formats import GGUF_TYPES, gguf_format
 from gate.reference.floats import rounded
-from gate.reference.formats import GGUF_TYPES, gguf_format
-from gate.runners.backends.ggml import formats, suite
-from gate.runners.backends.ggml.ops import KERNELS
+from gate.runners.backends.ggml import library, suite
+from gate.runners.backends.ggml.graph import KERNELS
 
 BACKENDS = ["ggml-cpu", "ggml-vulkan", "ggml-cuda", "ggml-rocm", "ggml-metal", "ggml-novel"]
 
@@ -52,5 +52,5 @@ def test_float16_tiles_are_allowed_only_past_eight_tokens(backend, batch, accept
 
 
 def test_a_type_whose_blocks_a_fork_changed_is_named():
-    assert formats.mismatch(gguf_format("Q4_0"), formats.Type(2, 32, 18)) is None
-    assert "64 Q4_0 values in 34 bytes" in formats.mismatch(gguf_format("Q4_0"), formats.Type(2, 64, 34))
+    assert library.mismatch(gguf_format("Q4_0"), library.Type(2, 32, 18)) is None
+    assert "64 Q4_0 values in 34 bytes" in library.mismatch(gguf_format("Q4_0"), library.Type(2, 64, 34))

@@ -25,7 +25,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
-from gate.github.credentials import from_environment
+from gate.github.transport import from_environment
 from tests.github import schemas
 from tests.github.hosted import Hosted, user
 from tests.github.operations import OPERATIONS, Call, Refusal, found

@@ -1,9 +1,9 @@
 """Made-up comparisons, for tests of the verdict and its words."""
 
-from gate.engine.gating import RunnerStatus, decide
-from gate.engine.policy import Policy
+from gate.engine.gating.decide import RunnerStatus, decide
+from gate.engine.gating.policy import Policy
 from gate.engine.records import Gap, Result, TestedDevice
-from gate.engine.records.changes import Change, Comparison
+from gate.engine.records.comparison import Change, Comparison
 from tests.records import on, run_of, timing
 
 COMMIT = "1" * 40

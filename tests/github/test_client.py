@@ -6,9 +6,16 @@ import requests
 from gate.engine.errors import UsageError
 from gate.github.checks import Check
 from gate.github.client import GitHub
-from gate.github.credentials import ActionsToken, PersonalToken, from_environment
-from gate.github.errors import GitHubRefused, NotFound, RateLimited, Transient
-from gate.github.items import COMMENT_MARKER, Comment, PullRequest, Repository
+from gate.github.models import COMMENT_MARKER, Comment, PullRequest, Repository
+from gate.github.transport import (
+    ActionsToken,
+    GitHubRefused,
+    NotFound,
+    PersonalToken,
+    RateLimited,
+    Transient,
+    from_environment,
+)
 from tests.github import schemas
 from tests.github.fake import LOGINS, MODES, TOKENS
 from tests.github.hosted import Delivery

@@ -2,12 +2,12 @@ from itertools import permutations
 
 import pytest
 
-from gate.engine.devices import UNIDENTIFIED
 from gate.engine.errors import UsageError
-from gate.engine.gating import PendingJob
-from gate.engine.policy import CardRequirement
+from gate.engine.gating.decide import PendingJob
+from gate.engine.gating.policy import CardRequirement
+from gate.engine.hardware.devices import UNIDENTIFIED
 from gate.engine.records import Untested
-from gate.runners.config import parse_config
+from gate.runners.config.load import parse_config
 from tests.github.runs import beside, broken, cell, change, compared, decided, slowed
 from tests.records import on, run_of
 

@@ -6,12 +6,12 @@ from itertools import count
 import pytest
 from typer.testing import CliRunner
 
+from gate.actions import events, run_store
+from gate.actions.run_store import GitRefRunStore, StoredRun
 from gate.cli import app
-from gate.engine.acceptance import accepting
 from gate.engine.errors import InfrastructureError, UsageError
-from gate.engine.words import PLACEHOLDER
-from gate.github.actions import keeping, workflow
-from gate.github.actions.keeping import GitRefRunStore, StoredRun
+from gate.engine.gating.policy import accepting
+from gate.engine.text import PLACEHOLDER
 from tests.github.fake import LOGINS, MODES
 from tests.github.rendering import Rendered
 from tests.github.runs import broken, compared, slowed
@@ -289,7 +289,7 @@ def test_a_shelf_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp
         replace(*arguments)
 
     monkeypatch.setattr(GitRefRunStore, "_replace", overtaken)
-    monkeypatch.setattr(keeping, "KEPT_PER_STACK", 1)
+    monkeypatch.setattr(run_store, "KEPT_PER_STACK", 1)
     for one in (*runs, runs[-1]):
         shelf.add([one])
 
@@ -297,7 +297,7 @@ def test_a_shelf_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp
 
 
 def test_it_waits_for_github_within_a_bound(gate, github, hosted, head, opened, monkeypatch, tmp_path):
-    monkeypatch.setattr(workflow, "sleep", (pauses := []).append)
+    monkeypatch.setattr(events, "sleep", (pauses := []).append)
     github.fail("pulls/list", 403, headers={"retry-after": 30})
     github.fail("repos/create-commit-status", 502, after_write=True)
     github.fail("issues/create-comment", 502, after_write=True)

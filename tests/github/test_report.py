@@ -1,13 +1,13 @@
 import pytest
 
 from gate.checks.commands import lines
-from gate.engine.bisection.answers import CommitBisection, Suspect
-from gate.engine.cases import Case
-from gate.engine.gating import PendingJob
-from gate.engine.policy import CardRequirement
+from gate.engine.bisect.records import CommitBisection, Suspect
+from gate.engine.case import Case
+from gate.engine.gating.decide import PendingJob
+from gate.engine.gating.policy import CardRequirement
 from gate.engine.records import Failure
-from gate.engine.records.changes import Resources
-from gate.engine.records.timings import Ratio, Sweep
+from gate.engine.records.benchmark import Ratio, Sweep
+from gate.engine.records.comparison import Resources
 from gate.reports.pull_request import report
 from gate.reports.pull_request_findings import Links
 from tests.github.rendering import Rendered

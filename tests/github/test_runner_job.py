@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gate.starter.writing import RUNNER_FILE, write_starter
+from gate.scaffold.write import RUNNER_FILE, write_starter
 from tests import rigs
 from tests.conftest import Project
 from tests.github.workflows import Actions, run_script

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from gate.engine.words import PLACEHOLDER
-from gate.starter.writing import RUNNER_FILE, WORKFLOW_FILE, write_starter
+from gate.engine.text import PLACEHOLDER
+from gate.scaffold.write import RUNNER_FILE, WORKFLOW_FILE, write_starter
 from tests import rigs
 from tests.github.hosted import Delivery
 from tests.github.rendering import Rendered

@@ -6,7 +6,7 @@ from html.parser import HTMLParser
 import pytest
 from markdown_it import MarkdownIt
 
-from gate.engine.records.changes import Comparison
+from gate.engine.records.comparison import Comparison
 from tests.records import on, run_of, timing
 
 FAILS, PASSES = {"gemm": "fail", "gemv": "pass"}, {"gemm": "pass", "gemv": "pass"}

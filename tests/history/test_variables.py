@@ -4,7 +4,7 @@ from gate.db import queries
 from gate.db.connection import Database, database_url
 from gate.db.runs import store
 from gate.engine.history.card import card_reports
-from gate.engine.history.variables import relevant_variables
+from gate.engine.history.summary import relevant_variables
 from tests.records import on, run_of
 
 STACKS = {

@@ -3,8 +3,8 @@
 import pytest
 
 from gate.engine.records import DeclaredPart, Gap, Result, Untested
-from gate.engine.records.changes import Comparison
-from gate.engine.words import PLACEHOLDER
+from gate.engine.records.comparison import Comparison
+from gate.engine.text import PLACEHOLDER
 from tests.records import on, run_of, timing
 
 TURING, AMPERE, NOWHERE = "RTX 2080 Ti", "RTX 3090", "unidentified device"

@@ -1,7 +1,7 @@
 import pytest
 
-from gate.runners.importing.claims import ImportOptions
-from gate.runners.importing.files import read_file
+from gate.runners.importer.read import read_file
+from gate.runners.importer.records import ImportOptions
 from tests import rigs
 
 DATA = rigs.REPOSITORY / "tests/data"

@@ -1,6 +1,6 @@
 import pytest
 
-from gate.engine import architectures, cards, drivers
+from gate.engine.hardware import cards, devices
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ from gate.engine import architectures, cards, drivers
     ],
 )
 def test_a_name_implies_an_architecture_only_where_it_is_certain(spelling, architecture, generation):
-    assert (cards.architecture(spelling), architectures.generation(architecture)) == (
+    assert (cards.architecture_of(spelling), cards.generation(architecture)) == (
         architecture,
         generation,
     )
@@ -61,4 +61,4 @@ def test_a_name_implies_an_architecture_only_where_it_is_certain(spelling, archi
     ],
 )
 def test_a_drivers_family_and_version(spelling, vendor, expected):
-    assert drivers.identify(spelling, vendor=vendor, backend="vulkan") == expected
+    assert devices.identify(spelling, vendor=vendor, backend="vulkan") == expected

@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from gate.engine.errors import UsageError
-from gate.runners.importing import files
+from gate.runners.importer import read as importer_read
 from tests.importing.conftest import DATA, output, stack_of
 from tests.records import run_of
 
@@ -248,7 +248,7 @@ def test_a_run_file_that_breaks_off_is_refused(read):
 
 
 def test_a_file_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(files, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(importer_read, "MAX_BYTES", 1 << 20)
 
     with pytest.raises(UsageError, match="larger than 1 MiB"):
         read(" " * (1 + (1 << 20)))

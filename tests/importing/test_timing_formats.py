@@ -2,10 +2,9 @@ import json
 
 import pytest
 
-from gate.runners.timing.formats import READERS
-from gate.runners.timing.formats.lines import read_regex
-from gate.runners.timing.formats.readings import Unreadable
-from gate.runners.timing.formats.units import to_common
+from gate.runners.parsers.json_benchmarks import read_regex
+from gate.runners.parsers.metrics import Unreadable, to_common
+from gate.runners.parsers.registry import READERS
 from tests.importing.conftest import output
 
 llama, google, jsonl = (READERS[name] for name in ("llama-bench", "google-benchmark", "jsonl"))

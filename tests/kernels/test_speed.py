@@ -1,14 +1,13 @@
 import sys
 
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
-from gate.engine.problems import VectorFactory
-from gate.engine.profiles import SMOKE
-from gate.runners.jobs import Job
-from gate.runners.planning import plan_suite
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project
-from gate.runners.remote import Limits
+from gate.engine.case import SMOKE, Case
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.ops.registry import Catalog
+from gate.runners.config.project import Project
+from gate.runners.job import Job
+from gate.runners.run.plan import plan_suite
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
 from tests import rigs
 
 sys.path.insert(0, str(rigs.REPOSITORY / "benchmarks"))

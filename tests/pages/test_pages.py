@@ -9,10 +9,10 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import update
 
-from gate.db.service import pulls, tables, tokens
+from gate.db.server import repositories, runners, tables
 from gate.engine.records import Gap, Run
-from gate.engine.records.changes import Comparison
-from gate.service.pages.paging import ROWS
+from gate.engine.records.comparison import Comparison
+from gate.server.pages.page import ROWS
 from tests import rigs
 from tests.pages import world as worlds
 from tests.pages.conftest import client_of
@@ -235,8 +235,11 @@ def test_an_acceptance_shows_on_the_commit_and_on_its_run(blank):
     before = [verdicts_of(client.get(page))[0][0] for page in pages]
 
     with blank.service.database.writing() as connection:
-        pulls.record(
-            connection, PUBLIC, 27, pulls.CommandRow(1, 0, "ada", "accept", PR_HEAD, "", "ada accepted it")
+        repositories.record_command(
+            connection,
+            PUBLIC,
+            27,
+            repositories.CommandRow(1, 0, "ada", "accept", PR_HEAD, "", "ada accepted it"),
         )
 
     assert before == ["red", "red"]
@@ -357,7 +360,7 @@ def test_a_login_ends_when_its_token_is_revoked(blank):
     before = client.get(THEIRS).status_code
 
     with blank.service.database.writing() as connection:
-        tokens.revoke(connection, "ada")
+        runners.revoke_token(connection, "ada")
 
     assert (before, client.get(THEIRS).status_code) == (200, 404)
 

@@ -7,17 +7,15 @@ from sqlalchemy import update
 
 from gate.db import runs
 from gate.db.connection import Database, database_url
-from gate.db.service import jobs, offers, repositories, tables, targets, tokens
-from gate.db.service.sql import Now
-from gate.engine.cases import Case
-from gate.engine.leases import JobSpec, Offer, Slot
+from gate.db.server import jobs, repositories, runners, tables, targets
+from gate.db.server.tables import Now
+from gate.engine.case import Case
+from gate.engine.gating.jobs import HardwareConfig, JobSpec, Offer, Slot
 from gate.engine.records import Failure, Result
-from gate.engine.records.changes import Change, Comparison
-from gate.engine.records.timings import Sweep
-from gate.engine.rigs import HardwareConfig
-from gate.service.app import create_app
-from gate.service.context import Service
-from gate.service.settings import ServerSettings
+from gate.engine.records.benchmark import Sweep
+from gate.engine.records.comparison import Change, Comparison
+from gate.server.app import create_app
+from gate.server.context import ServerSettings, Service
 from tests.records import on, run_of, timing
 
 PUBLIC, PRIVATE = "team/kernels", "hush/secret"
@@ -52,10 +50,10 @@ def empty(url, **settings):
     with service.database.writing() as connection:
         repositories.describe(connection, PUBLIC, private=False, default_branch="main")
         made = {
-            "reader": tokens.create(connection, "ada", "reader"),
-            "narrow": tokens.create(connection, "bob", "reader", [PUBLIC]),
-            "runner": tokens.create(connection, "lab-1", "runner"),
-            "hidden": tokens.create(connection, "secret-box", "runner"),
+            "reader": runners.create_token(connection, "ada", "reader"),
+            "narrow": runners.create_token(connection, "bob", "reader", [PUBLIC]),
+            "runner": runners.create_token(connection, "lab-1", "runner"),
+            "hidden": runners.create_token(connection, "secret-box", "runner"),
         }
     return World(service, made)
 
@@ -144,7 +142,7 @@ def _private():
 def _runner(connection, secret, repository, devices):
     slot = Slot(name="0", stacks=[device.stack for device in devices])
     offer = Offer(gate_version="0.1.0", repositories=[repository], takes_forks=True, slots=[slot])
-    offers.record(connection, tokens.find(connection, secret).number, offer)
+    runners.record_offer(connection, runners.find_token(connection, secret).number, offer)
 
 
 def pull(connection, repository, pr, head, *, fork=False):

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import psutil
 
-from gate.engine.profiles import PROFILES
+from gate.engine.case import PROFILES
 from tests import rigs
 from tests.cli.test_vulkan import shader_project
 from tests.conftest import Ran

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import gate
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
-from gate.engine.context import calling
+from gate.engine.api.kernel import collecting
+from gate.engine.api.launch import calling
+from gate.engine.api.program import Program
+from gate.engine.case import Case
+from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
-from gate.engine.problems import VectorFactory
-from gate.engine.programs import Program
-from gate.engine.suite import collecting
+from gate.engine.ops.registry import Catalog
 from gate.runners.backends import program as backend
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.program.executor import request

@@ -6,11 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gate.engine.ops.matmul import activations
-from gate.reference import elementwise, matmul, rows
+from gate.reference.block_formats import GGUF_TYPES, gguf_format, pack_floats, random_weights
 from gate.reference.floats import row_quantum, truncated
-from gate.reference.formats import GGUF_TYPES, gguf_format
+from gate.reference.ops import elementwise, matmul, norm_softmax
 from gate.reference.precision import Precision
-from gate.reference.weights import pack_floats, random_weights
 from tests.numpy_kernels import cut_to_f16, to_f16
 
 F32, F16, INT8 = Precision(), Precision(("f16",)), Precision(("int8",))
@@ -148,7 +147,7 @@ def test_gelu_allows_for_cancellation_and_rejects_the_erf_form():
 def test_softmax_gives_zeros_for_a_masked_row_and_rejects_a_finite_sentinel():
     x = np.array([[-np.inf, -np.inf], [-6e4, -np.inf]], np.float32)
 
-    allowed = rows.softmax(x, F32)
+    allowed = norm_softmax.softmax(x, F32)
 
     assert allowed.contains(np.array([[0, 0], [1, 0]])).all()
     assert not allowed.contains(np.array([[np.nan, 0.5], [0, 1]])).any()
@@ -157,7 +156,7 @@ def test_softmax_gives_zeros_for_a_masked_row_and_rejects_a_finite_sentinel():
 def test_rms_norm_adds_eps_inside_the_root():
     x = floats(1e-3, -1e-3)
 
-    allowed = rows.rms_norm(x, np.ones(2, np.float32), 1e-5, F32)
+    allowed = norm_softmax.rms_norm(x, np.ones(2, np.float32), 1e-5, F32)
 
     assert allowed.contains(x / np.sqrt(np.float32(1.1e-5))).all()
     assert not allowed.contains(x / np.float32(1e-3 + 1e-5)).any()

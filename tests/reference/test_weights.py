@@ -6,8 +6,7 @@ import pytest
 
 from gate.kernels.cpu.blocks import decode
 from gate.kernels.shared import TYPES
-from gate.reference.formats import GGUF_TYPES, gguf_format
-from gate.reference.weights import WeightProfile, random_weights
+from gate.reference.block_formats import GGUF_TYPES, WeightProfile, gguf_format, random_weights
 
 
 def weights(type, profile, rows=64):

@@ -4,10 +4,10 @@ import json
 
 from sqlalchemy import update
 
-from gate.db import comparisons, queries, runs
+from gate.db import queries, runs
 from gate.db.connection import Database, database_url
 from gate.db.tables import REVISION
-from gate.engine.history.standings import statuses
+from gate.engine.history.status import statuses
 from tests.released import stored
 
 DERIVED = {"alembic_version", "entries", "facts"}
@@ -40,7 +40,7 @@ def test_every_run_loads_whole(old_database):
 
     assert stored.losses(old, {id: runs.load(database, id).model_dump(mode="json") for id in old}) == []
     assert len(old) == 17
-    assert comparisons.margins(database, stored.NAME) == {
+    assert queries.margins(database, stored.NAME) == {
         ("AMD EPYC CPU", f"made-up/{name}"): 0.005 for name in ("prefill", "decode")
     }
 

@@ -3,16 +3,16 @@
 import numpy as np
 import pytest
 
-from gate.engine.attempts import KernelUnderTest
-from gate.engine.batches import announced
-from gate.engine.cases import Case
-from gate.engine.catalog import Catalog
+from gate.engine.case import Case
+from gate.engine.cases.vectors import VectorFactory, VectorSeries
 from gate.engine.errors import InfrastructureError
-from gate.engine.problems import VectorFactory, VectorSeries
-from gate.runners import remote
+from gate.engine.judging.kernel_under_test import KernelUnderTest, announced
+from gate.engine.ops.registry import Catalog
 from gate.runners.backends.cpu import devices
-from gate.runners.discovery import read_suite
-from gate.runners.process import WorkerContext
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker import backend as worker_backend
+from gate.runners.worker.backend import Limits, WorkerBackend
+from gate.runners.worker.discovery import read_suite
 from tests.inprocess import subject_of
 
 SUITE = """
@@ -46,7 +46,7 @@ def subject(project, monkeypatch):
     monkeypatch.setenv("GATE_LOCK_DIR", project.env["GATE_LOCK_DIR"])
     suite, context = str(project.write("gate_suite.py", SUITE)), WorkerContext(project.root)
     (kernel,) = read_suite(suite, context).kernels
-    backend = remote.WorkerBackend(devices()[0], kernel.route, suite, context, remote.Limits())
+    backend = WorkerBackend(devices()[0], kernel.route, suite, context, Limits())
     yield KernelUnderTest(kernel, backend, PROBLEMS, timeout_s=20)
     backend.finish()
 
@@ -67,7 +67,7 @@ def test_each_fault_in_a_batch_falls_on_its_own_case_and_no_case_runs_twice(subj
 
 
 def test_a_case_that_was_not_expected_gets_its_own_answer(subject, monkeypatch):
-    monkeypatch.setattr(remote, "UNWANTED_CASE_S", 0.2)
+    monkeypatch.setattr(worker_backend, "UNWANTED_CASE_S", 0.2)
     for dropped in (2, 11, 12, 13):
         subject.expect(of_width(1, dropped, 3))
 

@@ -8,18 +8,18 @@ from pathlib import Path
 
 import pytest
 
-from gate.engine.catalog import Catalog
-from gate.engine.devices import Device
-from gate.runners import precompiling
-from gate.runners.backends import compiled
+from gate.engine.hardware.devices import Device
+from gate.engine.ops.registry import Catalog
+from gate.runners.backends import compile_cache
 from gate.runners.backends.base import KernelFault
+from gate.runners.backends.compile_cache import Untraceable, fingerprint
 from gate.runners.backends.cuda import nvrtc
-from gate.runners.backends.includes import Untraceable, fingerprint
 from gate.runners.backends.vulkan import shaders
-from gate.runners.discovery import read_suite
-from gate.runners.planning import Test
-from gate.runners.process import WorkerContext
-from gate.runners.remote import Limits, WorkerBackend
+from gate.runners.run import slices
+from gate.runners.run.plan import Test
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits, WorkerBackend
+from gate.runners.worker.discovery import read_suite
 from tests import rigs
 
 CUDA = '#include "inner/first.h"\nextern "C" __global__ void k(float* x) { x[0] = VALUE + EXTRA; }\n'
@@ -90,7 +90,7 @@ def test_a_damaged_entry_a_full_disk_or_no_cache_only_cost_a_compile(build, cach
         assert build() == first
     assert len(build.calls) == 4
 
-    monkeypatch.setenv(compiled.FOLDER_VARIABLE, str(tmp_path / "checkout.compiled"))
+    monkeypatch.setenv(compile_cache.FOLDER_VARIABLE, str(tmp_path / "checkout.compiled"))
     assert build() == build() == first
     assert len(build.calls) == 5
 
@@ -157,12 +157,15 @@ def test_what_cannot_be_traced_is_not_kept(project, content, options):
 
     with pytest.raises(Untraceable):
         files()
-    assert [compiled.kept(source, (), files, lambda code=code: code) for code in (b"a", b"b")] == [b"a", b"b"]
+    assert [compile_cache.kept(source, (), files, lambda code=code: code) for code in (b"a", b"b")] == [
+        b"a",
+        b"b",
+    ]
 
 
 def test_a_file_saved_during_the_compile_is_not_kept(project):
     source = project.write("k.cu", "old")
-    kept = partial(compiled.kept, source, (), partial(fingerprint, source, [], start=project.root))
+    kept = partial(compile_cache.kept, source, (), partial(fingerprint, source, [], start=project.root))
 
     assert kept(lambda: source.write_text("new") and source.read_bytes()) == b"new"
     source.write_text("old")
@@ -170,13 +173,13 @@ def test_a_file_saved_during_the_compile_is_not_kept(project):
 
 
 def test_the_entries_that_were_used_longest_ago_make_room(project, cache, monkeypatch):
-    monkeypatch.setattr(compiled, "MAX_BYTES", 250)
+    monkeypatch.setattr(compile_cache, "MAX_BYTES", 250)
     cache.mkdir(parents=True)
     for age, name in enumerate(["a" * 64, "b" * 64, "c" * 64, "notes.txt"]):
         (cache / name).write_bytes(bytes(100))
         os.utime(cache / name, (1000 - age, 1000 - age))
 
-    compiled.kept(project.write("k.cu", ""), (), lambda: "files", lambda: b"code")
+    compile_cache.kept(project.write("k.cu", ""), (), lambda: "files", lambda: b"code")
 
     assert [(cache / name).exists() for name in ("a" * 64, "b" * 64, "c" * 64, "notes.txt")] == [1, 1, 0, 1]
 
@@ -188,7 +191,7 @@ def test_spare_cores_compile_what_the_card_will_ask_for(project, cache, monkeypa
     card = Device("cuda", 0, "absent", "gpu", 0, 0, architecture="sm_86")
     test = Test(kernel, kernel.types[0], WorkerBackend(card, kernel.route, suite, context, Limits()))
 
-    precompiling.compile_all(deque([test]), Catalog(), suite, context)
+    slices.compile_all(deque([test]), Catalog(), suite, context)
 
     monkeypatch.setattr(nvrtc, "_compile", lambda *_: pytest.fail("it was compiled again"))
     assert nvrtc.compile_source(

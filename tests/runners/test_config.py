@@ -1,7 +1,8 @@
 import pytest
 
 from gate.engine.errors import UsageError
-from gate.runners.config import Config, read_config
+from gate.runners.config.load import read_config
+from gate.runners.config.schema import Config
 
 TEST = '[[test]]\nname = "unit"\ncommand = "cargo test"\nformat = "cargo"\n'
 WHOLE = f'build = ["make"]\n\n{TEST}backends = ["cuda"]\nevidence.cuda = "Device: (.+)"\ntimeout_s = 60\n'

@@ -4,17 +4,17 @@ from types import SimpleNamespace
 
 import pytest
 
-from gate.engine.declaration import Route
-from gate.engine.devices import Device
-from gate.engine.profiles import SMOKE
-from gate.runners import hardware, planning, stacks, unreached
+from gate.engine.api.declaration import Route
+from gate.engine.case import SMOKE
+from gate.engine.hardware.devices import Device
 from gate.runners.backends import identify
-from gate.runners.discovery import RouteDevices
-from gate.runners.jobs import Job
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project
-from gate.runners.remote import Limits
-from gate.runners.suites import BUNDLED
+from gate.runners.config.project import BUNDLED, Project
+from gate.runners.job import Job
+from gate.runners.run import plan
+from gate.runners.system import hardware, stacks
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
+from gate.runners.worker.discovery import RouteDevices
 
 AMDGPU_IDS = "744C,\tC8,\tAMD Radeon RX 7900 XTX\n744C,\tCC,\tAMD Radeon RX 7900 XT\n"
 PCI_IDS = "1002  AMD\n\t56a0  Other [Wrong]\n8086  Intel Corporation\n\t56a0  DG2 [Arc A770]\n"
@@ -145,7 +145,7 @@ def test_a_card_that_vulkan_misses_gets_its_cause(root, monkeypatch):
     software = replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")
 
     def cause(*found):
-        return unreached.unreached(hardware.installed(), [software, *found]).get("vulkan on RX 7900 XTX")
+        return hardware.unreached(hardware.installed(), [software, *found]).get("vulkan on RX 7900 XTX")
 
     assert "renderD128 is not there; a container" in cause()
     write(root, {"dev/dri/renderD128": ""})
@@ -153,7 +153,7 @@ def test_a_card_that_vulkan_misses_gets_its_cause(root, monkeypatch):
     assert cause(reported("AMD Radeon RX 7900 XTX (RADV NAVI31)", "vulkan")) is None
     monkeypatch.setenv("VK_DRIVER_FILES", "lvp_icd.json")
     assert cause() == "no driver that VK_DRIVER_FILES names reaches it"
-    monkeypatch.setattr(unreached.os, "access", lambda *_: False)  # root may open anything
+    monkeypatch.setattr(hardware.os, "access", lambda *_: False)  # root may open anything
     assert "renderD128; join the group " in cause()
 
 
@@ -162,12 +162,12 @@ def test_a_software_device_does_not_answer_for_a_card_that_vulkan_misses(root, m
         monkeypatch.delenv(name, raising=False)
     add_card(root, 128, "1002:744c")
     found = [replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")]
-    monkeypatch.setattr(planning, "probe_all", lambda *_: [RouteDevices(Route("vulkan"), found)])
+    monkeypatch.setattr(plan, "probe_all", lambda *_: [RouteDevices(Route("vulkan"), found)])
 
     def gaps(*backends, suite=BUNDLED):
         job = Job(project=Project.containing(tmp_path), suite=suite, profile=SMOKE, limits=Limits())
         job = replace(job, backends=backends, selection="vulkan and silu")
-        return planning.plan_suite(job, suite, WorkerContext(tmp_path)).untested
+        return plan.plan_suite(job, suite, WorkerContext(tmp_path)).untested
 
     (gap,) = gaps("vulkan")
     assert gap.required

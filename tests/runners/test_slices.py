@@ -7,21 +7,21 @@ import numpy as np
 import pytest
 
 import gate
-from gate.engine.catalog import Catalog
+from gate.engine.api.kernel import collecting
+from gate.engine.case import SMOKE
+from gate.engine.cases.generate import plan
+from gate.engine.cases.vectors import LocalReferences, VectorFactory
 from gate.engine.errors import InfrastructureError, Interrupted
-from gate.engine.problems import LocalReferences, VectorFactory
-from gate.engine.profiles import SMOKE
-from gate.engine.search import plan
-from gate.engine.suite import collecting
-from gate.runners import slices
-from gate.runners.archive import CaseStore
-from gate.runners.jobs import Job, Quiet
-from gate.runners.planning import Test
-from gate.runners.process import WorkerContext
-from gate.runners.project import Project
-from gate.runners.remote import Limits
-from gate.runners.solvers import WorkerReferences
-from gate.runners.supervisor import Supervisor
+from gate.engine.ops.registry import Catalog
+from gate.runners.config.project import Project
+from gate.runners.job import Job, Quiet
+from gate.runners.run import slices
+from gate.runners.run.case_store import CaseStore
+from gate.runners.run.plan import Test
+from gate.runners.run.supervisor import Supervisor
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
+from gate.runners.worker.references import WorkerReferences
 from tests.inprocess import InProcess
 
 SMALL = {"rows": gate.Limit(max=9), "cols": gate.Limit(max=512), "batch": gate.Limit(max=9)}
@@ -95,7 +95,7 @@ def test_helpers_give_the_same_cases_inputs_and_bounds_and_leave_nothing_to_comp
 def test_each_kernel_meets_every_case_in_order_and_each_reference_is_computed_once(
     supervise, solved_here, monkeypatch
 ):
-    monkeypatch.setattr("gate.engine.problems.CACHE_BYTES", 4 << 20)
+    monkeypatch.setattr("gate.engine.cases.vectors.CACHE_BYTES", 4 << 20)
     monkeypatch.setattr(slices, "SLICE_BYTES", 2 << 20)
     seen = [[], []]
     tests = declare(*(lambda *given, own=own: (own.append(given[0].seed), product(*given)) for own in seen))

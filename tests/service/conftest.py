@@ -8,14 +8,13 @@ from fastapi.testclient import TestClient
 from sqlalchemy import update
 
 from gate.db.connection import Database, database_url
-from gate.db.service import jobs, tables, tokens
+from gate.db.server import jobs, runners, tables
 from gate.db.tables import metadata
-from gate.engine.leases import LeaseReply
+from gate.engine.gating.jobs import LeaseReply
 from gate.github.client import GitHub
-from gate.service.app import create_app
-from gate.service.background import Background
-from gate.service.context import Service
-from gate.service.settings import ServerSettings
+from gate.server.app import create_app
+from gate.server.context import ServerSettings, Service
+from gate.server.tasks import Background
 from tests import rigs
 from tests.conftest import Project
 from tests.github.fake import github  # noqa: F401 (a fixture)
@@ -84,7 +83,7 @@ class World:
 
     def token(self, name, role, limited=()):
         with self.database.writing() as connection:
-            return {"Authorization": f"Bearer {tokens.create(connection, name, role, limited)}"}
+            return {"Authorization": f"Bearer {runners.create_token(connection, name, role, limited)}"}
 
     def runner(self, name="one", card=TURING, *, limited=(), **offer):
         """One that has tested main."""

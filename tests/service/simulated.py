@@ -1,7 +1,7 @@
 """Made-up runners, for the service's tests and its benchmark. They run nothing."""
 
-from gate.engine.leases import JobResult, Offer, Slot
-from gate.engine.records.changes import Change, Comparison
+from gate.engine.gating.jobs import JobResult, Offer, Slot
+from gate.engine.records.comparison import Change, Comparison
 from tests.records import on, run_of
 
 NAME = "team/kernels"

@@ -4,10 +4,10 @@ import pytest
 
 from gate.checks import commands
 from gate.checks.commands import BisectCommand, SlashCommand
-from gate.engine import rigs
-from gate.engine.bisection.answers import CommitBisection, Suspect
+from gate.engine.bisect.records import CommitBisection, Suspect
 from gate.engine.errors import UsageError
-from gate.engine.leases import JobResult
+from gate.engine.gating import jobs
+from gate.engine.gating.jobs import JobResult
 from tests.service.simulated import AMPERE, NAME, TURING, offer_of
 
 SHA = "ab" * 20
@@ -66,13 +66,13 @@ def test_a_card_is_named_by_any_spelling_and_narrowed_by_its_driver():
         offer_of("V100 PCIe 32GB", driver="535.2"),
         offer_of(),
     ]
-    known = [rigs.HardwareConfig(tuple(offer.slots[0].stacks)) for offer in offers]
+    known = [jobs.HardwareConfig(tuple(offer.slots[0].stacks)) for offer in offers]
 
-    assert rigs.named("tesla v100", known) == known[:2]
-    assert rigs.named("V100 with 535", known) == known[1:2]
-    assert rigs.named(known[2].label, known) == known[2:]
+    assert jobs.named("tesla v100", known) == known[:2]
+    assert jobs.named("V100 with 535", known) == known[1:2]
+    assert jobs.named(known[2].label, known) == known[2:]
     with pytest.raises(UsageError, match="they offer V100 SXM2 16GB with"):
-        rigs.named(AMPERE, known)
+        jobs.named(AMPERE, known)
 
 
 def test_story_1_a_bisection_goes_to_the_card_that_failed_and_its_answer_comes_back(world):

@@ -5,11 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 from sqlalchemy import func, select
 
 from gate.db import tables
-from gate.db.service import jobs, tokens
-from gate.engine.leases import JobSpec
-from gate.engine.rigs import HardwareConfig
-from gate.service import leasing
-from gate.service.context import Service
+from gate.db.server import jobs, runners
+from gate.engine.gating.jobs import HardwareConfig, JobSpec
+from gate.server import runner_api
+from gate.server.context import Service
 from tests.service.conftest import SETTINGS, on_postgresql
 from tests.service.simulated import NAME, answer, offer_of
 
@@ -21,19 +20,20 @@ def test_runners_that_claim_and_report_at_once_record_each_job_once(database):
     service, offer = Service.open(SETTINGS, database), offer_of()
     with database.writing() as connection:
         known = [
-            tokens.find(connection, tokens.create(connection, f"r{n}", "runner")) for n in range(RUNNERS)
+            runners.find_token(connection, runners.create_token(connection, f"r{n}", "runner"))
+            for n in range(RUNNERS)
         ]
         for n in range(JOBS):
             order = JobSpec(kind="run", repository=NAME, head=f"{n:040x}", event="main")
             jobs.add(connection, order, HardwareConfig(tuple(offer.slots[0].stacks)), target=None, queue_s=60)
 
     def claim_all(token):
-        batches = iter(lambda: leasing.claim(service, token, offer).leases, [])
+        batches = iter(lambda: runner_api.claim_jobs(service, token, offer).leases, [])
         return [(token, lease) for leases in batches for lease in leases]
 
     def report(held):
         token, lease = held
-        leasing.report(service, token, lease.id, answer(lease.order, offer))
+        runner_api.take_result(service, token, lease.id, answer(lease.order, offer))
 
     with ThreadPoolExecutor(RUNNERS) as pool:
         held = [one for own in pool.map(claim_all, known) for one in own]

@@ -4,8 +4,8 @@ import time
 
 import pytest
 
-from gate.engine.leases import JobResult
-from gate.service.turn import LeadershipLost
+from gate.engine.gating.jobs import JobResult
+from gate.server.context import LeadershipLost
 from tests.service.conftest import on_postgresql
 from tests.service.simulated import AMPERE, answer
 

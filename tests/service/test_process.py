@@ -14,12 +14,12 @@ from openapi_schema_validator import OAS31Validator
 from sqlalchemy import func, select
 from typer.testing import CliRunner
 
-import gate.service
+import gate.server
 from gate.cli import app
 from gate.db import tables
 from gate.db.connection import Database, DatabaseError, database_url
 from gate.engine.errors import UsageError
-from gate.service import leasing
+from gate.server import runner_api
 from tests import postgres, rigs
 from tests.agent.slurm import until
 from tests.service.conftest import Runner
@@ -74,8 +74,8 @@ def test_a_server_that_cannot_start_says_why(cli, arguments, why):
 
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
-    monkeypatch.delitem(sys.modules, "gate.service.server", raising=False)
-    monkeypatch.delattr(gate.service, "server", raising=False)
+    monkeypatch.delitem(sys.modules, "gate.server.app", raising=False)
+    monkeypatch.delattr(gate.server, "server", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
 
     with pytest.raises(UsageError, match=r"gpu-kernel-gate\[server\]"):
@@ -102,7 +102,7 @@ def test_a_result_that_cannot_be_stored_whole_leaves_nothing_and_is_taken_later(
         raise DatabaseError("gone")
 
     with monkeypatch.context() as patch:
-        patch.setattr(leasing, "publication", dies)  # the last step
+        patch.setattr(runner_api, "publication", dies)  # the last step
         assert runner.send(lease, result).status_code == 503
     assert (world.jobs(head=head)[0].state, runs_at(world.database, head)) == ("leased", 0)
     assert runner.send(lease, result).status_code == 204

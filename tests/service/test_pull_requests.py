@@ -5,9 +5,9 @@ import base64
 import pytest
 
 from gate.db import runs
-from gate.engine.cases import Case
+from gate.engine.case import Case
 from gate.engine.records import Failure
-from gate.engine.records.changes import Change, Comparison
+from gate.engine.records.comparison import Change, Comparison
 from tests.records import run_of, timing
 from tests.service.conftest import on_postgresql
 from tests.service.simulated import AMPERE, NAME, TURING, answer, offer_of

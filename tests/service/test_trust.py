@@ -2,9 +2,9 @@
 
 import base64
 
-from gate.db.service import tokens
-from gate.engine.leases import MAX_CASE_BYTES, JobResult
-from gate.engine.records.changes import Comparison
+from gate.db.server import runners
+from gate.engine.gating.jobs import MAX_CASE_BYTES, JobResult
+from gate.engine.records.comparison import Comparison
 from tests.records import on
 from tests.service.simulated import AMPERE, NAME, TURING, answer
 
@@ -83,7 +83,7 @@ def test_only_a_valid_token_of_the_right_role_is_heard(world):
     cookie = {"Cookie": "gate_token=" + world.token("b", "admin")["Authorization"].split()[1]}
     assert world.http.post(rerun, json={}, headers=cookie).status_code == 401
     with world.database.writing() as connection:
-        tokens.revoke(connection, "one")
+        runners.revoke_token(connection, "one")
 
     for headers, status in ((own, 401), ({}, 401), (world.token("reader", "reader"), 403)):
         runner.headers = headers

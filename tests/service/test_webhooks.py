@@ -5,8 +5,8 @@ from urllib.parse import urlencode
 
 from sqlalchemy import select
 
-from gate.db.service import tables
-from gate.service.webhooks import is_signed
+from gate.db.server import tables
+from gate.server.webhooks import is_signed
 from tests import rigs
 from tests.github.hosted import Delivery
 from tests.service.conftest import SECRET

@@ -3,7 +3,7 @@
 import sqlalchemy as sa
 from alembic import op
 
-from gate.engine.records.upgrade import benchmark_from_format_1
+from gate.engine.records.run import benchmark_from_format_1
 
 revision = "0005"
 down_revision = "0004"

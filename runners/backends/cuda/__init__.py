@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable
-from gate.runners.backends import nvml
+from gate.engine.hardware.devices import Device
+from gate.runners.system import hardware
 
 if TYPE_CHECKING:
     from gate.runners.backends.cuda.executor import CudaExecutor
 
 
 def devices(target: Sequence[str] = ()) -> list[Device]:
-    driver = nvml.driver_version()
+    driver = hardware.nvml_driver_version()
     try:
         from gate.runners.backends.cuda import executor
 

@@ -1,30 +1,130 @@
-"""Running one case on a CUDA device."""
+"""Timing on a CUDA device, between events.
 
+Running one case on a CUDA device.
+"""
+
+import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any
 
 import cupy
 import numpy as np
 
-from gate.engine.declaration import Kernel
-from gate.engine.devices import Device
+from gate.engine.api.declaration import Kernel
+from gate.engine.api.launch import Buffer
+from gate.engine.cases.guarded_buffers import OUTPUT_POISON
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
-from gate.engine.launch import Buffer
+from gate.engine.hardware.devices import Device
 from gate.reference.floats import Array
-from gate.runners.backends import nvml
 from gate.runners.backends.base import Call, KernelFault, users_code
-from gate.runners.backends.cuda import architectures, nvrtc
-from gate.runners.backends.cuda.rings import EventTimer, GraphTimer
-from gate.runners.backends.sampling import RotatingBuffers, copies_for
+from gate.runners.backends.cuda import nvrtc
+from gate.runners.backends.sampling import MAX_CALLS, RotatingBuffers, copies_for, in_ring
 from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
+from gate.runners.system import hardware
+
+Calls = Sequence[Callable[[], object]]  # one for each copy of the frame
+
 
 runtime = cupy.cuda.runtime
-Pointers = Callable[[Buffer], Any]
 
 DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
+
+
+class GraphTimer:
+    """A batch is one graph, so the gaps between launches are the device's and not Python's."""
+
+    method, most_calls = "CUDA graph", MAX_CALLS
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        # A blocking stream: work that goes to the default stream instead then fails the capture.
+        self._stream = cupy.cuda.Stream()
+        self._graphs: dict[range, Any] = {}
+
+    def seconds(self, batches: Sequence[range]) -> list[float]:
+        first = batches[0]
+        # One batch ahead keeps the device busy while the host records the first event.
+        lead = [range(first.start - len(first), first.start)] * (len(batches) > 1)
+        graphs = [self._graph(in_ring(batch, len(self._calls))) for batch in (*lead, *batches)]
+        events = [cupy.cuda.Event() for _ in range(len(graphs) + 1)]
+        events[0].record(self._stream)
+        for graph, event in zip(graphs, events[1:], strict=True):
+            graph.launch(self._stream)
+            event.record(self._stream)
+        runtime.deviceSynchronize()
+        return [cupy.cuda.get_elapsed_time(*ends) / 1000 for ends in pairwise(events[len(lead) :])]
+
+    def holds_the_work(self, frame: Any, before: Array, out: Buffer) -> bool:
+        """Whether a callable can be captured: its graph must write `out` as the callable itself does."""
+
+        def unwritten_after(work: Callable[[], object]) -> int:
+            frame[out.start : out.end].set(before[out.start : out.end])
+            runtime.deviceSynchronize()
+            work()
+            runtime.deviceSynchronize()
+            return int(np.count_nonzero(frame[out.start : out.end].get().view(np.uint16) == OUTPUT_POISON))
+
+        try:
+            with self._current():
+                directly = unwritten_after(self._calls[0])
+            graph = self._graph(range(1))
+            return unwritten_after(lambda: graph.launch(self._stream)) <= directly + out.size // 100
+        except Exception:  # it synchronises, copies to the host or names its own stream
+            return False
+
+    def _graph(self, batch: range) -> Any:
+        if batch not in self._graphs:
+            with self._current():
+                self._stream.begin_capture()
+                try:
+                    for index in batch:
+                        self._calls[index % len(self._calls)]()
+                except BaseException:
+                    with suppress(RuntimeError):
+                        self._stream.end_capture()
+                    raise
+                self._graphs[batch] = self._stream.end_capture()
+            self._graphs[batch].upload(self._stream)
+        return self._graphs[batch]
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """PyTorch, and Triton through it, keep a current stream of their own."""
+        with ExitStack() as stack:
+            stack.enter_context(self._stream)
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+                stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self._stream.ptr)))
+            yield
+
+
+class EventTimer:
+    """For a callable that no graph can hold. Its time includes any gaps that the host leaves."""
+
+    method, most_calls = "CUDA events", MAX_CALLS
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    def seconds(self, batches: Sequence[range]) -> list[float]:
+        return [self._time(batch) for batch in batches]
+
+    def _time(self, batch: range) -> float:
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        runtime.deviceSynchronize()
+        start.record()
+        for index in batch:
+            self._calls[index % len(self._calls)]()
+        runtime.deviceSynchronize()  # it may use streams of its own
+        end.record()
+        end.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+
+Pointers = Callable[[Buffer], Any]
 
 
 def device_count() -> int:
@@ -40,7 +140,7 @@ def describe(index: int) -> Device:
     driver.cuInit(0)
     # CuPy cuts its copy of the UUID short at a zero byte.
     identity = str(uuid.UUID(bytes=bytes(driver.cuDeviceGetUuid(driver.cuDeviceGet(index)[1])[1].bytes)))
-    card = nvml.card(identity)
+    card = hardware.nvml_card(identity)
     architecture = f"sm_{properties['major']}{properties['minor']}"
     return Device(
         "cuda",
@@ -78,7 +178,7 @@ class CudaExecutor:
         self._functions: dict[object, Any] = {}
 
     def missing_features(self, kernel: Kernel) -> list[str]:
-        return architectures.missing_features(kernel, self.device.architecture)
+        return nvrtc.missing_features(kernel, self.device.architecture)
 
     def run(self, call: Call) -> None:
         if call.declared.kernel.source is None:
@@ -119,7 +219,7 @@ class CudaExecutor:
 
     def _function(self, call: Call, step: ResolvedLaunch) -> Any:
         kernel = call.declared.kernel
-        entry, target = step.entry or kernel.name, architectures.target(kernel, self.device.architecture)
+        entry, target = step.entry or kernel.name, nvrtc.nvrtc_target(kernel, self.device.architecture)
         key = (step.source, entry, target, step.defines, kernel.options)
         if key not in self._functions:
             with call.compiling():

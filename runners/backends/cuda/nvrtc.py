@@ -1,18 +1,32 @@
-"""Compiling a `.cu` file with NVRTC, which needs no GPU."""
+"""CUDA's needs, which are architectures: `sm_75` means that one or any later.
+
+Compiling a `.cu` file with NVRTC, which needs no GPU.
+
+Compiling a kernel for a card that is not here.
+"""
 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-from gate.engine.errors import InfrastructureError
-from gate.runners.backends.base import KernelFault
-from gate.runners.backends.compiled import kept, stamp
-from gate.runners.backends.includes import fingerprint
-from gate.runners.text import read_source
+from gate.engine.api.declaration import Kernel
+from gate.engine.api.kernel import DeclaredKernel
+from gate.engine.api.launch import calling
+from gate.engine.case import Case
+from gate.engine.cases.guarded_buffers import lay_out
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.engine.hardware.devices import CUDA_ARCHITECTURE, Device
+from gate.engine.ops.registry import Catalog
+from gate.runners.backends.base import NO_BYTES, Call, KernelFault
+from gate.runners.backends.compile_cache import fingerprint, kept, stamp
+from gate.runners.backends.staging import ResolvedLaunch, Staging
+from gate.runners.system.text import read_source
 
 # NVRTC has no C library. These stand in for the headers that kernels include for a few types.
 _STDINT = "#pragma once\n" + "".join(
@@ -37,6 +51,38 @@ _HEADERS = {
     "cmath": "#include <math.h>\n",
     **dict.fromkeys(("stddef.h", "cstddef", "stdio.h", "cstdio"), ""),
 }
+
+
+# What a launch function is told of the absent card: the least that every card has.
+_PROPERTIES = {
+    "subgroup_size": 32,
+    "multiprocessors": 1,
+    "max_grid": [2**31 - 1, 65_535, 65_535],
+    "max_block": [1024, 1024, 64],
+    "max_shared_bytes": 48 << 10,
+}
+
+
+def meets(architecture: str, need: str) -> bool:
+    have, wanted = CUDA_ARCHITECTURE.fullmatch(architecture), CUDA_ARCHITECTURE.fullmatch(need)
+    if not wanted or not have:
+        raise UsageError(
+            f"unknown CUDA need {need if have else architecture!r}; name an architecture such as sm_75"
+        )
+    ours, theirs = int(have[1]), int(wanted[1])
+    if wanted[2] == "a":  # features of exactly that architecture
+        return ours == theirs
+    return ours >= theirs and (wanted[2] != "f" or ours // 10 == theirs // 10)
+
+
+def missing_features(kernel: Kernel, architecture: str) -> list[str]:
+    return [need for need in kernel.needs if not meets(architecture, need)]
+
+
+def nvrtc_target(kernel: Kernel, architecture: str) -> str:
+    """What to compile for. Features of one architecture alone must be asked for by their suffix."""
+    suffix = next((need[-1] for need in kernel.needs if need[-1] in "af"), "")
+    return architecture.rstrip("af") + suffix
 
 
 @dataclass(frozen=True)
@@ -158,3 +204,61 @@ def _resources(log: str, symbol: str) -> tuple[int | None, int | None]:
         re.search(r"(\d+) bytes spill stores", report),
     )
     return (int(registers[1]) if registers else None), (int(spills[1]) if spills else None)
+
+
+def compile_for(
+    architecture: str, declared: DeclaredKernel, catalog: Catalog, cases: list[Case]
+) -> dict[str, Any]:
+    """Compile every variant that these cases would launch, and return the fields of a Compilation."""
+    kernel = declared.kernel
+    if missing := missing_features(kernel, architecture):
+        return {"status": "needs", "reason": f"needs {', '.join(missing)}"}
+    device = Device(
+        "cuda",
+        0,
+        architecture,
+        "gpu",
+        0,
+        0,
+        architecture=architecture,
+        features=(architecture,),
+        properties=_PROPERTIES,
+    )
+    target, compiler = nvrtc_target(kernel, architecture), version()
+    try:
+        with calling(device):
+            variants = {
+                (s.source, s.entry or kernel.name, s.defines) for s in _steps(declared, catalog, cases)
+            }
+        compiled = [
+            compile_source(source, entry, architecture=target, defines=defines, options=kernel.options)
+            for source, entry, defines in sorted(variants)
+        ]
+    except KernelFault as fault:
+        status = "needs" if fault.kind == "unsupported" else "compile_error"
+        return {"status": status, "reason": str(fault), "compiler": compiler}
+    usage = {
+        name: max((asdict(one)[name] for one in compiled if asdict(one)[name] is not None), default=None)
+        for name in ("registers", "spill_bytes")
+    }
+    return {"status": "compiles", "compiler": compiler, **usage}
+
+
+def _steps(declared: DeclaredKernel, catalog: Catalog, cases: list[Case]) -> list[ResolvedLaunch]:
+    """Raises the kernel's refusal only if it declines every case."""
+    steps: list[ResolvedLaunch] = []
+    refusal = KernelFault("unsupported", "its limits admit no case")
+    for case in cases:
+        vectors = VectorFactory(catalog, case.op, case.type)
+        data = vectors.of(case).frame().data if declared.prepare else NO_BYTES
+        try:
+            steps += Staging(
+                Call(declared, case, lay_out(vectors.op, vectors.fmt, case), data, nullcontext)
+            ).steps
+        except KernelFault as fault:
+            if fault.kind != "unsupported":
+                raise
+            refusal = fault
+    if not steps:
+        raise refusal
+    return steps

@@ -2,21 +2,21 @@
 
 from collections.abc import Sequence
 
-from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable
-from gate.runners.backends.ggml import identity
+from gate.engine.hardware.devices import Device
+from gate.runners.backends.ggml.devices import find_all
 from gate.runners.backends.ggml.executor import GgmlExecutor
 from gate.runners.backends.ggml.library import load
 
 
 def devices(target: Sequence[str]) -> list[Device]:
     folder, backend = target
-    return [found.device for found in identity.find_all(load(folder), backend)]
+    return [found.device for found in find_all(load(folder), backend)]
 
 
 def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> GgmlExecutor:
     library = load(target[0])
-    found = identity.find_all(library, backend)
+    found = find_all(library, backend)
     if index >= len(found):
         raise DeviceUnavailable(f"{backend} device {index} is gone")
     return GgmlExecutor(library, found[index])

@@ -8,18 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from gate.engine.cases import Case
-from gate.engine.declaration import Kernel
+from gate.engine.api.declaration import Kernel
+from gate.engine.case import Case
+from gate.engine.cases.guarded_buffers import NAN_POISON, OUTPUT_POISON
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
-from gate.engine.frames import NAN_POISON, OUTPUT_POISON
+from gate.reference.block_formats import GGUF_TYPES, gguf_format
 from gate.reference.floats import Array
-from gate.reference.formats import GGUF_TYPES, gguf_format
 from gate.runners.backends.base import Call, KernelFault
-from gate.runners.backends.ggml.api import Handle, InitParams, MissingSymbol
-from gate.runners.backends.ggml.formats import mismatch
+from gate.runners.backends.ggml.devices import GgmlDevice
 from gate.runners.backends.ggml.graph import GgmlGraph
-from gate.runners.backends.ggml.identity import GgmlDevice
-from gate.runners.backends.ggml.library import Library
+from gate.runners.backends.ggml.library import Handle, InitParams, Library, MissingSymbol, mismatch
 from gate.runners.backends.sampling import HostTimer, copies_for
 
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike

@@ -1,19 +1,178 @@
-"""A libggml build, loaded into this process: its version, its types and its backends."""
+"""The functions of libggml that gate calls. Tensors stay opaque: their struct changes between versions.
+
+The types that both gate and a libggml build know, and the numbers that the build gives them.
+
+A libggml build, loaded into this process: its version, its types and its backends.
+"""
 
 import ctypes
 import os
-from collections.abc import Sequence
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
-from gate.reference.formats import GGUF_TYPES, Format
-from gate.runners.backends.ggml.api import Api, Handle, MissingSymbol, text
-from gate.runners.backends.ggml.files import RPC, Build, backend_name, find_build, is_ggml_library
-from gate.runners.backends.ggml.formats import INDEX_TYPES, Type, find_types, mismatch
+from gate.reference.block_formats import GGUF_TYPES, Format
+from gate.runners.backends.ggml.build import RPC, Build, backend_name, find_build, is_ggml_library
+
+Handle = int  # a pointer to any of ggml's structs
+
+
+INDEX_TYPES = ("I32", "I64")
+
+# libggml does not say how many types it has, and asking past the last aborts or reads wild memory.
+# So a process of its own asks, until it has found every name or dies.
+_LIST_TYPES = """
+import ctypes, sys
+ggml, wanted = ctypes.CDLL(sys.argv[1]), set(sys.argv[2:])
+ggml.ggml_type_name.restype = ctypes.c_char_p
+for number in range(256):
+    name = (ggml.ggml_type_name(number) or b"").decode().upper()
+    if name in wanted:
+        wanted.remove(name)
+        print(name, number, ggml.ggml_blck_size(number), ggml.ggml_type_size(number), flush=True)
+    if not wanted:
+        break
+"""
+_LIST_QUANTISED = """
+import ctypes, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+ggml = ctypes.CDLL(sys.argv[1])
+ggml.ggml_type_name.restype, ggml.ggml_is_quantized.restype = ctypes.c_char_p, ctypes.c_bool
+for number in range(256):
+    name = (ggml.ggml_type_name(number) or b"").decode()
+    if name == "NONE":
+        break
+    if name.isidentifier() and ggml.ggml_blck_size(number) > 0 and ggml.ggml_is_quantized(number):
+        print(name.upper(), flush=True)
+"""
+_ACTIVATIONS_ONLY = ("Q8_1", "Q8_K")  # no model is stored in these
+
+
+class InitParams(ctypes.Structure):
+    _fields_ = [("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool)]
+
+
+class Feature(ctypes.Structure):
+    _fields_ = [("name", c_char_p), ("value", c_char_p)]
+
+
+_P = c_void_p
+
+# name without "ggml_": (result, *arguments)
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "version": (c_char_p,),
+    "commit": (c_char_p,),
+    "init": (_P, InitParams),
+    "free": (None, _P),
+    "new_tensor_4d": (_P, _P, c_int, *[c_int64] * 4),
+    "view_4d": (_P, _P, _P, *[c_int64] * 4, *[c_size_t] * 4),
+    "nbytes": (c_size_t, _P),
+    "new_graph": (_P, _P),
+    "build_forward_expand": (None, _P, _P),
+    "cpy": (_P, _P, _P, _P),
+    "get_rows": (_P, _P, _P, _P),
+    "set_rows": (_P, _P, _P, _P, _P),
+    "mul": (_P, _P, _P, _P),
+    "mul_mat": (_P, _P, _P, _P),
+    "mul_mat_id": (_P, _P, _P, _P, _P),
+    "soft_max": (_P, _P, _P),
+    "rms_norm": (_P, _P, _P, c_float),
+    "gelu": (_P, _P, _P),
+    "silu": (_P, _P, _P),
+    "rope_ext": (_P, _P, _P, _P, _P, *[c_int] * 3, *[c_float] * 6),
+    "flash_attn_ext": (_P, _P, _P, _P, _P, _P, *[c_float] * 3),
+    "prec_set_acc": (None, _P, c_int),
+    "backend_load": (_P, c_char_p),
+    "backend_reg_count": (c_size_t,),
+    "backend_reg_get": (_P, c_size_t),
+    "backend_reg_name": (c_char_p, _P),
+    "backend_reg_dev_count": (c_size_t, _P),
+    "backend_reg_dev_get": (_P, _P, c_size_t),
+    "backend_reg_get_proc_address": (_P, _P, c_char_p),
+    "backend_dev_description": (c_char_p, _P),
+    "backend_dev_type": (c_int, _P),
+    "backend_dev_memory": (None, _P, _P, _P),
+    "backend_dev_init": (_P, _P, c_char_p),
+    "backend_supports_op": (c_bool, _P, _P),
+    "backend_alloc_buffer": (_P, _P, c_size_t),
+    "backend_buffer_free": (None, _P),
+    "backend_buffer_get_base": (_P, _P),
+    "backend_buffer_get_alloc_size": (c_size_t, _P, _P),
+    "backend_tensor_alloc": (None, _P, _P, _P),  # this and the next return a status only in later versions
+    "backend_view_init": (None, _P),
+    "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
+    "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
+    "backend_graph_compute": (c_int, _P, _P),
+    "backend_synchronize": (None, _P),
+}
+_FORMER_NAMES = {"prec_set_acc": "flash_attn_ext_set_prec"}  # gate calls it only for attention
+
+
+class MissingSymbol(Exception):
+    """This version or fork of libggml lacks a function."""
+
+
+class Api:
+    """`api.mul_mat` is `ggml_mul_mat`, from the first library that has it."""
+
+    def __init__(self, libraries: Sequence[ctypes.CDLL]) -> None:
+        self._libraries = libraries
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        for spelling, library in product((name, _FORMER_NAMES.get(name, name)), self._libraries):
+            if (function := getattr(library, f"ggml_{spelling}", None)) is not None:
+                function.restype, *arguments = _SIGNATURES[name]
+                function.argtypes = arguments
+                setattr(self, name, function)
+                return function  # type: ignore[no-any-return]
+        raise MissingSymbol(f"this libggml has no ggml_{name}")
+
+
+def text(characters: bytes | None) -> str:
+    return (characters or b"").decode(errors="replace").strip()
+
+
+@dataclass(frozen=True)
+class Type:
+    number: int
+    block: int
+    block_bytes: int
+
+
+def find_types(library: Path, names: Sequence[str]) -> dict[str, Type]:
+    """Those that the build has, in whatever letter case it spells them."""
+    spellings = {name.upper(): name for name in names}
+    command = [sys.executable, "-I", "-S", "-c", _LIST_TYPES, str(library), *spellings]
+    lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
+    return {spellings[name]: Type(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
+
+
+def unknown_types(library: Path, env: Mapping[str, str]) -> list[str]:
+    """The build's quantised types that gate has no format for."""
+    command = [sys.executable, "-I", "-S", "-c", _LIST_QUANTISED, str(library)]
+    quiet = {**env, "GGML_NO_BACKTRACE": "1"}
+    names = subprocess.run(command, capture_output=True, text=True, env=quiet, check=False).stdout.split()
+    return [name for name in names if name not in (*map(str.upper, GGUF_TYPES), *_ACTIVATIONS_ONLY)]
+
+
+def mismatch(ours: Format, theirs: Type) -> str | None:
+    """Say so if the build gives a format's name to other blocks."""
+    if (theirs.block, theirs.block_bytes) == (ours.block, ours.block_bytes):
+        return None
+    return (
+        f"this libggml packs {theirs.block} {ours.name} values in {theirs.block_bytes} bytes, "
+        f"where {'GGUF' if ours.name in GGUF_TYPES else 'the suite'} packs {ours.block} in {ours.block_bytes}"
+    )
 
 
 @cache

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import product
 
-from gate.engine.declaration import Limit, Route
+from gate.engine.api.declaration import Limit, Route
+from gate.engine.api.kernel import current_suite, kernel
 from gate.engine.errors import UsageError, unknown
-from gate.engine.ops import BUILT_IN_OPS
 from gate.engine.ops.base import Op
-from gate.engine.suite import current_suite, kernel
-from gate.reference.formats import GGUF_TYPES, Format, gguf_format
+from gate.engine.ops.registry import BUILT_IN_OPS
+from gate.reference.block_formats import GGUF_TYPES, Format, gguf_format
+from gate.runners.backends.ggml.graph import KERNELS
 from gate.runners.backends.ggml.library import load
-from gate.runners.backends.ggml.models import PRODUCTS, BackendPrecision, backend_precision
-from gate.runners.backends.ggml.ops import KERNELS
+from gate.runners.backends.ggml.precision import PRODUCTS, BackendPrecision, backend_precision
 
 BLAS_LIMITS = dict.fromkeys(("rows", "cols", "batch"), Limit(min=32))  # it declines anything smaller
 

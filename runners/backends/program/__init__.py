@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from gate.engine.devices import Device
+from gate.engine.api.program import Program
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
-from gate.engine.programs import Program
+from gate.engine.hardware.devices import Device
 from gate.runners.backends import identify
 from gate.runners.backends.program.executor import ProgramExecutor
-from gate.runners.backends.program.greeting import start
+from gate.runners.backends.program.process import start
 
 
 def devices(target: Sequence[str]) -> list[Device]:

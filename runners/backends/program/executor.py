@@ -6,17 +6,15 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 
-from gate.engine.context import variant
-from gate.engine.declaration import Kernel
-from gate.engine.devices import CUDA_ARCHITECTURE, Device
-from gate.engine.errors import DeviceUnavailable, InfrastructureError
-from gate.engine.faults import FaultKind
-from gate.engine.programs import Program
+from gate.engine.api.declaration import Kernel
+from gate.engine.api.launch import variant
+from gate.engine.api.program import Program
+from gate.engine.errors import DeviceUnavailable, FaultKind, InfrastructureError
+from gate.engine.hardware.devices import CUDA_ARCHITECTURE, Device
 from gate.runners.backends import identify
 from gate.runners.backends.base import Call, KernelFault
-from gate.runners.backends.cuda.architectures import meets
-from gate.runners.backends.program.child import Child, ProtocolError, quoted
-from gate.runners.backends.program.greeting import start
+from gate.runners.backends.cuda.nvrtc import meets
+from gate.runners.backends.program.process import Child, ProtocolError, quoted, start
 
 MAX_PHASE_LINES = 1000  # in one reply
 

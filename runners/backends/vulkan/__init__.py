@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable
+from gate.engine.hardware.devices import Device
 
 if TYPE_CHECKING:
     from gate.runners.backends.vulkan.executor import VulkanExecutor

@@ -9,10 +9,10 @@ from typing import Any
 import vulkan as vk
 from vulkan import ffi
 
-from gate.engine.devices import Device
 from gate.engine.errors import DeviceUnavailable
-from gate.runners.backends import nvml
-from gate.runners.sanitizers import VALIDATION_LAYER
+from gate.engine.hardware.devices import Device
+from gate.runners.backends.sanitizers import VALIDATION_LAYER
+from gate.runners.system import hardware
 
 VULKAN_1_2, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 NVIDIA = 0x10DE
@@ -151,7 +151,7 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
         met += [spelling.format(**matrix) for matrix in matrices]
 
     name, identity = _text(core.deviceName), str(uuid.UUID(bytes=bytes(v11.deviceUUID)))
-    card = nvml.card(identity) if core.vendorID == NVIDIA else nvml.NvidiaCard()
+    card = hardware.nvml_card(identity) if core.vendorID == NVIDIA else hardware.NvidiaCard()
     family, version = driver_identity(_text(v12.driverName), _text(v12.driverInfo), core.driverVersion)
     compiler = re.search(r"LLVM [\d.]+(, \d+ bits)?", f"{name} {_text(v12.driverInfo)}")
     device = Device(

@@ -8,7 +8,7 @@ import numpy as np
 import vulkan as vk
 from vulkan import ffi
 
-from gate.engine.launch import Buffer
+from gate.engine.api.launch import Buffer
 from gate.reference.floats import Array
 from gate.runners.backends.vulkan.physical import Physical
 

@@ -1,17 +1,116 @@
-"""Loading a shader, and compiling it if it is GLSL."""
+"""Reading what a SPIR-V module asks for.
+
+Loading a shader, and compiling it if it is GLSL.
+"""
 
 import shutil
+import struct
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 from gate.engine.errors import InfrastructureError
 from gate.runners.backends.base import KernelFault
-from gate.runners.backends.compiled import kept, stamp
-from gate.runners.backends.includes import fingerprint
-from gate.runners.backends.vulkan.spirv import Shader, inspect
-from gate.runners.text import read_source
+from gate.runners.backends.compile_cache import fingerprint, kept, stamp
+from gate.runners.system.text import read_source
+
+MAGIC = 0x07230203
+OP_ENTRY_POINT, OP_CAPABILITY, OP_TYPE_POINTER, OP_DECORATE = 15, 17, 32, 71
+OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_STRUCT, OP_MEMBER_DECORATE = 21, 22, 30, 72
+SPEC_ID, BLOCK, BINDING, DESCRIPTOR_SET, OFFSET = 1, 2, 33, 34, 35  # decorations
+UNIFORM, PUSH_CONSTANT = 2, 9  # storage classes
+
+# A capability in a module is a need, declared by its compiler.
+CAPABILITY_NEEDS = {
+    9: "shaderFloat16",
+    10: "shaderFloat64",
+    11: "shaderInt64",
+    22: "shaderInt16",
+    39: "shaderInt8",
+    62: "subgroupVote",
+    63: "subgroupArithmetic",
+    64: "subgroupBallot",
+    65: "subgroupShuffle",
+    66: "subgroupShuffleRelative",
+    67: "subgroupClustered",
+    68: "subgroupQuad",
+    4433: "storageBuffer16BitAccess",
+    4448: "storageBuffer8BitAccess",
+    5345: "vulkanMemoryModel",
+    6019: "shaderIntegerDotProduct",
+    6022: "cooperativeMatrix",
+    6033: "VK_EXT_shader_atomic_float",
+}
+
+
+@dataclass(frozen=True)
+class Shader:
+    code: bytes
+    entries: frozenset[str]
+    needs: tuple[str, ...]
+    bindings: int  # one more than the highest that it uses
+    constants: frozenset[int]  # the ids of its specialisation constants
+    pushed_floats: dict[int, bool]  # by its offset, whether each 32-bit push constant is a float
+
+
+def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+    words = struct.unpack_from(f"<{len(code) // 4}I", code)
+    if len(code) % 4 or len(words) < 5 or words[0] != MAGIC:
+        raise ValueError("this is not a SPIR-V module")
+    at = 5
+    while at < len(words):
+        length, opcode = words[at] >> 16, words[at] & 0xFFFF
+        if not length or at + length > len(words):
+            raise ValueError("the SPIR-V module is cut short")
+        yield opcode, words[at + 1 : at + length]
+        at += length
+
+
+def inspect(code: bytes) -> Shader:
+    entries, needs, blocks, bindings = set(), [], set(), 0
+    constants = set()
+    for opcode, operands in _instructions(code):
+        if opcode == OP_ENTRY_POINT:
+            name = struct.pack(f"<{len(operands) - 2}I", *operands[2:]).partition(b"\0")[0]
+            entries.add(name.decode(errors="replace"))
+        elif opcode == OP_CAPABILITY and operands[0] in CAPABILITY_NEEDS:
+            needs.append(CAPABILITY_NEEDS[operands[0]])
+        elif opcode == OP_DECORATE and operands[1] == BINDING:
+            bindings = max(bindings, operands[2] + 1)
+        elif opcode == OP_DECORATE and operands[1] == SPEC_ID:
+            constants.add(operands[2])
+        elif opcode == OP_DECORATE and operands[1] == BLOCK:
+            blocks.add(operands[0])
+        elif opcode == OP_DECORATE and operands[1] == DESCRIPTOR_SET and operands[2]:
+            raise ValueError(f"it uses descriptor set {operands[2]}, and gate binds set 0 only")
+        elif opcode == OP_TYPE_POINTER and operands[1] == UNIFORM and operands[2] in blocks:
+            raise ValueError(
+                "it has a uniform block, and gate passes storage buffers and push constants only"
+            )
+    return Shader(
+        code, frozenset(entries), tuple(needs), bindings, frozenset(constants), _pushed_floats(code)
+    )
+
+
+def _pushed_floats(code: bytes) -> dict[int, bool]:
+    is_float, structs, offsets, blocks, outermost = {}, {}, {}, [], set()
+    for opcode, operands in _instructions(code):
+        if opcode in (OP_TYPE_INT, OP_TYPE_FLOAT) and operands[1] == 32:
+            is_float[operands[0]] = opcode == OP_TYPE_FLOAT
+        elif opcode == OP_TYPE_STRUCT:
+            structs[operands[0]] = operands[1:]
+        elif opcode == OP_DECORATE and operands[1] == BLOCK:
+            outermost.add(operands[0])
+        elif opcode == OP_MEMBER_DECORATE and operands[2] == OFFSET:
+            offsets[operands[:2]] = operands[3]
+        elif opcode == OP_TYPE_POINTER and operands[1] == PUSH_CONSTANT and operands[2] in outermost:
+            blocks.append(operands[2])
+    if len(blocks) != 1:  # each entry point may have its own
+        return {}
+    members = {offsets.get((blocks[0], index)): type for index, type in enumerate(structs.get(blocks[0], ()))}
+    return {at: is_float[type] for at, type in members.items() if at is not None and type in is_float}
 
 
 def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Sequence[str]) -> Shader:

@@ -1,0 +1,232 @@
+"""The service's schema. Times are seconds since 1970, by the database's clock.
+
+What SQLite and PostgreSQL spell differently.
+"""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Connection,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    String,
+    Table,
+    Text,
+    select,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.expression import FunctionElement
+
+from gate.db.tables import LabelColumn, ShortLabelColumn, metadata
+
+Serial = BigInteger().with_variant(Integer, "sqlite")
+
+
+MAX_MESSAGE_CHARS = 10_000
+
+
+tokens = Table(
+    "tokens",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("name", ShortLabelColumn, nullable=False, index=True),
+    Column("role", String(16), nullable=False),
+    Column("digest", String(64), nullable=False, unique=True),
+    Column("repositories", JSON, nullable=False),  # none stands for all
+    Column("created_s", Double, nullable=False),
+    Column("revoked_s", Double),
+)
+
+repositories = Table(
+    "repositories",
+    metadata,
+    Column("name", LabelColumn, primary_key=True),
+    Column("private", Boolean, nullable=False),  # true until GitHub has said otherwise
+    Column("default_branch", LabelColumn, nullable=False),
+    Column("polled_s", Double),
+)
+
+# What each runner last offered.
+runners = Table(
+    "runners",
+    metadata,
+    Column("token", ForeignKey("tokens.number"), primary_key=True),
+    Column("digest", String(64), nullable=False),
+    Column("gate_version", LabelColumn, nullable=False),
+    Column("repositories", JSON, nullable=False),  # that its owner, its token and the server all allow
+    Column("takes_forks", Boolean, nullable=False),
+    Column("seen_s", Double, nullable=False),
+)
+
+slots = Table(
+    "slots",
+    metadata,
+    Column("runner", ForeignKey("runners.token"), primary_key=True),
+    Column("name", LabelColumn, primary_key=True),
+    Column("rig", String(64), nullable=False),  # equal for slots with the same card and drivers
+    Column("stacks", JSON, nullable=False),
+    Column("present", Boolean, nullable=False),
+)
+
+pulls = Table(
+    "pulls",
+    metadata,
+    Column("repository", ForeignKey("repositories.name"), primary_key=True),
+    Column("pr", Integer, primary_key=True),
+    Column("open", Boolean, nullable=False),
+    Column("seen", Text, nullable=False),  # a poll that finds anything else reads the pull request again
+    Column("seen_s", Double, nullable=False),  # since when
+    Column("read_s", Double, nullable=False),
+    Column("comment", BigInteger),  # GitHub's id of ours
+)
+
+# A commit that is owed a verdict: the head of a pull request, of main, or of a merge queue's entry.
+targets = Table(
+    "targets",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("repository", ForeignKey("repositories.name"), nullable=False),
+    Column("event", String(16), nullable=False),  # pr, main or branch
+    Column("pr", Integer),
+    Column("head", ShortLabelColumn, nullable=False, index=True),
+    Column("branch", LabelColumn, nullable=False),  # that it is for
+    Column("base", ShortLabelColumn, nullable=False),  # the commit whose policy applies
+    Column("fork", Boolean, nullable=False),
+    Column("state", String(16), nullable=False),  # current, draft, closed or superseded
+    Column("policy", JSON, nullable=False),
+    Column("check", JSON, nullable=False),  # what GitHub was last told
+    Column("created_s", Double, nullable=False),
+    Index(None, "repository", "state"),
+    Index(None, "repository", "pr"),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("number", Integer, primary_key=True),
+    Column("repository", ForeignKey("repositories.name"), nullable=False),
+    Column("target", ForeignKey("targets.number"), index=True),  # a bisection needs none
+    Column("pr", Integer),
+    Column("kind", String(16), nullable=False),  # compare, run or bisect
+    Column("head", ShortLabelColumn, nullable=False),
+    Column("fork", Boolean, nullable=False),
+    Column("order", JSON, nullable=False),
+    Column("rig", String(64), nullable=False),  # empty for a required card that no runner offers
+    Column("card", LabelColumn, nullable=False),
+    Column("driver", LabelColumn, nullable=False),
+    Column("stacks", JSON, nullable=False),
+    Column("reason", LabelColumn, nullable=False),  # why it was queued, if not for a new commit
+    Column("pinned", Boolean, nullable=False),  # to `runner` and `slot`
+    Column("state", String(16), nullable=False),  # queued, leased, done, error, expired or cancelled
+    Column("attempts", Integer, nullable=False),
+    Column("lease", String(64), unique=True),  # the newest attempt's
+    Column("runner", ForeignKey("tokens.number")),
+    Column("slot", LabelColumn),
+    Column("lease_until_s", Double),
+    Column("deadline_s", Double, nullable=False),  # to leave the queue, then to finish
+    Column("created_s", Double, nullable=False),
+    Column("started_s", Double),
+    Column("finished_s", Double),
+    Column("run", ForeignKey("runs.id"), unique=True),
+    Column("bisection", JSON(none_as_null=True)),
+    Column("error", Text, nullable=False),
+    Column("stop_reason", String(16)),  # of a job that was cancelled or expired
+    Index(None, "state", "rig", "number"),
+    Index(None, "repository", "pr"),
+)
+
+# The `/gate` comments that were read, each of which is obeyed once.
+commands = Table(
+    "commands",
+    metadata,
+    Column("repository", ForeignKey("repositories.name"), primary_key=True),
+    Column("pr", Integer, primary_key=True),
+    Column("comment", BigInteger, primary_key=True),
+    Column("line", Integer, primary_key=True),
+    Column("author", LabelColumn, nullable=False),
+    Column("verb", String(16), nullable=False),  # empty if it was refused
+    Column("head", ShortLabelColumn, nullable=False),  # the commit that it names, else the head at the time
+    Column("expression", Text, nullable=False),
+    Column("reply", Text, nullable=False),
+)
+
+cases = Table(
+    "cases",
+    metadata,
+    Column("repository", ForeignKey("repositories.name"), primary_key=True),
+    Column("name", LabelColumn, primary_key=True),
+    Column("content", LargeBinary, nullable=False),
+)
+
+deliveries = Table(
+    "deliveries",
+    metadata,
+    Column("id", ShortLabelColumn, primary_key=True),
+    Column("received_s", Double, nullable=False, index=True),
+)
+
+# The inbox and the outbox. Rows are only added, so nobody waits for a lock; equal ones are done as one.
+tasks = Table(
+    "tasks",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    Column("repository", LabelColumn, nullable=False),
+    Column("kind", String(16), nullable=False),
+    Column("subject", LabelColumn, nullable=False),
+    Column("due_s", Double, nullable=False, index=True),
+    Column("failures", Integer, nullable=False),
+    Column("error", Text, nullable=False),
+    Index(None, "repository", "kind", "subject"),
+    sqlite_autoincrement=True,
+)
+
+# One row: which replica may talk to GitHub.
+turns = Table(
+    "turns",
+    metadata,
+    Column("name", String(16), primary_key=True),
+    Column("holder", String(64), nullable=False),
+    Column("until_s", Double, nullable=False),
+    Column("paused_until_s", Double, nullable=False),  # by a rate limit
+)
+
+
+class Now(FunctionElement[float]):
+    """The database's clock, which all replicas share, in seconds since 1970."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(Now, "postgresql")
+def _on_postgresql(*_: Any, **__: Any) -> str:
+    return "CAST(extract(epoch FROM statement_timestamp()) AS double precision)"
+
+
+@compiles(Now, "sqlite")
+def _on_sqlite(*_: Any, **__: Any) -> str:
+    return "((julianday('now') - 2440587.5) * 86400.0)"
+
+
+def now(connection: Connection) -> float:
+    return connection.execute(select(Now())).scalar_one()
+
+
+def insert_new(connection: Connection, table: Table, **values: Any) -> bool:
+    """Returns False, and changes nothing, if the key is taken."""
+    dialect = postgresql if connection.dialect.name == "postgresql" else sqlite
+    row = dialect.insert(table).values(values).on_conflict_do_nothing()
+    return connection.execute(row.returning(*table.primary_key)).first() is not None
+
+
+def message(text: str) -> str:
+    """Outside text, as a Text column takes it."""
+    return text[:MAX_MESSAGE_CHARS].replace("\0", " ").encode(errors="replace").decode()

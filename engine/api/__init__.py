@@ -1,0 +1,1 @@
+"""What a suite uses to declare its kernels. `gate` exports the public names."""

@@ -1,0 +1,1 @@
+"""From paired timings to slower, faster or same."""

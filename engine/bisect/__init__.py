@@ -1,0 +1,1 @@
+"""Finding the commit or the driver that brought a failure or a regression."""

@@ -1,0 +1,231 @@
+"""The commits between a good one and a bad one, and which of them holds whose changes.
+
+What a search asks for, and what it is told.
+
+A failure that shows in some unknown share of the runs that hold the culprit, and in no others.
+
+A slowdown of unknown size, seen through pairs of processes with noise of unknown size.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Literal, Protocol
+
+import numpy as np
+
+from gate.engine.benchmark.statistics import Estimate, estimate
+from gate.engine.benchmark.verdicts import MARGIN, SCREEN_PAIRS
+from gate.engine.records import Record
+from gate.reference.floats import Array
+
+ELSEWHERE = 0  # the suspect that is no commit of the range: every commit holds it, the good one too
+_ROWS_AT_ONCE = 500
+
+
+SearchStatus = Literal[
+    "found",
+    "hidden",  # commits that cannot be tested leave several suspects
+    "unfinished",  # the budget ended, or the search was interrupted
+    "unreproduced",  # the bad commit does not show the fault
+    "older",  # the good commit shows it too, or one behind that
+    "untestable",  # one of the two ends cannot be tested
+]
+
+
+RATES = (1.0, 0.9, 0.7, 0.5, 0.4, 0.3, 0.2, 0.15, 0.1, 0.05, 0.02)
+ALWAYS_FAILS = 0.25  # the prior belief in a rate of 1; while that leads, the best probe is the halfway one
+TRIES_TO_REPRODUCE = 40
+
+
+# Every combination of a step and a noise, both as log ratios.
+STEPS, NOISES = (
+    grid.ravel() for grid in np.meshgrid(np.geomspace(0.01, 5, 32), np.geomspace(0.003, 0.5, 10))
+)
+TAILS = 5  # the degrees of freedom of the noise: one disturbed process must not decide anything
+ALPHA = 0.01
+
+
+class CommitGraph:
+    """`parents` has the commits of the range, each after its parents, and so the bad one last."""
+
+    def __init__(self, good: str, parents: Mapping[str, Sequence[str]]) -> None:
+        self.good, self.bad, self.parents = good, list(parents)[-1], parents
+        outside = [parent for own in parents.values() for parent in own if parent not in parents]
+        self.commits = list(dict.fromkeys([good, *outside, *parents]))  # all that may be probed
+        self.suspects = ["", *parents]
+        self.row = {commit: row for row, commit in enumerate(self.commits)}
+        self.holds = np.zeros((len(self.commits), len(self.suspects)), bool)
+        self.holds[:, ELSEWHERE] = True
+        for column, (commit, own) in enumerate(parents.items(), 1):
+            self.holds[self.row[commit]] = self.holds[[0, *(self.row[parent] for parent in own)]].any(axis=0)
+            self.holds[self.row[commit], column] = True
+
+    @classmethod
+    def line(cls, names: Sequence[str]) -> "CommitGraph":
+        """From the good one to the bad one."""
+        return cls(names[0], {name: [before] for before, name in pairwise(names)})
+
+    def held_by(self, commit: str) -> Array:
+        held: Array = self.holds[self.row[commit]]
+        return held
+
+    def sums(self, weights: Array) -> Array:
+        """For each commit, the sum of the weights of the suspects that it holds."""
+        starts = range(0, len(self.commits), _ROWS_AT_ONCE)  # NumPy widens what it multiplies
+        return np.concatenate([self.holds[start : start + _ROWS_AT_ONCE] @ weights for start in starts])
+
+    def alike(self, suspect: int, testable: Array) -> Array:
+        """The suspects that no testable commit tells from this one."""
+        holding = self.holds[:, suspect]
+        return np.flatnonzero(
+            self.holds[testable & holding].all(axis=0) & ~self.holds[testable & ~holding].any(axis=0)
+        )
+
+
+@dataclass(frozen=True)
+class ProbeRequest:
+    commit: str
+    against: str | None = None  # the other side of a timed pair
+
+
+class Probe(Record):
+    """One run of a test, or one timed pair of processes."""
+
+    commit: str
+    against: str | None = None
+    failed: bool = False
+    loss: float = 0.0  # the log of the pair's ratio; worse is positive
+    absent: bool = False  # the test does not exist yet, which counts as not failing
+    skip: str = ""  # why the commit says nothing of the fault
+    error: bool = False  # the skip may be the machine's doing, so a resumed search tries again
+
+    @property
+    def description(self) -> str:
+        if self.skip:
+            return f"skipped: {self.skip}"
+        if self.against:
+            way = "worse" if self.loss > 0 else "better"
+            return f"is {math.expm1(abs(self.loss)):.1%} {way} than {self.against[:10]}"
+        return "fails" if self.failed else "does not have the test" if self.absent else "passes"
+
+
+class FaultModel(Protocol):
+    """How a fault shows. Arrays of beliefs have a row for each suspect, and a column for each strength."""
+
+    @property
+    def elsewhere(self) -> SearchStatus:
+        """What it means if no commit of the range is to blame."""
+
+    @property
+    def prior(self) -> Array:
+        """Over the strengths."""
+
+    def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array: ...
+
+    def gains(self, graph: CommitGraph, posterior: Array) -> Array:
+        """For each commit, the information to be expected of probing it."""
+
+    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest: ...
+
+    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | SearchStatus | None:
+        """What it still takes to reproduce both ends."""
+
+    def confirmation(
+        self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]
+    ) -> ProbeRequest | None:
+        """What it still takes to see the culprit differ from each of these parents."""
+
+
+def entropy(chance: Array) -> Array:
+    chance = np.clip(chance, 1e-300, 1 - 1e-15)
+    nats: Array = -chance * np.log(chance) - (1 - chance) * np.log1p(-chance)
+    return nats
+
+
+@dataclass(frozen=True)
+class FailureModel:
+    rates: Array = field(default_factory=lambda: np.array(RATES))
+    elsewhere: SearchStatus = "older"
+
+    @classmethod
+    def steady(cls) -> "FailureModel":
+        """For a failure that is already known to repeat every time."""
+        return cls(np.ones(1))
+
+    @property
+    def prior(self) -> Array:
+        return np.where(self.rates == 1, ALWAYS_FAILS, (1 - ALWAYS_FAILS) / (len(RATES) - 1))
+
+    def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array:
+        fails = np.outer(graph.held_by(probe.commit), self.rates)
+        # Never quite zero, so that probes which contradict each other still leave a likeliest suspect.
+        logs: Array = np.log(np.maximum(fails if probe.failed else 1 - fails, 1e-30))
+        return logs
+
+    def gains(self, graph: CommitGraph, posterior: Array) -> Array:
+        """The mutual information between a probe's outcome and the culprit with its rate."""
+        fails, noise = graph.sums(posterior @ np.stack([self.rates, entropy(self.rates)], axis=1)).T
+        gains: Array = entropy(fails) - noise
+        return gains
+
+    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest:
+        return ProbeRequest(commit)
+
+    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | SearchStatus | None:
+        if [probe.failed for probe in probes if probe.commit == graph.bad] == [False] * TRIES_TO_REPRODUCE:
+            return "unreproduced"
+        return self.confirmation(graph.bad, [graph.good], probes)
+
+    def confirmation(
+        self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]
+    ) -> ProbeRequest | None:
+        if not any(probe.failed for probe in probes if probe.commit == culprit):
+            return ProbeRequest(culprit)
+        probed = {probe.commit for probe in probes}
+        return next((ProbeRequest(parent) for parent in parents if parent not in probed), None)
+
+
+def loss_between(against: str, commit: str, probes: Sequence[Probe]) -> Estimate | None:
+    """None before there are enough pairs."""
+    losses = [p.loss for p in probes if (p.commit, p.against) == (commit, against) and not p.skip]
+    return estimate(losses) if len(losses) >= SCREEN_PAIRS else None
+
+
+def _is_slower(loss: Estimate | None) -> bool:
+    return loss is not None and loss.mean > max(MARGIN, loss.reach(ALPHA))
+
+
+class SlowdownModel:
+    """Commits are timed against the good one. The suspect that they all hold stands for no slowdown."""
+
+    elsewhere: SearchStatus = "unreproduced"
+
+    @property
+    def prior(self) -> Array:
+        return np.ones(len(STEPS))
+
+    def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array:
+        signs = graph.held_by(probe.commit).astype(int) - graph.held_by(probe.against or graph.good)
+        scores = (probe.loss - np.outer([0, 1, -1], STEPS)) / NOISES
+        by_sign = -(TAILS + 1) / 2 * np.log1p(scores**2 / TAILS) - np.log(NOISES)
+        logs: Array = by_sign[signs]
+        return logs
+
+    def gains(self, graph: CommitGraph, posterior: Array) -> Array:
+        """The noise is alike on both sides of the step, so the most even split tells the most."""
+        beliefs = posterior.sum(axis=1)
+        return entropy(graph.sums(beliefs) - beliefs[ELSEWHERE])
+
+    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest:
+        return ProbeRequest(commit, graph.good)
+
+    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | None:
+        return None if loss_between(graph.good, graph.bad, probes) else ProbeRequest(graph.bad, graph.good)
+
+    def confirmation(
+        self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]
+    ) -> ProbeRequest | None:
+        unproven = (parent for parent in parents if not _is_slower(loss_between(parent, culprit, probes)))
+        return next((ProbeRequest(culprit, parent) for parent in unproven), None)

@@ -1,0 +1,240 @@
+"""What tells the failure that is being sought from any other.
+
+What `gate bisect commits` writes.
+
+What `gate bisect drivers` writes.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Literal
+
+from gate.engine.bisect.models import Probe, SearchStatus
+from gate.engine.errors import FindingKind
+from gate.engine.records import FAILING, ExitCode, Outcome, Record, Result, Stack
+from gate.engine.records.benchmark import Range
+
+# These vary between runs and commits: paths, and whatever holds a digit or stands for a number.
+_INCIDENTAL = re.compile(r"\S*[/\\]\S*|\w+\.\w+:\d+|\w*\d\w*|\b(?:nan|inf)\b", re.I)
+
+
+class Signature(Record):
+    test: str
+    device: str
+    stack: Stack
+    outcome: Outcome
+    reason: str
+    command: str = ""  # the [[test]] that reported it
+    kind: FindingKind | None = None  # of a declared kernel's failure
+    case: str | None = None  # its saved case
+
+    @classmethod
+    def of(cls, result: Result, stack: Stack, command: str = "") -> "Signature":
+        return cls(
+            test=result.test,
+            device=result.device,
+            stack=stack,
+            outcome=result.outcome,
+            reason=result.reason or "",
+            command=command,
+            kind=result.failure.kind if result.failure else None,
+            case=result.failure.file if result.failure else None,
+        )
+
+    def probe_of(self, commit: str, results: Sequence[Result]) -> Probe:
+        """What a run's results say of this failure."""
+        here = [result for result in results if result.device == self.device] or results
+        own = next((result for result in here if result.test == self.test), None)
+        if own is None:
+            return self._without_the_test(commit, here)
+        if own.failure:
+            return judged(commit, own.outcome, own.reason, alike=own.failure.kind == self.kind)
+        alike = own.outcome == self.outcome and gist(own.reason or "") == gist(self.reason)
+        return judged(commit, own.outcome, own.reason, alike=alike)
+
+    def _without_the_test(self, commit: str, results: Sequence[Result]) -> Probe:
+        whole_command = self.test.lower() == f"{self.stack.backend}/{self.command}".lower()
+        # Another failure may have kept the test from running.
+        obstacles = {"error"} if whole_command else {"error", *FAILING}
+        if other := next((result for result in results if result.outcome in obstacles), None):
+            return judged(commit, other.outcome, f"{other.test}: {other.reason}", alike=False)
+        return Probe(commit=commit, absent=not whole_command)
+
+
+def judged(commit: str, outcome: Outcome, reason: str | None, *, alike: bool) -> Probe:
+    if outcome == "pass" or (alike and outcome in FAILING):
+        return Probe(commit=commit, failed=outcome != "pass")
+    what = "another failure" if outcome in FAILING else outcome
+    return Probe(commit=commit, skip=f"{what}: {headline(reason or '')}", error=outcome == "error")
+
+
+def headline(reason: str) -> str:
+    """The first line, and the second where the first only leads up to it, as Rust's panics do."""
+    lines = [line.strip() for line in reason.strip().split("\n")]
+    return " ".join(lines[: 2 if lines[0].endswith(":") else 1])[:300]
+
+
+def gist(reason: str) -> set[str]:
+    return set(re.findall(r"[^\W\d]+", _INCIDENTAL.sub(" ", headline(reason))))
+
+
+class Slowdown(Record):
+    """The benchmark that got slower."""
+
+    name: str
+    timer: str  # the [[bench]] command, or the device of a declared kernel
+
+
+class BisectTarget(Record):
+    """A failure or a slowdown, as the bad commit showed it."""
+
+    failure: Signature | None = None
+    slowdown: Slowdown | None = None
+    others: list[str] = []  # that the bad commit shows too, and that may have another cause
+
+    @property
+    def description(self) -> str:
+        if failure := self.failure:
+            return f"the failure of {failure.test} on {failure.stack.label}: {headline(failure.reason)}"
+        return f"the slowdown of {self.slowdown.name}" if self.slowdown else "a fault"
+
+
+class Suspect(Record):
+    commit: str
+    subject: str
+    belief: float
+
+
+class SlowdownStep(Record):
+    """How much worse a benchmark is at one commit than at another: 0.03 is 3%."""
+
+    against: str
+    commit: str
+    loss: float
+    interval: Range
+    pairs: int
+
+
+class CommitBisection(BisectTarget):
+    format: Literal[1] = 1
+    culprit: str | None = None
+    parents: list[str] = []  # the culprit's
+    status: SearchStatus
+    good: str
+    bad: str
+    commits: int
+    suspects: list[Suspect] = []
+    steps: list[SlowdownStep] = []
+    skipped: dict[str, str] = {}
+    probes: list[Probe] = []
+    resumed: int = 0  # how many of the probes an earlier search made
+    builds: int = 0
+    notes: list[str] = []
+
+    @property
+    def exit_code(self) -> ExitCode:
+        return ExitCode.GOOD if self.status in ("found", "hidden") else ExitCode.NO_ANSWER
+
+
+class Explanation(Record):
+    """Attributes whose values tell the failing stacks from the passing ones."""
+
+    attributes: list[str]
+    failing: list[str]
+    passing: list[str]
+    shown_on: list[str] = []  # the cards that have both outcomes with nothing else changed
+
+
+class RuledOut(Record):
+    """One value of the attribute has both outcomes, so it cannot be the whole explanation."""
+
+    attribute: str
+    value: str
+    fails_on: list[str]
+    passes_on: list[str]
+
+
+class Bracket(Record):
+    """Neighbouring versions of one driver family that fail on one card."""
+
+    card: str
+    family: str
+    last_good: str | None
+    first_bad: str
+    last_bad: str
+    fixed_in: str | None
+    untested: list[str] = []  # versions that are recorded elsewhere, and lie in the gap on either side
+    also_changed: list[str] = []  # beside the driver, between a passing version and its failing neighbour
+
+
+class Difference(Record):
+    attribute: str
+    good: str
+    bad: str
+
+
+class Transition(Record):
+    """All that changed between a card's last pass and the failure that followed it."""
+
+    card: str
+    last_good: str  # a date
+    first_bad: str
+    differences: list[Difference]
+
+
+class StackRow(Record):
+    outcome: Literal["pass", "fail", "flaky"]
+    source: Literal["measured", "reported"]
+    values: dict[str, str]
+
+
+class FailureGroup(Record):
+    """The tests that fail on the same stacks."""
+
+    tests: list[str]
+    backend: str
+    commit: str
+    reason: str
+    causes: list[str]  # the attributes that are to blame; none while several explanations compete
+    explanations: list[Explanation]
+    workarounds: list[str]  # variables with which a failing stack passes
+    ruled_out: list[RuledOut]
+    brackets: list[Bracket]
+    changes: list[Transition]
+    unrecorded: list[str]
+    next_run: str | None
+    stacks: list[StackRow]
+
+
+class DriverProbe(Record):
+    """A driver that an active search could switch to."""
+
+    name: str
+    outcome: Literal["pass", "fail", "skipped", "untested"] = "untested"
+    runs: int = 0
+    failures: int = 0
+    note: str = ""
+
+
+class ActiveSearch(Record):
+    test: str | None = None
+    finished: bool
+    last_good: str | None = None
+    first_bad: str | None = None
+    last_bad: str | None = None
+    fixed_in: str | None = None
+    drivers: list[DriverProbe]
+    notes: list[str] = []
+
+
+class DriverBisection(Record):
+    format: Literal[1] = 1
+    findings: list[FailureGroup]
+    search: ActiveSearch | None = None
+
+    @property
+    def exit_code(self) -> ExitCode:
+        """There is an answer only if some test both fails and passes."""
+        contrast = any(len({row.outcome for row in one.stacks}) > 1 for one in self.findings)
+        finished = self.search.finished if self.search else contrast
+        return ExitCode.GOOD if finished else ExitCode.NO_ANSWER

@@ -1,0 +1,1 @@
+"""Generating, shrinking and saving test cases."""

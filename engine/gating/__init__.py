@@ -1,0 +1,1 @@
+"""Whether a commit's required check passes."""

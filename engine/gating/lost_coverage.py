@@ -1,0 +1,81 @@
+"""What a change has stopped testing. Each of these would be a way to turn a red test green."""
+
+from collections.abc import Iterator
+
+from gate.engine.api.declaration import Kernel, Limit
+from gate.engine.case import Case
+from gate.engine.records import JUDGED, Result
+from gate.engine.records.comparison import ChangeKind
+from gate.reference.precision import Precision
+
+Loss = tuple[ChangeKind, str]
+
+# The finer roundings that each one makes up for.
+_COARSER_THAN = {
+    "bf16": {"tf32", "f16"},
+    "int8": {"tf32", "f16"},
+    "q8_1": {"tf32", "f16", "int8"},
+}
+
+
+def lost_result(base: Result, head: Result | None) -> Loss | None:
+    if base.outcome not in JUDGED:
+        return None
+    if head is None:
+        return "vanished", "it ran on the base, and the head has no such test"
+    if head.outcome in ("unsupported", "skipped"):
+        return "unsupported", f"it ran on the base, and is now {head.outcome}: {head.reason}"
+    if head.outcome == "pass" and head.mode not in ("", base.mode):
+        return "loosened", f"it is now marked `{head.mode}`"
+    return None
+
+
+def lost_declaration(base: Kernel, head: Kernel, type: str) -> Iterator[Loss]:
+    for case in _probes(base, head, type):
+        before, after = base.precision(case), head.precision(case)
+        if _is_looser(after, before):
+            where = f" at batch {case.batch}" if base.overrides or head.overrides else ""
+            block = f", blocks of {after.activation_block}" if str(before) == str(after) else ""
+            yield "loosened", f"its precision{where} went from {before} to {after}{block}"
+            break
+    if narrowed := list(_narrowed(base, head)):
+        yield "narrowed", f"it takes fewer cases: {'; '.join(narrowed)}"
+
+
+def lost_devices(base: Kernel, head: Kernel) -> Iterator[Loss]:
+    """For a kernel that did not run here, so that no result shows whether it is still supported."""
+    if added := [feature for feature in head.needs if feature not in base.needs]:
+        yield "narrowed", f"it runs on fewer devices: it now needs {', '.join(added)}"
+
+
+def _probes(base: Kernel, head: Kernel, type: str) -> list[Case]:
+    """Precision changes only where an override begins or ends."""
+    overrides = (*base.overrides, *head.overrides)
+    batches = {1, *(one.min_batch for one in overrides), *((one.max_batch or 0) + 1 for one in overrides)}
+    limit = base.limits.get("batch", Limit())
+    taken = {nearest for batch in batches if (nearest := limit.nearest(batch, 1))}
+    return [Case(base.op, type, {"batch": batch}) for batch in sorted(taken)]
+
+
+def _is_looser(after: Precision, before: Precision) -> bool:
+    added = set(after.operands) - {"f32", *before.operands}
+    dropped = set(before.operands) - set(after.operands)
+    return (
+        bool(added.difference(*(_COARSER_THAN.get(kind, ()) for kind in dropped)))
+        or (before.accumulate, after.accumulate) == ("f32", "f16")
+        or (after.quantises and after.activation_block > before.activation_block)
+    )
+
+
+def _narrowed(base: Kernel, head: Kernel) -> Iterator[str]:
+    for dim, after in head.limits.items():
+        before = base.limits.get(dim, Limit())
+        if after.min > before.min:
+            yield f"{dim} must be at least {after.min}"
+        if after.max is not None and (before.max is None or after.max < before.max):
+            yield f"{dim} must be at most {after.max}"
+        if before.multiple_of % after.multiple_of:
+            yield f"{dim} must be a multiple of {after.multiple_of}"
+    yield from (f"no {layout} layout" for layout in base.layouts if layout not in head.layouts)
+    for name, values in base.params.items():
+        yield from (f"no {name}={value}" for value in values if value not in head.params.get(name, values))

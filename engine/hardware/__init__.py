@@ -1,0 +1,1 @@
+"""Devices, card names and driver versions."""

@@ -1,0 +1,1 @@
+"""Running one case on one kernel, and deciding whether the output is right."""

@@ -1,0 +1,138 @@
+"""Judging the frame that a kernel hands back."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gate.engine.api.launch import Buffer
+from gate.engine.cases.guarded_buffers import Frame
+from gate.engine.cases.vectors import TestVector
+from gate.engine.errors import FindingKind
+from gate.engine.text import counted
+from gate.reference.floats import Array, Interval
+
+CHUNK_ELEMENTS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    """Something wrong with one run of one case. Where there was an output, it keeps the evidence."""
+
+    kind: FindingKind
+    message: str
+    got: Array | None = None
+    wrong: Array | None = None  # a mask over `got`
+    unwritten: Array | None = None  # likewise
+    stray_words: int = 0  # how many 8-byte words outside `out` were changed
+    fatal: bool = False  # it ended the kernel's process
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether each case that fails so costs a new process, a compile or a time limit."""
+        if self.kind == "crash":
+            return self.fatal
+        return self.kind in ("timeout", "compile_error", "sanitizer")
+
+
+def judge(vector: TestVector, allowed: Interval, before: Frame, after: Array) -> Finding | None:
+    """Check every byte around `out` and every element in it. This overwrites `after`."""
+    out = before.out.view(after)
+    raw = out.copy()
+    out[...] = before.out.view(before.data)
+    got = vector.op.out.values(raw, vector.fmt)
+    with np.errstate(invalid="ignore"):
+        wrong = outside(allowed, got)
+    if (at := _first_difference(before.data, after)) is not None:
+        # The values come along, or a stray write that the base has too would hide them.
+        stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
+        return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
+
+    if not allowed.has_nan and not wrong.any():
+        return None
+    unwritten = _unwritten(raw, out, got.shape)
+    wrong |= unwritten & (np.isnan(got) | wrong)  # poison is no answer, even where NaN is the right one
+    if not wrong.any():
+        return None
+    unwritten &= wrong
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(wrong), wrong.shape))
+    others = f"; {np.count_nonzero(wrong):,} of {wrong.size:,} elements are wrong" if wrong.size > 1 else ""
+    if unwritten[index]:
+        return Finding(
+            "unwritten", f"{element_name('out', index)} was never written{others}", got, wrong, unwritten
+        )
+    message = f"{element_name('out', index)} is {got[index]:.9g}, {_describe_range(allowed, index)}{others}"
+    return Finding("wrong_value", message, got, wrong, unwritten)
+
+
+def repeated(sample: Array, shape: tuple[int, ...]) -> Array:
+    """Repeat a sample along each axis until it has this shape."""
+    for axis, extent in enumerate(shape):
+        if sample.shape[axis] != extent:
+            sample = sample.take(np.arange(extent) % sample.shape[axis], axis=axis)
+    return sample
+
+
+def outside(allowed: Interval, got: Array) -> Array:
+    """Mark the elements that the bounds reject."""
+    if got.shape == allowed.answer.shape:
+        return ~allowed.contains(got)
+    # A long case: repeat the bounds over one chunk of whole periods, and use that for every chunk.
+    period = len(allowed.answer)
+    rows = min(len(got), period * max(1, CHUNK_ELEMENTS // (period * math.prod(got.shape[1:]))))
+    bounds = [repeated(part, (rows, *got.shape[1:])) for part in (allowed.answer, allowed.low, allowed.high)]
+    wrong = np.empty(got.shape, bool)
+    for start in range(0, len(got), rows):
+        chunk = got[start : start + rows]
+        wrong[start : start + rows] = ~Interval(*(part[: len(chunk)] for part in bounds)).contains(chunk)
+    return wrong
+
+
+def _unwritten(raw: Array, poison: Array, shape: tuple[int, ...]) -> Array:
+    bits = f"u{raw.itemsize}"
+    same: Array = raw.view(bits) == poison.view(bits)
+    if same.shape == shape:
+        return same
+    blocks = math.gcd(raw.shape[-1], shape[-1])  # packed output: a value is unwritten with its whole block
+    return np.asarray(same.reshape(*shape[:-1], blocks, -1).all(axis=-1).repeat(shape[-1] // blocks, axis=-1))
+
+
+def _first_difference(before: Array, after: Array) -> int | None:
+    words_before, words_after = before.view(np.uint64), after.view(np.uint64)
+    for start in range(0, len(words_before), CHUNK_ELEMENTS):
+        chunk = slice(start, start + CHUNK_ELEMENTS)
+        if (words_before[chunk] != words_after[chunk]).any():
+            differs = words_before[chunk].view(np.uint8) != words_after[chunk].view(np.uint8)
+            return 8 * start + int(np.argmax(differs))
+    return None
+
+
+def _misplaced_write(buffers: tuple[Buffer, ...], at: int) -> Finding:
+    buffer = next(buffer for buffer in buffers if at < buffer.end)
+    element = (at - buffer.first_byte) // buffer.itemsize
+    row, col = divmod(element, buffer.stride)
+    cols = buffer.shape[-1]
+    past_end = (at - buffer.end_of_elements) // buffer.itemsize
+    if element < 0:
+        return Finding(
+            "stray_write", f"wrote {counted(-element, 'element')} before the start of {buffer.name}"
+        )
+    if past_end >= 0:
+        where = f"{counted(past_end, 'element')} beyond the end" if past_end else "just past the end"
+        return Finding("stray_write", f"wrote {where} of {buffer.name}, whose shape is {buffer.shape}")
+    if col >= cols:
+        return Finding("stray_write", f"wrote into the padding after row {row} of {buffer.name}")
+    index = tuple(int(i) for i in np.unravel_index(row * cols + col, buffer.shape))
+    return Finding("changed_input", f"changed its input {element_name(buffer.name, index)}")
+
+
+def element_name(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]"
+
+
+def _describe_range(allowed: Interval, index: tuple[int, ...]) -> str:
+    at = tuple(i % extent for i, extent in zip(index, allowed.answer.shape, strict=True))
+    low, high = f"{allowed.low[at]:.9g}", f"{allowed.high[at]:.9g}"
+    if max(abs(allowed.low[at]), abs(allowed.high[at])) < 1e-30 and allowed.answer[at] == 0:
+        return "should be 0"
+    return f"should be {low}" if low == high else f"allowed {low} to {high}"

@@ -1,0 +1,186 @@
+"""What the engine asks of a backend. A backend runs; the engine judges.
+
+One kernel on one device: running a test vector there, and judging what comes back.
+
+Sending small cases to a device a few at a time. One by one, most of their time is spent on waking up.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+import psutil
+
+from gate.engine.api.declaration import Kernel
+from gate.engine.case import Case
+from gate.engine.cases.guarded_buffers import Frame, lay_out
+from gate.engine.cases.vectors import TestVector, VectorFactory, VectorSeries
+from gate.engine.errors import FaultKind, InfrastructureError
+from gate.engine.hardware.devices import Device
+from gate.engine.judging.judge import Finding, judge
+from gate.reference.floats import Array, Interval
+
+# The supervisor holds a frame twice and the worker once, and a backend may stage one more copy.
+HOST_COPIES = 5
+DEVICE_SHARE = 0.8
+SLOWEST_WORK_PER_S = 1e6  # a large case gets extra time at this rate
+MAX_EXTRA_ON_A_CARD_S = 600
+
+
+MAX_BATCH = 24
+
+
+@dataclass(frozen=True)
+class Output:
+    data: Array  # the whole frame, as the kernel left it
+    variants: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The kernel gave no output. "unsupported" means that it declined this one case."""
+
+    kind: FaultKind
+    message: str
+    fatal: bool = False  # the kernel's process has ended, and the next case needs a new one
+
+
+class SlowCompile(InfrastructureError):
+    """The time limit for compiling has passed. That depends on the driver and the machine's load."""
+
+
+class Backend(Protocol):
+    device: Device
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        """Name what the kernel needs and this device lacks."""
+
+    def run(self, kernel: Kernel, case: Case, frame: Frame, *, timeout_s: float) -> Output | Fault:
+        """Return the frame once the whole device has finished.
+
+        Leaves `frame` unchanged. A kernel's crash or hang is a Fault;
+        an unreachable device raises DeviceUnavailable, and a slow compiler SlowCompile.
+        """
+
+    def expect(self, kernel: Kernel, runs: Sequence[tuple[Case, Frame]]) -> None:
+        """These will be run next, so the device may start on them while earlier ones are judged.
+
+        It changes no answer. If `run` or `expect` is asked anything else, their outputs are dropped.
+        """
+
+    def restart(self) -> None:
+        """Forget all that earlier cases left behind."""
+
+
+def time_limit_s(timeout_s: float, case: Case, device: Device) -> float:
+    extra_s = math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
+    return timeout_s + (min(extra_s, MAX_EXTRA_ON_A_CARD_S) if device.kind == "gpu" else extra_s)
+
+
+@dataclass
+class KernelUnderTest:
+    """The kernel under test."""
+
+    kernel: Kernel
+    backend: Backend
+    vectors: VectorFactory
+    timeout_s: float
+    variants: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def test_id(self) -> str:
+        return self.kernel.test_id(self.vectors.fmt.name)
+
+    def missing_features(self) -> list[str]:
+        return self.backend.missing_features(self.kernel)
+
+    def fit(self, case: Case) -> Case | None:
+        return self.vectors.fit(self.kernel, case)
+
+    def accepts(self, case: Case) -> bool:
+        """Whether the case lies within the kernel's declared limits and layouts."""
+        return self.fit(case) == case
+
+    def has_room(self, case: Case) -> bool:
+        buffers = lay_out(self.vectors.op, self.vectors.fmt, case)
+        device, nbytes = self.backend.device, buffers[-1].end
+        if any(buffer.end - buffer.start > device.max_array_bytes for buffer in buffers):
+            return False
+        if nbytes > DEVICE_SHARE * device.memory_bytes:
+            return False
+        return nbytes < 1 << 24 or HOST_COPIES * nbytes < psutil.virtual_memory().available
+
+    def allowed(self, vector: TestVector) -> Interval:
+        return vector.accepts(self.kernel.precision(vector.case))
+
+    def sharpness(self, vector: TestVector) -> float:
+        return self.allowed(vector).sharpness
+
+    def is_bounded(self, vector: TestVector) -> bool:
+        return self.allowed(vector).is_bounded
+
+    def expect(self, vectors: list[TestVector]) -> None:
+        """Say which will be attempted next, in order."""
+        self.backend.expect(self.kernel, [(vector.case, vector.frame()) for vector in vectors])
+
+    def attempt(self, vector: TestVector) -> Finding | None:
+        frame = vector.frame()
+        allowed = self.allowed(vector)
+        after = self.run(vector.case, frame)
+        return after if isinstance(after, Finding) else judge(vector, allowed, frame, after)
+
+    def run(self, case: Case, frame: Frame) -> Array | Finding:
+        """The frame as the kernel leaves it."""
+        timeout_s = time_limit_s(self.timeout_s, case, self.backend.device)
+        output = self.backend.run(self.kernel, case, frame, timeout_s=timeout_s)
+        if isinstance(output, Fault):
+            return Finding(output.kind, output.message, fatal=output.fatal)
+        self.variants.update(set(output.variants))
+        return output.data
+
+    def attempt_in_order(self, vectors: list[TestVector]) -> Finding | None:
+        """Run a failure's earlier cases and then the case itself; return the first finding."""
+        for vector in vectors:
+            if finding := self.attempt(vector):
+                # Callers hold an output against the last case's bounds.
+                is_last = vector is vectors[-1]
+                return finding if is_last else replace(finding, got=None, wrong=None, unwritten=None)
+        return None
+
+
+def announced(subject: KernelUnderTest, all_series: Iterable[VectorSeries]) -> Iterator[VectorSeries]:
+    """The same series, of which the subject is told ahead. The next batch is made while the device works."""
+    batches = _batches(all_series)
+    batch = next(batches, [])
+    while batch:
+        if _is_small(batch[0]):
+            subject.expect([vector for series in batch for vector in series.vectors * series.repeats])
+        try:
+            upcoming = next(batches, [])
+        except InfrastructureError:
+            yield from batch  # a failure among these outranks a later reference's error
+            raise
+        yield from batch
+        batch = upcoming
+
+
+def _batches(all_series: Iterable[VectorSeries]) -> Iterator[list[VectorSeries]]:
+    """A large series stands alone. Batches start short, since a broken kernel mostly fails at once."""
+    batch: list[VectorSeries] = []
+    length = 1
+    try:
+        for series in all_series:
+            if batch and (len(batch) >= length or not (_is_small(series) and _is_small(batch[0]))):
+                yield batch
+                batch, length = [], min(2 * length, MAX_BATCH)
+            batch.append(series)
+    except InfrastructureError:
+        yield from filter(None, [batch])
+        raise
+    yield from filter(None, [batch])
+
+
+def _is_small(series: VectorSeries) -> bool:
+    return all(vector.is_small for vector in series.vectors)

@@ -1,0 +1,60 @@
+"""The ops and formats that a suite can name."""
+
+from dataclasses import dataclass, field
+
+from gate.engine.errors import UsageError, unknown
+from gate.engine.ops import attention, elementwise, matmul, moe, norm_softmax, rope
+from gate.engine.ops.base import Op
+from gate.reference.block_formats import GGUF_TYPES, Format, gguf_format
+
+_MATRIX_VECTOR = ("matvec", "gemv", "mul_mat_vec")
+
+
+BUILT_IN_OPS = {
+    op.name: op
+    for op in (
+        elementwise.CONVERT,
+        matmul.DEQUANTIZE,
+        matmul.MATMUL,
+        norm_softmax.SOFTMAX,
+        norm_softmax.RMS_NORM,
+        elementwise.GELU,
+        elementwise.SILU,
+        elementwise.QUANTIZE,
+        rope.ROPE,
+        moe.MOE,
+        attention.ATTENTION,
+    )
+}
+
+
+@dataclass
+class Catalog:
+    own_ops: dict[str, Op] = field(default_factory=dict)
+    own_formats: dict[str, Format] = field(default_factory=dict)
+
+    def op(self, name: str) -> Op:
+        ops = BUILT_IN_OPS | self.own_ops
+        if not isinstance(name, str) or name not in ops:
+            if str(name).lower() in _MATRIX_VECTOR:
+                raise UsageError(f'{name} is op="matmul" with limits={{"batch": gate.Limit(max=1)}}')
+            raise UsageError(unknown("op", name, ops))
+        return ops[name]
+
+    def type_name(self, op: Op, spelling: str) -> str:
+        """The name of a type that the op takes, from a spelling in any letter case."""
+        names = [*(op.types or GGUF_TYPES), *(self.own_formats if op.reads_packed else ())]
+        for name in names:
+            if name.upper() == spelling.upper():
+                return name
+        raise UsageError(unknown(f"{op.name} type", spelling, names))
+
+    def is_own(self, op: str, type: str) -> bool:
+        return op in self.own_ops or type in self.own_formats
+
+    def format(self, name: str) -> Format:
+        if name in self.own_formats:
+            return self.own_formats[name]
+        if name not in GGUF_TYPES:
+            raise UsageError(unknown("type", name, [*GGUF_TYPES, *self.own_formats]))
+        return gguf_format(name)

@@ -1,0 +1,129 @@
+"""Which cases fail: guesses about sizes, layouts and values.
+
+What the evidence shows beyond the smallest case. A guess is tested on the kernel before it is stated.
+"""
+
+import math
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from gate.engine.case import Case
+from gate.engine.cases.filter import parse
+from gate.engine.errors import InfrastructureError, Interrupted
+from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.ops.base import around_powers_of_two
+from gate.engine.testing import wrong_outputs
+from gate.engine.testing.probes import Clue, Prober
+from gate.engine.testing.reproduce import Reproducer
+
+MAX_TILE = 1024
+COUNTER_EXAMPLES_SOUGHT = 24
+MAX_WORK = 1 << 21
+
+
+def region_clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
+    case = prober.vector.case
+    fitted = [one for other in others if (one := prober.subject.fit(other))]
+    affordable = [one for one in fitted if math.prod(one.shape.values()) <= MAX_WORK]
+    # A fault that needs rare values comes and goes with the size, which would look like a rule.
+    if any(prober.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in (1, 2, 3)):
+        yield Clue(f"needs particular values: the same shape passes with other {case.profile} ones")
+        return
+    for guess in _guesses(prober, case):
+        if _nothing_fails_outside(prober, guess, affordable):
+            yield guess
+
+
+def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
+    if case.layout != "contiguous" and prober.fails(replace(case, layout="contiguous")) is False:
+        words = {"strided": "rows are padded", "offset": "arrays start off vector alignment"}[case.layout]
+        yield Clue(f"fails only when {words}", case.layout, f'layout == "{case.layout}"')
+    for name, value in case.params.items():
+        rest = [other for other in prober.vector.op.params[name] if other != value]
+        answers = {prober.fails(replace(case, params=case.params | {name: other})) for other in rest}
+        if answers - {None} == {False}:
+            spelling = f'"{value}"' if isinstance(value, str) else value
+            yield Clue(f"fails only when {name} is {value}", f"{name} {value}", f"{name} == {spelling}")
+    if case.profile != "ordinary" and prober.fails(replace(case, profile="ordinary")) is False:
+        yield Clue(f"the same shape passes with ordinary values, and fails with the {case.profile} ones")
+    for dim in sorted(case.shape, key=lambda dim: dim != "cols"):
+        yield from _size_guesses(prober, case, dim)
+
+
+def _size_guesses(prober: Prober, case: Case, dim: str) -> Iterator[Clue]:
+    """The simplest rule that explains which sizes fail while the other dimensions stay as they are."""
+    size, step = case.shape[dim], prober.subject.vectors.steps[dim]
+    tiles = [1 << bit for bit in range(1, MAX_TILE.bit_length()) if 1 << bit > step]
+    tiles += [8 * step, 4 * step]
+    counts = {1, 2, 3, *around_powers_of_two(4, 16), size // step - 1, size // step + 1, 2 * size // step}
+    sizes = {count * step for count in counts} | {tile * times for tile in tiles for times in (1, 3)}
+    sizes |= {tile + step for tile in tiles} | {-(-size // tile) * tile for tile in tiles}
+    most = max(2 * size, MAX_WORK * size // math.prod(case.shape.values()))
+    tried = {
+        one: prober.fails(case.resized(**{dim: one})) for one in sorted(sizes - {size}) if 0 < one <= most
+    }
+    failing = [size, *(one for one, fails in tried.items() if fails)]
+    passing = [one for one, fails in tried.items() if fails is False]
+
+    least = min(failing)
+    above = [one for one in passing if one > least]
+    # A rule about multiples must be the one reason why larger sizes pass, and rest on two of them.
+    for tile in sorted(set(tiles)) if len(above) > 1 else ():
+        if all(one % tile for one in failing) and not any(one % tile for one in above):
+            yield Clue(
+                f"fails only when {dim} is not a multiple of {tile}",
+                f"{dim} % {tile}",
+                f"{dim} % {tile} != 0",
+            )
+            break
+        if len(failing) > 1 and not any(one % tile for one in failing) and all(one % tile for one in above):
+            yield Clue(
+                f"fails only when {dim} is a multiple of {tile}", f"{dim} % {tile}", f"{dim} % {tile} == 0"
+            )
+            return
+    if failing == [size] and size + step in passing:
+        yield Clue(f"fails only when {dim} is {size}", condition=f"{dim} == {size}")
+    elif least - step in passing:
+        yield Clue(f"fails only when {dim} is more than {least - step}", condition=f"{dim} > {least - step}")
+
+
+def _nothing_fails_outside(prober: Prober, guess: Clue, cases: list[Case]) -> bool:
+    """Look for a counter-example among the test's own cases, which vary in every other way."""
+    if not guess.condition:
+        return True
+    condition = parse(guess.condition)
+    outside = [case for case in cases if not condition.holds(case)]
+    spread = outside[:: max(1, len(outside) // COUNTER_EXAMPLES_SOUGHT)]
+    return bool(spread) and not any(prober.fails(case) for case in spread)
+
+
+@dataclass
+class Diagnosis:
+    sentences: list[str] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)
+    cause: str = ""
+
+    def add(self, clue: Clue) -> None:
+        self.sentences.append(clue.sentence)
+        self.conditions += filter(None, [clue.condition])
+        self.cause = self.cause or clue.cause
+
+
+def diagnose(
+    subject: KernelUnderTest, evidence: Reproducer, *, others: Sequence[Case], budget_s: float
+) -> Diagnosis:
+    """`others` are the test's planned cases, on which a claim of "only when" is checked."""
+    diagnosis = Diagnosis()
+    if evidence.repeated < evidence.reruns or evidence.varies:
+        diagnosis.add(Clue("differs between identical runs, as a race or uninitialised memory would"))
+    elif len(evidence.vectors) > 1:
+        diagnosis.add(Clue("depends on what an earlier case left behind, such as stale scratch memory"))
+    elif evidence.reruns:
+        prober = Prober(subject, evidence.vectors[0], evidence.finding, time.monotonic() + budget_s)
+        with suppress(TimeoutError, Interrupted, InfrastructureError):
+            for clues in (wrong_outputs.output_clues(prober), region_clues(prober, others)):
+                for clue in clues:
+                    diagnosis.add(clue)
+    return diagnosis

@@ -1,0 +1,55 @@
+"""Asking a failing kernel further questions, within a time limit."""
+
+import time
+from dataclasses import dataclass
+
+from gate.engine.case import Case
+from gate.engine.cases.vectors import TestVector
+from gate.engine.judging.judge import Finding
+from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.reference.floats import Array
+
+
+@dataclass(frozen=True)
+class Clue:
+    sentence: str
+    cause: str = ""  # the same for every type that fails for this reason
+    condition: str = ""  # in the language of gate.engine.conditions
+
+
+@dataclass(frozen=True)
+class Prober:
+    subject: KernelUnderTest
+    vector: TestVector  # the smallest that fails
+    finding: Finding
+    deadline: float
+
+    def fails(self, case: Case) -> bool | None:
+        """None where the kernel does not take the case, or its bound can tell nothing."""
+        if finding := self.finding_on(case):
+            return None if finding.kind == "unsupported" else True
+        return (
+            False if self._can_run(case) and self.subject.sharpness(self.subject.vectors.of(case)) else None
+        )
+
+    def finding_on(self, case: Case) -> Finding | None:
+        self._check_clock()
+        return self.subject.attempt(self.subject.vectors.of(case)) if self._can_run(case) else None
+
+    def _can_run(self, case: Case) -> bool:
+        return self.subject.accepts(case) and self.subject.has_room(case)
+
+    def output(self, vector: TestVector) -> Array | None:
+        """The values that the kernel gives, whether right or wrong."""
+        self._check_clock()
+        frame = vector.frame()
+        after = self.subject.run(vector.case, frame)
+        return (
+            None
+            if isinstance(after, Finding)
+            else vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
+        )
+
+    def _check_clock(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError

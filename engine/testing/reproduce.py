@@ -1,0 +1,160 @@
+"""From a first finding to a failure that a stranger can replay: shrink it, then repeat it afresh."""
+
+import math
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from gate.engine.case import Case
+from gate.engine.cases.shrink import shrink
+from gate.engine.cases.vectors import TestVector
+from gate.engine.errors import FindingKind, InfrastructureError, Interrupted
+from gate.engine.judging.error_messages import compare_messages, error_names, exception_in
+from gate.engine.judging.judge import Finding
+from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.judging.same_failure import SeenFailures
+from gate.engine.records import Outcome
+
+RERUNS = 5
+RERUNS_OF_A_CRASH = 2  # each costs a new process
+RERUNS_OF_A_RARE_FAILURE = 30
+TRIES_WHILE_SHRINKING_A_FLAKE = 8
+
+
+@dataclass(frozen=True)
+class Reproducer:
+    vectors: list[TestVector]  # run in order; the last one fails
+    finding: Finding
+    shrunk: bool = False
+    repeated: int = 0
+    reruns: int = 0
+    varies: bool = False  # the reruns that failed did not all give the same output
+    is_steady: bool = False  # it failed alike each time, and in two processes
+
+    @property
+    def outcome(self) -> Outcome:
+        return "flaky" if self.repeated < self.reruns else outcome_of(self.finding.kind)
+
+
+def outcome_of(kind: FindingKind) -> Outcome:
+    return kind if kind in ("crash", "timeout", "unsupported") else "fail"
+
+
+def rerun_after_a_timeout(subject: KernelUnderTest, vectors: list[TestVector]) -> tuple[Finding | None, int]:
+    """The next finding on these cases, and how many reruns that took. A racy deadlock may need many."""
+    deadline = time.monotonic() + subject.timeout_s
+    for reruns in range(1, RERUNS_OF_A_RARE_FAILURE + 1):
+        if (finding := subject.attempt_in_order(vectors)) or time.monotonic() > deadline:
+            return finding, reruns
+    return None, RERUNS_OF_A_RARE_FAILURE
+
+
+class Investigation:
+    """Improves `evidence` step by step, so that an interruption or outage keeps what is known."""
+
+    def __init__(
+        self,
+        subject: KernelUnderTest,
+        first: Reproducer,
+        *,
+        earlier: list[Case],
+        shrink_s: float,
+        is_known: Callable[[Case, Finding], bool],
+    ) -> None:
+        self.subject = subject
+        self.evidence = first
+        self._first = first
+        self._earlier = earlier
+        self._is_known = is_known
+        self._shrink_s = shrink_s
+        self._reruns = RERUNS_OF_A_CRASH if first.finding.kind == "crash" else RERUNS
+
+    def run(self) -> Reproducer:
+        # A hang would cost its whole time limit at every try, and a compile error has no smaller case.
+        if self._first.finding.kind not in ("timeout", "compile_error"):
+            with suppress(Interrupted, InfrastructureError):
+                self.subject.expect([])  # later cases may still be running, and their time is not shrinking's
+                if len(self._first.vectors) == 1:
+                    self._shrink()
+                self._confirm()
+        return self.evidence
+
+    def _same_failure(self, vectors: list[TestVector], *, tries: int = 1) -> Finding | None:
+        for _ in range(tries):
+            finding = self.subject.attempt_in_order(vectors)
+            if finding and outcome_of(finding.kind) == outcome_of(self._first.finding.kind):
+                return None if self._is_known(vectors[-1].case, finding) else finding
+        return None
+
+    def _shrink(self) -> None:
+        subject, vectors = self.subject, self.subject.vectors
+        deadline = time.monotonic() + self._shrink_s
+        steady = all(self._same_failure(self._first.vectors) for _ in range(self._reruns - 1))
+        tries = 1 if steady else TRIES_WHILE_SHRINKING_A_FLAKE
+
+        def fails(case: Case) -> bool:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if not (subject.accepts(case) and subject.has_room(case)):
+                return False
+            finding = self._same_failure([vector := vectors.of(case)], tries=tries)
+            if finding:
+                self.evidence = Reproducer([vector], finding)
+            return finding is not None
+
+        with suppress(TimeoutError):
+            shrink(self._first.vectors[-1].case, vectors.op, subject.kernel, vectors.steps, fails)
+            self.evidence = replace(self.evidence, shrunk=True)
+
+    def _confirm(self) -> None:
+        """Repeat the failure in a new process, as `gate replay` will."""
+        smallest = self.evidence
+        candidates = [smallest] if smallest.vectors is self._first.vectors else [smallest, self._first]
+        # If neither fails alone, an earlier case may have left something behind, such as stale scratch.
+        preludes = [self.subject.vectors.of(case) for case in self._likely_preludes()]
+        candidates += [
+            replace(evidence, vectors=[prelude, evidence.vectors[-1]])
+            for evidence in candidates
+            for prelude in preludes
+        ]
+        for evidence in candidates:
+            self.subject.backend.restart()
+            if self._repeat(evidence, self._reruns):
+                return
+        self._repeat(self._first, RERUNS_OF_A_RARE_FAILURE)
+
+    def _likely_preludes(self) -> list[Case]:
+        if not self._earlier:
+            return []
+        largest = max(self._earlier, key=lambda case: math.prod(case.shape.values()))
+        return list(dict.fromkeys([self._earlier[-1], largest, self._earlier[0]]))
+
+    def _repeat(self, evidence: Reproducer, reruns: int) -> bool:
+        findings = [found for _ in range(reruns) if (found := self._same_failure(evidence.vectors))]
+        needs_prelude = len(evidence.vectors) > len(self._first.vectors)
+        if needs_prelude and len(findings) < reruns:  # chance, then, and not what the prelude left
+            return False
+        finding = findings[0] if findings else evidence.finding
+        outputs = {hash(found.got.tobytes()) for found in findings if found.got is not None}
+        self.evidence = replace(
+            evidence,
+            finding=finding,
+            repeated=len(findings),
+            reruns=reruns,
+            varies=len(outputs) > 1,
+            is_steady=len(findings) == reruns and self._are_alike(evidence, findings),
+        )
+        return bool(findings)
+
+    def _are_alike(self, evidence: Reproducer, reruns: list[Finding]) -> bool:
+        seen = SeenFailures(self.subject.allowed(evidence.vectors[-1]))
+        findings = [evidence.finding, *reruns]
+        for finding in findings:
+            seen.add(finding)
+        exceptions = [exception_in(finding.message) for finding in findings]
+        return (
+            len({(finding.kind, *error_names(finding.message)) for finding in findings}) == 1
+            and all(compare_messages(one, exceptions[:1]) != "different" for one in exceptions)
+            and not seen.varies
+        )

@@ -1,0 +1,305 @@
+"""A failure that the project knows of. It excuses itself and nothing else.
+
+One test: a kernel and a type on one device, over its whole list of cases.
+"""
+
+import re
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from gate.engine.case import Case
+from gate.engine.cases.filter import CaseFilter
+from gate.engine.cases.generate import PlannedCase
+from gate.engine.cases.saved import Symptom
+from gate.engine.cases.vectors import TestVector, VectorSeries
+from gate.engine.errors import NO_OUTPUT, FindingKind, InfrastructureError
+from gate.engine.judging.error_messages import compare_messages, error_names, exception_in
+from gate.engine.judging.judge import Finding, outside
+from gate.engine.judging.kernel_under_test import KernelUnderTest, SlowCompile, announced
+from gate.engine.judging.same_failure import compare_outputs
+from gate.engine.records import Failure, Outcome, Result
+from gate.engine.testing.diagnosis import Diagnosis, diagnose
+from gate.engine.testing.reproduce import Investigation, Reproducer, rerun_after_a_timeout
+from gate.engine.text import counted
+from gate.reference.floats import Array, Interval
+
+
+@dataclass(frozen=True)
+class PinnedFailure:
+    reason: str
+    pinned: VectorSeries
+    kind: FindingKind
+    where: CaseFilter | None = None
+    message: str | None = None  # a regular expression
+    # What the pinned case holds of its failure, if it holds that and is this kernel's
+    symptom: Symptom | None = None
+    output: Array | None = None
+
+    def reaches(self, case: Case) -> bool:
+        """Without `where`, only the pinned case's shape and layout. A compile error spoils every case."""
+        if self.where:
+            return self.where.holds(case)
+        own = self.pinned.vectors[-1].case
+        return self.kind == "compile_error" or (case.shape, case.layout) == (own.shape, own.layout)
+
+    def is_like(self, finding: Finding) -> bool:
+        """Whether a failure on any case may be this one."""
+        return (
+            finding.kind == self.kind
+            and (not self.symptom or self.symptom.error_names == error_names(finding.message))
+            and re.search(self.message or "", finding.message) is not None
+        )
+
+    def is_unchanged(self, finding: Finding, allowed: Interval) -> bool:
+        """Whether the pinned case fails as it did when it was saved."""
+        if not self.is_like(finding):
+            return False
+        exception = exception_in(finding.message)
+        if self.symptom and compare_messages(exception, [self.symptom.exception]) == "different":
+            return False
+        if self.output is None or finding.got is None:
+            return True
+        then = Finding(self.kind, "", self.output, outside(allowed, self.output))
+        return compare_outputs(finding, then, allowed) == "same"
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    result: Result
+    evidence: Reproducer | None = None
+
+
+def now_passes(reason: str) -> str:
+    return f"a known failure no longer fails here ({reason}); narrow or remove its entry"
+
+
+class Trial:
+    def __init__(
+        self, subject: KernelUnderTest, *, shrink_s: float, known: Sequence[PinnedFailure] = ()
+    ) -> None:
+        self.subject = subject
+        self._shrink_s = shrink_s
+        self._known = known
+        self._all_cases: list[Case] = []
+        self._spent_s, self._step_began = 0.0, 0.0
+        self._still_failing: list[PinnedFailure] = []
+        self._too_costly: list[PinnedFailure] = []  # those of them whose other cases are not run
+        self._passed: list[Case] = []
+        self._declined: list[tuple[Case, str]] = []  # with the kernel's reason
+        self._notes: list[str] = []
+        self._judged = 0
+        self._left_out = 0
+        self._not_run = 0
+        self._had_an_output = False
+        self._has_timed_out = False
+        self.stall = ""  # a time limit that was passed once, and not again
+
+    def run(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult:
+        """Try the pinned and saved cases, then the plan, and stop at the first failure that is not known."""
+        return self.begin(first, planned) or self.advance(planned) or self.conclude()
+
+    def begin(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult | None:
+        """All that comes before the plan. A verdict from this or from `advance` ends the trial."""
+        self._all_cases = [plan.case for plan in planned]
+
+        def step() -> TrialResult | None:
+            if missing := self.subject.missing_features():
+                return self._verdict("unsupported", f"needs {', '.join(missing)}")
+            return self._investigate(self._try_pinned() or self._try_all(filter(self._can_run, first)))
+
+        return self._timed(step)
+
+    def advance(self, planned: Sequence[PlannedCase]) -> TrialResult | None:
+        """Try the next slice of the plan."""
+        return self._timed(lambda: self._investigate(self._try_all(self._series_of(planned))))
+
+    def _timed(self, step: Callable[[], TrialResult | None]) -> TrialResult | None:
+        """Other tests run between the steps, and their time is not this one's."""
+        self._step_began = time.monotonic()
+        try:
+            return step()
+        except InfrastructureError as outage:
+            return self._verdict("error", str(outage))
+        finally:
+            self._spent_s += time.monotonic() - self._step_began
+
+    def conclude(self) -> TrialResult:
+        """The verdict once the whole plan has been tried."""
+        self._step_began = time.monotonic()
+        if self.stall:
+            return self._verdict("error", self.stall)
+        if self._still_failing:
+            return self._excused()
+        if self._judged:
+            return self._verdict("pass", None)
+        if self._declined:
+            return self._verdict("unsupported", self._declined[0][1])
+        return self._verdict("error", self._why_nothing_was_judged())
+
+    def _excused(self) -> TrialResult:
+        reasons = "; ".join(known.reason for known in self._still_failing)
+        if not self._had_an_output:
+            advice = "narrow its `where`, or say with `needs` or `limits` where the kernel cannot run"
+            return self._verdict(
+                "error", f"a known failure ({reasons}) leaves no case with an output to judge; {advice}"
+            )
+        if self._not_run:
+            self._notes.append(f"{counted(self._not_run, 'case')} of a known failure did not run")
+        return self._verdict("known_failure", reasons)
+
+    def _try_pinned(self) -> Reproducer | None:
+        """A known failure excuses other cases only while its own still fails in the same way."""
+        unexpected = []
+        for known in (known for known in self._known if self._can_run(known.pinned)):
+            if not (evidence := self._try(known.pinned, expects_a_hang=known.kind == "timeout")):
+                self._notes.append(now_passes(known.reason))
+            elif known.is_unchanged(evidence.finding, self.subject.allowed(evidence.vectors[-1])):
+                self._still_failing.append(known)
+                if evidence.finding.is_costly:
+                    self._too_costly.append(known)
+            else:
+                self._notes.append(f"the case of a known failure ({known.reason}) now fails in another way")
+                unexpected.append(evidence)
+        return next((e for e in unexpected if not self._is_known(e.vectors[-1].case, e.finding)), None)
+
+    def _try_all(self, all_series: Iterable[VectorSeries]) -> Reproducer | None:
+        for series in announced(self.subject, filter(self._is_affordable, all_series)):
+            case = series.vectors[-1].case
+            if (evidence := self._try(series)) and not self._is_known(case, evidence.finding):
+                return evidence
+        return None
+
+    def _is_affordable(self, series: VectorSeries) -> bool:
+        is_costly = any(known.reaches(series.vectors[-1].case) for known in self._too_costly)
+        self._not_run += is_costly
+        return not is_costly
+
+    def _is_known(self, case: Case, finding: Finding) -> bool:
+        return any(known.reaches(case) and known.is_like(finding) for known in self._still_failing)
+
+    def _series_of(self, planned: Sequence[PlannedCase]) -> Iterator[VectorSeries]:
+        subject = self.subject
+        for plan in planned:
+            if (case := subject.fit(plan.case)) and self._has_room(case):
+                for vector in subject.vectors.judging(subject.kernel, case):
+                    yield VectorSeries([vector], plan.repeats)
+
+    def _can_run(self, series: VectorSeries) -> bool:
+        return all(self.subject.accepts(p.case) and self._has_room(p.case) for p in series.vectors)
+
+    def _has_room(self, case: Case) -> bool:
+        has_room = self.subject.has_room(case)
+        self._left_out += not has_room
+        return has_room
+
+    def _try(self, series: VectorSeries, *, expects_a_hang: bool = False) -> Reproducer | None:
+        last = series.vectors[-1]
+        for _ in range(series.repeats):
+            if not (finding := self._attempt(series.vectors)):
+                continue
+            evidence: Reproducer | None = Reproducer(series.vectors, finding)
+            if finding.kind == "timeout" and not expects_a_hang:
+                evidence = self._after_a_timeout(series.vectors, finding)
+            if evidence and evidence.finding.kind == "unsupported":
+                self._declined.append((last.case, evidence.finding.message))
+                return None
+            if evidence:
+                self._judged += evidence.finding.kind != "compile_error"
+                self._had_an_output |= evidence.finding.kind not in NO_OUTPUT
+                return evidence
+        self._had_an_output = True
+        self._passed.append(last.case)
+        # A bound that accepts an all-zero output has judged nothing.
+        self._judged += self.subject.sharpness(last) > 0
+        return None
+
+    def _attempt(self, vectors: list[TestVector]) -> Finding | None:
+        """A compile that is too slow gets one more try, in a new process."""
+        try:
+            return self.subject.attempt_in_order(vectors)
+        except SlowCompile as slow:
+            # Only a source file is compiled apart from its launch. Any other kernel may have hung.
+            if not self.subject.kernel.source:
+                self.stall = f"{slow}, but not on a retry ({vectors[-1].case})"
+            return self.subject.attempt_in_order(vectors)
+
+    def _after_a_timeout(self, vectors: list[TestVector], timeout: Finding) -> Reproducer | None:
+        """A hang that comes back is the kernel's. One that does not is no failure, and no pass either."""
+        again, reruns = rerun_after_a_timeout(self.subject, vectors)
+        if again and again.kind == "timeout":
+            return Reproducer(vectors, again, repeated=1, reruns=reruns)
+        if self._has_timed_out:  # on an earlier case, so it does come back
+            return Reproducer(vectors, timeout, repeated=0, reruns=reruns)
+        self._has_timed_out = True
+        self.stall = (
+            f"it was {timeout.message} once, and not in {counted(reruns, 'rerun')} ({vectors[-1].case}): "
+            "either the machine stalled, or the kernel hangs rarely"
+        )
+        return Reproducer(vectors, again) if again else None
+
+    def _investigate(self, first: Reproducer | None) -> TrialResult | None:
+        if first is None:
+            return None
+        subject, budget_s = self.subject, self._shrink_s
+        variants = subject.variants.copy()  # the reruns are not cases
+        evidence = Investigation(
+            subject, first, earlier=self._passed, shrink_s=budget_s, is_known=self._is_known
+        ).run()
+        diagnosis = Diagnosis()
+        if evidence.outcome != "timeout":  # each probe would cost the whole time limit
+            diagnosis = diagnose(subject, evidence, others=self._all_cases, budget_s=budget_s / 2)
+        subject.variants = variants
+        return self._verdict(
+            evidence.outcome, evidence.finding.message, evidence, _failure(evidence, diagnosis)
+        )
+
+    def _why_nothing_was_judged(self) -> str:
+        if self._passed:
+            return "at the declared precision and limits, every bound would accept an output of zeros"
+        if self._left_out:
+            return "no case fits in the device's memory"
+        return f"the declared limits admit no {self.subject.vectors.fmt.name} case"
+
+    def _verdict(
+        self,
+        outcome: Outcome,
+        reason: str | None,
+        evidence: Reproducer | None = None,
+        failure: Failure | None = None,
+    ) -> TrialResult:
+        kernel = self.subject.kernel
+        result = Result(
+            test=self.subject.test_id,
+            backend=kernel.backend,
+            device=self.subject.backend.device.id,
+            outcome=outcome,
+            cases=self._judged,
+            reason=reason,
+            kernel=kernel.name,
+            op=kernel.op,
+            type=self.subject.vectors.fmt.name,
+            left_out=self._left_out,
+            declined=len(self._declined),
+            declined_cases=[case for case, _ in self._declined],
+            note="; ".join(self._notes),
+            variants=dict(self.subject.variants),
+            duration_s=round(self._spent_s + time.monotonic() - self._step_began, 3),
+            failure=failure,
+        )
+        return TrialResult(result, evidence)
+
+
+def _failure(evidence: Reproducer, diagnosis: Diagnosis) -> Failure:
+    *earlier, last = evidence.vectors
+    return Failure(
+        kind=evidence.finding.kind,
+        case=last.case,
+        after=earlier[-1].case if earlier else None,
+        shrunk=evidence.shrunk,
+        repeated=evidence.repeated,
+        reruns=evidence.reruns,
+        diagnosis=diagnosis.sentences,
+        cause=diagnosis.cause,
+        where=" and ".join(diagnosis.conditions),
+    )

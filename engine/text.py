@@ -1,0 +1,101 @@
+"""Phrases that messages share.
+
+Hiding the credentials in URLs. Every record's text passes through here, as it is made and as it is read.
+
+Where a text could be read either way, it is masked. A change's output may be hostile, so the time is
+linear in the text's length.
+"""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+# The starter's one working kernel. It is none of the project's, and its name says so wherever it shows.
+SOFTWARE_NOTE = "A software device runs on the CPU, and says nothing about any card."
+PLACEHOLDER = "placeholder_not_your_kernel"
+
+
+MASK = "***"
+
+# A record keeps only the end of a path, so "https://a/b" may have become "https:/.../b".
+_OPENING = r"(?: :// | :/\.\.\./ | proxy=[\"']?+ )"
+_UP_TO_AT = rf"(?: (?!{_OPENING}) [^\s@] )*+"
+_USER = rf"(?: (?!{_OPENING}) [^\s/:@] )*+"
+_LOGIN = rf"""
+    (?: {_USER}                                                   # a token
+      | {_USER} :(?!//|/\.\.\./) {_UP_TO_AT}                      # a password, even with / ? or #
+      | {_USER} :(?!\d+\b|\s|/) (?: (?!{_OPENING}) [^\n@] )*+     # or with spaces, unless it is a port
+    ) @ (?: {_UP_TO_AT} @ )*+                                     # or with @
+"""
+_AFTER_A_SCHEME = re.compile(rf"({_OPENING}) (?!git@) {_LOGIN}", re.I | re.X)
+# user:password@host. The host must look like one, since "image:tag@sha256:..." and "x[:n]@w" are no URLs.
+_WORD_WITH_AT = re.compile(r"(?<!\S)[^\s@]*+@\S*+")
+_BARE_USER = re.compile(r"(?<![^\"'`=,(<\[])(?!mailto:)[\w.%+@-]++:(?!//|/\.\.\./)")
+_AT_A_HOST = re.compile(r"@(?=[\w.-]++:\d{1,5}\b|(?:[\w-]++\.)+[a-z]{2,}+(?!\w)|\d++(?:\.\d++){3})")
+# A long message is cut, sometimes before the @.
+_CUT_SHORT = re.compile(
+    rf"(://) {_USER} :(?!\d+\b|//) (?: (?!://) [^\s@] )+? (?= \.\.\. | \ \[cut\] | ` )", re.X
+)
+_QUERY_VALUE = re.compile(r"([?&;]([\w.-]++)=)[^\s&#\"'`<>)\[\]]+")
+_SECRET_PARAMETER = re.compile(
+    r"token(?!s|izer)|secret|passw|credential|signature|(?:api|access)key"
+    r"|(?<![a-z])(?:key|sig|auth|authorization|pass|pwd?|jwt)$",
+    re.I,
+)
+# As `curl -v` prints a URL's login.
+_HEADER = re.compile(r"(authorization: *(?:basic|bearer|token) +)[\w.~+/=-]+", re.I)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def listed(names: Sequence[str], *, most: int = 8) -> str:
+    """As in "a, b and c"."""
+    names = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def masked(text: str) -> str:
+    """`https://me:secret@host/?token=secret` becomes `https://***@host/?token=***`."""
+    if "@" in text:
+        text = _AFTER_A_SCHEME.sub(rf"\1{MASK}@", text)
+        text = _WORD_WITH_AT.sub(_word_without_login, text)
+    if "=" in text and ("?" in text or "&" in text):
+        text = _QUERY_VALUE.sub(_parameter_without_secret, text)
+    if "://" in text:
+        text = _CUT_SHORT.sub(rf"\1{MASK}", text)
+    if "uthorization:" in text:
+        text = _HEADER.sub(rf"\1{MASK}", text)
+    return text
+
+
+def _word_without_login(found: re.Match[str]) -> str:
+    word = found[0]
+    hosts = [at.start() for at in _AT_A_HOST.finditer(word) if not word.endswith(MASK, 0, at.start())]
+    if hosts and (user := _BARE_USER.search(word, 0, hosts[-1])):
+        return word[: user.start()] + MASK + word[hosts[-1] :]
+    return word
+
+
+def _parameter_without_secret(found: re.Match[str]) -> str:
+    return found[1] + MASK if _SECRET_PARAMETER.search(found[2]) else found[0]
+
+
+def masked_variable(name: str, value: str) -> str:
+    """A variable's value says more: a proxy needs no port, and any part of a URL's query may be a token."""
+    if name.lower().endswith("proxy"):
+        value = re.sub(r"\A(\w+:/(?:/|\.\.\./))?.*@", rf"\1{MASK}@", value, flags=re.S)
+    return re.sub(r"(?<!\S)(\w[\w+]*+:/[^\s?]*+\?)\S+", rf"\1{MASK}", masked(value))
+
+
+def masked_within(value: Any) -> Any:
+    """The same for the strings in lists and dictionaries."""
+    kind = type(value)
+    if kind is str:
+        return masked(value)
+    if kind is list or kind is tuple:
+        return kind(map(masked_within, value))
+    if kind is dict:
+        return {masked_within(key): masked_within(item) for key, item in value.items()}
+    return value

@@ -1,0 +1,175 @@
+"""Run files that outlast their workflow, under refs/gate/ in the repository itself.
+
+Only a token with write access can change those refs, and a clone does not fetch them. Each is one commit
+with no parent, whose files are named STACKS-TIME-COMMIT-WORKFLOW_RUN-RUNNER.DIGEST.json.gz.
+"""
+
+import gzip
+import hashlib
+import os
+import subprocess
+import uuid
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+
+from gate.checks.evaluate import CheckTarget
+from gate.engine.errors import InfrastructureError
+from gate.engine.records import Run
+
+KEPT_PER_STACK = 50
+ATTEMPTS = 5
+_IDENTITY = {
+    f"GIT_{role}_{field}": value
+    for role in ("AUTHOR", "COMMITTER")
+    for field, value in (("NAME", "gate"), ("EMAIL", "gate@invalid"))
+}
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    run: Run
+    workflow_run: str  # whose artifacts hold its saved cases
+    runner: str = ""  # the key of its label
+
+    @property
+    def name(self) -> str:
+        run = self.run
+        stacks = key_of(" ".join(sorted(device.stack.digest for device in run.devices)))
+        time = f"{max(0, run.started_at.timestamp()):012.0f}"
+        return f"{stacks}-{time}-{run.commit}-{self.workflow_run}-{self.runner}.{run.digest[:12]}.json.gz"
+
+
+@dataclass(frozen=True)
+class GitRefRunStore:
+    """The runs of one pull request against one base branch, of the merge queue, or of one branch."""
+
+    folder: Path  # a clone whose origin is the repository
+    ref: str
+
+    @classmethod
+    def of(cls, folder: Path, target: CheckTarget) -> "GitRefRunStore":
+        if target.pr:
+            return cls(folder, f"refs/gate/pr-{target.pr}-{key_of(target.branch)}")
+        if target.event == "branch":
+            return cls(folder, f"refs/gate/branch-{key_of(target.branch)}")
+        return cls(folder, f"refs/gate/{target.event}")
+
+    def names(self) -> list[list[str]]:
+        """The parts of each file's name."""
+        return [name.split("-") for name in self._fetch()[1]]
+
+    def read(self, commit: str = "") -> list[StoredRun]:
+        """The runs of one commit, or of all."""
+        _, files = self._fetch()
+        return [self._load(name, blob) for name, blob in files.items() if commit in ("", name.split("-")[2])]
+
+    def _load(self, name: str, blob: str) -> StoredRun:
+        *_, workflow_run, rest = name.removesuffix(".json.gz").split("-")
+        try:
+            run = Run.model_validate_json(gzip.decompress(self._git("cat-file", "blob", blob)))
+        except (EOFError, OSError, ValueError, zlib.error):
+            raise InfrastructureError(
+                f"{name} in {self.ref} is not a run file that this gate can read"
+            ) from None
+        return StoredRun(run, workflow_run, rest.rpartition(".")[0])
+
+    def add(self, runs: Sequence[StoredRun]) -> None:
+        """Another workflow may add to it meanwhile, so the push holds only if the ref has not moved."""
+        blobs = {one.name: self._blob(one.run) for one in runs}
+        for left in reversed(range(ATTEMPTS if blobs else 0)):
+            old, files = self._fetch()
+            known = {name.rpartition("-")[2] for name in files}
+            new = {name: blob for name, blob in blobs.items() if name.rpartition("-")[2] not in known}
+            try:
+                if new:
+                    self._replace(old, {name: files[name] for name in _newest(files)} | new)
+                return
+            except InfrastructureError:
+                if not left:
+                    raise
+
+    def _blob(self, run: Run) -> str:
+        packed = gzip.compress(run.model_dump_json().encode(), mtime=0)
+        return self._git("hash-object", "-w", "--stdin", given=packed).decode().strip()
+
+    def _fetch(self) -> tuple[str, dict[str, str]]:
+        """The ref's commit, and each file's blob."""
+        if not self._git("ls-remote", "origin", self.ref):
+            return "", {}
+        own = f"refs/gate-fetched/{uuid.uuid4().hex}"
+        self._git("fetch", "--quiet", "--no-tags", "origin", f"{self.ref}:{own}")
+        commit = self._git("rev-parse", own).decode().strip()
+        self._git("update-ref", "-d", own)
+        rows = map(str.split, self._git("ls-tree", "--full-tree", commit).decode().splitlines())
+        return commit, {name: blob for _, _, blob, name in rows}
+
+    def _replace(self, old: str, files: dict[str, str]) -> None:
+        listing = "".join(f"100644 blob {blob}\t{name}\n" for name, blob in files.items())
+        tree = self._git("mktree", given=listing.encode()).decode().strip()
+        commit = self._git("commit-tree", "--no-gpg-sign", "-m", "Keep run files", tree).decode().strip()
+        self._git("push", "--quiet", f"--force-with-lease={self.ref}:{old}", "origin", f"{commit}:{self.ref}")
+
+    def _git(self, *arguments: str, given: bytes = b"") -> bytes:
+        env = {**os.environ, **_IDENTITY, "GIT_TERMINAL_PROMPT": "0"}
+        try:
+            done = subprocess.run(
+                ["git", *arguments], cwd=self.folder, input=given, env=env, capture_output=True, timeout=600
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise InfrastructureError(
+                f"git {arguments[0]} did not run to its end: {type(error).__name__}"
+            ) from None
+        if done.returncode:
+            said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
+            raise InfrastructureError(f"git {arguments[0]} failed for {self.ref}: {said}")
+        return done.stdout
+
+
+def keep(clone: Path, target: CheckTarget, runs: Sequence[StoredRun]) -> None:
+    own = [one for one in runs if one.run.commit == target.commit]
+    if target.pr:
+        _failures(clone, target).add([one for one in own if one.run.failed])
+    GitRefRunStore.of(clone, target).add(own)
+
+
+def kept(clone: Path, target: CheckTarget) -> list[StoredRun]:
+    failures = _failures(clone, target).read() if target.pr else []
+    return [*failures, *GitRefRunStore.of(clone, target).read(target.commit)]
+
+
+def _failures(clone: Path, target: CheckTarget) -> GitRefRunStore:
+    """They are kept by commit too, so that opening another pull request for it does not erase them."""
+    return GitRefRunStore(clone, f"refs/gate/failed-{target.commit}-{key_of(target.branch)}")
+
+
+def newest_commit(clone: Path, target: CheckTarget) -> str | None:
+    """The last commit of the target's branch that was tested."""
+    names = GitRefRunStore.of(clone, target).names()
+    return max(names, key=lambda parts: parts[1])[2] if names else None
+
+
+def calibrations(clone: Path) -> GitRefRunStore:
+    return GitRefRunStore(clone, "refs/gate/calibration")
+
+
+def margins(clone: Path) -> dict[str, dict[str, float]]:
+    """By card and benchmark, from the newest calibration of each."""
+    found: dict[str, dict[str, float]] = {}
+    for run in sorted((one.run for one in calibrations(clone).read()), key=lambda run: run.started_at):
+        for cell in run.benchmarks:
+            if cell.verdict == "same" and cell.margin:
+                found.setdefault(run.stack_of(cell).card, {})[cell.name] = round(cell.margin, 5)
+    return found
+
+
+def _newest(names: Iterable[str]) -> list[str]:
+    by_stack = groupby(sorted(names), key=lambda name: name.partition("-")[0])
+    return [name for _, group in by_stack for name in list(group)[-KEPT_PER_STACK:]]
+
+
+def key_of(text: str) -> str:
+    """What stands for a label or a branch in the name of a file or a ref."""
+    return hashlib.sha256(text.encode()).hexdigest()[:8]

@@ -1,0 +1,284 @@
+"""Where a plot's marks go. The HTML template turns them into inline SVG.
+
+Headings and tables of plain text, rendered for a terminal, Markdown or HTML. Text stays text in each.
+"""
+
+import io
+import os
+import re
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from gate.engine.text import masked
+
+if TYPE_CHECKING:
+    import jinja2
+
+
+WIDTH, HEIGHT = 360, 150
+LEFT, RIGHT, TOP, BOTTOM = 52, 350, 10, 126
+MIN_SPAN = 0.1  # of the values' size, so that noise does not look like a cliff
+
+
+LOG_WIDTH = 1000  # a log is not wrapped: its lines are searched and pasted
+_CONTROLS = r"\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"  # beyond the first 32
+_STYLES = {
+    "pass": "green",
+    **dict.fromkeys(("fail", "crash", "timeout", "flaky", "slower"), "bold red"),
+    **dict.fromkeys(("error", "incomplete", "partial", "known_failure"), "yellow"),
+}
+
+
+@dataclass(frozen=True)
+class Mark:
+    step: int  # an index into the plot's steps
+    value: float
+    hint: str
+    alarming: bool = False
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    steps: list[str]  # evenly spaced along the x axis
+    lines: dict[str, list[Mark]]
+
+
+@dataclass(frozen=True)
+class Drawing:
+    ticks: list[tuple[float, str]]  # each height, with its value
+    lines: dict[str, list[tuple[float, float, Mark]]]
+    size: tuple[int, int] = (WIDTH, HEIGHT)
+    left: int = LEFT
+    right: int = RIGHT
+
+
+def draw(plot: Plot) -> Drawing:
+    values = [mark.value for marks in plot.lines.values() for mark in marks]
+    middle = min(values) / 2 + max(values) / 2
+    reach = max(max(values) - middle, abs(middle) * MIN_SPAN / 2) or 1.0
+
+    def x(step: int) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / max(1, len(plot.steps) - 1), 1)
+
+    def y(value: float) -> float:
+        return round((TOP + BOTTOM) / 2 - (BOTTOM - TOP) / 2 * ((value - middle) / reach), 1)
+
+    return Drawing(
+        [(y(value), figure(value, digits=3)) for value in (middle - reach, middle, middle + reach)],
+        {name: [(x(m.step), y(m.value), m) for m in marks] for name, marks in plot.lines.items()},
+    )
+
+
+def figure(value: float, *, digits: int = 5) -> str:
+    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:.{digits}g}"
+
+
+class Link(str):
+    """A cell that names a record. A web page links it to that record's page; elsewhere it is plain text."""
+
+    target: tuple[str, ...]  # such as ("commits", HASH)
+
+    @classmethod
+    def to(cls, text: str, *target: str) -> "Link":
+        link = cls(text)
+        link.target = target
+        return link
+
+
+class Coloured(str):
+    """A cell of any text that takes the colour of an outcome or a verdict."""
+
+    status: str
+
+    @classmethod
+    def like(cls, status: str, text: str) -> "Coloured":
+        cell = cls(text)
+        cell.status = status
+        return cell
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    columns: list[str]
+    rows: list[list[str]]
+    if_empty: str = "None."
+
+    def trimmed(self) -> "Table":
+        """Without the columns that are blank in every row."""
+        return self.without([n for n in range(len(self.columns)) if not any(row[n] for row in self.rows)])
+
+    def without(self, dropped: list[int]) -> "Table":
+        columns, *rows = (
+            [cell for n, cell in enumerate(row) if n not in dropped] for row in (self.columns, *self.rows)
+        )
+        return Table(self.title, columns, rows, self.if_empty)
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    notes: list[str] = field(default_factory=list)
+    tables: list[Table] = field(default_factory=list)
+    plots: list[Plot] = field(default_factory=list)  # only HTML shows them
+
+
+def one_line(text: str) -> str:
+    """Not all that is shown comes from a record, so passwords are masked here too."""
+    return re.sub(rf"[\x00-\x1f{_CONTROLS}]+", " ", masked(text)).strip()
+
+
+def styled(outcome: str, text: str | None = None) -> Text:
+    return Text(one_line(outcome) if text is None else text, _STYLES.get(outcome, ""))
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Go on in silence. Rich would exit 1, which would lose the run and say that a kernel failed."""
+        self.quiet = True
+        os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
+
+
+def terminal(*, stderr: bool = False) -> Console:
+    console = _Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = LOG_WIDTH
+    return console
+
+
+def show(sections: list[Section], format: str) -> None:
+    if format == "table":
+        _show_in_terminal(terminal(), sections)
+    else:
+        show_text(render(sections, format).rstrip())
+
+
+def render(sections: list[Section], format: str) -> str:
+    """`format` is table, markdown or html."""
+    if format == "table":
+        text = io.StringIO()
+        plain = Console(
+            file=text, width=LOG_WIDTH, force_terminal=False, markup=False, highlight=False, emoji=False
+        )
+        _show_in_terminal(plain, sections)
+        return text.getvalue()
+    return environment(format).get_template(f"document.{format}.j2").render(sections=sections).rstrip() + "\n"
+
+
+@cache
+def environment(format: str) -> "jinja2.Environment":
+    import jinja2
+
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("gate.reports"),
+        autoescape=format == "html",
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.filters |= {"literal": markdown_literal, "one_line": one_line, "draw": draw, "tone": _tone}
+    return templates
+
+
+def _tone(cell: str) -> str:
+    """The colour of a cell that is a status, or is given one."""
+    return _STYLES.get(cell.status if isinstance(cell, Coloured) else cell, "").removeprefix("bold ")
+
+
+def show_text(text: str) -> None:
+    """Rich would take a second to pass a large report through."""
+    console = terminal()
+    try:
+        encoded = f"{text}\n".encode(console.encoding, "backslashreplace")
+        console.file.write(encoded.decode(console.encoding))
+        console.file.flush()
+    except BrokenPipeError:
+        console.on_broken_pipe()
+
+
+def show_json(text: str) -> None:
+    """JSON may hold these characters as they are, but a terminal would obey them."""
+    show_text(re.sub(f"[{_CONTROLS}]", lambda found: f"\\u{ord(found[0]):04x}", text))
+
+
+def markdown_literal(text: str, *, in_table: bool = True) -> str:
+    """Anything but the plainest words goes in a code span, where it can neither format, link nor notify."""
+    text = one_line(text)
+    if re.fullmatch(
+        r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'%=/+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", text, re.I
+    ):
+        return text
+    fence = fence_for(text, 1)
+    return " ".join([fence, text.replace("|", "\\|") if in_table else text, fence])
+
+
+def fence_for(text: str, shortest: int) -> str:
+    return "`" * max(shortest, 1 + max(map(len, re.findall("`+", text)), default=0))
+
+
+def show_table(console: Console, table: Table) -> None:
+    if console.is_terminal and not _fits(table, console):
+        table = _without_shared_columns(table, console)
+        if not _fits(table, console):
+            console.print(_folded(table))
+            return
+    # Rich's own tables take several milliseconds a row.
+    widths, rows = _widths(table), [[one_line(cell) for cell in row] for row in (table.columns, *table.rows)]
+    padded = [
+        [cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=False)] for row in rows
+    ]
+    if not console.is_terminal:
+        console.out("\n".join("  ".join(row).rstrip() for row in padded))
+        return
+    lines = [Text("  ").join(map(styled, *pair)) for pair in zip(rows, padded, strict=True)]
+    lines[0].stylize("bold")
+    console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _widths(table: Table) -> list[int]:
+    columns = zip_longest(table.columns, *table.rows, fillvalue="")
+    return [min(LOG_WIDTH, max(cell_len(one_line(cell)) for cell in column)) for column in columns]
+
+
+def _fits(table: Table, console: Console) -> bool:
+    return sum(width + 2 for width in _widths(table)) - 2 <= console.width
+
+
+def _without_shared_columns(table: Table, console: Console) -> Table:
+    """Say once, above the table, what every row says."""
+    first, *others = table.rows or [[]]
+    shared = [n for n in range(1, len(first)) if others and all(row[n:][:1] == [first[n]] for row in others)]
+    if said := "; ".join(f"{table.columns[n]}: {first[n]}" for n in shared if first[n]):
+        console.print(styled("", one_line(said)))
+    return table.without(shared)
+
+
+def _folded(table: Table) -> RichTable:
+    grid = RichTable(box=None, pad_edge=False, padding=(0, 2, 0, 0))
+    for column in table.columns:
+        grid.add_column(Text(one_line(column)), overflow="fold")
+    for row in table.rows:
+        grid.add_row(*map(styled, row))
+    return grid
+
+
+def _show_in_terminal(console: Console, sections: list[Section]) -> None:
+    for number, section in enumerate(sections):
+        console.print("\n" * bool(number) + one_line(section.title), style="bold")
+        for note in section.notes:
+            console.print(one_line(note))
+        for table in section.tables:
+            console.print(f"\n{one_line(table.title)}" if table.title else "", style="bold")
+            if table.rows:
+                show_table(console, table)
+            else:
+                console.print(one_line(table.if_empty))

@@ -1,0 +1,316 @@
+"""A failure in words: what broke, where, what was allowed, and how to see it again.
+
+What `gate run`, `gate replay` and `gate devices` print when they finish.
+
+What `gate compile` prints. "Compiles" is never shown as "tested".
+"""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from gate.engine.case import Case
+from gate.engine.hardware.devices import Device
+from gate.engine.records import FAILING, Compilation, ExitCode, Failure, Outcome, Result, Run, Stack, Untested
+from gate.engine.text import PLACEHOLDER, SOFTWARE_NOTE, counted, listed
+from gate.reports.document import Table, one_line, show_table, styled, terminal
+from gate.reports.text import BACKEND_ADVICE, describe_counts, left_out, messages
+from gate.scaffold import PLACEHOLDER_NOTE
+
+if TYPE_CHECKING:
+    from gate.runners.run.replay import Replayed
+
+
+_KINDS = {
+    "wrong_value": "wrong value",
+    "unwritten": "output not written",
+    "stray_write": "stray write",
+    "changed_input": "input changed",
+    "compile_error": "compile error",
+    "launch_error": "bad launch",
+    "mismatch": "not the same bits",
+    "sanitizer": "sanitizer report",
+}
+
+
+MAX_TESTS_NAMED = 4
+
+
+def grouped_failures(run: Run) -> list[list[Result]]:
+    """One group for each kernel, device and cause, led by its smallest case."""
+    groups: dict[tuple[str, ...], list[Result]] = {}
+    failed = [result for result in run.results if result.outcome in FAILING]
+    # Failures with a diagnosed cause go first, so that one without can join them.
+    for result in sorted(failed, key=lambda result: not _cause(result)):
+        kind = result.failure.kind if result.failure else result.test
+        key: tuple[str, ...] = (result.device, result.op, result.kernel, result.outcome, kind, _cause(result))
+        if not _cause(result):
+            key = next((other for other in groups if other[:-1] == key[:-1]), key)
+        groups.setdefault(key, []).append(result)
+    ordered = sorted(groups.values(), key=lambda group: failed.index(group[0]))
+    return [sorted(group, key=lambda result: (not _cause(result), _case_size(result))) for group in ordered]
+
+
+def _cause(result: Result) -> str:
+    return result.failure.cause if result.failure else ""
+
+
+def _case_size(result: Result) -> list[int]:
+    return sorted(result.failure.case.shape.values(), reverse=True) if result.failure else []
+
+
+def failure_headline(result: Result, run: Run) -> str:
+    kind = _KINDS.get(result.failure.kind) if result.failure else None
+    return f"{result.test} on {run.stack_of(result).label}" + (f": {kind}" if kind else "")
+
+
+def details(group: list[Result], root: Path | None = None) -> list[str]:
+    """With `root`, the replay command works from the current folder; without, from the project's root."""
+    result, *others = group
+    lines = (result.reason or "").splitlines()
+    if failure := result.failure:
+        lines += evidence(failure)
+    if others:
+        lines.append(f"Also fails for {', '.join(other.type for other in others)}")
+    if failure and failure.file:
+        file = os.path.relpath(root / failure.file) if root else failure.file
+        lines += ["", f"Replay: {replay_command(file)}"]
+    return lines
+
+
+def replay_command(file: str) -> str:
+    return f"gate replay {shlex.quote('./' * file.startswith('-') + file)}"
+
+
+def evidence(failure: Failure) -> list[str]:
+    if failure.kind == "compile_error":
+        return []
+    label = (
+        "Smallest case found" if failure.shrunk else "Case in flight" if failure.kind == "timeout" else "Case"
+    )
+    lines = [f"{label}: {failure.case}"]
+    lines += [f"Diagnosis: {sentence}" for sentence in failure.diagnosis]
+    if failure.where:
+        lines.append(f"As a condition for gate.toml: where = {failure.where!r}")
+    if failure.after:
+        lines.append(f"Only after this case has run in the same process: {failure.after}")
+    if failure.reruns:
+        lines.append(f"Repeated in {failure.repeated} of {failure.reruns} reruns")
+    for passed, verb in ((True, "passes"), (False, "also fails")):
+        places = [place for place, outcome in failure.elsewhere.items() if (outcome == "pass") == passed]
+        if places:
+            named = (
+                f"{device} ({kernel})" for device, _, kernel in (place.partition(" ") for place in places)
+            )
+            lines.append(f"The same case {verb} on {', '.join(named)}")
+    return lines
+
+
+def show_run(run: Run, root: Path) -> None:
+    console = terminal()
+    for group in grouped_failures(run):
+        _show_entry(console, group[0].outcome, failure_headline(group[0], run), details(group, root))
+    for outcome in ("error", "known_failure", "unsupported"):
+        for (device, reason), results in _by_reason(run, outcome).items():
+            _show_entry(
+                console, outcome, f"{_name_tests(results)} on {device}", reason.splitlines(), spaced=False
+            )
+    if run.devices:
+        console.print()
+        show_table(
+            console, Table("", ["Device", "Card", "Driver", "Tests", "Cases"], list(_device_rows(run)))
+        )
+    console.print()
+    for note in run_notes(run):
+        console.print(one_line(note), soft_wrap=True)
+    console.print(run_verdict(run), soft_wrap=True)
+
+
+def _show_entry(
+    console: Console, outcome: Outcome, title: str, lines: Sequence[str], *, spaced: bool = True
+) -> None:
+    console.print()
+    console.print(styled(outcome, outcome.upper()) + Text(f" {one_line(title)}"), soft_wrap=True)
+    for line in [""] * (spaced and bool(lines)) + list(lines):
+        console.print(f"  {one_line(line)}".rstrip(), soft_wrap=True)
+
+
+def _by_reason(run: Run, outcome: Outcome) -> dict[tuple[str, str], list[Result]]:
+    groups: dict[tuple[str, str], list[Result]] = {}
+    for result in run.results:
+        if result.outcome == outcome:
+            groups.setdefault((run.stack_of(result).label, result.reason or ""), []).append(result)
+    return groups
+
+
+def _by_note(run: Run) -> dict[str, list[Result]]:
+    notes = dict.fromkeys(result.note for result in run.results if result.note)
+    return {note: [result for result in run.results if result.note == note] for note in notes}
+
+
+def _name_tests(results: list[Result]) -> str:
+    if len(results) == 1:
+        return results[0].test
+    names = list(dict.fromkeys(result.test.removesuffix(f"[{result.type}]") for result in results))
+    more = f" and {len(names) - MAX_TESTS_NAMED} more" if len(names) > MAX_TESTS_NAMED else ""
+    return f"{', '.join(names[:MAX_TESTS_NAMED])}{more} ({len(results)} tests)"
+
+
+def _device_rows(run: Run) -> Iterator[list[str]]:
+    for device in run.devices:
+        own = [result for result in run.results if result.device == device.id]
+        counts = describe_counts(Counter(result.outcome for result in own))
+        yield [device.id, device.stack.label, device.stack.driver, counts, f"{sum(r.cases for r in own):,}"]
+
+
+def run_notes(run: Run) -> Iterator[str]:
+    yield from left_out(run)
+    for note, results in _by_note(run).items():
+        yield f"{_name_tests(results)}: {note}."
+    if run.selection and not run.results and not run.untested and run.complete:
+        yield f"No test id matches -k {run.selection!r}."
+    if any(result.kernel == PLACEHOLDER for result in run.results) and not run.judged_only_the_placeholder:
+        yield PLACEHOLDER_NOTE
+    if any(gap.kind == "backend_untested" for gap in run.gaps):
+        yield BACKEND_ADVICE
+    if run.partial:
+        yield "Only the named suite ran, so this run cannot pass a commit."
+    if run.dirty_files and not run.bundled:
+        yield f"This run cannot pass its commit, since these differ from it: {listed(run.dirty_files)}."
+    if run.bundled:
+        yield "These are gate's bundled kernels: this run checked the hardware, not your project."
+    if not run.tested_a_gpu:
+        software = any(device.stack.kind == "software" for device in run.devices)
+        yield ("No GPU was tested." + f" {SOFTWARE_NOTE}" * software)
+
+
+def run_verdict(run: Run) -> Text:
+    cases = counted(sum(result.cases for result in run.results), "case")
+    effort = f"{cases}, {run.profile} profile, seed {run.seed}, {run.duration_s:.1f} s"
+    gaps = one_line("; ".join(messages(run.gaps)))
+    if run.exit_code == ExitCode.FAILED:
+        failed = sum(result.outcome in FAILING for result in run.results)
+        also = f"; also, {gaps}" if gaps else ""
+        return styled("fail", "FAILED") + Text(f": {failed} of {len(run.judged)} tests ({effort}){also}")
+    if run.exit_code == ExitCode.NO_ANSWER:
+        return styled("error", "NO ANSWER") + Text(f": {gaps} ({effort})")
+    counts = describe_counts(Counter(result.outcome for result in run.results))
+    return styled("pass", "PASSED") + Text(f": {counts} ({effort})")
+
+
+def show_replay(
+    case: Case, origin: str, replayed: Sequence["Replayed"], untested: Sequence[Untested]
+) -> None:
+    console = terminal()
+    console.print(one_line(f"Replaying {case.op} {case.type}: {case}"), soft_wrap=True)
+    console.print(one_line(origin), soft_wrap=True)
+    for one in replayed:
+        lines = (one.reason or "").splitlines()
+        if one.runs:
+            lines.append(
+                f"Failed in {one.repeated} of {one.runs} runs"
+                if one.repeated
+                else f"Passed {one.runs} of {one.runs} runs"
+            )
+        lines += one.remarks
+        _show_entry(
+            console, one.outcome, f"{one.test} on {one.device.stack.label}, {one.device.stack.driver}", lines
+        )
+    for backend in untested:
+        advice = "To try another backend, name it with --backend."
+        _show_entry(console, "error", f"{backend.backend} could not run: {backend.reason}", [advice])
+
+
+def show_devices(found: Sequence[tuple[Device, Stack]], unusable: Mapping[str, str]) -> None:
+    console = terminal()
+    rows = [
+        [
+            device.id,
+            stack.label,
+            stack.driver,
+            stack.compiler,
+            f"{device.memory_bytes / 2**30:.0f} GiB",
+            _highlights(device),
+        ]
+        for device, stack in found
+    ]
+    show_table(
+        console, Table("", ["Device", "Card", "Driver", "Compiler", "Usable memory", "Features"], rows)
+    )
+    notes = [f"{backend} is unusable: {reason}" for backend, reason in unusable.items()]
+    notes += ["No GPU is usable here."] * all(stack.kind != "gpu" for _, stack in found)
+    for note in [""] * bool(notes) + notes:
+        console.print(one_line(note), soft_wrap=True)
+
+
+def _highlights(device: Device) -> str:
+    """The features on which cards differ most; --json lists them all."""
+    telling = ("shaderFloat16", "shaderIntegerDotProduct", "cooperativeMatrix", "avx2", "avx512f", "sve")
+    size = device.properties.get("subgroup_size")
+    return ", ".join(
+        [f"subgroups of {size}"] * bool(size) + [name for name in telling if name in device.features]
+    )
+
+
+def show_compilations(run: Run) -> None:
+    console = terminal()
+    architectures = list(dict.fromkeys(one.architecture for one in run.compilations))
+    cells: dict[str, dict[str, list[Compilation]]] = {}
+    for one in run.compilations:
+        cells.setdefault(one.test.partition("[")[0], {}).setdefault(one.architecture, []).append(one)
+    if cells:
+        rows = [
+            [kernel, *(_cell(own.get(name, [])) for name in architectures)] for kernel, own in cells.items()
+        ]
+        console.print()
+        show_table(console, Table("", ["Kernel", *architectures], rows))
+
+    problems: dict[tuple[str, str], list[Compilation]] = {}
+    for one in run.compilations:
+        if one.status in ("compile_error", "error"):
+            problems.setdefault((one.status, one.reason), []).append(one)
+    for (status, reason), alike in problems.items():
+        where = ", ".join(dict.fromkeys(one.architecture for one in alike))
+        tests = {one.test for one in alike}
+        more = f" and {len(tests) - 1} more" * (len(tests) > 1)
+        word = styled("fail", "COMPILE ERROR") if status == "compile_error" else styled("error", "ERROR")
+        console.print(
+            Text("\n") + word + Text(f" {one_line(alike[0].test)}{more} for {where}"), soft_wrap=True
+        )
+        for line in reason.splitlines():
+            console.print(f"  {one_line(line)}", soft_wrap=True)
+
+    counts = Counter(one.status for one in run.compilations)
+    console.print("\nNothing was run, so nothing was tested: this shows only what compiles.")
+    if run.bundled:
+        console.print("These are gate's bundled kernels, not your project's.")
+    if run.exit_code == ExitCode.FAILED:
+        console.print(
+            styled("fail", "FAILED") + Text(f": {counted(counts['compile_error'], 'compile error')}")
+        )
+    elif run.exit_code == ExitCode.NO_ANSWER:
+        console.print(styled("error", "NO ANSWER") + Text(f": {'; '.join(messages(run.gaps))}"))
+    else:
+        console.print(
+            f"COMPILES: {counts['compiles']} compile, and {counts['needs']} need a later architecture"
+        )
+
+
+def _cell(types: list[Compilation]) -> str:
+    """One kernel on one architecture: its worst status, or the most registers of any of its types."""
+    statuses = {one.status for one in types}
+    if not types or statuses & {"compile_error", "error"}:
+        return "compile error" if "compile_error" in statuses else "error" if types else "not tried"
+    needs = ", ".join(dict.fromkeys(one.reason for one in types if one.status == "needs"))
+    if "compiles" not in statuses:
+        return needs
+    registers = max((one.registers for one in types if one.registers is not None), default=None)
+    spilled = max(one.spill_bytes or 0 for one in types)
+    notes = [f"{registers} registers"] * (registers is not None) + [f"{spilled} B spilled"] * bool(spilled)
+    return ", ".join(["compiles", *notes]) + f"; in part {needs}" * bool(needs)

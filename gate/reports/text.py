@@ -1,0 +1,95 @@
+"""Words that the reports on recorded runs share."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import date, datetime
+from typing import TYPE_CHECKING
+
+from gate.engine.records import OUTCOMES, Gap, Note, Outcome, Run, Stack
+from gate.engine.text import counted
+from gate.reports.document import Link
+
+if TYPE_CHECKING:
+    from gate.engine.history.status import CodeVersion, ConfigStatus
+    from gate.engine.history.trends import RecordedRatio
+
+BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
+_COMPILED = {"pass": "compiles", "fail": "does not compile"}
+
+
+BACKEND_ADVICE = (
+    "To test only what this machine has, choose it with --backend. "
+    "To let a backend go untested, add it to optional_backends under [cards] in gate.toml."
+)
+
+
+def describe_counts(outcomes: Mapping[Outcome, int]) -> str:
+    return (
+        ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes.get(outcome)) or "none"
+    )
+
+
+def place(stack: Stack) -> str:
+    has_driver = stack.kind != "cpu" and (stack.driver_family or stack.driver_version)
+    return f"{stack.label} with {stack.driver}" if has_driver else stack.label
+
+
+def left_out(run: Run) -> Iterator[str]:
+    if cases := sum(result.left_out for result in run.results):
+        yield f"Left out: {counted(cases, 'case')} too large for the memory here."
+    if run.untested_types:
+        types = ", ".join(run.untested_types)
+        yield f"Not tested, since gate does not know these types of the build: {types}."
+    for one in run.untested:
+        if not (one.required or run.owes(one.backend)):
+            yield f"Not run: {counted(one.tests, f'{one.backend} test')}, because {one.reason}."
+
+
+def messages(reasons: Iterable[Gap | Note]) -> list[str]:
+    return list(dict.fromkeys(one.message for one in reasons))
+
+
+def natural(name: str) -> str:
+    """A key that sorts sm_90 before sm_100."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(12), name)
+
+
+def day(moment: datetime) -> str:
+    return moment.date().isoformat()
+
+
+def with_age(moment: datetime, today: date) -> str:
+    days = (today - moment.date()).days
+    return day(moment) + (f" ({counted(days, 'day')} ago)" if days > 0 else " (today)" * (days == 0))
+
+
+def card_label(row: "ConfigStatus | RecordedRatio") -> str:
+    """The name under which the card's history is kept, which may not be the one that it reported."""
+    label = row.stack.model_copy(update={"card": row.card, "architecture": row.architecture}).label
+    return Link.to(label, "cards", row.card)
+
+
+def code_label(code: "CodeVersion | None") -> str:
+    if code is None:
+        return ""
+    return Link.to(code.label, "commits", code.commit) if code.commit else code.label
+
+
+def status_of(row: "ConfigStatus") -> str:
+    """It links to its run, or to the commit's page if several runs speak."""
+    if len(row.runs) > 1 and row.code.commit:
+        return Link.to(row.status, "commits", row.code.commit)
+    return Link.to(row.status, "runs", row.runs[-1])
+
+
+def status_word(kind: str, status: str) -> str:
+    return _COMPILED.get(status, status) if kind == "compiled" else status
+
+
+def tests_of(row: "ConfigStatus") -> str:
+    return describe_counts(row.outcomes) if row.outcomes else ""
+
+
+def setting_of(row: "ConfigStatus") -> str:
+    """What else tells the row's place from others on its card and driver."""
+    return " ".join([*row.setting, *[row.stack.reported_name] * (row.kind == "software")]).strip()

@@ -1,0 +1,233 @@
+"""Declarations for the user to finish, guessed from each source.
+
+The starter's text. A name from the project enters it only through a filter that keeps it text.
+
+Putting the starter's files in place.
+"""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field, replace
+from itertools import zip_longest
+from pathlib import Path
+
+import jinja2
+
+from gate.engine.errors import UsageError
+from gate.engine.ops.base import Op
+from gate.engine.ops.registry import BUILT_IN_OPS
+from gate.engine.text import PLACEHOLDER, counted
+from gate.runners.config.load import read_config
+from gate.runners.config.project import CONFIG_FILE, SUITE_FILE
+from gate.runners.system.git import main_names, top_level
+from gate.scaffold.detect import Interface, KernelSource, Survey, survey
+
+MAX_DRAFTS = 8
+MAX_WORKGROUPS = 65_535  # along one axis, on the least of Vulkan devices
+USUAL_LOCAL_SIZE = 64
+BLANK = "..."
+
+_TYPE = re.compile(r"q[45]_[01]|q8_0|q[2-6]_k", re.I)
+_ONE_VECTOR = re.compile(r"vec|gemv|mmv", re.I)
+_ELEMENTWISE = ("convert", "gelu", "silu")
+# an attribute of a case: the names that push constants give it
+_PUSHED = {
+    "cols": r"(n|num)?_?col(umn)?s|k|dim|hidden(_size|_dim)?|width|n_embd",
+    "rows": r"(n|num)?_?rows|m",
+    "batch": r"(n|num)?_?(batch(_size)?|tokens)",
+    "eps": r"eps(ilon)?",
+}
+_COUNT = r"n|count|size|len(gth)?|total|(n|num)_?elem(ent)?s"
+
+
+WORKFLOW_FILE = ".github/workflows/gate.yml"
+REQUEST_FILE = ".github/workflows/gate-request.yml"
+RUNNER_FILE = ".github/workflows/gate-runner.yml"
+_WORKFLOWS = {WORKFLOW_FILE: "workflow.yml", REQUEST_FILE: "request.yml", RUNNER_FILE: "runner.yml"}
+# The outputs of `gate plan` that a runner's jobs need.
+_PLANNED = ["test", "head", "base", "fork", "cards", "main", "group", "calibrate", "margins"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draft:
+    source: KernelSource
+    function: str
+    op: str
+    types: list[str]
+    arrays: list[str]
+    args: list[str]
+    grid: str = f"-(-out.size // {USUAL_LOCAL_SIZE})"
+    most: dict[str, int] = field(default_factory=dict)  # the limit on each dimension that has one
+    constants: dict[int, int] = field(default_factory=dict)
+    in_place: bool = False
+
+
+def drafts(sources: list[KernelSource]) -> list[Draft]:
+    """Each backend gets its turn, and sources whose op could be guessed go first."""
+    likely = sorted(sources, key=lambda source: source.op is None)
+    by_backend = [[s for s in likely if s.backend == b] for b in dict.fromkeys(s.backend for s in likely)]
+    chosen = [source for turn in zip_longest(*by_backend) for source in turn if source][:MAX_DRAFTS]
+    made: list[Draft] = []
+    for number, draft in enumerate(map(_draft, chosen), 1):
+        taken = any(draft.function == other.function for other in made)
+        made.append(replace(draft, function=f"{draft.function}_{number}") if taken else draft)
+    return made
+
+
+def _draft(source: KernelSource) -> Draft:
+    op = BUILT_IN_OPS[source.op or "silu"]
+    arrays, named = [*op.inputs, "out"], _TYPE.search(source.name)
+    draft = Draft(
+        source=source,
+        function=source.name,
+        op=op.name,
+        types=[] if op.types == ("F32",) else list(op.types[:1] or [named[0].upper() if named else "Q4_0"]),
+        arrays=arrays,
+        args=arrays + [f"case.{dim.name}" for dim in op.dims],
+    )
+    return _fitted(draft, op, source.shader) if source.shader and source.shader.buffers else draft
+
+
+def _fitted(draft: Draft, op: Op, shader: Interface) -> Draft:
+    scalars = [_scalar(op, name) for name in shader.push_constants]
+    local_size = shader.local_size or USUAL_LOCAL_SIZE
+    by_row = shader.by_workgroup and any(dim.name == "rows" for dim in op.dims)
+    one_vector = op.name == "matmul" and _ONE_VECTOR.search(draft.function) and "case.batch" not in scalars
+    buffers = _buffers(op, shader)
+    return replace(
+        draft,
+        args=buffers + scalars,
+        grid="case.rows" if by_row else f"-(-out.size // {local_size})",
+        most=({"rows": MAX_WORKGROUPS} if by_row else {}) | ({"batch": 1} if one_vector else {}),
+        constants={} if shader.local_size_id is None else {shader.local_size_id: local_size},
+        in_place=len(buffers) == len(op.inputs) and "out" in buffers,
+    )
+
+
+def _buffers(op: Op, shader: Interface) -> list[str]:
+    """`out` goes to the last that the shader may write, and the op's inputs to the others in order."""
+    out = max((at for at, buffer in enumerate(shader.buffers) if buffer.written), default=None)
+    inputs = iter(list(op.inputs)[len(shader.buffers) == len(op.inputs) :])
+    return ["out" if at == out else next(inputs, BLANK) for at in range(len(shader.buffers))]
+
+
+def _scalar(op: Op, name: str) -> str:
+    for attribute in [*(dim.name for dim in op.dims), *op.params]:
+        if re.fullmatch(_PUSHED.get(attribute, attribute), name, re.I):
+            return f"case.{attribute}"
+    if re.fullmatch(_COUNT, name, re.I):
+        return "out.size" if op.name in _ELEMENTWISE else "case.cols" if len(op.dims) == 2 else BLANK
+    return BLANK
+
+
+def python_string(text: str) -> str:
+    """A literal in plain ASCII, so that no character can end the comment that it stands in."""
+    return '"' + text.encode("unicode_escape").decode().replace('"', '\\"') + '"'
+
+
+def workflow_string(text: str) -> str:
+    """A YAML scalar in which GitHub finds no expression either."""
+    literal = text.replace("${{", "${{ '${{' }}")
+    return '"' + "".join(_yaml_character(character) for character in literal) + '"'
+
+
+def workflow_pattern(text: str) -> str:
+    """A filter for a workflow's branches or paths that matches only this."""
+    return workflow_string(re.sub(r"^!|[*?+\[\\]", r"\\\g<0>", text))
+
+
+def _yaml_character(character: str) -> str:
+    return json.dumps(character)[1:-1] if character < "\x7f" else f"\\U{ord(character):08x}"
+
+
+def render(template: str, found: Survey, **values: object) -> str:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("gate.scaffold"),
+        # GitHub's own expressions use double braces.
+        variable_start_string="<<",
+        variable_end_string=">>",
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    templates.filters |= {
+        "python": python_string,
+        "workflow": workflow_string,
+        "pattern": workflow_pattern,
+        "counted": counted,
+    }
+    return templates.get_template(f"{template}.j2").render(
+        found=found,
+        drafts=drafts(found.sources),
+        ops=list(BUILT_IN_OPS),
+        placeholder=PLACEHOLDER,
+        **values,
+    )
+
+
+def write_starter(root: Path, *, force: bool) -> str:
+    """Return what to tell the user."""
+    root = root.resolve()
+    top = (top_level(root) or root).resolve()  # GitHub reads workflows only there
+    found = survey(root)
+    keeps_config = not force and os.path.lexists(root / CONFIG_FILE)
+    needs_ggml_option = found.ggml and keeps_config and not read_config(root / CONFIG_FILE).ggml
+    files = {
+        root / CONFIG_FILE: render("gate.toml", found),
+        root / SUITE_FILE: render("gate_suite.py", found),
+        **_workflows(found, root, top, needs_ggml_option=needs_ggml_option),
+    }
+    has_suite = os.path.lexists(root / SUITE_FILE)
+    if found.ggml or (keeps_config and not has_suite and _has_own_tests(root)):
+        del files[root / SUITE_FILE]  # a placeholder would only add a pass that means nothing
+    kept = [path for path in files if not force and os.path.lexists(path)]
+    written = [path for path in files if path not in kept]
+    if not written:
+        raise UsageError(f"{', '.join(_names(kept, root))} are already there; --force overwrites them")
+    for path in written:
+        _write(path, files[path], root)
+    return render(
+        "next_steps.txt",
+        found,
+        written=_names(written, root),
+        kept=_names(kept, root),
+        below_the_top=root != top,
+        needs_ggml_option=needs_ggml_option,
+        shadows_a_suite=found.ggml and has_suite and not keeps_config,
+        wrote_suite=root / SUITE_FILE in written,
+        wrote_config=root / CONFIG_FILE in written,
+        wrote_workflow=top / WORKFLOW_FILE in written,
+    )
+
+
+def _workflows(found: Survey, root: Path, top: Path, *, needs_ggml_option: bool) -> dict[Path, str]:
+    folder = os.path.relpath(root, top)
+    values = {
+        "folder": folder,
+        "prefix": "" if root == top else f"{folder}/",
+        "branches": main_names(top),
+        "planned": _PLANNED,
+        "needs_ggml_option": needs_ggml_option,
+    }
+    return {top / name: render(template, found, **values) for name, template in _WORKFLOWS.items()}
+
+
+def _has_own_tests(root: Path) -> bool:
+    config = read_config(root / CONFIG_FILE)
+    return bool(config.suite or config.ggml or config.test)
+
+
+def _names(paths: list[Path], root: Path) -> list[str]:
+    return [os.path.relpath(path, root) for path in paths]
+
+
+def _write(path: Path, text: str, root: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_symlink():  # replace the link, and not the file that it leads to
+            path.unlink()
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageError(f"cannot write {os.path.relpath(path, root)}: {error.strerror}") from None

@@ -1,0 +1,34 @@
+"""The bound for a user's own op, from its answer and the size of the terms behind it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gate.reference.floats import Array, Interval, gamma
+from gate.reference.ops.elementwise import stored
+from gate.reference.precision import Precision, float_operand
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a reference returns. The tolerance follows from this and the kernel's declared precision."""
+
+    value: Array
+    # The sum of the absolute values of the terms that make each element. Default: abs(value).
+    size: Array | float | None = None
+    # The most arithmetic operations that one term passes through, in the worst order.
+    roundings: Array | int = 1
+
+
+def bound(answer: Answer, inputs: Sequence[Array], precision: Precision) -> Interval:
+    """Assumes that a term holds each input at most twice, as a product or a square does."""
+    value = np.asarray(answer.value, np.float64)
+    size = np.broadcast_to(np.abs(value if answer.size is None else answer.size), value.shape)
+    relative = 1 + gamma(answer.roundings, precision.ulp)
+    for array in inputs if precision.narrow_floats else ():
+        held = float_operand(array, precision)
+        worst = np.max(held.error / np.where(held.exact == 0, 1.0, np.abs(held.exact)))
+        relative = relative * (1 + worst) ** 2
+    with np.errstate(invalid="ignore"):
+        return stored(value, (relative - 1) * size + answer.roundings * precision.smallest, precision)

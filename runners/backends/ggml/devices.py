@@ -1,0 +1,98 @@
+"""What a ggml device is. libggml gives only a name and a size, so gate's own probes supply the rest."""
+
+import ctypes
+import os
+import re
+import uuid
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count, takewhile
+
+from gate.engine.errors import DeviceUnavailable
+from gate.engine.hardware.devices import Device
+from gate.runners import backends
+from gate.runners.backends import cpu, vulkan
+from gate.runners.backends.ggml.library import Feature, Handle, Library, text
+
+VISIBLE = "GGML_VK_VISIBLE_DEVICES"
+CPU_DEVICE_TYPE = 0  # the other members of that enum have moved between versions
+ON_CPU = ("ggml-cpu", "ggml-blas", "ggml-zendnn")
+
+
+@dataclass(frozen=True)
+class GgmlDevice:
+    registry: Handle
+    handle: Handle
+    device: Device
+
+
+def find_all(library: Library, backend: str) -> list[GgmlDevice]:
+    api = library.api
+    physical = _vulkan_devices() if backend == "ggml-vulkan" else []
+    registry = library.registry(backend)
+    found = []
+    for index in range(api.backend_reg_dev_count(registry)):
+        handle = api.backend_reg_dev_get(registry, index)
+        name = text(api.backend_dev_description(handle))
+        if backend in ON_CPU or api.backend_dev_type(handle) == CPU_DEVICE_TYPE:
+            device = _processor(name if backend == "ggml-blas" else "ggml")
+        elif twin := next((one for one in physical if one.name.strip() == name), None):
+            physical.remove(twin)
+            device = backends.identify(twin)
+        else:
+            device = _card(library, backend, index, handle, name)
+        flags = _build_flags(library, registry)
+        device = replace(device, backend=backend, index=index, library=library.description, build_flags=flags)
+        found.append(GgmlDevice(registry, handle, device))
+    if not found:
+        raise DeviceUnavailable("it found no device")
+    return found
+
+
+def _vulkan_devices() -> list[Device]:
+    """The devices that ggml may pick, in its order. Call this before the backend starts.
+
+    Left alone, ggml passes over software devices even where there is no other.
+    """
+    try:
+        devices = vulkan.devices()
+    except DeviceUnavailable:
+        return []
+    if all(device.kind == "software" for device in devices):
+        os.environ.setdefault(VISIBLE, "0")
+    chosen = [int(index) for index in re.findall(r"\d+", os.environ.get(VISIBLE, ""))]
+    return sorted(devices, key=lambda one: chosen.index(one.index) if one.index in chosen else len(chosen))
+
+
+def _processor(driver_family: str) -> Device:
+    return replace(cpu.devices()[0], driver_family=driver_family, driver_version="", compiler="")
+
+
+def _card(library: Library, backend: str, index: int, handle: Handle, name: str) -> Device:
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    library.api.backend_dev_memory(handle, ctypes.byref(free), ctypes.byref(total))
+    memory = total.value or cpu.devices()[0].memory_bytes  # a device that shares the host's may not say
+    device = Device(backend, index, name, "gpu", memory_bytes=memory, max_array_bytes=memory)
+    identity = _cuda_uuid(index) if backend == "ggml-cuda" else None  # it tells two like cards apart
+    return backends.identify(replace(device, uuid=identity or ""))
+
+
+def _cuda_uuid(index: int) -> str | None:
+    """ggml numbers its CUDA devices as the driver does."""
+    with suppress(OSError, AttributeError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        device, identity = ctypes.c_int(), ctypes.create_string_buffer(16)
+        failed = driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), index)
+        if not (failed or driver.cuDeviceGetUuid(identity, device)):
+            return str(uuid.UUID(bytes=identity.raw))
+    return None
+
+
+def _build_flags(library: Library, registry: Handle) -> str:
+    """The features that a backend was compiled with, such as "AVX2 F16C" or "ARCHS=750,860"."""
+    address = library.api.backend_reg_get_proc_address(registry, b"ggml_backend_get_features")
+    if not address:
+        return ""
+    listed = ctypes.CFUNCTYPE(ctypes.POINTER(Feature), ctypes.c_void_p)(address)(registry)
+    features = takewhile(lambda feature: feature.name, (listed[index] for index in count()))
+    return " ".join(f"{text(one.name)}={text(one.value)}".removesuffix("=1") for one in features)

@@ -1,0 +1,1 @@
+"""Timing two revisions against each other."""

@@ -1,0 +1,1 @@
+"""`gate bisect`: building and probing commits and drivers."""

@@ -1,1 +1,0 @@
-"""Running the probes of a bisection."""

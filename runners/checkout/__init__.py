@@ -1,0 +1,1 @@
+"""Commits in temporary worktrees, built and ready to test."""

@@ -1,0 +1,155 @@
+"""Temporary git worktrees. They go when gate ends, even if it is killed.
+
+Files of this machine, such as models, that every checkout gets a link to.
+"""
+
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+
+from gate.engine.errors import InfrastructureError, UsageError
+from gate.runners.config.project import CONFIG_FILE, Project
+from gate.runners.system.git import checked_out_commit, git, registered_submodules, submodules, top_level
+
+# It reads a repository and a worktree on alternate lines, until gate closes the pipe or dies.
+_JANITOR = """
+trap '' HUP INT TERM
+made=$(cat)
+chmod -R u+rwX "$1"; rm -rf "$1" || { sleep 2; rm -rf "$1"; }
+printf '%s\\n' "$made" | while IFS= read -r repository && IFS= read -r worktree; do
+    git -C "$repository" worktree remove --force --force "$worktree"
+done
+"""
+
+
+def repository_of(folder: Path) -> Path:
+    if top := top_level(folder):
+        return top
+    raise UsageError("this command checks out commits, so it needs git and must run inside a repository")
+
+
+def resolve(repository: Path, revision: str) -> str:
+    """The full hash of a commit."""
+    if commit := git(repository, "rev-parse", "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}"):
+        return commit
+    shallow = git(repository, "rev-parse", "--is-shallow-repository") == "true"
+    advice = "; the clone is shallow, so fetch more history (fetch-depth: 0 in GitHub Actions)" * shallow
+    raise UsageError(f"{revision!r} is not a commit in this repository{advice}")
+
+
+class Worktrees:
+    """A folder outside the repository, so that no tool finds the working tree's settings above it."""
+
+    def __init__(self, repository: Path, folder: Path, janitor: subprocess.Popen[bytes]) -> None:
+        self.repository, self.folder, self._janitor = repository, folder, janitor
+        self._made: list[tuple[Path, Path]] = []
+
+    def check_out(self, commit: str, name: str) -> Path:
+        """Each has a parent of its own, so that not even a build into `../build` is shared."""
+        self._add(self.repository, commit, worktree := self.folder / name / "checkout")
+        return worktree
+
+    def remove(self, name: str) -> None:
+        """Free a checkout's space early."""
+        for repository, worktree in reversed(self._made):
+            if worktree.is_relative_to(self.folder / name):
+                git(repository, "worktree", "remove", "--force", "--force", str(worktree))
+
+    def _add(self, repository: Path, commit: str, worktree: Path) -> None:
+        assert self._janitor.stdin is not None
+        self._janitor.stdin.write(bytes(repository) + b"\n" + bytes(worktree) + b"\n")
+        self._janitor.stdin.flush()
+        self._made.append((repository, worktree))
+        _git_or_outage(repository, "worktree", "add", "--quiet", "--detach", str(worktree), commit)
+        self._add_submodules(repository, worktree)
+
+    def _add_submodules(self, repository: Path, worktree: Path) -> None:
+        """`repository` is the working tree's own copy, whose submodules may hold the commits."""
+        for path, pinned in submodules(worktree, "HEAD").items():
+            inner = worktree / path
+            if own := _local_submodule(repository, path, pinned):
+                self._add(own, pinned, inner)  # with no network
+            elif path in registered_submodules(worktree):
+                # Without --checkout, `update = none` would leave it empty, and report success.
+                _git_or_outage(worktree, "submodule", "update", "--init", "--checkout", "--", path)
+                if checked_out_commit(inner) != pinned:
+                    raise InfrastructureError(
+                        f"the submodule {path} could not be checked out at {pinned[:12]}"
+                    )
+                self._add_submodules(repository / path, inner)
+
+
+def _local_submodule(repository: Path, path: str, commit: str) -> Path | None:
+    """A repository that has the commit: the working tree's, or one that git kept from another checkout."""
+    own, kept = repository / path, repository / (git(repository, "rev-parse", "--git-path", "modules") or "")
+    checked_out = [own] if top_level(own) == own else []
+    candidates = chain(checked_out, (objects.parent for objects in kept.glob("**/objects")))
+    return next((one for one in candidates if git(one, "cat-file", "-e", commit) is not None), None)
+
+
+def _git_or_outage(folder: Path, *arguments: str) -> None:
+    # A new worktree would inherit a sparse checkout, and so lack some of its commit.
+    command = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.sparseCheckout=false", *arguments]
+    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode:
+        cause = " ".join(done.stderr.decode(errors="replace").split())[-500:]
+        raise InfrastructureError(f"git {' '.join(arguments[:2])} failed: {cause or 'it was interrupted'}")
+
+
+@contextmanager
+def scratch_for(repository: Path) -> Iterator[Worktrees]:
+    folder = Path(tempfile.mkdtemp(prefix="gate-")).resolve()
+    janitor = subprocess.Popen(
+        ["/bin/sh", "-c", _JANITOR, "sh", folder],
+        cwd="/",
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    )
+    try:
+        yield Worktrees(repository, folder, janitor)
+    finally:
+        janitor.communicate()
+
+
+@dataclass(frozen=True)
+class Assets:
+    stamps: dict[Path, tuple[int, int] | None]
+
+    def check_unchanged(self) -> None:
+        """A build that writes through a link gives both sides its file."""
+        for path, stamp in self.stamps.items():
+            if _stamp(path) != stamp:
+                advice = "list under assets only files that nothing writes"
+                raise InfrastructureError(
+                    f"the asset {path.name} was changed, and both sides share it; {advice}"
+                )
+
+
+def link_assets(origin: Project, root: Path) -> Assets:
+    """File by file, so that whatever a build adds to such a folder stays in its own checkout."""
+    stamps = {}
+    for pattern in origin.config.assets:
+        if not (found := sorted(origin.root.glob(pattern))):
+            raise UsageError(f"{CONFIG_FILE}: the asset {pattern} is not in the working tree")
+        for file in (file for asset in found for file in _files(asset)):
+            if not ((link := root / file.relative_to(origin.root)).exists() or link.is_symlink()):
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(file)
+                stamps[file] = _stamp(file)
+    return Assets(stamps)
+
+
+def _files(asset: Path) -> Iterator[Path]:
+    if not asset.is_dir():
+        return iter([asset])
+    return (path for path in asset.rglob("*") if path.is_symlink() or not path.is_dir())
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    return (path.stat().st_size, path.stat().st_mtime_ns) if path.is_file() else None

@@ -1,1 +1,0 @@
-"""Commits checked out and built beside the working tree, which stays untouched."""

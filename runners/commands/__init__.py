@@ -1,1 +1,0 @@
-"""A project's own build steps and test commands."""

@@ -1,0 +1,1 @@
+"""`gate compare`: what a change broke, removed or slowed."""

@@ -1,1 +1,0 @@
-"""`gate compare`: what a change broke, fixed, slowed and sped up."""

@@ -1,0 +1,1 @@
+"""gate.toml, and the project that it describes."""

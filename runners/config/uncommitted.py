@@ -1,0 +1,273 @@
+"""Telling the sources that someone forgot to commit from build products, logs and notes.
+
+How a working tree differs from its commit, whatever git has been told to overlook.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from gate.engine.records import Code
+from gate.runners.config.schema import Config
+from gate.runners.system.git import (
+    checked_out_commit,
+    git,
+    git_bytes,
+    git_fields,
+    registered_submodules,
+    submodules,
+    top_level,
+)
+
+Stamp = tuple[int, int]  # size, and time of the last write
+_STAMPS = TypeAdapter(dict[str, Stamp])
+
+_CODE = {
+    *(
+        ".c",
+        ".cc",
+        ".cpp",
+        ".cxx",
+        ".c++",
+        ".h",
+        ".hh",
+        ".hpp",
+        ".hxx",
+        ".h++",
+        ".inc",
+        ".inl",
+        ".ipp",
+        ".tpp",
+    ),
+    *(".cu", ".cuh", ".ptx", ".hip", ".cl", ".metal", ".m", ".mm", ".s", ".asm", ".ll", ".mlir", ".def"),
+    *(".comp", ".glsl", ".vert", ".frag", ".hlsl", ".hlsli", ".slang", ".wgsl", ".spvasm"),
+    *(".py", ".pyx", ".pxd", ".rs", ".go", ".zig", ".swift", ".jl", ".mojo", ".f", ".f90", ".cuf"),
+    *(".java", ".kt", ".cs", ".js", ".mjs", ".ts", ".lua", ".rb", ".pl", ".cmake", ".toml"),
+}
+_BUILD_SCRIPTS = {".sh", ".bash", ".mk", ".bzl", ".bazel", ".in", ".j2", ".jinja", ".tmpl", ".patch", ".ini"}
+_BUILD_FILES = {"makefile", "gnumakefile", "cmakelists.txt", "cmakepresets.json", "meson.build", "setup.cfg"}
+# Code may name these, but as outputs or as models, which no commit is expected to hold.
+_NEVER_SOURCES = {".log", ".out", ".o", ".a", ".so", ".dylib", ".pyc", ".md", ".db", ".gguf", ".safetensors"}
+# Build systems and environments leave one of these at the top of a folder that is all theirs.
+_MARKERS = ("CMakeCache.txt", "CACHEDIR.TAG", "meson-private", "pyvenv.cfg", "conda-meta", ".ninja_log")
+_TOOL_FOLDERS = {"CMakeFiles", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints", ".gate"}
+
+
+MAX_FILES_NAMED = 100
+
+# Each option overrides a setting that can hide a change. What is inside a submodule is looked at apart.
+_DIFF = (
+    *("-c", "core.fsmonitor=false", "-c", "diff.autoRefreshIndex=true"),
+    *("diff", "--no-ext-diff", "--no-textconv", "--ignore-submodules=dirty"),
+)
+
+
+@dataclass(frozen=True)
+class Sources:
+    root: Path  # the project's
+    config: Config
+    products: Mapping[str, Stamp]  # what earlier builds and tests wrote, by its path from the top
+
+    @cached_property
+    def top(self) -> Path:
+        return top_level(self.root) or self.root
+
+    def among_untracked(self, loaded: Collection[Path]) -> list[Path]:
+        """The untracked files that the tests may depend on. `loaded` are known to have been read."""
+        unknown = [
+            self.top / name
+            for name, stamp in stamps(self.root).items()
+            if self.products.get(name) != stamp and not self.is_result_file(self.top / name)
+        ]
+        sure = {path for path in unknown if path in loaded or _is_source(path)}
+        others = [path for path in unknown if path not in sure and self._may_be_an_input(path)]
+        return sorted(sure.union(self._named(others)))
+
+    def products_since(self, before: Mapping[str, Stamp]) -> dict[str, Stamp]:
+        """A source that was there before stays one when it is written, as by `touch` or a formatter."""
+        products = {}
+        for name, stamp in stamps(self.root).items():
+            known = name in self.products
+            rewritten = stamp != before.get(name) and (known or not _is_source(self.top / name))
+            if name not in before or rewritten or self.products.get(name) == stamp:
+                products[name] = stamp
+        return products
+
+    def is_result_file(self, path: Path) -> bool:
+        """By its very name. A pattern could match a source too."""
+        return any(path == self.root / name for name in self._result_files)
+
+    @cached_property
+    def _result_files(self) -> list[str]:
+        names = [
+            *(test.result_file for test in self.config.test),
+            *(b.result_file for b in self.config.bench),
+        ]
+        return list(filter(None, names))
+
+    @cached_property
+    def _outside_the_commit(self) -> set[Path]:
+        """What gate.toml itself says that git does not hold."""
+        patterns = [*self.config.assets, *self._result_files]
+        return {path for pattern in patterns for path in self.root.glob(pattern)}
+
+    def _may_be_an_input(self, path: Path) -> bool:
+        if path.suffix.lower() in _NEVER_SOURCES or self._outside_the_commit & {path, *path.parents}:
+            return False
+        start = _start_of(path)
+        is_a_program = b"\0" in start and os.access(path, os.X_OK)
+        is_a_run_file = path.suffix == ".json" and b'"committed_at"' in start
+        return path.is_file() and not (is_a_program or is_a_run_file)
+
+    def _named(self, paths: list[Path]) -> list[Path]:
+        """Those that a build or test command or the committed code names, as in `#include "table.dat"`."""
+        commands = "\n".join([*self.config.build, *(test.command for test in self.config.test)])
+        named = set(re.findall(r"[\w.+-]+", re.sub(r"(>|\btee|\s-o)\s*(-a\s+)?\S+", " ", commands)))
+        if suffixes := sorted({path.suffix[1:] for path in paths if path.suffix[1:].isalnum()}):
+            quoted = rf"""[[:alnum:]_.+-]+\.({"|".join(suffixes)})["'>]"""
+            search = ("grep", "--no-color", "--no-line-number", "--no-column", "-I", "-h", "-o", "-E", quoted)
+            code = (f":(icase)*{suffix}" for suffix in sorted(_CODE - {".toml"}))
+            found = git(self.top, *search, "--", *code, "*CMakeLists.txt") or ""
+            named.update(match[:-1] for match in found.split("\n"))
+        return [path for path in paths if path.name in named]
+
+
+def stamps(root: Path) -> dict[str, Stamp]:
+    """Of the files that git neither tracks nor ignores, in submodules too, and outside any build folder."""
+    found: dict[str, Stamp] = {}
+    if top := top_level(root):
+        for path in _untracked(top):
+            with suppress(OSError):
+                status = path.lstat()
+                stamp = (0, 0) if path.is_dir() else (status.st_size, status.st_mtime_ns)
+                found[path.relative_to(top).as_posix()] = stamp
+    return found
+
+
+def read_products(path: Path) -> dict[str, Stamp]:
+    try:
+        return _STAMPS.validate_python(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def write_products(path: Path, products: Mapping[str, Stamp]) -> None:
+    path.write_text(json.dumps(products), encoding="utf-8")
+
+
+def _untracked(top: Path) -> Iterator[Path]:
+    @cache
+    def is_generated(folder: Path) -> bool:
+        if folder == top:
+            return False
+        if folder.name in _TOOL_FOLDERS or is_generated(folder.parent):
+            return True
+        # After a build in the source tree, the marker lies among the project's own files.
+        marked = any(os.path.lexists(folder / marker) for marker in _MARKERS)
+        return marked and not git(folder, "ls-files", "--", ":(exclude).gitignore", ":(exclude).gitkeep")
+
+    for name in git_fields(
+        top, "-c", "core.fsmonitor=false", "ls-files", "-z", "--others", "--exclude-standard"
+    ):
+        if not is_generated((top / name).parent):
+            yield top / name
+    for name in submodules(top, "HEAD"):
+        if checked_out_commit(top / name):
+            yield from _untracked(top / name)
+
+
+def _is_source(path: Path) -> bool:
+    if path.is_dir():  # git lists another repository as one folder
+        return os.path.lexists(path / ".git")
+    if path.suffix.lower() in _CODE | _BUILD_SCRIPTS or path.name.lower() in _BUILD_FILES:
+        return True
+    return _start_of(path).startswith(b"#!")
+
+
+def _start_of(path: Path) -> bytes:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(1024)
+    return b""
+
+
+@dataclass(frozen=True)
+class _TreeDiff:
+    paths: list[Path]
+    content: bytes  # tells one edit from another
+
+
+def with_uncommitted(code: Code, sources: Sources) -> Code:
+    top = sources.top
+    loaded = [sources.root / name for name in code.files if not name.startswith("../")]
+    differences = [
+        *_tracked(top, sources),
+        *(_of_file(path, top) for path in sources.among_untracked(loaded)),
+    ]
+    paths = {path.relative_to(top).as_posix() for one in differences for path in one.paths}
+    names = [*sorted(paths), *(name for name in code.files if name.startswith("../"))]
+    content = b"".join(one.content for one in differences)
+    found = {
+        "dirty": bool(names),
+        "dirty_files": [os.fsencode(name).decode(errors="replace") for name in names[:MAX_FILES_NAMED]],
+        "changes": hashlib.sha256(content).hexdigest() if content else "",
+    }
+    return code.model_copy(update=found)
+
+
+def _tracked(top: Path, sources: Sources) -> Iterator[_TreeDiff]:
+    """`top` is that of the repository, or of a submodule."""
+    listed = git(top, *_DIFF, "--name-only", "--no-renames", "-z", "HEAD")
+    if listed is None:  # a repository that git cannot read is not known to be clean
+        yield _TreeDiff([top], b"")
+        return
+    changed = (top / name for name in listed.split("\0") if name)
+    if paths := [path for path in changed if not sources.is_result_file(path)]:
+        yield _TreeDiff(paths, git_bytes(top, *_DIFF, "--binary", "HEAD") or b"")
+    overlooked, left_out = _overlooked(top)
+    yield from (_of_file(top / name, top) for name in overlooked)
+    for name, pinned in submodules(top, "HEAD").items():
+        if commit := checked_out_commit(top / name):
+            if commit != pinned:
+                yield _TreeDiff([top / name], commit.encode())
+            yield from _tracked(top / name, sources)
+        elif name not in left_out and (name in registered_submodules(top) or any((top / name).glob("*"))):
+            yield _of_file(top / name, top)
+
+
+def _overlooked(top: Path) -> tuple[list[str], set[str]]:
+    """The changed files that are assume-unchanged or skip-worktree, and what a sparse checkout lacks."""
+    sparse = git(top, "config", "--type=bool", "core.sparseCheckout") == "true"
+    changed, left_out = [], set()
+    for entry in git_fields(top, "ls-files", "-v", "--stage", "-z"):
+        facts, _, name = entry.partition("\t")
+        tag, mode, blob, _ = facts.split()
+        if not (tag == "S" or tag.islower()):
+            continue
+        if sparse and tag.upper() == "S" and not os.path.lexists(top / name):
+            left_out.add(name)
+        elif mode != "160000" and not _holds(top, name, blob):
+            changed.append(name)
+    return changed, left_out
+
+
+def _holds(top: Path, name: str, blob: str) -> bool:
+    if (top / name).is_symlink():
+        return git(top, "cat-file", "blob", blob) == str((top / name).readlink())
+    return git(top, "hash-object", "--", name) == blob
+
+
+def _of_file(path: Path, top: Path) -> _TreeDiff:
+    content = os.fsencode(path.relative_to(top))
+    with suppress(OSError), path.open("rb") as file:
+        content += hashlib.file_digest(file, "sha256").digest()
+    return _TreeDiff([path], content)

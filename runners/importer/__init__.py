@@ -1,0 +1,1 @@
+"""`gate import`: runs from files that other programs and people wrote."""

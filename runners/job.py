@@ -1,0 +1,86 @@
+"""What a run is asked to do, and what each part of it brings back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from gate.engine.benchmark.sweeps import Sweeps
+from gate.engine.case import Case, Profile
+from gate.engine.cases.vectors import ReferenceProvider
+from gate.engine.records import Compilation, Result, TestedDevice, Untested
+from gate.runners.config.project import Project
+from gate.runners.worker.backend import Limits
+from gate.runners.worker.discovery import Declarations
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    project: Project
+    suite: str | None
+    profile: Profile
+    limits: Limits
+    seed: int = 0
+    backends: tuple[str, ...] = ()  # all that are usable, if empty; a name, or a device such as "cuda:1"
+    selection: str = ""
+    sanitizer: str = ""
+    card: str | None = None
+    build: bool = False  # run the project's build steps first
+    commands: bool = False  # run the project's [[test]] commands too
+    is_base: bool = False  # of a comparison, whose change may add a backend that is asked for
+    sweeps: Sweeps | None = None  # the cases that will be timed, which are judged too
+    # Another source of a reference for the suite's own ops and formats, given what the suite declares.
+    references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None
+
+    @property
+    def backend_names(self) -> set[str]:
+        return {wanted.partition(":")[0] for wanted in self.backends}
+
+
+@dataclass(frozen=True)
+class Part:
+    """The share of a run file that one part of a job fills in."""
+
+    devices: list[TestedDevice] = field(default_factory=list)
+    results: list[Result] = field(default_factory=list)
+    untested: list[Untested] = field(default_factory=list)
+    complete: bool = True
+    compilations: list[Compilation] = field(default_factory=list)
+    untested_types: list[str] = field(default_factory=list)
+
+
+class Observer(Protocol):
+    """Told of progress, possibly from several threads."""
+
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
+        """A suite's tests are about to start. `tests` counts them by device."""
+
+    def began(self, device: str, test: str) -> None: ...
+
+    def finished(self, result: Result) -> None: ...
+
+    def note(self, message: str, *, transient: bool = False) -> None:
+        """Something slow has started or ended, such as a build step. A terminal may drop a transient one."""
+
+    def warn(self, message: str) -> None: ...
+
+
+@dataclass(frozen=True)
+class Quiet:
+    """An Observer that lets only warnings through."""
+
+    on_warning: Callable[[str], None]
+
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
+        pass
+
+    def began(self, device: str, test: str) -> None:
+        pass
+
+    def finished(self, result: Result) -> None:
+        pass
+
+    def note(self, message: str, *, transient: bool = False) -> None:
+        pass
+
+    def warn(self, message: str) -> None:
+        self.on_warning(message)

@@ -1,0 +1,242 @@
+"""What a reader finds in a benchmark program's output.
+
+Units, and the way in which a value gets better.
+
+JSON objects that stand among other output.
+
+From printed values to figures. A bad value spoils its own figure and no other.
+"""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from gate.engine.records.benchmark import Direction
+
+_SECONDS = {
+    r"ps|picoseconds?": 1e-12,
+    r"ns|nsecs?|nanos|nanoseconds?": 1e-9,
+    r"[uµμ](?:s|secs?)|micros|microseconds?": 1e-6,
+    r"ms|msecs?|millis|milliseconds?": 1e-3,
+    r"s|secs?|seconds?": 1.0,
+    r"mins?|minutes?": 60.0,
+    r"h|hours?": 3600.0,
+}
+_PER = re.compile(r"/|[ _]per[ _]")
+_RATE = re.compile(r"[kmgtp]?(?:fl)?ops|[kmgt]?bps|[tfqri]ps")
+
+
+MAX_FALSE_STARTS = 1000
+_START = re.compile(r'\{\s*"')
+_C_FLOAT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|-?\b(?:(nan)(?:\(ind\))?|inf)(?=\s*[,\]}])')
+
+
+_GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
+_SURROUNDINGS = ("backend", "device", "uuid", "driver", "compiler", "build_flags")
+
+
+class Unreadable(Exception):
+    """The output is not in the format, or is cut short. The message names the cause and the line."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Metric:
+    """One row. Its name and axes together tell it from every other row of the output."""
+
+    name: str  # such as "pp512" or "BM_matmul/4096"
+    axes: dict[str, str] = field(default_factory=dict)  # such as {"model": "llama 7B Q4_0", "fa": "1"}
+    unit: str
+    better: Direction
+    samples: tuple[float, ...] = ()  # each finite and above zero; empty only with a problem
+    problem: str = ""  # why the row has no value, in words that follow its name: "is NaN"
+    skipped: bool = False  # the problem is that the program chose not to time it
+    deviation: float | None = None  # the standard deviation, where the one sample is a mean of several
+
+    @property
+    def key(self) -> tuple[str, frozenset[tuple[str, str]]]:
+        return self.name, frozenset(self.axes.items())
+
+
+@dataclass(frozen=True, kw_only=True)
+class BenchmarkReport:
+    """The figures, and whatever the output says of its surroundings. Unknown fields are empty."""
+
+    figures: list[Metric]
+    backend: str = ""  # in lower case; "cpu" where a GPU build shows that it found no device
+    device: str = ""  # the card's name, as printed
+    uuid: str = ""
+    driver: str = ""
+    compiler: str = ""
+    build_flags: str = ""
+    architecture: str = ""
+    commit: str = ""  # of the program that was timed, as printed
+    time: str = ""  # when it ran, as printed
+    clock_mhz: int = 0  # the highest that it printed
+    rated_clock_mhz: int = 0
+    env: dict[str, str] = field(default_factory=dict)  # set on a command line that the text shows
+    crash: str = ""  # the line that shows that the program died before its end
+
+
+_DIRECTIONS: dict[Direction, re.Pattern[str]] = {
+    "lower": re.compile(r"(?:low(?:er)?|less|small(?:er)?|down|min(?:imi[sz]e|imum)?)(?:(?:is)?better)?"),
+    "higher": re.compile(
+        r"(?:high(?:er)?|more|bigger|larger|greater|up|max(?:imi[sz]e|imum)?)(?:(?:is)?better)?"
+    ),
+}
+
+
+def _seconds(unit: str) -> float | None:
+    word = unit.strip().lower()
+    return next((factor for names, factor in _SECONDS.items() if re.fullmatch(names, word)), None)
+
+
+def to_common(unit: str) -> tuple[str, float]:
+    """Seconds for any time, also per something ("ms/token"), with the factor that converts a value."""
+    time, *per = _PER.split(unit, maxsplit=1)
+    factor = _seconds(time)
+    if factor is None or (per and _seconds(per[0])):  # "MS/s" counts samples
+        return unit, 1.0
+    return "/".join(["s", *map(str.strip, per)]), factor
+
+
+def direction_of_unit(unit: str) -> Direction | None:
+    """Only where the unit leaves no doubt."""
+    first, *per = _PER.split(unit.lower(), maxsplit=1)
+    if (per and _seconds(per[0])) or _RATE.fullmatch(unit.strip().lower()):
+        return "higher"
+    return "lower" if _seconds(first) else None
+
+
+def direction_named(words: str) -> Direction | None:
+    letters = re.sub(r"[\s_-]", "", words.lower())
+    return next((direction for direction, names in _DIRECTIONS.items() if names.fullmatch(letters)), None)
+
+
+def with_json_floats(text: str) -> str:
+    """printf writes nan and inf, where Python's decoder takes NaN and Infinity."""
+    if "nan" not in text and "inf" not in text:
+        return text
+    return _C_FLOAT.sub(lambda found: found[1] or ("NaN" if found[2] else "Infinity"), text)
+
+
+def objects(text: str, *, key: str, signs: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+    """Each outermost object that has `key`. A broken one that shows it, or one of `signs`, is an error."""
+    text, decoder = with_json_floats(text), json.JSONDecoder(strict=False)
+    position = false_starts = 0
+    while start := _START.search(text, position):
+        try:
+            found, position = decoder.raw_decode(text, start.start())
+        except json.JSONDecodeError as error:
+            read = text[start.start() : error.pos]
+            false_starts += 1
+            if false_starts > MAX_FALSE_STARTS or any(f'"{sign}"' in read for sign in (key, *signs)):
+                cause = "breaks off" if "}" not in text[error.pos :] else f"is broken ({error.msg})"
+                raise Unreadable(f"the JSON {cause} at line {error.lineno}") from None
+            position = max(error.pos, start.end())
+        except (RecursionError, ValueError):
+            raise Unreadable("the JSON nests too deeply, or holds a number of thousands of digits") from None
+        else:
+            if key in found:
+                yield found
+
+
+def mapping(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def number(value: object) -> float | None:
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    text = str(value).strip()
+    try:
+        return float(text.replace(",", "") if _GROUPED.fullmatch(text) else text)
+    except ValueError:
+        return None
+
+
+def whole(text: str) -> str:
+    """Spreadsheets and JSON writers turn 4 into 4.0, which must stay the same setting."""
+    return re.sub(r"^(-?\d+)[.,]0+(?:[eE]\+?0+)?$", r"\1", text)
+
+
+def figure(
+    name: str,
+    values: Sequence[object],
+    *,
+    unit: str,
+    direction: str = "",
+    axes: dict[str, str] | None = None,
+    problem: str = "",
+) -> Metric:
+    """Times come out in seconds. `direction` is in the program's own words; without it, the unit decides."""
+    better = direction_named(direction) if direction else direction_of_unit(unit)
+    common, factor = to_common(unit)
+    problem = problem or next(filter(None, (_flaw(value, factor) for value in values or [None])), "")
+    if not (problem or better):
+        problem = _no_direction(direction, unit)
+    samples = () if problem else tuple((number(value) or 0.0) * factor for value in values)
+    axes = {key: whole(value) for key, value in (axes or {}).items()}
+    return Metric(
+        name=name, axes=axes, unit=common, better=better or "lower", samples=samples, problem=problem
+    )
+
+
+def _flaw(value: object, factor: float) -> str:
+    if value is None or value == "":
+        return "has no value"
+    if (parsed := number(value)) is None:
+        return f"is {str(value)[:40]!r}, which is not a number"
+    scaled = parsed * factor
+    if not math.isfinite(scaled):
+        return "is NaN" if math.isnan(scaled) else "is infinite"
+    return "is zero" if scaled == 0 else "is negative" if scaled < 0 else ""
+
+
+def _no_direction(given: str, unit: str) -> str:
+    if given:
+        return f'has the direction {given[:40]!r}; write "lower" or "higher"'
+    cause = f"its unit {unit[:40]!r} does not show which" if unit else "it has no unit"
+    return f'could be better lower or higher, and {cause}; give its direction as "lower" or "higher"'
+
+
+def merged(figures: Iterable[Metric]) -> list[Metric]:
+    """Rows of one name and axes are further samples of one figure."""
+    groups: dict[object, list[Metric]] = {}
+    for one in figures:
+        groups.setdefault(one.key, []).append(one)
+    return [_joined(group) if len(group) > 1 else group[0] for group in groups.values()]
+
+
+def by_run(figures: Sequence[Metric]) -> list[list[int]]:
+    """Their indices, for a program that prints each row once: a row that comes again is another run's."""
+    runs: dict[int, list[int]] = {}
+    seen: Counter[object] = Counter()
+    for index, one in enumerate(figures):
+        seen[one.key] += 1
+        runs.setdefault(seen[one.key], []).append(index)
+    return list(runs.values())
+
+
+def _joined(group: list[Metric]) -> Metric:
+    flawed = next((one for one in group if one.problem), group[0])
+    problem = flawed.problem
+    if not problem and len({(one.unit, one.better) for one in group}) > 1:
+        problem = "is printed several times, with different units or directions"
+    samples = () if problem else tuple(sample for one in group for sample in one.samples)
+    return replace(group[0], samples=samples, problem=problem, skipped=flawed.skipped, deviation=None)
+
+
+def surroundings(record: Mapping[str, object]) -> dict[str, Any]:
+    """The fields of a Reading that a JSON object gives under their own names."""
+    given = {key: text_of(record.get(key)) for key in _SURROUNDINGS}
+    return {key: value.lower() if key == "backend" else value for key, value in given.items() if value}
+
+
+def text_of(value: object) -> str:
+    if isinstance(value, list):
+        return " ".join(map(str, value))
+    return "" if value is None else str(value).strip()

@@ -1,0 +1,1 @@
+"""`gate run`, `gate replay` and `gate compile`."""

@@ -1,0 +1,180 @@
+"""`gate run` from start to end: build, run the suite and the test commands, and make the record."""
+
+import re
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from gate.engine.api.declaration import Kernel
+from gate.engine.case import Case
+from gate.engine.errors import Interrupted
+from gate.engine.ops.base import Inputs
+from gate.engine.records import FORMAT, Code, DeclaredPart, Result, Run, Untested
+from gate.engine.selection import matcher
+from gate.engine.text import PLACEHOLDER
+from gate.reference.floats import Interval
+from gate.reference.precision import Precision
+from gate.runners.config.project import BUNDLED, CONFIG_FILE, GGML
+from gate.runners.config.schema import Config
+from gate.runners.external import run
+from gate.runners.job import Job, Observer, Part
+from gate.runners.run.case_store import CaseStore
+from gate.runners.run.known_failures import excused
+from gate.runners.run.plan import Plan, check_backend_names, plan_suite
+from gate.runners.run.slices import precompiling
+from gate.runners.run.supervisor import Supervisor
+from gate.runners.system import stacks
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import WorkerBackend
+from gate.runners.worker.references import WorkerReferences
+
+
+class Recorder:
+    """Made when a job starts, to turn its parts into a run file when it ends."""
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._started_at, self._clock = datetime.now(UTC), time.monotonic()
+
+    def run(self, code: Code, parts: list[Part], kernels: Sequence[Kernel] = ()) -> Run:
+        job = self._job
+        config, bundled = job.project.config, job.suite == BUNDLED
+        return Run(
+            **dict(code),
+            format=FORMAT,
+            id=str(uuid.uuid4()),
+            gate_version=version("gpu-kernel-gate"),
+            started_at=self._started_at,
+            duration_s=round(time.monotonic() - self._clock, 2),
+            suite=re.sub(r"^\.\./.*/", "../", job.project.portable_name(job.suite or CONFIG_FILE)),
+            bundled=bundled,
+            profile=job.profile.name,
+            seed=job.seed,
+            selection=job.selection,
+            partial=job.project.is_replaced_by(job.suite, commands=job.commands),
+            sanitizer=job.sanitizer,
+            source="measured",
+            complete=all(part.complete for part in parts),
+            declared=[] if bundled else _declared(config, kernels),
+            optional_backends=config.cards.optional_backends,
+            devices=list({device.id: device for part in parts for device in part.devices}.values()),
+            untested=[backend for part in parts for backend in part.untested],
+            untested_types=[name for part in parts for name in part.untested_types],
+            results=[result for part in parts for result in part.results],
+            compilations=[one for part in parts for one in part.compilations],
+        ).counted()
+
+
+def _declared(config: Config, kernels: Sequence[Kernel]) -> list[DeclaredPart]:
+    backends = dict.fromkeys(kernel.backend for kernel in kernels if kernel.name != PLACEHOLDER)
+    declared = [DeclaredPart(kind="kernels", backend=backend) for backend in backends]
+    for test in config.test:
+        declared += [
+            DeclaredPart(kind="test", name=test.name, backend=backend) for backend in test.owed or [""]
+        ]
+    return declared
+
+
+def run_job(job: Job, context: WorkerContext, observer: Observer) -> Run:
+    with job.project.noting_products():
+        return run_with_plan(job, context, observer)[0]
+
+
+def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple[Run, Plan | None]:
+    recorder = Recorder(job)
+    matcher(job.selection)  # bad usage is reported before a long build
+    if job.suite is None:
+        check_backend_names(job, set())
+    with job.project.noting_products():
+        parts = [run.build(job, context, observer) if job.build and job.suite != BUNDLED else Part()]
+        built = parts[0].complete and not parts[0].results
+        plan = plan_suite(job, job.suite, context) if built and job.suite else None
+    code = job.project.describe_code(plan.declarations.files if plan else {})
+    if plan and job.suite:
+        parts.append(_run_suite(job, job.suite, plan, context, observer))
+    if built and job.commands and parts[-1].complete:
+        try:
+            parts.append(excused(run.run_tests(job, context, observer), job.project.config.known_failure))
+        except Interrupted:
+            parts.append(Part(complete=False))
+
+    if built and all(part.complete for part in parts):
+        parts.append(Part(untested=_idle_backends(job, plan, parts)))
+    return recorder.run(code, parts, plan.declarations.kernels if plan else ()), plan
+
+
+def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observer: Observer) -> Part:
+    devices = [
+        stacks.identify(b.device, extra_env=context.extra_env, card_name=job.card) for b in plan.backends
+    ]
+    observer.planned(
+        devices, {b.device.id: sum(test.backend is b for test in plan.tests) for b in plan.backends}
+    )
+    archive = CaseStore(job.project, suite, observer.warn)
+    catalog = plan.declarations.catalog
+    results: list[Result] = []
+    try:
+        # References are small, and idle BLAS threads would spin on the workers' cores.
+        with (
+            threadpool_limits(1),
+            closing(WorkerReferences(context, suite)) as own,
+            precompiling(plan.tests, catalog, suite, context),
+        ):
+
+            def reference(
+                case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
+            ) -> tuple[Inputs, list[Interval]]:
+                other = job.references and job.references(case, plan.declarations)
+                return (other or own)(case, precisions, inputs)
+
+            supervisor = Supervisor(job, catalog, archive, observer, context, reference)
+            results += supervisor.run(plan.tests)
+        complete = len(results) == len(plan.tests)
+    except BaseException:
+        context.stop.set()
+        raise
+    finally:
+        results += [late for backend in plan.backends if (late := _late_report(backend))]
+    return Part(devices, results, plan.untested, complete, untested_types=_unknown_types(suite, context))
+
+
+def _unknown_types(suite: str, context: WorkerContext) -> list[str]:
+    module, _, build = suite.partition(":")
+    if module != GGML:
+        return []
+    from gate.runners.backends.ggml.build import find_build
+    from gate.runners.backends.ggml.library import unknown_types
+
+    return unknown_types(find_build(Path(build)).base, context.env)
+
+
+def _idle_backends(job: Job, plan: Plan | None, parts: list[Part]) -> list[Untested]:
+    """A backend that was asked for by name must have judged something."""
+    declared = sorted({kernel.backend for kernel in plan.declarations.kernels}) if plan else []
+    results = [result for part in parts for result in part.results]
+    untested = [backend for part in parts for backend in part.untested]
+    idle = []
+    for wanted in job.backends:
+        own = [result for result in results if wanted in (result.backend, result.device)]
+        explained = any(u.required and u.backend == wanted.partition(":")[0] for u in untested)
+        if not explained and all(result.outcome in ("unsupported", "skipped") for result in own):
+            is_foreign = bool(declared) and wanted.partition(":")[0] not in declared
+            absent = "no selected test runs there" + f"; the suite has {', '.join(declared)}" * is_foreign
+            reason = "it supports none of the selected tests" if own else absent
+            idle.append(Untested(backend=wanted, reason=reason, tests=len(own), required=True))
+    return idle
+
+
+def _late_report(backend: WorkerBackend) -> Result | None:
+    if not (report := backend.finish()):
+        return None
+    name, device = backend.device.backend, backend.device.id
+    return Result(
+        test=f"{name}/sanitizer", backend=name, device=device, outcome="fail", cases=0, reason=report
+    )

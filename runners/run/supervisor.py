@@ -1,0 +1,156 @@
+"""Running tests on their devices. The supervisor never imports a suite: it sees declarations and bytes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import partial
+
+from gate.engine.cases.generate import PlannedCase
+from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
+from gate.engine.errors import InfrastructureError, Interrupted
+from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.ops.registry import Catalog
+from gate.engine.records import Outcome, Result
+from gate.engine.testing.reproduce import Reproducer, outcome_of
+from gate.engine.testing.trial import Trial, TrialResult
+from gate.runners.job import Job, Observer
+from gate.runners.run.case_store import CaseStore
+from gate.runners.run.plan import Test
+from gate.runners.run.slices import Slice, Slicer
+from gate.runners.system import stacks
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import WorkerBackend
+
+
+@dataclass(frozen=True)
+class Supervisor:
+    job: Job
+    catalog: Catalog
+    archive: CaseStore
+    observer: Observer
+    context: WorkerContext
+    reference: ReferenceProvider  # for the suite's own ops and formats
+
+    def run(self, tests: Sequence[Test]) -> Iterator[Result]:
+        """Yield each result. After an interruption, the tests that had finished still come out.
+
+        Devices work side by side on one slice of cases at a time, so that they share its references.
+        """
+        job, backends = self.job, list(dict.fromkeys(test.backend for test in tests))
+        slices = Slicer(self.catalog, job.profile, job.seed, self.reference, self.context).slices(tests)
+        trials: dict[Test, Trial] = {}
+        verdicts: dict[Test, TrialResult] = {}
+        with ThreadPoolExecutor(max(1, len(backends))) as pool, closing(slices):
+            starting = [pool.submit(_start, backend) for backend in backends]
+            for part in slices:
+                wait(starting)
+                if (group := part.group).ended:
+                    continue
+                group.vectors.keep_only(part.solved)
+                advance = partial(self._advance, part, trials, verdicts)
+                waiting = [test for test in group.tests if test not in verdicts]
+                whole = all(list(pool.map(advance, _by_device(test for test in waiting if not test.twin))))
+                # A bit-for-bit test may need two devices, so it waits until they are all free.
+                whole = advance([test for test in waiting if test.twin]) and whole
+                group.ended = not whole or len(verdicts) == len(group.tests)
+                if group.ended:
+                    done = _in_order(group.tests, verdicts)
+                    yield from (self._compared(test, verdict, done, group.vectors) for test, verdict in done)
+                    trials, verdicts = {}, {}
+                    group.vectors.keep_only([])
+                if not whole:
+                    return
+
+    def _advance(
+        self, part: Slice, trials: dict[Test, Trial], verdicts: dict[Test, TrialResult], tests: list[Test]
+    ) -> bool:
+        """Take these tests through a slice. False if that was interrupted."""
+        group, vectors = part.group, part.group.vectors
+        with suppress(Interrupted):
+            for test in tests:
+                self.observer.began(test.backend.device.id, test.id)
+                subject = trials[test].subject if test in trials else self._subject(test, vectors)
+                timed = [] if test.twin else timed_cases(self.job, subject)
+                verdict = None
+                if test not in trials:
+                    trials[test] = self._trial(test, subject)
+                    saved = self.archive.series_for(test.kernel, vectors)
+                    verdict = trials[test].begin(saved, [*group.planned, *timed])
+                verdict = verdict or trials[test].advance(part.planned)
+                if part.is_last:
+                    verdict = verdict or trials[test].advance(timed) or trials[test].conclude()
+                if verdict:
+                    verdicts[test] = self.archive.keep(verdict, test.backend.device)
+                    self.observer.finished(verdicts[test].result)
+            return True
+        return False
+
+    def _trial(self, test: Test, subject: KernelUnderTest) -> Trial:
+        stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
+        known = self.archive.known_failures(subject, stack)
+        return Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
+
+    def _subject(self, test: Test, vectors: VectorFactory) -> KernelUnderTest:
+        return test.subject(vectors, self.job.limits.case_s)
+
+    def _compared(
+        self, test: Test, verdict: TrialResult, done: list[tuple[Test, TrialResult]], vectors: VectorFactory
+    ) -> Result:
+        """Add what each other device makes of the failing case, with its most alike kernel."""
+        result, evidence = verdict.result, verdict.evidence
+        if not (evidence and result.failure) or evidence.finding.kind in ("compile_error", "mismatch"):
+            return result
+        ran = [
+            other
+            for other, its in done
+            if not other.twin and its.result.cases and its.result.outcome != "timeout"
+        ]
+        elsewhere: dict[str, Outcome] = {}
+        for others in _by_device(other for other in ran if other.backend is not test.backend):
+            for other in sorted(others, key=lambda other: other.kernel.name != test.kernel.name):
+                if outcome := _outcome_on(self._subject(other, vectors), evidence):
+                    elsewhere[f"{other.backend.device.id} {other.kernel.name}"] = outcome
+                    break
+        return result.model_copy(
+            update={"failure": result.failure.model_copy(update={"elsewhere": elsewhere})}
+        )
+
+
+def timed_cases(job: Job, subject: KernelUnderTest) -> list[PlannedCase]:
+    """A kernel could otherwise be fast at a model's shape by being wrong there."""
+    timed = (
+        job.sweeps.cases(subject.kernel, subject.vectors, subject.backend.device.kind) if job.sweeps else []
+    )
+    return list(map(PlannedCase, timed))
+
+
+def _start(backend: WorkerBackend) -> None:
+    """Open a device while the first references are computed. If that fails, its first test says so."""
+    with suppress(Interrupted, InfrastructureError):
+        backend.start()
+
+
+def _in_order(tests: list[Test], verdicts: dict[Test, TrialResult]) -> list[tuple[Test, TrialResult]]:
+    """Device by device, and bit-for-bit tests last, whichever ended first."""
+    ordered = [test for own in _by_device(test for test in tests if not test.twin) for test in own]
+    ordered += [test for test in tests if test.twin]
+    return [(test, verdicts[test]) for test in ordered if test in verdicts]
+
+
+def _by_device(tests: Iterable[Test]) -> list[list[Test]]:
+    grouped: dict[WorkerBackend, list[Test]] = {}
+    for test in tests:
+        grouped.setdefault(test.backend, []).append(test)
+    return list(grouped.values())
+
+
+def _outcome_on(subject: KernelUnderTest, evidence: Reproducer) -> Outcome | None:
+    """None if this kernel cannot take the case, or cannot be judged on it."""
+    if not all(subject.accepts(p.case) and subject.has_room(p.case) for p in evidence.vectors):
+        return None
+    with suppress(Interrupted, InfrastructureError):
+        if finding := subject.attempt_in_order(evidence.vectors):
+            return None if finding.kind == "unsupported" else outcome_of(finding.kind)
+        return "pass" if subject.is_bounded(evidence.vectors[-1]) else None
+    return None

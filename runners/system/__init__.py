@@ -1,0 +1,1 @@
+"""This machine: its cards, its environment, its locks and git."""

@@ -1,1 +1,0 @@
-"""Timing the two sides of a comparison."""

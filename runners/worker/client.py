@@ -1,0 +1,207 @@
+"""The supervisor's end of a worker process. Whatever the worker does, each call ends in bounded time."""
+
+import os
+import selectors
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
+from gate.reference.floats import Array
+from gate.runners.backends import base
+from gate.runners.backends.base import last_words, signal_name
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker import wire
+
+LOG_BYTES = 64 << 10
+POLL_S = 0.1
+# NumPy's idle BLAS threads otherwise spin for about 0.1 s, on the cores that other workers need.
+_SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "20"}
+
+
+class Died(Exception):
+    def __init__(self, message: str, *, killed: bool = False) -> None:
+        super().__init__(message)
+        self.killed = killed  # from outside, as when the machine runs out of memory
+
+
+class TimedOut(Exception):
+    def __init__(self, phase: str, limit_s: float) -> None:
+        setting = " (the limit is compile_timeout_s in gate.toml)" * (phase == "compiling")
+        super().__init__(f"still {phase} after {limit_s:g} s{setting}")
+        self.phase = phase
+
+
+class Worker:
+    def __init__(self, context: WorkerContext, *, wrapper: Sequence[str] = ()) -> None:
+        self._context = context
+        self._log = b""
+        self._socket, theirs = socket.socketpair()
+        for end in (self._socket, theirs):  # a large frame then crosses in fewer turns
+            end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        their_lifeline, self._lifeline = os.pipe()
+        descriptors = [theirs.fileno(), their_lifeline]
+        self._process = subprocess.Popen(
+            [*wrapper, sys.executable, "-P", "-u", "-m", "gate.runners.worker", *map(str, descriptors)],
+            cwd=context.root,
+            env=_SHORT_SPIN | context.env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            pass_fds=descriptors,
+            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which then ends the whole group
+        )
+        theirs.close()
+        os.close(their_lifeline)
+        assert self._process.stdout is not None
+        self._output = self._process.stdout
+        os.set_blocking(self._output.fileno(), False)
+        self._socket.setblocking(False)
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(self._output, selectors.EVENT_READ)
+        self._selector.register(self._socket, selectors.EVENT_READ)
+        self._phase, self._limit_s, self._deadline = "", 0.0, 0.0
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def ask(self, action: str, *, timeout_s: float, **arguments: object) -> wire.Message:
+        """A request with no bytes. Raises UsageError or Outage as the worker reports them."""
+        return self.exchange({"action": action, **arguments}, base.NO_BYTES, timeout_s=timeout_s)[0]
+
+    def exchange(
+        self,
+        request: wire.Message,
+        payload: Array,
+        *,
+        timeout_s: float,
+        compile_timeout_s: float = 0.0,
+        largest_reply: int = 0,
+    ) -> tuple[wire.Message, Array]:
+        self.send([(request, payload)], timeout_s=timeout_s)
+        return self.receive(
+            timeout_s=timeout_s, compile_timeout_s=compile_timeout_s, largest=largest_reply or len(payload)
+        )
+
+    def send(self, requests: Sequence[tuple[wire.Message, Array]], *, timeout_s: float) -> None:
+        """The worker reads them all, and then answers each in turn, up to the first that goes wrong."""
+        self._start_clock(timeout_s)
+        marked = [(request | {"more": True}, payload) for request, payload in requests[:-1]]
+        for piece in wire.encode([*marked, requests[-1]]):
+            self._transfer(self._socket.send, piece, selectors.EVENT_WRITE)
+
+    def receive(
+        self, *, timeout_s: float, compile_timeout_s: float, largest: int
+    ) -> tuple[wire.Message, Array]:
+        limits = {"running": timeout_s, "compiling": compile_timeout_s}
+        spent = dict.fromkeys(limits, 0.0)
+        began = self._start_clock(timeout_s)
+        while True:
+            try:
+                reply, data = wire.receive(self._fill, largest_payload=largest)
+            except wire.Garbled:
+                raise Died("sent a garbled reply") from None
+            if reply.get("phase") not in ("running", "compiling"):
+                break
+            spent[self._phase] += time.monotonic() - began
+            self._phase, began = reply["phase"], time.monotonic()
+            self._limit_s = limits[self._phase]
+            self._deadline = began + self._limit_s - spent[self._phase]
+            self._check_clock()
+        for key, error in (("usage_error", UsageError), ("outage", InfrastructureError)):
+            if key in reply:
+                raise error(self._context.clean(reply[key]))
+        return reply, data
+
+    def take_log(self) -> str:
+        """The end of what the worker has printed since the last call."""
+        self._drain()
+        log, self._log = self._log, b""
+        return log.decode(errors="replace")
+
+    def finish(self, timeout_s: float) -> str:
+        """Let the worker end by itself, as a sanitizer needs before it reports, and return its output."""
+        self._socket.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + timeout_s
+        while self._process.poll() is None and time.monotonic() < deadline:
+            self._drain()
+            time.sleep(0.01)
+        return self.take_log()
+
+    def close(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        with suppress(subprocess.TimeoutExpired):  # a wedged driver can keep a process from dying
+            self._process.wait(10)
+        self._selector.close()
+        self._socket.close()
+        self._output.close()
+        os.close(self._lifeline)
+
+    def _start_clock(self, timeout_s: float) -> float:
+        if self._context.stop.is_set():
+            raise Interrupted
+        now = time.monotonic()
+        self._phase, self._limit_s, self._deadline = "running", timeout_s, now + timeout_s
+        return now
+
+    def _fill(self, buffer: memoryview) -> None:
+        self._transfer(self._socket.recv_into, buffer, selectors.EVENT_READ)
+
+    def _transfer(self, move: Callable[[memoryview], int], buffer: memoryview, event: int) -> None:
+        while buffer:
+            try:
+                count = move(buffer)
+            except BlockingIOError:
+                self._wait(event)
+                continue
+            except ConnectionError:
+                count = 0
+            if not count:
+                raise self._death()
+            buffer = buffer[count:]
+
+    def _wait(self, event: int) -> None:
+        ended = self._process.poll() is not None  # asked first, so that its last answers are still read
+        self._selector.modify(self._socket, event)
+        ready = [key.fileobj for key, _ in self._selector.select(POLL_S)]
+        if self._output in ready:
+            self._drain()
+        if self._socket not in ready:
+            self._check_clock()
+            if ended:  # a child of the worker may hold the socket open
+                raise self._death()
+
+    def _check_clock(self) -> None:
+        if self._context.stop.is_set():
+            raise Interrupted
+        if time.monotonic() > self._deadline:
+            raise TimedOut(self._phase, self._limit_s)
+
+    def _drain(self) -> None:
+        with suppress(BlockingIOError):
+            chunk = os.read(self._output.fileno(), LOG_BYTES)
+            self._log = (self._log + chunk)[-LOG_BYTES:]
+            if not chunk:
+                with suppress(KeyError):
+                    self._selector.unregister(self._output)
+
+    def _death(self) -> Exception:
+        if self._context.stop.is_set():
+            return Interrupted()
+        deadline = time.monotonic() + 5
+        while (status := self._process.poll()) is None:
+            if time.monotonic() > deadline:
+                return Died("closed its connection to gate")
+            self._drain()
+            time.sleep(0.002)
+        how = f"exited with status {status}" if status >= 0 else f"died of {signal_name(-status)}"
+        message = self._context.clean(how + last_words(self.take_log()))
+        return Died(message, killed=status == -signal.SIGKILL)

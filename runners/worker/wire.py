@@ -1,0 +1,131 @@
+"""Messages between supervisor and worker: two lengths, a JSON object, then raw bytes.
+
+Inputs and their bounds, as they cross from the process that computed them.
+"""
+
+import json
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gate.engine.case import Case
+from gate.engine.cases.vectors import TestVector, VectorFactory
+from gate.engine.ops.base import Inputs
+from gate.reference.floats import Array, Interval
+from gate.reference.precision import Precision
+from gate.runners.backends.base import NO_BYTES, aligned_bytes
+
+Message = dict[str, Any]
+
+MAX_JSON_BYTES = 16 << 20
+_LENGTHS = struct.Struct("<4sIQ")
+_MAGIC = b"gate"
+_MAX_COPIED_BYTES = 128 << 10
+_PADDING = np.zeros(8, np.uint8)
+
+
+_PARTS = ("answer", "low", "high")
+
+
+class Garbled(Exception):
+    """What arrived is not a message."""
+
+
+def encode(messages: Iterable[tuple[Message, Array]]) -> Iterator[memoryview]:
+    """The pieces to send. Small payloads are joined, so that the reader wakes less often."""
+    joined: list[bytes | memoryview] = []
+    for message, payload in messages:
+        text = json.dumps(message).encode()
+        joined += [_LENGTHS.pack(_MAGIC, len(text), len(payload)), text]
+        if len(payload) <= _MAX_COPIED_BYTES:
+            joined.append(payload.data)
+        else:
+            yield from (memoryview(b"".join(joined)), payload.data)
+            joined = []
+    yield memoryview(b"".join(joined))
+
+
+def went_wrong(reply: Message) -> bool:
+    return "fault" in reply or "outage" in reply or "usage_error" in reply
+
+
+def receive(fill: Callable[[memoryview], None], *, largest_payload: int) -> tuple[Message, Array]:
+    """Read one message. `fill` blocks until its buffer is full."""
+    lengths = bytearray(_LENGTHS.size)
+    fill(memoryview(lengths))
+    magic, text_bytes, payload_bytes = _LENGTHS.unpack(lengths)
+    if magic != _MAGIC or text_bytes > MAX_JSON_BYTES or payload_bytes > largest_payload:
+        raise Garbled
+    text, payload = bytearray(text_bytes), aligned_bytes(payload_bytes)
+    fill(memoryview(text))
+    fill(payload.data)
+    try:
+        message = json.loads(text)
+    except (ValueError, RecursionError):
+        raise Garbled from None
+    if not isinstance(message, dict):
+        raise Garbled
+    return message, payload
+
+
+def with_tuples(fields: Message) -> Message:
+    """A dataclass's fields, after JSON has made lists of its tuples."""
+    return {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
+
+
+def pack(arrays: Mapping[str, Array]) -> tuple[list[Any], Array]:
+    """Describe arrays for a message, and join their bytes, each on an 8-byte boundary."""
+    parts = [np.ascontiguousarray(array).reshape(-1).view(np.uint8) for array in arrays.values()]
+    padded = [piece for part in parts for piece in (part, _PADDING[: -len(part) % 8])]
+    described = [[name, array.dtype.str, array.shape] for name, array in arrays.items()]
+    return described, np.concatenate([NO_BYTES, *padded])
+
+
+def unpack(described: list[Any], data: Array) -> dict[str, Array]:
+    arrays, start = {}, 0
+    try:
+        for name, dtype, shape in described:
+            if np.dtype(dtype).kind not in "biuf":
+                raise Garbled
+            arrays[name] = np.ndarray(shape, dtype, data, start)
+            start += -(-arrays[name].nbytes // 8) * 8
+    except (TypeError, ValueError):
+        raise Garbled from None
+    return arrays
+
+
+def as_arrays(inputs: Inputs, intervals: Sequence[Interval]) -> dict[str, Array]:
+    return inputs | {f"{i}.{part}": getattr(one, part) for i, one in enumerate(intervals) for part in _PARTS}
+
+
+def from_arrays(arrays: dict[str, Array], intervals: int) -> tuple[Inputs, list[Interval]]:
+    bounds = [Interval(*(arrays.pop(f"{index}.{part}") for part in _PARTS)) for index in range(intervals)]
+    return arrays, bounds
+
+
+def packed(solved: Sequence[TestVector]) -> tuple[Message, Array]:
+    described, payload = pack(
+        {
+            f"{index}/{name}": array
+            for index, vector in enumerate(solved)
+            for name, array in as_arrays(vector.inputs, list(vector.intervals.values())).items()
+        }
+    )
+    listed = [[vars(vector.case), [vars(one) for one in vector.intervals]] for vector in solved]
+    return {"problems": listed, "arrays": described}, payload
+
+
+def unpacked(message: Message, payload: Array, vectors: VectorFactory) -> list[TestVector]:
+    own_arrays: list[dict[str, Array]] = [{} for _ in message["problems"]]
+    for key, array in unpack(message["arrays"], payload).items():
+        index, _, name = key.partition("/")
+        own_arrays[int(index)][name] = array
+    solved = []
+    for (case, precisions), arrays in zip(message["problems"], own_arrays, strict=True):
+        inputs, bounds = from_arrays(arrays, len(precisions))
+        intervals = dict(zip((Precision(**with_tuples(p)) for p in precisions), bounds, strict=True))
+        solved.append(replace(vectors.given(Case(**case), inputs), intervals=intervals))
+    return solved

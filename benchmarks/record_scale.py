@@ -16,7 +16,7 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from tests import postgres
+from tests.support import postgres
 
 COMMANDS = [
     ["report", "--card", "RTX 2080 Ti"],

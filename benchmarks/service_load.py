@@ -32,10 +32,10 @@ from gate.db.connection import Database, database_url
 from gate.db.server import runners, tables
 from gate.db.tables import runs
 from gate.engine.gating.jobs import LeaseReply
-from tests import postgres
-from tests.conftest import Project
-from tests.github.fake import FakeGitHub
-from tests.service.simulated import NAME, answer, offer_of
+from tests.support import postgres
+from tests.support.fake_github.fake import FakeGitHub
+from tests.support.project import Project
+from tests.support.simulated_runner import NAME, answer, offer_of
 
 SECRET, DRIVERS, WEBHOOKS_A_SECOND, IDLE_S = "benchmark", 50, 20, 5.0
 

@@ -8,7 +8,7 @@ from importlib.util import resolve_name
 import pytest
 
 import gate
-from tests import rigs
+from tests.support import toolchains
 
 API = "the public API"
 ANYTHING = "a module that is named at run time"
@@ -22,7 +22,10 @@ MAY_IMPORT = {
 # Runners load the bundled kernels by name, as they load any suite.
 BY_NAME = {"runners/suites.py": {"kernels"}, "runners/worker/loading.py": {"kernels", ANYTHING}}
 
-PARTS = {*MAY_IMPORT, *(module.name for module in pkgutil.iter_modules([str(rigs.REPOSITORY / "gate")]))}
+PARTS = {
+    *MAY_IMPORT,
+    *(module.name for module in pkgutil.iter_modules([str(toolchains.REPOSITORY / "gate")])),
+}
 CHECKOUT_ONLY = {*MAY_IMPORT, "tests", "benchmarks", "examples"}  # no installed gate has these names
 IMPORTERS = {"import_module", "__import__", "run_module", "resolve_name"}
 
@@ -78,8 +81,8 @@ def forbidden(name, source):
 @pytest.mark.parametrize("folder", MAY_IMPORT)
 def test_imports_go_one_way(folder):
     files = {
-        path.relative_to(rigs.REPOSITORY).as_posix(): path.read_text()
-        for path in (rigs.REPOSITORY / folder).rglob("*.py")
+        path.relative_to(toolchains.REPOSITORY).as_posix(): path.read_text()
+        for path in (toolchains.REPOSITORY / folder).rglob("*.py")
     }
 
     assert files
@@ -87,7 +90,7 @@ def test_imports_go_one_way(folder):
 
 
 def test_every_installed_folder_has_a_rule():
-    settings = tomllib.loads((rigs.REPOSITORY / "pyproject.toml").read_text())
+    settings = tomllib.loads((toolchains.REPOSITORY / "pyproject.toml").read_text())
 
     assert set(settings["tool"]["setuptools"]["package-dir"].values()) == {"gate", *MAY_IMPORT}
 

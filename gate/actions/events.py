@@ -19,7 +19,6 @@ from gate.github import models
 from gate.github.client import GitHub
 from gate.github.models import Comment, PullRequest, QueueEntry
 from gate.github.transport import RateLimited, Transient, from_environment
-from gate.runners.system.text import read_source
 
 T = TypeVar("T")
 FIRST_PAUSE_S = 1.0
@@ -130,7 +129,7 @@ class Event:
         if not (path := environ.get("GITHUB_EVENT_PATH")):
             return None
         try:
-            return cls(environ.get("GITHUB_EVENT_NAME", ""), json.loads(read_source(Path(path))))
+            return cls(environ.get("GITHUB_EVENT_NAME", ""), json.loads(Path(path).read_bytes()))
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot read the event in GITHUB_EVENT_PATH: {error}") from None
 

@@ -17,7 +17,6 @@ from gate.engine.gating.policy import accepting
 from gate.engine.records import Run
 from gate.runners.importer.read import read_run_files
 from gate.runners.parsers.metrics import Unreadable
-from gate.runners.system.text import read_source
 
 MAX_FILES = 1000
 
@@ -77,7 +76,10 @@ def _read(file: Path) -> list[Run]:
     try:
         if file.stat().st_size > MAX_RESULT_BYTES or not file.is_file():
             raise UsageError(f"it is not a file of at most {MAX_RESULT_BYTES >> 20} MiB")
-        return [Run.model_validate_json(run.model_dump_json()) for run in read_run_files(read_source(file))]
+        return [
+            Run.model_validate_json(run.model_dump_json())
+            for run in read_run_files(file.read_text("utf-8-sig"))
+        ]
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror}") from None
     except Unreadable as error:

@@ -137,14 +137,13 @@ def _read_order(path: Path, *, one_line: bool) -> "JobSpec":
     from pydantic import ValidationError
 
     from gate.engine.gating.jobs import JobSpec
-    from gate.runners.system.text import decode
 
     try:
         with os.fdopen(os.dup(0), "rb") if str(path) == "-" else path.open("rb") as file:
             data = (file.readline if one_line else file.read)(MAX_ORDER_BYTES + 1)
         if len(data) > MAX_ORDER_BYTES:
             raise UsageError(f"{path} is larger than {MAX_ORDER_BYTES >> 20} MiB")
-        return JobSpec.model_validate_json(decode(data))
+        return JobSpec.model_validate_json(data.decode("utf-8-sig"))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except ValidationError as error:

@@ -25,7 +25,6 @@ from requests import Response
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.github import models
 from gate.github.models import SECONDARY_WAIT_S
-from gate.runners.system.text import read_source
 
 _PERSONAL_PREFIXES = ("ghp_", "gho_", "ghu_", "github_pat_")
 
@@ -139,7 +138,7 @@ def _key(given: str) -> str:
     if "PRIVATE KEY" in given:
         return given.replace("\\n", "\n")
     try:
-        return read_source(Path(given))
+        return Path(given).read_text("utf-8-sig", "replace")
     except OSError as error:  # the value is not shown, since it may be part of a key
         raise UsageError(f"GATE_GITHUB_APP_KEY is neither a PEM key nor its file: {error.strerror}") from None
 

@@ -12,7 +12,6 @@ from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from gate.runners.config.project import SOURCE_BACKENDS
-from gate.runners.system.text import decode
 
 _COMMENT = re.compile(r"//.*|/\*(?s:.*?)(?:\*/|\Z)")
 _BLOCK = re.compile(
@@ -186,5 +185,5 @@ def _head(path: Path) -> str:
     with suppress(OSError):
         if path.is_file():  # opening a pipe would block
             with path.open("rb") as file:
-                return decode(file.read(READ_BYTES))
+                return file.read(READ_BYTES).decode("utf-8-sig", "replace")
     return ""

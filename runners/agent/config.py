@@ -25,7 +25,6 @@ from gate.runners.config.types import (
     repeated_name,
 )
 from gate.runners.system.environment import looks_secret
-from gate.runners.system.text import read_source
 
 MAX_TOKEN_BYTES = 4096
 
@@ -214,7 +213,9 @@ def read_runner_config(path: Path) -> RunnerConfig:
 
 def read_token(path: Path) -> str:
     try:
-        token = read_source(path).strip() if path.stat().st_size <= MAX_TOKEN_BYTES else ""
+        token = (
+            path.read_text("utf-8-sig", "replace").strip() if path.stat().st_size <= MAX_TOKEN_BYTES else ""
+        )
     except OSError as error:
         raise UsageError(f"cannot read the runner's token from {path}: {error.strerror}") from None
     if not re.fullmatch(r"[!-~]+", token):

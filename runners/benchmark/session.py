@@ -21,7 +21,6 @@ from gate.runners.benchmark.telemetry import Monitor
 from gate.runners.system import hardware, locks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import git
-from gate.runners.system.text import read_source
 
 _MAY_BE_THE_CHANGE = ("build flags", "toolchain")
 _CACHES = ("CMakeCache.txt", "*/CMakeCache.txt", "*/*/CMakeCache.txt")
@@ -37,7 +36,7 @@ def of_build(context: WorkerContext) -> dict[str, str]:
     facts = {}
     for path in (path for pattern in _CACHES for path in sorted(context.root.glob(pattern))):
         with suppress(OSError):
-            for key, type, value in _ENTRY.findall(read_source(path)):
+            for key, type, value in _ENTRY.findall(path.read_text("utf-8", "replace")):
                 if _COMPILERS.fullmatch(key):
                     facts[f"toolchain ({key})"] = Path(value).resolve().name
                 elif _FLAGS.fullmatch(key) or (type == "BOOL" and not key.startswith("CMAKE_")):

@@ -15,7 +15,6 @@ from pathlib import Path
 from gate.engine.records import Outcome
 from gate.runners.external.shell_script import Script
 from gate.runners.parsers.logs import Log, Row, is_a_shells_report, lines_of
-from gate.runners.system.text import read_source
 
 NEXTEST_STOPPED = "nextest stopped at a failure; add --no-fail-fast"
 _PYTEST_QUOTES = re.compile(r"^-+ Captured .*?^=+ short test summary info", re.M | re.S)
@@ -133,7 +132,7 @@ def _addopts(root: Path) -> str:
     found = []
     for path in (root / name for name in _PYTEST_FILES if (root / name).is_file()):
         with suppress(OSError):
-            found += _ADDOPTS.findall(read_source(path))
+            found += _ADDOPTS.findall(path.read_text("utf-8-sig", "replace"))
     return re.sub(r"""[\s"',]+""", " ", " ".join(found))
 
 
@@ -190,7 +189,7 @@ def _shell_script(path: Path) -> str:
 def _text(path: Path) -> str:
     with suppress(OSError):
         if path.is_file() and path.stat().st_size < MAX_SCRIPT_BYTES:
-            return read_source(path)
+            return path.read_text("utf-8-sig", "replace")
     return ""
 
 
@@ -220,7 +219,9 @@ def with_panicking_statements(log: Log, root: Path) -> Log:
         if row.outcome == "fail" and (place := _PANIC.search(row.reason)):
             with suppress(OSError, IndexError):
                 if (source := (root / place[1]).resolve()).is_relative_to(root) and source.is_file():
-                    statement = read_source(source).split("\n")[int(place[2]) - 1].strip()
+                    statement = (
+                        source.read_text("utf-8-sig", "replace").split("\n")[int(place[2]) - 1].strip()
+                    )
                     return replace(row, reason=f"{row.reason}\n>   {statement[:200]}")
         return row
 

@@ -1,5 +1,6 @@
 """Running one of a project's shell commands, in bounded time and memory, leaving no process behind."""
 
+import io
 import os
 import re
 import selectors
@@ -23,7 +24,6 @@ from gate.runners.system.isolation import (
     refuse_outside,
     refuse_shared_cargo_folder,
 )
-from gate.runners.system.text import decode
 
 MAX_OUTPUT_BYTES = 64 << 20
 MAX_LINES = 1_000_000
@@ -174,8 +174,8 @@ def run_shell(
     trace = script.trace(output.notes.decode(errors="replace"))
     finished = Finished(
         status=None if output.flooded or status is None else _worst(status, trace.statuses),
-        stdout=decode(bytes(output.stdout)),
-        stderr=decode(bytes(output.stderr)),
+        stdout=_text(output.stdout),
+        stderr=_text(output.stderr),
         duration_s=round(time.monotonic() - began, 3),
         timeout_s=timeout_s,
         timed_out=status is None and not (stopped or output.flooded),
@@ -187,6 +187,10 @@ def run_shell(
     if stopped:
         raise Stopped(finished)
     return finished
+
+
+def _text(output: bytearray) -> str:
+    return io.TextIOWrapper(io.BytesIO(output), "utf-8-sig", "replace").read()  # with universal newlines
 
 
 def _worst(status: int, of_steps: list[list[int]]) -> int:

@@ -9,7 +9,7 @@ import pytest
 
 from gate.db.connection import Database, database_url
 from gate.db.runs import load, store
-from tests.records import run_of
+from tests.support.records import run_of
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from gate.db.server import tables as service_tables
 from gate.engine.errors import UsageError
 from gate.engine.history.card import card_reports
 from gate.engine.records import Run
-from tests import rigs
-from tests.records import on, run_of, timing
+from tests.support import toolchains
+from tests.support.records import on, run_of, timing
 
 
 @pytest.fixture
@@ -51,7 +51,7 @@ def test_a_stored_run_cannot_be_changed(url):
 
 
 @pytest.mark.parametrize(
-    "path", sorted((rigs.REPOSITORY / "results").glob("*.json")), ids=lambda path: path.name
+    "path", sorted((toolchains.REPOSITORY / "results").glob("*.json")), ids=lambda path: path.name
 )
 def test_the_projects_own_run_files_open_whole(url, path):
     run = Run.model_validate_json(path.read_text())
@@ -75,7 +75,7 @@ def test_text_that_postgresql_would_refuse_comes_back_whole(url):
 def test_a_database_of_the_first_schema_opens_whole(url):
     stored = [run_of({"a": "fail", "b": "pass"}), run_of({"a": "pass"}, commit=2)]
     config = Config()
-    config.set_main_option("script_location", str(rigs.REPOSITORY / "db/migrations"))
+    config.set_main_option("script_location", str(toolchains.REPOSITORY / "db/migrations"))
     with create_engine(url, poolclass=NullPool).begin() as connection:
         config.attributes["connection"] = connection
         command.upgrade(config, "0001")

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from gate.engine.records import Note, Run
 from gate.engine.text import masked
-from tests.records import on, run_of
+from tests.support.records import on, run_of
 
 
 @pytest.mark.parametrize(

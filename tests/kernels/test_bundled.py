@@ -3,7 +3,7 @@ import json
 import pytest
 
 from gate.kernels.vulkan import build
-from tests import rigs
+from tests.support import toolchains
 
 SAMPLE = "([Q4_K] and not (matvec and plain)) or (F16] and not matmul) or softmax or rms_norm"
 # These share their decoding with dequantize and matvec, which take every type.
@@ -20,7 +20,7 @@ def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
     for_floats = "matvec_int8[IQ4_NL] or matvec_int8[MXFP4]"
     selection = f"({VARIANTS_ON_FEW_TYPES}) and not (vulkan and (({for_int8}) or {for_floats}))"
 
-    ran = project.run("-k", selection, env=rigs.new_mesa() | {"LP_NATIVE_VECTOR_WIDTH": "256"})
+    ran = project.run("-k", selection, env=toolchains.new_mesa() | {"LP_NATIVE_VECTOR_WIDTH": "256"})
 
     assert ran.code == 0, ran
     assert set(ran.outcomes.values()) == {"pass"}
@@ -34,7 +34,7 @@ def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
 
 
 @pytest.mark.parametrize(
-    ("mesa", "width"), [(rigs.new_mesa, 128), (rigs.new_mesa, 512), (rigs.old_mesa, 256)]
+    ("mesa", "width"), [(toolchains.new_mesa, 128), (toolchains.new_mesa, 512), (toolchains.old_mesa, 256)]
 )
 def test_a_sample_passes_at_other_subgroup_sizes_and_on_the_old_driver(project, mesa, width):
     ran = project.run(
@@ -47,7 +47,7 @@ def test_a_sample_passes_at_other_subgroup_sizes_and_on_the_old_driver(project, 
 
 
 def test_the_plain_variants_stand_in_on_a_device_without_float16(project):
-    env = rigs.old_mesa() | {"GALLIUM_OVERRIDE_CPU_CAPS": "sse4.1"}
+    env = toolchains.old_mesa() | {"GALLIUM_OVERRIDE_CPU_CAPS": "sse4.1"}
 
     ran = project.run("--backend", "vulkan", "-k", "convert or (gemm and Q4_0)", env=env)
 
@@ -59,7 +59,7 @@ def test_the_validation_layer_finds_nothing_in_the_backend_or_the_shaders(projec
     selection = "convert or softmax or (matvec_int8 and Q8_0)"
 
     ran = project.run(
-        "--backend", "vulkan", "--sanitizer", "validation", "-k", selection, env=rigs.old_mesa()
+        "--backend", "vulkan", "--sanitizer", "validation", "-k", selection, env=toolchains.old_mesa()
     )
 
     assert set(ran.outcomes.values()) == {"pass"}, ran
@@ -68,7 +68,7 @@ def test_the_validation_layer_finds_nothing_in_the_backend_or_the_shaders(projec
 def test_the_shipped_spirv_matches_its_glsl():
     shipped = {path.name: path.read_bytes() for path in (build.FOLDER / "spirv").iterdir()}
 
-    assert shipped == build.compile_all(rigs.glslc()), "run `make shaders`"
+    assert shipped == build.compile_all(toolchains.glslc()), "run `make shaders`"
 
 
 def test_every_cuda_kernel_compiles_for_an_old_card_and_a_new_one(project):
@@ -96,7 +96,7 @@ def test_the_gemm_compiles_for_tensor_cores_without_asynchronous_copies(project)
 
 
 def test_the_cuda_kernels_pass_on_a_card(project):
-    rigs.cuda_gpu()
+    toolchains.cuda_gpu()
     del project.env["CUDA_VISIBLE_DEVICES"]
 
     ran = project.run("--backend", "cuda:0")

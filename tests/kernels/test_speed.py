@@ -8,9 +8,9 @@ from gate.runners.job import Job
 from gate.runners.run.plan import plan_suite
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
-from tests import rigs
+from tests.support import toolchains
 
-sys.path.insert(0, str(rigs.REPOSITORY / "benchmarks"))
+sys.path.insert(0, str(toolchains.REPOSITORY / "benchmarks"))
 
 import comparisons
 import kernel_speed

@@ -10,7 +10,7 @@ from gate.reference.block_formats import GGUF_TYPES, gguf_format, pack_floats, r
 from gate.reference.floats import row_quantum, truncated
 from gate.reference.ops import elementwise, matmul, norm_softmax
 from gate.reference.precision import Precision
-from tests.numpy_kernels import cut_to_f16, to_f16
+from tests.support.numpy_kernels import cut_to_f16, to_f16
 
 F32, F16, INT8 = Precision(), Precision(("f16",)), Precision(("int8",))
 seeds = st.integers(0, 2**32 - 1)

@@ -1,0 +1,60 @@
+"""The OS kernel, Mesa and a tuning daemon change on one day. Vulkan gains 4%, and every ROCm build breaks.
+
+The records are made up after a Strix Halo owner's log, and a script stands in for the card.
+"""
+
+from tests.e2e.stories.helpers import jsonl, part, reads
+
+UUID = "a9d2d124-a754-f602-1490-3fec59f80de5"
+BEFORE = f"2026-03-01,aaaaaaa,{UUID},Radeon 8060S,Radeon 8060S Graphics,gfx1151,6.18.14,"
+AFTER = f"2026-03-09,aaaaaaa,{UUID},RX 7900 XTX,Radeon RX 7900 XTX,gfx1100,6.19.4,tuned"
+STACK = "date,commit,uuid,card,reported_name,architecture,os_kernel,power_profile,backend,driver"
+
+
+def test_all_that_changed_is_listed_and_the_renamed_card_keeps_its_history(project):
+    project.write(
+        "tests.csv",
+        f"""
+        {STACK},test,outcome,reason
+        {BEFORE},rocm,ROCm 7.2,decode,pass,
+        {AFTER},rocm,ROCm 7.2,build,fail,no code object for gfx1100
+        """,
+    )
+    project.write(
+        "rates.csv",
+        f"""
+        {STACK},benchmark,value,unit
+        {BEFORE},vulkan,Mesa radv 26.0.1,tg128,50,t/s
+        {AFTER},vulkan,Mesa radv 26.0.2,tg128,52,t/s
+        """,
+    )
+    assert project.gate("import", "tests.csv", "rates.csv").code == 0
+
+    explained = project.gate("bisect", "drivers")
+    old_name, new_name = (project.gate("report", "--card", name) for name in ("radeon 8060s", "RX 7900 XTX"))
+    listed = project.gate("supported", "--output", "-")
+
+    assert [ran.code for ran in (explained, old_name, new_name, listed)] == [0] * 4
+    reads(explained.out, "2-explained")
+    reads(old_name.out, "2-history")
+    assert new_name.out == old_name.out
+    assert ("| Radeon 8060S | gfx1151 | rocm |" in listed.out, "7900" in listed.out) == (True, False)
+
+
+def test_a_stuck_clock_is_recorded_and_shown_beside_its_value(project, tmp_path):
+    project.write("gate.toml", '[[bench]]\nname = "llama"\ncommand = "cat ~/today"\nformat = "jsonl"')
+    card = {"device": "Radeon 8060S", "backend": "vulkan", "rated_clock_mhz": 2900}
+    project.install_cards("Radeon 8060S")
+    days, commits = [], []
+    for clock_mhz, rate in ((2900, 50), (900, 17)):
+        row = {"name": "tg128", "value": rate, "unit": "tok/s", "clock_mhz": clock_mhz}
+        (tmp_path / "today").write_text(jsonl(card, row))
+        commits.append(project.commit())
+        days.append(project.compare(base="HEAD", env={"HOME": str(tmp_path)}))
+
+    history = project.gate("report", "--card", "Radeon 8060S")
+
+    assert [ran.code for ran in (*days, history)] == [0] * 3, days
+    assert "While timing on Radeon 8060S, its clock was 2900 MHz." in days[0].out
+    assert "While timing on Radeon 8060S, its clock never passed 900 of 2900 MHz." in days[1].out
+    reads(part(history.out, "Benchmarks", "\n"), "2-clocks", stuck=commits[1])

@@ -1,0 +1,117 @@
+"""New tile sizes for gfx1151 lift pp128 from 181 to 314 tokens a second on one model, and cost elsewhere.
+
+The other rates are made up, and a script stands in for the card. NVRTC's register counts are real.
+"""
+
+import re
+
+from tests.e2e.stories.helpers import findings, jsonl, part, reads
+
+SETTINGS = """
+build = "cat compiler-remarks"
+
+[[bench]]
+name = "mmq"
+command = "grep {model} figures"
+format = "jsonl"
+backend = "rocm"
+grid.model = ["dense 8B", "MoE 30B"]
+
+[cards]
+wanted = ["Radeon 8060S", "Radeon 890M", "RX 7900 XTX"]
+"""
+REMARKS = "remark: Function Name: mul_mat_q\nremark: VGPRs: {}\nremark: ScratchSize [bytes/lane]: {}\n"
+TUNED = {
+    ("MoE 30B", "Q4_K", 0, 128): 314,
+    ("MoE 30B", "Q4_K", 8192, 128): 220,
+    ("dense 8B", "Q4_K", 0, 16): 170,
+    ("dense 8B", "Q8_0", 0, 16): 150,
+}
+
+
+def the_change(project):
+    project.write("gate.toml", SETTINGS)
+    project.install_cards("Radeon 8060S")
+    commits = {}
+    for side, rates, resources in (("base", {}, (128, 0)), ("head", TUNED, (256, 64))):
+        rows = [
+            {"name": "pp", "value": rates.get((model, type, depth, batch), 181), "unit": "tok/s"}
+            | {"device": "Radeon 8060S", "of": model, "axes": {"type": type, "depth": depth, "batch": batch}}
+            for model in ("dense 8B", "MoE 30B")
+            for type in ("Q4_K", "Q8_0")
+            for depth in (0, 8192)
+            for batch in (1, 16, 128)
+        ]
+        project.write("figures", jsonl(*rows))
+        project.write("compiler-remarks", REMARKS.format(*resources))
+        commits[side] = project.commit()
+    return commits
+
+
+def test_the_sweep_is_mixed_with_its_worst_cell_its_spills_and_the_untested_cards(project):
+    commits = the_change(project)
+
+    ran = project.compare()
+    comment = project.gate("publish", "--dry-run", "../run.json")
+
+    assert (ran.code, comment.code) == (1, 1), (ran, comment)
+    reads(findings(ran), "5-compared")
+    assert "Wanted, but not tested here: Radeon 890M, RX 7900 XTX." in ran.out
+    reads(comment.out.partition("<details><summary>Details of each run")[0], "5-comment", **commits)
+
+
+def test_builds_with_unlike_flags_are_not_compared(project, tmp_path):
+    """A library that turns up between the two builds switches an option on. No line of the change does."""
+    project.write(
+        "gate.toml",
+        f"""
+        build = '''mkdir {tmp_path}/found && flag=OFF
+                   echo GGML_HIP_ROCWMMA_FATTN:BOOL=${{flag:-ON}} > CMakeCache.txt'''
+
+        [[bench]]
+        name = "mmq"
+        command = "cat figures"
+        format = "jsonl"
+        """,
+    )
+    for rate in (181, 314):
+        project.write("figures", jsonl({"name": "pp128", "value": rate, "unit": "tok/s"}))
+        project.commit()
+
+    ran = project.compare()
+
+    assert ran.code == 3, ran
+    reads(findings(ran), "5-unlike-builds")
+
+
+TILE = """
+extern "C" __global__ void tiled(const float* x, float* out, int n) {{
+    float kept[{size}];
+    for (int i = 0; i < {size}; i++) kept[i] = expf(x[i * n]);
+    __syncthreads();
+    for (int i = 0; i < {size}; i++) out[i * n] = kept[i] * x[{size} - i];
+}}
+"""
+
+
+def test_a_larger_tile_shows_its_spills_on_a_sibling_chip_that_nobody_has(project):
+    project.write("gate.toml", '[compile]\narchitectures = "sm_86"')
+    project.write(
+        "gate_suite.py",
+        """
+        import gate
+
+        @gate.kernel(op="silu", backend="cuda", source="tiled.cu", options="--maxrregcount=32")
+        def tiled(case, x, out):
+            return gate.Launch(grid=1, block=1, args=[x, out, case.cols])
+        """,
+    )
+    for size in (2, 96):
+        project.write("tiled.cu", TILE.format(size=size))
+        project.commit()
+
+    ran = project.compare()
+
+    assert (ran.code, ran.outcomes) == (3, {}), ran
+    row = part(ran.out, "Registers and spills").splitlines()[2]
+    assert re.fullmatch(r"cuda/silu/tiled\[F32\] +sm_86 +\d+ to 32 +0 to [1-9]\d*", row), ran

@@ -1,0 +1,29 @@
+"""What the project publishes from its own run files."""
+
+import re
+import shutil
+
+from tests.support import toolchains
+
+RESULTS = toolchains.REPOSITORY / "results"
+
+
+def test_supported_gpus_is_what_the_smoke_runs_give_with_real_cards_apart(project):
+    shutil.copy(toolchains.REPOSITORY / "SUPPORTED_GPUS.md", project.root)
+    assert project.gate("import", *sorted(RESULTS.glob("*-smoke.json"))).code == 0
+
+    checked = project.gate("supported", "--check")
+
+    assert checked.code == 0, f"`make supported` rewrites it: {checked}"
+    cards, others = re.split(r"^## .*", (project.root / "SUPPORTED_GPUS.md").read_text(), flags=re.M)[1:]
+    assert ("H200" in cards, "llvmpipe" in cards, "CPU" in cards) == (True, False, False)
+    assert ("H200" in others, "llvmpipe (software device)" in others) == (False, True)
+
+
+def test_the_readmes_comment_is_quoted_from_a_real_comparison(project):
+    quoted = re.findall(r"^> (.+)", (toolchains.REPOSITORY / "README.md").read_text(), flags=re.M)
+
+    comment = project.gate("publish", "--dry-run", RESULTS / "h200-slower.json").out.splitlines()
+
+    assert len(quoted) > 5
+    assert [line for line in comment if line in quoted] == quoted

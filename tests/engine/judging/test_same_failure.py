@@ -1,0 +1,110 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import as_strided
+
+from gate.engine.case import Case
+from gate.engine.judging.differential import blame
+from tests.support.inprocess import subject_of
+from tests.support.numpy_kernels import silu
+
+CASE = Case("silu", "F32", {"rows": 4, "cols": 64})
+
+
+def adds(amount, columns=8):
+    def damage(out):
+        out[:, :columns] += amount
+
+    return damage
+
+
+def scales(factor):
+    return lambda out: np.multiply(out, factor, out=out)
+
+
+def races(seed, amount=1.0):
+    random = np.random.default_rng(seed)
+    return lambda out: np.add(out, amount * (random.random(out.shape) < 0.1), out=out, casting="unsafe")
+
+
+def is_imprecise(seed):
+    noise = np.random.default_rng(seed).uniform(-1e-3, 1e-3, (4, 64))
+    return lambda out: np.add(out, noise, out=out, casting="unsafe")
+
+
+def overruns(elements, then=lambda out: None):
+    def damage(out):
+        as_strided(out[-1, -1:], (1 + elements,), (out.itemsize,))[1:] = 0
+        then(out)
+
+    return damage
+
+
+def raises(error):
+    def damage(out):
+        raise error
+
+    return damage
+
+
+def subject_with(damage, **keywords):
+    def kernel(case, x, out):
+        silu(case, x, out)
+        damage(out)
+
+    return subject_of(kernel, "silu", **keywords)
+
+
+def blamed(head, base):
+    vectors = [head.vectors.of(CASE)]
+    return blame(head, base, vectors, head.attempt_in_order(vectors))
+
+
+@pytest.mark.parametrize(
+    ("base", "head", "expected"),
+    [
+        pytest.param(adds(1), adds(1), "both", id="unchanged"),
+        pytest.param(adds(1), adds(1.0001), "both", id="rounded otherwise"),
+        pytest.param(adds(1), adds(1, columns=2), "both", id="fewer elements wrong"),
+        pytest.param(adds(np.nan), adds(np.nan), "both", id="the same NaN"),
+        pytest.param(is_imprecise(1), is_imprecise(2), "both", id="imprecise in another order"),
+        pytest.param(races(1), races(2), "both", id="a race"),
+        pytest.param(overruns(2), overruns(2), "both", id="the same overrun"),
+        pytest.param(overruns(2, then=adds(1)), adds(1), "both", id="only the overrun is fixed"),
+        pytest.param(raises(IndexError("a")), raises(IndexError("a")), "both", id="the same exception"),
+        pytest.param(adds(1), adds(0.5), "unclear", id="another value of like size"),
+        pytest.param(adds(0), adds(1), "alone", id="a correct base"),
+        pytest.param(adds(1), adds(12345), "differs", id="a far larger error"),
+        pytest.param(adds(1), adds(1, columns=9), "differs", id="more elements wrong"),
+        pytest.param(adds(1), adds(np.nan), "differs", id="NaN"),
+        pytest.param(is_imprecise(1), scales(0), "differs", id="zeros for imprecise values"),
+        pytest.param(races(1), races(2, 12345.0), "differs", id="a race that does far more harm"),
+        pytest.param(adds(1), overruns(2, then=adds(1)), "differs", id="an overrun too"),
+        pytest.param(overruns(2), overruns(2, then=adds(1)), "differs", id="wrong behind an old overrun"),
+        pytest.param(overruns(2), overruns(200), "differs", id="a longer overrun"),
+        pytest.param(adds(1), raises(IndexError("a")), "differs", id="a crash for a wrong value"),
+        pytest.param(raises(IndexError("a")), raises(MemoryError("a")), "differs", id="another exception"),
+    ],
+)
+def test_only_the_same_failure_is_shared_with_the_base(base, head, expected):
+    assert blamed(subject_with(head), subject_with(base)) == expected
+
+
+def test_stale_memory_that_differs_between_the_two_processes_is_not_the_heads_fault():
+    def reading(left_behind):
+        scratch = np.full(1, left_behind)
+        return subject_with(lambda out: adds(scratch[0])(out), on_restart=lambda: scratch.fill(1))
+
+    assert blamed(reading(12345.0), reading(2.0)) == "both"
+
+
+def test_a_long_case_is_compared_in_every_row():
+    def last_row_too(out):
+        adds(1)(out)
+        out[-1, -1] += 1
+
+    head, base = subject_with(last_row_too), subject_with(adds(1))
+    vectors = [head.vectors.of(replace(CASE, shape={"rows": 500, "cols": 64}))]
+
+    assert blame(head, base, vectors, head.attempt_in_order(vectors)) == "differs"

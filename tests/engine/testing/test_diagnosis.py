@@ -1,0 +1,126 @@
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tests.support.inprocess import trial
+from tests.support.numpy_kernels import cut_to_f16, drops_partial_superblock, matmul, silu, to_f16, weights
+
+
+def test_a_dropped_partial_superblock_is_put_down_to_multiples_of_256():
+    failure = trial(drops_partial_superblock, "matmul", "Q4_0").failure
+
+    assert failure.diagnosis == ["fails only when cols is not a multiple of 256"]
+    assert failure.where == "cols % 256 != 0"
+
+
+def test_a_tail_behind_a_whole_tile_is_matched_against_the_output():
+    def kernel(case, w, x, out):
+        whole = case.cols if case.cols < 64 else case.cols // 64 * 64
+        out[:] = x[:, :whole] @ weights(case, w)[:, :whole].T
+
+    assert trial(kernel, "matmul", "Q8_0").failure.diagnosis == [
+        "matches the product without its last 32 columns",
+        "fails only when cols is not a multiple of 64",
+        "fails only when cols is more than 64",
+    ]
+
+
+def test_only_when_is_not_claimed_if_other_cases_fail_too():
+    def kernel(case, w, x, out):
+        drops_partial_superblock(case, w, x, out)
+        out += case.batch > 1
+
+    failure = trial(kernel, "matmul", "Q4_0").failure
+
+    assert failure.case.shape["cols"] == 32
+    assert not failure.where
+
+
+def test_a_fault_of_rare_values_is_not_blamed_on_the_shape():
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out[(x > 1) & (x < 1.0002)] = 0
+
+    failure = trial(kernel, "silu").failure
+
+    assert failure.diagnosis[0].startswith("needs particular values")
+    assert not failure.where
+
+
+def test_rows_left_over_from_a_tile_are_named():
+    def kernel(case, x, out):
+        whole = case.rows // 4 * 4
+        silu(case, x[:whole], out[:whole])
+
+    assert trial(kernel, "silu").failure.diagnosis == [
+        "with rows=259, the last 3 rows were never written",
+        "fails only when rows is not a multiple of 4",
+    ]
+
+
+def test_truncation_is_recognised_in_a_conversion():
+    def kernel(case, x, out):
+        out[:] = cut_to_f16(x)
+
+    assert trial(kernel, "convert", "F16").failure.diagnosis[0] == "matches float16 conversion toward zero"
+
+
+def test_truncation_is_recognised_in_a_matmul():
+    def kernel(case, w, x, out):
+        out[:] = cut_to_f16(x).astype(np.float32) @ to_f16(weights(case, w)).T
+
+    failure = trial(kernel, "matmul", "Q4_0", operands="f16").failure
+
+    assert failure.diagnosis[0] == "matches float16 conversion toward zero"
+
+
+def test_rounding_away_from_zero_is_not_mistaken_for_truncation():
+    def kernel(case, x, out):
+        out[:] = np.nextafter(cut_to_f16(x), np.copysign(np.inf, x).astype(np.float16))
+
+    assert "toward zero" not in " ".join(trial(kernel, "convert", "F16").failure.diagnosis)
+
+
+def test_an_undeclared_precision_is_named():
+    def kernel(case, w, x, out):
+        out[:] = to_f16(x) @ to_f16(weights(case, w)).T
+
+    assert "would pass with f16 operands" in trial(kernel, "matmul", "Q4_K").failure.diagnosis[0]
+
+
+def test_a_constant_factor_is_named():
+    def kernel(case, w, x, out):
+        matmul(case, w, x, out)
+        out *= 1.02
+
+    assert trial(kernel, "matmul", "Q4_0").failure.diagnosis == ["every element is 1.02 times the right one"]
+
+
+def test_a_read_past_the_end_is_told_from_wrong_arithmetic():
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out[-1, -1] += as_strided(x[-1], (case.cols + 1,))[-1] * 1e-3
+
+    assert "reads outside them" in trial(kernel, "silu").failure.diagnosis[0]
+
+
+def test_an_ignored_stride_is_put_down_to_the_layout():
+    def kernel(case, x, out):
+        silu(case, as_strided(x, x.shape, (4 * case.cols, 4)), out)
+
+    failure = trial(kernel, "silu", layouts=["contiguous", "strided"]).failure
+
+    assert "fails only when rows are padded" in failure.diagnosis
+    assert failure.where == 'layout == "strided" and rows > 1'
+
+
+def test_a_race_is_said_to_differ_between_runs():
+    chance = np.random.default_rng(0)
+
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out[0, 0] += chance.random() < 0.3
+
+    result = trial(kernel, "silu")
+
+    assert result.outcome == "flaky"
+    assert result.failure.diagnosis[0].startswith("differs between identical runs")

@@ -1,0 +1,323 @@
+import ast
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import yaml
+
+from gate.engine.api.kernel import collecting
+from gate.engine.errors import UsageError
+from gate.engine.text import PLACEHOLDER
+from gate.runners import backends
+from gate.runners.config.load import read_config
+from gate.scaffold.write import REQUEST_FILE, RUNNER_FILE, write_starter
+from tests.support import toolchains
+
+WORKFLOW = ".github/workflows/gate.yml"
+FILES = ("gate.toml", "gate_suite.py", WORKFLOW, REQUEST_FILE, RUNNER_FILE)
+CUDA = "// __global__ void old(int)\n__global__ void __launch_bounds__(128) softmax_rows(float* x) {}\n"
+SHADER = "#version 450\nlayout(local_size_x = 64) in;\nvoid main() {}\n"
+PROJECTS = {
+    "ggml": {"CMakeLists.txt": "", "ggml/include/ggml.h": "", "ggml/src/softmax.cu": CUDA},
+    "cargo": {"Cargo.toml": "[package]", "shaders/mul_mat.comp": SHADER, "target/copy.comp": SHADER},
+    "cmake": {"CMakeLists.txt": "", "src/rows.cu": CUDA, "src/host.cu": "int main() {}", "a.metal": "kernel"},
+    "pytest": {"tests/test_it.py": "def test_it(): pass"},
+}
+AWKWARD_NAMES = [
+    'a"b\'c"""',
+    "line\nraise SystemExit(9)\n#",
+    "carriage\rreturn \\ back",
+    "${{ secrets.X }} <<7*7>> {% x %}: #",
+    "naïve \u2028 🙂",
+]
+
+
+def fill(project, files):
+    for name, text in files.items():
+        project.write(name, text)
+
+
+def init(project, *, force=False):
+    return write_starter(project.root, force=force)
+
+
+def accept_suggestions(path):
+    path.write_text(re.sub(r"^# ", "", path.read_text(), flags=re.M))
+
+
+def declared_in(path):
+    with collecting() as suite:
+        exec(compile(path.read_text(), path, "exec"), {})
+    return [declared.kernel for declared in suite.kernels.values()]
+
+
+def workflow_of(project, file=RUNNER_FILE):
+    return yaml.safe_load((project.root / file).read_text())
+
+
+def step(project, name):
+    return next(s for s in workflow_of(project)["jobs"]["kernels"]["steps"] if s.get("name") == name)["run"]
+
+
+@pytest.mark.parametrize("kind", ["empty", "cargo", "cmake"])
+def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(project, kind):
+    fill(project, PROJECTS.get(kind, {}))
+
+    said = project.gate("init")
+    ran = project.run()
+
+    assert said.code == 0, said
+    assert all(f"Wrote {name}\n" in said.out for name in FILES)
+    assert "None of your kernels is tested yet" in said.out
+    assert (ran.code, ran.outcomes) == (3, {f"cpu/silu/{PLACEHOLDER}[F32]": "pass"}), ran
+    assert "only the placeholder" in ran.out.splitlines()[-1]
+
+
+def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_nothing(project):
+    init(project)
+    project.commit()
+
+    ran = project.compare("--no-bench", "--card", "RTX 3090", base="HEAD")
+
+    assert ran.code == 3 and "only the placeholder" in ran.out
+    assert "chooses no device" in ran.err
+
+
+def test_a_change_to_the_policy_of_another_branch_starts_the_workflow(project):
+    project.git("init", "--quiet")
+    write_starter(project.write("c++/silu.comp", SHADER).parent, force=False)
+
+    request, main = (workflow_of(project, file)[True]["push"] for file in (REQUEST_FILE, WORKFLOW))
+
+    assert request["paths"] == [r"c\+\+/gate.toml"]
+    assert request["branches-ignore"] == [*main["branches"], "gh-readonly-queue/**"]
+
+
+def test_the_suggested_pytest_command_runs_every_test_of_a_project_that_fails_fast(project):
+    fill(
+        project,
+        {"pytest.ini": "[pytest]\naddopts = -x", "test_it.py": "def test_a(): 1 / 0\ndef test_b(): pass"},
+    )
+    init(project)
+    accept_suggestions(project.root / "gate.toml")
+    [test] = read_config(project.root / "gate.toml").test
+    env = project.env | {"PATH": str(Path(sys.executable).parent)}
+
+    done = subprocess.run(test.command, shell=True, cwd=project.root, env=env, capture_output=True, text=True)
+
+    assert "1 failed, 1 passed" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"), [("", "Set the repository variable GATE_URL"), ("gate", "must hold a URL")]
+)
+def test_the_workflow_never_installs_gate_by_name(project, url, advice):
+    init(project)
+    env = {"GATE_URL": url, "PATH": str(project.root)}
+
+    done = subprocess.run(
+        ["/bin/bash", "-ec", step(project, "Find gate")], env=env, capture_output=True, text=True
+    )
+
+    assert done.returncode == 1 and advice in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("kind", "found", "build", "tests", "kernels"),
+    [
+        ("ggml", "a ggml tree, CMake, 1 cuda source", "cmake", ["test-backend-ops"], []),
+        ("cargo", "Cargo, 1 vulkan source", "cargo", ["cargo"], ["vulkan/matmul", "cpu/matmul"]),
+        (
+            "cmake",
+            "CMake, 1 cuda source, 1 metal source",
+            "cmake",
+            ["ctest"],
+            ["cuda/softmax", "metal/silu", "cpu/matmul"],
+        ),
+        ("pytest", "pytest", "make", ["pytest"], []),
+    ],
+)
+def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, build, tests, kernels):
+    fill(project, PROJECTS[kind])
+
+    said = init(project)
+    accept_suggestions(project.root / "gate.toml")
+    declared = []
+    if kind != "ggml":
+        accept_suggestions(project.root / "gate_suite.py")
+        _, *declared = declared_in(project.root / "gate_suite.py")
+
+    config = read_config(project.root / "gate.toml")
+    assert said.startswith(f"Found {found}.\n")
+    assert config.build[0].split()[0] == build and len(config.cards.required) == 2
+    assert config.cards.optional_backends == ["metal"]
+    assert [test.name for test in config.test] == tests
+    assert [f"{kernel.backend}/{kernel.op}" for kernel in declared] == kernels
+    for kernel in declared:
+        backends.check(kernel)
+
+
+def test_the_draft_of_a_plain_shader_passes_as_it_is(project):
+    project.copy_example("glsl")
+    said = init(project, force=True)
+    accept_suggestions(project.root / "gate_suite.py")
+
+    ran = project.run("-k", "matvec", env=toolchains.new_mesa() | toolchains.with_glslc())
+
+    assert ran.outcomes == {"vulkan/matmul/vulkan_matvec_q4_0[Q4_0]": "pass"}, ran
+    assert "needs glslc on its PATH" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "buffers", "pushed", "expected"),
+    [
+        (
+            "rms_norm",
+            ["", "readonly", "readonly"],
+            "float eps; uint dim;",
+            "(out, x, weight, case.eps, case.cols)",
+        ),
+        ("gelu", ["readonly", "writeonly"], "uint n, /* m, */ mode;", "(x, out, out.size, ...)"),
+        ("softmax", [""], "uint n;", "It seems to work in place"),
+        ("mul_mat_q8_0", ["readonly"] * 3 + [""], "uint M, K;", "(w, x, ..., out, case.rows, case.cols)"),
+        ("mul_mat_q8_0", [""], "", 'types=["Q8_0"]'),
+    ],
+)
+def test_a_shaders_draft_follows_its_bindings_and_push_constants(project, name, buffers, pushed, expected):
+    blocks = [
+        f"layout(binding = {at}) {how} buffer B{at} {{ float b{at}[]; }};" for at, how in enumerate(buffers)
+    ]
+    project.write(
+        f"{name}.comp", "\n".join([*blocks[::-1], f"layout(push_constant) uniform P {{ {pushed} }};"])
+    )
+
+    init(project)
+
+    assert expected in (project.root / "gate_suite.py").read_text()
+    accept_suggestions(project.root / "gate_suite.py")
+    assert len(declared_in(project.root / "gate_suite.py")) == 2
+
+
+def test_the_suggested_cargo_command_counts_for_the_projects_backend(project):
+    fill(project, PROJECTS["cargo"])
+    init(project)
+    accept_suggestions(project.root / "gate.toml")
+
+    [test] = read_config(project.root / "gate.toml").test
+
+    assert test.backends == list(test.evidence) == ["vulkan"]
+    assert "--no-fail-fast -- --show-output" in test.command
+
+
+def test_a_shader_is_not_taken_for_a_suite(project):
+    project.write("silu.comp", SHADER)
+
+    ran = project.gate("run", "silu.comp")
+
+    assert ran.code == 2 and "silu.comp is a kernel's source, not a suite" in ran.err, ran
+
+
+def test_a_ggml_tree_is_tested_through_its_build(project):
+    fill(project, PROJECTS["ggml"])
+
+    said = init(project)
+
+    config = read_config(project.root / "gate.toml")
+    assert (config.ggml, config.suite) == ("build", None) and "--target ggml" in config.build[-1]
+    assert not (project.root / "gate_suite.py").exists() and "placeholder" not in said
+    assert "--ggml build" not in step(project, "Test the kernels")
+    project.write("gate_suite.py", "mine")
+    assert "gate_suite.py is not tested while" in init(project, force=True)
+
+
+def test_a_ggml_tree_whose_settings_name_no_build_needs_the_option(project):
+    fill(project, PROJECTS["ggml"] | {"gate.toml": "timeout_s = 5"})
+
+    assert "gate run --ggml build" in init(project)
+    assert "--ggml build --json" in step(project, "Test the kernels")
+    assert not (project.root / "gate_suite.py").exists()
+
+
+def test_a_large_project_gets_a_short_suite_with_each_backend_in_it(project):
+    fill(project, {f"k{number}/rows.cu": CUDA for number in range(30)} | {"z.comp": SHADER})
+
+    init(project)
+
+    text = (project.root / "gate_suite.py").read_text()
+    assert "Not shown: 23 more sources." in text and '"z.comp"' in text and 'entry="softmax_rows"' in text
+    accept_suggestions(project.root / "gate_suite.py")
+    assert len(declared_in(project.root / "gate_suite.py")) == 1 + 8
+
+
+@pytest.mark.parametrize("name", AWKWARD_NAMES)
+def test_names_from_the_project_stay_text(project, name):
+    project.git("init", "--quiet")
+    root = project.root / f"in {name}."
+    fill(project, {f"{root.name}/{name}.cu": CUDA, f"{root.name}/{name}.metal": "kernel"})
+
+    write_starter(root, force=False)
+
+    suite = root / "gate_suite.py"
+    assert len(ast.parse(suite.read_text()).body) == 4  # a docstring, two imports and the placeholder
+    assert tomllib.loads((root / "gate.toml").read_text()) == {"suite": "gate_suite.py", "timeout_s": 20}
+    folder = workflow_of(project)["env"]["PROJECT"]
+    assert folder == root.name.replace("${{", "${{ '${{' }}")
+    accept_suggestions(suite)
+    assert [kernel.source for kernel in declared_in(suite)] == [None, str(root / f"{name}.cu"), None]
+
+
+def test_a_file_is_overwritten_only_by_force(project):
+    suite = project.write("gate_suite.py", "mine")
+
+    said = init(project)
+    assert suite.read_text() == "mine" and "Kept gate_suite.py" in said and "placeholder" not in said
+
+    again = project.gate("init")
+    assert again.code == 2 and "--force" in again.err and suite.read_text() == "mine", again
+
+    assert project.gate("init", "--force").code == 0
+    assert PLACEHOLDER in suite.read_text()
+
+
+def test_a_project_with_a_suite_of_its_own_gets_no_placeholder(project):
+    fill(project, {"gate.toml": 'suite = "mine.py"', "mine.py": ""})
+
+    init(project)
+
+    assert not (project.root / "gate_suite.py").exists() and (project.root / WORKFLOW).exists()
+
+
+def test_a_start_below_the_top_of_the_repository_is_pointed_out(project):
+    project.git("init", "--quiet")
+    source = project.write("src/lib.rs", "")
+
+    assert "a project of its own" not in init(project)
+    assert "a project of its own" in write_starter(source.parent, force=False)
+
+
+def test_a_link_is_never_written_through(project):
+    elsewhere = project.root.parent / "elsewhere"
+    (project.root / "gate_suite.py").symlink_to(elsewhere)
+
+    assert "Kept gate_suite.py" in init(project)
+    assert "Wrote gate_suite.py" in init(project, force=True)
+    assert not elsewhere.exists()
+
+
+def test_unreadable_sources_are_passed_over(project):
+    os.mkfifo(project.root / "pipe.cu")
+    (project.root / "gone.comp").symlink_to("nowhere")
+    (project.root / "loop").symlink_to(".")
+
+    assert init(project).startswith("Found no kernel sources")
+
+
+def test_a_file_that_cannot_be_written_is_named(project):
+    project.write(".github", "a file")
+
+    with pytest.raises(UsageError, match=r"cannot write \.github/workflows/gate\.yml: Not a directory"):
+        init(project)

@@ -1,0 +1,94 @@
+"""Real shaders on two real versions of Mesa's software driver."""
+
+import pytest
+
+from tests.support import toolchains
+from tests.support.suites import shader_project
+
+TEST = "vulkan/convert/to_f16[F16]"
+
+
+def test_story_1_a_named_backend_with_no_device_has_no_answer(project):
+    ran = project.run("--backend", "vulkan")
+
+    assert (ran.code, ran.run["results"]) == (3, [])
+    assert "vulkan could not run: no Vulkan driver" in ran.out
+    assert "No GPU was tested" in ran.out
+
+
+def test_a_software_device_is_labelled_and_is_no_gpu(project):
+    ran = project.run("-k", "silu", "--backend", "vulkan", env=toolchains.new_mesa())
+    listed = project.gate("devices", env=toolchains.new_mesa())
+
+    assert ran.code == 0
+    assert "No GPU was tested" in ran.out
+    assert ran.run["devices"][0]["stack"]["kind"] == "software"
+    assert "llvmpipe (software device)  Mesa llvmpipe 26.2.3" in listed.out
+    assert "cuda is unusable: " in listed.out
+
+
+def test_a_mistyped_constant_id_does_not_test_the_shaders_default(project):
+    project.copy_example("glsl")
+    suite = project.root / "gate_suite.py"
+    suite.write_text(suite.read_text().replace("constants={0: 64}", "constants={7: 64}"))
+
+    ran = project.run("-k", "matmul", env=toolchains.new_mesa() | toolchains.with_glslc())
+
+    assert ran.code == 1
+    assert "no specialisation constant 7, and constants= leaves out its constant 0" in ran.out
+
+
+@pytest.mark.parametrize(
+    ("change", "outcome", "reason"),
+    [
+        ({"keywords": 'needs="shaderFlaot16"'}, "error", "did you mean 'shaderFloat16'"),
+        ({"keywords": 'options="-Dcount=+"'}, "fail", "to_f16.comp:15: error"),
+        ({"grid": "case.cols"}, "fail", "grid x is 65536, and the device allows 65535"),
+        ({"grid": "case.cols / 1"}, "fail", "a grid or block is one to three integers, not 1.0"),
+        (
+            {"args": "[x, out, float(case.cols)]"},
+            "fail",
+            "scalar 1 in args is 1.0, and to_f16.comp reads an integer",
+        ),
+        ({"args": "[x, case.cols]"}, "fail", "uses 2 bindings, and args has 1 buffers"),
+        ({"args": "[x, out, case.cols + 1]"}, "fail", "just past the end of out"),
+        ({"args": "[x, gate.Scratch(2), case.cols + 1]"}, "fail", "wrote outside scratch"),
+    ],
+)
+def test_a_wrong_shader_or_launch_is_explained(project, change, outcome, reason):
+    shader_project(project, **change)
+
+    result = project.run("--backend", "vulkan", env=toolchains.new_mesa()).results[TEST]
+
+    assert result["outcome"] == outcome
+    assert reason in result["reason"]
+
+
+def test_the_validation_layer_catches_what_the_output_does_not_show(project):
+    shader_project(project)
+    shader = project.root / "to_f16.comp"
+    too_much = "shared float spare[20000];\nvoid main() {\n    if (count == 0) spare[count] = 1;"
+    shader.write_text(shader.read_text().replace("void main() {", too_much))
+
+    plain = project.run("--backend", "vulkan", env=toolchains.old_mesa())
+    checked = project.run("--backend", "vulkan", "--sanitizer", "validation", env=toolchains.old_mesa())
+
+    assert (plain.code, checked.code) == (0, 1), (plain, checked)
+    assert "maxComputeSharedMemorySize" in checked.results[TEST]["reason"]
+    assert (
+        project.gate("replay", checked.results[TEST]["failure"]["file"], env=toolchains.old_mesa()).code == 1
+    )
+
+
+def test_a_kernel_can_be_held_to_the_bits_of_one_on_another_backend(project):
+    shader_project(project, 'matches="cpu/with_numpy"')
+    test = f"{TEST}:matches:cpu/with_numpy"
+    assert project.run(env=toolchains.new_mesa()).outcomes[test] == "pass"
+
+    suite = project.root / "gate_suite.py"
+    suite.write_text(suite.read_text().replace("out[:] = x", "out[:] = x + 0"))  # -0 becomes +0
+    ran = project.run(env=toolchains.new_mesa())
+
+    assert list(ran.outcomes.values()) == ["pass", "pass", "fail"]
+    assert "is -0 (0x8000), and cpu/convert/with_numpy gives 0 (0x0)" in ran.results[test]["reason"]
+    assert project.gate("replay", ran.results[test]["failure"]["file"], env=toolchains.new_mesa()).code == 1

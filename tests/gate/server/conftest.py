@@ -1,0 +1,1 @@
+from tests.support.server import database, postgresql, repository, sqlite, start, template, world  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.support.pages import blank, client, file, migrated, world  # noqa: F401

@@ -1,0 +1,1 @@
+from tests.support.agent import configure, here, slurm_env  # noqa: F401

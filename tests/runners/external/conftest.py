@@ -1,0 +1,1 @@
+from tests.support.external import commands  # noqa: F401

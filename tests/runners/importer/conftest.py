@@ -1,0 +1,1 @@
+from tests.support.importer import read  # noqa: F401

@@ -1,0 +1,68 @@
+from tests.support import toolchains
+
+SUITE = """
+import random
+import numpy as np
+import gate
+
+SMALL = {{"rows": gate.Limit(max=4), "cols": gate.Limit(max=40)}}
+
+def declare(name, wrong=lambda case: False, **keywords):
+    def silu(case, x, out):
+        out[:] = x / (1 + np.exp(np.minimum(-x, 80))) + wrong(case)
+    gate.kernel(op="silu", backend="cpu", name=name, **{{"limits": SMALL}} | keywords)(silu)
+
+declare("steady")
+{}
+"""
+
+
+SILU = """
+import ctypes, os, subprocess, sys, time
+import numpy as np
+import gate
+
+@gate.kernel(op="silu", backend="cpu")
+def good(case, x, out):
+    out[:] = x / (1 + np.exp(np.minimum(-x, 80)))
+"""
+
+
+KERNEL = """@gate.kernel(op="silu", backend="cpu")
+def {name}(case, x, out):
+    {body}
+    good(case, x, out)
+"""
+
+
+CONVERT = """
+import gate
+
+@gate.kernel(op="convert", backend="vulkan", types="F16", source="to_f16.comp", {keywords})
+def to_f16(case, x, out):
+    return gate.Launch(grid={grid}, args={args})
+
+@gate.kernel(op="convert", backend="cpu", types="F16")
+def with_numpy(case, x, out):
+    out[:] = x
+"""
+
+
+def commit_suite(project, *lines):
+    project.write("gate_suite.py", SUITE.format("\n".join(lines)))
+    return project.commit()
+
+
+def silu(name):
+    return f"cpu/silu/{name}[F32]"
+
+
+def suite_with(project, **bodies):
+    kernels = [KERNEL.format(name=name, body=body) for name, body in bodies.items()]
+    return project.write("gate_suite.py", "\n".join([SILU, *kernels]))
+
+
+def shader_project(project, keywords="", grid="64", args="[x, out, case.cols]"):
+    project.copy_example("shader")
+    project.write("gate_suite.py", CONVERT.format(keywords=keywords, grid=grid, args=args))
+    project.env |= toolchains.with_glslc()

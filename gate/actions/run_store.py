@@ -6,8 +6,6 @@ with no parent, whose files are named STACKS-TIME-COMMIT-WORKFLOW_RUN-RUNNER.DIG
 
 import gzip
 import hashlib
-import os
-import subprocess
 import uuid
 import zlib
 from collections.abc import Iterable, Sequence
@@ -18,14 +16,11 @@ from pathlib import Path
 from gate.checks.evaluate import CheckTarget
 from gate.engine.errors import InfrastructureError
 from gate.engine.records import Run
+from gate.runners.system.git import run_git
 
 KEPT_PER_STACK = 50
 ATTEMPTS = 5
-_IDENTITY = {
-    f"GIT_{role}_{field}": value
-    for role in ("AUTHOR", "COMMITTER")
-    for field, value in (("NAME", "gate"), ("EMAIL", "gate@invalid"))
-}
+_IDENTITY = ("user.name=gate", "user.email=gate@invalid")
 
 
 @dataclass(frozen=True)
@@ -113,19 +108,7 @@ class GitRefRunStore:
         self._git("push", "--quiet", f"--force-with-lease={self.ref}:{old}", "origin", f"{commit}:{self.ref}")
 
     def _git(self, *arguments: str, given: bytes = b"") -> bytes:
-        env = {**os.environ, **_IDENTITY, "GIT_TERMINAL_PROMPT": "0"}
-        try:
-            done = subprocess.run(
-                ["git", *arguments], cwd=self.folder, input=given, env=env, capture_output=True, timeout=600
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise InfrastructureError(
-                f"git {arguments[0]} did not run to its end: {type(error).__name__}"
-            ) from None
-        if done.returncode:
-            said = done.stderr.decode(errors="replace").strip().partition("\n")[0]
-            raise InfrastructureError(f"git {arguments[0]} failed for {self.ref}: {said}")
-        return done.stdout
+        return run_git(self.folder, *arguments, config=_IDENTITY, stdin=given, timeout_s=600)
 
 
 def keep(clone: Path, target: CheckTarget, runs: Sequence[StoredRun]) -> None:

@@ -3,24 +3,20 @@
 A job's own repository. It borrows the objects of a local one, to which it never writes.
 """
 
-import os
 import re
 import shutil
-import signal
-import subprocess
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from gate.engine.errors import InfrastructureError, Interrupted, UsageError
+from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.gating.jobs import JobSpec
 from gate.runners.agent.config import RepositorySettings
 from gate.runners.checkout.worktrees import resolve, scratch_for
-from gate.runners.system.git import git, submodules
+from gate.runners.system.git import GitRefused, git, run_git, submodules
 
 FETCH_TIMEOUT_S, LISTING_TIMEOUT_S = 3600.0, 60.0
 _locks: defaultdict[Path, threading.Lock] = defaultdict(threading.Lock)
@@ -73,7 +69,7 @@ class Mirror:
 
     def _git_fetch(self, url: str, refspec: str) -> str:
         options = ["--quiet", "--no-tags", "--prune", "--no-write-fetch-head", "--no-recurse-submodules"]
-        command = ["-c", "gc.autoDetach=false", "--git-dir=.", "fetch", *options]
+        command = ["--git-dir=.", "fetch", *options]
         return _ask_host(command, url, refspec, self.folder, FETCH_TIMEOUT_S, self.unwanted)
 
 
@@ -88,36 +84,25 @@ def try_sources(repository: RepositorySettings) -> None:
 
 
 def _ask_host(
-    command: list[str], url: str, ref: str, folder: Path, limit_s: float, unwanted: Callable[[], bool]
+    command: list[str], url: str, ref: str, folder: Path, timeout_s: float, cancelled: Callable[[], bool]
 ) -> str:
     """Why it failed, without the address, which may hold a password. Empty if it did not."""
-    with subprocess.Popen(
-        ["git", *command, "--", url, ref],
-        cwd=folder,
-        env=os.environ | {"GIT_TERMINAL_PROMPT": "0"},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-        start_new_session=True,
-    ) as process:
-        said = _wait(process, limit_s, unwanted).replace(url, "the repository")
-    cause = re.sub(r"\S+://\S+", "the repository", said).strip().partition("\n")[0]
-    return (cause or "git failed") if process.returncode else ""
-
-
-def _wait(process: subprocess.Popen[str], limit_s: float, unwanted: Callable[[], bool]) -> str:
-    deadline = time.monotonic() + limit_s
-    while True:
-        try:
-            return process.communicate(timeout=0.2)[1]
-        except subprocess.TimeoutExpired:
-            if unwanted() or time.monotonic() > deadline:
-                os.killpg(process.pid, signal.SIGTERM)
-                raise (
-                    Interrupted if unwanted() else InfrastructureError(f"git took more than {limit_s:g} s")
-                ) from None
+    try:
+        run_git(
+            folder,
+            *command,
+            "--",
+            url,
+            ref,
+            config=["gc.autoDetach=false"],
+            timeout_s=timeout_s,
+            cancelled=cancelled,
+        )
+    except GitRefused as error:
+        return re.sub(r"\S+://\S+", "the repository", error.cause.replace(url, "the repository")).split("\n")[
+            0
+        ]
+    return ""
 
 
 def commits_of(order: JobSpec) -> list[str]:

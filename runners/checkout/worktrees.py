@@ -13,7 +13,15 @@ from pathlib import Path
 
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.runners.config.project import CONFIG_FILE, Project
-from gate.runners.system.git import checked_out_commit, git, registered_submodules, submodules, top_level
+from gate.runners.system.git import (
+    WHOLE_CHECKOUT,
+    checked_out_commit,
+    git,
+    registered_submodules,
+    run_git,
+    submodules,
+    top_level,
+)
 
 # It reads a repository and a worktree on alternate lines, until gate closes the pipe or dies.
 _JANITOR = """
@@ -64,7 +72,9 @@ class Worktrees:
         self._janitor.stdin.write(bytes(repository) + b"\n" + bytes(worktree) + b"\n")
         self._janitor.stdin.flush()
         self._made.append((repository, worktree))
-        _git_or_outage(repository, "worktree", "add", "--quiet", "--detach", str(worktree), commit)
+        run_git(
+            repository, "worktree", "add", "--quiet", "--detach", str(worktree), commit, config=WHOLE_CHECKOUT
+        )
         self._add_submodules(repository, worktree)
 
     def _add_submodules(self, repository: Path, worktree: Path) -> None:
@@ -75,7 +85,9 @@ class Worktrees:
                 self._add(own, pinned, inner)  # with no network
             elif path in registered_submodules(worktree):
                 # Without --checkout, `update = none` would leave it empty, and report success.
-                _git_or_outage(worktree, "submodule", "update", "--init", "--checkout", "--", path)
+                run_git(
+                    worktree, "submodule", "update", "--init", "--checkout", "--", path, config=WHOLE_CHECKOUT
+                )
                 if checked_out_commit(inner) != pinned:
                     raise InfrastructureError(
                         f"the submodule {path} could not be checked out at {pinned[:12]}"
@@ -89,15 +101,6 @@ def _local_submodule(repository: Path, path: str, commit: str) -> Path | None:
     checked_out = [own] if top_level(own) == own else []
     candidates = chain(checked_out, (objects.parent for objects in kept.glob("**/objects")))
     return next((one for one in candidates if git(one, "cat-file", "-e", commit) is not None), None)
-
-
-def _git_or_outage(folder: Path, *arguments: str) -> None:
-    # A new worktree would inherit a sparse checkout, and so lack some of its commit.
-    command = ["git", "-c", "core.hooksPath=/dev/null", "-c", "core.sparseCheckout=false", *arguments]
-    done = subprocess.run(command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        cause = " ".join(done.stderr.decode(errors="replace").split())[-500:]
-        raise InfrastructureError(f"git {' '.join(arguments[:2])} failed: {cause or 'it was interrupted'}")
 
 
 @contextmanager

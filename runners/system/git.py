@@ -1,19 +1,85 @@
-"""What git says about the code under test. Outside a repository, or without git, it says nothing."""
+"""Running git, and what it says of the code under test. Outside a repository it says nothing."""
 
 import os
 import re
+import signal
 import subprocess
-from collections.abc import Collection
+import tempfile
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Literal
 
+from gate.engine.errors import InfrastructureError, Interrupted
 from gate.engine.history.timeline import Ancestry, Commit
 from gate.engine.records import Code
 
+# A new worktree would inherit a sparse checkout, and so lack some of its commit.
+WHOLE_CHECKOUT = ("core.hooksPath=/dev/null", "core.sparseCheckout=false")
+
+
+class GitRefused(InfrastructureError):
+    """git is not installed, or exited with an error."""
+
+    def __init__(self, command: str, cause: str) -> None:
+        super().__init__(f"git {command} failed: {' '.join(cause.split())[-500:]}")
+        self.cause = cause
+
+
+def run_git(
+    folder: Path,
+    *arguments: str,
+    config: Collection[str] = (),
+    stdin: bytes = b"",
+    timeout_s: float | None = None,
+    cancelled: Callable[[], bool] = lambda: False,
+) -> bytes:
+    """A command's output. With `timeout_s` it may reach a host, and never asks for a password."""
+    options = [word for setting in config for word in ("-c", setting)]
+    with tempfile.TemporaryFile() as given:
+        given.write(stdin)
+        given.seek(0)
+        try:
+            process = subprocess.Popen(
+                ["git", "--no-optional-locks", *options, *arguments],
+                cwd=folder,
+                env=os.environ | {"GIT_TERMINAL_PROMPT": "0"} if timeout_s else None,
+                stdin=given,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                start_new_session=timeout_s is not None,
+            )
+        except OSError as error:
+            raise GitRefused(arguments[0], str(error.strerror)) from None
+    with process:
+        stdout, stderr = _wait(process, timeout_s, cancelled) if timeout_s else process.communicate()
+    if process.returncode < 0 and process.returncode != -signal.SIGINT:
+        raise InfrastructureError(f"git {arguments[0]} was killed by signal {-process.returncode}")
+    if process.returncode:
+        raise GitRefused(arguments[0], stderr.decode(errors="replace").strip() or "it was interrupted")
+    return stdout
+
+
+def _wait(
+    process: subprocess.Popen[bytes], timeout_s: float, cancelled: Callable[[], bool]
+) -> tuple[bytes, bytes]:
+    deadline = time.monotonic() + timeout_s
+    try:
+        while time.monotonic() < deadline:
+            with suppress(subprocess.TimeoutExpired):
+                return process.communicate(timeout=0.2)
+            if cancelled():
+                raise Interrupted
+        raise InfrastructureError(f"git took more than {timeout_s:g} s")
+    finally:
+        if process.poll() is None:
+            os.killpg(process.pid, signal.SIGTERM)
+
 
 def git(folder: Path, *arguments: str, lines: Collection[str] = ()) -> str | None:
-    """A command's output, or None if it fails. `lines` are its input."""
+    """A command's output, or None if git refuses. `lines` are its input."""
     output = git_bytes(folder, *arguments, lines=lines)
     return None if output is None else os.fsdecode(output).removesuffix("\n")
 
@@ -24,12 +90,11 @@ def git_fields(folder: Path, *arguments: str, lines: Collection[str] = ()) -> li
 
 
 def git_bytes(folder: Path, *arguments: str, lines: Collection[str] = ()) -> bytes | None:
-    command, given = ["git", "--no-optional-locks", *arguments], "".join(f"{line}\n" for line in lines)
+    """For a question, to which git's refusal is an answer. If git is killed, that is an error."""
     try:
-        done = subprocess.run(command, cwd=folder, input=os.fsencode(given), capture_output=True)
-    except OSError:
+        return run_git(folder, *arguments, stdin=os.fsencode("".join(f"{line}\n" for line in lines)))
+    except GitRefused:
         return None
-    return None if done.returncode else done.stdout
 
 
 def top_level(folder: Path) -> Path | None:

@@ -10,9 +10,9 @@ from tests.support.inprocess import subject_of
 from tests.support.numpy_kernels import matmul
 
 PRINT_CASES = """
-from gate.engine.catalog import Catalog
-from gate.engine.profiles import FULL
-from gate.engine.search import plan
+from gate.engine.ops.registry import Catalog
+from gate.engine.case import FULL
+from gate.engine.cases.generate import plan
 print(*plan(Catalog().op("matmul"), Catalog().format("F32"), FULL, 3), sep="\\n")
 """
 

@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PACKAGES := db engine kernels reference runners
 
 # The CUDA extra that fits this machine, or nothing without an NVIDIA driver.
 # CUDA 13 needs driver 580 and dropped the cards before sm_75.
@@ -13,13 +14,16 @@ run: $(VENV)/.run
 	$(BIN)/gate run $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m compileall -q gate db engine kernels reference runners
+	$(BIN)/python -m compileall -q gate $(PACKAGES)
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	rm -rf build/layout && mkdir -p build/layout  # import-linter needs the packages as they are installed
+	cp -r gate pyproject.toml build/layout && cp -r $(PACKAGES) build/layout/gate
+	cd build/layout && $(abspath $(BIN))/lint-imports --no-cache --no-logo
 
 # Rebuilds the bundled SPIR-V from its GLSL. Only this target needs glslc.
 shaders: $(VENV)/.dev

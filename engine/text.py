@@ -10,9 +10,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-# The starter's one working kernel. It is none of the project's, and its name says so wherever it shows.
 SOFTWARE_NOTE = "A software device runs on the CPU, and says nothing about any card."
-PLACEHOLDER = "placeholder_not_your_kernel"
+PLACEHOLDER = "placeholder_not_your_kernel"  # the name of the sample kernel that `gate init` writes
+PLACEHOLDER_NOTE = "The placeholder from `gate init` is none of your kernels: declare yours in gate_suite.py."
 
 
 MASK = "***"

@@ -19,7 +19,7 @@ from gate.engine.api.declaration import Kernel
 from gate.engine.case import PROFILES
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.records import JUDGED, Result, Run, Untested
-from gate.engine.text import PLACEHOLDER, counted
+from gate.engine.text import PLACEHOLDER, PLACEHOLDER_NOTE, counted
 from gate.pytest_plugin.summary import FACTS, ItemReport
 from gate.reports.document import one_line
 from gate.reports.run import details, failure_headline
@@ -33,7 +33,6 @@ from gate.runners.system import stacks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
 from gate.runners.worker.references import WorkerReferences
-from gate.scaffold import PLACEHOLDER_NOTE
 
 _PROBLEMS = pytest.StashKey[dict[str, str]]()  # by project root; empty after a good build
 

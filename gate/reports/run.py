@@ -18,10 +18,9 @@ from rich.text import Text
 from gate.engine.case import Case
 from gate.engine.hardware.devices import Device
 from gate.engine.records import FAILING, Compilation, ExitCode, Failure, Outcome, Result, Run, Stack, Untested
-from gate.engine.text import PLACEHOLDER, SOFTWARE_NOTE, counted, listed
+from gate.engine.text import PLACEHOLDER, PLACEHOLDER_NOTE, SOFTWARE_NOTE, counted, listed
 from gate.reports.document import Table, one_line, show_table, styled, terminal
 from gate.reports.text import BACKEND_ADVICE, describe_counts, left_out, messages
-from gate.scaffold import PLACEHOLDER_NOTE
 
 if TYPE_CHECKING:
     from gate.runners.run.replay import Replayed

@@ -1,22 +1,18 @@
-"""Reading text files as people save them."""
+"""Reading the text files that people save. A file that only gate or GitHub writes is UTF-8."""
 
-import codecs
 from pathlib import Path
 
+from charset_normalizer import from_bytes
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
-
-
-codecs.register_error("gate.windows-1252", _as_windows_1252)
+_ENCODINGS = ["utf_8", "utf_16", "cp1252", "latin_1"]  # any bytes are valid Latin-1
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, UTF-16 with its byte order mark, or Excel's Windows-1252, with any line endings."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = data.decode("utf-16", "replace") if utf16 else data.decode("utf-8-sig", "gate.windows-1252")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    """UTF-8, UTF-16 or Excel's Windows-1252, with any line endings."""
+    # With so small a sample, the first encoding that decodes all of it wins. Judging how plausible the text
+    # looks would misread valid UTF-8 such as "Intel® Arc™".
+    best = from_bytes(data, steps=1, chunk_size=1, threshold=100, cp_isolation=_ENCODINGS).best()
+    return str(best).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_source(path: Path) -> str:

@@ -26,6 +26,7 @@ Blame = Literal[
     "differs",  # the other side fails in another way
     "unclear",  # the other side fails, and neither clearly alike nor clearly otherwise
     "too_rare",
+    "more_often",  # the other side has the same failure at times, and this one always
     "only_later",  # the other side passed until this one had been built, and has failed alike ever since
 ]
 FAILURES = 20

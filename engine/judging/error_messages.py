@@ -31,6 +31,10 @@ _NO_NEW_ERROR = re.compile(
     """,
     re.I | re.X,
 )
+_SOMETHING_IS_MISSING = re.compile(
+    r"No such file or directory|\b(?:ModuleNotFound|FileNotFound|Import)Error\b|kind: NotFound"
+    r"|: (?:command )?not found$|fixture '\w+' not found|cannot open shared object"
+)
 _GGML_ERROR = r"\[\w+\] (?:(?:ERR|NMSE|MAA) = |NaN at|inf (?:sign )?mismatch|nonfinite|not deterministic)"
 _START_OF_AN_ERROR = re.compile(
     rf"{_GGML_ERROR}|sentinel mismatch"
@@ -93,6 +97,12 @@ def exception_in(message: str) -> str:
     """The first line of the Python exception that it quotes, if any."""
     found = re.search(r"\b[A-Z]\w*(?:Error|Exception): .*", message)
     return found[0] if found else ""
+
+
+def missing_in(message: str) -> str:
+    """The line which says that a file, module, library or program was not there, if any does."""
+    lines = (line for error in errors_in(message) for line in error.splitlines())
+    return next((line.strip() for line in lines if _SOMETHING_IS_MISSING.search(line)), "")
 
 
 def errors_in(message: str) -> list[str]:

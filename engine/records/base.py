@@ -35,6 +35,7 @@ GapKind = Literal[
     "backend_failed",  # it was asked for by name, or looking for its devices failed
     "backend_untested",  # the project declares it, and nothing was judged there
     "nothing_passes",
+    "mostly_failing",  # most of a command's tests fail on both sides
     "undecided_test",
     "nothing_compiled",
     # Benchmarks

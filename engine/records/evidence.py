@@ -86,6 +86,7 @@ def _comparison_gaps(run: "Run", compared: Comparison) -> Iterator[Gap]:
     passing = {result.device for result in run.results if result.outcome == "pass"}
     for device in sorted({result.device for result in run.judged} - passing):
         yield Gap(kind="nothing_passes", message=f"nothing passes on {device}", device=device)
+    yield from _mostly_failing(run, compared, passing)
     if unexplained := _unexplained_tests(run, compared):
         message = f"{counted(len(unexplained), 'test')} did not pass, and the comparison does not say why"
         yield Gap(kind="unexplained", message=f"{message}: {unexplained[0]}", test=unexplained[0])
@@ -98,6 +99,18 @@ def _comparison_gaps(run: "Run", compared: Comparison) -> Iterator[Gap]:
         cells = (cell for cell in owed if cell.name not in told)
         yield from filter(None, (_benchmark_gap(cell, compared) for cell in cells))
         yield from filter(None, map(_ratio_gap, compared.ratios))
+
+
+def _mostly_failing(run: "Run", compared: Comparison, devices: set[str]) -> Iterator[Gap]:
+    """A kernel's old failure is compared case by case, but a command's only by its message."""
+    old = {(change.test, change.device) for change in compared.changes if change.kind == "already_failing"}
+    for device in sorted(devices):
+        tests = [result.test for result in run.judged if result.device == device and not result.kernel]
+        failing = sum((test, device) in old for test in tests)
+        if failing > len(tests) / 2:
+            message = f"{failing:,} of {len(tests):,} tests already fail on {device}"
+            advice = "fix them, or declare known failures"
+            yield Gap(kind="mostly_failing", message=f"{message}; {advice}", device=device)
 
 
 def _unexplained_tests(run: "Run", compared: Comparison) -> list[str]:

@@ -20,6 +20,7 @@ from gate.runners.benchmark.measurements import (
 )
 
 FAR_APART = 3
+CLEARLY_APART = 1.1
 _TOO_FEW = BenchmarkDecision("inconclusive", None, reason="too few pairs gave a figure")
 
 
@@ -98,6 +99,10 @@ class Assessor:
             cell = cell.model_copy(update={"reason": reason})
             return Assessment(cell, problem=problem, expected=trouble.outcome != "unsupported")
         cell = self._decided(cell, self.decisions.get(cell.name, _TOO_FEW))
+        if cell.verdict != "slower" and _one_sample_is_slower(cell):
+            reason = "one of its samples is slower in every run; if they are different rows, name each"
+            cell = cell.model_copy(update={"verdict": "not_comparable", "reason": reason})
+            return Assessment(cell, problem=f"{cell.name}: {reason}")
         absent = [MeasurementError("fail", "it was not printed")] * (
             base.figures - head.figures - len(head.troubles)
         )
@@ -139,6 +144,20 @@ def _mixes_rows(cell: Benchmark) -> bool:
         and bool(warm)
         and all(max(one) > FAR_APART * min(one) for one in warm)
     )
+
+
+def _one_sample_is_slower(cell: Benchmark) -> bool:
+    """Whether the nth sample is clearly worse in every run of the head than in any run of the base."""
+    pairs = [pair for pair in cell.pairs if pair.stage != "void"]
+    lengths = {len(samples) for pair in pairs for samples in (pair.base, pair.head)}
+    if cell.method not in ("jsonl", "regex") or len(pairs) < 4 or len(lengths) > 1 or lengths == {1}:
+        return False
+    for position in range(lengths.pop()):
+        base, head = [pair.base[position] for pair in pairs], [pair.head[position] for pair in pairs]
+        low, high = (base, head) if cell.better == "lower" else (head, base)
+        if min(high) > CLEARLY_APART * max(low):
+            return True
+    return False
 
 
 def _without_a_figure(cell: Benchmark, base: SideStats, head: SideStats) -> Assessment | None:

@@ -66,10 +66,11 @@ def on_sides(base: TestedRevision, head: TestedRevision, policy: Config) -> Iter
         message = "The base branch's [compare] settings apply. The head's count once they are merged."
         yield Note(kind="policy", message=message)
     on_base = {result.test for result in base.run.results} | {result.test for result in head.run.judged}
-    unrun = [r for r in head.run.results if r.kernel and r.outcome == "unsupported" and r.test not in on_base]
+    unrun = [r for r in head.run.results if r.outcome in ("unsupported", "skipped") and r.test not in on_base]
     if unrun:
         names = listed(list(dict.fromkeys(result.test for result in unrun)))
-        yield Note(kind="coverage", message=f"New, and not run here: {names} ({unrun[0].reason}).")
+        reason = " ".join((unrun[0].reason or "").split())
+        yield Note(kind="coverage", message=f"New, and not run here: {names} ({reason[:200]}).")
     commands = [{one.name: one.command for one in side.job.project.config.bench} for side in (base, head)]
     for name, command in commands[1].items():
         if commands[0].get(name, command) != command:

@@ -21,7 +21,7 @@ from gate.engine.judging.differential import (
     blame,
     can_run,
 )
-from gate.engine.judging.error_messages import Similarity, compare_messages
+from gate.engine.judging.error_messages import Similarity, compare_messages, missing_in
 from gate.engine.judging.judge import Finding
 from gate.engine.judging.kernel_under_test import KernelUnderTest
 from gate.engine.records import BUILD, FAILING, JUDGED, Failure, Result
@@ -51,14 +51,15 @@ class FailureHistory:
 
     base: list[Result]
     head: list[Result]
-    # The base passed at first, and neither side has since. Only a pass shows that the test is flaky.
+    # The base passed at first, and the head never has. Only a pass shows that the head's failure is flaky.
     awaits_a_pass: bool = False
+    base_passed_again: bool = False
 
     @property
     def is_in_doubt(self) -> bool:
         if unshared := self.unshared():
             return len(unshared) < FAILURES_WHEN_OUT_OF_TIME
-        return self.awaits_a_pass and len(self.base) < MAX_FAILURES_IN_A_ROW
+        return self.awaits_a_pass and len(self.head) < MAX_FAILURES_IN_A_ROW
 
     def unshared(self) -> list[Similarity]:
         """For each of the head's that is not the base's too, how unlike those it is."""
@@ -71,7 +72,9 @@ class FailureHistory:
 
     def blame(self, tries: int) -> Blame:
         if not (unshared := self.unshared()):
-            return "only_later" if self.awaits_a_pass else "both"
+            if not self.awaits_a_pass:
+                return "both"
+            return "more_often" if self.base_passed_again else "only_later"
         if len(unshared) < min(tries, FAILURES_WHEN_OUT_OF_TIME):
             return "unclear" if self.base else "too_rare"
         if not self.base:
@@ -98,7 +101,10 @@ def blame_by_reruns(
             if key in failing:
                 (failures.base if side is base else failures.head).append(failing[key])
             elif key in passing or _command_passed(key, results):
-                failures.awaits_a_pass = False
+                if side is base:
+                    failures.base_passed_again = True
+                else:
+                    failures.awaits_a_pass = False
 
     def in_doubt() -> bool:
         return any(one.is_in_doubt for one in suspects.values())
@@ -120,6 +126,7 @@ _CHANGES: dict[Blame, tuple[ChangeKind, str]] = {
     "differs": ("new_failure", "the base fails too, but in another way"),
     "unclear": ("undecided", "the base fails too, but not quite in the same way"),
     "too_rare": ("undecided", "it fails too rarely to tell whether the base does too"),
+    "more_often": ("undecided", "it fails at times on the base, and every time on the head"),
     "only_later": ("undecided", "the base passed until the head was built; the two may share a build folder"),
 }
 
@@ -271,6 +278,11 @@ class Correctness:
             return _change(result, *_CHANGES[blamed])
         if hides_tests(result):
             return _change(result, "undecided", "on both sides it stands for tests that have no result")
+        if missing := missing_in(result.whole_reason):
+            advice = "install it, list it under assets, or declare a known failure"
+            return _change(
+                result, "undecided", f"something is missing on both sides ({missing[:200]}); {advice}"
+            )
         first_line = (result.reason or "").partition("\n")[0]
         return _change(result, "already_failing", f"it fails on the base too: {first_line}")
 

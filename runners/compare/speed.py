@@ -330,7 +330,8 @@ class TimingSession:
         )
         speed, due = self._speed, []
         for timer_pair in self._stopwatch.every_timer_pair:
-            for finding in assessor.findings(timer_pair):
+            findings = list(assessor.findings(timer_pair))
+            for finding in findings:
                 cell = self._labelled(finding.benchmark, timer_pair)
                 # A wrong kernel's figures are kept only where they show that the change made it worse.
                 if cell.name in self._pairing.already_failing and not (cell.blocking or cell.is_clear_loss):
@@ -342,6 +343,8 @@ class TimingSession:
                     speed.gaps.append(finding.gap)
                 if finding.expected and not cell.control:
                     due.append(cell)
+            if isinstance(timer_pair.head, CommandTimer):
+                self._mostly_skipped([finding.benchmark for finding in findings], timer_pair.head.name)
         speed.gaps += self._undecided(due) if not attempt.moved_controls else []
         speed.gaps += self._never_timed()
         least = self._policy.compare.margin()
@@ -367,6 +370,15 @@ class TimingSession:
                 advice = "declare its `limits`, or name a shape that it takes in a [[sweep]]"
                 message = f"{test} declines every shape that is timed; {advice}"
                 yield Gap(kind="not_timed", message=message, device=device, test=test)
+
+    def _mostly_skipped(self, benchmarks: list[Benchmark], command: str) -> None:
+        skipped = [cell for cell in benchmarks if cell.outcome == "unsupported"]
+        lost = {change.test for change in self._speed.changes}
+        if sum(cell.name not in lost for cell in skipped) > len(benchmarks) / 2:
+            message = (
+                f"{len(skipped):,} of the {len(benchmarks):,} rows of {command} skip: {skipped[0].reason}"
+            )
+            self._speed.gaps.append(Gap(kind="not_timed", message=message, device=skipped[0].device))
 
     def _labelled(self, cell: Benchmark, timer_pair: TimerPair) -> Benchmark:
         if cell.verdict != "slower":

@@ -3,18 +3,14 @@
 Scripts and tools that run several programs, and have one exit status for them all.
 
 If a test fails, that explains the status. Any other failure inside the wrapper is then invisible.
-
-How a test failed, where its report does not say enough to tell that from another failure.
 """
 
 import re
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
-from gate.engine.records import Outcome
 from gate.runners.external.shell_script import Script
-from gate.runners.parsers.logs import Log, Row, is_a_shells_report, lines_of
+from gate.runners.parsers.logs import Log, is_a_shells_report, lines_of
 
 NEXTEST_STOPPED = "nextest stopped at a failure; add --no-fail-fast"
 _PYTEST_QUOTES = re.compile(r"^-+ Captured .*?^=+ short test summary info", re.M | re.S)
@@ -62,11 +58,6 @@ _PYTHON_SCRIPT = re.compile(r"(?:python[\d.]*(?: +-[uBOIEs]+)* +|(?:^|[;&|]) *)(
 _STARTS_A_PROGRAM = re.compile(
     r"\b(?:subprocess\.(?:run|Popen|\w*call|check_output)|os\.system|pytest\.main)\("
 )
-
-
-_CTEST_FAILURE = re.compile(r"^\t *\d+ - (.{1,500}) \(([A-Za-z_ ]{1,40})\)(?: +\S.*)?$", re.M)
-_CTEST_CRASHES = ("SEGFAULT", "ILLEGAL", "NUMERICAL", "INTERRUPT", "OTHER_FAULT", "Bus error", "SIG")
-_PANIC = re.compile(r"panicked at ([^\s:]{1,500}\.rs):(\d{1,9}):")
 
 
 def shown_in(console: str, log: Log) -> str:
@@ -191,38 +182,3 @@ def _text(path: Path) -> str:
         if path.is_file() and path.stat().st_size < MAX_SCRIPT_BYTES:
             return path.read_text("utf-8-sig", "replace")
     return ""
-
-
-def with_ctest_endings(log: Log, console: str) -> Log:
-    """CTest's report calls a crash and a timeout a failure like any other. Its console tells them apart."""
-    endings = dict(_CTEST_FAILURE.findall(console))
-
-    def ended(row: Row) -> Row:
-        ending = endings.get(row.name, "")
-        if row.outcome != "fail" or not (outcome := _outcome(ending)):
-            return row
-        return replace(row, outcome=outcome, reason=f"{ending}\n{row.reason.removeprefix(ending).lstrip()}")
-
-    return replace(log, rows=list(map(ended, log.rows)))
-
-
-def _outcome(ending: str) -> Outcome | None:
-    if ending == "Timeout":
-        return "timeout"
-    return "crash" if ending.startswith(_CTEST_CRASHES) or ending.endswith(" aborted") else None
-
-
-def with_panicking_statements(log: Log, root: Path) -> Log:
-    """Every `unwrap()` panics in the same words, and line numbers move. So the line itself is quoted."""
-
-    def quoted(row: Row) -> Row:
-        if row.outcome == "fail" and (place := _PANIC.search(row.reason)):
-            with suppress(OSError, IndexError):
-                if (source := (root / place[1]).resolve()).is_relative_to(root) and source.is_file():
-                    statement = (
-                        source.read_text("utf-8-sig", "replace").split("\n")[int(place[2]) - 1].strip()
-                    )
-                    return replace(row, reason=f"{row.reason}\n>   {statement[:200]}")
-        return row
-
-    return replace(log, rows=list(map(quoted, log.rows)))

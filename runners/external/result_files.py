@@ -8,6 +8,7 @@ from pathlib import Path
 from gate.runners.external.shell import MAX_OUTPUT_BYTES
 from gate.runners.parsers.logs import Log
 from gate.runners.parsers.registry import TEST_READERS
+from gate.runners.system.text import read_source
 
 Stamps = dict[Path, tuple[int, int, int]]  # inode, time of the last write, size
 
@@ -39,7 +40,7 @@ def fresh_texts(root: Path, pattern: str, before: Stamps) -> Iterator[str]:
     unreadable = []
     for path in fresh:
         try:
-            yield path.read_text("utf-8-sig", "replace")
+            yield read_source(path)
         except OSError as error:
             unreadable.append(f"{path.relative_to(root)} cannot be read ({error.strerror})")
     if unreadable:

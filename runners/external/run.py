@@ -17,7 +17,7 @@ from gate.engine.errors import Interrupted
 from gate.engine.hardware.devices import Device, api_of
 from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.runners.config.schema import TestCommand
-from gate.runners.external import early_stops, result_files
+from gate.runners.external import details, early_stops, result_files
 from gate.runners.external.device_evidence import DeviceEvidence, device_suffix, this_cpu, watcher_for
 from gate.runners.external.results import judge
 from gate.runners.external.shell import Finished, Stopped, run_shell
@@ -200,9 +200,10 @@ def _completed(log: Log, test: TestCommand, finished: Finished, root: Path) -> L
     """With what only the console, the command and the sources show."""
     console, stopped_early = plain(f"{finished.stdout}\n{finished.stderr}"), log.stopped_early
     if test.format == "cargo":
-        log = early_stops.with_panicking_statements(log, root)
+        log = details.with_panicking_statements(log, root)
     if test.format == "junit":
-        log = early_stops.with_ctest_endings(log, console)
+        log = details.with_ctest_endings(log, console)
+        log = details.with_failed_subtests(log, console)
         stopped_early = (
             stopped_early
             or early_stops.shown_in(console, log)
@@ -215,4 +216,4 @@ def _completed(log: Log, test: TestCommand, finished: Finished, root: Path) -> L
         stopped_early = stopped_early or early_stops.hidden_behind_a_failure(
             test.command, root, console, status=finished.status
         )
-    return replace(log, stopped_early=stopped_early)
+    return replace(details.with_skipped_files_counted(log, root), stopped_early=stopped_early)

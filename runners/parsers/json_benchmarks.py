@@ -22,6 +22,7 @@ from gate.runners.parsers.metrics import (
     objects,
     surroundings,
     text_of,
+    to_common,
     with_json_floats,
 )
 
@@ -33,6 +34,7 @@ _FLAGS = {"lower_is_better": ("lower", "higher"), "higher_is_better": ("higher",
 _CLOCKS = ("clock_mhz", "rated_clock_mhz")
 _HIGHEST_CLOCK_MHZ = 100_000
 _EXAMPLE = '{"name": "decode", "value": 1.5, "unit": "ms"}'
+_PRINTED_NUMBER = re.compile(r"(?:(?<![\d,.])\d{1,3}(?:,\d{3})+(?![\d,])|\d+)(?:\.\d+)?(?:[eE][-+]?\d+)?")
 
 
 def read_google_benchmark(text: str) -> BenchmarkReport:
@@ -237,10 +239,28 @@ def read_regex(
     for match, label in zip(matches, labels, strict=True):
         groups = {key: text_of(found) for key, found in match.groupdict().items()}
         name, direction = groups.get("name", label * differ), groups.get("direction") or better or ""
-        figures.append(figure(name, [match[value]], unit=groups.get("unit") or unit, direction=direction))
+        printed, after = _whole_number(match, value)
+        own_unit = groups.get("unit") or _printed_time_unit(after, unit) or unit
+        figures.append(figure(name, [printed], unit=own_unit, direction=direction))
     if not figures:
         raise Unreadable("nothing in it matches the pattern")
     return BenchmarkReport(figures=merged(figures))
+
+
+def _whole_number(match: re.Match[str], value: int) -> tuple[str | None, str]:
+    """The value and the text after it. A pattern such as `[0-9.]+` takes only part of 9.5e-06 or 1,100."""
+    start, end = match.span(value)
+    offset = max(0, start - 40)
+    for found in _PRINTED_NUMBER.finditer(match.string[offset : end + 40] if match[value] else ""):
+        if offset + found.start() <= start and end <= offset + found.end():
+            return found[0], match.string[offset + found.end() :][:20]
+    return match[value], match.string[end:][:20]
+
+
+def _printed_time_unit(after: str, declared: str) -> str:
+    """A program may switch from ms to s as it gets slower."""
+    word = re.match(r" ?([^\W\d]+)(?![\w/=:])", after)
+    return word[1] if word and to_common(word[1])[0] == to_common(declared)[0] == "s" else ""
 
 
 def _words_before(match: re.Match[str], value: int) -> str:

@@ -371,3 +371,23 @@ def test_a_build_outside_the_checkout_is_not_timed_for_both_sides(project, tmp_p
         project.commit()
 
     assert project.compare().code == code
+
+
+def test_rows_of_one_name_hide_no_regression(project):
+    project.write("gate.toml", bench("time", "cat times", "regex", pattern=r"(\d+) ms", unit="ms"))
+    for last in (14, 28):
+        project.write("times", f"10 ms\n12 ms\n{last} ms")
+        project.commit()
+
+    assert ("not_timed", "time") in gaps_of(project.compare())
+
+
+def test_a_benchmark_command_whose_rows_mostly_skip_has_no_answer(project):
+    row = {"run_type": "iteration", "iterations": 1, "real_time": 5, "time_unit": "ns"}
+    rows = [row | {"name": name, "skipped": name != "a", "skip_message": "no data"} for name in "abc"]
+    project.write("times", json.dumps({"context": {}, "benchmarks": rows}))
+    project.write("gate.toml", bench("time", "cat times", "google-benchmark"))
+    project.commit()
+    project.commit()
+
+    assert gaps_of(project.compare()) == [("not_timed", "")]

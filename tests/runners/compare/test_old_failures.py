@@ -202,3 +202,44 @@ def test_make_rebuilds_a_committed_binary(project):
     ran = compare(project, "k.comp", cargo_log("add"), cargo_log("add ... FAILED"))
 
     assert ran.changes == {"cpu/unit/add": "new_failure"}
+
+
+@pytest.mark.parametrize(
+    "error", ["ModuleNotFoundError: No module named 'x'", "sh: 1: spirv-val: not found", "kind: NotFound"]
+)
+def test_a_test_that_lacks_something_on_both_sides_is_undecided(project, error):
+    cases = f'<testcase name="fine"/><testcase name="old"><failure>{error}</failure></testcase>'
+    project.write("report", f"<testsuite>{cases}</testsuite>")
+    project.write("gate.toml", command("cat report"))
+
+    assert compare(project, "note", "a", "b").changes == {"cpu/unit/old": "undecided"}
+
+
+@pytest.mark.parametrize(("third", "code"), [("c", 0), ("e ... FAILED", 3)])
+def test_a_command_whose_tests_mostly_fail_on_both_sides_has_no_answer(project, third, code):
+    project.write("log", cargo_log("a ... FAILED", "b ... FAILED", third, "d"))
+    project.write("gate.toml", command("cat log", "cargo"))
+
+    assert compare(project, "note", "a", "b").code == code
+
+
+def test_a_flaky_test_that_now_always_fails_is_undecided(project, tmp_path):
+    count = tmp_path / "count"
+    project.write("passed", cargo_log("fine", "add"))
+    project.write("failed", cargo_log("fine", "add ... FAILED"))
+    project.write("gate.toml", command("sh t.sh", "cargo"))
+    flaky = f"echo >> {count}; [ $(wc -l < {count}) = 2 ] && exec cat failed; cat passed"
+
+    assert compare(project, "t.sh", flaky, "cat failed").changes == {"cpu/unit/add": "undecided"}
+
+
+def test_another_subtest_is_another_failure(project):
+    project.write("test_ok.py", "def test_ok(): pass")
+    loop = " for n in 1, 2:\n  with subtests.test(n=n):\n   if bad(n): raise ValueError"
+    project.write("test_k.py", f"from k import bad\ndef test_all(subtests):\n{loop}")
+    pytest_line = f"{sys.executable} -m pytest -p no:gate --junitxml=r.xml"
+    project.write("gate.toml", command(pytest_line, more="result_file='r.xml'"))
+
+    ran = compare(project, "k.py", "bad = lambda n: n == 1", "bad = lambda n: n == 2")
+
+    assert ran.changes == {"cpu/unit/test_k::test_all": "undecided"}

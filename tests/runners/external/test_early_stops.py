@@ -240,3 +240,14 @@ def test_a_job_in_the_background_counts_when_it_is_waited_for(commands, job, the
     report = """echo '<testsuite><testcase name="a &amp; b"/></testsuite>' > report.xml"""
 
     assert junit(commands, f"{report}\n{job} &\n{then}").exit_code == code
+
+
+@pytest.mark.parametrize(("values", "code"), [("[1, 2]", 0), ("range(50)", 3)])
+def test_a_file_that_skips_itself_counts_as_all_its_tests(commands, values, code):
+    (commands.root / "test_fine.py").write_text("def test_a(): pass\ndef test_b(): pass")
+    (commands.root / "test_k.py").write_text(
+        f"import pytest\npytest.importorskip('absent')\n"
+        f"@pytest.mark.parametrize('n', {values})\ndef test_n(n): pass"
+    )
+
+    assert junit(commands, PYTEST).exit_code == code

@@ -212,3 +212,18 @@ def test_only_times_change_their_unit():
         ("tok/s", 1.0),
         ("MS/s", 1.0),
     ]
+
+
+@pytest.mark.parametrize(
+    ("text", "pattern", "seconds"),
+    [
+        ("time: 9.5e-03", r"time: ([0-9.]+)", 9.5e-6),
+        ("took 1,100.0 ms", r"([0-9.]+) ms", 1.1),
+        ("time: 1.8 s", r"time: ([0-9.]+)", 1.8),
+        ("mm,128,256,3", r"mm,\d+,(\d+)", 0.256),
+    ],
+)
+def test_a_pattern_takes_the_whole_number_and_its_printed_unit(text, pattern, seconds):
+    (metric,) = read_regex(text, pattern, unit="ms").figures
+
+    assert metric.samples == pytest.approx([seconds])

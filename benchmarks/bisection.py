@@ -13,7 +13,8 @@ import numpy as np
 from verdicts import Machine
 
 from gate.engine.benchmark.verdicts import head_first
-from gate.engine.bisect.models import CommitGraph, FailureModel, Probe, ProbeRequest, SlowdownModel
+from gate.engine.bisect.models import CommitGraph, FailureModel, ProbeRequest, SlowdownModel
+from gate.engine.bisect.records import Probe
 from gate.engine.bisect.search import Search
 
 BUDGET = 500

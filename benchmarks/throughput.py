@@ -19,7 +19,7 @@ SMALL_SUITE = """
 from dataclasses import replace
 
 import gate
-from gate.engine.suite import collecting, current_suite
+from gate.engine.api.kernel import collecting, current_suite
 
 with collecting() as everything:
     {declare}

@@ -7,31 +7,20 @@ A failure that shows in some unknown share of the runs that hold the culprit, an
 A slowdown of unknown size, seen through pairs of processes with noise of unknown size.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Literal, Protocol
+from typing import Protocol
 
 import numpy as np
 
 from gate.engine.benchmark.statistics import Estimate, estimate
 from gate.engine.benchmark.verdicts import MARGIN, SCREEN_PAIRS
-from gate.engine.records import Record
+from gate.engine.bisect.records import Probe, SearchStatus
 from gate.reference.floats import Array
 
 ELSEWHERE = 0  # the suspect that is no commit of the range: every commit holds it, the good one too
 _ROWS_AT_ONCE = 500
-
-
-SearchStatus = Literal[
-    "found",
-    "hidden",  # commits that cannot be tested leave several suspects
-    "unfinished",  # the budget ended, or the search was interrupted
-    "unreproduced",  # the bad commit does not show the fault
-    "older",  # the good commit shows it too, or one behind that
-    "untestable",  # one of the two ends cannot be tested
-]
 
 
 RATES = (1.0, 0.9, 0.7, 0.5, 0.4, 0.3, 0.2, 0.15, 0.1, 0.05, 0.02)
@@ -88,27 +77,6 @@ class CommitGraph:
 class ProbeRequest:
     commit: str
     against: str | None = None  # the other side of a timed pair
-
-
-class Probe(Record):
-    """One run of a test, or one timed pair of processes."""
-
-    commit: str
-    against: str | None = None
-    failed: bool = False
-    loss: float = 0.0  # the log of the pair's ratio; worse is positive
-    absent: bool = False  # the test does not exist yet, which counts as not failing
-    skip: str = ""  # why the commit says nothing of the fault
-    error: bool = False  # the skip may be the machine's doing, so a resumed search tries again
-
-    @property
-    def description(self) -> str:
-        if self.skip:
-            return f"skipped: {self.skip}"
-        if self.against:
-            way = "worse" if self.loss > 0 else "better"
-            return f"is {math.expm1(abs(self.loss)):.1%} {way} than {self.against[:10]}"
-        return "fails" if self.failed else "does not have the test" if self.absent else "passes"
 
 
 class FaultModel(Protocol):

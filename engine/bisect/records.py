@@ -5,17 +5,48 @@ What `gate bisect commits` writes.
 What `gate bisect drivers` writes.
 """
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Literal
 
-from gate.engine.bisect.models import Probe, SearchStatus
 from gate.engine.errors import FindingKind
 from gate.engine.records import FAILING, ExitCode, Outcome, Record, Result, Stack
 from gate.engine.records.benchmark import Range
 
+SearchStatus = Literal[
+    "found",
+    "hidden",  # commits that cannot be tested leave several suspects
+    "unfinished",  # the budget ended, or the search was interrupted
+    "unreproduced",  # the bad commit does not show the fault
+    "older",  # the good commit shows it too, or one behind that
+    "untestable",  # one of the two ends cannot be tested
+]
+
+
 # These vary between runs and commits: paths, and whatever holds a digit or stands for a number.
 _INCIDENTAL = re.compile(r"\S*[/\\]\S*|\w+\.\w+:\d+|\w*\d\w*|\b(?:nan|inf)\b", re.I)
+
+
+class Probe(Record):
+    """One run of a test, or one timed pair of processes."""
+
+    commit: str
+    against: str | None = None
+    failed: bool = False
+    loss: float = 0.0  # the log of the pair's ratio; worse is positive
+    absent: bool = False  # the test does not exist yet, which counts as not failing
+    skip: str = ""  # why the commit says nothing of the fault
+    error: bool = False  # the skip may be the machine's doing, so a resumed search tries again
+
+    @property
+    def description(self) -> str:
+        if self.skip:
+            return f"skipped: {self.skip}"
+        if self.against:
+            way = "worse" if self.loss > 0 else "better"
+            return f"is {math.expm1(abs(self.loss)):.1%} {way} than {self.against[:10]}"
+        return "fails" if self.failed else "does not have the test" if self.absent else "passes"
 
 
 class Signature(Record):

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gate.engine.bisect.models import ELSEWHERE, CommitGraph, FaultModel, Probe, ProbeRequest, SearchStatus
+from gate.engine.bisect.models import ELSEWHERE, CommitGraph, FaultModel, ProbeRequest
+from gate.engine.bisect.records import Probe, SearchStatus
 from gate.reference.floats import Array
 
 CERTAINTY = 0.99

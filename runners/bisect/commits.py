@@ -23,13 +23,18 @@ from gate.engine.bisect.models import (
     TRIES_TO_REPRODUCE,
     CommitGraph,
     FailureModel,
-    Probe,
     ProbeRequest,
-    SearchStatus,
     SlowdownModel,
     loss_between,
 )
-from gate.engine.bisect.records import BisectTarget, CommitBisection, SlowdownStep, Suspect
+from gate.engine.bisect.records import (
+    BisectTarget,
+    CommitBisection,
+    Probe,
+    SearchStatus,
+    SlowdownStep,
+    Suspect,
+)
 from gate.engine.bisect.search import Conclusion, Search
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.records import Record, Run

@@ -13,8 +13,8 @@ from functools import cached_property
 from itertools import pairwise
 
 from gate.engine.api.declaration import Route
-from gate.engine.bisect.models import CommitGraph, FailureModel, Probe, ProbeRequest
-from gate.engine.bisect.records import ActiveSearch, DriverProbe, Signature
+from gate.engine.bisect.models import CommitGraph, FailureModel, ProbeRequest
+from gate.engine.bisect.records import ActiveSearch, DriverProbe, Probe, Signature
 from gate.engine.bisect.search import Search
 from gate.engine.errors import Interrupted, UsageError
 from gate.engine.hardware.devices import Device, DriverVersion, parse_version

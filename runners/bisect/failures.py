@@ -4,8 +4,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
-from gate.engine.bisect.models import Probe
-from gate.engine.bisect.records import BisectTarget, Signature, headline, judged
+from gate.engine.bisect.records import BisectTarget, Probe, Signature, headline, judged
 from gate.engine.cases import saved
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.records import BUILD, FAILING, Result, Run, Stack

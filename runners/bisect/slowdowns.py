@@ -13,8 +13,8 @@ from pathlib import Path
 from gate.engine.benchmark import verdicts
 from gate.engine.benchmark.statistics import Estimate
 from gate.engine.benchmark.sweeps import Sweeps
-from gate.engine.bisect.models import CommitGraph, Probe, ProbeRequest
-from gate.engine.bisect.records import BisectTarget, Slowdown, headline, judged
+from gate.engine.bisect.models import CommitGraph, ProbeRequest
+from gate.engine.bisect.records import BisectTarget, Probe, Slowdown, headline, judged
 from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import UsageError
 from gate.engine.hardware.devices import Device

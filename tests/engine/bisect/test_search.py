@@ -5,8 +5,8 @@ import sys
 import numpy as np
 import pytest
 
-from gate.engine.bisect.models import CommitGraph, FailureModel, Probe, SlowdownModel
-from gate.engine.bisect.records import gist
+from gate.engine.bisect.models import CommitGraph, FailureModel, SlowdownModel
+from gate.engine.bisect.records import Probe, gist
 from gate.engine.bisect.search import Search
 from tests.support import toolchains
 

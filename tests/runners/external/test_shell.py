@@ -57,8 +57,8 @@ def test_a_child_in_a_group_of_its_own_does_not_outlive_the_command(context):
 
 def test_a_command_does_not_outlive_a_gate_that_is_killed(tmp_path):
     script = (
-        "import pathlib; from gate.runners.external.shell import *;"
-        "run_shell('echo $$ > new; mv new pid; exec sleep 60', Workplace(pathlib.Path.cwd()), timeout_s=60)"
+        "from pathlib import Path; from gate.runners.external.shell import *;"
+        "run_shell('echo $$ > new; mv new pid; exec sleep 60', WorkerContext(Path.cwd()), timeout_s=60)"
     )
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as gate:
         assert eventually((tmp_path / "pid").exists)

@@ -7,7 +7,7 @@ import pytest
 from tests.support import toolchains
 
 
-def test_the_callable_example_fails_until_its_fault_is_mended(project):
+def test_the_callable_example_fails_until_its_fault_is_fixed(project):
     project.copy_example("callable")
     ran = project.run()
     assert ran.outcomes == {"cpu/matmul/my_matmul[Q4_0]": "fail"}

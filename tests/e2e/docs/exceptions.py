@@ -3,7 +3,7 @@
 # test_pages.py still parses these.
 NOT_RUN = {
     r"^make ": "it installs from PyPI, and CI is `make test` itself",
-    r"\bpipx? install |-m venv ": "it needs PyPI; tests/test_install.py installs gate without",
+    r"\bpipx? install |-m venv ": "it needs PyPI; tests/e2e/test_install.py installs gate offline",
     r"^(sudo|apt-get|useradd|systemctl|journalctl) | /(etc|var|opt)/": "it needs root or systemd",
     r"^curl .*/healthz": "it asks the server that systemd has started",
     r"^GATE_\w+=\S+$": "it is a line of the file that systemd reads",
@@ -14,11 +14,11 @@ NOT_RUN = {
     r"^gate runner$": "it waits for jobs until it is stopped",
     r"^gate .*--sanitizer |--(gate-)?backend cuda": "it needs an NVIDIA card",
     r"^python3? (-m )?benchmarks\b": "it takes minutes",
-    r"^gate run .*--backend ggml-vulkan": "it takes minutes on lavapipe; tests/ggml runs one of its tests",
+    r"^gate run .*--backend ggml-vulkan": "it takes minutes on lavapipe",
 }
 
 # These would take too long, and get further arguments.
 SHORTENED = {
-    r"^pytest -[kn] ": "--collect-only",  # which still fails if nothing is selected
+    r"^pytest -k ": "--collect-only",  # which still fails if nothing is selected
     r"^gate run --ggml \S+$": "-k 'silu and cpu'",
 }

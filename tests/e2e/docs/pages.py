@@ -18,10 +18,10 @@ _MARKDOWN = MarkdownIt("commonmark").enable("table")
 
 
 @dataclass(frozen=True)
-class Shown:
+class Snippet:
     """A block, one command of a block, a span of code or a link's target."""
 
-    place: str  # as in docs/ggml.md:5
+    place: str  # as in docs/tutorial.md:5
     text: str
     language: str = ""
 
@@ -40,21 +40,23 @@ class Page:
 
     def blocks(self, *languages):
         return [
-            Shown(f"{self.name}:{token.map[0] + 1}", token.content, token.info.partition(" ")[0])
+            Snippet(f"{self.name}:{token.map[0] + 1}", token.content, token.info.partition(" ")[0])
             for token in self._tokens
             if token.type in ("fence", "code_block")
             and (not languages or token.info.partition(" ")[0] in languages)
         ]
 
     def commands(self):
-        return [Shown(block.place, text) for block in self.blocks(*SHELLS) for text in _commands(block)]
+        return [Snippet(block.place, text) for block in self.blocks(*SHELLS) for text in _commands(block)]
 
     def spans(self):
-        return [Shown(place, token.content) for place, token in self._inline() if token.type == "code_inline"]
+        return [
+            Snippet(place, token.content) for place, token in self._inline() if token.type == "code_inline"
+        ]
 
     def links(self):
         targets = ((place, token.attrGet("href") or token.attrGet("src")) for place, token in self._inline())
-        return [Shown(place, target) for place, target in targets if target]
+        return [Snippet(place, target) for place, target in targets if target]
 
     def anchors(self):
         """As GitHub makes them."""
@@ -107,5 +109,9 @@ def pages(*patterns):
     return [Page(path) for pattern in patterns for path in sorted(REPOSITORY.glob(pattern))]
 
 
-MANUAL = pages("README.md", "docs/**/*.md")
-EVERY_PAGE = [*MANUAL, *pages("examples/*/README.md")]
+TUTORIAL = Page(REPOSITORY / "docs/tutorial.md")
+MANUAL = pages("README.md", "docs/**/*.md")  # their commands are run; the other pages' are only parsed
+EVERY_PAGE = [
+    *MANUAL,
+    *pages("CONTRIBUTING.md", "benchmarks/RESULTS.md", "kernels/README.md", "examples/*/README.md"),
+]

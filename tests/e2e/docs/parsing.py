@@ -29,7 +29,7 @@ def check_command(command, exported):
     for call in calls_in(command):
         exported.update(word.split("=", 1) for word in call if call[0] == "export" and "=" in word)
         with mock.patch.dict(os.environ, exported):
-            _check_call(call, whole=True)
+            _check_call(call, complete=True)
 
 
 def check_span(text):
@@ -41,9 +41,9 @@ def check_span(text):
     elif re.match(r"gate [a-z-]", text):
         words = _without_brackets(text).split()
         for line in product(*([word] if word == "|" else word.split("|") for word in words)):
-            _check_call(next(calls_in(" ".join(line))), whole=False)
+            _check_call(next(calls_in(" ".join(line))), complete=False)
     elif re.match(r"(python3?|make|pip install|bash) ", text):
-        _check_call(next(calls_in(_without_brackets(text))), whole=False)
+        _check_call(next(calls_in(_without_brackets(text))), complete=False)
 
 
 def _without_brackets(synopsis):
@@ -51,10 +51,10 @@ def _without_brackets(synopsis):
     return re.sub(r"(?<= )\[([^\[\]]*)\](\.\.\.)?", r"\1", synopsis)
 
 
-def _check_call(call, *, whole):
+def _check_call(call, *, complete):
     match call:
         case ["gate", *arguments]:
-            _check_gate(_GATE, arguments, whole=whole)
+            _check_gate(_GATE, arguments, complete=complete)
         case ["python" | "python3", "-m", module, *arguments] if module.startswith("benchmarks."):
             _check_script(module.replace(".", "/") + ".py", arguments)
         case ["python" | "python3", script, *arguments] if script.startswith("benchmarks/"):
@@ -68,19 +68,20 @@ def _check_call(call, *, whole):
             assert any(REPOSITORY.glob(word.rstrip("/"))), f"the repository has no {word}"
 
 
-def _check_gate(command, arguments, *, whole):
-    """Unless it is `whole`, arguments may be missing, and values may be placeholders."""
+def _check_gate(command, arguments, *, complete):
+    """Unless it is `complete`, arguments may be missing, and values may be placeholders."""
     if hasattr(command, "commands") and arguments and not arguments[0].startswith("-"):
         assert arguments[0] in command.commands, f"there is no command {arguments[0]}"
-        _check_gate(command.commands[arguments[0]], arguments[1:], whole=whole)
-    elif whole:
+        _check_gate(command.commands[arguments[0]], arguments[1:], complete=complete)
+    elif complete:
         with suppress(typer.Exit):  # as for --help
             command.make_context(command.name, list(arguments))
     else:
         context = typer.Context(command)
-        valued = {name for one in command.params if not getattr(one, "is_flag", True) for name in one.opts}
-        filled = [*arguments, *["VALUE"] * bool(valued & set(arguments[-1:]))]
-        _, left_over, _ = command.make_parser(context).parse_args(filled)
+        with_value = [option for option in command.params if not getattr(option, "is_flag", True)]
+        if arguments and any(arguments[-1] in option.opts for option in with_value):
+            arguments = [*arguments, "VALUE"]
+        _, left_over, _ = command.make_parser(context).parse_args(list(arguments))
         assert not left_over, f"it does not take {shlex.join(left_over)}"
 
 

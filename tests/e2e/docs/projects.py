@@ -66,23 +66,22 @@ def a_run_file(project):
     return project.write("run.json", run.model_copy(update={"commit": project.commit()}).model_dump_json())
 
 
-@project_of("docs/github.md")
+@project_of("docs/guides/github.md")
 def a_run_to_publish(reader, _):
     a_run_file(reader)
 
 
-@project_of("docs/supported.md")
 def a_run_of_main(reader, _):
     assert reader.gate("import", a_run_file(reader)).code == 0
 
 
-@project_of("docs/records.md")
+@project_of("docs/guides/reports.md")
 def a_record_of_several_cards(reader, _):
     tables = [DATA / "field-tests.csv", DATA / "field-benchmarks.csv"]
     assert reader.gate("import", a_run_file(reader), *tables).code == 0
 
 
-@project_of("docs/importing.md")
+@project_of("docs/guides/importing.md")
 def results_from_elsewhere(reader, _):
     shutil.copy(toolchains.REPOSITORY / "results/h200-slower.json", reader.root / "run.json")
     shutil.copy(DATA / "field-tests.csv", reader.root / "tests.csv")
@@ -90,7 +89,7 @@ def results_from_elsewhere(reader, _):
     shutil.copy(DATA / "outputs/cargo.plain.txt", reader.root / "cargo.log")
 
 
-@project_of("docs/bisecting.md")
+@project_of("docs/guides/bisecting.md")
 def a_fault_and_two_drivers(reader, _):
     """A commit makes the kernel wrong, unless the older of two real drivers is chosen."""
     old, new = (mesa["VK_DRIVER_FILES"] for mesa in (toolchains.old_mesa(), toolchains.new_mesa()))
@@ -113,8 +112,8 @@ def save_cases(reader, case, **where):
         shutil.copy(path, reader.write(name, ""))
 
 
-@project_of("docs/failures.md")
-def a_mended_kernel_and_its_saved_case(reader, _):
+@project_of("docs/guides/failures.md")
+def a_fixed_kernel_and_its_saved_case(reader, _):
     case = Case("convert", "F16", {"cols": 33})
     save_cases(reader, case, suite="gate_suite.py", kernel="matvec_input", backend="cpu")
     shutil.copy(toolchains.REPOSITORY / "examples/shader/to_f16.spv", reader.root)
@@ -122,30 +121,30 @@ def a_mended_kernel_and_its_saved_case(reader, _):
     reader.env |= toolchains.new_mesa()
 
 
-@project_of("docs/ggml.md")
+@project_of("docs/guides/ggml.md")
 def a_llama_cpp_build(reader, _):
     case = Case("matmul", "F32", {"rows": 2, "cols": 32, "batch": 1})
     save_cases(reader, case, suite=f"{GGML}:build", kernel="mul_mat", backend="ggml-cpu")
     (reader.root / "build").symlink_to(toolchains.llama_cpp())
 
 
-@project_of("docs/kernels.md")
+@project_of("docs/guides/kernels.md")
 def a_cuda_kernel(reader, _):
     reader.copy_example("cuda")
 
 
-@project_of("docs/pytest.md")
+@project_of("docs/guides/pytest.md")
 def a_pytest_project(reader, _):
     reader.copy_example("callable")
     suite = reader.root / "gate_suite.py"
-    mended = suite.read_text().replace("case.cols - 255", "case.cols")
+    fixed = suite.read_text().replace("case.cols - 255", "case.cols")
     small = "limits={'rows': gate.Limit(max=2), 'cols': gate.Limit(max=64), 'batch': gate.Limit(max=1)}"
-    suite.write_text(mended.replace("types=", f"{small}, types="))
+    suite.write_text(fixed.replace("types=", f"{small}, types="))
     reader.write("test_other.py", "def test_other(): ...")
     reader.env["PYTEST_ADDOPTS"] = "-p no:hypothesispytest -p no:anyio -p no:benchmark"  # they slow its start
 
 
-@project_of("docs/runners.md")
+@project_of("docs/guides/runners.md")
 def a_server_with_a_token(reader, stack):
     a_change(reader, stack)
     server = page_data.empty(reader.root.parent / "server.db")

@@ -14,15 +14,14 @@ from tests.support.project import Project, Ran
 
 # No other is started, so that an edit to a page cannot install, delete or download anything here.
 PROGRAMS = {"gate", "pytest", "cat", "cd", "cp", "echo", "export", "ls", "mkdir", "$EDITOR"}
-ADVICE = (
-    "Prepare what it needs in tests/docs/projects.py, or say in tests/docs/exceptions.py why CI cannot run it"
-)
+ADVICE = "Prepare what it needs in tests/e2e/docs/projects.py, or say in exceptions.py why CI cannot run it"
 
 
 class Reader(Project):
     def __init__(self, root, page):
         super().__init__(root)
         self.page, self.folder = page, root
+        self.programs = set(PROGRAMS)
         self.stand_ins = {}  # text of the page, and what this project has in its place
         (home := root.parent / "home").mkdir()
         self.env = {
@@ -38,16 +37,20 @@ class Reader(Project):
         return [word for word in dict.fromkeys(words) if word.endswith(suffix)]
 
     def follow(self):
+        """Run the page's commands, check each exit code, and return all that they printed."""
+        printed = ""
         for command in runnable(self.page):
             text = without_comment(command.text)
             text = " ".join([text, *_matching(SHORTENED, text)])
             for shown, real in self.stand_ins.items():
                 text = text.replace(shown, real)
             where = f"{command.place}: `{text}`"
-            assert {call[0] for call in calls_in(text)} <= PROGRAMS, f"{where} is not run. {ADVICE}"
+            assert {call[0] for call in calls_in(text)} <= self.programs, f"{where} is not run. {ADVICE}"
             assert not re.search(r"://(?!127\.0\.0\.1[:/])", text), f"{where} names another host. {ADVICE}"
             ran, code = self._enter(text), promised_code(command.text)
-            assert ran.code == code, f"{where} should exit {code}. Mend the page, or: {ADVICE}\n{ran}"
+            assert ran.code == code, f"{where} should exit {code}. Fix the page, or: {ADVICE}\n{ran}"
+            printed += ran.out
+        return printed
 
     def _enter(self, text):
         if re.fullmatch(r"gate [^$`~*|&;<>]*", text):  # a shell would only split it; forking is quicker

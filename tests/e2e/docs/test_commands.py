@@ -1,19 +1,44 @@
 """The manual's commands are run, in the order of their page."""
 
+import re
 from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.docs.pages import MANUAL, Page
+from tests.e2e.docs.pages import MANUAL, TUTORIAL, Page
 from tests.e2e.docs.projects import PROJECTS, a_change, a_run_of_main
 from tests.e2e.docs.reader import Reader, runnable
+
+WITH_COMMANDS = [page for page in MANUAL if runnable(page) and page != TUTORIAL]
 
 
 def blocks(language):
     return [pytest.param(block, id=block.place) for page in MANUAL for block in page.blocks(language)]
 
 
-@pytest.mark.parametrize("page", [page for page in MANUAL if runnable(page)], ids=lambda page: page.name)
+def on_any_machine(quoted):
+    """A pattern for a line of output, with any CPU name, numbers and hashes."""
+    parts = re.split(r"AMD EPYC CPU|[\da-f.]*\d[\da-f.]*", quoted)
+    return re.compile(f"^{'.+'.join(map(re.escape, parts))}$", re.MULTILINE)
+
+
+def test_the_tutorial_works_as_written_in_an_empty_folder(project):
+    reader = Reader(project.root, TUTORIAL)
+    reader.programs |= {"git", "sed"}
+    reader.write("../home/.gitconfig", "[user]\nname = Test\nemail = test@example.invalid")
+    assert runnable(TUTORIAL) == TUTORIAL.commands()
+
+    printed = reader.follow()
+
+    quoted = [line for block in TUTORIAL.blocks("text") for line in block.text.splitlines()]
+    assert [line for line in quoted if not on_any_machine(line).search(printed)] == [], printed
+
+
+def test_each_prepared_project_belongs_to_a_page_with_commands():
+    assert PROJECTS.keys() <= {page.name for page in WITH_COMMANDS}
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_a_pages_commands_run(project, page):
     with ExitStack() as stack:
         PROJECTS.get(page.name, a_change)(reader := Reader(project.root, page), stack)

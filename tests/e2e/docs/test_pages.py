@@ -1,4 +1,4 @@
-"""All that the pages show is read by whatever would read it in earnest."""
+"""Every command, setting, suite and link in the pages is checked by the code that would really read it."""
 
 import json
 import os
@@ -30,9 +30,11 @@ def load_toml(text, folder):
     """A piece of runner.toml gets the two keys that are required, and the files that it names."""
     if not RUNNER_KEYS & (keys := tomllib.loads(text).keys()):
         return parse_config(text)
-    server = 'server = "https://gate.example.org"\n' * ("server" not in keys)
-    repository = '\n[[repository]]\nname = "team/kernels"' * ("repository" not in keys)
-    (path := folder / "runner.toml").write_text(server + text + repository)
+    if "server" not in keys:
+        text = f'server = "https://gate.example.org"\n{text}'
+    if "repository" not in keys:
+        text += '\n[[repository]]\nname = "team/kernels"'
+    (path := folder / "runner.toml").write_text(text)
     with mock.patch.object(os, "access", return_value=True):
         return read_runner_config(path)
 
@@ -63,7 +65,7 @@ def check_block(block, folder):
     if block.language not in (*RUN_IN_TEST_COMMANDS, *ONLY_SHOWN):
         assert block.language in LOADERS, (
             f"nothing checks a block marked {block.language!r}: mark commands as sh and output as text, "
-            "or add the language to LOADERS in tests/docs/test_pages.py"
+            "or add the language to LOADERS in tests/e2e/docs/test_pages.py"
         )
         LOADERS[block.language](block.text, folder)
 
@@ -85,12 +87,12 @@ def faults_of(page, folder):
         (page.spans(), lambda span: parsing.check_span(span.text)),
         (page.links(), lambda link: check_link(link, page)),
     ]
-    for shown, check in checks:
-        for one in shown:
+    for snippets, check in checks:
+        for snippet in snippets:
             try:
-                check(one)
+                check(snippet)
             except Exception as error:
-                yield f"{one.place}: {one.text.splitlines()[0]}: {error}"
+                yield f"{snippet.place}: {snippet.text.splitlines()[0]}: {error}"
 
 
 @pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.name)

@@ -1,26 +1,33 @@
-import re
+"""The reference pages that docs/generate.py writes."""
 
-import typer.main
+import json
 
-from gate.cli import app
-from tests.support import toolchains
+import jsonschema
+import pytest
 
-
-def commands(group, prefix=""):
-    for name, command in group.commands.items():
-        if hasattr(command, "commands"):
-            yield from commands(command, f"{prefix}{name} ")
-        else:
-            yield prefix + name, command
+from docs import generate
+from gate.engine.ops.registry import BUILT_IN_OPS
+from tests.support.records import run_of
 
 
-def test_the_reference_lists_each_commands_flags_and_no_others():
-    page = (toolchains.REPOSITORY / "docs/commands.md").read_text()
-    rows = [line.split(" | ", 1) for line in page.splitlines() if line.startswith("| `")]
+def test_the_generated_pages_are_current():
+    stale = [path.name for path, text in generate.generate().items() if path.read_text() != text]
 
-    for name, command in commands(typer.main.get_command(app)):
-        own = [first for first, _ in rows if first.startswith("| `-")] * (name == "run")
-        own += [rest for first, rest in rows if f"`{name}`" in first]
-        shown = [one for one in command.params if one.opts[0].startswith("-") and not one.hidden]
-        flags = {(one.secondary_opts or one.opts)[0] for one in shown}
-        assert set(re.findall(r"`(-[\w-]+)", " ".join(own))) == flags, name
+    assert not stale, "`make docs` rewrites them"
+
+
+def test_the_schema_accepts_a_run_file_and_refuses_an_unknown_outcome():
+    schema = json.loads((generate.REFERENCE / "run-file.schema.json").read_text())
+    run = json.loads(run_of({"silu": "pass"}).model_dump_json())
+    jsonschema.validate(run, schema)
+
+    run["results"][0]["outcome"] = "fine"
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(run, schema)
+
+
+def test_the_table_of_ops_names_every_built_in_op():
+    prose = (generate.REFERENCE / "python-api.md").read_text().partition(generate.MARKER)[0]
+    first_cells = " ".join(line.split("|")[1] for line in prose.splitlines() if line.startswith("|"))
+
+    assert [op for op in BUILT_IN_OPS if f"`{op}`" not in first_cells] == []

@@ -31,7 +31,6 @@ ROOT = Path(__file__).parents[1]
 REFERENCE = ROOT / "docs/reference"
 MARKER = "<!-- `make docs` writes the rest of this page from the code. -->"
 COMMON_FROM = 3  # an option that this many commands share is described once
-INTERNAL_PARAMETERS = {"route"}
 SCALARS = {"str": "string", "int": "integer", "float": "number", "bool": "boolean", "datetime": "timestamp"}
 
 
@@ -175,15 +174,14 @@ def type_name(hint: Any, links: dict[Any, str]) -> str:
         return type_name(arguments[0], links)
     if origin is Literal:
         return links.get(frozenset(arguments)) or ", ".join(f"`{value}`" for value in arguments)
-    names = [type_name(argument, links) for argument in arguments]
+    names = [type_name(argument, links) for argument in arguments if argument is not ...]
     if origin in (Union, UnionType):
         return " or ".join(filter(None, names))
-    if origin is tuple:
-        return f"pair of {names[0]}"
-    if origin is list:
-        return f"list of {names[0]}"
-    if origin is dict:
-        return f"map of {names[1]}"
+    if origin is tuple and ... not in arguments:
+        return f"[{', '.join(names)}]"
+    if origin in (list, tuple, dict):
+        items = f"{names[-1]}s" if names[-1] in SCALARS.values() else names[-1]
+        return f"map of {items}" if origin is dict else f"list of {items}"
     return links[hint] if hint in links else SCALARS[hint.__name__]
 
 
@@ -250,11 +248,7 @@ def run_file_page() -> Iterator[str]:
 
 def signature(name: str, public: Any) -> str:
     """Without annotations, whose aliases would mean nothing to a reader."""
-    parameters = [
-        parameter.replace(annotation=parameter.empty)
-        for parameter in inspect.signature(public).parameters.values()
-        if parameter.name not in INTERNAL_PARAMETERS
-    ]
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(public).parameters.values()]
     call = f"{name}{inspect.Signature(parameters)}".replace("'", '"').replace("<factory>", "{}")
     return textwrap.fill(call, 100, subsequent_indent="    ")
 
@@ -266,9 +260,7 @@ def python_api_page() -> Iterator[str]:
         yield f"## {name}"
         if inspect.isfunction(public) or dataclasses.is_dataclass(public):
             yield f"```text\n{signature(name, public)}\n```"
-        yield inspect.cleandoc(public.__doc__)
-        if isinstance(public, type) and (descriptions := field_descriptions(public)):
-            yield table(["Field", "Meaning"], [(f"`{key}`", text) for key, text in descriptions.items()])
+        yield inspect.cleandoc(public.__doc__ or "")
 
 
 PAGES: dict[str, Callable[[], Iterator[str]]] = {

@@ -11,6 +11,7 @@ NOT_RUN = {
     r"^export .*\.example\.org": "it names a server that is not there",
     r"^gh |^gate (serve|remote|plan)\b": "it needs github.com, or a server that reaches it",
     r"^gate publish (?!.*--dry-run)|^gate publish .*--commit": "it needs github.com",
+    r"^gate compare main HEAD$": "the tutorial's comparisons cover it",
     r"^gate runner$": "it waits for jobs until it is stopped",
     r"^gate .*--sanitizer |--(gate-)?backend cuda": "it needs an NVIDIA card",
     r"^python3? (-m )?benchmarks\b": "it takes minutes",
@@ -19,6 +20,5 @@ NOT_RUN = {
 
 # These would take too long, and get further arguments.
 SHORTENED = {
-    r"^pytest -k ": "--collect-only",  # which still fails if nothing is selected
     r"^gate run --ggml \S+$": "-k 'silu and cpu'",
 }

@@ -18,7 +18,7 @@ from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
-from detection_runs import METHODS, SETS, Score, Task, run, suites
+from detection_runs import METHODS, SETS, Score, SuiteRun, run, suites
 from detection_tables import markdown
 
 from gate.engine.errors import UsageError
@@ -53,7 +53,9 @@ def _merged(paths: Sequence[Path]) -> list[Score]:
 def _measured(args: argparse.Namespace) -> Iterator[list[Score]]:
     files = [path for path in suites(*args.set or SETS) if path.name.startswith(tuple(args.suite or [""]))]
     wanted = product(args.seeds, args.method or METHODS, files)
-    tasks = [Task(suite, method, seed, tuple(args.backend), args.selection) for seed, method, suite in wanted]
+    tasks = [
+        SuiteRun(suite, method, seed, tuple(args.backend), args.selection) for seed, method, suite in wanted
+    ]
     pool = ProcessPoolExecutor(args.jobs, get_context("spawn"))
     try:
         for done in as_completed([pool.submit(run, task) for task in tasks]):
@@ -67,8 +69,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         for batch in [_merged(args.merge)] if args.merge else _measured(args):
             scores = sorted(scores + batch, key=lambda s: (s.set, s.test, s.method, s.seed))
-            for s in batch if args.verbose else ():
-                print(s.method, s.seed, s.test, s.verdict, f"{s.duration_s} s", s.detail, file=sys.stderr)
+            if args.verbose:
+                for s in batch:
+                    print(s.method, s.seed, s.test, s.verdict, f"{s.duration_s} s", s.detail, file=sys.stderr)
             if args.json:
                 args.json.write_text(json.dumps([asdict(score) for score in scores], indent=1) + "\n")
     except (UsageError, OSError) as error:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from peers import PEERS, Peer, fresh_frame
+from peers import PEERS, Peer, unpoisoned_buffer
 from threadpoolctl import threadpool_limits
 
 from gate.engine.case import SMOKE, Case
@@ -28,12 +28,12 @@ METHODS = ("gate", *PEERS)
 SETS = ("faulty", "held_out", "correct")
 HANG_TIMEOUT_S = 3.0  # for kernels that are labelled as hanging
 
-# "noise": a peer objected, but only to outputs within gate's worst-case bound, so mostly to rounding.
-Verdict = Literal["alarm", "noise", "pass", "no_answer"]
+# "noise": another method rejected only outputs within gate's worst-case bound, so mostly for rounding.
+Detection = Literal["alarm", "noise", "pass", "no_answer"]
 
 
 @dataclass(frozen=True)
-class Task:
+class SuiteRun:
     suite: Path
     method: str
     seed: int
@@ -48,7 +48,7 @@ class Score:
     method: str
     seed: int
     device: str
-    verdict: Verdict
+    verdict: Detection
     detail: str
     duration_s: float
 
@@ -62,7 +62,7 @@ def suites(*sets: str) -> list[Path]:
     return [path for name in sets for path in sorted(CORPUS.glob(f"{name}*.py"))]
 
 
-def run(task: Task) -> list[Score]:
+def run(task: SuiteRun) -> list[Score]:
     """Each task has its own workers, so no method meets state that another left in a kernel."""
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
         job = Job(
@@ -82,24 +82,23 @@ def run(task: Task) -> list[Score]:
                     cases = plan(vectors.op, vectors.fmt, SMOKE, task.seed)
                 timeout_s = HANG_TIMEOUT_S if test.kernel.name.startswith("watchdog.") else job.limits.case_s
                 if not test.twin:
-                    scores.append(
-                        _score(task, KernelUnderTest(test.kernel, test.backend, vectors, timeout_s), cases)
-                    )
+                    subject = KernelUnderTest(test.kernel, test.backend, vectors, timeout_s)
+                    scores.append(_score(task, subject, cases))
         finally:
             for backend in planned.backends:
                 backend.finish()
     return scores
 
 
-def _score(task: Task, subject: KernelUnderTest, cases: list[PlannedCase]) -> Score:
+def _score(task: SuiteRun, subject: KernelUnderTest, cases: list[PlannedCase]) -> Score:
     started = time.monotonic()
     try:
         if task.method == "gate":
             verdict, detail = _by_gate(subject, cases)
         else:
             verdict, detail = _by_peer(PEERS[task.method], subject, task.seed, sum(c.repeats for c in cases))
-    except InfrastructureError as outage:
-        verdict, detail = "no_answer", str(outage)
+    except InfrastructureError as error:
+        verdict, detail = "no_answer", str(error)
     return Score(
         set=next(name for name in SETS if task.suite.name.startswith(name)),
         test=subject.test_id,
@@ -112,13 +111,13 @@ def _score(task: Task, subject: KernelUnderTest, cases: list[PlannedCase]) -> Sc
     )
 
 
-class _Found(Exception):
+class _FirstFinding(Exception):
     def __init__(self, vector: TestVector, finding: Finding) -> None:
         self.answer = _fault(vector, finding)
 
 
-def _fault(vector: TestVector, finding: Finding) -> tuple[Verdict, str]:
-    """A kernel that does not compile is a mistake in the corpus, and is nobody's catch."""
+def _fault(vector: TestVector, finding: Finding) -> tuple[Detection, str]:
+    """A kernel that does not compile is a mistake in the corpus, so it does not count as caught."""
     broken = finding.kind in ("compile_error", "unsupported")
     return "no_answer" if broken else "alarm", f"{finding.kind}: {finding.message} ({vector.case})"
 
@@ -128,22 +127,22 @@ class _UntilFirstFinding(KernelUnderTest):
 
     def attempt(self, vector: TestVector) -> Finding | None:
         if (finding := super().attempt(vector)) and finding.kind != "unsupported":
-            raise _Found(vector, finding)
+            raise _FirstFinding(vector, finding)
         return finding
 
 
-def _by_gate(subject: KernelUnderTest, cases: list[PlannedCase]) -> tuple[Verdict, str]:
-    hasty = _UntilFirstFinding(subject.kernel, subject.backend, subject.vectors, subject.timeout_s)
+def _by_gate(subject: KernelUnderTest, cases: list[PlannedCase]) -> tuple[Detection, str]:
+    stopping = _UntilFirstFinding(subject.kernel, subject.backend, subject.vectors, subject.timeout_s)
     try:
-        result = Trial(hasty, shrink_s=0).run([], cases).result
-    except _Found as found:
-        return found.answer
-    return (
-        ("pass", f"{result.cases} cases") if result.outcome == "pass" else ("no_answer", str(result.reason))
-    )
+        result = Trial(stopping, shrink_s=0).run([], cases).result
+    except _FirstFinding as first:
+        return first.answer
+    if result.outcome == "pass":
+        return "pass", f"{result.cases} cases"
+    return "no_answer", str(result.reason)
 
 
-def _taken(subject: KernelUnderTest, cases: Iterable[Case]) -> Iterator[Case]:
+def _accepted_cases(subject: KernelUnderTest, cases: Iterable[Case]) -> Iterator[Case]:
     """Sizes and numbers are fitted to the kernel. A layout or mode that it lacks is skipped, not swapped."""
     for case in cases:
         modes = {name: value for name, value in case.params.items() if isinstance(value, str)}
@@ -152,20 +151,20 @@ def _taken(subject: KernelUnderTest, cases: Iterable[Case]) -> Iterator[Case]:
             yield fitted
 
 
-def _by_peer(peer: Peer, subject: KernelUnderTest, seed: int, count: int) -> tuple[Verdict, str]:
+def _by_peer(peer: Peer, subject: KernelUnderTest, seed: int, count: int) -> tuple[Detection, str]:
     if missing := subject.missing_features():
         return "no_answer", f"needs {', '.join(missing)}"
     noise, ran = None, 0
-    for case in _taken(subject, peer.cases(subject.vectors, seed, count)):
+    for case in _accepted_cases(subject, peer.cases(subject.vectors, seed, count)):
         vector, precision = peer.vector(subject, case), subject.kernel.precision(case)
-        frame, ran = fresh_frame(peer, vector), ran + 1
+        frame, ran = unpoisoned_buffer(peer, vector), ran + 1
         after = subject.run(case, frame)
         if isinstance(after, Finding):
             return _fault(vector, after)
-        if objection := peer.objection(precision, vector, frame, after):
+        if failure := peer.failure(precision, vector, frame, after):
             if judge(vector, vector.accepts(precision), frame, after):
-                return "alarm", f"{objection} ({case})"
-            noise = noise or f"{objection} ({case})"
+                return "alarm", f"{failure} ({case})"
+            noise = noise or f"{failure} ({case})"
     if noise:
         return "noise", noise
     return ("pass", f"{ran} cases") if ran else ("no_answer", "the kernel accepts none of the cases")

@@ -38,7 +38,8 @@ def _row(cells: Iterable[str]) -> str:
 
 
 def _table(name: str, scores: Sequence[Score]) -> Iterator[str]:
-    methods = {m: own for m in METHODS if (own := [score for score in scores if score.method == m])}
+    by_method = {method: [score for score in scores if score.method == method] for method in METHODS}
+    methods = {method: group for method, group in by_method.items() if group}
     seeds = sorted({score.seed for score in scores})
     yield _row(["Kernels" if name == "correct" else "Kind, caught on every seed", *methods])
     yield _row(["---", *["---:"] * len(methods)])
@@ -47,31 +48,37 @@ def _table(name: str, scores: Sequence[Score]) -> Iterator[str]:
         yield _row(["runs with an alarm", *map(_share, methods.values())])
         return
     for kind in sorted({score.kind for score in scores}):
-        yield _row([kind, *(_on_every_seed([s for s in own if s.kind == kind]) for own in methods.values())])
+        yield _row(
+            [kind, *(_on_every_seed([s for s in group if s.kind == kind]) for group in methods.values())]
+        )
     yield _row(["**all kinds**", *map(_on_every_seed, methods.values())])
     for seed in seeds:
         yield _row(
-            [f"seed {seed}", *(_share([s for s in own if s.seed == seed]) for own in methods.values())]
+            [f"seed {seed}", *(_share([s for s in group if s.seed == seed]) for group in methods.values())]
         )
     yield _row(["counted, though only on outputs within gate's bound", *map(_noise, methods.values())])
 
 
-def _exceptions(name: str, scores: Sequence[Score]) -> Iterator[str]:
+def _misses_and_errors(name: str, scores: Sequence[Score]) -> Iterator[str]:
     """gate's misses or false alarms, and whatever any method could not run."""
     wrong = "alarm" if name == "correct" else "pass"
     grouped: dict[tuple[str, str, str], list[Score]] = {}
     for score in scores:
         if score.verdict == "no_answer" or (score.method, score.verdict) == ("gate", wrong):
             grouped.setdefault((score.test, score.method, score.verdict), []).append(score)
-    for (test, method, verdict), own in sorted(grouped.items()):
+    for (test, method, verdict), group in sorted(grouped.items()):
         what = {"alarm": "false alarm", "pass": "missed", "no_answer": "no answer"}[verdict]
-        seeds = ", ".join(map(str, sorted(score.seed for score in own)))
-        yield f"- `{test}`: {what} ({method}, seeds {seeds}): {' '.join(own[0].detail.split())}"
+        seeds = ", ".join(map(str, sorted(score.seed for score in group)))
+        yield f"- `{test}`: {what} ({method}, seeds {seeds}): {' '.join(group[0].detail.split())}"
 
 
 def markdown(scores: Sequence[Score]) -> str:
     parts = [f"Devices: {'; '.join(sorted({score.device for score in scores}))}"]
     for name, title in TITLES.items():
-        if own := [score for score in scores if score.set == name]:
-            parts += [f"### {title}", "\n".join(_table(name, own)), "\n".join(_exceptions(name, own))]
-    return "\n\n".join(filter(None, parts))
+        if group := [score for score in scores if score.set == name]:
+            parts += [
+                f"### {title}",
+                "\n".join(_table(name, group)),
+                "\n".join(_misses_and_errors(name, group)),
+            ]
+    return "\n\n".join(part for part in parts if part)

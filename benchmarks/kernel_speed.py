@@ -2,8 +2,8 @@
 
     python benchmarks/kernel_speed.py [--types Q4_0 Q8_0 Q4_K] [--shape ROWS COLS] [--json FILE]
 
-Each kernel runs as the bundled suite declares it, in gate's own workers and timing rings. It is first
-judged at the shape that is timed, and has no figure if it is wrong. The exit code is 1 in that case.
+Each kernel runs as the bundled suite declares it, in gate's own workers and timers. It is first
+judged at the shape that is timed, and is not timed if it is wrong. The exit code is 1 in that case.
 """
 
 import argparse
@@ -35,7 +35,7 @@ TIMEOUT_S = 120
 
 
 @dataclass(frozen=True)
-class Figure:
+class KernelTiming:
     """One kernel at one shape, and its peers there. Without a time, `trouble` says why."""
 
     backend: str
@@ -61,7 +61,7 @@ def bundled_tests(backends):
         job = Job(project=project, suite=BUNDLED, profile=SMOKE, limits=Limits(), selection="matmul")
         planned = plan_suite(job, BUNDLED, WorkerContext(Path(folder)))
         try:
-            card = next((one.device for one in planned.backends if one.device.backend == "cuda"), None)
+            card = next((b.device for b in planned.backends if b.device.backend == "cuda"), None)
             if card is None:
                 raise SystemExit("this needs an NVIDIA card, and `gate devices` says why there is none")
             tests = {test.id: test for test in planned.tests if test.backend.device.uuid == card.uuid}
@@ -74,7 +74,7 @@ def bundled_tests(backends):
 
 
 def measure(test, vectors, case):
-    """The fields of a Figure that come from the kernel itself."""
+    """The fields of a KernelTiming that come from the kernel itself."""
     subject = test.subject(vectors, TIMEOUT_S)
     if missing := subject.missing_features():
         return {"trouble": f"needs {', '.join(missing)}"}
@@ -92,7 +92,7 @@ def microseconds(seconds):
     return round(seconds * 1e6, 2)
 
 
-def figures_at(type, shape, kernels, tests, peers):
+def timings_at(type, shape, kernels, tests, peers):
     """`kernels` are pairs of a backend and a name."""
     vectors = VectorFactory(Catalog(), "matmul", type)
     case = Case("matmul", type, dict(zip(("rows", "cols", "batch"), shape, strict=True)))
@@ -101,32 +101,32 @@ def figures_at(type, shape, kernels, tests, peers):
     streaming_us = microseconds(peers.streaming_s(weight_bytes)) if case.batch == 1 else None
     for backend, name in kernels:
         if test := tests.get(f"{backend}/matmul/{name}[{type}]"):  # there is no int8 kernel for float types
-            own = measure(test, vectors, case)
-            yield Figure(backend, name, type, *shape, weight_bytes, cublas_us, streaming_us, **own)
+            fields = measure(test, vectors, case)
+            yield KernelTiming(backend, name, type, *shape, weight_bytes, cublas_us, streaming_us, **fields)
 
 
-def matvec_row(figure, ceiling_bytes_per_s, on_cuda):
-    cells = [f"{figure.rows} x {figure.cols}", figure.type, figure.kernel, figure.backend]
-    if not figure.us:
-        return [*cells, figure.trouble]
-    bytes_per_s = figure.weight_bytes / figure.us * 1e6
+def matvec_row(timing, ceiling_bytes_per_s, on_cuda):
+    cells = [f"{timing.rows} x {timing.cols}", timing.type, timing.kernel, timing.backend]
+    if not timing.us:
+        return [*cells, timing.trouble]
+    bytes_per_s = timing.weight_bytes / timing.us * 1e6
     return [
         *cells,
-        f"{figure.us:.1f}",
+        f"{timing.us:.1f}",
         f"{bytes_per_s / 1e12:.2f}",
         f"{bytes_per_s / ceiling_bytes_per_s:.0%}",
-        f"{figure.streaming_us / figure.us:.0%}",
-        f"{figure.cublas_us / figure.us:.2f}x",
-        f"{on_cuda.us / figure.us:.0%}" if on_cuda and on_cuda.us and on_cuda is not figure else "",
+        f"{timing.streaming_us / timing.us:.0%}",
+        f"{timing.cublas_us / timing.us:.2f}x",
+        f"{on_cuda.us / timing.us:.0%}" if on_cuda and on_cuda.us and on_cuda is not timing else "",
     ]
 
 
-def gemm_row(figure):
-    if not figure.us:
-        return [figure.type, figure.trouble]
-    operations = 2 * figure.rows * figure.cols * figure.batch
-    rates = [f"{operations / us / 1e6:.0f}" for us in (figure.us, figure.cublas_us)]
-    return [figure.type, f"{figure.us:.1f}", *rates, f"{figure.cublas_us / figure.us:.0%}"]
+def gemm_row(timing):
+    if not timing.us:
+        return [timing.type, timing.trouble]
+    operations = 2 * timing.rows * timing.cols * timing.batch
+    rates = [f"{operations / us / 1e6:.0f}" for us in (timing.us, timing.cublas_us)]
+    return [timing.type, f"{timing.us:.1f}", *rates, f"{timing.cublas_us / timing.us:.0%}"]
 
 
 def print_table(heads, rows):
@@ -135,12 +135,12 @@ def print_table(heads, rows):
         print(f"| {' | '.join(row)} |")
 
 
-def print_figures(matvecs, gemms, ceiling_bytes_per_s):
-    on_cuda = {(one.kernel, one.type, one.rows): one for one in matvecs if one.backend == "cuda"}
+def print_timings(matvecs, gemms, ceiling_bytes_per_s):
+    on_cuda = {(t.kernel, t.type, t.rows): t for t in matvecs if t.backend == "cuda"}
     rates = ["µs", "TB/s", "Of the ceiling", "Of streaming as many bytes", "Against cuBLAS", "Of CUDA"]
     print_table(
         ["Shape", "Type", "Kernel", "Backend", *rates],
-        [matvec_row(f, ceiling_bytes_per_s, on_cuda.get((f.kernel, f.type, f.rows))) for f in matvecs],
+        [matvec_row(t, ceiling_bytes_per_s, on_cuda.get((t.kernel, t.type, t.rows))) for t in matvecs],
     )
     heads = [f"gemm_f16, {GEMM_SIDE} cubed", "µs", "TFLOP/s", "cuBLAS TFLOP/s", "Of cuBLAS"]
     if gemms:
@@ -154,7 +154,7 @@ def main():
         "--shape", nargs=2, type=int, metavar=("ROWS", "COLS"), help="for matvec, and no GEMM"
     )
     parser.add_argument("--backends", nargs="+", choices=["cuda", "vulkan"], default=["cuda", "vulkan"])
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    parser.add_argument("--json", type=Path, help="also write the timings to this file")
     arguments = parser.parse_args()
     if arguments.shape and (min(arguments.shape) < 1 or arguments.shape[1] % SUPERBLOCK):
         parser.error(f"--shape takes positive sizes, and COLS must be a multiple of {SUPERBLOCK}")
@@ -173,22 +173,22 @@ def main():
         print(f"ceiling {ceiling_bytes_per_s / 1e12:.2f} TB/s", flush=True)
         kernels = [(backend, name) for name in MATVEC_KERNELS for backend in arguments.backends]
         matvecs = [
-            figure
+            timing
             for shape in ([arguments.shape] if arguments.shape else MATVEC_SHAPES)
             for type in arguments.types
-            for figure in figures_at(type, (*shape, 1), kernels, tests, peers)
+            for timing in timings_at(type, (*shape, 1), kernels, tests, peers)
         ]
         gemms = [
-            figure
+            timing
             for type in (() if arguments.shape else GEMM_TYPES)
-            for figure in figures_at(type, (GEMM_SIDE,) * 3, [("cuda", "gemm_f16")], tests, peers)
+            for timing in timings_at(type, (GEMM_SIDE,) * 3, [("cuda", "gemm_f16")], tests, peers)
         ]
-    print_figures(matvecs, gemms, ceiling_bytes_per_s)
+    print_timings(matvecs, gemms, ceiling_bytes_per_s)
     if arguments.json:
-        figures = [asdict(figure) for figure in matvecs + gemms]
-        record = setting | {"ceiling_bytes_per_s": round(ceiling_bytes_per_s), "figures": figures}
+        timings = [asdict(timing) for timing in matvecs + gemms]
+        record = setting | {"ceiling_bytes_per_s": round(ceiling_bytes_per_s), "figures": timings}
         arguments.json.write_text(json.dumps(record, indent=1) + "\n")
-    raise SystemExit(any(figure.trouble for figure in matvecs + gemms))
+    raise SystemExit(any(timing.trouble for timing in matvecs + gemms))
 
 
 if __name__ == "__main__":

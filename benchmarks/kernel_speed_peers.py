@@ -1,6 +1,6 @@
 """What the bundled kernels are measured against on a CUDA card: a streaming read, and cuBLAS in float16.
 
-Both are timed as gate times a kernel, on copies that take turns, and both have their answers checked.
+Both are timed as gate times a kernel, on rotating buffers, and both have their answers checked.
 """
 
 import ctypes
@@ -46,7 +46,7 @@ class Peers:
         return f"{version.value // 10000}.{version.value // 100 % 100}.{version.value % 100}"
 
     def streaming_s(self, nbytes):
-        """The time to read so many random bytes once."""
+        """The time to read `nbytes` random bytes once."""
         count, found = nbytes // 16, cupy.zeros(1, np.int32)
         data = cupy.frombuffer(np.random.default_rng(0).bytes(16 * count), np.uint32).reshape(count, 4)
         folded = data[:, 0] ^ data[:, 1] ^ data[:, 2] ^ data[:, 3]
@@ -64,7 +64,7 @@ class Peers:
         return min(times)
 
     def cublas_s(self, vector):
-        """The time of the problem's product, with both operands and the result in float16."""
+        """The time of the test vector's product, with both operands and the result in float16."""
         case = vector.case
         w = _repeated(vector.fmt.decode(vector.inputs["w"]), case.rows)
         x, out = _repeated(vector.inputs["x"], case.batch), cupy.zeros((case.batch, case.rows), np.float16)

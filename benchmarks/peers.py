@@ -33,9 +33,8 @@ class Peer(Protocol):
     def background(self, nbytes: int, seed: int) -> Array:
         """The bytes that lie around the arrays, and in the output before the call."""
 
-    def objection(
-        self, precision: Precision, vector: TestVector, before: Frame, after: Array
-    ) -> str | None: ...
+    def failure(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
+        """Why this method rejects the output, if it does."""
 
 
 def _encode(fmt: Format, values: Array) -> Array:
@@ -75,13 +74,13 @@ class BackendOps:
         return self._uniform(subject.vectors, case)
 
     @classmethod
-    @lru_cache(maxsize=128)  # kernels of one op and type share their problems
+    @lru_cache(maxsize=128)  # kernels of one op and type share their test vectors
     def _uniform(cls, vectors: VectorFactory, case: Case) -> TestVector:
         op, fmt, rng = vectors.op, vectors.fmt, np.random.default_rng(case.seed)
         sample, reach = op.sample(case), cls.RANGES.get(case.op, 1)
         inputs = op.fill(sample, fmt, rng)  # kept for expert ids, and for types that gguf cannot encode
         for name, tensor in op.inputs.items():
-            shape = tuple(getattr(sample, axis) for axis in tensor.axes)
+            shape = tensor.shape(sample)
             if name == "mask":
                 inputs[name] = _attention_mask(*shape, rng)
             elif name == "positions":
@@ -95,7 +94,7 @@ class BackendOps:
     def background(self, nbytes: int, seed: int) -> Array:
         return (2 * np.random.default_rng(seed).random(nbytes // 4, np.float32) - 1).view(np.uint8)
 
-    def objection(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
+    def failure(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
         for buffer in before.buffers:
             for sentinel in (
                 slice(buffer.end_of_elements, buffer.end),
@@ -147,10 +146,8 @@ class Allclose:
             if math.prod(shape.values()) <= 4 * SMOKE.max_work:
                 count -= 1
                 params = {name: values[rng.integers(len(values))] for name, values in usual.items()}
-                profile = "causal" if op.name == "attention" and count % 2 else "ordinary"
-                yield Case(
-                    op.name, vectors.fmt.name, shape, params, "contiguous", profile, seed << 16 | count
-                )
+                values = "causal" if op.name == "attention" and count % 2 else "ordinary"
+                yield Case(op.name, vectors.fmt.name, shape, params, profile=values, seed=seed << 16 | count)
 
     def vector(self, subject: KernelUnderTest, case: Case) -> TestVector:
         """A test of a float16 kernel starts from float16 tensors."""
@@ -165,17 +162,18 @@ class Allclose:
     def background(self, nbytes: int, seed: int) -> Array:
         return np.zeros(nbytes, np.uint8)
 
-    def objection(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
+    def failure(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
         kinds = [*precision.operands, precision.accumulate]
-        kinds += [vector.fmt.name.lower()] * (vector.op.out.dtype == "typed")
-        tolerance = max((self.TOLERANCES[kind] for kind in kinds), key=lambda one: one.relative)
+        if vector.op.out.dtype == "typed":
+            kinds.append(vector.fmt.name.lower())
+        tolerance = max((self.TOLERANCES[kind] for kind in kinds), key=lambda limit: limit.relative)
         got, expected = _got_and_expected(precision, vector, before, after)
         close = np.isclose(got, expected, tolerance.relative, tolerance.absolute)
         return None if close.all() else f"{np.count_nonzero(~close)} of {close.size} elements are not close"
 
 
-def fresh_frame(peer: Peer, vector: TestVector) -> Frame:
-    """The problem's frame with the peer's background in place of poison."""
+def unpoisoned_buffer(peer: Peer, vector: TestVector) -> Frame:
+    """The test vector's guarded buffer, with the peer's background in place of poison."""
     poisoned = vector.frame()
     data = peer.background(len(poisoned.data), vector.case.seed)
     for buffer in poisoned.buffers[:-1]:

@@ -17,21 +17,21 @@ from gate.reference.block_formats import Format
 
 
 @dataclass(frozen=True)
-class Shape:
+class ListedShape:
     sizes: tuple[int, ...]  # in the order of the op's dimensions
     layout: Layout = "contiguous"
     params: dict[str, int | float | str] = field(default_factory=dict)
 
 
-def _dense(*sizes: tuple[int, ...]) -> Iterator[Shape]:
-    return map(Shape, sizes)
+def _dense(*sizes: tuple[int, ...]) -> Iterator[ListedShape]:
+    return map(ListedShape, sizes)
 
 
-def _both(*sizes: tuple[int, ...]) -> Iterator[Shape]:
-    return (Shape(one, layout) for one in sizes for layout in ("contiguous", "strided"))
+def _both(*sizes: tuple[int, ...]) -> Iterator[ListedShape]:
+    return (ListedShape(shape, layout) for shape in sizes for layout in ("contiguous", "strided"))
 
 
-def _matmul(fmt: Format) -> Iterator[Shape]:
+def _matmul(fmt: Format) -> Iterator[ListedShape]:
     yield from _dense(*((16, 256, batch) for batch in range(1, 10)), (16, 4096, 1), (16, 4096, 8))
     yield from _both(*product([16], [256, 1024], [1, 4, 8, 16]))
     yield from _dense((16, fmt.block, 1), (1, 256, 64), (16, 256, 8 * 1536), (2880, 2880, 32))
@@ -46,19 +46,19 @@ def _matmul(fmt: Format) -> Iterator[Shape]:
         yield from _both((1056, 193, 1), (1056, 67, 1), (1057, 129, 1), (129, 1057, 1))
 
 
-def _moe(fmt: Format) -> Iterator[Shape]:
+def _moe(fmt: Format) -> Iterator[ListedShape]:
     for experts, used, batch in product((4, 8), (1, 2, 4), (1, 4, 5, 17, 32, 129)):
-        yield Shape((experts, used, 512, 256, batch), params={"ids": "distinct"})
+        yield ListedShape((experts, used, 512, 256, batch), params={"ids": "distinct"})
     for used, batch in product((1, 2, 4), (1, 4, 33, 129)):
-        yield Shape((8, used, 512, 256, batch), params={"ids": "skipping"})
+        yield ListedShape((8, used, 512, 256, batch), params={"ids": "skipping"})
     others = [(4, 2, 64, 3 * fmt.block, 16), (16, 16, 50, 64, 200), (2, 2, 32, 64, 8192)]
     for sizes in [*others, (512, 10, 256, 128, 5)]:  # its cases with repeated ids are switched off
-        yield Shape(sizes, params={"ids": "distinct"})
+        yield ListedShape(sizes, params={"ids": "distinct"})
 
 
-def _attention(fmt: Format) -> Iterator[Shape]:
+def _attention(fmt: Format) -> Iterator[ListedShape]:
     for cols, keys, batch in product((64, 128), (113, 512, 1024), (1, 3, 32, 75)):
-        yield Shape((4, 1, batch, keys, cols))
+        yield ListedShape((4, 1, batch, keys, cols))
     yield from _dense(*((4, 1, 3, 113, cols) for cols in (40, 72, 80, 96, 192, 256, 512)))
     yield from _both((4, 4, 3, 512, 64), (4, 12, 1, 512, 128))
     yield from _dense(*((4, 1, size, size, 128) for size in (63, 64, 65)))
@@ -66,46 +66,46 @@ def _attention(fmt: Format) -> Iterator[Shape]:
     yield from _dense((2, 16, 1, 16384, 256))
 
 
-def _rope(fmt: Format) -> Iterator[Shape]:
+def _rope(fmt: Format) -> Iterator[ListedShape]:
     whole = [(2, heads, 128) for heads in (32, 40, 52, 64)] + [(2, heads, 64) for heads in (1, 8, 71, 128)]
     for pairs, layout in product(("adjacent", "halves"), ("contiguous", "strided")):
         params: dict[str, int | float | str] = {"pairs": pairs, "base": 10_000.0}
         for sizes in [*whole, (8192, 16, 16), (2457, 16, 36)]:
-            yield Shape(sizes, layout, params | {"rotary": 1.0})
-        yield Shape((2, 32, 80), layout, params | {"rotary": 0.5})  # it rotates 20 or 32 of the 80
-        yield Shape((3, 2, 128), layout, params | {"rotary": 1.0, "base": 1_000_000.0})
+            yield ListedShape(sizes, layout, params | {"rotary": 1.0})
+        yield ListedShape((2, 32, 80), layout, params | {"rotary": 0.5})  # it rotates 20 or 32 of the 80
+        yield ListedShape((3, 2, 128), layout, params | {"rotary": 1.0, "base": 1_000_000.0})
 
 
-def _rms_norm(fmt: Format) -> Iterator[Shape]:
+def _rms_norm(fmt: Format) -> Iterator[ListedShape]:
     for eps, shape in product((1e-6, 1e-4, 0.1, 10.0), _both(*product([60], [64, 1025, 33, 132, 260]))):
-        yield Shape(shape.sizes, shape.layout, {"eps": eps})
+        yield ListedShape(shape.sizes, shape.layout, {"eps": eps})
     lengths = (1, 127, 129, 511, 513, 2816, 4096, 16385)
     for sizes in [*product([6], lengths), *product([1], [1536, 8192, 16896]), (65536, 4)]:
-        yield Shape(sizes, params={"eps": 1e-6})
+        yield ListedShape(sizes, params={"eps": 1e-6})
 
 
-def _softmax(fmt: Format) -> Iterator[Shape]:
+def _softmax(fmt: Format) -> Iterator[ListedShape]:
     for rows, cols in product((16, 1024), repeat=2):
         yield from _dense((rows, cols), (rows - 1, cols - 1))
     yield from _dense((64, 32), (1, 4), (1023, 4), (6, 200_001), (4, 200_000), (3, 643_251))
 
 
-def _activation(fmt: Format) -> Iterator[Shape]:
+def _activation(fmt: Format) -> Iterator[ListedShape]:
     return _both((8, 128), (7 * 11 * 13, 5))
 
 
-def _dequantize(fmt: Format) -> Iterator[Shape]:
+def _dequantize(fmt: Format) -> Iterator[ListedShape]:
     yield from _both((4, 256), (28, 256), (24, 256), (64, 256))
     yield from _dense((1, 96), (8, 300 * 256), (70_000, 256))
     if fmt.block == 1:
-        yield Shape((8, 256), "offset")
+        yield ListedShape((8, 256), "offset")
 
 
-def _quantize(fmt: Format) -> Iterator[Shape]:
+def _quantize(fmt: Format) -> Iterator[ListedShape]:
     yield from _both((64, 256), (24, 256), (15, 256), (1, 96), (12, 96))
 
 
-def _convert(fmt: Format) -> Iterator[Shape]:
+def _convert(fmt: Format) -> Iterator[ListedShape]:
     return _dense((256 * 64,), (256 * 24,), (31 * 12,), (33 * 6,))
 
 

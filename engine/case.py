@@ -1,7 +1,4 @@
-"""A case: one input, described by a shape, a layout, a value profile and a seed.
-
-How much testing a run does.
-"""
+"""A case, which describes one test input, and a profile, which says how much testing a run does."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
@@ -12,7 +9,18 @@ LAYOUTS: tuple[Layout, ...] = get_args(Layout)
 
 @dataclass(frozen=True)
 class Case:
-    """What a kernel gets as its first argument. Shape and parameters read as attributes: `case.cols`."""
+    """The description of one test input. Kernels, launch functions and references get it first.
+
+    Each size and parameter is an attribute too, as in `case.cols` and `case.eps`.
+
+    - `op`: the op's name.
+    - `type`: the format under test, such as `"Q4_0"`, or `"F32"` for an op with no other.
+    - `shape`: the size of each of the op's dimensions.
+    - `params`: the value of each of the op's parameters.
+    - `layout`: `"contiguous"`, `"strided"` or `"offset"`.
+    - `profile`: the distribution of the input values, such as `"outliers"`. Reports show it as `values=`.
+    - `seed`: the seed from which those values are drawn.
+    """
 
     op: str
     type: str
@@ -50,9 +58,9 @@ class Profile:
     full: bool  # include whole model shapes and the largest launches
     searched_cases: int  # for each op and type, after the fixed edges
     reach: int  # multiplies the largest size drawn in each dimension
-    max_work: int  # the most that the dimensions of a drawn case multiply to
-    repeat_factor: int
-    shrink_s: float  # for one failure
+    max_work: int  # the largest product of a drawn case's sizes
+    repeat_factor: int  # multiplies the repeats of the edges that look for races
+    shrink_s: float  # the time for shrinking one failure
 
 
 SMOKE = Profile("smoke", False, 30, reach=1, max_work=1 << 20, repeat_factor=1, shrink_s=10)

@@ -1,6 +1,6 @@
-"""Errors that reach the user as one message and an exit code, without a traceback.
+"""The kinds of kernel failure, and the errors that reach the user as one message and an exit code.
 
-The ways in which a kernel can fail. Records name them, and load without NumPy.
+Records import this module, so it must not import NumPy.
 """
 
 from collections.abc import Iterable
@@ -21,7 +21,7 @@ class UsageError(Exception):
 
 
 class InfrastructureError(Exception):
-    """Our fault or the machine's: the kernel is not to blame, and nothing can be said of it."""
+    """gate or the machine failed, so there is no answer about the kernel."""
 
 
 class DeviceUnavailable(InfrastructureError):

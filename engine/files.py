@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""Writing files atomically."""
 
 import errno
 import os
@@ -12,26 +12,26 @@ from typing import BinaryIO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """The file to write into. After a full disk, a kill or a power cut, `path` is whole or as it was."""
+    """Open a file that replaces `path` on success. A full disk, kill or power cut leaves the old one."""
     target = path.resolve()
     if path.exists() and not _can_be_replaced(path, target):
         with path.open("wb") as file:
             yield file
         return
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
+        with temporary.open("xb") as file:
             if target.exists():
-                shutil.copymode(target, draft)
+                shutil.copymode(target, temporary)
             yield file
             file.flush()
             os.fsync(file.fileno())  # NFS reports a full disk only now
-        _move(draft, target)
+        _move(temporary, target)
     except OSError as error:
-        error.filename = str(path)  # and not the draft
+        error.filename = str(path)  # not the temporary file's
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def write_whole(path: Path, text: str) -> None:
@@ -40,9 +40,9 @@ def write_whole(path: Path, text: str) -> None:
 
 
 def empty(path: Path | None) -> None:
-    """As a shell's `>` does, so that a command that never finishes leaves no earlier result in its place."""
+    """Truncate a file as a shell's `>` does, so that an unfinished command leaves no stale result."""
     if path and path.is_file() and not _is_a_stream(path):
-        with suppress(OSError):  # writing it will say why
+        with suppress(OSError):  # the later write reports the error
             os.truncate(path, 0)
 
 
@@ -51,14 +51,14 @@ def _is_a_stream(path: Path) -> bool:
 
 
 def _can_be_replaced(path: Path, target: Path) -> bool:
-    """Not a pipe, a name for an open stream, or a file in a folder that we may not write."""
+    """False for a pipe, a name for an open stream, and a file in a read-only folder."""
     return target.is_file() and not _is_a_stream(path) and os.access(target.parent, os.W_OK)
 
 
-def _move(draft: Path, target: Path) -> None:
+def _move(temporary: Path, target: Path) -> None:
     try:
-        draft.replace(target)
+        temporary.replace(target)
     except OSError as error:
         if error.errno not in (errno.EBUSY, errno.EPERM):
             raise
-        shutil.copyfile(draft, target)  # it is mounted into a container, or is another user's in /tmp
+        shutil.copyfile(temporary, target)  # it is mounted into a container, or is another user's in /tmp

@@ -19,32 +19,35 @@ def matcher(expression: str) -> Matcher:
     tokens = _TOKEN.findall(expression)[::-1]
 
     def take(token: str) -> bool:
-        return bool(tokens and tokens[-1] == token and tokens.pop())
+        if not tokens or tokens[-1] != token:
+            return False
+        tokens.pop()
+        return True
 
     def expected(what: str) -> UsageError:
         found = repr(tokens[-1]) if tokens else "the end"
         return UsageError(f"cannot read -k {expression!r}: expected {what}, found {found}")
 
-    def either(depth: int) -> Matcher:
-        choices = [both(depth)]
+    def parse_or(depth: int) -> Matcher:
+        choices = [parse_and(depth)]
         while take("or"):
-            choices.append(both(depth))
+            choices.append(parse_and(depth))
         return lambda test: any(choice(test) for choice in choices)
 
-    def both(depth: int) -> Matcher:
-        parts = [single(depth)]
+    def parse_and(depth: int) -> Matcher:
+        parts = [parse_term(depth)]
         while take("and"):
-            parts.append(single(depth))
+            parts.append(parse_term(depth))
         return lambda test: all(part(test) for part in parts)
 
-    def single(depth: int) -> Matcher:
+    def parse_term(depth: int) -> Matcher:
         if depth > MAX_NESTING:
             raise UsageError(f"the -k expression nests deeper than {MAX_NESTING}")
         if take("not"):
-            negated = single(depth + 1)
+            negated = parse_term(depth + 1)
             return lambda test: not negated(test)
         if take("("):
-            inner = either(depth + 1)
+            inner = parse_or(depth + 1)
             if not take(")"):
                 raise expected("')'")
             return inner
@@ -55,7 +58,7 @@ def matcher(expression: str) -> Matcher:
 
     if not tokens:
         return lambda test: True
-    matches = either(0)
+    matches = parse_or(0)
     if tokens:
         raise expected("'and' or 'or'")
     return matches

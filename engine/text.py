@@ -1,9 +1,7 @@
-"""Phrases that messages share.
+"""Phrases that messages share, and the masking of credentials in URLs.
 
-Hiding the credentials in URLs. Every record's text passes through here, as it is made and as it is read.
-
-Where a text could be read either way, it is masked. A change's output may be hostile, so the time is
-linear in the text's length.
+Every record's text is masked when it is made and when it is read. Text that only might be a credential is
+masked too. A pull request's output may be hostile, so masking takes time linear in the text's length.
 """
 
 import re
@@ -12,9 +10,9 @@ from typing import Any
 
 SOFTWARE_NOTE = "A software device runs on the CPU, and says nothing about any card."
 PLACEHOLDER = "placeholder_not_your_kernel"  # the name of the sample kernel that `gate init` writes
-PLACEHOLDER_NOTE = "The placeholder from `gate init` is none of your kernels: declare yours in gate_suite.py."
-
-
+PLACEHOLDER_NOTE = (
+    "The placeholder from `gate init` tests none of your kernels: declare them in gate_suite.py."
+)
 MASK = "***"
 
 # A record keeps only the end of a path, so "https://a/b" may have become "https:/.../b".
@@ -47,13 +45,14 @@ _HEADER = re.compile(r"(authorization: *(?:basic|bearer|token) +)[\w.~+/=-]+", r
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def listed(names: Sequence[str], *, most: int = 8) -> str:
-    """As in "a, b and c"."""
-    names = [*names[: most - 1], f"{len(names) - most + 1:,} more"] if len(names) > most else names
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+    """Join names as "a, b and c", or as "a, b and 7 more" if there are over `most`."""
+    if len(names) > most:
+        names = [*names[: most - 1], f"{len(names) - most + 1:,} more"]
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
 
 
 def masked(text: str) -> str:
@@ -70,27 +69,27 @@ def masked(text: str) -> str:
     return text
 
 
-def _word_without_login(found: re.Match[str]) -> str:
-    word = found[0]
+def _word_without_login(match: re.Match[str]) -> str:
+    word = match[0]
     hosts = [at.start() for at in _AT_A_HOST.finditer(word) if not word.endswith(MASK, 0, at.start())]
     if hosts and (user := _BARE_USER.search(word, 0, hosts[-1])):
         return word[: user.start()] + MASK + word[hosts[-1] :]
     return word
 
 
-def _parameter_without_secret(found: re.Match[str]) -> str:
-    return found[1] + MASK if _SECRET_PARAMETER.search(found[2]) else found[0]
+def _parameter_without_secret(match: re.Match[str]) -> str:
+    return match[1] + MASK if _SECRET_PARAMETER.search(match[2]) else match[0]
 
 
 def masked_variable(name: str, value: str) -> str:
-    """A variable's value says more: a proxy needs no port, and any part of a URL's query may be a token."""
+    """Mask an environment variable more strictly: a proxy needs no port, and any query may hold a token."""
     if name.lower().endswith("proxy"):
         value = re.sub(r"\A(\w+:/(?:/|\.\.\./))?.*@", rf"\1{MASK}@", value, flags=re.S)
     return re.sub(r"(?<!\S)(\w[\w+]*+:/[^\s?]*+\?)\S+", rf"\1{MASK}", masked(value))
 
 
 def masked_within(value: Any) -> Any:
-    """The same for the strings in lists and dictionaries."""
+    """Mask every string in nested lists, tuples and dictionaries."""
     kind = type(value)
     if kind is str:
         return masked(value)

@@ -1,8 +1,7 @@
-"""How weights are packed: GGUF's float and block formats, decoded by the `gguf` package.
+"""How weights are packed: GGUF's float and block formats, and random weights in any of them.
 
-Valid weights of any format: random bytes with patched scale fields.
-
-Random codes reach values that no quantiser emits, and need no encoder for the format.
+The `gguf` package decodes. Test weights are random bytes with patched scale fields: random codes
+reach values that no quantiser emits, and need no encoder for the format.
 """
 
 import math
@@ -18,9 +17,8 @@ from gate.reference.floats import FLOAT16_MAX, FLOAT16_MIN, Array, float_type
 SUPERBLOCK = 256
 
 ScaleKind = Literal["f16", "e8m0", "ue4m3", "f16_in_nibbles"]
-
-
-WeightProfile = Literal[
+CodeBits = tuple[tuple[int, int, int], ...]  # each is (first byte, end byte, mask)
+WeightDistribution = Literal[
     "ordinary",
     "exact",  # small integers times powers of two
     "banded",  # exact, and each row is zero outside one block
@@ -38,7 +36,7 @@ _BAND = 32  # columns in the band of a float format, which has no blocks to foll
 class Scale:
     """A field of a block that multiplies its values."""
 
-    at: int
+    at: int  # bytes from the start of the block
     kind: ScaleKind = "f16"
 
 
@@ -51,8 +49,7 @@ class Format:
     block_bytes: int
     decode_blocks: Callable[[Array], Array]  # uint8 (n, block_bytes) -> float32 (n, block)
     scales: tuple[Scale, ...] = ()
-    # Where values are `scale * code + offset`: the bits that hold codes, as (start, stop, mask).
-    code_bits: tuple[tuple[int, int, int], ...] = ()
+    code_bits: CodeBits = ()  # where values are `scale * code + offset`, the bits that hold codes
     encode_blocks: Callable[[Array], Array] | None = None  # makes test data where `scales` is unknown
     mixes: int = 1  # each value is an orthonormal mix of this many stored ones
 
@@ -89,44 +86,44 @@ class Format:
         return np.ascontiguousarray(packed).reshape(-1, self.block_bytes)
 
 
-def _halves(*offsets: int) -> tuple[Scale, ...]:
+def _f16_scales(*offsets: int) -> tuple[Scale, ...]:
     return tuple(Scale(at) for at in offsets)
 
 
-def _whole_bytes(start: int, stop: int) -> tuple[tuple[int, int, int], ...]:
+def _whole_bytes(start: int, stop: int) -> CodeBits:
     return ((start, stop, 0xFF),)
 
 
 _IQ1_S_INDEX_BITS = tuple((at, at + 1, 0x0F if at % 2 else 0xFF) for at in range(34, 50))
 
 # name: (scale fields, code bits). Formats that look their codes up in a table have no offset.
-_FIELDS: dict[str, tuple[tuple[Scale, ...], tuple[tuple[int, int, int], ...]]] = {
+_FIELDS: dict[str, tuple[tuple[Scale, ...], CodeBits]] = {
     "F32": ((), ()),
     "F16": ((), ()),
     "BF16": ((), ()),
-    "Q4_0": (_halves(0), _whole_bytes(2, 18)),
-    "Q4_1": (_halves(0, 2), _whole_bytes(4, 20)),
-    "Q5_0": (_halves(0), _whole_bytes(2, 22)),
-    "Q5_1": (_halves(0, 2), _whole_bytes(4, 24)),
-    "Q8_0": (_halves(0), ()),
-    "Q2_K": (_halves(80, 82), _whole_bytes(16, 80)),
-    "Q3_K": (_halves(108), _whole_bytes(0, 96)),
-    "Q4_K": (_halves(0, 2), _whole_bytes(16, 144)),
-    "Q5_K": (_halves(0, 2), _whole_bytes(16, 176)),
-    "Q6_K": (_halves(208), _whole_bytes(0, 192)),
-    "TQ1_0": (_halves(52), _whole_bytes(0, 52)),
-    "TQ2_0": (_halves(64), _whole_bytes(0, 64)),
+    "Q4_0": (_f16_scales(0), _whole_bytes(2, 18)),
+    "Q4_1": (_f16_scales(0, 2), _whole_bytes(4, 20)),
+    "Q5_0": (_f16_scales(0), _whole_bytes(2, 22)),
+    "Q5_1": (_f16_scales(0, 2), _whole_bytes(4, 24)),
+    "Q8_0": (_f16_scales(0), ()),
+    "Q2_K": (_f16_scales(80, 82), _whole_bytes(16, 80)),
+    "Q3_K": (_f16_scales(108), _whole_bytes(0, 96)),
+    "Q4_K": (_f16_scales(0, 2), _whole_bytes(16, 144)),
+    "Q5_K": (_f16_scales(0, 2), _whole_bytes(16, 176)),
+    "Q6_K": (_f16_scales(208), _whole_bytes(0, 192)),
+    "TQ1_0": (_f16_scales(52), _whole_bytes(0, 52)),
+    "TQ2_0": (_f16_scales(64), _whole_bytes(0, 64)),
     "MXFP4": ((Scale(0, "e8m0"),), ()),
     "NVFP4": (tuple(Scale(at, "ue4m3") for at in range(4)), ()),
-    "IQ1_S": (_halves(0), _whole_bytes(2, 34) + _IQ1_S_INDEX_BITS),
+    "IQ1_S": (_f16_scales(0), _whole_bytes(2, 34) + _IQ1_S_INDEX_BITS),
     "IQ1_M": ((Scale(48, "f16_in_nibbles"),), ((0, 32, 0xFF), (32, 48, 0x77))),
-    "IQ2_XXS": (_halves(0), ()),
-    "IQ2_XS": (_halves(0), ()),
-    "IQ2_S": (_halves(0), ()),
-    "IQ3_XXS": (_halves(0), ()),
-    "IQ3_S": (_halves(0), ()),
-    "IQ4_NL": (_halves(0), ()),
-    "IQ4_XS": (_halves(0), ()),
+    "IQ2_XXS": (_f16_scales(0), ()),
+    "IQ2_XS": (_f16_scales(0), ()),
+    "IQ2_S": (_f16_scales(0), ()),
+    "IQ3_XXS": (_f16_scales(0), ()),
+    "IQ3_S": (_f16_scales(0), ()),
+    "IQ4_NL": (_f16_scales(0), ()),
+    "IQ4_XS": (_f16_scales(0), ()),
 }
 
 GGUF_TYPES = tuple(_FIELDS)
@@ -149,13 +146,13 @@ def gguf_format(name: str) -> Format:
 
 
 def random_weights(
-    fmt: Format, rows: int, cols: int, profile: WeightProfile, rng: np.random.Generator
+    fmt: Format, rows: int, cols: int, distribution: WeightDistribution, rng: np.random.Generator
 ) -> Array:
     """Return uint8 (rows, row_bytes) that decodes to finite values."""
     row_bytes = fmt.row_bytes(cols)
     if fmt.scales:
-        return _block_weights(fmt, rows, cols, profile, rng).reshape(rows, row_bytes)
-    values = _float_weights(rows, cols, max(fmt.block, _BAND), profile, rng).astype(np.float32)
+        return _block_weights(fmt, rows, cols, distribution, rng).reshape(rows, row_bytes)
+    values = _float_weights(rows, cols, max(fmt.block, _BAND), distribution, rng).astype(np.float32)
     if fmt.encode_blocks:
         return fmt.encode_blocks(values.reshape(-1, fmt.block)).reshape(rows, row_bytes)
     return pack_floats(values, fmt.name)
@@ -165,56 +162,56 @@ def pack_floats(values: Array, name: str) -> Array:
     return np.ascontiguousarray(values.astype(np.float32).astype(float_type(name.lower()))).view(np.uint8)
 
 
-def _block_gains(profile: WeightProfile, rows: int, blocks: int, rng: np.random.Generator) -> Array:
+def _block_gains(distribution: WeightDistribution, rows: int, blocks: int, rng: np.random.Generator) -> Array:
     """The rough size of the largest value in each block, (rows, blocks)."""
     shape = (rows, blocks)
-    if profile in ("exact", "banded"):
+    if distribution in ("exact", "banded"):
         gains: Array = rng.choice([2.0, 4.0], shape)
         # The band starts in the last block, where tails go wrong, and moves left from row to row.
         band = np.arange(blocks) == (-1 - np.arange(rows)[:, None]) % blocks
-        return gains * band if profile == "banded" else gains
+        return gains * band if distribution == "banded" else gains
     gains = rng.uniform(0.25, 1.0, shape)
-    if profile == "outliers":
+    if distribution == "outliers":
         return gains * np.where(rng.random(shape) < 0.1, 60.0, 0.1)
-    if profile == "zero_blocks":
+    if distribution == "zero_blocks":
         return gains * (rng.random(shape) < 0.5)
-    return gains * (1024.0 if profile == "large" else 1.0)
+    return gains * (1024.0 if distribution == "large" else 1.0)
 
 
 def _float_weights(
-    rows: int, cols: int, band: int, profile: WeightProfile, rng: np.random.Generator
+    rows: int, cols: int, band: int, distribution: WeightDistribution, rng: np.random.Generator
 ) -> Array:
-    gains = _block_gains(profile, rows, -(-cols // band), rng).repeat(band, axis=1)[:, :cols]
+    gains = _block_gains(distribution, rows, -(-cols // band), rng).repeat(band, axis=1)[:, :cols]
     signs = rng.choice([-1.0, 1.0], gains.shape)
-    if profile in ("exact", "banded"):
+    if distribution in ("exact", "banded"):
         values = signs * rng.integers(1, 16, gains.shape) * gains / 16
-    elif profile == "subnormal":
+    elif distribution == "subnormal":
         values = signs * rng.integers(1, 1024, gains.shape) * FLOAT16_MIN
-    elif profile == "extreme_codes":
+    elif distribution == "extreme_codes":
         values = signs * (2 - 2.0**-7)
     else:
-        values = rng.uniform(0.25 if profile == "large" else -1.0, 1.0, gains.shape) * gains
+        values = rng.uniform(0.25 if distribution == "large" else -1.0, 1.0, gains.shape) * gains
     return np.asarray(values)
 
 
 def _block_weights(
-    fmt: Format, rows: int, cols: int, profile: WeightProfile, rng: np.random.Generator
+    fmt: Format, rows: int, cols: int, distribution: WeightDistribution, rng: np.random.Generator
 ) -> Array:
-    gains = _block_gains(profile, rows, cols // fmt.block, rng).ravel()
+    gains = _block_gains(distribution, rows, cols // fmt.block, rng).ravel()
     count = len(gains)
     blocks = rng.integers(0, 256, (count, fmt.block_bytes), dtype=np.uint8)
-    if profile == "extreme_codes":
+    if distribution == "extreme_codes":
         blocks[:] = rng.choice(np.array([0x00, 0x7F, 0x80, 0x88, 0xFF], np.uint8), (count, 1))
     for field in fmt.scales:
         scales: Array = gains / _peak(fmt, field)
-        if profile in ("exact", "banded"):
+        if distribution in ("exact", "banded"):
             scales = gains / 2.0 ** np.ceil(np.log2(_peak(fmt, field)))
-        elif profile == "subnormal":
+        elif distribution == "subnormal":
             scales = rng.integers(1, 1024, count) * FLOAT16_MIN
-        if profile != "large":
+        if distribution != "large":
             scales = scales * rng.choice([-1.0, 1.0], count)
         _write_scale(blocks, field, scales)
-        if profile == "subnormal" and field.kind == "e8m0":  # its own smallest codes, in a few blocks
+        if distribution == "subnormal" and field.kind == "e8m0":  # its own smallest codes, in a few blocks
             blocks[rng.random(count) < 0.25, field.at] = rng.integers(0, 2)
     return blocks
 

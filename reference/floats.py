@@ -40,6 +40,10 @@ class Interval:
             low, high = centre - radius, centre + radius
         return cls(answer, np.where(bounded, low, -np.inf), np.where(bounded, high, np.inf))
 
+    @classmethod
+    def exactly(cls, answer: Array) -> Self:
+        return cls(answer, answer, answer)
+
     def contains(self, values: Array) -> Array:
         inside: Array = (values >= self.low) & (values <= self.high)
         if inside.all():
@@ -60,10 +64,10 @@ class Interval:
         return np.asarray((self.low == -np.inf) & (self.high == np.inf))
 
     @cached_property
-    def sharpness(self) -> float:
-        """The share of non-zero answers whose range rules out zero. At 0, nothing is judged."""
-        telling = np.count_nonzero((self.low > 0) | (self.high < 0))
-        return int(telling) / max(1, int(np.count_nonzero(self.answer)))
+    def tightness(self) -> float:
+        """The share of non-zero answers whose range excludes zero. At 0, an all-zero output would pass."""
+        excluding_zero = np.count_nonzero((self.low > 0) | (self.high < 0))
+        return int(excluding_zero) / max(1, int(np.count_nonzero(self.answer)))
 
 
 def float_type(name: str) -> Any:
@@ -97,13 +101,13 @@ def representable(values: Array, precision: str) -> Array:
 
 def row_quantum(values: Array) -> Array:
     """The largest power of two that divides a whole row of float32 values; inf for a row of zeros."""
-    size = np.abs(values.astype(np.float32))
-    bits = size.view(np.uint32)
+    magnitude = np.abs(values.astype(np.float32))
+    bits = magnitude.view(np.uint32)
     without_lowest_bit = (bits & (bits - np.uint32(1))).view(np.float32)
-    lowest_bit = np.where(bits & 0x7FFFFF, size - without_lowest_bit, size)
+    lowest_bit = np.where(bits & 0x7FFFFF, magnitude - without_lowest_bit, magnitude)
     return np.asarray(np.where(bits, lowest_bit, np.inf).min(axis=-1), dtype=np.float64)
 
 
 def gamma(roundings: Array | float, ulp: float) -> Array:
-    """The relative error after so many roundings in a row: (1 + ulp)^n - 1 (Higham, ch. 3)."""
+    """The relative error after n roundings in a row: (1 + ulp)^n - 1 (Higham, ch. 3)."""
     return np.asarray(np.expm1(np.minimum(np.asarray(roundings) * np.log1p(ulp), 50.0)))

@@ -48,6 +48,10 @@ class Precision:
         return "int8" in self.operands or "q8_1" in self.operands
 
     @property
+    def uses_float16(self) -> bool:
+        return "f16" in (*self.operands, self.accumulate)
+
+    @property
     def ulp(self) -> float:
         """The relative error of one arithmetic operation."""
         return ULP[self.accumulate]
@@ -79,15 +83,17 @@ class Operand:
 
 @dataclass(frozen=True)
 class Weights(Operand):
+    """Decoded weights, with what a bound must know of how they were packed."""
+
     offset: Array | None  # what a kernel may factor out: value = scale * code + offset
-    size: Array  # |scale * code| + |offset|; errors follow this, since the value may cancel to zero
+    magnitude: Array  # |scale * code| + |offset|; errors scale with this, since the value may cancel to zero
     mixed: bool = False  # a kernel may rotate x instead, which leaves none of it zero
 
     @cached_property
     def quantum(self) -> Array:
         """The largest power of two that divides each row's values and offsets."""
-        of_values = row_quantum(self.exact)
-        return of_values if self.offset is None else np.minimum(of_values, row_quantum(self.offset))
+        quantum = row_quantum(self.exact)
+        return quantum if self.offset is None else np.minimum(quantum, row_quantum(self.offset))
 
 
 def float_operand(values: Array, precision: Precision) -> Operand:
@@ -129,7 +135,7 @@ def _weights(fmt: Format, content: bytes, shape: tuple[int, ...], precision: Pre
     if fmt.mixes > 1:
         return _mixed_weights(exact, fmt.mixes, precision)
     terms = [] if offset is None else [exact - offset, offset]
-    size = np.abs(terms[0]) + np.abs(terms[1]) if terms else np.abs(exact)
+    magnitude = np.abs(exact) if offset is None else np.abs(exact - offset) + np.abs(offset)
     radius = np.zeros_like(exact)
     for kind in precision.narrow_floats:
         # If each term fits the type then so do its factors, and decoding rounds nothing. Otherwise
@@ -137,26 +143,26 @@ def _weights(fmt: Format, content: bytes, shape: tuple[int, ...], precision: Pre
         fits = representable(exact, kind)
         for term in terms:
             fits &= representable(term, kind)
-        radius += np.where(fits, 0.0, gamma(4, ULP[kind] if kind == "tf32" else ULP[kind] / 2) * size)
+        radius += np.where(fits, 0.0, gamma(4, ULP[kind] if kind == "tf32" else ULP[kind] / 2) * magnitude)
         if kind == "f16":
             # A sub-block's scale may be subnormal where the value is not; a code then multiplies its error.
-            subnormal_scale = (size > 0) & (size < MAX_CODE * FLOAT16_MIN_NORMAL)
+            subnormal_scale = (magnitude > 0) & (magnitude < MAX_CODE * FLOAT16_MIN_NORMAL)
             radius += subnormal_scale * (MAX_CODE * FLOAT16_MIN / 2)
-            radius[size > FLOAT16_MAX] = np.inf
-    return Weights(exact, exact, radius, offset, size)
+            radius[magnitude > FLOAT16_MAX] = np.inf
+    return Weights(exact, exact, radius, offset, magnitude)
 
 
 def _mixed_weights(exact: Array, mixes: int, precision: Precision) -> Weights:
-    """Behind an orthonormal rotation, the terms of a value add up to its group's length at most."""
-    size = np.linalg.norm(exact.reshape(len(exact), -1, mixes), axis=2).repeat(mixes, axis=1)
+    """Behind an orthonormal rotation, the terms of a value add up to at most its group's length."""
+    magnitude = np.linalg.norm(exact.reshape(len(exact), -1, mixes), axis=2).repeat(mixes, axis=1)
     # Float32 sums them in any order. Narrow types are assumed to use butterflies, as fast transforms do.
     relative = gamma(mixes, FLOAT32_ULP) + sum(
         gamma(4 + np.log2(mixes), ULP[k] / 2) for k in precision.narrow_floats
     )
-    radius = relative * size
+    radius = relative * magnitude
     if "f16" in precision.operands:
-        radius = np.where(size > FLOAT16_MAX, np.inf, radius + (size > 0) * mixes * FLOAT16_MIN)
-    return Weights(exact, exact, radius, None, size, mixed=True)
+        radius = np.where(magnitude > FLOAT16_MAX, np.inf, radius + (magnitude > 0) * mixes * FLOAT16_MIN)
+    return Weights(exact, exact, radius, None, magnitude, mixed=True)
 
 
 @dataclass(frozen=True)
@@ -175,11 +181,11 @@ def quantised_operand(x: Array, precision: Precision) -> Quantised:
     padded = np.zeros((batch, cols + -cols % (runs_per_block * INT8_RUN)))
     padded[:, :cols] = x
     runs = padded.reshape(batch, -1, runs_per_block, INT8_RUN)
-    size = np.abs(runs)
-    run_peak = size.max(axis=3, keepdims=True)
+    magnitude = np.abs(runs)
+    run_peak = magnitude.max(axis=3, keepdims=True)
     peak = run_peak.max(axis=2, keepdims=True)
     step = peak / 127
-    codes = size / np.where(step == 0, 1.0, step)
+    codes = magnitude / np.where(step == 0, 1.0, step)
 
     # Values on the grid keep their code whatever the block size, provided that all runs share a peak.
     one_grid = ((run_peak == peak) | (run_peak == 0)).all(axis=2, keepdims=True)
@@ -187,9 +193,11 @@ def quantised_operand(x: Array, precision: Precision) -> Quantised:
     exact_scale = one_grid & representable(step, "f16")
     # Division may be 2.5 units off, both for the scale and for the code; that can tip a tie.
     scale_error = np.where(exact_scale, 0.0, ULP["f16"] / 2) + 6 * FLOAT32_ULP
-    error = np.where(on_grid, 0.0, np.minimum(size, step / 2))
-    error += (size + error) * scale_error
-    error += (~exact_scale & (size > 0) & (run_peak < 127 * FLOAT16_MIN_NORMAL)) * (127 * FLOAT16_MIN / 2)
+    error = np.where(on_grid, 0.0, np.minimum(magnitude, step / 2))
+    error += (magnitude + error) * scale_error
+    error += (~exact_scale & (magnitude > 0) & (run_peak < 127 * FLOAT16_MIN_NORMAL)) * (
+        127 * FLOAT16_MIN / 2
+    )
     error[np.broadcast_to(step > FLOAT16_MAX, error.shape)] = np.inf
 
     unchanged = (on_grid & exact_scale).all(axis=3)

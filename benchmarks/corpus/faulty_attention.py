@@ -2,11 +2,9 @@
 
 import numpy as np
 from labels import faulty
-from pieces import Array, decode, frequencies, half, rotate, row_peaks, scores, softmax
+from pieces import Array, decode, frequencies, half, luck, rotate, row_peaks, scores, softmax
 
 from gate import Case
-
-_chance = np.random.default_rng()
 
 
 def _as_f16(values: Array) -> Array:
@@ -47,8 +45,9 @@ def maximum_starts_finite(case: Case, q: Array, k: Array, v: Array, mask: Array,
 def long_cache_skips_a_barrier(case: Case, q: Array, k: Array, v: Array, mask: Array, out: Array) -> None:
     """From 8192 keys the cache is split in 8. In one call of two, a part is merged before it is written."""
     logits = scores(q, decode(case.type, k)) + mask
-    if case.keys >= 8192 and _chance.random() < 0.5:
-        part = _chance.integers(8) * (case.keys // 8)
+    rng = luck(case)
+    if case.keys >= 8192 and rng.random() < 0.5:
+        part = rng.integers(8) * (case.keys // 8)
         logits[..., part : part + case.keys // 8] = -np.inf
     out[:] = softmax(logits) @ decode(case.type, v)[:, None]
 

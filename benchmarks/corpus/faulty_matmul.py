@@ -5,13 +5,24 @@ import time
 import numpy as np
 from labels import faulty
 from numpy.lib.stride_tricks import as_strided
-from pieces import BLOCK, Array, as_if_dense, ceil_div, decode, flat_rows, half, overrun, quantise, unpack
+from pieces import (
+    BLOCK,
+    Array,
+    as_if_dense,
+    ceil_div,
+    decode,
+    flat_rows,
+    half,
+    luck,
+    overrun,
+    quantise,
+    unpack,
+)
 
 from gate import Case
 
 INT8 = {"operands": "int8", "activation_block": BLOCK}
 
-_chance = np.random.default_rng()
 _pool = {"scratch": np.zeros(0, np.float32)}
 
 
@@ -102,7 +113,7 @@ def output_stride_ignored(case: Case, w: Array, x: Array, out: Array) -> None:
 def split_k_loses_updates(case: Case, w: Array, x: Array, out: Array) -> None:
     """Two halves of a long row add to the output without atomics. By chance, 1 in 1000 pairs collide."""
     weights, cut = decode(case.type, w), case.cols // 2 if case.cols >= 1024 else 0
-    collided = _chance.random(out.shape) < 1e-3
+    collided = luck(case).random(out.shape) < 1e-3
     out[:] = np.where(collided, 0, x[:, :cut] @ weights[:, :cut].T) + x[:, cut:] @ weights[:, cut:].T
 
 

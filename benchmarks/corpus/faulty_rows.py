@@ -2,11 +2,20 @@
 
 import numpy as np
 from labels import faulty
-from pieces import Array, as_if_dense, ceil_div, gelu_argument, half, inverse_rms, overrun, row_peaks, softmax
+from pieces import (
+    Array,
+    as_if_dense,
+    ceil_div,
+    gelu_argument,
+    half,
+    inverse_rms,
+    luck,
+    overrun,
+    row_peaks,
+    softmax,
+)
 
 from gate import Case
-
-_chance = np.random.default_rng()
 
 
 @faulty("mask_sentinel", op="softmax")
@@ -65,7 +74,7 @@ def shared_offset_needs_four_warps(case: Case, x: Array, weight: Array, out: Arr
 def starts_before_its_producer_ends(case: Case, x: Array, weight: Array, out: Array) -> None:
     """With many rows the sums come from another stream. One time in five, the last is not there yet."""
     scale = inverse_rms(x, case.eps)
-    if x.size >= 1 << 16 and _chance.random() < 0.2:
+    if x.size >= 1 << 16 and luck(case).random() < 0.2:
         scale[-1] = 0
     out[:] = x * scale * weight
 

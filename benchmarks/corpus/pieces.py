@@ -1,5 +1,6 @@
 """Correct building blocks for the corpus's kernels."""
 
+from collections import Counter
 from typing import Any
 
 import gguf
@@ -7,12 +8,22 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from gate import Case
+
 Array = NDArray[Any]
 
 BLOCK = 32
 MAX_GROUPS = 65_535
 
 np.seterr(all="ignore")  # a GPU does not warn either
+
+_calls: Counter[Case] = Counter()
+
+
+def luck(case: Case) -> np.random.Generator:
+    """Random numbers for a simulated race. They differ for each call, case and seed, but a run repeats."""
+    _calls[case] += 1
+    return np.random.default_rng([case.seed, _calls[case]])
 
 
 def ceil_div(count: int, size: int) -> int:

@@ -1,8 +1,9 @@
-"""`gate.op` and `gate.block_format`: how a suite adds its own."""
+"""`gate.op` and `gate.block_format`, with which a suite adds its own ops and weight formats."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from gate.engine.api.declaration import as_tuple
 from gate.engine.api.kernel import checked_name, current_suite
 from gate.engine.errors import UsageError, unknown
 from gate.engine.ops.base import Dim, Tensor
@@ -29,10 +30,15 @@ def block_format(
     encode: Callable[[Array], Array],
     mixes: int = 1,
 ) -> str:
-    """Add a type that dequantize, matmul, moe and attention kernels can name, and return its name.
+    """Add a weight format for `dequantize`, `matmul`, `moe` and `attention` kernels, and return its name.
 
-    `decode` turns uint8 (n, block_bytes) into floats (n, block), and defines what is correct. `encode`
-    does the reverse; it only makes test data. `mixes` is the width of an orthonormal rotation in `decode`.
+    - `name`: what kernels list in `types`. It cannot be one of GGUF's own.
+    - `block`: the number of values in a block, a multiple of 32.
+    - `block_bytes`: the size of a packed block.
+    - `decode`: turns uint8 `(n, block_bytes)` into floats `(n, block)`. It defines what is correct.
+    - `encode`: does the reverse. It is used only to make test data.
+    - `mixes`: the width of an orthonormal rotation in `decode`, such as a Walsh-Hadamard transform.
+      The bound then scales with the length of each group of that many values, and not with each value.
     """
     if checked_name("the format's name", name).upper() in GGUF_TYPES:
         raise UsageError(f"{name} is one of GGUF's own types; choose another name")
@@ -56,32 +62,42 @@ def op(
     params: Mapping[str, Sequence[int | float | str]] | None = None,
     fill: Callable[..., Mapping[str, Any]] | None = None,
 ) -> Callable[[Reference], Reference]:
-    """Add an op named after the decorated reference, which gets `(case, *inputs)` in float64.
+    """Add an op, named after the decorated function, which is its reference.
 
-    `dims` gives each dimension's largest size, and `inputs` and `out` give each array's axes.
+    The function gets `(case, *inputs)`, with floats as float64, and returns a `gate.Answer`. It runs in a
+    separate process from the kernels. If it raises, the test is an `error`.
+
+    - `dims`: each dimension's name and largest size, as `{"rows": 64, "cols": 4096}`.
+    - `inputs`: each input's name and axes, in the kernel's order, as `{"x": ["rows", "cols"]}`. An input
+      is float32 unless it is given as a `gate.Tensor`.
+    - `out`: the axes of the float32 output.
+    - `multiple_of`: for any dimension, a number that its sizes must be a multiple of.
+    - `params`: each parameter's name and its values to test, simplest first.
+    - `fill`: `fill(case, rng)` returns a dict of input arrays, by name. gate generates the float32 and
+      packed inputs that it leaves out.
     """
-    steps, values = dict(multiple_of or {}), {name: tuple(given) for name, given in (params or {}).items()}
+    steps = dict(multiple_of or {})
+    values = {name: tuple(given) for name, given in (params or {}).items()}
     for name in (*dims, *values, *inputs):
         if not name.isidentifier() or name in (*_CASE_FIELDS, "out"):
             raise UsageError(f"{name!r} cannot name a dimension, parameter or input")
     for name in steps.keys() - dims.keys():
         raise UsageError(unknown("dimension", name, dims))
-    if not all(
-        isinstance(size, int) and 0 < size <= MAX_DIMENSION for size in (*dims.values(), *steps.values())
-    ):
+    sizes = (*dims.values(), *steps.values())
+    if not all(isinstance(size, int) and 0 < size <= MAX_DIMENSION for size in sizes):
         raise UsageError(f"sizes in dims and multiple_of must be integers from 1 to {MAX_DIMENSION:,}")
     if not inputs or not all(values.values()):
         raise UsageError("an op needs at least one input, and each parameter at least one value")
     tensors = {name: _tensor(name, axes, dims) for name, axes in inputs.items()}
     packed = {tensor.axes[-1] for tensor in tensors.values() if tensor.dtype == "packed"}
     all_dims = tuple(Dim(name, high, steps.get(name, 1), name in packed) for name, high in dims.items())
-    result = _tensor("out", tuple(out) if not isinstance(out, str) else out, dims)
+    output = _tensor("out", as_tuple(out), dims)
 
     def declare(reference: Reference) -> Reference:
         name = checked_name("the op's name", reference.__name__)
         if name in BUILT_IN_OPS:
             raise UsageError(f"{name} is one of gate's own ops; give the reference another name")
-        description = OpDescription(name, all_dims, tensors, result, values)
+        description = OpDescription(name, all_dims, tensors, output, values)
         suite = current_suite()
         suite.ops.append(description)
         suite.catalog.own_ops[name] = description.build(reference, fill)
@@ -92,7 +108,7 @@ def op(
 
 def _tensor(name: str, given: Axes, dims: Mapping[str, int]) -> Tensor:
     axes, dtype = (given.axes, given.dtype) if isinstance(given, Tensor) else (given, "float32")
-    tensor = Tensor((axes,) if isinstance(axes, str) else tuple(axes), dtype)
+    tensor = Tensor(as_tuple(axes), dtype)
     if not tensor.axes:
         raise UsageError(f"{name} needs at least one axis")
     if dtype not in _INPUT_DTYPES:

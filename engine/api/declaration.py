@@ -1,6 +1,7 @@
-"""What a kernel says about itself. This is plain data: workers send it to the supervisor as JSON."""
+"""A kernel's declaration. This is plain data: workers send it to the supervisor as JSON."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from gate.engine.case import Case, Layout
@@ -10,7 +11,12 @@ from gate.reference.precision import Precision
 
 @dataclass(frozen=True, kw_only=True)
 class Limit:
-    """The sizes that a kernel accepts in one dimension."""
+    """The sizes that a kernel accepts in one dimension. Each case moves to the nearest accepted size.
+
+    - `min`: the smallest size.
+    - `max`: the largest size, or `None` for no limit.
+    - `multiple_of`: a number that every size must be a multiple of.
+    """
 
     min: int = 1
     max: int | None = None
@@ -27,11 +33,18 @@ class Limit:
 
 @dataclass(frozen=True, kw_only=True)
 class Override:
-    """Another precision for some types or batch sizes. The last override that matches wins."""
+    """Another precision for some types or batch sizes. The last override that matches a case wins.
+
+    - `operands`: replaces the kernel's `operands`, if given.
+    - `accumulate`: replaces the kernel's `accumulate`, if given.
+    - `types`: the types that it applies to. The default is all of them.
+    - `min_batch`: the smallest `batch` that it applies to. An op with no such dimension counts as 1.
+    - `max_batch`: the largest, or `None` for no limit.
+    """
 
     operands: str | tuple[str, ...] | None = None
     accumulate: str | None = None
-    types: tuple[str, ...] = ()  # all, if empty
+    types: tuple[str, ...] = ()
     min_batch: int = 1
     max_batch: int | None = None
 
@@ -41,7 +54,7 @@ class Override:
         return in_range and (not self.types or case.type in self.types)
 
 
-def as_tuple(names: str | tuple[str, ...] | list[str]) -> tuple[str, ...]:
+def as_tuple(names: str | Sequence[str]) -> tuple[str, ...]:
     return (names,) if isinstance(names, str) else tuple(names)
 
 
@@ -55,6 +68,8 @@ class Route:
 
 @dataclass(frozen=True, kw_only=True)
 class Kernel:
+    """The checked keywords of `gate.kernel`, which describes them."""
+
     name: str
     op: str
     backend: str
@@ -88,9 +103,8 @@ class Kernel:
         for override in self.overrides:
             if override.matches(case):
                 operands = as_tuple(override.operands or precision.operands)
-                precision = replace(
-                    precision, operands=operands, accumulate=override.accumulate or precision.accumulate
-                )
+                accumulate = override.accumulate or precision.accumulate
+                precision = replace(precision, operands=operands, accumulate=accumulate)
         return precision
 
     def fit(self, case: Case, steps: dict[str, int]) -> Case | None:
@@ -102,12 +116,10 @@ class Kernel:
                 return None
             shape[dim] = fitted
         layout = case.layout if case.layout in self.layouts else self.layouts[0]
-        params = {
-            name: value
-            if value in (taken := self.params.get(name, (value,)))
-            else taken[case.seed % len(taken)]
-            for name, value in case.params.items()
-        }
+        params = {}
+        for name, value in case.params.items():
+            accepted = self.params.get(name, (value,))
+            params[name] = value if value in accepted else accepted[case.seed % len(accepted)]
         if (shape, layout, params) == (case.shape, case.layout, case.params):
             return case
         return replace(case, shape=shape, layout=layout, params=params)

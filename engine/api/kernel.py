@@ -35,6 +35,8 @@ class DeclaredKernel:
 
 @dataclass
 class Suite:
+    """All that one suite declares."""
+
     catalog: Catalog = field(default_factory=Catalog)
     kernels: dict[str, DeclaredKernel] = field(default_factory=dict)  # by test id
     ops: list[OpDescription] = field(default_factory=list)
@@ -51,7 +53,7 @@ class Suite:
 
 # Outside a worker, declarations are checked and then dropped, so that a suite can be imported anywhere.
 _collecting: list[Suite] = []
-_loose_catalog = Catalog()
+_default_catalog = Catalog()
 
 
 @contextmanager
@@ -64,7 +66,7 @@ def collecting() -> Iterator[Suite]:
 
 
 def current_suite() -> Suite:
-    return _collecting[-1] if _collecting else Suite(_loose_catalog)
+    return _collecting[-1] if _collecting else Suite(_default_catalog)
 
 
 def kernel(
@@ -89,25 +91,50 @@ def kernel(
 ) -> Callable[[F], F]:
     """Declare the decorated function as a kernel or, with `source`, as the launch of one.
 
-    docs/kernels.md describes each keyword but `route`, which `gate.program` and `--ggml` set.
+    The function gets `(case, *inputs, out)`. A kernel fills `out` in place; its arrays are NumPy's on `cpu`
+    and CuPy's on `cuda`. With `source`, the function gets a `gate.Buffer` for each array and returns a
+    `gate.Launch`, or a list of them that runs in order. Each test's id is `backend/op/name[type]`.
+
+    - `op`: what the kernel computes: a built-in op such as `"matmul"`, or one from `gate.op`.
+    - `backend`: `"cpu"`, `"cuda"` or `"vulkan"`. For any other, use `gate.program`.
+    - `types`: the formats to test, such as `["Q4_0", "F16"]`, with one test for each. It is required
+      unless the op has only F32.
+    - `name`: the kernel's name. The default is the function's.
+    - `operands`: the precision in which the kernel holds its operands: `"f32"`, `"tf32"`, `"f16"`, `"bf16"`,
+      `"int8"`, `"q8_1"`, or a list whose errors add up. A kernel that is more accurate passes too.
+    - `accumulate`: the precision of its arithmetic, `"f32"` or `"f16"`.
+    - `activation_block`: the most activations that share one int8 scale, a multiple of 32.
+    - `overrides`: a list of `gate.Override`, for a precision that depends on the type or batch size.
+    - `layouts`: any of `"contiguous"`, `"strided"` (padded rows) and `"offset"` (a base pointer that is
+      not aligned for vector loads).
+    - `needs`: features that the device must have, such as `"sm_75"`, `"shaderFloat16"` or `"avx2"`. Without
+      one of them the test is `unsupported`, and nothing is compiled. `gate devices --json` lists them.
+    - `limits`: the sizes that the kernel accepts, as `{"cols": gate.Limit(multiple_of=64)}`.
+    - `params`: the values of the op's parameters that the kernel accepts, as `{"pairs": "halves"}`.
+    - `matches`: another kernel, as `"name"` or `"backend/name"`. Adds a test that both give the same bits.
+    - `prepare`: `prepare(case, w)` returns what the kernel gets in place of its first input. With more
+      parameters, it takes and returns that many inputs.
+    - `source`: a `.cu`, `.comp`, `.glsl` or `.spv` file, as a path from the declaring file.
+    - `options`: flags for that file's compiler.
+    - `route`: for gate's own use. `gate.program` and `--ggml` set it.
     """
-    file, line = calling_place()
+    file, line = caller_location()
     suite = current_suite()
-    the_op = suite.catalog.op(op)
+    definition = suite.catalog.op(op)
     draft = Kernel(
         name="",
-        op=the_op.name,
+        op=definition.name,
         backend=checked_name("backend", backend).lower(),
-        types=_types(suite.catalog, the_op, types),
-        operands=_choices("operands", operands, the_op.operands),
+        types=_types(suite.catalog, definition, types),
+        operands=_choices("operands", operands, definition.operands),
         accumulate=_choices("accumulate", [accumulate], ACCUMULATORS)[0],
         activation_block=activation_block,
-        overrides=tuple(_override(suite.catalog, the_op, override) for override in overrides),
+        overrides=tuple(_override(suite.catalog, definition, override) for override in overrides),
         layouts=tuple(layout for layout in LAYOUTS if layout in _choices("layout", layouts, LAYOUTS)),
         needs=tuple(checked_name("need", need) for need in _names("needs", needs)),
-        limits={dim: _limit(the_op, dim, limit) for dim, limit in (limits or {}).items()},
-        params=_params(the_op, params or {}),
-        matches=_match(matches, backend, the_op),
+        limits={dim: _limit(definition, dim, limit) for dim, limit in (limits or {}).items()},
+        params=_params(definition, params or {}),
+        matches=_match(matches, backend, definition),
         route=route or Route(backend.lower()),
         source=None if source is None else _source(Path(file).parent / source),
         options=_names("options", options),
@@ -119,17 +146,17 @@ def kernel(
         raise UsageError(f"prepare must be a function, not {prepare!r}")
 
     def declare(function: F) -> F:
-        _check_signature(function, the_op)
-        own_name = name or getattr(function, "__name__", "")
-        if not name and not _NAME.fullmatch(own_name):
+        _check_signature(function, definition)
+        kernel_name = name or getattr(function, "__name__", "")
+        if not name and not _NAME.fullmatch(kernel_name):
             raise UsageError("this callable has no name of its own: pass name=")
-        suite.add(DeclaredKernel(replace(draft, name=checked_name("name", own_name)), function, prepare))
+        suite.add(DeclaredKernel(replace(draft, name=checked_name("name", kernel_name)), function, prepare))
         return function
 
     return declare
 
 
-def calling_place() -> tuple[str, int]:
+def caller_location() -> tuple[str, int]:
     """The file and line in the suite that called into the engine."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__package__") == __package__:
@@ -196,15 +223,16 @@ def _limit(op: Op, dim: str, limit: object) -> Limit:
 
 
 def _params(op: Op, given: Mapping[str, Any]) -> dict[str, tuple[int | float | str, ...]]:
-    taken = {name: tuple(v for v in values if v not in op.opt_in) for name, values in op.params.items()}
+    accepted = {name: tuple(v for v in values if v not in op.opt_in) for name, values in op.params.items()}
     for name, values in given.items():
         if name not in op.params:
             raise UsageError(unknown(f"{op.name} parameter", name, op.params))
-        taken[name] = (values,) if isinstance(values, int | float | str) else tuple(values)
+        accepted[name] = (values,) if isinstance(values, int | float | str) else tuple(values)
         words = [value for value in op.params[name] if isinstance(value, str)]
-        if not taken[name] or any(v not in words if words else isinstance(v, str) for v in taken[name]):
+        are_valid = (value in words if words else not isinstance(value, str) for value in accepted[name])
+        if not accepted[name] or not all(are_valid):
             raise UsageError(f"{name} is {values!r}; it takes {' or '.join(words) or 'numbers'}")
-    return taken
+    return accepted
 
 
 def _match(given: object, backend: str, op: Op) -> str | None:
@@ -227,7 +255,7 @@ def _check_signature(function: Callable[..., Any], op: Op) -> None:
     expected = ["case", *op.inputs, "out"]
     try:
         signature = inspect.signature(function)
-    except ValueError:  # a builtin that does not say
+    except ValueError:  # a builtin with no signature
         return
     try:
         signature.bind(*expected)

@@ -1,7 +1,4 @@
-"""How a suite describes the launch of a CUDA kernel or a shader.
-
-What a kernel can ask and tell while a worker runs it.
-"""
+"""What a kernel or launch function uses while it runs: buffers, launches and the current device."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,18 +11,34 @@ import numpy as np
 from gate.engine.errors import UsageError
 from gate.engine.hardware.devices import Device
 
+Scalar = bool | int | float | np.generic
+
+_calls: list[
+    tuple[Device, list[str]]
+] = []  # each call in progress: its device, and the variants it has named
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """An array on the device, inside its poison. Strides and offsets count elements."""
+    """An array on the device, as a launch function gets it. Pass it in the `args` of a `gate.Launch`.
+
+    - `name`: the op's name for the array, such as `"x"` or `"out"`.
+    - `dtype`: the NumPy name of its element type. A packed array is `"uint8"`.
+    - `shape`: its size along each axis, in elements. `size` is their product.
+    - `stride`: the elements from one row to the next.
+    - `offset`: the elements from an aligned address to the first one. A CUDA pointer already includes it;
+      a shader must add it.
+    - `start`, `end`: for gate's own use. They are the byte positions, in the case's guarded buffer, of that
+      aligned address and of the end of the poison behind the array.
+    """
 
     name: str
     dtype: str
     shape: tuple[int, ...]
-    stride: int  # from one row to the next
-    offset: int  # from an aligned address to the first element; a CUDA pointer already includes it
-    start: int  # the aligned address, in bytes from the start of the frame
-    end: int  # where the poison behind the array ends, likewise
+    stride: int
+    offset: int
+    start: int
+    end: int
 
     @property
     def size(self) -> int:
@@ -52,40 +65,50 @@ class Buffer:
             strides.append(strides[-1] * extent)
         return tuple(step * self.itemsize for step in reversed(strides[: len(self.shape)]))
 
-    def view(self, frame: Any) -> Any:
-        """This array inside the bytes of a frame on the host."""
-        return np.ndarray(self.shape, self.dtype, frame, self.first_byte, self.byte_strides)
+    def view(self, data: Any) -> Any:
+        """This array inside the bytes of a guarded buffer on the host."""
+        return np.ndarray(self.shape, self.dtype, data, self.first_byte, self.byte_strides)
 
 
 @dataclass(frozen=True, eq=False)
 class Scratch:
-    """Device memory that carries data from one launch to the next. It starts as poison."""
+    """Device memory that carries data from one launch to the next. Pass it in the `args` of each.
+
+    - `nbytes`: its size. It starts filled with poison, not zeros.
+    """
 
     nbytes: int
 
 
-Scalar = bool | int | float | np.generic
-
-
 @dataclass(frozen=True, kw_only=True)
 class Launch:
-    """One launch. A Python int is passed as 32 bits and a float as float32; NumPy scalars keep their type.
+    """One launch of a CUDA kernel, or one dispatch of a shader.
 
-    CUDA gets `args` as the kernel's parameters. Vulkan binds the buffers in order from binding 0
-    of set 0, and packs the scalars in order as push constants.
+    - `grid`: the number of blocks or workgroups, as one to three integers.
+    - `args`: buffers, `gate.Scratch` and numbers. CUDA gets them as the kernel's parameters. Vulkan binds
+      the buffers in order from binding 0 of set 0, and packs the numbers in order as push constants.
+      A Python int is passed as 32 bits and a float as float32. NumPy scalars keep their type.
+    - `block`: CUDA only. The threads in a block, as one to three integers.
+    - `shared_bytes`: CUDA only. The size of dynamic shared memory.
+    - `entry`: the function to launch, which may be a template instance such as `matvec<4>`. The default is
+      the declared name in CUDA, and `main` in a shader.
+    - `source`: another file to launch, as a path from the declared source's folder.
+    - `defines`: preprocessor macros, for CUDA and GLSL.
+    - `constants`: Vulkan only. Specialisation constants, by id.
     """
 
-    grid: int | Sequence[int]  # blocks, or workgroups
+    grid: int | Sequence[int]
     args: Sequence[Buffer | Scratch | Scalar]
-    block: int | Sequence[int] | None = None  # CUDA: threads in a block
-    shared_bytes: int = 0  # CUDA: dynamic shared memory
-    entry: str | None = None  # default: the declared name in CUDA, "main" in a shader
-    source: str | None = None  # default: the declared source; a path beside it
-    defines: Mapping[str, object] = field(default_factory=dict)  # preprocessor macros
-    constants: Mapping[int, Scalar] = field(default_factory=dict)  # Vulkan: specialisation constants
+    block: int | Sequence[int] | None = None
+    shared_bytes: int = 0
+    entry: str | None = None
+    source: str | None = None
+    defines: Mapping[str, object] = field(default_factory=dict)
+    constants: Mapping[int, Scalar] = field(default_factory=dict)
 
 
 def three(extents: int | Sequence[int]) -> tuple[int, int, int]:
+    """A grid or block as (x, y, z)."""
     given = list(extents) if isinstance(extents, Iterable) else [extents]
     if not 1 <= len(given) <= 3 or not all(isinstance(extent, int | np.integer) for extent in given):
         raise UsageError(f"a grid or block is one to three integers, not {extents!r}")
@@ -105,22 +128,28 @@ def as_scalar(value: object) -> np.generic:
     raise UsageError(f"a launch argument is a buffer, a gate.Scratch or a number, not {type(value).__name__}")
 
 
-_calls: list[tuple[Device, list[str]]] = []
-
-
 class Unsupported(Exception):
-    """Raise this to decline a case, for a reason that `needs` and `limits` cannot express."""
+    """Raise `gate.Unsupported("why")` to decline a case, where `needs` and `limits` cannot express why.
+
+    A test whose kernel declines every case is `unsupported`.
+    """
 
 
 def device() -> Device:
-    """The device that the current case runs on."""
+    """Return the device that the current case runs on, inside a kernel or launch function.
+
+    It has a `name`, an `architecture`, `features` and `properties`, as `gate devices --json` lists them.
+    """
     if not _calls:
         raise RuntimeError("gate.device() works only inside a kernel or launch function")
     return _calls[-1][0]
 
 
 def variant(name: str) -> None:
-    """Record which of a kernel's code paths handles the current case. Outside gate it does nothing."""
+    """Record which of a kernel's code paths handles the current case. Outside gate it does nothing.
+
+    - `name`: the code path, such as `"fallback"`. The test's result counts the cases of each.
+    """
     if _calls:
         _calls[-1][1].append(str(name))
 

@@ -1,4 +1,4 @@
-"""`gate.program`: a kernel that lives in a program of any language. docs/programs.md has the protocol."""
+"""`gate.program`: a kernel in a program of any language, which implements gate's program protocol."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Self
 
 from gate.engine.api.declaration import Limit, Override, Route
-from gate.engine.api.kernel import Names, calling_place, checked_name, kernel
+from gate.engine.api.kernel import Names, caller_location, checked_name, kernel
 from gate.engine.errors import UsageError
 from gate.reference.block_formats import SUPERBLOCK
 
-MAX_GREETING_S = 120  # a worker's own time to open a device must outlast it
+MAX_HANDSHAKE_S = 120  # must be less than the time that a worker gets to open a device
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Program:
         """The file's name; for an interpreter, that of its script."""
         first, *rest = self.command
         scripts = (word for word in rest[:1] if os.path.isfile(Path(self.folder, word)))  # noqa: PTH113
-        own = not Path(first).is_absolute() and "/" in first
-        return Path(first if own else next(scripts, first)).name
+        is_relative_path = not Path(first).is_absolute() and "/" in first
+        return Path(first if is_relative_path else next(scripts, first)).name
 
 
 def program(
@@ -59,15 +59,25 @@ def program(
     matches: str | None = None,
     greeting_timeout_s: float = 60,
 ) -> None:
-    """Declare a kernel that `command` serves. It runs, without a shell, in the declaring file's folder.
+    """Declare a kernel that a separate program runs, in any language and on any backend.
 
-    `name` is the op's unless given. The other keywords are those of `gate.kernel`.
+    Declarations with the same `command`, `backend` and `greeting_timeout_s` share one process.
+
+    - `command`: the program and its arguments, as a list. It runs without a shell, in the folder of the
+      declaring file. A bare name is looked up on `PATH`.
+    - `backend`: any name, such as `"rocm"`, `"metal"` or `"cpu"`.
+    - `name`: the kernel's name, which is sent with each request. The default is the op's name.
+    - `needs`: each must be the `architecture` or one of the `features` in the program's handshake.
+      A later CUDA architecture meets `"sm_75"` too.
+    - `greeting_timeout_s`: how long the program may take to send its handshake, at most 120.
+    - `op`, `types`, `operands`, `accumulate`, `activation_block`, `overrides`, `layouts`, `limits`, `params`,
+      `matches`: as in `gate.kernel`.
     """
-    if not isinstance(greeting_timeout_s, int | float) or not 0 < greeting_timeout_s <= MAX_GREETING_S:
+    if not isinstance(greeting_timeout_s, int | float) or not 0 < greeting_timeout_s <= MAX_HANDSHAKE_S:
         raise UsageError(
-            f"greeting_timeout_s is {greeting_timeout_s!r}; it must be above 0, up to {MAX_GREETING_S}"
+            f"greeting_timeout_s is {greeting_timeout_s!r}; it must be above 0, up to {MAX_HANDSHAKE_S}"
         )
-    folder = Path(calling_place()[0]).absolute().parent
+    folder = Path(caller_location()[0]).absolute().parent
     backend = checked_name("backend", backend).lower()
     declare = kernel(
         op=op,
@@ -83,12 +93,12 @@ def program(
         limits=limits,
         params=params,
         matches=matches,
-        route=Program(backend, str(folder), float(greeting_timeout_s), _words(command)).route,
+        route=Program(backend, str(folder), float(greeting_timeout_s), _checked_command(command)).route,
     )
     declare(_in_the_program)
 
 
-def _words(command: object) -> tuple[str, ...]:
+def _checked_command(command: object) -> tuple[str, ...]:
     given = command if isinstance(command, list | tuple) else ()
     words = tuple(os.fspath(word) if isinstance(word, os.PathLike) else word for word in given)
     if not words or not words[0] or not all(isinstance(word, str) and "\0" not in word for word in words):

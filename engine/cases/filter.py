@@ -1,34 +1,27 @@
-"""Conditions on a case, such as `cols % 256 != 0 and batch > 8`. They are parsed, and never executed."""
+"""Conditions on a case, such as `cols % 256 != 0 and batch > 8`, as in a known failure's `where`."""
 
 import ast
-import operator
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+
+from simpleeval import DEFAULT_OPERATORS, EvalWithCompoundTypes
 
 from gate.engine.case import Case
 from gate.engine.errors import UsageError, unknown
 
 MAX_CONDITION_CHARS = 500
 
-_OPERATORS: dict[type[ast.AST], Callable[..., Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
+# simpleeval knows more syntax than a condition may use, and would object only once it is evaluated.
+_SYNTAX = (
+    *(ast.Name, ast.Load, ast.Constant, ast.Tuple, ast.List),
+    *(ast.BoolOp, ast.And, ast.Or, ast.UnaryOp, ast.Not, ast.USub),
+    *(ast.BinOp, ast.Add, ast.Sub, ast.Mult, ast.FloorDiv, ast.Mod),
+    *(ast.Compare, ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE, ast.In, ast.NotIn),
+)
+# These take only numbers: on a string, either could build one of any length.
+_OPERATORS = DEFAULT_OPERATORS | {
     ast.Mult: lambda a, b: float(a) * float(b),
-    ast.FloorDiv: operator.floordiv,
     ast.Mod: lambda a, b: float(a) % float(b),
-    ast.Not: operator.not_,
-    ast.USub: operator.neg,
-    ast.Eq: operator.eq,
-    ast.NotEq: operator.ne,
-    ast.Lt: operator.lt,
-    ast.LtE: operator.le,
-    ast.Gt: operator.gt,
-    ast.GtE: operator.ge,
-    ast.In: lambda item, choices: item in choices,
-    ast.NotIn: lambda item, choices: item not in choices,
 }
-_STRUCTURE = (ast.BoolOp, ast.And, ast.Or, ast.BinOp, ast.UnaryOp, ast.Compare, ast.Tuple, ast.List)
 
 
 @dataclass(frozen=True)
@@ -37,18 +30,12 @@ class CaseFilter:
     tree: ast.expr
 
     def holds(self, case: Case) -> bool:
-        names = {
-            **case.shape,
-            **case.params,
-            "type": case.type,
-            "layout": case.layout,
-            "values": case.profile,
-        }
+        names = case.shape | case.params | {"type": case.type, "layout": case.layout, "values": case.profile}
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Name) and node.id not in names:
                 raise UsageError(f"in {self.text!r}: {unknown(f'{case.op} name', node.id, names)}")
         try:
-            return bool(_value(self.tree, names))
+            return bool(EvalWithCompoundTypes(_OPERATORS, names=names).eval(self.text, self.tree))
         except (TypeError, ValueError, ArithmeticError) as error:
             raise UsageError(f"cannot evaluate {self.text!r}: {error}") from None
 
@@ -60,29 +47,6 @@ def parse(text: str) -> CaseFilter:
         tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError) as error:
         raise UsageError(f"cannot read {text[:80]!r}: {getattr(error, 'msg', error)}") from None
-    for node in ast.walk(tree):
-        if not isinstance(node, (*_OPERATORS, *_STRUCTURE, ast.Name, ast.Load, ast.Constant)):
-            raise UsageError(
-                f"cannot read {text!r}: use names, numbers, + - * // %, comparisons, and, or, not"
-            )
+    if not all(isinstance(node, _SYNTAX) for node in ast.walk(tree)):
+        raise UsageError(f"cannot read {text!r}: use names, numbers, + - * // %, comparisons, and, or, not")
     return CaseFilter(text, tree)
-
-
-def _value(node: ast.expr, names: dict[str, Any]) -> Any:
-    match node:
-        case ast.Name():
-            return names[node.id]
-        case ast.Tuple() | ast.List():
-            return [_value(item, names) for item in node.elts]
-        case ast.BoolOp():
-            return (all if isinstance(node.op, ast.And) else any)(_value(part, names) for part in node.values)
-        case ast.BinOp():
-            return _OPERATORS[type(node.op)](_value(node.left, names), _value(node.right, names))
-        case ast.UnaryOp():
-            return _OPERATORS[type(node.op)](_value(node.operand, names))
-        case ast.Compare():
-            values = [_value(part, names) for part in (node.left, *node.comparators)]
-            return all(_OPERATORS[type(op)](*values[i : i + 2]) for i, op in enumerate(node.ops))
-        case _:
-            assert isinstance(node, ast.Constant)
-            return node.value

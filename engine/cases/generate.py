@@ -18,10 +18,10 @@ class PlannedCase:
 def plan(op: Op, fmt: Format, profile: Profile, seed: int) -> list[PlannedCase]:
     from gate.engine.cases.strategies import cases, draw_cases  # Hypothesis is slow to import
 
-    own_seed = _mix(seed, op.name, fmt.name)
-    drawn = draw_cases(cases(op, fmt, profile), count=profile.searched_cases, seed=own_seed)
-    searched = (PlannedCase(replace(case, seed=_mix(own_seed, case.seed, i))) for i, case in enumerate(drawn))
-    return [*edges(op, fmt, profile, own_seed), *searched]
+    op_seed = _mix(seed, op.name, fmt.name)
+    drawn = draw_cases(cases(op, fmt, profile), count=profile.searched_cases, seed=op_seed)
+    searched = (PlannedCase(replace(case, seed=_mix(op_seed, case.seed, i))) for i, case in enumerate(drawn))
+    return [*edges(op, fmt, profile, op_seed), *searched]
 
 
 def _mix(*parts: object) -> int:
@@ -31,10 +31,9 @@ def _mix(*parts: object) -> int:
 def edges(op: Op, fmt: Format, profile: Profile, seed: int) -> Iterator[PlannedCase]:
     steps = op.steps(fmt)
     for index, edge in enumerate(op.edges(fmt, profile.full)):
-        shape = {
-            dim: -(-size // step) * step for (dim, step), size in zip(steps.items(), edge.sizes, strict=True)
-        }
-        own_seed = _mix(seed, "edge", index)
-        params = {name: values[_mix(own_seed, name) % len(values)] for name, values in op.params.items()}
-        case = Case(op.name, fmt.name, shape, params, edge.layout, edge.profile, own_seed)
+        sizes = dict(zip(steps, edge.sizes, strict=True))
+        shape = {dim: -(-sizes[dim] // step) * step for dim, step in steps.items()}
+        case_seed = _mix(seed, "edge", index)
+        params = {name: values[_mix(case_seed, name) % len(values)] for name, values in op.params.items()}
+        case = Case(op.name, fmt.name, shape, params, edge.layout, edge.distribution, case_seed)
         yield PlannedCase(case, 1 if edge.repeats == 1 else edge.repeats * profile.repeat_factor)

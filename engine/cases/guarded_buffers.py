@@ -1,4 +1,4 @@
-"""A frame: one block of bytes in which each of a case's arrays lies inside poison."""
+"""Guarded buffers: one block of bytes that holds all of a case's arrays, each surrounded by poison."""
 
 import math
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ OUTPUT_POISON = 0xFFA5  # a signalling NaN, unlike any that arithmetic produces
 
 @dataclass(frozen=True)
 class Frame:
-    """`buffers` holds the inputs in order, then `out`."""
+    """A guarded buffer. `buffers` locates the inputs in order, then `out`, within `data`."""
 
     buffers: tuple[Buffer, ...]
     data: Array
@@ -66,7 +66,7 @@ def aligned(nbytes: int) -> int:
 
 
 def build_frame(buffers: tuple[Buffer, ...], inputs: Inputs, *, seed: int) -> Frame:
-    """Poison a frame and copy the inputs in, repeating them along any axis where they are short."""
+    """Fill a guarded buffer with poison and copy the inputs in, repeating any that are too short."""
     *input_buffers, out = buffers
     data = np.empty(out.end, np.uint8)
     boundary = input_buffers[-1].end

@@ -11,7 +11,8 @@ from dataclasses import replace
 
 from gate.engine.api.declaration import Kernel, Limit
 from gate.engine.case import LAYOUTS, Case
-from gate.engine.ops.base import Op, around_powers_of_two
+from gate.engine.ops.base import Op
+from gate.engine.ops.edges import around_powers_of_two
 
 
 def shrink(case: Case, op: Op, kernel: Kernel, steps: dict[str, int], fails: Callable[[Case], bool]) -> Case:
@@ -43,17 +44,16 @@ def _shrink_dim(case: Case, dim: str, step: int, fails: Callable[[Case], bool]) 
     def failing_case(count: int) -> Case | None:
         # A new size gets new values, and a fault may need rare ones: the smallest get a second draw.
         seeds = (case.seed, case.seed ^ 2) if count <= 2 else (case.seed,)
-        return next(
-            filter(fails, (replace(case.resized(**{dim: count * step}), seed=s) for s in seeds)), None
-        )
+        resized = case.resized(**{dim: count * step})
+        return next(filter(fails, (replace(resized, seed=seed) for seed in seeds)), None)
 
     passing, failing = 0, case.shape[dim] // step
     ladder = iter(sorted({*range(1, 10), *around_powers_of_two(16, failing)}))
     while failing - passing > 1:
         rung = next(ladder, failing)
         count = rung if rung < failing else (passing + failing) // 2
-        if found := failing_case(count):
-            case, failing = found, count
+        if smaller := failing_case(count):
+            case, failing = smaller, count
         else:
             passing = count
     return case
@@ -62,10 +62,10 @@ def _shrink_dim(case: Case, dim: str, step: int, fails: Callable[[Case], bool]) 
 def _simpler(case: Case, op: Op) -> Iterator[Case]:
     for layout in LAYOUTS[: LAYOUTS.index(case.layout)]:
         yield replace(case, layout=layout)
-    for profile in op.profiles[:2]:
-        if profile == case.profile:
+    for distribution in op.distributions[:2]:
+        if distribution == case.profile:
             break
-        yield replace(case, profile=profile)
+        yield replace(case, profile=distribution)
     for name, values in op.params.items():
         if case.params[name] != values[0]:
             yield replace(case, params=case.params | {name: values[0]})

@@ -13,7 +13,8 @@ import hypothesis
 from hypothesis import strategies as st
 
 from gate.engine.case import LAYOUTS, Case, Profile
-from gate.engine.ops.base import Dim, Op, around_powers_of_two
+from gate.engine.ops.base import Dim, Op
+from gate.engine.ops.edges import around_powers_of_two
 from gate.reference.block_formats import Format
 
 Choice = TypeVar("Choice")
@@ -28,9 +29,9 @@ def _choose(draw: st.DrawFn, choices: Sequence[Choice]) -> Choice:
 
 def _size(draw: st.DrawFn, dim: Dim, step: int, reach: int) -> int:
     """A few steps, about a power of two, or any number. Most of the last kind leave a partial tile."""
-    most = max(2, dim.high * reach // step)
-    near_powers = [count for count in around_powers_of_two(2, most) if count <= most]
-    few, any_number = range(1, min(9, most) + 1), range(1, most + 1)
+    max_count = max(2, dim.high * reach // step)
+    near_powers = [count for count in around_powers_of_two(2, max_count) if count <= max_count]
+    few, any_number = range(1, min(9, max_count) + 1), range(1, max_count + 1)
     kinds: list[Sequence[int]] = [few, near_powers, any_number, few, near_powers]
     return _choose(draw, _choose(draw, kinds)) * step
 
@@ -45,7 +46,7 @@ def cases(draw: st.DrawFn, op: Op, fmt: Format, profile: Profile) -> Case:
         shape=_within_budget(shape, steps, profile),
         params={name: _choose(draw, values) for name, values in op.params.items()},
         layout=_choose(draw, LAYOUTS),
-        profile=_choose(draw, op.profiles),
+        profile=_choose(draw, op.distributions),
         seed=_choose(draw, range(1 << 4)),  # so that a small op has enough distinct cases
     )
 

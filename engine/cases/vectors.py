@@ -2,12 +2,13 @@
 
 import math
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
+from cachetools import LRUCache
 
 from gate.engine.api.declaration import Kernel
 from gate.engine.case import Case
@@ -19,8 +20,8 @@ from gate.reference.floats import Interval
 from gate.reference.precision import Precision
 
 CACHE_BYTES = 160 << 20
-MAX_KEPT_FRAME_BYTES = 128 << 10
-SHARP_ENOUGH = 0.5
+MAX_CACHED_BUFFER_BYTES = 128 << 10
+MIN_TIGHTNESS = 0.5  # below this, the same shape is also tried with values that give a tighter bound
 
 
 class ReferenceProvider(Protocol):
@@ -52,7 +53,7 @@ class TestVector:
     op: Op
     fmt: Format
     inputs: Inputs
-    solve: ReferenceProvider = field(repr=False)
+    references: ReferenceProvider = field(repr=False)
     intervals: dict[Precision, Interval] = field(default_factory=dict, repr=False)
     _frames: dict[Case, Frame] = field(default_factory=dict, repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
@@ -60,13 +61,13 @@ class TestVector:
     def accepts(self, precision: Precision) -> Interval:
         with self._lock:  # devices run side by side, and should not each compute the same reference
             if precision not in self.intervals:
-                self.intervals[precision] = self.solve(self.case, [precision], self.inputs)[1][0]
+                self.intervals[precision] = self.references(self.case, [precision], self.inputs)[1][0]
             return self.intervals[precision]
 
     @property
     def is_small(self) -> bool:
-        """Whether its frame is built only once."""
-        return lay_out(self.op, self.fmt, self.case)[-1].end <= MAX_KEPT_FRAME_BYTES
+        """Whether its guarded buffer is small enough to cache."""
+        return lay_out(self.op, self.fmt, self.case)[-1].end <= MAX_CACHED_BUFFER_BYTES
 
     def frame(self) -> Frame:
         if frame := self._frames.get(self.case):
@@ -77,7 +78,7 @@ class TestVector:
 
 @dataclass(frozen=True)
 class VectorSeries:
-    """Problems that run in order, so many times over."""
+    """Test vectors that run in order. The whole series runs `repeats` times."""
 
     vectors: list[TestVector]
     repeats: int = 1
@@ -86,72 +87,74 @@ class VectorSeries:
 class VectorFactory:
     """Makes the test vectors of one op and type. Recent ones are cached, for other kernels."""
 
-    def __init__(self, catalog: Catalog, op: str, type: str, solver: ReferenceProvider | None = None) -> None:
+    def __init__(
+        self, catalog: Catalog, op: str, type: str, references: ReferenceProvider | None = None
+    ) -> None:
         self.op = catalog.op(op)
         self.fmt = catalog.format(type)
         self.steps = self.op.steps(self.fmt)
-        self._solve = solver or LocalReferences(catalog)
-        self._recent: OrderedDict[Case, TestVector] = OrderedDict()
-        self._nbytes = 0
+        self._references = references or LocalReferences(catalog)
+        self._cache: LRUCache[Case, TestVector] = LRUCache(
+            CACHE_BYTES, lambda v: _nbytes(v.op, v.fmt, v.case)
+        )
         self._lock = threading.Lock()
 
     def fit(self, kernel: Kernel, case: Case) -> Case | None:
         """The nearest case that is valid for the op and that the kernel accepts."""
         fitted = kernel.fit(case, self.steps)
-        mended = fitted and self.op.mend(fitted)
-        return mended if mended is fitted or (mended and kernel.fit(mended, self.steps) == mended) else None
+        if fitted is None:
+            return None
+        valid = self.op.constrain(fitted)
+        return valid if valid is fitted or kernel.fit(valid, self.steps) == valid else None
 
     def of(self, case: Case) -> TestVector:
-        key = _same_values(case)
+        """A case's test vector. Cases that differ only in layout share their values and bounds."""
+        key = case if case.layout == "contiguous" else replace(case, layout="contiguous")
         with self._lock:
-            if key not in self._recent:
-                self._keep(self.given(key, self._solve(key, [])[0]))
-            vector = self._recent[key]
-            self._recent.move_to_end(key)
-            while self._nbytes > CACHE_BYTES:
-                self._nbytes -= self.nbytes(self._recent.popitem(last=False)[0])
+            vector = self._cache.get(key)
+            if vector is None:
+                vector = self.given(key, self._references(key, [])[0])
+                self._keep(vector)
         return vector if key is case else replace(vector, case=case)
 
     def given(self, case: Case, inputs: Inputs) -> TestVector:
-        return TestVector(case, self.op, self.fmt, inputs, self._solve)
+        return TestVector(case, self.op, self.fmt, inputs, self._references)
 
     def judging(self, kernel: Kernel, case: Case) -> Iterator[TestVector]:
-        """The case if its bounds can reject anything, and with sharper values if they reject too little."""
+        """Yield the case unless it is unbounded, and a version with other values if its bound is loose."""
         vector = self.of(case)
-        allowed, sharp = vector.accepts(kernel.precision(case)), self.op.sharp_profile
+        allowed, tight = vector.accepts(kernel.precision(case)), self.op.tight_distribution
         if allowed.is_bounded:
             yield vector
-        if sharp and case.profile != sharp and allowed.sharpness < SHARP_ENOUGH:
-            yield self.of(replace(case, profile=sharp))
+        if tight and case.profile != tight and allowed.tightness < MIN_TIGHTNESS:
+            yield self.of(replace(case, profile=tight))
 
     def solve_for(self, kernels: Sequence[Kernel], cases: Iterable[Case]) -> list[TestVector]:
-        """Compute all that these kernels' trials will ask for, and return what is kept."""
+        """Compute every bound that these kernels' trials will need, and return the cached vectors."""
         for case in cases:
             for kernel in kernels:
                 if fitted := self.fit(kernel, case):
                     for vector in self.judging(kernel, fitted):
                         vector.accepts(kernel.precision(vector.case))
-        return list(self._recent.values())
+        return list(self._cache.values())
 
-    def keep_only(self, solved: Iterable[TestVector]) -> None:
+    def keep_only(self, vectors: Iterable[TestVector]) -> None:
         with self._lock:
-            self._recent.clear()
-            self._nbytes = 0
-            for vector in solved:
+            self._cache.clear()
+            for vector in vectors:
                 self._keep(vector)
 
     def nbytes(self, case: Case) -> int:
-        """A test vector's rough size with a frame, and three float64 arrays of bounds for two precisions."""
-        sample = self.op.sample(case)
-        arrays = (tensor.layout(sample, self.fmt) for tensor in self.op.inputs.values())
-        inputs = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
-        answers = math.prod(getattr(sample, axis) for axis in self.op.out.axes)
-        return inputs + 48 * int(answers) + MAX_KEPT_FRAME_BYTES
+        return _nbytes(self.op, self.fmt, case)
 
     def _keep(self, vector: TestVector) -> None:
-        self._recent[vector.case] = vector
-        self._nbytes += self.nbytes(vector.case)
+        with suppress(ValueError):  # it is larger than the whole cache
+            self._cache[vector.case] = vector
 
 
-def _same_values(case: Case) -> Case:
-    return case if case.layout == "contiguous" else replace(case, layout="contiguous")
+def _nbytes(op: Op, fmt: Format, case: Case) -> int:
+    """A test vector's rough size: inputs, guarded buffer, and three float64 arrays for two precisions."""
+    sample = op.sample(case)
+    arrays = (tensor.layout(sample, fmt) for tensor in op.inputs.values())
+    inputs = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
+    return inputs + 48 * math.prod(op.out.shape(sample)) + MAX_CACHED_BUFFER_BYTES

@@ -1,7 +1,4 @@
-"""Whether a failure belongs to one commit alone, case by case.
-
-The test that one kernel's output is another's, bit for bit.
-"""
+"""Comparing two kernels case by case: the head with the base, or a kernel with its bit-exact match."""
 
 import time
 from collections import Counter
@@ -24,22 +21,22 @@ Blame = Literal[
     "both",  # the other side has the same failure
     "alone",  # the other side passes
     "differs",  # the other side fails in another way
-    "unclear",  # the other side fails, and neither clearly alike nor clearly otherwise
-    "too_rare",
+    "unclear",  # the other side fails, but it is unclear whether in the same way
+    "too_rare",  # this side fails too rarely to tell
     "more_often",  # the other side has the same failure at times, and this one always
-    "only_later",  # the other side passed until this one had been built, and has failed alike ever since
+    "only_later",  # the other side passed until this one had been built, and has had the same failure since
 ]
+
+# How many failures of one side, with none of the other, put the blame on it. If both fail at one rate, the
+# chance that one does so n times before the other does is 2^-n, whatever that rate is.
 FAILURES = 20
 FAILURES_WHEN_OUT_OF_TIME = 6
 FAILURES_WHILE_SHRINKING = 2
+# A crash costs a process and a hang its whole time limit, so they get fewer.
+_FAILURES_BY_KIND: dict[FindingKind, int] = {"compile_error": 1, "timeout": 3, "crash": 8, "sanitizer": 8}
 MAX_RERUN_S = 60
 MAX_ROUNDS = 5000
-QUIET_ROUNDS = 200  # then both start afresh, in case only a new process fails
-
-
-# If both fail at one rate, the chance that one does so n times before the other does is 2^-n, whatever
-# that rate is. A crash costs a process and a hang its whole time limit, so they get fewer.
-_FAILURES: dict[FindingKind, int] = {"compile_error": 1, "timeout": 3, "crash": 8, "sanitizer": 8}
+QUIET_ROUNDS = 200  # then both restart, in case only a new process fails
 
 
 def can_run(subject: KernelUnderTest, vectors: list[TestVector]) -> bool:
@@ -53,22 +50,20 @@ def blame(
     vectors: list[TestVector],
     finding: Finding,
     *,
-    most: int = FAILURES,
+    max_failures: int = FAILURES,
 ) -> Blame:
-    """The suspect has failed once. Run both in turn, until the other fails alike or that is unlikely."""
+    """Decide whose failure the suspect's finding is, by running both kernels in turn."""
     if not can_run(other, vectors):
         return "alone"
-    seen, enough = (
-        SeenFailures(suspect.allowed(vectors[-1])),
-        min(most, _FAILURES.get(finding.kind, FAILURES)),
-    )
+    seen = SeenFailures(suspect.allowed(vectors[-1]))
+    enough = min(max_failures, _FAILURES_BY_KIND.get(finding.kind, FAILURES))
     deadline, failures, quiet = time.monotonic() + MAX_RERUN_S, 1, 0
     for rounds in range(1, MAX_ROUNDS + 1):
-        if theirs := other.attempt_in_order(vectors):
-            if theirs.kind == "unsupported":
+        if other_result := other.attempt_in_order(vectors):
+            if other_result.kind == "unsupported":
                 return "alone"
-            seen.add(theirs)
-            if seen.likeness(finding) == "same":
+            seen.add(other_result)
+            if seen.similarity(finding) == "same":
                 return "both"
         if failures >= enough:
             break
@@ -77,37 +72,35 @@ def blame(
                 return "too_rare"
             break
         again = suspect.attempt_in_order(vectors)
-        is_its_own = again and seen.likeness(again) != "same"
-        failures, quiet = (failures + 1, 0) if is_its_own else (failures, quiet + 1)
+        is_unshared = again and seen.similarity(again) != "same"
+        failures, quiet = (failures + 1, 0) if is_unshared else (failures, quiet + 1)
         if quiet and not quiet % QUIET_ROUNDS:
             _restart(suspect, other)
     if not seen.messages:
         return "alone"
-    if seen.likeness(finding) == "unsure":
+    if seen.similarity(finding) == "unsure":
         return "unclear"
-    if (
-        most == FAILURES
-        and finding.got is not None
-        and _both_read_stale_memory(suspect, other, vectors, seen)
-    ):
-        return "both"
-    return "differs"
+    may_be_stale = max_failures == FAILURES and finding.got is not None
+    return "both" if may_be_stale and _both_read_stale_memory(suspect, other, vectors, seen) else "differs"
 
 
 def _both_read_stale_memory(
     suspect: KernelUnderTest, other: KernelUnderTest, vectors: list[TestVector], seen: SeenFailures
 ) -> bool:
-    """The two processes have run different cases. In new ones, such outputs change, and then agree."""
+    """Whether the outputs differed only because the two processes had run different cases before.
+
+    If so, the outputs change in new processes, and then agree.
+    """
     _restart(suspect, other)
-    ours, theirs = suspect.attempt_in_order(vectors), other.attempt_in_order(vectors)
-    if theirs and seen.likeness(theirs) == "same":
+    result, other_result = suspect.attempt_in_order(vectors), other.attempt_in_order(vectors)
+    if other_result and seen.similarity(other_result) == "same":
         return False
-    if ours is None:
+    if result is None:
         return True
     fresh = SeenFailures(seen.allowed)
-    if theirs:
-        fresh.add(theirs)
-    return fresh.likeness(ours) == "same"
+    if other_result:
+        fresh.add(other_result)
+    return fresh.similarity(result) == "same"
 
 
 def _restart(*subjects: KernelUnderTest) -> None:
@@ -121,7 +114,7 @@ class DifferentialKernel(KernelUnderTest):
 
     head: KernelUnderTest = field(kw_only=True)
     base: KernelUnderTest = field(kw_only=True)
-    patience_s: float = field(kw_only=True)  # for shared crashes and hangs
+    patience_s: float = field(kw_only=True)  # time left to spend on shared crashes and hangs
     wanted: Callable[[Case], bool] = field(kw_only=True)  # the cases to compare
     in_step: bool = False  # the base runs every case too, so that both have the same stale memory
     blames: Counter[Blame] = field(default_factory=Counter)
@@ -150,7 +143,7 @@ class DifferentialKernel(KernelUnderTest):
         return self.head.run(case, frame)
 
     def expect(self, vectors: list[TestVector]) -> None:
-        """Shared failures are common here, and each is followed by reruns."""
+        """Send nothing ahead: shared failures are common here, and each is followed by reruns."""
 
     def attempt(self, vector: TestVector) -> Finding | None:
         return self.attempt_in_order([vector])
@@ -168,11 +161,11 @@ class DifferentialKernel(KernelUnderTest):
         self.had_an_output |= not (finding and finding.kind in NO_OUTPUT)
         if not finding:
             if self.in_step and can_run(self.base, vectors):
-                theirs = self.base.attempt_in_order(vectors)
-                self.in_step = not (theirs and theirs.is_costly)  # then its memory is gone anyway
+                other_result = self.base.attempt_in_order(vectors)
+                self.in_step = not (other_result and other_result.is_costly)  # then its memory is gone anyway
             return None
-        most = FAILURES_WHILE_SHRINKING if self.conviction else FAILURES
-        blamed = blame(self.head, self.base, vectors, finding, most=most)
+        max_failures = FAILURES_WHILE_SHRINKING if self.conviction else FAILURES
+        blamed = blame(self.head, self.base, vectors, finding, max_failures=max_failures)
         if blamed in ("alone", "differs"):
             self.conviction = blamed
             return finding
@@ -184,7 +177,7 @@ class DifferentialKernel(KernelUnderTest):
 
 @dataclass
 class BitExactKernel(KernelUnderTest):
-    """Whether either is right is the business of its own test."""
+    """Checks that two kernels give the same bits. Each one's own test checks that it is correct."""
 
     other: KernelUnderTest = field(kw_only=True)
 
@@ -193,38 +186,34 @@ class BitExactKernel(KernelUnderTest):
         return self.kernel.match_id(self.vectors.fmt.name, self.other.kernel)
 
     def missing_features(self) -> list[str]:
-        theirs = [f"{need} for {self.other.kernel.id}" for need in self.other.missing_features()]
-        return super().missing_features() + theirs
+        of_other = [f"{need} for {self.other.kernel.id}" for need in self.other.missing_features()]
+        return super().missing_features() + of_other
 
     def fit(self, case: Case) -> Case | None:
-        ours = super().fit(case)
-        theirs = ours and self.other.fit(ours)
-        return theirs if theirs and super().fit(theirs) == theirs else None
+        fitted = super().fit(case)
+        shared = fitted and self.other.fit(fitted)
+        return shared if shared and super().fit(shared) == shared else None
 
     def has_room(self, case: Case) -> bool:
         return super().has_room(case) and self.other.has_room(case)
 
     def expect(self, vectors: list[TestVector]) -> None:
-        """The two may take turns on one device."""
+        """Send nothing ahead: the two kernels may alternate on one device."""
 
     def attempt(self, vector: TestVector) -> Finding | None:
-        frame = vector.frame()
-        if isinstance(ours := self.run(vector.case, frame), Finding):
-            return ours
-        if isinstance(theirs := self.other.run(vector.case, frame), Finding):
-            if theirs.kind == "unsupported":
-                return theirs
-            raise InfrastructureError(
-                f"{self.other.kernel.id} gave nothing to compare with: {theirs.message}"
-            )
-        got, wanted = frame.out.view(ours), frame.out.view(theirs)
+        frame, other_id = vector.frame(), self.other.kernel.id
+        if isinstance(result := self.run(vector.case, frame), Finding):
+            return result
+        if isinstance(other_result := self.other.run(vector.case, frame), Finding):
+            if other_result.kind == "unsupported":
+                return other_result
+            raise InfrastructureError(f"{other_id} gave nothing to compare with: {other_result.message}")
+        got, wanted = frame.out.view(result), frame.out.view(other_result)
         bits = f"u{got.itemsize}"
         differs = got.view(bits) != wanted.view(bits)
         if not differs.any():
             return None
         at = tuple(int(i) for i in np.unravel_index(np.argmax(differs), differs.shape))
         values = [f"{array[at]:.9g} ({array.view(bits)[at]:#x})" for array in (got, wanted)]
-        return Finding(
-            "mismatch",
-            f"{element_name('out', at)} is {values[0]}, and {self.other.kernel.id} gives {values[1]}",
-        )
+        message = f"{element_name('out', at)} is {values[0]}, and {other_id} gives {values[1]}"
+        return Finding("mismatch", message)

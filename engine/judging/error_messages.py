@@ -1,4 +1,4 @@
-"""Whether two error messages, from test frameworks, compilers or crashes, tell of the same error.
+"""Whether two error messages, from test frameworks, compilers or crashes, report the same error.
 
 Words must be equal, apart from what differs between any two runs or checkouts. Numbers may move a little.
 """
@@ -12,14 +12,14 @@ from typing import Literal, get_args
 
 Similarity = Literal["same", "unsure", "different"]
 
-# How many times an error may grow
+# The factor by which an error may grow and still be the same one, and beyond which it is another.
 SAME_GROWTH = 2
 SAME_GROWTH_IF_RANDOM = 10  # where it differs from run to run on the base
 DIFFERENT_GROWTH = 100
 ROUNDING = 1e-4  # relative, of a printed value
 LONG_ERROR = 600  # characters; a record may have lost the start of a longer one
-MAX_COMPARED_CHARS = 200_000  # characters
-LINES_OF_A_LOG = 10
+MAX_COMPARED_CHARS = 200_000
+LINES_OF_A_LOG = 10  # a message this long is taken for a program's whole output
 
 _PYTEST_ERROR = re.compile(r"((?:^E(?: .*)?(?:\n|\Z))+)(?:\n*\S+:\d+: ([A-Z]\w*)$)?", re.M)
 _PYTEST_EXPLANATION = re.compile(r"^\+ +(?:where|and) .*", re.M)
@@ -74,29 +74,31 @@ _ERROR_NAME = re.compile(r"\b(?:SIG[A-Z]{3,}|(?:[A-Z]\w*|cuda)(?:Error|Exception
 
 @dataclass(frozen=True)
 class _Error:
+    """One error message, split into its words and its numbers."""
+
     words: tuple[str, ...]
     sizes: tuple[float, ...]  # of the error, such as an NMSE: smaller is better
     values: tuple[tuple[float, ...], ...]  # each other number or array
     has_random_inputs: bool
 
 
-def least_alike(likenesses: Iterable[Similarity]) -> Similarity:
-    return max(likenesses, key=get_args(Similarity).index, default="same")
+def least_alike(similarities: Iterable[Similarity]) -> Similarity:
+    return max(similarities, key=get_args(Similarity).index, default="same")
 
 
-def most_alike(likenesses: Iterable[Similarity]) -> Similarity:
-    return min(likenesses, key=get_args(Similarity).index, default="different")
+def most_alike(similarities: Iterable[Similarity]) -> Similarity:
+    return min(similarities, key=get_args(Similarity).index, default="different")
 
 
 def error_names(message: str) -> list[str]:
-    """The exceptions, signals and driver errors that it names."""
+    """The exceptions, signals and driver errors that a message names."""
     return sorted(set(_ERROR_NAME.findall(message)))
 
 
 def exception_in(message: str) -> str:
-    """The first line of the Python exception that it quotes, if any."""
-    found = re.search(r"\b[A-Z]\w*(?:Error|Exception): .*", message)
-    return found[0] if found else ""
+    """The first line of the Python exception that a message quotes, if any."""
+    match = re.search(r"\b[A-Z]\w*(?:Error|Exception): .*", message)
+    return match[0] if match else ""
 
 
 def missing_in(message: str) -> str:
@@ -109,7 +111,7 @@ def errors_in(message: str) -> list[str]:
     """Each error that one test reports, without the source code that pytest quotes."""
     if re.search(r"^E {3}", message, re.M):
         return _pytest_errors(message)
-    starts = [0, *(found.start() for found in list(_START_OF_AN_ERROR.finditer(message))[1:])]
+    starts = [0, *(match.start() for match in list(_START_OF_AN_ERROR.finditer(message))[1:])]
     return [message[start:end] for start, end in zip(starts, [*starts[1:], len(message)], strict=True)]
 
 
@@ -123,13 +125,13 @@ def complaints_in(output: str) -> list[re.Match[str]]:
 def _pytest_errors(message: str) -> list[str]:
     errors: list[str] = []
     end = 0
-    for found in _PYTEST_ERROR.finditer(message):
-        error = re.sub(r"^E *", "", found[1], flags=re.M) + (found[2] or "")
-        if errors and "was the direct cause" in message[end : found.start()]:
+    for match in _PYTEST_ERROR.finditer(message):
+        error = re.sub(r"^E *", "", match[1], flags=re.M) + (match[2] or "")
+        if errors and "was the direct cause" in message[end : match.start()]:
             errors[-1] += f"\n{error}"
         else:
             errors.append(error)
-        end = found.end()
+        end = match.end()
     if len(errors[0]) > LONG_ERROR and (headline := message.partition("\n")[0].strip()) not in errors[0]:
         errors[0] = f"{headline}\n{errors[0]}"
     return errors
@@ -137,70 +139,72 @@ def _pytest_errors(message: str) -> list[str]:
 
 def compare_messages(message: str, on_base: Sequence[str]) -> Similarity:
     """Whether the base has each of its errors. Several runs of the base show which numbers are random."""
-    likeness = _compare_errors(message, on_base)
-    if likeness == "same" and len(message) > MAX_COMPARED_CHARS:
+    similarity = _compare_errors(message, on_base)
+    if similarity == "same" and len(message) > MAX_COMPARED_CHARS:
         return "unsure"  # its end may have been cut off
-    if likeness == "different" and _has_the_same_complaints(message, on_base):
+    if similarity == "different" and _has_the_same_complaints(message, on_base):
         return "unsure"
-    return likeness
+    return similarity
 
 
 def _has_the_same_complaints(message: str, on_base: Sequence[str]) -> bool:
     """A program's whole output also lists what passed, and an innocent change may add to that."""
     if message.count("\n") < LINES_OF_A_LOG or _PYTEST_ERROR.search(message):
         return False
-    ours, *theirs = ("\n".join(_COMPLAINT.findall(text)) for text in (message, *on_base))
-    return bool(ours) and _compare_errors(ours, theirs) != "different"
+    complaints, *base_complaints = ("\n".join(_COMPLAINT.findall(text)) for text in (message, *on_base))
+    return bool(complaints) and _compare_errors(complaints, base_complaints) != "different"
 
 
 def _compare_errors(message: str, on_base: Sequence[str]) -> Similarity:
     errors, runs = errors_in(message), list(map(errors_in, dict.fromkeys(on_base)))
-    likeness = least_alike(_compare_explained(error, runs) for error in errors)
-    if likeness == "different" and len({frozenset(_gist(error).words for error in run) for run in runs}) > 1:
+    similarity = least_alike(_compare_explained(error, runs) for error in errors)
+    if (
+        similarity == "different"
+        and len({frozenset(_parse_summary(error).words for error in run) for run in runs}) > 1
+    ):
         return "unsure"  # the base does not agree with itself
-    if likeness == "same" and len(errors) > max(map(len, runs)):
+    if similarity == "same" and len(errors) > max(map(len, runs)):
         return "unsure"
-    if likeness == "same" and _failing_statement(message) not in map(_failing_statement, on_base):
+    if similarity == "same" and _failing_statement(message) not in map(_failing_statement, on_base):
         return "unsure"  # another line of the test fails, or that line was edited
-    return likeness
+    return similarity
 
 
 def _compare_explained(error: str, runs: list[list[str]]) -> Similarity:
     """pytest explains an assertion with names and shortened values, which a harmless edit can change."""
-    gist = _gist(error)
-    likeness = _compare(gist, [list(map(_gist, run)) for run in runs])
-    if likeness != "same" or gist.sizes:
-        return likeness
+    summary = _parse_summary(error)
+    similarity = _compare(summary, [list(map(_parse_summary, run)) for run in runs])
+    if similarity != "same" or summary.sizes:
+        return similarity
     return most_alike(["unsure", _compare(_parse(error), [list(map(_parse, run)) for run in runs])])
 
 
 @lru_cache(maxsize=4096)
-def _gist(error: str) -> _Error:
+def _parse_summary(error: str) -> _Error:
     return _parse(_PYTEST_EXPLANATION.sub("", error))
 
 
 def _failing_statement(message: str) -> str:
-    found = _STATEMENT.search(message)
-    return "".join(found[1].partition("#")[0].split()) if found else ""
+    match = _STATEMENT.search(message)
+    return "".join(match[1].partition("#")[0].split()) if match else ""
 
 
 @lru_cache(maxsize=4096)
 def _parse(error: str) -> _Error:
     text = _NOISE.sub(" ", error)
     sizes, integers, values = [], [], []
-    for found in _NUMBER_OR_ARRAY.finditer(text):
-        numbers = tuple(map(float, re.findall(_NUMBER, found[0].partition("...")[0], re.I)))
-        is_integer = not re.search(r"[.en]", found[0], re.I)
-        if _is_an_error_size(found, is_integer=is_integer):
+    for match in _NUMBER_OR_ARRAY.finditer(text):
+        numbers = tuple(map(float, re.findall(_NUMBER, match[0].partition("...")[0], re.I)))
+        is_integer = not re.search(r"[.en]", match[0], re.I)
+        if _is_an_error_size(match, is_integer=is_integer):
             sizes.append(_magnitude(numbers))
         else:
             values.append(numbers)
             integers.append(numbers if is_integer else ())
     words = re.findall(r"\w+|[^\w\s^~]", _NUMBER_OR_ARRAY.sub("#", text))
-    # Where the message gives the size of the error, that speaks for the values that it quotes.
-    return _Error(
-        tuple(words), tuple(sizes), tuple(integers if sizes else values), bool(re.search(_GGML_ERROR, error))
-    )
+    # If the message gives the size of the error, that is compared in place of the floats that it quotes.
+    compared = integers if sizes else values
+    return _Error(tuple(words), tuple(sizes), tuple(compared), bool(re.search(_GGML_ERROR, error)))
 
 
 def _is_an_error_size(number: re.Match[str], *, is_integer: bool) -> bool:
@@ -213,28 +217,28 @@ def _is_an_error_size(number: re.Match[str], *, is_integer: bool) -> bool:
 
 
 def _compare(error: _Error, runs: list[list[_Error]]) -> Similarity:
-    alike = [[one for one in run if one.words == error.words] for run in runs]
+    alike = [[old for old in run if old.words == error.words] for run in runs]
     versions = {frozenset(run) for run in alike if run}
     is_random = error.has_random_inputs or len(versions) > 1
-    candidates = {one for run in alike for one in run}
-    return most_alike(_compare_numbers(error, one, candidates, is_random=is_random) for one in candidates)
+    candidates = {old for run in alike for old in run}
+    return most_alike(_compare_numbers(error, old, candidates, is_random=is_random) for old in candidates)
 
 
 def _compare_numbers(new: _Error, old: _Error, others: set[_Error], *, is_random: bool) -> Similarity:
     if len(new.sizes) != len(old.sizes):
         return "unsure"
     allowed = SAME_GROWTH_IF_RANDOM if is_random else SAME_GROWTH
-    likenesses = [_by_growth(*pair, allowed) for pair in zip(new.sizes, old.sizes, strict=True)]
+    similarities = [_by_growth(*pair, allowed) for pair in zip(new.sizes, old.sizes, strict=True)]
     for index, (value, before) in enumerate(zip(new.values, old.values, strict=False)):
         if _is_close(value, before):
             continue
-        likeness = _by_growth(_magnitude(value), _magnitude(before), DIFFERENT_GROWTH)
-        varies = any(not _is_close(one, before) for other in others for one in other.values[index:][:1])
+        similarity = _by_growth(_magnitude(value), _magnitude(before), DIFFERENT_GROWTH)
+        varies = any(not _is_close(seen, before) for other in others for seen in other.values[index:][:1])
         if new.has_random_inputs or (is_random and varies):
-            likenesses.append(likeness)
+            similarities.append(similarity)
         else:
-            likenesses.append(least_alike([likeness, "unsure"]))
-    return least_alike(likenesses)
+            similarities.append(least_alike([similarity, "unsure"]))
+    return least_alike(similarities)
 
 
 def _by_growth(new: float, old: float, allowed: float) -> Similarity:

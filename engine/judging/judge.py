@@ -1,4 +1,4 @@
-"""Judging the frame that a kernel hands back."""
+"""Judging one run of one case, from the guarded buffer that the kernel leaves."""
 
 import math
 from dataclasses import dataclass, replace
@@ -23,13 +23,13 @@ class Finding:
     message: str
     got: Array | None = None
     wrong: Array | None = None  # a mask over `got`
-    unwritten: Array | None = None  # likewise
+    unwritten: Array | None = None  # a mask too
     stray_words: int = 0  # how many 8-byte words outside `out` were changed
     fatal: bool = False  # it ended the kernel's process
 
     @property
     def is_costly(self) -> bool:
-        """Whether each case that fails so costs a new process, a compile or a time limit."""
+        """Whether each case that fails this way costs a new process, a compile or a time limit."""
         if self.kind == "crash":
             return self.fatal
         return self.kind in ("timeout", "compile_error", "sanitizer")
@@ -44,24 +44,23 @@ def judge(vector: TestVector, allowed: Interval, before: Frame, after: Array) ->
     with np.errstate(invalid="ignore"):
         wrong = outside(allowed, got)
     if (at := _first_difference(before.data, after)) is not None:
-        # The values come along, or a stray write that the base has too would hide them.
+        # Keep the values too: a stray write that the base shares must not hide a new wrong value.
         stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
         return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
 
     if not allowed.has_nan and not wrong.any():
         return None
     unwritten = _unwritten(raw, out, got.shape)
-    wrong |= unwritten & (np.isnan(got) | wrong)  # poison is no answer, even where NaN is the right one
+    wrong |= unwritten & (np.isnan(got) | wrong)  # leftover poison is wrong even where NaN is right
     if not wrong.any():
         return None
     unwritten &= wrong
     index = tuple(int(i) for i in np.unravel_index(np.argmax(wrong), wrong.shape))
+    element = element_name("out", index)
     others = f"; {np.count_nonzero(wrong):,} of {wrong.size:,} elements are wrong" if wrong.size > 1 else ""
     if unwritten[index]:
-        return Finding(
-            "unwritten", f"{element_name('out', index)} was never written{others}", got, wrong, unwritten
-        )
-    message = f"{element_name('out', index)} is {got[index]:.9g}, {_describe_range(allowed, index)}{others}"
+        return Finding("unwritten", f"{element} was never written{others}", got, wrong, unwritten)
+    message = f"{element} is {got[index]:.9g}, {_describe_range(allowed, index)}{others}"
     return Finding("wrong_value", message, got, wrong, unwritten)
 
 
@@ -114,9 +113,8 @@ def _misplaced_write(buffers: tuple[Buffer, ...], at: int) -> Finding:
     cols = buffer.shape[-1]
     past_end = (at - buffer.end_of_elements) // buffer.itemsize
     if element < 0:
-        return Finding(
-            "stray_write", f"wrote {counted(-element, 'element')} before the start of {buffer.name}"
-        )
+        distance = counted(-element, "element")
+        return Finding("stray_write", f"wrote {distance} before the start of {buffer.name}")
     if past_end >= 0:
         where = f"{counted(past_end, 'element')} beyond the end" if past_end else "just past the end"
         return Finding("stray_write", f"wrote {where} of {buffer.name}, whose shape is {buffer.shape}")

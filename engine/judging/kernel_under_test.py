@@ -1,9 +1,4 @@
-"""What the engine asks of a backend. A backend runs; the engine judges.
-
-One kernel on one device: running a test vector there, and judging what comes back.
-
-Sending small cases to a device a few at a time. One by one, most of their time is spent on waking up.
-"""
+"""One kernel on one device: the protocol through which a backend runs it, and the batching of its cases."""
 
 import math
 from collections import Counter
@@ -22,19 +17,17 @@ from gate.engine.hardware.devices import Device
 from gate.engine.judging.judge import Finding, judge
 from gate.reference.floats import Array, Interval
 
-# The supervisor holds a frame twice and the worker once, and a backend may stage one more copy.
+# The supervisor holds a guarded buffer twice and the worker once, and a backend may stage one more copy.
 HOST_COPIES = 5
-DEVICE_SHARE = 0.8
+DEVICE_SHARE = 0.8  # of its memory that one case may use
 SLOWEST_WORK_PER_S = 1e6  # a large case gets extra time at this rate
-MAX_EXTRA_ON_A_CARD_S = 600
-
-
-MAX_BATCH = 24
+MAX_EXTRA_ON_GPU_S = 600
+MAX_BATCH = 24  # cases sent at once
 
 
 @dataclass(frozen=True)
 class Output:
-    data: Array  # the whole frame, as the kernel left it
+    data: Array  # the whole guarded buffer, as the kernel left it
     variants: tuple[str, ...] = ()
 
 
@@ -58,7 +51,7 @@ class Backend(Protocol):
         """Name what the kernel needs and this device lacks."""
 
     def run(self, kernel: Kernel, case: Case, frame: Frame, *, timeout_s: float) -> Output | Fault:
-        """Return the frame once the whole device has finished.
+        """Return the guarded buffer once the whole device has finished.
 
         Leaves `frame` unchanged. A kernel's crash or hang is a Fault;
         an unreachable device raises DeviceUnavailable, and a slow compiler SlowCompile.
@@ -67,21 +60,21 @@ class Backend(Protocol):
     def expect(self, kernel: Kernel, runs: Sequence[tuple[Case, Frame]]) -> None:
         """These will be run next, so the device may start on them while earlier ones are judged.
 
-        It changes no answer. If `run` or `expect` is asked anything else, their outputs are dropped.
+        This changes no result. If `run` or `expect` is then given other cases, these outputs are dropped.
         """
 
     def restart(self) -> None:
-        """Forget all that earlier cases left behind."""
+        """Discard any state that earlier cases left behind."""
 
 
 def time_limit_s(timeout_s: float, case: Case, device: Device) -> float:
     extra_s = math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
-    return timeout_s + (min(extra_s, MAX_EXTRA_ON_A_CARD_S) if device.kind == "gpu" else extra_s)
+    return timeout_s + (min(extra_s, MAX_EXTRA_ON_GPU_S) if device.kind == "gpu" else extra_s)
 
 
 @dataclass
 class KernelUnderTest:
-    """The kernel under test."""
+    """One kernel and type on one device. `attempt` runs a test vector there and judges the result."""
 
     kernel: Kernel
     backend: Backend
@@ -115,14 +108,11 @@ class KernelUnderTest:
     def allowed(self, vector: TestVector) -> Interval:
         return vector.accepts(self.kernel.precision(vector.case))
 
-    def sharpness(self, vector: TestVector) -> float:
-        return self.allowed(vector).sharpness
-
     def is_bounded(self, vector: TestVector) -> bool:
         return self.allowed(vector).is_bounded
 
     def expect(self, vectors: list[TestVector]) -> None:
-        """Say which will be attempted next, in order."""
+        """Tell the backend which vectors will be attempted next, in order."""
         self.backend.expect(self.kernel, [(vector.case, vector.frame()) for vector in vectors])
 
     def attempt(self, vector: TestVector) -> Finding | None:
@@ -132,7 +122,7 @@ class KernelUnderTest:
         return after if isinstance(after, Finding) else judge(vector, allowed, frame, after)
 
     def run(self, case: Case, frame: Frame) -> Array | Finding:
-        """The frame as the kernel leaves it."""
+        """Return the guarded buffer as the kernel leaves it, or the fault that prevented that."""
         timeout_s = time_limit_s(self.timeout_s, case, self.backend.device)
         output = self.backend.run(self.kernel, case, frame, timeout_s=timeout_s)
         if isinstance(output, Fault):
@@ -144,14 +134,17 @@ class KernelUnderTest:
         """Run a failure's earlier cases and then the case itself; return the first finding."""
         for vector in vectors:
             if finding := self.attempt(vector):
-                # Callers hold an output against the last case's bounds.
+                # Callers compare an output with the last case's bounds, so drop any other's.
                 is_last = vector is vectors[-1]
                 return finding if is_last else replace(finding, got=None, wrong=None, unwritten=None)
         return None
 
 
 def announced(subject: KernelUnderTest, all_series: Iterable[VectorSeries]) -> Iterator[VectorSeries]:
-    """The same series, of which the subject is told ahead. The next batch is made while the device works."""
+    """Yield the same series, sending small ones to the device ahead of time, a batch at once.
+
+    One by one, most of their time would go on waking the worker. The next batch is made meanwhile.
+    """
     batches = _batches(all_series)
     batch = next(batches, [])
     while batch:
@@ -167,7 +160,7 @@ def announced(subject: KernelUnderTest, all_series: Iterable[VectorSeries]) -> I
 
 
 def _batches(all_series: Iterable[VectorSeries]) -> Iterator[list[VectorSeries]]:
-    """A large series stands alone. Batches start short, since a broken kernel mostly fails at once."""
+    """A large series is a batch by itself. Batches start short, since a broken kernel mostly fails at once."""
     batch: list[VectorSeries] = []
     length = 1
     try:
@@ -177,9 +170,11 @@ def _batches(all_series: Iterable[VectorSeries]) -> Iterator[list[VectorSeries]]
                 batch, length = [], min(2 * length, MAX_BATCH)
             batch.append(series)
     except InfrastructureError:
-        yield from filter(None, [batch])
+        if batch:
+            yield batch
         raise
-    yield from filter(None, [batch])
+    if batch:
+        yield batch
 
 
 def _is_small(series: VectorSeries) -> bool:

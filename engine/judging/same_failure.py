@@ -36,15 +36,15 @@ class SeenFailures:
     allowed: Interval
     messages: dict[FindingKind, list[str]] = field(default_factory=dict)  # the distinct ones
     varies: bool = False  # its wrong output differs from run to run, as in a race
-    _first: Finding | None = None  # that had an output
+    _first: Finding | None = None  # the first that had an output
     _worst: _Damage = _Damage()
-    _most_stray_words: int = 0
+    _max_stray_words: int = 0
 
     def add(self, finding: Finding) -> None:
         messages = self.messages.setdefault(finding.kind, [])
         if finding.message not in messages and len(messages) < MAX_MESSAGES:
             messages.append(finding.message)
-        self._most_stray_words = max(self._most_stray_words, finding.stray_words)
+        self._max_stray_words = max(self._max_stray_words, finding.stray_words)
         if finding.got is None:
             return
         if first := self._first:
@@ -54,18 +54,20 @@ class SeenFailures:
         damage, worst = _damage(finding, self.allowed), self._worst
         self._worst = _Damage(max(damage.wrong, worst.wrong), max(damage.largest_error, worst.largest_error))
 
-    def likeness(self, finding: Finding) -> Similarity:
-        """A finding from a record has no output, so only its kind and message can be compared."""
+    def similarity(self, finding: Finding) -> Similarity:
+        """Compare a finding with those seen. One read from a record has only its kind and message."""
         if finding.kind in WRONG_OUTPUT:
-            return self._of_the_output(finding)
-        if finding.kind not in self.messages or finding.stray_words > SAME_GROWTH * self._most_stray_words:
+            return self._output_similarity(finding)
+        if finding.kind not in self.messages or finding.stray_words > SAME_GROWTH * self._max_stray_words:
             return "different"
-        if finding.kind in ("timeout", "mismatch"):  # each twin's own test judges its values
+        if finding.kind in ("timeout", "mismatch"):  # for a mismatch, each kernel's own test judges values
             return "same"
-        likeness = compare_messages(finding.message, self.messages[finding.kind])
-        return likeness if finding.got is None else least_alike([likeness, self._of_the_output(finding)])
+        similarity = compare_messages(finding.message, self.messages[finding.kind])
+        return (
+            similarity if finding.got is None else least_alike([similarity, self._output_similarity(finding)])
+        )
 
-    def _of_the_output(self, finding: Finding) -> Similarity:
+    def _output_similarity(self, finding: Finding) -> Similarity:
         if self._first is None:
             return "different"
         if finding.got is None:
@@ -132,7 +134,7 @@ def _damage(finding: Finding, allowed: Interval) -> _Damage:
 
 
 def _wrong_elements(finding: Finding, allowed: Interval) -> Iterator[tuple[tuple[Array, ...], Interval]]:
-    """Their indices and bounds, a chunk at a time. The bounds of a long case cover the sample it repeats."""
+    """Yield their indices and bounds in chunks. The bounds of a long case cover the sample it repeats."""
     assert finding.wrong is not None
     wrong = finding.wrong
     for start in range(0, wrong.size, CHUNK_ELEMENTS):

@@ -1,4 +1,4 @@
-"""Each op's arrays, edge cases, value distributions and benchmark shapes.
+"""Each op's arrays, edge cases, value distributions, benchmark shapes and known mistakes.
 
-Each op's arrays, edge cases and value profiles, tied to its reference.
+To add an op, write its bound in reference/ops and its `Op` here, and list that in registry.py.
 """

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 import numpy as np
 
 from gate.engine.case import Case
-from gate.engine.ops.base import Dim, Edge, Inputs, Op, Tensor, around_powers_of_two, in_other_layouts, sweep
+from gate.engine.ops.base import BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
 from gate.engine.ops.distributions import marked_columns, signs
-from gate.reference.block_formats import Format, WeightProfile, random_weights
+from gate.engine.ops.edges import around_powers_of_two, in_other_layouts, sweep
+from gate.reference.block_formats import Format, WeightDistribution, random_weights
 from gate.reference.floats import Array
 from gate.reference.ops import attention as reference
 from gate.reference.precision import OPERANDS
 
 # In "sparse" a query sees a few keys, the last among them, so that each one matters even in a long cache.
-PROFILES = (
+DISTRIBUTIONS = (
     "ordinary",
     "sparse",
     "causal",
@@ -43,22 +44,21 @@ def _mask(case: Case, rng: np.random.Generator) -> Array:
     return np.where(live, bias, -np.inf).astype(np.float32)
 
 
-def _cache(case: Case, fmt: Format, profile: WeightProfile, rng: np.random.Generator) -> Array:
-    return random_weights(fmt, case.kv_heads * case.keys, case.cols, profile, rng).reshape(
-        case.kv_heads, case.keys, -1
-    )
+def _cache(case: Case, fmt: Format, distribution: WeightDistribution, rng: np.random.Generator) -> Array:
+    rows = random_weights(fmt, case.kv_heads * case.keys, case.cols, distribution, rng)
+    return rows.reshape(case.kv_heads, case.keys, -1)
 
 
 def _fill(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
     shape = (case.kv_heads, case.group, case.batch, case.cols)
     q = rng.standard_normal(shape) * (40 if case.profile == "peaked" else 3)
-    kind: WeightProfile = "zero_blocks" if case.profile == "zero_blocks" else "ordinary"
+    cached: WeightDistribution = "zero_blocks" if case.profile == "zero_blocks" else "ordinary"
     if case.profile in ("sparse", "large_products"):
         lanes = marked_columns(q.size // case.cols, case.cols, rng).reshape(shape)
         q = lanes * signs(shape, rng) * (4096 if case.profile == "large_products" else 4)
-        kind = "exact"
-    k = _cache(case, fmt, "large" if case.profile == "large_products" else kind, rng)
-    v, mask = _cache(case, fmt, kind, rng), _mask(case, rng)
+        cached = "exact"
+    k = _cache(case, fmt, "large" if case.profile == "large_products" else cached, rng)
+    v, mask = _cache(case, fmt, cached, rng), _mask(case, rng)
     if case.unused_slots == "poison":
         unused = np.isneginf(mask).all(axis=0)
         k[:, unused] = v[:, unused] = 0xFF
@@ -67,15 +67,14 @@ def _fill(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
 
 def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
     keys = [1, 2, 3, 4, 5, *around_powers_of_two(8, 512), 320, 768]
-    for profile in ("ordinary", "sparse"):
-        yield from sweep(profile, (1, 2), (1, 2, 1), (1, 2, 3, 1, 4), keys, (64, 32, 128))
-    yield from sweep(
-        "ordinary", (1, 2), (2, 1), (1, 3), (17, 64), (8, 32, 40, 64, 72, 80, 96, 112, 128, 192, 256)
-    )
+    for distribution in ("ordinary", "sparse"):
+        yield from sweep(distribution, (1, 2), (1, 2, 1), (1, 2, 3, 1, 4), keys, (64, 32, 128))
+    head_sizes = (8, 32, 40, 64, 72, 80, 96, 112, 128, 192, 256)
+    yield from sweep("ordinary", (1, 2), (2, 1), (1, 3), (17, 64), head_sizes)
     yield from sweep("causal", (1,), (1, 2), [2, 4, 5, *around_powers_of_two(8, 64)], (1, 33, 128), (64,))
     yield from sweep("ordinary", (2, 3, 8, 2, 1), (4, 3, 4, 7, 16), (1, 2), (9, 32), (64, 128))
-    for profile in PROFILES:
-        yield from sweep(profile, (1, 2), (2,), (1, 9, 2), (256, 37, 1), (128, 64))
+    for distribution in DISTRIBUTIONS:
+        yield from sweep(distribution, (1, 2), (2,), (1, 9, 2), (256, 37, 1), (128, 64))
     yield from in_other_layouts("ordinary", (1, 1, 2, 2, 32), (2, 2, 3, 33, 64))
     yield Edge((2, 4, 8, 256, 128), "causal", repeats=4)
     yield Edge((1, 2, 1, 8192, 64), "sparse", repeats=4)
@@ -101,11 +100,17 @@ ATTENTION = Op(
     out=HEADS,
     types=("F16", "Q8_0"),
     operands=OPERANDS,
-    profiles=PROFILES,
-    sharp_profile="sparse",
+    distributions=DISTRIBUTIONS,
+    tight_distribution="sparse",
     edges=_edges,
     fill=_fill,
     accepts=lambda case, fmt, a, precision: reference.attention(
         fmt, a["q"], a["k"], a["v"], a["mask"], precision
     ),
+    benchmarks=BenchmarkShapes(
+        gpu=[{"kv_heads": 8, "group": 4, "keys": keys, "cols": 128} for keys in (2048, 8192)],
+        cpu={"kv_heads": 2, "group": 2, "keys": 256, "cols": 64},
+        batches=(1, 8),
+    ),
+    aliases=("attention", "attn"),
 )

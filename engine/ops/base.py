@@ -1,8 +1,8 @@
 """What the engine needs to know about an op."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import cycle
 
 import numpy as np
 
@@ -12,17 +12,18 @@ from gate.reference.floats import Array, Interval
 from gate.reference.precision import FLOAT_OPERANDS, Precision
 
 Inputs = dict[str, Array]
+Shape = Mapping[str, int]
 
-PAST_GRID_LIMIT = 65_537  # CUDA allows 65,535 blocks in y and z, and many Vulkan drivers as few in x
-PAST_INDEX_LIMIT = 2**31 + 2**20  # elements; the full profile goes there when memory allows
 PERIOD = 61  # a prime, so that an index that wraps at a power of two lands on different values
 
 
 @dataclass(frozen=True)
 class Dim:
+    """One of an op's dimensions."""
+
     name: str
     high: int  # the largest size that the search draws
-    step: int = 1
+    step: int = 1  # each size is a multiple of this
     packed: bool = False  # a whole number of the type's blocks
     # Where slices along this dimension are independent, a long case repeats this many of them.
     # That keeps its reference cheap and its saved file small.
@@ -31,18 +32,24 @@ class Dim:
 
 @dataclass(frozen=True)
 class Tensor:
-    """An array's axes, by dimension or parameter name.
+    """An array of an op. Use it in the `inputs` of `gate.op` for an array that is not float32.
 
-    Its dtype is NumPy's, or "packed" for rows of bytes in the case's type, or "typed" for one
-    element of that type (float16 for F16, and the bits as uint16 for BF16).
+    - `axes`: the name of each axis's dimension.
+    - `dtype`: `"float32"`, `"int32"` or `"packed"`. A packed array reaches the kernel as rows of bytes in
+      the case's type, and the reference gets it decoded. An int32 array needs the op's `fill`.
     """
 
     axes: tuple[str, ...]
+    # Built-in ops also use "typed": elements of the case's type (float16 for F16, uint16 bits for BF16).
     dtype: str = "float32"
+
+    def shape(self, case: Case) -> tuple[int, ...]:
+        """The shape of this array's values in a case, before any packing."""
+        return tuple(getattr(case, axis) for axis in self.axes)
 
     def layout(self, case: Case, fmt: Format) -> tuple[tuple[int, ...], str]:
         """The shape and NumPy dtype of this array in a case."""
-        shape = tuple(getattr(case, axis) for axis in self.axes)
+        shape = self.shape(case)
         if self.dtype == "packed":
             return (*shape[:-1], fmt.row_bytes(shape[-1])), "uint8"
         if self.dtype == "typed":
@@ -63,75 +70,65 @@ class Edge:
     """A case that every run includes. Sizes follow the op's dimensions, and are rounded up to fit."""
 
     sizes: tuple[int, ...]
-    profile: str
+    distribution: str
     layout: Layout = "contiguous"
     repeats: int = 1  # more, where many threads cooperate and a race could show
 
 
+@dataclass(frozen=True)
+class BenchmarkShapes:
+    """The sizes at which an op's kernels are timed, unless a `[[sweep]]` gives others."""
+
+    gpu: Sequence[Shape]  # the smoke profile takes only the first
+    cpu: Shape
+    batches: Sequence[int] = (1, 8, 512)  # for an op that has a batch dimension
+
+
+# Given the type and "f16" or "bf16": each answer that a kernel could give by converting toward zero.
+Truncations = Callable[[Format, str], Iterable[Callable[[Inputs], Interval]]]
+# Each mistake that equals a correct run on changed inputs: what the output then is, and the change.
+InputMistakes = Callable[[Case], Iterable[tuple[str, Callable[[Inputs], Inputs]]]]
+
+
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Op:
+    """A computation that kernels implement, with all that gate needs to test, time and diagnose them."""
+
     name: str
     dims: tuple[Dim, ...]
     inputs: dict[str, Tensor]
     out: Tensor
-    profiles: tuple[str, ...]  # simplest first: a failure shrinks toward the front
-    edges: Callable[[Format, bool], Iterable[Edge]]  # the flag asks for the full profile's edges too
-    fill: Callable[[Case, Format, np.random.Generator], Inputs]
-    accepts: Callable[[Case, Format, Inputs, Precision], Interval]
     params: Mapping[str, Sequence[int | float | str]] = field(default_factory=dict)  # simplest first
+    opt_in: tuple[str, ...] = ()  # parameter values that a kernel gets only if it lists them
     types: tuple[str, ...] = ("F32",)  # every format, if empty
     operands: tuple[str, ...] = FLOAT_OPERANDS
-    sharp_profile: str | None = None  # tried as well on a shape whose bound is too wide to judge
-    opt_in: tuple[str, ...] = ()  # values of parameters that only a kernel that lists them gets
-    mend: Callable[[Case], Case] = lambda case: case  # for dimensions that depend on each other
+
+    distributions: tuple[str, ...]  # of values, simplest first: a failure shrinks toward the front
+    tight_distribution: str | None = None  # tried as well on a shape whose bound is too wide to judge
+    edges: Callable[[Format, bool], Iterable[Edge]]  # the flag asks for the full profile's edges too
+    constrain: Callable[[Case], Case] = lambda case: case  # for dimensions that depend on each other
+    fill: Callable[[Case, Format, np.random.Generator], Inputs]
+    accepts: Callable[[Case, Format, Inputs, Precision], Interval]
+    benchmarks: BenchmarkShapes
+
+    # Guesses that the diagnosis tests on a wrong output
+    truncations: Truncations = lambda fmt, narrow: ()
+    input_mistakes: InputMistakes = lambda case: ()
+
+    # Hints for `gate init`. The aliases are regular expressions, sought in a source's names.
+    aliases: tuple[str, ...] = ()
+    single_token_aliases: tuple[str, ...] = ()  # of kernels that take only a batch of one
+    elementwise: bool = False
 
     @property
     def reads_packed(self) -> bool:
         return any(tensor.dtype == "packed" for tensor in self.inputs.values())
 
     def steps(self, fmt: Format) -> dict[str, int]:
-        return {dim.name: int(np.lcm(dim.step, fmt.block if dim.packed else 1)) for dim in self.dims}
+        """The number that each dimension's size must be a multiple of."""
+        return {dim.name: math.lcm(dim.step, fmt.block if dim.packed else 1) for dim in self.dims}
 
     def sample(self, case: Case) -> Case:
         """The part of a case that is generated and given a reference; the rest repeats it."""
         long = {d.name: d.period for d in self.dims if d.period and case.shape[d.name] > 16 * d.period}
         return case.resized(**long)
-
-
-def around_powers_of_two(low: int, high: int) -> list[int]:
-    """Each power of two from `low` to `high`, with both of its neighbours."""
-    powers = [1 << bit for bit in range(high.bit_length()) if 1 << bit >= low]
-    return [power + side for power in powers for side in (-1, 0, 1)]
-
-
-def sweep(profile: str, *columns: Sequence[int]) -> Iterator[Edge]:
-    """One edge for each size in the longest column, while the shorter ones cycle."""
-    cycles = [cycle(column) for column in columns]
-    for _ in range(max(map(len, columns))):
-        yield Edge(tuple(next(sizes) for sizes in cycles), profile)
-
-
-def in_other_layouts(profile: str, *shapes: tuple[int, ...]) -> Iterator[Edge]:
-    for shape in shapes:
-        yield Edge(shape, profile, "strided")
-        yield Edge(shape, profile, "offset")
-
-
-def matrix_edges(profiles: Sequence[str], shape_profile: str, *, full: bool) -> Iterator[Edge]:
-    """Edges for an op on the rows of a float matrix."""
-    cols = [*range(1, 10), *around_powers_of_two(16, 4096), 48, 96, 320, 640, 768, 1040, 2880, 5120]
-    yield from sweep(shape_profile, (1, 2, 3), sorted(cols))
-    yield from sweep(shape_profile, [4, 5, *around_powers_of_two(8, 256), 1056], (32, 7, 65, 128))
-    for profile in profiles:
-        yield from sweep(profile, (1, 9, 8, 5), (1, 33, 256, 1500))
-    yield from in_other_layouts(shape_profile, (1, 4), (2, 3), (3, 64), (9, 257), (4, 4096))
-    yield Edge((64, 1024), "ordinary", repeats=8)
-    yield Edge((3, 8193), shape_profile, repeats=8)
-    yield Edge((2, 14336), shape_profile)
-    yield Edge((1, 151_936), shape_profile)
-    yield Edge((PAST_GRID_LIMIT, 3), "ordinary")
-    yield Edge((PAST_GRID_LIMIT, 3), "ordinary", "strided")
-    if full:
-        yield Edge((4096, 4096), "ordinary", repeats=8)
-        yield Edge((16 * PAST_GRID_LIMIT, 5), "ordinary")
-        yield Edge((PAST_INDEX_LIMIT // 4096, 4096), "ordinary")

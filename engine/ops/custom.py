@@ -4,24 +4,26 @@ Each is split into a description, which the supervisor plans with, and code, whi
 process that loads the suite and runs no kernel.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
 
 from gate.engine.case import Case
 from gate.engine.errors import UsageError
-from gate.engine.ops.base import Dim, Edge, Inputs, Op, Tensor, around_powers_of_two, in_other_layouts
+from gate.engine.ops.base import BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
 from gate.engine.ops.distributions import random_values
-from gate.reference.block_formats import Format, WeightProfile, random_weights
+from gate.engine.ops.edges import around_powers_of_two, in_other_layouts
+from gate.reference.block_formats import Format, WeightDistribution, random_weights
 from gate.reference.floats import Array, Interval
 from gate.reference.ops.custom import Answer, bound
 from gate.reference.precision import Precision
 
-# profile of float inputs: profile of packed ones
-PROFILES: dict[str, WeightProfile] = {
+# distribution of float inputs: distribution of packed ones
+DISTRIBUTIONS: dict[str, WeightDistribution] = {
     "ordinary": "ordinary",
     "outliers": "outliers",
     "large": "ordinary",
@@ -30,7 +32,7 @@ PROFILES: dict[str, WeightProfile] = {
 }
 
 
-def _elsewhere(*_: object) -> NoReturn:
+def _unavailable(*_: object) -> NoReturn:
     raise RuntimeError("a suite's own code runs only in the process that computes its references")
 
 
@@ -42,18 +44,11 @@ class FormatDescription:
     mixes: int = 1
 
     def build(
-        self, decode: Callable[[Array], Array] = _elsewhere, encode: Callable[[Array], Array] = _elsewhere
+        self, decode: Callable[[Array], Array] = _unavailable, encode: Callable[[Array], Array] = _unavailable
     ) -> Format:
-        checked_decode = partial(_checked, decode, f"decode of {self.name}", self.block, None)
-        checked_encode = partial(_checked, encode, f"encode of {self.name}", self.block_bytes, "uint8")
-        return Format(
-            self.name,
-            self.block,
-            self.block_bytes,
-            checked_decode,
-            encode_blocks=checked_encode,
-            mixes=self.mixes,
-        )
+        decode = partial(_checked, decode, f"decode of {self.name}", self.block, None)
+        encode = partial(_checked, encode, f"encode of {self.name}", self.block_bytes, "uint8")
+        return Format(self.name, self.block, self.block_bytes, decode, encode_blocks=encode, mixes=self.mixes)
 
 
 def _checked(
@@ -76,8 +71,9 @@ class OpDescription:
     params: dict[str, tuple[int | float | str, ...]] = field(default_factory=dict)
 
     def build(
-        self, reference: Callable[..., Answer] = _elsewhere, fill: Callable[..., Any] | None = None
+        self, reference: Callable[..., Answer] = _unavailable, fill: Callable[..., Any] | None = None
     ) -> Op:
+        largest = {dim.name: dim.high for dim in self.dims if dim.name != "batch"}
         return Op(
             name=self.name,
             dims=self.dims,
@@ -85,37 +81,36 @@ class OpDescription:
             out=self.out,
             params=self.params,
             types=() if any(tensor.dtype == "packed" for tensor in self.inputs.values()) else ("F32",),
-            profiles=tuple(PROFILES),
+            distributions=tuple(DISTRIBUTIONS),
             edges=self._edges,
             fill=partial(self._fill, fill),
             accepts=partial(self._accepts, reference),
+            benchmarks=BenchmarkShapes(gpu=[largest], cpu=largest, batches=(1, 8)),
         )
 
     def _edges(self, fmt: Format, full: bool) -> Iterator[Edge]:
-        """Each dimension in turn takes its edges, while the others stay small."""
+        """Each dimension in nth takes its edges, while the others stay small."""
         steps = [dim.step * (fmt.block if dim.packed else 1) for dim in self.dims]
-        for index, dim in enumerate(self.dims):
-            most = max(1, dim.high // steps[index])
-            counts = sorted({*range(1, 10), *around_powers_of_two(16, most), most})
-            for turn, count in enumerate(count for count in counts if count <= most):
-                sizes = [count if other == index else 1 + (turn + other) % 3 for other in range(len(steps))]
-                yield Edge(self._capped(sizes, steps), "ordinary")
-        for profile in PROFILES:
-            yield Edge(self._capped([3] * len(steps), steps), profile)
-            yield Edge(self._capped([9] * len(steps), steps), profile, repeats=4)
-        yield from in_other_layouts(
-            "ordinary", self._capped([2] * len(steps), steps), self._capped([5] * len(steps), steps)
-        )
 
-    def _capped(self, counts: Sequence[int], steps: Sequence[int]) -> tuple[int, ...]:
-        return tuple(
-            min(count * step, dim.high) for count, step, dim in zip(counts, steps, self.dims, strict=True)
-        )
+        def capped(counts: Iterable[int]) -> tuple[int, ...]:
+            sizes = zip(counts, steps, self.dims, strict=False)
+            return tuple(min(count * step, dim.high) for count, step, dim in sizes)
+
+        for index, dim in enumerate(self.dims):
+            limit = max(1, dim.high // steps[index])
+            counts = sorted({*range(1, 10), *around_powers_of_two(16, limit), limit})
+            for nth, count in enumerate(count for count in counts if count <= limit):
+                sizes = [count if other == index else 1 + (nth + other) % 3 for other in range(len(steps))]
+                yield Edge(capped(sizes), "ordinary")
+        for distribution in DISTRIBUTIONS:
+            yield Edge(capped(repeat(3)), distribution)
+            yield Edge(capped(repeat(9)), distribution, repeats=4)
+        yield from in_other_layouts("ordinary", capped(repeat(2)), capped(repeat(5)))
 
     def _fill(
-        self, own: Callable[..., Any] | None, case: Case, fmt: Format, rng: np.random.Generator
+        self, fill: Callable[..., Any] | None, case: Case, fmt: Format, rng: np.random.Generator
     ) -> Inputs:
-        given = own(case, rng) if own else {}
+        given = fill(case, rng) if fill else {}
         if not isinstance(given, Mapping) or given.keys() - self.inputs.keys():
             raise UsageError(f"fill of {self.name} must return a dict with keys from {list(self.inputs)}")
         arrays = {}
@@ -129,7 +124,9 @@ class OpDescription:
                         f"fill of {self.name} gave {name} the shape {arrays[name].shape}, not {shape}"
                     )
             elif tensor.dtype == "packed":
-                arrays[name] = random_weights(fmt, rows, cols, PROFILES[case.profile], rng).reshape(shape)
+                arrays[name] = random_weights(fmt, rows, cols, DISTRIBUTIONS[case.profile], rng).reshape(
+                    shape
+                )
             elif dtype == "float32":
                 arrays[name] = random_values(case.profile, rows, cols, rng).reshape(shape)
             else:
@@ -141,7 +138,7 @@ class OpDescription:
     ) -> Interval:
         values = [tensor.values(arrays[name], fmt) for name, tensor in self.inputs.items()]
         answer = reference(case, *(v.astype(np.float64) if v.dtype.kind == "f" else v for v in values))
-        shape = self.out.layout(case, fmt)[0]
+        shape = self.out.shape(case)
         if not isinstance(answer, Answer) or np.shape(answer.value) != shape:
             raise UsageError(
                 f"the reference of {self.name} must return gate.Answer(value, ...) with shape {shape}"

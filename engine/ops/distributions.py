@@ -1,4 +1,4 @@
-"""Value profiles for float matrices that several ops share."""
+"""Value distributions for float matrices that several ops share."""
 
 import numpy as np
 
@@ -22,18 +22,18 @@ def marked_columns(rows: int, cols: int, rng: np.random.Generator) -> Array:
     return np.asarray(np.arange(cols) == columns[:, None])
 
 
-def random_values(profile: str, rows: int, cols: int, rng: np.random.Generator) -> Array:
+def random_values(distribution: str, rows: int, cols: int, rng: np.random.Generator) -> Array:
     shape = (rows, cols)
     values: Array = rng.standard_normal(shape)
-    if profile == "outliers":
+    if distribution == "outliers":
         values = values * np.where(marked_columns(rows, cols, rng) | (rng.random(shape) < 0.02), 300.0, 1.0)
-    elif profile == "large":  # 32 of them overflow a float16 sum, and any one a float16 square
+    elif distribution == "large":  # 32 of them overflow a float16 sum, and any one a float16 square
         values = rng.uniform(2048, 4096, shape) * by_row((1, -1), rows, rng)
-    elif profile == "huge":  # past float16 altogether
+    elif distribution == "huge":  # past float16 altogether
         values = values * 1e6
-    elif profile == "tiny":
+    elif distribution == "tiny":
         values = values * by_row((1e-3, 1e-5, 1e-7, 1e-15), rows, rng)
-    elif profile == "zero_blocks":
+    elif distribution == "zero_blocks":
         runs = rng.random((rows, -(-cols // INT8_RUN))) < 0.5
         runs[1::3] = False
         values = values * runs.repeat(INT8_RUN, axis=1)[:, :cols]

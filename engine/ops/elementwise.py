@@ -1,39 +1,25 @@
-"""Cases for convert, gelu and silu.
-
-Cases for quantising activations to Q8_0.
-"""
+"""Cases for convert, gelu, silu and quantize."""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from gate.engine.case import Case
-from gate.engine.ops.base import (
-    PAST_GRID_LIMIT,
-    Dim,
-    Edge,
-    Inputs,
-    Op,
-    Tensor,
-    around_powers_of_two,
-    in_other_layouts,
-    matrix_edges,
-    sweep,
-)
+from gate.engine.ops.base import BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
 from gate.engine.ops.distributions import random_values, rounding_probes, signs
+from gate.engine.ops.edges import PAST_GRID_LIMIT, around_powers_of_two, in_other_layouts, matrix_edges, sweep
 from gate.engine.ops.matmul import COLS, ROW_EDGES, ROWS, activations, col_edges
-from gate.engine.ops.norm_softmax import MATRIX, MATRIX_DIMS
+from gate.engine.ops.norm_softmax import MATRIX, MATRIX_BENCHMARKS, MATRIX_DIMS
 from gate.reference.block_formats import Format
-from gate.reference.floats import FLOAT32_MAX, Array, Interval
+from gate.reference.floats import FLOAT32_MAX, Array, Interval, truncated
 from gate.reference.ops import elementwise as reference
 from gate.reference.ops.matmul import quantize
 from gate.reference.precision import Precision
 
-CONVERT_PROFILES = ("ties", "ordinary", "subnormal", "overflow", "any_exponent", "special")
-ACTIVATION_PROFILES = ("ordinary", "wide", "saturated", "tiny", "zero_blocks")
-
-
-PROFILES = ("ordinary", "exact", "one_hot", "one_sign", "outliers", "large", "huge", "tiny", "zero_blocks")
+CONVERT_VALUES = ("ties", "ordinary", "subnormal", "overflow", "any_exponent", "special")
+ACTIVATION_VALUES = ("ordinary", "wide", "saturated", "tiny", "zero_blocks")
+_EXTREMES = ("outliers", "large", "huge", "tiny", "zero_blocks")
+QUANTIZE_VALUES = ("ordinary", "exact", "one_hot", "one_sign", *_EXTREMES)
 
 
 def _fill_convert(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
@@ -59,12 +45,17 @@ def _fill_convert(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
 
 def _convert_edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield from sweep("ties", [*range(1, 10), *around_powers_of_two(16, 4096)])
-    for profile in CONVERT_PROFILES:
-        yield from sweep(profile, (7, 64, 4099))
+    for distribution in CONVERT_VALUES:
+        yield from sweep(distribution, (7, 64, 4099))
     for size in (1, 8, 257):
         yield Edge((size,), "ties", "offset")
     yield Edge((PAST_GRID_LIMIT,), "any_exponent", repeats=4)
     yield Edge((PAST_GRID_LIMIT * (1024 if full else 64),), "any_exponent")
+
+
+def _truncated_input(fmt: Format, narrow: str) -> Iterator[Callable[[Inputs], Interval]]:
+    if narrow == fmt.name.lower():
+        yield lambda inputs: Interval.exactly(truncated(inputs["x"], narrow))
 
 
 def _fill_activation(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
@@ -78,16 +69,19 @@ def _fill_activation(case: Case, fmt: Format, rng: np.random.Generator) -> Input
     return {"x": x.astype(np.float32)}
 
 
-def _activation(name: str, accepts: Callable[[Array, Precision], Interval]) -> Op:
+def _activation(name: str, accepts: Callable[[Array, Precision], Interval], *aliases: str) -> Op:
     return Op(
         name=name,
         dims=MATRIX_DIMS,
         inputs={"x": MATRIX},
         out=MATRIX,
-        profiles=ACTIVATION_PROFILES,
-        edges=lambda fmt, full: matrix_edges(ACTIVATION_PROFILES, "ordinary", full=full),
+        distributions=ACTIVATION_VALUES,
+        edges=lambda fmt, full: matrix_edges(ACTIVATION_VALUES, "ordinary", full=full),
         fill=_fill_activation,
         accepts=lambda case, fmt, arrays, precision: accepts(arrays["x"], precision),
+        benchmarks=MATRIX_BENCHMARKS,
+        aliases=(name, *aliases),
+        elementwise=True,
     )
 
 
@@ -97,20 +91,24 @@ CONVERT = Op(
     inputs={"x": Tensor(("cols",))},
     out=Tensor(("cols",), "typed"),
     types=("F16", "BF16"),
-    profiles=CONVERT_PROFILES,
+    distributions=CONVERT_VALUES,
     edges=_convert_edges,
     fill=_fill_convert,
     accepts=lambda case, fmt, arrays, precision: reference.convert(arrays["x"], fmt.name),
+    benchmarks=BenchmarkShapes(gpu=[{"cols": 512 * 4096}], cpu={"cols": 256 * 1024}),
+    truncations=_truncated_input,
+    aliases=("convert",),
+    elementwise=True,
 )
 GELU = _activation("gelu", reference.gelu)
-SILU = _activation("silu", reference.silu)
+SILU = _activation("silu", reference.silu, "swish")
 
 
-def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
+def _quantize_edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield from sweep("ordinary", (1, 2, 3), col_edges(fmt))
     yield from sweep("ordinary", ROW_EDGES, (32, 256, 96))
-    for profile in PROFILES:
-        yield from sweep(profile, (1, 8, 5), (32, 256, 320))
+    for distribution in QUANTIZE_VALUES:
+        yield from sweep(distribution, (1, 8, 5), (32, 256, 320))
     yield from in_other_layouts("ordinary", (1, 32), (2, 32), (9, 320))
     yield Edge((64, 4096), "ordinary", repeats=4)
     yield Edge((PAST_GRID_LIMIT, 32), "ordinary")
@@ -119,12 +117,14 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
 QUANTIZE = Op(
     name="quantize",
     dims=(ROWS, COLS),
-    inputs={"x": Tensor(("rows", "cols"))},
+    inputs={"x": MATRIX},
     out=Tensor(("rows", "cols"), "packed"),
     types=("Q8_0",),
     operands=("f32",),
-    profiles=PROFILES,
-    edges=_edges,
+    distributions=QUANTIZE_VALUES,
+    edges=_quantize_edges,
     fill=lambda case, fmt, rng: {"x": activations(case.profile, case.rows, case.cols, rng)},
     accepts=lambda case, fmt, arrays, precision: quantize(arrays["x"]),
+    benchmarks=MATRIX_BENCHMARKS,
+    aliases=("quant",),
 )

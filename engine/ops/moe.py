@@ -6,28 +6,19 @@ import numpy as np
 
 from gate.engine.case import Case
 from gate.engine.ops import matmul
-from gate.engine.ops.base import (
-    PAST_GRID_LIMIT,
-    PERIOD,
-    Dim,
-    Edge,
-    Inputs,
-    Op,
-    Tensor,
-    in_other_layouts,
-    sweep,
-)
+from gate.engine.ops.base import PERIOD, BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
+from gate.engine.ops.edges import PAST_GRID_LIMIT, in_other_layouts, sweep
 from gate.reference.block_formats import SUPERBLOCK, Format, random_weights
 from gate.reference.floats import Array
 from gate.reference.ops.matmul import moe
 from gate.reference.precision import OPERANDS
 
 # "crowded" sends every token to the same experts, which leaves the others empty.
-PROFILES = {
-    name: matmul.PROFILES[name]
+DISTRIBUTIONS = {
+    name: matmul.DISTRIBUTIONS[name]
     for name in ("exact", "ordinary", "sparse", "ties", "outliers", "large", "zero_blocks")
 }
-PROFILES["crowded"] = PROFILES["exact"]
+DISTRIBUTIONS["crowded"] = DISTRIBUTIONS["exact"]
 
 
 def _ids(case: Case, rng: np.random.Generator) -> Array:
@@ -43,9 +34,9 @@ def _ids(case: Case, rng: np.random.Generator) -> Array:
 
 
 def _fill(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
-    w_profile, x_profile = PROFILES[case.profile]
-    w = random_weights(fmt, case.experts * case.rows, case.cols, w_profile, rng)
-    x = matmul.activations(x_profile, case.batch, case.cols, rng)
+    weights, tokens = DISTRIBUTIONS[case.profile]
+    w = random_weights(fmt, case.experts * case.rows, case.cols, weights, rng)
+    x = matmul.activations(tokens, case.batch, case.cols, rng)
     return {"w": w.reshape(case.experts, case.rows, -1), "x": x, "ids": _ids(case, rng)}
 
 
@@ -54,11 +45,13 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
     widths = [cols for cols in matmul.col_edges(fmt) if cols <= 2880]
     yield from sweep("exact", (2, 3, 4), (1, 2), (2, 3, 8), widths, (1, 2, 3))
     yield from sweep("exact", (2, 4), (2, 1), [1, 7, 8, 9, 31, 32, 33, 64, 65, 129], short, (1, 9, 2))
-    for profile in ("exact", "crowded"):
-        yield from sweep(profile, (4, 8), (2, 4, 1), (8, 17), short, [1, 2, 4, 7, 8, 9, 31, 32, 33, 65, 129])
+    for distribution in ("exact", "crowded"):
+        yield from sweep(
+            distribution, (4, 8), (2, 4, 1), (8, 17), short, [1, 2, 4, 7, 8, 9, 31, 32, 33, 65, 129]
+        )
     yield from sweep("exact", (1, 7, 32, 33, 64, 128, 257), (1, 6, 8), (4,), (256,), (1, 32, 5))
-    for profile in PROFILES:
-        yield from sweep(profile, (4,), (2,), (8, 16), (256,), (1, 33))
+    for distribution in DISTRIBUTIONS:
+        yield from sweep(distribution, (4,), (2,), (8, 16), (256,), (1, 33))
     yield from in_other_layouts("exact", (2, 1, 2, 32, 2), (4, 2, 9, short[2], 3))
     yield Edge((8, 2, 64, 512, 32), "exact", repeats=4)
     yield Edge((2, 2, 8, 256, 1056), "crowded")
@@ -85,10 +78,15 @@ MOE = Op(
     out=Tensor(("batch", "used", "rows")),
     types=(),
     operands=OPERANDS,
-    profiles=tuple(PROFILES),
-    sharp_profile="sparse",
+    distributions=tuple(DISTRIBUTIONS),
+    tight_distribution="sparse",
     edges=_edges,
-    mend=lambda case: case.resized(used=min(case.used, case.experts)),
+    constrain=lambda case: case.resized(used=min(case.used, case.experts)),
     fill=_fill,
     accepts=lambda case, fmt, arrays, precision: moe(fmt, arrays["w"], arrays["x"], arrays["ids"], precision),
+    benchmarks=BenchmarkShapes(
+        gpu=[{"experts": 16, "used": 4, "rows": 1536, "cols": 2048}],
+        cpu={"experts": 4, "used": 2, "rows": 64, "cols": 512},
+        batches=(1, 8, 64),
+    ),
 )

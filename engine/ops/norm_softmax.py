@@ -3,17 +3,21 @@
 import numpy as np
 
 from gate.engine.case import Case
-from gate.engine.ops.base import PERIOD, Dim, Inputs, Op, Tensor, matrix_edges
+from gate.engine.ops.base import PERIOD, BenchmarkShapes, Dim, Inputs, Op, Tensor
 from gate.engine.ops.distributions import by_row, marked_columns, random_values
+from gate.engine.ops.edges import matrix_edges
 from gate.reference.block_formats import Format
 from gate.reference.ops import norm_softmax
 
 MATRIX_DIMS = (Dim("rows", 80, period=PERIOD), Dim("cols", 5000))
 MATRIX = Tensor(("rows", "cols"))
+MATRIX_BENCHMARKS = BenchmarkShapes(
+    gpu=[{"rows": 512, "cols": 4096}, {"rows": 4096, "cols": 14336}], cpu={"rows": 256, "cols": 1024}
+)
 
 # In "heavy", one column holds about half of its row's sum, so that dropping it shows in a long row.
-SOFTMAX_PROFILES = ("ordinary", "heavy", "sparse", "spike", "rising", "large", "very_negative", "masked")
-NORM_PROFILES = ("ordinary", "heavy", "outliers", "large", "huge", "tiny", "zero_blocks")
+SOFTMAX_VALUES = ("ordinary", "heavy", "sparse", "spike", "rising", "large", "very_negative", "masked")
+NORM_VALUES = ("ordinary", "heavy", "outliers", "large", "huge", "tiny", "zero_blocks")
 
 
 def _fill_softmax(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
@@ -52,11 +56,13 @@ SOFTMAX = Op(
     dims=MATRIX_DIMS,
     inputs={"x": MATRIX},
     out=MATRIX,
-    profiles=SOFTMAX_PROFILES,
-    sharp_profile="sparse",
-    edges=lambda fmt, full: matrix_edges(SOFTMAX_PROFILES, "heavy", full=full),
+    distributions=SOFTMAX_VALUES,
+    tight_distribution="sparse",
+    edges=lambda fmt, full: matrix_edges(SOFTMAX_VALUES, "heavy", full=full),
     fill=_fill_softmax,
     accepts=lambda case, fmt, arrays, precision: norm_softmax.softmax(arrays["x"], precision),
+    benchmarks=MATRIX_BENCHMARKS,
+    aliases=("soft_?max",),
 )
 
 RMS_NORM = Op(
@@ -65,10 +71,10 @@ RMS_NORM = Op(
     params={"eps": (1e-5, 1e-6, 1e-2)},
     inputs={"x": MATRIX, "weight": Tensor(("cols",))},
     out=MATRIX,
-    profiles=NORM_PROFILES,
-    edges=lambda fmt, full: matrix_edges(NORM_PROFILES, "heavy", full=full),
+    distributions=NORM_VALUES,
+    edges=lambda fmt, full: matrix_edges(NORM_VALUES, "heavy", full=full),
     fill=_fill_rms_norm,
-    accepts=lambda case, fmt, arrays, precision: norm_softmax.rms_norm(
-        arrays["x"], arrays["weight"], case.eps, precision
-    ),
+    accepts=lambda case, fmt, a, precision: norm_softmax.rms_norm(a["x"], a["weight"], case.eps, precision),
+    benchmarks=MATRIX_BENCHMARKS,
+    aliases=("rms",),
 )

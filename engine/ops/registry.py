@@ -9,7 +9,6 @@ from gate.reference.block_formats import GGUF_TYPES, Format, gguf_format
 
 _MATRIX_VECTOR = ("matvec", "gemv", "mul_mat_vec")
 
-
 BUILT_IN_OPS = {
     op.name: op
     for op in (
@@ -30,6 +29,8 @@ BUILT_IN_OPS = {
 
 @dataclass
 class Catalog:
+    """The built-in ops and formats, and those that a suite adds."""
+
     own_ops: dict[str, Op] = field(default_factory=dict)
     own_formats: dict[str, Format] = field(default_factory=dict)
 

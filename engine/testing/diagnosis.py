@@ -1,7 +1,4 @@
-"""Which cases fail: guesses about sizes, layouts and values.
-
-What the evidence shows beyond the smallest case. A guess is tested on the kernel before it is stated.
-"""
+"""Diagnosing a failure: which sizes, layouts and values fail. A guess is reported only once it is tested."""
 
 import math
 import time
@@ -13,7 +10,7 @@ from gate.engine.case import Case
 from gate.engine.cases.filter import parse
 from gate.engine.errors import InfrastructureError, Interrupted
 from gate.engine.judging.kernel_under_test import KernelUnderTest
-from gate.engine.ops.base import around_powers_of_two
+from gate.engine.ops.edges import around_powers_of_two
 from gate.engine.testing import wrong_outputs
 from gate.engine.testing.probes import Clue, Prober
 from gate.engine.testing.reproduce import Reproducer
@@ -23,10 +20,41 @@ COUNTER_EXAMPLES_SOUGHT = 24
 MAX_WORK = 1 << 21
 
 
-def region_clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
+@dataclass
+class Diagnosis:
+    sentences: list[str] = field(default_factory=list)
+    conditions: list[str] = field(default_factory=list)
+    cause: str = ""
+
+    def add(self, clue: Clue) -> None:
+        self.sentences.append(clue.sentence)
+        if clue.condition:
+            self.conditions.append(clue.condition)
+        self.cause = self.cause or clue.cause
+
+
+def diagnose(
+    subject: KernelUnderTest, reproducer: Reproducer, *, others: Sequence[Case], budget_s: float
+) -> Diagnosis:
+    """`others` are the test's planned cases, on which a claim of "only when" is checked."""
+    diagnosis = Diagnosis()
+    if reproducer.repeated < reproducer.reruns or reproducer.varies:
+        diagnosis.add(Clue("differs between identical runs, as a race or uninitialised memory would"))
+    elif len(reproducer.vectors) > 1:
+        diagnosis.add(Clue("depends on what an earlier case left behind, such as stale scratch memory"))
+    elif reproducer.reruns:
+        prober = Prober(subject, reproducer.vectors[0], reproducer.finding, time.monotonic() + budget_s)
+        with suppress(TimeoutError, Interrupted, InfrastructureError):
+            for clues in (wrong_outputs.output_clues(prober), _case_clues(prober, others)):
+                for clue in clues:
+                    diagnosis.add(clue)
+    return diagnosis
+
+
+def _case_clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
     case = prober.vector.case
-    fitted = [one for other in others if (one := prober.subject.fit(other))]
-    affordable = [one for one in fitted if math.prod(one.shape.values()) <= MAX_WORK]
+    fitted = [prober.subject.fit(other) for other in others]
+    affordable = [other for other in fitted if other and math.prod(other.shape.values()) <= MAX_WORK]
     # A fault that needs rare values comes and goes with the size, which would look like a rule.
     if any(prober.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in (1, 2, 3)):
         yield Clue(f"needs particular values: the same shape passes with other {case.profile} ones")
@@ -60,28 +88,21 @@ def _size_guesses(prober: Prober, case: Case, dim: str) -> Iterator[Clue]:
     counts = {1, 2, 3, *around_powers_of_two(4, 16), size // step - 1, size // step + 1, 2 * size // step}
     sizes = {count * step for count in counts} | {tile * times for tile in tiles for times in (1, 3)}
     sizes |= {tile + step for tile in tiles} | {-(-size // tile) * tile for tile in tiles}
-    most = max(2 * size, MAX_WORK * size // math.prod(case.shape.values()))
-    tried = {
-        one: prober.fails(case.resized(**{dim: one})) for one in sorted(sizes - {size}) if 0 < one <= most
-    }
-    failing = [size, *(one for one, fails in tried.items() if fails)]
-    passing = [one for one, fails in tried.items() if fails is False]
+    max_size = max(2 * size, MAX_WORK * size // math.prod(case.shape.values()))
+    tried = {n: prober.fails(case.resized(**{dim: n})) for n in sorted(sizes - {size}) if 0 < n <= max_size}
+    failing = [size, *(n for n, fails in tried.items() if fails)]
+    passing = [n for n, fails in tried.items() if fails is False]
 
     least = min(failing)
-    above = [one for one in passing if one > least]
-    # A rule about multiples must be the one reason why larger sizes pass, and rest on two of them.
+    above = [n for n in passing if n > least]
+    # A rule about multiples must be the only reason why larger sizes pass, and rest on at least two of them.
     for tile in sorted(set(tiles)) if len(above) > 1 else ():
-        if all(one % tile for one in failing) and not any(one % tile for one in above):
-            yield Clue(
-                f"fails only when {dim} is not a multiple of {tile}",
-                f"{dim} % {tile}",
-                f"{dim} % {tile} != 0",
-            )
+        remainder = f"{dim} % {tile}"
+        if all(n % tile for n in failing) and not any(n % tile for n in above):
+            yield Clue(f"fails only when {dim} is not a multiple of {tile}", remainder, f"{remainder} != 0")
             break
-        if len(failing) > 1 and not any(one % tile for one in failing) and all(one % tile for one in above):
-            yield Clue(
-                f"fails only when {dim} is a multiple of {tile}", f"{dim} % {tile}", f"{dim} % {tile} == 0"
-            )
+        if len(failing) > 1 and not any(n % tile for n in failing) and all(n % tile for n in above):
+            yield Clue(f"fails only when {dim} is a multiple of {tile}", remainder, f"{remainder} == 0")
             return
     if failing == [size] and size + step in passing:
         yield Clue(f"fails only when {dim} is {size}", condition=f"{dim} == {size}")
@@ -97,33 +118,3 @@ def _nothing_fails_outside(prober: Prober, guess: Clue, cases: list[Case]) -> bo
     outside = [case for case in cases if not condition.holds(case)]
     spread = outside[:: max(1, len(outside) // COUNTER_EXAMPLES_SOUGHT)]
     return bool(spread) and not any(prober.fails(case) for case in spread)
-
-
-@dataclass
-class Diagnosis:
-    sentences: list[str] = field(default_factory=list)
-    conditions: list[str] = field(default_factory=list)
-    cause: str = ""
-
-    def add(self, clue: Clue) -> None:
-        self.sentences.append(clue.sentence)
-        self.conditions += filter(None, [clue.condition])
-        self.cause = self.cause or clue.cause
-
-
-def diagnose(
-    subject: KernelUnderTest, evidence: Reproducer, *, others: Sequence[Case], budget_s: float
-) -> Diagnosis:
-    """`others` are the test's planned cases, on which a claim of "only when" is checked."""
-    diagnosis = Diagnosis()
-    if evidence.repeated < evidence.reruns or evidence.varies:
-        diagnosis.add(Clue("differs between identical runs, as a race or uninitialised memory would"))
-    elif len(evidence.vectors) > 1:
-        diagnosis.add(Clue("depends on what an earlier case left behind, such as stale scratch memory"))
-    elif evidence.reruns:
-        prober = Prober(subject, evidence.vectors[0], evidence.finding, time.monotonic() + budget_s)
-        with suppress(TimeoutError, Interrupted, InfrastructureError):
-            for clues in (wrong_outputs.output_clues(prober), region_clues(prober, others)):
-                for clue in clues:
-                    diagnosis.add(clue)
-    return diagnosis

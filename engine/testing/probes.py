@@ -1,4 +1,4 @@
-"""Asking a failing kernel further questions, within a time limit."""
+"""Running a failing kernel on further cases for the diagnosis, within a time limit."""
 
 import time
 from dataclasses import dataclass
@@ -12,9 +12,11 @@ from gate.reference.floats import Array
 
 @dataclass(frozen=True)
 class Clue:
+    """One line of a diagnosis."""
+
     sentence: str
     cause: str = ""  # the same for every type that fails for this reason
-    condition: str = ""  # in the language of gate.engine.conditions
+    condition: str = ""  # in the language of cases/filter.py
 
 
 @dataclass(frozen=True)
@@ -25,12 +27,11 @@ class Prober:
     deadline: float
 
     def fails(self, case: Case) -> bool | None:
-        """None where the kernel does not take the case, or its bound can tell nothing."""
+        """None if the kernel does not take the case, or if its bound is too loose to tell."""
         if finding := self.finding_on(case):
             return None if finding.kind == "unsupported" else True
-        return (
-            False if self._can_run(case) and self.subject.sharpness(self.subject.vectors.of(case)) else None
-        )
+        is_judged = self._can_run(case) and self.subject.allowed(self.subject.vectors.of(case)).tightness
+        return False if is_judged else None
 
     def finding_on(self, case: Case) -> Finding | None:
         self._check_clock()
@@ -44,11 +45,9 @@ class Prober:
         self._check_clock()
         frame = vector.frame()
         after = self.subject.run(vector.case, frame)
-        return (
-            None
-            if isinstance(after, Finding)
-            else vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
-        )
+        if isinstance(after, Finding):
+            return None
+        return vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
 
     def _check_clock(self) -> None:
         if time.monotonic() > self.deadline:

@@ -1,4 +1,4 @@
-"""From a first finding to a failure that a stranger can replay: shrink it, then repeat it afresh."""
+"""From a first finding to a failure that anyone can replay: shrink it, then repeat it in a new process."""
 
 import math
 import time
@@ -24,13 +24,15 @@ TRIES_WHILE_SHRINKING_A_FLAKE = 8
 
 @dataclass(frozen=True)
 class Reproducer:
+    """A failing case, and how reliably it fails."""
+
     vectors: list[TestVector]  # run in order; the last one fails
     finding: Finding
     shrunk: bool = False
     repeated: int = 0
     reruns: int = 0
     varies: bool = False  # the reruns that failed did not all give the same output
-    is_steady: bool = False  # it failed alike each time, and in two processes
+    is_steady: bool = False  # it failed the same way each time, and in two processes
 
     @property
     def outcome(self) -> Outcome:
@@ -51,7 +53,7 @@ def rerun_after_a_timeout(subject: KernelUnderTest, vectors: list[TestVector]) -
 
 
 class Investigation:
-    """Improves `evidence` step by step, so that an interruption or outage keeps what is known."""
+    """Improves `reproducer` step by step, so that an interruption or error keeps the progress."""
 
     def __init__(
         self,
@@ -63,7 +65,7 @@ class Investigation:
         is_known: Callable[[Case, Finding], bool],
     ) -> None:
         self.subject = subject
-        self.evidence = first
+        self.reproducer = first
         self._first = first
         self._earlier = earlier
         self._is_known = is_known
@@ -74,11 +76,11 @@ class Investigation:
         # A hang would cost its whole time limit at every try, and a compile error has no smaller case.
         if self._first.finding.kind not in ("timeout", "compile_error"):
             with suppress(Interrupted, InfrastructureError):
-                self.subject.expect([])  # later cases may still be running, and their time is not shrinking's
+                self.subject.expect([])  # wait for cases sent ahead, before the shrinking clock starts
                 if len(self._first.vectors) == 1:
                     self._shrink()
                 self._confirm()
-        return self.evidence
+        return self.reproducer
 
     def _same_failure(self, vectors: list[TestVector], *, tries: int = 1) -> Finding | None:
         for _ in range(tries):
@@ -98,29 +100,30 @@ class Investigation:
                 raise TimeoutError
             if not (subject.accepts(case) and subject.has_room(case)):
                 return False
-            finding = self._same_failure([vector := vectors.of(case)], tries=tries)
+            vector = vectors.of(case)
+            finding = self._same_failure([vector], tries=tries)
             if finding:
-                self.evidence = Reproducer([vector], finding)
+                self.reproducer = Reproducer([vector], finding)
             return finding is not None
 
         with suppress(TimeoutError):
             shrink(self._first.vectors[-1].case, vectors.op, subject.kernel, vectors.steps, fails)
-            self.evidence = replace(self.evidence, shrunk=True)
+            self.reproducer = replace(self.reproducer, shrunk=True)
 
     def _confirm(self) -> None:
         """Repeat the failure in a new process, as `gate replay` will."""
-        smallest = self.evidence
+        smallest = self.reproducer
         candidates = [smallest] if smallest.vectors is self._first.vectors else [smallest, self._first]
         # If neither fails alone, an earlier case may have left something behind, such as stale scratch.
         preludes = [self.subject.vectors.of(case) for case in self._likely_preludes()]
         candidates += [
-            replace(evidence, vectors=[prelude, evidence.vectors[-1]])
-            for evidence in candidates
+            replace(reproducer, vectors=[prelude, reproducer.vectors[-1]])
+            for reproducer in candidates
             for prelude in preludes
         ]
-        for evidence in candidates:
+        for reproducer in candidates:
             self.subject.backend.restart()
-            if self._repeat(evidence, self._reruns):
+            if self._repeat(reproducer, self._reruns):
                 return
         self._repeat(self._first, RERUNS_OF_A_RARE_FAILURE)
 
@@ -130,31 +133,31 @@ class Investigation:
         largest = max(self._earlier, key=lambda case: math.prod(case.shape.values()))
         return list(dict.fromkeys([self._earlier[-1], largest, self._earlier[0]]))
 
-    def _repeat(self, evidence: Reproducer, reruns: int) -> bool:
-        findings = [found for _ in range(reruns) if (found := self._same_failure(evidence.vectors))]
-        needs_prelude = len(evidence.vectors) > len(self._first.vectors)
-        if needs_prelude and len(findings) < reruns:  # chance, then, and not what the prelude left
+    def _repeat(self, reproducer: Reproducer, reruns: int) -> bool:
+        findings = [rerun for _ in range(reruns) if (rerun := self._same_failure(reproducer.vectors))]
+        needs_prelude = len(reproducer.vectors) > len(self._first.vectors)
+        if needs_prelude and len(findings) < reruns:  # so it was chance, and not what the prelude left
             return False
-        finding = findings[0] if findings else evidence.finding
-        outputs = {hash(found.got.tobytes()) for found in findings if found.got is not None}
-        self.evidence = replace(
-            evidence,
+        finding = findings[0] if findings else reproducer.finding
+        outputs = {hash(rerun.got.tobytes()) for rerun in findings if rerun.got is not None}
+        self.reproducer = replace(
+            reproducer,
             finding=finding,
             repeated=len(findings),
             reruns=reruns,
             varies=len(outputs) > 1,
-            is_steady=len(findings) == reruns and self._are_alike(evidence, findings),
+            is_steady=len(findings) == reruns and self._are_alike(reproducer, findings),
         )
         return bool(findings)
 
-    def _are_alike(self, evidence: Reproducer, reruns: list[Finding]) -> bool:
-        seen = SeenFailures(self.subject.allowed(evidence.vectors[-1]))
-        findings = [evidence.finding, *reruns]
+    def _are_alike(self, reproducer: Reproducer, reruns: list[Finding]) -> bool:
+        seen = SeenFailures(self.subject.allowed(reproducer.vectors[-1]))
+        findings = [reproducer.finding, *reruns]
         for finding in findings:
             seen.add(finding)
         exceptions = [exception_in(finding.message) for finding in findings]
         return (
             len({(finding.kind, *error_names(finding.message)) for finding in findings}) == 1
-            and all(compare_messages(one, exceptions[:1]) != "different" for one in exceptions)
+            and all(compare_messages(exception, exceptions[:1]) != "different" for exception in exceptions)
             and not seen.varies
         )

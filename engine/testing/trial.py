@@ -1,7 +1,4 @@
-"""A failure that the project knows of. It excuses itself and nothing else.
-
-One test: a kernel and a type on one device, over its whole list of cases.
-"""
+"""A trial runs one test (a kernel and a type on one device) over its cases, and excuses known failures."""
 
 import re
 import time
@@ -27,21 +24,23 @@ from gate.reference.floats import Array, Interval
 
 @dataclass(frozen=True)
 class PinnedFailure:
+    """A `[[known_failure]]` with its saved case. It excuses only failures like that case's."""
+
     reason: str
     pinned: VectorSeries
     kind: FindingKind
     where: CaseFilter | None = None
     message: str | None = None  # a regular expression
-    # What the pinned case holds of its failure, if it holds that and is this kernel's
+    # How the pinned case failed when it was saved, if its file records that for this kernel
     symptom: Symptom | None = None
     output: Array | None = None
 
     def reaches(self, case: Case) -> bool:
-        """Without `where`, only the pinned case's shape and layout. A compile error spoils every case."""
+        """Without `where`, it covers the pinned case's shape and layout, or any case if a compile error."""
         if self.where:
             return self.where.holds(case)
-        own = self.pinned.vectors[-1].case
-        return self.kind == "compile_error" or (case.shape, case.layout) == (own.shape, own.layout)
+        pinned = self.pinned.vectors[-1].case
+        return self.kind == "compile_error" or (case.shape, case.layout) == (pinned.shape, pinned.layout)
 
     def is_like(self, finding: Finding) -> bool:
         """Whether a failure on any case may be this one."""
@@ -60,8 +59,8 @@ class PinnedFailure:
             return False
         if self.output is None or finding.got is None:
             return True
-        then = Finding(self.kind, "", self.output, outside(allowed, self.output))
-        return compare_outputs(finding, then, allowed) == "same"
+        saved = Finding(self.kind, "", self.output, outside(allowed, self.output))
+        return compare_outputs(finding, saved, allowed) == "same"
 
 
 @dataclass(frozen=True)
@@ -75,6 +74,8 @@ def now_passes(reason: str) -> str:
 
 
 class Trial:
+    """Call `run`, or else `begin`, `advance` for each slice of the plan, and `conclude`."""
+
     def __init__(
         self, subject: KernelUnderTest, *, shrink_s: float, known: Sequence[PinnedFailure] = ()
     ) -> None:
@@ -84,7 +85,7 @@ class Trial:
         self._all_cases: list[Case] = []
         self._spent_s, self._step_began = 0.0, 0.0
         self._still_failing: list[PinnedFailure] = []
-        self._too_costly: list[PinnedFailure] = []  # those of them whose other cases are not run
+        self._costly_failures: list[PinnedFailure] = []  # crashes or hangs, whose other cases are not run
         self._passed: list[Case] = []
         self._declined: list[tuple[Case, str]] = []  # with the kernel's reason
         self._notes: list[str] = []
@@ -93,19 +94,19 @@ class Trial:
         self._not_run = 0
         self._had_an_output = False
         self._has_timed_out = False
-        self.stall = ""  # a time limit that was passed once, and not again
+        self.stall = ""  # describes a time limit that was exceeded only once
 
     def run(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult:
         """Try the pinned and saved cases, then the plan, and stop at the first failure that is not known."""
         return self.begin(first, planned) or self.advance(planned) or self.conclude()
 
     def begin(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult | None:
-        """All that comes before the plan. A verdict from this or from `advance` ends the trial."""
+        """Try the pinned and saved cases. A result from this or from `advance` ends the trial."""
         self._all_cases = [plan.case for plan in planned]
 
         def step() -> TrialResult | None:
             if missing := self.subject.missing_features():
-                return self._verdict("unsupported", f"needs {', '.join(missing)}")
+                return self._result("unsupported", f"needs {', '.join(missing)}")
             return self._investigate(self._try_pinned() or self._try_all(filter(self._can_run, first)))
 
         return self._timed(step)
@@ -115,65 +116,65 @@ class Trial:
         return self._timed(lambda: self._investigate(self._try_all(self._series_of(planned))))
 
     def _timed(self, step: Callable[[], TrialResult | None]) -> TrialResult | None:
-        """Other tests run between the steps, and their time is not this one's."""
+        """Run a step and count its time. Other tests run between the steps."""
         self._step_began = time.monotonic()
         try:
             return step()
-        except InfrastructureError as outage:
-            return self._verdict("error", str(outage))
+        except InfrastructureError as error:
+            return self._result("error", str(error))
         finally:
             self._spent_s += time.monotonic() - self._step_began
 
     def conclude(self) -> TrialResult:
-        """The verdict once the whole plan has been tried."""
+        """The result once the whole plan has been tried."""
         self._step_began = time.monotonic()
         if self.stall:
-            return self._verdict("error", self.stall)
+            return self._result("error", self.stall)
         if self._still_failing:
             return self._excused()
         if self._judged:
-            return self._verdict("pass", None)
+            return self._result("pass", None)
         if self._declined:
-            return self._verdict("unsupported", self._declined[0][1])
-        return self._verdict("error", self._why_nothing_was_judged())
+            return self._result("unsupported", self._declined[0][1])
+        return self._result("error", self._why_nothing_was_judged())
 
     def _excused(self) -> TrialResult:
         reasons = "; ".join(known.reason for known in self._still_failing)
         if not self._had_an_output:
             advice = "narrow its `where`, or say with `needs` or `limits` where the kernel cannot run"
-            return self._verdict(
-                "error", f"a known failure ({reasons}) leaves no case with an output to judge; {advice}"
-            )
+            reason = f"a known failure ({reasons}) leaves no case with an output to judge; {advice}"
+            return self._result("error", reason)
         if self._not_run:
             self._notes.append(f"{counted(self._not_run, 'case')} of a known failure did not run")
-        return self._verdict("known_failure", reasons)
+        return self._result("known_failure", reasons)
 
     def _try_pinned(self) -> Reproducer | None:
-        """A known failure excuses other cases only while its own still fails in the same way."""
+        """A known failure excuses other cases only while its pinned still fails in the same way."""
         unexpected = []
         for known in (known for known in self._known if self._can_run(known.pinned)):
-            if not (evidence := self._try(known.pinned, expects_a_hang=known.kind == "timeout")):
+            if not (reproducer := self._try(known.pinned, expects_a_hang=known.kind == "timeout")):
                 self._notes.append(now_passes(known.reason))
-            elif known.is_unchanged(evidence.finding, self.subject.allowed(evidence.vectors[-1])):
+            elif known.is_unchanged(reproducer.finding, self.subject.allowed(reproducer.vectors[-1])):
                 self._still_failing.append(known)
-                if evidence.finding.is_costly:
-                    self._too_costly.append(known)
+                if reproducer.finding.is_costly:
+                    self._costly_failures.append(known)
             else:
                 self._notes.append(f"the case of a known failure ({known.reason}) now fails in another way")
-                unexpected.append(evidence)
-        return next((e for e in unexpected if not self._is_known(e.vectors[-1].case, e.finding)), None)
+                unexpected.append(reproducer)
+        return next((r for r in unexpected if not self._is_known(r.vectors[-1].case, r.finding)), None)
 
     def _try_all(self, all_series: Iterable[VectorSeries]) -> Reproducer | None:
         for series in announced(self.subject, filter(self._is_affordable, all_series)):
             case = series.vectors[-1].case
-            if (evidence := self._try(series)) and not self._is_known(case, evidence.finding):
-                return evidence
+            if (reproducer := self._try(series)) and not self._is_known(case, reproducer.finding):
+                return reproducer
         return None
 
     def _is_affordable(self, series: VectorSeries) -> bool:
-        is_costly = any(known.reaches(series.vectors[-1].case) for known in self._too_costly)
-        self._not_run += is_costly
-        return not is_costly
+        if any(known.reaches(series.vectors[-1].case) for known in self._costly_failures):
+            self._not_run += 1
+            return False
+        return True
 
     def _is_known(self, case: Case, finding: Finding) -> bool:
         return any(known.reaches(case) and known.is_like(finding) for known in self._still_failing)
@@ -186,11 +187,12 @@ class Trial:
                     yield VectorSeries([vector], plan.repeats)
 
     def _can_run(self, series: VectorSeries) -> bool:
-        return all(self.subject.accepts(p.case) and self._has_room(p.case) for p in series.vectors)
+        return all(self.subject.accepts(v.case) and self._has_room(v.case) for v in series.vectors)
 
     def _has_room(self, case: Case) -> bool:
         has_room = self.subject.has_room(case)
-        self._left_out += not has_room
+        if not has_room:
+            self._left_out += 1
         return has_room
 
     def _try(self, series: VectorSeries, *, expects_a_hang: bool = False) -> Reproducer | None:
@@ -198,20 +200,21 @@ class Trial:
         for _ in range(series.repeats):
             if not (finding := self._attempt(series.vectors)):
                 continue
-            evidence: Reproducer | None = Reproducer(series.vectors, finding)
+            reproducer: Reproducer | None = Reproducer(series.vectors, finding)
             if finding.kind == "timeout" and not expects_a_hang:
-                evidence = self._after_a_timeout(series.vectors, finding)
-            if evidence and evidence.finding.kind == "unsupported":
-                self._declined.append((last.case, evidence.finding.message))
+                reproducer = self._after_a_timeout(series.vectors, finding)
+            if reproducer and reproducer.finding.kind == "unsupported":
+                self._declined.append((last.case, reproducer.finding.message))
                 return None
-            if evidence:
-                self._judged += evidence.finding.kind != "compile_error"
-                self._had_an_output |= evidence.finding.kind not in NO_OUTPUT
-                return evidence
+            if reproducer:
+                if reproducer.finding.kind != "compile_error":
+                    self._judged += 1
+                self._had_an_output |= reproducer.finding.kind not in NO_OUTPUT
+                return reproducer
         self._had_an_output = True
         self._passed.append(last.case)
-        # A bound that accepts an all-zero output has judged nothing.
-        self._judged += self.subject.sharpness(last) > 0
+        if self.subject.allowed(last).tightness > 0:  # a bound that accepts all zeros has judged nothing
+            self._judged += 1
         return None
 
     def _attempt(self, vectors: list[TestVector]) -> Finding | None:
@@ -225,7 +228,7 @@ class Trial:
             return self.subject.attempt_in_order(vectors)
 
     def _after_a_timeout(self, vectors: list[TestVector], timeout: Finding) -> Reproducer | None:
-        """A hang that comes back is the kernel's. One that does not is no failure, and no pass either."""
+        """A hang that repeats is the kernel's failure. One that does not makes the test an error."""
         again, reruns = rerun_after_a_timeout(self.subject, vectors)
         if again and again.kind == "timeout":
             return Reproducer(vectors, again, repeated=1, reruns=reruns)
@@ -243,16 +246,15 @@ class Trial:
             return None
         subject, budget_s = self.subject, self._shrink_s
         variants = subject.variants.copy()  # the reruns are not cases
-        evidence = Investigation(
+        reproducer = Investigation(
             subject, first, earlier=self._passed, shrink_s=budget_s, is_known=self._is_known
         ).run()
         diagnosis = Diagnosis()
-        if evidence.outcome != "timeout":  # each probe would cost the whole time limit
-            diagnosis = diagnose(subject, evidence, others=self._all_cases, budget_s=budget_s / 2)
+        if reproducer.outcome != "timeout":  # each probe would cost the whole time limit
+            diagnosis = diagnose(subject, reproducer, others=self._all_cases, budget_s=budget_s / 2)
         subject.variants = variants
-        return self._verdict(
-            evidence.outcome, evidence.finding.message, evidence, _failure(evidence, diagnosis)
-        )
+        failure = _failure(reproducer, diagnosis)
+        return self._result(reproducer.outcome, reproducer.finding.message, reproducer, failure)
 
     def _why_nothing_was_judged(self) -> str:
         if self._passed:
@@ -261,11 +263,11 @@ class Trial:
             return "no case fits in the device's memory"
         return f"the declared limits admit no {self.subject.vectors.fmt.name} case"
 
-    def _verdict(
+    def _result(
         self,
         outcome: Outcome,
         reason: str | None,
-        evidence: Reproducer | None = None,
+        reproducer: Reproducer | None = None,
         failure: Failure | None = None,
     ) -> TrialResult:
         kernel = self.subject.kernel
@@ -287,18 +289,18 @@ class Trial:
             duration_s=round(self._spent_s + time.monotonic() - self._step_began, 3),
             failure=failure,
         )
-        return TrialResult(result, evidence)
+        return TrialResult(result, reproducer)
 
 
-def _failure(evidence: Reproducer, diagnosis: Diagnosis) -> Failure:
-    *earlier, last = evidence.vectors
+def _failure(reproducer: Reproducer, diagnosis: Diagnosis) -> Failure:
+    *earlier, last = reproducer.vectors
     return Failure(
-        kind=evidence.finding.kind,
+        kind=reproducer.finding.kind,
         case=last.case,
         after=earlier[-1].case if earlier else None,
-        shrunk=evidence.shrunk,
-        repeated=evidence.repeated,
-        reruns=evidence.reruns,
+        shrunk=reproducer.shrunk,
+        repeated=reproducer.repeated,
+        reruns=reproducer.reruns,
         diagnosis=diagnosis.sentences,
         cause=diagnosis.cause,
         where=" and ".join(diagnosis.conditions),

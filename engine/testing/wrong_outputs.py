@@ -9,37 +9,35 @@ import numpy as np
 
 from gate.engine.cases.vectors import TestVector
 from gate.engine.judging.judge import outside
+from gate.engine.ops.base import Inputs
 from gate.engine.testing.probes import Clue, Prober
 from gate.engine.text import counted
-from gate.reference.block_formats import gguf_format, pack_floats
-from gate.reference.floats import Array, Interval, rounded, truncated
-from gate.reference.ops.matmul import matmul
+from gate.reference.floats import Array, Interval
 from gate.reference.precision import Precision
 
 Guess = tuple[Clue, Callable[[TestVector], Interval]]  # what to say, and the answers if it is true
 
 TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16"}
-TILES = (4, 8, 16, 32, 64, 128, 256, 512, 1024)
-MAX_WORK = 1 << 22
+MAX_WORK = 1 << 22  # the product of a case's sizes
 
 
 def output_clues(prober: Prober) -> Iterator[Clue]:
-    finding = prober.finding
+    finding, work = prober.finding, math.prod(prober.vector.case.shape.values())
     if finding.kind == "unwritten" and finding.unwritten is not None:
         yield from _unwritten(prober, finding.unwritten)
-    if (
-        finding.kind != "wrong_value"
-        or finding.got is None
-        or math.prod(prober.vector.case.shape.values()) > MAX_WORK
-    ):
+    if finding.kind != "wrong_value" or finding.got is None or work > MAX_WORK:
         return
     if _depends_on_poison(prober, finding.got):
         yield Clue("the output changes with the bytes around the inputs: it reads outside them", "stray read")
         return
     # One element can match a guess by chance, so it must also hold on a wider case with other values.
     observed = [(prober.vector, finding.got)]
-    observed += [(vector, got) for vector in _wider(prober) if (got := prober.output(vector)) is not None]
-    for clue, predict in _guesses(prober, finding.got) if len(observed) > 1 else ():
+    observed += [
+        (vector, got) for vector in _wider_vectors(prober) if (got := prober.output(vector)) is not None
+    ]
+    if len(observed) == 1:
+        return
+    for clue, predict in _guesses(prober, finding.got):
         predictions = [(predict(vector), got) for vector, got in observed]
         if not any(outside(allowed, got).any() for allowed, got in predictions):
             yield clue
@@ -78,97 +76,58 @@ def _depends_on_poison(prober: Prober, got: Array) -> bool:
     return vector.case.layout != "offset" or not np.isfinite([other, got]).all()
 
 
-def _wider(prober: Prober) -> Iterator[TestVector]:
+def _wider_vectors(prober: Prober) -> Iterator[TestVector]:
     case, subject = prober.vector.case, prober.subject
     independent = [dim.name for dim in prober.vector.op.dims if dim.period and dim.name != "batch"]
     wide = case.resized(**{dim: max(case.shape[dim], 24) for dim in independent})
-    for profile in dict.fromkeys([case.profile, "ordinary"]):
-        fitted = subject.fit(replace(wide, profile=profile, seed=case.seed + 1))
+    for distribution in dict.fromkeys([case.profile, "ordinary"]):
+        fitted = subject.fit(replace(wide, profile=distribution, seed=case.seed + 1))
         if fitted and subject.has_room(fitted):
             yield subject.vectors.of(fitted)
 
 
 def _guesses(prober: Prober, got: Array) -> Iterator[Guess]:
-    vector = prober.vector
-    precision = prober.subject.kernel.precision(vector.case)
-    kinds = [vector.fmt.name.lower()] if vector.op.name == "convert" else TYPE_NAMES
-    advice = "; request RoundingModeRTE, or round in software" * ("vulkan" in prober.subject.kernel.backend)
-    for kind in kinds:
-        clue = Clue(f"matches {TYPE_NAMES[kind]} conversion toward zero{advice}", f"{kind} truncation")
-        yield from ((clue, predict) for predict in _truncations(vector, kind))
-
-    if vector.op.name == "matmul":
-        for tile in (tile for tile in TILES if vector.case.cols % tile and vector.case.cols > tile):
-            dropped = counted(vector.case.cols % tile, "column")
-            yield Clue(f"matches the product without its last {dropped}"), _without_tail(tile, precision)
-    for wider in _wider_precisions(vector, precision):
-        clue = Clue(f"the outputs tried would pass with {wider}; if that is meant, declare it", str(wider))
-        yield clue, partial(TestVector.accepts, precision=wider)
+    vector, kernel = prober.vector, prober.subject.kernel
+    precision = kernel.precision(vector.case)
+    advice = "; request RoundingModeRTE, or round in software" if "vulkan" in kernel.backend else ""
+    if vector.fmt.scales or vector.fmt.block == 1:  # a suite's own format cannot be decoded in this process
+        for narrow, name in TYPE_NAMES.items():
+            clue = Clue(f"matches {name} conversion toward zero{advice}", f"{narrow} truncation")
+            for answer_for in vector.op.truncations(vector.fmt, narrow):
+                yield clue, partial(_from_inputs, answer_for)
+    for description, change in vector.op.input_mistakes(vector.case):
+        yield Clue(f"matches {description}"), partial(_with_changed_inputs, change, precision)
+    for lower in _lower_precisions(vector, precision):
+        clue = Clue(f"the outputs tried would pass with {lower}; if that is meant, declare it", str(lower))
+        yield clue, partial(TestVector.accepts, precision=lower)
 
     answer = vector.accepts(precision).answer
     if answer.shape == got.shape and answer.any() and got.any() and np.isfinite(got).all():
         factor = float((got * answer).sum() / (answer**2).sum())
         if abs(factor - 1) > 1e-3:
-            yield Clue(f"every element is {factor:.4g} times the right one"), _scaled(factor, precision)
+            clue = Clue(f"every element is {factor:.4g} times the right one")
+            yield clue, partial(_scaled, factor, precision)
 
 
-def _truncations(vector: TestVector, kind: str) -> Iterator[Callable[[TestVector], Interval]]:
-    """The answers if the activations, the weights or both were cut to this type."""
-
-    def converted(vector: TestVector) -> Interval:
-        values = vector.inputs["x"] if vector.op.name == "convert" else vector.fmt.decode(vector.inputs["w"])
-        return Interval(*[truncated(values, kind)] * 3)
-
-    def multiplied(
-        on_w: Callable[[Array, str], Array], on_x: Callable[[Array, str], Array]
-    ) -> Callable[[TestVector], Interval]:
-        def predict(vector: TestVector) -> Interval:
-            w = pack_floats(on_w(vector.fmt.decode(vector.inputs["w"]), kind), "F32")
-            return matmul(
-                gguf_format("F32"), w, on_x(vector.inputs["x"], kind).astype(np.float32), Precision()
-            )
-
-        return predict
-
-    if not (vector.fmt.scales or vector.fmt.block == 1):  # a suite's own format is decoded elsewhere
-        return
-    if vector.op.name in ("convert", "dequantize"):
-        yield converted
-    elif vector.op.name == "matmul":
-        for pair in (
-            (truncated, truncated),
-            (_kept, truncated),
-            (rounded, truncated),
-            (truncated, _kept),
-            (truncated, rounded),
-        ):
-            yield multiplied(*pair)
+def _from_inputs(answer_for: Callable[[Inputs], Interval], vector: TestVector) -> Interval:
+    return answer_for(vector.inputs)
 
 
-def _kept(values: Array, kind: str) -> Array:
-    return values
+def _with_changed_inputs(
+    change: Callable[[Inputs], Inputs], precision: Precision, vector: TestVector
+) -> Interval:
+    return vector.references(vector.case, [precision], change(vector.inputs))[1][0]
 
 
-def _without_tail(tile: int, precision: Precision) -> Callable[[TestVector], Interval]:
-    def predict(vector: TestVector) -> Interval:
-        x = vector.inputs["x"] * (np.arange(vector.case.cols) < vector.case.cols // tile * tile)
-        return vector.solve(vector.case, [precision], vector.inputs | {"x": x})[1][0]
-
-    return predict
-
-
-def _wider_precisions(vector: TestVector, declared: Precision) -> Iterator[Precision]:
-    if vector.op.name != "convert" and declared.operands == ("f32",):
+def _lower_precisions(vector: TestVector, declared: Precision) -> Iterator[Precision]:
+    if declared.operands == ("f32",):
         for operands in ("f16", "tf32", "bf16", "int8"):
             if operands in vector.op.operands and (operands != "int8" or vector.fmt.block > 1):
                 yield replace(declared, operands=(operands,))
 
 
-def _scaled(factor: float, precision: Precision) -> Callable[[TestVector], Interval]:
-    def predict(vector: TestVector) -> Interval:
-        allowed = vector.accepts(precision)
-        with np.errstate(invalid="ignore"):
-            radius = (allowed.high - allowed.low) * abs(factor) + np.abs(allowed.answer * (factor - 1)) / 100
-        return Interval.around(allowed.answer * factor, radius)
-
-    return predict
+def _scaled(factor: float, precision: Precision, vector: TestVector) -> Interval:
+    allowed = vector.accepts(precision)
+    with np.errstate(invalid="ignore"):
+        radius = (allowed.high - allowed.low) * abs(factor) + np.abs(allowed.answer * (factor - 1)) / 100
+    return Interval.around(allowed.answer * factor, radius)

@@ -5,13 +5,11 @@ from typing import Annotated
 
 import typer
 
+OverwriteFlag = Annotated[bool, typer.Option("--force", help="Overwrite files that already exist.")]
 
-def init(
-    force: Annotated[
-        bool, typer.Option("--force", help="Overwrite the files that are already there.")
-    ] = False,
-) -> None:
-    """Look at the project in this folder, and write a starter gate.toml, suite and workflow."""
+
+def init(force: OverwriteFlag = False) -> None:
+    """Write a starter gate.toml, suite and GitHub workflows for the project in this folder."""
     from gate.scaffold.write import write_starter
 
     typer.echo(write_starter(Path.cwd(), force=force), nl=False)

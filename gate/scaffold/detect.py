@@ -1,6 +1,6 @@
-"""What a GLSL shader's text shows of how it is launched. This only drafts, so macros are not expanded.
+"""Detecting how a project is built, where its kernels are, and how its GLSL shaders are launched.
 
-What a project's files suggest about how it is built and where its kernels are.
+The results only go into drafts, so shaders are read with patterns and macros are not expanded.
 """
 
 import os
@@ -11,34 +11,17 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
+from gate.engine.ops.registry import BUILT_IN_OPS
 from gate.runners.config.project import SOURCE_BACKENDS
-
-_COMMENT = re.compile(r"//.*|/\*(?s:.*?)(?:\*/|\Z)")
-_BLOCK = re.compile(
-    r"\blayout\s{0,9}\(([^()]{0,200})\)([\w\s]{0,200})\{([^{}]{0,4000})\}",
-    re.A,
-)
-_MEMBER = re.compile(r"\b([A-Za-z_]\w{0,60})\s{0,9}(?:\[\w{0,60}\]\s{0,9})?[,;]", re.A)
-
 
 MAX_FILES = 50_000
 READ_BYTES = 256 << 10
 
 _NOT_SOURCES = re.compile(r"\..*|(cmake-)?build([-_].*)?|target|dist|node_modules|venv|site-packages")
 _CUDA_ENTRY = re.compile(r"\b__global__\b[^;{]{0,300}?\b(?!__launch_bounds__)([A-Za-z_]\w{0,80})\s*\(", re.A)
-# op: a pattern for the names that kernels of it go by
-_OPS = {
-    "dequantize": "dequant",
-    "quantize": "quant",
-    "matmul": "mat_?mul|mul_?mat|gemm|gemv|mat_?vec|mmv|mmq",
-    "softmax": "soft_?max",
-    "rms_norm": "rms",
-    "gelu": "gelu",
-    "silu": "silu|swish",
-    "rope": "rope",
-    "attention": "attention|attn",
-    "convert": "convert",
-}
+_COMMENT = re.compile(r"//.*|/\*(?s:.*?)(?:\*/|\Z)")
+_BLOCK = re.compile(r"\blayout\s{0,9}\(([^()]{0,200})\)([\w\s]{0,200})\{([^{}]{0,4000})\}", re.A)
+_MEMBER = re.compile(r"\b([A-Za-z_]\w{0,60})\s{0,9}(?:\[\w{0,60}\]\s{0,9})?[,;]", re.A)
 
 
 @dataclass(frozen=True)
@@ -48,7 +31,7 @@ class Binding:
 
 
 @dataclass(frozen=True)
-class Interface:
+class ShaderInterface:
     buffers: tuple[Binding, ...]  # by binding
     push_constants: tuple[str, ...]
     has_uniform_block: bool
@@ -58,22 +41,22 @@ class Interface:
     includes: tuple[str, ...]
 
 
-def interface_of(text: str) -> Interface:
+def interface_of(text: str) -> ShaderInterface:
     text = _COMMENT.sub("", text)
     buffers: dict[int, Binding] = {}
-    pushed: list[str] = []
+    push_constants: list[str] = []
     has_uniform_block = False
     for layout, qualifiers, body in _BLOCK.findall(text):
         members, words, binding = _MEMBER.findall(body), qualifiers.split(), _number("binding", layout)
         if "push_constant" in layout:
-            pushed = members
+            push_constants = members
         elif "uniform" in words:
             has_uniform_block = True
         elif binding is not None and members:
             buffers.setdefault(binding, Binding(members[-1], written="readonly" not in words))
-    return Interface(
+    return ShaderInterface(
         buffers=tuple(buffers[binding] for binding in sorted(buffers)),
-        push_constants=tuple(pushed),
+        push_constants=tuple(push_constants),
         has_uniform_block=has_uniform_block,
         local_size=_number("local_size_x", text),
         local_size_id=_number("local_size_x_id", text),
@@ -83,8 +66,8 @@ def interface_of(text: str) -> Interface:
 
 
 def _number(key: str, text: str) -> int | None:
-    found = re.search(rf"\b{key}\s{{0,9}}=\s{{0,9}}([0-9]{{1,9}})", text)
-    return int(found[1]) if found else None
+    match = re.search(rf"\b{key}\s{{0,9}}=\s{{0,9}}([0-9]{{1,9}})", text)
+    return int(match[1]) if match else None
 
 
 @dataclass(frozen=True)
@@ -92,7 +75,7 @@ class KernelSource:
     path: str  # from the project's root
     backend: str
     entry: str = ""  # the first kernel in a CUDA file
-    shader: Interface | None = None
+    shader: ShaderInterface | None = None
     include_folders: tuple[str, ...] = ()  # from its own folder
 
     @property
@@ -103,13 +86,21 @@ class KernelSource:
 
     @property
     def op(self) -> str | None:
-        """A guess from its names."""
-        names = (self.entry, PurePosixPath(self.path).name)
-        return next((op for name in names for op, like in _OPS.items() if re.search(like, name, re.I)), None)
+        """A guess: the op whose alias comes first in its entry point's name, or else in its file's."""
+        names = f"{self.entry} {PurePosixPath(self.path).name}"
+        matches = [
+            (match.start(), op.name)
+            for op in BUILT_IN_OPS.values()
+            for alias in op.aliases
+            if (match := re.search(alias, names, re.I))
+        ]
+        return min(matches)[1] if matches else None
 
 
 @dataclass(frozen=True)
 class Survey:
+    """The build systems and kernel sources that a project has."""
+
     ggml: bool
     cargo: bool
     cmake: bool
@@ -150,7 +141,7 @@ def _files(root: Path) -> Iterator[Path]:
 
 def _source(path: Path, root: Path, by_name: dict[str, list[Path]]) -> KernelSource | None:
     """None for a file that only holds code for others to include, or that cannot be read."""
-    name, backend, text = path.relative_to(root).as_posix(), SOURCE_BACKENDS[path.suffix], _head(path)
+    name, backend, text = path.relative_to(root).as_posix(), SOURCE_BACKENDS[path.suffix], _read_start(path)
     if backend == "cuda":
         entry = _CUDA_ENTRY.search(re.sub(r"//.*", "", text))
         return KernelSource(name, backend, entry[1]) if entry else None
@@ -160,28 +151,28 @@ def _source(path: Path, root: Path, by_name: dict[str, list[Path]]) -> KernelSou
         return KernelSource(name, backend)
     shader = interface_of(text)
     folders = (_include_folder(include, path.parent, by_name) for include in shader.includes)
-    return KernelSource(
-        name, backend, shader=shader, include_folders=tuple(dict.fromkeys(filter(None, folders)))
-    )
+    distinct = tuple(dict.fromkeys(folder for folder in folders if folder))
+    return KernelSource(name, backend, shader=shader, include_folders=distinct)
 
 
 def _include_folder(include: str, beside: Path, by_name: dict[str, list[Path]]) -> str | None:
     """The nearest folder that has the file, unless it is the shader's own."""
     parts = PurePosixPath(include).parts
-    found = [
-        path for path in by_name.get(PurePosixPath(include).name, []) if path.parts[-len(parts) :] == parts
-    ]
-    folders = [os.path.relpath(path.parents[len(parts) - 1], beside) for path in found]
+    namesakes = by_name.get(PurePosixPath(include).name, [])
+    paths = [path for path in namesakes if path.parts[-len(parts) :] == parts]
+    folders = [os.path.relpath(path.parents[len(parts) - 1], beside) for path in paths]
     return None if "." in folders else min(folders, key=len, default=None)
 
 
 def _uses_pytest(root: Path) -> bool:
     marks = ("pytest.ini", "conftest.py", "test_*.py", "test*/test_*.py")
-    configured = any("pytest" in _head(root / name) for name in ("pyproject.toml", "setup.cfg", "tox.ini"))
+    configured = any(
+        "pytest" in _read_start(root / name) for name in ("pyproject.toml", "setup.cfg", "tox.ini")
+    )
     return configured or any(any(root.glob(mark)) for mark in marks)
 
 
-def _head(path: Path) -> str:
+def _read_start(path: Path) -> str:
     with suppress(OSError):
         if path.is_file():  # opening a pipe would block
             with path.open("rb") as file:

@@ -1,8 +1,6 @@
-"""Declarations for the user to finish, guessed from each source.
+"""Writing the starter files, with a draft declaration for each kernel source that the user then finishes.
 
-The starter's text. A name from the project enters it only through a filter that keeps it text.
-
-Putting the starter's files in place.
+A name from the project enters a template only through a filter that quotes it.
 """
 
 import json
@@ -21,36 +19,35 @@ from gate.engine.text import PLACEHOLDER, counted
 from gate.runners.config.load import read_config
 from gate.runners.config.project import CONFIG_FILE, SUITE_FILE
 from gate.runners.system.git import main_names, top_level
-from gate.scaffold.detect import Interface, KernelSource, Survey, survey
+from gate.scaffold.detect import KernelSource, ShaderInterface, Survey, survey
 
 MAX_DRAFTS = 8
-MAX_WORKGROUPS = 65_535  # along one axis, on the least of Vulkan devices
+MAX_WORKGROUPS = 65_535  # along one axis: the least that a Vulkan device may allow
 USUAL_LOCAL_SIZE = 64
 BLANK = "..."
 
 _TYPE = re.compile(r"q[45]_[01]|q8_0|q[2-6]_k", re.I)
-_ONE_VECTOR = re.compile(r"vec|gemv|mmv", re.I)
-_ELEMENTWISE = ("convert", "gelu", "silu")
 # an attribute of a case: the names that push constants give it
-_PUSHED = {
+_PUSH_CONSTANT_NAMES = {
     "cols": r"(n|num)?_?col(umn)?s|k|dim|hidden(_size|_dim)?|width|n_embd",
     "rows": r"(n|num)?_?rows|m",
     "batch": r"(n|num)?_?(batch(_size)?|tokens)",
     "eps": r"eps(ilon)?",
 }
-_COUNT = r"n|count|size|len(gth)?|total|(n|num)_?elem(ent)?s"
-
+_ELEMENT_COUNT_NAMES = r"n|count|size|len(gth)?|total|(n|num)_?elem(ent)?s"
 
 WORKFLOW_FILE = ".github/workflows/gate.yml"
 REQUEST_FILE = ".github/workflows/gate-request.yml"
 RUNNER_FILE = ".github/workflows/gate-runner.yml"
 _WORKFLOWS = {WORKFLOW_FILE: "workflow.yml", REQUEST_FILE: "request.yml", RUNNER_FILE: "runner.yml"}
 # The outputs of `gate plan` that a runner's jobs need.
-_PLANNED = ["test", "head", "base", "fork", "cards", "main", "group", "calibrate", "margins"]
+_PLAN_OUTPUTS = ["test", "head", "base", "fork", "cards", "main", "group", "calibrate", "margins"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Draft:
+    """A commented-out declaration in the starter suite."""
+
     source: KernelSource
     function: str
     op: str
@@ -58,67 +55,74 @@ class Draft:
     arrays: list[str]
     args: list[str]
     grid: str = f"-(-out.size // {USUAL_LOCAL_SIZE})"
-    most: dict[str, int] = field(default_factory=dict)  # the limit on each dimension that has one
+    max_sizes: dict[str, int] = field(default_factory=dict)  # by dimension
     constants: dict[int, int] = field(default_factory=dict)
     in_place: bool = False
 
 
 def drafts(sources: list[KernelSource]) -> list[Draft]:
-    """Each backend gets its turn, and sources whose op could be guessed go first."""
+    """Take sources from each backend in turn, starting with those whose op could be guessed."""
     likely = sorted(sources, key=lambda source: source.op is None)
     by_backend = [[s for s in likely if s.backend == b] for b in dict.fromkeys(s.backend for s in likely)]
     chosen = [source for turn in zip_longest(*by_backend) for source in turn if source][:MAX_DRAFTS]
-    made: list[Draft] = []
+    result: list[Draft] = []
     for number, draft in enumerate(map(_draft, chosen), 1):
-        taken = any(draft.function == other.function for other in made)
-        made.append(replace(draft, function=f"{draft.function}_{number}") if taken else draft)
-    return made
+        taken = any(draft.function == other.function for other in result)
+        result.append(replace(draft, function=f"{draft.function}_{number}") if taken else draft)
+    return result
 
 
 def _draft(source: KernelSource) -> Draft:
     op = BUILT_IN_OPS[source.op or "silu"]
-    arrays, named = [*op.inputs, "out"], _TYPE.search(source.name)
+    arrays, type_in_name = [*op.inputs, "out"], _TYPE.search(source.name)
+    types = op.types or (type_in_name[0].upper() if type_in_name else "Q4_0",)
     draft = Draft(
         source=source,
         function=source.name,
         op=op.name,
-        types=[] if op.types == ("F32",) else list(op.types[:1] or [named[0].upper() if named else "Q4_0"]),
+        types=[] if op.types == ("F32",) else [types[0]],
         arrays=arrays,
         args=arrays + [f"case.{dim.name}" for dim in op.dims],
     )
-    return _fitted(draft, op, source.shader) if source.shader and source.shader.buffers else draft
+    return _fitted_to_shader(draft, op, source.shader) if source.shader and source.shader.buffers else draft
 
 
-def _fitted(draft: Draft, op: Op, shader: Interface) -> Draft:
+def _fitted_to_shader(draft: Draft, op: Op, shader: ShaderInterface) -> Draft:
     scalars = [_scalar(op, name) for name in shader.push_constants]
     local_size = shader.local_size or USUAL_LOCAL_SIZE
     by_row = shader.by_workgroup and any(dim.name == "rows" for dim in op.dims)
-    one_vector = op.name == "matmul" and _ONE_VECTOR.search(draft.function) and "case.batch" not in scalars
+    max_sizes = {"rows": MAX_WORKGROUPS} if by_row else {}
+    is_for_one_token = any(re.search(alias, draft.function, re.I) for alias in op.single_token_aliases)
+    if is_for_one_token and "case.batch" not in scalars:
+        max_sizes["batch"] = 1
     buffers = _buffers(op, shader)
     return replace(
         draft,
         args=buffers + scalars,
         grid="case.rows" if by_row else f"-(-out.size // {local_size})",
-        most=({"rows": MAX_WORKGROUPS} if by_row else {}) | ({"batch": 1} if one_vector else {}),
+        max_sizes=max_sizes,
         constants={} if shader.local_size_id is None else {shader.local_size_id: local_size},
         in_place=len(buffers) == len(op.inputs) and "out" in buffers,
     )
 
 
-def _buffers(op: Op, shader: Interface) -> list[str]:
+def _buffers(op: Op, shader: ShaderInterface) -> list[str]:
     """`out` goes to the last that the shader may write, and the op's inputs to the others in order."""
     out = max((at for at, buffer in enumerate(shader.buffers) if buffer.written), default=None)
-    inputs = iter(list(op.inputs)[len(shader.buffers) == len(op.inputs) :])
+    inputs = iter(op.inputs)
+    if len(shader.buffers) == len(op.inputs):  # it works in place, so `out` stands for the first input
+        next(inputs)
     return ["out" if at == out else next(inputs, BLANK) for at in range(len(shader.buffers))]
 
 
 def _scalar(op: Op, name: str) -> str:
     for attribute in [*(dim.name for dim in op.dims), *op.params]:
-        if re.fullmatch(_PUSHED.get(attribute, attribute), name, re.I):
+        if re.fullmatch(_PUSH_CONSTANT_NAMES.get(attribute, attribute), name, re.I):
             return f"case.{attribute}"
-    if re.fullmatch(_COUNT, name, re.I):
-        return "out.size" if op.name in _ELEMENTWISE else "case.cols" if len(op.dims) == 2 else BLANK
-    return BLANK
+    is_count = re.fullmatch(_ELEMENT_COUNT_NAMES, name, re.I)
+    if is_count and op.elementwise:
+        return "out.size"
+    return "case.cols" if is_count and len(op.dims) == 2 else BLANK
 
 
 def python_string(text: str) -> str:
@@ -141,7 +145,7 @@ def _yaml_character(character: str) -> str:
     return json.dumps(character)[1:-1] if character < "\x7f" else f"\\U{ord(character):08x}"
 
 
-def render(template: str, found: Survey, **values: object) -> str:
+def render(template: str, project: Survey, **values: object) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("gate.scaffold"),
         # GitHub's own expressions use double braces.
@@ -152,35 +156,29 @@ def render(template: str, found: Survey, **values: object) -> str:
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {
-        "python": python_string,
-        "workflow": workflow_string,
-        "pattern": workflow_pattern,
-        "counted": counted,
-    }
-    return templates.get_template(f"{template}.j2").render(
-        found=found,
-        drafts=drafts(found.sources),
-        ops=list(BUILT_IN_OPS),
-        placeholder=PLACEHOLDER,
-        **values,
+    templates.filters.update(
+        python=python_string, workflow=workflow_string, pattern=workflow_pattern, counted=counted
     )
+    values.update(
+        project=project, drafts=drafts(project.sources), ops=list(BUILT_IN_OPS), placeholder=PLACEHOLDER
+    )
+    return templates.get_template(f"{template}.j2").render(values)
 
 
 def write_starter(root: Path, *, force: bool) -> str:
-    """Return what to tell the user."""
+    """Write the starter files into `root`, and return the message for the user."""
     root = root.resolve()
     top = (top_level(root) or root).resolve()  # GitHub reads workflows only there
-    found = survey(root)
+    project = survey(root)
     keeps_config = not force and os.path.lexists(root / CONFIG_FILE)
-    needs_ggml_option = found.ggml and keeps_config and not read_config(root / CONFIG_FILE).ggml
+    needs_ggml_option = project.ggml and keeps_config and not read_config(root / CONFIG_FILE).ggml
     files = {
-        root / CONFIG_FILE: render("gate.toml", found),
-        root / SUITE_FILE: render("gate_suite.py", found),
-        **_workflows(found, root, top, needs_ggml_option=needs_ggml_option),
+        root / CONFIG_FILE: render("gate.toml", project),
+        root / SUITE_FILE: render("gate_suite.py", project),
+        **_workflows(project, root, top, needs_ggml_option=needs_ggml_option),
     }
     has_suite = os.path.lexists(root / SUITE_FILE)
-    if found.ggml or (keeps_config and not has_suite and _has_own_tests(root)):
+    if project.ggml or (keeps_config and not has_suite and _has_own_tests(root)):
         del files[root / SUITE_FILE]  # a placeholder would only add a pass that means nothing
     kept = [path for path in files if not force and os.path.lexists(path)]
     written = [path for path in files if path not in kept]
@@ -190,28 +188,28 @@ def write_starter(root: Path, *, force: bool) -> str:
         _write(path, files[path], root)
     return render(
         "next_steps.txt",
-        found,
+        project,
         written=_names(written, root),
         kept=_names(kept, root),
         below_the_top=root != top,
         needs_ggml_option=needs_ggml_option,
-        shadows_a_suite=found.ggml and has_suite and not keeps_config,
+        shadows_a_suite=project.ggml and has_suite and not keeps_config,
         wrote_suite=root / SUITE_FILE in written,
         wrote_config=root / CONFIG_FILE in written,
         wrote_workflow=top / WORKFLOW_FILE in written,
     )
 
 
-def _workflows(found: Survey, root: Path, top: Path, *, needs_ggml_option: bool) -> dict[Path, str]:
+def _workflows(project: Survey, root: Path, top: Path, *, needs_ggml_option: bool) -> dict[Path, str]:
     folder = os.path.relpath(root, top)
     values = {
         "folder": folder,
         "prefix": "" if root == top else f"{folder}/",
         "branches": main_names(top),
-        "planned": _PLANNED,
+        "planned": _PLAN_OUTPUTS,
         "needs_ggml_option": needs_ggml_option,
     }
-    return {top / name: render(template, found, **values) for name, template in _WORKFLOWS.items()}
+    return {top / name: render(template, project, **values) for name, template in _WORKFLOWS.items()}
 
 
 def _has_own_tests(root: Path) -> bool:

@@ -42,12 +42,9 @@ def _mxfp4(blocks: Array) -> Runs:
 
 
 def _q2_k(blocks: Array) -> Runs:
-    both = blocks[:, :16]
-    return (
-        _planes(blocks[:, 16:80], bits=2, width=32),
-        _half(blocks, 80) * (both & 15),
-        -_half(blocks, 82) * (both >> 4),
-    )
+    codes = _planes(blocks[:, 16:80], bits=2, width=32)
+    scales, mins = blocks[:, :16] & 15, blocks[:, :16] >> 4
+    return codes, _half(blocks, 80) * scales, -_half(blocks, 82) * mins
 
 
 def _q3_k(blocks: Array) -> Runs:
@@ -57,10 +54,10 @@ def _q3_k(blocks: Array) -> Runs:
 
 
 def _with_six_bit_scales(blocks: Array, codes: Array) -> Runs:
-    scales, least, low = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    scales, mins, low = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
     scales = np.hstack([scales & 63, (low & 15) | (scales >> 6) << 4]).repeat(2, axis=1)
-    least = np.hstack([least & 63, (low >> 4) | (least >> 6) << 4]).repeat(2, axis=1)
-    return codes, _half(blocks, 0) * scales, -_half(blocks, 2) * least
+    mins = np.hstack([mins & 63, (low >> 4) | (mins >> 6) << 4]).repeat(2, axis=1)
+    return codes, _half(blocks, 0) * scales, -_half(blocks, 2) * mins
 
 
 def _q5_k(blocks: Array) -> Runs:

@@ -57,9 +57,8 @@ def activation(case: Case, x: Buffer, out: Buffer) -> Launch:
 
 @cuda(op="softmax", source="rows.cu")
 def softmax(case: Case, x: Buffer, out: Buffer) -> Launch:
-    return Launch(
-        grid=groups(case.rows), block=THREADS, args=(x, x.stride, out, out.stride, case.rows, case.cols)
-    )
+    args = (x, x.stride, out, out.stride, case.rows, case.cols)
+    return Launch(grid=groups(case.rows), block=THREADS, args=args)
 
 
 @cuda(op="rms_norm", source="rows.cu")
@@ -77,9 +76,8 @@ def dequantize(case: Case, w: Buffer, out: Buffer) -> Launch:
 
 @cuda(op="quantize", types="Q8_0", source="quantize.cu")
 def quantize(case: Case, x: Buffer, out: Buffer) -> Launch:
-    return Launch(
-        grid=groups(x.size, THREADS), block=THREADS, args=(x, x.stride, out, out.stride, case.rows, case.cols)
-    )
+    args = (x, x.stride, out, out.stride, case.rows, case.cols)
+    return Launch(grid=groups(x.size, THREADS), block=THREADS, args=args)
 
 
 @cuda(
@@ -92,9 +90,8 @@ def quantize(case: Case, x: Buffer, out: Buffer) -> Launch:
 def attention(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer) -> Launch:
     shape = (case.kv_heads, case.group, case.batch, case.keys, case.cols)
     arrays: list[Buffer | int] = [arg for buffer in (q, k, v, mask, out) for arg in (buffer, buffer.stride)]
-    return Launch(
-        grid=groups(q.size // case.cols), block=THREADS, args=(*arrays, *shape), defines=_macros(case)
-    )
+    grid = groups(q.size // case.cols)
+    return Launch(grid=grid, block=THREADS, args=(*arrays, *shape), defines=_macros(case))
 
 
 def _by_spans(case: Case, w: Buffer, x: Buffer, out: Buffer, *, int8: bool) -> Launch:
@@ -130,7 +127,7 @@ def _fused(case: Case, w: Buffer, x: Buffer, out: Buffer, *, plain: bool) -> Lau
 
 
 def _packed(matrix: Buffer, type: str, cols: int) -> tuple[Buffer | gate.Scratch, list[Launch]]:
-    """The matrix as whole tiles of float16, and the launch that makes it so, if it is not already."""
+    """The matrix as whole tiles of float16, and the launch that converts it if it needs that."""
     rows, stride = matrix.shape[0], matrix.stride * matrix.itemsize
     padded = (round_up(rows, PACKED_TILE), round_up(cols, PACKED_DEPTH))
     if type == "F16" and padded == (rows, cols) and stride == 2 * cols and is_aligned(matrix):

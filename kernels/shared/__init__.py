@@ -4,20 +4,8 @@ from gate import Buffer, Case
 
 # In the order of their numbers in blocks.h.
 FLOAT_TYPES = ("F32", "F16", "BF16")
-BLOCK_TYPES = (
-    "Q4_0",
-    "Q4_1",
-    "Q5_0",
-    "Q5_1",
-    "Q8_0",
-    "IQ4_NL",
-    "MXFP4",
-    "Q2_K",
-    "Q3_K",
-    "Q4_K",
-    "Q5_K",
-    "Q6_K",
-)
+_K_TYPES = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+BLOCK_TYPES = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "MXFP4", *_K_TYPES)
 TYPES = FLOAT_TYPES + BLOCK_TYPES
 CACHE_TYPES = ("F16", "Q8_0")
 LAYOUTS = ("contiguous", "strided", "offset")
@@ -47,12 +35,12 @@ def round_up(size: int, step: int) -> int:
 
 
 def is_aligned(matrix: Buffer, nbytes: int = 16) -> bool:
-    """Whether each row starts on a boundary of so many bytes."""
+    """Whether each row starts at a multiple of `nbytes`."""
     return all(elements * matrix.itemsize % nbytes == 0 for elements in (matrix.offset, matrix.stride))
 
 
 def has_aligned_spans(case: Case, w: Buffer, x: Buffer) -> bool:
-    """Whether a matrix-vector kernel can load whole spans, as ALIGNED in spans.h has it."""
+    """Whether a matrix-vector kernel can load whole spans, as ALIGNED in spans.h requires."""
     if case.type not in SPAN_ALIGNMENTS or case.cols % WIDEST_SPAN:
         return False
     return is_aligned(w, SPAN_ALIGNMENTS[case.type]) and is_aligned(x)

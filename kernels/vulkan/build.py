@@ -18,17 +18,9 @@ def compile_all(glslc: str) -> dict[str, bytes]:
     modules = {}
     for source in sorted(FOLDER.glob("*.comp")):
         for name, macros in VARIANTS.get(source.name, {source.stem: []}).items():
-            command = [
-                glslc,
-                "--target-env=vulkan1.2",
-                *(f"-D{macro}" for macro in macros),
-                source.name,
-                "-o",
-                "-",
-            ]
-            modules[f"{name}.spv"] = subprocess.run(
-                command, cwd=FOLDER, stdout=subprocess.PIPE, check=True
-            ).stdout
+            defines = [f"-D{macro}" for macro in macros]
+            command = [glslc, "--target-env=vulkan1.2", *defines, source.name, "-o", "-"]
+            modules[f"{name}.spv"] = subprocess.check_output(command, cwd=FOLDER)
     return modules
 
 

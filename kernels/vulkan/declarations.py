@@ -32,7 +32,7 @@ vulkan = partial(gate.kernel, backend="vulkan", layouts=LAYOUTS)
 
 
 def _placed(*buffers: Buffer) -> list[Buffer | int]:
-    """Each buffer to bind, and its Place to push."""
+    """Each buffer to bind, followed by the offset and stride that make up its `Place` in the shader."""
     return [arg for buffer in buffers for arg in (buffer, buffer.offset, buffer.stride)]
 
 
@@ -85,29 +85,26 @@ def quantize(case: Case, x: Buffer, out: Buffer) -> Launch:
 )
 def attention(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, out: Buffer) -> Launch:
     shape = (case.kv_heads, case.group, case.batch, case.keys, case.cols)
-    return Launch(
-        grid=groups(q.size // case.cols),
-        args=(*_placed(k, v, q, mask, out), *shape),
-        constants={0: type_number(case)},
-    )
+    args = (*_placed(k, v, q, mask, out), *shape)
+    return Launch(grid=groups(q.size // case.cols), args=args, constants={0: type_number(case)})
 
 
 def _by_spans(
     case: Case, w: Buffer, x: Buffer, out: Buffer, *, invocations: int, shared_bytes: int
 ) -> Launch:
     device = gate.device()
-    offered, lanes = device.properties, device.properties["subgroup_size"]
-    if offered["max_workgroup_size"] < STAGERS or offered["max_shared_bytes"] < shared_bytes:
+    properties, lanes = device.properties, device.properties["subgroup_size"]
+    if properties["max_workgroup_size"] < STAGERS or properties["max_shared_bytes"] < shared_bytes:
         raise gate.Unsupported(f"needs workgroups of {STAGERS} with {shared_bytes} bytes of shared memory")
-    invocations = invocations if invocations <= offered["max_workgroup_size"] else STAGERS
+    invocations = invocations if invocations <= properties["max_workgroup_size"] else STAGERS
     # A subgroup's spans must lie within the columns that are staged together.
     aligned = has_aligned_spans(case, w, x) and lanes * WIDEST_SPAN <= STAGERS * RUN
     gate.variant(span_variant(aligned))
     # Lavapipe takes twice as long to compile a second row of field-by-field decoding, and gains nothing.
     subgroup_rows = 1 if device.kind == "software" and not aligned else 2
-    wanted = ceil_div(case.rows, invocations // lanes * subgroup_rows)
+    workgroups = ceil_div(case.rows, invocations // lanes * subgroup_rows)
     return Launch(
-        grid=(min(wanted, MAX_MATVEC_THREADS // invocations), case.batch),
+        grid=(min(workgroups, MAX_MATVEC_THREADS // invocations), case.batch),
         args=(*_placed(w, x, out), case.rows, case.cols, 1.0),
         constants=dict(enumerate([type_number(case), invocations, subgroup_rows, aligned])),
     )
@@ -143,19 +140,19 @@ def _by_tiles(case: Case, *buffers: Buffer, invocations: int, m: int, n: int, k:
     needs=[*ROUNDED_FLOAT16, "cooperativeMatrix_f16_f32", "vulkanMemoryModel"],
 )
 def gemm_f16(case: Case, w: Buffer, x: Buffer, out: Buffer) -> Launch:
-    offered = gate.device().properties
-    m, n, k = max(
+    properties = gate.device().properties
+    tiles = [
         (shape["m"], shape["n"], shape["k"])
-        for shape in offered["cooperative_matrices"]
+        for shape in properties["cooperative_matrices"]
         if (shape["operands"], shape["accumulate"]) == ("f16", "f32")
-        and shape["k"] <= 32 >= max(shape["m"], shape["n"])
-    )
+    ]
+    m, n, k = max(tile for tile in tiles if max(tile) <= 32)
     # Mesa 26.2.3 crashes on any cooperative-matrix shader there. Remove this once lavapipe withdraws
     # the feature at that width, as it does for subgroups of 4, or supports it.
-    if gate.device().driver_family == "Mesa llvmpipe" and offered["subgroup_size"] > n:
+    if gate.device().driver_family == "Mesa llvmpipe" and properties["subgroup_size"] > n:
         raise gate.Unsupported("lavapipe's cooperative matrices need subgroups of 8")
     gate.variant(f"{m}x{n}x{k}")
-    return _by_tiles(case, w, x, out, invocations=offered["subgroup_size"], m=m, n=n, k=k)
+    return _by_tiles(case, w, x, out, invocations=properties["subgroup_size"], m=m, n=n, k=k)
 
 
 # The plain variants, for cards that lack what the kernels above need.

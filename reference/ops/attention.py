@@ -29,37 +29,36 @@ def attention(fmt: Format, q: Array, k: Array, v: Array, mask: Array, precision:
 def _head(
     fmt: Format, q: Array, k: Array, v: Array, mask: Array, precision: Precision
 ) -> tuple[Array, Array]:
+    """The answer and its radius, for the queries that share one key-value head."""
     group, _, cols = q.shape
     queries, mask = q.reshape(-1, cols), np.tile(mask.astype(np.float64), (group, 1))
     keys, values = weight_operand(fmt, k, precision), weight_operand(fmt, v, precision)
     rounding = sum(ULP[kind] / 2 for kind in precision.narrow_floats)
-    underflow = ("f16" in (*precision.operands, precision.accumulate)) * FLOAT16_MIN
+    underflow = FLOAT16_MIN if precision.uses_float16 else 0.0
 
     scores = product(keys, queries, precision, blocked=fmt.block > 1)
     scale, live = cols**-0.5, np.isfinite(mask)
+    live_keys = live.sum(axis=1, keepdims=True)
     score_error = np.maximum(scores.high - scores.answer, scores.answer - scores.low)
     # The scale may be rounded, and applied to q before q is rounded; an int8 q then has a new scale.
-    rescaling = 2 * rounding + precision.quantises * ULP["f16"] + 4 * precision.ulp
-    score_error += (rescaling * np.abs(queries) + underflow / scale) @ keys.size.T
+    rescaling = 2 * rounding + (ULP["f16"] if precision.quantises else 0.0) + 4 * precision.ulp
+    score_error += (rescaling * np.abs(queries) + underflow / scale) @ keys.magnitude.T
     logits = scale * scores.answer + mask
     logit_error = scale * score_error + (rounding + precision.ulp) * np.abs(np.where(live, mask, 0.0))
     weights, relative = softmax_with_error(logits, np.where(live, logit_error, 0.0), precision)
 
     with np.errstate(invalid="ignore"):
         # Weights are an operand of the second product, and may be summed after they are rounded.
-        weight_error = weights * ((1 + relative) * (1 + 2 * rounding) - 1) + live * (
-            underflow + NEGLIGIBLE_WEIGHT
-        )
+        weight_error = weights * ((1 + relative) * (1 + 2 * rounding) - 1)
+        weight_error += np.where(live, underflow + NEGLIGIBLE_WEIGHT, 0.0)
         # An online softmax may rescale the sum at each key, and then add to it.
-        summing = gamma(2 * live.sum(axis=1, keepdims=True) + 2, precision.ulp) + gamma(
-            DECODE_ROUNDINGS, FLOAT32_ULP
-        )
+        summing = gamma(2 * live_keys + 2, precision.ulp) + gamma(DECODE_ROUNDINGS, FLOAT32_ULP)
         largest = weights + weight_error
-        radius = (
-            weight_error @ np.abs(values.exact) + largest @ values.error + summing * (largest @ values.size)
-        )
+        radius = weight_error @ np.abs(values.exact) + largest @ values.error
+        radius += summing * (largest @ values.magnitude)
         # However wrong the weights are, they add up to one: the result stays within the values' size.
         answer = weights @ values.exact
-        mixed = np.abs(answer) + (values.size + values.error).max(axis=0) * (1 + 2 * rounding + 3 * summing)
-        radius = np.where(np.isfinite(radius), np.minimum(radius, mixed), np.inf)
-    return answer, radius + 2 * live.sum(axis=1, keepdims=True) * precision.smallest
+        largest_value = (values.magnitude + values.error).max(axis=0)
+        max_radius = np.abs(answer) + largest_value * (1 + 2 * rounding + 3 * summing)
+        radius = np.where(np.isfinite(radius), np.minimum(radius, max_radius), np.inf)
+    return answer, radius + 2 * live_keys * precision.smallest

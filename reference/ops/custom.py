@@ -12,12 +12,17 @@ from gate.reference.precision import Precision, float_operand
 
 @dataclass(frozen=True)
 class Answer:
-    """What a reference returns. The tolerance follows from this and the kernel's declared precision."""
+    """What the reference of a `gate.op` returns. The tolerance follows from it and the kernel's precision.
+
+    - `value`: the exact result, in the shape of `out`.
+    - `size`: for each element, the sum of the absolute values of its terms. The default is `abs(value)`.
+      For a factor that can vanish, such as a sigmoid, use its largest value: the result's own size
+      would demand digits that no `exp` has.
+    - `roundings`: the most arithmetic operations that one term passes through, in the worst order.
+    """
 
     value: Array
-    # The sum of the absolute values of the terms that make each element. Default: abs(value).
     size: Array | float | None = None
-    # The most arithmetic operations that one term passes through, in the worst order.
     roundings: Array | int = 1
 
 

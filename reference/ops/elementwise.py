@@ -44,7 +44,9 @@ def stored(answer: Array, radius: Array, precision: Precision) -> Interval:
     """Widen a bound for a result that may pass through the operands' type on its way out."""
     radius = radius + 2 * precision.smallest
     for kind in precision.narrow_floats:
-        radius = radius + ULP[kind] / 2 * (np.abs(answer) + radius) + (kind == "f16") * FLOAT16_MIN / 2
-    if "f16" in (*precision.operands, precision.accumulate):
+        radius = radius + ULP[kind] / 2 * (np.abs(answer) + radius)
+        if kind == "f16":
+            radius = radius + FLOAT16_MIN / 2
+    if precision.uses_float16:
         radius = np.where(np.abs(answer) + radius > FLOAT16_MAX, np.inf, radius)
     return Interval.around(answer, radius)

@@ -1,7 +1,4 @@
-"""Quantisation, dequantisation and matrix products.
-
-The expert matmul of mixture-of-experts models.
-"""
+"""Quantisation, dequantisation, matrix products, and the expert matmul of mixture-of-experts models."""
 
 import numpy as np
 
@@ -38,7 +35,7 @@ def dequantize(fmt: Format, packed: Array, precision: Precision) -> Interval:
     weights = weight_operand(fmt, packed, precision)
     radius = weights.radius + _flush_error(weights)
     if fmt.block > 1:
-        radius = radius + gamma(DECODE_ROUNDINGS, precision.ulp) * weights.size
+        radius = radius + gamma(DECODE_ROUNDINGS, precision.ulp) * weights.magnitude
     return Interval.around(weights.exact, radius, centre=weights.centre)
 
 
@@ -54,37 +51,40 @@ def matmul(fmt: Format, packed: Array, x: Array, precision: Precision) -> Interv
 
 
 def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Interval:
+    """Bound `x @ w.T`. `blocked` says that the weights are codes with a scale for each block."""
     held = float_operand(x, precision)
     quantised = quantised_operand(x, precision) if precision.quantises else None
     # inf marks an operand out of range; times zero it gives NaN, which Interval also reads as unbounded.
     with np.errstate(invalid="ignore", over="ignore"):
         x_radius = held.radius if quantised is None else held.radius + quantised.error
-        x_size = np.abs(held.centre) + x_radius
-        w_size = w.size + w.error
-        radius = x_radius @ w_size.T + x_size @ (w.radius + _flush_error(w)).T
+        x_magnitude = np.abs(held.centre) + x_radius
+        w_magnitude = w.magnitude + w.error
+        radius = x_radius @ w_magnitude.T + x_magnitude @ (w.radius + _flush_error(w)).T
         if quantised is not None and w.offset is not None:
             radius += quantised.sum_error @ _run_peaks(w.offset).T
 
-        total = x_size @ w_size.T  # no partial sum, in any order, is larger
-        aligned = _as_aligned(x_size) @ _as_aligned(w_size).T if "f16" in precision.operands else total
+        total = x_magnitude @ w_magnitude.T  # no partial sum, in any order, is larger
+        aligned = total
+        if "f16" in precision.operands:
+            aligned = _as_aligned(x_magnitude) @ _as_aligned(w_magnitude).T
         roundings = _sum_roundings(w, held, quantised, aligned, precision)
         radius += gamma(roundings, precision.ulp) * aligned + roundings * precision.smallest
         radius += gamma(DECODE_ROUNDINGS + TERM_ROUNDINGS, FLOAT32_ULP) * total
-        radius[_overflows(total + radius, x_size, precision, blocked=blocked)] = np.inf
+        radius[_overflows(total + radius, x_magnitude, precision, blocked=blocked)] = np.inf
         return Interval.around(held.exact @ w.exact.T, radius, centre=held.centre @ w.centre.T)
 
 
 def _flush_error(w: Weights) -> Array:
     """A scale that is subnormal in float32 may be flushed to zero, and its block with it."""
-    return np.where(w.size < MAX_CODE * FLOAT32_MIN_NORMAL, w.size, 0.0)
+    return np.where(w.magnitude < MAX_CODE * FLOAT32_MIN_NORMAL, w.magnitude, 0.0)
 
 
-def _as_aligned(size: Array) -> Array:
-    """The size that a tensor core sees when it lines products up and cuts off their low bits.
+def _as_aligned(magnitude: Array) -> Array:
+    """The magnitude that a tensor core sees when it lines products up and cuts off their low bits.
 
     It adds the operands' exponent fields without normalising, so a subnormal counts as the smallest normal.
     """
-    return np.where(size > 0, np.maximum(size, FLOAT16_MIN_NORMAL), 0.0)
+    return np.where(magnitude > 0, np.maximum(magnitude, FLOAT16_MIN_NORMAL), 0.0)
 
 
 def _run_peaks(values: Array) -> Array:
@@ -100,11 +100,13 @@ def _sum_roundings(
     one power of two, and their total fits the accumulator's digits, no order of summation rounds.
     """
     x_terms = np.count_nonzero(np.ones_like(x.exact) if w.mixed else x.exact, axis=1)
-    terms = np.minimum(x_terms[:, None], np.count_nonzero(w.size, axis=1))
+    terms = np.minimum(x_terms[:, None], np.count_nonzero(w.magnitude, axis=1))
     roundings = np.where(terms > 0, terms + TERM_ROUNDINGS, 0)
 
     quantum = row_quantum(x.exact)[:, None] * w.quantum
-    x_unchanged = np.asarray(~x.radius.any(axis=1)) & (True if quantised is None else quantised.lossless)
+    x_unchanged = np.asarray(~x.radius.any(axis=1))
+    if quantised is not None:
+        x_unchanged &= quantised.lossless
     exact = x_unchanged[:, None] & ~w.radius.any(axis=1) & (total * precision.ulp <= quantum)
     if precision.accumulate == "f16":
         exact &= quantum >= FLOAT16_MIN
@@ -113,12 +115,12 @@ def _sum_roundings(
     return np.where(exact, 0 if quantised is None else np.minimum(terms, x.exact.shape[1] // 16), roundings)
 
 
-def _overflows(total: Array, x_size: Array, precision: Precision, *, blocked: bool) -> Array:
+def _overflows(total: Array, x_magnitude: Array, precision: Precision, *, blocked: bool) -> Array:
     if precision.accumulate == "f32":
         return total > FLOAT32_MAX
     overflows = total > FLOAT16_MAX
     if blocked:  # a run's codes may be summed before its scale is applied
-        run_sums = x_size.reshape(len(x_size), -1, INT8_RUN).sum(axis=2)
+        run_sums = x_magnitude.reshape(len(x_magnitude), -1, INT8_RUN).sum(axis=2)
         overflows |= MAX_CODE * run_sums.max(axis=1, keepdims=True) > FLOAT16_MAX
     return overflows
 
@@ -131,6 +133,6 @@ def moe(fmt: Format, packed: Array, x: Array, ids: Array, precision: Precision) 
     answer, low, high = np.zeros((3, *ids.shape, packed.shape[1]))
     for expert in np.unique(ids[ids >= 0]):
         tokens, slots = np.nonzero(ids == expert)
-        own = matmul(fmt, packed[expert], x[tokens], precision)
-        answer[tokens, slots], low[tokens, slots], high[tokens, slots] = own.answer, own.low, own.high
+        part = matmul(fmt, packed[expert], x[tokens], precision)
+        answer[tokens, slots], low[tokens, slots], high[tokens, slots] = part.answer, part.low, part.high
     return Interval(answer, low, high)

@@ -10,9 +10,8 @@ from gate.reference.precision import Precision, float_operand
 def softmax(x: Array, precision: Precision) -> Interval:
     """x may hold -inf, and a row of nothing else gives zeros."""
     held = float_operand(x, precision)
-    answer, relative = softmax_with_error(
-        held.exact, np.where(np.isfinite(x), held.radius * 2, 0.0), precision
-    )
+    logit_error = np.where(np.isfinite(x), held.radius * 2, 0.0)
+    answer, relative = softmax_with_error(held.exact, logit_error, precision)
     with np.errstate(invalid="ignore"):
         return stored(answer, answer * relative, precision)
 
@@ -28,13 +27,13 @@ def softmax_with_error(logits: Array, logit_error: Array, precision: Precision) 
     # Kernels that scale by log2(e) first, or subtract a log-sum, round x and the peak themselves.
     finite = np.where(live, logits, peak)
     exponent_error = precision.ulp * (3 + 3 * (peak - finite) + np.abs(finite) + np.abs(peak)) + logit_error
-    grows = np.exp(np.minimum(exponent_error, 100.0))
+    growth = np.exp(np.minimum(exponent_error, 100.0))
     # An online softmax may rescale its sum at every element: an exp, a product and the addition.
     summing = gamma(5 * np.count_nonzero(live, axis=-1, keepdims=True) + 3, precision.ulp)
-    smallest_sum = (answer / grows).sum(axis=-1, keepdims=True)
-    largest_sum = (answer * grows).sum(axis=-1, keepdims=True)
+    smallest_sum = (answer / growth).sum(axis=-1, keepdims=True)
+    largest_sum = (answer * growth).sum(axis=-1, keepdims=True)
     with np.errstate(divide="ignore", invalid="ignore"):
-        relative = grows * np.maximum(1 / smallest_sum, largest_sum) * (1 + summing) - 1
+        relative = growth * np.maximum(1 / smallest_sum, largest_sum) * (1 + summing) - 1
     relative = np.where(live, relative, 0.0)
     out_of_range = ~np.isfinite(logit_error)
     if precision.accumulate == "f16":
@@ -49,14 +48,14 @@ def rms_norm(x: Array, weight: Array, eps: float, precision: Precision) -> Inter
     answer = held.exact * gain.exact / np.sqrt(mean_square)
 
     with np.errstate(invalid="ignore", divide="ignore"):
-        x_size = np.abs(held.exact) + held.error
-        largest = (x_size**2).mean(axis=-1, keepdims=True) + eps
+        x_magnitude = np.abs(held.exact) + held.error
+        largest = (x_magnitude**2).mean(axis=-1, keepdims=True) + eps
         # A square meets its product, the additions, the mean's division (2.5 units), and eps twice.
         square_error = largest * (1 + gamma(x.shape[-1] + 5, precision.ulp)) - mean_square
         square_error += 3 * precision.smallest
         smallest_root = np.sqrt(np.maximum(mean_square - square_error, 0.0))
         # Then a root (Vulkan allows 4.5 units), a division (2.5) and two products.
-        top = x_size * (np.abs(gain.exact) + gain.error) * (1 + gamma(9, precision.ulp))
+        top = x_magnitude * (np.abs(gain.exact) + gain.error) * (1 + gamma(9, precision.ulp))
         radius = top / smallest_root - np.abs(answer)
     limit = FLOAT16_MAX if precision.accumulate == "f16" else FLOAT32_MAX
     return stored(answer, np.where(largest * x.shape[-1] > limit, np.inf, radius), precision)

@@ -31,6 +31,7 @@ def rope(
     answer[..., first] = a * np.cos(angle) - b * np.sin(angle)
     answer[..., second] = a * np.sin(angle) + b * np.cos(angle)
     operand_error = radius[..., first] + radius[..., second]
-    size = np.abs(a) + np.abs(b) + operand_error
-    radius[..., first] = radius[..., second] = operand_error + size * (angle_error + gamma(3, precision.ulp))
+    magnitude = np.abs(a) + np.abs(b) + operand_error
+    pair_error = operand_error + magnitude * (angle_error + gamma(3, precision.ulp))
+    radius[..., first] = radius[..., second] = pair_error
     return stored(answer, radius, precision)

@@ -1,5 +1,7 @@
 """The three small languages: -k, conditions on cases, and driver ranges."""
 
+import re
+
 import pytest
 from _pytest.mark.expression import Expression
 from hypothesis import given
@@ -44,6 +46,7 @@ def test_a_malformed_k_is_refused(expression):
         ("cols % 256 != 0 and batch > 8", True),
         ("1 < rows <= 2", False),
         ('layout == "strided" or not batch in (9, 33)', False),
+        ("cols // 64 - rows + -1 == 1 and batch not in [1, 8]", True),
         ('type == "Q4_0" and values == "ordinary" and rows * cols == 960', True),
     ],
 )
@@ -51,10 +54,33 @@ def test_conditions_read_a_case(text, holds):
     assert parse(text).holds(Case("matmul", "Q4_0", {"rows": 3, "cols": 320, "batch": 9})) == holds
 
 
-@pytest.mark.parametrize("text", ["open('x')", "cols.real", "9 ** 9 ** 9", "cols >", "[x for x in cols]"])
-def test_conditions_are_not_python(text):
-    with pytest.raises(UsageError, match="cannot read"):
+@pytest.mark.parametrize(
+    "text",
+    [
+        "open('x')",
+        "cols.real",
+        "9 ** 9 ** 9",
+        "cols >",
+        "[x for x in cols]",
+        "cols / 2",
+        "type[0]",
+        "a; b",
+        "",
+    ],
+)
+def test_other_python_is_refused_when_a_condition_is_read(text):
+    with pytest.raises(UsageError, match=re.escape(repr(text))):
         parse(text)
+
+
+@pytest.mark.parametrize(
+    "text", ["rows > 0 or colz", "list", "cols // 0", "type > 1", "type * 9999999999", "'%9999999999d' % 1"]
+)
+def test_a_condition_that_cannot_be_evaluated_is_bad_usage(text):
+    condition = parse(text)
+
+    with pytest.raises(UsageError, match=re.escape(repr(text))):
+        condition.holds(Case("silu", "F32", {"rows": 3, "cols": 320}))
 
 
 @pytest.mark.parametrize(
@@ -74,6 +100,8 @@ def test_versions_are_ordered_as_integers_within_one_family(text, family, versio
     assert parse_range(text).contains(family, version) == inside
 
 
-def test_a_driver_range_needs_its_family():
-    with pytest.raises(UsageError, match="name the family first"):
+def test_a_driver_range_needs_its_family(snapshot):
+    with pytest.raises(UsageError) as error:
         parse_range(">= 535")
+
+    assert str(error.value) == snapshot

@@ -74,4 +74,5 @@ def test_a_record_is_masked_however_it_is_made():
     read = Run.model_validate_json(made.model_dump_json().replace("***", "me:hunter2"))
     copied = Note(kind="policy", message="").model_copy(update={"message": url})
 
-    assert read == made and "hunter2" not in made.model_dump_json() + copied.message
+    assert read == made
+    assert "hunter2" not in made.model_dump_json() + copied.message

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from gate.kernels.shared import TYPES
 from gate.kernels.vulkan import build
 from tests.support import toolchains
 
@@ -15,7 +16,7 @@ def passing(ran):
 
 
 def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
-    """Lavapipe is slow to compile matvec and matvec_int8, so most types go to one or the other."""
+    """Lavapipe is slow to compile matvec and matvec_int8, so most types go to entry or the other."""
     for_int8 = "matvec[Q and not ([Q4_0] or [Q8_0])"
     for_floats = "matvec_int8[IQ4_NL] or matvec_int8[MXFP4]"
     selection = f"({VARIANTS_ON_FEW_TYPES}) and not (vulkan and (({for_int8}) or {for_floats}))"
@@ -26,7 +27,10 @@ def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
     assert set(ran.outcomes.values()) == {"pass"}
     assert {"gemm_f16", "gemm_plain", "matvec_plain", "matvec_int8_plain"} <= passing(ran)
     covered = {(result["backend"], result["op"], result["type"]) for result in ran.run["results"]}
-    assert len(covered) == 2 * (2 + 15 + 15 + 4 + 1 + 2)
+    types = {"convert": ["F16", "BF16"], "quantize": ["Q8_0"], "attention": ["F16", "Q8_0"]}
+    types |= dict.fromkeys(["matmul", "dequantize"], TYPES)
+    types |= dict.fromkeys(["softmax", "rms_norm", "gelu", "silu"], ("F32",))
+    assert covered == {(backend, op, t) for backend in ("cpu", "vulkan") for op in types for t in types[op]}
     assert min(result["cases"] for result in ran.run["results"]) > 80
     for kernel, type in (("matvec", "F16"), ("matvec", "Q8_0"), ("matvec_int8", "Q4_K")):
         variants = ran.results[f"vulkan/matmul/{kernel}[{type}]"]["variants"]
@@ -78,21 +82,24 @@ def test_every_cuda_kernel_compiles_for_an_old_card_and_a_new_one(project):
 
     compilations = json.loads((project.root / "compiled.json").read_text())["compilations"]
     others = {
-        (one["architecture"], one["test"].partition("[")[0], one["reason"])
-        for one in compilations
-        if one["status"] != "compiles"
+        (entry["architecture"], entry["test"].partition("[")[0], entry["status"], entry["reason"].split()[-1])
+        for entry in compilations
+        if entry["status"] != "compiles"
     }
-    assert (ran.code, len(compilations)) == (0, 2 * 64), ran
+    assert ran.code == 0, ran
+    assert len(compilations) == 2 * 64
     assert others == {
-        ("sm_61", "cuda/matmul/gemm_f16", "needs sm_70"),
-        ("sm_61", "cuda/convert/convert", "needs sm_80"),
+        ("sm_61", "cuda/matmul/gemm_f16", "needs", "sm_70"),
+        ("sm_61", "cuda/convert/convert", "needs", "sm_80"),
     }
 
 
 def test_the_gemm_compiles_for_tensor_cores_without_asynchronous_copies(project):
-    ran = project.gate("compile", "--arch", "sm_75", "-k", "gemm_f16[F16]")
+    ran = project.gate("compile", "--arch", "sm_75", "-k", "gemm_f16[F16]", "--json", "compiled.json")
 
-    assert (ran.code, "COMPILES" in ran.out) == (0, True), ran
+    assert ran.code == 0, ran
+    compilations = json.loads((project.root / "compiled.json").read_text())["compilations"]
+    assert {entry["status"] for entry in compilations} == {"compiles"}
 
 
 def test_the_cuda_kernels_pass_on_a_card(project):

@@ -28,7 +28,7 @@ SUITE = """
 """
 
 
-def test_a_wrong_kernel_gets_no_figure(project, monkeypatch):
+def test_a_wrong_kernel_is_not_timed(project, monkeypatch):
     monkeypatch.setenv("GATE_LOCK_DIR", project.env["GATE_LOCK_DIR"])
     monkeypatch.setattr(kernel_speed, "EFFORT", {"warm_up_s": 0.001, "sample_s": 0.001})
     suite = str(project.write("gate_suite.py", SUITE))
@@ -42,7 +42,8 @@ def test_a_wrong_kernel_gets_no_figure(project, monkeypatch):
     finally:
         planned.backends[0].finish()
 
-    assert (len(right["samples_us"]), "trouble" in right) == (5, False)
+    assert len(right["samples_us"]) == 5
+    assert "trouble" not in right
     assert list(wrong) == ["trouble"]
 
 

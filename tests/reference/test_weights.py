@@ -6,12 +6,12 @@ import pytest
 
 from gate.kernels.cpu.blocks import decode
 from gate.kernels.shared import TYPES
-from gate.reference.block_formats import GGUF_TYPES, WeightProfile, gguf_format, random_weights
+from gate.reference.block_formats import GGUF_TYPES, WeightDistribution, gguf_format, random_weights
 
 
-def weights(type, profile, rows=64):
+def weights(type, distribution, rows=64):
     fmt = gguf_format(type)
-    return fmt, random_weights(fmt, rows, 512, profile, np.random.default_rng(1))
+    return fmt, random_weights(fmt, rows, 512, distribution, np.random.default_rng(1))
 
 
 def decodes(type):
@@ -27,9 +27,10 @@ def test_every_type_that_gguf_decodes_is_known():
 
 
 @pytest.mark.parametrize("type", GGUF_TYPES)
-def test_every_profile_gives_finite_weights_of_the_size_it_promises(type):
+def test_every_distribution_gives_finite_weights_of_the_size_it_promises(type):
     values = {
-        profile: gguf_format(type).decode(weights(type, profile)[1]) for profile in get_args(WeightProfile)
+        distribution: gguf_format(type).decode(weights(type, distribution)[1])
+        for distribution in get_args(WeightDistribution)
     }
 
     assert all(np.isfinite(array).all() and array.any() for array in values.values())
@@ -61,5 +62,5 @@ def test_gguf_and_the_bundled_decoder_agree_on_exact_weights(type):
 
 
 def test_a_cut_off_block_is_refused():
-    with pytest.raises(ValueError, match="cuts off a Q4_K block"):
+    with pytest.raises(ValueError, match=r"320.*Q4_K.*256"):
         random_weights(gguf_format("Q4_K"), 1, 320, "ordinary", np.random.default_rng(0))

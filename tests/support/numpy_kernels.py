@@ -28,7 +28,7 @@ def to_f16(values):
 
 
 def cut_to_f16(values):
-    """Toward zero, as story 1's drivers convert."""
+    """Toward zero, as some Vulkan drivers convert."""
     with np.errstate(over="ignore"):
         nearest = values.astype(np.float16)
     return np.where(np.abs(nearest) > np.abs(values), np.nextafter(nearest, np.float16(0)), nearest)

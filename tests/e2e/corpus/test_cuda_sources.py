@@ -26,15 +26,15 @@ def steps(monkeypatch):
     monkeypatch.syspath_prepend(CORPUS)
     with np.errstate(), collecting() as suite:  # the corpus turns NumPy's warnings off
         runpy.run_path(str(CORPUS / "faulty_cuda.py"))
-    found = []
+    launches = []
     for declared in suite.kernels.values():
         vectors = VectorFactory(suite.catalog, declared.kernel.op, declared.kernel.types[0])
         params = {name: values[0] for name, values in vectors.op.params.items()}
         case = Case(vectors.op.name, vectors.fmt.name, vectors.steps, params)
         frame = vectors.of(case).frame()
-        found += Staging(Call(declared, case, frame.buffers, frame.data, nullcontext)).steps
-    assert len(found) >= 10
-    return found
+        launches += Staging(Call(declared, case, frame.buffers, frame.data, nullcontext)).steps
+    assert len(launches) >= 10
+    return launches
 
 
 def test_each_kernel_compiles(steps):

@@ -6,9 +6,9 @@ from tests.e2e.corpus.scoring import detection, scores
 def test_each_peer_catches_a_gross_fault_and_misses_a_subtle_one(tmp_path):
     chosen = "codes_truncated or subnormal_scale_flushed"
     peers = ["--method=test-backend-ops", "--method=allclose"]
-    found = scores(tmp_path, "--suite=faulty_formats", "-k", chosen, *peers)
+    results = scores(tmp_path, "--suite=faulty_formats", "-k", chosen, *peers)
 
-    assert {(score["method"], score["test"].split("/")[1]): score["verdict"] for score in found} == {
+    assert {(score["method"], score["test"].split("/")[1]): score["verdict"] for score in results} == {
         ("test-backend-ops", "quantize"): "alarm",
         ("test-backend-ops", "dequantize"): "pass",
         ("allclose", "quantize"): "alarm",
@@ -23,7 +23,7 @@ def _write(path, *rows):
     return path
 
 
-def test_merging_joins_machines_and_keeps_held_out_kernels_apart(tmp_path):
+def test_merging_joins_machines_and_keeps_held_out_kernels_apart(tmp_path, snapshot):
     cpu, gpu = "cpu/gelu/tail.a[F32]", "cuda/gelu/tail.b[F32]"
     here = _write(tmp_path / "here.json", ("faulty", cpu, 0, "alarm"), ("faulty", cpu, 1, "pass"))
     there = _write(
@@ -35,12 +35,8 @@ def test_merging_joins_machines_and_keeps_held_out_kernels_apart(tmp_path):
 
     ran = detection("--merge", here, there)
 
-    main, held_out = ran.stdout.split("### Held-out")
     assert ran.returncode == 0
-    assert "| tail | 1 of 2 |" in main
-    assert "| seed 0 | 2 of 2 (100%) |\n| seed 1 | 1 of 2 (50%) |" in main
-    assert f"`{cpu}`: missed (gate, seeds 1)" in main
-    assert "| race | 1 of 1 |" in held_out
+    assert ran.stdout == snapshot
 
 
 def test_a_kernel_that_could_not_run_is_no_catch(tmp_path):
@@ -52,7 +48,8 @@ def test_a_kernel_that_could_not_run_is_no_catch(tmp_path):
     assert "| tail | 0 of 1 |" in ran.stdout
 
 
-def test_a_backend_with_no_device_gives_no_score():
+def test_a_backend_with_no_device_gives_no_score(snapshot):
     ran = detection("--backend=cuda", "--method=gate", "--suite=faulty_cuda")
 
-    assert (ran.returncode, ran.stdout.split(":")[0]) == (3, "Nothing ran")
+    assert ran.returncode == 3
+    assert ran.stdout == snapshot

@@ -1,7 +1,14 @@
+import inspect
+import re
+import subprocess
+import sys
+from operator import attrgetter
+
 import numpy as np
 import pytest
 
 import gate
+import gate.ggml
 from gate.engine.api.kernel import collecting
 from gate.engine.case import SMOKE
 from gate.engine.cases.generate import plan
@@ -28,34 +35,58 @@ def test_the_decorator_returns_the_function_so_that_other_tests_can_call_it():
     assert gate.kernel(op="silu", backend="cpu")(silu) is silu
 
 
-@pytest.mark.parametrize(
-    ("keywords", "message"),
-    [
-        ({"types": None}, "needs types"),
-        ({"types": ["Q4_K_M"]}, "did you mean 'Q4_K'"),
-        ({"op": "convert", "types": ["Q4_0"]}, "unknown convert type"),
-        ({"operands": "fp16"}, "did you mean 'f16'"),
-        ({"op": "silu", "types": None, "operands": "int8"}, "unknown operands 'int8'"),
-        ({"layouts": []}, "layout is empty"),
-        ({"limits": {"k": gate.Limit(max=8)}}, "unknown matmul dimension 'k'"),
-        ({"limits": {"cols": 256}}, "must be gate.Limit"),
-        ({"limits": {"cols": gate.Limit(min=9, max=8)}}, "no size of cols"),
-        ({"op": "moe", "params": {"ids": "negative"}}, "distinct or duplicated or skipping"),
-        ({"source": "missing.cu"}, "missing.cu does not exist"),
-        ({"name": "a|b"}, "letters, digits"),
-        ({"name": None}, "pass name="),
-        ({"function": lambda w, x, out: None}, r"takes \(case, w, x, out\)"),
-    ],
-)
-def test_a_wrong_declaration_says_what_is_wrong(keywords, message):
-    with pytest.raises(UsageError, match=message):
+WRONG_DECLARATIONS = {
+    "no types": {"types": None},
+    "misspelt type": {"types": ["Q4_K_M"]},
+    "type of another op": {"op": "convert", "types": ["Q4_0"]},
+    "misspelt operands": {"operands": "fp16"},
+    "operands of another op": {"op": "silu", "types": None, "operands": "int8"},
+    "no layout": {"layouts": []},
+    "unknown dimension": {"limits": {"k": gate.Limit(max=8)}},
+    "number for a limit": {"limits": {"cols": 256}},
+    "empty limit": {"limits": {"cols": gate.Limit(min=9, max=8)}},
+    "unknown parameter value": {"op": "moe", "params": {"ids": "negative"}},
+    "bad name": {"name": "a|b"},
+    "no name": {"name": None},
+    "wrong signature": {"function": lambda w, x, out: None},
+}
+
+
+@pytest.mark.parametrize("keywords", WRONG_DECLARATIONS.values(), ids=WRONG_DECLARATIONS)
+def test_a_wrong_declaration_says_what_is_wrong(keywords, snapshot):
+    with pytest.raises(UsageError) as error:
         declare(**keywords)
+
+    assert str(error.value) == snapshot
+
+
+def test_a_missing_source_is_named():
+    with pytest.raises(UsageError, match=r"api/missing\.cu"):
+        declare(source="missing.cu")
 
 
 def test_two_kernels_cannot_share_a_test():
-    with collecting(), pytest.raises(UsageError, match="already declared"):
+    with collecting(), pytest.raises(UsageError, match=r"cpu/silu/k\[F32\].*test_declarations\.py:\d+"):
         for _ in range(2):
             gate.kernel(op="silu", backend="cpu", name="k")(lambda case, x, out: None)
+
+
+@pytest.mark.parametrize("name", [*gate.__all__, "ggml.declare"])
+def test_each_public_name_describes_each_of_its_parameters(name):
+    public = attrgetter(name)(gate)
+    parameters = () if public is gate.Unsupported else inspect.signature(public).parameters
+
+    terms = " ".join(re.findall(r"^- ((?:`\w+`,?\s*)+):", inspect.getdoc(public), re.M))
+
+    assert sorted(re.findall(r"\w+", terms)) == sorted(parameters)
+
+
+def test_importing_gate_loads_none_of_the_engine():
+    code = "import sys, gate; print(*sys.modules)"
+
+    modules = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+
+    assert [name for name in modules if name.startswith(("gate.", "numpy"))] == []
 
 
 @pytest.mark.parametrize("declared", [{}, {"ids": ["distinct", "skipping"]}])
@@ -64,8 +95,8 @@ def test_ids_of_minus_one_reach_only_kernels_that_declare_them(declared):
     kernel = suite.kernels["cpu/moe/k[Q4_0]"].kernel
     vectors = VectorFactory(suite.catalog, "moe", "Q4_0")
 
-    fitted = [vectors.fit(kernel, one.case) for one in plan(vectors.op, vectors.fmt, SMOKE, 0)]
+    fitted = [vectors.fit(kernel, planned.case) for planned in plan(vectors.op, vectors.fmt, SMOKE, 0)]
     ids = [vectors.of(case).inputs["ids"] for case in fitted]
 
-    assert any((one == -1).any() for one in ids) == bool(declared)
-    assert all(len(set(row[row >= 0])) == np.count_nonzero(row >= 0) for one in ids for row in one)
+    assert any((array == -1).any() for array in ids) == bool(declared)
+    assert all(len(set(row[row >= 0])) == np.count_nonzero(row >= 0) for array in ids for row in array)

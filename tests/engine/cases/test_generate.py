@@ -18,7 +18,7 @@ print(*plan(Catalog().op("matmul"), Catalog().format("F32"), FULL, 3), sep="\\n"
 
 
 def cases(op="matmul", type="Q4_0", profile=SMOKE, seed=0):
-    return [one.case for one in plan(Catalog().op(op), Catalog().format(type), profile, seed)]
+    return [planned.case for planned in plan(Catalog().op(op), Catalog().format(type), profile, seed)]
 
 
 def test_a_seed_gives_the_same_cases_whatever_the_project_holds(tmp_path):
@@ -49,13 +49,13 @@ def test_the_edges_cover_each_tail_the_batch_thresholds_and_a_launch_limit():
 
 
 @pytest.mark.parametrize("op", BUILT_IN_OPS.values(), ids=BUILT_IN_OPS)
-def test_no_case_cuts_off_a_block_and_each_profile_has_an_edge(op):
+def test_no_case_cuts_off_a_block_and_each_distribution_has_an_edge(op):
     for type in op.types or ("Q4_0", "Q4_K"):
         planned = cases(op.name, type)
         block = Catalog().format(type).block
 
         assert all(case.cols % block == 0 for case in planned)
-        assert {case.profile for case in planned[: -SMOKE.searched_cases]} == set(op.profiles)
+        assert {case.profile for case in planned[: -SMOKE.searched_cases]} == set(op.distributions)
 
 
 def test_the_full_profile_goes_past_2_to_the_31_only_where_memory_allows():

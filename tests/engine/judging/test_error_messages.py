@@ -4,7 +4,7 @@ from gate.engine.judging.error_messages import compare_messages, errors_in
 
 
 def in_pytest(*lines, statement="assert ok(t)", line=4, source="def test_it():"):
-    error = "".join(f"E       {one}\n" for one in lines)
+    error = "".join(f"E       {text}\n" for text in lines)
     return f"{source}\n>       {statement}\n{error}\ntest_k.py:{line}: AssertionError"
 
 
@@ -79,15 +79,15 @@ DIFFERENT = {
 
 
 @pytest.mark.parametrize(
-    ("base", "head", "likeness"),
+    ("base", "head", "similarity"),
     [
-        pytest.param(*pair, likeness, id=name)
-        for likeness, pairs in {"same": SAME, "unsure": UNSURE, "different": DIFFERENT}.items()
+        pytest.param(*pair, similarity, id=name)
+        for similarity, pairs in {"same": SAME, "unsure": UNSURE, "different": DIFFERENT}.items()
         for name, pair in pairs.items()
     ],
 )
-def test_what_makes_two_errors_the_same(base, head, likeness):
-    assert compare_messages(head, [base]) == likeness
+def test_what_makes_two_errors_the_same(base, head, similarity):
+    assert compare_messages(head, [base]) == similarity
 
 
 def test_reruns_of_the_base_show_which_numbers_are_random():

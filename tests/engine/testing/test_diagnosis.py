@@ -1,27 +1,27 @@
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from gate.reference.precision import Precision
 from tests.support.inprocess import trial
 from tests.support.numpy_kernels import cut_to_f16, drops_partial_superblock, matmul, silu, to_f16, weights
 
 
-def test_a_dropped_partial_superblock_is_put_down_to_multiples_of_256():
+def test_a_dropped_partial_superblock_is_put_down_to_multiples_of_256(snapshot):
     failure = trial(drops_partial_superblock, "matmul", "Q4_0").failure
 
-    assert failure.diagnosis == ["fails only when cols is not a multiple of 256"]
+    assert failure.diagnosis == snapshot
     assert failure.where == "cols % 256 != 0"
 
 
-def test_a_tail_behind_a_whole_tile_is_matched_against_the_output():
+def test_a_tail_behind_a_whole_tile_is_matched_against_the_output(snapshot):
     def kernel(case, w, x, out):
         whole = case.cols if case.cols < 64 else case.cols // 64 * 64
         out[:] = x[:, :whole] @ weights(case, w)[:, :whole].T
 
-    assert trial(kernel, "matmul", "Q8_0").failure.diagnosis == [
-        "matches the product without its last 32 columns",
-        "fails only when cols is not a multiple of 64",
-        "fails only when cols is more than 64",
-    ]
+    failure = trial(kernel, "matmul", "Q8_0").failure
+
+    assert failure.diagnosis == snapshot
+    assert failure.where == "cols % 64 != 0 and cols > 64"
 
 
 def test_only_when_is_not_claimed_if_other_cases_fail_too():
@@ -35,33 +35,40 @@ def test_only_when_is_not_claimed_if_other_cases_fail_too():
     assert not failure.where
 
 
-def test_a_fault_of_rare_values_is_not_blamed_on_the_shape():
+def test_a_fault_of_rare_values_is_not_blamed_on_the_shape(snapshot):
     def kernel(case, x, out):
         silu(case, x, out)
         out[(x > 1) & (x < 1.0002)] = 0
 
     failure = trial(kernel, "silu").failure
 
-    assert failure.diagnosis[0].startswith("needs particular values")
+    assert failure.diagnosis == snapshot
     assert not failure.where
 
 
-def test_rows_left_over_from_a_tile_are_named():
+def test_rows_left_over_from_a_tile_are_named(snapshot):
     def kernel(case, x, out):
         whole = case.rows // 4 * 4
         silu(case, x[:whole], out[:whole])
 
-    assert trial(kernel, "silu").failure.diagnosis == [
-        "with rows=259, the last 3 rows were never written",
-        "fails only when rows is not a multiple of 4",
-    ]
+    failure = trial(kernel, "silu").failure
+
+    assert failure.diagnosis == snapshot
+    assert (failure.cause, failure.where) == ("last rows", "rows % 4 != 0")
 
 
 def test_truncation_is_recognised_in_a_conversion():
     def kernel(case, x, out):
         out[:] = cut_to_f16(x)
 
-    assert trial(kernel, "convert", "F16").failure.diagnosis[0] == "matches float16 conversion toward zero"
+    assert trial(kernel, "convert", "F16").failure.cause == "f16 truncation"
+
+
+def test_truncation_is_recognised_in_decoded_weights():
+    def kernel(case, w, out):
+        out[:] = cut_to_f16(weights(case, w))
+
+    assert trial(kernel, "dequantize", "F32", operands="f16").failure.cause == "f16 truncation"
 
 
 def test_truncation_is_recognised_in_a_matmul():
@@ -70,29 +77,29 @@ def test_truncation_is_recognised_in_a_matmul():
 
     failure = trial(kernel, "matmul", "Q4_0", operands="f16").failure
 
-    assert failure.diagnosis[0] == "matches float16 conversion toward zero"
+    assert failure.cause == "f16 truncation"
 
 
 def test_rounding_away_from_zero_is_not_mistaken_for_truncation():
     def kernel(case, x, out):
         out[:] = np.nextafter(cut_to_f16(x), np.copysign(np.inf, x).astype(np.float16))
 
-    assert "toward zero" not in " ".join(trial(kernel, "convert", "F16").failure.diagnosis)
+    assert trial(kernel, "convert", "F16").failure.cause != "f16 truncation"
 
 
 def test_an_undeclared_precision_is_named():
     def kernel(case, w, x, out):
         out[:] = to_f16(x) @ to_f16(weights(case, w)).T
 
-    assert "would pass with f16 operands" in trial(kernel, "matmul", "Q4_K").failure.diagnosis[0]
+    assert trial(kernel, "matmul", "Q4_K").failure.cause == str(Precision(("f16",)))
 
 
-def test_a_constant_factor_is_named():
+def test_a_constant_factor_is_named(snapshot):
     def kernel(case, w, x, out):
         matmul(case, w, x, out)
         out *= 1.02
 
-    assert trial(kernel, "matmul", "Q4_0").failure.diagnosis == ["every element is 1.02 times the right one"]
+    assert trial(kernel, "matmul", "Q4_0").failure.diagnosis == snapshot
 
 
 def test_a_read_past_the_end_is_told_from_wrong_arithmetic():
@@ -100,20 +107,20 @@ def test_a_read_past_the_end_is_told_from_wrong_arithmetic():
         silu(case, x, out)
         out[-1, -1] += as_strided(x[-1], (case.cols + 1,))[-1] * 1e-3
 
-    assert "reads outside them" in trial(kernel, "silu").failure.diagnosis[0]
+    assert trial(kernel, "silu").failure.cause == "stray read"
 
 
-def test_an_ignored_stride_is_put_down_to_the_layout():
+def test_an_ignored_stride_is_put_down_to_the_layout(snapshot):
     def kernel(case, x, out):
         silu(case, as_strided(x, x.shape, (4 * case.cols, 4)), out)
 
     failure = trial(kernel, "silu", layouts=["contiguous", "strided"]).failure
 
-    assert "fails only when rows are padded" in failure.diagnosis
+    assert failure.diagnosis == snapshot
     assert failure.where == 'layout == "strided" and rows > 1'
 
 
-def test_a_race_is_said_to_differ_between_runs():
+def test_a_race_is_said_to_differ_between_runs(snapshot):
     chance = np.random.default_rng(0)
 
     def kernel(case, x, out):
@@ -123,4 +130,4 @@ def test_a_race_is_said_to_differ_between_runs():
     result = trial(kernel, "silu")
 
     assert result.outcome == "flaky"
-    assert result.failure.diagnosis[0].startswith("differs between identical runs")
+    assert result.failure.diagnosis == snapshot

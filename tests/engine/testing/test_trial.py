@@ -33,7 +33,8 @@ def test_a_failure_shrinks_to_the_smallest_shape():
     failure = trial(kernel, "matmul", "Q4_0").failure
 
     assert failure.case.shape == {"rows": 11, "cols": 288, "batch": 3}
-    assert (failure.shrunk, failure.repeated, failure.reruns) == (True, 5, 5)
+    assert failure.shrunk
+    assert failure.repeated == failure.reruns == 5
 
 
 def test_shrinking_stays_within_the_declared_limits():
@@ -61,25 +62,17 @@ def beyond(array, elements):
     return as_strided(array[-1, -1:], (2,), (elements * array.itemsize,))
 
 
-@pytest.mark.parametrize(
-    ("damage", "kind", "words"),
-    [
-        (lambda x, out: beyond(out, 1).__setitem__(1, 0), "stray_write", "just past the end of out"),
-        (
-            lambda x, out: beyond(out, 300).__setitem__(1, 0),
-            "stray_write",
-            "299 elements beyond the end of out",
-        ),
-        (
-            lambda x, out: beyond(x, -x.size).__setitem__(1, 0),
-            "stray_write",
-            "1 element before the start of x",
-        ),
-        (lambda x, out: x.__setitem__((0, 0), 7), "changed_input", "changed its input x[0, 0]"),
-        (lambda x, out: out.__setitem__((0, 0), np.nan), "wrong_value", "out[0, 0] is nan"),
-    ],
-)
-def test_poison_shows_what_a_kernel_touched(damage, kind, words):
+DAMAGE = {
+    "just past out": (lambda x, out: beyond(out, 1).__setitem__(1, 0), "stray_write"),
+    "far past out": (lambda x, out: beyond(out, 300).__setitem__(1, 0), "stray_write"),
+    "before x": (lambda x, out: beyond(x, -x.size).__setitem__(1, 0), "stray_write"),
+    "in x": (lambda x, out: x.__setitem__((0, 0), 7), "changed_input"),
+    "NaN in out": (lambda x, out: out.__setitem__((0, 0), np.nan), "wrong_value"),
+}
+
+
+@pytest.mark.parametrize(("damage", "kind"), DAMAGE.values(), ids=DAMAGE)
+def test_poison_shows_what_a_kernel_touched(damage, kind, snapshot):
     def kernel(case, x, out):
         silu(case, x, out)
         damage(x, out)
@@ -87,15 +80,18 @@ def test_poison_shows_what_a_kernel_touched(damage, kind, words):
     result = trial(kernel, "silu")
 
     assert (result.outcome, result.failure.kind) == ("fail", kind)
-    assert words in result.reason
+    assert result.reason == snapshot
 
 
-def test_a_write_into_the_padding_between_rows_fails():
+def test_a_write_into_the_padding_between_rows_fails(snapshot):
     def kernel(case, x, out):
         as_strided(out, (case.rows - 1, out.strides[0] // 4), out.strides)[:] = 0
         silu(case, x, out)
 
-    assert "padding after row 0 of out" in trial(kernel, "silu", layouts="strided").reason
+    result = trial(kernel, "silu", layouts="strided")
+
+    assert result.failure.kind == "stray_write"
+    assert result.reason == snapshot
 
 
 def test_an_unwritten_element_fails_even_where_the_answer_is_nan():
@@ -153,10 +149,10 @@ def test_precision_can_vary_by_batch():
         out[:] = (to_f16(x) if case.batch > 8 else x) @ weights(case, w).T
 
     from_nine = [gate.Override(min_batch=9, operands="f16")]
-    from_ten = [gate.Override(min_batch=34, operands="f16")]
+    from_34 = [gate.Override(min_batch=34, operands="f16")]
 
     assert trial(kernel, "matmul", "Q8_0", overrides=from_nine).outcome == "pass"
-    assert trial(kernel, "matmul", "Q8_0", overrides=from_ten).failure.case.batch == 9
+    assert trial(kernel, "matmul", "Q8_0", overrides=from_34).failure.case.batch == 9
 
 
 def test_prepare_replaces_the_weights():
@@ -193,7 +189,8 @@ def test_a_kernel_that_declines_every_case_is_unsupported():
 def test_an_unmet_need_is_named_before_the_kernel_runs():
     result = trial(lambda case, x, out: 1 / 0, "silu", needs="avx1024")
 
-    assert (result.outcome, result.reason) == ("unsupported", "needs avx1024")
+    assert result.outcome == "unsupported"
+    assert "avx1024" in result.reason
 
 
 def test_an_exception_is_a_crash_that_names_its_line():
@@ -215,19 +212,19 @@ def test_results_count_the_cases_of_each_variant():
     assert min(variants.values()) > 20
 
 
-def trial_with_trouble(trouble, calls, kernel=silu, source=None):
-    """The backend reports this trouble in place of these of its runs, which count from 0."""
+def trial_with_fault(fault, calls, kernel=silu, source=None):
+    """The backend gives `fault` for the runs whose numbers, from 0, are in `calls`."""
     subject = subject_of(kernel, "silu")
     run, numbers = subject.backend.run, itertools.count()
 
-    def troubled(*arguments, **keywords):
+    def faulty_run(*arguments, **keywords):
         if next(numbers) not in calls:
             return run(*arguments, **keywords)
-        if isinstance(trouble, Exception):
-            raise trouble
-        return trouble
+        if isinstance(fault, Exception):
+            raise fault
+        return fault
 
-    subject.backend.run, subject.kernel = troubled, replace(subject.kernel, source=source)
+    subject.backend.run, subject.kernel = faulty_run, replace(subject.kernel, source=source)
     planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, 0)
     return Trial(subject, shrink_s=120).run([], planned).result
 
@@ -241,7 +238,7 @@ TIMEOUT = Fault("timeout", "still running", fatal=True)
     ids=["once", "again at once", "again in a rerun", "again on another case", "never"],
 )
 def test_a_hang_is_a_failure_only_if_it_comes_back_and_is_never_a_pass(calls, outcome):
-    assert trial_with_trouble(TIMEOUT, calls).outcome == outcome
+    assert trial_with_fault(TIMEOUT, calls).outcome == outcome
 
 
 def test_a_stall_does_not_hide_a_wrong_value_in_a_later_case():
@@ -249,7 +246,7 @@ def test_a_stall_does_not_hide_a_wrong_value_in_a_later_case():
         silu(case, x, out)
         out += case.cols > 100
 
-    assert trial_with_trouble(TIMEOUT, {0}, kernel).outcome == "fail"
+    assert trial_with_fault(TIMEOUT, {0}, kernel).outcome == "fail"
 
 
 @pytest.mark.parametrize(
@@ -258,4 +255,4 @@ def test_a_stall_does_not_hide_a_wrong_value_in_a_later_case():
     ids=["once", "twice", "once, where it may have been a hang"],
 )
 def test_a_slow_compile_is_retried_and_is_never_the_kernels_failure(calls, source, outcome):
-    assert trial_with_trouble(SlowCompile("still compiling"), calls, source=source).outcome == outcome
+    assert trial_with_fault(SlowCompile("still compiling"), calls, source=source).outcome == outcome

@@ -14,6 +14,7 @@ from gate.engine.errors import UsageError
 from gate.engine.text import PLACEHOLDER
 from gate.runners import backends
 from gate.runners.config.load import read_config
+from gate.scaffold.detect import KernelSource, survey
 from gate.scaffold.write import REQUEST_FILE, RUNNER_FILE, write_starter
 from tests.support import toolchains
 
@@ -64,27 +65,29 @@ def step(project, name):
 
 
 @pytest.mark.parametrize("kind", ["empty", "cargo", "cmake"])
-def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(project, kind):
+def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(project, kind, snapshot):
     fill(project, PROJECTS.get(kind, {}))
 
-    said = project.gate("init")
+    message = project.gate("init")
     ran = project.run()
 
-    assert said.code == 0, said
-    assert all(f"Wrote {name}\n" in said.out for name in FILES)
-    assert "None of your kernels is tested yet" in said.out
-    assert (ran.code, ran.outcomes) == (3, {f"cpu/silu/{PLACEHOLDER}[F32]": "pass"}), ran
-    assert "only the placeholder" in ran.out.splitlines()[-1]
+    assert message.code == 0, message
+    assert all((project.root / name).is_file() for name in FILES)
+    assert message.out == snapshot
+    assert ran.code == 3, ran
+    assert ran.outcomes == {f"cpu/silu/{PLACEHOLDER}[F32]": "pass"}
+    assert ran.out.splitlines()[-1] == snapshot(name="last line of the run")
 
 
-def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_nothing(project):
+def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_nothing(project, snapshot):
     init(project)
     project.commit()
 
     ran = project.compare("--no-bench", "--card", "RTX 3090", base="HEAD")
 
-    assert ran.code == 3 and "only the placeholder" in ran.out
-    assert "chooses no device" in ran.err
+    assert ran.code == 3, ran
+    assert [line for line in ran.out.splitlines() if "placeholder" in line] == snapshot
+    assert "--card" in ran.err
 
 
 def test_a_change_to_the_policy_of_another_branch_starts_the_workflow(project):
@@ -112,10 +115,8 @@ def test_the_suggested_pytest_command_runs_every_test_of_a_project_that_fails_fa
     assert "1 failed, 1 passed" in done.stdout
 
 
-@pytest.mark.parametrize(
-    ("url", "advice"), [("", "Set the repository variable GATE_URL"), ("gate", "must hold a URL")]
-)
-def test_the_workflow_never_installs_gate_by_name(project, url, advice):
+@pytest.mark.parametrize("url", ["", "gate"])
+def test_the_workflow_never_installs_gate_by_name(project, url, snapshot):
     init(project)
     env = {"GATE_URL": url, "PATH": str(project.root)}
 
@@ -123,28 +124,24 @@ def test_the_workflow_never_installs_gate_by_name(project, url, advice):
         ["/bin/bash", "-ec", step(project, "Find gate")], env=env, capture_output=True, text=True
     )
 
-    assert done.returncode == 1 and advice in done.stdout
+    assert done.returncode == 1
+    assert done.stdout == snapshot
 
 
 @pytest.mark.parametrize(
-    ("kind", "found", "build", "tests", "kernels"),
+    ("kind", "build", "tests", "kernels"),
     [
-        ("ggml", "a ggml tree, CMake, 1 cuda source", "cmake", ["test-backend-ops"], []),
-        ("cargo", "Cargo, 1 vulkan source", "cargo", ["cargo"], ["vulkan/matmul", "cpu/matmul"]),
-        (
-            "cmake",
-            "CMake, 1 cuda source, 1 metal source",
-            "cmake",
-            ["ctest"],
-            ["cuda/softmax", "metal/silu", "cpu/matmul"],
-        ),
-        ("pytest", "pytest", "make", ["pytest"], []),
+        ("ggml", "cmake", ["test-backend-ops"], []),
+        ("cargo", "cargo", ["cargo"], ["vulkan/matmul", "cpu/matmul"]),
+        ("cmake", "cmake", ["ctest"], ["cuda/softmax", "metal/silu", "cpu/matmul"]),
+        ("pytest", "make", ["pytest"], []),
     ],
+    ids=PROJECTS,
 )
-def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, build, tests, kernels):
+def test_the_suggestions_fit_the_project_and_are_valid(project, kind, build, tests, kernels, snapshot):
     fill(project, PROJECTS[kind])
 
-    said = init(project)
+    message = init(project)
     accept_suggestions(project.root / "gate.toml")
     declared = []
     if kind != "ggml":
@@ -152,8 +149,9 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, bui
         _, *declared = declared_in(project.root / "gate_suite.py")
 
     config = read_config(project.root / "gate.toml")
-    assert said.startswith(f"Found {found}.\n")
-    assert config.build[0].split()[0] == build and len(config.cards.required) == 2
+    assert message == snapshot
+    assert config.build[0].split()[0] == build
+    assert len(config.cards.required) == 2
     assert config.cards.optional_backends == ["metal"]
     assert [test.name for test in config.test] == tests
     assert [f"{kernel.backend}/{kernel.op}" for kernel in declared] == kernels
@@ -163,13 +161,13 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, found, bui
 
 def test_the_draft_of_a_plain_shader_passes_as_it_is(project):
     project.copy_example("glsl")
-    said = init(project, force=True)
+    message = init(project, force=True)
     accept_suggestions(project.root / "gate_suite.py")
 
     ran = project.run("-k", "matvec", env=toolchains.new_mesa() | toolchains.with_glslc())
 
     assert ran.outcomes == {"vulkan/matmul/vulkan_matvec_q4_0[Q4_0]": "pass"}, ran
-    assert "needs glslc on its PATH" in said
+    assert "glslc" in message
 
 
 @pytest.mark.parametrize(
@@ -182,7 +180,7 @@ def test_the_draft_of_a_plain_shader_passes_as_it_is(project):
             "(out, x, weight, case.eps, case.cols)",
         ),
         ("gelu", ["readonly", "writeonly"], "uint n, /* m, */ mode;", "(x, out, out.size, ...)"),
-        ("softmax", [""], "uint n;", "It seems to work in place"),
+        ("softmax", [""], "uint n;", "args = (out, case.cols)"),
         ("mul_mat_q8_0", ["readonly"] * 3 + [""], "uint M, K;", "(w, x, ..., out, case.rows, case.cols)"),
         ("mul_mat_q8_0", [""], "", 'types=["Q8_0"]'),
     ],
@@ -202,6 +200,29 @@ def test_a_shaders_draft_follows_its_bindings_and_push_constants(project, name, 
     assert len(declared_in(project.root / "gate_suite.py")) == 2
 
 
+def test_the_draft_of_a_shader_that_works_in_place_says_so(project, snapshot):
+    project.write("softmax.comp", "layout(binding = 0) buffer B { float b[]; };")
+
+    init(project)
+
+    assert (project.root / "gate_suite.py").read_text() == snapshot
+
+
+@pytest.mark.parametrize(
+    ("file", "entry", "op"),
+    [
+        ("dequant_q4_0.cu", "", "dequantize"),
+        ("quantize_mmq.cu", "", "quantize"),
+        ("gemm_quantized.cu", "", "matmul"),
+        ("Swish.comp", "", "silu"),
+        ("gelu.cu", "flash_attn", "attention"),
+        ("scan.cu", "prefix", None),
+    ],
+)
+def test_the_op_is_guessed_from_the_first_alias_in_a_sources_names(file, entry, op):
+    assert KernelSource(file, "cuda", entry).op == op
+
+
 def test_the_suggested_cargo_command_counts_for_the_projects_backend(project):
     fill(project, PROJECTS["cargo"])
     init(project)
@@ -213,25 +234,28 @@ def test_the_suggested_cargo_command_counts_for_the_projects_backend(project):
     assert "--no-fail-fast -- --show-output" in test.command
 
 
-def test_a_shader_is_not_taken_for_a_suite(project):
+def test_a_shader_is_not_taken_for_a_suite(project, snapshot):
     project.write("silu.comp", SHADER)
 
     ran = project.gate("run", "silu.comp")
 
-    assert ran.code == 2 and "silu.comp is a kernel's source, not a suite" in ran.err, ran
+    assert ran.code == 2, ran
+    assert ran.err.replace(f"{project.root}/", "") == snapshot
 
 
-def test_a_ggml_tree_is_tested_through_its_build(project):
+def test_a_ggml_tree_is_tested_through_its_build(project, snapshot):
     fill(project, PROJECTS["ggml"])
 
-    said = init(project)
+    message = init(project)
 
     config = read_config(project.root / "gate.toml")
-    assert (config.ggml, config.suite) == ("build", None) and "--target ggml" in config.build[-1]
-    assert not (project.root / "gate_suite.py").exists() and "placeholder" not in said
+    assert (config.ggml, config.suite) == ("build", None)
+    assert "--target ggml" in config.build[-1]
+    assert not (project.root / "gate_suite.py").exists()
+    assert "placeholder" not in message
     assert "--ggml build" not in step(project, "Test the kernels")
     project.write("gate_suite.py", "mine")
-    assert "gate_suite.py is not tested while" in init(project, force=True)
+    assert init(project, force=True) == snapshot
 
 
 def test_a_ggml_tree_whose_settings_name_no_build_needs_the_option(project):
@@ -242,13 +266,13 @@ def test_a_ggml_tree_whose_settings_name_no_build_needs_the_option(project):
     assert not (project.root / "gate_suite.py").exists()
 
 
-def test_a_large_project_gets_a_short_suite_with_each_backend_in_it(project):
+def test_a_large_project_gets_a_short_suite_with_each_backend_in_it(project, snapshot):
     fill(project, {f"k{number}/rows.cu": CUDA for number in range(30)} | {"z.comp": SHADER})
 
     init(project)
 
     text = (project.root / "gate_suite.py").read_text()
-    assert "Not shown: 23 more sources." in text and '"z.comp"' in text and 'entry="softmax_rows"' in text
+    assert text == snapshot
     accept_suggestions(project.root / "gate_suite.py")
     assert len(declared_in(project.root / "gate_suite.py")) == 1 + 8
 
@@ -270,14 +294,17 @@ def test_names_from_the_project_stay_text(project, name):
     assert [kernel.source for kernel in declared_in(suite)] == [None, str(root / f"{name}.cu"), None]
 
 
-def test_a_file_is_overwritten_only_by_force(project):
+def test_a_file_is_overwritten_only_by_force(project, snapshot):
     suite = project.write("gate_suite.py", "mine")
 
-    said = init(project)
-    assert suite.read_text() == "mine" and "Kept gate_suite.py" in said and "placeholder" not in said
+    message = init(project)
+    assert suite.read_text() == "mine"
+    assert message == snapshot
 
     again = project.gate("init")
-    assert again.code == 2 and "--force" in again.err and suite.read_text() == "mine", again
+    assert again.code == 2, again
+    assert "--force" in again.err
+    assert suite.read_text() == "mine"
 
     assert project.gate("init", "--force").code == 0
     assert PLACEHOLDER in suite.read_text()
@@ -288,23 +315,28 @@ def test_a_project_with_a_suite_of_its_own_gets_no_placeholder(project):
 
     init(project)
 
-    assert not (project.root / "gate_suite.py").exists() and (project.root / WORKFLOW).exists()
+    assert not (project.root / "gate_suite.py").exists()
+    assert (project.root / WORKFLOW).exists()
 
 
-def test_a_start_below_the_top_of_the_repository_is_pointed_out(project):
+def test_a_start_below_the_top_of_the_repository_is_pointed_out(project, snapshot):
     project.git("init", "--quiet")
     source = project.write("src/lib.rs", "")
 
-    assert "a project of its own" not in init(project)
-    assert "a project of its own" in write_starter(source.parent, force=False)
+    assert init(project) == snapshot(name="at the top")
+    assert write_starter(source.parent, force=False) == snapshot(name="below it")
 
 
 def test_a_link_is_never_written_through(project):
     elsewhere = project.root.parent / "elsewhere"
-    (project.root / "gate_suite.py").symlink_to(elsewhere)
+    suite = project.root / "gate_suite.py"
+    suite.symlink_to(elsewhere)
 
-    assert "Kept gate_suite.py" in init(project)
-    assert "Wrote gate_suite.py" in init(project, force=True)
+    init(project)
+    assert suite.is_symlink()
+
+    init(project, force=True)
+    assert PLACEHOLDER in suite.read_text()
     assert not elsewhere.exists()
 
 
@@ -313,11 +345,11 @@ def test_unreadable_sources_are_passed_over(project):
     (project.root / "gone.comp").symlink_to("nowhere")
     (project.root / "loop").symlink_to(".")
 
-    assert init(project).startswith("Found no kernel sources")
+    assert survey(project.root).sources == []
 
 
 def test_a_file_that_cannot_be_written_is_named(project):
     project.write(".github", "a file")
 
-    with pytest.raises(UsageError, match=r"cannot write \.github/workflows/gate\.yml: Not a directory"):
+    with pytest.raises(UsageError, match=r" \.github/workflows/gate\.yml: Not a directory"):
         init(project)

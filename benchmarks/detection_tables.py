@@ -48,14 +48,12 @@ def _table(name: str, scores: Sequence[Score]) -> Iterator[str]:
         yield _row(["runs with an alarm", *map(_share, methods.values())])
         return
     for kind in sorted({score.kind for score in scores}):
-        yield _row(
-            [kind, *(_on_every_seed([s for s in group if s.kind == kind]) for group in methods.values())]
-        )
+        of_kind = ([score for score in group if score.kind == kind] for group in methods.values())
+        yield _row([kind, *map(_on_every_seed, of_kind)])
     yield _row(["**all kinds**", *map(_on_every_seed, methods.values())])
     for seed in seeds:
-        yield _row(
-            [f"seed {seed}", *(_share([s for s in group if s.seed == seed]) for group in methods.values())]
-        )
+        of_seed = ([score for score in group if score.seed == seed] for group in methods.values())
+        yield _row([f"seed {seed}", *map(_share, of_seed)])
     yield _row(["counted, though only on outputs within gate's bound", *map(_noise, methods.values())])
 
 
@@ -76,9 +74,6 @@ def markdown(scores: Sequence[Score]) -> str:
     parts = [f"Devices: {'; '.join(sorted({score.device for score in scores}))}"]
     for name, title in TITLES.items():
         if group := [score for score in scores if score.set == name]:
-            parts += [
-                f"### {title}",
-                "\n".join(_table(name, group)),
-                "\n".join(_misses_and_errors(name, group)),
-            ]
+            table, notes = "\n".join(_table(name, group)), "\n".join(_misses_and_errors(name, group))
+            parts += [f"### {title}", table, notes]
     return "\n\n".join(part for part in parts if part)

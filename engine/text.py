@@ -10,9 +10,7 @@ from typing import Any
 
 SOFTWARE_NOTE = "A software device runs on the CPU, and says nothing about any card."
 PLACEHOLDER = "placeholder_not_your_kernel"  # the name of the sample kernel that `gate init` writes
-PLACEHOLDER_NOTE = (
-    "The placeholder from `gate init` tests none of your kernels: declare them in gate_suite.py."
-)
+PLACEHOLDER_NOTE = "The placeholder from `gate init` is not your kernel: declare yours in gate_suite.py."
 MASK = "***"
 
 # A record keeps only the end of a path, so "https://a/b" may have become "https:/.../b".

@@ -147,7 +147,7 @@ def _weights(fmt: Format, content: bytes, shape: tuple[int, ...], precision: Pre
         if kind == "f16":
             # A sub-block's scale may be subnormal where the value is not; a code then multiplies its error.
             subnormal_scale = (magnitude > 0) & (magnitude < MAX_CODE * FLOAT16_MIN_NORMAL)
-            radius += subnormal_scale * (MAX_CODE * FLOAT16_MIN / 2)
+            radius[subnormal_scale] += MAX_CODE * FLOAT16_MIN / 2
             radius[magnitude > FLOAT16_MAX] = np.inf
     return Weights(exact, exact, radius, offset, magnitude)
 
@@ -161,7 +161,8 @@ def _mixed_weights(exact: Array, mixes: int, precision: Precision) -> Weights:
     )
     radius = relative * magnitude
     if "f16" in precision.operands:
-        radius = np.where(magnitude > FLOAT16_MAX, np.inf, radius + (magnitude > 0) * mixes * FLOAT16_MIN)
+        radius[magnitude > 0] += mixes * FLOAT16_MIN
+        radius[magnitude > FLOAT16_MAX] = np.inf
     return Weights(exact, exact, radius, None, magnitude, mixed=True)
 
 
@@ -195,19 +196,15 @@ def quantised_operand(x: Array, precision: Precision) -> Quantised:
     scale_error = np.where(exact_scale, 0.0, ULP["f16"] / 2) + 6 * FLOAT32_ULP
     error = np.where(on_grid, 0.0, np.minimum(magnitude, step / 2))
     error += (magnitude + error) * scale_error
-    error += (~exact_scale & (magnitude > 0) & (run_peak < 127 * FLOAT16_MIN_NORMAL)) * (
-        127 * FLOAT16_MIN / 2
-    )
+    subnormal_scale = ~exact_scale & (magnitude > 0) & (run_peak < 127 * FLOAT16_MIN_NORMAL)
+    error += np.where(subnormal_scale, 127 * FLOAT16_MIN / 2, 0.0)
     error[np.broadcast_to(step > FLOAT16_MAX, error.shape)] = np.inf
 
     unchanged = (on_grid & exact_scale).all(axis=3)
     sums = runs.sum(axis=3)
     largest_sum = np.abs(sums) + error.sum(axis=3)
-    sum_error = np.where(
-        unchanged & representable(sums, "f16"),
-        0.0,
-        ULP["f16"] / 2 * largest_sum + (largest_sum > 0) * FLOAT16_MIN / 2,
-    )
+    sum_error = ULP["f16"] / 2 * largest_sum + np.where(largest_sum > 0, FLOAT16_MIN / 2, 0.0)
+    sum_error[unchanged & representable(sums, "f16")] = 0.0
     if "q8_1" in precision.operands:  # that format cannot hold a larger sum; for int8 it is an overflow
         sum_error[largest_sum > FLOAT16_MAX] = np.inf
     return Quantised(

@@ -94,9 +94,7 @@ class VectorFactory:
         self.fmt = catalog.format(type)
         self.steps = self.op.steps(self.fmt)
         self._references = references or LocalReferences(catalog)
-        self._cache: LRUCache[Case, TestVector] = LRUCache(
-            CACHE_BYTES, lambda v: _nbytes(v.op, v.fmt, v.case)
-        )
+        self._cache = LRUCache[Case, TestVector](CACHE_BYTES, lambda v: _nbytes(v.op, v.fmt, v.case))
         self._lock = threading.Lock()
 
     def fit(self, kernel: Kernel, case: Case) -> Case | None:

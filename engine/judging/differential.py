@@ -40,8 +40,7 @@ QUIET_ROUNDS = 200  # then both restart, in case only a new process fails
 
 
 def can_run(subject: KernelUnderTest, vectors: list[TestVector]) -> bool:
-    cases = (vector.case for vector in vectors)
-    return not subject.missing_features() and all(subject.accepts(c) and subject.has_room(c) for c in cases)
+    return not subject.missing_features() and all(subject.can_run(vector.case) for vector in vectors)
 
 
 def blame(

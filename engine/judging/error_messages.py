@@ -158,10 +158,8 @@ def _has_the_same_complaints(message: str, on_base: Sequence[str]) -> bool:
 def _compare_errors(message: str, on_base: Sequence[str]) -> Similarity:
     errors, runs = errors_in(message), list(map(errors_in, dict.fromkeys(on_base)))
     similarity = least_alike(_compare_explained(error, runs) for error in errors)
-    if (
-        similarity == "different"
-        and len({frozenset(_parse_summary(error).words for error in run) for run in runs}) > 1
-    ):
+    base_versions = {frozenset(_parse_summary(error).words for error in run) for run in runs}
+    if similarity == "different" and len(base_versions) > 1:
         return "unsure"  # the base does not agree with itself
     if similarity == "same" and len(errors) > max(map(len, runs)):
         return "unsure"
@@ -181,6 +179,7 @@ def _compare_explained(error: str, runs: list[list[str]]) -> Similarity:
 
 @lru_cache(maxsize=4096)
 def _parse_summary(error: str) -> _Error:
+    """Parse an error without pytest's `+ where` lines."""
     return _parse(_PYTEST_EXPLANATION.sub("", error))
 
 

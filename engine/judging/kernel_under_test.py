@@ -105,6 +105,9 @@ class KernelUnderTest:
             return False
         return nbytes < 1 << 24 or HOST_COPIES * nbytes < psutil.virtual_memory().available
 
+    def can_run(self, case: Case) -> bool:
+        return self.accepts(case) and self.has_room(case)
+
     def allowed(self, vector: TestVector) -> Interval:
         return vector.accepts(self.kernel.precision(vector.case))
 
@@ -160,7 +163,7 @@ def announced(subject: KernelUnderTest, all_series: Iterable[VectorSeries]) -> I
 
 
 def _batches(all_series: Iterable[VectorSeries]) -> Iterator[list[VectorSeries]]:
-    """A large series is a batch by itself. Batches start short, since a broken kernel mostly fails at once."""
+    """A large series goes alone. Batches start short, since a broken kernel usually fails at once."""
     batch: list[VectorSeries] = []
     length = 1
     try:

@@ -63,9 +63,9 @@ class SeenFailures:
         if finding.kind in ("timeout", "mismatch"):  # for a mismatch, each kernel's own test judges values
             return "same"
         similarity = compare_messages(finding.message, self.messages[finding.kind])
-        return (
-            similarity if finding.got is None else least_alike([similarity, self._output_similarity(finding)])
-        )
+        if finding.got is None:
+            return similarity
+        return least_alike([similarity, self._output_similarity(finding)])
 
     def _output_similarity(self, finding: Finding) -> Similarity:
         if self._first is None:

@@ -14,17 +14,8 @@ from gate.reference.ops import attention as reference
 from gate.reference.precision import OPERANDS
 
 # In "sparse" a query sees a few keys, the last among them, so that each one matters even in a long cache.
-DISTRIBUTIONS = (
-    "ordinary",
-    "sparse",
-    "causal",
-    "window",
-    "biased",
-    "very_negative",
-    "peaked",
-    "large_products",
-    "zero_blocks",
-)
+_MASKS = ("sparse", "causal", "window", "biased", "very_negative")
+DISTRIBUTIONS = ("ordinary", *_MASKS, "peaked", "large_products", "zero_blocks")
 HEADS = Tensor(("kv_heads", "group", "batch", "cols"))
 CACHE = Tensor(("kv_heads", "keys", "cols"), "packed")
 

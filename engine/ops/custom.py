@@ -89,7 +89,7 @@ class OpDescription:
         )
 
     def _edges(self, fmt: Format, full: bool) -> Iterator[Edge]:
-        """Each dimension in nth takes its edges, while the others stay small."""
+        """Each dimension in turn takes its edges, while the others stay small."""
         steps = [dim.step * (fmt.block if dim.packed else 1) for dim in self.dims]
 
         def capped(counts: Iterable[int]) -> tuple[int, ...]:
@@ -124,9 +124,8 @@ class OpDescription:
                         f"fill of {self.name} gave {name} the shape {arrays[name].shape}, not {shape}"
                     )
             elif tensor.dtype == "packed":
-                arrays[name] = random_weights(fmt, rows, cols, DISTRIBUTIONS[case.profile], rng).reshape(
-                    shape
-                )
+                packed = random_weights(fmt, rows, cols, DISTRIBUTIONS[case.profile], rng)
+                arrays[name] = packed.reshape(shape)
             elif dtype == "float32":
                 arrays[name] = random_values(case.profile, rows, cols, rng).reshape(shape)
             else:

@@ -18,14 +18,7 @@ from gate.engine.ops.edges import (
     sweep,
 )
 from gate.engine.text import counted
-from gate.reference.block_formats import (
-    SUPERBLOCK,
-    Format,
-    WeightDistribution,
-    gguf_format,
-    pack_floats,
-    random_weights,
-)
+from gate.reference.block_formats import SUPERBLOCK, Format, WeightDistribution, gguf_format, random_weights
 from gate.reference.floats import Array, Interval, rounded, truncated
 from gate.reference.ops import matmul as reference
 from gate.reference.precision import INT8_RUN, OPERANDS, Precision
@@ -164,7 +157,7 @@ def _truncated_products(fmt: Format, narrow: str) -> list[Callable[[Inputs], Int
         return values
 
     def predict(on_w: Conversion, on_x: Conversion, inputs: Inputs) -> Interval:
-        w = pack_floats(on_w(fmt.decode(inputs["w"]), narrow), "F32")
+        w = on_w(fmt.decode(inputs["w"]), narrow).astype(np.float32).view(np.uint8)
         x = on_x(inputs["x"], narrow).astype(np.float32)
         return reference.matmul(gguf_format("F32"), w, x, Precision())
 

@@ -45,10 +45,9 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
     widths = [cols for cols in matmul.col_edges(fmt) if cols <= 2880]
     yield from sweep("exact", (2, 3, 4), (1, 2), (2, 3, 8), widths, (1, 2, 3))
     yield from sweep("exact", (2, 4), (2, 1), [1, 7, 8, 9, 31, 32, 33, 64, 65, 129], short, (1, 9, 2))
+    batches = (1, 2, 4, 7, 8, 9, 31, 32, 33, 65, 129)
     for distribution in ("exact", "crowded"):
-        yield from sweep(
-            distribution, (4, 8), (2, 4, 1), (8, 17), short, [1, 2, 4, 7, 8, 9, 31, 32, 33, 65, 129]
-        )
+        yield from sweep(distribution, (4, 8), (2, 4, 1), (8, 17), short, batches)
     yield from sweep("exact", (1, 7, 32, 33, 64, 128, 257), (1, 6, 8), (4,), (256,), (1, 32, 5))
     for distribution in DISTRIBUTIONS:
         yield from sweep(distribution, (4,), (2,), (8, 16), (256,), (1, 33))

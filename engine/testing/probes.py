@@ -30,15 +30,14 @@ class Prober:
         """None if the kernel does not take the case, or if its bound is too loose to tell."""
         if finding := self.finding_on(case):
             return None if finding.kind == "unsupported" else True
-        is_judged = self._can_run(case) and self.subject.allowed(self.subject.vectors.of(case)).tightness
+        is_judged = (
+            self.subject.can_run(case) and self.subject.allowed(self.subject.vectors.of(case)).tightness
+        )
         return False if is_judged else None
 
     def finding_on(self, case: Case) -> Finding | None:
         self._check_clock()
-        return self.subject.attempt(self.subject.vectors.of(case)) if self._can_run(case) else None
-
-    def _can_run(self, case: Case) -> bool:
-        return self.subject.accepts(case) and self.subject.has_room(case)
+        return self.subject.attempt(self.subject.vectors.of(case)) if self.subject.can_run(case) else None
 
     def output(self, vector: TestVector) -> Array | None:
         """The values that the kernel gives, whether right or wrong."""

@@ -98,7 +98,7 @@ class Investigation:
         def fails(case: Case) -> bool:
             if time.monotonic() > deadline:
                 raise TimeoutError
-            if not (subject.accepts(case) and subject.has_room(case)):
+            if not subject.can_run(case):
                 return False
             vector = vectors.of(case)
             finding = self._same_failure([vector], tries=tries)

@@ -149,7 +149,7 @@ class Trial:
         return self._result("known_failure", reasons)
 
     def _try_pinned(self) -> Reproducer | None:
-        """A known failure excuses other cases only while its pinned still fails in the same way."""
+        """A known failure excuses other cases only while its pinned case still fails in the same way."""
         unexpected = []
         for known in (known for known in self._known if self._can_run(known.pinned)):
             if not (reproducer := self._try(known.pinned, expects_a_hang=known.kind == "timeout")):

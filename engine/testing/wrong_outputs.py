@@ -32,9 +32,8 @@ def output_clues(prober: Prober) -> Iterator[Clue]:
         return
     # One element can match a guess by chance, so it must also hold on a wider case with other values.
     observed = [(prober.vector, finding.got)]
-    observed += [
-        (vector, got) for vector in _wider_vectors(prober) if (got := prober.output(vector)) is not None
-    ]
+    outputs = ((vector, prober.output(vector)) for vector in _wider_vectors(prober))
+    observed += [(vector, got) for vector, got in outputs if got is not None]
     if len(observed) == 1:
         return
     for clue, predict in _guesses(prober, finding.got):

@@ -166,9 +166,8 @@ def _include_folder(include: str, beside: Path, by_name: dict[str, list[Path]]) 
 
 def _uses_pytest(root: Path) -> bool:
     marks = ("pytest.ini", "conftest.py", "test_*.py", "test*/test_*.py")
-    configured = any(
-        "pytest" in _read_start(root / name) for name in ("pyproject.toml", "setup.cfg", "tox.ini")
-    )
+    settings = ("pyproject.toml", "setup.cfg", "tox.ini")
+    configured = any("pytest" in _read_start(root / name) for name in settings)
     return configured or any(any(root.glob(mark)) for mark in marks)
 
 

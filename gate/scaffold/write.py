@@ -159,9 +159,8 @@ def render(template: str, project: Survey, **values: object) -> str:
     templates.filters.update(
         python=python_string, workflow=workflow_string, pattern=workflow_pattern, counted=counted
     )
-    values.update(
-        project=project, drafts=drafts(project.sources), ops=list(BUILT_IN_OPS), placeholder=PLACEHOLDER
-    )
+    templates.globals.update(ops=list(BUILT_IN_OPS), placeholder=PLACEHOLDER)
+    values.update(project=project, drafts=drafts(project.sources))
     return templates.get_template(f"{template}.j2").render(values)
 
 

@@ -16,7 +16,7 @@ def passing(ran):
 
 
 def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
-    """Lavapipe is slow to compile matvec and matvec_int8, so most types go to entry or the other."""
+    """Lavapipe is slow to compile matvec and matvec_int8, so most types go to one or the other."""
     for_int8 = "matvec[Q and not ([Q4_0] or [Q8_0])"
     for_floats = "matvec_int8[IQ4_NL] or matvec_int8[MXFP4]"
     selection = f"({VARIANTS_ON_FEW_TYPES}) and not (vulkan and (({for_int8}) or {for_floats}))"

@@ -1,4 +1,4 @@
-"""Asking a failing kernel further questions, within a time limit."""
+"""Running a failing kernel on further cases for the diagnosis, within a time limit."""
 
 import time
 from dataclasses import dataclass
@@ -12,9 +12,11 @@ from gate.reference.floats import Array
 
 @dataclass(frozen=True)
 class Clue:
+    """One line of a diagnosis."""
+
     sentence: str
     cause: str = ""  # the same for every type that fails for this reason
-    condition: str = ""  # in the language of gate.engine.conditions
+    condition: str = ""  # in the language of cases/filter.py
 
 
 @dataclass(frozen=True)
@@ -25,30 +27,26 @@ class Prober:
     deadline: float
 
     def fails(self, case: Case) -> bool | None:
-        """None where the kernel does not take the case, or its bound can tell nothing."""
+        """None if the kernel does not take the case, or if its bound is too loose to tell."""
         if finding := self.finding_on(case):
             return None if finding.kind == "unsupported" else True
-        return (
-            False if self._can_run(case) and self.subject.sharpness(self.subject.vectors.of(case)) else None
+        is_judged = (
+            self.subject.can_run(case) and self.subject.allowed(self.subject.vectors.of(case)).tightness
         )
+        return False if is_judged else None
 
     def finding_on(self, case: Case) -> Finding | None:
         self._check_clock()
-        return self.subject.attempt(self.subject.vectors.of(case)) if self._can_run(case) else None
-
-    def _can_run(self, case: Case) -> bool:
-        return self.subject.accepts(case) and self.subject.has_room(case)
+        return self.subject.attempt(self.subject.vectors.of(case)) if self.subject.can_run(case) else None
 
     def output(self, vector: TestVector) -> Array | None:
         """The values that the kernel gives, whether right or wrong."""
         self._check_clock()
         frame = vector.frame()
         after = self.subject.run(vector.case, frame)
-        return (
-            None
-            if isinstance(after, Finding)
-            else vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
-        )
+        if isinstance(after, Finding):
+            return None
+        return vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
 
     def _check_clock(self) -> None:
         if time.monotonic() > self.deadline:

@@ -36,14 +36,14 @@ class Measured:
 
 def _resident_bytes(process: psutil.Process) -> int:
     with suppress(psutil.Error):
-        return sum(one.memory_info().rss for one in [process, *process.children(recursive=True)])
+        return sum(member.memory_info().rss for member in [process, *process.children(recursive=True)])
     return 0
 
 
 def measure(
     *arguments: object, cwd: Path, env: dict[str, str] | None = None, memory: bool = False, setup: str = ""
 ) -> Measured:
-    """One whole `gate` command, start-up included. Sampling its memory costs a little time."""
+    """Run one `gate` command, start-up included. Sampling its memory costs a little time."""
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         path = Path(folder, "run.json")
         script = f"{setup}\nfrom gate.cli import main\nmain()"

@@ -1,6 +1,6 @@
-"""What ten times the cases, kernels or cells cost, in time and peak memory. It needs no GPU.
+"""What ten times the cases, kernels or benchmarks cost, in time and peak memory. It needs no GPU.
 
-    python benchmarks/scaling.py [cases] [kernels] [cells] [rows]
+    python benchmarks/scaling.py [cases] [kernels] [benchmarks] [rows]
 
 The kernels are NumPy one-liners, so that nearly all of the time is gate's own.
 """
@@ -32,8 +32,8 @@ for number in range({count}):
 # The smoke profile's search, lengthened, with the helper that a long search gets.
 LONGER_SEARCH = """
 from dataclasses import replace
-from gate.engine import profiles
-profiles.PROFILES["smoke"] = replace(profiles.SMOKE, searched_cases={count})
+from gate.engine.case import PROFILES, SMOKE
+PROFILES["smoke"] = replace(SMOKE, searched_cases={count})
 """
 SWEEP = '[compare]\ntime_cap_s = 0.001\n[[sweep]]\ntest = "product"\nbatch = {batches}\n'
 BENCH = '[[bench]]\nname = "table"\ncommand = "cat rows.jsonl"\nformat = "jsonl"\n'
@@ -49,8 +49,8 @@ def kernels(root: Path, count: int) -> Measured:
     return measure("run", cwd=root, memory=True)
 
 
-def cells(root: Path, count: int) -> Measured:
-    """Timed kernels. The time cap leaves only the screen, whose length does not depend on noise."""
+def benchmarks(root: Path, count: int) -> Measured:
+    """Timed kernels. The time cap leaves only the first pass, whose length does not depend on noise."""
     (root / "gate_suite.py").write_text(MATMUL)
     shapes = ", ".join(f"{{ rows = {rows}, cols = 256 }}" for rows in range(64, 64 + count // 5))
     (root / "gate.toml").write_text(SWEEP.format(batches=[1, 2, 3, 4, 5]) + f"shapes = [{shapes}]\n")
@@ -59,7 +59,7 @@ def cells(root: Path, count: int) -> Measured:
 
 
 def rows(root: Path, count: int) -> Measured:
-    """The cells of a benchmark command."""
+    """The rows of a benchmark command."""
     lines = (f'{{"name": "row {number}", "value": 1.5, "unit": "ms"}}\n' for number in range(count))
     (root / "rows.jsonl").write_text("".join(lines))
     (root / "gate.toml").write_text(BENCH)
@@ -70,16 +70,17 @@ def rows(root: Path, count: int) -> Measured:
 SIZES: dict[Callable[[Path, int], Measured], tuple[int, ...]] = {
     cases: (300, 3000, 30_000),
     kernels: (10, 100, 1000),
-    cells: (5, 50, 500),
+    benchmarks: (5, 50, 500),
     rows: (50, 500, 5000),
 }
 
 if __name__ == "__main__":
     for scenario, counts in SIZES.items():
-        for count in counts if scenario.__name__ in sys.argv or len(sys.argv) == 1 else ():
+        if sys.argv[1:] and scenario.__name__ not in sys.argv:
+            continue
+        for count in counts:
             with tempfile.TemporaryDirectory() as folder:
                 measured = scenario(Path(folder), count)
-            timed = sum(not cell["control"] for cell in measured.run.get("benchmarks") or ())
-            print(
-                f"{count:,} {scenario.__name__}: {measured}{f', {timed:,} cells' * bool(timed)}", flush=True
-            )
+            timed = sum(not benchmark["control"] for benchmark in measured.run.get("benchmarks") or ())
+            suffix = f", {timed:,} benchmarks" if timed else ""
+            print(f"{count:,} {scenario.__name__}: {measured}{suffix}", flush=True)

@@ -2,7 +2,7 @@
 
     python benchmarks/startup.py
 
-The runs with and without the plugin take turns, and the figure is the median of their differences.
+The runs with and without the plugin take turns, and the result is the median of their differences.
 """
 
 import compileall
@@ -27,7 +27,7 @@ def seconds(*command: object, cwd: Path) -> float:
 
 
 def summary(times_s: list[float]) -> str:
-    low, median, high = (1000 * one for one in statistics.quantiles(times_s, n=4))
+    low, median, high = (1000 * time_s for time_s in statistics.quantiles(times_s, n=4))
     return f"{median:.0f} ms (quartiles {low:.0f} and {high:.0f})"
 
 

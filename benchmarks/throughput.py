@@ -1,4 +1,4 @@
-"""Judged cases a second, over whole `gate run` commands.
+"""Judged cases a second, over complete `gate run` commands.
 
     python benchmarks/throughput.py small --backend cuda         # or vulkan
     python benchmarks/throughput.py small --ggml DIR             # libggml's CPU backend
@@ -54,20 +54,20 @@ def main() -> None:
     parser.add_argument("--ggml", type=Path)
     parser.add_argument("--warm-runs", type=int, default=1)
     parser.add_argument("--keep", type=Path, help="a folder for the run files")
-    given = parser.parse_args()
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         root = Path(name)
         arguments = ["--backend", "cuda", "--backend", "vulkan"]
-        if given.what == "small":
-            (root / "gate_suite.py").write_text(small_suite(given.backend, given.ggml))
+        if args.what == "small":
+            (root / "gate_suite.py").write_text(small_suite(args.backend, args.ggml))
             arguments = ["--profile", "full"]
         caches = empty_caches(root)
-        for number in range(1 + given.warm_runs):
+        for number in range(1 + args.warm_runs):
             measured = measure("run", *arguments, cwd=root, env=caches)
             cards = ", ".join(dict.fromkeys(device["stack"]["card"] for device in measured.run["devices"]))
-            print(f"{given.what}, {'warm' if number else 'cold'}, on {cards}: {measured}", flush=True)
-            if given.keep:
-                (given.keep / f"{given.what}-{number}.json").write_text(json.dumps(measured.run, indent=1))
+            print(f"{args.what}, {'warm' if number else 'cold'}, on {cards}: {measured}", flush=True)
+            if args.keep:
+                (args.keep / f"{args.what}-{number}.json").write_text(json.dumps(measured.run, indent=1))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a run is asked to do, and what each part of it brings back."""
+"""What a run is asked to do, the results that each part of it returns, and who is told of progress."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Job:
     card: str | None = None
     build: bool = False  # run the project's build steps first
     commands: bool = False  # run the project's [[test]] commands too
-    is_base: bool = False  # of a comparison, whose change may add a backend that is asked for
+    is_base: bool = False  # the base of a comparison may lack a backend that is asked for
     sweeps: Sweeps | None = None  # the cases that will be timed, which are judged too
     # Another source of a reference for the suite's own ops and formats, given what the suite declares.
     references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None
@@ -38,7 +38,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Part:
-    """The share of a run file that one part of a job fills in."""
+    """What one part of a job, such as the build or the suite, adds to the run file."""
 
     devices: list[TestedDevice] = field(default_factory=list)
     results: list[Result] = field(default_factory=list)
@@ -70,17 +70,13 @@ class Quiet:
 
     on_warning: Callable[[str], None]
 
-    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
-        pass
+    def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None: ...
 
-    def began(self, device: str, test: str) -> None:
-        pass
+    def began(self, device: str, test: str) -> None: ...
 
-    def finished(self, result: Result) -> None:
-        pass
+    def finished(self, result: Result) -> None: ...
 
-    def note(self, message: str, *, transient: bool = False) -> None:
-        pass
+    def note(self, message: str, *, transient: bool = False) -> None: ...
 
     def warn(self, message: str) -> None:
         self.on_warning(message)

@@ -17,7 +17,7 @@ GC_THRESHOLD = 50_000  # at the default of 700, collecting takes a sixth of the 
 
 app = typer.Typer(
     help="Test GPU kernels against NumPy, and keep the results by card, driver and commit.",
-    epilog="Exit codes: 0 good, 1 a kernel failed or got slower, 2 bad usage or input, 3 no answer.",
+    epilog="Exit codes: 0 passed, 1 a failure or regression, 2 bad usage or input, 3 no answer.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -70,20 +70,20 @@ def main() -> None:
     try:
         app(prog_name="gate")
     except UsageError as error:
-        _leave(str(error), USAGE)
+        _exit(str(error), USAGE)
     except Interrupted:
-        _leave("interrupted before anything was tested", NO_ANSWER)
+        _exit("interrupted before anything was tested", NO_ANSWER)
     except InfrastructureError as error:
-        _leave(str(error), NO_ANSWER)
+        _exit(str(error), NO_ANSWER)
     except Exception as error:  # Python would exit 1, which says that a kernel failed
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-            _leave(f"cannot write {error.filename or 'a file or the output'}: {error.strerror}", NO_ANSWER)
+            _exit(f"cannot write {error.filename or 'a file or the output'}: {error.strerror}", NO_ANSWER)
         if os.environ.get("GATE_DEBUG"):
             raise
-        _leave(f"internal error, {type(error).__name__}: {error} (GATE_DEBUG=1 shows where)", NO_ANSWER)
+        _exit(f"internal error, {type(error).__name__}: {error} (GATE_DEBUG=1 shows where)", NO_ANSWER)
 
 
-def _leave(message: str, code: int) -> None:
+def _exit(message: str, code: int) -> None:
     for stream, text in ((sys.stdout, ""), (sys.stderr, f"gate: {masked(message)}\n")):
         try:
             print(text, end="", file=stream, flush=True)

@@ -1,4 +1,4 @@
-"""Options that several commands share, and what they stand for."""
+"""Options that several commands share, and the steps that those commands have in common."""
 
 import os
 import signal
@@ -17,7 +17,6 @@ from gate.engine.files import write_whole
 if TYPE_CHECKING:
     from sqlalchemy import URL
 
-    from gate.db import connection
     from gate.db.connection import Database
     from gate.engine.records import Run
     from gate.runners.config.project import Project
@@ -38,9 +37,7 @@ Seed = Annotated[
 ]
 CardOption = Annotated[
     str | None,
-    typer.Option(
-        "--card", metavar="NAME", help="The card's name, for a device that reports an ambiguous one."
-    ),
+    typer.Option("--card", metavar="NAME", help="The card's real name, if its driver reports a vague one."),
 ]
 Backends = Annotated[
     list[str] | None,
@@ -95,7 +92,7 @@ def named_suite(project: "Project", suite: Path | None, ggml: Path | None) -> st
 
 
 def ggml_inside(root: Path, folder: Path | None) -> Path | None:
-    """From the project's root, for a command that builds each commit in a checkout of its own."""
+    """--ggml relative to the project's root, for a command that builds each commit in its own checkout."""
     if folder and not folder.resolve().is_relative_to(root):
         raise UsageError(
             f"--ggml is {folder}, which every commit would share; name a folder that the build steps make "
@@ -112,11 +109,14 @@ def profile_named(name: str) -> Profile:
 
 
 def sanitizer_name(given: str | None) -> str:
-    from gate.runners.backends.sanitizers import TOOLS
+    from gate.runners.backends import BACKENDS, spec_of
 
-    if given is not None and given.lower() not in TOOLS:
-        raise UsageError(unknown("sanitizer", given, TOOLS))
-    return (given or "").lower()
+    if given is None:
+        return ""
+    tools = [tool for backend in BACKENDS for tool in spec_of(backend).sanitizer_tools]
+    if given.lower() not in tools:
+        raise UsageError(unknown("sanitizer", given, tools))
+    return given.lower()
 
 
 def database_location(given: str | None, root: Path, *, create: bool = False) -> "URL":
@@ -128,16 +128,15 @@ def database_location(given: str | None, root: Path, *, create: bool = False) ->
     try:
         folder = make_state_folder(root) if create else root / STATE_FOLDER
     except OSError as error:
-        raise UsageError(
-            f"cannot create {root / STATE_FOLDER}: {error.strerror}; name a database with --db"
-        ) from None
+        advice = "name a database with --db"
+        raise UsageError(f"cannot create {root / STATE_FOLDER}: {error.strerror}; {advice}") from None
     return database_url(str(folder / "gate.db"))
 
 
-def open_database(given: str | None, root: Path) -> "connection.Database":
-    from gate.db import connection
+def open_database(given: str | None, root: Path) -> "Database":
+    from gate.db.connection import Database
 
-    return connection.Database(database_location(given, root, create=True))
+    return Database(database_location(given, root, create=True))
 
 
 def check_seconds(option: str, seconds: float | None) -> None:
@@ -154,7 +153,7 @@ def time_limits(project: "Project", timeout_s: float | None) -> "Limits":
 
 @contextmanager
 def context_of(project: "Project", env: list[str] | None = None) -> Iterator["WorkerContext"]:
-    """While this lasts, Ctrl-C and a request to terminate stop the workers and let the command wind up."""
+    """The workers' context. Inside it, Ctrl-C and SIGTERM stop the workers and let the command finish."""
     from gate.runners.config.types import not_secret
     from gate.runners.system.environment import WorkerContext
 
@@ -166,12 +165,10 @@ def context_of(project: "Project", env: list[str] | None = None) -> Iterator["Wo
         except ValueError as error:
             raise UsageError(str(error)) from None
     context = WorkerContext(project.root, (*project.config.env, *(env or ())))
-    wanted = [
-        signal.SIGINT,
-        signal.SIGTERM,
-        *([signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)),
-    ]
-    before = {number: signal.signal(number, lambda *_: context.stop.set()) for number in wanted}
+    signals = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        signals.append(signal.SIGHUP)
+    before = {number: signal.signal(number, lambda *_: context.stop.set()) for number in signals}
     try:
         yield context
     finally:
@@ -180,7 +177,7 @@ def context_of(project: "Project", env: list[str] | None = None) -> Iterator["Wo
 
 
 def check_writable(path: Path | None) -> None:
-    """Find out before the run, not after it."""
+    """Refuse an output file that cannot be written, before the run starts."""
     if path is None:
         return
     try:
@@ -193,19 +190,20 @@ def check_writable(path: Path | None) -> None:
 
 def check_card(card: str, record: "Run", *, may_refuse: bool) -> None:
     from gate.reports.document import one_line
-    from gate.runners.run.plan import remark_on
+    from gate.runners.run.plan import card_warning
 
     try:
-        remark = remark_on(card, record.devices)
+        warning = card_warning(card, record.devices)
     except UsageError as error:
         if may_refuse:
             raise
-        remark = str(error)
-    if remark:
-        typer.echo(f"gate: {one_line(remark)}", err=True)
+        warning = str(error)
+    if warning:
+        typer.echo(f"gate: {one_line(warning)}", err=True)
 
 
 def finish(record: "Run", problems: list[str]) -> None:
+    """Print the problems, and exit. They turn a passing run into no answer."""
     for problem in problems:
         typer.echo(f"gate: {problem}", err=True)
     raise typer.Exit(record.exit_code or (3 if problems else 0))
@@ -225,7 +223,7 @@ def keep(record: "Run", database: "Database", json: Path | None, junit: Path | N
         except OSError as error:
             problems.append(f"cannot write {path}: {error.strerror}")
             if path and path.is_file() and path.stat().st_size:
-                problems.append(f"{path} is not from this run")
+                problems.append(f"{path} still holds an earlier run")
     try:
         store(database, record)
     except UsageError as error:
@@ -234,10 +232,11 @@ def keep(record: "Run", database: "Database", json: Path | None, junit: Path | N
 
 
 def _keep_elsewhere(run_id: str, run_file: str) -> str:
-    """Put a run that the database refused into the temporary folder, and say how that went."""
+    """Save a run that the database refused in the temporary folder. Returns a message for the user."""
     try:
         folder = Path(tempfile.mkdtemp(prefix="gate-run-"))  # which other users cannot read
-        write_whole(path := folder / f"{run_id}.json", run_file)
+        path = folder / f"{run_id}.json"
+        write_whole(path, run_file)
     except OSError:
-        return "the temporary folder cannot take the run file either"
+        return "the run file could not be saved in the temporary folder either"
     return f"the run file is kept as {path}"

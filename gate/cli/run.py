@@ -1,11 +1,4 @@
-"""`gate run`.
-
-`gate replay`.
-
-`gate compile`.
-
-`gate devices`.
-"""
+"""`gate run`, `gate replay`, `gate compile` and `gate devices`."""
 
 import json as json_module
 import os
@@ -18,13 +11,14 @@ from typing import Annotated
 import typer
 
 from gate.cli import common
-from gate.cli.common import check_card, finish, keep
 from gate.engine.case import SMOKE
 from gate.engine.errors import UsageError
 from gate.engine.files import empty
 from gate.engine.hardware.devices import CUDA_ARCHITECTURE
 
-REPEATS = 3
+REPLAY_REPEATS = 3
+
+BuildFlag = Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")]
 
 
 def run(
@@ -36,7 +30,7 @@ def run(
     json: common.RunFile = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
     ggml: common.GgmlOption = None,
-    build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
+    build: BuildFlag = True,
     db: common.DatabaseOption = None,
     timeout: common.Timeout = None,
     env: common.Env = None,
@@ -76,11 +70,11 @@ def run(
         with progress_display() as display:
             observer = CardCheck(card, display) if card and not names_devices_late else display
             record = run_job(job, context, observer)
-        problems = keep(record, database, json, junit)
+        problems = common.keep(record, database, json, junit)
     problems += report(lambda: show_run(record, project.root))
     if card and names_devices_late and not record.failed_build:
-        check_card(card, record, may_refuse=not (record.exit_code or problems))
-    finish(record, problems)
+        common.check_card(card, record, may_refuse=not (record.exit_code or problems))
+    common.finish(record, problems)
 
 
 def report(show: Callable[[], None]) -> list[str]:
@@ -95,15 +89,15 @@ def report(show: Callable[[], None]) -> list[str]:
 
 
 def replay(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A saved case (.npz), as a failure names it.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="A saved case (.npz) from a report.")],
     backend: common.Backends = None,
     suite: Annotated[
         Path | None, typer.Option(metavar="SUITE.py", help="Default: the suite in which the case failed.")
     ] = None,
     ggml: common.GgmlOption = None,
-    build: Annotated[bool, typer.Option(help="Run the build steps in gate.toml first.")] = True,
+    build: BuildFlag = True,
     repeat: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Default: 3, and 50 for a flaky failure.")
+        int | None, typer.Option(min=1, metavar="N", help="How often to run it. Default: 3, or 50 if flaky.")
     ] = None,
     timeout: common.Timeout = None,
     env: common.Env = None,
@@ -116,7 +110,6 @@ def replay(
     from gate.reports.run import show_replay
     from gate.runners.job import Job
     from gate.runners.run import replay as replaying
-    from gate.runners.run.case_store import where_it_failed
 
     case = saved.load(file)
     project = replaying.project_of(file)
@@ -130,19 +123,19 @@ def replay(
         limits=common.time_limits(project, timeout),
         sanitizer=common.sanitizer_name(sanitizer) or case.origin.sanitizer,
     )
-    repeats = repeat or (saved.REPEATS_OF_A_FLAKE if case.origin.flaky else REPEATS)
+    repeats = repeat or (saved.REPEATS_OF_A_FLAKE if case.origin.flaky else REPLAY_REPEATS)
     with common.context_of(project, env) as context:
         with step_display() as display:
-            unbuilt = replaying.build(job, context, display)
-        if unbuilt:
-            typer.echo(f"gate: the case was not replayed, since {unbuilt.reason}", err=True)
+            build_failure = replaying.build(job, context, display)
+        if build_failure:
+            typer.echo(f"gate: the case was not replayed, since {build_failure.reason}", err=True)
             raise typer.Exit(ExitCode.NO_ANSWER)
         try:
             replayed, untested = replaying.replay(job, named, case, context, repeats=repeats)
         except saved.InconsistentCase as error:
             raise UsageError(f"{file} is not a valid saved case: {error}") from None
-    show_replay(case.case, where_it_failed(case.origin.failed_in), replayed, untested)
-    outcomes = {one.outcome for one in replayed}
+    show_replay(case.case, replaying.where_it_failed(case.origin.failed_in), replayed, untested)
+    outcomes = {result.outcome for result in replayed}
     if outcomes & FAILING:
         raise typer.Exit(ExitCode.FAILED)
     if untested or "error" in outcomes or "pass" not in outcomes:
@@ -154,7 +147,7 @@ def compile(
     arch: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="sm_N", help="Repeatable, or a list. Default: gate.toml's, else sm_75 to sm_120."
+            metavar="sm_N", help="An architecture. Repeatable. Default: gate.toml's, else sm_75 to sm_120."
         ),
     ] = None,
     selection: common.SelectionOption = "",
@@ -188,9 +181,9 @@ def compile(
         common.check_writable(json)
         database = common.open_database(db, project.root)
         record = compile_job(job, architectures, context, LogDisplay(terminal()))
-        problems = keep(record, database, json, None)
+        problems = common.keep(record, database, json, None)
     show_compilations(record)
-    finish(record, problems)
+    common.finish(record, problems)
 
 
 def devices(
@@ -202,14 +195,13 @@ def devices(
         typer.Option(metavar="DIR", help="List this libggml build's devices too. Default: gate.toml's."),
     ] = None,
 ) -> None:
-    """Show what is here, and why a backend or a card is unusable."""
+    """List this machine's devices, and say why a backend or a card is unusable."""
     from gate.engine.api.declaration import Route
     from gate.reports.run import show_devices
     from gate.runners.backends import BACKENDS
     from gate.runners.config.project import CONFIG_FILE, Project, ggml_suite
     from gate.runners.config.schema import Config
     from gate.runners.system import hardware
-    from gate.runners.system.hardware import unreached
     from gate.runners.system.stacks import identify
     from gate.runners.worker.discovery import probe_all, read_suite
 
@@ -221,19 +213,20 @@ def devices(
     with common.context_of(project) as context:
         if build := ggml or (project.config.ggml and project.root / project.config.ggml):
             try:
-                routes += dict.fromkeys(one.route for one in read_suite(ggml_suite(build), context).kernels)
+                kernels = read_suite(ggml_suite(build), context).kernels
+                routes += dict.fromkeys(kernel.route for kernel in kernels)
             except UsageError as error:
                 if ggml:
                     raise
                 unusable["ggml"] = str(error)
         probes = probe_all(routes, context)
-    found = [(device, identify(device).stack) for probe in probes for device in probe.devices]
-    unusable |= {
-        (probe.route.module, *probe.route.target)[-1]: probe.reason for probe in probes if probe.reason
-    }
-    missed = unreached(hardware.installed(), [device for device, _ in found])
+    identified = [(device, identify(device).stack) for probe in probes for device in probe.devices]
+    for probe in probes:
+        if probe.reason:  # a libggml route ends in its backend's name
+            unusable[(probe.route.module, *probe.route.target)[-1]] = probe.reason
+    missed = hardware.missed_by_vulkan(hardware.installed(), [device for device, _ in identified])
     if json:
-        listed = [{"id": device.id, **asdict(device), "stack": stack.model_dump()} for device, stack in found]
+        listed = [{"id": d.id, **asdict(d), "stack": stack.model_dump()} for d, stack in identified]
         print(json_module.dumps({"devices": listed, "unusable": unusable, "unreached": missed}, indent=1))
     else:
-        show_devices(found, unusable | missed)
+        show_devices(identified, unusable | missed)

@@ -33,7 +33,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="B",
         help="Use this backend (cuda) or device (cuda:1), and require it. Repeatable.",
     )
-    group.addoption("--gate-no-build", action="store_true", help="Leave out the build steps in gate.toml.")
+    group.addoption("--gate-no-build", action="store_true", help="Skip the build steps in gate.toml.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -47,11 +47,11 @@ def pytest_configure(config: pytest.Config) -> None:
 @pytest.hookimpl(hookwrapper=True)  # the old style, which pytest 7 has too
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> Generator[None, Any, None]:
     outcome = yield
-    if outcome.excinfo or not (found := collect.suite_at(file_path, parent.session)):
+    if outcome.excinfo or not (suite := collect.suite_at(file_path, parent.session)):
         return
     from gate.pytest_plugin.items import SuiteFile
 
     others = outcome.get_result()
-    if not collect.has_pytest_tests(found.path):  # a Module imports the suite into this process
+    if not collect.has_pytest_tests(suite.path):  # a Module imports the suite into this process
         others = [node for node in others if not isinstance(node, pytest.Module)]
-    outcome.force_result([SuiteFile.from_parent(parent, path=found.path, folder=found.folder), *others])
+    outcome.force_result([SuiteFile.from_parent(parent, path=suite.path, folder=suite.folder), *others])

@@ -25,17 +25,17 @@ def suite_at(path: Path, session: pytest.Session) -> FoundSuite | None:
     if path.suffix != ".py":
         return None
     for folder in path.parents:
-        if _configured(folder) == path:
+        if _configured_suite(folder) == path:
             return FoundSuite(path, folder)
     named = session.isinitpath(path)
-    if path.name == SUITE_FILE and (named or not _configured(path.parent)):
+    if path.name == SUITE_FILE and (named or not _configured_suite(path.parent)):
         return FoundSuite(path, path.parent)
     return FoundSuite(path, session.config.invocation_params.dir) if named and _is_suite(path) else None
 
 
 def beside_testpaths(config: pytest.Config) -> list[Path]:
     """The project's suite, if `testpaths` would keep a plain `pytest` from it."""
-    suite = _configured(config.rootpath) or config.rootpath / SUITE_FILE
+    suite = _configured_suite(config.rootpath) or config.rootpath / SUITE_FILE
     reached = any(
         suite.is_relative_to(folder := _normal(config.rootpath / arg)) and _is_reached(suite, folder, config)
         for arg in config.args
@@ -44,12 +44,13 @@ def beside_testpaths(config: pytest.Config) -> list[Path]:
 
 
 def _for_config(path: Path, session: pytest.Session) -> FoundSuite | None:
-    """gate.toml stands in for a suite that pytest would not come across."""
-    suite = _configured(path.parent)
+    """The suite that a gate.toml names, unless pytest will come across that file by itself."""
+    suite = _configured_suite(path.parent)
     if suite is None:
         return None
-    met = suite != path and (session.isinitpath(suite) or _is_reached(suite, path.parent, session.config))
-    return None if met else FoundSuite(suite, path.parent)
+    if suite != path and (session.isinitpath(suite) or _is_reached(suite, path.parent, session.config)):
+        return None
+    return FoundSuite(suite, path.parent)
 
 
 def _is_reached(path: Path, folder: Path, config: pytest.Config) -> bool:
@@ -59,8 +60,8 @@ def _is_reached(path: Path, folder: Path, config: pytest.Config) -> bool:
     return not any(fnmatch(name, pattern) for name in between for pattern in config.getini("norecursedirs"))
 
 
-def _configured(folder: Path) -> Path | None:
-    """The suite that the folder's gate.toml names, or that file itself if it cannot tell us."""
+def _configured_suite(folder: Path) -> Path | None:
+    """The suite that the folder's gate.toml names, or that file itself if it is in error."""
     path = folder / CONFIG_FILE
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises in a folder that we may not enter)
         return None
@@ -112,7 +113,7 @@ def _is_test(node: ast.AST) -> bool:
         return node.name.startswith("Test")
     if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
         return False
-    is_a_kernel = any(ast.unparse(one).startswith(("gate.kernel(", "kernel(")) for one in node.decorator_list)
+    is_a_kernel = any(ast.unparse(d).startswith(("gate.kernel(", "kernel(")) for d in node.decorator_list)
     return node.name.startswith("test") and not is_a_kernel
 
 

@@ -1,9 +1,4 @@
-"""Running a project's build steps once in a pytest session, however many xdist workers collect.
-
-A suite made ready for pytest: built, planned, and able to run one test at a time.
-
-A suite as a pytest collector, and each of its tests on each device as an item.
-"""
+"""A suite as a pytest collector, and each of its tests on each device as an item."""
 
 import fcntl
 import json
@@ -20,7 +15,7 @@ from gate.engine.case import PROFILES
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.records import JUDGED, Result, Run, Untested
 from gate.engine.text import PLACEHOLDER, PLACEHOLDER_NOTE, counted
-from gate.pytest_plugin.summary import FACTS, ItemReport
+from gate.pytest_plugin.summary import ITEM_REPORT, ItemReport
 from gate.reports.document import one_line
 from gate.reports.run import details, failure_headline
 from gate.runners.config.project import Project
@@ -34,34 +29,34 @@ from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
 from gate.runners.worker.references import WorkerReferences
 
-_PROBLEMS = pytest.StashKey[dict[str, str]]()  # by project root; empty after a good build
+_BUILD_ERRORS = pytest.StashKey[dict[str, str]]()  # by project root; empty after a good build
 
 
 def build_once(config: pytest.Config, job: Job, context: WorkerContext, observer: Observer) -> None:
-    """Raises Outage unless the build succeeded: what an earlier build left must never be judged."""
+    """Build once in a session. Raises InfrastructureError if that fails, so no stale build is judged."""
     if not (job.build and job.project.config.build):
         return
-    problems, root = config.stash.setdefault(_PROBLEMS, {}), str(job.project.root)
-    if root not in problems:
-        session = getattr(config, "workerinput", {}).get("testrunuid")
-        problems[root] = (
-            _build_or_wait(session, job, context, observer) if session else _build(job, context, observer)
-        )
-    if problems[root]:
-        raise InfrastructureError(problems[root])
+    errors, root = config.stash.setdefault(_BUILD_ERRORS, {}), str(job.project.root)
+    if root not in errors:
+        if session := getattr(config, "workerinput", {}).get("testrunuid"):
+            errors[root] = _build_or_wait(session, job, context, observer)
+        else:
+            errors[root] = _build(job, context, observer)
+    if errors[root]:
+        raise InfrastructureError(errors[root])
 
 
 def _build_or_wait(session: str, job: Job, context: WorkerContext, observer: Observer) -> str:
-    """The first worker to take the lock builds, and leaves word for the others."""
+    """The first xdist worker to take the lock builds, and writes the result down for the others."""
     with (job.project.make_state_folder() / "pytest-build").open("a+", encoding="utf-8") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         file.seek(0)
         if file.readline() == f"{session}\n":
             return str(json.load(file))
-        problem = _build(job, context, observer)
+        error = _build(job, context, observer)
         file.truncate(0)
-        file.write(f"{session}\n{json.dumps(problem)}")
-        return problem
+        file.write(f"{session}\n{json.dumps(error)}")
+        return error
 
 
 def _build(job: Job, context: WorkerContext, observer: Observer) -> str:
@@ -73,6 +68,8 @@ def _build(job: Job, context: WorkerContext, observer: Observer) -> str:
 
 
 class PlannedSuite:
+    """A suite that is built and planned, and runs one test at a time."""
+
     def __init__(self, path: Path, folder: Path, config: pytest.Config) -> None:
         project = Project.containing(folder)
         suite = str(path.resolve())
@@ -91,12 +88,12 @@ class PlannedSuite:
         build_once(config, job, context, observer)
         self.plan = plan_suite(job, suite, context)
         self._reference = WorkerReferences(context, suite)
-        archive = CaseStore(project, suite, observer.warn)
+        case_store = CaseStore(project, suite, observer.warn)
         catalog = self.plan.declarations.catalog
-        self._supervisor = Supervisor(job, catalog, archive, observer, context, self._reference)
+        self._supervisor = Supervisor(job, catalog, case_store, observer, context, self._reference)
 
     def run(self, test: Test) -> Result:
-        """It runs on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""
+        """Run a test on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""
         with threadpool_limits(1), ThreadPoolExecutor(1) as pool:
             running = pool.submit(lambda: list(self._supervisor.run([test])))
             try:
@@ -131,9 +128,8 @@ class SuiteFile(pytest.File):
             raise self.CollectError(f"gate: {error}") from None
         self.config.add_cleanup(suite.close)
         for test in suite.plan.tests:
-            yield OnDevice.from_parent(
-                self, name=f"{test.id}[{test.backend.device.id}]", suite=suite, test=test
-            )
+            name = f"{test.id}[{test.backend.device.id}]"
+            yield OnDevice.from_parent(self, name=name, suite=suite, test=test)
         for name, kernel, causes in _without_device(suite):
             yield WithoutDevice.from_parent(self, name=name, suite=suite, kernel=kernel, causes=causes)
 
@@ -156,8 +152,8 @@ class KernelItem(pytest.Item):
         super().__init__(**keywords)
         self.kernel = kernel
         self.add_marker("gate_kernel")
-        causes = (one.reason for one in suite.plan.untested if one.backend == kernel.backend)
-        self.stash[FACTS] = ItemReport(
+        causes = (entry.reason for entry in suite.plan.untested if entry.backend == kernel.backend)
+        self.stash[ITEM_REPORT] = ItemReport(
             backend=kernel.backend,
             device="",
             card="",
@@ -175,7 +171,7 @@ class KernelItem(pytest.Item):
         return Path(file), int(line) - 1, self.name
 
     def skip(self, reason: str) -> None:
-        """Reported at the kernel's declaration, and not at this line."""
+        """Skip, and report it at the kernel's declaration instead of this line."""
         raise pytest.skip.Exception(one_line(reason), _use_item_location=True)
 
 
@@ -200,14 +196,14 @@ class OnDevice(KernelItem):
         self._result: Result
 
     def setup(self) -> None:
-        """The test runs here, since only a failed setup is an error to pytest, and not the kernel's fault."""
+        """Run the test here: pytest shows a failed setup as an error, which is not the kernel's failure."""
         if self.config.getoption("setuponly", False):
             return
         try:
             self._result = result = self._suite.run(self._test)
         except (UsageError, InfrastructureError) as error:
             raise pytest.fail.Exception(f"gate: {error}", pytrace=False) from None
-        self.stash[FACTS] = self._facts(result)
+        self.stash[ITEM_REPORT] = self._item_report(result)
         if result.outcome == "error":
             pytest.fail(self._explain(result), pytrace=False)
 
@@ -221,7 +217,7 @@ class OnDevice(KernelItem):
             pytest.xfail(one_line(result.reason or ""))  # under --runxfail this returns
         pytest.fail(self._explain(result), pytrace=False)
 
-    def _facts(self, result: Result) -> ItemReport:
+    def _item_report(self, result: Result) -> ItemReport:
         stack = self._device.stack
         notes = list(self._suite.warnings)
         if result.note:
@@ -230,7 +226,7 @@ class OnDevice(KernelItem):
             notes.append(PLACEHOLDER_NOTE)
         if result.left_out:
             notes.append(f"{result.test}: left out {counted(result.left_out, 'case')} too large for memory.")
-        return self.stash[FACTS] | {
+        return self.stash[ITEM_REPORT] | {
             "device": result.device,
             "card": one_line(stack.label if stack.driver == "unknown" else f"{stack.label}, {stack.driver}"),
             "kind": stack.kind,

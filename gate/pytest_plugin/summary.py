@@ -1,13 +1,10 @@
-"""What gate's items add up to. It reads only test reports, so it works the same under xdist."""
+"""gate's section of the summary, and its exit code. It reads only test reports, so it works under xdist."""
 
 import os
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, TypedDict
 
 import pytest
-
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
 
 # Most CI systems set the first. The others are for those that do not, and for a job that clears it.
 CI_VARIABLES = (
@@ -26,39 +23,39 @@ class ItemReport(TypedDict):
     judged: bool
     placeholder: bool  # the kernel that `gate init` writes
     optional: bool  # gate.toml lets its backend go untested
-    untested: str  # why some of its backend's tests have no device, or only a stand-in for the card
+    untested: str  # why some of its backend's tests have no device, or only a software one
     cases: int
     notes: list[str]
 
 
-FACTS = pytest.StashKey[ItemReport]()
+ITEM_REPORT = pytest.StashKey[ItemReport]()
 
 
 class SessionSummary:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._facts: dict[str, ItemReport] = {}  # by node id
+        self._items: dict[str, ItemReport] = {}  # by node id
         # Read now, since the project's tests may set these variables.
         self._in_ci = any(os.environ.get(n, "").lower() not in ("", "0", "false") for n in CI_VARIABLES)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_runtest_makereport(self, item: pytest.Item) -> Generator[None, Any, None]:
         outcome = yield
-        if FACTS in item.stash:
-            outcome.get_result().gate_facts = item.stash[FACTS]
+        if ITEM_REPORT in item.stash:
+            outcome.get_result().gate_item = item.stash[ITEM_REPORT]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if facts := getattr(report, "gate_facts", None):
-            self._facts[report.nodeid] = facts
+        if item := getattr(report, "gate_facts", None):
+            self._items[report.nodeid] = item
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # Not 5, "no tests collected", which many scripts let through.
         if session.exitstatus in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED) and self._gaps():
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def pytest_terminal_summary(self, terminalreporter: "TerminalReporter") -> None:
+    def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         gaps = self._gaps()
-        if not (gaps or (self._facts and self._runs_tests)):
+        if not (gaps or (self._items and self._runs_tests)):
             return
         terminalreporter.section("gate")
         for line in self._lines():
@@ -73,30 +70,30 @@ class SessionSummary:
 
     @property
     def _judged(self) -> list[ItemReport]:
-        return [facts for facts in self._facts.values() if facts["judged"]]
+        return [item for item in self._items.values() if item["judged"]]
 
     def _gaps(self) -> list[str]:
         if not self._runs_tests or hasattr(self._config, "workerinput"):  # an xdist worker sees only a part
             return []
-        tested = {name for facts in self._judged for name in (facts["backend"], facts["device"])}
+        tested = {name for item in self._judged for name in (item["backend"], item["device"])}
         idle = [name for name in dict.fromkeys(self._config.getoption("gate_backend")) if name not in tested]
         gaps = [f"no kernel was judged on {name}, which --gate-backend requires" for name in idle]
-        if self._facts and not (gaps or tested):
+        if self._items and not (gaps or tested):
             return ["no kernel was judged"]
-        if tested and all(facts["placeholder"] for facts in self._judged):
+        if tested and all(item["placeholder"] for item in self._judged):
             gaps.append("only the placeholder from `gate init` was tested: declare your kernels in the suite")
         return [*gaps, *self._untested_backends(idle)]
 
-    def _untested_backends(self, told: list[str]) -> Iterator[str]:
+    def _untested_backends(self, reported: list[str]) -> Iterator[str]:
         chosen = self._config.getoption("gate_backend")
-        for backend in sorted({facts["backend"] for facts in self._facts.values()} - set(told)):
-            own = [facts for facts in self._facts.values() if facts["backend"] == backend]
-            cause = next((facts["untested"] for facts in own if facts["untested"]), "")
-            if not (cause or any(facts["judged"] for facts in own)):
+        for backend in sorted({item["backend"] for item in self._items.values()} - set(reported)):
+            items = [item for item in self._items.values() if item["backend"] == backend]
+            cause = next((item["untested"] for item in items if item["untested"]), "")
+            if not (cause or any(item["judged"] for item in items)):
                 cause = "each of its tests was skipped"
             if cause and backend in chosen:
                 yield f"{backend} was not tested, because {cause}"
-            elif cause and self._in_ci and not chosen and not all(facts["optional"] for facts in own):
+            elif cause and self._in_ci and not chosen and not all(item["optional"] for item in items):
                 yield (
                     f"{backend} was not tested, because {cause}. In CI every backend of the suite is needed: "
                     "choose others with --gate-backend, or add it to optional_backends under [cards]"
@@ -107,14 +104,13 @@ class SessionSummary:
 
         judged, option = self._judged, self._config.option
         lines = []
-        for device, card in sorted({(facts["device"], facts["card"]) for facts in judged}):
-            cases = [facts["cases"] for facts in judged if (facts["device"], facts["card"]) == (device, card)]
+        for device, card in sorted({(item["device"], item["card"]) for item in judged}):
+            cases = [item["cases"] for item in judged if (item["device"], item["card"]) == (device, card)]
             effort = f"{counted(sum(cases), 'case')}, {option.gate_profile} profile, seed {option.gate_seed}"
             lines.append(f"{device}: {counted(len(cases), 'test')} judged on {card} ({effort})")
-        lines += dict.fromkeys(note for facts in self._facts.values() for note in facts["notes"])
-        kinds = {facts["kind"] for facts in judged}
+        lines += dict.fromkeys(note for item in self._items.values() for note in item["notes"])
+        kinds = {item["kind"] for item in judged}
         if "gpu" not in kinds:
-            lines.append(
-                f"No GPU was tested. {SOFTWARE_NOTE}" if "software" in kinds else "No GPU was tested."
-            )
+            note = f" {SOFTWARE_NOTE}" if "software" in kinds else ""
+            lines.append(f"No GPU was tested.{note}")
         return lines

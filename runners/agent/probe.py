@@ -11,10 +11,10 @@ from gate.engine.api.declaration import Route
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import Device
 from gate.engine.records import Record, Stack
+from gate.runners.backends import card_backends, spec_of
 from gate.runners.external.device_evidence import this_cpu
 from gate.runners.system import environment, hardware, stacks
 from gate.runners.system.environment import WorkerContext
-from gate.runners.system.hardware import unreached
 from gate.runners.worker.discovery import probe_all
 
 _OWN_API = hardware.OWN_API | {"Apple": "metal"}
@@ -29,7 +29,7 @@ class FoundCard(Record):
 
 class ProbedCards(Record):
     cards: list[FoundCard]
-    unusable: list[str]  # a sentence for each backend or card, as `gate devices` has
+    unusable: list[str]  # why each backend or card is unusable, as in `gate devices`
 
 
 def found_cards(probed: Sequence[Device], installed: Sequence[Device], passed: list[str]) -> list[FoundCard]:
@@ -40,42 +40,42 @@ def found_cards(probed: Sequence[Device], installed: Sequence[Device], passed: l
     for number, card in enumerate(installed):
         if api := _OWN_API.get(cards.resolve(card.name).vendor):
             _add_api(groups, replace(card, backend=api, index=number))
-    found: list[FoundCard] = []
+    listed: list[FoundCard] = []
     for key, devices in groups.items():
-        own = [stacks.identify(device, extra_env=passed).stack for device in devices]
-        if (kind := own[0].kind) == "gpu":
+        card_stacks = [stacks.identify(device, extra_env=passed).stack for device in devices]
+        kind = card_stacks[0].kind
+        if kind == "gpu":
             name = f"gpu-{hashlib.sha256(key.encode()).hexdigest()[:8]}"
         else:  # a software device's UUID is its driver's version
-            name = f"{kind}-{sum(one.stacks[0].kind == kind for one in found)}"
-        found.append(FoundCard(name=name, uuid=devices[0].uuid, stacks=own, pins=_pins(devices)))
-    return found
+            name = f"{kind}-{sum(earlier.stacks[0].kind == kind for earlier in listed)}"
+        listed.append(FoundCard(name=name, uuid=devices[0].uuid, stacks=card_stacks, pins=_pins(devices)))
+    return listed
 
 
 def _add_api(groups: dict[str, list[Device]], card: Device) -> None:
-    """Only NVIDIA gives a card one UUID under every API. Others are paired by name, in order."""
+    """Add a card under its vendor's API. Only NVIDIA keeps one UUID, so others pair by name, in order."""
     if card.uuid in groups:
-        groups[card.uuid] += [card] * all(one.backend != card.backend for one in groups[card.uuid])
+        if all(device.backend != card.backend for device in groups[card.uuid]):
+            groups[card.uuid].append(card)
         return
-    alone = [own[0] for own in groups.values() if all(one.backend == "vulkan" for one in own)]
-    twins = [] if card.backend == "cuda" else hardware.fitting(card, alone)
-    key = (twins[0].uuid or twins[0].id) if twins else card.uuid or card.properties.get("bus") or card.id
+    unpaired = [group[0] for group in groups.values() if all(spec_of(d.backend).any_vendor for d in group)]
+    same = [] if cards.resolve(card.name).vendor == "NVIDIA" else hardware.fitting(card, unpaired)
+    key = (same[0].uuid or same[0].id) if same else card.uuid or card.properties.get("bus") or card.id
     groups.setdefault(key, []).append(card)
 
 
 def _pins(devices: Sequence[Device]) -> dict[str, str]:
     by_api = {device.backend: device for device in devices}
-    pins = {environment.CARD_VARIABLE: devices[0].uuid or "none", "CUDA_VISIBLE_DEVICES": ""}
-    if cuda := by_api.get("cuda"):
-        pins["CUDA_VISIBLE_DEVICES"] = f"GPU-{cuda.uuid}"
-    if (rocm := by_api.get("rocm")) and rocm.uuid:
+    pins = {environment.CARD_VARIABLE: devices[0].uuid or "none"}
+    for name, spec in card_backends().items():
+        pins |= spec.pin(by_api[name]) if spec.pin and name in by_api else spec.hide_cards
+    if (rocm := by_api.get("rocm")) and rocm.uuid:  # gate has no ROCm backend, but a project's commands may
         pins["ROCR_VISIBLE_DEVICES"] = f"GPU-{rocm.uuid}"
-    if vulkan := by_api.get("vulkan"):
-        pins["GGML_VK_VISIBLE_DEVICES"] = str(vulkan.index)
     return pins
 
 
-def _left_visible(installed: Sequence[Device]) -> list[Device]:
-    """NVML and Vulkan list the NVIDIA cards that CUDA_VISIBLE_DEVICES hides, but the owner meant to."""
+def _visible(installed: Sequence[Device]) -> list[Device]:
+    """Leave out the NVIDIA cards that CUDA_VISIBLE_DEVICES hides. NVML and Vulkan still list them."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return list(installed)
     names = [name.strip() for name in visible.split(",") if name.strip()]
@@ -89,18 +89,15 @@ def _left_visible(installed: Sequence[Device]) -> list[Device]:
 
 def main(passed: list[str]) -> None:
     context = WorkerContext(Path("/"), tuple(passed), variables={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})
-    probes = probe_all([Route("cuda"), Route("vulkan")], context)
-    visible = _left_visible(hardware.installed())
+    probes = probe_all(map(Route, card_backends()), context)
+    visible = _visible(hardware.installed())
     hidden = {card.uuid for card in hardware.installed() if card not in visible}
     probed = [device for probe in probes for device in probe.devices if device.uuid not in hidden]
-    processor = replace(this_cpu(""), backend="cpu")
-    reasons = {one.route.module: one.reason for one in probes if one.reason} | unreached(visible, probed)
+    reasons = {probe.route.module: probe.reason for probe in probes if probe.reason}
+    reasons |= hardware.missed_by_vulkan(visible, probed)
     unusable = [f"{what} is unusable: {reason}" for what, reason in reasons.items()]
-    print(
-        ProbedCards(
-            cards=found_cards([*probed, processor], visible, passed), unusable=unusable
-        ).model_dump_json()
-    )
+    listed = found_cards([*probed, replace(this_cpu(""), backend="cpu")], visible, passed)
+    print(ProbedCards(cards=listed, unusable=unusable).model_dump_json())
 
 
 if __name__ == "__main__":

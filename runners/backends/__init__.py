@@ -1,58 +1,63 @@
-"""The modules through which a worker reaches a device. Each follows base.BackendModule."""
+"""The registry of backends. Each name is a module of this package that follows base.BackendModule."""
 
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 from typing import cast
 
 from gate.engine.api.declaration import Kernel
-from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError, unknown
+from gate.engine.errors import InfrastructureError, UsageError, unknown
 from gate.engine.hardware.devices import Device, api_of
-from gate.runners.backends.base import BackendModule
+from gate.runners.backends.base import BackendModule, BackendSpec, Sanitizer
 from gate.runners.system import hardware
 
-# gate's own backends. name: (takes a Python callable, the suffixes of the sources that it takes)
-BACKENDS = {
-    "cuda": (True, (".cu",)),
-    "vulkan": (False, (".comp", ".glsl", ".spv")),
-    "cpu": (True, ()),
-}
-# These reach backends of any name, through code that the project brings.
-OPEN_ROUTES = ("program", "ggml")
+BACKENDS = ("cuda", "vulkan", "cpu")  # those that `gate.kernel(backend=...)` takes
+ADAPTERS = ("program", "ggml")  # these reach a backend of any name, through code that the project brings
 
 
-def load(module: str) -> BackendModule:
-    if module not in (*BACKENDS, *OPEN_ROUTES):
-        raise UsageError(unknown("backend", module, BACKENDS))
-    try:
-        return cast(BackendModule, import_module(f"gate.runners.backends.{module}"))
-    except (ImportError, OSError) as error:
-        raise DeviceUnavailable(str(error)) from None
+def load(name: str) -> BackendModule:
+    if name not in (*BACKENDS, *ADAPTERS):
+        raise UsageError(unknown("backend", name, BACKENDS))
+    return cast(BackendModule, import_module(f"gate.runners.backends.{name}"))
 
 
-def vulkan_devices() -> list[Device]:
-    with suppress(InfrastructureError):
-        return list(load("vulkan").devices(()))
-    return []
+def spec_of(name: str) -> BackendSpec:
+    """What a backend can do. A name that is not registered, such as a program's "rocm", can do nothing."""
+    return load(name).SPEC if name in (*BACKENDS, *ADAPTERS) else BackendSpec()
+
+
+def card_backends() -> dict[str, BackendSpec]:
+    """The backends that reach graphics cards, by name."""
+    return {name: spec_of(name) for name in BACKENDS if spec_of(name).pin}
+
+
+def sanitizer_for(backend: str, tool: str) -> Sanitizer | None:
+    """The sanitizer of the device's API, so that ggml-cuda gets CUDA's. If it lacks `tool`, its first."""
+    spec = spec_of(api_of(backend))
+    if not (tool and spec.sanitizer):
+        return None
+    return spec.sanitizer(tool if tool in spec.sanitizer_tools else spec.sanitizer_tools[0])
 
 
 def identify(device: Device) -> Device:
     """Fill in what a device's own route does not report. It may load a driver, so only a worker calls it."""
-    vulkan = vulkan_devices() if api_of(device.backend) == "vulkan" else []
+    try:
+        vulkan = load("vulkan").devices(()) if api_of(device.backend) == "vulkan" else []
+    except InfrastructureError:
+        vulkan = []
     return hardware.complete(device, hardware.reachable(device.backend, vulkan))
 
 
 def check(kernel: Kernel) -> None:
     """Refuse a declaration that no machine could run, which would otherwise stay untested for ever."""
-    if kernel.route.module in OPEN_ROUTES:
+    if kernel.route.module in ADAPTERS and kernel.route.target:
         return
     if kernel.backend not in BACKENDS:
-        advice = "gate.program reaches any other"
+        advice = "for any other, use gate.program"
         raise UsageError(f"{kernel.declared_at}: {unknown('backend', kernel.backend, BACKENDS)} ({advice})")
-    takes_callable, suffixes = BACKENDS[kernel.backend]
-    if takes_callable if kernel.source is None else Path(kernel.source).suffix.lower() in suffixes:
+    spec = spec_of(kernel.backend)
+    if spec.takes_callables if kernel.source is None else Path(kernel.source).suffix.lower() in spec.suffixes:
         return
-    forms = ["a Python callable"] * takes_callable + [f"a source= ending in {', '.join(suffixes)}"] * bool(
-        suffixes
-    )
+    forms = ["a Python callable"] if spec.takes_callables else []
+    if spec.suffixes:
+        forms.append(f"a source= ending in {', '.join(spec.suffixes)}")
     raise UsageError(f"{kernel.declared_at}: the {kernel.backend} backend takes {' or '.join(forms)}")

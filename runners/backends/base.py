@@ -1,69 +1,91 @@
-"""An exception or a crash in few words: the user's file and line, and the cause.
-
-What a backend provides inside a worker.
-"""
+"""What a backend declares (BackendSpec), and what it does inside a worker (BackendModule, Executor)."""
 
 import inspect
 import re
-import signal
-import sysconfig
-import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-import gate.engine
-import gate.runners
 from gate.engine.api.declaration import Kernel
 from gate.engine.api.kernel import DeclaredKernel
 from gate.engine.api.launch import Buffer, Unsupported
 from gate.engine.case import Case
-from gate.engine.errors import FaultKind, InfrastructureError, UsageError
+from gate.engine.errors import FaultKind, InfrastructureError
 from gate.engine.hardware.devices import Device
+from gate.engine.ops.registry import Catalog
 from gate.reference.floats import Array
 from gate.runners.backends.sampling import RotatingBuffers
+from gate.runners.backends.tracebacks import describe
 from gate.runners.system.startup.sitecustomize import was_refused
-
-_NOT_THE_USERS = (
-    "<",
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    *(str(Path(package.__file__ or "").parent) for package in (gate.engine, gate.runners)),
-    gate.__file__,
-)
-
 
 NO_BYTES = np.empty(0, np.uint8)
 
 
-def describe(error: BaseException) -> str:
-    if isinstance(error, SyntaxError) and error.filename and error.lineno:
-        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
-    frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_USERS)]
-    if isinstance(error, UsageError):  # gate's own line would not help the user
-        return f"{_place(theirs)}{error}"
-    return f"{_place(theirs or frames)}{type(error).__name__}: {error}".removesuffix(": ")
+@dataclass(frozen=True)
+class Sanitizer:
+    tool: str
+    wrapper: tuple[str, ...]  # the command that the worker runs under
+    report_pattern: re.Pattern[str]
+
+    def report_in(self, log: str) -> str | None:
+        match = self.report_pattern.search(log)
+        return f"{self.tool}: {match[0].replace('=========', '').strip()}" if match else None
 
 
-def _place(frames: list[traceback.FrameSummary]) -> str:
-    return f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+@dataclass(frozen=True, kw_only=True)
+class BackendSpec:
+    """What a backend can do. Code outside this package asks this, and never tests a backend's name."""
+
+    takes_callables: bool = False
+    suffixes: tuple[str, ...] = ()  # of the source files that it takes
+    canary: str | None = None  # a bundled silu kernel, run after a crash to show that the device still works
+    control: Callable[[Device], str] | None = None  # names a bundled Q8_0 matmul kernel to time as a control
+    sanitizer_tools: tuple[str, ...] = ()  # for --sanitizer
+    sanitizer: Callable[[str], Sanitizer] | None = None  # given one of those tools
+    # Compiles a kernel for an architecture without a device, and returns the fields of a Compilation.
+    offline_compiler: Callable[[str, DeclaredKernel, Catalog, list[Case]], dict[str, Any]] | None = None
+    pin: Callable[[Device], dict[str, str]] | None = None  # the variables that keep a job to one card
+    hide_cards: Mapping[str, str] = field(default_factory=dict)  # the variables that keep it off every card
+    any_vendor: bool = False  # it reaches every vendor's cards
+    # Given the devices that it found: why they are only software, on a machine that has a card.
+    software_fallback: Callable[[Sequence[Device]], str | None] | None = None
+    restarts_after_fault: bool = False  # every fault ends the kernel's process, though the worker lives on
 
 
-def signal_name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
+class BackendModule(Protocol):
+    """The supervisor imports it to read SPEC, so it may import a driver only inside its functions.
+
+    `target` is that of the kernel's Route, and is empty except for an adapter.
+    """
+
+    SPEC: BackendSpec
+
+    def devices(self, target: Sequence[str]) -> list[Device]:
+        """Raises DeviceUnavailable if there is none, and InfrastructureError if looking failed."""
+
+    def open_device(self, target: Sequence[str], index: int, *, sanitized: bool) -> "Executor": ...
 
 
-def last_words(log: str) -> str:
-    """The user's line from Python's crash dump, and the last that the process printed before it."""
-    printed, _, dump = log.partition("Fatal Python error")
-    frames = re.findall(r'File "(.*)", line (\d+)', dump)
-    places = [f" at {file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_USERS)]
-    return "".join(places[:1] + [f"\n{line[:300]}" for line in printed.strip().splitlines()[-3:]])
+class Executor(Protocol):
+    """One open device. Its methods raise KernelFault where the kernel is to blame."""
+
+    device: Device
+
+    def missing_features(self, kernel: Kernel) -> list[str]:
+        """Name the needs that the device lacks. Raises UsageError for a need that no device has."""
+
+    def run(self, call: "Call") -> None:
+        """Run the kernel, wait for the whole device, and leave the resulting frame in `call.data`."""
+
+    def timer(self, call: "Call", *, graphs: bool) -> AbstractContextManager[RotatingBuffers]:
+        """Compile, prepare and upload, so that only the kernel remains to be timed.
+
+        Without `graphs`, a callable is timed as one that no graph can capture.
+        """
 
 
 class KernelFault(Exception):
@@ -76,6 +98,8 @@ class KernelFault(Exception):
 
 @dataclass(frozen=True)
 class Call:
+    """One case of one kernel, as an Executor gets it."""
+
     declared: DeclaredKernel
     case: Case
     buffers: tuple[Buffer, ...]
@@ -124,33 +148,8 @@ def users_code(kind: FaultKind = "crash", *, fatal: bool = False) -> Iterator[No
         raise KernelFault(kind, describe(error), fatal=fatal) from None
 
 
-class Executor(Protocol):
-    device: Device
-
-    def missing_features(self, kernel: Kernel) -> list[str]:
-        """Name the needs that the device lacks. Raises UsageError for a need that no device has."""
-
-    def run(self, call: Call) -> None:
-        """Run the kernel, wait for the whole device, and leave the resulting frame in `call.data`."""
-
-    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager[RotatingBuffers]:
-        """Compile, prepare and upload, so that only the kernel remains to be timed.
-
-        Without `graphs`, a callable is timed as one that no graph can capture.
-        """
-
-
-class BackendModule(Protocol):
-    """`target` is that of the kernel's Route."""
-
-    def devices(self, target: Sequence[str]) -> list[Device]:
-        """At least one device. Raises DeviceUnavailable if there is none, and Outage if looking failed."""
-
-    def open_device(self, target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> Executor: ...
-
-
 def aligned_bytes(count: int, alignment: int = 256) -> Array:
-    """CPU kernels run on the received bytes in place, so those are aligned as a device's would be."""
+    """Uninitialised bytes, aligned as a device's would be, since CPU kernels run on them in place."""
     if not count:
         return NO_BYTES
     spare = np.empty(count + alignment, np.uint8)

@@ -1,10 +1,8 @@
-"""The cache of compiled kernels, by the content of their sources, their settings and the compiler.
+"""The cache of compiled kernels, keyed by their sources, their settings and the compiler.
 
-Every file that compiling a CUDA or GLSL source could read.
-
-NVRTC does not say which files it read, so this follows every `#include`, whatever `#if` it stands under,
-into every folder where it might be found. Finding too many only costs a compile, while missing one would
-test stale code.
+NVRTC does not say which files it read, so `fingerprint` follows every `#include`, whatever `#if` it stands
+under, into every folder where it might be found. Finding too many only costs a compile, while missing one
+would test stale code.
 """
 
 import hashlib
@@ -19,38 +17,37 @@ from pathlib import Path
 CACHE_VARIABLE = "GATE_CACHE_DIR"  # "off" keeps nothing from one command to the next
 FOLDER_VARIABLE = "GATE_COMPILED"  # for one temporary checkout, whose files are sure not to change
 MAX_BYTES = 512 << 20
+MAX_FILES = 5000  # that one source may include
 _DIGEST_BYTES = 32
 
-
-MAX_FILES = 5000
-
 _GAP = rb"(?:[ \t\f\v]|/\*(?s:.*?)\*/)*+"
-_NAMED = re.compile(
+_INCLUDE = re.compile(
     rb"(?:(?:#|%:|\?\?=)" + _GAP + rb"(?:include(?:_next)?|import|embed)\b"
     rb"|__has_(?:include(?:_next)?|embed)" + _GAP + rb"\()" + _GAP + rb'(?:"([^"\n]*)"|<([^>\n]*)>)?'
 )
-_CHANGING = re.compile(rb"__DATE__|__TIME(?:STAMP)?__")
-_SEARCHED = re.compile(r"(?:-I\s*=?|--include-path[= ])\s*(\S.*)")
+_TIME_MACRO = re.compile(rb"__DATE__|__TIME(?:STAMP)?__")
+_INCLUDE_OPTION = re.compile(r"(?:-I\s*=?|--include-path[= ])\s*(\S.*)")
 # Macros and switches such as -O, --use_fast_math or --std=c++17, which name no file.
-_HARMLESS = re.compile(r"(?!.*(?:include|pch|file|dir|path))-[\w+=,.-]*|-[DU]\w+(?:=.*)?", re.I)
+_HARMLESS_OPTION = re.compile(r"(?!.*(?:include|pch|file|dir|path))-[\w+=,.-]*|-[DU]\w+(?:=.*)?", re.I)
 
 
-def kept(
-    source: Path,
-    settings: tuple[object, ...],
-    fingerprint: Callable[[], str],
-    compile_it: Callable[[], bytes],
+class Untraceable(Exception):
+    """What the compiler reads cannot be told from the text, as when a macro names a header."""
+
+
+def cached(
+    source: Path, settings: tuple[object, ...], fingerprint: Callable[[], str], build: Callable[[], bytes]
 ) -> bytes:
-    """`settings` names the compiler too, and `fingerprint` covers every file that it may read."""
-    files = _traced(fingerprint)
+    """What `build` returns. `settings` names the compiler too, and `fingerprint` covers all that it reads."""
+    files = _try_fingerprint(fingerprint)
     lasting = _entry(cache_folder(), source.name, files, settings) if files else None
     temporary = _entry(os.environ.get(FOLDER_VARIABLE), source, source.read_bytes(), settings)
-    for path in filter(None, (lasting, temporary)):
-        if content := _read(path):
+    for path in (lasting, temporary):
+        if path and (content := _read(path)):
             return content
-    content = compile_it()
+    content = build()
     # A file that was saved during the compile would put new code under the old name.
-    if not (lasting and files == _traced(fingerprint) and _write(lasting, content)) and temporary:
+    if not (lasting and files == _try_fingerprint(fingerprint) and _write(lasting, content)) and temporary:
         _write(temporary, content)
     return content
 
@@ -63,13 +60,13 @@ def cache_folder() -> Path | None:
     return None
 
 
-def stamp(program: str) -> tuple[int, str]:
-    """Tells builds of a compiler apart that report one version. A binary's start holds its build id."""
+def build_id(program: str) -> tuple[int, str]:
+    """A file's size and a hash of its start, to tell apart two builds that report one version."""
     with Path(program).open("rb") as file:
         return os.fstat(file.fileno()).st_size, hashlib.sha256(file.read(1 << 20)).hexdigest()
 
 
-def _traced(fingerprint: Callable[[], str]) -> str | None:
+def _try_fingerprint(fingerprint: Callable[[], str]) -> str | None:
     with suppress(Untraceable, OSError):
         return fingerprint()
     return None
@@ -79,15 +76,15 @@ def _entry(folder: Path | str | None, *key: object) -> Path | None:
     return Path(folder, hashlib.sha256(repr(key).encode()).hexdigest()) if folder else None
 
 
-def _seal(path: Path, content: bytes) -> bytes:
+def _checksum(path: Path, content: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + content).digest()
 
 
 def _read(path: Path) -> bytes | None:
-    """None for a damaged entry too."""
+    """An entry's content, or None if it is absent or damaged."""
     with suppress(OSError):
         stored = path.read_bytes()
-        if stored[:_DIGEST_BYTES] == _seal(path, content := stored[_DIGEST_BYTES:]):
+        if stored[:_DIGEST_BYTES] == _checksum(path, content := stored[_DIGEST_BYTES:]):
             with suppress(OSError):
                 os.utime(path)
             return content
@@ -96,15 +93,15 @@ def _read(path: Path) -> bytes | None:
 
 def _write(path: Path, content: bytes) -> bool:
     with suppress(OSError):
-        _make_room(path.parent)
-        (partial := path.with_suffix(f".{uuid.uuid4().hex}")).write_bytes(_seal(path, content) + content)
+        _evict(path.parent)
+        (partial := path.with_suffix(f".{uuid.uuid4().hex}")).write_bytes(_checksum(path, content) + content)
         partial.replace(path)
         return True
     return False
 
 
 @cache  # once in each process
-def _make_room(folder: Path) -> None:
+def _evict(folder: Path) -> None:
     """Remove the entries that were used longest ago."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with suppress(FileNotFoundError):  # another process is doing the same
@@ -115,49 +112,46 @@ def _make_room(folder: Path) -> None:
                 path.unlink()
 
 
-class Untraceable(Exception):
-    """What the compiler reads cannot be told from the text, as when a macro names a header."""
-
-
 def fingerprint(source: Path, options: Sequence[str], *, start: Path, toolkit: Sequence[Path] = ()) -> str:
     """A digest of the source and all that it may include, wherever the project lies.
 
     Folders in `options` are relative to `start`. `toolkit` has the compiler's own folders of headers.
     """
-    searched = [start / folder for folder in _searched(options)]
+    searched = [start / folder for folder in _include_folders(options)]
     if not all(map(os.path.isdir, searched)):  # the compiler may read that option in another way
         raise Untraceable
     toolkit = [folder.resolve() for folder in toolkit]
     folders = [source.parent, start, *searched, *toolkit]
-    digest, pending = hashlib.sha256(), [_placed(source)]
+    digest, pending = hashlib.sha256(), [_normalised(source)]
     numbers = {pending[0]: 0}
     for path in pending:
-        content, names = _toolkit_file(path) if any(map(path.is_relative_to, toolkit)) else _own_file(path)
+        scan = _toolkit_file if any(map(path.is_relative_to, toolkit)) else _project_file
+        content, names = scan(path)
         digest.update(content)
         # Compilers differ on whether a link's neighbours count, or its target's.
         places = [path.parent, path.resolve().parent, *folders]
         for candidate in (folder / name for name in names for folder in places):
-            found = _placed(candidate) if os.path.isfile(candidate) else None  # noqa: PTH113 (never raises)
-            if found and found not in numbers:
-                numbers[found] = len(pending)
-                pending.append(found)
-            digest.update(b"%d," % (numbers[found] if found else -1))
+            header = _normalised(candidate) if os.path.isfile(candidate) else None  # noqa: PTH113 (never raises)
+            if header and header not in numbers:
+                numbers[header] = len(pending)
+                pending.append(header)
+            digest.update(b"%d," % (numbers[header] if header else -1))
         if len(pending) > MAX_FILES:
             raise Untraceable
     return digest.hexdigest()
 
 
-def _placed(path: Path) -> Path:
+def _normalised(path: Path) -> Path:
     return path.parent.resolve() / path.name
 
 
-def _searched(options: Sequence[str]) -> Iterator[str]:
+def _include_folders(options: Sequence[str]) -> Iterator[str]:
     for before, option in zip(["", *options], options, strict=False):
         if before == "-I":
             yield option
-        elif option != "-I" and (folder := _SEARCHED.fullmatch(option)):
+        elif option != "-I" and (folder := _INCLUDE_OPTION.fullmatch(option)):
             yield folder[1]
-        elif not _HARMLESS.fullmatch(option):
+        elif not _HARMLESS_OPTION.fullmatch(option):
             raise Untraceable
 
 
@@ -167,17 +161,17 @@ def _read_file(path: Path) -> tuple[bytes, bytes]:
     return hashlib.sha256(content).digest(), re.sub(rb"\\[ \t]*(?:\r\n?|\n)", b"", content)
 
 
-def _own_file(path: Path) -> tuple[bytes, list[str]]:
+def _project_file(path: Path) -> tuple[bytes, list[str]]:
     digest, text = _read_file(path)
-    names = [quoted or bracketed for quoted, bracketed in _NAMED.findall(text)]
+    names = [quoted or bracketed for quoted, bracketed in _INCLUDE.findall(text)]
     # A zero byte means UTF-16, and a backslash a path that compilers read in different ways.
-    if not all(names) or b"\\" in b"".join(names) or b"\0" in text or _CHANGING.search(text):
+    if not all(names) or b"\\" in b"".join(names) or b"\0" in text or _TIME_MACRO.search(text):
         raise Untraceable
     return digest, list(map(os.fsdecode, names))
 
 
 @cache
 def _toolkit_file(path: Path) -> tuple[bytes, list[str]]:
-    """Its macros name only the toolkit's own headers, which change together."""
+    """As `_project_file`, but a macro may name a header: the toolkit's all change together."""
     digest, text = _read_file(path)
-    return digest, [os.fsdecode(name) for pair in _NAMED.findall(text) for name in pair if name]
+    return digest, [os.fsdecode(name) for pair in _INCLUDE.findall(text) for name in pair if name]

@@ -11,8 +11,10 @@ import psutil
 
 from gate.engine.api.declaration import Kernel
 from gate.engine.hardware.devices import Device
-from gate.runners.backends.base import Call, aligned_bytes, users_code
+from gate.runners.backends.base import BackendSpec, Call, aligned_bytes, users_code
 from gate.runners.backends.sampling import HostTimer, copies_for
+
+SPEC = BackendSpec(takes_callables=True, canary="silu", control=lambda device: "matmul")
 
 
 def _cpuinfo() -> dict[str, str]:
@@ -57,14 +59,13 @@ class CpuExecutor:
             call.bound([buffer.view(call.data) for buffer in call.buffers])()
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
-        frames = aligned_bytes(copies_for(len(call.data), self.device) * len(call.data)).reshape(
-            -1, len(call.data)
-        )
+    def timer(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
+        nbytes = len(call.data)
+        frames = aligned_bytes(copies_for(nbytes, self.device) * nbytes).reshape(-1, nbytes)
         frames[:] = call.data
         with users_code():
             yield HostTimer([call.bound([buffer.view(frame) for buffer in call.buffers]) for frame in frames])
 
 
-def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> CpuExecutor:
+def open_device(target: Sequence[str], index: int, *, sanitized: bool) -> CpuExecutor:
     return CpuExecutor()

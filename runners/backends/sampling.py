@@ -1,4 +1,4 @@
-"""Timing one case in a worker: many calls to a sample, on copies of its frame that take turns."""
+"""Timing one case in a worker: each sample is a batch of calls that rotate over copies of its frame."""
 
 import math
 import time
@@ -12,7 +12,7 @@ from gate.engine.hardware.devices import Device
 SAMPLES = 5
 MAX_CALLS = 512  # in one sample
 MAX_COPIES = 128
-# Several times the largest L2 cache on a card. A processor gets a few times its own L2.
+# Several times the largest L2 cache on a card. A CPU gets a few times its own L2.
 ROTATED_BYTES = {"gpu": 256 << 20, "software": 16 << 20, "cpu": 16 << 20}
 
 
@@ -23,8 +23,8 @@ class RotatingBuffers(Protocol):
     def method(self) -> str: ...
 
     @property
-    def most_calls(self) -> int:
-        """In one batch."""
+    def max_calls(self) -> int:
+        """The most calls that one batch may have."""
 
     def seconds(self, batches: Sequence[range]) -> list[float]:
         """The time of each batch of calls. Call i uses copy i, modulo the number of copies."""
@@ -32,11 +32,11 @@ class RotatingBuffers(Protocol):
 
 @dataclass(frozen=True)
 class HostTimer:
-    """For calls that return only when their work is done."""
+    """Times by the wall clock, for calls that return only when their work is done."""
 
     calls: Sequence[Callable[[], object]]
     method: str = "wall clock"
-    most_calls: int = MAX_CALLS
+    max_calls: int = MAX_CALLS
     repeats: int = 1  # how many times each of them runs the kernel
 
     def seconds(self, batches: Sequence[range]) -> list[float]:
@@ -50,29 +50,29 @@ class HostTimer:
 
 
 def copies_for(frame_bytes: int, device: Device) -> int:
-    """A power of two. It does not depend on speed, so that base and head meet the same cache."""
+    """How many copies to rotate over. It ignores speed, so that base and head meet the same cache."""
     copies = min(1 << max(0, math.ceil(math.log2(ROTATED_BYTES[device.kind] / frame_bytes))), MAX_COPIES)
     while copies > 1 and copies * frame_bytes > device.memory_bytes / 4:
         copies //= 2
     return copies
 
 
-def in_ring(batch: range, copies: int) -> range:
-    """The same calls, starting within the first turn, so that a recorded batch can be used again."""
+def wrapped(batch: range, copies: int) -> range:
+    """The same calls, starting within the first rotation, so that a recorded batch can be used again."""
     return range(batch.start % copies, batch.start % copies + len(batch))
 
 
-def sample(ring: RotatingBuffers, *, warm_up_s: float, sample_s: float) -> list[float]:
+def sample(timer: RotatingBuffers, *, warm_up_s: float, sample_s: float) -> list[float]:
     """Seconds for each call. While the device warms up, a batch grows until it lasts about `sample_s`."""
     deadline = time.monotonic() + warm_up_s
     size, batches = 1, _batches(1, after=0)
     while True:
-        (seconds,) = ring.seconds([batch := next(batches)])
+        (seconds,) = timer.seconds([batch := next(batches)])
         growth = 1 << int(math.log2(max(sample_s / max(seconds, 1e-9), 1)))
-        if (wanted := min(size * growth, ring.most_calls)) > size:
+        if (wanted := min(size * growth, timer.max_calls)) > size:
             size, batches = wanted, _batches(wanted, after=batch.stop)
         elif time.monotonic() > deadline and batch.start:  # the very first call says little
-            return [seconds / size for seconds in ring.seconds([next(batches) for _ in range(SAMPLES)])]
+            return [seconds / size for seconds in timer.seconds([next(batches) for _ in range(SAMPLES)])]
 
 
 def _batches(size: int, *, after: int) -> Iterator[range]:

@@ -1,4 +1,4 @@
-"""Turning a launch function's answer into launches on one block of bytes, for any device."""
+"""Resolving what a launch function returns into launches on one block of bytes, for any device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +17,7 @@ from gate.runners.backends.base import Call, KernelFault, users_code
 
 @dataclass(frozen=True)
 class ResolvedLaunch:
-    """A launch with everything resolved."""
+    """A gate.Launch with its source, sizes and arguments in the form that a driver takes."""
 
     source: Path
     entry: str | None
@@ -55,13 +55,15 @@ class Staging:
         ]
 
     def _add(self, name: str, content: Array | int) -> Buffer:
-        array = None if isinstance(content, int) else content
-        shape, dtype = (
-            ((content,), "uint8") if isinstance(content, int) else (content.shape, str(content.dtype))
-        )
+        """Append an array, or this many bytes of scratch."""
+        if isinstance(content, int):
+            array, shape, dtype = None, (content,), "uint8"
+        else:
+            array, shape, dtype = content, content.shape, str(content.dtype)
         buffer = Buffer(name, dtype, shape, shape[-1], 0, self._end + MIN_GUARD, 0)
         self._end = buffer.start + aligned(buffer.size * buffer.itemsize) + MIN_GUARD
-        self._extras[buffer := replace(buffer, end=self._end)] = array
+        buffer = replace(buffer, end=self._end)
+        self._extras[buffer] = array
         return buffer
 
     def _argument(self, value: object) -> Buffer | np.generic:
@@ -121,7 +123,7 @@ def _source_of(declared: str, beside: str | None) -> Path:
 
 
 def check_grid(grid: tuple[int, ...], limits: tuple[int, ...], what: str = "grid") -> None:
-    """Some drivers accept a launch past the limits that they report, and others drop part of it."""
+    """Refuse a launch past the device's limits, which some drivers accept and others run in part."""
     for axis, extent, limit in zip("xyz", grid, limits, strict=True):
         if not 0 <= extent <= limit:
             raise KernelFault("launch_error", f"{what} {axis} is {extent}, and the device allows {limit}")

@@ -1,7 +1,4 @@
-"""Timing declared kernels, and the bundled control beside them.
-
-Which timers a built checkout has.
-"""
+"""The timers of a built checkout: for its declared kernels, its commands, and the bundled controls."""
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -18,7 +15,7 @@ from gate.engine.judging.kernel_under_test import Fault, time_limit_s
 from gate.engine.ops.registry import Catalog
 from gate.engine.records.benchmark import CONTROL
 from gate.engine.testing.reproduce import outcome_of
-from gate.runners.backends import BACKENDS, cpu
+from gate.runners.backends import card_backends, cpu, spec_of
 from gate.runners.benchmark.commands import MAX_CELLS, CommandTimer
 from gate.runners.benchmark.measurements import Measurement, MeasurementError, Samples
 from gate.runners.config.project import BUNDLED
@@ -33,14 +30,14 @@ from gate.runners.worker.discovery import probe
 
 @dataclass(frozen=True)
 class Effort:
-    time_cap_s: float  # for the pairs after the screen
+    time_cap_s: float  # for the pairs after the first pass
     sample_s: float
-    warm_up_s: float  # for each cell
-    waking_s: float  # for the first in a process, while a card's clocks rise
+    warm_up_s: float  # for each benchmark
+    first_warm_up_s: float  # the warm-up of the first in a process, while a card's clocks rise
 
 
-SMOKE = Effort(time_cap_s=120, sample_s=0.004, warm_up_s=0.02, waking_s=0.2)
-FULL = Effort(time_cap_s=1800, sample_s=0.02, warm_up_s=0.1, waking_s=1.0)
+SMOKE = Effort(time_cap_s=120, sample_s=0.004, warm_up_s=0.02, first_warm_up_s=0.2)
+FULL = Effort(time_cap_s=1800, sample_s=0.02, warm_up_s=0.1, first_warm_up_s=1.0)
 
 
 @dataclass(frozen=True)
@@ -54,35 +51,27 @@ class KernelBenchmark:
 
 def benchmark_of(test: Test, vector: TestVector) -> KernelBenchmark:
     device, shape = test.backend.device, vector.case.shape
-    where = f"@{device.id.partition('/')[0]}" * bool(device.index)
+    suffix = f"@{device.id.partition('/')[0]}" if device.index else ""
     fixed = {dim: size for dim, size in shape.items() if dim != "batch"}
     axes = {"type": test.type} | ({"batch": str(shape["batch"])} if "batch" in shape else {})
-    return KernelBenchmark(
-        with_axes(test.id, shape) + where, test.id, vector, with_axes(test.kernel.id, fixed) + where, axes
-    )
+    sweep = with_axes(test.kernel.id, fixed) + suffix
+    return KernelBenchmark(with_axes(test.id, shape) + suffix, test.id, vector, sweep, axes)
 
 
-def control_on(device: Device) -> KernelBenchmark:
-    """A bundled kernel, which no change to the project can touch."""
+def control_on(device: Device, route: Route, suffix: str = "") -> KernelBenchmark | None:
+    """A bundled kernel, which no change to the project can touch. A program or libggml has none."""
+    if not (choose_kernel := spec_of(route.module).control):
+        return None
     rows, cols = (4096, 4096) if device.kind == "gpu" else (128, 1024)
     case = Case("matmul", "Q8_0", {"rows": rows, "cols": cols, "batch": 1})
-    test = f"{device.backend}/matmul/{_control_kernel(device)}[{case.type}]"
-    return KernelBenchmark(CONTROL + device.id, test, VectorFactory(Catalog(), case.op, case.type).of(case))
-
-
-def _control_kernel(device: Device) -> str:
-    """One that loads a card as a project's kernels do, wherever that is sure to run."""
-    if device.backend != "vulkan":
-        return "matvec" if device.backend == "cuda" else "matmul"
-    offered = device.properties
-    roomy = offered.get("max_workgroup_size", 0) >= 256 and offered.get("max_shared_bytes", 0) >= 32 << 10
-    tuned = device.kind == "gpu" and "subgroupArithmetic" in device.features and roomy
-    return "matvec" if tuned else "matvec_plain"
+    test = f"{device.backend}/matmul/{choose_kernel(device)}[{case.type}]"
+    vector = VectorFactory(Catalog(), case.op, case.type).of(case)
+    return KernelBenchmark(CONTROL + device.id + suffix, test, vector)
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelTimer:
-    """One device's cells. With `control`, that is timed first, before any of the project's code is loaded."""
+    """Times one device's benchmarks. The control comes first, before any of the project's code is loaded."""
 
     device: Device
     route: Route
@@ -90,7 +79,7 @@ class KernelTimer:
     context: WorkerContext
     limits: Limits
     effort: Effort
-    cells: Sequence[KernelBenchmark]
+    benchmarks: Sequence[KernelBenchmark]
     control: KernelBenchmark | None = None
     resident: WorkerBackend | None = None  # used in place of a fresh process
 
@@ -104,12 +93,12 @@ class KernelTimer:
 
     def measure(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
         backend, sampled = self.resident or self.backend(), dict[str, Samples]()
+        selected = [benchmark for benchmark in self.benchmarks if cells is None or benchmark.name in cells]
         try:
-            for cell in filter(None, [self.control, *self.cells]):
-                if cell is self.control or cells is None or cell.name in cells:
-                    backend.use(BUNDLED if cell is self.control else self.suite)
-                    graphs = cell.name not in without_graphs
-                    sampled[cell.name] = self._time(backend, cell, graphs, first=not sampled)
+            for benchmark in [self.control, *selected] if self.control else selected:
+                backend.use(BUNDLED if benchmark is self.control else self.suite)
+                graphs = benchmark.name not in without_graphs
+                sampled[benchmark.name] = self._time(backend, benchmark, graphs, first=not sampled)
         finally:
             if not self.resident:
                 backend.finish()
@@ -118,41 +107,35 @@ class KernelTimer:
     def backend(self) -> WorkerBackend:
         return WorkerBackend(self.device, self.route, self.suite, self.context, self.limits)
 
-    def _time(self, backend: WorkerBackend, cell: KernelBenchmark, graphs: bool, *, first: bool) -> Samples:
-        waking = first and self.device.kind == "gpu"
-        warm_up_s = self.effort.waking_s if waking else self.effort.warm_up_s
+    def _time(
+        self, backend: WorkerBackend, benchmark: KernelBenchmark, graphs: bool, *, first: bool
+    ) -> Samples:
+        test, vector = benchmark.test, benchmark.vector
+        is_cold = first and self.device.kind == "gpu"
+        warm_up_s = self.effort.first_warm_up_s if is_cold else self.effort.warm_up_s
+        effort = {"warm_up_s": warm_up_s, "sample_s": self.effort.sample_s}
+        timeout_s = 2 * time_limit_s(self.limits.case_s, vector.case, self.device) + warm_up_s
         samples: Sequence[float] = ()
-        method, trouble, began = "", None, time.monotonic()
+        method, error, began = "", None, time.monotonic()
         try:
             backend.start()
             began = time.monotonic()
-            timed = backend.time(
-                cell.test,
-                cell.vector,
-                graphs=graphs,
-                effort={"warm_up_s": warm_up_s, "sample_s": self.effort.sample_s},
-                timeout_s=2 * time_limit_s(self.limits.case_s, cell.vector.case, self.device) + warm_up_s,
-            )
+            timed = backend.time(test, vector, graphs=graphs, effort=effort, timeout_s=timeout_s)
             if isinstance(timed, Fault):
-                trouble = MeasurementError(outcome_of(timed.kind), timed.message)
+                error = MeasurementError(outcome_of(timed.kind), timed.message)
             else:
                 samples, method = timed
-        except InfrastructureError as outage:
-            trouble = MeasurementError("error", str(outage))
+        except InfrastructureError as cause:
+            error = MeasurementError("error", str(cause))
         return Samples(
             device=self.device,
             samples=tuple(samples),
-            trouble=trouble,
+            trouble=error,
             method=method,
-            sweep=cell.sweep,
-            axes=cell.axes,
-            cost_s=0.0 if cell is self.control else time.monotonic() - began,
+            sweep=benchmark.sweep,
+            axes=benchmark.axes,
+            cost_s=0.0 if benchmark is self.control else time.monotonic() - began,
         )
-
-
-def takes_a_control(route: Route) -> bool:
-    """Through a program or libggml, a worker has no kernel of gate's."""
-    return route.module in BACKENDS
 
 
 def build_environment_of(device: Device) -> dict[str, str]:
@@ -169,22 +152,25 @@ def build_environment_of(device: Device) -> dict[str, str]:
 def benchmarks_of(
     tests: Sequence[Test], sweeps: Sweeps, maker: Callable[[Test], VectorFactory]
 ) -> dict[Test, list[KernelBenchmark]]:
-    """Without those that the device has no room for."""
-    cells: dict[Test, list[KernelBenchmark]] = {}
+    """Each test's benchmarks, without those that the device has no room for."""
+    benchmarks: dict[Test, list[KernelBenchmark]] = {}
     for test in (test for test in tests if not test.twin):
         vectors = maker(test)
-        cases = filter(
-            test.subject(vectors, 0).has_room, sweeps.cases(test.kernel, vectors, test.backend.device.kind)
-        )
+        swept = sweeps.cases(test.kernel, vectors, test.backend.device.kind)
+        cases = filter(test.subject(vectors, 0).has_room, swept)
         with suppress(InfrastructureError):  # a reference that cannot make inputs has already failed its test
-            cells[test] = [benchmark_of(test, vectors.of(case)) for case in cases]
-        if sum(map(len, cells.values())) > MAX_CELLS:
-            raise UsageError(f"there are more than {MAX_CELLS:,} cells; narrow them with [[sweep]] or -k")
-    return cells
+            benchmarks[test] = [benchmark_of(test, vectors.of(case)) for case in cases]
+        if sum(map(len, benchmarks.values())) > MAX_CELLS:
+            raise UsageError(f"there are over {MAX_CELLS:,} benchmarks; narrow them with [[sweep]] or -k")
+    return benchmarks
 
 
 def kernel_timer(
-    job: Job, context: WorkerContext, backend: WorkerBackend, cells: Sequence[KernelBenchmark], effort: Effort
+    job: Job,
+    context: WorkerContext,
+    backend: WorkerBackend,
+    benchmarks: Sequence[KernelBenchmark],
+    effort: Effort,
 ) -> KernelTimer:
     return KernelTimer(
         device=backend.device,
@@ -193,8 +179,8 @@ def kernel_timer(
         context=context,
         limits=job.limits,
         effort=effort,
-        cells=cells,
-        control=control_on(backend.device) if takes_a_control(backend.route) else None,
+        benchmarks=benchmarks,
+        control=control_on(backend.device, backend.route),
     )
 
 
@@ -213,30 +199,38 @@ def command_timers(
 
 
 def control_for(device: Device, context: WorkerContext, effort: Effort, owned: ExitStack) -> KernelTimer:
-    """A bundled kernel in a process of its own, on the same card if gate's backends reach it."""
-    api = api_of(device.backend)
-    modules = [] if device.kind == "cpu" else ["cuda", "vulkan"] if api == "cuda" else ["vulkan"]
-    found = ((Route(module), probe(Route(module), context).devices) for module in modules)
-    on_card = ((route, one) for route, devices in found for one in hardware.fitting(device, devices))
-    route, own = next(on_card, None) or (Route("cpu"), cpu.devices()[0])
+    """A control in a process of its own: on the same card if gate's backends reach it, else on the CPU."""
+    route, control_device = _control_device(device, context)
     timer = KernelTimer(
-        device=own,
+        device=control_device,
         route=route,
         suite=BUNDLED,
         context=context,
         limits=Limits(),
         effort=effort,
-        cells=(),
-        control=replace(control := control_on(own), name=f"{control.name}/apart"),
+        benchmarks=(),
+        control=control_on(control_device, route, "/apart"),
     )
-    if own.kind == "gpu":
+    if control_device.kind == "gpu":
         return timer
-    # On the processor an idle worker takes nothing from a command, so one serves throughout.
-    owned.callback((backend := timer.backend()).finish)
-    (timer := replace(timer, resident=backend)).measure(None)  # its first figure is a cold one
+    # On the CPU an idle worker takes nothing from a command, so one serves throughout.
+    backend = timer.backend()
+    owned.callback(backend.finish)
+    timer = replace(timer, resident=backend)
+    timer.measure(None)  # the first measurement is a cold one
     return timer
 
 
+def _control_device(device: Device, context: WorkerContext) -> tuple[Route, Device]:
+    if device.kind != "cpu":
+        for name, spec in card_backends().items():
+            if spec.control and (spec.any_vendor or name == api_of(device.backend)):
+                same_card = hardware.fitting(device, probe(Route(name), context).devices)
+                if same_card:
+                    return Route(name), same_card[0]
+    return Route("cpu"), cpu.devices()[0]
+
+
 def with_private_locks(context: WorkerContext, folder: str) -> WorkerContext:
-    """For processes under a lock that this job holds alone, which would otherwise wait for it."""
+    """A context with its own lock folder, for processes that run under a lock that this job holds."""
     return replace(context, variables=context.variables | {locks.FOLDER_VARIABLE: folder})

@@ -1,4 +1,4 @@
-"""Registers, spills and compile checks on both sides."""
+"""Comparing what base and head compile for, and the registers and spills of their kernels."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,6 +7,7 @@ from functools import partial
 from gate.engine.judging.error_messages import compare_messages
 from gate.engine.records import Compilation
 from gate.engine.records.comparison import Change, Resources
+from gate.runners.backends import spec_of
 from gate.runners.compare.baseline import TestedRevision
 from gate.runners.config.schema import Config
 from gate.runners.job import Observer
@@ -14,21 +15,22 @@ from gate.runners.run.compile import compile_job
 
 
 def compilations(tested: TestedRevision, policy: Config, observer: Observer) -> list[Compilation]:
-    """Those of its build, of the architectures that must compile, and of its kernels on the cards here."""
-    job, context, found = tested.job, tested.side.context, list(tested.run.compilations)
+    """The compilations of its build, of the required architectures, and of the cards here."""
+    job, context, collected = tested.job, tested.side.context, list(tested.run.compilations)
     if tested.failed_build:
-        return found
-    if owed := policy.compile.architectures:
-        found += compile_job(job, owed, context, observer).compilations
+        return collected
+    if required := policy.compile.architectures:
+        collected += compile_job(job, required, context, observer).compilations
     here = {
         test.backend.device.architecture
         for test in tested.plan.tests
-        if test.kernel.source and test.kernel.backend == "cuda"
+        if test.kernel.source and spec_of(test.kernel.backend).offline_compiler
     }
-    if here := here - set(owed):  # their tests have already shown whether they compile
+    here -= set(required)
+    if here:  # their tests have already shown whether they compile
         compiled = compile_job(replace(job, commands=False), sorted(here), context, observer).compilations
-        found += [one for one in compiled if one.status == "compiles"]
-    return found
+        collected += [entry for entry in compiled if entry.status == "compiles"]
+    return collected
 
 
 def resources(base: list[Compilation], head: list[Compilation]) -> list[Resources]:
@@ -56,9 +58,9 @@ def changes(base: list[Compilation], head: list[Compilation]) -> Iterator[Change
             else:  # a compiler stops early, so an old error can hide a new one
                 yield change(kind="undecided", reason="it does not compile on the base either")
         elif before and statuses == ("error", "compile_error"):
-            yield change(kind="undecided", reason=f"on the base its check ended in an error: {before.reason}")
+            yield change(kind="undecided", reason=f"the base's compile check failed to run: {before.reason}")
         elif before and before.status != "error" and after.status == "error":
-            yield change(kind="undecided", reason=f"the base could be checked, and now {after.reason}")
+            yield change(kind="undecided", reason=f"the head's compile check failed to run: {after.reason}")
         elif after.status == "compile_error":
             yield change(kind="new_failure", reason=after.reason)
         elif before and statuses == ("compile_error", "compiles"):
@@ -70,6 +72,6 @@ def changes(base: list[Compilation], head: list[Compilation]) -> Iterator[Change
 def _paired(
     base: list[Compilation], head: list[Compilation]
 ) -> Iterator[tuple[Compilation | None, Compilation]]:
-    before = {(one.test, one.architecture): one for one in base}
-    for key, after in {(one.test, one.architecture): one for one in head}.items():
+    before = {(entry.test, entry.architecture): entry for entry in base}
+    for key, after in {(entry.test, entry.architecture): entry for entry in head}.items():
         yield before.get(key), after

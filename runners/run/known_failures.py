@@ -33,14 +33,13 @@ def hides_tests(result: Result) -> bool:
 
 
 def applies(entry: KnownFailure, test: str, stack: Stack) -> bool:
-    return (
-        matcher(entry.test)(test)
-        and (not entry.cards or any(cards.matching(card, [stack.card]) for card in entry.cards))
-        and (not entry.architectures or stack.architecture.lower() in entry.architectures)
-        and (
-            not entry.driver or parse_range(entry.driver).contains(stack.driver_family, stack.driver_version)
-        )
-    )
+    if entry.cards and not any(cards.matching(card, [stack.card]) for card in entry.cards):
+        return False
+    if entry.architectures and stack.architecture.lower() not in entry.architectures:
+        return False
+    if entry.driver and not parse_range(entry.driver).contains(stack.driver_family, stack.driver_version):
+        return False
+    return matcher(entry.test)(test)
 
 
 def load_pinned(project: Project, entry: KnownFailure) -> saved.SavedCase:
@@ -54,45 +53,41 @@ def load_pinned(project: Project, entry: KnownFailure) -> saved.SavedCase:
 
 
 def as_known(entry: KnownFailure, pinned: saved.SavedCase, subject: KernelUnderTest) -> PinnedFailure | None:
-    """For another type than the pinned case's, the same shape is filled afresh. Another op is not covered."""
+    """The pinned failure for a kernel of the same op. For another type, its shape gets new inputs."""
     vectors, origin = subject.vectors, pinned.origin
     if pinned.case.op != vectors.op.name:
         return None
     if pinned.case.type == vectors.fmt.name:
         series = pinned.series(vectors)
     else:
-        cases = [replace(case, type=vectors.fmt.name) for case in pinned.origin.cases]
-        whole = [
-            case.resized(**{d: -(-case.shape[d] // s) * s for d, s in vectors.steps.items()})
-            for case in cases
-        ]
-        series = VectorSeries(
-            [vectors.of(case) for case in whole], saved.REPEATS_OF_A_FLAKE if pinned.origin.flaky else 1
-        )
+        refilled = []
+        for case in origin.cases:
+            sizes = {dim: -(-case.shape[dim] // step) * step for dim, step in vectors.steps.items()}
+            refilled.append(vectors.of(replace(case, type=vectors.fmt.name).resized(**sizes)))
+        series = VectorSeries(refilled, saved.REPEATS_OF_A_FLAKE if origin.flaky else 1)
     where = parse(entry.where) if entry.where else None
     known = PinnedFailure(entry.reason, series, origin.kind, where, entry.message)
-    is_its_own = (origin.kernel, origin.backend) == (subject.kernel.name, subject.kernel.backend)
-    if not (is_its_own and origin.symptom and origin.symptom.is_steady):
+    is_same_kernel = (origin.kernel, origin.backend) == (subject.kernel.name, subject.kernel.backend)
+    if not (is_same_kernel and origin.symptom and origin.symptom.is_steady):
         return known
     output = pinned.output if pinned.case.type == vectors.fmt.name else None
     return replace(known, symptom=origin.symptom, output=output)
 
 
 def excused(part: Part, entries: Sequence[KnownFailure]) -> Part:
-    """A command's test has no case to pin, so its failure is known by its message."""
+    """Apply known failures to the tests of commands. These have no case, so they match by message."""
     stacks = {device.id: device.stack for device in part.devices}
     by_message = [entry for entry in entries if not entry.case]
-    return replace(
-        part, results=[_excused(result, stacks[result.device], by_message) for result in part.results]
-    )
+    results = [_excused_result(result, stacks[result.device], by_message) for result in part.results]
+    return replace(part, results=results)
 
 
-def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> Result:
-    own = [entry for entry in entries if applies(entry, result.test, stack)]
-    if not own or is_whole_command(result) or hides_tests(result):
+def _excused_result(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> Result:
+    applicable = [entry for entry in entries if applies(entry, result.test, stack)]
+    if not applicable or is_whole_command(result) or hides_tests(result):
         return result
     if result.outcome == "pass":
-        return result.model_copy(update={"note": now_passes(own[0].reason)})
+        return result.model_copy(update={"note": now_passes(applicable[0].reason)})
     if result.outcome not in FAILING:
         return result
     reasons = []
@@ -100,26 +95,22 @@ def _excused(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> R
     if result.outcome in ("crash", "timeout"):  # the first line says how it ended, which is an error too
         errors.append(result.whole_reason.partition("\n")[0])
     for error in errors:
-        if not (entry := next((one for one in own if re.search(one.message or "", error)), None)):
+        matching = [entry for entry in applicable if re.search(entry.message or "", error)]
+        if not matching:
             return result
-        reasons.append(entry.reason)
-    if result.whole_output and (line := _unmatched_complaint(result.whole_reason, own)):
-        return result.model_copy(
-            update={"note": f"its known failure's `message` does not match: {line[:200]}"}
-        )
-    return result.model_copy(
-        update={
-            "outcome": "known_failure",
-            "reason": "; ".join(dict.fromkeys(reasons)),
-            "excused": Excused(outcome=result.outcome, reason=result.reason or ""),
-        }
-    )
+        reasons.append(matching[0].reason)
+    if result.whole_output and (line := _unmatched_complaint(result.whole_reason, applicable)):
+        note = f"its known failure's `message` does not match: {line[:200]}"
+        return result.model_copy(update={"note": note})
+    original = Excused(outcome=result.outcome, reason=result.reason or "")
+    reason = "; ".join(dict.fromkeys(reasons))
+    return result.model_copy(update={"outcome": "known_failure", "reason": reason, "excused": original})
 
 
 def _unmatched_complaint(output: str, entries: Sequence[KnownFailure]) -> str:
-    """A program can report several errors, and a match for one says nothing of the others."""
-    matches = [found for entry in entries for found in re.finditer(entry.message or "", output)]
+    """The first error line that no entry matches. A program can report several errors in one test."""
+    matches = [match for entry in entries for match in re.finditer(entry.message or "", output)]
     for line in complaints_in(output):
-        if not any(found.start() <= line.end() and line.start() < found.end() for found in matches):
+        if not any(match.start() <= line.end() and line.start() < match.end() for match in matches):
             return line[0].strip()
     return ""

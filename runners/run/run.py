@@ -3,9 +3,11 @@
 import re
 import time
 import uuid
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -67,7 +69,7 @@ class Recorder:
             untested=[backend for part in parts for backend in part.untested],
             untested_types=[name for part in parts for name in part.untested_types],
             results=[result for part in parts for result in part.results],
-            compilations=[one for part in parts for one in part.compilations],
+            compilations=[entry for part in parts for entry in part.compilations],
         ).counted()
 
 
@@ -75,9 +77,7 @@ def _declared(config: Config, kernels: Sequence[Kernel]) -> list[DeclaredPart]:
     backends = dict.fromkeys(kernel.backend for kernel in kernels if kernel.name != PLACEHOLDER)
     declared = [DeclaredPart(kind="kernels", backend=backend) for backend in backends]
     for test in config.test:
-        declared += [
-            DeclaredPart(kind="test", name=test.name, backend=backend) for backend in test.owed or [""]
-        ]
+        declared += [DeclaredPart(kind="test", name=test.name, backend=name) for name in test.owed or [""]]
     return declared
 
 
@@ -105,25 +105,23 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
             parts.append(Part(complete=False))
 
     if built and all(part.complete for part in parts):
-        parts.append(Part(untested=_idle_backends(job, plan, parts)))
+        parts.append(Part(untested=list(_unjudged_backends(job, plan, parts))))
     return recorder.run(code, parts, plan.declarations.kernels if plan else ()), plan
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observer: Observer) -> Part:
-    devices = [
-        stacks.identify(b.device, extra_env=context.extra_env, card_name=job.card) for b in plan.backends
-    ]
-    observer.planned(
-        devices, {b.device.id: sum(test.backend is b for test in plan.tests) for b in plan.backends}
-    )
-    archive = CaseStore(job.project, suite, observer.warn)
+    identify = partial(stacks.identify, extra_env=context.extra_env, card_name=job.card)
+    devices = [identify(backend.device) for backend in plan.backends]
+    counts = Counter(test.backend for test in plan.tests)
+    observer.planned(devices, {backend.device.id: counts[backend] for backend in plan.backends})
+    case_store = CaseStore(job.project, suite, observer.warn)
     catalog = plan.declarations.catalog
     results: list[Result] = []
     try:
         # References are small, and idle BLAS threads would spin on the workers' cores.
         with (
             threadpool_limits(1),
-            closing(WorkerReferences(context, suite)) as own,
+            closing(WorkerReferences(context, suite)) as suites_own,
             precompiling(plan.tests, catalog, suite, context),
         ):
 
@@ -131,9 +129,9 @@ def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observe
                 case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
             ) -> tuple[Inputs, list[Interval]]:
                 other = job.references and job.references(case, plan.declarations)
-                return (other or own)(case, precisions, inputs)
+                return (other or suites_own)(case, precisions, inputs)
 
-            supervisor = Supervisor(job, catalog, archive, observer, context, reference)
+            supervisor = Supervisor(job, catalog, case_store, observer, context, reference)
             results += supervisor.run(plan.tests)
         complete = len(results) == len(plan.tests)
     except BaseException:
@@ -154,27 +152,27 @@ def _unknown_types(suite: str, context: WorkerContext) -> list[str]:
     return unknown_types(find_build(Path(build)).base, context.env)
 
 
-def _idle_backends(job: Job, plan: Plan | None, parts: list[Part]) -> list[Untested]:
-    """A backend that was asked for by name must have judged something."""
+def _unjudged_backends(job: Job, plan: Plan | None, parts: list[Part]) -> Iterator[Untested]:
+    """Those that --backend requires, and on which nothing was judged."""
     declared = sorted({kernel.backend for kernel in plan.declarations.kernels}) if plan else []
     results = [result for part in parts for result in part.results]
     untested = [backend for part in parts for backend in part.untested]
-    idle = []
     for wanted in job.backends:
-        own = [result for result in results if wanted in (result.backend, result.device)]
-        explained = any(u.required and u.backend == wanted.partition(":")[0] for u in untested)
-        if not explained and all(result.outcome in ("unsupported", "skipped") for result in own):
-            is_foreign = bool(declared) and wanted.partition(":")[0] not in declared
-            absent = "no selected test runs there" + f"; the suite has {', '.join(declared)}" * is_foreign
-            reason = "it supports none of the selected tests" if own else absent
-            idle.append(Untested(backend=wanted, reason=reason, tests=len(own), required=True))
-    return idle
+        name = wanted.partition(":")[0]
+        outcomes = [result.outcome for result in results if wanted in (result.backend, result.device)]
+        explained = any(entry.required and entry.backend == name for entry in untested)
+        if explained or set(outcomes) - {"unsupported", "skipped"}:
+            continue
+        reason = "it supports none of the selected tests" if outcomes else "no selected test runs there"
+        if not outcomes and declared and name not in declared:
+            reason += f"; the suite has {', '.join(declared)}"
+        yield Untested(backend=wanted, reason=reason, tests=len(outcomes), required=True)
 
 
 def _late_report(backend: WorkerBackend) -> Result | None:
+    """End a device's worker. A sanitizer's report at exit becomes a failure of its own."""
     if not (report := backend.finish()):
         return None
     name, device = backend.device.backend, backend.device.id
-    return Result(
-        test=f"{name}/sanitizer", backend=name, device=device, outcome="fail", cases=0, reason=report
-    )
+    test = f"{name}/sanitizer"
+    return Result(test=test, backend=name, device=device, outcome="fail", cases=0, reason=report)

@@ -1,9 +1,7 @@
-"""Each op and type's cases, cut into slices, with references computed on spare cores while devices work.
+"""Using spare cores while the devices work: to compute references, and to compile kernels ahead.
 
-Every kernel on every device takes one slice before any takes the next. So each reference is computed once,
-and only a few slices' references are in memory at a time.
-
-Compiling `.cu` files into the cache on spare cores, so that a card does not wait for the compiler.
+The cases of each op and type are cut into slices, and every kernel on every device takes one slice before
+any takes the next. So each reference is computed once, and only a few slices are in memory at a time.
 """
 
 import os
@@ -13,6 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from queue import SimpleQueue
 from typing import TypeVar
@@ -23,23 +22,20 @@ from gate.engine.cases.generate import PlannedCase, edges, plan
 from gate.engine.cases.vectors import ReferenceProvider, TestVector, VectorFactory
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.ops.registry import Catalog
-from gate.runners.backends import compile_cache
+from gate.runners.backends import card_backends, compile_cache, spec_of
 from gate.runners.run.plan import Test
 from gate.runners.system.environment import WorkerContext
-from gate.runners.worker.client import Died, TimedOut, Worker
+from gate.runners.worker.client import Worker, WorkerDied, WorkerTimedOut
 from gate.runners.worker.discovery import LOAD_TIMEOUT_S
 from gate.runners.worker.references import WorkerReferences, vectors_of
 
-MAX_HELPERS = 6
+MAX_HELPERS = 6  # processes that compute references
+MAX_COMPILERS = 4
 SLICE_BYTES = 64 << 20
 SLICE_CASES = 256  # the smoke profile's lists fit, so their tests end one by one
 
 Argument = TypeVar("Argument")
 Made = TypeVar("Made")
-
-
-MAX_COMPILERS = 4
-_NO_CARD = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 @dataclass
@@ -90,16 +86,14 @@ class Slicer:
 
     def slices(self, tests: Sequence[Test]) -> Generator[Slice, None, None]:
         grouped = by_group(tests)
-        groups = (
-            Group(own, vectors_of(self._catalog, *key, self._reference)) for key, own in grouped.items()
-        )
+        groups = (Group(grouped[key], vectors_of(self._catalog, *key, self._reference)) for key in grouped)
         cores = spare_cores(len({test.backend for test in tests}))
         if self._profile.searched_cases > SLICE_CASES:  # references then outweigh the device's own work
-            self._helpers = min(MAX_HELPERS, cores and cores + 1)
+            self._helpers = min(MAX_HELPERS, cores + 1) if cores else 0
         else:  # a helper takes most of a second to start
             self._helpers = min(MAX_HELPERS, cores, len(grouped)) if len(grouped) > 2 else 0
         if not self._helpers:
-            yield from (one for group in groups for one in self._cut(group))
+            yield from chain.from_iterable(map(self._cut, groups))
             return
         helpers = [WorkerReferences(self._context) for _ in range(self._helpers)]
         for helper in helpers:
@@ -107,7 +101,7 @@ class Slicer:
         pool = ThreadPoolExecutor(len(helpers))
         try:
             cut = _ahead(pool, self._cut, groups, len(helpers))
-            yield from _ahead(pool, self._solved, (one for own in cut for one in own), len(helpers))
+            yield from _ahead(pool, self._solved, chain.from_iterable(cut), len(helpers))
         finally:
             pool.shutdown(cancel_futures=True)
             for helper in helpers:
@@ -115,36 +109,38 @@ class Slicer:
 
     def _cut(self, group: Group) -> list[Slice]:
         vectors = group.vectors
-        if self._has_help(group):
+        if self._uses_helpers(group):
             with self._helper() as helper:
                 group.planned = helper.plan(vectors, self._profile, self._seed)
         group.planned = group.planned or plan(vectors.op, vectors.fmt, self._profile, self._seed)
-        kernels = _unlike(group.tests)
+        kernels = _distinct_kernels(group.tests)
         parts: list[list[PlannedCase]] = [[]]
         nbytes = 0
-        for one in group.planned:
-            own = sum(map(vectors.nbytes, filter(None, {vectors.fit(k, one.case) for k in kernels})))
-            if parts[-1] and (nbytes + own > SLICE_BYTES or len(parts[-1]) == SLICE_CASES):
+        for entry in group.planned:
+            fitted = {vectors.fit(kernel, entry.case) for kernel in kernels}
+            entry_bytes = sum(vectors.nbytes(case) for case in fitted if case)
+            if parts[-1] and (nbytes + entry_bytes > SLICE_BYTES or len(parts[-1]) == SLICE_CASES):
                 parts, nbytes = [*parts, []], 0
-            parts[-1].append(one)
-            nbytes += own
+            parts[-1].append(entry)
+            nbytes += entry_bytes
         return [Slice(group, part, part is parts[-1]) for part in parts]
 
     def _solved(self, part: Slice) -> Slice:
         group = part.group
-        if self._has_help(group) and not group.ended:
+        if self._uses_helpers(group) and not group.ended:
             with self._helper() as helper:
-                cases = [one.case for one in part.planned]
-                return replace(part, solved=helper.solve_for(group.vectors, _unlike(group.tests), cases))
+                cases = [entry.case for entry in part.planned]
+                solved = helper.solve_for(group.vectors, _distinct_kernels(group.tests), cases)
+                return replace(part, solved=solved)
         return part
 
-    def _has_help(self, group: Group) -> bool:
+    def _uses_helpers(self, group: Group) -> bool:
         """Helpers load no suite, so they know only gate's own ops and formats."""
         return self._helpers > 0 and not self._catalog.is_own(group.vectors.op.name, group.vectors.fmt.name)
 
     @contextmanager
     def _helper(self) -> Iterator[WorkerReferences]:
-        """If it fails, the supervisor does the work itself."""
+        """Borrow an idle helper. If it fails, the supervisor does the work itself."""
         helper = self._idle.get()
         try:
             with suppress(Interrupted, InfrastructureError):
@@ -154,19 +150,19 @@ class Slicer:
 
 
 def _ahead(
-    pool: ThreadPoolExecutor, make: Callable[[Argument], Made], given: Iterable[Argument], count: int
+    pool: ThreadPoolExecutor, make: Callable[[Argument], Made], arguments: Iterable[Argument], count: int
 ) -> Iterator[Made]:
     """Like `pool.map`, but only `count` results ahead of the reader."""
     pending: deque[Future[Made]] = deque()
-    for one in given:
-        pending.append(pool.submit(make, one))
+    for argument in arguments:
+        pending.append(pool.submit(make, argument))
         if len(pending) > count:
             yield pending.popleft().result()
     while pending:
         yield pending.popleft().result()
 
 
-def _unlike(tests: list[Test]) -> list[Kernel]:
+def _distinct_kernels(tests: list[Test]) -> list[Kernel]:
     """One of each set of kernels that take the same cases, to the same precision."""
     bare = (
         replace(test.kernel, name="", backend="", route=Route(""), needs=(), source=None, declared_at="")
@@ -179,42 +175,34 @@ def _unlike(tests: list[Test]) -> list[Kernel]:
 def precompiling(
     tests: Sequence[Test], catalog: Catalog, suite: str, context: WorkerContext
 ) -> Iterator[None]:
-    """Nothing depends on this. What it fails to compile, the device's worker compiles, and reports on."""
-    pending = deque(
-        test
-        for group in by_group(tests).values()
-        for test in group
-        if test.kernel.route.module == "cuda" and test.kernel.source and not test.twin
-    )
+    """Compile into the cache in the background. Errors are ignored: the device's worker meets them again."""
+    in_order = chain.from_iterable(by_group(tests).values())
+    with_source = (test for test in in_order if test.kernel.source and not test.twin)
+    pending = deque(test for test in with_source if spec_of(test.kernel.route.module).offline_compiler)
     # Where cores are few, references need them more.
     cores = spare_cores(len({test.backend for test in tests}))
     count = min(MAX_COMPILERS, max(cores - MAX_HELPERS, cores // 3), len(pending) // 2)
     if not count or not (compile_cache.cache_folder() or compile_cache.FOLDER_VARIABLE in context.env):
         yield
         return
-    apart = replace(context, stop=threading.Event(), variables=context.variables | _NO_CARD)
+    hidden = {name: value for spec in card_backends().values() for name, value in spec.hide_cards.items()}
+    background = replace(context, stop=threading.Event(), variables=context.variables | hidden)
     with ThreadPoolExecutor(count) as pool:
         for _ in range(count):
-            pool.submit(compile_all, pending, catalog, suite, apart)
+            pool.submit(compile_all, pending, catalog, suite, background)
         try:
             yield
         finally:
-            apart.stop.set()
+            background.stop.set()
 
 
 def compile_all(pending: deque[Test], catalog: Catalog, suite: str, context: WorkerContext) -> None:
-    with (
-        suppress(IndexError, Interrupted, InfrastructureError, UsageError, Died, TimedOut),
-        Worker(context) as worker,
-    ):
+    ignored = (Interrupted, InfrastructureError, UsageError, WorkerDied, WorkerTimedOut)
+    with suppress(IndexError, *ignored), Worker(context) as worker:  # IndexError: nothing is pending
         worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
         while test := pending.popleft():
             vectors = VectorFactory(catalog, test.kernel.op, test.type)
-            fitted = (vectors.fit(test.kernel, one.case) for one in edges(vectors.op, vectors.fmt, SMOKE, 0))
-            worker.ask(
-                "compile",
-                test=test.id,
-                architecture=test.backend.device.architecture,
-                cases=[vars(case) for case in fitted if case],
-                timeout_s=LOAD_TIMEOUT_S,
-            )
+            planned = edges(vectors.op, vectors.fmt, SMOKE, 0)
+            cases = [vars(case) for edge in planned if (case := vectors.fit(test.kernel, edge.case))]
+            request = {"test": test.id, "architecture": test.backend.device.architecture, "cases": cases}
+            worker.ask("compile", **request, timeout_s=LOAD_TIMEOUT_S)

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 
 from gate.engine.cases.generate import PlannedCase
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
@@ -27,7 +28,7 @@ from gate.runners.worker.backend import WorkerBackend
 class Supervisor:
     job: Job
     catalog: Catalog
-    archive: CaseStore
+    case_store: CaseStore
     observer: Observer
     context: WorkerContext
     reference: ReferenceProvider  # for the suite's own ops and formats
@@ -50,16 +51,18 @@ class Supervisor:
                 group.vectors.keep_only(part.solved)
                 advance = partial(self._advance, part, trials, verdicts)
                 waiting = [test for test in group.tests if test not in verdicts]
-                whole = all(list(pool.map(advance, _by_device(test for test in waiting if not test.twin))))
+                by_device = _by_device(test for test in waiting if not test.twin)
+                complete = all(list(pool.map(advance, by_device)))
                 # A bit-for-bit test may need two devices, so it waits until they are all free.
-                whole = advance([test for test in waiting if test.twin]) and whole
-                group.ended = not whole or len(verdicts) == len(group.tests)
+                complete = advance([test for test in waiting if test.twin]) and complete
+                group.ended = not complete or len(verdicts) == len(group.tests)
                 if group.ended:
                     done = _in_order(group.tests, verdicts)
-                    yield from (self._compared(test, verdict, done, group.vectors) for test, verdict in done)
+                    for test, verdict in done:
+                        yield self._with_other_devices(test, verdict, done, group.vectors)
                     trials, verdicts = {}, {}
                     group.vectors.keep_only([])
-                if not whole:
+                if not complete:
                     return
 
     def _advance(
@@ -75,54 +78,50 @@ class Supervisor:
                 verdict = None
                 if test not in trials:
                     trials[test] = self._trial(test, subject)
-                    saved = self.archive.series_for(test.kernel, vectors)
+                    saved = self.case_store.series_for(test.kernel, vectors)
                     verdict = trials[test].begin(saved, [*group.planned, *timed])
                 verdict = verdict or trials[test].advance(part.planned)
                 if part.is_last:
                     verdict = verdict or trials[test].advance(timed) or trials[test].conclude()
                 if verdict:
-                    verdicts[test] = self.archive.keep(verdict, test.backend.device)
+                    verdicts[test] = self.case_store.keep(verdict, test.backend.device)
                     self.observer.finished(verdicts[test].result)
             return True
         return False
 
     def _trial(self, test: Test, subject: KernelUnderTest) -> Trial:
         stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
-        known = self.archive.known_failures(subject, stack)
+        known = self.case_store.known_failures(subject, stack)
         return Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
 
     def _subject(self, test: Test, vectors: VectorFactory) -> KernelUnderTest:
         return test.subject(vectors, self.job.limits.case_s)
 
-    def _compared(
+    def _with_other_devices(
         self, test: Test, verdict: TrialResult, done: list[tuple[Test, TrialResult]], vectors: VectorFactory
     ) -> Result:
-        """Add what each other device makes of the failing case, with its most alike kernel."""
+        """Add the failing case's outcome on each other device, preferring a kernel of the same name."""
         result, evidence = verdict.result, verdict.evidence
         if not (evidence and result.failure) or evidence.finding.kind in ("compile_error", "mismatch"):
             return result
-        ran = [
-            other
-            for other, its in done
-            if not other.twin and its.result.cases and its.result.outcome != "timeout"
-        ]
+        results = {other: trial.result for other, trial in done if not other.twin}
+        ran = [other for other in results if results[other].cases and results[other].outcome != "timeout"]
         elsewhere: dict[str, Outcome] = {}
         for others in _by_device(other for other in ran if other.backend is not test.backend):
             for other in sorted(others, key=lambda other: other.kernel.name != test.kernel.name):
                 if outcome := _outcome_on(self._subject(other, vectors), evidence):
                     elsewhere[f"{other.backend.device.id} {other.kernel.name}"] = outcome
                     break
-        return result.model_copy(
-            update={"failure": result.failure.model_copy(update={"elsewhere": elsewhere})}
-        )
+        failure = result.failure.model_copy(update={"elsewhere": elsewhere})
+        return result.model_copy(update={"failure": failure})
 
 
 def timed_cases(job: Job, subject: KernelUnderTest) -> list[PlannedCase]:
-    """A kernel could otherwise be fast at a model's shape by being wrong there."""
-    timed = (
-        job.sweeps.cases(subject.kernel, subject.vectors, subject.backend.device.kind) if job.sweeps else []
-    )
-    return list(map(PlannedCase, timed))
+    """The cases that will be benchmarked. They are judged too, or a kernel could be fast by being wrong."""
+    if not job.sweeps:
+        return []
+    cases = job.sweeps.cases(subject.kernel, subject.vectors, subject.backend.device.kind)
+    return list(map(PlannedCase, cases))
 
 
 def _start(backend: WorkerBackend) -> None:
@@ -133,7 +132,7 @@ def _start(backend: WorkerBackend) -> None:
 
 def _in_order(tests: list[Test], verdicts: dict[Test, TrialResult]) -> list[tuple[Test, TrialResult]]:
     """Device by device, and bit-for-bit tests last, whichever ended first."""
-    ordered = [test for own in _by_device(test for test in tests if not test.twin) for test in own]
+    ordered = list(chain.from_iterable(_by_device(test for test in tests if not test.twin)))
     ordered += [test for test in tests if test.twin]
     return [(test, verdicts[test]) for test in ordered if test in verdicts]
 
@@ -147,7 +146,7 @@ def _by_device(tests: Iterable[Test]) -> list[list[Test]]:
 
 def _outcome_on(subject: KernelUnderTest, evidence: Reproducer) -> Outcome | None:
     """None if this kernel cannot take the case, or cannot be judged on it."""
-    if not all(subject.accepts(p.case) and subject.has_room(p.case) for p in evidence.vectors):
+    if not all(subject.accepts(vector.case) and subject.has_room(vector.case) for vector in evidence.vectors):
         return None
     with suppress(Interrupted, InfrastructureError):
         if finding := subject.attempt_in_order(evidence.vectors):

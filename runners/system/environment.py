@@ -10,7 +10,7 @@ from pathlib import Path
 
 from gate.engine.text import masked
 
-CARD_VARIABLE = "GATE_CARD_UUID"  # gate's own CUDA and Vulkan backends then use no other device
+CARD_VARIABLE = "GATE_CARD_UUID"  # if it is set, gate's own backends use no other card
 # These find programs, libraries and the device. Their effect is recorded, as the driver and the card.
 LOCATING = (
     *("PATH", "HOME", "USER", "LOGNAME", "TMPDIR", "LANG", "LC_*", "TZ", "DISPLAY", "XDG_*"),
@@ -46,11 +46,8 @@ def _matches(name: str, patterns: Iterable[str]) -> bool:
 
 def passed(extra: Iterable[str] = ()) -> dict[str, str]:
     allowed = (*LOCATING, *RECORDED, *extra)
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if _matches(name, allowed) and not looks_secret(name)
-    }
+    names = [name for name in os.environ if _matches(name, allowed) and not looks_secret(name)]
+    return {name: os.environ[name] for name in names}
 
 
 def recorded(extra: Iterable[str] = ()) -> dict[str, str]:

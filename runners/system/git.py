@@ -1,4 +1,4 @@
-"""Running git, and what it says of the code under test. Outside a repository it says nothing."""
+"""Running git, and asking it about the code under test. Outside a repository, the answers are empty."""
 
 import os
 import re
@@ -38,15 +38,15 @@ def run_git(
 ) -> bytes:
     """A command's output. With `timeout_s` it may reach a host, and never asks for a password."""
     options = [word for setting in config for word in ("-c", setting)]
-    with tempfile.TemporaryFile() as given:
-        given.write(stdin)
-        given.seek(0)
+    with tempfile.TemporaryFile() as input_file:
+        input_file.write(stdin)
+        input_file.seek(0)
         try:
             process = subprocess.Popen(
                 ["git", "--no-optional-locks", *options, *arguments],
                 cwd=folder,
                 env=os.environ | {"GIT_TERMINAL_PROMPT": "0"} if timeout_s else None,
-                stdin=given,
+                stdin=input_file,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 start_new_session=timeout_s is not None,
@@ -90,7 +90,7 @@ def git_fields(folder: Path, *arguments: str, lines: Collection[str] = ()) -> li
 
 
 def git_bytes(folder: Path, *arguments: str, lines: Collection[str] = ()) -> bytes | None:
-    """For a question, to which git's refusal is an answer. If git is killed, that is an error."""
+    """A command's output, or None if git exits with an error. Raises if git is killed."""
     try:
         return run_git(folder, *arguments, stdin=os.fsencode("".join(f"{line}\n" for line in lines)))
     except GitRefused:
@@ -110,7 +110,7 @@ def project_folder(root: Path) -> str:
 def submodules(top: Path, commit: str) -> dict[str, str]:
     """The commit to which each is pinned, by its path."""
     entries = (entry.partition("\t") for entry in git_fields(top, "ls-tree", "-r", "-z", commit))
-    return {path: facts.split()[2] for facts, _, path in entries if facts.startswith("160000 ")}
+    return {path: fields.split()[2] for fields, _, path in entries if fields.startswith("160000 ")}
 
 
 def registered_submodules(top: Path) -> set[str]:
@@ -120,7 +120,7 @@ def registered_submodules(top: Path) -> set[str]:
 
 
 def checked_out_commit(submodule: Path) -> str | None:
-    """None if it is not initialised, in which case git would answer for the repository around it."""
+    """A submodule's commit, or None if it is not initialised: git would then give its parent's."""
     return git(submodule, "rev-parse", "HEAD") if (submodule / ".git").exists() else None
 
 
@@ -170,15 +170,9 @@ def ancestry(root: Path, commits: Collection[str]) -> Ancestry:
     tips = _main_tips(root)
     hashes = sorted(commit for commit in commits if re.fullmatch(r"[0-9a-fA-F]{7,64}", commit))
     # Unlike cat-file, this never fetches what a partial clone lacks.
-    options = (
-        "--date-order",
-        "--reverse",
-        "--ignore-missing",
-        "--missing=allow-any",
-        "--format=%H %T %ct %P",
-    )
-    listed = (git(root, "rev-list", *options, "--stdin", lines=[*tips, *hashes]) or "").splitlines()
-    rows = (line.split() for line in listed if not line.startswith("commit "))
+    options = ("--date-order", "--reverse", "--ignore-missing", "--missing=allow-any", "--stdin")
+    listed = git(root, "rev-list", "--format=%H %T %ct %P", *options, lines=[*tips, *hashes]) or ""
+    rows = (line.split() for line in listed.splitlines() if not line.startswith("commit "))
     known = {name: Commit(tree, int(time_s), parents) for name, tree, time_s, *parents in rows}
     return Ancestry(repository_name(root), known, tips)
 
@@ -190,10 +184,10 @@ def is_off_main(root: Path, commit: str) -> bool:
 
 
 def _main_tips(root: Path) -> list[str]:
-    """A repository with no remote and no usual name for its main branch has the one that it is on."""
+    """The main branch's local and remote tips. With no remote and no usual name, the current branch's."""
     for name in main_names(root):
         refs = (f"refs/heads/{name}", f"refs/remotes/origin/{name}")
         if tips := [tip for ref in refs if (tip := git(root, "rev-parse", "--verify", "--quiet", ref))]:
             return tips
-    alone = not git(root, "remote") and git(root, "symbolic-ref", "--quiet", "HEAD")
-    return (git(root, "rev-parse", "--verify", "--quiet", "HEAD") or "").split() if alone else []
+    is_local_branch = not git(root, "remote") and git(root, "symbolic-ref", "--quiet", "HEAD")
+    return (git(root, "rev-parse", "--verify", "--quiet", "HEAD") or "").split() if is_local_branch else []

@@ -1,10 +1,6 @@
-"""What NVIDIA's management library knows about a card. It ties CUDA and Vulkan to one identity.
-
-Which cards are installed, as the system tells it, for routes that learn only a device's name.
+"""The cards that are installed, for completing what a device reports and explaining one that is missed.
 
 NVIDIA cards come from NVML, AMD and Intel cards from sysfs, and a Mac's from system_profiler.
-
-Why Vulkan misses a card that is installed. It then lists a software device, which passes in its place.
 """
 
 import grp
@@ -30,10 +26,8 @@ _VENDOR_OF_API = {api: vendor for vendor, api in OWN_API.items()}
 _PCI_VENDORS = {"1002": "AMD", "8086": "Intel"}
 _UNLISTED_CARDS = ("/dev/dxg", "/etc/nv_tegra_release")  # WSL and Jetson list their cards only in part
 _FILLED = ("uuid", "architecture", "driver_family", "driver_version", "compiler", "power_profile")
-
-
-_DRIVERS = {"NVIDIA": "the graphics libraries of NVIDIA's driver", "Apple": "MoltenVK"}
-_CHOOSING = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
+_VULKAN_DRIVERS = {"NVIDIA": "the graphics libraries of NVIDIA's driver", "Apple": "MoltenVK"}
+_VULKAN_DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
 
 
 @dataclass(frozen=True)
@@ -52,7 +46,7 @@ def nvml_driver_version() -> str | None:
 
 
 def nvml_card(uuid: str) -> NvidiaCard:
-    """Whatever is known; a MIG slice or a Jetson does not answer every question."""
+    """What NVML knows of a card; for a MIG slice or a Jetson, some fields stay empty."""
     version = nvml_driver_version()
     architecture = power = ""
     with suppress(pynvml.NVMLError):
@@ -92,25 +86,25 @@ def _shared(values: list[str]) -> str:
 
 
 def fitting(device: Device, known: Sequence[Device]) -> list[Device]:
-    """The known devices that this could be. Every API counts in its own order, so no index helps."""
-    if same := [one for one in known if device.uuid and one.uuid == device.uuid]:
+    """The known devices that this could be. Indices are no help, since each API has its own order."""
+    if same := [other for other in known if device.uuid and other.uuid == device.uuid]:
         return same
     card, pci_id = cards.resolve(device.name), device.properties.get("pci_id")
     possible = [
-        one
-        for one in known
-        if cards.resolve(one.name).vendor == card.vendor
-        and (not pci_id or one.properties.get("pci_id") in (None, pci_id))
+        other
+        for other in known
+        if cards.resolve(other.name).vendor == card.vendor
+        and (not pci_id or other.properties.get("pci_id") in (None, pci_id))
     ]
     # One card under two Vulkan drivers has two names, each of which is its driver's own.
-    if exact := [one for one in possible if one.backend == "vulkan" and one.name == device.name]:
+    if exact := [other for other in possible if other.backend == "vulkan" and other.name == device.name]:
         return exact
     if not card.resolved:
         return possible
-    named = [one for one in possible if cards.resolve(one.name).name == card.name]
-    return named or [
-        one for one in possible if card.vendor != "NVIDIA" and not cards.resolve(one.name).resolved
-    ]
+    named = [other for other in possible if cards.resolve(other.name).name == card.name]
+    if named or card.vendor == "NVIDIA":
+        return named
+    return [other for other in possible if not cards.resolve(other.name).resolved]
 
 
 def lacks(name: str, known: Sequence[Device]) -> bool:
@@ -118,8 +112,8 @@ def lacks(name: str, known: Sequence[Device]) -> bool:
     card = cards.resolve(name)
     if card.vendor not in (*OWN_API, "Apple") or any(Path(mark).exists() for mark in _UNLISTED_CARDS):
         return False
-    here = (cards.resolve(one.name) for one in (*known, *installed()))
-    return not any(one.vendor == card.vendor and _may_be_one_card(card, one) for one in here)
+    here = (cards.resolve(device.name) for device in (*known, *installed()))
+    return not any(device.vendor == card.vendor and _may_be_one_card(card, device) for device in here)
 
 
 def _may_be_one_card(printed: cards.Card, listed: cards.Card) -> bool:
@@ -133,17 +127,17 @@ def reachable(backend: str, vulkan: Sequence[Device]) -> list[Device]:
     api = api_of(backend)
     if api != "vulkan":
         vendor = _VENDOR_OF_API.get(api)
-        return [one for one in installed() if vendor in (None, cards.resolve(one.name).vendor)]
+        return [card for card in installed() if vendor in (None, cards.resolve(card.name).vendor)]
     # The system knows only the kernel's driver, and a Vulkan result depends on the one above it.
     system = [
-        one if one.driver_family == "NVIDIA" else replace(one, driver_family="", driver_version="")
-        for one in installed()
+        card if card.driver_family == "NVIDIA" else replace(card, driver_family="", driver_version="")
+        for card in installed()
     ]
-    return [_with_architecture(one, system) for one in vulkan] or system
+    return [_with_architecture(card, system) for card in vulkan] or system
 
 
 def _with_architecture(device: Device, system: Sequence[Device]) -> Device:
-    architecture = _shared([one.architecture for one in fitting(device, system)])
+    architecture = _shared([other.architecture for other in fitting(device, system)])
     return replace(device, architecture=device.architecture or architecture)
 
 
@@ -191,39 +185,38 @@ def _nvidia_card(handle: object) -> Device:
 def sysfs_cards(root: Path) -> Iterator[Device]:
     for node in sorted(root.glob("sys/class/drm/renderD*")):
         folder = node / "device"
-        vendor, chip, revision = (
-            _read(folder / name).removeprefix("0x") for name in ("vendor", "device", "revision")
-        )
+        ids = (read_text(folder / name).removeprefix("0x") for name in ("vendor", "device", "revision"))
+        vendor, chip, revision = ids
         if vendor not in _PCI_VENDORS:
             continue
-        uevent = dict(re.findall(r"^(\w+)=(.*)", _read(folder / "uevent"), re.M))
+        uevent = dict(re.findall(r"^(\w+)=(.*)", read_text(folder / "uevent"), re.M))
         driver = uevent.get("DRIVER", "")
         name = _amd_name(root, folder, chip, revision) if vendor == "1002" else _intel_name(root, chip)
+        if cards.resolve(name).vendor != _PCI_VENDORS[vendor]:
+            name = f"{_PCI_VENDORS[vendor]} Graphics"
+        version = read_text(root / "sys/module" / driver / "version")
         yield _card(
-            name
-            if cards.resolve(name).vendor == _PCI_VENDORS[vendor]
-            else f"{_PCI_VENDORS[vendor]} Graphics",
+            name,
             pci_id=f"{vendor}:{chip}",
             bus=uevent.get("PCI_SLOT_NAME", ""),
             node=str(root / "dev/dri" / node.name),
-            uuid=_read(folder / "unique_id"),
+            uuid=read_text(folder / "unique_id"),
             architecture=_gfx_target(root, node.name.removeprefix("renderD")),
             driver_family=driver,
             # A module that came with the kernel has no version of its own.
-            driver_version=_read(root / "sys/module" / driver / "version")
-            or _read(root / "proc/sys/kernel/osrelease"),
+            driver_version=version or read_text(root / "proc/sys/kernel/osrelease"),
         )
 
 
 def _amd_name(root: Path, folder: Path, chip: str, revision: str) -> str:
     """Several cards share a chip's id. libdrm's table, which the drivers use, adds the revision."""
-    table = _read(root / "usr/share/libdrm/amdgpu.ids")
+    table = read_text(root / "usr/share/libdrm/amdgpu.ids")
     listed = re.search(rf"^{re.escape(chip)},\s*{re.escape(revision)},\s*(.+)", table, re.M | re.I)
-    return listed[1] if listed else _read(folder / "product_name")
+    return listed[1] if listed else read_text(folder / "product_name")
 
 
 def _intel_name(root: Path, chip: str) -> str:
-    table = _read(root / "usr/share/misc/pci.ids") or _read(root / "usr/share/hwdata/pci.ids")
+    table = read_text(root / "usr/share/misc/pci.ids") or read_text(root / "usr/share/hwdata/pci.ids")
     section = re.search(r"^8086 .*\n(?:[\t#].*\n?)*", table, re.M)
     listed = section and re.search(rf"^\t{re.escape(chip)} .*\[([^/\]]+)\]", section[0], re.M)
     return f"Intel {listed[1]}" if listed else ""
@@ -232,10 +225,9 @@ def _intel_name(root: Path, chip: str) -> str:
 def _gfx_target(root: Path, render_minor: str) -> str:
     """The compute driver packs gfx90a as 90010, and gfx1151 as 110501."""
     for path in root.glob("sys/class/kfd/kfd/topology/nodes/*/properties"):
-        facts = dict(re.findall(r"^(\w+) (\d+)$", _read(path), re.M))
-        if facts.get("drm_render_minor") == render_minor and (
-            packed := int(facts.get("gfx_target_version", 0))
-        ):
+        properties = dict(re.findall(r"^(\w+) (\d+)$", read_text(path), re.M))
+        packed = int(properties.get("gfx_target_version", 0))
+        if packed and properties.get("drm_render_minor") == render_minor:
             return f"gfx{packed // 10000}{packed // 100 % 100:x}{packed % 100:x}"
     return ""
 
@@ -246,38 +238,38 @@ def mac_cards(profile: str) -> list[Device]:
         report = json.loads(profile)
         system = re.search(r"\d+(\.\d+)+", str(report.get("SPSoftwareDataType", [{}])[0].get("os_version")))
         names = [gpu.get("sppci_model") or gpu["_name"] for gpu in report["SPDisplaysDataType"]]
-        return [
-            _card(name, driver_family="macOS", driver_version=system[0] if system else "") for name in names
-        ]
+        version = system[0] if system else ""
+        return [_card(name, driver_family="macOS", driver_version=version) for name in names]
     return []
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     with suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""
 
 
-def unreached(installed: Sequence[Device], found: Sequence[Device]) -> dict[str, str]:
-    """The reason and its remedy, by "vulkan on" and the card's name. `found` is what the backends reach."""
-    reached = [device for device in found if device.backend == "vulkan" and device.kind == "gpu"]
+def missed_by_vulkan(installed: Sequence[Device], devices: Sequence[Device]) -> dict[str, str]:
+    """Why each card is not among the Vulkan `devices`, and what to do, keyed by "vulkan on CARD"."""
+    reached = [device for device in devices if device.backend == "vulkan" and device.kind == "gpu"]
     return {
-        f"vulkan on {cards.resolve(card.name).name}": _closed_node(card) or _missing_driver(card)
+        f"vulkan on {cards.resolve(card.name).name}": _inaccessible_node(card) or _missing_driver(card)
         for card in installed
         if not fitting(card, reached)
     }
 
 
-def stood_in_for(found: Sequence[Device]) -> str | None:
+def why_only_software(devices: Sequence[Device]) -> str | None:
     """Why Vulkan has only a software device on a machine with a card, unless the user chose that driver."""
-    if not found or any(device.kind == "gpu" for device in found) or any(map(os.environ.get, _CHOOSING)):
+    chosen = any(map(os.environ.get, _VULKAN_DRIVER_VARIABLES))
+    if chosen or not devices or any(device.kind == "gpu" for device in devices):
         return None
-    causes = "; ".join(f"{name}: {cause}" for name, cause in unreached(installed(), found).items())
-    advice = f"To require the software device, use --backend {found[0].id}"
-    return f"only a software device answers ({causes}). {advice}" if causes else None
+    causes = "; ".join(f"{name}: {cause}" for name, cause in missed_by_vulkan(installed(), devices).items())
+    advice = f"To require the software device, use --backend {devices[0].id}"
+    return f"only a software device was found ({causes}). {advice}" if causes else None
 
 
-def _closed_node(card: Device) -> str:
+def _inaccessible_node(card: Device) -> str:
     if not (node := card.properties.get("node")) or os.access(node, os.R_OK | os.W_OK):
         return ""
     try:
@@ -290,7 +282,7 @@ def _closed_node(card: Device) -> str:
 
 
 def _missing_driver(card: Device) -> str:
-    if name := next(filter(os.environ.get, _CHOOSING), None):
+    if name := next(filter(os.environ.get, _VULKAN_DRIVER_VARIABLES), None):
         return f"no driver that {name} names reaches it"
-    driver = _DRIVERS.get(cards.resolve(card.name).vendor, "Mesa's Vulkan drivers")
+    driver = _VULKAN_DRIVERS.get(cards.resolve(card.name).vendor, "Mesa's Vulkan drivers")
     return f"no driver with Vulkan 1.2 reaches it; install {driver}"

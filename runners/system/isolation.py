@@ -1,10 +1,7 @@
 """Keeping a checkout's processes to its own code, so that base and head cannot be the same by accident.
 
-Catching a Python that has lost the redirection, and would import an editable install's working tree.
-
-Cargo can be set to build every project in one folder, where the head would overwrite the base.
-
-Catching a benchmark command that runs a build from outside its checkout, where both sides share it.
+Search paths, Python's imports and cargo's build folder are redirected into the checkout. Each `refuse_`
+function raises InfrastructureError for one way around that.
 """
 
 import os
@@ -30,18 +27,13 @@ from gate.runners.system.startup import sitecustomize
 from gate.runners.system.startup.sitecustomize import OUTSIDE, counterpart
 
 STARTUP = str(Path(sitecustomize.__file__).parent)
+SHARED_CARGO_VARIABLE = "GATE_SHARED_CARGO_FOLDERS"
+MAX_FILES = 2000  # that are looked at in each folder
+
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _CODE_SUFFIXES = (".py", ".sh", ".so", ".dylib")
-
-
-_SETTING = re.compile(r"(?<![\w$])PYTHONPATH=")
-
-
-SHARED = "GATE_SHARED_CARGO_FOLDERS"
-_VARIABLES = {"target-dir": "CARGO_TARGET_DIR", "build-dir": "CARGO_BUILD_BUILD_DIR"}
-
-
-MAX_FILES = 2000  # that are looked at in each folder
+_PYTHONPATH_ASSIGNMENT = re.compile(r"(?<![\w$])PYTHONPATH=")
+_CARGO_VARIABLES = {"target-dir": "CARGO_TARGET_DIR", "build-dir": "CARGO_BUILD_BUILD_DIR"}
 _ABSOLUTE_PATH = re.compile(r"(?<![\w.$})*/])(?:~|\$HOME|\$\{HOME\})?/[\w./+-]++(?![$`{])")
 
 
@@ -56,19 +48,23 @@ def variables(checkout: Path, working_tree: Path) -> dict[str, str]:
         if os.environ.get(name)
     }
     moved["PYTHONPATH"] = [STARTUP, *moved.get("PYTHONPATH", [])]
-    own = {"GATE_CHECKOUT": str(checkout), "GATE_WORKING_TREE": str(working_tree), "GATE_STARTUP": STARTUP}
-    return {name: os.pathsep.join(entries) for name, entries in moved.items()} | own
+    markers = {
+        "GATE_CHECKOUT": str(checkout),
+        "GATE_WORKING_TREE": str(working_tree),
+        "GATE_STARTUP": STARTUP,
+    }
+    return {name: os.pathsep.join(entries) for name, entries in moved.items()} | markers
 
 
 def refuse_outside(paths: Iterable[Path], variables: dict[str, str]) -> None:
-    """Raises Outage if one of these is the project's, but not the checkout's."""
+    """Refuse a file of the project that lies outside this checkout."""
     if "GATE_CHECKOUT" not in variables:
         return
     checkout, working_tree = Path(variables["GATE_CHECKOUT"]), Path(variables["GATE_WORKING_TREE"])
     for path in paths:
-        if own := counterpart(path, checkout, working_tree):
+        if expected := counterpart(path, checkout, working_tree):
             advice = "name it by a path from the project's root"
-            name = own.relative_to(checkout) if own != checkout else "the project's folder"
+            name = expected.relative_to(checkout) if expected != checkout else "the project's folder"
             raise InfrastructureError(f"{name} {OUTSIDE}, so both sides would run it; {advice}")
 
 
@@ -84,12 +80,14 @@ def code_named_in(command: str) -> list[Path]:
 
 
 def keeping_the_redirection(command: str, variables: dict[str, str]) -> str:
-    """A command often sets PYTHONPATH afresh."""
-    return _SETTING.sub('PYTHONPATH="$GATE_STARTUP":', command) if "GATE_STARTUP" in variables else command
+    """The command, with our start-up folder put first wherever it sets PYTHONPATH."""
+    if "GATE_STARTUP" not in variables:
+        return command
+    return _PYTHONPATH_ASSIGNMENT.sub('PYTHONPATH="$GATE_STARTUP":', command)
 
 
 def refuse_escapes(session: int, variables: dict[str, str]) -> None:
-    """Raises Outage if a process under `session` is such a Python. One that is very short can be missed."""
+    """Refuse a Python under `session` that has lost the redirection. A short-lived one can be missed."""
     if "GATE_WORKING_TREE" not in variables or not _is_editable(Path(variables["GATE_WORKING_TREE"])):
         return
     with suppress(psutil.Error):
@@ -106,7 +104,7 @@ def _has_escaped(process: psutil.Process) -> bool:
     variables = process.environ()
     if "GATE_CHECKOUT" not in variables:  # it is ending, or was given an environment of its own
         return False
-    ignores_variables = any(re.fullmatch(r"-[a-zA-Z]*[IE][a-zA-Z]*", one) for one in process.cmdline()[1:2])
+    ignores_variables = any(re.fullmatch(r"-[a-zA-Z]*[IE][a-zA-Z]*", word) for word in process.cmdline()[1:2])
     return ignores_variables or STARTUP not in variables.get("PYTHONPATH", "").split(os.pathsep)
 
 
@@ -116,13 +114,10 @@ def _is_editable(working_tree: Path) -> bool:
     programs = filter(None, [sys.executable, shutil.which("python"), shutil.which("python3")])
     prefixes = {Path(program).parent.parent for program in programs}
     prefixes |= {marker.parent for marker in working_tree.glob("*/pyvenv.cfg")}
-    folders = [
-        Path(site.getusersitepackages()),
-        *(f for p in prefixes for f in p.glob("lib/python*/*-packages")),
-    ]
-    pointers = (
-        file for folder in folders for kind in ("*.pth", "*editable*.py") for file in folder.glob(kind)
-    )
+    folders = [folder for prefix in prefixes for folder in prefix.glob("lib/python*/*-packages")]
+    folders.append(Path(site.getusersitepackages()))
+    patterns = ("*.pth", "*editable*.py")
+    pointers = (file for folder in folders for pattern in patterns for file in folder.glob(pattern))
     inside = re.compile(re.escape(os.fsencode(working_tree)) + rb"(?![\w.-])")
     with suppress(OSError):
         return any(inside.search(file.read_bytes()) for file in pointers)
@@ -131,29 +126,25 @@ def _is_editable(working_tree: Path) -> bool:
 
 def cargo_variables(checkout: Path, root: Path, env: Mapping[str, str]) -> dict[str, str]:
     """If a setting leads out of this side's folder, cargo builds in `target` under the project's root."""
-    settings = [(name, Path(env[name])) for name in _VARIABLES.values() if name in env]
-    settings += _configured(checkout, env)
-    shared = [
-        (name, folder)
-        for name, folder in settings
-        if not (root / folder).resolve().is_relative_to(checkout.parent)
-    ]
+    settings = [(name, Path(env[name])) for name in _CARGO_VARIABLES.values() if name in env]
+    settings += _cargo_settings(checkout, env)
+    side = checkout.parent
+    shared = [(name, path) for name, path in settings if not (root / path).resolve().is_relative_to(side)]
     if not shared:
         return {}
-    own = {name: str(root / "target") for name, _ in shared}
-    return own | {SHARED: "\n".join(str(folder) for _, folder in shared)}
+    private = {name: str(root / "target") for name, _ in shared}
+    return private | {SHARED_CARGO_VARIABLE: "\n".join(str(folder) for _, folder in shared)}
 
 
 def refuse_shared_cargo_folder(command: str, variables: Mapping[str, str]) -> None:
-    """What is in such a folder belongs to neither side."""
-    for folder in variables.get(SHARED, "").splitlines():
+    """Refuse a command that names cargo's shared build folder, whose contents belong to neither side."""
+    for folder in variables.get(SHARED_CARGO_VARIABLE, "").splitlines():
         if folder in command:
-            raise InfrastructureError(
-                f"a command names cargo's shared folder {Path(folder).name}; use $CARGO_TARGET_DIR"
-            )
+            name = Path(folder).name
+            raise InfrastructureError(f"a command names cargo's shared folder {name}; use $CARGO_TARGET_DIR")
 
 
-def _configured(checkout: Path, env: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
+def _cargo_settings(checkout: Path, env: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
     committed = git_fields(checkout, "ls-files", "-z", "--", "*.cargo/config", "*.cargo/config.toml")
     folders = [(checkout / name).parent for name in committed]
     folders += [parent / ".cargo" for parent in checkout.parents]
@@ -161,12 +152,12 @@ def _configured(checkout: Path, env: Mapping[str, str]) -> Iterator[tuple[str, P
     for file in (folder / name for folder in folders for name in ("config", "config.toml")):
         with suppress(OSError, ValueError, TypeError, AttributeError):  # cargo reports a bad file itself
             build = tomllib.loads(file.read_text(encoding="utf-8-sig")).get("build", {})
-            for key in _VARIABLES.keys() & build.keys():
-                yield _VARIABLES[key], file.parent.parent / build[key]
+            for key in _CARGO_VARIABLES.keys() & build.keys():
+                yield _CARGO_VARIABLES[key], file.parent.parent / build[key]
 
 
 def refuse_shared_build(command: str, variables: Mapping[str, str], *, started_ns: int) -> None:
-    """Raises Outage if the command names a program that was built after this side was checked out.
+    """Refuse a command that names a program that was built after this side was checked out.
 
     A program that the command built itself, after `started_ns`, is this side's own.
     """
@@ -176,9 +167,8 @@ def refuse_shared_build(command: str, variables: Mapping[str, str], *, started_n
     for named in _ABSOLUTE_PATH.findall(command):
         path = Path(re.sub(r"^\$\{?HOME\}?", "~", named)).expanduser()
         if any(checked_out_ns <= built_ns < started_ns for built_ns in _build_times_ns(path)):
-            raise InfrastructureError(
-                f"both sides would run the same build of {path.name}; build inside the project"
-            )
+            advice = "build inside the project"
+            raise InfrastructureError(f"both sides would run the same build of {path.name}; {advice}")
 
 
 def _build_times_ns(path: Path) -> Iterator[int]:
@@ -187,6 +177,6 @@ def _build_times_ns(path: Path) -> Iterator[int]:
     inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
     for file in (path, *islice(inside, MAX_FILES)):
         with suppress(OSError):
-            found = file.stat()
-            if stat.S_ISREG(found.st_mode) and found.st_mode & stat.S_IXUSR:
-                yield found.st_ctime_ns
+            status = file.stat()
+            if stat.S_ISREG(status.st_mode) and status.st_mode & stat.S_IXUSR:
+                yield status.st_ctime_ns

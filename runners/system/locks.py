@@ -1,4 +1,4 @@
-"""gate's jobs on one machine share a card while they test, and never while one of them is timing."""
+"""Locks on cards: gate's jobs on one machine may test side by side, but one that is timing runs alone."""
 
 import fcntl
 import os
@@ -22,17 +22,16 @@ POLL_S = 0.2
 
 
 def key_of(device: Device) -> str:
-    """An NVIDIA card has one UUID under every API. Others have not, so a vendor's cards share a lock."""
+    """A device's lock. Only NVIDIA keeps one UUID across APIs, so another vendor's cards share one."""
     if device.kind != "gpu":
         return CPU
     vendor = cards.resolve(device.name).vendor
-    return re.sub(r"[^\w-]", "_", device.uuid if vendor == "NVIDIA" and device.uuid else vendor or "gpu")[
-        :100
-    ]
+    key = device.uuid if vendor == "NVIDIA" and device.uuid else vendor or "gpu"
+    return re.sub(r"[^\w-]", "_", key)[:100]
 
 
 def keys_for(backends: Sequence[str]) -> list[str]:
-    """What a command may use. One that names no backend may use any card."""
+    """The locks of all that a command may use. One that names no backend may use any card."""
     on_cards = [backend for backend in backends or [""] if not hardware.runs_on_cpu(backend)]
     return [CPU, *(key_of(card) for backend in on_cards for card in hardware.reachable(backend, []))]
 
@@ -40,16 +39,16 @@ def keys_for(backends: Sequence[str]) -> list[str]:
 @contextmanager
 def holding(keys: Iterable[str], context: WorkerContext, *, alone: bool = False) -> Iterator[None]:
     """Take all of the locks or none, so that two jobs cannot wait for each other."""
-    keys, told = sorted(set(keys)), False
+    keys, announced = sorted(set(keys)), False
     folder = Path(context.env.get(FOLDER_VARIABLE) or DEFAULT_FOLDER)
     while True:
         with ExitStack() as held:
             if all(_take(folder, key, held, alone=alone) for key in keys):
                 yield
                 return
-        if not told:
+        if not announced:
             print("gate: waiting for another gate job to leave the device", file=sys.stderr)
-            told = True
+            announced = True
         if context.stop.wait(POLL_S):
             raise Interrupted
 
@@ -60,9 +59,8 @@ def _take(folder: Path, key: str, held: ExitStack, *, alone: bool) -> bool:
     except OSError as error:
         if not alone:  # a read-only machine can still test
             return True
-        raise InfrastructureError(
-            f"cannot lock in {folder}: {error.strerror}; set {FOLDER_VARIABLE}"
-        ) from None
+        message = f"cannot lock in {folder}: {error.strerror}; set {FOLDER_VARIABLE} to a writable folder"
+        raise InfrastructureError(message) from None
     held.callback(os.close, descriptor)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_NB | (fcntl.LOCK_EX if alone else fcntl.LOCK_SH))
@@ -72,7 +70,7 @@ def _take(folder: Path, key: str, held: ExitStack, *, alone: bool) -> bool:
 
 
 def make_folder(folder: Path) -> None:
-    """Every user's jobs must be able to lock in it."""
+    """Create the folder so that every user's jobs can lock in it."""
     with suppress(FileExistsError):
         folder.mkdir(parents=True)
         folder.chmod(0o1777)

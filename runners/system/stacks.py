@@ -15,14 +15,15 @@ from gate.runners.system import environment, hardware
 IMAGE_VARIABLES = ("GATE_CONTAINER_IMAGE", "CI_JOB_IMAGE", "APPTAINER_NAME", "SINGULARITY_NAME")
 _CONTAINER_MARKS = ("/.dockerenv", "/run/.containerenv")
 _POWER_SETTINGS = (
-    "/sys/firmware/acpi/platform_profile",
-    "/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor",
+    Path("/sys/firmware/acpi/platform_profile"),
+    Path("/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor"),
 )
 
 
 def identify(device: Device, *, extra_env: Iterable[str] = (), card_name: str | None = None) -> TestedDevice:
     """`card_name` settles a device whose own name fits several cards, if it could be one of them."""
     card = _card(device, card_name)
+    power = [device.power_profile, *map(hardware.read_text, _POWER_SETTINGS)]
     stack = Stack(
         card=card.name,
         kind="software" if card.vendor == "software" else device.kind,
@@ -37,7 +38,7 @@ def identify(device: Device, *, extra_env: Iterable[str] = (), card_name: str | 
         os_kernel=platform.release(),
         build_flags=device.build_flags,
         container_image=_container_image(),
-        power_profile=", ".join(filter(None, [device.power_profile, *map(_setting, _POWER_SETTINGS)])),
+        power_profile=", ".join(setting for setting in power if setting),
         env=environment.recorded(extra_env),
     )
     return TestedDevice(id=device.id, uuid=device.uuid, stack=stack, library=device.library)
@@ -56,9 +57,9 @@ def _card(device: Device, given_name: str | None) -> cards.Card:
 
 
 def _names_another(given_name: str, pci_id: str | None) -> bool:
-    """People name the card that they care for, and not the processor's graphics beside it."""
+    """Whether the name is that of another installed card, as when this is the CPU's integrated graphics."""
     named = cards.resolve(given_name)
-    ids = [one.properties.get("pci_id") for one in hardware.installed() if cards.resolve(one.name) == named]
+    ids = [d.properties.get("pci_id") for d in hardware.installed() if cards.resolve(d.name) == named]
     return bool(pci_id and any(ids)) and pci_id not in ids
 
 
@@ -71,9 +72,3 @@ def _operating_system() -> str:
 def _container_image() -> str:
     named = next(filter(None, map(os.environ.get, IMAGE_VARIABLES)), "")
     return named or ("unknown" if any(Path(mark).exists() for mark in _CONTAINER_MARKS) else "")
-
-
-def _setting(path: str) -> str:
-    with suppress(OSError):
-        return Path(path).read_text().strip()
-    return ""

@@ -10,9 +10,9 @@ import threading
 from collections import deque
 
 from gate.reference.floats import Array
-from gate.runners.backends import base
+from gate.runners.backends.base import NO_BYTES
 from gate.runners.worker import wire
-from gate.runners.worker.handlers import Requests
+from gate.runners.worker.handlers import RequestHandler
 
 
 def _die_with_supervisor(lifeline: int) -> None:
@@ -35,23 +35,23 @@ def main() -> None:
                 raise EOFError
             buffer = buffer[count:]
 
-    def send(message: wire.Message, payload: Array = base.NO_BYTES) -> None:
-        for piece in filter(None, wire.encode([(message, payload)])):
-            connection.sendall(piece)
+    def send(message: wire.Message, payload: Array = NO_BYTES) -> None:
+        for piece in wire.encode([(message, payload)]):
+            if piece:
+                connection.sendall(piece)
 
-    def answered(request: wire.Message, payload: Array) -> bool:
-        reply, data = requests.answer(request, payload)
-        send(reply, data)
-        return not wire.went_wrong(reply)
-
-    requests = Requests(send)
+    handler = RequestHandler(send)
     try:
         while True:
-            batch = deque([wire.receive(fill, largest_payload=sys.maxsize)])
+            batch = deque([wire.receive(fill, max_payload_bytes=sys.maxsize)])
             while batch[-1][0].pop("more", False):
-                batch.append(wire.receive(fill, largest_payload=sys.maxsize))
-            while batch and answered(*batch.popleft()):
-                pass
+                batch.append(wire.receive(fill, max_payload_bytes=sys.maxsize))
+            while batch:
+                reply, data = handler.answer(*batch.popleft())
+                send(reply, data)
+                del data  # it may be a frame of gigabytes
+                if wire.is_failure(reply):
+                    break
     except (EOFError, ConnectionError):
         return
 

@@ -20,16 +20,18 @@ from gate.engine.judging.kernel_under_test import Fault, Output, SlowCompile
 from gate.engine.ops.registry import Catalog
 from gate.reference.floats import Array
 from gate.reference.precision import Precision
-from gate.runners.backends import BACKENDS, sanitizers
+from gate.runners.backends import sanitizer_for, spec_of
+from gate.runners.backends.base import Sanitizer
 from gate.runners.config.project import BUNDLED
 from gate.runners.system import locks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker import wire
-from gate.runners.worker.client import Died, TimedOut, Worker
+from gate.runners.worker.client import Worker, WorkerDied, WorkerTimedOut
 from gate.runners.worker.discovery import LOAD_TIMEOUT_S
 
-CANARY = Case("silu", "F32", {"rows": 3, "cols": 257})
+CANARY_CASE = Case("silu", "F32", {"rows": 3, "cols": 257})
 MAX_VARIANTS = 20
+SANITIZER_SLOWDOWN = 20  # time limits are multiplied by this
 UNWANTED_CASE_S = 3.0  # past this, a new worker is quicker than waiting for an output that is dropped
 
 
@@ -40,7 +42,7 @@ class Limits:
 
 
 def _request(action: str, test: str, case: Case, buffers: Sequence[Buffer]) -> wire.Message:
-    return {"action": action, "test": test, "case": vars(case), "buffers": [vars(one) for one in buffers]}
+    return {"action": action, "test": test, "case": vars(case), "buffers": list(map(vars, buffers))}
 
 
 class WorkerBackend:
@@ -53,28 +55,26 @@ class WorkerBackend:
         limits: Limits,
         sanitizer: str = "",
     ) -> None:
-        self.device = device
+        self.device, self.route = device, route
         self._suite, self._context, self._limits = suite, context, limits
-        self.route = route
         self._tool = sanitizer
-        self._sanitizer: sanitizers.Sanitizer | None = None
+        self._sanitizer: Sanitizer | None = None
         self._worker: Worker | None = None
         self._lock = ExitStack()  # on the card, for as long as the worker lives
-        self._suspect = False  # a kernel has crashed or hung since the device last proved itself
-        self._set_aside: str | None = None
+        self._needs_canary = False  # a kernel has crashed or hung since the device last proved itself
+        self._unavailable: str | None = None  # why the device is no longer used
         self._loaded = ""  # the suite that the worker has
         self._cleaned = lru_cache(maxsize=256)(context.clean)  # every case names its variants
         self._expected: deque[tuple[str, Frame]] = deque()  # sent, and not yet answered
 
     def missing_features(self, kernel: Kernel) -> list[str]:
+        test = kernel.test_id(kernel.types[0])
         try:
-            reply = self._ready().ask(
-                "missing_features", test=kernel.test_id(kernel.types[0]), timeout_s=LOAD_TIMEOUT_S
-            )
+            reply = self._ready().ask("missing_features", test=test, timeout_s=LOAD_TIMEOUT_S)
         except UsageError as error:
             raise InfrastructureError(self._context.clean(f"{kernel.declared_at}: {error}")) from None
-        except (Died, TimedOut) as error:
-            self._drop_worker(suspect=True)
+        except (WorkerDied, WorkerTimedOut) as error:
+            self._drop_worker(after_fault=True)
             raise InfrastructureError(f"between tests, the worker {error}") from None
         return [self._context.clean(need) for need in reply["missing"]]
 
@@ -95,10 +95,11 @@ class WorkerBackend:
         self._drop_expected()
         if len(runs) < 2 or self._tool:  # a sanitizer's report must belong to one case
             return
-        (worker := self._ready()).take_log()
+        worker = self._ready()
+        worker.take_log()
         test = kernel.test_id(runs[0][0].type)
         requests = [(_request("run", test, case, frame.buffers), frame.data) for case, frame in runs]
-        with suppress(Died, TimedOut):  # reading the first answer meets the same fault, and reports it
+        with suppress(WorkerDied, WorkerTimedOut):  # reading the first answer reports the same fault
             worker.send(requests, timeout_s=self._limits.case_s)
         self._expected += [(test, frame) for _, frame in runs]
 
@@ -119,17 +120,19 @@ class WorkerBackend:
         request |= {"inputs": described, "graphs": graphs, "effort": effort}
 
         def ask() -> tuple[wire.Message, Array] | Fault:
-            (worker := self._ready()).take_log()
+            worker = self._ready()
+            worker.take_log()
             return self._answer(worker, [(request, payload)], 0, timeout_s)
 
-        if isinstance(answer := ask(), Fault):
+        answer = ask()
+        if isinstance(answer, Fault):
             if answer.kind == "timeout" and not isinstance(ask(), Fault):
                 raise InfrastructureError(f"it was {answer.message} once, and not on a retry")
             return answer
         samples = answer[0].get("samples")
-        if not (isinstance(samples, list) and samples and all(type(one) is float for one in samples)):
+        if not (isinstance(samples, list) and samples and all(type(sample) is float for sample in samples)):
             return self._garbled()
-        if not all(0 < one < math.inf for one in samples):
+        if not all(0 < sample < math.inf for sample in samples):
             raise InfrastructureError(f"the clock of {self.device.id} gave a time of {min(samples):g} s")
         return samples, self._context.clean(answer[0].get("method"))[:100]
 
@@ -167,45 +170,44 @@ class WorkerBackend:
         self, worker: Worker, requests: list[tuple[wire.Message, Array]], nbytes: int, timeout_s: float
     ) -> tuple[wire.Message, Array] | Fault:
         """The next answer, after sending any requests. It may have `nbytes` of payload."""
-        timeout_s *= sanitizers.SLOWDOWN if self._sanitizer else 1
+        if self._sanitizer:
+            timeout_s *= SANITIZER_SLOWDOWN
         try:
             if requests:
                 worker.send(requests, timeout_s=timeout_s)
             reply, data = worker.receive(
-                timeout_s=timeout_s, compile_timeout_s=self._limits.compile_s, largest=nbytes
+                timeout_s=timeout_s, compile_timeout_s=self._limits.compile_s, max_payload_bytes=nbytes
             )
-        except TimedOut as error:
-            self._drop_worker(suspect=True)
+        except WorkerTimedOut as error:
+            self._drop_worker(after_fault=True)
             if error.phase == "compiling":
                 raise SlowCompile(str(error)) from None
             return Fault("timeout", str(error), fatal=True)
-        except Died as error:
-            self._drop_worker(suspect=True)
+        except WorkerDied as error:
+            self._drop_worker(after_fault=True)
             if error.killed:
-                raise InfrastructureError(
-                    "the worker was killed from outside; the machine may be out of memory"
-                ) from None
+                message = "the worker was killed from outside; the machine may be out of memory"
+                raise InfrastructureError(message) from None
             return Fault("crash", f"the process {error}", fatal=True)
         except (InfrastructureError, UsageError) as error:
-            self._drop_worker(suspect=True)
+            self._drop_worker(after_fault=True)
             raise InfrastructureError(str(error)) from None
         if reply.get("fault") not in get_args(FaultKind):
             return reply, data
         self._expected.clear()  # the worker leaves out the rest of its batch
         report = self._sanitizer.report_in(worker.take_log()) if self._sanitizer else None
         if reply.get("fatal"):
-            self._drop_worker(suspect=True)
-        message = "\n".join(filter(None, [str(reply.get("message")), report]))
-        # A program is replaced after any fault, though its worker lives on.
-        fatal = bool(reply.get("fatal")) or self.route.module == "program"
+            self._drop_worker(after_fault=True)
+        message = f"{reply.get('message')}\n{report or ''}"
+        fatal = bool(reply.get("fatal")) or spec_of(self.route.module).restarts_after_fault
         return Fault(reply["fault"], self._context.clean(message), fatal=fatal)
 
     def _garbled(self) -> Fault:
-        self._drop_worker(suspect=True)
+        self._drop_worker(after_fault=True)
         return Fault("crash", "the process sent a garbled reply", fatal=True)
 
-    def _drop_worker(self, *, suspect: bool = False) -> None:
-        self._suspect |= suspect
+    def _drop_worker(self, *, after_fault: bool = False) -> None:
+        self._needs_canary |= after_fault
         self._expected.clear()
         if self._worker:
             self._worker.close()
@@ -214,44 +216,35 @@ class WorkerBackend:
 
     def _ready(self) -> Worker:
         self._drop_expected()
-        if self._set_aside:
-            raise DeviceUnavailable(self._set_aside)
+        if self._unavailable:
+            raise DeviceUnavailable(self._unavailable)
         try:
             worker = self._worker or self._start()
             self._load(worker, self._suite)
             return worker
-        except (Died, TimedOut, InfrastructureError, UsageError) as error:
+        except (WorkerDied, WorkerTimedOut, InfrastructureError, UsageError) as error:
             self._drop_worker()
-            cause = f"its worker {error}" if isinstance(error, Died) else str(error)
-            when = "after a crash or hang" if self._suspect else "because it did not start"
-            self._set_aside = f"{self.device.id} was set aside {when}: {cause}"
-            raise DeviceUnavailable(self._set_aside) from None
+            cause = f"its worker {error}" if isinstance(error, WorkerDied) else str(error)
+            when = "after a crash or hang" if self._needs_canary else "because it did not start"
+            self._unavailable = f"{self.device.id} was set aside {when}: {cause}"
+            raise DeviceUnavailable(self._unavailable) from None
 
     def _start(self) -> Worker:
         device = self.device
         self._lock.enter_context(locks.holding([locks.key_of(device), locks.CPU], self._context))
-        self._sanitizer = sanitizers.sanitizer_for(device.backend, self._tool)
-        self._worker = worker = Worker(
-            self._context, wrapper=self._sanitizer.wrapper if self._sanitizer else ()
-        )
-        reply = worker.ask(
-            "open",
-            **asdict(self.route),
-            backend=device.backend,
-            index=device.index,
-            sanitizer=self._tool,
-            timeout_s=LOAD_TIMEOUT_S,
-        )
+        self._sanitizer = sanitizer_for(device.backend, self._tool)
+        wrapper = self._sanitizer.wrapper if self._sanitizer else ()
+        self._worker = worker = Worker(self._context, wrapper=wrapper)
+        arguments = asdict(self.route) | {"index": device.index, "sanitized": bool(self._tool)}
+        reply = worker.ask("open", **arguments, timeout_s=LOAD_TIMEOUT_S)
         self._loaded = ""
         for key, word in (("name", "name"), ("uuid", "card UUID"), ("driver_version", "driver")):
             if reply["device"][key] != getattr(device, key):
-                raise DeviceUnavailable(
-                    f"another device has taken the place of {device.name}: its {word} differs"
-                )
-        # Through a program or libggml, gate has no kernel of its own: opening the device is the check.
-        if self._suspect and self.route.module in BACKENDS:
-            self._run_canary(worker)
-        self._suspect = False
+                raise DeviceUnavailable(f"another device has replaced {device.name}: its {word} differs")
+        canary = spec_of(self.route.module).canary  # without one, opening the device is the only check
+        if self._needs_canary and canary:
+            self._run_canary(worker, f"{device.backend}/{CANARY_CASE.op}/{canary}[{CANARY_CASE.type}]")
+        self._needs_canary = False
         return worker
 
     def _load(self, worker: Worker, suite: str) -> None:
@@ -259,17 +252,13 @@ class WorkerBackend:
             worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
             self._loaded = suite
 
-    def _run_canary(self, worker: Worker) -> None:
+    def _run_canary(self, worker: Worker, test: str) -> None:
         """Show that the device still computes, before any of the project's code is loaded."""
         self._load(worker, BUNDLED)
-        vector = VectorFactory(Catalog(), CANARY.op, CANARY.type).of(CANARY)
+        vector = VectorFactory(Catalog(), CANARY_CASE.op, CANARY_CASE.type).of(CANARY_CASE)
         frame = vector.frame()
-        test = f"{self.device.backend}/silu/silu[F32]"
-        output = self._run(worker, test, CANARY, frame, Limits().case_s)
-        wrong = (
-            output
-            if isinstance(output, Fault)
-            else judge(vector, vector.accepts(Precision()), frame, output.data)
-        )
-        if wrong:
-            raise DeviceUnavailable(f"a known good kernel now fails on it ({wrong.message})")
+        output = self._run(worker, test, CANARY_CASE, frame, Limits().case_s)
+        allowed = vector.accepts(Precision())
+        failure = output if isinstance(output, Fault) else judge(vector, allowed, frame, output.data)
+        if failure:
+            raise DeviceUnavailable(f"a known good kernel now fails on it ({failure.message})")

@@ -12,8 +12,8 @@ from contextlib import suppress
 
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.reference.floats import Array
-from gate.runners.backends import base
-from gate.runners.backends.base import last_words, signal_name
+from gate.runners.backends.base import NO_BYTES
+from gate.runners.backends.tracebacks import crash_details, ending
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker import wire
 
@@ -23,15 +23,15 @@ POLL_S = 0.1
 _SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "20"}
 
 
-class Died(Exception):
+class WorkerDied(Exception):
     def __init__(self, message: str, *, killed: bool = False) -> None:
         super().__init__(message)
         self.killed = killed  # from outside, as when the machine runs out of memory
 
 
-class TimedOut(Exception):
+class WorkerTimedOut(Exception):
     def __init__(self, phase: str, limit_s: float) -> None:
-        setting = " (the limit is compile_timeout_s in gate.toml)" * (phase == "compiling")
+        setting = " (the limit is compile_timeout_s in gate.toml)" if phase == "compiling" else ""
         super().__init__(f"still {phase} after {limit_s:g} s{setting}")
         self.phase = phase
 
@@ -40,11 +40,11 @@ class Worker:
     def __init__(self, context: WorkerContext, *, wrapper: Sequence[str] = ()) -> None:
         self._context = context
         self._log = b""
-        self._socket, theirs = socket.socketpair()
-        for end in (self._socket, theirs):  # a large frame then crosses in fewer turns
+        self._socket, worker_end = socket.socketpair()
+        for end in (self._socket, worker_end):  # a large frame then crosses in fewer system calls
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
-        their_lifeline, self._lifeline = os.pipe()
-        descriptors = [theirs.fileno(), their_lifeline]
+        worker_lifeline, self._lifeline = os.pipe()
+        descriptors = [worker_end.fileno(), worker_lifeline]
         self._process = subprocess.Popen(
             [*wrapper, sys.executable, "-P", "-u", "-m", "gate.runners.worker", *map(str, descriptors)],
             cwd=context.root,
@@ -55,8 +55,8 @@ class Worker:
             pass_fds=descriptors,
             start_new_session=True,  # Ctrl-C reaches the supervisor alone, which then ends the whole group
         )
-        theirs.close()
-        os.close(their_lifeline)
+        worker_end.close()
+        os.close(worker_lifeline)
         assert self._process.stdout is not None
         self._output = self._process.stdout
         os.set_blocking(self._output.fileno(), False)
@@ -73,41 +73,28 @@ class Worker:
         self.close()
 
     def ask(self, action: str, *, timeout_s: float, **arguments: object) -> wire.Message:
-        """A request with no bytes. Raises UsageError or Outage as the worker reports them."""
-        return self.exchange({"action": action, **arguments}, base.NO_BYTES, timeout_s=timeout_s)[0]
-
-    def exchange(
-        self,
-        request: wire.Message,
-        payload: Array,
-        *,
-        timeout_s: float,
-        compile_timeout_s: float = 0.0,
-        largest_reply: int = 0,
-    ) -> tuple[wire.Message, Array]:
-        self.send([(request, payload)], timeout_s=timeout_s)
-        return self.receive(
-            timeout_s=timeout_s, compile_timeout_s=compile_timeout_s, largest=largest_reply or len(payload)
-        )
+        """A request with no bytes. Raises UsageError or InfrastructureError as the worker reports them."""
+        self.send([({"action": action, **arguments}, NO_BYTES)], timeout_s=timeout_s)
+        return self.receive(timeout_s=timeout_s, compile_timeout_s=0, max_payload_bytes=0)[0]
 
     def send(self, requests: Sequence[tuple[wire.Message, Array]], *, timeout_s: float) -> None:
-        """The worker reads them all, and then answers each in turn, up to the first that goes wrong."""
+        """Send a batch. The worker reads it all, and then answers each request up to the first failure."""
         self._start_clock(timeout_s)
         marked = [(request | {"more": True}, payload) for request, payload in requests[:-1]]
         for piece in wire.encode([*marked, requests[-1]]):
             self._transfer(self._socket.send, piece, selectors.EVENT_WRITE)
 
     def receive(
-        self, *, timeout_s: float, compile_timeout_s: float, largest: int
+        self, *, timeout_s: float, compile_timeout_s: float, max_payload_bytes: int
     ) -> tuple[wire.Message, Array]:
         limits = {"running": timeout_s, "compiling": compile_timeout_s}
         spent = dict.fromkeys(limits, 0.0)
         began = self._start_clock(timeout_s)
         while True:
             try:
-                reply, data = wire.receive(self._fill, largest_payload=largest)
+                reply, data = wire.receive(self._fill, max_payload_bytes=max_payload_bytes)
             except wire.Garbled:
-                raise Died("sent a garbled reply") from None
+                raise WorkerDied("sent a garbled reply") from None
             if reply.get("phase") not in ("running", "compiling"):
                 break
             spent[self._phase] += time.monotonic() - began
@@ -115,7 +102,7 @@ class Worker:
             self._limit_s = limits[self._phase]
             self._deadline = began + self._limit_s - spent[self._phase]
             self._check_clock()
-        for key, error in (("usage_error", UsageError), ("outage", InfrastructureError)):
+        for key, error in (("usage_error", UsageError), ("infrastructure_error", InfrastructureError)):
             if key in reply:
                 raise error(self._context.clean(reply[key]))
         return reply, data
@@ -165,7 +152,7 @@ class Worker:
             except ConnectionError:
                 count = 0
             if not count:
-                raise self._death()
+                raise self._exit_error()
             buffer = buffer[count:]
 
     def _wait(self, event: int) -> None:
@@ -177,13 +164,13 @@ class Worker:
         if self._socket not in ready:
             self._check_clock()
             if ended:  # a child of the worker may hold the socket open
-                raise self._death()
+                raise self._exit_error()
 
     def _check_clock(self) -> None:
         if self._context.stop.is_set():
             raise Interrupted
         if time.monotonic() > self._deadline:
-            raise TimedOut(self._phase, self._limit_s)
+            raise WorkerTimedOut(self._phase, self._limit_s)
 
     def _drain(self) -> None:
         with suppress(BlockingIOError):
@@ -193,15 +180,14 @@ class Worker:
                 with suppress(KeyError):
                     self._selector.unregister(self._output)
 
-    def _death(self) -> Exception:
+    def _exit_error(self) -> Exception:
         if self._context.stop.is_set():
             return Interrupted()
         deadline = time.monotonic() + 5
         while (status := self._process.poll()) is None:
             if time.monotonic() > deadline:
-                return Died("closed its connection to gate")
+                return WorkerDied("closed its connection to gate")
             self._drain()
             time.sleep(0.002)
-        how = f"exited with status {status}" if status >= 0 else f"died of {signal_name(-status)}"
-        message = self._context.clean(how + last_words(self.take_log()))
-        return Died(message, killed=status == -signal.SIGKILL)
+        message = self._context.clean(ending(status) + crash_details(self.take_log()))
+        return WorkerDied(message, killed=status == -signal.SIGKILL)

@@ -11,9 +11,10 @@ from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.hardware.devices import Device
 from gate.engine.ops.custom import FormatDescription, OpDescription
 from gate.engine.ops.registry import Catalog
+from gate.runners.backends import spec_of
 from gate.runners.config.project import BUNDLED
 from gate.runners.system.environment import CARD_VARIABLE, WorkerContext
-from gate.runners.worker.client import Died, TimedOut, Worker
+from gate.runners.worker.client import Worker, WorkerDied, WorkerTimedOut
 
 LOAD_TIMEOUT_S = 180.0
 
@@ -32,9 +33,8 @@ class Declarations:
     @property
     def catalog(self) -> Catalog:
         """Enough to plan cases and lay them out. The suite's own code is not in it."""
-        return Catalog(
-            {op.name: op.build() for op in self.ops}, {fmt.name: fmt.build() for fmt in self.formats}
-        )
+        ops = {op.name: op.build() for op in self.ops}
+        return Catalog(ops, {fmt.name: fmt.build() for fmt in self.formats})
 
 
 @dataclass(frozen=True)
@@ -66,34 +66,35 @@ def _read_suite(suite: str, context: WorkerContext) -> Declarations:
             return TypeAdapter(Declarations).validate_python(declared | {"files": files})
         except UsageError as error:
             raise BrokenSuite(str(error)) from None
-        except (Died, TimedOut) as error:
-            how = "the process" if isinstance(error, Died) else "it was"
-            is_the_suites = isinstance(error, Died) and not error.killed
-            raise (BrokenSuite if is_the_suites else _ImportCutShort)(
-                context.clean(f"{suite}: while it was being imported, {how} {error}")
-            ) from None
+        except (WorkerDied, WorkerTimedOut) as error:
+            subject = "the process" if isinstance(error, WorkerDied) else "it was"
+            message = context.clean(f"{suite}: while it was being imported, {subject} {error}")
+            if isinstance(error, WorkerDied) and not error.killed:
+                raise BrokenSuite(message) from None
+            raise _ImportCutShort(message) from None
         except ValidationError as error:
-            problem = error.errors()[0]
-            where = ".".join(map(str, problem["loc"]))
-            raise BrokenSuite(context.clean(f"{suite}: {where}: {problem['msg']}")) from None
+            detail = error.errors()[0]
+            where = ".".join(map(str, detail["loc"]))
+            raise BrokenSuite(context.clean(f"{suite}: {where}: {detail['msg']}")) from None
 
 
 def probe(route: Route, context: WorkerContext) -> RouteDevices:
-    """No suite is loaded, so a project's Python cannot say what the hardware is."""
+    """Find a route's devices. No suite is loaded, so a project's Python cannot falsify them."""
     with Worker(context) as worker:
         try:
             reply = worker.ask("devices", **asdict(route), timeout_s=LOAD_TIMEOUT_S)
             devices = TypeAdapter(list[Device]).validate_python(reply["devices"])
         except InfrastructureError as error:
             return RouteDevices(route, [], str(error), broken=True)
-        except (Died, TimedOut, ValidationError) as error:
+        except (WorkerDied, WorkerTimedOut, ValidationError) as error:
             return RouteDevices(route, [], context.clean(f"looking for devices failed: {error}"), broken=True)
-    if devices and route.module in ("cuda", "vulkan") and (card := context.env.get(CARD_VARIABLE)):
-        own = [device for device in devices if device.uuid == card]
-        return RouteDevices(
-            route, own, None if own else "it does not reach the card that this job is pinned to"
-        )
-    return RouteDevices(route, devices, None if devices else context.clean(reply.get("reason")))
+    if not devices:
+        return RouteDevices(route, [], context.clean(reply.get("reason")))
+    pinned_uuid = context.env.get(CARD_VARIABLE)
+    if pinned_uuid and spec_of(route.module).pin:
+        devices = [device for device in devices if device.uuid == pinned_uuid]
+    reason = None if devices else "it does not reach the card that this job is pinned to"
+    return RouteDevices(route, devices, reason)
 
 
 def probe_all(routes: Iterable[Route], context: WorkerContext) -> list[RouteDevices]:

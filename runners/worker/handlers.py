@@ -1,7 +1,4 @@
-"""Importing a suite.
-
-What a worker can be asked.
-"""
+"""The requests that a worker answers, and loading a suite for them."""
 
 import hashlib
 import importlib
@@ -30,15 +27,129 @@ from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageErro
 from gate.reference.floats import Array
 from gate.reference.precision import Precision
 from gate.runners import backends
-from gate.runners.backends.base import NO_BYTES, Call, Executor, KernelFault, describe
+from gate.runners.backends.base import NO_BYTES, Call, Executor, KernelFault
 from gate.runners.backends.sampling import sample
+from gate.runners.backends.tracebacks import describe
 from gate.runners.system.isolation import refuse_outside
 from gate.runners.system.startup.sitecustomize import INSTALLED, was_refused
 from gate.runners.system.text import read_source
 from gate.runners.worker import wire
 from gate.runners.worker.wire import Message, pack, unpack, with_tuples
 
-_OURS = Path(backends.__file__).parents[2]  # gate declares the bundled and libggml kernels
+_GATE_FOLDER = Path(backends.__file__).parents[2]  # gate declares the bundled and libggml kernels
+
+
+class RequestHandler:
+    """Each request's "action" names one of these methods, and its other keys are the arguments."""
+
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self._send = send
+        self._suite = Suite()
+        self._executor: Executor
+        self._ran: set[str] = set()
+
+    def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
+        action = request.pop("action")
+        try:
+            if action in ("run", "time", "solve", "solve_slice"):
+                reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
+                return reply
+            return getattr(self, action)(**request), NO_BYTES
+        except KernelFault as fault:
+            return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}, NO_BYTES
+        except UsageError as error:
+            return {"usage_error": str(error)}, NO_BYTES
+        except InfrastructureError as error:
+            return {"infrastructure_error": str(error)}, NO_BYTES
+        except Exception as error:
+            return {"infrastructure_error": f"gate failed inside its worker: {describe(error)}"}, NO_BYTES
+
+    def devices(self, module: str, target: list[str]) -> Message:
+        try:
+            return {"devices": [asdict(device) for device in backends.load(module).devices(target)]}
+        except DeviceUnavailable as error:
+            return {"devices": [], "reason": str(error)}
+
+    def open(self, module: str, target: list[str], index: int, sanitized: bool) -> Message:
+        self._executor = backends.load(module).open_device(target, index, sanitized=sanitized)
+        return {"device": asdict(self._executor.device)}
+
+    def load(self, suite: str) -> Message:
+        self._suite = load_suite(suite)
+        kernels = {id(declared): asdict(declared.kernel) for declared in self._suite.kernels.values()}
+        ops, formats = list(map(asdict, self._suite.ops)), list(map(asdict, self._suite.formats))
+        return {"kernels": list(kernels.values()), "ops": ops, "formats": formats}
+
+    def files(self) -> Message:
+        return {"files": loaded_files(self._suite, Path.cwd())}
+
+    def compile(self, test: str, architecture: str, cases: list[Message]) -> Message:
+        declared = self._suite.kernels[test]
+        compiler = backends.spec_of(declared.kernel.backend).offline_compiler
+        assert compiler, "the supervisor asks only where there is one"
+        return compiler(architecture, declared, self._suite.catalog, [Case(**case) for case in cases])
+
+    def missing_features(self, test: str) -> Message:
+        return {"missing": self._executor.missing_features(self._suite.kernels[test].kernel)}
+
+    def run(self, data: Array, test: str, case: Message, buffers: list[Message]) -> tuple[Message, Array]:
+        placed = tuple(Buffer(**with_tuples(buffer)) for buffer in buffers)
+        call = Call(self._suite.kernels[test], Case(**case), placed, data, self._compiling)
+        with calling(self._executor.device) as variants:
+            self._executor.run(call)
+        if test not in self._ran:  # a kernel may load its library when it is first called
+            check_isolation(self._suite)
+            self._ran.add(test)
+        return {"variants": sorted(set(variants))}, data
+
+    def time(
+        self,
+        data: Array,
+        test: str,
+        case: Message,
+        buffers: list[Message],
+        inputs: list[Any],
+        graphs: bool,
+        effort: dict[str, float],
+    ) -> tuple[Message, Array]:
+        """Time a case. Only a sample of its inputs arrives, since a whole matrix would be slow to send."""
+        placed = tuple(Buffer(**with_tuples(buffer)) for buffer in buffers)
+        frame = build_frame(placed, unpack(inputs, data), seed=0)
+        call = Call(self._suite.kernels[test], Case(**case), placed, frame.data, self._compiling)
+        with calling(self._executor.device), self._executor.timer(call, graphs=graphs) as timer:
+            return {"samples": sample(timer, **effort), "method": timer.method}, NO_BYTES
+
+    def solve(
+        self, data: Array, case: Message, precisions: list[Message], inputs: list[Any] | None
+    ) -> tuple[Message, Array]:
+        wanted = [Precision(**with_tuples(fields)) for fields in precisions]
+        _use_one_blas_thread()
+        try:
+            given = unpack(inputs, data) if inputs else None
+            generated, intervals = LocalReferences(self._suite.catalog)(Case(**case), wanted, given)
+        except Exception as error:
+            raise UsageError(describe(error)) from None
+        described, payload = pack(wire.as_arrays({} if inputs else generated, intervals))
+        return {"arrays": described}, payload
+
+    def plan(self, op: str, type: str, profile: Message, seed: int) -> Message:
+        catalog = self._suite.catalog
+        planned = plan(catalog.op(op), catalog.format(type), Profile(**profile), seed)
+        return {"planned": [[vars(entry.case), entry.repeats] for entry in planned]}
+
+    def solve_slice(self, _: Array, kernels: list[Message], cases: list[Message]) -> tuple[Message, Array]:
+        from pydantic import TypeAdapter
+
+        _use_one_blas_thread()
+        vectors = VectorFactory(self._suite.catalog, cases[0]["op"], cases[0]["type"])
+        wanted = TypeAdapter(list[Kernel]).validate_python(kernels)
+        return wire.pack_vectors(vectors.solve_for(wanted, [Case(**case) for case in cases]))
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        self._send({"phase": "compiling"})
+        yield
+        self._send({"phase": "running"})
 
 
 def load_suite(name: str) -> Suite:
@@ -69,9 +180,9 @@ def load_suite(name: str) -> Suite:
 
 def _check_match(kernel: Kernel, suite: Suite) -> None:
     for type in kernel.types if kernel.matches else ():
-        if f"{kernel.matches}[{type}]" not in suite.kernels or kernel.matches == kernel.id:
-            other = f"{kernel.matches}[{type}]"
-            raise UsageError(f"{kernel.declared_at}: it matches {other}, which is no other kernel here")
+        other = f"{kernel.matches}[{type}]"
+        if other not in suite.kernels or kernel.matches == kernel.id:
+            raise UsageError(f"{kernel.declared_at}: matches= names {other}, but no other kernel has that id")
 
 
 def _run_file(path: Path) -> None:
@@ -97,10 +208,10 @@ def loaded_files(suite: Suite, root: Path) -> dict[str, str]:
 
 
 def check_isolation(suite: Suite) -> None:
-    """In a checkout, imports are redirected. This covers whatever the project loads by its path."""
+    """Refuse files that a checkout loads by path from outside itself. Imports are redirected anyway."""
     if "GATE_CHECKOUT" in os.environ:
         programs = {path for path in _programs(suite) if os.path.isfile(path)}  # noqa: PTH113
-        sources = {path for path in _sources(suite) if not path.is_relative_to(_OURS)}
+        sources = {path for path in _sources(suite) if not path.is_relative_to(_GATE_FOLDER)}
         libraries = {path for path in _libraries() if ".so" in path.suffixes}
         refuse_outside(libraries | programs | sources, dict(os.environ))
 
@@ -114,14 +225,13 @@ def _libraries() -> set[Path]:
 def _programs(suite: Suite) -> set[Path]:
     routes = {declared.kernel.route for declared in suite.kernels.values()}
     programs = [Program.of(route.target) for route in routes if route.module == "program"]
-    return {Path(os.path.normpath(Path(one.folder, word))) for one in programs for word in one.command}
+    return {Path(os.path.normpath(Path(p.folder, word))) for p in programs for word in p.command}
 
 
 def _sources(suite: Suite) -> set[Path]:
     kernels = [declared.kernel for declared in suite.kernels.values()]
-    return {
-        Path(name) for one in kernels for name in (one.source, one.declared_at.rpartition(":")[0]) if name
-    }
+    names = [name for kernel in kernels for name in (kernel.source, kernel.declared_at.rpartition(":")[0])]
+    return {Path(name) for name in names if name}
 
 
 def _sha256(path: Path) -> str:
@@ -130,127 +240,6 @@ def _sha256(path: Path) -> str:
 
 
 @cache
-def one_blas_thread() -> None:
+def _use_one_blas_thread() -> None:
     """References are small, and idle BLAS threads would spin on the cores that kernels need."""
     threadpool_limits(1)
-
-
-def _reported(fault: KernelFault) -> Message:
-    return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}
-
-
-class Requests:
-    def __init__(self, send: Callable[[Message], None]) -> None:
-        self._send = send
-        self._suite = Suite()
-        self._executor: Executor
-        self._ran: set[str] = set()
-
-    def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
-        action = request.pop("action")
-        try:
-            if action in ("run", "time", "solve", "solve_slice"):
-                reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
-                return reply
-            return getattr(self, action)(**request), NO_BYTES
-        except UsageError as error:
-            return {"usage_error": str(error)}, NO_BYTES
-        except InfrastructureError as error:
-            return {"outage": str(error)}, NO_BYTES
-        except Exception as error:
-            return {"outage": f"gate failed inside its worker: {describe(error)}"}, NO_BYTES
-
-    def devices(self, module: str, target: list[str]) -> Message:
-        try:
-            return {"devices": [asdict(device) for device in backends.load(module).devices(target)]}
-        except DeviceUnavailable as error:
-            return {"devices": [], "reason": str(error)}
-
-    def open(self, module: str, target: list[str], backend: str, index: int, sanitizer: str) -> Message:
-        self._executor = backends.load(module).open_device(target, backend, index, sanitizer=sanitizer)
-        return {"device": asdict(self._executor.device)}
-
-    def load(self, suite: str) -> Message:
-        self._suite = load_suite(suite)
-        kernels = {id(declared): asdict(declared.kernel) for declared in self._suite.kernels.values()}
-        own: dict[str, list[Any]] = {"ops": self._suite.ops, "formats": self._suite.formats}
-        return {"kernels": list(kernels.values())} | {key: [asdict(one) for one in own[key]] for key in own}
-
-    def files(self) -> Message:
-        return {"files": loaded_files(self._suite, Path.cwd())}
-
-    def compile(self, test: str, architecture: str, cases: list[Message]) -> Message:
-        from gate.runners.backends.cuda.nvrtc import compile_for
-
-        return compile_for(
-            architecture, self._suite.kernels[test], self._suite.catalog, [Case(**case) for case in cases]
-        )
-
-    def missing_features(self, test: str) -> Message:
-        return {"missing": self._executor.missing_features(self._suite.kernels[test].kernel)}
-
-    def run(self, data: Array, test: str, case: Message, buffers: list[Message]) -> tuple[Message, Array]:
-        placed = tuple(Buffer(**with_tuples(buffer)) for buffer in buffers)
-        call = Call(self._suite.kernels[test], Case(**case), placed, data, self._compiling)
-        try:
-            with calling(self._executor.device) as variants:
-                self._executor.run(call)
-        except KernelFault as fault:
-            return _reported(fault), NO_BYTES
-        if test not in self._ran:  # a kernel may load its library when it is first called
-            check_isolation(self._suite)
-            self._ran.add(test)
-        return {"variants": sorted(set(variants))}, data
-
-    def time(
-        self,
-        data: Array,
-        test: str,
-        case: Message,
-        buffers: list[Message],
-        inputs: list[Any],
-        graphs: bool,
-        effort: dict[str, float],
-    ) -> tuple[Message, Array]:
-        """Only the case's sample of inputs arrives, since a model's whole matrix would be slow to send."""
-        placed = tuple(Buffer(**with_tuples(buffer)) for buffer in buffers)
-        frame = build_frame(placed, unpack(inputs, data), seed=0)
-        call = Call(self._suite.kernels[test], Case(**case), placed, frame.data, self._compiling)
-        try:
-            with calling(self._executor.device), self._executor.ring(call, graphs=graphs) as ring:
-                return {"samples": sample(ring, **effort), "method": ring.method}, NO_BYTES
-        except KernelFault as fault:
-            return _reported(fault), NO_BYTES
-
-    def solve(
-        self, data: Array, case: Message, precisions: list[Message], inputs: list[Any] | None
-    ) -> tuple[Message, Array]:
-        wanted = [Precision(**with_tuples(given)) for given in precisions]
-        one_blas_thread()
-        try:
-            made, intervals = LocalReferences(self._suite.catalog)(
-                Case(**case), wanted, unpack(inputs, data) if inputs else None
-            )
-        except Exception as error:
-            raise UsageError(describe(error)) from None
-        described, payload = pack(wire.as_arrays({} if inputs else made, intervals))
-        return {"arrays": described}, payload
-
-    def plan(self, op: str, type: str, profile: Message, seed: int) -> Message:
-        catalog = self._suite.catalog
-        planned = plan(catalog.op(op), catalog.format(type), Profile(**profile), seed)
-        return {"planned": [[vars(one.case), one.repeats] for one in planned]}
-
-    def solve_slice(self, _: Array, kernels: list[Message], cases: list[Message]) -> tuple[Message, Array]:
-        from pydantic import TypeAdapter
-
-        one_blas_thread()
-        vectors = VectorFactory(self._suite.catalog, cases[0]["op"], cases[0]["type"])
-        wanted = TypeAdapter(list[Kernel]).validate_python(kernels)
-        return wire.packed(vectors.solve_for(wanted, [Case(**case) for case in cases]))
-
-    @contextmanager
-    def _compiling(self) -> Iterator[None]:
-        self._send({"phase": "compiling"})
-        yield
-        self._send({"phase": "running"})

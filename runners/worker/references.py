@@ -12,19 +12,19 @@ from gate.engine.cases.vectors import ReferenceProvider, TestVector, VectorFacto
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.ops.base import Inputs
 from gate.engine.ops.registry import Catalog
-from gate.reference.floats import Interval
+from gate.reference.floats import Array, Interval
 from gate.reference.precision import Precision
-from gate.runners.backends import base
+from gate.runners.backends.base import NO_BYTES
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker import wire
-from gate.runners.worker.client import Died, TimedOut, Worker
+from gate.runners.worker.client import Worker, WorkerDied, WorkerTimedOut
 from gate.runners.worker.discovery import LOAD_TIMEOUT_S
 
-MAX_SOLUTION_BYTES = 2 << 30
+MAX_REPLY_BYTES = 2 << 30
 
 
 class WorkerReferences:
-    """A Solver in a process that runs no kernel. With `suite`, it knows that suite's own ops and formats."""
+    """A ReferenceProvider in a process that runs no kernel. With `suite`, it knows that suite's own ops."""
 
     def __init__(self, context: WorkerContext, suite: str | None = None) -> None:
         self._context, self._suite = context, suite
@@ -42,41 +42,34 @@ class WorkerReferences:
             "inputs": described if inputs else None,
         }
         with self._asking(case) as worker:
-            reply, data = worker.exchange(
-                request, payload, timeout_s=LOAD_TIMEOUT_S, largest_reply=MAX_SOLUTION_BYTES
-            )
-            made, intervals = wire.from_arrays(wire.unpack(reply["arrays"], data), len(precisions))
-        return inputs or made, intervals
+            reply, data = _exchange(worker, request, payload)
+            generated, intervals = wire.from_arrays(wire.unpack(reply["arrays"], data), len(precisions))
+        return inputs or generated, intervals
 
     def plan(self, vectors: VectorFactory, profile: Profile, seed: int) -> list[PlannedCase]:
-        op, type = vectors.op.name, vectors.fmt.name
-        with self._asking(op) as worker:
-            reply = worker.ask(
-                "plan", op=op, type=type, profile=vars(profile), seed=seed, timeout_s=LOAD_TIMEOUT_S
-            )
+        request = {"op": vectors.op.name, "type": vectors.fmt.name, "profile": vars(profile), "seed": seed}
+        with self._asking(vectors.op.name) as worker:
+            reply = worker.ask("plan", **request, timeout_s=LOAD_TIMEOUT_S)
         return [PlannedCase(Case(**case), repeats) for case, repeats in reply["planned"]]
 
     def solve_for(
         self, vectors: VectorFactory, kernels: Sequence[Kernel], cases: Sequence[Case]
     ) -> list[TestVector]:
-        """As `Problems.solve_for`."""
+        """As `VectorFactory.solve_for`."""
         request = {
             "action": "solve_slice",
             "kernels": [asdict(kernel) for kernel in kernels],
             "cases": [vars(case) for case in cases],
         }
         with self._asking(vectors.op.name) as worker:
-            answer = worker.exchange(
-                request, base.NO_BYTES, timeout_s=LOAD_TIMEOUT_S, largest_reply=MAX_SOLUTION_BYTES
-            )
-            return wire.unpacked(*answer, vectors)
+            return wire.unpack_vectors(*_exchange(worker, request, NO_BYTES), vectors)
 
     @contextmanager
     def _asking(self, about: object) -> Iterator[Worker]:
         with self._lock:
             try:
                 yield self._ready()
-            except (Died, TimedOut, wire.Garbled) as error:
+            except (WorkerDied, WorkerTimedOut, wire.Garbled) as error:
                 self.close()
                 how = str(error) or "sent a garbled reply"
                 raise InfrastructureError(f"the process that computes references {how}") from None
@@ -94,6 +87,11 @@ class WorkerReferences:
         if self._worker:
             self._worker.close()
             self._worker = None
+
+
+def _exchange(worker: Worker, request: wire.Message, payload: Array) -> tuple[wire.Message, Array]:
+    worker.send([(request, payload)], timeout_s=LOAD_TIMEOUT_S)
+    return worker.receive(timeout_s=LOAD_TIMEOUT_S, compile_timeout_s=0, max_payload_bytes=MAX_REPLY_BYTES)
 
 
 def vectors_of(catalog: Catalog, op: str, type: str, reference: ReferenceProvider) -> VectorFactory:

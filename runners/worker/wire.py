@@ -1,7 +1,4 @@
-"""Messages between supervisor and worker: two lengths, a JSON object, then raw bytes.
-
-Inputs and their bounds, as they cross from the process that computed them.
-"""
+"""Messages between supervisor and worker: two lengths, a JSON object, then the raw bytes of any arrays."""
 
 import json
 import struct
@@ -25,9 +22,7 @@ _LENGTHS = struct.Struct("<4sIQ")
 _MAGIC = b"gate"
 _MAX_COPIED_BYTES = 128 << 10
 _PADDING = np.zeros(8, np.uint8)
-
-
-_PARTS = ("answer", "low", "high")
+_INTERVAL_PARTS = ("answer", "low", "high")
 
 
 class Garbled(Exception):
@@ -48,16 +43,16 @@ def encode(messages: Iterable[tuple[Message, Array]]) -> Iterator[memoryview]:
     yield memoryview(b"".join(joined))
 
 
-def went_wrong(reply: Message) -> bool:
-    return "fault" in reply or "outage" in reply or "usage_error" in reply
+def is_failure(reply: Message) -> bool:
+    return "fault" in reply or "infrastructure_error" in reply or "usage_error" in reply
 
 
-def receive(fill: Callable[[memoryview], None], *, largest_payload: int) -> tuple[Message, Array]:
+def receive(fill: Callable[[memoryview], None], *, max_payload_bytes: int) -> tuple[Message, Array]:
     """Read one message. `fill` blocks until its buffer is full."""
     lengths = bytearray(_LENGTHS.size)
     fill(memoryview(lengths))
     magic, text_bytes, payload_bytes = _LENGTHS.unpack(lengths)
-    if magic != _MAGIC or text_bytes > MAX_JSON_BYTES or payload_bytes > largest_payload:
+    if magic != _MAGIC or text_bytes > MAX_JSON_BYTES or payload_bytes > max_payload_bytes:
         raise Garbled
     text, payload = bytearray(text_bytes), aligned_bytes(payload_bytes)
     fill(memoryview(text))
@@ -98,33 +93,34 @@ def unpack(described: list[Any], data: Array) -> dict[str, Array]:
 
 
 def as_arrays(inputs: Inputs, intervals: Sequence[Interval]) -> dict[str, Array]:
-    return inputs | {f"{i}.{part}": getattr(one, part) for i, one in enumerate(intervals) for part in _PARTS}
+    arrays = dict(inputs)
+    for index, interval in enumerate(intervals):
+        arrays |= {f"{index}.{part}": getattr(interval, part) for part in _INTERVAL_PARTS}
+    return arrays
 
 
 def from_arrays(arrays: dict[str, Array], intervals: int) -> tuple[Inputs, list[Interval]]:
-    bounds = [Interval(*(arrays.pop(f"{index}.{part}") for part in _PARTS)) for index in range(intervals)]
+    bounds = [Interval(*(arrays.pop(f"{i}.{part}") for part in _INTERVAL_PARTS)) for i in range(intervals)]
     return arrays, bounds
 
 
-def packed(solved: Sequence[TestVector]) -> tuple[Message, Array]:
-    described, payload = pack(
-        {
-            f"{index}/{name}": array
-            for index, vector in enumerate(solved)
-            for name, array in as_arrays(vector.inputs, list(vector.intervals.values())).items()
-        }
-    )
-    listed = [[vars(vector.case), [vars(one) for one in vector.intervals]] for vector in solved]
-    return {"problems": listed, "arrays": described}, payload
+def pack_vectors(solved: Sequence[TestVector]) -> tuple[Message, Array]:
+    arrays = {}
+    for index, vector in enumerate(solved):
+        for name, array in as_arrays(vector.inputs, list(vector.intervals.values())).items():
+            arrays[f"{index}/{name}"] = array
+    described, payload = pack(arrays)
+    listed = [[vars(vector.case), list(map(vars, vector.intervals))] for vector in solved]
+    return {"vectors": listed, "arrays": described}, payload
 
 
-def unpacked(message: Message, payload: Array, vectors: VectorFactory) -> list[TestVector]:
-    own_arrays: list[dict[str, Array]] = [{} for _ in message["problems"]]
+def unpack_vectors(message: Message, payload: Array, vectors: VectorFactory) -> list[TestVector]:
+    arrays_by_vector: list[dict[str, Array]] = [{} for _ in message["vectors"]]
     for key, array in unpack(message["arrays"], payload).items():
         index, _, name = key.partition("/")
-        own_arrays[int(index)][name] = array
+        arrays_by_vector[int(index)][name] = array
     solved = []
-    for (case, precisions), arrays in zip(message["problems"], own_arrays, strict=True):
+    for (case, precisions), arrays in zip(message["vectors"], arrays_by_vector, strict=True):
         inputs, bounds = from_arrays(arrays, len(precisions))
         intervals = dict(zip((Precision(**with_tuples(p)) for p in precisions), bounds, strict=True))
         solved.append(replace(vectors.given(Case(**case), inputs), intervals=intervals))

@@ -1,14 +1,43 @@
 """CUDA through CuPy: `.cu` files compiled by NVRTC, and Python callables on CuPy arrays."""
 
+import re
+import shutil
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gate.engine.errors import DeviceUnavailable
 from gate.engine.hardware.devices import Device
+from gate.runners.backends.base import BackendSpec, Sanitizer
+from gate.runners.backends.cuda import nvrtc
 from gate.runners.system import hardware
 
 if TYPE_CHECKING:
     from gate.runners.backends.cuda.executor import CudaExecutor
+
+_SANITIZER_REPORT = re.compile(
+    r"^========= (?!COMPUTE-SANITIZER|\w+ SUMMARY: 0 )(\S.*(?:\n=========  +\S.*){0,3})", re.M
+)
+
+
+def _sanitizer(tool: str) -> Sanitizer:
+    if not (program := shutil.which("compute-sanitizer")):
+        raise DeviceUnavailable("compute-sanitizer is not on PATH; it comes with the CUDA toolkit")
+    options = ("--target-processes", "all", "--tool", tool, "--show-backtrace", "no")
+    # Libraries probe the driver with calls that are meant to fail, and our own backend checks its calls.
+    return Sanitizer(tool, (program, *options, "--report-api-errors", "no"), _SANITIZER_REPORT)
+
+
+SPEC = BackendSpec(
+    takes_callables=True,
+    suffixes=(".cu",),
+    canary="silu",
+    control=lambda device: "matvec",
+    sanitizer_tools=("memcheck", "racecheck", "synccheck"),
+    sanitizer=_sanitizer,
+    offline_compiler=nvrtc.compile_for,
+    pin=lambda device: {"CUDA_VISIBLE_DEVICES": f"GPU-{device.uuid}"},
+    hide_cards={"CUDA_VISIBLE_DEVICES": ""},
+)
 
 
 def devices(target: Sequence[str] = ()) -> list[Device]:
@@ -29,7 +58,7 @@ def devices(target: Sequence[str] = ()) -> list[Device]:
         raise DeviceUnavailable(str(error) if driver else "no NVIDIA driver was found") from None
 
 
-def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> "CudaExecutor":
+def open_device(target: Sequence[str], index: int, *, sanitized: bool) -> "CudaExecutor":
     from gate.runners.backends.cuda.executor import CudaExecutor
 
-    return CudaExecutor(index, exact_allocations=bool(sanitizer))
+    return CudaExecutor(index, exact_allocations=sanitized)

@@ -1,7 +1,4 @@
-"""Timing on a CUDA device, between events.
-
-Running one case on a CUDA device.
-"""
+"""Running and timing one case on a CUDA device."""
 
 import sys
 import uuid
@@ -22,109 +19,16 @@ from gate.engine.hardware.devices import Device
 from gate.reference.floats import Array
 from gate.runners.backends.base import Call, KernelFault, users_code
 from gate.runners.backends.cuda import nvrtc
-from gate.runners.backends.sampling import MAX_CALLS, RotatingBuffers, copies_for, in_ring
+from gate.runners.backends.sampling import MAX_CALLS, RotatingBuffers, copies_for, wrapped
 from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 from gate.runners.system import hardware
 
-Calls = Sequence[Callable[[], object]]  # one for each copy of the frame
-
-
-runtime = cupy.cuda.runtime
-
 DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
 
-
-class GraphTimer:
-    """A batch is one graph, so the gaps between launches are the device's and not Python's."""
-
-    method, most_calls = "CUDA graph", MAX_CALLS
-
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
-        # A blocking stream: work that goes to the default stream instead then fails the capture.
-        self._stream = cupy.cuda.Stream()
-        self._graphs: dict[range, Any] = {}
-
-    def seconds(self, batches: Sequence[range]) -> list[float]:
-        first = batches[0]
-        # One batch ahead keeps the device busy while the host records the first event.
-        lead = [range(first.start - len(first), first.start)] * (len(batches) > 1)
-        graphs = [self._graph(in_ring(batch, len(self._calls))) for batch in (*lead, *batches)]
-        events = [cupy.cuda.Event() for _ in range(len(graphs) + 1)]
-        events[0].record(self._stream)
-        for graph, event in zip(graphs, events[1:], strict=True):
-            graph.launch(self._stream)
-            event.record(self._stream)
-        runtime.deviceSynchronize()
-        return [cupy.cuda.get_elapsed_time(*ends) / 1000 for ends in pairwise(events[len(lead) :])]
-
-    def holds_the_work(self, frame: Any, before: Array, out: Buffer) -> bool:
-        """Whether a callable can be captured: its graph must write `out` as the callable itself does."""
-
-        def unwritten_after(work: Callable[[], object]) -> int:
-            frame[out.start : out.end].set(before[out.start : out.end])
-            runtime.deviceSynchronize()
-            work()
-            runtime.deviceSynchronize()
-            return int(np.count_nonzero(frame[out.start : out.end].get().view(np.uint16) == OUTPUT_POISON))
-
-        try:
-            with self._current():
-                directly = unwritten_after(self._calls[0])
-            graph = self._graph(range(1))
-            return unwritten_after(lambda: graph.launch(self._stream)) <= directly + out.size // 100
-        except Exception:  # it synchronises, copies to the host or names its own stream
-            return False
-
-    def _graph(self, batch: range) -> Any:
-        if batch not in self._graphs:
-            with self._current():
-                self._stream.begin_capture()
-                try:
-                    for index in batch:
-                        self._calls[index % len(self._calls)]()
-                except BaseException:
-                    with suppress(RuntimeError):
-                        self._stream.end_capture()
-                    raise
-                self._graphs[batch] = self._stream.end_capture()
-            self._graphs[batch].upload(self._stream)
-        return self._graphs[batch]
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """PyTorch, and Triton through it, keep a current stream of their own."""
-        with ExitStack() as stack:
-            stack.enter_context(self._stream)
-            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-                stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self._stream.ptr)))
-            yield
-
-
-class EventTimer:
-    """For a callable that no graph can hold. Its time includes any gaps that the host leaves."""
-
-    method, most_calls = "CUDA events", MAX_CALLS
-
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
-
-    def seconds(self, batches: Sequence[range]) -> list[float]:
-        return [self._time(batch) for batch in batches]
-
-    def _time(self, batch: range) -> float:
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        runtime.deviceSynchronize()
-        start.record()
-        for index in batch:
-            self._calls[index % len(self._calls)]()
-        runtime.deviceSynchronize()  # it may use streams of its own
-        end.record()
-        end.synchronize()
-        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
-
-
+Calls = Sequence[Callable[[], object]]  # one for each copy of the frame
 Pointers = Callable[[Buffer], Any]
+
+runtime = cupy.cuda.runtime
 
 
 def device_count() -> int:
@@ -174,7 +78,7 @@ class CudaExecutor:
         except RuntimeError as error:
             raise DeviceUnavailable(str(error)) from None
         self.device = describe(index)
-        self._on_device = _each_array_apart if exact_allocations else _whole_frame
+        self._on_device = _separate_allocations if exact_allocations else _one_allocation
         self._functions: dict[object, Any] = {}
 
     def missing_features(self, kernel: Kernel) -> list[str]:
@@ -199,7 +103,7 @@ class CudaExecutor:
                 call.bound(arrays)()
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[RotatingBuffers]:
+    def timer(self, call: Call, *, graphs: bool) -> Iterator[RotatingBuffers]:
         staging = None if call.declared.kernel.source is None else Staging(call)
         data = staging.content() if staging else call.data
         frames = _upload(data, copies_for(len(data), self.device))
@@ -208,14 +112,14 @@ class CudaExecutor:
             if staging:
                 steps = [(self._function(call, step), step) for step in staging.steps]
                 launches = ([self._launcher(*step, pointer_of) for step in steps] for pointer_of in copies)
-                yield GraphTimer([partial(_in_order, own) for own in launches])
+                yield GraphTimer([partial(_in_order, of_copy) for of_copy in launches])
                 return
             with call.compiling():
                 calls = [call.bound(_arrays(call, pointer_of)) for pointer_of in copies]
                 calls[0]()
-                ring = GraphTimer(calls)
-                captured = graphs and ring.holds_the_work(frames[0], data, call.buffers[-1])
-            yield ring if captured else EventTimer(calls)
+                graph_timer = GraphTimer(calls)
+                captured = graphs and graph_timer.can_capture(frames[0], data, call.buffers[-1])
+            yield graph_timer if captured else EventTimer(calls)
 
     def _function(self, call: Call, step: ResolvedLaunch) -> Any:
         kernel = call.declared.kernel
@@ -237,10 +141,9 @@ class CudaExecutor:
             raise KernelFault("launch_error", "a CUDA launch needs block=")
         check_grid(step.grid, limits["max_grid"])
         check_grid(step.block, limits["max_block"], "block")
-        if step.shared_bytes > limits["max_shared_bytes"]:
-            message = (
-                f"wants {step.shared_bytes} bytes of shared memory; the card has {limits['max_shared_bytes']}"
-            )
+        max_shared_bytes = limits["max_shared_bytes"]
+        if step.shared_bytes > max_shared_bytes:
+            message = f"wants {step.shared_bytes} bytes of shared memory; the card has {max_shared_bytes}"
             raise KernelFault("launch_error", message)
         args = tuple(np.uint64(pointer_of(arg).ptr) if isinstance(arg, Buffer) else arg for arg in step.args)
         _check_arguments(function, args)
@@ -274,17 +177,17 @@ def _parameter_bytes(function: Any) -> list[int]:
 
     sizes: list[int] = []
     try:
-        while (found := driver.cuFuncGetParamInfo(function.ptr, len(sizes)))[
-            0
-        ] == driver.CUresult.CUDA_SUCCESS:
-            sizes.append(found[2])
+        while True:
+            info = driver.cuFuncGetParamInfo(function.ptr, len(sizes))  # status, offset, size
+            if info[0] != driver.CUresult.CUDA_SUCCESS:
+                return sizes
+            sizes.append(info[2])
     except RuntimeError:  # drivers before 550 cannot say
         return []
-    return sizes
 
 
 def _check_arguments(function: Any, args: Sequence[np.generic]) -> None:
-    """The driver copies parameters blindly, so an int given for a size_t would be half garbage."""
+    """Check sizes, since the driver does not: an int given for a size_t would be half garbage."""
     sizes = _parameter_bytes(function)
     given = [arg.nbytes for arg in args]
     if sizes and given != sizes:
@@ -310,7 +213,7 @@ def _upload(data: Array, copies: int) -> list[Any]:
         first, *others = cupy.empty((copies, len(data)), np.uint8)
     except cupy.cuda.memory.OutOfMemoryError:
         wanted = copies * len(data) >> 20
-        raise InfrastructureError(f"the card has no {wanted} MiB free; is something else using it?") from None
+        raise InfrastructureError(f"the card has under {wanted} MiB free; is it in use?") from None
     first.set(data)
     for frame in others:
         frame.data.copy_from_device(first.data, len(data))
@@ -322,7 +225,7 @@ def _pointer_in(frame: Any, buffer: Buffer) -> Any:
 
 
 @contextmanager
-def _whole_frame(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
+def _one_allocation(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
     (frame,) = _upload(data, 1)
     with _synchronised():
         yield partial(_pointer_in, frame)
@@ -330,8 +233,8 @@ def _whole_frame(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
 
 
 @contextmanager
-def _each_array_apart(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
-    """Without poison around it, so that compute-sanitizer sees the first byte out of bounds."""
+def _separate_allocations(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointers]:
+    """Allocate each array without guard bands, so that compute-sanitizer sees the first stray byte."""
     parts = {buffer: data[buffer.start : buffer.end_of_elements] for buffer in buffers}
     memory = {b: cupy.cuda.MemoryPointer(cupy.cuda.Memory(len(part)), 0) for b, part in parts.items()}
     for buffer, part in parts.items():
@@ -340,3 +243,93 @@ def _each_array_apart(data: Array, buffers: Sequence[Buffer]) -> Iterator[Pointe
         yield lambda buffer: memory[buffer] + (buffer.first_byte - buffer.start)
     for buffer, part in parts.items():
         memory[buffer].copy_to_host(part.ctypes.data, len(part))
+
+
+class GraphTimer:
+    """Times a batch as one graph, so that the gaps between launches are the device's and not Python's."""
+
+    method, max_calls = "CUDA graph", MAX_CALLS
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        # A blocking stream: work that goes to the default stream instead then fails the capture.
+        self._stream = cupy.cuda.Stream()
+        self._graphs: dict[range, Any] = {}
+
+    def seconds(self, batches: Sequence[range]) -> list[float]:
+        first = batches[0]
+        # One batch ahead keeps the device busy while the host records the first event.
+        lead = [range(first.start - len(first), first.start)] if len(batches) > 1 else []
+        graphs = [self._graph(wrapped(batch, len(self._calls))) for batch in (*lead, *batches)]
+        events = [cupy.cuda.Event() for _ in range(len(graphs) + 1)]
+        events[0].record(self._stream)
+        for graph, event in zip(graphs, events[1:], strict=True):
+            graph.launch(self._stream)
+            event.record(self._stream)
+        runtime.deviceSynchronize()
+        return [cupy.cuda.get_elapsed_time(*ends) / 1000 for ends in pairwise(events[len(lead) :])]
+
+    def can_capture(self, frame: Any, before: Array, out: Buffer) -> bool:
+        """Whether a callable can be captured: its graph must write `out` as the callable itself does."""
+
+        def unwritten_after(work: Callable[[], object]) -> int:
+            frame[out.start : out.end].set(before[out.start : out.end])
+            runtime.deviceSynchronize()
+            work()
+            runtime.deviceSynchronize()
+            return int(np.count_nonzero(frame[out.start : out.end].get().view(np.uint16) == OUTPUT_POISON))
+
+        try:
+            with self._current():
+                directly = unwritten_after(self._calls[0])
+            graph = self._graph(range(1))
+            return unwritten_after(lambda: graph.launch(self._stream)) <= directly + out.size // 100
+        except Exception:  # it synchronises, copies to the host or names its own stream
+            return False
+
+    def _graph(self, batch: range) -> Any:
+        if batch not in self._graphs:
+            with self._current():
+                self._stream.begin_capture()
+                try:
+                    for index in batch:
+                        self._calls[index % len(self._calls)]()
+                except BaseException:
+                    with suppress(RuntimeError):
+                        self._stream.end_capture()
+                    raise
+                self._graphs[batch] = self._stream.end_capture()
+            self._graphs[batch].upload(self._stream)
+        return self._graphs[batch]
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Make our stream current for CuPy, and for PyTorch and Triton, which keep their own."""
+        with ExitStack() as stack:
+            stack.enter_context(self._stream)
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+                stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self._stream.ptr)))
+            yield
+
+
+class EventTimer:
+    """Times a callable that no graph can capture. The time includes any gaps that the host leaves."""
+
+    method, max_calls = "CUDA events", MAX_CALLS
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    def seconds(self, batches: Sequence[range]) -> list[float]:
+        return [self._time(batch) for batch in batches]
+
+    def _time(self, batch: range) -> float:
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        runtime.deviceSynchronize()
+        start.record()
+        for index in batch:
+            self._calls[index % len(self._calls)]()
+        runtime.deviceSynchronize()  # it may use streams of its own
+        end.record()
+        end.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000

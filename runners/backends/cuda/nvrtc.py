@@ -1,15 +1,10 @@
-"""CUDA's needs, which are architectures: `sm_75` means that one or any later.
-
-Compiling a `.cu` file with NVRTC, which needs no GPU.
-
-Compiling a kernel for a card that is not here.
-"""
+"""Compiling `.cu` files with NVRTC, which needs no GPU, and matching a kernel's needs to an architecture."""
 
 import json
 import re
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -24,7 +19,7 @@ from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.hardware.devices import CUDA_ARCHITECTURE, Device
 from gate.engine.ops.registry import Catalog
 from gate.runners.backends.base import NO_BYTES, Call, KernelFault
-from gate.runners.backends.compile_cache import fingerprint, kept, stamp
+from gate.runners.backends.compile_cache import build_id, cached, fingerprint
 from gate.runners.backends.staging import ResolvedLaunch, Staging
 from gate.runners.system.text import read_source
 
@@ -51,9 +46,7 @@ _HEADERS = {
     "cmath": "#include <math.h>\n",
     **dict.fromkeys(("stddef.h", "cstddef", "stdio.h", "cstdio"), ""),
 }
-
-
-# What a launch function is told of the absent card: the least that every card has.
+# What a launch function is told when there is no card: the least that every card has.
 _PROPERTIES = {
     "subgroup_size": 32,
     "multiprocessors": 1,
@@ -64,15 +57,15 @@ _PROPERTIES = {
 
 
 def meets(architecture: str, need: str) -> bool:
-    have, wanted = CUDA_ARCHITECTURE.fullmatch(architecture), CUDA_ARCHITECTURE.fullmatch(need)
-    if not wanted or not have:
-        raise UsageError(
-            f"unknown CUDA need {need if have else architecture!r}; name an architecture such as sm_75"
-        )
-    ours, theirs = int(have[1]), int(wanted[1])
-    if wanted[2] == "a":  # features of exactly that architecture
-        return ours == theirs
-    return ours >= theirs and (wanted[2] != "f" or ours // 10 == theirs // 10)
+    """`sm_75` is met by that or any later architecture, `sm_90a` by that alone, `sm_100f` by its family."""
+    card, wanted = CUDA_ARCHITECTURE.fullmatch(architecture), CUDA_ARCHITECTURE.fullmatch(need)
+    if not wanted or not card:
+        name = need if card else architecture
+        raise UsageError(f"unknown CUDA need {name!r}; name an architecture such as sm_75")
+    actual, minimum = int(card[1]), int(wanted[1])
+    if wanted[2] == "a":
+        return actual == minimum
+    return actual >= minimum and (wanted[2] != "f" or actual // 10 == minimum // 10)
 
 
 def missing_features(kernel: Kernel, architecture: str) -> list[str]:
@@ -101,9 +94,8 @@ def _library() -> Any:
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError, OSError) as error:
         advice = "install gate with its cuda12, cuda13 or nvrtc extra"
-        raise InfrastructureError(
-            f"NVRTC is not installed ({str(error).splitlines()[0][:200]}); {advice}"
-        ) from None
+        cause = str(error).splitlines()[0][:200]
+        raise InfrastructureError(f"NVRTC is not installed ({cause}); {advice}") from None
     return nvrtc
 
 
@@ -120,17 +112,17 @@ def architectures() -> list[str]:
 def _include_folders() -> list[str]:
     from cuda.pathfinder import find_nvidia_header_directory
 
-    found = (find_nvidia_header_directory(name) for name in ("cudart", "cccl", "nvcc"))
-    return list(dict.fromkeys(folder for folder in found if folder))
+    folders = (find_nvidia_header_directory(name) for name in ("cudart", "cccl", "nvcc"))
+    return list(dict.fromkeys(folder for folder in folders if folder))
 
 
 @cache
-def _identity() -> tuple[object, ...]:
+def _compiler_id() -> tuple[object, ...]:
     """All that goes into every compile: the library, and this module's own flags."""
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
     library = load_nvidia_dynamic_lib("nvrtc").abs_path
-    return version(), library and stamp(library), stamp(__file__)
+    return version(), library and build_id(library), build_id(__file__)
 
 
 def compile_source(
@@ -138,19 +130,16 @@ def compile_source(
 ) -> Compiled:
     _library()
 
-    def compile_it() -> bytes:
+    def build() -> bytes:
         compiled = _compile(source, entry, architecture, defines, options)
-        return (
-            json.dumps([compiled.symbol, compiled.registers, compiled.spill_bytes]).encode()
-            + b"\n"
-            + compiled.cubin
-        )
+        header = json.dumps([compiled.symbol, compiled.registers, compiled.spill_bytes])
+        return header.encode() + b"\n" + compiled.cubin
 
     toolkit = list(map(Path, _include_folders()))
     files = partial(fingerprint, source, options, start=Path.cwd(), toolkit=toolkit)
-    settings = (_identity(), entry, architecture, tuple(defines), tuple(options))
-    facts, _, cubin = kept(source, settings, files, compile_it).partition(b"\n")
-    return Compiled(cubin, *json.loads(facts))
+    settings = (_compiler_id(), entry, architecture, tuple(defines), tuple(options))
+    header, _, cubin = cached(source, settings, files, build).partition(b"\n")
+    return Compiled(cubin, *json.loads(header))
 
 
 def _compile(
@@ -168,9 +157,8 @@ def _compile(
         *options,
     ]
     headers = [text.encode() for text in _HEADERS.values()], [name.encode() for name in _HEADERS]
-    _, program = nvrtc.nvrtcCreateProgram(
-        read_source(source).encode(), bytes(source), len(_HEADERS), *headers
-    )
+    text = read_source(source).encode()
+    _, program = nvrtc.nvrtcCreateProgram(text, bytes(source), len(_HEADERS), *headers)
     try:
         nvrtc.nvrtcAddNameExpression(program, entry.encode())
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), [flag.encode() for flag in flags])
@@ -199,10 +187,8 @@ def _errors(log: str, entry: str, source: Path) -> str:
 
 def _resources(log: str, symbol: str) -> tuple[int | None, int | None]:
     report = log.partition(f"Function properties for {symbol}\n")[2]
-    registers, spills = (
-        re.search(r"Used (\d+) registers", report),
-        re.search(r"(\d+) bytes spill stores", report),
-    )
+    registers = re.search(r"Used (\d+) registers", report)
+    spills = re.search(r"(\d+) bytes spill stores", report)
     return (int(registers[1]) if registers else None), (int(spills[1]) if spills else None)
 
 
@@ -213,23 +199,12 @@ def compile_for(
     kernel = declared.kernel
     if missing := missing_features(kernel, architecture):
         return {"status": "needs", "reason": f"needs {', '.join(missing)}"}
-    device = Device(
-        "cuda",
-        0,
-        architecture,
-        "gpu",
-        0,
-        0,
-        architecture=architecture,
-        features=(architecture,),
-        properties=_PROPERTIES,
-    )
+    card = Device("cuda", 0, architecture, "gpu", memory_bytes=0, max_array_bytes=0, properties=_PROPERTIES)
     target, compiler = nvrtc_target(kernel, architecture), version()
     try:
-        with calling(device):
-            variants = {
-                (s.source, s.entry or kernel.name, s.defines) for s in _steps(declared, catalog, cases)
-            }
+        with calling(replace(card, architecture=architecture, features=(architecture,))):
+            steps = _steps(declared, catalog, cases)
+        variants = {(step.source, step.entry or kernel.name, step.defines) for step in steps}
         compiled = [
             compile_source(source, entry, architecture=target, defines=defines, options=kernel.options)
             for source, entry, defines in sorted(variants)
@@ -237,24 +212,21 @@ def compile_for(
     except KernelFault as fault:
         status = "needs" if fault.kind == "unsupported" else "compile_error"
         return {"status": status, "reason": str(fault), "compiler": compiler}
-    usage = {
-        name: max((asdict(one)[name] for one in compiled if asdict(one)[name] is not None), default=None)
-        for name in ("registers", "spill_bytes")
-    }
-    return {"status": "compiles", "compiler": compiler, **usage}
+    registers = max((item.registers for item in compiled if item.registers is not None), default=None)
+    spills = max((item.spill_bytes for item in compiled if item.spill_bytes is not None), default=None)
+    return {"status": "compiles", "compiler": compiler, "registers": registers, "spill_bytes": spills}
 
 
 def _steps(declared: DeclaredKernel, catalog: Catalog, cases: list[Case]) -> list[ResolvedLaunch]:
-    """Raises the kernel's refusal only if it declines every case."""
+    """The launches of these cases. Raises KernelFault if the kernel declines them all."""
     steps: list[ResolvedLaunch] = []
     refusal = KernelFault("unsupported", "its limits admit no case")
     for case in cases:
         vectors = VectorFactory(catalog, case.op, case.type)
         data = vectors.of(case).frame().data if declared.prepare else NO_BYTES
+        call = Call(declared, case, lay_out(vectors.op, vectors.fmt, case), data, nullcontext)
         try:
-            steps += Staging(
-                Call(declared, case, lay_out(vectors.op, vectors.fmt, case), data, nullcontext)
-            ).steps
+            steps += Staging(call).steps
         except KernelFault as fault:
             if fault.kind != "unsupported":
                 raise

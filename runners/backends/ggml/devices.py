@@ -1,4 +1,4 @@
-"""What a ggml device is. libggml gives only a name and a size, so gate's own probes supply the rest."""
+"""Finding a ggml backend's devices. libggml gives only a name and a size, so gate fills in the rest."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ from gate.runners import backends
 from gate.runners.backends import cpu, vulkan
 from gate.runners.backends.ggml.library import Feature, Handle, Library, text
 
-VISIBLE = "GGML_VK_VISIBLE_DEVICES"
+VISIBLE_DEVICES = "GGML_VK_VISIBLE_DEVICES"
 CPU_DEVICE_TYPE = 0  # the other members of that enum have moved between versions
 ON_CPU = ("ggml-cpu", "ggml-blas", "ggml-zendnn")
 
@@ -30,23 +30,23 @@ def find_all(library: Library, backend: str) -> list[GgmlDevice]:
     api = library.api
     physical = _vulkan_devices() if backend == "ggml-vulkan" else []
     registry = library.registry(backend)
-    found = []
+    entries = []
     for index in range(api.backend_reg_dev_count(registry)):
         handle = api.backend_reg_dev_get(registry, index)
         name = text(api.backend_dev_description(handle))
         if backend in ON_CPU or api.backend_dev_type(handle) == CPU_DEVICE_TYPE:
-            device = _processor(name if backend == "ggml-blas" else "ggml")
-        elif twin := next((one for one in physical if one.name.strip() == name), None):
-            physical.remove(twin)
-            device = backends.identify(twin)
+            device = _cpu_device(name if backend == "ggml-blas" else "ggml")
+        elif same_card := next((card for card in physical if card.name.strip() == name), None):
+            physical.remove(same_card)
+            device = backends.identify(same_card)
         else:
             device = _card(library, backend, index, handle, name)
         flags = _build_flags(library, registry)
         device = replace(device, backend=backend, index=index, library=library.description, build_flags=flags)
-        found.append(GgmlDevice(registry, handle, device))
-    if not found:
+        entries.append(GgmlDevice(registry, handle, device))
+    if not entries:
         raise DeviceUnavailable("it found no device")
-    return found
+    return entries
 
 
 def _vulkan_devices() -> list[Device]:
@@ -59,12 +59,12 @@ def _vulkan_devices() -> list[Device]:
     except DeviceUnavailable:
         return []
     if all(device.kind == "software" for device in devices):
-        os.environ.setdefault(VISIBLE, "0")
-    chosen = [int(index) for index in re.findall(r"\d+", os.environ.get(VISIBLE, ""))]
-    return sorted(devices, key=lambda one: chosen.index(one.index) if one.index in chosen else len(chosen))
+        os.environ.setdefault(VISIBLE_DEVICES, "0")
+    chosen = [int(index) for index in re.findall(r"\d+", os.environ.get(VISIBLE_DEVICES, ""))]
+    return sorted(devices, key=lambda card: chosen.index(card.index) if card.index in chosen else len(chosen))
 
 
-def _processor(driver_family: str) -> Device:
+def _cpu_device(driver_family: str) -> Device:
     return replace(cpu.devices()[0], driver_family=driver_family, driver_version="", compiler="")
 
 
@@ -73,7 +73,7 @@ def _card(library: Library, backend: str, index: int, handle: Handle, name: str)
     library.api.backend_dev_memory(handle, ctypes.byref(free), ctypes.byref(total))
     memory = total.value or cpu.devices()[0].memory_bytes  # a device that shares the host's may not say
     device = Device(backend, index, name, "gpu", memory_bytes=memory, max_array_bytes=memory)
-    identity = _cuda_uuid(index) if backend == "ggml-cuda" else None  # it tells two like cards apart
+    identity = _cuda_uuid(index) if backend == "ggml-cuda" else None  # it tells two identical cards apart
     return backends.identify(replace(device, uuid=identity or ""))
 
 
@@ -95,4 +95,4 @@ def _build_flags(library: Library, registry: Handle) -> str:
         return ""
     listed = ctypes.CFUNCTYPE(ctypes.POINTER(Feature), ctypes.c_void_p)(address)(registry)
     features = takewhile(lambda feature: feature.name, (listed[index] for index in count()))
-    return " ".join(f"{text(one.name)}={text(one.value)}".removesuffix("=1") for one in features)
+    return " ".join(f"{text(flag.name)}={text(flag.value)}".removesuffix("=1") for flag in features)

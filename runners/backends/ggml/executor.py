@@ -23,17 +23,17 @@ from gate.runners.backends.sampling import HostTimer, copies_for
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
 CONTEXT_BYTES = 1 << 20  # for the tensors' descriptions and the graph
 ALLOCATION_FAILED = -2  # GGML_STATUS_ALLOC_FAILED
-_AS_FOR_A_CASE = nullcontext()
+_CASE_TIME_LIMIT = nullcontext()
 
 
 class GgmlExecutor:
-    def __init__(self, library: Library, found: GgmlDevice) -> None:
-        self.device = found.device
+    def __init__(self, library: Library, entry: GgmlDevice) -> None:
+        self.device = entry.device
         self._library, self._api = library, library.api
-        self._backend = self._api.backend_dev_init(found.handle, None)
+        self._backend = self._api.backend_dev_init(entry.handle, None)
         if not self._backend:
             raise DeviceUnavailable(f"libggml could not open {self.device.name}")
-        if address := self._api.backend_reg_get_proc_address(found.registry, b"ggml_backend_set_n_threads"):
+        if address := self._api.backend_reg_get_proc_address(entry.registry, b"ggml_backend_set_n_threads"):
             ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(address)(self._backend, THREADS)
         self._compiled: set[tuple[str, Case]] = set()
 
@@ -43,11 +43,11 @@ class GgmlExecutor:
     def run(self, call: Call) -> None:
         with self._graph(call) as graph:
             frame, extras = call.data, _extras(graph)
-            with self._uploaded(graph, extras) as (whole, padding):
+            with self._uploaded(graph, extras) as (all_bytes, padding):
                 self._compute(self._nodes([graph]), self._time_limit(call))
                 after = np.empty_like(extras)
-                self._api.backend_tensor_get(whole, frame.ctypes.data, 0, len(frame))
-                self._api.backend_tensor_get(whole, after.ctypes.data, len(frame), len(after))
+                self._api.backend_tensor_get(all_bytes, frame.ctypes.data, 0, len(frame))
+                self._api.backend_tensor_get(all_bytes, after.ctypes.data, len(frame), len(after))
             for at, poison in padding.items():
                 if not (zeroed := frame[at : at + len(poison)]).any():
                     zeroed[:] = poison
@@ -55,23 +55,22 @@ class GgmlExecutor:
             _move_result(graph)
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
+    def timer(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
         """ggml has no clock on the device, so one graph holds every copy, to spread the cost of waiting."""
         with ExitStack() as stack:
-            copies = [
-                stack.enter_context(self._graph(call)) for _ in range(copies_for(len(call.data), self.device))
-            ]
+            count = copies_for(len(call.data), self.device)
+            copies = [stack.enter_context(self._graph(call)) for _ in range(count)]
             for graph in copies:
                 stack.enter_context(self._uploaded(graph, _extras(graph)))
-            turn = partial(self._compute, self._nodes(copies))
-            turn(self._time_limit(call))
-            yield HostTimer([turn], "wall clock around a ggml graph", most_calls=1, repeats=len(copies))
+            compute = partial(self._compute, self._nodes(copies))
+            compute(self._time_limit(call))
+            yield HostTimer([compute], "wall clock around a ggml graph", max_calls=1, repeats=count)
 
     @contextmanager
     def _graph(self, call: Call) -> Iterator[GgmlGraph]:
         type = call.case.type  # a suite's own was checked when it was declared
-        if type in GGUF_TYPES and (problem := mismatch(gguf_format(type), self._library.types[type])):
-            raise KernelFault("unsupported", problem)
+        if type in GGUF_TYPES and (reason := mismatch(gguf_format(type), self._library.types[type])):
+            raise KernelFault("unsupported", reason)
         context = self._api.init(InitParams(CONTEXT_BYTES, None, True))
         try:
             *inputs, out = call.buffers
@@ -95,11 +94,11 @@ class GgmlExecutor:
         try:
             base = api.backend_buffer_get_base(buffer)
             words = self._library.types["F32"].number
-            whole = api.new_tensor_4d(graph.context, words, graph.nbytes // 4, 1, 1, 1)
-            api.backend_tensor_alloc(buffer, whole, base)
-            api.backend_tensor_set(whole, frame.ctypes.data, 0, len(frame))
-            api.backend_tensor_set(whole, extras.ctypes.data, len(frame), len(extras))
-            yield whole, self._bind(graph, buffer, base)
+            all_bytes = api.new_tensor_4d(graph.context, words, graph.nbytes // 4, 1, 1, 1)
+            api.backend_tensor_alloc(buffer, all_bytes, base)
+            api.backend_tensor_set(all_bytes, frame.ctypes.data, 0, len(frame))
+            api.backend_tensor_set(all_bytes, extras.ctypes.data, len(frame), len(extras))
+            yield all_bytes, self._bind(graph, buffer, base)
         finally:
             api.backend_buffer_free(buffer)
 
@@ -123,8 +122,8 @@ class GgmlExecutor:
             self._api.build_forward_expand(nodes, graph.nodes[-1])
         return nodes
 
-    def _compute(self, nodes: Handle, time_limit: AbstractContextManager[None] = _AS_FOR_A_CASE) -> None:
-        """A card has compiled by the time that it is waited for, so a long wait there is a hang."""
+    def _compute(self, nodes: Handle, time_limit: AbstractContextManager[None] = _CASE_TIME_LIMIT) -> None:
+        """Run a graph. On a card, waiting falls outside `time_limit`: compiling is over by then."""
         with time_limit:
             status = self._api.backend_graph_compute(self._backend, nodes)
             if self.device.kind == "software":  # which compiles as it runs
@@ -137,16 +136,16 @@ class GgmlExecutor:
             raise KernelFault("launch_error", f"the graph failed with ggml status {status}", fatal=True)
 
     def _time_limit(self, call: Call) -> AbstractContextManager[None]:
-        """ggml compiles a pipeline when a graph first needs it, and any new shape may need another."""
-        kind = (call.declared.kernel.id, replace(call.case, profile="", seed=0))
-        if self.device.kind == "cpu" or kind in self._compiled:
-            return _AS_FOR_A_CASE
-        self._compiled.add(kind)
+        """The compile time limit for a new shape, since ggml compiles a pipeline when it first needs it."""
+        key = (call.declared.kernel.id, replace(call.case, profile="", seed=0))
+        if self.device.kind == "cpu" or key in self._compiled:
+            return _CASE_TIME_LIMIT
+        self._compiled.add(key)
         return call.compiling()
 
 
 def _extras(graph: GgmlGraph) -> Array:
-    """The bytes behind the frame."""
+    """The bytes behind the frame: the graph's constants, inside poison."""
     start = len(graph.frame)
     extras = np.full((graph.nbytes - start) // 2, NAN_POISON, np.uint16).view(np.uint8)
     for at, values in graph.constants.items():

@@ -1,9 +1,7 @@
-"""One case as a ggml graph whose tensors lie in gate's frame.
+"""gate's ops as ggml graphs, built as llama.cpp builds them.
 
 The backend gets one buffer: the frame, and behind it whatever else the op needs, such as row
 indices or an intermediate result, each inside poison of its own.
-
-gate's ops in ggml's terms, built as llama.cpp builds them.
 """
 
 import math
@@ -23,15 +21,13 @@ from gate.runners.backends.ggml.library import Handle, Library
 from gate.runners.backends.ggml.precision import CUDA_FAMILY
 
 _TYPES = {"float32": "F32", "float16": "F16", "int32": "I32", "int64": "I64"}
-
-
 ROPE_MODES = {"adjacent": 0, "halves": 2}  # GGML_ROPE_TYPE_NORMAL and GGML_ROPE_TYPE_NEOX
 PRECISION_F32 = 10  # GGML_PREC_F32 in every version that has flash attention for the GPU
 OLD_MASK_ROWS = 64  # ggml 0.9.4 and earlier may assert that the mask has a multiple of this many rows
 
 
 @dataclass(frozen=True)
-class Placed:
+class PlacedTensor:
     """A tensor that owns bytes of the buffer."""
 
     tensor: Handle
@@ -41,17 +37,17 @@ class Placed:
 
 @dataclass
 class GgmlGraph:
-    """Shapes are NumPy's, so they read backwards from ggml's `ne`."""
+    """The graph of one case. Shapes are NumPy's, so they read backwards from ggml's `ne`."""
 
     library: Library
     context: Handle
     frame: Array
     out: Buffer
-    placed: list[Placed] = field(default_factory=list)
+    placed: list[PlacedTensor] = field(default_factory=list)
     views: list[Handle] = field(default_factory=list)
     nodes: list[Handle] = field(default_factory=list)
     constants: dict[int, Array] = field(default_factory=dict)  # by their place behind the frame
-    temporaries: list[Placed] = field(default_factory=list)
+    temporaries: list[PlacedTensor] = field(default_factory=list)
     nbytes: int = 0
     out_axes: Sequence[int] | None = None  # the axes of `out` in the order of ggml's result
 
@@ -61,10 +57,10 @@ class GgmlGraph:
     def input(self, buffer: Buffer, type: str | None = None, shape: Sequence[int] | None = None) -> Handle:
         """An array of the frame, as rows of `type`. `shape` regroups its rows."""
         type = type or _TYPES[buffer.dtype]
-        known = self.library.types[type]
+        layout = self.library.types[type]
         rows = tuple(buffer.shape[:-1] if shape is None else shape)
         cols, stride = (
-            count * buffer.itemsize // known.block_bytes * known.block
+            count * buffer.itemsize // layout.block_bytes * layout.block
             for count in (buffer.shape[-1], buffer.stride)
         )
         padded = self._place(self._new(type, (*rows, stride)), buffer.first_byte).tensor
@@ -93,7 +89,7 @@ class GgmlGraph:
     def store(self, function: str, type: str, shape: Sequence[int], *arguments: Any) -> None:
         """Apply an op that writes into `out`, which stands in its arguments as `...`."""
         target = self._place(self._new(type, shape), self.out.start).tensor
-        self.views.append(self._apply(function, *(target if one is ... else one for one in arguments)))
+        self.views.append(self._apply(function, *(target if arg is ... else arg for arg in arguments)))
 
     def _apply(self, function: str, *arguments: Any) -> Handle:
         self.nodes.append(getattr(self.library.api, function)(self.context, *arguments))
@@ -105,11 +101,11 @@ class GgmlGraph:
         number = self.library.types[type].number
         return int(self.library.api.new_tensor_4d(self.context, number, *_extents(shape)))
 
-    def _place(self, tensor: Handle, at: int) -> Placed:
-        self.placed.append(Placed(tensor, at, self.library.api.nbytes(tensor)))
+    def _place(self, tensor: Handle, at: int) -> PlacedTensor:
+        self.placed.append(PlacedTensor(tensor, at, self.library.api.nbytes(tensor)))
         return self.placed[-1]
 
-    def _append(self, tensor: Handle) -> Placed:
+    def _append(self, tensor: Handle) -> PlacedTensor:
         placed = self._place(tensor, self.nbytes)
         self.nbytes += aligned(placed.nbytes) + MIN_GUARD
         return placed
@@ -181,17 +177,17 @@ def flash_attn_ext(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, ou
 
 
 def _decline_masked_rows(logits: Buffer, graph: GgmlGraph) -> None:
-    """gate wants zeros from such a row. ggml promises nothing, and its debug build asserts against one."""
+    """gate expects zeros from a fully masked row. ggml promises nothing, and asserts in a debug build."""
     if np.isneginf(logits.view(graph.frame)).all(axis=-1).any():
         raise KernelFault("unsupported", "ggml does not define the softmax of a row that is all -inf")
 
 
 def _decline_unmodelled(case: Case) -> None:
     """Leave out the products that ggml-cuda may round in a way that no declared precision describes."""
-    on = device()
-    if on.backend not in CUDA_FAMILY:
+    card = device()
+    if card.backend not in CUDA_FAMILY:
         return
-    if case.type in ("MXFP4", "NVFP4") and case.batch > 1 and on.architecture.startswith("sm_12"):
+    if case.type in ("MXFP4", "NVFP4") and case.batch > 1 and card.architecture.startswith("sm_12"):
         raise KernelFault("unsupported", "gate cannot bound the FP4 activations that ggml uses on this card")
     if case.type == "BF16" and (case.op, case.batch, case.cols % 2) != ("matmul", 1, 0):
         raise KernelFault("unsupported", "gate cannot bound the bfloat16 result that ggml asks of cuBLAS")

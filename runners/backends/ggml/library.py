@@ -1,8 +1,6 @@
-"""The functions of libggml that gate calls. Tensors stay opaque: their struct changes between versions.
+"""A libggml build, loaded into this process: its functions, version, types and backends.
 
-The types that both gate and a libggml build know, and the numbers that the build gives them.
-
-A libggml build, loaded into this process: its version, its types and its backends.
+Tensors stay opaque, since their struct changes between versions.
 """
 
 import ctypes
@@ -25,7 +23,6 @@ from gate.reference.block_formats import GGUF_TYPES, Format
 from gate.runners.backends.ggml.build import RPC, Build, backend_name, find_build, is_ggml_library
 
 Handle = int  # a pointer to any of ggml's structs
-
 
 INDEX_TYPES = ("I32", "I64")
 
@@ -58,16 +55,15 @@ for number in range(256):
 _ACTIVATIONS_ONLY = ("Q8_1", "Q8_K")  # no model is stored in these
 
 
-class InitParams(ctypes.Structure):
-    _fields_ = [("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool)]
-
-
 class Feature(ctypes.Structure):
     _fields_ = [("name", c_char_p), ("value", c_char_p)]
 
 
-_P = c_void_p
+class InitParams(ctypes.Structure):
+    _fields_ = [("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool)]
 
+
+_P = c_void_p
 # name without "ggml_": (result, *arguments)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "version": (c_char_p,),
@@ -143,18 +139,18 @@ def text(characters: bytes | None) -> str:
 
 
 @dataclass(frozen=True)
-class Type:
+class GgmlType:
     number: int
     block: int
     block_bytes: int
 
 
-def find_types(library: Path, names: Sequence[str]) -> dict[str, Type]:
-    """Those that the build has, in whatever letter case it spells them."""
+def find_types(library: Path, names: Sequence[str]) -> dict[str, GgmlType]:
+    """The named types that the build has, in whatever letter case it spells them."""
     spellings = {name.upper(): name for name in names}
     command = [sys.executable, "-I", "-S", "-c", _LIST_TYPES, str(library), *spellings]
     lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
-    return {spellings[name]: Type(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
+    return {spellings[name]: GgmlType(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
 
 
 def unknown_types(library: Path, env: Mapping[str, str]) -> list[str]:
@@ -165,14 +161,13 @@ def unknown_types(library: Path, env: Mapping[str, str]) -> list[str]:
     return [name for name in names if name not in (*map(str.upper, GGUF_TYPES), *_ACTIVATIONS_ONLY)]
 
 
-def mismatch(ours: Format, theirs: Type) -> str | None:
-    """Say so if the build gives a format's name to other blocks."""
-    if (theirs.block, theirs.block_bytes) == (ours.block, ours.block_bytes):
+def mismatch(expected: Format, actual: GgmlType) -> str | None:
+    """A message, if the build's type of this name has another block size than the format."""
+    if (actual.block, actual.block_bytes) == (expected.block, expected.block_bytes):
         return None
-    return (
-        f"this libggml packs {theirs.block} {ours.name} values in {theirs.block_bytes} bytes, "
-        f"where {'GGUF' if ours.name in GGUF_TYPES else 'the suite'} packs {ours.block} in {ours.block_bytes}"
-    )
+    source = "GGUF" if expected.name in GGUF_TYPES else "the suite"
+    packing = f"{actual.block} {expected.name} values in {actual.block_bytes} bytes"
+    return f"this libggml packs {packing}, where {source} packs {expected.block} in {expected.block_bytes}"
 
 
 @cache
@@ -216,8 +211,8 @@ class Library:
         return f"ggml {self.version}".strip()
 
     @cached_property
-    def types(self) -> dict[str, Type]:
-        """By gate's names for them."""
+    def types(self) -> dict[str, GgmlType]:
+        """The types that both gate and the build know, by gate's names for them."""
         types = find_types(self.build.base, [*GGUF_TYPES, *INDEX_TYPES])
         if "F32" not in types:
             name = self.build.base.name
@@ -225,31 +220,30 @@ class Library:
         return types
 
     def add_types(self, formats: Sequence[Format]) -> None:
-        """A suite's own formats, each of which the build must have."""
-        found = find_types(self.build.base, [fmt.name for fmt in formats]) if formats else {}
+        """Add a suite's own formats, each of which the build must have."""
+        types = find_types(self.build.base, [fmt.name for fmt in formats]) if formats else {}
         for fmt in formats:
-            if fmt.name not in found:
+            if fmt.name not in types:
                 raise UsageError(f"this libggml has no type that ggml_type_name calls {fmt.name}")
-            if problem := mismatch(fmt, found[fmt.name]):
-                raise UsageError(problem)
-        self.types.update(found)
+            if reason := mismatch(fmt, types[fmt.name]):
+                raise UsageError(reason)
+        self.types.update(types)
 
     def backends(self) -> list[str]:
         """Every backend in the build, whether or not it loads here."""
-        registered: dict[str, Handle] = {}
+        names = set(self.build.backends)
         with suppress(DeviceUnavailable):
-            registered = self._registries
-        return sorted({*self.build.backends, *registered} - {RPC})
+            names.update(self._registries)
+        return sorted(names - {RPC})
 
     def registry(self, backend: str) -> Handle:
         """Raises DeviceUnavailable if the backend does not start."""
         if backend in self._registries:
             return self._registries[backend]
-        paths = self.build.backends.get(backend, [])
-        errors = [
-            f"{path.name} does not load: {self._errors[path]}" for path in paths if path in self._errors
-        ]
-        raise DeviceUnavailable(errors[0] if errors else "it found no device, or libggml could not start it")
+        for path in self.build.backends.get(backend, []):
+            if path in self._errors:
+                raise DeviceUnavailable(f"{path.name} does not load: {self._errors[path]}")
+        raise DeviceUnavailable("it found no device, or libggml could not start it")
 
     @cached_property
     def _registries(self) -> dict[str, Handle]:
@@ -259,14 +253,14 @@ class Library:
             raise DeviceUnavailable(f"{main.name} does not load: {self._errors[main]}")
         try:
             linked = [api.backend_reg_get(index) for index in range(api.backend_reg_count())]
-            found = {backend_name(text(api.backend_reg_name(handle))): handle for handle in linked}
+            registries = {backend_name(text(api.backend_reg_name(handle))): handle for handle in linked}
             for backend, paths in self.build.backends.items():
-                if backend not in (*found, RPC) and (handle := self._load_best(paths)):
-                    found[backend] = handle
+                if backend not in (*registries, RPC) and (handle := self._load_best(paths)):
+                    registries[backend] = handle
         except MissingSymbol as missing:
             raise UsageError(f"{missing}: gate needs a version that has the backend registry") from None
         self._refuse_other_builds()
-        return found
+        return registries
 
     def _load_best(self, paths: list[Path]) -> Handle | None:
         """Choose as llama.cpp does: the variant that scores itself highest, else one that has no score."""

@@ -1,7 +1,7 @@
 """The precision of each ggml backend, as its source has it. File names are those under ggml/src.
 
-A backend picks among several kernels by device, shape and build flags. A model allows the roundings
-of every kernel that it may pick for an op, a type and a batch size.
+A backend picks among several kernels by device, shape and build flags. Its precision here allows the
+roundings of every kernel that it may pick for an op, a type and a batch size.
 """
 
 import platform
@@ -54,9 +54,8 @@ def _cpu(op: str, fmt: Format) -> BackendPrecision:
         return EXACT
     # Activations are converted to the weights' `vec_dot_type` in ggml-cpu.c.
     if fmt.block == 1:
-        return BackendPrecision(
-            (fmt.name.lower(),), "f16" if fmt.name == "F16" and _has_half_arithmetic() else "f32"
-        )
+        accumulate = "f16" if fmt.name == "F16" and _has_half_arithmetic() else "f32"
+        return BackendPrecision((fmt.name.lower(),), accumulate)
     if fmt.block == SUPERBLOCK:  # Q8_K, whose block sums are integers
         return BackendPrecision(("int8",), activation_block=SUPERBLOCK)
     return BackendPrecision(("q8_1" if fmt.name in ("Q4_1", "Q5_1") else "int8",))
@@ -92,7 +91,7 @@ def _cuda(op: str, fmt: Format) -> BackendPrecision:
         return BackendPrecision(("tf32",))
     if fmt.name == "F16":  # mmvf.cu and cuBLAS sum in float16
         return BackendPrecision(("f16",), "f16")
-    if fmt.name == "BF16":  # ops.py declines all but the cases that mmvf.cu takes
+    if fmt.name == "BF16":  # graph.py declines all but the cases that mmvf.cu takes
         return BackendPrecision(("bf16",))
     # mmvq.cu and mmq.cu quantise to Q8_1, for Q2_K in blocks of 64. Otherwise the weights are decoded
     # for cuBLAS, which sums in float16. Experts may leave mmvq.cu at any batch size above one.
@@ -115,7 +114,7 @@ def _metal(op: str, fmt: Format) -> BackendPrecision:
 
 
 def _unknown(op: str, fmt: Format) -> BackendPrecision:
-    """Whatever any of the others does."""
+    """For a backend that gate does not know: allow whatever any known one does."""
     if op in ("convert", "quantize"):
         return EXACT
     if op not in (*PRODUCTS, "attention"):
@@ -124,7 +123,7 @@ def _unknown(op: str, fmt: Format) -> BackendPrecision:
     return BackendPrecision(narrow if fmt.block == 1 else (*narrow, "q8_1"), "f16", SUPERBLOCK)
 
 
-_MODELS: dict[str, Callable[[str, Format], BackendPrecision]] = {
+_BY_BACKEND: dict[str, Callable[[str, Format], BackendPrecision]] = {
     "ggml-cpu": _cpu,
     "ggml-blas": _blas,
     "ggml-vulkan": _vulkan,
@@ -135,4 +134,4 @@ _MODELS: dict[str, Callable[[str, Format], BackendPrecision]] = {
 def backend_precision(backend: str, op: str, fmt: Format) -> BackendPrecision:
     if fmt.name not in GGUF_TYPES and op != "dequantize":  # a fork's own kernels may round as any others do
         return _unknown(op, fmt)
-    return _MODELS.get(backend, _unknown)(op, fmt)
+    return _BY_BACKEND.get(backend, _unknown)(op, fmt)

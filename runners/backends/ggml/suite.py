@@ -18,25 +18,25 @@ BLAS_LIMITS = dict.fromkeys(("rows", "cols", "batch"), Limit(min=32))  # it decl
 
 
 def declare(folder: str, *, kv_cache: Sequence[str] = ()) -> None:
-    library, own = load(folder), current_suite().catalog.own_formats
-    for name in set(kv_cache) - own.keys():
-        raise UsageError(unknown("block format in kv_cache", name, own))
-    library.add_types(list(own.values()))
+    library, custom = load(folder), current_suite().catalog.own_formats
+    for name in set(kv_cache) - custom.keys():
+        raise UsageError(unknown("block format in kv_cache", name, custom))
+    library.add_types(list(custom.values()))
     gguf = [gguf_format(name) for name in GGUF_TYPES if name in library.types]
     for backend in library.backends():
         for op in ["matmul"] if backend == "ggml-blas" else KERNELS:
-            added = [fmt for fmt in own.values() if op != "attention" or fmt.name in kv_cache]
+            added = [fmt for fmt in custom.values() if op != "attention" or fmt.name in kv_cache]
             declare_op(Route("ggml", (folder, backend)), backend, op, gguf + added)
 
 
 def declare_op(route: Route, backend: str, op: str, formats: list[Format]) -> None:
-    by_model: dict[BackendPrecision, list[str]] = {}
+    by_precision: dict[BackendPrecision, list[str]] = {}
     for fmt in formats:
         if _takes(BUILT_IN_OPS[op], fmt):
-            by_model.setdefault(backend_precision(backend, op, fmt), []).append(fmt.name)
+            by_precision.setdefault(backend_precision(backend, op, fmt), []).append(fmt.name)
     float_types = {fmt.name for fmt in formats if fmt.block == 1}
     limits = BLAS_LIMITS if backend == "ggml-blas" else None
-    for function, (precision, names) in product(KERNELS[op], by_model.items()):
+    for function, (precision, names) in product(KERNELS[op], by_precision.items()):
         declared = partial(kernel, op=op, backend=backend, limits=limits, route=route, **vars(precision))
         if backend == "ggml-vulkan" and op in PRODUCTS:
             # Padded rows are first copied into scratch buffers, and only for float types. That path has
@@ -52,10 +52,14 @@ def _takes(op: Op, fmt: Format) -> bool:
     return fmt.name in (op.types or GGUF_TYPES) if fmt.name in GGUF_TYPES else op.reads_packed
 
 
-def _layouts(backend: str, op: str) -> tuple[str, ...]:
+def _layouts(backend: str, op: str) -> list[str]:
     """Views with padded rows, for the backends that are known to decline those that they cannot take.
 
     GPU backends need aligned tensors, and ggml_soft_max asserts that its input is contiguous.
     """
-    strided = ("strided",) if backend in ("ggml-cpu", "ggml-vulkan") and op != "softmax" else ()
-    return ("contiguous", *strided, *(("offset",) if backend == "ggml-cpu" else ()))
+    layouts = ["contiguous"]
+    if backend in ("ggml-cpu", "ggml-vulkan") and op != "softmax":
+        layouts.append("strided")
+    if backend == "ggml-cpu":
+        layouts.append("offset")
+    return layouts

@@ -1,18 +1,20 @@
 """Kernels in a program of any language, on a backend of any name. docs/programs.md has the protocol."""
 
 from collections.abc import Sequence
-from contextlib import closing
 
 from gate.engine.api.program import Program
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.engine.hardware.devices import Device
 from gate.runners.backends import identify
+from gate.runners.backends.base import BackendSpec
 from gate.runners.backends.program.executor import ProgramExecutor
 from gate.runners.backends.program.process import start
 
+SPEC = BackendSpec(restarts_after_fault=True)
+
 
 def devices(target: Sequence[str]) -> list[Device]:
-    """One process names one device, so the program is started once for each that it counts."""
+    """Start the program once for each device that it announces, since a process describes only one."""
     program = Program.of(target)
     child, first = start(program, 0)
     child.close()
@@ -22,12 +24,12 @@ def devices(target: Sequence[str]) -> list[Device]:
 
 def _further_device(program: Program, index: int) -> Device:
     try:
-        child, greeting = start(program, index)
+        child, handshake = start(program, index)
     except DeviceUnavailable as error:  # not to be taken for a machine with no device at all
-        raise InfrastructureError(f"it counts device {index}, but there {error}") from None
-    with closing(child):
-        return greeting.device
+        raise InfrastructureError(f"device {index} is announced, but cannot be opened: {error}") from None
+    child.close()
+    return handshake.device
 
 
-def open_device(target: Sequence[str], backend: str, index: int, *, sanitizer: str) -> ProgramExecutor:
-    return ProgramExecutor(Program.of(target), index, echo=bool(sanitizer))
+def open_device(target: Sequence[str], index: int, *, sanitized: bool) -> ProgramExecutor:
+    return ProgramExecutor(Program.of(target), index, echo=sanitized)

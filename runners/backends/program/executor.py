@@ -13,7 +13,7 @@ from gate.engine.errors import DeviceUnavailable, FaultKind, InfrastructureError
 from gate.engine.hardware.devices import CUDA_ARCHITECTURE, Device
 from gate.runners.backends import identify
 from gate.runners.backends.base import Call, KernelFault
-from gate.runners.backends.cuda.nvrtc import meets
+from gate.runners.backends.cuda import nvrtc
 from gate.runners.backends.program.process import Child, ProtocolError, quoted, start
 
 MAX_PHASE_LINES = 1000  # in one reply
@@ -25,27 +25,24 @@ _REPLIES = ("done", "unsupported", "error", *_FAULTS)
 class ProgramExecutor:
     def __init__(self, program: Program, index: int, *, echo: bool) -> None:
         self._program, self._echo = program, echo
-        child, greeting = start(program, index, echo=echo)
+        child, handshake = start(program, index, echo=echo)
         self._child: Child | None = child
-        self._greeted = greeting.device
-        self.device = identify(greeting.device)
+        self._first_device = handshake.device
+        self.device = identify(handshake.device)
         self._requests = 0
         self.seconds, self.timed_itself = 0.0, False  # of the last case
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         features = {name.lower() for name in (*self.device.features, self.device.architecture)}
-        return [
-            need
-            for need in kernel.needs
-            if need.lower() not in features and not _meets_as_cuda(self.device.architecture, need.lower())
-        ]
+        unlisted = [need for need in kernel.needs if need.lower() not in features]
+        return [need for need in unlisted if not _meets_as_cuda(self.device.architecture, need.lower())]
 
     def run(self, call: Call) -> None:
         child = self._child or self._restart(call)
         try:
             word, text = self._exchange(child, call)
         except ProtocolError as error:
-            message = f"the program {error}{child.last_words()}"
+            message = f"the program {error}{child.log_tail()}"
             self.close()
             if error.killed:
                 raise InfrastructureError(f"{message}; the machine may be out of memory") from None
@@ -57,11 +54,11 @@ class ProgramExecutor:
         message = text or f"the program replied '{word}' and gave no reason"
         if word == "unsupported":
             raise KernelFault("unsupported", message)
-        message += child.last_words()
+        message += child.log_tail()
         self.close()  # a device error can outlast its case
         raise InfrastructureError(message) if word == "error" else KernelFault(_FAULTS[word], message)
 
-    def ring(self, call: Call, *, graphs: bool) -> AbstractContextManager["_ProgramTimer"]:
+    def timer(self, call: Call, *, graphs: bool) -> AbstractContextManager["_ProgramTimer"]:
         return nullcontext(_ProgramTimer(self, call))
 
     def close(self) -> None:
@@ -70,12 +67,12 @@ class ProgramExecutor:
             self._child = None
 
     def _restart(self, call: Call) -> Child:
-        """The worker has run none of the program's code, so only the program is replaced."""
+        """Start the program again. The worker stays, since it has run none of the program's code."""
         with call.compiling():  # starting is no part of the case's time
-            child, greeting = start(self._program, self.device.index, echo=self._echo)
-        if _identity(greeting.device) != _identity(self._greeted):
+            child, handshake = start(self._program, self.device.index, echo=self._echo)
+        if _identity(handshake.device) != _identity(self._first_device):
             child.close()
-            raise DeviceUnavailable(f"{greeting.device.name} has taken the place of {self.device.name}")
+            raise DeviceUnavailable(f"{handshake.device.name} has taken the place of {self.device.name}")
         self._child = child
         return child
 
@@ -101,11 +98,11 @@ class ProgramExecutor:
 
 @dataclass(frozen=True)
 class _ProgramTimer:
-    """A program holds its own buffers, so gate cannot rotate them. A call gives one sample."""
+    """Times one request for each sample. A program holds its own buffers, so gate cannot rotate them."""
 
     executor: ProgramExecutor
     call: Call
-    most_calls = 1  # a round trip may cost far more than the time that the program reports
+    max_calls = 1  # a round trip may cost far more than the time that the program reports
 
     @property
     def method(self) -> str:
@@ -140,13 +137,11 @@ def request(number: int, call: Call) -> str:
         f"frame {len(call.data)}",
         *(f"dim {name} {size}" for name, size in case.shape.items()),
         *(f"param {name} {' '.join(str(value).split())}" for name, value in case.params.items()),
-        *(
-            f"array {b.name} {b.dtype} {b.first_byte} {b.stride} {' '.join(map(str, b.shape))}"
-            for b in call.buffers
-        ),
-        "end",
     ]
-    return "\n".join(lines) + "\n"
+    for buffer in call.buffers:
+        shape = " ".join(map(str, buffer.shape))
+        lines.append(f"array {buffer.name} {buffer.dtype} {buffer.first_byte} {buffer.stride} {shape}")
+    return "\n".join(lines) + "\nend\n"
 
 
 def _reply(child: Child, call: Call) -> str:
@@ -164,4 +159,4 @@ def _reply(child: Child, call: Call) -> str:
 
 def _meets_as_cuda(architecture: str, need: str) -> bool:
     """A need such as sm_75 is met by every later architecture too."""
-    return all(map(CUDA_ARCHITECTURE.fullmatch, (architecture, need))) and meets(architecture, need)
+    return all(map(CUDA_ARCHITECTURE.fullmatch, (architecture, need))) and nvrtc.meets(architecture, need)

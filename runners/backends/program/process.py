@@ -1,9 +1,4 @@
-"""The file through which a frame reaches a program and comes back.
-
-A running program: lines in, lines out, and no more than a few kilobytes kept of whatever it prints.
-
-Starting a program, and reading which device it runs on.
-"""
+"""A program's process: starting it, its handshake, its pipes, and the file that holds the frame."""
 
 import os
 import re
@@ -24,13 +19,15 @@ from gate.engine.errors import DeviceUnavailable, InfrastructureError, unknown
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import Device, DeviceKind
 from gate.reference.floats import Array
-from gate.runners.backends.base import signal_name
 from gate.runners.backends.cpu import cpu_model
+from gate.runners.backends.tracebacks import ending
 
-CHUNK_BYTES = 1 << 26  # macOS refuses a transfer of 2 GiB
-
-
+VERSION = 1  # of the protocol
+MAX_DEVICES = 64
+MAX_NAME_CHARS = 200
 MAX_LINE_BYTES = 8192
+DEFAULT_GPU_BYTES = 1 << 30  # for a program that does not state its card's memory
+CHUNK_BYTES = 1 << 26  # macOS refuses a transfer of 2 GiB
 READ_BYTES = 64 << 10
 LAST_LINES = 5
 POLL_S = 0.05
@@ -38,26 +35,19 @@ EXIT_WAIT_S = 2.0
 
 # This leads the program's process group. Its input closes when the worker ends, even by SIGKILL.
 _WATCHDOG = ("/bin/sh", "-c", "trap '' HUP INT TERM; read line; kill -s KILL 0")
-
-
-VERSION = 1
-MAX_DEVICES = 64
-MAX_NAME_CHARS = 200
-UNSTATED_GPU_BYTES = 1 << 30
-
 _NAMES = ("device", "kind", "architecture", "driver", "driver_version", "compiler", "uuid")
 _KEYS = (*_NAMES, "features", "memory_bytes", "max_array_bytes", "devices")
-_PROCESSOR = re.compile(
+_CPU_NAME = re.compile(
     r"\b(?:CPU|Processor|Xeon|EPYC|Ryzen|Threadripper|Athlon|Celeron|Pentium|Neoverse|Cortex|pthread)\b"
     r"|\bCore(?:\(TM\))? (?:i\d|Ultra)",
     re.I,
 )
-# Integrated graphics may be named after the processor that they are part of.
-_GRAPHICS = re.compile(r"\b(?:GPU|RADV|radeonsi)\b", re.I)
+# Integrated graphics may be named after the CPU that they are part of.
+_GPU_NAME = re.compile(r"\b(?:GPU|RADV|radeonsi)\b", re.I)
 
 
 class SharedFile:
-    """It has no name, so nothing is left of it however its processes end.
+    """The file that holds the frame. It has no name, so nothing is left however its processes end.
 
     gate never maps it: a program that cut it short would then kill the worker with SIGBUS.
     """
@@ -80,9 +70,7 @@ class SharedFile:
             while done < len(frame):
                 done += os.pwrite(self.descriptor, frame.data[done : done + CHUNK_BYTES], done)
         except OSError as error:
-            raise InfrastructureError(
-                f"cannot share a frame of {len(frame):,} bytes: {error.strerror}"
-            ) from None
+            raise InfrastructureError(f"cannot share {len(frame):,} bytes: {error.strerror}") from None
 
     def read_into(self, frame: Array) -> bool:
         """False if the file no longer has the frame's size."""
@@ -98,7 +86,7 @@ class SharedFile:
 
 
 class ProtocolError(Exception):
-    """The program left the protocol. The message continues "the program ..."."""
+    """The program broke the protocol. The message continues "the program ..."."""
 
     def __init__(self, message: str, *, killed: bool = False) -> None:
         super().__init__(message)
@@ -110,6 +98,8 @@ def quoted(text: str | bytes) -> str:
 
 
 class Child:
+    """A running program. Only the last few kilobytes of its standard error are kept."""
+
     def __init__(self, program: Program, index: int, *, echo: bool = False) -> None:
         """With `echo`, its standard error also reaches the worker's, where sanitizers' reports are read."""
         self._echo = echo
@@ -131,7 +121,7 @@ class Child:
             self._resources = stack.pop_all()
 
     def _spawn(self, program: Program, index: int) -> "subprocess.Popen[bytes]":
-        told = {
+        variables = {
             "GATE_BACKEND": program.backend,
             "GATE_DEVICE": str(index),
             "GATE_FRAME": f"/dev/fd/{self.shared.descriptor}",
@@ -142,7 +132,7 @@ class Child:
                 program.command,
                 bufsize=0,
                 cwd=program.folder,
-                env=os.environ | told,
+                env=os.environ | variables,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -173,7 +163,7 @@ class Child:
         line, self._unread = self._unread[:end], self._unread[end + 1 :]
         return line.decode(errors="replace").strip()
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         """The end of its standard error since the last request, to follow a message."""
         self._drain_log()
         lines = self._log.decode(errors="replace").strip().splitlines()
@@ -195,7 +185,7 @@ class Child:
         if chunk:
             self._unread += chunk
         elif ended or chunk is not None:  # a child of the program may hold the pipe open
-            raise self._death()
+            raise self._exit_error()
 
     def _drain_log(self) -> None:
         chunk = _read(self._err)
@@ -208,7 +198,7 @@ class Child:
             with suppress(KeyError):
                 self._selector.unregister(self._err)
 
-    def _death(self) -> ProtocolError:
+    def _exit_error(self) -> ProtocolError:
         cut = f" in the middle of the line {quoted(self._unread)}" if self._unread else ""
         deadline = time.monotonic() + EXIT_WAIT_S
         while (status := self._process.poll()) is None:
@@ -216,9 +206,7 @@ class Child:
                 return ProtocolError(f"closed its standard output{cut}")
             self._drain_log()
             time.sleep(0.002)
-        if status >= 0:
-            return ProtocolError(f"exited with status {status}{cut}")
-        return ProtocolError(f"died of {signal_name(-status)}{cut}", killed=status == -signal.SIGKILL)
+        return ProtocolError(f"{ending(status)}{cut}", killed=status == -signal.SIGKILL)
 
 
 def _read(descriptor: int) -> bytes | None:
@@ -236,89 +224,85 @@ class Handshake:
 
 
 def start(program: Program, index: int, *, echo: bool = False) -> tuple[Child, Handshake]:
-    """Raises DeviceUnavailable only if the program says that it has no device, and otherwise Outage."""
-    with ExitStack() as stack:
-        child = stack.enter_context(closing(Child(program, index, echo=echo)))
+    """Raises DeviceUnavailable only if the program says that it has no device, else InfrastructureError."""
+    child = Child(program, index, echo=echo)
+    with ExitStack() as on_failure:
+        on_failure.callback(child.close)
         try:
-            said = _read_handshake(child, program)
-            greeting = Handshake(_device(said, program, index), _number(said, "devices", 1, MAX_DEVICES))
+            fields = _read_handshake(child, program)
+            handshake = Handshake(_device(fields, program, index), _number(fields, "devices", 1, MAX_DEVICES))
         except ProtocolError as error:
-            raise InfrastructureError(
-                f"{program.name} did not greet: it {error}{child.last_words()}"
-            ) from None
+            message = f"{program.name} failed its handshake: it {error}{child.log_tail()}"
+            raise InfrastructureError(message) from None
         except TimeoutError:
-            raise InfrastructureError(
-                f"{program.name} did not greet within {program.greeting_timeout_s:g} s "
-                f"(does it flush its standard output?){child.last_words()}"
-            ) from None
-        stack.pop_all()
-    return child, greeting
+            message = f"{program.name} sent no complete handshake within {program.greeting_timeout_s:g} s"
+            advice = "does it flush its standard output?"
+            raise InfrastructureError(f"{message} ({advice}){child.log_tail()}") from None
+        on_failure.pop_all()
+    return child, handshake
 
 
 def _read_handshake(child: Child, program: Program) -> dict[str, str]:
     deadline = time.monotonic() + program.greeting_timeout_s
     first = child.read_line(deadline)
-    if version := re.fullmatch(r"gate (\d{1,9})", first):
-        if int(version[1]) != VERSION:
-            raise ProtocolError(
-                f"speaks version {version[1]} of the protocol, and this gate speaks {VERSION}"
-            )
-    else:
+    version = re.fullmatch(r"gate (\d{1,9})", first)
+    if not version:
         raise ProtocolError(f"began with {quoted(first)}, not 'gate {VERSION}'")
-    said: dict[str, str] = {}
+    if int(version[1]) != VERSION:
+        raise ProtocolError(f"uses version {version[1]} of the protocol, and this gate uses {VERSION}")
+    fields: dict[str, str] = {}
     while (line := child.read_line(deadline)) != "ready":
         key, _, value = line.partition(" ")
         if key == "no_device":
             raise DeviceUnavailable(f"{program.name} has no device" + (f": {value}" if value else ""))
         if key not in _KEYS:
             raise ProtocolError(f"sent an {unknown('key', key[:80], _KEYS)}")
-        if key in said:
+        if key in fields:
             raise ProtocolError(f"sent {key} twice")
         if not value.isprintable() or "\ufffd" in value or (key in _NAMES and len(value) > MAX_NAME_CHARS):
-            raise ProtocolError(
-                f"sent {quoted(line)}; {key} takes up to {MAX_NAME_CHARS} characters of plain UTF-8"
-            )
-        said[key] = value.strip()
-    return said
+            rule = f"{key} takes up to {MAX_NAME_CHARS} characters of plain UTF-8"
+            raise ProtocolError(f"sent {quoted(line)}; {rule}")
+        fields[key] = value.strip()
+    return fields
 
 
-def _device(said: dict[str, str], program: Program, index: int) -> Device:
-    if said.get("kind") not in get_args(DeviceKind):
+def _device(fields: dict[str, str], program: Program, index: int) -> Device:
+    if fields.get("kind") not in get_args(DeviceKind):
         raise ProtocolError("must send 'kind gpu', 'kind cpu' or 'kind software'")
-    name = said.get("device") or (cpu_model() if said["kind"] == "cpu" else "")
+    name = fields.get("device") or (cpu_model() if fields["kind"] == "cpu" else "")
     if not name:
         raise ProtocolError("must name its device, as in 'device AMD Radeon RX 7900 XTX'")
-    kind = kind_of(name, cast(DeviceKind, said["kind"]))
-    memory = _number(
-        said, "memory_bytes", UNSTATED_GPU_BYTES if kind == "gpu" else psutil.virtual_memory().total
-    )
+    kind = kind_of(name, cast(DeviceKind, fields["kind"]))
+    default_bytes = DEFAULT_GPU_BYTES if kind == "gpu" else psutil.virtual_memory().total
+    memory = _number(fields, "memory_bytes", default_bytes)
     return Device(
         program.backend,
         index,
         name,
         kind,
         memory_bytes=memory,
-        max_array_bytes=_number(said, "max_array_bytes", memory),
-        uuid=said.get("uuid", ""),
-        architecture=said.get("architecture", ""),
-        driver_family=said.get("driver", ""),
-        driver_version=said.get("driver_version", ""),
-        compiler=said.get("compiler", ""),
+        max_array_bytes=_number(fields, "max_array_bytes", memory),
+        uuid=fields.get("uuid", ""),
+        architecture=fields.get("architecture", ""),
+        driver_family=fields.get("driver", ""),
+        driver_version=fields.get("driver_version", ""),
+        compiler=fields.get("compiler", ""),
         via=re.sub(r"[^\w.+-]", "_", program.name.lower(), flags=re.A)[:60] or "program",
-        features=tuple(sorted(set(said.get("features", "").split()))),
+        features=tuple(sorted(set(fields.get("features", "").split()))),
     )
 
 
 def kind_of(name: str, claimed: DeviceKind) -> DeviceKind:
-    """Runtimes fall back on the CPU without a word, so a device's name outweighs the claim."""
+    """A device's kind. Its name overrides the claim, since runtimes fall back on the CPU silently."""
     if cards.resolve(name).vendor == "software":
         return "software"
-    return "cpu" if _PROCESSOR.search(name) and not _GRAPHICS.search(name) else claimed
+    return "cpu" if _CPU_NAME.search(name) and not _GPU_NAME.search(name) else claimed
 
 
-def _number(said: dict[str, str], key: str, default: int, most: int = 1 << 62) -> int:
-    if key not in said:
+def _number(fields: dict[str, str], key: str, default: int, maximum: int = 1 << 62) -> int:
+    if key not in fields:
         return default
-    if not re.fullmatch(r"[0-9]{1,19}", said[key]) or not 1 <= int(said[key]) <= most:
-        raise ProtocolError(f"sent {key} {quoted(said[key])}, which is not a whole number from 1 to {most:,}")
-    return int(said[key])
+    text = fields[key]
+    if not re.fullmatch(r"[0-9]{1,19}", text) or not 1 <= int(text) <= maximum:
+        raise ProtocolError(f"sent {key} {quoted(text)}, which is not a whole number from 1 to {maximum:,}")
+    return int(text)

@@ -1,7 +1,4 @@
-"""Timing on a Vulkan device: many dispatches between two timestamps.
-
-Running one case on a Vulkan device.
-"""
+"""Running and timing one case on a Vulkan device."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,112 +14,14 @@ from gate.engine.api.launch import Buffer
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError, unknown
 from gate.reference.floats import Array
 from gate.runners.backends.base import Call, KernelFault
-from gate.runners.backends.sampling import MAX_CALLS, copies_for, in_ring
+from gate.runners.backends.sampling import MAX_CALLS, copies_for, wrapped
 from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 from gate.runners.backends.vulkan.physical import Physical, all_needs, is_need
-from gate.runners.backends.vulkan.queue import (
-    MAX_DISPATCHES,
-    STORAGE,
-    Dispatch,
-    Pipeline,
-    Queue,
-    barrier,
-    record,
-)
+from gate.runners.backends.vulkan.queue import MAX_DISPATCHES, STORAGE, Dispatch, Pipeline, Queue
 from gate.runners.backends.vulkan.shaders import Shader, load_shader
 
 SHADERS = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 END = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
-
-
-@contextmanager
-def timer_on(
-    queue: Queue, data: Array, dispatches: Sequence[Dispatch], copies: int
-) -> Iterator["VulkanTimer"]:
-    with ExitStack() as owned:
-        yield VulkanTimer(queue, data, dispatches, copies, owned)
-
-
-class VulkanTimer:
-    most_calls = MAX_CALLS
-
-    def __init__(
-        self, queue: Queue, data: Array, dispatches: Sequence[Dispatch], copies: int, owned: ExitStack
-    ) -> None:
-        self._queue, self._dispatches, device = queue, dispatches, queue.device
-        self.method = "Vulkan timestamps" if queue.timestamp_bits else "wall clock"
-
-        def own(kind: str, info: Any) -> Any:
-            handle = getattr(vk, f"vkCreate{kind}")(device, info, None)
-            owned.callback(getattr(vk, f"vkDestroy{kind}"), device, handle, None)
-            return handle
-
-        frames = queue.allocate(copies * len(data), vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
-        owned.callback(queue.free, frames)
-        bindings = copies * sum(len(dispatch.buffers) for dispatch in dispatches)
-        sizes = [vk.VkDescriptorPoolSize(type=STORAGE, descriptorCount=bindings)]
-        pool = own(
-            "DescriptorPool",
-            vk.VkDescriptorPoolCreateInfo(maxSets=copies * len(dispatches), pPoolSizes=sizes),
-        )
-        self._commands = own("CommandPool", vk.VkCommandPoolCreateInfo(queueFamilyIndex=queue.family))
-        self._stamps = own(
-            "QueryPool", vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2)
-        )
-        self._sets = [
-            [queue.bind(pool, frames.buffer, dispatch, offset=copy * len(data)) for dispatch in dispatches]
-            for copy in range(copies)
-        ]
-        self._recorded: dict[range, Any] = {}
-
-        regions = [vk.VkBufferCopy(dstOffset=copy * len(data), size=len(data)) for copy in range(copies)]
-        with self._recording() as upload:
-            vk.vkCmdCopyBuffer(upload, queue.stage(data), frames.buffer, copies, regions)
-            barrier(upload)
-        queue.submit(upload)
-
-    def seconds(self, batches: Sequence[range]) -> list[float]:
-        recordings = [self._batch(in_ring(batch, len(self._sets))) for batch in batches]
-        return [self._time(recording) for recording in recordings]
-
-    def _time(self, recording: Any) -> float:
-        queue, began = self._queue, time.perf_counter()
-        queue.submit(recording)
-        if not queue.timestamp_bits:
-            return time.perf_counter() - began
-        ticks, flags = ffi.new("uint64_t[2]"), vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
-        vk.vkGetQueryPoolResults(queue.device, self._stamps, 0, 2, 16, ticks, 8, flags)
-        return float((ticks[1] - ticks[0]) % (1 << queue.timestamp_bits) * queue.tick_s)
-
-    def _batch(self, batch: range) -> Any:
-        if batch not in self._recorded:
-            access = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
-            # As in a model's graph, each dispatch waits for the one before.
-            in_order = [vk.VkMemoryBarrier(srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=access)]
-            with self._recording() as recording:
-                vk.vkCmdResetQueryPool(recording, self._stamps, 0, 2)
-                self._stamp(recording, 0)
-                for index in batch:
-                    for dispatch, sets in zip(
-                        self._dispatches, self._sets[index % len(self._sets)], strict=True
-                    ):
-                        vk.vkCmdPipelineBarrier(recording, SHADERS, SHADERS, 0, 1, in_order, 0, None, 0, None)
-                        record(recording, dispatch, sets)
-                self._stamp(recording, 1)
-            self._recorded[batch] = recording
-        return self._recorded[batch]
-
-    def _stamp(self, recording: Any, query: int) -> None:
-        if self._queue.timestamp_bits:
-            vk.vkCmdWriteTimestamp(recording, END, self._stamps, query)
-
-    @contextmanager
-    def _recording(self) -> Iterator[Any]:
-        wanted = vk.VkCommandBufferAllocateInfo(commandPool=self._commands, commandBufferCount=1)
-        recording = vk.vkAllocateCommandBuffers(self._queue.device, wanted)[0]
-        vk.vkBeginCommandBuffer(recording, vk.VkCommandBufferBeginInfo())
-        yield recording
-        vk.vkEndCommandBuffer(recording)
 
 
 class VulkanExecutor:
@@ -136,13 +35,13 @@ class VulkanExecutor:
         self._pipelines: dict[object, Pipeline] = {}
 
     def missing_features(self, kernel: Kernel) -> list[str]:
-        missing = self._lacking(kernel.needs)
+        missing = self._missing(kernel.needs)
         for need in missing:
             if not is_need(need):
                 raise UsageError(unknown("Vulkan need", need, all_needs()))
         return missing
 
-    def _lacking(self, needs: Iterable[str]) -> list[str]:
+    def _missing(self, needs: Iterable[str]) -> list[str]:
         return [need for need in needs if need not in self.device.features]
 
     def run(self, call: Call) -> None:
@@ -152,12 +51,12 @@ class VulkanExecutor:
             self._queue.run(data, dispatches)
 
     @contextmanager
-    def ring(self, call: Call, *, graphs: bool) -> Iterator[VulkanTimer]:
+    def timer(self, call: Call, *, graphs: bool) -> Iterator["VulkanTimer"]:
         staging = Staging(call)
         dispatches, data = self._dispatches(call, staging), staging.content()
         copies = copies_for(len(data), self.device)
-        with _device_errors(copies * len(data)), timer_on(self._queue, data, dispatches, copies) as ring:
-            yield ring
+        with _device_errors(copies * len(data)), ExitStack() as cleanup:
+            yield VulkanTimer(self._queue, data, dispatches, copies, cleanup)
 
     def _dispatches(self, call: Call, staging: Staging) -> list[Dispatch]:
         if len(staging.steps) > MAX_DISPATCHES:
@@ -189,22 +88,21 @@ class VulkanExecutor:
         key = (built, entry, step.constants, bindings)
         if key in self._pipelines:
             return self._pipelines[key], self._shaders[built]
+        name = step.source.name
         with call.compiling():
             shader = self._shaders[built] = self._shaders.get(built) or load_shader(*built)
-            if missing := self._lacking(shader.needs):
+            if missing := self._missing(shader.needs):
                 raise KernelFault("unsupported", f"needs {', '.join(missing)}")
             if entry not in shader.entries:
-                raise KernelFault("compile_error", f"{step.source.name} has no entry point {entry!r}")
+                raise KernelFault("compile_error", f"{name} has no entry point {entry!r}")
             if max(shader.bindings, 1) > bindings:
-                message = (
-                    f"{step.source.name} uses {shader.bindings} bindings, and args has {bindings} buffers"
-                )
+                message = f"{name} uses {shader.bindings} bindings, and args has {bindings} buffers"
                 raise KernelFault("launch_error", message)
             _check_constants(shader, step)
             try:
                 self._pipelines[key] = self._queue.pipeline(shader.code, entry, step.constants, bindings)
             except (vk.VkError, vk.VkException) as error:
-                message = f"the driver rejected {step.source.name}: {type(error).__name__}"
+                message = f"the driver rejected {name}: {type(error).__name__}"
                 raise KernelFault("compile_error", message, fatal=True) from None
         return self._pipelines[key], self._shaders[built]
 
@@ -215,16 +113,15 @@ def _check_constants(shader: Shader, step: ResolvedLaunch) -> None:
     An optimiser drops unused constants, so that alone is no mistake.
     """
     given = {index for index, _ in step.constants}
-    if (unknown := given - shader.constants) and (unset := shader.constants - given):
-        message = (
-            f"{step.source.name} has no specialisation constant {min(unknown)}, "
-            f"and constants= leaves out its constant {min(unset)}"
-        )
+    absent, unset = given - shader.constants, shader.constants - given
+    if absent and unset:
+        message = f"{step.source.name} has no specialisation constant {min(absent)}"
+        message += f", and constants= leaves out its constant {min(unset)}"
         raise KernelFault("launch_error", message)
 
 
 def _check_scalars(shader: Shader, scalars: dict[int, np.generic], step: ResolvedLaunch) -> None:
-    """Push constants are copied blindly, so swapped ones would show as some other fault."""
+    """Catch an integer given for a float or the reverse, since Vulkan copies push constants unchecked."""
     for number, (at, value) in enumerate(scalars.items(), 1):
         is_float = isinstance(value, np.floating)
         if value.nbytes == 4 and value and shader.pushed_floats.get(at, is_float) != is_float:
@@ -238,8 +135,86 @@ def _device_errors(nbytes: int) -> Iterator[None]:
     try:
         yield
     except (vk.VkErrorOutOfDeviceMemory, vk.VkErrorOutOfHostMemory):
-        raise InfrastructureError(
-            f"the device has no {nbytes >> 20} MiB free; is something else using it?"
-        ) from None
+        raise InfrastructureError(f"the device has under {nbytes >> 20} MiB free; is it in use?") from None
     except vk.VkError as error:
         raise KernelFault("crash", f"the device failed with {type(error).__name__}", fatal=True) from None
+
+
+class VulkanTimer:
+    """Times a batch of dispatches between two timestamps. `cleanup` frees what it allocates."""
+
+    max_calls = MAX_CALLS
+
+    def __init__(
+        self, queue: Queue, data: Array, dispatches: Sequence[Dispatch], copies: int, cleanup: ExitStack
+    ) -> None:
+        self._queue, self._dispatches, device = queue, dispatches, queue.device
+        self.method = "Vulkan timestamps" if queue.timestamp_bits else "wall clock"
+
+        def create(kind: str, info: Any) -> Any:
+            handle = getattr(vk, f"vkCreate{kind}")(device, info, None)
+            cleanup.callback(getattr(vk, f"vkDestroy{kind}"), device, handle, None)
+            return handle
+
+        frames = queue.allocate(copies * len(data), vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0)
+        cleanup.callback(queue.free, frames)
+        bindings = copies * sum(len(dispatch.buffers) for dispatch in dispatches)
+        sizes = [vk.VkDescriptorPoolSize(type=STORAGE, descriptorCount=bindings)]
+        pool_info = vk.VkDescriptorPoolCreateInfo(maxSets=copies * len(dispatches), pPoolSizes=sizes)
+        pool = create("DescriptorPool", pool_info)
+        self._commands = create("CommandPool", vk.VkCommandPoolCreateInfo(queueFamilyIndex=queue.family))
+        query_info = vk.VkQueryPoolCreateInfo(queryType=vk.VK_QUERY_TYPE_TIMESTAMP, queryCount=2)
+        self._timestamps = create("QueryPool", query_info)
+        self._sets = [
+            [queue.bind(pool, frames.buffer, dispatch, offset=copy * len(data)) for dispatch in dispatches]
+            for copy in range(copies)
+        ]
+        self._recorded: dict[range, Any] = {}
+
+        regions = [vk.VkBufferCopy(dstOffset=copy * len(data), size=len(data)) for copy in range(copies)]
+        with self._recording() as upload:
+            vk.vkCmdCopyBuffer(upload, queue.stage(data), frames.buffer, copies, regions)
+            queue.barrier(upload)
+        queue.submit(upload)
+
+    def seconds(self, batches: Sequence[range]) -> list[float]:
+        recordings = [self._batch(wrapped(batch, len(self._sets))) for batch in batches]
+        return [self._time(recording) for recording in recordings]
+
+    def _time(self, recording: Any) -> float:
+        queue, began = self._queue, time.perf_counter()
+        queue.submit(recording)
+        if not queue.timestamp_bits:
+            return time.perf_counter() - began
+        ticks, flags = ffi.new("uint64_t[2]"), vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
+        vk.vkGetQueryPoolResults(queue.device, self._timestamps, 0, 2, 16, ticks, 8, flags)
+        return float((ticks[1] - ticks[0]) % (1 << queue.timestamp_bits) * queue.tick_s)
+
+    def _batch(self, batch: range) -> Any:
+        if batch not in self._recorded:
+            access = vk.VK_ACCESS_SHADER_READ_BIT | vk.VK_ACCESS_SHADER_WRITE_BIT
+            # As in a model's graph, each dispatch waits for the one before.
+            in_order = [vk.VkMemoryBarrier(srcAccessMask=vk.VK_ACCESS_SHADER_WRITE_BIT, dstAccessMask=access)]
+            with self._recording() as recording:
+                vk.vkCmdResetQueryPool(recording, self._timestamps, 0, 2)
+                self._timestamp(recording, 0)
+                for index in batch:
+                    sets_of_copy = self._sets[index % len(self._sets)]
+                    for dispatch, sets in zip(self._dispatches, sets_of_copy, strict=True):
+                        vk.vkCmdPipelineBarrier(recording, SHADERS, SHADERS, 0, 1, in_order, 0, None, 0, None)
+                        dispatch.record(recording, sets)
+                self._timestamp(recording, 1)
+            self._recorded[batch] = recording
+        return self._recorded[batch]
+
+    def _timestamp(self, recording: Any, query: int) -> None:
+        if self._queue.timestamp_bits:
+            vk.vkCmdWriteTimestamp(recording, END, self._timestamps, query)
+
+    @contextmanager
+    def _recording(self) -> Iterator[Any]:
+        wanted = vk.VkCommandBufferAllocateInfo(commandPool=self._commands, commandBufferCount=1)
+        recording = vk.vkAllocateCommandBuffers(self._queue.device, wanted)[0]
+        vk.vkBeginCommandBuffer(recording, vk.VkCommandBufferBeginInfo())
+        yield recording
+        vk.vkEndCommandBuffer(recording)

@@ -11,7 +11,7 @@ from vulkan import ffi
 
 from gate.engine.errors import DeviceUnavailable
 from gate.engine.hardware.devices import Device
-from gate.runners.backends.sanitizers import VALIDATION_LAYER
+from gate.runners.backends.vulkan import VALIDATION_LAYER
 from gate.runners.system import hardware
 
 VULKAN_1_2, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
@@ -57,9 +57,8 @@ def find_all(*, validation: bool = False) -> list[Physical]:
         handles = []
     usable = [h for h in handles if vk.vkGetPhysicalDeviceProperties(h).apiVersion >= VULKAN_1_2]
     if not usable:
-        raise DeviceUnavailable(
-            "no device has Vulkan 1.2" if len(handles) else "no Vulkan driver found a device"
-        )
+        reason = "no device has Vulkan 1.2" if len(handles) else "no Vulkan driver found a device"
+        raise DeviceUnavailable(reason)
     return [_inspect(instance, handle, index) for index, handle in enumerate(usable)]
 
 
@@ -78,9 +77,8 @@ def _create_instance(validation: bool) -> Any:
     except vk.VkErrorLayerNotPresent:
         raise DeviceUnavailable("the validation layer is not installed (vulkan-validationlayers)") from None
     except vk.VkError as error:
-        raise DeviceUnavailable(
-            f"no Vulkan driver is installed, or none loads ({type(error).__name__})"
-        ) from None
+        reason = f"no Vulkan driver is installed, or none loads ({type(error).__name__})"
+        raise DeviceUnavailable(reason) from None
 
 
 def _chain(*names: str) -> list[Any]:
@@ -105,11 +103,8 @@ def is_need(name: str) -> bool:
 
 def all_needs() -> list[str]:
     extensions = EXTENSIONS | EXTENSIONS_BEFORE_1_3
-    structs = [
-        "Features",
-        *(f"Vulkan1{minor}Features" for minor in "123"),
-        *filter(None, extensions.values()),
-    ]
+    structs = ["Features", "Vulkan11Features", "Vulkan12Features", "Vulkan13Features"]
+    structs += [struct for struct in extensions.values() if struct]
     features = [name for struct in structs for name in _fields(_chain(struct)[0])]
     return [*features, *extensions, *SUBGROUP_OPERATIONS, *_float_controls(_chain("Vulkan12Properties")[0])]
 
@@ -124,43 +119,36 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
     wanted = EXTENSIONS if modern else EXTENSIONS | EXTENSIONS_BEFORE_1_3
     extensions = [name for name in wanted if name in offered]
     versions = [f"Vulkan1{minor}Features" for minor in ("123" if modern else "12")]
-    features = _chain("Features2", *versions, *filter(None, map(wanted.get, extensions)))
+    features = _chain("Features2", *versions, *(struct for name in extensions if (struct := wanted[name])))
     vk.vkGetPhysicalDeviceFeatures2(handle, ffi.addressof(features[0]))
     features[0].features.robustBufferAccess = False  # it would hide stray reads and writes
 
-    matrices = (
-        _cooperative_matrices(instance, handle)
-        if any(getattr(struct, "cooperativeMatrix", False) for struct in features)
-        else []
-    )
-    met = [
-        name
-        for struct in (features[0].features, *features[1:])
-        for name in _fields(struct)
-        if getattr(struct, name)
-    ]
+    has_matrices = any(getattr(struct, "cooperativeMatrix", False) for struct in features)
+    matrices = _cooperative_matrices(instance, handle) if has_matrices else []
+    met = [*extensions, f"subgroupSize{v11.subgroupSize}"]
+    if modern:
+        met += EXTENSIONS_BEFORE_1_3
+    for struct in (features[0].features, *features[1:]):
+        met += [name for name in _fields(struct) if getattr(struct, name)]
     met += [name for name in _float_controls(v12) if getattr(v12, name)]
-    met += [
-        name for bit, name in enumerate(SUBGROUP_OPERATIONS) if v11.subgroupSupportedOperations >> bit & 1
-    ]
-    met += [*extensions, *(EXTENSIONS_BEFORE_1_3 if modern else ()), f"subgroupSize{v11.subgroupSize}"]
-    for spelling in (
-        "cooperativeMatrix_{operands}_{accumulate}",
-        "cooperativeMatrix_{m}x{n}x{k}_{operands}_{accumulate}",
-    ):
-        met += [spelling.format(**matrix) for matrix in matrices]
+    operations = v11.subgroupSupportedOperations
+    met += [name for bit, name in enumerate(SUBGROUP_OPERATIONS) if operations >> bit & 1]
+    for matrix in matrices:
+        met.append("cooperativeMatrix_{operands}_{accumulate}".format(**matrix))
+        met.append("cooperativeMatrix_{m}x{n}x{k}_{operands}_{accumulate}".format(**matrix))
 
     name, identity = _text(core.deviceName), str(uuid.UUID(bytes=bytes(v11.deviceUUID)))
     card = hardware.nvml_card(identity) if core.vendorID == NVIDIA else hardware.NvidiaCard()
     family, version = driver_identity(_text(v12.driverName), _text(v12.driverInfo), core.driverVersion)
     compiler = re.search(r"LLVM [\d.]+(, \d+ bits)?", f"{name} {_text(v12.driverInfo)}")
+    limits = core.limits
     device = Device(
         "vulkan",
         index,
         name,
         "software" if core.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU else "gpu",
         memory_bytes=min(_largest_local_heap(handle), v11.maxMemoryAllocationSize),
-        max_array_bytes=core.limits.maxStorageBufferRange,
+        max_array_bytes=limits.maxStorageBufferRange,
         uuid=identity,
         architecture=card.architecture,
         driver_family=family,
@@ -172,13 +160,13 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
             "pci_id": f"{core.vendorID:04x}:{core.deviceID:04x}",
             "api_version": f"{core.apiVersion >> 22}.{core.apiVersion >> 12 & 0x3FF}",
             "subgroup_size": v11.subgroupSize,
-            "max_grid": list(core.limits.maxComputeWorkGroupCount),
+            "max_grid": list(limits.maxComputeWorkGroupCount),
             "max_workgroup_size": min(
-                core.limits.maxComputeWorkGroupInvocations, core.limits.maxComputeWorkGroupSize[0]
+                limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]
             ),
-            "max_shared_bytes": core.limits.maxComputeSharedMemorySize,
-            "max_push_constant_bytes": core.limits.maxPushConstantsSize,
-            "timestamp_ns": core.limits.timestampPeriod,
+            "max_shared_bytes": limits.maxComputeSharedMemorySize,
+            "max_push_constant_bytes": limits.maxPushConstantsSize,
+            "timestamp_ns": limits.timestampPeriod,
             "cooperative_matrices": matrices,
         },
     )
@@ -213,8 +201,8 @@ def _cooperative_matrices(instance: Any, handle: Any) -> list[dict[str, int | st
     count = ffi.new("uint32_t *")
     query(handle, count, ffi.NULL)
     structure_type = vk.VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR
-    found = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [{"sType": structure_type}] * count[0])
-    query(handle, count, found)
+    listed = ffi.new("VkCooperativeMatrixPropertiesKHR[]", [{"sType": structure_type}] * count[0])
+    query(handle, count, listed)
     return [
         {
             "m": m.MSize,
@@ -223,7 +211,7 @@ def _cooperative_matrices(instance: Any, handle: Any) -> list[dict[str, int | st
             "operands": _COMPONENTS[m.AType],
             "accumulate": _COMPONENTS[m.CType],
         }
-        for m in found
+        for m in listed
         if m.scope == vk.VK_SCOPE_SUBGROUP_KHR
         and (m.AType, m.CType) == (m.BType, m.ResultType)
         and max(m.AType, m.CType) < len(_COMPONENTS)

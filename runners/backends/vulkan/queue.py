@@ -40,6 +40,14 @@ class Dispatch:
     push_constants: bytes
     grid: tuple[int, int, int]
 
+    def record(self, recording: Any, sets: Any) -> None:
+        layout, pushed = self.pipeline.layout, self.push_constants
+        vk.vkCmdBindPipeline(recording, BIND_POINT, self.pipeline.handle)
+        vk.vkCmdBindDescriptorSets(recording, BIND_POINT, layout, 0, 1, sets, 0, None)
+        if pushed:
+            vk.vkCmdPushConstants(recording, layout, COMPUTE, 0, len(pushed), ffi.from_buffer(pushed))
+        vk.vkCmdDispatch(recording, *self.grid)
+
 
 @dataclass(frozen=True)
 class Allocation:
@@ -51,7 +59,7 @@ class Queue:
     def __init__(self, physical: Physical) -> None:
         self._physical = physical
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical.handle)
-        family = next(i for i, found in enumerate(families) if found.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        family = next(i for i, entry in enumerate(families) if entry.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         self.family, self.timestamp_bits = family, families[family].timestampValidBits
         self.tick_s = physical.device.properties["timestamp_ns"] * 1e-9
         queue_info = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, queueCount=1, pQueuePriorities=[1.0])
@@ -63,9 +71,8 @@ class Queue:
         self.device = device = vk.vkCreateDevice(physical.handle, info, None)
         self._queue = vk.vkGetDeviceQueue(device, family, 0)
 
-        self._commands = vk.vkCreateCommandPool(
-            device, vk.VkCommandPoolCreateInfo(queueFamilyIndex=family), None
-        )
+        commands_info = vk.VkCommandPoolCreateInfo(queueFamilyIndex=family)
+        self._commands = vk.vkCreateCommandPool(device, commands_info, None)
         wanted = vk.VkCommandBufferAllocateInfo(commandPool=self._commands, commandBufferCount=1)
         self._recordings = vk.vkAllocateCommandBuffers(device, wanted)
         sizes = [vk.VkDescriptorPoolSize(type=STORAGE, descriptorCount=MAX_BINDINGS)]
@@ -77,12 +84,8 @@ class Queue:
     def pipeline(
         self, code: bytes, entry: str, constants: Sequence[tuple[int, bytes]], bindings: int
     ) -> Pipeline:
-        slots = [
-            vk.VkDescriptorSetLayoutBinding(
-                binding=i, descriptorType=STORAGE, descriptorCount=1, stageFlags=COMPUTE
-            )
-            for i in range(bindings)
-        ]
+        storage = {"descriptorType": STORAGE, "descriptorCount": 1, "stageFlags": COMPUTE}
+        slots = [vk.VkDescriptorSetLayoutBinding(binding=index, **storage) for index in range(bindings)]
         set_info = vk.VkDescriptorSetLayoutCreateInfo(pBindings=slots)
         set_layout = vk.vkCreateDescriptorSetLayout(self.device, set_info, None)
         push_bytes = self._physical.device.properties["max_push_constant_bytes"]
@@ -95,11 +98,9 @@ class Queue:
             vk.VkSpecializationMapEntry(constantID=index, offset=8 * i, size=len(value))
             for i, (index, value) in enumerate(constants)
         ]
-        special = (
-            vk.VkSpecializationInfo(pMapEntries=places, dataSize=len(values), pData=values)
-            if places
-            else None
-        )
+        special = None
+        if places:
+            special = vk.VkSpecializationInfo(pMapEntries=places, dataSize=len(values), pData=values)
         module_info = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
         module = vk.vkCreateShaderModule(self.device, module_info, None)
         stage = vk.VkPipelineShaderStageCreateInfo(
@@ -115,24 +116,30 @@ class Queue:
         host, local = self.stage(data), self._allocations[1].buffer
         vk.vkResetCommandPool(self.device, self._commands, 0)
         vk.vkResetDescriptorPool(self.device, self._descriptors, 0)
-        recording, whole = self._recordings[0], _struct("VkBufferCopy", size=len(data))
+        recording, region = self._recordings[0], _struct("VkBufferCopy", size=len(data))
         vk.vkBeginCommandBuffer(recording, _BEGINNING)
-        vk.vkCmdCopyBuffer(recording, host, local, 1, whole)
+        vk.vkCmdCopyBuffer(recording, host, local, 1, region)
         for dispatch in dispatches:
-            barrier(recording)
-            record(recording, dispatch, self.bind(self._descriptors, local, dispatch))
-        barrier(recording)
-        vk.vkCmdCopyBuffer(recording, local, host, 1, whole)
-        barrier(recording)
+            self.barrier(recording)
+            dispatch.record(recording, self.bind(self._descriptors, local, dispatch))
+        self.barrier(recording)
+        vk.vkCmdCopyBuffer(recording, local, host, 1, region)
+        self.barrier(recording)
         vk.vkEndCommandBuffer(recording)
         self.submit(recording)
         data[:] = self._mapped[: len(data)]
 
     def stage(self, data: Array) -> Any:
-        """The host's buffer, holding `data`."""
+        """Copy `data` into the host's buffer, and return that buffer."""
         self._reserve(len(data))
         self._mapped[: len(data)] = data
         return self._allocations[0].buffer
+
+    def barrier(self, recording: Any) -> None:
+        """Make all that came before visible to all that follows, the host included."""
+        before = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
+        after = before | vk.VK_PIPELINE_STAGE_HOST_BIT
+        vk.vkCmdPipelineBarrier(recording, before, after, 0, 1, _ORDERING, 0, None, 0, None)
 
     def submit(self, recording: Any) -> None:
         """Returns when the whole device has finished."""
@@ -158,9 +165,8 @@ class Queue:
         )
         sets = vk.vkAllocateDescriptorSets(self.device, wanted)
         # Each range takes in the poison behind its array, so that a stray access lands where it shows.
-        ranges = ffi.new(
-            "VkDescriptorBufferInfo[]", [(frame, offset + b.start, b.end - b.start) for b in dispatch.buffers]
-        )
+        spans = [(frame, offset + buffer.start, buffer.end - buffer.start) for buffer in dispatch.buffers]
+        ranges = ffi.new("VkDescriptorBufferInfo[]", spans)
         write = _struct(
             "VkWriteDescriptorSet",
             sType=vk.VK_STRUCTURE_TYPE_WRITE_DESCRIPTOR_SET,
@@ -183,13 +189,10 @@ class Queue:
         self._mapped = np.empty(0, np.uint8)
         while self._allocations:
             self.free(self._allocations.pop())
-        self._allocations.append(
-            self.allocate(nbytes, HOST_MEMORY | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, HOST_MEMORY)
-        )
+        host = self.allocate(nbytes, HOST_MEMORY | vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT, HOST_MEMORY)
+        self._allocations.append(host)
         self._allocations.append(self.allocate(nbytes, vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, 0))
-        self._mapped = np.frombuffer(
-            vk.vkMapMemory(self.device, self._allocations[0].memory, 0, nbytes, 0), np.uint8
-        )
+        self._mapped = np.frombuffer(vk.vkMapMemory(self.device, host.memory, 0, nbytes, 0), np.uint8)
 
     def allocate(self, nbytes: int, *preferences: int) -> Allocation:
         transfer = vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
@@ -211,22 +214,5 @@ class Queue:
 
 
 def _struct(name: str, **fields: object) -> Any:
-    """Far quicker than the package's constructors. The caller keeps alive what its fields point to."""
+    """A struct, built far faster than the package does. The caller keeps alive what it points to."""
     return ffi.new(f"{name} *", fields)
-
-
-def record(recording: Any, dispatch: Dispatch, sets: Any) -> None:
-    pipeline = dispatch.pipeline
-    vk.vkCmdBindPipeline(recording, BIND_POINT, pipeline.handle)
-    vk.vkCmdBindDescriptorSets(recording, BIND_POINT, pipeline.layout, 0, 1, sets, 0, None)
-    if pushed := dispatch.push_constants:
-        vk.vkCmdPushConstants(recording, pipeline.layout, COMPUTE, 0, len(pushed), ffi.from_buffer(pushed))
-    vk.vkCmdDispatch(recording, *dispatch.grid)
-
-
-def barrier(recording: Any) -> None:
-    """Make all that came before visible to all that follows, the host included."""
-    stages = vk.VK_PIPELINE_STAGE_ALL_COMMANDS_BIT
-    vk.vkCmdPipelineBarrier(
-        recording, stages, stages | vk.VK_PIPELINE_STAGE_HOST_BIT, 0, 1, _ORDERING, 0, None, 0, None
-    )

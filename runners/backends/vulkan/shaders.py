@@ -1,7 +1,4 @@
-"""Reading what a SPIR-V module asks for.
-
-Loading a shader, and compiling it if it is GLSL.
-"""
+"""Loading a shader: compiling it if it is GLSL, and reading what its SPIR-V asks for."""
 
 import shutil
 import struct
@@ -13,7 +10,7 @@ from pathlib import Path
 
 from gate.engine.errors import InfrastructureError
 from gate.runners.backends.base import KernelFault
-from gate.runners.backends.compile_cache import fingerprint, kept, stamp
+from gate.runners.backends.compile_cache import build_id, cached, fingerprint
 from gate.runners.system.text import read_source
 
 MAGIC = 0x07230203
@@ -69,8 +66,8 @@ def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 
 def inspect(code: bytes) -> Shader:
-    entries, needs, blocks, bindings = set(), [], set(), 0
-    constants = set()
+    entries, constants, blocks = set(), set(), set()
+    needs, bindings = [], 0
     for opcode, operands in _instructions(code):
         if opcode == OP_ENTRY_POINT:
             name = struct.pack(f"<{len(operands) - 2}I", *operands[2:]).partition(b"\0")[0]
@@ -86,12 +83,9 @@ def inspect(code: bytes) -> Shader:
         elif opcode == OP_DECORATE and operands[1] == DESCRIPTOR_SET and operands[2]:
             raise ValueError(f"it uses descriptor set {operands[2]}, and gate binds set 0 only")
         elif opcode == OP_TYPE_POINTER and operands[1] == UNIFORM and operands[2] in blocks:
-            raise ValueError(
-                "it has a uniform block, and gate passes storage buffers and push constants only"
-            )
-    return Shader(
-        code, frozenset(entries), tuple(needs), bindings, frozenset(constants), _pushed_floats(code)
-    )
+            raise ValueError("it has a uniform block; gate passes only storage buffers and push constants")
+    floats = _pushed_floats(code)
+    return Shader(code, frozenset(entries), tuple(needs), bindings, frozenset(constants), floats)
 
 
 def _pushed_floats(code: bytes) -> dict[int, bool]:
@@ -119,9 +113,9 @@ def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Seque
     if source.suffix.lower() == ".spv":
         code = source.read_bytes()
     else:
-        settings = (_identity(_glslc(source)), tuple(defines), tuple(options))
+        settings = (_compiler_id(_glslc(source)), tuple(defines), tuple(options))
         files = partial(fingerprint, source, options, start=source.parent)
-        code = kept(source, settings, files, partial(compile_glsl, source, defines, options))
+        code = cached(source, settings, files, partial(compile_glsl, source, defines, options))
     try:
         return inspect(code)
     except (ValueError, IndexError) as error:
@@ -130,31 +124,24 @@ def load_shader(source: Path, defines: Sequence[tuple[str, str]], options: Seque
 
 def _glslc(source: Path) -> str:
     if not (glslc := shutil.which("glslc")):
-        raise InfrastructureError(
-            f"{source.name} needs glslc on PATH; install it, or declare the compiled .spv instead"
-        )
+        raise InfrastructureError(f"{source.name} needs glslc on PATH; install it, or declare the .spv file")
     return glslc
 
 
 @cache
-def _identity(glslc: str) -> tuple[object, ...]:
+def _compiler_id(glslc: str) -> tuple[object, ...]:
     """All that goes into every compile: the program, the libraries that it names, and this module's flags."""
-    return stamp(glslc), subprocess.run([glslc, "--version"], capture_output=True).stdout, stamp(__file__)
+    return (
+        build_id(glslc),
+        subprocess.run([glslc, "--version"], capture_output=True).stdout,
+        build_id(__file__),
+    )
 
 
 def compile_glsl(source: Path, defines: Sequence[tuple[str, str]] = (), options: Sequence[str] = ()) -> bytes:
     macros = [f"-D{name}={value}" for name, value in defines]
-    command = [
-        _glslc(source),
-        "-fshader-stage=compute",
-        "--target-env=vulkan1.2",
-        "-I.",
-        *macros,
-        *options,
-        "-",
-        "-o",
-        "-",
-    ]
+    flags = ["-fshader-stage=compute", "--target-env=vulkan1.2", "-I.", *macros, *options]
+    command = [_glslc(source), *flags, "-", "-o", "-"]
     done = subprocess.run(command, input=read_source(source).encode(), cwd=source.parent, capture_output=True)
     if done.returncode:
         lines = done.stderr.decode(errors="replace").replace("<stdin>", source.name).strip().splitlines()

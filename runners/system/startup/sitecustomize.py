@@ -36,8 +36,8 @@ def was_refused(error: BaseException | None) -> bool:
 def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
     """Where the checkout has this, if it is the project's code in the working tree or another checkout."""
     path = path.resolve()
-    own, scratch = checkout.parents[:2]
-    if path.is_relative_to(own):
+    side, scratch = checkout.parents[:2]
+    if path.is_relative_to(side):
         return None
     if path.is_relative_to(scratch):
         return checkout.joinpath(*path.relative_to(scratch).parts[2:])
@@ -47,8 +47,8 @@ def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
     folders = [working_tree / folder for folder in (inside, *inside.parents)][:-1]
     if INSTALLED & set(inside.parts) or any((f / m).exists() for f in folders for m in _ENVIRONMENT_MARKS):
         return None
-    own = checkout / inside
-    return None if own.resolve() == path else own  # an asset is linked, and so is the same file
+    moved = checkout / inside
+    return None if moved.resolve() == path else moved  # an asset is linked, and so is the same file
 
 
 class _Redirect:
@@ -62,7 +62,7 @@ class _Redirect:
     def find_spec(self, name: str, path: list[str] | None = None, target: None = None) -> ModuleSpec | None:
         if name.partition(".")[0] == "gate":
             return None
-        others = (one for one in sys.meta_path if id(one) != id(self) and hasattr(one, "find_spec"))
+        others = (f for f in sys.meta_path if id(f) != id(self) and hasattr(f, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         if spec is None:
             return None
@@ -97,9 +97,8 @@ class _Redirect:
 
         source = json.loads(direct_url.read_text())
         folder = unquote(source["url"]).removeprefix("file://")
-        return (
-            "dir_info" in source and not source["dir_info"].get("editable") and self.moved(folder) != folder
-        )
+        is_copied = "dir_info" in source and not source["dir_info"].get("editable")
+        return is_copied and self.moved(folder) != folder
 
 
 def _start() -> None:
@@ -109,8 +108,8 @@ def _start() -> None:
     entries = [entry for entry in sys.path if entry != here]
     sys.path[:] = dict.fromkeys([*(entry and redirect.moved(entry) for entry in entries), *entries])
     sys.meta_path.insert(0, redirect)  # type: ignore[arg-type]
-    if (theirs := PathFinder.find_spec("sitecustomize")) and theirs.loader:
-        theirs.loader.exec_module(module_from_spec(theirs))
+    if (shadowed := PathFinder.find_spec("sitecustomize")) and shadowed.loader:
+        shadowed.loader.exec_module(module_from_spec(shadowed))
 
 
 if __name__ == "sitecustomize" and "GATE_CHECKOUT" in os.environ:

@@ -1,3 +1,5 @@
+"""Waiting for other processes."""
+
 import time
 
 import psutil
@@ -5,8 +7,8 @@ import psutil
 
 def eventually(condition):
     for _ in range(6000):
-        if found := condition():
-            return found
+        if value := condition():
+            return value
         time.sleep(0.01)
     return False
 

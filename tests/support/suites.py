@@ -1,3 +1,7 @@
+"""Small suites for tests to run."""
+
+import re
+
 from tests.support import toolchains
 
 SUITE = """
@@ -66,3 +70,13 @@ def shader_project(project, keywords="", grid="64", args="[x, out, case.cols]"):
     project.copy_example("shader")
     project.write("gate_suite.py", CONVERT.format(keywords=keywords, grid=grid, args=args))
     project.env |= toolchains.with_glslc()
+
+
+def portable(project, text):
+    """A message without the project's folder, for a snapshot."""
+    return text.replace(str(project.root), "PROJECT")
+
+
+def closing_notes(ran):
+    """The last paragraph of `gate run`'s report, without durations, for a snapshot."""
+    return re.sub(r"[\d.]+ s\b", "N s", ran.out.strip().rpartition("\n\n")[2])

@@ -21,21 +21,22 @@ def waits(case, x, out):
 def compile_for(project, *arguments):
     ran = project.gate("compile", *arguments, "--json", "compiled.json")
     ran.run = json.loads((project.root / "compiled.json").read_text())
-    return ran, {(one["test"], one["architecture"]): one for one in ran.run["compilations"]}
+    return ran, {(entry["test"], entry["architecture"]): entry for entry in ran.run["compilations"]}
 
 
-def test_the_run_file_holds_needs_registers_and_spills_and_no_result(project):
+def test_the_run_file_holds_needs_registers_and_spills_and_no_result(project, snapshot):
     project.write("waits.cu", SOURCE)
     test = "cuda/silu/waits[F32]"
 
     project.write("gate_suite.py", SUITE.format(needs='needs="sm_70"'))
-    ran, found = compile_for(project, "--arch", "sm_61,sm_75")
+    ran, compiled = compile_for(project, "--arch", "sm_61,sm_75")
     assert ran.code == 0
-    assert (found[test, "sm_61"]["status"], found[test, "sm_61"]["reason"]) == ("needs", "needs sm_70")
-    assert found[test, "sm_75"]["registers"] == 32
-    assert found[test, "sm_75"]["spill_bytes"] > 0
+    assert compiled[test, "sm_61"]["status"] == "needs"
+    assert "sm_70" in compiled[test, "sm_61"]["reason"]
+    assert compiled[test, "sm_75"]["registers"] == 32
+    assert compiled[test, "sm_75"]["spill_bytes"] > 0
     assert (ran.run["results"], ran.run["devices"]) == ([], [])
-    assert "nothing was tested" in ran.out
+    assert ran.out.strip().splitlines()[-1] == snapshot
 
 
 def test_compiling_nothing_has_no_answer(project):

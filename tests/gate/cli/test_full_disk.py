@@ -67,7 +67,8 @@ def test_a_pass_that_cannot_be_stored_is_printed_and_is_no_answer(project):
 
     done, left = on_a_small_disk(project, "run")
 
-    assert (done.returncode, left) == (3, EMPTIED) and "1 pass" in done.stdout
+    assert (done.returncode, left) == (3, EMPTIED)
+    assert "1 pass" in done.stdout
     (kept,) = project.root.with_name("tmp").glob("gate-run-*/*.json")
     assert Run.model_validate_json(kept.read_text()).exit_code == 0
 
@@ -106,6 +107,7 @@ def test_a_file_keeps_its_link_and_mode_and_a_pipe_is_written_into(tmp_path):
     for path in (link, pipe):
         write_whole(path, "new")
 
-    assert (file.read_text(), file.stat().st_mode & 0o777, link.is_symlink()) == ("new", 0o600, True)
+    assert (file.read_text(), file.stat().st_mode & 0o777) == ("new", 0o600)
+    assert link.is_symlink()
     assert os.read(reader, 10) == b"new"
     os.close(reader)

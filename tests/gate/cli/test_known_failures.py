@@ -26,7 +26,7 @@ def failed(tmp_path_factory):
     project.write("gate_suite.py", SUITE.format(cols=DROPS_TAIL, more=""))
     ran = project.run()
     assert ran.out.count("\nFAIL ") == 1  # both types fail for one cause
-    assert "Also fails for Q8_0" in ran.out
+    assert "Q8_0" in ran.out.partition("\nFAIL ")[2]
     shutil.copy(root / ran.results[TEST]["failure"]["file"], root / "tail.npz")
     return root
 
@@ -42,7 +42,7 @@ def know(project, *lines, where='where = "cols % 256 != 0"'):
     project.write("gate.toml", "\n".join([*entry, *lines]))
 
 
-def test_a_case_that_git_ignores_is_pinned_with_a_warning(pinned):
+def test_a_case_that_git_ignores_is_pinned_with_a_warning(pinned, snapshot):
     (case,) = pinned.root.glob(".gate/cases/tiled-Q4_0-*.npz")
     entry = f'test = "tiled"\nreason = "tail"\ncase = ".gate/cases/{case.name}"\nwhere = "cols % 256 != 0"'
     pinned.write("gate.toml", f"[[known_failure]]\n{entry}")
@@ -50,20 +50,21 @@ def test_a_case_that_git_ignores_is_pinned_with_a_warning(pinned):
     ran = pinned.run("-k", "Q4_0")
 
     assert ran.outcomes == {TEST: "known_failure"}, ran
-    assert "which git ignores" in ran.out
+    (warning,) = [line for line in ran.out.splitlines() if case.name in line]
+    assert warning.replace(case.name, "CASE") == snapshot
 
 
 def test_a_replay_meets_what_the_build_steps_make_of_the_sources(pinned):
-    pinned.write("mended.py", SUITE.format(cols="case.cols", more=""))
-    pinned.write("gate.toml", 'build = "cp mended.py gate_suite.py"')
+    pinned.write("fixed.py", SUITE.format(cols="case.cols", more=""))
+    pinned.write("gate.toml", 'build = "cp fixed.py gate_suite.py"')
 
     assert pinned.gate("replay", "tail.npz", "--no-build").code == 1
     assert pinned.gate("replay", "tail.npz").code == 0
 
-    (pinned.root / "mended.py").unlink()
+    (pinned.root / "fixed.py").unlink()
     unbuilt = pinned.gate("replay", "tail.npz")
     assert (unbuilt.code, unbuilt.out) == (3, ""), unbuilt
-    assert "not replayed, since `cp mended.py gate_suite.py`" in unbuilt.err
+    assert "`cp fixed.py gate_suite.py`" in unbuilt.err
 
 
 def test_a_known_failure_keeps_running_and_does_not_block(pinned):
@@ -120,25 +121,19 @@ def test_a_known_failure_is_reported_when_it_starts_to_pass_and_then_excuses_not
     pinned.write("gate_suite.py", SUITE.format(cols="case.cols", more="out += case.cols == 96"))
 
     assert fixed.outcomes == {TEST: "pass"}
-    assert "a known failure no longer fails here (drops the tail)" in fixed.out
+    assert "drops the tail" in fixed.results[TEST]["note"]
+    assert "drops the tail" in fixed.out
     assert pinned.run("-k", "Q4_0").outcomes == {TEST: "fail"}
 
 
-@pytest.mark.parametrize(
-    ("where", "message"),
-    [
-        ('where = "cols > 32"', "lies outside where"),
-        ('where = "colls > 0"', "did you mean 'cols'"),
-        ("where = \"__import__('os')\"", "gate.toml:5: where: cannot read"),
-    ],
-)
-def test_a_wrong_condition_is_refused(pinned, where, message):
-    know(pinned, where=where)
+@pytest.mark.parametrize("where", ["cols > 32", "colls > 0", "__import__('os')"])
+def test_a_wrong_condition_is_refused(pinned, where, snapshot):
+    know(pinned, where=f'where = "{where}"')
 
     ran = pinned.run()
 
     assert ran.code == 2
-    assert message in ran.err
+    assert ran.err == snapshot
 
 
 @pytest.mark.parametrize(

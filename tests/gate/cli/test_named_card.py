@@ -2,31 +2,33 @@ import pytest
 
 from gate.engine.errors import UsageError
 from gate.engine.hardware.devices import Device
-from gate.runners.run.plan import remark_on
+from gate.runners.run.plan import card_warning
 from gate.runners.system import hardware, stacks
 
 RTX, VAGUE, OTHER = "NVIDIA GeForce RTX 3090", "AMD Radeon Graphics", "Tesla T4"
 
 
-def remark(monkeypatch, card, *names, installed=()):
-    monkeypatch.setattr(hardware, "installed", lambda: [Device("", 0, one, "gpu", 0, 0) for one in installed])
+def warning(monkeypatch, card, *names, installed=()):
+    monkeypatch.setattr(
+        hardware, "installed", lambda: [Device("", 0, name, "gpu", 0, 0) for name in installed]
+    )
     devices = [Device("vulkan", index, name, "gpu", 0, 0) for index, name in enumerate(names)]
-    return remark_on(card, [stacks.identify(device, card_name=card) for device in devices])
+    return card_warning(card, [stacks.identify(device, card_name=card) for device in devices])
 
 
 @pytest.mark.parametrize(
     ("card", "names"),
     [("rtx3090", [RTX]), ("Radeon 8060S", [OTHER, VAGUE]), ("V100", ["V100-SXM2-16GB"]), ("T4", [])],
 )
-def test_a_name_that_does_its_job_gets_no_remark(monkeypatch, card, names):
-    assert remark(monkeypatch, card, *names) is None
+def test_a_name_that_does_its_job_gets_no_warning(monkeypatch, card, names):
+    assert warning(monkeypatch, card, *names) is None
 
 
-def test_whoever_expects_a_choice_is_pointed_to_the_device(monkeypatch):
-    assert remark(monkeypatch, "RTX 3090", OTHER, RTX).endswith("use --backend vulkan:1")
-    assert "nothing is recorded for" in remark(monkeypatch, "RTX 3090", OTHER, installed=[RTX])
-    with pytest.raises(UsageError, match="no device here is 'RTX 3090'"):
-        remark(monkeypatch, "RTX 3090", OTHER, VAGUE)
+def test_whoever_expects_a_choice_is_pointed_to_the_device(monkeypatch, snapshot):
+    assert warning(monkeypatch, "RTX 3090", OTHER, RTX) == snapshot(name="among others")
+    assert warning(monkeypatch, "RTX 3090", OTHER, installed=[RTX]) == snapshot(name="not reached")
+    with pytest.raises(UsageError, match="'RTX 3090'"):
+        warning(monkeypatch, "RTX 3090", OTHER, VAGUE)
 
 
 def test_a_card_that_is_not_here_is_refused_before_any_test(project):
@@ -42,4 +44,4 @@ def test_with_test_commands_it_is_refused_afterwards_and_hides_no_failure(projec
 
     ran = project.run("--card", "Apple M1 Max")
 
-    assert ran.code == code and "no device here is" in ran.err, ran
+    assert ran.code == code and "'Apple M1 Max'" in ran.err, ran

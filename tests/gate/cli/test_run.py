@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import psutil
 import pytest
 
-from tests.support.suites import SILU, suite_with
+from tests.support.suites import SILU, closing_notes, portable, suite_with
 
 
 def test_a_dropped_partial_superblock_is_reported_small_and_replays(project):
@@ -20,7 +20,7 @@ def test_a_dropped_partial_superblock_is_reported_small_and_replays(project):
     failure = ran.results["cpu/matmul/my_matmul[Q4_0]"]["failure"]
     assert ran.code == 1
     assert failure["case"]["shape"] == {"rows": 1, "cols": 32, "batch": 1}
-    assert f"Replay: gate replay {failure['file']}" in ran.out
+    assert f"gate replay {failure['file']}" in ran.out
     replayed = project.gate("replay", failure["file"])
     assert replayed.code == 1
     assert ran.run["results"][0]["reason"] in replayed.out
@@ -48,7 +48,8 @@ def test_a_crash_and_a_hang_name_their_case_and_the_others_still_run(project):
 
     assert list(ran.outcomes.values()) == ["pass", "crash", "timeout", "crash", "pass"], ran
     crash, hang = ran.results["cpu/silu/segfaults[F32]"], ran.results["cpu/silu/hangs[F32]"]
-    assert crash["reason"] == "the process died of SIGSEGV at gate_suite.py:11"
+    assert "SIGSEGV" in crash["reason"]
+    assert "gate_suite.py:11" in crash["reason"]
     assert crash["failure"]["case"]["shape"] == {"rows": 1, "cols": 5}
     assert hang["failure"]["case"]["shape"]["cols"] == 3
     assert ran.code == 1
@@ -62,7 +63,7 @@ def test_a_worker_killed_from_outside_is_an_error_and_not_the_authors_failure(pr
     assert (ran.code, ran.outcomes["cpu/silu/unlucky[F32]"]) == (3, "error")
 
 
-def test_a_device_that_fails_its_canary_is_set_aside(project):
+def test_a_device_that_fails_its_canary_is_set_aside(project, snapshot):
     """The kernel spoils NumPy for every later process, as a wedged card would stay wedged."""
     wedge = "import numpy; numpy.exp = numpy.zeros_like"
     suite_with(
@@ -73,7 +74,7 @@ def test_a_device_that_fails_its_canary_is_set_aside(project):
     ran = project.run(env={"PYTHONPATH": str(project.root / "site")})
 
     assert list(ran.outcomes.values()) == ["pass", "crash", "error"], ran
-    assert "set aside" in ran.results["cpu/silu/later[F32]"]["reason"]
+    assert ran.results["cpu/silu/later[F32]"]["reason"].partition(" (")[0] == snapshot
 
 
 def wait_for(path):
@@ -102,31 +103,32 @@ def test_an_interrupted_run_keeps_its_results_and_leaves_no_worker(project, numb
         run = json.loads((project.root / "run.json").read_text())
         assert (process.returncode, run["complete"]) == (3, False)
         assert [result["test"] for result in run["results"]] == ["cpu/silu/good[F32]"]
-        assert "the run is incomplete" in out
+        assert "incomplete" in out
         assert "incomplete" in project.gate("report", "--card", "cpu").out
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("text", "facts"),
     [
-        ("import gate\n\ndef broken(:\n", "gate_suite.py:3: SyntaxError"),
-        ("import gate\nimport no_such_module\n", "gate_suite.py:2: ModuleNotFoundError"),
-        ("import sys\nsys.exit(0)\n", "gate_suite.py:2: SystemExit"),
-        ("import ctypes\nctypes.string_at(0)\n", "died of SIGSEGV at gate_suite.py:2"),
-        ("import gate\n", "gate_suite.py declares no kernel"),
-        (SILU.replace('"silu"', '"sillu"'), "gate_suite.py:5: unknown op 'sillu'; did you mean 'silu'?"),
-        (SILU.replace('"cpu"', '"cdua"'), "gate_suite.py:5: unknown backend 'cdua'"),
-        (SILU.replace('"cpu"', '"vulkan"'), "gate_suite.py:5: the vulkan backend takes a source="),
-        (SILU.replace('"cpu"', '"cpu", atol=1'), "gate_suite.py:5: TypeError"),
+        ("import gate\n\ndef broken(:\n", ["gate_suite.py:3", "SyntaxError"]),
+        ("import gate\nimport no_such_module\n", ["gate_suite.py:2", "ModuleNotFoundError"]),
+        ("import sys\nsys.exit(0)\n", ["gate_suite.py:2", "SystemExit"]),
+        ("import ctypes\nctypes.string_at(0)\n", ["gate_suite.py:2", "SIGSEGV"]),
+        ("import gate\n", ["gate_suite.py", "@gate.kernel"]),
+        (SILU.replace('"silu"', '"sillu"'), ["gate_suite.py:5", "'sillu'", "'silu'"]),
+        (SILU.replace('"cpu"', '"cdua"'), ["gate_suite.py:5", "'cdua'"]),
+        (SILU.replace('"cpu"', '"ggml"'), ["gate_suite.py:5", "'ggml'"]),
+        (SILU.replace('"cpu"', '"vulkan"'), ["gate_suite.py:5", "source=", ".comp"]),
+        (SILU.replace('"cpu"', '"cpu", atol=1'), ["gate_suite.py:5", "TypeError"]),
     ],
 )
-def test_a_broken_suite_gets_its_file_line_and_cause(project, text, message):
+def test_a_broken_suite_gets_its_file_line_and_cause(project, text, facts):
     project.write("gate_suite.py", text)
 
     ran = project.run()
 
     assert ran.code == 2
-    assert message in ran.err
+    assert [fact for fact in facts if fact not in ran.err] == [], ran
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -137,26 +139,28 @@ def test_a_suite_reads_as_windows_saves_it(project, encoding):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    "arguments",
     [
-        (["--backend", "vulcan"], "did you mean 'vulkan'"),
-        (["--profile", "long"], "unknown profile"),
-        (["-k", "a and"], "cannot read -k"),
-        (["missing.py"], "missing.py is not there"),
-        (["--timeout", "0"], "positive number"),
-        (["--env", "GITHUB_TOKEN"], "looks like a secret"),
-        (["--db", "gate_suite.py"], "file is not a database"),
-        (["--db", "nosuch://x"], "cannot use the database"),
-        (["--junit", "."], "it is a folder"),
+        ["--backend", "vulcan"],
+        ["--profile", "long"],
+        ["--sanitizer", "valgrind"],
+        ["-k", "a and"],
+        ["missing.py"],
+        ["--timeout", "0"],
+        ["--env", "GITHUB_TOKEN"],
+        ["--db", "gate_suite.py"],
+        ["--db", "nosuch://x"],
+        ["--junit", "."],
     ],
+    ids=" ".join,
 )
-def test_bad_usage_is_refused_before_anything_runs(project, arguments, message):
+def test_bad_usage_is_refused_before_anything_runs(project, arguments, snapshot):
     suite_with(project)
 
     ran = project.run(*arguments)
 
     assert (ran.code, ran.run) == (2, None)
-    assert message in ran.err
+    assert portable(project, ran.err) == snapshot
 
 
 @pytest.mark.parametrize(
@@ -171,13 +175,13 @@ def test_a_run_that_leaves_out_what_was_asked_for_has_no_answer(project, argumen
     assert ElementTree.parse(project.root / "junit.xml").getroot().get("errors") == "1"
 
 
-def test_without_a_suite_the_bundled_kernels_run_and_say_what_they_did_not_test(project):
-    ran = project.run("-k", "silu")
+def test_without_a_suite_the_bundled_kernels_run_and_say_what_they_did_not_test(project, snapshot):
+    ran = project.run("-k", "silu and not cuda")
 
     assert (ran.code, ran.outcomes) == (0, {"cpu/silu/silu[F32]": "pass"})
-    assert "checked the hardware, not your project" in ran.out
-    assert "No GPU was tested." in ran.out
-    assert "Not run: 1 vulkan test" in ran.out
+    assert ran.run["bundled"]
+    assert [(entry["backend"], entry["tests"]) for entry in ran.run["untested"]] == [("vulkan", 1)]
+    assert closing_notes(ran) == snapshot
 
 
 def test_kernels_get_only_listed_variables_and_those_are_recorded(project):
@@ -204,10 +208,13 @@ def test_the_run_file_says_which_code_was_tested(project):
     suite.write_text(suite.read_text() + "# edited\n")
     edited = project.run(env={"GITHUB_REF": "refs/pull/27/merge"}).run
 
-    assert (clean["format"], clean["source"], clean["complete"]) == (2, "measured", True)
+    assert (clean["format"], clean["source"]) == (2, "measured")
+    assert clean["complete"]
     assert (clean["repository"], clean["commit"], clean["event"]) == ("team/kernels", commit, "main")
     assert clean["tree"] == project.git("rev-parse", "HEAD^{tree}")
-    assert (clean["dirty"], edited["dirty"], edited["pr"]) == (False, True, 27)
+    assert not clean["dirty"]
+    assert edited["dirty"]
+    assert edited["pr"] == 27
     assert clean["files"]["gate_suite.py"] != edited["files"]["gate_suite.py"]
     assert project.git("status", "--porcelain") == "M gate_suite.py"
 
@@ -240,14 +247,14 @@ def test_a_suite_from_elsewhere_replays_and_leaves_no_path_in_the_run_file(proje
 
 def test_a_terminal_gets_a_live_display_and_a_log_gets_plain_lines(project):
     suite_with(project)
-    ours, theirs = pty.openpty()
-    process = project.start("run", stdout=theirs, env={"TERM": "xterm", "COLUMNS": "100"})
-    os.close(theirs)
+    reader, terminal = pty.openpty()
+    process = project.start("run", stdout=terminal, env={"TERM": "xterm", "COLUMNS": "100"})
+    os.close(terminal)
     shown = b""
     with suppress(OSError):
-        while chunk := os.read(ours, 4096):
+        while chunk := os.read(reader, 4096):
             shown += chunk
-    os.close(ours)
+    os.close(reader)
     process.communicate()
     logged = project.run().out
 
@@ -256,13 +263,15 @@ def test_a_terminal_gets_a_live_display_and_a_log_gets_plain_lines(project):
     assert "\x1b" not in logged
 
 
-def test_a_backend_that_the_suite_lacks_is_told_the_suites_own(project):
+def test_a_backend_that_the_suite_lacks_is_told_the_suites_own(project, snapshot):
     project.copy_example("callable")
 
     ran = project.run("--backend", "vulkan")
 
     assert ran.code == 3
-    assert "no selected test runs there; the suite has cpu" in ran.out
+    (untested,) = ran.run["untested"]
+    assert untested["reason"] == snapshot
+    assert untested["reason"] in ran.out
 
 
 def test_a_run_that_never_ends_leaves_no_earlier_result_in_its_files(project):

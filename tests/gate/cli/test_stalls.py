@@ -1,4 +1,4 @@
-"""The machine's trouble is never the change's failure, and never a pass."""
+"""An infrastructure error is never the change's failure, and never a pass."""
 
 import pytest
 

@@ -56,23 +56,30 @@ def pytest_in(project, *args, env=None):
     return Ran(done.returncode, done.stdout, done.stderr)
 
 
+def gate_section(ran):
+    """gate's section of pytest's summary, without the CPU's name and why CUDA is absent, for a snapshot."""
+    section = re.search(r"^=+ gate =+\n(.*?)^=", ran.out, re.M | re.S)[1]
+    section = re.sub(r"(?m)^(cpu:0: \d+ \w+) .*", r"\1 ...", section)
+    return re.sub(r"(?m)(because) .*", r"\1 ...", section)
+
+
 def collected(project, *args):
     ran = pytest_in(project, "--collect-only", "-q", *args)
     assert ran.code == 0, ran
     return [line for line in ran.out.splitlines() if "::" in line]
 
 
-def test_the_example_runs_beside_the_projects_own_tests(project):
+def test_the_example_runs_beside_the_projects_own_tests(project, snapshot):
     project.copy_example("pytest")
 
     ran = pytest_in(project)
 
     assert ran.code == 0 and "3 passed, 1 skipped" in ran.out, ran
-    assert re.search(r"SKIPPED \[1\] gate_suite.py:\d+: no cuda device: \w+", ran.out)
-    assert "cpu:0: 2 tests judged" in ran.out and "No GPU was tested." in ran.out
+    assert re.search(r"SKIPPED \[1\] gate_suite.py:\d+: .*cuda", ran.out)
+    assert gate_section(ran) == snapshot
 
 
-def test_each_outcome_has_its_pytest_form_under_xdist_after_one_build(project):
+def test_each_outcome_has_its_pytest_form_under_xdist_after_one_build(project, snapshot):
     project.write("gate_suite.py", GOOD + WRONG + UNJUDGED + ERRORS)
     project.write("gate.toml", 'build = ["echo built >> builds"]')
 
@@ -87,8 +94,8 @@ def test_each_outcome_has_its_pytest_form_under_xdist_after_one_build(project):
         "cpu/matmul/too_narrow[Q4_0][cpu:0]": ["error"],
         "metal/silu/silu[F32]": ["error"],
     }, ran
-    assert ran.code == 1 and "needs avx9000" in ran.out and "cannot start build/gone" in ran.out
-    assert "cpu:0: 2 tests judged" in ran.out
+    assert ran.code == 1 and "avx9000" in ran.out and "build/gone" in ran.out
+    assert gate_section(ran) == snapshot
     assert (project.root / "builds").read_text() == "built\n"
 
 
@@ -110,25 +117,26 @@ def test_a_failure_reads_as_in_gate_run_and_can_be_replayed_and_pinned(project):
     assert excused.code == 0 and re.search("XFAIL .*a stub", excused.out), excused
 
 
-def test_a_session_that_judged_nothing_is_not_green(project):
+def test_a_session_that_judged_nothing_is_not_green(project, snapshot):
     project.write("gate_suite.py", GOOD + UNJUDGED)
     project.write("test_it.py", ORDINARY)
 
     ran = pytest_in(project, "-k", "not good", "-n", "1")
 
     assert ran.code == 1 and "1 passed, 2 skipped" in ran.out, ran
-    assert "NO ANSWER: no kernel was judged" in ran.out
+    assert gate_section(ran) == snapshot
 
 
-def test_a_backend_that_is_asked_for_must_judge_something(project):
+def test_a_backend_that_is_asked_for_must_judge_something(project, snapshot):
     project.write("test_it.py", ORDINARY)
     without_suite = pytest_in(project, "--gate-backend=cuda")
     project.write("gate_suite.py", GOOD + UNJUDGED)
     without_device = pytest_in(project, "--gate-backend=cpu,CUDA")
 
     for ran in (without_suite, without_device):
-        assert ran.code == 1 and "NO ANSWER: no kernel was judged on cuda," in ran.out, ran
-    assert "cuda could not run" in without_device.out
+        assert ran.code == 1, ran
+        assert gate_section(ran) == snapshot
+    assert "ERROR gate_suite.py::cuda/silu/on_cuda[F32]" in without_device.out
 
 
 def test_in_ci_a_backend_may_go_untested_only_if_that_was_chosen(project):
@@ -150,7 +158,7 @@ def test_in_ci_a_backend_whose_tests_are_all_unsupported_is_not_green(project):
     in_ci, on_a_laptop = pytest_in(project, env={"CI": "1"}), pytest_in(project)
 
     assert (in_ci.code, on_a_laptop.code) == (1, 0), in_ci
-    assert "1 passed, 1 skipped" in in_ci.out and "unsupported on" in in_ci.out
+    assert "1 passed, 1 skipped" in in_ci.out and "cooperativeMatrix" in in_ci.out
 
 
 def test_the_starters_placeholder_alone_is_not_green(project):
@@ -193,7 +201,7 @@ def test_a_broken_suite_config_or_build_is_a_collection_error(project):
     for cause in (
         "No module named 'no_such_module'",
         "gate: gate.toml:1:",
-        "gone.py does not exist",
+        "gone.py",
         "it broke",
     ):
         assert cause in ran.out

@@ -151,25 +151,25 @@ def test_a_new_header_that_hides_another_counts(project):
         (b"", ["-Ione,two"]),
     ],
 )
-def test_what_cannot_be_traced_is_not_kept(project, content, options):
+def test_what_cannot_be_traced_is_not_cached(project, content, options):
     (source := project.root / "k.cu").write_bytes(content)
     files = partial(fingerprint, source, options, start=project.root)
 
     with pytest.raises(Untraceable):
         files()
-    assert [compile_cache.kept(source, (), files, lambda code=code: code) for code in (b"a", b"b")] == [
+    assert [compile_cache.cached(source, (), files, lambda code=code: code) for code in (b"a", b"b")] == [
         b"a",
         b"b",
     ]
 
 
-def test_a_file_saved_during_the_compile_is_not_kept(project):
+def test_a_file_saved_during_the_compile_is_not_cached(project):
     source = project.write("k.cu", "old")
-    kept = partial(compile_cache.kept, source, (), partial(fingerprint, source, [], start=project.root))
+    cached = partial(compile_cache.cached, source, (), partial(fingerprint, source, [], start=project.root))
 
-    assert kept(lambda: source.write_text("new") and source.read_bytes()) == b"new"
+    assert cached(lambda: source.write_text("new") and source.read_bytes()) == b"new"
     source.write_text("old")
-    assert kept(source.read_bytes) == b"old"
+    assert cached(source.read_bytes) == b"old"
 
 
 def test_the_entries_that_were_used_longest_ago_make_room(project, cache, monkeypatch):
@@ -179,9 +179,10 @@ def test_the_entries_that_were_used_longest_ago_make_room(project, cache, monkey
         (cache / name).write_bytes(bytes(100))
         os.utime(cache / name, (1000 - age, 1000 - age))
 
-    compile_cache.kept(project.write("k.cu", ""), (), lambda: "files", lambda: b"code")
+    compile_cache.cached(project.write("k.cu", ""), (), lambda: "files", lambda: b"code")
 
-    assert [(cache / name).exists() for name in ("a" * 64, "b" * 64, "c" * 64, "notes.txt")] == [1, 1, 0, 1]
+    assert {"a" * 64, "b" * 64, "notes.txt"} <= {path.name for path in cache.iterdir()}
+    assert not (cache / ("c" * 64)).exists()
 
 
 def test_spare_cores_compile_what_the_card_will_ask_for(project, cache, monkeypatch):

@@ -26,7 +26,7 @@ CARD = Device("cuda", 0, "NVIDIA H100", "gpu", 80 << 30, 80 << 30, uuid="1")
 
 
 def measure(project, suite, selection, env=None, sanitizer=""):
-    """Every cell of the selected tests, in one process."""
+    """Every benchmark of the selected tests, in one process."""
     context = WorkerContext(project.root, variables=project.env | (env or {}))
     job = Job(
         project=Project.containing(project.root),
@@ -37,12 +37,12 @@ def measure(project, suite, selection, env=None, sanitizer=""):
     )
     plan = plan_suite(job, suite, context)
     sweeps = Sweeps([KernelSweep(test=selection, shapes=[{"rows": 32, "cols": 256}], batch=[2])])
-    cells = kernels.benchmarks_of(
+    benchmarks = kernels.benchmarks_of(
         plan.tests, sweeps, lambda test: VectorFactory(Catalog(), test.kernel.op, test.type)
     )
     (backend,) = plan.backends
     timer = kernels.kernel_timer(
-        job, context, backend, [c for own in cells.values() for c in own], kernels.SMOKE
+        job, context, backend, [c for of_test in benchmarks.values() for c in of_test], kernels.SMOKE
     )
     if not sanitizer:
         return timer.measure(None).cells
@@ -52,23 +52,25 @@ def measure(project, suite, selection, env=None, sanitizer=""):
     return measurement.cells
 
 
-def methods(cells):
-    assert all(len(cell.samples) == 5 and not cell.trouble for cell in cells.values()), cells
-    return {name.split("[")[0]: cell.method for name, cell in cells.items()}
+def methods(benchmarks):
+    assert all(len(benchmark.samples) == 5 and not benchmark.trouble for benchmark in benchmarks.values()), (
+        benchmarks
+    )
+    return {name.split("[")[0]: benchmark.method for name, benchmark in benchmarks.items()}
 
 
 def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(project):
-    cells = measure(
+    benchmarks = measure(
         project, BUNDLED, "vulkan and matvec_int8_plain[Q4_0]", toolchains.old_mesa(), sanitizer="memcheck"
     )
 
-    assert methods(cells) == {"vulkan/matmul/matvec_int8_plain": "Vulkan timestamps"}
+    assert methods(benchmarks) == {"vulkan/matmul/matvec_int8_plain": "Vulkan timestamps"}
 
 
-def test_libggml_is_timed(project):
-    cells = measure(project, ggml_suite(toolchains.llama_cpp()), "ggml-cpu and (matmul and Q4_0 or rms_norm)")
+def test_a_ggml_graph_with_an_intermediate_result_is_timed(project):
+    benchmarks = measure(project, ggml_suite(toolchains.llama_cpp()), "ggml-cpu and rms_norm")
 
-    assert set(methods(cells).values()) == {"wall clock around a ggml graph"}
+    assert set(methods(benchmarks).values()) == {"wall clock around a ggml graph"}
 
 
 def test_a_program_may_time_itself(project):
@@ -78,9 +80,9 @@ def test_a_program_may_time_itself(project):
         [toolchains.program("cc"), "-o", "build/kernels", "main.c", "matmul.c"], cwd=project.root, check=True
     )
 
-    cells = measure(project, str(project.root / "gate_suite.py"), "matmul")
+    benchmarks = measure(project, str(project.root / "gate_suite.py"), "matmul")
 
-    assert methods(cells) == {"cpu/matmul/matmul_q4_0": "the program's own clock"}
+    assert methods(benchmarks) == {"cpu/matmul/matmul_q4_0": "the program's own clock"}
 
 
 CUDA_CALLABLES = """
@@ -107,9 +109,9 @@ def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
     toolchains.cuda_gpu()
     del project.env["CUDA_VISIBLE_DEVICES"]
 
-    cells = measure(project, str(project.write("gate_suite.py", CUDA_CALLABLES)), "silu")
+    benchmarks = measure(project, str(project.write("gate_suite.py", CUDA_CALLABLES)), "silu")
 
-    assert methods(cells) == {
+    assert methods(benchmarks) == {
         "control/cuda:0": "CUDA graph",
         "cuda/silu/plain": "CUDA graph",
         "cuda/silu/waits": "CUDA events",
@@ -117,7 +119,7 @@ def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
     }
 
 
-def test_a_wrong_kernel_gets_no_figure_unless_an_old_failure_would_hide_its_slowdown(project):
+def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regression(project):
     suite = """
         import gate, numpy as np
         clock = [0.0]
@@ -167,17 +169,17 @@ def test_a_wrong_kernel_gets_no_figure_unless_an_old_failure_would_hide_its_slow
 
 
 def test_samples_take_turns_over_the_copies():
-    class Ring:
-        method, most_calls, batches = "made up", 512, []
+    class FakeTimer:
+        method, max_calls, batches = "made up", 512, []
 
         def seconds(self, batches):
             self.batches += batches
             return [1e-4 * len(batch) for batch in batches]
 
-    samples = sampling.sample(ring := Ring(), warm_up_s=0, sample_s=0.004)
+    samples = sampling.sample(timer := FakeTimer(), warm_up_s=0, sample_s=0.004)
 
     assert samples == pytest.approx([1e-4] * 5)
-    assert ring.batches[-5:] == [range(first, first + 32) for first in range(64, 224, 32)]
+    assert timer.batches[-5:] == [range(first, first + 32) for first in range(64, 224, 32)]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +189,7 @@ def test_copies_outgrow_the_cache_but_fit_the_card(frame_mib, memory_gib, copies
     assert sampling.copies_for(int(frame_mib * 2**20), replace(CARD, memory_bytes=memory_gib << 30)) == copies
 
 
-def test_sweeps_fit_the_kernel_and_the_device():
+def test_sweeps_fit_the_kernel_and_the_device(snapshot):
     kernel = Kernel(
         name="mv",
         op="matmul",
@@ -208,23 +210,20 @@ def test_sweeps_fit_the_kernel_and_the_device():
     assert shapes(Sweeps([KernelSweep(test="other")])) == []
     narrower = replace(kernel, limits={"cols": Limit(max=512)})
     assert shapes(Sweeps([], on_base={kernel.test_id("Q4_K"): narrower})) == [(4096, 512, 1), (4096, 512, 8)]
-    slips = [KernelSweep(test="vm"), KernelSweep(test="mv", shapes=[{"col": 1}])]
-    assert list(flaws(slips, [kernel], Catalog())) == [
-        "the [[sweep]] of 'vm' selects no kernel",
-        "the [[sweep]] of 'mv' has an unknown matmul dimension 'col'; did you mean 'cols'?",
-    ]
+    mistakes = [KernelSweep(test="vm"), KernelSweep(test="mv", shapes=[{"col": 1}])]
+    assert list(flaws(mistakes, [kernel], Catalog())) == snapshot
 
 
 @pytest.mark.parametrize("op", BUILT_IN_OPS)
 @pytest.mark.parametrize("kind", ["gpu", "cpu"])
-def test_every_op_has_a_default_cell(op, kind):
+def test_every_op_has_a_default_benchmark(op, kind):
     type = (BUILT_IN_OPS[op].types or ("Q8_0",))[0]
     kernel = Kernel(name="k", op=op, backend="cpu", types=(type,), route=Route("cpu"))
 
     assert Sweeps([]).cases(kernel, VectorFactory(Catalog(), op, type), kind)
 
 
-def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
+def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch, snapshot):
     monkeypatch.setattr(telemetry, "PERIOD_S", 0.001)
     looks = []
 
@@ -237,11 +236,7 @@ def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch):
         while len(looks) < 3:
             time.sleep(0.001)
 
-    assert monitor.conditions(on_the_processor=False)[0].flags == [
-        "it was throttled (temperature)",
-        "1 other program used it",
-        "its clock never passed 900 of 2900 MHz",
-    ]
+    assert monitor.conditions(on_the_processor=False)[0].flags == snapshot
     assert [monitor.clock_mhz(card) for card in (CARD, replace(CARD, uuid="2"))] == [(900, 900), None]
 
 

@@ -48,8 +48,10 @@ def supervise(tmp_path, monkeypatch):
         monkeypatch.setattr(slices, "spare_cores", lambda devices: helpers)
         job = Job(project=Project.containing(tmp_path), suite="", profile=profile, limits=Limits())
         observer = Quiet(pytest.fail)
-        archive = CaseStore(job.project, "", observer.warn)
-        return list(Supervisor(job, Catalog(), archive, observer, WorkerContext(tmp_path), None).run(tests))
+        case_store = CaseStore(job.project, "", observer.warn)
+        return list(
+            Supervisor(job, Catalog(), case_store, observer, WorkerContext(tmp_path), None).run(tests)
+        )
 
     return run
 
@@ -74,22 +76,24 @@ def test_helpers_give_the_same_cases_inputs_and_bounds_and_leave_nothing_to_comp
         parts = list(slicer.slices(tests))
     here, there = VectorFactory(Catalog(), "matmul", "F32"), parts[0].group.vectors
 
-    assert [one for part in parts for one in part.planned] == plan(here.op, here.fmt, LONG, 5)
-    assert [part.is_last for part in parts] == [False, True]
+    assert [entry for part in parts for entry in part.planned] == plan(here.op, here.fmt, LONG, 5)
+    first, last = parts
+    assert last.is_last
+    assert not first.is_last
     kernels = [test.kernel for test in tests]
     for part in parts:
-        cases = [one.case for one in part.planned]
+        cases = [entry.case for entry in part.planned]
         here.keep_only([])
         there.keep_only(part.solved)
         solved_here.clear()
-        theirs = there.solve_for(kernels, cases)
+        from_helpers = there.solve_for(kernels, cases)
         assert not solved_here
-        for one, other in zip(theirs, here.solve_for(kernels, cases), strict=True):
-            assert one.case == other.case
-            assert all(np.array_equal(one.inputs[name], other.inputs[name]) for name in "wx")
+        for entry, other in zip(from_helpers, here.solve_for(kernels, cases), strict=True):
+            assert entry.case == other.case
+            assert all(np.array_equal(entry.inputs[name], other.inputs[name]) for name in "wx")
             for precision, allowed in other.intervals.items():
-                assert np.allclose(one.intervals[precision].low, allowed.low, rtol=1e-12, atol=0)
-                assert np.allclose(one.intervals[precision].high, allowed.high, rtol=1e-12, atol=0)
+                assert np.allclose(entry.intervals[precision].low, allowed.low, rtol=1e-12, atol=0)
+                assert np.allclose(entry.intervals[precision].high, allowed.high, rtol=1e-12, atol=0)
 
 
 def test_each_kernel_meets_every_case_in_order_and_each_reference_is_computed_once(
@@ -98,7 +102,9 @@ def test_each_kernel_meets_every_case_in_order_and_each_reference_is_computed_on
     monkeypatch.setattr("gate.engine.cases.vectors.CACHE_BYTES", 4 << 20)
     monkeypatch.setattr(slices, "SLICE_BYTES", 2 << 20)
     seen = [[], []]
-    tests = declare(*(lambda *given, own=own: (own.append(given[0].seed), product(*given)) for own in seen))
+    tests = declare(
+        *(lambda *given, seeds=seeds: (seeds.append(given[0].seed), product(*given)) for seeds in seen)
+    )
     vectors = VectorFactory(Catalog(), "matmul", "F32")
 
     results = supervise(tests, helpers=0, profile=SMOKE)
@@ -106,7 +112,7 @@ def test_each_kernel_meets_every_case_in_order_and_each_reference_is_computed_on
     planned = plan(vectors.op, vectors.fmt, SMOKE, 0)
     assert [result.outcome for result in results] == ["pass", "pass"]
     assert seen[0] == seen[1]
-    assert list(dict.fromkeys(seen[0])) == [one.case.seed for one in planned]
+    assert list(dict.fromkeys(seen[0])) == [entry.case.seed for entry in planned]
     assert set(solved_here.values()) == {1}
 
 

@@ -35,8 +35,8 @@ def add_card(root, minor, pci_id, *, revision="c8", driver="amdgpu", gfx=0, **fi
     files |= {"vendor": f"0x{vendor}", "device": f"0x{chip}", "revision": f"0x{revision}"}
     files["uevent"] = f"DRIVER={driver}\nPCI_SLOT_NAME=0000:{minor:x}:00.0"
     write(root / f"sys/class/drm/renderD{minor}/device", files)
-    facts = f"gfx_target_version {gfx}\ndrm_render_minor {minor}"
-    write(root, {f"sys/class/kfd/kfd/topology/nodes/{minor}/properties": facts})
+    properties = f"gfx_target_version {gfx}\ndrm_render_minor {minor}"
+    write(root, {f"sys/class/kfd/kfd/topology/nodes/{minor}/properties": properties})
 
 
 @pytest.fixture
@@ -134,35 +134,38 @@ def test_software_and_cpu_devices_are_not_gpus(root):
     add_card(root, 128, "1002:744c", gfx=110000)
 
     assert hardware.complete(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), []).kind == "software"
-    processor = identify(reported("AMD Ryzen 9 7950X", "ggml-cpu"))
-    assert (processor.kind, processor.driver_family) == ("cpu", "")
+    cpu = identify(reported("AMD Ryzen 9 7950X", "ggml-cpu"))
+    assert (cpu.kind, cpu.driver_family) == ("cpu", "")
 
 
-def test_a_card_that_vulkan_misses_gets_its_cause(root, monkeypatch):
+def test_a_card_that_vulkan_misses_gets_its_cause(root, monkeypatch, snapshot):
     for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
         monkeypatch.delenv(name, raising=False)
     add_card(root, 128, "1002:744c")
     software = replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")
 
-    def cause(*found):
-        return hardware.unreached(hardware.installed(), [software, *found]).get("vulkan on RX 7900 XTX")
+    def cause(*devices):
+        return hardware.missed_by_vulkan(hardware.installed(), [software, *devices]).get(
+            "vulkan on RX 7900 XTX"
+        )
 
-    assert "renderD128 is not there; a container" in cause()
+    assert cause().replace(str(root), "") == snapshot(name="no node")
     write(root, {"dev/dri/renderD128": ""})
-    assert cause().endswith("install Mesa's Vulkan drivers")
+    assert cause() == snapshot(name="no driver")
     assert cause(reported("AMD Radeon RX 7900 XTX (RADV NAVI31)", "vulkan")) is None
     monkeypatch.setenv("VK_DRIVER_FILES", "lvp_icd.json")
-    assert cause() == "no driver that VK_DRIVER_FILES names reaches it"
+    assert "VK_DRIVER_FILES" in cause()
     monkeypatch.setattr(hardware.os, "access", lambda *_: False)  # root may open anything
-    assert "renderD128; join the group " in cause()
+    assert "renderD128" in cause()
+    assert (root / "dev/dri/renderD128").group() in cause().replace(str(root), "")
 
 
-def test_a_software_device_does_not_answer_for_a_card_that_vulkan_misses(root, monkeypatch, tmp_path):
+def test_a_software_device_does_not_cover_a_card_that_vulkan_misses(root, monkeypatch, tmp_path):
     for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
         monkeypatch.delenv(name, raising=False)
     add_card(root, 128, "1002:744c")
-    found = [replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")]
-    monkeypatch.setattr(plan, "probe_all", lambda *_: [RouteDevices(Route("vulkan"), found)])
+    devices = [replace(reported("llvmpipe (LLVM 15.0.6, 256 bits)", "vulkan"), kind="software")]
+    monkeypatch.setattr(plan, "probe_all", lambda *_: [RouteDevices(Route("vulkan"), devices)])
 
     def gaps(*backends, suite=BUNDLED):
         job = Job(project=Project.containing(tmp_path), suite=suite, profile=SMOKE, limits=Limits())
@@ -174,16 +177,17 @@ def test_a_software_device_does_not_answer_for_a_card_that_vulkan_misses(root, m
     assert "RX 7900 XTX" in gap.reason
     assert gaps("vulkan:0") == gaps() == []
     (suite := tmp_path / "gate_suite.py").write_text(f"import {BUNDLED}")
-    (owed,) = gaps(suite=str(suite))
-    assert (owed.backend, owed.required) == ("vulkan", False)
-    assert owed.tests == gap.tests > 0
+    (expected,) = gaps(suite=str(suite))
+    assert expected.backend == "vulkan"
+    assert not expected.required
+    assert expected.tests == gap.tests > 0
     assert gaps("vulkan:0", suite=str(suite)) == []
     monkeypatch.setenv("VK_DRIVER_FILES", "lvp_icd.json")
     assert gaps("vulkan") == gaps(suite=str(suite)) == []
 
 
 @pytest.mark.parametrize(
-    ("own", "given", "filed"),
+    ("reported_name", "given", "filed"),
     [
         ("AMD Radeon Graphics", "Radeon 780M", "Radeon 780M"),
         ("AMD Radeon Graphics", "RTX 3090", "AMD Radeon Graphics [1002:15bf]"),
@@ -194,10 +198,10 @@ def test_a_software_device_does_not_answer_for_a_card_that_vulkan_misses(root, m
         ("NVIDIA GPU", "RTX 3090", "RTX 3090"),
     ],
 )
-def test_a_given_name_never_files_one_cards_results_under_another(root, own, given, filed):
+def test_a_given_name_never_files_one_cards_results_under_another(root, reported_name, given, filed):
     add_card(root, 128, "1002:15bf")
     add_card(root, 129, "1002:744c")
-    device = reported(own, "vulkan", properties={"pci_id": "1002:15bf"})
+    device = reported(reported_name, "vulkan", properties={"pci_id": "1002:15bf"})
 
     assert stacks.identify(device, card_name=given).stack.card == filed
 

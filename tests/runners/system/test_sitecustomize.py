@@ -5,7 +5,9 @@ from gate.runners.backends.base import KernelFault, users_code
 from gate.runners.system.startup import sitecustomize
 
 
-def test_a_refused_import_is_an_outage_whatever_its_words_and_however_it_is_wrapped(tmp_path, monkeypatch):
+def test_a_refused_import_is_no_kernel_fault_whatever_its_words_and_however_it_is_wrapped(
+    tmp_path, monkeypatch
+):
     (working_tree := tmp_path / "project").mkdir()
     (working_tree / "built_module.py").touch()
     monkeypatch.setattr(sitecustomize, "OUTSIDE", "was reworded")

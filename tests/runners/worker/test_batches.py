@@ -34,11 +34,11 @@ def by_width(case, x, out):
         raise ValueError("thirteen")
     out[:] = x / (1 + np.exp(-x)) + (case.cols == 14)
 """
-PROBLEMS = VectorFactory(Catalog(), "silu", "F32")
+VECTORS = VectorFactory(Catalog(), "silu", "F32")
 
 
 def of_width(*widths):
-    return [PROBLEMS.of(Case("silu", "F32", {"rows": 1, "cols": cols})) for cols in widths]
+    return [VECTORS.of(Case("silu", "F32", {"rows": 1, "cols": cols})) for cols in widths]
 
 
 @pytest.fixture
@@ -47,7 +47,7 @@ def subject(project, monkeypatch):
     suite, context = str(project.write("gate_suite.py", SUITE)), WorkerContext(project.root)
     (kernel,) = read_suite(suite, context).kernels
     backend = WorkerBackend(devices()[0], kernel.route, suite, context, Limits())
-    yield KernelUnderTest(kernel, backend, PROBLEMS, timeout_s=20)
+    yield KernelUnderTest(kernel, backend, VECTORS, timeout_s=20)
     backend.finish()
 
 

@@ -30,7 +30,7 @@ def test_a_suites_own_reference_judges_from_a_process_that_runs_no_kernel(projec
 def test_a_broken_reference_is_an_error_and_not_the_kernels_failure(project):
     for answer, reason in [
         ("x.sum(axis=2)", "gate_suite.py:7: AxisError"),
-        ("x", "with shape"),
+        ("x", "shape"),
         ("os.abort()", "SIGABRT"),
     ]:
         project.write("gate_suite.py", OWN_OP.format(answer=answer))

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import shutil
 import subprocess
 
@@ -9,6 +10,7 @@ import pytest
 
 from gate.runners.backends.ggml.library import Api
 from tests.support import toolchains
+from tests.support.suites import portable
 
 CPU = ("--backend", "ggml-cpu")
 
@@ -44,8 +46,9 @@ def test_the_cpu_backend_passes_every_op(project):
 def test_the_blas_backend_gets_shapes_that_it_takes(project):
     ran = project.run("--ggml", toolchains.llama_cpp(), "--backend", "ggml-blas", "-k", "Q8_0")
 
-    untested = ran.out.partition("does not know these types")[2].partition("\n")[0]
+    untested = ran.run["untested_types"]
     assert "Q1_0" in untested and "Q4_0" not in untested and "I32" not in untested
+    assert "Q1_0" in ran.out
     assert ran.outcomes == {"ggml-blas/matmul/mul_mat[Q8_0]": "pass"}, ran
     assert ran.results["ggml-blas/matmul/mul_mat[Q8_0]"]["declined"] == 0
 
@@ -60,7 +63,7 @@ def test_attention_gets_its_precision_through_the_function_of_either_version(tmp
     assert precision.value == 10
 
 
-def test_a_stray_write_inside_libggml_is_caught(project, tmp_path):
+def test_a_stray_write_inside_libggml_is_caught(project, tmp_path, snapshot):
     overrun = """
         #include <math.h>
         void ggml_vec_silu_f32(int n, float *y, const float *x) {
@@ -78,12 +81,12 @@ def test_a_stray_write_inside_libggml_is_caught(project, tmp_path):
     assert (failure["kind"], failure["case"]["shape"]) == ("stray_write", {"rows": 1, "cols": 33})
     assert project.gate("replay", failure["file"], env=preload).code == 1
     absent = project.gate("replay", failure["file"], "--backend", "vulkan")
-    assert "this libggml build has no silu kernel" in absent.err
-    assert "try --backend ggml-cpu or ggml-vulkan" in absent.err
+    assert absent.err == snapshot
 
     shutil.move(project.root / failure["file"], project.root / "sent.npz")
     unplaced = project.gate("replay", "sent.npz")
-    assert (unplaced.code, "name one with --ggml DIR" in unplaced.err) == (2, True), unplaced
+    assert unplaced.code == 2, unplaced
+    assert "--ggml DIR" in unplaced.err
     project.write("gate.toml", f'ggml = "out"\nbuild = "ln -s {toolchains.llama_cpp()} out"')
     assert project.gate("replay", "sent.npz", env=preload).code == 1
 
@@ -92,7 +95,7 @@ def test_a_backend_without_a_device_is_no_answer_when_it_is_asked_for(project):
     ran = project.run("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
 
     assert (ran.code, ran.outcomes) == (3, {}), ran
-    assert "no device" in ran.out
+    assert [entry["backend"] for entry in ran.run["untested"] if entry["required"]] == ["ggml-vulkan"]
 
 
 def test_the_best_loadable_variant_runs_and_a_broken_backend_shows_as_not_run(project):
@@ -113,7 +116,7 @@ def test_the_best_loadable_variant_runs_and_a_broken_backend_shows_as_not_run(pr
     assert ran.outcomes == {"ggml-novel/silu/silu[F32]": "pass"}, ran
     reasons = {entry["backend"]: entry["reason"] for entry in ran.run["untested"]}
     assert set(reasons) == {"ggml-cuda", "ggml-vulkan"}
-    assert "libggml-cuda.so does not load" in reasons["ggml-cuda"]
+    assert "libggml-cuda.so" in reasons["ggml-cuda"]
 
 
 def test_a_build_that_borrows_a_backend_from_another_is_refused(project):
@@ -124,22 +127,20 @@ def test_a_build_that_borrows_a_backend_from_another_is_refused(project):
     ran = project.run("--ggml", "build", "-k", "silu")
 
     assert ran.code == 2, ran
-    assert "not part of it" in ran.err
+    assert "libggml-cpu" in ran.err
 
 
 @pytest.mark.parametrize(
-    ("files", "message"),
-    [([], "is not there"), (["README"], "holds no libggml"), (["libggml.so"], "does not load")],
+    "files", [[], ["README"], ["libggml.so"]], ids=["no folder", "no library", "bad library"]
 )
-def test_a_folder_without_a_usable_libggml_is_bad_usage(project, files, message):
+def test_a_folder_without_a_usable_libggml_is_bad_usage(project, files, snapshot):
     for name in files:
         project.write(f"build/{name}", "text")
 
     ran = project.run("--ggml", "build")
 
     assert ran.code == 2, ran
-    assert message in ran.err
-    assert ".py:" not in ran.err
+    assert portable(project, ran.err) == snapshot
 
 
 def test_the_example_builds_and_then_tests(project, tmp_path):
@@ -186,23 +187,22 @@ def test_a_forks_type_that_disagrees_with_the_suite_fails(own_types):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ('"Q1_0"', '"Q1_9"', "no type that ggml_type_name calls Q1_9"),
-        ("block_bytes=18", "block_bytes=20", "128 Q1_0 values in 18 bytes, where the suite packs 128 in 20"),
-        ('("build")', '("build", kv_cache="Q1")', "unknown block format in kv_cache 'Q1'"),
-    ],
+    ("old", "new"),
+    [('"Q1_0"', '"Q1_9"'), ("block_bytes=18", "block_bytes=20"), ('("build")', '("build", kv_cache="Q1")')],
+    ids=["name", "block size", "kv_cache"],
 )
-def test_a_format_that_the_build_lacks_is_bad_usage(own_types, old, new, message):
+def test_a_format_that_the_build_lacks_is_bad_usage(own_types, old, new, snapshot):
     ran = own_types(old=old, new=new)
 
-    assert (ran.code, message in ran.err) == (2, True), ran
+    assert ran.code == 2, ran
+    assert re.sub(r"\.py:\d+", ".py:LINE", ran.err) == snapshot
 
 
 def test_devices_lists_the_backends_of_a_build(project):
     project.write("gate.toml", 'ggml = "build"')
-    unbuilt = project.gate("devices")
-    assert unbuilt.code == 0 and "ggml is unusable" in unbuilt.out, unbuilt
+    unbuilt = project.gate("devices", "--json")
+    assert unbuilt.code == 0, unbuilt
+    assert "ggml" in json.loads(unbuilt.out)["unusable"]
     assert project.gate("devices", "--ggml", "build").code == 2
 
     link_libraries(project.root / "build/bin")
@@ -210,4 +210,4 @@ def test_devices_lists_the_backends_of_a_build(project):
 
     assert {"cpu:0", "ggml-cpu:0"} <= {device["id"] for device in listed["devices"]}
     assert "ggml-vulkan" in listed["unusable"]
-    assert "use --ggml build" in project.gate("run", "build").err
+    assert "--ggml build" in project.gate("run", "build").err

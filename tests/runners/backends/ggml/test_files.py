@@ -29,7 +29,7 @@ def test_a_build_is_found_in_each_usual_layout(tmp_path, names):
     assert (build.main, build.base, build.backends) == (main, base, {"ggml-rocm": [backend]})
 
 
-def test_processor_variants_are_one_backend(tmp_path):
+def test_cpu_variants_are_one_backend(tmp_path):
     make(tmp_path, "libggml.so", "libggml-cpu-haswell.so", "libggml-cpu-armv8.2_1.so")
 
     assert {name: len(paths) for name, paths in find_build(tmp_path).backends.items()} == {"ggml-cpu": 2}
@@ -42,11 +42,16 @@ def test_an_older_version_left_in_the_folder_is_passed_over(tmp_path):
     assert find_build(tmp_path).main.name == "libggml.so.0.12.0"
 
 
-def test_a_static_build_is_told_how_to_become_shared(tmp_path):
+def refusal(folder, root):
+    with pytest.raises(UsageError) as error:
+        find_build(folder)
+    return str(error.value).replace(str(root), "ROOT")
+
+
+def test_a_static_build_is_told_how_to_become_shared(tmp_path, snapshot):
     make(tmp_path, "ggml/src/libggml.a")
 
-    with pytest.raises(UsageError, match=r"static.*BUILD_SHARED_LIBS=ON"):
-        find_build(tmp_path)
+    assert refusal(tmp_path, tmp_path) == snapshot
 
 
 def test_a_registry_and_its_file_get_one_name():
@@ -54,8 +59,7 @@ def test_a_registry_and_its_file_get_one_name():
     assert backend_name("ROCm") == backend_name("hip") == "ggml-rocm"
 
 
-def test_a_library_in_place_of_its_folder_is_told_so(tmp_path):
+def test_a_library_in_place_of_its_folder_is_told_so(tmp_path, snapshot):
     make(tmp_path, "libggml.so")
 
-    with pytest.raises(UsageError, match="is a file; name the build folder"):
-        find_build(tmp_path / "libggml.so")
+    assert refusal(tmp_path / "libggml.so", tmp_path) == snapshot

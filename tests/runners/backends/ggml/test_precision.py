@@ -18,7 +18,7 @@ def declared(backend):
     with collecting() as collected:
         for op in KERNELS:
             suite.declare_op(Route("ggml"), backend, op, list(map(gguf_format, GGUF_TYPES)))
-    return {test.removeprefix(f"{backend}/"): one.kernel for test, one in collected.kernels.items()}
+    return {test.removeprefix(f"{backend}/"): entry.kernel for test, entry in collected.kernels.items()}
 
 
 def product(backend, type, profile, batch):
@@ -35,7 +35,7 @@ def test_every_backend_declares_the_same_tests(backend):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("type", ["F16", "Q4_0", "Q6_K"])
 @pytest.mark.parametrize("batch", [1, 33])
-def test_no_model_accepts_results_that_are_a_tenth_too_large(backend, type, batch):
+def test_no_precision_accepts_results_that_are_a_tenth_too_large(backend, type, batch):
     _, allowed = product(backend, type, "sparse", batch)
 
     assert allowed.contains(allowed.answer).all()
@@ -51,6 +51,6 @@ def test_float16_tiles_are_allowed_only_past_eight_tokens(backend, batch, accept
     assert np.all(allowed.contains(vector.inputs["x"] @ halves.T)) == accepted
 
 
-def test_a_type_whose_blocks_a_fork_changed_is_named():
-    assert library.mismatch(gguf_format("Q4_0"), library.Type(2, 32, 18)) is None
-    assert "64 Q4_0 values in 34 bytes" in library.mismatch(gguf_format("Q4_0"), library.Type(2, 64, 34))
+def test_a_type_whose_blocks_a_fork_changed_is_named(snapshot):
+    assert library.mismatch(gguf_format("Q4_0"), library.GgmlType(2, 32, 18)) is None
+    assert library.mismatch(gguf_format("Q4_0"), library.GgmlType(2, 64, 34)) == snapshot

@@ -1,4 +1,4 @@
-/* A SiLU program that misbehaves as its first argument says. A second argument replaces its greeting. */
+/* A SiLU program that misbehaves as its first argument says. A second argument replaces its handshake. */
 #include <math.h>
 #include <signal.h>
 #include <stdio.h>
@@ -20,13 +20,13 @@ static void note_process(void) {
     fclose(file);
 }
 
-static void greet(const char *greeting) {
+static void send_handshake(const char *handshake) {
     if (is("silent")) pause();
-    if (is("greet_flood")) flood(stderr, "loading\n");
+    if (is("handshake_flood")) flood(stderr, "loading\n");
     if (is("no_library")) fputs("libhip.so: cannot open\n", stderr), exit(127);
     if (is("two_devices")) printf("gate 1\ndevices 2\nkind gpu\ndevice Card %s\nready\n", getenv("GATE_DEVICE"));
     else if (is("changes_device")) printf("gate 1\nkind gpu\ndevice Card %d\nready\n", (int)getpid());
-    else fputs(greeting, stdout);
+    else fputs(handshake, stdout);
     fflush(stdout);
 }
 
@@ -62,7 +62,7 @@ static int misbehave(long number, int shared) {
 int main(int count, char **arguments) {
     mode = arguments[1];
     note_process();
-    greet(count > 2 ? arguments[2] : "gate 1\nkind cpu\nready\n");
+    send_handshake(count > 2 ? arguments[2] : "gate 1\nkind cpu\nready\n");
     int shared = atoi(getenv("GATE_FRAME_FD"));
     long number = 0, bytes = 0, x = 0, out = 0, size[2] = {0, 0};
     for (char line[8192]; fgets(line, sizeof line, stdin); fflush(stdout)) {

@@ -21,6 +21,10 @@ from tests.support import toolchains
 from tests.support.processes import have_ended, started_in
 
 CASE = Case("silu", "F32", {"rows": 2, "cols": 3})
+CRASHES = [
+    *("garbage", "mid_reply", "segfault", "orphan", "close_stdout", "wrong_number", "truncate", "grow"),
+    *("flood_line", "flood_lines", "flood_phases"),
+]
 
 
 def declare(**keywords):
@@ -49,7 +53,7 @@ def target(fake, tmp_path):
 
 
 def opened(target):
-    return closing(backend.open_device(target, "rocm", 0, sanitizer=""))
+    return closing(backend.open_device(target, 0, sanitized=False))
 
 
 def assert_silu(call):
@@ -88,29 +92,20 @@ def test_the_documented_request_is_the_one_that_is_sent():
 
 
 @pytest.mark.parametrize(
-    ("mode", "kind", "message"),
+    ("mode", "kind"),
     [
-        ("garbage", "crash", r"sent '\x1b[31m\ufffd\ufffd hello', which is no reply"),
-        ("mid_reply", "crash", "exited with status 0 in the middle of the line 'don'"),
-        ("segfault", "crash", "died of SIGSEGV\nabout to read NULL"),
-        ("orphan", "crash", "exited with status 4"),
-        ("close_stdout", "crash", "closed its standard output"),
-        ("wrong_number", "crash", "does not repeat the number of the request"),
-        ("truncate", "crash", "to 10 bytes"),
-        ("grow", "crash", "to 1,048,576 bytes"),
-        ("flood_line", "crash", "sent a line of over 8192 bytes"),
-        ("flood_lines", "crash", "sent 'loading', which is no reply"),
-        ("flood_phases", "crash", "1000 times, and no reply"),
-        ("failed", "launch_error", "for a reason"),
-        ("compile_error", "compile_error", "for a reason"),
+        *((mode, "crash") for mode in CRASHES),
+        ("failed", "launch_error"),
+        ("compile_error", "compile_error"),
     ],
 )
-def test_a_fault_is_explained_and_ends_the_program(target, tmp_path, mode, kind, message):
+def test_a_fault_is_explained_and_ends_the_program(target, tmp_path, mode, kind, snapshot):
     with opened(target(mode)) as executor:
         with pytest.raises(KernelFault) as fault:
             executor.run(call_of(CASE))
 
-        assert fault.value.kind == kind and message in str(fault.value) and len(str(fault.value)) < 300
+        assert fault.value.kind == kind
+        assert str(fault.value) == snapshot
         assert have_ended(started_in(tmp_path))
 
 
@@ -123,8 +118,8 @@ def test_a_declined_case_leaves_the_program_running(target, tmp_path):
     assert fault.value.kind == "unsupported" and len(started_in(tmp_path)) == 1
 
 
-@pytest.mark.parametrize(("mode", "message"), [("error", "for a reason"), ("killed", "out of memory")])
-def test_the_machines_trouble_is_not_blamed_on_the_kernel(target, mode, message):
+@pytest.mark.parametrize(("mode", "message"), [("error", "for a reason"), ("killed", "SIGKILL")])
+def test_an_infrastructure_error_is_not_blamed_on_the_kernel(target, mode, message):
     with opened(target(mode)) as executor, pytest.raises(InfrastructureError, match=message):
         executor.run(call_of(CASE))
 
@@ -133,16 +128,16 @@ def test_a_program_that_comes_back_on_another_device_is_refused(target):
     with opened(target("changes_device")) as executor:
         with pytest.raises(KernelFault):
             executor.run(call_of(CASE))
-        with pytest.raises(DeviceUnavailable, match="has taken the place of"):
+        with pytest.raises(DeviceUnavailable, match=r"Card \d+ .* Card \d+"):
             executor.run(call_of(CASE))
 
 
-def test_the_greeting_describes_the_device(target):
-    said = (
+def test_the_handshake_describes_the_device(target):
+    handshake = (
         "gate 1\r\ndevice AMD Radeon RX 7900 XTX\nkind gpu\narchitecture gfx1100\ndriver ROCm\n"
         "driver_version 6.2\nmemory_bytes 4096\nfeatures WMMA fp16\nready\n"
     )
-    with opened(target("good", said)) as executor:
+    with opened(target("good", handshake)) as executor:
         device = executor.device
         missing = executor.missing_features(declare(needs=["wmma", "gfx1100", "fp8"]).kernel)
 
@@ -157,9 +152,9 @@ def test_a_later_cuda_architecture_meets_an_earlier_need(target):
 
 
 def test_each_device_is_named_by_its_own_process(target):
-    found = backend.devices(target("two_devices"))
+    devices = backend.devices(target("two_devices"))
 
-    assert [(device.id, device.name) for device in found] == [
+    assert [(device.id, device.name) for device in devices] == [
         ("rocm:0/fake", "Card 0"),
         ("rocm:1/fake", "Card 1"),
     ]
@@ -185,38 +180,39 @@ def test_a_devices_name_outweighs_its_claim_to_be_a_gpu(target, name, kind):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "message"),
+    "arguments",
     [
-        (["no_library"], "exited with status 127\nlibhip.so: cannot open"),
-        (["good", "Usage: fake\n"], "began with 'Usage: fake', not 'gate 1'"),
-        (["good", "gate 2\n"], "speaks version 2"),
-        (["good", "gate 1\ndevice X\nready\n"], "must send 'kind gpu'"),
-        (["good", "gate 1\nkind gpu\nready\n"], "must name its device"),
-        (["good", "gate 1\nkind cpu\nkind gpu\n"], "sent kind twice"),
-        (["good", "gate 1\nfeature x\n"], "did you mean 'features'"),
-        (["good", "gate 1\ndevice a\x1b[2Jb\n"], "plain UTF-8"),
-        (["good", "gate 1\nkind cpu\nmemory_bytes -1\nready\n"], "not a whole number"),
-        (["good", "gate 1\nkind cpu\ndevices 1000\nready\n"], "from 1 to 64"),
+        pytest.param(["no_library"], id="exits"),
+        pytest.param(["good", "Usage: fake\n"], id="first line"),
+        pytest.param(["good", "gate 2\n"], id="version"),
+        pytest.param(["good", "gate 1\ndevice X\nready\n"], id="no kind"),
+        pytest.param(["good", "gate 1\nkind gpu\nready\n"], id="no name"),
+        pytest.param(["good", "gate 1\nkind cpu\nkind gpu\n"], id="repeated key"),
+        pytest.param(["good", "gate 1\nfeature x\n"], id="unknown key"),
+        pytest.param(["good", "gate 1\ndevice a\x1b[2Jb\n"], id="control character"),
+        pytest.param(["good", "gate 1\nkind cpu\nmemory_bytes -1\nready\n"], id="negative number"),
+        pytest.param(["good", "gate 1\nkind cpu\ndevices 1000\nready\n"], id="many devices"),
     ],
 )
-def test_a_bad_greeting_is_an_outage_and_not_a_missing_device(target, tmp_path, arguments, message):
-    with pytest.raises(InfrastructureError) as outage:
+def test_a_bad_handshake_is_an_error_and_not_a_missing_device(target, tmp_path, arguments, snapshot):
+    with pytest.raises(InfrastructureError) as error:
         backend.devices(target(*arguments))
 
-    assert message in str(outage.value) and not isinstance(outage.value, DeviceUnavailable)
+    assert not isinstance(error.value, DeviceUnavailable)
+    assert str(error.value) == snapshot
     assert have_ended(started_in(tmp_path))
 
 
-@pytest.mark.parametrize("mode", ["silent", "greet_flood"])
-def test_a_greeting_has_a_time_limit(target, mode):
-    with pytest.raises(InfrastructureError, match=r"did not greet within 0\.3 s") as outage:
+@pytest.mark.parametrize("mode", ["silent", "handshake_flood"])
+def test_a_handshake_has_a_time_limit(target, mode):
+    with pytest.raises(InfrastructureError, match=r"0\.3 s") as error:
         backend.devices(target(mode, greeting_timeout_s=0.3))
 
-    assert len(str(outage.value)) < 300
+    assert len(str(error.value)) < 300
 
 
 def test_a_program_may_say_that_it_has_no_device(target):
-    with pytest.raises(DeviceUnavailable, match="fake has no device: no AMD card"):
+    with pytest.raises(DeviceUnavailable, match="no AMD card"):
         backend.devices(target("good", "gate 1\nno_device no AMD card\n"))
 
 
@@ -238,5 +234,5 @@ def test_a_script_is_named_for_itself_and_not_its_interpreter(tmp_path):
     ],
 )
 def test_a_bad_declaration_names_its_keyword(keywords):
-    with pytest.raises(UsageError, match=f"^{next(iter(keywords))} is "):
+    with pytest.raises(UsageError, match=f"^{next(iter(keywords))} "):
         declare(**keywords)

@@ -23,13 +23,10 @@ def temporary(project):
 
 def test_misbehaving_programs_cost_the_others_nothing_and_leave_nothing(project, fake, temporary):
     expected = {
-        "garbage": ("crash", "which is no reply"),
-        "mid_reply": ("crash", "in the middle of the line"),
-        "truncate": ("crash", "changed the size of the shared file"),
-        "flood_line": ("crash", "a line of over"),
-        "hang": ("timeout", "still running after 3 s"),
-        "flood_stderr": ("timeout", "still running after 3 s"),
-        "compile_forever": ("error", "still compiling after 4 s"),
+        "flood_line": ("crash", "8192"),
+        "hang": ("timeout", "3 s"),
+        "flood_stderr": ("timeout", "3 s"),
+        "compile_forever": ("error", "compile_timeout_s"),
         "good": ("pass", ""),
     }
     write_suite(project, fake, *expected)
@@ -61,37 +58,41 @@ def test_a_killed_worker_leaves_no_process_or_file(project, fake, temporary, wit
         worker.kill()
         out, _ = gate.communicate()
 
-    assert with_supervisor or (gate.returncode == 3 and "killed from outside" in out), out
+    if not with_supervisor:
+        assert gate.returncode == 3, out
+        assert "ERROR cpu/silu/hang[F32]" in out
     assert have_ended(descendants) and not list(temporary.iterdir())
 
 
-def test_a_program_that_is_missing_or_cannot_greet_is_never_a_pass(project, fake):
+def test_a_program_that_is_missing_or_fails_its_handshake_is_never_a_pass(project, fake):
     missing = "gate.program(command=['build/gone'], op='silu', backend='metal')"
     write_suite(project, fake, "good", "no_library", extra=missing)
 
     ran = project.run()
 
     assert (ran.code, ran.outcomes) == (3, {GOOD: "pass"}), ran
-    assert "metal could not run: cannot start build/gone: No such file" in ran.out
+    assert {entry["backend"] for entry in ran.run["untested"] if entry["required"]} == {"metal", "cpu"}
+    assert "build/gone" in ran.out
     assert "libhip.so: cannot open" in ran.out
 
 
 def test_a_fallback_or_an_absent_card_is_not_shown_as_a_gpu(project, fake):
-    greetings = {
+    handshakes = {
         "metal": "gate 1\nno_device not a Mac\n",
         "sycl": "gate 1\nkind gpu\ndevice llvmpipe\nready\n",
     }
     lines = [
-        f"gate.program(command=[{fake!r}, 'good', {said!r}], op='silu', backend={backend!r})"
-        for backend, said in greetings.items()
+        f"gate.program(command=[{fake!r}, 'good', {handshake!r}], op='silu', backend={backend!r})"
+        for backend, handshake in handshakes.items()
     ]
     write_suite(project, fake, extra="\n".join(lines))
 
     ran = project.run()
 
     assert (ran.code, ran.outcomes) == (3, {"sycl/silu/silu[F32]": "pass"}), ran
-    assert "llvmpipe (software device)" in ran.out and "No GPU was tested" in ran.out
-    assert "metal was not tested, because fake has no device: not a Mac" in ran.out
+    assert [device["stack"]["kind"] for device in ran.run["devices"]] == ["software"]
+    assert [entry["backend"] for entry in ran.run["untested"]] == ["metal"]
+    assert "not a Mac" in ran.out
 
 
 @pytest.mark.parametrize(

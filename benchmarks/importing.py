@@ -1,4 +1,4 @@
-"""The processor time and memory that `gate import` takes as a whole command, on large made-up files."""
+"""The CPU time and memory that `gate import` takes as a whole command, on large made-up files."""
 
 import os
 import subprocess

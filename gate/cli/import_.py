@@ -19,7 +19,9 @@ MAX_RUNS_SHOWN = 40
 
 
 def import_(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Use - for standard input.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="The format is detected. - is standard input.")
+    ],
     card: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="The card, where a file names none or an ambiguous one."),
@@ -40,47 +42,47 @@ def import_(
         typer.Option(metavar="YYYY-MM-DD", help="The day, where a file gives none. Default: today."),
     ] = None,
     comment: Annotated[
-        int | None, typer.Option(metavar="N", help="Only this comment of `gh pr view --comments`.")
+        int | None, typer.Option(metavar="N", help="Read only this comment of `gh pr view --comments`.")
     ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what is read, and store nothing.")] = False,
     db: common.DatabaseOption = None,
 ) -> None:
-    """Record run files, CSV tables, and the output of llama-bench, test-backend-ops, cargo or JUnit."""
+    """Store results from elsewhere: run files, CSV tables, and the output of test and benchmark programs."""
     from gate.runners.config.project import find_root
     from gate.runners.importer.read import ImportRefused, read_input
     from gate.runners.importer.records import ImportOptions
     from gate.runners.importer.stacks import known
 
     root = find_root(Path.cwd())
-    said = {"card": card, "driver": driver, "backend": backend, "commit": commit, "date": date}
-    given = ImportOptions(**{name: known(value) or None for name, value in said.items()})
+    values = {"card": card, "driver": driver, "backend": backend, "commit": commit, "date": date}
+    options = ImportOptions(**{name: known(value) or None for name, value in values.items()})
     database, refusals, inputs = None, 0, 0
-    for found in (one for path in files for one in read_input(path, given, root, comment=comment)):
+    for imported in (item for path in files for item in read_input(path, options, root, comment=comment)):
         inputs += 1
-        if isinstance(found, ImportRefused):
+        if isinstance(imported, ImportRefused):
             refusals += 1
-            _complain(found)
+            _show_refusal(imported)
         elif dry_run:
-            _show(found, f"would store {counted(len(found.runs), 'run')}")
+            _show(imported, f"would store {counted(len(imported.runs), 'run')}")
         else:
             database = database or common.open_database(db, root)
             try:
-                _show_stored(found, _store(database, found.runs))
+                _show_stored(imported, _store(database, imported.runs))
             except UsageError as error:
                 refusals += 1
-                _complain(ImportRefused(found.source, str(error)))
+                _show_refusal(ImportRefused(imported.source, str(error)))
     if refusals:
         raise UsageError(f"nothing was stored from {refusals:,} of {counted(inputs, 'input')}")
 
 
-def _complain(refused: "ImportRefused") -> None:
+def _show_refusal(refused: "ImportRefused") -> None:
     from gate.reports.document import one_line
 
     typer.echo(f"gate: {one_line(str(refused))}", err=True)
 
 
 def _store(database: "Database", runs: list["Run"]) -> int:
-    """A reported run keeps the day and the repository of its first import, which its id leaves out."""
+    """Returns how many runs are new. One that is imported again keeps its first day and repository."""
     from gate.db.runs import store_all, stored_ids
     from gate.runners.importer.records import ID_PREFIX
 
@@ -88,54 +90,56 @@ def _store(database: "Database", runs: list["Run"]) -> int:
     return store_all(database, [run for run in runs if run.id not in stored])
 
 
-def _show_stored(found: "Imported", new: int) -> None:
+def _show_stored(imported: "Imported", new: int) -> None:
     from gate.reports import document
 
-    old = len(found.runs) - new
+    old = len(imported.runs) - new
     if new:
-        _show(found, f"stored {counted(new, 'run')}" + f"; {old:,} already stored" * bool(old))
+        _show(imported, f"stored {counted(new, 'run')}" + (f"; {old:,} already stored" if old else ""))
     else:
-        document.show_text(document.one_line(f"{_title(found)}: already stored, so nothing changed"))
+        document.show_text(document.one_line(f"{_title(imported)}: already stored, so nothing changed"))
 
 
-def _title(found: "Imported") -> str:
-    return f"{found.source} ({', '.join(found.formats)})"
+def _title(imported: "Imported") -> str:
+    return f"{imported.source} ({', '.join(imported.formats)})"
 
 
-def _show(found: "Imported", done: str) -> None:
+def _show(imported: "Imported", done: str) -> None:
     from gate.reports import document
 
-    rows = [row for run in found.runs[:MAX_RUNS_SHOWN] for row in _rows(run)]
-    notes = found.notes + [f"The first {MAX_RUNS_SHOWN} runs are shown."] * (len(found.runs) > MAX_RUNS_SHOWN)
-    notes += dict.fromkeys(note for run in found.runs[:MAX_RUNS_SHOWN] for note in _not_run(run))
-    if absent := list(dict.fromkeys(run.commit[:12] for run in found.runs if run.commit and not run.tree)):
+    rows = [row for run in imported.runs[:MAX_RUNS_SHOWN] for row in _rows(run)]
+    notes = list(imported.notes)
+    if len(imported.runs) > MAX_RUNS_SHOWN:
+        notes.append(f"The first {MAX_RUNS_SHOWN} runs are shown.")
+    notes += dict.fromkeys(note for run in imported.runs[:MAX_RUNS_SHOWN] for note in _not_run(run))
+    if absent := list(dict.fromkeys(run.commit[:12] for run in imported.runs if run.commit and not run.tree)):
         notes.append(f"Not in this repository, and kept as given: {', '.join(absent[:10])}.")
     table = document.Table("", ["Card", "Backend", "Driver", "Commit", "Source", "Results"], rows)
-    document.show([document.Section(f"{_title(found)}: {done}", notes, [table] * bool(rows))], "table")
+    document.show([document.Section(f"{_title(imported)}: {done}", notes, [table] if rows else [])], "table")
 
 
 def _not_run(run: "Run") -> list[str]:
-    empty = not (run.results or run.benchmarks or run.compilations)
-    chosen = f", with -k {run.selection!r}" * bool(run.selection)
-    notes = [f"It tested nothing{chosen}."] * empty
-    return notes + [f"{one.backend} was not run: {one.reason.rstrip('.')}." for one in run.untested]
+    notes = [f"{entry.backend} was not run: {entry.reason.rstrip('.')}." for entry in run.untested]
+    if run.results or run.benchmarks or run.compilations:
+        return notes
+    selection = f", with -k {run.selection!r}" if run.selection else ""
+    return [f"It tested nothing{selection}.", *notes]
 
 
 def _rows(run: "Run") -> list[list[str]]:
     rows = []
     for device in run.devices:
         outcomes = Counter(result.outcome for result in run.results if result.device == device.id)
-        cells = sum(cell.device == device.id for cell in run.benchmarks)
+        benchmarks = sum(benchmark.device == device.id for benchmark in run.benchmarks)
         parts = [f"{count:,} {outcome}" for outcome, count in outcomes.items()]
-        parts += [counted(cells, "benchmark")] * bool(cells)
+        if benchmarks:
+            parts.append(counted(benchmarks, "benchmark"))
         if not run.complete:
             parts.append("incomplete")
         if run.is_partial:
             parts.append("partial")
-        stack, commit = device.stack, (run.commit or "unknown")[:12]
-        settings = "".join(
-            f" {name}={value}" for name, value in stack.env.items() if run.source == "reported"
-        )
-        results = ", ".join(parts) + f" with{settings}" * bool(settings)
+        stack, commit, results = device.stack, (run.commit or "unknown")[:12], ", ".join(parts)
+        if stack.env and run.source == "reported":
+            results += " with " + " ".join(f"{name}={value}" for name, value in stack.env.items())
         rows.append([stack.label, stack.backend, stack.driver, commit, run.source, results])
     return rows

@@ -1,5 +1,6 @@
 """Timing by a project's own `[[bench]]` command."""
 
+import math
 import re
 import shlex
 import time
@@ -9,32 +10,29 @@ from dataclasses import dataclass, replace
 
 from gate.engine.benchmark.sweeps import with_axes
 from gate.engine.errors import InfrastructureError
-from gate.engine.hardware import devices
-from gate.engine.hardware.devices import UNIDENTIFIED, Device
+from gate.engine.hardware.devices import UNIDENTIFIED, Device, api_of
 from gate.engine.records import Outcome
 from gate.runners.benchmark.measurements import Measurement, MeasurementError, Samples
 from gate.runners.benchmark.telemetry import CardTelemetry
 from gate.runners.config.schema import BenchCommand, placeholder
 from gate.runners.external import result_files
-from gate.runners.external.device_evidence import ELSEWHERE, this_cpu, watcher_for
+from gate.runners.external.device_evidence import OTHER_MACHINE_ADVICE, this_cpu, watcher_for
 from gate.runners.external.shell import Finished, run_shell
-from gate.runners.parsers.json_benchmarks import read_regex
-from gate.runners.parsers.llama_bench import SEVERAL
-from gate.runners.parsers.metrics import BenchmarkReport, Metric, Unreadable, to_common
-from gate.runners.parsers.registry import READERS
+from gate.runners.parsers.llama_bench import CARD_SEPARATOR
+from gate.runners.parsers.metrics import BenchmarkReport, Metric, Unreadable, to_base_unit
 from gate.runners.system import hardware, locks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.isolation import refuse_shared_build
 
-MAX_CELLS = 5000
-MAX_SAMPLES = 100  # of a cell in one process; more are thinned evenly
+MAX_CELLS = 5000  # benchmarks in one output
+MAX_SAMPLES = 100  # of one benchmark in one process; more are thinned evenly
 MAX_NAME_CHARS = 300
 FILE_TIME_LAG_NS = 10_000_000  # file times come from a clock that moves once in each kernel tick
 
 
 @dataclass(frozen=True, kw_only=True)
 class CommandTimer:
-    """One point of a command's grid."""
+    """Times a `[[bench]]` command at one point of its grid."""
 
     bench: BenchCommand
     point: dict[str, str]
@@ -54,7 +52,7 @@ class CommandTimer:
 
     @property
     def device(self) -> Device:
-        return self._device(BenchmarkReport(figures=[]), [])
+        return self._device(BenchmarkReport(metrics=[]), [])
 
     @property
     def locks(self) -> list[str]:
@@ -72,36 +70,36 @@ class CommandTimer:
             with closing(watcher_for(self._backends)) as watcher:
                 finished = run_shell(self.command, context, timeout_s=bench.timeout_s, watch=watcher.follow)
             refuse_shared_build(self.command, context.variables, started_ns=started_ns)
-        except InfrastructureError as outage:
-            return Measurement({}, trouble=MeasurementError("error", str(outage)))
+        except InfrastructureError as error:
+            return Measurement({}, trouble=MeasurementError("error", str(error)))
         if finished.status != 0:
             return Measurement({}, trouble=self._ended_badly(finished))
         try:
-            reading = self._read(finished, before)
+            report = self._read(finished, before)
         except (Unreadable, result_files.MissingResultFile) as error:
-            advice = ", by naming it in result_file" * (
-                bench.format == "pytest-benchmark" and not bench.result_file
-            )
-            return Measurement({}, trouble=self._trouble(f"gave no figures: {error}{advice}", finished))
-        device = self._device(reading, watcher.seen)
+            message = f"gave no measurements: {error}"
+            if bench.benchmark_format.needs_result_file and not bench.result_file:
+                message += ", by naming it in result_file"
+            return Measurement({}, trouble=self._error("fail", message, finished))
+        device = self._device(report, watcher.seen)
         if device.name == UNIDENTIFIED and not self.reachable(device.backend):
             reason = f"its output names no device, and gate finds no {device.backend} card here"
             return Measurement({}, trouble=MeasurementError("error", reason))
-        named = device.name.split(SEVERAL) if device.kind == "gpu" else []
+        named = device.name.split(CARD_SEPARATOR) if device.kind == "gpu" else []
         if any(hardware.lacks(name, self.reachable(device.backend)) for name in named):
-            reason = f"its output names {device.name!r}, and this machine has no such card. {ELSEWHERE}"
-            return Measurement({}, trouble=MeasurementError("error", reason))
-        surroundings = {
-            "backend": reading.backend,
-            "card": reading.device,
-            "card UUID": reading.uuid or " ".join(sorted(card.uuid for card in watcher.seen)),
-            "driver": reading.driver,
-            "toolchain": reading.compiler,
-            "build flags": reading.build_flags,
+            reason = f"its output names {device.name!r}, and this machine has no such card."
+            return Measurement({}, trouble=MeasurementError("error", f"{reason} {OTHER_MACHINE_ADVICE}"))
+        build_environment = {
+            "backend": report.backend,
+            "card": report.device,
+            "card UUID": report.uuid or " ".join(sorted(card.uuid for card in watcher.seen)),
+            "driver": report.driver,
+            "toolchain": report.compiler,
+            "build flags": report.build_flags,
         }
-        cleaned = {field: context.clean(value) for field, value in surroundings.items()}
-        printed = CardTelemetry(reading.clock_mhz, reading.rated_clock_mhz) if reading.clock_mhz else None
-        return Measurement(dict(self._cells(reading, device)), cleaned, printed=printed)
+        cleaned = {field: context.clean(value) for field, value in build_environment.items()}
+        printed = CardTelemetry(report.clock_mhz, report.rated_clock_mhz) if report.clock_mhz else None
+        return Measurement(dict(self._benchmarks(report, device)), cleaned, printed=printed)
 
     def _ended_badly(self, finished: Finished) -> MeasurementError:
         advice = "; if it needs longer, raise its timeout_s" if finished.timed_out else ""
@@ -109,76 +107,75 @@ class CommandTimer:
             advice += "; a checkout has only what is committed, built or listed under assets"
         if finished.advice:
             advice += f".{finished.advice}"
-        trouble = self._trouble(finished.ending + advice, finished)
+        outcome: Outcome = "fail"
         if finished.signal in ("SIGKILL", "SIGTERM", "SIGPIPE"):  # from outside, as when memory runs out
-            return replace(trouble, outcome="error")
-        return replace(
-            trouble, outcome="timeout" if finished.timed_out else "crash" if finished.signal else "fail"
-        )
+            outcome = "error"
+        elif finished.timed_out:
+            outcome = "timeout"
+        elif finished.signal:
+            outcome = "crash"
+        return self._error(outcome, finished.ending + advice, finished)
 
-    def _trouble(self, words: str, finished: Finished) -> MeasurementError:
-        return MeasurementError(
-            "fail", self.context.clean(f"the command {words}\n{finished.last_lines(self.context)}")
-        )
+    def _error(self, outcome: Outcome, message: str, finished: Finished) -> MeasurementError:
+        reason = f"the command {message}\n{finished.last_lines(self.context)}"
+        return MeasurementError(outcome, self.context.clean(reason))
 
     def _read(self, finished: Finished, before: result_files.Stamps) -> BenchmarkReport:
-        bench, text = self.bench, finished.stdout
+        bench, format, text = self.bench, self.bench.benchmark_format, finished.stdout
         if bench.result_file:
             text = "\n".join(result_files.fresh_texts(self.context.root, bench.result_file, before))
-        if bench.format == "llama-bench":  # in Markdown, only standard error names the device
+        if format.device_on_stderr:
             text = f"{finished.stderr}\n{text}"
-        if bench.pattern:
-            reading = read_regex(text, bench.pattern, unit=bench.unit, better=bench.better)
+        if format.takes_pattern:
+            report = format.read(text, bench.pattern, unit=bench.unit, better=bench.better)
         else:
-            reading = READERS[bench.format](text)
-        if not 0 < len(reading.figures) <= MAX_CELLS:
-            raise Unreadable(f"it has {len(reading.figures):,} rows, and gate takes 1 to {MAX_CELLS:,}")
-        wanted, found = (devices.api_of(name or "") for name in (bench.backend, reading.backend))
-        if wanted and found and wanted != found:
-            raise Unreadable(f"it ran on {found}, not on {wanted}")
-        return reading
+            report = format.read(text)
+        if not 0 < len(report.metrics) <= MAX_CELLS:
+            raise Unreadable(f"it has {len(report.metrics):,} rows, and gate takes 1 to {MAX_CELLS:,}")
+        wanted, actual = api_of(bench.backend or ""), api_of(report.backend)
+        if wanted and actual and wanted != actual:
+            raise Unreadable(f"it ran on {actual}, not on {wanted}")
+        return report
 
-    def _device(self, reading: BenchmarkReport, seen: list[Device]) -> Device:
-        backend = self.bench.backend or reading.backend or ("gpu" if reading.device else "cpu")
+    def _device(self, report: BenchmarkReport, seen: list[Device]) -> Device:
+        backend = self.bench.backend or report.backend or ("gpu" if report.device else "cpu")
         via = f"bench:{self.bench.name.lower()}"
         if hardware.runs_on_cpu(backend):
             return replace(this_cpu(via), backend=backend)
         here = self.reachable(backend)
         known = seen or here
-        name = reading.device or (known[0].name if len({card.name for card in known}) == 1 else UNIDENTIFIED)
-        uuid = reading.uuid or (seen[0].uuid if len(seen) == 1 else "")
+        name = report.device or (known[0].name if len({card.name for card in known}) == 1 else UNIDENTIFIED)
+        uuid = report.uuid or (seen[0].uuid if len(seen) == 1 else "")
         name = self.context.clean(name)[:MAX_NAME_CHARS]
         return hardware.complete(Device(backend, 0, name, "gpu", 0, 0, uuid=uuid, via=via), here)
 
-    def _cells(self, reading: BenchmarkReport, device: Device) -> Iterator[tuple[str, Samples]]:
-        every = {axis for figure in reading.figures for axis in figure.axes}
-        # llama-bench lists each setting that is not its default, and a change may move a default.
-        constant = {axis for axis in every if len({one.axes.get(axis) for one in reading.figures}) == 1}
-        dropped = constant if self.bench.format == "llama-bench" else set()
-        for figure in reading.figures:
-            axes = {axis: value for axis, value in figure.axes.items() if axis not in dropped} | self.point
-            axes = {self._plain(axis): self._plain(value) for axis, value in axes.items()}
-            row = self._plain(figure.name)
-            name = with_axes("/".join(filter(None, [self.bench.name, row])), axes)
-            yield name, self._sampled(figure, device, axes | {"test": row} if axes else {})
+    def _benchmarks(self, report: BenchmarkReport, device: Device) -> Iterator[tuple[str, Samples]]:
+        all_axes = {axis for metric in report.metrics for axis in metric.axes}
+        constant = {axis for axis in all_axes if len({row.axes.get(axis) for row in report.metrics}) == 1}
+        dropped = constant if self.bench.benchmark_format.drops_constant_axes else set()
+        for metric in report.metrics:
+            axes = {axis: value for axis, value in metric.axes.items() if axis not in dropped} | self.point
+            axes = {self._clean(axis): self._clean(value) for axis, value in axes.items()}
+            row = self._clean(metric.name)
+            name = with_axes(f"{self.bench.name}/{row}" if row else self.bench.name, axes)
+            yield name, self._samples(metric, device, axes | {"test": row} if axes else {})
 
-    def _sampled(self, figure: Metric, device: Device, axes: dict[str, str]) -> Samples:
-        unit, factor = to_common(figure.unit)
-        kept = figure.samples[:: -(-len(figure.samples) // MAX_SAMPLES) or 1]
-        outcome: Outcome = "unsupported" if figure.skipped else "fail"
+    def _samples(self, metric: Metric, device: Device, axes: dict[str, str]) -> Samples:
+        unit, factor = to_base_unit(metric.unit)
+        kept = metric.samples[:: math.ceil(len(metric.samples) / MAX_SAMPLES) or 1]
+        outcome: Outcome = "unsupported" if metric.skipped else "fail"
+        error = MeasurementError(outcome, self._clean(f"the measurement {metric.problem}"))
         return Samples(
             device=device,
-            samples=() if figure.problem else tuple(factor * sample for sample in kept),
-            trouble=MeasurementError(outcome, self._plain(f"its figure {figure.problem}"))
-            if figure.problem
-            else None,
-            unit=self._plain(unit),
-            better=figure.better,
+            samples=() if metric.problem else tuple(factor * sample for sample in kept),
+            trouble=error if metric.problem else None,
+            unit=self._clean(unit),
+            better=metric.better,
             method=self.bench.format,
             sweep=self.bench.name if axes else "",
             axes=axes,
         )
 
-    def _plain(self, text: str) -> str:
-        """Without the checkout's path, which would give one cell two names."""
+    def _clean(self, text: str) -> str:
+        """Without the checkout's path, which would give one benchmark two names."""
         return " ".join(self.context.clean(text).split())[:MAX_NAME_CHARS]

@@ -1,4 +1,4 @@
-"""gate.toml."""
+"""Reading gate.toml, and explaining what is wrong with it, line by line."""
 
 import os
 import re
@@ -6,9 +6,7 @@ import tomllib
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from pydantic import (
-    ValidationError,
-)
+from pydantic import ValidationError
 
 from gate.engine.errors import UsageError, unknown
 from gate.runners.config.schema import Config
@@ -24,7 +22,7 @@ AnyTable = TypeVar("AnyTable", bound=ConfigTable)
 
 def read_config(path: Path, *, check_suite: bool = True) -> Config:
     if not os.path.lexists(path):
-        if misnamed := sorted(filter(_MISNAMED.fullmatch, (one.name for one in path.parent.glob("*")))):
+        if misnamed := sorted(filter(_MISNAMED.fullmatch, (file.name for file in path.parent.glob("*")))):
             raise UsageError(f"there is no {path.name}, and gate does not read {misnamed[0]}; rename it")
         return Config()
     return read_toml(path, Config, context={"root": path.parent} if check_suite else None)
@@ -49,16 +47,17 @@ def _parse_toml(text: str, path: Path, model: type[AnyTable], context: dict[str,
         return model.model_validate(_lower_keys(tomllib.loads(text), ()), context=context)
     except tomllib.TOMLDecodeError as error:
         cause, _, place = str(error).partition(" (at ")
-        line = int(found[1]) if (found := re.match(r"line (\d+)", place)) else len(text.rstrip().split("\n"))
+        position = re.match(r"line (\d+)", place)
+        line = int(position[1]) if position else len(text.rstrip().split("\n"))
         raise UsageError(f"{path.name}:{line}: {cause}{_hint(text.split(chr(10))[line - 1])}") from None
     except RecursionError:
         raise UsageError(f"{path.name} nests too deeply") from None
     except _RepeatedKey as error:
         location = error.args[0]
-        raise UsageError(f"{path.name}:{_line_of(text, location)}: {location[-1]} is set twice") from None
+        raise UsageError(f"{path.name}:{_line_number(text, location)}: {location[-1]} is set twice") from None
     except ValidationError as error:
         problems = [
-            f"{path.name}:{_line_of(text, p['loc'])}: {_explain(p, model)}" for p in error.errors()[:5]
+            f"{path.name}:{_line_number(text, p['loc'])}: {_explain(p, model)}" for p in error.errors()[:5]
         ]
         raise UsageError("\n".join(problems)) from None
 
@@ -84,6 +83,8 @@ def _lower_keys(value: Any, location: Location) -> Any:
 def _hint(line: str) -> str:
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return "; use straight quotes"
+    if line.startswith("```"):
+        return "; remove the Markdown fence"
     if "\u00a0" in line:
         return "; replace the no-break space with a plain one"
     return "; in \"double quotes\" a backslash is an escape, so use 'single' ones" if "\\" in line else ""
@@ -99,6 +100,8 @@ def _explain(problem: Any, model: type[ConfigTable]) -> str:
         return f"[[{keys[0]}]] needs {keys[-1]}" if keys[1:] else f"{keys[0]} is missing"
     if problem["type"] == "value_error":
         return ": ".join([*keys[-1:], problem["msg"].removeprefix("Value error, ")])
+    if problem["type"] == "string_too_short":
+        return f"{keys[-1]} is empty"
     if problem["type"] == "list_type" and isinstance(problem["input"], dict):
         return f"write [[{keys[-1]}]], with two brackets"
     if problem["type"] == "model_type" and isinstance(problem["input"], list):
@@ -112,17 +115,17 @@ def _keys_of(model: type[ConfigTable], name: str) -> list[str]:
     return list(table.model_fields)
 
 
-def _line_of(text: str, location: Location) -> int:
+def _line_number(text: str, location: Location) -> int:
     """tomllib keeps no positions, so follow the location through the text: a table, its index, a key."""
     lines = text.lower().replace("-", "_").split("\n")
     line = 0
     for part, following in zip(location, (*location[1:], None), strict=False):
         if isinstance(part, str):
             pattern = re.compile(rf"""(?:^|[{{,])\s*(?:\[+\s*)?["']?{re.escape(part)}["']?\s*[=\].]""")
-            found = [number for number in range(line, len(lines)) if pattern.search(lines[number])]
-            headers = [number for number in found if lines[number].lstrip().startswith("[[")]
+            matches = [number for number in range(line, len(lines)) if pattern.search(lines[number])]
+            headers = [number for number in matches if lines[number].lstrip().startswith("[[")]
             if isinstance(following, int) and following < len(headers):
                 line = headers[following]
-            elif found:
-                line = found[0]
+            elif matches:
+                line = matches[0]
     return line + 1

@@ -1,7 +1,4 @@
-"""The modules of the suites that come with gate.
-
-The project under test: its root, its settings, its suite and gate's folder in it.
-"""
+"""The project under test: its root, its settings, its suite, and its .gate folder."""
 
 import os
 from collections.abc import Iterator
@@ -17,9 +14,9 @@ from gate.runners.config.schema import Config
 from gate.runners.config.uncommitted import with_uncommitted
 from gate.runners.system.git import describe_commit, top_level
 
+# The modules of the suites that come with gate.
 BUNDLED = "gate.kernels.suite"
 GGML = "gate.runners.backends.ggml.suite"  # takes the build's folder after a colon
-
 
 CONFIG_FILE = "gate.toml"
 SUITE_FILE = "gate_suite.py"
@@ -60,7 +57,7 @@ class Project:
 
     @property
     def home(self) -> Path:
-        """The folder that holds gate's own."""
+        """The folder that holds .gate."""
         return self.origin or self.root
 
     @property
@@ -106,9 +103,8 @@ class Project:
             if named.is_dir() and _holds_libggml(named):
                 raise UsageError(f"{named} is a libggml build, not a suite file: use --ggml {named}")
             if not named.is_file():
-                raise UsageError(
-                    f"{named} is {'a folder, not a suite file' if named.is_dir() else 'not there'}"
-                )
+                problem = "a folder, not a suite file" if named.is_dir() else "not there"
+                raise UsageError(f"{named} is {problem}")
             if named.suffix in SOURCE_BACKENDS:
                 raise UsageError(
                     f"{named} is a kernel's source, not a suite: declare it in {SUITE_FILE}, "
@@ -117,15 +113,14 @@ class Project:
             return str(named.resolve())
         if self.config.ggml:
             return ggml_suite(self.root / self.config.ggml)
-        own = self.root / (self.config.suite or SUITE_FILE)
-        if self.config.suite or own.exists():
-            return str(own.resolve())
+        path = self.root / (self.config.suite or SUITE_FILE)
+        if self.config.suite or path.exists():
+            return str(path.resolve())
         return None if self.config.test else BUNDLED
 
     def is_replaced_by(self, suite: str | None, *, commands: bool) -> bool:
         """Whether running this suite, with or without the test commands, leaves out some of its tests."""
-        own = self.suite()
-        return own not in (None, BUNDLED, suite) or bool(self.config.test and not commands)
+        return self.suite() not in (None, BUNDLED, suite) or bool(self.config.test and not commands)
 
     def portable_name(self, suite: str) -> str:
         """How records name a suite: by its path from the root."""
@@ -147,12 +142,12 @@ def _holds_libggml(folder: Path) -> bool:
 
 
 def ggml_suite(folder: Path) -> str:
-    """The folder need not exist yet: the project's build steps may make it."""
+    """The suite that tests a libggml build. The folder need not exist yet: a build step may make it."""
     return f"{GGML}:{folder.resolve()}"
 
 
 def make_state_folder(root: Path) -> Path:
-    """It ignores itself, so that running gate never dirties a checkout."""
+    """Create .gate. It has a .gitignore of its own, so that running gate never dirties a checkout."""
     folder = root / STATE_FOLDER
     folder.mkdir(exist_ok=True)
     if not (folder / ".gitignore").exists():

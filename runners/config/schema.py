@@ -1,8 +1,7 @@
-"""The tables of gate.toml that say what is expected: known failures, architectures and cards.
+"""The schema of gate.toml. `Config`, at the end, is the top level.
 
-A `[[test]]` table of gate.toml.
-
-The tables of gate.toml that say what `gate compare` times, and how it judges.
+The manual's reference is generated from each table's docstring, and from the comment or string after each
+key. They are Markdown, for users.
 """
 
 import hashlib
@@ -15,13 +14,7 @@ from math import prod
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, model_validator
 
 from gate.engine.benchmark.ratios import RatioRange
 from gate.engine.cases.filter import parse
@@ -44,31 +37,40 @@ from gate.runners.config.types import (
     regular_expression,
     repeated_name,
 )
-
-MAX_SKIPPED = 0.5  # the share of a backend's tests that may skip
-
+from gate.runners.parsers.logs import MAX_SKIPPED
+from gate.runners.parsers.registry import BENCHMARK_FORMATS, TEST_FORMATS, BenchmarkFormat, LogFormat
 
 MAX_GRID_POINTS = 1000
+ICD_VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
 
 Size = Annotated[int, Field(ge=1, le=1 << 31)]
 Percent = Annotated[float, Field(ge=0, le=100)]
-
-
-ICD_VARIABLES = ("VK_ICD_FILENAMES", "VK_DRIVER_FILES")
+Ratio = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class KnownFailure(ConfigTable):
-    test: Selection
-    reason: Text
+    """`[[known_failure]]`: a failure that does not block. The test still runs, and other failures count."""
+
+    test: Selection  # The tests that it covers, as a `-k` expression.
+    reason: Text  # Why it fails, in your words. Reports show it.
     case: Text | None = None
+    """For a kernel: a committed saved case (`.npz`), which must keep failing in the same way."""
     where: Annotated[Text, readable_by(parse)] | None = None
+    """Which other cases are excused too, such as `cols % 256 != 0`. It may use sizes, parameters, `type`,
+    `layout` and `values`, with `+ - * // %`, comparisons, `in`, `and`, `or` and `not`. Without it, only the
+    saved case's shape and layout are excused."""
     message: Annotated[Text, readable_by(re.compile)] | None = None
-    cards: Annotated[list[Text], OneOrMore] = []
+    """A regular expression that the failure's reason must match. It is how to pin a failure of a `[[test]]`
+    command, which has no saved case. If a test reports several errors, each must match some entry."""
+    cards: Annotated[list[Text], OneOrMore] = []  # Limits the entry to these cards.
     architectures: Annotated[list[Annotated[Text, AnyCase]], OneOrMore] = []
+    """Limits the entry to these architectures, such as `sm_75`."""
     driver: Annotated[Text, readable_by(devices.parse_range)] | None = None
+    """Limits the entry to a range of drivers, such as `NVIDIA >= 535, < 620`. A bound compares as many parts
+    as it has, so `<= 580` includes 580.95.05."""
 
     @model_validator(mode="after")
-    def _pinned(self) -> "KnownFailure":
+    def _pinned(self) -> Self:
         if not (self.case or self.message):
             raise ValueError("pin the failure: with case for a kernel, or message for a [[test]] command")
         return self
@@ -81,14 +83,22 @@ def _architecture(name: str) -> str:
 
 
 class Compile(ConfigTable):
+    """`[compile]`: compile checks for CUDA architectures. They need no GPU."""
+
     architectures: Annotated[list[Annotated[str, AnyCase, AfterValidator(_architecture)]], OneOrMore] = []
+    """The architectures to compile for, such as `["sm_75", "sm_86"]`."""
     command: Text | None = None
+    """The project's own build, run once for each architecture, which also shows link errors. `{architecture}`
+    becomes `sm_75`, and `{number}` becomes `75`."""
 
 
 class RequiredCard(CardRequirement, ConfigTable):
-    card: Text
-    backend: BackendName = ""
+    """An entry of `[cards] required`. A card's name alone is short for `{ card = "NAME" }`."""
+
+    card: Text  # In any common spelling. A family, such as `V100`, is met by any variant.
+    backend: BackendName = ""  # The backend that must pass on it. By default, any.
     driver: Annotated[Text, readable_by(devices.parse_range)] = ""
+    """A range of drivers, such as `NVIDIA >= 535`. By default, any."""
 
 
 def _card_table(entry: object) -> object:
@@ -101,12 +111,18 @@ def _card_table(entry: object) -> object:
 
 
 class Cards(ConfigTable):
+    """`[cards]`: the cards that the project must or would like to be tested on."""
+
     required: Annotated[list[Annotated[RequiredCard, BeforeValidator(_card_table)]], OneOrMore] = []
-    optional_backends: Annotated[list[BackendName], OneOrMore] = []  # they may go untested
-    wanted: Annotated[list[Text], OneOrMore] = []
-    # Both count back from the newest code that has a result, so that no answer depends on today's date.
+    """The cards on which every change must pass. A CPU or a software device never stands in for one."""
+    optional_backends: Annotated[list[BackendName], OneOrMore] = []
+    """Backends that may go untested. A failure on one still counts."""
+    wanted: Annotated[list[Text], OneOrMore] = []  # Cards that are listed while untested. They never block.
     stale_after_days: Annotated[int, Field(gt=0)] = 90
+    """A result is stale when its commit is more than this many days older than the newest commit that has a
+    result. Today's date plays no part."""
     stale_after_commits: Annotated[int, Field(gt=0)] | None = None
+    """The same limit, counted in commits. By default there is none."""
 
 
 def _pattern(text: str) -> str:
@@ -115,8 +131,8 @@ def _pattern(text: str) -> str:
     return text
 
 
-def _pattern_or_none(text: str) -> str:
-    return text and _pattern(text)
+EvidencePattern = Annotated[Text, AfterValidator(_pattern)]
+SkipPattern = Annotated[str, AfterValidator(lambda text: text and _pattern(text))]
 
 
 def _by_backend(example: str) -> BeforeValidator:
@@ -129,23 +145,30 @@ def _by_backend(example: str) -> BeforeValidator:
 
 
 class TestCommand(ConfigTable):
+    """`[[test]]`: a command that runs tests which the project already has."""
+
     __test__ = False  # not a pytest class
 
-    name: Text
-    command: Text
-    format: Annotated[Literal["cargo", "junit", "test-backend-ops"], AnyCase]
+    name: Text  # Unique among the `[[test]]` tables. A result's id is `backend/name/test`.
+    command: Text  # Run once under bash in the project's root, however many backends it covers.
+    format: Annotated[Literal[*TEST_FORMATS], AnyCase]  # type: ignore[valid-type]
+    """The format of its results."""
     backends: Annotated[list[BackendName], OneOrMore, Field(min_length=1)] = ["cpu"]
-    evidence: Annotated[
-        dict[str, Annotated[Text, AfterValidator(_pattern)]],
-        _by_backend("evidence.cuda = 'CUDA device: (.+)'"),
-    ] = {}
-    skip: Annotated[
-        dict[str, Annotated[str, AfterValidator(_pattern_or_none)]],
-        _by_backend("skip.cuda = 'no CUDA device'"),
-    ] = {}
+    """The backends that it must test, such as `cuda`, `vulkan`, `rocm` or `metal`. For `test-backend-ops` the
+    default is whichever it ran."""
+    evidence: Annotated[dict[str, EvidencePattern], _by_backend("evidence.cuda = 'CUDA device: (.+)'")] = {}
+    """`evidence.BACKEND` is a regular expression for the output line that shows the backend in use. Its first
+    group, or the one named `device`, captures the device's name. On a GPU, a pass counts only with evidence
+    of the device."""
+    skip: Annotated[dict[str, SkipPattern], _by_backend("skip.cuda = 'no CUDA device'")] = {}
+    """`skip.BACKEND` is a regular expression for the line with which a passing test says that it skipped. By
+    default, on a GPU, that is a line or clause that starts with "skip", "skipped" or "skipping". An empty
+    string turns this off."""
     max_skipped: Annotated[float, Field(ge=0, le=1)] = MAX_SKIPPED
+    """The share of a backend's tests that may skip. If more do, the command gets an `error`."""
     result_file: InsideProject | None = None
-    timeout_s: Seconds = 3600.0
+    """A path or glob to read in place of standard output. Only files that this run wrote are read."""
+    timeout_s: Seconds = 3600.0  # The time limit for the whole command, in seconds.
 
     @model_validator(mode="after")
     def _patterns_are_for_its_backends(self) -> Self:
@@ -157,10 +180,15 @@ class TestCommand(ConfigTable):
         return self
 
     @property
+    def log_format(self) -> LogFormat:
+        return TEST_FORMATS[self.format]
+
+    @property
     def owed(self) -> list[str]:
-        """The backends on which it must run. test-backend-ops names its own, so by default it owes none."""
-        by_default = "backends" not in self.model_fields_set
-        return [] if by_default and self.format == "test-backend-ops" else list(dict.fromkeys(self.backends))
+        """The backends that it must test. If its format names the devices, there are none by default."""
+        if self.log_format.names_devices and "backends" not in self.model_fields_set:
+            return []
+        return list(dict.fromkeys(self.backends))
 
     def pattern(self, backend: str) -> str | None:
         return self.evidence.get(_as_key(backend))
@@ -181,31 +209,40 @@ def _values(given: object) -> object:
 
 def _captures_a_value(pattern: str) -> str:
     if not regular_expression(pattern).groups:
-        raise ValueError("it must capture the figure, as in 'took (?P<value>\\S+) ms'")
+        raise ValueError("it must capture the value, as in 'took (?P<value>\\S+) ms'")
     return pattern
 
 
 class BenchCommand(ConfigTable):
-    name: Text
-    command: Text
-    format: Annotated[
-        Literal["llama-bench", "google-benchmark", "pytest-benchmark", "jsonl", "regex"], AnyCase
-    ]
+    """`[[bench]]`: a benchmark command, which `gate compare` runs on the base and the head."""
+
+    name: Text  # Unique among the `[[bench]]` tables. A benchmark's id is `name/row[axis=value]`.
+    command: Text  # Run under bash in the project's root, once for each measurement.
+    format: Annotated[Literal[*BENCHMARK_FORMATS], AnyCase]  # type: ignore[valid-type]
+    """The format of its output."""
     backend: BackendName | None = None
+    """Where it must run. Output that shows another backend is refused. Without this key, and with no device
+    in the output, the results are filed under the CPU."""
     grid: dict[str, Annotated[list[Text], BeforeValidator(_values), Field(min_length=1)]] = {}
+    """`grid.NAME` is a list of values. The command runs for each combination, up to 1,000, with `{NAME}`
+    replaced by the value as one quoted word."""
     result_file: InsideProject | None = None
+    """A path or glob to read in place of standard output. Only files that this run wrote are read."""
     pattern: Annotated[Text, AfterValidator(_captures_a_value)] | None = None
-    unit: str = ""
+    """For `regex`: a regular expression with the group `value`, and optionally `name`, `unit` and
+    `direction`."""
+    unit: str = ""  # For `regex`: the unit of the value, such as `ms` or `tok/s`.
     better: Annotated[Direction, AnyCase] | None = None
-    timeout_s: Seconds = 600.0
+    """For `regex`: which way is better. A time or a rate needs none."""
+    timeout_s: Seconds = 600.0  # The time limit for one run of the command, in seconds.
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.format == "regex" and not self.pattern:
+        if self.benchmark_format.takes_pattern and not self.pattern:
             raise ValueError("the regex format needs a pattern, as in 'took (?P<value>\\S+) ms'")
         if self.pattern and not (self.unit or self.better or re.search("<(unit|direction)>", self.pattern)):
             raise ValueError('the regex format needs a unit, such as "ms", or better = "lower" or "higher"')
-        if self.format != "regex" and (self.pattern or self.unit or self.better):
+        if not self.benchmark_format.takes_pattern and (self.pattern or self.unit or self.better):
             raise ValueError('pattern, unit and better belong to format = "regex"')
         if unused := [axis for axis in self.grid if not placeholder(axis).search(self.command)]:
             raise ValueError(f"it has grid.{unused[0]}, but its command has no {{{unused[0]}}}")
@@ -214,31 +251,44 @@ class BenchCommand(ConfigTable):
         return self
 
     @property
+    def benchmark_format(self) -> BenchmarkFormat:
+        return BENCHMARK_FORMATS[self.format]
+
+    @property
     def points(self) -> list[dict[str, str]]:
         values = (dict.fromkeys(listed) for listed in self.grid.values())
         return [dict(zip(self.grid, point, strict=True)) for point in product(*values)]
 
 
 def placeholder(axis: str) -> re.Pattern[str]:
-    """With any quotes around it. Keys of gate.toml are read in lower case, with underscores for hyphens."""
+    """Matches `{axis}` and any quotes around it, in any letter case and with - or _, as keys are read."""
     return re.compile(rf"""(["']?)\{{{re.escape(axis).replace("_", "[_-]")}\}}\1""", re.I)
 
 
 class KernelSweep(ConfigTable):
-    test: Selection
+    """`[[sweep]]`: the shapes at which declared kernels are timed. Sweeps replace the default shapes."""
+
+    test: Selection  # The kernels to time, as a `-k` expression. It must select at least one.
     shapes: list[dict[str, Size]] = []
+    """Such as `[{ rows = 14336, cols = 4096 }]`. The op's defaults fill in the other sizes."""
     batch: Annotated[list[Size], BeforeValidator(lambda v: [v] if isinstance(v, int) else v)] = []
+    """The batch sizes at which each shape is timed."""
 
 
 EVERY_KERNEL = KernelSweep.model_construct(test="")
 
 
 class RatioSettings(ConfigTable):
-    name: Text
-    cell: Text
-    to: Text
-    min: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    max: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    """`[[ratio]]`: an allowed range for the ratio of two benchmarks, both measured on the head.
+
+    A ratio outside its range blocks, unless the base's ratio is outside on the same side.
+    """
+
+    name: Text  # Shown in reports, and given to `--accept`.
+    cell: Text  # The numerator: a benchmark's id, or a `-k` expression that selects one benchmark.
+    to: Text  # The denominator, given in the same way.
+    min: Ratio | None = None  # The lowest allowed ratio.
+    max: Ratio | None = None  # The highest allowed ratio.
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -252,16 +302,25 @@ class RatioSettings(ConfigTable):
 
 
 class CompareSettings(ConfigTable):
-    bench: bool = True
-    kernels: bool = True
+    """`[compare]`: how `gate compare` times and judges. It is read from the base branch."""
+
+    bench: bool = True  # `false` times nothing, like `--no-bench`.
+    kernels: bool = True  # `false` times only the `[[bench]]` commands.
     control: Annotated[list[Selection], OneOrMore] = []
+    """`-k` expressions for benchmarks that no change to this project can affect. If one of them moves, the
+    timings are discarded and taken once more."""
     time_cap_s: Seconds | None = None
+    """The time budget for re-measuring suspected regressions, in seconds. The default is 120, or 1,800 in the
+    full profile."""
     margin_percent: Percent = 0.5
-    require_verdicts: bool = False
+    """A benchmark is `slower` or `faster` only if it surely moved by more than this. Raising it moves the 1%
+    and 3% thresholds by as much."""
+    require_verdicts: bool = False  # `true` exits 3 if any benchmark is `inconclusive`.
     cards: Annotated[int, Field(ge=1, le=1000)] = 1
+    """How many jobs judge each change. They share the 5% rate of false alarms."""
 
     def margin(self, calibrated: float = 0.0) -> float:
-        """A cell's margin, as a fraction. Calibration can only widen it."""
+        """A benchmark's margin, as a fraction. Calibration can only widen it."""
         return max(self.margin_percent / 100, calibrated)
 
 
@@ -273,14 +332,18 @@ def _assignment(text: str) -> str:
 
 
 class DriverOverride(ConfigTable):
-    """A `[[driver]]` table of gate.toml."""
+    """`[[driver]]`: a driver or toolkit that `gate bisect` can switch to. It needs `icd` or `env`.
 
-    name: Text | None = None
-    icd: Text | None = None
+    ICD files are ordered by version. List other drivers oldest first.
+    """
+
+    name: Text | None = None  # What reports call it.
+    icd: Text | None = None  # The path of a Vulkan driver's ICD file.
     env: Annotated[list[Annotated[Text, AfterValidator(_assignment)]], OneOrMore] = []
+    """Variables to set, such as `["PATH=/opt/cuda-12.9/bin:$PATH"]`."""
 
     @model_validator(mode="after")
-    def _switches_something(self) -> Self:
+    def _changes_something(self) -> Self:
         if not (self.icd or self.env):
             raise ValueError('it needs icd = "FILE.json", or env = ["NAME=VALUE"]')
         return self
@@ -320,23 +383,32 @@ def _distinct_names(tests: list[TestCommand | BenchCommand]) -> list[TestCommand
 
 
 class Config(ConfigTable):
+    """The top level of gate.toml. These keys go above the first table. All are optional."""
+
     suite: Annotated[Text, AfterValidator(_existing_file)] | None = None
+    """The suite file. The default is `gate_suite.py`."""
     ggml: InsideProject | None = None
+    """A folder in which the build leaves libggml, to test in place of the suite."""
     env: Annotated[list[Annotated[Text, AfterValidator(not_secret)]], OneOrMore] = []
-    timeout_s: Seconds = 20.0
-    compile_timeout_s: Seconds = 120.0
+    """More environment variables to pass to the project's code and record. `*` matches any text. A name that
+    looks like a secret is refused."""
+    timeout_s: Seconds = 20.0  # The time limit for one case of a kernel, in seconds.
+    compile_timeout_s: Seconds = 120.0  # The time limit for compiling a kernel, in seconds.
     build: Annotated[list[Text], OneOrMore] = []
-    build_timeout_s: Seconds = 3600.0
-    test: Annotated[list[TestCommand], AfterValidator(_distinct_names)] = []
-    bench: Annotated[list[BenchCommand], AfterValidator(_distinct_names)] = []
-    sweep: list[KernelSweep] = []
-    ratio: list[RatioSettings] = []
-    compare: CompareSettings = CompareSettings()
+    """Commands to run in order before anything else. The first that fails ends the run."""
+    build_timeout_s: Seconds = 3600.0  # The time limit for each build command, in seconds.
+    test: Annotated[list[TestCommand], AfterValidator(_distinct_names)] = []  # Existing test commands.
+    bench: Annotated[list[BenchCommand], AfterValidator(_distinct_names)] = []  # Benchmark commands.
+    sweep: list[KernelSweep] = []  # The shapes at which kernels are timed.
+    ratio: list[RatioSettings] = []  # Allowed ratios between benchmarks.
+    compare: CompareSettings = CompareSettings()  # How timings are judged.
     assets: Annotated[list[InsideProject], OneOrMore] = []
-    known_failure: list[KnownFailure] = []
-    driver: list[DriverOverride] = []
-    compile: Compile = Compile()
-    cards: Cards = Cards()
+    """Untracked files, such as models, to link into temporary checkouts. Globs are allowed. A build or test
+    that changes one gets an `error`."""
+    known_failure: list[KnownFailure] = []  # Failures that do not block.
+    driver: list[DriverOverride] = []  # Drivers to bisect over.
+    compile: Compile = Compile()  # Compile checks.
+    cards: Cards = Cards()  # Required and wanted cards.
 
     @property
     def policy_digest(self) -> str:

@@ -1,4 +1,4 @@
-"""The pieces from which the tables of gate.toml are made."""
+"""The field types and validators that the tables of gate.toml and runner.toml share."""
 
 import re
 from collections import Counter
@@ -50,7 +50,7 @@ def not_secret(name: str) -> str:
 
 
 def repeated_name(names: Iterable[str]) -> str | None:
-    """In any letter case."""
+    """The first name that occurs twice, in any letter case."""
     return next((name for name, times in Counter(map(str.lower, names)).items() if times > 1), None)
 
 

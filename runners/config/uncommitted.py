@@ -1,6 +1,6 @@
-"""Telling the sources that someone forgot to commit from build products, logs and notes.
+"""How a working tree differs from its commit, whatever git has been told to overlook.
 
-How a working tree differs from its commit, whatever git has been told to overlook.
+An untracked source counts as a change. Build products, logs and notes do not.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from gate.engine.records import Code
-from gate.runners.config.schema import Config
+from gate.runners.config.schema import BenchCommand, Config, TestCommand
 from gate.runners.system.git import (
     checked_out_commit,
     git,
@@ -30,23 +30,11 @@ from gate.runners.system.git import (
 Stamp = tuple[int, int]  # size, and time of the last write
 _STAMPS = TypeAdapter(dict[str, Stamp])
 
+MAX_FILES_NAMED = 100
+
 _CODE = {
-    *(
-        ".c",
-        ".cc",
-        ".cpp",
-        ".cxx",
-        ".c++",
-        ".h",
-        ".hh",
-        ".hpp",
-        ".hxx",
-        ".h++",
-        ".inc",
-        ".inl",
-        ".ipp",
-        ".tpp",
-    ),
+    *(".c", ".cc", ".cpp", ".cxx", ".c++", ".h", ".hh", ".hpp", ".hxx", ".h++"),
+    *(".inc", ".inl", ".ipp", ".tpp"),
     *(".cu", ".cuh", ".ptx", ".hip", ".cl", ".metal", ".m", ".mm", ".s", ".asm", ".ll", ".mlir", ".def"),
     *(".comp", ".glsl", ".vert", ".frag", ".hlsl", ".hlsli", ".slang", ".wgsl", ".spvasm"),
     *(".py", ".pyx", ".pxd", ".rs", ".go", ".zig", ".swift", ".jl", ".mojo", ".f", ".f90", ".cuf"),
@@ -59,10 +47,6 @@ _NEVER_SOURCES = {".log", ".out", ".o", ".a", ".so", ".dylib", ".pyc", ".md", ".
 # Build systems and environments leave one of these at the top of a folder that is all theirs.
 _MARKERS = ("CMakeCache.txt", "CACHEDIR.TAG", "meson-private", "pyvenv.cfg", "conda-meta", ".ninja_log")
 _TOOL_FOLDERS = {"CMakeFiles", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints", ".gate"}
-
-
-MAX_FILES_NAMED = 100
-
 # Each option overrides a setting that can hide a change. What is inside a submodule is looked at apart.
 _DIFF = (
     *("-c", "core.fsmonitor=false", "-c", "diff.autoRefreshIndex=true"),
@@ -72,6 +56,8 @@ _DIFF = (
 
 @dataclass(frozen=True)
 class Sources:
+    """Tells a project's sources from its other untracked files."""
+
     root: Path  # the project's
     config: Config
     products: Mapping[str, Stamp]  # what earlier builds and tests wrote, by its path from the top
@@ -102,20 +88,17 @@ class Sources:
         return products
 
     def is_result_file(self, path: Path) -> bool:
-        """By its very name. A pattern could match a source too."""
+        """Only an exact name counts, since a pattern could match a source too."""
         return any(path == self.root / name for name in self._result_files)
 
     @cached_property
     def _result_files(self) -> list[str]:
-        names = [
-            *(test.result_file for test in self.config.test),
-            *(b.result_file for b in self.config.bench),
-        ]
-        return list(filter(None, names))
+        commands: list[TestCommand | BenchCommand] = [*self.config.test, *self.config.bench]
+        return [command.result_file for command in commands if command.result_file]
 
     @cached_property
     def _outside_the_commit(self) -> set[Path]:
-        """What gate.toml itself says that git does not hold."""
+        """The assets and result files, which gate.toml itself says are untracked."""
         patterns = [*self.config.assets, *self._result_files]
         return {path for pattern in patterns for path in self.root.glob(pattern)}
 
@@ -135,21 +118,21 @@ class Sources:
             quoted = rf"""[[:alnum:]_.+-]+\.({"|".join(suffixes)})["'>]"""
             search = ("grep", "--no-color", "--no-line-number", "--no-column", "-I", "-h", "-o", "-E", quoted)
             code = (f":(icase)*{suffix}" for suffix in sorted(_CODE - {".toml"}))
-            found = git(self.top, *search, "--", *code, "*CMakeLists.txt") or ""
-            named.update(match[:-1] for match in found.split("\n"))
+            matches = git(self.top, *search, "--", *code, "*CMakeLists.txt") or ""
+            named.update(match[:-1] for match in matches.split("\n"))
         return [path for path in paths if path.name in named]
 
 
 def stamps(root: Path) -> dict[str, Stamp]:
-    """Of the files that git neither tracks nor ignores, in submodules too, and outside any build folder."""
-    found: dict[str, Stamp] = {}
+    """A stamp for each file that git neither tracks nor ignores, in submodules too, outside build folders."""
+    by_name: dict[str, Stamp] = {}
     if top := top_level(root):
         for path in _untracked(top):
             with suppress(OSError):
                 status = path.lstat()
                 stamp = (0, 0) if path.is_dir() else (status.st_size, status.st_mtime_ns)
-                found[path.relative_to(top).as_posix()] = stamp
-    return found
+                by_name[path.relative_to(top).as_posix()] = stamp
+    return by_name
 
 
 def read_products(path: Path) -> dict[str, Stamp]:
@@ -213,15 +196,15 @@ def with_uncommitted(code: Code, sources: Sources) -> Code:
         *_tracked(top, sources),
         *(_of_file(path, top) for path in sources.among_untracked(loaded)),
     ]
-    paths = {path.relative_to(top).as_posix() for one in differences for path in one.paths}
+    paths = {path.relative_to(top).as_posix() for difference in differences for path in difference.paths}
     names = [*sorted(paths), *(name for name in code.files if name.startswith("../"))]
-    content = b"".join(one.content for one in differences)
-    found = {
+    content = b"".join(difference.content for difference in differences)
+    fields = {
         "dirty": bool(names),
         "dirty_files": [os.fsencode(name).decode(errors="replace") for name in names[:MAX_FILES_NAMED]],
         "changes": hashlib.sha256(content).hexdigest() if content else "",
     }
-    return code.model_copy(update=found)
+    return code.model_copy(update=fields)
 
 
 def _tracked(top: Path, sources: Sources) -> Iterator[_TreeDiff]:
@@ -249,18 +232,18 @@ def _overlooked(top: Path) -> tuple[list[str], set[str]]:
     sparse = git(top, "config", "--type=bool", "core.sparseCheckout") == "true"
     changed, left_out = [], set()
     for entry in git_fields(top, "ls-files", "-v", "--stage", "-z"):
-        facts, _, name = entry.partition("\t")
-        tag, mode, blob, _ = facts.split()
+        fields, _, name = entry.partition("\t")
+        tag, mode, blob, _ = fields.split()
         if not (tag == "S" or tag.islower()):
             continue
         if sparse and tag.upper() == "S" and not os.path.lexists(top / name):
             left_out.add(name)
-        elif mode != "160000" and not _holds(top, name, blob):
+        elif mode != "160000" and not _has_blob(top, name, blob):
             changed.append(name)
     return changed, left_out
 
 
-def _holds(top: Path, name: str, blob: str) -> bool:
+def _has_blob(top: Path, name: str, blob: str) -> bool:
     if (top / name).is_symlink():
         return git(top, "cat-file", "blob", blob) == str((top / name).readlink())
     return git(top, "hash-object", "--", name) == blob

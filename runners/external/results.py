@@ -1,146 +1,70 @@
-"""Tests that skip themselves. A Rust test can only print why and return, which cargo counts as ok.
+"""Judging a `[[test]]` command: its log, the way it ended and the evidence of its devices become results."""
 
-From a command's log and the way that it ended, to results.
-"""
-
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from gate.engine.hardware.devices import api_of
 from gate.engine.judging.error_messages import MAX_COMPARED_CHARS
 from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.engine.selection import matcher
 from gate.engine.text import masked
-from gate.runners.config.schema import MAX_SKIPPED, TestCommand
-from gate.runners.external.device_evidence import DeviceAttribution, DeviceEvidence, doubted
+from gate.runners.config.schema import TestCommand
+from gate.runners.external.device_evidence import DeviceAttribution, DeviceEvidence, without_evidence
 from gate.runners.external.shell import Finished
 from gate.runners.job import Job, Part
-from gate.runners.parsers.logs import NOT_RUN, Log, Row, distinct
+from gate.runners.parsers.logs import NOT_RUN, Log, Row
+from gate.runners.parsers.results import (
+    MAX_NAME_CHARS,
+    mark_self_skip,
+    mostly_skipped,
+    owners,
+    parse_label,
+    split_by_device,
+    to_result,
+    with_unique_names,
+)
 from gate.runners.system import environment, stacks
 from gate.runners.system.environment import MAX_MESSAGE_CHARS, WorkerContext
-from gate.runners.system.hardware import runs_on_cpu
-
-# "skipping: no adapter", "[WARN gpu] SKIP f16", "no shaderFloat16, skipping this test"; not "3 skipped"
-_USUAL = r"(?i)(?:^|[,;:.(\[\]-])\s{0,4}skip(?:ped|ping)?(?![\w-]|\s{0,4}[:=]\s{0,4}\d|\s(?:\d|conn))"
-_GPU_APIS = {"cuda", "vulkan", "rocm", "metal", "sycl", "opencl", "webgpu", "mps", "xpu"}
-_FOR_THE_CPU = re.compile(
-    r"(?:^|[:./\[-])(?:test_?)?cpu(?![a-z])", re.I
-)  # test_add[cpu], but not matches_cpu
-
-
-MAX_NAME_CHARS = 500
-
-
-def as_run_on(backend: str, row: Row, test: TestCommand) -> Row:
-    return row if _interleaved(test) else as_admitted(backend, row, test.owed, test.skip_pattern(backend))
-
-
-def as_admitted(backend: str, row: Row, backends: list[str], pattern: str | None = None) -> Row:
-    """The row, as `skipped` if it passed and its own output says that it skipped this one of `backends`."""
-    if row.outcome == "pass" and (line := _admission(backend, row.printed, backends, pattern)):
-        return replace(row, outcome="skipped", reason=f"it is reported as passing, but printed: {line}")
-    return row
-
-
-def _interleaved(test: TestCommand) -> bool:
-    """Uncaptured tests in several threads print into each other's rows, differently each time."""
-    uncaptured = test.format == "cargo" and re.search("--no-?capture", test.command)
-    return bool(uncaptured) and not re.search(r"(?i)test[-_]threads[= ]1\b", test.command)
-
-
-def _admission(backend: str, printed: str, backends: list[str], pattern: str | None) -> str | None:
-    lines = printed.splitlines()
-    if pattern is None and not runs_on_cpu(backend):
-        others = {api_of(other) for other in backends if not runs_on_cpu(other)} - {api_of(backend)}
-        pattern = _USUAL
-        lines = [line for line in lines if _names(line, {api_of(backend)}) or not _names(line, others)]
-    return next((line for line in lines if re.search(pattern, line)), None) if pattern else None
-
-
-def _names(line: str, apis: set[str]) -> bool:
-    return any(api in line.lower() for api in apis)
-
-
-def mostly_skipped(
-    backend: str, rows: list[Row], declared: Collection[str], limit: float = MAX_SKIPPED
-) -> str:
-    """Says how many of a backend's tests skipped, if that is too many. `declared` are the project's backends.
-
-    Tests of another backend are left out, and so is what the backend does not support.
-    """
-    own, others = api_of(backend), set(map(api_of, declared))
-    if not runs_on_cpu(backend):
-        others |= {"cpu", *_GPU_APIS}
-    ran, skipped = 0, []
-    for row in rows:
-        did_skip = row.outcome == "skipped" and not row.expected_to_fail
-        named = _words(row.name)
-        if _FOR_THE_CPU.search(row.name):
-            named.add("cpu")
-        if did_skip and not named & {own, *others}:
-            named = _words(_first_line(row.reason))
-        if row.outcome == "unsupported" or (named & others and own not in named):
-            continue
-        if did_skip:
-            skipped.append(row)
-        else:
-            ran += row.count
-    count = sum(row.count for row in skipped)
-    if count <= limit * (ran + count):
-        return ""
-    example = f"{skipped[0].name[:200]} ({_first_line(skipped[0].reason)})"
-    return f"{count:,} of {ran + count:,} tests skipped on {backend}, such as {example}"
-
-
-def _first_line(reason: str) -> str:
-    return reason.partition("\n")[0][:200]
-
-
-def _words(text: str) -> set[str]:
-    return set(map(api_of, re.findall(r"[A-Za-z]+", text))) - {"cpu"}
-
-
-def only_skippers_saw(backend: str, rows: list[Row], test: TestCommand) -> bool:
-    """Whether each test that names the device then skipped itself, so that what passed never used it.
-
-    One such test proves nothing: a suite that opens its device once names it in whichever test comes first.
-    """
-    pattern = test.pattern(backend)
-    witnesses = [row for row in rows if pattern and re.search(pattern, row.printed, re.M)]
-    return len(witnesses) > 1 and all(row.outcome == "skipped" for row in witnesses)
 
 
 @dataclass(frozen=True)
-class _Share:
+class _DeviceRows:
     """The rows that belong to one device."""
 
-    place: DeviceAttribution
+    attribution: DeviceAttribution
     rows: list[Row]
+
+    @property
+    def backend(self) -> str:
+        return self.attribution.device.backend
 
 
 def judge(job: Job, context: WorkerContext, finished: Finished, log: Log, evidence: DeviceEvidence) -> Part:
     test, selected = evidence.test, matcher(job.selection)
-    trouble = _trouble(context, finished, log)
-    never_ran = _never_ran(finished, log, trouble)
-    shares = [share for share in _shares(job, log, evidence) if _wanted(job, share.place)]
-    witnessed = any(not share.place.doubt for share in shares)
+    scrub = partial(environment.scrub, root=context.root)
+    bad_ending = _bad_ending(context, finished, log)
+    never_ran = _never_ran(finished, log, bad_ending)
+    groups = [group for group in _by_device(job, log, evidence) if _is_selected(job, group)]
+    some_device_ran = any(not group.attribution.doubt for group in groups)
     devices, results, untested = [], [], []
-    for share in shares:
-        device, doubt = share.place.device, share.place.doubt
+    for group in groups:
+        device, doubt = group.attribution.device, group.attribution.doubt
         prefix = f"{device.backend}/{test.name}"
-        rows = [row for row in _distinct(share.rows, context) if selected(f"{prefix}/{row.name}")]
-        is_chosen = bool(rows or selected(prefix) or not share.rows)
+        rows = list(with_unique_names(group.rows, partial(_clean_name, scrub=scrub)))
+        rows = [row for row in rows if selected(f"{prefix}/{row.name}")]
+        is_chosen = bool(rows or selected(prefix) or not group.rows)
         named = [(f"{prefix}/{row.name}", _credited(row, doubt)) for row in rows]
         # Only a format that names its devices shows that tests ran on one which gate cannot find.
-        absence = "" if any(row.device for row in share.rows) else evidence.absence(share.place)
-        excused = witnessed and doubt and (absence or any(row.outcome == "error" for _, row in named))
-        if trouble and not excused:
-            named.append((prefix, trouble))
-        elif is_chosen and _idle(test, share, log):
-            named.append((prefix, _nothing_ran(share, finished, context)))
-        elif not (doubt or never_ran) and (too_few := _mostly_skipped(job, test, device.backend, rows)):
-            named.append((prefix, too_few))
+        absence = "" if any(row.device for row in group.rows) else evidence.absence(group.attribution)
+        # The command's ending is reported on the devices that ran, if this one is already no pass.
+        excused = some_device_ran and doubt and (absence or any(row.outcome == "error" for _, row in named))
+        if bad_ending and not excused:
+            named.append((prefix, bad_ending))
+        elif is_chosen and _is_untested(test, group, log):
+            named.append((prefix, _nothing_ran(group, finished, context)))
+        elif not (doubt or never_ran) and (skips := _too_many_skips(job, test, device.backend, rows)):
+            named.append((prefix, skips))
         if never_ran and not excused:
             named.append((f"{prefix}/{NOT_RUN}", never_ran))
         if absence:
@@ -152,124 +76,103 @@ def judge(job: Job, context: WorkerContext, finished: Finished, log: Log, eviden
             )
         if named:
             devices.append(stacks.identify(device, extra_env=context.extra_env, card_name=job.card))
-        results += [_result(name, share.place, row, context) for name, row in named]
+        results += [_result(name, row, group, scrub) for name, row in named]
     return Part(devices, results, untested)
 
 
-def _wanted(job: Job, place: DeviceAttribution) -> bool:
-    return not job.backends or bool({place.device.backend, place.device.id} & set(job.backends))
+def _is_selected(job: Job, group: _DeviceRows) -> bool:
+    return not job.backends or bool({group.backend, group.attribution.device.id} & set(job.backends))
 
 
-def _shares(job: Job, log: Log, evidence: DeviceEvidence) -> list[_Share]:
+def _by_device(job: Job, log: Log, evidence: DeviceEvidence) -> list[_DeviceRows]:
+    """One group for each device that the log names, and for each other backend that the command must test."""
     test = evidence.test
-    by_device: dict[str, list[Row]] = {}
-    for row in log.rows:
-        by_device.setdefault(row.device, []).append(row)
-    unplaced = by_device.pop("", [])
-    shares: dict[str, _Share] = {}
-    for label, rows in by_device.items():
-        family, index = re.findall(r"^(.*?)(\d{0,4})$", label, re.S)[0]
-        api = api_of(re.sub(r"[^\w-]", "", family)[:40]) or "unknown"
-        backend = next((one for one in test.owed if api_of(one) == api), api)
-        place = evidence.place(backend, index=int(index or 0), name=log.devices.get(label, ""))
-        shares.setdefault(place.device.id, _Share(place, [])).rows.extend(rows)
-    found = {share.place.device.backend for share in shares.values()}
-    # A command that owes no backend still needs a device on which to report that it broke.
-    expected = test.owed or sorted(job.backend_names) or ["cpu"] * (not found)
-    missing = [backend for backend in expected if backend not in found]
-    everywhere = [*shares.values(), *(_Share(evidence.place(backend), []) for backend in missing)]
-    for row in unplaced:
-        owners = _owners(row, everywhere)
+    by_label, unlabelled = split_by_device(log.rows)
+    by_id: dict[str, _DeviceRows] = {}
+    for label, rows in by_label.items():
+        api, index = parse_label(label)
+        backend = next((name for name in test.owed if api_of(name) == api), api or "unknown")
+        attribution = evidence.attribute(backend, index=index, name=log.devices.get(label, ""))
+        by_id.setdefault(attribution.device.id, _DeviceRows(attribution, [])).rows.extend(rows)
+    groups = list(by_id.values())
+    expected = test.owed or sorted(job.backend_names)
+    if not (expected or groups):
+        expected = ["cpu"]  # the command still needs a device on which to report that it broke
+    named = {group.backend for group in groups}
+    groups += [_DeviceRows(evidence.attribute(backend), []) for backend in expected if backend not in named]
+    apis = [api_of(group.backend) for group in groups]
+    for row in unlabelled:
+        candidates = [groups[index] for index in owners(row, apis)]
         # A failure is blamed on the devices that are known to have run, and is kept even if none is.
-        blamed = row.outcome in FAILING and any(not share.place.doubt for share in owners)
-        for share in owners:
-            doubt = share.place.doubt
-            share.rows.append(replace(row, outcome="error", reason=doubt) if blamed and doubt else row)
-    return [_without_skips(share, test) for share in everywhere]
+        blamed = row.outcome in FAILING and any(not group.attribution.doubt for group in candidates)
+        for group in candidates:
+            doubt = group.attribution.doubt
+            group.rows.append(replace(row, outcome="error", reason=doubt) if blamed and doubt else row)
+    return [_with_self_skips(group, evidence) for group in groups]
 
 
-def _without_skips(share: _Share, test: TestCommand) -> _Share:
-    place, backend = share.place, share.place.device.backend
-    rows = [as_run_on(backend, row, test) for row in share.rows]
-    if not place.doubt and only_skippers_saw(backend, rows, test):
-        place = doubted(place.device, f"every test that printed evidence.{backend} then skipped itself.")
-    return _Share(place, rows)
+def _with_self_skips(group: _DeviceRows, evidence: DeviceEvidence) -> _DeviceRows:
+    test, attribution, backend, rows = evidence.test, group.attribution, group.backend, group.rows
+    if not test.log_format.interleaves_output(test.command):
+        rows = [mark_self_skip(row, backend, test.owed, test.skip_pattern(backend)) for row in rows]
+    if not attribution.doubt and evidence.is_only_from_skipped(backend, rows):
+        why = f"every test that printed evidence.{backend} then skipped itself."
+        attribution = without_evidence(attribution.device, why)
+    return _DeviceRows(attribution, rows)
 
 
-def _owners(row: Row, shares: list[_Share]) -> list[_Share]:
-    own = row.named_for([api_of(share.place.device.backend) for share in shares])
-    return shares if own is None else [shares[own]]
-
-
-def _distinct(rows: list[Row], context: WorkerContext) -> Iterator[Row]:
-    def scrubbed(name: str) -> str:
-        if "/" in (name := masked(name)[:MAX_NAME_CHARS]) or not name.isprintable():
-            return " ".join(environment.scrub(name, context.root).split())
-        return name
-
-    return distinct(rows, scrubbed)
+def _clean_name(name: str, scrub: Callable[[str], str]) -> str:
+    name = masked(name)[:MAX_NAME_CHARS]
+    return " ".join(scrub(name).split()) if "/" in name or not name.isprintable() else name
 
 
 def _credited(row: Row, doubt: str) -> Row:
+    """A pass counts only with evidence of the device."""
     return replace(row, outcome="error", reason=doubt) if doubt and row.outcome == "pass" else row
 
 
-def _result(test: str, place: DeviceAttribution, row: Row, context: WorkerContext) -> Result:
-    return Result(
+def _result(test: str, row: Row, group: _DeviceRows, scrub: Callable[[str], str]) -> Result:
+    is_long = len(row.reason) > MAX_MESSAGE_CHARS
+    return to_result(
+        row,
+        scrub,
         test=test,
-        backend=place.device.backend,
-        device=place.device.id,
-        outcome=row.outcome,
-        cases=row.count if row.outcome == "pass" or row.outcome in FAILING else 0,
-        reason=None if row.outcome == "pass" else _shortened(row.reason, context) or "no reason was given",
-        uncut_reason=_uncut(row.reason, context),
+        backend=group.backend,
+        device=group.attribution.device.id,
+        uncut_reason=scrub(row.reason[: 2 * MAX_COMPARED_CHARS]) if is_long else "",
         mode=row.mode,
         whole_output=row.whole_output,
     )
 
 
-def _uncut(reason: str, context: WorkerContext) -> str:
-    if len(reason) <= MAX_MESSAGE_CHARS:
-        return ""
-    return environment.scrub(reason[: 2 * MAX_COMPARED_CHARS], context.root)
-
-
-def _shortened(reason: str, context: WorkerContext) -> str:
-    """Both ends are kept, since a traceback has its cause last."""
-    if len(reason) > MAX_MESSAGE_CHARS:
-        start, end = (environment.scrub(part, context.root) for part in (reason[:20_000], reason[-20_000:]))
-        reason = start if len(start) <= MAX_MESSAGE_CHARS else f"{start[:500]}\n[cut]\n{end[-1400:]}"
-    return context.clean(reason)
-
-
-def _trouble(context: WorkerContext, finished: Finished, log: Log) -> Row | None:
-    """What is wrong with the run as a whole, beyond any row. No -k hides it."""
+def _bad_ending(context: WorkerContext, finished: Finished, log: Log) -> Row | None:
+    """A row for what went wrong with the command itself, if anything did. No -k hides it."""
     during = f", during {log.in_flight[:MAX_NAME_CHARS]}" if log.in_flight else ""
     ending = f"The command {finished.ending}{during}"
     outcome: Outcome
     if finished.timed_out:
-        outcome, words = "timeout", f"{ending}. If it needs longer, raise its timeout_s."
+        outcome, message = "timeout", f"{ending}. If it needs longer, raise its timeout_s."
     elif finished.machine_at_fault:
-        outcome, words = "error", f"{ending}.{finished.advice}"
+        outcome, message = "error", f"{ending}.{finished.advice}"
     elif finished.signal:
-        outcome, words = "crash", f"{ending}."
+        outcome, message = "crash", f"{ending}."
     elif finished.status and not log.failed and (log.rows or log.gap):
-        outcome, words = "fail", f"{ending}, though no test is reported as failing."
-        words += f" Its results are not complete: {log.gap}." if log.gap else finished.advice
+        outcome, message = "fail", f"{ending}, though no test is reported as failing."
+        message += f" Its results are not complete: {log.gap}." if log.gap else finished.advice
     elif log.gap:
-        outcome, words = "error", f"{ending}, and its results are not complete: {log.gap}."
+        outcome, message = "error", f"{ending}, and its results are not complete: {log.gap}."
     elif log.failed and finished.failed_steps > log.failures:
-        outcome, words = "error", f"More of the command's steps failed than tests did.{finished.advice}"
+        outcome, message = "error", f"More of the command's steps failed than tests did.{finished.advice}"
     else:
         return None
-    return Row("", outcome, f"{words}\n{finished.last_lines(context)}", count=0)
+    return Row("", outcome, f"{message}\n{finished.last_lines(context)}", count=0)
 
 
-def _never_ran(finished: Finished, log: Log, trouble: Row | None) -> Row | None:
-    """A failure can be excused as old or known. The tests that it kept from running cannot."""
+def _never_ran(finished: Finished, log: Log, bad_ending: Row | None) -> Row | None:
+    """An error for the tests that a failure kept from running. Unlike the failure, it is never excused."""
     if log.stopped_early:
         cause = log.stopped_early
-    elif trouble and trouble.outcome == "error":
+    elif bad_ending and bad_ending.outcome == "error":
         return None
     elif finished.timed_out or finished.signal:
         cause = f"the command {finished.ending}. Fix that, or leave the test at fault out of the command"
@@ -284,9 +187,9 @@ def _never_ran(finished: Finished, log: Log, trouble: Row | None) -> Row | None:
     return Row("", "error", f"Some tests did not run: {cause}.", count=0)
 
 
-def _mostly_skipped(job: Job, test: TestCommand, backend: str, rows: list[Row]) -> Row | None:
-    declared = [owed for command in job.project.config.test for owed in command.owed]
-    if not (skipped := mostly_skipped(backend, rows, declared, test.max_skipped)):
+def _too_many_skips(job: Job, test: TestCommand, backend: str, rows: list[Row]) -> Row | None:
+    declared = [name for command in job.project.config.test for name in command.owed]
+    if not (skipped := mostly_skipped(rows, backend, declared, test.max_skipped)):
         return None
     advice = (
         "Run it where they can run, or leave them out of the command. "
@@ -295,19 +198,19 @@ def _mostly_skipped(job: Job, test: TestCommand, backend: str, rows: list[Row]) 
     return Row("", "error", f"{skipped}.\n{advice}", count=0)
 
 
-def _idle(test: TestCommand, share: _Share, log: Log) -> bool:
+def _is_untested(test: TestCommand, group: _DeviceRows, log: Log) -> bool:
     """Whether a backend that had to be tested was not."""
-    owed = share.place.device.backend in test.owed or not _ran(log.rows)
-    return owed and not _ran(share.rows)
+    required = group.backend in test.owed or not _ran(log.rows)
+    return required and not _ran(group.rows)
 
 
 def _ran(rows: list[Row]) -> bool:
     return any(row.outcome not in ("skipped", "unsupported") for row in rows)
 
 
-def _nothing_ran(share: _Share, finished: Finished, context: WorkerContext) -> Row:
-    if share.rows:
-        words = f"Every test was skipped or unsupported on {share.place.device.backend}."
-        return Row("", "error", f"{words}\n{share.rows[0].name[:MAX_NAME_CHARS]}: {share.rows[0].reason}")
-    words = f"The command {finished.ending}, and ran no test on {share.place.device.backend}."
-    return Row("", "error", f"{words}\n{finished.last_lines(context)}")
+def _nothing_ran(group: _DeviceRows, finished: Finished, context: WorkerContext) -> Row:
+    if group.rows:
+        message = f"Every test was skipped or unsupported on {group.backend}."
+        return Row("", "error", f"{message}\n{group.rows[0].name[:MAX_NAME_CHARS]}: {group.rows[0].reason}")
+    message = f"The command {finished.ending}, and ran no test on {group.backend}."
+    return Row("", "error", f"{message}\n{finished.last_lines(context)}")

@@ -1,7 +1,4 @@
-"""Telling a test command that hangs from a machine that stalled while it ran.
-
-Running a project's build steps and test commands.
-"""
+"""Running a project's build steps and `[[test]]` commands."""
 
 import os
 import re
@@ -17,55 +14,24 @@ from gate.engine.errors import Interrupted
 from gate.engine.hardware.devices import Device, api_of
 from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.runners.config.schema import TestCommand
-from gate.runners.external import details, early_stops, result_files
+from gate.runners.external import result_files, wrappers
 from gate.runners.external.device_evidence import DeviceEvidence, device_suffix, this_cpu, watcher_for
 from gate.runners.external.results import judge
 from gate.runners.external.shell import Finished, Stopped, run_shell
 from gate.runners.job import Job, Observer, Part
 from gate.runners.parsers import registers
-from gate.runners.parsers.logs import Log, plain
-from gate.runners.parsers.registry import TEST_READERS
+from gate.runners.parsers.logs import CommandOutput, Log, plain
 from gate.runners.system import hardware, locks, stacks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import git_fields
 from gate.runners.worker.discovery import probe
 
-_COMPILED = ("spv", "ptx", "cubin", "fatbin", "hsaco", "metallib", "o", "a", "so")
+_COMPILED_SUFFIXES = ("spv", "ptx", "cubin", "fatbin", "hsaco", "metallib", "o", "a", "so")
 _LONG_AGO_S = 10 * 366 * 86400  # in 1980, which a zip file can still hold
 # A program that is named by a path is the project's to supply, unlike one on PATH.
 _SCRIPT_IS_MISSING = re.compile(
     r" [^\s/]+/\S+: (?:not found|No such file or directory|Permission denied)\s*$"
 )
-
-
-def retrying_a_timeout(run: Callable[[], Part], observer: Observer) -> Part:
-    """A timeout that does not repeat is an error: it may be the machine's, or a rare deadlock."""
-    first = run()
-    if not _timed_out(first):
-        return first
-    observer.note("it timed out; running it again, to tell a hang from a stall of the machine")
-    second = run()
-    if _timed_out(second):
-        return first
-    results = {(one.test, one.device): one for one in second.results}
-    for one in first.results:
-        key = (one.test, one.device)
-        if one.outcome == "timeout":
-            if key not in results or results[key].outcome not in FAILING:
-                results[key] = _as_a_stall(one)
-        elif one.outcome in FAILING:  # a later pass erases no failure
-            results[key] = one
-    devices = {device.id: device for device in (*first.devices, *second.devices)}
-    return replace(second, devices=list(devices.values()), results=list(results.values()))
-
-
-def _timed_out(part: Part) -> bool:
-    return any(result.outcome == "timeout" for result in part.results)
-
-
-def _as_a_stall(timeout: Result) -> Result:
-    reason = f"It timed out once, and not on a retry. {timeout.reason}"
-    return timeout.model_copy(update={"outcome": "error", "cases": 0, "reason": reason})
 
 
 def build(job: Job, context: WorkerContext, observer: Observer) -> Part:
@@ -88,19 +54,20 @@ def build(job: Job, context: WorkerContext, observer: Observer) -> Part:
 
 def _backdate_committed_binaries(root: Path) -> None:
     """git gives files the time of the checkout, so make would take a stale one for up to date."""
-    for name in git_fields(root, "ls-files", "-z", "--", *(f"*.{suffix}" for suffix in _COMPILED)):
+    for name in git_fields(root, "ls-files", "-z", "--", *(f"*.{suffix}" for suffix in _COMPILED_SUFFIXES)):
         with suppress(OSError):
             os.utime(root / name, (_LONG_AGO_S, _LONG_AGO_S), follow_symlinks=False)
 
 
 def _failed_build(step: str, finished: Finished, context: WorkerContext) -> Part:
-    ours = finished.machine_at_fault and not _SCRIPT_IS_MISSING.search(finished.stdout[-300:])
+    is_infrastructure = finished.machine_at_fault and not _SCRIPT_IS_MISSING.search(finished.stdout[-300:])
     reason = f"`{step[:300]}` {finished.ending}.{finished.advice}\n{finished.last_lines(context)}"
-    outcome: Outcome = "error" if ours else "fail"
+    outcome: Outcome = "error" if is_infrastructure else "fail"
     return unbuilt(outcome, reason, context, duration_s=finished.duration_s)
 
 
 def unbuilt(outcome: Outcome, reason: str, context: WorkerContext, *, duration_s: float = 0.0) -> Part:
+    """The result of a project that could not be built."""
     device = stacks.identify(this_cpu("build"), extra_env=context.extra_env)
     result = Result(
         test="build",
@@ -115,6 +82,8 @@ def unbuilt(outcome: Outcome, reason: str, context: WorkerContext, *, duration_s
 
 
 def reachable_from(context: WorkerContext) -> Callable[[str], list[Device]]:
+    """A cached function that lists this machine's devices for a backend."""
+
     @cache
     def reachable(backend: str) -> list[Device]:
         # Drivers are loaded in a worker, never here.
@@ -130,23 +99,18 @@ def reachable_from(context: WorkerContext) -> Callable[[str], list[Device]]:
 def run_tests(job: Job, context: WorkerContext, observer: Observer) -> Part:
     reachable, parts = reachable_from(context), []
     for test in job.project.config.test:
-        if _is_wanted(test, job):
+        if _is_selected(test, job):
             observer.note(f"{test.name}: {test.command}")
             try:
-                parts.append(retrying_a_timeout(partial(_run_test, test, job, context, reachable), observer))
+                parts.append(_retrying_a_timeout(partial(_run_test, test, job, context, reachable), observer))
             except Interrupted:
                 break
-            counts = Counter(result.outcome for result in parts[-1].results)
-            tally = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-            absent = [f"{one.backend} was not tested" for one in parts[-1].untested]
-            summary = ", ".join(filter(None, [tally, *absent]))
-            observer.note(f"{test.name}: {summary or 'no test is selected'}")
+            observer.note(f"{test.name}: {_tally(parts[-1])}")
     untested: dict[str, Untested] = {}
-    for one in (one for part in parts for one in part.untested):
-        earlier = untested.get(one.backend)
-        untested[one.backend] = (
-            earlier.model_copy(update={"tests": earlier.tests + one.tests}) if earlier else one
-        )
+    for entry in (entry for part in parts for entry in part.untested):
+        if earlier := untested.get(entry.backend):
+            entry = earlier.model_copy(update={"tests": earlier.tests + entry.tests})
+        untested[entry.backend] = entry
     return Part(
         [device for part in parts for device in part.devices],
         [result for part in parts for result in part.results],
@@ -155,7 +119,44 @@ def run_tests(job: Job, context: WorkerContext, observer: Observer) -> Part:
     )
 
 
-def _is_wanted(test: TestCommand, job: Job) -> bool:
+def _tally(part: Part) -> str:
+    counts = Counter(result.outcome for result in part.results)
+    phrases = [f"{count} {outcome}" for outcome, count in counts.items()]
+    phrases += [f"{entry.backend} was not tested" for entry in part.untested]
+    return ", ".join(phrases) or "no test is selected"
+
+
+def _retrying_a_timeout(run: Callable[[], Part], observer: Observer) -> Part:
+    """Retry a timeout. One that does not repeat is an error: the machine stalled, or the hang is rare."""
+    first = run()
+    if not _timed_out(first):
+        return first
+    observer.note("it timed out; running it again, to tell a hang from a stall of the machine")
+    second = run()
+    if _timed_out(second):
+        return first
+    results = {(result.test, result.device): result for result in second.results}
+    for result in first.results:
+        key = (result.test, result.device)
+        if result.outcome == "timeout":
+            if key not in results or results[key].outcome not in FAILING:
+                results[key] = _as_a_stall(result)
+        elif result.outcome in FAILING:  # a later pass erases no failure
+            results[key] = result
+    devices = {device.id: device for device in (*first.devices, *second.devices)}
+    return replace(second, devices=list(devices.values()), results=list(results.values()))
+
+
+def _timed_out(part: Part) -> bool:
+    return any(result.outcome == "timeout" for result in part.results)
+
+
+def _as_a_stall(timeout: Result) -> Result:
+    reason = f"It timed out once, and not on a retry. {timeout.reason}"
+    return timeout.model_copy(update={"outcome": "error", "cases": 0, "reason": reason})
+
+
+def _is_selected(test: TestCommand, job: Job) -> bool:
     return not job.backends or any(
         (not test.owed or wanted.partition(":")[0] in test.owed)
         and (":" not in wanted or wanted.endswith(f"/{device_suffix(test)}"))
@@ -173,47 +174,40 @@ def _run_test(
                 test.command,
                 context,
                 timeout_s=test.timeout_s,
-                merge_output=test.format == "cargo",  # it names each test binary on standard error
+                merge_output=test.log_format.merges_stderr,
                 keep_going=True,
                 watch=watcher.follow,
             )
         except Stopped as stopped:
             finished = stopped.finished
-    # In the CSV and SQL forms, only standard error names the devices.
-    stderr = f"{finished.stderr}\n" if test.format == "test-backend-ops" else ""
-    if test.result_file:
-        log = result_files.read_fresh(
-            context.root, test.result_file, before, format=test.format, stderr=stderr
-        )
-    else:
-        log = TEST_READERS[test.format](stderr + finished.stdout)
-    log = _completed(log, test, finished, context.root)
-    wrapped = test.format == "junit" and not test.result_file
-    printed = plain("\n".join([log.printed, "" if wrapped else finished.stdout, finished.stderr]))
+    log = _amended(_read_log(test, finished, context.root, before), test, finished, context.root)
+    stdout = "" if test.log_format.wraps_output and not test.result_file else finished.stdout
+    printed = plain("\n".join([log.printed, stdout, finished.stderr]))
     evidence = DeviceEvidence(
         test=test, printed=printed, seen=list(watcher.seen), reachable=reachable, card=job.card
     )
     return judge(job, context, finished, log, evidence)
 
 
-def _completed(log: Log, test: TestCommand, finished: Finished, root: Path) -> Log:
-    """With what only the console, the command and the sources show."""
-    console, stopped_early = plain(f"{finished.stdout}\n{finished.stderr}"), log.stopped_early
-    if test.format == "cargo":
-        log = details.with_panicking_statements(log, root)
-    if test.format == "junit":
-        log = details.with_ctest_endings(log, console)
-        log = details.with_failed_subtests(log, console)
-        stopped_early = (
-            stopped_early
-            or early_stops.shown_in(console, log)
-            or early_stops.asked_for(test.command, root, console, log)
-            or early_stops.left_to_the_cache(test.command, root, console)
-        )
-        if not finished.signal:
-            stopped_early = stopped_early or early_stops.hidden_failure(test.command, finished.stderr)
-    if log.failed:
-        stopped_early = stopped_early or early_stops.hidden_behind_a_failure(
-            test.command, root, console, status=finished.status
-        )
-    return replace(details.with_skipped_files_counted(log, root), stopped_early=stopped_early)
+def _read_log(test: TestCommand, finished: Finished, root: Path, before: result_files.Stamps) -> Log:
+    format, log = test.log_format, Log()
+    stderr = f"{finished.stderr}\n" if format.device_on_stderr else ""
+    if not test.result_file:
+        return format.read(stderr + finished.stdout)
+    try:
+        for text in result_files.fresh_texts(root, test.result_file, before):
+            log += format.read(stderr + text) + Log(printed="" if format.wraps_output else text)
+    except result_files.MissingResultFile as missing:
+        log += Log(gap=str(missing))
+    return log
+
+
+def _amended(log: Log, test: TestCommand, finished: Finished, root: Path) -> Log:
+    """The log, with what only the console, the command and the sources show."""
+    console = plain(f"{finished.stdout}\n{finished.stderr}")
+    output = CommandOutput(test.command, root, console, finished.stderr, finished.signal)
+    log = test.log_format.amend(log, output)
+    if log.failed and not log.stopped_early:
+        hidden = wrappers.hidden_behind_a_failure(test.command, root, console, status=finished.status)
+        return replace(log, stopped_early=hidden)
+    return log

@@ -43,6 +43,8 @@ _NO_BASH = (
 
 @dataclass(frozen=True, kw_only=True)
 class Finished:
+    """How a command ended, and what it printed."""
+
     status: int | None  # the worst of its steps'; None if gate ended it; negative for a signal
     stdout: str
     stderr: str
@@ -97,7 +99,7 @@ class Finished:
         return ""
 
     def last_lines(self, context: WorkerContext) -> str:
-        """The end of the output, fit for a record, with room left for a headline."""
+        """The end of the output, short enough for a result's reason with a headline above it."""
         streams = self.streams
         room = (MAX_MESSAGE_CHARS - 500) // max(len(streams), 1)
         ends = [environment.scrub(text[-4 * room :], context.root)[-room:] for text in streams]
@@ -122,7 +124,7 @@ def run_shell(
     keep_going: bool = False,
     watch: Callable[[int], None] | None = None,
 ) -> Finished:
-    """Run `command` in the project's root. Raises Interrupted once `workplace.stop` is set.
+    """Run `command` in the project's root. Raises Interrupted once `context.stop` is set.
 
     `env` adds to the allow-listed variables. `merge_output` sends standard error to `stdout`, in order.
     The first line that fails ends the command, unless `keep_going` is set.
@@ -132,10 +134,8 @@ def run_shell(
         raise Interrupted
     refuse_outside(code_named_in(command), context.variables)
     refuse_shared_cargo_folder(command, context.variables)
-    script, variables = (
-        Script(keeping_the_redirection(command, context.variables)),
-        context.env | dict(env),
-    )
+    script = Script(keeping_the_redirection(command, context.variables))
+    variables = context.env | dict(env)
     bash = find_bash(variables.get("PATH"))
     if bash is None and script.needs_bash:
         return Finished(status=127, stdout=_NO_BASH, stderr="", duration_s=0.0, timeout_s=timeout_s)
@@ -168,7 +168,7 @@ def run_shell(
                 watch(process.pid)
                 refuse_escapes(process.pid, context.variables)  # not in a build, where pip sets its own path
     finally:
-        _end(process)
+        _kill_session(process)
         output.close()
     stopped = status is None and context.stop.is_set()
     trace = script.trace(output.notes.decode(errors="replace"))
@@ -193,17 +193,19 @@ def _text(output: bytearray) -> str:
     return io.TextIOWrapper(io.BytesIO(output), "utf-8-sig", "replace").read()  # with universal newlines
 
 
-def _worst(status: int, of_steps: list[list[int]]) -> int:
-    """A signal says most, then a program that could not start. SIGPIPE only follows from another's end."""
+def _worst(status: int, step_statuses: list[list[int]]) -> int:
+    """A signal ranks first, then a program that could not start. SIGPIPE ranks last: it is a side effect."""
 
-    def severity(one: int) -> int:
-        if one == 128 + signal.SIGPIPE:
+    def severity(code: int) -> int:
+        if code == 128 + signal.SIGPIPE:
             return 1
-        if one < 0 or one - 128 in set(signal.Signals):
+        if code < 0 or code - 128 in set(signal.Signals):
             return 4
-        return 3 if one in CANNOT_START else 2 if one else 0
+        if code in CANNOT_START:
+            return 3
+        return 2 if code else 0
 
-    return max([status, *(one for step in of_steps for one in step)], key=severity)
+    return max([status, *(code for step in step_statuses for code in step)], key=severity)
 
 
 def in_session(pid: int, session: int) -> bool:
@@ -229,7 +231,7 @@ class _CapturedOutput:
         return size > MAX_OUTPUT_BYTES or self._lines > MAX_LINES
 
     def read(self, timeout_s: float) -> bool:
-        """Whether anything happened."""
+        """Read what has arrived. Returns whether any pipe was ready."""
         with suppress(BlockingIOError):
             self.notes.extend(os.read(self._notes_fd, 1 << 20))
         if not self._selector.get_map():
@@ -254,18 +256,18 @@ class _CapturedOutput:
             pipe.close()
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
+def _kill_session(process: subprocess.Popen[bytes]) -> None:
     """Test runners such as nextest give each test a process group, so end the session and its offspring."""
-    doomed = {pid for pid in psutil.pids() if in_session(pid, process.pid)}
+    pids = {pid for pid in psutil.pids() if in_session(pid, process.pid)}
     if process.returncode is None:
         with suppress(psutil.Error):
-            doomed |= {child.pid for child in psutil.Process(process.pid).children(recursive=True)}
+            pids |= {child.pid for child in psutil.Process(process.pid).children(recursive=True)}
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(process.pid, signal.SIGKILL)
-    for pid in doomed:
+    for pid in pids:
         with suppress(ProcessLookupError, PermissionError):
             os.kill(pid, signal.SIGKILL)
-    with suppress(subprocess.TimeoutExpired):  # a wedged driver can keep a process from dying
+    with suppress(subprocess.TimeoutExpired):  # a hung driver can keep a process from dying
         process.wait(10)
     assert process.stdin is not None
     process.stdin.close()

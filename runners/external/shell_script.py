@@ -19,7 +19,7 @@ _TOKEN = re.compile(
 )
 _OPENING = r"(?:[({\s]|then\s|else\s|do\s)*"
 _BRANCH = re.compile(rf"{_OPENING}(?:if|elif|while|until)\s")
-_QUESTION = re.compile(rf"\(\(|{_OPENING}(?:\[\[?|!|test|command -v|which|type|hash|grep)\s")
+_CONDITION = re.compile(rf"\(\(|{_OPENING}(?:\[\[?|!|test|command -v|which|type|hash|grep)\s")
 _SETTING = re.compile(r"""(?:export )?\w+=(?:[^\s"]|"[^"]*")*""")
 _EXIT = re.compile(r"\s*(?:\{[^}]*?\s)?exit\b")
 _SAVES_THE_STATUS = re.compile(
@@ -63,6 +63,8 @@ class Trace:
 
 
 class Script:
+    """A command, split into steps."""
+
     def __init__(self, command: str) -> None:
         self._command = command
         self._steps = list(_steps(command))
@@ -78,7 +80,7 @@ class Script:
     def programs(self) -> list[str]:
         """The steps that may run tests."""
         steps = (step.text for step in self._steps if _may_test(step))
-        return [text for text in steps if not (_STRUCTURE.fullmatch(text) or _is_a_question(text))]
+        return [text for text in steps if not (_STRUCTURE.fullmatch(text) or _is_condition(text))]
 
     @property
     def saved_statuses(self) -> int:
@@ -96,7 +98,7 @@ class Script:
         if Path("/bin/sh").resolve().name == "dash":
             setup.append("shopt -s xpg_echo")  # `echo` means what it does in this machine's /bin/sh
         if keep_going:
-            # What fails inside a sourced file is that file's own business.
+            # The note has the depth of `source`, since a failure inside a sourced file is not counted.
             note = 'printf "failed %s,%s,%s,%s\\0" "${#BASH_SOURCE[@]}" "${PIPESTATUS[*]}" $- "$BASH_COMMAND"'
             setup.append(f"trap '{note} {into}' ERR")
         else:
@@ -118,27 +120,30 @@ class Script:
         return step.operator == "||" and bool(_SAVES_THE_STATUS.match(self._command, step.end + 2))
 
     def trace(self, notes: str) -> Trace:
+        """Read the notes that the script wrote while it ran."""
         trace, previous = Trace(), None
         for note in notes.split("\0"):
             if failed := re.fullmatch(r"failed 0,(\d{1,3}(?: \d{1,3})*),(\w*),(.*)", note, re.S):
                 trace.statuses.append(list(map(int, failed[1].split())))
                 if "e" in failed[2]:  # the command itself has `set -e`
                     trace.left_out = trace.left_out or self._last_step_unless(failed[3])
-            elif (cut := re.fullmatch(r"step (\d{1,6}) (\d{1,3})", note)) and int(cut[1]) < len(self._steps):
-                index = int(cut[1])
+            elif (broken := re.fullmatch(r"step (\d{1,6}) (\d{1,3})", note)) and int(broken[1]) < len(
+                self._steps
+            ):
+                index = int(broken[1])
                 # A failure passes through every later `&&` of its chain.
                 if not (previous == index - 1 and self._steps[index - 1].operator == "&&"):
-                    self._take_cut(trace, index, int(cut[2]))
+                    self._take_broken_chain(trace, index, int(broken[2]))
                 previous = index
         return trace
 
-    def _take_cut(self, trace: Trace, index: int, status: int) -> None:
+    def _take_broken_chain(self, trace: Trace, index: int, status: int) -> None:
         steps, first, last = self._steps, index, index
         while first and steps[first - 1].operator in ("&&", "||"):
             first -= 1
         while last + 1 < len(steps) and steps[last].operator == "&&":
             last += 1
-        if _BRANCH.match(steps[first].text) or _QUESTION.match(steps[index].text):
+        if _BRANCH.match(steps[first].text) or _CONDITION.match(steps[index].text):
             return
         if all(_SETTING.fullmatch(step.text) for step in steps[index + 1 : last + 1]) and last > index:
             return  # a condition too, as in `nvidia-smi && export GPU=1`
@@ -164,8 +169,8 @@ def find_bash(path: str | None) -> str | None:
     return shutil.which("bash", path=path) or shutil.which("/bin/bash")
 
 
-def _is_a_question(text: str) -> bool:
-    return bool(_QUESTION.match(re.sub(r"^(?:if|elif|while) +(?:! +)?", "", text)))
+def _is_condition(text: str) -> bool:
+    return bool(_CONDITION.match(re.sub(r"^(?:if|elif|while) +(?:! +)?", "", text)))
 
 
 def _may_test(step: _Step) -> bool:

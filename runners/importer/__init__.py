@@ -1,1 +1,1 @@
-"""`gate import`: runs from files that other programs and people wrote."""
+"""`gate import`: runs from files that other programs and people wrote. It starts in read.py."""

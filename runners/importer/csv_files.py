@@ -1,8 +1,6 @@
-"""Commits, dates and numbers as spreadsheets write them. What could be read in two ways is refused.
+"""CSV as a spreadsheet saves it: any delimiter, anything above the header, and local dates and numbers.
 
-The rows of a CSV file as a spreadsheet saves it: any delimiter, and anything above the header.
-
-test-backend-ops' CSV after a spreadsheet has saved it, put back as the program prints it.
+What could be read in two ways is refused.
 """
 
 import csv
@@ -12,15 +10,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache
+from functools import lru_cache, partial
+
+import dateutil.parser
 
 from gate.engine.errors import UsageError
-from gate.runners.parsers.backend_ops import CSV_COLUMNS
-from gate.runners.parsers.logs import MAX_LINE_CHARS
+from gate.runners.parsers.logs import cells_of, column_names
 
-_NUMERIC_DATE = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(\d{4}|\d\d)(?!\d)(.*)")
-_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
-_TIMES = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
+HEADER_WITHIN_LINES = 50
+
+_NUMERIC_DATE = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(?:\d{4}|\d\d)(?!\d)")
 _SERIAL_ZERO = datetime(1899, 12, 30)  # spreadsheets count days from here
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER_FORMS = {
@@ -29,10 +28,7 @@ _NUMBER_FORMS = {
     )
     for mark, other in (".,", ",.")
 }
-
-
-HEADER_WITHIN_LINES = 50
-_OTHER_NAMES = {
+_SYNONYMS = {
     "card": ("gpu", "device", "card_name", "gpu_name"),
     "driver": ("driver_version",),
     "commit": ("sha", "commit_sha", "revision"),
@@ -48,12 +44,9 @@ _OTHER_NAMES = {
     "source": ("reporter", "reported_by", "url", "link"),
     "architecture": ("arch",),
 }
-_USUAL_NAME = {other: name for name, others in _OTHER_NAMES.items() for other in others}
-_KINDS = (("test", "outcome"), ("benchmark", "value"))
-
-
-_AS_PRINTED = '"backend_name","op_name",'
-_FIRST_CELL_ESCAPED = '""",'
+_USUAL_NAME = {other: name for name, others in _SYNONYMS.items() for other in others}
+_REQUIRED_COLUMNS = (("test", "outcome"), ("benchmark", "value"))
+_RUN_COLUMNS = {"commit", "card", "driver", "backend", "date"}
 
 
 def is_hash(text: str) -> bool:
@@ -66,8 +59,8 @@ def parse_commit(text: str) -> str:
 
 
 def day_comes_first(dates: Iterable[str]) -> bool | None:
-    """What a column's own dates prove, such as 25/12/2026. None if they prove nothing, or both."""
-    parts = [(int(found[1]), int(found[3])) for found in map(_NUMERIC_DATE.match, dates) if found]
+    """The order that a date such as 25/12/2026 shows for its column. None if no date does, or they differ."""
+    parts = [(int(match[1]), int(match[3])) for match in map(_NUMERIC_DATE.match, dates) if match]
     day, month = (any(part[index] > 12 for part in parts) for index in (0, 1))
     return day if day != month else None
 
@@ -75,40 +68,49 @@ def day_comes_first(dates: Iterable[str]) -> bool | None:
 @lru_cache(maxsize=4096)
 def parse_date(text: str, day_first: bool | None = None) -> datetime:
     """A time without a zone is taken as UTC, so that it reads the same on every machine."""
-    found = _parsed(_year_first(text, day_first))
-    if found is None or not 1990 <= found.year < 2200:
+    if re.match(r"\d{4}", text):
+        day_first = False  # the year, then the month
+    elif day_first is None and re.match(r"\d\d?\.\d", text):
+        day_first = True  # as in 01.02.2026
+    orders = (True, False) if day_first is None else (day_first,)
+    dates = set()
+    with suppress(ValueError, OverflowError):
+        dates = {_parse_date(text.upper().removesuffix(" UTC"), day_first=order) for order in orders}
+    if not dates or not all(1990 <= date.year < 2200 for date in dates):
         raise UsageError(f"the date {text[:40]!r} cannot be read; write it as 2026-11-30")
-    return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
-
-
-def _year_first(text: str, day_first: bool | None) -> str:
-    if not (numeric := _NUMERIC_DATE.match(text)):
-        return text
-    first, mark, second, year, rest = numeric.groups()
-    if day_first is None:
-        day_first = mark == "." or day_comes_first([text])
-    if day_first is None and int(first) != int(second):
+    date, *others = dates
+    if others:
         raise UsageError(
             f"the date {text[:40]!r} could have its day or its month first; write it as 2026-11-30"
         )
-    day, month = (first, second) if day_first else (second, first)
-    return f"{year if len(year) == 4 else '20' + year}-{month}-{day}{rest}"
+    return date.astimezone(UTC) if date.tzinfo else date.replace(tzinfo=UTC)
 
 
-def _parsed(text: str) -> datetime | None:
+def _parse_date(text: str, *, day_first: bool) -> datetime:
     if re.fullmatch(r"\d{5}(?:[.,]\d+)?", text):
         return _SERIAL_ZERO + timedelta(seconds=round(float(text.replace(",", ".")) * 86400))
     with suppress(ValueError):
-        return datetime.fromisoformat(text.upper().removesuffix(" UTC"))
-    spaced = " ".join(re.sub(r"[/.,-]|(?<=\d)(?:st|nd|rd|th)\b", " ", text).split())
-    for layout in (date + time for date in _DATES for time in _TIMES):
-        with suppress(ValueError):
-            return datetime.strptime(spaced, layout)
-    return None
+        return datetime.fromisoformat(text)
+    # dateutil misreads "Nov 30,2026", takes "GMT+1" for an hour behind, and "2026/11/30-18:40" for a zone.
+    text = re.sub(r"(?:GMT|UTC)(?=[+-])", "", text.replace(",", " "))
+    text = re.sub(r"^([^:]*)-(?=\d\d?:)", r"\1 ", text)
+    parse = partial(dateutil.parser.parse, text, dayfirst=day_first, tzinfos=_zone_offset)
+    # It fills in what is missing from a default, so two defaults show whether anything is.
+    date = parse(default=datetime(2000, 1, 1))
+    if date != parse(default=datetime(2004, 3, 2)):
+        raise ValueError("the day, month or year is missing")
+    return date
+
+
+def _zone_offset(name: str | None, offset_s: int | None) -> int | None:
+    """A zone's name alone, such as CST, means different things in different countries."""
+    if (name and offset_s is None) or abs(offset_s or 0) >= 86400:
+        raise ValueError("the time zone is not known")
+    return offset_s
 
 
 def decimal_mark(numbers: Iterable[str], delimiter: str) -> str:
-    """What a file's own numbers prove, such as 1978,4. Else only a file with semicolons is in doubt."""
+    """The mark that a number such as 1978,4 shows for its file. Else "." with commas, and "" for unknown."""
     fitting = (_marks(_compact(text)) for text in numbers)
     proven = {marks[0] for marks in fitting if len(marks) == 1}
     if len(proven) == 1:
@@ -123,8 +125,8 @@ def parse_quantity(text: str, mark: str, *, delimiter: str) -> float:
         raise UsageError(f"{text[:40]!r} is not a number")
     if _EITHER_MARK.fullmatch(compact):
         if not mark and (delimiter == ";" or "," in compact):
-            whole = re.sub("[.,]", "", compact)
-            raise UsageError(f"{text!r} could be {whole} or a fraction; write {whole}, or {compact}0")
+            integer = re.sub("[.,]", "", compact)
+            raise UsageError(f"{text!r} could be {integer} or a fraction; write {integer}, or {compact}0")
         marks = [mark or "."]
     return float(compact.replace("," if marks[0] == "." else ".", "").replace(",", "."))
 
@@ -147,28 +149,17 @@ class Sheet:
 
 
 def read_sheet(text: str) -> Sheet | None:
-    """None if no line near the top is a header of ours."""
+    """None if no line near the top is the header of a table of results."""
     for skipped, line in enumerate(text.split("\n", HEADER_WITHIN_LINES)[:HEADER_WITHIN_LINES]):
         for delimiter in ",;\t|":
             columns = _columns(cells_of(line, delimiter))
-            if any(set(kind) <= set(columns) for kind in _KINDS):
+            if any(set(kind) <= set(columns) for kind in _REQUIRED_COLUMNS):
                 return _sheet(text, skipped, columns, delimiter)
-            if (
-                len({"commit", "card", "driver", "backend", "date"} & set(columns)) > 2
-                and "t/s" not in columns
-            ):
+            if len(_RUN_COLUMNS.intersection(columns)) > 2 and "t/s" not in columns:
                 raise UsageError(
                     f"the header at line {skipped + 1} needs test and outcome, or benchmark and value"
                 )
     return None
-
-
-def cells_of(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:MAX_LINE_CHARS]], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def column_names(cells: list[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.strip().lower().removeprefix("#").strip()) for cell in cells]
 
 
 def _columns(cells: list[str]) -> list[str]:
@@ -179,9 +170,10 @@ def _columns(cells: list[str]) -> list[str]:
 def _sheet(text: str, skipped: int, columns: list[str], delimiter: str) -> Sheet:
     if twice := next((name for name in columns if name and columns.count(name) > 1), None):
         raise UsageError(f"the header at line {skipped + 1} has the column {twice[:40]!r} twice")
+    padding = "-: " if delimiter == "|" else ""  # the rule under a Markdown table's header
     rows, cells, line = {}, columns, 0
     for line, cells in _records(text, skipped + 1, delimiter):
-        filled = [cell for cell in cells if cell.strip("-: " * (delimiter == "|"))]
+        filled = [cell for cell in cells if cell.strip(padding)]
         if not filled or _is_remark(cells, filled) or (cells[0][:1].isalpha() and _columns(cells) == columns):
             continue
         if any(cells[len(columns) :]):
@@ -218,29 +210,3 @@ def _records(text: str, skipped: int, delimiter: str) -> Iterator[tuple[int, lis
 def _unguarded(cell: str) -> str:
     """People write ="0123456" to keep a spreadsheet from taking a hash or a version for a number."""
     return cell[2:-1] if cell.startswith('="') and cell.endswith('"') else cell
-
-
-def as_printed(text: str) -> str:
-    header = re.search(r"^(?!.*INSERT INTO).{0,300}\bop.name\W*?([,;\t]).*", text, re.M | re.I)
-    if not header or (header[0].lstrip().startswith(_AS_PRINTED) and _FIRST_CELL_ESCAPED not in text):
-        return text
-    columns = column_names(cells_of(header[0], header[1]))
-    if not set(CSV_COLUMNS) <= set(columns):
-        return text
-    rows = (_row(line, columns, header[1]) for line in text[header.end() :].split("\n"))
-    return text[: header.start()] + _quoted(CSV_COLUMNS) + "\n".join(rows)
-
-
-def _row(line: str, columns: list[str], delimiter: str) -> str:
-    cells = [cell.strip() for cell in cells_of(line, delimiter)]
-    if len(cells) < len(columns):  # a log line, or half a row, which the reader must know of
-        return f'"{line}' if len(cells) > 1 and re.search(r"[A-Z]\W+\w+=", line) else line
-    if not any(cells):
-        return ""
-    first, *rest = (cells[columns.index(name)] for name in CSV_COLUMNS)
-    # A failing row has its error text in front of its first cell, whose quotes then stay in it.
-    return f"{first if first.endswith(chr(34)) else _quoted([first])},{_quoted(rest)}"
-
-
-def _quoted(cells: list[str]) -> str:
-    return ",".join('"' + cell.replace('"', '""') + '"' for cell in cells)

@@ -1,6 +1,6 @@
-"""What a file says, before it becomes runs.
+"""What a file reports, and the runs that are made of it.
 
-From claims to runs. A run's id follows from what was claimed, and from nothing else.
+A run's id is a hash of what was reported and nothing else, so a second import changes nothing.
 """
 
 import hashlib
@@ -15,26 +15,26 @@ from statistics import median
 from typing import Literal
 
 from gate.engine.errors import UsageError
-from gate.engine.records import FORMAT, JUDGED, Code, Outcome, Result, Run, Stack, TestedDevice
+from gate.engine.records import FORMAT, Code, Result, Run, Stack, TestedDevice
 from gate.engine.records.benchmark import Benchmark
 from gate.engine.text import masked
 from gate.runners.importer import csv_files
+from gate.runners.parsers.logs import Row
 from gate.runners.parsers.metrics import Metric
+from gate.runners.parsers.results import MAX_NAME_CHARS, shorten, to_result
 from gate.runners.system.environment import MAX_MESSAGE_CHARS, looks_secret
 from gate.runners.system.git import git, is_off_main, repository_name, top_level
-
-MAX_NAME_CHARS = 500
-_HOME = re.compile(r"(?<![\w.])(?:/(?:home|Users)/[^/\s]+|/root|[A-Z]:\\Users\\[^\\\n]{1,64})(?=[/\\])")
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u200b\ufeff]")
-
 
 ID_PREFIX = "reported-"
 MAX_COMMIT_CHARS = 64
 
+_HOME = re.compile(r"(?<![\w.])(?:/(?:home|Users)/[^/\s]+|/root|[A-Z]:\\Users\\[^\\\n]{1,64})(?=[/\\])")
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u200b\ufeff]")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ImportOptions:
-    """What the user says of results, where their file is silent."""
+    """The options of `gate import`, which fill in what a file does not say."""
 
     card: str | None = None
     driver: str | None = None
@@ -60,15 +60,20 @@ class ImportedResults:
 
 @dataclass(frozen=True)
 class ImportedFile:
+    """All that one parser found in a file."""
+
     format: str
-    claims: list[ImportedResults]
+    runs: list[ImportedResults]
     notes: list[str] = field(default_factory=list)  # what the user should know of how it was read
 
 
-def clean(text: str, longest: int = MAX_MESSAGE_CHARS) -> str:
-    """Without home folders and control characters. Of a long text both ends are kept."""
-    text = _HOME.sub("~", masked(_UNPRINTABLE.sub("", text))).strip()
-    return text if len(text) <= longest else f"{text[: longest // 3]} [cut] {text[-longest // 2 :]}"
+def _scrub(text: str) -> str:
+    """Remove anyone's home folder, passwords and control characters."""
+    return _HOME.sub("~", masked(_UNPRINTABLE.sub("", text)))
+
+
+def clean(text: str, max_chars: int = MAX_MESSAGE_CHARS) -> str:
+    return shorten(_scrub(text), max_chars)
 
 
 def variable(name: str, value: str) -> str:
@@ -80,34 +85,27 @@ def clean_name(text: str) -> str:
     return " ".join(clean(text, MAX_NAME_CHARS).split())
 
 
-def result(test: str, outcome: Outcome, reason: str, *, count: int = 1, note: str = "") -> Result:
-    return Result(
-        test=clean_name(test),
-        backend="",
-        device="",
-        outcome=outcome,
-        cases=count if outcome in JUDGED else 0,
-        reason=clean(reason) or (None if outcome == "pass" else "no reason was given"),
-        note=clean(note),
-    )
+def result(row: Row, *, note: str = "") -> Result:
+    """Its backend and device are filled in when it becomes part of a run."""
+    return to_result(row, _scrub, test=clean_name(row.name), backend="", device="", note=clean(note))
 
 
-def benchmark(figure: Metric, *, note: str = "") -> Benchmark:
-    """Its name holds its axes, so that the name alone finds the cell in other files and at other commits."""
-    axes = {clean_name(key): clean_name(value) for key, value in sorted(figure.axes.items())}
+def benchmark(metric: Metric, *, note: str = "") -> Benchmark:
+    """Its name holds its axes, so that the name alone identifies it across files and commits."""
+    axes = {clean_name(key): clean_name(value) for key, value in sorted(metric.axes.items())}
     listed = ",".join(f"{key}={_quoted(value)}" for key, value in axes.items())
-    samples = list(map(rounded, figure.samples))
-    if figure.deviation is not None:
-        note = f"standard deviation {figure.deviation:g}" if figure.deviation else "one repetition"
+    samples = list(map(rounded, metric.samples))
+    if metric.deviation is not None:
+        note = f"standard deviation {metric.deviation:g}" if metric.deviation else "one repetition"
     return Benchmark(
-        name=clean_name(figure.name + f"[{listed}]" * bool(axes)),
+        name=clean_name(f"{metric.name}[{listed}]" if axes else metric.name),
         device="",
-        unit=clean_name(figure.unit),
-        better=figure.better,
+        unit=clean_name(metric.unit),
+        better=metric.better,
         value=rounded(median(samples)) if samples else None,
         spread=(min(samples), max(samples)) if len(samples) > 1 else None,
-        outcome="error" if figure.problem else "pass",
-        reason=clean(f"it {figure.problem}") if figure.problem else "",
+        outcome="error" if metric.problem else "pass",
+        reason=clean(f"it {metric.problem}") if metric.problem else "",
         note=clean(note),
         axes=axes,
     )
@@ -122,23 +120,23 @@ def rounded(value: float) -> float:
     return float(f"{value:.12g}")
 
 
-def as_runs(found: ImportedFile, given: ImportOptions, root: Path) -> list[Run]:
+def as_runs(file: ImportedFile, options: ImportOptions, root: Path) -> list[Run]:
     repository = repository_name(root) if top_level(root) else ""
-    date = csv_files.parse_date(given.date) if given.date else None
-    shared = {"repository": repository, "suite": found.format, "gate_version": version("gpu-kernel-gate")}
+    date = csv_files.parse_date(options.date) if options.date else None
+    shared = {"repository": repository, "suite": file.format, "gate_version": version("gpu-kernel-gate")}
 
     @cache
     def code(printed: str) -> tuple[Code, str]:
-        """With its name in ids, which stays the same once a hash can be resolved, but follows HEAD."""
-        spelling = clean_name(printed or given.commit or "")
+        """The commit, and its name in run ids. A short hash stays as typed there; HEAD is resolved."""
+        spelling = clean_name(printed or options.commit or "")
         name = spelling.removesuffix("-dirty")  # as `git describe` marks uncommitted changes
         is_hash = csv_files.is_hash(name)
         # In someone's file, "main" or "HEAD" does not mean what it means here today.
         described = _code(root, name, f"refs/tags/{name}" if printed and not is_hash else name)
-        lasting = name.lower() if is_hash else printed or described.commit or ""
-        return described.model_copy(update={"dirty": name != spelling}), lasting + spelling[len(name) :]
+        id_name = name.lower() if is_hash else printed or described.commit or ""
+        return described.model_copy(update={"dirty": name != spelling}), id_name + spelling[len(name) :]
 
-    runs = (_run(claim, *code(claim.commit), claim.time or date, shared) for claim in found.claims)
+    runs = (_run(run, *code(run.commit), run.time or date, shared) for run in file.runs)
     return list({run.id: run for run in runs}.values())
 
 
@@ -159,34 +157,41 @@ def _code(root: Path, name: str, revision: str) -> Code:
 
 
 def _run(
-    claim: ImportedResults, code: Code, commit: str, time: datetime | None, shared: dict[str, str]
+    imported: ImportedResults, code: Code, commit: str, time: datetime | None, shared: dict[str, str]
 ) -> Run:
-    backend = claim.stack.backend
-    device = TestedDevice(id=f"{backend}:0", uuid=clean_name(claim.uuid), stack=claim.stack)
+    backend = imported.stack.backend
+    device = TestedDevice(id=f"{backend}:0", uuid=clean_name(imported.uuid), stack=imported.stack)
     fields = {
         "format": FORMAT,
-        "id": _id(claim, commit, time),
+        "id": _id(imported, commit, time),
         "started_at": time or datetime.now(UTC).replace(hour=0, minute=0, second=0, microsecond=0),
         "duration_s": 0.0,
         "bundled": False,
         "profile": "",
         "seed": 0,
         "source": "reported",
-        "complete": claim.complete,
-        "partial": claim.partial,
-        "selection": claim.selection,
+        "complete": imported.complete,
+        "partial": imported.partial,
+        "selection": imported.selection,
         "devices": [device],
         "results": [
-            one.model_copy(update={"backend": backend, "device": device.id}) for one in claim.results
+            row.model_copy(update={"backend": backend, "device": device.id}) for row in imported.results
         ],
-        "benchmarks": [one.model_copy(update={"device": device.id}) for one in claim.benchmarks],
+        "benchmarks": [row.model_copy(update={"device": device.id}) for row in imported.benchmarks],
     }
     return Run.model_validate(dict(code) | shared | fields)
 
 
-def _id(claim: ImportedResults, commit: str, time: datetime | None) -> str:
-    """The same in whatever order the rows stand. A row's note names its reporter."""
-    claimed = (*claim.results, *claim.benchmarks)
-    rows = sorted(one.model_dump_json(exclude_defaults=True, exclude={"reporter"}) for one in claimed)
-    content = [claim.stack.digest, claim.uuid, commit, time and time.isoformat(), claim.complete, rows]
+def _id(imported: ImportedResults, commit: str, time: datetime | None) -> str:
+    """The order of the rows does not matter. The reporter is left out, since a row's note names it."""
+    reported = (*imported.results, *imported.benchmarks)
+    rows = sorted(row.model_dump_json(exclude_defaults=True, exclude={"reporter"}) for row in reported)
+    content = [
+        imported.stack.digest,
+        imported.uuid,
+        commit,
+        time and time.isoformat(),
+        imported.complete,
+        rows,
+    ]
     return ID_PREFIX + hashlib.sha256(json.dumps(content).encode()).hexdigest()[:32]

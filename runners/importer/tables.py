@@ -11,30 +11,23 @@ from gate.runners.importer import csv_files, records, stacks
 from gate.runners.importer.csv_files import Sheet
 from gate.runners.importer.records import ImportedFile, ImportedResults, ImportOptions
 from gate.runners.importer.stacks import NeedsOption, known
-from gate.runners.parsers.metrics import figure, to_common
+from gate.runners.parsers.logs import Row
+from gate.runners.parsers.metrics import direction_of_unit, make_metric, to_base_unit
 
 TableRow = dict[str, str]
 
-_MORE_OF_A_STACK = (
+_STACK_COLUMNS = (
     *("architecture", "reported_name", "compiler", "os", "os_kernel"),
     *("build_flags", "container_image", "power_profile"),
 )
-_OF_A_RUN = ("date", "commit", "card", "driver", "backend", "env", "uuid", *_MORE_OF_A_STACK)
+_RUN_COLUMNS = ("date", "commit", "card", "driver", "backend", "env", "uuid", *_STACK_COLUMNS)
 _NUMBERS = ("value", "min", "max")
 _COLUMNS = {
-    *_OF_A_RUN,
-    *_NUMBERS,
-    "test",
-    "outcome",
-    "reason",
-    "benchmark",
-    "unit",
-    "better",
-    "note",
-    "source",
-    "clock_mhz",
+    *(*_RUN_COLUMNS, *_NUMBERS, "note", "source"),
+    *("test", "outcome", "reason"),
+    *("benchmark", "unit", "better", "clock_mhz"),
 }
-_WORDS: dict[Outcome, tuple[str, ...]] = {
+_SYNONYMS: dict[Outcome, tuple[str, ...]] = {
     "pass": ("passed", "ok", "success", "✓", "✔", "✅"),
     "fail": ("failed", "failure", "✗", "❌"),
     "crash": ("crashed",),
@@ -43,14 +36,14 @@ _WORDS: dict[Outcome, tuple[str, ...]] = {
     "unsupported": ("not_supported",),
     "skipped": ("skip", "ignored", "pending", "not_run"),
 }
-_OUTCOMES = {word: outcome for outcome in OUTCOMES for word in (outcome, *_WORDS.get(outcome, ()))}
+_OUTCOMES = {word: outcome for outcome in OUTCOMES for word in (outcome, *_SYNONYMS.get(outcome, ()))}
 
 
-def read_table(sheet: Sheet, given: ImportOptions) -> ImportedFile:
+def read_table(sheet: Sheet, options: ImportOptions) -> ImportedFile:
     """Rows of one date, commit and stack make a run. A name that comes again there begins another."""
     if not sheet.rows:
         raise UsageError("it has a header, but no rows")
-    reader = _TableReader(sheet, given)
+    reader = _TableReader(sheet, options)
     for line, row in sheet.rows.items():
         try:
             reader.take(row)
@@ -58,14 +51,14 @@ def read_table(sheet: Sheet, given: ImportOptions) -> ImportedFile:
             raise type(error)(f"line {line}: {error}") from None
     others = [name for name in sheet.columns if name not in _COLUMNS]
     use = "are part of each benchmark's name" if "benchmark" in sheet.columns else "were not read"
-    notes = [f"These columns {use}: {', '.join(others)}."] * bool(others)
-    return ImportedFile("CSV", list(reader.found.values()), notes)
+    notes = [f"These columns {use}: {', '.join(others)}."] if others else []
+    return ImportedFile("CSV", list(reader.runs.values()), notes)
 
 
 class _TableReader:
-    def __init__(self, sheet: Sheet, given: ImportOptions) -> None:
-        self.found: dict[tuple[str, int], ImportedResults] = {}
-        self._given, self._delimiter = given, sheet.delimiter
+    def __init__(self, sheet: Sheet, options: ImportOptions) -> None:
+        self.runs: dict[tuple[str, int], ImportedResults] = {}
+        self._options, self._delimiter = options, sheet.delimiter
         self._origins: dict[tuple[str, ...], tuple[str, ImportedResults]] = {}
         self._seen: Counter[tuple[str, str]] = Counter()
         rows = sheet.rows.values()
@@ -75,65 +68,63 @@ class _TableReader:
 
     def take(self, row: TableRow) -> None:
         if "benchmark" in row:
-            cell = self._benchmark(row)
-            self._claim(row, f"benchmark {cell.name}").benchmarks.append(cell)
+            benchmark = self._benchmark(row)
+            self._run_for(row, f"benchmark {benchmark.name}").benchmarks.append(benchmark)
         if "test" in row and ("outcome" in row or "benchmark" not in row):
             result = _result(row)
-            self._claim(row, f"test {result.test}").results.append(result)
+            self._run_for(row, f"test {result.test}").results.append(result)
         elif "benchmark" not in row:
             raise UsageError("it names no test or benchmark")
 
-    def _claim(self, row: TableRow, name: str) -> ImportedResults:
-        spelt = tuple(row.get(column, "") for column in _OF_A_RUN)
-        if spelt not in self._origins:
+    def _run_for(self, row: TableRow, name: str) -> ImportedResults:
+        cells = tuple(row.get(column, "") for column in _RUN_COLUMNS)
+        if cells not in self._origins:
             origin = self._origin(row)
-            self._origins[spelt] = (
-                repr((origin.stack.digest, origin.uuid, origin.commit, origin.time)),
-                origin,
-            )
-        key, origin = self._origins[spelt]
+            key = repr((origin.stack.digest, origin.uuid, origin.commit, origin.time))
+            self._origins[cells] = (key, origin)
+        key, origin = self._origins[cells]
         self._seen[key, name] += 1
-        if (run := (key, self._seen[key, name])) not in self.found:
-            self.found[run] = replace(origin, results=[], benchmarks=[])
-        return self.found[run]
+        if (run := (key, self._seen[key, name])) not in self.runs:
+            self.runs[run] = replace(origin, results=[], benchmarks=[])
+        return self.runs[run]
 
     def _origin(self, row: TableRow) -> ImportedResults:
         date = known(row.get("date"))
         return ImportedResults(
-            stack=_stack(row, self._given),
+            stack=_stack(row, self._options),
             uuid=known(row.get("uuid")).removeprefix("GPU-"),
             commit=_commit(known(row.get("commit"))),
             time=csv_files.parse_date(date, self._day_first) if date else None,
         )
 
     def _benchmark(self, row: TableRow) -> Benchmark:
-        value, least, most = (self._number(row, name) for name in _NUMBERS)
+        value, low, high = (self._number(row, name) for name in _NUMBERS)
         unit = re.sub(r"(?i)^(?:t|toks?|tokens?)/s(?:ec)?$", "tok/s", row.get("unit", ""))
-        axes = {name: cell for name, cell in row.items() if name not in _COLUMNS}
-        found = figure(row["benchmark"], [value], unit=unit, direction=row.get("better", ""), axes=axes)
+        axes = {name: text for name, text in row.items() if name not in _COLUMNS}
+        metric = make_metric(row["benchmark"], [value], unit=unit, direction=row.get("better", ""), axes=axes)
         reporter = records.clean(known(row.get("source")))
-        cell = records.benchmark(found, note=_note(row)).model_copy(update={"reporter": reporter})
+        benchmark = records.benchmark(metric, note=_note(row)).model_copy(update={"reporter": reporter})
         if (clock := self._number(row, "clock_mhz")) is not None:
             if not 1 <= clock <= 100_000:
                 raise UsageError(f"clock_mhz is {clock:g}; give the card's clock in MHz")
-            cell = cell.model_copy(update={"clock_mhz": (round(clock), round(clock))})
+            benchmark = benchmark.model_copy(update={"clock_mhz": (round(clock), round(clock))})
         outcome = _outcome(row["outcome"]) if "outcome" in row else "pass"
         if outcome != "pass" or value is None:
             reason = records.clean(row.get("reason", "")) or "no value was reported"
             lost = "skipped" if outcome == "pass" else outcome
-            return cell.model_copy(update={"value": None, "outcome": lost, "reason": reason})
-        if found.problem and value > 0:
-            raise UsageError(
-                f"{cell.name} {found.problem.replace('give its direction as', 'add a column `better` with')}"
-            )
-        if found.problem or (least is None and most is None):
-            return cell
-        ends = (value if least is None else least, value if most is None else most)
+            return benchmark.model_copy(update={"value": None, "outcome": lost, "reason": reason})
+        if not (row.get("better") or direction_of_unit(unit)) and value > 0:
+            advice = 'add a column `better` with "lower" or "higher"'
+            raise UsageError(f"the unit of {benchmark.name} does not show which way is better; {advice}")
+        if metric.problem and value > 0:
+            raise UsageError(f"{benchmark.name} {metric.problem}")
+        if metric.problem or (low is None and high is None):
+            return benchmark
+        ends = (value if low is None else low, value if high is None else high)
         if not ends[0] <= value <= ends[1]:
             raise UsageError(f"the value {value:g} lies outside its min and max, {ends[0]:g} and {ends[1]:g}")
-        return cell.model_copy(
-            update={"spread": tuple(records.rounded(end * to_common(unit)[1]) for end in ends)}
-        )
+        spread = tuple(records.rounded(end * to_base_unit(unit)[1]) for end in ends)
+        return benchmark.model_copy(update={"spread": spread})
 
     def _number(self, row: TableRow, column: str) -> float | None:
         if not (text := known(row.get(column))) or text.lower() == "pending":
@@ -142,9 +133,8 @@ class _TableReader:
 
 
 def _result(row: TableRow) -> Result:
-    return records.result(
-        row["test"], _outcome(row.get("outcome", "")), known(row.get("reason")), note=_note(row)
-    )
+    test = Row(row["test"], _outcome(row.get("outcome", "")), known(row.get("reason")))
+    return records.result(test, note=_note(row))
 
 
 def _outcome(word: str) -> Outcome:
@@ -154,18 +144,20 @@ def _outcome(word: str) -> Outcome:
 
 
 def _note(row: TableRow) -> str:
-    source = known(row.get("source"))
-    return "; ".join(filter(None, [known(row.get("note")), source and f"source: {source}"]))
+    note, source = known(row.get("note")), known(row.get("source"))
+    if not source:
+        return note
+    return f"{note}; source: {source}" if note else f"source: {source}"
 
 
-def _stack(row: TableRow, given: ImportOptions) -> Stack:
-    card, backend = known(row.get("card")) or given.card, known(row.get("backend")) or given.backend
+def _stack(row: TableRow, options: ImportOptions) -> Stack:
+    card, backend = known(row.get("card")) or options.card, known(row.get("backend")) or options.backend
     if not (card and backend):
-        lacking = "backend" if card else "card"
-        raise NeedsOption(f"it names no {lacking}; fill that in, or give --{lacking}")
-    driver = known(row.get("driver")) or given.driver or ""
-    more = {name: row.get(name, "") for name in _MORE_OF_A_STACK}
-    return stacks.stack(card, backend, driver, env=_variables(known(row.get("env"))), **more)
+        missing = "backend" if card else "card"
+        raise NeedsOption(f"it names no {missing}; fill that in, or give --{missing}")
+    driver = known(row.get("driver")) or options.driver or ""
+    more = {name: row.get(name, "") for name in _STACK_COLUMNS}
+    return stacks.make_stack(card, backend, driver, env=_variables(known(row.get("env"))), **more)
 
 
 def _variables(text: str) -> dict[str, str]:

@@ -1,1 +1,1 @@
-"""Readers of other programs' test and benchmark output."""
+"""Parsers for other programs' test and benchmark output. registry.py lists the formats."""

@@ -9,10 +9,20 @@ import re
 from collections import Counter
 from dataclasses import replace
 
+from gate.engine.errors import UsageError
 from gate.engine.records import FAILING, Outcome
 from gate.engine.text import counted
-from gate.runners.parsers.ggml_log import Announced, sql_row
-from gate.runners.parsers.logs import Log, Row, lines_of
+from gate.runners.parsers.ggml_log import GgmlDevices, sql_row
+from gate.runners.parsers.logs import Log, Row, cells_of, column_names, lines_of, with_crash
+
+SIGNATURE = re.compile(
+    r"\b[A-Z][A-Z0-9_]{1,60}\(\w+=\S{0,1000}\):.{0,500}(?:OK|FAIL|not supported|runs - )"
+    r"|Testing \d+ (?:devices|backends)|\d backends passed"
+    r"|test_backend_ops \(|(?i:backend.name\W+op.name|op.name\W+backend.name)"
+    r'|","(?:test|perf|support)","[01]","'
+)
+# An unfiltered run lists every op, supported or not, and has always had more than this.
+MIN_OPS_UNFILTERED = 20
 
 _TEST = r"[A-Z][A-Z0-9_]{0,60}\((?:\w+=.{0,1000}?)?\)"
 _ROW = re.compile(rf"(?<!\w)({_TEST}):")
@@ -25,7 +35,16 @@ _SECTION_END = re.compile(r"Backend (\S+): (OK|FAIL)$")
 _TALLY = re.compile(r"(\d{1,9})/(\d{1,9}) (tests|backends) passed$")
 _SLICE = re.compile(r"FAIL (\w+ slice: .{0,300})")  # checks that print no row, in any form
 _CSV_ROW = re.compile(r'"[^"]*","')
-CSV_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
+_CSV_COLUMNS = ["backend_name", "op_name", "op_params", "test_mode", "supported", "error_message"]
+# These find the runs in pasted text.
+_RUN_START = re.compile(
+    r"^(?=.{0,40}?(?:[Ff]ound \d+ \w+ devices|No devices found|Testing \d+ (?:devices|backends)))", re.M
+)
+_ANY_ROW = re.compile(
+    r'=[^\s=]{0,100}\):|[A-Z]\(\):|","(?:test|perf|support|grad)","|INSERT INTO test_backend_ops'
+)
+_LLAMA_BENCH_ROW = re.compile(r"t/s|avg_ts")
+_FILTER_OPTION = re.compile(r"test-backend-ops(?:\.exe)?(?: +[^\s|;&`]+)*? +(?:-o|-p|--test-file) ")
 
 
 def read(text: str) -> Log:
@@ -38,7 +57,7 @@ def read(text: str) -> Log:
 class _OpsReader:
     def __init__(self) -> None:
         self.rows: list[Row] = []
-        self.announced = Announced()
+        self.announced = GgmlDevices()
         self.devices: dict[str, str] = {}  # as the output itself describes them
         self.failing: Counter[str] = Counter()  # by device; a total, since a device may have several sections
         self.failing_before = 0  # on this device, when its section began
@@ -46,14 +65,14 @@ class _OpsReader:
         self.idle: set[str] = set()  # devices that support none of the selected tests
         self.device = ""
         self.columns: list[str] = []
-        self.waiting = ""  # a row that has no verdict yet
-        self.words = ""  # error text that belongs to the next verdict
-        self.listing = False
+        self.pending = ""  # a row that has no verdict yet
+        self.error_text = ""  # error text that belongs to the next verdict
+        self.listing = False  # the lines under "Failing tests:" are being read
         self.unfinished = False  # a console run has begun, and has not ended
         self.ended = False
-        self.perf_rows = 0
+        self.perf_mode = False
         self.gap = ""
-        self.first: dict[str, str] = {}  # the first row of the CSV or SQL form
+        self.first_record: dict[str, str] = {}  # the first row of the CSV or SQL form
 
     def take(self, line: str) -> None:
         if "backend_name" in line and "op_name" in line and "INSERT" not in line:
@@ -63,10 +82,10 @@ class _OpsReader:
         elif start := _CSV_ROW.search(line):
             self._take_csv(line[: start.start()], line[start.start() :])
         elif self.columns and line.startswith('"'):
-            self.gap = self.gap or "a row breaks off"
+            self._note_gap("a row breaks off")
         elif row := _ROW.search(line):
             self._abandon_row()
-            self.unfinished, self.waiting = True, row[1]
+            self.unfinished, self.pending = True, row[1]
             self._take_verdict(f"{line[: row.start()].strip()} {line[row.end() :].strip()}".strip())
         elif self.listing and re.fullmatch(_TEST, line):
             if (self.device, line) not in self.failed:
@@ -74,44 +93,46 @@ class _OpsReader:
         elif not (self._take_structure(line) or self.announced.take(line)):
             self._take_verdict(line)
 
+    def _note_gap(self, gap: str) -> None:
+        self.gap = self.gap or gap
+
     def _add(self, name: str, outcome: Outcome, reason: str = "", *, count: int = 1, us: str = "") -> None:
         time_us = float(us) if re.fullmatch(r"\d{1,15}\.\d+", us) else None
-        self.rows.append(
-            Row(name, outcome, reason, self.device or self._only_device(), count, time_us or None)
-        )
+        device = self.device or self._only_device()
+        self.rows.append(Row(name, outcome, reason, device, count, time_us or None))
         if outcome == "fail":
             self.failing[self.device] += count
             self.failed.add((self.device, name))
-        self.waiting = self.words = ""
+        self.pending = self.error_text = ""
 
     def _only_device(self) -> str:
-        """An excerpt without headings can only be about the device that it names."""
+        """The device of an excerpt without headings, if it names exactly one."""
         labels = self.announced.names.keys() | self.devices.keys()
         return labels.pop() if len(labels) == 1 else ""
 
     def _take_verdict(self, text: str) -> None:
-        name = self.waiting
-        if re.search(r"FAIL$", text):
-            reason = f"{self.words} {text.removesuffix('FAIL')}".strip()
-            if name or reason or not (self.failed or self.idle):  # else it is the program's last word
+        name = self.pending
+        if text.endswith("FAIL"):
+            reason = f"{self.error_text} {text.removesuffix('FAIL')}".strip()
+            if name or reason or not (self.failed or self.idle):  # else it is the closing FAIL
                 self._add(name or "unnamed", "fail", reason or "test-backend-ops reports it as FAIL")
         elif _ERROR.search(text):
-            self.words = f"{self.words} {text}".strip()[-1000:]
+            self.error_text = f"{self.error_text} {text}".strip()[-1000:]
         elif name and re.search(r"(?<![A-Za-z])OK$", text):
             self._add(name, "pass")
         elif name and (unsupported := re.search(r"not supported.*", text, re.I)):
             self._add(name, "unsupported", unsupported[0])
         elif name and (timed := re.search(r"\d runs - +(?:(\S+) us/run)?", text)):
-            self.perf_rows += 1
+            self.perf_mode = True
             self._add(name, "skipped", "perf mode times an op, and does not check it", us=timed[1] or "")
         elif name and re.search(r"SUPPORTED$|skipping", text):
             self._add(name, "skipped", "support mode does not run an op" if "SUPPORTED" in text else text)
 
     def _abandon_row(self) -> None:
-        if self.waiting and self.words:
-            self._add(self.waiting, "fail", self.words)
-        elif self.waiting:
-            self.gap = self.gap or f"{self.waiting} has no verdict"
+        if self.pending and self.error_text:
+            self._add(self.pending, "fail", self.error_text)
+        elif self.pending:
+            self._note_gap(f"{self.pending} has no verdict")
 
     def _take_structure(self, line: str) -> bool:
         if section := _SECTION.search(line):
@@ -129,7 +150,8 @@ class _OpsReader:
         elif line == "Failing tests:":
             self.listing = True
         elif re.fullmatch(r"Testing \d+ (?:devices|backends)", line):
-            self.gap = self.gap or "a run ends without its summary" * self.unfinished
+            if self.unfinished:
+                self._note_gap("a run ends without its summary")
             self.unfinished = True
         elif end := _SECTION_END.match(line):
             self.device, self.listing = end[1], False
@@ -144,13 +166,12 @@ class _OpsReader:
 
     def _take_tally(self, failures: int, of: str) -> None:
         self._abandon_row()
-        self.waiting = ""
+        self.pending = ""
         if of == "backends":
             self.unfinished, self.ended, self.device = False, True, ""
             if failures > len(self.idle) and not self.failed:
-                self._add(
-                    "unnamed", "fail", f"{counted(failures, 'backend')} failed, with no failing test named"
-                )
+                reason = f"{counted(failures, 'backend')} failed, with no failing test named"
+                self._add("unnamed", "fail", reason)
         elif (unnamed := failures - self.failing[self.device] + self.failing_before) > 0:
             reason = f"{counted(unnamed, 'test')} failed whose rows cannot be read"
             self._add("unnamed", "fail", reason, count=unnamed)
@@ -158,48 +179,44 @@ class _OpsReader:
     def _take_csv(self, front: str, row: str) -> None:
         values = next(csv.reader([row])) if row.endswith('"') and not row.count('"') % 2 else []
         if not self.columns:
-            self.gap = self.gap or "the CSV header is missing"
-        self._take_record(front, self.columns or CSV_COLUMNS, values if self.columns else values[:6])
+            self._note_gap("the CSV header is missing")
+        self._take_record(front, self.columns or _CSV_COLUMNS, values if self.columns else values[:6])
 
     def _take_record(self, front: str, columns: list[str], values: list[str]) -> None:
-        words = f"{self.words} {front}".strip()
+        error_text = f"{self.error_text} {front}".strip()
         record = dict(zip(columns, values, strict=False))
-        if len(values) != len(columns) or not record.keys() >= set(CSV_COLUMNS):
-            self.gap = self.gap or "a row breaks off, or lacks a column"
-            if _ERROR.search(words) or "test failed" in values:
-                self._add("unnamed", "fail", words or "test failed")
+        if len(values) != len(columns) or not record.keys() >= set(_CSV_COLUMNS):
+            self._note_gap("a row breaks off, or lacks a column")
+            if _ERROR.search(error_text) or "test failed" in values:
+                self._add("unnamed", "fail", error_text or "test failed")
             return
         self.device, self.ended = record["backend_name"], True
-        self.first = self.first or record
+        self.first_record = self.first_record or record
         if record.get("device_description"):
             self.devices[self.device] = record["device_description"]
         name, message = f"{record['op_name']}({record['op_params']})", record["error_message"]
-        if _ERROR.search(words):
-            self._add(name, "fail", words)
+        if _ERROR.search(error_text):
+            self._add(name, "fail", error_text)
         elif record["supported"] in ("0", "0.0"):
             self._add(name, "unsupported", f"not supported [{self.device}]")
         elif record["test_mode"] in ("perf", "support") or message.startswith("skipping"):
-            self.perf_rows += record["test_mode"] == "perf"
-            self._add(
-                name,
-                "skipped",
-                f"it was not checked, in {record['test_mode']} mode",
-                us=record.get("time_us", ""),
-            )
+            self.perf_mode |= record["test_mode"] == "perf"
+            reason = f"it was not checked, in {record['test_mode']} mode"
+            self._add(name, "skipped", reason, us=record.get("time_us", ""))
         elif message or record.get("passed", "1") != "1":
-            self._add(name, "fail", f"{words} {message}".strip() or "test failed")
+            self._add(name, "fail", f"{error_text} {message}".strip() or "test failed")
         elif record["supported"] in ("1", "1.0"):
             self._add(name, "pass")
         else:
-            self.gap = self.gap or f"{name[:200]} has no verdict"
+            self._note_gap(f"{name[:200]} has no verdict")
 
     def finish(self) -> Log:
-        in_flight = self.waiting
-        if self.words:
-            self.gap = self.gap or "it ends in the middle of a failing row"
-            self._add(self.waiting or "unnamed", "fail", self.words)
+        in_flight = self.pending
+        if self.error_text:
+            self._note_gap("it ends in the middle of a failing row")
+            self._add(self.pending or "unnamed", "fail", self.error_text)
         if self.unfinished or not (self.ended or self.columns):
-            self.gap = self.gap or "it has no closing `backends passed` line"
+            self._note_gap("it has no closing `backends passed` line")
         self.rows = [row if row.device else replace(row, device=self._only_device()) for row in self.rows]
         return Log(
             self.rows,
@@ -207,8 +224,86 @@ class _OpsReader:
             in_flight,
             {key: name for key, name in (self.announced.names | self.devices).items() if key},
             architectures=self.announced.architectures,
-            commit=self.first.get("build_commit", ""),
-            time=self.first.get("test_time", ""),
-            untimed_perf=bool(self.perf_rows)
-            and all(row.time_us is None and row.outcome not in FAILING for row in self.rows),
+            commit=self.first_record.get("build_commit", ""),
+            time=self.first_record.get("test_time", ""),
+            untimed_perf=self.perf_mode
+            and not any(row.time_us or row.outcome in FAILING for row in self.rows),
         )
+
+
+def read_paste(text: str) -> list[Log]:
+    """A log for each run in pasted text, which may come from several machines."""
+    logs = _split_runs(_undo_spreadsheet(text))
+    if all(log.complete and not log.rows for log in logs):
+        cause = "found no device" if "No devices found" in text else "skipped every backend"
+        raise UsageError(f"test-backend-ops {cause} and ran no test, though it prints OK")
+    if all(log.untimed_perf for log in logs):
+        raise UsageError(
+            "in perf mode test-backend-ops checks nothing, and its CSV form has no timings; "
+            "use its console or SQL form"
+        )
+    filtered = any(_FILTER_OPTION.search(line[:1000]) for line in text.splitlines())
+    return [_with_selection(replace(log, filtered=filtered)) for log in logs]
+
+
+def _with_selection(log: Log) -> Log:
+    ops = sorted({row.name.partition("(")[0] for row in log.rows if "(" in row.name})
+    if log.complete and 0 < len(ops) < MIN_OPS_UNFILTERED:
+        return replace(log, filtered=True, selection=" or ".join(ops))
+    return log
+
+
+def _split_runs(text: str) -> list[Log]:
+    runs: list[str] = []
+    parts: list[str] = []
+    for part in _RUN_START.split(text):
+        parts.append(part)
+        if _ANY_ROW.search(part):
+            runs.append(_without_other_machines(parts))
+            parts.clear()
+    logs, rest = list(map(_read_run, runs)), "".join(parts)
+    # What follows the last row may be its standard error, or the start of a run that was cut off.
+    if not logs or (rest and (not logs[-1].devices or "Testing " in rest)):
+        logs[-1:] = [_read_run("".join(runs[-1:]) + rest)]
+    return logs
+
+
+def _read_run(text: str) -> Log:
+    """The CSV and SQL forms have no last line, so only a crash message shows that they are cut short."""
+    before, *rows = _ANY_ROW.split(text, maxsplit=1)
+    stderr = _RUN_START.split(before)[1:][-1:]  # it may stand in front of the rows
+    return with_crash(read(text), "\n".join(stderr + rows))
+
+
+def _without_other_machines(parts: list[str]) -> str:
+    """Drop the device lines of an earlier llama-bench run, if this run has device lines too."""
+    start = max((end for end, part in enumerate(parts[:-1], 1) if _LLAMA_BENCH_ROW.search(part)), default=0)
+    run = "".join(parts[start:])
+    return run if start and read(run).devices else "".join(parts)
+
+
+def _undo_spreadsheet(text: str) -> str:
+    """Put CSV that a spreadsheet has saved back into the form that the program prints."""
+    header = re.search(r"^(?!.*INSERT INTO).{0,300}\bop.name\W*?([,;\t]).*", text, re.M | re.I)
+    if not header or (header[0].lstrip().startswith('"backend_name","op_name",') and '""",' not in text):
+        return text
+    columns = column_names(cells_of(header[0], header[1]))
+    if not set(_CSV_COLUMNS) <= set(columns):
+        return text
+    rows = (_as_printed(line, columns, header[1]) for line in text[header.end() :].split("\n"))
+    return text[: header.start()] + _quoted(_CSV_COLUMNS) + "\n".join(rows)
+
+
+def _as_printed(line: str, columns: list[str], delimiter: str) -> str:
+    cells = [cell.strip() for cell in cells_of(line, delimiter)]
+    if len(cells) < len(columns):  # a log line, or half a row, which the reader must know of
+        return f'"{line}' if len(cells) > 1 and re.search(r"[A-Z]\W+\w+=", line) else line
+    if not any(cells):
+        return ""
+    first, *rest = (cells[columns.index(name)] for name in _CSV_COLUMNS)
+    # A failing row has its error text in front of its first cell, whose quotes then stay in it.
+    return f"{first if first.endswith(chr(34)) else _quoted([first])},{_quoted(rest)}"
+
+
+def _quoted(cells: list[str]) -> str:
+    return ",".join('"' + cell.replace('"', '""') + '"' for cell in cells)

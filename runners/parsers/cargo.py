@@ -1,19 +1,27 @@
 """The output of `cargo test`: one block for each test binary, each with a summary of its own.
 
-With --nocapture a test's own words land among the verdicts, and with -q passing tests have no names.
+With --nocapture a test's output lands among the verdicts, and with -q passing tests have no names.
 So a block's summary and its list of failures outrank its rows.
 """
 
 import re
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from gate.engine.records import FAILING, Outcome
 from gate.engine.text import counted
-from gate.runners.parsers.logs import Log, Row, lines_of, plain
+from gate.runners.parsers.logs import CommandOutput, Log, Row, lines_of, plain
+
+SIGNATURE = re.compile(
+    r"^ {0,40}(?:running \d+ tests? *$|test \S+ \.\.\. (?:ok|FAILED)|error: could not compile)"
+    r"|test result: (?:ok|FAILED)\.",
+    re.M,
+)
+MAX_LINES_OF_REASON = 40
 
 _BINARY = re.compile(r"Running (?:.* \(|`)?\S*?[/\\]([\w-]+?)-[0-9a-f]{16}\b|Doc-tests ([\w-]+)$")
 _START = re.compile(r"running (\d{1,9}) tests?$")
-_HALF_A_START = re.compile(r" {3,}(?:Running|Doc-tests)\b|r(?:u|un|unn|unni|unnin|unning(?: \d.*)?)?$")
+_CUT_START = re.compile(r" {3,}(?:Running|Doc-tests)\b|r(?:u|un|unn|unni|unnin|unning(?: \d.*)?)?$")
 _TEST = re.compile(r"(?<![^\W\d])test (\S+(?: - .{0,300}?)?) \.\.\.(?: |$)")
 _MODE = re.compile(r" - (?:should panic|compile fail|compile)$")
 _DOC_TEST_LINE = re.compile(r"(?: -)? \(line \d+\)$")
@@ -28,11 +36,13 @@ _DEATH = re.compile(r"process didn't exit successfully: .*\((?:signal: \d+, (\w+
 _GAVE_UP = re.compile(r"error: (?:doc)?test failed")
 _WENT_ON = re.compile(r"error: (\d{1,9}) targets? failed")
 _FILTERED = re.compile(r" measured; [1-9]\d* filtered out")
-MAX_LINES_OF_REASON = 40
+_PANIC_LOCATION = re.compile(r"panicked at ([^\s:]{1,500}\.rs):(\d{1,9}):")
 
 
 @dataclass
 class _Block:
+    """The output of one test binary."""
+
     binary: str
     announced: int | None = None
     verdicts: dict[str, str] = field(default_factory=dict)  # "" while a test has none
@@ -47,70 +57,71 @@ class _Block:
     death: Row | None = None
     section: str = ""  # "failures:" or "successes:", once the tests are over
     current: str = ""
-    speaker: str = ""  # the test whose message is being printed
+    printing: str = ""  # the test whose message is being printed
 
     def take(self, line: str) -> None:
         if summary := _SUMMARY.search(line):
             self._close(summary)
         elif line in ("failures:", "successes:", "failures (time limit exceeded):"):
-            self.section, self.speaker = line, ""
+            self.section, self.printing = line, ""
             self.listed = [] if line == "failures:" else self.listed
         elif captured := _CAPTURED.match(line):
-            self.speaker = captured[1]
-            self.messages[self.speaker] = []
+            self.printing = captured[1]
+            self.messages[self.printing] = []
             if self.section == "successes:" and not self.verdicts:
-                self.succeeded.append(self.speaker)
+                self.succeeded.append(self.printing)
         elif not self.section:
             self._take_progress(line)
-        elif self.speaker:
-            self._remember(line)
+        elif self.printing:
+            self._take_message(line)
         elif line and self.section != "successes:":
             self.listed.append(line)
 
     def _close(self, summary: re.Match[str]) -> None:
         passed, failed, ignored, measured = map(int, summary.groups()[1:])
-        failed = max(failed, summary[1] == "FAILED")
+        if summary[1] == "FAILED":
+            failed = max(failed, 1)
         if self.announced in (None, passed + failed + ignored + measured):
             self.summary = (passed + measured, failed, ignored)
-        elif not self.speaker:  # else a test ran tests of its own, and this is their summary
+        elif not self.printing:  # else a test ran tests of its own, and this is their summary
             self.marked_failures = max(self.marked_failures, failed)
 
     def _take_progress(self, line: str) -> None:
         before, *tests = _TEST.split(line)
-        self._overhear(before)
+        self._take_uncaptured(before)
         if panic := _PANIC.match(before):
-            self.speaker = self.current if panic[1] == "main" else panic[1]
+            self.printing = self.current if panic[1] == "main" else panic[1]
         if quiet := _QUIET_FAILURE.match(before):
             self.verdicts[_MODE.sub("", quiet[1])] = "FAILED"
         elif self.current and before in ("ok", "FAILED"):
-            self._judge(before)
+            self._take_verdict(before)
         elif not self.current and _QUIET_MARKS.match(before):
             self.marked_failures += before.count("F")
-        elif self.speaker:
-            self._remember(before)
+        elif self.printing:
+            self._take_message(before)
         for name, rest in zip(tests[::2], tests[1::2], strict=True):
             self.current = _MODE.sub("", name)
             self.modes[self.current] = name.removeprefix(self.current).removeprefix(" - ")
-            self._judge(rest.strip())
-            self._overhear(rest)
+            self._take_verdict(rest.strip())
+            self._take_uncaptured(rest)
 
-    def _overhear(self, words: str) -> None:
+    def _take_uncaptured(self, text: str) -> None:
         if self.current and not self.verdicts[self.current]:
-            self.uncaptured.setdefault(self.current, []).append(words)
+            self.uncaptured.setdefault(self.current, []).append(text)
 
-    def _judge(self, words: str) -> None:
-        self.speaker = ""
-        known = re.match(r"(?:ok|FAILED|ignored)(?:$|, | [(<])|bench:", words)
+    def _take_verdict(self, text: str) -> None:
+        self.printing = ""
+        known = re.match(r"(?:ok|FAILED|ignored)(?:$|, | [(<])|bench:", text)
         if self.verdicts.get(self.current) != "FAILED":
-            verdict = words if known else ""
+            verdict = text if known else ""
             self.verdicts[self.current] = "FAILED" if verdict.startswith("FAILED") else verdict
-        elif words == "ok":
+        elif text == "ok":
             self.retracted.add(self.current)
 
-    def _remember(self, line: str) -> None:
-        message = self.messages.setdefault(self.speaker, [])
+    def _take_message(self, line: str) -> None:
+        message = self.messages.setdefault(self.printing, [])
         if line == "stack backtrace:" and not self.section:
-            self.speaker = ""
+            self.printing = ""
         elif line and not line.startswith("note: run with") and "stack backtrace:" not in message:
             message.append(line)
 
@@ -160,10 +171,9 @@ class _Block:
         unnamed = []
         for outcome, word, total in zip(outcomes, ("passed", "failed", "ignored"), totals, strict=True):
             if (count := total - sum(row.outcome == outcome for row in rows)) > 0:
-                reason = (
-                    "" if outcome == "pass" else f"{counted(count, 'test')} {word} that the log does not name"
-                )
-                unnamed.append(Row(self._named(f"unnamed_{word}"), outcome, reason, count=count))
+                name = self._named(f"unnamed_{word}")
+                reason = f"{counted(count, 'test')} {word} that the log does not name"
+                unnamed.append(Row(name, outcome, "" if outcome == "pass" else reason, count=count))
         return unnamed
 
     def die(self, outcome: Outcome, how: str) -> None:
@@ -177,7 +187,7 @@ def read(text: str) -> Log:
     failed_binaries = 0  # less those that cargo went on after
     for line in lines:
         block = blocks[-1] if blocks else None
-        quoting = block is not None and block.summary is None and bool(block.section and block.speaker)
+        quoting = block is not None and block.summary is None and bool(block.section and block.printing)
         if block and quoting:
             block.take(line)
         elif binary := _BINARY.match(line):
@@ -188,7 +198,10 @@ def read(text: str) -> Log:
                 blocks.append(_Block(block.binary if block and block.binary.endswith("::doc") else ""))
             blocks[-1].announced = int(start[1])
         elif block and (death := _DEATH.search(line)):
-            block.die(*(("crash", f"died of {death[1]}") if death[1] else ("fail", f"ended with {death[2]}")))
+            if death[1]:
+                block.die("crash", f"died of {death[1]}")
+            else:
+                block.die("fail", f"ended with {death[2]}")
         elif block and (gave_up := _GAVE_UP.search(line)):
             block.take(line[: gave_up.start()].strip())
             block.die("fail", "failed")
@@ -233,6 +246,32 @@ def _gap(blocks: list[_Block], last_line: str) -> str:
         if block.announced is None and (block.summary or block.verdicts):
             return f"the start of {binary} is missing"
     # A binary with a harness of its own has no block, so a heading alone is a gap only at the very end.
-    if _BINARY.match(last_line.strip()) or _HALF_A_START.match(last_line):
+    if _BINARY.match(last_line.strip()) or _CUT_START.match(last_line):
         return "it ends where a test binary starts"
     return "" if any(block.summary for block in blocks) else "it has no `test result:` line"
+
+
+def with_panicking_statements(log: Log, output: CommandOutput) -> Log:
+    """Quote each panic's source line, since every `unwrap()` has the same message and line numbers move."""
+
+    def quoted(row: Row) -> Row:
+        if row.outcome == "fail" and (location := _PANIC_LOCATION.search(row.reason)):
+            with suppress(OSError, IndexError):
+                source = (output.root / location[1]).resolve()
+                if source.is_relative_to(output.root) and source.is_file():
+                    statement = source.read_text("utf-8-sig", "replace").split("\n")[int(location[2]) - 1]
+                    return replace(row, reason=f"{row.reason}\n>   {statement.strip()[:200]}")
+        return row
+
+    return replace(log, rows=list(map(quoted, log.rows)))
+
+
+def interleaves_output(command: str) -> bool:
+    """Uncaptured tests in several threads print into each other's rows, differently each time."""
+    return bool(re.search("--no-?capture", command)) and not re.search(r"(?i)test[-_]threads[= ]1\b", command)
+
+
+def hidden_output_hint(command: str) -> str:
+    if re.search("--show-output|--no-?capture", command):
+        return ""
+    return "cargo hides what passing tests print, unless the command ends in `-- --show-output`."

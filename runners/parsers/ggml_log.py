@@ -11,8 +11,8 @@ _NO_DEVICE = re.compile(r"ggml_vulkan: No devices found|ggml_cuda_init: failed t
 _INSERT = re.compile(r"INSERT INTO \w+ \(([\w, ]*)\) VALUES \((.*)\);$")
 
 
-class Announced:
-    """What ggml says of its devices when it starts, by its own label for each, such as "Vulkan0"."""
+class GgmlDevices:
+    """The devices that ggml lists when it starts, by their labels, such as "Vulkan0"."""
 
     def __init__(self) -> None:
         self.names: dict[str, str] = {}

@@ -1,7 +1,4 @@
-"""The JSON reports of Google Benchmark and pytest-benchmark.
-
-Figures that a project prints itself: one JSON object a line, or text that a pattern picks out.
-"""
+"""Benchmark output as JSON (Google Benchmark, pytest-benchmark, one object a line), or read by a pattern."""
 
 import json
 import re
@@ -15,19 +12,18 @@ from gate.runners.parsers.metrics import (
     BenchmarkReport,
     Metric,
     Unreadable,
-    figure,
+    build_environment,
+    json_objects,
+    make_metric,
     mapping,
     merged,
     number,
-    objects,
-    surroundings,
     text_of,
-    to_common,
+    to_base_unit,
     with_json_floats,
 )
 
 JsonEntry = dict[str, Any]
-
 
 _OBJECT = re.compile(r"""^\s*\{\s*(?:["']|$)|\{\s*"(?:name|value|samples|unit)"\s*:""")
 _FLAGS = {"lower_is_better": ("lower", "higher"), "higher_is_better": ("higher", "lower")}
@@ -38,44 +34,42 @@ _PRINTED_NUMBER = re.compile(r"(?:(?<![\d,.])\d{1,3}(?:,\d{3})+(?![\d,])|\d+)(?:
 
 
 def read_google_benchmark(text: str) -> BenchmarkReport:
-    return _together(google_benchmark_runs(text))
+    return _joined(google_benchmark_runs(text))
 
 
 def read_pytest_benchmark(text: str) -> BenchmarkReport:
-    return _together(pytest_benchmark_runs(text))
+    return _joined(pytest_benchmark_runs(text))
 
 
-def _together(readings: list[BenchmarkReport]) -> BenchmarkReport:
+def _joined(reports: list[BenchmarkReport]) -> BenchmarkReport:
     """A command may run several programs, each with a report of its own."""
-    figures = merged(one for reading in readings for one in reading.figures)
-    return replace(next((one for one in readings if one.device), readings[0]), figures=figures)
+    metrics = merged(metric for report in reports for metric in report.metrics)
+    return replace(next((report for report in reports if report.device), reports[0]), metrics=metrics)
 
 
 def google_benchmark_runs(text: str) -> list[BenchmarkReport]:
-    return list(
-        map(_google_benchmark, _reports(text, "context", "run the program with --benchmark_format=json"))
-    )
+    reports = _reports(text, "context", "run the program with --benchmark_format=json")
+    return list(map(_google_benchmark, reports))
 
 
 def pytest_benchmark_runs(text: str) -> list[BenchmarkReport]:
-    return list(
-        map(_pytest_benchmark, _reports(text, "machine_info", "read the file that --benchmark-json writes"))
-    )
+    reports = _reports(text, "machine_info", "read the file that --benchmark-json writes")
+    return list(map(_pytest_benchmark, reports))
 
 
 def _google_benchmark(report: JsonEntry) -> BenchmarkReport:
-    """Wall time, which is also where manual timing goes. The processor's time would miss a GPU's work."""
+    """Wall time, which is also where manual timing goes. CPU time would miss a GPU's work."""
     by_name: dict[str, list[JsonEntry]] = {}
     for entry in report["benchmarks"]:
         if entry.get("aggregate_name") not in ("BigO", "RMS"):
             by_name.setdefault(text_of(entry.get("run_name") or entry["name"]), []).append(entry)
-    figures = [_timed(name, entry) for name, group in by_name.items() for entry in _samples(group)]
+    metrics = [_timed(name, entry) for name, group in by_name.items() for entry in _samples(group)]
     context = mapping(report.get("context"))
-    known: dict[str, Any] = {
+    fields: dict[str, Any] = {
         "build_flags": text_of(context.get("library_build_type")),
         "time": text_of(context.get("date")),
     }
-    return BenchmarkReport(figures=merged(figures), **known | surroundings(context))
+    return BenchmarkReport(metrics=merged(metrics), **fields | build_environment(context))
 
 
 def _samples(group: list[JsonEntry]) -> list[JsonEntry]:
@@ -93,28 +87,28 @@ def _timed(name: str, entry: JsonEntry) -> Metric:
     elif entry.get("skipped"):
         problem = f"was skipped: {text_of(entry.get('skip_message')) or 'no message'}"
     unit = text_of(entry.get("time_unit")) or "ns"
-    found = figure(name, [entry.get("real_time")], unit=unit, problem=problem)
-    return replace(found, skipped=bool(entry.get("skipped")) and not entry.get("error_occurred"))
+    metric = make_metric(name, [entry.get("real_time")], unit=unit, problem=problem)
+    return replace(metric, skipped=bool(entry.get("skipped")) and not entry.get("error_occurred"))
 
 
 def _pytest_benchmark(report: JsonEntry) -> BenchmarkReport:
     code = mapping(report.get("commit_info"))
-    known: dict[str, Any] = {"time": text_of(report.get("datetime"))}
+    fields: dict[str, Any] = {"time": text_of(report.get("datetime"))}
     if re.fullmatch(r"[0-9a-f]{7,}", text_of(code.get("id"))):  # else it is a word, such as "unversioned"
-        known["commit"] = text_of(code["id"]) + "-dirty" * bool(code.get("dirty"))
-    figures = []
+        fields["commit"] = text_of(code["id"]) + ("-dirty" if code.get("dirty") else "")
+    metrics = []
     for entry in report["benchmarks"]:
         stats = mapping(entry.get("stats"))
         rounds = stats.get("data")
         values = rounds if isinstance(rounds, list) and rounds else [stats.get("median", stats.get("mean"))]
-        figures.append(figure(text_of(entry.get("fullname") or entry["name"]), values, unit="s"))
-        known = surroundings(mapping(entry.get("extra_info"))) | known
-    return BenchmarkReport(figures=merged(figures), **known)
+        metrics.append(make_metric(text_of(entry.get("fullname") or entry["name"]), values, unit="s"))
+        fields = build_environment(mapping(entry.get("extra_info"))) | fields
+    return BenchmarkReport(metrics=merged(metrics), **fields)
 
 
 def _reports(text: str, sign: str, advice: str) -> list[JsonEntry]:
     """Each report in the text that lists a benchmark."""
-    reports = list(objects(plain(text), key="benchmarks", signs=(sign,)))
+    reports = list(json_objects(plain(text), key="benchmarks", signs=(sign,)))
     if not reports:
         raise Unreadable(f'it holds no JSON object with "benchmarks"; {advice}')
     if not all(isinstance(report["benchmarks"], list) for report in reports):
@@ -129,65 +123,64 @@ def _reports(text: str, sign: str, advice: str) -> list[JsonEntry]:
 
 
 @dataclass
-class _Rows:
-    """The figures of one run, and what its lines say of their surroundings."""
+class _JsonlRun:
+    """The metrics of one run, and what its lines say of the build environment."""
 
-    known: dict[str, Any] = field(default_factory=dict)
-    figures: list[Metric] = field(default_factory=list)
+    fields: dict[str, Any] = field(default_factory=dict)
+    metrics: list[Metric] = field(default_factory=list)
     keys: set[object] = field(default_factory=set)
 
     def take(self, record: dict[str, Any], row: Metric | None) -> None:
         if row:
-            self.figures.append(row)
+            self.metrics.append(row)
             self.keys.add(row.key)
-        self.known = surroundings(record) | self.known
+        self.fields = build_environment(record) | self.fields
         for key in _CLOCKS:
             if (mhz := number(record.get(key))) and 1 <= mhz < _HIGHEST_CLOCK_MHZ:
-                self.known[key] = max(self.known.get(key, 0), round(mhz))
+                self.fields[key] = max(self.fields.get(key, 0), round(mhz))
 
-    def reading(self) -> BenchmarkReport:
-        if not self.figures:
+    def report(self) -> BenchmarkReport:
+        if not self.metrics:
             raise Unreadable(f"no line is a JSON object with a name and a value, such as {_EXAMPLE}")
-        return BenchmarkReport(figures=merged(self.figures), **self.known)
+        return BenchmarkReport(metrics=merged(self.metrics), **self.fields)
 
 
 def read_jsonl(text: str) -> BenchmarkReport:
     """The output of one command, in which a name that comes again is a further sample."""
-    rows = _Rows()
+    rows = _JsonlRun()
     for record, row in _lines(text):
         rows.take(record, row)
-    return rows.reading()
+    return rows.report()
 
 
 def jsonl_runs(text: str) -> list[BenchmarkReport]:
-    """Text that may hold several runs. Only a name's rows on consecutive lines are samples of one figure."""
-    runs, previous, after_text = [_Rows()], None, False
+    """Text that may hold several runs. Only a name's rows on consecutive lines are samples of one metric."""
+    runs, previous, after_text = [_JsonlRun()], None, False
     for record, row in _lines(text):
-        run, given = runs[-1], surroundings(record)
-        differs = any(run.known.get(key, value) != value for key, value in given.items())
-        announced_again = not row and bool(given.keys() & run.known.keys())
-        if run.figures and (differs or announced_again):
-            runs.append(_Rows())
+        run, given = runs[-1], build_environment(record)
+        differs = any(run.fields.get(key, value) != value for key, value in given.items())
+        announced_again = not row and bool(given.keys() & run.fields.keys())
+        if run.metrics and (differs or announced_again):
+            runs.append(_JsonlRun())
         elif row and row.key in run.keys and row.key != previous:
-            runs.append(_Rows({} if after_text or given else dict(run.known)))  # it may be another machine's
+            # After other text, or with a device of its own, it may be another machine's run.
+            runs.append(_JsonlRun({} if after_text or given else dict(run.fields)))
         runs[-1].take(record, row)
         previous, after_text = row.key if row else None, not record
-    return [run.reading() for run in [run for run in runs if run.figures] or runs]
+    return [run.report() for run in [run for run in runs if run.metrics] or runs]
 
 
 def _lines(text: str) -> Iterator[tuple[dict[str, Any], Metric | None]]:
-    """Each line's JSON object, which is empty for other text, and its figure."""
+    """Each line's JSON object, which is empty for other text, and its metric."""
     for position, line in enumerate(plain(text).split("\n"), 1):
         start = _OBJECT.search(line)
         record = _record(line[start.start() :], position) if start else {}
         has_value = "value" in record or "samples" in record
         if has_value and not text_of(record.get("name")):
             raise Unreadable(f'line {position} has a value but no "name"')
-        is_figure = has_value or record.keys() >= {
-            "name",
-            "unit",
-        }  # else it is a log line, or gives the device
-        yield record, _row(record) if is_figure else None
+        # Any other object is a log line, or gives the device.
+        is_metric = has_value or record.keys() >= {"name", "unit"}
+        yield record, _row(record) if is_metric else None
 
 
 def _record(line: str, position: int) -> dict[str, Any]:
@@ -195,7 +188,7 @@ def _record(line: str, position: int) -> dict[str, Any]:
     try:
         record, end = json.JSONDecoder(strict=False).raw_decode(line)
     except (ValueError, RecursionError):
-        raise Unreadable(f"line {position} is not one whole JSON object: {line[:80]}") from None
+        raise Unreadable(f"line {position} is not one complete JSON object: {line[:80]}") from None
     if "{" in line[end:]:
         raise Unreadable(f"line {position} holds several JSON objects; end each with a newline")
     return {key.lower(): value for key, value in record.items()}
@@ -205,7 +198,7 @@ def _row(record: dict[str, Any]) -> Metric:
     samples = record.get("samples")
     value = samples if isinstance(samples, list) and samples else record.get("value")
     axes = {key: record[key] for key in ("type", "batch") if record.get(key) is not None}
-    return figure(
+    return make_metric(
         text_of(record["name"]),
         value if isinstance(value, list) else [value],
         unit=text_of(record.get("unit")),
@@ -235,32 +228,33 @@ def read_regex(
         raise Unreadable("the pattern has no group for the value; add one, as in (?P<value>[\\d.]+)")
     matches = list(compiled.finditer(plain(text).replace("\r\n", "\n")))
     labels = [_words_before(match, value) for match in matches]
-    figures, differ = [], len(set(labels)) > 1
+    metrics, differ = [], len(set(labels)) > 1
     for match, label in zip(matches, labels, strict=True):
-        groups = {key: text_of(found) for key, found in match.groupdict().items()}
-        name, direction = groups.get("name", label * differ), groups.get("direction") or better or ""
+        groups = {key: text_of(group) for key, group in match.groupdict().items()}
+        name = groups.get("name", label if differ else "")
+        direction = groups.get("direction") or better or ""
         printed, after = _whole_number(match, value)
-        own_unit = groups.get("unit") or _printed_time_unit(after, unit) or unit
-        figures.append(figure(name, [printed], unit=own_unit, direction=direction))
-    if not figures:
+        row_unit = groups.get("unit") or _printed_time_unit(after, unit) or unit
+        metrics.append(make_metric(name, [printed], unit=row_unit, direction=direction))
+    if not metrics:
         raise Unreadable("nothing in it matches the pattern")
-    return BenchmarkReport(figures=merged(figures))
+    return BenchmarkReport(metrics=merged(metrics))
 
 
 def _whole_number(match: re.Match[str], value: int) -> tuple[str | None, str]:
     """The value and the text after it. A pattern such as `[0-9.]+` takes only part of 9.5e-06 or 1,100."""
     start, end = match.span(value)
     offset = max(0, start - 40)
-    for found in _PRINTED_NUMBER.finditer(match.string[offset : end + 40] if match[value] else ""):
-        if offset + found.start() <= start and end <= offset + found.end():
-            return found[0], match.string[offset + found.end() :][:20]
+    for printed in _PRINTED_NUMBER.finditer(match.string[offset : end + 40] if match[value] else ""):
+        if offset + printed.start() <= start and end <= offset + printed.end():
+            return printed[0], match.string[offset + printed.end() :][:20]
     return match[value], match.string[end:][:20]
 
 
 def _printed_time_unit(after: str, declared: str) -> str:
-    """A program may switch from ms to s as it gets slower."""
+    """The time unit printed after a value. A program may switch from ms to s as it gets slower."""
     word = re.match(r" ?([^\W\d]+)(?![\w/=:])", after)
-    return word[1] if word and to_common(word[1])[0] == to_common(declared)[0] == "s" else ""
+    return word[1] if word and to_base_unit(word[1])[0] == to_base_unit(declared)[0] == "s" else ""
 
 
 def _words_before(match: re.Match[str], value: int) -> str:

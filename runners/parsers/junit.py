@@ -10,7 +10,10 @@ from xml.parsers import expat
 from gate.engine.records import FAILING, Outcome
 from gate.runners.parsers.logs import Log, Row, plain
 
+# From the start of the first report to the end of the last.
+REPORTS = re.compile(r"<(?:\w+:)?testsuites?[\s>/](?:.*</(?:\w+:)?testsuites?>|.*)", re.I | re.S)
 MAX_NESTING = 100
+
 _ROOT = re.compile(rb"<(?:\w+:)?testsuites?[\s>/]", re.I)
 _ROOT_OR_CASE = re.compile(rb"<(?:\w+:)?test(?:suites?|case)[\s>/]", re.I)
 _CONTROL_REFERENCE = re.compile(
@@ -71,7 +74,7 @@ class _XmlReport:
     def text(self, text: str) -> None:
         self.open[-1].text.append(text)
 
-    def close(self, *, whole: bool) -> None:
+    def close(self, *, complete: bool) -> None:
         element = self.open.pop()
         text, attributes = "".join(element.text).strip(), element.attributes
         if element.tag in _VERDICTS:
@@ -85,9 +88,9 @@ class _XmlReport:
             self.stopped_early = "pytest was interrupted during a test"  # which it then leaves nameless
         elif element.tag == "testcase":
             row = self._case(element)
-            if self._failures and _was_passed_over(element):
+            if self._failures and _skipped_by_fail_fast(element):
                 self.stopped_early = "GoogleTest stopped at a failure; remove --gtest_fail_fast"
-            if whole or row.outcome in FAILING:
+            if complete or row.outcome in FAILING:
                 self._add(row)
         elif element.tag in ("testsuite", "testsuites"):
             self._close_suite(element)
@@ -106,17 +109,18 @@ class _XmlReport:
         case.expected_to_fail |= verdict.attributes.get("type") == "pytest.xfail"
         case.verdicts.append((outcome, reason))
 
-    def pass_over(self, data: bytes) -> None:
+    def take_unparsed(self, data: bytes) -> None:
         if re.search(rb"<(?:failure|error)(?: \w+=|/?>)", data) and re.search(rb"</testcase>", data):
             self._add(Row("unreadable", "fail", "a failure stands in a part of the XML that cannot be read"))
         self.printed.append(data.decode(errors="replace"))
 
     def _add(self, row: Row) -> None:
         self.rows.append(row)
-        self._failures += row.outcome in FAILING
+        if row.outcome in FAILING:
+            self._failures += 1
 
     def _case(self, case: _Element) -> Row:
-        suites = [one.attributes.get("name", "") for one in self.open if one.tag == "testsuite"]
+        suites = [element.attributes.get("name", "") for element in self.open if element.tag == "testsuite"]
         owners = [case.attributes["classname"]] if case.attributes.get("classname") else suites
         name = "::".join(dict.fromkeys(filter(None, [*owners, case.attributes.get("name") or "unnamed"])))
         statuses = [case.attributes.get(key, "").lower() for key in ("status", "result")]
@@ -140,9 +144,8 @@ class _XmlReport:
         reasons = [reason for outcome, reason in suite.verdicts if outcome in FAILING]
         counts_failures = any(suite.attributes.get(key, "").strip("0.") for key in ("failures", "errors"))
         if reasons or (counts_failures and self._failures == suite.failures_before):
-            self._add(
-                Row(name, "fail", "\n".join(reasons) or "the suite counts failures that it does not list")
-            )
+            reason = "\n".join(reasons) or "the suite counts failures that it does not list"
+            self._add(Row(name, "fail", reason))
 
 
 def _could_not_start(case: _Element, message: str) -> bool:
@@ -150,12 +153,10 @@ def _could_not_start(case: _Element, message: str) -> bool:
     return by_ctest and bool(message) and not _CTEST_SKIP.match(message)
 
 
-def _was_passed_over(case: _Element) -> bool:
+def _skipped_by_fail_fast(case: _Element) -> bool:
     """After a failure, GoogleTest's fail-fast marks the remaining tests as skipped."""
-    attributes = case.attributes
-    return attributes.get("result") == "skipped" and attributes.get("timestamp", "").startswith(
-        _NEVER_STARTED
-    )
+    never_started = case.attributes.get("timestamp", "").startswith(_NEVER_STARTED)
+    return case.attributes.get("result") == "skipped" and never_started
 
 
 def read(text: str) -> Log:
@@ -168,13 +169,13 @@ def read(text: str) -> Log:
         return Log(gap="the XML declares entities, which gate refuses to expand")
     report, gap, position = _XmlReport(), "", 0
     while root := (_ROOT_OR_CASE if gap else _ROOT).search(data, position):
-        report.pass_over(data[position : root.start()])
+        report.take_unparsed(data[position : root.start()])
         length, problem = _parse(memoryview(data)[root.start() :], report)
         position = root.start() + max(length, 1)
         if problem and not gap:
             line = data.count(b"\n", 0, position) + 1
             gap = f"{problem} at line {line}"
-    report.pass_over(data[position:])
+    report.take_unparsed(data[position:])
     return Log(report.rows, gap, printed="\n".join(report.printed), stopped_early=report.stopped_early)
 
 
@@ -188,7 +189,7 @@ def _parse(data: memoryview, report: _XmlReport) -> tuple[int, str]:
     parser = expat.ParserCreate("utf-8")
 
     def end(_: str) -> None:
-        report.close(whole=True)
+        report.close(complete=True)
         if not report.open:
             raise _Ended(parser.CurrentByteIndex)
 
@@ -205,5 +206,5 @@ def _parse(data: memoryview, report: _XmlReport) -> tuple[int, str]:
     except expat.ExpatError as error:
         problem = f"the XML breaks off ({expat.ErrorString(error.code)})"
     while report.open:
-        report.close(whole=False)
+        report.close(complete=False)
     return parser.CurrentByteIndex, problem

@@ -1,20 +1,18 @@
-"""What a reader finds in a test program's output.
+"""What a parser finds in a test program's output, and the text helpers that parsers share."""
 
-Lines of a terminal session that are not the program's results: its command line, and signs of a crash.
-"""
-
+import csv
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from gate.engine.records import FAILING, Outcome
 
 MAX_LINE_CHARS = 8000
-NOT_RUN = "(not run)"  # in the place of a test's name, for all those that never ran
+MAX_SKIPPED = 0.5  # the share of a backend's tests that may skip
+NOT_RUN = "(not run)"  # one test name for all the tests that never ran
+
+_MARGIN = re.compile(r"^(?:(?:> ?)+|[\d-]{10}T[\d:.]{16}Z )", re.M)
 _ESCAPES = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x1b\(B|[\x00-\x08\x0b\x0c\x0e-\x1f\ufeff]+")
-
-
 _SIGNAL = (
     r"Segmentation fault|Aborted|Abort trap|Bus error|Illegal instruction|Floating point exception|Killed"
     r"|Terminated|Trace/breakpoint trap"
@@ -41,29 +39,24 @@ _SETTING = re.compile(r"""(?<!\S)([A-Z_][A-Z0-9_]{0,99})=("[^"]*"|'[^']*'|\S*)""
 
 @dataclass(frozen=True)
 class Row:
+    """One test in a log."""
+
     name: str
     outcome: Outcome
     reason: str = ""
-    device: str = ""  # the log's own word for where it ran, such as "Vulkan0"
+    device: str = ""  # the log's label for it, such as "Vulkan0"
     count: int = 1  # more, where a log only counts its tests
     time_us: float | None = None  # of one run, where the row was timed and not checked
     expected_to_fail: bool = False  # it is `skipped`, but it ran: pytest's xfail
     mode: str = field(default="", compare=False)  # what a pass means, if unusual: "should panic"
     whole_output: bool = field(default=False, compare=False)  # the reason is all that a program printed
-    printed: str = field(default="", compare=False)  # by a test that passed, where the log tells whose it is
-
-    def named_for(self, apis: list[str]) -> int | None:
-        """A row counts for every backend, unless it is named for one, like vulkan::add or test_cuda_add."""
-        name = self.name.lower()
-        mentioned = [api for api in apis if api in name]
-        if len(mentioned) != 1 or mentioned[0] in ("cpu", "blas"):
-            return None
-        leads = re.search(rf"(?:^|[:./\[-])(?:test_?)?{re.escape(mentioned[0])}(?![a-z])", name)
-        return apis.index(mentioned[0]) if leads else None
+    printed: str = field(default="", compare=False)  # a passing test's output, if the log attributes it
 
 
 @dataclass(frozen=True)
 class Log:
+    """One run of a test program."""
+
     rows: list[Row] = field(default_factory=list)
     gap: str = ""  # why the log is not complete, if it shows that
     in_flight: str = ""  # the test that had started when it ended
@@ -74,6 +67,7 @@ class Log:
     commit: str = ""  # of the program, as printed
     time: str = ""  # when it ran, as printed
     filtered: bool = False  # it counts tests that a filter left out
+    selection: str = ""  # the tests that it was filtered to, as a -k expression, if the log shows them
     untimed_perf: bool = False  # test-backend-ops ran in perf mode, and printed no times
 
     @property
@@ -100,12 +94,22 @@ class Log:
             self.commit or later.commit,
             self.time or later.time,
             self.filtered or later.filtered,
-            self.untimed_perf and later.untimed_perf,
         )
 
 
+@dataclass(frozen=True)
+class CommandOutput:
+    """What is known of a `[[test]]` command besides its log."""
+
+    command: str
+    root: Path  # where it ran
+    console: str  # standard output, then standard error
+    stderr: str
+    signal: str  # the one that killed it, if any
+
+
 def plain(text: str) -> str:
-    """Without colours and control characters."""
+    """The text without colours and control characters."""
     return _ESCAPES.sub("", text)
 
 
@@ -116,16 +120,22 @@ def lines_of(text: str) -> list[str]:
     return [line if len(line) <= MAX_LINE_CHARS else f"{line[:half]} {line[-half:]}" for line in lines]
 
 
-def distinct(rows: Iterable[Row], spelling: Callable[[str], str]) -> Iterator[Row]:
-    """Under their names' new spelling. Programs repeat names, and a later pass must not hide a failure."""
-    seen: Counter[str] = Counter()
-    for row in rows:
-        seen[name := spelling(row.name)] += 1
-        yield replace(row, name=name if seen[name] == 1 else f"{name}[repeat:{seen[name]}]")
+def without_margins(text: str) -> str:
+    """The text without the `>` of a quotation, or the timestamps of a GitHub Actions log."""
+    return _MARGIN.sub("", text)
 
 
-def is_a_shells_report(line: str) -> bool:
-    """Of a program that died of a signal."""
+def cells_of(line: str, delimiter: str) -> list[str]:
+    """The cells of one line of CSV."""
+    return next(csv.reader([line[:MAX_LINE_CHARS]], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def column_names(cells: list[str]) -> list[str]:
+    return [re.sub(r"[\s-]+", "_", cell.strip().lower().removeprefix("#").strip()) for cell in cells]
+
+
+def is_signal_report(line: str) -> bool:
+    """Whether a shell says in this line that a program died of a signal."""
     return _SHELL_REPORT.match(line) is not None
 
 
@@ -138,8 +148,14 @@ def crash_in(text: str) -> str:
     return next(filter(is_crash, lines_of(text)), "")
 
 
+def with_crash(log: Log, text: str) -> Log:
+    """The log, marked as incomplete if `text` shows that the program died."""
+    crash = crash_in(text)
+    return replace(log, gap=f"it ends in a crash or a cancellation ({crash[:200]})") if crash else log
+
+
 def variables_for(program: str, line: str) -> dict[str, str] | None:
-    """Those set in front of `program`, or None if the line does not start it."""
+    """The environment variables set in front of `program`, or None if the line does not start it."""
     if not (start := re.search(rf"{re.escape(program)}(?:\.exe)?(?: +-|$)", line)):
         return None
     return {name: value.strip("\"'") for name, value in _SETTING.findall(line[: start.start()])}

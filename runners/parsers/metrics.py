@@ -1,10 +1,6 @@
-"""What a reader finds in a benchmark program's output.
+"""What a parser finds in a benchmark program's output, and the helpers for units, numbers and JSON.
 
-Units, and the way in which a value gets better.
-
-JSON objects that stand among other output.
-
-From printed values to figures. A bad value spoils its own figure and no other.
+A bad value spoils its own metric and no other.
 """
 
 import json
@@ -17,6 +13,8 @@ from typing import Any
 
 from gate.engine.records.benchmark import Direction
 
+MAX_FALSE_STARTS = 1000  # places that look like the start of a JSON object, and are not
+
 _SECONDS = {
     r"ps|picoseconds?": 1e-12,
     r"ns|nsecs?|nanos|nanoseconds?": 1e-9,
@@ -28,15 +26,16 @@ _SECONDS = {
 }
 _PER = re.compile(r"/|[ _]per[ _]")
 _RATE = re.compile(r"[kmgtp]?(?:fl)?ops|[kmgt]?bps|[tfqri]ps")
-
-
-MAX_FALSE_STARTS = 1000
+_DIRECTIONS: dict[Direction, re.Pattern[str]] = {
+    "lower": re.compile(r"(?:low(?:er)?|less|small(?:er)?|down|min(?:imi[sz]e|imum)?)(?:(?:is)?better)?"),
+    "higher": re.compile(
+        r"(?:high(?:er)?|more|bigger|larger|greater|up|max(?:imi[sz]e|imum)?)(?:(?:is)?better)?"
+    ),
+}
 _START = re.compile(r'\{\s*"')
 _C_FLOAT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|-?\b(?:(nan)(?:\(ind\))?|inf)(?=\s*[,\]}])')
-
-
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
-_SURROUNDINGS = ("backend", "device", "uuid", "driver", "compiler", "build_flags")
+_BUILD_ENVIRONMENT = ("backend", "device", "uuid", "driver", "compiler", "build_flags")
 
 
 class Unreadable(Exception):
@@ -63,9 +62,9 @@ class Metric:
 
 @dataclass(frozen=True, kw_only=True)
 class BenchmarkReport:
-    """The figures, and whatever the output says of its surroundings. Unknown fields are empty."""
+    """One run's metrics, and what its output says of the build environment. Unknown fields are empty."""
 
-    figures: list[Metric]
+    metrics: list[Metric]
     backend: str = ""  # in lower case; "cpu" where a GPU build shows that it found no device
     device: str = ""  # the card's name, as printed
     uuid: str = ""
@@ -81,20 +80,12 @@ class BenchmarkReport:
     crash: str = ""  # the line that shows that the program died before its end
 
 
-_DIRECTIONS: dict[Direction, re.Pattern[str]] = {
-    "lower": re.compile(r"(?:low(?:er)?|less|small(?:er)?|down|min(?:imi[sz]e|imum)?)(?:(?:is)?better)?"),
-    "higher": re.compile(
-        r"(?:high(?:er)?|more|bigger|larger|greater|up|max(?:imi[sz]e|imum)?)(?:(?:is)?better)?"
-    ),
-}
-
-
 def _seconds(unit: str) -> float | None:
     word = unit.strip().lower()
     return next((factor for names, factor in _SECONDS.items() if re.fullmatch(names, word)), None)
 
 
-def to_common(unit: str) -> tuple[str, float]:
+def to_base_unit(unit: str) -> tuple[str, float]:
     """Seconds for any time, also per something ("ms/token"), with the factor that converts a value."""
     time, *per = _PER.split(unit, maxsplit=1)
     factor = _seconds(time)
@@ -104,7 +95,7 @@ def to_common(unit: str) -> tuple[str, float]:
 
 
 def direction_of_unit(unit: str) -> Direction | None:
-    """Only where the unit leaves no doubt."""
+    """Lower is better for a time, and higher for a rate. None for any other unit."""
     first, *per = _PER.split(unit.lower(), maxsplit=1)
     if (per and _seconds(per[0])) or _RATE.fullmatch(unit.strip().lower()):
         return "higher"
@@ -120,16 +111,16 @@ def with_json_floats(text: str) -> str:
     """printf writes nan and inf, where Python's decoder takes NaN and Infinity."""
     if "nan" not in text and "inf" not in text:
         return text
-    return _C_FLOAT.sub(lambda found: found[1] or ("NaN" if found[2] else "Infinity"), text)
+    return _C_FLOAT.sub(lambda match: match[1] or ("NaN" if match[2] else "Infinity"), text)
 
 
-def objects(text: str, *, key: str, signs: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
+def json_objects(text: str, *, key: str, signs: tuple[str, ...] = ()) -> Iterator[dict[str, Any]]:
     """Each outermost object that has `key`. A broken one that shows it, or one of `signs`, is an error."""
     text, decoder = with_json_floats(text), json.JSONDecoder(strict=False)
     position = false_starts = 0
     while start := _START.search(text, position):
         try:
-            found, position = decoder.raw_decode(text, start.start())
+            record, position = decoder.raw_decode(text, start.start())
         except json.JSONDecodeError as error:
             read = text[start.start() : error.pos]
             false_starts += 1
@@ -140,8 +131,8 @@ def objects(text: str, *, key: str, signs: tuple[str, ...] = ()) -> Iterator[dic
         except (RecursionError, ValueError):
             raise Unreadable("the JSON nests too deeply, or holds a number of thousands of digits") from None
         else:
-            if key in found:
-                yield found
+            if key in record:
+                yield record
 
 
 def mapping(value: object) -> dict[str, Any]:
@@ -158,12 +149,12 @@ def number(value: object) -> float | None:
         return None
 
 
-def whole(text: str) -> str:
+def without_point_zero(text: str) -> str:
     """Spreadsheets and JSON writers turn 4 into 4.0, which must stay the same setting."""
     return re.sub(r"^(-?\d+)[.,]0+(?:[eE]\+?0+)?$", r"\1", text)
 
 
-def figure(
+def make_metric(
     name: str,
     values: Sequence[object],
     *,
@@ -174,18 +165,19 @@ def figure(
 ) -> Metric:
     """Times come out in seconds. `direction` is in the program's own words; without it, the unit decides."""
     better = direction_named(direction) if direction else direction_of_unit(unit)
-    common, factor = to_common(unit)
-    problem = problem or next(filter(None, (_flaw(value, factor) for value in values or [None])), "")
+    common, factor = to_base_unit(unit)
+    for value in values or [None]:
+        problem = problem or _value_problem(value, factor)
     if not (problem or better):
         problem = _no_direction(direction, unit)
     samples = () if problem else tuple((number(value) or 0.0) * factor for value in values)
-    axes = {key: whole(value) for key, value in (axes or {}).items()}
+    axes = {key: without_point_zero(value) for key, value in (axes or {}).items()}
     return Metric(
         name=name, axes=axes, unit=common, better=better or "lower", samples=samples, problem=problem
     )
 
 
-def _flaw(value: object, factor: float) -> str:
+def _value_problem(value: object, factor: float) -> str:
     if value is None or value == "":
         return "has no value"
     if (parsed := number(value)) is None:
@@ -203,36 +195,36 @@ def _no_direction(given: str, unit: str) -> str:
     return f'could be better lower or higher, and {cause}; give its direction as "lower" or "higher"'
 
 
-def merged(figures: Iterable[Metric]) -> list[Metric]:
-    """Rows of one name and axes are further samples of one figure."""
+def merged(metrics: Iterable[Metric]) -> list[Metric]:
+    """Join the rows that share a name and axes into one metric with all their samples."""
     groups: dict[object, list[Metric]] = {}
-    for one in figures:
-        groups.setdefault(one.key, []).append(one)
+    for metric in metrics:
+        groups.setdefault(metric.key, []).append(metric)
     return [_joined(group) if len(group) > 1 else group[0] for group in groups.values()]
 
 
-def by_run(figures: Sequence[Metric]) -> list[list[int]]:
-    """Their indices, for a program that prints each row once: a row that comes again is another run's."""
+def by_run(metrics: Sequence[Metric]) -> list[list[int]]:
+    """Group the indices by run. The program prints each row once, so a repeated row starts a new run."""
     runs: dict[int, list[int]] = {}
     seen: Counter[object] = Counter()
-    for index, one in enumerate(figures):
-        seen[one.key] += 1
-        runs.setdefault(seen[one.key], []).append(index)
+    for index, metric in enumerate(metrics):
+        seen[metric.key] += 1
+        runs.setdefault(seen[metric.key], []).append(index)
     return list(runs.values())
 
 
 def _joined(group: list[Metric]) -> Metric:
-    flawed = next((one for one in group if one.problem), group[0])
+    flawed = next((metric for metric in group if metric.problem), group[0])
     problem = flawed.problem
-    if not problem and len({(one.unit, one.better) for one in group}) > 1:
+    if not problem and len({(metric.unit, metric.better) for metric in group}) > 1:
         problem = "is printed several times, with different units or directions"
-    samples = () if problem else tuple(sample for one in group for sample in one.samples)
+    samples = () if problem else tuple(sample for metric in group for sample in metric.samples)
     return replace(group[0], samples=samples, problem=problem, skipped=flawed.skipped, deviation=None)
 
 
-def surroundings(record: Mapping[str, object]) -> dict[str, Any]:
-    """The fields of a Reading that a JSON object gives under their own names."""
-    given = {key: text_of(record.get(key)) for key in _SURROUNDINGS}
+def build_environment(record: Mapping[str, object]) -> dict[str, Any]:
+    """The fields of a BenchmarkReport that a JSON object gives under their own names."""
+    given = {key: text_of(record.get(key)) for key in _BUILD_ENVIRONMENT}
     return {key: value.lower() if key == "backend" else value for key, value in given.items() if value}
 
 

@@ -72,10 +72,10 @@ class Commands:
 
 @pytest.fixture
 def commands(tmp_path, monkeypatch):
-    made = Commands(tmp_path)
-    monkeypatch.setattr(hardware, "installed", lambda: made.cards)
-    monkeypatch.setattr(external_run, "probe", lambda route, _: RouteDevices(route, made.vulkan))
-    return made
+    project = Commands(tmp_path)
+    monkeypatch.setattr(hardware, "installed", lambda: project.cards)
+    monkeypatch.setattr(external_run, "probe", lambda route, _: RouteDevices(route, project.vulkan))
+    return project
 
 
 def summary(tests):
@@ -83,7 +83,9 @@ def summary(tests):
 
 
 def successes(tests):
-    captured = "".join(f"---- {name} stdout ----\n{said}\n\n" for name, said in tests.items() if said)
+    captured = "".join(
+        f"---- {name} stdout ----\n{printed}\n\n" for name, printed in tests.items() if printed
+    )
     return f"\nsuccesses:\n\n{captured}\nsuccesses:\n" + "".join(f"    {name}\n" for name in tests)
 
 

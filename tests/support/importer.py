@@ -1,6 +1,7 @@
 import pytest
 
-from gate.runners.importer.read import read_file
+from gate.engine.errors import UsageError
+from gate.runners.importer.read import ImportRefused, read_input
 from gate.runners.importer.records import ImportOptions
 from tests.support import toolchains
 
@@ -18,12 +19,27 @@ def stack_of(run):
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    """The runs in some text or bytes, outside any repository."""
+    """The runs in some text or bytes, outside any repository. Input that is refused raises UsageError."""
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path.parent))
 
-    def runs_in(content, root=tmp_path, **given):
+    def runs_in(content, root=tmp_path, **options):
         path = tmp_path / "input"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_file(path, ImportOptions(**given), root)
+        (imported,) = read_input(path, ImportOptions(**options), root)
+        if isinstance(imported, ImportRefused):
+            raise UsageError(imported.cause)
+        return imported.runs
 
     return runs_in
+
+
+@pytest.fixture
+def refusal(read):
+    """The cause for which some input is refused."""
+
+    def cause_of(content, **options):
+        with pytest.raises(UsageError) as raised:
+            read(content, **options)
+        return str(raised.value)
+
+    return cause_of

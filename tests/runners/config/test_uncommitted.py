@@ -56,7 +56,8 @@ def test_what_a_run_writes_dirties_neither_it_nor_the_next(committed):
     runs.append(committed.run())
 
     assert [ran.code for ran in runs] == [0, 0, 0], runs[0]
-    assert (runs[-1].run["dirty"], differing(committed)) == (False, [])
+    assert not runs[-1].run["dirty"]
+    assert differing(committed) == []
     committed.write("version.h", "edited by hand")
     assert differing(committed) == ["version.h"]
 
@@ -79,7 +80,7 @@ def test_two_versions_of_an_untracked_source_are_told_apart(committed):
     assert len(digests) == 2
 
 
-def test_a_project_in_a_subfolder_answers_for_the_whole_repository(project):
+def test_a_project_in_a_subfolder_covers_the_whole_repository(project):
     project.write("gpu/gate.toml", "")
     project.commit()
     project.write("include/impl.h", "")

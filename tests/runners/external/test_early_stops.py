@@ -158,7 +158,7 @@ def test_a_known_failure_does_not_explain_a_second_step_that_fails(commands):
     assert commands.printing(report, KNOWN, format="junit", then="false; false").exit_code == 3
 
 
-def test_one_cargo_that_goes_on_does_not_speak_for_another(commands):
+def test_one_cargo_that_goes_on_does_not_cover_another(commands):
     failed = cargo_log("rounds ... FAILED") + "error: test failed, to rerun pass `--lib`\n"
 
     assert NOT_RUN in outcomes(commands.printing(f"{failed}{failed}error: 1 target failed:\n"))

@@ -9,7 +9,7 @@ from tests.support.external import TURING, cargo_log, outcomes, sample
 
 CUDA = "backends = ['cuda']\nevidence.cuda = 'CUDA device: (.+)'\n"
 BOTH = CUDA.replace("'cuda'", "'cuda', 'vulkan'") + "evidence.vulkan = 'Vulkan device: (.+)'\n"
-BOTH_UNSAID = "backends = ['cuda', 'vulkan']"
+BOTH_WITHOUT_PATTERNS = "backends = ['cuda', 'vulkan']"
 ON_CUDA = "CUDA device: NVIDIA GeForce RTX 2080 Ti"
 LLVMPIPE = Device("vulkan", 0, "llvmpipe (LLVM 15.0.6, 256 bits)", "software", 0, 0, driver_version="22.3.6")
 
@@ -76,19 +76,15 @@ def test_a_backend_whose_tests_all_skip_is_not_covered_by_the_other(commands):
 
 
 @pytest.mark.parametrize(
-    ("printed", "cause"),
-    [
-        ("CUDA device: none", "captures 'none'"),
-        ("CUDA device: no NVIDIA GPU found", "does not know as a device"),
-        (f"{ON_CUDA}\nCUDA device: Tesla T4", "several devices"),
-        ("", "--show-output"),
-    ],
+    "printed",
+    ["CUDA device: none", "CUDA device: no NVIDIA GPU found", f"{ON_CUDA}\nCUDA device: Tesla T4", ""],
+    ids=["none", "a denial", "two cards", "nothing"],
 )
-def test_a_match_that_names_no_single_device_is_no_evidence(commands, printed, cause):
+def test_a_match_that_names_no_single_device_is_no_evidence(commands, printed, snapshot):
     [result] = commands.printing(cargo_log("adds", printed=printed), CUDA).results
 
     assert result.outcome == "error"
-    assert cause in result.reason
+    assert result.reason == snapshot
 
 
 @pytest.mark.parametrize(
@@ -124,7 +120,8 @@ def test_a_backend_with_no_device_is_untested_and_spoils_no_other(commands, prin
     )
 
     assert outcomes(run) == {"cpu/unit/adds": "pass"}
-    assert [(one.backend, one.required) for one in run.untested] == [("cuda", bool(chosen))]
+    assert [entry.backend for entry in run.untested] == ["cuda"]
+    assert run.untested[0].required == bool(chosen)
     assert [gap.kind for gap in run.gaps] == ["backend_failed" if chosen else "backend_untested"]
 
 
@@ -134,12 +131,12 @@ def test_a_failure_is_kept_on_a_machine_with_no_device(commands):
     run = commands.printing(cargo_log("adds", "rounds ... FAILED"), CUDA, then="kill -SEGV $$")
 
     assert outcomes(run) == {"cuda/unit/rounds": "fail", "cuda/unit": "crash"}
-    assert [one.backend for one in run.untested] == ["cuda"]
+    assert [entry.backend for entry in run.untested] == ["cuda"]
 
 
 def test_a_benchmark_is_not_credited_to_a_card_that_is_not_here(project):
-    project.write("gate.toml", "[[bench]]\nname='b'\ncommand='cat figure'\nformat='jsonl'\nbackend='cuda'")
-    project.write("figure", '{"name": "pp", "value": 1, "unit": "s", "device": "RTX 3090"}')
+    project.write("gate.toml", "[[bench]]\nname='b'\ncommand='cat timing'\nformat='jsonl'\nbackend='cuda'")
+    project.write("timing", '{"name": "pp", "value": 1, "unit": "s", "device": "RTX 3090"}')
     project.commit()
     project.install_cards("RTX 2080 Ti")
 
@@ -162,7 +159,8 @@ def test_llvmpipe_is_labelled_a_software_device(commands, pattern):
 
     run = commands.printing(log, f"backends='ggml-vulkan'\nevidence.ggml-vulkan='{pattern}'")
 
-    assert (run.exit_code, run.tested_a_gpu) == (0, False)
+    assert run.exit_code == 0
+    assert not run.tested_a_gpu
     assert run.devices[0].stack.label == "llvmpipe (software device)"
 
 
@@ -219,7 +217,7 @@ def test_backend_ops_on_one_backend_does_not_stand_in_for_another(commands):
     assert outcomes(run)["cuda/unit"] == "error"
 
 
-@pytest.mark.parametrize(("keys", "code"), [("backends='cuda'", 0), (BOTH_UNSAID, 3), (CUDA, 3)])
+@pytest.mark.parametrize(("keys", "code"), [("backends='cuda'", 0), (BOTH_WITHOUT_PATTERNS, 3), (CUDA, 3)])
 def test_a_process_seen_on_the_card_is_evidence_for_a_sole_backend_with_no_pattern(
     commands, monkeypatch, keys, code
 ):
@@ -230,19 +228,21 @@ def test_a_process_seen_on_the_card_is_evidence_for_a_sole_backend_with_no_patte
 
     commands.cards = [TURING]
     monkeypatch.setattr(
-        device_evidence, "_read", lambda _: "/usr/lib/libcuda.so.1" * (commands.root / "pid").exists()
+        device_evidence,
+        "_read",
+        lambda _: "/usr/lib/libcuda.so.1" if (commands.root / "pid").exists() else "",
     )
     monkeypatch.setattr(device_evidence.pynvml, "nvmlDeviceGetHandleByUUID", str)
     monkeypatch.setattr(device_evidence.pynvml, "nvmlDeviceGetComputeRunningProcesses", processes)
     monkeypatch.setattr(device_evidence.pynvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda _: [])
     wait = "echo $$ > new; mv new pid; "
-    wait += "until [ -e asked ]; do sleep 0.05; done" if keys != BOTH_UNSAID else "sleep 0.2"
+    wait += "until [ -e asked ]; do sleep 0.05; done" if keys != BOTH_WITHOUT_PATTERNS else "sleep 0.2"
     wait += "; sleep 0.3"
 
     run = commands.printing(cargo_log("adds"), keys, then=wait)
 
     assert run.exit_code == code
-    assert [device.uuid for device in run.devices if device.uuid] == ["u1"] * (code == 0)
+    assert [device.uuid for device in run.devices if device.uuid] == (["u1"] if code == 0 else [])
 
 
 @pytest.mark.parametrize(
@@ -255,8 +255,8 @@ def test_fdinfo_shows_a_process_that_did_work_through_the_backend(tmp_path, libr
     (tmp_path / "7/maps").write_text(f"7f00-7f01 r-xp 0 0:0 1 /usr/lib/{library}\n")
     info = f"drm-pdev:\t0000:03:00.0\ndrm-engine-capacity-video:\t2\ndrm-engine-compute:\t{busy_ns} ns\n"
     (tmp_path / "7/fdinfo/5").write_text(info)
-    watcher = device_evidence.Watcher("vulkan", [card], proc=tmp_path)
+    watcher = device_evidence.CardWatcher("vulkan", [card], proc=tmp_path)
 
     watcher.look([7])
 
-    assert watcher.seen == [card] * seen
+    assert watcher.seen == ([card] if seen else [])

@@ -21,7 +21,7 @@ QUOTED = (
 )
 def test_each_error_of_a_test_must_be_a_known_one(commands, failure, messages, outcome):
     report = f'<testsuite><testcase name="rounds"><failure>{failure}</failure></testcase></testsuite>'
-    entries = (f"[[known_failure]]\ntest='rounds'\nreason='old'\nmessage='{one}'\n" for one in messages)
+    entries = (f"[[known_failure]]\ntest='rounds'\nreason='old'\nmessage='{text}'\n" for text in messages)
 
     assert outcomes(commands.printing(report, "".join(entries), format="junit")) == {
         "cpu/unit/rounds": outcome

@@ -40,22 +40,22 @@ def test_a_failed_build_step_is_one_failure_with_the_end_of_its_output(commands)
 
 
 @pytest.mark.parametrize(
-    ("then", "outcome", "cause"),
+    ("then", "outcome", "detail"),
     [
-        ("exit 1", "fail", "no test is reported as failing"),
+        ("exit 1", "fail", "status 1"),
         ("kill -SEGV $$", "crash", "SIGSEGV"),
         ("kill -KILL $$", "error", "SIGKILL"),
-        ("no-such-program", "error", "not found"),
-        ("echo running 3 tests", "error", "announces 3 tests"),
-        ("cat /dev/zero >&2", "error", "printed more than"),
+        ("no-such-program", "error", "no-such-program"),
+        ("echo running 3 tests", "error", "3 tests"),
+        ("cat /dev/zero >&2", "error", "64 MiB"),
     ],
 )
-def test_passing_rows_do_not_make_up_for_a_bad_ending(commands, then, outcome, cause):
+def test_passing_rows_do_not_make_up_for_a_bad_ending(commands, then, outcome, detail):
     run = commands.printing(cargo_log("adds"), then=then, selection="adds")
 
     never_ran = {"cpu/unit/(not run)": "error"} if outcome == "crash" else {}
     assert outcomes(run) == {"cpu/unit/adds": "pass", "cpu/unit": outcome} | never_ran
-    assert cause in run.results[1].reason
+    assert detail in run.results[1].reason
 
 
 def test_a_timeout_names_the_test_in_flight(commands):
@@ -65,7 +65,7 @@ def test_a_timeout_names_the_test_in_flight(commands):
 
     assert outcomes(run)["vulkan/unit"] == "timeout"
     assert outcomes(run)["vulkan/unit/(not run)"] == "error"
-    assert "during MUL_MAT(type_a=q3_K" in run.results[-2].reason
+    assert "MUL_MAT(type_a=q3_K" in run.results[-2].reason
 
 
 def test_a_crash_before_any_row_is_reported_on_the_backend_asked_for(commands):
@@ -95,13 +95,13 @@ def test_a_repeated_name_keeps_both_outcomes(commands):
     assert outcomes(run) == {"cpu/unit/adds": "fail", "cpu/unit/adds[repeat:2]": "pass"}
 
 
-def test_a_result_file_counts_only_if_this_run_wrote_it(commands):
+def test_a_result_file_counts_only_if_this_run_wrote_it(commands, snapshot):
     keys = "result_file='report.xml'"
 
     assert commands.printing(PASSING_XML, keys, format="junit", then="cp output report.xml").exit_code == 0
     [stale] = commands.printing(PASSING_XML, keys, format="junit").results
     assert stale.outcome == "error"
-    assert "from an earlier run" in stale.reason
+    assert stale.reason == snapshot
 
 
 def test_a_glob_reads_each_fresh_file(commands):

@@ -43,7 +43,8 @@ def test_only_allow_listed_variables_are_passed(context, monkeypatch):
 def test_a_timeout_ends_the_children_and_keeps_the_output(context):
     finished = run_shell("sleep 60 & echo $!; wait", context, timeout_s=0.5)
 
-    assert (finished.timed_out, finished.status) == (True, None)
+    assert finished.timed_out
+    assert finished.status is None
     assert eventually(lambda: is_gone(finished.stdout))
 
 
@@ -78,8 +79,10 @@ def test_the_stop_switch_interrupts(context):
 def test_a_flood_is_stopped(context, command):
     finished = run_shell(command, context, timeout_s=60)
 
-    assert (finished.flooded, finished.status, finished.timed_out) == (True, None, False)
-    assert finished.ending == "printed more than 64 MiB or 1,000,000 lines, and was stopped"
+    assert finished.flooded
+    assert not finished.timed_out
+    assert finished.status is None
+    assert shell.OUTPUT_LIMIT in finished.ending
 
 
 @pytest.mark.parametrize("keep_going", [False, True])

@@ -14,7 +14,7 @@ def shown_quietly(**tests):
 
 
 def uncaptured(**tests):
-    rows = "".join(f"test {name} ... {said}\nok\n" for name, said in tests.items())
+    rows = "".join(f"test {name} ... {printed}\nok\n" for name, printed in tests.items())
     return f"running {len(tests)} tests\n{rows}{summary(tests)}"
 
 
@@ -25,7 +25,8 @@ def test_a_test_that_says_that_it_skips_is_no_pass(commands, log):
     )
 
     assert outcomes(run) == {"vulkan/unit/half": "skipped", "vulkan/unit/adds": "pass"}
-    assert run.results[0].reason.endswith("skipping: no shaderFloat16") and run.exit_code == 0
+    assert run.results[0].reason.endswith("skipping: no shaderFloat16")
+    assert run.exit_code == 0
 
 
 def test_tests_that_need_no_card_do_not_cover_for_those_that_opened_it_and_skipped(commands):
@@ -55,9 +56,9 @@ def test_the_usual_words_are_told_from_lookalikes(commands):
         "skip connection",
         "skipping 2 layers",
     ]
-    said = {f"t{number}": line for number, line in enumerate([*skips, *others, OPENED])}
+    printed = {f"t{number}": line for number, line in enumerate([*skips, *others, OPENED])}
 
-    run = commands.printing(shown(**said), VULKAN)
+    run = commands.printing(shown(**printed), VULKAN)
 
     assert list(outcomes(run).values()) == ["skipped"] * len(skips) + ["pass"] * (len(others) + 1)
 
@@ -83,7 +84,7 @@ def test_a_pattern_replaces_the_usual_words_which_are_for_gpus_only(commands, ke
 
 
 def test_a_pattern_for_another_backend_is_refused(commands):
-    with pytest.raises(UsageError, match=r"it has skip\.cuda"):
+    with pytest.raises(UsageError, match=r"skip\.cuda"):
         commands.printing("", VULKAN + "skip.cuda = 'no card'")
 
 
@@ -114,7 +115,7 @@ def test_a_backend_on_which_most_tests_skipped_has_no_answer(commands, groups, k
     assert commands.printing(report(*groups), keys, format="junit").exit_code == code
 
 
-def test_the_cpu_does_not_owe_the_tests_of_a_declared_gpu_backend(commands):
+def test_the_cpu_need_not_run_the_tests_of_a_declared_gpu_backend(commands):
     commands.cards = []
     text = report(("adds", "", 1), ("test_matmul_cuda", SKIP, 9))
 

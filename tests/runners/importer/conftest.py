@@ -1,1 +1,1 @@
-from tests.support.importer import read  # noqa: F401
+from tests.support.importer import read, refusal  # noqa: F401

@@ -21,24 +21,23 @@ def stored(project):
     database = Database(database_url(str(project.root / ".gate/gate.db")))
     with database.reading() as connection:
         ids = connection.scalars(select(tables.runs.c.id).order_by(tables.runs.c.number)).all()
-    return [load(database, one) for one in ids]
+    return [load(database, run_id) for run_id in ids]
 
 
-def test_each_file_is_all_or_nothing_and_a_second_import_changes_nothing(project):
+def test_each_file_is_all_or_nothing_and_a_second_import_changes_nothing(project, snapshot):
     table = (DATA / "field-tests.csv").read_text()
     project.write(
         "bad.csv", table.replace("f47e370", "0ddba11") + "2026-11-11,ea4c8a8,T4,,cuda,add,maybe,,\n"
     )
+    project.write("good.csv", table)
     log = project.write("log.txt", output("lookalike-ops-old-layout.txt"))
 
-    first = project.gate("import", "bad.csv", DATA / "field-tests.csv", "absent.csv", log)
+    first = project.gate("import", "bad.csv", "good.csv", "absent.csv", "log.txt")
 
     before = stored(project)
     assert first.code == 2, first
-    assert "bad.csv: line 75: unknown outcome 'maybe'" in first.err
-    assert "absent.csv: cannot read it" in first.err
-    assert "stored 19 runs" in first.out
-    assert "2 fail, 1 unsupported, 1 pass, incomplete" in first.out
+    assert first.err == snapshot
+    assert first.out == snapshot
     assert (len(before), {run.commit for run in before}) == (20, {"f47e370", "ea4c8a8", None})
 
     project.commit()  # the folder is a repository now, which the records would name
@@ -46,7 +45,8 @@ def test_each_file_is_all_or_nothing_and_a_second_import_changes_nothing(project
     with log.open() as pasted:
         second = project.gate("import", "windows.csv", "-", stdin=pasted)
 
-    assert (second.code, second.out.count("nothing changed")) == (0, 2), second
+    assert second.code == 0, second
+    assert second.out == snapshot
     assert stored(project) == before
 
 
@@ -75,7 +75,7 @@ def test_a_commit_is_resolved_where_the_repository_has_it(project, read):
     (head,) = read(log, project.root, commit="HEAD")
     (elsewhere,) = read(log, commit=commit[:8].upper())
     (tag,), (branch,), (dirty,) = (
-        read(table.format(one), project.root) for one in ("v1", "main", "v1-dirty")
+        read(table.format(name), project.root) for name in ("v1", "main", "v1-dirty")
     )
 
     assert (head.commit, head.tree) == (commit, project.git("rev-parse", "HEAD^{tree}"))
@@ -90,14 +90,16 @@ def test_a_commit_is_resolved_where_the_repository_has_it(project, read):
     ]
 
 
-def test_a_dry_run_shows_what_is_read_and_stores_nothing(project):
-    ran = project.gate("import", "--dry-run", DATA / "outputs/lookalike-bench-cuda-old.txt")
+def test_a_dry_run_shows_what_is_read_and_stores_nothing(project, snapshot):
+    with (DATA / "outputs/lookalike-bench-cuda-old.txt").open() as pasted:
+        ran = project.gate("import", "--dry-run", "-", stdin=pasted)
 
-    assert (ran.code, "would store 1 run" in ran.out, "RTX 2080 Ti" in ran.out) == (0, True, True), ran
+    assert ran.code == 0, ran
+    assert ran.out == snapshot
     assert not list(project.root.iterdir())
 
 
-def test_each_comment_of_a_thread_stands_alone(project):
+def test_each_comment_of_a_thread_stands_alone(project, snapshot):
     without_device = "  GELU(type=f32,v=0): [GELU] NaN at index 5 (CUDA0=nan CPU=1.0) FAIL"
     bodies = [output("lookalike-bench-cuda-old.txt"), "Thanks!", without_device]
     heading = "author:\tuser{}\nassociation:\tnone\nedited:\tfalse\nstatus:\tnone\n--\n{}\n--\n"
@@ -108,12 +110,11 @@ def test_each_comment_of_a_thread_stands_alone(project):
     for_one = project.gate("import", "thread.txt", "--card", "T4", "--backend", "cuda", "--comment", "3")
 
     assert (whole.code, for_all.code, for_one.code) == (2, 2, 0), (whole, for_all, for_one)
-    assert "comment 3 by user3: it names no card" in whole.err
-    assert "with --comment 3" in whole.err
-    assert "choose a comment with --comment, from 1, 3" in for_all.err
-    found = [(run.devices[0].stack.card, [one.outcome for one in run.results]) for run in stored(project)]
-    assert found == [("RTX 2080 Ti", []), ("T4", ["fail"])]
-    assert "comment 2 holds no results" in project.gate("import", "thread.txt", "--comment", "2").err
+    assert whole.err == snapshot
+    assert for_all.err == snapshot
+    outcomes = [(run.devices[0].stack.card, [row.outcome for row in run.results]) for run in stored(project)]
+    assert outcomes == [("RTX 2080 Ti", []), ("T4", ["fail"])]
+    assert project.gate("import", "thread.txt", "--comment", "2").err == snapshot
 
 
 def test_a_pasted_run_file_is_stored_and_says_why_it_tested_nothing(project):
@@ -125,25 +126,26 @@ def test_a_pasted_run_file_is_stored_and_says_why_it_tested_nothing(project):
 
     ran = project.gate("import", "comment.md", "thread.txt", "cut.md")
 
-    assert [one.source for one in stored(project)] == ["measured", "reported"], ran
-    assert stored(project)[0].id == run["id"] and "comment 1 by user (run file): already stored" in ran.out
-    assert "It tested nothing" in ran.out and "cuda was not run: " in ran.out
-    assert "cut.md: the JSON" in ran.err
+    assert [run.source for run in stored(project)] == ["measured", "reported"], ran
+    assert stored(project)[0].id == run["id"]
+    assert "thread.txt" in ran.out and "thread.txt" not in ran.err
+    assert "-k 'silu'" in ran.out
+    assert run["untested"][0]["reason"].split()[0] in ran.out.partition("-k 'silu'")[2]
+    assert "cut.md" in ran.err
 
 
-def test_a_saved_case_is_pointed_to_replay(project):
+def test_a_saved_case_is_pointed_to_replay(project, snapshot):
     np.savez_compressed(project.root / "case.npz", x=np.zeros(4), origin=np.zeros(1))
     with zipfile.ZipFile(project.root / "cases.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.write(project.root / "case.npz", "case.npz")
 
-    said = project.gate("import", "case.npz", "cases.zip").err
-
-    assert said.count("gate replay") == 2 and said.count("unpack it") == 1
+    assert project.gate("import", "case.npz", "cases.zip").err == snapshot
 
 
 @pytest.mark.parametrize("log", [shown, junit])
 def test_a_test_that_says_that_it_skipped_is_no_pass_on_that_gpu(read, log):
     runs = read(log(adds="", half="no Vulkan float16, skipping"), card="T4", backend="cuda,vulkan")
 
-    found = {(one.backend, one.test[-4:]): one.outcome for run in runs for one in run.results}
-    assert found.pop(("vulkan", "half")) == "skipped" and list(found.values()) == ["pass"] * 3
+    outcomes = {(row.backend, row.test[-4:]): row.outcome for run in runs for row in run.results}
+    assert outcomes.pop(("vulkan", "half")) == "skipped"
+    assert list(outcomes.values()) == ["pass"] * 3

@@ -68,24 +68,45 @@ def test_each_output_is_read_and_none_has_its_card_guessed(read, name):
     assert run.complete != any(word in name for word in INCOMPLETE)
     assert read(output(name).replace("\n", "\r\n").encode("utf-16"), **options)[0].id == run.id
     if options:
-        with pytest.raises(UsageError, match="give --card"):
+        with pytest.raises(UsageError, match="--card"):
             read(output(name))
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
+    ("name", "options", "digest"),
     [
-        (f"{OPS}.no-device.txt", "found no device and ran no test"),
-        (f"{OPS}.perf.cpu.csv", "has no timings"),
-        (f"{OPS}.test.mesa22.3.6.stderr.txt", "but no results"),
-        (f"{OPS}.test.mesa26.2.3.stderr.txt", "but no results"),
-        ("llama-bench.lavapipe.stderr.txt", "but no results"),
-        ("llama-bench.nogpu.stderr.txt", "but no results"),
+        ("cargo.abort.txt", GPU, "2789349e81e2"),
+        ("cargo.plain.txt", GPU, "901804537c03"),
+        ("cargo.quiet.txt", GPU, "6b98265c7413"),
+        ("google-benchmark.json", GPU, "5b2e5b06bb1d"),
+        ("junit.ctest.xml", GPU, "f23e5e1fd200"),
+        ("junit.pytest.xml", GPU, "3e1cf6fd6cef"),
+        ("llama-bench.nogpu.md", XEON | {"backend": "cpu"}, "ea52ef57853e"),
+        ("pytest-benchmark.json", GPU, "6eecbdbfffc8"),
+        (f"{OPS}.test.killed-by-timeout.txt", LAVAPIPE, "9e8de997fb82"),
+        (f"{OPS}.test.mesa26.2.3.csv", LAVAPIPE, "b4e5e1418ab8"),
     ],
 )
-def test_output_without_results_is_refused(read, name, cause):
-    with pytest.raises(UsageError, match=cause):
-        read(output(name), **GPU)
+def test_a_file_keeps_its_run_id_across_versions(read, name, options, digest):
+    """If an id changes, a user who imports the file again after an upgrade gets its run twice."""
+    (run,) = read(output(name), **options)
+
+    assert run.id.startswith(f"reported-{digest}")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        f"{OPS}.no-device.txt",
+        f"{OPS}.perf.cpu.csv",
+        f"{OPS}.test.mesa22.3.6.stderr.txt",
+        f"{OPS}.test.mesa26.2.3.stderr.txt",
+        "llama-bench.lavapipe.stderr.txt",
+        "llama-bench.nogpu.stderr.txt",
+    ],
+)
+def test_output_without_results_is_refused(refusal, name, snapshot):
+    assert refusal(output(name), **GPU) == snapshot
 
 
 @pytest.mark.parametrize("path", sorted(DATA.glob("outputs/[cj]*")), ids=lambda path: path.name)
@@ -104,9 +125,9 @@ def test_a_log_from_github_actions_reads_like_a_plain_one(read):
 
 
 def test_perf_mode_gives_the_time_of_one_run(read):
-    (cell,) = read(output(f"{OPS}.perf.cpu.txt"))[0].benchmarks
+    (benchmark,) = read(output(f"{OPS}.perf.cpu.txt"))[0].benchmarks
 
-    assert (cell.value, cell.unit, cell.better) == (0.04339419, "s", "lower")
+    assert (benchmark.value, benchmark.unit, benchmark.better) == (0.04339419, "s", "lower")
 
 
 @pytest.mark.parametrize(
@@ -128,20 +149,22 @@ def test_a_log_cut_anywhere_is_never_a_pass(read, name, options, last_word):
 
 
 @pytest.mark.parametrize(
-    ("name", "options", "cause"),
+    ("name", "options", "actual"),
     [
-        (f"{OPS}.test.mesa22.3.6.txt", {"card": "RTX 4090"}, r"it ran on llvmpipe \(software device\)"),
-        (f"{OPS}.test.mesa22.3.6.txt", {"backend": "cuda"}, "it ran on vulkan"),
-        ("llama-bench.nogpu.json", {"card": "RTX 4090"}, "it ran on Intel Xeon CPU"),
-        ("llama-bench.nogpu.json", {"backend": "vulkan"}, "it ran on cpu"),
-        ("lookalike-bench-cuda-old.txt", {"card": "RTX 2080"}, "it ran on RTX 2080 Ti"),
-        ("lookalike-bench-rocm-in-a-comment.txt", {"card": "RTX 2080"}, "it ran on AMD Radeon Graphics"),
-        (f"{OPS}.perf.cpu.sql", {"card": "RTX 2080"}, "name the processor"),
+        (f"{OPS}.test.mesa22.3.6.txt", {"card": "RTX 4090"}, "llvmpipe (software device)"),
+        (f"{OPS}.test.mesa22.3.6.txt", {"backend": "cuda"}, "vulkan"),
+        ("llama-bench.nogpu.json", {"card": "RTX 4090"}, "Intel Xeon CPU"),
+        ("llama-bench.nogpu.json", {"backend": "vulkan"}, "cpu"),
+        ("lookalike-bench-cuda-old.txt", {"card": "RTX 2080"}, "RTX 2080 Ti"),
+        ("lookalike-bench-rocm-in-a-comment.txt", {"card": "RTX 2080"}, "AMD Radeon Graphics"),
+        (f"{OPS}.perf.cpu.sql", {"card": "RTX 2080"}, "cpu"),
     ],
 )
-def test_an_option_that_the_output_contradicts_is_refused(read, name, options, cause):
-    with pytest.raises(UsageError, match=cause):
-        read(output(name), **options)
+def test_an_option_that_the_output_contradicts_is_refused(refusal, name, options, actual):
+    cause = refusal(output(name), **options)
+
+    assert actual in cause
+    assert all(value in cause for value in options.values())
 
 
 def test_the_user_settles_a_name_that_several_chips_report(read):
@@ -149,11 +172,11 @@ def test_the_user_settles_a_name_that_several_chips_report(read):
     nameless = output("lookalike-ops-old-layout.txt").replace("RX 6700 XT (RADV NAVI22)", "Graphics")
 
     assert (stack_of(run).card, stack_of(run).reported_name) == ("Radeon 8060S", "AMD Radeon Graphics")
-    assert [(cell.name, cell.value, cell.note) for cell in run.benchmarks] == [
+    assert [(benchmark.name, benchmark.value, benchmark.note) for benchmark in run.benchmarks] == [
         ("pp512[fa=1,model=llama 8B Q8_0,n_ubatch=2048]", 901.55, "one repetition"),
         ("pp512[depth=32768,fa=1,model=llama 8B Q8_0,n_ubatch=2048]", 240.18, "one repetition"),
     ]
-    with pytest.raises(UsageError, match="several different chips"):
+    with pytest.raises(UsageError, match=r"AMD Radeon Graphics.*--card"):
         read(nameless)
 
 
@@ -170,18 +193,19 @@ def test_a_comment_with_several_machines_and_programs_keeps_each_apart(read):
 
     runs = read("\n".join(f"> {line}" for line in comment.splitlines()))
 
-    assert [(stack_of(run).card, run.failed, len(run.benchmarks)) for run in runs] == [
-        ("llvmpipe", False, 0),
-        ("RX 6700 XT", True, 0),
-        ("RTX 2080 Ti", False, 3),
-        ("AMD Radeon Graphics (gfx1151)", False, 2),
+    assert [(stack_of(run).card, len(run.benchmarks)) for run in runs] == [
+        ("llvmpipe", 0),
+        ("RX 6700 XT", 0),
+        ("RTX 2080 Ti", 3),
+        ("AMD Radeon Graphics (gfx1151)", 2),
     ]
+    assert [stack_of(run).card for run in runs if run.failed] == ["RX 6700 XT"]
 
 
 def test_a_second_table_does_not_inherit_the_card_of_the_first(read):
     table = output("lookalike-bench-cuda-old.txt")
 
-    with pytest.raises(UsageError, match="names no card"):
+    with pytest.raises(UsageError, match="--card"):
         read(table + "\nOn my other machine:\n" + table.partition("\n")[2])
 
 
@@ -203,10 +227,10 @@ def test_one_suite_can_cover_several_backends(read):
 
     runs = read(f"<testsuite>{cases}</testsuite>", card="T4", backend="cuda,vulkan")
 
-    assert [(stack_of(run).backend, run.failed, len(run.results)) for run in runs] == [
-        ("cuda", False, 2),
-        ("vulkan", True, 2),
-    ]
+    assert {stack_of(run).backend: [row.outcome for row in run.results] for run in runs} == {
+        "cuda": ["pass", "pass"],
+        "vulkan": ["fail", "pass"],
+    }
 
 
 def test_a_repeated_name_cannot_hide_a_failure_and_homes_are_left_out(read):
@@ -216,7 +240,7 @@ def test_a_repeated_name_cannot_hide_a_failure_and_homes_are_left_out(read):
         f'<testsuite><testcase name="a">{failure}</testcase><testcase name="a"/></testsuite>', **GPU
     )
 
-    assert [(one.test, one.reason) for one in run.results] == [("a", "at ~/k.cu"), ("a[repeat:2]", None)]
+    assert [(row.test, row.reason) for row in run.results] == [("a", "at ~/k.cu"), ("a[repeat:2]", None)]
 
 
 def test_a_run_file_is_kept_as_it_is(read):
@@ -226,31 +250,31 @@ def test_a_run_file_is_kept_as_it_is(read):
 
 
 @pytest.mark.parametrize(
-    ("change", "cause"),
+    "change",
     [
-        ({"format": 3}, "from a newer gate"),
-        ({"devices": []}, "devices that the run does not list"),
-        ({"started_at": "2026-01-01T00:00:00"}, "no time zone"),
-        ({"id": "x" * 65}, "more than 64"),
-        ({"results": [{"test": "a"}]}, "results.0.backend"),
+        {"format": 999},
+        {"started_at": "2026-01-01T00:00:00"},
+        {"id": "x" * 65},
+        {"devices": []},
+        {"results": [{"test": "a"}]},
     ],
+    ids=lambda change: next(iter(change)),
 )
-def test_a_damaged_run_file_is_refused(read, change, cause):
-    with pytest.raises(UsageError, match=cause):
-        read(json.dumps(run_of({"add": "pass"}).model_dump(mode="json") | change))
+def test_a_damaged_run_file_is_refused(refusal, change, snapshot):
+    assert refusal(json.dumps(run_of({"add": "pass"}).model_dump(mode="json") | change)) == snapshot
 
 
 def test_a_run_file_that_breaks_off_is_refused(read):
     text = run_of({"add": "pass"}).model_dump_json(indent=1)
     for end in (100, 500, len(text) - 2):
-        with pytest.raises(UsageError, match="the JSON"):
+        with pytest.raises(UsageError, match=r"line \d+"):
             read(text[:end])
 
 
 def test_a_file_past_the_limit_is_refused(read, monkeypatch):
     monkeypatch.setattr(importer_read, "MAX_BYTES", 1 << 20)
 
-    with pytest.raises(UsageError, match="larger than 1 MiB"):
+    with pytest.raises(UsageError, match="1 MiB"):
         read(" " * (1 + (1 << 20)))
 
 
@@ -282,7 +306,7 @@ def test_metals_label_for_a_device_is_not_a_card(read):
     for spelling in ("Apple M3 Max", "MTL0 (Apple M3 Max)"):
         (run,) = read(line.format(spelling) + table)
         assert stack_of(run).reported_name == "Apple M3 Max"
-    with pytest.raises(UsageError, match="names no card"):
+    with pytest.raises(UsageError, match="--card"):
         read(line.format("MTL0") + table)
 
 
@@ -292,7 +316,7 @@ def test_a_failure_that_has_no_row_is_kept(read):
 
     (run,) = read(text, card="M3 Max")
 
-    assert [one.outcome for one in run.results] == ["pass", "fail"]
+    assert [row.outcome for row in run.results] == ["pass", "fail"]
 
 
 def test_a_selection_that_the_card_does_not_support_is_no_failure(read):
@@ -309,4 +333,4 @@ def test_a_selection_that_the_card_does_not_support_is_no_failure(read):
 
     (run,) = read(text)
 
-    assert [one.outcome for one in run.results] == ["unsupported", "error"]
+    assert [row.outcome for row in run.results] == ["unsupported", "error"]

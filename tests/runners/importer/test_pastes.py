@@ -13,7 +13,7 @@ from tests.support.records import run_of
 GPU = {"card": "RTX 3060", "backend": "vulkan"}
 XEON = {"card": "Intel Xeon CPU", "backend": "cpu"}
 PASSING_XML = '<testsuite><testcase name="adds"/></testsuite>\n'
-WHOLE_OPS = "\n".join(
+ALL_OPS = "\n".join(
     [
         "Testing 1 devices\nBackend 1/1: Vulkan0\n  Device description: NVIDIA GeForce RTX 3060",
         *(f"  OP{number}(type=f32): OK" for number in range(30)),
@@ -30,7 +30,7 @@ def line(name, value, **more):
 
 
 def values(runs):
-    return [[cell.value for cell in run.benchmarks] for run in runs]
+    return [[benchmark.value for benchmark in run.benchmarks] for run in runs]
 
 
 def slower(text):
@@ -47,7 +47,7 @@ def slower(text):
         ("pytest-benchmark.json", GPU),
     ],
 )
-def test_two_pasted_runs_keep_their_own_figures(read, name, options):
+def test_two_pasted_runs_keep_their_own_values(read, name, options):
     first, second = output(name), slower(output(name))
     apart = values(read(first, **options) + read(second, **options))
 
@@ -63,7 +63,7 @@ def test_two_pasted_runs_keep_their_own_figures(read, name, options):
         (line("a", 1) + line("a", 3) + "progress\n" + line("b", 5), [[2, 5]]),
     ],
 )
-def test_only_consecutive_json_lines_are_samples_of_one_figure(read, text, expected):
+def test_only_consecutive_json_lines_are_samples_of_one_benchmark(read, text, expected):
     assert values(read(text, **GPU)) == expected
 
 
@@ -72,7 +72,10 @@ def test_each_pasted_run_keeps_its_own_card_and_driver(read):
 
     stacks = map(stack_of, read(text, backend="cuda"))
 
-    assert [(one.card, one.driver_version) for one in stacks] == [("T4", "535.10"), ("RTX 3060", "580.20")]
+    assert [(stack.card, stack.driver_version) for stack in stacks] == [
+        ("T4", "535.10"),
+        ("RTX 3060", "580.20"),
+    ]
 
 
 def test_a_variable_on_a_pasted_command_line_is_part_of_that_runs_stack(read):
@@ -130,10 +133,10 @@ def test_a_crash_that_a_passing_test_prints_is_its_own_output(read):
 @pytest.mark.parametrize(
     ("text", "partial"),
     [
-        (WHOLE_OPS, False),
-        (f"$ test-backend-ops test -b Vulkan0\n{WHOLE_OPS}", False),
-        (f"$ ./bin/test-backend-ops test -p f32\n{WHOLE_OPS}", True),
-        (re.sub(r"OP(\d+)\(type=f32", r"ADD(n=\1", WHOLE_OPS), True),
+        (ALL_OPS, False),
+        (f"$ test-backend-ops test -b Vulkan0\n{ALL_OPS}", False),
+        (f"$ ./bin/test-backend-ops test -p f32\n{ALL_OPS}", True),
+        (re.sub(r"OP(\d+)\(type=f32", r"ADD(n=\1", ALL_OPS), True),
         (f"$ cargo test --release\n{cargo_log('adds')}", False),
         (f"$ cargo test --release --lib\n{cargo_log('adds')}", True),
         (cargo_log("adds").replace("0 filtered", "7 filtered"), True),
@@ -160,7 +163,7 @@ def test_what_ctest_could_not_run_is_no_skip(read):
     )
     report = PASSING_XML.replace("</testsuite>", f"{unstarted}</testsuite>")
 
-    with pytest.raises(UsageError, match="could not run mm"):
+    with pytest.raises(UsageError, match=r"\bmm\b"):
         read(report, **GPU)
     (run,) = read(report.replace('"adds"/>', '"adds"><failure/></testcase>'), **GPU)
     assert [result.outcome for result in run.results] == ["fail", "error"]

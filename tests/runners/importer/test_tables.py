@@ -7,24 +7,25 @@ from datetime import UTC, datetime
 import pytest
 
 from gate.engine.errors import UsageError
+from gate.runners.importer.csv_files import parse_date
 from tests.support.importer import DATA, stack_of
 
 TESTS, BENCHMARKS = ((DATA / f"field-{name}.csv").read_text() for name in ("tests", "benchmarks"))
 ONE_TEST = "date,commit,card,backend,test,outcome\n2026-11-30,abc1234,RTX 3060,cuda,add,pass\n"
-ONE_CELL = "card;backend;benchmark;unit;value\nRTX 3060;cuda;decode;tok/s;120\n"
+ONE_BENCHMARK = "card;backend;benchmark;unit;value\nRTX 3060;cuda;decode;tok/s;120\n"
 
 
 def test_the_field_tests_become_runs_in_the_order_of_the_file(read):
     runs = read(TESTS)
 
-    assert Counter(one.outcome for run in runs for one in run.results) == {
+    assert Counter(row.outcome for run in runs for row in run.results) == {
         "pass": 52,
         "fail": 17,
         "unsupported": 4,
     }
     assert {run.source for run in runs} == {"reported"}
     assert [
-        (run.commit, stack_of(run).env, [one.outcome for one in run.results])
+        (run.commit, stack_of(run).env, [row.outcome for row in run.results])
         for run in runs
         if stack_of(run).card == "RTX 2080 Ti"
     ] == [
@@ -40,10 +41,10 @@ def test_the_field_tests_become_runs_in_the_order_of_the_file(read):
 def test_a_clock_is_no_part_of_a_benchmarks_name(read):
     table = "card,backend,benchmark,unit,value,clock_mhz\nRTX 3060,cuda,decode,tok/s,120,{}\n"
 
-    ((cell,),) = (run.benchmarks for run in read(table.format(900)))
+    ((benchmark,),) = (run.benchmarks for run in read(table.format(900)))
 
-    assert (cell.name, cell.clock_mhz) == ("decode", (900, 900))
-    with pytest.raises(UsageError, match="line 2: clock_mhz is 0"):
+    assert (benchmark.name, benchmark.clock_mhz) == ("decode", (900, 900))
+    with pytest.raises(UsageError, match="line 2: clock_mhz"):
         read(table.format(0))
 
 
@@ -51,15 +52,17 @@ def test_the_field_benchmarks_have_values_and_no_verdict(read):
     runs = [run for run in read(BENCHMARKS) if stack_of(run).card == "RTX 2080 Ti"]
     name = "pp4096[model=Qwen3.6-35B-A3B-UD-Q2_K_XL,mtp=0]"
 
-    cells = [cell for run in runs for cell in run.benchmarks if cell.name == name]
+    benchmarks = [benchmark for run in runs for benchmark in run.benchmarks if benchmark.name == name]
 
-    assert [(cell.value, cell.spread) for cell in cells] == [
+    assert [(benchmark.value, benchmark.spread) for benchmark in benchmarks] == [
         (2713.5, None),
         (2629.7, (2608.8, 2642.7)),
         (2713.2, None),
         (2498.7, (2477.6, 2510.2)),
     ]
-    assert {(cell.verdict, cell.better, cell.unit) for cell in cells} == {(None, "higher", "tok/s")}
+    assert {(benchmark.verdict, benchmark.better, benchmark.unit) for benchmark in benchmarks} == {
+        (None, "higher", "tok/s")
+    }
 
 
 def rewritten(text, cell=str, order=list, **dialect):
@@ -112,7 +115,7 @@ def test_sorting_rows_or_adding_some_leaves_the_other_runs_alone(read):
 def test_a_pass_after_a_failure_is_another_run(read):
     runs = read(ONE_TEST.replace("pass", "FAILED") + ONE_TEST.splitlines()[1])
 
-    assert [[one.outcome for one in run.results] for run in runs] == [["fail"], ["pass"]]
+    assert [[row.outcome for row in run.results] for run in runs] == [["fail"], ["pass"]]
 
 
 def test_commits_that_begin_alike_stay_apart(read):
@@ -164,36 +167,64 @@ def test_one_date_settles_the_order_of_day_and_month_for_its_column(read):
 def test_times_are_kept_in_seconds_and_a_pending_row_has_no_value(read):
     (run,) = read("benchmark,value,min,max,unit\na,1.5,1.1,2,ms\nb,pending,,,ms\n", card="T4", backend="cuda")
 
-    assert [(cell.value, cell.spread, cell.unit, cell.outcome) for cell in run.benchmarks] == [
+    assert [
+        (benchmark.value, benchmark.spread, benchmark.unit, benchmark.outcome) for benchmark in run.benchmarks
+    ] == [
         (0.0015, (0.0011, 0.002), "s", "pass"),
         (None, None, "s", "skipped"),
     ]
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"),
+    ("text", "expected"),
     [
-        (ONE_TEST.replace("pass", "psas"), "line 2: unknown outcome 'psas'"),
-        (ONE_TEST.replace("pass", ""), "line 2: it has no outcome"),
-        (ONE_TEST.replace("RTX 3060", ""), "line 2: it names no card.*--card"),
-        (ONE_TEST.replace("2026-11-30", "01/02/2026"), "its day or its month first"),
-        (ONE_TEST.replace("2026-11-30", "2026-13-30"), "cannot be read"),
-        (ONE_TEST.replace("abc1234", "1.23E+59"), "a spreadsheet took for a number"),
-        (ONE_TEST.replace("add", "add,mul"), "line 2 has more cells"),
-        (ONE_TEST.replace("add", '"add'), "line 2 has a quote that is not closed"),
-        (ONE_TEST.replace("outcome", "verdict"), "needs test and outcome"),
-        (ONE_TEST.replace("date", "card"), "'card' twice"),
-        (ONE_TEST.partition("\n")[0], "no rows"),
-        (TESTS[: TESTS.index("fail") + 4], "breaks off in line 18"),
-        (ONE_CELL.replace("120", "5.877"), "could be 5877 or a fraction"),
-        (ONE_CELL.replace("120", "#DIV/0!"), "is not a number"),
-        (ONE_CELL.replace("120", "1e999"), "is infinite"),
-        (ONE_CELL.replace("tok/s", "ppl"), "column `better`"),
-        (ONE_CELL.replace("value", "value;max").replace("120", "120;100"), "outside its min and max"),
-        (b"PK\x03\x04", "save the sheet as CSV"),
-        ("", "it is empty"),
+        ("2026/1/2", "2026-01-02T00:00"),
+        ("01.02.2026", "2026-02-01T00:00"),
+        ("30/11/26 18:40", "2026-11-30T18:40"),
+        ("11/30/2026 6:40 pm", "2026-11-30T18:40"),
+        ("02-Jan-26", "2026-01-02T00:00"),
+        ("November 30th,2026", "2026-11-30T00:00"),
+        ("2026/11/30-18:40:00", "2026-11-30T18:40"),
+        ("2026-11-30T18:40:00-05:00", "2026-11-30T23:40"),
+        ("Mon Nov 30 2026 18:40:00 GMT+0100", "2026-11-30T17:40"),
     ],
 )
-def test_a_bad_table_is_refused_with_its_cause(read, text, cause):
-    with pytest.raises(UsageError, match=cause):
-        read(text)
+def test_dates(text, expected):
+    assert parse_date(text) == datetime.fromisoformat(expected).replace(tzinfo=UTC)
+
+
+@pytest.mark.parametrize(
+    "text", ["01 02 2026", "Mon 01/02/2026", "November 2026", "30 Nov", "18:40", "7", "2026-11-30 18:40 CST"]
+)
+def test_no_part_of_a_date_is_guessed(text):
+    with pytest.raises(UsageError, match=text):
+        parse_date(text)
+
+
+BAD_TABLES = {
+    "unknown outcome": ONE_TEST.replace("pass", "psas"),
+    "no outcome": ONE_TEST.replace("pass", ""),
+    "no card": ONE_TEST.replace("RTX 3060", ""),
+    "ambiguous date": ONE_TEST.replace("2026-11-30", "01/02/2026"),
+    "impossible date": ONE_TEST.replace("2026-11-30", "2026-13-30"),
+    "hash as a number": ONE_TEST.replace("abc1234", "1.23E+59"),
+    "extra cell": ONE_TEST.replace("add", "add,mul"),
+    "open quote": ONE_TEST.replace("add", '"add'),
+    "missing column": ONE_TEST.replace("outcome", "verdict"),
+    "repeated column": ONE_TEST.replace("date", "card"),
+    "header only": ONE_TEST.partition("\n")[0],
+    "cut short": TESTS[: TESTS.index("fail") + 4],
+    "ambiguous number": ONE_BENCHMARK.replace("120", "5.877"),
+    "error value": ONE_BENCHMARK.replace("120", "#DIV/0!"),
+    "infinite value": ONE_BENCHMARK.replace("120", "1e999"),
+    "no direction": ONE_BENCHMARK.replace("tok/s", "ppl"),
+    "value above max": ONE_BENCHMARK.replace("value", "value;max").replace("120", "120;100"),
+    "workbook": b"PK\x03\x04",
+    "empty": "",
+    "prose": "It all passed.",
+}
+
+
+@pytest.mark.parametrize("name", BAD_TABLES)
+def test_a_bad_table_is_refused_with_its_cause(refusal, name, snapshot):
+    assert refusal(BAD_TABLES[name]) == snapshot

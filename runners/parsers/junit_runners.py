@@ -1,16 +1,21 @@
-"""Test runners that gave up after a failure. Their JUnit report looks whole, and lacks the later tests.
+"""What a JUnit report leaves out, taken from the console and options of the runner that wrote it.
 
-Scripts and tools that run several programs, and have one exit status for them all.
-
-If a test fails, that explains the status. Any other failure inside the wrapper is then invisible.
+Above all, a runner that stops at a failure writes a report that looks complete and lacks the later tests.
+The runners known here are pytest, CTest, GoogleTest and nextest.
 """
 
+import ast
+import math
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from gate.runners.external.shell_script import Script
-from gate.runners.parsers.logs import Log, is_a_shells_report, lines_of
+from gate.engine.errors import UsageError
+from gate.engine.records import Outcome
+from gate.engine.text import listed
+from gate.runners.parsers import junit
+from gate.runners.parsers.logs import CommandOutput, Log, Row, is_signal_report, lines_of
 
 NEXTEST_STOPPED = "nextest stopped at a failure; add --no-fail-fast"
 _PYTEST_QUOTES = re.compile(r"^-+ Captured .*?^=+ short test summary info", re.M | re.S)
@@ -42,31 +47,47 @@ _USED_THE_CACHE = re.compile(
 _CACHE_WAS_EMPTY = re.compile(r"^(?:run-last-failure|stepwise): no previously failed tests, not ", re.M)
 _PYTEST_FILES = ("pytest.ini", ".pytest.ini", "pytest.toml", "pyproject.toml", "tox.ini", "setup.cfg")
 _ADDOPTS = re.compile(r"^addopts\b.*(?:\n[ \t]+\S.*)*", re.M)
-
-
-MAX_SCRIPT_BYTES = 1 << 20
-_ADVICE = "give each test program a line of its own in `command`"
-_MAKE_GAVE_UP = re.compile(r"^g?make(?:\[\d+\])?: \*\*\* .*Error \d+$", re.M)
 _MAKE_IGNORES = re.compile(r"\bg?make(?: +[^\s;&|]+)*? +(?:-[a-z]{0,3}i[a-z]{0,3}|--ignore-errors)(?![\w=-])")
-_TASK_RUNNER = re.compile(r"(?:^|[;&|(]|-m|\buvx|\brun) *(tox|nox|just)(?![\w./=-])", re.M)
-_TEST_RUNNER = re.compile(
-    r"\bcargo (?:\+\S+ )?(?:test|nextest)|(?<![\w.=-])(?:pytest|ctest|test-backend-ops)\s|--gtest_output"
-)
-_STOPS_AT_A_FAILURE = re.compile(r"(?:\bset|^#!\S+) +(?:-\w*e|-o errexit)|\|\| *exit\b", re.M)
-_LOOP = re.compile(r"^\s*(?:for|while)\s", re.M)
-_PYTHON_SCRIPT = re.compile(r"(?:python[\d.]*(?: +-[uBOIEs]+)* +|(?:^|[;&|]) *)([\w./+-]+\.py)\b", re.M)
-_STARTS_A_PROGRAM = re.compile(
-    r"\b(?:subprocess\.(?:run|Popen|\w*call|check_output)|os\.system|pytest\.main)\("
-)
+_CTEST_FAILURE = re.compile(r"^\t *\d+ - (.{1,500}) \(([A-Za-z_ ]{1,40})\)(?: +\S.*)?$", re.M)
+_CTEST_CRASHES = ("SEGFAULT", "ILLEGAL", "NUMERICAL", "INTERRUPT", "OTHER_FAULT", "Bus error", "SIG")
+_FAILED_SUBTEST = re.compile(r"^SUBFAILED(.{1,300}?) \S+::(\S+)", re.M)
+_SKIPPED_FILE = re.compile(r"collection skipped\n\('([^']+\.py)'")
 
 
-def shown_in(console: str, log: Log) -> str:
+def amend(log: Log, output: CommandOutput) -> Log:
+    """Add what only the command, its console and the tests' sources show."""
+    command, root, console = output.command, output.root, output.console
+    endings, subtests = dict(_CTEST_FAILURE.findall(console)), _FAILED_SUBTEST.findall(console)
+    rows = [_with_subtests(_with_ctest_ending(row, endings), subtests) for row in log.rows]
+    log = replace(log, rows=[_with_skipped_file_counted(row, root) for row in rows])
+    stopped_early = (
+        log.stopped_early
+        or _stop_in_console(console, log)
+        or _stop_in_options(command, root, console, log)
+        or _left_out_by_cache(command, root, console)
+    )
+    if not (stopped_early or output.signal):
+        stopped_early = _hidden_failure(command, output.stderr)
+    return replace(log, stopped_early=stopped_early)
+
+
+def read_paste(text: str) -> list[Log]:
+    log = junit.read(text)
+    unstarted = [row.name[:200] for row in log.rows if row.outcome == "error"]
+    if unstarted and not log.failed:
+        names = listed(unstarted, most=3)
+        raise UsageError(f"CTest could not run {names}, so there is no result; fix that and run it again")
+    console = junit.REPORTS.sub("", text, count=1)
+    return [replace(log, stopped_early=log.stopped_early or _stop_in_console(console, log))]
+
+
+def _stop_in_console(console: str, log: Log) -> str:
     """What the runner's own output says of stopping early, with the way to run everything."""
     # A failing test may have run a pytest of its own.
     failures, heading, ending = console.rpartition("= short test summary info")
     console = _PYTEST_QUOTES.sub("", failures + heading) + ending
     if banner := _PYTEST_BANNER.search(console):
-        collected = [int(one or other) for one, other in _PYTEST_COLLECTED.findall(console)]
+        collected = [int(serial or parallel) for serial, parallel in _PYTEST_COLLECTED.findall(console)]
         if "stopping after" not in banner[1]:
             return f"pytest gave up ({banner[1]})"
         if not (collected and len(log.rows) >= sum(collected)):
@@ -86,12 +107,12 @@ def shown_in(console: str, log: Log) -> str:
 
 
 def _passes_in(console: str) -> int:
-    """Over several runs of the outermost test runner, which may each have written the same report."""
+    """The passes that the outermost runner counts, if it ran several times and may have reused its report."""
     counts = next(filter(None, (summary.findall(console) for summary in _PASS_COUNTS)), [])
     return sum(map(int, counts)) if len(counts) > 1 and _GTEST_REPEATS not in console else 0
 
 
-def asked_for(command: str, root: Path, console: str, log: Log) -> str:
+def _stop_in_options(command: str, root: Path, console: str, log: Log) -> str:
     """Where the runner's output is hidden or unknown to gate, its options tell whether it stopped."""
     from_ctest = _CTEST_PROGRESS.search(console) and _CTEST_SUMMARY.search(console)
     if not log.failed or from_ctest or _PYTEST_SUMMARY.search(console) or _NEXTEST_SUMMARY.search(console):
@@ -106,7 +127,7 @@ def asked_for(command: str, root: Path, console: str, log: Log) -> str:
     return f"{short[1]} stops pytest at a failure; add --maxfail=0" if short else ""
 
 
-def left_to_the_cache(command: str, root: Path, console: str) -> str:
+def _left_out_by_cache(command: str, root: Path, console: str) -> str:
     """With some options, pytest leaves out tests that passed on whatever code was in this folder before."""
     options = _options(command, root)
     asked = _FROM_THE_CACHE.search(options) and "--cache-clear" not in options
@@ -120,65 +141,61 @@ def _options(command: str, root: Path) -> str:
 
 
 def _addopts(root: Path) -> str:
-    found = []
+    settings = []
     for path in (root / name for name in _PYTEST_FILES if (root / name).is_file()):
         with suppress(OSError):
-            found += _ADDOPTS.findall(path.read_text("utf-8-sig", "replace"))
-    return re.sub(r"""[\s"',]+""", " ", " ".join(found))
+            settings += _ADDOPTS.findall(path.read_text("utf-8-sig", "replace"))
+    return re.sub(r"""[\s"',]+""", " ", " ".join(settings))
 
 
-def hidden_behind_a_failure(command: str, root: Path, console: str, *, status: int | None) -> str:
-    """Why a wrapper's other programs are unaccounted for, given that one of its tests failed."""
-    ending = console.rstrip()[-1000:]
-    if _MAKE_GAVE_UP.search(ending) and "Errors while running CTest" not in ending:
-        return f"make stops at a failure; {_ADVICE}"
-    if tool := _TASK_RUNNER.search(command):
-        return f"{tool[1]} stops at a failure; {_ADVICE}"
-    for word in re.findall(r"[\w./+-]+", command):
-        script = _shell_script(root / word)
-        runs = _TEST_RUNNER.findall(script)
-        if _STOPS_AT_A_FAILURE.search(script) and (len(runs) > 1 or (runs and _LOOP.search(script))):
-            return f"{word} stops at a failure; {_ADVICE}"
-        if status and _has_several_statuses(script):
-            return f"{word} has one exit status for several programs; {_ADVICE}"
-    for word in _PYTHON_SCRIPT.findall(command):
-        script = _text(root / word)
-        starts = len(_STARTS_A_PROGRAM.findall(script))
-        if status and (starts > 1 or (starts and re.search(r"\b(?:for|while)\s", script))):
-            return f"{word} has one exit status for several programs; {_ADVICE}"
-    return ""
-
-
-def hidden_failure(command: str, stderr: str) -> str:
+def _hidden_failure(command: str, stderr: str) -> str:
     """A failure that a wrapper went past, whether or not any test failed."""
     if _MAKE_IGNORES.search(command):
-        return f"`make -i` hides failures; {_ADVICE}"
-    if death := next(filter(is_a_shells_report, lines_of(stderr)), ""):
+        return "`make -i` hides failures; give each test program a line of its own in `command`"
+    if death := next(filter(is_signal_report, lines_of(stderr)), ""):
         return f"a test program died ({death[:200]})"
     return ""
 
 
-def _has_several_statuses(text: str) -> bool:
-    """Whether a program other than the one that ran the tests can decide the script's status."""
-    script = Script(text)
-    programs = script.programs
-    tests = [index for index, program in enumerate(programs) if _TEST_RUNNER.search(f"{program} ")]
-    if tests and tests[0] < len(programs) - 1:
-        return True
-    saved = script.saved_statuses
-    return saved > 1 or (saved > 0 and bool(_LOOP.search(text)))
+def _with_ctest_ending(row: Row, endings: dict[str, str]) -> Row:
+    """CTest's report calls a crash and a timeout a failure like any other. Its console tells them apart."""
+    ending = endings.get(row.name, "")
+    crashed = ending.startswith(_CTEST_CRASHES) or ending.endswith(" aborted")
+    if row.outcome != "fail" or not (crashed or ending == "Timeout"):
+        return row
+    outcome: Outcome = "crash" if crashed else "timeout"
+    return replace(row, outcome=outcome, reason=f"{ending}\n{row.reason.removeprefix(ending).lstrip()}")
 
 
-def _shell_script(path: Path) -> str:
-    """Its text without comments, or nothing if it is another kind of file."""
-    text = _text(path)
-    if path.suffix == ".sh" or re.match(r"#!.*\b(?:ba|da|z)?sh\b", text):
-        return re.sub(r"(?m)^\s*(?:#(?!!)|echo ).*", "", text)
-    return ""
+def _with_subtests(row: Row, failed: list[tuple[str, str]]) -> Row:
+    """pytest's report does not say which subtests failed. Its console does."""
+    labels = " ".join(label for label, test in failed if row.name.endswith(f"::{test}"))
+    if row.outcome != "fail" or not labels:
+        return row
+    reason = re.sub(r"(?m)^E {3}.*", lambda line: f"{line[0]} in subtest {labels}", row.reason, count=1)
+    return replace(row, reason=reason)
 
 
-def _text(path: Path) -> str:
-    with suppress(OSError):
-        if path.is_file() and path.stat().st_size < MAX_SCRIPT_BYTES:
-            return path.read_text("utf-8-sig", "replace")
-    return ""
+def _with_skipped_file_counted(row: Row, root: Path) -> Row:
+    """pytest reports a file that skips itself on import as one skipped test, however many it has."""
+    if row.outcome == "skipped" and (file := _SKIPPED_FILE.match(row.reason)):
+        with suppress(OSError, SyntaxError, ValueError):
+            return replace(row, count=max(1, _count_tests(ast.parse((root / file[1]).read_bytes()))))
+    return row
+
+
+def _count_tests(node: ast.AST) -> int:
+    repeats = math.prod(map(_count_parameters, getattr(node, "decorator_list", ())))
+    if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+        return repeats if node.name.startswith("test") else 0
+    return repeats * sum(map(_count_tests, getattr(node, "body", ())))
+
+
+def _count_parameters(decorator: ast.expr) -> int:
+    match decorator:
+        case ast.Call(func=ast.Attribute(attr="parametrize"), args=[_, values, *_]):
+            if isinstance(values, ast.List | ast.Tuple):
+                return len(values.elts)
+            bounds = re.fullmatch(r"range\((\d{1,9}(?:, [1-9]\d{0,8}){0,2})\)", ast.unparse(values))
+            return len(range(*map(int, bounds[1].split(",")))) if bounds else 2
+    return 1

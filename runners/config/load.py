@@ -100,7 +100,7 @@ def _explain(problem: Any, model: type[ConfigTable]) -> str:
         return f"[[{keys[0]}]] needs {keys[-1]}" if keys[1:] else f"{keys[0]} is missing"
     if problem["type"] == "value_error":
         return ": ".join([*keys[-1:], problem["msg"].removeprefix("Value error, ")])
-    if problem["type"] == "string_too_short":
+    if problem["type"] in ("string_too_short", "too_short"):
         return f"{keys[-1]} is empty"
     if problem["type"] == "list_type" and isinstance(problem["input"], dict):
         return f"write [[{keys[-1]}]], with two brackets"

@@ -32,7 +32,7 @@ class World:
         self._machine = Machine(self.random)
 
     def is_bad(self, commit: str) -> bool:
-        return bool(self.graph.held_by(commit)[self._column])
+        return bool(self.graph.suspects_in(commit)[self._column])
 
     def fails(self, commit: str, rate: float) -> bool:
         self.runs += 1
@@ -41,7 +41,7 @@ class World:
     def log_time(self, commit: str, slowdown: float) -> float:
         self.runs += 1
         samples = self._machine.process(np.array([0]), head=False)
-        return float(np.log(np.median(samples)) + np.log1p(slowdown) * self.is_bad(commit))
+        return float(np.log(np.median(samples)) + (np.log1p(slowdown) if self.is_bad(commit) else 0))
 
 
 def history(commits: int, random: np.random.Generator) -> CommitGraph:
@@ -49,8 +49,9 @@ def history(commits: int, random: np.random.Generator) -> CommitGraph:
     parents: dict[str, list[str]] = {}
     main = ["good"]
 
-    def commit(*own: str) -> str:
-        parents[name := str(len(parents))] = list(own)
+    def commit(*its_parents: str) -> str:
+        name = str(len(parents))
+        parents[name] = list(its_parents)
         return name
 
     while len(parents) < commits:
@@ -65,17 +66,17 @@ def history(commits: int, random: np.random.Generator) -> CommitGraph:
 
 
 def gate_on_failure(world: World, rate: float) -> str | None:
-    def ask(question: ProbeRequest) -> Probe:
-        return Probe(commit=question.commit, failed=world.fails(question.commit, rate))
+    def ask(request: ProbeRequest) -> Probe:
+        return Probe(commit=request.commit, failed=world.fails(request.commit, rate))
 
     return Search(world.graph, FailureModel()).run(ask, budget=BUDGET).culprit
 
 
 def gate_on_slowdown(world: World, slowdown: float) -> str | None:
-    def ask(question: ProbeRequest) -> Probe:
-        commit, against = question.commit, question.against or ""
+    def ask(request: ProbeRequest) -> Probe:
+        commit, against = request.commit, request.against or ""
         order = (commit, against) if head_first(world.runs // 2) else (against, commit)
-        times = {one: world.log_time(one, slowdown) for one in order}
+        times = {side: world.log_time(side, slowdown) for side in order}
         return Probe(commit=commit, against=against, loss=times[commit] - times[against])
 
     return Search(world.graph, SlowdownModel()).run(ask, budget=BUDGET).culprit
@@ -86,7 +87,7 @@ def git_bisect(graph: CommitGraph, is_bad: Callable[[str], bool]) -> str:
     left = np.arange(len(graph.suspects)) > 0
     while left.sum() > 1:
         commit = graph.commits[int(np.abs(2 * graph.sums(left.astype(float)) - left.sum()).argmin())]
-        left &= graph.held_by(commit) == is_bad(commit)
+        left &= graph.suspects_in(commit) == is_bad(commit)
     return graph.suspects[int(left.argmax())]
 
 

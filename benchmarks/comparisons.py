@@ -3,7 +3,7 @@
     python benchmarks/comparisons.py unchanged [--repeats 20]   # two separate builds of one commit
     python benchmarks/comparisons.py vulkan [--repeats 5]       # the same, for shaders
     python benchmarks/comparisons.py slower [--repeats 5]       # kernels that do a little more work
-    python benchmarks/comparisons.py sweep                      # 60 cells
+    python benchmarks/comparisons.py sweep                      # 60 benchmarks
 
 Each prints a line for each comparison. `--keep FOLDER` keeps the run files, and `--jobs N` starts that
 many at once, which gate's locks then keep from timing together.
@@ -68,31 +68,21 @@ def make_repository(root, scenario):
 
 def compare(root, scenario, path):
     base = "HEAD~1" if scenario == "slower" else "HEAD"
-    command = [
-        sys.executable,
-        "-m",
-        "gate",
-        "compare",
-        base,
-        "HEAD",
-        "-k",
-        SCENARIOS[scenario][0],
-        "--json",
-        path,
-    ]
+    options = ["-k", SCENARIOS[scenario][0], "--json", path]
+    command = [sys.executable, "-m", "gate", "compare", base, "HEAD", *options]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True)
     if not path.exists():
         raise SystemExit(done.stderr)
     path.with_suffix(".txt").write_text(done.stdout)
     run = json.loads(path.read_text())
-    cells = run["benchmarks"]
-    shown = [cell for cell in cells if scenario == "slower" or cell["verdict"] != "same"]
-    verdicts = dict(Counter(cell["verdict"] for cell in cells if not cell["control"]))
+    benchmarks = run["benchmarks"]
+    shown = [row for row in benchmarks if scenario == "slower" or row["verdict"] != "same"]
+    verdicts = dict(Counter(row["verdict"] for row in benchmarks if not row["control"]))
     print(
         f"exit {done.returncode}, {run['duration_s']:.0f} s, {verdicts};",
-        f"largest change {max((abs(cell['change'] or 0) for cell in cells), default=0):.2%};",
-        *(f"{cell['name']} {cell['verdict']} {cell['change'] or 0:+.2%};" for cell in shown),
-        *(flag for one in run["comparison"]["conditions"] for flag in one["flags"]),
+        f"largest change {max((abs(row['change'] or 0) for row in benchmarks), default=0):.2%};",
+        *(f"{row['name']} {row['verdict']} {row['change'] or 0:+.2%};" for row in shown),
+        *(flag for card in run["comparison"]["conditions"] for flag in card["flags"]),
         flush=True,
     )
 
@@ -105,8 +95,10 @@ def main():
     parser.add_argument("--keep", type=Path)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(arguments.jobs) as pool:
-        make_repository(root := Path(folder, "kernels"), arguments.scenario)
-        (kept := (arguments.keep or Path(folder)).resolve()).mkdir(parents=True, exist_ok=True)
+        root = Path(folder, "kernels")
+        make_repository(root, arguments.scenario)
+        kept = (arguments.keep or Path(folder)).resolve()
+        kept.mkdir(parents=True, exist_ok=True)
         paths = [kept / f"{arguments.scenario}-{number}.json" for number in range(arguments.repeats)]
         list(pool.map(lambda path: compare(root, arguments.scenario, path), paths))
 

@@ -2,10 +2,10 @@
 
     python benchmarks/verdicts.py [--prs 2000] [--seed 0]
 
-This is a simulation, and no GPU takes part. The noise: 0.3 to 3% for each sample (log-uniform by cell),
-with 5% of samples spiking upward; an offset for each process of 0.3 to 1%, half of whose variance all
-cells share; and warm-up drift of up to 1.5%. Time is counted in samples. Both sides together get 10,000,
-where starting a process costs 60 and warming up a cell costs 2.
+This is a simulation, and no GPU takes part. The noise: 0.3 to 3% for each sample (log-uniform by
+benchmark), with 5% of samples spiking upward; an offset for each process of 0.3 to 1%, half of whose
+variance all benchmarks share; and warm-up drift of up to 1.5%. Time is counted in samples. Both sides
+together get 10,000, where starting a process costs 60 and warming up a benchmark costs 2.
 """
 
 import argparse
@@ -19,15 +19,15 @@ from gate.engine.benchmark import verdicts
 from gate.engine.benchmark.statistics import PairedTiming, loss_of
 from gate.engine.records.benchmark import looks_like_a_clear_loss
 
-CELLS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2
+BENCHMARKS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2
 CONTROL = "control/cpu:0"
-NAMES = [*(f"cell{index}" for index in range(CELLS)), CONTROL]
+NAMES = [*(f"benchmark{index}" for index in range(BENCHMARKS)), CONTROL]
 INDEX = {name: index for index, name in enumerate(NAMES)}
 DRIFT_SETTLES = 2000
 
 
 class Machine:
-    """A Stopwatch whose cell 0 is slower at the head by `slowdown`, and whose processes vary by `jitter`."""
+    """A Stopwatch whose first benchmark is slower by `slowdown`, and varies by `jitter` between processes."""
 
     def __init__(self, rng, slowdown=0.0, build_bias=0.0, jitter=0.0):
         self.jitter = jitter
@@ -42,46 +42,48 @@ class Machine:
         self.head[0] += np.log1p(slowdown)
         self.head[-1] = 0
 
-    def process(self, cells, head, samples=SAMPLES):
-        rng, shape = self.rng, (len(cells), samples)
-        times = self.clock + START + (WARM_UP + samples) * np.arange(len(cells))
-        self.clock += START + (WARM_UP + samples) * len(cells)
-        level = self.offset * 0.5**0.5 * (rng.normal() + rng.normal(size=len(cells)))
-        level += self.drift * (1 - np.exp(-times / DRIFT_SETTLES)) + head * self.head[cells]
+    def process(self, benchmarks, head, samples=SAMPLES):
+        rng, shape = self.rng, (len(benchmarks), samples)
+        times = self.clock + START + (WARM_UP + samples) * np.arange(len(benchmarks))
+        self.clock += START + (WARM_UP + samples) * len(benchmarks)
+        level = self.offset * 0.5**0.5 * (rng.normal() + rng.normal(size=len(benchmarks)))
+        level += self.drift * (1 - np.exp(-times / DRIFT_SETTLES)) + (self.head[benchmarks] if head else 0)
         if self.jitter:
-            level += (cells == 0) * rng.normal(0, self.jitter)
-        noise = self.noise[cells, None]
+            level += (benchmarks == 0) * rng.normal(0, self.jitter)
+        noise = self.noise[benchmarks, None]
         spikes = (rng.random(shape) < 0.05) * rng.exponential(5, shape)
         return np.exp(level[:, None] + noise * (rng.normal(size=shape) + spikes))
 
-    def pair(self, cells, *, head_first, stage="screen"):
-        chosen = np.array(sorted(INDEX[cell] for cell in cells or NAMES))
+    def pair(self, benchmarks, *, head_first, stage="screen"):
+        chosen = np.array(sorted(INDEX[benchmark] for benchmark in benchmarks or NAMES))
         medians = {
             head: np.median(self.process(chosen, head), axis=1).tolist()
             for head in (head_first, not head_first)
         }
         return {
-            NAMES[cell]: PairedTiming(*both)
-            for cell, *both in zip(chosen, medians[False], medians[True], strict=True)
+            NAMES[benchmark]: PairedTiming(*both)
+            for benchmark, *both in zip(chosen, medians[False], medians[True], strict=True)
         }
 
-    def cost_s(self, cells):
-        return 2 * (START + (WARM_UP + SAMPLES) * len(cells))
+    def cost_s(self, benchmarks):
+        return 2 * (START + (WARM_UP + SAMPLES) * len(benchmarks))
 
     def now_s(self):
         return self.clock
 
 
 def gate(machine, margins=None):
-    """The verdict of each cell, or "no answer" where it is inconclusive and looks like a clear loss."""
-    cap = BUDGET - verdicts.SCREEN_PAIRS * machine.cost_s(NAMES)
+    """The verdict of each benchmark, or "no answer" where it is inconclusive and looks like a clear loss."""
+    cap = BUDGET - verdicts.FIRST_PASS_PAIRS * machine.cost_s(NAMES)
     rule = verdicts.Rule(
         time_cap_s=cap,
         is_control=CONTROL.__eq__,
-        margin=lambda cell: (margins or {}).get(cell, verdicts.MARGIN),
+        margin=lambda benchmark: (margins or {}).get(benchmark, verdicts.MARGIN),
     )
-    attempt = verdicts.decide(machine, rule, retrying=lambda void: None)
-    return [verdict_of(attempt.decisions[cell], rule.margin(cell)) for cell in NAMES[:CELLS]]
+    attempt = verdicts.decide(machine, rule)
+    return [
+        verdict_of(attempt.decisions[benchmark], rule.margin(benchmark)) for benchmark in NAMES[:BENCHMARKS]
+    ]
 
 
 def verdict_of(decision, margin):
@@ -98,13 +100,13 @@ def calibrated(machine, slowdown):
         machine.pair(None, head_first=verdicts.head_first(n)) for n in range(verdicts.CALIBRATION_PAIRS)
     ]
     machine.rebuild(slowdown)
-    return verdicts.calibrated_margins({cell: loss_of(cell, rounds) for cell in NAMES})
+    return verdicts.calibrated_margins({benchmark: loss_of(benchmark, rounds) for benchmark in NAMES})
 
 
 def peers(machine):
     """asv: two alternating rounds a side, Mann-Whitney U at 0.002, and a factor."""
-    cells, samples = np.arange(CELLS), (BUDGET // 4 - START) // CELLS - WARM_UP
-    runs = [machine.process(cells, head, samples) for head in (False, True, True, False)]
+    benchmarks, samples = np.arange(BENCHMARKS), (BUDGET // 4 - START) // BENCHMARKS - WARM_UP
+    runs = [machine.process(benchmarks, head, samples) for head in (False, True, True, False)]
     base, head = np.hstack([runs[0], runs[3]]), np.hstack(runs[1:3])
     ratio = np.median(head, axis=1) / np.median(base, axis=1)
     differs = mannwhitneyu(base, head, axis=1).pvalue < 0.002
@@ -121,19 +123,26 @@ def simulate(prs, seed):
     for column, slowdown in enumerate((0, 0.02, 0.03, 0.05)):
         for pr in range(prs):
             rng = np.random.default_rng([seed, column, pr])
-            found = np.array(gate(machine := Machine(rng, slowdown)))
-            slower = {"gate": found == "slower"} | peers(Machine(rng, slowdown))
+            machine = Machine(rng, slowdown)
+            outcomes = np.array(gate(machine))
+            slower = {"gate": outcomes == "slower"} | peers(Machine(rng, slowdown))
             if not slowdown:
-                seen.update(found)
-                seen["PRs with a false gain"] += (found == "faster").any()
-                seen["PRs with no answer"] += (found == "no answer").any()
+                seen.update(outcomes)
+                seen["PRs with a false gain"] += (outcomes == "faster").any()
+                seen["PRs with no answer"] += (outcomes == "no answer").any()
                 spent.append(machine.clock)
-            for rule, cells in slower.items():
-                rates.setdefault(rule, np.zeros(4))[column] += (cells[0] if slowdown else cells.any()) / prs
-    print("| Rule | Unchanged PRs that alarm | One cell 2% slower, caught | 3% | 5% |\n" + "|---" * 5 + "|")
+            for rule, benchmarks in slower.items():
+                rates.setdefault(rule, np.zeros(4))[column] += (
+                    benchmarks[0] if slowdown else benchmarks.any()
+                ) / prs
+    print(
+        "| Rule | Unchanged PRs that alarm | One benchmark 2% slower, caught | 3% | 5% |\n" + "|---" * 5 + "|"
+    )
     for rule, row in rates.items():
         print(f"| {rule} | " + " | ".join(f"{rate:.2%}" for rate in row) + " |")
-    print(f"\nUnchanged: {seen['inconclusive'] / prs / CELLS:.1%} of cells are inconclusive;", end=" ")
+    print(
+        f"\nUnchanged: {seen['inconclusive'] / prs / BENCHMARKS:.1%} of benchmarks are inconclusive;", end=" "
+    )
     print(f"{seen['PRs with no answer'] / prs:.2%} of PRs have no answer;", end=" ")
     print(
         f"{seen['PRs with a false gain'] / prs:.2%} of PRs show a gain; median time {np.median(spent):,.0f}"
@@ -157,13 +166,13 @@ def simulate_bias(prs, seed):
             )
 
 
-def simulate_a_noisy_cell(prs, seed):
-    print("\n| Noise of one cell | Its slowdown | Fails | No answer | Passes |\n" + "|---" * 5 + "|")
+def simulate_a_noisy_benchmark(prs, seed):
+    print("\n| Noise of one benchmark | Its slowdown | Fails | No answer | Passes |\n" + "|---" * 5 + "|")
     for row, (jitter, slowdown) in enumerate(product((0.1, 0.35), (0, 0.1, 0.15))):
         ends = Counter()
         for pr in range(prs):
-            found = gate(Machine(np.random.default_rng([seed, 20 + row, pr]), slowdown, jitter=jitter))
-            ends[next((end for end in ("slower", "no answer") if end in found), "pass")] += 1
+            outcomes = gate(Machine(np.random.default_rng([seed, 20 + row, pr]), slowdown, jitter=jitter))
+            ends[next((end for end in ("slower", "no answer") if end in outcomes), "pass")] += 1
         rates = " | ".join(f"{ends[end] / prs:.1%}" for end in ("slower", "no answer", "pass"))
         print(f"| {jitter:.0%} | {slowdown:.0%} | {rates} |")
 
@@ -175,4 +184,4 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     simulate(arguments.prs, arguments.seed)
     simulate_bias(arguments.prs // 4, arguments.seed)
-    simulate_a_noisy_cell(arguments.prs // 4, arguments.seed)
+    simulate_a_noisy_benchmark(arguments.prs // 4, arguments.seed)

@@ -1,4 +1,4 @@
-"""Ratios of one cell to another in the same run, against the band in which each is expected."""
+"""The ratio of one benchmark to another in the same run, judged against its expected range."""
 
 import math
 from collections.abc import Collection, Sequence
@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import Literal
 
 from gate.engine.benchmark.statistics import Estimate, Round, estimate
-from gate.engine.benchmark.verdicts import CLEARING_ALPHA, EXTRA_LOOKS, LOOKS
+from gate.engine.benchmark.verdicts import CHECKPOINTS, EXTRA_CHECKPOINTS, SAME_ALPHA, TimingAttempt
 from gate.engine.errors import UsageError
 from gate.engine.records.benchmark import Ratio
 from gate.engine.selection import matcher
 
-ALPHA = 0.005  # for all of a change's bands together
+ALPHA = 0.005  # the false alarm rate of all of a change's ratios together
 
 
 @dataclass(frozen=True)
 class RatioRange:
-    """`cell` and `to` are each a cell's name, or a -k expression that selects one cell."""
+    """A `[[ratio]]`. `cell` and `to` are each a benchmark's name, or a -k expression that selects one."""
 
     name: str
     cell: str
@@ -25,82 +25,85 @@ class RatioRange:
     max: float | None = None
 
     @property
-    def limits(self) -> tuple[float, float]:
+    def log_limits(self) -> tuple[float, float]:
         return math.log(self.min) if self.min else -math.inf, math.log(self.max) if self.max else math.inf
 
-    def holds(self, low: float, high: float) -> bool:
-        return self.limits[0] <= low and high <= self.limits[1]
+    def contains(self, low: float, high: float) -> bool:
+        return self.log_limits[0] <= low and high <= self.log_limits[1]
+
+    def side_outside(self, low: float, high: float) -> Literal["below", "above"] | None:
+        """Where an interval of log ratios lies, if it is wholly outside the range."""
+        if high < self.log_limits[0]:
+            return "below"
+        return "above" if low > self.log_limits[1] else None
 
 
-def unsettled(bands: Sequence[RatioRange], screen: Sequence[Round], further: Sequence[Round]) -> set[str]:
-    """The cells of the ratios that need more pairs."""
-    ratios = [one for one in judge_ratios(bands, screen, further) if one.verdict == "inconclusive"]
-    return {cell for ratio in ratios for cell in (ratio.cell, ratio.to)}
+def undecided_benchmarks(ranges: Sequence[RatioRange], attempt: TimingAttempt) -> set[str]:
+    """The benchmarks of the ratios that need more pairs."""
+    undecided = (ratio for ratio in judge_ratios(ranges, attempt) if ratio.verdict == "inconclusive")
+    return {name for ratio in undecided for name in (ratio.cell, ratio.to)}
 
 
-def doubtful(bands: Sequence[RatioRange], screen: Sequence[Round], further: Sequence[Round]) -> set[str]:
-    """The cells of the undecided ratios that look well outside their bands."""
-    ratios = [one for one in judge_ratios(bands, screen, further) if one.verdict == "inconclusive"]
-    return {cell for ratio in ratios if ratio.looks_outside for cell in (ratio.cell, ratio.to)}
+def suspect_benchmarks(ranges: Sequence[RatioRange], attempt: TimingAttempt) -> set[str]:
+    """The benchmarks of the undecided ratios that look well outside their ranges."""
+    undecided = (ratio for ratio in judge_ratios(ranges, attempt) if ratio.verdict == "inconclusive")
+    return {name for ratio in undecided if ratio.looks_outside for name in (ratio.cell, ratio.to)}
 
 
-def judge_ratios(
-    bands: Sequence[RatioRange], screen: Sequence[Round], further: Sequence[Round], *, cards: int = 1
-) -> list[Ratio]:
-    alpha = ALPHA / len(LOOKS + EXTRA_LOOKS) / cards / max(len(bands), 1)
-    return [_judge(band, screen, further, alpha) for band in bands]
+def judge_ratios(ranges: Sequence[RatioRange], attempt: TimingAttempt, *, cards: int = 1) -> list[Ratio]:
+    alpha = ALPHA / len(CHECKPOINTS + EXTRA_CHECKPOINTS) / cards / max(len(ranges), 1)
+    return [_judge(expected, attempt, alpha) for expected in ranges]
 
 
-def _judge(band: RatioRange, screen: Sequence[Round], further: Sequence[Round], alpha: float) -> Ratio:
-    ratio = Ratio(name=band.name, min=band.min, max=band.max, verdict="not_comparable")
-    timed = dict.fromkeys(cell for one in screen for cell in one if one[cell].head)
+def _judge(expected: RatioRange, attempt: TimingAttempt, alpha: float) -> Ratio:
+    ratio = Ratio(name=expected.name, min=expected.min, max=expected.max, verdict="not_comparable")
+    timed = dict.fromkeys(name for pair in attempt.first_pass for name in pair if pair[name].head)
     try:
-        cells = one_cell(band.cell, timed), one_cell(band.to, timed)
+        names = one_cell(expected.cell, timed), one_cell(expected.to, timed)
     except UsageError as error:
         return ratio.model_copy(update={"reason": str(error)})
-    head, base = (_ratio(cells, side, [*screen, *further]) for side in ("head", "base"))
+    head, base = (_log_ratio(names, side, attempt.rounds) for side in ("head", "base"))
     if head is None:
-        return ratio.model_copy(update={"reason": "its two cells were not timed together"})
-    verdict, interval = "inconclusive", head.interval(CLEARING_ALPHA)
-    confirmed = _ratio(cells, "head", further)  # as with a cell, the screen never convicts
-    if band.holds(*interval):
+        return ratio.model_copy(update={"reason": "its two benchmarks were not timed together"})
+    verdict, interval = "inconclusive", head.interval(SAME_ALPHA)
+    confirmed = _log_ratio(names, "head", attempt.confirmation)  # the first pass alone never fails a change
+    if expected.contains(*interval):
         verdict = "inside"
-    elif confirmed and (edge := _side_left(band, *confirmed.interval(alpha))):
-        already = base and _side_left(band, base.mean, base.mean) == edge
+    elif confirmed and (side := expected.side_outside(*confirmed.interval(alpha))):
+        already = base and expected.side_outside(base.mean, base.mean) == side
         verdict = "already_outside" if already else "outside"
         head, interval = confirmed, confirmed.interval(alpha)
-    found = {
-        "cell": cells[0],
-        "to": cells[1],
+    fields = {
+        "cell": names[0],
+        "to": names[1],
         "value": math.exp(head.mean),
         "interval": tuple(math.exp(min(end, 700)) for end in interval),
         "base_value": base and math.exp(base.mean),
     }
-    return ratio.model_copy(update=found | {"verdict": verdict, "blocking": verdict == "outside"})
+    return ratio.model_copy(update=fields | {"verdict": verdict, "blocking": verdict == "outside"})
 
 
-def _side_left(band: RatioRange, low: float, high: float) -> Literal["below", "above"] | None:
-    return "below" if high < band.limits[0] else "above" if low > band.limits[1] else None
-
-
-def selected_cells(spelling: str, cells: Collection[str]) -> list[str]:
-    """A name with a space in it is no -k expression, and selects nothing where that cell is absent."""
+def selected_cells(selector: str, names: Collection[str]) -> list[str]:
+    """The benchmarks that a name or a -k expression selects. A name need not be a valid expression."""
     try:
-        return [spelling] if spelling in cells else list(filter(matcher(spelling), cells))
+        return [selector] if selector in names else list(filter(matcher(selector), names))
     except UsageError:
         return []
 
 
-def one_cell(spelling: str, cells: Collection[str]) -> str:
-    found = selected_cells(spelling, cells)
-    if len(found) != 1:
-        among = (
-            f"{len(found)} cells, such as {found[0]} and {found[1]}" if found else "no cell that was timed"
+def one_cell(selector: str, names: Collection[str]) -> str:
+    """The one benchmark that is selected. Raises UsageError if there are several, or none."""
+    selected = selected_cells(selector, names)
+    if not selected:
+        raise UsageError(f"{selector!r} selects no benchmark that was timed")
+    if len(selected) > 1:
+        examples = " and ".join(selected[:2])
+        raise UsageError(
+            f"{selector!r} must select one benchmark, but selects {len(selected)}, such as {examples}"
         )
-        raise UsageError(f"{spelling!r} selects {among}")
-    return found[0]
+    return selected[0]
 
 
-def _ratio(cells: tuple[str, str], side: str, rounds: Sequence[Round]) -> Estimate | None:
-    values = ([getattr(one.get(cell), side, None) for cell in cells] for one in rounds)
+def _log_ratio(names: tuple[str, str], side: str, rounds: Sequence[Round]) -> Estimate | None:
+    values = ([getattr(pair.get(name), side, None) for name in names] for pair in rounds)
     return estimate(math.log(above / below) for above, below in values if above and below)

@@ -1,4 +1,4 @@
-"""Paired timings, and what can be said of their mean. Everything here is in log ratios."""
+"""Paired timings, and confidence intervals for their mean. Everything here is in log ratios."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,7 +10,7 @@ from gate.engine.records.benchmark import Direction, Range
 
 @dataclass(frozen=True)
 class PairedTiming:
-    """One cell in two neighbouring processes: the median of each side that has it."""
+    """One benchmark in two consecutive processes: the median of each side that has it."""
 
     base: float | None
     head: float | None
@@ -18,13 +18,13 @@ class PairedTiming:
 
     @property
     def loss(self) -> float | None:
-        """Positive where the head is worse."""
+        """The log ratio of the two sides, positive if the head is worse."""
         if not (self.base and self.head):
             return None
         return math.log(self.head / self.base) * (1 if self.better == "lower" else -1)
 
 
-Round = Mapping[str, PairedTiming]  # one pair of processes, by cell
+Round = Mapping[str, PairedTiming]  # one pair of processes, by benchmark
 
 
 @dataclass(frozen=True)
@@ -33,16 +33,16 @@ class Estimate:
     error: float  # the standard error of the mean
     count: int
 
-    def reach(self, alpha: float) -> float:
-        """How far Student's t lets the truth lie from the mean, with chance `alpha` on each side."""
+    def half_width(self, alpha: float) -> float:
+        """Half of the Student's t interval that the true mean exceeds with chance `alpha` on each side."""
         return _t_quantile(self.count - 1, alpha) * self.error
 
     def interval(self, alpha: float) -> Range:
-        return self.mean - self.reach(alpha), self.mean + self.reach(alpha)
+        return self.mean - self.half_width(alpha), self.mean + self.half_width(alpha)
 
 
 def estimate(values: Iterable[float | None]) -> Estimate | None:
-    """None for fewer than two values, which say nothing about their noise."""
+    """The mean of the values. None for fewer than two, which say nothing about their noise."""
     known = [value for value in values if value is not None]
     if len(known) < 2:
         return None
@@ -51,8 +51,8 @@ def estimate(values: Iterable[float | None]) -> Estimate | None:
     return Estimate(mean, math.sqrt(variance / len(known)), len(known))
 
 
-def loss_of(cell: str, rounds: Sequence[Round]) -> Estimate | None:
-    return estimate(one[cell].loss for one in rounds if cell in one)
+def loss_of(name: str, rounds: Sequence[Round]) -> Estimate | None:
+    return estimate(pair[name].loss for pair in rounds if name in pair)
 
 
 @lru_cache(maxsize=4096)

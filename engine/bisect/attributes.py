@@ -1,10 +1,7 @@
-"""Recorded results, reduced to the attributes in which their stacks can differ.
-
-Which attributes separate the stacks that fail from those that pass.
-"""
+"""Which attributes of the recorded stacks, such as driver or card, separate failures from passes."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import combinations, product
@@ -29,7 +26,7 @@ class Observation:
 
     stack: Stack
     failed: bool
-    code: str  # as `Revision.code` names it
+    code: str  # the commit, as `Revision.code` names it
     committed_at: datetime
     started_at: datetime
     uuid: str = ""
@@ -39,7 +36,7 @@ class Observation:
 
 @dataclass(frozen=True)
 class StackAttributes:
-    """An observation's stack and code."""
+    """An observation, reduced to the attributes in which two stacks can differ."""
 
     values: dict[str, str]
     seen: Observation
@@ -57,28 +54,30 @@ class StackAttributes:
 
 
 def attributes_of(observations: Sequence[Observation]) -> list[StackAttributes]:
-    """In the order of time. A card keeps the name and architecture that it was first seen with."""
-    ordered = sorted(observations, key=lambda one: one.started_at)
+    """Oldest first. A card keeps the name and architecture that it was first seen with."""
+    ordered = sorted(observations, key=lambda seen: seen.started_at)
     # Thousands of results share a few devices.
-    devices = {(id(one.stack), one.uuid): one for one in reversed(ordered)}
-    places = {
-        key: summary.SetupSummary(stack=one.stack, uuid=one.uuid, source="", suite="", profile="")
-        for key, one in devices.items()
+    first_seen = {(id(seen.stack), seen.uuid): seen for seen in reversed(ordered)}
+    setups = {
+        key: summary.SetupSummary(stack=seen.stack, uuid=seen.uuid, source="", suite="", profile="")
+        for key, seen in first_seen.items()
     }
-    variables = sorted({name for place in places.values() for name in place.stack.env})
-    names = CardNames((places[key], one.started_at.timestamp()) for key, one in devices.items())
-    known = {
-        key: _values(place.stack, names.of(place), names.architecture(place), variables)
-        for key, place in places.items()
+    variables = sorted({name for setup in setups.values() for name in setup.stack.env})
+    names = CardNames((setups[key], seen.started_at.timestamp()) for key, seen in first_seen.items())
+    values = {
+        key: _values(setup.stack, names.of(setup), names.architecture(setup), variables)
+        for key, setup in setups.items()
     }
-    return [StackAttributes(known[id(one.stack), one.uuid] | {COMMIT: one.code}, one) for one in ordered]
+    return [
+        StackAttributes(values[id(seen.stack), seen.uuid] | {COMMIT: seen.code}, seen) for seen in ordered
+    ]
 
 
 def _values(stack: Stack, card: str, architecture: str, variables: Sequence[str]) -> dict[str, str]:
     driver, compiler = stack.driver if stack.driver_version else UNKNOWN, stack.compiler
     # Mesa's LLVM comes with the driver. The vector width that follows it is the machine's.
-    if "Mesa" in stack.driver_family and (own := re.fullmatch(r"(LLVM [\d.]+)(?:, (.*))?", compiler)):
-        driver, compiler = f"{driver} ({own[1]})", own[2] or ""
+    if "Mesa" in stack.driver_family and (llvm := re.fullmatch(r"(LLVM [\d.]+)(?:, (.*))?", compiler)):
+        driver, compiler = f"{driver} ({llvm[1]})", llvm[2] or ""
     architecture = architecture or architecture_of(card)
     return {
         DRIVER: driver,
@@ -95,17 +94,19 @@ def _values(stack: Stack, card: str, architecture: str, variables: Sequence[str]
 
 
 def short(value: str) -> str:
-    """With any commit hash in it cut to ten digits."""
+    """The value with any commit hash in it cut to ten digits."""
     return re.sub(r"(?<![\w:])([0-9a-f]{10})[0-9a-f]{30,54}\b", r"\1", value)
 
 
 def merged(setups: Iterable[StackAttributes]) -> list[StackAttributes]:
-    """The one that stands for each stack and code."""
-    return list(decisive((one.key, "fail" if one.failed else "pass", one) for one in setups).values())
+    """One observation for each stack and commit. A pass never erases a failure."""
+    return list(decisive((s.key, "fail" if s.failed else "pass", s) for s in setups).values())
 
 
 @dataclass(frozen=True)
 class Separation:
+    """The failing and the passing stacks, and the attributes that tell them apart."""
+
     failing: list[StackAttributes]
     passing: list[StackAttributes]  # those that no isolated attribute accounts for
     isolated: list[Explanation]  # each was seen to change the outcome by itself
@@ -114,44 +115,45 @@ class Separation:
 
     @property
     def rivals(self) -> list[Explanation]:
-        """Naming each card adds nothing to naming their architecture, once several of one fail alike."""
+        """The explanations that compete. A list of cards is dropped if their architecture says the same."""
         cards, architectures = (len(values_of(self.failing, [name])) for name in (CARD, ARCHITECTURE))
-        fitted = [set(one.attributes) for one in self.fitting]
+        fitted = [set(fit.attributes) for fit in self.fitting]
         return [
-            one
-            for one in self.fitting
-            if CARD not in one.attributes
-            or {ARCHITECTURE, *one.attributes} - {CARD} not in fitted
-            or (cards == architectures and len(one.attributes) == 1)
+            fit
+            for fit in self.fitting
+            if CARD not in fit.attributes
+            or {ARCHITECTURE, *fit.attributes} - {CARD} not in fitted
+            or (cards == architectures and len(fit.attributes) == 1)
         ]
 
     @property
     def causes(self) -> list[str]:
-        """Software is blamed only when it was isolated. For hardware, the one fit will do."""
-        rivals = self.rivals
-        hardware = (
-            rivals[0].attributes if len(rivals) == 1 and set(rivals[0].attributes) <= {*HARDWARE} else []
-        )
-        return [*(one.attributes[0] for one in self.isolated), *hardware]
+        """Software is blamed only when it was isolated. Hardware is blamed if nothing else fits."""
+        rivals, causes = self.rivals, [explanation.attributes[0] for explanation in self.isolated]
+        if len(rivals) == 1 and set(rivals[0].attributes) <= set(HARDWARE):
+            causes += rivals[0].attributes
+        return causes
 
 
 def separate(setups: Sequence[StackAttributes]) -> Separation:
-    failing, passing = ([one for one in setups if one.failed == failed] for failed in (True, False))
-    shown = _isolated(failing, passing)
-    for one in shown:
-        passing = [setup for setup in passing if setup.values[one.attributes[0]] in one.failing]
-    workarounds = [one for one in shown if one.attributes[0].startswith(VARIABLE) and one.failing == [UNSET]]
-    isolated = [one for one in shown if one not in workarounds]
+    failing, passing = [s for s in setups if s.failed], [s for s in setups if not s.failed]
+    isolated, workarounds = list[Explanation](), list[Explanation]()
+    for explanation in _isolated(failing, passing):
+        (name,) = explanation.attributes
+        passing = [setup for setup in passing if setup.values[name] in explanation.failing]
+        is_workaround = name.startswith(VARIABLE) and explanation.failing == [UNSET]
+        (workarounds if is_workaround else isolated).append(explanation)
     return Separation(failing, passing, isolated, workarounds, _fitting(failing, passing))
 
 
 def values_of(setups: Iterable[StackAttributes], attributes: Sequence[str]) -> list[str]:
-    """Those that are wholly known."""
+    """The values that these stacks have for the attributes, leaving out unknown ones."""
     values = {tuple(setup.values[name] for name in attributes) for setup in setups}
     return sorted(" with ".join(value) for value in values if UNKNOWN not in value)
 
 
 def _isolated(failing: list[StackAttributes], passing: list[StackAttributes]) -> list[Explanation]:
+    """The attributes that are the only difference between a failing and a passing stack."""
     pairs: dict[str, list[tuple[StackAttributes, StackAttributes]]] = {}
     for bad, good in product(failing, passing):
         name, *others = bad.differences(good)
@@ -161,10 +163,10 @@ def _isolated(failing: list[StackAttributes], passing: list[StackAttributes]) ->
         Explanation(
             attributes=[name],
             failing=values_of(failing, [name]),
-            passing=values_of((good for _, good in own), [name]),
-            shown_on=values_of((bad for bad, _ in own), [CARD]),
+            passing=values_of((good for _, good in differing), [name]),
+            shown_on=values_of((bad for bad, _ in differing), [CARD]),
         )
-        for name, own in pairs.items()
+        for name, differing in pairs.items()
     ]
 
 
@@ -176,30 +178,24 @@ def _fitting(failing: list[StackAttributes], passing: list[StackAttributes]) -> 
             (names, values_of(failing, names), values_of(passing, names))
             for names in combinations(varying, size)
         ]
-        found = [
+        explanations = [
             Explanation(attributes=list(names), failing=bad, passing=good)
             for names, bad, good in sides
             if bad and good and not set(bad) & set(good)
         ]
-        if found:
-            return found
+        if explanations:
+            return explanations
     return []
 
 
-def ruled_out(separation: Separation) -> list[RuledOut]:
+def ruled_out(separation: Separation) -> Iterator[RuledOut]:
     failing, passing = separation.failing, separation.passing
-    isolated = {one.attributes[0] for one in (*separation.isolated, *separation.workarounds)}
-    found = []
+    isolated = {shown.attributes[0] for shown in (*separation.isolated, *separation.workarounds)}
     for name in (name for name in failing[0].values if name not in isolated):
         both = sorted(set(values_of(failing, [name])) & set(values_of(passing, [name])))
         if both and len(values_of([*failing, *passing], [name])) > 1:
-            bad, good = ([one for one in side if one.values[name] == both[0]] for side in (failing, passing))
-            found.append(
-                RuledOut(
-                    attribute=name,
-                    value=both[0],
-                    fails_on=values_of(bad, [CARD]),
-                    passes_on=values_of(good, [CARD]),
-                )
+            bad, good = (
+                values_of((s for s in side if s.values[name] == both[0]), [CARD])
+                for side in (failing, passing)
             )
-    return found
+            yield RuledOut(attribute=name, value=both[0], fails_on=bad, passes_on=good)

@@ -1,11 +1,4 @@
-"""The commits between a good one and a bad one, and which of them holds whose changes.
-
-What a search asks for, and what it is told.
-
-A failure that shows in some unknown share of the runs that hold the culprit, and in no others.
-
-A slowdown of unknown size, seen through pairs of processes with noise of unknown size.
-"""
+"""The commit graph that a bisection searches, and the statistical models of a failure and a regression."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,18 +8,15 @@ from typing import Protocol
 import numpy as np
 
 from gate.engine.benchmark.statistics import Estimate, estimate
-from gate.engine.benchmark.verdicts import MARGIN, SCREEN_PAIRS
+from gate.engine.benchmark.verdicts import FIRST_PASS_PAIRS, MARGIN
 from gate.engine.bisect.records import Probe, SearchStatus
 from gate.reference.floats import Array
 
-ELSEWHERE = 0  # the suspect that is no commit of the range: every commit holds it, the good one too
+ELSEWHERE = 0  # the suspect that stands for a cause outside the range: every commit contains it
 _ROWS_AT_ONCE = 500
 
-
-RATES = (1.0, 0.9, 0.7, 0.5, 0.4, 0.3, 0.2, 0.15, 0.1, 0.05, 0.02)
+RATES = (1.0, 0.9, 0.7, 0.5, 0.4, 0.3, 0.2, 0.15, 0.1, 0.05, 0.02)  # of failure
 ALWAYS_FAILS = 0.25  # the prior belief in a rate of 1; while that leads, the best probe is the halfway one
-TRIES_TO_REPRODUCE = 40
-
 
 # Every combination of a step and a noise, both as log ratios.
 STEPS, NOISES = (
@@ -37,39 +27,44 @@ ALPHA = 0.01
 
 
 class CommitGraph:
-    """`parents` has the commits of the range, each after its parents, and so the bad one last."""
+    """The commits between a good one and a bad one, and which of them contains which suspect's change.
+
+    `parents` has the commits of the range, each after its parents, and so the bad one last.
+    """
 
     def __init__(self, good: str, parents: Mapping[str, Sequence[str]]) -> None:
         self.good, self.bad, self.parents = good, list(parents)[-1], parents
-        outside = [parent for own in parents.values() for parent in own if parent not in parents]
+        outside = [parent for commit in parents for parent in parents[commit] if parent not in parents]
         self.commits = list(dict.fromkeys([good, *outside, *parents]))  # all that may be probed
         self.suspects = ["", *parents]
         self.row = {commit: row for row, commit in enumerate(self.commits)}
-        self.holds = np.zeros((len(self.commits), len(self.suspects)), bool)
-        self.holds[:, ELSEWHERE] = True
-        for column, (commit, own) in enumerate(parents.items(), 1):
-            self.holds[self.row[commit]] = self.holds[[0, *(self.row[parent] for parent in own)]].any(axis=0)
-            self.holds[self.row[commit], column] = True
+        self.contains = np.zeros((len(self.commits), len(self.suspects)), bool)
+        self.contains[:, ELSEWHERE] = True
+        for column, commit in enumerate(parents, 1):
+            inherited = [0, *(self.row[parent] for parent in parents[commit])]
+            self.contains[self.row[commit]] = self.contains[inherited].any(axis=0)
+            self.contains[self.row[commit], column] = True
 
     @classmethod
     def line(cls, names: Sequence[str]) -> "CommitGraph":
-        """From the good one to the bad one."""
+        """A history without merges, from the good commit to the bad one."""
         return cls(names[0], {name: [before] for before, name in pairwise(names)})
 
-    def held_by(self, commit: str) -> Array:
-        held: Array = self.holds[self.row[commit]]
-        return held
+    def suspects_in(self, commit: str) -> Array:
+        row: Array = self.contains[self.row[commit]]
+        return row
 
     def sums(self, weights: Array) -> Array:
-        """For each commit, the sum of the weights of the suspects that it holds."""
+        """For each commit, the sum of the weights of the suspects that it contains."""
         starts = range(0, len(self.commits), _ROWS_AT_ONCE)  # NumPy widens what it multiplies
-        return np.concatenate([self.holds[start : start + _ROWS_AT_ONCE] @ weights for start in starts])
+        return np.concatenate([self.contains[start : start + _ROWS_AT_ONCE] @ weights for start in starts])
 
-    def alike(self, suspect: int, testable: Array) -> Array:
+    def indistinguishable(self, suspect: int, testable: Array) -> Array:
         """The suspects that no testable commit tells from this one."""
-        holding = self.holds[:, suspect]
+        containing = self.contains[:, suspect]
         return np.flatnonzero(
-            self.holds[testable & holding].all(axis=0) & ~self.holds[testable & ~holding].any(axis=0)
+            self.contains[testable & containing].all(axis=0)
+            & ~self.contains[testable & ~containing].any(axis=0)
         )
 
 
@@ -88,22 +83,22 @@ class FaultModel(Protocol):
 
     @property
     def prior(self) -> Array:
-        """Over the strengths."""
+        """The prior over the strengths."""
 
     def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array: ...
 
     def gains(self, graph: CommitGraph, posterior: Array) -> Array:
-        """For each commit, the information to be expected of probing it."""
+        """For each commit, the expected information gain of probing it."""
 
-    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest: ...
+    def request(self, graph: CommitGraph, commit: str) -> ProbeRequest: ...
 
-    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | SearchStatus | None:
-        """What it still takes to reproduce both ends."""
+    def check_ends(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | SearchStatus | None:
+        """The next probe needed to reproduce both ends, or the status if they cannot be."""
 
     def confirmation(
         self, culprit: str, parents: Sequence[str], probes: Sequence[Probe]
     ) -> ProbeRequest | None:
-        """What it still takes to see the culprit differ from each of these parents."""
+        """The next probe needed to show that the culprit differs from each of these parents."""
 
 
 def entropy(chance: Array) -> Array:
@@ -114,6 +109,10 @@ def entropy(chance: Array) -> Array:
 
 @dataclass(frozen=True)
 class FailureModel:
+    """A failure that shows in an unknown share of the runs that contain the culprit, and in no others."""
+
+    TRIES_TO_REPRODUCE = 40
+
     rates: Array = field(default_factory=lambda: np.array(RATES))
     elsewhere: SearchStatus = "older"
 
@@ -127,7 +126,7 @@ class FailureModel:
         return np.where(self.rates == 1, ALWAYS_FAILS, (1 - ALWAYS_FAILS) / (len(RATES) - 1))
 
     def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array:
-        fails = np.outer(graph.held_by(probe.commit), self.rates)
+        fails = np.outer(graph.suspects_in(probe.commit), self.rates)
         # Never quite zero, so that probes which contradict each other still leave a likeliest suspect.
         logs: Array = np.log(np.maximum(fails if probe.failed else 1 - fails, 1e-30))
         return logs
@@ -138,11 +137,12 @@ class FailureModel:
         gains: Array = entropy(fails) - noise
         return gains
 
-    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest:
+    def request(self, graph: CommitGraph, commit: str) -> ProbeRequest:
         return ProbeRequest(commit)
 
-    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | SearchStatus | None:
-        if [probe.failed for probe in probes if probe.commit == graph.bad] == [False] * TRIES_TO_REPRODUCE:
+    def check_ends(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | SearchStatus | None:
+        failed = [probe.failed for probe in probes if probe.commit == graph.bad]
+        if len(failed) == self.TRIES_TO_REPRODUCE and not any(failed):
             return "unreproduced"
         return self.confirmation(graph.bad, [graph.good], probes)
 
@@ -156,17 +156,20 @@ class FailureModel:
 
 
 def loss_between(against: str, commit: str, probes: Sequence[Probe]) -> Estimate | None:
-    """None before there are enough pairs."""
+    """The mean loss of a commit against another. None before there are enough pairs."""
     losses = [p.loss for p in probes if (p.commit, p.against) == (commit, against) and not p.skip]
-    return estimate(losses) if len(losses) >= SCREEN_PAIRS else None
+    return estimate(losses) if len(losses) >= FIRST_PASS_PAIRS else None
 
 
 def _is_slower(loss: Estimate | None) -> bool:
-    return loss is not None and loss.mean > max(MARGIN, loss.reach(ALPHA))
+    return loss is not None and loss.mean > max(MARGIN, loss.half_width(ALPHA))
 
 
 class SlowdownModel:
-    """Commits are timed against the good one. The suspect that they all hold stands for no slowdown."""
+    """A regression of unknown size, seen through timed pairs with noise of unknown size.
+
+    Commits are timed against the good one. ELSEWHERE stands for there being no regression.
+    """
 
     elsewhere: SearchStatus = "unreproduced"
 
@@ -175,21 +178,21 @@ class SlowdownModel:
         return np.ones(len(STEPS))
 
     def log_likelihood(self, graph: CommitGraph, probe: Probe) -> Array:
-        signs = graph.held_by(probe.commit).astype(int) - graph.held_by(probe.against or graph.good)
+        signs = graph.suspects_in(probe.commit).astype(int) - graph.suspects_in(probe.against or graph.good)
         scores = (probe.loss - np.outer([0, 1, -1], STEPS)) / NOISES
         by_sign = -(TAILS + 1) / 2 * np.log1p(scores**2 / TAILS) - np.log(NOISES)
         logs: Array = by_sign[signs]
         return logs
 
     def gains(self, graph: CommitGraph, posterior: Array) -> Array:
-        """The noise is alike on both sides of the step, so the most even split tells the most."""
+        """The noise is the same on both sides of the step, so the most even split tells the most."""
         beliefs = posterior.sum(axis=1)
         return entropy(graph.sums(beliefs) - beliefs[ELSEWHERE])
 
-    def question(self, graph: CommitGraph, commit: str) -> ProbeRequest:
+    def request(self, graph: CommitGraph, commit: str) -> ProbeRequest:
         return ProbeRequest(commit, graph.good)
 
-    def opening(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | None:
+    def check_ends(self, graph: CommitGraph, probes: Sequence[Probe]) -> ProbeRequest | None:
         return None if loss_between(graph.good, graph.bad, probes) else ProbeRequest(graph.bad, graph.good)
 
     def confirmation(

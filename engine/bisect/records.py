@@ -1,9 +1,4 @@
-"""What tells the failure that is being sought from any other.
-
-What `gate bisect commits` writes.
-
-What `gate bisect drivers` writes.
-"""
+"""The JSON that `gate bisect commits` and `gate bisect drivers` write, and how a failure is recognised."""
 
 import math
 import re
@@ -17,12 +12,11 @@ from gate.engine.records.benchmark import Range
 SearchStatus = Literal[
     "found",
     "hidden",  # commits that cannot be tested leave several suspects
-    "unfinished",  # the budget ended, or the search was interrupted
+    "unfinished",  # the budget ran out, or the search was interrupted
     "unreproduced",  # the bad commit does not show the fault
     "older",  # the good commit shows it too, or one behind that
     "untestable",  # one of the two ends cannot be tested
 ]
-
 
 # These vary between runs and commits: paths, and whatever holds a digit or stands for a number.
 _INCIDENTAL = re.compile(r"\S*[/\\]\S*|\w+\.\w+:\d+|\w*\d\w*|\b(?:nan|inf)\b", re.I)
@@ -36,7 +30,7 @@ class Probe(Record):
     failed: bool = False
     loss: float = 0.0  # the log of the pair's ratio; worse is positive
     absent: bool = False  # the test does not exist yet, which counts as not failing
-    skip: str = ""  # why the commit says nothing of the fault
+    skip: str = ""  # why the commit could not be tested for the fault
     error: bool = False  # the skip may be the machine's doing, so a resumed search tries again
 
     @property
@@ -46,10 +40,14 @@ class Probe(Record):
         if self.against:
             way = "worse" if self.loss > 0 else "better"
             return f"is {math.expm1(abs(self.loss)):.1%} {way} than {self.against[:10]}"
-        return "fails" if self.failed else "does not have the test" if self.absent else "passes"
+        if self.failed:
+            return "fails"
+        return "does not have the test" if self.absent else "passes"
 
 
 class Signature(Record):
+    """What tells the failure that is being bisected from any other."""
+
     test: str
     device: str
     stack: Stack
@@ -73,27 +71,30 @@ class Signature(Record):
         )
 
     def probe_of(self, commit: str, results: Sequence[Result]) -> Probe:
-        """What a run's results say of this failure."""
-        here = [result for result in results if result.device == self.device] or results
-        own = next((result for result in here if result.test == self.test), None)
-        if own is None:
-            return self._without_the_test(commit, here)
-        if own.failure:
-            return judged(commit, own.outcome, own.reason, alike=own.failure.kind == self.kind)
-        alike = own.outcome == self.outcome and gist(own.reason or "") == gist(self.reason)
-        return judged(commit, own.outcome, own.reason, alike=alike)
+        """Whether a run's results show this failure."""
+        on_device = [result for result in results if result.device == self.device] or results
+        tested = next((result for result in on_device if result.test == self.test), None)
+        if tested is None:
+            return self._without_the_test(commit, on_device)
+        if tested.failure:
+            return probe_from(
+                commit, tested.outcome, tested.reason, same_failure=tested.failure.kind == self.kind
+            )
+        same_failure = tested.outcome == self.outcome and gist(tested.reason or "") == gist(self.reason)
+        return probe_from(commit, tested.outcome, tested.reason, same_failure=same_failure)
 
     def _without_the_test(self, commit: str, results: Sequence[Result]) -> Probe:
         whole_command = self.test.lower() == f"{self.stack.backend}/{self.command}".lower()
         # Another failure may have kept the test from running.
         obstacles = {"error"} if whole_command else {"error", *FAILING}
         if other := next((result for result in results if result.outcome in obstacles), None):
-            return judged(commit, other.outcome, f"{other.test}: {other.reason}", alike=False)
+            return probe_from(commit, other.outcome, f"{other.test}: {other.reason}", same_failure=False)
         return Probe(commit=commit, absent=not whole_command)
 
 
-def judged(commit: str, outcome: Outcome, reason: str | None, *, alike: bool) -> Probe:
-    if outcome == "pass" or (alike and outcome in FAILING):
+def probe_from(commit: str, outcome: Outcome, reason: str | None, *, same_failure: bool) -> Probe:
+    """A pass or the same failure is an answer. Any other outcome skips the commit."""
+    if outcome == "pass" or (same_failure and outcome in FAILING):
         return Probe(commit=commit, failed=outcome != "pass")
     what = "another failure" if outcome in FAILING else outcome
     return Probe(commit=commit, skip=f"{what}: {headline(reason or '')}", error=outcome == "error")
@@ -106,6 +107,7 @@ def headline(reason: str) -> str:
 
 
 def gist(reason: str) -> set[str]:
+    """The words of a message's headline, without its paths and numbers."""
     return set(re.findall(r"[^\W\d]+", _INCIDENTAL.sub(" ", headline(reason))))
 
 
@@ -117,7 +119,7 @@ class Slowdown(Record):
 
 
 class BisectTarget(Record):
-    """A failure or a slowdown, as the bad commit showed it."""
+    """A failure or a regression, as the bad commit showed it."""
 
     failure: Signature | None = None
     slowdown: Slowdown | None = None
@@ -127,13 +129,13 @@ class BisectTarget(Record):
     def description(self) -> str:
         if failure := self.failure:
             return f"the failure of {failure.test} on {failure.stack.label}: {headline(failure.reason)}"
-        return f"the slowdown of {self.slowdown.name}" if self.slowdown else "a fault"
+        return f"the regression in {self.slowdown.name}" if self.slowdown else "a fault"
 
 
 class Suspect(Record):
     commit: str
     subject: str
-    belief: float
+    belief: float  # the probability that it is the culprit
 
 
 class SlowdownStep(Record):
@@ -186,7 +188,7 @@ class RuledOut(Record):
 
 
 class Bracket(Record):
-    """Neighbouring versions of one driver family that fail on one card."""
+    """Consecutive versions of one driver family that fail on one card."""
 
     card: str
     family: str
@@ -248,6 +250,8 @@ class DriverProbe(Record):
 
 
 class ActiveSearch(Record):
+    """The result of testing with each --driver on this machine."""
+
     test: str | None = None
     finished: bool
     last_good: str | None = None
@@ -266,6 +270,6 @@ class DriverBisection(Record):
     @property
     def exit_code(self) -> ExitCode:
         """There is an answer only if some test both fails and passes."""
-        contrast = any(len({row.outcome for row in one.stacks}) > 1 for one in self.findings)
+        contrast = any(len({row.outcome for row in group.stacks}) > 1 for group in self.findings)
         finished = self.search.finished if self.search else contrast
         return ExitCode.GOOD if finished else ExitCode.NO_ANSWER

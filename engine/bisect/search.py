@@ -1,4 +1,4 @@
-"""The search: a posterior over the culprit and the fault's strength, and the probe that tells the most."""
+"""Bayesian bisection: a posterior over the culprit and the fault's strength picks each next probe."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -37,21 +37,23 @@ class Search:
         beliefs[ELSEWHERE] = NOT_IN_RANGE
         self._log_posterior = np.log(np.outer(beliefs, model.prior))
         for probe in probes:
-            self.tell(probe)
+            self.add(probe)
 
-    def tell(self, probe: Probe) -> None:
+    def add(self, probe: Probe) -> None:
         self.probes.append(probe)
         if probe.skip:
             self._skips[probe.commit] += 1
         else:
-            self._answers.update(filter(None, [probe.commit, probe.against]))
+            self._answers[probe.commit] += 1
+            if probe.against:
+                self._answers[probe.against] += 1
             self._log_posterior += self._model.log_likelihood(self.graph, probe)
 
     def run(self, ask: Callable[[ProbeRequest], Probe], *, budget: int) -> Conclusion:
         for _ in range(budget):
             if isinstance(step := self._step(), Conclusion):
                 return step
-            self.tell(ask(step))
+            self.add(ask(step))
         return self.conclusion()
 
     def conclusion(self) -> Conclusion:
@@ -64,7 +66,7 @@ class Search:
 
     @property
     def skipped(self) -> set[str]:
-        """An odd run does not cost a commit that has answered before."""
+        """The commits that cannot be tested. An occasional skip does not rule out one that has answered."""
         return {commit for commit, skips in self._skips.items() if skips > 3 * self._answers[commit]}
 
     def _step(self) -> ProbeRequest | Conclusion:
@@ -72,36 +74,36 @@ class Search:
         answered = [probe for probe in self.probes if not probe.skip]
         if skipped & {graph.good, graph.bad}:
             return Conclusion("untestable", {})
-        if opening := self._model.opening(graph, answered):
-            return opening if isinstance(opening, ProbeRequest) else Conclusion(opening, {})
-        posterior, testable = self._posterior(), ~self._marked(skipped)
+        if at_ends := self._model.check_ends(graph, answered):
+            return at_ends if isinstance(at_ends, ProbeRequest) else Conclusion(at_ends, {})
+        posterior, testable = self._posterior(), ~self._mask(skipped)
         beliefs = posterior.sum(axis=1)
-        leaders = graph.alike(int(beliefs.argmax()), testable)
+        leaders = graph.indistinguishable(int(beliefs.argmax()), testable)
         if beliefs[leaders].sum() < CERTAINTY:
             gains = self._model.gains(graph, posterior) * self._worth(testable)
-            return self._model.question(graph, graph.commits[int(np.where(testable, gains, -1).argmax())])
+            return self._model.request(graph, graph.commits[int(np.where(testable, gains, -1).argmax())])
         if ELSEWHERE in leaders:
             return Conclusion(self._model.elsewhere, {})
         culprit = graph.suspects[leaders[0]]
         if len(leaders) > 1 or culprit in skipped:
             return self._concluded("hidden", leaders, beliefs)
         parents = [parent for parent in graph.parents[culprit] if parent not in skipped]
-        question = self._model.confirmation(culprit, parents, answered)
-        return question or self._concluded("found", leaders, beliefs)
+        request = self._model.confirmation(culprit, parents, answered)
+        return request or self._concluded("found", leaders, beliefs)
 
     def _worth(self, testable: Array) -> Array:
-        """Broken builds come in stretches, so a commit is worth less the nearer it lies to one."""
-        built = self._marked(self._answers)
+        """A weight for probing each commit. Broken builds come in runs, so it is lower near one."""
+        built = self._mask(self._answers)
         if testable.all():
             return np.where(built, ALREADY_BUILT, 1.0)
         known = np.flatnonzero(built | ~testable)
         builds = np.interp(np.arange(len(built)), known, testable[known])
         return np.where(built, ALREADY_BUILT, 0.05 + 0.95 * builds)
 
-    def _marked(self, commits: Iterable[str]) -> Array:
-        marks = np.zeros(len(self.graph.commits), bool)
-        marks[[self.graph.row[commit] for commit in commits]] = True
-        return marks
+    def _mask(self, commits: Iterable[str]) -> Array:
+        mask = np.zeros(len(self.graph.commits), bool)
+        mask[[self.graph.row[commit] for commit in commits]] = True
+        return mask
 
     def _posterior(self) -> Array:
         weights: Array = np.exp(self._log_posterior - self._log_posterior.max())

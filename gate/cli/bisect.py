@@ -9,6 +9,7 @@ import typer
 
 from gate.cli import common
 from gate.cli.common import keep
+from gate.cli.compare import ProfileOption, working_tree_job
 from gate.cli.report import commit_prefix, existing_database
 from gate.engine.errors import InfrastructureError, UsageError, unknown
 from gate.engine.files import write_whole
@@ -18,43 +19,50 @@ if TYPE_CHECKING:
     from gate.engine.bisect.records import CommitBisection, DriverBisection, FailureGroup
     from gate.engine.records import Run
     from gate.reports.document import Section
-    from gate.runners.config.project import Project
     from gate.runners.config.schema import DriverOverride
     from gate.runners.job import Job, Observer
 
 app = typer.Typer(
-    help="Find the commit or the driver behind a fault.", no_args_is_help=True, rich_markup_mode=None
+    help="Find the commit or the driver that caused a failure or a regression.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
 
 BisectJsonOption = Annotated[
-    Path | None, typer.Option("--json", metavar="FILE", help="Write the answer here.")
+    Path | None, typer.Option("--json", metavar="FILE", help="Write the result here.")
 ]
-Budget = Annotated[int, typer.Option(min=1, metavar="N", help="Stop after this many further probes.")]
-ProfileName = Annotated[str, typer.Option("--profile", metavar="smoke|full", help="How much to test.")]
+BudgetOption = Annotated[
+    int, typer.Option(min=1, metavar="N", help="Stop after N more test runs or timed pairs.")
+]
 
 
 @app.command()
 def commits(
-    good: Annotated[str, typer.Option(metavar="REV", help="A commit without the fault.")],
+    good: Annotated[str, typer.Option(metavar="REV", help="A commit without the failure or regression.")],
     bad: Annotated[str, typer.Option(metavar="REV", help="A later commit that has it.")],
     selection: common.SelectionOption = "",
     json: BisectJsonOption = None,
     find: Annotated[
-        str | None, typer.Option(metavar="failure|slowdown", help="Default: whichever the bad commit shows.")
+        str | None,
+        typer.Option(
+            metavar="failure|slowdown", help="What to look for. Default: whichever the bad commit shows."
+        ),
     ] = None,
-    budget: Budget = 500,
-    first_parent: Annotated[bool, typer.Option("--first-parent", help="Take each merge as a whole.")] = False,
-    fresh: Annotated[bool, typer.Option("--fresh", help="Forget this search's earlier probes.")] = False,
+    budget: BudgetOption = 500,
+    first_parent: Annotated[
+        bool, typer.Option("--first-parent", help="Do not search merged branches.")
+    ] = False,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Start again instead of resuming.")] = False,
     backend: common.Backends = None,
     ggml: common.GgmlOption = None,
-    profile: ProfileName = "smoke",
+    profile: ProfileOption = "smoke",
     seed: common.Seed = 0,
     db: common.DatabaseOption = None,
     timeout: common.Timeout = None,
     env: common.Env = None,
     card: common.CardOption = None,
 ) -> None:
-    """Find the commit behind a failure, a flake or a slowdown. A stopped search resumes."""
+    """Find the commit that caused a failure, a flaky test or a regression. Run it again to resume."""
     from gate.db import queries
     from gate.reports import bisect, document
     from gate.reports.progress import LogDisplay
@@ -65,7 +73,7 @@ def commits(
     if find is not None and find.lower() not in FAULTS:
         raise UsageError(unknown("fault", find, FAULTS))
     project = Project.containing(Path.cwd())
-    job = _job(project, selection, backend, profile, seed, timeout, card)
+    job = working_tree_job(project, selection, backend, profile, seed, timeout, card)
     request = BisectRequest(
         good=good,
         bad=bad,
@@ -80,9 +88,9 @@ def commits(
         common.check_writable(json)
         database = common.open_database(db, project.root)
         request = replace(request, margins=queries.margins(database, repository_name(project.root)))
-        found = bisect_commits(request, job, context, display, _keeper(database, display))
+        result = bisect_commits(request, job, context, display, _keeper(database, display))
     document.show_text("")
-    _finish(found, bisect.commits_document(found), json)
+    _finish(result, bisect.commits_document(result), json)
 
 
 @app.command()
@@ -90,55 +98,58 @@ def drivers(
     selection: common.SelectionOption = "",
     json: BisectJsonOption = None,
     commit: Annotated[
-        str | None, typer.Option(metavar="SHA", help="Default: the latest at which the test failed.")
+        str | None,
+        typer.Option(
+            metavar="SHA", help="The commit whose results to explain. Default: the latest that failed."
+        ),
     ] = None,
     driver: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="ICD.json|'NAME=VALUE ...'", help="Search over these drivers, here. Repeatable."
+            metavar="ICD.json|'NAME=VALUE ...'", help="Test with this driver on this machine. Repeatable."
         ),
     ] = None,
     search: Annotated[
         bool, typer.Option(help="Search over the [[driver]] tables of gate.toml, if any.")
     ] = True,
-    budget: Budget = 100,
+    budget: BudgetOption = 100,
     backend: common.Backends = None,
     ggml: common.GgmlOption = None,
-    profile: ProfileName = "smoke",
+    profile: ProfileOption = "smoke",
     seed: common.Seed = 0,
     db: common.DatabaseOption = None,
     timeout: common.Timeout = None,
     env: common.Env = None,
     card: common.CardOption = None,
 ) -> None:
-    """Explain a failure from the recorded stacks. With --driver, test those drivers here."""
+    """Find which driver or card explains a failure, from recorded runs or by testing each --driver."""
     from gate.engine.bisect.records import DriverBisection
     from gate.reports import bisect
     from gate.runners.config.project import Project
     from gate.runners.config.schema import DriverOverride
 
     project = Project.containing(Path.cwd())
-    job = _job(project, selection, backend, profile, seed, timeout, card)
-    switches = [*map(DriverOverride.parse, driver or ())] or (
-        project.config.driver if search and not commit else []
-    )
-    if switches and commit:
-        raise UsageError("--driver tests the working tree, so it does not go with --commit")
+    job = working_tree_job(project, selection, backend, profile, seed, timeout, card)
+    overrides = [*map(DriverOverride.parse, driver or ())]
+    if search and not (overrides or commit):
+        overrides = project.config.driver
+    if overrides and commit:
+        raise UsageError("--driver tests the working tree, so it cannot be used with --commit")
     common.check_writable(json)
-    if switches:
-        found = _searched(switches, job, budget=budget, ggml=ggml, db=db, env=env)
+    if overrides:
+        result = _searched(overrides, job, budget=budget, ggml=ggml, db=db, env=env)
     else:
         findings = _explained(existing_database(db, project.root), job, commit=commit)
-        found = DriverBisection(findings=[one for one in findings if not card or _fails_on(card, one)])
-    if not (found.findings or found.search):
-        asked = {"for -k": selection and repr(selection), "at": commit, "on": card}
-        where = "".join(f" {word} {value}" for word, value in asked.items() if value)
+        result = DriverBisection(findings=[group for group in findings if not card or _fails_on(card, group)])
+    if not (result.findings or result.search):
+        filters = {"for -k": selection and repr(selection), "at": commit, "on": card}
+        where = "".join(f" {word} {value}" for word, value in filters.items() if value)
         raise InfrastructureError(f"no failure is recorded{where}")
-    _finish(found, bisect.drivers_document(found), json)
+    _finish(result, bisect.drivers_document(result), json)
 
 
 def _searched(
-    switches: list["DriverOverride"],
+    overrides: list["DriverOverride"],
     job: "Job",
     *,
     budget: int,
@@ -156,37 +167,12 @@ def _searched(
     job = replace(job, suite=named or project.suite(), build=True, commands=named is None)
     database = common.open_database(db, project.root)
     with common.context_of(project, env) as context:
-        lines = ordered_drivers(switches, context)
-        active = DriverSearch(lines, job, context, display, _keeper(database, display), budget)
+        families = ordered_drivers(overrides, context)
+        active = DriverSearch(families, job, context, display, _keeper(database, display), budget)
         searched = active.run()
     document.show_text("")
     run_ids = [run.id for runs in active.runs.values() for run in runs]
     return DriverBisection(findings=_explained(database, job, run_ids=run_ids), search=searched)
-
-
-def _job(
-    project: "Project",
-    selection: str,
-    backend: list[str] | None,
-    profile: str,
-    seed: int,
-    timeout: float | None,
-    card: str | None,
-) -> "Job":
-    from gate.engine.selection import matcher
-    from gate.runners.job import Job
-
-    matcher(selection)  # bad usage is reported before a long build
-    return Job(
-        project=project,
-        suite=None,
-        profile=common.profile_named(profile),
-        seed=seed,
-        backends=common.names(backend),
-        selection=selection,
-        card=card,
-        limits=common.time_limits(project, timeout),
-    )
 
 
 def _keeper(database: "Database", observer: "Observer") -> Callable[["Run"], None]:
@@ -206,31 +192,31 @@ def _explained(
 
     prefix = commit_prefix(commit, job.project.root) if commit else ""
     tests = queries.failing_tests(database, matcher(job.selection), run_ids, commit=prefix)
-    if tests[queries.MAX_TESTS :]:
-        typer.echo(
-            f"gate: {len(tests):,} tests have failed; showing {queries.MAX_TESTS}, so choose with -k",
-            err=True,
-        )
+    if len(tests) > queries.MAX_TESTS:
+        message = f"{len(tests):,} tests have failed; showing {queries.MAX_TESTS}. Choose others with -k"
+        typer.echo(f"gate: {message}", err=True)
     stacks = queries.recorded_stacks(database)
-    seen = queries.observations(database, tests[: queries.MAX_TESTS], stacks, run_ids)
-    findings = explain(seen, list(stacks.values()), commit=prefix)
-    return [one for one in findings if not job.backends or one.backend in job.backend_names]
+    observations = queries.observations(database, tests[: queries.MAX_TESTS], stacks, run_ids)
+    findings = explain(observations, list(stacks.values()), commit=prefix)
+    return [group for group in findings if not job.backends or group.backend in job.backend_names]
 
 
-def _fails_on(card: str, finding: "FailureGroup") -> bool:
+def _fails_on(card: str, group: "FailureGroup") -> bool:
     from gate.engine.bisect.attributes import CARD
     from gate.engine.hardware import cards
 
-    return bool(cards.matching(card, [row.values[CARD] for row in finding.stacks if row.outcome != "pass"]))
+    return bool(cards.matching(card, [row.values[CARD] for row in group.stacks if row.outcome != "pass"]))
 
 
-def _finish(found: "CommitBisection | DriverBisection", sections: list["Section"], json: Path | None) -> None:
+def _finish(
+    result: "CommitBisection | DriverBisection", sections: list["Section"], json: Path | None
+) -> None:
     from gate.reports import document
 
     document.show(sections, "table")
     try:
         if json:
-            write_whole(json, found.model_dump_json(indent=1) + "\n")
+            write_whole(json, result.model_dump_json(indent=1) + "\n")
     except OSError as error:
         raise InfrastructureError(f"cannot write {json}: {error.strerror}") from None
-    raise typer.Exit(found.exit_code)
+    raise typer.Exit(result.exit_code)

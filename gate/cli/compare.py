@@ -15,13 +15,16 @@ from gate.engine.files import empty
 if TYPE_CHECKING:
     from gate.runners.compare.request import CompareRequest
     from gate.runners.config.project import Project
+    from gate.runners.job import Job
 
 FORMATS = ("table", "markdown")
 
 ProfileOption = Annotated[
     str, typer.Option("--profile", metavar="smoke|full", help="How much to test and time.")
 ]
-FormatOption = Annotated[str, typer.Option("--format", metavar="|".join(FORMATS))]
+FormatOption = Annotated[
+    str, typer.Option("--format", metavar="|".join(FORMATS), help="How to print the report.")
+]
 GgmlBuildOption = Annotated[
     Path | None,
     typer.Option("--ggml", metavar="DIR", help="Test the libggml that the build steps leave in this folder."),
@@ -29,26 +32,34 @@ GgmlBuildOption = Annotated[
 
 
 def compare(
-    base: Annotated[str, typer.Argument(metavar="BASE", help="The branch or commit that the change is for.")],
-    head: Annotated[str, typer.Argument(metavar="HEAD", help="The change.")],
+    base: Annotated[str, typer.Argument(metavar="BASE", help="The branch or commit to compare with.")],
+    head: Annotated[str, typer.Argument(metavar="HEAD", help="The commit with the change.")],
     backend: common.Backends = None,
     selection: common.SelectionOption = "",
     profile: ProfileOption = "smoke",
     seed: common.Seed = 0,
     json: common.RunFile = None,
     format: FormatOption = "table",
-    bench: Annotated[bool, typer.Option(help="Time the two sides too.")] = True,
+    bench: Annotated[bool, typer.Option(help="Also run the benchmarks.")] = True,
     time_cap: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="For confirming what the screen finds. Default: 120, or 1800."),
+        typer.Option(
+            metavar="SECONDS",
+            help="Time for re-measuring suspected regressions (smoke: 120, full: 1800).",
+        ),
     ] = None,
     accept: Annotated[
         list[str] | None,
-        typer.Option(metavar="EXPR", help="Accept these slowdowns and lost tests for HEAD. Repeatable."),
+        typer.Option(
+            metavar="EXPR",
+            help="Accept the regressions and lost tests that this -k matches, for HEAD only. Repeatable.",
+        ),
     ] = None,
     cards: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="How many jobs judge this change, and share its error rate."),
+        typer.Option(
+            min=1, metavar="N", help="How many jobs compare this change. They share its false alarm rate."
+        ),
     ] = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Use BASE itself, not its merge base with HEAD.")
@@ -62,7 +73,7 @@ def compare(
     env: common.Env = None,
     card: common.CardOption = None,
 ) -> None:
-    """Build two commits, and say what the change broke, fixed, slowed and sped up on this machine."""
+    """Build two commits, and report new failures, fixes, regressions and speed-ups on this machine."""
     from gate.runners.compare.request import Commits, CompareRequest
 
     empty(json)
@@ -70,16 +81,10 @@ def compare(
     if any(not expression.strip() for expression in accept or ()):
         raise UsageError("--accept takes a -k expression, and an empty one would accept everything")
     origin = _origin(head)
-    common.time_limits(origin, timeout)
     request = CompareRequest(
-        origin=origin,
+        job=working_tree_job(origin, selection, backend, profile, seed, timeout, card),
         commits=Commits.named(origin.root, base, head, exact=exact),
-        profile=common.profile_named(profile),
-        seed=seed,
-        backends=common.names(backend),
-        selection=selection,
         timeout_s=timeout,
-        card=card,
         ggml=common.ggml_inside(origin.root, ggml),
         timed=bench,
         time_cap_s=time_cap,
@@ -91,7 +96,7 @@ def compare(
 
 
 def calibrate(
-    revision: Annotated[str, typer.Argument(metavar="[REV]")] = "HEAD",
+    revision: Annotated[str, typer.Argument(metavar="[REV]", help="The commit to build.")] = "HEAD",
     backend: common.Backends = None,
     selection: common.SelectionOption = "",
     profile: ProfileOption = "smoke",
@@ -108,16 +113,38 @@ def calibrate(
 
     origin = Project.containing(Path.cwd())
     request = CompareRequest(
-        origin=origin,
+        job=working_tree_job(origin, selection, backend, profile, 0, None, card),
         commits=Commits.named(origin.root, revision, revision),
-        profile=common.profile_named(profile),
-        backends=common.names(backend),
-        selection=selection,
-        card=card,
         ggml=common.ggml_inside(origin.root, ggml),
         calibration=True,
     )
     _run(request, json=json, format=format, db=db, env=env)
+
+
+def working_tree_job(
+    project: "Project",
+    selection: str,
+    backend: list[str] | None,
+    profile: str,
+    seed: int,
+    timeout: float | None,
+    card: str | None,
+) -> "Job":
+    """The options that compare and bisect share. Each checkout supplies its own suite."""
+    from gate.engine.selection import matcher
+    from gate.runners.job import Job
+
+    matcher(selection)  # bad usage is reported before a long build
+    return Job(
+        project=project,
+        suite=None,
+        profile=common.profile_named(profile),
+        seed=seed,
+        backends=common.names(backend),
+        selection=selection,
+        card=card,
+        limits=common.time_limits(project, timeout),
+    )
 
 
 def _margins(text: str) -> dict[tuple[str, str], float]:
@@ -129,11 +156,11 @@ def _margins(text: str) -> dict[tuple[str, str], float]:
     except ValidationError as error:
         example = '{"RTX 3090": {"decode": 0.02}}'
         raise UsageError(f"--margins must look like {example}: {error.errors()[0]['msg']}") from None
-    return {(card, cell): margin for card, cells in by_card.items() for cell, margin in cells.items()}
+    return {(card, name): margins[name] for card, margins in by_card.items() for name in margins}
 
 
 def _origin(head: str) -> "Project":
-    """A gate.toml that the head has broken is the head's failure, also where that is checked out."""
+    """The working tree's project. A broken gate.toml is no usage error if the head commit broke it."""
     from gate.runners.checkout.revision import has_file
     from gate.runners.config.project import CONFIG_FILE, Project, find_root
     from gate.runners.config.schema import Config
@@ -143,10 +170,8 @@ def _origin(head: str) -> "Project":
         return Project.containing(Path.cwd())
     except UsageError:
         bare = Project(find_root(Path.cwd().resolve()), Config())
-        if (
-            has_file(bare, head, CONFIG_FILE)
-            and git(bare.root, "diff", "--quiet", head, "--", CONFIG_FILE) is not None
-        ):
+        unedited = git(bare.root, "diff", "--quiet", head, "--", CONFIG_FILE) is not None
+        if unedited and has_file(bare, head, CONFIG_FILE):
             return bare
         raise
 
@@ -175,6 +200,6 @@ def _run(
         problems = keep(record, database, json, None)
     sections = comparison.document(record, origin.root, wanted=origin.config.cards.wanted)
     problems += report(lambda: document.show(sections, format.lower()))
-    if request.card and not record.failed_build:
-        check_card(request.card, record, may_refuse=False)
+    if request.job.card and not record.failed_build:
+        check_card(request.job.card, record, may_refuse=False)
     finish(record, problems)

@@ -1,4 +1,4 @@
-"""Benchmarks in words and tables."""
+"""Benchmarks, sweeps and ratios as text and tables."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
@@ -12,6 +12,7 @@ from gate.reports.document import Coloured, Section, Table
 MAX_ROWS = 25
 MAX_GRID_COLUMNS, MAX_GRID_ROWS = 12, 40
 _MARKS = {"slower": " slower", "faster": " faster", "inconclusive": " ?", "same": ""}
+_TIME_UNITS = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
 AxisLabel = TypeVar("AxisLabel")
 
 
@@ -19,7 +20,7 @@ def scale_for(value: float, unit: str) -> tuple[float, str]:
     """Times are kept in seconds, and shown in a unit that suits them."""
     if unit != "s":
         return 1, unit
-    return next((one for one in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if value >= one[0]), (1e-9, "ns"))
+    return next(((scale, name) for scale, name in _TIME_UNITS if value >= scale), (1e-9, "ns"))
 
 
 def amount(value: float | None, unit: str) -> str:
@@ -41,74 +42,71 @@ def clock(mhz: tuple[int, int] | None) -> str:
 
 
 def direction(unit: str, better: str) -> str:
-    """Everyone knows it of a time and of a rate."""
+    """Which way is better, unless that is obvious, as for a time or a rate."""
     return "" if unit == "s" or unit.endswith("/s") else f"{better} is better"
 
 
-def interval(cell: Benchmark) -> str:
-    return " to ".join(map(percent, cell.interval or ()))
+def interval(benchmark: Benchmark) -> str:
+    return " to ".join(map(percent, benchmark.interval or ()))
 
 
 def cut_title(title: str, left_out: int) -> str:
-    return title + f" (and {left_out:,} more in the run file)" * bool(left_out)
+    return f"{title} (and {left_out:,} more in the run file)" if left_out else title
 
 
-def cell_table(title: str, cells: Sequence[Benchmark], *, most: int = MAX_ROWS) -> Table:
+def cell_table(title: str, benchmarks: Sequence[Benchmark], *, most: int = MAX_ROWS) -> Table:
     rows = [
         [
-            cell.name,
-            cell.verdict or "",
-            amount(cell.base_value, cell.unit),
-            amount(cell.value, cell.unit),
-            percent(cell.change),
-            interval(cell),
-            _remarks(cell),
+            benchmark.name,
+            benchmark.verdict or "",
+            amount(benchmark.base_value, benchmark.unit),
+            amount(benchmark.value, benchmark.unit),
+            percent(benchmark.change),
+            interval(benchmark),
+            _remarks(benchmark),
         ]
-        for cell in cells[:most]
+        for benchmark in benchmarks[:most]
     ]
-    columns = ["Cell", "Verdict", "Base", "Head", "Change", "Interval", "Note"]
-    return Table(cut_title(title, len(cells) - len(rows)), columns, rows).trimmed()
+    columns = ["Benchmark", "Verdict", "Baseline", "Head", "Change", "Interval", "Note"]
+    return Table(cut_title(title, len(benchmarks) - len(rows)), columns, rows).trimmed()
 
 
-def _remarks(cell: Benchmark) -> str:
-    accepted = "accepted for this commit" if cell.accepted else ""
-    return "; ".join(filter(None, [cell.reason, cell.note, accepted, direction(cell.unit, cell.better)]))[
-        :400
-    ]
+def _remarks(benchmark: Benchmark) -> str:
+    accepted = "accepted for this commit" if benchmark.accepted else ""
+    remarks = (benchmark.reason, benchmark.note, accepted, direction(benchmark.unit, benchmark.better))
+    return "; ".join(remark for remark in remarks if remark)[:400]
 
 
 def sweep_sections(run: Run, sweeps: Sequence[Sweep]) -> Iterator[Section]:
     for sweep in sweeps:
-        cells = [cell for cell in run.benchmarks if cell.sweep == sweep.name]
-        worst = next((cell for cell in cells if cell.name == sweep.worst), None)
+        benchmarks = [benchmark for benchmark in run.benchmarks if benchmark.sweep == sweep.name]
+        worst = next((benchmark for benchmark in benchmarks if benchmark.name == sweep.worst), None)
         if worst and sweep.verdict in ("mixed", "slower", "faster"):
-            notes = [f"Worst cell: {worst.name}, {percent(worst.change)}"] * (sweep.verdict != "faster")
-            yield Section(f"{sweep.name}: {sweep.verdict}", notes, list(_grid(cells)))
+            notes = [] if sweep.verdict == "faster" else [f"Worst: {worst.name}, {percent(worst.change)}"]
+            yield Section(f"{sweep.name}: {sweep.verdict}", notes, list(_grid(benchmarks)))
 
 
-def _grid(cells: list[Benchmark]) -> Iterator[Table]:
-    """The batch size runs across if there is one, else the last axis that varies."""
-    every = dict.fromkeys(axis for cell in cells for axis in cell.axes)
-    axes = [axis for axis in every if len({cell.axes.get(axis) for cell in cells}) > 1]
+def _grid(benchmarks: list[Benchmark]) -> Iterator[Table]:
+    """A sweep as a grid. Its columns are the batch sizes, or else the last axis that varies."""
+    every = dict.fromkeys(axis for benchmark in benchmarks for axis in benchmark.axes)
+    axes = [axis for axis in every if len({benchmark.axes.get(axis) for benchmark in benchmarks}) > 1]
     if not axes:
         return
     across = "batch" if "batch" in every else axes[-1]
     down = [axis for axis in axes if axis != across] or [axis for axis in every if axis != across][:1]
-    placed = {(tuple(c.axes.get(axis, "") for axis in down), c.axes.get(across, "")): c for c in cells}
-    rows, more_rows = _most_telling([(row, cell) for (row, _), cell in placed.items()], MAX_GRID_ROWS)
-    columns, more_columns = _most_telling(
-        [(col, cell) for (_, col), cell in placed.items()], MAX_GRID_COLUMNS
-    )
+    placed = {(tuple(b.axes.get(axis, "") for axis in down), b.axes.get(across, "")): b for b in benchmarks}
+    rows, more_rows = _shown_labels([(row, b) for (row, _), b in placed.items()], MAX_GRID_ROWS)
+    columns, more_columns = _shown_labels([(col, b) for (_, col), b in placed.items()], MAX_GRID_COLUMNS)
     body = [[*row, *(_entry(placed.get((row, column))) for column in columns)] for row in rows]
-    units = {"time" if cell.unit == "s" else cell.unit for cell in cells}
+    units = {"time" if benchmark.unit == "s" else benchmark.unit for benchmark in benchmarks}
     title = f"Change in {units.pop()}" if len(units) == 1 and all(units) else "Change"
     if cut := [counted(n, word) for n, word in ((more_rows, "row"), (more_columns, "column")) if n]:
         title += f" (without {listed(cut)}, in the run file)"
     yield Table(title, [*down, *(f"{across} {column}" for column in columns)], body)
 
 
-def _most_telling(labelled: list[tuple[AxisLabel, Benchmark]], most: int) -> tuple[list[AxisLabel], int]:
-    """Labels in their own order, and how many are left out. Slower cells are kept first, then faster ones."""
+def _shown_labels(labelled: list[tuple[AxisLabel, Benchmark]], most: int) -> tuple[list[AxisLabel], int]:
+    """The labels to show, in order, and how many are left out. Regressions are kept first, then gains."""
     every = dict.fromkeys(label for label, _ in labelled)
     ranked = sorted(
         labelled,
@@ -118,11 +116,15 @@ def _most_telling(labelled: list[tuple[AxisLabel, Benchmark]], most: int) -> tup
     return [label for label in every if label in kept], len(every) - len(kept)
 
 
-def _entry(cell: Benchmark | None) -> str:
-    if cell is None:
+def _entry(benchmark: Benchmark | None) -> str:
+    if benchmark is None:
         return ""
-    mark = _MARKS.get(cell.verdict or "")
-    return "no figure" if mark is None else Coloured.like(cell.verdict or "", percent(cell.change) + mark)
+    mark = _MARKS.get(benchmark.verdict or "")
+    return (
+        "no value"
+        if mark is None
+        else Coloured.like(benchmark.verdict or "", percent(benchmark.change) + mark)
+    )
 
 
 def ratio_figure(value: float | None) -> str:
@@ -148,17 +150,22 @@ def ratio_table(ratios: Sequence[Ratio]) -> Table:
         ]
         for ratio in ratios
     ]
-    return Table("Ratios", ["Ratio", "Verdict", "Base", "Head", "Interval", "Band", "Note"], rows).trimmed()
+    return Table(
+        "Ratios", ["Ratio", "Verdict", "Baseline", "Head", "Interval", "Range", "Note"], rows
+    ).trimmed()
 
 
 def resource_table(resources: Sequence[Resources]) -> Table:
-    def moved(figures: tuple[int | None, int | None]) -> str:
-        return " to ".join(dict.fromkeys("unknown" if one is None else str(one) for one in figures))
+    def change(counts: tuple[int | None, int | None]) -> str:
+        return " to ".join(dict.fromkeys("unknown" if count is None else str(count) for count in counts))
 
-    def growth(one: Resources) -> list[int]:
-        return [(before or 0) - (after or 0) for before, after in (one.spill_bytes, one.registers)]
+    def growth(kernel: Resources) -> list[int]:
+        return [(before or 0) - (after or 0) for before, after in (kernel.spill_bytes, kernel.registers)]
 
     shown = sorted(resources, key=growth)[:MAX_ROWS]
-    rows = [[one.test, one.architecture, moved(one.registers), moved(one.spill_bytes)] for one in shown]
+    rows = [
+        [kernel.test, kernel.architecture, change(kernel.registers), change(kernel.spill_bytes)]
+        for kernel in shown
+    ]
     title = cut_title("Registers and spills", len(resources) - len(rows))
     return Table(title, ["Kernel", "Architecture", "Registers", "Spilled bytes"], rows)

@@ -1,7 +1,6 @@
-"""What `gate bisect commits` found, as a document.
+"""The reports of `gate bisect commits` and `gate bisect drivers`."""
 
-What `gate bisect drivers` found, as a document.
-"""
+from collections.abc import Iterator
 
 from gate.engine.bisect.attributes import CARD, COMMIT, DRIVER, short
 from gate.engine.bisect.records import (
@@ -17,184 +16,171 @@ from gate.engine.text import counted, listed
 from gate.reports.document import Section, Table
 
 MAX_ROWS = 20
-UNEXPLAINED = 0.5  # a culprit with less than this share of the slowdown is not the whole story
+UNEXPLAINED = 0.5  # a culprit with less than this share of the regression is not its only cause
 
 
-def commits_document(found: CommitBisection) -> list[Section]:
-    notes = [*_evidence(found), *found.notes, *_advice(found)]
-    if found.probes:
-        effort = f"{counted(len(found.probes), 'probe')} over {counted(found.commits, 'commit')}"
-        notes.append(
-            f"It took {effort}" + f", {found.resumed} of them made earlier" * bool(found.resumed) + "."
-        )
-    return [Section(_title(found), notes, [table for table in _tables(found) if table.rows])]
+def commits_document(result: CommitBisection) -> list[Section]:
+    notes = [*_evidence(result), *result.notes, *_advice(result)]
+    if result.probes:
+        effort = f"{counted(len(result.probes), 'probe')} over {counted(result.commits, 'commit')}"
+        resumed = f", {result.resumed} of them from an earlier search" if result.resumed else ""
+        notes.append(f"It took {effort}{resumed}.")
+    return [Section(_title(result), notes, [table for table in _tables(result) if table.rows])]
 
 
-def _title(found: CommitBisection) -> str:
-    if found.culprit:
-        return f"The first bad commit is {found.culprit}: {found.suspects[0].subject}"
-    suspects = counted(len(found.suspects), "commit")
+def _title(result: CommitBisection) -> str:
+    if result.culprit:
+        return f"The first bad commit is {result.culprit}: {result.suspects[0].subject}"
+    suspects = counted(len(result.suspects), "commit")
+    narrowed = f": it has narrowed to {suspects}" if result.suspects else ""
     return {
-        "hidden": f"Commits that cannot be tested hide the culprit, which lies among {suspects}",
-        "unfinished": "The search is not finished"
-        + f": it has narrowed to {suspects}" * bool(found.suspects),
-        "unreproduced": f"No answer: no fault could be reproduced at {found.bad[:10]}",
-        "older": f"No answer: the failure is older than the commits after {found.good[:10]}",
-        "untestable": "No answer: one end of the range cannot be tested",
-    }[found.status]
+        "hidden": f"The first bad commit is one of {suspects}, some of which cannot be tested",
+        "unfinished": f"The search is not finished{narrowed}",
+        "unreproduced": f"No answer: no failure or regression was reproduced at {result.bad[:10]}",
+        "older": f"No answer: the failure is not new since {result.good[:10]}",
+        "untestable": "No answer: the good or the bad commit cannot be tested",
+    }[result.status]
 
 
-def _evidence(found: CommitBisection) -> list[str]:
-    lines = [f"Sought: {found.description}"] if found.failure or found.slowdown else []
-    if found.failure and found.culprit:
-        own = [probe for probe in found.probes if probe.commit == found.culprit and not probe.skip]
-        lines.append(
-            f"It showed in {sum(probe.failed for probe in own)} of {counted(len(own), 'run')} of this commit."
-        )
-        lines += [_at_parent(found, parent) for parent in found.parents if parent not in found.skipped]
-    lines += map(_step, found.steps)
-    if found.culprit:
-        lines.append(f"Confidence: {min(found.suspects[0].belief, 0.999):.1%}.")
+def _evidence(result: CommitBisection) -> list[str]:
+    lines = [f"Searched for {result.description}"] if result.failure or result.slowdown else []
+    if result.failure and result.culprit:
+        failed = [
+            probe.failed for probe in result.probes if probe.commit == result.culprit and not probe.skip
+        ]
+        lines.append(f"It failed in {sum(failed)} of {counted(len(failed), 'run')} of this commit.")
+        lines += [_at_parent(result, parent) for parent in result.parents if parent not in result.skipped]
+    lines += map(_step, result.steps)
+    if result.culprit:
+        lines.append(f"Confidence: {min(result.suspects[0].belief, 0.999):.1%}.")
     return lines
 
 
-def _at_parent(found: CommitBisection, parent: str) -> str:
-    own = [probe for probe in found.probes if probe.commit == parent and not probe.skip]
-    if all(probe.absent for probe in own):
+def _at_parent(result: CommitBisection, parent: str) -> str:
+    probes = [probe for probe in result.probes if probe.commit == parent and not probe.skip]
+    if all(probe.absent for probe in probes):
         return f"Its parent {parent[:10]} does not have the test, so the fault itself may be older."
-    return f"It showed in none of {counted(len(own), 'run')} of its parent {parent[:10]}."
+    return f"It failed in none of {counted(len(probes), 'run')} of its parent {parent[:10]}."
 
 
 def _step(step: SlowdownStep) -> str:
     low, high = step.interval
     return (
-        f"{step.commit[:10]} against {step.against[:10]}: a loss of {step.loss:.1%} "
+        f"{step.commit[:10]} against {step.against[:10]}: {step.loss:.1%} slower "
         f"(95% interval {low:+.1%} to {high:+.1%}, {counted(step.pairs, 'pair')})."
     )
 
 
-def _advice(found: CommitBisection) -> list[str]:
+def _advice(result: CommitBisection) -> list[str]:
     lines = []
-    if found.culprit and found.steps[1:] and found.steps[-1].loss < UNEXPLAINED * found.steps[0].loss:
-        lines.append("That is only part of the slowdown: search again on each side of this commit.")
-    if found.others:
-        lines.append(
-            f"The bad commit shows others too, which were not sought (choose with -k): {listed(found.others)}"
-        )
-    if found.status == "older":
-        failed = [f"It shows at {probe.commit[:10]} too. " for probe in found.probes if probe.failed]
+    if (
+        result.culprit
+        and len(result.steps) > 1
+        and result.steps[-1].loss < UNEXPLAINED * result.steps[0].loss
+    ):
+        lines.append("That is only part of the regression: search again on each side of this commit.")
+    if result.others:
+        lines.append(f"Also failing or slower at the bad commit (bisect with -k): {listed(result.others)}")
+    if result.status == "older":
+        failed = [f"It fails at {probe.commit[:10]} too. " for probe in result.probes if probe.failed]
         lines.append("".join(failed[-1:]) + "Name an older --good.")
-    if found.status == "unfinished" and found.probes:
-        lines.append("The same command resumes it.")
-    if found.failure and found.failure.case:
-        lines.append(f"Replay: gate replay {found.failure.case}")
+    if result.status == "unfinished" and result.probes:
+        lines.append("Run the same command to resume.")
+    if result.failure and result.failure.case:
+        lines.append(f"Replay: gate replay {result.failure.case}")
     return lines
 
 
-def _tables(found: CommitBisection) -> list[Table]:
-    likeliest = sorted(found.suspects, key=lambda suspect: -suspect.belief)[:MAX_ROWS]
-    shown = [] if found.culprit else [suspect for suspect in found.suspects if suspect in likeliest]
-    title = "Suspects" if len(shown) == len(found.suspects) else f"The likeliest {MAX_ROWS} suspects"
-    suspects = [[one.commit[:10], f"{one.belief:.0%}", one.subject] for one in shown]
-    skipped = [[commit[:10], reason] for commit, reason in found.skipped.items()]
+def _tables(result: CommitBisection) -> list[Table]:
+    likeliest = sorted(result.suspects, key=lambda suspect: -suspect.belief)[:MAX_ROWS]
+    shown = [] if result.culprit else [suspect for suspect in result.suspects if suspect in likeliest]
+    title = "Suspects" if len(shown) == len(result.suspects) else f"The likeliest {MAX_ROWS} suspects"
+    suspects = [[suspect.commit[:10], f"{suspect.belief:.0%}", suspect.subject] for suspect in shown]
+    skipped = [[commit[:10], reason] for commit, reason in result.skipped.items()]
     return [
-        Table(f"{title}, oldest first", ["Commit", "Belief", "Subject"], suspects),
+        Table(f"{title}, oldest first", ["Commit", "Probability", "Subject"], suspects),
         Table("Skipped", ["Commit", "Why"], skipped),
     ]
 
 
-def drivers_document(found: DriverBisection) -> list[Section]:
-    return [*map(_finding, found.findings), *([_search(found.search)] if found.search else [])]
+def drivers_document(result: DriverBisection) -> list[Section]:
+    sections = [_group_section(group) for group in result.findings]
+    return [*sections, _search(result.search)] if result.search else sections
 
 
-def _finding(found: FailureGroup) -> Section:
-    notes = [_verdict(found), *map(_bracket, found.brackets)]
-    notes += [
-        f"The {one.attribute} does not explain it: {one.value} fails on {listed(one.fails_on)}, "
-        f"and passes on {listed(one.passes_on)}."
-        for one in found.ruled_out
-    ]
-    notes += [
-        f"A stack that fails passes with {one} set; such passes are left aside." for one in found.workarounds
-    ]
-    if any(row.outcome == "flaky" for row in found.stacks):
-        notes.append(
-            "One stack has both failed and passed: the test is flaky, or an unrecorded thing differs."
-        )
-    notes += [f"Not recorded for every stack: {listed(found.unrecorded)}."] * bool(found.unrecorded)
-    notes += [f"Next: {found.next_run}"] * bool(found.next_run)
-    explanations = [
-        [" and ".join(one.attributes), *_sides(one), _driver_evidence(one)] for one in found.explanations
-    ]
-    tables = [
-        Table(
-            "Every explanation that fits",
-            ["Attribute", "Fails with", "Passes with", "Evidence"],
-            explanations,
-        ),
-        *(
-            Table(
-                f"All that changed on {turn.card} (passed {turn.last_good}, failed {turn.first_bad})",
-                ["Attribute", "Last good", "First bad"],
-                [[one.attribute, short(one.good), short(one.bad)] for one in turn.differences],
-            )
-            for turn in found.changes
-        ),
-        _stacks(found),
-    ]
-    title = f"{listed(found.tests)} on {found.backend}, at commit {short(found.commit)}: {found.reason}"
-    return Section(title, notes, [table for table in tables if table.rows])
-
-
-def _verdict(found: FailureGroup) -> str:
-    blamed = [one for one in found.explanations if set(one.attributes) <= set(found.causes)]
-    rivals = list(
-        dict.fromkeys(name for one in found.explanations if one not in blamed for name in one.attributes)
+def _group_section(group: FailureGroup) -> Section:
+    columns = ["Attribute", "Fails with", "Passes with", "Evidence"]
+    tables = [Table("Every explanation that fits", columns, [*map(_explanation_row, group.explanations)])]
+    for step in group.changes:
+        title = f"What changed on {step.card} (passed {step.last_good}, failed {step.first_bad})"
+        rows = [[change.attribute, short(change.good), short(change.bad)] for change in step.differences]
+        tables.append(Table(title, ["Attribute", "Last good", "First bad"], rows))
+    title = f"{listed(group.tests)} on {group.backend}, at commit {short(group.commit)}: {group.reason}"
+    return Section(
+        title, list(_group_notes(group)), [table for table in (*tables, _stacks(group)) if table.rows]
     )
+
+
+def _group_notes(group: FailureGroup) -> Iterator[str]:
+    yield _verdict(group)
+    yield from map(_bracket, group.brackets)
+    for ruled_out in group.ruled_out:
+        outcomes = f"fails on {listed(ruled_out.fails_on)}, and passes on {listed(ruled_out.passes_on)}"
+        yield f"The {ruled_out.attribute} does not explain it: {ruled_out.value} {outcomes}."
+    for variable in group.workarounds:
+        yield f"Workaround: a failing stack passes with {variable} set. Such passes are not counted."
+    if any(row.outcome == "flaky" for row in group.stacks):
+        yield "One stack has both failed and passed: the test is flaky, or something unrecorded differs."
+    if group.unrecorded:
+        yield f"Not recorded for every stack: {listed(group.unrecorded)}."
+    if group.next_run:
+        yield f"Next: {group.next_run}"
+
+
+def _verdict(group: FailureGroup) -> str:
+    blamed = [fit for fit in group.explanations if set(fit.attributes) <= set(group.causes)]
     if blamed:
-        verb = "explains" if len(found.causes) == 1 else "together explain"
-        sides = "; ".join("it fails with {}, and passes with {}".format(*_sides(one)) for one in blamed)
-        return f"The {' and the '.join(found.causes)} {verb} it: {sides}."
+        verb = "explains" if len(group.causes) == 1 else "together explain"
+        sides = "; ".join("it fails with {}, and passes with {}".format(*_sides(fit)) for fit in blamed)
+        return f"The {' and the '.join(group.causes)} {verb} it: {sides}."
+    rivals = list(dict.fromkeys(name for fit in group.explanations for name in fit.attributes))
     if len(rivals) > 1:
-        return (
-            f"No single cause: these differ together between passing and failing stacks: {', '.join(rivals)}."
-        )
+        return f"No single cause: passing and failing stacks differ in all of these: {', '.join(rivals)}."
     if rivals:
-        return f"The {rivals[0]} fits, but is not blamed: no card shows both outcomes with the rest equal."
-    if any(row.outcome == "pass" for row in found.stacks) and not found.workarounds:
-        return (
-            "No single cause: no recorded attribute, and no two, separate the failing stacks from the rest."
-        )
+        return f"The {rivals[0]} fits, but is not proven: no card shows both outcomes with the rest equal."
+    if any(row.outcome == "pass" for row in group.stacks) and not group.workarounds:
+        return "No single cause: no recorded attribute, or pair of them, separates failures from passes."
     return "No other stack passes, so there is nothing to compare."
 
 
-def _sides(one: Explanation) -> list[str]:
-    return [listed([short(value) for value in side]) for side in (one.failing, one.passing)]
+def _sides(explanation: Explanation) -> list[str]:
+    return [listed([short(value) for value in side]) for side in (explanation.failing, explanation.passing)]
 
 
-def _driver_evidence(one: Explanation) -> str:
-    return f"changed alone on {listed(one.shown_on)}" if one.shown_on else "fits"
+def _explanation_row(explanation: Explanation) -> list[str]:
+    evidence = f"the only change on {listed(explanation.shown_on)}" if explanation.shown_on else "fits"
+    return [" and ".join(explanation.attributes), *_sides(explanation), evidence]
 
 
-def _bracket(one: Bracket) -> str:
-    parts = [
-        f"last good {one.last_good}" if one.last_good else "no older version is known to pass",
-        f"first bad {one.first_bad}",
-    ]
-    parts += [f"last bad {one.last_bad}"] * (one.last_bad != one.first_bad)
-    parts += [f"good again in {one.fixed_in}"] * bool(one.fixed_in)
-    gaps = [(one.last_good, one.first_bad), (one.last_bad, one.fixed_in)]
+def _bracket(bracket: Bracket) -> str:
+    text = f"last good {bracket.last_good}" if bracket.last_good else "no older version is known to pass"
+    text += f", first bad {bracket.first_bad}"
+    if bracket.last_bad != bracket.first_bad:
+        text += f", last bad {bracket.last_bad}"
+    if bracket.fixed_in:
+        text += f", good again in {bracket.fixed_in}"
+    gaps = [(bracket.last_good, bracket.first_bad), (bracket.last_bad, bracket.fixed_in)]
     between = ", or ".join(f"between {low} and {high}" for low, high in gaps if low and high)
-    return (
-        f"{one.family} on {one.card}: {', '.join(parts)}. Untested: any release {between}"
-        + f", such as {listed(one.untested)}" * bool(one.untested)
-        + f". The {listed(one.also_changed)} changed too" * bool(one.also_changed)
-        + "."
-    )
+    text += f". Untested: any release {between}"
+    if bracket.untested:
+        text += f", such as {listed(bracket.untested)}"
+    if bracket.also_changed:
+        text += f". The {listed(bracket.also_changed)} changed too"
+    return f"{bracket.family} on {bracket.card}: {text}."
 
 
-def _stacks(found: FailureGroup) -> Table:
-    rows = found.stacks
+def _stacks(group: FailureGroup) -> Table:
+    rows = group.stacks
     varying = [name for name in rows[0].values if len({row.values[name] for row in rows}) > 1]
     names = list(dict.fromkeys([CARD, DRIVER, *varying]))
     cells = [
@@ -213,10 +199,9 @@ def _search(search: ActiveSearch) -> Section:
     }
     notes = [f"{what}: {name}" for what, name in edges.items() if name]
     rows = [
-        [one.name, one.outcome, f"{one.failures} of {counted(one.runs, 'run')}" * bool(one.runs), one.note]
-        for one in search.drivers
+        [d.name, d.outcome, f"{d.failures} of {counted(d.runs, 'run')}" if d.runs else "", d.note]
+        for d in search.drivers
     ]
-    title = f"The search over {counted(len(rows), 'driver')}" + f" for {search.test}" * bool(search.test)
-    return Section(
-        title, [*notes, *search.notes], [Table("", ["Driver", "Outcome", "Failed in", "Why"], rows).trimmed()]
-    )
+    test = f" for {search.test}" if search.test else ""
+    table = Table("", ["Driver", "Outcome", "Failed in", "Why"], rows).trimmed()
+    return Section(f"The search over {counted(len(rows), 'driver')}{test}", [*notes, *search.notes], [table])

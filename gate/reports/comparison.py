@@ -1,4 +1,4 @@
-"""A comparison's report: one line, and then only what moved."""
+"""The report of `gate compare`: a headline, and then only what changed."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gate.engine.hardware import cards
 from gate.engine.records import BUILD, ExitCode, Run, Stack
-from gate.engine.records.benchmark import CONTROL, Benchmark
+from gate.engine.records.benchmark import CONTROL, Benchmark, Verdict
 from gate.engine.records.comparison import LOST_COVERAGE, Change, Comparison
 from gate.engine.text import counted
 from gate.reports import benchmarks, text
@@ -15,6 +15,7 @@ from gate.reports.run import details, failure_headline, grouped_failures
 
 MAX_FAILURES = 10
 MAX_GAPS = 3
+_OTHER_VERDICTS: tuple[Verdict, ...] = ("faster", "same", "inconclusive", "not_comparable")
 _WORDS = {ExitCode.GOOD: "PASSED", ExitCode.FAILED: "FAILED", ExitCode.NO_ANSWER: "NO ANSWER"}
 
 
@@ -50,57 +51,50 @@ def summary(run: Run) -> Iterator[str]:
         yield counted(kinds["new_failure"], "new failure")
     elif run.judged:
         yield f"no new failure in {counted(len(run.judged), 'test')}"
-    if lost := {
-        (one.test, one.device) for one in compared.changes if one.blocking and one.kind in LOST_COVERAGE
-    }:
+    if lost := {(c.test, c.device) for c in compared.changes if c.blocking and c.kind in LOST_COVERAGE}:
         yield f"lost coverage in {counted(len(lost), 'test')}"
     if kinds["fixed"]:
         yield f"{kinds['fixed']:,} fixed"
     if outside := sum(ratio.blocking for ratio in compared.ratios):
-        yield f"{counted(outside, 'ratio')} outside the band"
-    if cells := [cell for cell in run.benchmarks if not cell.control]:
-        steady = f"{sum(cell.verdict == 'same' for cell in cells):,} of {counted(len(cells), 'cell')}"
-        yield f"calibrated {steady}" if compared.calibration else speed_summary(cells)
+        yield f"{counted(outside, 'ratio')} out of range"
+    if timed := [benchmark for benchmark in run.benchmarks if not benchmark.control]:
+        steady = f"{sum(b.verdict == 'same' for b in timed):,} of {counted(len(timed), 'benchmark')}"
+        yield f"calibrated {steady}" if compared.calibration else speed_summary(timed)
 
 
-def speed_summary(cells: list[Benchmark]) -> str:
-    verdicts = Counter(cell.verdict for cell in cells)
-    order = ("slower", "faster", "same", "inconclusive", "not_comparable")
-    counts = ", ".join(
-        f"{count:,} {word}" for word in order for found, count in verdicts.items() if found == word
-    )
-    worst = max(
-        (cell for cell in cells if cell.verdict == "slower"), key=lambda cell: cell.loss, default=None
-    )
-    mixed = "mixed, " * bool(verdicts["slower"] and verdicts["faster"])
-    return f"speed: {mixed}{counts}" + (
-        f" (worst: {worst.name}, {benchmarks.percent(worst.change)})" if worst else ""
-    )
+def speed_summary(timed: list[Benchmark]) -> str:
+    verdicts = Counter(benchmark.verdict for benchmark in timed)
+    counts = [f"{verdicts[v]:,} {v.replace('_', ' ')}" for v in _OTHER_VERDICTS if verdicts[v]]
+    if not verdicts["slower"]:
+        return f"benchmarks: {', '.join(counts)}"
+    counts.insert(0, counted(verdicts["slower"], "regression"))
+    mixed = "mixed, " if verdicts["faster"] else ""
+    worst = max((b for b in timed if b.verdict == "slower"), key=lambda benchmark: benchmark.loss)
+    return f"benchmarks: {mixed}{', '.join(counts)} (worst: {worst.name}, {benchmarks.percent(worst.change)})"
 
 
 def new_failures(run: Run, root: Path | None = None) -> list[Section]:
     assert run.comparison is not None
-    new = {(one.test, one.device): one for one in run.comparison.changes if one.kind == "new_failure"}
+    new = {(c.test, c.device): c for c in run.comparison.changes if c.kind == "new_failure"}
     results = [result for result in run.results if (result.test, result.device) in new]
     reasons = {test: change.reason for (test, _), change in new.items()}
     sections = [
         Section(
             f"New {group[0].outcome}: {failure_headline(group[0], run)}",
-            [
-                *filter(None, details(group, root)),
-                f"New, since {reasons[group[0].test]}.",
-            ],
+            [*filter(None, details(group, root)), f"Counted as new because {reasons[group[0].test]}."],
         )
         for group in grouped_failures(run.model_copy(update={"results": results}))
     ]
     tests = {(result.test, result.device) for result in results}
     sections += [
-        Section(f"New failure: {one.test}", one.reason.splitlines())
-        for key, one in new.items()
+        Section(f"New failure: {change.test}", change.reason.splitlines())
+        for key, change in new.items()
         if key not in tests
     ]
-    more = [Section(f"And {len(sections) - MAX_FAILURES:,} more new failures, in the run file")]
-    return sections[:MAX_FAILURES] + more * (len(sections) > MAX_FAILURES)
+    if len(sections) > MAX_FAILURES:
+        more = len(sections) - MAX_FAILURES
+        sections[MAX_FAILURES:] = [Section(f"And {more:,} more new failures, in the run file")]
+    return sections
 
 
 def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
@@ -109,43 +103,40 @@ def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
         for r in run.results
         if r.outcome == "error"
     ]
+    lost = [change for change in compared.changes if change.kind in LOST_COVERAGE]
     groups = {
-        "Lost coverage, which blocks until --accept names it": [
-            c for c in compared.changes if c.kind in LOST_COVERAGE and c.blocking
-        ],
+        "Lost coverage, which blocks unless accepted with --accept": [c for c in lost if c.blocking],
         "Lost coverage, accepted for this commit": [c for c in compared.changes if c.accepted],
-        "Without an answer": [c for c in (*compared.changes, *errors) if c.kind == "undecided"],
+        "No answer": [c for c in (*compared.changes, *errors) if c.kind == "undecided"],
         "Fixed": [c for c in compared.changes if c.kind == "fixed"],
         "Already failing on the base": [c for c in compared.changes if c.kind == "already_failing"],
     }
     for title, changes in groups.items():
-        if rows := [[one.test, one.device, one.reason[:400]] for one in changes[: benchmarks.MAX_ROWS]]:
-            yield Table(
-                benchmarks.cut_title(title, len(changes) - len(rows)), ["Test", "Device", "Why"], rows
-            ).trimmed()
+        if rows := [[c.test, c.device, c.reason[:400]] for c in changes[: benchmarks.MAX_ROWS]]:
+            shown_title = benchmarks.cut_title(title, len(changes) - len(rows))
+            yield Table(shown_title, ["Test", "Device", "Why"], rows).trimmed()
 
 
 def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
     if compared.calibration:
+        steady = (benchmark for benchmark in run.benchmarks if benchmark.verdict == "same")
         rows = [
-            [c.name, benchmarks.percent(c.change), benchmarks.interval(c), f"{c.margin:.1%}"]
-            for c in run.benchmarks
-            if c.verdict == "same"
+            [b.name, benchmarks.percent(b.change), benchmarks.interval(b), f"{b.margin:.1%}"] for b in steady
         ]
-        yield Table("Margins", ["Cell", "Between the builds", "Interval", "Margin"], rows)
-    by_loss = sorted(run.benchmarks, key=lambda cell: -cell.loss)
-    told = {cell.reason for cell in run.benchmarks if not cell.control}
+        yield Table("Margins", ["Benchmark", "Between the builds", "Interval", "Margin"], rows)
+    by_loss = sorted(run.benchmarks, key=lambda benchmark: -benchmark.loss)
+    reasons = {benchmark.reason for benchmark in run.benchmarks if not benchmark.control}
     groups = {
-        "Moved": [cell for cell in by_loss if cell.verdict in ("slower", "faster")],
-        "Inconclusive": [cell for cell in by_loss if cell.verdict == "inconclusive" and not cell.control],
+        "Regressions and speed-ups": [b for b in by_loss if b.verdict in ("slower", "faster")],
+        "Inconclusive": [b for b in by_loss if b.verdict == "inconclusive" and not b.control],
         "Without a verdict": [
-            cell
-            for cell in run.benchmarks
-            if cell.outcome == "flaky"
-            or (cell.verdict == "not_comparable" and not (cell.control and cell.reason in told))
+            b
+            for b in run.benchmarks
+            if b.outcome == "flaky"
+            or (b.verdict == "not_comparable" and not (b.control and b.reason in reasons))
         ],
     }
-    yield from (benchmarks.cell_table(title, cells) for title, cells in groups.items() if cells)
+    yield from (benchmarks.cell_table(title, group) for title, group in groups.items() if group)
     if compared.ratios:
         yield benchmarks.ratio_table(compared.ratios)
     if compared.resources:
@@ -169,17 +160,19 @@ def places(run: Run) -> Iterator[str]:
 
 def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
     stacks, gaps = _stacks(run), run.gaps
-    for cell in (cell for cell in run.benchmarks if cell.control and cell.interval):
-        name = cell.name.removeprefix(CONTROL)
-        change = f"{benchmarks.percent(cell.change)} ({benchmarks.interval(cell)})"
-        yield f"Control {name}: {cell.verdict}, {change}."
-    for one in compared.conditions:
-        if said := one.flags or [f"its clock was {benchmarks.clock(one.clock_mhz)}"] * bool(one.clock_mhz):
-            yield f"While timing on {one.card}, {' and '.join(said)}."
+    for control in (benchmark for benchmark in run.benchmarks if benchmark.control and benchmark.interval):
+        change = f"{benchmarks.percent(control.change)} ({benchmarks.interval(control)})"
+        yield f"Control {control.name.removeprefix(CONTROL)}: {control.verdict}, {change}."
+    for conditions in compared.conditions:
+        if conditions.flags:
+            yield f"While timing on {conditions.card}, {' and '.join(conditions.flags)}."
+        elif conditions.clock_mhz:
+            clock = benchmarks.clock(conditions.clock_mhz)
+            yield f"While timing on {conditions.card}, its clock was {clock}."
     yield from text.left_out(run)
     yield from text.messages(compared.notes)
-    if {cell.verdict for cell in run.benchmarks if not cell.control} == {"inconclusive"}:
-        yield "For verdicts, use a quieter machine or a longer --time-cap. --no-bench only tests."
+    if {benchmark.verdict for benchmark in run.benchmarks if not benchmark.control} == {"inconclusive"}:
+        yield "To get verdicts, use a quieter machine or a longer --time-cap. --no-bench skips benchmarks."
     yield from (f"Also, {gap}." for gap in text.messages(gaps)[0 if run.failed else MAX_GAPS :])
     if any(gap.kind == "backend_untested" for gap in gaps):
         yield text.BACKEND_ADVICE

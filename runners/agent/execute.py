@@ -1,7 +1,4 @@
-"""What a runner adds to a job's answer, and what it keeps out of it.
-
-Carrying out an order on this machine, with no network.
-"""
+"""Executing a job spec on this machine, with no network, and preparing its result for the server."""
 
 import base64
 import glob
@@ -22,10 +19,11 @@ from gate.engine.records import Run, Untested
 from gate.engine.selection import matcher
 from gate.runners.agent.repository import checkout_for
 from gate.runners.agent.spool import SpooledJob
-from gate.runners.checkout.revision import check_out
+from gate.runners.benchmark.session import Margins
+from gate.runners.checkout.revision import Builder
 from gate.runners.checkout.worktrees import scratch_for
 from gate.runners.compare import compare
-from gate.runners.compare.baseline import test_side
+from gate.runners.compare.baseline import build_and_test
 from gate.runners.compare.request import Commits, CompareRequest, read_policy
 from gate.runners.config.load import read_config
 from gate.runners.config.project import CONFIG_FILE, Project
@@ -36,13 +34,11 @@ from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
 
 MAX_ERROR_CHARS = 4000
-
-
 BISECTION_PROBES = 500
 
 
 def anonymous(text: str) -> str:
-    """Without this machine's name and folders, or a compute node's name as Slurm prints it."""
+    """The text without this machine's name and folders, or a compute node's name as Slurm prints it."""
     host = re.escape(socket.gethostname().partition(".")[0])
     text = re.sub(rf"(?<![\w-]){host}(?:\.[\w-]+)*(?![\w-])", "HOST", text, flags=re.I)
     text = re.sub(r"(?<=JOB )(\d+ ON )\S+|(slurmstepd-)[\w.-]+", r"\1\2HOST", text)
@@ -73,23 +69,23 @@ def _file_hash(path: Path, *version: int) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def answer_of(held: SpooledJob) -> JobResult:
-    """The job's output. Raises Outage if it is no answer to the order."""
-    if held.output.stat().st_size > MAX_RESULT_BYTES:
+def answer_of(job: SpooledJob) -> JobResult:
+    """The job's result. Raises InfrastructureError if it is unreadable, or for another commit."""
+    if job.output.stat().st_size > MAX_RESULT_BYTES:
         raise InfrastructureError(f"the job's result is larger than {MAX_RESULT_BYTES >> 20} MiB")
     try:
-        result = JobResult.model_validate_json(held.output.read_bytes())
+        result = JobResult.model_validate_json(job.output.read_bytes())
     except ValidationError as error:
         raise InfrastructureError(f"the job's result cannot be read: {error.errors()[0]['msg']}") from None
     if not (run := result.run):
         return result if result.bisection else failure(result.error or "the job's result is empty")
-    if run.commit != held.lease.order.head:
-        raise InfrastructureError("the job's result is not for the commit that was ordered")
+    if run.commit != job.lease.order.head:
+        raise InfrastructureError("the job's result is for the wrong commit")
     return result
 
 
 def with_supplies(result: JobResult, supplied: Mapping[str, object]) -> JobResult:
-    """`supplied` has a run's `setup` and `assets`."""
+    """Record in the run, and in its base, the `setup` and `assets` that the runner supplied."""
     if not (run := result.run):
         return result
     base = run.base and run.base.model_copy(update=supplied)
@@ -97,128 +93,123 @@ def with_supplies(result: JobResult, supplied: Mapping[str, object]) -> JobResul
 
 
 def summary(result: JobResult) -> str:
-    """For a terminal, which a job's own words must not steer."""
+    """A summary for the terminal, without any control characters that the job printed."""
     return "".join(c if c.isprintable() or c == "\n" else " " for c in _summary(result))[:MAX_ERROR_CHARS]
 
 
 def _summary(result: JobResult) -> str:
     if run := result.run:
+        if run.failed or not run.gaps:
+            return "failed" if run.failed else "passed"
         # An error is the machine's, such as a missing compiler, so its owner must see the cause.
-        cause = next((f" ({one.reason})" for one in run.results if one.outcome == "error"), "")
-        return (
-            "failed" if run.failed else f"no answer: {run.gaps[0].message}{cause}" if run.gaps else "passed"
-        )
+        cause = next((f" ({test.reason})" for test in run.results if test.outcome == "error"), "")
+        return f"no answer: {run.gaps[0].message}{cause}"
     if result.bisection:
         return f"the culprit is {result.bisection.get('culprit') or 'not known'}"
     return f"no answer: {result.error}"
 
 
 def execute(
-    order: JobSpec, source: Path, assets: Mapping[str, Path], context: WorkerContext, observer: Observer
+    spec: JobSpec, source: Path, assets: Mapping[str, Path], context: WorkerContext, observer: Observer
 ) -> JobResult:
     """`source` is a repository that holds the commits. Whatever prevents an answer is the result's error."""
     try:
-        matcher(order.selection)
-        if order.kind != "run" and not order.base:
-            raise UsageError(f"an order to {order.kind} needs a base")
-        with checkout_for(order, source, assets) as root:
+        matcher(spec.selection)
+        if spec.kind != "run" and not spec.base:
+            raise UsageError(f"a {spec.kind} job needs a base commit")
+        with checkout_for(spec, source, assets) as root:
             origin = _origin(root, assets)
             context = replace(context, root=root, extra_env=(*context.extra_env, *origin.config.env))
-            if order.kind == "bisect":
-                return _bisection(order, origin, context, observer)
-            run = (_comparison if order.kind == "compare" else _run)(order, origin, context, observer)
-            files = [one.failure.file for one in run.results if one.failure]
-            return _with_cases(JobResult(run=filed_as(_requiring(run, order.backends), order)), origin, files)
+            if spec.kind == "bisect":
+                return _bisection(spec, origin, context, observer)
+            run_job = _comparison if spec.kind == "compare" else _run
+            run = run_job(spec, origin, context, observer)
+            files = [result.failure.file for result in run.results if result.failure]
+            return _with_cases(JobResult(run=_filed_as(_requiring(run, spec.backends), spec)), origin, files)
     except Interrupted:
         return JobResult(error="the job was interrupted")
     except (UsageError, InfrastructureError, OSError) as error:
         return JobResult(error=context.clean(error))
 
 
-def filed_as(run: Run, order: JobSpec) -> Run:
-    """A pull request's base need not be on the main branch, and an order does not say."""
-    named = {"repository": order.repository, "branch": None}
+def _filed_as(run: Run, spec: JobSpec) -> Run:
+    """Add the job's repository and event. A pull request's base need not be on the main branch."""
+    named = {"repository": spec.repository, "branch": None}
     base = run.base and run.base.model_copy(
-        update=named | {"event": "main" if order.event == "main" else "branch", "pr": None}
+        update=named | {"event": "main" if spec.event == "main" else "branch", "pr": None}
     )
-    return run.model_copy(update=named | {"event": order.event, "pr": order.pr, "base": base})
+    return run.model_copy(update=named | {"event": spec.event, "pr": spec.pr, "base": base})
 
 
 def _origin(root: Path, assets: Iterable[str]) -> Project:
     try:
         config = read_config(root / CONFIG_FILE)
-    except UsageError:  # the change may be the one that mends it, and the run reports it
+    except UsageError:  # the change may be the one that fixes it, and the run reports it
         config = Config()
     if missing := [pattern for pattern in config.assets if not any(root.glob(pattern))]:
         raise UsageError(f"{CONFIG_FILE} needs the asset {missing[0]}, which this runner does not supply")
     return Project(root, config.model_copy(update={"assets": [*config.assets, *map(glob.escape, assets)]}))
 
 
-def _request(order: JobSpec, origin: Project, commits: Commits) -> CompareRequest:
-    return CompareRequest(
-        origin=origin,
-        commits=commits,
-        profile=PROFILES[order.profile],
-        selection=order.selection,
-        cards=max(order.cards, origin.config.compare.cards),
-        accepted=tuple(order.accepted),
-        margins=_margins(order),
+def _job(spec: JobSpec, origin: Project) -> Job:
+    limits = Limits(origin.config.timeout_s, origin.config.compile_timeout_s)
+    profile = PROFILES[spec.profile]
+    return Job(project=origin, suite=None, profile=profile, limits=limits, selection=spec.selection)
+
+
+def _margins(spec: JobSpec) -> Margins:
+    return {(card, name): margins[name] for card, margins in spec.margins.items() for name in margins}
+
+
+def _comparison(spec: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
+    request = CompareRequest(
+        job=_job(spec, origin),
+        commits=Commits.named(origin.root, spec.base or "", spec.head),
+        cards=max(spec.cards, origin.config.compare.cards),
+        accepted=tuple(spec.accepted),
+        margins=_margins(spec),
     )
+    return compare.run_comparison(request, context, observer)
 
 
-def _margins(order: JobSpec) -> dict[tuple[str, str], float]:
-    return {(card, cell): one for card, cells in order.margins.items() for cell, one in cells.items()}
-
-
-def _comparison(order: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
-    commits = Commits.named(origin.root, order.base or "", order.head)
-    return compare.run_comparison(_request(order, origin, commits), context, observer)
-
-
-def _run(order: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
-    request = _request(order, origin, Commits(order.head, order.head, order.base or order.head))
-    with scratch_for(origin.root) as scratch:
-        policy, _ = read_policy(request, scratch.folder / "policy")
-        side = check_out(scratch, origin, order.head, "head", context, borrowed=())
-        tested = test_side(side, request, policy, observer, sweeps=lambda _: None)
+def _run(spec: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
+    """Test one commit, under the base's policy if the job has a base."""
+    job = _job(spec, origin)
+    with scratch_for(origin.root) as worktrees:
+        policy, _ = read_policy(origin, spec.base or spec.head, spec.head, worktrees.folder)
+        tested = build_and_test(Builder(worktrees, context, observer), spec.head, "head", job, policy)
         tested.end_workers()
     return tested.run
 
 
-def _bisection(order: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> JobResult:
+def _bisection(spec: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> JobResult:
     from gate.runners.bisect.commits import BisectRequest, bisect_commits
 
-    job = Job(
-        project=origin,
-        suite=None,
-        profile=PROFILES[order.profile],
-        limits=Limits(origin.config.timeout_s, origin.config.compile_timeout_s),
-        selection=order.selection,
-    )
     request = BisectRequest(
-        good=order.base or "", bad=order.head, budget=BISECTION_PROBES, margins=_margins(order)
+        good=spec.base or "", bad=spec.head, budget=BISECTION_PROBES, margins=_margins(spec)
     )
-    found = bisect_commits(request, job, context, observer, keep=lambda _: None)
-    files = [found.failure.case] if found.failure else []
-    return _with_cases(JobResult(bisection=found.model_dump(mode="json")), origin, files)
+    bisection = bisect_commits(request, _job(spec, origin), context, observer, keep=lambda _: None)
+    files = [bisection.failure.case] if bisection.failure else []
+    return _with_cases(JobResult(bisection=bisection.model_dump(mode="json")), origin, files)
 
 
 def _requiring(run: Run, backends: list[str]) -> Run:
-    """Unlike --backend, these leave the other backends in."""
-    ran = {one.backend for one in run.judged} | {run.stack_of(cell).backend for cell in run.benchmarks}
-    idle = [backend for backend in dict.fromkeys(backends) if backend not in ran]
-    if not run.complete or any(result.test == "build" for result in run.results):
+    """Mark these backends as required. Unlike --backend, this leaves the other backends in."""
+    if not run.complete or run.failed_build:
         return run
+    ran = {result.backend for result in run.judged} | {run.stack_of(b).backend for b in run.benchmarks}
+    idle = [backend for backend in dict.fromkeys(backends) if backend not in ran]
     untested = {backend: Untested(backend=backend, reason="no test was judged there") for backend in idle}
-    untested |= {one.backend: one for one in run.untested if one.backend in idle}
-    owed = [one.model_copy(update={"required": True}) for one in untested.values()]
-    return run.model_copy(update={"untested": [u for u in run.untested if u.backend not in idle] + owed})
+    untested |= {part.backend: part for part in run.untested if part.backend in idle}
+    required = [part.model_copy(update={"required": True}) for part in untested.values()]
+    others = [part for part in run.untested if part.backend not in idle]
+    return run.model_copy(update={"untested": others + required})
 
 
 def _with_cases(result: JobResult, origin: Project, files: Iterable[str | None]) -> JobResult:
-    """As many as the server takes, the smallest first."""
+    """Attach as many saved cases as the server accepts, the smallest first."""
     paths = {origin.cases / Path(file).name for file in files if file}
-    sizes = {path: path.stat().st_size for path in paths if path.is_file() and _is_a_name(path.name)}
+    sizes = {path: path.stat().st_size for path in paths if path.is_file() and _is_valid_name(path.name)}
     room, cases = MAX_RESULT_BYTES * 0.9 - len(result.model_dump_json()), {}
     for path in sorted(sizes, key=lambda path: (sizes[path], path))[:MAX_CASES]:
         room -= sizes[path] * 4 / 3
@@ -227,7 +218,7 @@ def _with_cases(result: JobResult, origin: Project, files: Iterable[str | None])
     return result.model_copy(update={"cases": cases})
 
 
-def _is_a_name(text: str) -> bool:
+def _is_valid_name(text: str) -> bool:
     """One case with an odd name must not make the whole result unreadable."""
     try:
         return bool(TypeAdapter[str](SlotName).validate_python(text))

@@ -1,9 +1,5 @@
-"""What one process gives, whichever way it is timed.
+"""What a timer measures in one process, and the log of a base and a head timer's measurements."""
 
-One timer on both sides, and all that its processes have given so far.
-"""
-
-from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from statistics import median
@@ -16,9 +12,9 @@ from gate.engine.records import Outcome
 from gate.engine.records.benchmark import Direction, Pair
 from gate.runners.benchmark.telemetry import CardTelemetry
 
-SideName = Literal["base", "head"]
-SIDES: tuple[SideName, ...] = ("base", "head")
-TRIES = 2  # what has never given a figure is given up after so many
+Side = Literal["base", "head"]
+SIDES: tuple[Side, ...] = ("base", "head")
+MAX_TRIES = 2  # for a process or a benchmark that has never given a value
 
 
 @dataclass(frozen=True)
@@ -29,129 +25,142 @@ class MeasurementError:
 
 @dataclass(frozen=True, kw_only=True)
 class Samples:
-    """One cell in one process."""
+    """One benchmark in one process."""
 
     device: Device
-    samples: tuple[float, ...] = ()  # empty only with trouble
+    samples: tuple[float, ...] = ()  # empty only if there was an error
     trouble: MeasurementError | None = None
     unit: str = "s"
     better: Direction = "lower"
     method: str = ""
     sweep: str = ""
     axes: dict[str, str] = field(default_factory=dict)
-    cost_s: float = 0.0  # what leaving it out would have saved
+    cost_s: float = 0.0  # the time that leaving it out would have saved
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """All the benchmarks of one process."""
+
     cells: dict[str, Samples]
-    surroundings: dict[str, str] = field(default_factory=dict)  # what must be alike on both sides
-    trouble: MeasurementError | None = None  # of the whole process, which then gives no figure
-    printed: CardTelemetry | None = None  # what it said of its card
+    environment: dict[str, str] = field(default_factory=dict)  # card, driver and build: must match the base's
+    trouble: MeasurementError | None = None  # of the whole process, which then gives no value
+    printed: CardTelemetry | None = None  # what the process printed about its card
 
 
 class Timer(Protocol):
-    """Times some of one side's cells. The caller holds the locks."""
+    """Times some of one revision's benchmarks. The caller holds the locks."""
 
     @property
     def name(self) -> str: ...
 
     @property
     def device(self) -> Device:
-        """As far as it is known before anything has run."""
+        """The device, as far as it is known before anything has run."""
 
     @property
     def locks(self) -> list[str]: ...
 
-    def measure(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
-        """Time these cells, or all, in a fresh process. A command gives all of its cells in any case."""
+    def measure(self, names: Collection[str] | None, /, *, without_graphs: Collection[str]) -> Measurement:
+        """Time these benchmarks, or all, in a fresh process. A command always gives all of its own."""
 
 
 @dataclass
 class SideStats:
-    """One cell on one side."""
+    """How often one side gave a value, and its errors when it did not."""
 
-    figures: int = 0
-    troubles: list[MeasurementError] = field(default_factory=list)
+    values: int = 0
+    errors: list[MeasurementError] = field(default_factory=list)
 
     @property
-    def is_dead(self) -> bool:
-        return not self.figures and len(self.troubles) >= TRIES
+    def gave_up(self) -> bool:
+        return not self.values and len(self.errors) >= MAX_TRIES
+
+
+def _stats_by_side() -> dict[Side, SideStats]:
+    return {side: SideStats() for side in SIDES}
 
 
 @dataclass
 class BenchmarkLog:
-    """One cell."""
+    """Everything measured so far for one benchmark."""
 
     latest: Samples
-    accounts: dict[SideName, SideStats] = field(default_factory=lambda: {side: SideStats() for side in SIDES})
+    stats: dict[Side, SideStats] = field(default_factory=_stats_by_side)
     pairs: list[Pair] = field(default_factory=list)
-    unlike: str = ""  # why its two sides cannot be compared
+    mismatch: str = ""  # why base and head cannot be compared
 
 
 @dataclass
 class TimerPair:
-    base: Timer | None  # a side may lack it
+    """The same timer on the base and on the head, with everything that they have measured."""
+
+    base: Timer | None
     head: Timer
-    selected: Callable[[str], bool] = lambda cell: True
-    is_new: bool = False  # the base runs the head's command, having none of this name
+    selected: Callable[[str], bool] = lambda name: True
+    is_new: bool = False  # the base has no command of this name, so it runs the head's
     control: "TimerPair | None" = None  # its processes run in between
-    cells: dict[str, BenchmarkLog] = field(default_factory=dict)
-    processes: dict[SideName, SideStats] = field(
-        default_factory=lambda: {side: SideStats() for side in SIDES}
-    )
+    logs: dict[str, BenchmarkLog] = field(default_factory=dict)
+    processes: dict[Side, SideStats] = field(default_factory=_stats_by_side)
     without_graphs: set[str] = field(default_factory=set)
-    overhead_s: float = 0.0  # of a pair, beyond the cells that can be left out
-    unlike: str = ""
+    overhead_s: float = 0.0  # of a pair of processes, beyond the benchmarks that can be left out
+    mismatch: str = ""
 
-    def sides(self) -> dict[SideName, Timer]:
-        """Those that are still worth running."""
-        nothing_selected = self.processes["head"].figures and not self.cells
-        if self.unlike or self.processes["head"].is_dead or nothing_selected:
+    def active_timers(self) -> dict[Side, Timer]:
+        """The timers that are still worth running."""
+        nothing_selected = self.processes["head"].values and not self.logs
+        if self.mismatch or self.processes["head"].gave_up or nothing_selected:
             return {}
-        alive = self.base and not self.processes["base"].is_dead
-        return {"base": self.base, "head": self.head} if alive and self.base else {"head": self.head}
+        if self.base and not self.processes["base"].gave_up:
+            return {"base": self.base, "head": self.head}
+        return {"head": self.head}
 
-    def wanted(self, cells: Collection[str] | None, side: SideName) -> Collection[str] | None:
-        if not self.cells:
+    def to_measure(self, names: Collection[str] | None, side: Side) -> Collection[str] | None:
+        """Those of `names` that this side may still give a value for. None stands for all."""
+        if not self.logs:
             return None
-        dead = {name for name, cell in self.cells.items() if cell.accounts[side].is_dead}
-        return (self.cells.keys() if cells is None else self.cells.keys() & cells) - dead
+        alive = {name for name, log in self.logs.items() if not log.stats[side].gave_up}
+        return alive if names is None else alive.intersection(names)
 
-    def enter(self, shots: dict[SideName, Measurement], stage: Stage) -> dict[str, PairedTiming]:
-        """Keep a pair of processes, and return what can be compared in it."""
-        for side, measurement in shots.items():
-            self.processes[side].figures += not measurement.trouble
-            self.processes[side].troubles += filter(None, [measurement.trouble])
-        names = dict.fromkeys(
-            name for measurement in shots.values() for name in measurement.cells if self.selected(name)
-        )
-        both = {
-            n: {side: shots[side].cells[n] for side in SIDES if side in shots and n in shots[side].cells}
-            for n in names
-        }
-        return {name: timed for name in names if (timed := self._enter_cell(name, both[name], stage))}
+    def record(self, measurements: dict[Side, Measurement], stage: Stage) -> dict[str, PairedTiming]:
+        """Log a pair of processes, and return the timings that can be compared."""
+        by_name: dict[str, dict[Side, Samples]] = {}
+        for side, measurement in measurements.items():
+            if measurement.trouble:
+                self.processes[side].errors.append(measurement.trouble)
+            else:
+                self.processes[side].values += 1
+            for name in filter(self.selected, measurement.cells):
+                by_name.setdefault(name, {})[side] = measurement.cells[name]
+        timings = {name: self._record_one(name, by_side, stage) for name, by_side in by_name.items()}
+        return {name: timing for name, timing in timings.items() if timing}
 
-    def _enter_cell(self, name: str, sampled: dict[SideName, Samples], stage: Stage) -> PairedTiming | None:
-        cell = self.cells.setdefault(name, BenchmarkLog(next(iter(sampled.values()))))
-        good = {side: one for side, one in sampled.items() if one.samples}
-        for side, one in sampled.items():
-            cell.accounts[side].figures += side in good
-            cell.accounts[side].troubles += filter(None, [one.trouble])
-        if not good:
+    def _record_one(self, name: str, by_side: dict[Side, Samples], stage: Stage) -> PairedTiming | None:
+        log = self.logs.setdefault(name, BenchmarkLog(by_side.get("base") or by_side["head"]))
+        valid = {}
+        for side, samples in by_side.items():
+            if samples.samples:
+                valid[side] = samples
+                log.stats[side].values += 1
+            if samples.trouble:
+                log.stats[side].errors.append(samples.trouble)
+        if not valid:
             return None
-        cell.latest = good.get("head") or good["base"]
-        if len(units := Counter(f"{one.unit} ({one.better} is better)" for one in good.values())) > 1:
-            cell.unlike = f"unlike units: {' on the base, '.join(units)} on the head"
-        methods = {one.method for one in good.values()}
-        # It may be that only one side can be captured in a CUDA graph, so both try again without one.
-        if len(methods) > 1 and name not in self.without_graphs:
-            self.without_graphs.add(name)
-            return None
-        if len(methods) > 1:
-            cell.unlike = (
-                f"unlike timing methods: {good['base'].method} on the base, {good['head'].method} on the head"
-            )
-        cell.pairs.append(Pair(stage=stage, **{side: list(one.samples) for side, one in good.items()}))
-        base, head = (median(good[side].samples) if side in good else None for side in SIDES)
-        return PairedTiming(None if cell.unlike else base, head, cell.latest.better)
+        base, head = valid.get("base"), valid.get("head")
+        log.latest = head or valid["base"]
+        if base and head and (base.unit, base.better) != (head.unit, head.better):
+            units = (f"{side.unit} ({side.better} is better)" for side in (base, head))
+            log.mismatch = describe_mismatch("units", *units)
+        if base and head and base.method != head.method:
+            # Perhaps only one side can be captured in a CUDA graph, so both try again without one.
+            if name not in self.without_graphs:
+                self.without_graphs.add(name)
+                return None
+            log.mismatch = describe_mismatch("timing methods", base.method, head.method)
+        log.pairs.append(Pair(stage=stage, **{side: list(valid[side].samples) for side in valid}))
+        baseline = median(base.samples) if base and not log.mismatch else None
+        return PairedTiming(baseline, median(head.samples) if head else None, log.latest.better)
+
+
+def describe_mismatch(what: str, base: str, head: str) -> str:
+    return f"mismatch in {what}: {base} on the base, {head} on the head"

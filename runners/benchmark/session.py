@@ -1,185 +1,257 @@
-"""Whether two sides were built and run alike. Flags that the change itself sets are part of it.
+"""Timing two built revisions against each other, for `gate compare`, `gate calibrate` and `gate bisect`."""
 
-Running pairs of processes on real devices.
-"""
-
-import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
-from gate.engine.benchmark.statistics import PairedTiming
-from gate.engine.benchmark.verdicts import Stage
+from gate.engine.benchmark import ratios, verdicts
+from gate.engine.benchmark.ratios import RatioRange
+from gate.engine.benchmark.statistics import Estimate, PairedTiming, Round, loss_of
+from gate.engine.benchmark.verdicts import BenchmarkDecision, Stage, TimingAttempt
+from gate.engine.hardware import cards
 from gate.engine.hardware.devices import Device
-from gate.engine.records.benchmark import is_bundled_control
-from gate.runners.benchmark.measurements import SIDES, BenchmarkLog, Measurement, SideName, Timer, TimerPair
+from gate.engine.records import TestedDevice
+from gate.engine.records.benchmark import Conditions, is_bundled_control
+from gate.engine.selection import matcher
+from gate.engine.text import counted
+from gate.runners.backends.cpu import cpu_model
+from gate.runners.benchmark import kernels
+from gate.runners.benchmark.commands import CommandTimer
+from gate.runners.benchmark.comparability import ComparabilityCheck
+from gate.runners.benchmark.kernels import Effort, KernelBenchmark, KernelTimer
+from gate.runners.benchmark.measurements import SIDES, BenchmarkLog, Measurement, Side, Timer, TimerPair
 from gate.runners.benchmark.telemetry import Monitor
-from gate.runners.system import hardware, locks
+from gate.runners.checkout.revision import BuiltRevision
+from gate.runners.config.schema import CompareSettings
+from gate.runners.external.run import reachable_from
+from gate.runners.job import Job, Observer
+from gate.runners.system import hardware, locks, stacks
 from gate.runners.system.environment import WorkerContext
-from gate.runners.system.git import git
+from gate.runners.worker.backend import WorkerBackend
 
-_MAY_BE_THE_CHANGE = ("build flags", "toolchain")
-_CACHES = ("CMakeCache.txt", "*/CMakeCache.txt", "*/*/CMakeCache.txt")
-_ENTRY = re.compile(r"^(\w+):(\w+)=(.*)", re.M)
-_FLAGS = re.compile(r"CMAKE_(BUILD_TYPE|\w+_ARCHITECTURES|(C|CXX|CUDA|HIP)_FLAGS(_\w+)?)|(AMD)?GPU_TARGETS")
-_COMPILERS = re.compile(r"CMAKE_(C|CXX|CUDA|HIP)_COMPILER")
-
-BuildEnvironment = Mapping[str, str]
-
-
-def of_build(context: WorkerContext) -> dict[str, str]:
-    """What CMake recorded in a checkout: its compilers, its flags and its switches."""
-    facts = {}
-    for path in (path for pattern in _CACHES for path in sorted(context.root.glob(pattern))):
-        with suppress(OSError):
-            for key, type, value in _ENTRY.findall(path.read_text("utf-8", "replace")):
-                if _COMPILERS.fullmatch(key):
-                    facts[f"toolchain ({key})"] = Path(value).resolve().name
-                elif _FLAGS.fullmatch(key) or (type == "BOOL" and not key.startswith("CMAKE_")):
-                    facts[f"build flags ({key})"] = context.clean(value)
-    return facts
+Margins = Mapping[tuple[str, str], float]  # from calibration, by card and benchmark
 
 
 @dataclass(frozen=True)
-class ComparabilityCheck:
-    repository: Path
-    base: str
-    head: str
+class TimingSetup:
+    """The settings that all of one command's timing sessions share. It makes their timers."""
 
-    def unlike(self, base: BuildEnvironment, head: BuildEnvironment) -> str:
-        """The first difference that the change does not explain, in words; else nothing."""
-        for field in (field for field in base if head.get(field, base[field]) != base[field]):
-            before, after = base[field], head[field]
-            unseen = field == "card UUID" and not (before and after)  # a short process can be missed
-            if not unseen and not (field.startswith(_MAY_BE_THE_CHANGE) and self._sets(field, before, after)):
-                return f"unlike {field}: {before or 'none'!r} on the base, {after or 'none'!r} on the head"
-        return ""
+    job: Job
+    context: WorkerContext
+    settings: CompareSettings
+    margins: Margins
+    scratch: Path
 
-    def _sets(self, field: str, before: str, after: str) -> bool:
-        """Whether the changed lines name the setting, or each flag that is new."""
-        old, new = (set(re.split(r"[\s;,]+", flags)) - {""} for flags in (before, after))
-        flags = new - old or old - new
-        return any(map(self._names, re.findall(r"\((\w+)\)", field))) or all(
-            any(map(self._names, _telling_parts(flag))) for flag in flags
+    @property
+    def effort(self) -> Effort:
+        return kernels.FULL if self.job.profile.full else kernels.SMOKE
+
+    def timed_context(self, context: WorkerContext) -> WorkerContext:
+        """A timed process gets a lock folder of its own, or it would wait for the session's locks."""
+        return kernels.with_private_locks(context, str(self.scratch / "locks"))
+
+    def command_timers(self, revision: BuiltRevision) -> dict[str, CommandTimer]:
+        context = self.timed_context(revision.context)
+        timers = kernels.command_timers(revision.job, revision.config.bench, context, reachable_from(context))
+        return {timer.name: timer for timer in timers}
+
+    def kernel_timer(
+        self, revision: BuiltRevision, backend: WorkerBackend, benchmarks: Sequence[KernelBenchmark]
+    ) -> KernelTimer:
+        context = self.timed_context(revision.context)
+        return kernels.kernel_timer(revision.job, context, backend, benchmarks, self.effort)
+
+    def add_controls(self, pairs: Sequence[TimerPair], cleanup: ExitStack) -> None:
+        """Give a control in a separate process to each pair that does not already time one."""
+        by_device: dict[tuple[str, ...], TimerPair] = {}
+        by_name: dict[str, TimerPair] = {}
+        for pair in pairs:
+            if pair.base and not (isinstance(pair.head, KernelTimer) and pair.head.control):
+                device = pair.head.device
+                key = (device.backend, device.name, device.uuid)
+                if key not in by_device:
+                    timer = kernels.control_for(
+                        device, self.timed_context(self.context), self.effort, cleanup
+                    )
+                    by_device[key] = by_name.setdefault(timer.name, TimerPair(timer, timer))
+                pair.control = by_device[key]
+
+
+class TimingSession:
+    """Times pairs of timers with the devices locked, and applies the rule of engine/benchmark/verdicts.py."""
+
+    def __init__(
+        self,
+        setup: TimingSetup,
+        pairs: Sequence[TimerPair],
+        base: BuiltRevision,
+        head: BuiltRevision,
+        observer: Observer,
+    ) -> None:
+        self._setup, self._margins, self._observer = setup, setup.margins, observer
+        self._named_controls = [matcher(expression) for expression in setup.settings.control]
+        self.monitor = Monitor(cards.cpu_name(cpu_model()))
+        self.stopwatch = ProcessStopwatch(pairs, ComparabilityCheck(base, head), self.monitor, observer)
+        self.devices: dict[tuple[str, str, str], TestedDevice] = {}
+        self.conditions: list[Conditions] = []
+        self.retried_for: list[str] = []  # the controls that were unstable in a first attempt
+
+    def decide(self, ranges: Sequence[RatioRange] = ()) -> TimingAttempt:
+        """Time until the benchmarks and these ratios are decided, or the time cap is reached."""
+        settings = self._setup.settings
+        rule = verdicts.Rule(
+            time_cap_s=settings.time_cap_s or self._setup.effort.time_cap_s,
+            cards=settings.cards,
+            margin=self.margin,
+            is_control=self.is_control,
+            also_needed=partial(ratios.undecided_benchmarks, ranges),
+            needed_for_answer=partial(ratios.suspect_benchmarks, ranges),
         )
+        with self._locked():
+            attempt = verdicts.decide(self.stopwatch, rule, on_retry=self._on_retry)
+        if attempt.unstable_controls:
+            self.stopwatch.discard()
+        return attempt
 
-    def _names(self, word: str) -> bool:
-        pattern = rf"(?:(?<![A-Za-z0-9])|(?<=-D)){re.escape(word)}(?![A-Za-z0-9])"
-        return re.search(pattern, self._changed_lines, re.I) is not None
+    def calibrate(self) -> TimingAttempt:
+        """Set the margins from two builds of one commit. A benchmark that gets one is "same"."""
+        rounds = self.time_pairs(range(verdicts.CALIBRATION_PAIRS), "screen")
+        losses = {name: loss for name in self.stopwatch.logs if (loss := loss_of(name, rounds))}
+        by_card: dict[str, dict[str, Estimate]] = {}
+        for name, loss in losses.items():
+            by_card.setdefault(self._card_of(name), {})[name] = loss
+        self._margins = {
+            (card, name): margin
+            for card, card_losses in by_card.items()
+            for name, margin in verdicts.calibrated_margins(card_losses).items()
+        }
+        attempt = TimingAttempt(rounds)
+        for name, loss in losses.items():
+            if (self._card_of(name), name) in self._margins:
+                attempt.decisions[name] = BenchmarkDecision("same", loss)
+            else:
+                reason = "not calibrated: it is too noisy, or its two builds are too far apart"
+                attempt.decisions[name] = BenchmarkDecision("inconclusive", loss, reason=reason)
+        return attempt
 
-    @cached_property
-    def _changed_lines(self) -> str:
-        diff = git(
-            self.repository, "diff", "--no-ext-diff", "--no-color", "--unified=0", self.base, self.head
-        )
-        return "\n".join(line[1:] for line in (diff or "").split("\n") if re.match(r"[+-](?![+-]{2} )", line))
+    def time_pairs(self, numbers: Sequence[int], stage: Stage) -> list[Round]:
+        """Time every benchmark in one pair of processes for each number, which decides who goes first."""
+        with self._locked():
+            return [
+                self.stopwatch.pair(None, head_first=verdicts.head_first(n), stage=stage) for n in numbers
+            ]
 
+    def margin(self, name: str) -> float:
+        return self._setup.settings.margin(self._margins.get((self._card_of(name), name), 0))
 
-def _telling_parts(flag: str) -> list[str]:
-    """A value such as ON or 1 stands in almost any diff."""
-    parts = flag.removeprefix("-D").split("=")
-    return [part for part in parts if len(part) > 2 and part.upper() not in ("OFF", "TRUE", "FALSE")]
+    def is_control(self, name: str) -> bool:
+        return is_bundled_control(name) or any(matches(name) for matches in self._named_controls)
+
+    def identify(self, device: Device) -> TestedDevice:
+        """The points of one command's grid may run on different cards, and each card gets its own id."""
+        key = (device.id, device.name, device.uuid)
+        if key not in self.devices:
+            if same_id := sum(other[0] == device.id for other in self.devices):
+                device = replace(device, via=f"{device.via}-{same_id + 1}")
+            extra_env = self._setup.context.extra_env
+            self.devices[key] = stacks.identify(device, extra_env=extra_env, card_name=self._setup.job.card)
+        return self.devices[key]
+
+    def _card_of(self, name: str) -> str:
+        log = next(pair.logs[name] for pair in self.stopwatch.all_pairs if name in pair.logs)
+        return self.identify(log.latest.device).stack.card
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        keys = {key for pair in self.stopwatch.all_pairs for key in pair.head.locks}
+        with locks.holding(keys, self._setup.context, alone=True):
+            self.monitor.begin()
+            yield
+            self.conditions = self.monitor.conditions(on_the_processor=locks.CPU in keys)
+
+    def _on_retry(self, attempt: TimingAttempt) -> None:
+        self.stopwatch.discard()
+        self.retried_for = attempt.unstable_controls
+        self._observer.warn("a control benchmark was unstable, so timing starts again")
 
 
 @dataclass
-class RealStopwatch:
-    timer_pairs: Sequence[TimerPair]
-    unlike: Callable[[BuildEnvironment, BuildEnvironment], str]
+class ProcessStopwatch:
+    """The Stopwatch that runs real processes. Its caller holds the locks."""
+
+    pairs: Sequence[TimerPair]
+    check: ComparabilityCheck
     monitor: Monitor
-    announce: Callable[[Stage, int], None]  # with the number of cells, or zero before they are known
+    observer: Observer
+    _count: int = 0
 
     @property
-    def every_timer_pair(self) -> list[TimerPair]:
-        controls = {
-            id(timer_pair.control): timer_pair.control
-            for timer_pair in self.timer_pairs
-            if timer_pair.control
-        }
-        return [*self.timer_pairs, *controls.values()]
+    def all_pairs(self) -> list[TimerPair]:
+        """The pairs, and then their controls."""
+        controls = {id(pair.control): pair.control for pair in self.pairs if pair.control}
+        return [*self.pairs, *controls.values()]
 
     @property
-    def cells(self) -> dict[str, BenchmarkLog]:
-        return {name: cell for timer_pair in self.every_timer_pair for name, cell in timer_pair.cells.items()}
+    def logs(self) -> dict[str, BenchmarkLog]:
+        return {name: log for pair in self.all_pairs for name, log in pair.logs.items()}
 
-    def log_of(self, cell: str) -> BenchmarkLog:
-        return next(
-            timer_pair.cells[cell] for timer_pair in self.every_timer_pair if cell in timer_pair.cells
-        )
-
-    def pair(
-        self, cells: Collection[str] | None, *, head_first: bool, stage: Stage
-    ) -> dict[str, PairedTiming]:
-        self.announce(stage, len(self.cells if cells is None else cells))
-        timed: dict[str, PairedTiming] = {}
-        for group in self._groups(cells):
-            shots: list[dict[SideName, Measurement]] = [{} for _ in group]
-            timers, spent_s = [timer_pair.sides() for timer_pair in group], [0.0] * len(group)
-            for side, (index, timer_pair) in product(SIDES[:: -1 if head_first else 1], enumerate(group)):
-                if timer := timers[index].get(side):
+    def pair(self, names: Collection[str] | None, *, head_first: bool, stage: Stage) -> Round:
+        self._count += 1
+        step = "first pass" if names is None else f"re-measuring {counted(len(names), 'benchmark')}"
+        self.observer.note(f"timing: pair {self._count}, {step}", transient=True)
+        timings: dict[str, PairedTiming] = {}
+        for group in self._groups(names):
+            measurements: list[dict[Side, Measurement]] = [{} for _ in group]
+            spent_s = [0.0] * len(group)
+            for side, (index, pair) in product(SIDES[::-1] if head_first else SIDES, enumerate(group)):
+                if timer := pair.active_timers().get(side):
                     began = time.monotonic()
-                    shots[index][side] = self._shoot(
-                        timer, timer_pair.wanted(cells, side), timer_pair.without_graphs
-                    )
+                    measurements[index][side] = self._measure(timer, pair.to_measure(names, side), pair)
                     spent_s[index] += time.monotonic() - began
-            for timer_pair, own, seconds in zip(group, shots, spent_s, strict=True):
-                timed |= self._enter(timer_pair, own, seconds, stage)
-        return timed
+            for pair, by_side, seconds in zip(group, measurements, spent_s, strict=True):
+                timings |= self._record(pair, by_side, seconds, stage)
+        return timings
 
-    def _shoot(
-        self, timer: Timer, cells: Collection[str] | None, without_graphs: Collection[str]
-    ) -> Measurement:
-        with self.monitor.watching(_cards_of(timer)):
-            measurement = timer.measure(cells, without_graphs=without_graphs)
-        if measurement.printed and measurement.cells:
-            self.monitor.take(next(iter(measurement.cells.values())).device, measurement.printed)
-        return measurement
-
-    def _groups(self, cells: Collection[str] | None) -> Iterator[list[TimerPair]]:
-        """Each couple with a cell to time. A control goes with the first couple that it serves."""
-        served: set[int] = set()
-        for timer_pair in self.timer_pairs:
-            names = timer_pair.cells.keys() & (cells or ())
-            if timer_pair.sides() and (cells is None or not all(map(is_bundled_control, names))):
-                yield (
-                    [timer_pair.control, timer_pair]
-                    if timer_pair.control and id(timer_pair.control) not in served
-                    else [timer_pair]
-                )
-                served.add(id(timer_pair.control))
-
-    def _enter(
-        self, timer_pair: TimerPair, shots: dict[SideName, Measurement], spent_s: float, stage: Stage
-    ) -> dict[str, PairedTiming]:
-        timer_pair.overhead_s = spent_s - sum(
-            cell.cost_s for measurement in shots.values() for cell in measurement.cells.values()
-        )
-        if len(shots) == len(SIDES) and not any(measurement.trouble for measurement in shots.values()):
-            timer_pair.unlike = self.unlike(shots["base"].surroundings, shots["head"].surroundings)
-        timed = timer_pair.enter(shots, stage)
-        return {} if timer_pair.unlike else timed
-
-    def cost_s(self, cells: Collection[str]) -> float:
-        return sum(
-            timer_pair.overhead_s
-            + sum(
-                len(SIDES) * timer_pair.cells[name].latest.cost_s for name in timer_pair.cells.keys() & cells
-            )
-            for group in self._groups(cells)
-            for timer_pair in group
-        )
+    def cost_s(self, names: Collection[str]) -> float:
+        pairs = [pair for group in self._groups(names) for pair in group]
+        timed_s = sum(pair.logs[name].latest.cost_s for pair in pairs for name in pair.logs.keys() & names)
+        return len(SIDES) * timed_s + sum(pair.overhead_s for pair in pairs)
 
     def now_s(self) -> float:
         return time.monotonic()
 
-    def void(self) -> None:
-        """Mark what has been measured so far as not counting."""
-        for cell in self.cells.values():
-            cell.pairs[:] = [pair.model_copy(update={"stage": "void"}) for pair in cell.pairs]
+    def discard(self) -> None:
+        """Mark everything measured so far as not counting."""
+        for log in self.logs.values():
+            log.pairs[:] = [pair.model_copy(update={"stage": "void"}) for pair in log.pairs]
 
+    def _groups(self, names: Collection[str] | None) -> Iterator[list[TimerPair]]:
+        """Each pair that has a benchmark to time. A control runs with the first pair that uses it."""
+        used: set[int] = set()
+        for pair in self.pairs:
+            wanted = names is None or not all(map(is_bundled_control, pair.logs.keys() & names))
+            if wanted and pair.active_timers():
+                yield [pair.control, pair] if pair.control and id(pair.control) not in used else [pair]
+                used.add(id(pair.control))
 
-def _cards_of(timer: Timer) -> list[Device]:
-    return [card for card in hardware.installed() if locks.key_of(card) in timer.locks]
+    def _measure(self, timer: Timer, names: Collection[str] | None, pair: TimerPair) -> Measurement:
+        locked_cards = [card for card in hardware.installed() if locks.key_of(card) in timer.locks]
+        with self.monitor.watching(locked_cards):
+            measurement = timer.measure(names, without_graphs=pair.without_graphs)
+        if measurement.printed and measurement.cells:
+            self.monitor.add_printed(next(iter(measurement.cells.values())).device, measurement.printed)
+        return measurement
+
+    def _record(
+        self, pair: TimerPair, by_side: dict[Side, Measurement], spent_s: float, stage: Stage
+    ) -> Round:
+        timed_s = sum(samples.cost_s for process in by_side.values() for samples in process.cells.values())
+        pair.overhead_s = spent_s - timed_s
+        if len(by_side) == len(SIDES) and not any(process.trouble for process in by_side.values()):
+            pair.mismatch = self.check.mismatch(by_side["base"].environment, by_side["head"].environment)
+        timings = pair.record(by_side, stage)
+        return {} if pair.mismatch else timings

@@ -1,4 +1,4 @@
-"""Clocks, throttling and other users of a device while it is timed. gate only looks, and changes nothing."""
+"""Clocks, throttling and other users of a device while it is timed. gate only reads these settings."""
 
 import re
 import threading
@@ -19,7 +19,7 @@ from gate.engine.text import counted
 from gate.runners.system import hardware
 
 PERIOD_S = 0.1
-STUCK_CLOCK = 0.6  # the highest peak, over the rated clock
+STUCK_CLOCK = 0.6  # a clock that never reaches this share of the rated one is flagged
 BUSY_CORES = 0.5
 SYSFS = Path("/sys")
 _THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "temperature", 0x80: "power brake"}
@@ -27,7 +27,7 @@ _THROTTLING = {0x4: "power cap", 0x8: "hardware slowdown", 0x60: "temperature", 
 
 @dataclass(frozen=True)
 class CardTelemetry:
-    """A card at one moment. What it does not say is zero."""
+    """A card at one moment. A value that it does not report is zero."""
 
     clock_mhz: int = 0
     rated_clock_mhz: int = 0
@@ -40,39 +40,38 @@ class CardTelemetry:
 def state_of(card: Device) -> CardTelemetry:
     if card.driver_family == "NVIDIA":
         return _nvidia(card.uuid)
-    return (
-        _sysfs(SYSFS / "bus/pci/devices" / card.properties["bus"])
-        if "bus" in card.properties
-        else CardTelemetry()
-    )
+    if "bus" in card.properties:
+        return _sysfs(SYSFS / "bus/pci/devices" / card.properties["bus"])
+    return CardTelemetry()
 
 
 def _nvidia(uuid: str) -> CardTelemetry:
-    def asked(question: str, *arguments: int) -> Any:
+    def query(name: str, *arguments: int) -> Any:
         with suppress(pynvml.NVMLError):
             handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
-            return getattr(pynvml, f"nvmlDeviceGet{question}")(handle, *arguments)
+            return getattr(pynvml, f"nvmlDeviceGet{name}")(handle, *arguments)
         return None
 
-    reasons = asked("CurrentClocksThrottleReasons") or 0
-    listings = [asked(f"{kind}RunningProcesses") for kind in ("Compute", "Graphics")]
+    reasons = query("CurrentClocksThrottleReasons") or 0
+    listings = [query(f"{kind}RunningProcesses") for kind in ("Compute", "Graphics")]
+    pids = {process.pid for listing in listings for process in listing or ()}
     return CardTelemetry(
-        clock_mhz=asked("ClockInfo", pynvml.NVML_CLOCK_SM) or 0,
-        rated_clock_mhz=asked("MaxClockInfo", pynvml.NVML_CLOCK_SM) or 0,
-        memory_clock_mhz=asked("ClockInfo", pynvml.NVML_CLOCK_MEM) or 0,
-        temperature_c=asked("Temperature", pynvml.NVML_TEMPERATURE_GPU) or 0,
+        clock_mhz=query("ClockInfo", pynvml.NVML_CLOCK_SM) or 0,
+        rated_clock_mhz=query("MaxClockInfo", pynvml.NVML_CLOCK_SM) or 0,
+        memory_clock_mhz=query("ClockInfo", pynvml.NVML_CLOCK_MEM) or 0,
+        temperature_c=query("Temperature", pynvml.NVML_TEMPERATURE_GPU) or 0,
         throttling=tuple(name for bits, name in _THROTTLING.items() if reasons & bits),
-        processes=None if listings[0] is None else len({one.pid for own in listings for one in own or ()}),
+        processes=None if listings[0] is None else len(pids),
     )
 
 
 def _sysfs(folder: Path) -> CardTelemetry:
-    """amdgpu lists its clock levels and stars the current one. i915 has a file for each figure."""
+    """amdgpu lists its clock levels and stars the current one. i915 has a file for each value."""
 
     def highest(pattern: str, regex: str = r"(\d+)") -> int:
         with suppress(OSError):
-            found = (re.findall(regex, path.read_text(), re.I) for path in folder.glob(pattern))
-            return max((int(number) for numbers in found for number in numbers), default=0)
+            matches = (re.findall(regex, path.read_text(), re.I) for path in folder.glob(pattern))
+            return max((int(number) for numbers in matches for number in numbers), default=0)
         return 0
 
     return CardTelemetry(
@@ -92,44 +91,46 @@ class _TelemetryLog:
     @property
     def clock_mhz(self) -> tuple[int, int] | None:
         """The lowest and the highest of each process's peak."""
-        peaks = [peak for own in self.during if (peak := max((s.clock_mhz for s in own), default=0))]
+        peaks = {max(state.clock_mhz for state in states) for states in self.during if states} - {0}
         return (min(peaks), max(peaks)) if peaks else None
 
 
 class Monitor:
-    def __init__(self, processor: str, look: Callable[[Device], CardTelemetry] = state_of) -> None:
-        self._processor, self._look = processor, look
+    """Samples the cards' telemetry in the background, and summarises it."""
+
+    def __init__(self, cpu_name: str, read: Callable[[Device], CardTelemetry] = state_of) -> None:
+        self._cpu_name, self._read = cpu_name, read
         self._logs: dict[str, _TelemetryLog] = {}
         self._began = time.monotonic(), _others_cpu_s()
 
     def begin(self) -> None:
-        """Any wait for the locks is no part of the record."""
+        """Restart the clock, so that the wait for the locks is not counted."""
         self._began = time.monotonic(), _others_cpu_s()
 
     @contextmanager
     def watching(self, used: Sequence[Device]) -> Iterator[None]:
-        """Around one process, which may use these cards."""
+        """Sample these cards while one timed process runs."""
         logs = [
             self._logs.setdefault(card.uuid or repr(card.properties), _TelemetryLog(card)) for card in used
         ]
-        over = threading.Event()
+        done = threading.Event()
 
-        def keep_looking() -> None:
-            while logs and not over.wait(PERIOD_S):
+        def poll() -> None:
+            while logs and not done.wait(PERIOD_S):
                 for log in logs:
-                    log.during[-1].append(self._look(log.card))
+                    log.during[-1].append(self._read(log.card))
 
         for log in logs:
-            log.between.append(self._look(log.card))
+            log.between.append(self._read(log.card))
             log.during.append([])
-        threading.Thread(target=keep_looking, daemon=True).start()  # a wedged driver must not hold us up
+        threading.Thread(target=poll, daemon=True).start()  # a wedged driver must not hold us up
         try:
             yield
         finally:
-            over.set()
+            done.set()
 
-    def take(self, device: Device, printed: CardTelemetry) -> None:
-        """What one process said of its card, for systems on which gate cannot look."""
+    def add_printed(self, device: Device, printed: CardTelemetry) -> None:
+        """Log what a process printed about its card, for systems where gate cannot read it."""
         log = self._log_of(device) or self._logs.setdefault(device.uuid or device.name, _TelemetryLog(device))
         log.during.append([printed])
 
@@ -137,28 +138,28 @@ class Monitor:
         return log.clock_mhz if (log := self._log_of(device)) else None
 
     def _log_of(self, device: Device) -> _TelemetryLog | None:
-        if own := self._logs.get(device.uuid or device.name):
-            return own
-        watched = [
-            log.card for log in self._logs.values() if not log.card.backend
-        ]  # as the system lists them
+        if log := self._logs.get(device.uuid or device.name):
+            return log
+        # A card that the system lists has no backend.
+        watched = [log.card for log in self._logs.values() if not log.card.backend]
         fits = hardware.fitting(device, watched) if device.kind == "gpu" else []
         return next((log for log in self._logs.values() if fits == [log.card]), None)
 
     def conditions(self, *, on_the_processor: bool) -> list[Conditions]:
         cores = max(0.0, (_others_cpu_s() - self._began[1]) / (time.monotonic() - self._began[0]))
-        busy = [f"other programs kept {cores:.1f} cores busy"] * (on_the_processor and cores > BUSY_CORES)
-        host = Conditions(card=self._processor, other_cores=round(cores, 2), flags=busy)
+        busy = on_the_processor and cores > BUSY_CORES
+        flags = [f"other programs kept {cores:.1f} cores busy"] if busy else []
+        host = Conditions(card=self._cpu_name, other_cores=round(cores, 2), flags=flags)
         return [*map(_summary, self._logs.values()), host]
 
 
 def _others_cpu_s() -> float:
     system, ours = psutil.cpu_times(), psutil.Process()
-    own = 0.0
+    ours_s = 0.0
     for process in (ours, *ours.children(recursive=True)):
         with suppress(psutil.Error):
-            own += sum(process.cpu_times()[:4])
-    return system.user + system.nice + system.system - own
+            ours_s += sum(process.cpu_times()[:4])
+    return system.user + system.nice + system.system - ours_s
 
 
 def _summary(log: _TelemetryLog) -> Conditions:
@@ -170,8 +171,11 @@ def _summary(log: _TelemetryLog) -> Conditions:
     )
     throttling = sorted({reason for state in states for reason in state.throttling})
     others = max((state.processes for state in log.between if state.processes is not None), default=None)
-    flags = [f"it was throttled ({', '.join(throttling)})"] * bool(throttling)
-    flags += [f"{counted(others or 0, 'other program')} used it"] * bool(others)
+    flags = []
+    if throttling:
+        flags.append(f"it was throttled ({', '.join(throttling)})")
+    if others:
+        flags.append(f"{counted(others, 'other program')} used it")
     if lowest < STEADY_CLOCK * highest:
         flags.append(f"its clock moved between {lowest} and {highest} MHz")
     if rated and 0 < highest < STUCK_CLOCK * rated:

@@ -1,8 +1,6 @@
-"""Drivers that a process chooses through its environment: a Vulkan ICD file, a toolkit's paths, an image.
+"""Searching over drivers that a process can choose through its environment.
 
-Putting switchable drivers in order. Versions have one only within a family.
-
-Searching over drivers that can be switched for each process. Every probe is a recorded run.
+Such a driver is a Vulkan ICD file, a toolkit's paths or a container image. Every probe is a recorded run.
 """
 
 import os
@@ -11,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
+from typing import Literal
 
 from gate.engine.api.declaration import Route
 from gate.engine.bisect.models import CommitGraph, FailureModel, ProbeRequest
@@ -32,7 +31,7 @@ from gate.runners.worker.discovery import probe
 
 @contextmanager
 def switched(variables: dict[str, str]) -> Iterator[None]:
-    """In gate's own environment, from which it both finds the devices and records the stack."""
+    """Set variables in gate's own environment, from which it finds the devices and records the stack."""
     before = {name: os.environ.get(name) for name in variables}
     os.environ.update(variables)
     try:
@@ -51,28 +50,31 @@ class Driver:
     variables: dict[str, str] = field(compare=False)
 
 
-def ordered_drivers(switches: Sequence[DriverOverride], context: WorkerContext) -> list[list[Driver]]:
-    """ICD files go by family and version. Other drivers form one line, in the order given."""
-    if len(switches) < 2:
+def ordered_drivers(overrides: Sequence[DriverOverride], context: WorkerContext) -> list[list[Driver]]:
+    """One list for each family of ICD files, by version. Other drivers form one list, in the order given."""
+    if len(overrides) < 2:
         raise UsageError("a search needs two drivers or more; give --driver again, or add a [[driver]] table")
-    lines: dict[str, list[tuple[DriverVersion, Driver]]] = {}
+    families: dict[str, list[tuple[DriverVersion, Driver]]] = {}
     names: list[str] = []
-    for switch, variables in [(switch, switch.variables(context.root)) for switch in switches]:
-        device = _device(switch, variables, context) if switch.icd else None
+    for override, variables in [(override, override.variables(context.root)) for override in overrides]:
+        device = _device(override, variables, context) if override.icd else None
         family, version = (device.driver_family, device.driver_version) if device else ("", "")
-        name = switch.name or " ".join(filter(None, [family, version, *switch.env]))
-        names.append(name := environment.scrub(name, context.root))
-        unique = name + f" ({names.count(name)})" * (names.count(name) > 1)
-        lines.setdefault(family, []).append((parse_version(version) or (), Driver(unique, variables)))
-    return [[driver for _, driver in sorted(line, key=lambda pair: pair[0])] for line in lines.values()]
+        name = override.name or " ".join(filter(None, [family, version, *override.env]))
+        name = environment.scrub(name, context.root)
+        names.append(name)
+        unique = f"{name} ({names.count(name)})" if names.count(name) > 1 else name
+        families.setdefault(family, []).append((parse_version(version) or (), Driver(unique, variables)))
+    return [
+        [driver for _, driver in sorted(ordered, key=lambda pair: pair[0])] for ordered in families.values()
+    ]
 
 
-def _device(switch: DriverOverride, variables: dict[str, str], context: WorkerContext) -> Device:
+def _device(override: DriverOverride, variables: dict[str, str], context: WorkerContext) -> Device:
     with switched(variables):
-        found = probe(Route("vulkan"), context)
-    if not found.devices:
-        raise UsageError(f"the ICD file {switch.icd} gives no Vulkan device: {found.reason}")
-    return found.devices[0]
+        probed = probe(Route("vulkan"), context)
+    if not probed.devices:
+        raise UsageError(f"the ICD file {override.icd} gives no Vulkan device: {probed.reason}")
+    return probed.devices[0]
 
 
 class _OutOfBudget(Exception):
@@ -81,7 +83,7 @@ class _OutOfBudget(Exception):
 
 @dataclass
 class DriverSearch:
-    lines: Sequence[Sequence[Driver]]  # each in order, oldest first
+    families: Sequence[Sequence[Driver]]  # each in order, oldest first
     job: Job
     context: WorkerContext
     observer: Observer
@@ -101,62 +103,61 @@ class DriverSearch:
             finished = self._search()
         except (Interrupted, _OutOfBudget) as error:
             finished = False
-            self._notes.append(
-                "It was interrupted." if isinstance(error, Interrupted) else "The budget ended."
-            )
+            cause = "was interrupted" if isinstance(error, Interrupted) else "used up its --budget"
+            self._notes.append(f"The search {cause}.")
         return ActiveSearch.model_validate(
             {
                 "test": self._signature and self._signature.test,
                 "finished": finished,
-                "drivers": [self._tried(driver) for line in self.lines for driver in line],
+                "drivers": [self._summary(driver) for ordered in self.families for driver in ordered],
                 "notes": self._notes,
                 **self._edges,
             }
         )
 
     def _search(self) -> bool:
-        ends = [driver for line in self.lines for driver in dict.fromkeys([line[-1], line[0]])]
+        ends = [driver for ordered in self.families for driver in dict.fromkeys([ordered[-1], ordered[0]])]
         for driver in ends:
             self._run_on(driver)
         # Two ends that agree say nothing of what lies between them: faults come and go.
-        inner = (line[index] for line in self.lines for index in _by_halves(0, len(line) - 1))
-        while not (signature := self._telling_failure()):
+        inner = (ordered[index] for ordered in self.families for index in _by_halves(0, len(ordered) - 1))
+        while not (signature := self._driver_dependent_failure()):
             if not (driver_between := next(inner, None)):
                 self._notes.append("No selected test fails on one of these drivers and passes on another.")
                 return False
             self._run_on(driver_between)
         self._signature = signature
-        line = next(line for line in self.lines if self._places(line, "fail"))
-        failing, passing = self._places(line, "fail"), self._places(line, "pass")
-        first = next((place for place in failing if passing and passing[0] < place), failing[0])
-        after = next((place for place in passing if place > first), len(line))
-        last = max(place for place in failing if place < after)
-        began = self._edge(line[: first + 1], "last_good", "first_bad")
-        return self._edge(line[last : after + 1][::-1], "fixed_in", "last_bad") and began
+        ordered = next(ordered for ordered in self.families if self._indices(ordered, "fail"))
+        failing, passing = self._indices(ordered, "fail"), self._indices(ordered, "pass")
+        first = next((index for index in failing if passing and passing[0] < index), failing[0])
+        after = next((index for index in passing if index > first), len(ordered))
+        last = max(index for index in failing if index < after)
+        began = self._edge(ordered[: first + 1], "last_good", "first_bad")
+        return self._edge(ordered[last : after + 1][::-1], "fixed_in", "last_bad") and began
 
-    def _places(self, line: Sequence[Driver], outcome: str) -> list[int]:
-        return [place for place, driver in enumerate(line) if self._tried(driver).outcome == outcome]
+    def _indices(self, ordered: Sequence[Driver], outcome: str) -> list[int]:
+        return [index for index, driver in enumerate(ordered) if self._summary(driver).outcome == outcome]
 
-    def _edge(self, stretch: Sequence[Driver], good: str, bad: str) -> bool:
-        """Find where the failure of the stretch's last driver begins. False if that cannot be told."""
+    def _edge(self, span: Sequence[Driver], good: str, bad: str) -> bool:
+        """Find where the failure of the last driver in `span` begins. False if that cannot be told."""
         assert self._signature is not None
-        if not (passing := self._places(stretch, "pass")):
+        if not (passing := self._indices(span, "pass")):
             return True
-        drivers = {driver.name: driver for driver in stretch[passing[-1] :]}
+        drivers = {driver.name: driver for driver in span[passing[-1] :]}
         names = list(drivers)
 
-        def ask(question: ProbeRequest) -> Probe:
-            self._run_on(drivers[question.commit])
-            return self._probes(drivers[question.commit])[-1]
+        def ask(request: ProbeRequest) -> Probe:
+            self._run_on(drivers[request.commit])
+            return self._probes(drivers[request.commit])[-1]
 
         steady = self._signature.kind and self._signature.outcome != "flaky"  # gate has rerun it already
         earlier = [probe for driver in drivers.values() for probe in self._probes(driver)]
         search = Search(CommitGraph.line(names), FailureModel.steady() if steady else FailureModel(), earlier)
-        found = search.run(ask, budget=self.budget)
-        if found.status not in ("found", "hidden"):
+        conclusion = search.run(ask, budget=self.budget)
+        if conclusion.status not in ("conclusion", "hidden"):
             self._notes.append(f"The failure is flaky, and {names[0]} cannot be told from {names[-1]}.")
             return False
-        suspects = list(found.suspects)
+        suspects = list(conclusion.suspects)
         self._edges |= {good: names[names.index(suspects[0]) - 1], bad: suspects[-1]}
         return True
 
@@ -174,22 +175,18 @@ class DriverSearch:
         self.keep(run)
         self.runs.setdefault(driver.name, []).append(run)
         failing = sum(result.outcome in FAILING for result in run.results)
-        said = (
-            f"{failing} of {counted(len(run.judged), 'test')} failed"
-            if run.judged
-            else why_nothing_was_judged(run)
-        )
-        self.observer.note(f"{driver.name}: {said}")
+        summary = f"{failing} of {counted(len(run.judged), 'test')} failed"
+        self.observer.note(f"{driver.name}: {summary if run.judged else why_nothing_was_judged(run)}")
 
-    def _telling_failure(self) -> Signature | None:
+    def _driver_dependent_failure(self) -> Signature | None:
         """A failure of a test that passes on another driver."""
-        runs = [run for own in self.runs.values() for run in own]
-        passing = {(one.test, one.device) for run in runs for one in run.results if one.outcome == "pass"}
+        runs = [run for of_driver in self.runs.values() for run in of_driver]
+        passing = {(r.test, r.device) for run in runs for r in run.results if r.outcome == "pass"}
         # A whole command and the build have a result only when they fail.
-        silent = any(run.judged and not run.failed for run in runs)
+        any_clean_run = any(run.judged and not run.failed for run in runs)
         for run in runs:
             for result in run.results:
-                passes = (result.test, result.device) in passing or (silent and not result.cases)
+                passes = (result.test, result.device) in passing or (any_clean_run and not result.cases)
                 if result.outcome in FAILING and passes:
                     return signature_in(run, result, self.job.project.config)
         return None
@@ -205,17 +202,17 @@ class DriverSearch:
             probes.append(probe)
         return probes
 
-    def _tried(self, driver: Driver) -> DriverProbe:
+    def _summary(self, driver: Driver) -> DriverProbe:
         runs, probes = self.runs.get(driver.name, []), self._probes(driver)
         failures = sum(probe.failed for probe in probes) if probes else sum(run.failed for run in runs)
-        skips = [probe.skip for probe in probes] or [
-            "" if run.judged else why_nothing_was_judged(run) for run in runs
-        ]
-        outcome = "untested" if not runs else "fail" if failures else "skipped" if all(skips) else "pass"
-        note = skips[-1] if outcome == "skipped" else ""
-        return DriverProbe.model_validate(
-            {"name": driver.name, "outcome": outcome, "runs": len(runs), "failures": failures, "note": note}
-        )
+        skips = [probe.skip for probe in probes]
+        skips = skips or ["" if run.judged else why_nothing_was_judged(run) for run in runs]
+        if not runs:
+            return DriverProbe(name=driver.name)
+        if not failures and all(skips):
+            return DriverProbe(name=driver.name, outcome="skipped", runs=len(runs), note=skips[-1])
+        outcome: Literal["pass", "fail"] = "fail" if failures else "pass"
+        return DriverProbe(name=driver.name, outcome=outcome, runs=len(runs), failures=failures)
 
 
 def _by_halves(low: int, high: int) -> Iterator[int]:

@@ -1,7 +1,4 @@
-"""Temporary git worktrees. They go when gate ends, even if it is killed.
-
-Files of this machine, such as models, that every checkout gets a link to.
-"""
+"""Temporary git worktrees, which are removed even if gate is killed, and the assets linked into them."""
 
 import subprocess
 import tempfile
@@ -23,7 +20,7 @@ from gate.runners.system.git import (
     top_level,
 )
 
-# It reads a repository and a worktree on alternate lines, until gate closes the pipe or dies.
+# Reads a repository and a worktree on alternate lines until gate closes the pipe or dies, then cleans up.
 _JANITOR = """
 trap '' HUP INT TERM
 made=$(cat)
@@ -44,21 +41,23 @@ def resolve(repository: Path, revision: str) -> str:
     """The full hash of a commit."""
     if commit := git(repository, "rev-parse", "--verify", "-q", "--end-of-options", f"{revision}^{{commit}}"):
         return commit
-    shallow = git(repository, "rev-parse", "--is-shallow-repository") == "true"
-    advice = "; the clone is shallow, so fetch more history (fetch-depth: 0 in GitHub Actions)" * shallow
-    raise UsageError(f"{revision!r} is not a commit in this repository{advice}")
+    message = f"{revision!r} is not a commit in this repository"
+    if git(repository, "rev-parse", "--is-shallow-repository") == "true":
+        message += "; the clone is shallow, so fetch more history (fetch-depth: 0 in GitHub Actions)"
+    raise UsageError(message)
 
 
 class Worktrees:
-    """A folder outside the repository, so that no tool finds the working tree's settings above it."""
+    """Worktrees in a folder outside the repository, so no tool finds the working tree's settings."""
 
     def __init__(self, repository: Path, folder: Path, janitor: subprocess.Popen[bytes]) -> None:
         self.repository, self.folder, self._janitor = repository, folder, janitor
         self._made: list[tuple[Path, Path]] = []
 
     def check_out(self, commit: str, name: str) -> Path:
-        """Each has a parent of its own, so that not even a build into `../build` is shared."""
-        self._add(self.repository, commit, worktree := self.folder / name / "checkout")
+        """Add a worktree. Each has its own parent folder, so a build into `../build` is not shared."""
+        worktree = self.folder / name / "checkout"
+        self._add(self.repository, commit, worktree)
         return worktree
 
     def remove(self, name: str) -> None:
@@ -81,8 +80,8 @@ class Worktrees:
         """`repository` is the working tree's own copy, whose submodules may hold the commits."""
         for path, pinned in submodules(worktree, "HEAD").items():
             inner = worktree / path
-            if own := _local_submodule(repository, path, pinned):
-                self._add(own, pinned, inner)  # with no network
+            if local := _local_submodule(repository, path, pinned):
+                self._add(local, pinned, inner)  # with no network
             elif path in registered_submodules(worktree):
                 # Without --checkout, `update = none` would leave it empty, and report success.
                 run_git(
@@ -97,10 +96,11 @@ class Worktrees:
 
 def _local_submodule(repository: Path, path: str, commit: str) -> Path | None:
     """A repository that has the commit: the working tree's, or one that git kept from another checkout."""
-    own, kept = repository / path, repository / (git(repository, "rev-parse", "--git-path", "modules") or "")
-    checked_out = [own] if top_level(own) == own else []
-    candidates = chain(checked_out, (objects.parent for objects in kept.glob("**/objects")))
-    return next((one for one in candidates if git(one, "cat-file", "-e", commit) is not None), None)
+    submodule = repository / path
+    modules = repository / (git(repository, "rev-parse", "--git-path", "modules") or "")
+    checked_out = [submodule] if top_level(submodule) == submodule else []
+    candidates = chain(checked_out, (objects.parent for objects in modules.glob("**/objects")))
+    return next((folder for folder in candidates if git(folder, "cat-file", "-e", commit) is not None), None)
 
 
 @contextmanager
@@ -122,26 +122,27 @@ def scratch_for(repository: Path) -> Iterator[Worktrees]:
 
 @dataclass(frozen=True)
 class Assets:
+    """Untracked files, such as models, that every checkout links to, with their sizes and times."""
+
     stamps: dict[Path, tuple[int, int] | None]
 
     def check_unchanged(self) -> None:
-        """A build that writes through a link gives both sides its file."""
+        """Raise if one was written through its link, which changes it for both sides."""
         for path, stamp in self.stamps.items():
             if _stamp(path) != stamp:
-                advice = "list under assets only files that nothing writes"
-                raise InfrastructureError(
-                    f"the asset {path.name} was changed, and both sides share it; {advice}"
-                )
+                advice = "list under `assets` only files that nothing writes"
+                raise InfrastructureError(f"the shared asset {path.name} was changed; {advice}")
 
 
 def link_assets(origin: Project, root: Path) -> Assets:
-    """File by file, so that whatever a build adds to such a folder stays in its own checkout."""
+    """Link file by file, so that whatever a build adds to a folder stays in its own checkout."""
     stamps = {}
     for pattern in origin.config.assets:
-        if not (found := sorted(origin.root.glob(pattern))):
+        if not (matches := sorted(origin.root.glob(pattern))):
             raise UsageError(f"{CONFIG_FILE}: the asset {pattern} is not in the working tree")
-        for file in (file for asset in found for file in _files(asset)):
-            if not ((link := root / file.relative_to(origin.root)).exists() or link.is_symlink()):
+        for file in (file for asset in matches for file in _files(asset)):
+            link = root / file.relative_to(origin.root)
+            if not (link.exists() or link.is_symlink()):
                 link.parent.mkdir(parents=True, exist_ok=True)
                 link.symlink_to(file)
                 stamps[file] = _stamp(file)

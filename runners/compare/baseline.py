@@ -1,27 +1,20 @@
-"""Checking out, building and testing one side.
+"""Testing one commit, and what the head is compared with: the base's results, tests and references."""
 
-What a change's coverage is measured against, even when its base does not build.
-
-A suite's own ops and formats are judged by the base's references, which a change cannot edit.
-"""
-
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime
 from functools import cached_property
 
-from gate.engine.benchmark.sweeps import Sweeps
 from gate.engine.case import Case
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
-from gate.engine.errors import InfrastructureError, UsageError
+from gate.engine.errors import InfrastructureError
 from gate.engine.records import FAILING, Outcome, Run
-from gate.runners.checkout.revision import Checkout, has_file, with_config
+from gate.runners.checkout.revision import Builder, BuiltRevision
 from gate.runners.compare.request import CompareRequest
-from gate.runners.config.project import CONFIG_FILE
 from gate.runners.config.schema import Config
-from gate.runners.external.run import unbuilt
 from gate.runners.job import Job, Observer
-from gate.runners.run.known_failures import load_pinned
 from gate.runners.run.plan import Plan, Test
 from gate.runners.run.run import Recorder, run_with_plan
 from gate.runners.system.git import git
@@ -30,27 +23,35 @@ from gate.runners.worker.discovery import BrokenSuite, Declarations, read_suite
 from gate.runners.worker.references import WorkerReferences, vectors_of
 
 MAX_ANCESTORS = 5  # each costs a build
-
-
 NO_PLAN = Plan(Declarations(), [], [])
+
+ResultKey = tuple[str, str]  # a test and a device
 
 
 @dataclass(frozen=True)
 class TestedRevision:
+    """A built revision with its test results."""
+
     __test__ = False  # not a pytest class
 
-    side: Checkout
-    job: Job
+    side: BuiltRevision
     run: Run
     plan: Plan = NO_PLAN  # its workers have ended, and start again when they are needed
-    has_config: bool = True  # if not, its gate.toml could not be read
+
+    @property
+    def job(self) -> Job:
+        return self.side.job
 
     @property
     def failed_build(self) -> Outcome | None:
         return self.run.failed_build
 
     @property
-    def tests(self) -> dict[tuple[str, str], Test]:
+    def build_error(self) -> str | None:
+        return self.side.failure.reason if self.side.failure else None
+
+    @property
+    def tests(self) -> dict[ResultKey, Test]:
         return {(test.id, test.backend.device.id): test for test in self.plan.tests}
 
     def end_workers(self) -> None:
@@ -58,66 +59,53 @@ class TestedRevision:
             backend.finish()
 
 
-def test_side(
-    side: Checkout,
-    request: CompareRequest,
+def build_and_test(
+    builder: Builder,
+    commit: str,
+    name: str,
+    job: Job,
     policy: Config,
-    observer: Observer,
-    *,
-    sweeps: Callable[[Config], Sweeps | None],
-    references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None,
+    configure: Callable[[Job], Job] = lambda job: job,
 ) -> TestedRevision:
-    """A gate.toml or a suite that does not load counts as a build that fails."""
-    job = Job(project=side.project, suite=None, profile=request.profile, limits=Limits(), seed=request.seed)
+    """Build a commit, and test it with the policy's known failures and cards."""
+
+    def under_policy(job: Job) -> Job:
+        config = job.project.config
+        job = replace(job, limits=Limits(config.timeout_s, config.compile_timeout_s), commands=True)
+        job = configure(job)
+        config = config.model_copy(update={"known_failure": policy.known_failure, "cards": policy.cards})
+        return replace(job, project=replace(job.project, config=config))
+
+    began = datetime.now(UTC), time.monotonic()
+    tested = _test(builder.build(commit, name, job, under_policy), builder.observer)
+    return replace(tested, run=with_duration(tested.run, *began))
+
+
+def _test(built: BuiltRevision, observer: Observer) -> TestedRevision:
+    """A suite that does not load, or an asset that was overwritten, counts as a failed build."""
     try:
-        side = with_config(side)
-        if references:
-            _check_pinned_cases(side, request)
-    except UsageError as error:
-        return replace(_unbuilt(side, job, "fail", str(error)), has_config=False)
-    config = side.project.config.model_copy(
-        update={"known_failure": policy.known_failure, "cards": policy.cards}
+        if built.build.complete and not built.failure:
+            run, plan = run_with_plan(built.job, built.context, observer)
+            built.assets.check_unchanged()
+            run = run.model_copy(update={"compilations": [*built.build.compilations, *run.compilations]})
+            return TestedRevision(built, run, plan or NO_PLAN)
+        built.assets.check_unchanged()
+    except InfrastructureError as error:
+        built = built.failed("error", error)
+    except BrokenSuite as error:
+        built = built.failed("fail", error)
+    return TestedRevision(built, Recorder(built.job).run(built.job.project.describe_code({}), [built.build]))
+
+
+def with_duration(run: Run, started_at: datetime, clock_s: float) -> Run:
+    return run.model_copy(
+        update={"started_at": started_at, "duration_s": round(time.monotonic() - clock_s, 2)}
     )
-    side = replace(side, project=replace(side.project, config=config))
-    job = replace(
-        job,
-        project=side.project,
-        suite=side.suite(ggml=request.ggml),
-        limits=Limits(request.timeout_s or config.timeout_s, config.compile_timeout_s),
-        backends=request.backends,
-        selection=request.selection,
-        card=request.card,
-        build=True,
-        commands=True,
-        sweeps=sweeps(config),
-        references=references,
-        is_base=references is None,
-    )
-    try:
-        run, plan = run_with_plan(job, side.context, observer)
-        side.assets.check_unchanged()
-    except (BrokenSuite, InfrastructureError) as error:
-        return _unbuilt(side, job, "error" if isinstance(error, InfrastructureError) else "fail", str(error))
-    return TestedRevision(side, job, run, plan or NO_PLAN)
-
-
-def _check_pinned_cases(head: Checkout, request: CompareRequest) -> None:
-    """The head's known failures apply once it is merged. A case that the base had lost is not its fault."""
-    origin, base = request.origin, request.commits.base
-    settings_on_base = git(origin.root, "cat-file", "blob", f"{base}:./{CONFIG_FILE}") or ""
-    for entry in head.project.config.known_failure:
-        if entry.case and (entry.case not in settings_on_base or has_file(origin, base, entry.case)):
-            load_pinned(head.project, entry)
-
-
-def _unbuilt(side: Checkout, job: Job, outcome: Outcome, reason: str) -> TestedRevision:
-    part = unbuilt(outcome, reason, side.context)
-    return TestedRevision(side, job, Recorder(job).run(side.project.describe_code({}), [part]))
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """The base's own declarations, as far as they can be read. An ancestor that builds supplies the rest."""
+    """What coverage is measured against. If the base does not build, an ancestor fills in what it lacks."""
 
     base: TestedRevision
     test_ancestor: Callable[[str], TestedRevision]
@@ -127,37 +115,37 @@ class Baseline:
         """The nearest first parent that builds, if the base does not."""
         if self.base.failed_build not in FAILING:
             return None
-        tested = map(self.test_ancestor, self._first_parents[:MAX_ANCESTORS])
-        return next((one for one in tested if not one.failed_build), None)
+        ancestors = map(self.test_ancestor, self._first_parents[:MAX_ANCESTORS])
+        return next((ancestor for ancestor in ancestors if not ancestor.failed_build), None)
 
     @property
-    def ran(self) -> TestedRevision | None:
-        """The commit whose results show which tests there are inside a command."""
+    def tested(self) -> TestedRevision | None:
+        """The commit whose tests ran, which shows what tests each command contains."""
         return self.ancestor if self.base.failed_build else self.base
 
     @property
     def config(self) -> Config:
-        side = self.base if self.base.has_config else self.ancestor or self.base
-        return side.job.project.config
+        tested = self.base if self.base.side.has_config else self.ancestor or self.base
+        return tested.side.config
 
     @property
-    def suite_side(self) -> TestedRevision:
+    def suite_revision(self) -> TestedRevision:
         """The commit whose suite gives the kernels and the references."""
         return self._loaded or self.ancestor or self.base
 
     @property
     def declarations(self) -> Declarations:
-        return self.suite_side.plan.declarations
+        return self.suite_revision.plan.declarations
 
     @property
     def is_incomplete(self) -> bool:
-        """Whether the base may have tests that nothing here shows."""
+        """Whether the base may have tests that cannot be listed."""
         if self.base.failed_build not in FAILING or self.ancestor:
             return False
         if not self._loaded:
             return True
         # A command that no commit could ever run has had no tests to lose.
-        shallow = git(self.base.side.project.home, "rev-parse", "--is-shallow-repository") != "false"
+        shallow = git(self.base.job.project.home, "rev-parse", "--is-shallow-repository") != "false"
         may_have_run = shallow or len(self._first_parents) > MAX_ANCESTORS
         return may_have_run and bool(self.config.test or self.config.bench)
 
@@ -165,7 +153,7 @@ class Baseline:
     def _loaded(self) -> TestedRevision | None:
         """The base with its declarations. A suite may load although the build has failed."""
         base = self.base
-        if not base.has_config:
+        if not base.side.has_config:
             return None
         if not (base.failed_build and base.job.suite):
             return base
@@ -179,40 +167,44 @@ class Baseline:
     def _first_parents(self) -> list[str]:
         """Nearest first, and one more than are tried."""
         limits = ("--first-parent", "--skip=1", f"--max-count={MAX_ANCESTORS + 1}")
-        return (git(self.base.side.project.home, "rev-list", *limits, self.base.side.commit) or "").split()
+        return (git(self.base.job.project.home, "rev-list", *limits, self.base.side.commit) or "").split()
 
 
 class References:
-    def __init__(self, base: TestedRevision, request: CompareRequest, owned: ExitStack) -> None:
-        self._base, self._request, self._owned = base, request, owned
-        self._solver = self._solver_of(base)
-        self._heads: WorkerReferences | None = None
-        self._makers: dict[tuple[str, str], VectorFactory] = {}
+    """A suite's own ops and formats are judged by the base's references, which a change cannot edit."""
+
+    def __init__(self, base: TestedRevision, request: CompareRequest, cleanup: ExitStack) -> None:
+        self._base, self._request, self._cleanup = base, request, cleanup
+        self._on_base = self._provider(base)
+        self._on_head: WorkerReferences | None = None
+        self._factories: dict[tuple[str, str], VectorFactory] = {}
 
     def of_base(self, case: Case, head: Declarations) -> ReferenceProvider | None:
-        """None where the base has no such reference, or a maintainer has accepted the head's."""
-        kernels = (one for one in head.kernels if one.op == case.op and case.type in one.types)
+        """The base's reference. None if it has no such op, or a maintainer has accepted the head's."""
+        kernels = (kernel for kernel in head.kernels if kernel.op == case.op and case.type in kernel.types)
         accepted = any(self._request.accepts(kernel.test_id(case.type)) for kernel in kernels)
-        return self._solver if self.agree(head, case.op, case.type) and not accepted else None
+        return self._on_base if self.agree(head, case.op, case.type) and not accepted else None
 
     def agree(self, head: Declarations, op: str, type: str) -> bool:
         """Whether both sides mean the same arrays by this op and type."""
         return _descriptions(self._base.plan.declarations, op, type) == _descriptions(head, op, type)
 
-    def maker(self, head: TestedRevision, test: Test) -> VectorFactory:
+    def vectors(self, head: TestedRevision, test: Test) -> VectorFactory:
         key, declarations = (test.kernel.op, test.type), head.plan.declarations
-        if key not in self._makers:
-            self._heads = self._heads or self._solver_of(head)
-            solver = self.of_base(Case(*key, {}), declarations) or self._heads
-            self._makers = {key: vectors_of(declarations.catalog, *key, solver)}  # each may hold much
-        return self._makers[key]
+        if key not in self._factories:
+            self._on_head = self._on_head or self._provider(head)
+            provider = self.of_base(Case(*key, {}), declarations) or self._on_head
+            self._factories = {
+                key: vectors_of(declarations.catalog, *key, provider)
+            }  # only one is kept: each may be large
+        return self._factories[key]
 
-    def _solver_of(self, tested: TestedRevision) -> WorkerReferences:
-        return self._owned.enter_context(closing(WorkerReferences(tested.side.context, tested.job.suite)))
+    def _provider(self, tested: TestedRevision) -> WorkerReferences:
+        return self._cleanup.enter_context(closing(WorkerReferences(tested.side.context, tested.job.suite)))
 
 
 def _descriptions(declarations: Declarations, op: str, type: str) -> list[object]:
     return [
-        *(one for one in declarations.ops if one.name == op),
-        *(f for f in declarations.formats if f.name == type),
+        *(described for described in declarations.ops if described.name == op),
+        *(described for described in declarations.formats if described.name == type),
     ]

@@ -1,10 +1,6 @@
-"""The tests that the base declares or ran, and the head no longer has in full.
+"""Lost coverage: the tests, compile checks and benchmarks that the base has and the head weakens or drops."""
 
-The benchmarks that the head has dropped, where timing both sides would not show it.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 
 from gate.engine.api.declaration import Kernel
 from gate.engine.benchmark.sweeps import with_axes
@@ -15,61 +11,58 @@ from gate.engine.records.benchmark import Benchmark
 from gate.engine.records.comparison import Change
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER
-from gate.runners.benchmark.kernels import command_timers
-from gate.runners.compare.baseline import Baseline, References, TestedRevision
-from gate.runners.compare.correctness import ResultKey
+from gate.runners.benchmark.session import TimingSetup
+from gate.runners.compare.baseline import Baseline, References, ResultKey, TestedRevision
 from gate.runners.config.schema import Config
-from gate.runners.external.run import reachable_from
 from gate.runners.parsers.logs import NOT_RUN
 from gate.runners.run.known_failures import is_whole_command
 from gate.runners.system import locks
-from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.discovery import Declarations
 
-UNKNOWN_TESTS = "baseline"  # the name under which a maintainer accepts that they cannot be listed
+UNKNOWN_TESTS = "baseline"  # the name to --accept when the base's tests cannot be listed
 
 
 def lost_tests(baseline: Baseline, head: TestedRevision, references: References) -> list[Change]:
     """A loss that only the declarations show has no device, since it holds on every machine."""
     seen = list(_lost_results(baseline, head))
-    told = {change.test for change in seen}
+    reported = {change.test for change in seen}
     declared = [*_lost_kernels(baseline, head, references), *_lost_commands(baseline, head, seen)]
-    changes = [*seen, *(change for change in declared if change.test not in told)]
+    changes = [*seen, *(change for change in declared if change.test not in reported)]
     if baseline.is_incomplete:
         reason = (
             "neither the base nor a recent commit before it builds, so its tests cannot all be listed; "
             "check that the change removes none"
         )
-        changes.append(Change(test=UNKNOWN_TESTS, device="", kind="vanished", reason=reason))
+        changes.append(_vanished(UNKNOWN_TESTS, reason))
     return changes
 
 
 def lost_compile_checks(
     baseline: Baseline, head: TestedRevision, architectures: Sequence[str]
 ) -> Iterator[Change]:
-    """Those of a kernel that has vanished go with that kernel."""
+    """The compile checks that the head has lost, apart from those of a kernel that is gone altogether."""
     before, after = _kernels(baseline.declarations), _kernels(head.plan.declarations)
     lost = {
         test: "the base compiles its .cu source, and the head has none"
         for test, (kernel, _) in before.items()
         if kernel.backend == "cuda" and kernel.source and test in after and not after[test][0].source
     }
-    if baseline.config.compile.command and not head.job.project.config.compile.command:
+    if baseline.config.compile.command and not head.side.config.compile.command:
         lost[BUILD] = "the base has a [compile] command, and the head has none"
     for test in filter(matcher(head.job.selection), lost):
         for architecture in architectures:
-            yield Change(test=f"{test}@{architecture}", device="", kind="vanished", reason=lost[test])
+            yield _vanished(f"{test}@{architecture}", lost[test])
 
 
 def _lost_results(baseline: Baseline, head: TestedRevision) -> Iterator[Change]:
     after = {(result.test, result.device): result for result in head.run.results}
-    # The machine may be at fault, and the head has no answer as it is.
+    # A command that ended in an error loses no coverage: the machine may be at fault, and it is no pass.
     cut_short = tuple(
         f"{result.test.removesuffix(f'/{NOT_RUN}')}/"
         for result in head.run.results
         if result.outcome == "error" and (is_whole_command(result) or result.test.endswith(f"/{NOT_RUN}"))
     )
-    without_device = {one.backend for one in head.run.untested}
+    without_device = {untested.backend for untested in head.run.untested}
     for before in _results(baseline):
         key = before.test, before.device
         if key not in after and (before.test.startswith(cut_short) or before.backend in without_device):
@@ -80,11 +73,11 @@ def _lost_results(baseline: Baseline, head: TestedRevision) -> Iterator[Change]:
 
 
 def _results(baseline: Baseline) -> list[Result]:
-    """An ancestor's count only for the kernels and commands that the base still declares."""
-    if not (ran := baseline.ran):
+    """The baseline's results. An ancestor's count only for kernels and commands that the base declares."""
+    if not (tested := baseline.tested):
         return []
-    results = [result for result in ran.run.results if result.kernel != PLACEHOLDER]
-    if ran is baseline.base:
+    results = [result for result in tested.run.results if result.kernel != PLACEHOLDER]
+    if tested is baseline.base:
         return results
     kernels = {*_kernels(baseline.declarations), *_matches(baseline.declarations)}
     names = [test.name for test in baseline.config.test]
@@ -96,7 +89,7 @@ def _results(baseline: Baseline) -> list[Result]:
 
 
 def _stands_for_a_command(before: Result, after: dict[ResultKey, Result]) -> bool:
-    """A command that crashed as a whole has such a result, which rightly goes once its tests run."""
+    """Whether this is the result of a command that crashed as a whole, and whose tests now run."""
     return any(test.startswith(f"{before.test}/") and device == before.device for test, device in after)
 
 
@@ -106,7 +99,7 @@ def _lost_kernels(baseline: Baseline, head: TestedRevision, references: Referenc
     judged_on: dict[str, list[str]] = {}
     for result in head.run.judged:
         judged_on.setdefault(result.test, []).append(result.device)
-    chosen = {test: one for test, one in _kernels(baseline.declarations).items() if selected(test)}
+    chosen = {test: declared for test, declared in _kernels(baseline.declarations).items() if selected(test)}
     for test, (before, type) in chosen.items():
         losses: list[lost_coverage.Loss] = [("vanished", "the base declares it, and the head does not")]
         if test in after:
@@ -120,14 +113,13 @@ def _lost_kernels(baseline: Baseline, head: TestedRevision, references: Referenc
             yield from (Change(test=test, device=device, kind=kind, reason=why) for kind, why in losses)
     for match, test in _matches(baseline.declarations).items():
         if test in chosen and test in after and match not in matches:
-            reason = "the base declares this match, and the head does not"
-            yield Change(test=match, device="", kind="vanished", reason=reason)
+            yield _vanished(match, "the base declares this bit-exact match, and the head does not")
 
 
 def _kernels(declarations: Declarations) -> dict[str, tuple[Kernel, str]]:
     """Each kernel and type, by test id."""
-    own = (kernel for kernel in declarations.kernels if kernel.name != PLACEHOLDER)
-    return {kernel.test_id(type): (kernel, type) for kernel in own for type in kernel.types}
+    kernels = (kernel for kernel in declarations.kernels if kernel.name != PLACEHOLDER)
+    return {kernel.test_id(type): (kernel, type) for kernel in kernels for type in kernel.types}
 
 
 def _matches(declarations: Declarations) -> dict[str, str]:
@@ -141,28 +133,26 @@ def _matches(declarations: Declarations) -> dict[str, str]:
 
 
 def _lost_commands(baseline: Baseline, head: TestedRevision, seen: Sequence[Change]) -> Iterator[Change]:
-    after = {test.name: test.owed for test in head.job.project.config.test}
+    after = {test.name: test.owed for test in head.side.config.test}
     for test in baseline.config.test:
         for backend in test.owed or [""]:
             if test.name in after and (not backend or backend in after[test.name]):
                 continue
             command = DeclaredPart(kind="test", name=test.name, backend=backend)
-            if not (
-                any(_is_of(command, change.test) for change in seen) or _is_deselected(command, baseline)
-            ):
+            reported = any(_is_of(command, change.test) for change in seen)
+            if not (reported or _is_deselected(command, baseline)):
                 name = f"{backend}/{test.name}" if backend else test.name
-                reason = f"the base declares {command.label}, and the head does not"
-                yield Change(test=name, device="", kind="vanished", reason=reason)
+                yield _vanished(name, f"the base declares {command.label}, and the head does not")
 
 
 def _is_deselected(command: DeclaredPart, baseline: Baseline) -> bool:
-    """Whether the command ran on the base, and -k took none of its tests."""
+    """Whether the command ran on the base, and -k selected none of its tests."""
     base = baseline.base
     if base.failed_build or not base.job.selection:
         return False
     if base.job.backends and command.backend not in base.job.backends:
         return False
-    untested = any(one.backend == command.backend for one in base.run.untested)
+    untested = any(part.backend == command.backend for part in base.run.untested)
     return not (untested or any(_is_of(command, result.test) for result in base.run.results))
 
 
@@ -174,46 +164,33 @@ def _is_within(test: str, prefix: str) -> bool:
     return f"{test}/".startswith(f"{prefix}/")
 
 
-@dataclass(frozen=True)
-class LostBenchmarks:
-    baseline: Baseline
-    head: TestedRevision
-    timed: bool  # if not, no benchmark command is run
-    private: Callable[[WorkerContext], WorkerContext]  # for processes that run under this job's locks
+def lost_benchmarks(
+    baseline: Baseline, head: TestedRevision, timed: Sequence[Benchmark], setup: TimingSetup | None
+) -> Iterator[Change]:
+    """The dropped benchmarks that timing both sides does not show. Without `setup`, no command is run."""
+    selected, after = matcher(head.job.selection), _backends(head.side.config)
+    printed = {benchmark.name for benchmark in timed}
+    for name, backend in _backends(baseline.config).items():
+        if name not in after or backend not in ("", after[name]):
+            # -k selects a command's benchmarks by their own names, which only its output has.
+            if selected(name) or (rows := _rows(baseline, name, setup)) is None or any(map(selected, rows)):
+                where = f" on {backend}" if name in after else ""
+                yield _vanished(name, f"the base has this benchmark command{where}, and the head does not")
+        # Timing a base that builds shows the lost rows. A command that failed stands for its own rows.
+        elif baseline.ancestor and name not in printed:
+            for row in filter(selected, _rows(baseline, name, setup) or ()):
+                if row not in printed:
+                    yield _vanished(row, "it was timed before the base broke, and the head lacks it")
 
-    def changes(self, benchmarks: Sequence[Benchmark]) -> Iterator[Change]:
-        """`benchmarks` are those that the comparison timed."""
-        selected, after = matcher(self.head.job.selection), _backends(self.head.job.project.config)
-        # A base that builds is timed, which shows the rows that have gone.
-        rows_unseen = self.baseline.ancestor is not None
-        printed = {cell.name for cell in benchmarks}
-        for name, backend in _backends(self.baseline.config).items():
-            if name not in after or backend not in ("", after[name]):
-                # -k selects a command's cells by their own names, which only its output has.
-                if selected(name) or (rows := self._rows(name)) is None or any(map(selected, rows)):
-                    where = f" on {backend}" if name in after else ""
-                    yield _vanished(name, f"the base has this benchmark command{where}, and the head has not")
-            elif rows_unseen and name not in printed:  # the command itself stands for rows that failed
-                for row in filter(selected, self._rows(name) or ()):
-                    if row not in printed:
-                        yield _vanished(row, "it was timed before the base broke, and the head lacks it")
 
-    def _rows(self, name: str) -> list[str] | None:
-        """The cells that one run of the baseline's command gives a figure, if it can run here."""
-        if not (self.timed and (ran := self.baseline.ran)):
-            return None
-        context = self.private(ran.side.context)
-        benches = ran.job.project.config.bench
-        for timer in command_timers(ran.job, benches, context, reachable_from(context)):
-            if timer.name == name:
-                with locks.holding(timer.locks, ran.side.context):
-                    measurement = timer.measure(None)
-                return (
-                    None
-                    if measurement.trouble
-                    else [row for row, cell in measurement.cells.items() if cell.samples]
-                )
+def _rows(baseline: Baseline, command: str, setup: TimingSetup | None) -> list[str] | None:
+    """The benchmarks for which one run of the baseline's command gives a value. None if it cannot run."""
+    tested = baseline.tested
+    if not (setup and tested and (timer := setup.command_timers(tested.side).get(command))):
         return None
+    with locks.holding(timer.locks, tested.side.context):
+        measured = timer.measure(None)
+    return None if measured.trouble else [name for name, row in measured.cells.items() if row.samples]
 
 
 def _backends(config: Config) -> dict[str, str]:

@@ -17,20 +17,21 @@ LINE = CommitGraph.line([str(number) for number in range(65)])
 
 
 def searched(graph, fails, *, skips=(), model=None):
-    def ask(question):
-        return Probe(
-            commit=question.commit, failed=fails(question.commit), skip="broken" * (question.commit in skips)
-        )
+    def ask(request):
+        if request.commit in skips:
+            return Probe(commit=request.commit, skip="broken")
+        return Probe(commit=request.commit, failed=fails(request.commit))
 
     search = Search(graph, model or FailureModel())
     return search.run(ask, budget=500), search
 
 
 def descendants(graph, commit):
-    found = {commit}
+    commits = {commit}
     for child, parents in graph.parents.items():
-        found |= {child} if found & set(parents) else set()
-    return found
+        if commits & set(parents):
+            commits.add(child)
+    return commits
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -47,22 +48,22 @@ def test_skips_never_lose_the_culprit(seed):
     graph = simulation.history(24, random)
     culprit, skips = str(random.integers(24)), set(map(str, random.choice(23, 8)))
 
-    found, _ = searched(graph, descendants(graph, culprit).__contains__, skips=skips)
+    conclusion, _ = searched(graph, descendants(graph, culprit).__contains__, skips=skips)
 
-    assert found.status in ("found", "hidden")
-    assert culprit in found.suspects
+    assert conclusion.status in ("found", "hidden")
+    assert culprit in conclusion.suspects
 
 
 def test_a_steady_failure_takes_only_the_halvings():
-    found, search = searched(LINE, lambda commit: int(commit) >= 23, model=FailureModel.steady())
+    conclusion, search = searched(LINE, lambda commit: int(commit) >= 23, model=FailureModel.steady())
 
-    assert (found.culprit, len(search.probes)) == ("23", 2 + 6)
+    assert (conclusion.culprit, len(search.probes)) == ("23", 2 + 6)
 
 
 def test_a_long_broken_stretch_is_not_built_commit_by_commit():
-    found, search = searched(LINE, lambda commit: int(commit) >= 55, skips=set(map(str, range(10, 50))))
+    conclusion, search = searched(LINE, lambda commit: int(commit) >= 55, skips=set(map(str, range(10, 50))))
 
-    assert found.culprit == "55"
+    assert conclusion.culprit == "55"
     assert len(search.skipped) <= 6
 
 
@@ -81,16 +82,16 @@ def test_a_flake_that_the_good_commit_has_too_gets_no_culprit():
 def test_noise_alone_gets_no_culprit():
     random = np.random.default_rng(0)
 
-    def ask(question):
-        return Probe(commit=question.commit, against=question.against, loss=random.normal(0, 0.01))
+    def ask(request):
+        return Probe(commit=request.commit, against=request.against, loss=random.normal(0, 0.01))
 
     assert {Search(LINE, SlowdownModel()).run(ask, budget=200).status for _ in range(5)} == {"unreproduced"}
 
 
 def test_a_search_that_is_given_its_probes_again_concludes_alike():
-    found, search = searched(LINE, lambda commit: int(commit) >= 23, skips={"32"})
+    conclusion, search = searched(LINE, lambda commit: int(commit) >= 23, skips={"32"})
 
-    assert Search(LINE, FailureModel(), search.probes).conclusion() == found
+    assert Search(LINE, FailureModel(), search.probes).conclusion() == conclusion
 
 
 @pytest.mark.parametrize("fault", ["fails 30% of runs", "3% slower"])

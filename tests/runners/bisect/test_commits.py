@@ -1,6 +1,7 @@
 """`gate bisect commits` on real repositories."""
 
 import json
+import re
 import signal
 
 import pytest
@@ -18,20 +19,32 @@ def silu(case, x, out):
 """
 
 
+def without_hashes(text):
+    return re.sub(r"\b[0-9a-f]{10,40}\b", "HASH", text)
+
+
+def report_of(ran):
+    """The report, which follows the progress lines."""
+    return without_hashes(ran.out.partition("\n\n")[2])
+
+
 def between(hashes, good=0, bad=64):
     return ("commits", "--good", hashes[good], "--bad", hashes[bad])
 
 
-def test_a_fault_on_a_merged_branch_is_found_past_a_broken_build_and_another_failure(project, bisect):
+def test_a_fault_on_a_merged_branch_is_found_past_a_broken_build_and_another_failure(
+    project, bisect, snapshot
+):
     hashes = history(project, added={44: ALWAYS}, temporary={"other": range(8, 27)})
     project.write("notes.txt", "not committed")
 
     ran = bisect(*between(hashes))
 
     assert (ran.code, ran.run["culprit"]) == (0, hashes[44]), ran
-    assert f"The first bad commit is {hashes[44]}: Change 44" in ran.out
+    assert hashes[44] in ran.out
+    assert report_of(ran) == snapshot
     assert ran.run["failure"]["test"].endswith("sum")  # and not the test that always failed
-    assert any(reason.startswith("the build fails") for reason in ran.run["skipped"].values())
+    assert any("test ! -e broken" in reason for reason in ran.run["skipped"].values())
     assert len(ran.run["probes"]) <= 20
     assert ran.run["builds"] == len({probe["commit"] for probe in ran.run["probes"]})
     assert project.git("status", "--short") == "?? notes.txt"
@@ -118,7 +131,8 @@ def test_another_failure_of_the_same_test_is_not_taken_for_it(project, bisect):
     ran = bisect(*between(hashes, 0, 10))
 
     assert ran.run["culprit"] == hashes[10], ran
-    assert set(ran.run["skipped"].values()) == {"another failure: index out of range"}
+    assert ran.run["skipped"]
+    assert all("index out of range" in reason for reason in ran.run["skipped"].values())
 
 
 def test_a_spent_budget_gives_a_range_and_the_same_command_goes_on(project, bisect):
@@ -133,21 +147,16 @@ def test_a_spent_budget_gives_a_range_and_the_same_command_goes_on(project, bise
 
 
 @pytest.mark.parametrize(
-    ("ends", "status", "words"),
-    [
-        ((0, 8), "unreproduced", "No new failure showed in 3 runs"),
-        ((16, 24), "older", "Name an older --good"),
-        ((0, 32), "untestable", "the build fails"),
-        ((32, 40), "untestable", "the build fails"),
-    ],
+    ("ends", "status"),
+    [((0, 8), "unreproduced"), ((16, 24), "older"), ((0, 32), "untestable"), ((32, 40), "untestable")],
 )
-def test_ends_that_do_not_differ_give_no_answer(project, bisect, ends, status, words):
+def test_ends_that_do_not_differ_give_no_answer(project, bisect, snapshot, ends, status):
     hashes = history(project, added={10: ALWAYS})
 
     ran = bisect(*between(hashes, *ends), "-k", "sum", "--budget", 3)
 
     assert (ran.code, ran.run["culprit"], ran.run["status"]) == (3, None, status), ran
-    assert words in ran.out
+    assert report_of(ran) == snapshot
 
 
 def test_a_broken_build_can_be_what_is_sought(project, bisect):
@@ -156,19 +165,44 @@ def test_a_broken_build_can_be_what_is_sought(project, bisect):
     assert bisect(*between(hashes, 0, 16)).run["culprit"] == hashes[9]
 
 
-def test_bad_usage_names_its_cause(project, bisect):
-    assert "inside a repository" in bisect("commits", "--good", "a", "--bad", "b").err
+def test_a_build_that_the_machine_kills_is_not_blamed_on_the_commit(project, bisect):
+    project.write("gate.toml", 'build = "test ! -e large || kill -KILL $$"')
+    good = project.commit()
+    project.write("large", "")
+
+    ran = bisect("commits", "--good", good, "--bad", project.commit())
+
+    assert (ran.code, ran.run["culprit"], ran.run["status"]) == (3, None, "untestable"), ran
+
+
+def test_builds_with_flags_that_no_commit_explains_are_not_compared(project, bisect):
+    project.write("bench.sh", "echo t took $(cat level) ms")
+    project.write("gate.toml", f'build = "echo USE_WMMA:BOOL=$(git rev-parse HEAD) > CMakeCache.txt"{BENCH}')
+    for level in ("1000", "2000"):
+        project.write("level", level)
+        project.commit()
+
+    ran = bisect("commits", "--good", "HEAD~", "--bad", "HEAD", "--find", "slowdown")
+
+    assert (ran.code, ran.run["status"]) == (3, "unreproduced"), ran
+    assert "USE_WMMA" in ran.run["notes"][0]
+
+
+def test_bad_usage_names_its_cause(project, bisect, snapshot):
+    refusals = [bisect("commits", "--good", "a", "--bad", "b")]  # outside a repository
     hashes = history(project, added={})
-    for args, words in [
-        (between(hashes, 8, 0), "swapped"),
-        (between(hashes, 8, 8), "the same commit"),
-        (("commits", "--good=--all", "--bad", "HEAD"), "'--all' is not a commit"),
-        ((*between(hashes), "--find", "slowdwn"), "did you mean 'slowdown'"),
-        ((*between(hashes), "--ggml", "/usr"), "inside the project"),
-        ((*between(hashes), "-k", "a and"), "cannot read -k"),
+    for args in [
+        between(hashes, 8, 0),
+        between(hashes, 8, 8),
+        ("commits", "--good=--all", "--bad", "HEAD"),
+        (*between(hashes), "--find", "slowdwn"),
+        (*between(hashes), "--ggml", "/usr"),
+        (*between(hashes), "-k", "a and"),
     ]:
-        ran = bisect(*args)
-        assert (ran.code, words in ran.err) == (2, True), ran
+        refusals.append(bisect(*args))
+
+    assert {ran.code for ran in refusals} == {2}
+    assert [without_hashes(ran.err) for ran in refusals] == snapshot
 
 
 def test_a_declared_kernel_is_followed_through_its_saved_case(project, bisect):

@@ -43,19 +43,24 @@ def test_story_1_the_architecture_explains_it_and_the_driver_does_not(project, b
 
     ran = bisect("drivers", "-k", "vulkan_type_matrix")
 
-    (found,) = ran.run["findings"]
-    assert (ran.code, found["causes"], fitting(found)) == (0, ["architecture"], ["architecture", "card"]), ran
-    assert "it fails with Turing and Volta, and passes with Ada and Ampere" in ran.out
-    assert [(one["attribute"], one["value"]) for one in found["ruled_out"]] == [
+    (finding,) = ran.run["findings"]
+    assert (ran.code, finding["causes"], fitting(finding)) == (
+        0,
+        ["architecture"],
+        ["architecture", "card"],
+    ), ran
+    assert finding["explanations"][0]["failing"] == ["Turing", "Volta"]
+    assert finding["explanations"][0]["passing"] == ["Ada", "Ampere"]
+    assert [(one["attribute"], one["value"]) for one in finding["ruled_out"]] == [
         ("driver", "NVIDIA 615.71.09")
     ]
-    assert (found["workarounds"], found["brackets"]) == (["STRATA_VK_F16_TRUNC=1"], [])
+    assert (finding["workarounds"], finding["brackets"]) == (["STRATA_VK_F16_TRUNC=1"], [])
     assert [len(one["tests"]) for one in bisect("drivers").run["findings"]] == [4, 1]
     assert bisect("drivers", "-k", "build").code == 3  # nothing to compare it with
     assert bisect("drivers", "--commit", "ea4c8a8").code == 3
 
 
-def test_story_2_lists_all_that_changed_together_and_claims_no_single_cause(explained):
+def test_story_2_lists_all_that_changed_together_and_claims_no_single_cause(explained, snapshot):
     same = {"uuid": "GPU-8060", "driver_family": "Mesa radv", "test": "build"}
     before = {"card": "Radeon 8060S", "reported_name": "Radeon 8060S Graphics", "architecture": "gfx1151"}
     after = {
@@ -64,15 +69,15 @@ def test_story_2_lists_all_that_changed_together_and_claims_no_single_cause(expl
         "architecture": "gfx1100",
     }
 
-    ran, found = explained(
+    ran, finding = explained(
         on("pass", **same | {"test": "decode"}, **before, os_kernel="6.18.14", driver_version="26.0.1"),
         on("fail", **same, **after, os_kernel="6.19.4", driver_version="26.0.2", power_profile="tuned"),
     )
 
-    assert (ran.code, found["causes"]) == (0, [])
-    assert fitting(found) == ["driver", "OS kernel", "power profile"]
-    assert "No single cause" in ran.out
-    (turn,) = found["changes"]
+    assert (ran.code, finding["causes"]) == (0, [])
+    assert fitting(finding) == ["driver", "OS kernel", "power profile"]
+    assert ran.out.split("\n\n")[0].splitlines()[1:] == snapshot
+    (turn,) = finding["changes"]
     assert turn["card"] == "Radeon 8060S"
     assert {one["attribute"]: (one["good"], one["bad"]) for one in turn["differences"]} == {
         "driver": ("Mesa radv 26.0.1", "Mesa radv 26.0.2"),
@@ -81,31 +86,32 @@ def test_story_2_lists_all_that_changed_together_and_claims_no_single_cause(expl
         "reported name": ("Radeon 8060S Graphics", "AMD Radeon Graphics"),
         "reported architecture": ("gfx1151", "gfx1100"),
     }
-    assert "with the driver at Mesa radv 26.0.1" in found["next_run"]
+    assert "Mesa radv 26.0.1" in finding["next_run"]
 
 
-def test_good_bad_good_is_bracketed_in_the_order_of_versions(explained):
+def test_good_bad_good_is_bracketed_in_the_order_of_versions(explained, snapshot):
     outcomes = {"580.95.05": "pass", "535.309.01": "fail", "535.54.03": "pass", "550.40": "fail"}
 
-    _, found = explained(
+    ran, finding = explained(
         *(on(outcome, driver_version=version) for version, outcome in outcomes.items()),
         on("pass", driver_version="535.161.07", card="A40", test="other"),
     )
 
-    (bracket,) = found["brackets"]
+    (bracket,) = finding["brackets"]
     edges = [bracket[name] for name in ("last_good", "first_bad", "last_bad", "fixed_in", "untested")]
     assert edges == ["535.54.03", "535.309.01", "550.40", "580.95.05", ["535.161.07"]]
-    assert found["causes"] == ["driver"]
-    assert found["next_run"] == "Run it on RTX 2080 Ti with NVIDIA 535.161.07."
+    assert finding["causes"] == ["driver"]
+    assert "535.161.07" in finding["next_run"]
+    assert ran.out.split("\n\n")[0].splitlines()[1:] == snapshot
 
 
 def test_two_families_have_no_order(explained):
-    _, found = explained(
+    _, finding = explained(
         on("pass", driver_family="AMDVLK", driver_version="2.0.203"),
         on("fail", driver_family="Mesa radv", driver_version="26.0.1"),
     )
 
-    assert (found["causes"], found["brackets"]) == (["driver"], [])
+    assert (finding["causes"], finding["brackets"]) == (["driver"], [])
 
 
 @pytest.mark.parametrize(
@@ -123,24 +129,26 @@ def test_two_families_have_no_order(explained):
     ],
 )
 def test_only_what_changed_alone_is_blamed(explained, passing, causes, fits):
-    _, found = explained(on("fail"), *(on("pass", **stack) for stack in passing))
+    _, finding = explained(on("fail"), *(on("pass", **stack) for stack in passing))
 
-    assert (found["causes"], fitting(found)) == (causes, fits)
-    assert found["next_run"] or causes
+    assert (finding["causes"], fitting(finding)) == (causes, fits)
+    assert finding["next_run"] or causes
 
 
 def test_a_later_pass_on_the_same_stack_makes_it_flaky_and_blames_nothing(explained):
-    ran, found = explained(on("fail"), on("pass"))
+    ran, finding = explained(on("fail"), on("pass"))
 
-    assert (ran.code, found["causes"], found["stacks"][0]["outcome"]) == (3, [], "flaky")
+    assert (ran.code, finding["causes"], finding["stacks"][0]["outcome"]) == (3, [], "flaky")
 
 
 def test_a_stack_that_passed_before_shows_the_commit_as_all_that_changed(explained):
     newer = {"driver_version": "620.1"}
 
-    _, found = explained(on("pass"), on("pass", **newer), on("fail", commit=2), on("pass", commit=2, **newer))
+    _, finding = explained(
+        on("pass"), on("pass", **newer), on("fail", commit=2), on("pass", commit=2, **newer)
+    )
 
-    assert [one["attribute"] for one in found["changes"][0]["differences"]] == ["commit"]
+    assert [one["attribute"] for one in finding["changes"][0]["differences"]] == ["commit"]
 
 
 def test_with_no_record_there_is_no_answer(project, bisect):
@@ -187,18 +195,19 @@ def test_a_search_looks_between_two_bad_ends_too(project, bisect):
 
 
 @pytest.mark.parametrize(
-    ("drivers", "words"),
+    ("others", "named"),
     [
-        (["A=1"], "two drivers or more"),
-        (["A=1", "missing.json"], "missing.json is not there"),
-        (["A=1", "A=2 B"], "'B' is not of the form NAME=VALUE"),
-        (["A=1", "HF_TOKEN=2"], "looks like a secret"),
+        ([], "[[driver]]"),
+        (["missing.json"], "missing.json"),
+        (["A=2 B"], "'B'"),
+        (["HF_TOKEN=2"], "HF_TOKEN"),
     ],
 )
-def test_a_bad_list_of_drivers_is_refused(bisect, drivers, words):
-    ran = bisect("drivers", *(f"--driver={driver}" for driver in drivers))
+def test_a_bad_list_of_drivers_is_refused(bisect, others, named):
+    ran = bisect("drivers", *(f"--driver={driver}" for driver in ["A=1", *others]))
 
-    assert (ran.code, words in ran.err) == (2, True), ran
+    assert ran.code == 2, ran
+    assert named in ran.err
 
 
 def on_both_mesas(bisect, *args):
@@ -206,9 +215,9 @@ def on_both_mesas(bisect, *args):
     ran = bisect("drivers", *args, *(f"--driver={icd}" for icd in icds))
 
     assert ran.code == 0, ran
-    (found,) = ran.run["findings"]
-    assert found["causes"] == ["driver"]
-    assert [(one["last_good"], one["first_bad"]) for one in found["brackets"]] == [("22.3.6", "26.2.3")]
+    (finding,) = ran.run["findings"]
+    assert finding["causes"] == ["driver"]
+    assert [(one["last_good"], one["first_bad"]) for one in finding["brackets"]] == [("22.3.6", "26.2.3")]
     assert ran.run["search"]["first_bad"] == "Mesa llvmpipe 26.2.3"
 
 

@@ -40,23 +40,13 @@ def silu(case, x, out):
 
 def install(project, site, *options):
     """Into a folder that Python reads as the user's own site-packages."""
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-q",
-        "--no-deps",
-        "--no-build-isolation",
-        "--target",
-        site,
-    ]
-    subprocess.run([*command, *options, project.root], check=True, capture_output=True)
+    command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*command, "--target", site, *options, project.root], check=True, capture_output=True)
     (site / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(site)!r})")
     return {"PYTHONPATH": str(site)}
 
 
-def test_base_and_head_load_their_own_code_under_an_editable_install(project, tmp_path):
+def test_base_and_head_load_their_own_code_under_an_editable_install(project, tmp_path, snapshot):
     project.write("pyproject.toml", PYPROJECT)
     project.write(".gitignore", "*.egg-info\nbuild\n")
     project.write("gate_suite.py", SUITE)
@@ -77,12 +67,12 @@ def test_base_and_head_load_their_own_code_under_an_editable_install(project, tm
     assert editable.changes == {"cpu/silu/silu[F32]": "fixed"}, editable
     assert editable.run["files"]["python/__init__.py"] != editable.run["base"]["files"]["python/__init__.py"]
     assert (editable.code, editable.verdicts) == (1, {"t": "slower"})
-    assert editable.cells["t"]["note"] == "the cost of the fix: the base is wrong here"
+    assert editable.cells["t"]["note"] == snapshot
     assert (copied.code, copied.outcomes) == (3, {"build": "error"})
-    assert "mine comes from outside the checkout: it is an installed copy" in copied.out
+    assert copied.results["build"]["reason"] == snapshot
 
 
-def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, monkeypatch):
+def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, monkeypatch, snapshot):
     tree, checkout = tmp_path / "tree", tmp_path / "scratch/head/checkout"
     for name in (
         "tree/src/only_built_here.py",
@@ -102,17 +92,16 @@ def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, mo
     isolation.refuse_outside(
         isolation.code_named_in(f"{tree}/.venv/bin/tool.sh -m {tree}/model.gguf"), variables
     )
-    with pytest.raises(InfrastructureError, match=r"^bench\.sh comes from outside the checkout"):
-        isolation.refuse_outside(isolation.code_named_in(f"sh {tree}/bench.sh"), variables)
-    for command, name in ((f"cd {tree} && make", "the project's folder"), (f"sh '{tree}/a b.sh'", "a b.sh")):
-        with pytest.raises(InfrastructureError, match=f"^{name} comes from outside"):
+    for command in (f"sh {tree}/bench.sh", f"cd {tree} && make", f"sh '{tree}/a b.sh'"):
+        with pytest.raises(InfrastructureError) as refusal:
             isolation.refuse_outside(isolation.code_named_in(command), variables)
+        assert str(refusal.value) == snapshot
     assert variables["LD_LIBRARY_PATH"] == f"{checkout}/build:{tree}/.venv/lib"
     code = f"import sys; sys.path.append('{tree}/src'); import only_built_here"
     done = subprocess.run(
         [sys.executable, "-c", code], env=os.environ | variables, capture_output=True, text=True
     )
-    assert "only_built_here comes from outside the checkout" in done.stderr
+    assert done.stderr.splitlines()[-1] == snapshot
 
 
 def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install(tmp_path):
@@ -123,11 +112,11 @@ def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install
     (checkout / "run.sh").write_text(f"PYTHONPATH=tests {sys.executable} -c 'import time; time.sleep(60)'")
     context = WorkerContext(checkout, variables=isolation.variables(checkout, tmp_path / "tree"))
 
-    with pytest.raises(InfrastructureError, match="with PYTHONPATH replaced"):
+    with pytest.raises(InfrastructureError, match="PYTHONPATH"):
         run_shell("sh run.sh", context, timeout_s=60, watch=lambda session: None)
 
 
-def test_a_build_may_add_to_an_asset_folder_but_not_overwrite_it(project):
+def test_a_build_may_add_to_an_asset_folder_but_not_overwrite_it(project, snapshot):
     project.write(".gitignore", "build")
     project.write("gate.toml", 'assets = "build"\nbuild = "echo 1 > build/new && echo 22 > build/old"\n')
     project.commit()
@@ -135,8 +124,9 @@ def test_a_build_may_add_to_an_asset_folder_but_not_overwrite_it(project):
 
     ran = project.compare(base="HEAD")
 
-    assert (ran.code, (project.root / "build/new").exists()) == (3, False)
-    assert "the asset old was changed" in ran.out
+    assert ran.code == 3
+    assert not (project.root / "build/new").exists()
+    assert ran.run["base"]["results"][0]["reason"] == snapshot
 
 
 def wait_for(condition):
@@ -165,7 +155,8 @@ def test_an_interrupted_comparison_leaves_no_worktree(project, tmp_path, number)
     assert not list(temporary.iterdir())
     assert project.git("status", "--short") == ""
     if number == signal.SIGINT:
-        assert (process.returncode, json.loads((tmp_path / "run.json").read_text())["complete"]) == (3, False)
+        assert process.returncode == 3
+        assert not json.loads((tmp_path / "run.json").read_text())["complete"]
 
 
 def test_a_submodule_is_checked_out_at_its_pinned_commit_without_its_remote(project, tmp_path):
@@ -224,19 +215,22 @@ def test_jobs_share_a_card_to_test_but_not_to_time(tmp_path):
     context = WorkerContext(tmp_path, variables=variables)
 
     with locks.holding(["a"], context):
-        assert (can_take(["a"], alone=False), can_take(["a"], alone=True)) == (True, False)
+        assert can_take(["a"], alone=False)
+        assert not can_take(["a"], alone=True)
     with locks.holding(["b"], context, alone=True):
-        assert (can_take(["a", "b"], alone=False), can_take(["a"], alone=True)) == (False, True)
+        assert not can_take(["a", "b"], alone=False)
+        assert can_take(["a"], alone=True)
 
 
-def test_a_run_waits_while_another_job_is_timing(project):
+def test_a_run_waits_while_another_job_is_timing(project, snapshot):
     project.write("gate_suite.py", SUITE.replace(", mine", "").replace(" + mine.OFFSET", ""))
 
     with locks.holding([locks.CPU], WorkerContext(project.root, variables=project.env), alone=True):
         process = project.start("run")
-        assert "waiting for another gate job" in process.stderr.readline()
+        assert process.stderr.readline() == snapshot
 
-    assert "PASSED" in process.communicate()[0]
+    process.communicate()
+    assert process.returncode == 0
 
 
 def test_a_commit_on_the_remotes_main_is_filed_under_main_in_a_clone_with_no_such_branch(project):

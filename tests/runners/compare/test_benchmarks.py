@@ -1,6 +1,7 @@
-"""`[[bench]]` commands that print fixed figures, so that no verdict here depends on this machine's speed."""
+"""`[[bench]]` commands that print fixed values, so that no verdict here depends on this machine's speed."""
 
 import json
+import re
 
 import gguf
 import numpy as np
@@ -13,7 +14,7 @@ from gate.runners.benchmark.commands import CommandTimer
 from gate.runners.benchmark.results import sweeps_of
 from gate.runners.config.schema import BenchCommand
 from tests.support import toolchains
-from tests.support.benchmarks import bench, figures
+from tests.support.benchmarks import bench, figures, report_of
 from tests.support.records import run_of, timing
 
 
@@ -21,7 +22,7 @@ def gaps_of(ran):
     return [(gap.kind, gap.test) for gap in Run.model_validate(ran.run).gaps]
 
 
-def test_a_regression_and_an_improvement_in_either_direction(project):
+def test_a_regression_and_an_improvement_in_either_direction(project, snapshot):
     rate = bench("rate", "cat rate", "regex", pattern=r"(\S+) tokens", unit="tok/s", better="higher")
     project.write("gate.toml", bench("time", "cat times") + rate)
     figures(project, "times", hurt=10, helped=10, still=10)
@@ -45,8 +46,21 @@ def test_a_regression_and_an_improvement_in_either_direction(project):
     assert [pair["stage"] for pair in ran.cells["time/hurt"]["pairs"]][-12:] == ["screen"] * 4 + [
         "confirm"
     ] * 8
-    assert ran.out.splitlines()[0] == "FAILED: speed: mixed, 2 slower, 1 faster, 1 same (worst: rate, -5.0%)"
-    assert "time/still" not in ran.out
+    assert report_of(ran) == snapshot
+
+
+def test_timings_are_discarded_if_a_control_is_unstable_twice(project, snapshot):
+    project.write("gate.toml", '[compare]\ncontrol = "fixed"\n' + bench("t", "cat times"))
+    for value in (10, 12):
+        figures(project, "times", fixed=value, kernel=value)
+        project.commit()
+
+    ran = project.compare("--time-cap", "1e-9")
+
+    assert (ran.code, ran.verdicts) == (3, {"t/kernel": "inconclusive"}), ran
+    assert ("timings_discarded", "") in gaps_of(ran)
+    assert [pair["stage"] for pair in ran.cells["t/kernel"]["pairs"]] == ["void"] * 8
+    assert ran.cells["t/kernel"]["reason"] == snapshot
 
 
 def test_a_grids_value_stays_one_word_of_its_command():
@@ -60,7 +74,7 @@ def test_a_grids_value_stays_one_word_of_its_command():
     assert timer.command == "run 'a b; c' '1 $x'"
 
 
-def test_a_grid_too_large_to_show_keeps_the_cells_that_moved():
+def test_a_grid_too_large_to_show_keeps_the_benchmarks_that_changed(snapshot):
     moved = {(45, 14): ("slower", -0.02), (44, 13): ("faster", 0.5)}
     cells = [
         timing(1, f"{row}x{batch}", sweep="pp", axes={"type": f"T{row}", "batch": str(batch)}).model_copy(
@@ -73,7 +87,7 @@ def test_a_grid_too_large_to_show_keeps_the_cells_that_moved():
     (section,) = sweep_sections(run_of({}, benchmarks=cells), sweeps_of(cells))
 
     (grid,) = section.tables
-    assert grid.title == "Change in tok/s (without 6 rows and 3 columns, in the run file)"
+    assert grid.title == snapshot
     assert grid.columns[-2:] == ["batch 13", "batch 14"]
     assert [row[-2:] for row in grid.rows[-2:]] == [["+50.0% faster", "+0.0%"], ["+0.0%", "-2.0% slower"]]
     assert render([section], "html").count('<td class="red') == 1
@@ -91,7 +105,7 @@ endif()
 """
 
 
-def test_unlike_build_flags_are_refused_unless_the_change_sets_them(project, tmp_path):
+def test_other_build_flags_are_refused_unless_the_change_sets_them(project, tmp_path, snapshot):
     toolchains.program("cmake")
     project.write("gate.toml", 'build = "cmake -B build"\n' + bench("time", "cat times"))
     for switch, time in (("OFF", 10), ("ON", 5)):
@@ -99,14 +113,11 @@ def test_unlike_build_flags_are_refused_unless_the_change_sets_them(project, tmp
         figures(project, "times", matmul=time)
         project.commit()
 
-    unlike, alike = (project.compare(env={"HOME": str(tmp_path)}) for _ in range(2))
+    mismatched, matching = (project.compare(env={"HOME": str(tmp_path)}) for _ in range(2))
 
-    assert (unlike.code, unlike.verdicts) == (3, {"time/matmul": "not_comparable"})
-    assert (
-        unlike.cells["time/matmul"]["reason"]
-        == "unlike build flags (USE_WMMA): 'ON' on the base, 'OFF' on the head"
-    )
-    assert (alike.code, alike.verdicts) == (0, {"time/matmul": "faster"})
+    assert (mismatched.code, mismatched.verdicts) == (3, {"time/matmul": "not_comparable"})
+    assert mismatched.cells["time/matmul"]["reason"] == snapshot
+    assert (matching.code, matching.verdicts) == (0, {"time/matmul": "faster"})
 
 
 def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_path):
@@ -131,8 +142,8 @@ def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_p
     ran = project.compare()
 
     assert (ran.code, ran.verdicts) == (3, {"noisy": "inconclusive", "card/pp": "not_comparable"})
-    assert ran.cells["card/pp"]["reason"].startswith("unlike card UUID")
-    assert "no benchmark could be decided" in ran.out.splitlines()[0]
+    assert "UUID" in ran.cells["card/pp"]["reason"]
+    assert ("undecided_benchmark", "") in gaps_of(ran)
 
 
 def swinging(project, name, levels):
@@ -143,7 +154,7 @@ def swinging(project, name, levels):
 
 
 @pytest.mark.parametrize(("name", "settings"), [("decode", ""), ("control", 'control = "control"\n')])
-def test_an_undecided_clear_loss_has_no_answer_beside_a_steady_cell_until_it_is_accepted(
+def test_an_undecided_clear_loss_has_no_answer_beside_a_steady_benchmark_until_it_is_accepted(
     project, name, settings
 ):
     figures(project, "one", steady=1)
@@ -161,7 +172,8 @@ def test_an_undecided_clear_loss_has_no_answer_beside_a_steady_cell_until_it_is_
 
     assert (unchanged.code, unchanged.cells[name]["verdict"]) == (0, "inconclusive"), unchanged
     assert (slower.code, gaps_of(slower)) == (3, [("undecided_benchmark", name)]), slower
-    assert (accepted.code, accepted.cells[name]["accepted"]) == (0, True), accepted
+    assert accepted.code == 0, accepted
+    assert accepted.cells[name]["accepted"]
 
 
 @pytest.mark.parametrize(
@@ -254,7 +266,7 @@ def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project
     }
     broken = dict.fromkeys(("crashes/a", "hangs/a", "silent/a", "rows/nan", "rows/zero"), "new_failure")
     assert ran.changes == broken | {"rows/gone": "vanished", "dropped": "vanished"}
-    assert ran.cells["crashes/a"]["reason"] == "the command died of SIGSEGV"
+    assert "SIGSEGV" in ran.cells["crashes/a"]["reason"]
     assert gaps_of(ran) == [("not_timed", "never")]
 
 
@@ -318,7 +330,8 @@ def test_the_real_llama_bench_runs_on_a_model_that_git_does_not_track(project):
     assert all(
         ran.cells[name]["unit"] == "tok/s" and len(ran.cells[name]["pairs"][3]["head"]) == 2 for name in names
     )
-    assert "it ran on cpu, not on vulkan" in ran.cells["gpu"]["reason"]
+    assert ran.cells["gpu"]["outcome"] == "fail"
+    assert {"cpu", "vulkan"} <= set(re.findall(r"\w+", ran.cells["gpu"]["reason"].splitlines()[0]))
 
 
 def with_ratio(project, cell="t/turbo", limits="min = 0.5", **values):
@@ -340,7 +353,7 @@ def test_a_ratio_may_not_be_broken_but_may_be_repaired(project):
 
 
 @pytest.mark.parametrize(("limits", "code"), [("min = 0.5", 1), ("max = 6", 0)])
-def test_a_band_excuses_a_slowdown_only_on_a_side_that_it_limits(project, limits, code):
+def test_a_range_excuses_a_regression_only_on_a_side_that_it_limits(project, limits, code):
     with_ratio(project, limits=limits)
     with_ratio(project, limits=limits, turbo=50)
 

@@ -5,18 +5,20 @@ import pytest
 from gate.db.connection import Database, database_url
 from gate.db.runs import load
 from gate.engine.api.declaration import Kernel, Limit, Override, Route
+from gate.engine.case import SMOKE
 from gate.engine.gating import lost_coverage
 from gate.engine.records import Compilation, Run
 from gate.runners.compare import correctness, resources
 from gate.runners.compare.compare import run_comparison
 from gate.runners.compare.request import Commits, CompareRequest
 from gate.runners.config.project import Project
-from gate.runners.job import Quiet
+from gate.runners.job import Job, Quiet
 from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
 from tests.support.suites import commit_suite, silu
 
 
-def test_failures_are_told_apart_case_by_case(project):
+def test_failures_are_told_apart_case_by_case(project, snapshot):
     old = 'declare("old", lambda case: case.cols == 2)'
     racy = 'declare("racy", lambda case: case.cols < 12 and random.random() < 0.5)'
     commit_suite(
@@ -52,7 +54,7 @@ def test_failures_are_told_apart_case_by_case(project):
         silu("mended"): "fixed",
         silu("evades"): "narrowed",
     }
-    assert ran.out.splitlines()[0] == "FAILED: 3 new failures; lost coverage in 1 test; 1 fixed"
+    assert ran.out.splitlines()[0] == snapshot
     failure = ran.results[silu("worse")]["failure"]
     assert failure["case"]["shape"]["cols"] == 33
     assert (project.root / failure["file"]).is_file()
@@ -85,7 +87,8 @@ def test_a_backend_on_which_nothing_passes_is_no_success(project):
 
     ran = project.compare("-k", "wrong")
 
-    assert (ran.code, ran.out.splitlines()[0]) == (3, "NO ANSWER: nothing passes on cpu:0")
+    assert ran.code == 3
+    assert [gap.device for gap in Run.model_validate(ran.run).gaps] == ["cpu:0"]
     assert [cell["value"] for cell in ran.run["benchmarks"]] == [None]
 
 
@@ -132,7 +135,7 @@ def cargo_log(**tests):
     return f"running {len(tests)} tests\n{rows}\ntest result: {'FAILED' if failed else 'ok'}. {tally}\n"
 
 
-def test_commands_builds_and_the_merge_base(project):
+def test_commands_builds_and_the_merge_base(project, snapshot):
     project.write("gate.toml", CARGO)
     project.write("log", cargo_log(a="ok", b="FAILED", c="ok"))
     unbuildable = project.commit()
@@ -153,8 +156,10 @@ def test_commands_builds_and_the_merge_base(project):
     assert (diverged.run["event"], diverged.run["base"]["event"]) == ("branch", "main")
     assert not diverged.run["dirty"]
     assert alone.changes == {"cpu/unit/b": "new_failure", "cpu/unit/c": "new_failure"}
-    assert "The base does not build, so the head is judged alone" in alone.out
-    assert (backwards.code, backwards.out.splitlines()[0]) == (1, "FAILED: the head does not build")
+    assert "baseline" in [note["kind"] for note in alone.run["comparison"]["notes"]]
+    assert {change["reason"] for change in alone.run["comparison"]["changes"]} == snapshot
+    assert (backwards.code, backwards.changes) == (1, {"build": "new_failure"})
+    assert backwards.out.splitlines()[0] == snapshot
 
 
 def test_a_flaky_command_and_our_own_slips_are_not_the_changes_fault(project, tmp_path):
@@ -174,7 +179,8 @@ def test_a_flaky_command_and_our_own_slips_are_not_the_changes_fault(project, tm
     broken = project.compare()
 
     assert unbuildable.code == 2
-    assert "both commits fail alike with gate.toml" in unbuildable.err
+    assert "gate.toml" in unbuildable.err
+    assert "test -e buildable" in unbuildable.err
     assert (flaky.code, flaky.changes) == (3, {"cpu/unit/b": "undecided"})
     assert (broken.code, broken.changes) == (1, {"build": "new_failure"})
 
@@ -186,8 +192,9 @@ def test_it_never_falls_back_on_the_bundled_kernels(project):
     empty = project.compare(base="HEAD")
 
     assert (outside_git.code, unknown.code, empty.code) == (2, 2, 3)
-    assert "'nowhere' is not a commit" in unknown.err
-    assert empty.out.startswith("NO ANSWER: nothing was tested: the head has no suite")
+    assert "'nowhere'" in unknown.err
+    assert [gap["kind"] for gap in empty.run["comparison"]["gaps"]] == ["nothing_tested"]
+    assert "[[test]]" in empty.out.splitlines()[0]
 
 
 KERNEL = Kernel(name="k", op="matmul", backend="cpu", types=("Q4_0",), route=Route("cpu"))
@@ -216,7 +223,7 @@ def test_what_counts_as_a_weaker_declaration(before, after, kinds):
     assert [kind for kind, _ in losses] == kinds
 
 
-def test_a_ggml_folder_that_nothing_builds_is_not_the_changes_fault(project):
+def test_a_ggml_folder_that_nothing_builds_is_not_the_changes_fault(project, snapshot):
     project.write("gate.toml", 'ggml = "build"')
     project.commit()
     project.write("gate.toml", 'ggml = "build"  # edited')
@@ -224,8 +231,7 @@ def test_a_ggml_folder_that_nothing_builds_is_not_the_changes_fault(project):
     ran = project.compare(base="HEAD")
 
     assert ran.code == 2, ran
-    assert "a ggml folder that no build step makes" in ran.err
-    assert "warning: Uncommitted changes" in ran.err
+    assert ran.err == snapshot
 
 
 def test_a_kernel_is_already_failing_only_if_it_runs_and_fails_alike(project):
@@ -277,9 +283,10 @@ def test_a_search_that_gives_up_is_no_answer(project, monkeypatch):
     project.commit()
     for name, value in project.env.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr(correctness, "PATIENCE", -1)
+    monkeypatch.setattr(correctness, "SEARCH_TIME_FACTOR", -1)
     commits = Commits.named(project.root, "HEAD~1", "HEAD")
-    request = CompareRequest(origin=Project.containing(project.root), commits=commits, timed=False)
+    job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits())
+    request = CompareRequest(job=job, commits=commits, timed=False)
 
     run = run_comparison(request, WorkerContext(project.root), Quiet(print))
 

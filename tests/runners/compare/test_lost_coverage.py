@@ -26,10 +26,10 @@ def on_cuda(name, keywords=""):
 
 
 def losses(ran):
-    return {(one["test"], one["kind"], one["device"]) for one in ran.run["comparison"]["changes"]}
+    return {(c["test"], c["kind"], c["device"]) for c in ran.run["comparison"]["changes"]}
 
 
-def test_what_a_base_that_never_built_declares_is_still_owed(project):
+def test_what_a_base_that_never_built_declares_is_still_required(project):
     project.write("gate.toml", BUILD + command("a") + command("b") + bench("t", "cat times"))
     passing(project, "a", "one")
     passing(project, "b", "one")

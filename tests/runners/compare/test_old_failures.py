@@ -128,7 +128,8 @@ def test_a_command_may_not_name_the_shared_cargo_folder(project, tmp_path):
 
     ran = compare(project, "note", "base", "head")
 
-    assert ran.code == 3 and "CARGO_TARGET_DIR" in ran.out + ran.err, ran
+    assert ran.code == 3, ran
+    assert "CARGO_TARGET_DIR" in ran.out + ran.err
 
 
 @pytest.mark.parametrize(

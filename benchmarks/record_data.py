@@ -13,30 +13,21 @@ from sqlalchemy import Connection, Table
 from gate.db import tables
 from gate.db.connection import Database
 from gate.db.rows import intern
-from gate.engine.history.summary import revision_of, summaries_of
+from gate.engine.history.summary import code_of, summaries_of
 from gate.engine.records import Result, Run, Stack, TestedDevice
 from gate.engine.records.benchmark import Benchmark
 
-CARDS = [
-    "RTX 2080 Ti",
-    "RTX 3060",
-    "RTX 3090",
-    "RTX 4090",
-    "RTX 5090",
-    "A40",
-    "L4",
-    "T4",
-    "H200",
-    "RTX A6000",
-]
+GEFORCE = ["RTX 2080 Ti", "RTX 3060", "RTX 3090", "RTX 4090", "RTX 5090"]
+CARDS = [*GEFORCE, "A40", "L4", "T4", "H200", "RTX A6000"]
 DRIVERS = [("cuda", "580.95.05"), ("cuda", "615.71.09"), *(("vulkan", f"{n}.71.09") for n in (550, 580, 615))]
 STACKS = [
     Stack(card=card, kind="gpu", backend=backend, driver_family="NVIDIA", driver_version=driver)
     for card in CARDS
     for backend, driver in DRIVERS
 ]
-TESTS, CELLS = 250, 20
+TESTS, BENCHMARKS = 250, 20
 START = datetime(2026, 1, 1, tzinfo=UTC)
+_RECORDS: dict[int, str] = {}  # the JSON of each cached result, by its id
 
 
 def make_repository(root: Path, commits: int) -> None:
@@ -61,15 +52,17 @@ def _runs(root: Path) -> Iterator[Run]:
         if rng.random() < 0.2:
             hit = set(rng.sample(range(len(STACKS)), 15)), rng.sample(range(TESTS), 4)
             regressions.append((number + rng.randint(1, 30), *hit))
-        regressions = [one for one in regressions if one[0] > number]
+        regressions = [regression for regression in regressions if regression[0] > number]
         for index, stack in enumerate(STACKS):
             outcomes = dict.fromkeys(range(TESTS - 15, TESTS) if index < 15 else (), "unsupported")
             outcomes |= {
                 test: "fail" for _, stacks, tests in regressions if index in stacks for test in tests
             }
-            outcomes |= {rng.randrange(TESTS): "flaky"} if rng.random() < 0.1 else {}
+            if rng.random() < 0.1:
+                outcomes[rng.randrange(TESTS)] = "flaky"
+            renamed = number // 10
             results = [
-                _result(stack.backend, test + TESTS * (test < number // 10), outcomes.get(test, "pass"))
+                _result(stack.backend, test + TESTS if test < renamed else test, outcomes.get(test, "pass"))
                 for test in range(TESTS)
             ]
             yield _run(number, commit, tree, index, results, rng)
@@ -86,9 +79,9 @@ def _result(backend: str, test: int, outcome: str) -> Result:
 
 def _run(number: int, commit: str, tree: str, index: int, results: list[Result], rng: random.Random) -> Run:
     level = (100 + 7 * (number // 30 % 3)) * (1 + index % 5 / 20)
-    cells = [
+    benchmarks = [
         Benchmark(name=f"matmul[rows={64 * n}]", device="0", unit="us", value=n * level * rng.gauss(1, 0.004))
-        for n in range(1, CELLS + 1)
+        for n in range(1, BENCHMARKS + 1)
     ]
     device = TestedDevice(id="0", uuid=f"card-{index // len(DRIVERS)}", stack=STACKS[index])
     code = {"repository": "project", "commit": commit, "tree": tree, "committed_at": _time(number)}
@@ -105,7 +98,7 @@ def _run(number: int, commit: str, tree: str, index: int, results: list[Result],
         complete=True,
         devices=[device],
         results=results,
-        benchmarks=cells,
+        benchmarks=benchmarks,
     )
 
 
@@ -125,39 +118,25 @@ def fill(database: Database, root: Path) -> None:
             connection.exec_driver_sql("ANALYZE")  # as autovacuum would
 
 
-_RECORDS: dict[int, str] = {}
-
-
 def _write(connection: Connection, number: int, run: Run) -> None:
-    (found,), (device,) = summaries_of(run), run.devices
+    (summary,), (device,) = summaries_of(run), run.devices
     record = run.model_dump_json(exclude={"results", "benchmarks", "base"})
     row = (number, run.id, "", run.repository, run.commit, False, str(run.started_at)[:19], record)
     _copy(connection, tables.runs, [row])
-    counts = json.dumps(found.summary.outcomes)
-    _copy(
-        connection,
-        tables.run_devices,
-        [(number, number, device.stack.digest, "0", device.uuid, counts, found.cases)],
-    )
+    counts = json.dumps(summary.summary.outcomes)
+    device_row = (number, number, device.stack.digest, "0", device.uuid, counts, summary.cases)
+    _copy(connection, tables.run_devices, [device_row])
     for result in run.results:
         if id(result) not in _RECORDS:
             _RECORDS[id(result)] = result.model_dump_json(exclude_defaults=True)
     results = ((number, n, r.test, r.outcome, _RECORDS[id(r)]) for n, r in enumerate(run.results))
     _copy(connection, tables.results, results)
-    cells = enumerate(run.benchmarks)
-    _copy(
-        connection,
-        tables.benchmarks,
-        ((number, n, c.name, c.model_dump_json(exclude_defaults=True), "[]") for n, c in cells),
-    )
-    facts = [
-        intern(connection, fact) for fact in (revision_of(run), found.setup, found.summary, found.roster)
-    ]
-    _copy(
-        connection,
-        tables.entries,
-        [(number, run.id, number, *facts, run.started_at.timestamp(), found.cases)],
-    )
+    records = [(bench.name, bench.model_dump_json(exclude_defaults=True)) for bench in run.benchmarks]
+    _copy(connection, tables.benchmarks, ((number, n, *record, "[]") for n, record in enumerate(records)))
+    facts = (code_of(run), summary.setup, summary.summary, summary.judged_tests)
+    keys = [intern(connection, fact) for fact in facts]
+    entry_row = (number, run.id, number, *keys, run.started_at.timestamp(), summary.cases)
+    _copy(connection, tables.entries, [entry_row])
 
 
 def _copy(connection: Connection, table: Table, rows: Iterable[tuple[object, ...]]) -> None:

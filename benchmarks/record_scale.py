@@ -18,6 +18,7 @@ from statistics import median
 
 from tests.support import postgres
 
+DATABASES = ["sqlite", "postgresql"]
 COMMANDS = [
     ["report", "--card", "RTX 2080 Ti"],
     ["report", "--card", "RTX 2080 Ti", "--format", "html"],
@@ -45,11 +46,10 @@ def prepare(project: Path, commits: int, url: str, maintenance_url: str) -> None
 
 
 def measure(arguments: list[str], project: Path) -> tuple[float, float, float]:
-    """Seconds, seconds of processor time (without a database server's), and peak megabytes."""
+    """Seconds, seconds of CPU time (without a database server's), and peak megabytes."""
     start = time.perf_counter()
-    process = subprocess.Popen(
-        [sys.executable, "-m", "gate", *arguments], cwd=project, stdout=subprocess.DEVNULL
-    )
+    command = [sys.executable, "-m", "gate", *arguments]
+    process = subprocess.Popen(command, cwd=project, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"gate {' '.join(arguments)} failed")
@@ -60,23 +60,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--commits", type=int, nargs="+", default=[40, 400])
-    parser.add_argument(
-        "--databases", nargs="+", choices=["sqlite", "postgresql"], default=["sqlite", "postgresql"]
-    )
+    parser.add_argument("--databases", nargs="+", choices=DATABASES, default=DATABASES)
     parser.add_argument("--repeats", type=int, default=5)
-    given = parser.parse_args()
-    folder = given.folder.resolve()
+    options = parser.parse_args()
+    folder = options.folder.resolve()
     (folder / "postgresql").mkdir(parents=True, exist_ok=True)
     print("| Results | Database | Command | Median time | Slowest | CPU time | Memory |")
     print("|---:|---|---|---:|---:|---:|---:|")
     with postgres.server(folder / "postgresql") as server:
-        for commits, kind in product(given.commits, given.databases):
+        for commits, kind in product(options.commits, options.databases):
             project = folder / str(commits) / "project"
             url = str(project.parent / "gate.db") if kind == "sqlite" else server.format(f"c{commits}")
             with ProcessPoolExecutor(1) as apart:  # a child's peak memory starts from its parent's
                 apart.submit(prepare, project, commits, url, server.format("postgres")).result()
-            for command in COMMANDS if given.repeats else ():
-                samples = [measure([*command, "--db", url], project) for _ in range(given.repeats)]
+            for command in COMMANDS if options.repeats else ():
+                samples = [measure([*command, "--db", url], project) for _ in range(options.repeats)]
                 wall, cpu, memory = zip(*samples, strict=True)
                 print(
                     f"| {commits * 12_500:,} | {kind} | `gate {shlex.join(command)}` | {median(wall):.2f} s "

@@ -1,9 +1,4 @@
-"""What reports ask of the database.
-
-What earlier comparisons leave for later ones: acceptances and calibrated margins.
-
-What `gate bisect drivers` asks of the database.
-"""
+"""Queries: history for reports, acceptances and margins, and results for `gate bisect drivers`."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -28,15 +23,8 @@ from gate.db.connection import Database
 from gate.db.tables import benchmarks, entries, facts, results, run_devices, runs, stacks
 from gate.engine.bisect.attributes import UNKNOWN, Observation
 from gate.engine.history.entries import CardNames, ConfigKey, Entry, History, config_key_of, in_order
-from gate.engine.history.summary import (
-    WRONG,
-    CodeSummary,
-    JudgedTests,
-    OutcomeSummary,
-    SetupSummary,
-    revision_of,
-)
-from gate.engine.history.timeline import Ancestry, Revision, Seen, place_in_time
+from gate.engine.history.summary import WRONG, CodeSummary, JudgedTests, OutcomeSummary, SetupSummary, code_of
+from gate.engine.history.timeline import Ancestry, Revision, SeenCode, order_revisions
 from gate.engine.records import BUILD, JUDGED, Record, Result, Run, Stack
 from gate.engine.records.benchmark import Benchmark
 from gate.engine.records.comparison import CALIBRATION_ID
@@ -44,7 +32,6 @@ from gate.engine.records.status import decisive
 from gate.engine.selection import Matcher
 
 MAX_TESTS = 50
-
 
 Fact = TypeVar("Fact", bound=Record)
 Git = Callable[[Collection[str]], Ancestry]  # what a repository knows, given the recorded commits
@@ -68,58 +55,56 @@ def history(
 
     With `repository`, no other repository's run is read.
     """
-    own = (
-        true()
-        if repository is None
-        else entries.c.run.in_(select(runs.c.id).where(of_repository(repository)))
-    )
+    scope: ColumnElement[bool] = true()
+    if repository is not None:
+        scope = entries.c.run.in_(select(runs.c.id).where(of_repository(repository)))
     with database.reading() as connection:
-        spans = _spans(connection, entries.c.setup, SetupSummary, own)
+        spans = _spans(connection, entries.c.setup, SetupSummary, scope)
         names = CardNames((setup, first_s) for setup, first_s, _ in spans.values())
         setups = {number: setup for number, (setup, _, _) in spans.items()}
         wanted: ColumnElement[bool] = true()
         if cards is not None:
             chosen = {names.of(setup) for setup in setups.values() if setup.stack.card in cards}
             wanted = _among(entries.c.setup, (n for n, setup in setups.items() if names.of(setup) in chosen))
-        project, points = _timeline(connection, git, own)
-        places: dict[ConfigKey, list[Entry]] = {}
-        for group in _entries(connection, wanted & own, setups, points):
+        project, revisions = _ordered(connection, git, scope)
+        configs: dict[ConfigKey, list[Entry]] = {}
+        for group in _entries(connection, wanted & scope, setups, revisions):
             setup = group[0].setup
-            places.setdefault(config_key_of(setup, names.of(setup), group[0].point), []).extend(group)
-        ordered = {place: in_order(places[place]) for place in sorted(places)}
+            configs.setdefault(config_key_of(setup, names.of(setup), group[0].revision), []).extend(group)
+        ordered = {config: in_order(configs[config]) for config in sorted(configs)}
         yield History(project, ordered, _StoredDetails(connection), names)
 
 
 def of_repository(name: str) -> ColumnElement[bool]:
-    """Selects its runs. GitHub ignores letter case in names, and so do people's remotes."""
+    """Selects a repository's runs. GitHub ignores letter case in names, and so do people's remotes."""
     return func.lower(runs.c.repository) == name.lower()
 
 
-def _timeline(connection: Connection, git: Git, own: ColumnElement[bool]) -> tuple[str, dict[int, Revision]]:
-    spans = _spans(connection, entries.c.revision, CodeSummary, own)
-    seen = {number: Seen(*span) for number, span in spans.items()}
-    revisions = [one.revision for one in seen.values()]
-    ancestry = git({revision.commit for revision in revisions if revision.commit})
-    named = {revision.repository for revision in revisions if revision.repository and not revision.bundled}
+def _ordered(connection: Connection, git: Git, scope: ColumnElement[bool]) -> tuple[str, dict[int, Revision]]:
+    spans = _spans(connection, entries.c.revision, CodeSummary, scope)
+    seen = {number: SeenCode(*span) for number, span in spans.items()}
+    codes = [code for code, _, _ in spans.values()]
+    ancestry = git({code.commit for code in codes if code.commit})
+    named = {code.repository for code in codes if code.repository and not code.bundled}
     project = ancestry.repository or (named.pop() if len(named) == 1 else "")
-    return project, place_in_time(seen, ancestry, project)
+    return project, order_revisions(seen, ancestry, project)
 
 
 def _entries(
     connection: Connection,
     wanted: ColumnElement[bool],
     setups: dict[int, SetupSummary],
-    points: dict[int, Revision],
+    revisions: dict[int, Revision],
 ) -> Iterable[list[Entry]]:
-    """In groups that share a place."""
+    """The entries, in groups that share a configuration."""
     summaries = _facts(connection, OutcomeSummary, select(entries.c.summary).where(wanted))
     columns = entries.c["revision", "started_s", "run", "setup", "summary", "cases", "roster", "run_device"]
     groups: dict[object, list[Entry]] = {}
     rows = connection.execute(select(*columns).where(wanted)).all()
-    for revision, started_s, run, setup, summary, cases, roster, device in rows:
-        point = points[revision]
-        entry = Entry(point, started_s, run, setups[setup], summaries[summary], cases, roster, device)
-        groups.setdefault((setup, point.project, not point.bundled), []).append(entry)
+    for code, started_s, run, setup, summary, cases, judged, device in rows:
+        revision = revisions[code]
+        entry = Entry(revision, started_s, run, setups[setup], summaries[summary], cases, judged, device)
+        groups.setdefault((setup, revision.project, not revision.bundled), []).append(entry)
     return groups.values()
 
 
@@ -129,18 +114,14 @@ def _facts(connection: Connection, kind: type[Fact], numbers: Select[int]) -> di
 
 
 def _spans(
-    connection: Connection, column: Column[int], kind: type[Fact], own: ColumnElement[bool]
+    connection: Connection, column: Column[int], kind: type[Fact], scope: ColumnElement[bool]
 ) -> dict[int, tuple[Fact, float, float]]:
     """Each fact of one kind, with the times of its first and last runs."""
-    first, last = (
-        func.min(entries.c.started_s).label("first_s"),
-        func.max(entries.c.started_s).label("last_s"),
-    )
-    spans = select(column.label("fact"), first, last).where(own).group_by(column).subquery()
+    first = func.min(entries.c.started_s).label("first_s")
+    last = func.max(entries.c.started_s).label("last_s")
+    spans = select(column.label("fact"), first, last).where(scope).group_by(column).subquery()
     rows = connection.execute(select(facts.c.record, spans).join(spans, spans.c.fact == facts.c.number))
-    return {
-        number: (kind.model_validate_json(record), start, end) for record, number, start, end in rows.all()
-    }
+    return {number: (kind.model_validate_json(text), start, end) for text, number, start, end in rows.all()}
 
 
 def _among(column: Column[int], numbers: Iterable[int | None]) -> ColumnElement[bool]:
@@ -152,51 +133,53 @@ def _among(column: Column[int], numbers: Iterable[int | None]) -> ColumnElement[
 class _StoredDetails:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._rosters: dict[int, JudgedTests] = {}
+        self._judged: dict[int, JudgedTests] = {}
 
     def judged(self, entry: Entry) -> Mapping[str, list[str]]:
-        if entry.roster not in self._rosters:
-            record = self._connection.execute(select(facts.c.record).where(facts.c.number == entry.roster))
-            self._rosters[entry.roster] = JudgedTests.model_validate_json(record.scalar_one())
-        return self._rosters[entry.roster].judged
+        number = entry.judged_tests
+        if number not in self._judged:
+            record = self._connection.execute(select(facts.c.record).where(facts.c.number == number))
+            self._judged[number] = JudgedTests.model_validate_json(record.scalar_one())
+        return self._judged[number].judged
 
     def failures(self, entries: Iterable[Entry]) -> Mapping[tuple[int | None, str], Result]:
         wanted = _among(results.c.run_device, (entry.device for entry in entries))
         query = select(results.c.run_device, results.c.record).where(wanted, results.c.outcome.in_(WRONG))
         rows = self._connection.execute(query.order_by(results.c.position))
-        found = ((device, Result.model_validate(record)) for device, record in rows)
-        return {(device, result.test): result for device, result in found}
+        failures = ((device, Result.model_validate(record)) for device, record in rows)
+        return {(device, result.test): result for device, result in failures}
 
     def benchmarks(self, entries: Iterable[Entry]) -> Mapping[int | None, list[Benchmark]]:
-        cells: dict[int | None, list[Benchmark]] = {entry.device: [] for entry in entries}
+        by_device: dict[int | None, list[Benchmark]] = {entry.device: [] for entry in entries}
         query = select(benchmarks.c.run_device, cast(benchmarks.c.record, Text))
-        query = query.where(_among(benchmarks.c.run_device, cells)).order_by(benchmarks.c.position)
+        query = query.where(_among(benchmarks.c.run_device, by_device)).order_by(benchmarks.c.position)
         for device, record in self._connection.execute(query).all():
-            cells[device].append(Benchmark.model_validate_json(record))
-        return cells
+            by_device[device].append(Benchmark.model_validate_json(record))
+        return by_device
 
 
 def accepted(database: Database, repository: str, commit: str) -> list[str]:
+    """The -k expressions that earlier comparisons accepted for this commit."""
     query = select(runs.c.record).where(runs.c.commit == commit, runs.c.repository == repository)
     with database.reading() as connection:
         comparisons = [record.get("comparison") or {} for record in connection.scalars(query)]
-    return sorted({expression for one in comparisons for expression in one.get("accepted", ())})
+    return sorted({expression for c in comparisons for expression in c.get("accepted", ())})
 
 
 def margins(database: Database, repository: str) -> dict[tuple[str, str], float]:
-    """By card and cell, from the newest calibration of each."""
+    """The margins by card and benchmark, from the newest calibration of each."""
     # As text, since PostgreSQL cannot take a field out of JSON that holds a NUL.
     calibrations = select(runs.c.number, runs.c.record).where(
         runs.c.repository == repository, runs.c.id.startswith(CALIBRATION_ID)
     )
-    cells = select(stacks.c.card, benchmarks.c.record).select_from(benchmarks.join(run_devices).join(stacks))
+    query = select(stacks.c.card, benchmarks.c.record).select_from(benchmarks.join(run_devices).join(stacks))
     with database.reading() as connection:
         return {
-            (card, cell["name"]): cell["margin"]
+            (card, bench["name"]): bench["margin"]
             for number, run in connection.execute(calibrations.order_by(runs.c.started_at)).all()
             if (run.get("comparison") or {}).get("calibration")
-            for card, cell in connection.execute(cells.where(run_devices.c.run == number))
-            if cell.get("verdict") == "same" and cell.get("margin")
+            for card, bench in connection.execute(query.where(run_devices.c.run == number))
+            if bench.get("verdict") == "same" and bench.get("margin")
         }
 
 
@@ -209,9 +192,9 @@ def recorded_stacks(database: Database) -> dict[str, Stack]:
 def failing_tests(
     database: Database, selected: Matcher, run_ids: Collection[str] | None = None, *, commit: str = ""
 ) -> list[str]:
-    """Those that failed last come first."""
+    """The selected tests that have ever failed, the most recent first."""
     query = select(results.c.test).select_from(results.join(run_devices).join(runs))
-    query = query.where(results.c.outcome.in_(WRONG), _among_tests(run_ids))
+    query = query.where(results.c.outcome.in_(WRONG), _among_runs(run_ids))
     if commit:
         query = query.where(runs.c.commit.startswith(commit, autoescape=True))
     with database.reading() as connection:
@@ -232,13 +215,13 @@ def observations(
         passes, built = _passes(connection, known, run_ids)
         rows = connection.execute(query)
         failures = decisive(((test, number), outcome, fails) for test, number, outcome, fails in rows)
-    found: dict[str, dict[int, Observation]] = {test: {} for test in tests}
+    by_test: dict[str, dict[int, Observation]] = {test: {} for test in tests}
     for (test, number), fails in failures.items():
         if seen := passes.get(number):
-            found[test][number] = replace(seen, failed=True, reason=fails["reason"]) if fails else seen
-    if BUILD in found:  # a run records a build only when it fails
-        found[BUILD] = {number: passes[number] for number in built} | found[BUILD]
-    return {test: [own[number] for number in sorted(own)] for test, own in found.items()}
+            by_test[test][number] = replace(seen, failed=True, reason=fails["reason"]) if fails else seen
+    if BUILD in by_test:  # a run records a build only when it fails
+        by_test[BUILD] = {number: passes[number] for number in built} | by_test[BUILD]
+    return {test: [seen[number] for number in sorted(seen)] for test, seen in by_test.items()}
 
 
 def _passes(
@@ -247,7 +230,7 @@ def _passes(
     """What a pass on each device of each run would be, and the devices on which a project's code has run."""
     device = run_devices.c
     query = select(device.number, device.stack, device.uuid, device.outcomes, runs.c.record)
-    query = query.select_from(run_devices.join(runs)).where(_among_tests(run_ids))
+    query = query.select_from(run_devices.join(runs)).where(_among_runs(run_ids))
     passes, built = {}, []
     for number, stack, uuid, outcomes, record in connection.execute(query):
         if stack in known:  # unless it was stored a moment ago
@@ -255,7 +238,7 @@ def _passes(
             passes[number] = Observation(
                 stack=known[stack],
                 failed=False,
-                code=revision_of(run).code or UNKNOWN,
+                code=code_of(run).identity or UNKNOWN,
                 committed_at=(None if run.bundled else run.committed_at) or run.started_at,
                 started_at=run.started_at,
                 uuid=uuid,
@@ -266,5 +249,5 @@ def _passes(
     return passes, built
 
 
-def _among_tests(run_ids: Collection[str] | None) -> ColumnElement[bool]:
+def _among_runs(run_ids: Collection[str] | None) -> ColumnElement[bool]:
     return true() if run_ids is None else runs.c.id.in_(run_ids)

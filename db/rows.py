@@ -1,4 +1,4 @@
-"""Writing the index that reports read. It holds nothing that the stored runs do not."""
+"""Turning a run into rows and back, and writing the index that reports read."""
 
 import hashlib
 import json
@@ -10,41 +10,12 @@ from sqlalchemy import Connection, delete, insert, select
 from gate.db import tables
 from gate.db.tables import MAX_INTEGER, entries, facts
 from gate.engine.errors import UsageError
-from gate.engine.history.summary import revision_of, summaries_of
+from gate.engine.history.summary import code_of, summaries_of
 from gate.engine.records import Record, Run, TestedDevice
 
 
-def index(connection: Connection, run: Run, devices: dict[str, int], *, calibration: bool) -> None:
-    """`devices` gives each device's row in run_devices."""
-    revision = intern(connection, revision_of(run))
-    rows = [
-        {
-            "run": run.id,
-            "run_device": None if found.device is None else devices[found.device],
-            "revision": revision,
-            "setup": intern(connection, found.setup),
-            "summary": intern(connection, found.summary),
-            "roster": intern(connection, found.roster),
-            "started_s": run.started_at.timestamp(),
-            "cases": min(found.cases, MAX_INTEGER),
-        }
-        for found in summaries_of(run, calibration=calibration)
-    ]
-    if rows:
-        connection.execute(insert(entries), rows)
-
-
-def intern(connection: Connection, fact: Record) -> int:
-    """The fact's number. Equal facts share one."""
-    text = json.dumps(fact.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
-    digest = hashlib.sha256(text.encode()).hexdigest()
-    known: int | None = connection.scalar(select(facts.c.number).where(facts.c.digest == digest))
-    row = insert(facts).values(digest=digest, record=text)
-    return known or connection.execute(row.returning(facts.c.number)).scalar_one()
-
-
 def store_in(connection: Connection, run: Run, *, calibration: bool = False) -> bool:
-    """A comparison's base becomes a run of its own, which the head's record names."""
+    """Returns False if the run was there already. A comparison's base is stored as a run of its own."""
     digest = run.digest
     stored = connection.scalar(select(tables.runs.c.digest).where(tables.runs.c.id == run.id))
     # A run that an earlier release stored has the digest of its old format.
@@ -67,7 +38,7 @@ def store_in(connection: Connection, run: Run, *, calibration: bool = False) -> 
     )
     number = connection.execute(row.returning(tables.runs.c.number)).scalar_one()
     devices = {device.id: _store_device(connection, run, number, device) for device in run.devices}
-    index(connection, run, devices, calibration=calibration)
+    _index(connection, run, devices, calibration=calibration)
     return True
 
 
@@ -77,14 +48,14 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
         connection.execute(
             insert(tables.stacks).values(digest=digest, card=stack.card, record=stack.model_dump(mode="json"))
         )
-    own = {position: result for position, result in enumerate(run.results) if result.device == device.id}
+    results = {position: result for position, result in enumerate(run.results) if result.device == device.id}
     row = insert(tables.run_devices).values(
         run=run_number,
         stack=digest,
         device=device.id,
         uuid=device.uuid,
-        outcomes=Counter(result.outcome for result in own.values()),
-        cases=min(sum(result.cases for result in own.values()), tables.MAX_INTEGER),
+        outcomes=Counter(result.outcome for result in results.values()),
+        cases=min(sum(result.cases for result in results.values()), MAX_INTEGER),
     )
     number: int = connection.execute(row.returning(tables.run_devices.c.number)).scalar_one()
     rows = [
@@ -95,23 +66,23 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
             "outcome": result.outcome,
             "record": result.model_dump(mode="json", exclude_defaults=True),
         }
-        for position, result in own.items()
+        for position, result in results.items()
     ]
     if rows:
         connection.execute(insert(tables.results), rows)
-    cells = [
+    benchmarks = [
         {
             "run_device": number,
             "position": position,
-            "name": cell.name,
-            "record": cell.model_dump(mode="json", exclude_defaults=True, exclude={"pairs"}),
-            "pairs": [pair.model_dump(mode="json") for pair in cell.pairs],
+            "name": bench.name,
+            "record": bench.model_dump(mode="json", exclude_defaults=True, exclude={"pairs"}),
+            "pairs": [pair.model_dump(mode="json") for pair in bench.pairs],
         }
-        for position, cell in enumerate(run.benchmarks)
-        if cell.device == device.id
+        for position, bench in enumerate(run.benchmarks)
+        if bench.device == device.id
     ]
-    if cells:
-        connection.execute(insert(tables.benchmarks), cells)
+    if benchmarks:
+        connection.execute(insert(tables.benchmarks), benchmarks)
     return number
 
 
@@ -119,7 +90,7 @@ def load_in(connection: Connection, run_id: str) -> Run | None:
     run = connection.execute(select(tables.runs).where(tables.runs.c.id == run_id)).first()
     if run is None:
         return None
-    results, cells = (
+    results, benchmarks = (
         connection.execute(
             select(table)
             .join(tables.run_devices)
@@ -130,22 +101,51 @@ def load_in(connection: Connection, run_id: str) -> Run | None:
     )
     parts = {
         "results": [row.record for row in results],
-        "benchmarks": [row.record | {"pairs": row.pairs} for row in cells],
+        "benchmarks": [row.record | {"pairs": row.pairs} for row in benchmarks],
         "base": load_in(connection, run.record["base_id"]) if "base_id" in run.record else None,
     }
     return Run.model_validate(run.record | parts)
 
 
 def reindex(connection: Connection) -> None:
-    """Derive the index anew from the stored runs."""
+    """Rebuild the index from the stored runs."""
     connection.execute(delete(tables.entries))
     connection.execute(delete(tables.facts))
     records = connection.scalars(select(tables.runs.c.record))
     calibrations = {r.get("base_id") for r in records if (r.get("comparison") or {}).get("calibration")}
     stored = select(tables.runs.c.number, tables.runs.c.id).order_by(tables.runs.c.number)
     for number, run_id in connection.execute(stored).all():
-        own = select(tables.run_devices.c.number).where(tables.run_devices.c.run == number)
-        numbers = connection.scalars(own.order_by(tables.run_devices.c.number)).all()
+        query = select(tables.run_devices.c.number).where(tables.run_devices.c.run == number)
+        numbers = connection.scalars(query.order_by(tables.run_devices.c.number)).all()
         if run := load_in(connection, run_id):
             devices = dict(zip((device.id for device in run.devices), numbers, strict=True))
-            index(connection, run, devices, calibration=run.id in calibrations)
+            _index(connection, run, devices, calibration=run.id in calibrations)
+
+
+def _index(connection: Connection, run: Run, devices: dict[str, int], *, calibration: bool) -> None:
+    """`devices` gives each device's row in run_devices."""
+    revision = intern(connection, code_of(run))
+    rows = [
+        {
+            "run": run.id,
+            "run_device": None if summary.device is None else devices[summary.device],
+            "revision": revision,
+            "setup": intern(connection, summary.setup),
+            "summary": intern(connection, summary.summary),
+            "roster": intern(connection, summary.judged_tests),
+            "started_s": run.started_at.timestamp(),
+            "cases": min(summary.cases, MAX_INTEGER),
+        }
+        for summary in summaries_of(run, calibration=calibration)
+    ]
+    if rows:
+        connection.execute(insert(entries), rows)
+
+
+def intern(connection: Connection, fact: Record) -> int:
+    """Store a summary in `facts`, unless an equal one is there, and return its number."""
+    text = json.dumps(fact.model_dump(mode="json", exclude_defaults=True), sort_keys=True)
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    known: int | None = connection.scalar(select(facts.c.number).where(facts.c.digest == digest))
+    row = insert(facts).values(digest=digest, record=text)
+    return known or connection.execute(row.returning(facts.c.number)).scalar_one()

@@ -1,7 +1,4 @@
-"""What an import asks before it stores.
-
-Storing a run, and reading it back whole. A stored run is never changed.
-"""
+"""Storing runs and loading them. A stored run never changes."""
 
 from collections.abc import Sequence
 
@@ -12,25 +9,25 @@ from gate.db.connection import Database
 from gate.db.rows import load_in, store_in
 from gate.engine.records import Run
 
-_IDS_A_QUERY = 500  # databases limit a statement's parameters
+_MAX_IDS_PER_QUERY = 500  # databases limit a statement's parameters
 
 
 def stored_ids(database: Database, ids: Sequence[str]) -> set[str]:
-    found: set[str] = set()
+    stored: set[str] = set()
     with database.reading() as connection:
-        for start in range(0, len(ids), _IDS_A_QUERY):
-            wanted = tables.runs.c.id.in_(ids[start : start + _IDS_A_QUERY])
-            found.update(connection.scalars(select(tables.runs.c.id).where(wanted)))
-    return found
+        for start in range(0, len(ids), _MAX_IDS_PER_QUERY):
+            wanted = tables.runs.c.id.in_(ids[start : start + _MAX_IDS_PER_QUERY])
+            stored.update(connection.scalars(select(tables.runs.c.id).where(wanted)))
+    return stored
 
 
 def store(database: Database, run: Run) -> bool:
-    """All of the run or none. Returns False if it was there already."""
+    """Store the run in one transaction. Returns False if it was there already."""
     return bool(store_all(database, [run]))
 
 
 def store_all(database: Database, runs: Sequence[Run]) -> int:
-    """All of the runs or none. Returns how many were new."""
+    """Store the runs in one transaction. Returns how many were new."""
     with database.writing() as connection:
         return sum(store_in(connection, run) for run in runs)
 

@@ -20,7 +20,7 @@ from sqlalchemy import (
 )
 
 REVISION = "0005"  # the newest migration
-INDEX_REVISION = "0005"  # the newest that changes `entries` or `facts`, which are then made anew
+INDEX_REVISION = "0005"  # the newest that changes `entries` or `facts`, which are then rebuilt
 MAX_INTEGER = 2**31 - 1
 MAX_LABEL_CHARS = 600  # PostgreSQL indexes 2,704 bytes at most, and a character may take four
 
@@ -30,20 +30,20 @@ class LabelColumn(TypeDecorator[str]):
 
     impl = Text
     cache_ok = True
-    longest = MAX_LABEL_CHARS
+    max_chars = MAX_LABEL_CHARS
 
     def process_bind_param(self, value: str | None, dialect: Dialect) -> str | None:
         """Text that PostgreSQL would refuse, for a NUL or its length, is cut and ends in its hash."""
-        if value is None or (len(value) <= self.longest and "\0" not in value):
+        if value is None or (len(value) <= self.max_chars and "\0" not in value):
             return value
-        start = value.replace("\0", " ")[: self.longest - 32]
+        start = value.replace("\0", " ")[: self.max_chars - 32]
         return start + hashlib.sha256(value.encode()).hexdigest()[:32]
 
 
 class ShortLabelColumn(LabelColumn):
     impl = String(64)  # type: ignore[assignment]
     cache_ok = True
-    longest = 64
+    max_chars = 64
 
 
 metadata = MetaData(
@@ -112,7 +112,7 @@ benchmarks = Table(
     Column("pairs", JSON, nullable=False),  # the samples, which reports need not read
 )
 
-# Reports read these two, which are derived from the rest. engine/history/facts.py describes the records.
+# Reports read these two, which are derived from the rest. engine/history/summary.py has their records.
 facts = Table(
     "facts",
     metadata,

@@ -1,12 +1,14 @@
-"""The state of the one required check. It starts from what a commit owes, and passes once all of it is met.
+"""Where a commit's verdict is decided: `decide` turns its runs and jobs into the state of its check.
 
-A commit owes a pass on each required card, an answer from each listed runner, and a result for each part of
-the project. With no required card, each runner owes a pass. A failure on any card blocks, and no later pass
-erases it. Any job that is running is waited for, since it may yet fail.
+1. Set aside the runs that do not count, and apply the maintainers' acceptances to the rest (eligibility.py).
+2. List what the commit must have, and find the status of each such obligation (`_obligations`).
+3. Combine those into one state (`_check_state`).
+
+A failure on any card blocks, required or not, and no later pass erases it.
 """
 
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from gate.engine.gating.eligibility import (
@@ -24,35 +26,36 @@ CheckState = Literal["success", "failure", "pending", "approval", "no_answer"]
 JobState = Literal["running", "waiting", "approval", "offline", "given_up", "unreadable"]
 ObligationState = Literal["passed", "failed", "no_answer", "missing"] | JobState
 ObligationKind = Literal["card", "runner", "part", "any"]
-_NEAREST_FIRST: tuple[JobState, ...] = ("running", "waiting", "approval", "offline")
+# The states of a job that may still deliver a run, the soonest first.
+_OPEN_STATES: tuple[JobState, ...] = ("running", "waiting", "approval", "offline")
 
 
 @dataclass(frozen=True)
 class PendingJob:
-    """A job that has brought no run."""
+    """A job that has not delivered a run."""
 
     state: JobState
-    stacks: Sequence[Stack] = ()  # of its card; with none, it may turn out to be any card
+    stacks: Sequence[Stack] = ()  # its card's; with none, it may turn out to be any card
     reason: str = ""
-    name: str = ""  # of its runner, for when the card is not known
-    only: str = ""  # the label of the required card for which it waits, when no runner has that
+    name: str = ""  # its runner's, for when the card is not known
+    only: str = ""  # the label of the required card for which it waits, when no runner has that card
 
     @property
-    def may_come(self) -> bool:
-        return self.state in _NEAREST_FIRST
+    def is_open(self) -> bool:
+        return self.state in _OPEN_STATES
 
     def may_meet(self, required: CardRequirement) -> bool:
         if self.only:
             return self.only == required.label
-        return any(map(required.met_by, self.stacks)) if self.stacks else self.may_come
+        return any(map(required.met_by, self.stacks)) if self.stacks else self.is_open
 
 
 @dataclass(frozen=True)
 class RunnerStatus:
-    """A machine that was asked to test the commit. For a server, it is a kind of card with its drivers.
+    """A machine that was asked to test the commit. For a server, it is a hardware config.
 
-    A `listed` one always owes an answer. It and an `offered` one owe a pass if no card is required.
-    An `optional` one owes nothing.
+    A `listed` runner must always give an answer. If no card is required, a `listed` or `offered` runner
+    must pass. Nothing is required of an `optional` one.
     """
 
     name: str
@@ -63,7 +66,7 @@ class RunnerStatus:
 
 @dataclass(frozen=True)
 class ObligationStatus:
-    """How an obligation, or one stack, stands."""
+    """The status of an obligation or of a stack, with the run that it comes from."""
 
     status: ObligationState
     reason: str = ""
@@ -72,7 +75,7 @@ class ObligationStatus:
 
 @dataclass(frozen=True)
 class Obligation:
-    """Something that a commit owes. With no card and no runner to name, it owes `any` passing run."""
+    """Something that a commit must have in order to pass."""
 
     kind: ObligationKind
     label: str
@@ -81,19 +84,21 @@ class Obligation:
 
 @dataclass(frozen=True)
 class Decision:
+    """A commit's verdict, with the evidence for it."""
+
     commit: str
     state: CheckState
     policy: Policy
     obligations: list[Obligation]
-    stacks: list[tuple[Stack, ObligationStatus]]  # each that a run reached
-    runs: list[Run]  # those that still speak, with acceptances applied
-    owed: list[PendingJob]
-    excluded: list[tuple[Run, Exclusion]]
+    stacks: list[tuple[Stack, ObligationStatus]]  # each stack that a run reached
+    runs: list[Run]  # those that no other run supersedes, with acceptances applied
+    owed: list[PendingJob]  # the jobs that have not delivered a run
+    excluded: list[tuple[Run, Exclusion]]  # the runs that do not count
     problems: list[Gap]
 
     @property
     def unmet(self) -> list[Obligation]:
-        return [one for one in self.obligations if one.standing.status != "passed"]
+        return [obligation for obligation in self.obligations if obligation.standing.status != "passed"]
 
     @property
     def exit_code(self) -> ExitCode:
@@ -110,157 +115,169 @@ def decide(
     other_bases: Collection[str] = (),
     problems: Sequence[Gap] = (),
 ) -> Decision:
-    """`accepted` holds -k expressions, of which "" takes everything. What a run accepts itself is dropped.
+    """The verdict for a commit. `is_change` means that it needs a comparison, as a pull request does.
 
+    `accepted` holds -k expressions, of which "" selects everything. What a run accepts itself is dropped.
     A comparison with one of the `other_bases` does not count. Any of the `problems` rules out success.
     """
-    received = [_RunnerResults(runner, [], []) for runner in runners]
-    for one in received:
-        for run in one.runner.runs:
+    everything, by_runner = _Evidence(), []
+    for runner in runners:
+        evidence = _Evidence(jobs=list(runner.jobs))
+        for run in runner.runs:
             if reason := exclusion_reason(run, commit, is_change=is_change, other_bases=other_bases):
-                one.excluded.append((run, reason))
+                evidence.excluded.append((run, reason))
             else:
-                one.evidence.append(EligibleRun(accepting(run, accepted), policy))
-    everything = _RunnerResults(
-        RunnerStatus("", "optional", jobs=[job for runner in runners for job in runner.jobs]),
-        [evidence for one in received for evidence in one.evidence],
-        [pair for one in received for pair in one.excluded],
-    )
-    obligations = list(_obligations(policy, received, everything))
-    runs, jobs = [one.run for one in everything.evidence], list(everything.runner.jobs)
-    reached = {device.stack.digest: device.stack for run in runs for device in run.devices}
-    stacks = [(stack, found) for stack in reached.values() if (found := everything.standing_on(stack.__eq__))]
-    telling = {id(one.standing.run) for one in obligations} | {id(one.run) for _, one in stacks}
-    speaking = {run.id: run for run in runs if run.failed or id(run) in telling or not run.devices}
-    problems = [*(Gap(kind="policy_unreadable", message=one) for one in policy.problems), *problems]
-    state = _state(obligations, runs, jobs, problems)
+                evidence.eligible.append(EligibleRun(accepting(run, accepted), policy))
+        by_runner.append((runner, evidence))
+        everything.add(evidence)
+
+    obligations = list(_obligations(policy, by_runner, everything))
+    runs = [eligible.run for eligible in everything.eligible]
+    problems = [*(Gap(kind="policy_unreadable", message=text) for text in policy.problems), *problems]
+    state = _check_state(obligations, runs, everything.jobs, problems)
+
+    stacks = everything.status_of_each_stack()
+    shown = _runs_to_show(runs, [o.standing for o in obligations] + [status for _, status in stacks])
     return Decision(
-        commit,
-        state,
-        policy,
-        obligations,
-        stacks,
-        list(speaking.values()),
-        jobs,
-        everything.excluded,
-        problems,
+        commit, state, policy, obligations, stacks, shown, everything.jobs, everything.excluded, problems
     )
 
 
-def _state(
+def _obligations(
+    policy: Policy, by_runner: list[tuple[RunnerStatus, "_Evidence"]], everything: "_Evidence"
+) -> Iterator[Obligation]:
+    # A pass on each required card.
+    for card in policy.required:
+        yield Obligation("card", card.label, everything.pass_on(card))
+    # An answer from each listed runner. With no required card, a pass from each runner that is not optional.
+    for runner, evidence in by_runner:
+        if not policy.required and runner.duty != "optional":
+            yield Obligation("runner", runner.name, evidence.unreadable() or evidence.any_pass())
+        elif runner.duty == "listed":
+            yield Obligation("runner", runner.name, evidence.unreadable() or evidence.any_answer())
+    # If that asks for nothing, a pass from any runner.
+    if not policy.required and all(runner.duty == "optional" for runner, _ in by_runner):
+        yield Obligation("any", "any runner", everything.any_pass())
+    # A result, from any runner, for each part that the project declares.
+    for part in dict.fromkeys(part for eligible in everything.eligible for part in eligible.run.declared):
+        if part.backend not in policy.optional_backends:
+            yield Obligation("part", part.label, everything.result_for(part))
+
+
+def _check_state(
     obligations: list[Obligation], runs: list[Run], jobs: list[PendingJob], problems: list[Gap]
 ) -> CheckState:
-    states, statuses = {job.state for job in jobs}, {one.standing.status for one in obligations}
+    """The first rule that applies decides."""
+    job_states = {job.state for job in jobs}
+    statuses = {obligation.standing.status for obligation in obligations}
     if any(run.failed for run in runs):
         return "failure"
-    if "approval" in states:
+    if "approval" in job_states:
         return "approval"
-    if states & {"running", "waiting"}:
+    if job_states & {"running", "waiting"}:  # even an optional job may yet fail
         return "pending"
     if problems:
         return "no_answer"
     if statuses == {"passed"}:
         return "success"
-    return "pending" if statuses - {"passed"} == {"offline"} else "no_answer"
+    if statuses - {"passed"} == {"offline"}:  # the runner may come back
+        return "pending"
+    return "no_answer"
 
 
-def _obligations(
-    policy: Policy, received: list["_RunnerResults"], everything: "_RunnerResults"
-) -> Iterator[Obligation]:
-    for card in policy.required:
-        yield Obligation("card", card.label, everything.pass_on(card))
-    for one in received:
-        if not policy.required and one.runner.duty != "optional":
-            yield Obligation("runner", one.runner.name, one.any_pass())
-        elif one.runner.duty == "listed":
-            yield Obligation("runner", one.runner.name, one.delivery())
-    if not policy.required and all(one.runner.duty == "optional" for one in received):
-        yield Obligation("any", "any runner", everything.any_pass())
-    for part in dict.fromkeys(part for one in everything.evidence for part in one.run.declared):
-        if part.backend not in policy.optional_backends:
-            yield Obligation("part", part.label, everything.result_for(part))
+def _runs_to_show(runs: list[Run], statuses: list[ObligationStatus]) -> list[Run]:
+    """The runs that failed, that a status comes from, or that reached no device."""
+    cited = {id(status.run) for status in statuses}
+    return list({run.id: run for run in runs if run.failed or id(run) in cited or not run.devices}.values())
 
 
-@dataclass(frozen=True)
-class _RunnerResults:
+@dataclass
+class _Evidence:
     """What has come from one runner, or from all of them."""
 
-    runner: RunnerStatus
-    evidence: list[EligibleRun]
-    excluded: list[tuple[Run, Exclusion]]
+    eligible: list[EligibleRun] = field(default_factory=list)
+    excluded: list[tuple[Run, Exclusion]] = field(default_factory=list)
+    jobs: list[PendingJob] = field(default_factory=list)
 
-    def standing_on(self, chosen: StackFilter) -> ObligationStatus | None:
-        reaching = ((one, devices_of(one.run, chosen)) for one in self.evidence)
-        return _best([_standing(one, devices) for one, devices in reaching if devices])
+    def add(self, other: "_Evidence") -> None:
+        self.eligible += other.eligible
+        self.excluded += other.excluded
+        self.jobs += other.jobs
 
     def pass_on(self, card: CardRequirement) -> ObligationStatus:
-        excluded = [why for run, why in self.excluded if devices_of(run, card.met_by)]
-        jobs = [job for job in self.runner.jobs if job.may_meet(card)]
-        return _awaiting(self.standing_on(card.met_by), jobs, excluded)
+        excluded = [(run, why) for run, why in self.excluded if devices_of(run, card.met_by)]
+        jobs = [job for job in self.jobs if job.may_meet(card)]
+        return _overall(self._statuses_on(card.met_by), jobs, excluded)
 
     def any_pass(self) -> ObligationStatus:
-        return self._of_runner([_standing(one, devices_of(one.run, lambda _: True)) for one in self.evidence])
+        statuses = [_status(eligible, devices_of(eligible.run, lambda _: True)) for eligible in self.eligible]
+        return _overall(statuses, self.jobs, self.excluded)
 
-    def delivery(self) -> ObligationStatus:
-        """Whether it has an answer on some device. A machine on which nothing can run has none to give."""
-        standings = []
-        for one in self.evidence:
-            if all(gap.kind == "nothing_tested" for gap in one.gaps):
-                standings.append(ObligationStatus("passed"))
+    def any_answer(self) -> ObligationStatus:
+        """An answer on any one device will do. A machine on which nothing can run need not give one."""
+        statuses = []
+        for eligible in self.eligible:
+            if all(gap.kind == "nothing_tested" for gap in eligible.gaps):
+                statuses.append(ObligationStatus("passed"))
             else:
-                each_device = [{device.id} for device in one.run.devices] or [set()]
-                standings += [_standing(one, devices) for devices in each_device]
-        return self._of_runner(standings)
+                each_device = [{device.id} for device in eligible.run.devices] or [set()]
+                statuses += [_status(eligible, devices) for devices in each_device]
+        return _overall(statuses, self.jobs, self.excluded)
 
-    def _of_runner(self, standings: list[ObligationStatus]) -> ObligationStatus:
-        """A file that cannot be read may have held a failure, so no earlier pass makes up for it."""
-        for job in self.runner.jobs:
-            if job.state == "unreadable" and self.runner.duty != "optional":
-                return ObligationStatus(job.state, job.reason)
-        return _awaiting(_best(standings), self.runner.jobs, [why for _, why in self.excluded])
+    def unreadable(self) -> ObligationStatus | None:
+        """A run file that cannot be read may have held a failure, so no earlier pass makes up for it."""
+        job = next((job for job in self.jobs if job.state == "unreadable"), None)
+        return ObligationStatus(job.state, job.reason) if job else None
 
     def result_for(self, part: DeclaredPart) -> ObligationStatus:
-        ran = [_standing(one, {device}) for one in self.evidence for device in one.devices_that_ran(part)]
-        standing = _awaiting(_best(ran), [job for job in self.runner.jobs if job.may_come], [])
-        if standing.status != "missing":
-            return standing
-        untested = (untested for one in self.evidence for untested in one.run.untested)
-        return ObligationStatus(
-            "missing", next((one.reason for one in untested if one.backend == part.backend), "")
-        )
+        statuses = [_status(e, {device}) for e in self.eligible for device in e.devices_that_ran(part)]
+        open_jobs = [job for job in self.jobs if job.is_open]
+        if statuses or open_jobs:
+            return _overall(statuses, open_jobs, [])
+        reasons = (u.reason for e in self.eligible for u in e.run.untested if u.backend == part.backend)
+        return ObligationStatus("missing", next(reasons, ""))
+
+    def status_of_each_stack(self) -> list[tuple[Stack, ObligationStatus]]:
+        stacks = {device.stack.digest: device.stack for e in self.eligible for device in e.run.devices}
+        return [(stack, max(self._statuses_on(stack.__eq__), key=_rank)) for stack in stacks.values()]
+
+    def _statuses_on(self, chosen: StackFilter) -> list[ObligationStatus]:
+        """The status of each run that reached one of the chosen stacks."""
+        reached = ((eligible, devices_of(eligible.run, chosen)) for eligible in self.eligible)
+        return [_status(eligible, devices) for eligible, devices in reached if devices]
 
 
-def _standing(evidence: EligibleRun, devices: set[str]) -> ObligationStatus:
-    if evidence.fails_on(devices):
-        return ObligationStatus("failed", run=evidence.run)
-    if gap := evidence.gap_on(devices):
-        return ObligationStatus("no_answer", gap.message, evidence.run)
-    return ObligationStatus("passed", run=evidence.run)
+def _status(eligible: EligibleRun, devices: set[str]) -> ObligationStatus:
+    """What one run shows on these devices."""
+    if eligible.fails_on(devices):
+        return ObligationStatus("failed", run=eligible.run)
+    if gap := eligible.gap_on(devices):
+        return ObligationStatus("no_answer", gap.message, eligible.run)
+    return ObligationStatus("passed", run=eligible.run)
 
 
-def _best(standings: list[ObligationStatus]) -> ObligationStatus | None:
-    """A failure stands, a pass outranks no answer, and a newer run outranks an older one."""
-
-    def rank(one: ObligationStatus) -> tuple[bool, bool, bool, float]:
-        whole, time_s = (not one.run.is_partial, one.run.started_at.timestamp()) if one.run else (True, 0.0)
-        return one.status == "failed", one.status == "passed", whole, time_s
-
-    return max(standings, key=rank, default=None)
+def _rank(status: ObligationStatus) -> tuple[bool, bool, bool, float]:
+    """A failure outranks a pass, and a pass no answer. Then a complete run wins, and then the newest."""
+    run = status.run
+    complete, time_s = (not run.is_partial, run.started_at.timestamp()) if run else (True, 0.0)
+    return status.status == "failed", status.status == "passed", complete, time_s
 
 
-def _awaiting(
-    standing: ObligationStatus | None, jobs: Sequence[PendingJob], excluded: list[Exclusion]
+def _overall(
+    statuses: list[ObligationStatus], jobs: list[PendingJob], excluded: list[tuple[Run, Exclusion]]
 ) -> ObligationStatus:
-    """Until the runs give an answer, the job that is nearest to giving one speaks."""
-    if standing and standing.status != "no_answer":
-        return standing
-    if coming := [job for job in jobs if job.may_come]:
-        nearest = min(coming, key=lambda job: _NEAREST_FIRST.index(job.state))
-        return ObligationStatus(nearest.state, nearest.reason)
-    if standing:
-        return standing
+    """One status from several runs. Until a run passes or fails, a job that is still open comes first."""
+    best = max(statuses, key=_rank, default=None)
+    if best and best.status != "no_answer":
+        return best
+    if open_jobs := [job for job in jobs if job.is_open]:
+        soonest = min(open_jobs, key=lambda job: _OPEN_STATES.index(job.state))
+        return ObligationStatus(soonest.state, soonest.reason)
+    if best:
+        return best
     if jobs:
         return ObligationStatus(jobs[0].state, jobs[0].reason)
-    return ObligationStatus(
-        "missing", f"its run does not count: {WHY_EXCLUDED[excluded[0]]}" if excluded else ""
-    )
+    if excluded:
+        _, why = excluded[0]
+        return ObligationStatus("missing", f"its run does not count: {WHY_EXCLUDED[why]}")
+    return ObligationStatus("missing")

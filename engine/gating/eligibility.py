@@ -1,6 +1,10 @@
-"""Which runs count for a commit, and what each shows for one of its cards.
+"""Which runs count for a commit, and what each of them shows on a card. decide.py asks, in order:
 
-A run may hold several cards, and one card's error is not another's.
+1. Does the run count at all? If it has an `exclusion_reason`, it can neither pass nor fail the commit.
+2. Did it fail on the card (`EligibleRun.fails_on`)?
+3. Does it lack evidence there (`EligibleRun.gap_on`)? Then it has no answer. Otherwise it passes.
+
+A run may hold several cards, and one card's error does not count against another.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -21,11 +25,11 @@ Exclusion = Literal[
 ]
 WHY_EXCLUDED: dict[Exclusion, str] = {
     "other_commit": "it tested another commit",
-    "reported": "it was reported, and not measured by gate",
+    "reported": "it was imported, and not measured by gate",
     "dirty": "it tested uncommitted changes",
     "bundled": "it tested gate's own kernels, and not the project's",
     "calibration": "it is a calibration",
-    "not_compared": "a change needs `gate compare`, and it is from `gate run`",
+    "not_compared": "it is from `gate run`, and a pull request needs `gate compare`",
     "other_base": "it was not compared with its merge base on the base branch",
 }
 
@@ -33,18 +37,18 @@ WHY_EXCLUDED: dict[Exclusion, str] = {
 def exclusion_reason(
     run: Run, commit: str, *, is_change: bool, other_bases: Collection[str]
 ) -> Exclusion | None:
-    """Why the run says nothing about the commit, for better or worse."""
-    compared = run.comparison
-    holds: dict[Exclusion, bool] = {
+    """Why the run does not count for the commit, or None if it does."""
+    comparison = run.comparison
+    applies: dict[Exclusion, bool] = {
         "other_commit": run.commit != commit,
         "reported": run.source != "measured",
         "dirty": run.dirty,
         "bundled": run.bundled,
-        "calibration": compared is not None and compared.calibration,
-        "not_compared": is_change and compared is None,
-        "other_base": compared is not None and compared.base_commit in other_bases,
+        "calibration": comparison is not None and comparison.calibration,
+        "not_compared": is_change and comparison is None,
+        "other_base": comparison is not None and comparison.base_commit in other_bases,
     }
-    return next((reason for reason in holds if holds[reason]), None)
+    return next((reason for reason in applies if applies[reason]), None)
 
 
 def devices_of(run: Run, chosen: StackFilter) -> set[str]:
@@ -53,74 +57,77 @@ def devices_of(run: Run, chosen: StackFilter) -> set[str]:
 
 @dataclass(frozen=True, eq=False)
 class EligibleRun:
-    """A run that counts, held to the base branch's policy. It may fail a commit that it cannot pass."""
+    """A run that counts, held to the base branch's policy. Even if it has gaps, its failures block."""
 
     run: Run
     policy: Policy
 
     @cached_property
     def gaps(self) -> list[Gap]:
-        """Without the backends that its machine lacks, which another runner may have."""
-        own = [gap for gap in self.run.gaps if gap.kind != "backend_untested"]
-        return [*own, *self._departures()]
+        """A backend that its machine lacks is no gap here, since another runner may have it."""
+        gaps = [gap for gap in self.run.gaps if gap.kind != "backend_untested"]
+        return [*gaps, *partial_gaps(self.run), *self._policy_gaps()]
 
-    def _departures(self) -> Iterator[Gap]:
+    def _policy_gaps(self) -> Iterator[Gap]:
         run, policy = self.run, self.policy
-        yield from partial_gaps(run)
         if run.folder != policy.folder:
-            places = [folder or "the top folder" for folder in (run.folder, policy.folder)]
-            message = f"it tested the project in {places[0]}, and the policy was read from {places[1]}"
+            folders = [folder or "the top folder" for folder in (run.folder, policy.folder)]
+            message = f"it tested the project in {folders[0]}, and the policy was read from {folders[1]}"
             yield Gap(kind="other_policy", message=message)
         elif run.comparison and policy.settings_digest not in (None, run.comparison.policy_digest):
-            message = "it ran under other settings than the base branch's gate.toml has now"
+            message = "its settings differ from the base branch's current gate.toml"
             yield Gap(kind="other_policy", message=message)
 
     def fails_on(self, devices: set[str]) -> bool:
+        """Whether something failed on these devices. In a comparison, only what blocks counts."""
         run = self.run
-        if not (compared := run.comparison):
+        if not run.comparison:
             return any(result.outcome in FAILING and result.device in devices for result in run.results)
-        outside = {ratio.cell for ratio in compared.ratios if ratio.blocking}
-        cells = {cell.device for cell in run.benchmarks if cell.blocking or cell.name in outside}
-        return bool(devices & (cells | {change.device for change in compared.changes if change.blocking}))
+        out_of_range = {ratio.cell for ratio in run.comparison.ratios if ratio.blocking}
+        failing = {bench.device for bench in run.benchmarks if bench.blocking or bench.name in out_of_range}
+        failing |= {change.device for change in run.comparison.changes if change.blocking}
+        return bool(devices & failing)
 
     def gap_on(self, devices: set[str]) -> Gap | None:
         """Why it does not pass on these devices. Every gap counts, unless it is another card's."""
         cards = devices_of(self.run, lambda stack: stack.kind != "cpu" and stack.card != UNIDENTIFIED)
-        if gap := next((gap for gap in self.gaps if gap.device not in cards - devices), None):
-            return self._with_cause(gap)
+        other_cards = cards - devices
+        for gap in self.gaps:
+            if gap.device not in other_cards:
+                return self._with_cause(gap)
         if self._passes_on(devices):
             return None
-        outcomes: list[Result | Benchmark] = [*self.run.results, *self.run.benchmarks]
-        reasons = [one.reason for one in outcomes if one.device in devices and one.reason]
-        reasons += [f"{one.backend} was not tested, because {one.reason}" for one in self.run.untested]
+        items: list[Result | Benchmark] = [*self.run.results, *self.run.benchmarks]
+        reasons = [item.reason for item in items if item.device in devices and item.reason]
+        reasons += [f"{u.backend} was not tested, because {u.reason}" for u in self.run.untested]
         return Gap(kind="nothing_passes", message=": ".join(["nothing passed on it", *reasons[:1]]))
 
     def _with_cause(self, gap: Gap) -> Gap:
-        errors = (r for r in self.run.results if r.outcome == "error" and r.device == gap.device)
-        if gap.kind == "errors" and (error := next(errors, None)):
-            return gap.model_copy(update={"message": f"{gap.message}: {error.reason}"})
+        """The gap, with the first error's reason added if it counts errors."""
+        errors = [r for r in self.run.results if r.outcome == "error" and r.device == gap.device]
+        if gap.kind == "errors" and errors:
+            return gap.model_copy(update={"message": f"{gap.message}: {errors[0].reason}"})
         return gap
 
     def _passes_on(self, devices: set[str]) -> bool:
-        """Timings alone will do only on a device for which the project has no test."""
-        own = [r for r in self.run.results if r.device in devices and r.kernel != PLACEHOLDER]
-        if own or (self.run.untested and not self.run.results):
-            return any(result.outcome == "pass" for result in own)
-        # A [[bench]] that gate.toml names as a control is judged by standing still.
-        own_cells = (cell for cell in self.run.benchmarks if not is_bundled_control(cell.name))
-        timed = [*self.run.timed, *(cell for cell in own_cells if cell.verdict == "same")]
-        return any(cell.device in devices for cell in timed)
+        """Whether a test passed. Timings alone will do only on a device for which the project has no test."""
+        run = self.run
+        results = [r for r in run.results if r.device in devices and r.kernel != PLACEHOLDER]
+        if results or (run.untested and not run.results):
+            return any(result.outcome == "pass" for result in results)
+        # A [[bench]] that gate.toml names as a control has been judged if it did not move.
+        steady = [b for b in run.benchmarks if b.verdict == "same" and not is_bundled_control(b.name)]
+        return any(bench.device in devices for bench in [*run.timed, *steady])
 
     def devices_that_ran(self, part: DeclaredPart) -> set[str]:
-        """Those on which this part of the project was judged, or timed."""
+        """The devices on which this part of the project was judged or timed."""
         run = self.run
         if part.kind == "bench":
-            cells = (cell for cell in run.benchmarks if cell.outcome != "unsupported")
-            return {cell.device for cell in cells if _is_cell_of(part, cell.name)}
-        if part.kind == "kernels" and any(one.backend == part.backend and one.tests for one in run.untested):
-            return set()  # some of them had no device
+            return {b.device for b in run.benchmarks if b.outcome != "unsupported" and _is_from(part, b.name)}
+        if part.kind == "kernels" and any(u.backend == part.backend and u.tests for u in run.untested):
+            return set()  # some of the kernels had no device
         return {r.device for r in run.results if r.outcome in JUDGED and is_result_of(part, r)}
 
 
-def _is_cell_of(part: DeclaredPart, name: str) -> bool:
-    return name == part.name or name.startswith((f"{part.name}/", f"{part.name}["))
+def _is_from(command: DeclaredPart, benchmark: str) -> bool:
+    return benchmark == command.name or benchmark.startswith((f"{command.name}/", f"{command.name}["))

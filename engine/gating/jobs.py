@@ -1,14 +1,13 @@
-"""A kind of card with its drivers. A commit is owed one job on each, whichever runner has it.
+"""Jobs, the hardware configs that they run on, and the protocol between a runner and the server.
 
-What a runner and the server say to each other. Every request carries the runner's token.
-
-    POST /api/runner/claim            Offer      -> Claim
-    POST /api/runner/check            Offer      -> Claim, with no lease; nothing is recorded
+    POST /api/runner/claim            Offer      -> LeaseReply
+    POST /api/runner/check            Offer      -> LeaseReply, with no lease; nothing is recorded
     POST /api/leases/{id}/heartbeat   (nothing)  -> Heartbeat
     POST /api/leases/{id}/result      JobResult  -> 204, also when it is sent again
 
-401 means that the token is unknown or revoked. 409 means that the lease is not, or is no longer, this
-runner's, and 413 or 422 that the result can never be taken. After anything else the runner tries again.
+Every request carries the runner's token, and 401 means that it is unknown or revoked. 409 means that the
+lease is not, or is no longer, this runner's. 413 and 422 mean that the result can never be accepted.
+After anything else the runner tries again.
 """
 
 import hashlib
@@ -41,6 +40,8 @@ SlotName = Annotated[str, Field(pattern=r"^\w[\w.+-]*$", max_length=255)]
 
 @dataclass(frozen=True)
 class HardwareConfig:
+    """A model of card with its drivers. A commit gets one job on each, whichever runner has it."""
+
     stacks: tuple[Stack, ...] = ()  # one for each backend
     wanted: str = ""  # with no stacks: the required card that no runner offers
 
@@ -49,13 +50,13 @@ class HardwareConfig:
         return cls(tuple(map(Stack.model_validate, stacks)))
 
     @cached_property
-    def _own(self) -> list[Stack]:
-        """The processor beside a card makes no other kind of it."""
+    def _card_stacks(self) -> list[Stack]:
+        """The stacks that make up the key. The host CPU is left out, unless there is no card."""
         return [stack for stack in self.stacks if stack.kind != "cpu"] or list(self.stacks)
 
     @cached_property
     def key(self) -> str:
-        parts = sorted({(stack.card, stack.kind, stack.backend, stack.driver) for stack in self._own})
+        parts = sorted({(stack.card, stack.kind, stack.backend, stack.driver) for stack in self._card_stacks})
         return hashlib.sha256(repr(parts).encode()).hexdigest() if parts else ""
 
     @property
@@ -65,28 +66,28 @@ class HardwareConfig:
 
     @property
     def card(self) -> str:
-        return self._own[0].label if self.stacks else self.wanted
+        return self._card_stacks[0].label if self.stacks else self.wanted
 
     @property
     def driver(self) -> str:
-        return ", ".join(dict.fromkeys(stack.driver for stack in self._own if stack.kind != "cpu"))
+        return ", ".join(dict.fromkeys(stack.driver for stack in self._card_stacks if stack.kind != "cpu"))
 
     @property
     def label(self) -> str:
-        return self.card + f" with {self.driver}" * bool(self.driver)
+        return f"{self.card} with {self.driver}" if self.driver else self.card
 
     def meets(self, required: CardRequirement) -> bool:
         return any(map(required.met_by, self.stacks))
 
 
-def named(spelling: str, rigs: list[HardwareConfig]) -> list[HardwareConfig]:
-    """Those that "CARD" or "CARD with DRIVER" names. With no name, all."""
+def named(spelling: str, configs: list[HardwareConfig]) -> list[HardwareConfig]:
+    """The configs that "CARD" or "CARD with DRIVER" names. With no name, all."""
     card, _, driver = " ".join(spelling.split()).lower().partition(" with ")
-    names = cards.matching(card, [rig._own[0].card for rig in rigs])
-    chosen = [rig for rig in rigs if not card or rig._own[0].card in names or rig.card.lower() == card]
-    if chosen := [rig for rig in chosen if driver in rig.driver.lower()]:
+    names = cards.matching(card, [config._card_stacks[0].card for config in configs])
+    chosen = [c for c in configs if not card or c._card_stacks[0].card in names or c.card.lower() == card]
+    if chosen := [config for config in chosen if driver in config.driver.lower()]:
         return chosen
-    offered = f"; they offer {listed([rig.label for rig in rigs])}" * bool(rigs)
+    offered = f"; they offer {listed([config.label for config in configs])}" if configs else ""
     raise UsageError(f"no runner that may take this job offers {spelling or 'a card'}{offered}")
 
 
@@ -99,10 +100,10 @@ class Slot(Record):
 
 
 class Offer(Record):
-    """A runner sends it with every claim, so the server always knows its cards and that it is up."""
+    """A runner's cards. It comes with every claim, so the server always knows them and that it is up."""
 
     gate_version: str = Field(max_length=100)
-    repositories: list[RepositoryName] = Field(max_length=1000)  # that its owner allows
+    repositories: list[RepositoryName] = Field(max_length=1000)  # those that its owner allows
     takes_forks: bool  # it has a sandbox or a separate user, or its owner has opted out
     slots: list[Slot] = Field(max_length=256)
 
@@ -112,7 +113,7 @@ class JobSpec(Record):
 
     kind: Literal["compare", "run", "bisect"]
     repository: RepositoryName
-    folder: Folder = ""  # the project's, from the top of the repository
+    folder: Folder = ""  # the project's folder, from the top of the repository
     head: CommitHash  # the commit to test; for a bisection, the bad one
     base: CommitHash | None = None  # the tip of the base branch; for a bisection, the good one
     event: Literal["pr", "main", "branch"] = "pr"  # a merge queue's commit is a branch's
@@ -122,12 +123,14 @@ class JobSpec(Record):
     selection: str = ""
     backends: list[str] = []  # those that must run, besides whatever else is usable
     cards: int = Field(default=1, ge=1)  # how many jobs share the change's error rate
-    policy_digest: str = ""  # of the base's settings, by which the server tells a job that is out of date
+    policy_digest: str = ""  # a hash of the base's settings, which shows when a job is out of date
     accepted: list[str] = []
-    margins: dict[str, dict[str, float]] = {}  # by card and cell
+    margins: dict[str, dict[str, float]] = {}  # by card and benchmark
 
 
 class Lease(Record):
+    """A job that the server has given to one slot."""
+
     id: SlotName  # new for each attempt, and not guessable
     slot: SlotName
     lease_s: float  # it lapses this long after the last heartbeat
@@ -149,6 +152,4 @@ class JobResult(Record):
     run: Run | None = None
     bisection: dict[str, Any] | None = None
     error: str = Field(default="", max_length=10_000)
-    cases: dict[SlotName, str] = Field(
-        default={}, max_length=MAX_CASES
-    )  # saved cases in base64, by file name
+    cases: dict[SlotName, str] = Field(default={}, max_length=MAX_CASES)  # in base64, by file name

@@ -1,4 +1,4 @@
-"""What a change has stopped testing. Each of these would be a way to turn a red test green."""
+"""Lost coverage: what a change has stopped testing. Each kind could otherwise turn a red test green."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from gate.reference.precision import Precision
 
 Loss = tuple[ChangeKind, str]
 
-# The finer roundings that each one makes up for.
+# For each operand type, the finer types that may replace it without loosening a test.
 _COARSER_THAN = {
     "bf16": {"tf32", "f16"},
     "int8": {"tf32", "f16"},
@@ -31,7 +31,7 @@ def lost_result(base: Result, head: Result | None) -> Loss | None:
 
 
 def lost_declaration(base: Kernel, head: Kernel, type: str) -> Iterator[Loss]:
-    for case in _probes(base, head, type):
+    for case in _boundary_cases(base, head, type):
         before, after = base.precision(case), head.precision(case)
         if _is_looser(after, before):
             where = f" at batch {case.batch}" if base.overrides or head.overrides else ""
@@ -43,15 +43,15 @@ def lost_declaration(base: Kernel, head: Kernel, type: str) -> Iterator[Loss]:
 
 
 def lost_devices(base: Kernel, head: Kernel) -> Iterator[Loss]:
-    """For a kernel that did not run here, so that no result shows whether it is still supported."""
+    """New `needs` of a kernel that did not run here, so that no result shows what they rule out."""
     if added := [feature for feature in head.needs if feature not in base.needs]:
         yield "narrowed", f"it runs on fewer devices: it now needs {', '.join(added)}"
 
 
-def _probes(base: Kernel, head: Kernel, type: str) -> list[Case]:
-    """Precision changes only where an override begins or ends."""
+def _boundary_cases(base: Kernel, head: Kernel, type: str) -> list[Case]:
+    """A case at each batch size where the precision can change: where an override begins or ends."""
     overrides = (*base.overrides, *head.overrides)
-    batches = {1, *(one.min_batch for one in overrides), *((one.max_batch or 0) + 1 for one in overrides)}
+    batches = {1, *(o.min_batch for o in overrides), *((o.max_batch or 0) + 1 for o in overrides)}
     limit = base.limits.get("batch", Limit())
     taken = {nearest for batch in batches if (nearest := limit.nearest(batch, 1))}
     return [Case(base.op, type, {"batch": batch}) for batch in sorted(taken)]

@@ -1,13 +1,10 @@
-"""What a commit is held to.
-
-A maintainer's word that a slowdown or lost coverage is intended. It never excuses a new failure.
-"""
+"""The policy that a commit is held to, and acceptances of regressions and lost coverage."""
 
 from collections.abc import Callable, Sequence
 
-from gate.engine.hardware import cards, devices
-from gate.engine.hardware.devices import UNIDENTIFIED
-from gate.engine.records import Record, Run, Stack
+from gate.engine.hardware import cards
+from gate.engine.hardware.devices import UNIDENTIFIED, parse_range
+from gate.engine.records import BUILD, Record, Run, Stack
 from gate.engine.records.benchmark import Benchmark, Ratio
 from gate.engine.records.comparison import LOST_COVERAGE
 from gate.engine.selection import matcher
@@ -22,44 +19,37 @@ class CardRequirement(Record):
 
     @property
     def label(self) -> str:
-        return (
-            self.card
-            + f" on {self.backend}" * bool(self.backend)
-            + f" with {self.driver}" * bool(self.driver)
-        )
+        backend = f" on {self.backend}" if self.backend else ""
+        driver = f" with {self.driver}" if self.driver else ""
+        return self.card + backend + driver
 
     def met_by(self, stack: Stack) -> bool:
-        return (
-            _is_card(stack, self.card)
-            and self.backend in ("", stack.backend)
-            and (
-                not self.driver
-                or devices.parse_range(self.driver).contains(stack.driver_family, stack.driver_version)
-            )
-        )
+        if not _is_card(stack, self.card) or self.backend not in ("", stack.backend):
+            return False
+        return not self.driver or parse_range(self.driver).contains(stack.driver_family, stack.driver_version)
 
 
 class Policy(Record):
     """The part of the base branch's gate.toml that a commit's check reads."""
 
-    folder: str = ""  # the project's, from the top of the repository
+    folder: str = ""  # the project's folder, from the top of the repository
     required: list[CardRequirement] = []
     optional_backends: list[str] = []
     wanted: list[str] = []
-    cards: int = 1  # how many jobs at least share a change's error rate
-    settings_digest: str | None = ""  # of those that a comparison must have used; None if any will do
+    cards: int = 1  # the least number of jobs that share a change's error rate
+    settings_digest: str | None = ""  # of the settings that a comparison must use; None if any will do
     problems: list[str] = []  # why it cannot be read
-    accepted: list[str] = []  # in the pull requests of which a merge queue made the commit
+    accepted: list[str] = []  # for a merge queue's commit: what its pull requests had accepted
 
     @property
     def demands(self) -> "Policy":
-        """Without what changes no verdict."""
+        """The policy without the fields that require nothing of a commit."""
         return self.model_copy(update={"wanted": [], "accepted": []})
 
 
 def _is_card(stack: Stack, name: str) -> bool:
-    """A processor or a software device never stands in for a card, whatever it has been called."""
-    if stack.card == UNIDENTIFIED or stack.backend == "build" or not cards.matching(name, [stack.card]):
+    """Whether the stack is this card. A CPU or a software device is never a GPU, whatever its name."""
+    if stack.card == UNIDENTIFIED or stack.backend == BUILD or not cards.matching(name, [stack.card]):
         return False
     if stack.kind == "cpu":
         return stack.card.endswith(" CPU")
@@ -72,24 +62,20 @@ def any_of(expressions: Sequence[str]) -> Callable[[str], bool]:
 
 
 def accepting(run: Run, expressions: Sequence[str]) -> Run:
-    """The comparison with exactly what these -k expressions select accepted, whatever was before."""
-    if not (compared := run.comparison) or not (expressions or _accepts_anything(run)):
+    """The run with exactly what these -k expressions select accepted. A new failure never is."""
+    comparison = run.comparison
+    if not comparison or not (expressions or comparison.accepted or run.has_accepted):
         return run
-    accepts = any_of(expressions)
+    selects = any_of(expressions)
     changes = [
-        one.model_copy(update={"accepted": one.kind in LOST_COVERAGE and accepts(one.test)})
-        for one in compared.changes
+        change.model_copy(update={"accepted": change.kind in LOST_COVERAGE and selects(change.test)})
+        for change in comparison.changes
     ]
-    ratios = [_ratio(one, accepts(one.name)) for one in compared.ratios]
-    changed = {"accepted": list(dict.fromkeys(expressions)), "changes": changes, "ratios": ratios}
-    benchmarks = [_benchmark(one, accepts(one.name)) for one in run.benchmarks]
-    return run.model_copy(
-        update={"comparison": compared.model_copy(update=changed), "benchmarks": benchmarks}
-    )
-
-
-def _accepts_anything(run: Run) -> bool:
-    return run.has_accepted or bool(run.comparison and run.comparison.accepted)
+    ratios = [_ratio(ratio, selects(ratio.name)) for ratio in comparison.ratios]
+    benchmarks = [_benchmark(bench, selects(bench.name)) for bench in run.benchmarks]
+    accepted = list(dict.fromkeys(expressions))
+    comparison = comparison.model_copy(update={"accepted": accepted, "changes": changes, "ratios": ratios})
+    return run.model_copy(update={"comparison": comparison, "benchmarks": benchmarks})
 
 
 def _ratio(ratio: Ratio, selected: bool) -> Ratio:
@@ -97,7 +83,7 @@ def _ratio(ratio: Ratio, selected: bool) -> Ratio:
     return ratio.model_copy(update={"blocking": blocking, "accepted": selected and ratio.looks_outside})
 
 
-def _benchmark(cell: Benchmark, selected: bool) -> Benchmark:
-    blocks = cell.blocking or (cell.accepted and cell.verdict == "slower")
-    accepted = selected and (blocks or cell.is_clear_loss)
-    return cell.model_copy(update={"blocking": blocks and not selected, "accepted": accepted})
+def _benchmark(bench: Benchmark, selected: bool) -> Benchmark:
+    blocks = bench.blocking or (bench.accepted and bench.verdict == "slower")
+    accepted = selected and (blocks or bench.is_clear_loss)
+    return bench.model_copy(update={"blocking": blocks and not selected, "accepted": accepted})

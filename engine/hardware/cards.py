@@ -1,14 +1,14 @@
-"""The architecture that a card's name implies. A name that fits several, or a new one, implies none.
+"""One name for each card, however drivers and people spell it, and the architecture that it implies.
 
-One name for each card, from the many ways in which drivers and people spell it.
-
-Names are parsed by rule, since new cards appear monthly, and never compared by substring.
+Names are parsed by rule, since new cards appear monthly, and are never compared by substring.
 """
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from difflib import SequenceMatcher
+
+MAX_SPELLING_CHARS = 300
 
 # Patterns for the start of a resolved name. The first that fits decides, so exceptions come first.
 _NVIDIA = {
@@ -76,20 +76,17 @@ _GENERATIONS = {
     r"gfx120\d": "RDNA 4",
 }
 
-
-MAX_SPELLING_CHARS = 300
-
-
-def implied_architecture(vendor: str, name: str) -> str:
-    rules = {"NVIDIA": _NVIDIA, "AMD": _AMD}.get(vendor, {})
-    if vendor == "AMD" and (chip := re.search(r"\((gfx\w+)\)", name)):
-        return chip[1]
-    return next((found for start, found in rules.items() if re.match(rf"(?:{start})(?: |$)", name)), "")
-
-
-def generation(architecture: str) -> str:
-    """The maker's word for it, such as "Turing" for sm_75. Empty if there is none."""
-    return next((word for pattern, word in _GENERATIONS.items() if re.fullmatch(pattern, architecture)), "")
+_SOFTWARE = {"llvmpipe|lavapipe": "llvmpipe", "swiftshader": "SwiftShader", r"basic render|^warp$": "WARP"}
+_WRAPPER = re.compile(
+    r"^(?:Microsoft Direct3D12|MTL\d+|Virtio-GPU Venus|zink Vulkan [\d.]+) ?\((.*?)\)(?: \(\w+\))?$"
+)
+_WORDS = "Ti Super Ada Blackwell Laptop Max-Q Server Quadro Titan Tegra PCIe Xp"
+_SPELLINGS = {word.lower(): word for word in _WORDS.split()} | {"mobile": "Laptop", "maxq": "Max-Q"}
+_NVIDIA_NOISE = re.compile("nvidia|geforce|tesla|gpu|with|design|edition|generation|workstation")
+_GEFORCE = re.compile(r"(?:(RTX|GTX|GT) ?)?(\d{1,2}[1-9]0) ?(TI)? ?(SUPER)? ?(D\b)?(?: (.*))?")
+_SOLD_IN_SEVERAL_SIZES = {"1060", "3050"}  # GeForce models whose driver name holds the memory size
+_DATA_CENTRE = re.compile(r"(?:[ABHKLMPTV]|G[BH])\d{1,3}[A-Z]?")
+_FAMILIES = {"P100", "V100", "V100S", "A100", "A800", "H100", "H800"}  # each sold in several forms
 
 
 @dataclass(frozen=True)
@@ -100,43 +97,8 @@ class Card:
     resolved: bool = True
 
 
-_SOFTWARE = {"llvmpipe|lavapipe": "llvmpipe", "swiftshader": "SwiftShader", r"basic render|^warp$": "WARP"}
-_WRAPPER = re.compile(
-    r"^(?:Microsoft Direct3D12|MTL\d+|Virtio-GPU Venus|zink Vulkan [\d.]+) ?\((.*?)\)(?: \(\w+\))?$"
-)
-_WORDS = (
-    "Ti",
-    "Super",
-    "Ada",
-    "Blackwell",
-    "Laptop",
-    "Max-Q",
-    "Server",
-    "Quadro",
-    "Titan",
-    "Tegra",
-    "PCIe",
-    "Xp",
-)
-_SPELLINGS = {word.lower(): word for word in _WORDS} | {"mobile": "Laptop", "maxq": "Max-Q"}
-_NVIDIA_NOISE = {
-    "nvidia",
-    "geforce",
-    "tesla",
-    "gpu",
-    "with",
-    "design",
-    "edition",
-    "generation",
-    "workstation",
-}
-_GEFORCE = re.compile(r"(?:(RTX|GTX|GT) ?)?(\d{1,2}[1-9]0) ?(TI)? ?(SUPER)? ?(D\b)?(?: (.*))?")
-_SOLD_IN_SEVERAL_SIZES = {"1060", "3050"}  # GeForce models whose driver name holds the memory size
-_DATA_CENTRE = re.compile(r"(?:[ABHKLMPTV]|G[BH])\d{1,3}[A-Z]?")
-_FAMILIES = {"P100", "V100", "V100S", "A100", "A800", "H100", "H800"}  # each sold in several forms
-
-
 def resolve(spelling: str) -> Card:
+    """The card that a spelling names: "NVIDIA GeForce RTX 2080 Ti" and "rtx2080ti" give the same."""
     text = " ".join(re.sub(r"\((?:R|TM)\)|[®™]", " ", spelling[:MAX_SPELLING_CHARS], flags=re.I).split())
     for pattern, name in _SOFTWARE.items():
         if re.search(pattern, text, re.I):
@@ -155,9 +117,17 @@ def resolve(spelling: str) -> Card:
 
 
 def architecture_of(spelling: str) -> str:
-    """Such as sm_75 or gfx1151. Empty where the name does not settle it."""
+    """Such as sm_75 or gfx1151. Empty for a name that is new, or that fits several architectures."""
     card = resolve(spelling)
-    return implied_architecture(card.vendor, card.name)
+    if card.vendor == "AMD" and (chip := re.search(r"\((gfx\w+)\)", card.name)):
+        return chip[1]
+    rules = {"NVIDIA": _NVIDIA, "AMD": _AMD}.get(card.vendor, {})
+    return next((arch for start, arch in rules.items() if re.match(rf"(?:{start})(?: |$)", card.name)), "")
+
+
+def generation(architecture: str) -> str:
+    """The vendor's name for an architecture, such as "Turing" for sm_75. Empty if there is none."""
+    return next((word for pattern, word in _GENERATIONS.items() if re.fullmatch(pattern, architecture)), "")
 
 
 def _nvidia(text: str) -> Card | None:
@@ -165,7 +135,7 @@ def _nvidia(text: str) -> Card | None:
     text, *mig = re.split(r" MIG ", re.sub(r"/PCIe?/SSE2|\(.*?\)", "", text), flags=re.I)
     text = re.sub(r"(\d) (GB)\b", r"\1\2", re.sub(r"(?<!max)[-_]", " ", text, flags=re.I), flags=re.I)
     text = re.sub(r"\b(RTX|GTX)(?=[A-Z]?\d)", r"\1 ", text, flags=re.I)
-    words = [word.upper() for word in text.split() if word.lower() not in _NVIDIA_NOISE]
+    words = [word.upper() for word in text.split() if not _NVIDIA_NOISE.fullmatch(word.lower())]
     if not words:
         return Card("NVIDIA", "NVIDIA GPU", resolved=False) if named else None
     if (geforce := _GEFORCE.fullmatch(" ".join(words))) and "ADA" not in words:
@@ -258,21 +228,20 @@ def matching(query: str, recorded: Iterable[str]) -> list[str]:
     return [name for name in names if _words(card.name) <= _words(name)]
 
 
-def may_be(own: Card, spelling: str) -> bool:
-    """Whether a device that calls itself `own` could be the card that someone says it is."""
+def may_be(device: Card, spelling: str) -> bool:
+    """Whether a device, by the name that its driver reports, could be the card that someone says it is."""
     named = resolve(spelling)
-    if own.resolved and own.vendor:
-        return own.name == named.name
+    if device.resolved and device.vendor:
+        return device.name == named.name
     # An AMD chip may pose as another, so only NVIDIA's families rule a name out.
-    in_family = own.name.partition(" ")[0] not in _FAMILIES or bool(matching(own.name, [named.name]))
-    return in_family and (not own.vendor or named.vendor in (own.vendor, ""))
+    in_family = device.name.partition(" ")[0] not in _FAMILIES or bool(matching(device.name, [named.name]))
+    return in_family and (not device.vendor or named.vendor in (device.vendor, ""))
 
 
 def nearest_names(query: str, recorded: Iterable[str], *, count: int = 3) -> list[str]:
     wanted = _key(resolve(query).name)
-    return sorted(sorted(set(recorded)), key=lambda n: -SequenceMatcher(None, wanted, _key(n)).ratio())[
-        :count
-    ]
+    names = sorted(set(recorded))
+    return sorted(names, key=lambda name: -SequenceMatcher(None, wanted, _key(name)).ratio())[:count]
 
 
 def _words(name: str) -> set[str]:

@@ -1,7 +1,4 @@
-"""A device as its backend describes it.
-
-Driver versions, which have an order only within one family.
-"""
+"""Devices, and the versions of their drivers. Versions have an order only within one driver family."""
 
 import operator
 import re
@@ -12,15 +9,12 @@ from typing import Any, Literal
 from gate.engine.errors import UsageError
 
 UNIDENTIFIED = "unidentified device"  # where a command ran, when nothing shows which device that was
-
 CUDA_ARCHITECTURE = re.compile(r"sm_(\d{2,3})([af]?)")
 
 DeviceKind = Literal["gpu", "software", "cpu"]
-_ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl"}
-
-
 DriverVersion = tuple[int, ...]
 
+_ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl"}
 _COMPARISONS: dict[str, Callable[[DriverVersion, DriverVersion], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -46,6 +40,8 @@ _SHAPES = (
 
 @dataclass(frozen=True)
 class Device:
+    """A device as its backend describes it."""
+
     backend: str
     index: int
     name: str  # as the driver reports it
@@ -61,7 +57,7 @@ class Device:
     library: str = ""  # the version of the code under test, where that reports one
     power_profile: str = ""
     via: str = ""  # the program through which it is reached, if any
-    features: tuple[str, ...] = ()  # the needs that it meets
+    features: tuple[str, ...] = ()  # what it offers to a kernel's `needs`
     properties: dict[str, Any] = field(default_factory=dict)  # for launch functions, such as subgroup_size
 
     @property
@@ -77,9 +73,9 @@ def api_of(backend: str) -> str:
 
 def parse_version(text: str) -> DriverVersion | None:
     """Each part is an integer, so 535.309 follows 535.54. Mesa's "26.0.0-devel" precedes 26.0.0."""
-    if not (found := re.match(r"\d+(?:\.\d+)*", text)):
+    if not (match := re.match(r"\d+(?:\.\d+)*", text)):
         return None
-    *leading, last = map(int, found[0].split("."))
+    *leading, last = map(int, match[0].split("."))
     return (*leading, last - bool(re.search(r"-(devel|rc)", text)))
 
 
@@ -100,10 +96,10 @@ class DriverRange:
 
 
 def parse_range(text: str) -> DriverRange:
-    if len(text) > 200 or not (found := _RANGE.fullmatch(text)):
+    if len(text) > 200 or not (match := _RANGE.fullmatch(text)):
         raise UsageError(f'cannot read {text[:200]!r}; name the family first, as in "NVIDIA >= 535, < 580"')
-    bounds = tuple((sign or "==", parse_version(number) or ()) for sign, number in _BOUND.findall(found[2]))
-    return DriverRange(found[1], bounds)
+    bounds = tuple((sign or "==", parse_version(number) or ()) for sign, number in _BOUND.findall(match[2]))
+    return DriverRange(match[1], bounds)
 
 
 def identify(spelling: str, *, vendor: str = "", backend: str = "") -> tuple[str, str]:
@@ -128,7 +124,7 @@ def _nvidia_version(text: str) -> str:
         return f"{windows[1]}{windows[2]}.{windows[3]}"
     if packed := _packed(text):  # 10, 8, 8 and 6 bits
         patch = packed >> 6 & 0xFF
-        return f"{packed >> 22}.{packed >> 14 & 0xFF:02}" + f".{patch:02}" * bool(patch)
+        return f"{packed >> 22}.{packed >> 14 & 0xFF:02}" + (f".{patch:02}" if patch else "")
     if not (plain := re.search(r"(?<![\d.])([1-9]\d\d)(?:[.,](\d+)(\.\d+)?)?(?![\d.])", text)):
         return ""
     # A spreadsheet takes 565.90 for a number, and drops its zero.
@@ -137,13 +133,12 @@ def _nvidia_version(text: str) -> str:
 
 def _by_shape(text: str, vendor: str, backend: str) -> tuple[str, str] | None:
     for maker, pattern, family, version in _SHAPES:
-        if maker == vendor and (found := re.fullmatch(pattern, text)):
-            return family, found.expand(version)
+        if maker == vendor and (match := re.fullmatch(pattern, text)):
+            return family, match.expand(version)
     if packed := _packed(text):
-        plain = f"{packed >> 22}.{packed >> 12 & 0x3FF}.{packed & 0xFFF}"
-        return (
-            ("Intel Windows", f"{packed >> 14}.{packed & 0x3FFF}") if vendor == "Intel" else (vendor, plain)
-        )
+        if vendor == "Intel":
+            return "Intel Windows", f"{packed >> 14}.{packed & 0x3FFF}"
+        return vendor, f"{packed >> 22}.{packed >> 12 & 0x3FF}.{packed & 0xFFF}"
     if "vulkan" in backend and (molten := re.fullmatch(r"0\.2\.(\d{4})", text)):
         decimal = 2 << 12 | int(molten[1])  # MoltenVK packs its version in decimal, and tools misread that
         return "MoltenVK", f"{decimal // 10000}.{decimal // 100 % 100}.{decimal % 100}"
@@ -156,5 +151,5 @@ def _by_shape(text: str, vendor: str, backend: str) -> tuple[str, str] | None:
 
 
 def _packed(text: str) -> int:
-    """Vulkan's driverVersion, as one number."""
+    """The number, if the text is Vulkan's packed driverVersion, and otherwise 0."""
     return int(text, 0) if re.fullmatch(r"[1-9]\d{6,9}|0x[0-9a-fA-F]{6,8}", text) else 0

@@ -1,4 +1,4 @@
-"""All that the record says of one card."""
+"""One card's history, for `gate report --card`."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,12 +6,12 @@ from datetime import datetime
 from heapq import nlargest
 from typing import Literal
 
-from gate.engine.history.entries import ConfigKey, Entry, History, by_point, on_line
+from gate.engine.history.entries import ConfigKey, Entry, History, by_revision, on_line
 from gate.engine.history.status import (
     CodeVersion,
     ConfigStatus,
     FailureSpan,
-    at_point,
+    at_revision,
     failure_spans,
     last_good,
     moment,
@@ -27,6 +27,8 @@ MAX_FIXED = 50
 
 
 class CardFailure(Record):
+    """One test's failure in one configuration, from its first bad commit to its fix."""
+
     bundled: bool
     project: str
     source: str
@@ -43,6 +45,8 @@ class CardFailure(Record):
 
 
 class StackSpan(Record):
+    """The period in which a card ran one stack."""
+
     stack: Stack
     source: str
     first_run_at: datetime
@@ -54,7 +58,7 @@ class StackSpan(Record):
 
 class CardReport(Record):
     card: str
-    project: str  # the repository here
+    project: str  # the local repository
     drivers: list[ConfigStatus]  # the status of each backend, driver and setting
     open_failures: list[CardFailure]  # on the main branch
     fixed_failures: list[CardFailure]  # the newest
@@ -67,81 +71,82 @@ class CardReport(Record):
 
 
 def card_reports(history: History, commit: str | None = None) -> Iterator[CardReport]:
-    tested = {place: entries for place, entries in history.places.items() if place.kind != "compiled"}
-    for card in sorted({place.card for place in tested}):
-        places = {place: entries for place, entries in tested.items() if place.card == card}
-        own = replace(history, places=places)
-        if rows := list(statuses(own, commit)):
-            yield _report(own, rows, commit)
+    tested = {config: entries for config, entries in history.places.items() if config.kind != "compiled"}
+    for card in sorted({config.card for config in tested}):
+        of_card = replace(history, places={key: tested[key] for key in tested if key.card == card})
+        if rows := list(statuses(of_card, commit)):
+            yield _report(of_card, rows, commit)
 
 
 def _report(history: History, rows: list[ConfigStatus], commit: str | None) -> CardReport:
     ranks = {row.code.rank for row in rows} if commit else set()
-    found = list(_episodes(history, {"", *(row.code.line for row in rows)}, ranks))
-    fixed = [(place, one) for place, one in found if one.fixed and not one.last.point.line]
-    shown = nlargest(MAX_FIXED, fixed, key=lambda pair: pair[1].last.point.rank)
+    spans = list(_spans(history, {"", *(row.code.line for row in rows)}, ranks))
+    unmerged = [(config, span) for config, span in spans if span.last.revision.line]
+    on_main = [(config, span) for config, span in spans if not span.last.revision.line]
+    fixed = [(config, span) for config, span in on_main if span.fixed]
+    shown = nlargest(MAX_FIXED, fixed, key=lambda pair: pair[1].last.revision.rank)
     groups = [
-        (place, group)
-        for place, entries in history.places.items()
-        for group in by_point(entries)
-        if not commit or group[0].point.rank in ranks
+        (config, group)
+        for config, entries in history.places.items()
+        for group in by_revision(entries)
+        if not commit or group[0].revision.rank in ranks
     ]
-    newest = nlargest(MAX_COMMITS, groups, key=lambda pair: pair[1][0].point.rank)
+    newest = nlargest(MAX_COMMITS, groups, key=lambda pair: pair[1][0].revision.rank)
     return CardReport(
         card=rows[0].card,
         project=history.project,
         drivers=rows,
-        open_failures=_spans(history, [(p, e) for p, e in found if not (e.fixed or e.last.point.line)]),
-        fixed_failures=_spans(history, shown),
-        unmerged_failures=_spans(history, [(p, e) for p, e in found if e.last.point.line]),
+        open_failures=_failures(history, [(config, span) for config, span in on_main if not span.fixed]),
+        fixed_failures=_failures(history, shown),
+        unmerged_failures=_failures(history, unmerged),
         stacks=_stacks([entry for entries in history.places.values() for entry in entries]),
-        commits=[at_point(history, place, group) for place, group in newest],
+        commits=[at_revision(history, config, group) for config, group in newest],
         benchmarks=trends(history, until=max(ranks, default=None)),
         older_fixed_failures=len(fixed) - len(shown),
         older_commits=len(groups) - len(newest),
     )
 
 
-def _episodes(history: History, lines: set[str], ranks: set[int]) -> Iterator[tuple[ConfigKey, FailureSpan]]:
-    """With `ranks`, only of the tests that failed at that code."""
-    for place, entries in history.places.items():
-        there = [entry for entry in entries if entry.point.rank in ranks]
+def _spans(history: History, lines: set[str], ranks: set[int]) -> Iterator[tuple[ConfigKey, FailureSpan]]:
+    """With `ranks`, only the spans of the tests that failed at those revisions."""
+    for config, entries in history.places.items():
+        there = [entry for entry in entries if entry.revision.rank in ranks]
         for line in sorted(lines):
-            for one in failure_spans(on_line(entries, line), history.details):
-                spanned = (e for e in there if one.first.point.rank <= e.point.rank <= one.last.point.rank)
-                if not ranks or any(one.test in entry.summary.failing for entry in spanned):
-                    yield place, one
+            for span in failure_spans(on_line(entries, line), history.details):
+                first, last = span.first.revision.rank, span.last.revision.rank
+                spanned = (entry for entry in there if first <= entry.revision.rank <= last)
+                if not ranks or any(span.test in entry.summary.failing for entry in spanned):
+                    yield config, span
 
 
-def _spans(history: History, found: Sequence[tuple[ConfigKey, FailureSpan]]) -> list[CardFailure]:
-    results = history.details.failures(episode.last for _, episode in found)
-    ordered = sorted(found, key=lambda pair: (-pair[1].last.point.rank, pair[1].test, pair[0]))
-    return [_span(history, place, one, results[one.last.device, one.test]) for place, one in ordered]
+def _failures(history: History, spans: Sequence[tuple[ConfigKey, FailureSpan]]) -> list[CardFailure]:
+    results = history.details.failures(span.last for _, span in spans)
+    ordered = sorted(spans, key=lambda pair: (-pair[1].last.revision.rank, pair[1].test, pair[0]))
+    return [_failure(history, config, span, results[span.last.device, span.test]) for config, span in ordered]
 
 
-def _span(history: History, place: ConfigKey, episode: FailureSpan, result: Result) -> CardFailure:
-    good = last_good(episode, history.places[place], history.details)
+def _failure(history: History, config: ConfigKey, span: FailureSpan, result: Result) -> CardFailure:
+    good = last_good(span, history.places[config], history.details)
     return CardFailure(
-        **place._asdict(),
-        stack=episode.last.setup.stack,
-        state="fixed" if episode.fixed else "no longer runs" if episode.dropped else "open",
-        last_good=version_of(good.point) if good else None,
-        first_bad=version_of(episode.first.point),
-        last_bad=version_of(episode.last.point),
-        fixed_in=version_of(episode.fixed.point) if episode.fixed else None,
-        passes_only=list(workarounds(episode, place, history)),
-        run=episode.last.run,
+        **config._asdict(),
+        stack=span.last.setup.stack,
+        state="fixed" if span.fixed else "no longer runs" if span.dropped else "open",
+        last_good=version_of(good.revision) if good else None,
+        first_bad=version_of(span.first.revision),
+        last_bad=version_of(span.last.revision),
+        fixed_in=version_of(span.fixed.revision) if span.fixed else None,
+        passes_only=list(workarounds(span, config, history)),
+        run=span.last.run,
         result=result,
     )
 
 
 def _stacks(entries: Sequence[Entry]) -> list[StackSpan]:
     setups = {id(entry.setup): entry.setup for entry in entries}
-    keys = {
-        number: (setup.stack.backend, setup.source, setup.stack.digest) for number, setup in setups.items()
-    }
+    # Entries share their setups, so this hashes each stack once.
+    keys = {key: (setup.stack.backend, setup.source, setup.stack.digest) for key, setup in setups.items()}
     groups: dict[tuple[str, str, str], list[Entry]] = {}
-    for entry in sorted(entries, key=lambda e: (e.started_s, e.point.rank, len(e.setup.stack.env), e.run)):
+    for entry in sorted(entries, key=lambda e: (e.started_s, e.revision.rank, len(e.setup.stack.env), e.run)):
         groups.setdefault(keys[id(entry.setup)], []).append(entry)
     spans, previous = [], dict[tuple[str, str], Stack]()
     for (backend, source, _), group in groups.items():

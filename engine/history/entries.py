@@ -1,7 +1,4 @@
-"""One name and one architecture for a card, whatever its driver has reported over time.
-
-The record as reports see it: for each place, what ran there, oldest code first.
-"""
+"""The recorded runs as reports see them: for each configuration, what ran there, oldest code first."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -22,39 +19,37 @@ from gate.engine.records.status import decisive
 # Mesa makes an AMD card's UUID from its PCI slot, so other cards in other machines share it.
 _SLOT = re.compile(r"0{8}(?:[0-9a-f]{2}0{6}){0,3}0*")
 
-
 # "unplaced" is a build, or a command that left no evidence of its device.
 EntryKind = Literal["gpu", "software", "cpu", "unplaced", "compiled"]
 
 
 class CardNames:
-    def __init__(self, setups: Iterable[tuple[SetupSummary, float]]) -> None:
-        """Each setup comes with the time of its first run.
+    """A card keeps its first unambiguous name, and the first architecture that each backend gave it."""
 
-        A card keeps its first unambiguous name, and the first architecture that each backend gave it.
-        """
+    def __init__(self, setups: Iterable[tuple[SetupSummary, float]]) -> None:
+        """Each setup comes with the time of its first run."""
         setups = list(setups)
-        sightings = sorted(
+        names = sorted(
             (not cards.resolve(setup.stack.card).resolved, first_run_s, setup.stack.card, setup.uuid)
             for setup, first_run_s in setups
-            if has_identity(setup)
+            if _has_own_uuid(setup)
         )
-        self._by_uuid = {uuid: name for _, _, name, uuid in reversed(sightings)}
+        self._by_uuid = {uuid: name for _, _, name, uuid in reversed(names)}
         architectures = sorted(
             (first_run_s, setup.stack.architecture, self.of(setup), setup.stack.backend)
             for setup, first_run_s in setups
-            if setup.stack.architecture and (has_identity(setup) or cards.resolve(setup.stack.card).resolved)
+            if setup.stack.architecture and (_has_own_uuid(setup) or cards.resolve(setup.stack.card).resolved)
         )
-        self._architectures = {(name, backend): own for _, own, name, backend in reversed(architectures)}
+        self._architectures = {(name, backend): arch for _, arch, name, backend in reversed(architectures)}
 
     def of(self, setup: SetupSummary) -> str:
-        return self._by_uuid[setup.uuid] if has_identity(setup) else setup.stack.card
+        return self._by_uuid[setup.uuid] if _has_own_uuid(setup) else setup.stack.card
 
     def architecture(self, setup: SetupSummary) -> str:
         return self._architectures.get((self.of(setup), setup.stack.backend), setup.stack.architecture)
 
 
-def has_identity(setup: SetupSummary) -> bool:
+def _has_own_uuid(setup: SetupSummary) -> bool:
     real = setup.stack.kind == "gpu" and setup.stack.card != UNIDENTIFIED
     return real and bool(setup.uuid) and not _SLOT.fullmatch(setup.uuid.replace("-", "").lower())
 
@@ -62,23 +57,23 @@ def has_identity(setup: SetupSummary) -> bool:
 class Entry(NamedTuple):
     """One device in one run."""
 
-    point: Revision
+    revision: Revision
     started_s: float
     run: str
     setup: SetupSummary
     summary: OutcomeSummary
     cases: int
-    roster: int  # these two are keys for Details
+    judged_tests: int  # these two are keys for Details
     device: int | None
 
     def supersedes(self, earlier: "Entry") -> bool:
-        """Whether a pass here closes a failure there, in the same place."""
-        named = self.point.commit is not None or earlier.point.commit is None
+        """Whether a pass here closes a failure there, in the same configuration."""
+        named = self.revision.commit is not None or earlier.revision.commit is None
         as_full = earlier.setup.profile != "full" or self.setup.profile == "full"
-        return named and as_full and self.point.follows(earlier.point)
+        return named and as_full and self.revision.follows(earlier.revision)
 
     @property
-    def is_whole(self) -> bool:
+    def is_complete(self) -> bool:
         return not self.summary.gaps
 
     def has_gap(self, *kinds: GapKind) -> bool:
@@ -86,7 +81,7 @@ class Entry(NamedTuple):
 
 
 class ConfigKey(NamedTuple):
-    """Results are compared only within one place. The rest of a stack may drift."""
+    """A configuration. Results are compared only within one, though the rest of a stack may change."""
 
     bundled: bool
     project: str
@@ -99,18 +94,18 @@ class ConfigKey(NamedTuple):
     build: str  # a software driver's name holds its vector width
 
 
-def config_key_of(setup: SetupSummary, card: str, point: Revision) -> ConfigKey:
+def config_key_of(setup: SetupSummary, card: str, revision: Revision) -> ConfigKey:
     stack = setup.stack
     backend = BUILD if setup.via == BUILD else stack.backend
     unplaced = backend == BUILD or card == UNIDENTIFIED
     kind: EntryKind = "compiled" if setup.compiled else "unplaced" if unplaced else stack.kind
     setting = [f"{name}={value}" for name, value in sorted(stack.env.items())]
-    setting += [f"--sanitizer {setup.sanitizer}"] * bool(setup.sanitizer)
+    if setup.sanitizer:
+        setting.append(f"--sanitizer {setup.sanitizer}")
     driver = stack.compiler if setup.compiled else stack.driver
     build = stack.reported_name if kind == "software" else ""
-    return ConfigKey(
-        bool(point.bundled), point.project, kind, card, backend, driver, setup.source, (*setting,), build
-    )
+    bundled, project = bool(revision.bundled), revision.project
+    return ConfigKey(bundled, project, kind, card, backend, driver, setup.source, tuple(setting), build)
 
 
 class Details(Protocol):
@@ -128,26 +123,27 @@ class Details(Protocol):
 
 @dataclass(frozen=True)
 class History:
-    project: str  # the repository here
+    project: str  # the local repository
     places: dict[ConfigKey, list[Entry]]
     details: Details
     names: CardNames
 
 
 def on_line(entries: Iterable[Entry], line: str = "") -> list[Entry]:
-    return [entry for entry in entries if entry.point.line == line]
+    """The entries of one pull request or branch: by default, the main branch."""
+    return [entry for entry in entries if entry.revision.line == line]
 
 
-def by_point(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-    return (list(group) for _, group in groupby(entries, attrgetter("point")))
+def by_revision(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    return (list(group) for _, group in groupby(entries, attrgetter("revision")))
 
 
 def in_order(entries: Iterable[Entry]) -> list[Entry]:
-    return sorted(entries, key=attrgetter("point.rank", "started_s", "run", "setup.via"))
+    return sorted(entries, key=attrgetter("revision.rank", "started_s", "run", "setup.via"))
 
 
 def passed(test: str, entries: Sequence[Entry], details: Details) -> Entry | None:
     """An entry in which the test passed, unless it failed in any of them."""
     judged = (entry for entry in entries if test in details.judged(entry))
-    entry = decisive((test, one.summary.failing.get(test, "pass"), one) for one in judged).get(test)
+    entry = decisive((test, e.summary.failing.get(test, "pass"), e) for e in judged).get(test)
     return None if entry is None or test in entry.summary.failing else entry

@@ -13,6 +13,8 @@ from gate.engine.records import BUILD, Record
 
 @dataclass(frozen=True)
 class Staleness:
+    """How far a result's code may be behind the newest before the result is stale."""
+
     days: int
     commits: int | None = None
 
@@ -45,6 +47,8 @@ class WantedCard(Record):
 
 
 class Support(Record):
+    """The contents of SUPPORTED_GPUS.md. Users' templates read these fields, and those of the rows."""
+
     project: str
     rows: list[SupportRow]
     hardware_checks: list[SupportRow]  # of gate's bundled kernels
@@ -56,121 +60,100 @@ def support(
     history: History, project: str, wanted: Sequence[str], staleness: Staleness, *, timed: bool = False
 ) -> Support:
     """With `timed`, volunteers are asked for benchmarks as well as tests."""
-    places = [p for p in history.places if p.kind != "unplaced" and (p.bundled or p.project == project)]
-    found = [standing for place in places if (standing := latest(history, place))]
-    rows, checks = (
-        _rows([standing for standing in found if standing.bundled == bundled], staleness)
-        for bundled in (False, True)
-    )
+    configs = [c for c in history.places if c.kind != "unplaced" and (c.bundled or c.project == project)]
+    statuses = [status for config in configs if (status := latest(history, config))]
+    rows = _rows([status for status in statuses if not status.bundled], staleness)
+    checks = _rows([status for status in statuses if status.bundled], staleness)
     asked = {cards.resolve(name).name.lower(): name for name in reversed(wanted)}
-    missing = (_wanted(name, rows, checks, timed=timed) for name in sorted(asked.values()))
-    return Support(
-        project=project,
-        rows=rows,
-        hardware_checks=checks,
-        wanted=list(filter(None, missing)),
-        broken_build=_broken_build(history, project, found),
-    )
+    missing = [card for name in sorted(asked.values()) if (card := _wanted(name, rows, checks, timed=timed))]
+    broken = _broken_build(history, project, statuses)
+    return Support(project=project, rows=rows, hardware_checks=checks, wanted=missing, broken_build=broken)
 
 
 def _broken_build(history: History, project: str, tested: Sequence[ConfigStatus]) -> str:
     """A failed build reaches no card, so each card's row would go on showing the last commit that built."""
-    newest = max((one.code.rank for one in tested if not one.bundled), default=-1)
-    builds = (latest(history, p) for p in history.places if (p.project, p.backend) == (project, BUILD))
-    broken = [one.code for one in builds if one and one.status == "fail" and one.code.rank > newest]
+    newest = max((status.code.rank for status in tested if not status.bundled), default=-1)
+    builds = (latest(history, c) for c in history.places if (c.project, c.backend) == (project, BUILD))
+    broken = [build.code for build in builds if build and build.status == "fail" and build.code.rank > newest]
     return max(broken, key=lambda code: code.rank).label if broken else ""
 
 
-def _rows(found: Sequence[ConfigStatus], staleness: Staleness) -> list[SupportRow]:
-    newest = max((standing.code for standing in found), key=lambda code: code.rank, default=None)
+def _rows(statuses: Sequence[ConfigStatus], staleness: Staleness) -> list[SupportRow]:
+    newest = max((status.code for status in statuses), key=lambda code: code.rank, default=None)
     groups: dict[tuple[EntryKind, str, str, str, bool], list[ConfigStatus]] = {}
-    for one in found:
-        stale = staleness.applies(one.code, newest or one.code)
-        groups.setdefault((one.kind, one.card, one.backend, one.source, stale), []).append(one)
+    for status in statuses:
+        stale = staleness.applies(status.code, newest or status.code)
+        groups.setdefault((status.kind, status.card, status.backend, status.source, stale), []).append(status)
     rows = {key: _row(groups[key], stale=key[-1]) for key in sorted(groups)}
     answered = {key[:-1] for key, row in rows.items() if not row.stale and row.status in DECIDED}
-    ran = {
-        (row.architecture, row.backend)
-        for key, row in rows.items()
-        if row.kind == "gpu" and key[:-1] in answered
-    }
-    return [
-        row
-        for key, row in rows.items()
-        if row.status == "fail"
-        or not (
-            (row.stale and key[:-1] in answered)
-            or (row.kind == "compiled" and (row.card, row.backend) in ran)
-        )
-    ]
+    ran = {(r.architecture, r.backend) for key, r in rows.items() if r.kind == "gpu" and key[:-1] in answered}
+    # A stale row gives way to a fresh one, and a compile check to a test on a card. A failure always stays.
+    replaced = {key for key, row in rows.items() if row.stale and key[:-1] in answered}
+    replaced |= {key for key, r in rows.items() if r.kind == "compiled" and (r.card, r.backend) in ran}
+    return [row for key, row in rows.items() if row.status == "fail" or key not in replaced]
 
 
 def _row(group: Sequence[ConfigStatus], *, stale: bool) -> SupportRow:
-    """The worst status speaks for the card, and the reason says where each one was seen."""
-    group = sorted(
-        group, key=lambda one: (parse_version(one.stack.driver_version) or (), one.driver, one.setting)
-    )
-    group = [one for one in group if one.status != "untested"] or group
-    lead = min(group, key=lambda one: (STATUSES.index(one.status), -one.code.rank, bool(one.setting)))
-    named = max(group, key=lambda one: (bool(one.architecture), one.last_run_at))
+    """The row shows the worst status of the card's drivers, and its reason says where each was seen."""
+    group = sorted(group, key=lambda s: (parse_version(s.stack.driver_version) or (), s.driver, s.setting))
+    group = [s for s in group if s.status != "untested"] or group
+    worst = min(group, key=lambda s: (STATUSES.index(s.status), -s.code.rank, bool(s.setting)))
+    named = max(group, key=lambda s: (bool(s.architecture), s.last_run_at))
     return SupportRow(
-        card=lead.card,
-        kind=lead.kind,
-        backend=lead.backend,
+        card=worst.card,
+        kind=worst.kind,
+        backend=worst.backend,
         architecture=named.architecture,
-        drivers=list(dict.fromkeys(one.driver for one in group)),
-        status=lead.status,
-        reason=_reason(lead, group),
-        commit=lead.code.label,
-        date=lead.last_run_at.date().isoformat(),
-        source=lead.source,
-        can_run=any(one.can_run for one in group),
-        benchmarks_only=any(one.benchmarks_only for one in group),
+        drivers=list(dict.fromkeys(s.driver for s in group)),
+        status=worst.status,
+        reason=_reason(worst, group),
+        commit=worst.code.label,
+        date=worst.last_run_at.date().isoformat(),
+        source=worst.source,
+        can_run=any(s.can_run for s in group),
+        benchmarks_only=any(s.benchmarks_only for s in group),
         stale=stale,
     )
 
 
-def _reason(lead: ConfigStatus, group: Sequence[ConfigStatus]) -> str:
-    plain = {one.driver for one in group if not one.setting}
-    # A pass under a variable adds nothing to a result without it, whose own reason says if it helps.
-    others = [
-        one
-        for one in group
-        if one is not lead
-        and not (one.setting and one.status == "pass" and one.driver in plain)
-        and (one.status, one.code, one.setting) != (lead.status, lead.code, lead.setting)
-    ]
-    where = _where(lead, group) if others or lead.setting else ""
-    first = ": ".join(filter(None, [where, lead.reason]))
-    rest = (" ".join(filter(None, [one.status, _where(one, group), "at", one.code.label])) for one in others)
-    return "; ".join(filter(None, [first, *rest]))
+def _reason(worst: ConfigStatus, group: Sequence[ConfigStatus]) -> str:
+    plain_drivers = {config.driver for config in group if not config.setting}
+    others = []
+    for config in group:
+        # A pass under a variable adds nothing to a result without it, whose own reason says if it helps.
+        if config.setting and config.status == "pass" and config.driver in plain_drivers:
+            continue
+        if (config.status, config.code, config.setting) != (worst.status, worst.code, worst.setting):
+            others.append(" ".join([config.status, *_where(config, group), "at", config.code.label]))
+    where = " ".join(_where(worst, group)) if others or worst.setting else ""
+    first = f"{where}: {worst.reason}" if where and worst.reason else where or worst.reason
+    return "; ".join([first, *others] if first else others)
 
 
-def _where(one: ConfigStatus, group: Iterable[ConfigStatus]) -> str:
-    words = [f"on {one.driver}"] if any(other.driver != one.driver for other in group) else []
-    if one.setting:
-        words += ["with", *one.setting]
-    return " ".join(words)
+def _where(config: ConfigStatus, group: Iterable[ConfigStatus]) -> list[str]:
+    """The words that tell a configuration from the others of its card."""
+    words = ["on", config.driver] if any(other.driver != config.driver for other in group) else []
+    return [*words, "with", *config.setting] if config.setting else words
 
 
 def _wanted(
     name: str, rows: Sequence[SupportRow], checks: Sequence[SupportRow], *, timed: bool
 ) -> WantedCard | None:
-    def own(found: Sequence[SupportRow]) -> list[SupportRow]:
-        names = cards.matching(name, (row.card for row in found if row.kind != "compiled"))
-        return [row for row in found if row.card in names]
+    def of_card(candidates: Sequence[SupportRow]) -> list[SupportRow]:
+        names = cards.matching(name, (row.card for row in candidates if row.kind != "compiled"))
+        return [row for row in candidates if row.card in names]
 
-    decided = [row for row in own(rows) if row.status in DECIDED]
+    decided = [row for row in of_card(rows) if row.status in DECIDED]
     if timed and not any(row.status in DECIDED for row in rows):  # a project may have no tests at all
-        decided = [row for row in own(rows) if row.source == "measured" and row.benchmarks_only]
+        decided = [row for row in of_card(rows) if row.source == "measured" and row.benchmarks_only]
     if any(not row.stale for row in decided):
         return None
     if decided:
         reason = "its results are stale"
-    elif own(rows):
-        reason = "no whole run of the tests"
+    elif of_card(rows):
+        reason = "no complete test run"
     else:
-        reason = "only gate's own kernels have run" if own(checks) else "no results"
+        reason = "only gate's own kernels have run" if of_card(checks) else "no results"
     words = "".join(c if c.isascii() and c.isalnum() else " " for c in name.lower()).split()
     command = "gate compare HEAD HEAD" if timed else "gate run"
     return WantedCard(card=name, reason=reason, command=f"{command} --json {'-'.join(words) or 'run'}.json")

@@ -21,7 +21,7 @@ class Commit:
 
 @dataclass(frozen=True)
 class Ancestry:
-    """What the repository here knows, which may be nothing."""
+    """The git history of the local repository. Outside one, it is empty."""
 
     repository: str = ""
     commits: dict[str, Commit] = field(default_factory=dict)  # parents before their children
@@ -30,16 +30,16 @@ class Ancestry:
 
 @dataclass(eq=False, slots=True)
 class Revision:
-    """One state of the code. Two runs tested the same code if they share a point."""
+    """One state of the code. Two runs tested the same code if they share a revision."""
 
     project: str
     bundled: str
     commit: str | None
-    line: str  # empty for the main branch
+    line: str  # empty for the main branch; else such as "PR 27"
     time_s: float
-    rank: int = 0  # in the order of all points
+    rank: int = 0  # in the order of all revisions
     depth: int | None = None  # the commits that lead up to it, where git knows
-    ancestors: int = 0  # a bit for the rank of each point that git says it contains
+    ancestors: int = 0  # a bit for the rank of each revision that git says it contains
     aliases: set[str] = field(default_factory=set)  # the commits that runs named
 
     def follows(self, earlier: "Revision") -> bool:
@@ -52,93 +52,95 @@ class Revision:
         return any(commit.startswith(prefix) or prefix.startswith(commit) for commit in self.aliases)
 
 
-class Seen(NamedTuple):
-    revision: CodeSummary
+class SeenCode(NamedTuple):
+    code: CodeSummary
     first_run_s: float
     last_run_s: float
 
 
-def place_in_time(revisions: Mapping[int, Seen], ancestry: Ancestry, project: str) -> dict[int, Revision]:
-    """By ancestry where git knows it, else by time, else by the keys, which give the order of storage."""
-    placer = _Placer([seen.revision for seen in revisions.values()], ancestry, project)
-    points = {number: placer.point(revisions[number]) for number in sorted(revisions)}
-    distinct = list(dict.fromkeys(points.values()))
+def order_revisions(codes: Mapping[int, SeenCode], ancestry: Ancestry, project: str) -> dict[int, Revision]:
+    """The revision of each key. Ranks go by git ancestry, else by time, else by key (storage order)."""
+    resolver = _Resolver([seen.code for seen in codes.values()], ancestry, project)
+    revisions = {number: resolver.revision(codes[number]) for number in sorted(codes)}
+    distinct = list(dict.fromkeys(revisions.values()))
     order = {commit: index for index, commit in enumerate(ancestry.commits)}
-    _order_versions([point for point in distinct if point.bundled])
-    distinct.sort(key=lambda p: (p.time_s, _version(p), order.get(p.commit or "", len(order))))
-    for rank, point in enumerate(distinct):
-        point.rank = rank
-    _trace([p for p in distinct if p.commit in order and p.line != UNCOMMITTED], ancestry)
-    return points
+    _order_versions([revision for revision in distinct if revision.bundled])
+    distinct.sort(key=lambda r: (r.time_s, _version(r), order.get(r.commit or "", len(order))))
+    for rank, revision in enumerate(distinct):
+        revision.rank = rank
+    _trace_ancestry([r for r in distinct if r.commit in order and r.line != UNCOMMITTED], ancestry)
+    return revisions
 
 
-class _Placer:
-    def __init__(self, revisions: list[CodeSummary], ancestry: Ancestry, project: str) -> None:
+class _Resolver:
+    """Finds the revision that a run tested, and whether it is on the main branch."""
+
+    def __init__(self, codes: list[CodeSummary], ancestry: Ancestry, project: str) -> None:
         self._ancestry, self._project = ancestry, project
-        named = {revision.commit.lower() for revision in revisions if revision.commit}
+        named = {code.commit.lower() for code in codes if code.commit}
         spellings = sorted({*ancestry.commits, *named})
         self._hashes = {commit: _longest(commit, spellings) for commit in named}
         self._merged = _reached(ancestry, first_parents=False)
-        self._states = _reached(ancestry, first_parents=True)
+        self._main_line = _reached(ancestry, first_parents=True)
         self._times = _times(ancestry)
-        self._points: dict[object, Revision] = {}
-        self._lines = {self._full(r): _line(r) for r in revisions if r.commit and _line(r)}
+        self._revisions: dict[object, Revision] = {}
+        self._lines = {self._full(c): _line(c) for c in codes if c.commit and _line(c)}
         # Which commit of the main branch has each tree.
-        on_main = [r for r in revisions if r.tree and not (r.edits or r.bundled) and self._is_main(r)]
-        on_main.sort(key=lambda r: (r.committed_at.timestamp() if r.committed_at else 0, r.commit))
-        self._landed = {(self._project_of(r), r.tree): self._full(r) for r in on_main}
-        self._landed |= {
-            (project, commit.tree): name for name, commit in ancestry.commits.items() if name in self._states
-        }
+        on_main = [c for c in codes if c.tree and not (c.edits or c.bundled) and self._is_main(c)]
+        on_main.sort(key=lambda c: (c.committed_at.timestamp() if c.committed_at else 0, c.commit))
+        self._landed = {(self._project_of(c), c.tree): self._full(c) for c in on_main}
+        for name, commit in ancestry.commits.items():
+            if name in self._main_line:
+                self._landed[project, commit.tree] = name
 
-    def point(self, seen: Seen) -> Revision:
-        revision = seen.revision
-        project, commit = self._project_of(revision), self._full(revision)
-        if revision.bundled:
-            found = Revision("", revision.bundled, None, "", seen.first_run_s)
-        elif commit is None or revision.edits:  # an edit may be undone, which makes old code the newest
+    def revision(self, seen: SeenCode) -> Revision:
+        code = seen.code
+        project, commit = self._project_of(code), self._full(code)
+        if code.bundled:
+            candidate = Revision("", code.bundled, None, "", seen.first_run_s)
+        elif commit is None or code.edits:  # an edit may be undone, which makes old code the newest
             in_git = commit or self._ancestry.commits
-            line = UNCOMMITTED if revision.edits and in_git else _line(revision)
-            found = Revision(project, "", commit, line, seen.last_run_s)
+            line = UNCOMMITTED if code.edits and in_git else _line(code)
+            candidate = Revision(project, "", commit, line, seen.last_run_s)
         else:
-            found = self._committed(revision, project, commit, seen.first_run_s)
-        point = self._points.setdefault(
-            found.bundled or (project, found.commit, revision.edits, revision.day), found
-        )
-        point.line, point.time_s = min(point.line, found.line), min(point.time_s, found.time_s)
-        point.aliases |= {name for name in (commit, found.commit) if name}
-        return point
+            candidate = self._committed(code, project, commit, seen.first_run_s)
+        key = candidate.bundled or (project, candidate.commit, code.edits, code.day)
+        revision = self._revisions.setdefault(key, candidate)
+        revision.line = min(revision.line, candidate.line)
+        revision.time_s = min(revision.time_s, candidate.time_s)
+        revision.aliases |= {name for name in (commit, candidate.commit) if name}
+        return revision
 
-    def _committed(self, revision: CodeSummary, project: str, commit: str, first_run_s: float) -> Revision:
-        time_s = revision.committed_at.timestamp() if revision.committed_at else first_run_s
+    def _committed(self, code: CodeSummary, project: str, commit: str, first_run_s: float) -> Revision:
+        time_s = code.committed_at.timestamp() if code.committed_at else first_run_s
         known = self._ancestry.commits.get(commit)
-        if self._is_main(revision):
+        if self._is_main(code):
             line = ""
-        elif landed := self._landed.get((project, known.tree if known else revision.tree)):
+        elif landed := self._landed.get((project, known.tree if known else code.tree)):
             commit, line, time_s = landed, "", float("inf")  # git, or the run on main, has the time
         else:
-            line = self._line_of(revision) or "not on main"
+            line = self._line_of(code) or "not on main"
         return Revision(project, "", commit, line, self._times.get(commit, time_s))
 
-    def _is_main(self, revision: CodeSummary) -> bool:
-        commit = self._full(revision)
+    def _is_main(self, code: CodeSummary) -> bool:
+        commit = self._full(code)
         if commit not in self._ancestry.commits or not self._ancestry.tips:
-            return not self._line_of(revision)
-        return commit in (self._states if self._line_of(revision) else self._merged)
+            return not self._line_of(code)
+        return commit in (self._main_line if self._line_of(code) else self._merged)
 
-    def _line_of(self, revision: CodeSummary) -> str:
+    def _line_of(self, code: CodeSummary) -> str:
         """An import, or a run on a detached HEAD, names no branch. It follows its commit's other runs."""
-        if revision.event == "local":
-            return _line(revision) or self._lines.get(self._full(revision), "")
-        return _line(revision)
+        if code.event == "local":
+            return _line(code) or self._lines.get(self._full(code), "")
+        return _line(code)
 
-    def _project_of(self, revision: CodeSummary) -> str:
-        """A fork's results are ours if its commit is."""
-        ours = not revision.repository or self._full(revision) in self._ancestry.commits
-        return self._project if ours else revision.repository
+    def _project_of(self, code: CodeSummary) -> str:
+        """A fork's run counts for this project if this repository has its commit."""
+        ours = not code.repository or self._full(code) in self._ancestry.commits
+        return self._project if ours else code.repository
 
-    def _full(self, revision: CodeSummary) -> str | None:
-        return self._hashes[revision.commit.lower()] if revision.commit else None
+    def _full(self, code: CodeSummary) -> str | None:
+        return self._hashes[code.commit.lower()] if code.commit else None
 
 
 def _longest(commit: str, spellings: list[str]) -> str:
@@ -151,14 +153,14 @@ def _longest(commit: str, spellings: list[str]) -> str:
     return longest if is_hash and all(map(longest.startswith, spellings[start:end])) else commit
 
 
-def _line(revision: CodeSummary) -> str:
-    if revision.pr is not None or revision.event == "pr":
-        return "a PR" if revision.pr is None else f"PR {revision.pr}"
-    return f"branch {revision.branch or ''}".strip() if revision.event == "branch" else ""
+def _line(code: CodeSummary) -> str:
+    if code.pr is not None or code.event == "pr":
+        return "a PR" if code.pr is None else f"PR {code.pr}"
+    return f"branch {code.branch or ''}".strip() if code.event == "branch" else ""
 
 
 def _reached(ancestry: Ancestry, *, first_parents: bool) -> set[str]:
-    """By first parents, the states that the main branch has been in. Otherwise, all that it has merged."""
+    """The commits that the main branch has merged or, with `first_parents`, has pointed at."""
     reached = set(ancestry.tips)
     for name, commit in reversed(ancestry.commits.items()):
         if name in reached:
@@ -174,25 +176,27 @@ def _times(ancestry: Ancestry) -> dict[str, float]:
     return times
 
 
-def _version(point: Revision) -> tuple[int, ...]:
-    return parse_version(point.bundled) or ()
+def _version(revision: Revision) -> tuple[int, ...]:
+    return parse_version(revision.bundled) or ()
 
 
-def _order_versions(points: Iterable[Revision]) -> None:
-    """A volunteer's old gate does not become the newest by being run last."""
+def _order_versions(revisions: Iterable[Revision]) -> None:
+    """Order the bundled kernels by gate's version, even where an old version ran last."""
     earliest_s = float("inf")
-    for point in sorted(points, key=lambda point: (_version(point), point.time_s), reverse=True):
-        point.time_s = earliest_s = min(earliest_s, point.time_s)
+    for revision in sorted(revisions, key=lambda r: (_version(r), r.time_s), reverse=True):
+        revision.time_s = earliest_s = min(earliest_s, revision.time_s)
 
 
-def _trace(points: Iterable[Revision], ancestry: Ancestry) -> None:
-    recorded = {point.commit: point for point in points}
+def _trace_ancestry(revisions: Iterable[Revision], ancestry: Ancestry) -> None:
+    """Set each revision's `depth` and `ancestors`."""
+    recorded = {revision.commit: revision for revision in revisions}
     traced: dict[str, tuple[int, int]] = {}
     for name, commit in ancestry.commits.items():
         depth = ancestors = 0
         for parent_depth, inherited in (traced[parent] for parent in commit.parents if parent in traced):
-            depth, ancestors = depth or parent_depth + 1, ancestors | inherited if ancestors else inherited
-        if point := recorded.get(name):
-            ancestors |= 1 << point.rank
-            point.depth, point.ancestors = depth, ancestors
+            depth = depth or parent_depth + 1  # along first parents
+            ancestors = ancestors | inherited if ancestors else inherited  # shares one large int
+        if revision := recorded.get(name):
+            ancestors |= 1 << revision.rank
+            revision.depth, revision.ancestors = depth, ancestors
         traced[name] = depth, ancestors

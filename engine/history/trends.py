@@ -1,7 +1,4 @@
-"""Each benchmark's values along the main branch.
-
-gate.toml's ratios on each card, from cells that were timed in one run.
-"""
+"""Recorded benchmarks: each one's trend along the main branch, and gate.toml's ratios on each card."""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -17,13 +14,16 @@ from gate.engine.records import Record, Stack
 from gate.engine.records.benchmark import STEADY_CLOCK, Benchmark, Direction, Verdict
 
 MAX_RUNS = 60  # of each backend, suite and source
+MAX_ENTRIES = 30  # of each configuration, for ratios
 _NOT_LISTED = ("driver_family", "driver_version", "env", "vendor", "kind")
 
-
-MAX_ENTRIES = 30  # of each place
+RecordedBenchmark = tuple[Entry, Benchmark]  # a benchmark in one run
+ByName = dict[str, Benchmark]
 
 
 class TrendPoint(Record):
+    """A benchmark's value in one run."""
+
     code: CodeVersion
     run_at: datetime
     driver: str
@@ -31,7 +31,7 @@ class TrendPoint(Record):
     change: float | None = None
     since: str = ""  # the code with which it is compared
     verdict: Verdict | None = None  # only of a comparison that gate measured
-    drift: float | None = None  # of a compared value, from an earlier one with `differences`
+    drift: float | None = None  # the change since the earlier value, if it has a base and `differences` too
     differences: list[str] = []  # what else changed since the earlier value
     clock_mhz: tuple[int, int] | None = None
     accepted: bool = False
@@ -49,60 +49,61 @@ class Trend(Record):
     readings: list[TrendPoint]  # oldest first
 
 
-RecordedBenchmark = tuple[Entry, Benchmark]  # a cell in one run
-
-
 def trends(history: History, *, until: int | None = None) -> list[Trend]:
-    """`history` is one card's. `until` is the rank of the last code to take in."""
+    """`history` is one card's. `until` is the rank of the last code to include."""
     timed = list(_recent(history, until))
-    cells = history.details.benchmarks(entry for _, entry in timed)
-    versions = {entry.point: version_of(entry.point) for _, entry in timed}
+    benchmarks = history.details.benchmarks(entry for _, entry in timed)
+    versions = {entry.revision: version_of(entry.revision) for _, entry in timed}
     series: dict[tuple[object, ...], tuple[ConfigKey, list[RecordedBenchmark]]] = {}
-    for place, entry in timed:
-        for cell in cells[entry.device]:
-            if cell.value is not None and cell.outcome == "pass" and not cell.control:
-                scope = (place.bundled, place.project, place.backend, place.source)
-                key = (*scope, cell.name, cell.unit, cell.better)
-                series.setdefault(key, (place, []))[1].append((entry, cell))
+    for config, entry in timed:
+        for bench in benchmarks[entry.device]:
+            if bench.value is not None and bench.outcome == "pass" and not bench.control:
+                scope = (config.bundled, config.project, config.backend, config.source)
+                key = (*scope, bench.name, bench.unit, bench.better)
+                series.setdefault(key, (config, []))[1].append((entry, bench))
     return [_trend(*series[key], versions) for key in sorted(series)]
 
 
 def _trend(
-    place: ConfigKey, timed: Sequence[RecordedBenchmark], versions: dict[Revision, CodeVersion]
+    config: ConfigKey, timed: Sequence[RecordedBenchmark], versions: dict[Revision, CodeVersion]
 ) -> Trend:
-    cell = timed[0][1]
-    readings = [_reading(*one, timed[:n], versions) for n, one in enumerate(timed)]
-    return Trend(**place._asdict(), name=cell.name, unit=cell.unit, better=cell.better, readings=readings)
+    bench = timed[0][1]
+    readings = [_point(*recorded, timed[:n], versions) for n, recorded in enumerate(timed)]
+    return Trend(**config._asdict(), name=bench.name, unit=bench.unit, better=bench.better, readings=readings)
 
 
 def _recent(history: History, until: int | None) -> Iterator[tuple[ConfigKey, Entry]]:
     lines: dict[object, list[Entry]] = {}
-    places: dict[int | None, ConfigKey] = {}
-    for place, entries in history.places.items():
+    configs: dict[int | None, ConfigKey] = {}
+    for config, entries in history.places.items():
         for entry in on_line(entries):
-            if entry.summary.timed and (until is None or entry.point.rank <= until):
-                lines.setdefault((place.project, place.backend, place.source, entry.setup.suite), []).append(
-                    entry
-                )
-                places[entry.device] = place
+            if entry.summary.timed and (until is None or entry.revision.rank <= until):
+                key = (config.project, config.backend, config.source, entry.setup.suite)
+                lines.setdefault(key, []).append(entry)
+                configs[entry.device] = config
     recent = in_order(entry for entries in lines.values() for entry in in_order(entries)[-MAX_RUNS:])
-    return ((places[entry.device], entry) for entry in recent)
+    return ((configs[entry.device], entry) for entry in recent)
 
 
-def _reading(
-    entry: Entry, cell: Benchmark, earlier: Sequence[RecordedBenchmark], versions: dict[Revision, CodeVersion]
+def _point(
+    entry: Entry,
+    bench: Benchmark,
+    earlier: Sequence[RecordedBenchmark],
+    versions: dict[Revision, CodeVersion],
 ) -> TrendPoint:
-    value = cell.value or 0.0
+    value = bench.value or 0.0
     change, drift, since, verdict, changed = None, None, "", None, []
     if before := _comparable(entry, earlier):
         ratio = value / before[1].value if before[1].value else inf
-        change, since = ratio - 1 if isfinite(ratio) else None, versions[before[0].point].label
-        changed = _changed(before, (entry, cell))
-    if cell.verdict or cell.change is not None:
-        change, drift, since = cell.change, change if changed else None, "its base"
-        verdict = cell.verdict if entry.setup.source == "measured" else None
+        change = ratio - 1 if isfinite(ratio) else None
+        since = versions[before[0].revision].label
+        changed = _changed(before, (entry, bench))
+    if bench.verdict or bench.change is not None:
+        drift = change if changed else None
+        change, since = bench.change, "its base"
+        verdict = bench.verdict if entry.setup.source == "measured" else None
     return TrendPoint(
-        code=versions[entry.point],
+        code=versions[entry.revision],
         run_at=moment(entry.started_s),
         driver=entry.setup.stack.driver,
         value=value,
@@ -111,9 +112,9 @@ def _reading(
         verdict=verdict,
         drift=drift,
         differences=changed,
-        clock_mhz=cell.clock_mhz,
-        accepted=cell.accepted,
-        note=cell.note,
+        clock_mhz=bench.clock_mhz,
+        accepted=bench.accepted,
+        note=bench.note,
     )
 
 
@@ -123,21 +124,21 @@ def _changed(before: RecordedBenchmark, after: RecordedBenchmark) -> list[str]:
     if old.uuid != new.uuid:
         changed.append("another card of this model")
     # The highest, since a short process may be seen before the card has woken.
-    clocks = [max(cell.clock_mhz) for _, cell in (before, after) if cell.clock_mhz]
+    clocks = [max(bench.clock_mhz) for _, bench in (before, after) if bench.clock_mhz]
     if clocks and min(clocks) < STEADY_CLOCK * max(clocks):
         changed.append(f"clock {clocks[0]} to {clocks[1]} MHz")
     return changed
 
 
 def _comparable(entry: Entry, earlier: Sequence[RecordedBenchmark]) -> RecordedBenchmark | None:
-    """The last reading of older code on the same card and stack, else the last that is no mere repeat."""
+    """The last value of other code on the same card and stack, else the last on another card or stack."""
     fallback = None
-    for one in reversed(earlier):
-        setup, own = one[0].setup, entry.setup
-        if setup is not own and (setup.uuid, setup.stack) != (own.uuid, own.stack):
-            fallback = fallback or one
-        elif one[0].point is not entry.point:
-            return one
+    for recorded in reversed(earlier):
+        old, new = recorded[0].setup, entry.setup
+        if old is not new and (old.uuid, old.stack) != (new.uuid, new.stack):
+            fallback = fallback or recorded
+        elif recorded[0].revision is not entry.revision:
+            return recorded
     return fallback
 
 
@@ -161,10 +162,9 @@ def _words(field: str) -> str:
     return " ".join(word.upper() if word == "os" else word for word in field.split("_"))
 
 
-Cells = dict[str, Benchmark]  # by name
-
-
 class RecordedRatio(Record):
+    """A ratio on one card, from two benchmarks that were timed in one run."""
+
     name: str
     min: float | None
     max: float | None
@@ -176,79 +176,84 @@ class RecordedRatio(Record):
     code: CodeVersion
     run_at: datetime
     value: float | None = None
-    position: Literal["inside", "below", "above"] | None = None  # of the value alone: this is no verdict
+    position: Literal["inside", "below", "above"] | None = None  # of the value alone, so not a verdict
     reason: str = ""  # why it has no value
     note: str = ""
 
 
 def recorded_ratios(
-    history: History, bands: Sequence[RatioRange], commit: str | None = None
+    history: History, ranges: Sequence[RatioRange], commit: str | None = None
 ) -> list[RecordedRatio]:
     """The newest of each physical card and reporter, on the main branch or at one commit."""
-    found: dict[object, RecordedRatio] = {}
-    for place in history.places if bands else ():
-        for entry, reporter, cells in _timed_together(history, place, commit):
-            for band in (band for band in bands if selected_cells(band.cell, cells)):
-                key = (band.name, place, entry.setup.uuid, reporter)
-                ratio = _ratio(band, cells, place, entry, reporter, history.names.architecture(entry.setup))
-                if ratio.value or key not in found or not found[key].value:
-                    found[key] = ratio
-    order = {band.name: index for index, band in enumerate(bands)}
-    return sorted(found.values(), key=lambda one: (order[one.name], one.card, one.run_at, one.reporter))
+    newest: dict[object, RecordedRatio] = {}
+    for config in history.places if ranges else ():
+        for entry, reporter, benchmarks in _timed_together(history, config, commit):
+            for expected in (r for r in ranges if selected_cells(r.cell, benchmarks)):
+                key = (expected.name, config, entry.setup.uuid, reporter)
+                architecture = history.names.architecture(entry.setup)
+                ratio = _ratio(expected, benchmarks, config, entry, reporter, architecture)
+                if ratio.value or key not in newest or not newest[key].value:
+                    newest[key] = ratio
+    order = {expected.name: index for index, expected in enumerate(ranges)}
+    return sorted(newest.values(), key=lambda r: (order[r.name], r.card, r.run_at, r.reporter))
 
 
 def _timed_together(
-    history: History, place: ConfigKey, commit: str | None
-) -> Iterator[tuple[Entry, str, Cells]]:
+    history: History, config: ConfigKey, commit: str | None
+) -> Iterator[tuple[Entry, str, ByName]]:
     """Oldest first. One run of an imported table may hold the rows of several people."""
-    if place.bundled or place.project != history.project or place.kind == "compiled":
+    if config.bundled or config.project != history.project or config.kind == "compiled":
         return
-    entries = history.places[place]
-    entries = [entry for entry in entries if entry.point.is_at(commit)] if commit else on_line(entries)
+    entries = history.places[config]
+    entries = [entry for entry in entries if entry.revision.is_at(commit)] if commit else on_line(entries)
     # A run whose rows are all pending has neither timings nor outcomes.
     entries = [e for e in entries if e.summary.timed or not e.summary.outcomes][-MAX_ENTRIES:]
     stored = history.details.benchmarks(entries)
-    groups: dict[tuple[str, str], tuple[Entry, Cells]] = {}
+    groups: dict[tuple[str, str], tuple[Entry, ByName]] = {}
     for entry in entries:
-        for cell in stored[entry.device]:
-            groups.setdefault((entry.run, cell.reporter), (entry, {}))[1][cell.name] = cell
-    yield from ((entry, reporter, cells) for (_, reporter), (entry, cells) in groups.items())
+        for bench in stored[entry.device]:
+            groups.setdefault((entry.run, bench.reporter), (entry, {}))[1][bench.name] = bench
+    yield from ((entry, reporter, timed) for (_, reporter), (entry, timed) in groups.items())
 
 
 def _ratio(
-    band: RatioRange, cells: Cells, place: ConfigKey, entry: Entry, reporter: str, architecture: str
+    expected: RatioRange, timed: ByName, config: ConfigKey, entry: Entry, reporter: str, architecture: str
 ) -> RecordedRatio:
-    notes = (cells[name].note for name in selected_cells(band.cell, cells) if place.source == "reported")
+    notes = (timed[name].note for name in selected_cells(expected.cell, timed) if config.source == "reported")
     ratio = RecordedRatio(
-        name=band.name,
-        min=band.min,
-        max=band.max,
-        card=place.card,
+        name=expected.name,
+        min=expected.min,
+        max=expected.max,
+        card=config.card,
         architecture=architecture,
         stack=entry.setup.stack,
-        source=place.source,
+        source=config.source,
         reporter=reporter,
-        code=version_of(entry.point),
+        code=version_of(entry.revision),
         run_at=moment(entry.started_s),
+        # An import also stores the reporter at the end of the note.
         note=next(notes, "").removesuffix(f"source: {reporter}").removesuffix("; "),
     )
     try:
-        value = _quotient(band, cells)
+        value = _quotient(expected, timed)
     except UsageError as error:
         return ratio.model_copy(update={"reason": str(error)})
-    position = "below" if value < (band.min or 0) else "above" if value > (band.max or inf) else "inside"
-    return ratio.model_copy(update={"value": value, "position": position if band.min or band.max else None})
+    low, high = expected.min, expected.max
+    position = "below" if value < (low or 0) else "above" if value > (high or inf) else "inside"
+    return ratio.model_copy(update={"value": value, "position": position if low or high else None})
 
 
-def _quotient(band: RatioRange, cells: Cells) -> float:
-    above = cells[one_cell(band.cell, cells)]
+def _quotient(expected: RatioRange, benchmarks: ByName) -> float:
+    above = benchmarks[one_cell(expected.cell, benchmarks)]
     if not above.value:
         raise UsageError(above.reason or "it has no value")
-    if not selected_cells(band.to, cells) or not (below := cells[one_cell(band.to, cells)]).value:
-        raise UsageError(f"{band.to!r} was not timed in the same run")
+    below = benchmarks[one_cell(expected.to, benchmarks)] if selected_cells(expected.to, benchmarks) else None
+    if not (below and below.value):
+        raise UsageError(f"{expected.to!r} was not timed in the same run")
     if above.unit != below.unit:
-        raise UsageError(f"unlike units: {above.unit or 'none'} over {below.unit or 'none'}")
-    # A value that someone typed must not fall out of its band through rounding, as 0.3 / 0.4 would.
-    if not 0 < (value := float(f"{above.value / below.value:.12g}")) < inf:
+        raise UsageError(f"the units differ: {above.unit or 'none'} over {below.unit or 'none'}")
+    # A value that someone typed must not fall out of its range through rounding, as 0.3 / 0.4 would.
+    value = float(f"{above.value / below.value:.12g}")
+    if not 0 < value < inf:
         raise UsageError("its two values are too far apart")
     return value

@@ -1,4 +1,4 @@
-"""The run file: what one run found. Every report renders these records, and none of them changes."""
+"""The models of the run file. Every report renders these records, and a record never changes."""
 
 from gate.engine.records.base import BUILD, FAILING, JUDGED, OUTCOMES, Gap, Note, Outcome, Record
 from gate.engine.records.run import (

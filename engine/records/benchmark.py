@@ -17,50 +17,50 @@ CLEAR_LOSS = 0.05  # an undecided benchmark whose estimate is this much worse le
 
 
 def is_bundled_control(name: str) -> bool:
-    """Whether gate supplies this cell, which is named for its device. A [[bench]] may be called "control"."""
+    """Whether gate supplies this control. Its name holds a device id, unlike a [[bench]] named "control"."""
     return bool(re.match(rf"{CONTROL}[\w-]+:\d+(/|$)", name))
 
 
 def looks_like_a_clear_loss(estimate: float, least: float, margin: float) -> bool:
-    """`estimate` and `least`, the best end of its interval, are slowdowns: 0.05 takes 5% longer."""
+    """`least` is the best end of the estimate's interval. All are slowdowns: 0.05 takes 5% longer."""
     return estimate >= max(CLEAR_LOSS, margin) or least > margin + CLEARED_WITHIN
 
 
 class Pair(Record):
-    """The samples of two neighbouring processes. A side that lacks the cell has none."""
+    """The samples of one base process and one head process that ran back to back."""
 
-    stage: Literal["screen", "confirm", "void"]
-    base: list[float] = []
-    head: list[float] = []
+    stage: Literal["screen", "confirm", "void"]  # the first pass, a later pair, or a discarded one
+    base: list[float] = []  # empty if the base lacks the benchmark
+    head: list[float] = []  # empty if the head lacks it
 
 
 class Benchmark(Record):
-    """One cell. A figure that someone reported has a value, but no verdict."""
+    """One thing that was timed on one device. An imported benchmark has a value, but no verdict."""
 
     name: str
-    device: str
-    unit: str = ""
-    better: Direction = "lower"
+    device: str  # the `id` of one of the run's `devices`
+    unit: str = ""  # such as `s` or `tok/s`
+    better: Direction = "lower"  # whether a lower or a higher value is better
     value: float | None = None  # at this run's commit
-    spread: Range | None = None  # the least and the most that were reported
-    verdict: Verdict | None = None
-    reason: str = ""
+    spread: Range | None = None  # the lowest and the highest value that were reported
+    verdict: Verdict | None = None  # the head against the base; `slower` is a regression
+    reason: str = ""  # why it has no verdict or no value
     outcome: Outcome = "pass"  # whether measuring it worked
-    base_value: float | None = None
-    change: float | None = None  # value / base_value - 1, from the pairs that decided
-    interval: Range | None = None  # of the change
-    confidence: float | None = None  # of each end of the interval
-    margin: float | None = None  # the slowdown that noise between builds may explain
-    blocking: bool = False
-    accepted: bool = False  # a maintainer accepted its loss for this commit
-    control: bool = False
-    note: str = ""
-    reporter: str = ""  # an imported table's `source`: who measured it
-    method: str = ""  # such as "CUDA graph"
-    clock_mhz: tuple[int, int] | None = None  # its card's, as in Conditions
-    sweep: str = ""  # cells of one sweep differ only in their axes
-    axes: dict[str, str] = {}
-    pairs: list[Pair] = []
+    base_value: float | None = None  # the baseline
+    change: float | None = None  # `value / base_value - 1`, from the pairs that decided the verdict
+    interval: Range | None = None  # the confidence interval of `change`
+    confidence: float | None = None  # the confidence level of each end of `interval`
+    margin: float | None = None  # the slowdown that noise between builds may explain: 0.005 is 0.5%
+    blocking: bool = False  # it fails the comparison
+    accepted: bool = False  # a maintainer accepted its slowdown for this commit
+    control: bool = False  # the change cannot affect it, so it shows whether the machine was steady
+    note: str = ""  # a remark for people
+    reporter: str = ""  # who measured it: the `source` column of an imported table
+    method: str = ""  # how it was timed, such as `CUDA graph`
+    clock_mhz: tuple[int, int] | None = None  # its card's lowest and highest clock
+    sweep: str = ""  # the benchmarks of one sweep differ only in their `axes`
+    axes: dict[str, str] = {}  # its position in the sweep, such as the type and the batch size
+    pairs: list[Pair] = []  # every sample
 
     @property
     def loss(self) -> float:
@@ -69,7 +69,7 @@ class Benchmark(Record):
 
     @property
     def is_new(self) -> bool:
-        """Whether only the head gave a figure."""
+        """Whether only the head has a value."""
         return self.value is not None and self.base_value is None
 
     @property
@@ -88,30 +88,33 @@ class Benchmark(Record):
 
 
 class Sweep(Record):
+    """The overall verdict of the benchmarks in one sweep."""
+
     name: str
-    verdict: Verdict | Literal["mixed"]
-    worst: str  # a cell's name
+    verdict: Verdict | Literal["mixed"]  # `mixed` if some are faster and some slower
+    worst: str  # the name of the benchmark that did worst
 
 
 class Ratio(Record):
-    """One cell over another, both at the head, against the band in which it is expected."""
+    """One benchmark divided by another, both at the head, against the range of its `[[ratio]]`."""
 
     name: str
-    cell: str = ""
-    to: str = ""
-    min: float | None = None
-    max: float | None = None
-    value: float | None = None
-    interval: Range | None = None
-    base_value: float | None = None
+    cell: str = ""  # the name of the benchmark that is the numerator
+    to: str = ""  # the name of the benchmark that is the denominator
+    min: float | None = None  # the lower end of the expected range
+    max: float | None = None  # the upper end of the expected range
+    value: float | None = None  # at the head
+    interval: Range | None = None  # the confidence interval of `value`
+    base_value: float | None = None  # the same ratio at the base
     verdict: Literal["inside", "outside", "already_outside", "inconclusive", "not_comparable"]
-    reason: str = ""
-    blocking: bool = False
-    accepted: bool = False
+    """Where it lies against the range. With `already_outside`, the base is outside on that side too."""
+    reason: str = ""  # why it has no verdict or no value
+    blocking: bool = False  # it fails the comparison
+    accepted: bool = False  # a maintainer accepted it for this commit
 
     @property
     def looks_outside(self) -> bool:
-        """Whether it is outside its band, or is undecided and well beyond both the band and the base."""
+        """Whether it is outside its range, or is undecided and well beyond both the range and the base."""
         if self.verdict != "inconclusive" or self.value is None:
             return self.verdict == "outside"
         if self.min and self.value < min(self.min, self.base_value or self.min) * (1 - CLEAR_LOSS):
@@ -120,15 +123,15 @@ class Ratio(Record):
 
 
 class Conditions(Record):
-    """The state of a card, or of the processor, while it was being timed."""
+    """The state of a card, or of the CPU, while it was being timed. It changes no verdict."""
 
     card: str
     uuid: str = ""
-    clock_mhz: tuple[int, int] | None = None  # the lowest and the highest of each process's peak
+    clock_mhz: tuple[int, int] | None = None  # the lowest and the highest of the processes' peak clocks
     rated_clock_mhz: int | None = None
     memory_clock_mhz: int | None = None
-    temperature_c: int | None = None  # the highest
-    throttling: list[str] = []
-    other_processes: int | None = None  # the most that were seen at once
-    other_cores: float | None = None  # the processor time that other programs took
-    flags: list[str] = []
+    temperature_c: int | None = None  # the highest that was seen
+    throttling: list[str] = []  # the reasons that the driver gave for slowing the card
+    other_processes: int | None = None  # the most other programs that used the card at once
+    other_cores: float | None = None  # the CPU time that other programs took, in cores
+    flags: list[str] = []  # what may have disturbed the timings, in words

@@ -1,11 +1,22 @@
-"""What a run owes and does not show. A run passes only if nothing here is left over."""
+"""The evidence that a run needs in order to pass. Each piece that is missing is a `Gap`.
+
+A run with a failure exits 1. Otherwise, one with a gap has no answer and exits 3: see `Run.exit_code`.
+`gaps_of` checks, in order, that:
+
+1. the file holds every result that the run produced, and the run finished;
+2. no test ended in an error;
+3. for `gate compile`, something was compiled (the other steps do not apply to it);
+4. every required backend was tested;
+5. for `gate compare`, every test and benchmark is accounted for;
+6. something of the project's own was judged or timed.
+"""
 
 from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from gate.engine.records.base import FAILING, JUDGED, Gap
-from gate.engine.records.benchmark import DECIDED, Benchmark, Ratio
+from gate.engine.records.benchmark import DECIDED, Benchmark
 from gate.engine.records.comparison import Comparison
 from gate.engine.text import PLACEHOLDER, counted
 
@@ -24,7 +35,8 @@ def gaps_of(run: "Run") -> list[Gap]:
     if run.comparison:
         gaps += run.comparison.gaps
         if run.complete and not run.failed_build:
-            gaps += _comparison_gaps(run, run.comparison)
+            gaps += _test_gaps(run, run.comparison)
+            gaps += _timing_gaps(run, run.comparison)
     if run.judged_only_the_placeholder:
         message = "only the placeholder from `gate init` was tested: declare your kernels in gate_suite.py"
         gaps.append(Gap(kind="placeholder", message=message))
@@ -34,15 +46,15 @@ def gaps_of(run: "Run") -> list[Gap]:
 
 
 def _missing_results(run: "Run") -> Iterator[Gap]:
-    held = run.count_results()
+    counts = run.count_results()
     for device, expected in run.result_counts.items():
-        if held.get(device, 0) < expected:
-            message = f"the run file has {held.get(device, 0):,} of the {expected:,} results on {device}"
+        if counts.get(device, 0) < expected:
+            message = f"the run file has {counts.get(device, 0):,} of the {expected:,} results on {device}"
             yield Gap(kind="missing_results", message=message)
-    if (compared := run.comparison) and compared.base_run:
+    if run.comparison and run.comparison.base_run:
         base = run.base
-        if not (base and base.id == compared.base_run and base.complete) or any(_missing_results(base)):
-            yield Gap(kind="missing_results", message="the run file lacks results of its baseline")
+        if not (base and base.id == run.comparison.base_run and base.complete) or any(_missing_results(base)):
+            yield Gap(kind="missing_results", message="the run file is missing baseline results")
 
 
 def _errors(run: "Run") -> Iterator[Gap]:
@@ -56,54 +68,45 @@ def _errors(run: "Run") -> Iterator[Gap]:
 
 
 def _compile_gaps(run: "Run") -> Iterator[Gap]:
-    statuses = Counter(one.status for one in run.compilations)
+    statuses = Counter(compilation.status for compilation in run.compilations)
     if statuses["error"]:
-        yield Gap(kind="errors", message=f"{statuses['error']} could not be compiled here")
+        yield Gap(kind="errors", message=f"{counted(statuses['error'], 'compile check')} could not run here")
     if not (statuses["compiles"] or statuses["compile_error"]):
         yield Gap(kind="nothing_compiled", message="nothing was compiled")
 
 
 def _untested_backends(run: "Run") -> Iterator[Gap]:
-    """The bundled kernels check whatever hardware is here, so they owe only the backends asked for."""
-    for one in run.untested:
-        if one.required:
-            yield Gap(kind="backend_failed", message=f"{one.backend} could not run: {one.reason}")
-        elif run.owes(one.backend):
-            message = f"{one.backend} was not tested, because {one.reason}"
-            yield Gap(kind="backend_untested", message=message, backend=one.backend)
+    for untested in run.untested:
+        if untested.required:
+            yield Gap(kind="backend_failed", message=f"{untested.backend} could not run: {untested.reason}")
+        elif run.requires(untested.backend):
+            message = f"{untested.backend} was not tested, because {untested.reason}"
+            yield Gap(kind="backend_untested", message=message, backend=untested.backend)
     active = {result.backend for result in run.results if result.outcome in (*JUDGED, "error")}
-    idle = {result.backend for result in run.results} - active - {one.backend for one in run.untested}
-    for backend in sorted(filter(run.owes, idle)):
+    idle = {result.backend for result in run.results} - active
+    idle -= {untested.backend for untested in run.untested}
+    for backend in sorted(filter(run.requires, idle)):
         message = f"every {backend} test is unsupported or skipped here"
         yield Gap(kind="backend_untested", message=message, backend=backend)
 
 
-def _comparison_gaps(run: "Run", compared: Comparison) -> Iterator[Gap]:
-    for change in compared.changes:
+def _test_gaps(run: "Run", comparison: Comparison) -> Iterator[Gap]:
+    for change in comparison.changes:
         if change.kind == "undecided":
             message = f"{change.test} is undecided: {change.reason}"
             yield Gap(kind="undecided_test", message=message, device=change.device, test=change.test)
     passing = {result.device for result in run.results if result.outcome == "pass"}
     for device in sorted({result.device for result in run.judged} - passing):
-        yield Gap(kind="nothing_passes", message=f"nothing passes on {device}", device=device)
-    yield from _mostly_failing(run, compared, passing)
-    if unexplained := _unexplained_tests(run, compared):
+        yield Gap(kind="nothing_passes", message=f"no test passes on {device}", device=device)
+    yield from _mostly_failing(run, comparison, passing)
+    if unexplained := _unexplained_tests(run, comparison):
         message = f"{counted(len(unexplained), 'test')} did not pass, and the comparison does not say why"
         yield Gap(kind="unexplained", message=f"{message}: {unexplained[0]}", test=unexplained[0])
-    if compared.calibration:
-        return
-    told = {gap.test for gap in compared.gaps} | {change.test for change in compared.changes}
-    if not any(gap.kind == "timings_discarded" for gap in compared.gaps):
-        # A control that gate.toml names is one of the project's benchmarks, and the change may have hit it.
-        owed = (cell for cell in run.benchmarks if not cell.control or cell.is_clear_loss)
-        cells = (cell for cell in owed if cell.name not in told)
-        yield from filter(None, (_benchmark_gap(cell, compared) for cell in cells))
-        yield from filter(None, map(_ratio_gap, compared.ratios))
 
 
-def _mostly_failing(run: "Run", compared: Comparison, devices: set[str]) -> Iterator[Gap]:
-    """A kernel's old failure is compared case by case, but a command's only by its message."""
-    old = {(change.test, change.device) for change in compared.changes if change.kind == "already_failing"}
+def _mostly_failing(run: "Run", comparison: Comparison, devices: set[str]) -> Iterator[Gap]:
+    """A command's failures are compared only by their messages, so many old ones can hide a new one."""
+    old = {(change.test, change.device) for change in comparison.changes if change.kind == "already_failing"}
     for device in sorted(devices):
         tests = [result.test for result in run.judged if result.device == device and not result.kernel]
         failing = sum((test, device) in old for test in tests)
@@ -113,49 +116,54 @@ def _mostly_failing(run: "Run", compared: Comparison, devices: set[str]) -> Iter
             yield Gap(kind="mostly_failing", message=f"{message}; {advice}", device=device)
 
 
-def _unexplained_tests(run: "Run", compared: Comparison) -> list[str]:
+def _unexplained_tests(run: "Run", comparison: Comparison) -> list[str]:
     """Each test that fails, or that passed only on the base, must be among the comparison's changes."""
     outcomes = {(result.test, result.device): result.outcome for result in run.results}
-    blamed = {(c.test, c.device) for c in compared.changes if c.kind != "fixed"}
-    failing = [key for key, outcome in outcomes.items() if outcome in FAILING and key not in blamed]
-    changed = {change.test for change in compared.changes}
-    gone = [
+    explained = {(change.test, change.device) for change in comparison.changes if change.kind != "fixed"}
+    failing = [key[0] for key, outcome in outcomes.items() if outcome in FAILING and key not in explained]
+    if run.failed or "error" in outcomes.values():
+        return failing  # a command may have stopped early, and its failure or error explains the rest
+    changed = {change.test for change in comparison.changes}
+    return failing + [
         result.test
         for result in (run.base.results if run.base else ())
         if result.outcome == "pass"
         and result.kernel != PLACEHOLDER
-        and outcomes.get((result.test, result.device)) not in (*JUDGED, "error")
+        and outcomes.get((result.test, result.device)) not in JUDGED
         and result.test not in changed
     ]
-    # A command that stopped early has an error or a new failure, which stands for the tests that it left.
-    stopped = run.failed or "error" in outcomes.values()
-    return [test for test, _ in failing] + ([] if stopped else gone)
 
 
-def _benchmark_gap(cell: Benchmark, compared: Comparison) -> Gap | None:
-    if cell.blocking or cell.accepted or cell.outcome in ("skipped", "unsupported"):
-        return None
-    if cell.outcome != "pass":
-        problem = f"could not be timed: {cell.reason}"
-    elif cell.verdict == "slower":
-        if any(ratio.cell == cell.name and ratio.verdict == "inside" for ratio in compared.ratios):
-            return None
-        problem = "is slower, and nothing excuses that"
-    elif cell.verdict in DECIDED or (cell.verdict == "not_comparable" and cell.is_new):
-        return None
-    elif cell.change is None:
-        problem = f"has no verdict: {cell.reason}"
-    elif cell.is_clear_loss:
-        problem = f"looks {abs(cell.change):.0%} slower, but {cell.reason}"
-    else:
-        return None
-    return Gap(
-        kind="undecided_benchmark", message=f"{cell.name} {problem}", device=cell.device, test=cell.name
-    )
+def _timing_gaps(run: "Run", comparison: Comparison) -> Iterator[Gap]:
+    if comparison.calibration or any(gap.kind == "timings_discarded" for gap in comparison.gaps):
+        return
+    explained = {gap.test for gap in comparison.gaps} | {change.test for change in comparison.changes}
+    for bench in run.benchmarks:
+        # A control that gate.toml names is one of the project's benchmarks, and the change may have hit it.
+        if bench.name in explained or (bench.control and not bench.is_clear_loss):
+            continue
+        if problem := _benchmark_problem(bench, comparison):
+            message = f"{bench.name} {problem}"
+            yield Gap(kind="undecided_benchmark", message=message, device=bench.device, test=bench.name)
+    for ratio in comparison.ratios:
+        if ratio.looks_outside and not (ratio.blocking or ratio.accepted):
+            message = f"the ratio {ratio.name!r} looks outside its range, but is undecided"
+            yield Gap(kind="undecided_benchmark", message=message, test=ratio.name)
 
 
-def _ratio_gap(ratio: Ratio) -> Gap | None:
-    if ratio.blocking or ratio.accepted or not ratio.looks_outside:
+def _benchmark_problem(bench: Benchmark, comparison: Comparison) -> str | None:
+    """Why a benchmark that does not block cannot pass either."""
+    if bench.blocking or bench.accepted or bench.outcome in ("skipped", "unsupported"):
         return None
-    message = f"the ratio {ratio.name!r} looks outside its band, but is undecided"
-    return Gap(kind="undecided_benchmark", message=message, test=ratio.name)
+    if bench.outcome != "pass":
+        return f"could not be timed: {bench.reason}"
+    if bench.verdict == "slower":
+        in_range = any(ratio.cell == bench.name and ratio.verdict == "inside" for ratio in comparison.ratios)
+        return None if in_range else "is slower, and that was not accepted"
+    if bench.verdict in DECIDED or (bench.verdict == "not_comparable" and bench.is_new):
+        return None
+    if bench.change is None:
+        return f"has no verdict: {bench.reason}"
+    if bench.is_clear_loss:
+        return f"looks {abs(bench.change):.0%} slower, but {bench.reason}"
+    return None

@@ -1,7 +1,4 @@
-"""A run, with its devices and results.
-
-Reading the run files of earlier releases. What is malformed is left for validation to report.
-"""
+"""A run with its devices and results, and the upgrade of older run files."""
 
 import re
 from collections import Counter
@@ -17,13 +14,12 @@ from gate.engine.errors import FindingKind, UsageError
 from gate.engine.hardware.devices import UNIDENTIFIED, DeviceKind
 from gate.engine.records import evidence
 from gate.engine.records.base import BUILD, FAILING, JUDGED, Gap, Outcome, Record
-from gate.engine.records.benchmark import CONTROL, DECIDED, Benchmark
-from gate.engine.records.comparison import Comparison
+from gate.engine.records.benchmark import CONTROL, DECIDED, Benchmark, Ratio
+from gate.engine.records.comparison import Change, Comparison
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER, masked_variable
 
 FORMAT: Final = 2
-
 
 # Format 1 held these two facts at the end of a benchmark's note.
 _ACCEPTED = re.compile(r"(?:^|; )accepted for this commit$")
@@ -38,23 +34,23 @@ class ExitCode(IntEnum):
 
 
 class Stack(Record):
-    """All that can change an answer."""
+    """A card with its software: everything outside the project that can change a result."""
 
-    card: str
-    kind: DeviceKind
+    card: str  # the card's name in gate's spelling, such as `RTX 2080 Ti`
+    kind: DeviceKind  # `software` is a GPU driver that runs on the CPU, such as llvmpipe
     backend: str
     vendor: str = ""
-    reported_name: str = ""
-    architecture: str = ""
-    driver_family: str = ""
+    reported_name: str = ""  # the card's name as its driver gives it
+    architecture: str = ""  # such as `sm_75` or `gfx1151`
+    driver_family: str = ""  # such as `NVIDIA` or `Mesa radv`; versions are ordered only within one
     driver_version: str = ""
-    compiler: str = ""
+    compiler: str = ""  # the compiler of the kernels, with its version
     os: str = ""
-    os_kernel: str = ""
+    os_kernel: str = ""  # the version of the operating system's kernel
     build_flags: str = ""
-    container_image: str = ""
+    container_image: str = ""  # from `GATE_CONTAINER_IMAGE`, since a container cannot see its own image
     power_profile: str = ""
-    env: dict[str, str] = {}
+    env: dict[str, str] = {}  # the environment variables that were recorded
 
     @field_validator("env")
     @classmethod
@@ -67,34 +63,39 @@ class Stack(Record):
 
     @property
     def label(self) -> str:
-        """The card, in words that never pass a software device off as hardware."""
+        """The card's name for reports. A software device is always marked as one."""
         if self.kind == "software":
             return f"{self.card} (software device)"
-        adds_to_it = self.kind == "gpu" and self.architecture not in self.card
-        return f"{self.card} ({self.architecture})" if adds_to_it else self.card
+        if self.kind == "gpu" and self.architecture not in self.card:
+            return f"{self.card} ({self.architecture})"
+        return self.card
 
 
 class TestedDevice(Record):
+    """A device that the run used."""
+
     __test__ = False  # not a pytest class
 
-    id: str  # such as "cuda:0"
-    uuid: str = ""
+    id: str  # such as `cuda:0`; results and benchmarks name their device by it
+    uuid: str = ""  # the same on every backend that reaches one physical card
     stack: Stack
-    library: str = ""  # the version of the code under test, where that reports one
+    library: str = ""  # the version of the code under test, where that reports one, as libggml does
 
 
 class Failure(Record):
+    """How a kernel failed, and the case that shows it."""
+
     kind: FindingKind
-    case: Case
+    case: Case  # the smallest failing case that was found
     after: Case | None = None  # an earlier case that must run first, in the same process
     shrunk: bool = False  # the search for a smaller case ran to its end
-    repeated: int = 0
-    reruns: int = 0
-    file: str | None = None
-    diagnosis: list[str] = []  # each sentence was tested against the kernel's output
+    repeated: int = 0  # how many of the `reruns` failed too
+    reruns: int = 0  # how many times the case was run again
+    file: str | None = None  # the saved case, for `gate replay`
+    diagnosis: list[str] = []  # likely causes, each of which was tested against the kernel's output
     cause: str = ""  # equal for failures that the diagnosis traced to the same thing
     where: str = ""  # a condition on the case, outside which every case that was tried passed
-    elsewhere: dict[str, Outcome] = {}  # the same case on other devices, by "device kernel"
+    elsewhere: dict[str, Outcome] = {}  # the same case's outcome on other devices, by `DEVICE KERNEL`
 
 
 class Excused(Record):
@@ -105,22 +106,24 @@ class Excused(Record):
 
 
 class Result(Record):
-    test: str
+    """The result of one test on one device."""
+
+    test: str  # the test's id, such as `cuda/matmul/matvec[Q4_0]`
     backend: str
-    device: str
+    device: str  # the `id` of one of the run's `devices`
     outcome: Outcome
-    cases: int = Field(ge=0)
-    reason: str | None = None
-    kernel: str = ""
+    cases: int = Field(ge=0)  # how many cases were judged; a pass needs at least one
+    reason: str | None = None  # why it did not pass
+    kernel: str = ""  # the kernel's name; empty for a command's test
     op: str = ""
-    type: str = ""
-    left_out: int = 0  # cases too large for the device's memory
-    declined: int = 0  # cases that the kernel said it does not support
-    note: str = ""  # such as a known failure that has started to pass
+    type: str = ""  # the data type that was tested, such as `Q4_0`
+    left_out: int = 0  # how many cases were too large for the device's memory
+    declined: int = 0  # how many cases the kernel said it does not support
+    note: str = ""  # a remark, such as that a known failure has started to pass
     variants: dict[str, int] = {}  # the code paths that ran, and how many cases each took
     duration_s: float = 0.0
-    failure: Failure | None = None
-    excused: Excused | None = None
+    failure: Failure | None = None  # the details, if a kernel failed
+    excused: Excused | None = None  # the details, if a command's test is a known failure
     # A comparison needs these, and they are never stored.
     declined_cases: list[Case] = Field(default=[], exclude=True, repr=False)
     uncut_reason: str = Field(default="", exclude=True, repr=False)  # a command's, if it is long
@@ -132,7 +135,7 @@ class Result(Record):
         return self.uncut_reason or self.reason or ""
 
     @model_validator(mode="after")
-    def _explained(self) -> Self:
+    def _has_evidence(self) -> Self:
         if self.outcome == "pass" and not self.cases:
             raise ValueError(f"{self.test} passes without a judged case")
         if self.outcome != "pass" and not self.reason:
@@ -145,15 +148,15 @@ class Untested(Record):
 
     backend: str
     reason: str
-    tests: int = 0
+    tests: int = 0  # how many tests did not run
     required: bool = False  # it was asked for by name, or looking for its devices failed
 
 
 class DeclaredPart(Record):
-    """A part of the project that owes results: the suite's kernels on one backend, or a command on one."""
+    """A part of the project that must have results: the suite's kernels, or a command, on one backend."""
 
-    kind: Literal["kernels", "test", "bench"]
-    name: str = ""  # of a command
+    kind: Literal["kernels", "test", "bench"]  # `test` and `bench` are commands in gate.toml
+    name: str = ""  # the command's name
     backend: str = ""  # empty for a command that names none
 
     @property
@@ -170,57 +173,61 @@ class Compilation(Record):
     test: str
     architecture: str
     status: Literal["compiles", "needs", "compile_error", "error"]
+    """With `needs`, it needs another architecture. With `error`, the check itself could not run."""
     reason: str = ""
     compiler: str = ""
     registers: int | None = None  # the most that any of its launches uses
-    spill_bytes: int | None = None
+    spill_bytes: int | None = None  # the bytes that spill from registers to memory
 
 
 class Code(Record):
     """Which code was tested. Outside a git repository only `files` is known."""
 
-    repository: str = ""
+    repository: str = ""  # such as `owner/name`
     commit: str | None = None
-    tree: str | None = None
+    tree: str | None = None  # the hash of the commit's git tree
     committed_at: datetime | None = None
-    dirty: bool = False
-    dirty_files: list[str] = []  # the first of those that differ, from the top of the repository
+    dirty: bool = False  # the code differs from the commit, so the run cannot pass it
+    dirty_files: list[str] = []  # the first 100 files that differ, from the top of the repository
     changes: str = ""  # a hash of the uncommitted changes
     branch: str | None = None
-    event: Literal["pr", "main", "branch", "local"] = "local"
-    pr: int | None = None
-    folder: str = ""  # the project's, from the top of the repository
-    files: dict[str, str] = {}  # the SHA-256 of each project file that was loaded
+    event: Literal["pr", "main", "branch", "local"] = "local"  # what the run was for
+    pr: int | None = None  # the pull request's number
+    folder: str = ""  # the project's folder, from the top of the repository
+    files: dict[str, str] = {}  # the SHA-256 of each project file that the suite names or loads
 
 
 class Run(Code):
-    format: Literal[2]
+    """A run file: what one run tested, where, and what it found. It holds no host name or home path."""
+
+    format: Literal[2]  # the version of this format; gate upgrades format 1 as it reads
     id: str
     gate_version: str
     started_at: datetime
     duration_s: float
-    suite: str
-    bundled: bool  # gate's own kernels: this checked the hardware, not the project
-    profile: str
-    seed: int
-    selection: str = ""
-    partial: bool = False  # a named suite took the place of some of the project's tests
-    sanitizer: str = ""
+    suite: str  # the file or module that declares the kernels
+    bundled: bool  # these were gate's own kernels, so the run checked the hardware and not the project
+    profile: str  # `smoke` or `full`, or `compile` for `gate compile`
+    seed: int  # the seed from which the cases were drawn
+    selection: str = ""  # the `-k` expression
+    partial: bool = False  # it holds only part of the project's tests, as when a suite is named
+    sanitizer: str = ""  # the tool that `--sanitizer` named
     setup: list[str] = []  # the commands that a runner's owner has it run first
     assets: dict[str, str] = {}  # the SHA-256 of each file that a runner supplied, by its path in the project
-    source: Literal["measured", "reported"]
-    complete: bool
-    declared: list[DeclaredPart] = []  # by the project, whether or not it could run here
-    optional_backends: list[str] = []  # those that gate.toml lets go untested
+    source: Literal["measured", "reported"]  # gate ran it, or it was imported from someone's output
+    complete: bool  # false after an interruption
+    declared: list[DeclaredPart] = []  # all that the project declares, whether or not it could run here
+    optional_backends: list[str] = []  # the backends that gate.toml lets go untested
     devices: list[TestedDevice]
-    untested: list[Untested] = []
-    untested_types: list[str] = []  # those of a libggml build that gate has no format for
-    result_counts: dict[str, int] = {}  # how many results and benchmarks each device gave
+    untested: list[Untested] = []  # the backends that had no usable device
+    untested_types: list[str] = []  # the types of a libggml build that gate has no format for
+    result_counts: dict[str, int] = {}
+    """How many results and benchmarks each device gave. A file that holds fewer has no answer."""
     results: list[Result]
-    compilations: list[Compilation] = []
-    benchmarks: list[Benchmark] = []
-    comparison: Comparison | None = None
-    base: "Run | None" = None  # what a comparison ran at its base
+    compilations: list[Compilation] = []  # from `gate compile`, and from a build's reports of registers
+    benchmarks: list[Benchmark] = []  # from `gate compare`, or imported
+    comparison: Comparison | None = None  # from `gate compare`
+    base: "Run | None" = None  # the run of a comparison's base
 
     @model_validator(mode="before")
     @classmethod
@@ -229,7 +236,7 @@ class Run(Code):
 
     @model_validator(mode="after")
     def _results_name_their_device(self) -> Self:
-        named = {result.device for result in self.results} | {cell.device for cell in self.benchmarks}
+        named = {result.device for result in self.results} | {bench.device for bench in self.benchmarks}
         if missing := named - {device.id for device in self.devices}:
             raise ValueError(f"results name devices that the run does not list: {sorted(missing)}")
         return self
@@ -239,15 +246,15 @@ class Run(Code):
 
     @property
     def projects_devices(self) -> list[TestedDevice]:
-        """Without those that ran nothing but gate's own control."""
-        controls = {cell.device for cell in self.benchmarks if cell.control and cell.name.startswith(CONTROL)}
+        """The devices, without those that ran nothing but gate's own control."""
+        controls = {b.device for b in self.benchmarks if b.control and b.name.startswith(CONTROL)}
         controls -= {result.device for result in self.results}
-        controls -= {cell.device for cell in self.benchmarks if not cell.name.startswith(CONTROL)}
+        controls -= {b.device for b in self.benchmarks if not b.name.startswith(CONTROL)}
         return [device for device in self.devices if device.id not in controls]
 
     @property
     def failed_build(self) -> Outcome | None:
-        """How it ended. A build that works leaves no result."""
+        """The outcome of the build, if it failed. A build that works leaves no result."""
         return next((result.outcome for result in self.results if result.test == BUILD), None)
 
     @property
@@ -256,26 +263,27 @@ class Run(Code):
 
     @property
     def judged(self) -> list[Result]:
-        return [r for r in self.results if r.outcome in JUDGED]
+        return [result for result in self.results if result.outcome in JUDGED]
 
     @property
     def timed(self) -> list[Benchmark]:
         """The project's benchmarks that have a verdict, or a ratio that has one."""
         ratios = self.comparison.ratios if self.comparison else ()
         in_ratios = {ratio.cell for ratio in ratios if ratio.verdict in ("inside", "outside")}
-        own = (cell for cell in self.benchmarks if not cell.control)
-        return [cell for cell in own if cell.verdict in DECIDED or cell.accepted or cell.name in in_ratios]
+        benchmarks = (bench for bench in self.benchmarks if not bench.control)
+        return [b for b in benchmarks if b.verdict in DECIDED or b.accepted or b.name in in_ratios]
 
     @property
     def is_partial(self) -> bool:
         """Whether -k or a named suite left part of the project out."""
         return self.partial or bool(self.selection)
 
-    def owes(self, backend: str) -> bool:
+    def requires(self, backend: str) -> bool:
+        """Whether a pass needs this backend. The bundled kernels check whatever hardware is here."""
         return not self.bundled and backend not in self.optional_backends
 
     def count_results(self) -> dict[str, int]:
-        return dict(Counter(one.device for part in (self.results, self.benchmarks) for one in part))
+        return dict(Counter(item.device for part in (self.results, self.benchmarks) for item in part))
 
     def counted(self) -> "Run":
         """The finished run, with the counts by which a reader notices a lost result."""
@@ -292,21 +300,23 @@ class Run(Code):
         return evidence.gaps_of(self)
 
     @property
+    def _findings(self) -> list[Change | Ratio | Benchmark]:
+        """What a comparison can block on, or accept."""
+        if not self.comparison:
+            return []
+        return [*self.comparison.changes, *self.comparison.ratios, *self.benchmarks]
+
+    @property
     def failed(self) -> bool:
-        """In a comparison, only what the change is to blame for counts."""
-        if compared := self.comparison:
-            parts = (compared.changes, compared.ratios, self.benchmarks)
-            return any(one.blocking for part in parts for one in part)
-        compile_errors = any(one.status == "compile_error" for one in self.compilations)
+        """Whether anything failed. In a comparison, only what the change is to blame for counts."""
+        if self.comparison:
+            return any(finding.blocking for finding in self._findings)
+        compile_errors = any(compilation.status == "compile_error" for compilation in self.compilations)
         return compile_errors or any(result.outcome in FAILING for result in self.results)
 
     @property
     def has_accepted(self) -> bool:
-        if not (compared := self.comparison):
-            return False
-        return any(
-            one.accepted for part in (compared.changes, compared.ratios, self.benchmarks) for one in part
-        )
+        return any(finding.accepted for finding in self._findings)
 
     @property
     def exit_code(self) -> ExitCode:
@@ -316,10 +326,13 @@ class Run(Code):
 
 
 def from_format_1(record: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 held gaps and notes as sentences, and cleared `blocking` for what was accepted."""
+    """Upgrade a run file. Whatever is malformed is left for validation to report.
+
+    Format 1 held gaps and notes as sentences, and cleared `blocking` for what was accepted.
+    """
     upgraded = record | {"format": 2}
     if isinstance(benchmarks := record.get("benchmarks"), list):
-        upgraded["benchmarks"] = [benchmark_from_format_1(one) for one in benchmarks]
+        upgraded["benchmarks"] = list(map(benchmark_from_format_1, benchmarks))
     if isinstance(compared := record.get("comparison"), dict):
         compared = compared | {key: _typed(compared[key]) for key in ("gaps", "notes") if key in compared}
         with suppress(AttributeError, KeyError, TypeError, UsageError):

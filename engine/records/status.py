@@ -1,4 +1,4 @@
-"""The rules that verdicts, history and bisection share."""
+"""The rules that checks, history and bisection share: which outcome counts, and what a complete run is."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import TypeVar
@@ -20,7 +20,7 @@ CUT_SHORT: frozenset[GapKind] = frozenset({"incomplete", "missing_results"})
 
 
 def precedence(outcome: Outcome) -> int:
-    """Of several outcomes for the same code on the same stack, the highest stands.
+    """Of several outcomes for the same code on the same stack, the highest counts.
 
     A pass never erases a failure, which may be a race, and a known failure hides no other.
     """
@@ -28,7 +28,7 @@ def precedence(outcome: Outcome) -> int:
 
 
 def decisive(attempts: Iterable[tuple[Key, Outcome, Item]]) -> dict[Key, Item]:
-    """For each key, the attempt whose outcome stands. Among equals it is the first."""
+    """For each key, the attempt whose outcome counts. Among equals it is the first."""
     best: dict[Key, tuple[int, Item]] = {}
     for key, outcome, attempt in attempts:
         if key not in best or precedence(outcome) > best[key][0]:
@@ -50,27 +50,28 @@ def partial_gaps(run: Run) -> list[Gap]:
 
 
 def gaps_on(run: Run, device: TestedDevice) -> list[Gap]:
-    """Why the run is no whole test of the project on this device's card and backend.
+    """Why the run is not a complete test of the project on this device's card and backend.
 
-    Another card or backend is no reason, and nor is a comparison's baseline or its timings.
+    Other cards and backends make no difference, and nor do a comparison's baseline and timings.
     """
     tests_alone = run.model_copy(update={"comparison": None, "base": None})
     gaps = [*partial_gaps(run), *(gap for gap in tests_alone.gaps if gap.kind not in _ABOUT_THE_PROJECT)]
     if run.failed_build or not any(result.device == device.id for result in run.results):
         return [gap for gap in gaps if gap.device in ("", device.id)]
-    backend = [one for one in run.devices if one.stack.backend == device.stack.backend]
-    card = {one.id for one in backend if _is_same_card(one, device)}
+    same_backend = [other for other in run.devices if other.stack.backend == device.stack.backend]
+    same_card = {other.id for other in same_backend if _is_same_card(other, device)}
     # A command that left no evidence of its device may have run on this one.
-    suspects = card | {one.id for one in backend if one.stack.card == UNIDENTIFIED}
-    own = [gap for gap in gaps if not gap.device or gap.device in suspects]
-    return own or list(_left_out(run, device.stack.backend, [r for r in run.results if r.device in card]))
+    unidentified = {other.id for other in same_backend if other.stack.card == UNIDENTIFIED}
+    gaps = [gap for gap in gaps if not gap.device or gap.device in same_card | unidentified]
+    results = [result for result in run.results if result.device in same_card]
+    return gaps or list(_left_out(run, device.stack.backend, results))
 
 
-def _is_same_card(one: TestedDevice, other: TestedDevice) -> bool:
-    """A command's output names a model, and seldom which card of that model it used."""
-    if one.stack.kind == other.stack.kind == "cpu":
+def _is_same_card(device: TestedDevice, other: TestedDevice) -> bool:
+    """Cards of one model count as the same, since a command's output seldom says which of them it used."""
+    if device.stack.kind == other.stack.kind == "cpu":
         return True
-    return one.stack.card == other.stack.card or (bool(one.uuid) and one.uuid == other.uuid)
+    return device.stack.card == other.stack.card or (bool(device.uuid) and device.uuid == other.uuid)
 
 
 def _left_out(run: Run, backend: str, results: list[Result]) -> Iterator[Gap]:
@@ -83,9 +84,9 @@ def _left_out(run: Run, backend: str, results: list[Result]) -> Iterator[Gap]:
         # A command that names no backend runs wherever it finds a device.
         if not any(is_result_of(part, result) for result in (results if part.backend else run.results)):
             yield Gap(kind="partial", message=f"{part.label} did not run here", backend=backend)
-    for one in run.untested:
-        if one.backend == backend and one.tests and any(result.outcome in JUDGED for result in results):
-            message = f"some {backend} tests did not run, because {one.reason}"
+    for untested in run.untested:
+        if untested.backend == backend and untested.tests and any(r.outcome in JUDGED for r in results):
+            message = f"some {backend} tests did not run, because {untested.reason}"
             yield Gap(kind="partial", message=message, backend=backend)
 
 

@@ -1,4 +1,4 @@
-"""Reading the `/gate` lines of a comment."""
+"""Parsing the `/gate` commands in a pull request's comments."""
 
 import re
 import shlex
@@ -27,7 +27,7 @@ PullNumber = Annotated[int, Field(ge=1, lt=2**31)]
 
 
 class BisectCommand(Record):
-    """With a pull request, the ends default to its merge base and its head."""
+    """For `/gate bisect`. In a pull request, `good` and `bad` default to its merge base and head."""
 
     good: GitRevision = ""
     bad: GitRevision = ""
@@ -46,7 +46,7 @@ class SlashCommand:
 
 @dataclass(frozen=True)
 class Grant:
-    """A maintainer's `ok` or `accept`. It holds only while its comment stands, unedited."""
+    """A maintainer's `ok` or `accept`. Editing or deleting the comment withdraws it."""
 
     comment: int
     line: int
@@ -60,10 +60,9 @@ def grants(comments: Iterable[Comment], can_write: Callable[[str], bool]) -> Ite
     for comment in comments:
         for number, line in enumerate(lines(comment.body)):
             with suppress(UsageError):
-                if (command := given_in(comment, line)).commit and can_write(comment.author):
-                    yield Grant(
-                        comment.id, number, comment.author, command.verb, command.commit, command.text
-                    )
+                command, author = given_in(comment, line), comment.author
+                if command.commit and can_write(author):
+                    yield Grant(comment.id, number, author, command.verb, command.commit, command.text)
 
 
 def given_in(comment: Comment, line: str) -> SlashCommand:
@@ -88,10 +87,11 @@ def parse(line: str) -> SlashCommand:
     if verb == "bisect":
         return SlashCommand(verb, bisection=_bisection(rest))
     commit, rest = _first_word(rest)
-    if not re.fullmatch(FULL_HASH, commit := _unquoted(commit)):
-        raise UsageError(f"{verb} needs all 40 digits of the commit, since two commits can share fewer")
+    commit = _unquoted(commit)
+    if not re.fullmatch(FULL_HASH, commit):
+        raise UsageError(f"{verb} needs the commit's full 40-digit hash, since a short one can be ambiguous")
     expression = _unquoted(rest.removeprefix("-k ")) if verb == "accept" else ""
-    matcher(expression)
+    matcher(expression)  # raises if it is malformed
     return SlashCommand(verb, commit, expression)
 
 
@@ -111,7 +111,8 @@ def _bisection(text: str) -> BisectCommand:
         raise UsageError("a quotation mark is not closed") from None
     fields: dict[str, list[str]] = {"card": []}
     while words:
-        option, equals, value = (word := words.pop(0)).partition("=")
+        word = words.pop(0)
+        option, equals, value = word.partition("=")
         if not word.startswith("-"):
             fields["card"].append(word)
         elif option not in _OPTIONS:
@@ -128,6 +129,5 @@ def bisection_of(**fields: str) -> BisectCommand:
         return BisectCommand.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise UsageError(
-            f"--{problem['loc'][0]} is {problem['input']!r}; give a hash, a branch or a tag"
-        ) from None
+        option, value = problem["loc"][0], problem["input"]
+        raise UsageError(f"--{option} is {value!r}; give a hash, a branch or a tag") from None

@@ -1,8 +1,7 @@
-"""The commit that a check is about. GitHub says what it is, and never a run file.
+"""A commit's check: what it is about, the policy that applies, and its verdict.
 
-Reading the policy. It comes from the base branch, and never from the change under test.
-
-From a commit's runs to its verdict, and from the verdicts that share a commit to its one check.
+The verdict itself comes from engine/gating/decide.py. The policy is read from the base branch, and never
+from the change under test.
 """
 
 import posixpath
@@ -21,9 +20,13 @@ from gate.runners.config.load import parse_config
 from gate.runners.config.schema import Config
 from gate.runners.system.text import decode
 
+_BEST_FIRST: tuple[CheckState, ...] = ("success", "pending", "no_answer", "failure", "approval")
+
 
 @dataclass(frozen=True)
 class CheckTarget:
+    """The commit that a check is about. This comes from GitHub, and never from a run file."""
+
     repository: str
     event: Literal["pr", "queue", "main", "branch"]
     commit: str
@@ -43,8 +46,9 @@ class CheckTarget:
 
 
 def with_those_ahead(entry: QueueEntry, queue: Iterable[QueueEntry]) -> list[QueueEntry]:
-    """The last entry's pass can merge the whole group, so it answers for all of these."""
-    left, group = {one.head: one for one in queue if one.head != entry.head}, [entry]
+    """A merge queue's entry and those ahead of it. Its pass can merge them, so it covers them all."""
+    left = {other.head: other for other in queue if other.head != entry.head}
+    group = [entry]
     while ahead := left.pop(group[-1].base, None):
         group.append(ahead)
     return group
@@ -63,15 +67,12 @@ def policy_of(config: Config, folder: str) -> Policy:
 
 @lru_cache(maxsize=256)
 def policy_at(github: GitHub, repository: str, commit: str, path: str) -> Policy:
-    """`path` is that of gate.toml, from the top of the repository. Without the file, the defaults apply."""
+    """Read the gate.toml at `path`, from the top of the repository. Without the file, the defaults apply."""
     folder = posixpath.dirname(path)
     try:
         return policy_of(parse_config(decode(github.file(repository, path, commit) or b"")), folder)
     except UsageError as error:
         return Policy(folder=folder, problems=[f"the policy at {commit[:7]} cannot be read: {error}"])
-
-
-_BEST_FIRST: tuple[CheckState, ...] = ("success", "pending", "no_answer", "failure", "approval")
 
 
 def evaluate(
@@ -87,9 +88,8 @@ def evaluate(
 ) -> Decision:
     """No run counts for a fork's commit until it is `approved`. The `offered` cards then show as waiting."""
     if target.needs_approval and not approved:
-        runners = [
-            RunnerStatus("", "optional", jobs=[PendingJob("approval", stacks) for stacks in (*offered, ())])
-        ]
+        jobs = [PendingJob("approval", stacks) for stacks in (*offered, ())]
+        runners = [RunnerStatus("", "optional", jobs=jobs)]
     return decide(
         target.commit,
         policy,
@@ -102,17 +102,17 @@ def evaluate(
 
 
 def gives_way(target: CheckTarget, state: CheckState, sharing: Collection[CheckTarget]) -> bool:
-    """Whether its verdict must leave the commit's check to the others.
+    """Whether this target must leave the commit's check to the other targets that share the commit.
 
-    Anyone can open a pull request from a fork with another's commit. While that is not approved, it takes
-    the check only from a fork's commit that has been judged for other branches alone.
+    Anyone can open a pull request from a fork with someone else's commit. Until it is approved, it may set
+    the check only if all the others are from forks too, and are for other branches.
     """
-    others = (one for one in sharing if one != target)
-    return state == "approval" and any(not one.fork or one.branch == target.branch for one in others)
+    others = (other for other in sharing if other != target)
+    return state == "approval" and any(not other.fork or other.branch == target.branch for other in others)
 
 
 def deciding(states: dict[CheckTarget, CheckState]) -> CheckTarget:
-    """A commit has one check, even where it heads several pull requests. The worst verdict decides it."""
+    """The target with the worst verdict. A commit has one check, even if several pull requests share it."""
 
     def rank(target: CheckTarget) -> tuple[bool, bool, int]:
         state = states[target]
@@ -124,4 +124,4 @@ def deciding(states: dict[CheckTarget, CheckState]) -> CheckTarget:
 def note_on_sharing(target: CheckTarget, decider: CheckTarget) -> list[str]:
     if decider == target or not decider.pr:
         return []
-    return [f"This commit also heads pull request {decider.pr}, and its one check shows that verdict."]
+    return [f"Pull request {decider.pr} has the same commit, so the check shows its verdict."]

@@ -1,7 +1,4 @@
-"""`gate report`.
-
-`gate supported`.
-"""
+"""`gate report` and `gate supported`."""
 
 import codecs
 import gc
@@ -25,17 +22,14 @@ if TYPE_CHECKING:
     from gate.engine.history.support import Support
     from gate.runners.config.project import Project
 
-
 FORMATS = ("table", "markdown", "json", "html")
-
-
 FILE = "SUPPORTED_GPUS.md"
 MAX_BYTES = 16 << 20
 
 
 @contextmanager
 def without_collecting() -> Iterator[None]:
-    """Looking for garbage, meanwhile and at exit, would take a third of the time and free nothing."""
+    """Garbage collection, during a report and at exit, would take a third of the time and free nothing."""
     gc.disable()
     try:
         yield
@@ -48,15 +42,15 @@ def without_collecting() -> Iterator[None]:
 def report(
     card: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="A card in any common spelling, or a family such as V100."),
+        typer.Option(metavar="NAME", help="One card, in any common spelling, or a family such as V100."),
     ] = None,
     commit: Annotated[
-        str | None, typer.Option(metavar="SHA", help="Only this commit. Default: the latest of each card.")
+        str | None, typer.Option(metavar="SHA", help="Only this commit. Default: the latest on each card.")
     ] = None,
-    format: Annotated[str, typer.Option(metavar="|".join(FORMATS))] = "table",
+    format: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="The output format.")] = "table",
     db: common.DatabaseOption = None,
 ) -> None:
-    """Show cards and drivers by backend, or one card's failures, drivers and benchmarks."""
+    """Show the status of every card, or one card's failures, drivers and benchmarks."""
     from gate.db.queries import history
     from gate.engine.history.card import card_reports
     from gate.engine.history.trends import recorded_ratios
@@ -71,41 +65,42 @@ def report(
     prefix = None if commit is None else commit_prefix(commit, root)
     database = existing_database(db, root)
     names = None if card is None else _recorded_names(database, card)
-    found: matrix.Matrix | CardsReport
+    data: matrix.Matrix | CardsReport
     with history(database, partial(ancestry, root), cards=names) as recorded:
         if names is None:
-            found = matrix.summarise(recorded, prefix)
-            rows, sections = found.rows, matrix.document(found, today)
+            data = matrix.summarise(recorded, prefix)
+            rows, sections = data.rows, matrix.document(data, today)
         else:
-            found = CardsReport(cards=list(card_reports(recorded, prefix)))
-            rows = [row for one in found.cards for row in one.drivers]
-            sections = card_document(found.cards, today)
-        found = found.model_copy(update={"ratios": recorded_ratios(recorded, _bands(root), prefix)})
+            data = CardsReport(cards=list(card_reports(recorded, prefix)))
+            rows = [row for card_report in data.cards for row in card_report.drivers]
+            sections = card_document(data.cards, today)
+        data = data.model_copy(update={"ratios": recorded_ratios(recorded, _ratio_ranges(root), prefix)})
     if not rows:
-        where = f" at commit {commit}" * bool(commit) + (f" for {', '.join(names)}" if names else "")
-        raise InfrastructureError(f"nothing is recorded{where}")
+        at_commit = f" at commit {commit}" if commit else ""
+        for_cards = f" for {', '.join(names)}" if names else ""
+        raise InfrastructureError(f"nothing is recorded{at_commit}{for_cards}")
     if format.lower() == "json":
-        document.show_json(found.model_dump_json(indent=1))
+        document.show_json(data.model_dump_json(indent=1))
     else:
-        document.show([*sections, *ratio_sections(found.ratios, today)], format.lower())
+        document.show([*sections, *ratio_sections(data.ratios, today)], format.lower())
     if all(row.kind == "compiled" for row in rows):
         raise InfrastructureError("the code was compiled, but nothing was tested")
 
 
-def _bands(root: Path) -> list["RatioRange"]:
+def _ratio_ranges(root: Path) -> list["RatioRange"]:
     """The rest of a report does not depend on gate.toml, and is still shown if that is broken."""
     from gate.reports.document import one_line
     from gate.runners.config.project import Project
 
     try:
-        return [band.expected for band in Project.containing(root).config.ratio]
+        return [ratio.expected for ratio in Project.containing(root).config.ratio]
     except UsageError as error:
         typer.echo(f"gate: ratios are left out, because of {one_line(str(error))}", err=True)
         return []
 
 
 def existing_database(given: str | None, root: Path) -> "Database":
-    """Asking a question creates no database."""
+    """The database. A command that only reads never creates one."""
     from gate.db.connection import Database, is_absent
 
     if is_absent(url := common.database_location(given, root)):
@@ -122,9 +117,8 @@ def _recorded_names(database: "Database", card: str) -> list[str]:
     if names := matching(card, recorded):
         return names
     nearest = one_line(", ".join(nearest_names(card, recorded)))
-    raise InfrastructureError(
-        f"nothing is recorded for {card!r}" + f"; the nearest recorded names are: {nearest}" * bool(nearest)
-    )
+    hint = f"; the nearest recorded names are: {nearest}" if nearest else ""
+    raise InfrastructureError(f"nothing is recorded for {card!r}{hint}")
 
 
 def commit_prefix(spelling: str, root: Path) -> str:
@@ -134,9 +128,7 @@ def commit_prefix(spelling: str, root: Path) -> str:
         return spelling.lower()
     if commit := git(root, "rev-parse", "--verify", "--quiet", "--end-of-options", f"{spelling}^{{commit}}"):
         return commit
-    raise UsageError(
-        f"--commit is {spelling!r}, which is neither a hash of 4 or more digits nor a revision here"
-    )
+    raise UsageError(f"--commit is {spelling!r}; give a branch, a tag, or 4 or more digits of a hash")
 
 
 @without_collecting()
@@ -145,7 +137,7 @@ def supported(
         Path | None, typer.Option(metavar="FILE", help=f"Default: {FILE} at the project's root; - prints it.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Write nothing; exit 1 if it is out of date.")
+        bool, typer.Option("--check", help="Only check: exit 1 if the file is out of date.")
     ] = False,
     template: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A Jinja template for the text between the markers.")
@@ -155,7 +147,7 @@ def supported(
     ] = None,
     db: common.DatabaseOption = None,
 ) -> None:
-    """Write the list of supported cards, from the main branch's results."""
+    """Write SUPPORTED_GPUS.md, the list of supported cards, from the main branch's results."""
     from gate.reports.document import show_text
     from gate.reports.supported import markdown, spliced
     from gate.runners.config.project import Project
@@ -185,9 +177,7 @@ def supported(
     elif check:
         show_text(_difference(old, new, name))
         if git(project.root, "rev-parse", "--is-shallow-repository") == "true":
-            show_text(
-                "This clone is shallow, which can change the order of commits; fetch the whole history."
-            )
+            show_text("This clone is shallow, which can change the order of commits. Fetch the full history.")
         raise typer.Exit(1)
     else:
         _replace(path, new.encode(encoding, "surrogateescape"))
@@ -202,21 +192,17 @@ def _support(project: "Project", repository: str | None, db: str | None) -> "Sup
 
     cards = project.config.cards
     with history(existing_database(db, project.root), partial(ancestry, project.root)) as recorded:
-        projects = sorted({place.project for place in recorded.places if not place.bundled})
+        projects = sorted({config.project for config in recorded.places if not config.bundled})
         if repository is not None and repository not in projects:
             raise UsageError(one_line(unknown("repository", repository, projects)))
         chosen = recorded.project if repository is None else repository
         staleness = Staleness(cards.stale_after_days, cards.stale_after_commits)
-        found = support(recorded, chosen, cards.wanted, staleness, timed=bool(project.config.ratio))
-    if others := one_line(", ".join(filter(None, (name for name in projects if name != chosen)))):
-        typer.echo(
-            f"gate: results of other repositories are left out; --repository picks one: {others}", err=True
-        )
-    if not (found.rows or found.hardware_checks):
-        raise InfrastructureError(
-            "nothing is recorded for the main branch; `gate report` shows what else there is"
-        )
-    return found
+        data = support(recorded, chosen, cards.wanted, staleness, timed=bool(project.config.ratio))
+    if others := one_line(", ".join(name for name in projects if name and name != chosen)):
+        typer.echo(f"gate: other repositories are left out; pick one with --repository: {others}", err=True)
+    if not (data.rows or data.hardware_checks):
+        raise InfrastructureError("nothing is recorded for the main branch; `gate report` shows the rest")
+    return data
 
 
 def _read(path: Path) -> bytes:
@@ -235,12 +221,12 @@ def _difference(old: str, new: str, name: str) -> str:
 
     from gate.reports.document import one_line
 
-    lines = unified_diff(old.splitlines(), new.splitlines(), name, "from the record", n=0, lineterm="")
+    lines = unified_diff(old.splitlines(), new.splitlines(), name, "from the recorded runs", n=0, lineterm="")
     return "\n".join([*map(one_line, lines), f"{name} is out of date; `gate supported` rewrites it."])
 
 
 def _replace(path: Path, data: bytes) -> None:
-    """In one step, so that a full disk or a kill cannot take the hand-written text."""
+    """Replace the file atomically, so that a full disk or a kill cannot lose its hand-written text."""
     common.check_writable(path)
     try:
         with replacing(path) as file:

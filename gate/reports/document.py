@@ -1,11 +1,9 @@
-"""Where a plot's marks go. The HTML template turns them into inline SVG.
-
-Headings and tables of plain text, rendered for a terminal, Markdown or HTML. Text stays text in each.
-"""
+"""Sections, tables and plots, rendered for a terminal, Markdown or HTML. Outside text stays text in each."""
 
 import io
 import os
 import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import zip_longest
@@ -21,14 +19,16 @@ from gate.engine.text import masked
 if TYPE_CHECKING:
     import jinja2
 
-
+# A plot's size and the edges of its data area, in SVG units.
 WIDTH, HEIGHT = 360, 150
 LEFT, RIGHT, TOP, BOTTOM = 52, 350, 10, 126
 MIN_SPAN = 0.1  # of the values' size, so that noise does not look like a cliff
 
-
 LOG_WIDTH = 1000  # a log is not wrapped: its lines are searched and pasted
 _CONTROLS = r"\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"  # beyond the first 32
+_PLAIN_MARKDOWN = re.compile(
+    r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'%=/+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", re.I
+)
 _STYLES = {
     "pass": "green",
     **dict.fromkeys(("fail", "crash", "timeout", "flaky", "slower"), "bold red"),
@@ -50,36 +50,6 @@ class Plot:
     caption: str
     steps: list[str]  # evenly spaced along the x axis
     lines: dict[str, list[Mark]]
-
-
-@dataclass(frozen=True)
-class Drawing:
-    ticks: list[tuple[float, str]]  # each height, with its value
-    lines: dict[str, list[tuple[float, float, Mark]]]
-    size: tuple[int, int] = (WIDTH, HEIGHT)
-    left: int = LEFT
-    right: int = RIGHT
-
-
-def draw(plot: Plot) -> Drawing:
-    values = [mark.value for marks in plot.lines.values() for mark in marks]
-    middle = min(values) / 2 + max(values) / 2
-    reach = max(max(values) - middle, abs(middle) * MIN_SPAN / 2) or 1.0
-
-    def x(step: int) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / max(1, len(plot.steps) - 1), 1)
-
-    def y(value: float) -> float:
-        return round((TOP + BOTTOM) / 2 - (BOTTOM - TOP) / 2 * ((value - middle) / reach), 1)
-
-    return Drawing(
-        [(y(value), figure(value, digits=3)) for value in (middle - reach, middle, middle + reach)],
-        {name: [(x(m.step), y(m.value), m) for m in marks] for name, marks in plot.lines.items()},
-    )
-
-
-def figure(value: float, *, digits: int = 5) -> str:
-    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:.{digits}g}"
 
 
 class Link(str):
@@ -133,17 +103,22 @@ class Section:
 
 
 def one_line(text: str) -> str:
-    """Not all that is shown comes from a record, so passwords are masked here too."""
+    """The text without control characters or passwords, since not all of it comes from a record."""
     return re.sub(rf"[\x00-\x1f{_CONTROLS}]+", " ", masked(text)).strip()
 
 
-def styled(outcome: str, text: str | None = None) -> Text:
-    return Text(one_line(outcome) if text is None else text, _STYLES.get(outcome, ""))
+def _style_of(cell: str) -> str:
+    """A cell is coloured if it is the value of an outcome or a verdict, or was given one."""
+    return _STYLES.get(cell.status if isinstance(cell, Coloured) else cell, "")
+
+
+def styled(status: str, text: str | None = None) -> Text:
+    return Text(one_line(status) if text is None else text, _style_of(status))
 
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Go on in silence. Rich would exit 1, which would lose the run and say that a kernel failed."""
+        """Carry on without output. Rich would exit 1, which would lose the run and mean a failure."""
         self.quiet = True
         os.dup2(os.open(os.devnull, os.O_WRONLY), self.file.fileno())
 
@@ -171,7 +146,9 @@ def render(sections: list[Section], format: str) -> str:
         )
         _show_in_terminal(plain, sections)
         return text.getvalue()
-    return environment(format).get_template(f"document.{format}.j2").render(sections=sections).rstrip() + "\n"
+    if format == "markdown":
+        return "\n\n".join(_markdown_blocks(sections)) + "\n"
+    return environment(format).get_template("document.html.j2").render(sections=sections).rstrip() + "\n"
 
 
 @cache
@@ -185,17 +162,13 @@ def environment(format: str) -> "jinja2.Environment":
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    templates.filters |= {"literal": markdown_literal, "one_line": one_line, "draw": draw, "tone": _tone}
+    templates.filters |= {"one_line": one_line, "draw": draw}
+    templates.filters["colour"] = lambda cell: _style_of(cell).removeprefix("bold ")
     return templates
 
 
-def _tone(cell: str) -> str:
-    """The colour of a cell that is a status, or is given one."""
-    return _STYLES.get(cell.status if isinstance(cell, Coloured) else cell, "").removeprefix("bold ")
-
-
 def show_text(text: str) -> None:
-    """Rich would take a second to pass a large report through."""
+    """Print the text as it is. Rich would take a second over a large report."""
     console = terminal()
     try:
         encoded = f"{text}\n".encode(console.encoding, "backslashreplace")
@@ -206,19 +179,39 @@ def show_text(text: str) -> None:
 
 
 def show_json(text: str) -> None:
-    """JSON may hold these characters as they are, but a terminal would obey them."""
+    """Print JSON with every control character escaped, as a terminal obeys some that JSON allows."""
     show_text(re.sub(f"[{_CONTROLS}]", lambda found: f"\\u{ord(found[0]):04x}", text))
 
 
-def markdown_literal(text: str, *, in_table: bool = True) -> str:
+def _markdown_blocks(sections: list[Section]) -> Iterator[str]:
+    for section in sections:
+        yield f"## {markdown_literal(section.title)}"
+        yield from map(markdown_literal, section.notes)
+        for table in section.tables:
+            if table.title:
+                yield f"### {markdown_literal(table.title)}"
+            columns, *rows = (list(map(markdown_literal, row)) for row in (table.columns, *table.rows))
+            yield markdown_table(columns, rows) if rows else markdown_literal(table.if_empty)
+
+
+def markdown_table(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The cells are Markdown already."""
+    lines = [columns, ["---"] * len(columns), *rows]
+    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+
+
+def markdown_literal(text: str) -> str:
     """Anything but the plainest words goes in a code span, where it can neither format, link nor notify."""
     text = one_line(text)
-    if re.fullmatch(
-        r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'%=/+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", text, re.I
-    ):
-        return text
-    fence = fence_for(text, 1)
-    return " ".join([fence, text.replace("|", "\\|") if in_table else text, fence])
+    return text if _PLAIN_MARKDOWN.fullmatch(text) else code(text)
+
+
+def code(text: str) -> str:
+    """A Markdown code span."""
+    text = one_line(text)
+    if "`" in text:
+        return f"{fence_for(text, 1)} {text} {fence_for(text, 1)}"
+    return f"`{text}`" if text else ""
 
 
 def fence_for(text: str, shortest: int) -> str:
@@ -229,19 +222,21 @@ def show_table(console: Console, table: Table) -> None:
     if console.is_terminal and not _fits(table, console):
         table = _without_shared_columns(table, console)
         if not _fits(table, console):
-            console.print(_folded(table))
+            console.print(_wrapped(table))
             return
-    # Rich's own tables take several milliseconds a row.
-    widths, rows = _widths(table), [[one_line(cell) for cell in row] for row in (table.columns, *table.rows)]
-    padded = [
-        [cell + " " * (w - cell_len(cell)) for cell, w in zip(row, widths, strict=False)] for row in rows
-    ]
+    # Rich lays out only the tables that must wrap: it is slow, and leaves spaces at the ends of lines.
+    widths, rows = _widths(table), [table.columns, *table.rows]
+    padded = [list(map(_padded, map(one_line, row), widths)) for row in rows]
     if not console.is_terminal:
         console.out("\n".join("  ".join(row).rstrip() for row in padded))
         return
     lines = [Text("  ").join(map(styled, *pair)) for pair in zip(rows, padded, strict=True)]
     lines[0].stylize("bold")
     console.print(Text("\n").join(lines), soft_wrap=True)
+
+
+def _padded(cell: str, width: int) -> str:
+    return cell + " " * (width - cell_len(cell))
 
 
 def _widths(table: Table) -> list[int]:
@@ -257,12 +252,12 @@ def _without_shared_columns(table: Table, console: Console) -> Table:
     """Say once, above the table, what every row says."""
     first, *others = table.rows or [[]]
     shared = [n for n in range(1, len(first)) if others and all(row[n:][:1] == [first[n]] for row in others)]
-    if said := "; ".join(f"{table.columns[n]}: {first[n]}" for n in shared if first[n]):
-        console.print(styled("", one_line(said)))
+    if common := "; ".join(f"{table.columns[n]}: {first[n]}" for n in shared if first[n]):
+        console.print(Text(one_line(common)))
     return table.without(shared)
 
 
-def _folded(table: Table) -> RichTable:
+def _wrapped(table: Table) -> RichTable:
     grid = RichTable(box=None, pad_edge=False, padding=(0, 2, 0, 0))
     for column in table.columns:
         grid.add_column(Text(one_line(column)), overflow="fold")
@@ -273,7 +268,9 @@ def _folded(table: Table) -> RichTable:
 
 def _show_in_terminal(console: Console, sections: list[Section]) -> None:
     for number, section in enumerate(sections):
-        console.print("\n" * bool(number) + one_line(section.title), style="bold")
+        if number:
+            console.print()
+        console.print(one_line(section.title), style="bold")
         for note in section.notes:
             console.print(one_line(note))
         for table in section.tables:
@@ -282,3 +279,35 @@ def _show_in_terminal(console: Console, sections: list[Section]) -> None:
                 show_table(console, table)
             else:
                 console.print(one_line(table.if_empty))
+
+
+@dataclass(frozen=True)
+class Drawing:
+    """Where a plot's marks go. The HTML template turns it into inline SVG."""
+
+    ticks: list[tuple[float, str]]  # each height, with its value
+    lines: dict[str, list[tuple[float, float, Mark]]]
+    size: tuple[int, int] = (WIDTH, HEIGHT)
+    left: int = LEFT
+    right: int = RIGHT
+
+
+def draw(plot: Plot) -> Drawing:
+    values = [mark.value for marks in plot.lines.values() for mark in marks]
+    middle = min(values) / 2 + max(values) / 2
+    reach = max(max(values) - middle, abs(middle) * MIN_SPAN / 2) or 1.0
+
+    def x(step: int) -> float:
+        return round(LEFT + (RIGHT - LEFT) * step / max(1, len(plot.steps) - 1), 1)
+
+    def y(value: float) -> float:
+        return round((TOP + BOTTOM) / 2 - (BOTTOM - TOP) / 2 * ((value - middle) / reach), 1)
+
+    return Drawing(
+        [(y(value), rounded(value, digits=3)) for value in (middle - reach, middle, middle + reach)],
+        {name: [(x(m.step), y(m.value), m) for m in marks] for name, marks in plot.lines.items()},
+    )
+
+
+def rounded(value: float, *, digits: int = 5) -> str:
+    return f"{value:.0f}" if 10 ** (digits - 1) <= abs(value) < 1e7 else f"{value:.{digits}g}"

@@ -1,9 +1,4 @@
-"""Benchmark trends as tables and plots.
-
-The recorded ratios of every card, as one table.
-
-A card's report as a document.
-"""
+"""`gate report --card`: one card's status, failures, benchmark trends and drivers. Also recorded ratios."""
 
 from collections.abc import Iterator, Sequence
 from datetime import date
@@ -16,101 +11,14 @@ from gate.engine.history.trends import RecordedRatio, Trend, TrendPoint
 from gate.engine.records import Record
 from gate.engine.text import SOFTWARE_NOTE
 from gate.reports import benchmarks, text
-from gate.reports.document import Link, Mark, Plot, Section, Table, figure
+from gate.reports.document import Link, Mark, Plot, Section, Table, rounded
 from gate.reports.matrix import variants_table
 
 MAX_VALUES = 5
 MAX_PLOTS = 100
-_TITLES = {"measured": "Benchmarks", "reported": "Reported benchmarks, which get no verdict"}
-
-
-_COLUMNS = ["Ratio", "Card", "Backend", "Value", "Band", "Position", "Code", "Date", "Source", "Note"]
-_NOTE = "Both cells of a ratio come from one run. A position is no verdict: gate compare gives those."
-
-
 MAX_STACKS = 30
-
-
-def trend_tables(trends: Sequence[Trend], today: date) -> list[Table]:
-    columns = ["Benchmark", "Backend", "Driver", "Values, oldest first", "Clock", "Change", "Since"]
-    return [
-        Table(
-            title,
-            [*columns, "Verdict", "Code", "Date", "Note"],
-            [_row(one, own, today) for one in trends if one.source == source for own in _by_driver(one)],
-        )
-        for source, title in _TITLES.items()
-    ]
-
-
-def _by_driver(trend: Trend) -> Iterator[list[TrendPoint]]:
-    """Each driver that ran the newest code has a row, which takes in the drivers that no longer run."""
-    current = {reading.driver for reading in trend.readings if reading.code == trend.readings[-1].code}
-    for driver in sorted(current, key=text.natural):
-        yield [reading for reading in trend.readings if reading.driver not in current - {driver}]
-
-
-def _row(trend: Trend, readings: Sequence[TrendPoint], today: date) -> list[str]:
-    last = readings[-1]
-    scale, unit = benchmarks.scale_for(last.value, trend.unit)
-    values = ", ".join(figure(reading.value / scale) for reading in readings[-MAX_VALUES:])
-    clocks = [benchmarks.clock(reading.clock_mhz).removesuffix(" MHz") for reading in readings[-MAX_VALUES:]]
-    return [
-        *(trend.name, trend.backend, last.driver, f"{values} {unit}".strip()),
-        f"{', '.join(clock or 'unknown' for clock in clocks)} MHz" if any(clocks) else "",
-        *(benchmarks.percent(last.change), last.since),
-        *(last.verdict or "", text.code_label(last.code), text.with_age(last.run_at, today)),
-        "; ".join(filter(None, _notes(trend, readings))),
-    ]
-
-
-def _notes(trend: Trend, readings: Sequence[TrendPoint]) -> Iterator[str]:
-    last = readings[-1]
-    yield last.note
-    if last.accepted:
-        yield "accepted for this commit"
-    if last.differences:
-        if last.drift is not None:
-            yield f"{benchmarks.percent(last.drift)} from an earlier value"
-        yield f"also changed: {', '.join(last.differences)}"
-    if slower := [reading.code.label for reading in readings[:-1] if reading.verdict == "slower"]:
-        yield f"judged slower at {', '.join(slower)}"
-    yield benchmarks.direction(trend.unit, trend.better)
-
-
-def trend_plots(trends: Sequence[Trend]) -> list[Plot]:
-    return [_plot(trend) for trend in trends if len(trend.readings) > 1][:MAX_PLOTS]
-
-
-def _plot(trend: Trend) -> Plot:
-    lines: dict[str, list[Mark]] = {}
-    for step, reading in enumerate(trend.readings):
-        hint = (
-            f"{reading.code.label}: {figure(reading.value)} {trend.unit} {benchmarks.percent(reading.change)}"
-        )
-        mark = Mark(step, reading.value, f"{hint} {reading.verdict or ''}", reading.verdict == "slower")
-        lines.setdefault(reading.driver, []).append(mark)
-    caption = ", ".join(filter(None, [trend.backend, trend.unit, f"{trend.better} is better", trend.source]))
-    return Plot(trend.name, caption, [reading.code.label for reading in trend.readings], lines)
-
-
-def ratio_sections(ratios: Sequence[RecordedRatio], today: date) -> list[Section]:
-    rows = [
-        [
-            *(one.name, text.card_label(one), one.stack.backend),
-            *(
-                benchmarks.ratio_figure(one.value) or "none",
-                benchmarks.band(one.min, one.max),
-                one.position or "",
-            ),
-            *(text.code_label(one.code), text.with_age(one.run_at, today)),
-            one.source + f" ({one.reporter})" * bool(one.reporter),
-            "; ".join(filter(None, [one.reason, one.note])),
-        ]
-        for one in ratios
-    ]
-    return [Section("Ratios", [_NOTE], [Table("", _COLUMNS, rows).trimmed()])] if rows else []
-
+_TREND_TITLES = {"measured": "Benchmarks", "reported": "Reported benchmarks, which get no verdict"}
+_RATIO_NOTE = "Both benchmarks of a ratio come from one run. Only gate compare gives a ratio a verdict."
 
 Scoped = TypeVar("Scoped", ConfigStatus, CardFailure, Trend)
 
@@ -136,47 +44,42 @@ def _sections(report: CardReport, today: date) -> list[Section]:
 
 
 def _scope(report: CardReport, label: str, bundled: bool, project: str, today: date) -> Section:
-    def own(rows: Sequence[Scoped]) -> list[Scoped]:
+    def in_scope(rows: Sequence[Scoped]) -> list[Scoped]:
         return [row for row in rows if (row.bundled, row.project) == (bundled, project)]
 
-    rows = own(report.drivers)
-    timed = sorted(own(report.benchmarks), key=lambda trend: (text.natural(trend.name), trend.backend))
+    rows = in_scope(report.drivers)
+    timed = sorted(in_scope(report.benchmarks), key=lambda trend: (text.natural(trend.name), trend.backend))
     notes = [text.BUNDLED_NOTE] if bundled else []
     if rows[0].kind == "software":
         notes.append(SOFTWARE_NOTE)
     optional = [
-        _failures(_title("Fixed failures", report.older_fixed_failures), own(report.fixed_failures)),
-        _standings("Not on the main branch", [row for row in rows if row.code.line], today),
-        _failures("Failures that are not on the main branch", own(report.unmerged_failures)),
+        _failures(_title("Fixed failures", report.older_fixed_failures), in_scope(report.fixed_failures)),
+        _statuses("Not on the main branch", [row for row in rows if row.code.line], today),
+        _failures("Failures that are not on the main branch", in_scope(report.unmerged_failures)),
         variants_table(rows),
-        _commits(_title("Commits", report.older_commits), own(report.commits)),
-        *trend_tables(timed, today),
+        _commits(_title("Commits", report.older_commits), in_scope(report.commits)),
+        *_trend_tables(timed, today),
     ]
     tables = [
-        _standings("Status", [row for row in rows if not row.code.line], today),
-        _failures("Open failures", own(report.open_failures)),
+        _statuses("Status", [row for row in rows if not row.code.line], today),
+        _failures("Open failures", in_scope(report.open_failures)),
         *(table for table in optional if table.rows),
     ]
     subject = "hardware check" if bundled else project
     title = f"{label}: {subject}" if subject else label
-    return Section(title, notes, [table.trimmed() for table in tables], trend_plots(timed))
+    plots = [_plot(trend) for trend in timed if len(trend.readings) > 1][:MAX_PLOTS]
+    return Section(title, notes, [table.trimmed() for table in tables], plots)
 
 
 def _title(title: str, older: int) -> str:
-    return f"{title} (without {older:,} older)" if older else title
+    return f"{title} ({older:,} older not shown)" if older else title
 
 
-def _standings(title: str, rows: Sequence[ConfigStatus], today: date) -> Table:
-    columns = ["Backend", "Driver", "Status", "Tests", "Code", "Date", "Source", "Setting", "Reason"]
+def _statuses(title: str, rows: Sequence[ConfigStatus], today: date) -> Table:
+    columns = ["Backend", "Driver", "Status", "Tests", "Commit", "Date", "Source", "Setting", "Reason"]
     body = [
         [
-            *(
-                row.backend,
-                row.driver,
-                text.status_of(row),
-                text.tests_of(row),
-                text.code_label(row.code),
-            ),
+            *(row.backend, row.driver, text.status_of(row), text.tests_of(row), text.code_label(row.code)),
             *(text.with_age(row.last_run_at, today), row.source, text.setting_of(row), row.reason),
         ]
         for row in rows
@@ -210,18 +113,11 @@ def _reason(span: CardFailure) -> str:
 
 
 def _commits(title: str, rows: Sequence[ConfigStatus]) -> Table:
-    columns = ["Code", "Backend", "Driver", "Status", "Tests", "Runs", "Date", "Source", "Setting"]
+    columns = ["Commit", "Backend", "Driver", "Status", "Tests", "Runs", "Date", "Source", "Setting"]
     body = [
         [
-            *(
-                text.code_label(row.code),
-                row.backend,
-                row.driver,
-                text.status_of(row),
-                text.tests_of(row),
-                str(len(row.runs)),
-            ),
-            *(text.day(row.last_run_at), row.source, text.setting_of(row)),
+            *(text.code_label(row.code), row.backend, row.driver, text.status_of(row), text.tests_of(row)),
+            *(str(len(row.runs)), text.day(row.last_run_at), row.source, text.setting_of(row)),
         ]
         for row in rows
     ]
@@ -229,17 +125,7 @@ def _commits(title: str, rows: Sequence[ConfigStatus]) -> Table:
 
 
 def _stacks(spans: Sequence[StackSpan]) -> Table:
-    columns = [
-        "Backend",
-        "Driver",
-        "Compiler",
-        "First run",
-        "Last run",
-        "Runs",
-        "Failing",
-        "Source",
-        "Changed",
-    ]
+    columns = ["Backend", "Driver", "Compiler", "First run", "Last run", "Runs", "Failing"]
     body = [
         [
             *(span.stack.backend, span.stack.driver, span.stack.compiler),
@@ -248,4 +134,73 @@ def _stacks(spans: Sequence[StackSpan]) -> Table:
         ]
         for span in spans[-MAX_STACKS:]
     ]
-    return Table(_title("Stacks", len(spans) - len(body)), columns, body).trimmed()
+    return Table(_title("Stacks", len(spans) - len(body)), [*columns, "Source", "Changed"], body).trimmed()
+
+
+def _trend_tables(trends: Sequence[Trend], today: date) -> Iterator[Table]:
+    columns = ["Benchmark", "Backend", "Driver", "Values, oldest first", "Clock", "Change", "Compared with"]
+    for source, title in _TREND_TITLES.items():
+        chosen = [trend for trend in trends if trend.source == source]
+        rows = [_trend_row(trend, points, today) for trend in chosen for points in _by_driver(trend)]
+        yield Table(title, [*columns, "Verdict", "Commit", "Date", "Note"], rows)
+
+
+def _by_driver(trend: Trend) -> Iterator[list[TrendPoint]]:
+    """Each driver that ran the newest code has a row, which includes the drivers that no longer run."""
+    current = {point.driver for point in trend.readings if point.code == trend.readings[-1].code}
+    for driver in sorted(current, key=text.natural):
+        yield [point for point in trend.readings if point.driver not in current - {driver}]
+
+
+def _trend_row(trend: Trend, points: Sequence[TrendPoint], today: date) -> list[str]:
+    last, recent = points[-1], points[-MAX_VALUES:]
+    scale, unit = benchmarks.scale_for(last.value, trend.unit)
+    values = ", ".join(rounded(point.value / scale) for point in recent)
+    clocks = [benchmarks.clock(point.clock_mhz) for point in recent]
+    return [
+        *(trend.name, trend.backend, last.driver, f"{values} {unit}".strip()),
+        ", ".join(clock or "unknown" for clock in clocks) if any(clocks) else "",
+        *(benchmarks.percent(last.change), last.since, last.verdict or ""),
+        *(text.code_label(last.code), text.with_age(last.run_at, today), "; ".join(_notes(trend, points))),
+    ]
+
+
+def _notes(trend: Trend, points: Sequence[TrendPoint]) -> Iterator[str]:
+    last = points[-1]
+    if last.note:
+        yield last.note
+    if last.accepted:
+        yield "accepted for this commit"
+    if last.differences:
+        if last.drift is not None:
+            yield f"{benchmarks.percent(last.drift)} from an earlier value"
+        yield f"also changed: {', '.join(last.differences)}"
+    if slower := [point.code.label for point in points[:-1] if point.verdict == "slower"]:
+        yield f"regressed at {', '.join(slower)}"
+    if direction := benchmarks.direction(trend.unit, trend.better):
+        yield direction
+
+
+def _plot(trend: Trend) -> Plot:
+    lines: dict[str, list[Mark]] = {}
+    for step, point in enumerate(trend.readings):
+        hint = f"{point.code.label}: {rounded(point.value)} {trend.unit} {benchmarks.percent(point.change)}"
+        mark = Mark(step, point.value, f"{hint} {point.verdict or ''}", point.verdict == "slower")
+        lines.setdefault(point.driver, []).append(mark)
+    caption = ", ".join(filter(None, [trend.backend, trend.unit, f"{trend.better} is better", trend.source]))
+    return Plot(trend.name, caption, [point.code.label for point in trend.readings], lines)
+
+
+def ratio_sections(ratios: Sequence[RecordedRatio], today: date) -> list[Section]:
+    columns = ["Ratio", "Card", "Backend", "Value", "Range", "Position", "Commit", "Date", "Source", "Note"]
+    rows = [
+        [
+            *(ratio.name, text.card_label(ratio), ratio.stack.backend),
+            *(benchmarks.ratio_figure(ratio.value) or "none", benchmarks.band(ratio.min, ratio.max)),
+            *(ratio.position or "", text.code_label(ratio.code), text.with_age(ratio.run_at, today)),
+            f"{ratio.source} ({ratio.reporter})" if ratio.reporter else ratio.source,
+            "; ".join(filter(None, [ratio.reason, ratio.note])),
+        ]
+        for ratio in ratios
+    ]
+    return [Section("Ratios", [_RATIO_NOTE], [Table("", columns, rows).trimmed()])] if rows else []

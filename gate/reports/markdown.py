@@ -1,24 +1,18 @@
-"""Markdown for GitHub, in which outside text can neither format, link nor notify."""
+"""The Markdown of a pull request's comment. Outside text in it can neither format, link nor notify."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import groupby
 from urllib.parse import quote
 
-from gate.reports.document import Table, fence_for, markdown_literal, one_line
+from gate.reports.document import Table, code, fence_for, markdown_literal, markdown_table, one_line
 
 MAX_TEXT_CHARS = 400
 MAX_QUOTED_LINES = 12
 
 
-def clipped(text: str, longest: int = MAX_TEXT_CHARS) -> str:
-    line = one_line(text[: 4 * longest])
-    return line if len(line) <= longest else f"{line[: longest - 3]}..."
-
-
-def code(text: str) -> str:
-    text = one_line(text)
-    fence = fence_for(text, 1)
-    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`" if text else ""
+def clipped(text: str, max_chars: int = MAX_TEXT_CHARS) -> str:
+    line = one_line(text[: 4 * max_chars])
+    return line if len(line) <= max_chars else f"{line[: max_chars - 3]}..."
 
 
 def prose(text: str) -> str:
@@ -26,10 +20,11 @@ def prose(text: str) -> str:
     parts = []
     for plain, words in groupby(clipped(text).split(), _is_plain):
         phrase = " ".join(words)
-        core = phrase.rstrip(".,:;") or phrase
-        parts.append(
-            phrase.replace("<", "&lt;").replace(">", "&gt;") if plain else code(core) + phrase[len(core) :]
-        )
+        if plain:
+            parts.append(phrase.replace("<", "&lt;").replace(">", "&gt;"))
+        else:
+            core = phrase.rstrip(".,:;") or phrase
+            parts.append(code(core) + phrase[len(core) :])
     return " ".join(parts)
 
 
@@ -45,15 +40,10 @@ def link(label: str, url: str | None) -> str:
     return f"[{label}]({quote(url, safe=':/?#=&%+@,;', errors='replace')})"
 
 
-def grid(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """The cells are Markdown already."""
-    lines = [columns, ["---"] * len(columns), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
-
-
 def table(plain: Table) -> str:
-    title = f"**{prose(plain.title)}**\n\n" * bool(plain.title.strip())
-    return title + grid(list(map(prose, plain.columns)), (list(map(prose, row)) for row in plain.rows))
+    columns, *rows = (list(map(prose, row)) for row in (plain.columns, *plain.rows))
+    title = f"**{prose(plain.title)}**\n\n" if plain.title.strip() else ""
+    return title + markdown_table(columns, rows)
 
 
 def bullets(items: Iterable[str]) -> str:
@@ -63,15 +53,15 @@ def bullets(items: Iterable[str]) -> str:
 def quoted(text: str) -> str:
     """A program's output. Inside a quote, none of its lines can read as a command to gate."""
     lines = text.splitlines()
-    shown = [clipped(line, 200) for line in lines[:MAX_QUOTED_LINES]] + ["..."] * (
-        len(lines) > MAX_QUOTED_LINES
-    )
+    shown = [clipped(line, 200) for line in lines[:MAX_QUOTED_LINES]]
+    if len(lines) > MAX_QUOTED_LINES:
+        shown.append("...")
     fence = fence_for("\n".join(shown), 3)
     return "\n".join(f"> {line}" for line in (fence, *shown, fence))
 
 
 def folded(title: str, body: str) -> str:
-    """`title` is HTML, so it holds only our own words."""
+    """A collapsed block. `title` is HTML, so it must hold only gate's own words."""
     return f"<details><summary>{title}</summary>\n\n{body}\n\n</details>"
 
 
@@ -84,4 +74,4 @@ def within(limit_bytes: int, blocks: Iterable[str], *, if_cut: str) -> str:
             room -= size
         else:
             cut = True
-    return "\n\n".join(kept + [if_cut] * cut) + "\n"
+    return "\n\n".join([*kept, if_cut] if cut else kept) + "\n"

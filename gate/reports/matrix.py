@@ -1,4 +1,4 @@
-"""Cards and drivers by backend: at one commit, or the latest of each."""
+"""`gate report`: a matrix of cards and drivers by backend, at one commit or the latest for each card."""
 
 from collections.abc import Iterator, Sequence
 from datetime import date
@@ -13,10 +13,11 @@ from gate.reports.document import Section, Table
 
 _KINDS: dict[EntryKind, str] = {
     "gpu": "Cards",
-    "software": "Software devices, which say nothing about any card",
-    "cpu": "Processors",
+    "software": "Software devices, which run on the CPU and test no card",
+    "cpu": "CPUs",
 }
-_WHERE = ["Card", "Driver", "Backend", "Setting", "Code"]
+_SOURCES = {"measured": "measured by gate", "reported": "reported, not measured by gate"}
+_WHERE = ["Card", "Driver", "Backend", "Setting", "Commit"]
 
 
 class Matrix(Record):
@@ -28,7 +29,7 @@ class Matrix(Record):
 
 def summarise(history: History, commit: str | None = None) -> Matrix:
     rows = list(statuses(history, commit))
-    current = [row for row in rows if row.kind != "unplaced" or not any(_replaces(one, row) for one in rows)]
+    current = [row for row in rows if row.kind != "unplaced" or not any(_replaces(new, row) for new in rows)]
     return Matrix(project=history.project, commit=commit, rows=current)
 
 
@@ -51,18 +52,20 @@ def document(matrix: Matrix, today: date) -> list[Section]:
 
 
 def _section(matrix: Matrix, rows: Sequence[ConfigStatus], today: date) -> Section:
-    bundled, project, aside = _scope(rows[0])
+    bundled, project, unmerged = _scope(rows[0])
     subject = "Hardware checks" if bundled else project or "Results"
-    when = f"at {matrix.commit[:12]}" if matrix.commit else "the latest of each"
+    when = f"at {matrix.commit[:12]}" if matrix.commit else "latest for each card"
     notes = [text.BUNDLED_NOTE] if bundled else []
-    if aside:
+    if unmerged:
         subject += ", not on main"
         notes.append("These results do not count for the main branch.")
     tables = [
         *_grids(rows, today),
         _details("Details", [row for row in rows if row.kind in _KINDS and row.reason]),
         variants_table(rows),
-        _details("Not tied to any card", [row for row in rows if row.kind == "unplaced"]),
+        _details(
+            "Failed builds, and tests on an unknown device", [row for row in rows if row.kind == "unplaced"]
+        ),
         _compiled([row for row in rows if row.kind == "compiled"], today),
     ]
     return Section(f"{subject}: {when}", notes, [table.trimmed() for table in tables if table.rows])
@@ -70,12 +73,9 @@ def _section(matrix: Matrix, rows: Sequence[ConfigStatus], today: date) -> Secti
 
 def _grids(rows: Sequence[ConfigStatus], today: date) -> Iterator[Table]:
     for kind, title in _KINDS.items():
-        for source, said in (
-            ("measured", "measured by gate"),
-            ("reported", "reported, not measured by gate"),
-        ):
-            own = [row for row in rows if (row.kind, row.source) == (kind, source)]
-            yield _grid(f"{title} ({said})", own, today)
+        for source, origin in _SOURCES.items():
+            chosen = [row for row in rows if (row.kind, row.source) == (kind, source)]
+            yield _grid(f"{title} ({origin})", chosen, today)
 
 
 def _grid(title: str, rows: Sequence[ConfigStatus], today: date) -> Table:
@@ -91,7 +91,7 @@ def _grid(title: str, rows: Sequence[ConfigStatus], today: date) -> Table:
         statuses = [text.status_of(cells[backend]) if backend in cells else "-" for backend in backends]
         when = text.with_age(last.last_run_at, today)
         body.append([label, driver, *statuses, text.code_label(last.code), when, last.source, setting])
-    return Table(title, ["Card", "Driver", *backends, "Code", "Date", "Source", "Setting"], body)
+    return Table(title, ["Card", "Driver", *backends, "Commit", "Date", "Source", "Setting"], body)
 
 
 def _details(title: str, rows: Sequence[ConfigStatus]) -> Table:
@@ -100,25 +100,15 @@ def _details(title: str, rows: Sequence[ConfigStatus]) -> Table:
 
 
 def variants_table(rows: Sequence[ConfigStatus]) -> Table:
-    body = [
-        [
-            *_where(row),
-            ", ".join(f"{name} ({counted(tests, 'test')})" for name, tests in row.variants.items()),
-        ]
-        for row in rows
-        if row.variants
-    ]
+    body = []
+    for row in rows:
+        if variants := [f"{name} ({counted(tests, 'test')})" for name, tests in row.variants.items()]:
+            body.append([*_where(row), ", ".join(variants)])
     return Table("Variants that ran", [*_WHERE, "Variants"], body)
 
 
 def _where(row: ConfigStatus) -> list[str]:
-    return [
-        text.card_label(row),
-        row.driver,
-        row.backend,
-        text.setting_of(row),
-        text.code_label(row.code),
-    ]
+    return [text.card_label(row), row.driver, row.backend, text.setting_of(row), text.code_label(row.code)]
 
 
 def _compiled(rows: Sequence[ConfigStatus], today: date) -> Table:
@@ -129,5 +119,5 @@ def _compiled(rows: Sequence[ConfigStatus], today: date) -> Table:
         ]
         for row in sorted(rows, key=lambda row: text.natural(row.card))
     ]
-    columns = ["Architecture", "Compiler", "Status", "Code", "Date", "Source", "Reason"]
-    return Table("Compiled, which tests nothing", columns, body)
+    columns = ["Architecture", "Compiler", "Status", "Commit", "Date", "Source", "Reason"]
+    return Table("Compiled, but not tested", columns, body)

@@ -17,6 +17,8 @@ from gate.reports.document import one_line, styled, terminal
 
 
 class LogDisplay:
+    """One plain line for each test."""
+
     def __init__(self, console: Console) -> None:
         self._console = console
         self._lock = threading.Lock()
@@ -65,32 +67,32 @@ class LiveDisplay(LogDisplay):
         super().planned(devices, tests)
         self._progress.remove_task(self._starting)
         for device in devices:
-            self._tasks[device.id] = self._progress.add_task(
-                device.id, total=tests[device.id], failing="", test=""
-            )
+            total = tests[device.id]
+            self._tasks[device.id] = self._progress.add_task(device.id, total=total, failing="", test="")
 
     def began(self, device: str, test: str) -> None:
         self._progress.update(self._tasks[device], test=one_line(test))
 
     def finished(self, result: Result) -> None:
-        self._failing[result.device] += result.outcome in FAILING
-        failing = self._failing[result.device]
-        self._progress.update(
-            self._tasks[result.device], advance=1, failing=f"{failing} failing" if failing else "", test=""
-        )
+        task = self._tasks[result.device]
+        self._progress.update(task, advance=1, test="")
+        if result.outcome in FAILING:
+            self._failing[result.device] += 1
+            self._progress.update(task, failing=f"{self._failing[result.device]} failing")
         if result.outcome in FAILING or result.outcome == "error":
             self._print(_line(result))
 
 
 def _line(result: Result) -> Text:
     effort = f"{counted(result.cases, 'case')}, {result.duration_s:.1f} s"
-    effort += f", {result.declined} declined" * bool(result.declined)
+    if result.declined:
+        effort += f", {result.declined} declined"
     detail = effort if result.outcome == "pass" else (result.reason or "").partition("\n")[0]
     return styled(result.outcome) + Text(" " + one_line(f"{result.test} on {result.device}: {detail}"))
 
 
 class StepDisplay(LogDisplay):
-    """For a command whose report says it all: its steps, and on a terminal the test in hand."""
+    """For a command that ends in a full report: only its steps, and on a terminal the current test."""
 
     def __init__(self, console: Console, status: Status) -> None:
         super().__init__(console)

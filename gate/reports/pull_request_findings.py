@@ -1,6 +1,6 @@
 """What the runs found, as blocks of Markdown for a pull request's report."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
@@ -12,8 +12,8 @@ from gate.engine.records import FAILING, Result, Run
 from gate.engine.records.comparison import LOST_COVERAGE, ChangeKind
 from gate.engine.text import listed
 from gate.reports import benchmarks, bisect, comparison
-from gate.reports.document import Section, Table
-from gate.reports.markdown import bullets, clipped, code, folded, link, prose, quoted, table
+from gate.reports.document import Section, Table, code
+from gate.reports.markdown import bullets, clipped, folded, link, prose, quoted, table
 from gate.reports.run import evidence, grouped_failures, replay_command
 from gate.reports.text import messages, place
 
@@ -29,40 +29,39 @@ class Links:
     pages: Mapping[str, str] = field(default_factory=dict)  # by the link's text
 
 
-def _places(run: Run) -> str:
+def _cards_of(run: Run) -> str:
     stacks = [device.stack for device in run.devices]
     return listed(list(dict.fromkeys(map(place, [s for s in stacks if s.kind != "cpu"] or stacks))), most=3)
 
 
-def _place_of(run: Run, device_id: str) -> str:
+def _card_of(run: Run, device_id: str) -> str:
     return next((place(device.stack) for device in run.devices if device.id == device_id), device_id)
 
 
 def blamed_tests(run: Run) -> dict[tuple[str, str], str]:
-    """The failures for which the commit answers, by test and device, each with why it is new."""
+    """The failures that the commit is to blame for, by test and device, each with why it is new."""
     if run.comparison:
         return {(c.test, c.device): c.reason for c in run.comparison.changes if c.kind == "new_failure"}
     return {(result.test, result.device): "" for result in run.results if result.outcome in FAILING}
 
 
 def failures(runs: Sequence[Run], links: Links) -> Iterator[str]:
-    """A failure that several runs share is told once."""
-    told: dict[tuple[str, str], tuple[str, list[str]]] = {}
+    """A failure that several runs share is shown once."""
+    unique: dict[tuple[str, str], tuple[str, list[str]]] = {}
     for run in runs:
         for test, cause, where, body in _failures(run, links):
-            told.setdefault((test, cause), (body, []))[1].append(where)
-    if told:
+            unique.setdefault((test, cause), (body, []))[1].append(where)
+    if unique:
         yield "#### New failures" if any(run.comparison for run in runs) else "#### Failures"
     blocks = [
-        f"**{code(clipped(test))}** on {prose(listed(list(dict.fromkeys(places)), most=4))}\n\n{body}"
-        for (test, _), (body, places) in list(told.items())[:MAX_FAILURES]
+        f"**{code(clipped(test))}** on {prose(listed(list(dict.fromkeys(cards)), most=4))}\n\n{body}"
+        for (test, _), (body, cards) in list(unique.items())[:MAX_FAILURES]
     ]
     yield from blocks[:MAX_OPEN]
-    yield from (
-        folded(f"Failure {n} of {len(told):,}", one) for n, one in enumerate(blocks, 1) if n > MAX_OPEN
-    )
-    if len(told) > MAX_FAILURES:
-        yield f"And {len(told) - MAX_FAILURES:,} more failures, in the run files."
+    for number, block in enumerate(blocks[MAX_OPEN:], MAX_OPEN + 1):
+        yield folded(f"Failure {number} of {len(unique):,}", block)
+    if len(unique) > MAX_FAILURES:
+        yield f"And {len(unique) - MAX_FAILURES:,} more failures, in the run files."
 
 
 def _failures(run: Run, links: Links) -> Iterator[tuple[str, str, str, str]]:
@@ -72,14 +71,14 @@ def _failures(run: Run, links: Links) -> Iterator[tuple[str, str, str, str]]:
         first = group[0]
         cause = (first.failure and first.failure.cause) or first.reason or ""
         body = _failure(group, blamed[first.test, first.device], run, links)
-        yield first.test, cause, _place_of(run, first.device), body
+        yield first.test, cause, _card_of(run, first.device), body
     with_results = {(result.test, result.device) for result in results}
     for (test, device), reason in blamed.items():  # a benchmark or a compile check
         if (test, device) not in with_results:
-            yield test, reason, _place_of(run, device), quoted(reason)
-    for one in run.compilations:
-        if one.status == "compile_error" and not run.comparison:
-            yield one.test, one.reason, one.architecture, quoted(one.reason)
+            yield test, reason, _card_of(run, device), quoted(reason)
+    for c in run.compilations:
+        if c.status == "compile_error" and not run.comparison:
+            yield c.test, c.reason, c.architecture, quoted(c.reason)
 
 
 def _failure(group: list[Result], why_new: str, run: Run, links: Links) -> str:
@@ -88,21 +87,23 @@ def _failure(group: list[Result], why_new: str, run: Run, links: Links) -> str:
     lines = [f"**{first.outcome.capitalize()}:** {prose(reason)}"]
     if failure := first.failure:
         lines += map(prose, evidence(failure)[:MAX_LINES])
-    lines += [f"Also fails for {prose(listed([other.type for other in others]))}"] * bool(others)
-    lines += [f"New, since {prose(why_new)}"] * bool(why_new)
+    if others:
+        lines.append(f"Also fails for {prose(listed([other.type for other in others]))}")
+    if why_new:
+        lines.append(f"New, because {prose(why_new)}")
     if failure and failure.file:
         name = clipped(PurePosixPath(failure.file).name)
         command = replay_command(name)
         url = links.case(run, name)
         source = link("download the case", url) if url else "take the case from the runner"
         lines.append(f"**Replay:** {source}, and in a checkout of this commit run {code(command)}")
-    return "\n\n".join([bullets(lines), *[quoted(output)] * bool(output.strip())])
+    return f"{bullets(lines)}\n\n{quoted(output)}" if output.strip() else bullets(lines)
 
 
-def bisections(found: Sequence[Mapping[str, Any]]) -> Iterator[str]:
-    for one in found:
+def bisections(records: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    for record in records:
         try:
-            sections = bisect.commits_document(CommitBisection.model_validate(one))
+            sections = bisect.commits_document(CommitBisection.model_validate(record))
         except (ValidationError, IndexError):
             yield "#### Bisection\n\nIts result could not be read."
         else:
@@ -114,16 +115,14 @@ def _section(section: Section) -> str:
     return "\n\n".join(filter(None, [f"**{prose(section.title)}**", notes, *map(table, section.tables)]))
 
 
-def _changes(runs: Sequence[Run], kinds: frozenset[ChangeKind]) -> str:
-    rows = [
-        [one.test, _place_of(run, one.device), one.reason, "accepted" * one.accepted]
-        for run in runs
-        for one in (run.comparison.changes if run.comparison else ())
-        if one.kind in kinds
-    ]
-    rows.sort(key=lambda row: row[-1])
+def _changes(runs: Sequence[Run], kinds: Collection[ChangeKind]) -> str:
+    """A table of the changes of these kinds, with the accepted ones last."""
+    changes = [(run, c) for run in runs if run.comparison for c in run.comparison.changes if c.kind in kinds]
+    changes.sort(key=lambda pair: pair[1].accepted)
+    rows = [[c.test, _card_of(r, c.device), c.reason, "accepted" if c.accepted else ""] for r, c in changes]
     shown = table(Table("", ["Test", "Device", "Why", "Note"], rows[: benchmarks.MAX_ROWS]).trimmed())
-    more = f"\n\nAnd {len(rows) - benchmarks.MAX_ROWS:,} more." * (len(rows) > benchmarks.MAX_ROWS)
+    left_out = len(rows) - benchmarks.MAX_ROWS
+    more = f"\n\nAnd {left_out:,} more." if left_out > 0 else ""
     return shown + more if rows else ""
 
 
@@ -139,18 +138,20 @@ def speed(runs: Sequence[Run]) -> list[str]:
 
 def _speeds(runs: Sequence[Run]) -> Iterator[str]:
     for run in sorted(runs, key=lambda run: not run.failed):
-        compared, cells = run.comparison, [cell for cell in run.benchmarks if not cell.control]
-        if not (compared and (cells or compared.ratios or compared.resources)):
+        compared, timed = run.comparison, [bench for bench in run.benchmarks if not bench.control]
+        if not (compared and (timed or compared.ratios or compared.resources)):
             continue
-        verdicts = comparison.speed_summary(cells).removeprefix("speed: ") if cells else "nothing was timed"
-        yield f"**On {prose(_places(run))}**: {prose(verdicts)}"
-        names = {(cell.sweep, cell.name) for cell in run.benchmarks}
+        verdicts = comparison.speed_summary(timed).removeprefix("speed: ") if timed else "nothing was timed"
+        yield f"**On {prose(_cards_of(run))}**: {prose(verdicts)}"
+        names = {(bench.sweep, bench.name) for bench in run.benchmarks}
         sweeps = [sweep for sweep in compared.sweeps if (sweep.name, sweep.worst) in names]
-        yield from map(_section, grids := list(benchmarks.sweep_sections(run, sweeps)))
-        moved = sorted((c for c in cells if c.verdict in ("slower", "faster")), key=lambda cell: -cell.loss)
+        grids = list(benchmarks.sweep_sections(run, sweeps))
+        yield from map(_section, grids)
+        moved = sorted((b for b in timed if b.verdict in ("slower", "faster")), key=lambda b: -b.loss)
         if moved:
             shown = table(benchmarks.cell_table("", moved))
-            yield folded("The cells that moved", shown) if grids and all(c.sweep for c in moved) else shown
+            in_grids = grids and all(bench.sweep for bench in moved)
+            yield folded("Benchmarks that changed", shown) if in_grids else shown
         if compared.ratios:
             ratios = sorted(compared.ratios, key=lambda ratio: not ratio.blocking)
             yield table(benchmarks.ratio_table(ratios[: benchmarks.MAX_ROWS]))
@@ -158,15 +159,15 @@ def _speeds(runs: Sequence[Run]) -> Iterator[str]:
             yield table(benchmarks.resource_table(compared.resources))
 
 
-def the_rest(runs: Sequence[Run]) -> Iterator[str]:
+def folded_details(runs: Sequence[Run]) -> Iterator[str]:
     titles: dict[ChangeKind, str] = {
         "fixed": "Fixed",
         "already_failing": "Already failing on the base",
-        "undecided": "Tests without an answer",
+        "undecided": "Undecided tests",
     }
-    yield from (
-        folded(title, rows) for kind, title in titles.items() if (rows := _changes(runs, frozenset({kind})))
-    )
+    for kind, title in titles.items():
+        if rows := _changes(runs, {kind}):
+            yield folded(title, rows)
     if runs:
         yield folded("Details of each run", "\n\n".join(map(_details, runs)))
 
@@ -174,6 +175,6 @@ def the_rest(runs: Sequence[Run]) -> Iterator[str]:
 def _details(run: Run) -> str:
     notes = [f"Profile {run.profile}, seed {run.seed}, {run.duration_s:.0f} s, gate {run.gate_version}"]
     notes += comparison.notes(run, run.comparison, ()) if run.comparison else messages(run.gaps)
-    unsure = [c for c in run.benchmarks if c.verdict in ("inconclusive", "not_comparable") and not c.control]
-    tables = [benchmarks.cell_table("Benchmarks without a verdict", unsure, most=10)] * bool(unsure)
-    return _section(Section(_places(run) or "No device", notes, tables))
+    unsure = [b for b in run.benchmarks if b.verdict in ("inconclusive", "not_comparable") and not b.control]
+    tables = [benchmarks.cell_table("Benchmarks without a verdict", unsure, most=10)] if unsure else []
+    return _section(Section(_cards_of(run) or "No device", notes, tables))

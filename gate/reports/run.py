@@ -1,8 +1,6 @@
-"""A failure in words: what broke, where, what was allowed, and how to see it again.
+"""What `gate run`, `gate replay`, `gate devices` and `gate compile` print when they finish.
 
-What `gate run`, `gate replay` and `gate devices` print when they finish.
-
-What `gate compile` prints. "Compiles" is never shown as "tested".
+A failure says what broke, where, what was allowed, and how to see it again.
 """
 
 import os
@@ -25,7 +23,7 @@ from gate.reports.text import BACKEND_ADVICE, describe_counts, left_out, message
 if TYPE_CHECKING:
     from gate.runners.run.replay import Replayed
 
-
+MAX_TESTS_NAMED = 4
 _KINDS = {
     "wrong_value": "wrong value",
     "unwritten": "output not written",
@@ -36,9 +34,6 @@ _KINDS = {
     "mismatch": "not the same bits",
     "sanitizer": "sanitizer report",
 }
-
-
-MAX_TESTS_NAMED = 4
 
 
 def grouped_failures(run: Run) -> list[list[Result]]:
@@ -84,16 +79,14 @@ def details(group: list[Result], root: Path | None = None) -> list[str]:
 
 
 def replay_command(file: str) -> str:
-    return f"gate replay {shlex.quote('./' * file.startswith('-') + file)}"
+    return "gate replay " + shlex.quote(f"./{file}" if file.startswith("-") else file)
 
 
 def evidence(failure: Failure) -> list[str]:
     if failure.kind == "compile_error":
         return []
-    label = (
-        "Smallest case found" if failure.shrunk else "Case in flight" if failure.kind == "timeout" else "Case"
-    )
-    lines = [f"{label}: {failure.case}"]
+    label = "Case in flight" if failure.kind == "timeout" else "Case"
+    lines = [f"{'Smallest case found' if failure.shrunk else label}: {failure.case}"]
     lines += [f"Diagnosis: {sentence}" for sentence in failure.diagnosis]
     if failure.where:
         lines.append(f"As a condition for gate.toml: where = {failure.where!r}")
@@ -102,11 +95,8 @@ def evidence(failure: Failure) -> list[str]:
     if failure.reruns:
         lines.append(f"Repeated in {failure.repeated} of {failure.reruns} reruns")
     for passed, verb in ((True, "passes"), (False, "also fails")):
-        places = [place for place, outcome in failure.elsewhere.items() if (outcome == "pass") == passed]
-        if places:
-            named = (
-                f"{device} ({kernel})" for device, _, kernel in (place.partition(" ") for place in places)
-            )
+        keys = [key for key, outcome in failure.elsewhere.items() if (outcome == "pass") == passed]
+        if named := [f"{device} ({kernel})" for device, _, kernel in (key.partition(" ") for key in keys)]:
             lines.append(f"The same case {verb} on {', '.join(named)}")
     return lines
 
@@ -117,14 +107,12 @@ def show_run(run: Run, root: Path) -> None:
         _show_entry(console, group[0].outcome, failure_headline(group[0], run), details(group, root))
     for outcome in ("error", "known_failure", "unsupported"):
         for (device, reason), results in _by_reason(run, outcome).items():
-            _show_entry(
-                console, outcome, f"{_name_tests(results)} on {device}", reason.splitlines(), spaced=False
-            )
+            title = f"{_name_tests(results)} on {device}"
+            _show_entry(console, outcome, title, reason.splitlines(), spaced=False)
     if run.devices:
         console.print()
-        show_table(
-            console, Table("", ["Device", "Card", "Driver", "Tests", "Cases"], list(_device_rows(run)))
-        )
+        columns = ["Device", "Card", "Driver", "Tests", "Cases"]
+        show_table(console, Table("", columns, list(_device_rows(run))))
     console.print()
     for note in run_notes(run):
         console.print(one_line(note), soft_wrap=True)
@@ -136,7 +124,9 @@ def _show_entry(
 ) -> None:
     console.print()
     console.print(styled(outcome, outcome.upper()) + Text(f" {one_line(title)}"), soft_wrap=True)
-    for line in [""] * (spaced and bool(lines)) + list(lines):
+    if spaced and lines:
+        console.print()
+    for line in lines:
         console.print(f"  {one_line(line)}".rstrip(), soft_wrap=True)
 
 
@@ -146,11 +136,6 @@ def _by_reason(run: Run, outcome: Outcome) -> dict[tuple[str, str], list[Result]
         if result.outcome == outcome:
             groups.setdefault((run.stack_of(result).label, result.reason or ""), []).append(result)
     return groups
-
-
-def _by_note(run: Run) -> dict[str, list[Result]]:
-    notes = dict.fromkeys(result.note for result in run.results if result.note)
-    return {note: [result for result in run.results if result.note == note] for note in notes}
 
 
 def _name_tests(results: list[Result]) -> str:
@@ -163,15 +148,16 @@ def _name_tests(results: list[Result]) -> str:
 
 def _device_rows(run: Run) -> Iterator[list[str]]:
     for device in run.devices:
-        own = [result for result in run.results if result.device == device.id]
-        counts = describe_counts(Counter(result.outcome for result in own))
-        yield [device.id, device.stack.label, device.stack.driver, counts, f"{sum(r.cases for r in own):,}"]
+        results = [result for result in run.results if result.device == device.id]
+        counts = describe_counts(Counter(result.outcome for result in results))
+        cases = sum(result.cases for result in results)
+        yield [device.id, device.stack.label, device.stack.driver, counts, f"{cases:,}"]
 
 
 def run_notes(run: Run) -> Iterator[str]:
     yield from left_out(run)
-    for note, results in _by_note(run).items():
-        yield f"{_name_tests(results)}: {note}."
+    for note in dict.fromkeys(result.note for result in run.results if result.note):
+        yield f"{_name_tests([result for result in run.results if result.note == note])}: {note}."
     if run.selection and not run.results and not run.untested and run.complete:
         yield f"No test id matches -k {run.selection!r}."
     if any(result.kernel == PLACEHOLDER for result in run.results) and not run.judged_only_the_placeholder:
@@ -181,12 +167,12 @@ def run_notes(run: Run) -> Iterator[str]:
     if run.partial:
         yield "Only the named suite ran, so this run cannot pass a commit."
     if run.dirty_files and not run.bundled:
-        yield f"This run cannot pass its commit, since these differ from it: {listed(run.dirty_files)}."
+        yield f"This run cannot pass its commit, since these files differ from it: {listed(run.dirty_files)}."
     if run.bundled:
         yield "These are gate's bundled kernels: this run checked the hardware, not your project."
     if not run.tested_a_gpu:
         software = any(device.stack.kind == "software" for device in run.devices)
-        yield ("No GPU was tested." + f" {SOFTWARE_NOTE}" * software)
+        yield f"No GPU was tested. {SOFTWARE_NOTE}" if software else "No GPU was tested."
 
 
 def run_verdict(run: Run) -> Text:
@@ -209,107 +195,99 @@ def show_replay(
     console = terminal()
     console.print(one_line(f"Replaying {case.op} {case.type}: {case}"), soft_wrap=True)
     console.print(one_line(origin), soft_wrap=True)
-    for one in replayed:
-        lines = (one.reason or "").splitlines()
-        if one.runs:
-            lines.append(
-                f"Failed in {one.repeated} of {one.runs} runs"
-                if one.repeated
-                else f"Passed {one.runs} of {one.runs} runs"
-            )
-        lines += one.remarks
-        _show_entry(
-            console, one.outcome, f"{one.test} on {one.device.stack.label}, {one.device.stack.driver}", lines
-        )
+    for replay in replayed:
+        lines = (replay.reason or "").splitlines()
+        if replay.runs and replay.repeated:
+            lines.append(f"Failed in {replay.repeated} of {replay.runs} runs")
+        elif replay.runs:
+            lines.append(f"Passed {replay.runs} of {replay.runs} runs")
+        title = f"{replay.test} on {replay.device.stack.label}, {replay.device.stack.driver}"
+        _show_entry(console, replay.outcome, title, [*lines, *replay.remarks])
     for backend in untested:
         advice = "To try another backend, name it with --backend."
         _show_entry(console, "error", f"{backend.backend} could not run: {backend.reason}", [advice])
 
 
 def show_devices(found: Sequence[tuple[Device, Stack]], unusable: Mapping[str, str]) -> None:
-    console = terminal()
-    rows = [
-        [
-            device.id,
-            stack.label,
-            stack.driver,
-            stack.compiler,
-            f"{device.memory_bytes / 2**30:.0f} GiB",
-            _highlights(device),
-        ]
-        for device, stack in found
-    ]
-    show_table(
-        console, Table("", ["Device", "Card", "Driver", "Compiler", "Usable memory", "Features"], rows)
-    )
+    console, rows = terminal(), []
+    for device, stack in found:
+        memory = f"{device.memory_bytes / 2**30:.0f} GiB"
+        rows.append([device.id, stack.label, stack.driver, stack.compiler, memory, _highlights(device)])
+    columns = ["Device", "Card", "Driver", "Compiler", "Usable memory", "Features"]
+    show_table(console, Table("", columns, rows))
     notes = [f"{backend} is unusable: {reason}" for backend, reason in unusable.items()]
-    notes += ["No GPU is usable here."] * all(stack.kind != "gpu" for _, stack in found)
-    for note in [""] * bool(notes) + notes:
-        console.print(one_line(note), soft_wrap=True)
+    if all(stack.kind != "gpu" for _, stack in found):
+        notes.append("No GPU is usable here.")
+    if notes:
+        console.print("\n".join(["", *map(one_line, notes)]), soft_wrap=True)
 
 
 def _highlights(device: Device) -> str:
     """The features on which cards differ most; --json lists them all."""
-    telling = ("shaderFloat16", "shaderIntegerDotProduct", "cooperativeMatrix", "avx2", "avx512f", "sve")
+    notable = ("shaderFloat16", "shaderIntegerDotProduct", "cooperativeMatrix", "avx2", "avx512f", "sve")
+    features = [name for name in notable if name in device.features]
     size = device.properties.get("subgroup_size")
-    return ", ".join(
-        [f"subgroups of {size}"] * bool(size) + [name for name in telling if name in device.features]
-    )
+    return ", ".join([f"subgroups of {size}", *features] if size else features)
 
 
 def show_compilations(run: Run) -> None:
+    """The word is "compiles", and never "passes", since nothing was tested."""
     console = terminal()
-    architectures = list(dict.fromkeys(one.architecture for one in run.compilations))
-    cells: dict[str, dict[str, list[Compilation]]] = {}
-    for one in run.compilations:
-        cells.setdefault(one.test.partition("[")[0], {}).setdefault(one.architecture, []).append(one)
-    if cells:
-        rows = [
-            [kernel, *(_cell(own.get(name, [])) for name in architectures)] for kernel, own in cells.items()
-        ]
+    if run.compilations:
         console.print()
-        show_table(console, Table("", ["Kernel", *architectures], rows))
-
-    problems: dict[tuple[str, str], list[Compilation]] = {}
-    for one in run.compilations:
-        if one.status in ("compile_error", "error"):
-            problems.setdefault((one.status, one.reason), []).append(one)
-    for (status, reason), alike in problems.items():
-        where = ", ".join(dict.fromkeys(one.architecture for one in alike))
-        tests = {one.test for one in alike}
-        more = f" and {len(tests) - 1} more" * (len(tests) > 1)
-        word = styled("fail", "COMPILE ERROR") if status == "compile_error" else styled("error", "ERROR")
-        console.print(
-            Text("\n") + word + Text(f" {one_line(alike[0].test)}{more} for {where}"), soft_wrap=True
-        )
-        for line in reason.splitlines():
-            console.print(f"  {one_line(line)}", soft_wrap=True)
-
-    counts = Counter(one.status for one in run.compilations)
+        show_table(console, _compile_table(run.compilations))
+    _show_compile_errors(console, run.compilations)
     console.print("\nNothing was run, so nothing was tested: this shows only what compiles.")
     if run.bundled:
         console.print("These are gate's bundled kernels, not your project's.")
+    counts = Counter(compilation.status for compilation in run.compilations)
     if run.exit_code == ExitCode.FAILED:
-        console.print(
-            styled("fail", "FAILED") + Text(f": {counted(counts['compile_error'], 'compile error')}")
-        )
+        errors = counted(counts["compile_error"], "compile error")
+        console.print(styled("fail", "FAILED") + Text(f": {errors}"))
     elif run.exit_code == ExitCode.NO_ANSWER:
         console.print(styled("error", "NO ANSWER") + Text(f": {'; '.join(messages(run.gaps))}"))
     else:
-        console.print(
-            f"COMPILES: {counts['compiles']} compile, and {counts['needs']} need a later architecture"
-        )
+        compiles, needs = counts["compiles"], counts["needs"]
+        console.print(f"COMPILES: {compiles} compile, and {needs} need a later architecture")
 
 
-def _cell(types: list[Compilation]) -> str:
+def _show_compile_errors(console: Console, compilations: list[Compilation]) -> None:
+    groups: dict[tuple[str, str], list[Compilation]] = {}
+    for compilation in compilations:
+        if compilation.status in ("compile_error", "error"):
+            groups.setdefault((compilation.status, compilation.reason), []).append(compilation)
+    for (status, reason), group in groups.items():
+        where = ", ".join(dict.fromkeys(c.architecture for c in group))
+        others = len({c.test for c in group}) - 1
+        title = one_line(group[0].test) + (f" and {others} more" if others else "")
+        word = styled("fail", "COMPILE ERROR") if status == "compile_error" else styled("error", "ERROR")
+        console.print(Text("\n") + word + Text(f" {title} for {where}"), soft_wrap=True)
+        for line in reason.splitlines():
+            console.print(f"  {one_line(line)}", soft_wrap=True)
+
+
+def _compile_table(compilations: list[Compilation]) -> Table:
+    architectures = list(dict.fromkeys(c.architecture for c in compilations))
+    kernels: dict[str, dict[str, list[Compilation]]] = {}
+    for c in compilations:
+        kernels.setdefault(c.test.partition("[")[0], {}).setdefault(c.architecture, []).append(c)
+    rows = [[name, *(_compile_cell(kernels[name].get(a, [])) for a in architectures)] for name in kernels]
+    return Table("", ["Kernel", *architectures], rows)
+
+
+def _compile_cell(types: list[Compilation]) -> str:
     """One kernel on one architecture: its worst status, or the most registers of any of its types."""
-    statuses = {one.status for one in types}
-    if not types or statuses & {"compile_error", "error"}:
-        return "compile error" if "compile_error" in statuses else "error" if types else "not tried"
-    needs = ", ".join(dict.fromkeys(one.reason for one in types if one.status == "needs"))
+    statuses = {c.status for c in types}
+    if not types:
+        return "not tried"
+    if statuses & {"compile_error", "error"}:
+        return "compile error" if "compile_error" in statuses else "error"
+    needs = ", ".join(dict.fromkeys(c.reason for c in types if c.status == "needs"))
     if "compiles" not in statuses:
         return needs
-    registers = max((one.registers for one in types if one.registers is not None), default=None)
-    spilled = max(one.spill_bytes or 0 for one in types)
-    notes = [f"{registers} registers"] * (registers is not None) + [f"{spilled} B spilled"] * bool(spilled)
-    return ", ".join(["compiles", *notes]) + f"; in part {needs}" * bool(needs)
+    cell = "compiles"
+    if registers := [c.registers for c in types if c.registers is not None]:
+        cell += f", {max(registers)} registers"
+    if spilled := max(c.spill_bytes or 0 for c in types):
+        cell += f", {spilled} B spilled"
+    return f"{cell}; in part {needs}" if needs else cell

@@ -13,51 +13,33 @@ END = "<!-- gate:end -->"
 TITLE = "# Supported GPUs"
 _MARKER = re.compile(r"^(?:\ufeff|[ \t]*)(<!--[ \t]*gate:(begin|end)\b[^\n]*?-->)[ \t]*\r?$", re.M | re.I)
 
+_REPORTED = "These results were imported. gate did not run the tests."
+_COMPILED = "The code was only compiled for these architectures. No test ran on them."
+_STALE = "These results are for older commits, and may no longer hold."
+_NO_GPU = "These tests ran on a CPU, so they say nothing about any GPU."
+_WANTED = "If you have one, run its command in a clean checkout of the main branch, and send us the file."
+
 
 def document(support: Support) -> list[Section]:
     fresh = [row for row in support.rows if not row.stale]
     cards = [row for row in fresh if row.kind == "gpu"]
     running = [row for row in cards if row.can_run]
+    checks = support.hardware_checks
+    reported = [row for row in running if row.source != "measured"]
     sections = [
         _section("Cards that gate has tested", [row for row in running if row.source == "measured"]),
-        _section(
-            "Cards that others have reported",
-            [row for row in running if row.source != "measured"],
-            "gate did not run these tests.",
-        ),
-        _section(
-            "Compile-only architectures",
-            [row for row in fresh if row.kind == "compiled"],
-            "The code was compiled for these, which tests nothing.",
-        ),
-        _section("Unsupported cards", [row for row in cards if not row.can_run], *_nowhere(cards)),
-        _section(
-            "Stale results",
-            [row for row in support.rows if row.stale],
-            "These are of old code, and may no longer hold.",
-        ),
+        _section("Cards that others have reported", reported, _REPORTED),
+        _section("Compile-only architectures", [row for row in fresh if row.kind == "compiled"], _COMPILED),
+        _section("Unsupported cards", [row for row in cards if not row.can_run], *_unsupported_notes(cards)),
+        _section("Stale results", [row for row in support.rows if row.stale], _STALE),
         _wanted(support),
-        _section(
-            "Software devices and processors",
-            [row for row in fresh if row.kind in ("software", "cpu")],
-            "These results say nothing about any card.",
-        ),
-        _section(
-            "Hardware checks",
-            [row for row in support.hardware_checks if row.kind == "gpu"],
-            text.BUNDLED_NOTE,
-            mark_stale=True,
-        ),
-        _section(
-            "Checks of software devices and processors",
-            [row for row in support.hardware_checks if row.kind != "gpu"],
-            "These are gate's own kernels. They say nothing about the project, or about any card.",
-            mark_stale=True,
-        ),
+        _section("Software devices and CPUs", [r for r in fresh if r.kind in ("software", "cpu")], _NO_GPU),
+        _checks("Hardware checks", [row for row in checks if row.kind == "gpu"]),
+        _checks("Checks of software devices and CPUs", [row for row in checks if row.kind != "gpu"], _NO_GPU),
     ]
     filled = [section for section in sections if section.tables[0].rows]
     if support.broken_build:
-        note = f"The build fails at {support.broken_build}. The results below are of older code."
+        note = f"The build fails at {support.broken_build}. The results below are for older commits."
         filled.insert(0, Section("The newest code does not build", [note]))
     return filled
 
@@ -77,13 +59,17 @@ def _section(title: str, rows: Sequence[SupportRow], *notes: str, mark_stale: bo
     return Section(title, list(notes), [table.trimmed() if compiled else table])
 
 
+def _checks(title: str, rows: Sequence[SupportRow], *notes: str) -> Section:
+    return _section(title, rows, text.BUNDLED_NOTE, *notes, mark_stale=True)
+
+
 def _name(row: SupportRow) -> str:
     if row.kind == "compiled":
         return ""
     return f"{row.card} (software device)" if row.kind == "software" else row.card
 
 
-def _nowhere(rows: Sequence[SupportRow]) -> list[str]:
+def _unsupported_notes(rows: Sequence[SupportRow]) -> list[str]:
     notes = []
     for card in sorted({row.card for row in rows} - {row.card for row in rows if row.can_run}):
         backends = sorted({row.backend for row in rows if row.card == card})
@@ -93,13 +79,17 @@ def _nowhere(rows: Sequence[SupportRow]) -> list[str]:
 
 
 def _wanted(support: Support) -> Section:
-    note = "If you have one, run its command in a clean checkout of the main branch, and send us the file."
-    rows = [[one.card, one.reason, one.command] for one in support.wanted]
-    return Section("Wanted cards", [note], [Table("", ["Card", "Why", "Command"], rows)])
+    rows = [[wanted.card, wanted.reason, wanted.command] for wanted in support.wanted]
+    return Section("Wanted cards", [_WANTED], [Table("", ["Card", "Why", "Command"], rows)])
 
 
 class _Markdown(str):
     """Text that is already escaped."""
+
+
+def _escaped(value: object) -> str:
+    """A template may print a value inside a table, so pipes are escaped too."""
+    return value if isinstance(value, _Markdown) else markdown_literal(str(value)).replace("|", "\\|")
 
 
 def markdown(support: Support, template: str | None = None, name: str = "the template") -> str:
@@ -114,7 +104,7 @@ def markdown(support: Support, template: str | None = None, name: str = "the tem
         trim_blocks=True,
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
-        finalize=lambda value: value if isinstance(value, _Markdown) else markdown_literal(str(value)),
+        finalize=_escaped,
     )
     environment.filters["safe"] = _Markdown
     try:
@@ -126,7 +116,7 @@ def markdown(support: Support, template: str | None = None, name: str = "the tem
 
 
 def spliced(existing: str, generated: str, name: str) -> str:
-    """The file's new text. What stands outside the markers is kept as it is, with its line endings."""
+    """The file's new text. What is outside the markers is kept as it is, with its line endings."""
     if _MARKER.search(generated):
         raise UsageError("the template must not hold gate's markers: it fills the space between them")
     newline = "\r\n" if "\r\n" in existing else "\n"
@@ -134,7 +124,7 @@ def spliced(existing: str, generated: str, name: str) -> str:
     markers = list(_MARKER.finditer(existing))
     if not markers:
         before = existing if existing.lstrip("\ufeff").strip() else TITLE
-        return f"{before}{newline * (2 - before.endswith(newline))}{BEGIN}{inner}{END}{newline}"
+        return f"{before.removesuffix(newline)}{newline}{newline}{BEGIN}{inner}{END}{newline}"
     if [marker[2].lower() for marker in markers] != ["begin", "end"]:
         raise UsageError(f"{name} needs one <!-- gate:begin --> line and then one {END} line, or neither")
     return existing[: markers[0].end(1)] + inner + existing[markers[1].start(1) :]

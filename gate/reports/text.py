@@ -1,4 +1,4 @@
-"""Words that the reports on recorded runs share."""
+"""Phrases and table cells that several reports share."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,10 +13,8 @@ if TYPE_CHECKING:
     from gate.engine.history.status import CodeVersion, ConfigStatus
     from gate.engine.history.trends import RecordedRatio
 
-BUNDLED_NOTE = "These are gate's own kernels. They check the hardware, and say nothing about the project."
+BUNDLED_NOTE = "These results are from gate's bundled kernels. They check the hardware, not the project."
 _COMPILED = {"pass": "compiles", "fail": "does not compile"}
-
-
 BACKEND_ADVICE = (
     "To test only what this machine has, choose it with --backend. "
     "To let a backend go untested, add it to optional_backends under [cards] in gate.toml."
@@ -24,12 +22,12 @@ BACKEND_ADVICE = (
 
 
 def describe_counts(outcomes: Mapping[Outcome, int]) -> str:
-    return (
-        ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes.get(outcome)) or "none"
-    )
+    counts = [f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes.get(outcome)]
+    return ", ".join(counts) or "none"
 
 
 def place(stack: Stack) -> str:
+    """Such as "H200 (sm_90) with NVIDIA 580.178.04"."""
     has_driver = stack.kind != "cpu" and (stack.driver_family or stack.driver_version)
     return f"{stack.label} with {stack.driver}" if has_driver else stack.label
 
@@ -40,13 +38,14 @@ def left_out(run: Run) -> Iterator[str]:
     if run.untested_types:
         types = ", ".join(run.untested_types)
         yield f"Not tested, since gate does not know these types of the build: {types}."
-    for one in run.untested:
-        if not (one.required or run.owes(one.backend)):
-            yield f"Not run: {counted(one.tests, f'{one.backend} test')}, because {one.reason}."
+    for untested in run.untested:
+        if not (untested.required or run.requires(untested.backend)):
+            tests = counted(untested.tests, f"{untested.backend} test")
+            yield f"Not run: {tests}, because {untested.reason}."
 
 
 def messages(reasons: Iterable[Gap | Note]) -> list[str]:
-    return list(dict.fromkeys(one.message for one in reasons))
+    return list(dict.fromkeys(reason.message for reason in reasons))
 
 
 def natural(name: str) -> str:
@@ -60,7 +59,9 @@ def day(moment: datetime) -> str:
 
 def with_age(moment: datetime, today: date) -> str:
     days = (today - moment.date()).days
-    return day(moment) + (f" ({counted(days, 'day')} ago)" if days > 0 else " (today)" * (days == 0))
+    if days > 0:
+        return f"{day(moment)} ({counted(days, 'day')} ago)"
+    return f"{day(moment)} (today)" if days == 0 else day(moment)
 
 
 def card_label(row: "ConfigStatus | RecordedRatio") -> str:
@@ -76,7 +77,7 @@ def code_label(code: "CodeVersion | None") -> str:
 
 
 def status_of(row: "ConfigStatus") -> str:
-    """It links to its run, or to the commit's page if several runs speak."""
+    """The status, linked to its run, or to the commit's page if it comes from several."""
     if len(row.runs) > 1 and row.code.commit:
         return Link.to(row.status, "commits", row.code.commit)
     return Link.to(row.status, "runs", row.runs[-1])
@@ -91,5 +92,6 @@ def tests_of(row: "ConfigStatus") -> str:
 
 
 def setting_of(row: "ConfigStatus") -> str:
-    """What else tells the row's place from others on its card and driver."""
-    return " ".join([*row.setting, *[row.stack.reported_name] * (row.kind == "software")]).strip()
+    """What tells the row from others on its card, backend and driver."""
+    build = row.stack.reported_name if row.kind == "software" else ""
+    return " ".join([*row.setting, build]).strip()

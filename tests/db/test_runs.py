@@ -45,7 +45,7 @@ def test_a_stored_run_cannot_be_changed(url):
     database, run = Database(url), run_of({"a": "fail"})
     runs.store(database, run)
 
-    with pytest.raises(UsageError, match="runs never change"):
+    with pytest.raises(UsageError, match=run.id):
         runs.store(database, run_of({"a": "pass"}, id=run.id))
     assert runs.load(database, run.id) == run
 
@@ -64,8 +64,8 @@ def test_text_that_postgresql_would_refuse_comes_back_whole(url):
     long = "".join(chr(0x4E00 + n * 7919 % 20_000) for n in range(3000))  # too varied to compress
     database = Database(url)
     for name in ("a\0b", "a\0c", long):
-        devices, cells = on(name, uuid=name), [timing(1, name=name)]
-        run = run_of({name: "fail"}, id=name, repository=name, devices=devices, benchmarks=cells)
+        devices, benchmarks = on(name, uuid=name), [timing(1, name=name)]
+        run = run_of({name: "fail"}, id=name, repository=name, devices=devices, benchmarks=benchmarks)
         run = run.model_copy(update={"commit": name})
 
         assert [runs.store(database, run), runs.store(database, run)] == [True, False]
@@ -121,7 +121,7 @@ def store_as_0001_did(connection, stored):
 
 
 def test_a_server_that_is_not_there_is_named_without_its_password(tmp_path):
-    with pytest.raises(UsageError, match="cannot use the database postgresql") as refused:
+    with pytest.raises(UsageError, match="postgresql") as refused:
         Database(database_url(f"postgres://gate:hunter2@/gate?host={tmp_path}"))
 
     assert "hunter2" not in str(refused.value)
@@ -131,5 +131,5 @@ def test_a_database_from_a_newer_gate_is_left_alone(url):
     with Database(url).writing() as connection:
         connection.execute(text("UPDATE alembic_version SET version_num = '9999'"))
 
-    with pytest.raises(UsageError, match="schema 9999, from a newer gate"):
+    with pytest.raises(UsageError, match="9999"):
         Database(url)

@@ -16,8 +16,11 @@ def test_supported_gpus_is_what_the_smoke_runs_give_with_real_cards_apart(projec
 
     assert checked.code == 0, f"`make supported` rewrites it: {checked}"
     cards, others = re.split(r"^## .*", (project.root / "SUPPORTED_GPUS.md").read_text(), flags=re.M)[1:]
-    assert ("H200" in cards, "llvmpipe" in cards, "CPU" in cards) == (True, False, False)
-    assert ("H200" in others, "llvmpipe (software device)" in others) == (False, True)
+    assert "H200" in cards
+    assert "llvmpipe" not in cards
+    assert "CPU" not in cards
+    assert "H200" not in others
+    assert "llvmpipe (software device)" in others
 
 
 def test_the_readmes_comment_is_quoted_from_a_real_comparison(project):

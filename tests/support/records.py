@@ -10,7 +10,7 @@ from gate.engine.records import Result, Run, Stack, TestedDevice
 from gate.engine.records.benchmark import Benchmark
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
-_minutes = count()
+_ticks = count()  # each run starts after the last, and all on one day
 
 
 def run_of(outcomes, *, commit=1, card="RTX 2080 Ti", driver="615.71.09", env=None, **fields):
@@ -33,7 +33,7 @@ def run_of(outcomes, *, commit=1, card="RTX 2080 Ti", driver="615.71.09", env=No
         "repository": "team/kernels",
         "commit": commit and f"{commit:x}" * 40,
         "committed_at": commit and START + timedelta(days=commit),
-        "started_at": START + timedelta(days=100, minutes=next(_minutes)),
+        "started_at": START + timedelta(days=100, seconds=next(_ticks)),
         "duration_s": 1.0,
         "suite": "gate_suite.py",
         "bundled": False,

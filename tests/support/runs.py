@@ -15,15 +15,15 @@ def change(kind, test="matmul", reason="its case passes on the base", device="vu
 
 def compared(outcomes=None, *, commit=COMMIT, base="b" * 40, changes=(), gaps=(), comparison=None, **fields):
     gaps = [Gap(kind="timings_discarded", message=gap) for gap in gaps]
-    found = Comparison(base_commit=base, changes=list(changes), gaps=gaps, **comparison or {})
-    run = run_of({"matmul": "pass"} if outcomes is None else outcomes, comparison=found, **fields)
+    comparison = Comparison(base_commit=base, changes=list(changes), gaps=gaps, **comparison or {})
+    run = run_of({"matmul": "pass"} if outcomes is None else outcomes, comparison=comparison, **fields)
     return run.model_copy(update={"commit": commit})
 
 
-def decided(runs, owed=(), required=(), *, wanted=(), problems=(), **options):
+def decided(runs, jobs=(), required=(), *, wanted=(), problems=(), **options):
     """As if every run and job were an optional runner's."""
     policy = Policy(required=list(required), wanted=list(wanted), problems=list(problems))
-    return decide(COMMIT, policy, [RunnerStatus("", "optional", runs, owed)], **options)
+    return decide(COMMIT, policy, [RunnerStatus("", "optional", runs, jobs)], **options)
 
 
 def broken(**fields):

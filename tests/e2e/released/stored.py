@@ -56,25 +56,25 @@ def rows(location):
 
 def runs_in(tables):
     """The run files that a database's rows hold, by id."""
-    found = {}
+    by_id = {}
     for run in tables["runs"]:
         devices = {device["number"] for device in tables["run_devices"] if device["run"] == run["number"]}
         results, benchmarks = (
             sorted((row for row in tables[name] if row["run_device"] in devices), key=lambda r: r["position"])
             for name in ("results", "benchmarks")
         )
-        found[run["id"]] = record = run["record"] | {
+        by_id[run["id"]] = record = run["record"] | {
             "results": [row["record"] for row in results],
             "benchmarks": [row["record"] | {"pairs": row["pairs"]} for row in benchmarks],
         }
         if base := record.pop("base_id", None):
-            record["base"] = found[base]
-    return found
+            record["base"] = by_id[base]
+    return by_id
 
 
 def in_todays_format(run):
     """A run of format 1, with each fact in the field that now holds it."""
-    run = run | {"format": 2, "benchmarks": [todays_benchmark(one) for one in run["benchmarks"]]}
+    run = run | {"format": 2, "benchmarks": list(map(todays_benchmark, run["benchmarks"]))}
     if compared := run.get("comparison"):
         typed = {key: [{"message": sentence} for sentence in compared[key]] for key in ("gaps", "notes")}
         run["comparison"] = compared | typed
@@ -92,7 +92,7 @@ def losses(old, new, path=""):
     if isinstance(old, dict) and isinstance(new, dict):
         return [lost for key in old for lost in losses(old[key], new.get(key, ...), f"{path}/{key}")]
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
-        return [lost for index, one in enumerate(old) for lost in losses(one, new[index], f"{path}/{index}")]
+        return [lost for n, item in enumerate(old) for lost in losses(item, new[n], f"{path}/{n}")]
     return [] if old == new else [path]
 
 

@@ -58,12 +58,12 @@ def test_stopped_jobs_get_their_reason(old_database):
     }
 
 
-def test_an_imported_figure_keeps_its_reporter(old_database):
+def test_an_imported_benchmark_keeps_its_reporter(old_database):
     """The release wrote a table's `source` column at the end of the note."""
     with stored.connect(old_database) as connection:
         table = stored.tables_of(connection)["benchmarks"]
-        cell = {"name": "decode", "device": "cpu:0", "note": "a port; source: comment 4"}
-        connection.execute(update(table).values(record=cell))
+        benchmark = {"name": "decode", "device": "cpu:0", "note": "a port; source: comment 4"}
+        connection.execute(update(table).values(record=benchmark))
 
     migrated(old_database)
 
@@ -71,7 +71,7 @@ def test_an_imported_figure_keeps_its_reporter(old_database):
 
 
 def test_the_index_is_derived_anew_from_the_runs(old_database):
-    """The release's index lacks the gaps, without which a run with -k would read as whole."""
+    """The release's index lacks the gaps, without which a run with -k would read as complete."""
     old_runs = stored.rows(old_database)["runs"]
     with stored.connect(old_database) as connection:
         table = stored.tables_of(connection)["runs"]

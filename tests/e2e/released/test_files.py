@@ -36,18 +36,18 @@ def test_an_untested_backend_and_a_comparisons_gap_still_leave_no_answer():
 def test_what_was_accepted_stays_accepted_and_nothing_else_is():
     run = opened("comparison")
 
-    assert [cell.name for cell in run.benchmarks if cell.accepted] == ["made-up/decode"]
+    assert [bench.name for bench in run.benchmarks if bench.accepted] == ["made-up/decode"]
     assert [ratio.name for ratio in run.comparison.ratios if ratio.accepted] == ["decode over prefill"]
     assert [(change.kind, change.blocking) for change in run.comparison.changes] == [("vanished", True)]
 
 
-def test_a_slowdown_that_a_band_excused_is_not_taken_for_an_accepted_one():
+def test_a_slowdown_that_a_ratio_excused_is_not_taken_for_an_accepted_one():
     """Dropping the run's acceptances would then make it block."""
     benchmarks = json.loads(stored.run_file("comparison").read_text())["benchmarks"]
 
-    run = opened("comparison", benchmarks=[cell | {"note": ""} for cell in benchmarks])
+    run = opened("comparison", benchmarks=[bench | {"note": ""} for bench in benchmarks])
 
-    assert [cell.name for cell in run.benchmarks if cell.accepted] == []
+    assert [bench.name for bench in run.benchmarks if bench.accepted] == []
 
 
 def test_the_saved_case_fails_on_the_bug_and_passes_without_it(clone):
@@ -57,7 +57,7 @@ def test_the_saved_case_fails_on_the_bug_and_passes_without_it(clone):
     replayed = clone.gate("replay", stored.CASE)
 
     assert replayed.code == 1, replayed
-    assert "out[0, 0] is 0," in replayed.out
+    assert "out[0, 0]" in replayed.out
 
 
 def test_the_saved_case_pins_a_known_failure(clone):

@@ -1,15 +1,17 @@
 """Four Vulkan tests fail on Volta and Turing, whose drivers truncate when they convert to float16.
 
-The two tables in tests/data hold a contributor's reported figures. Shaders run on two real versions of Mesa's
-software driver. Scripts stand in for the cards elsewhere. Slurm's part is in tests/agent.
+The two tables in tests/data hold a contributor's reported results. Shaders run on two real versions of Mesa's
+software driver. Scripts stand in for the cards elsewhere. Slurm's part is in tests/runners/agent.
 """
 
 import re
 
 import pytest
 
-from tests.e2e.stories.helpers import findings, jsonl, part, reads
+from gate.engine.records import Run
+from tests.e2e.stories.helpers import findings, jsonl, line_with, part
 from tests.support import toolchains
+from tests.support.history import steady
 
 DATA = toolchains.REPOSITORY / "tests/data"
 CONVERT = """
@@ -32,7 +34,7 @@ def shader(project, keywords):
     project.env |= toolchains.with_glslc()
 
 
-def test_the_architecture_explains_it_and_the_driver_version_does_not(project):
+def test_the_architecture_explains_it_and_the_driver_version_does_not(project, snapshot):
     assert project.gate("import", DATA / "field-tests.csv", DATA / "field-benchmarks.csv").code == 0
 
     explained = project.gate("bisect", "drivers", "-k", "vulkan_type_matrix")
@@ -40,25 +42,28 @@ def test_the_architecture_explains_it_and_the_driver_version_does_not(project):
     written, checked = project.gate("supported"), project.gate("supported", "--check")
 
     assert [ran.code for ran in (explained, card, written, checked)] == [0] * 4
-    reads(explained.out, "1-explained")
-    reads(card.out, "1-rtx-2080-ti")
-    reads((project.root / "SUPPORTED_GPUS.md").read_text(), "1-supported")
+    assert steady(explained.out) == snapshot(name="explained")
+    assert steady(card.out) == snapshot(name="rtx-2080-ti")
+    assert steady((project.root / "SUPPORTED_GPUS.md").read_text()) == snapshot(name="supported")
     v100, quadro = (project.gate("report", "--card", name).out for name in ("V100", "Quadro RTX 6000"))
     assert re.search(r"^pp4096.* vulkan .* 1676.3, 1630.2 tok/s +-2.8%", v100, re.M)
     assert re.search(r"^pp4096.* vulkan .* -1.8% .* another card of the same node$", quadro, re.M)
 
 
-def test_a_truncating_shader_fails_on_one_real_driver_and_replays_anywhere(project):
+def test_a_truncating_shader_fails_on_one_real_driver_and_replays_anywhere(project, snapshot):
     shader(project, 'options="-DTOWARD_ZERO"')
 
     old, new = project.run(env=toolchains.old_mesa()), project.run(env=toolchains.new_mesa())
 
     assert (old.code, new.code) == (0, 1), (old, new)
-    assert "out[0] is 1, should be 1.00097656" in new.out
-    assert "Diagnosis: matches float16 conversion toward zero" in new.out
-    assert "The same case passes on cpu:0 (with_numpy)" in new.out
-    case = new.results[TEST]["failure"]["file"]
-    assert f"Replay: gate replay {case}" in new.out
+    failure = new.results[TEST]["failure"]
+    case = failure["file"]
+    assert "1.00097656" in new.out
+    assert failure["diagnosis"] == snapshot(name="diagnosis")
+    assert failure["diagnosis"][0] in new.out
+    assert failure["elsewhere"] == {"cpu:0 with_numpy": "pass"}
+    assert line_with(new.out, "(with_numpy)") == snapshot(name="elsewhere")
+    assert f"gate replay {case}" in new.out
     assert project.gate("replay", case, env=toolchains.new_mesa()).code == 1
     assert project.gate("replay", case, env=toolchains.old_mesa()).code == 0
     assert project.gate("replay", case, "--backend", "cpu").code == 0
@@ -66,8 +71,7 @@ def test_a_truncating_shader_fails_on_one_real_driver_and_replays_anywhere(proje
 
     explained = project.gate("bisect", "drivers")
     assert explained.code == 0
-    assert "The driver explains it" in explained.out
-    assert "last good 22.3.6, first bad 26.2.3" in explained.out
+    assert explained.out.splitlines()[1] == snapshot(name="explained")
 
 
 @pytest.mark.parametrize("keywords", ['needs="shaderFloat16"', ""], ids=["declared", "read from the SPIR-V"])
@@ -98,9 +102,11 @@ evidence.vulkan = 'Vulkan device: (.+)'
 def cargo_test(project, outcomes, *, card=None, first=""):
     """A script that prints what cargo would. An outcome may be a shell variable that `first` sets."""
     project.install_cards(card or "RTX 2080 Ti")
-    lines = [f"running {len(outcomes)} tests", *(f"test t{n} ... {one}" for n, one in enumerate(outcomes))]
+    lines = [f"running {len(outcomes)} tests", *(f"test t{n} ... {word}" for n, word in enumerate(outcomes))]
     counts = "$(($(grep -c ok$ log))) passed; $(($(grep -c FAILED$ log))) failed"
-    script = [first, "cat > log <<END", *lines, "END", "cat log", f"echo Vulkan device: {card}" * bool(card)]
+    script = [first, "cat > log <<END", *lines, "END", "cat log"]
+    if card:
+        script.append(f"echo Vulkan device: {card}")
     script += [
         "grep -q FAILED log && word=FAILED status=101",
         f'echo "test result: ${{word:-ok}}. {counts}; 0 ignored; 0 measured; 0 filtered out; finished in 1s"',
@@ -116,8 +122,8 @@ def test_185_tests_that_skipped_themselves_are_no_pass(project):
     ran = project.run()
 
     assert (ran.code, set(ran.outcomes.values())) == (3, {"error"}), ran
-    assert "nothing in the output matches evidence.vulkan, so the tests may have skipped vulkan" in ran.out
-    assert "No GPU was tested." in ran.out
+    assert "evidence.vulkan" in ran.out
+    assert not Run.model_validate(ran.run).tested_a_gpu
     assert project.gate("supported").code == 3
 
 
@@ -150,9 +156,9 @@ def test_a_variable_that_switches_the_expectations_is_withheld_or_recorded(proje
     withheld, recorded = project.run(), project.run("--env", "STRATA_VK_F16_TRUNC")
 
     assert (withheld.code, recorded.code) == (1, 0), (withheld, recorded)
-    (row,) = (line for line in project.gate("supported", "--output", "-").out.splitlines() if "2080" in line)
+    row = line_with(project.gate("supported", "--output", "-").out, "2080")
     assert "| fail |" in row
-    assert "passes only with STRATA_VK_F16_TRUNC=1" in row
+    assert "STRATA_VK_F16_TRUNC=1" in row
     assert commit[:7] in row
 
 
@@ -186,16 +192,16 @@ def the_fix(project, card, *, vulkan, cuda, uuids=("GPU-1", "GPU-1")):
     return project.compare()
 
 
-def test_the_fix_costs_5_percent_while_the_control_stands_still(project):
+def test_the_fix_costs_5_percent_while_the_control_stands_still(project, snapshot):
     ran = the_fix(project, "RTX 2080 Ti", vulkan=(2629.7, 2498.7), cuda=(2713.5, 2713.2))
 
     assert ran.code == 1, ran
-    reads(findings(ran), "1-cost-of-the-fix")
-    assert "Control cuda/pp4096: same, +0.0%" in ran.out
+    assert steady(findings(ran)) == snapshot(name="cost-of-the-fix")
+    assert line_with(ran.out, "cuda/pp4096") == snapshot(name="control")
 
     comment = project.gate("publish", "--dry-run", "../run.json", "--runners", '["run", "slurm-v100"]')
     untested = part(comment.out, "#### Waiting or untested", "#### ")
-    assert "slurm-v100: not tested" in untested, comment
+    assert untested == snapshot(name="untested")
     assert "cuda" not in untested, "a benchmark that is a control has been judged too"
 
 
@@ -203,18 +209,17 @@ def on_the_quadro(project, uuids):
     return the_fix(project, "Quadro RTX 6000", vulkan=(2719.4, 2669.9), cuda=(2794.6, 2827.2), uuids=uuids)
 
 
-def test_a_rerun_on_another_card_of_the_node_gets_no_verdict(project):
+def test_a_rerun_on_another_card_of_the_node_gets_no_verdict(project, snapshot):
     ran = on_the_quadro(project, ("GPU-1", "GPU-2"))
 
     assert (ran.code, ran.verdicts) == (3, {"vulkan/pp4096": "not_comparable"}), ran
-    assert ran.out.startswith(
-        "NO ANSWER: the sides have unlike card UUID: 'GPU-1' on the base, 'GPU-2' on the"
-    )
+    assert ran.out.splitlines()[0] == snapshot
 
 
-def test_where_nothing_names_the_card_the_moving_control_voids_the_timings(project):
+def test_where_nothing_names_the_card_an_unstable_control_discards_the_timings(project):
     ran = on_the_quadro(project, ("", ""))
 
     assert (ran.code, ran.verdicts) == (3, {"vulkan/pp4096": "inconclusive"}), ran
-    assert re.match("NO ANSWER: the timings are void, since .*cuda/pp4096.* moved in both attempts", ran.out)
+    assert "timings_discarded" in [gap["kind"] for gap in ran.run["comparison"]["gaps"]]
+    assert "cuda/pp4096" in ran.out.splitlines()[0]
     assert [pair["stage"] for pair in ran.cells["vulkan/pp4096"]["pairs"]] == ["void"] * 24

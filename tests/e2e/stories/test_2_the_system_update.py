@@ -3,7 +3,8 @@
 The records are made up after a Strix Halo owner's log, and a script stands in for the card.
 """
 
-from tests.e2e.stories.helpers import jsonl, part, reads
+from tests.e2e.stories.helpers import jsonl, line_with, part
+from tests.support.history import steady
 
 UUID = "a9d2d124-a754-f602-1490-3fec59f80de5"
 BEFORE = f"2026-03-01,aaaaaaa,{UUID},Radeon 8060S,Radeon 8060S Graphics,gfx1151,6.18.14,"
@@ -11,7 +12,7 @@ AFTER = f"2026-03-09,aaaaaaa,{UUID},RX 7900 XTX,Radeon RX 7900 XTX,gfx1100,6.19.
 STACK = "date,commit,uuid,card,reported_name,architecture,os_kernel,power_profile,backend,driver"
 
 
-def test_all_that_changed_is_listed_and_the_renamed_card_keeps_its_history(project):
+def test_all_that_changed_is_listed_and_the_renamed_card_keeps_its_history(project, snapshot):
     project.write(
         "tests.csv",
         f"""
@@ -35,13 +36,14 @@ def test_all_that_changed_is_listed_and_the_renamed_card_keeps_its_history(proje
     listed = project.gate("supported", "--output", "-")
 
     assert [ran.code for ran in (explained, old_name, new_name, listed)] == [0] * 4
-    reads(explained.out, "2-explained")
-    reads(old_name.out, "2-history")
+    assert steady(explained.out) == snapshot(name="explained")
+    assert steady(old_name.out) == snapshot(name="history")
     assert new_name.out == old_name.out
-    assert ("| Radeon 8060S | gfx1151 | rocm |" in listed.out, "7900" in listed.out) == (True, False)
+    assert "| Radeon 8060S | gfx1151 | rocm |" in listed.out
+    assert "7900" not in listed.out
 
 
-def test_a_stuck_clock_is_recorded_and_shown_beside_its_value(project, tmp_path):
+def test_a_stuck_clock_is_recorded_and_shown_beside_its_value(project, tmp_path, snapshot):
     project.write("gate.toml", '[[bench]]\nname = "llama"\ncommand = "cat ~/today"\nformat = "jsonl"')
     card = {"device": "Radeon 8060S", "backend": "vulkan", "rated_clock_mhz": 2900}
     project.install_cards("Radeon 8060S")
@@ -55,6 +57,5 @@ def test_a_stuck_clock_is_recorded_and_shown_beside_its_value(project, tmp_path)
     history = project.gate("report", "--card", "Radeon 8060S")
 
     assert [ran.code for ran in (*days, history)] == [0] * 3, days
-    assert "While timing on Radeon 8060S, its clock was 2900 MHz." in days[0].out
-    assert "While timing on Radeon 8060S, its clock never passed 900 of 2900 MHz." in days[1].out
-    reads(part(history.out, "Benchmarks", "\n"), "2-clocks", stuck=commits[1])
+    assert [line_with(ran.out, "MHz") for ran in days] == snapshot(name="conditions")
+    assert steady(part(history.out, "Benchmarks", "\n"), stuck=commits[1]) == snapshot(name="clocks")

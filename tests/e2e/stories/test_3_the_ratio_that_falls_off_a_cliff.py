@@ -1,4 +1,4 @@
-"""A new KV-cache format is tracked as a ratio to q8_0 on one machine, by depth, against expected bands.
+"""A new KV-cache format is tracked as a ratio to q8_0 on one machine, by depth, against expected ranges.
 
 The ratios follow a project's hardware matrix. The rates behind them and the reporters are made up.
 """
@@ -6,9 +6,10 @@ The ratios follow a project's hardware matrix. The rates behind them and the rep
 import json
 import re
 
-from tests.e2e.stories.helpers import findings, jsonl, part, reads
+from tests.e2e.stories.helpers import findings, jsonl, part
+from tests.support.history import steady
 
-BANDS = """
+RATIOS = """
 [[ratio]]
 name = "decode at 4K"
 cell = "decode and turbo3 and depth=4K]"
@@ -61,8 +62,8 @@ def test_a_rotated_3_bit_format_is_judged_by_its_own_definition(project):
     assert project.gate("replay", case).code == 1
 
 
-def test_volunteers_ratios_are_taken_within_one_run_and_show_their_source_and_age(project):
-    project.write("gate.toml", BANDS + '[cards]\nwanted = ["M2 Pro", "M3 Ultra", "M4 Pro"]')
+def test_volunteers_ratios_are_taken_within_one_run_and_show_their_source_and_age(project, snapshot):
+    project.write("gate.toml", RATIOS + '[cards]\nwanted = ["M2 Pro", "M3 Ultra", "M4 Pro"]')
     project.write("matrix.csv", VOLUNTEERS)
     assert project.gate("import", "matrix.csv", "--backend", "metal").code == 0
 
@@ -70,10 +71,10 @@ def test_volunteers_ratios_are_taken_within_one_run_and_show_their_source_and_ag
     card = project.gate("report", "--card", "M1 Max", "--format", "json")
 
     assert [ran.code for ran in (matrix, listed, card)] == [0] * 3
-    reads(part(matrix.out, "Ratios"), "3-ratios")
+    assert steady(part(matrix.out, "Ratios")) == snapshot(name="ratios")
     assert re.search(r"aaaaaaa +2025-03-01 \([\d,]+ days ago\) +reported \(comment 4\)", matrix.out)
-    reads(part(listed.out, "## Stale results"), "3-wanted")
-    assert [(one["value"], one["position"]) for one in json.loads(card.out)["ratios"]] == [
+    assert steady(part(listed.out, "## Stale results")) == snapshot(name="wanted")
+    assert [(ratio["value"], ratio["position"]) for ratio in json.loads(card.out)["ratios"]] == [
         (None, None),
         (0.36, "below"),
     ]
@@ -94,8 +95,8 @@ def measure(project, *, at_4k, at_42k, perplexity):
     return project.commit()
 
 
-def test_only_leaving_a_band_blocks_a_change_and_it_cannot_move_the_band(project):
-    settings = '[[bench]]\nname = "kv"\ncommand = "cat figures"\nformat = "jsonl"\n' + BANDS
+def test_only_leaving_a_range_blocks_a_change_and_it_cannot_move_the_range(project, snapshot):
+    settings = '[[bench]]\nname = "kv"\ncommand = "cat figures"\nformat = "jsonl"\n' + RATIOS
     project.write("gate.toml", settings)
     measure(project, at_4k=71.2, at_42k=36, perplexity=6.18)
     project.write("gate.toml", settings.replace("0.68", "0.01"))
@@ -104,12 +105,13 @@ def test_only_leaving_a_band_blocks_a_change_and_it_cannot_move_the_band(project
     ran = project.compare()
 
     assert ran.code == 1, ran
-    reads(findings(ran), "3-cliff")
-    assert [name for name, cell in ran.cells.items() if cell["blocking"]] == [
+    assert steady(findings(ran)) == snapshot(name="cliff")
+    assert [name for name, bench in ran.cells.items() if bench["blocking"]] == [
         "kv/decode[cache=turbo3,depth=42K]",
         "kv/perplexity of turbo3",
     ]
     project.write("gate.toml", settings + '[cards]\nwanted = ["M5 Max", "M1 Max"]')
-    reads(part(project.gate("report").out, "Ratios"), "3-measured", head=head)
+    assert steady(part(project.gate("report").out, "Ratios"), head=head) == snapshot(name="measured")
     wanted = part(project.gate("supported", "--output", "-").out, "## Wanted cards")
-    assert ("M1 Max" in wanted, "M5 Max" in wanted) == (True, False)
+    assert "M1 Max" in wanted
+    assert "M5 Max" not in wanted

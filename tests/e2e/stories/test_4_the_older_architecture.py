@@ -7,8 +7,9 @@ import re
 import shutil
 from pathlib import Path
 
-from tests.e2e.stories.helpers import part, reads
+from tests.e2e.stories.helpers import line_with, part
 from tests.support import toolchains
+from tests.support.history import steady
 
 SOURCE = """
 extern "C" __global__ void silu(const float* x, float* out) {
@@ -48,11 +49,11 @@ int main(void) {{ return {call}; }}
 
 
 def without_counts(text):
-    """Registers vary with the compiler's version."""
-    return re.sub(r"\d+ registers", "NN registers", text)
+    """Registers vary with the compiler's version, and the widths of the columns with them."""
+    return re.sub(r"  +", "  ", re.sub(r"\d+ registers", "NN registers", text))
 
 
-def test_compile_checks_cover_cards_that_nobody_owns(project):
+def test_compile_checks_cover_cards_that_nobody_owns(project, snapshot):
     toolchains.program("cc")
     project.write("gate.toml", BUILD)
     project.write("silu.cu", SOURCE)
@@ -68,11 +69,11 @@ def test_compile_checks_cover_cards_that_nobody_owns(project):
     assert (before.code, after.code) == (1, 0), (before, after)
     assert 'silu.cu(4): error: identifier "__reduce_add_sync" is undefined' in before.out
     assert "undefined reference to `fused'" in part(before.out, "COMPILE ERROR build for sm_75")
-    reads(without_counts(part(after.out, "Kernel")), "4-compiled")
+    assert steady(without_counts(part(after.out, "Kernel"))) == snapshot(name="compiled")
     listed, matrix = project.gate("supported", "--output", "-"), project.gate("report")
-    reads(re.sub(r"NVRTC [\d.]+", "NVRTC", listed.out), "4-supported", head=head)
+    assert steady(re.sub(r"NVRTC [\d.]+", "NVRTC", listed.out), head=head) == snapshot(name="supported")
     assert (listed.code, matrix.code) == (0, 3)
-    assert "the code was compiled, but nothing was tested" in matrix.err
+    assert matrix.err == snapshot(name="no answer")
 
 
 def on(project, card, architecture, memory_bytes):
@@ -84,7 +85,7 @@ def on(project, card, architecture, memory_bytes):
     return ran, {tuple(line.split()) for line in log.read_text().splitlines()}
 
 
-def test_the_matrix_shows_which_variant_ran_where_on_cases_that_fit(project):
+def test_the_matrix_shows_which_variant_ran_where_on_cases_that_fit(project, snapshot):
     shutil.copy(Path(__file__).with_name("card.c"), project.root)
     project.write("gate.toml", f'build = "{toolchains.program("cc")} card.c -o ../card -lm"')
     project.write(
@@ -104,8 +105,11 @@ def test_the_matrix_shows_which_variant_ran_where_on_cases_that_fit(project):
 
     assert [ran.code for ran in (large, small, matrix)] == [0] * 3, (large, small)
     assert "UNSUPPORTED cuda/silu/fused_only[F32] on Quadro T2000 (sm_75)\n  needs sm_80\n" in small.out
-    assert ("too large for the memory here" in small.out, "too large" in large.out) == (True, False)
-    assert "smoke profile, seed 7" in small.out
+    left_out = [sum(result["left_out"] for result in ran.results.values()) for ran in (small, large)]
+    assert left_out[0] > 0
+    assert left_out[1] == 0
+    assert re.sub(r"\d+ cases?", "N cases", line_with(small.out, "memory")) == snapshot(name="left out")
+    assert "seed 7" in small.out
     assert fitting < every_case  # one seed gives every card the same inputs
     assert max(int(case[0]) for case in fitting) < 256 << 10
-    reads(re.sub(r"\d+ cases? too", "N cases too", matrix.out), "4-matrix", head=head)
+    assert steady(re.sub(r"\d+ cases? too", "N cases too", matrix.out), head=head) == snapshot(name="matrix")

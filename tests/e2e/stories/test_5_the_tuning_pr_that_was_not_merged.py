@@ -5,7 +5,8 @@ The other rates are made up, and a script stands in for the card. NVRTC's regist
 
 import re
 
-from tests.e2e.stories.helpers import findings, jsonl, part, reads
+from tests.e2e.stories.helpers import findings, jsonl, line_with
+from tests.support.history import steady
 
 SETTINGS = """
 build = "cat compiler-remarks"
@@ -48,19 +49,19 @@ def the_change(project):
     return commits
 
 
-def test_the_sweep_is_mixed_with_its_worst_cell_its_spills_and_the_untested_cards(project):
+def test_the_sweep_is_mixed_with_its_worst_benchmark_its_spills_and_the_untested_cards(project, snapshot):
     commits = the_change(project)
 
     ran = project.compare()
     comment = project.gate("publish", "--dry-run", "../run.json")
 
     assert (ran.code, comment.code) == (1, 1), (ran, comment)
-    reads(findings(ran), "5-compared")
-    assert "Wanted, but not tested here: Radeon 890M, RX 7900 XTX." in ran.out
-    reads(comment.out.partition("<details><summary>Details of each run")[0], "5-comment", **commits)
+    assert steady(findings(ran)) == snapshot(name="compared")
+    assert line_with(ran.out, "Radeon 890M") == snapshot(name="wanted")
+    assert steady(comment.out.rpartition("<details>")[0], **commits) == snapshot(name="comment")
 
 
-def test_builds_with_unlike_flags_are_not_compared(project, tmp_path):
+def test_builds_with_different_flags_are_not_compared(project, tmp_path, snapshot):
     """A library that turns up between the two builds switches an option on. No line of the change does."""
     project.write(
         "gate.toml",
@@ -81,7 +82,7 @@ def test_builds_with_unlike_flags_are_not_compared(project, tmp_path):
     ran = project.compare()
 
     assert ran.code == 3, ran
-    reads(findings(ran), "5-unlike-builds")
+    assert steady(findings(ran)) == snapshot(name="mismatch")
 
 
 TILE = """
@@ -113,5 +114,4 @@ def test_a_larger_tile_shows_its_spills_on_a_sibling_chip_that_nobody_has(projec
     ran = project.compare()
 
     assert (ran.code, ran.outcomes) == (3, {}), ran
-    row = part(ran.out, "Registers and spills").splitlines()[2]
-    assert re.fullmatch(r"cuda/silu/tiled\[F32\] +sm_86 +\d+ to 32 +0 to [1-9]\d*", row), ran
+    assert re.search(r"^cuda/silu/tiled\[F32\] +sm_86 +\d+ to 32 +0 to [1-9]\d*$", ran.out, re.M), ran

@@ -46,18 +46,20 @@ def test_which_stack_meets_a_required_card(entry, card, stack, met):
     assert required.met_by(on(card, **stack)[0].stack) == met
 
 
-@pytest.mark.parametrize(
-    ("entry", "message"),
-    [
-        ('{ card = "V100", drivr = "x" }', "did you mean 'driver'"),
-        ('{ backend = "cuda" }', "give a card's name"),
-        ("3090", "give a card's name"),
-        ('{ card = "V100", driver = ">= 535" }', "name the family first"),
-    ],
-)
-def test_a_bad_entry_is_explained(entry, message):
-    with pytest.raises(UsageError, match=f"gate.toml:2: .*{message}"):
-        parse_config(f"[cards]\nrequired = [{entry}]")
+BAD_ENTRIES = {
+    "a misspelt key": '{ card = "V100", drivr = "x" }',
+    "no card": '{ backend = "cuda" }',
+    "a number": "3090",
+    "no driver family": '{ card = "V100", driver = ">= 535" }',
+}
+
+
+@pytest.mark.parametrize("name", BAD_ENTRIES)
+def test_a_bad_entry_is_explained(name, snapshot):
+    with pytest.raises(UsageError, match=r"gate\.toml:2: ") as refused:
+        parse_config(f"[cards]\nrequired = [{BAD_ENTRIES[name]}]")
+
+    assert str(refused.value) == snapshot
 
 
 NO_EVIDENCE = {
@@ -71,7 +73,7 @@ NO_EVIDENCE = {
     "bundled": compared(bundled=True),
     "incomplete": compared(complete=False),
     "narrowed": compared(selection="matmul"),
-    "void timings": compared(gaps=["the timings are void"]),
+    "discarded timings": compared(gaps=["a control was unstable"]),
     "a calibration": compared(comparison={"calibration": True}),
     "a missing backend": compared(untested=[Untested(backend="cuda", reason="no driver", required=True)]),
     "timed but not tested": compared({"matmul": "skipped"}, benchmarks=[cell(verdict="same")]),
@@ -89,7 +91,7 @@ def test_a_run_that_shows_nothing_never_passes_and_a_rerun_replaces_it(name):
     assert state([run, compared()]) == state([compared(), run]) == "success"
 
 
-def test_a_pass_on_the_machines_processor_is_not_one_on_its_card():
+def test_a_pass_on_the_machines_cpu_is_not_one_on_its_card():
     assert state([beside(compared({"matmul": "unsupported"}), "pass", "AMD EPYC CPU", **CPU)]) == "no_answer"
     assert state([compared(devices=on("AMD EPYC CPU", kind="cpu"))]) == "no_answer"
 
@@ -151,7 +153,7 @@ def test_only_what_is_new_fails_a_change_but_anything_fails_main():
 def test_acceptance_covers_what_it_selects_and_never_a_new_failure():
     run = slowed(changes=[change("vanished", "rope")])
 
-    assert [state([run], accepted=one) for one in ([], ["prefill"], ["prefill", "rope"], [""])] == [
+    assert [state([run], accepted=given) for given in ([], ["prefill"], ["prefill", "rope"], [""])] == [
         "failure",
         "failure",
         "success",

@@ -1,11 +1,10 @@
-"""What closes a failure, and what vouches for a card."""
+"""What closes a failure, and what makes a card pass."""
 
 import random
 from itertools import product
 
 import pytest
 
-from gate.engine.records import Compilation
 from tests.support.records import on, run_of
 
 FAILS, PASSES = {"gemm": "fail", "gemv": "pass"}, {"gemm": "pass", "gemv": "pass"}
@@ -41,13 +40,13 @@ def labels(span):
     ],
     ids=str,
 )
-def test_only_a_pass_of_newer_code_on_main_in_the_same_place_closes_a_failure(record, later, state):
+def test_only_a_pass_of_newer_code_on_main_in_the_same_configuration_closes_a_failure(record, later, state):
     record.add(run_of(FAILS, commit=2), run_of(**{"outcomes": PASSES} | later))
 
     card = record.card()
 
     assert [span["state"] for span in card["open_failures"] + card["fixed_failures"]] == [state]
-    assert len(card["fixed_failures"]) == (state == "fixed")
+    assert bool(card["fixed_failures"]) == (state == "fixed")
     assert any(row["status"] == "fail" for row in card["drivers"]) == (state == "open")
     assert [row["status"] for row in card["commits"] if row["code"]["label"] == "2222222"] == ["fail"]
 
@@ -84,7 +83,7 @@ def test_the_status_agrees_with_the_failures_in_any_history(record):
 
 def test_a_failure_that_returns_has_two_spans(record):
     outcomes = [PASSES, FAILS, FAILS, PASSES, FAILS]
-    record.add(*reversed([run_of(one, commit=number) for number, one in enumerate(outcomes, 1)]))
+    record.add(*reversed([run_of(results, commit=number) for number, results in enumerate(outcomes, 1)]))
 
     card = record.card()
 
@@ -118,12 +117,14 @@ def test_outside_git_an_edit_closes_a_failure_and_undoing_it_brings_it_back(reco
     ],
     ids=str,
 )
-def test_a_run_of_some_tests_does_not_vouch_for_the_rest(record, partial, status):
+def test_a_run_of_some_tests_does_not_cover_the_rest(record, partial, status):
     record.add(run_of(PASSES), run_of(**{"outcomes": {"gemv": "pass"}, "commit": 2} | partial))
 
     assert record.main_rows("--commit", "2222") == [(status, "2222222")]
     assert record.main_rows() == [("pass", "1111111")]
-    assert record.json()["rows"][0]["reason"] == f"the newer run at 2222222 is {status}"
+    reason = record.json()["rows"][0]["reason"]
+    assert "2222222" in reason
+    assert status in reason
 
 
 def test_rerunning_only_the_failed_test_does_not_make_the_card_pass(record):
@@ -143,16 +144,17 @@ def test_a_build_is_no_test_and_passing_tests_show_that_it_is_fixed(record):
     assert record.main_rows() == [("pass", "3333333")]
 
 
-def test_a_pass_under_a_variable_is_named_beside_the_failure(record):
+def test_a_pass_under_a_variable_is_named_beside_the_failure(record, snapshot):
     record.add(run_of(FAILS), run_of(PASSES, env={"X": "1"}))
 
-    (row,) = record.supported()["Cards that gate has tested"]
+    ((status, reason),) = record.supported_rows("status", "reason")
 
-    assert row[4:6] == ["fail", "gemm (gemm is fail); passes only with X=1"]
+    assert status == "fail"
+    assert reason == snapshot
     assert record.card()["open_failures"][0]["passes_only"] == ["with X=1"]
 
 
-def test_story_2_a_card_keeps_its_history_when_it_reports_another_name(record):
+def test_a_card_keeps_its_history_when_it_reports_another_name(record, snapshot):
     uuid = "a9d2d124-a754-f602-1490-3fec59f80de5"
     before = on("Radeon 8060S", uuid=uuid, architecture="gfx1151", os_kernel="6.18.14")
     after = on("RX 7900 XTX", uuid=uuid, architecture="gfx1100", os_kernel="6.19.4")
@@ -162,12 +164,8 @@ def test_story_2_a_card_keeps_its_history_when_it_reports_another_name(record):
 
     assert card == record.card("RX 7900 XTX")
     assert [labels(span)[3] for span in card["fixed_failures"]] == ["2222222"]
-    assert card["stacks"][1]["changes"] == [
-        "card Radeon 8060S to RX 7900 XTX",
-        "architecture gfx1151 to gfx1100",
-        "OS kernel 6.18.14 to 6.19.4",
-    ]
-    assert [row[0] for row in record.supported()["Cards that gate has tested"]] == ["Radeon 8060S"]
+    assert card["stacks"][1]["changes"] == snapshot
+    assert record.supported_rows("card") == [["Radeon 8060S"]]
 
 
 def test_cards_in_the_same_slot_of_two_machines_stay_apart(record):
@@ -178,33 +176,3 @@ def test_cards_in_the_same_slot_of_two_machines_stay_apart(record):
     )
 
     assert record.main_rows() == [("fail", "1111111"), ("pass", "2222222")]
-
-
-def test_story_4_the_matrix_shows_variants_and_architectures_that_were_only_compiled_for(record):
-    def ran(card, architecture, variant):
-        run = run_of({"gemm": "pass"}, devices=on(card, backend="cuda", architecture=architecture))
-        return run.model_copy(
-            update={"results": [run.results[0].model_copy(update={"variants": {variant: 5}})]}
-        )
-
-    compiled = [
-        Compilation(test="gemm", architecture="sm_61", status="compile_error", reason="no __nanosleep"),
-        Compilation(test="gemm", architecture="sm_75", status="compiles"),
-        Compilation(test="gemm", architecture="sm_120", status="compiles"),
-        Compilation(test="gemm", architecture="sm_52", status="needs", reason="needs sm_70"),
-    ]
-    record.add(
-        ran("Quadro T2000", "sm_75", "plain"),
-        ran("A40", "sm_86", "fused"),
-        run_of({}, devices=[], profile="compile", compilations=compiled),
-    )
-
-    rows = {row["card"]: row for row in record.json("--commit", "1111")["rows"]}
-
-    assert (rows["Quadro T2000"]["variants"], rows["A40"]["variants"]) == ({"plain": 1}, {"fused": 1})
-    assert "plain (1 test)" in record.gate("report").out
-    assert [[row[0], *row[2:4]] for row in record.supported()["Compile-only architectures"]] == [
-        ["sm_52", "unsupported", "needs sm_70"],
-        ["sm_61", "does not compile", "gemm (no __nanosleep)"],
-        ["sm_120", "compiles", ""],
-    ]

@@ -26,9 +26,10 @@ def test_the_exit_code_follows_from_the_record(outcomes, fields, code):
     assert run_of({f"test{i}": outcome for i, outcome in enumerate(outcomes)}, **fields).exit_code == code
 
 
-@pytest.mark.parametrize(
-    ("outcome", "message"), [("pass", "without a judged case"), ("fail", "without a reason")]
-)
-def test_a_result_must_account_for_itself(outcome, message):
-    with pytest.raises(ValidationError, match=message):
-        Result(test="t", backend="cpu", device="cpu:0", outcome=outcome, cases=0)
+@pytest.mark.parametrize(("outcome", "evidence"), [("pass", {"cases": 1}), ("fail", {"reason": "why"})])
+def test_a_pass_needs_a_case_and_anything_else_a_reason(outcome, evidence):
+    fields = {"test": "t", "backend": "cpu", "device": "cpu:0", "outcome": outcome, "cases": 0}
+
+    assert Result(**fields | evidence).outcome == outcome
+    with pytest.raises(ValidationError):
+        Result(**fields)

@@ -28,8 +28,8 @@ HOSTILE = [
 ]
 
 
-def words(runs, owed=(), required=(), *, accepted=(), wanted=(), **options):
-    return report(decided(runs, owed, required, accepted=accepted, wanted=wanted), LINKS, **options)
+def report_on(runs, jobs=(), required=(), *, accepted=(), wanted=(), **options):
+    return report(decided(runs, jobs, required, accepted=accepted, wanted=wanted), LINKS, **options)
 
 
 def with_case(
@@ -43,7 +43,7 @@ def with_case(
 
 def mixed(name="gemm", **fields):
     changes = {("Q4_0", "1"): 0.2, ("Q4_0", "8"): 0.0, ("Q6_K", "1"): 0.1, ("Q6_K", "8"): -0.3}
-    cells = [
+    benchmarks = [
         cell(
             f"{name}[{kind},{batch}]",
             "slower" if moved < 0 else "faster" if moved else "same",
@@ -53,75 +53,60 @@ def mixed(name="gemm", **fields):
         )
         for (kind, batch), moved in changes.items()
     ]
-    found = {
-        "sweeps": [Sweep(name=name, verdict="mixed", worst=cells[-1].name)],
+    comparison = {
+        "sweeps": [Sweep(name=name, verdict="mixed", worst=benchmarks[-1].name)],
         "resources": [Resources(test=name, architecture="sm_75", registers=(64, 128), spill_bytes=(0, 96))],
         "ratios": [Ratio(name=name, verdict="inside", value=0.88, min=0.85)],
     }
-    return compared(benchmarks=cells, comparison=found, **fields)
+    return compared(benchmarks=benchmarks, comparison=comparison, **fields)
 
 
-def test_the_matrix_and_the_cards_that_are_missing():
-    owed = [
+def test_the_matrix_and_the_cards_that_are_missing(snapshot):
+    jobs = [
         PendingJob("running", [on("A100 PCIe", backend="cuda")[0].stack]),
         PendingJob("offline", [on("T4")[0].stack]),
     ]
     required = [CardRequirement(card="V100"), CardRequirement(card="RTX 2080 Ti")]
 
-    said = words([broken(), compared(driver="535.1")], owed, required, wanted=["RX 7900 XTX", "T4"])
+    shown = report_on([broken(), compared(driver="535.1")], jobs, required, wanted=["RX 7900 XTX", "T4"])
 
-    page = Rendered(said.comment)
-    assert said.title == "Failed: 1 new failure on RTX 2080 Ti with NVIDIA 615.71.09" == page.verdict[2:]
-    assert page.tables[0] == [
-        ["Card", "Driver", "cuda", "vulkan"],
-        ["A100 PCIe", "NVIDIA 615.71.09", "⏳ running", ""],
-        ["RTX 2080 Ti · required", "NVIDIA 535.1", "", "✅ passed (1 passing)"],
-        ["RTX 2080 Ti · required", "NVIDIA 615.71.09", "", "❌ failed (1 failing, 1 passing)"],
-        ["T4", "NVIDIA 615.71.09", "", "💤 offline"],
-    ]
-    assert "Required: V100: not tested" in page.prose
-    assert "Wanted, but on no runner: RX 7900 XTX\n" in page.prose
-    assert said.summary in said.comment
+    assert shown.comment == snapshot
+    assert shown.title == Rendered(shown.comment).verdict[2:]
+    assert shown.summary in shown.comment
 
 
-def test_a_failure_on_two_cards_is_told_once_with_its_case():
-    page = Rendered(words([with_case(broken()), with_case(broken(card="V100"))]).comment)
+def test_a_failure_on_two_cards_is_shown_once_with_its_case(snapshot):
+    comment = report_on([with_case(broken()), with_case(broken(card="V100"))]).comment
 
-    assert page.text.count("Diagnosis: rounds toward zero") == 1
-    assert "RTX 2080 Ti with NVIDIA 615.71.09 and V100 with" in page.prose
-    assert "gate replay m-1.npz" in page.code and "https://gate.invalid/cases/m-1.npz" in page.links
+    page = Rendered(comment)
+    assert comment == snapshot
+    assert page.text.count("rounds toward zero") == 1
+    assert "gate replay m-1.npz" in page.code
+    assert "https://gate.invalid/cases/m-1.npz" in page.links
     assert "/gate accept" not in page.text
 
 
-def test_a_mixed_sweep_shows_its_grid_and_spills_and_how_to_accept():
+def test_a_mixed_sweep_shows_its_grid_and_spills_and_how_to_accept(snapshot):
     run = mixed(changes=[change("vanished", "rope", "the head has no such test")])
 
-    page, accepted = (Rendered(words([run], accepted=given).comment) for given in ([], [""]))
+    blocked, accepted = (report_on([run], accepted=given) for given in ([], [""]))
 
-    assert "lost coverage in 1 test and 1 slower benchmark (mixed: 2 faster)" in page.verdict
-    assert [
-        ["type", "batch 1", "batch 8"],
-        ["Q4_0", "+20.0% faster", "+0.0%"],
-        ["Q6_K", "+10.0% faster", "-30.0% slower"],
-    ] in page.tables
-    assert ["gemm", "sm_75", "64 to 128", "0 to 96"] in page.tables[-1]
-    assert page.tables[1][1][0] == "rope" and f"/gate accept {COMMIT}" in page.code
-    assert accepted.verdict == "✅ Passed: no new failure on RTX 2080 Ti; some changes were accepted"
-    assert "/gate accept" not in accepted.text
+    assert blocked.comment == snapshot(name="blocked")
+    assert f"/gate accept {COMMIT}" in Rendered(blocked.comment).code
+    assert accepted.title == snapshot(name="accepted")
+    assert "/gate accept" not in accepted.comment
 
 
-def test_a_bisection_is_shown_and_an_unreadable_one_does_no_harm():
+def test_a_bisection_is_shown_and_an_unreadable_one_does_no_harm(snapshot):
     suspect = Suspect(commit="c" * 40, subject="Tune the tiles", belief=1)
-    found = CommitBisection(
+    bisection = CommitBisection(
         status="found", good="a", bad="b", commits=9, culprit="c" * 40, suspects=[suspect]
     )
 
-    page = Rendered(words([slowed()], bisections=[found.model_dump(mode="json"), {"culprit": 7}]).comment)
+    comment = report_on([slowed()], bisections=[bisection.model_dump(mode="json"), {"culprit": 7}]).comment
 
-    assert (
-        f"The first bad commit is {'c' * 40}: Tune the tiles" in page.text
-        and "could not be read" in page.text
-    )
+    assert "Tune the tiles" in comment
+    assert comment == snapshot
 
 
 def everywhere(text):
@@ -129,31 +114,36 @@ def everywhere(text):
     devices = on(text, driver=text, backend=text)
     failed = compared({text: "fail"}, changes=changes, devices=devices, gaps=[text])
     runs = [with_case(failed, reason=f"{text} x\n{text}", diagnosis=text), mixed(text)]
-    owed = [PendingJob("given_up", name=text, reason=text)]
-    return words(runs, owed, [CardRequirement(card=f"V100 {text}")], wanted=[f"A100 {text}"], notes=[text])
+    jobs = [PendingJob("given_up", name=text, reason=text)]
+    return report_on(
+        runs, jobs, [CardRequirement(card=f"V100 {text}")], wanted=[f"A100 {text}"], notes=[text]
+    )
 
 
 @pytest.mark.parametrize("text", HOSTILE, ids=["pipes", "lines", "html", "links", "marks"])
 def test_outside_text_stays_text(text):
-    said = everywhere(text)
-    page, plain = Rendered(said.comment), Rendered(everywhere("plain").comment)
+    shown = everywhere(text)
+    page, plain = Rendered(shown.comment), Rendered(everywhere("plain").comment)
 
     assert sorted(filter("code".__ne__, page.tags)) == sorted(filter("code".__ne__, plain.tags))
-    assert page.links == plain.links and not lines(said.comment)
+    assert page.links == plain.links
+    assert not lines(shown.comment)
     assert not any(bait in page.prose for bait in ("@", "#12", "GH-12", "evil", ":boom:", "$x"))
     assert sorted(row[-1][:1] + row[-2][:1] for row in page.tables[0][1:]) == ["❌", "❌"]
 
 
-def test_a_huge_report_keeps_its_verdict_within_githubs_limit():
+def test_a_huge_report_keeps_its_verdict_within_githubs_limit(snapshot):
     names = [f"{number} {'€' * 500}" for number in range(40)]
     changes = [change(kind, name, name) for name in names for kind in ("new_failure", "vanished")]
     runs = [
         compared(dict.fromkeys(names, "fail"), changes=changes, card=f"Card {name}") for name in names[:8]
     ]
 
-    said = words(runs)
+    shown = report_on(runs)
 
-    page = Rendered(said.comment)
-    assert 40_000 < len(said.comment.encode()) <= 65_000 and len(said.summary.encode()) <= 65_000
-    assert page.verdict.startswith("❌ Failed: 40 new failures") and "does not fit" in page.text
-    assert len(page.tables[0]) == 9 and said.comment.count("<details>") == said.comment.count("</details>")
+    page = Rendered(shown.comment)
+    assert 40_000 < len(shown.comment.encode()) <= 65_000
+    assert len(shown.summary.encode()) <= 65_000
+    assert [page.verdict, shown.comment.splitlines()[-1]] == snapshot
+    assert len(page.tables[0]) == 9
+    assert shown.comment.count("<details>") == shown.comment.count("</details>")

@@ -134,8 +134,8 @@ def test_another_repositorys_results_are_not_ours_unless_its_commit_is(record, c
     code = commit(day=1)
     record.add(at(code, FAILS, repository="fork/project"), run_of(PASSES, card="T4", repository="other/port"))
 
-    assert [row[0] for row in record.supported()["Cards that gate has tested"]] == ["RTX 2080 Ti"]
-    assert "| T4 |" in record.gate("supported", "--repository", "other/port", "--output", "-").out
+    assert record.supported_rows("card") == [["RTX 2080 Ti"]]
+    assert [row["card"] for row in record.supported("--repository", "other/port")["rows"]] == ["T4"]
 
 
 def test_results_go_stale_by_commits(record, project, commit):
@@ -145,7 +145,7 @@ def test_results_go_stale_by_commits(record, project, commit):
     for commits, stale in [(2, []), (1, ["RTX 2080 Ti"])]:
         project.write("gate.toml", f"[cards]\nstale_after_commits = {commits}")
 
-        assert [row[0] for row in record.supported().get("Stale results", [])] == stale
+        assert [row["card"] for row in record.supported()["rows"] if row["stale"]] == stale
 
 
 def test_an_old_gate_that_ran_last_is_not_the_latest(record):

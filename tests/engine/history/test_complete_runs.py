@@ -95,7 +95,7 @@ def test_kernels_that_pass_do_not_outvote_a_commands_error_under_another_driver(
     unknown_driver = device.model_copy(update={"stack": on(driver="")[0].stack})
     record.add(run(kernel(), (unknown_driver, error)))
 
-    assert [row[4] for row in record.supported()["Cards that gate has tested"]] == ["error"]
+    assert record.supported_rows("status") == [["error"]]
 
 
 @pytest.mark.parametrize(
@@ -106,9 +106,9 @@ def test_kernels_that_pass_do_not_outvote_a_commands_error_under_another_driver(
         ({"result_counts": {"vulkan:0": 2}}, "open"),
         ({"untested": missing("vulkan")}, "open"),
     ],
-    ids=["whole", "named suite", "missing result", "no device"],
+    ids=["complete", "named suite", "missing result", "no device"],
 )
-def test_only_a_whole_run_shows_that_a_failing_test_is_gone(record, fields, state):
+def test_only_a_complete_run_shows_that_a_failing_test_is_gone(record, fields, state):
     record.add(run(kernel("fail"), kernel(name="gemv")), run(kernel(name="gemv"), commit=2, **fields))
 
     assert [span["state"] for span in record.card()["open_failures"]] == [state]
@@ -120,7 +120,7 @@ def test_the_placeholder_closes_no_failure(record):
     assert statuses(record) == {(TURING, "vulkan"): "fail"}
 
 
-def test_a_failure_on_no_known_card_is_listed_until_its_backend_has_a_whole_run(record):
+def test_a_failure_on_no_known_card_is_listed_until_its_backend_has_a_complete_run(record):
     record.add(run(command("fail", card=NOWHERE)))
 
     record.add(run(kernel(), commit=2, partial=True), run(kernel(backend="cuda"), commit=2))
@@ -140,10 +140,10 @@ def test_timings_satisfy_a_wanted_card_in_a_project_with_no_tests(record, projec
     project.write("gate.toml", f'{ratio}[cards]\nwanted = "{TURING}"')
     record.add(run_of({}, benchmarks=[timing(100)], **fields))
 
-    assert ("Wanted cards" in record.supported()) == wanted
+    assert bool(record.supported()["wanted"]) == wanted
 
 
-def test_real_runs_that_leave_out_a_command_do_not_list_the_processor_as_passing(record, project):
+def test_real_runs_that_leave_out_a_command_do_not_list_the_cpu_as_passing(record, project):
     project.write(
         "gate_suite.py",
         """
@@ -162,6 +162,6 @@ def test_real_runs_that_leave_out_a_command_do_not_list_the_processor_as_passing
     seen = []
     for arguments in (["gate_suite.py"], ["--backend", "cpu:0"], []):
         assert project.gate("run", *arguments).code == 0
-        seen.append([row[4] for row in record.supported()["Software devices and processors"]])
+        seen += record.supported_rows("kind", "status")
 
-    assert seen == [["partial"], ["partial"], ["pass"]]
+    assert seen == [["cpu", "partial"], ["cpu", "partial"], ["cpu", "pass"]]

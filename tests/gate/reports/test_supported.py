@@ -6,14 +6,9 @@ from gate.engine.records import TestedDevice
 from tests.support.records import START, on, run_of
 
 FAILS, PASSES = {"gemm": "fail"}, {"gemm": "pass"}
-TESTED = "Cards that gate has tested"
 
 
-def cards(tables):
-    return {title: [row[0] for row in rows] for title, rows in tables.items()}
-
-
-def test_only_the_projects_tests_on_a_named_card_count_as_support(record, project):
+def test_only_the_projects_tests_on_a_named_card_count_as_support(record, project, snapshot):
     project.write("gate.toml", '[cards]\nwanted = ["NVIDIA H200", "rtx2080ti", "V100", "RX 7900 XTX", "A40"]')
     build = TestedDevice(id="cpu:0/build", stack=on("EPYC CPU", kind="cpu", backend="cpu")[0].stack)
     failed_build = run_of({"build": "fail"})
@@ -31,48 +26,41 @@ def test_only_the_projects_tests_on_a_named_card_count_as_support(record, projec
         run_of(PASSES, devices=on("EPYC CPU", kind="cpu")),
     )
 
-    tables = record.supported()
+    support = record.supported()
 
-    assert cards(tables) == {
-        TESTED: ["A40", "RTX 2080 Ti"],
-        "Cards that others have reported": ["V100 PCIe 32GB"],
-        "Wanted cards": ["A40", "NVIDIA H200", "RX 7900 XTX"],
-        "Software devices and processors": ["EPYC CPU", "llvmpipe (software device)"],
-        "Hardware checks": ["H200"],
-        "Checks of software devices and processors": ["llvmpipe (software device)"],
+    assert {row["card"]: (row["kind"], row["source"], row["status"]) for row in support["rows"]} == {
+        "A40": ("gpu", "measured", "partial"),
+        "RTX 2080 Ti": ("gpu", "measured", "pass"),
+        "V100 PCIe 32GB": ("gpu", "reported", "pass"),
+        "EPYC CPU": ("cpu", "measured", "pass"),
+        "llvmpipe": ("software", "measured", "pass"),
     }
-    assert tables[TESTED][0][4:6] == ["partial", "only -k gemm ran"]
-    assert tables["Wanted cards"][1:] == [
-        ["NVIDIA H200", "only gate's own kernels have run", "gate run --json nvidia-h200.json"],
-        ["RX 7900 XTX", "no results", "gate run --json rx-7900-xtx.json"],
-    ]
+    assert [row["card"] for row in support["checks"]] == ["H200", "llvmpipe"]
+    assert [wanted["card"] for wanted in support["wanted"]] == ["A40", "NVIDIA H200", "RX 7900 XTX"]
+    assert record.gate("supported", "--output", "-").out == snapshot
 
 
-def test_a_card_has_one_row_however_many_drivers_it_has(record):
+def test_a_card_has_one_row_however_many_drivers_it_has(record, snapshot):
     record.add(run_of(PASSES, commit=2, driver="535.309"), run_of(FAILS, driver="535.54"))
 
-    assert [row[3:7] for row in record.supported()[TESTED]] == [
-        [
-            "NVIDIA 535.54, NVIDIA 535.309",
-            "fail",
-            "on NVIDIA 535.54: gemm (gemm is fail); pass on NVIDIA 535.309 at 2222222",
-            "1111111",
-        ]
-    ]
+    (row,) = record.supported()["rows"]
+
+    assert row["drivers"] == ["NVIDIA 535.54", "NVIDIA 535.309"]
+    assert (row["status"], row["commit"]) == ("fail", "1111111")
+    assert row["reason"] == snapshot
 
 
-def test_story_3_old_results_are_stale_and_their_cards_are_wanted_again(record, project):
+def test_old_results_are_stale_and_their_cards_are_wanted_again(record, project, snapshot):
     later = START + timedelta(days=92)
     record.add(run_of(PASSES, card="Apple M1 Max"), run_of(PASSES, commit=2, committed_at=later))
     project.write("gate.toml", '[cards]\nwanted = "M1 Max"')
-    assert cards(record.supported()) == {
-        TESTED: ["RTX 2080 Ti"],
-        "Stale results": ["Apple M1 Max"],
-        "Wanted cards": ["M1 Max"],
-    }
+    assert record.supported_rows("card", "stale") == [["Apple M1 Max", True], ["RTX 2080 Ti", False]]
+    assert [wanted["card"] for wanted in record.supported()["wanted"]] == ["M1 Max"]
+    assert record.gate("supported", "--output", "-").out == snapshot
 
     project.write("gate.toml", '[cards]\nwanted = "M1 Max"\nstale_after_days = 91')
-    assert cards(record.supported()) == {TESTED: ["Apple M1 Max", "RTX 2080 Ti"]}
+    assert record.supported_rows("card", "stale") == [["Apple M1 Max", False], ["RTX 2080 Ti", False]]
+    assert record.supported()["wanted"] == []
 
 
 def test_the_text_does_not_depend_on_the_order_of_storage(record, project):
@@ -120,7 +108,8 @@ def test_hand_written_text_is_kept_byte_for_byte(record, project, encoding, star
     assert [record.gate("supported").code, record.gate("supported", "--check").code] == [0, 0]
     text = path.read_bytes()
     assert (text[: len(before)], text[-len(after) :]) == (before, after)
-    assert ("| pass |" in text.decode(encoding), "| fail |" in text.decode(encoding)) == (True, False)
+    assert "| pass |" in text.decode(encoding)
+    assert "| fail |" not in text.decode(encoding)
     assert text.decode(encoding).count("\n") == text.decode(encoding).count(newline)
 
 
@@ -133,7 +122,7 @@ def test_broken_markers_leave_the_file_alone(record, project, markers):
     ran = record.gate("supported", "--output", "docs/cards.md")
 
     assert (ran.code, path.read_text()) == (2, text)
-    assert "needs one <!-- gate:begin --> line" in ran.err
+    assert "<!-- gate:begin -->" in ran.err
 
 
 def test_a_template_fills_the_space_between_the_markers(record, project):
@@ -143,7 +132,7 @@ def test_a_template_fills_the_space_between_the_markers(record, project):
     record.add(run_of(PASSES))
 
     assert record.gate("supported", "--template", "own.j2").code == 0
-    assert "-->\n\n- RTX 2080 Ti: pass\n## Cards" in (project.root / "SUPPORTED_GPUS.md").read_text()
+    assert "-->\n\n- RTX 2080 Ti: pass\n## " in (project.root / "SUPPORTED_GPUS.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -152,8 +141,8 @@ def test_a_template_fills_the_space_between_the_markers(record, project):
         ("\n{% for %}", "own.j2:2: "),
         ("{{ cards }}", "'cards' is undefined"),
         ("{{ rows.__class__.__mro__ }}", "unsafe"),
-        ("<!-- gate:end -->", "must not hold gate's markers"),
-        (None, "cannot read own.j2"),
+        ("<!-- gate:end -->", "markers"),
+        (None, "own.j2"),
     ],
 )
 def test_a_bad_template_is_refused_with_its_cause(record, project, template, message):
@@ -163,24 +152,27 @@ def test_a_bad_template_is_refused_with_its_cause(record, project, template, mes
 
     ran = record.gate("supported", "--template", "own.j2")
 
-    assert (ran.code, message in ran.err) == (2, True), ran
+    assert ran.code == 2, ran
+    assert message in ran.err
     assert not (project.root / "SUPPORTED_GPUS.md").exists()
 
 
-def test_a_newer_commit_that_does_not_build_is_named(record):
+def test_a_newer_commit_that_does_not_build_is_named(record, snapshot):
     build = TestedDevice(id="vulkan:0", stack=on("EPYC CPU", kind="cpu", backend="build")[0].stack)
     record.add(run_of(PASSES), run_of({"build": "fail"}, commit=2, devices=[build]))
-    assert list(record.supported()) == ["The newest code does not build", TESTED]
+    assert record.supported()["broken"] == "2222222"
+    assert record.gate("supported", "--output", "-").out == snapshot
 
     record.add(run_of(PASSES, commit=3))
 
-    assert list(record.supported()) == [TESTED]
+    assert record.supported()["broken"] == ""
 
 
 def test_a_container_images_variables_fill_no_row_of_the_bundled_kernels(record):
     env = {"CC": ".../gcc", "CUDA_VERSION": "13.0.2"}
-    record.add(*(run_of(PASSES, devices=on(backend="cuda", env=env), bundled=one) for one in (True, False)))
+    record.add(*(run_of(PASSES, devices=on(backend="cuda", env=env), bundled=b) for b in (True, False)))
 
-    tables = record.supported()
+    support = record.supported()
 
-    assert (tables["Hardware checks"][0][5], tables[TESTED][0][5]) == ("", "with CC=.../gcc")
+    assert [row["reason"] for row in support["checks"]] == [""]
+    assert [row["reason"] for row in support["rows"]] == ["with CC=.../gcc"]

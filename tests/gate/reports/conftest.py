@@ -1,0 +1,1 @@
+from tests.support.history import record  # noqa: F401 (a fixture)

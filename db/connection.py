@@ -15,7 +15,7 @@ from gate.engine.errors import UsageError
 
 BUSY_TIMEOUT_S = 60
 CONNECT_TIMEOUT_S = 10
-_WRITE_LOCK = 0x67617465  # names PostgreSQL's advisory lock
+_WRITE_LOCK_KEY = 0x67617465  # of PostgreSQL's advisory lock
 _POOL = {"pool_size": 12, "max_overflow": 20, "pool_pre_ping": True}
 _NETWORK_FILE_SYSTEMS = (
     *("nfs", "cifs", "smb", "afs", "afpfs", "9p", "virtiofs", "vboxsf", "fuse."),
@@ -48,18 +48,19 @@ def is_absent(url: URL) -> bool:
 
 
 class Database:
+    """A SQLite or PostgreSQL database. Opening it migrates its schema."""
+
     def __init__(self, url: URL, *, pooled: bool = False) -> None:
-        """`pooled` is for a server: it keeps its connections, and chooses SQLite's journal."""
-        self._name = (
-            url.database if url.get_backend_name() == "sqlite" else url.set(query={}).render_as_string()
-        )
-        if url.get_backend_name() == "sqlite" and url.database in (None, "", ":memory:"):
+        """`pooled` is for a server: it keeps connections open, and chooses SQLite's journal mode."""
+        is_sqlite = url.get_backend_name() == "sqlite"
+        self._name = url.database if is_sqlite else url.set(query={}).render_as_string()
+        if is_sqlite and url.database in (None, "", ":memory:"):
             raise UsageError("a SQLite database needs a file, as in sqlite:///gate.db")
         if url.get_backend_name() not in ("sqlite", "postgresql"):
             raise UsageError(f"cannot use the database {self._name}: gate works with SQLite and PostgreSQL")
-        with self._explained():
+        with self._translating_errors():
             self._engine = _create_engine(url, pooled=pooled)
-        if pooled and url.get_backend_name() == "sqlite":
+        if pooled and is_sqlite:
             self._choose_journal(Path(url.database or ""))
         self._writer = self._engine.execution_options(writing=True)
         with self.reading() as connection:
@@ -69,31 +70,31 @@ class Database:
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """One snapshot, which writers do not change meanwhile."""
-        with self._explained(), self._engine.connect() as connection:
+        """A consistent snapshot, which concurrent writes do not change."""
+        with self._translating_errors(), self._engine.connect() as connection:
             if connection.dialect.name == "postgresql":
                 connection.execution_options(isolation_level="REPEATABLE READ")
             yield connection
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        """One transaction. Writers take turns, so each sees all that came before it."""
-        with self.changing() as connection:
+        """A transaction that holds the global write lock, so it sees all earlier ones that held it."""
+        with self.writing_concurrently() as connection:
             if connection.dialect.name == "postgresql":
-                connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _WRITE_LOCK})
+                connection.execute(text("SELECT pg_advisory_xact_lock(:key)"), {"key": _WRITE_LOCK_KEY})
             yield connection
 
     @contextmanager
-    def changing(self) -> Iterator[Connection]:
-        """One transaction that on PostgreSQL waits only for the rows that it touches."""
-        with self._explained(), self._writer.begin() as connection:
+    def writing_concurrently(self) -> Iterator[Connection]:
+        """A transaction without the global lock. On PostgreSQL it waits only for the rows it touches."""
+        with self._translating_errors(), self._writer.begin() as connection:
             yield connection
 
     def close(self) -> None:
         self._engine.dispose()
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except (SQLAlchemyError, sqlite3.Error, ImportError) as error:
@@ -103,11 +104,11 @@ class Database:
             raise DatabaseError(f"cannot use the database {self._name}: {cause}") from None
 
     def _choose_journal(self, file: Path) -> None:
-        """With a write-ahead log, readers do not hold up writers. The file remembers the choice.
+        """Use a write-ahead log, so that readers do not block writers. The file stores the choice.
 
         The log needs shared memory, which a network file system does not give (sqlite.org/wal.html).
         """
-        with self._explained(), closing(sqlite3.connect(file, timeout=BUSY_TIMEOUT_S)) as connection:
+        with self._translating_errors(), closing(sqlite3.connect(file, timeout=BUSY_TIMEOUT_S)) as connection:
             if not _is_on_a_network(file):
                 connection.execute("PRAGMA journal_mode = WAL")
                 return
@@ -125,9 +126,8 @@ class Database:
         from gate.db.rows import reindex
 
         config = Config()
-        config.set_main_option(
-            "script_location", str(Path(__file__).parent / "migrations").replace("%", "%%")
-        )
+        migrations = Path(__file__).parent / "migrations"
+        config.set_main_option("script_location", str(migrations).replace("%", "%%"))
         with self.writing() as connection:
             if (before := _revision(connection)) == REVISION:  # another process came first
                 return
@@ -135,9 +135,9 @@ class Database:
             try:
                 command.upgrade(config, "head")
             except CommandError:
-                found = _revision(connection)
+                schema = _revision(connection)
                 raise UsageError(
-                    f"the database {self._name} has schema {found}, from a newer gate or another program"
+                    f"the database {self._name} has schema {schema}, from a newer gate or another program"
                 ) from None
             if (before or "") < INDEX_REVISION:
                 reindex(connection)
@@ -166,9 +166,8 @@ def _create_engine(url: URL, *, pooled: bool) -> Engine:
 
     @event.listens_for(engine, "begin")
     def begin(connection: Connection) -> None:
-        connection.exec_driver_sql(
-            "BEGIN IMMEDIATE" if connection.get_execution_options().get("writing") else "BEGIN"
-        )
+        is_writing = connection.get_execution_options().get("writing")
+        connection.exec_driver_sql("BEGIN IMMEDIATE" if is_writing else "BEGIN")
 
     return engine
 

@@ -1,1 +1,1 @@
-"""What the service keeps beside the runs. Functions take a connection, so that callers can combine them."""
+"""The server's tables and queries. Functions take a connection, so several can share one transaction."""

@@ -1,7 +1,4 @@
-"""The service's schema. Times are seconds since 1970, by the database's clock.
-
-What SQLite and PostgreSQL spell differently.
-"""
+"""The server's schema, and portable SQL for it. Times are seconds since 1970, by the database's clock."""
 
 from typing import Any
 
@@ -28,10 +25,7 @@ from sqlalchemy.sql.expression import FunctionElement
 from gate.db.tables import LabelColumn, ShortLabelColumn, metadata
 
 Serial = BigInteger().with_variant(Integer, "sqlite")
-
-
 MAX_MESSAGE_CHARS = 10_000
-
 
 tokens = Table(
     "tokens",
@@ -40,7 +34,7 @@ tokens = Table(
     Column("name", ShortLabelColumn, nullable=False, index=True),
     Column("role", String(16), nullable=False),
     Column("digest", String(64), nullable=False, unique=True),
-    Column("repositories", JSON, nullable=False),  # none stands for all
+    Column("repositories", JSON, nullable=False),  # an empty list means all
     Column("created_s", Double, nullable=False),
     Column("revoked_s", Double),
 )
@@ -61,7 +55,7 @@ runners = Table(
     Column("token", ForeignKey("tokens.number"), primary_key=True),
     Column("digest", String(64), nullable=False),
     Column("gate_version", LabelColumn, nullable=False),
-    Column("repositories", JSON, nullable=False),  # that its owner, its token and the server all allow
+    Column("repositories", JSON, nullable=False),  # those allowed by its owner, its token and the server
     Column("takes_forks", Boolean, nullable=False),
     Column("seen_s", Double, nullable=False),
 )
@@ -71,7 +65,7 @@ slots = Table(
     metadata,
     Column("runner", ForeignKey("runners.token"), primary_key=True),
     Column("name", LabelColumn, primary_key=True),
-    Column("rig", String(64), nullable=False),  # equal for slots with the same card and drivers
+    Column("rig", String(64), nullable=False),  # HardwareConfig.key: the same card and drivers share it
     Column("stacks", JSON, nullable=False),
     Column("present", Boolean, nullable=False),
 )
@@ -82,13 +76,13 @@ pulls = Table(
     Column("repository", ForeignKey("repositories.name"), primary_key=True),
     Column("pr", Integer, primary_key=True),
     Column("open", Boolean, nullable=False),
-    Column("seen", Text, nullable=False),  # a poll that finds anything else reads the pull request again
-    Column("seen_s", Double, nullable=False),  # since when
+    Column("seen", Text, nullable=False),  # a fingerprint; if a poll finds another, the PR is read again
+    Column("seen_s", Double, nullable=False),  # when the fingerprint last changed
     Column("read_s", Double, nullable=False),
-    Column("comment", BigInteger),  # GitHub's id of ours
+    Column("comment", BigInteger),  # GitHub's id of gate's comment
 )
 
-# A commit that is owed a verdict: the head of a pull request, of main, or of a merge queue's entry.
+# A commit that needs a verdict: the head of a pull request, of main, or of a merge queue's entry.
 targets = Table(
     "targets",
     metadata,
@@ -97,12 +91,12 @@ targets = Table(
     Column("event", String(16), nullable=False),  # pr, main or branch
     Column("pr", Integer),
     Column("head", ShortLabelColumn, nullable=False, index=True),
-    Column("branch", LabelColumn, nullable=False),  # that it is for
+    Column("branch", LabelColumn, nullable=False),  # the base branch, or main itself
     Column("base", ShortLabelColumn, nullable=False),  # the commit whose policy applies
     Column("fork", Boolean, nullable=False),
     Column("state", String(16), nullable=False),  # current, draft, closed or superseded
     Column("policy", JSON, nullable=False),
-    Column("check", JSON, nullable=False),  # what GitHub was last told
+    Column("check", JSON, nullable=False),  # what was last posted to GitHub
     Column("created_s", Double, nullable=False),
     Index(None, "repository", "state"),
     Index(None, "repository", "pr"),
@@ -118,8 +112,8 @@ jobs = Table(
     Column("kind", String(16), nullable=False),  # compare, run or bisect
     Column("head", ShortLabelColumn, nullable=False),
     Column("fork", Boolean, nullable=False),
-    Column("order", JSON, nullable=False),
-    Column("rig", String(64), nullable=False),  # empty for a required card that no runner offers
+    Column("order", JSON, nullable=False),  # the JobSpec
+    Column("rig", String(64), nullable=False),  # as in slots; empty for a required card that nobody offers
     Column("card", LabelColumn, nullable=False),
     Column("driver", LabelColumn, nullable=False),
     Column("stacks", JSON, nullable=False),
@@ -143,7 +137,7 @@ jobs = Table(
     Index(None, "repository", "pr"),
 )
 
-# The `/gate` comments that were read, each of which is obeyed once.
+# The `/gate` comments that were read, so that each command runs once.
 commands = Table(
     "commands",
     metadata,
@@ -173,7 +167,7 @@ deliveries = Table(
     Column("received_s", Double, nullable=False, index=True),
 )
 
-# The inbox and the outbox. Rows are only added, so nobody waits for a lock; equal ones are done as one.
+# Background work. Requests only add rows, so none waits for a lock. Equal rows are merged into one task.
 tasks = Table(
     "tasks",
     metadata,
@@ -188,7 +182,7 @@ tasks = Table(
     sqlite_autoincrement=True,
 )
 
-# One row: which replica may talk to GitHub.
+# The leader lease. Its one row says which replica may talk to GitHub.
 turns = Table(
     "turns",
     metadata,
@@ -221,12 +215,12 @@ def now(connection: Connection) -> float:
 
 
 def insert_new(connection: Connection, table: Table, **values: Any) -> bool:
-    """Returns False, and changes nothing, if the key is taken."""
+    """Insert a row. Returns False, and changes nothing, if its key is taken."""
     dialect = postgresql if connection.dialect.name == "postgresql" else sqlite
     row = dialect.insert(table).values(values).on_conflict_do_nothing()
     return connection.execute(row.returning(*table.primary_key)).first() is not None
 
 
-def message(text: str) -> str:
-    """Outside text, as a Text column takes it."""
+def storable_text(text: str) -> str:
+    """Shorten text from outside, and remove what a Text column cannot hold."""
     return text[:MAX_MESSAGE_CHARS].replace("\0", " ").encode(errors="replace").decode()

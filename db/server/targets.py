@@ -1,4 +1,4 @@
-"""The commits that are owed a verdict."""
+"""Targets: the commits that need a verdict."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, insert, select, true, update
 
 from gate.db.server.tables import Now, targets
 
-TargetEvent = Literal["pr", "main", "branch"]  # a merge queue's commit is a branch's
+TargetEvent = Literal["pr", "main", "branch"]  # "branch" is a commit in a merge queue
 Retired = Literal["draft", "closed", "superseded"]
 TargetState = Literal["current"] | Retired
 
@@ -28,32 +28,32 @@ class Target:
     created_s: float
 
 
-def where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Target]:
+def _where(connection: Connection, *conditions: ColumnElement[bool]) -> list[Target]:
     """Oldest first."""
     query = select(targets).where(*conditions).order_by(targets.c.number)
     return [Target(*row) for row in connection.execute(query)]
 
 
 def find(connection: Connection, number: int | None) -> Target | None:
-    return next(iter(where(connection, targets.c.number == number)), None)
+    return next(iter(_where(connection, targets.c.number == number)), None)
 
 
 def current(connection: Connection, repository: str, *, event: TargetEvent | None = None) -> list[Target]:
-    own = targets.c.repository == repository, targets.c.state == "current"
-    return where(connection, *own, targets.c.event == event if event else true())
+    is_current = targets.c.repository == repository, targets.c.state == "current"
+    return _where(connection, *is_current, targets.c.event == event if event else true())
 
 
 def at(connection: Connection, repository: str, head: str) -> list[Target]:
-    return where(connection, targets.c.repository == repository, targets.c.head == head)
+    return _where(connection, targets.c.repository == repository, targets.c.head == head)
 
 
 def of_pull(connection: Connection, repository: str, pr: int) -> list[Target]:
-    return where(connection, targets.c.repository == repository, targets.c.pr == pr)
+    return _where(connection, targets.c.repository == repository, targets.c.pr == pr)
 
 
 def newest_of_pull(connection: Connection, repository: str, pr: int) -> list[Target]:
-    """The one that is not superseded, if there is one."""
-    return [one for one in of_pull(connection, repository, pr) if one.state != "superseded"]
+    """The pull request's target that is not superseded. The list has one or none."""
+    return [target for target in of_pull(connection, repository, pr) if target.state != "superseded"]
 
 
 def put(
@@ -66,12 +66,12 @@ def put(
     branch: str,
     **values: Any,
 ) -> Target:
-    """A commit that comes back keeps its row, and with it any failure."""
+    """Insert or update a target. A commit that comes back keeps its row, and with it any failure."""
     key = {"repository": repository, "event": event, "head": head, "pr": pr, "branch": branch}
     same = [targets.c[name] == value for name, value in key.items()]
     if not connection.execute(update(targets).where(*same).values(values)).rowcount:
         connection.execute(insert(targets).values(**key, **values, check={}, created_s=Now()))
-    return where(connection, *same)[0]
+    return _where(connection, *same)[0]
 
 
 def change(connection: Connection, target: Target, **values: Any) -> None:

@@ -1,18 +1,18 @@
-"""The inbox and the outbox. A task says what to look at and never what was seen, so order does not matter.
+"""The queue of background tasks, and the leader lease, which decides which replica talks to GitHub.
 
-Whose turn it is to talk to GitHub.
+A task says what to look at and never what was seen, so their order does not matter.
 
-It is a row with an expiry. An advisory lock would pass on the moment that the database restarts, while
-its holder may still be in the middle of a request.
+The lease is a row with an expiry. An advisory lock would pass on the moment that the database restarts,
+while its holder may still be in the middle of a request.
 """
 
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
-from sqlalchemy import ColumnElement, Connection, and_, delete, insert, or_, select, update
+from sqlalchemy import ColumnElement, Connection, and_, delete, func, insert, or_, select, update
 
-from gate.db.server.tables import Now, deliveries, insert_new, message, tasks, turns
+from gate.db.server.tables import Now, deliveries, insert_new, storable_text, tasks, turns
 
 TaskKind = Literal["poll", "pull", "main", "queue", "rerun", "plan", "retest", "publish"]
 REMEMBER_DELIVERIES_S = 8 * 24 * 3600  # GitHub can send one again for 7 days at most
@@ -45,8 +45,8 @@ def add_unless_waiting(connection: Connection, *added: Task) -> None:
     add(connection, *(task for task in added if not _is_waiting(connection, task)))
 
 
-def deliver(connection: Connection, delivery: str, work: Collection[Task]) -> bool:
-    """Returns False for a webhook that came before."""
+def record_delivery(connection: Connection, delivery: str, work: Collection[Task]) -> bool:
+    """Queue a webhook's tasks. Returns False, and queues none, for a repeated delivery."""
     if new := insert_new(connection, deliveries, id=delivery, received_s=Now()):
         add(connection, *work)
     return new
@@ -72,6 +72,11 @@ def next_due(
     return TaskBatch(task, [row.number for row in rows], max(row.failures for row in rows))
 
 
+def count(connection: Connection, repository: str, *, min_failures: int = 0) -> int:
+    query = select(func.count()).where(tasks.c.repository == repository, tasks.c.failures >= min_failures)
+    return connection.scalar(query) or 0
+
+
 def finish(connection: Connection, batch: TaskBatch) -> None:
     connection.execute(delete(tasks).where(tasks.c.number.in_(batch.numbers)))
 
@@ -79,8 +84,8 @@ def finish(connection: Connection, batch: TaskBatch) -> None:
 def postpone(connection: Connection, batch: TaskBatch, wait_s: float, error: str) -> None:
     kept, *merged = batch.numbers
     connection.execute(delete(tasks).where(tasks.c.number.in_(merged)))
-    row = update(tasks).where(tasks.c.number == kept)
-    connection.execute(row.values(due_s=Now() + wait_s, failures=batch.failures + 1, error=message(error)))
+    row = update(tasks).where(tasks.c.number == kept).values(error=storable_text(error))
+    connection.execute(row.values(due_s=Now() + wait_s, failures=batch.failures + 1))
 
 
 def _same(task: Task) -> ColumnElement[bool]:
@@ -88,7 +93,7 @@ def _same(task: Task) -> ColumnElement[bool]:
 
 
 def take_leadership(connection: Connection, holder: str, lease_s: float) -> bool:
-    """Take the turn if it is free, or ours already."""
+    """Take the leader lease if it is free, or already ours."""
     free = update(turns).where(or_(turns.c.holder == holder, turns.c.until_s <= Now()))
     if connection.execute(free.values(holder=holder, until_s=Now() + lease_s)).rowcount:
         return True
@@ -96,10 +101,10 @@ def take_leadership(connection: Connection, holder: str, lease_s: float) -> bool
     return insert_new(connection, turns, **row)
 
 
-def keep_leadership(connection: Connection, holder: str, lease_s: float) -> bool:
-    """False if another replica has had the turn since we took it."""
-    own = update(turns).where(turns.c.holder == holder)
-    return bool(connection.execute(own.values(until_s=Now() + lease_s)).rowcount)
+def renew_leadership(connection: Connection, holder: str, lease_s: float) -> bool:
+    """Returns False if another replica has held the lease since we took it."""
+    ours = update(turns).where(turns.c.holder == holder)
+    return bool(connection.execute(ours.values(until_s=Now() + lease_s)).rowcount)
 
 
 def give_up_leadership(connection: Connection, holder: str) -> None:

@@ -1,6 +1,6 @@
-"""What a step of a workflow is given, and how it answers.
+"""A workflow step's inputs and outputs, and the commit that its event is about.
 
-Which commit a workflow is about. GitHub's event says so, and never a run file.
+Only GitHub's event names that commit. A run file never does.
 """
 
 import json
@@ -11,6 +11,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from time import sleep
 from typing import Any, Literal, TypeVar
+
+from tenacity import RetryCallState, Retrying, retry_if_exception_type, stop_after_attempt
 
 from gate.checks import commands
 from gate.checks.evaluate import CheckTarget, with_those_ahead
@@ -37,14 +39,15 @@ class Workflow:
 
     @property
     def run_id(self) -> str:
-        return given if (given := self.environ.get("GITHUB_RUN_ID", "")).isdecimal() else ""
+        run_id = self.environ.get("GITHUB_RUN_ID", "")
+        return run_id if run_id.isdecimal() else ""
 
     def page(self, repository: str, run_id: str) -> str:
         server = self.environ.get("GITHUB_SERVER_URL", "")
         return f"{server}/{repository}/actions/runs/{run_id}" if server and run_id else ""
 
     def append(self, variable: str, text: str) -> None:
-        """To the file that GITHUB_OUTPUT or GITHUB_STEP_SUMMARY names."""
+        """Append to the file that GITHUB_OUTPUT or GITHUB_STEP_SUMMARY names."""
         if path := self.environ.get(variable):
             try:
                 with Path(path).open("a", encoding="utf-8") as file:
@@ -54,43 +57,52 @@ class Workflow:
 
 
 def runner_labels(lists: Sequence[str]) -> list[str]:
-    """Each list is JSON, as a workflow's matrix takes it. A label becomes part of a file's name."""
+    """Read JSON lists, as a workflow's matrix takes them. A label must be fit for a file's name."""
     labels: list[str] = []
     for text in filter(str.strip, lists):
         try:
-            found = json.loads(text)
+            parsed = json.loads(text)
         except (ValueError, RecursionError):
-            found = None
-        if not isinstance(found, list) or not all(
-            isinstance(label, str) and re.fullmatch(r"\w[\w .+-]*", label) for label in found
+            parsed = None
+        if not isinstance(parsed, list) or not all(
+            isinstance(label, str) and re.fullmatch(r"\w[\w .+-]*", label) for label in parsed
         ):
-            raise UsageError(
-                f'the runners are {text[:200]!r}; list one label for each, as in ["rtx-3090", "v100"]'
-            )
-        labels += found
+            example = '["rtx-3090", "v100"]'
+            raise UsageError(f"the runners are {text[:200]!r}; give a JSON list of labels, such as {example}")
+        labels += parsed
     return labels
 
 
 class Retry:
-    """Waits for GitHub, up to a total. A wait that would pass it is not begun."""
+    """Retries calls to GitHub, with one budget for all of the waits. A wait that exceeds it is not begun."""
 
-    def __init__(self, total_s: float) -> None:
-        self._left_s = total_s
+    def __init__(self, budget_s: float) -> None:
+        self._left_s = budget_s
 
     def __call__(self, action: Callable[[], T]) -> T:
-        for tries in range(MAX_TRIES - 1):
-            try:
-                return action()
-            except (RateLimited, Transient) as error:
-                pause_s = max(FIRST_PAUSE_S * 2**tries, getattr(error, "retry_after_s", 0))
-                if pause_s > self._left_s:
-                    raise InfrastructureError(
-                        f"{error}; waiting {pause_s:.0f} s more would pass the limit of --wait"
-                    ) from None
-                print(f"gate: {error}; trying again in {pause_s:.0f} s", file=sys.stderr)
-                self._left_s -= pause_s
-                sleep(pause_s)
-        return action()
+        retrying = Retrying(
+            retry=retry_if_exception_type((RateLimited, Transient)),
+            stop=stop_after_attempt(MAX_TRIES),
+            wait=_pause_s,
+            before_sleep=self._spend,
+            sleep=sleep,
+            reraise=True,
+        )
+        return retrying(action)
+
+    def _spend(self, state: RetryCallState) -> None:
+        error, pause_s = state.outcome and state.outcome.exception(), _pause_s(state)
+        if pause_s > self._left_s:
+            raise InfrastructureError(f"{error}; waiting {pause_s:.0f} s more would exceed --wait") from None
+        print(f"gate: {error}; trying again in {pause_s:.0f} s", file=sys.stderr)
+        self._left_s -= pause_s
+
+
+def _pause_s(state: RetryCallState) -> float:
+    """The pause doubles with each try, and is at least GitHub's retry-after."""
+    error = state.outcome and state.outcome.exception()
+    retry_after_s = error.retry_after_s if isinstance(error, RateLimited) else 0
+    return max(FIRST_PAUSE_S * 2.0 ** (state.attempt_number - 1), retry_after_s)
 
 
 @dataclass(frozen=True)
@@ -99,16 +111,18 @@ class Trigger:
 
     target: CheckTarget
     pulls: tuple[PullRequest, ...] = ()  # as they are now; in a merge queue, all that the commit holds
-    asked: Literal["", "ok", "accept", "calibrate", "recheck"] = ""
+    request: Literal["", "ok", "accept", "calibrate", "recheck"] = ""
     before: str = ""  # the branch's commit before a push, if it is known
 
     @property
     def is_current(self) -> bool:
-        """Whether the commit still wants testing. A draft does only when a maintainer asks."""
+        """Whether the commit still needs testing. A draft does only if a maintainer asks."""
         if self.target.event != "pr":
             return True
         pull = self.pulls[0]
-        return pull.state == "open" and pull.head == self.target.commit and bool(self.asked or not pull.draft)
+        return (
+            pull.state == "open" and pull.head == self.target.commit and bool(self.request or not pull.draft)
+        )
 
 
 @dataclass(frozen=True)
@@ -142,7 +156,7 @@ class Event:
             raise UsageError(f"GITHUB_EVENT_PATH holds no {self.name} event: it lacks {error}") from None
 
 
-def named(github: GitHub, repository: str, commit: str, number: int | None) -> Trigger:
+def of_commit(github: GitHub, repository: str, commit: str, number: int | None) -> Trigger:
     if number:
         return of_pull(repository, github.pull_request(repository, number), commit)
     return Trigger(CheckTarget(repository, "branch", commit, ""))
@@ -153,7 +167,7 @@ def of_pull(repository: str, pull: PullRequest, commit: str) -> Trigger:
 
 
 def _pull_request(github: GitHub, repository: str, payload: Any) -> Trigger:
-    return named(github, repository, payload["pull_request"]["head"]["sha"], payload["number"])
+    return of_commit(github, repository, payload["pull_request"]["head"]["sha"], payload["number"])
 
 
 def _workflow_run(github: GitHub, repository: str, payload: Any) -> Trigger | NoWork:
@@ -161,7 +175,7 @@ def _workflow_run(github: GitHub, repository: str, payload: Any) -> Trigger | No
     run, default = payload["workflow_run"], payload["repository"]["default_branch"]
     commit, branch = run["head_sha"], run["head_branch"]
     if run["event"] == "push":
-        return Trigger(CheckTarget(repository, "branch", commit, branch), asked="recheck")
+        return Trigger(CheckTarget(repository, "branch", commit, branch), request="recheck")
     owner = ((run["head_repository"] or {}).get("owner") or {}).get("login")
     pulls = github.open_pull_requests(repository, head=f"{owner}:{branch}") if owner and branch else []
     pulls = [pull for pull in pulls or github.open_pull_requests(repository) if pull.head == commit]
@@ -171,37 +185,37 @@ def _workflow_run(github: GitHub, repository: str, payload: Any) -> Trigger | No
 
 
 def _commands_in(comment: Comment) -> tuple[list[commands.SlashCommand], list[str]]:
-    """Those that work with no server, and what is wrong with the others."""
-    usable, flaws = [], []
+    """The comment's commands that work without a server, and the error of each other one."""
+    usable, errors = [], []
     for line in () if comment.is_report else commands.lines(comment.body):
         try:
             if (command := commands.given_in(comment, line)).verb not in ("ok", "accept"):
-                raise UsageError(f"{command.verb} needs a server; ok runs the tests again")
+                raise UsageError(f"/gate {command.verb} needs a server; to test again, use /gate ok")
             usable.append(command)
         except UsageError as error:
-            flaws.append(str(error))
-    return usable, flaws
+            errors.append(str(error))
+    return usable, errors
 
 
 def _issue_comment(github: GitHub, repository: str, payload: Any) -> Trigger | NoWork:
     comment, number = Comment.of(payload["comment"]), payload["issue"]["number"]
-    usable, flaws = _commands_in(comment)
-    if not (usable or flaws) or not payload["issue"].get("pull_request"):
+    usable, errors = _commands_in(comment)
+    if not (usable or errors) or not payload["issue"].get("pull_request"):
         return NoWork("the comment is not a command on a pull request")
     if not github.can_write(repository, comment.author):
         return NoWork("the comment's author has no write access")
     pull = github.pull_request(repository, number)
     if verbs := {command.verb for command in usable if command.commit == pull.head}:
-        return replace(of_pull(repository, pull, pull.head), asked="ok" if "ok" in verbs else "accept")
-    flaw = flaws[0] if flaws else "it names another commit"
-    return NoWork(f"that command did nothing: {flaw}. The newest commit here is {pull.head}", number)
+        return replace(of_pull(repository, pull, pull.head), request="ok" if "ok" in verbs else "accept")
+    error = errors[0] if errors else "it names another commit"
+    return NoWork(f"that command did nothing: {error}. The newest commit here is {pull.head}", number)
 
 
 def _merge_group(github: GitHub, repository: str, payload: Any) -> Trigger:
     group = payload["merge_group"]
     entry = QueueEntry.of({"ref": group["head_ref"], "object": {"sha": group["head_sha"]}})
     entries = with_those_ahead(entry, github.merge_queue(repository)) if entry else []
-    pulls = tuple(github.pull_request(repository, one.pr) for one in entries)
+    pulls = tuple(github.pull_request(repository, queued.pr) for queued in entries)
     branch, fork = group["base_ref"].removeprefix("refs/heads/"), any(pull.fork for pull in pulls)
     return Trigger(CheckTarget(repository, "queue", group["head_sha"], branch, fork=fork), pulls)
 
@@ -216,10 +230,10 @@ def _push(github: GitHub, repository: str, payload: Any) -> Trigger | NoWork:
 
 
 def _workflow_dispatch(github: GitHub, repository: str, payload: Any) -> Trigger:
-    """Margins hold for every pull request, so they come from the default branch."""
+    """A calibration. Margins apply to every pull request, so they are measured on the default branch."""
     branch = payload["repository"]["default_branch"]
     target = CheckTarget(repository, "branch", github.branch_tip(repository, branch), branch)
-    return Trigger(target, asked="calibrate")
+    return Trigger(target, request="calibrate")
 
 
 _READERS = {

@@ -1,6 +1,6 @@
-"""Run files from the machines that ran a change's code. They give results, and decide nothing else.
+"""The run files that a workflow's runners upload, and each runner's status.
 
-A workflow's runners, and what has come from each.
+The files come from machines that ran the change's code, so they give results and decide nothing else.
 """
 
 import re
@@ -23,14 +23,31 @@ MAX_FILES = 1000
 
 @dataclass(frozen=True)
 class ReceivedRuns:
-    """By runner. A file that no listed label names stands for a runner of its own."""
+    """Runs by runner. A file that matches no listed label counts as a runner of its own."""
 
     runs: dict[str, list[Run]] = field(default_factory=dict)
     unreadable: dict[str, str] = field(default_factory=dict)  # why its newest file holds no run
 
 
+@dataclass(frozen=True)
+class RunnerLabels:
+    listed: Sequence[str] = ()  # each must upload a run file
+    optional: Sequence[str] = ()
+    after: str | None = None  # the only runner whose job is known to have ended; None if all have
+
+    def __post_init__(self) -> None:
+        if repeated := next((label for label in self.all if self.all.count(label) > 1), None):
+            raise UsageError(f"the runner {repeated!r} is listed twice")
+        if self.after is not None and self.after not in self.all:
+            raise UsageError(f"--after names an {unknown('runner', self.after, self.all)}")
+
+    @property
+    def all(self) -> list[str]:
+        return [*self.listed, *self.optional]
+
+
 def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> ReceivedRuns:
-    """A runner's file is named LABEL.json or LABEL.ATTEMPT.json. A folder that is not there is empty."""
+    """Read files named LABEL.json or LABEL.ATTEMPT.json. A missing folder counts as empty."""
     files = {file: name for path in paths for file, name in _files(path)}
     if len(files) > MAX_FILES:
         raise UsageError(f"there are {len(files):,} run files, and the limit is {MAX_FILES:,}")
@@ -40,10 +57,10 @@ def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> ReceivedRuns:
     for file, (runner, _) in sorted(senders.items(), key=lambda item: item[1]):
         try:
             runs = _read(file)
-            if twin := next((owners[run.id] for run in runs if owners.get(run.id, runner) != runner), None):
+            if owner := next((owners[run.id] for run in runs if owners.get(run.id, runner) != runner), None):
                 if runner not in labels:
                     continue
-                raise UsageError(f"it is a copy of the run that {twin} sent")
+                raise UsageError(f"it is a copy of the run that {owner} sent")
         except UsageError as error:
             received.unreadable[runner] = f"{file.name}: {error}"
         else:
@@ -55,7 +72,7 @@ def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> ReceivedRuns:
 
 
 def _files(path: Path) -> Iterator[tuple[Path, str]]:
-    """Each with its path as a report shows it."""
+    """Each JSON file at the path, with its name as a report shows it."""
     if path.is_dir():
         yield from ((file, f"{file.relative_to(path.parent)}") for file in sorted(path.rglob("*.json")))
     elif path.exists() or path.suffix == ".json":
@@ -76,64 +93,50 @@ def _read(file: Path) -> list[Run]:
     try:
         if file.stat().st_size > MAX_RESULT_BYTES or not file.is_file():
             raise UsageError(f"it is not a file of at most {MAX_RESULT_BYTES >> 20} MiB")
-        return [
-            Run.model_validate_json(run.model_dump_json())
-            for run in read_run_files(file.read_text("utf-8-sig"))
-        ]
+        runs = read_run_files(file.read_text("utf-8-sig"))
+        return [Run.model_validate_json(run.model_dump_json()) for run in runs]
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror}") from None
     except Unreadable as error:
         raise UsageError(str(error)) from None
-    except ValueError:  # such as half of a surrogate pair, which could be neither kept nor posted
+    except ValueError:  # such as half of a surrogate pair, which could be neither stored nor posted
         raise UsageError("it holds text that is not Unicode") from None
 
 
-def filed_under(run: Run, target: CheckTarget) -> Run:
-    """As the event has it, and without any acceptance that the file grants itself."""
+def stamped(run: Run, target: CheckTarget) -> Run:
+    """The run with the event's repository, branch and PR, and without acceptances that it grants itself."""
     if run.commit != target.commit:
         return run
-    filing = {
+    stamp = {
         "repository": target.repository,
         "event": "branch" if target.event == "queue" else target.event,
         "pr": target.pr,
         "branch": None if target.is_change else target.branch or None,
     }
-    return accepting(run, ()).model_copy(update=filing)
+    return accepting(run, ()).model_copy(update=stamp)
 
 
-@dataclass(frozen=True)
-class Labels:
-    listed: Sequence[str] = ()  # each owes a run file
-    optional: Sequence[str] = ()
-    after: str | None = None  # the one whose job is known to have ended; None if all have
-
-    def __post_init__(self) -> None:
-        if repeated := next((label for label in self.every if self.every.count(label) > 1), None):
-            raise UsageError(f"the runner {repeated!r} is listed twice")
-        if self.after is not None and self.after not in self.every:
-            raise UsageError(f"--after names an {unknown('runner', self.after, self.every)}")
-
-    @property
-    def every(self) -> list[str]:
-        return [*self.listed, *self.optional]
-
-
-def runners_of(labels: Labels, received: ReceivedRuns, kept: Sequence[StoredRun]) -> list[RunnerStatus]:
-    """`kept` holds the runs just received too. Those of a runner that is no longer listed still count."""
-    names = dict.fromkeys([*labels.every, *received.runs, *received.unreadable])
+def runners_of(
+    labels: RunnerLabels, received: ReceivedRuns, stored: Sequence[StoredRun]
+) -> list[RunnerStatus]:
+    """`stored` includes the runs just received. Those of a runner that is no longer listed still count."""
+    names = dict.fromkeys([*labels.all, *received.runs, *received.unreadable])
     runners = []
     for name in names:
-        runs = [one.run for one in kept if one.runner == key_of(name)]
+        runs = [entry.run for entry in stored if entry.runner == key_of(name)]
         if name in received.unreadable:
             jobs = [PendingJob("unreadable", reason=received.unreadable[name], name=name)]
         else:
-            jobs = [] if runs else [_silent(name, labels)]
+            jobs = [] if runs else [_missing_job(name, labels)]
         runners.append(RunnerStatus(name, "optional" if name in labels.optional else "listed", runs, jobs))
     keys = set(map(key_of, names))
-    return [*runners, RunnerStatus("", "optional", [one.run for one in kept if one.runner not in keys])]
+    return [
+        *runners,
+        RunnerStatus("", "optional", [entry.run for entry in stored if entry.runner not in keys]),
+    ]
 
 
-def _silent(name: str, labels: Labels) -> PendingJob:
+def _missing_job(name: str, labels: RunnerLabels) -> PendingJob:
     if labels.after in (None, name):
         return PendingJob("given_up", reason="no run file has come from it", name=name)
     return PendingJob("offline" if name in labels.optional else "waiting", name=name)

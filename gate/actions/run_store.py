@@ -13,21 +13,27 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
+from tenacity import retry, retry_if_exception_type, stop_after_attempt
+
 from gate.checks.evaluate import CheckTarget
 from gate.engine.errors import InfrastructureError
 from gate.engine.records import Run
 from gate.runners.system.git import run_git
 
-KEPT_PER_STACK = 50
-ATTEMPTS = 5
+MAX_RUNS_PER_STACK = 50
+PUSH_ATTEMPTS = 5
 _IDENTITY = ("user.name=gate", "user.email=gate@invalid")
+
+
+class _PushFailed(InfrastructureError):
+    """Usually another workflow has moved the ref since it was fetched."""
 
 
 @dataclass(frozen=True)
 class StoredRun:
     run: Run
-    workflow_run: str  # whose artifacts hold its saved cases
-    runner: str = ""  # the key of its label
+    workflow_run: str  # the id of the workflow run whose artifacts hold its saved cases
+    runner: str = ""  # key_of(its label)
 
     @property
     def name(self) -> str:
@@ -66,65 +72,64 @@ class GitRefRunStore:
         try:
             run = Run.model_validate_json(gzip.decompress(self._git("cat-file", "blob", blob)))
         except (EOFError, OSError, ValueError, zlib.error):
-            raise InfrastructureError(
-                f"{name} in {self.ref} is not a run file that this gate can read"
-            ) from None
+            raise InfrastructureError(f"this version of gate cannot read {name} in {self.ref}") from None
         return StoredRun(run, workflow_run, rest.rpartition(".")[0])
 
+    @retry(retry=retry_if_exception_type(_PushFailed), stop=stop_after_attempt(PUSH_ATTEMPTS), reraise=True)
     def add(self, runs: Sequence[StoredRun]) -> None:
-        """Another workflow may add to it meanwhile, so the push holds only if the ref has not moved."""
-        blobs = {one.name: self._blob(one.run) for one in runs}
-        for left in reversed(range(ATTEMPTS if blobs else 0)):
-            old, files = self._fetch()
-            known = {name.rpartition("-")[2] for name in files}
-            new = {name: blob for name, blob in blobs.items() if name.rpartition("-")[2] not in known}
-            try:
-                if new:
-                    self._replace(old, {name: files[name] for name in _newest(files)} | new)
-                return
-            except InfrastructureError:
-                if not left:
-                    raise
+        """Store new runs. The push succeeds only if no other workflow has moved the ref meanwhile."""
+        if not runs:
+            return
+        old, files = self._fetch()
+        known = {name.rpartition("-")[2] for name in files}
+        new = {entry.name: entry.run for entry in runs if entry.name.rpartition("-")[2] not in known}
+        if new:
+            blobs = {name: self._blob(run) for name, run in new.items()}
+            self._replace(old, {name: files[name] for name in _newest(files)} | blobs)
 
     def _blob(self, run: Run) -> str:
         packed = gzip.compress(run.model_dump_json().encode(), mtime=0)
-        return self._git("hash-object", "-w", "--stdin", given=packed).decode().strip()
+        return self._git("hash-object", "-w", "--stdin", stdin=packed).decode().strip()
 
     def _fetch(self) -> tuple[str, dict[str, str]]:
         """The ref's commit, and each file's blob."""
         if not self._git("ls-remote", "origin", self.ref):
             return "", {}
-        own = f"refs/gate-fetched/{uuid.uuid4().hex}"
-        self._git("fetch", "--quiet", "--no-tags", "origin", f"{self.ref}:{own}")
-        commit = self._git("rev-parse", own).decode().strip()
-        self._git("update-ref", "-d", own)
+        temporary = f"refs/gate-fetched/{uuid.uuid4().hex}"
+        self._git("fetch", "--quiet", "--no-tags", "origin", f"{self.ref}:{temporary}")
+        commit = self._git("rev-parse", temporary).decode().strip()
+        self._git("update-ref", "-d", temporary)
         rows = map(str.split, self._git("ls-tree", "--full-tree", commit).decode().splitlines())
         return commit, {name: blob for _, _, blob, name in rows}
 
     def _replace(self, old: str, files: dict[str, str]) -> None:
         listing = "".join(f"100644 blob {blob}\t{name}\n" for name, blob in files.items())
-        tree = self._git("mktree", given=listing.encode()).decode().strip()
+        tree = self._git("mktree", stdin=listing.encode()).decode().strip()
         commit = self._git("commit-tree", "--no-gpg-sign", "-m", "Keep run files", tree).decode().strip()
-        self._git("push", "--quiet", f"--force-with-lease={self.ref}:{old}", "origin", f"{commit}:{self.ref}")
+        if_unmoved = f"--force-with-lease={self.ref}:{old}"
+        try:
+            self._git("push", "--quiet", if_unmoved, "origin", f"{commit}:{self.ref}")
+        except InfrastructureError as error:
+            raise _PushFailed(str(error)) from None
 
-    def _git(self, *arguments: str, given: bytes = b"") -> bytes:
-        return run_git(self.folder, *arguments, config=_IDENTITY, stdin=given, timeout_s=600)
+    def _git(self, *arguments: str, stdin: bytes = b"") -> bytes:
+        return run_git(self.folder, *arguments, config=_IDENTITY, stdin=stdin, timeout_s=600)
 
 
-def keep(clone: Path, target: CheckTarget, runs: Sequence[StoredRun]) -> None:
-    own = [one for one in runs if one.run.commit == target.commit]
+def store(clone: Path, target: CheckTarget, runs: Sequence[StoredRun]) -> None:
+    of_commit = [entry for entry in runs if entry.run.commit == target.commit]
     if target.pr:
-        _failures(clone, target).add([one for one in own if one.run.failed])
-    GitRefRunStore.of(clone, target).add(own)
+        _failures(clone, target).add([entry for entry in of_commit if entry.run.failed])
+    GitRefRunStore.of(clone, target).add(of_commit)
 
 
-def kept(clone: Path, target: CheckTarget) -> list[StoredRun]:
+def load(clone: Path, target: CheckTarget) -> list[StoredRun]:
     failures = _failures(clone, target).read() if target.pr else []
     return [*failures, *GitRefRunStore.of(clone, target).read(target.commit)]
 
 
 def _failures(clone: Path, target: CheckTarget) -> GitRefRunStore:
-    """They are kept by commit too, so that opening another pull request for it does not erase them."""
+    """Failing runs are also stored by commit, so that a new pull request for it does not erase them."""
     return GitRefRunStore(clone, f"refs/gate/failed-{target.commit}-{key_of(target.branch)}")
 
 
@@ -139,20 +144,21 @@ def calibrations(clone: Path) -> GitRefRunStore:
 
 
 def margins(clone: Path) -> dict[str, dict[str, float]]:
-    """By card and benchmark, from the newest calibration of each."""
-    found: dict[str, dict[str, float]] = {}
-    for run in sorted((one.run for one in calibrations(clone).read()), key=lambda run: run.started_at):
-        for cell in run.benchmarks:
-            if cell.verdict == "same" and cell.margin:
-                found.setdefault(run.stack_of(cell).card, {})[cell.name] = round(cell.margin, 5)
-    return found
+    """The calibrated margins by card and benchmark, from the newest calibration of each."""
+    by_card: dict[str, dict[str, float]] = {}
+    for run in sorted((entry.run for entry in calibrations(clone).read()), key=lambda run: run.started_at):
+        for benchmark in run.benchmarks:
+            if benchmark.verdict == "same" and benchmark.margin:
+                card = run.stack_of(benchmark).card
+                by_card.setdefault(card, {})[benchmark.name] = round(benchmark.margin, 5)
+    return by_card
 
 
 def _newest(names: Iterable[str]) -> list[str]:
     by_stack = groupby(sorted(names), key=lambda name: name.partition("-")[0])
-    return [name for _, group in by_stack for name in list(group)[-KEPT_PER_STACK:]]
+    return [name for _, group in by_stack for name in list(group)[-MAX_RUNS_PER_STACK:]]
 
 
 def key_of(text: str) -> str:
-    """What stands for a label or a branch in the name of a file or a ref."""
+    """A short hash, which stands for a label or a branch in the name of a file or a ref."""
     return hashlib.sha256(text.encode()).hexdigest()[:8]

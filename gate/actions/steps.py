@@ -1,7 +1,4 @@
-"""Saying how a commit stands: before its runs, which is the plan, and after them.
-
-After a push to a base branch: judging again the passes that had another policy or merge base.
-"""
+"""The workflow's steps: planning what to test, publishing the verdict, and rechecking earlier passes."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +8,7 @@ from pathlib import Path
 
 from gate.actions import events, run_store
 from gate.actions.events import Retry, Trigger, Workflow
-from gate.actions.run_files import Labels, ReceivedRuns, filed_under, runners_of
+from gate.actions.run_files import ReceivedRuns, RunnerLabels, runners_of, stamped
 from gate.actions.run_store import StoredRun
 from gate.checks import commands
 from gate.checks.evaluate import CheckTarget, deciding, evaluate, gives_way, note_on_sharing, policy_at
@@ -31,14 +28,14 @@ MAX_ROUNDS = 3
 
 @dataclass(frozen=True)
 class CheckUpdate:
-    decision: Decision  # that the check shows
+    decision: Decision  # the one that the check shows
     check: CheckReport
     comment: str
 
 
 @dataclass(frozen=True)
 class PolicyAndGrants:
-    """The base branch's policy, and what maintainers have said."""
+    """The base branch's policy, and the maintainers' `/gate ok` and `/gate accept` commands."""
 
     policy: Policy
     base: str  # the tip of the base branch, for a change
@@ -48,13 +45,15 @@ class PolicyAndGrants:
 
 @dataclass
 class Publisher:
+    """Decides and posts the check and the comment of one workflow event."""
+
     github: GitHub
     workflow: Workflow
     trigger: Trigger
     policy_file: str
-    patiently: Retry
-    labels: Labels
-    clone: Path | None = None  # where the kept runs are reached, with --keep
+    retry: Retry
+    labels: RunnerLabels
+    clone: Path | None = None  # with --keep, the clone through which runs are stored
     dry_run: bool = False
     notes: Sequence[str] = ()
     _problems: list[Gap] = field(default_factory=list, init=False)
@@ -63,16 +62,16 @@ class Publisher:
     def target(self) -> CheckTarget:
         return self.trigger.target
 
-    def about(self, pull: PullRequest, *notes: str) -> "Publisher":
-        """For another pull request, of whose jobs nothing is known."""
+    def for_pull(self, pull: PullRequest, *notes: str) -> "Publisher":
+        """A publisher for another pull request, about whose jobs nothing is known."""
         trigger = events.of_pull(self.target.repository, pull, pull.head)
         return replace(self, trigger=trigger, labels=replace(self.labels, after=None), notes=notes)
 
-    def terms(self) -> PolicyAndGrants:
-        return self.patiently(self._terms)
+    def rules(self) -> PolicyAndGrants:
+        return self.retry(self._read_rules)
 
-    def _terms(self) -> PolicyAndGrants:
-        """What was accepted of a pull request goes with it into the merge queue."""
+    def _read_rules(self) -> PolicyAndGrants:
+        """A pull request's acceptances go with it into the merge queue."""
         github, target = self.github, self.target
         tip = github.branch_tip(target.repository, target.branch) if target.is_change else ""
         can_write = cache(partial(github.can_write, target.repository))
@@ -92,135 +91,142 @@ class Publisher:
     def covers_change(self, commit: str, tip: str) -> bool:
         """Whether a comparison with this commit covers all that the change brings to the base branch."""
         target = self.target
-        return self.patiently(
-            lambda: self.github.covers_change(target.repository, target.commit, commit, tip)
-        )
+        return self.retry(lambda: self.github.covers_change(target.repository, target.commit, commit, tip))
 
     def _is_right_base(self, commit: str, tip: str) -> bool:
-        """A pull request needs its merge base. A queued commit's stays good while those ahead are merged."""
+        """A pull request needs its merge base. A queued commit's base stays valid as those ahead merge."""
         target = self.target
         if target.event == "queue":
             return self.covers_change(commit, tip)
-        return self.patiently(lambda: self.github.same_change(target.repository, target.commit, commit, tip))
+        return self.retry(lambda: self.github.same_change(target.repository, target.commit, commit, tip))
 
     def plan(self) -> dict[str, object]:
-        """Returns the workflow's outputs."""
-        target, asked, terms = self.target, self.trigger.asked, self.terms()
+        """Post a pending check, and return the workflow's outputs."""
+        target, request, rules = self.target, self.trigger.request, self.rules()
         wanted = self.trigger.is_current
-        if wanted and asked not in ("accept", "calibrate"):
-            names = self.labels.every or [""]
-            waiting = [
-                RunnerStatus(name, "optional", jobs=[PendingJob("waiting", name=name)]) for name in names
-            ]
-            self._say(self._evaluate(terms, waiting), terms, [])
+        if wanted and request not in ("accept", "calibrate"):
+            names = self.labels.all or [""]
+            jobs = [PendingJob("waiting", name=name) for name in names]
+            waiting = [RunnerStatus(job.name, "optional", jobs=[job]) for job in jobs]
+            self._post_verdict(self._evaluate(rules, waiting), rules, [])
         margins = run_store.margins(self.clone) if self.clone and target.is_change else {}
         return {
-            "test": wanted and terms.approved and asked != "accept",
-            "publish": wanted and terms.approved,
+            "test": wanted and rules.approved and request != "accept",
+            "publish": wanted and rules.approved,
             "head": target.commit,
-            "base": terms.base,
+            "base": rules.base,
             "fork": target.fork,
-            "cards": max(len(self.labels.every), terms.policy.cards),
+            "cards": max(len(self.labels.all), rules.policy.cards),
             "main": target.event == "main",
             "group": f"pr-{target.pr}" if target.pr else target.commit,
-            "calibrate": asked == "calibrate",
+            "calibrate": request == "calibrate",
             "margins": json.dumps(margins, separators=(",", ":")),
         }
 
     def publish(self, received: ReceivedRuns) -> CheckUpdate | None:
-        """None if an acceptance came before any run: the workflow that has the runs will honour it.
+        """Post the verdict. None if an acceptance came before any run, whose workflow will apply it.
 
-        Another workflow may be publishing too. Whichever writes last looks again, and so has the last word.
+        Another workflow may be publishing too. Each reads again after posting, so the last post is current.
         """
-        own = [
-            StoredRun(filed_under(run, self.target), self.workflow.run_id, run_store.key_of(runner))
+        new = [
+            StoredRun(stamped(run, self.target), self.workflow.run_id, run_store.key_of(runner))
             for runner, runs in received.runs.items()
             for run in runs
         ]
-        said, before = None, None
+        update, before = None, None
         for _ in range(MAX_ROUNDS):
-            terms = self.terms()
-            kept = self._with_kept(own, add=terms.approved and not (said or self.dry_run))
-            if self.trigger.asked == "accept" and not (kept or self._problems):
+            rules = self.rules()
+            stored = self._with_stored(new, add=rules.approved and not (update or self.dry_run))
+            if self.trigger.request == "accept" and not (stored or self._problems):
                 return None
-            decision = self._evaluate(terms, runners_of(self.labels, received, kept))
-            if (words := self._report(decision, terms, kept)) == before:
+            decision = self._evaluate(rules, runners_of(self.labels, received, stored))
+            if (texts := self._report(decision, rules, stored)) == before:
                 break
-            said, before = self._say(decision, terms, kept), words
-        return said
+            update, before = self._post_verdict(decision, rules, stored), texts
+        return update
 
-    def _with_kept(self, own: list[StoredRun], *, add: bool) -> list[StoredRun]:
-        """An earlier run may have failed, so nothing passes unless the kept runs can be read."""
+    def _with_stored(self, new: list[StoredRun], *, add: bool) -> list[StoredRun]:
+        """Add the stored runs. An earlier one may have failed, so nothing passes if they cannot be read."""
         earlier = []
         try:
             if self.clone and add:
-                run_store.keep(self.clone, self.target, own)
-            earlier = run_store.kept(self.clone, self.target) if self.clone else []
+                run_store.store(self.clone, self.target, new)
+            earlier = run_store.load(self.clone, self.target) if self.clone else []
         except InfrastructureError as error:
-            problem = Gap(kind="runs_not_kept", message=f"the runs could not be kept: {error}")
+            problem = Gap(kind="runs_not_kept", message=f"the runs could not be stored: {error}")
             self._problems = self._problems or [problem]
-        merged = {(one.run.digest, one.runner): one for one in (*own, *earlier)}
+        merged = {(entry.run.digest, entry.runner): entry for entry in (*new, *earlier)}
         return [merged[key] for key in sorted(merged)]
 
-    def _evaluate(self, terms: PolicyAndGrants, runners: Sequence[RunnerStatus]) -> Decision:
+    def _evaluate(self, rules: PolicyAndGrants, runners: Sequence[RunnerStatus]) -> Decision:
         runs = (run for runner in runners for run in runner.runs if run.commit == self.target.commit)
-        bases = {run.comparison.base_commit for run in runs if run.comparison and terms.base}
+        bases = {run.comparison.base_commit for run in runs if run.comparison and rules.base}
         return evaluate(
             self.target,
-            terms.policy,
+            rules.policy,
             runners,
-            approved=terms.approved,
-            accepted=[grant.expression for grant in terms.accepted],
-            other_bases={base for base in bases if not self._is_right_base(base, terms.base)},
+            approved=rules.approved,
+            accepted=[grant.expression for grant in rules.accepted],
+            other_bases={base for base in bases if not self._is_right_base(base, rules.base)},
             problems=self._problems,
         )
 
-    def _from_kept_runs(self) -> tuple[Decision, CheckReport]:
-        terms, kept = self.terms(), self._with_kept([], add=False)
-        decision = self._evaluate(terms, runners_of(self.labels, ReceivedRuns(), kept))
-        return decision, self._report(decision, terms, kept)
+    def _from_stored_runs(self) -> tuple[Decision, CheckReport]:
+        rules, stored = self.rules(), self._with_stored([], add=False)
+        decision = self._evaluate(rules, runners_of(self.labels, ReceivedRuns(), stored))
+        return decision, self._report(decision, rules, stored)
 
-    def _say(self, decision: Decision, terms: PolicyAndGrants, kept: Sequence[StoredRun]) -> CheckUpdate:
+    def _post_verdict(
+        self, decision: Decision, rules: PolicyAndGrants, stored: Sequence[StoredRun]
+    ) -> CheckUpdate:
         """Post the verdict. The check is left to another pull request with this commit, if that is worse."""
-        target, own = self.target, self._report(decision, terms, kept)
+        target, texts = self.target, self._report(decision, rules, stored)
         if not (self.dry_run or self.notes):
-            self.workflow.append("GITHUB_STEP_SUMMARY", own.comment)  # first, in case GitHub is down
-        rivals = self._rivals if self._could_overrule_others(decision) else []
-        verdicts = {target: (decision, own)}
+            self.workflow.append("GITHUB_STEP_SUMMARY", texts.comment)  # first, in case GitHub is down
+        sharing = self._sharing_commit if self._could_overrule_others(decision) else []
+        verdicts = {target: (decision, texts)}
         if decision.state == "success":
-            # One for the same branch is the same change, and shares its failures.
-            others = (one for one in rivals if one.target.branch != target.branch)
-            verdicts |= {one.target: one._from_kept_runs() for one in others}
-        decider = deciding({one: found.state for one, (found, _) in verdicts.items()})
-        comment = self._report(decision, terms, kept, note_on_sharing(target, decider)).comment
-        said = CheckUpdate(*verdicts[decider], comment)
+            # A pull request for the same branch is the same change, and shares its failures.
+            others = (other for other in sharing if other.target.branch != target.branch)
+            verdicts |= {other.target: other._from_stored_runs() for other in others}
+        decider = deciding({other: verdict.state for other, (verdict, _) in verdicts.items()})
+        comment = self._report(decision, rules, stored, note_on_sharing(target, decider)).comment
+        update = CheckUpdate(*verdicts[decider], comment)
         if not self.dry_run:
-            self._post(said, check=not gives_way(target, decision.state, [one.target for one in rivals]))
-        return said
+            self._post(
+                update, check=not gives_way(target, decision.state, [other.target for other in sharing])
+            )
+        return update
 
     def _could_overrule_others(self, decision: Decision) -> bool:
         """Listing the open pull requests is costly, so it is done only where the check is at stake."""
         if decision.state not in ("success", "approval") or self.target.event == "queue":
             return False
-        passed = self.patiently(lambda: self.github.has_passed(self.target.repository, self.target.commit))
+        passed = self.retry(lambda: self.github.has_passed(self.target.repository, self.target.commit))
         return not passed if decision.state == "success" else passed is not None
 
     @cached_property
-    def _rivals(self) -> list["Publisher"]:
-        """The other pull requests that this commit heads."""
+    def _sharing_commit(self) -> list["Publisher"]:
+        """Publishers for the other pull requests that have this commit as their head."""
         target = self.target
-        pulls = self.patiently(lambda: self.github.open_pull_requests(target.repository))
+        pulls = self.retry(lambda: self.github.open_pull_requests(target.repository))
         sharing = (pull for pull in pulls if pull.head == target.commit and not pull.draft)
-        return [self.about(pull) for pull in sharing if pull.number != target.pr]
+        return [self.for_pull(pull) for pull in sharing if pull.number != target.pr]
 
     def _report(
-        self, decision: Decision, terms: PolicyAndGrants, kept: Sequence[StoredRun], more: Sequence[str] = ()
+        self,
+        decision: Decision,
+        rules: PolicyAndGrants,
+        stored: Sequence[StoredRun],
+        more: Sequence[str] = (),
     ) -> CheckReport:
         accepted = (
-            f"{grant.author} accepted {grant.expression or 'every slowdown and all lost coverage'}"
-            for grant in terms.accepted
+            f"{grant.author} accepted {grant.expression or 'all regressions and lost coverage'}"
+            for grant in rules.accepted
         )
-        pages = {one.run.id: self.workflow.page(self.target.repository, one.workflow_run) for one in kept}
+        pages = {
+            entry.run.id: self.workflow.page(self.target.repository, entry.workflow_run) for entry in stored
+        }
         links = Links(
             case=lambda run, name: pages[run.id] and f"{pages[run.id]}#artifacts",
             run=lambda run: pages[run.id],
@@ -233,26 +239,30 @@ class Publisher:
     def _page(self) -> str:
         return self.workflow.page(self.target.repository, self.workflow.run_id)
 
-    def _post(self, said: CheckUpdate, *, check: bool) -> None:
+    def _post(self, update: CheckUpdate, *, check: bool) -> None:
         repository, commit, number = self.target.repository, self.target.commit, self.target.pr
         if check:
-            shown = Check(said.decision.state, said.check.title, said.check.summary, details_url=self._page)
-            self.patiently(lambda: self.github.set_check(repository, commit, shown))
+            shown = Check(
+                update.decision.state, update.check.title, update.check.summary, details_url=self._page
+            )
+            self.retry(lambda: self.github.set_check(repository, commit, shown))
         if number:
-            self.patiently(lambda: self.github.set_comment(repository, number, said.comment, commit=commit))
+            self.retry(lambda: self.github.set_comment(repository, number, update.comment, commit=commit))
 
 
 def recheck_pull_requests(push: Publisher) -> None:
-    """Their kept runs decide. With none, the pass is taken back."""
-    github, target, patiently = push.github, push.target, push.patiently
+    """After a push to a base branch, judge again the passes that had another policy or merge base.
+
+    Their stored runs decide. A pass with no stored run is withdrawn.
+    """
+    github, target, retry = push.github, push.target, push.retry
 
     @cache
     def growth_since(commit: str) -> Growth:
-        """Another policy outdates as much as a rewritten branch does."""
+        """A changed policy counts as a rewritten branch, since both outdate every pass."""
         try:
-            then, now = (
-                policy_at(github, target.repository, one, push.policy_file) for one in (commit, target.commit)
-            )
+            then = policy_at(github, target.repository, commit, push.policy_file)
+            now = policy_at(github, target.repository, target.commit, push.policy_file)
         except NotFound:
             return "rewritten"
         if then.demands != now.demands:
@@ -267,22 +277,18 @@ def recheck_pull_requests(push: Publisher) -> None:
 
     # A push that skipped the workflow may have changed the policy, so the last tested one counts too.
     tested = run_store.newest_commit(push.clone, target) if push.clone else None
-    before, is_asked = push.trigger.before, push.trigger.asked == "recheck"
-    old_tips = list(dict.fromkeys(filter(None, (before, tested))))
-    if (
-        before
-        and not is_asked
-        and {patiently(partial(growth_since, tip)) for tip in old_tips} == {"new_commits"}
-    ):
+    before, forced = push.trigger.before, push.trigger.request == "recheck"
+    old_tips = [tip for tip in dict.fromkeys((before, tested)) if tip]
+    if before and not forced and {retry(partial(growth_since, tip)) for tip in old_tips} == {"new_commits"}:
         return
-    pulls = patiently(lambda: github.open_pull_requests(target.repository, base=target.branch))
+    pulls = retry(lambda: github.open_pull_requests(target.repository, base=target.branch))
     for pull in sorted(pulls, key=lambda pull: pull.updated_at, reverse=True):
         own_tips = old_tips if before else [*old_tips, pull.base]
-        if not (is_asked or patiently(partial(is_outdated, pull, own_tips))):
+        if not (forced or retry(partial(is_outdated, pull, own_tips))):
             continue
-        if patiently(partial(github.has_passed, target.repository, pull.head)):
+        if retry(partial(github.has_passed, target.repository, pull.head)):
             note = (
                 f"The policy or the history of {target.branch} has changed since this commit was tested. "
                 f"To test it again, comment: /gate ok {pull.head}"
             )
-            push.about(pull, note).publish(ReceivedRuns())
+            push.for_pull(pull, note).publish(ReceivedRuns())

@@ -18,45 +18,46 @@ if TYPE_CHECKING:
     from gate.server.client import AdminClient, JobStatus
 
 tokens = typer.Typer(
-    help="Make, list and revoke a server's tokens.", no_args_is_help=True, rich_markup_mode=None
+    help="Create, list and revoke a server's tokens.", no_args_is_help=True, rich_markup_mode=None
 )
 remote = typer.Typer(
-    help="Send work to a server's cards, with an admin token in GATE_TOKEN.",
+    help="Queue jobs on a server's cards. Needs an admin token in GATE_TOKEN.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
 
-NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="Whose it is, such as a runner's machine.")]
-Server = Annotated[str, typer.Option(metavar="URL", envvar="GATE_SERVER", help="The server's address.")]
+NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="Its holder, such as a runner's machine.")]
+ServerOption = Annotated[str, typer.Option(metavar="URL", envvar="GATE_SERVER", help="The server's address.")]
 RepositoryOption = Annotated[
     str | None, typer.Option(metavar="OWNER/NAME", help="Default: this clone's origin.")
 ]
-Pull = Annotated[int | None, typer.Option("--pr", metavar="N", min=1, help="A pull request's number.")]
+PullOption = Annotated[int | None, typer.Option("--pr", metavar="N", min=1, help="A pull request's number.")]
 RemoteCardOption = Annotated[
     str, typer.Option(metavar="NAME", help='Such as "V100", or "V100 with 580" to choose a driver.')
 ]
+JsonOption = Annotated[Path | None, typer.Option(metavar="FILE", help="Write a bisection's JSON here.")]
 WaitFlag = Annotated[bool, typer.Option(help="Wait for the answer.")]
 
 
 @tokens.command()
 def create(
     name: NameArgument,
-    role: Annotated[str, typer.Option(metavar="runner|reader|admin")] = "runner",
+    role: Annotated[str, typer.Option(metavar="runner|reader|admin", help="What it may do.")] = "runner",
     repository: Annotated[
-        list[str] | None, typer.Option(metavar="OWNER/NAME", help="Limit it to this one. Repeatable.")
+        list[str] | None, typer.Option(metavar="OWNER/NAME", help="Limit it to this repository. Repeatable.")
     ] = None,
     db: common.DatabaseOption = None,
 ) -> None:
-    """Print a new token. Only its hash is stored, so it is shown this once."""
+    """Print a new token. Only its hash is stored, so it is shown only once."""
     from gate.db.server import runners
 
-    if not (known := next((one for one in runners.ROLES if one == role.lower()), None)):
+    if not (known_role := next((choice for choice in runners.ROLES if choice == role.lower()), None)):
         raise UsageError(unknown("role", role, runners.ROLES))
     if not re.fullmatch(r"\w[\w.@+-]{0,63}", name):
         raise UsageError(f"{name!r} cannot name a token; use up to 64 letters, digits, dots and dashes")
-    limited = repository_names(repository)
+    repositories = repository_names(repository)
     with _database(db, create=True).writing() as connection:
-        secret = runners.create_token(connection, name, known, limited)
+        secret = runners.create_token(connection, name, known_role, repositories)
         url = connection.engine.url
     # In another folder than the server's, the default is another database.
     where = url.database if url.get_backend_name() == "sqlite" else url.set(query={})
@@ -71,23 +72,18 @@ def list_(db: common.DatabaseOption = None) -> None:
     from gate.reports import document
 
     with _database(db).reading() as connection:
-        rows = [
-            [
-                one.name,
-                one.role,
-                ", ".join(one.repositories) or "all",
-                _day(one.created_s),
-                _day(one.revoked_s),
-            ]
-            for one in runners.all_tokens(connection)
-        ]
-    table = document.Table("", ["Name", "Role", "Repositories", "Made", "Revoked"], rows)
+        known = runners.all_tokens(connection)
+    rows = [
+        [row.name, row.role, ", ".join(row.repositories) or "all", _day(row.created_s), _day(row.revoked_s)]
+        for row in known
+    ]
+    table = document.Table("", ["Name", "Role", "Repositories", "Created", "Revoked"], rows)
     document.show([document.Section("Tokens", tables=[table])], "table")
 
 
 @tokens.command()
 def revoke(name: NameArgument, db: common.DatabaseOption = None) -> None:
-    """End a token at once. A job that its runner holds goes back to the queue when the lease lapses."""
+    """Revoke a token at once. Its runner's jobs return to the queue when their leases expire."""
     from gate.db.server import runners
 
     with _database(db).writing() as connection:
@@ -110,13 +106,13 @@ def _day(time_s: float | None) -> str:
 
 @remote.command()
 def rerun(
-    server: Server,
+    server: ServerOption,
     repository: RepositoryOption = None,
-    pr: Pull = None,
+    pr: PullOption = None,
     card: RemoteCardOption = "",
     wait: WaitFlag = True,
 ) -> None:
-    """Test a pull request's head again, or else main, on one card or on all."""
+    """Test a pull request again (without --pr, main), on one card or on all."""
     from gate.server.client import Rerun
 
     client = _client(server)
@@ -125,34 +121,32 @@ def rerun(
 
 @remote.command()
 def bisect(
-    server: Server,
+    server: ServerOption,
     good: Annotated[
-        str, typer.Option(metavar="REV", help="As GitHub knows it. Default: the merge base of --pr.")
+        str, typer.Option(metavar="REV", help="A good commit on GitHub. Default: the merge base of --pr.")
     ] = "",
-    bad: Annotated[str, typer.Option(metavar="REV", help="Default: the head of --pr.")] = "",
+    bad: Annotated[str, typer.Option(metavar="REV", help="A bad commit. Default: the head of --pr.")] = "",
     card: RemoteCardOption = "",
     selection: common.SelectionOption = "",
     repository: RepositoryOption = None,
-    pr: Annotated[int | None, typer.Option(metavar="N", min=1, help="Post the answer there too.")] = None,
-    json: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the answer here.")] = None,
+    pr: Annotated[int | None, typer.Option(metavar="N", min=1, help="Bisect this pull request.")] = None,
+    json: JsonOption = None,
     wait: WaitFlag = True,
 ) -> None:
-    """Find the commit behind a failure or a slowdown, on a card that a runner offers."""
+    """Find the commit behind a failure or a regression, on a card that a runner offers."""
     from gate.checks.commands import bisection_of
 
     common.check_writable(json)
-    client, asked = _client(server), bisection_of(good=good, bad=bad, card=card, selection=selection)
-    queued = client.bisect(_repository(repository), asked.model_copy(update={"pr": pr}))
+    client, command = _client(server), bisection_of(good=good, bad=bad, card=card, selection=selection)
+    queued = client.bisect(_repository(repository), command.model_copy(update={"pr": pr}))
     _follow(client, [queued], wait=wait, json=json)
 
 
 @remote.command("wait")
 def wait_(
     number: Annotated[int, typer.Argument(metavar="JOB", min=1)],
-    server: Server,
-    json: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Write a bisection's answer here.")
-    ] = None,
+    server: ServerOption,
+    json: JsonOption = None,
 ) -> None:
     """Wait for a job, and show what it found."""
     common.check_writable(json)
@@ -172,7 +166,8 @@ def _client(server: str) -> "AdminClient":
 def _repository(given: str | None) -> str:
     from gate.runners.system.git import repository_name
 
-    if "/" not in (name := given or repository_name(Path.cwd())) and not given:
+    name = given or repository_name(Path.cwd())
+    if not given and "/" not in name:
         raise UsageError("this folder is not a clone of a GitHub repository; name one with --repository")
     return repository_names([name])[0]
 
@@ -182,7 +177,7 @@ def _follow(client: "AdminClient", jobs: list["JobStatus"], *, wait: bool, json:
 
     for job in jobs:
         typer.echo(f"Job {job.number} on {job.card}: {job.state}", err=True)
-    codes = {_show(client.finished(job), json) for job in jobs if wait}
+    codes = {_show(client.wait_for(job), json) for job in jobs if wait}
     raise typer.Exit(ExitCode.FAILED if ExitCode.FAILED in codes else max(codes, default=0))
 
 

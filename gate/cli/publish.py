@@ -11,60 +11,56 @@ from gate.cli import common
 from gate.engine.errors import InfrastructureError, UsageError
 
 if TYPE_CHECKING:
-    from gate.actions.run_files import Labels, ReceivedRuns
+    from gate.actions.run_files import ReceivedRuns, RunnerLabels
     from gate.actions.steps import Publisher
     from gate.engine.records import ExitCode
 
 Runners = Annotated[
     list[str] | None,
-    typer.Option("--runners", metavar="JSON", help="A list of the labels that owe a run file. Repeatable."),
+    typer.Option(metavar="JSON", help="List of runner labels expected to upload results. Repeatable."),
 ]
 OptionalRunners = Annotated[
     list[str] | None,
-    typer.Option("--optional-runners", metavar="JSON", help="A list of those that may be off. Repeatable."),
+    typer.Option(metavar="JSON", help="List of runner labels that may be offline. Repeatable."),
 ]
 PolicyOption = Annotated[
     str | None,
-    typer.Option(metavar="PATH", help="gate.toml, from the repository's top. Default: this project's."),
+    typer.Option(metavar="PATH", help="Path of gate.toml in the repository. Default: this project's."),
 ]
 WaitOption = Annotated[
-    float, typer.Option(min=0, metavar="SECONDS", help="How long to wait for GitHub, in all.")
+    float, typer.Option(min=0, metavar="SECONDS", help="Total time to spend waiting for GitHub.")
 ]
 
 
 def plan(
     runners: Runners = None,
     optional_runners: OptionalRunners = None,
-    keep: Annotated[
-        bool, typer.Option("--keep", help="Read the runs kept under refs/gate/ in origin.")
-    ] = False,
+    keep: Annotated[bool, typer.Option("--keep", help="Read the runs stored in refs/gate/.")] = False,
     policy: PolicyOption = None,
     wait: WaitOption = 300,
 ) -> None:
-    """In a workflow: decide what its event may test, and tell the pull request."""
+    """In a GitHub workflow: decide what to test, and post a pending check."""
     from gate.actions.events import Workflow
     from gate.actions.steps import recheck_pull_requests
 
     outputs: dict[str, object] = {"test": False, "publish": False}
     if publisher := _publisher(policy, wait, _labels(runners, optional_runners), keep=keep, replies=True):
-        if not publisher.target.is_change and publisher.trigger.asked != "calibrate":
+        if not publisher.target.is_change and publisher.trigger.request != "calibrate":
             recheck_pull_requests(publisher)
-        if publisher.trigger.asked != "recheck":
+        if publisher.trigger.request != "recheck":
             outputs = publisher.plan()
-    lines = "".join(
-        f"{name}={str(value).lower() if isinstance(value, bool) else value}\n"
-        for name, value in outputs.items()
-    )
+    texts = {key: str(value).lower() if isinstance(value, bool) else value for key, value in outputs.items()}
+    lines = "".join(f"{key}={text}\n" for key, text in texts.items())
     Workflow(os.environ).append("GITHUB_OUTPUT", lines)
     typer.echo(lines, nl=False)
 
 
 def sandbox(arguments: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
-    """Run a gate command on a copy of this checkout, in bubblewrap. .gate/runs and .gate/cases come back."""
-    from gate.actions.sandbox import run_confined
+    """Run a gate command in bubblewrap, on a copy of this checkout. Only run files and cases are kept."""
+    from gate.actions.sandbox import run_sandboxed
     from gate.runners.config.project import Project
 
-    raise typer.Exit(run_confined(Project.containing(Path.cwd()), arguments))
+    raise typer.Exit(run_sandboxed(Project.containing(Path.cwd()), arguments))
 
 
 def publish(
@@ -73,26 +69,21 @@ def publish(
     optional_runners: OptionalRunners = None,
     after: Annotated[
         str | None,
-        typer.Option(metavar="LABEL", help="Only this runner's job has ended, so wait for the others."),
+        typer.Option(metavar="LABEL", help="Only this runner has finished: keep waiting for the others."),
     ] = None,
     keep: Annotated[
-        bool, typer.Option("--keep", help="Keep the runs under refs/gate/ in origin, and count earlier ones.")
+        bool, typer.Option("--keep", help="Store the runs in origin's refs/gate/, and count earlier ones.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only print the comment.")] = False,
     commit: Annotated[
         str | None, typer.Option(metavar="SHA", help="Outside a workflow, the commit that was tested.")
     ] = None,
-    pr: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="With --commit, its pull request.")
-    ] = None,
+    pr: Annotated[int | None, typer.Option(min=1, metavar="N", help="The pull request of --commit.")] = None,
     repository: Annotated[
-        str | None, typer.Option(metavar="OWNER/NAME", help="With --commit. Default: that of origin.")
+        str | None, typer.Option(metavar="OWNER/NAME", help="The repository of --commit. Default: origin.")
     ] = None,
     base: Annotated[
-        str,
-        typer.Option(
-            metavar="SHA", help="The base that `gate plan` gave. If it no longer holds, nothing is posted."
-        ),
+        str, typer.Option(metavar="SHA", help="The base from `gate plan`. Nothing is posted if it is stale.")
     ] = "",
     policy: PolicyOption = None,
     wait: WaitOption = 300,
@@ -105,52 +96,50 @@ def publish(
     if not commit and (pr or repository):
         raise UsageError("--pr and --repository need --commit")
     labels = _labels(runners, optional_runners, after)
-    received = receive(files, labels.every)
+    received = receive(files, labels.all)
     if dry_run and not (commit or os.environ.get("GITHUB_EVENT_PATH")):
         _finish(*_preview(received, labels))
-    named = _named(repository, commit, pr) if commit else None
+    named = _named_commit(repository, commit, pr) if commit else None
     if not (publisher := _publisher(policy, wait, labels, keep=keep, named=named, dry_run=dry_run)):
         raise typer.Exit(ExitCode.NO_ANSWER)
-    if publisher.trigger.asked == "calibrate":
-        _finish(*_keep_calibrations(publisher, received))
-    if base and not publisher.covers_change(base, publisher.terms().base):
-        raise InfrastructureError(
-            "the pull request's base has changed since these runs, so they say nothing about it"
-        )
-    if not (said := publisher.publish(received)):
-        raise InfrastructureError(
-            "no run of this commit has been kept yet; the acceptance will count when one is"
-        )
-    if publisher.target.event == "main" and not (dry_run or said.decision.problems):
-        _record(publisher, db)
-    waits = after is not None and said.decision.state == "pending"
-    _finish(said.comment, ExitCode.GOOD if waits else said.decision.exit_code)
+    if publisher.trigger.request == "calibrate":
+        _finish(*_store_calibrations(publisher, received))
+    if base and not publisher.covers_change(base, publisher.rules().base):
+        raise InfrastructureError("the pull request's base has changed since these runs; test it again")
+    if not (update := publisher.publish(received)):
+        raise InfrastructureError("this commit has no stored run yet; the acceptance applies once it has")
+    if publisher.target.event == "main" and not (dry_run or update.decision.problems):
+        _record_in_database(publisher, db)
+    waits = after is not None and update.decision.state == "pending"
+    _finish(update.comment, ExitCode.GOOD if waits else update.decision.exit_code)
 
 
-def _labels(listed: list[str] | None, optional: list[str] | None, after: str | None = None) -> "Labels":
+def _labels(listed: list[str] | None, optional: list[str] | None, after: str | None = None) -> "RunnerLabels":
     from gate.actions.events import runner_labels
-    from gate.actions.run_files import Labels
+    from gate.actions.run_files import RunnerLabels
 
-    return Labels(runner_labels(listed or ()), runner_labels(optional or ()), after)
+    return RunnerLabels(runner_labels(listed or ()), runner_labels(optional or ()), after)
 
 
-def _named(repository: str | None, commit: str, pr: int | None) -> tuple[str, str, int | None]:
+def _named_commit(repository: str | None, commit: str, pr: int | None) -> tuple[str, str, int | None]:
     from gate.engine.gating.jobs import FULL_HASH, OWNER_AND_NAME
     from gate.runners.system.git import git, repository_name
 
     repository = repository or repository_name(Path.cwd())
     if not re.fullmatch(OWNER_AND_NAME, repository):
         raise UsageError(f"the repository is {repository!r}; name it with --repository OWNER/NAME")
-    whole = git(Path.cwd(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{commit}^{{commit}}")
-    if not re.fullmatch(FULL_HASH, whole := whole or commit.lower()):
-        raise UsageError(f"--commit is {commit!r}, which is not in this repository; give its whole hash")
-    return repository, whole, pr
+    full_hash = git(
+        Path.cwd(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{commit}^{{commit}}"
+    )
+    if not re.fullmatch(FULL_HASH, full_hash := full_hash or commit.lower()):
+        raise UsageError(f"--commit is {commit!r}, which is not in this repository; give its full hash")
+    return repository, full_hash, pr
 
 
 def _publisher(
     policy: str | None,
     wait_s: float,
-    labels: "Labels",
+    labels: "RunnerLabels",
     *,
     keep: bool,
     named: tuple[str, str, int | None] | None = None,
@@ -166,33 +155,28 @@ def _publisher(
     from gate.runners.system.git import project_folder
 
     if policy and Path(policy).name != CONFIG_FILE:  # a file that is not there would require nothing
-        raise UsageError(
-            f"--policy is {policy!r}; give the path of a {CONFIG_FILE}, such as gpu/{CONFIG_FILE}"
-        )
-    workflow, patiently = Workflow(os.environ), Retry(wait_s)
+        raise UsageError(f"--policy is {policy!r}; give the path of a {CONFIG_FILE}, as in gpu/{CONFIG_FILE}")
+    workflow, retry = Workflow(os.environ), Retry(wait_s)
     if named:
         github = workflow.github()
-        found: events.Trigger | events.NoWork = patiently(lambda: events.named(github, *named))
+        trigger: events.Trigger | events.NoWork = retry(lambda: events.of_commit(github, *named))
     elif event := events.Event.read(os.environ):
         github = workflow.github()
-        found = patiently(lambda: event.trigger(github))
-        if replies and isinstance(found, events.NoWork) and found.reply_to:
-            github.add_comment(
-                event.payload["repository"]["full_name"], found.reply_to, f"gate: {prose(found.reason)}."
-            )
+        trigger = retry(lambda: event.trigger(github))
+        if replies and isinstance(trigger, events.NoWork) and trigger.reply_to:
+            repository = event.payload["repository"]["full_name"]
+            github.add_comment(repository, trigger.reply_to, f"gate: {prose(trigger.reason)}.")
     else:
         raise UsageError("this is not a GitHub workflow; `gate publish` also takes --commit, or --dry-run")
-    if isinstance(found, events.NoWork):
-        typer.echo(f"gate: {found.reason}", err=True)
+    if isinstance(trigger, events.NoWork):
+        typer.echo(f"gate: {trigger.reason}", err=True)
         return None
     policy = os.path.normpath(policy or Path(project_folder(find_root(Path.cwd())), CONFIG_FILE))
-    return Publisher(
-        github, workflow, found, policy, patiently, labels, Path.cwd() if keep else None, dry_run
-    )
+    return Publisher(github, workflow, trigger, policy, retry, labels, Path.cwd() if keep else None, dry_run)
 
 
-def _preview(received: "ReceivedRuns", labels: "Labels") -> tuple[str, "ExitCode"]:
-    """With no event, nothing is asked of GitHub: this folder's policy judges the first run's commit."""
+def _preview(received: "ReceivedRuns", labels: "RunnerLabels") -> tuple[str, "ExitCode"]:
+    """A dry run outside a workflow: this folder's policy judges the first run's commit, without GitHub."""
     from gate.actions.run_files import runners_of
     from gate.actions.run_store import StoredRun, key_of
     from gate.checks.evaluate import CheckTarget, evaluate, policy_of
@@ -200,21 +184,20 @@ def _preview(received: "ReceivedRuns", labels: "Labels") -> tuple[str, "ExitCode
     from gate.runners.config.project import Project
     from gate.runners.system.git import project_folder
 
-    kept = [StoredRun(run, "", key_of(runner)) for runner, runs in received.runs.items() for run in runs]
-    if not (first := next((one.run for one in kept if one.run.commit), None)):
+    stored = [StoredRun(run, "", key_of(runner)) for runner, runs in received.runs.items() for run in runs]
+    if not (first := next((entry.run for entry in stored if entry.run.commit), None)):
         causes = "".join(f"; {cause}" for cause in list(received.unreadable.values())[:3])
         raise UsageError(f"no run file names a commit{causes}")
     target = CheckTarget(first.repository, "pr" if first.comparison else "branch", first.commit or "", "")
     project = Project.containing(Path.cwd())
     # This folder may hold the change, whose settings need not be those that came from the base.
-    policy = policy_of(project.config, project_folder(project.root)).model_copy(
-        update={"settings_digest": None}
-    )
-    decision = evaluate(target, policy, runners_of(labels, received, kept), approved=True)
+    policy = policy_of(project.config, project_folder(project.root))
+    policy = policy.model_copy(update={"settings_digest": None})
+    decision = evaluate(target, policy, runners_of(labels, received, stored), approved=True)
     return report(decision, commands=target.is_change).comment, decision.exit_code
 
 
-def _keep_calibrations(publisher: "Publisher", received: "ReceivedRuns") -> tuple[str, "ExitCode"]:
+def _store_calibrations(publisher: "Publisher", received: "ReceivedRuns") -> tuple[str, "ExitCode"]:
     from gate.actions import run_store
     from gate.engine.records import ExitCode
     from gate.engine.text import counted
@@ -223,17 +206,17 @@ def _keep_calibrations(publisher: "Publisher", received: "ReceivedRuns") -> tupl
         raise UsageError("a calibration has no verdict to post; add --keep to store its margins")
     runs = [
         run_store.StoredRun(run, publisher.workflow.run_id, run_store.key_of(runner))
-        for runner, own in received.runs.items()
-        for run in own
+        for runner, received_runs in received.runs.items()
+        for run in received_runs
         if run.comparison and run.comparison.calibration and run.complete
     ]
     if not publisher.dry_run:
         run_store.calibrations(publisher.clone).add(runs)
-    return f"Kept {counted(len(runs), 'calibration')}.", ExitCode.GOOD if runs else ExitCode.NO_ANSWER
+    return f"Stored {counted(len(runs), 'calibration')}.", ExitCode.GOOD if runs else ExitCode.NO_ANSWER
 
 
-def _record(publisher: "Publisher", db: str | None) -> None:
-    """Put the main branch's kept runs where `gate supported` reads them."""
+def _record_in_database(publisher: "Publisher", db: str | None) -> None:
+    """Put the main branch's stored runs where `gate supported` reads them."""
     from gate.actions.run_store import GitRefRunStore
     from gate.db.runs import store
     from gate.runners.config.project import find_root
@@ -241,9 +224,9 @@ def _record(publisher: "Publisher", db: str | None) -> None:
     if not publisher.clone:
         return
     database = common.open_database(db, find_root(Path.cwd()))
-    for kept in GitRefRunStore.of(publisher.clone, publisher.target).read():
+    for stored in GitRefRunStore.of(publisher.clone, publisher.target).read():
         try:
-            store(database, kept.run)
+            store(database, stored.run)
         except UsageError as error:  # the verdict is posted, and stands
             typer.echo(f"gate: {error}", err=True)
 

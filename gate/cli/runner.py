@@ -1,7 +1,4 @@
-"""`gate runner`.
-
-`gate job`.
-"""
+"""`gate runner`, which takes jobs from a server, and `gate job`, which runs one job."""
 
 import logging
 import os
@@ -21,8 +18,7 @@ from gate.engine.files import write_whole
 if TYPE_CHECKING:
     from gate.engine.gating.jobs import JobResult, JobSpec
 
-
-MAX_ORDER_BYTES = 16 << 20
+MAX_SPEC_BYTES = 16 << 20
 
 
 def runner(
@@ -30,22 +26,22 @@ def runner(
         Path | None, typer.Option(metavar="FILE", help="Default: ~/.config/gate/runner.toml.")
     ] = None,
     check: Annotated[
-        bool, typer.Option("--check", help="Try the config, cards, sandbox, token and git; take no job.")
+        bool, typer.Option("--check", help="Test the config, cards, sandbox, token and git, and exit.")
     ] = False,
     leave: Annotated[
         bool, typer.Option("--leave", help="Withdraw a stopped runner's cards from the server.")
     ] = False,
-    init: Annotated[bool, typer.Option("--init", help="Write a config, and stop.")] = False,
-    server: Annotated[str | None, typer.Option(metavar="URL", help="For --init.")] = None,
+    init: Annotated[bool, typer.Option("--init", help="Write a config file, and exit.")] = False,
+    server: Annotated[str | None, typer.Option(metavar="URL", help="With --init: the server's URL.")] = None,
     repository: Annotated[
-        list[str] | None, typer.Option(metavar="OWNER/NAME", help="For --init. Repeatable.")
+        list[str] | None, typer.Option(metavar="OWNER/NAME", help="With --init: one to test. Repeatable.")
     ] = None,
 ) -> None:
     """Lend this machine's cards, or a Slurm cluster's, to a gate server."""
     from gate.runners.agent.config import default_path, read_runner_config
 
     path = config or default_path()
-    if init + check + leave > 1:
+    if [init, check, leave].count(True) > 1:
         raise UsageError("give one of --init, --check and --leave at a time")
     if init:
         return _write_config(path, server, repository_names(repository))
@@ -58,12 +54,12 @@ def runner(
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S", level=logging.INFO)
     if leave:
         return daemon.leave(settings)
-    station = daemon.runner_context(settings)
+    context = daemon.runner_context(settings)
     if check:
-        return daemon.Runner(station).check()
+        return daemon.Runner(context).check()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: station.stop.set())
-    return daemon.Runner(station).run()
+        signal.signal(number, lambda *_: context.stop.set())
+    return daemon.Runner(context).run()
 
 
 def _write_config(path: Path, server: str | None, repositories: tuple[str, ...]) -> None:
@@ -96,53 +92,52 @@ def _write_config(path: Path, server: str | None, repositories: tuple[str, ...])
 
 
 def job(
-    order_file: Annotated[Path, typer.Argument(metavar="ORDER.json", help="Or - for standard input.")],
+    spec_file: Annotated[Path, typer.Argument(metavar="ORDER.json", help="The job spec, or - for stdin.")],
     repository: Annotated[
-        Path, typer.Option(metavar="DIR", help="A local repository that has the order's commits.")
+        Path, typer.Option(metavar="DIR", help="A local repository that has the job's commits.")
     ] = Path(),
-    output: Annotated[Path, typer.Option(metavar="FILE", help="Write the job's result here.")] = Path(
-        "result.json"
-    ),
+    output: Annotated[Path, typer.Option(metavar="FILE", help="The result's file.")] = Path("result.json"),
     json: common.RunFile = None,
     asset: Annotated[
         list[str] | None,
         typer.Option(metavar="PATH=FILE", help="Link this file into each checkout. Repeatable."),
     ] = None,
     env: common.Env = None,
-    # For a runner: the order is one line of input, the result is the output, and the input's end stops it.
+    # For a runner: the spec is one line on stdin, the result goes to stdout, and closing stdin stops the job.
     attached: Annotated[bool, typer.Option("--attached", hidden=True)] = False,
 ) -> None:
-    """Carry out one order as a runner does, with no network: a comparison, a run or a bisection."""
+    """Run one job as a runner does, with no network: a comparison, a run or a bisection."""
     from gate.reports.document import terminal
     from gate.reports.progress import LogDisplay
     from gate.runners.agent.execute import execute
     from gate.runners.config.project import Project
     from gate.runners.config.schema import Config
 
-    order, assets = _read_order(order_file, one_line=attached), dict(map(_asset, asset or ()))
-    for path in () if attached else (output, json):
-        common.check_writable(path)
+    spec, assets = _read_spec(spec_file, one_line=attached), dict(map(_asset, asset or ()))
+    if not attached:
+        common.check_writable(output)
+        common.check_writable(json)
     os.environ["GIT_ALLOW_PROTOCOL"] = "none"  # a missing submodule is not fetched
     with common.context_of(Project(Path.cwd(), Config()), env) as context:
         if attached:
             threading.Thread(target=_stop_with_input, args=[context.stop], daemon=True).start()
-        result = execute(order, repository, assets, context, LogDisplay(terminal(stderr=True)))
+        result = execute(spec, repository, assets, context, LogDisplay(terminal(stderr=True)))
     if attached:
         sys.stdout.buffer.write(result.model_dump_json().encode())
     else:
         _finish(result, assets, output, json)
 
 
-def _read_order(path: Path, *, one_line: bool) -> "JobSpec":
+def _read_spec(path: Path, *, one_line: bool) -> "JobSpec":
     from pydantic import ValidationError
 
     from gate.engine.gating.jobs import JobSpec
 
     try:
         with os.fdopen(os.dup(0), "rb") if str(path) == "-" else path.open("rb") as file:
-            data = (file.readline if one_line else file.read)(MAX_ORDER_BYTES + 1)
-        if len(data) > MAX_ORDER_BYTES:
-            raise UsageError(f"{path} is larger than {MAX_ORDER_BYTES >> 20} MiB")
+            data = (file.readline if one_line else file.read)(MAX_SPEC_BYTES + 1)
+        if len(data) > MAX_SPEC_BYTES:
+            raise UsageError(f"{path} is larger than {MAX_SPEC_BYTES >> 20} MiB")
         return JobSpec.model_validate_json(data.decode("utf-8-sig"))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
@@ -150,7 +145,8 @@ def _read_order(path: Path, *, one_line: bool) -> "JobSpec":
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
         cause = "it must be a full hash, in lower case" if key in ("head", "base") else problem["msg"]
-        raise UsageError(": ".join(filter(None, [f"{path} is not an order", key, cause]))) from None
+        detail = f"{key}: {cause}" if key else cause
+        raise UsageError(f"{path} is not a job spec: {detail}") from None
 
 
 def _asset(given: str) -> tuple[str, Path]:

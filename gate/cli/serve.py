@@ -15,42 +15,35 @@ if TYPE_CHECKING:
 
 
 def _option(name: str, metavar: str, help: str, envvar: str = "", **more: Any) -> Any:
-    """Each can come from the environment too, as in a systemd unit."""
+    """An option that can also come from the environment, as in a systemd unit."""
     variable = envvar or "GATE_" + name.upper().replace("-", "_")
     return typer.Option(f"--{name}", metavar=metavar, help=help, envvar=variable, **more)
 
 
 def serve(
-    host: Annotated[
-        str, _option("host", "H", "Another address than loopback needs TLS in front.")
-    ] = "127.0.0.1",
-    port: Annotated[int, _option("port", "P", "0 takes any that is free.", min=0, max=65535)] = 8000,
+    host: Annotated[str, _option("host", "H", "Where to listen. Beyond loopback, add TLS.")] = "127.0.0.1",
+    port: Annotated[int, _option("port", "P", "Port to listen on; 0 picks one.", min=0, max=65535)] = 8000,
     repository: Annotated[
         list[str] | None,
-        _option("repository", "OWNER/NAME", "Serve this one. Repeatable.", envvar="GATE_REPOSITORIES"),
+        _option("repository", "OWNER/NAME", "A repository to serve. Repeatable.", envvar="GATE_REPOSITORIES"),
     ] = None,
     project: Annotated[
         list[str] | None,
-        _option("project", "OWNER/NAME=FOLDER", "For one whose gate.toml is in a subfolder. Repeatable."),
+        _option("project", "OWNER/NAME=FOLDER", "The subfolder with a repository's gate.toml. Repeatable."),
     ] = None,
     db: common.DatabaseOption = None,
-    public_url: Annotated[str, _option("public-url", "URL", "Where checks and comments link to.")] = "",
+    public_url: Annotated[str, _option("public-url", "URL", "This server's URL, for links on GitHub.")] = "",
     github_url: Annotated[
-        str,
-        _option(
-            "github-url", "URL", "The root of GitHub's API, if not github.com's.", envvar="GITHUB_API_URL"
-        ),
+        str, _option("github-url", "URL", "GitHub's API, if not github.com's.", envvar="GITHUB_API_URL")
     ] = "",
     profile: Annotated[str, _option("profile", "smoke|full", "How much each job tests.")] = "smoke",
-    poll: Annotated[float, _option("poll", "SECONDS", "Between two looks at a repository.")] = 60,
+    poll: Annotated[float, _option("poll", "SECONDS", "How often to poll each repository.")] = 60,
     lease: Annotated[float, _option("lease", "SECONDS", "How long a runner may stay silent.")] = 120,
     queue_timeout: Annotated[float, _option("queue-timeout", "SECONDS", "How long a job may wait.")] = 86400,
-    job_timeout: Annotated[
-        float, _option("job-timeout", "SECONDS", "How long one attempt may take.")
-    ] = 21600,
-    attempts: Annotated[int, _option("attempts", "N", "How often a job is handed out.", min=1, max=100)] = 3,
+    job_timeout: Annotated[float, _option("job-timeout", "SECONDS", "Time limit of one attempt.")] = 21600,
+    attempts: Annotated[int, _option("attempts", "N", "Attempts allowed for each job.", min=1, max=100)] = 3,
     write_gap: Annotated[
-        float, _option("write-gap", "SECONDS", "Between two writes to GitHub.", min=0, max=60)
+        float, _option("write-gap", "SECONDS", "Pause between two writes to GitHub.", min=0, max=60)
     ] = 1,
 ) -> None:
     """Test pull requests on the cards that runners offer, and post the verdicts to GitHub."""
@@ -59,9 +52,8 @@ def serve(
     except ModuleNotFoundError as error:
         if error.name not in ("anyio", "fastapi", "prometheus_client", "starlette", "uvicorn"):
             raise
-        raise UsageError(
-            f'gate serve needs {error.name}; install the extra, as in pip install "gpu-kernel-gate[server]"'
-        ) from None
+        install = 'pip install "gpu-kernel-gate[server]"'
+        raise UsageError(f"gate serve needs {error.name}; install the extra, as in {install}") from None
     from gate.db.connection import Database
     from gate.github import models, transport
     from gate.github.client import GitHub
@@ -82,12 +74,12 @@ def serve(
         attempts=attempts,
         write_gap_s=write_gap,
     )
-    if not (login := transport.from_environment(os.environ)) and settings.repositories:
+    if not (credentials := transport.from_environment(os.environ)) and settings.repositories:
         raise UsageError(
             "serving a repository needs a GitHub credential: set GATE_GITHUB_APP_ID and GATE_GITHUB_APP_KEY, "
             "or GATE_GITHUB_TOKEN"
         )
-    github = GitHub(login, api_url=github_url or models.API_URL) if login else None
+    github = GitHub(credentials, api_url=github_url or models.API_URL) if credentials else None
     with app.listening(host, port) as listener:
         location = server_database(db, create=True)
         app.serve(Service.open(settings, Database(location, pooled=True), github), listener)
@@ -100,7 +92,7 @@ def server_database(given: str | None, *, create: bool) -> "URL":
 
 
 def repository_names(given: list[str] | None) -> tuple[str, ...]:
-    """Each value may be a list with commas, and a name may be its address on GitHub."""
+    """Read --repository. Each value may be a list with commas, and a name may be a GitHub URL."""
     parts = (part for listed in given or () for part in listed.replace(",", " ").split())
     names = [re.sub(r"^https?://[^/]+/|(\.git)?/?$", "", part) for part in parts]
     if wrong := [name for name in names if not re.fullmatch(r"\w[\w.-]{0,99}/[\w.-]{1,100}", name, re.ASCII)]:

@@ -1,1 +1,1 @@
-"""All that gate asks of GitHub. `client.GitHub` is the one door, and it returns the records in `items`."""
+"""Everything that gate asks of GitHub. Use `client.GitHub`, which returns the records in `models`."""

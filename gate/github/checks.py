@@ -30,9 +30,9 @@ class Check:
 
 
 def set_check_run(transport: Transport, repository: str, commit: str, check: Check, *, app: str) -> None:
-    """`app` is the slug of the App that we are."""
+    """Create or update the check run. `app` is our App's slug."""
     wanted, last = _check_run(check), _last_check_run(transport, repository, commit, app)
-    if last and _says(last, wanted):
+    if last and _matches(last, wanted):
         return
     # No update takes a conclusion away, so a finished run that must wait again is replaced.
     if last and (last["status"] != "completed" or "conclusion" in wanted):
@@ -63,10 +63,11 @@ def _check_run(check: Check) -> dict[str, Any]:
     return {**progress, "output": output, **details}
 
 
-def _says(found: Any, wanted: Any) -> bool:
+def _matches(actual: Any, wanted: Any) -> bool:
+    """Whether GitHub's record already has every wanted value."""
     if isinstance(wanted, dict):
-        return all(_says(found.get(name), value) for name, value in wanted.items())
-    return bool(found == wanted)
+        return all(_matches(actual.get(name), value) for name, value in wanted.items())
+    return bool(actual == wanted)
 
 
 def set_status(transport: Transport, repository: str, commit: str, check: Check) -> None:
@@ -76,13 +77,13 @@ def set_status(transport: Transport, repository: str, commit: str, check: Check)
         "target_url": check.details_url or None,
     }
     last = _last_status(transport, repository, commit)
-    if not (last and _says(last, wanted)):
+    if not (last and _matches(last, wanted)):
         transport.call("POST", repository, f"/statuses/{commit}", {**wanted, "context": CHECK_NAME})
 
 
 def _last_status(transport: Transport, repository: str, commit: str) -> Any:
     newest_first = transport.pages(repository, f"/commits/{commit}/statuses")
-    return next((one for one in newest_first if one["context"].lower() == CHECK_NAME.lower()), None)
+    return next((status for status in newest_first if status["context"].lower() == CHECK_NAME.lower()), None)
 
 
 def check_run_passed(transport: Transport, repository: str, commit: str, *, app: str) -> bool | None:
@@ -91,7 +92,7 @@ def check_run_passed(transport: Transport, repository: str, commit: str, *, app:
 
 
 def status_passed(transport: Transport, repository: str, commit: str) -> bool | None:
-    """With no status, a check run that a workflow left would merge the commit alone."""
+    """Whether the status is a pass. With no status, a workflow's old check run decides the merge."""
     with suppress(GitHubRefused):  # posting the verdict names the missing permission
         if last := _last_status(transport, repository, commit):
             return bool(last["state"] == "success")
@@ -112,7 +113,7 @@ def set_workflow_status(transport: Transport, repository: str, commit: str, chec
 
 
 def _withdraw_passing_check_run(transport: Transport, repository: str, commit: str) -> None:
-    """A workflow with only `checks: write` may have left one. With no status beside it, it would merge."""
+    """Replace a pass left by a workflow with only `checks: write`. With no status, it would allow a merge."""
     with suppress(GitHubRefused):
         last = _last_check_run(transport, repository, commit, ACTIONS_APP)
         if last and last["conclusion"] == "success":

@@ -1,20 +1,12 @@
-"""The adapter. Any method may raise what `errors` lists, and the `set_` ones are safe to repeat."""
+"""The GitHub client. Any method may raise a GitHubError. The `set_` methods are safe to repeat."""
 
 import base64
 from contextlib import suppress
 from typing import Any, Literal
 from urllib.parse import quote
 
-from gate.github import models
-from gate.github.checks import (
-    Check,
-    check_run_passed,
-    set_check_run,
-    set_status,
-    set_workflow_status,
-    status_passed,
-)
-from gate.github.models import COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
+from gate.github import checks
+from gate.github.models import API_URL, COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
 from gate.github.transport import (
     ActionsToken,
     App,
@@ -32,9 +24,7 @@ Growth = Literal["new_commits", "any_commits", "rewritten"]
 class GitHub:
     """Threads may share one. A `repository` is always "owner/name"."""
 
-    def __init__(
-        self, credentials: Credentials, *, api_url: str = models.API_URL, timeout_s: float = 30
-    ) -> None:
+    def __init__(self, credentials: Credentials, *, api_url: str = API_URL, timeout_s: float = 30) -> None:
         self._transport = Transport(credentials, api_url, timeout_s)
         self._login = "github-actions[bot]" if isinstance(credentials, ActionsToken) else ""
 
@@ -42,17 +32,16 @@ class GitHub:
         return Repository.of(self._transport.call("GET", repository))
 
     def branch_tip(self, repository: str, branch: str) -> str:
-        return str(
-            self._transport.call("GET", repository, f"/git/ref/heads/{quote(branch)}")["object"]["sha"]
-        )
+        ref = self._transport.call("GET", repository, f"/git/ref/heads/{quote(branch)}")
+        return str(ref["object"]["sha"])
 
-    def merge_base(self, repository: str, one: str, other: str) -> str:
-        """Of two revisions. That of a revision with itself is its full hash."""
-        return str(self._compare(repository, one, other, most_commits=1)["merge_base_commit"]["sha"])
+    def merge_base(self, repository: str, first: str, second: str) -> str:
+        """The merge base of two revisions. That of a revision with itself is its full hash."""
+        return str(self._compare(repository, first, second, max_commits=1)["merge_base_commit"]["sha"])
 
-    def _compare(self, repository: str, one: str, other: str, *, most_commits: int) -> Any:
-        path = f"/compare/{quote(one)}...{quote(other)}"
-        return self._transport.call("GET", repository, path, per_page=most_commits)
+    def _compare(self, repository: str, first: str, second: str, *, max_commits: int) -> Any:
+        path = f"/compare/{quote(first)}...{quote(second)}"
+        return self._transport.call("GET", repository, path, per_page=max_commits)
 
     def same_change(self, repository: str, head: str, old_base: str, new_base: str) -> bool:
         """Whether the head brings the same commits to both bases, so that one comparison serves for both.
@@ -72,7 +61,7 @@ class GitHub:
             return False
 
     def covers_change(self, repository: str, head: str, old_base: str, new_base: str) -> bool:
-        """Whether a comparison with the old base takes in at least what the head brings to the new one."""
+        """Whether a comparison with the old base covers at least what the head brings to the new one."""
         if old_base == new_base:
             return True
         try:
@@ -82,11 +71,11 @@ class GitHub:
             return False
 
     def growth(self, repository: str, old_tip: str, new_tip: str) -> Growth:
-        """How a branch has moved. This spares a look at each pull request after most pushes."""
+        """How a branch has moved. After most pushes, this saves a request for each pull request."""
         if old_tip == new_tip:
             return "new_commits"
         try:
-            compared = self._compare(repository, old_tip, new_tip, most_commits=100)
+            compared = self._compare(repository, old_tip, new_tip, max_commits=100)
         except NotFound:
             return "rewritten"
         if compared["merge_base_commit"]["sha"] != old_tip:
@@ -107,7 +96,7 @@ class GitHub:
     def merge_queue(self, repository: str) -> list[QueueEntry]:
         """The entries that GitHub has made a commit of, which are those that wait for checks."""
         refs = self._transport.call("GET", repository, "/git/matching-refs/heads/gh-readonly-queue")
-        return list(filter(None, map(QueueEntry.of, refs)))
+        return [entry for entry in map(QueueEntry.of, refs) if entry]
 
     def open_pull_requests(self, repository: str, *, head: str = "", base: str = "") -> list[PullRequest]:
         """Oldest first, so that one that opens meanwhile shifts no page. `head` is "owner:branch"."""
@@ -134,40 +123,41 @@ class GitHub:
     def file(self, repository: str, path: str, commit: str) -> bytes | None:
         """None if the commit has no such file."""
         try:
-            found = self._transport.call("GET", repository, f"/contents/{quote(path)}", ref=commit)
+            entry = self._transport.call("GET", repository, f"/contents/{quote(path)}", ref=commit)
         except NotFound:
             # An unknown commit is a 404 too, and must not read as a project with no policy.
             self._transport.call("GET", repository, f"/git/commits/{commit}")
             return None
-        if not isinstance(found, dict) or found.get("encoding") != "base64":
+        if not isinstance(entry, dict) or entry.get("encoding") != "base64":
             raise GitHubRefused(f"{path} at {commit[:7]} is not a file of at most 1 MB", 0)
-        return base64.b64decode(found["content"])
+        return base64.b64decode(entry["content"])
 
     def login(self) -> str:
-        """Under whose name our comments appear."""
+        """The name under which our comments appear."""
         if not self._login and isinstance(self._transport.credentials, App):
             self._login = f"{self._transport.as_self('GET', '/app')['slug']}[bot]"
         elif not self._login:
             self._login = self._transport.as_self("GET", "/user")["login"]
         return self._login
 
-    def set_check(self, repository: str, commit: str, check: Check) -> None:
-        """Make the commit's check, or its status, say this. Nothing is written if it already does."""
+    def _app_slug(self) -> str:
+        return self.login().removesuffix("[bot]")
+
+    def set_check(self, repository: str, commit: str, check: checks.Check) -> None:
+        """Set the commit's check run, or its status. Nothing is written if it is up to date."""
         credentials = self._transport.credentials
         if isinstance(credentials, PersonalToken):
-            set_status(self._transport, repository, commit, check)
+            checks.set_status(self._transport, repository, commit, check)
         elif isinstance(credentials, ActionsToken):
-            set_workflow_status(self._transport, repository, commit, check)
+            checks.set_workflow_status(self._transport, repository, commit, check)
         else:
-            set_check_run(self._transport, repository, commit, check, app=self.login().removesuffix("[bot]"))
+            checks.set_check_run(self._transport, repository, commit, check, app=self._app_slug())
 
     def has_passed(self, repository: str, commit: str) -> bool | None:
         """Whether the commit's check, or its status, says success. None if it has none."""
         if isinstance(self._transport.credentials, App):
-            return check_run_passed(
-                self._transport, repository, commit, app=self.login().removesuffix("[bot]")
-            )
-        return status_passed(self._transport, repository, commit)
+            return checks.check_run_passed(self._transport, repository, commit, app=self._app_slug())
+        return checks.status_passed(self._transport, repository, commit)
 
     def set_comment(
         self,
@@ -178,42 +168,40 @@ class GitHub:
         commit: str | None = None,
         known_id: int | None = None,
     ) -> int | None:
-        """Make our one comment say this, and return its id. A `known_id` saves searching for it.
+        """Create or update our one comment, and return its id. A `known_id` saves searching for it.
 
         If `commit` is given and is no longer the pull request's head, nothing is written and None returned.
         """
         marked = f"{COMMENT_MARKER}\n{body}"
-        found = None if known_id else self._own_comment(repository, number)
+        existing = None if known_id else self._own_comment(repository, number)
         if commit and self.pull_request(repository, number).head != commit:
             return None
-        if own_id := found.id if found else known_id:
+        if comment_id := existing.id if existing else known_id:
             with suppress(NotFound):
-                if not found or found.body.strip() != marked.strip():
-                    self._transport.call("PATCH", repository, f"/issues/comments/{own_id}", {"body": marked})
-                return own_id
+                if not existing or existing.body.strip() != marked.strip():
+                    path = f"/issues/comments/{comment_id}"
+                    self._transport.call("PATCH", repository, path, {"body": marked})
+                return comment_id
         if known_id:  # it was deleted, and the reply to an earlier replacement may have been lost
             return self.set_comment(repository, number, body, commit=commit)
-        made = self.add_comment(repository, number, marked)
-        if made.author and made.author.lower() != self.login().lower():  # another App's token as GITHUB_TOKEN
-            self._login = made.author
+        created = self.add_comment(repository, number, marked)
+        if created.author and created.author.lower() != self.login().lower():
+            self._login = created.author  # GITHUB_TOKEN holds another App's token
             return self.set_comment(repository, number, body, commit=commit)
-        return made.id
+        return created.id
 
     def add_comment(self, repository: str, number: int, body: str) -> Comment:
-        """The one write that is not safe to repeat."""
-        return Comment.of(
-            self._transport.call("POST", repository, f"/issues/{number}/comments", {"body": body})
-        )
+        """Post a new comment. This is the only write that is not safe to repeat."""
+        created = self._transport.call("POST", repository, f"/issues/{number}/comments", {"body": body})
+        return Comment.of(created)
 
     def _own_comment(self, repository: str, number: int) -> Comment | None:
-        """Anyone can paste the marker, so the author must match too. A twin from a race is deleted."""
-        login = self.login().lower()
-        own = [
-            c for c in self._every_comment(repository, number) if c.is_report and c.author.lower() == login
-        ]
-        for twin in own[1:]:
+        """Find our comment, and delete a race's duplicates. Anyone can paste the marker, so check authors."""
+        login, comments = self.login().lower(), self._every_comment(repository, number)
+        own = [comment for comment in comments if comment.is_report and comment.author.lower() == login]
+        for duplicate in own[1:]:
             with suppress(NotFound):
-                self._transport.call("DELETE", repository, f"/issues/comments/{twin.id}")
+                self._transport.call("DELETE", repository, f"/issues/comments/{duplicate.id}")
         return own[0] if own else None
 
     def _every_comment(self, repository: str, number: int) -> list[Comment]:

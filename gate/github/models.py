@@ -1,6 +1,7 @@
-"""GitHub's limits and names. Sizes are in UTF-8 bytes, which is how it counts a check's summary.
+"""GitHub's names and limits, and the records that gate reads from it.
 
-What gate reads from GitHub. `of` takes the JSON of an API reply or of a webhook, which share a shape.
+Each `of` takes the JSON of an API reply or of a webhook, which have the same shape. Sizes are in UTF-8 bytes,
+which is how GitHub counts a check's summary.
 """
 
 import re
@@ -13,6 +14,7 @@ from gate.engine.errors import UsageError
 API_URL = "https://api.github.com"
 API_VERSION = "2022-11-28"  # supported until 2028-03-10
 CHECK_NAME = "gate"
+COMMENT_MARKER = "<!-- gate: results -->"
 ACTIONS_APP = "github-actions"  # the App to which a workflow's token belongs
 
 MAX_BODY_BYTES = 65_000  # of a comment or a check's summary; GitHub refuses more than 65,535
@@ -21,9 +23,6 @@ MAX_DESCRIPTION_CHARS = 140  # of a commit status, which also refuses characters
 PAGE_SIZE = 100
 MAX_PAGES = 100
 SECONDARY_WAIT_S = 60.0  # when a rate limit names no time
-
-
-COMMENT_MARKER = "<!-- gate: results -->"
 
 
 @dataclass(frozen=True)
@@ -69,23 +68,25 @@ def _is_from_a_fork(pull: Any) -> bool:
 
 
 def _is_from_dependabot(pull: Any) -> bool:
-    """Its branches bring in code that nobody here has read, so GitHub too treats them as forks."""
+    """Dependabot brings in code that no maintainer has read, so GitHub too treats it as a fork."""
     author = (pull.get("user") or {}).get("login")
     return author == "dependabot[bot]" or pull["head"]["ref"].startswith("dependabot/")
 
 
 @dataclass(frozen=True)
 class QueueEntry:
+    """A commit in a merge queue."""
+
     head: str
-    branch: str  # that it would be merged into
+    branch: str  # the branch that it would be merged into
     pr: int
     base: str  # the branch's tip, or the entry ahead of it
 
     @classmethod
     def of(cls, json: Any) -> Self | None:
-        """From a git reference."""
-        found = re.fullmatch(r"refs/heads/gh-readonly-queue/(.+)/pr-(\d{1,9})-([0-9a-f]+)", json["ref"])
-        return cls(json["object"]["sha"], found[1], int(found[2]), found[3]) if found else None
+        """Read a git reference. None if it is not a merge queue's."""
+        match = re.fullmatch(r"refs/heads/gh-readonly-queue/(.+)/pr-(\d{1,9})-([0-9a-f]+)", json["ref"])
+        return cls(json["object"]["sha"], match[1], int(match[2]), match[3]) if match else None
 
 
 @dataclass(frozen=True)
@@ -103,11 +104,11 @@ class Comment:
         return cls(json["id"], author, json.get("body") or "", *times)
 
     def check_unedited(self) -> None:
-        """An edited comment gives no command, since its editor need not be its author."""
+        """Raise UsageError for an edited comment. Its editor need not be its author, so it is no command."""
         if self.updated_at != self.created_at:
             raise UsageError("the comment was edited; write a new one")
 
     @property
     def is_report(self) -> bool:
-        """It looks like gate's own. It quotes commands and a change's output, so it gives no command."""
+        """Whether it looks like gate's own. Those quote commands and test output, so hold no command."""
         return self.body.startswith(COMMENT_MARKER)

@@ -1,11 +1,8 @@
-"""How a request fails. Nothing in the adapter sleeps: the caller decides whether and when to try again.
+"""Requests to GitHub: credentials, errors and paging. Nothing here sleeps; the caller decides on retries.
 
-The three ways to log in. Each can write something different: see `checks`.
-
-Requests with the right token, over github3.py's session.
-
-Replies stay plain JSON: the library's models refuse some that GitHub's own description allows, such as a
-comment by a deleted account, and its App login neither renews a token nor allows for a clock's drift.
+It uses only github3.py's session, and replies stay plain JSON. The library's models refuse some replies that
+GitHub's own description allows, such as a comment by a deleted account, and its App login neither renews a
+token nor allows for clock drift.
 """
 
 import threading
@@ -24,11 +21,8 @@ from requests import Response
 
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.github import models
-from gate.github.models import SECONDARY_WAIT_S
 
 _PERSONAL_PREFIXES = ("ghp_", "gho_", "ghu_", "github_pat_")
-
-
 RENEW_EARLY_S = 300
 
 
@@ -60,11 +54,11 @@ class NotFound(GitHubRefused):
     """It is not there, or the credential may not see it."""
 
 
-def error_of(response: Response) -> GitHubError:
-    status, said = response.status_code, _message(response)
+def _error_of(response: Response) -> GitHubError:
+    status, detail = response.status_code, _message(response)
     path = response.request.path_url.partition("?")[0]
-    message = f"GitHub answered {response.request.method} {path} with {status}: {said}"
-    if status in (403, 429) and (wait_s := _wait_s(response, said)) is not None:
+    message = f"GitHub answered {response.request.method} {path} with {status}: {detail}"
+    if status in (403, 429) and (wait_s := _wait_s(response, detail)) is not None:
         return RateLimited(message, wait_s)
     if status >= 500 or status == 408:
         return Transient(message)
@@ -84,7 +78,8 @@ def _wait_s(response: Response, message: str) -> float | None:
         return float(after)
     if headers.get("x-ratelimit-remaining") == "0" and headers.get("x-ratelimit-reset", "").isdecimal():
         return max(1.0, int(headers["x-ratelimit-reset"]) - time.time())
-    return SECONDARY_WAIT_S if response.status_code == 429 or "rate limit" in message.lower() else None
+    is_limited = response.status_code == 429 or "rate limit" in message.lower()
+    return models.SECONDARY_WAIT_S if is_limited else None
 
 
 @dataclass(frozen=True)
@@ -93,7 +88,7 @@ class App:
     private_key: str = field(repr=False)  # PEM
 
     def signed_token(self) -> str:
-        """Dated a minute back, and short of the ten minutes allowed, since clocks differ."""
+        """A JWT. It is dated a minute back and lasts less than the ten allowed, since clocks differ."""
         now = int(time.time())
         claims = {"iss": str(self.app_id), "iat": now - 60, "exp": now + 480}
         try:
@@ -120,21 +115,21 @@ Credentials = App | ActionsToken | PersonalToken
 def from_environment(environ: Mapping[str, str]) -> Credentials | None:
     """An App if one is named, else a personal token, else the workflow's own."""
     names = ("GATE_GITHUB_APP_ID", "GATE_GITHUB_APP_KEY", "GATE_GITHUB_TOKEN", "GITHUB_TOKEN")
-    app_id, key, personal, own = (environ.get(name, "").strip() for name in names)
+    app_id, key, personal, workflow = (environ.get(name, "").strip() for name in names)
     if bool(app_id) != bool(key):
         raise UsageError("a GitHub App needs both GATE_GITHUB_APP_ID and GATE_GITHUB_APP_KEY")
     if app_id:
-        app = App(app_id, _key(key))
+        app = App(app_id, _read_key(key))
         app.signed_token()
         return app
-    if not (token := personal or own):
+    if not (token := personal or workflow):
         return None
     if not (token.isascii() and token.isprintable()):
         raise UsageError("the GitHub token holds a line break or another character that no token has")
     return PersonalToken(token) if personal or token.startswith(_PERSONAL_PREFIXES) else ActionsToken(token)
 
 
-def _key(given: str) -> str:
+def _read_key(given: str) -> str:
     if "PRIVATE KEY" in given:
         return given.replace("\\n", "\n")
     try:
@@ -155,7 +150,7 @@ class Transport:
             raise UsageError(f"GitHub's API URL is {api_url!r}; it must look like {models.API_URL}")
         self.credentials = credentials
         self._root, self._timeout_s = api_url.rstrip("/"), timeout_s
-        self._grants: dict[str, _InstallationToken] = {}
+        self._tokens: dict[str, _InstallationToken] = {}
         self._renewing = threading.Lock()
         self._threads = threading.local()
 
@@ -163,25 +158,23 @@ class Transport:
         return _json(self._in_repository(method, repository, path, json=json, params=query))
 
     def pages(self, repository: str, path: str, *, key: str = "", **query: Any) -> Iterator[Any]:
-        """Pages are asked for by number, so that the token never follows a link to another host."""
+        """Yield the items of every page. Pages go by number, so the token never follows a link elsewhere."""
         for page in range(1, models.MAX_PAGES + 1):
             params = {**query, "per_page": models.PAGE_SIZE, "page": page}
             response = self._in_repository("GET", repository, path, params=params)
             yield from _json(response)[key] if key else _json(response)
             if "next" not in response.links:
                 return
-        raise GitHubRefused(
-            f"{repository}{path} lists more than {models.MAX_PAGES * models.PAGE_SIZE:,} items", 0
-        )
+        limit = models.MAX_PAGES * models.PAGE_SIZE
+        raise GitHubRefused(f"{repository}{path} lists more than {limit:,} items", 0)
 
     def as_self(self, method: str, path: str, json: Any = None) -> Any:
-        """As the App itself, or as the token's owner."""
-        own = self.credentials
-        return _json(
-            self._send(method, path, own.signed_token() if isinstance(own, App) else own.token, json=json)
-        )
+        """A request outside any repository, as the App itself or as the token's owner."""
+        login = self.credentials
+        token = login.signed_token() if isinstance(login, App) else login.token
+        return _json(self._send(method, path, token, json=json))
 
-    def _in_repository(self, method: str, repository: str, path: str, **options: Any) -> requests.Response:
+    def _in_repository(self, method: str, repository: str, path: str, **options: Any) -> Response:
         path = f"/repos/{repository}{path}"
         if not isinstance(self.credentials, App):
             return self._send(method, path, self.credentials.token, **options)
@@ -191,16 +184,16 @@ class Transport:
         except GitHubRefused as error:
             if error.status != 401:
                 raise
-        return self._send(method, path, self._installation_token(repository, dead=token), **options)
+        return self._send(method, path, self._installation_token(repository, rejected=token), **options)
 
-    def _installation_token(self, repository: str, *, dead: str = "") -> str:
+    def _installation_token(self, repository: str, *, rejected: str = "") -> str:
         with self._renewing:
-            grant = self._grants.get(repository)
-            if not grant or grant.token == dead or grant.expires_at_s - RENEW_EARLY_S < time.time():
-                grant = self._grants[repository] = self._new_grant(repository)
-            return grant.token
+            issued = self._tokens.get(repository)
+            if not issued or issued.token == rejected or issued.expires_at_s - RENEW_EARLY_S < time.time():
+                issued = self._tokens[repository] = self._new_installation_token(repository)
+            return issued.token
 
-    def _new_grant(self, repository: str) -> _InstallationToken:
+    def _new_installation_token(self, repository: str) -> _InstallationToken:
         try:
             installation = self.as_self("GET", f"/repos/{repository}/installation")["id"]
         except GitHubRefused as error:  # never NotFound, which would read as "that file is not there"
@@ -208,22 +201,21 @@ class Transport:
             raise GitHubRefused(f"{error}; {advice}", error.status) from None
         only = {"repositories": [repository.partition("/")[2]]}
         try:
-            made = self.as_self("POST", f"/app/installations/{installation}/access_tokens", only)
+            reply = self.as_self("POST", f"/app/installations/{installation}/access_tokens", only)
         except GitHubRefused as error:
             raise GitHubRefused(str(error), error.status) from None
-        return _InstallationToken(made["token"], datetime.fromisoformat(made["expires_at"]).timestamp())
+        return _InstallationToken(reply["token"], datetime.fromisoformat(reply["expires_at"]).timestamp())
 
-    def _send(self, method: str, path: str, token: str, **options: Any) -> requests.Response:
+    def _send(self, method: str, path: str, token: str, **options: Any) -> Response:
         try:
-            response: requests.Response = self._session().request(
+            response: Response = self._session().request(
                 method, self._root + path, auth=_Bearer(token), **options
             )
         except requests.RequestException as error:
-            raise Transient(
-                f"no reply from {urlsplit(self._root).hostname}: {type(error).__name__}"
-            ) from None
+            host = urlsplit(self._root).hostname
+            raise Transient(f"no reply from {host}: {type(error).__name__}") from None
         if not response.ok:
-            raise error_of(response)
+            raise _error_of(response)
         if response.request.method != method:  # requests follows a 301 with a GET, which writes nothing
             raise GitHubRefused(f"{path} has moved; use the repository's new name", 301)
         return response
@@ -241,7 +233,7 @@ class _Bearer(TokenAuth):  # type: ignore[misc]
     header_format_str = "Bearer {}"
 
 
-def _json(response: requests.Response) -> Any:
+def _json(response: Response) -> Any:
     try:
         return None if response.status_code == 204 else response.json()
     except ValueError:

@@ -1,1 +1,1 @@
-"""`gate serve`: hears from GitHub, hands jobs to runners, and publishes what they find."""
+"""`gate serve`: follows GitHub, hands jobs to runners, and publishes their verdicts."""

@@ -1,4 +1,4 @@
-"""Sending work to a card that the maintainer does not own."""
+"""The admin API behind `gate remote`: reruns, bisections, and the status of a job."""
 
 from typing import Annotated
 
@@ -7,21 +7,20 @@ from sqlalchemy import Connection
 
 from gate.checks.commands import BisectCommand
 from gate.db.rows import load_in
-from gate.db.server import jobs, tables, targets, tasks
+from gate.db.server import jobs, targets, tasks
 from gate.db.server.jobs import JobRow
 from gate.db.server.runners import Token
 from gate.db.server.targets import Target
 from gate.engine.bisect.records import CommitBisection
 from gate.engine.errors import UsageError
 from gate.engine.gating.decide import RunnerStatus, decide
-from gate.engine.gating.jobs import HardwareConfig
 from gate.engine.gating.policy import Policy
 from gate.engine.records import ExitCode
 from gate.reports.pull_request import report
-from gate.server import auth, scheduler
+from gate.server import auth
 from gate.server.client import JobStatus, Rerun
 from gate.server.context import Service
-from gate.server.scheduler import Planner, accepted, publication
+from gate.server.scheduler import Planner, accepted, bisection_spec, publish_task
 
 
 def router(service: Service) -> APIRouter:
@@ -36,74 +35,68 @@ def router(service: Service) -> APIRouter:
         return name
 
     @routes.post("/repositories/{owner}/{name}/reruns")
-    def rerun(
-        owner: str, name: str, asked: Rerun, token: Annotated[Token, Depends(admin)]
-    ) -> list[JobStatus]:
+    def rerun(owner: str, name: str, body: Rerun, token: Annotated[Token, Depends(admin)]) -> list[JobStatus]:
         """Test a pull request's head again, or else main."""
         repository = allowed(token, f"{owner}/{name}")
         with service.database.writing() as connection:
-            target, reason = _target(connection, repository, asked.pr), f"{token.name} asked for it"
-            numbers = Planner(service, connection, repository).rerun(target, asked.card, reason=reason)
-            queued = jobs.where(connection, tables.jobs.c.number.in_(numbers))
+            target, reason = _target(connection, repository, body.pr), f"{token.name} asked for it"
+            queued = Planner(service, connection, repository).rerun(target, body.card, reason=reason)
             return [_status(service, connection, job) for job in queued]
 
     @routes.post("/repositories/{owner}/{name}/bisections")
     def bisect(
-        owner: str, name: str, asked: BisectCommand, token: Annotated[Token, Depends(admin)]
+        owner: str, name: str, body: BisectCommand, token: Annotated[Token, Depends(admin)]
     ) -> JobStatus:
         """Queue a commit bisection."""
         repository = allowed(token, f"{owner}/{name}")
         with service.database.reading() as connection:
-            pull = _target(connection, repository, asked.pr) if asked.pr else None
+            pull = _target(connection, repository, body.pr) if body.pr else None
             if not service.github or tasks.is_paused(connection):
-                raise HTTPException(503, "GitHub cannot be asked about the commits now; try again later")
-        order = scheduler.order_for(service, service.github, repository, asked, pull)
+                raise HTTPException(503, "the server cannot ask GitHub about commits now; try again later")
+        spec = bisection_spec(service, service.github, repository, body, pull)
         with service.database.writing() as connection:
             planner = Planner(service, connection, repository)
-            number = scheduler.queue(planner, order, asked.card, reason=f"{token.name} asked for it")
-            [job] = jobs.where(connection, tables.jobs.c.number == number)
-            tasks.add(connection, publication(job))
+            job = planner.queue_bisection(spec, body.card, reason=f"{token.name} asked for it")
+            tasks.add(connection, publish_task(job))
             return _status(service, connection, job)
 
     @routes.get("/jobs/{number}")
     def job(
         number: Annotated[int, Path(ge=1, lt=2**31)], token: Annotated[Token, Depends(admin)]
     ) -> JobStatus:
-        """How a job stands, and what it found."""
+        """A job's state, and its result once it has ended."""
         with service.database.reading() as connection:
-            found = jobs.where(connection, tables.jobs.c.number == number)
-            if not (found and token.covers(found[0].repository)):
+            row = jobs.find(connection, number)
+            if not (row and token.covers(row.repository)):
                 raise HTTPException(404, f"there is no job {number}")
-            return _status(service, connection, found[0])
+            return _status(service, connection, row)
 
     return routes
 
 
 def _target(connection: Connection, repository: str, pr: int | None) -> Target:
     if pr:
-        found = targets.newest_of_pull(connection, repository, pr)
+        matching = targets.newest_of_pull(connection, repository, pr)
     else:
-        found = targets.current(connection, repository, event="main")
-    if not found:
+        matching = targets.current(connection, repository, event="main")
+    if not matching:
         raise UsageError(f"the server has not seen {f'pull request {pr}' if pr else 'main'} of {repository}")
-    return found[0]
+    return matching[0]
 
 
 def _status(service: Service, connection: Connection, job: JobRow) -> JobStatus:
-    status = JobStatus(
-        number=job.number, card=HardwareConfig.of(job.stacks).label or job.card, state=job.state
-    )
+    status = JobStatus(number=job.number, card=job.hardware.label or job.card, state=job.state)
     if job.state in jobs.OPEN:
         return status
     if job.bisection:
-        found = CommitBisection.model_validate(job.bisection)
-        return status.model_copy(update={"bisection": found, "exit_code": found.exit_code})
+        bisection = CommitBisection.model_validate(job.bisection)
+        return status.model_copy(update={"bisection": bisection, "exit_code": bisection.exit_code})
     run, target = job.run and load_in(connection, job.run), targets.find(connection, job.target)
     if not (run and target):
         why = "the base has been rewritten since" if run else job.error
         return status.model_copy(update={"summary": f"No answer: {why}", "exit_code": ExitCode.NO_ANSWER})
-    # It answers for one job, so it owes no card, and no backend that its machine lacks.
-    elsewhere = [one.backend for one in run.untested]
+    # This verdict is for one job, so it requires no card, and no backend that the job's machine lacks.
+    elsewhere = [untested.backend for untested in run.untested]
     policy = Policy(folder=run.folder, optional_backends=elsewhere, settings_digest=None)
     runner = RunnerStatus(status.card, "listed", [run])
     decision = decide(job.head, policy, [runner], accepted=accepted(connection, target))

@@ -1,9 +1,4 @@
-"""How large a request may be.
-
-The HTTP application.
-
-Running the application and the background work in one process.
-"""
+"""The HTTP application, and `serve`, which runs it beside the background tasks."""
 
 import logging
 import os
@@ -34,19 +29,18 @@ MAX_WEBHOOK_BYTES = 25 << 20  # GitHub sends none that is larger
 MAX_OFFER_BYTES = 4 << 20
 MAX_OTHER_BYTES = 64 << 10
 
-
 log = logging.getLogger("gate.server")
 
 
-def limit_of(path: str) -> int:
+def _max_body_bytes(path: str) -> int:
     if path.startswith("/api/leases/") and path.endswith("/result"):
         return MAX_RESULT_BYTES
-    named = {"/webhook": MAX_WEBHOOK_BYTES, "/api/runner/claim": MAX_OFFER_BYTES}
-    return named.get(path, MAX_OTHER_BYTES)
+    limits = {"/webhook": MAX_WEBHOOK_BYTES, "/api/runner/claim": MAX_OFFER_BYTES}
+    return limits.get(path, MAX_OTHER_BYTES)
 
 
 class BodyLimit:
-    """Refuses a body by its stated length, or as soon as too much of it has come."""
+    """Refuses a request whose stated length is too large, or as soon as too much of it has arrived."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -54,7 +48,7 @@ class BodyLimit:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        left = limit = limit_of(scope["path"])
+        left = limit = _max_body_bytes(scope["path"])
         why = f"the request is larger than {limit:,} bytes"
         stated = Headers(scope=scope).get("content-length", "")
         if stated.isdecimal() and float(stated) > limit:
@@ -70,17 +64,8 @@ class BodyLimit:
         return await self._app(scope, counted, send)
 
 
-class _Application(FastAPI):
-    def openapi(self) -> dict[str, Any]:
-        if not self.openapi_schema:
-            wanted: list[Any] = [(model, "validation") for model in runner_api.BODIES]
-            _, schemas = models_json_schema(wanted, ref_template="#/components/schemas/{model}")
-            super().openapi()["components"]["schemas"] |= schemas["$defs"]
-        return super().openapi()
-
-
-class _NotStored:
-    """Keeps every answer out of caches: even the front page and /metrics depend on who asks."""
+class _NoCaching:
+    """Keeps every response out of caches: even the front page and /metrics depend on who asks."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -94,20 +79,31 @@ class _NotStored:
         await self._app(scope, receive, marked)
 
 
+class _Application(FastAPI):
+    """Adds to the OpenAPI description the request bodies that the runner API parses by itself."""
+
+    def openapi(self) -> dict[str, Any]:
+        if not self.openapi_schema:
+            wanted: list[Any] = [(model, "validation") for model in runner_api.BODIES]
+            _, schemas = models_json_schema(wanted, ref_template="#/components/schemas/{model}")
+            super().openapi()["components"]["schemas"] |= schemas["$defs"]
+        return super().openapi()
+
+
 def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load scripts from elsewhere, so only /openapi.json is served.
     app = _Application(title="gate", version=version("gpu-kernel-gate"), docs_url=None, redoc_url=None)
     app.add_middleware(BodyLimit)
-    app.add_middleware(_NotStored)
+    app.add_middleware(_NoCaching)
     app.add_exception_handler(DatabaseError, _unavailable)
     for kind, status in {UsageError: 422, GitHubError: 502, ClientDisconnect: 400}.items():
-        app.add_exception_handler(kind, _explained(status))
+        app.add_exception_handler(kind, _error_handler(status))
     for part in (webhooks, runner_api, admin_api, routes):
         app.include_router(part.router(service))
     return app
 
 
-def _explained(status: int) -> Callable[[Request, Exception], Response]:
+def _error_handler(status: int) -> Callable[[Request, Exception], Response]:
     return lambda _, error: JSONResponse({"detail": str(error)}, status)
 
 
@@ -137,22 +133,19 @@ def serve(service: Service, listener: socket.socket) -> None:
     server = uvicorn.Server(config)
     for number in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises the signal again once it has stopped
         signal.signal(number, server.handle_exit)
-    _greet(service, listener)
+    _announce(service, listener)
     with Background(service).running():
         server.run(sockets=[listener])
 
 
-def _greet(service: Service, listener: socket.socket) -> None:
+def _announce(service: Service, listener: socket.socket) -> None:
     settings, (host, port) = service.settings, listener.getsockname()[:2]
     print(f"Listening on http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     if not settings.repositories:
         log.info("No repository is served; name one with --repository OWNER/NAME.")
         return
-    hooks = (
-        "takes webhooks at /webhook" if settings.webhook_secret else "has no GATE_WEBHOOK_SECRET for webhooks"
-    )
-    log.info(
-        "Serving %s. It polls every %g s, and %s.", ", ".join(settings.repositories), settings.poll_s, hooks
-    )
+    hooks = "go to /webhook" if settings.webhook_secret else "are off; set GATE_WEBHOOK_SECRET to take them"
+    names = ", ".join(settings.repositories)
+    log.info("Serving %s, polled every %g s. Webhooks %s.", names, settings.poll_s, hooks)
     if not settings.public_url:
-        log.info("Without --public-url, checks and comments link to no page and no saved case.")
+        log.info("Without --public-url, checks and comments have no links to pages or saved cases.")

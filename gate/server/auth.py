@@ -1,4 +1,4 @@
-"""Who is asking, and which repositories they may see."""
+"""Authentication: whose token a request carries, and which repositories it may see."""
 
 from fastapi import HTTPException, Request
 from fastapi.security import HTTPBearer
@@ -25,7 +25,7 @@ def token_of(service: Service, secret: str) -> Token | None:
 
 
 def reader_of(service: Service, secret: str) -> Token | None:
-    """A reader's or an admin's token. A runner's reads nothing."""
+    """The token, if it is a reader's or an admin's. A runner's token may read nothing."""
     token = token_of(service, secret)
     return token if token and token.role != "runner" else None
 
@@ -37,13 +37,13 @@ def reader(service: Service, request: Request) -> Token | None:
 def visible(service: Service, request: Request) -> list[RepositoryRow]:
     token = reader(service, request)
     with service.database.reading() as connection:
-        served = [one for one in repositories.all_repositories(connection) if service.served(one.name)]
-    return [one for one in served if not one.private or (token and token.covers(one.name))]
+        served = [row for row in repositories.all_repositories(connection) if service.served(row.name)]
+    return [row for row in served if not row.private or (token and token.covers(row.name))]
 
 
-def readable(service: Service, request: Request, spelling: str) -> RepositoryRow | None:
+def readable(service: Service, request: Request, name: str) -> RepositoryRow | None:
     """None both for a private repository and for an unknown one, so that nobody can tell them apart."""
-    return next((one for one in visible(service, request) if one.name.lower() == spelling.lower()), None)
+    return next((row for row in visible(service, request) if row.name.lower() == name.lower()), None)
 
 
 def require(service: Service, request: Request, role: Role) -> Token:
@@ -51,7 +51,5 @@ def require(service: Service, request: Request, role: Role) -> Token:
     if token is None:
         raise HTTPException(401, "the token is missing, unknown or revoked", {"WWW-Authenticate": "Bearer"})
     if token.role != role:
-        raise HTTPException(
-            403, f"this needs a token with the role {role}, and {token.name} has {token.role}"
-        )
+        raise HTTPException(403, f"this needs a token with the role {role}; {token.name} has {token.role}")
     return token

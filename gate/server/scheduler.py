@@ -1,26 +1,22 @@
-"""Which jobs a commit is owed. Each step compares that with the job table, so it is safe to repeat.
-
-Sending a commit bisection to a card. It runs only code that an ordinary job could have run.
-"""
+"""Deciding which jobs a commit needs. Each step compares that with the job table, so it is safe to repeat."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection
+from sqlalchemy import Connection
 
 from gate.checks.commands import BisectCommand
 from gate.checks.evaluate import CheckTarget
 from gate.db import queries
 from gate.db.rows import load_in
-from gate.db.server import repositories, runners, tables, targets, tasks
-from gate.db.server.jobs import OPEN, JobRow, StopReason, add, disown, end, of_target
-from gate.db.server.targets import Retired, Target
+from gate.db.server import jobs, repositories, runners, tables, targets, tasks
+from gate.db.server.jobs import OPEN, QUEUED, JobRow
+from gate.db.server.targets import Retired, Target, TargetEvent
 from gate.db.server.tasks import Task
 from gate.engine.errors import UsageError
-from gate.engine.gating import jobs
-from gate.engine.gating.jobs import HardwareConfig, JobSpec
+from gate.engine.gating.jobs import HardwareConfig, JobSpec, named
 from gate.engine.gating.policy import Policy
 from gate.engine.selection import matcher
 from gate.engine.text import listed
@@ -28,12 +24,10 @@ from gate.github.client import GitHub
 from gate.github.transport import GitHubRefused
 from gate.server.context import Service
 
-_JOB = tables.jobs.c
 
-
-def publication(of: Target | JobRow) -> Task:
-    """All news of one pull request is one task."""
-    return Task(of.repository, "publish", f"pr/{of.pr}" if of.pr else f"commit/{of.head}")
+def publish_task(about: Target | JobRow) -> Task:
+    """The task that updates GitHub. All updates of one pull request share one task."""
+    return Task(about.repository, "publish", f"pr/{about.pr}" if about.pr else f"commit/{about.head}")
 
 
 def check_target(target: Target) -> CheckTarget:
@@ -47,10 +41,6 @@ def needs_approval(connection: Connection, target: Target) -> bool:
     return not repositories.is_approved(connection, target.repository, target.pr, target.head)
 
 
-def unapproved(commit: str) -> UsageError:
-    return UsageError(f"{commit[:7]} comes from a fork, and needs `/gate ok {commit}` first")
-
-
 def accepted(connection: Connection, target: Target) -> list[str]:
     if target.pr:
         return repositories.accepted(connection, target.repository, target.pr, target.head)
@@ -59,110 +49,118 @@ def accepted(connection: Connection, target: Target) -> list[str]:
 
 @dataclass
 class Planner:
-    """One repository, within one transaction."""
+    """Queues and cancels the jobs of one repository, within one transaction."""
 
     service: Service
     connection: Connection
     repository: str
+
+    def track(self, event: TargetEvent, head: str, *, policy: Policy, **columns: Any) -> Target:
+        """Store a target, and plan its jobs. By default it is current, and not from a pull request."""
+        columns = {"pr": None, "fork": False, "state": "current", "policy": policy.model_dump(), **columns}
+        target = targets.put(self.connection, self.repository, event, head, **columns)
+        self.plan(target)
+        return target
 
     def plan_all(self) -> None:
         for target in targets.current(self.connection, self.repository):
             self.plan(target)
 
     def plan(self, target: Target) -> None:
-        tasks.add(self.connection, publication(target))
+        """Queue a job for each card that should test the target and has none yet."""
+        tasks.add(self.connection, publish_task(target))
         if target.state != "current":
             return
         if needs_approval(self.connection, target):
-            self._cancel("unapproved", _JOB.target == target.number, _JOB.state.in_(OPEN))
+            jobs.cancel(self.connection, self._jobs_of(target), "unapproved")
             return
-        offered, required = self.rigs(fork=target.fork), Policy.model_validate(target.policy).required
-        absent = [
-            HardwareConfig(wanted=card.label)
-            for card in required
-            if not any(rig.meets(card) for rig in offered)
-        ]
-        have = self._without_orphans(target, {rig.identity for rig in (*offered, *absent)})
+        offered, required = self._hardware(fork=target.fork), Policy.model_validate(target.policy).required
+        unmet = [card for card in required if not any(config.meets(card) for config in offered)]
+        absent = [HardwareConfig(wanted=card.label) for card in unmet]
+        covered = self._cancel_orphans(target, {config.identity for config in (*offered, *absent)})
         # A new optional card does not reopen every old pull request.
         recent = tables.now(self.connection) - target.created_s < self.service.settings.queue_s
-        takes_all = recent or not have or target.event == "main"
-        owed = [rig for rig in offered if takes_all or any(map(rig.meets, required))]
-        for identity, rig in {rig.identity: rig for rig in (*owed, *absent)}.items():
-            if identity not in have:
-                self._add(target, rig)
+        takes_all = recent or not covered or target.event == "main"
+        chosen = [config for config in offered if takes_all or any(map(config.meets, required))]
+        for identity, config in {config.identity: config for config in (*chosen, *absent)}.items():
+            if identity not in covered:
+                self._queue(target, config)
 
-    def _without_orphans(self, target: Target, wanted: set[str]) -> set[str]:
-        """Cancel what waits for a card that is gone, or that has since come. Returns what is left."""
-        own = self._under_this_policy(target)
-        waiting = (job for job in own if job.state == "queued" or not job.rig)
-        if orphans := [job.number for job in waiting if job.identity not in wanted]:
-            untaken = _JOB.state.in_(("queued", "expired"))
-            self._cancel("cards_changed", _JOB.number.in_(orphans), untaken)
-        return {job.identity for job in own if job.number not in orphans}
+    def _cancel_orphans(self, target: Target, wanted: set[str]) -> set[str]:
+        """Cancel jobs that wait for a card that has gone, or has since come. Returns the others' cards."""
+        valid = self._cancel_outdated(target)
+        waiting = (job for job in valid if job.state == "queued" or not job.rig)
+        orphans = [job for job in waiting if job.identity not in wanted]
+        jobs.cancel(self.connection, orphans, "cards_changed", ("queued", "expired"))
+        return {job.identity for job in valid if job not in orphans}
 
-    def _under_this_policy(self, target: Target) -> list[JobRow]:
-        """Its jobs. One under an earlier policy can no longer pass it, so it is cancelled or done anew."""
+    def _cancel_outdated(self, target: Target) -> list[JobRow]:
+        """Cancel jobs under an earlier policy, which can no longer pass the target. Returns the others."""
         policy = Policy.model_validate(target.policy)
-        own = [job for job in of_target(self.connection, target.number) if job.state != "cancelled"]
-        now = (policy.folder, policy.settings_digest)
-        old = {j.number for j in own if (j.order.get("folder", ""), j.order.get("policy_digest", "")) != now}
-        if old:
-            self._cancel("policy_changed", _JOB.number.in_(old), _JOB.state.in_(OPEN))
-        return [job for job in own if job.number not in old]
+        current = (policy.folder, policy.settings_digest)
+        live = [job for job in self._jobs_of(target) if job.state != "cancelled"]
+        old = [j for j in live if (j.order.get("folder", ""), j.order.get("policy_digest", "")) != current]
+        jobs.cancel(self.connection, old, "policy_changed")
+        return [job for job in live if job not in old]
 
     def retire(self, retired: Iterable[Target], state: Retired) -> None:
-        """A job that has begun on main may finish, or a busy main would never get a result."""
-        for target in (one for one in retired if one.state != state):
+        """Stop testing these. A job that has begun on main may finish, or a busy main would get no result."""
+        for target in (target for target in retired if target.state != state):
             targets.change(self.connection, target, state=state, check=target.check | {"said": ""})
-            stopped = _JOB.state.in_(("queued",) if target.event == "main" else OPEN)
-            self._cancel(state, _JOB.target == target.number, stopped)
-            tasks.add(
-                self.connection, *map(publication, targets.at(self.connection, self.repository, target.head))
-            )
+            stopped = QUEUED if target.event == "main" else OPEN
+            jobs.cancel(self.connection, self._jobs_of(target), state, stopped)
+            sharing = targets.at(self.connection, self.repository, target.head)
+            tasks.add(self.connection, *map(publish_task, sharing))
 
     def start_afresh(self, outdated: Iterable[Target]) -> None:
-        """Their jobs compared another change, and no longer count."""
+        """Discard the jobs of these targets, since they compared another change."""
         for target in outdated:
-            self._cancel("superseded", _JOB.target == target.number, _JOB.state.in_(OPEN))
-            disown(self.connection, target.number)
+            jobs.cancel(self.connection, self._jobs_of(target), "superseded")
+            jobs.detach_from(self.connection, target.number)
 
-    def rerun(self, target: Target, card: str, *, reason: str) -> list[int]:
-        """Returns the jobs. One that is under way on the card already serves as its rerun."""
+    def rerun(self, target: Target, card: str, *, reason: str) -> list[JobRow]:
+        """Queue the target again. A job that is still open on a card serves as that card's rerun."""
         if target.state != "current":
             raise UsageError(f"{target.head[:7]} is not being tested, since its state is {target.state}")
         if needs_approval(self.connection, target):
-            raise unapproved(target.head)
-        own = of_target(self.connection, target.number)
-        under_way = {job.rig: job.number for job in own if job.state in OPEN}
-        chosen = jobs.named(card, self.rigs(fork=target.fork))
-        tasks.add(self.connection, publication(target))
-        return [under_way.get(rig.key) or self._add(target, rig, reason=reason) for rig in chosen]
+            raise _unapproved(target.head)
+        open_jobs = {job.rig: job for job in self._jobs_of(target) if job.state in OPEN}
+        chosen = named(card, self._hardware(fork=target.fork))
+        tasks.add(self.connection, publish_task(target))
+        return [open_jobs.get(config.key) or self._queue(target, config, reason=reason) for config in chosen]
 
-    def retest(self, runner: int, slot: str) -> None:
+    def retest(self, runner: int, slot_name: str) -> None:
         """Test main again on a slot whose stack has changed."""
-        found = (one for one in self._offered if (one.runner, one.slot) == (runner, slot))
-        offered = next((one for one in found if one.serves(self.repository, fork=False)), None)
-        if not offered:
+        pin = (runner, slot_name)
+        slot = next((slot for slot in self._offered if (slot.runner, slot.slot) == pin), None)
+        if not (slot and slot.serves(self.repository, fork=False)):
             return
         for target in targets.current(self.connection, self.repository, event="main"):
-            earlier = (_JOB.target == target.number, _JOB.state == "queued", _JOB.pinned)
-            self._cancel("stack_changed", *earlier, _JOB.runner == runner, _JOB.slot == slot)
-            reason = f"the stack of {offered.runner_name} changed"
-            self._add(target, HardwareConfig.of(offered.stacks), reason=reason, pin=(runner, slot))
-            tasks.add(self.connection, publication(target))
+            earlier = [job for job in self._jobs_of(target) if job.pinned and (job.runner, job.slot) == pin]
+            jobs.cancel(self.connection, earlier, "stack_changed", QUEUED)
+            reason = f"the stack of {slot.runner_name} changed"
+            self._queue(target, HardwareConfig.of(slot.stacks), reason=reason, pin=pin)
+            tasks.add(self.connection, publish_task(target))
 
-    def rigs(self, *, fork: bool) -> list[HardwareConfig]:
-        return runners.hardware_configs(self._offered, self.repository, fork=fork)
+    def queue_bisection(self, spec: JobSpec, card: str, *, reason: str) -> JobRow:
+        """If several cards fit the name, the job goes to one on which the bad commit has failed."""
+        chosen = fitting = named(card, self._hardware(fork=spec.fork))
+        if len(fitting) > 1:
+            failing = self._failing_hardware(spec.head)
+            chosen = [config for config in fitting if config.key in failing]
+        if not chosen:
+            raise UsageError(f"several cards fit; name one of {listed([config.label for config in fitting])}")
+        spec = spec.model_copy(update={"margins": self._margins_on(chosen[0])})
+        queue_s = self.service.settings.queue_s
+        return jobs.add(self.connection, spec, chosen[0], target=None, queue_s=queue_s, reason=reason)
 
-    def _cancel(self, why: StopReason, *conditions: ColumnElement[bool]) -> None:
-        end(self.connection, "cancelled", why, *conditions)
-
-    def _add(
-        self, target: Target, rig: HardwareConfig, *, reason: str = "", pin: tuple[int, str] | None = None
-    ) -> int:
+    def _queue(
+        self, target: Target, config: HardwareConfig, *, reason: str = "", pin: tuple[int, str] | None = None
+    ) -> JobRow:
         settings, compared = self.service.settings, target.event != "main"
         policy = Policy.model_validate(target.policy)
-        order = JobSpec(
+        backends = {card.backend for card in policy.required if card.backend and config.meets(card)}
+        spec = JobSpec(
             kind="compare" if compared else "run",
             repository=self.repository,
             folder=policy.folder,
@@ -173,24 +171,31 @@ class Planner:
             pr=target.pr,
             fork=target.fork,
             profile=settings.profile,
-            backends=sorted({card.backend for card in policy.required if card.backend and rig.meets(card)}),
-            cards=max(1, len(self.rigs(fork=target.fork))),
+            backends=sorted(backends),
+            cards=max(1, len(self._hardware(fork=target.fork))),
             accepted=accepted(self.connection, target),
-            margins=self.margins_on(rig),
+            margins=self._margins_on(config),
         )
-        return add(
-            self.connection,
-            order,
-            rig,
-            target=target.number,
-            queue_s=settings.queue_s,
-            reason=reason,
-            pin=pin,
+        queue_s = settings.queue_s
+        return jobs.add(
+            self.connection, spec, config, target=target.number, queue_s=queue_s, reason=reason, pin=pin
         )
 
-    def margins_on(self, rig: HardwareConfig) -> dict[str, dict[str, float]]:
-        own = {stack.card for stack in rig.stacks}
-        return {card: cells for card, cells in self._margins.items() if card in own}
+    def _jobs_of(self, target: Target) -> list[JobRow]:
+        return jobs.of_target(self.connection, target.number)
+
+    def _hardware(self, *, fork: bool) -> list[HardwareConfig]:
+        return runners.hardware_configs(self._offered, self.repository, fork=fork)
+
+    def _failing_hardware(self, commit: str) -> set[str]:
+        """The keys of the hardware configs on which this commit has failed."""
+        known = targets.at(self.connection, self.repository, commit)
+        runs = ((job.rig, job.run) for target in known for job in self._jobs_of(target) if job.run)
+        return {key for key, run_id in runs if (run := load_in(self.connection, run_id)) and run.failed}
+
+    def _margins_on(self, hardware: HardwareConfig) -> dict[str, dict[str, float]]:
+        cards = {stack.card for stack in hardware.stacks}
+        return {card: margins for card, margins in self._margins.items() if card in cards}
 
     @cached_property
     def _offered(self) -> list[runners.OfferedSlot]:
@@ -199,17 +204,20 @@ class Planner:
     @cached_property
     def _margins(self) -> dict[str, dict[str, float]]:
         by_card: dict[str, dict[str, float]] = {}
-        for (card, cell), margin in queries.margins(self.service.database, self.repository).items():
-            by_card.setdefault(card, {})[cell] = margin
+        for (card, benchmark), margin in queries.margins(self.service.database, self.repository).items():
+            by_card.setdefault(card, {})[benchmark] = margin
         return by_card
 
 
-def order_for(
-    service: Service, github: GitHub, repository: str, asked: BisectCommand, pull: Target | None
+def bisection_spec(
+    service: Service, github: GitHub, repository: str, command: BisectCommand, pull: Target | None
 ) -> JobSpec:
-    """The good end is taken back to its merge base with the bad one, so only the bad one needs vetting."""
-    matcher(asked.selection)
-    good, bad = asked.good or (pull and pull.base), asked.bad or (pull and pull.head)
+    """The job spec of a bisection, which may run only code that an ordinary job could have run.
+
+    The good commit is replaced by its merge base with the bad one, so only the bad one needs vetting.
+    """
+    matcher(command.selection)  # raises for a malformed expression
+    good, bad = command.good or (pull and pull.base), command.bad or (pull and pull.head)
     if not (good and bad):
         raise UsageError("a bisection needs --good and --bad, or a pull request")
     try:
@@ -231,37 +239,27 @@ def order_for(
         pr=pull.pr if pull else None,
         fork=_is_from_a_fork(service, github, repository, bad),
         profile=service.settings.profile,
-        selection=asked.selection,
+        selection=command.selection,
     )
 
 
 def _is_from_a_fork(service: Service, github: GitHub, repository: str, commit: str) -> bool:
-    """GitHub serves every fork's commits under the repository's name, so being there proves nothing."""
+    """Raises UsageError for a commit that may not run at all.
+
+    GitHub serves every fork's commits under the repository's name, so finding one there proves nothing.
+    """
     with service.database.reading() as connection:
         known = targets.at(connection, repository, commit)
-        allowed = [target.fork for target in known if not needs_approval(connection, target)]
+        allowed = [target for target in known if not needs_approval(connection, target)]
         main = repositories.find(connection, repository).default_branch
     if allowed:
-        return all(allowed)
+        return all(target.fork for target in allowed)
     if main and github.merge_base(repository, commit, github.branch_tip(repository, main)) == commit:
         return False
     if known:
-        raise unapproved(commit)
+        raise _unapproved(commit)
     raise UsageError(f"{commit[:7]} is neither on the main branch nor the head of a pull request")
 
 
-def queue(planner: Planner, order: JobSpec, card: str, *, reason: str) -> int:
-    """Where several cards fit the name, it goes to one on which the bad commit has failed."""
-    fitting = jobs.named(card, planner.rigs(fork=order.fork))
-    failing = _failing_rigs(planner.connection, order) if fitting[1:] else {fitting[0].key}
-    if not (chosen := [rig for rig in fitting if rig.key in failing]):
-        raise UsageError(f"name one card of {listed([rig.label for rig in fitting])}")
-    order = order.model_copy(update={"margins": planner.margins_on(chosen[0])})
-    queue_s = planner.service.settings.queue_s
-    return add(planner.connection, order, chosen[0], target=None, queue_s=queue_s, reason=reason)
-
-
-def _failing_rigs(connection: Connection, order: JobSpec) -> set[str]:
-    known = targets.at(connection, order.repository, order.head)
-    done = (job for target in known for job in of_target(connection, target.number))
-    return {job.rig for job in done if job.run and (run := load_in(connection, job.run)) and run.failed}
+def _unapproved(commit: str) -> UsageError:
+    return UsageError(f"{commit[:7]} comes from a fork, and needs `/gate ok {commit}` first")

@@ -1,4 +1,4 @@
-"""GitHub's webhooks. Each only says where to look, so none can be too late or too early."""
+"""GitHub's webhooks. Each only queues a task to read the current state, so their order does not matter."""
 
 import hashlib
 import hmac
@@ -28,7 +28,7 @@ class Receipt(Record):
 
 
 def router(service: Service) -> APIRouter:
-    routes, own_threads = APIRouter(tags=["GitHub"]), CapacityLimiter(4)
+    routes, limiter = APIRouter(tags=["GitHub"]), CapacityLimiter(4)
 
     @routes.post("/webhook", status_code=202)
     async def webhook(request: Request) -> Receipt:
@@ -37,7 +37,7 @@ def router(service: Service) -> APIRouter:
             raise HTTPException(403, "the server has no GATE_WEBHOOK_SECRET, so it takes no webhooks")
         if "x-hub-signature-256" not in request.headers:
             raise HTTPException(401, "the webhook is not signed")
-        return await run_sync(_receive, service, request.headers, await request.body(), limiter=own_threads)
+        return await run_sync(_receive, service, request.headers, await request.body(), limiter=limiter)
 
     return routes
 
@@ -55,40 +55,40 @@ def _receive(service: Service, headers: Mapping[str, str], body: bytes) -> Recei
         is_form = "form-urlencoded" in headers.get("content-type", "")  # GitHub's default for a repository
         payload = json.loads(parse_qs(body.decode())["payload"][0] if is_form else body)
         repository = service.served((payload.get("repository") or {}).get("full_name", ""))
-        work = repository and work_of(event, payload)
+        task = repository and _task_for(event, payload)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise HTTPException(400, "this is not a webhook as GitHub sends them") from None
-    if not (repository and work):
+    if not (repository and task):
         return Receipt(outcome="ignored")
-    with service.database.changing() as connection:
-        new = tasks.deliver(connection, delivery, [Task(repository, *work)])
+    with service.database.writing_concurrently() as connection:
+        new = tasks.record_delivery(connection, delivery, [Task(repository, *task)])
     return Receipt(outcome="queued" if new else "duplicate")
 
 
-def work_of(event: str, payload: Any) -> tuple[TaskKind, str] | None:
+def _task_for(event: str, payload: Any) -> tuple[TaskKind, str] | None:
+    """The kind and the subject of the task that an event calls for, if any."""
     match event, payload.get("action"):
         case "pull_request", action if action in _PULL_ACTIONS or "base" in (payload.get("changes") or {}):
-            return "pull", _like(_PULL_NUMBER, payload["pull_request"]["number"])
+            return "pull", _matching(_PULL_NUMBER, payload["pull_request"]["number"])
         case "issue_comment", _ if "pull_request" in payload["issue"]:
             # Editing or deleting a command withdraws it.
             earlier = ((payload.get("changes") or {}).get("body") or {}).get("from") or ""
             body = payload["comment"]["body"] or ""
             if "/gate" in f"{body} {earlier}".lower() and not body.startswith(COMMENT_MARKER):
-                return "pull", _like(_PULL_NUMBER, payload["issue"]["number"])
+                return "pull", _matching(_PULL_NUMBER, payload["issue"]["number"])
         case "push", _ if payload["ref"] == f"refs/heads/{payload['repository']['default_branch']}":
             return "main", ""
         case "merge_group", _:
             return "queue", ""
-        case (("check_run" | "check_suite"), "rerequested") if (
-            payload[event].get("name", CHECK_NAME) == CHECK_NAME
-        ):
-            return "rerun", _like(FULL_HASH, payload[event]["head_sha"])
+        case (("check_run" | "check_suite"), "rerequested"):
+            if payload[event].get("name", CHECK_NAME) == CHECK_NAME:
+                return "rerun", _matching(FULL_HASH, payload[event]["head_sha"])
         case (("repository" | "public"), _):
             return "poll", ""
     return None
 
 
-def _like(pattern: str, value: object) -> str:
+def _matching(pattern: str, value: object) -> str:
     if not re.fullmatch(pattern, str(value), re.ASCII):
         raise ValueError(value)
     return str(value)

@@ -1,1 +1,1 @@
-"""`gate job`, which turns an order into a result, and `gate runner`, which takes orders from a server."""
+"""`gate runner`, which takes jobs from a server, and `gate job`, which turns a job spec into a result."""

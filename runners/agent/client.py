@@ -1,12 +1,13 @@
-"""The runner's end of the protocol in engine/leases.py."""
+"""The runner's end of the protocol in engine/gating/jobs.py, and its backoff between retries."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
 import requests
 from pydantic import ValidationError
+from tenacity import RetryCallState, wait_exponential
 
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.gating.jobs import Heartbeat, Lease, LeaseReply, Offer
@@ -15,7 +16,7 @@ from gate.engine.text import MASK
 from gate.runners.agent.config import is_loopback
 
 MAX_PAUSE_S = 120.0
-_NOT_GATE = "the reply is not a gate server's"  # such as a proxy's login page
+_NOT_GATE = "the reply does not come from a gate server"  # such as a proxy's login page
 Reply = TypeVar("Reply", bound=Record)
 
 
@@ -32,21 +33,29 @@ class Misdirected(InfrastructureError):
 
 
 class LeaseLost(ServerRefused):
-    """The lease is not, or is no longer, this runner's."""
+    """This runner does not hold the lease, or no longer does."""
 
 
-def pauses(first_s: float) -> Iterator[float]:
-    """They double, and vary so that runners do not all return at once."""
-    while True:
-        yield first_s * random.uniform(0.75, 1.25)
-        first_s = min(2 * first_s, max(first_s, MAX_PAUSE_S))
+def is_temporary(error: BaseException) -> bool:
+    return isinstance(error, InfrastructureError) and not isinstance(error, ServerRefused)
 
 
-def carrying(token: str, server: str) -> dict[str, Any]:
-    """The options with which a request takes a token to this server, and to no other."""
+def jittered(pause_s: float) -> float:
+    """Vary a pause, so that runners do not all return at once."""
+    return pause_s * random.uniform(0.75, 1.25)
+
+
+def backoff(first_s: float) -> Callable[[RetryCallState], float]:
+    """A wait for tenacity, which doubles from `first_s` up to a limit."""
+    doubling = wait_exponential(first_s, max=max(first_s, MAX_PAUSE_S))
+    return lambda state: jittered(doubling(state))
+
+
+def auth_options(token: str, server: str) -> dict[str, Any]:
+    """The options for `requests` that send a token to this server, and to no other."""
 
     def sign(request: requests.PreparedRequest) -> requests.PreparedRequest:
-        """Given as a plain header, it would give way to a login in ~/.netrc."""
+        """A plain header would be overridden by a login in ~/.netrc."""
         request.headers["Authorization"] = f"Bearer {token}"
         return request
 
@@ -55,7 +64,7 @@ def carrying(token: str, server: str) -> dict[str, Any]:
 
 
 class Client:
-    """Each call raises Outage if it is worth trying again."""
+    """Calls to the server. `is_temporary` says which of their errors are worth a retry."""
 
     def __init__(self, server: str, token: str) -> None:
         self._server, self._token = server, token
@@ -64,15 +73,8 @@ class Client:
         return _parsed(LeaseReply, self._post("runner/claim", offer.model_dump_json().encode(), timeout_s=60))
 
     def check(self, offer: Offer) -> LeaseReply:
-        """Unlike a claim, it makes the server plan no jobs."""
-        with suppress(Misdirected):
-            return _parsed(
-                LeaseReply, self._post("runner/check", offer.model_dump_json().encode(), timeout_s=60)
-            )
-        with suppress(LeaseLost):  # an older server can at least show that it takes the token
-            self._post("leases/none/heartbeat", b"", timeout_s=60)
-            raise Misdirected(_NOT_GATE)
-        return LeaseReply()
+        """Ask which repositories would get no jobs. Unlike a claim, this makes the server plan nothing."""
+        return _parsed(LeaseReply, self._post("runner/check", offer.model_dump_json().encode(), timeout_s=60))
 
     def heartbeat(self, lease: Lease) -> Heartbeat:
         timeout_s = min(max(lease.lease_s / 4, 2), 30)
@@ -91,12 +93,11 @@ class Client:
                 data=body,
                 headers={"Content-Type": "application/json"},
                 timeout=timeout_s,
-                **carrying(self._token, self._server),
+                **auth_options(self._token, self._server),
             )
         except requests.exceptions.SSLError:
-            raise InfrastructureError(
-                "TLS failed; REQUESTS_CA_BUNDLE names a private certificate authority"
-            ) from None
+            advice = "for a private certificate authority, set REQUESTS_CA_BUNDLE"
+            raise InfrastructureError(f"TLS failed; {advice}") from None
         except requests.RequestException as error:
             raise InfrastructureError(f"{self._server} cannot be reached ({type(error).__name__})") from None
         if reply.status_code == 401:
@@ -106,12 +107,12 @@ class Client:
             raise Misdirected(f"no gate server is at {self._server} ({reply.status_code}); {advice}")
         if reply.status_code >= 300:
             kinds = {403: Misdirected, 409: LeaseLost, 413: ServerRefused, 422: ServerRefused}
-            cause = f"the server answered {reply.status_code} {_said(reply)}".strip()
+            cause = f"the server answered {reply.status_code} {_detail(reply)}".strip()
             raise kinds.get(reply.status_code, InfrastructureError)(cause)
         return reply
 
 
-def _said(reply: requests.Response) -> str:
+def _detail(reply: requests.Response) -> str:
     text = reply.headers.get("Location", reply.text)
     with suppress(ValueError, LookupError, TypeError):
         text = f"({reply.json()['detail']})"
@@ -122,4 +123,4 @@ def _parsed(model: type[Reply], reply: requests.Response) -> Reply:
     try:
         return model.model_validate_json(reply.content)
     except ValidationError:
-        raise InfrastructureError(f"{_NOT_GATE}, or is a newer one's") from None
+        raise InfrastructureError(f"{_NOT_GATE}, or comes from a newer version") from None

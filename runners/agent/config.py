@@ -30,7 +30,7 @@ MAX_TOKEN_BYTES = 4096
 
 
 def _path(name: str, info: ValidationInfo) -> str:
-    """Relative to the config file."""
+    """Resolve a path against the config file's folder."""
     folder = info.context["folder"] if info.context else Path()
     try:
         return os.path.normpath(folder / Path(name).expanduser())
@@ -48,7 +48,7 @@ def _source(url: str, info: ValidationInfo) -> str:
     return url if re.match(r"[^/]+:", url) else _path(url, info)
 
 
-def _spelt_as(kind: Any, example: str) -> AfterValidator:
+def _name_like(kind: Any, example: str) -> AfterValidator:
     def check(name: str) -> str:
         try:
             return TypeAdapter[str](kind).validate_python(name)
@@ -97,7 +97,7 @@ def is_loopback(url: str) -> bool:
 File = Annotated[Text, AfterValidator(_path)]
 Existing = Annotated[File, AfterValidator(_existing)]
 GitSource = Annotated[Text, AfterValidator(_source)]
-RepositoryName = Annotated[str, _spelt_as(jobs.RepositoryName, "owner/project")]
+RepositoryName = Annotated[str, _name_like(jobs.RepositoryName, "owner/project")]
 Options = Annotated[list[Annotated[Text, AfterValidator(_quoted)]], OneOrMore]
 Variables = Annotated[list[Annotated[Text, AfterValidator(_variable)]], OneOrMore]
 SetupCommands = Annotated[list[Annotated[Text, AfterValidator(_command)]], OneOrMore]
@@ -120,7 +120,7 @@ class Asset(ConfigTable):
 
 
 class SlotSettings(ConfigTable):
-    name: Annotated[str, _spelt_as(jobs.SlotName, "v100-a")]
+    name: Annotated[str, _name_like(jobs.SlotName, "v100-a")]
     card: Text | None = None
     driver: str = ""
     env: Variables = []
@@ -131,7 +131,7 @@ class SlotSettings(ConfigTable):
 
 class SandboxSettings(ConfigTable):
     wrapper: list[Text] = []  # runs a command as a separate user, in place of bubblewrap
-    always: bool = False  # every job is confined as a fork's is
+    always: bool = False  # every job is sandboxed like a fork's
     network: bool = False  # for forks too
     read: Annotated[list[Existing], OneOrMore] = []
     hide: Annotated[list[File], OneOrMore] = []
@@ -176,22 +176,22 @@ class RunnerConfig(ConfigTable):
             raise ValueError("Slurm selects each job's card, so env may not hold *_VISIBLE_DEVICES")
         return self
 
-    def confines(self, *, fork: bool) -> bool:
+    def sandboxes(self, *, fork: bool) -> bool:
         return self.sandbox.always or (self.forks if fork else self.branches) != "unsandboxed"
 
     def allowed(self, repository: str) -> RepositorySettings | None:
-        return next((one for one in self.repository if one.name.lower() == repository.lower()), None)
+        return next((table for table in self.repository if table.name.lower() == repository.lower()), None)
 
     def assets_of(self, repository: str) -> dict[str, str]:
         return {
-            one.path: one.file
-            for one in self.asset
-            if not one.repositories or repository.lower() in map(str.lower, one.repositories)
+            asset.path: asset.file
+            for asset in self.asset
+            if not asset.repositories or repository.lower() in map(str.lower, asset.repositories)
         }
 
 
 def selects_cards(variable: str) -> bool:
-    """Whether it is one of those that Slurm sets."""
+    """Whether the variable is one by which Slurm selects a job's cards."""
     return re.match(r"(CUDA|ROCR|HIP)_VISIBLE_DEVICES\b", variable) is not None
 
 
@@ -213,9 +213,8 @@ def read_runner_config(path: Path) -> RunnerConfig:
 
 def read_token(path: Path) -> str:
     try:
-        token = (
-            path.read_text("utf-8-sig", "replace").strip() if path.stat().st_size <= MAX_TOKEN_BYTES else ""
-        )
+        is_small = path.stat().st_size <= MAX_TOKEN_BYTES
+        token = path.read_text("utf-8-sig", "replace").strip() if is_small else ""
     except OSError as error:
         raise UsageError(f"cannot read the runner's token from {path}: {error.strerror}") from None
     if not re.fullmatch(r"[!-~]+", token):

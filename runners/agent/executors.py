@@ -1,6 +1,6 @@
-"""Where a job's script runs. A site finds a job from its folder alone, so a restarted runner does too.
+"""Where a job's script runs: on this machine, or on a Slurm cluster.
 
-Jobs on a Slurm cluster, from its login node. The runner's state must be on a shared file system.
+An executor finds a job from its folder alone, so a restarted runner can too.
 """
 
 import logging
@@ -22,7 +22,7 @@ from gate.runners.agent.launch import GRACE_S, job_environment
 from gate.runners.agent.spool import SpooledJob, write_durably
 
 COMMAND_TIMEOUT_S = 120.0
-ENDED = {
+_ENDED_STATES = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
 }
@@ -39,13 +39,13 @@ class JobExecutor(Protocol):
     poll_s: float
     settle_s: float  # how long the files of a job that has ended may take to show
 
-    def start(self, held: SpooledJob, slot: SlotSettings) -> None:
-        """Raises Outage."""
+    def start(self, job: SpooledJob, slot: SlotSettings) -> None:
+        """Raises InfrastructureError if the job cannot be started."""
 
-    def status(self, held: SpooledJob) -> ExecutionStatus:
-        """A job that was never started has ended."""
+    def status(self, job: SpooledJob) -> ExecutionStatus:
+        """A job that was never started counts as ended."""
 
-    def stop(self, held: SpooledJob) -> None: ...
+    def stop(self, job: SpooledJob) -> None: ...
 
 
 class LocalExecutor:
@@ -54,11 +54,11 @@ class LocalExecutor:
     def __init__(self) -> None:
         self._children: set[int] = set()  # their command lines change as they start
 
-    def start(self, held: SpooledJob, slot: SlotSettings) -> None:
-        with held.log.open("ab") as log:
+    def start(self, job: SpooledJob, slot: SlotSettings) -> None:
+        with job.log.open("ab") as log:
             child = subprocess.Popen(
-                [*launch.interpreter_of(held.script.read_text(errors="replace")), held.script],
-                cwd=held.folder,
+                [*launch.interpreter_of(job.script.read_text(errors="replace")), job.script],
+                cwd=job.folder,
                 env=job_environment([]),
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -67,17 +67,17 @@ class LocalExecutor:
             )
         self._children.add(child.pid)
         threading.Thread(target=self._reap, args=[child], daemon=True).start()
-        write_durably(held.folder / "pid", str(child.pid))
+        write_durably(job.folder / "pid", str(child.pid))
 
     def _reap(self, child: subprocess.Popen[bytes]) -> None:
         child.wait()
         self._children.remove(child.pid)
 
-    def status(self, held: SpooledJob) -> ExecutionStatus:
-        return ExecutionStatus("running" if self._process(held) else "ended")
+    def status(self, job: SpooledJob) -> ExecutionStatus:
+        return ExecutionStatus("running" if self._process(job) else "ended")
 
-    def stop(self, held: SpooledJob) -> None:
-        if process := self._process(held):
+    def stop(self, job: SpooledJob) -> None:
+        if process := self._process(job):
             with suppress(psutil.Error):
                 family = [process, *process.children(recursive=True)]
                 process.terminate()
@@ -87,65 +87,68 @@ class LocalExecutor:
                     with suppress(psutil.Error):
                         survivor.kill()
 
-    def _process(self, held: SpooledJob) -> psutil.Process | None:
-        """After a reboot the number may be a stranger's, so its command must name the job's folder."""
+    def _process(self, job: SpooledJob) -> psutil.Process | None:
+        """After a reboot the pid may be reused, so the command line must name the job's folder."""
         with suppress(OSError, ValueError, psutil.Error):
-            process = psutil.Process(int((held.folder / "pid").read_text()))
-            if process.pid in self._children or held.folder.name in " ".join(process.cmdline()):
+            process = psutil.Process(int((job.folder / "pid").read_text()))
+            if process.pid in self._children or job.folder.name in " ".join(process.cmdline()):
                 return process
         return None
 
 
 class SlurmExecutor:
+    """Submits jobs from a login node. The runner's state must be on a shared file system."""
+
     def __init__(self, settings: SlurmSettings) -> None:
         if missing := [name for name in ("sbatch", "squeue", "scancel") if not shutil.which(name)]:
             raise UsageError(f"the config has [slurm], but {missing[0]} is not on the PATH")
         self._settings = settings
         self.poll_s, self.settle_s = settings.poll_s, 3 * settings.poll_s  # NFS caches for up to a minute
 
-    def start(self, held: SpooledJob, slot: SlotSettings) -> None:
-        owners = [word for options in (*self._settings.sbatch, *slot.sbatch) for word in shlex.split(options)]
-        ours = [
-            *("--parsable", "--export=NONE", "--no-requeue", f"--chdir={held.folder}"),
-            *(f"--job-name={held.folder.name}", f"--output={held.log.name}", f"--error={held.log.name}"),
+    def start(self, job: SpooledJob, slot: SlotSettings) -> None:
+        options = (*self._settings.sbatch, *slot.sbatch)
+        configured = [word for option in options for word in shlex.split(option)]
+        required = [
+            *("--parsable", "--export=NONE", "--no-requeue", f"--chdir={job.folder}"),
+            *(f"--job-name={job.folder.name}", f"--output={job.log.name}", f"--error={job.log.name}"),
         ]
         try:
-            number = _slurm("sbatch", *owners, *ours, str(held.script)).split()[-1].partition(";")[0]
+            number = _slurm("sbatch", *configured, *required, str(job.script)).split()[-1].partition(";")[0]
         except InfrastructureError:
-            if self.status(held).state in ("queued", "running"):  # a busy controller's reply got lost
+            if self.status(job).state in ("queued", "running"):  # a busy controller's reply got lost
                 return
             raise
-        write_durably(held.folder / "slurm-job", number)
-        log.info("%s is Slurm job %s", held.description, number)
+        write_durably(job.folder / "slurm-job", number)
+        log.info("%s is Slurm job %s", job.description, number)
 
-    def status(self, held: SpooledJob) -> ExecutionStatus:
+    def status(self, job: SpooledJob) -> ExecutionStatus:
         try:
-            listed = _slurm("squeue", "--noheader", "--all", "--states=all", "--format=%T|%r", *_own(held))
+            listed = _slurm("squeue", "--noheader", "--all", "--states=all", "--format=%T|%r", *_by_name(job))
         except InfrastructureError as error:
             return ExecutionStatus("unknown", str(error))
-        jobs = [line.split("|", 1) for line in listed.splitlines() if "|" in line]
-        for state, reason in jobs:
-            if state not in ENDED:
+        rows = [line.split("|", 1) for line in listed.splitlines() if "|" in line]
+        for state, reason in rows:
+            if state not in _ENDED_STATES:
                 return ExecutionStatus("queued" if state == "PENDING" else "running", reason)
-        state = jobs[0][0] if jobs else _accounted(held)
+        state = rows[0][0] if rows else _accounted_state(job)
         return ExecutionStatus("ended", f"Slurm says {state}" if state else "it vanished from Slurm's queue")
 
-    def stop(self, held: SpooledJob) -> None:
+    def stop(self, job: SpooledJob) -> None:
         try:
-            _slurm("scancel", *_own(held))
+            _slurm("scancel", *_by_name(job))
         except InfrastructureError as error:
-            log.warning("%s: %s", held.description, error)
+            log.warning("%s: %s", job.description, error)
 
 
-def _own(held: SpooledJob) -> list[str]:
-    """The name is known before sbatch answers, so no crash can leave a job that the runner cannot find."""
-    return [f"--user={os.getuid()}", f"--name={held.folder.name}"]
+def _by_name(job: SpooledJob) -> list[str]:
+    """Select a job by name. That is known before sbatch answers, so a crash cannot lose the job."""
+    return [f"--user={os.getuid()}", f"--name={job.folder.name}"]
 
 
-def _accounted(held: SpooledJob) -> str:
-    """Not every cluster has accounting."""
+def _accounted_state(job: SpooledJob) -> str:
+    """The job's final state from sacct. Empty on a cluster without accounting."""
     with suppress(InfrastructureError, OSError):
-        number = (held.folder / "slurm-job").read_text()
+        number = (job.folder / "slurm-job").read_text()
         return _slurm("sacct", "--noheader", "-XP", "--format=State", f"--jobs={number}").partition(" ")[0]
     return ""
 
@@ -160,7 +163,6 @@ def _slurm(*command: str) -> str:
     except (OSError, subprocess.TimeoutExpired):
         raise InfrastructureError(f"{command[0]} does not answer") from None
     if done.returncode:
-        raise InfrastructureError(
-            f"{command[0]} failed: {' '.join(done.stderr.decode(errors='replace').split())[-500:]}"
-        )
+        cause = " ".join(done.stderr.decode(errors="replace").split())[-500:]
+        raise InfrastructureError(f"{command[0]} failed: {cause}")
     return done.stdout.decode(errors="replace").strip()

@@ -1,9 +1,8 @@
-"""The parent of a job's process, on the machine that has the card. It runs after the set-up commands.
+"""Starting a job on the machine that has the card.
 
-It needs no runner, so a job outlives a restart of one. The job gets its order on standard input and answers
-on standard output, and so needs no access to the runner's folders.
-
-The shell script that prepares a slot's environment, and then starts one of our modules.
+`script_for` writes a shell script that sets up a slot's environment and then runs this module, which becomes
+the parent of `gate job`. It needs no runner, so a job survives a restart of the runner. The job reads its
+spec on standard input and answers on standard output, so it needs no access to the runner's folders.
 """
 
 import json
@@ -23,30 +22,30 @@ from pathlib import Path
 
 from gate.engine.errors import InfrastructureError
 from gate.engine.text import masked
-from gate.runners.agent import sandbox
 from gate.runners.agent.config import RunnerConfig, SlotSettings, selects_cards
+from gate.runners.agent.sandbox import Sandbox
 from gate.runners.system import environment, hardware, locks, stacks
 
 LAUNCH_FILE, OUTPUT_FILE = "launch.json", "output.json"
 GRACE_S = 10.0
-
-
-_OF_THE_LOGIN_NODE = re.compile(r"TMPDIR|DISPLAY|XDG_RUNTIME_DIR|XDG_SESSION_\w+")
+_LOGIN_NODE_VARIABLES = re.compile(r"TMPDIR|DISPLAY|XDG_RUNTIME_DIR|XDG_SESSION_\w+")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Invocation:
+    """How to run `gate job`. It is stored in launch.json."""
+
     arguments: list[str]  # of gate
-    order: str  # JSON, on one line
-    passed: list[str]
+    order: str  # the job spec, as one line of JSON
+    passed: list[str]  # the names of the variables that the job gets
     timeout_s: float
-    confinement: sandbox.Confinement | None = None
+    confinement: Sandbox | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Invocation":
         fields = json.loads((folder / LAUNCH_FILE).read_text())
-        confinement = fields["confinement"] and sandbox.Confinement(**fields["confinement"])
-        return cls(**fields | {"confinement": confinement})
+        sandbox = fields["confinement"] and Sandbox(**fields["confinement"])
+        return cls(**fields | {"confinement": sandbox})
 
 
 def job_environment(passed: list[str]) -> dict[str, str]:
@@ -54,45 +53,45 @@ def job_environment(passed: list[str]) -> dict[str, str]:
 
 
 def _allotted_card() -> dict[str, str]:
-    """Vulkan ignores CUDA_VISIBLE_DEVICES, by which Slurm names the NVIDIA card that it has allotted."""
+    """Variables that pin Vulkan to the NVIDIA card from Slurm, since it ignores CUDA_VISIBLE_DEVICES."""
     allotted = os.environ.get("CUDA_VISIBLE_DEVICES", "")
     if "SLURM_JOB_ID" not in os.environ or not allotted.isdecimal():
         return {}
     cards = list(hardware.nvidia_cards())
-    if not cards[int(allotted) :]:
+    if int(allotted) >= len(cards):
         return {}
     return {environment.CARD_VARIABLE: cards[int(allotted)].uuid, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def run(folder: Path, scratch: Path) -> None:
-    launch = Invocation.read(folder)
-    env, prefix = job_environment(launch.passed) | _allotted_card(), []
-    if confinement := launch.confinement:
+    invocation = Invocation.read(folder)
+    env, prefix = job_environment(invocation.passed) | _allotted_card(), []
+    if sandbox := invocation.confinement:
         # The set-up commands may have moved the locks.
-        confinement = replace(confinement, locks=env.get(locks.FOLDER_VARIABLE) or confinement.locks)
-        confinement.check(env)
-        prefix = confinement.prefix(scratch, env)
-    command = [*prefix, sys.executable, "-P", "-m", "gate", *launch.arguments]
+        sandbox = replace(sandbox, locks=env.get(locks.FOLDER_VARIABLE) or sandbox.locks)
+        sandbox.check(env)
+        prefix = sandbox.prefix(scratch, env)
+    command = [*prefix, sys.executable, "-P", "-m", "gate", *invocation.arguments]
     partial = folder / f"{OUTPUT_FILE}.part"
     with partial.open("wb") as output:
         job = subprocess.Popen(
             command, cwd="/", env=env, stdin=subprocess.PIPE, stdout=output, start_new_session=True
         )
-        _attend(job, launch)
+        _supervise(job, invocation)
         os.fsync(output.fileno())
     if not partial.stat().st_size:
         raise InfrastructureError(f"the job ended with status {job.returncode}")
     partial.rename(folder / OUTPUT_FILE)
 
 
-def _attend(job: subprocess.Popen[bytes], launch: Invocation) -> None:
-    """The end of its input tells the job to stop, which works across users too."""
+def _supervise(job: subprocess.Popen[bytes], invocation: Invocation) -> None:
+    """Send the spec, and wait for the job. Closing its input stops it, which works across users too."""
     assert job.stdin is not None
     signals: list[int] = []
     signal.signal(signal.SIGTERM, lambda number, _: signals.append(number))
-    deadline = time.monotonic() + launch.timeout_s
+    deadline = time.monotonic() + invocation.timeout_s
     with suppress(BrokenPipeError), job.stdin:
-        job.stdin.write(launch.order.encode() + b"\n")
+        job.stdin.write(invocation.order.encode() + b"\n")
         job.stdin.flush()
         while job.poll() is None and not signals and time.monotonic() < deadline:
             time.sleep(0.05)
@@ -104,15 +103,7 @@ def _attend(job: subprocess.Popen[bytes], launch: Invocation) -> None:
     if signals:
         raise InfrastructureError("the job was told to stop")
     if cut_short and time.monotonic() > deadline:
-        raise InfrastructureError(f"the job was still running after {launch.timeout_s:g} s (job_timeout_s)")
-
-
-if __name__ == "__main__":
-    try:
-        with tempfile.TemporaryDirectory(prefix="gate-job-", ignore_cleanup_errors=True) as temporary:
-            run(Path(sys.argv[1]), Path(temporary))
-    except (InfrastructureError, OSError) as error:
-        sys.exit(f"gate: {error}")
+        raise InfrastructureError(f"the job exceeded job_timeout_s, which is {invocation.timeout_s:g} s")
 
 
 def passed_names(config: RunnerConfig, slot: SlotSettings) -> list[str]:
@@ -126,12 +117,12 @@ def setup_of(config: RunnerConfig, slot: SlotSettings) -> list[str]:
 def script_for(
     config: RunnerConfig, slot: SlotSettings, module: str, arguments: Sequence[str], pins: Mapping[str, str]
 ) -> str:
-    """`module load` is a function of the login shell, so a script with set-up commands asks for one."""
+    """A script that runs one of our modules. Set-up commands get a login shell, for `module load`."""
     inherited = {
         name: value
         for name, value in job_environment(passed_names(config, slot)).items()
         if name.isidentifier()
-        and not (config.slurm and (selects_cards(name) or _OF_THE_LOGIN_NODE.fullmatch(name)))
+        and not (config.slurm and (selects_cards(name) or _LOGIN_NODE_VARIABLES.fullmatch(name)))
     }
     assigned = dict(entry.split("=", 1) for entry in (*config.env, *slot.env) if "=" in entry)
     setup = setup_of(config, slot)
@@ -146,7 +137,7 @@ def script_for(
 
 
 def interpreter_of(script: str) -> list[str]:
-    """To run a script from a folder in which nothing may be executed."""
+    """The command in the script's #! line. Calling it directly works on a noexec file system too."""
     return script.partition("\n")[0].removeprefix("#!").split()
 
 
@@ -156,3 +147,11 @@ def _exports(variables: Mapping[str, str]) -> list[str]:
 
 def _failed(step: str) -> str:
     return shlex.quote(f"gate: the set-up command `{masked(step)}` failed")
+
+
+if __name__ == "__main__":
+    try:
+        with tempfile.TemporaryDirectory(prefix="gate-job-", ignore_cleanup_errors=True) as temporary:
+            run(Path(sys.argv[1]), Path(temporary))
+    except (InfrastructureError, OSError) as error:
+        sys.exit(f"gate: {error}")

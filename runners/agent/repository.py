@@ -1,7 +1,4 @@
-"""The runner's copy of a repository. It holds the commits that were ordered, with their history.
-
-A job's own repository. It borrows the objects of a local one, to which it never writes.
-"""
+"""The runner's mirror of a repository, and each job's checkout, which borrows the mirror's objects."""
 
 import re
 import shutil
@@ -28,89 +25,79 @@ class FetchFailed(InfrastructureError):
 
 @dataclass(frozen=True)
 class Mirror:
+    """A bare repository with the commits that jobs have asked for, and their history."""
+
     folder: Path
     repository: RepositorySettings
-    unwanted: Callable[[], bool]
+    should_stop: Callable[[], bool]
 
-    def fetch(self, order: JobSpec) -> None:
-        """Raises Outage unless the mirror then has the order's commits, whole. Git checks their hashes."""
+    def fetch(self, spec: JobSpec) -> None:
+        """Fetch the job's commits, or raise InfrastructureError. Git checks their hashes."""
         with _locks[self.folder]:
             self.folder.mkdir(parents=True, exist_ok=True)
             if not (self.folder / "HEAD").exists():
-                git(self.folder, "init", "--quiet", "--bare", "--template=", object_format(order.head))
-            for commit in commits_of(order):
-                self._fetch_commit(commit, [self.repository.source], order.pr)
+                git(self.folder, "init", "--quiet", "--bare", "--template=", _object_format(spec.head))
+            for commit in _commits_of(spec):
+                self._fetch_commit(commit, [self.repository.source], spec.pr)
                 self._fetch_submodules(commit)
 
     def _fetch_submodules(self, commit: str) -> None:
-        """Only from where the owner says: .gitmodules is the change's own, and could name anything."""
+        """Fetch only from the owner's URLs. The change controls .gitmodules, which could name anything."""
         for path, pinned in submodules(self.folder, commit).items():
             if not self.repository.submodules:
-                raise InfrastructureError(
-                    f"{path} is a submodule; list its URL under submodules in the runner's config"
-                )
+                advice = "list its URL under submodules in the runner's config"
+                raise InfrastructureError(f"{path} is a submodule; {advice}")
             self._fetch_commit(pinned, self.repository.submodules, None)
             self._fetch_submodules(pinned)
 
     def _fetch_commit(self, commit: str, urls: list[str], pr: int | None) -> None:
-        kept = f"refs/gate/{commit}"  # git makes a ref only once all that it leads to has arrived
-        if git(self.folder, "rev-parse", "--verify", "--quiet", kept) and has_commit(self.folder, commit):
+        ref = f"refs/gate/{commit}"  # git makes a ref only once all that it leads to has arrived
+        if git(self.folder, "rev-parse", "--verify", "--quiet", ref) and has_commit(self.folder, commit):
             return
         # Some hosts give out only what a ref names. Those refs move, so the hash is what counts.
         named = ["+refs/heads/*:refs/seen/heads/*", *([f"+refs/pull/{pr}/head:refs/seen/pull"] if pr else [])]
         causes = []
-        for refspec in (f"+{commit}:{kept}", *named):
+        for refspec in (f"+{commit}:{ref}", *named):
             for url in urls:
                 causes.append(self._git_fetch(url, refspec))
                 if not causes[-1] and has_commit(self.folder, commit):
-                    git(self.folder, "update-ref", kept, commit)
+                    git(self.folder, "update-ref", ref, commit)
                     return
         raise FetchFailed(f"cannot fetch {commit[:12]}: {causes[0] or 'it is not a commit'}")
 
     def _git_fetch(self, url: str, refspec: str) -> str:
         options = ["--quiet", "--no-tags", "--prune", "--no-write-fetch-head", "--no-recurse-submodules"]
         command = ["--git-dir=.", "fetch", *options]
-        return _ask_host(command, url, refspec, self.folder, FETCH_TIMEOUT_S, self.unwanted)
+        return _try_remote(command, url, refspec, self.folder, FETCH_TIMEOUT_S, self.should_stop)
 
 
-def try_sources(repository: RepositorySettings) -> None:
+def check_sources(repository: RepositorySettings) -> None:
     """Raises UsageError unless git can read the repository and its submodules. It fetches nothing."""
     others = [(f"submodule {n} of {repository.name}", url) for n, url in enumerate(repository.submodules, 1)]
     for what, url in [(repository.name, repository.source), *others]:
-        if cause := _ask_host(["ls-remote"], url, "HEAD", Path("/"), LISTING_TIMEOUT_S, lambda: False):
-            raise UsageError(
-                f"git cannot read {what}: {cause}; check its address and this account's credentials"
-            )
+        if cause := _try_remote(["ls-remote"], url, "HEAD", Path("/"), LISTING_TIMEOUT_S, lambda: False):
+            raise UsageError(f"git cannot read {what}: {cause}; check its URL and this account's credentials")
 
 
-def _ask_host(
+def _try_remote(
     command: list[str], url: str, ref: str, folder: Path, timeout_s: float, cancelled: Callable[[], bool]
 ) -> str:
-    """Why it failed, without the address, which may hold a password. Empty if it did not."""
+    """Run git on a remote. Returns "", or the error without the URL, which may hold a password."""
+    arguments = [*command, "--", url, ref]
     try:
-        run_git(
-            folder,
-            *command,
-            "--",
-            url,
-            ref,
-            config=["gc.autoDetach=false"],
-            timeout_s=timeout_s,
-            cancelled=cancelled,
-        )
+        run_git(folder, *arguments, config=["gc.autoDetach=false"], timeout_s=timeout_s, cancelled=cancelled)
     except GitRefused as error:
-        return re.sub(r"\S+://\S+", "the repository", error.cause.replace(url, "the repository")).split("\n")[
-            0
-        ]
+        first_line = error.cause.replace(url, "the repository").partition("\n")[0]
+        return re.sub(r"\S+://\S+", "the repository", first_line)
     return ""
 
 
-def commits_of(order: JobSpec) -> list[str]:
-    """The one whose settings count comes first."""
-    return list(dict.fromkeys(filter(None, [order.base, order.head])))
+def _commits_of(spec: JobSpec) -> list[str]:
+    """The job's commits. The one whose settings apply comes first."""
+    return [commit for commit in dict.fromkeys([spec.base, spec.head]) if commit]
 
 
-def object_format(commit: str) -> str:
+def _object_format(commit: str) -> str:
     return f"--object-format={'sha256' if len(commit) == 64 else 'sha1'}"
 
 
@@ -119,25 +106,28 @@ def has_commit(repository: Path, commit: str) -> bool:
 
 
 @contextmanager
-def checkout_for(order: JobSpec, source: Path, assets: Mapping[str, Path]) -> Iterator[Path]:
-    """The project's folder in a working tree at the order's base, else its head, with links to the assets."""
-    store, commits = _git_folder(source), commits_of(order)
+def checkout_for(spec: JobSpec, source: Path, assets: Mapping[str, Path]) -> Iterator[Path]:
+    """Yield the project's folder in a new working tree at the base, or else the head, with its assets.
+
+    Nothing is written to `source`.
+    """
+    store, commits = _git_folder(source), _commits_of(spec)
     borrowed = [store / "objects", *store.glob("modules/**/objects")]
     with scratch_for(source) as scratch:
         root = scratch.folder / "origin"
-        _borrow(root, borrowed, order.head)
+        _borrow(root, borrowed, spec.head)
         if (store / "shallow").exists():
             shutil.copyfile(store / "shallow", root / ".git/shallow")
         for commit in commits:
             resolve(root, commit)
-        git(root, "remote", "add", "origin", f"gate:{order.repository}")  # run files take their name from it
+        git(root, "remote", "add", "origin", f"gate:{spec.repository}")  # run files take their name from it
         if git(root, "-c", "core.hooksPath=/dev/null", "checkout", "--quiet", "--detach", commits[0]) is None:
             raise InfrastructureError(f"git cannot check out {commits[0][:7]}; the disk may be full")
         for commit in commits:
             _supply_submodules(root, commit, borrowed)
-        project = root / order.folder
-        if project.resolve() != root.resolve() / order.folder or project.is_file():
-            raise UsageError(f"the project's folder {order.folder} is a link or a file")
+        project = root / spec.folder
+        if project.resolve() != root.resolve() / spec.folder or project.is_file():
+            raise UsageError(f"the project's folder {spec.folder} is a link or a file")
         project.mkdir(parents=True, exist_ok=True)
         for path, file in assets.items():
             _link(project, path, file)
@@ -147,20 +137,20 @@ def checkout_for(order: JobSpec, source: Path, assets: Mapping[str, Path]) -> It
 def _git_folder(source: Path) -> Path:
     if (source / "objects").is_dir() and (source / "HEAD").is_file():  # git refuses another user's
         return source.resolve()
-    if found := git(source, "rev-parse", "--git-common-dir"):
-        return (source / found).resolve()
+    if common := git(source, "rev-parse", "--git-common-dir"):
+        return (source / common).resolve()
     raise UsageError(f"{source} is not a git repository")
 
 
 def _borrow(folder: Path, objects: list[Path], commit: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    if git(folder, "init", "--quiet", "--template=", object_format(commit)) is None:
+    if git(folder, "init", "--quiet", "--template=", _object_format(commit)) is None:
         raise InfrastructureError("git cannot make a repository; a job needs git 2.29 or newer")
-    (folder / ".git/objects/info/alternates").write_bytes(b"".join(bytes(one) + b"\n" for one in objects))
+    (folder / ".git/objects/info/alternates").write_bytes(b"".join(bytes(path) + b"\n" for path in objects))
 
 
 def _supply_submodules(root: Path, commit: str, objects: list[Path]) -> None:
-    """A checkout takes a submodule from the working tree's repository at the same path."""
+    """Give each submodule a repository at its path, which is where a checkout looks for it."""
     for path, pinned in submodules(root, commit).items():
         folder = root / path
         if has_commit(root, pinned) and folder.resolve() == folder and not folder.is_file():

@@ -1,7 +1,4 @@
-"""The compilers and libraries that a job's environment leads to, for the sandbox to show.
-
-Keeping a job from the runner's files: with bubblewrap, or with the owner's wrapper for a separate user.
-"""
+"""Keeping a job away from the runner's files: with bubblewrap, or with a wrapper that changes the user."""
 
 import os
 import re
@@ -13,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL
 
 import gate
 from gate.engine.errors import InfrastructureError
@@ -28,19 +26,18 @@ _FOR_OWN_BRANCHES = (
 )
 _BELOW_A_PREFIX = re.compile(r"/(?:s?bin|shims|lib|lib64|(?:share|etc)/vulkan/.*)/?$")
 # The parts of an installation that hold programs. Its top level and its etc/ may hold logins.
-_PARTS = (
+_INSTALLATION_PARTS = (
     *("bin", "sbin", "lib", "lib64", "libexec", "include", "share", "pyvenv.cfg"),
     *("nvvm", "targets"),  # CUDA's
     *("x86_64-conda-linux-gnu", "aarch64-conda-linux-gnu", "ssl/cacert.pem", "ssl/cert.pem"),  # conda's
     *("shims", "version", "versions", "plugins", "pyenv.d"),  # pyenv's
 )
-
-
 # Not /run, /var or /tmp, which hold the sockets of Docker, Slurm and the desktop.
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/sys", "/nix/store")
 DRIVERS = ("/run/opengl-driver", "/run/nvidia/driver")
 DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel")
 APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+_PROBE = 'if test -r "$1" && test -s "$1"; then echo readable; else "$2" -Pc "$3" && printf hidden; fi'
 _NO_NAMESPACE = re.compile(r"bwrap: .*(?:uid map|RTM_NEW|namespace)")
 _APPARMOR_REMEDY = (
     "AppArmor keeps it from making user namespaces, as Ubuntu 24.04 does by default; as root, copy gate's "
@@ -49,91 +46,63 @@ _APPARMOR_REMEDY = (
 )
 
 
-def installations(env: Mapping[str, str], token: Path, *, own: bool) -> Iterator[str]:
-    """Such as a loaded module. With `own`, also the toolchains in the home folder, without their settings."""
-    home = Path.home().resolve()
-    for entry in _entries(env, own=own):
-        whole = Path(_BELOW_A_PREFIX.sub("", str(entry)) or "/")
-        prefix = whole if len(whole.parts) > 2 else entry
-        if prefix.resolve().is_relative_to(home):
-            shown = _in_the_home(entry, prefix, home) if own else []
-        else:
-            shown = [prefix]
-        for path in shown:
-            real = path.resolve()
-            if not (real.is_relative_to("/run") or real in (home, *home.parents, *token.parents)):
-                yield str(path)
-    if own:
-        yield env.get("RUSTUP_HOME") or str(home / ".rustup")
-        yield str(Path(env.get("CARGO_HOME") or home / ".cargo", "bin"))
-
-
-def _entries(env: Mapping[str, str], *, own: bool) -> list[Path]:
-    names = (*_FOR_EVERY_JOB, *_FOR_OWN_BRANCHES) if own else _FOR_EVERY_JOB
-    listed = [Path(entry) for name in names for entry in env.get(name, "").split(os.pathsep)]
-    if own:
-        listed += [Path(env.get(name, "")).parent for name in ("CC", "CXX")]
-    entries = [entry for entry in listed if entry.is_absolute()]
-    if own:
-        entries += [folder for entry in entries for folder in _linked_from(entry)]
-    return list(dict.fromkeys(entries))
-
-
-def _linked_from(folder: Path) -> set[Path]:
-    """pipx, uv and Spack fill a bin/ with links to programs in other installations."""
-    if folder.name == "bin" and not folder.resolve().is_relative_to("/usr"):
-        with suppress(OSError, RuntimeError):
-            targets = {link.resolve().parent for link in folder.iterdir() if link.is_symlink()}
-            return {target for target in targets if target.name == "bin"}
-    return set()
-
-
-def _in_the_home(entry: Path, prefix: Path, home: Path) -> list[Path]:
-    if prefix.resolve() in (home, home / ".local"):  # all sorts of programs keep their data in these
-        return [entry, prefix / "lib", prefix / "include"] if entry != prefix else []
-    parts = [prefix / part for part in _PARTS if os.access(prefix / part, os.R_OK)]
-    if entry == prefix and prefix / "bin" in parts:
-        return parts
-    return [entry, *parts]
-
-
 @dataclass(frozen=True, kw_only=True)
-class Confinement:
+class Sandbox:
+    """What a job may see. It is stored in launch.json."""
+
     token_file: str
     locks: str  # the one folder that it shares with the machine
     wrapper: list[str] = field(default_factory=list)
     network: bool = False
-    own_toolchains: bool = False  # those in the home folder too
+    own_toolchains: bool = False  # whether toolchains in the home folder are shown too
     read: list[str] = field(default_factory=list)
     hide: list[str] = field(default_factory=list)
 
     def prefix(self, scratch: Path, env: Mapping[str, str]) -> list[str]:
-        """What goes before a command. `scratch` is an empty folder, for whatever the command writes."""
+        """The words that go before a command. `scratch` is an empty folder for whatever it writes."""
         if self.wrapper:  # sudo and its like reset the environment
-            own = re.compile(r"HOME|USER|LOGNAME|TMPDIR|DISPLAY|XDG_\w+")
-            return [*self.wrapper, "env", *(f"{k}={v}" for k, v in env.items() if not own.fullmatch(k))]
+            per_user = re.compile(r"HOME|USER|LOGNAME|TMPDIR|DISPLAY|XDG_\w+")
+            return [*self.wrapper, "env", *(f"{k}={v}" for k, v in env.items() if not per_user.fullmatch(k))]
         if not (program := shutil.which("bwrap")):
             raise InfrastructureError("bubblewrap is not installed")
-        apart = ["--unshare-all", *["--share-net"] * self.network, "--cap-drop", "ALL", "--new-session"]
+        network = ["--share-net"] if self.network else []
         devices = [str(path) for pattern in DEVICES for path in Path("/dev").glob(pattern)]
         return [
-            *(program, *apart, "--die-with-parent", "--proc", "/proc", "--dev", "/dev"),
+            *(program, "--unshare-all", *network, "--cap-drop", "ALL", "--new-session", "--die-with-parent"),
+            *("--proc", "/proc", "--dev", "/dev"),
             *(word for device in devices for word in ("--dev-bind", device, device)),
             *self._mounts(scratch, env),
             *("--setenv", "TMPDIR", "/tmp", "--chdir", "/", "--"),
         ]
 
     def check(self, env: Mapping[str, str]) -> None:
-        """Tries it in a folder of its own, since older bubblewraps cannot make the same link twice."""
+        """Raise InfrastructureError unless a command in the sandbox can load gate, and not read the token."""
+        probe = ["/bin/sh", "-c", _PROBE, "sh", self.token_file, sys.executable, "import gate.cli"]
+        what = "the wrapper" if self.wrapper else "bubblewrap"
+        # It gets a folder of its own, since older bubblewraps cannot make the same link twice.
         with tempfile.TemporaryDirectory(prefix="gate-check-", ignore_cleanup_errors=True) as scratch:
-            _check(self, self.prefix(Path(scratch), env), env)
+            command = [*self.prefix(Path(scratch), env), *probe]
+            try:
+                done = subprocess.run(
+                    command, cwd="/", env=env, stdin=DEVNULL, capture_output=True, text=True, timeout=60
+                )
+            except (OSError, subprocess.TimeoutExpired) as error:
+                cause = getattr(error, "strerror", "it hangs")
+                raise InfrastructureError(f"{what} does not start: {cause}") from None
+        if "readable" in done.stdout:
+            raise InfrastructureError(f"{what} leaves the token file readable")
+        if not done.stdout.endswith("hidden"):
+            cause = " ".join(done.stderr.split())[-500:] or "it printed nothing"
+            if _NO_NAMESPACE.search(cause) and _apparmor_restricts_namespaces():
+                cause += f". {_APPARMOR_REMEDY}"
+            raise InfrastructureError(f"{what} does not work: {cause}")
 
     def _mounts(self, scratch: Path, env: Mapping[str, str]) -> list[str]:
         token, home, locks = Path(self.token_file).resolve(), Path.home().resolve(), Path(self.locks)
         make_folder(locks)
-        resolver = ["/etc/resolv.conf"] * self.network
-        tools = installations(env, token, own=self.own_toolchains)
-        wanted = [*SYSTEM, *DRIVERS, *resolver, *_python(), *tools, *self.read]
+        resolver = ["/etc/resolv.conf"] if self.network else []
+        tools = _toolchains(env, token, own_branch=self.own_toolchains)
+        wanted = [*SYSTEM, *DRIVERS, *resolver, *_python_paths(), *tools, *self.read]
         shown = [path for path in map(Path, wanted) if os.access(path, os.R_OK) and path.name]
         hidden = [Path(name).resolve() for name in (*self.hide, self.token_file) if os.access(name, os.F_OK)]
         mounts = {token.parent: ["--tmpfs"]}  # even a token that replaces this one stays hidden
@@ -151,17 +120,68 @@ class Confinement:
         return [*ordered, *_links([*shown, Path.home(), locks], mounts)]
 
 
+def _toolchains(env: Mapping[str, str], token: Path, *, own_branch: bool) -> Iterator[str]:
+    """The compilers and libraries that the environment points to, such as a loaded module.
+
+    The project's own branches also get those in the home folder, without their settings.
+    """
+    home = Path.home().resolve()
+    for entry in _search_paths(env, own_branch=own_branch):
+        stripped = Path(_BELOW_A_PREFIX.sub("", str(entry)) or "/")
+        prefix = stripped if len(stripped.parts) > 2 else entry
+        if prefix.resolve().is_relative_to(home):
+            shown = _in_the_home(entry, prefix, home) if own_branch else []
+        else:
+            shown = [prefix]
+        for path in shown:
+            real = path.resolve()
+            if not (real.is_relative_to("/run") or real in (home, *home.parents, *token.parents)):
+                yield str(path)
+    if own_branch:
+        yield env.get("RUSTUP_HOME") or str(home / ".rustup")
+        yield str(Path(env.get("CARGO_HOME") or home / ".cargo", "bin"))
+
+
+def _search_paths(env: Mapping[str, str], *, own_branch: bool) -> list[Path]:
+    names = (*_FOR_EVERY_JOB, *_FOR_OWN_BRANCHES) if own_branch else _FOR_EVERY_JOB
+    listed = [Path(entry) for name in names for entry in env.get(name, "").split(os.pathsep)]
+    if own_branch:
+        listed += [Path(env.get(name, "")).parent for name in ("CC", "CXX")]
+    entries = [entry for entry in listed if entry.is_absolute()]
+    if own_branch:
+        entries += [folder for entry in entries for folder in _linked_from(entry)]
+    return list(dict.fromkeys(entries))
+
+
+def _linked_from(folder: Path) -> set[Path]:
+    """pipx, uv and Spack fill a bin/ with links to programs in other _toolchains."""
+    if folder.name == "bin" and not folder.resolve().is_relative_to("/usr"):
+        with suppress(OSError, RuntimeError):
+            targets = {link.resolve().parent for link in folder.iterdir() if link.is_symlink()}
+            return {target for target in targets if target.name == "bin"}
+    return set()
+
+
+def _in_the_home(entry: Path, prefix: Path, home: Path) -> list[Path]:
+    if prefix.resolve() in (home, home / ".local"):  # all sorts of programs keep their data in these
+        return [entry, prefix / "lib", prefix / "include"] if entry != prefix else []
+    parts = [prefix / part for part in _INSTALLATION_PARTS if os.access(prefix / part, os.R_OK)]
+    if entry == prefix and prefix / "bin" in parts:
+        return parts
+    return [entry, *parts]
+
+
 def _links(names: Iterable[Path], mounts: Mapping[Path, list[str]]) -> Iterator[str]:
-    """Folders are mounted under their real names only, or a second name would show what the first hides."""
-    there = [path for path, how in mounts.items() if how[0] == "--ro-bind"]
+    """Recreate symbolic links. Only real paths are mounted, or an alias would show what is hidden."""
+    visible = [path for path, how in mounts.items() if how[0] == "--ro-bind"]
     for name in sorted(names):
-        if name != name.resolve() and not any(map(name.is_relative_to, there)):
-            there.append(name)
+        if name != name.resolve() and not any(map(name.is_relative_to, visible)):
+            visible.append(name)
             yield from ("--symlink", str(name.resolve()), str(name))
 
 
-def _python() -> list[str]:
-    """An editable install of gate keeps its packages side by side."""
+def _python_paths() -> list[str]:
+    """Python, its packages and gate. An editable install keeps gate's packages side by side."""
     packages = [Path(file).parent for file in (gate.__file__, sys.executable)]
     if not (runners := Path(__file__).parent.parent).is_relative_to(packages[0]):
         packages += [runners.with_name(name) for name in ("db", "engine", "kernels", "reference", "runners")]
@@ -174,37 +194,6 @@ def _linked_packages(installed: Iterable[str]) -> set[str]:
     links = (path for folder in installed for path in Path(folder).glob("*") if path.is_symlink())
     folders = {str(link.resolve().parent) for link in links}
     return {folder for folder in folders if folder.endswith("-packages")}
-
-
-def _check(confinement: Confinement, prefix: list[str], env: Mapping[str, str]) -> None:
-    """Raises Outage unless a command behind this prefix can load gate, and cannot read the token."""
-    script = 'if test -r "$1" && test -s "$1"; then echo readable; else "$2" -Pc "$3" && printf hidden; fi'
-    command = [
-        *prefix,
-        "/bin/sh",
-        "-c",
-        script,
-        "sh",
-        confinement.token_file,
-        sys.executable,
-        "import gate.cli",
-    ]
-    what = "the wrapper" if confinement.wrapper else "bubblewrap"
-    try:
-        done = subprocess.run(
-            command, cwd="/", env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=60
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise InfrastructureError(
-            f"{what} does not start: {getattr(error, 'strerror', 'it hangs')}"
-        ) from None
-    if "readable" in done.stdout:
-        raise InfrastructureError(f"{what} leaves the token file readable")
-    if not done.stdout.endswith("hidden"):
-        cause = " ".join(done.stderr.split())[-500:] or "it printed nothing"
-        if _NO_NAMESPACE.search(cause) and _apparmor_restricts_namespaces():
-            cause += f". {_APPARMOR_REMEDY}"
-        raise InfrastructureError(f"{what} does not work: {cause}")
 
 
 def _apparmor_restricts_namespaces() -> bool:

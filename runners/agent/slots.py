@@ -21,7 +21,7 @@ from gate.runners.agent.spool import write_durably
 
 PROBE_TIMEOUT_S = 300.0
 # The rest of a stack depends on the project too, and would seem to change with every other job.
-_OF_THE_NODE = {
+_NODE_FIELDS = {
     *("card", "kind", "backend", "vendor", "architecture"),
     *("driver_family", "driver_version", "os", "os_kernel"),
 }
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class OwnSlot:
+class RunnerSlot:
     """A slot as its runner knows it. The server hears only its name and stacks."""
 
     settings: SlotSettings
@@ -39,37 +39,41 @@ class OwnSlot:
 
     @property
     def description(self) -> str:
-        drivers = ", ".join(one.backend + f" ({one.driver})" * bool(one.driver_family) for one in self.stacks)
-        return f"{self.settings.name}: {self.stacks[0].label} with {drivers}"
+        backends = (f"{s.backend} ({s.driver})" if s.driver_family else s.backend for s in self.stacks)
+        return f"{self.settings.name}: {self.stacks[0].label} with {', '.join(backends)}"
 
 
-def find_slots(config: RunnerConfig) -> dict[str, OwnSlot]:
-    """By name. One whose card cannot be found is left out, with a warning."""
+class _SavedSlot(Slot):
+    settings: SlotSettings  # if these are edited, the saved stacks may be another card's
+
+
+def find_slots(config: RunnerConfig) -> dict[str, RunnerSlot]:
+    """The slots by name. One whose card cannot be found is left out, with a warning."""
     if config.slurm:
-        return {
-            slot.name: OwnSlot(slot, _remembered(config, slot) or _configured(slot)) for slot in config.slot
-        }
-    found: dict[str, OwnSlot] = {}
-    for slot in config.slot or [SlotSettings(name="any")]:
+        return {s.name: RunnerSlot(s, _remembered(config, s) or _configured(s)) for s in config.slot}
+    slots: dict[str, RunnerSlot] = {}
+    for settings in config.slot or [SlotSettings(name="any")]:
         try:
-            found |= {own.settings.name: own for own in _slots_of(config, slot)}
+            slots |= {slot.settings.name: slot for slot in _slots_of(config, settings)}
         except InfrastructureError as error:
-            log.warning("%s%s", f"{slot.name} is not offered: " * bool(config.slot), error)
-    return found
+            log.warning("%s", f"{settings.name} is not offered: {error}" if config.slot else error)
+    return slots
 
 
-def _slots_of(config: RunnerConfig, slot: SlotSettings) -> list[OwnSlot]:
-    here = _probe(config, slot)
+def _slots_of(config: RunnerConfig, slot: SlotSettings) -> list[RunnerSlot]:
+    probed = _probe(config, slot)
     try:
-        chosen = (
-            {slot.name: choose(slot, here.cards)} if config.slot else {c.name: c for c in best(here.cards)}
-        )
+        if config.slot:
+            chosen = {slot.name: choose_card(slot, probed.cards)}
+        else:
+            chosen = {card.name: card for card in best_cards(probed.cards)}
     except InfrastructureError as error:
-        raise InfrastructureError("; ".join([str(error), *here.unusable])) from None
-    no_gpu = not slot.card and all(card.stacks[0].kind != "gpu" for card in here.cards)
-    notes = here.unusable + ["no GPU is usable here, so jobs will run on the processor"] * no_gpu
+        raise InfrastructureError("; ".join([str(error), *probed.unusable])) from None
+    notes = list(probed.unusable)
+    if not slot.card and all(card.stacks[0].kind != "gpu" for card in probed.cards):
+        notes.append("no GPU is usable here, so jobs will run on the CPU")
     return [
-        OwnSlot(slot.model_copy(update={"name": name}), card.stacks, card.pins, notes)
+        RunnerSlot(slot.model_copy(update={"name": name}), card.stacks, card.pins, notes)
         for name, card in chosen.items()
     ]
 
@@ -85,41 +89,40 @@ def _probe(config: RunnerConfig, slot: SlotSettings) -> ProbedCards:
             capture_output=True,
             timeout=PROBE_TIMEOUT_S,
         )
-        return ProbedCards.model_validate_json(
-            done.stdout.strip().rpartition(b"\n")[2]
-        )  # a login shell may greet
+        last_line = done.stdout.strip().rpartition(b"\n")[2]  # a login shell may print a banner first
+        return ProbedCards.model_validate_json(last_line)
     except subprocess.TimeoutExpired:
         raise InfrastructureError(f"looking for cards took more than {PROBE_TIMEOUT_S:g} s") from None
     except ValidationError:
-        said = masked(done.stderr.decode(errors="replace")).strip()[-1000:]
-        raise InfrastructureError(f"looking for cards failed: {said}") from None
+        stderr = masked(done.stderr.decode(errors="replace")).strip()[-1000:]
+        raise InfrastructureError(f"looking for cards failed: {stderr}") from None
 
 
-def best(here: list[FoundCard]) -> list[FoundCard]:
-    """The GPUs. Without any, the software devices, and then the processor."""
-    kinds = ([one for one in here if one.stacks[0].kind == kind] for kind in ("gpu", "software", "cpu"))
+def best_cards(probed: list[FoundCard]) -> list[FoundCard]:
+    """The GPUs. Without any, the software devices, and without those, the CPU."""
+    kinds = ([card for card in probed if card.stacks[0].kind == kind] for kind in ("gpu", "software", "cpu"))
     return next(filter(None, kinds))
 
 
-def choose(slot: SlotSettings, here: list[FoundCard]) -> FoundCard:
-    fits = best(here)
+def choose_card(slot: SlotSettings, probed: list[FoundCard]) -> FoundCard:
+    fits = best_cards(probed)
     if wanted := (slot.card or "").lower():
-        names = cards.matching(wanted, {one.stacks[0].card for one in here})
+        names = cards.matching(wanted, {card.stacks[0].card for card in probed})
         fits = [
-            one
-            for one in here
-            if wanted.removeprefix("gpu-") in (one.uuid, one.name.removeprefix("gpu-"), one.stacks[0].kind)
-            or one.stacks[0].card in names
+            card
+            for card in probed
+            if wanted.removeprefix("gpu-") in (card.uuid, card.name.removeprefix("gpu-"), card.stacks[0].kind)
+            or card.stacks[0].card in names
         ]
     if len(fits) != 1:
-        choices = listed([f"{one.name} ({one.stacks[0].card})" for one in fits or here])
-        raise InfrastructureError(
-            f"{'several cards fit' if fits else 'its card is not here'}; card can name {choices}"
-        )
+        choices = listed([f"{card.name} ({card.stacks[0].card})" for card in fits or probed])
+        problem = "several cards fit" if fits else "its card is not here"
+        raise InfrastructureError(f"{problem}; set `card` to one of {choices}")
     return fits[0]
 
 
 def _configured(slot: SlotSettings) -> list[Stack]:
+    """The stacks of a Slurm slot on which no job has run yet, from its settings."""
     card, (family, _, version) = cards.resolve(slot.card or ""), slot.driver.strip().rpartition(" ")
     return [
         Stack(
@@ -135,24 +138,21 @@ def _configured(slot: SlotSettings) -> list[Stack]:
     ]
 
 
-def _memory(config: RunnerConfig, slot: SlotSettings) -> Path:
+def _state_file(config: RunnerConfig, slot: SlotSettings) -> Path:
     return Path(config.state) / "slots" / f"{slot.name}.json"
-
-
-class _Remembered(Slot):
-    settings: SlotSettings  # once they are edited, it may be another card
 
 
 def _remembered(config: RunnerConfig, slot: SlotSettings) -> list[Stack]:
     with suppress(OSError, ValidationError):
-        if (last := _Remembered.model_validate_json(_memory(config, slot).read_bytes())).settings == slot:
+        if (last := _SavedSlot.model_validate_json(_state_file(config, slot).read_bytes())).settings == slot:
             return last.stacks
     return []
 
 
 def remember(config: RunnerConfig, slot: SlotSettings, run: Run) -> None:
-    """What a job found on its node, for later offers."""
-    seen = [one.stack for one in run.devices if one.stack.kind != "cpu" and one.stack.driver_version]
+    """Save the stacks that a Slurm job found on its node, for later offers."""
+    stacks = (device.stack for device in run.devices)
+    seen = [stack for stack in stacks if stack.kind != "cpu" and stack.driver_version]
     if len({stack.card for stack in seen}) > 1:
         names = cards.matching(slot.card or "", {stack.card for stack in seen})
         seen = [stack for stack in seen if stack.card in names]
@@ -160,6 +160,6 @@ def remember(config: RunnerConfig, slot: SlotSettings, run: Run) -> None:
         known = {stack.backend: stack for stack in _remembered(config, slot) or _configured(slot)}
         named = {"card": seen[0].card, "architecture": seen[0].architecture}
         known = {backend: stack.model_copy(update=named) for backend, stack in known.items()}
-        known |= {one.backend: Stack(**one.model_dump(include=_OF_THE_NODE)) for one in seen[::-1]}
-        last = _Remembered(name=slot.name, stacks=list(known.values())[:32], settings=slot)
-        write_durably(_memory(config, slot), last.model_dump_json())
+        known |= {stack.backend: Stack(**stack.model_dump(include=_NODE_FIELDS)) for stack in seen[::-1]}
+        last = _SavedSlot(name=slot.name, stacks=list(known.values())[:32], settings=slot)
+        write_durably(_state_file(config, slot), last.model_dump_json())

@@ -1,4 +1,4 @@
-"""What a runner keeps on disk, so that a restart loses nothing: a folder for each lease that it holds."""
+"""The runner's state on disk: one folder for each leased job, so that a restart loses nothing."""
 
 import fcntl
 import hashlib
@@ -21,22 +21,24 @@ LOG_TAIL_BYTES = 3000
 
 
 def write_durably(path: Path, text: str) -> None:
-    """After a power cut the file is whole, or as it was."""
+    """Write a file so that after a power cut it is either complete or unchanged."""
     path.parent.mkdir(exist_ok=True)
     write_whole(path, text)
 
 
 @dataclass(frozen=True)
 class SpooledJob:
+    """A leased job, and the folder that holds its files."""
+
     lease: Lease
     folder: Path
 
     @classmethod
     def create(cls, state: Path, lease: Lease) -> "SpooledJob":
-        """Other users can see its name, in Slurm's queue and in `ps`, so that is not the lease's id."""
-        held = cls(lease, state / "jobs" / f"gate-{hashlib.sha256(lease.id.encode()).hexdigest()[:12]}")
-        write_durably(held.folder / "lease.json", lease.model_dump_json())
-        return held
+        """The folder's name is a hash of the lease's secret id, since it shows in `squeue` and in `ps`."""
+        job = cls(lease, state / "jobs" / f"gate-{hashlib.sha256(lease.id.encode()).hexdigest()[:12]}")
+        write_durably(job.folder / "lease.json", lease.model_dump_json())
+        return job
 
     @property
     def script(self) -> Path:
@@ -48,7 +50,7 @@ class SpooledJob:
 
     @property
     def output(self) -> Path:
-        """What the job answered. It appears when the job ends."""
+        """The job's own output. It appears when the job ends."""
         return self.folder / OUTPUT_FILE
 
     @property
@@ -58,11 +60,11 @@ class SpooledJob:
 
     @property
     def description(self) -> str:
-        order = self.lease.order
-        pr = f" #{order.pr}" if order.pr else ""
-        return f"{self.lease.slot}: {order.kind} {order.repository}{pr} at {order.head[:7]}"
+        spec = self.lease.order
+        pr = f" #{spec.pr}" if spec.pr else ""
+        return f"{self.lease.slot}: {spec.kind} {spec.repository}{pr} at {spec.head[:7]}"
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         with suppress(OSError), self.log.open("rb") as file:
             # More is read than is kept, since a URL that lacks its start would not be masked.
             file.seek(max(0, self.log.stat().st_size - 10 * LOG_TAIL_BYTES))
@@ -70,27 +72,29 @@ class SpooledJob:
             return "\n".join(tail.splitlines()[-10:])
         return ""
 
-    def retire(self) -> Path:
-        """Returns where its files now are."""
-        kept = self.folder.parent.with_name("finished") / self.folder.name
-        shutil.rmtree(kept, ignore_errors=True)
+    def archive(self) -> Path:
+        """Move the folder to finished/, and return its new path."""
+        finished = self.folder.parent.with_name("finished") / self.folder.name
+        shutil.rmtree(finished, ignore_errors=True)
         self.output.unlink(missing_ok=True)
-        self.folder.rename(kept)
+        self.folder.rename(finished)
         with suppress(FileNotFoundError):  # another slot is clearing up too
-            for old in sorted(kept.parent.iterdir(), key=lambda path: path.stat().st_mtime)[:-MAX_FINISHED]:
+            for old in sorted(finished.parent.iterdir(), key=lambda path: path.stat().st_mtime)[
+                :-MAX_FINISHED
+            ]:
                 shutil.rmtree(old, ignore_errors=True)
-        return kept
+        return finished
 
 
-def left_over(state: Path) -> Iterator[SpooledJob]:
+def unfinished_jobs(state: Path) -> Iterator[SpooledJob]:
     for folder in sorted(state.glob("jobs/*")):
         with suppress(OSError, ValidationError):
             yield SpooledJob(Lease.model_validate_json((folder / "lease.json").read_bytes()), folder)
 
 
 @contextmanager
-def owning(state: Path, *, shared_mirrors: bool, advice: str = "give each its own `state`") -> Iterator[None]:
-    """`shared_mirrors` lets a separate user read the repositories."""
+def locked(state: Path, *, shared_mirrors: bool, advice: str = "give each its own `state`") -> Iterator[None]:
+    """Create and lock the state folder. `shared_mirrors` lets a separate user read the repositories."""
     try:
         for name in ("jobs", "finished", "mirrors"):
             (state / name).mkdir(parents=True, exist_ok=True)

@@ -1,1 +1,1 @@
-"""The web pages, with /healthz and /metrics. They show what the reports decided."""
+"""The web pages, /healthz and /metrics. They only display: verdicts are decided elsewhere."""

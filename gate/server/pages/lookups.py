@@ -1,4 +1,4 @@
-"""What only the pages ask of the database. Each question is about one repository."""
+"""The database queries that only the pages need. Each is about one repository."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ MAX_RUNS, MAX_COMMITS = 500, 50
 
 
 @dataclass(frozen=True)
-class Listed:
+class RunListing:
     """One device of a run, without its results."""
 
     run: str
@@ -30,17 +30,17 @@ class Listed:
 
 
 def run(connection: Connection, repository: str, run_id: str) -> Run | None:
-    own = connection.scalar(select(runs.c.number).where(runs.c.id == run_id, of_repository(repository)))
-    return None if own is None else load_in(connection, run_id)
+    number = connection.scalar(select(runs.c.number).where(runs.c.id == run_id, of_repository(repository)))
+    return None if number is None else load_in(connection, run_id)
 
 
-def runs_at(connection: Connection, repository: str, commit: str) -> list[Listed]:
-    """The newest first. A report may give only the start of the hash."""
+def runs_at(connection: Connection, repository: str, commit: str) -> list[RunListing]:
+    """A commit's runs, newest first. An imported run may give only the start of the hash."""
     spellings = {commit, *(commit[:digits] for digits in range(7, 64))}
     return newest_runs(connection, repository, func.lower(runs.c.commit).in_(spellings))
 
 
-def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[bool]) -> list[Listed]:
+def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[bool]) -> list[RunListing]:
     newest = select(runs.c.number).where(of_repository(repository), *wanted)
     order = (runs.c.started_at.desc(), runs.c.number.desc())
     # Records are read whole: PostgreSQL cannot take a field out of JSON that holds a NUL.
@@ -50,7 +50,7 @@ def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[
     query = query.where(runs.c.number.in_(newest.order_by(*order).limit(MAX_RUNS)))
     rows = connection.execute(query.order_by(*order, run_devices.c.number))
     return [
-        Listed(
+        RunListing(
             run=run_id,
             commit=commit,
             started_at=at.replace(tzinfo=at.tzinfo or UTC),
@@ -64,7 +64,7 @@ def newest_runs(connection: Connection, repository: str, *wanted: ColumnElement[
 
 
 def commits_like(connection: Connection, repository: str, start: str) -> list[str]:
-    """The known commits that begin so, whether they have a run or are only owed one."""
+    """The known commits whose hashes start like this, whether they have a run or still wait for one."""
     known = union(
         select(func.lower(runs.c.commit).label("name")).where(of_repository(repository)),
         select(targets.c.head).where(targets.c.repository == repository),
@@ -75,9 +75,9 @@ def commits_like(connection: Connection, repository: str, start: str) -> list[st
 
 
 def failure_positions(connection: Connection, run_ids: Collection[str]) -> dict[tuple[str, ...], int]:
-    """Where each failure stands in its run's results, by run, device and test."""
+    """The index of each failure in its run's results, by run, device and test."""
     query = select(runs.c.id, results.c.record, results.c.position)
     query = query.select_from(runs.join(run_devices).join(results))
     rows = connection.execute(query.where(runs.c.id.in_(run_ids), results.c.outcome.in_(WRONG)))
-    found = ((run_id, Result.model_validate(record), position) for run_id, record, position in rows)
-    return {(run_id, result.device, result.test): position for run_id, result, position in found}
+    failures = ((run_id, Result.model_validate(record), position) for run_id, record, position in rows)
+    return {(run_id, result.device, result.test): position for run_id, result, position in failures}

@@ -1,8 +1,6 @@
-"""What a page says, before it becomes HTML.
+"""A page as data, and its rendering as HTML.
 
-Keeping a page small, however much was recorded.
-
-Pages as HTTP responses. They run no script and load nothing, and their headers hold the browser to it.
+Pages stay small however much was recorded. They run no script and load nothing, which their headers enforce.
 """
 
 import base64
@@ -13,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache, partial
 from itertools import count
+from math import ceil
 from typing import Literal
 from urllib.parse import quote, urlencode, urlsplit
 
@@ -27,12 +26,9 @@ from gate.server.context import ServerSettings
 Tone = Literal["green", "red", "yellow"]
 Badge = tuple[Tone, str]
 
-
-ROWS = 100  # of each table at a time
+ROWS = 100  # shown of each table at a time
 MAX_SECTIONS, MAX_NOTES = 100, 100
 MAX_CELL_CHARS, MAX_NOTE_CHARS, MAX_LISTING_CHARS = 500, 2000, 50_000
-
-
 _IN_A_REPOSITORY = ("cards", "cases", "commits", "runs")
 
 
@@ -44,9 +40,9 @@ class PageNotFound(Exception):
 class Page:
     title: str
     sections: list[Section] = field(default_factory=list)
-    repository: str = ""  # under which its links lie, unless they begin with "r"
+    repository: str = ""  # its links are relative to this, unless they begin with "r"
     verdicts: list[Badge] = field(default_factory=list)
-    facts: dict[str, str] = field(default_factory=dict)  # the empty ones are left out
+    summary: dict[str, str] = field(default_factory=dict)  # values by label; empty ones are left out
     download: Link | None = None
     listings: dict[str, str] = field(default_factory=dict)  # text that keeps its lines, by heading
 
@@ -62,11 +58,11 @@ def commit_link(repository: str, commit: str | None, *, digits: int = 7) -> str:
     return in_repository(repository, commit[:digits] if len(commit) >= 40 else commit, "commits", commit)
 
 
-def filled(*tables: Table) -> list[Table]:
+def nonempty(*tables: Table) -> list[Table]:
     return [table.trimmed() for table in tables if table.rows]
 
 
-def minute(moment: datetime | float | None) -> str:
+def timestamp(moment: datetime | float | None) -> str:
     if moment is None:
         return ""
     moment = moment.astimezone(UTC) if isinstance(moment, datetime) else datetime.fromtimestamp(moment, UTC)
@@ -85,16 +81,17 @@ class Window:
     """The rows of a table that are shown."""
 
     table: Table
-    name: str  # both its anchor and the query parameter that turns its pages
+    name: str  # both its anchor and the query parameter that selects its page
     position: str  # empty if every row is shown
-    turns: dict[str, str]  # addresses, by the link's text
+    links: dict[str, str]  # the URLs of the previous and the next page, by the link's text
 
 
 def windows(sections: Sequence[Section], query: Mapping[str, str]) -> Iterator[tuple[Section, list[Window]]]:
     names = (f"table{number}" for number in count(1))
     for section in sections[:MAX_SECTIONS]:
         notes = [clipped(note, MAX_NOTE_CHARS) for note in section.notes[:MAX_NOTES]]
-        notes += [f"And {len(section.notes) - MAX_NOTES:,} more."] * (len(section.notes) > MAX_NOTES)
+        if len(section.notes) > MAX_NOTES:
+            notes.append(f"And {len(section.notes) - MAX_NOTES:,} more.")
         shown = [_window(table, next(names), query) for table in section.tables]
         yield replace(section, title=clipped(section.title), notes=notes), shown
     if len(sections) > MAX_SECTIONS:
@@ -103,7 +100,7 @@ def windows(sections: Sequence[Section], query: Mapping[str, str]) -> Iterator[t
 
 def _window(table: Table, name: str, query: Mapping[str, str]) -> Window:
     total, asked = len(table.rows), query.get(name, "")
-    last = max(1, -(-total // ROWS))
+    last = max(1, ceil(total / ROWS))
     page = min(int(asked), last) if re.fullmatch("[1-9][0-9]{0,8}", asked) else 1
     start, end = (page - 1) * ROWS, min(page * ROWS, total)
     shown = Table(
@@ -113,12 +110,13 @@ def _window(table: Table, name: str, query: Mapping[str, str]) -> Window:
         table.if_empty,
     )
     others = {key: value for key, value in query.items() if re.fullmatch("table[0-9]{1,4}", key)}
-    turns = {
+    links = {
         text: f"?{urlencode(others | {name: str(other)})}#{name}"
         for text, other in (("Previous", page - 1), ("Next", page + 1))
         if 1 <= other <= last
     }
-    return Window(shown, name, f"Rows {start + 1:,} to {end:,} of {total:,}" * (last > 1), turns)
+    position = f"Rows {start + 1:,} to {end:,} of {total:,}" if last > 1 else ""
+    return Window(shown, name, position, links)
 
 
 def clipped(text: str, longest: int = MAX_CELL_CHARS) -> str:
@@ -144,25 +142,22 @@ def html(
     template: str = "page",
     **extra: str,
 ) -> Response:
-    """`reader` is the name of the token that is logged in."""
-    text = (
-        _templates()
-        .get_template(f"{template}.html.j2")
-        .render(
-            page=page,
-            sections=windows(page.sections, request.query_params),
-            reader=reader,
-            style=_style(),
-            address=partial(address, settings),
-            href=partial(_href, settings, page.repository),
-            **extra,
-        )
+    """Render a page. `reader` is the name of the token that is logged in."""
+    layout = _templates().get_template(f"{template}.html.j2")
+    text = layout.render(
+        page=page,
+        sections=windows(page.sections, request.query_params),
+        reader=reader,
+        style=_style(),
+        address=partial(address, settings),
+        href=partial(_href, settings, page.repository),
+        **extra,
     )
     return HTMLResponse(text.encode(errors="replace"), status, headers())
 
 
 def attachment(content: bytes, name: str, media_type: str) -> Response:
-    """Its content may come from a pull request, so a browser saves it and never shows it."""
+    """A download. Its content may come from a pull request, so a browser must save it and never show it."""
     plain = re.sub(r"[^\w.+-]", "_", name, flags=re.ASCII)
     saving = {"Content-Disposition": f'attachment; filename="{plain}"'}
     return Response(content, headers=headers() | saving, media_type=media_type)
@@ -193,7 +188,7 @@ def _href(settings: ServerSettings, repository: str, cell: str) -> str | None:
 
 
 def _listing(text: str) -> str:
-    """Lines and their indentation stay; other control characters do not."""
+    """Keep lines and their indentation, and drop other control characters."""
     lines = clipped(text, MAX_LISTING_CHARS).expandtabs().splitlines()
     return "\n".join(" " * (len(line) - len(line.lstrip(" "))) + document.one_line(line) for line in lines)
 

@@ -1,7 +1,4 @@
-"""Logging in puts a reader's token in a cookie, so revoking the token ends the login.
-
-Which page each address gives, and to whom.
-"""
+"""The URL of each page, and who may see it. A login is a token in a cookie, so revoking it logs out."""
 
 import logging
 import re
@@ -26,16 +23,28 @@ from gate.server.pages.page import Page, PageNotFound, address, attachment, html
 
 LOGIN_S = 30 * 24 * 3600
 _HELP = "A private repository's results need a reader's token. Whoever runs this server can make you one."
+_UNAVAILABLE = Page("Unavailable", verdicts=[("yellow", "The database does not answer. Try again soon.")])
 
 
-def add_routes(routes: APIRouter, service: Service) -> None:
+def router(service: Service) -> APIRouter:
+    """Include this router last, since it answers every other URL with a "Not found" page."""
+    pages = APIRouter(route_class=_route_with_error_pages(service), include_in_schema=False)
+    _add_login(pages, service)
+    _add_site(pages, service)
+    _add_repository(pages, service)
+    _add_fallback(pages, service)
+    routes = queue.monitoring_router(service)
+    routes.include_router(pages)
+    return routes
+
+
+def _add_login(routes: APIRouter, service: Service) -> None:
     home = address(service.settings)
 
     def form(request: Request, after: str, refusal: str = "", status: int = 200) -> Response:
         page = Page("Log in", [Section("", [_HELP])], verdicts=[("red", refusal)] if refusal else [])
-        return html(
-            service.settings, request, page, status=status, template="login", next=_own_page(home, after)
-        )
+        after = _safe_redirect(home, after)
+        return html(service.settings, request, page, status=status, template="login", next=after)
 
     @routes.get("/login")
     def show(request: Request) -> Response:
@@ -43,13 +52,13 @@ def add_routes(routes: APIRouter, service: Service) -> None:
 
     @routes.post("/login")
     async def log_in(request: Request) -> Response:
-        if _is_from_elsewhere(request):
+        if _is_cross_site(request):
             return form(request, "", "That form came from another site. Use this one.", 403)
         fields = dict(parse_qsl((await request.body()).decode(errors="replace")))
         secret, after = fields.get("token", "").strip(), fields.get("next", "")
         if not await run_in_threadpool(auth.reader_of, service, secret):
             return form(request, after, "That token is unknown, revoked, or a runner's.", 403)
-        response = RedirectResponse(_own_page(home, after), 303)
+        response = RedirectResponse(_safe_redirect(home, after), 303)
         secure = "https" in (request.url.scheme, urlsplit(service.settings.public_url).scheme)
         # Lax, so that a link in a check on GitHub arrives logged in.
         response.set_cookie(
@@ -60,30 +69,18 @@ def add_routes(routes: APIRouter, service: Service) -> None:
     @routes.post("/logout")
     def log_out(request: Request) -> Response:
         response = RedirectResponse(home, 303)
-        if not _is_from_elsewhere(request):
+        if not _is_cross_site(request):
             response.delete_cookie(auth.COOKIE, path=home)
         return response
 
 
-def _own_page(home: str, path: str) -> str:
-    """Where a login may lead: never to another site."""
+def _safe_redirect(home: str, path: str) -> str:
+    """Where to go after a login: one of our pages, and never another site."""
     return path if re.fullmatch(re.escape(home) + r"(?:r/|queue)[!-~]*", path) else home
 
 
-def _is_from_elsewhere(request: Request) -> bool:
+def _is_cross_site(request: Request) -> bool:
     return request.headers.get("sec-fetch-site", "none") not in ("same-origin", "none")
-
-
-def router(service: Service) -> APIRouter:
-    """Include it last: it answers every other address with a page that says so."""
-    pages = APIRouter(route_class=_explaining(service), include_in_schema=False)
-    add_routes(pages, service)
-    _add_site(pages, service)
-    _add_repository(pages, service)
-    _add_fallback(pages, service)
-    routes = queue.router(service)
-    routes.include_router(pages)
-    return routes
 
 
 def _show(service: Service, request: Request, page: Page, status: int = 200) -> Response:
@@ -91,14 +88,14 @@ def _show(service: Service, request: Request, page: Page, status: int = 200) -> 
     return html(service.settings, request, page, reader=token.name if token else "", status=status)
 
 
-def _explaining(service: Service) -> type[APIRoute]:
-    """Routes whose failures are pages too."""
+def _route_with_error_pages(service: Service) -> type[APIRoute]:
+    """A route class that answers a missing page or a database error with a page."""
 
     def not_found(request: Request, why: str) -> Response:
         back: list[str] = [Link.to("See all repositories", "")]
         return _show(service, request, Page("Not found", [Section("", [why, *back])]), 404)
 
-    class Explaining(APIRoute):
+    class Route(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handle = super().get_route_handler()
 
@@ -110,14 +107,11 @@ def _explaining(service: Service) -> type[APIRoute]:
                         return await run_in_threadpool(not_found, request, str(missing))
                 except DatabaseError as error:
                     logging.getLogger("gate.server").error("%s", error)
-                    page = Page(
-                        "Unavailable", verdicts=[("yellow", "The database does not answer. Try again soon.")]
-                    )
-                    return html(service.settings, request, page, status=503)
+                    return html(service.settings, request, _UNAVAILABLE, status=503)
 
             return explained
 
-    return Explaining
+    return Route
 
 
 def _get(routes: APIRouter, path: str) -> Callable[[Callable[..., Response]], object]:
@@ -127,14 +121,14 @@ def _get(routes: APIRouter, path: str) -> Callable[[Callable[..., Response]], ob
 def _add_site(routes: APIRouter, service: Service) -> None:
     @_get(routes, "/")
     def home(request: Request) -> Response:
-        shown, token = auth.visible(service, request), auth.reader(service, request)
+        visible, token = auth.visible(service, request), auth.reader(service, request)
         with service.database.reading() as connection:
-            page = commits.home_page(connection, shown, logged_in=token is not None)
+            page = commits.home_page(connection, visible, logged_in=token is not None)
         return _show(service, request, page)
 
     @_get(routes, "/queue")
     def waiting(request: Request) -> Response:
-        names = [one.name for one in auth.visible(service, request)]
+        names = [row.name for row in auth.visible(service, request)]
         with service.database.reading() as connection:
             page = queue.queue_page(connection, service.settings, names)
         return _show(service, request, page)
@@ -142,64 +136,56 @@ def _add_site(routes: APIRouter, service: Service) -> None:
 
 def _add_repository(routes: APIRouter, service: Service) -> None:
     def readable(request: Request, owner: str, name: str) -> RepositoryRow:
-        if found := auth.readable(service, request, f"{owner}/{name}"):
-            return found
+        if repository := auth.readable(service, request, f"{owner}/{name}"):
+            return repository
         raise PageNotFound("There is no such repository, or it is private and needs a login that covers it.")
 
-    def own_run(repository: Annotated[RepositoryRow, Depends(readable)], run_id: str) -> Run:
+    ReadableRepository = Annotated[RepositoryRow, Depends(readable)]
+
+    def stored_run(repository: ReadableRepository, run_id: str) -> Run:
         with service.database.reading() as connection:
-            if found := lookups.run(connection, repository.name, run_id):
-                return found
+            if run := lookups.run(connection, repository.name, run_id):
+                return run
         raise PageNotFound("This repository has no such run.")
 
+    RequestedRun = Annotated[Run, Depends(stored_run)]
+
     @_get(routes, "/r/{owner}/{name}")
-    def matrix(request: Request, repository: Annotated[RepositoryRow, Depends(readable)]) -> Response:
+    def matrix(request: Request, repository: ReadableRepository) -> Response:
         return _show(service, request, commits.repository_page(service, repository.name))
 
     @_get(routes, "/r/{owner}/{name}/commits/{sha:path}")
-    def commit(
-        request: Request, repository: Annotated[RepositoryRow, Depends(readable)], sha: str
-    ) -> Response:
+    def commit(request: Request, repository: ReadableRepository, sha: str) -> Response:
         return _show(service, request, commits.commit_page(service, repository.name, sha))
 
     @_get(routes, "/r/{owner}/{name}/cards/{card:path}")
-    def card(
-        request: Request, repository: Annotated[RepositoryRow, Depends(readable)], card: str
-    ) -> Response:
+    def card(request: Request, repository: ReadableRepository, card: str) -> Response:
         return _show(service, request, history.card_page(service.database, repository.name, card))
 
     @_get(routes, "/r/{owner}/{name}/cases/{file}")
-    def case(repository: Annotated[RepositoryRow, Depends(readable)], file: str) -> Response:
+    def case(repository: ReadableRepository, file: str) -> Response:
         with service.database.reading() as connection:
             if (content := stored.case(connection, repository.name, file)) is None:
                 raise PageNotFound("This repository has no such saved case.")
         return attachment(content, file, "application/octet-stream")
 
     @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}/run.json")
-    def run_file(run: Annotated[Run, Depends(own_run)]) -> Response:
+    def run_file(run: RequestedRun) -> Response:
         return attachment(run.model_dump_json().encode(), f"{run.id}.json", "application/json")
 
     @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}/failures/{index}")
-    def failure(
-        request: Request,
-        repository: Annotated[RepositoryRow, Depends(readable)],
-        run: Annotated[Run, Depends(own_run)],
-        index: str,
-    ) -> Response:
+    def failure(request: Request, repository: ReadableRepository, run: RequestedRun, index: str) -> Response:
         result = runs.failure_at(run, index)
+        name = runs.case_name(result)
         with service.database.reading() as connection:
-            kept = stored.has_case(connection, repository.name, name := runs.case_name(result))
+            is_stored = stored.has_case(connection, repository.name, name)
         path = address(service.settings, "r", *repository.name.split("/"), "cases", name)
-        url = urljoin(service.settings.public_url or str(request.base_url), path) if kept else ""
+        url = urljoin(service.settings.public_url or str(request.base_url), path) if is_stored else ""
         page = runs.failure_page(repository.name, run, result, url, private=repository.private)
         return _show(service, request, page)
 
     @_get(routes, "/r/{owner}/{name}/runs/{run_id:path}")
-    def run(
-        request: Request,
-        repository: Annotated[RepositoryRow, Depends(readable)],
-        run: Annotated[Run, Depends(own_run)],
-    ) -> Response:
+    def run(request: Request, repository: ReadableRepository, run: RequestedRun) -> Response:
         with service.database.reading() as connection:
             page = runs.run_page(repository.name, commits.as_accepted(connection, run))
         return _show(service, request, page)

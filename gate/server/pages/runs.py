@@ -15,7 +15,7 @@ from gate.engine.text import SOFTWARE_NOTE
 from gate.reports import benchmarks, comparison, text
 from gate.reports.document import Link, Section, Table
 from gate.reports.run import evidence, failure_headline, replay_command, run_notes, run_verdict
-from gate.server.pages.page import Page, PageNotFound, Tone, commit_link, duration, filled, minute
+from gate.server.pages.page import Page, PageNotFound, Tone, commit_link, duration, nonempty, timestamp
 
 _TONES: dict[ExitCode, Tone] = {ExitCode.GOOD: "green", ExitCode.FAILED: "red", ExitCode.NO_ANSWER: "yellow"}
 _SOURCES = {"measured": "measured by gate", "reported": "reported, not measured by gate"}
@@ -30,9 +30,9 @@ def run_page(repository: str, run: Run) -> Page:
     compared = run.comparison
     notes = [*comparison.places(run), *comparison.notes(run, compared, ())] if compared else run_notes(run)
     sections = [
-        Section("", list(notes), filled(_failures(run), _changes(run), _devices(run))),
-        *_speed(run),
-        Section("", tables=filled(_results(run), _compilations(run))),
+        Section("", list(notes), nonempty(_failures(run), _changes(run), _devices(run))),
+        *_benchmarks(run),
+        Section("", tables=nonempty(_results(run), _compilations(run))),
     ]
     headline = comparison.headline(run) if compared else run_verdict(run).plain
     return Page(
@@ -40,25 +40,25 @@ def run_page(repository: str, run: Run) -> Page:
         sections,
         repository,
         verdicts=[(_TONES[run.exit_code], headline)],
-        facts=_facts(repository, run),
+        summary=_summary(repository, run),
         download=Link.to("Download the run file", "runs", run.id, "run.json"),
     )
 
 
-def _facts(repository: str, run: Run) -> dict[str, str]:
-    compared = run.comparison
+def _summary(repository: str, run: Run) -> dict[str, str]:
+    accepted = run.comparison.accepted if run.comparison else []
     return {
         "Commit": commit_link(repository, run.commit) or "none",
-        "Uncommitted changes": "yes" * run.dirty,
+        "Uncommitted changes": "yes" if run.dirty else "",
         "Pull request": f"#{run.pr}" if run.pr else "",
         "Base": commit_link(repository, run.base.commit) if run.base else "",
         "Run of the base": run_link(run.base.id) if run.base else "",
-        "Accepted": "; ".join(one or "everything" for one in compared.accepted) if compared else "",
-        "Started": minute(run.started_at),
+        "Accepted": "; ".join(expression or "everything" for expression in accepted),
+        "Started": timestamp(run.started_at),
         "Took": duration(run.duration_s) if run.duration_s else "",
         "Suite": run.suite,
         "Profile": run.profile,
-        "Only": f"-k {run.selection}" if run.selection else "",
+        "Selection": f"-k {run.selection}" if run.selection else "",
         "Sanitizer": run.sanitizer,
         "Source": _SOURCES[run.source],
         "Version of gate": run.gate_version,
@@ -77,77 +77,56 @@ def _changes_in(run: Run) -> list[Change]:
 
 
 def _failures(run: Run) -> Table:
-    """In a comparison, those for which the change is to blame come first."""
-    kinds = {(c.test, c.device): c.kind for c in _changes_in(run)}
-    rows = [
-        [
-            *(
-                result_link(run, index),
-                result.outcome,
-                kinds.get((result.test, result.device), "").replace("_", " "),
-            ),
-            *(run.stack_of(result).label, result.backend, shortened(result.reason or "")),
-        ]
-        for index, result in enumerate(run.results)
-        if result.outcome in WRONG
-    ]
-    rows.sort(key=lambda row: row[2] != "new failure")
-    return Table("Failures", ["Test", "Outcome", "Against the base", "Card", "Backend", "Reason"], rows)
+    """The failing tests. In a comparison, new failures come first."""
+    kinds = {(change.test, change.device): change.kind for change in _changes_in(run)}
+    new: list[list[str]] = []
+    others: list[list[str]] = []
+    for index, result in enumerate(run.results):
+        if result.outcome in WRONG:
+            kind = kinds.get((result.test, result.device), "")
+            row = [result_link(run, index), result.outcome, kind.replace("_", " ")]
+            row += [run.stack_of(result).label, result.backend, shortened(result.reason or "")]
+            (new if kind == "new_failure" else others).append(row)
+    columns = ["Test", "Outcome", "Against the base", "Card", "Backend", "Reason"]
+    return Table("Failures", columns, new + others)
 
 
 def _changes(run: Run) -> Table:
-    """All that the table of failures does not say."""
+    """The changes that the table of failures does not show. Those that block come first."""
     failed = {(result.test, result.device) for result in run.results if result.outcome in WRONG}
-    changes = [
-        one
-        for one in _changes_in(run)
-        if (one.test, one.device) not in failed or one.kind not in ("new_failure", "already_failing")
-    ]
-    rows = [
-        [
-            one.test,
-            one.kind.replace("_", " "),
-            "blocks" * one.blocking or "accepted" * one.accepted,
-            one.device,
-            one.reason,
-        ]
-        for one in sorted(changes, key=lambda one: not one.blocking)
-    ]
+    rows = []
+    for change in sorted(_changes_in(run), key=lambda change: not change.blocking):
+        if (change.test, change.device) in failed and change.kind in ("new_failure", "already_failing"):
+            continue
+        effect = "blocks" if change.blocking else "accepted" if change.accepted else ""
+        rows.append([change.test, change.kind.replace("_", " "), effect, change.device, change.reason])
     return Table("Changes from the base", ["Test", "Change", "Effect", "Device", "Why"], rows)
 
 
 def _devices(run: Run) -> Table:
     rows = []
     for device in run.devices:
-        stack, own = device.stack, Counter(r.outcome for r in run.results if r.device == device.id)
-        where = [stack.os, stack.os_kernel, stack.container_image, stack.power_profile]
-        setting = [stack.build_flags, *(f"{name}={value}" for name, value in stack.env.items())]
-        rows.append(
-            [
-                *(device.id, stack.label, stack.driver, text.describe_counts(own), stack.compiler),
-                *(
-                    ", ".join(part for part in where if part not in ("", "unknown")),
-                    " ".join(filter(None, setting)),
-                ),
-            ]
-        )
-    return Table("Devices", ["Device", "Card", "Driver", "Tests", "Compiler", "System", "Setting"], rows)
+        stack = device.stack
+        tests = text.describe_counts(Counter(r.outcome for r in run.results if r.device == device.id))
+        parts = [stack.os, stack.os_kernel, stack.container_image, stack.power_profile]
+        system = ", ".join(part for part in parts if part not in ("", "unknown"))
+        flags = " ".join([stack.build_flags, *(f"{name}={value}" for name, value in stack.env.items())])
+        rows.append([device.id, stack.label, stack.driver, tests, stack.compiler, system, flags.strip()])
+    return Table("Devices", ["Device", "Card", "Driver", "Tests", "Compiler", "System", "Settings"], rows)
 
 
-def _speed(run: Run) -> Iterator[Section]:
+def _benchmarks(run: Run) -> Iterator[Section]:
     compared = run.comparison or Comparison(base_commit="")
     yield from benchmarks.sweep_sections(run, compared.sweeps)
     tables = []
     for device in run.devices:
-        cells = sorted(
-            (c for c in run.benchmarks if c.device == device.id), key=lambda c: (c.control, -c.loss)
-        )
-        table = benchmarks.cell_table(f"{device.stack.label}, {device.id}", cells, most=len(cells))
+        measured = [benchmark for benchmark in run.benchmarks if benchmark.device == device.id]
+        measured.sort(key=lambda benchmark: (benchmark.control, -benchmark.loss))
+        table = benchmarks.cell_table(f"{device.stack.label}, {device.id}", measured, most=len(measured))
         alone = ["Value" if column == "Head" else column for column in table.columns]
         tables.append(table if run.comparison else replace(table, columns=alone))
-    if shown := filled(
-        *tables, benchmarks.ratio_table(compared.ratios), benchmarks.resource_table(compared.resources)
-    ):
+    tables += [benchmarks.ratio_table(compared.ratios), benchmarks.resource_table(compared.resources)]
+    if shown := nonempty(*tables):
         yield Section("Benchmarks", tables=shown)
 
 
@@ -165,11 +144,11 @@ def _results(run: Run) -> Table:
 
 def _compilations(run: Run) -> Table:
     rows = [
-        [one.test, one.architecture, one.status.replace("_", " "), str(one.registers or ""), one.reason]
-        for one in sorted(run.compilations, key=lambda one: one.status == "compiles")
+        [row.test, row.architecture, row.status.replace("_", " "), str(row.registers or ""), row.reason]
+        for row in sorted(run.compilations, key=lambda row: row.status == "compiles")
     ]
     columns = ["Kernel", "Architecture", "Status", "Registers", "Reason"]
-    return Table("Compiled, which tests nothing", columns, rows)
+    return Table("Compiled only, not tested", columns, rows)
 
 
 def failure_at(run: Run, index: str) -> Result:
@@ -185,32 +164,28 @@ def case_name(result: Result) -> str:
 
 
 def failure_page(repository: str, run: Run, result: Result, case_url: str, *, private: bool) -> Page:
-    """`case_url` is empty unless the server has the saved case."""
+    """The page of one failure. `case_url` is empty unless the server has the saved case."""
     stack, name = run.stack_of(result), case_name(result)
-    changes = [c for c in _changes_in(run) if c.device == result.device]
+    changes = [c for c in _changes_in(run) if (c.test, c.device) == (result.test, result.device)]
     verdict = f"{result.outcome.upper().replace('_', ' ')}: {failure_headline(result, run)}"
-    notes = [SOFTWARE_NOTE] * (stack.kind == "software")
-    if name:
-        notes.append(
-            "Replaying runs this commit's code on your machine."
-            if case_url
-            else f"The server does not have the case {name}. It lies on the machine that made the run."
-        )
+    notes = [SOFTWARE_NOTE] if stack.kind == "software" else []
+    if name and case_url:
+        notes.append("Replaying runs this commit's code on your machine.")
+    elif name:
+        notes.append(f"The server does not have the case {name}. It is on the machine that made the run.")
     return Page(
         result.test,
         [Section("", notes)],
         repository,
         verdicts=[("red" if result.outcome in FAILING else "yellow", verdict)],
-        facts={
+        summary={
             "Card": stack.label,
             "Driver": stack.driver,
             "Backend": result.backend,
             "Commit": commit_link(repository, run.commit),
             "Run": run_link(run.id),
             "Source": _SOURCES[run.source],
-            "Against the base": "; ".join(
-                f"{c.kind.replace('_', ' ')}: {c.reason}" for c in changes if c.test == result.test
-            ),
+            "Against the base": "; ".join(f"{c.kind.replace('_', ' ')}: {c.reason}" for c in changes),
         },
         download=Link.to("Download the case", "cases", name) if case_url else None,
         listings={
@@ -226,6 +201,6 @@ def _replay(run: Run, result: Result, case_url: str, *, private: bool) -> Iterat
         yield f"git fetch origin {run.commit}"
         yield f"git checkout {run.commit}"
     if case_url:
-        token = ' -H "Authorization: Bearer $GATE_TOKEN"' * private
+        token = ' -H "Authorization: Bearer $GATE_TOKEN"' if private else ""
         yield f"curl -f{token} -o {shlex.quote(case_name(result))} {shlex.quote(case_url)}"
     yield replay_command(case_name(result))

@@ -52,22 +52,22 @@ def post(replica, path, body, headers):
 def simulate(number, secret, replicas, job_s, stop):
     """Returns the commit and driver of each job that it was given."""
     offer, headers = offer_of(driver=f"600.{number % DRIVERS}"), {"Authorization": f"Bearer {secret}"}
-    chance, given = random.Random(number), []
+    chance, taken = random.Random(number), []
     stop.wait(chance.uniform(0, IDLE_S))
     while not stop.is_set():
-        one, other = chance.sample(replicas, 2)
+        first, other = chance.sample(replicas, 2)
         leases = LeaseReply.model_validate_json(
-            post(one, "/api/runner/claim", offer.model_dump_json(), headers)
+            post(first, "/api/runner/claim", offer.model_dump_json(), headers)
         ).leases
         for lease in leases:
-            given.append((lease.order.head, number % DRIVERS))
+            taken.append((lease.order.head, number % DRIVERS))
             time.sleep(job_s * chance.uniform(0.5, 1.5))
             post(other, f"/api/leases/{lease.id}/heartbeat", b"", headers)
             result = answer(lease.order, offer).model_dump_json()
-            for replica in (one, other)[: 1 + (chance.random() < 0.1)]:
+            for replica in (first, other) if chance.random() < 0.1 else (first,):
                 post(replica, f"/api/leases/{lease.id}/result", result, headers)
         stop.wait(0 if leases else IDLE_S)
-    return given
+    return taken
 
 
 def send_webhooks(deliveries, replicas, stop, results):
@@ -83,7 +83,7 @@ def send_webhooks(deliveries, replicas, stop, results):
     with ThreadPoolExecutor(64) as pool:
         while not stop.wait(max(0, (due_s := began_s + len(sent) / WEBHOOKS_A_SECOND) - time.monotonic())):
             sent.append(pool.submit(send, len(sent), due_s))
-    results.put([None if one.exception() else one.result() for one in sent])
+    results.put([None if future.exception() else future.result() for future in sent])
 
 
 def count(database, table, *conditions):
@@ -125,16 +125,16 @@ def measure(stack, options):
     processes.Process(target=send_webhooks, args=(deliveries, replicas, quiet, results), daemon=True).start()
     began_s = time.monotonic()
     with ThreadPoolExecutor(options.runners) as pool:
-        running = [pool.submit(simulate, *one, replicas, options.job_s, stop) for one in enumerate(secrets)]
+        running = [pool.submit(simulate, *item, replicas, options.job_s, stop) for item in enumerate(secrets)]
         while count(database, tables.jobs, tables.jobs.c.state == "done") < total:
-            if any(one.done() for one in running):  # it failed
+            if any(item.done() for item in running):  # it failed
                 break
             time.sleep(2)
         took_s = time.monotonic() - began_s
         quiet.set()
         stop.set()
-    given = Counter(job for one in running for job in one.result())
-    report_jobs(database, given, total, took_s)
+    handed_out = Counter(job for item in running for job in item.result())
+    report_jobs(database, handed_out, total, took_s)
     report_webhooks(results.get())
     while count(database, tables.tasks):
         time.sleep(1)
@@ -142,12 +142,12 @@ def measure(stack, options):
     print(f"{len(hosted.pulls)} pull requests: checks {dict(verdicts)}, {len(hosted.comments)} comments")
 
 
-def report_jobs(database, given, total, took_s):
+def report_jobs(database, handed_out, total, took_s):
     job = tables.jobs.c
     counts = {
         "in the table": count(database, tables.jobs),
-        "handed out": given.total(),
-        "distinct": len(given),
+        "handed out": handed_out.total(),
+        "distinct": len(handed_out),
         "done at the first attempt": count(database, tables.jobs, job.state == "done", job.attempts == 1),
         "runs stored": count(database, runs, runs.c.id.in_(select(job.run))),
     }
@@ -157,7 +157,7 @@ def report_jobs(database, given, total, took_s):
 
 
 def report_webhooks(times_s):
-    answered = [1000 * one for one in times_s if one is not None]
+    answered = [1000 * time_s for time_s in times_s if time_s is not None]
     cuts = statistics.quantiles(answered, n=100, method="inclusive")
     print(
         f"{len(times_s):,} webhooks, {len(times_s) - len(answered)} failed: median {cuts[49]:.0f} ms, "

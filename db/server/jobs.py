@@ -216,10 +216,8 @@ def lock_leased(connection: Connection, runner: int, lease: str) -> JobRow | Non
 
 def extend(connection: Connection, job: JobRow, *, lease_s: float, job_s: float) -> None:
     """Renew the job's lease. This also revives an expired one, since nobody else has taken the job."""
-    row = update(jobs).where(jobs.c.number == job.number)
-    connection.execute(
-        row.values(state="leased", lease_until_s=Now() + lease_s, deadline_s=jobs.c.started_s + job_s)
-    )
+    row = update(jobs).where(jobs.c.number == job.number).values(state="leased")
+    connection.execute(row.values(lease_until_s=Now() + lease_s, deadline_s=jobs.c.started_s + job_s))
 
 
 def finish(

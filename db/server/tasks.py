@@ -42,7 +42,8 @@ def add(connection: Connection, *added: Task) -> None:
 
 
 def add_unless_waiting(connection: Connection, *added: Task) -> None:
-    add(connection, *(task for task in added if not _is_waiting(connection, task)))
+    any_row = select(tasks.c.number).limit(1)
+    add(connection, *(task for task in added if not connection.execute(any_row.where(_same(task))).first()))
 
 
 def record_delivery(connection: Connection, delivery: str, work: Collection[Task]) -> bool:
@@ -54,10 +55,6 @@ def record_delivery(connection: Connection, delivery: str, work: Collection[Task
 
 def forget_old_deliveries(connection: Connection) -> None:
     connection.execute(delete(deliveries).where(deliveries.c.received_s < Now() - REMEMBER_DELIVERIES_S))
-
-
-def _is_waiting(connection: Connection, task: Task) -> bool:
-    return connection.execute(select(tasks.c.number).where(_same(task)).limit(1)).first() is not None
 
 
 def next_due(
@@ -82,9 +79,9 @@ def finish(connection: Connection, batch: TaskBatch) -> None:
 
 
 def postpone(connection: Connection, batch: TaskBatch, wait_s: float, error: str) -> None:
-    kept, *merged = batch.numbers
+    first, *merged = batch.numbers
     connection.execute(delete(tasks).where(tasks.c.number.in_(merged)))
-    row = update(tasks).where(tasks.c.number == kept).values(error=storable_text(error))
+    row = update(tasks).where(tasks.c.number == first).values(error=storable_text(error))
     connection.execute(row.values(due_s=Now() + wait_s, failures=batch.failures + 1))
 
 

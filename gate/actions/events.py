@@ -120,9 +120,8 @@ class Trigger:
         if self.target.event != "pr":
             return True
         pull = self.pulls[0]
-        return (
-            pull.state == "open" and pull.head == self.target.commit and bool(self.request or not pull.draft)
-        )
+        is_ready = bool(self.request) or not pull.draft
+        return pull.state == "open" and pull.head == self.target.commit and is_ready
 
 
 @dataclass(frozen=True)

@@ -190,12 +190,11 @@ class Publisher:
             others = (other for other in sharing if other.target.branch != target.branch)
             verdicts |= {other.target: other._from_stored_runs() for other in others}
         decider = deciding({other: verdict.state for other, (verdict, _) in verdicts.items()})
-        comment = self._report(decision, rules, stored, note_on_sharing(target, decider)).comment
+        comment = self._report(decision, rules, stored, *note_on_sharing(target, decider)).comment
         update = CheckUpdate(*verdicts[decider], comment)
         if not self.dry_run:
-            self._post(
-                update, check=not gives_way(target, decision.state, [other.target for other in sharing])
-            )
+            others_decide = gives_way(target, decision.state, [other.target for other in sharing])
+            self._post(update, check=not others_decide)
         return update
 
     def _could_overrule_others(self, decision: Decision) -> bool:
@@ -214,37 +213,30 @@ class Publisher:
         return [self.for_pull(pull) for pull in sharing if pull.number != target.pr]
 
     def _report(
-        self,
-        decision: Decision,
-        rules: PolicyAndGrants,
-        stored: Sequence[StoredRun],
-        more: Sequence[str] = (),
+        self, decision: Decision, rules: PolicyAndGrants, stored: Sequence[StoredRun], *notes: str
     ) -> CheckReport:
         accepted = (
             f"{grant.author} accepted {grant.expression or 'all regressions and lost coverage'}"
             for grant in rules.accepted
         )
-        pages = {
-            entry.run.id: self.workflow.page(self.target.repository, entry.workflow_run) for entry in stored
-        }
+        pages = {entry.run.id: self._page(entry.workflow_run) for entry in stored}
+        this_page = self._page(self.workflow.run_id)
         links = Links(
             case=lambda run, name: pages[run.id] and f"{pages[run.id]}#artifacts",
             run=lambda run: pages[run.id],
-            pages={"Workflow": self._page} if self._page else {},
+            pages={"Workflow": this_page} if this_page else {},
         )
-        notes = [*self.notes, *more, *dict.fromkeys(accepted)]
-        return report(decision, links, notes=notes, commands=self.target.event == "pr")
+        all_notes = [*self.notes, *notes, *dict.fromkeys(accepted)]
+        return report(decision, links, notes=all_notes, commands=self.target.event == "pr")
 
-    @property
-    def _page(self) -> str:
-        return self.workflow.page(self.target.repository, self.workflow.run_id)
+    def _page(self, workflow_run: str) -> str:
+        return self.workflow.page(self.target.repository, workflow_run)
 
     def _post(self, update: CheckUpdate, *, check: bool) -> None:
         repository, commit, number = self.target.repository, self.target.commit, self.target.pr
         if check:
-            shown = Check(
-                update.decision.state, update.check.title, update.check.summary, details_url=self._page
-            )
+            details_url = self._page(self.workflow.run_id)
+            shown = Check(update.decision.state, update.check.title, update.check.summary, details_url)
             self.retry(lambda: self.github.set_check(repository, commit, shown))
         if number:
             self.retry(lambda: self.github.set_comment(repository, number, update.comment, commit=commit))

@@ -128,12 +128,10 @@ def _named_commit(repository: str | None, commit: str, pr: int | None) -> tuple[
     repository = repository or repository_name(Path.cwd())
     if not re.fullmatch(OWNER_AND_NAME, repository):
         raise UsageError(f"the repository is {repository!r}; name it with --repository OWNER/NAME")
-    full_hash = git(
-        Path.cwd(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{commit}^{{commit}}"
-    )
-    if not re.fullmatch(FULL_HASH, full_hash := full_hash or commit.lower()):
+    sha = git(Path.cwd(), "rev-parse", "--verify", "--quiet", "--end-of-options", f"{commit}^{{commit}}")
+    if not re.fullmatch(FULL_HASH, sha := sha or commit.lower()):
         raise UsageError(f"--commit is {commit!r}, which is not in this repository; give its full hash")
-    return repository, full_hash, pr
+    return repository, sha, pr
 
 
 def _publisher(

@@ -34,7 +34,7 @@ def runner(
     init: Annotated[bool, typer.Option("--init", help="Write a config file, and exit.")] = False,
     server: Annotated[str | None, typer.Option(metavar="URL", help="With --init: the server's URL.")] = None,
     repository: Annotated[
-        list[str] | None, typer.Option(metavar="OWNER/NAME", help="With --init: one to test. Repeatable.")
+        list[str] | None, typer.Option(metavar="OWNER/NAME", help="With --init: a repository. Repeatable.")
     ] = None,
 ) -> None:
     """Lend this machine's cards, or a Slurm cluster's, to a gate server."""

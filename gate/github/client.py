@@ -198,11 +198,11 @@ class GitHub:
     def _own_comment(self, repository: str, number: int) -> Comment | None:
         """Find our comment, and delete a race's duplicates. Anyone can paste the marker, so check authors."""
         login, comments = self.login().lower(), self._every_comment(repository, number)
-        own = [comment for comment in comments if comment.is_report and comment.author.lower() == login]
-        for duplicate in own[1:]:
+        ours = [comment for comment in comments if comment.is_report and comment.author.lower() == login]
+        for duplicate in ours[1:]:
             with suppress(NotFound):
                 self._transport.call("DELETE", repository, f"/issues/comments/{duplicate.id}")
-        return own[0] if own else None
+        return ours[0] if ours else None
 
     def _every_comment(self, repository: str, number: int) -> list[Comment]:
         return list(map(Comment.of, self._transport.pages(repository, f"/issues/{number}/comments")))

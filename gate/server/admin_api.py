@@ -30,7 +30,7 @@ def router(service: Service) -> APIRouter:
         return auth.require(service, request, "admin")
 
     def allowed(token: Token, spelling: str) -> str:
-        if not ((name := service.served(spelling)) and token.covers(name)):
+        if not (name := service.served(spelling, token)):
             raise HTTPException(404, f"the server does not serve {spelling}, or the token does not cover it")
         return name
 

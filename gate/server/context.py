@@ -14,6 +14,7 @@ from sqlalchemy import Connection
 
 from gate.db.connection import Database
 from gate.db.server import repositories, tasks
+from gate.db.server.runners import Token
 from gate.github.client import GitHub
 
 
@@ -59,8 +60,10 @@ class Service:
             names = repositories.register(connection, settings.repositories)
         return cls(replace(settings, repositories=tuple(names)), database, github)
 
-    def served(self, spelling: str) -> str | None:
-        """A repository's name as the database has it, or None if it is not served."""
+    def served(self, spelling: str, token: Token | None = None) -> str | None:
+        """A repository's name as stored. None if it is not served, or a given token does not cover it."""
+        if token and not token.covers(spelling):
+            return None
         return next((name for name in self.settings.repositories if name.lower() == spelling.lower()), None)
 
 

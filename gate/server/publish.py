@@ -189,9 +189,7 @@ class CheckPublisher:
             if kind == "pr":
                 affected = targets.of_pull(connection, self.repository, int(name))
             else:
-                affected = [
-                    target for target in targets.at(connection, self.repository, name) if not target.pr
-                ]
+                affected = [row for row in targets.at(connection, self.repository, name) if not row.pr]
         for target in sorted(affected, key=lambda target: target.state == "superseded"):
             if target.state != "superseded" or target.check.get("state") in _UNFINISHED:
                 self._publish(target)

@@ -79,17 +79,14 @@ def router(service: Service) -> APIRouter:
 
 
 def check_offer(service: Service, token: Token, offer: Offer) -> LeaseReply:
-    served = {offered: service.served(offered) for offered in offer.repositories}
-    return LeaseReply(
-        unserved=[offered for offered, name in served.items() if not (name and token.covers(name))]
-    )
+    offered = dict.fromkeys(offer.repositories)
+    return LeaseReply(unserved=[name for name in offered if not service.served(name, token)])
 
 
 def claim_jobs(service: Service, token: Token, offer: Offer) -> LeaseReply:
     if len({slot.name for slot in offer.slots}) < len(offer.slots):
         raise UsageError("two slots have the same name")
-    served = map(service.served, offer.repositories)
-    allowed = sorted({name for name in served if name and token.covers(name)})
+    allowed = sorted({name for offered in offer.repositories if (name := service.served(offered, token))})
     all_free = [slot.model_copy(update={"free": True}) for slot in offer.slots]
     recorded = offer.model_copy(update={"repositories": allowed, "slots": all_free})
     with service.database.writing_concurrently() as connection:

@@ -54,12 +54,11 @@ class GitHubSync:
             with self.leader.writing() as connection:
                 repositories.make_private(connection, self.repository)
             raise
-        branch = details.default_branch
         with self.leader.writing() as connection:
             repositories.record_poll(
-                connection, self.repository, private=details.private, default_branch=branch
+                connection, self.repository, private=details.private, default_branch=details.default_branch
             )
-        return branch
+        return details.default_branch
 
     def main(self) -> None:
         with self.service.database.reading() as connection:
@@ -109,9 +108,8 @@ class GitHubSync:
         target = self._target_of(pull)
         CommandHandler(self.service, self.github, self.leader, target, pr).run()
         with self._planner() as planner:
-            record(
-                planner.connection, self.repository, pr, open=pull.state == "open", seen=_fingerprint(pull)
-            )
+            is_open = pull.state == "open"
+            record(planner.connection, self.repository, pr, open=is_open, seen=_fingerprint(pull))
             planner.plan(target)
 
     def _target_of(self, pull: PullRequest) -> Target:
@@ -133,7 +131,7 @@ class GitHubSync:
             return planner.track("pr", pull.head, branch=pull.base_branch, base=base, policy=policy, **fields)
 
     def _outdated(self, pull: PullRequest, tip: str) -> list[Target]:
-        """The targets whose change is another now, since the base branch dropped or took some commits."""
+        """The targets that now bring a different change, since the base branch dropped or took commits."""
         with self.service.database.reading() as connection:
             known = targets.of_pull(connection, self.repository, pull.number)
         same = (row for row in known if (row.head, row.branch) == (pull.head, pull.base_branch))

@@ -33,9 +33,7 @@ class Background:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        threads = [
-            threading.Thread(target=loop, daemon=True) for loop in (self._work, self._renew_leadership)
-        ]
+        threads = [threading.Thread(target=loop, daemon=True) for loop in (self._work, self._renew_lease)]
         for thread in threads:
             thread.start()
         try:
@@ -61,7 +59,7 @@ class Background:
             if not busy:
                 self._stop.wait(self._settings.tick_s)
 
-    def _renew_leadership(self) -> None:
+    def _renew_lease(self) -> None:
         """Runs in its own thread, since one task may take longer than the lease."""
         while not self._stop.wait(self._settings.lease_s / 4):
             with suppress(DatabaseError):

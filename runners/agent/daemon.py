@@ -65,12 +65,10 @@ def _offer(config: RunnerConfig, offered: list[Slot], *, takes_forks: bool) -> O
 
 def _no_jobs_for(repositories: list[str]) -> str:
     cause = "the server does not serve it, or the token does not cover it"
-    return (
-        f"no job will come for {listed(repositories)}: {cause}; name the upstream repository, not your fork"
-    )
+    return f"no job will come for {listed(repositories)}: {cause}; name the upstream project, not your fork"
 
 
-def _describe_sandboxing(config: RunnerConfig, *, takes_forks: bool) -> str:
+def _describe_sandboxing(config: RunnerConfig, takes_forks: bool) -> str:
     """Say which code runs in the sandbox, for an owner who has not read the manual."""
     sandboxed = "as the wrapper's user" if config.sandbox.wrapper else "in the sandbox"
     exposed = "as this account, with all of its files and the token"
@@ -128,9 +126,7 @@ class Runner:
         if not (self._slots or any(spool.unfinished_jobs(Path(self._config.state)))):
             raise UsageError("this runner has no card to offer")
         names = ", ".join(repository.name for repository in self._config.repository)
-        log.info(
-            "serving %s: %s", names, _describe_sandboxing(self._config, takes_forks=self._context.takes_forks)
-        )
+        log.info("serving %s: %s", names, _describe_sandboxing(self._config, self._context.takes_forks))
         if os.getuid() == 0:
             log.warning("this account is root; give the runner one of its own")
 

@@ -63,8 +63,8 @@ def takes_forks(config: RunnerConfig) -> bool:
             raise UsageError(f"[sandbox]: {error}")
         raise UsageError(
             f"{error}\nWithout a sandbox, a job could read this runner's token and this account's files. "
-            "Make bubblewrap work, or name a wrapper under [sandbox]. If you trust everyone who can push a "
-            'branch with those files, set branches = "unsandboxed" in the config.'
+            "Make bubblewrap work, or name a wrapper under [sandbox]. To give that access to everyone "
+            'who can push a branch, set branches = "unsandboxed" in the config.'
         )
     if config.forks == "never":
         return False
@@ -217,7 +217,8 @@ class JobHandler:
             limit_s += config.job_timeout_s
         if time.time() > job.script.stat().st_mtime + limit_s:
             self._context.executor.stop(job)
-            raise InfrastructureError(f"Slurm had not started the job after {limit_s:g} s ({status.detail})")
+            why = f"the job had not left Slurm's queue after {limit_s:g} s ({status.detail})"
+            raise InfrastructureError(why)
 
     def _sleep(self, duration_s: float) -> None:
         """Wakes early if the output appears. Raises Interrupted if the job should stop."""

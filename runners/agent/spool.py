@@ -79,9 +79,8 @@ class SpooledJob:
         self.output.unlink(missing_ok=True)
         self.folder.rename(finished)
         with suppress(FileNotFoundError):  # another slot is clearing up too
-            for old in sorted(finished.parent.iterdir(), key=lambda path: path.stat().st_mtime)[
-                :-MAX_FINISHED
-            ]:
+            oldest_first = sorted(finished.parent.iterdir(), key=lambda path: path.stat().st_mtime)
+            for old in oldest_first[:-MAX_FINISHED]:
                 shutil.rmtree(old, ignore_errors=True)
         return finished
 

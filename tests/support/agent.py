@@ -4,6 +4,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 from gate.engine.errors import InfrastructureError
@@ -12,12 +13,14 @@ from gate.runners.agent import spool
 from gate.runners.agent.config import SlotSettings, read_runner_config
 from gate.runners.agent.executors import LocalExecutor
 from gate.runners.agent.job_handler import JobHandler, RunnerContext, takes_forks
-from gate.runners.agent.slots import OwnSlot
+from gate.runners.agent.slots import RunnerSlot
 from tests.support import slurm
 from tests.support.records import on
 
 NAME = "team/kernels"
 TOKEN = "the-runners-own-token"
+NEVER = 'forks = "never"\n'
+STALLED = NEVER + 'setup = "echo $$ > ../../../started; sleep 600"'
 # A project whose one test is a shell condition, so that a job costs no worker.
 CHECKED = """
 [[test]]
@@ -46,12 +49,12 @@ def outcomes(run):
     return {result.test.rpartition("/")[2]: result.outcome for result in run.results}
 
 
-def order_of(head, kind="run", **fields):
+def spec_of(head, kind="run", **fields):
     return JobSpec(**{"kind": kind, "repository": NAME, "head": head, "event": "main"} | fields)
 
 
-def lease_of(order, slot="card", id="lease-1"):
-    return Lease(id=id, slot=slot, lease_s=0.2, order=order)
+def lease_of(spec, slot="card", id="lease-1"):
+    return Lease(id=id, slot=slot, lease_s=0.2, order=spec)
 
 
 @pytest.fixture
@@ -81,8 +84,8 @@ def configure(project, tmp_path, here):
     )
 
 
-class Desk:
-    """Stands where the client does, for faults that the real server cannot be told to have."""
+class FakeClient:
+    """Stands in for the client, for faults that the real server cannot be told to have."""
 
     def __init__(self):
         self.leases, self.offers, self.results, self.faults = [], [], [], []
@@ -111,8 +114,10 @@ class Desk:
             raise InfrastructureError("down") if self.down is True else self.down
 
 
-def station_of(config, desk, site=None, forks=False):
-    return RunnerContext(config=config, client=desk, site=site or LocalExecutor(), takes_forks=forks)
+def context_of(config, client, executor=None, forks=False):
+    return RunnerContext(
+        config=config, client=client, executor=executor or LocalExecutor(), takes_forks=forks
+    )
 
 
 def in_background(work):
@@ -129,19 +134,30 @@ def slurm_env():
         yield env
 
 
-def attendant_for(station, lease, pins=None):
-    """With the lease's folder. Its card is made up: jobs find their own devices."""
-    config = station.config
-    with spool.owning(Path(config.state), shared_mirrors=bool(config.sandbox.wrapper)):
-        held = spool.SpooledJob.create(Path(config.state), lease)
-    card = OwnSlot(config.slot[0] if config.slot else SlotSettings(name="card"), [on()[0].stack], pins or {})
-    return JobHandler(station, held, card), held
+def handler_for(context, lease, pins=None):
+    """A handler, and its spooled job. Its card is made up: jobs find their own devices."""
+    config = context.config
+    with spool.locked(Path(config.state), shared_mirrors=bool(config.sandbox.wrapper)):
+        job = spool.SpooledJob.create(Path(config.state), lease)
+    card = RunnerSlot(
+        config.slot[0] if config.slot else SlotSettings(name="card"), [on()[0].stack], pins or {}
+    )
+    return JobHandler(context, job, card), job
 
 
-def answer(config, order, site=None, **options):
-    """What the server gets for one order."""
-    desk = Desk()
-    station = station_of(config, desk, site, forks=takes_forks(config))
-    attendant_for(station, lease_of(order), **options)[0].run()
-    (result,) = desk.results
+def answer(config, spec, executor=None, **options):
+    """What the server gets for one spec."""
+    client = FakeClient()
+    context = context_of(config, client, executor, forks=takes_forks(config))
+    handler_for(context, lease_of(spec), **options)[0].run()
+    (result,) = client.results
     return result
+
+
+def stalled_process(config):
+    started = Path(config.state).with_name("started")
+    return psutil.Process(int(slurm.until(lambda: started.exists() and started.read_text())))
+
+
+def has_ended(process):
+    return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE

@@ -75,7 +75,11 @@ class Deployment(ExitStack):
             logs = [path.read_text()[-3000:] for path in sorted(self.folder.glob("*.log"))]
             return "\n".join([*logs, *(comment["body"] for comment in self.hosted.comments)])
 
-        return until(condition, story, timeout_s=300, poll_s=0.2)
+        def checked():
+            self._github.check()
+            return condition()
+
+        return until(checked, story, timeout_s=300, poll_s=0.2)
 
     def slots(self):
         with self.database.reading() as connection:

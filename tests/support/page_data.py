@@ -27,7 +27,7 @@ SOFTWARE = {"kind": "software", "driver_family": "Mesa", "driver": "22.3.6"}
 
 
 @dataclass
-class World:
+class PageData:
     service: Service
     tokens: dict[str, str]
 
@@ -48,22 +48,22 @@ def empty(url, **settings):
         Database(database_url(str(url)), pooled=True),
     )
     with service.database.writing() as connection:
-        repositories.describe(connection, PUBLIC, private=False, default_branch="main")
+        repositories.record_poll(connection, PUBLIC, private=False, default_branch="main")
         made = {
             "reader": runners.create_token(connection, "ada", "reader"),
             "narrow": runners.create_token(connection, "bob", "reader", [PUBLIC]),
             "runner": runners.create_token(connection, "lab-1", "runner"),
             "hidden": runners.create_token(connection, "secret-box", "runner"),
         }
-    return World(service, made)
+    return PageData(service, made)
 
 
 def filled(url, **settings):
     world = empty(url, **settings)
     world.add(*_main(), comparison(), _hostile(), _private())
     with world.service.database.writing() as connection:
-        repositories.keep_cases(connection, PUBLIC, {CASE: b"public case"})
-        repositories.keep_cases(connection, PRIVATE, {PRIVATE_CASE: b"private case"})
+        repositories.store_cases(connection, PUBLIC, {CASE: b"public case"})
+        repositories.store_cases(connection, PRIVATE, {PRIVATE_CASE: b"private case"})
         _runner(connection, world.tokens["runner"], PUBLIC, on("lavapipe", **SOFTWARE))
         _runner(connection, world.tokens["hidden"], PRIVATE, on("Secret Card"))
         tested = pull(connection, PUBLIC, 27, PR_HEAD)
@@ -92,14 +92,14 @@ def failed(test, file, reason="out[3] is 1.0, allowed 1.001 to 1.001"):
 def _main():
     for commit, speed in enumerate([1010, 1004, 1016, 962, 965], 1):
         outcomes = {"softmax": "pass", "rms_norm": "fail" if commit > 3 else "pass"}
-        cells = [timing(speed), timing(speed / 9 + commit, "decode")]
-        yield run_of(outcomes, id=f"main{commit}", commit=commit, event="main", benchmarks=cells)
+        timings = [timing(speed), timing(speed / 9 + commit, "decode")]
+        yield run_of(outcomes, id=f"main{commit}", commit=commit, event="main", benchmarks=timings)
     yield run_of({"softmax": "pass"}, commit=5, event="main", devices=on("lavapipe", **SOFTWARE))
     yield run_of({"softmax": "error"}, commit=5, event="main", card="A100", source="reported")
 
 
 def comparison():
-    def cell(batch, change, verdict):
+    def benchmark(batch, change, verdict):
         return timing(
             1000 * (1 + change),
             f"matmul batch={batch}",
@@ -122,7 +122,11 @@ def comparison():
     return head.model_copy(
         update={
             "results": [*head.results, failed("to_f16", CASE)],
-            "benchmarks": [cell(1, 0.001, "same"), cell(8, -0.05, "slower"), cell(512, 0.12, "faster")],
+            "benchmarks": [
+                benchmark(1, 0.001, "same"),
+                benchmark(8, -0.05, "slower"),
+                benchmark(512, 0.12, "faster"),
+            ],
             "comparison": Comparison(base_commit=base.commit, changes=changes, sweeps=sweeps),
         }
     )
@@ -156,9 +160,7 @@ def pull(connection, repository, pr, head, *, fork=False):
 
 
 def job(connection, target, devices, *, kind="compare", **fields):
-    order = JobSpec(kind=kind, repository=target.repository, head=target.head, base=target.base, pr=target.pr)
-    number = jobs.add(
-        connection, order, HardwareConfig((devices[0].stack,)), target=target.number, queue_s=3600
-    )
-    row = update(tables.jobs).where(tables.jobs.c.number == number)
-    connection.execute(row.values(created_s=Now() - 300, **fields))
+    spec = JobSpec(kind=kind, repository=target.repository, head=target.head, base=target.base, pr=target.pr)
+    row = jobs.add(connection, spec, HardwareConfig((devices[0].stack,)), target=target.number, queue_s=3600)
+    statement = update(tables.jobs).where(tables.jobs.c.number == row.number)
+    connection.execute(statement.values(created_s=Now() - 300, **fields))

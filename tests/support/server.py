@@ -5,17 +5,18 @@ from dataclasses import replace
 
 import pytest
 from fastapi.testclient import TestClient
-from sqlalchemy import update
+from sqlalchemy import func, select, update
 
 from gate.db.connection import Database, database_url
 from gate.db.server import jobs, runners, tables
-from gate.db.tables import metadata
+from gate.db.tables import metadata, runs
 from gate.engine.gating.jobs import LeaseReply
 from gate.github.client import GitHub
 from gate.server.app import create_app
 from gate.server.context import ServerSettings, Service
 from gate.server.tasks import Background
 from tests.support import toolchains
+from tests.support.fake_github.rendering import Rendered
 from tests.support.project import Project
 from tests.support.simulated_runner import NAME, TURING, answer, offer_of
 
@@ -27,7 +28,7 @@ POLICY = f'[cards]\nrequired = ["{TURING}"]\n'
 on_postgresql = pytest.mark.parametrize("database", ["postgresql"], indirect=True)
 
 
-class Runner:
+class SimulatedRunner:
     def __init__(self, world, name, offer, limited):
         self.world, self.offer = world, offer
         self.headers = world.token(name, "runner", limited)
@@ -57,16 +58,16 @@ class Runner:
         assert reply.status_code == 204, reply.text
 
     def work(self, outcome="pass", **fields):
-        """Every job that it can take; main always passes. Returns the other jobs' orders."""
-        orders = []
+        """Every job that it can take; main always passes. Returns the other jobs' specs."""
+        specs = []
         while lease := self.claim():
             if lease.order.event == "main":
                 self.finish(lease)
             else:
                 self.finish(lease, outcome, **fields)
-                orders.append(lease.order)
+                specs.append(lease.order)
         self.world.settle()
-        return orders
+        return specs
 
 
 class World:
@@ -86,7 +87,7 @@ class World:
 
     def runner(self, name="one", card=TURING, *, limited=(), **offer):
         """One that has tested main."""
-        runner = Runner(self, name, offer_of(card, **offer), limited)
+        runner = SimulatedRunner(self, name, offer_of(card, **offer), limited)
         runner.announce()
         self.settle()
         if not self.hosted.pulls:
@@ -95,10 +96,11 @@ class World:
 
     def settle(self):
         assert not all(self.background.step() for _ in range(200)), "the work never comes to rest"
+        self.github.check()
 
     def poll(self):
-        self.background.turn.take()
-        self.background.ask_for_polls()
+        self.background.leader.take()
+        self.background.queue_polls()
         self.settle()
 
     def post(self, delivery):
@@ -130,6 +132,11 @@ class World:
         [comment] = self.hosted.reports(number)
         return comment["body"].replace("\\", "")
 
+    def reported(self, number):
+        """The state that the pull request's comment shows."""
+        [comment] = self.hosted.reports(number)
+        return Rendered(comment["body"]).state
+
     def jobs(self, **equal):
         with self.database.reading() as connection:
             return jobs.where(connection, *(tables.jobs.c[name] == value for name, value in equal.items()))
@@ -144,8 +151,8 @@ class World:
     def pass_time(self, seconds):
         """As if the server had been up for so long."""
         self.move_times(seconds)
-        self.background.turn._since_s -= seconds
-        self.background.turn.take()
+        self.background.leader._leading_since_s -= seconds
+        self.background.leader.take()
         self.background.sweep()
         self.settle()
 
@@ -204,3 +211,8 @@ def start(repository, github, database):
 @pytest.fixture
 def world(start):
     return start()
+
+
+def runs_at(database, commit):
+    with database.reading() as connection:
+        return connection.scalar(select(func.count()).where(runs.c.commit == commit))

@@ -1,4 +1,4 @@
-"""Made-up runners, for the service's tests and its benchmark. They run nothing."""
+"""Made-up runners, for the server's tests and its benchmark. They run nothing."""
 
 from gate.engine.gating.jobs import JobResult, Offer, Slot
 from gate.engine.records.comparison import Change, Comparison
@@ -13,18 +13,18 @@ def offer_of(card=TURING, *, forks=True, repositories=(NAME,), free=True, **stac
     return Offer(gate_version="0.1.0", repositories=list(repositories), takes_forks=forks, slots=[slot])
 
 
-def answer(order, offer, outcome="pass", *, changes=(), **fields):
-    """What a runner would report for the order, with one test that passes and one that has the outcome."""
+def answer(spec, offer, outcome="pass", *, changes=(), **fields):
+    """What a runner would report for the spec, with one test that passes and one that has the outcome."""
     devices = [on()[0].model_copy(update={"stack": offer.slots[0].stacks[0]})]
-    common = {"repository": order.repository, "devices": devices, "profile": order.profile}
-    own = {"commit": order.head, "event": order.event, "pr": order.pr}
-    if order.kind == "compare":
+    common = {"repository": spec.repository, "devices": devices, "profile": spec.profile}
+    own = {"commit": spec.head, "event": spec.event, "pr": spec.pr}
+    if spec.kind == "compare":
         broken = [
             Change(test="convert[F16]", device="vulkan:0", kind="new_failure", reason="it passed before")
         ]
         own["comparison"] = Comparison(
-            base_commit=order.base, changes=[*changes, *broken * (outcome == "fail")]
+            base_commit=spec.base, changes=[*changes, *(broken if outcome == "fail" else [])]
         )
-        own["base"] = run_of({"silu": "pass"}).model_copy(update=common | {"commit": order.base})
+        own["base"] = run_of({"silu": "pass"}).model_copy(update=common | {"commit": spec.base})
     run = run_of({"silu": "pass", "convert[F16]": outcome})
     return JobResult(run=run.model_copy(update=common | own | fields))

@@ -119,16 +119,14 @@ def _tables(decision: Decision) -> Iterator[Table]:
         if result.outcome in FAILING and (result.test, result.device) in blamed
     ]
     yield Table("Failures that block it", ["Test", "Outcome", "Where", "Reason"], rows)
-    rows = [[item.label, *_cells(item.standing)] for item in decision.obligations if item.kind == "card"]
+    rows = [[row.label, *_cells(row.standing)] for row in decision.obligations if row.kind == "card"]
     yield Table("Required cards", ["Card", "Status", "Run", "Why"], rows)
-    rows = [
-        [item.label, *_cells(item.standing)] for item in decision.unmet if item.kind in ("runner", "part")
-    ]
+    rows = [[row.label, *_cells(row.standing)] for row in decision.unmet if row.kind in ("runner", "part")]
     yield Table("Also required", ["What", "Status", "Run", "Why"], rows)
-    pending = (
-        (stack, ObligationStatus(job.state, job.reason)) for job in decision.owed for stack in job.stacks
-    )
-    rows = [[place(stack), stack.backend, *_cells(status)] for stack, status in (*decision.stacks, *pending)]
+    rows = [[place(stack), stack.backend, *_cells(status)] for stack, status in decision.stacks]
+    for job in decision.owed:
+        status = ObligationStatus(job.state, job.reason)
+        rows += [[place(stack), stack.backend, *_cells(status)] for stack in job.stacks]
     yield Table("The verdict of each card", ["Card", "Backend", "Status", "Run", "Why"], rows)
 
 

@@ -99,9 +99,9 @@ def windows(sections: Sequence[Section], query: Mapping[str, str]) -> Iterator[t
 
 
 def _window(table: Table, name: str, query: Mapping[str, str]) -> Window:
-    total, asked = len(table.rows), query.get(name, "")
+    total, requested = len(table.rows), query.get(name, "")
     last = max(1, ceil(total / ROWS))
-    page = min(int(asked), last) if re.fullmatch("[1-9][0-9]{0,8}", asked) else 1
+    page = min(int(requested), last) if re.fullmatch("[1-9][0-9]{0,8}", requested) else 1
     start, end = (page - 1) * ROWS, min(page * ROWS, total)
     shown = Table(
         clipped(table.title),

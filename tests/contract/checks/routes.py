@@ -17,7 +17,7 @@ from gate.engine.gating.jobs import Slot
 from gate.runners.config.load import parse_config
 from tests.support.records import on
 from tests.support.runs import compared
-from tests.support.server import Runner
+from tests.support.server import SimulatedRunner
 from tests.support.simulated_runner import NAME, offer_of
 
 CARDS = {"turing": "RTX 2080 Ti", "ampere": "RTX 3090"}
@@ -163,7 +163,7 @@ class Server(Route):
         for name in (*runners, *optional):
             own = stacks[name] if stacks else [on(CARDS[name])[0].stack]
             offer = offer_of().model_copy(update={"slots": [Slot(name="gpu", stacks=own)]})
-            self.runners[name] = Runner(self.world, name, offer, ())
+            self.runners[name] = SimulatedRunner(self.world, name, offer, ())
             self.runners[name].announce()
         self.world.settle()
 
@@ -176,12 +176,12 @@ class Server(Route):
 
     def _lease(self, name, wanted):
         """Other jobs stay leased, for a later `send`."""
-        held = self.leases.setdefault(name, [])
+        leased = self.leases.setdefault(name, [])
         while lease := self.runners[name].claim():
-            held.append(lease)
-        lease = next((one for one in reversed(held) if wanted(one.order)), None)
+            leased.append(lease)
+        lease = next((one for one in reversed(leased) if wanted(one.order)), None)
         if lease:
-            held.remove(lease)
+            leased.remove(lease)
         return lease
 
     def _send(self, wanted, runs):
@@ -189,13 +189,13 @@ class Server(Route):
             if not (lease := self._lease(name, wanted)):
                 continue
             runner, path = self.runners[name], f"/api/leases/{lease.id}/result"
-            body = '{"run": ' + _as_ordered(run, lease.order) + "}"
+            body = '{"run": ' + _as_in_spec(run, lease.order) + "}"
             if run is None or self.world.http.post(path, content=body, headers=runner.headers).is_error:
                 self.world.http.post(path, json={"error": "no result"}, headers=runner.headers)
         self.world.settle()
 
     def send(self, number, runs):
-        self._send(lambda order: order.pr == number, runs)
+        self._send(lambda spec: spec.pr == number, runs)
 
     def say(self, number, text):
         comment = self.hosted.comment(number, text)
@@ -217,10 +217,10 @@ class Server(Route):
         return self.world.jobs(head=event.payload["merge_group"]["head_sha"])[0].order["base"]
 
     def send_queued(self, commit, runs):
-        self._send(lambda order: order.head == commit, runs)
+        self._send(lambda spec: spec.head == commit, runs)
 
 
-def _as_ordered(run, order):
+def _as_in_spec(run, spec):
     if run is None or isinstance(run, str):
         return run or "null"
-    return run.model_copy(update={"event": order.event, "pr": order.pr}).model_dump_json()
+    return run.model_copy(update={"event": spec.event, "pr": spec.pr}).model_dump_json()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from gate.engine.records import DeclaredPart, Run
 from gate.engine.records.benchmark import Benchmark
-from tests.contract.checks.test_scenarios import TABLE
+from tests.contract.checks.scenarios import TABLE
 from tests.support import toolchains
 from tests.support.project import Project
 from tests.support.simulated_runner import NAME
@@ -54,9 +54,9 @@ def evidence(tmp_path_factory):
 
 
 def _with_benchmarks(run):
-    figures = {"value": 1.0, "base_value": 1.0, "change": 0.0, "verdict": "same", "device": "cpu:0"}
+    values = {"value": 1.0, "base_value": 1.0, "change": 0.0, "verdict": "same", "device": "cpu:0"}
     added = {
-        "benchmarks": [Benchmark(name=f"decode/{row}", **figures) for row in ("tg", "pp")],
+        "benchmarks": [Benchmark(name=f"decode/{row}", **values) for row in ("tg", "pp")],
         "declared": [*run.declared, DeclaredPart(kind="bench", name="decode")],
     }
     return run.model_copy(update=added).counted()

@@ -19,6 +19,7 @@ PAGES = f"/r/{stored.NAME}"
 @dataclass
 class Server:
     http: httpx.Client
+    github: FakeGitHub
     hosted: Hosted
     tokens: dict
     tables: dict  # as the release left them
@@ -31,7 +32,7 @@ class Server:
         """A command that is refused changes nothing, but its reply makes the server post again."""
         head = self.hosted.pulls[pr]["head"]["sha"]
         self.hosted.comment(pr, "/gate nonsense")
-        return until(lambda: self.hosted.verdict(head))
+        return until(lambda: self.github.check() or self.hosted.verdict(head))
 
 
 def as_if_just_stopped(location, tables):
@@ -68,7 +69,7 @@ def server(request, tmp_path_factory):
                 started = process.stdout.readline()
                 assert started, (folder / "log").read_text()
                 with httpx.Client(base_url=started.split()[-1], trust_env=False, timeout=120) as http:
-                    yield Server(http, hosted, state["tokens"], tables)
+                    yield Server(http, github, hosted, state["tokens"], tables)
             finally:
                 process.terminate()
     assert "Traceback" not in (folder / "log").read_text()
@@ -119,15 +120,15 @@ def test_the_old_runner_gets_the_waiting_work_with_its_approval_and_acceptance(s
     }
     for pr in (3, 4):
         assert server.request("admin", f"/api/repositories/{stored.NAME}/reruns", {"pr": pr}).is_success
-    orders = {}
+    specs = {}
 
     def has_them_all():
         leases = server.request("runner", "/api/runner/claim", offer).json()["leases"]
-        orders.update({lease["order"]["pr"]: lease["order"] for lease in leases})
-        return orders.keys() >= {3, 4, 6, 10}
+        specs.update({lease["order"]["pr"]: lease["order"] for lease in leases})
+        return specs.keys() >= {3, 4, 6, 10}
 
     until(has_them_all)
 
-    assert orders[3]["accepted"] == [""]
-    assert orders[4]["fork"]
-    assert not orders.keys() & {7, 8}
+    assert specs[3]["accepted"] == [""]
+    assert specs[4]["fork"]
+    assert not specs.keys() & {7, 8}

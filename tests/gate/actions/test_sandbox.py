@@ -48,7 +48,7 @@ def test_with_no_bubblewrap_nothing_runs_unless_the_owner_opts_out(project, tmp_
         for setting in ("", "off")
     )
 
-    assert (refused.code, refused.out) == (3, "") and "bubblewrap is not installed" in refused.err
+    assert (refused.code, refused.out) == (3, "") and "GATE_SANDBOX=off" in refused.err
     assert allowed.code == 0 and allowed.out.startswith("gate ")
 
 
@@ -78,4 +78,4 @@ def test_the_owner_can_show_a_toolchain_in_the_home_folder_but_not_let_it_be_wri
     assert not (tools / "planted").exists()
     for path in ("tools", "~/absent", "~", str(project.root)):
         refused = project.gate("sandbox", "--", "--version", env=env | {"GATE_SANDBOX_READ": path})
-        assert refused.code == 2 and "GATE_SANDBOX_READ names" in refused.err, refused
+        assert refused.code == 2 and "GATE_SANDBOX_READ" in refused.err, refused

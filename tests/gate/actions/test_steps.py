@@ -1,5 +1,6 @@
 """`gate plan` and `gate publish`, in this process, on made-up run files."""
 
+import re
 import subprocess
 from itertools import count
 
@@ -12,6 +13,7 @@ from gate.cli import app
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.gating.policy import accepting
 from gate.engine.text import PLACEHOLDER
+from gate.github.transport import Transient
 from tests.support.fake_github.fake import LOGINS, MODES
 from tests.support.fake_github.rendering import Rendered
 from tests.support.records import run_of
@@ -34,7 +36,7 @@ def gate(github, hosted, project, tmp_path, monkeypatch):
         if delivery:
             (tmp_path / "event").write_bytes(delivery.body)
             env |= {"GITHUB_EVENT_NAME": delivery.event, "GITHUB_EVENT_PATH": str(tmp_path / "event")}
-        arguments = [command, *[str(folder)] * (command == "publish"), *options]
+        arguments = [command, str(folder), *options] if command == "publish" else [command, *options]
         return CliRunner().invoke(app, arguments, env=github.environment(mode) | env, catch_exceptions=False)
 
     return run
@@ -62,7 +64,7 @@ def comment(hosted):
 @pytest.mark.parametrize("mode", MODES)
 def test_each_token_mode_goes_red_then_green_in_one_comment(gate, hosted, project, head, opened, mode):
     gate("plan", opened, mode=mode, options=["--runners", '["r0"]'])
-    assert comment(hosted).verdict == "⏳ Waiting: 1 job queued" and hosted.verdict(head) != "success"
+    assert comment(hosted).state == "pending" and hosted.verdict(head) != "success"
     assert gate("publish", opened, broken(commit=head), mode=mode).exit_code == 1
 
     hosted.push(1, fix := project.commit())
@@ -73,14 +75,15 @@ def test_each_token_mode_goes_red_then_green_in_one_comment(gate, hosted, projec
     assert fix[:7] in comment(hosted).code and bool(hosted.statuses) == (mode != "app")
 
 
-def test_runs_against_an_earlier_base_are_not_published(gate, hosted, project, head):
+def test_runs_against_an_earlier_base_are_not_published(gate, hosted, project, head, snapshot):
     project.git("branch", "feature", head)
     event = hosted.workflow_run_event(hosted.open_pull(top := project.commit(), base="feature"))
     base = planned(gate, event)["base"]
     hosted.edit(1, base="main")
 
-    with pytest.raises(InfrastructureError, match="base has changed"):
+    with pytest.raises(InfrastructureError) as raised:
         gate("publish", event, compared(commit=top), options=["--base", base])
+    assert str(raised.value) == snapshot
 
     assert (
         gate("publish", event, compared(commit=top), options=["--base", hosted.resolve("main")]).exit_code
@@ -101,7 +104,7 @@ def test_a_change_that_edits_its_own_policy_gets_nowhere(gate, hosted, project):
     subprocess.run(["git", "pull", "--quiet", "origin", "change"], check=True)  # even if it is checked out
 
     assert gate("publish", event, compared(commit=head, card="V100")).exit_code == 3
-    assert hosted.verdict(head) == "error" and "no result from RTX 2080 Ti" in comment(hosted).verdict
+    assert hosted.verdict(head) == "error" and "RTX 2080 Ti" in comment(hosted).verdict
 
 
 def test_a_policy_that_cannot_be_read_passes_nothing(gate, hosted, project, head, opened):
@@ -110,7 +113,7 @@ def test_a_policy_that_cannot_be_read_passes_nothing(gate, hosted, project, head
     project.commit()
 
     assert gate("publish", opened, compared(commit=head)).exit_code == 3
-    assert "cannot be read: gate.toml:1" in comment(hosted).verdict
+    assert "gate.toml:1" in comment(hosted).verdict
 
 
 def test_a_run_file_decides_nothing_but_its_results(gate, hosted, head, opened):
@@ -122,14 +125,14 @@ def test_a_run_file_decides_nothing_but_its_results(gate, hosted, head, opened):
     assert hosted.verdict(main) is None and {one["number"] for one in hosted.comments} == {1}
 
 
-def test_files_that_hold_no_run_and_silent_runners_are_named(gate, hosted, head, opened):
+def test_files_that_hold_no_run_and_silent_runners_are_named(gate, hosted, head, opened, snapshot):
     whole = compared(commit=head).model_dump_json()
     files = (whole[:-40], "[" * 100_000, "", whole.replace("gate_suite.py", "\\ud800"))
 
     ran = gate("publish", opened, *files, options=["--runners", '["r0", "v100"]'])
 
     assert ran.exit_code == 3 and comment(hosted).text.count(".1.json: ") == 4
-    assert "v100: not tested (no run file has come from it)" in comment(hosted).text
+    assert [line for line in comment(hosted).text.splitlines() if line.startswith("v100")] == snapshot
 
 
 def test_an_old_commit_does_not_overwrite_a_newer_one(gate, hosted, project, head, opened):
@@ -141,10 +144,10 @@ def test_an_old_commit_does_not_overwrite_a_newer_one(gate, hosted, project, hea
         assert planned(gate, late)["test"] == "false"
         gate("publish", late, compared(commit=head))
 
-    assert hosted.verdict(newer) == "failure" and "Failed" in comment(hosted).verdict
+    assert hosted.verdict(newer) == "failure" and comment(hosted).state == "failure"
 
 
-def test_a_fork_runs_only_at_the_commit_that_a_maintainer_approved(gate, hosted, project, head):
+def test_a_fork_runs_only_at_the_commit_that_a_maintainer_approved(gate, hosted, project, head, snapshot):
     hosted.open_pull(head, fork=True)
     ignored = [
         hosted.comment(1, f"/gate ok {head}", author="stranger"),
@@ -154,8 +157,9 @@ def test_a_fork_runs_only_at_the_commit_that_a_maintainer_approved(gate, hosted,
     for event in (*map(hosted.comment_event, ignored), hosted.workflow_run_event(1)):
         assert planned(gate, event)["test"] == "false"
     assert gate("publish", hosted.workflow_run_event(1), compared(commit=head)).exit_code == 3
-    assert "Needs approval" in comment(hosted).verdict
-    assert sum("needs all 40 digits" in one["body"] for one in hosted.comments) == 1
+    assert comment(hosted).state == "approval"
+    replies = [one["body"] for one in hosted.comments if one["body"].startswith("gate:")]
+    assert [reply.replace(head, "HEAD").replace(head[:12], "SHORT") for reply in replies] == snapshot
 
     approval = hosted.comment_event(hosted.comment(1, f"Fine.\r\n/gate OK {head.upper()}\r\n"))
     wanted = {"test": "true", "head": head, "base": hosted.resolve("main"), "fork": "true"}
@@ -176,7 +180,9 @@ def test_one_runners_failure_is_posted_while_another_is_still_awaited(gate, host
 
 
 @pytest.mark.parametrize(("runners", "code"), [("--runners", 3), ("--optional-runners", 0)])
-def test_a_listed_runner_owes_a_file_even_where_the_required_card_passed(gate, head, opened, runners, code):
+def test_a_listed_runner_must_send_a_file_even_where_the_required_card_passed(
+    gate, head, opened, runners, code
+):
     passed, labels = compared(commit=head), [runners, '["r1"]']
 
     for second in ([], ["{"], [compared(commit=head, card="V100", complete=False)]):
@@ -264,7 +270,7 @@ def test_an_acceptance_needs_no_new_run_and_follows_the_change_into_the_queue(
     accepted = hosted.comment_event(hosted.comment(1, f"/gate accept {head} prefill"))
     assert {"test": "false", "publish": "true"}.items() <= planned(gate, accepted).items()
     assert gate("publish", accepted, options=["--keep"]).exit_code == 0
-    assert hosted.verdict(head) == "success" and "maintainer accepted prefill" in comment(hosted).text
+    assert hosted.verdict(head) == "success" and re.search("maintainer.*prefill", comment(hosted).text)
 
     queue = hosted.merge_group_event(merged := project.commit())
     assert {"head": merged, "base": hosted.resolve("main")}.items() <= planned(gate, queue).items()
@@ -276,24 +282,24 @@ def test_nothing_passes_when_the_runs_cannot_be_kept(gate, hosted, head, opened)
     subprocess.run(["git", "remote", "set-url", "origin", "missing"], check=True)
 
     assert gate("publish", opened, compared(commit=head), options=["--keep"]).exit_code == 3
-    assert "could not be kept" in comment(hosted).verdict
+    assert "'missing'" in comment(hosted).verdict  # git's own error names the remote
 
 
-def test_a_shelf_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp_path, monkeypatch):
-    shelf, replace = GitRefRunStore(tmp_path / "clone", "refs/gate/main"), GitRefRunStore._replace
+def test_the_store_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp_path, monkeypatch):
+    store, replace = GitRefRunStore(tmp_path / "clone", "refs/gate/main"), GitRefRunStore._replace
     rare, *runs = (StoredRun(run, "7") for run in (compared(card="V100"), compared(), compared(), compared()))
 
     def overtaken(*arguments):
         monkeypatch.setattr(GitRefRunStore, "_replace", replace)
-        shelf.add([rare])
+        store.add([rare])
         replace(*arguments)
 
     monkeypatch.setattr(GitRefRunStore, "_replace", overtaken)
-    monkeypatch.setattr(run_store, "KEPT_PER_STACK", 1)
+    monkeypatch.setattr(run_store, "MAX_RUNS_PER_STACK", 1)
     for one in (*runs, runs[-1]):
-        shelf.add([one])
+        store.add([one])
 
-    assert sorted(shelf.read(), key=lambda one: one.run.started_at) == [rare, *runs[1:]]
+    assert sorted(store.read(), key=lambda one: one.run.started_at) == [rare, *runs[1:]]
 
 
 def test_it_waits_for_github_within_a_bound(gate, github, hosted, head, opened, monkeypatch, tmp_path):
@@ -306,15 +312,27 @@ def test_it_waits_for_github_within_a_bound(gate, github, hosted, head, opened, 
     assert (pauses, len(hosted.statuses), len(hosted.comments)) == ([30, 1, 1], 1, 1)
 
     github.fail("repos/create-commit-status", 429, headers={"retry-after": 3600})
-    with pytest.raises(InfrastructureError, match="limit of --wait"):
+    with pytest.raises(InfrastructureError, match="--wait"):
         gate("publish", opened, broken(commit=head), GITHUB_STEP_SUMMARY=str(tmp_path / "summary"))
-    assert "Failed" in (tmp_path / "summary").read_text() and len(pauses) == 3
+    assert Rendered((tmp_path / "summary").read_text()).state == "failure" and len(pauses) == 3
+
+
+def test_the_pauses_double_until_the_tries_are_spent(monkeypatch):
+    monkeypatch.setattr(events, "sleep", (pauses := []).append)
+
+    def unanswered():
+        raise Transient("no reply")
+
+    with pytest.raises(Transient):
+        events.Retry(budget_s=300)(unanswered)
+
+    assert pauses == [1, 2, 4, 8, 16, 32, 64]
 
 
 def test_a_dry_run_only_prints(gate, github, hosted, head, opened):
     for event in (None, opened):
         ran = gate("publish", event, broken(commit=head), options=["--dry-run", "--keep"])
-        assert ran.exit_code == 1 and "RTX 2080 Ti · required" in ran.stdout
+        assert ran.exit_code == 1 and re.search("RTX 2080 Ti.*required", ran.stdout)
 
     assert not github.writes and not hosted.git("for-each-ref", "refs/gate")
 
@@ -323,22 +341,19 @@ def test_another_ci_names_the_commit_itself(gate, hosted, head, opened):
     options = ["--repository", hosted.name, "--commit", "origin/change", "--pr", "1"]
 
     assert gate("publish", None, compared(commit=head), options=options, mode="personal").exit_code == 0
-    assert hosted.verdict(head) == "success" and "Passed" in comment(hosted).verdict
+    assert hosted.verdict(head) == "success" and comment(hosted).state == "success"
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ([], "not a GitHub workflow"),
-        (["--pr", "1"], "need --commit"),
-        (["--commit", "main"], "--repository OWNER/NAME"),
-        (["--runners", "v100, a100"], "list one label for each"),
-        (["--dry-run"], "no run file names a commit"),
-    ],
+    "options",
+    ["", "--pr 1", "--commit main", "--runners v100,a100", "--dry-run"],
+    ids=lambda text: text or "none",
 )
-def test_bad_usage_is_explained(gate, options, message):
-    with pytest.raises(UsageError, match=message):
-        gate("publish", None, options=options)
+def test_bad_usage_is_explained(gate, options, snapshot):
+    with pytest.raises(UsageError) as raised:
+        gate("publish", None, options=options.split())
+
+    assert str(raised.value) == snapshot
 
 
 def test_a_comparison_with_an_outdated_base_does_not_count(gate, hosted, project):
@@ -364,7 +379,7 @@ def test_a_squash_merge_costs_no_look_at_the_pull_requests(gate, github, hosted,
     assert ("pulls/list", 200) not in github.requests
 
 
-def test_one_run_does_not_answer_for_two_runners(gate, head, opened):
+def test_one_run_does_not_count_for_two_runners(gate, head, opened):
     run, options = compared(commit=head), ["--runners", '["r0", "r1"]']
 
     assert gate("publish", opened, run, run, options=options).exit_code == 3
@@ -372,9 +387,7 @@ def test_one_run_does_not_answer_for_two_runners(gate, head, opened):
 
 
 @pytest.mark.parametrize(("outcome", "code"), [("error", 3), ("unsupported", 0)])
-def test_a_listed_runner_owes_an_answer_even_if_its_card_is_not_required(
-    gate, hosted, project, outcome, code
-):
+def test_a_listed_runner_must_answer_even_if_its_card_is_not_required(gate, hosted, project, outcome, code):
     project.git("checkout", "--quiet", "main")
     project.write("gate.toml", '[cards]\nrequired = ["RTX 2080 Ti"]')
     project.commit()

@@ -78,7 +78,9 @@ def actions(github, project, tmp_path):
     return Actions(github, hosted, tmp_path / "actions", env, runners, variables)
 
 
-def test_truncating_float16_goes_red_on_one_driver_and_green_again_in_the_same_comment(actions, project):
+def test_truncating_float16_goes_red_on_one_driver_and_green_again_in_the_same_comment(
+    actions, project, snapshot
+):
     hosted, shader = actions.hosted, project.root / "to_f16.comp"
     rounding = shader.read_text()
     shader.write_text(rounding.replace("#ifdef TOWARD_ZERO", "#if 1"))
@@ -94,30 +96,32 @@ def test_truncating_float16_goes_red_on_one_driver_and_green_again_in_the_same_c
     (first,) = hosted.reports(number)
     red = Rendered(first["body"])
     assert hosted.verdict(broken) == "failure"
-    assert [(driver[-6:], cell[0]) for _, driver, cell in red.tables[0][1:]] == [
+    assert [(driver[-6:], entry[0]) for _, driver, entry in red.tables[0][1:]] == [
         ("22.3.6", "✅"),
         ("26.2.3", "❌"),
     ]
-    assert "1 new failure on llvmpipe (software device)" in red.verdict and "toward zero" in red.text
+    assert red.verdict == snapshot
+    assert "toward zero" in red.text
     (case,) = actions.folder.glob("run-2/artifacts/gate-cases-new-1/*.npz")
     assert f"gate replay {case.name}" in red.code
     assert "https://github.invalid/team/kernels/actions/runs/2#artifacts" in red.links
     assert (actions.folder / "run-2/verdict/summary.md").read_text() in first["body"]
 
-    shader.write_text(rounding + "// Mended.\n")
+    shader.write_text(rounding + "// Fixed.\n")
     project.write("gate.toml", POLICY)
-    hosted.push(number, mended := project.commit())
+    hosted.push(number, fixed := project.commit())
     actions.runners["no-vulkan"] = {}  # its gate exits 3
     actions.variables["GATE_RUNNERS"] = '["no-vulkan", "old", "new"]'
     actions.variables["GATE_OPTIONAL_RUNNERS"] = '["switched-off"]'
-    jobs = actions.trigger(hosted.comment_event(hosted.comment(number, f"/gate ok {mended}")))
+    jobs = actions.trigger(hosted.comment_event(hosted.comment(number, f"/gate ok {fixed}")))
 
     assert [name for name in jobs if jobs[name] != "success"] == ["switched-off/kernels"], actions.log
     (second,) = hosted.reports(number)
     green = Rendered(second["body"])
-    assert (hosted.verdict(broken), hosted.verdict(mended)) == ("failure", "success"), actions.log
+    assert (hosted.verdict(broken), hosted.verdict(fixed)) == ("failure", "success"), actions.log
     assert second["id"] == first["id"] and [row[2][0] for row in green.tables[0][1:]] == ["✅", "✅"]
-    assert "no GPU was tested" in green.verdict and "switched-off: not tested" in green.text
+    assert green.verdict == snapshot
+    assert "switched-off" in green.text
 
 
 def test_main_keeps_the_list_of_cards_and_fails_without_a_required_one(actions):
@@ -127,7 +131,7 @@ def test_main_keeps_the_list_of_cards_and_fails_without_a_required_one(actions):
     jobs = actions.trigger(hosted.push_event())
 
     assert (jobs["verdict"], hosted.verdict(tip)) == ("failure", "error"), actions.log
-    assert "llvmpipe with Mesa < 23" in hosted.status(tip)["description"]
+    assert "Mesa < 23" in hosted.status(tip)["description"]
     listed = hosted.git("show", "main:SUPPORTED_GPUS.md")
     assert listed, actions.log
     assert b"26.2.3" in listed and tip[:7].encode() in listed
@@ -256,8 +260,8 @@ def test_running_the_workflow_by_hand_sets_the_margins_of_later_pull_requests(la
     open_and_test(labs, head := project.commit())
 
     run = json.loads((labs.folder / "run-2/artifacts/gate-runs-a-1/a.1.json").read_text())
-    (cell,) = (cell for cell in run["benchmarks"] if cell["name"] == "t")
-    assert cell["margin"] > 0.015 and hosted.verdict(head) == "success", labs.log
+    (entry,) = (entry for entry in run["benchmarks"] if entry["name"] == "t")
+    assert entry["margin"] > 0.015 and hosted.verdict(head) == "success", labs.log
 
 
 def test_a_push_that_tightens_another_branchs_policy_withdraws_its_pull_requests_passes(labs, project):

@@ -209,8 +209,10 @@ def test_an_installation_token_is_reused_and_renewed(github, hosted):
 
 
 def test_an_app_that_is_not_installed_does_not_read_as_a_missing_file(github, hosted):
-    with pytest.raises(GitHubRefused, match="installed on team/other"):
+    with pytest.raises(GitHubRefused, match="team/other") as raised:
         client_of(github).file("team/other", "gate.toml", hosted.resolve("main"))
+
+    assert not isinstance(raised.value, NotFound)
 
 
 def test_each_failure_has_its_type(github, hosted):
@@ -233,7 +235,7 @@ def test_each_failure_has_its_type(github, hosted):
     ]
 
 
-def test_credentials_come_from_the_environment(github, tmp_path):
+def test_credentials_come_from_the_environment(github, tmp_path, snapshot):
     app = github.environment("app")
     (key := tmp_path / "app.pem").write_bytes(
         app["GATE_GITHUB_APP_KEY"].replace("\n", "\r\n").encode("utf-8-sig")
@@ -244,9 +246,10 @@ def test_credentials_come_from_the_environment(github, tmp_path):
     assert from_environment({"GITHUB_TOKEN": "ghp_x"}) == PersonalToken("ghp_x")
     assert from_environment({}) is None
     assert "PRIVATE" not in repr(from_environment(app))
-    for key, message in (("", "needs both"), ("BEGIN PRIVATE KEY", "not an RSA"), ("/no/file", "neither")):
-        with pytest.raises(UsageError, match=message):
+    for key in ("", "BEGIN PRIVATE KEY", "/no/file"):
+        with pytest.raises(UsageError) as raised:
             from_environment(app | {"GATE_GITHUB_APP_KEY": key})
+        assert str(raised.value) == snapshot
 
 
 def test_the_communitys_sample_webhooks_are_read():
@@ -307,3 +310,14 @@ def test_the_fake_refuses_what_github_would(github, hosted, wrong):
         requests.post(url, json=body, headers=headers).status_code for body in (right, right | wrong)
     ] == [201, 422]
     assert github.violations.pop()
+
+
+def test_an_invalid_reply_of_the_fake_is_a_refusal_that_names_it_and_is_not_retried(github, hosted):
+    hosted.private = "neither true nor false"
+
+    with pytest.raises(GitHubRefused, match=r"\$\.private"):
+        client_of(github, "personal").repository(NAME)
+
+    with pytest.raises(AssertionError, match=r"\$\.private"):
+        github.check()
+    github.violations.clear()

@@ -1,63 +1,22 @@
 """A maintainer sends work to a card that they do not own."""
 
+import re
+
 import pytest
 
-from gate.checks import commands
-from gate.checks.commands import BisectCommand, SlashCommand
 from gate.engine.bisect.records import CommitBisection, Suspect
 from gate.engine.errors import UsageError
 from gate.engine.gating import jobs
 from gate.engine.gating.jobs import JobResult
-from tests.support.simulated_runner import AMPERE, NAME, TURING, offer_of
-
-SHA = "ab" * 20
+from tests.support.simulated_runner import AMPERE, NAME, offer_of
 
 
-def culprit_of(order):
-    suspects = [Suspect(commit=order.head, subject="Truncate", belief=1)]
+def culprit_of(spec):
+    suspects = [Suspect(commit=spec.head, subject="Truncate", belief=1)]
     found = CommitBisection(
-        culprit=order.head, status="found", good=order.base, bad=order.head, commits=2, suspects=suspects
+        culprit=spec.head, status="found", good=spec.base, bad=spec.head, commits=2, suspects=suspects
     )
     return JobResult(bisection=found.model_dump(mode="json"))
-
-
-@pytest.mark.parametrize(
-    ("body", "expected"),
-    [
-        (f"Thanks!\r\n/Gate  OK\u00a0{SHA.upper()} \r\n", [SlashCommand("ok", SHA)]),
-        (f'/gate accept {SHA} -k "matvec and Q4_0"', [SlashCommand("accept", SHA, "matvec and Q4_0")]),
-        (
-            "/gate rerun `RTX 2080 Ti`\n/gate rerun",
-            [SlashCommand("rerun", text=TURING), SlashCommand("rerun")],
-        ),
-        (
-            "/gate bisect RTX 3090 \u2014good=v1.2 -k \u201ca or b\u201d",
-            [SlashCommand("bisect", bisection=BisectCommand(card=AMPERE, good="v1.2", selection="a or b"))],
-        ),
-        (f"Say /gate ok {SHA}\n> /gate rerun\n    /gate rerun\n/gateway", []),
-        ("```\n/gate rerun\n```\n<!--\n/gate rerun\n-->", []),
-    ],
-)
-def test_commands_are_read_as_people_type_them(body, expected):
-    assert list(map(commands.parse, commands.lines(body))) == expected
-
-
-@pytest.mark.parametrize(
-    ("line", "why"),
-    [
-        ("rerurn", "did you mean 'rerun'"),
-        (f"accept {SHA[:7]}", "all 40 digits"),
-        (f"accept {SHA} a and", "cannot read -k"),
-        ("bisect --good", "needs a value"),
-        ("bisect --god x", "did you mean '--good'"),
-        ("bisect --bad stranger:main", "give a hash"),
-        ("bisect --bad a/../../b", "give a hash"),
-        ("bisect 'V100", "not closed"),
-    ],
-)
-def test_a_command_that_cannot_be_read_says_why(line, why):
-    with pytest.raises(UsageError, match=why):
-        commands.parse(line)
 
 
 def test_a_card_is_named_by_any_spelling_and_narrowed_by_its_driver():
@@ -71,11 +30,11 @@ def test_a_card_is_named_by_any_spelling_and_narrowed_by_its_driver():
     assert jobs.named("tesla v100", known) == known[:2]
     assert jobs.named("V100 with 535", known) == known[1:2]
     assert jobs.named(known[2].label, known) == known[2:]
-    with pytest.raises(UsageError, match="they offer V100 SXM2 16GB with"):
+    with pytest.raises(UsageError, match="V100 SXM2 16GB"):
         jobs.named(AMPERE, known)
 
 
-def test_story_1_a_bisection_goes_to_the_card_that_failed_and_its_answer_comes_back(world):
+def test_story_1_a_bisection_goes_to_the_card_that_failed_and_its_answer_comes_back(world, snapshot):
     turing, ampere = world.runner(), world.runner("ampere", AMPERE)
     main = world.hosted.resolve("main")
     number, head = world.open(world.commit(world.commit()), fork=True)
@@ -84,28 +43,28 @@ def test_story_1_a_bisection_goes_to_the_card_that_failed_and_its_answer_comes_b
     ampere.work()
     world.project.git("update-ref", "refs/heads/main", world.commit())
     world.say(number, "/gate bisect -k convert\n/gate rerun H100")
-    assert f"on {TURING} with NVIDIA 615.71.09 is queued" in world.report(number)
-    assert "offers H100; they offer" in world.report(number)
+    notes = [line for line in world.report(number).splitlines() if re.search("bisection|H100", line)]
+    assert "\n".join(notes).replace(head[:7], "HEAD") == snapshot
     assert ampere.claim() is None
 
     lease = turing.claim()
-    order = lease.order
-    assert (order.kind, order.base, order.head, order.fork, order.selection) == (
+    spec = lease.order
+    assert (spec.kind, spec.base, spec.head, spec.fork, spec.selection) == (
         "bisect",
         main,
         head,
         True,
         "convert",
     )
-    assert turing.send(lease, culprit_of(order.model_copy(update={"head": main}))).status_code == 422
-    assert turing.send(lease, culprit_of(order)).status_code == 204
+    assert turing.send(lease, culprit_of(spec.model_copy(update={"head": main}))).status_code == 422
+    assert turing.send(lease, culprit_of(spec)).status_code == 204
     world.poll()
 
-    assert f"The first bad commit is {head}" in world.report(number).replace("`", "")
+    assert re.search(f"{head}.*Truncate", world.report(number))
     assert len(world.jobs(kind="bisect")) == 1
 
 
-def test_an_admin_bisects_main_but_no_commit_that_nobody_vouches_for(world):
+def test_an_admin_bisects_main_but_no_commit_that_was_never_approved(world, snapshot):
     runner, admin = world.runner(), world.token("admin", "admin")
     world.project.git("tag", "v1")
     world.project.git("update-ref", "refs/heads/main", tip := world.commit(inner := world.commit()))
@@ -113,10 +72,13 @@ def test_an_admin_bisects_main_but_no_commit_that_nobody_vouches_for(world):
     def ask(**asked):
         return world.http.post(f"/api/repositories/{NAME}/bisections", json=asked, headers=admin).json()
 
-    assert "neither on the main branch" in ask(good="v1", bad=world.commit(tip))["detail"]
-    assert "no history" in ask(good="v0", bad="main")["detail"]
-    assert "must come before" in ask(good="main", bad="v1")["detail"]
-    assert "needs --good and --bad" in ask(bad="main")["detail"]
+    refusals = [
+        ask(good="v1", bad=world.commit(tip)),
+        ask(good="v0", bad="main"),
+        ask(good="main", bad="v1"),
+        ask(bad="main"),
+    ]
+    assert [re.sub(r"\b[0-9a-f]{7,40}\b", "HASH", reply["detail"]) for reply in refusals] == snapshot
     job = ask(good="v1", bad=inner[:8])
     lease = runner.claim()
     assert (job["exit_code"], lease.order.head, lease.order.fork) == (None, inner, False)

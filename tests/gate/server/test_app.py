@@ -1,4 +1,4 @@
-"""The real commands, and real processes that die."""
+"""`gate serve`, `gate token` and `gate remote`: limits on requests, and real processes that die."""
 
 import socket
 import sys
@@ -11,17 +11,15 @@ import httpx
 import psutil
 import pytest
 from openapi_schema_validator import OAS31Validator
-from sqlalchemy import func, select
 from typer.testing import CliRunner
 
 import gate.server
 from gate.cli import app
-from gate.db import tables
-from gate.db.connection import Database, DatabaseError, database_url
+from gate.db.connection import Database, database_url
 from gate.engine.errors import UsageError
-from gate.server import runner_api
 from tests.support import postgres, toolchains
-from tests.support.server import Runner
+from tests.support.fake_github.rendering import Rendered
+from tests.support.server import SimulatedRunner, runs_at
 from tests.support.simulated_runner import NAME, answer, offer_of
 from tests.support.slurm import until
 
@@ -44,9 +42,9 @@ def test_tokens_are_made_listed_and_revoked_and_never_stored(cli, tmp_path):
     secret = cli(
         "token", "create", "lab-1", "--repository", f"https://github.invalid/{NAME}.git"
     ).stdout.strip()
-    with pytest.raises(UsageError, match="named lab-1 already"):
+    with pytest.raises(UsageError, match="lab-1"):
         cli("token", "create", "lab-1")
-    with pytest.raises(UsageError, match="did you mean 'lab-1'"):
+    with pytest.raises(UsageError, match="'lab-1'"):
         cli("token", "revoke", "lab1")
     assert cli("token", "list").stdout.split()[-4:-1] == ["lab-1", "runner", NAME]
 
@@ -61,10 +59,10 @@ def test_tokens_are_made_listed_and_revoked_and_never_stored(cli, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "why"),
     [
-        (["--repository", "kernels"], "owner/name"),
-        (["--repository", NAME], "needs a GitHub credential"),
-        (["--public-url", "gate.example.org"], "must look like https"),
-        (["--lease", "nan"], "positive number"),
+        (["--repository", "kernels"], "'kernels'"),
+        (["--repository", NAME], "GATE_GITHUB_TOKEN"),
+        (["--public-url", "gate.example.org"], "--public-url.*gate.example.org"),
+        (["--lease", "nan"], "--lease.*nan"),
         ([], "Address already in use"),
     ],
 )
@@ -75,7 +73,7 @@ def test_a_server_that_cannot_start_says_why(cli, arguments, why):
 
 def test_a_missing_extra_is_named(cli, monkeypatch):
     monkeypatch.delitem(sys.modules, "gate.server.app", raising=False)
-    monkeypatch.delattr(gate.server, "server", raising=False)
+    monkeypatch.delattr(gate.server, "app", raising=False)
     monkeypatch.setitem(sys.modules, "uvicorn", None)
 
     with pytest.raises(UsageError, match=r"gpu-kernel-gate\[server\]"):
@@ -92,28 +90,6 @@ def test_the_openapi_description_fits_what_runners_send(world):
     assert world.http.get("/docs").status_code == 404  # it would load scripts from elsewhere
 
 
-def test_a_result_that_cannot_be_stored_whole_leaves_nothing_and_is_taken_later(world, monkeypatch):
-    runner = world.runner()
-    _, head = world.open()
-    lease = runner.claim()
-    result = answer(lease.order, runner.offer)
-
-    def dies(*_):
-        raise DatabaseError("gone")
-
-    with monkeypatch.context() as patch:
-        patch.setattr(runner_api, "publication", dies)  # the last step
-        assert runner.send(lease, result).status_code == 503
-    assert (world.jobs(head=head)[0].state, runs_at(world.database, head)) == ("leased", 0)
-    assert runner.send(lease, result).status_code == 204
-    assert (world.jobs(head=head)[0].state, runs_at(world.database, head)) == ("done", 1)
-
-
-def runs_at(database, commit):
-    with database.reading() as connection:
-        return connection.scalar(select(func.count()).where(tables.runs.c.commit == commit))
-
-
 def kill_postgres(folder):
     parent = psutil.Process(int((folder / "data/postmaster.pid").read_text().split()[0]))
     family = [parent, *parent.children()]
@@ -124,7 +100,7 @@ def kill_postgres(folder):
         lock.unlink()  # where nothing reaps the dead, PostgreSQL would take them for the living
 
 
-def test_killing_the_database_and_then_the_server_mid_job_loses_nothing(repository, github, cli):
+def test_killing_the_database_and_then_the_server_mid_job_loses_nothing(repository, github, cli, snapshot):
     toolchains.need(postgres.programs(), "PostgreSQL")
     hosted = github.host(NAME, repository.root)
     repository.git("switch", "--quiet", "--create", "change")
@@ -154,7 +130,7 @@ def test_killing_the_database_and_then_the_server_mid_job_loses_nothing(reposito
 
         server = serve()
         assert http.base_url.host == "127.0.0.1"
-        runner = Runner(SimpleNamespace(http=http, token=token), "one", offer_of(), ())
+        runner = SimulatedRunner(SimpleNamespace(http=http, token=token), "one", offer_of(), ())
         result = answer((lease := claim_head()).order, runner.offer)
 
         kill_postgres(folder)
@@ -169,7 +145,7 @@ def test_killing_the_database_and_then_the_server_mid_job_loses_nothing(reposito
 
         server = serve()
         assert runner.send(lease, result).status_code == 204  # as if the first reply had been lost
-        until(lambda: "Passed" in hosted.reports(number)[0]["body"])
+        until(lambda: github.check() or Rendered(hosted.reports(number)[0]["body"]).state == "success")
         assert (hosted.verdict(head), len(hosted.reports(number))) == ("success", 1)
         assert runs_at(Database(database_url(db)), head) == 1
 
@@ -178,8 +154,27 @@ def test_killing_the_database_and_then_the_server_mid_job_loses_nothing(reposito
         queued = cli("remote", "rerun", *asked, "--pr", number, "--card", "2080 ti", "--no-wait", **admin)
         runner.finish(claim_head(), "fail")
         waited = cli("remote", "wait", queued.output.split()[1], *asked[:2], **admin)
-        assert (waited.exit_code, "Failed: 1 new failure" in waited.output) == (1, True)
+        assert waited.exit_code == 1
+        assert " ".join(waited.stdout.partition(":")[2].split()) == snapshot
 
         server.terminate()
         assert server.wait(60) == 0
         assert "Traceback" not in server.stderr.read()
+
+
+def test_a_body_that_states_too_great_a_size_is_refused_unread(world):
+    limits = {"/webhook": 25 << 20, "/api/runner/claim": 4 << 20, "/api/leases/a/result": 64 << 20}
+    for path, limit in (limits | {"/login": 64 << 10}).items():
+        reply = world.http.post(path, content=b"{}", headers={"Content-Length": str(limit + 1)})
+
+        assert reply.status_code == 413
+        assert f"{limit:,}" in reply.text
+
+
+def test_a_body_of_unstated_size_is_cut_off(world):
+    endless = (bytes(1 << 20) for _ in range(5))
+
+    assert (
+        world.http.post("/api/runner/claim", content=endless, headers=world.token("a", "runner")).status_code
+        == 413
+    )

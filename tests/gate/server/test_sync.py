@@ -15,8 +15,12 @@ from tests.support.simulated_runner import AMPERE, NAME, TURING, answer, offer_o
 LOST = [Change(test=test, device="vulkan:0", kind="vanished", reason="gone") for test in ("gelu", "rope")]
 
 
+def lines_about(subject, report):
+    return [line for line in report.splitlines() if subject in line]
+
+
 @on_postgresql
-def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_green(world):
+def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_green(world, snapshot):
     old, twin, new = (
         world.runner("old", driver="535.1"),
         world.runner("twin", driver="535.1"),
@@ -25,8 +29,8 @@ def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_gre
     number, head = world.open()
     assert world.hosted.verdict(head) == "in_progress"
 
-    [order] = old.work("fail")
-    assert (order.kind, order.head, order.base, order.cards) == (
+    [spec] = old.work("fail")
+    assert (spec.kind, spec.head, spec.base, spec.cards) == (
         "compare",
         head,
         world.hosted.resolve("main"),
@@ -35,7 +39,8 @@ def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_gre
     assert twin.claim() is None
     new.work()
     assert world.hosted.verdict(head) == "failure"
-    assert f"1 new failure on {TURING} with NVIDIA 535.1" in world.report(number)
+    assert world.hosted.check(head)["output"]["title"] == snapshot
+    assert world.reported(number) == "failure" and "535.1" in world.report(number)
     assert world.hosted.check(head)["details_url"] == f"https://gate.test/r/{NAME}/commits/{head}"
     assert world.http.get(f"/r/{NAME}/commits/{head}").status_code == 200
 
@@ -44,7 +49,7 @@ def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_gre
     assert world.hosted.verdict(fix) == "in_progress"
     new.work()
     assert (world.hosted.verdict(head), world.hosted.verdict(fix)) == ("failure", "success")
-    assert "Passed" in world.report(number)
+    assert world.reported(number) == "success"
     assert world.github.writes.count("issues/create-comment") == 1
 
 
@@ -74,12 +79,12 @@ def test_polling_alone_finds_pull_requests_comments_pushes_and_closings(start):
     assert runner.claim().order.head == tip
 
 
-def test_a_required_card_that_never_comes_never_passes_and_an_optional_one_never_blocks(world):
+def test_a_required_card_that_never_comes_never_passes_and_an_optional_one_never_blocks(world, snapshot):
     optional = world.runner("optional", AMPERE)
     number, head = world.open()
     optional.work()
     assert world.hosted.verdict(head) == "in_progress"
-    assert "no runner offers it" in world.report(number)
+    assert lines_about(TURING, world.report(number)) == snapshot
 
     world.pass_time(world.service.settings.queue_s + 1)
     assert world.hosted.verdict(head) == "action_required"
@@ -91,7 +96,7 @@ def test_a_required_card_that_never_comes_never_passes_and_an_optional_one_never
     head = world.push(number)  # the optional card has been silent for a day
     required.work()
     assert world.hosted.verdict(head) == "success"
-    assert "offline" in world.report(number)
+    assert lines_about(AMPERE, world.report(number)) == snapshot
 
 
 def test_a_required_card_that_ran_nothing_gives_no_answer_until_a_rerun_passes(world):
@@ -138,7 +143,7 @@ def test_a_new_commit_cancels_the_old_job_whose_late_result_overwrites_nothing(w
 
     assert world.jobs(head=old)[0].run
     assert world.hosted.verdict(new) == "success"
-    assert new[:7] in world.report(number) and "Passed" in world.report(number)
+    assert new[:7] in world.report(number) and world.reported(number) == "success"
 
 
 def test_a_draft_waits_and_another_base_needs_another_comparison(world):
@@ -209,7 +214,7 @@ def test_open_pull_requests_follow_their_base_branch(world):
     world.project.git("update-ref", "refs/heads/stack", world.commit())
     world.poll()
     assert [world.hosted.verdict(head) for head in (plain, stacked)] == ["success", "in_progress"]
-    assert [order.head for order in runner.work()] == [stacked]
+    assert [spec.head for spec in runner.work()] == [stacked]
 
     world.project.write("gate.toml", '[cards]\nrequired = ["V100"]\n')
     world.project.commit()
@@ -217,7 +222,7 @@ def test_open_pull_requests_follow_their_base_branch(world):
     assert [world.hosted.verdict(head) for head in (plain, stacked)] == ["in_progress", "success"]
 
 
-def test_a_job_whose_base_was_rewritten_since_gives_whoever_waits_for_it_no_answer(world):
+def test_a_job_whose_base_was_rewritten_since_gives_whoever_waits_for_it_no_answer(world, snapshot):
     runner, admin = world.runner(), world.token("admin", "admin")
     world.project.git("branch", "stack", below := world.commit())
     number, _ = world.open(world.commit(below), base="stack")
@@ -229,7 +234,8 @@ def test_a_job_whose_base_was_rewritten_since_gives_whoever_waits_for_it_no_answ
     world.poll()
 
     status = world.http.get(f"/api/jobs/{job.number}", headers=admin).json()
-    assert (status["exit_code"], status["summary"]) == (3, "No answer: the base has been rewritten since")
+    assert status["exit_code"] == 3
+    assert status["summary"] == snapshot
 
 
 def test_an_optional_card_that_is_off_does_not_spoil_a_passed_commit_of_main(world):
@@ -247,13 +253,14 @@ def test_an_optional_card_that_is_off_does_not_spoil_a_passed_commit_of_main(wor
     assert world.hosted.verdict(first) == "success"
 
 
-def test_approving_an_older_commit_is_answered(world):
+def test_approving_an_older_commit_is_answered(world, snapshot):
     number, old = world.open(fork=True)
     new = world.push(number)
 
     world.say(number, f"/gate ok {old}")
 
-    assert f"not the newest commit, which is {new}" in world.report(number).replace("`", "")
+    (reply,) = lines_about(old[:7], world.report(number))
+    assert reply.replace(old[:7], "OLD").replace(new, "NEW") == snapshot
 
 
 def test_an_acceptance_holds_for_what_it_names_in_one_commit_and_its_merge_queue_entry(world):
@@ -264,10 +271,10 @@ def test_an_acceptance_holds_for_what_it_names_in_one_commit_and_its_merge_queue
     assert world.hosted.verdict(head) == "failure"
     world.say(number, f"Fine.\r\n/gate accept `{head}`\r\n")
     assert world.hosted.verdict(head) == "success"
-    assert "maintainer accepted gelu" in world.report(number)
+    assert any("gelu" in line for line in lines_about("maintainer", world.report(number)))
 
     world.tell(world.hosted.merge_group_event(merged := world.commit(head), number=number))
-    assert [order.accepted for order in runner.work(changes=LOST)] == [["gelu", ""]]
+    assert [spec.accepted for spec in runner.work(changes=LOST)] == [["gelu", ""]]
     assert world.hosted.verdict(merged) == "success"
 
     newer = world.push(number)
@@ -281,8 +288,8 @@ def test_a_merge_queue_entry_is_compared_with_the_branch_and_dropped_with_its_re
     ahead = world.hosted.merge_group_event(one := world.commit(), number=first)
     world.hosted.merge_group_event(two := world.commit(one), number=second, base=one)
     world.poll()
-    orders = runner.work("fail")
-    assert {(o.head, o.base, o.event, o.fork) for o in orders} == {
+    specs = runner.work("fail")
+    assert {(o.head, o.base, o.event, o.fork) for o in specs} == {
         (h, main, "branch", True) for h in (one, two)
     }
     assert world.hosted.verdict(two) == "failure"
@@ -329,7 +336,7 @@ def test_a_queued_job_follows_its_card_to_a_new_driver(world):
 
 
 @on_postgresql
-def test_orders_carry_margins_and_a_failure_links_to_its_saved_case(world):
+def test_job_specs_carry_margins_and_a_failure_links_to_its_saved_case(world):
     calibrated = Comparison(base_commit="1" * 40, calibration=True)
     runs.store(world.database, run_of({"a": "pass"}, suite="with a \0 in it"))
     runs.store(
@@ -369,5 +376,5 @@ def test_a_runner_gets_only_the_repositories_that_its_token_and_its_owner_allow(
     world.tell(other.pull_request_event(other.open_pull(head := world.commit())))
 
     assert narrow.claim() is None
-    assert [order.repository for order in wide.work()] == [other.name]
+    assert [spec.repository for spec in wide.work()] == [other.name]
     assert (other.verdict(head), world.hosted.verdict(head)) == ("success", None)

@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from gate.db.server.jobs import WHY_STOPPED
 from gate.engine.gating.jobs import JobResult
 from gate.server.context import LeadershipLost
 from tests.support.server import on_postgresql
@@ -31,7 +32,7 @@ def test_a_silent_runners_job_goes_to_another_until_the_attempts_are_spent(start
     world.pass_time(LAPSE_S)
     assert first.claim() is None
     assert world.hosted.verdict(head) == "action_required"
-    assert "went silent" in world.report(number)
+    assert WHY_STOPPED["runner_silent"] in world.report(number)
 
     second.finish(last)  # it had kept its result all the while
     world.settle()
@@ -50,7 +51,7 @@ def test_a_lapsed_lease_revives_if_nobody_took_it_but_not_past_its_deadline(star
     world.pass_time(100)
 
     assert runner.beat(lease).json() == {"cancelled": True}
-    assert "did not finish in time" in world.report(number)
+    assert WHY_STOPPED["too_slow"] in world.report(number)
 
 
 def test_a_runners_error_is_no_answer_and_its_words_are_shown(world):
@@ -63,7 +64,7 @@ def test_a_runners_error_is_no_answer_and_its_words_are_shown(world):
     assert "the disk is full" in world.report(number)
 
 
-def test_after_our_own_outage_runners_get_time_to_speak(start):
+def test_after_our_own_outage_runners_get_time_to_report(start):
     world = start()
     required, optional = world.runner(), world.runner("optional", AMPERE)
     _, head = world.open()
@@ -100,7 +101,7 @@ def test_writes_whose_replies_are_lost_are_not_doubled(start, mode, check):
 
     assert [fault.times for fault in github.faults] == [0, 0, 0]
     assert world.hosted.verdict(head) == "success"
-    assert "Passed" in world.report(number)
+    assert world.reported(number) == "success"
 
 
 @pytest.mark.parametrize("status", [403, 429])
@@ -114,7 +115,7 @@ def test_a_rate_limit_silences_every_replica_and_the_news_meanwhile_is_merged(st
     world.settle()
     asked, writes = len(github.requests), len(github.writes)
     runner.finish(lease)
-    world.background.turn.give_up()
+    world.background.leader.give_up()
     other = start()
     other.poll()
     other.pass_time(500)
@@ -123,7 +124,7 @@ def test_a_rate_limit_silences_every_replica_and_the_news_meanwhile_is_merged(st
     other.pass_time(110)
 
     assert github.writes[writes:] == ["checks/update", "issues/update-comment"]
-    assert (world.hosted.verdict(head), "Passed" in world.report(number)) == ("success", True)
+    assert world.hosted.verdict(head) == world.reported(number) == "success"
 
 
 def test_a_refused_write_is_kept_until_it_is_allowed_and_holds_up_no_other(world):
@@ -135,11 +136,11 @@ def test_a_refused_write_is_kept_until_it_is_allowed_and_holds_up_no_other(world
     for lease in leases:
         runner.finish(lease)
     world.settle()
-    assert "Passed" in world.report(second)
+    assert world.reported(second) == "success"
 
     world.pass_time(5)
 
-    assert "Passed" in world.report(first)
+    assert world.reported(first) == "success"
 
 
 def test_a_result_is_not_posted_over_a_push_of_which_we_have_not_heard(world):
@@ -153,7 +154,7 @@ def test_a_result_is_not_posted_over_a_push_of_which_we_have_not_heard(world):
     world.settle()
 
     assert world.github.writes.count("issues/update-comment") == edits + 1
-    assert new[:7] in world.report(number) and "Passed" not in world.report(number)
+    assert new[:7] in world.report(number) and world.reported(number) == "pending"
 
 
 @on_postgresql
@@ -168,6 +169,6 @@ def test_one_replica_talks_to_github_and_one_that_was_away_may_write_no_more(sta
 
     assert head[:7] in second.report(number)
     assert not first.background.step()
-    for guard in (first.background.turn.posting, first.background.turn.writing):
+    for guard in (first.background.leader.posting, first.background.leader.writing):
         with pytest.raises(LeadershipLost), guard():
             pass

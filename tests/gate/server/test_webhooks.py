@@ -93,7 +93,7 @@ def test_duplicate_and_reversed_webhooks_test_and_report_the_newest_commit_once(
     for event in reversed(events):
         world.tell(event)
         assert world.post(event).json() == {"outcome": "duplicate"}
-    assert [order.head for order in runner.work()] == [new]
+    assert [spec.head for spec in runner.work()] == [new]
     writes = len(world.github.writes)
 
     world.tell(*(replace(event, guid=f"again-{event.guid}") for event in events))

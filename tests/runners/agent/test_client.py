@@ -1,7 +1,7 @@
 """What the client makes of replies that a proxy in front of the server may give."""
 
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,9 +13,9 @@ from gate.runners.agent.client import (
     Misdirected,
     Revoked,
     ServerRefused,
-    pauses,
+    backoff,
 )
-from tests.support.agent import in_background, lease_of, order_of
+from tests.support.agent import in_background, lease_of, spec_of
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_only_204_means_that_the_server_has_the_result(status, error, tmp_path, 
     with HTTPServer(("127.0.0.1", 0), Proxy) as server, pytest.raises(error) as raised:
         in_background(server.handle_request)
         Client(f"http://127.0.0.1:{server.server_port}", "mine").deliver(
-            lease_of(order_of("1" * 40)), b'"mine"'
+            lease_of(spec_of("1" * 40)), b'"mine"'
         )
 
     # The token is in the header, and never in the result.
@@ -53,5 +53,5 @@ def test_only_204_means_that_the_server_has_the_result(status, error, tmp_path, 
 
 
 def test_pauses_grow_to_a_limit():
-    first, _, third, *_, last = islice(pauses(1), 20)
+    first, _, third, *_, last = (backoff(1)(SimpleNamespace(attempt_number=n)) for n in range(1, 2000))
     assert first < 2 < third < 6 < last <= 1.25 * MAX_PAUSE_S

@@ -26,38 +26,37 @@ def test_two_settings_are_enough_however_the_file_was_saved(tmp_path, monkeypatc
     assert config.allowed("team/kernels2") is None
 
 
-@pytest.mark.parametrize(
-    ("text", "cause"),
-    [
-        (REPOSITORY, "server is missing"),
-        (SERVER, "repository is missing"),
-        ('server = "http://gate.invalid"\n' + REPOSITORY, "plain HTTP would expose the token"),
-        ('server = "http://127.0.0.1.invalid"\n' + REPOSITORY, "plain HTTP would expose the token"),
-        ('server = "gate.invalid"\n' + REPOSITORY, "lab.toml:1: server: it must be an address"),
-        (SERVER + 'setpu = "x"\n' + REPOSITORY, "lab.toml:2: unknown key 'setpu'; did you mean 'setup'"),
-        (SERVER + REPOSITORY + 'forks = "never"', "forks belongs above the first table"),
-        (SERVER + REPOSITORY * 2, "two repositories are named"),
-        (SERVER + '[[repository]]\nname = "kernels"', "'kernels' is not a name such as owner/project"),
-        (SERVER + 'env = "GITHUB_TOKEN"\n' + REPOSITORY, "GITHUB_TOKEN looks like a secret"),
-        (SERVER + 'env = "A B=1"\n' + REPOSITORY, "is not a variable's name"),
-        (SERVER + 'setup = "export HF_TOKEN=1"\n' + REPOSITORY, "HF_TOKEN looks like a secret"),
-        (SERVER + REPOSITORY + '[[asset]]\npath = "m"\nfile = "gone"', "lab.toml:6: file: .* does not exist"),
-        (SERVER + REPOSITORY + '[[asset]]\npath = "../m"\nfile = "."', "not a path inside the project"),
-        (SERVER + REPOSITORY + "[slurm]", "needs .*slot.* with a card"),
-        (SERVER + REPOSITORY + '[slurm]\nsbatch = "--comment=\'a"', "No closing quotation"),
-        (SERVER + REPOSITORY + "[slurm]\nsbach = []", "did you mean 'sbatch'"),
-        (SERVER + REPOSITORY + '[[slot]]\nname = "a"\nsbatch = "-G1"', "only if there is a .slurm. table"),
-        (
-            SERVER
-            + REPOSITORY
-            + '[slurm]\n[[slot]]\nname = "a"\ncard = "V100"\nenv = "CUDA_VISIBLE_DEVICES=0"',
-            "Slurm selects each job's card",
-        ),
-    ],
-)
-def test_an_error_names_its_cause(tmp_path, text, cause):
-    with pytest.raises(UsageError, match=cause):
-        read(tmp_path, text)
+BAD_CONFIGS = {
+    "no server": REPOSITORY,
+    "no repository": SERVER,
+    "plain http": 'server = "http://gate.invalid"\n' + REPOSITORY,
+    "a host that looks like loopback": 'server = "http://127.0.0.1.invalid"\n' + REPOSITORY,
+    "no scheme": 'server = "gate.invalid"\n' + REPOSITORY,
+    "a misspelt key": SERVER + 'setpu = "x"\n' + REPOSITORY,
+    "a key below a table": SERVER + REPOSITORY + 'forks = "never"',
+    "a repeated repository": SERVER + REPOSITORY * 2,
+    "a repository with no owner": SERVER + '[[repository]]\nname = "kernels"',
+    "a secret in env": SERVER + 'env = "GITHUB_TOKEN"\n' + REPOSITORY,
+    "a bad name in env": SERVER + 'env = "A B=1"\n' + REPOSITORY,
+    "a secret in setup": SERVER + 'setup = "export HF_TOKEN=1"\n' + REPOSITORY,
+    "a missing asset": SERVER + REPOSITORY + '[[asset]]\npath = "m"\nfile = "gone"',
+    "an asset outside the project": SERVER + REPOSITORY + '[[asset]]\npath = "../m"\nfile = "."',
+    "slurm with no slot": SERVER + REPOSITORY + "[slurm]",
+    "an open quote": SERVER + REPOSITORY + '[slurm]\nsbatch = "--comment=\'a"',
+    "a misspelt key in a table": SERVER + REPOSITORY + "[slurm]\nsbach = []",
+    "sbatch with no slurm": SERVER + REPOSITORY + '[[slot]]\nname = "a"\nsbatch = "-G1"',
+    "choosing a card under slurm": (
+        SERVER + REPOSITORY + '[slurm]\n[[slot]]\nname = "a"\ncard = "V100"\nenv = "CUDA_VISIBLE_DEVICES=0"'
+    ),
+}
+
+
+@pytest.mark.parametrize("name", BAD_CONFIGS)
+def test_an_error_names_its_cause(tmp_path, name, snapshot):
+    with pytest.raises(UsageError) as raised:
+        read(tmp_path, BAD_CONFIGS[name])
+
+    assert str(raised.value).replace(f"{tmp_path}/", "") == snapshot
 
 
 @pytest.mark.parametrize(
@@ -72,7 +71,7 @@ def test_a_token_file_holds_one_word(tmp_path):
     assert read_token(path) == "abc_123"
     for text in ("", "Token: abc_123", "a" * 5000):
         path.write_text(text)
-        with pytest.raises(UsageError, match="must hold the runner's token"):
+        with pytest.raises(UsageError, match="gate token create"):
             read_token(path)
 
 
@@ -84,9 +83,9 @@ def test_init_writes_a_config_that_reads_and_replaces_none(tmp_path):
         given += ["--repository", "https://github.invalid/a/c.git"]
         return CliRunner().invoke(app, ["runner", "--init", *given])
 
-    assert "plain HTTP" in str(init("http://gate.invalid").exception) and not path.exists()
+    assert "allow_http" in str(init("http://gate.invalid").exception) and not path.exists()
     assert init("https://gate.invalid").exit_code == 0
-    assert "exists already; edit it" in str(init("https://other.invalid").exception)
+    assert "--config" in str(init("https://other.invalid").exception)
     config = read_runner_config(path)
     assert (config.server, [one.name for one in config.repository]) == (
         "https://gate.invalid",

@@ -1,4 +1,4 @@
-"""From a pull request to its verdict, with nothing faked but GitHub."""
+"""`gate runner`: from a pull request to its verdict with only GitHub faked, and its main loop alone."""
 
 import os
 import re
@@ -9,9 +9,28 @@ import pytest
 import requests
 
 from gate.engine.cases import saved
+from gate.engine.errors import UsageError
+from gate.runners.agent import slots
+from gate.runners.agent.client import Revoked
+from gate.runners.agent.config import SlotSettings
+from gate.runners.agent.daemon import Runner
 from tests.support import toolchains
-from tests.support.agent import NAME, commit_checks, outcomes
+from tests.support.agent import (
+    NAME,
+    STALLED,
+    FakeClient,
+    commit_checks,
+    context_of,
+    has_ended,
+    in_background,
+    lease_of,
+    outcomes,
+    spec_of,
+    stalled_process,
+)
 from tests.support.agent_server import Deployment
+from tests.support.records import on
+from tests.support.slurm import until
 
 SUITE = """
 import gate
@@ -66,7 +85,7 @@ def shader(project, deployment):
     deployment.hosted.default_branch = "empty"
 
 
-def truncate_and_mend(project, deployment, *, fork):
+def truncate_and_fix(project, deployment, *, fork):
     """Returns the comment as it stood when the check was red."""
     hosted = deployment.hosted
     deployment.until(lambda: len(deployment.slots()) == 2)
@@ -91,10 +110,10 @@ def truncate_and_mend(project, deployment, *, fork):
     red = deployment.until(lambda: shows(r"\|.*22\.3\.6.*\|.*pass") and shows(r"\|.*26\.2\.3.*\|.*(?i:fail)"))
     assert "toward zero" in red["body"]
 
-    hosted.push(1, mended := with_shader(project))
-    assert tested(mended, "synchronize") == {"22.3.6": 0, "26.2.3": 0}
-    deployment.until(lambda: hosted.verdict(mended) == "success")
-    green = deployment.until(lambda: shows(mended[:7]) and shows(r"\|.*26\.2\.3.*\|.*pass"))
+    hosted.push(1, fixed := with_shader(project))
+    assert tested(fixed, "synchronize") == {"22.3.6": 0, "26.2.3": 0}
+    deployment.until(lambda: hosted.verdict(fixed) == "success")
+    green = deployment.until(lambda: shows(fixed[:7]) and shows(r"\|.*26\.2\.3.*\|.*pass"))
     assert green["id"] == red["id"] and "toward zero" not in green["body"]
     assert hosted.verdict(truncating) == "failure"
     return red["body"]
@@ -105,7 +124,7 @@ def test_story_1_a_forks_truncation_is_red_on_one_driver_and_its_fix_is_green(pr
     deployment.runner("new", more=SANDBOX, env=toolchains.new_mesa())
     deployment.serve()
 
-    red = truncate_and_mend(project, deployment, fork=True)
+    red = truncate_and_fix(project, deployment, fork=True)
 
     case = requests.get(re.search(rf"{deployment.url}\S+?\.npz", red)[0], timeout=30)
     (path := project.root / "case.npz").write_bytes(case.content)
@@ -125,12 +144,12 @@ def test_story_1_the_same_through_slurm(project, shader, deployment, slurm_env):
     deployment.runner("login", 'forks = "never"', cluster, env=slurm_env)
     deployment.serve()
 
-    truncate_and_mend(project, deployment, fork=False)
+    truncate_and_fix(project, deployment, fork=False)
 
-    assert deployment.log("login").count("is Slurm job") >= 4
+    assert len(list(deployment.folder.glob("login/state/*/*/slurm-job"))) >= 4
 
 
-def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, deployment, shared):
+def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, deployment, shared, snapshot):
     starts, go = shared / "starts", shared / "go"
     head = commit_checks(project, waits=f"echo >> {starts}; until test -e {go}; do sleep 0.05; done")
     deployment.callback(go.touch)
@@ -138,10 +157,11 @@ def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, dep
     deployment.until(starts.exists)
 
     runner.kill(), server.kill(), runner.wait(), server.wait()
+    seen = deployment.log("lab").count(head[:7])
     runner = deployment.runner("lab")
-    deployment.until(lambda: "is picked up again" in deployment.log("lab"))
+    deployment.until(lambda: deployment.log("lab").count(head[:7]) > seen)  # it has found the job
     go.touch()
-    deployment.until(lambda: "the result is kept" in deployment.log("lab"))
+    deployment.until(lambda: any(deployment.folder.glob("lab/state/jobs/*/result.json")))
     runner.kill(), runner.wait()
     runner, _ = deployment.runner("lab"), deployment.serve()
 
@@ -150,11 +170,12 @@ def test_killing_the_runner_and_the_server_in_a_job_loses_no_result(project, dep
     assert (job.attempts, starts.read_text()) == (1, "\n")
 
     deployment.revoke("lab")
-    assert runner.wait(120) == 2 and "it is unknown, or was revoked" in deployment.log("lab")
+    assert runner.wait(120) == 2
+    assert deployment.log("lab").splitlines()[-1].replace(deployment.url, "URL") == snapshot
 
 
 def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(
-    project, deployment, shared, tmp_path
+    project, deployment, shared, tmp_path, snapshot
 ):
     starts = shared / "starts"
     head = commit_checks(project, waits=f"flock {shared}/busy -c 'touch {starts}; sleep 600'")
@@ -168,25 +189,85 @@ def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(
         ran = project.gate("runner", "--config", config, option)
         return ran.code, ran.err
 
-    for mistake, cause in (
-        ({"old": deployment.url, "new": f"{deployment.url}/r/{NAME}"}, "address of its front page"),
-        ({"secret": deployment.token("ada", "reader")}, "(this needs a token with the role runner,"),
-        ({"old": NAME, "new": "ada/kernels"}, "no job will come for ada/kernels"),
-        ({"secret": deployment.token("other", "runner", ("team/other",))}, f"no job will come for {NAME}"),
-        ({"old": str(project.root), "new": str(tmp_path / "gone")}, f"git cannot read {NAME}: "),
+    for mistake in (
+        {"old": deployment.url, "new": f"{deployment.url}/r/{NAME}"},
+        {"secret": deployment.token("ada", "reader")},
+        {"old": NAME, "new": "ada/kernels"},
+        {"secret": deployment.token("other", "runner", ("team/other",))},
+        {"old": str(project.root), "new": str(tmp_path / "gone")},
     ):
-        code, said = runner("--check", **mistake)
-        assert code == 2 and cause in said, said
-    code, said = runner("--check")
-    assert code == 0 and "vulkan is unusable" in said and "no GPU is usable here" in said
-    assert "its own branches run in the sandbox" in said and "forks are refused" in said
+        code, log = runner("--check", **mistake)
+        assert code == 2, log
+        assert log.splitlines()[-1].replace(deployment.url, "URL") == snapshot
+    code, log = runner("--check")
+    assert code == 0 and "vulkan" in log
+    assert re.findall(r"(?m)^\S+ \S+ (.*(?:GPU|forks).*)", log) == snapshot
     assert not deployment.slots()
 
     lending = deployment.runner("lab")
     deployment.until(starts.exists)
-    assert "stop it first" in runner("--leave")[1] and deployment.slots()
+    assert runner("--leave")[0] == 2 and deployment.slots()
     lending.kill(), lending.wait()
 
     assert runner("--leave")[0] == 0 and not deployment.slots()
     deployment.until(lambda: subprocess.call(["flock", "--nonblock", shared / "busy", "true"]) == 0)
     assert not any(one.run or one.state == "error" for one in deployment.jobs(head))
+
+
+@pytest.fixture
+def driver(monkeypatch):
+    """The version that probes find, as a list of one."""
+    version = ["1"]
+    monkeypatch.setattr(
+        slots,
+        "find_slots",
+        lambda _: {"card": slots.RunnerSlot(SlotSettings(name="card"), [on(driver=version[0])[0].stack])},
+    )
+    return version
+
+
+def test_story_2_a_changed_stack_is_offered_and_an_outage_is_outlived(configure, driver):
+    client = FakeClient()
+    client.down = True
+    context = context_of(configure("probe_s = 0.01"), client)
+    serving = in_background(Runner(context).run)
+    until(Path(context.config.state, "lock").exists)
+    client.down = False
+    until(lambda: client.offers)
+    driver[0] = "2"
+    until(lambda: client.offers[-1].slots[0].stacks[0].driver_version == "2")
+
+    with pytest.raises(UsageError, match=re.escape(context.config.state)):
+        Runner(context_of(context.config, client)).run()
+    context.stop.set()
+    serving.join(60)
+    assert client.offers[0].slots[0].stacks[0].driver_version == "1" and not serving.is_alive()
+
+
+def test_a_card_takes_one_job_and_a_revoked_token_ends_it_and_the_runner(project, configure, driver):
+    config, client, processes = configure(STALLED), FakeClient(), []
+    client.leases = [lease_of(spec_of(project.commit()), id=name) for name in "ab"]
+
+    def revoke():
+        processes.append(stalled_process(config))
+        until(lambda: not client.offers[-1].slots[0].free)
+        client.down = Revoked("revoked")
+
+    in_background(revoke)
+    with pytest.raises(Revoked):
+        Runner(context_of(config, client)).run()
+
+    assert [lease.id for lease in client.leases] == ["b"] and has_ended(processes[0])
+
+
+def test_a_stop_ends_the_wait_for_a_server_that_is_down(configure, driver, caplog):
+    client = FakeClient()
+    client.down = True
+    context = context_of(configure().model_copy(update={"poll_s": 600.0}), client)
+    serving = in_background(Runner(context).run)
+    until(lambda: any(record.args == ("down",) for record in caplog.records))
+
+    context.stop.set()
+    serving.join(60)
+
+    assert not serving.is_alive()

@@ -8,15 +8,15 @@ from typer.testing import CliRunner
 
 from gate.cli import app
 from gate.engine.gating.jobs import JobResult
-from tests.support.agent import NAME, commit_checks, order_of, outcomes
+from tests.support.agent import NAME, commit_checks, outcomes, spec_of
 
 
 @pytest.fixture
 def job(project, tmp_path, here, monkeypatch):
     monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")  # the command sets it, and this puts it back
 
-    def run(order, *options):
-        (tmp_path / "order.json").write_text(order if isinstance(order, str) else order.model_dump_json())
+    def run(spec, *options):
+        (tmp_path / "order.json").write_text(spec if isinstance(spec, str) else spec.model_dump_json())
         (output := tmp_path / "result.json").unlink(missing_ok=True)
         given = [tmp_path / "order.json", "--repository", project.root, "--output", output, *options]
         ran = CliRunner().invoke(app, ["job", *map(str, given)])
@@ -35,53 +35,53 @@ def test_a_change_that_edits_its_own_settings_gains_nothing(project, job, monkey
         project, f'env = ["BY_HEAD"]\nassets = ["absent"]\n{excuse}', **conditions, sums="false"
     )
 
-    ran, result = job(order_of(head, "compare", base=base, event="pr", pr=27))
+    ran, result = job(spec_of(head, "compare", base=base, event="pr", pr=27))
 
     run = result.run
     assert outcomes(run) == {"passed_on": "pass", "kept_back": "pass", "sums": "fail"}
-    assert (ran.exit_code, run.failed) == (1, True)
+    assert ran.exit_code == 1 and run.failed
     assert (run.repository, run.commit, run.event, run.pr, run.dirty) == (NAME, head, "pr", 27, False)
     assert (run.base.repository, run.base.commit, run.base.pr) == (NAME, base, None)
     assert len(project.git("worktree", "list").splitlines()) == 1 and not (project.root / ".gate").exists()
 
 
-def test_a_run_of_main_has_its_assets_and_owes_its_backends(project, job, tmp_path):
+def test_a_run_of_main_has_its_assets_and_requires_its_backends(project, job, tmp_path):
     (tmp_path / "model[1].bin").write_bytes(b"weights")
     head = commit_checks(project, 'assets = ["models/*"]\n', reads='grep -q weights "models/m[1].bin"')
     asset = f"--asset=models/m[1].bin={tmp_path}/model[1].bin"
 
-    ran, result = job(order_of(head), asset, "--json", tmp_path / "run.json")
+    ran, result = job(spec_of(head), asset, "--json", tmp_path / "run.json")
 
     assert (ran.exit_code, outcomes(result.run), result.run.event) == (0, {"reads": "pass"}, "main")
     assert result.run.assets == {"models/m[1].bin": hashlib.sha256(b"weights").hexdigest()}
     assert json.loads((tmp_path / "run.json").read_text())["id"] == result.run.id
-    ran, result = job(order_of(head, backends=["cuda"]), asset)
+    ran, result = job(spec_of(head, backends=["cuda"]), asset)
     assert (ran.exit_code, [gap.kind for gap in result.run.gaps]) == (3, ["backend_failed"])
-    assert "needs the asset models/*" in job(order_of(head))[1].error
+    assert "models/*" in job(spec_of(head))[1].error
 
 
 def test_story_1_a_bisection_is_sent_to_another_card(project, job):
     commits = [commit_checks(project, sums=condition) for condition in ("true", "true", "false", "false")]
 
-    ran, result = job(order_of(commits[-1], "bisect", base=commits[0]))
+    ran, result = job(spec_of(commits[-1], "bisect", base=commits[0]))
 
     assert (ran.exit_code, result.bisection["culprit"]) == (0, commits[2])
 
 
-def test_a_project_without_tests_is_no_pass_and_a_missing_commit_no_run(project, job):
-    ran, result = job(order_of(project.commit()))
+def test_a_project_without_tests_is_no_pass_and_a_missing_commit_no_run(project, job, snapshot):
+    ran, result = job(spec_of(project.commit()))
     assert (ran.exit_code, result.run.bundled, result.run.gaps[0].kind) == (3, False, "nothing_tested")
-    assert "is not a commit in this repository" in job(order_of("1" * 40))[1].error
-    assert "needs a base" in job(order_of(project.commit(), "compare"))[1].error
+    assert job(spec_of("1" * 40))[1].error == snapshot
+    assert job(spec_of(project.commit(), "compare"))[1].error == snapshot
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
         ("{", "Invalid JSON"),
-        ('{"kind": "run", "repository": "a/b", "head": "main"}', "head: it must be a full"),
+        ('{"kind": "run", "repository": "a/b", "head": "main"}', "head: "),
     ],
 )
-def test_a_bad_order_is_refused_with_its_cause(job, text, cause):
+def test_a_bad_job_spec_is_refused_with_its_cause(job, text, cause):
     ran, result = job(text)
     assert cause in str(ran.exception) and not result

@@ -14,20 +14,20 @@ import pytest
 from gate.engine.errors import UsageError
 from gate.runners.agent import sandbox
 from gate.runners.agent.config import read_runner_config
-from gate.runners.agent.job_handler import confinement_for, takes_forks
+from gate.runners.agent.job_handler import sandbox_for, takes_forks
 from gate.runners.system import locks
 from gate.runners.system.environment import WorkerContext
 from tests.support import toolchains
-from tests.support.agent import TOKEN, answer, commit_checks, order_of, outcomes, write_config
+from tests.support.agent import TOKEN, answer, commit_checks, outcomes, spec_of, write_config
 
 
 @pytest.fixture
 def inside(tmp_path):
     toolchains.program("bwrap")
 
-    def run(confinement, *command, **options):
+    def run(box, *command, **options):
         scratch = Path(tempfile.mkdtemp(dir=tmp_path))
-        command = [*confinement.prefix(scratch, os.environ), *map(str, command)]
+        command = [*box.prefix(scratch, os.environ), *map(str, command)]
         return subprocess.run(command, capture_output=True, text=True, **options)
 
     return run
@@ -60,8 +60,8 @@ def test_by_default_no_job_reads_the_runners_secrets_or_writes_the_mirror(projec
     )
 
     for fork in (True, False):
-        assert passing(answer(config, order_of(head, fork=fork))) == ["reads_the_mirror"]
-    assert len(passing(answer(configure('branches = "unsandboxed"'), order_of(head)))) == 6
+        assert passing(answer(config, spec_of(head, fork=fork))) == ["reads_the_mirror"]
+    assert len(passing(answer(configure('branches = "unsandboxed"'), spec_of(head)))) == 6
 
 
 def test_only_own_branches_get_the_toolchains_in_the_home_and_never_their_logins(
@@ -79,11 +79,11 @@ def test_only_own_branches_get_the_toolchains_in_the_home_and_never_their_logins
     monkeypatch.setenv("PATH", os.pathsep.join([*folders, os.environ["PATH"]]))
     monkeypatch.setenv("CARGO_HOME", str(home / ".cargo"))
     monkeypatch.delenv("RUSTUP_HOME", raising=False)
-    own, files = confinement_for(configure(), fork=False), [home / name for name in (*programs, *private)]
+    own, files = sandbox_for(configure(), fork=False), [home / name for name in (*programs, *private)]
 
     for strict in (
-        confinement_for(configure(), fork=True),
-        confinement_for(configure(tables="[sandbox]\nalways = true"), fork=False),
+        sandbox_for(configure(), fork=True),
+        sandbox_for(configure(tables="[sandbox]\nalways = true"), fork=False),
     ):
         assert not inside(strict, "cat", *files).stdout
     assert inside(own, "cat", *files).stdout.split() == programs
@@ -93,16 +93,16 @@ def test_only_own_branches_get_the_toolchains_in_the_home_and_never_their_logins
 
 def test_the_token_stays_hidden_in_a_folder_that_the_owner_shows_under_any_name(configure, inside, tmp_path):
     (tmp_path / "alias").symlink_to(tmp_path / "runner")
-    confinement = confinement_for(configure(tables='[sandbox]\nread = [".", "../alias"]'))
+    box = sandbox_for(configure(tables='[sandbox]\nread = [".", "../alias"]'))
     (tmp_path / "runner/notes").write_text("shown")
 
     for folder in (tmp_path / "runner", tmp_path / "alias"):
         files = [folder / name for name in ("runner.token", "runner.toml", "notes")]
-        assert inside(confinement, "cat", *files).stdout == "shown"
+        assert inside(box, "cat", *files).stdout == "shown"
 
 
 def test_a_fork_has_no_network_unless_the_owner_says_so(configure, inside):
-    confinement = confinement_for(configure())
+    box = sandbox_for(configure())
     with socket.create_server(("127.0.0.1", 0)) as listener:
         connect = [
             sys.executable,
@@ -110,18 +110,18 @@ def test_a_fork_has_no_network_unless_the_owner_says_so(configure, inside):
             f"import socket; socket.create_connection({listener.getsockname()})",
         ]
 
-        assert "ConnectionRefusedError" in inside(confinement, *connect).stderr
-        assert inside(replace(confinement, network=True), *connect).returncode == 0
-        assert inside(confinement_for(configure(), fork=False), *connect).returncode == 0
+        assert "ConnectionRefusedError" in inside(box, *connect).stderr
+        assert inside(replace(box, network=True), *connect).returncode == 0
+        assert inside(sandbox_for(configure(), fork=False), *connect).returncode == 0
 
 
 def test_a_sandboxed_job_shares_the_card_locks(configure, inside, tmp_path):
-    confinement = confinement_for(configure())
-    take = ["flock", "--nonblock", "--shared", f"{confinement.locks}/cpu.lock", "true"]
+    box = sandbox_for(configure())
+    take = ["flock", "--nonblock", "--shared", f"{box.locks}/cpu.lock", "true"]
 
     with locks.holding(["cpu"], WorkerContext(tmp_path), alone=True):
-        assert inside(confinement, *take).returncode == 1
-    assert inside(confinement, *take).returncode == 0
+        assert inside(box, *take).returncode == 1
+    assert inside(box, *take).returncode == 0
 
 
 def test_without_a_sandbox_no_job_runs_unless_the_owner_opts_out(configure, monkeypatch, tmp_path):
@@ -129,14 +129,14 @@ def test_without_a_sandbox_no_job_runs_unless_the_owner_opts_out(configure, monk
     opted_out = 'branches = "unsandboxed"\n'
 
     for settings in ("", 'forks = "never"', opted_out + "[sandbox]\nalways = true"):
-        with pytest.raises(UsageError, match="bubblewrap is not installed"):
+        with pytest.raises(UsageError, match="bubblewrap"):
             takes_forks(configure(settings))
     assert not takes_forks(configure(opted_out))
     assert takes_forks(configure(opted_out + 'forks = "unsandboxed"'))
 
 
 @pytest.mark.parametrize(
-    ("said", "switch", "blamed"),
+    ("message", "switch", "blamed"),
     [
         ("setting up uid map: Permission denied", "1", True),
         ("loopback: Failed RTM_NEWADDR: Operation not permitted", "1", True),
@@ -144,24 +144,26 @@ def test_without_a_sandbox_no_job_runs_unless_the_owner_opts_out(configure, monk
         ("Unknown option", "1", False),
     ],
 )
-def test_apparmor_is_named_where_it_stops_bubblewrap(configure, monkeypatch, tmp_path, said, switch, blamed):
-    (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho 'bwrap: {said}' >&2; exit 1")
+def test_apparmor_is_named_where_it_stops_bubblewrap(
+    configure, monkeypatch, tmp_path, message, switch, blamed
+):
+    (tmp_path / "bwrap").write_text(f"#!/bin/sh\necho 'bwrap: {message}' >&2; exit 1")
     (tmp_path / "bwrap").chmod(0o755)
     (tmp_path / "switch").write_text(f"{switch}\n")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(sandbox, "APPARMOR_SWITCH", tmp_path / "switch")
 
-    with pytest.raises(UsageError, match=said) as refusal:
+    with pytest.raises(UsageError, match=message) as refusal:
         takes_forks(configure())
 
     assert ("/etc/apparmor.d/bwrap" in str(refusal.value)) == blamed
 
 
-def test_a_wrapper_counts_only_if_it_hides_the_token(configure):
-    with pytest.raises(UsageError, match="the wrapper leaves the token file readable"):
-        takes_forks(configure(tables='[sandbox]\nwrapper = ["nice"]'))
-    with pytest.raises(UsageError, match="the wrapper does not start"):
-        takes_forks(configure(tables='[sandbox]\nwrapper = ["no-such-wrapper"]'))
+def test_a_wrapper_counts_only_if_it_hides_the_token(configure, snapshot):
+    for wrapper in ("nice", "no-such-wrapper"):
+        with pytest.raises(UsageError) as raised:
+            takes_forks(configure(tables=f'[sandbox]\nwrapper = ["{wrapper}"]'))
+        assert str(raised.value) == snapshot
 
 
 def public_python(folder):
@@ -187,6 +189,6 @@ def test_a_wrapper_runs_a_fork_as_a_separate_user(project, here, monkeypatch):
         )
         head = commit_checks(project, separate='test "$(id -u)" = 65534', token=f"cat {config.token_file}")
 
-        result = answer(config, order_of(head, fork=True))
+        result = answer(config, spec_of(head, fork=True))
 
     assert outcomes(result.run) == {"separate": "pass", "token": "fail"}

@@ -42,7 +42,7 @@ def test_a_card_is_one_slot_whichever_backends_reach_it():
         "GGML_VK_VISIBLE_DEVICES": "0",
     }
     assert (found[2].pins["ROCR_VISIBLE_DEVICES"], found[2].pins["CUDA_VISIBLE_DEVICES"]) == ("GPU-d00d", "")
-    assert slots.best(found) == found[:3]
+    assert slots.best_cards(found) == found[:3]
 
 
 def test_story_2_a_slot_keeps_its_name_when_an_update_renames_its_card():
@@ -53,11 +53,11 @@ def test_story_2_a_slot_keeps_its_name_when_an_update_renames_its_card():
     ]
 
 
-def test_a_configured_slot_names_exactly_one_card():
+def test_a_configured_slot_names_exactly_one_card(snapshot):
     found = found_cards(PROBED, INSTALLED, [])
 
     def chosen(card):
-        return slots.choose(SlotSettings(name="a", card=card), found).uuid
+        return slots.choose_card(SlotSettings(name="a", card=card), found).uuid
 
     assert [*map(chosen, ["rx 7900 xtx", "GPU-bbb", found[0].name, "lavapipe"])] == [
         "ccc",
@@ -65,17 +65,19 @@ def test_a_configured_slot_names_exactly_one_card():
         "aaa",
         "mesa",
     ]
-    for card, cause in (("V100", "several cards fit"), (None, "several cards fit"), ("A100", "is not here")):
-        with pytest.raises(InfrastructureError, match=cause):
+    for card in ("V100", None, "A100"):
+        with pytest.raises(InfrastructureError) as raised:
             chosen(card)
+        assert str(raised.value) == snapshot
 
 
-def test_a_pinned_job_uses_no_other_device(tmp_path):
+def test_a_pinned_job_uses_no_other_device(tmp_path, snapshot):
     found = probe(
         Route("vulkan"), WorkerContext(tmp_path, variables=toolchains.old_mesa() | {"GATE_CARD_UUID": "bbb"})
     )
 
-    assert (found.devices, found.reason) == ([], "it does not reach the card that this job is pinned to")
+    assert found.devices == []
+    assert found.reason == snapshot
 
 
 def test_a_clusters_card_is_known_from_the_config_and_then_from_its_last_result(configure):

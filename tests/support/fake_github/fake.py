@@ -7,7 +7,8 @@
         client = GitHub(github.credentials("app"), api_url=github.url)   # or github.environment("app")
         delivery = hosted.pull_request_event(number)
 
-A request that the schemas refuse gets a 422, and fails the test when the fake closes.
+A request that the schemas refuse gets a 422, and so does one to which the fake has no valid reply, since gate
+would retry a 500. Either fails the test, at the next `check` or when the fake closes.
 """
 
 import json
@@ -68,6 +69,10 @@ class FakeGitHub:
     def __exit__(self, *error):
         self._server.shutdown()
         self._server.server_close()
+        self.check()
+
+    def check(self):
+        """Call this while waiting for gate, which may never finish after a violation."""
         assert not self.violations, self.violations
 
     def host(self, name, path, **options):
@@ -111,13 +116,12 @@ class FakeGitHub:
                 self._scripted(operation["id"], after_write=True)
                 reply = self._reply(operation, result, address.path, query)
             except Refusal as refusal:
-                self.violations += [refusal.message] * (
-                    refusal.status == 422 and refusal.message != "Scripted"
-                )
+                if refusal.status == 422 and refusal.message != "Scripted":
+                    self.violations.append(refusal.message)
                 reply = refusal.status, refusal.headers, json.dumps({"message": refusal.message}).encode()
             except Exception as error:
                 self.violations.append(repr(error))
-                reply = 500, {}, b""
+                reply = 422, {}, json.dumps({"message": repr(error)}).encode()
             self.requests.append((operation["id"], reply[0]))
             return reply
 

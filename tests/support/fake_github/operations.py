@@ -69,7 +69,7 @@ def get_content(call):
     revision = call.query.get("ref", call.hosted.default_branch)
     content = found(call.hosted.git("cat-file", "blob", f"{revision}:{call.path['path']}"))
     small = len(content) <= 1 << 20
-    text = base64.encodebytes(content).decode() * small
+    text = base64.encodebytes(content).decode() if small else ""
     return {"type": "file", "encoding": "base64" if small else "none", "size": len(content), "content": text}
 
 

@@ -5,6 +5,8 @@ from html.parser import HTMLParser
 import cmarkgfm
 from cmarkgfm.cmark import Options
 
+_STATES = {"✅": "success", "❌": "failure", "⏳": "pending", "✋": "approval", "⚠": "no_answer"}
+
 
 class Rendered(HTMLParser):
     """Raw HTML is let through, so that any which a report leaks shows among the `tags`."""
@@ -44,3 +46,8 @@ class Rendered(HTMLParser):
     @property
     def verdict(self):
         return self.text.strip().partition("\n")[0]
+
+    @property
+    def state(self):
+        """The check's state, as the verdict's icon shows it."""
+        return _STATES[self.verdict[0]]

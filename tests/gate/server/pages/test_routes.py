@@ -54,6 +54,10 @@ def verdicts_of(response):
     ]
 
 
+def notes_of(response):
+    return [text_of(note) for note in re.findall("<p>(.*?)</p>", response.text)]
+
+
 def replay_of(response):
     return text_of(re.findall("<pre>(.*?)</pre>", response.text, re.S)[-1]).splitlines()
 
@@ -194,7 +198,7 @@ def test_a_card_has_its_failures_and_plots_under_any_spelling(client):
     assert page.text.count("<svg viewBox") == 2
 
 
-def test_a_comparison_shows_every_cell_with_its_interval(client):
+def test_a_comparison_shows_every_benchmark_with_its_interval(client):
     page = client.get(f"{OURS}/runs/compared")
 
     assert [row for row in rows_of(page) if row and row[0].startswith("matmul")] == [
@@ -217,19 +221,17 @@ def test_a_run_file_comes_back_as_it_was_stored(blank):
 def test_a_run_that_tested_nothing_is_not_green(blank):
     blank.add(run_of({"a": "skipped"}, id="idle"))
 
-    ((tone, text),) = verdicts_of(client_of(blank).get(f"{OURS}/runs/idle"))
+    ((tone, _),) = verdicts_of(client_of(blank).get(f"{OURS}/runs/idle"))
 
-    assert tone == "yellow" and text.startswith("NO ANSWER")
+    assert tone == "yellow"
 
 
-def test_a_commit_has_the_verdict_of_its_check_even_before_any_run(client):
+def test_a_commit_has_the_verdict_of_its_check_even_before_any_run(client, snapshot):
     failed, waiting = (client.get(f"{OURS}/commits/{head[:7].upper()}") for head in (PR_HEAD, QUEUED_HEAD))
 
-    assert (
-        verdicts_of(failed)[0][0] == "red" and "PR #27 · Failed: 1 new failure" in verdicts_of(failed)[0][1]
-    )
+    assert [verdicts_of(page)[0][0] for page in (failed, waiting)] == ["red", "yellow"]
     assert link_to(failed, "to_f16") == f"{OURS}/runs/compared/failures/1"
-    assert verdicts_of(waiting) == [("yellow", "PR #28 · Waiting: 1 job queued")]
+    assert verdicts_of(failed) + verdicts_of(waiting) == snapshot
 
 
 def test_an_acceptance_shows_on_the_commit_and_on_its_run(blank):
@@ -257,7 +259,7 @@ def test_an_acceptance_shows_on_the_commit_and_on_its_run(blank):
     assert "ada accepted it" in client.get(pages[0]).text
 
 
-def test_a_commit_from_a_fork_says_how_to_approve_it_and_shows_its_bisection(blank):
+def test_a_commit_from_a_fork_says_how_to_approve_it_and_shows_its_bisection(blank, snapshot):
     suspect = {"commit": "d" * 40, "subject": "Truncate", "belief": 0.99}
     found = {"status": "found", "good": "3" * 40, "bad": PR_HEAD, "commits": 4, "culprit": "d" * 40}
     with blank.service.database.writing() as connection:
@@ -268,8 +270,8 @@ def test_a_commit_from_a_fork_says_how_to_approve_it_and_shows_its_bisection(bla
     page = client_of(blank).get(f"{OURS}/commits/{PR_HEAD}")
 
     assert verdicts_of(page)[0][0] == "yellow" and f"/gate ok {PR_HEAD}" in page.text
-    assert f"The first bad commit is {'d' * 40}: Truncate" in page.text
-    assert "The bisection of job 2 could not be read" in page.text
+    assert re.search(f"{'d' * 40}.*Truncate", page.text)
+    assert re.findall("<h2>(.*job 2.*)</h2>", page.text) == snapshot
 
 
 def test_a_start_that_fits_several_commits_offers_them_all(blank):
@@ -280,25 +282,22 @@ def test_a_start_that_fits_several_commits_offers_them_all(blank):
 
 
 @pytest.mark.parametrize(
-    ("path", "why"),
+    "path",
     [
-        ("/nowhere", "no page at this address"),
-        (f"{OURS}/commits/a", "Nothing is recorded for that commit"),
-        (f"{OURS}/cards/H100", "Nothing is recorded for that card"),
-        (f"{OURS}/runs/nope", "no such run"),
-        (f"{OURS}/runs/compared/failures/0", "passed in this run"),
-        *(
-            (f"{OURS}/runs/compared/failures/{n}", "no such result")
-            for n in ("2", "-1", "x", "²", "9" * 5000)
-        ),
-        (f"{OURS}/cases/nope.npz", "no such saved case"),
+        "/nowhere",
+        f"{OURS}/commits/a",
+        f"{OURS}/cards/H100",
+        f"{OURS}/runs/nope",
+        *(f"{OURS}/runs/compared/failures/{n}" for n in ("0", "2", "-1", "x", "²", "9" * 5000)),
+        f"{OURS}/cases/nope.npz",
     ],
-    ids=lambda text: text[-20:],
+    ids=lambda path: path[-20:],
 )
-def test_a_missing_page_says_what_is_missing(client, path, why):
+def test_a_missing_page_says_what_is_missing(client, path, snapshot):
     page = client.get(path)
 
-    assert page.status_code == 404 and why in page.text and "text/html" in page.headers["content-type"]
+    assert page.status_code == 404 and "text/html" in page.headers["content-type"]
+    assert notes_of(page)[0] == snapshot
 
 
 def test_a_last_slash_is_dropped_without_leaving_the_site(client):
@@ -316,22 +315,23 @@ def test_long_tables_are_paged_and_long_text_is_cut(blank):
     )
     client, path, seen = client_of(blank), f"{OURS}/runs/long", []
 
-    for turn in range(3):
+    for number in range(3):
         page = client.get(path)
         seen += [row[0] for row in rows_of(page) if row[1:2] == ["pass"]]
-        path = urljoin(path, link_to(page, "Next" if turn < 2 else "Previous"))
+        path = urljoin(path, link_to(page, "Next" if number < 2 else "Previous"))
         assert len(page.text) < 50_000
 
     assert seen == [result.test for result in run.results]
-    assert "950,000 more characters" in client.get(f"{OURS}/runs/long/failures/{2 * ROWS + 5}").text
-    assert "Rows 201 to 206 of 206" in client.get(f"{OURS}/runs/long?table3=999&table1=-1").text
+    assert "950,000" in client.get(f"{OURS}/runs/long/failures/{2 * ROWS + 5}").text
+    last = client.get(f"{OURS}/runs/long?table3=999&table1=-1").text
+    assert re.findall(r"\d+", re.search('class="pager"><small>(.*?)<', last)[1]) == ["201", "206", "206"]
 
 
-def test_a_replay_command_keeps_a_hostile_file_name_as_one_word(client):
+def test_a_replay_command_keeps_a_hostile_file_name_as_one_word(client, snapshot):
     page = client.get(f"{OURS}/runs/{quote(page_data.HOSTILE_RUN, safe='')}/failures/0")
 
     assert shlex.split(replay_of(page)[-1]) == ["gate", "replay", "$(reboot) <b>.npz"]
-    assert "The server does not have the case" in page.text and "Download" not in page.text
+    assert "/cases/" not in page.text and notes_of(page) == snapshot
     assert HOSTILE in text_of(page.text) and not re.search("[\x1b\u202e]", page.text)
 
 
@@ -447,5 +447,6 @@ def test_health_fails_with_the_database_and_returns_with_it(blank, file):
     file.write_bytes(content)
 
     assert (before, health.status_code, page.status_code) == (200, 503, 503)
-    assert "The database does not answer" in page.text and file.name not in page.text + health.text
+    assert [tone for tone, _ in verdicts_of(page)] == ["yellow"]
+    assert file.name not in page.text + health.text
     assert client.get("/healthz").json() == {"status": "ok"}

@@ -102,7 +102,7 @@ class LeaderLease:
             tasks.give_up_leadership(connection, self._holder)
 
     @contextmanager
-    def writing(self) -> Iterator[Connection]:
+    def transaction(self) -> Iterator[Connection]:
         """A transaction that fails unless we still lead, since a new leader may have newer data.
 
         The lease's row serializes these transactions, so they need not wait for the global lock.

@@ -238,7 +238,7 @@ class CheckPublisher:
             known = repositories.comment_id(connection, self.repository, pr)
         with self.leader.posting():
             comment = self.github.set_comment(self.repository, pr, body, commit=target.head, known_id=known)
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             if comment:
                 repositories.store_comment_id(connection, self.repository, pr, comment)
             else:  # the pull request has a newer commit that we have not seen yet
@@ -246,5 +246,5 @@ class CheckPublisher:
         return comment is not None
 
     def _record_check(self, target: Target, **check: str | None) -> None:
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             targets.change(connection, target, check=check)

@@ -39,7 +39,7 @@ class GitHubSync:
         """Find what the webhooks missed. A new comment changes its pull request's `updated_at`."""
         self._read_repository()
         seen = {pull.number: _fingerprint(pull) for pull in self.github.open_pull_requests(self.repository)}
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             known = repositories.open_pulls(connection, self.repository)
             changed = [pr for pr in seen | known if seen.get(pr) != known.get(pr)]
             work = [Task(self.repository, "pull", str(pr)) for pr in changed]
@@ -51,10 +51,10 @@ class GitHubSync:
         try:
             details = self.github.repository(self.repository)
         except GitHubRefused:
-            with self.leader.writing() as connection:
+            with self.leader.transaction() as connection:
                 repositories.make_private(connection, self.repository)
             raise
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             repositories.record_poll(
                 connection, self.repository, private=details.private, default_branch=details.default_branch
             )
@@ -88,7 +88,7 @@ class GitHubSync:
         growth = self.github.growth(self.repository, moved[0].base, tip)
         keeps_change = partial(self.github.keeps_change, self.repository)
         unaffected = [target for target in moved if keeps_change(target.head, target.base, tip, growth)]
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             for target in moved:
                 if not (target in unaffected and Policy.model_validate(target.policy) == policy):
                     tasks.add(connection, Task(self.repository, "pull", str(target.pr)))
@@ -176,7 +176,7 @@ class GitHubSync:
 
     @contextmanager
     def _planner(self) -> Iterator[Planner]:
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             yield Planner(self.service, connection, self.repository)
 
 
@@ -209,7 +209,7 @@ class CommandHandler:
     def _withdraw(self, row: CommandRow) -> None:
         why = "the comment was edited or deleted, or its author has lost write access"
         reply = f"{row.author}'s {row.verb} no longer holds: {why}."
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             repositories.withdraw(connection, self.target.repository, self.pr, row, reply)
 
     def _handle(self, comment: Comment, number: int, line: str, *, allowed: bool) -> None:
@@ -221,7 +221,7 @@ class CommandHandler:
             command, spec = commands.given_in(comment, line), None
             if command.bisection:
                 spec = bisection_spec(self.service, self.github, repository, command.bisection, self.target)
-            with self.leader.writing() as connection:
+            with self.leader.transaction() as connection:
                 planner = Planner(self.service, connection, repository)
                 reply = f"{author} {self._execute(planner, command, spec, author)}."
                 commit = command.commit or head
@@ -236,7 +236,7 @@ class CommandHandler:
         except UsageError as error:
             reply = f"A command from {author or 'a deleted account'} was not carried out: {error}."
             refused = CommandRow(comment.id, number, author, "", head, "", reply)
-            with self.leader.writing() as connection:
+            with self.leader.transaction() as connection:
                 repositories.record_command(connection, repository, self.pr, refused)
 
     def _execute(self, planner: Planner, command: SlashCommand, spec: JobSpec | None, author: str) -> str:

@@ -84,7 +84,7 @@ class Background:
             self._next_poll_s = time.monotonic() + self._settings.poll_s
 
     def sweep(self) -> None:
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             settings = self._settings
             changed = jobs.expire(connection, attempts=settings.attempts, queue_s=settings.queue_s)
             tasks.add(connection, *map(publish_task, changed))
@@ -93,7 +93,7 @@ class Background:
         """Also plan again, which notices runners that have gone silent or lost their tokens."""
         kinds: tuple[TaskKind, ...] = ("poll", "plan")
         work = [Task(name, kind) for name in self._settings.repositories for kind in kinds]
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             tasks.add_unless_waiting(connection, *work)
             tasks.forget_old_deliveries(connection)
 
@@ -138,7 +138,7 @@ class Background:
         if task.kind not in _LOCAL and self._service.github:
             self._with_github(task, self._service.github)
             return
-        with self.leader.writing() as connection:
+        with self.leader.transaction() as connection:
             planner = Planner(self._service, connection, task.repository)
             if task.kind == "retest":
                 runner, _, slot = task.subject.partition("/")

@@ -146,7 +146,7 @@ def handler_for(context, lease, pins=None):
 
 
 def answer(config, spec, executor=None, **options):
-    """What the server gets for one spec."""
+    """What the server gets for one job."""
     client = FakeClient()
     context = context_of(config, client, executor, forks=takes_forks(config))
     handler_for(context, lease_of(spec), **options)[0].run()

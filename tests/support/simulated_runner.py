@@ -14,7 +14,7 @@ def offer_of(card=TURING, *, forks=True, repositories=(NAME,), free=True, **stac
 
 
 def answer(spec, offer, outcome="pass", *, changes=(), **fields):
-    """What a runner would report for the spec, with one test that passes and one that has the outcome."""
+    """What a runner would report for the job, with one test that passes and one that has the outcome."""
     devices = [on()[0].model_copy(update={"stack": offer.slots[0].stacks[0]})]
     common = {"repository": spec.repository, "devices": devices, "profile": spec.profile}
     own = {"commit": spec.head, "event": spec.event, "pr": spec.pr}

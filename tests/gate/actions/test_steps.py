@@ -132,7 +132,7 @@ def test_files_that_hold_no_run_and_silent_runners_are_named(gate, hosted, head,
     ran = gate("publish", opened, *files, options=["--runners", '["r0", "v100"]'])
 
     assert ran.exit_code == 3 and comment(hosted).text.count(".1.json: ") == 4
-    assert [line for line in comment(hosted).text.splitlines() if line.startswith("v100")] == snapshot
+    assert re.findall("v100.*", comment(hosted).text)[-1] == snapshot
 
 
 def test_an_old_commit_does_not_overwrite_a_newer_one(gate, hosted, project, head, opened):

@@ -44,6 +44,8 @@ def test_story_1_a_bisection_goes_to_the_card_that_failed_and_its_answer_comes_b
     world.project.git("update-ref", "refs/heads/main", world.commit())
     world.say(number, "/gate bisect -k convert\n/gate rerun H100")
     notes = [line for line in world.report(number).splitlines() if re.search("bisection|H100", line)]
+    assert any("H100" in note for note in notes)
+    assert any(TURING in note and head[:7] in note for note in notes)
     assert "\n".join(notes).replace(head[:7], "HEAD") == snapshot
     assert ampere.claim() is None
 

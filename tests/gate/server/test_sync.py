@@ -16,7 +16,9 @@ LOST = [Change(test=test, device="vulkan:0", kind="vanished", reason="gone") for
 
 
 def lines_about(subject, report):
-    return [line for line in report.splitlines() if subject in line]
+    lines = [line for line in report.splitlines() if subject in line]
+    assert lines, report
+    return lines
 
 
 @on_postgresql

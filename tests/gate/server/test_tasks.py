@@ -169,6 +169,6 @@ def test_one_replica_talks_to_github_and_one_that_was_away_may_write_no_more(sta
 
     assert head[:7] in second.report(number)
     assert not first.background.step()
-    for guard in (first.background.leader.posting, first.background.leader.writing):
+    for guard in (first.background.leader.posting, first.background.leader.transaction):
         with pytest.raises(LeadershipLost), guard():
             pass

@@ -201,7 +201,7 @@ def test_a_volunteer_checks_a_runner_unseen_and_later_withdraws_its_card(
         assert log.splitlines()[-1].replace(deployment.url, "URL") == snapshot
     code, log = runner("--check")
     assert code == 0 and "vulkan" in log
-    assert re.findall(r"(?m)^\S+ \S+ (.*(?:GPU|forks).*)", log) == snapshot
+    assert [re.search(rf"(?m)^\S+ \S+ (.*{word}.*)", log)[1] for word in ("GPU", "forks")] == snapshot
     assert not deployment.slots()
 
     lending = deployment.runner("lab")

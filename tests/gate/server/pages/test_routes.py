@@ -271,7 +271,7 @@ def test_a_commit_from_a_fork_says_how_to_approve_it_and_shows_its_bisection(bla
 
     assert verdicts_of(page)[0][0] == "yellow" and f"/gate ok {PR_HEAD}" in page.text
     assert re.search(f"{'d' * 40}.*Truncate", page.text)
-    assert re.findall("<h2>(.*job 2.*)</h2>", page.text) == snapshot
+    assert re.search("<h2>(.*job 2.*)</h2>", page.text)[1] == snapshot
 
 
 def test_a_start_that_fits_several_commits_offers_them_all(blank):

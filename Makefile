@@ -8,7 +8,7 @@ PACKAGES := db engine kernels reference runners
 CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
 	awk -F', ' '/^[0-9]/ { seen = 1; if ($$1 + 0 < 580 || $$2 + 0 < 7.5) old = 1 } END { if (seen) print (old ? "cuda12" : "cuda13") }')
 
-.PHONY: run test lint shaders supported
+.PHONY: run test test-quick lint docs shaders supported
 
 run: $(VENV)/.run
 	$(BIN)/gate run $(ARGS)
@@ -17,13 +17,21 @@ test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q gate $(PACKAGES)
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy docs/generate.py
 	rm -rf build/layout && mkdir -p build/layout  # import-linter needs the packages as they are installed
 	cp -r gate pyproject.toml build/layout && cp -r $(PACKAGES) build/layout/gate
 	cd build/layout && $(abspath $(BIN))/lint-imports --no-cache --no-logo
+
+# Rewrites the generated part of each page in docs/reference.
+docs: $(VENV)/.dev
+	$(BIN)/python docs/generate.py
 
 # Rebuilds the bundled SPIR-V from its GLSL. Only this target needs glslc.
 shaders: $(VENV)/.dev

@@ -254,7 +254,7 @@ def signature(name: str, public: Any) -> str:
 
 
 def python_api_page() -> Iterator[str]:
-    names = sorted(gate.__all__, key=lambda name: (name != "kernel", name[0].isupper(), name))
+    names = sorted(vars(gate)["__all__"], key=lambda name: (name != "kernel", name[0].isupper(), name))
     api = {f"gate.{name}": getattr(gate, name) for name in names} | {"gate.ggml.declare": gate.ggml.declare}
     for name, public in api.items():
         yield f"## {name}"

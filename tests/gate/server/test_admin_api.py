@@ -8,7 +8,7 @@ from gate.engine.bisect.records import CommitBisection, Suspect
 from gate.engine.errors import UsageError
 from gate.engine.gating import jobs
 from gate.engine.gating.jobs import JobResult
-from tests.support.simulated_runner import AMPERE, NAME, offer_of
+from tests.support.simulated_runner import AMPERE, NAME, TURING, offer_of
 
 
 def culprit_of(spec):

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.stats import mannwhitneyu
 
 from gate.engine.benchmark import verdicts
-from gate.engine.benchmark.statistics import PairedTiming, loss_of
+from gate.engine.benchmark.verdicts import PairedTiming, loss_of
 from gate.engine.records.benchmark import looks_like_a_clear_loss
 
 BENCHMARKS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2

@@ -5,8 +5,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from gate.engine.benchmark.statistics import Estimate, Round, estimate
-from gate.engine.benchmark.verdicts import CHECKPOINTS, EXTRA_CHECKPOINTS, SAME_ALPHA, TimingAttempt
+from gate.engine.benchmark.verdicts import (
+    CHECKPOINTS,
+    EXTRA_CHECKPOINTS,
+    SAME_ALPHA,
+    Estimate,
+    Round,
+    TimingAttempt,
+    estimate,
+)
 from gate.engine.errors import UsageError
 from gate.engine.records.benchmark import Ratio
 from gate.engine.selection import matcher

@@ -7,8 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from gate.engine.benchmark.statistics import Estimate, estimate
-from gate.engine.benchmark.verdicts import FIRST_PASS_PAIRS, MARGIN
+from gate.engine.benchmark.verdicts import FIRST_PASS_PAIRS, MARGIN, Estimate, estimate
 from gate.engine.bisect.records import Probe, SearchStatus
 from gate.reference.floats import Array
 

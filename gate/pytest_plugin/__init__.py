@@ -1,4 +1,4 @@
-"""The pytest plugin: a suite's tests as pytest items. docs/pytest.md describes it.
+"""The pytest plugin: a suite's tests as pytest items. docs/guides/pytest.md describes it.
 
 This loads in every pytest run on the machine, so the engine is imported only once a suite is met.
 """

@@ -45,7 +45,7 @@ class SessionSummary:
             outcome.get_result().gate_item = item.stash[ITEM_REPORT]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if item := getattr(report, "gate_facts", None):
+        if item := getattr(report, "gate_item", None):
             self._items[report.nodeid] = item
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:

@@ -12,7 +12,7 @@ from typing import Any, get_args
 from sqlalchemy import Connection
 
 from gate.checks.evaluate import CheckTarget, deciding, evaluate, note_on_sharing
-from gate.db.rows import load_in
+from gate.db.runs import load_in
 from gate.db.server import jobs, repositories, targets, tasks
 from gate.db.server.jobs import WHY_STOPPED, JobRow
 from gate.db.server.runners import OfferedSlot, hardware_configs, offered_slots

@@ -154,7 +154,7 @@ def _search_paths(env: Mapping[str, str], *, own_branch: bool) -> list[Path]:
 
 
 def _linked_from(folder: Path) -> set[Path]:
-    """pipx, uv and Spack fill a bin/ with links to programs in other _toolchains."""
+    """pipx, uv and Spack fill a bin/ with links to programs in other installations."""
     if folder.name == "bin" and not folder.resolve().is_relative_to("/usr"):
         with suppress(OSError, RuntimeError):
             targets = {link.resolve().parent for link in folder.iterdir() if link.is_symlink()}

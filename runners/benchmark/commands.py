@@ -15,7 +15,7 @@ from gate.engine.records import Outcome
 from gate.runners.benchmark.measurements import Measurement, MeasurementError, Samples
 from gate.runners.benchmark.telemetry import CardTelemetry
 from gate.runners.config.schema import BenchCommand, placeholder
-from gate.runners.external import result_files
+from gate.runners.external import run
 from gate.runners.external.device_evidence import OTHER_MACHINE_ADVICE, this_cpu, watcher_for
 from gate.runners.external.shell import Finished, run_shell
 from gate.runners.parsers.llama_bench import CARD_SEPARATOR
@@ -64,7 +64,7 @@ class CommandTimer:
 
     def measure(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
         bench, context = self.bench, self.context
-        before = result_files.stamps(context.root, bench.result_file) if bench.result_file else {}
+        before = run.stamps(context.root, bench.result_file) if bench.result_file else {}
         started_ns = time.time_ns() - FILE_TIME_LAG_NS
         try:
             with closing(watcher_for(self._backends)) as watcher:
@@ -76,7 +76,7 @@ class CommandTimer:
             return Measurement({}, trouble=self._ended_badly(finished))
         try:
             report = self._read(finished, before)
-        except (Unreadable, result_files.MissingResultFile) as error:
+        except (Unreadable, run.MissingResultFile) as error:
             message = f"gave no measurements: {error}"
             if bench.benchmark_format.needs_result_file and not bench.result_file:
                 message += ", by naming it in result_file"
@@ -120,10 +120,10 @@ class CommandTimer:
         reason = f"the command {message}\n{finished.last_lines(self.context)}"
         return MeasurementError(outcome, self.context.clean(reason))
 
-    def _read(self, finished: Finished, before: result_files.Stamps) -> BenchmarkReport:
+    def _read(self, finished: Finished, before: run.Stamps) -> BenchmarkReport:
         bench, format, text = self.bench, self.bench.benchmark_format, finished.stdout
         if bench.result_file:
-            text = "\n".join(result_files.fresh_texts(self.context.root, bench.result_file, before))
+            text = "\n".join(run.fresh_texts(self.context.root, bench.result_file, before))
         if format.device_on_stderr:
             text = f"{finished.stderr}\n{text}"
         if format.takes_pattern:

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal, Protocol
 
-from gate.engine.benchmark.statistics import PairedTiming
-from gate.engine.benchmark.verdicts import Stage
+from gate.engine.benchmark.verdicts import PairedTiming, Stage
 from gate.engine.hardware.devices import Device
 from gate.engine.records import Outcome
 from gate.engine.records.benchmark import Direction, Pair

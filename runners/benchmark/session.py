@@ -10,8 +10,15 @@ from pathlib import Path
 
 from gate.engine.benchmark import ratios, verdicts
 from gate.engine.benchmark.ratios import RatioRange
-from gate.engine.benchmark.statistics import Estimate, PairedTiming, Round, loss_of
-from gate.engine.benchmark.verdicts import BenchmarkDecision, Stage, TimingAttempt
+from gate.engine.benchmark.verdicts import (
+    BenchmarkDecision,
+    Estimate,
+    PairedTiming,
+    Round,
+    Stage,
+    TimingAttempt,
+    loss_of,
+)
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import Device
 from gate.engine.records import TestedDevice

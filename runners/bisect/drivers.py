@@ -154,7 +154,7 @@ class DriverSearch:
         earlier = [probe for driver in drivers.values() for probe in self._probes(driver)]
         search = Search(CommitGraph.line(names), FailureModel.steady() if steady else FailureModel(), earlier)
         conclusion = search.run(ask, budget=self.budget)
-        if conclusion.status not in ("conclusion", "hidden"):
+        if conclusion.status not in ("found", "hidden"):
             self._notes.append(f"The failure is flaky, and {names[0]} cannot be told from {names[-1]}.")
             return False
         suspects = list(conclusion.suspects)

@@ -23,9 +23,8 @@ from gate.runners.compare import resources
 from gate.runners.compare.baseline import Baseline, References, TestedRevision, build_and_test, with_duration
 from gate.runners.compare.correctness import Correctness
 from gate.runners.compare.lost_coverage import lost_benchmarks, lost_compile_checks, lost_tests
-from gate.runners.compare.pairing import Pairing
 from gate.runners.compare.request import CompareRequest, check_pinned_cases, read_policy
-from gate.runners.compare.speed import SpeedComparison, TimingResults
+from gate.runners.compare.speed import Pairing, SpeedComparison, TimingResults
 from gate.runners.config.schema import EVERY_KERNEL, Config
 from gate.runners.job import Job, Observer
 from gate.runners.system.environment import WorkerContext

@@ -1,9 +1,10 @@
-"""Running a project's build steps and `[[test]]` commands."""
+"""Running a project's build steps and `[[test]]` commands, and reading their result files."""
 
 import os
 import re
+import stat
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cache, partial
@@ -14,16 +15,17 @@ from gate.engine.errors import Interrupted
 from gate.engine.hardware.devices import Device, api_of
 from gate.engine.records import FAILING, Outcome, Result, Untested
 from gate.runners.config.schema import TestCommand
-from gate.runners.external import result_files, wrappers
+from gate.runners.external import shell_script
 from gate.runners.external.device_evidence import DeviceEvidence, device_suffix, this_cpu, watcher_for
 from gate.runners.external.results import judge
-from gate.runners.external.shell import Finished, Stopped, run_shell
+from gate.runners.external.shell import MAX_OUTPUT_BYTES, Finished, Stopped, run_shell
 from gate.runners.job import Job, Observer, Part
 from gate.runners.parsers import registers
 from gate.runners.parsers.logs import CommandOutput, Log, plain
 from gate.runners.system import hardware, locks, stacks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import git_fields
+from gate.runners.system.text import read_source
 from gate.runners.worker.discovery import probe
 
 _COMPILED_SUFFIXES = ("spv", "ptx", "cubin", "fatbin", "hsaco", "metallib", "o", "a", "so")
@@ -32,6 +34,7 @@ _LONG_AGO_S = 10 * 366 * 86400  # in 1980, which a zip file can still hold
 _SCRIPT_IS_MISSING = re.compile(
     r" [^\s/]+/\S+: (?:not found|No such file or directory|Permission denied)\s*$"
 )
+Stamps = dict[Path, tuple[int, int, int]]  # inode, time of the last write, size
 
 
 def build(job: Job, context: WorkerContext, observer: Observer) -> Part:
@@ -167,7 +170,7 @@ def _is_selected(test: TestCommand, job: Job) -> bool:
 def _run_test(
     test: TestCommand, job: Job, context: WorkerContext, reachable: Callable[[str], list[Device]]
 ) -> Part:
-    before = result_files.stamps(context.root, test.result_file) if test.result_file else {}
+    before = stamps(context.root, test.result_file) if test.result_file else {}
     with locks.holding(locks.keys_for(test.owed), context), closing(watcher_for(test.owed)) as watcher:
         try:
             finished = run_shell(
@@ -189,15 +192,15 @@ def _run_test(
     return judge(job, context, finished, log, evidence)
 
 
-def _read_log(test: TestCommand, finished: Finished, root: Path, before: result_files.Stamps) -> Log:
+def _read_log(test: TestCommand, finished: Finished, root: Path, before: Stamps) -> Log:
     format, log = test.log_format, Log()
     stderr = f"{finished.stderr}\n" if format.device_on_stderr else ""
     if not test.result_file:
         return format.read(stderr + finished.stdout)
     try:
-        for text in result_files.fresh_texts(root, test.result_file, before):
+        for text in fresh_texts(root, test.result_file, before):
             log += format.read(stderr + text) + Log(printed="" if format.wraps_output else text)
-    except result_files.MissingResultFile as missing:
+    except MissingResultFile as missing:
         log += Log(gap=str(missing))
     return log
 
@@ -208,6 +211,39 @@ def _amended(log: Log, test: TestCommand, finished: Finished, root: Path) -> Log
     output = CommandOutput(test.command, root, console, finished.stderr, finished.signal)
     log = test.log_format.amend(log, output)
     if log.failed and not log.stopped_early:
-        hidden = wrappers.hidden_behind_a_failure(test.command, root, console, status=finished.status)
+        hidden = shell_script.hidden_behind_a_failure(test.command, root, console, status=finished.status)
         return replace(log, stopped_early=hidden)
     return log
+
+
+def stamps(root: Path, pattern: str) -> Stamps:
+    by_path = {}
+    with suppress(OSError):
+        for path in sorted({root / pattern, *root.glob(pattern)}):
+            with suppress(OSError):
+                if stat.S_ISREG((status := path.stat()).st_mode):
+                    by_path[path] = (status.st_ino, status.st_mtime_ns, status.st_size)
+    return by_path
+
+
+class MissingResultFile(Exception):
+    """Why there is no result to read."""
+
+
+def fresh_texts(root: Path, pattern: str, before: Stamps) -> Iterator[str]:
+    """The files written since `before`. An unreadable one raises MissingResultFile after the others."""
+    now = stamps(root, pattern)
+    fresh = [path for path in now if now[path] != before.get(path)]
+    if not fresh:
+        stale = "; what is there is from an earlier run" if now else ""
+        raise MissingResultFile(f"it did not write {pattern}{stale}")
+    if sum(now[path][2] for path in fresh) > MAX_OUTPUT_BYTES:
+        raise MissingResultFile(f"{pattern} is larger than {MAX_OUTPUT_BYTES >> 20} MiB")
+    unreadable = []
+    for path in fresh:
+        try:
+            yield read_source(path)
+        except OSError as error:
+            unreadable.append(f"{path.relative_to(root)} cannot be read ({error.strerror})")
+    if unreadable:
+        raise MissingResultFile(unreadable[0])

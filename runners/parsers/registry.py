@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gate.runners.parsers import backend_ops, cargo, json_benchmarks, junit, junit_runners, llama_bench
+from gate.runners.parsers import backend_ops, cargo, json_benchmarks, junit, llama_bench
 from gate.runners.parsers.logs import CommandOutput, Log, without_margins
 from gate.runners.parsers.metrics import BenchmarkReport
 
@@ -70,10 +70,10 @@ FORMATS: list[LogFormat | BenchmarkFormat] = [
         title="JUnit",
         signature=junit.REPORTS,
         read=junit.read,
-        read_paste=junit_runners.read_paste,
+        read_paste=junit.read_paste,
         ending=r"</(?:\w+:)?testsuites?>",
         wraps_output=True,
-        amend=junit_runners.amend,
+        amend=junit.amend,
     ),
     LogFormat(
         name="test-backend-ops",

@@ -1,4 +1,7 @@
-"""Kernels in a program of any language, on a backend of any name. docs/programs.md has the protocol."""
+"""Kernels in a program of any language, on a backend of any name.
+
+docs/reference/program-protocol.md has the protocol.
+"""
 
 from collections.abc import Sequence
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from gate.engine.benchmark import ratios, verdicts
-from gate.engine.benchmark.statistics import Estimate, PairedTiming, estimate
+from gate.engine.benchmark.verdicts import Estimate, PairedTiming, estimate
 
 
 class Simulated:

@@ -417,7 +417,7 @@ def test_the_deployment_page_and_its_alerts_name_the_metrics_that_exist(client):
 
     documented, watched = (
         set(re.findall(r"\bgate_\w+", (toolchains.REPOSITORY / name).read_text()))
-        for name in ("docs/deployment.md", "examples/deployment/alerts.yml")
+        for name in ("docs/guides/server.md", "examples/deployment/alerts.yml")
     )
 
     assert documented == served and watched and watched <= served

@@ -88,7 +88,7 @@ def test_the_documented_request_is_the_one_that_is_sent():
 
     sent = request(7, call_of(case, types="Q4_0", name="matmul_q4_0"))
 
-    assert sent in (toolchains.REPOSITORY / "docs/programs.md").read_text()
+    assert sent in (toolchains.REPOSITORY / "docs/reference/program-protocol.md").read_text()
 
 
 @pytest.mark.parametrize(

@@ -81,7 +81,7 @@ def run(task: SuiteRun) -> list[Score]:
                     vectors = VectorFactory(planned.declarations.catalog, test.kernel.op, test.type)
                     cases = plan(vectors.op, vectors.fmt, SMOKE, task.seed)
                 timeout_s = HANG_TIMEOUT_S if test.kernel.name.startswith("watchdog.") else job.limits.case_s
-                if not test.twin:
+                if not test.must_match:
                     subject = KernelUnderTest(test.kernel, test.backend, vectors, timeout_s)
                     scores.append(_score(task, subject, cases))
         finally:

@@ -50,7 +50,7 @@ class KernelTiming:
     us: float | None = None
     samples_us: tuple[float, ...] = ()
     method: str = ""
-    trouble: str = ""
+    error: str = ""
 
 
 @contextmanager
@@ -108,7 +108,7 @@ def timings_at(type, shape, kernels, tests, peers):
 def matvec_row(timing, ceiling_bytes_per_s, on_cuda):
     cells = [f"{timing.rows} x {timing.cols}", timing.type, timing.kernel, timing.backend]
     if not timing.us:
-        return [*cells, timing.trouble]
+        return [*cells, timing.error]
     bytes_per_s = timing.weight_bytes / timing.us * 1e6
     return [
         *cells,
@@ -123,7 +123,7 @@ def matvec_row(timing, ceiling_bytes_per_s, on_cuda):
 
 def gemm_row(timing):
     if not timing.us:
-        return [timing.type, timing.trouble]
+        return [timing.type, timing.error]
     operations = 2 * timing.rows * timing.cols * timing.batch
     rates = [f"{operations / us / 1e6:.0f}" for us in (timing.us, timing.cublas_us)]
     return [timing.type, f"{timing.us:.1f}", *rates, f"{timing.cublas_us / timing.us:.0%}"]
@@ -188,7 +188,7 @@ def main():
         timings = [asdict(timing) for timing in matvecs + gemms]
         record = setting | {"ceiling_bytes_per_s": round(ceiling_bytes_per_s), "figures": timings}
         arguments.json.write_text(json.dumps(record, indent=1) + "\n")
-    raise SystemExit(any(timing.trouble for timing in matvecs + gemms))
+    raise SystemExit(any(timing.error for timing in matvecs + gemms))
 
 
 if __name__ == "__main__":

@@ -88,6 +88,8 @@ def op(
         raise UsageError(f"sizes in dims and multiple_of must be integers from 1 to {MAX_DIMENSION:,}")
     if not inputs or not all(values.values()):
         raise UsageError("an op needs at least one input, and each parameter at least one value")
+    if "origin" in inputs:
+        raise UsageError("a saved case uses the name 'origin'; give that input another")
     tensors = {name: _tensor(name, axes, dims) for name, axes in inputs.items()}
     packed = {tensor.axes[-1] for tensor in tensors.values() if tensor.dtype == "packed"}
     all_dims = tuple(Dim(name, high, steps.get(name, 1), name in packed) for name, high in dims.items())

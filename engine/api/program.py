@@ -61,7 +61,7 @@ def program(
 ) -> None:
     """Declare a kernel that a separate program runs, in any language and on any backend.
 
-    Declarations with the same `command`, `backend` and `greeting_timeout_s` share one process.
+    Declarations in one folder with the same `command`, `backend` and `greeting_timeout_s` share one process.
 
     - `command`: the program and its arguments, as a list. It runs without a shell, in the folder of the
       declaring file. A bare name is looked up on `PATH`.

@@ -66,7 +66,7 @@ def _judge(expected: RatioRange, attempt: TimingAttempt, alpha: float) -> Ratio:
     ratio = Ratio(name=expected.name, min=expected.min, max=expected.max, verdict="not_comparable")
     timed = dict.fromkeys(name for pair in attempt.first_pass for name in pair if pair[name].head)
     try:
-        names = one_cell(expected.cell, timed), one_cell(expected.to, timed)
+        names = one_benchmark(expected.cell, timed), one_benchmark(expected.to, timed)
     except UsageError as error:
         return ratio.model_copy(update={"reason": str(error)})
     head, base = (_log_ratio(names, side, attempt.rounds) for side in ("head", "base"))
@@ -90,7 +90,7 @@ def _judge(expected: RatioRange, attempt: TimingAttempt, alpha: float) -> Ratio:
     return ratio.model_copy(update=fields | {"verdict": verdict, "blocking": verdict == "outside"})
 
 
-def selected_cells(selector: str, names: Collection[str]) -> list[str]:
+def selected_benchmarks(selector: str, names: Collection[str]) -> list[str]:
     """The benchmarks that a name or a -k expression selects. A name need not be a valid expression."""
     try:
         return [selector] if selector in names else list(filter(matcher(selector), names))
@@ -98,9 +98,9 @@ def selected_cells(selector: str, names: Collection[str]) -> list[str]:
         return []
 
 
-def one_cell(selector: str, names: Collection[str]) -> str:
+def one_benchmark(selector: str, names: Collection[str]) -> str:
     """The one benchmark that is selected. Raises UsageError if there are several, or none."""
-    selected = selected_cells(selector, names)
+    selected = selected_benchmarks(selector, names)
     if not selected:
         raise UsageError(f"{selector!r} selects no benchmark that was timed")
     if len(selected) > 1:

@@ -34,8 +34,12 @@ class CaseFilter:
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Name) and node.id not in names:
                 raise UsageError(f"in {self.text!r}: {unknown(f'{case.op} name', node.id, names)}")
+        evaluator = EvalWithCompoundTypes(_OPERATORS, names=names)
+        # Unlike in Python, (1, 2) equals [1, 2], and `and` and `or` give only true or false.
+        nodes, and_or = evaluator.nodes, evaluator.nodes[ast.BoolOp]
+        nodes[ast.Tuple], nodes[ast.BoolOp] = nodes[ast.List], lambda node: bool(and_or(node))
         try:
-            return bool(EvalWithCompoundTypes(_OPERATORS, names=names).eval(self.text, self.tree))
+            return bool(evaluator.eval(self.text, self.tree))
         except (TypeError, ValueError, ArithmeticError) as error:
             raise UsageError(f"cannot evaluate {self.text!r}: {error}") from None
 

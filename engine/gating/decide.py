@@ -79,7 +79,7 @@ class Obligation:
 
     kind: ObligationKind
     label: str
-    standing: ObligationStatus
+    progress: ObligationStatus
 
 
 @dataclass(frozen=True)
@@ -92,13 +92,13 @@ class Decision:
     obligations: list[Obligation]
     stacks: list[tuple[Stack, ObligationStatus]]  # each stack that a run reached
     runs: list[Run]  # those that no other run supersedes, with acceptances applied
-    owed: list[PendingJob]  # the jobs that have not delivered a run
+    pending_jobs: list[PendingJob]  # the jobs that have not delivered a run
     excluded: list[tuple[Run, Exclusion]]  # the runs that do not count
     problems: list[Gap]
 
     @property
     def unmet(self) -> list[Obligation]:
-        return [obligation for obligation in self.obligations if obligation.standing.status != "passed"]
+        return [obligation for obligation in self.obligations if obligation.progress.status != "passed"]
 
     @property
     def exit_code(self) -> ExitCode:
@@ -137,7 +137,7 @@ def decide(
     state = _check_state(obligations, runs, everything.jobs, problems)
 
     stacks = everything.status_of_each_stack()
-    shown = _runs_to_show(runs, [o.standing for o in obligations] + [status for _, status in stacks])
+    shown = _runs_to_show(runs, [o.progress for o in obligations] + [status for _, status in stacks])
     return Decision(
         commit, state, policy, obligations, stacks, shown, everything.jobs, everything.excluded, problems
     )
@@ -169,7 +169,7 @@ def _check_state(
 ) -> CheckState:
     """The first rule that applies decides."""
     job_states = {job.state for job in jobs}
-    statuses = {obligation.standing.status for obligation in obligations}
+    statuses = {obligation.progress.status for obligation in obligations}
     if any(run.failed for run in runs):
         return "failure"
     if "approval" in job_states:

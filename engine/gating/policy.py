@@ -42,7 +42,7 @@ class Policy(Record):
     accepted: list[str] = []  # for a merge queue's commit: what its pull requests had accepted
 
     @property
-    def demands(self) -> "Policy":
+    def requirements(self) -> "Policy":
         """The policy without the fields that require nothing of a commit."""
         return self.model_copy(update={"wanted": [], "accepted": []})
 

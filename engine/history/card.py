@@ -71,9 +71,9 @@ class CardReport(Record):
 
 
 def card_reports(history: History, commit: str | None = None) -> Iterator[CardReport]:
-    tested = {config: entries for config, entries in history.places.items() if config.kind != "compiled"}
+    tested = {config: entries for config, entries in history.configs.items() if config.kind != "compiled"}
     for card in sorted({config.card for config in tested}):
-        of_card = replace(history, places={key: tested[key] for key in tested if key.card == card})
+        of_card = replace(history, configs={key: tested[key] for key in tested if key.card == card})
         if rows := list(statuses(of_card, commit)):
             yield _report(of_card, rows, commit)
 
@@ -87,7 +87,7 @@ def _report(history: History, rows: list[ConfigStatus], commit: str | None) -> C
     shown = nlargest(MAX_FIXED, fixed, key=lambda pair: pair[1].last.revision.rank)
     groups = [
         (config, group)
-        for config, entries in history.places.items()
+        for config, entries in history.configs.items()
         for group in by_revision(entries)
         if not commit or group[0].revision.rank in ranks
     ]
@@ -99,7 +99,7 @@ def _report(history: History, rows: list[ConfigStatus], commit: str | None) -> C
         open_failures=_failures(history, [(config, span) for config, span in on_main if not span.fixed]),
         fixed_failures=_failures(history, shown),
         unmerged_failures=_failures(history, unmerged),
-        stacks=_stacks([entry for entries in history.places.values() for entry in entries]),
+        stacks=_stacks([entry for entries in history.configs.values() for entry in entries]),
         commits=[at_revision(history, config, group) for config, group in newest],
         benchmarks=trends(history, until=max(ranks, default=None)),
         older_fixed_failures=len(fixed) - len(shown),
@@ -109,7 +109,7 @@ def _report(history: History, rows: list[ConfigStatus], commit: str | None) -> C
 
 def _spans(history: History, lines: set[str], ranks: set[int]) -> Iterator[tuple[ConfigKey, FailureSpan]]:
     """With `ranks`, only the spans of the tests that failed at those revisions."""
-    for config, entries in history.places.items():
+    for config, entries in history.configs.items():
         there = [entry for entry in entries if entry.revision.rank in ranks]
         for line in sorted(lines):
             for span in failure_spans(on_line(entries, line), history.details):
@@ -126,7 +126,7 @@ def _failures(history: History, spans: Sequence[tuple[ConfigKey, FailureSpan]]) 
 
 
 def _failure(history: History, config: ConfigKey, span: FailureSpan, result: Result) -> CardFailure:
-    good = last_good(span, history.places[config], history.details)
+    good = last_good(span, history.configs[config], history.details)
     return CardFailure(
         **config._asdict(),
         stack=span.last.setup.stack,

@@ -124,7 +124,7 @@ class Details(Protocol):
 @dataclass(frozen=True)
 class History:
     project: str  # the local repository
-    places: dict[ConfigKey, list[Entry]]
+    configs: dict[ConfigKey, list[Entry]]
     details: Details
     names: CardNames
 

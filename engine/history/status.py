@@ -128,11 +128,11 @@ def last_good(span: FailureSpan, entries: Sequence[Entry], details: Details) -> 
 def workarounds(span: FailureSpan, config: ConfigKey, history: History) -> Iterator[str]:
     """Other settings under which the failing code passed, such as "with X=1"."""
     first, last = span.first.revision, span.last.revision
-    for other, entries in history.places.items():
+    for other, entries in history.configs.items():
         if other.setting == config.setting or other._replace(setting=config.setting) != config:
             continue
         # Newer code counts too, unless it has also run here.
-        end = inf if on_line(history.places[config], last.line)[-1].revision is last else last.rank
+        end = inf if on_line(history.configs[config], last.line)[-1].revision is last else last.rank
         during = [e for e in on_line(entries, last.line) if first.rank <= e.revision.rank <= end]
         if passed(span.test, during, history.details):
             added = [part for part in other.setting if part not in config.setting]
@@ -224,7 +224,7 @@ def latest(history: History, config: ConfigKey, line: str = "") -> ConfigStatus 
 
     Otherwise it comes from the newest complete run, or failing that from the newest run.
     """
-    entries = on_line(history.places[config], line)
+    entries = on_line(history.configs[config], line)
     if not entries:
         return None
     unfixed = unfixed_spans(entries, history.details)
@@ -254,7 +254,7 @@ def at_revision(history: History, config: ConfigKey, group: Sequence[Entry]) -> 
 
 def statuses(history: History, commit: str | None = None) -> Iterator[ConfigStatus]:
     """Each configuration at one commit. By default, its latest on main and any newer unmerged work."""
-    for config, entries in history.places.items():
+    for config, entries in history.configs.items():
         if commit:
             groups = by_revision(entry for entry in entries if entry.revision.is_at(commit))
             yield from (at_revision(history, config, group) for group in groups)

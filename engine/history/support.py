@@ -60,7 +60,7 @@ def support(
     history: History, project: str, wanted: Sequence[str], staleness: Staleness, *, timed: bool = False
 ) -> Support:
     """With `timed`, volunteers are asked for benchmarks as well as tests."""
-    configs = [c for c in history.places if c.kind != "unplaced" and (c.bundled or c.project == project)]
+    configs = [c for c in history.configs if c.kind != "unplaced" and (c.bundled or c.project == project)]
     statuses = [status for config in configs if (status := latest(history, config))]
     rows = _rows([status for status in statuses if not status.bundled], staleness)
     checks = _rows([status for status in statuses if status.bundled], staleness)
@@ -73,7 +73,7 @@ def support(
 def _broken_build(history: History, project: str, tested: Sequence[ConfigStatus]) -> str:
     """A failed build reaches no card, so each card's row would go on showing the last commit that built."""
     newest = max((status.code.rank for status in tested if not status.bundled), default=-1)
-    builds = (latest(history, c) for c in history.places if (c.project, c.backend) == (project, BUILD))
+    builds = (latest(history, c) for c in history.configs if (c.project, c.backend) == (project, BUILD))
     broken = [build.code for build in builds if build and build.status == "fail" and build.code.rank > newest]
     return max(broken, key=lambda code: code.rank).label if broken else ""
 

@@ -5,7 +5,7 @@ from datetime import datetime
 from math import inf, isfinite
 from typing import Literal
 
-from gate.engine.benchmark.ratios import RatioRange, one_cell, selected_cells
+from gate.engine.benchmark.ratios import RatioRange, one_benchmark, selected_benchmarks
 from gate.engine.errors import UsageError
 from gate.engine.history.entries import ConfigKey, Entry, History, in_order, on_line
 from gate.engine.history.status import CodeVersion, moment, version_of
@@ -75,7 +75,7 @@ def _trend(
 def _recent(history: History, until: int | None) -> Iterator[tuple[ConfigKey, Entry]]:
     lines: dict[object, list[Entry]] = {}
     configs: dict[int | None, ConfigKey] = {}
-    for config, entries in history.places.items():
+    for config, entries in history.configs.items():
         for entry in on_line(entries):
             if entry.summary.timed and (until is None or entry.revision.rank <= until):
                 key = (config.project, config.backend, config.source, entry.setup.suite)
@@ -186,9 +186,9 @@ def recorded_ratios(
 ) -> list[RecordedRatio]:
     """The newest of each physical card and reporter, on the main branch or at one commit."""
     newest: dict[object, RecordedRatio] = {}
-    for config in history.places if ranges else ():
+    for config in history.configs if ranges else ():
         for entry, reporter, benchmarks in _timed_together(history, config, commit):
-            for expected in (r for r in ranges if selected_cells(r.cell, benchmarks)):
+            for expected in (r for r in ranges if selected_benchmarks(r.cell, benchmarks)):
                 key = (expected.name, config, entry.setup.uuid, reporter)
                 architecture = history.names.architecture(entry.setup)
                 ratio = _ratio(expected, benchmarks, config, entry, reporter, architecture)
@@ -204,7 +204,7 @@ def _timed_together(
     """Oldest first. One run of an imported table may hold the rows of several people."""
     if config.bundled or config.project != history.project or config.kind == "compiled":
         return
-    entries = history.places[config]
+    entries = history.configs[config]
     entries = [entry for entry in entries if entry.revision.is_at(commit)] if commit else on_line(entries)
     # A run whose rows are all pending has neither timings nor outcomes.
     entries = [e for e in entries if e.summary.timed or not e.summary.outcomes][-MAX_ENTRIES:]
@@ -219,7 +219,9 @@ def _timed_together(
 def _ratio(
     expected: RatioRange, timed: ByName, config: ConfigKey, entry: Entry, reporter: str, architecture: str
 ) -> RecordedRatio:
-    notes = (timed[name].note for name in selected_cells(expected.cell, timed) if config.source == "reported")
+    notes = (
+        timed[name].note for name in selected_benchmarks(expected.cell, timed) if config.source == "reported"
+    )
     ratio = RecordedRatio(
         name=expected.name,
         min=expected.min,
@@ -244,10 +246,14 @@ def _ratio(
 
 
 def _quotient(expected: RatioRange, benchmarks: ByName) -> float:
-    above = benchmarks[one_cell(expected.cell, benchmarks)]
+    above = benchmarks[one_benchmark(expected.cell, benchmarks)]
     if not above.value:
         raise UsageError(above.reason or "it has no value")
-    below = benchmarks[one_cell(expected.to, benchmarks)] if selected_cells(expected.to, benchmarks) else None
+    below = (
+        benchmarks[one_benchmark(expected.to, benchmarks)]
+        if selected_benchmarks(expected.to, benchmarks)
+        else None
+    )
     if not (below and below.value):
         raise UsageError(f"{expected.to!r} was not timed in the same run")
     if above.unit != below.unit:

@@ -113,11 +113,11 @@ class DifferentialKernel(KernelUnderTest):
 
     head: KernelUnderTest = field(kw_only=True)
     base: KernelUnderTest = field(kw_only=True)
-    patience_s: float = field(kw_only=True)  # time left to spend on shared crashes and hangs
+    shared_fault_budget_s: float = field(kw_only=True)  # time left to spend on shared crashes and hangs
     wanted: Callable[[Case], bool] = field(kw_only=True)  # the cases to compare
     in_step: bool = False  # the base runs every case too, so that both have the same stale memory
     blames: Counter[Blame] = field(default_factory=Counter)
-    conviction: Blame | None = None  # of the latest failure that is the head's own
+    head_blame: Blame | None = None  # of the latest failure that is the head's own
     had_an_output: bool = False
     gave_up: bool = False
 
@@ -148,9 +148,9 @@ class DifferentialKernel(KernelUnderTest):
         return self.attempt_in_order([vector])
 
     def attempt_in_order(self, vectors: list[TestVector]) -> Finding | None:
-        if not (self.conviction or self.wanted(vectors[-1].case)):
+        if not (self.head_blame or self.wanted(vectors[-1].case)):
             return None
-        if self.patience_s < 0 and not self.conviction:
+        if self.shared_fault_budget_s < 0 and not self.head_blame:
             self.gave_up = True
             raise InfrastructureError("too many cases crash or hang on both sides")
         began = time.monotonic()
@@ -163,14 +163,14 @@ class DifferentialKernel(KernelUnderTest):
                 other_result = self.base.attempt_in_order(vectors)
                 self.in_step = not (other_result and other_result.is_costly)  # then its memory is gone anyway
             return None
-        max_failures = FAILURES_WHILE_SHRINKING if self.conviction else FAILURES
+        max_failures = FAILURES_WHILE_SHRINKING if self.head_blame else FAILURES
         blamed = blame(self.head, self.base, vectors, finding, max_failures=max_failures)
         if blamed in ("alone", "differs"):
-            self.conviction = blamed
+            self.head_blame = blamed
             return finding
         self.blames[blamed] += 1
         if finding.is_costly or blamed != "both":
-            self.patience_s -= time.monotonic() - began
+            self.shared_fault_budget_s -= time.monotonic() - began
         return None
 
 

@@ -143,7 +143,7 @@ class KernelUnderTest:
         return None
 
 
-def announced(subject: KernelUnderTest, all_series: Iterable[VectorSeries]) -> Iterator[VectorSeries]:
+def sent_ahead(subject: KernelUnderTest, all_series: Iterable[VectorSeries]) -> Iterator[VectorSeries]:
     """Yield the same series, sending small ones to the device ahead of time, a batch at once.
 
     One by one, most of their time would go on waking the worker. The next batch is made meanwhile.

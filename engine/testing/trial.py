@@ -13,7 +13,7 @@ from gate.engine.cases.vectors import TestVector, VectorSeries
 from gate.engine.errors import NO_OUTPUT, FindingKind, InfrastructureError
 from gate.engine.judging.error_messages import compare_messages, error_names, exception_in
 from gate.engine.judging.judge import Finding, outside
-from gate.engine.judging.kernel_under_test import KernelUnderTest, SlowCompile, announced
+from gate.engine.judging.kernel_under_test import KernelUnderTest, SlowCompile, sent_ahead
 from gate.engine.judging.same_failure import compare_outputs
 from gate.engine.records import Failure, Outcome, Result
 from gate.engine.testing.diagnosis import Diagnosis, diagnose
@@ -164,7 +164,7 @@ class Trial:
         return next((r for r in unexpected if not self._is_known(r.vectors[-1].case, r.finding)), None)
 
     def _try_all(self, all_series: Iterable[VectorSeries]) -> Reproducer | None:
-        for series in announced(self.subject, filter(self._is_affordable, all_series)):
+        for series in sent_ahead(self.subject, filter(self._is_affordable, all_series)):
             case = series.vectors[-1].case
             if (reproducer := self._try(series)) and not self._is_known(case, reproducer.finding):
                 return reproducer

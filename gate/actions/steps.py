@@ -11,7 +11,14 @@ from gate.actions.events import Retry, Trigger, Workflow
 from gate.actions.run_files import ReceivedRuns, RunnerLabels, runners_of, stamped
 from gate.actions.run_store import StoredRun
 from gate.checks import commands
-from gate.checks.evaluate import CheckTarget, deciding, evaluate, gives_way, note_on_sharing, policy_at
+from gate.checks.evaluate import (
+    CheckTarget,
+    defers_to_others,
+    evaluate,
+    note_on_sharing,
+    policy_at,
+    worst_target,
+)
 from gate.engine.errors import InfrastructureError
 from gate.engine.gating.decide import Decision, PendingJob, RunnerStatus
 from gate.engine.gating.policy import Policy
@@ -189,11 +196,11 @@ class Publisher:
             # A pull request for the same branch is the same change, and shares its failures.
             others = (other for other in sharing if other.target.branch != target.branch)
             verdicts |= {other.target: other._from_stored_runs() for other in others}
-        decider = deciding({other: verdict.state for other, (verdict, _) in verdicts.items()})
+        decider = worst_target({other: verdict.state for other, (verdict, _) in verdicts.items()})
         comment = self._report(decision, rules, stored, *note_on_sharing(target, decider)).comment
         update = CheckUpdate(*verdicts[decider], comment)
         if not self.dry_run:
-            others_decide = gives_way(target, decision.state, [other.target for other in sharing])
+            others_decide = defers_to_others(target, decision.state, [other.target for other in sharing])
             self._post(update, check=not others_decide)
         return update
 
@@ -257,7 +264,7 @@ def recheck_pull_requests(push: Publisher) -> None:
             now = policy_at(github, target.repository, target.commit, push.policy_file)
         except NotFound:
             return "rewritten"
-        if then.demands != now.demands:
+        if then.requirements != now.requirements:
             return "rewritten"
         return github.growth(target.repository, commit, target.commit)
 

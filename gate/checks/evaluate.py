@@ -101,7 +101,7 @@ def evaluate(
     )
 
 
-def gives_way(target: CheckTarget, state: CheckState, sharing: Collection[CheckTarget]) -> bool:
+def defers_to_others(target: CheckTarget, state: CheckState, sharing: Collection[CheckTarget]) -> bool:
     """Whether this target must leave the commit's check to the other targets that share the commit.
 
     Anyone can open a pull request from a fork with someone else's commit. Until it is approved, it may set
@@ -111,12 +111,12 @@ def gives_way(target: CheckTarget, state: CheckState, sharing: Collection[CheckT
     return state == "approval" and any(not other.fork or other.branch == target.branch for other in others)
 
 
-def deciding(states: dict[CheckTarget, CheckState]) -> CheckTarget:
+def worst_target(states: dict[CheckTarget, CheckState]) -> CheckTarget:
     """The target with the worst verdict. A commit has one check, even if several pull requests share it."""
 
     def rank(target: CheckTarget) -> tuple[bool, bool, int]:
         state = states[target]
-        return not gives_way(target, state, states), target.event != "main", _BEST_FIRST.index(state)
+        return not defers_to_others(target, state, states), target.event != "main", _BEST_FIRST.index(state)
 
     return max(states, key=rank)
 

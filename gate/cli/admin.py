@@ -129,7 +129,14 @@ def bisect(
     card: RemoteCardOption = "",
     selection: common.SelectionOption = "",
     repository: RepositoryOption = None,
-    pr: Annotated[int | None, typer.Option(metavar="N", min=1, help="Bisect this pull request.")] = None,
+    pr: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="Post the answer to this pull request. It also gives the defaults for --good and --bad.",
+        ),
+    ] = None,
     json: JsonOption = None,
     wait: WaitFlag = True,
 ) -> None:

@@ -223,7 +223,7 @@ def keep(record: "Run", database: "Database", json: Path | None, junit: Path | N
         except OSError as error:
             problems.append(f"cannot write {path}: {error.strerror}")
             if path and path.is_file() and path.stat().st_size:
-                problems.append(f"{path} still holds an earlier run")
+                problems.append(f"{path} does not hold this run")
     try:
         store(database, record)
     except UsageError as error:

@@ -192,7 +192,7 @@ def _support(project: "Project", repository: str | None, db: str | None) -> "Sup
 
     cards = project.config.cards
     with history(existing_database(db, project.root), partial(ancestry, project.root)) as recorded:
-        projects = sorted({config.project for config in recorded.places if not config.bundled})
+        projects = sorted({config.project for config in recorded.configs if not config.bundled})
         if repository is not None and repository not in projects:
             raise UsageError(one_line(unknown("repository", repository, projects)))
         chosen = recorded.project if repository is None else repository

@@ -111,7 +111,7 @@ def _folders(given: list[str], served: tuple[str, ...]) -> dict[str, str]:
             raise UsageError(f"--project is {entry!r}; write it as owner/name=folder")
         if name.lower() not in map(str.lower, served):
             raise UsageError(f"--project names an {unknown('repository', name, served)}")
-        folders[name] = folder
+        folders[name.lower()] = folder
     return folders
 
 

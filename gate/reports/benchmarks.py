@@ -54,7 +54,7 @@ def cut_title(title: str, left_out: int) -> str:
     return f"{title} (and {left_out:,} more in the run file)" if left_out else title
 
 
-def cell_table(title: str, benchmarks: Sequence[Benchmark], *, most: int = MAX_ROWS) -> Table:
+def benchmark_table(title: str, benchmarks: Sequence[Benchmark], *, most: int = MAX_ROWS) -> Table:
     rows = [
         [
             benchmark.name,
@@ -131,7 +131,7 @@ def ratio_figure(value: float | None) -> str:
     return "" if value is None else f"{value:.3g}"
 
 
-def band(least: float | None, most: float | None) -> str:
+def range_text(least: float | None, most: float | None) -> str:
     if least and most:
         return f"{least:g} to {most:g}"
     return f"at least {least:g}" if least else f"at most {most:g}" if most else ""
@@ -145,7 +145,7 @@ def ratio_table(ratios: Sequence[Ratio]) -> Table:
             ratio_figure(ratio.base_value),
             ratio_figure(ratio.value),
             " to ".join(map(ratio_figure, ratio.interval or ())),
-            band(ratio.min, ratio.max),
+            range_text(ratio.min, ratio.max),
             ratio.reason,
         ]
         for ratio in ratios

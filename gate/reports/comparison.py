@@ -59,18 +59,18 @@ def summary(run: Run) -> Iterator[str]:
         yield f"{counted(outside, 'ratio')} out of range"
     if timed := [benchmark for benchmark in run.benchmarks if not benchmark.control]:
         steady = f"{sum(b.verdict == 'same' for b in timed):,} of {counted(len(timed), 'benchmark')}"
-        yield f"calibrated {steady}" if compared.calibration else speed_summary(timed)
+        yield f"calibrated {steady}" if compared.calibration else f"benchmarks: {speed_summary(timed)}"
 
 
 def speed_summary(timed: list[Benchmark]) -> str:
     verdicts = Counter(benchmark.verdict for benchmark in timed)
     counts = [f"{verdicts[v]:,} {v.replace('_', ' ')}" for v in _OTHER_VERDICTS if verdicts[v]]
     if not verdicts["slower"]:
-        return f"benchmarks: {', '.join(counts)}"
+        return ", ".join(counts)
     counts.insert(0, counted(verdicts["slower"], "regression"))
     mixed = "mixed, " if verdicts["faster"] else ""
     worst = max((b for b in timed if b.verdict == "slower"), key=lambda benchmark: benchmark.loss)
-    return f"benchmarks: {mixed}{', '.join(counts)} (worst: {worst.name}, {benchmarks.percent(worst.change)})"
+    return f"{mixed}{', '.join(counts)} (worst: {worst.name}, {benchmarks.percent(worst.change)})"
 
 
 def new_failures(run: Run, root: Path | None = None) -> list[Section]:
@@ -136,7 +136,7 @@ def _speed_tables(run: Run, compared: Comparison) -> Iterator[Table]:
             or (b.verdict == "not_comparable" and not (b.control and b.reason in reasons))
         ],
     }
-    yield from (benchmarks.cell_table(title, group) for title, group in groups.items() if group)
+    yield from (benchmarks.benchmark_table(title, group) for title, group in groups.items() if group)
     if compared.ratios:
         yield benchmarks.ratio_table(compared.ratios)
     if compared.resources:

@@ -30,8 +30,8 @@ _PLAIN_MARKDOWN = re.compile(
     r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'%=/+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", re.I
 )
 _STYLES = {
-    "pass": "green",
-    **dict.fromkeys(("fail", "crash", "timeout", "flaky", "slower"), "bold red"),
+    **dict.fromkeys(("pass", "passed", "success"), "green"),
+    **dict.fromkeys(("fail", "failed", "failure", "crash", "timeout", "flaky", "slower"), "bold red"),
     **dict.fromkeys(("error", "incomplete", "partial", "known_failure"), "yellow"),
 }
 

@@ -196,7 +196,7 @@ def ratio_sections(ratios: Sequence[RecordedRatio], today: date) -> list[Section
     rows = [
         [
             *(ratio.name, text.card_label(ratio), ratio.stack.backend),
-            *(benchmarks.ratio_figure(ratio.value) or "none", benchmarks.band(ratio.min, ratio.max)),
+            *(benchmarks.ratio_figure(ratio.value) or "none", benchmarks.range_text(ratio.min, ratio.max)),
             *(ratio.position or "", text.code_label(ratio.code), text.with_age(ratio.run_at, today)),
             f"{ratio.source} ({ratio.reporter})" if ratio.reporter else ratio.source,
             "; ".join(filter(None, [ratio.reason, ratio.note])),

@@ -99,7 +99,7 @@ def _why(decision: Decision) -> str:
         return f"no passing run from {listed(runners, most=3)}"
     if (parts := _unmet(decision, "part")) and not _unmet(decision, "any"):
         return f"no runner tested {listed(parts, most=3)}"
-    if not (decision.runs or decision.owed or decision.excluded):
+    if not (decision.runs or decision.pending_jobs or decision.excluded):
         return "no runner has taken this commit"
     return "no run has passed"
 
@@ -109,7 +109,7 @@ def _unmet(decision: Decision, kind: ObligationKind) -> list[str]:
 
 
 def _why_waiting(decision: Decision) -> str:
-    jobs = Counter(job.state for job in decision.owed)
+    jobs = Counter(job.state for job in decision.pending_jobs)
     counts = {"running": jobs["running"], "queued": jobs["waiting"]}
     if any(counts.values()):
         return ", ".join(f"{counted(count, 'job')} {word}" for word, count in counts.items() if count)
@@ -188,7 +188,7 @@ def _can_be_accepted(run: Run) -> bool:
 def _matrix(decision: Decision, links: Links) -> str:
     """The table of cards and drivers by backend."""
     entries = _reached(decision)
-    entries += [(stack, ObligationStatus(job.state)) for job in decision.owed for stack in job.stacks]
+    entries += [(stack, ObligationStatus(job.state)) for job in decision.pending_jobs for stack in job.stacks]
     rows: dict[tuple[str, str], dict[str, str]] = {}
     for stack, status in sorted(entries, key=lambda entry: list(_STATES).index(entry[1].status)):
         if stack.backend != BUILD:
@@ -253,23 +253,23 @@ def _untested(decision: Decision) -> str:
 
 def _untested_lines(decision: Decision) -> Iterator[str]:
     yield from (f"Problem: {prose(problem.message)}" for problem in decision.problems)
-    unmet = [o for o in decision.unmet if o.kind in _KINDS and o.standing.status != "failed"]
+    unmet = [o for o in decision.unmet if o.kind in _KINDS and o.progress.status != "failed"]
     # A part of the project gets no line if a card's or a runner's line gives the same reason.
-    given = {o.standing.reason for o in unmet if o.kind != "part"}
+    given = {o.progress.reason for o in unmet if o.kind != "part"}
     for o in unmet:
-        if o.kind != "part" or o.standing.status == "missing" or o.standing.reason not in given:
-            yield _line(_KINDS[o.kind], o.label, o.standing.status, o.standing.reason)
-    if any(o.kind == "part" and o.standing.status == "missing" for o in unmet):
+        if o.kind != "part" or o.progress.status == "missing" or o.progress.reason not in given:
+            yield _line(_KINDS[o.kind], o.label, o.progress.status, o.progress.reason)
+    if any(o.kind == "part" and o.progress.status == "missing" for o in unmet):
         yield "Add a runner with that backend, or list it in `optional_backends` in the base's gate.toml."
     # Then the stacks and jobs that those lines do not cover.
     labels = {o.label for o in unmet}
     cards = [card for card in decision.policy.required if card.label in labels]
-    runs = [o.standing.run for o in unmet if o.kind == "runner"]
+    runs = [o.progress.run for o in unmet if o.kind == "runner"]
     for stack, status in _reached(decision):
         covered = any(card.met_by(stack) for card in cards) or any(status.run is run for run in runs)
         if status.status == "no_answer" and not covered:
             yield _line("Optional:", f"{place(stack)} on {stack.backend}", status.status, status.reason)
-    for job in decision.owed:
+    for job in decision.pending_jobs:
         if job.name in labels or any(card.met_by(stack) for card in cards for stack in job.stacks):
             continue
         if job.stacks:
@@ -282,7 +282,7 @@ def _untested_lines(decision: Decision) -> Iterator[str]:
         if not run.devices and run.gaps:
             yield f"A run gave no answer: {prose(run.gaps[0].message)}"
     known = [stack.card for stack, _ in decision.stacks]
-    known += [stack.card for job in decision.owed for stack in job.stacks]
+    known += [stack.card for job in decision.pending_jobs for stack in job.stacks]
     if absent := [card for card in decision.policy.wanted if not matching(card, known)]:
         yield f"Wanted cards that no runner has: {prose(', '.join(absent))}"
 

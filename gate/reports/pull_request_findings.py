@@ -141,7 +141,7 @@ def _speeds(runs: Sequence[Run]) -> Iterator[str]:
         compared, timed = run.comparison, [bench for bench in run.benchmarks if not bench.control]
         if not (compared and (timed or compared.ratios or compared.resources)):
             continue
-        verdicts = comparison.speed_summary(timed).removeprefix("speed: ") if timed else "nothing was timed"
+        verdicts = comparison.speed_summary(timed) if timed else "nothing was timed"
         yield f"**On {prose(_cards_of(run))}**: {prose(verdicts)}"
         names = {(bench.sweep, bench.name) for bench in run.benchmarks}
         sweeps = [sweep for sweep in compared.sweeps if (sweep.name, sweep.worst) in names]
@@ -149,7 +149,7 @@ def _speeds(runs: Sequence[Run]) -> Iterator[str]:
         yield from map(_section, grids)
         moved = sorted((b for b in timed if b.verdict in ("slower", "faster")), key=lambda b: -b.loss)
         if moved:
-            shown = table(benchmarks.cell_table("", moved))
+            shown = table(benchmarks.benchmark_table("", moved))
             in_grids = grids and all(bench.sweep for bench in moved)
             yield folded("Benchmarks that changed", shown) if in_grids else shown
         if compared.ratios:
@@ -176,5 +176,5 @@ def _details(run: Run) -> str:
     notes = [f"Profile {run.profile}, seed {run.seed}, {run.duration_s:.0f} s, gate {run.gate_version}"]
     notes += comparison.notes(run, run.comparison, ()) if run.comparison else messages(run.gaps)
     unsure = [b for b in run.benchmarks if b.verdict in ("inconclusive", "not_comparable") and not b.control]
-    tables = [benchmarks.cell_table("Benchmarks without a verdict", unsure, most=10)] if unsure else []
+    tables = [benchmarks.benchmark_table("Benchmarks without a verdict", unsure, most=10)] if unsure else []
     return _section(Section(_cards_of(run) or "No device", notes, tables))

@@ -243,8 +243,10 @@ class JobHandler:
             if not isinstance(error, LeaseLost):
                 self._job.result.replace(self._job.folder / "refused.json")
                 self._save(execute.failure(f"the result was refused: {error}"))
-                with suppress(ServerRefused):
+                try:
                     self._send()
+                except ServerRefused as again:
+                    log.warning("%s: the reason is refused too: %s", self._job.description, again)
 
     def _send(self) -> None:
         """Retry until the server takes or refuses the result. Raises Interrupted if the runner stops."""

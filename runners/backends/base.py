@@ -18,7 +18,7 @@ from gate.engine.errors import FaultKind, InfrastructureError
 from gate.engine.hardware.devices import Device
 from gate.engine.ops.registry import Catalog
 from gate.reference.floats import Array
-from gate.runners.backends.sampling import RotatingBuffers
+from gate.runners.backends.sampling import BatchTimer
 from gate.runners.backends.tracebacks import describe
 from gate.runners.system.startup.sitecustomize import was_refused
 
@@ -38,7 +38,7 @@ class Sanitizer:
 
 @dataclass(frozen=True, kw_only=True)
 class BackendSpec:
-    """What a backend can do. Code outside this package asks this, and never tests a backend's name."""
+    """What a backend can do. The code that runs kernels asks this, and does not test a backend's name."""
 
     takes_callables: bool = False
     suffixes: tuple[str, ...] = ()  # of the source files that it takes
@@ -81,7 +81,7 @@ class Executor(Protocol):
     def run(self, call: "Call") -> None:
         """Run the kernel, wait for the whole device, and leave the resulting frame in `call.data`."""
 
-    def timer(self, call: "Call", *, graphs: bool) -> AbstractContextManager[RotatingBuffers]:
+    def timer(self, call: "Call", *, graphs: bool) -> AbstractContextManager[BatchTimer]:
         """Compile, prepare and upload, so that only the kernel remains to be timed.
 
         Without `graphs`, a callable is timed as one that no graph can capture.

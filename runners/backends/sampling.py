@@ -16,8 +16,8 @@ MAX_COPIES = 128
 ROTATED_BYTES = {"gpu": 256 << 20, "software": 16 << 20, "cpu": 16 << 20}
 
 
-class RotatingBuffers(Protocol):
-    """Copies of one frame on the device, so that no call finds its arrays in the cache."""
+class BatchTimer(Protocol):
+    """Times calls on copies of one frame, so that no call finds its arrays in the cache."""
 
     @property
     def method(self) -> str: ...
@@ -62,7 +62,7 @@ def wrapped(batch: range, copies: int) -> range:
     return range(batch.start % copies, batch.start % copies + len(batch))
 
 
-def sample(timer: RotatingBuffers, *, warm_up_s: float, sample_s: float) -> list[float]:
+def sample(timer: BatchTimer, *, warm_up_s: float, sample_s: float) -> list[float]:
     """Seconds for each call. While the device warms up, a batch grows until it lasts about `sample_s`."""
     deadline = time.monotonic() + warm_up_s
     size, batches = 1, _batches(1, after=0)

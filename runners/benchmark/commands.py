@@ -24,7 +24,7 @@ from gate.runners.system import hardware, locks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.isolation import refuse_shared_build
 
-MAX_CELLS = 5000  # benchmarks in one output
+MAX_BENCHMARKS = 5000  # benchmarks in one output
 MAX_SAMPLES = 100  # of one benchmark in one process; more are thinned evenly
 MAX_NAME_CHARS = 300
 FILE_TIME_LAG_NS = 10_000_000  # file times come from a clock that moves once in each kernel tick
@@ -62,7 +62,7 @@ class CommandTimer:
     def _backends(self) -> list[str]:
         return [self.bench.backend] if self.bench.backend else []
 
-    def measure(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
+    def measure(self, names: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
         bench, context = self.bench, self.context
         before = run.stamps(context.root, bench.result_file) if bench.result_file else {}
         started_ns = time.time_ns() - FILE_TIME_LAG_NS
@@ -71,24 +71,24 @@ class CommandTimer:
                 finished = run_shell(self.command, context, timeout_s=bench.timeout_s, watch=watcher.follow)
             refuse_shared_build(self.command, context.variables, started_ns=started_ns)
         except InfrastructureError as error:
-            return Measurement({}, trouble=MeasurementError("error", str(error)))
+            return Measurement({}, error=MeasurementError("error", str(error)))
         if finished.status != 0:
-            return Measurement({}, trouble=self._ended_badly(finished))
+            return Measurement({}, error=self._ended_badly(finished))
         try:
             report = self._read(finished, before)
         except (Unreadable, run.MissingResultFile) as error:
             message = f"gave no measurements: {error}"
             if bench.benchmark_format.needs_result_file and not bench.result_file:
                 message += ", by naming it in result_file"
-            return Measurement({}, trouble=self._error("fail", message, finished))
+            return Measurement({}, error=self._error("fail", message, finished))
         device = self._device(report, watcher.seen)
         if device.name == UNIDENTIFIED and not self.reachable(device.backend):
             reason = f"its output names no device, and gate finds no {device.backend} card here"
-            return Measurement({}, trouble=MeasurementError("error", reason))
+            return Measurement({}, error=MeasurementError("error", reason))
         named = device.name.split(CARD_SEPARATOR) if device.kind == "gpu" else []
         if any(hardware.lacks(name, self.reachable(device.backend)) for name in named):
             reason = f"its output names {device.name!r}, and this machine has no such card."
-            return Measurement({}, trouble=MeasurementError("error", f"{reason} {OTHER_MACHINE_ADVICE}"))
+            return Measurement({}, error=MeasurementError("error", f"{reason} {OTHER_MACHINE_ADVICE}"))
         build_environment = {
             "backend": report.backend,
             "card": report.device,
@@ -130,8 +130,8 @@ class CommandTimer:
             report = format.read(text, bench.pattern, unit=bench.unit, better=bench.better)
         else:
             report = format.read(text)
-        if not 0 < len(report.metrics) <= MAX_CELLS:
-            raise Unreadable(f"it has {len(report.metrics):,} rows, and gate takes 1 to {MAX_CELLS:,}")
+        if not 0 < len(report.metrics) <= MAX_BENCHMARKS:
+            raise Unreadable(f"it has {len(report.metrics):,} rows, and gate takes 1 to {MAX_BENCHMARKS:,}")
         wanted, actual = api_of(bench.backend or ""), api_of(report.backend)
         if wanted and actual and wanted != actual:
             raise Unreadable(f"it ran on {actual}, not on {wanted}")
@@ -168,7 +168,7 @@ class CommandTimer:
         return Samples(
             device=device,
             samples=() if metric.problem else tuple(factor * sample for sample in kept),
-            trouble=error if metric.problem else None,
+            error=error if metric.problem else None,
             unit=self._clean(unit),
             better=metric.better,
             method=self.bench.format,

@@ -16,7 +16,7 @@ from gate.engine.ops.registry import Catalog
 from gate.engine.records.benchmark import CONTROL
 from gate.engine.testing.reproduce import outcome_of
 from gate.runners.backends import card_backends, cpu, spec_of
-from gate.runners.benchmark.commands import MAX_CELLS, CommandTimer
+from gate.runners.benchmark.commands import MAX_BENCHMARKS, CommandTimer
 from gate.runners.benchmark.measurements import Measurement, MeasurementError, Samples
 from gate.runners.config.project import BUNDLED
 from gate.runners.config.schema import BenchCommand
@@ -91,9 +91,9 @@ class KernelTimer:
     def locks(self) -> list[str]:
         return [locks.key_of(self.device)]
 
-    def measure(self, cells: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
+    def measure(self, names: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
         backend, sampled = self.resident or self.backend(), dict[str, Samples]()
-        selected = [benchmark for benchmark in self.benchmarks if cells is None or benchmark.name in cells]
+        selected = [benchmark for benchmark in self.benchmarks if names is None or benchmark.name in names]
         try:
             for benchmark in [self.control, *selected] if self.control else selected:
                 backend.use(BUNDLED if benchmark is self.control else self.suite)
@@ -130,7 +130,7 @@ class KernelTimer:
         return Samples(
             device=self.device,
             samples=tuple(samples),
-            trouble=error,
+            error=error,
             method=method,
             sweep=benchmark.sweep,
             axes=benchmark.axes,
@@ -150,18 +150,20 @@ def build_environment_of(device: Device) -> dict[str, str]:
 
 
 def benchmarks_of(
-    tests: Sequence[Test], sweeps: Sweeps, maker: Callable[[Test], VectorFactory]
+    tests: Sequence[Test], sweeps: Sweeps, vectors_for: Callable[[Test], VectorFactory]
 ) -> dict[Test, list[KernelBenchmark]]:
     """Each test's benchmarks, without those that the device has no room for."""
     benchmarks: dict[Test, list[KernelBenchmark]] = {}
-    for test in (test for test in tests if not test.twin):
-        vectors = maker(test)
+    for test in (test for test in tests if not test.must_match):
+        vectors = vectors_for(test)
         swept = sweeps.cases(test.kernel, vectors, test.backend.device.kind)
         cases = filter(test.subject(vectors, 0).has_room, swept)
         with suppress(InfrastructureError):  # a reference that cannot make inputs has already failed its test
             benchmarks[test] = [benchmark_of(test, vectors.of(case)) for case in cases]
-        if sum(map(len, benchmarks.values())) > MAX_CELLS:
-            raise UsageError(f"there are over {MAX_CELLS:,} benchmarks; narrow them with [[sweep]] or -k")
+        if sum(map(len, benchmarks.values())) > MAX_BENCHMARKS:
+            raise UsageError(
+                f"there are over {MAX_BENCHMARKS:,} benchmarks; narrow them with [[sweep]] or -k"
+            )
     return benchmarks
 
 
@@ -198,7 +200,7 @@ def command_timers(
                 yield CommandTimer(bench=bench, point=point, context=context, reachable=reachable)
 
 
-def control_for(device: Device, context: WorkerContext, effort: Effort, owned: ExitStack) -> KernelTimer:
+def control_for(device: Device, context: WorkerContext, effort: Effort, cleanup: ExitStack) -> KernelTimer:
     """A control in a process of its own: on the same card if gate's backends reach it, else on the CPU."""
     route, control_device = _control_device(device, context)
     timer = KernelTimer(
@@ -215,7 +217,7 @@ def control_for(device: Device, context: WorkerContext, effort: Effort, owned: E
         return timer
     # On the CPU an idle worker takes nothing from a command, so one serves throughout.
     backend = timer.backend()
-    owned.callback(backend.finish)
+    cleanup.callback(backend.finish)
     timer = replace(timer, resident=backend)
     timer.measure(None)  # the first measurement is a cold one
     return timer

@@ -28,7 +28,7 @@ class Samples:
 
     device: Device
     samples: tuple[float, ...] = ()  # empty only if there was an error
-    trouble: MeasurementError | None = None
+    error: MeasurementError | None = None
     unit: str = "s"
     better: Direction = "lower"
     method: str = ""
@@ -41,9 +41,9 @@ class Samples:
 class Measurement:
     """All the benchmarks of one process."""
 
-    cells: dict[str, Samples]
+    benchmarks: dict[str, Samples]
     environment: dict[str, str] = field(default_factory=dict)  # card, driver and build: must match the base's
-    trouble: MeasurementError | None = None  # of the whole process, which then gives no value
+    error: MeasurementError | None = None  # of the whole process, which then gives no value
     printed: CardTelemetry | None = None  # what the process printed about its card
 
 
@@ -125,12 +125,12 @@ class TimerPair:
         """Log a pair of processes, and return the timings that can be compared."""
         by_name: dict[str, dict[Side, Samples]] = {}
         for side, measurement in measurements.items():
-            if measurement.trouble:
-                self.processes[side].errors.append(measurement.trouble)
+            if measurement.error:
+                self.processes[side].errors.append(measurement.error)
             else:
                 self.processes[side].values += 1
-            for name in filter(self.selected, measurement.cells):
-                by_name.setdefault(name, {})[side] = measurement.cells[name]
+            for name in filter(self.selected, measurement.benchmarks):
+                by_name.setdefault(name, {})[side] = measurement.benchmarks[name]
         timings = {name: self._record_one(name, by_side, stage) for name, by_side in by_name.items()}
         return {name: timing for name, timing in timings.items() if timing}
 
@@ -141,8 +141,8 @@ class TimerPair:
             if samples.samples:
                 valid[side] = samples
                 log.stats[side].values += 1
-            if samples.trouble:
-                log.stats[side].errors.append(samples.trouble)
+            if samples.error:
+                log.stats[side].errors.append(samples.error)
         if not valid:
             return None
         base, head = valid.get("base"), valid.get("head")

@@ -178,7 +178,7 @@ class TimingSession:
         with locks.holding(keys, self._setup.context, alone=True):
             self.monitor.begin()
             yield
-            self.conditions = self.monitor.conditions(on_the_processor=locks.CPU in keys)
+            self.conditions = self.monitor.conditions(uses_cpu=locks.CPU in keys)
 
     def _on_retry(self, attempt: TimingAttempt) -> None:
         self.stopwatch.discard()
@@ -249,16 +249,18 @@ class ProcessStopwatch:
         locked_cards = [card for card in hardware.installed() if locks.key_of(card) in timer.locks]
         with self.monitor.watching(locked_cards):
             measurement = timer.measure(names, without_graphs=pair.without_graphs)
-        if measurement.printed and measurement.cells:
-            self.monitor.add_printed(next(iter(measurement.cells.values())).device, measurement.printed)
+        if measurement.printed and measurement.benchmarks:
+            self.monitor.add_printed(next(iter(measurement.benchmarks.values())).device, measurement.printed)
         return measurement
 
     def _record(
         self, pair: TimerPair, by_side: dict[Side, Measurement], spent_s: float, stage: Stage
     ) -> Round:
-        timed_s = sum(samples.cost_s for process in by_side.values() for samples in process.cells.values())
+        timed_s = sum(
+            samples.cost_s for process in by_side.values() for samples in process.benchmarks.values()
+        )
         pair.overhead_s = spent_s - timed_s
-        if len(by_side) == len(SIDES) and not any(process.trouble for process in by_side.values()):
+        if len(by_side) == len(SIDES) and not any(process.error for process in by_side.values()):
             pair.mismatch = self.check.mismatch(by_side["base"].environment, by_side["head"].environment)
         timings = pair.record(by_side, stage)
         return {} if pair.mismatch else timings

@@ -145,9 +145,9 @@ class Monitor:
         fits = hardware.fitting(device, watched) if device.kind == "gpu" else []
         return next((log for log in self._logs.values() if fits == [log.card]), None)
 
-    def conditions(self, *, on_the_processor: bool) -> list[Conditions]:
+    def conditions(self, *, uses_cpu: bool) -> list[Conditions]:
         cores = max(0.0, (_others_cpu_s() - self._began[1]) / (time.monotonic() - self._began[0]))
-        busy = on_the_processor and cores > BUSY_CORES
+        busy = uses_cpu and cores > BUSY_CORES
         flags = [f"other programs kept {cores:.1f} cores busy"] if busy else []
         host = Conditions(card=self._cpu_name, other_cores=round(cores, 2), flags=flags)
         return [*map(_summary, self._logs.values()), host]

@@ -32,7 +32,7 @@ class BuildCache:
     job: Job  # for the working tree
     observer: Observer
     count: int = 0
-    unexcused: set[str] = field(default_factory=set)  # the commits whose known failures count as failures
+    ignores_known_failures: set[str] = field(default_factory=set)  # commits; their known failures fail
     _kept: dict[str, BuiltRevision] = field(default_factory=dict)  # the most recently used comes last
     _failed: dict[str, Unbuildable] = field(default_factory=dict)
 
@@ -65,7 +65,7 @@ class BuildCache:
         # A command may have been added to gate.toml for this very search, and -k may name a known failure.
         changes = {"test": _joined(config.test, current.test), "bench": _joined(config.bench, current.bench)}
         if config.known_failure and job.selection:
-            self.unexcused.add(commit)
+            self.ignores_known_failures.add(commit)
             changes["known_failure"] = []
         project = replace(job.project, config=config.model_copy(update=changes))
         return replace(job, project=project, commands=self.builder.ggml is None)

@@ -10,7 +10,7 @@ from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.records import BUILD, FAILING, Result, Run, Stack
 from gate.engine.selection import matcher
 from gate.runners.bisect.builds import BuildCache, Unbuildable
-from gate.runners.checkout.revision import BuiltRevision, filed_under
+from gate.runners.checkout.revision import BuiltRevision, with_repository
 from gate.runners.config.schema import Config
 from gate.runners.external.device_evidence import device_suffix
 from gate.runners.job import Job, Observer, Quiet
@@ -88,9 +88,13 @@ class FailureProber:
         self._card.check(run.devices)
         # Hundreds of reruns with the same outcomes would only crowd the database.
         outcomes = (run.commit, hash(tuple((result.test, result.outcome) for result in run.results)))
-        if run.results and built.commit not in self._builds.unexcused and outcomes not in self._kept:
+        if (
+            run.results
+            and built.commit not in self._builds.ignores_known_failures
+            and outcomes not in self._kept
+        ):
             self._kept.add(outcomes)
-            self._keep(filed_under(run, self._job.project))
+            self._keep(with_repository(run, self._job.project))
         return run
 
     def _rerun(self, built: BuiltRevision, signature: Signature) -> Probe:

@@ -102,7 +102,7 @@ def settings_files(origin: Project) -> list[str]:
     return [name for name in names if (origin.root / name).is_file()]
 
 
-def filed_under(run: Run, origin: Project, *, pr: bool = False) -> Run:
+def with_repository(run: Run, origin: Project, *, pr: bool = False) -> Run:
     """Add the repository and event, which a worktree does not know. `pr` keeps a pull request's number."""
     if pr and run.pr:
         return run.model_copy(update={"repository": repository_name(origin.root)})

@@ -34,13 +34,13 @@ class TestedRevision:
 
     __test__ = False  # not a pytest class
 
-    side: BuiltRevision
+    built: BuiltRevision
     run: Run
     plan: Plan = NO_PLAN  # its workers have ended, and start again when they are needed
 
     @property
     def job(self) -> Job:
-        return self.side.job
+        return self.built.job
 
     @property
     def failed_build(self) -> Outcome | None:
@@ -48,7 +48,7 @@ class TestedRevision:
 
     @property
     def build_error(self) -> str | None:
-        return self.side.failure.reason if self.side.failure else None
+        return self.built.failure.reason if self.built.failure else None
 
     @property
     def tests(self) -> dict[ResultKey, Test]:
@@ -125,8 +125,8 @@ class Baseline:
 
     @property
     def config(self) -> Config:
-        tested = self.base if self.base.side.has_config else self.ancestor or self.base
-        return tested.side.config
+        tested = self.base if self.base.built.has_config else self.ancestor or self.base
+        return tested.built.config
 
     @property
     def suite_revision(self) -> TestedRevision:
@@ -153,12 +153,12 @@ class Baseline:
     def _loaded(self) -> TestedRevision | None:
         """The base with its declarations. A suite may load although the build has failed."""
         base = self.base
-        if not base.side.has_config:
+        if not base.built.has_config:
             return None
         if not (base.failed_build and base.job.suite):
             return base
         with suppress(BrokenSuite, InfrastructureError):
-            declarations = read_suite(base.job.suite, base.side.context)
+            declarations = read_suite(base.job.suite, base.built.context)
             if declarations.kernels:
                 return replace(base, plan=Plan(declarations, [], []))
         return None
@@ -167,7 +167,7 @@ class Baseline:
     def _first_parents(self) -> list[str]:
         """Nearest first, and one more than are tried."""
         limits = ("--first-parent", "--skip=1", f"--max-count={MAX_ANCESTORS + 1}")
-        return (git(self.base.job.project.home, "rev-list", *limits, self.base.side.commit) or "").split()
+        return (git(self.base.job.project.home, "rev-list", *limits, self.base.built.commit) or "").split()
 
 
 class References:
@@ -200,7 +200,7 @@ class References:
         return self._factories[key]
 
     def _provider(self, tested: TestedRevision) -> WorkerReferences:
-        return self._cleanup.enter_context(closing(WorkerReferences(tested.side.context, tested.job.suite)))
+        return self._cleanup.enter_context(closing(WorkerReferences(tested.built.context, tested.job.suite)))
 
 
 def _descriptions(declarations: Declarations, op: str, type: str) -> list[object]:

@@ -17,7 +17,7 @@ from gate.engine.selection import matcher
 from gate.engine.text import listed
 from gate.runners.benchmark.results import sweeps_of
 from gate.runners.benchmark.session import TimingSetup
-from gate.runners.checkout.revision import Builder, filed_under, has_file, settings_files
+from gate.runners.checkout.revision import Builder, has_file, settings_files, with_repository
 from gate.runners.checkout.worktrees import Worktrees, repository_of, scratch_for
 from gate.runners.compare import resources
 from gate.runners.compare.baseline import Baseline, References, TestedRevision, build_and_test, with_duration
@@ -27,6 +27,7 @@ from gate.runners.compare.request import CompareRequest, check_pinned_cases, rea
 from gate.runners.compare.speed import Pairing, SpeedComparison, TimingResults
 from gate.runners.config.schema import EVERY_KERNEL, Config
 from gate.runners.job import Job, Observer
+from gate.runners.run.plan import check_backend_names
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import git
 from gate.runners.worker.backend import Limits
@@ -128,6 +129,8 @@ class _Comparer:
         request, config = self.request, job.project.config
         if not job.is_base:
             check_pinned_cases(job.project, request)
+        if job.suite is None:  # bad usage is reported before a long build
+            check_backend_names(job, set())
         if request.timeout_s:
             job = replace(job, limits=Limits(request.timeout_s, config.compile_timeout_s))
         if not (request.timed and self.policy.compare.kernels):
@@ -141,7 +144,7 @@ class _Comparer:
         supplied = self._borrowed()
         if self.request.ggml:
             supplied.append("--ggml")
-        if head.side.config.ggml and not head.side.config.build:
+        if head.built.config.ggml and not head.built.config.build:
             supplied.append("a ggml folder that no build step makes")
         if supplied and base.failed_build in FAILING and base.build_error == head.build_error:
             raise UsageError(
@@ -176,7 +179,7 @@ class _Comparer:
 
     def _find_lost_coverage(self, baseline: Baseline, head: TestedRevision, references: References) -> None:
         if baseline.ancestor:
-            commit = baseline.ancestor.side.commit[:7]
+            commit = baseline.ancestor.built.commit[:7]
             message = f"Lost coverage is also measured against {commit}, which still builds."
             self.notes.append(Note(kind="baseline", message=message))
         setup = self._timing_setup if self.request.timed else None
@@ -206,7 +209,7 @@ class _Comparer:
             gaps=[*self.gaps, *_gaps(request, base, head, speed), *speed.gaps] if complete else [],
         )
         devices = {device.id: device for device in (*speed.devices, *head.run.devices)}
-        benches = head.side.config.bench if request.timed else []
+        benches = head.built.config.bench if request.timed else []
         declared = [DeclaredPart(kind="bench", name=b.name, backend=b.backend or "") for b in benches]
         # A backend that was asked for may have only benchmarks.
         decided = (b for b in speed.benchmarks if b.verdict in DECIDED and not b.control)
@@ -219,9 +222,9 @@ class _Comparer:
             "devices": sorted(devices.values(), key=lambda device: device not in head.run.devices),
             "benchmarks": speed.benchmarks,
             "comparison": comparison,
-            "base": filed_under(base.run, request.origin),
+            "base": with_repository(base.run, request.origin),
         }
-        return filed_under(head.run, request.origin, pr=True).model_copy(update=fields).counted()
+        return with_repository(head.run, request.origin, pr=True).model_copy(update=fields).counted()
 
 
 def _commit_notes(request: CompareRequest, borrowed: list[str]) -> Iterator[Note]:
@@ -246,7 +249,7 @@ def _revision_notes(base: TestedRevision, head: TestedRevision, policy: Config) 
         cause = (base.build_error or "").partition("\n")[0]
         message = f"The base does not build, so there is no baseline to compare with: {cause}"
         yield Note(kind="baseline", message=message)
-    if not head.failed_build and head.side.config.compare != policy.compare:
+    if not head.failed_build and head.built.config.compare != policy.compare:
         message = "The base branch's [compare] settings apply. The head's take effect once they are merged."
         yield Note(kind="policy", message=message)
     seen = {result.test for result in (*base.run.results, *head.run.judged)}
@@ -255,8 +258,8 @@ def _revision_notes(base: TestedRevision, head: TestedRevision, policy: Config) 
         names = listed(list(dict.fromkeys(result.test for result in not_run)))
         reason = " ".join((not_run[0].reason or "").split())
         yield Note(kind="coverage", message=f"New tests that did not run here: {names} ({reason[:200]}).")
-    on_base = {bench.name: bench.command for bench in base.side.config.bench}
-    for bench in head.side.config.bench:
+    on_base = {bench.name: bench.command for bench in base.built.config.bench}
+    for bench in head.built.config.bench:
         if on_base.get(bench.name, bench.command) != bench.command:
             message = (
                 f"The change edits the command of the benchmark {bench.name}, and each side ran its own."
@@ -276,7 +279,7 @@ def _gaps(
         return
     declared = head.plan.declarations
     if request.timed:
-        for flaw in flaws(head.side.config.sweep, declared.kernels, declared.catalog):
+        for flaw in flaws(head.built.config.sweep, declared.kernels, declared.catalog):
             yield Gap(kind="bad_sweep", message=flaw)
     if not (head.run.results or head.run.untested or speed.benchmarks):
         yield Gap(kind="nothing_tested", message=f"nothing was tested{_why_nothing(request, head.job)}")

@@ -102,7 +102,7 @@ def blame_by_reruns(
     """Each suspect has failed once on the head. If one is in doubt, both sides run again at least once."""
 
     def rerun(tested: TestedRevision) -> None:
-        results = run_tests(tested.job, tested.side.context, observer).results
+        results = run_tests(tested.job, tested.built.context, observer).results
         failing = {_key(result): result for result in results if result.outcome in FAILING}
         passing = {_key(result) for result in results if result.outcome == "pass"}
         for key, failures in suspects.items():
@@ -349,7 +349,7 @@ class Correctness:
             head.timeout_s,
             head=head,
             base=base,
-            patience_s=SEARCH_TIME_FACTOR * self.head.job.profile.shrink_s,
+            shared_fault_budget_s=SEARCH_TIME_FACTOR * self.head.job.profile.shrink_s,
             wanted=wanted,
             in_step=in_step,
         )
@@ -364,7 +364,7 @@ class Correctness:
         verdict = trial.begin(first, planned) or trial.advance(planned)
         if verdict and verdict.result.outcome in FAILING:
             new = self._case_store.keep(verdict, differential.backend.device).result
-            if differential.conviction == "differs":
+            if differential.head_blame == "differs":
                 return new, _change(new, *_CHANGES["differs"])
             if verdict.evidence and not can_run(differential.base, verdict.evidence.vectors):
                 return new, _change(new, "new_failure", "the base does not accept this case")

@@ -47,7 +47,7 @@ def lost_compile_checks(
         for test, (kernel, _) in before.items()
         if kernel.backend == "cuda" and kernel.source and test in after and not after[test][0].source
     }
-    if baseline.config.compile.command and not head.side.config.compile.command:
+    if baseline.config.compile.command and not head.built.config.compile.command:
         lost[BUILD] = "the base has a [compile] command, and the head has none"
     for test in filter(matcher(head.job.selection), lost):
         for architecture in architectures:
@@ -133,9 +133,9 @@ def _matches(declarations: Declarations) -> dict[str, str]:
 
 
 def _lost_commands(baseline: Baseline, head: TestedRevision, seen: Sequence[Change]) -> Iterator[Change]:
-    after = {test.name: test.owed for test in head.side.config.test}
+    after = {test.name: test.required_backends for test in head.built.config.test}
     for test in baseline.config.test:
-        for backend in test.owed or [""]:
+        for backend in test.required_backends or [""]:
             if test.name in after and (not backend or backend in after[test.name]):
                 continue
             command = DeclaredPart(kind="test", name=test.name, backend=backend)
@@ -168,7 +168,7 @@ def lost_benchmarks(
     baseline: Baseline, head: TestedRevision, timed: Sequence[Benchmark], setup: TimingSetup | None
 ) -> Iterator[Change]:
     """The dropped benchmarks that timing both sides does not show. Without `setup`, no command is run."""
-    selected, after = matcher(head.job.selection), _backends(head.side.config)
+    selected, after = matcher(head.job.selection), _backends(head.built.config)
     printed = {benchmark.name for benchmark in timed}
     for name, backend in _backends(baseline.config).items():
         if name not in after or backend not in ("", after[name]):
@@ -186,11 +186,11 @@ def lost_benchmarks(
 def _rows(baseline: Baseline, command: str, setup: TimingSetup | None) -> list[str] | None:
     """The benchmarks for which one run of the baseline's command gives a value. None if it cannot run."""
     tested = baseline.tested
-    if not (setup and tested and (timer := setup.command_timers(tested.side).get(command))):
+    if not (setup and tested and (timer := setup.command_timers(tested.built).get(command))):
         return None
-    with locks.holding(timer.locks, tested.side.context):
+    with locks.holding(timer.locks, tested.built.context):
         measured = timer.measure(None)
-    return None if measured.trouble else [name for name, row in measured.cells.items() if row.samples]
+    return None if measured.error else [name for name, row in measured.benchmarks.items() if row.samples]
 
 
 def _backends(config: Config) -> dict[str, str]:

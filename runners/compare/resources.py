@@ -16,7 +16,7 @@ from gate.runners.run.compile import compile_job
 
 def compilations(tested: TestedRevision, policy: Config, observer: Observer) -> list[Compilation]:
     """The compilations of its build, of the required architectures, and of the cards here."""
-    job, context, collected = tested.job, tested.side.context, list(tested.run.compilations)
+    job, context, collected = tested.job, tested.built.context, list(tested.run.compilations)
     if tested.failed_build:
         return collected
     if required := policy.compile.architectures:

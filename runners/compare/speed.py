@@ -57,21 +57,21 @@ class Pairing:
         for backend, by_test in by_backend.items():
             benchmarks = [benchmark for of_test in by_test.values() for benchmark in of_test]
             timer, on_base = (
-                self.setup.kernel_timer(head.side, backend, benchmarks),
+                self.setup.kernel_timer(head.built, backend, benchmarks),
                 self._base_timer(by_test),
             )
             self.pairs.append(TimerPair(on_base, timer if on_base else replace(timer, control=None)))
 
     def add_commands(self) -> None:
         base, selected = self.base, matcher(self.head.job.selection)
-        on_base = {} if base.failed_build else self.setup.command_timers(base.side)
-        for name, timer in self.setup.command_timers(self.head.side).items():
+        on_base = {} if base.failed_build else self.setup.command_timers(base.built)
+        for name, timer in self.setup.command_timers(self.head.built).items():
             if self._backend_has(timer, "new_failure"):
                 self.withheld.append((name, timer.device))
             elif name in on_base:
                 self.pairs.append(TimerPair(on_base[name], timer, selected))
             else:
-                borrowed = replace(timer, context=self.setup.timed_context(base.side.context))
+                borrowed = replace(timer, context=self.setup.timed_context(base.built.context))
                 self.pairs.append(
                     TimerPair(None if base.failed_build else borrowed, timer, selected, is_new=True)
                 )
@@ -105,7 +105,7 @@ class Pairing:
                 backend = tests[key].backend
                 kernel = tests[key].subject(self.references.vectors(head, test), 0)
                 shared += [benchmark for benchmark in benchmarks if kernel.accepts(benchmark.vector.case)]
-        return self.setup.kernel_timer(base.side, backend, shared) if backend else None
+        return self.setup.kernel_timer(base.built, backend, shared) if backend else None
 
     def _backend_has(self, timer: CommandTimer, kind: ChangeKind) -> bool:
         """Whether a test on the command's backend has such a change. With no backend named, any counts."""
@@ -130,8 +130,8 @@ class SpeedComparison:
     def __init__(self, pairing: Pairing, policy: Config, observer: Observer) -> None:
         self._pairing, self._policy, self._results = pairing, policy, TimingResults()
         base, head = pairing.base, pairing.head
-        self._session = TimingSession(pairing.setup, pairing.pairs, base.side, head.side, observer)
-        self._head_ranges = {ratio.name: ratio.expected for ratio in head.side.config.ratio}
+        self._session = TimingSession(pairing.setup, pairing.pairs, base.built, head.built, observer)
+        self._head_ranges = {ratio.name: ratio.expected for ratio in head.built.config.ratio}
         self._ranges = list(
             (self._head_ranges | {ratio.name: ratio.expected for ratio in policy.ratio}).values()
         )

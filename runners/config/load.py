@@ -101,7 +101,11 @@ def _explain(problem: Any, model: type[ConfigTable]) -> str:
     if problem["type"] == "value_error":
         return ": ".join([*keys[-1:], problem["msg"].removeprefix("Value error, ")])
     if problem["type"] in ("string_too_short", "too_short"):
-        return f"{keys[-1]} is empty"
+        return (
+            f"{keys[-1]} has an empty entry"
+            if isinstance(problem["loc"][-1], int)
+            else f"{keys[-1]} is empty"
+        )
     if problem["type"] == "list_type" and isinstance(problem["input"], dict):
         return f"write [[{keys[-1]}]], with two brackets"
     if problem["type"] == "model_type" and isinstance(problem["input"], list):

@@ -184,7 +184,7 @@ class TestCommand(ConfigTable):
         return TEST_FORMATS[self.format]
 
     @property
-    def owed(self) -> list[str]:
+    def required_backends(self) -> list[str]:
         """The backends that it must test. If its format names the devices, there are none by default."""
         if self.log_format.names_devices and "backends" not in self.model_fields_set:
             return []

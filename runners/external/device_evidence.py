@@ -46,7 +46,7 @@ class DeviceAttribution:
     """The device under which a backend's results are filed."""
 
     device: Device
-    doubt: str = ""  # why nothing that passed can be credited to it
+    missing_evidence: str = ""  # why nothing that passed can be credited to it
     claimed: str = ""  # the name in the output, where gate does not believe it
 
 
@@ -78,7 +78,11 @@ class DeviceEvidence:
     def absence(self, attribution: DeviceAttribution) -> str:
         """Why this machine cannot test that backend, if it has no device for it at all."""
         backend = attribution.device.backend
-        if not attribution.doubt or attribution.device.name != UNIDENTIFIED or backend not in self.test.owed:
+        if (
+            not attribution.missing_evidence
+            or attribution.device.name != UNIDENTIFIED
+            or backend not in self.test.required_backends
+        ):
             return ""
         wrong_system = api_of(backend) == "metal" and platform.system() != "Darwin"
         if self.reachable(backend) and not wrong_system:

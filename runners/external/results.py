@@ -46,24 +46,30 @@ def judge(job: Job, context: WorkerContext, finished: Finished, log: Log, eviden
     bad_ending = _bad_ending(context, finished, log)
     never_ran = _never_ran(finished, log, bad_ending)
     groups = [group for group in _by_device(job, log, evidence) if _is_selected(job, group)]
-    some_device_ran = any(not group.attribution.doubt for group in groups)
+    some_device_ran = any(not group.attribution.missing_evidence for group in groups)
     devices, results, untested = [], [], []
     for group in groups:
-        device, doubt = group.attribution.device, group.attribution.doubt
+        device, missing_evidence = group.attribution.device, group.attribution.missing_evidence
         prefix = f"{device.backend}/{test.name}"
         rows = list(with_unique_names(group.rows, partial(_clean_name, scrub=scrub)))
         rows = [row for row in rows if selected(f"{prefix}/{row.name}")]
         is_chosen = bool(rows or selected(prefix) or not group.rows)
-        named = [(f"{prefix}/{row.name}", _credited(row, doubt)) for row in rows]
+        named = [(f"{prefix}/{row.name}", _credited(row, missing_evidence)) for row in rows]
         # Only a format that names its devices shows that tests ran on one which gate cannot find.
         absence = "" if any(row.device for row in group.rows) else evidence.absence(group.attribution)
         # The command's ending is reported on the devices that ran, if this one is already no pass.
-        excused = some_device_ran and doubt and (absence or any(row.outcome == "error" for _, row in named))
+        excused = (
+            some_device_ran
+            and missing_evidence
+            and (absence or any(row.outcome == "error" for _, row in named))
+        )
         if bad_ending and not excused:
             named.append((prefix, bad_ending))
         elif is_chosen and _is_untested(test, group, log):
             named.append((prefix, _nothing_ran(group, finished, context)))
-        elif not (doubt or never_ran) and (skips := _too_many_skips(job, test, device.backend, rows)):
+        elif not (missing_evidence or never_ran) and (
+            skips := _too_many_skips(job, test, device.backend, rows)
+        ):
             named.append((prefix, skips))
         if never_ran and not excused:
             named.append((f"{prefix}/{NOT_RUN}", never_ran))
@@ -91,11 +97,11 @@ def _by_device(job: Job, log: Log, evidence: DeviceEvidence) -> list[_DeviceRows
     by_id: dict[str, _DeviceRows] = {}
     for label, rows in by_label.items():
         api, index = parse_label(label)
-        backend = next((name for name in test.owed if api_of(name) == api), api or "unknown")
+        backend = next((name for name in test.required_backends if api_of(name) == api), api or "unknown")
         attribution = evidence.attribute(backend, index=index, name=log.devices.get(label, ""))
         by_id.setdefault(attribution.device.id, _DeviceRows(attribution, [])).rows.extend(rows)
     groups = list(by_id.values())
-    expected = test.owed or sorted(job.backend_names)
+    expected = test.required_backends or sorted(job.backend_names)
     if not (expected or groups):
         expected = ["cpu"]  # the command still needs a device on which to report that it broke
     named = {group.backend for group in groups}
@@ -104,18 +110,24 @@ def _by_device(job: Job, log: Log, evidence: DeviceEvidence) -> list[_DeviceRows
     for row in unlabelled:
         candidates = [groups[index] for index in owners(row, apis)]
         # A failure is blamed on the devices that are known to have run, and is kept even if none is.
-        blamed = row.outcome in FAILING and any(not group.attribution.doubt for group in candidates)
+        blamed = row.outcome in FAILING and any(
+            not group.attribution.missing_evidence for group in candidates
+        )
         for group in candidates:
-            doubt = group.attribution.doubt
-            group.rows.append(replace(row, outcome="error", reason=doubt) if blamed and doubt else row)
+            missing_evidence = group.attribution.missing_evidence
+            group.rows.append(
+                replace(row, outcome="error", reason=missing_evidence) if blamed and missing_evidence else row
+            )
     return [_with_self_skips(group, evidence) for group in groups]
 
 
 def _with_self_skips(group: _DeviceRows, evidence: DeviceEvidence) -> _DeviceRows:
     test, attribution, backend, rows = evidence.test, group.attribution, group.backend, group.rows
     if not test.log_format.interleaves_output(test.command):
-        rows = [mark_self_skip(row, backend, test.owed, test.skip_pattern(backend)) for row in rows]
-    if not attribution.doubt and evidence.is_only_from_skipped(backend, rows):
+        rows = [
+            mark_self_skip(row, backend, test.required_backends, test.skip_pattern(backend)) for row in rows
+        ]
+    if not attribution.missing_evidence and evidence.is_only_from_skipped(backend, rows):
         why = f"every test that printed evidence.{backend} then skipped itself."
         attribution = without_evidence(attribution.device, why)
     return _DeviceRows(attribution, rows)
@@ -126,9 +138,13 @@ def _clean_name(name: str, scrub: Callable[[str], str]) -> str:
     return " ".join(scrub(name).split()) if "/" in name or not name.isprintable() else name
 
 
-def _credited(row: Row, doubt: str) -> Row:
+def _credited(row: Row, missing_evidence: str) -> Row:
     """A pass counts only with evidence of the device."""
-    return replace(row, outcome="error", reason=doubt) if doubt and row.outcome == "pass" else row
+    return (
+        replace(row, outcome="error", reason=missing_evidence)
+        if missing_evidence and row.outcome == "pass"
+        else row
+    )
 
 
 def _result(test: str, row: Row, group: _DeviceRows, scrub: Callable[[str], str]) -> Result:
@@ -188,7 +204,7 @@ def _never_ran(finished: Finished, log: Log, bad_ending: Row | None) -> Row | No
 
 
 def _too_many_skips(job: Job, test: TestCommand, backend: str, rows: list[Row]) -> Row | None:
-    declared = [name for command in job.project.config.test for name in command.owed]
+    declared = [name for command in job.project.config.test for name in command.required_backends]
     if not (skipped := mostly_skipped(rows, backend, declared, test.max_skipped)):
         return None
     advice = (
@@ -200,7 +216,7 @@ def _too_many_skips(job: Job, test: TestCommand, backend: str, rows: list[Row]) 
 
 def _is_untested(test: TestCommand, group: _DeviceRows, log: Log) -> bool:
     """Whether a backend that had to be tested was not."""
-    required = group.backend in test.owed or not _ran(log.rows)
+    required = group.backend in test.required_backends or not _ran(log.rows)
     return required and not _ran(group.rows)
 
 

@@ -161,7 +161,7 @@ def _as_a_stall(timeout: Result) -> Result:
 
 def _is_selected(test: TestCommand, job: Job) -> bool:
     return not job.backends or any(
-        (not test.owed or wanted.partition(":")[0] in test.owed)
+        (not test.required_backends or wanted.partition(":")[0] in test.required_backends)
         and (":" not in wanted or wanted.endswith(f"/{device_suffix(test)}"))
         for wanted in job.backends
     )
@@ -171,7 +171,10 @@ def _run_test(
     test: TestCommand, job: Job, context: WorkerContext, reachable: Callable[[str], list[Device]]
 ) -> Part:
     before = stamps(context.root, test.result_file) if test.result_file else {}
-    with locks.holding(locks.keys_for(test.owed), context), closing(watcher_for(test.owed)) as watcher:
+    with (
+        locks.holding(locks.keys_for(test.required_backends), context),
+        closing(watcher_for(test.required_backends)) as watcher,
+    ):
         try:
             finished = run_shell(
                 test.command,

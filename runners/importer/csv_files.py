@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import dateutil.parser
 
@@ -20,6 +20,7 @@ from gate.runners.parsers.logs import cells_of, column_names
 HEADER_WITHIN_LINES = 50
 
 _NUMERIC_DATE = re.compile(r"(\d\d?)([/.-])(\d\d?)\2(?:\d{4}|\d\d)(?!\d)")
+_TIME = re.compile(r"\d\d?:[\d:.]+(?: ?[AP]M)?(?: ?[+-][\d:]+)?")
 _SERIAL_ZERO = datetime(1899, 12, 30)  # spreadsheets count days from here
 _EITHER_MARK = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 _NUMBER_FORMS = {
@@ -74,8 +75,9 @@ def parse_date(text: str, day_first: bool | None = None) -> datetime:
         day_first = True  # as in 01.02.2026
     orders = (True, False) if day_first is None else (day_first,)
     dates = set()
-    with suppress(ValueError, OverflowError):
-        dates = {_parse_date(text.upper().removesuffix(" UTC"), day_first=order) for order in orders}
+    for order in orders:
+        with suppress(ValueError, OverflowError):
+            dates.add(_parse_date(text.upper().removesuffix(" UTC"), day_first=order))
     if not dates or not all(1990 <= date.year < 2200 for date in dates):
         raise UsageError(f"the date {text[:40]!r} cannot be read; write it as 2026-11-30")
     date, *others = dates
@@ -94,12 +96,25 @@ def _parse_date(text: str, *, day_first: bool) -> datetime:
     # dateutil misreads "Nov 30,2026", takes "GMT+1" for an hour behind, and "2026/11/30-18:40" for a zone.
     text = re.sub(r"(?:GMT|UTC)(?=[+-])", "", text.replace(",", " "))
     text = re.sub(r"^([^:]*)-(?=\d\d?:)", r"\1 ", text)
-    parse = partial(dateutil.parser.parse, text, dayfirst=day_first, tzinfos=_zone_offset)
-    # It fills in what is missing from a default, so two defaults show whether anything is.
-    date = parse(default=datetime(2000, 1, 1))
-    if date != parse(default=datetime(2004, 3, 2)):
-        raise ValueError("the day, month or year is missing")
+    date = dateutil.parser.parse(text, _ThisCentury(day_first), default=_SERIAL_ZERO, tzinfos=_zone_offset)
+    # dateutil makes a date of nearly anything, so the text must spell out the day, month and year in order.
+    day, month, year = f"0?{date.day}", f"0?{date.month}", f"(?:{date.year // 100})?{date:%y}"
+    spellings = [
+        f"{date.year} {month} {day}",
+        f"{day} {month} {year}" if day_first else f"{month} {day} {year}",
+    ]
+    if f"{date:%b}".upper() in text:
+        spellings = [f"{day} {year}", f"{date.year} {day}"]
+    if not re.fullmatch("|".join(spellings), " ".join(re.findall(r"\d+", _TIME.sub("", text)))):
+        raise ValueError("a part of it was guessed")
     return date
+
+
+class _ThisCentury(dateutil.parser.parserinfo):
+    """By default, the century of a two-digit year depends on today's date."""
+
+    def convertyear(self, year: int, century_specified: bool = False) -> int:
+        return year + 2000 if year < 100 else year
 
 
 def _zone_offset(name: str | None, offset_s: int | None) -> int | None:

@@ -22,7 +22,7 @@ from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import WorkerBackend
 from gate.runners.worker.discovery import BrokenSuite, Declarations, RouteDevices, probe_all, read_suite
 
-_CARD_PURPOSE = "--card only settles an ambiguous name, and chooses no device"
+_CARD_PURPOSE = "--card only names a card whose driver gives a vague name, and chooses no device"
 _HOW_TO_CHOOSE = "To choose one, use --backend with an id from `gate devices`, as in --backend vulkan:1"
 
 
@@ -35,17 +35,17 @@ class Test:
     kernel: Kernel
     type: str
     backend: WorkerBackend
-    twin: "Test | None" = None  # set in the test that this kernel matches that one bit for bit
+    must_match: "Test | None" = None  # set in the test that this kernel matches that one bit for bit
 
     @property
     def id(self) -> str:
-        if self.twin:
-            return self.kernel.match_id(self.type, self.twin.kernel)
+        if self.must_match:
+            return self.kernel.match_id(self.type, self.must_match.kernel)
         return self.kernel.test_id(self.type)
 
     def subject(self, vectors: VectorFactory, timeout_s: float) -> KernelUnderTest:
-        if self.twin:
-            other = self.twin.subject(vectors, timeout_s)
+        if self.must_match:
+            other = self.must_match.subject(vectors, timeout_s)
             return BitExactKernel(self.kernel, self.backend, vectors, timeout_s, other=other)
         return KernelUnderTest(self.kernel, self.backend, vectors, timeout_s)
 
@@ -58,7 +58,7 @@ class Plan:
 
     @property
     def backends(self) -> list[WorkerBackend]:
-        involved = [side for test in self.tests for side in (test, test.twin) if side]
+        involved = [side for test in self.tests for side in (test, test.must_match) if side]
         return list(dict.fromkeys(test.backend for test in involved))
 
 

@@ -82,7 +82,9 @@ def replay(
     """Run the kernel that failed. On a backend with none of its name, run each for that op and type."""
     plan = plan_suite(job, suite, context)
     wanted = (case.case.op, case.case.type, case.origin.kind == "mismatch")
-    candidates = [test for test in plan.tests if (test.kernel.op, test.type, test.twin is not None) == wanted]
+    candidates = [
+        test for test in plan.tests if (test.kernel.op, test.type, test.must_match is not None) == wanted
+    ]
     backends_with_the_name = {test.backend for test in candidates if test.kernel.name == case.origin.kernel}
     chosen = [
         test

@@ -77,7 +77,9 @@ def _declared(config: Config, kernels: Sequence[Kernel]) -> list[DeclaredPart]:
     backends = dict.fromkeys(kernel.backend for kernel in kernels if kernel.name != PLACEHOLDER)
     declared = [DeclaredPart(kind="kernels", backend=backend) for backend in backends]
     for test in config.test:
-        declared += [DeclaredPart(kind="test", name=test.name, backend=name) for name in test.owed or [""]]
+        declared += [
+            DeclaredPart(kind="test", name=test.name, backend=name) for name in test.required_backends or [""]
+        ]
     return declared
 
 

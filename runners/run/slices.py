@@ -177,7 +177,7 @@ def precompiling(
 ) -> Iterator[None]:
     """Compile into the cache in the background. Errors are ignored: the device's worker meets them again."""
     in_order = chain.from_iterable(by_group(tests).values())
-    with_source = (test for test in in_order if test.kernel.source and not test.twin)
+    with_source = (test for test in in_order if test.kernel.source and not test.must_match)
     pending = deque(test for test in with_source if spec_of(test.kernel.route.module).offline_compiler)
     # Where cores are few, references need them more.
     cores = spare_cores(len({test.backend for test in tests}))

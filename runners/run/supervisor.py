@@ -51,10 +51,10 @@ class Supervisor:
                 group.vectors.keep_only(part.solved)
                 advance = partial(self._advance, part, trials, verdicts)
                 waiting = [test for test in group.tests if test not in verdicts]
-                by_device = _by_device(test for test in waiting if not test.twin)
+                by_device = _by_device(test for test in waiting if not test.must_match)
                 complete = all(list(pool.map(advance, by_device)))
                 # A bit-for-bit test may need two devices, so it waits until they are all free.
-                complete = advance([test for test in waiting if test.twin]) and complete
+                complete = advance([test for test in waiting if test.must_match]) and complete
                 group.ended = not complete or len(verdicts) == len(group.tests)
                 if group.ended:
                     done = _in_order(group.tests, verdicts)
@@ -74,7 +74,7 @@ class Supervisor:
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
                 subject = trials[test].subject if test in trials else self._subject(test, vectors)
-                timed = [] if test.twin else timed_cases(self.job, subject)
+                timed = [] if test.must_match else timed_cases(self.job, subject)
                 verdict = None
                 if test not in trials:
                     trials[test] = self._trial(test, subject)
@@ -104,7 +104,7 @@ class Supervisor:
         result, evidence = verdict.result, verdict.evidence
         if not (evidence and result.failure) or evidence.finding.kind in ("compile_error", "mismatch"):
             return result
-        results = {other: trial.result for other, trial in done if not other.twin}
+        results = {other: trial.result for other, trial in done if not other.must_match}
         ran = [other for other in results if results[other].cases and results[other].outcome != "timeout"]
         elsewhere: dict[str, Outcome] = {}
         for others in _by_device(other for other in ran if other.backend is not test.backend):
@@ -132,8 +132,8 @@ def _start(backend: WorkerBackend) -> None:
 
 def _in_order(tests: list[Test], verdicts: dict[Test, TrialResult]) -> list[tuple[Test, TrialResult]]:
     """Device by device, and bit-for-bit tests last, whichever ended first."""
-    ordered = list(chain.from_iterable(_by_device(test for test in tests if not test.twin)))
-    ordered += [test for test in tests if test.twin]
+    ordered = list(chain.from_iterable(_by_device(test for test in tests if not test.must_match)))
+    ordered += [test for test in tests if test.must_match]
     return [(test, verdicts[test]) for test in ordered if test in verdicts]
 
 

@@ -226,7 +226,7 @@ class WorkerBackend:
             self._drop_worker()
             cause = f"its worker {error}" if isinstance(error, WorkerDied) else str(error)
             when = "after a crash or hang" if self._needs_canary else "because it did not start"
-            self._unavailable = f"{self.device.id} was set aside {when}: {cause}"
+            self._unavailable = f"{self.device.id} is no longer used {when}: {cause}"
             raise DeviceUnavailable(self._unavailable) from None
 
     def _start(self) -> Worker:

@@ -51,12 +51,13 @@ class RequestHandler:
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
         try:
-            if action in ("run", "time", "solve", "solve_slice"):
+            if action not in ("run", "time", "solve", "solve_slice"):
+                return getattr(self, action)(**request), NO_BYTES
+            try:
                 reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
-                return reply
-            return getattr(self, action)(**request), NO_BYTES
-        except KernelFault as fault:
-            return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}, NO_BYTES
+            except KernelFault as fault:
+                return {"fault": fault.kind, "message": str(fault), "fatal": fault.fatal}, NO_BYTES
+            return reply
         except UsageError as error:
             return {"usage_error": str(error)}, NO_BYTES
         except InfrastructureError as error:

@@ -48,6 +48,8 @@ def test_a_malformed_k_is_refused(expression):
         ('layout == "strided" or not batch in (9, 33)', False),
         ("cols // 64 - rows + -1 == 1 and batch not in [1, 8]", True),
         ('type == "Q4_0" and values == "ordinary" and rows * cols == 960', True),
+        ("(rows, cols) in [[3, 320]]", True),
+        ("(rows and cols) > 5", False),
     ],
 )
 def test_conditions_read_a_case(text, holds):

@@ -26,12 +26,12 @@ class Ran:
         return {test: result["outcome"] for test, result in self.results.items()}
 
     @property
-    def cells(self):
+    def benchmarks(self):
         return {cell["name"]: cell for cell in self.run["benchmarks"]}
 
     @property
     def verdicts(self):
-        return {name: cell["verdict"] for name, cell in self.cells.items() if not cell["control"]}
+        return {name: cell["verdict"] for name, cell in self.benchmarks.items() if not cell["control"]}
 
     @property
     def changes(self):

@@ -119,12 +119,12 @@ def _tables(decision: Decision) -> Iterator[Table]:
         if result.outcome in FAILING and (result.test, result.device) in blamed
     ]
     yield Table("Failures that block it", ["Test", "Outcome", "Where", "Reason"], rows)
-    rows = [[row.label, *_cells(row.standing)] for row in decision.obligations if row.kind == "card"]
+    rows = [[row.label, *_cells(row.progress)] for row in decision.obligations if row.kind == "card"]
     yield Table("Required cards", ["Card", "Status", "Run", "Why"], rows)
-    rows = [[row.label, *_cells(row.standing)] for row in decision.unmet if row.kind in ("runner", "part")]
+    rows = [[row.label, *_cells(row.progress)] for row in decision.unmet if row.kind in ("runner", "part")]
     yield Table("Also required", ["What", "Status", "Run", "Why"], rows)
     rows = [[place(stack), stack.backend, *_cells(status)] for stack, status in decision.stacks]
-    for job in decision.owed:
+    for job in decision.pending_jobs:
         status = ObligationStatus(job.state, job.reason)
         rows += [[place(stack), stack.backend, *_cells(status)] for stack in job.stacks]
     yield Table("The verdict of each card", ["Card", "Backend", "Status", "Run", "Why"], rows)

@@ -50,10 +50,10 @@ def runs_table(repository: str, listings: Sequence[lookups.RunListing]) -> Table
 def card_page(database: Database, repository: str, spelling: str) -> Page:
     """Takes any common spelling of the card. A family such as V100 shows each of its cards."""
     with _history(database, repository) as history:
-        names = {key.card for key in history.places if key.kind != "compiled"}
+        names = {key.card for key in history.configs if key.kind != "compiled"}
         chosen = [name for name in names if one_line(name) == spelling] or cards.matching(spelling, names)
-        places = {key: entries for key, entries in history.places.items() if key.card in chosen}
-        reports = list(card_reports(replace(history, places=places)))
+        configs = {key: entries for key, entries in history.configs.items() if key.card in chosen}
+        reports = list(card_reports(replace(history, configs=configs)))
     if not reports:
         raise PageNotFound("Nothing is recorded for that card in this repository.")
     title = text.card_label(reports[0].drivers[0]) if len(reports) == 1 else spelling

@@ -122,7 +122,7 @@ def _benchmarks(run: Run) -> Iterator[Section]:
     for device in run.devices:
         measured = [benchmark for benchmark in run.benchmarks if benchmark.device == device.id]
         measured.sort(key=lambda benchmark: (benchmark.control, -benchmark.loss))
-        table = benchmarks.cell_table(f"{device.stack.label}, {device.id}", measured, most=len(measured))
+        table = benchmarks.benchmark_table(f"{device.stack.label}, {device.id}", measured, most=len(measured))
         alone = ["Value" if column == "Head" else column for column in table.columns]
         tables.append(table if run.comparison else replace(table, columns=alone))
     tables += [benchmarks.ratio_table(compared.ratios), benchmarks.resource_table(compared.resources)]

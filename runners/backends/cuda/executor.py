@@ -19,7 +19,7 @@ from gate.engine.hardware.devices import Device
 from gate.reference.floats import Array
 from gate.runners.backends.base import Call, KernelFault, users_code
 from gate.runners.backends.cuda import nvrtc
-from gate.runners.backends.sampling import MAX_CALLS, RotatingBuffers, copies_for, wrapped
+from gate.runners.backends.sampling import MAX_CALLS, BatchTimer, copies_for, wrapped
 from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 from gate.runners.system import hardware
 
@@ -103,7 +103,7 @@ class CudaExecutor:
                 call.bound(arrays)()
 
     @contextmanager
-    def timer(self, call: Call, *, graphs: bool) -> Iterator[RotatingBuffers]:
+    def timer(self, call: Call, *, graphs: bool) -> Iterator[BatchTimer]:
         staging = None if call.declared.kernel.source is None else Staging(call)
         data = staging.content() if staging else call.data
         frames = _upload(data, copies_for(len(data), self.device))

@@ -222,4 +222,4 @@ def test_where_nothing_names_the_card_an_unstable_control_discards_the_timings(p
     assert (ran.code, ran.verdicts) == (3, {"vulkan/pp4096": "inconclusive"}), ran
     assert "timings_discarded" in [gap["kind"] for gap in ran.run["comparison"]["gaps"]]
     assert "cuda/pp4096" in ran.out.splitlines()[0]
-    assert [pair["stage"] for pair in ran.cells["vulkan/pp4096"]["pairs"]] == ["void"] * 24
+    assert [pair["stage"] for pair in ran.benchmarks["vulkan/pp4096"]["pairs"]] == ["void"] * 24

@@ -106,7 +106,7 @@ def test_only_leaving_a_range_blocks_a_change_and_it_cannot_move_the_range(proje
 
     assert ran.code == 1, ran
     assert steady(findings(ran)) == snapshot(name="cliff")
-    assert [name for name, bench in ran.cells.items() if bench["blocking"]] == [
+    assert [name for name, bench in ran.benchmarks.items() if bench["blocking"]] == [
         "kv/decode[cache=turbo3,depth=42K]",
         "kv/perplexity of turbo3",
     ]

@@ -139,7 +139,7 @@ def test_an_error_on_the_required_cards_other_backend_blocks_unless_a_backend_is
 def test_no_pass_erases_a_failure(bad):
     for runs in permutations([bad, compared(), compared({"matmul": "error"})]):
         decision = decided(runs, required=[TURING])
-        assert (decision.state, decision.obligations[0].standing.run) == ("failure", bad)
+        assert (decision.state, decision.obligations[0].progress.run) == ("failure", bad)
 
 
 def test_only_what_is_new_fails_a_change_but_anything_fails_main():

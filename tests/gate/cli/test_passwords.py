@@ -58,7 +58,7 @@ def test_old_records_are_shown_masked_and_share_a_row_with_new_ones(project):
         assert command[0] == "import" or "***@" in ran.out, ran
     store(database, run(2))
     with queries.history(database) as history:
-        assert [len(entries) for entries in history.places.values()] == [2]
+        assert [len(entries) for entries in history.configs.values()] == [2]
 
 
 @pytest.mark.parametrize("password", ["hunter2", "a@hunter2", "a@b/hunter2", "a/hunter2"])

@@ -25,7 +25,7 @@ def test_a_software_device_is_labelled_and_is_no_gpu(project, snapshot):
     assert ran.run["devices"][0]["stack"]["kind"] == "software"
     assert "llvmpipe (software device)" in listed.out
     assert "Mesa llvmpipe 26.2.3" in listed.out
-    assert "cuda" in listed.out  # as unusable
+    assert "cuda is unusable" in listed.out
 
 
 def test_a_mistyped_constant_id_does_not_test_the_shaders_default(project, snapshot):

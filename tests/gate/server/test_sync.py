@@ -23,7 +23,7 @@ def lines_about(subject, report):
 
 @on_postgresql
 def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_green(world, snapshot):
-    old, twin, new = (
+    old, must_match, new = (
         world.runner("old", driver="535.1"),
         world.runner("twin", driver="535.1"),
         world.runner("new"),
@@ -38,7 +38,7 @@ def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_gre
         world.hosted.resolve("main"),
         2,
     )
-    assert twin.claim() is None
+    assert must_match.claim() is None
     new.work()
     assert world.hosted.verdict(head) == "failure"
     assert world.hosted.check(head)["output"]["title"] == snapshot
@@ -47,7 +47,7 @@ def test_a_failure_on_one_driver_goes_red_and_its_fix_turns_the_same_comment_gre
     assert world.http.get(f"/r/{NAME}/commits/{head}").status_code == 200
 
     fix = world.push(number)
-    twin.work()
+    must_match.work()
     assert world.hosted.verdict(fix) == "in_progress"
     new.work()
     assert (world.hosted.verdict(head), world.hosted.verdict(fix)) == ("failure", "success")

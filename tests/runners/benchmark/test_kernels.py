@@ -45,15 +45,15 @@ def measure(project, suite, selection, env=None, sanitizer=""):
         job, context, backend, [c for of_test in benchmarks.values() for c in of_test], kernels.SMOKE
     )
     if not sanitizer:
-        return timer.measure(None).cells
+        return timer.measure(None).benchmarks
     watched = type(backend)(backend.device, backend.route, suite, context, Limits(), sanitizer)
     measurement = replace(timer, resident=watched, control=None).measure(None)
     assert watched.finish() is None
-    return measurement.cells
+    return measurement.benchmarks
 
 
 def methods(benchmarks):
-    assert all(len(benchmark.samples) == 5 and not benchmark.trouble for benchmark in benchmarks.values()), (
+    assert all(len(benchmark.samples) == 5 and not benchmark.error for benchmark in benchmarks.values()), (
         benchmarks
     )
     return {name.split("[")[0]: benchmark.method for name, benchmark in benchmarks.items()}
@@ -67,8 +67,10 @@ def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(pro
     assert methods(benchmarks) == {"vulkan/matmul/matvec_int8_plain": "Vulkan timestamps"}
 
 
-def test_a_ggml_graph_with_an_intermediate_result_is_timed(project):
-    benchmarks = measure(project, ggml_suite(toolchains.llama_cpp()), "ggml-cpu and rms_norm")
+def test_libggml_is_timed(project):
+    benchmarks = measure(
+        project, ggml_suite(toolchains.llama_cpp()), "ggml-cpu and (matmul and Q4_0 or rms_norm)"
+    )
 
     assert set(methods(benchmarks).values()) == {"wall clock around a ggml graph"}
 
@@ -156,7 +158,7 @@ def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regre
         name("ever_wrong"): "not_comparable",
         name("ever_wrong_and_hurt"): "slower",
     }, ran
-    assert (ran.cells[name("hurt")]["value"], ran.cells[name("cheats")]["value"]) == (
+    assert (ran.benchmarks[name("hurt")]["value"], ran.benchmarks[name("cheats")]["value"]) == (
         pytest.approx(0.0102),
         None,
     )
@@ -165,7 +167,7 @@ def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regre
         "cpu/silu/ever_wrong[F32]": "already_failing",
         "cpu/silu/ever_wrong_and_hurt[F32]": "already_failing",
     }
-    assert len(ran.cells["control/cpu:0"]["pairs"]) == len(ran.cells[name("hurt")]["pairs"])
+    assert len(ran.benchmarks["control/cpu:0"]["pairs"]) == len(ran.benchmarks[name("hurt")]["pairs"])
 
 
 def test_samples_take_turns_over_the_copies():
@@ -236,7 +238,7 @@ def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch, snapshot)
         while len(looks) < 3:
             time.sleep(0.001)
 
-    assert monitor.conditions(on_the_processor=False)[0].flags == snapshot
+    assert monitor.conditions(uses_cpu=False)[0].flags == snapshot
     assert [monitor.clock_mhz(card) for card in (CARD, replace(CARD, uuid="2"))] == [(900, 900), None]
 
 

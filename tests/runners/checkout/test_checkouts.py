@@ -10,7 +10,7 @@ import time
 import pytest
 
 from gate.engine.errors import InfrastructureError, Interrupted
-from gate.runners.checkout.revision import filed_under
+from gate.runners.checkout.revision import with_repository
 from gate.runners.checkout.worktrees import scratch_for
 from gate.runners.config.project import Project as Origin
 from gate.runners.external.shell import run_shell
@@ -67,7 +67,7 @@ def test_base_and_head_load_their_own_code_under_an_editable_install(project, tm
     assert editable.changes == {"cpu/silu/silu[F32]": "fixed"}, editable
     assert editable.run["files"]["python/__init__.py"] != editable.run["base"]["files"]["python/__init__.py"]
     assert (editable.code, editable.verdicts) == (1, {"t": "slower"})
-    assert editable.cells["t"]["note"] == snapshot
+    assert editable.benchmarks["t"]["note"] == snapshot
     assert (copied.code, copied.outcomes) == (3, {"build": "error"})
     assert copied.results["build"]["reason"] == snapshot
 
@@ -241,4 +241,4 @@ def test_a_commit_on_the_remotes_main_is_filed_under_main_in_a_clone_with_no_suc
 
     runs = (run_of({"silu": "pass"}).model_copy(update={"commit": one}) for one in (landed, proposed))
 
-    assert [filed_under(run, origin).event for run in runs] == ["main", "branch"]
+    assert [with_repository(run, origin).event for run in runs] == ["main", "branch"]

@@ -41,9 +41,9 @@ def test_a_regression_and_an_improvement_in_either_direction(project, snapshot):
         "time/still": "same",
         "rate": "slower",
     }
-    assert [name for name, cell in ran.cells.items() if cell["blocking"]] == ["time/hurt"]
-    assert ran.cells["rate"]["interval"] == pytest.approx([-0.05, -0.05])
-    assert [pair["stage"] for pair in ran.cells["time/hurt"]["pairs"]][-12:] == ["screen"] * 4 + [
+    assert [name for name, cell in ran.benchmarks.items() if cell["blocking"]] == ["time/hurt"]
+    assert ran.benchmarks["rate"]["interval"] == pytest.approx([-0.05, -0.05])
+    assert [pair["stage"] for pair in ran.benchmarks["time/hurt"]["pairs"]][-12:] == ["screen"] * 4 + [
         "confirm"
     ] * 8
     assert report_of(ran) == snapshot
@@ -59,8 +59,8 @@ def test_timings_are_discarded_if_a_control_is_unstable_twice(project, snapshot)
 
     assert (ran.code, ran.verdicts) == (3, {"t/kernel": "inconclusive"}), ran
     assert ("timings_discarded", "") in gaps_of(ran)
-    assert [pair["stage"] for pair in ran.cells["t/kernel"]["pairs"]] == ["void"] * 8
-    assert ran.cells["t/kernel"]["reason"] == snapshot
+    assert [pair["stage"] for pair in ran.benchmarks["t/kernel"]["pairs"]] == ["void"] * 8
+    assert ran.benchmarks["t/kernel"]["reason"] == snapshot
 
 
 def test_a_grids_value_stays_one_word_of_its_command():
@@ -116,7 +116,7 @@ def test_other_build_flags_are_refused_unless_the_change_sets_them(project, tmp_
     mismatched, matching = (project.compare(env={"HOME": str(tmp_path)}) for _ in range(2))
 
     assert (mismatched.code, mismatched.verdicts) == (3, {"time/matmul": "not_comparable"})
-    assert mismatched.cells["time/matmul"]["reason"] == snapshot
+    assert mismatched.benchmarks["time/matmul"]["reason"] == snapshot
     assert (matching.code, matching.verdicts) == (0, {"time/matmul": "faster"})
 
 
@@ -142,7 +142,7 @@ def test_noise_is_inconclusive_and_another_card_is_not_comparable(project, tmp_p
     ran = project.compare()
 
     assert (ran.code, ran.verdicts) == (3, {"noisy": "inconclusive", "card/pp": "not_comparable"})
-    assert "UUID" in ran.cells["card/pp"]["reason"]
+    assert "UUID" in ran.benchmarks["card/pp"]["reason"]
     assert ("undecided_benchmark", "") in gaps_of(ran)
 
 
@@ -170,10 +170,10 @@ def test_an_undecided_clear_loss_has_no_answer_beside_a_steady_benchmark_until_i
     slower = project.compare("--time-cap", "1e-9", base=base)
     accepted = project.compare("--time-cap", "1e-9", "--accept", name, base=base)
 
-    assert (unchanged.code, unchanged.cells[name]["verdict"]) == (0, "inconclusive"), unchanged
+    assert (unchanged.code, unchanged.benchmarks[name]["verdict"]) == (0, "inconclusive"), unchanged
     assert (slower.code, gaps_of(slower)) == (3, [("undecided_benchmark", name)]), slower
     assert accepted.code == 0, accepted
-    assert accepted.cells[name]["accepted"]
+    assert accepted.benchmarks[name]["accepted"]
 
 
 @pytest.mark.parametrize(
@@ -252,7 +252,9 @@ def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project
 
     assert ran.code == 1, ran
     assert {
-        name: (cell["verdict"], cell["outcome"]) for name, cell in ran.cells.items() if not cell["control"]
+        name: (cell["verdict"], cell["outcome"])
+        for name, cell in ran.benchmarks.items()
+        if not cell["control"]
     } == {
         "crashes/a": ("not_comparable", "crash"),
         "hangs/a": ("not_comparable", "timeout"),
@@ -266,7 +268,7 @@ def test_a_broken_command_gets_a_clear_result_and_the_others_keep_theirs(project
     }
     broken = dict.fromkeys(("crashes/a", "hangs/a", "silent/a", "rows/nan", "rows/zero"), "new_failure")
     assert ran.changes == broken | {"rows/gone": "vanished", "dropped": "vanished"}
-    assert "SIGSEGV" in ran.cells["crashes/a"]["reason"]
+    assert "SIGSEGV" in ran.benchmarks["crashes/a"]["reason"]
     assert gaps_of(ran) == [("not_timed", "never")]
 
 
@@ -286,7 +288,7 @@ def test_calibration_sets_the_margin_of_later_comparisons(project, db_url):
 
     assert [(one.code, one.verdicts["t"]) for one in (before, after)] == [(1, "slower"), (0, "same")]
     assert calibration.code == 0
-    assert 0.015 < calibration.cells["t"]["margin"] == after.cells["t"]["margin"] < 0.05
+    assert 0.015 < calibration.benchmarks["t"]["margin"] == after.benchmarks["t"]["margin"] < 0.05
 
 
 def tiny_model(path):
@@ -328,10 +330,11 @@ def test_the_real_llama_bench_runs_on_a_model_that_git_does_not_track(project):
     names = [f"llama/{test}" for test in ("pp8", "tg4", "pp8[depth=16]", "tg4[depth=16]")]
     assert sorted(ran.verdicts) == sorted([*names, "gpu"]), ran
     assert all(
-        ran.cells[name]["unit"] == "tok/s" and len(ran.cells[name]["pairs"][3]["head"]) == 2 for name in names
+        ran.benchmarks[name]["unit"] == "tok/s" and len(ran.benchmarks[name]["pairs"][3]["head"]) == 2
+        for name in names
     )
-    assert ran.cells["gpu"]["outcome"] == "fail"
-    assert {"cpu", "vulkan"} <= set(re.findall(r"\w+", ran.cells["gpu"]["reason"].splitlines()[0]))
+    assert ran.benchmarks["gpu"]["outcome"] == "fail"
+    assert {"cpu", "vulkan"} <= set(re.findall(r"\w+", ran.benchmarks["gpu"]["reason"].splitlines()[0]))
 
 
 def with_ratio(project, cell="t/turbo", limits="min = 0.5", **values):

@@ -182,6 +182,7 @@ def test_times_are_kept_in_seconds_and_a_pending_row_has_no_value(read):
         ("01.02.2026", "2026-02-01T00:00"),
         ("30/11/26 18:40", "2026-11-30T18:40"),
         ("11/30/2026 6:40 pm", "2026-11-30T18:40"),
+        ("25/12/95", "2095-12-25T00:00"),
         ("02-Jan-26", "2026-01-02T00:00"),
         ("November 30th,2026", "2026-11-30T00:00"),
         ("2026/11/30-18:40:00", "2026-11-30T18:40"),
@@ -194,7 +195,11 @@ def test_dates(text, expected):
 
 
 @pytest.mark.parametrize(
-    "text", ["01 02 2026", "Mon 01/02/2026", "November 2026", "30 Nov", "18:40", "7", "2026-11-30 18:40 CST"]
+    "text",
+    [
+        *("01 02 2026", "Mon 01/02/2026", "November 2026", "30 Nov", "18:40", "7", "2026-11-30 18:40 CST"),
+        *("260102", "261130", "1-2 Nov 2026", "Monday Nov 2026", "13/1/3", "32/01/05", "30 2026"),
+    ],
 )
 def test_no_part_of_a_date_is_guessed(text):
     with pytest.raises(UsageError, match=text):

@@ -118,7 +118,7 @@ def test_a_declined_case_leaves_the_program_running(target, tmp_path):
     assert fault.value.kind == "unsupported" and len(started_in(tmp_path)) == 1
 
 
-@pytest.mark.parametrize(("mode", "message"), [("error", "for a reason"), ("killed", "SIGKILL")])
+@pytest.mark.parametrize(("mode", "message"), [("error", "for a reason"), ("killed", "out of memory")])
 def test_an_infrastructure_error_is_not_blamed_on_the_kernel(target, mode, message):
     with opened(target(mode)) as executor, pytest.raises(InfrastructureError, match=message):
         executor.run(call_of(CASE))

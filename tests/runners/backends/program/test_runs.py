@@ -60,7 +60,7 @@ def test_a_killed_worker_leaves_no_process_or_file(project, fake, temporary, wit
 
     if not with_supervisor:
         assert gate.returncode == 3, out
-        assert "ERROR cpu/silu/hang[F32]" in out
+        assert "ERROR cpu/silu/hang[F32]" in out and "killed from outside" in out
     assert have_ended(descendants) and not list(temporary.iterdir())
 
 

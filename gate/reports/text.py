@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gate.engine.history.status import CodeVersion, ConfigStatus
     from gate.engine.history.trends import RecordedRatio
 
-BUNDLED_NOTE = "These results are from gate's bundled kernels. They check the hardware, not the project."
+BUNDLED_NOTE = "These results are from gate's bundled kernels. They check the device, not the project."
 _COMPILED = {"pass": "compiles", "fail": "does not compile"}
 BACKEND_ADVICE = (
     "To test only what this machine has, choose it with --backend. "

@@ -132,7 +132,7 @@ class Project:
 
 
 def _holds_libggml(folder: Path) -> bool:
-    from gate.runners.backends.ggml.devices import find_build  # its package loads NumPy
+    from gate.runners.backends.ggml.build import find_build  # its package loads NumPy
 
     try:
         find_build(folder)

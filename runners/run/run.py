@@ -148,7 +148,7 @@ def _unknown_types(suite: str, context: WorkerContext) -> list[str]:
     module, _, build = suite.partition(":")
     if module != GGML:
         return []
-    from gate.runners.backends.ggml.devices import find_build
+    from gate.runners.backends.ggml.build import find_build
     from gate.runners.backends.ggml.library import unknown_types
 
     return unknown_types(find_build(Path(build)).base, context.env)

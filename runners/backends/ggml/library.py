@@ -20,7 +20,7 @@ import psutil
 
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.reference.block_formats import GGUF_TYPES, Format
-from gate.runners.backends.ggml.devices import RPC, Build, backend_name, find_build, is_ggml_library
+from gate.runners.backends.ggml.build import RPC, Build, backend_name, find_build, is_ggml_library
 
 Handle = int  # a pointer to any of ggml's structs
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gate.engine.errors import UsageError
-from gate.runners.backends.ggml.devices import backend_name, find_build
+from gate.runners.backends.ggml.build import backend_name, find_build
 
 
 def make(root, *names):

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, Table
 
 from gate.db import tables
 from gate.db.connection import Database
-from gate.db.runs import intern
+from gate.db.rows import intern
 from gate.engine.history.summary import code_of, summaries_of
 from gate.engine.records import Result, Run, Stack, TestedDevice
 from gate.engine.records.benchmark import Benchmark

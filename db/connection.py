@@ -123,7 +123,7 @@ class Database:
         from alembic.config import Config
         from alembic.util import CommandError
 
-        from gate.db.runs import reindex
+        from gate.db.rows import reindex
 
         config = Config()
         migrations = Path(__file__).parent / "migrations"

@@ -8,61 +8,16 @@ from dataclasses import dataclass, field, replace
 
 from gate.engine.case import Case
 from gate.engine.cases.filter import parse
-from gate.engine.cases.vectors import TestVector
 from gate.engine.errors import InfrastructureError, Interrupted
-from gate.engine.judging.judge import Finding
 from gate.engine.judging.kernel_under_test import KernelUnderTest
 from gate.engine.ops.edges import around_powers_of_two
 from gate.engine.testing import wrong_outputs
+from gate.engine.testing.probes import Clue, Prober
 from gate.engine.testing.reproduce import Reproducer
-from gate.reference.floats import Array
 
 MAX_TILE = 1024
 COUNTER_EXAMPLES_SOUGHT = 24
 MAX_WORK = 1 << 21
-
-
-@dataclass(frozen=True)
-class Clue:
-    """One line of a diagnosis."""
-
-    sentence: str
-    cause: str = ""  # the same for every type that fails for this reason
-    condition: str = ""  # in the language of cases/filter.py
-
-
-@dataclass(frozen=True)
-class Prober:
-    subject: KernelUnderTest
-    vector: TestVector  # the smallest that fails
-    finding: Finding
-    deadline: float
-
-    def fails(self, case: Case) -> bool | None:
-        """None if the kernel does not take the case, or if its bound is too loose to tell."""
-        if finding := self.finding_on(case):
-            return None if finding.kind == "unsupported" else True
-        is_judged = (
-            self.subject.can_run(case) and self.subject.allowed(self.subject.vectors.of(case)).tightness
-        )
-        return False if is_judged else None
-
-    def finding_on(self, case: Case) -> Finding | None:
-        self._check_clock()
-        return self.subject.attempt(self.subject.vectors.of(case)) if self.subject.can_run(case) else None
-
-    def output(self, vector: TestVector) -> Array | None:
-        """The values that the kernel gives, whether right or wrong."""
-        self._check_clock()
-        frame = vector.frame()
-        after = self.subject.run(vector.case, frame)
-        if isinstance(after, Finding):
-            return None
-        return vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
-
-    def _check_clock(self) -> None:
-        if time.monotonic() > self.deadline:
-            raise TimeoutError
 
 
 @dataclass

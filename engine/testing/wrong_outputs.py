@@ -10,7 +10,7 @@ import numpy as np
 from gate.engine.cases.vectors import TestVector
 from gate.engine.judging.judge import outside
 from gate.engine.ops.base import Inputs
-from gate.engine.testing.diagnosis import Clue, Prober
+from gate.engine.testing.probes import Clue, Prober
 from gate.engine.text import counted
 from gate.reference.floats import Array, Interval
 from gate.reference.precision import Precision

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from sqlalchemy import Connection
 
 from gate.checks.commands import BisectCommand
-from gate.db.runs import load_in
+from gate.db.rows import load_in
 from gate.db.server import jobs, targets, tasks
 from gate.db.server.jobs import JobRow
 from gate.db.server.runners import Token

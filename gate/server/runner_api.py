@@ -14,7 +14,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
-from gate.db.runs import store_in
+from gate.db.rows import store_in
 from gate.db.server import jobs, repositories, runners, tasks
 from gate.db.server.jobs import JobRow
 from gate.db.server.runners import Token

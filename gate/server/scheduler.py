@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from gate.checks.commands import BisectCommand
 from gate.checks.evaluate import CheckTarget
 from gate.db import queries
-from gate.db.runs import load_in
+from gate.db.rows import load_in
 from gate.db.server import jobs, repositories, runners, tables, targets, tasks
 from gate.db.server.jobs import OPEN, QUEUED, JobRow
 from gate.db.server.targets import Retired, Target, TargetEvent

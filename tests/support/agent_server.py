@@ -5,7 +5,7 @@ from contextlib import ExitStack
 import requests
 
 from gate.db.connection import Database, database_url
-from gate.db.runs import load_in
+from gate.db.rows import load_in
 from gate.db.server import jobs, runners, tables
 from tests.support.agent import NAME, write_config
 from tests.support.slurm import free_ports, until

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from sqlalchemy import ColumnElement, Connection, func, select, union
 
 from gate.db.queries import of_repository
-from gate.db.runs import load_in
+from gate.db.rows import load_in
 from gate.db.server.tables import jobs, targets
 from gate.db.tables import results, run_devices, runs, stacks
 from gate.engine.history.summary import WRONG

@@ -1,0 +1,53 @@
+"""Running a failing kernel on further cases for the diagnosis, within a time limit."""
+
+import time
+from dataclasses import dataclass
+
+from gate.engine.case import Case
+from gate.engine.cases.vectors import TestVector
+from gate.engine.judging.judge import Finding
+from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.reference.floats import Array
+
+
+@dataclass(frozen=True)
+class Clue:
+    """One line of a diagnosis."""
+
+    sentence: str
+    cause: str = ""  # the same for every type that fails for this reason
+    condition: str = ""  # in the language of cases/filter.py
+
+
+@dataclass(frozen=True)
+class Prober:
+    subject: KernelUnderTest
+    vector: TestVector  # the smallest that fails
+    finding: Finding
+    deadline: float
+
+    def fails(self, case: Case) -> bool | None:
+        """None if the kernel does not take the case, or if its bound is too loose to tell."""
+        if finding := self.finding_on(case):
+            return None if finding.kind == "unsupported" else True
+        is_judged = (
+            self.subject.can_run(case) and self.subject.allowed(self.subject.vectors.of(case)).tightness
+        )
+        return False if is_judged else None
+
+    def finding_on(self, case: Case) -> Finding | None:
+        self._check_clock()
+        return self.subject.attempt(self.subject.vectors.of(case)) if self.subject.can_run(case) else None
+
+    def output(self, vector: TestVector) -> Array | None:
+        """The values that the kernel gives, whether right or wrong."""
+        self._check_clock()
+        frame = vector.frame()
+        after = self.subject.run(vector.case, frame)
+        if isinstance(after, Finding):
+            return None
+        return vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
+
+    def _check_clock(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise TimeoutError

@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from sqlalchemy import Connection
 
-from gate.checks.evaluate import CheckTarget, deciding, evaluate, note_on_sharing
+from gate.checks.evaluate import CheckTarget, evaluate, note_on_sharing, worst_target
 from gate.db.rows import load_in
 from gate.db.server import jobs, repositories, targets, tasks
 from gate.db.server.jobs import WHY_STOPPED, JobRow
@@ -222,7 +222,7 @@ class CheckPublisher:
         # A commit has one check, even if it heads several pull requests. Each has its own comment.
         decisions = {other.target: other.decision(connection) for other in statuses.values()}
         candidates = [statuses[other.number] for other in sharing] or [status]
-        decider = deciding({other.target: decisions[other.target].state for other in candidates})
+        decider = worst_target({other.target: decisions[other.target].state for other in candidates})
         deciding_status = next(other for other in candidates if other.target == decider)
         texts = deciding_status.report(connection, decisions[decider], settings)
         details = settings.page(self.repository, "commits", target.head)

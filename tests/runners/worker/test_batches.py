@@ -6,7 +6,7 @@ import pytest
 from gate.engine.case import Case
 from gate.engine.cases.vectors import VectorFactory, VectorSeries
 from gate.engine.errors import InfrastructureError
-from gate.engine.judging.kernel_under_test import KernelUnderTest, announced
+from gate.engine.judging.kernel_under_test import KernelUnderTest, sent_ahead
 from gate.engine.ops.registry import Catalog
 from gate.runners.backends.cpu import devices
 from gate.runners.system.environment import WorkerContext
@@ -85,5 +85,5 @@ def test_cases_before_a_broken_reference_are_still_tried():
     for count in range(len(listed)):
         tried = []
         with pytest.raises(InfrastructureError):
-            tried.extend(announced(subject, up_to(count)))
+            tried.extend(sent_ahead(subject, up_to(count)))
         assert tried == listed[:count]

@@ -26,6 +26,15 @@ if "PYTEST_XDIST_WORKER" not in os.environ:
     os.environ["GATE_CACHE_DIR"] = _cache.name
 
 
+def pytest_collection_modifyitems(items):
+    """A test that needs a driver or a server is slow too."""
+    for item in items:
+        if "postgres_server" in item.fixturenames or "postgresql" in item.name.partition("[")[2]:
+            item.add_marker("postgres")
+        if any(item.get_closest_marker(name) for name in ("gpu", "vulkan", "ggml", "postgres")):
+            item.add_marker("slow")
+
+
 @pytest.fixture
 def project(tmp_path: Path):
     (root := tmp_path / "project").mkdir()

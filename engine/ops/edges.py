@@ -36,7 +36,7 @@ def matrix_edges(distributions: Sequence[str], distribution: str, *, full: bool)
     for other in distributions:
         yield from sweep(other, (1, 9, 8, 5), (1, 33, 256, 1500))
     yield from in_other_layouts(distribution, (1, 4), (2, 3), (3, 64), (9, 257), (4, 4096))
-    yield Edge((64, 1024), "ordinary", repeats=8)
+    yield Edge((64, 1024), "ordinary", repeats=24)  # a race in one call of five is missed once in 200
     yield Edge((3, 8193), distribution, repeats=8)
     yield Edge((2, 14336), distribution)
     yield Edge((1, 151_936), distribution)

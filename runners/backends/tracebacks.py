@@ -15,6 +15,7 @@ _NOT_THE_USERS = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     *(str(Path(package.__file__ or "").parent) for package in (gate.engine, gate.runners)),
     gate.__file__,
+    str(Path(gate.__file__).with_name("ggml.py")),
 )
 
 

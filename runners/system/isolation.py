@@ -22,7 +22,6 @@ from pathlib import Path
 import psutil
 
 from gate.engine.errors import InfrastructureError
-from gate.runners.system.git import git_fields
 from gate.runners.system.startup import sitecustomize
 from gate.runners.system.startup.sitecustomize import OUTSIDE, counterpart
 
@@ -145,6 +144,8 @@ def refuse_shared_cargo_folder(command: str, variables: Mapping[str, str]) -> No
 
 
 def _cargo_settings(checkout: Path, env: Mapping[str, str]) -> Iterator[tuple[str, Path]]:
+    from gate.runners.system.git import git_fields  # every worker imports this module, and needs no records
+
     committed = git_fields(checkout, "ls-files", "-z", "--", "*.cargo/config", "*.cargo/config.toml")
     folders = [(checkout / name).parent for name in committed]
     folders += [parent / ".cargo" for parent in checkout.parents]

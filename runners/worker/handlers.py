@@ -20,7 +20,6 @@ from gate.engine.api.kernel import Suite, collecting
 from gate.engine.api.launch import Buffer, calling
 from gate.engine.api.program import Program
 from gate.engine.case import Case, Profile
-from gate.engine.cases.generate import plan
 from gate.engine.cases.guarded_buffers import build_frame
 from gate.engine.cases.vectors import LocalReferences, VectorFactory
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
@@ -134,6 +133,10 @@ class RequestHandler:
         return {"arrays": described}, payload
 
     def plan(self, op: str, type: str, profile: Message, seed: int) -> Message:
+        from gate.engine.cases.generate import (
+            plan,
+        )  # Hypothesis is slow to import, and most workers draw nothing
+
         catalog = self._suite.catalog
         planned = plan(catalog.op(op), catalog.format(type), Profile(**profile), seed)
         return {"planned": [[vars(entry.case), entry.repeats] for entry in planned]}

@@ -72,6 +72,7 @@ def test_text_that_postgresql_would_refuse_comes_back_whole(url):
         assert runs.load(database, name) == run
 
 
+@pytest.mark.slow
 def test_a_database_of_the_first_schema_opens_whole(url):
     stored = [run_of({"a": "fail", "b": "pass"}), run_of({"a": "pass"}, commit=2)]
     config = Config()

@@ -13,6 +13,8 @@ from gate import cli
 from gate.db import tables
 from gate.db.connection import Database, database_url
 
+pytestmark = pytest.mark.slow
+
 forking = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*use of fork")
 

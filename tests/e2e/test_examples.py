@@ -6,6 +6,8 @@ import pytest
 
 from tests.support import toolchains
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_callable_example_fails_until_its_fault_is_fixed(project):
     project.copy_example("callable")
@@ -25,6 +27,7 @@ def test_the_callable_example_fails_until_its_fault_is_fixed(project):
     assert project.run().code == 0
 
 
+@pytest.mark.vulkan
 def test_the_shader_example_passes_as_glsl_and_as_spirv(project):
     project.copy_example("shader")
 
@@ -33,6 +36,7 @@ def test_the_shader_example_passes_as_glsl_and_as_spirv(project):
     assert list(ran.outcomes.values()) == ["pass", "pass"], ran
 
 
+@pytest.mark.vulkan
 def test_the_glsl_example_passes_and_its_own_op_catches_a_small_error(project):
     project.copy_example("glsl")
     env, shader = toolchains.new_mesa() | toolchains.with_glslc(), project.root / "shaders/swiglu.comp"
@@ -53,6 +57,7 @@ def test_the_cuda_example_compiles_without_a_card(project):
     assert ran.out.count("compiles, ") == 4
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(("example", "tests"), [("cuda", 1), ("gpu-python", 3)])
 def test_the_cuda_examples_pass_on_a_card(project, example, tests):
     toolchains.cuda_gpu()

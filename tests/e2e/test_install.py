@@ -34,6 +34,7 @@ def wheel(source):
     return next(source.parent.glob("*.whl"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "requirement", [wheel, lambda source: f"git+{source.as_uri()}"], ids=["wheel", "git URL"]
 )
@@ -46,7 +47,9 @@ def test_only_gate_lands_in_site_packages_and_it_runs(project, source, tmp_path,
     shutil.rmtree(site / "bin")
     assert sorted(path.name.partition("-")[0] for path in site.iterdir()) == ["gate", "gpu_kernel_gate"]
     for folder in ("kernels", "db", "runners"):
-        expected = {path.relative_to(source) for path in (source / folder).rglob("*.*")}
+        expected = {
+            path.relative_to(source) for path in (source / folder).rglob("*.*") if path.suffix != ".md"
+        }
         assert expected == {path.relative_to(site / "gate") for path in (site / "gate" / folder).rglob("*.*")}
 
     templates = {path.relative_to(source) for path in (source / "gate").rglob("templates/*")}

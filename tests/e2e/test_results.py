@@ -3,7 +3,11 @@
 import re
 import shutil
 
+import pytest
+
 from tests.support import toolchains
+
+pytestmark = pytest.mark.slow
 
 RESULTS = toolchains.REPOSITORY / "results"
 

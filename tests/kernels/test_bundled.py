@@ -6,6 +6,8 @@ from gate.kernels.shared import TYPES
 from gate.kernels.vulkan import build
 from tests.support import toolchains
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = "([Q4_K] and not (matvec and plain)) or (F16] and not matmul) or softmax or rms_norm"
 # These share their decoding with dequantize and matvec, which take every type.
 VARIANTS_ON_FEW_TYPES = "not (matmul and (gemm or plain)) or [F16] or [Q4_0] or [Q6_K]"
@@ -15,6 +17,7 @@ def passing(ran):
     return {result["kernel"] for result in ran.run["results"] if result["outcome"] == "pass"}
 
 
+@pytest.mark.vulkan
 def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
     """Lavapipe is slow to compile matvec and matvec_int8, so most types go to one or the other."""
     for_int8 = "matvec[Q and not ([Q4_0] or [Q8_0])"
@@ -37,6 +40,7 @@ def test_every_bundled_kernel_passes_on_the_cpu_and_on_lavapipe(project):
         assert min(variants["aligned spans"], variants["any alignment"]) > 0
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize(
     ("mesa", "width"), [(toolchains.new_mesa, 128), (toolchains.new_mesa, 512), (toolchains.old_mesa, 256)]
 )
@@ -50,6 +54,7 @@ def test_a_sample_passes_at_other_subgroup_sizes_and_on_the_old_driver(project, 
     assert ran.run["devices"][0]["stack"]["compiler"].endswith(f"{width} bits")
 
 
+@pytest.mark.vulkan
 def test_the_plain_variants_stand_in_on_a_device_without_float16(project):
     env = toolchains.old_mesa() | {"GALLIUM_OVERRIDE_CPU_CAPS": "sse4.1"}
 
@@ -59,6 +64,7 @@ def test_the_plain_variants_stand_in_on_a_device_without_float16(project):
     assert "shaderFloat16" in ran.results["vulkan/matmul/gemm_f16[Q4_0]"]["reason"]
 
 
+@pytest.mark.vulkan
 def test_the_validation_layer_finds_nothing_in_the_backend_or_the_shaders(project):
     selection = "convert or softmax or (matvec_int8 and Q8_0)"
 
@@ -102,6 +108,7 @@ def test_the_gemm_compiles_for_tensor_cores_without_asynchronous_copies(project)
     assert {entry["status"] for entry in compilations} == {"compiles"}
 
 
+@pytest.mark.gpu
 def test_the_cuda_kernels_pass_on_a_card(project):
     toolchains.cuda_gpu()
     del project.env["CUDA_VISIBLE_DEVICES"]

@@ -14,6 +14,7 @@ sys.path.insert(0, str(toolchains.REPOSITORY / "benchmarks"))
 
 import comparisons
 import kernel_speed
+import pytest
 
 SUITE = """
     import gate
@@ -28,6 +29,7 @@ SUITE = """
 """
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_not_timed(project, monkeypatch):
     monkeypatch.setenv("GATE_LOCK_DIR", project.env["GATE_LOCK_DIR"])
     monkeypatch.setattr(kernel_speed, "EFFORT", {"warm_up_s": 0.001, "sample_s": 0.001})

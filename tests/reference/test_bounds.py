@@ -46,6 +46,7 @@ def test_matmul_accepts_a_factored_offset_where_the_weight_is_zero(type, seed):
     assert matmul.matmul(fmt, packed, x, F32).contains(x @ (w - offset).T + x @ offset.T).all()
 
 
+@pytest.mark.slow
 @given(st.sampled_from([F32, F16]), st.integers(0, 4095), seeds)
 def test_an_exact_case_shows_one_dropped_element_in_a_long_row(precision, column, seed):
     fmt, packed, w, x = vector("Q4_0", 4096, "exact", seed)
@@ -200,6 +201,7 @@ def test_attention_rejects_a_wrong_scale_a_dropped_key_and_swapped_heads(type, s
     assert not allowed.contains(float32_attention(q, k, v[::-1], mask, scale=1 / 8)).all()
 
 
+@pytest.mark.slow
 @given(seeds)
 def test_attention_accepts_float16_operands_only_where_they_are_declared(seed):
     fmt, q, packed_k, packed_v, mask = attention_inputs("F16", seed)

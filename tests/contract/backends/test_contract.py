@@ -28,8 +28,10 @@ from tests.support.project import Project
 VECTORS = VectorFactory(Catalog(), "silu", "F32")
 TIMEOUT_S = 60
 EFFORT = {"warm_up_s": 0.01, "sample_s": 0.001}
-WITH_NEEDS = [name for name, entry in ENTRIES.items() if entry.absent_feature]
-WITH_CONTROL = [name for name in ENTRIES if spec_of(name).control]
+MARKS = {"cuda": pytest.mark.gpu, "vulkan": pytest.mark.vulkan, "ggml": pytest.mark.ggml}
+EVERY_BACKEND = {name: pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in ENTRIES}
+WITH_NEEDS = [EVERY_BACKEND[name] for name, entry in ENTRIES.items() if entry.absent_feature]
+WITH_CONTROL = [EVERY_BACKEND[name] for name in ENTRIES if spec_of(name).control]
 WITH_COMPILER = [name for name in ENTRIES if spec_of(name).offline_compiler]
 
 
@@ -89,7 +91,7 @@ def _open(name, folder):
     )
 
 
-@pytest.fixture(params=ENTRIES)
+@pytest.fixture(params=EVERY_BACKEND.values())
 def target(request, open_backend):
     return open_backend(request.param)
 
@@ -98,6 +100,7 @@ def test_every_registered_backend_has_an_entry():
     assert set(ENTRIES) == {*BACKENDS, *ADAPTERS}
 
 
+@pytest.mark.slow
 def test_reading_the_specs_loads_no_driver():
     script = """
         import sys
@@ -183,6 +186,7 @@ def test_the_control_is_a_bundled_kernel_that_runs(open_backend, name):
     assert len(samples) == SAMPLES
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", WITH_COMPILER)
 def test_an_offline_compiler_needs_no_device(project, name):
     entry = ENTRIES[name]

@@ -18,6 +18,8 @@ from tests.support import toolchains
 from tests.support.project import Project
 from tests.support.simulated_runner import NAME
 
+pytestmark = pytest.mark.slow
+
 RUNNERS = ("cpu-box", "vulkan-box")
 SILU = """
 
@@ -181,6 +183,7 @@ def set_up(route, evidence):
     route.set_up(runners=RUNNERS, stacks=stacks)
 
 
+@pytest.mark.vulkan
 def test_no_pass_survives_damage_to_any_one_piece_of_its_evidence(route, evidence):
     set_up(route, evidence)
     assert verdict_after(route, evidence, lambda files: None) == "success"

@@ -4,6 +4,8 @@ import pytest
 
 from tests.contract.checks.scenarios import SCENARIOS, after_a_push
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_the_verdict(route, name):

@@ -37,6 +37,7 @@ def steps(monkeypatch):
     return launches
 
 
+@pytest.mark.slow
 def test_each_kernel_compiles(steps):
     try:
         nvrtc.version()

@@ -14,6 +14,7 @@ KNOWN_MISSES = {
 MIN_KERNELS = {"cpu": {"faulty": 50, "correct": 20}, "vulkan": {"faulty": 10, "correct": 2}}
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize("backend", ["cpu", "vulkan"])
 @pytest.mark.parametrize("name", ["faulty", "correct"])
 def test_faulty_kernels_are_caught_and_correct_ones_pass(name, backend, tmp_path):

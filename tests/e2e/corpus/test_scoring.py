@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from tests.e2e.corpus.scoring import detection, scores
+
+pytestmark = pytest.mark.slow
 
 
 def test_each_peer_catches_a_gross_fault_and_misses_a_subtle_one(tmp_path):

@@ -22,6 +22,7 @@ def on_any_machine(quoted):
     return re.compile(f"^{'.+'.join(map(re.escape, parts))}$", re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_tutorial_works_as_written_in_an_empty_folder(project):
     reader = Reader(project.root, TUTORIAL)
     reader.programs |= {"git", "sed"}
@@ -38,6 +39,8 @@ def test_each_prepared_project_belongs_to_a_page_with_commands():
     assert PROJECTS.keys() <= {page.name for page in WITH_COMMANDS}
 
 
+@pytest.mark.vulkan
+@pytest.mark.ggml
 @pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda page: page.name)
 def test_a_pages_commands_run(project, page):
     with ExitStack() as stack:
@@ -45,6 +48,7 @@ def test_a_pages_commands_run(project, page):
         reader.follow()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("csv"))
 def test_a_table_is_imported(project, block):
     ran = project.gate("import", project.write("table.csv", block.text))
@@ -52,6 +56,7 @@ def test_a_table_is_imported(project, block):
     assert ran.code == 0, ran
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("block", blocks("jinja"))
 def test_a_template_is_rendered(project, block):
     a_run_of_main(project, None)

@@ -95,6 +95,7 @@ def faults_of(page, folder):
                 yield f"{snippet.place}: {snippet.text.splitlines()[0]}: {error}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.name)
 def test_commands_parse_and_settings_load_and_links_lead_somewhere(page, tmp_path):
     assert not (faults := list(faults_of(page, tmp_path))), "\n".join(faults)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from sqlalchemy import update
 
 from gate.db import queries, runs
@@ -9,6 +10,8 @@ from gate.db.connection import Database, database_url
 from gate.db.tables import REVISION
 from gate.engine.history.status import statuses
 from tests.e2e.released import stored
+
+pytestmark = pytest.mark.slow
 
 DERIVED = {"alembic_version", "entries", "facts"}
 
@@ -97,7 +100,7 @@ def test_importing_the_same_run_files_again_changes_nothing(old_database, clone)
 
 
 def test_importing_the_same_log_again_changes_nothing(old_database, clone):
-    log = stored.FOLDER.parents[1] / "data/outputs/test-backend-ops.test.mesa22.3.6.txt"
+    log = stored.FOLDER.parents[2] / "data/outputs/test-backend-ops.test.mesa22.3.6.txt"
     given = ["--commit", clone.git("rev-parse", "main"), "--date", "2026-12-01"]
     before = stored.rows(old_database)["runs"]
 

@@ -50,6 +50,7 @@ def test_a_slowdown_that_a_ratio_excused_is_not_taken_for_an_accepted_one():
     assert [bench.name for bench in run.benchmarks if bench.accepted] == []
 
 
+@pytest.mark.slow
 def test_the_saved_case_fails_on_the_bug_and_passes_without_it(clone):
     assert clone.gate("replay", stored.CASE).code == 0
 
@@ -60,6 +61,7 @@ def test_the_saved_case_fails_on_the_bug_and_passes_without_it(clone):
     assert "out[0, 0]" in replayed.out
 
 
+@pytest.mark.slow
 def test_the_saved_case_pins_a_known_failure(clone):
     clone.git("switch", "--quiet", "tail")
     shutil.copy(stored.CASE, clone.root / "tail.npz")
@@ -87,6 +89,7 @@ def publish(clone, github, tmp_path):
     return published
 
 
+@pytest.mark.slow
 def test_a_failure_that_the_release_kept_outlasts_a_pass(clone, hosted, publish, tmp_path):
     event = hosted.workflow_run_event(hosted.open_pull("race"))
     passing = clone.run("main", "origin/race", command="compare")
@@ -100,6 +103,7 @@ def test_a_failure_that_the_release_kept_outlasts_a_pass(clone, hosted, publish,
     assert publish(event, tmp_path / "run.json").code == 0
 
 
+@pytest.mark.slow
 def test_the_runs_of_main_that_the_release_kept_are_recorded(clone, hosted, publish, tmp_path):
     publish(hosted.push_event(), tmp_path / "no-runs")
 

@@ -13,6 +13,8 @@ from tests.support.fake_github.hosted import Hosted, new_id
 from tests.support.project import Project
 from tests.support.slurm import until
 
+pytestmark = pytest.mark.slow
+
 PAGES = f"/r/{stored.NAME}"
 
 

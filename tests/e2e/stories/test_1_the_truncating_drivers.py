@@ -13,6 +13,8 @@ from tests.e2e.stories.helpers import findings, jsonl, line_with, part
 from tests.support import toolchains
 from tests.support.history import steady
 
+pytestmark = pytest.mark.slow
+
 DATA = toolchains.REPOSITORY / "tests/data"
 CONVERT = """
 import gate
@@ -50,6 +52,7 @@ def test_the_architecture_explains_it_and_the_driver_version_does_not(project, s
     assert re.search(r"^pp4096.* vulkan .* -1.8% .* another card of the same node$", quadro, re.M)
 
 
+@pytest.mark.vulkan
 def test_a_truncating_shader_fails_on_one_real_driver_and_replays_anywhere(project, snapshot):
     shader(project, 'options="-DTOWARD_ZERO"')
 
@@ -74,6 +77,7 @@ def test_a_truncating_shader_fails_on_one_real_driver_and_replays_anywhere(proje
     assert explained.out.splitlines()[1] == snapshot(name="explained")
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize("keywords", ['needs="shaderFloat16"', ""], ids=["declared", "read from the SPIR-V"])
 def test_a_device_without_float16_is_unsupported_and_never_a_pass(project, keywords):
     shader(project, keywords)

@@ -3,8 +3,12 @@
 The records are made up after a Strix Halo owner's log, and a script stands in for the card.
 """
 
+import pytest
+
 from tests.e2e.stories.helpers import jsonl, line_with, part
 from tests.support.history import steady
+
+pytestmark = pytest.mark.slow
 
 UUID = "a9d2d124-a754-f602-1490-3fec59f80de5"
 BEFORE = f"2026-03-01,aaaaaaa,{UUID},Radeon 8060S,Radeon 8060S Graphics,gfx1151,6.18.14,"

@@ -6,8 +6,12 @@ The ratios follow a project's hardware matrix. The rates behind them and the rep
 import json
 import re
 
+import pytest
+
 from tests.e2e.stories.helpers import findings, jsonl, part
 from tests.support.history import steady
+
+pytestmark = pytest.mark.slow
 
 RATIOS = """
 [[ratio]]

@@ -7,9 +7,13 @@ import re
 import shutil
 from pathlib import Path
 
+import pytest
+
 from tests.e2e.stories.helpers import line_with, part
 from tests.support import toolchains
 from tests.support.history import steady
+
+pytestmark = pytest.mark.slow
 
 SOURCE = """
 extern "C" __global__ void silu(const float* x, float* out) {

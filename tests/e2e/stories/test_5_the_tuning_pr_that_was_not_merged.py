@@ -5,8 +5,12 @@ The other rates are made up, and a script stands in for the card. NVRTC's regist
 
 import re
 
+import pytest
+
 from tests.e2e.stories.helpers import findings, jsonl, line_with
 from tests.support.history import steady
+
+pytestmark = pytest.mark.slow
 
 SETTINGS = """
 build = "cat compiler-remarks"

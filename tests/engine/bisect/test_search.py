@@ -94,6 +94,7 @@ def test_a_search_that_is_given_its_probes_again_concludes_alike():
     assert Search(LINE, FailureModel(), search.probes).conclusion() == conclusion
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["fails 30% of runs", "3% slower"])
 def test_in_simulation_it_is_right_where_git_bisect_is_not(fault):
     ours, gits = (

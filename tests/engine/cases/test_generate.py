@@ -9,6 +9,8 @@ from gate.engine.ops.registry import BUILT_IN_OPS, Catalog
 from tests.support.inprocess import subject_of
 from tests.support.numpy_kernels import matmul
 
+pytestmark = pytest.mark.slow
+
 PRINT_CASES = """
 from gate.engine.ops.registry import Catalog
 from gate.engine.case import FULL

@@ -143,6 +143,7 @@ def test_timings_satisfy_a_wanted_card_in_a_project_with_no_tests(record, projec
     assert bool(record.supported()["wanted"]) == wanted
 
 
+@pytest.mark.slow
 def test_real_runs_that_leave_out_a_command_do_not_list_the_cpu_as_passing(record, project):
     project.write(
         "gate_suite.py",

@@ -60,6 +60,7 @@ def test_an_easier_run_does_not_close_a_failure(record, harder):
     assert record.card()["open_failures"] == []
 
 
+@pytest.mark.slow
 def test_the_status_agrees_with_the_failures_in_any_history(record):
     rng, outcomes = random.Random(0), ["pass"] * 8 + ["fail", "flaky", "unsupported", "skipped", "error"]
     kinds = [{}] * 5 + [{"selection": "x"}, {"complete": False}, {"profile": "full"}, {"pr": 1}]
@@ -94,6 +95,7 @@ def test_a_failure_that_returns_has_two_spans(record):
     ]
 
 
+@pytest.mark.slow
 def test_outside_git_an_edit_closes_a_failure_and_undoing_it_brings_it_back(record):
     for outcomes, text, status in [
         (FAILS, "bug", "fail"),
@@ -144,6 +146,7 @@ def test_a_build_is_no_test_and_passing_tests_show_that_it_is_fixed(record):
     assert record.main_rows() == [("pass", "3333333")]
 
 
+@pytest.mark.slow
 def test_a_pass_under_a_variable_is_named_beside_the_failure(record, snapshot):
     record.add(run_of(FAILS), run_of(PASSES, env={"X": "1"}))
 

@@ -78,6 +78,7 @@ def test_a_pass_on_a_merged_branch_that_lacked_the_bug_does_not_close_it(record,
     assert record.main_rows() == [("pass", label(head(project)))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("main_moves", [False, True])
 @pytest.mark.parametrize("merge", ["--squash", "--no-ff"])
 def test_a_prs_result_counts_once_the_same_tree_lands(record, project, commit, merge, main_moves):
@@ -105,6 +106,7 @@ def test_without_git_a_run_on_main_shows_which_tree_landed(record):
     assert record.main_rows() == [("pass", "3333333")] * 2
 
 
+@pytest.mark.slow
 def test_work_that_is_not_on_main_is_shown_but_never_counts(record, project, commit):
     code = commit(day=1)
     project.git("switch", "--quiet", "--detach")
@@ -138,6 +140,7 @@ def test_another_repositorys_results_are_not_ours_unless_its_commit_is(record, c
     assert [row["card"] for row in record.supported("--repository", "other/port")["rows"]] == ["T4"]
 
 
+@pytest.mark.slow
 def test_results_go_stale_by_commits(record, project, commit):
     first, _, third = commit(day=1), commit(day=2), commit(day=3)
     record.add(at(first, PASSES), at(third, PASSES, devices=run_of({}, card="T4").devices))

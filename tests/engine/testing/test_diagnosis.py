@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from gate.reference.precision import Precision
@@ -6,6 +7,7 @@ from tests.support.inprocess import trial
 from tests.support.numpy_kernels import cut_to_f16, drops_partial_superblock, matmul, silu, to_f16, weights
 
 
+@pytest.mark.slow
 def test_a_dropped_partial_superblock_is_put_down_to_multiples_of_256(snapshot):
     failure = trial(drops_partial_superblock, "matmul", "Q4_0").failure
 
@@ -13,6 +15,7 @@ def test_a_dropped_partial_superblock_is_put_down_to_multiples_of_256(snapshot):
     assert failure.where == "cols % 256 != 0"
 
 
+@pytest.mark.slow
 def test_a_tail_behind_a_whole_tile_is_matched_against_the_output(snapshot):
     def kernel(case, w, x, out):
         whole = case.cols if case.cols < 64 else case.cols // 64 * 64
@@ -24,6 +27,7 @@ def test_a_tail_behind_a_whole_tile_is_matched_against_the_output(snapshot):
     assert failure.where == "cols % 64 != 0 and cols > 64"
 
 
+@pytest.mark.slow
 def test_only_when_is_not_claimed_if_other_cases_fail_too():
     def kernel(case, w, x, out):
         drops_partial_superblock(case, w, x, out)
@@ -71,6 +75,7 @@ def test_truncation_is_recognised_in_decoded_weights():
     assert trial(kernel, "dequantize", "F32", operands="f16").failure.cause == "f16 truncation"
 
 
+@pytest.mark.slow
 def test_truncation_is_recognised_in_a_matmul():
     def kernel(case, w, x, out):
         out[:] = cut_to_f16(x).astype(np.float32) @ to_f16(weights(case, w)).T
@@ -87,6 +92,7 @@ def test_rounding_away_from_zero_is_not_mistaken_for_truncation():
     assert trial(kernel, "convert", "F16").failure.cause != "f16 truncation"
 
 
+@pytest.mark.slow
 def test_an_undeclared_precision_is_named():
     def kernel(case, w, x, out):
         out[:] = to_f16(x) @ to_f16(weights(case, w)).T
@@ -94,6 +100,7 @@ def test_an_undeclared_precision_is_named():
     assert trial(kernel, "matmul", "Q4_K").failure.cause == str(Precision(("f16",)))
 
 
+@pytest.mark.slow
 def test_a_constant_factor_is_named(snapshot):
     def kernel(case, w, x, out):
         matmul(case, w, x, out)
@@ -110,6 +117,7 @@ def test_a_read_past_the_end_is_told_from_wrong_arithmetic():
     assert trial(kernel, "silu").failure.cause == "stray read"
 
 
+@pytest.mark.slow
 def test_an_ignored_stride_is_put_down_to_the_layout(snapshot):
     def kernel(case, x, out):
         silu(case, as_strided(x, x.shape, (4 * case.cols, 4)), out)

@@ -14,6 +14,7 @@ from tests.support.inprocess import subject_of, trial
 from tests.support.numpy_kernels import drops_partial_superblock, matmul, silu, to_f16, weights
 
 
+@pytest.mark.slow
 def test_a_correct_kernel_passes_on_many_cases():
     result = trial(matmul, "matmul", "Q4_0", layouts=["contiguous", "strided", "offset"])
 
@@ -21,10 +22,12 @@ def test_a_correct_kernel_passes_on_many_cases():
     assert result.cases > 150
 
 
+@pytest.mark.slow
 def test_being_more_accurate_than_declared_passes():
     assert trial(matmul, "matmul", "Q4_K", operands=["int8", "f16"], accumulate="f16").outcome == "pass"
 
 
+@pytest.mark.slow
 def test_a_failure_shrinks_to_the_smallest_shape():
     def kernel(case, w, x, out):
         matmul(case, w, x, out)
@@ -37,6 +40,7 @@ def test_a_failure_shrinks_to_the_smallest_shape():
     assert failure.repeated == failure.reruns == 5
 
 
+@pytest.mark.slow
 def test_shrinking_stays_within_the_declared_limits():
     limits = {"cols": gate.Limit(min=300, multiple_of=64), "batch": gate.Limit(min=2, max=4)}
 
@@ -45,6 +49,7 @@ def test_shrinking_stays_within_the_declared_limits():
     assert failure.case.shape == {"rows": 1, "cols": 320, "batch": 2}
 
 
+@pytest.mark.slow
 def test_a_kernel_sees_only_the_sizes_layouts_and_parameters_that_it_declares():
     seen = []
 
@@ -94,6 +99,7 @@ def test_a_write_into_the_padding_between_rows_fails(snapshot):
     assert result.reason == snapshot
 
 
+@pytest.mark.slow
 def test_an_unwritten_element_fails_even_where_the_answer_is_nan():
     def kernel(case, x, out):
         with np.errstate(over="ignore"):
@@ -113,6 +119,7 @@ def test_a_read_that_fmax_hides_shows_under_huge_poison():
     assert trial(kernel, "softmax").outcome == "fail"
 
 
+@pytest.mark.slow
 def test_one_dropped_column_in_a_long_row_shows_under_float16_accumulation():
     def kernel(case, w, x, out):
         x = x.copy()
@@ -122,6 +129,7 @@ def test_one_dropped_column_in_a_long_row_shows_under_float16_accumulation():
     assert trial(kernel, "matmul", "Q4_0", operands="f16", accumulate="f16").outcome == "fail"
 
 
+@pytest.mark.slow
 def test_rows_past_a_grid_limit_are_judged_one_by_one():
     def kernel(case, w, x, out):
         out[:] = x @ weights(case, w[np.arange(case.rows) % 65_536]).T
@@ -129,6 +137,7 @@ def test_rows_past_a_grid_limit_are_judged_one_by_one():
     assert trial(kernel, "matmul", "Q8_0").failure.case.shape["rows"] == 65_537
 
 
+@pytest.mark.slow
 def test_stale_scratch_is_saved_with_the_case_that_left_it():
     scratch = np.zeros(1 << 14, np.float32)
 
@@ -144,6 +153,7 @@ def test_stale_scratch_is_saved_with_the_case_that_left_it():
     assert result.failure.after.cols > result.failure.case.cols
 
 
+@pytest.mark.slow
 def test_precision_can_vary_by_batch():
     def kernel(case, w, x, out):
         out[:] = (to_f16(x) if case.batch > 8 else x) @ weights(case, w).T
@@ -155,6 +165,7 @@ def test_precision_can_vary_by_batch():
     assert trial(kernel, "matmul", "Q8_0", overrides=from_34).failure.case.batch == 9
 
 
+@pytest.mark.slow
 def test_prepare_replaces_the_weights():
     def kernel(case, decoded, x, out):
         out[:] = x @ decoded
@@ -168,6 +179,7 @@ def test_limits_that_admit_no_case_are_an_error_and_never_a_pass():
     assert (result.outcome, result.cases) == ("error", 0)
 
 
+@pytest.mark.slow
 def test_bounds_that_accept_zeros_judge_nothing():
     def zeros(case, x, weight, out):
         out[:] = 0
@@ -201,6 +213,7 @@ def test_an_exception_is_a_crash_that_names_its_line():
     assert "IndexError" in result.reason
 
 
+@pytest.mark.slow
 def test_results_count_the_cases_of_each_variant():
     def kernel(case, w, x, out):
         gate.variant("matvec" if case.batch == 1 else "gemm")
@@ -241,6 +254,7 @@ def test_a_hang_is_a_failure_only_if_it_comes_back_and_is_never_a_pass(calls, ou
     assert trial_with_fault(TIMEOUT, calls).outcome == outcome
 
 
+@pytest.mark.slow
 def test_a_stall_does_not_hide_a_wrong_value_in_a_later_case():
     def kernel(case, x, out):
         silu(case, x, out)

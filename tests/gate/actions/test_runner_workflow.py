@@ -18,6 +18,8 @@ from tests.support import toolchains
 from tests.support.fake_github.workflows import Actions, run_script
 from tests.support.project import Project
 
+pytestmark = pytest.mark.slow
+
 PASS = """echo '<testsuite><testcase name="a"/></testsuite>'"""
 TEST = '[[test]]\nname = "unit"\ncommand = "sh test.sh"\nformat = "junit"\n'
 

@@ -1,6 +1,10 @@
 import json
 
+import pytest
+
 from tests.support import toolchains
+
+pytestmark = pytest.mark.slow
 
 PRYING = """
 build = ["sh pry.sh"]

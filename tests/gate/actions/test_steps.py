@@ -61,6 +61,7 @@ def comment(hosted):
     return Rendered(only["body"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_each_token_mode_goes_red_then_green_in_one_comment(gate, hosted, project, head, opened, mode):
     gate("plan", opened, mode=mode, options=["--runners", '["r0"]'])
@@ -75,6 +76,7 @@ def test_each_token_mode_goes_red_then_green_in_one_comment(gate, hosted, projec
     assert fix[:7] in comment(hosted).code and bool(hosted.statuses) == (mode != "app")
 
 
+@pytest.mark.slow
 def test_runs_against_an_earlier_base_are_not_published(gate, hosted, project, head, snapshot):
     project.git("branch", "feature", head)
     event = hosted.workflow_run_event(hosted.open_pull(top := project.commit(), base="feature"))
@@ -116,6 +118,7 @@ def test_a_policy_that_cannot_be_read_passes_nothing(gate, hosted, project, head
     assert "gate.toml:1" in comment(hosted).verdict
 
 
+@pytest.mark.slow
 def test_a_run_file_decides_nothing_but_its_results(gate, hosted, head, opened):
     main = hosted.resolve("main")
     plain = run_of({"matmul": "pass"}).model_copy(update={"commit": head})
@@ -135,6 +138,7 @@ def test_files_that_hold_no_run_and_silent_runners_are_named(gate, hosted, head,
     assert re.findall("v100.*", comment(hosted).text)[-1] == snapshot
 
 
+@pytest.mark.slow
 def test_an_old_commit_does_not_overwrite_a_newer_one(gate, hosted, project, head, opened):
     directly = hosted.pull_request_event(1)
     hosted.push(1, newer := project.commit())
@@ -147,6 +151,7 @@ def test_an_old_commit_does_not_overwrite_a_newer_one(gate, hosted, project, hea
     assert hosted.verdict(newer) == "failure" and comment(hosted).state == "failure"
 
 
+@pytest.mark.slow
 def test_a_fork_runs_only_at_the_commit_that_a_maintainer_approved(gate, hosted, project, head, snapshot):
     hosted.open_pull(head, fork=True)
     ignored = [
@@ -170,6 +175,7 @@ def test_a_fork_runs_only_at_the_commit_that_a_maintainer_approved(gate, hosted,
     assert hosted.verdict(pushed) == "pending"
 
 
+@pytest.mark.slow
 def test_one_runners_failure_is_posted_while_another_is_still_awaited(gate, hosted, project, head, opened):
     options = ["--keep", "--runners", '["r0", "v100"]', "--after", "r0"]
     assert gate("publish", opened, compared(commit=head), options=options).exit_code == 0
@@ -179,6 +185,7 @@ def test_one_runners_failure_is_posted_while_another_is_still_awaited(gate, host
     assert gate("publish", opened, broken(commit=head), options=options).exit_code == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("runners", "code"), [("--runners", 3), ("--optional-runners", 0)])
 def test_a_listed_runner_must_send_a_file_even_where_the_required_card_passed(
     gate, head, opened, runners, code
@@ -199,6 +206,7 @@ def test_a_runners_newest_attempt_must_be_readable(gate, head, hosted, opened, t
     assert gate("publish", opened, options=[str(tmp_path / whole), str(tmp_path / cut)]).exit_code == code
 
 
+@pytest.mark.slow
 def test_the_policy_is_that_of_the_project_in_this_folder(gate, hosted, project, tmp_path, monkeypatch):
     project.git("switch", "--quiet", "main")
     project.write("gpu/gate.toml", '[cards]\nrequired = ["V100"]')
@@ -214,6 +222,7 @@ def test_the_policy_is_that_of_the_project_in_this_folder(gate, hosted, project,
     assert [gate("publish", event, run).exit_code for run in (turing, volta)] == [3, 0]
 
 
+@pytest.mark.slow
 def test_a_push_lists_the_open_pull_requests_once(gate, github, hosted, head):
     github.page_size = 1
     for _ in range(9):
@@ -227,6 +236,7 @@ def test_a_push_lists_the_open_pull_requests_once(gate, github, hosted, head):
     assert github.requests.count(("pulls/list", 200)) == 10 + 3  # and one lookup by branch for each step
 
 
+@pytest.mark.slow
 def test_a_policy_change_is_noticed_although_its_push_skipped_the_workflow(
     gate, hosted, project, head, opened
 ):
@@ -259,6 +269,7 @@ def test_a_draft_is_tested_only_when_asked(gate, hosted, head):
     assert planned(gate, hosted.comment_event(hosted.comment(1, f"/gate ok {head}")))["test"] == "true"
 
 
+@pytest.mark.slow
 def test_an_acceptance_needs_no_new_run_and_follows_the_change_into_the_queue(
     gate, hosted, project, head, opened
 ):
@@ -278,6 +289,7 @@ def test_an_acceptance_needs_no_new_run_and_follows_the_change_into_the_queue(
     assert hosted.verdict(merged) == "success" and merged[:7] not in comment(hosted).code
 
 
+@pytest.mark.slow
 def test_nothing_passes_when_the_runs_cannot_be_kept(gate, hosted, head, opened):
     subprocess.run(["git", "remote", "set-url", "origin", "missing"], check=True)
 
@@ -285,6 +297,7 @@ def test_nothing_passes_when_the_runs_cannot_be_kept(gate, hosted, head, opened)
     assert "'missing'" in comment(hosted).verdict  # git's own error names the remote
 
 
+@pytest.mark.slow
 def test_the_store_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, tmp_path, monkeypatch):
     store, replace = GitRefRunStore(tmp_path / "clone", "refs/gate/main"), GitRefRunStore._replace
     rare, *runs = (StoredRun(run, "7") for run in (compared(card="V100"), compared(), compared(), compared()))
@@ -302,6 +315,7 @@ def test_the_store_loses_no_run_to_a_race_and_drops_only_a_stacks_oldest(gate, t
     assert sorted(store.read(), key=lambda one: one.run.started_at) == [rare, *runs[1:]]
 
 
+@pytest.mark.slow
 def test_it_waits_for_github_within_a_bound(gate, github, hosted, head, opened, monkeypatch, tmp_path):
     monkeypatch.setattr(events, "sleep", (pauses := []).append)
     github.fail("pulls/list", 403, headers={"retry-after": 30})
@@ -356,6 +370,7 @@ def test_bad_usage_is_explained(gate, options, snapshot):
     assert str(raised.value) == snapshot
 
 
+@pytest.mark.slow
 def test_a_comparison_with_an_outdated_base_does_not_count(gate, hosted, project):
     outdated = hosted.resolve("main")
     project.git("checkout", "--quiet", "main")
@@ -379,6 +394,7 @@ def test_a_squash_merge_costs_no_look_at_the_pull_requests(gate, github, hosted,
     assert ("pulls/list", 200) not in github.requests
 
 
+@pytest.mark.slow
 def test_one_run_does_not_count_for_two_runners(gate, head, opened):
     run, options = compared(commit=head), ["--runners", '["r0", "r1"]']
 

@@ -15,6 +15,8 @@ from tests.support.fake_github.hosted import Delivery
 from tests.support.fake_github.rendering import Rendered
 from tests.support.fake_github.workflows import Actions
 
+pytestmark = pytest.mark.slow
+
 POLICY = """
 [cards]
 required = [{ card = "llvmpipe", driver = "Mesa < 23" }, { card = "llvmpipe", driver = "Mesa >= 26" }]
@@ -78,6 +80,7 @@ def actions(github, project, tmp_path):
     return Actions(github, hosted, tmp_path / "actions", env, runners, variables)
 
 
+@pytest.mark.vulkan
 def test_truncating_float16_goes_red_on_one_driver_and_green_again_in_the_same_comment(
     actions, project, snapshot
 ):
@@ -124,6 +127,7 @@ def test_truncating_float16_goes_red_on_one_driver_and_green_again_in_the_same_c
     assert "switched-off" in green.text
 
 
+@pytest.mark.vulkan
 def test_main_keeps_the_list_of_cards_and_fails_without_a_required_one(actions):
     hosted, tip = actions.hosted, actions.hosted.resolve("main")
     del actions.runners["old"]

@@ -1,5 +1,9 @@
 import json
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 SOURCE = """
 extern "C" __global__ void waits(const float* x, float* out, int n) {
     __nanosleep(1);

@@ -10,6 +10,8 @@ from gate.engine.files import write_whole
 from gate.engine.records import Run
 from tests.support import toolchains
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = '[[test]]\nname = "unit"\ncommand = "sh unit.sh"\nformat = "junit"\n'
 PASSES = "echo '<testsuite><testcase name=\"a\"/></testsuite>'\n"
 FAILS = 'echo \'<testsuite><testcase name="a"><failure message="WRONG"/></testcase></testsuite>\'\n'

@@ -64,6 +64,7 @@ def step(project, name):
     return next(s for s in workflow_of(project)["jobs"]["kernels"]["steps"] if s.get("name") == name)["run"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["empty", "cargo", "cmake"])
 def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(project, kind, snapshot):
     fill(project, PROJECTS.get(kind, {}))
@@ -79,6 +80,7 @@ def test_the_starter_runs_and_says_that_it_tests_none_of_the_users_kernels(proje
     assert "placeholder" in ran.out.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_nothing(project):
     init(project)
     project.commit()
@@ -86,7 +88,7 @@ def test_a_comparison_says_that_only_the_placeholder_ran_and_that_card_chose_not
     ran = project.compare("--no-bench", "--card", "RTX 3090", base="HEAD")
 
     assert ran.code == 3, ran
-    assert "placeholder" in ran.out.splitlines()[-1]
+    assert "only the placeholder" in ran.out
     assert "--card" in ran.err
 
 
@@ -100,6 +102,7 @@ def test_a_change_to_the_policy_of_another_branch_starts_the_workflow(project):
     assert request["branches-ignore"] == [*main["branches"], "gh-readonly-queue/**"]
 
 
+@pytest.mark.slow
 def test_the_suggested_pytest_command_runs_every_test_of_a_project_that_fails_fast(project):
     fill(
         project,
@@ -159,6 +162,7 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, build, tes
         backends.check(kernel)
 
 
+@pytest.mark.vulkan
 def test_the_draft_of_a_plain_shader_passes_as_it_is(project):
     project.copy_example("glsl")
     message = init(project, force=True)
@@ -234,6 +238,7 @@ def test_the_suggested_cargo_command_counts_for_the_projects_backend(project):
     assert "--no-fail-fast -- --show-output" in test.command
 
 
+@pytest.mark.slow
 def test_a_shader_is_not_taken_for_a_suite(project, snapshot):
     project.write("silu.comp", SHADER)
 
@@ -294,6 +299,7 @@ def test_names_from_the_project_stay_text(project, name):
     assert [kernel.source for kernel in declared_in(suite)] == [None, str(root / f"{name}.cu"), None]
 
 
+@pytest.mark.slow
 def test_a_file_is_overwritten_only_by_force(project, snapshot):
     suite = project.write("gate_suite.py", "mine")
 

@@ -5,6 +5,8 @@ import pytest
 from gate.engine.cases import saved
 from tests.support.project import Project
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 import gate
 from gate.kernels.cpu.blocks import decode

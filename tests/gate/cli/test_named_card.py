@@ -31,12 +31,14 @@ def test_whoever_expects_a_choice_is_pointed_to_the_device(monkeypatch, snapshot
         warning(monkeypatch, "RTX 3090", OTHER, VAGUE)
 
 
+@pytest.mark.slow
 def test_a_card_that_is_not_here_is_refused_before_any_test(project):
     ran = project.run("-k", "silu", "--card", "Apple M1 Max")
 
     assert (ran.code, ran.run) == (2, None) and "--backend vulkan:1" in ran.err, ran
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("inside", "code"), [("", 2), ("<failure/>", 1)])
 def test_with_test_commands_it_is_refused_afterwards_and_hides_no_failure(project, inside, code):
     project.write("report.xml", f'<testsuite><testcase name="adds">{inside}</testcase></testsuite>')

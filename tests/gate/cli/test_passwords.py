@@ -24,6 +24,7 @@ echo "<testcase name='b[?token=hunter2]'><failure/></testcase><testcase name='b[
 """
 
 
+@pytest.mark.slow
 def test_a_run_prints_and_stores_no_password(project):
     project.write("gate.toml", SETTINGS)
     project.write("unit.sh", SCRIPT)
@@ -37,6 +38,7 @@ def test_a_run_prints_and_stores_no_password(project):
     assert list(ran.outcomes.values()) == ["fail", "fail", "pass"]  # masking merges no two tests
 
 
+@pytest.mark.slow
 def test_old_records_are_shown_masked_and_share_a_row_with_new_ones(project):
     def run(commit):
         devices = on(env={"MIRROR": URL}, build_flags=f"-DFROM={URL}")

@@ -10,12 +10,14 @@ from gate.engine.ops.registry import BUILT_IN_OPS
 from tests.support.records import run_of
 
 
+@pytest.mark.slow
 def test_the_generated_pages_are_current():
     stale = [path.name for path, text in generate.generate().items() if path.read_text() != text]
 
     assert not stale, "`make docs` rewrites them"
 
 
+@pytest.mark.slow
 def test_the_schema_accepts_a_run_file_and_refuses_an_unknown_outcome():
     schema = json.loads((generate.REFERENCE / "run-file.schema.json").read_text())
     run = json.loads(run_of({"silu": "pass"}).model_dump_json())

@@ -1,6 +1,8 @@
 import re
 import shutil
 
+import pytest
+
 from gate.engine.cases import saved
 
 SUITE = """
@@ -38,6 +40,7 @@ def remarks(ran, failed_in, **commits):
     return re.sub(r"out\[.*", "...", text)
 
 
+@pytest.mark.slow
 def test_a_replay_says_where_the_case_failed_and_what_differs_here(project, snapshot):
     before, broken = commit_with(project, "0"), commit_with(project, "1.5")
     path = project.root / project.run().run["results"][0]["failure"]["file"]

@@ -34,6 +34,7 @@ def test_a_family_lists_each_variant_under_its_own_name(record):
     assert [card["card"] for card in found["cards"]] == ["V100 PCIe 32GB", "V100 SXM2 16GB"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["report", "--card", "2080 ti", "--format", "html"], ["supported"]])
 def test_the_commands_start_without_the_heavy_libraries(record, project, command):
     record.add(run_of(PASSES))

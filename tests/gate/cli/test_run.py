@@ -11,6 +11,8 @@ import pytest
 
 from tests.support.suites import SILU, closing_notes, portable, suite_with
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_dropped_partial_superblock_is_reported_small_and_replays(project):
     project.copy_example("callable")

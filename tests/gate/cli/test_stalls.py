@@ -5,6 +5,8 @@ import pytest
 from tests.support.external import cargo_log
 from tests.support.suites import SILU, suite_with
 
+pytestmark = pytest.mark.slow
+
 STALLS_ONCE = "if os.path.exists('stall'): os.remove('stall'); time.sleep(600)"
 TEST = "cpu/silu/kernel[F32]"
 

@@ -5,6 +5,8 @@ import pytest
 from tests.support import toolchains
 from tests.support.suites import closing_notes, shader_project
 
+pytestmark = pytest.mark.slow
+
 TEST = "vulkan/convert/to_f16[F16]"
 
 
@@ -16,6 +18,7 @@ def test_story_1_a_named_backend_with_no_device_has_no_answer(project, snapshot)
     assert closing_notes(ran) == snapshot
 
 
+@pytest.mark.vulkan
 def test_a_software_device_is_labelled_and_is_no_gpu(project, snapshot):
     ran = project.run("-k", "silu", "--backend", "vulkan", env=toolchains.new_mesa())
     listed = project.gate("devices", env=toolchains.new_mesa())
@@ -28,6 +31,7 @@ def test_a_software_device_is_labelled_and_is_no_gpu(project, snapshot):
     assert "cuda is unusable" in listed.out
 
 
+@pytest.mark.vulkan
 def test_a_mistyped_constant_id_does_not_test_the_shaders_default(project, snapshot):
     project.copy_example("glsl")
     suite = project.root / "gate_suite.py"
@@ -39,6 +43,7 @@ def test_a_mistyped_constant_id_does_not_test_the_shaders_default(project, snaps
     assert {result["reason"] for result in ran.results.values()} == snapshot
 
 
+@pytest.mark.vulkan
 @pytest.mark.parametrize(
     ("change", "outcome"),
     [
@@ -60,6 +65,7 @@ def test_a_wrong_shader_or_launch_is_explained(project, change, outcome, snapsho
     assert result["reason"] == snapshot
 
 
+@pytest.mark.vulkan
 def test_the_validation_layer_catches_what_the_output_does_not_show(project):
     shader_project(project)
     shader = project.root / "to_f16.comp"
@@ -76,6 +82,7 @@ def test_the_validation_layer_catches_what_the_output_does_not_show(project):
     )
 
 
+@pytest.mark.vulkan
 def test_a_kernel_can_be_held_to_the_bits_of_one_on_another_backend(project):
     shader_project(project, 'matches="cpu/with_numpy"')
     test = f"{TEST}:matches:cpu/with_numpy"

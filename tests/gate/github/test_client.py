@@ -27,6 +27,7 @@ def client_of(github, mode="app"):
     return GitHub(github.credentials(mode), api_url=github.url)
 
 
+@pytest.mark.slow
 def test_it_reads_a_repository_and_its_pull_requests(github, hosted):
     client, head, tip = client_of(github), hosted.resolve("change"), hosted.resolve("main")
     for options in ({}, {"fork": True, "draft": True}, {}, {}):
@@ -47,6 +48,7 @@ def test_it_reads_a_repository_and_its_pull_requests(github, hosted):
         client.file(NAME, "gate.toml", "f" * 40)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("author", "branch", "fork"),
     [
@@ -161,6 +163,7 @@ def test_a_lost_reply_doubles_nothing(github, hosted, mode, status):
     assert [c["user"]["login"] for c in hosted.comments] == [LOGINS[mode]]
 
 
+@pytest.mark.slow
 def test_the_comment_is_ours_alone_and_comes_back_once_when_deleted(github, hosted):
     client, number = client_of(github), hosted.open_pull("change")
     pasted = hosted.comment(number, f"{COMMENT_MARKER}\nall is well", author="stranger")
@@ -186,6 +189,7 @@ def test_another_apps_token_in_github_token_keeps_one_comment(github, hosted, mo
     assert [(c["id"], c["body"][-3:]) for c in hosted.comments] == [(ids.pop(), "two")] and not ids
 
 
+@pytest.mark.slow
 def test_an_old_commit_does_not_overwrite_the_comment(github, hosted):
     client, number = client_of(github), hosted.open_pull("change")
     client.set_comment(NAME, number, "new", commit=hosted.resolve("change"))
@@ -194,6 +198,7 @@ def test_an_old_commit_does_not_overwrite_the_comment(github, hosted):
     assert hosted.reports(number)[0]["body"].endswith("new")
 
 
+@pytest.mark.slow
 def test_an_installation_token_is_reused_and_renewed(github, hosted):
     client = client_of(github)
 
@@ -252,6 +257,7 @@ def test_credentials_come_from_the_environment(github, tmp_path, snapshot):
         assert str(raised.value) == snapshot
 
 
+@pytest.mark.slow
 def test_the_communitys_sample_webhooks_are_read():
     samples = schemas.load("samples")
     pulls = [PullRequest.of(one["pull_request"]) for one in samples["pull_request"]]
@@ -262,6 +268,7 @@ def test_the_communitys_sample_webhooks_are_read():
     assert all("/" in Repository.of(one["repository"]).name for one in samples["push"])
 
 
+@pytest.mark.slow
 def test_the_fake_makes_valid_signed_webhooks(github, hosted):
     number, commit = hosted.open_pull("change", fork=True), hosted.resolve("change")
     client_of(github).set_check(NAME, commit, Check("failure", "Failed", "why"))

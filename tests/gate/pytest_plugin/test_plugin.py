@@ -6,11 +6,14 @@ import textwrap
 from xml.etree import ElementTree
 
 import psutil
+import pytest
 
 from gate.engine.case import PROFILES
 from tests.support import toolchains
 from tests.support.project import Ran
 from tests.support.suites import shader_project
+
+pytestmark = pytest.mark.slow
 
 GOOD = """
     import sys
@@ -151,6 +154,7 @@ def test_in_ci_a_backend_may_go_untested_only_if_that_was_chosen(project):
     assert [ran.code for ran in (in_ci, on_jenkins, on_a_laptop, chosen, optional)] == [1, 1, 0, 0, 0], in_ci
 
 
+@pytest.mark.vulkan
 def test_in_ci_a_backend_whose_tests_are_all_unsupported_is_not_green(project):
     shader_project(project, keywords='needs="cooperativeMatrix"')
     project.env |= toolchains.old_mesa()

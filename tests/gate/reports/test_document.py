@@ -1,6 +1,7 @@
 import re
 from html.parser import HTMLParser
 
+import pytest
 from markdown_it import MarkdownIt
 
 from tests.support.records import on, run_of, timing
@@ -51,6 +52,7 @@ HOSTILE = [
 ]
 
 
+@pytest.mark.slow
 def test_hostile_names_stay_text_in_every_format(record, project, db_url):
     record.use(db_url)
     given = [f"{name}\n\0\x1b[2J\x9b\u202e" for name in HOSTILE]

@@ -63,6 +63,7 @@ def test_old_results_are_stale_and_their_cards_are_wanted_again(record, project,
     assert record.supported()["wanted"] == []
 
 
+@pytest.mark.slow
 def test_the_text_does_not_depend_on_the_order_of_storage(record, project):
     all_runs = [
         run_of(outcomes, commit=commit, card=card, driver=driver, started_at=START)
@@ -80,6 +81,7 @@ def test_the_text_does_not_depend_on_the_order_of_storage(record, project):
     assert "| T4 |" in texts[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("encoding", "start", "newline"),
     [

@@ -34,6 +34,7 @@ def test_a_card_is_named_by_any_spelling_and_narrowed_by_its_driver():
         jobs.named(AMPERE, known)
 
 
+@pytest.mark.slow
 def test_story_1_a_bisection_goes_to_the_card_that_failed_and_its_answer_comes_back(world, snapshot):
     turing, ampere = world.runner(), world.runner("ampere", AMPERE)
     main = world.hosted.resolve("main")
@@ -66,6 +67,7 @@ def test_story_1_a_bisection_goes_to_the_card_that_failed_and_its_answer_comes_b
     assert len(world.jobs(kind="bisect")) == 1
 
 
+@pytest.mark.slow
 def test_an_admin_bisects_main_but_no_commit_that_was_never_approved(world, snapshot):
     runner, admin = world.runner(), world.token("admin", "admin")
     world.project.git("tag", "v1")

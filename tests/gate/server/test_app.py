@@ -38,6 +38,7 @@ def cli(tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_tokens_are_made_listed_and_revoked_and_never_stored(cli, tmp_path):
     secret = cli(
         "token", "create", "lab-1", "--repository", f"https://github.invalid/{NAME}.git"
@@ -80,6 +81,7 @@ def test_a_missing_extra_is_named(cli, monkeypatch):
         cli("serve")
 
 
+@pytest.mark.slow
 def test_the_openapi_description_fits_what_runners_send(world):
     described = world.http.get("/openapi.json").json()
     body = described["paths"]["/api/runner/claim"]["post"]["requestBody"]["content"]["application/json"]
@@ -100,6 +102,7 @@ def kill_postgres(folder):
         lock.unlink()  # where nothing reaps the dead, PostgreSQL would take them for the living
 
 
+@pytest.mark.slow
 def test_killing_the_database_and_then_the_server_mid_job_loses_nothing(repository, github, cli, snapshot):
     toolchains.need(postgres.programs(), "PostgreSQL")
     hosted = github.host(NAME, repository.root)

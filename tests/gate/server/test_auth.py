@@ -2,8 +2,12 @@
 
 import re
 
+import pytest
+
 from gate.db.server import runners
 from tests.support.simulated_runner import AMPERE, NAME, TURING, answer
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_fork_runs_only_after_a_writer_approves_that_very_commit(world):

@@ -4,6 +4,7 @@ import base64
 import re
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from sqlalchemy import func, select
 
 from gate.db import tables
@@ -51,6 +52,7 @@ def test_runners_that_claim_and_report_at_once_record_each_job_once(database):
         assert connection.scalar(select(func.count()).select_from(tables.runs)) == JOBS
 
 
+@pytest.mark.slow
 def test_a_runner_reports_only_on_its_own_lease_and_only_what_the_job_asked_for(world, snapshot):
     runner, other = world.runner(), world.runner("other")
     _, head = world.open()
@@ -85,6 +87,7 @@ def test_a_runner_reports_only_on_its_own_lease_and_only_what_the_job_asked_for(
     assert [job.run for job in world.jobs(head=head)] == [good.run.id]
 
 
+@pytest.mark.slow
 def test_a_result_that_cannot_be_stored_whole_leaves_nothing_and_is_taken_later(world, monkeypatch):
     runner = world.runner()
     _, head = world.open()

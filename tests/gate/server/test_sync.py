@@ -12,6 +12,8 @@ from tests.support.records import run_of, timing
 from tests.support.server import on_postgresql
 from tests.support.simulated_runner import AMPERE, NAME, TURING, answer, offer_of
 
+pytestmark = pytest.mark.slow
+
 LOST = [Change(test=test, device="vulkan:0", kind="vanished", reason="gone") for test in ("gelu", "rope")]
 
 

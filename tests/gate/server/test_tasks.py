@@ -39,6 +39,7 @@ def test_a_silent_runners_job_goes_to_another_until_the_attempts_are_spent(start
     assert world.hosted.verdict(head) == "success"
 
 
+@pytest.mark.slow
 def test_a_lapsed_lease_revives_if_nobody_took_it_but_not_past_its_deadline(start):
     world = start(job_s=200)
     runner, other = world.runner(), world.runner("other")
@@ -54,6 +55,7 @@ def test_a_lapsed_lease_revives_if_nobody_took_it_but_not_past_its_deadline(star
     assert WHY_STOPPED["too_slow"] in world.report(number)
 
 
+@pytest.mark.slow
 def test_a_runners_error_is_no_answer_and_its_words_are_shown(world):
     runner = world.runner()
     number, head = world.open()
@@ -64,6 +66,7 @@ def test_a_runners_error_is_no_answer_and_its_words_are_shown(world):
     assert "the disk is full" in world.report(number)
 
 
+@pytest.mark.slow
 def test_after_our_own_outage_runners_get_time_to_report(start):
     world = start()
     required, optional = world.runner(), world.runner("optional", AMPERE)
@@ -80,6 +83,7 @@ def test_after_our_own_outage_runners_get_time_to_report(start):
     assert optional.claim()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "check"), [("app", "checks/create"), ("personal", "repos/create-commit-status")]
 )
@@ -104,6 +108,7 @@ def test_writes_whose_replies_are_lost_are_not_doubled(start, mode, check):
     assert world.reported(number) == "success"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("status", [403, 429])
 def test_a_rate_limit_silences_every_replica_and_the_news_meanwhile_is_merged(start, status):
     world = start()
@@ -127,6 +132,7 @@ def test_a_rate_limit_silences_every_replica_and_the_news_meanwhile_is_merged(st
     assert world.hosted.verdict(head) == world.reported(number) == "success"
 
 
+@pytest.mark.slow
 def test_a_refused_write_is_kept_until_it_is_allowed_and_holds_up_no_other(world):
     runner = world.runner()
     (first, _), (second, _) = world.open(), world.open()
@@ -143,6 +149,7 @@ def test_a_refused_write_is_kept_until_it_is_allowed_and_holds_up_no_other(world
     assert world.reported(first) == "success"
 
 
+@pytest.mark.slow
 def test_a_result_is_not_posted_over_a_push_of_which_we_have_not_heard(world):
     runner = world.runner()
     number, old = world.open()

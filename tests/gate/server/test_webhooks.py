@@ -3,6 +3,7 @@ from collections import Counter
 from dataclasses import replace
 from urllib.parse import urlencode
 
+import pytest
 from sqlalchemy import select
 
 from gate.db.server import tables
@@ -24,6 +25,7 @@ def test_the_signature_of_githubs_own_example():
     assert not is_signed(b"Hello, World?", digest, "It's a Secret to Everybody")
 
 
+@pytest.mark.slow
 def test_a_webhook_that_is_not_signed_with_our_secret_gets_nowhere(start):
     world, without = start(), start(webhook_secret="")
     delivery = world.hosted.push_event()
@@ -58,6 +60,7 @@ def test_a_form_is_read_like_json_and_nonsense_is_refused(world):
     }
 
 
+@pytest.mark.slow
 def test_every_published_sample_is_handled(start, github, project):
     samples = json.loads((toolchains.github_schemas() / "samples.json").read_text())
     deliveries = [Delivery(event, payload) for event, payloads in samples.items() for payload in payloads]
@@ -81,6 +84,7 @@ def test_every_published_sample_is_handled(start, github, project):
     assert waiting(world) == []
 
 
+@pytest.mark.slow
 def test_duplicate_and_reversed_webhooks_test_and_report_the_newest_commit_once(world):
     runner, hosted = world.runner(), world.hosted
     number = hosted.open_pull(old := world.commit())

@@ -32,6 +32,8 @@ from tests.support.agent_server import Deployment
 from tests.support.records import on
 from tests.support.slurm import until
 
+pytestmark = pytest.mark.slow
+
 SUITE = """
 import gate
 
@@ -119,6 +121,7 @@ def truncate_and_fix(project, deployment, *, fork):
     return red["body"]
 
 
+@pytest.mark.vulkan
 def test_story_1_a_forks_truncation_is_red_on_one_driver_and_its_fix_is_green(project, shader, deployment):
     deployment.runner("old", more=SANDBOX, env=toolchains.old_mesa())
     deployment.runner("new", more=SANDBOX, env=toolchains.new_mesa())
@@ -131,6 +134,7 @@ def test_story_1_a_forks_truncation_is_red_on_one_driver_and_its_fix_is_green(pr
     assert saved.load(path).origin.kernel == "to_f16"
 
 
+@pytest.mark.vulkan
 def test_story_1_the_same_through_slurm(project, shader, deployment, slurm_env):
     slots = [
         f'[[slot]]\nname = "{name}"\ncard = "lavapipe"\ndriver = "Mesa llvmpipe {version}"\n'

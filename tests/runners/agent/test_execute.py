@@ -25,6 +25,7 @@ def job(project, tmp_path, here, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_a_change_that_edits_its_own_settings_gains_nothing(project, job, monkeypatch):
     monkeypatch.setenv("BY_BASE", "1")
     monkeypatch.setenv("BY_HEAD", "1")
@@ -45,6 +46,7 @@ def test_a_change_that_edits_its_own_settings_gains_nothing(project, job, monkey
     assert len(project.git("worktree", "list").splitlines()) == 1 and not (project.root / ".gate").exists()
 
 
+@pytest.mark.slow
 def test_a_run_of_main_has_its_assets_and_requires_its_backends(project, job, tmp_path):
     (tmp_path / "model[1].bin").write_bytes(b"weights")
     head = commit_checks(project, 'assets = ["models/*"]\n', reads='grep -q weights "models/m[1].bin"')
@@ -60,6 +62,7 @@ def test_a_run_of_main_has_its_assets_and_requires_its_backends(project, job, tm
     assert "models/*" in job(spec_of(head))[1].error
 
 
+@pytest.mark.slow
 def test_story_1_a_bisection_is_sent_to_another_card(project, job):
     commits = [commit_checks(project, sums=condition) for condition in ("true", "true", "false", "false")]
 

@@ -26,6 +26,7 @@ def queued():
     return subprocess.check_output(["squeue", "-h", "-p", "closed", "-o", "%i"], text=True).split()
 
 
+@pytest.mark.slow
 def test_story_1_a_job_that_never_leaves_the_queue_is_reported_and_cancelled(project, on_slurm):
     config = on_slurm("--partition closed", queue_timeout_s=0.3)
 
@@ -35,12 +36,14 @@ def test_story_1_a_job_that_never_leaves_the_queue_is_reported_and_cancelled(pro
     assert not queued()
 
 
+@pytest.mark.slow
 def test_a_card_that_the_cluster_lacks_is_an_error_in_slurms_words(project, on_slurm):
     config = on_slurm("--gres=gpu:h100:1")
 
     assert "sbatch: error" in answer(config, spec_of(project.commit()), SlurmExecutor(config.slurm)).error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("by", ["server", "operator"])
 def test_a_restarted_runner_finds_its_job_and_sees_it_cancelled(project, on_slurm, by):
     config, client = on_slurm("--partition=closed"), FakeClient()

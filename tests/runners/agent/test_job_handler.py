@@ -31,6 +31,7 @@ from tests.support.records import run_of
 from tests.support.slurm import until
 
 
+@pytest.mark.slow
 def test_a_job_gets_what_the_owner_supplies_and_no_token(project, configure, tmp_path, monkeypatch):
     for name in ("GITHUB_TOKEN", "UNLISTED", "LISTED"):
         monkeypatch.setenv(name, "from-the-runner")
@@ -78,6 +79,7 @@ def test_a_job_that_the_owner_does_not_allow_is_not_even_fetched(project, config
     assert not any(Path(config.state, "mirrors").iterdir())
 
 
+@pytest.mark.slow
 def test_a_set_up_that_fails_is_the_machines_error(project, configure):
     result = answer(configure(NEVER + 'setup = "hostname; ls ~/absent/cuda"'), spec_of(project.commit()))
 
@@ -85,6 +87,7 @@ def test_a_set_up_that_fails_is_the_machines_error(project, configure):
     assert socket.gethostname() not in result.error.split() and f"{Path.home()}/" not in result.error
 
 
+@pytest.mark.slow
 def test_a_password_in_a_set_up_command_reaches_neither_the_run_nor_an_error(project, configure):
     url, head = "http://me:hunter2@127.0.0.1:9", commit_checks(project, a="true")
 
@@ -96,6 +99,7 @@ def test_a_password_in_a_set_up_command_reaches_neither_the_run_nor_an_error(pro
     assert "http://***@127.0.0.1:9" in failed.error and "hunter2" not in failed.error
 
 
+@pytest.mark.slow
 def test_a_job_that_overruns_is_stopped(project, configure):
     result = answer(
         configure(NEVER + "job_timeout_s = 0.01"), spec_of(commit_checks(project, slow="sleep 600"))
@@ -104,6 +108,7 @@ def test_a_job_that_overruns_is_stopped(project, configure):
     assert not result.run and "job_timeout_s" in result.error and "0.01 s" in result.error
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [{"cancelled": True}, {"down": LeaseLost()}], ids=["cancelled", "lost"])
 def test_a_job_that_is_no_longer_wanted_stops(project, configure, how):
     config, client = configure(STALLED), FakeClient()
@@ -117,6 +122,7 @@ def test_a_job_that_is_no_longer_wanted_stops(project, configure, how):
     assert has_ended(process) and not client.results and not job.folder.exists()
 
 
+@pytest.mark.slow
 def test_a_runner_that_is_told_to_stop_frees_its_card_and_later_starts_the_job_again(project, configure):
     config, client, lease = configure(STALLED), FakeClient(), lease_of(spec_of(project.commit()))
     for _ in range(2):
@@ -131,6 +137,7 @@ def test_a_runner_that_is_told_to_stop_frees_its_card_and_later_starts_the_job_a
         Path(config.state).with_name("started").unlink()
 
 
+@pytest.mark.slow
 def test_a_fetch_that_fails_is_tried_again(project, configure, monkeypatch):
     causes = ["fatal: the host is busy"] * 2
     fetch = Mirror._git_fetch
@@ -141,6 +148,7 @@ def test_a_fetch_that_fails_is_tried_again(project, configure, monkeypatch):
     assert "`false`" in result.error  # the set-up comes after the fetch
 
 
+@pytest.mark.slow
 def test_a_fetch_that_keeps_failing_ends_the_job(project, configure, monkeypatch):
     tries = []
     monkeypatch.setattr(Mirror, "_git_fetch", lambda _, url, refspec: tries.append(refspec) or "fatal: busy")

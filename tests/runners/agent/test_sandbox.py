@@ -44,6 +44,7 @@ def passing(result):
     return [test for test, outcome in outcomes(result.run).items() if outcome == "pass"]
 
 
+@pytest.mark.slow
 def test_by_default_no_job_reads_the_runners_secrets_or_writes_the_mirror(project, configure, home):
     toolchains.program("bwrap")
     (home / "notes").write_text("private")
@@ -64,6 +65,7 @@ def test_by_default_no_job_reads_the_runners_secrets_or_writes_the_mirror(projec
     assert len(passing(answer(configure('branches = "unsandboxed"'), spec_of(head)))) == 6
 
 
+@pytest.mark.slow
 def test_only_own_branches_get_the_toolchains_in_the_home_and_never_their_logins(
     configure, inside, home, monkeypatch
 ):
@@ -91,6 +93,7 @@ def test_only_own_branches_get_the_toolchains_in_the_home_and_never_their_logins
     assert not (home / ".cargo/registry").exists()
 
 
+@pytest.mark.slow
 def test_the_token_stays_hidden_in_a_folder_that_the_owner_shows_under_any_name(configure, inside, tmp_path):
     (tmp_path / "alias").symlink_to(tmp_path / "runner")
     box = sandbox_for(configure(tables='[sandbox]\nread = [".", "../alias"]'))
@@ -101,6 +104,7 @@ def test_the_token_stays_hidden_in_a_folder_that_the_owner_shows_under_any_name(
         assert inside(box, "cat", *files).stdout == "shown"
 
 
+@pytest.mark.slow
 def test_a_fork_has_no_network_unless_the_owner_says_so(configure, inside):
     box = sandbox_for(configure())
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -115,6 +119,7 @@ def test_a_fork_has_no_network_unless_the_owner_says_so(configure, inside):
         assert inside(sandbox_for(configure(), fork=False), *connect).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_sandboxed_job_shares_the_card_locks(configure, inside, tmp_path):
     box = sandbox_for(configure())
     take = ["flock", "--nonblock", "--shared", f"{box.locks}/cpu.lock", "true"]
@@ -176,6 +181,7 @@ def public_python(folder):
     return str(folder / "bin/python") if system.exists() else sys.executable
 
 
+@pytest.mark.slow
 def test_a_wrapper_runs_a_fork_as_a_separate_user(project, here, monkeypatch):
     wrapper = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups", "--reset-env"]
     with tempfile.TemporaryDirectory() as folder:  # pytest's own are closed to other users

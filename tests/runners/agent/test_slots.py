@@ -71,6 +71,7 @@ def test_a_configured_slot_names_exactly_one_card(snapshot):
         assert str(raised.value) == snapshot
 
 
+@pytest.mark.vulkan
 def test_a_pinned_job_uses_no_other_device(tmp_path, snapshot):
     found = probe(
         Route("vulkan"), WorkerContext(tmp_path, variables=toolchains.old_mesa() | {"GATE_CARD_UUID": "bbb"})

@@ -59,6 +59,7 @@ def build(request, project, monkeypatch):
     return compile_in
 
 
+@pytest.mark.slow
 def test_the_same_sources_compile_once_wherever_they_lie(build, project, tmp_path):
     first = build()
     shutil.copytree(project.root, tmp_path / "clone")
@@ -68,6 +69,7 @@ def test_the_same_sources_compile_once_wherever_they_lie(build, project, tmp_pat
     assert build(extra="2.0f") != first
 
 
+@pytest.mark.slow
 def test_a_nested_header_counts_even_with_its_size_and_time_unchanged(build, project):
     header = project.root / "inner/second.h"
     first, status = build(), header.stat()
@@ -80,6 +82,7 @@ def test_a_nested_header_counts_even_with_its_size_and_time_unchanged(build, pro
         build()
 
 
+@pytest.mark.slow
 def test_a_damaged_entry_a_full_disk_or_no_cache_only_cost_a_compile(build, cache, monkeypatch, tmp_path):
     first = build()
     (entry,) = cache.iterdir()
@@ -185,6 +188,7 @@ def test_the_entries_that_were_used_longest_ago_make_room(project, cache, monkey
     assert not (cache / ("c" * 64)).exists()
 
 
+@pytest.mark.slow
 def test_spare_cores_compile_what_the_card_will_ask_for(project, cache, monkeypatch):
     project.copy_example("cuda")
     suite, context = str(project.root / "gate_suite.py"), WorkerContext(project.root)

@@ -59,6 +59,7 @@ def methods(benchmarks):
     return {name.split("[")[0]: benchmark.method for name, benchmark in benchmarks.items()}
 
 
+@pytest.mark.vulkan
 def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(project):
     benchmarks = measure(
         project, BUNDLED, "vulkan and matvec_int8_plain[Q4_0]", toolchains.old_mesa(), sanitizer="memcheck"
@@ -67,6 +68,7 @@ def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(pro
     assert methods(benchmarks) == {"vulkan/matmul/matvec_int8_plain": "Vulkan timestamps"}
 
 
+@pytest.mark.ggml
 def test_libggml_is_timed(project):
     benchmarks = measure(
         project, ggml_suite(toolchains.llama_cpp()), "ggml-cpu and (matmul and Q4_0 or rms_norm)"
@@ -75,6 +77,7 @@ def test_libggml_is_timed(project):
     assert set(methods(benchmarks).values()) == {"wall clock around a ggml graph"}
 
 
+@pytest.mark.slow
 def test_a_program_may_time_itself(project):
     project.copy_example("c-program")
     (project.root / "build").mkdir()
@@ -107,6 +110,7 @@ def elsewhere(case, x, out):
 """
 
 
+@pytest.mark.gpu
 def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
     toolchains.cuda_gpu()
     del project.env["CUDA_VISIBLE_DEVICES"]
@@ -121,6 +125,7 @@ def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
     }
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regression(project):
     suite = """
         import gate, numpy as np

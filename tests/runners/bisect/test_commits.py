@@ -8,6 +8,8 @@ import pytest
 
 from tests.support.repositories import BENCH, TOML, history
 
+pytestmark = pytest.mark.slow
+
 ALWAYS = {"fault": "100"}
 KERNEL = """
 import gate
@@ -20,7 +22,7 @@ def silu(case, x, out):
 
 
 def without_hashes(text):
-    return re.sub(r"\b[0-9a-f]{10,40}\b", "HASH", text)
+    return re.sub(r"\b[0-9a-f]{10,40}\b", "HASH", re.sub(r" on [^:\n]*CPU:", " on CPU:", text))
 
 
 def report_of(ran):

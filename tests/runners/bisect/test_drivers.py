@@ -37,6 +37,7 @@ def fitting(finding):
     return [" and ".join(one["attributes"]) for one in finding["explanations"]]
 
 
+@pytest.mark.slow
 def test_story_1_the_architecture_explains_it_and_the_driver_does_not(project, bisect, db_url):
     project.env["GATE_DB"] = db_url
     project.gate("import", toolchains.REPOSITORY / "tests/data/field-tests.csv")
@@ -156,6 +157,7 @@ def test_with_no_record_there_is_no_answer(project, bisect):
     assert not (project.root / ".gate").exists()
 
 
+@pytest.mark.slow
 def test_card_keeps_the_recorded_failures_that_it_shows(explained, bisect):
     explained(on("fail", card="T4"), on("pass", card="RTX 3090"))
 
@@ -165,6 +167,7 @@ def test_card_keeps_the_recorded_failures_that_it_shows(explained, bisect):
     assert (passing.code, passing.run) == (3, None)
 
 
+@pytest.mark.slow
 def test_a_search_refuses_a_card_that_is_not_here(project, bisect):
     project.write("gate.toml", CHOSEN_BY_VARIABLE.format(bad="2"))
     search = ("drivers", "--driver", "TOOLKIT=1", "--driver", "TOOLKIT=2")
@@ -172,6 +175,7 @@ def test_a_search_refuses_a_card_that_is_not_here(project, bisect):
     assert [bisect(*search, "--card", card).code for card in ("cpu", "Radeon VII")] == [0, 2]
 
 
+@pytest.mark.slow
 def test_a_search_over_listed_drivers_looks_between_two_good_ends(project, bisect):
     tables = "".join(f'[[driver]]\nname = "v{number}"\nenv = "TOOLKIT={number}"\n' for number in range(16))
     project.write("gate.toml", CHOSEN_BY_VARIABLE.format(bad="9 10 11") + tables)
@@ -221,6 +225,7 @@ def on_both_mesas(bisect, *args):
     assert ran.run["search"]["first_bad"] == "Mesa llvmpipe 26.2.3"
 
 
+@pytest.mark.vulkan
 def test_story_1_the_truncating_shader_is_bracketed_on_real_mesa(project, bisect):
     project.copy_example("shader")
     shader = project.root / "to_f16.comp"
@@ -230,6 +235,8 @@ def test_story_1_the_truncating_shader_is_bracketed_on_real_mesa(project, bisect
     on_both_mesas(bisect, "-k", "from_glsl")
 
 
+@pytest.mark.vulkan
+@pytest.mark.ggml
 def test_the_libggml_failure_is_bracketed_on_real_mesa(bisect):
     selection = "mul_mat[F32]"
 

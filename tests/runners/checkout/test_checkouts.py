@@ -46,6 +46,7 @@ def install(project, site, *options):
     return {"PYTHONPATH": str(site)}
 
 
+@pytest.mark.slow
 def test_base_and_head_load_their_own_code_under_an_editable_install(project, tmp_path, snapshot):
     project.write("pyproject.toml", PYPROJECT)
     project.write(".gitignore", "*.egg-info\nbuild\n")
@@ -116,6 +117,7 @@ def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install
         run_shell("sh run.sh", context, timeout_s=60, watch=lambda session: None)
 
 
+@pytest.mark.slow
 def test_a_build_may_add_to_an_asset_folder_but_not_overwrite_it(project, snapshot):
     project.write(".gitignore", "build")
     project.write("gate.toml", 'assets = "build"\nbuild = "echo 1 > build/new && echo 22 > build/old"\n')
@@ -136,6 +138,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_comparison_leaves_no_worktree(project, tmp_path, number):
     (temporary := tmp_path / "tmp").mkdir()
@@ -178,6 +181,7 @@ def test_a_submodule_is_checked_out_at_its_pinned_commit_without_its_remote(proj
     assert [len(one.git("worktree", "list").splitlines()) for one in (project, inner)] == [1, 1]
 
 
+@pytest.mark.slow
 def test_a_side_gets_its_whole_commit_whatever_git_is_told_to_leave_out(project, tmp_path, monkeypatch):
     for name, value in {"COUNT": "1", "KEY_0": "protocol.file.allow", "VALUE_0": "always"}.items():
         monkeypatch.setenv(f"GIT_CONFIG_{name}", value)
@@ -222,6 +226,7 @@ def test_jobs_share_a_card_to_test_but_not_to_time(tmp_path):
         assert can_take(["a"], alone=True)
 
 
+@pytest.mark.slow
 def test_a_run_waits_while_another_job_is_timing(project, snapshot):
     project.write("gate_suite.py", SUITE.replace(", mine", "").replace(" + mine.OFFSET", ""))
 

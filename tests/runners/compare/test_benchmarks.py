@@ -17,6 +17,8 @@ from tests.support import toolchains
 from tests.support.benchmarks import bench, figures, report_of
 from tests.support.records import run_of, timing
 
+pytestmark = pytest.mark.slow
+
 
 def gaps_of(ran):
     return [(gap.kind, gap.test) for gap in Run.model_validate(ran.run).gaps]
@@ -318,6 +320,7 @@ def tiny_model(path):
     writer.close()
 
 
+@pytest.mark.ggml
 def test_the_real_llama_bench_runs_on_a_model_that_git_does_not_track(project):
     command = f"{toolchains.llama_cpp()}/bin/llama-bench -m model.gguf -p 8 -n 4 -d 0,16 -r 2 -t 1 -o json"
     commands = bench("llama", command, "llama-bench") + bench("gpu", command, "llama-bench", backend="vulkan")

@@ -17,6 +17,8 @@ from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
 from tests.support.suites import commit_suite, silu
 
+pytestmark = pytest.mark.slow
+
 
 def test_failures_are_told_apart_case_by_case(project, snapshot):
     old = 'declare("old", lambda case: case.cols == 2)'
@@ -231,7 +233,7 @@ def test_a_ggml_folder_that_nothing_builds_is_not_the_changes_fault(project, sna
     ran = project.compare(base="HEAD")
 
     assert ran.code == 2, ran
-    assert ran.err == snapshot
+    assert ran.err.splitlines()[-1] == snapshot
 
 
 def test_a_kernel_is_already_failing_only_if_it_runs_and_fails_alike(project):

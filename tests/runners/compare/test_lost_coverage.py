@@ -8,6 +8,8 @@ from gate.runners.compare.baseline import MAX_ANCESTORS
 from tests.support.benchmarks import bench, figures
 from tests.support.suites import commit_suite, silu
 
+pytestmark = pytest.mark.slow
+
 BUILD = 'build = "test ! -e broken"\n'
 
 

@@ -8,6 +8,8 @@ from gate.engine.judging.error_messages import MAX_COMPARED_CHARS, compare_messa
 from tests.support import toolchains
 from tests.support.external import cargo_log
 
+pytestmark = pytest.mark.slow
+
 KNOWN = "[[known_failure]]\ntest='old'\nreason='old'\nmessage='mismatch'\n"
 
 

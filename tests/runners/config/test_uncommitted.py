@@ -51,6 +51,7 @@ def test_untracked_sources_count_and_other_files_do_not(committed):
     assert differing(committed) == sorted([*sources, "fixture", "tool"])
 
 
+@pytest.mark.slow
 def test_what_a_run_writes_dirties_neither_it_nor_the_next(committed):
     runs = [committed.gate("run", "--json", "run.json", "--junit", "all.xml") for _ in range(2)]
     runs.append(committed.run())
@@ -62,6 +63,7 @@ def test_what_a_run_writes_dirties_neither_it_nor_the_next(committed):
     assert differing(committed) == ["version.h"]
 
 
+@pytest.mark.slow
 def test_a_forgotten_source_stays_one_though_the_build_touches_it(committed):
     committed.write("impl.h", "")
 
@@ -117,6 +119,7 @@ def test_what_a_sparse_checkout_leaves_out_is_no_change(committed):
     assert differing(committed) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ignore", ["all", "dirty"])
 def test_a_changed_submodule_counts_however_it_is_configured(project, tmp_path, ignore):
     library, inner = Project(tmp_path / "library"), Project(tmp_path / "inner")

@@ -25,6 +25,7 @@ def stopped_early(run):
     return stopped
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flag", "code"), [("", 3), ("--no-fail-fast", 0)])
 def test_an_old_failure_does_not_excuse_the_tests_that_cargo_never_reached(project, flag, code):
     toolchains.program("cargo")
@@ -44,6 +45,7 @@ def test_an_old_failure_does_not_excuse_the_tests_that_cargo_never_reached(proje
     assert ran.changes["cpu/unit/k::old"] == "already_failing"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "addopts", "stops"),
     [
@@ -64,6 +66,7 @@ def test_pytest_stopping_at_a_failure(commands, options, addopts, stops):
     assert stopped_early(junit(commands, f"{PYTEST} {options}")) == stops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "source",
     [
@@ -84,6 +87,7 @@ def test_pytest_ending_before_its_last_test(commands, source):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "stops"),
     [
@@ -102,6 +106,7 @@ def test_ctest_stopping_at_a_failure(commands, options, stops):
     assert stopped_early(junit(commands, f"ctest --output-junit report.xml {options}")) == stops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("program", "properties", "outcome"),
     [
@@ -164,6 +169,7 @@ def test_one_cargo_that_goes_on_does_not_cover_another(commands):
     assert NOT_RUN in outcomes(commands.printing(f"{failed}{failed}error: 1 target failed:\n"))
 
 
+@pytest.mark.slow
 def test_a_crash_is_no_answer_though_the_base_crashes_too(project):
     project.write("log", cargo_log("adds"))
     project.write("gate.toml", "[[test]]\nname='unit'\nformat='cargo'\ncommand='cat log; kill -SEGV $$'")
@@ -173,6 +179,7 @@ def test_a_crash_is_no_answer_though_the_base_crashes_too(project):
     assert project.compare("--no-bench").code == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "code"), [("--lf", 3), ("--lf -q", 3), ("--lf --cache-clear", 0), ("--ff", 0)]
 )
@@ -183,6 +190,7 @@ def test_pytest_may_not_leave_out_what_passed_in_an_earlier_run(commands, option
     assert junit(commands, f"{PYTEST} {options}").exit_code == code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("second", "stops"), [("report.xml", True), ("report-2.xml", False)])
 def test_a_report_that_a_later_line_overwrites(commands, second, stops):
     (commands.root / "test_k.py").write_text(TESTS)
@@ -192,6 +200,7 @@ def test_a_report_that_a_later_line_overwrites(commands, second, stops):
     assert stopped_early(commands.run(table)) == stops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("wrapper", "text", "stops"),
     [
@@ -218,6 +227,7 @@ def test_a_wrapper_that_gives_up_at_a_failure(commands, wrapper, text, stops):
     assert stopped_early(junit(commands, wrapper)) == stops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("check", "errors"), [("true", 0), ("false", 1)])
 def test_a_failed_test_does_not_explain_a_status_that_another_step_saved(commands, check, errors):
     (commands.root / "test_k.py").write_text(TESTS)
@@ -242,6 +252,7 @@ def test_a_job_in_the_background_counts_when_it_is_waited_for(commands, job, the
     assert junit(commands, f"{report}\n{job} &\n{then}").exit_code == code
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("values", "code"), [("[1, 2]", 0), ("range(50)", 3)])
 def test_a_file_that_skips_itself_counts_as_all_its_tests(commands, values, code):
     (commands.root / "test_fine.py").write_text("def test_a(): pass\ndef test_b(): pass")

@@ -14,6 +14,7 @@ ON_CUDA = "CUDA device: NVIDIA GeForce RTX 2080 Ti"
 LLVMPIPE = Device("vulkan", 0, "llvmpipe (LLVM 15.0.6, 256 bits)", "software", 0, 0, driver_version="22.3.6")
 
 
+@pytest.mark.slow
 def test_185_ok_lines_from_a_machine_with_no_gpu_are_not_a_pass(project):
     project.write("output", cargo_log(*(f"case_{number}" for number in range(185))))
     project.write("gate.toml", "[[test]]\nname='unit'\ncommand='cat output'\nformat='cargo'\nbackends='cuda'")
@@ -134,6 +135,7 @@ def test_a_failure_is_kept_on_a_machine_with_no_device(commands):
     assert [entry.backend for entry in run.untested] == ["cuda"]
 
 
+@pytest.mark.slow
 def test_a_benchmark_is_not_credited_to_a_card_that_is_not_here(project):
     project.write("gate.toml", "[[bench]]\nname='b'\ncommand='cat timing'\nformat='jsonl'\nbackend='cuda'")
     project.write("timing", '{"name": "pp", "value": 1, "unit": "s", "device": "RTX 3090"}')
@@ -217,6 +219,7 @@ def test_backend_ops_on_one_backend_does_not_stand_in_for_another(commands):
     assert outcomes(run)["cuda/unit"] == "error"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("keys", "code"), [("backends='cuda'", 0), (BOTH_WITHOUT_PATTERNS, 3), (CUDA, 3)])
 def test_a_process_seen_on_the_card_is_evidence_for_a_sole_backend_with_no_pattern(
     commands, monkeypatch, keys, code

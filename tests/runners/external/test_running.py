@@ -13,6 +13,7 @@ def table(name, command, keys=""):
     return f"[[test]]\nname='{name}'\nformat='cargo'\ncommand='{command}'\n{keys}\n"
 
 
+@pytest.mark.slow
 def test_the_example_passes_and_catches_a_rounding_bug(project):
     toolchains.program("cargo")
     project.copy_example("existing-suite")
@@ -58,6 +59,7 @@ def test_passing_rows_do_not_make_up_for_a_bad_ending(commands, then, outcome, d
     assert detail in run.results[1].reason
 
 
+@pytest.mark.slow
 def test_a_timeout_names_the_test_in_flight(commands):
     log = sample("test-backend-ops.test.killed-by-timeout.txt")
 

@@ -40,6 +40,7 @@ def test_only_allow_listed_variables_are_passed(context, monkeypatch):
     assert run_shell(command, context, timeout_s=20, env={"ARCH": "75"}).stdout == ",,1,75\n"
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_the_children_and_keeps_the_output(context):
     finished = run_shell("sleep 60 & echo $!; wait", context, timeout_s=0.5)
 
@@ -56,6 +57,7 @@ def test_a_child_in_a_group_of_its_own_does_not_outlive_the_command(context):
     assert eventually(lambda: is_gone(finished.stdout))
 
 
+@pytest.mark.slow
 def test_a_command_does_not_outlive_a_gate_that_is_killed(tmp_path):
     script = (
         "from pathlib import Path; from gate.runners.external.shell import *;"

@@ -14,6 +14,8 @@ from gate.db.runs import load
 from tests.support.external import junit, shown
 from tests.support.importer import DATA, output
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "[red]<b>x</b>'; DROP TABLE runs; -- $(touch made) | {{7*7}} \x1b[2J\x00"
 
 

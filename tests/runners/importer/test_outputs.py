@@ -130,6 +130,7 @@ def test_perf_mode_gives_the_time_of_one_run(read):
     assert (benchmark.value, benchmark.unit, benchmark.better) == (0.04339419, "s", "lower")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "last_word"),
     [
@@ -278,6 +279,7 @@ def test_a_file_past_the_limit_is_refused(read, monkeypatch):
         read(" " * (1 + (1 << 20)))
 
 
+@pytest.mark.slow
 @settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     st.sampled_from(sorted(READ)),

@@ -169,6 +169,7 @@ def test_what_ctest_could_not_run_is_no_skip(read):
     assert [result.outcome for result in run.results] == ["fail", "error"]
 
 
+@pytest.mark.slow
 def test_an_import_leaves_a_prs_commit_off_main(project):
     project.write("pr.json", run_of({"add": "pass"}, commit=2, event="pr", pr=7).model_dump_json())
     project.write("log", cargo_log("adds"))

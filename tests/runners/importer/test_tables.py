@@ -96,6 +96,7 @@ SAVED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", SAVED)
 @pytest.mark.parametrize("text", [TESTS, BENCHMARKS], ids=["tests", "benchmarks"])
 def test_a_table_reads_the_same_however_it_was_saved(read, text, way):

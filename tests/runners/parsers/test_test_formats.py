@@ -209,6 +209,7 @@ def test_logs_saved_on_windows_read_the_same(format, name, encoding):
     assert TEST_FORMATS[format].read(decode(saved)).rows == TEST_FORMATS[format].read(sample(name)).rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "name"), FAILING_SAMPLES)
 @given(st.data())
 def test_noise_between_lines_never_hides_a_failure(format, name, data):

@@ -24,6 +24,8 @@ from gate.runners.worker.backend import Limits
 from gate.runners.worker.references import WorkerReferences
 from tests.support.inprocess import InProcess
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"rows": gate.Limit(max=9), "cols": gate.Limit(max=512), "batch": gate.Limit(max=9)}
 LONG = replace(SMOKE, searched_cases=slices.SLICE_CASES + 1, shrink_s=1)
 

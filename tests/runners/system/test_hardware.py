@@ -160,6 +160,7 @@ def test_a_card_that_vulkan_misses_gets_its_cause(root, monkeypatch, snapshot):
     assert (root / "dev/dri/renderD128").group() in cause().replace(str(root), "")
 
 
+@pytest.mark.slow
 def test_a_software_device_does_not_cover_a_card_that_vulkan_misses(root, monkeypatch, tmp_path):
     for name in ("VK_DRIVER_FILES", "VK_ICD_FILENAMES"):
         monkeypatch.delenv(name, raising=False)

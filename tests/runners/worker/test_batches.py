@@ -1,5 +1,8 @@
 """Cases that are sent ahead. Each answer must still belong to its own case."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -55,6 +58,7 @@ def kinds(subject, vectors):
     return [finding and finding.kind for finding in map(subject.attempt, vectors)]
 
 
+@pytest.mark.slow
 def test_each_fault_in_a_batch_falls_on_its_own_case_and_no_case_runs_twice(subject, project):
     widths = []
     for faulty, kind in {10: "unsupported", 11: "crash", 13: "crash", 14: "wrong_value"}.items():
@@ -66,6 +70,7 @@ def test_each_fault_in_a_batch_falls_on_its_own_case_and_no_case_runs_twice(subj
     assert (project.root / "calls").read_text().split() == list(map(str, widths))
 
 
+@pytest.mark.slow
 def test_a_case_that_was_not_expected_gets_its_own_answer(subject, monkeypatch):
     monkeypatch.setattr(worker_backend, "UNWANTED_CASE_S", 0.2)
     for dropped in (2, 11, 12, 13):
@@ -87,3 +92,12 @@ def test_cases_before_a_broken_reference_are_still_tried():
         with pytest.raises(InfrastructureError):
             tried.extend(sent_ahead(subject, up_to(count)))
         assert tried == listed[:count]
+
+
+@pytest.mark.slow
+def test_a_worker_starts_without_the_libraries_that_only_the_supervisor_needs():
+    code = "import sys, gate.runners.worker.handlers; print(*sys.modules)"
+
+    loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
+
+    assert not {"hypothesis", "pydantic", "sqlalchemy", "gguf", "torch"} & set(loaded)

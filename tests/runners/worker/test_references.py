@@ -1,5 +1,9 @@
 """References that are computed in another process."""
 
+import pytest
+
+pytestmark = pytest.mark.slow
+
 OWN_OP = """
 import os
 import gate

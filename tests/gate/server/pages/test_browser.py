@@ -62,6 +62,7 @@ def tab(browser, origin):
         yield context.new_page()
 
 
+@pytest.mark.slow
 def test_every_page_is_readable_and_keeps_to_its_origin(tab, origin):
     requests, complaints = [], []
     tab.on("request", lambda request: requests.append(request.url))
@@ -83,6 +84,7 @@ def test_every_page_is_readable_and_keeps_to_its_origin(tab, origin):
     assert [one for one in complaints if "status of 404" not in str(one)] == []
 
 
+@pytest.mark.slow
 def test_the_policy_stops_markup_that_got_through(tab):
     tab.goto("/")
 
@@ -98,6 +100,7 @@ def test_the_policy_stops_markup_that_got_through(tab):
     assert not ran and width != 7
 
 
+@pytest.mark.slow
 def test_a_reader_clicks_from_the_front_page_to_a_failing_case(tab):
     tab.goto("/")
     for text in (PUBLIC, HOSTILE):
@@ -113,6 +116,7 @@ def test_a_reader_clicks_from_the_front_page_to_a_failing_case(tab):
     assert (saving.value.suggested_filename, saving.value.path().read_bytes()) == (CASE, b"public case")
 
 
+@pytest.mark.slow
 def test_logging_in_leads_back_to_the_private_page_until_logging_out(tab, world):
     private = f"/r/{PRIVATE}/runs/private"
     assert tab.goto(private).status == 404

@@ -82,6 +82,7 @@ def samples_of(response):
     return {(one.name, *one.labels.values()): one.value for family in families for one in family.samples}
 
 
+@pytest.mark.slow
 def test_every_link_leads_to_a_page_and_none_tells_a_stranger_of_the_private_repository(db_url):
     client = client_of(page_data.filled(db_url))
 
@@ -138,6 +139,7 @@ def test_nothing_private_may_be_cached(world, client):
     assert {reply.headers["cache-control"] for reply in replies} == {"no-store"}
 
 
+@pytest.mark.slow
 def test_a_password_that_an_earlier_release_stored_is_on_no_page(blank, file):
     url = "https://me:hunter2@host"
     made = run_of(
@@ -308,6 +310,7 @@ def test_a_last_slash_is_dropped_without_leaving_the_site(client):
     assert moved == [OURS, "/a.invalid"]
 
 
+@pytest.mark.slow
 def test_long_tables_are_paged_and_long_text_is_cut(blank):
     run = run_of({f"t{n:03}": "pass" for n in range(2 * ROWS + 5)}, id="long")
     blank.add(
@@ -348,6 +351,7 @@ def test_a_failure_gives_the_commands_that_replay_it(world, client):
     assert replay_of(private)[2].startswith('curl -f -H "Authorization: Bearer $GATE_TOKEN" -o ')
 
 
+@pytest.mark.slow
 def test_pages_below_a_path_of_the_public_url_link_within_it(file):
     world = page_data.empty(file, public_url="https://ci.invalid/gate")
     world.add(page_data.comparison())

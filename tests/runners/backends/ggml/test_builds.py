@@ -12,6 +12,8 @@ from gate.runners.backends.ggml.library import Api
 from tests.support import toolchains
 from tests.support.suites import portable
 
+pytestmark = pytest.mark.slow
+
 CPU = ("--backend", "ggml-cpu")
 
 
@@ -28,6 +30,7 @@ def compile_library(path, source, *options):
     return path
 
 
+@pytest.mark.ggml
 def test_the_cpu_backend_passes_every_op(project):
     sample = "not (matmul or moe or dequantize) or Q4_1 or (Q6_K and not moe)"
 
@@ -43,6 +46,7 @@ def test_the_cpu_backend_passes_every_op(project):
     assert "OPENMP" in device["stack"]["build_flags"]
 
 
+@pytest.mark.ggml
 def test_the_blas_backend_gets_shapes_that_it_takes(project):
     ran = project.run("--ggml", toolchains.llama_cpp(), "--backend", "ggml-blas", "-k", "Q8_0")
 
@@ -63,6 +67,7 @@ def test_attention_gets_its_precision_through_the_function_of_either_version(tmp
     assert precision.value == 10
 
 
+@pytest.mark.ggml
 def test_a_stray_write_inside_libggml_is_caught(project, tmp_path, snapshot):
     overrun = """
         #include <math.h>
@@ -91,6 +96,7 @@ def test_a_stray_write_inside_libggml_is_caught(project, tmp_path, snapshot):
     assert project.gate("replay", "sent.npz", env=preload).code == 1
 
 
+@pytest.mark.ggml
 def test_a_backend_without_a_device_is_no_answer_when_it_is_asked_for(project):
     ran = project.run("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
 
@@ -98,6 +104,7 @@ def test_a_backend_without_a_device_is_no_answer_when_it_is_asked_for(project):
     assert [entry["backend"] for entry in ran.run["untested"] if entry["required"]] == ["ggml-vulkan"]
 
 
+@pytest.mark.ggml
 def test_the_best_loadable_variant_runs_and_a_broken_backend_shows_as_not_run(project):
     folder = link_libraries(project.root / "build/bin")
     real = toolchains.llama_cpp() / "lib"
@@ -119,6 +126,7 @@ def test_the_best_loadable_variant_runs_and_a_broken_backend_shows_as_not_run(pr
     assert "libggml-cuda.so" in reasons["ggml-cuda"]
 
 
+@pytest.mark.ggml
 def test_a_build_that_borrows_a_backend_from_another_is_refused(project):
     folder = link_libraries(project.root / "build")
     for library in folder.glob("libggml-cpu*"):
@@ -143,6 +151,7 @@ def test_a_folder_without_a_usable_libggml_is_bad_usage(project, files, snapshot
     assert portable(project, ran.err) == snapshot
 
 
+@pytest.mark.ggml
 def test_the_example_builds_and_then_tests(project, tmp_path):
     toolchains.program("cmake")
     project.copy_example("llama-cpp")
@@ -173,6 +182,7 @@ def own_types(project):
     return run
 
 
+@pytest.mark.ggml
 def test_a_forks_own_type_is_judged_by_the_suites_decoder(own_types):
     ran = own_types("-k", "Q1_0 and not (moe or TQ1_0)", old='("build")', new='("build", kv_cache="Q1_0")')
 
@@ -180,12 +190,14 @@ def test_a_forks_own_type_is_judged_by_the_suites_decoder(own_types):
     assert {result["op"] for result in ran.results.values()} == {"dequantize", "matmul", "attention"}
 
 
+@pytest.mark.ggml
 def test_a_forks_type_that_disagrees_with_the_suite_fails(own_types):
     ran = own_types("-k", "mul_mat[Q1_0]", old='bitorder="little"', new='bitorder="big"')
 
     assert (ran.code, ran.outcomes) == (1, {"ggml-cpu/matmul/mul_mat[Q1_0]": "fail"}), ran
 
 
+@pytest.mark.ggml
 @pytest.mark.parametrize(
     ("old", "new"),
     [('"Q1_0"', '"Q1_9"'), ("block_bytes=18", "block_bytes=20"), ('("build")', '("build", kv_cache="Q1")')],
@@ -198,6 +210,7 @@ def test_a_format_that_the_build_lacks_is_bad_usage(own_types, old, new, snapsho
     assert re.sub(r"\.py:\d+", ".py:LINE", ran.err) == snapshot
 
 
+@pytest.mark.ggml
 def test_devices_lists_the_backends_of_a_build(project):
     project.write("gate.toml", 'ggml = "build"')
     unbuilt = project.gate("devices", "--json")

@@ -1,10 +1,14 @@
 """ggml's Vulkan backend on two real drivers, only one of which gets a matmul wrong."""
 
+import pytest
+
 from tests.support import toolchains
 
 MATMUL = "ggml-vulkan/matmul/mul_mat[F32]"
 
 
+@pytest.mark.vulkan
+@pytest.mark.ggml
 def test_a_failure_of_one_driver_is_found_shrunk_and_replayed(project):
     build = ("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
 

@@ -61,6 +61,7 @@ def assert_silu(call):
     np.testing.assert_allclose(out, x / (1 + np.exp(-x)), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "expected"), [("good", []), ("chatty", []), ("compiles", ["compiling", "running"])]
 )
@@ -91,6 +92,7 @@ def test_the_documented_request_is_the_one_that_is_sent():
     assert sent in (toolchains.REPOSITORY / "docs/reference/program-protocol.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "kind"),
     [
@@ -203,6 +205,7 @@ def test_a_bad_handshake_is_an_error_and_not_a_missing_device(target, tmp_path, 
     assert have_ended(started_in(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["silent", "handshake_flood"])
 def test_a_handshake_has_a_time_limit(target, mode):
     with pytest.raises(InfrastructureError, match=r"0\.3 s") as error:

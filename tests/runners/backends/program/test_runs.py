@@ -6,6 +6,8 @@ import pytest
 from tests.support import toolchains
 from tests.support.processes import eventually, have_ended, started_in
 
+pytestmark = pytest.mark.slow
+
 GOOD = "cpu/silu/good[F32]"
 
 

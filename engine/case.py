@@ -3,8 +3,14 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self, get_args
 
-Layout = Literal["contiguous", "strided", "offset"]
+Layout = Literal["contiguous", "strided", "offset", "transposed", "reversed", "broadcast"]
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+# In the first three, rows lie in order at one stride. Only a kernel that lists a view gets its cases.
+ROW_LAYOUTS, VIEWS = LAYOUTS[:3], LAYOUTS[3:]
+
+Param = bool | int | float | str | None
+# Every float input is NaN. Such a case is not judged: it leaves NaN in whatever memory the kernel reuses.
+NAN_VALUES = "nan"
 
 
 @dataclass(frozen=True)
@@ -13,11 +19,11 @@ class Case:
 
     Each size and parameter is an attribute too, as in `case.cols` and `case.eps`.
 
-    - `op`: the op's name.
-    - `type`: the format under test, such as `"Q4_0"`, or `"F32"` for an op with no other.
+    - `op`: the op's name. With a dtype other than f32, that follows it, as in `"matmul@bf16"`.
+    - `type`: the format under test, such as `"Q4_0"`. For an op with none, it is the dtype, such as `"F32"`.
     - `shape`: the size of each of the op's dimensions.
     - `params`: the value of each of the op's parameters.
-    - `layout`: `"contiguous"`, `"strided"` or `"offset"`.
+    - `layout`: one of the kernel's `layouts`.
     - `profile`: the distribution of the input values, such as `"outliers"`. Reports show it as `values=`.
     - `seed`: the seed from which those values are drawn.
     """
@@ -25,7 +31,7 @@ class Case:
     op: str
     type: str
     shape: dict[str, int]
-    params: dict[str, int | float | str] = field(default_factory=dict)
+    params: dict[str, Param] = field(default_factory=dict)
     layout: Layout = "contiguous"
     profile: str = "ordinary"
     seed: int = 0
@@ -50,6 +56,21 @@ class Case:
 
     def resized(self, **shape: int) -> Self:
         return replace(self, shape=self.shape | shape)
+
+
+def op_key(name: str, dtype: str) -> str:
+    """The catalog's name for an op whose float tensors have this dtype."""
+    return name if dtype == "f32" else f"{name}@{dtype}"
+
+
+def split_op_key(key: str) -> tuple[str, str]:
+    name, _, dtype = key.partition("@")
+    return name, dtype or "f32"
+
+
+def op_label(key: str) -> str:
+    """An op's name in a test's id. Checks may share one, so their keys end in `:backend/kernel`."""
+    return split_op_key(key)[0].partition(":")[0]
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,21 @@ from difflib import get_close_matches
 from typing import Literal
 
 FaultKind = Literal[
-    "compile_error", "launch_error", "stray_write", "sanitizer", "crash", "timeout", "unsupported"
+    "compile_error",
+    "launch_error",
+    "bad_result",
+    "stray_write",
+    "sanitizer",
+    "crash",
+    "timeout",
+    "unsupported",
 ]
 FindingKind = Literal["wrong_value", "unwritten", "changed_input", "mismatch"] | FaultKind
 
 # After these there is no output to judge.
-NO_OUTPUT: frozenset[FindingKind] = frozenset({"compile_error", "launch_error", "crash", "timeout"})
+NO_OUTPUT: frozenset[FindingKind] = frozenset(
+    {"compile_error", "launch_error", "bad_result", "crash", "timeout"}
+)
 
 
 class UsageError(Exception):

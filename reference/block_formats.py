@@ -12,7 +12,8 @@ from typing import Literal
 
 import numpy as np
 
-from gate.reference.floats import FLOAT16_MAX, FLOAT16_MIN, Array, float_type
+from gate.reference.dtypes import DTYPES
+from gate.reference.floats import FLOAT16_MAX, FLOAT16_MIN, Array
 
 SUPERBLOCK = 256
 
@@ -24,6 +25,7 @@ WeightDistribution = Literal[
     "banded",  # exact, and each row is zero outside one block
     "outliers",
     "large",  # in the hundreds, and of one sign where the format allows
+    "common",  # up to 15, as a model's values are
     "zero_blocks",
     "subnormal",  # scales below float16's normal range
     "extreme_codes",  # blocks filled with one byte, such as 0xFF
@@ -145,6 +147,15 @@ def gguf_format(name: str) -> Format:
     return Format(name, block, block_bytes, partial(_decode_with_gguf, name), *_FIELDS[name])
 
 
+@cache
+def float_format(name: str) -> Format:
+    """A plain float type, such as BF16, as a format with blocks of one."""
+    dtype = DTYPES[name.lower()]
+    return Format(
+        name, 1, np.dtype(dtype.storage).itemsize, lambda blocks: dtype.decode(blocks.view(dtype.storage))
+    )
+
+
 def random_weights(
     fmt: Format, rows: int, cols: int, distribution: WeightDistribution, rng: np.random.Generator
 ) -> Array:
@@ -159,7 +170,7 @@ def random_weights(
 
 
 def pack_floats(values: Array, name: str) -> Array:
-    return np.ascontiguousarray(values.astype(np.float32).astype(float_type(name.lower()))).view(np.uint8)
+    return np.ascontiguousarray(DTYPES[name.lower()].encode(values)).view(np.uint8)
 
 
 def _block_gains(distribution: WeightDistribution, rows: int, blocks: int, rng: np.random.Generator) -> Array:
@@ -175,6 +186,8 @@ def _block_gains(distribution: WeightDistribution, rows: int, blocks: int, rng: 
         return gains * np.where(rng.random(shape) < 0.1, 60.0, 0.1)
     if distribution == "zero_blocks":
         return gains * (rng.random(shape) < 0.5)
+    if distribution == "common":
+        return np.full(shape, 15.0)
     return gains * (1024.0 if distribution == "large" else 1.0)
 
 
@@ -232,7 +245,7 @@ def _write_scale(blocks: Array, field: Scale, scales: Array) -> None:
         blocks[:, at] = np.rint(exponents) + 127
         blocks[scales == 0, at + 1 :] = 0  # no code means zero, so zero the values instead
     elif field.kind == "ue4m3":
-        blocks[:, at] = np.minimum(np.abs(scales), 448).astype(float_type("e4m3")).view(np.uint8)
+        blocks[:, at] = DTYPES["e4m3"].encode(np.minimum(np.abs(scales), 448))
         blocks[(scales != 0) & (blocks[:, at] == 0), at] = 1
     else:
         bits = np.clip(scales, -FLOAT16_MAX, FLOAT16_MAX).astype(np.float16).view(np.uint16)

@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
+from gate.reference.dtypes import DTYPES, F32, FLOAT_DTYPES, DType
+from gate.reference.dtypes import Array as Array
 
 # One unit in the last place, relative to the value. Bounds charge a whole unit for each operation:
 # Vulkan lets a driver truncate, and tensor cores truncate as they accumulate.
-ULP = {"f32": 2.0**-23, "tf32": 2.0**-10, "f16": 2.0**-10, "bf16": 2.0**-7}
-FLOAT32_ULP = ULP["f32"]
+ULP = {name: DTYPES[name].ulp for name in FLOAT_DTYPES} | {"tf32": 2.0**-10}
+FLOAT32_ULP = F32.ulp
 FLOAT32_MIN_NORMAL = 2.0**-126  # GPUs may flush anything smaller to zero
-FLOAT32_MAX = float(np.finfo(np.float32).max)
-FLOAT16_MIN = 2.0**-24  # the smallest subnormal; float16 subnormals must be kept
+FLOAT32_MAX = F32.largest
+FLOAT16_MIN = DTYPES["f16"].smallest  # float16 subnormals must be kept
 FLOAT16_MIN_NORMAL = 2.0**-14
-FLOAT16_MAX = 65504.0
+FLOAT16_MAX = DTYPES["f16"].largest
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Interval:
     """For each element, the true answer and the range that a correct kernel may return.
 
     A range from -inf to inf accepts anything: the declared precision cannot hold that element.
-    A NaN answer accepts only NaN.
+    Otherwise a NaN answer accepts only NaN.
     """
 
     answer: Array
@@ -43,6 +43,25 @@ class Interval:
     @classmethod
     def exactly(cls, answer: Array) -> Self:
         return cls(answer, answer, answer)
+
+    @classmethod
+    def anything(cls, shape: tuple[int, ...]) -> Self:
+        return cls(*(np.broadcast_to(value, shape) for value in (0.0, -np.inf, np.inf)))
+
+    def covering(self, other: "Interval") -> "Interval":
+        return Interval(self.answer, np.minimum(self.low, other.low), np.maximum(self.high, other.high))
+
+    def freed(self, where: Array) -> "Interval":
+        """The same, but these elements may be anything."""
+        return Interval(self.answer, np.where(where, -np.inf, self.low), np.where(where, np.inf, self.high))
+
+    def stored_as(self, dtype: DType) -> "Interval":
+        """Allow for rounding the result to nearest. That keeps the order of values, so the ends suffice."""
+        if not dtype.is_float:
+            return Interval(self.answer, np.rint(self.low), np.rint(self.high))
+        ends = Interval(self.answer, rounded(self.low, dtype.name), rounded(self.high, dtype.name))
+        is_kept = np.isinf(self.answer) & (self.low == self.high)
+        return self.covering(ends).freed(~(np.isfinite(ends.low) & np.isfinite(ends.high)) & ~is_kept)
 
     def contains(self, values: Array) -> Array:
         inside: Array = (values >= self.low) & (values <= self.high)
@@ -70,18 +89,10 @@ class Interval:
         return int(excluding_zero) / max(1, int(np.count_nonzero(self.answer)))
 
 
-def float_type(name: str) -> Any:
-    if name in ("f32", "f16"):
-        return {"f32": np.float32, "f16": np.float16}[name]
-    import ml_dtypes  # takes most of a second, which every worker would pay
-
-    return {"bf16": ml_dtypes.bfloat16, "e4m3": ml_dtypes.float8_e4m3fn}[name]
-
-
 def rounded(values: Array, precision: str) -> Array:
     """Round float32 values to nearest even in a narrower type, and widen the result to float64."""
     with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(np.float32).astype(float_type(precision)).astype(np.float64)
+        return values.astype(np.float32).astype(DTYPES[precision].numpy).astype(np.float64)
 
 
 def truncated(values: Array, precision: str) -> Array:

@@ -38,6 +38,10 @@ class Precision:
     operands: tuple[str, ...] = ("f32",)
     accumulate: str = "f32"
     activation_block: int = SUPERBLOCK  # the most activations that share one int8 scale
+    compute: str = "f32"  # the dtype to which intermediate values, and the result, may be rounded
+    fast_math: bool = False
+    declines: tuple[str, ...] = ()  # the op's conventions that the kernel does not follow
+    thorough: bool = False  # an estimated tolerance gets more reruns
 
     @property
     def narrow_floats(self) -> tuple[str, ...]:
@@ -52,6 +56,11 @@ class Precision:
         return "f16" in (*self.operands, self.accumulate)
 
     @property
+    def intermediate_error(self) -> float:
+        """The relative error of holding one intermediate value in the `compute` type."""
+        return 0.0 if self.compute == "f32" else ULP[self.compute] / 2
+
+    @property
     def ulp(self) -> float:
         """The relative error of one arithmetic operation."""
         return ULP[self.accumulate]
@@ -62,7 +71,12 @@ class Precision:
         return FLOAT16_MIN if self.accumulate == "f16" else FLOAT32_MIN_NORMAL
 
     def __str__(self) -> str:
-        return f"{' and '.join(self.operands)} operands, {self.accumulate} accumulation"
+        parts = [f"{' and '.join(self.operands)} operands", f"{self.accumulate} accumulation"]
+        if self.compute != "f32":
+            parts.append(f"{self.compute} intermediates")
+        if self.fast_math:
+            parts.append("fast math")
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,28 @@
 """`gate.op` and `gate.block_format`, with which a suite adds its own ops and weight formats."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from gate.engine.api.declaration import as_tuple
-from gate.engine.api.kernel import checked_name, current_suite
+from gate.engine.api.kernel import Names, Params, checked_name, current_suite, dtype_name, param_values
+from gate.engine.api.own_op import OwnOp
+from gate.engine.case import Param
 from gate.engine.errors import UsageError, unknown
-from gate.engine.ops.base import Dim, Tensor
-from gate.engine.ops.custom import FormatDescription, OpDescription
+from gate.engine.ops.base import Dim
+from gate.engine.ops.custom import Fill, FormatDescription, OpDescription
 from gate.engine.ops.registry import BUILT_IN_OPS
+from gate.engine.ops.tensor import PACKED, Axis, Tensor, check_axis, divisions_in, names_in
 from gate.reference.block_formats import GGUF_TYPES
+from gate.reference.dtypes import DTYPES
 from gate.reference.floats import Array
-from gate.reference.ops.custom import Answer
 
-Reference = TypeVar("Reference", bound=Callable[..., Answer])
-Axes = Sequence[str] | Tensor
+Reference = TypeVar("Reference", bound=Callable[..., Any])
+Axes = Sequence[Axis] | Tensor
 
-_CASE_FIELDS = ("op", "type", "shape", "params", "layout", "profile", "seed")
-_INPUT_DTYPES = ("float32", "int32", "packed")
-MAX_DIMENSION = 1 << 20
+# A case has the first seven as attributes, and a saved case has an entry "origin".
+_RESERVED = ("op", "type", "shape", "params", "layout", "profile", "seed", "out", "origin")
+MAX_DIMENSION = 1 << 31
 
 
 def block_format(
@@ -57,64 +61,148 @@ def op(
     *,
     dims: Mapping[str, int],
     inputs: Mapping[str, Axes],
-    out: Sequence[str],
+    out: Axes | Mapping[str, Axes],
     multiple_of: Mapping[str, int] | None = None,
-    params: Mapping[str, Sequence[int | float | str]] | None = None,
-    fill: Callable[..., Mapping[str, Any]] | None = None,
+    params: Params | None = None,
+    fill: Fill | None = None,
+    arrays: str = "numpy",
+    backward: bool | Names = False,
 ) -> Callable[[Reference], Reference]:
     """Add an op, named after the decorated function, which is its reference.
 
-    The function gets `(case, *inputs)`, with floats as float64, and returns a `gate.Answer`. It runs in a
-    separate process from the kernels. If it raises, the test is an `error`.
+    The function gets `(case, *inputs)`, with floats as float64. It returns an array or a tuple of them, from
+    which gate estimates the tolerance, or a `gate.Answer` for each. If it raises, the test is an `error`.
 
     - `dims`: each dimension's name and largest size, as `{"rows": 64, "cols": 4096}`.
-    - `inputs`: each input's name and axes, in the kernel's order, as `{"x": ["rows", "cols"]}`. An input
-      is float32 unless it is given as a `gate.Tensor`.
-    - `out`: the axes of the float32 output.
+    - `inputs`: each input's name and axes, in the kernel's order, as `{"x": ["rows", "cols"]}`. Give a
+      `gate.Tensor` for one with a dtype or a range of its own.
+    - `out`: the output's axes, or a dict like `inputs` for several. One that has an input's name is that
+      input, which the reference and the kernel change in place.
     - `multiple_of`: for any dimension, a number that its sizes must be a multiple of.
     - `params`: each parameter's name and its values to test, simplest first.
-    - `fill`: `fill(case, rng)` returns a dict of input arrays, by name. gate generates the float32 and
-      packed inputs that it leaves out.
+    - `fill`: `fill(case, rng)` returns a dict of NumPy arrays, by name. gate generates the other inputs.
+    - `arrays`: whose arrays the reference gets, `"numpy"` or `"torch"`.
+    - `backward`: `True`, or the inputs to differentiate. It needs `arrays="torch"`. After the inputs,
+      a kernel gets `grad_NAME` for each float output. After the outputs, it fills one for each such input.
     """
-    steps = dict(multiple_of or {})
-    values = {name: tuple(given) for name, given in (params or {}).items()}
-    for name in (*dims, *values, *inputs):
-        if not name.isidentifier() or name in (*_CASE_FIELDS, "out"):
-            raise UsageError(f"{name!r} cannot name a dimension, parameter or input")
-    for name in steps.keys() - dims.keys():
-        raise UsageError(unknown("dimension", name, dims))
-    sizes = (*dims.values(), *steps.values())
-    if not all(isinstance(size, int) and 0 < size <= MAX_DIMENSION for size in sizes):
-        raise UsageError(f"sizes in dims and multiple_of must be integers from 1 to {MAX_DIMENSION:,}")
-    if not inputs or not all(values.values()):
-        raise UsageError("an op needs at least one input, and each parameter at least one value")
-    if "origin" in inputs:
-        raise UsageError("a saved case uses the name 'origin'; give that input another")
-    tensors = {name: _tensor(name, axes, dims) for name, axes in inputs.items()}
-    packed = {tensor.axes[-1] for tensor in tensors.values() if tensor.dtype == "packed"}
-    all_dims = tuple(Dim(name, high, steps.get(name, 1), name in packed) for name, high in dims.items())
-    output = _tensor("out", as_tuple(out), dims)
+    draft = describe(dims, inputs, multiple_of, params, arrays=arrays, backward=backward)
+    named = out if isinstance(out, Mapping) else {"out": out}
+    results = {name: tensor_of(name, given, draft) for name, given in named.items() if name not in inputs}
+    draft = draft.with_outputs(results, in_place=named.keys() & inputs.keys())
 
     def declare(reference: Reference) -> Reference:
         name = checked_name("the op's name", reference.__name__)
         if name in BUILT_IN_OPS:
             raise UsageError(f"{name} is one of gate's own ops; give the reference another name")
-        description = OpDescription(name, all_dims, tensors, output, values)
-        suite = current_suite()
-        suite.ops.append(description)
-        suite.catalog.own_ops[name] = description.build(reference, fill)
+        description = replace(draft, name=name, dims=_with_steps(draft, results))
+        current_suite().add_op(OwnOp(description, reference, fill, uses_torch=arrays.lower() == "torch"))
         return reference
 
     return declare
 
 
-def _tensor(name: str, given: Axes, dims: Mapping[str, int]) -> Tensor:
-    axes, dtype = (given.axes, given.dtype) if isinstance(given, Tensor) else (given, "float32")
-    tensor = Tensor(as_tuple(axes), dtype)
-    if not tensor.axes:
-        raise UsageError(f"{name} needs at least one axis")
-    if dtype not in _INPUT_DTYPES:
-        raise UsageError(unknown(f"dtype of {name}", dtype, _INPUT_DTYPES))
-    for axis in set(tensor.axes) - dims.keys():
-        raise UsageError(unknown(f"axis of {name}", axis, dims))
+def describe(
+    dims: Mapping[str, int],
+    inputs: Mapping[str, Axes],
+    multiple_of: Mapping[str, int] | None,
+    params: Params | None,
+    *,
+    arrays: str,
+    backward: bool | Names,
+) -> OpDescription:
+    """An op with no name or outputs yet, from the keywords that `gate.op` and `gate.check` share."""
+    steps = dict(multiple_of or {})
+    for keyword, given in (("dims", dims), ("inputs", inputs), ("params", params or {})):
+        if not isinstance(given, Mapping):
+            raise UsageError(f"{keyword} must be a dict by name, not {given!r}")
+    values = {name: param_values(name, given) for name, given in (params or {}).items()}
+    for name in (*dims, *values, *inputs):
+        if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED:
+            raise UsageError(f"{name!r} cannot name a dimension, parameter or input")
+    for name in steps.keys() - dims.keys():
+        raise UsageError(unknown("dimension", name, dims))
+    if not all(
+        isinstance(size, int) and 0 < size <= MAX_DIMENSION for size in (*dims.values(), *steps.values())
+    ):
+        raise UsageError(f"sizes in dims and multiple_of must be integers from 1 to {MAX_DIMENSION:,}")
+    if not (inputs and dims):
+        raise UsageError("an op needs at least one input and one dimension")
+    draft = OpDescription(
+        "", tuple(Dim(name, dims[name], steps.get(name, 1)) for name in dims), {}, {}, values
+    )
+    draft = replace(draft, inputs={name: tensor_of(name, given, draft) for name, given in inputs.items()})
+    return replace(draft, dims=_with_steps(draft, draft.inputs), backward=_backward(backward, draft, arrays))
+
+
+def tensor_of(name: str, given: Axes, draft: OpDescription) -> Tensor:
+    tensor = given if isinstance(given, Tensor) else Tensor(given)
+    axes = (tensor.axes,) if isinstance(tensor.axes, str | int) else tensor.axes
+    if not isinstance(axes, Sequence):
+        raise UsageError(f'{name} is {given!r}; give its axes, as in ["rows", "cols"], or a gate.Tensor')
+    sizes = [dim.name for dim in draft.dims] + list(_integer_params(draft))
+    for axis in axes:
+        check_axis(f"axis of {name}", axis, sizes)
+    dtype = tensor.dtype
+    if tensor.below is not None:
+        check_axis(f"`below` of {name}", tensor.below, sizes)
+        dtype = dtype or "i64"
+    tensor = replace(tensor, axes=tuple(axes), dtype=dtype and checked_dtype(name, dtype, PACKED))
+    if tensor.dtype == PACKED and not any(axes[-1:] and axes[-1] == dim.name for dim in draft.dims):
+        raise UsageError(f"{name} is packed, so its last axis must be a dimension")
+    _check_range(name, tensor)
     return tensor
+
+
+def checked_dtype(name: str, spelling: object, *others: str) -> str:
+    dtype = dtype_name(spelling)
+    if not isinstance(dtype, str) or dtype not in (*DTYPES, *others):
+        raise UsageError(unknown(f"dtype of {name}", spelling, (*DTYPES, *others)))
+    return dtype
+
+
+def _check_range(name: str, tensor: Tensor) -> None:
+    ends, dtype = [end for end in (tensor.low, tensor.high) if end is not None], tensor.element
+    if not all(isinstance(end, int | float) and math.isfinite(end) for end in ends) or ends != sorted(ends):
+        raise UsageError(
+            f"{name} has low={tensor.low!r} and high={tensor.high!r}; give numbers, in that order"
+        )
+    if tensor.below is not None and (dtype is None or dtype.is_float):
+        raise UsageError(f"{name} has `below`, so it holds indices and needs an integer dtype")
+    if dtype and not all(dtype.lowest <= end <= dtype.largest for end in ends):
+        raise UsageError(f"the range of {name} does not fit in {dtype.name}")
+
+
+def _integer_params(draft: OpDescription) -> dict[str, tuple[Any, ...]]:
+    def is_size(value: Param) -> bool:
+        return type(value) is int and value > 0
+
+    return {name: values for name, values in draft.params.items() if all(map(is_size, values))}
+
+
+def _with_steps(draft: OpDescription, tensors: Mapping[str, Tensor]) -> tuple[Dim, ...]:
+    """A dimension is a multiple of whatever an axis divides it by. A packed one holds whole blocks."""
+    divisors = _integer_params(draft)
+    divisions = [pair for tensor in tensors.values() for axis in tensor.axes for pair in divisions_in(axis)]
+    packed = {name for t in tensors.values() if t.dtype == PACKED for name in names_in(t.axes[-1])}
+    dims = []
+    for dim in draft.dims:
+        step = dim.step
+        for divisor in (divisor for name, divisor in divisions if name == dim.name):
+            step = math.lcm(step, *([int(divisor)] if divisor.isdigit() else divisors.get(divisor, ())))
+        if step > dim.high:
+            raise UsageError(f"{dim.name} must be a multiple of {step}, and dims ends it at {dim.high}")
+        dims.append(replace(dim, step=step, packed=dim.packed or dim.name in packed))
+    return tuple(dims)
+
+
+def _backward(given: bool | Names, draft: OpDescription, arrays: str) -> tuple[str, ...]:
+    if not given:
+        return ()
+    if str(arrays).lower() != "torch":
+        raise UsageError('backward= differentiates the reference with autograd, so it needs arrays="torch"')
+    floats = [name for name, tensor in draft.inputs.items() if tensor.is_float]
+    chosen = floats if given is True else [given] if isinstance(given, str) else list(given)
+    for name in chosen:
+        if name not in floats:
+            raise UsageError(unknown("float input in backward", name, floats))
+    return tuple(name for name in floats if name in chosen)

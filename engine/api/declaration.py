@@ -1,10 +1,10 @@
 """A kernel's declaration. This is plain data: workers send it to the supervisor as JSON."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from gate.engine.case import Case, Layout
+from gate.engine.case import VIEWS, Case, Layout, Param, op_label
 from gate.reference.block_formats import SUPERBLOCK
 from gate.reference.precision import Precision
 
@@ -71,9 +71,15 @@ class Kernel:
     """The checked keywords of `gate.kernel`, which describes them."""
 
     name: str
-    op: str
+    op: str  # its key in the catalog
     backend: str
     types: tuple[str, ...]
+    activations: str = ""  # the dtype of the other arrays, where `types` are formats and that is not F32
+    arrays: str = ""  # whose arrays a callable gets; by default, the backend's own
+    compute: str = "f32"
+    fast_math: bool = False
+    declines: tuple[str, ...] = ()
+    overwrites: tuple[str, ...] = ()  # the inputs that a check may leave changed
     operands: tuple[str, ...] = ("f32",)
     accumulate: str = "f32"
     activation_block: int = SUPERBLOCK
@@ -81,7 +87,7 @@ class Kernel:
     layouts: tuple[Layout, ...] = ("contiguous",)
     needs: tuple[str, ...] = ()
     limits: dict[str, Limit] = field(default_factory=dict)
-    params: dict[str, tuple[int | float | str, ...]] = field(default_factory=dict)  # the values that it takes
+    params: dict[str, tuple[Param, ...]] = field(default_factory=dict)  # the values that it takes
     matches: str | None = None  # the id of a kernel whose output must be the same, bit for bit
     route: Route
     source: str | None = None  # an absolute path
@@ -90,28 +96,44 @@ class Kernel:
 
     @property
     def id(self) -> str:
-        return f"{self.backend}/{self.op}/{self.name}"
+        return f"{self.backend}/{op_label(self.op)}/{self.name}"
+
+    def type_label(self, type: str) -> str:
+        return f"{type},{self.activations}" if self.activations else type
 
     def test_id(self, type: str) -> str:
-        return f"{self.id}[{type}]"
+        return f"{self.id}[{self.type_label(type)}]"
+
+    def matched_test(self, type: str) -> str:
+        return f"{self.matches}[{self.type_label(type)}]"
 
     def match_id(self, type: str, other: "Kernel") -> str:
         return f"{self.test_id(type)}:matches:{other.backend}/{other.name}"
 
     def precision(self, case: Case) -> Precision:
-        precision = Precision(self.operands, self.accumulate, self.activation_block)
+        operands, accumulate = self.operands, self.accumulate
         for override in self.overrides:
             if override.matches(case):
-                operands = as_tuple(override.operands or precision.operands)
-                accumulate = override.accumulate or precision.accumulate
-                precision = replace(precision, operands=operands, accumulate=accumulate)
-        return precision
+                operands, accumulate = (
+                    as_tuple(override.operands or operands),
+                    override.accumulate or accumulate,
+                )
+        if self.compute != "f32":  # an operand is an intermediate value too
+            operands = (*(kind for kind in operands if kind not in ("f32", self.compute)), self.compute)
+        return Precision(
+            operands, accumulate, self.activation_block, self.compute, self.fast_math, self.declines
+        )
 
-    def fit(self, case: Case, steps: dict[str, int]) -> Case | None:
-        """The nearest case that this kernel accepts. `steps` gives each dimension's granularity."""
+    def fit(self, case: Case, steps: dict[str, int], largest: Mapping[str, int] | None = None) -> Case | None:
+        """The nearest case that this kernel accepts. `steps` and `largest` are the op's own limits."""
+        if case.layout in VIEWS and case.layout not in self.layouts:
+            return None
         shape = {}
         for dim, size in case.shape.items():
-            fitted = self.limits.get(dim, Limit()).nearest(size, steps[dim])
+            limit = self.limits.get(dim, Limit())
+            if largest:
+                limit = replace(limit, max=min(largest[dim], limit.max or largest[dim]))
+            fitted = limit.nearest(size, steps[dim])
             if fitted is None:
                 return None
             shape[dim] = fitted

@@ -4,18 +4,18 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
 from gate.engine.errors import UsageError
 from gate.engine.hardware.devices import Device
+from gate.reference.dtypes import dtype_named
 
 Scalar = bool | int | float | np.generic
 
-_calls: list[
-    tuple[Device, list[str]]
-] = []  # each call in progress: its device, and the variants it has named
+_calls: list[tuple[Device, list[str]]] = []  # each call in progress, with the variants it has named
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,13 +23,15 @@ class Buffer:
     """An array on the device, as a launch function gets it. Pass it in the `args` of a `gate.Launch`.
 
     - `name`: the op's name for the array, such as `"x"` or `"out"`.
-    - `dtype`: the NumPy name of its element type. A packed array is `"uint8"`.
+    - `dtype`: its element type, such as `"float32"` or `"bfloat16"`. A packed array is `"uint8"`.
     - `shape`: its size along each axis, in elements. `size` is their product.
-    - `stride`: the elements from one row to the next.
+    - `stride`: the elements from one row to the next. `strides` has that step for every axis, which the
+      `transposed`, `reversed` and `broadcast` layouts need.
     - `offset`: the elements from an aligned address to the first one. A CUDA pointer already includes it;
       a shader must add it.
-    - `start`, `end`: for gate's own use. They are the byte positions, in the case's guarded buffer, of that
-      aligned address and of the end of the poison behind the array.
+    - `role`: `"in"`, `"out"` or `"inout"`.
+    - `start`, `end`, `view_strides`: for gate's own use. The first two are the byte positions, in the case's
+      guarded buffer, of that aligned address and of the end of the poison behind the array.
     """
 
     name: str
@@ -39,14 +41,22 @@ class Buffer:
     offset: int
     start: int
     end: int
+    role: Literal["in", "out", "inout"] = "in"
+    view_strides: tuple[int, ...] = ()
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @cached_property
+    def storage(self) -> np.dtype[Any]:
+        """The NumPy type that holds an element's bits."""
+        known = dtype_named(self.dtype)
+        return np.dtype(known.storage if known else self.dtype)
+
     @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return self.storage.itemsize
 
     @property
     def first_byte(self) -> int:
@@ -54,20 +64,24 @@ class Buffer:
 
     @property
     def end_of_elements(self) -> int:
-        """The byte after the last element."""
-        elements = (math.prod(self.shape[:-1]) - 1) * self.stride + self.shape[-1]
-        return self.first_byte + elements * self.itemsize
+        """The byte after the element with the highest address."""
+        last = sum((size - 1) * max(step, 0) for size, step in zip(self.shape, self.strides, strict=True))
+        return self.first_byte + (last + 1) * self.itemsize
 
-    @property
-    def byte_strides(self) -> tuple[int, ...]:
+    @cached_property
+    def strides(self) -> tuple[int, ...]:
         strides = [1, self.stride]
         for extent in reversed(self.shape[1:-1]):
             strides.append(strides[-1] * extent)
-        return tuple(step * self.itemsize for step in reversed(strides[: len(self.shape)]))
+        return self.view_strides or tuple(reversed(strides[: len(self.shape)]))
+
+    @property
+    def byte_strides(self) -> tuple[int, ...]:
+        return tuple(step * self.itemsize for step in self.strides)
 
     def view(self, data: Any) -> Any:
-        """This array inside the bytes of a guarded buffer on the host."""
-        return np.ndarray(self.shape, self.dtype, data, self.first_byte, self.byte_strides)
+        """This array's stored bits, inside the bytes of a guarded buffer on the host."""
+        return np.ndarray(self.shape, self.storage, data, self.first_byte, self.byte_strides)
 
 
 @dataclass(frozen=True, eq=False)

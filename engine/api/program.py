@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from gate.engine.api.declaration import Limit, Override, Route
-from gate.engine.api.kernel import Names, caller_location, checked_name, kernel
+from gate.engine.api.kernel import Names, Params, caller_location, checked_name, kernel
 from gate.engine.errors import UsageError
 from gate.reference.block_formats import SUPERBLOCK
 
@@ -48,6 +48,10 @@ def program(
     backend: str,
     name: str | None = None,
     types: Names | None = None,
+    dtypes: Names | None = None,
+    compute: str | None = None,
+    fast_math: bool = False,
+    declines: Names = (),
     operands: Names = "f32",
     accumulate: str = "f32",
     activation_block: int = SUPERBLOCK,
@@ -55,7 +59,7 @@ def program(
     layouts: Names = "contiguous",
     needs: Names = (),
     limits: Mapping[str, Limit] | None = None,
-    params: Mapping[str, Sequence[int | float | str] | int | float | str] | None = None,
+    params: Params | None = None,
     matches: str | None = None,
     greeting_timeout_s: float = 60,
 ) -> None:
@@ -70,8 +74,7 @@ def program(
     - `needs`: each must be the `architecture` or one of the `features` in the program's handshake.
       A later CUDA architecture meets `"sm_75"` too.
     - `greeting_timeout_s`: how long the program may take to send its handshake, at most 120.
-    - `op`, `types`, `operands`, `accumulate`, `activation_block`, `overrides`, `layouts`, `limits`, `params`,
-      `matches`: as in `gate.kernel`.
+    - The others are as in `gate.kernel`.
     """
     if not isinstance(greeting_timeout_s, int | float) or not 0 < greeting_timeout_s <= MAX_HANDSHAKE_S:
         raise UsageError(
@@ -84,6 +87,10 @@ def program(
         backend=backend,
         name=op if name is None else name,
         types=types,
+        dtypes=dtypes,
+        compute=compute,
+        fast_math=fast_math,
+        declines=declines,
         operands=operands,
         accumulate=accumulate,
         activation_block=activation_block,

@@ -14,13 +14,14 @@ from typing import TypeVar
 import hypothesis
 from hypothesis import strategies as st
 
-from gate.engine.case import LAYOUTS, Case, Profile
+from gate.engine.case import ROW_LAYOUTS, VIEWS, Case, Profile
 from gate.engine.ops.base import Dim, Op
 from gate.engine.ops.edges import around_powers_of_two
 from gate.reference.block_formats import Format
 
 Choice = TypeVar("Choice")
 SPARE_BITS = 2  # with these, no choice is over a quarter more likely than another
+OWN_OP_COST = 16
 _drawing = threading.Lock()  # Hypothesis seeds the global generators while it runs
 
 
@@ -31,7 +32,6 @@ class PlannedCase:
 
 
 def plan(op: Op, fmt: Format, profile: Profile, seed: int) -> list[PlannedCase]:
-
     op_seed = _mix(seed, op.name, fmt.name)
     drawn = draw_cases(cases(op, fmt, profile), count=profile.searched_cases, seed=op_seed)
     searched = (PlannedCase(replace(case, seed=_mix(op_seed, case.seed, i))) for i, case in enumerate(drawn))
@@ -43,11 +43,14 @@ def _mix(*parts: object) -> int:
 
 
 def edges(op: Op, fmt: Format, profile: Profile, seed: int) -> Iterator[PlannedCase]:
-    steps = op.steps(fmt)
-    for index, edge in enumerate(op.edges(fmt, profile.full)):
+    steps, listed = op.steps(fmt), list(op.edges(fmt, profile.full))
+    strided = [edge for edge in listed if edge.layout == "strided"]
+    listed += [replace(edge, layout=view) for view in VIEWS for edge in strided]
+    case_seed = seed
+    for index, edge in enumerate(listed):
         sizes = dict(zip(steps, edge.sizes, strict=True))
         shape = {dim: -(-sizes[dim] // step) * step for dim, step in steps.items()}
-        case_seed = _mix(seed, "edge", index)
+        case_seed = case_seed if edge.same_values else _mix(seed, "edge", index)
         params = {name: values[_mix(case_seed, name) % len(values)] for name, values in op.params.items()}
         case = Case(op.name, fmt.name, shape, params, edge.layout, edge.distribution, case_seed)
         yield PlannedCase(case, 1 if edge.repeats == 1 else edge.repeats * profile.repeat_factor)
@@ -69,21 +72,23 @@ def _size(draw: st.DrawFn, dim: Dim, step: int, reach: int) -> int:
 
 @st.composite
 def cases(draw: st.DrawFn, op: Op, fmt: Format, profile: Profile) -> Case:
-    steps = op.steps(fmt)
-    shape = {dim.name: _size(draw, dim, steps[dim.name], profile.reach) for dim in op.dims}
+    steps, reach, max_work = op.steps(fmt), profile.reach, profile.max_work
+    if op.is_own:  # its sizes end at `dims`, and its reference runs many times
+        reach, max_work = 1, max_work // OWN_OP_COST
+    shape = {dim.name: _size(draw, dim, steps[dim.name], reach) for dim in op.dims}
     return Case(
         op=op.name,
         type=fmt.name,
-        shape=_within_budget(shape, steps, profile),
+        shape=_within_budget(shape, steps, max_work),
         params={name: _choose(draw, values) for name, values in op.params.items()},
-        layout=_choose(draw, LAYOUTS),
+        layout=_choose(draw, ROW_LAYOUTS),
         profile=_choose(draw, op.distributions),
         seed=_choose(draw, range(1 << 4)),  # so that a small op has enough distinct cases
     )
 
 
-def _within_budget(shape: dict[str, int], steps: dict[str, int], profile: Profile) -> dict[str, int]:
-    while math.prod(shape.values()) > profile.max_work:
+def _within_budget(shape: dict[str, int], steps: dict[str, int], max_work: int) -> dict[str, int]:
+    while math.prod(shape.values()) > max_work:
         longest = max(shape, key=lambda dim: shape[dim] // steps[dim])
         if shape[longest] == steps[longest]:
             break

@@ -15,7 +15,7 @@ from gate.engine.case import Case
 from gate.engine.cases.vectors import TestVector, VectorFactory, VectorSeries
 from gate.engine.errors import FindingKind, UsageError
 from gate.engine.files import replacing
-from gate.engine.ops.base import Inputs
+from gate.engine.ops.base import Inputs, stored_shape
 from gate.engine.records import Record
 from gate.reference.floats import Array
 
@@ -83,7 +83,7 @@ class SavedCase:
     def vectors(self, factory: VectorFactory) -> list[TestVector]:
         """Check the arrays against their cases, and pair them up."""
         vectors = [_vector(factory, *pair) for pair in zip(self.origin.cases, self.inputs, strict=True)]
-        shape = factory.op.out.shape(self.case)
+        shape = factory.op.output_shapes(self.case).joined_shape
         if self.output is not None and (self.output.shape != shape or self.output.dtype.kind not in "fiu"):
             raise InconsistentCase(f"its output is not numbers of shape {shape}")
         return vectors
@@ -102,12 +102,15 @@ def _vector(factory: VectorFactory, case: Case, inputs: Inputs) -> TestVector:
         if not 0 < size <= MAX_DIMENSION or size % steps[dim]:
             raise InconsistentCase(f"its {dim} is {size}, which is not a positive multiple of {steps[dim]}")
     for name, value in case.params.items():
-        if isinstance(value, str) != isinstance(op.params[name][0], str):
+        # A suite's parameter may size an axis, so it must be one of the op's own values or of their type.
+        kinds = {type(known) for known in op.params[name]}
+        if type(value) not in kinds and not (isinstance(value, int | float) and float in kinds):
             raise InconsistentCase(f"its {name} is {value!r}, not a value like {op.params[name][0]!r}")
     for name, tensor in op.inputs.items():
         shape, dtype = tensor.layout(op.sample(case), fmt)
-        if name not in inputs or (inputs[name].shape, inputs[name].dtype) != (shape, np.dtype(dtype)):
-            raise InconsistentCase(f"its array {name} is not {dtype} of shape {shape}")
+        shape = stored_shape(shape, case)
+        if name not in inputs or (inputs[name].shape, inputs[name].dtype) != (shape, np.dtype(dtype.storage)):
+            raise InconsistentCase(f"its array {name} is not {dtype.storage} of shape {shape}")
     return factory.given(case, {name: inputs[name] for name in op.inputs})
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from gate.engine.api.declaration import Kernel, Limit
-from gate.engine.case import LAYOUTS, Case
+from gate.engine.case import LAYOUTS, ROW_LAYOUTS, Case
 from gate.engine.ops.base import Op
 from gate.engine.ops.edges import around_powers_of_two
 
@@ -60,7 +60,7 @@ def _shrink_dim(case: Case, dim: str, step: int, fails: Callable[[Case], bool]) 
 
 
 def _simpler(case: Case, op: Op) -> Iterator[Case]:
-    for layout in LAYOUTS[: LAYOUTS.index(case.layout)]:
+    for layout in ROW_LAYOUTS[: LAYOUTS.index(case.layout)]:
         yield replace(case, layout=layout)
     for distribution in op.distributions[:2]:
         if distribution == case.profile:

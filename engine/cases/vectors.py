@@ -11,12 +11,12 @@ import numpy as np
 from cachetools import LRUCache
 
 from gate.engine.api.declaration import Kernel
-from gate.engine.case import Case
+from gate.engine.case import NAN_VALUES, Case
 from gate.engine.cases.guarded_buffers import Frame, build_frame, lay_out
-from gate.engine.ops.base import Inputs, Op
+from gate.engine.ops.base import Inputs, Op, stored_shape
 from gate.engine.ops.registry import Catalog
 from gate.reference.block_formats import Format
-from gate.reference.floats import Interval
+from gate.reference.floats import Array, Interval
 from gate.reference.precision import Precision
 
 CACHE_BYTES = 160 << 20
@@ -39,10 +39,9 @@ class LocalReferences:
         self, case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
     ) -> tuple[Inputs, list[Interval]]:
         op, fmt = self.catalog.op(case.op), self.catalog.format(case.type)
-        sample = op.sample(case)
         if inputs is None:
-            inputs = op.fill(sample, fmt, np.random.default_rng(case.seed))
-        return inputs, [op.accepts(sample, fmt, inputs, precision) for precision in precisions]
+            inputs = op.random_inputs(case, fmt)
+        return inputs, [op.bound(case, fmt, inputs, precision) for precision in precisions]
 
 
 @dataclass(frozen=True)
@@ -69,6 +68,16 @@ class TestVector:
         """Whether its guarded buffer is small enough to cache."""
         return lay_out(self.op, self.fmt, self.case)[-1].end <= MAX_CACHED_BUFFER_BYTES
 
+    def output_values(self, stored: Sequence[Array]) -> Array:
+        """The numbers in the outputs' arrays, joined."""
+        parts = zip(self.op.outputs.values(), stored, strict=True)
+        return self.op.output_shapes(self.case).join(
+            [tensor.values(array, self.fmt) for tensor, array in parts]
+        )
+
+    def bounds_by_output(self, allowed: Interval) -> dict[str, Interval]:
+        return self.op.output_shapes(self.op.sample(self.case)).split_bounds(allowed)
+
     def frame(self) -> Frame:
         if frame := self._frames.get(self.case):
             return frame
@@ -93,21 +102,22 @@ class VectorFactory:
         self.op = catalog.op(op)
         self.fmt = catalog.format(type)
         self.steps = self.op.steps(self.fmt)
+        self._largest = {dim.name: dim.high for dim in self.op.dims if self.op.is_own}
         self._references = references or LocalReferences(catalog)
         self._cache = LRUCache[Case, TestVector](CACHE_BYTES, lambda v: _nbytes(v.op, v.fmt, v.case))
         self._lock = threading.Lock()
 
     def fit(self, kernel: Kernel, case: Case) -> Case | None:
         """The nearest case that is valid for the op and that the kernel accepts."""
-        fitted = kernel.fit(case, self.steps)
-        if fitted is None:
+        fitted = kernel.fit(case, self.steps, self._largest)
+        if fitted is None or not self.op.admits(fitted):
             return None
         valid = self.op.constrain(fitted)
-        return valid if valid is fitted or kernel.fit(valid, self.steps) == valid else None
+        return valid if valid is fitted or kernel.fit(valid, self.steps, self._largest) == valid else None
 
     def of(self, case: Case) -> TestVector:
-        """A case's test vector. Cases that differ only in layout share their values and bounds."""
-        key = case if case.layout == "contiguous" else replace(case, layout="contiguous")
+        """A case's test vector. Cases that differ only in layout share values and bounds, if they can."""
+        key = case if case.layout in ("contiguous", "broadcast") else replace(case, layout="contiguous")
         with self._lock:
             vector = self._cache.get(key)
             if vector is None:
@@ -122,9 +132,9 @@ class VectorFactory:
         """Yield the case unless it is unbounded, and a version with other values if its bound is loose."""
         vector = self.of(case)
         allowed, tight = vector.accepts(kernel.precision(case)), self.op.tight_distribution
-        if allowed.is_bounded:
+        if allowed.is_bounded or case.profile == NAN_VALUES:
             yield vector
-        if tight and case.profile != tight and allowed.tightness < MIN_TIGHTNESS:
+        if tight and case.profile not in (tight, NAN_VALUES) and allowed.tightness < MIN_TIGHTNESS:
             yield self.of(replace(case, profile=tight))
 
     def solve_for(self, kernels: Sequence[Kernel], cases: Iterable[Case]) -> list[TestVector]:
@@ -145,6 +155,11 @@ class VectorFactory:
     def nbytes(self, case: Case) -> int:
         return _nbytes(self.op, self.fmt, case)
 
+    def reference_bytes(self, case: Case) -> int:
+        """The memory for giving a reference, in float64 and twice over, each input that is stored in part."""
+        shapes = [tensor.shape(self.op.sample(case)) for tensor in self.op.inputs.values()]
+        return sum(16 * math.prod(shape) for shape in shapes if stored_shape(shape, case) != shape)
+
     def _keep(self, vector: TestVector) -> None:
         with suppress(ValueError):  # it is larger than the whole cache
             self._cache[vector.case] = vector
@@ -154,5 +169,7 @@ def _nbytes(op: Op, fmt: Format, case: Case) -> int:
     """A test vector's rough size: inputs, guarded buffer, and three float64 arrays for two precisions."""
     sample = op.sample(case)
     arrays = (tensor.layout(sample, fmt) for tensor in op.inputs.values())
-    inputs = sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in arrays)
-    return inputs + 48 * math.prod(op.out.shape(sample)) + MAX_CACHED_BUFFER_BYTES
+    inputs = sum(
+        math.prod(stored_shape(shape, case)) * np.dtype(dtype.storage).itemsize for shape, dtype in arrays
+    )
+    return inputs + 48 * math.prod(op.output_shapes(sample).joined_shape) + MAX_CACHED_BUFFER_BYTES

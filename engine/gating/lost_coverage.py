@@ -6,6 +6,7 @@ from gate.engine.api.declaration import Kernel, Limit
 from gate.engine.case import Case
 from gate.engine.records import JUDGED, Result
 from gate.engine.records.comparison import ChangeKind
+from gate.reference.floats import ULP
 from gate.reference.precision import Precision
 
 Loss = tuple[ChangeKind, str]
@@ -38,6 +39,10 @@ def lost_declaration(base: Kernel, head: Kernel, type: str) -> Iterator[Loss]:
             block = f", blocks of {after.activation_block}" if str(before) == str(after) else ""
             yield "loosened", f"its precision{where} went from {before} to {after}{block}"
             break
+    if declined := [name for name in head.declines if name not in base.declines]:
+        yield "loosened", f"it now declines {', '.join(declined)}"
+    if overwritten := [name for name in head.overwrites if name not in base.overwrites]:
+        yield "loosened", f"it may now overwrite {', '.join(overwritten)}"
     if narrowed := list(_narrowed(base, head)):
         yield "narrowed", f"it takes fewer cases: {'; '.join(narrowed)}"
 
@@ -63,6 +68,8 @@ def _is_looser(after: Precision, before: Precision) -> bool:
     return (
         bool(added.difference(*(_COARSER_THAN.get(kind, ()) for kind in dropped)))
         or (before.accumulate, after.accumulate) == ("f32", "f16")
+        or ULP[after.compute] > ULP[before.compute]
+        or (after.fast_math and not before.fast_math)
         or (after.quantises and after.activation_block > before.activation_block)
     )
 

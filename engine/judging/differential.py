@@ -8,13 +8,14 @@ from typing import Literal
 
 import numpy as np
 
-from gate.engine.case import Case
+from gate.engine.case import NAN_VALUES, Case
 from gate.engine.cases.guarded_buffers import Frame
 from gate.engine.cases.vectors import TestVector
 from gate.engine.errors import NO_OUTPUT, FindingKind, InfrastructureError
 from gate.engine.judging.judge import Finding, element_name
 from gate.engine.judging.kernel_under_test import KernelUnderTest
 from gate.engine.judging.same_failure import SeenFailures
+from gate.reference.dtypes import SPELLINGS
 from gate.reference.floats import Array
 
 Blame = Literal[
@@ -157,7 +158,8 @@ class DifferentialKernel(KernelUnderTest):
         finding = self.head.attempt_in_order(vectors)
         if finding and finding.kind == "unsupported":
             return finding
-        self.had_an_output |= not (finding and finding.kind in NO_OUTPUT)
+        if vectors[-1].case.profile != NAN_VALUES:
+            self.had_an_output |= not (finding and finding.kind in NO_OUTPUT)
         if not finding:
             if self.in_step and can_run(self.base, vectors):
                 other_result = self.base.attempt_in_order(vectors)
@@ -200,6 +202,8 @@ class BitExactKernel(KernelUnderTest):
         """Send nothing ahead: the two kernels may alternate on one device."""
 
     def attempt(self, vector: TestVector) -> Finding | None:
+        if vector.case.profile == NAN_VALUES:
+            return None
         frame, other_id = vector.frame(), self.other.kernel.id
         if isinstance(result := self.run(vector.case, frame), Finding):
             return result
@@ -207,12 +211,15 @@ class BitExactKernel(KernelUnderTest):
             if other_result.kind == "unsupported":
                 return other_result
             raise InfrastructureError(f"{other_id} gave nothing to compare with: {other_result.message}")
-        got, wanted = frame.out.view(result), frame.out.view(other_result)
-        bits = f"u{got.itemsize}"
-        differs = got.view(bits) != wanted.view(bits)
-        if not differs.any():
-            return None
-        at = tuple(int(i) for i in np.unravel_index(np.argmax(differs), differs.shape))
-        values = [f"{array[at]:.9g} ({array.view(bits)[at]:#x})" for array in (got, wanted)]
-        message = f"{element_name('out', at)} is {values[0]}, and {other_id} gives {values[1]}"
-        return Finding("mismatch", message)
+        for buffer in frame.outputs:
+            got, wanted = (buffer.view(data).view(f"u{buffer.itemsize}") for data in (result, other_result))
+            if (differs := np.asarray(got != wanted)).any():
+                at = tuple(int(i) for i in np.unravel_index(np.argmax(differs), differs.shape))
+                numbers = (SPELLINGS[buffer.dtype].decode(buffer.view(d))[at] for d in (result, other_result))
+                values = [
+                    f"{number:.9g} ({bits[at]:#x})"
+                    for number, bits in zip(numbers, (got, wanted), strict=True)
+                ]
+                message = f"{element_name(buffer.name, at)} is {values[0]}, and {other_id} gives {values[1]}"
+                return Finding("mismatch", message)
+        return None

@@ -1,6 +1,7 @@
 """Judging one run of one case, from the guarded buffer that the kernel leaves."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from gate.engine.cases.guarded_buffers import Frame
 from gate.engine.cases.vectors import TestVector
 from gate.engine.errors import FindingKind
 from gate.engine.text import counted
+from gate.reference.dtypes import DTYPES
 from gate.reference.floats import Array, Interval
 
 CHUNK_ELEMENTS = 1 << 20
@@ -24,7 +26,7 @@ class Finding:
     got: Array | None = None
     wrong: Array | None = None  # a mask over `got`
     unwritten: Array | None = None  # a mask too
-    stray_words: int = 0  # how many 8-byte words outside `out` were changed
+    stray_words: int = 0  # how many 8-byte words outside the outputs were changed
     fatal: bool = False  # it ended the kernel's process
 
     @property
@@ -35,14 +37,26 @@ class Finding:
         return self.kind in ("timeout", "compile_error", "sanitizer")
 
 
-def judge(vector: TestVector, allowed: Interval, before: Frame, after: Array) -> Finding | None:
-    """Check every byte around `out` and every element in it. This overwrites `after`."""
-    out = before.out.view(after)
-    raw = out.copy()
-    out[...] = before.out.view(before.data)
-    got = vector.op.out.values(raw, vector.fmt)
+def judge(
+    vector: TestVector,
+    allowed: Interval,
+    before: Frame,
+    after: Array,
+    *,
+    second_opinion: Callable[[], Interval] | None = None,
+) -> Finding | None:
+    """Check every byte around the outputs and every element in them. This overwrites `after`.
+
+    If `allowed` rejects a value, `second_opinion` gives the bound that decides.
+    """
+    stored = [buffer.view(after).copy() for buffer in before.outputs]
+    for buffer in before.outputs:
+        buffer.view(after)[...] = buffer.view(before.data)
+    got = vector.output_values(stored)
     with np.errstate(invalid="ignore"):
         wrong = outside(allowed, got)
+        if second_opinion and wrong.any():
+            wrong = outside(allowed := second_opinion(), got)
     if (at := _first_difference(before.data, after)) is not None:
         # Keep the values too: a stray write that the base shares must not hide a new wrong value.
         stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
@@ -50,17 +64,26 @@ def judge(vector: TestVector, allowed: Interval, before: Frame, after: Array) ->
 
     if not allowed.has_nan and not wrong.any():
         return None
-    unwritten = _unwritten(raw, out, got.shape)
-    wrong |= unwritten & (np.isnan(got) | wrong)  # leftover poison is wrong even where NaN is right
+    shapes = vector.op.output_shapes(vector.case)
+    outputs = list(zip(before.outputs, stored, shapes.shapes.values(), strict=True))
+    unwritten = shapes.join([_unwritten(buffer, array, before, shape) for buffer, array, shape in outputs])
+    if all(buffer.dtype != DTYPES["e4m3"].long_name for buffer in before.outputs):  # its poison is a real NaN
+        wrong |= unwritten & np.isnan(got)  # leftover poison is wrong even where NaN is right
     if not wrong.any():
         return None
     unwritten &= wrong
-    index = tuple(int(i) for i in np.unravel_index(np.argmax(wrong), wrong.shape))
-    element = element_name("out", index)
-    others = f"; {np.count_nonzero(wrong):,} of {wrong.size:,} elements are wrong" if wrong.size > 1 else ""
-    if unwritten[index]:
+    wrong_in = {name: mask for name, mask in shapes.split(wrong).items() if mask.any()}
+    name, *other_names = wrong_in
+    mask = wrong_in[name]
+    index = tuple(int(i) for i in np.unravel_index(np.argmax(mask), mask.shape))
+    element = element_name(name, index)
+    others = f"; {np.count_nonzero(mask):,} of {mask.size:,} elements are wrong" if mask.size > 1 else ""
+    if other_names:
+        others += f"; also wrong: {', '.join(other_names)}"
+    if shapes.split(unwritten)[name][index]:
         return Finding("unwritten", f"{element} was never written{others}", got, wrong, unwritten)
-    message = f"{element} is {got[index]:.9g}, {_describe_range(allowed, index)}{others}"
+    allowed_range = _describe_range(vector.bounds_by_output(allowed)[name], index)
+    message = f"{element} is {shapes.split(got)[name][index]:.9g}, {allowed_range}{others}"
     return Finding("wrong_value", message, got, wrong, unwritten)
 
 
@@ -87,9 +110,11 @@ def outside(allowed: Interval, got: Array) -> Array:
     return wrong
 
 
-def _unwritten(raw: Array, poison: Array, shape: tuple[int, ...]) -> Array:
+def _unwritten(buffer: Buffer, raw: Array, before: Frame, shape: tuple[int, ...]) -> Array:
+    if buffer.role == "inout":  # it did not start as poison
+        return np.zeros(shape, bool)
     bits = f"u{raw.itemsize}"
-    same: Array = raw.view(bits) == poison.view(bits)
+    same = np.asarray(raw.view(bits) == buffer.view(before.data).view(bits))
     if same.shape == shape:
         return same
     blocks = math.gcd(raw.shape[-1], shape[-1])  # packed output: a value is unwritten with its whole block
@@ -108,9 +133,8 @@ def _first_difference(before: Array, after: Array) -> int | None:
 
 def _misplaced_write(buffers: tuple[Buffer, ...], at: int) -> Finding:
     buffer = next(buffer for buffer in buffers if at < buffer.end)
-    element = (at - buffer.first_byte) // buffer.itemsize
-    row, col = divmod(element, buffer.stride)
-    cols = buffer.shape[-1]
+    lowest_byte = buffer.start if buffer.view_strides else buffer.first_byte
+    element = (at - lowest_byte) // buffer.itemsize
     past_end = (at - buffer.end_of_elements) // buffer.itemsize
     if element < 0:
         distance = counted(-element, "element")
@@ -118,6 +142,9 @@ def _misplaced_write(buffers: tuple[Buffer, ...], at: int) -> Finding:
     if past_end >= 0:
         where = f"{counted(past_end, 'element')} beyond the end" if past_end else "just past the end"
         return Finding("stray_write", f"wrote {where} of {buffer.name}, whose shape is {buffer.shape}")
+    if buffer.view_strides:
+        return Finding("changed_input", f"changed its input {buffer.name}")
+    (row, col), cols = divmod(element, buffer.stride), math.prod(buffer.shape[-1:])
     if col >= cols:
         return Finding("stray_write", f"wrote into the padding after row {row} of {buffer.name}")
     index = tuple(int(i) for i in np.unravel_index(row * cols + col, buffer.shape))
@@ -125,7 +152,7 @@ def _misplaced_write(buffers: tuple[Buffer, ...], at: int) -> Finding:
 
 
 def element_name(name: str, index: tuple[int, ...]) -> str:
-    return f"{name}[{', '.join(map(str, index))}]"
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
 def _describe_range(allowed: Interval, index: tuple[int, ...]) -> str:

@@ -4,12 +4,13 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import psutil
 
 from gate.engine.api.declaration import Kernel
-from gate.engine.case import Case
+from gate.engine.case import NAN_VALUES, Case
 from gate.engine.cases.guarded_buffers import Frame, lay_out
 from gate.engine.cases.vectors import TestVector, VectorFactory, VectorSeries
 from gate.engine.errors import FaultKind, InfrastructureError
@@ -19,6 +20,7 @@ from gate.reference.floats import Array, Interval
 
 # The supervisor holds a guarded buffer twice and the worker once, and a backend may stage one more copy.
 HOST_COPIES = 5
+SURELY_FREE_BYTES = 80 << 20
 DEVICE_SHARE = 0.8  # of its memory that one case may use
 SLOWEST_WORK_PER_S = 1e6  # a large case gets extra time at this rate
 MAX_EXTRA_ON_GPU_S = 600
@@ -103,13 +105,15 @@ class KernelUnderTest:
             return False
         if nbytes > DEVICE_SHARE * device.memory_bytes:
             return False
-        return nbytes < 1 << 24 or HOST_COPIES * nbytes < psutil.virtual_memory().available
+        needed = HOST_COPIES * nbytes + self.vectors.reference_bytes(case)
+        return needed < SURELY_FREE_BYTES or needed < psutil.virtual_memory().available
 
     def can_run(self, case: Case) -> bool:
         return self.accepts(case) and self.has_room(case)
 
     def allowed(self, vector: TestVector) -> Interval:
-        return vector.accepts(self.kernel.precision(vector.case))
+        precision = self.kernel.precision(vector.case)
+        return vector.intervals.get(replace(precision, thorough=True)) or vector.accepts(precision)
 
     def is_bounded(self, vector: TestVector) -> bool:
         return self.allowed(vector).is_bounded
@@ -122,7 +126,15 @@ class KernelUnderTest:
         frame = vector.frame()
         allowed = self.allowed(vector)
         after = self.run(vector.case, frame)
-        return after if isinstance(after, Finding) else judge(vector, allowed, frame, after)
+        if vector.case.profile == NAN_VALUES:
+            return None
+        if isinstance(after, Finding):
+            return after
+        return judge(vector, allowed, frame, after, second_opinion=partial(self._thorough_bound, vector))
+
+    def _thorough_bound(self, vector: TestVector) -> Interval:
+        """A suite's own op may have an estimated bound. That gets more reruns before a kernel is blamed."""
+        return vector.accepts(replace(self.kernel.precision(vector.case), thorough=vector.op.is_own))
 
     def run(self, case: Case, frame: Frame) -> Array | Finding:
         """Return the guarded buffer as the kernel leaves it, or the fault that prevented that."""

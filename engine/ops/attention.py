@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gate.engine.case import Case
+from gate.engine.case import NAN_VALUES, Case
 from gate.engine.ops.base import BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
-from gate.engine.ops.distributions import marked_columns, signs
+from gate.engine.ops.distributions import marked_columns, masked_rows, signs
 from gate.engine.ops.edges import around_powers_of_two, in_other_layouts, sweep
 from gate.reference.block_formats import Format, WeightDistribution, random_weights
 from gate.reference.floats import Array
@@ -15,7 +15,7 @@ from gate.reference.precision import OPERANDS
 
 # In "sparse" a query sees a few keys, the last among them, so that each one matters even in a long cache.
 _MASKS = ("sparse", "causal", "window", "biased", "very_negative")
-DISTRIBUTIONS = ("ordinary", *_MASKS, "peaked", "large_products", "zero_blocks")
+DISTRIBUTIONS = ("ordinary", *_MASKS, "peaked", "large_products", "zero_blocks", "tiny_query", "flat")
 HEADS = Tensor(("kv_heads", "group", "batch", "cols"))
 CACHE = Tensor(("kv_heads", "keys", "cols"), "packed")
 
@@ -48,8 +48,14 @@ def _fill(case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
         lanes = marked_columns(q.size // case.cols, case.cols, rng).reshape(shape)
         q = lanes * signs(shape, rng) * (4096 if case.profile == "large_products" else 4)
         cached = "exact"
-    k = _cache(case, fmt, "large" if case.profile == "large_products" else cached, rng)
+    elif case.profile == "tiny_query":  # an int8 query's scale has no float16 reciprocal
+        q = q * 1e-3
+    elif case.profile == "flat":
+        q = q * 1e-2
+    k = _cache(case, fmt, "large" if case.profile in ("large_products", "tiny_query") else cached, rng)
     v, mask = _cache(case, fmt, cached, rng), _mask(case, rng)
+    if case.profile == "flat":  # each key has the same weight and value, so the sum grows with the cache
+        v[:] = _cache(case, fmt, "common", rng)[:, :1]
     if case.unused_slots == "poison":
         unused = np.isneginf(mask).all(axis=0)
         k[:, unused] = v[:, unused] = 0xFF
@@ -71,6 +77,9 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield Edge((1, 2, 1, 8192, 64), "sparse", repeats=4)
     yield Edge((1, 2, 1, 8192, 64), "ordinary", repeats=8)
     yield Edge((1, 1, 1, 8193, 64), "peaked")
+    yield Edge((1, 1, 2, 8192, 64), "flat")
+    yield Edge((1, 2, 9, 96, 64), NAN_VALUES)
+    yield Edge((1, 2, 3, 33, 64), "causal")
     if full:
         yield Edge((8, 4, 1, 4096, 128), "peaked", repeats=4)
         yield Edge((2, 4, 512, 512, 128), "causal")
@@ -88,8 +97,8 @@ ATTENTION = Op(
     params={"unused_slots": ("finite", "poison")},
     opt_in=("poison",),
     inputs={"q": HEADS, "k": CACHE, "v": CACHE, "mask": Tensor(("batch", "keys"))},
-    out=HEADS,
-    types=("F16", "Q8_0"),
+    outputs={"out": HEADS},
+    types=("F16", "BF16", "Q8_0", "Q4_0"),
     operands=OPERANDS,
     distributions=DISTRIBUTIONS,
     tight_distribution="sparse",
@@ -103,5 +112,6 @@ ATTENTION = Op(
         cpu={"kv_heads": 2, "group": 2, "keys": 256, "cols": 64},
         batches=(1, 8),
     ),
+    conventions={"masked_rows": lambda inputs: masked_rows(inputs["mask"])},
     aliases=("attention", "attn"),
 )

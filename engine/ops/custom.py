@@ -4,32 +4,29 @@ Each is split into a description, which the supervisor plans with, and code, whi
 process that loads the suite and runs no kernel.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import repeat
 from typing import Any, NoReturn
 
 import numpy as np
 
-from gate.engine.case import Case
+from gate.engine.case import Case, Param
 from gate.engine.errors import UsageError
-from gate.engine.ops.base import BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
-from gate.engine.ops.distributions import random_values
-from gate.engine.ops.edges import around_powers_of_two, in_other_layouts
-from gate.reference.block_formats import Format, WeightDistribution, random_weights
+from gate.engine.ops.base import BenchmarkShapes, Dim, Edge, Inputs, Op, Shape, stored_shape
+from gate.engine.ops.custom_cases import EdgePlanner, distributions_of, random_inputs
+from gate.engine.ops.tensor import PACKED, Tensor
+from gate.reference.block_formats import Format
+from gate.reference.dtypes import FLOAT_DTYPES
 from gate.reference.floats import Array, Interval
-from gate.reference.ops.custom import Answer, bound
 from gate.reference.precision import Precision
 
-# distribution of float inputs: distribution of packed ones
-DISTRIBUTIONS: dict[str, WeightDistribution] = {
-    "ordinary": "ordinary",
-    "outliers": "outliers",
-    "large": "ordinary",
-    "tiny": "subnormal",
-    "zero_blocks": "zero_blocks",
-}
+GRADIENT = "grad_"  # in front of an output's name it makes an input, and in front of an input's an output
+TIMED_ELEMENTS = {"gpu": 1 << 23, "cpu": 1 << 19}  # in all arrays of a check, whose timed case is judged too
+
+Fill = Callable[[Case, np.random.Generator], Mapping[str, Any]]
+Accepts = Callable[[Case, Format, Inputs, Precision], list[Interval]]
 
 
 def _unavailable(*_: object) -> NoReturn:
@@ -66,80 +63,99 @@ def _checked(
 class OpDescription:
     name: str
     dims: tuple[Dim, ...]
-    inputs: dict[str, Tensor]
-    out: Tensor
-    params: dict[str, tuple[int | float | str, ...]] = field(default_factory=dict)
+    inputs: dict[str, Tensor]  # the reference's
+    results: dict[str, Tensor]  # what it returns
+    params: dict[str, tuple[Param, ...]] = field(default_factory=dict)
+    in_place: tuple[str, ...] = ()  # the inputs that it changes
+    backward: tuple[str, ...] = ()  # the inputs whose gradients are judged
+    is_check: bool = False
 
-    def build(
-        self, reference: Callable[..., Answer] = _unavailable, fill: Callable[..., Any] | None = None
-    ) -> Op:
-        largest = {dim.name: dim.high for dim in self.dims if dim.name != "batch"}
+    @property
+    def upstream(self) -> dict[str, Tensor]:
+        """The gradient that flows into each float result."""
+        floats = [name for name, tensor in self.results.items() if tensor.is_float and self.backward]
+        return {GRADIENT + name: self.results[name] for name in floats}
+
+    @property
+    def outputs(self) -> dict[str, Tensor]:
+        def plain(name: str) -> Tensor:
+            return Tensor(self.inputs[name].axes, self.inputs[name].dtype)
+
+        changed = {name: plain(name) for name in self.in_place}
+        return changed | self.results | {GRADIENT + name: plain(name) for name in self.backward}
+
+    def build(self, accepts: Accepts = _unavailable, fill: Fill | None = None) -> Op:
+        varied = [name for name, tensor in self.inputs.items() if tensor.is_float or tensor.dtype == PACKED]
+        distributions = distributions_of(varied)
         return Op(
             name=self.name,
             dims=self.dims,
-            inputs=self.inputs,
-            out=self.out,
+            inputs=self.inputs | self.upstream,
+            outputs=self.outputs,
             params=self.params,
-            types=() if any(tensor.dtype == "packed" for tensor in self.inputs.values()) else ("F32",),
-            distributions=tuple(DISTRIBUTIONS),
-            edges=self._edges,
+            types=() if any(tensor.dtype == PACKED for tensor in self.inputs.values()) else ("F32",),
+            dtypes=FLOAT_DTYPES,
+            is_own=True,
+            distributions=distributions,
+            edges=partial(self._edges, distributions),
             fill=partial(self._fill, fill),
-            accepts=partial(self._accepts, reference),
-            benchmarks=BenchmarkShapes(gpu=[largest], cpu=largest, batches=(1, 8)),
+            accepts=accepts,
+            benchmarks=self._benchmarks(),
         )
 
-    def _edges(self, fmt: Format, full: bool) -> Iterator[Edge]:
-        """Each dimension in turn takes its edges, while the others stay small."""
-        steps = [dim.step * (fmt.block if dim.packed else 1) for dim in self.dims]
+    def _planner(self, block: int = 1, *, full: bool = False) -> EdgePlanner:
+        steps = {dim.name: math.lcm(dim.step, block if dim.packed else 1) for dim in self.dims}
+        return EdgePlanner(self.dims, steps, self._elements, self._sampled_outputs, full)
 
-        def capped(counts: Iterable[int]) -> tuple[int, ...]:
-            sizes = zip(counts, steps, self.dims, strict=False)
-            return tuple(min(count * step, dim.high) for count, step, dim in sizes)
+    def _edges(self, distributions: tuple[str, ...], fmt: Format, full: bool) -> Iterator[Edge]:
+        return self._planner(fmt.block, full=full).edges(distributions)
 
-        for index, dim in enumerate(self.dims):
-            limit = max(1, dim.high // steps[index])
-            counts = sorted({*range(1, 10), *around_powers_of_two(16, limit), limit})
-            for nth, count in enumerate(count for count in counts if count <= limit):
-                sizes = [count if other == index else 1 + (nth + other) % 3 for other in range(len(steps))]
-                yield Edge(capped(sizes), "ordinary")
-        for distribution in DISTRIBUTIONS:
-            yield Edge(capped(repeat(3)), distribution)
-            yield Edge(capped(repeat(9)), distribution, repeats=4)
-        yield from in_other_layouts("ordinary", capped(repeat(2)), capped(repeat(5)))
+    def _benchmarks(self) -> BenchmarkShapes:
+        largest = {dim.name: dim.high for dim in self.dims}
+        if not self.is_check:
+            largest.pop("batch", None)
+            return BenchmarkShapes(gpu=[largest], cpu=largest, batches=(1, 8))
+        gpu, cpu = (self._planner().timed(largest, budget) for budget in TIMED_ELEMENTS.values())
+        return BenchmarkShapes(gpu=[gpu], cpu=cpu)
 
-    def _fill(
-        self, fill: Callable[..., Any] | None, case: Case, fmt: Format, rng: np.random.Generator
-    ) -> Inputs:
+    def _elements(self, shape: Shape) -> list[int]:
+        """The size of each array, with each parameter at its largest."""
+        numbers = {name: [v for v in values if type(v) is int] for name, values in self.params.items()}
+        case = Case(self.name, "", dict(shape), {name: max(v) for name, v in numbers.items() if v})
+        tensors = (*self.inputs.values(), *self.upstream.values(), *self.outputs.values())
+        return [abs(math.prod(tensor.shape(case))) for tensor in tensors]
+
+    def _sampled_outputs(self, shape: Shape) -> int:
+        sample = {
+            dim.name: min(shape[dim.name], 16 * dim.period if dim.period else dim.high) for dim in self.dims
+        }
+        return sum(self._elements(sample)[-len(self.outputs) :])
+
+    def _fill(self, fill: Fill | None, case: Case, fmt: Format, rng: np.random.Generator) -> Inputs:
         given = fill(case, rng) if fill else {}
         if not isinstance(given, Mapping) or given.keys() - self.inputs.keys():
             raise UsageError(f"fill of {self.name} must return a dict with keys from {list(self.inputs)}")
-        arrays = {}
-        for name, tensor in self.inputs.items():
-            shape, dtype = tensor.layout(case, fmt)
-            rows, cols = int(np.prod(shape[:-1])), getattr(case, tensor.axes[-1])
-            if name in given:
-                arrays[name] = np.asarray(given[name], dtype)
-                if arrays[name].shape != shape:
-                    raise UsageError(
-                        f"fill of {self.name} gave {name} the shape {arrays[name].shape}, not {shape}"
-                    )
-            elif tensor.dtype == "packed":
-                packed = random_weights(fmt, rows, cols, DISTRIBUTIONS[case.profile], rng)
-                arrays[name] = packed.reshape(shape)
-            elif dtype == "float32":
-                arrays[name] = random_values(case.profile, rows, cols, rng).reshape(shape)
-            else:
-                raise UsageError(f"{self.name} needs fill= to generate its {dtype} input {name}")
+        tensors = self.inputs | self.upstream
+        shapes = {name: stored_shape(tensor.shape(case), case) for name, tensor in tensors.items()}
+        arrays = random_inputs(tensors, shapes, case, fmt, plain={*self.upstream, *given})
+        for name, values in given.items():
+            shape, _ = tensors[name].layout(case, fmt)
+            array = np.asarray(values, np.float32 if tensors[name].is_float else arrays[name].dtype)
+            if array.shape != shape:
+                raise UsageError(f"fill of {self.name} gave {name} the shape {array.shape}, not {shape}")
+            arrays[name] = array[tuple(map(slice, arrays[name].shape))]
         return arrays
 
-    def _accepts(
-        self, reference: Callable[..., Answer], case: Case, fmt: Format, arrays: Inputs, precision: Precision
-    ) -> Interval:
-        values = [tensor.values(arrays[name], fmt) for name, tensor in self.inputs.items()]
-        answer = reference(case, *(v.astype(np.float64) if v.dtype.kind == "f" else v for v in values))
-        shape = self.out.shape(case)
-        if not isinstance(answer, Answer) or np.shape(answer.value) != shape:
-            raise UsageError(
-                f"the reference of {self.name} must return gate.Answer(value, ...) with shape {shape}"
-            )
-        return bound(answer, [v for v in values if v.dtype.kind == "f"], precision)
+    def with_outputs(self, results: dict[str, Tensor], *, in_place: Collection[str]) -> "OpDescription":
+        described = replace(self, results=results, in_place=tuple(n for n in self.inputs if n in in_place))
+        if not described.outputs:
+            raise UsageError("it has no output: nothing is returned, and no input is changed")
+        gradients = [*described.upstream, *(GRADIENT + name for name in self.backward)]
+        for name in (*results, *gradients):
+            if not str(name).isidentifier() or name in self.inputs or (name in results and name in gradients):
+                raise UsageError(f"{name!r} cannot name an output or a gradient: it is taken, or is no name")
+        return described
+
+    def with_period(self, name: str, period: int) -> "OpDescription":
+        dims = tuple(replace(dim, period=period) if dim.name == name else dim for dim in self.dims)
+        return replace(self, dims=dims)

@@ -22,6 +22,11 @@ def marked_columns(rows: int, cols: int, rng: np.random.Generator) -> Array:
     return np.asarray(np.arange(cols) == columns[:, None])
 
 
+def masked_rows(logits: Array) -> Array:
+    """A column that marks each row of nothing but -inf."""
+    return np.asarray(np.isneginf(logits).all(axis=1, keepdims=True))
+
+
 def random_values(distribution: str, rows: int, cols: int, rng: np.random.Generator) -> Array:
     shape = (rows, cols)
     values: Array = rng.standard_normal(shape)

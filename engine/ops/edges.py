@@ -5,6 +5,7 @@ from itertools import cycle
 
 from gate.engine.ops.base import Edge
 
+PAST_INT16 = 32_771
 PAST_GRID_LIMIT = 65_537  # CUDA allows 65,535 blocks in y and z, and many Vulkan drivers as few in x
 PAST_INDEX_LIMIT = 2**31 + 2**20  # elements; the full profile goes there when memory allows
 

@@ -7,12 +7,13 @@ from typing import cast, get_args
 
 import numpy as np
 
-from gate.engine.case import Case
+from gate.engine.case import NAN_VALUES, Case
 from gate.engine.ops.base import PERIOD, BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
 from gate.engine.ops.distributions import marked_columns, random_values, rounding_probes, signs
 from gate.engine.ops.edges import (
     PAST_GRID_LIMIT,
     PAST_INDEX_LIMIT,
+    PAST_INT16,
     around_powers_of_two,
     in_other_layouts,
     sweep,
@@ -125,7 +126,14 @@ def _matmul_edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield Edge((PAST_GRID_LIMIT, fmt.block, 1), "exact")
     yield Edge((1, fmt.block, PAST_GRID_LIMIT if full or fmt.block < SUPERBLOCK else 4099), "exact")
     yield Edge((257, 96, 257), "exact")  # more than one tile each way, for tiles of up to 256
+    yield Edge((17, PAST_INT16, 17), "exact")  # a long sum, on the path for whole tiles
+    yield Edge((16, 256, 1), "exact")  # one token, and then a prompt on the same weights
+    yield Edge((16, 256, 33), "exact", same_values=True)
+    yield Edge((16, 512, 33), NAN_VALUES)
+    yield Edge((9, short[1], 9), "exact")
     if full:
+        yield Edge((PAST_GRID_LIMIT, 256, 17), "exact")
+        yield Edge((17, 256, PAST_GRID_LIMIT), "exact")
         yield Edge((8209, 8448, 1), "exact")  # a resident block takes further rows, and x outgrows its stage
         for rows, cols in MODEL_SHAPES:
             yield from sweep("exact", (rows,), (cols,), (1, 8))
@@ -184,7 +192,7 @@ MATMUL = Op(
     name="matmul",
     dims=(ROWS, COLS, Dim("batch", 72, period=PERIOD)),
     inputs={"w": Tensor(("rows", "cols"), "packed"), "x": Tensor(("batch", "cols"))},
-    out=Tensor(("batch", "rows")),
+    outputs={"out": Tensor(("batch", "rows"))},
     types=(),
     operands=OPERANDS,
     distributions=tuple(DISTRIBUTIONS),
@@ -203,7 +211,7 @@ DEQUANTIZE = Op(
     name="dequantize",
     dims=(ROWS, COLS),
     inputs={"w": Tensor(("rows", "cols"), "packed")},
-    out=Tensor(("rows", "cols")),
+    outputs={"out": Tensor(("rows", "cols"))},
     types=(),
     distributions=get_args(WeightDistribution),
     edges=_dequantize_edges,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gate.engine.case import Case
+from gate.engine.case import NAN_VALUES, Case
 from gate.engine.ops import matmul
 from gate.engine.ops.base import PERIOD, BenchmarkShapes, Dim, Edge, Inputs, Op, Tensor
 from gate.engine.ops.edges import PAST_GRID_LIMIT, in_other_layouts, sweep
@@ -54,6 +54,8 @@ def _edges(fmt: Format, full: bool) -> Iterator[Edge]:
     yield from in_other_layouts("exact", (2, 1, 2, 32, 2), (4, 2, 9, short[2], 3))
     yield Edge((8, 2, 64, 512, 32), "exact", repeats=4)
     yield Edge((2, 2, 8, 256, 1056), "crowded")
+    yield Edge((4, 2, 16, 512, 33), NAN_VALUES)
+    yield Edge((4, 2, 9, short[1], 9), "exact")
     if full or fmt.block < SUPERBLOCK:  # a superblock for each token would be 64 MiB
         yield Edge((2, 1, 1, fmt.block, PAST_GRID_LIMIT), "exact")
 
@@ -72,9 +74,9 @@ MOE = Op(
     inputs={
         "w": Tensor(("experts", "rows", "cols"), "packed"),
         "x": Tensor(("batch", "cols")),
-        "ids": Tensor(("batch", "used"), "int32"),
+        "ids": Tensor(("batch", "used"), "i32"),
     },
-    out=Tensor(("batch", "used", "rows")),
+    outputs={"out": Tensor(("batch", "used", "rows"))},
     types=(),
     operands=OPERANDS,
     distributions=tuple(DISTRIBUTIONS),

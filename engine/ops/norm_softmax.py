@@ -4,7 +4,7 @@ import numpy as np
 
 from gate.engine.case import Case
 from gate.engine.ops.base import PERIOD, BenchmarkShapes, Dim, Inputs, Op, Tensor
-from gate.engine.ops.distributions import by_row, marked_columns, random_values
+from gate.engine.ops.distributions import by_row, marked_columns, masked_rows, random_values
 from gate.engine.ops.edges import matrix_edges
 from gate.reference.block_formats import Format
 from gate.reference.ops import norm_softmax
@@ -55,13 +55,14 @@ SOFTMAX = Op(
     name="softmax",
     dims=MATRIX_DIMS,
     inputs={"x": MATRIX},
-    out=MATRIX,
+    outputs={"out": MATRIX},
     distributions=SOFTMAX_VALUES,
     tight_distribution="sparse",
     edges=lambda fmt, full: matrix_edges(SOFTMAX_VALUES, "heavy", full=full),
     fill=_fill_softmax,
     accepts=lambda case, fmt, arrays, precision: norm_softmax.softmax(arrays["x"], precision),
     benchmarks=MATRIX_BENCHMARKS,
+    conventions={"masked_rows": lambda inputs: masked_rows(inputs["x"])},
     aliases=("soft_?max",),
 )
 
@@ -70,7 +71,7 @@ RMS_NORM = Op(
     dims=MATRIX_DIMS,
     params={"eps": (1e-5, 1e-6, 1e-2)},
     inputs={"x": MATRIX, "weight": Tensor(("cols",))},
-    out=MATRIX,
+    outputs={"out": MATRIX},
     distributions=NORM_VALUES,
     edges=lambda fmt, full: matrix_edges(NORM_VALUES, "heavy", full=full),
     fill=_fill_rms_norm,

@@ -118,6 +118,7 @@ class Result(Record):
     op: str = ""
     type: str = ""  # the data type that was tested, such as `Q4_0`
     left_out: int = 0  # how many cases were too large for the device's memory
+    largest_share: float = 1.0  # for a suite's own op, its largest judged case as a share of all its `dims`
     declined: int = 0  # how many cases the kernel said it does not support
     note: str = ""  # a remark, such as that a known failure has started to pass
     variants: dict[str, int] = {}  # the code paths that ran, and how many cases each took

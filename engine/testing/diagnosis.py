@@ -66,7 +66,9 @@ def _case_clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
 
 def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
     if case.layout != "contiguous" and prober.fails(replace(case, layout="contiguous")) is False:
-        words = {"strided": "rows are padded", "offset": "arrays start off vector alignment"}[case.layout]
+        words = {"strided": "rows are padded", "offset": "arrays start off vector alignment"}.get(
+            case.layout, f"an input is {case.layout}"
+        )
         yield Clue(f"fails only when {words}", case.layout, f'layout == "{case.layout}"')
     for name, value in case.params.items():
         rest = [other for other in prober.vector.op.params[name] if other != value]

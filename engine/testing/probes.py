@@ -46,7 +46,7 @@ class Prober:
         after = self.subject.run(vector.case, frame)
         if isinstance(after, Finding):
             return None
-        return vector.op.out.values(frame.out.view(after).copy(), vector.fmt)
+        return vector.output_values([buffer.view(after).copy() for buffer in frame.outputs])
 
     def _check_clock(self) -> None:
         if time.monotonic() > self.deadline:

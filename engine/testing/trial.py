@@ -1,11 +1,12 @@
 """A trial runs one test (a kernel and a type on one device) over its cases, and excuses known failures."""
 
+import math
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from gate.engine.case import Case
+from gate.engine.case import NAN_VALUES, Case, op_label
 from gate.engine.cases.filter import CaseFilter
 from gate.engine.cases.generate import PlannedCase
 from gate.engine.cases.saved import Symptom
@@ -90,7 +91,11 @@ class Trial:
         self._declined: list[tuple[Case, str]] = []  # with the kernel's reason
         self._notes: list[str] = []
         self._judged = 0
+        self._judged_shapes: list[dict[str, int]] = []
+        # An output that is in both was never judged. One whose answer is always zero is only in the first.
+        self._unjudged_outputs, self._loose_outputs = set(subject.vectors.op.outputs), set[str]()
         self._left_out = 0
+        self._largest_share = 1.0
         self._not_run = 0
         self._had_an_output = False
         self._has_timed_out = False
@@ -132,11 +137,30 @@ class Trial:
             return self._result("error", self.stall)
         if self._still_failing:
             return self._excused()
+        if unjudged := self._unjudged_outputs & self._loose_outputs:
+            names = " and ".join(sorted(unjudged))
+            return self._result(
+                "error", f"at the declared precision, every bound would accept zeros for {names}"
+            )
         if self._judged:
+            self._notes += self._sizes_left_out()
             return self._result("pass", None)
         if self._declined:
             return self._result("unsupported", self._declined[0][1])
         return self._result("error", self._why_nothing_was_judged())
+
+    def _sizes_left_out(self) -> list[str]:
+        """Name each size in a suite's own `dims` that no judged case reached."""
+        subject, op = self.subject, self.subject.vectors.op
+        declared = self._all_cases and subject.fit(
+            self._all_cases[0].resized(**{d.name: d.high for d in op.dims})
+        )
+        if not (op.is_own and declared and self._judged_shapes):
+            return []
+        reached = {dim: max(shape[dim] for shape in self._judged_shapes) for dim in declared.shape}
+        short = [f"{dim} above {size:,}" for dim, size in reached.items() if size < declared.shape[dim]]
+        self._largest_share = max(map(_work, self._judged_shapes)) / _work(declared.shape)
+        return [f"no case with {' or '.join(short)} was judged"] if short else []
 
     def _excused(self) -> TrialResult:
         reasons = "; ".join(known.reason for known in self._still_failing)
@@ -211,11 +235,24 @@ class Trial:
                     self._judged += 1
                 self._had_an_output |= reproducer.finding.kind not in NO_OUTPUT
                 return reproducer
-        self._had_an_output = True
         self._passed.append(last.case)
-        if self.subject.allowed(last).tightness > 0:  # a bound that accepts all zeros has judged nothing
-            self._judged += 1
+        if last.case.profile != NAN_VALUES:
+            self._had_an_output = True
+            self._count(last)
         return None
+
+    def _count(self, vector: TestVector) -> None:
+        """A bound that accepts all zeros has judged nothing."""
+        allowed = self.subject.allowed(vector)
+        if not allowed.tightness:
+            return
+        self._judged += 1
+        self._judged_shapes.append(vector.case.shape)
+        for name, bounds in vector.bounds_by_output(allowed).items() if self._unjudged_outputs else ():
+            if bounds.tightness:
+                self._unjudged_outputs.discard(name)
+            elif bounds.answer.any() or not bounds.is_bounded:
+                self._loose_outputs.add(name)
 
     def _attempt(self, vectors: list[TestVector]) -> Finding | None:
         """A compile that is too slow gets one more try, in a new process."""
@@ -257,10 +294,12 @@ class Trial:
         return self._result(reproducer.outcome, reproducer.finding.message, reproducer, failure)
 
     def _why_nothing_was_judged(self) -> str:
-        if self._passed:
+        if self._had_an_output:
             return "at the declared precision and limits, every bound would accept an output of zeros"
         if self._left_out:
             return "no case fits in the device's memory"
+        if any(self.subject.fit(case) for case in self._all_cases):
+            return "no case has an answer that its dtype can hold and that the reference can afford"
         return f"the declared limits admit no {self.subject.vectors.fmt.name} case"
 
     def _result(
@@ -279,9 +318,10 @@ class Trial:
             cases=self._judged,
             reason=reason,
             kernel=kernel.name,
-            op=kernel.op,
-            type=self.subject.vectors.fmt.name,
+            op=op_label(kernel.op),
+            type=kernel.type_label(self.subject.vectors.fmt.name),
             left_out=self._left_out,
+            largest_share=self._largest_share,
             declined=len(self._declined),
             declined_cases=[case for case, _ in self._declined],
             note="; ".join(self._notes),
@@ -290,6 +330,10 @@ class Trial:
             failure=failure,
         )
         return TrialResult(result, reproducer)
+
+
+def _work(shape: dict[str, int]) -> int:
+    return math.prod(shape.values())
 
 
 def _failure(reproducer: Reproducer, diagnosis: Diagnosis) -> Failure:

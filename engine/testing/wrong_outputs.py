@@ -7,18 +7,21 @@ from functools import partial
 
 import numpy as np
 
+from gate.engine.case import VIEWS
 from gate.engine.cases.vectors import TestVector
 from gate.engine.judging.judge import outside
 from gate.engine.ops.base import Inputs
 from gate.engine.testing.probes import Clue, Prober
 from gate.engine.text import counted
-from gate.reference.floats import Array, Interval
+from gate.reference.dtypes import DTYPES
+from gate.reference.floats import Array, Interval, rounded
 from gate.reference.precision import Precision
 
 Guess = tuple[Clue, Callable[[TestVector], Interval]]  # what to say, and the answers if it is true
 
 TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16"}
 MAX_WORK = 1 << 22  # the product of a case's sizes
+MAX_ROUNDING_ERROR = 1 / 16  # of an output's norm: e4m3 rounds by that much, and int8 by less
 
 
 def output_clues(prober: Prober) -> Iterator[Clue]:
@@ -36,24 +39,67 @@ def output_clues(prober: Prober) -> Iterator[Clue]:
     observed += [(vector, got) for vector, got in outputs if got is not None]
     if len(observed) == 1:
         return
-    for clue, predict in _guesses(prober, finding.got):
+    is_close = all(_is_close(prober.subject.allowed(vector), got) for vector, got in observed[1:])
+    if is_close and (clue := _narrower_result(prober, observed)):
+        yield clue
+        return
+    for clue, predict in _guesses(prober, finding.got, is_close=is_close):
         predictions = [(predict(vector), got) for vector, got in observed]
         if not any(outside(allowed, got).any() for allowed, got in predictions):
             yield clue
             return
 
 
-def _unwritten(prober: Prober, mask: Array) -> Iterator[Clue]:
-    case, axes = prober.vector.case, prober.vector.op.out.axes
+def _is_close(allowed: Interval, got: Array) -> bool:
+    """Whether rounding could explain the error. If not, a looser precision would only hide a fault."""
+    judged = np.isfinite(allowed.low) & np.isfinite(allowed.high)
+    if got.shape != judged.shape:
+        return False
+    error = got[judged].astype(np.float64) - allowed.answer[judged]
+    return bool(np.linalg.norm(error) <= MAX_ROUNDING_ERROR * np.linalg.norm(allowed.answer[judged]))
+
+
+def _narrower_result(prober: Prober, observed: list[tuple[TestVector, Array]]) -> Clue | None:
+    """Whether each wrong output is exactly a right answer, rounded to a narrower type."""
+    outputs = [
+        (name, values, vector.bounds_by_output(prober.subject.allowed(vector))[name])
+        for vector, got in observed
+        for name, values in vector.op.output_shapes(vector.case).split(got).items()
+    ]
+    names = list(dict.fromkeys(name for name, values, allowed in outputs if outside(allowed, values).any()))
+    wrong = [(values, allowed) for name, values, allowed in outputs if name in names]
+    for dtype in sorted((dtype for dtype in DTYPES.values() if dtype.is_narrow), key=lambda d: d.digits):
+        if all(
+            np.array_equal(rounded(values, dtype.name), values, equal_nan=True)
+            and not outside(allowed.stored_as(dtype), values).any()
+            for values, allowed in wrong
+        ):
+            are = "is the right answer" if len(names) == 1 else "are the right answers"
+            sentence = (
+                f"{' and '.join(names)} {are} rounded to {dtype.long_name}; if that is meant, declare it"
+            )
+            return Clue(f'{sentence}, as with compute="{dtype.name}"', f"{dtype.name} result")
+    return None
+
+
+def _unwritten(prober: Prober, joined: Array) -> Iterator[Clue]:
+    case, op = prober.vector.case, prober.vector.op
+    name, mask = next(
+        (name, mask) for name, mask in op.output_shapes(case).split(joined).items() if mask.any()
+    )
+    axes = tuple(map(str, op.outputs[name].axes))
     if not mask.all():
         yield from _unwritten_tail(mask, axes)
         return
-    for axis in axes:  # the smallest case may be all tail, so put whole tiles in front of it
+    # The smallest case may be all tail, so put whole tiles in front of it.
+    for axis in filter(case.shape.__contains__, axes):
         size = case.shape[axis] + 256 + 2 * prober.subject.vectors.steps[axis]
-        finding = prober.finding_on(case.resized(**{axis: size}))
-        if finding and finding.unwritten is not None and not finding.unwritten.all():
-            yield from _unwritten_tail(finding.unwritten, axes, f"with {axis}={size}, ")
-            return
+        finding = prober.finding_on(longer := case.resized(**{axis: size}))
+        if finding and finding.unwritten is not None:
+            mask = op.output_shapes(longer).split(finding.unwritten)[name]
+            if not mask.all():
+                yield from _unwritten_tail(mask, axes, f"with {axis}={size}, ")
+                return
 
 
 def _unwritten_tail(mask: Array, axes: tuple[str, ...], context: str = "") -> Iterator[Clue]:
@@ -68,6 +114,8 @@ def _unwritten_tail(mask: Array, axes: tuple[str, ...], context: str = "") -> It
 
 def _depends_on_poison(prober: Prober, got: Array) -> bool:
     vector = prober.vector
+    if vector.case.layout in VIEWS:  # the seed also chooses which input is the view
+        return False
     # Adding 3 changes the kind of poison; it keeps the rows' padding, but may move an offset.
     other = prober.output(replace(vector, case=replace(vector.case, seed=vector.case.seed + 3)))
     if other is None or np.array_equal(other, got, equal_nan=True):
@@ -77,7 +125,8 @@ def _depends_on_poison(prober: Prober, got: Array) -> bool:
 
 def _wider_vectors(prober: Prober) -> Iterator[TestVector]:
     case, subject = prober.vector.case, prober.subject
-    independent = [dim.name for dim in prober.vector.op.dims if dim.period and dim.name != "batch"]
+    op = prober.vector.op
+    independent = [dim.name for dim in op.dims if op.is_own or (dim.period and dim.name != "batch")][:2]
     wide = case.resized(**{dim: max(case.shape[dim], 24) for dim in independent})
     for distribution in dict.fromkeys([case.profile, "ordinary"]):
         fitted = subject.fit(replace(wide, profile=distribution, seed=case.seed + 1))
@@ -85,7 +134,7 @@ def _wider_vectors(prober: Prober) -> Iterator[TestVector]:
             yield subject.vectors.of(fitted)
 
 
-def _guesses(prober: Prober, got: Array) -> Iterator[Guess]:
+def _guesses(prober: Prober, got: Array, *, is_close: bool) -> Iterator[Guess]:
     vector, kernel = prober.vector, prober.subject.kernel
     precision = kernel.precision(vector.case)
     advice = "; request RoundingModeRTE, or round in software" if "vulkan" in kernel.backend else ""
@@ -96,7 +145,7 @@ def _guesses(prober: Prober, got: Array) -> Iterator[Guess]:
                 yield clue, partial(_from_inputs, answer_for)
     for description, change in vector.op.input_mistakes(vector.case):
         yield Clue(f"matches {description}"), partial(_with_changed_inputs, change, precision)
-    for lower in _lower_precisions(vector, precision):
+    for lower in _lower_precisions(vector, precision) if is_close else ():
         clue = Clue(f"the outputs tried would pass with {lower}; if that is meant, declare it", str(lower))
         yield clue, partial(TestVector.accepts, precision=lower)
 
@@ -109,7 +158,7 @@ def _guesses(prober: Prober, got: Array) -> Iterator[Guess]:
 
 
 def _from_inputs(answer_for: Callable[[Inputs], Interval], vector: TestVector) -> Interval:
-    return answer_for(vector.inputs)
+    return answer_for(vector.op.widened(vector.inputs))
 
 
 def _with_changed_inputs(
@@ -123,6 +172,8 @@ def _lower_precisions(vector: TestVector, declared: Precision) -> Iterator[Preci
         for operands in ("f16", "tf32", "bf16", "int8"):
             if operands in vector.op.operands and (operands != "int8" or vector.fmt.block > 1):
                 yield replace(declared, operands=(operands,))
+    for compute in ("f16", "bf16") if declared.compute == "f32" else ():
+        yield replace(declared, operands=(compute,), compute=compute)
 
 
 def _scaled(factor: float, precision: Precision, vector: TestVector) -> Interval:

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from gate.engine.case import Case
+from gate.engine.case import Case, op_label
 from gate.engine.hardware.devices import Device
 from gate.engine.records import FAILING, Compilation, ExitCode, Failure, Outcome, Result, Run, Stack, Untested
 from gate.engine.text import PLACEHOLDER, PLACEHOLDER_NOTE, SOFTWARE_NOTE, counted, listed
@@ -31,6 +31,7 @@ _KINDS = {
     "changed_input": "input changed",
     "compile_error": "compile error",
     "launch_error": "bad launch",
+    "bad_result": "wrong shape or dtype",
     "mismatch": "not the same bits",
     "sanitizer": "sanitizer report",
 }
@@ -193,7 +194,7 @@ def show_replay(
     case: Case, origin: str, replayed: Sequence["Replayed"], untested: Sequence[Untested]
 ) -> None:
     console = terminal()
-    console.print(one_line(f"Replaying {case.op} {case.type}: {case}"), soft_wrap=True)
+    console.print(one_line(f"Replaying {op_label(case.op)} {case.type}: {case}"), soft_wrap=True)
     console.print(one_line(origin), soft_wrap=True)
     for replay in replayed:
         lines = (replay.reason or "").splitlines()

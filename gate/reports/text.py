@@ -35,6 +35,13 @@ def place(stack: Stack) -> str:
 def left_out(run: Run) -> Iterator[str]:
     if cases := sum(result.left_out for result in run.results):
         yield f"Left out: {counted(cases, 'case')} too large for the memory here."
+    if partial := [result for result in run.results if result.largest_share <= 1 / 2]:
+        least = min(partial, key=lambda result: result.largest_share)
+        advice = "" if run.profile == "full" else " --profile full goes further."
+        yield (
+            f"Left out: in {counted(len(partial), 'test')}, no case has all of its dims at once. "
+            f"The largest of {least.test} is 1/{1 / least.largest_share:,.0f} of that.{advice}"
+        )
     if run.untested_types:
         types = ", ".join(run.untested_types)
         yield f"Not tested, since gate does not know these types of the build: {types}."

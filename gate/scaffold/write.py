@@ -74,7 +74,7 @@ def drafts(sources: list[KernelSource]) -> list[Draft]:
 
 def _draft(source: KernelSource) -> Draft:
     op = BUILT_IN_OPS[source.op or "silu"]
-    arrays, type_in_name = [*op.inputs, "out"], _TYPE.search(source.name)
+    arrays, type_in_name = list(op.arrays), _TYPE.search(source.name)
     types = op.types or (type_in_name[0].upper() if type_in_name else "Q4_0",)
     draft = Draft(
         source=source,

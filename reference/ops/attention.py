@@ -3,13 +3,14 @@
 import numpy as np
 
 from gate.reference.block_formats import Format
-from gate.reference.floats import FLOAT16_MIN, FLOAT32_ULP, ULP, Array, Interval, gamma
+from gate.reference.floats import FLOAT16_MAX, FLOAT16_MIN, FLOAT32_ULP, ULP, Array, Interval, gamma
 from gate.reference.ops.elementwise import stored
 from gate.reference.ops.matmul import DECODE_ROUNDINGS, product
 from gate.reference.ops.norm_softmax import softmax_with_error
 from gate.reference.precision import Precision, weight_operand
 
 NEGLIGIBLE_WEIGHT = float(np.exp(-20))  # flash attention kernels flush weights below this to zero
+ORDINARY_VALUE = 16  # models hold values of this size throughout a long cache
 
 
 def attention(fmt: Format, q: Array, k: Array, v: Array, mask: Array, precision: Precision) -> Interval:
@@ -60,5 +61,8 @@ def _head(
         answer = weights @ values.exact
         largest_value = (values.magnitude + values.error).max(axis=0)
         max_radius = np.abs(answer) + largest_value * (1 + 2 * rounding + 3 * summing)
+        # So it is finite, too. A kernel whose float16 sum would overflow must scale that sum.
+        is_ordinary = largest_value <= ORDINARY_VALUE
+        max_radius = np.where(is_ordinary, np.minimum(max_radius, FLOAT16_MAX / 2), max_radius)
         radius = np.where(np.isfinite(radius), np.minimum(radius, max_radius), np.inf)
     return answer, radius + 2 * live_keys * precision.smallest

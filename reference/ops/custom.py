@@ -1,4 +1,4 @@
-"""The bound for a user's own op, from its answer and the size of the terms behind it."""
+"""The proved bound for a user's own op, from its answer and the size of the terms behind it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from gate.reference.precision import Precision, float_operand
 
 @dataclass(frozen=True)
 class Answer:
-    """What the reference of a `gate.op` returns. The tolerance follows from it and the kernel's precision.
+    """What the reference of a `gate.op` may return, to get a worst-case bound in place of an estimate.
 
     - `value`: the exact result, in the shape of `out`.
     - `size`: for each element, the sum of the absolute values of its terms. The default is `abs(value)`.
@@ -30,7 +30,7 @@ def bound(answer: Answer, inputs: Sequence[Array], precision: Precision) -> Inte
     """Assumes that a term holds each input at most twice, as a product or a square does."""
     value = np.asarray(answer.value, np.float64)
     size = np.broadcast_to(np.abs(value if answer.size is None else answer.size), value.shape)
-    relative = 1 + gamma(answer.roundings, precision.ulp)
+    relative = 1 + gamma(answer.roundings, max(precision.ulp, precision.intermediate_error))
     for array in inputs if precision.narrow_floats else ():
         held = float_operand(array, precision)
         worst = np.max(held.error / np.where(held.exact == 0, 1.0, np.abs(held.exact)))

@@ -12,6 +12,10 @@ from gate.reference.precision import Operand, Precision, float_operand
 # roundings of its argument and of the final product, that stays under 8 units of 1. It is an absolute
 # error: 1 + tanh(t) cancels, and correct float32 GELU is 30% off at x = -5.
 GATE_ULPS = 8
+# Held in a narrower type, the gate's argument meets at most 6 roundings, which move the gate by under 1/4
+# of one each. The gate itself meets 3 more.
+GATE_ROUNDINGS = 5
+FAST_TANH_ERROR = 2.0**-11  # absolute, of tanh.approx
 STEEPEST_SLOPE = 1.13  # of GELU; SiLU's is 1.10
 
 
@@ -36,7 +40,10 @@ def silu(x: Array, precision: Precision) -> Interval:
 
 def _gated(x: Operand, logit: Array, precision: Precision) -> Interval:
     answer = x.exact * np.exp(-np.logaddexp(0.0, -logit))
-    radius = GATE_ULPS * precision.ulp * np.abs(x.exact) + STEEPEST_SLOPE * x.error
+    gate_error = GATE_ULPS * precision.ulp + GATE_ROUNDINGS * precision.intermediate_error
+    if precision.fast_math:
+        gate_error += FAST_TANH_ERROR
+    radius = gate_error * np.abs(x.exact) + STEEPEST_SLOPE * x.error
     return stored(answer, radius, precision)
 
 

@@ -29,6 +29,9 @@ from gate.reference.precision import (
 
 DECODE_ROUNDINGS = 4  # sub-scale, code and offset, and one in gguf's own float32 decoding
 TERM_ROUNDINGS = 4  # the product, two scales applied afterwards, and joining a factored offset
+# A split-K kernel may store its partial sums in the `compute` type, as cuBLAS does for PyTorch. It is assumed
+# to add them in float32, so a term is rounded in its partial sum and in the result.
+PARTIAL_SUM_ROUNDINGS = 2
 
 
 def dequantize(fmt: Format, packed: Array, precision: Precision) -> Interval:
@@ -70,6 +73,9 @@ def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Int
         roundings = _sum_roundings(w, held, quantised, aligned, precision)
         radius += gamma(roundings, precision.ulp) * aligned + roundings * precision.smallest
         radius += gamma(DECODE_ROUNDINGS + TERM_ROUNDINGS, FLOAT32_ULP) * total
+        radius += gamma(PARTIAL_SUM_ROUNDINGS, precision.intermediate_error) * total
+        if precision.compute == "f16":
+            radius += PARTIAL_SUM_ROUNDINGS * FLOAT16_MIN
         radius[_overflows(total + radius, x_magnitude, precision, blocked=blocked)] = np.inf
         return Interval.around(held.exact @ w.exact.T, radius, centre=held.centre @ w.centre.T)
 
@@ -117,7 +123,7 @@ def _sum_roundings(
 
 def _overflows(total: Array, x_magnitude: Array, precision: Precision, *, blocked: bool) -> Array:
     if precision.accumulate == "f32":
-        return total > FLOAT32_MAX
+        return total > (FLOAT16_MAX if precision.compute == "f16" else FLOAT32_MAX)
     overflows = total > FLOAT16_MAX
     if blocked:  # a run's codes may be summed before its scale is applied
         run_sums = x_magnitude.reshape(len(x_magnitude), -1, INT8_RUN).sum(axis=2)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gate.reference.floats import FLOAT32_ULP, ULP, Array, Interval, gamma
+from gate.reference.floats import FLOAT16_MIN, FLOAT32_ULP, ULP, Array, Interval, gamma
 from gate.reference.ops.elementwise import stored
 from gate.reference.precision import Precision, float_operand
 
@@ -33,5 +33,8 @@ def rope(
     operand_error = radius[..., first] + radius[..., second]
     magnitude = np.abs(a) + np.abs(b) + operand_error
     pair_error = operand_error + magnitude * (angle_error + gamma(3, precision.ulp))
+    pair_error += magnitude * precision.intermediate_error  # each product may be held in a narrower type
+    if precision.compute == "f16":
+        pair_error += FLOAT16_MIN
     radius[..., first] = radius[..., second] = pair_error
     return stored(answer, radius, precision)

@@ -55,9 +55,12 @@ def check(kernel: Kernel) -> None:
         advice = "for any other, use gate.program"
         raise UsageError(f"{kernel.declared_at}: {unknown('backend', kernel.backend, BACKENDS)} ({advice})")
     spec = spec_of(kernel.backend)
-    if spec.takes_callables if kernel.source is None else Path(kernel.source).suffix.lower() in spec.suffixes:
+    if kernel.arrays and (kernel.source or kernel.arrays not in spec.arrays):
+        choice = " or ".join(spec.arrays) if spec.arrays and not kernel.source else "no Python"
+        raise UsageError(f"{kernel.declared_at}: this {kernel.backend} kernel takes {choice} arrays")
+    if spec.arrays if kernel.source is None else Path(kernel.source).suffix.lower() in spec.suffixes:
         return
-    forms = ["a Python callable"] if spec.takes_callables else []
+    forms = ["a Python callable"] if spec.arrays else []
     if spec.suffixes:
         forms.append(f"a source= ending in {', '.join(spec.suffixes)}")
     raise UsageError(f"{kernel.declared_at}: the {kernel.backend} backend takes {' or '.join(forms)}")

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -40,7 +39,7 @@ class Sanitizer:
 class BackendSpec:
     """What a backend can do. The code that runs kernels asks this, and does not test a backend's name."""
 
-    takes_callables: bool = False
+    arrays: tuple[str, ...] = ()  # whose arrays a Python callable can get; with none, it takes no callable
     suffixes: tuple[str, ...] = ()  # of the source files that it takes
     canary: str | None = None  # a bundled silu kernel, run after a crash to show that the device still works
     control: Callable[[Device], str] | None = None  # names a bundled Q8_0 matmul kernel to time as a control
@@ -119,10 +118,6 @@ class Call:
         if result is None or not isinstance(replaced, list | tuple) or len(replaced) != count:
             raise TypeError(f"prepare takes {count} array(s) and must return as many")
         return [*replaced, *inputs[count:]]
-
-    def bound(self, arrays: Sequence[Any]) -> Callable[[], object]:
-        """A kernel that is a Python callable, with its prepared inputs and `out`."""
-        return partial(self.declared.function, self.case, *self.prepared(arrays[:-1]), arrays[-1])
 
 
 def _takes(function: Callable[..., Any], count: int) -> bool:

@@ -1,4 +1,4 @@
-"""Python callables on NumPy arrays."""
+"""Python callables on the arrays of NumPy or PyTorch."""
 
 import platform
 import subprocess
@@ -11,10 +11,11 @@ import psutil
 
 from gate.engine.api.declaration import Kernel
 from gate.engine.hardware.devices import Device
+from gate.runners.backends import callables
 from gate.runners.backends.base import BackendSpec, Call, aligned_bytes, users_code
 from gate.runners.backends.sampling import HostTimer, copies_for
 
-SPEC = BackendSpec(takes_callables=True, canary="silu", control=lambda device: "matmul")
+SPEC = BackendSpec(arrays=("numpy", "torch"), canary="silu", control=lambda device: "matmul")
 
 
 def _cpuinfo() -> dict[str, str]:
@@ -56,7 +57,7 @@ class CpuExecutor:
 
     def run(self, call: Call) -> None:
         with users_code():
-            call.bound([buffer.view(call.data) for buffer in call.buffers])()
+            callables.run(call, [buffer.view(call.data) for buffer in call.buffers], "cpu")
 
     @contextmanager
     def timer(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
@@ -64,7 +65,8 @@ class CpuExecutor:
         frames = aligned_bytes(copies_for(nbytes, self.device) * nbytes).reshape(-1, nbytes)
         frames[:] = call.data
         with users_code():
-            yield HostTimer([call.bound([buffer.view(frame) for buffer in call.buffers]) for frame in frames])
+            views = ([buffer.view(frame) for buffer in call.buffers] for frame in frames)
+            yield HostTimer([callables.timed(call, of_frame) for of_frame in views])
 
 
 def open_device(target: Sequence[str], index: int, *, sanitized: bool) -> CpuExecutor:

@@ -37,15 +37,16 @@ class Staging:
         self._end = call.buffers[-1].end
         self._extras: dict[Buffer, Array | None] = {}
         self._scratch: dict[Scratch, Buffer] = {}
+        outputs = [buffer for buffer in call.buffers if buffer.role == "out"]
         with users_code("launch_error"):
-            launches = call.declared.function(call.case, *self._inputs(), call.buffers[-1])
+            launches = call.declared.function(call.case, *self._inputs(), *outputs)
             listed = list(launches) if isinstance(launches, list | tuple) else [launches]
             if not listed or not all(isinstance(launch, Launch) for launch in listed):
                 raise UsageError(f"with source=, the function returns gate.Launch(...), not {launches!r}")
             self.steps = [self._step(launch) for launch in listed]
 
     def _inputs(self) -> list[Buffer]:
-        buffers = self._call.buffers[:-1]
+        buffers = [buffer for buffer in self._call.buffers if buffer.role != "out"]
         if self._call.declared.prepare is None:
             return list(buffers)
         arrays = [buffer.view(self._call.data) for buffer in buffers]

@@ -53,7 +53,9 @@ def benchmark_of(test: Test, vector: TestVector) -> KernelBenchmark:
     device, shape = test.backend.device, vector.case.shape
     suffix = f"@{device.id.partition('/')[0]}" if device.index else ""
     fixed = {dim: size for dim, size in shape.items() if dim != "batch"}
-    axes = {"type": test.type} | ({"batch": str(shape["batch"])} if "batch" in shape else {})
+    axes = {"type": test.kernel.type_label(test.type)} | (
+        {"batch": str(shape["batch"])} if "batch" in shape else {}
+    )
     sweep = with_axes(test.kernel.id, fixed) + suffix
     return KernelBenchmark(with_axes(test.id, shape) + suffix, test.id, vector, sweep, axes)
 

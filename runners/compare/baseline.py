@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
-from gate.engine.case import Case
+from gate.engine.case import Case, split_op_key
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
 from gate.engine.errors import InfrastructureError
 from gate.engine.records import FAILING, Outcome, Run
@@ -205,6 +205,6 @@ class References:
 
 def _descriptions(declarations: Declarations, op: str, type: str) -> list[object]:
     return [
-        *(described for described in declarations.ops if described.name == op),
+        *(described for described in declarations.ops if described.name == split_op_key(op)[0]),
         *(described for described in declarations.formats if described.name == type),
     ]

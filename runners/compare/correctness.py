@@ -310,7 +310,9 @@ class Correctness:
 
     def _kernels(self, result: Result) -> tuple[KernelUnderTest, KernelUnderTest] | None:
         base, head = self.base.tests.get(_key(result)), self.head.tests.get(_key(result))
-        if not (base and head and self.references.agree(self.head.plan.declarations, result.op, result.type)):
+        if not (
+            base and head and self.references.agree(self.head.plan.declarations, head.kernel.op, head.type)
+        ):
             return None
         factory = self.references.vectors(self.head, head)
         on_base = base.subject(factory, self.base.job.limits.case_s)

@@ -128,7 +128,7 @@ def _matches(declarations: Declarations) -> dict[str, str]:
     return {
         kernel.match_id(type, other[0]): test
         for test, (kernel, type) in kernels.items()
-        if kernel.matches and (other := kernels.get(f"{kernel.matches}[{type}]"))
+        if kernel.matches and (other := kernels.get(kernel.matched_test(type)))
     }
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from gate.engine.case import split_op_key
 from gate.engine.cases import saved
 from gate.engine.cases.filter import parse
 from gate.engine.cases.vectors import VectorSeries
@@ -55,22 +56,25 @@ def load_pinned(project: Project, entry: KnownFailure) -> saved.SavedCase:
 def as_known(entry: KnownFailure, pinned: saved.SavedCase, subject: KernelUnderTest) -> PinnedFailure | None:
     """The pinned failure for a kernel of the same op. For another type, its shape gets new inputs."""
     vectors, origin = subject.vectors, pinned.origin
-    if pinned.case.op != vectors.op.name:
+    if split_op_key(pinned.case.op)[0] != split_op_key(vectors.op.name)[0]:
         return None
-    if pinned.case.type == vectors.fmt.name:
+    is_same_type = (pinned.case.op, pinned.case.type) == (vectors.op.name, vectors.fmt.name)
+    if is_same_type:
         series = pinned.series(vectors)
     else:
         refilled = []
         for case in origin.cases:
             sizes = {dim: -(-case.shape[dim] // step) * step for dim, step in vectors.steps.items()}
-            refilled.append(vectors.of(replace(case, type=vectors.fmt.name).resized(**sizes)))
+            refilled.append(
+                vectors.of(replace(case, op=vectors.op.name, type=vectors.fmt.name).resized(**sizes))
+            )
         series = VectorSeries(refilled, saved.REPEATS_OF_A_FLAKE if origin.flaky else 1)
     where = parse(entry.where) if entry.where else None
     known = PinnedFailure(entry.reason, series, origin.kind, where, entry.message)
     is_same_kernel = (origin.kernel, origin.backend) == (subject.kernel.name, subject.kernel.backend)
     if not (is_same_kernel and origin.symptom and origin.symptom.is_steady):
         return known
-    output = pinned.output if pinned.case.type == vectors.fmt.name else None
+    output = pinned.output if is_same_type else None
     return replace(known, symptom=origin.symptom, output=output)
 
 

@@ -87,7 +87,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
         for test, (kernel, type) in declared.items()
         if selected(test) and (not job.backends or kernel.backend in job.backend_names)
     ]
-    match_targets = {k.test_id(type): declared[f"{k.matches}[{type}]"][0] for k, type in chosen if k.matches}
+    match_targets = {k.test_id(type): declared[k.matched_test(type)][0] for k, type in chosen if k.matches}
 
     kernels = [kernel for kernel, _ in chosen] + list(match_targets.values())
     probes = probe_all(dict.fromkeys(kernel.route for kernel in kernels), context)

@@ -41,8 +41,12 @@ class Limits:
     compile_s: float = 120.0
 
 
+def _fields(buffer: Buffer) -> wire.Message:
+    return {name: getattr(buffer, name) for name in Buffer.__dataclass_fields__}
+
+
 def _request(action: str, test: str, case: Case, buffers: Sequence[Buffer]) -> wire.Message:
-    return {"action": action, "test": test, "case": vars(case), "buffers": list(map(vars, buffers))}
+    return {"action": action, "test": test, "case": vars(case), "buffers": list(map(_fields, buffers))}
 
 
 class WorkerBackend:

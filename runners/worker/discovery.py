@@ -61,7 +61,8 @@ def read_suite(suite: str, context: WorkerContext) -> Declarations:
 def _read_suite(suite: str, context: WorkerContext) -> Declarations:
     with Worker(context) as worker:
         try:
-            declared = worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
+            worker.ask("load", suite=suite, timeout_s=LOAD_TIMEOUT_S)
+            declared = worker.ask("declarations", timeout_s=LOAD_TIMEOUT_S)
             files = {} if suite == BUNDLED else worker.ask("files", timeout_s=LOAD_TIMEOUT_S)["files"]
             return TypeAdapter(Declarations).validate_python(declared | {"files": files})
         except UsageError as error:

@@ -76,8 +76,18 @@ class RequestHandler:
 
     def load(self, suite: str) -> Message:
         self._suite = load_suite(suite)
-        kernels = {id(declared): asdict(declared.kernel) for declared in self._suite.kernels.values()}
-        ops, formats = list(map(asdict, self._suite.ops)), list(map(asdict, self._suite.formats))
+        return {}
+
+    def declarations(self) -> Message:
+        suite = self._suite
+        for name, op in list(suite.ops.items()):
+            try:
+                suite.probe(name)
+            except Exception as error:
+                cause = str(error) if isinstance(error, UsageError) else describe(error)
+                raise UsageError(f"{op.declared_at}: the reference {op.name}: {cause}") from None
+        kernels = {id(declared): asdict(declared.kernel) for declared in suite.kernels.values()}
+        ops, formats = [asdict(op.description) for op in suite.ops.values()], list(map(asdict, suite.formats))
         return {"kernels": list(kernels.values()), "ops": ops, "formats": formats}
 
     def files(self) -> Message:
@@ -125,6 +135,7 @@ class RequestHandler:
         wanted = [Precision(**with_tuples(fields)) for fields in precisions]
         _use_one_blas_thread()
         try:
+            self._suite.probe(case["op"])
             given = unpack(inputs, data) if inputs else None
             generated, intervals = LocalReferences(self._suite.catalog)(Case(**case), wanted, given)
         except Exception as error:
@@ -184,9 +195,14 @@ def load_suite(name: str) -> Suite:
 
 def _check_match(kernel: Kernel, suite: Suite) -> None:
     for type in kernel.types if kernel.matches else ():
-        other = f"{kernel.matches}[{type}]"
+        other = kernel.matched_test(type)
         if other not in suite.kernels or kernel.matches == kernel.id:
             raise UsageError(f"{kernel.declared_at}: matches= names {other}, but no other kernel has that id")
+        ops = (suite.catalog.op(key) for key in (kernel.op, suite.kernels[other].kernel.op))
+        if len({repr((op.inputs, op.params)) for op in ops}) > 1:
+            raise UsageError(
+                f"{kernel.declared_at}: matches= names {other}, which has other inputs or params"
+            )
 
 
 def _run_file(path: Path) -> None:

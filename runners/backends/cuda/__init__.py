@@ -28,7 +28,7 @@ def _sanitizer(tool: str) -> Sanitizer:
 
 
 SPEC = BackendSpec(
-    takes_callables=True,
+    arrays=("cupy", "torch"),
     suffixes=(".cu",),
     canary="silu",
     control=lambda device: "matvec",

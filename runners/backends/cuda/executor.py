@@ -17,6 +17,7 @@ from gate.engine.cases.guarded_buffers import OUTPUT_POISON
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.engine.hardware.devices import Device
 from gate.reference.floats import Array
+from gate.runners.backends import callables
 from gate.runners.backends.base import Call, KernelFault, users_code
 from gate.runners.backends.cuda import nvrtc
 from gate.runners.backends.sampling import MAX_CALLS, BatchTimer, copies_for, wrapped
@@ -100,7 +101,7 @@ class CudaExecutor:
         with self._on_device(call.data, call.buffers) as pointer_of:
             arrays = _arrays(call, pointer_of)
             with call.compiling(), users_code(fatal=True):
-                call.bound(arrays)()
+                callables.run(call, arrays, "cuda")
 
     @contextmanager
     def timer(self, call: Call, *, graphs: bool) -> Iterator[BatchTimer]:
@@ -115,10 +116,14 @@ class CudaExecutor:
                 yield GraphTimer([partial(_in_order, of_copy) for of_copy in launches])
                 return
             with call.compiling():
-                calls = [call.bound(_arrays(call, pointer_of)) for pointer_of in copies]
+                calls = [callables.timed(call, _arrays(call, pointer_of)) for pointer_of in copies]
                 calls[0]()
-                graph_timer = GraphTimer(calls)
-                captured = graphs and graph_timer.can_capture(frames[0], data, call.buffers[-1])
+                uses_torch = call.declared.kernel.arrays == "torch"
+                graph_timer = TorchGraphTimer(calls) if uses_torch else GraphTimer(calls)
+                # A check's results are not in the frame, where a graph could be seen to write them.
+                can_verify = uses_torch or call.declared.check is None
+                out = next(buffer for buffer in reversed(call.buffers) if buffer.role != "in")
+                captured = graphs and can_verify and graph_timer.can_capture(frames[0], data, out)
             yield graph_timer if captured else EventTimer(calls)
 
     def _function(self, call: Call, step: ResolvedLaunch) -> Any:
@@ -168,7 +173,7 @@ def _in_order(launches: Sequence[Callable[[], None]]) -> None:
 
 
 def _arrays(call: Call, pointer_of: Pointers) -> list[Any]:
-    return [cupy.ndarray(b.shape, b.dtype, pointer_of(b), b.byte_strides) for b in call.buffers]
+    return [cupy.ndarray(b.shape, b.storage, pointer_of(b), b.byte_strides) for b in call.buffers]
 
 
 @cache
@@ -264,7 +269,7 @@ class GraphTimer:
         events = [cupy.cuda.Event() for _ in range(len(graphs) + 1)]
         events[0].record(self._stream)
         for graph, event in zip(graphs, events[1:], strict=True):
-            graph.launch(self._stream)
+            self._launch(graph)
             event.record(self._stream)
         runtime.deviceSynchronize()
         return [cupy.cuda.get_elapsed_time(*ends) / 1000 for ends in pairwise(events[len(lead) :])]
@@ -283,9 +288,12 @@ class GraphTimer:
             with self._current():
                 directly = unwritten_after(self._calls[0])
             graph = self._graph(range(1))
-            return unwritten_after(lambda: graph.launch(self._stream)) <= directly + out.size // 100
+            return unwritten_after(lambda: self._launch(graph)) <= directly + out.size // 100
         except Exception:  # it synchronises, copies to the host or names its own stream
             return False
+
+    def _launch(self, graph: Any) -> None:
+        graph.launch(self._stream)
 
     def _graph(self, batch: range) -> Any:
         if batch not in self._graphs:
@@ -310,6 +318,41 @@ class GraphTimer:
             if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
                 stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self._stream.ptr)))
             yield
+
+
+class TorchGraphTimer(GraphTimer):
+    """PyTorch must capture a function that allocates, so that the graph keeps that memory."""
+
+    def __init__(self, calls: Calls) -> None:
+        super().__init__(calls)
+        self._torch = sys.modules["torch"]
+        self._pool = self._torch.cuda.graph_pool_handle()
+
+    def can_capture(self, frame: Any, before: Array, out: Buffer) -> bool:
+        cuda = self._torch.cuda
+        try:
+            with self._current(), ExitStack() as stack:
+                self._calls[0]()  # what it sets up for a new stream may wait for the host
+                stack.callback(cuda.set_sync_debug_mode, cuda.get_sync_debug_mode())
+                cuda.set_sync_debug_mode("error")  # PyTorch does not always recover from a failed capture
+                self._calls[0]()
+            self._graph(range(1))
+        except Exception:
+            return False
+        return True
+
+    def _graph(self, batch: range) -> Any:
+        if batch not in self._graphs:
+            cuda, graph = self._torch.cuda, self._torch.cuda.CUDAGraph()
+            with cuda.graph(graph, self._pool, cuda.ExternalStream(self._stream.ptr)), self._stream:
+                for index in batch:
+                    self._calls[index % len(self._calls)]()
+            self._graphs[batch] = graph
+        return self._graphs[batch]
+
+    def _launch(self, graph: Any) -> None:
+        with self._current():
+            graph.replay()
 
 
 class EventTimer:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from gate.engine.api.declaration import Kernel
 from gate.engine.api.launch import variant
 from gate.engine.api.program import Program
+from gate.engine.case import op_label
 from gate.engine.errors import DeviceUnavailable, FaultKind, InfrastructureError
 from gate.engine.hardware.devices import CUDA_ARCHITECTURE, Device
 from gate.runners.backends import identify
@@ -132,7 +133,7 @@ def request(number: int, call: Call) -> str:
     lines = [
         f"run {number}",
         f"kernel {call.declared.kernel.name}",
-        f"op {case.op}",
+        f"op {op_label(case.op)}",
         f"type {case.type}",
         f"frame {len(call.data)}",
         *(f"dim {name} {size}" for name, size in case.shape.items()),
@@ -140,7 +141,11 @@ def request(number: int, call: Call) -> str:
     ]
     for buffer in call.buffers:
         shape = " ".join(map(str, buffer.shape))
-        lines.append(f"array {buffer.name} {buffer.dtype} {buffer.first_byte} {buffer.stride} {shape}")
+        lines.append(
+            f"array {buffer.name} {buffer.dtype} {buffer.first_byte} {buffer.stride} {shape}".rstrip()
+        )
+        if buffer.view_strides:
+            lines.append(f"strides {buffer.name} {' '.join(map(str, buffer.strides))}")
     return "\n".join(lines) + "\nend\n"
 
 

@@ -110,6 +110,10 @@ class Noise:
         if elements > self._max_elements or self._work > MAX_WORK:
             raise TooLarge
 
+    def reads_operands(self, rule: Rule) -> bool:
+        """If not, a tracer can save itself the work of converting them."""
+        return bool(self._products) or rule not in ("rounded", "exp", "log", "bounded")
+
     def apply(self, rule: Rule, operation: Operation, operands: Sequence[Array]) -> None:
         """Run an operation, and add noise in place to the results of its last call."""
         if not self.is_on:
@@ -158,12 +162,13 @@ class Noise:
     def _recomputed(self, operand: Array) -> Array:
         """A product gets new noise at each use, since a kernel may compute it twice, in two ways.
 
-        Attention's backward pass does. An error that cancels in the reference does not cancel there.
+        Attention's backward pass does. An error that cancels in the reference does not cancel there, and it
+        is shared by a whole row, so it does not average out either.
         """
-        product, error = self._products.get(operand.ctypes.data, (None, None))
-        if product is None or product.size != operand.size or not operand.flags.c_contiguous:
+        known = self._products.get(operand.ctypes.data)
+        if known is None or known[0].size != operand.size or not (operand.ndim and operand.flags.c_contiguous):
             return operand
-        return np.asarray(operand + np.reshape(error, operand.shape) * self._uniform(operand))  # type: ignore[arg-type]
+        return np.asarray(operand + np.reshape(known[1], operand.shape) * self._uniform(operand[..., :1]))
 
     def _without_ties(self, operand: Array) -> Array:
         """A tie may go to the first, the last or any other."""

@@ -163,14 +163,13 @@ class _Tracer(QuickDispatchMode):
             return self._through_a_new_result(name, target, args, kwargs)
         if rule:
             return self._with_noise(rule, op, args, kwargs)
+        if op not in _WRITTEN_OUT and not _floats(result := op(*args, **kwargs)):
+            return result
         with self:
             decompose = _WRITTEN_OUT.get(op) or _decompositions().get(op)
             if decompose and (result := decompose(*args, **kwargs)) is not NotImplemented:
                 return result
-        result = op(*args, **kwargs)
-        if _floats(result):
-            raise Untraceable(f"it calls {op.overloadpacket}, whose rounding gate does not know")
-        return result
+        raise Untraceable(f"it calls {op.overloadpacket}, whose rounding gate does not know")
 
     def _through_a_new_result(self, name: str, target: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         out = kwargs.pop("out", target)
@@ -181,7 +180,6 @@ class _Tracer(QuickDispatchMode):
         return (out if out is target else out.resize_(result.shape)).copy_(result)
 
     def _with_noise(self, rule: Rule, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        # index_put and scatter_add take their indices between their two operands.
         places = [
             i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor) and arg.is_floating_point()
         ]
@@ -190,6 +188,8 @@ class _Tracer(QuickDispatchMode):
             result = op(*args, **kwargs)
             self._noise.count(max((part.numel() for part in _floats(result)), default=0))
             return result
+        if not self._noise.reads_operands(rule):
+            places = []
         given, results = [_array(args[i]) for i in places], []
 
         def operation(operands: Sequence[Array]) -> list[Array]:

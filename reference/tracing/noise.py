@@ -23,14 +23,15 @@ _NAMES: dict[Rule, str] = {
         floor_divide ldexp linspace tan asin arcsin acos arccos atan arctan atan2 arctan2""",
     "add": "add sub subtract rsub",
     "exp": "exp exp2 pow power float_power sinh cosh",
-    "log": "log log2 log10 log1p expm1 logaddexp logaddexp2 asinh arcsinh acosh arccosh atanh arctanh",
+    "log": """log log2 log10 log1p expm1 logaddexp logaddexp2 logcumsumexp asinh arcsinh acosh arccosh atanh
+        arctanh""",
     "bounded": "sigmoid expit tanh sin cos erf erfc ndtr",
-    "sum": """sum cumsum trace scatter_add index_add accumulate_at segment_sum embedding_dense_backward
+    "sum": """sum nansum cumsum trace scatter_add index_add embedding_dense_backward
         avg_pool2d avg_pool2d_backward _adaptive_avg_pool2d _adaptive_avg_pool2d_backward unfold_backward""",
     "product": """mm bmm mv dot vdot inner matmul vecdot matvec vecmat tensordot einsum addmm baddbmm addmv
         convolve correlate convolution convolution_backward""",
     "chain": "prod cumprod",
-    "order": "argmax argmin argsort argpartition sort topk kthvalue",
+    "order": "argmax argmin argsort argpartition sort topk kthvalue median",
 }
 
 

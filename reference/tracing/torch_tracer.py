@@ -12,6 +12,7 @@ from unittest import mock
 
 import numpy as np
 import torch
+from torch._decomp import decomposition_table
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -166,8 +167,8 @@ class _Tracer(QuickDispatchMode):
         if op not in _WRITTEN_OUT and not _floats(result := op(*args, **kwargs)):
             return result
         with self:
-            decompose = _WRITTEN_OUT.get(op) or _decompositions().get(op)
-            if decompose and (result := decompose(*args, **kwargs)) is not NotImplemented:
+            decompose = _WRITTEN_OUT.get(op) or decomposition_table.get(op, op.decompose)
+            if (result := decompose(*args, **kwargs)) is not NotImplemented:
                 return result
         raise Untraceable(f"it calls {op.overloadpacket}, whose rounding gate does not know")
 
@@ -255,13 +256,6 @@ def _cast(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-@cache
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    from torch._decomp import decomposition_table
-
-    return dict(decomposition_table)
-
-
 def _softmax(x: Any, dim: int, *_: Any) -> Any:
     weights = (x - x.amax(dim, keepdim=True)).exp()
     return weights / weights.sum(dim, keepdim=True)
@@ -284,6 +278,7 @@ _WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
     aten.mean.default: _mean,
     aten.mean.dim: _mean,
     aten.var.correction: _variance,
+    torch.ops.prims.var.default: lambda x, dims, correction=1, **_: _variance(x, dims, correction=correction),
     aten.var_mean.correction: lambda x, dim=None, *, correction=None, keepdim=False: (
         _variance(x, dim, correction=correction, keepdim=keepdim),
         _mean(x, dim, keepdim),

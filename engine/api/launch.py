@@ -102,7 +102,8 @@ class Launch:
     - `args`: buffers, `gate.Scratch` and numbers. CUDA gets them as the kernel's parameters. Vulkan binds
       the buffers in order from binding 0 of set 0, and packs the numbers in order as push constants.
       A Python int is passed as 32 bits and a float as float32. NumPy scalars keep their type.
-    - `block`: CUDA only. The threads in a block, as one to three integers.
+    - `block`: the threads in a block or workgroup, as one to three integers. For a shader, it sets the
+      specialisation constants that `local_size_x_id` and the like name. A fixed size must equal it.
     - `shared_bytes`: CUDA only. The size of dynamic shared memory.
     - `entry`: the function to launch, which may be a template instance such as `matvec<4>`. The default is
       the declared name in CUDA, and `main` in a shader.

@@ -113,5 +113,5 @@ ATTENTION = Op(
         batches=(1, 8),
     ),
     conventions={"masked_rows": lambda inputs: masked_rows(inputs["mask"])},
-    aliases=("attention", "attn"),
+    aliases=("(flash_?)?(attention|attn)",),
 )

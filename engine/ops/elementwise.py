@@ -126,5 +126,5 @@ QUANTIZE = Op(
     fill=lambda case, fmt, rng: {"x": activations(case.profile, case.rows, case.cols, rng)},
     accepts=lambda case, fmt, arrays, precision: quantize(arrays["x"]),
     benchmarks=MATRIX_BENCHMARKS,
-    aliases=("quant",),
+    aliases=("quant(i[sz]e)?",),
 )

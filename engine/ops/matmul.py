@@ -203,7 +203,7 @@ MATMUL = Op(
     benchmarks=BenchmarkShapes(gpu=_GPU_SHAPES, cpu=_CPU_SHAPE),
     truncations=_truncated_products,
     input_mistakes=_dropped_tails,
-    aliases=("mat_?mul", "mul_?mat", "gemm", "gemv", "mat_?vec", "mmv", "mmq"),
+    aliases=("mat_?mul", "mul_?mat", "(mul_?)?mat_?vec", "mul_?mmq?", "[hs]?gem[mv]", "mmvq?", "mmq"),
     single_token_aliases=("vec", "gemv", "mmv"),
 )
 
@@ -221,5 +221,5 @@ DEQUANTIZE = Op(
     accepts=lambda case, fmt, arrays, precision: reference.dequantize(fmt, arrays["w"], precision),
     benchmarks=BenchmarkShapes(gpu=_GPU_SHAPES[:2], cpu=_CPU_SHAPE),
     truncations=_truncated_weights,
-    aliases=("dequant",),
+    aliases=("dequant(i[sz]e)?",),
 )

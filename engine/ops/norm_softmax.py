@@ -77,5 +77,5 @@ RMS_NORM = Op(
     fill=_fill_rms_norm,
     accepts=lambda case, fmt, a, precision: norm_softmax.rms_norm(a["x"], a["weight"], case.eps, precision),
     benchmarks=MATRIX_BENCHMARKS,
-    aliases=("rms",),
+    aliases=("rms_?norm",),
 )

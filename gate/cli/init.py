@@ -6,10 +6,16 @@ from typing import Annotated
 import typer
 
 OverwriteFlag = Annotated[bool, typer.Option("--force", help="Overwrite files that already exist.")]
+TestsOnlyFlag = Annotated[
+    bool,
+    typer.Option(
+        "--tests-only", help="Write no suite, and run the project's own pytest, cargo or CTest tests."
+    ),
+]
 
 
-def init(force: OverwriteFlag = False) -> None:
+def init(force: OverwriteFlag = False, tests_only: TestsOnlyFlag = False) -> None:
     """Write a starter gate.toml, suite and GitHub workflows for the project in this folder."""
     from gate.scaffold.write import write_starter
 
-    typer.echo(write_starter(Path.cwd(), force=force), nl=False)
+    typer.echo(write_starter(Path.cwd(), force=force, tests_only=tests_only), nl=False)

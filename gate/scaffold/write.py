@@ -19,14 +19,14 @@ from gate.engine.text import PLACEHOLDER, counted
 from gate.runners.config.load import read_config
 from gate.runners.config.project import CONFIG_FILE, SUITE_FILE
 from gate.runners.system.git import main_names, top_level
-from gate.scaffold.detect import KernelSource, ShaderInterface, Survey, survey
+from gate.scaffold.checks import draft_check
+from gate.scaffold.detect import BLANK, KernelSource, ShaderInterface, Survey, survey, usable_name
 
 MAX_DRAFTS = 8
+MAX_CHECKS = 300
 MAX_WORKGROUPS = 65_535  # along one axis: the least that a Vulkan device may allow
 USUAL_LOCAL_SIZE = 64
-BLANK = "..."
 
-_TYPE = re.compile(r"q[45]_[01]|q8_0|q[2-6]_k", re.I)
 # an attribute of a case: the names that push constants give it
 _PUSH_CONSTANT_NAMES = {
     "cols": r"(n|num)?_?col(umn)?s|k|dim|hidden(_size|_dim)?|width|n_embd",
@@ -50,14 +50,24 @@ class Draft:
 
     source: KernelSource
     function: str
-    op: str
-    types: list[str]
+    op: str | None  # None if the user must define it, from `inputs` and `outputs`
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    types: list[str] = field(default_factory=list)
     arrays: list[str]
     args: list[str]
     grid: str = f"-(-out.size // {USUAL_LOCAL_SIZE})"
     max_sizes: dict[str, int] = field(default_factory=dict)  # by dimension
-    constants: dict[int, int] = field(default_factory=dict)
     in_place: bool = False
+
+    @property
+    def block(self) -> str | None:
+        """The workgroup size, for a shader that leaves it to specialisation constants."""
+        shader = self.source.shader
+        if not (shader and shader.has_size_constants):
+            return None
+        x, y, z = (str(size or BLANK) for size in shader.local_size)
+        return f"({x}, {y}, {z})" if (y, z) != ("1", "1") else str(shader.local_size[0] or USUAL_LOCAL_SIZE)
 
 
 def drafts(sources: list[KernelSource]) -> list[Draft]:
@@ -73,9 +83,10 @@ def drafts(sources: list[KernelSource]) -> list[Draft]:
 
 
 def _draft(source: KernelSource) -> Draft:
-    op = BUILT_IN_OPS[source.op or "silu"]
-    arrays, type_in_name = list(op.arrays), _TYPE.search(source.name)
-    types = op.types or (type_in_name[0].upper() if type_in_name else "Q4_0",)
+    if not source.op:
+        return _with_own_op(source)
+    op = BUILT_IN_OPS[source.op]
+    arrays, types = list(op.arrays), op.types or (source.quantized_type or "Q4_0",)
     draft = Draft(
         source=source,
         function=source.name,
@@ -87,9 +98,36 @@ def _draft(source: KernelSource) -> Draft:
     return _fitted_to_shader(draft, op, source.shader) if source.shader and source.shader.buffers else draft
 
 
+def _with_own_op(source: KernelSource) -> Draft:
+    """A draft that takes only the names of the arrays from the source, and leaves the rest blank."""
+    shader = source.shader
+    parameters = shader.buffers if shader else source.parameters
+    inputs = [each.name for each in parameters if each.is_array and not each.written]
+    outputs = [each.name for each in parameters if each.written]
+    if not inputs:  # nothing is marked as read-only, and one array alone must change in place
+        inputs, outputs = outputs[:-1] or outputs or ["x"], outputs[-1:]
+    outputs = outputs or ["out"]
+    names = {name: usable_name(name) for name in inputs + outputs}
+    if "out" in outputs and "out" not in inputs:  # the name is kept for just this
+        names["out"] = "out"
+    args = [names[each.name] if each.is_array else BLANK for each in parameters]
+    if shader:
+        args += [BLANK] * len(shader.push_constants)
+    return Draft(
+        source=source,
+        function=source.name,
+        op=None,
+        inputs=[names[name] for name in inputs],
+        outputs=[names[name] for name in outputs],
+        arrays=list(names.values()),
+        args=args or [BLANK],
+        grid=BLANK,
+    )
+
+
 def _fitted_to_shader(draft: Draft, op: Op, shader: ShaderInterface) -> Draft:
     scalars = [_scalar(op, name) for name in shader.push_constants]
-    local_size = shader.local_size or USUAL_LOCAL_SIZE
+    local_size = shader.local_size[0] or USUAL_LOCAL_SIZE
     by_row = shader.by_workgroup and any(dim.name == "rows" for dim in op.dims)
     max_sizes = {"rows": MAX_WORKGROUPS} if by_row else {}
     is_for_one_token = any(re.search(alias, draft.function, re.I) for alias in op.single_token_aliases)
@@ -101,7 +139,6 @@ def _fitted_to_shader(draft: Draft, op: Op, shader: ShaderInterface) -> Draft:
         args=buffers + scalars,
         grid="case.rows" if by_row else f"-(-out.size // {local_size})",
         max_sizes=max_sizes,
-        constants={} if shader.local_size_id is None else {shader.local_size_id: local_size},
         in_place=len(buffers) == len(op.inputs) and "out" in buffers,
     )
 
@@ -160,24 +197,28 @@ def render(template: str, project: Survey, **values: object) -> str:
         python=python_string, workflow=workflow_string, pattern=workflow_pattern, counted=counted
     )
     templates.globals.update(ops=list(BUILT_IN_OPS), placeholder=PLACEHOLDER)
-    values.update(project=project, drafts=drafts(project.sources))
+    checks = [draft_check(entry) for entry in project.entry_points[:MAX_CHECKS]]
+    values.update(project=project, drafts=drafts(project.sources), checks=checks)
     return templates.get_template(f"{template}.j2").render(values)
 
 
-def write_starter(root: Path, *, force: bool) -> str:
+def write_starter(root: Path, *, force: bool, tests_only: bool = False) -> str:
     """Write the starter files into `root`, and return the message for the user."""
     root = root.resolve()
     top = (top_level(root) or root).resolve()  # GitHub reads workflows only there
     project = survey(root)
     keeps_config = not force and os.path.lexists(root / CONFIG_FILE)
+    if tests_only:
+        _check_tests_only(project, root, keeps_config=keeps_config)
+        project = replace(project, ggml=False)  # its CTest suite is run like any other
     needs_ggml_option = project.ggml and keeps_config and not read_config(root / CONFIG_FILE).ggml
     files = {
-        root / CONFIG_FILE: render("gate.toml", project),
+        root / CONFIG_FILE: render("gate.toml", project, tests_only=tests_only),
         root / SUITE_FILE: render("gate_suite.py", project),
         **_workflows(project, root, top, needs_ggml_option=needs_ggml_option),
     }
     has_suite = os.path.lexists(root / SUITE_FILE)
-    if project.ggml or (keeps_config and not has_suite and _has_own_tests(root)):
+    if tests_only or project.ggml or (keeps_config and not has_suite and _has_own_tests(root)):
         del files[root / SUITE_FILE]  # a placeholder would only add a pass that means nothing
     kept = [path for path in files if not force and os.path.lexists(path)]
     written = [path for path in files if path not in kept]
@@ -190,6 +231,8 @@ def write_starter(root: Path, *, force: bool) -> str:
         project,
         written=_names(written, root),
         kept=_names(kept, root),
+        tests_only=tests_only,
+        has_suite=has_suite,
         below_the_top=root != top,
         needs_ggml_option=needs_ggml_option,
         shadows_a_suite=project.ggml and has_suite and not keeps_config,
@@ -197,6 +240,18 @@ def write_starter(root: Path, *, force: bool) -> str:
         wrote_config=root / CONFIG_FILE in written,
         wrote_workflow=top / WORKFLOW_FILE in written,
     )
+
+
+def _check_tests_only(project: Survey, root: Path, *, keeps_config: bool) -> None:
+    if keeps_config:
+        if not read_config(root / CONFIG_FILE).test:
+            raise UsageError(f"{CONFIG_FILE} is already there and has no [[test]]; --force overwrites it")
+    elif not project.test_suites:
+        raise UsageError(
+            "--tests-only found no tests here. It looks for pytest's test_*.py, for #[test] in a Cargo "
+            "project, and for enable_testing() in CMakeLists.txt. Run it in the project's root, "
+            f"or write a [[test]] in {CONFIG_FILE} first"
+        )
 
 
 def _workflows(project: Survey, root: Path, top: Path, *, needs_ggml_option: bool) -> dict[Path, str]:

@@ -19,6 +19,7 @@ from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 from gate.runners.backends.vulkan.physical import Physical, all_needs, is_need
 from gate.runners.backends.vulkan.queue import MAX_DISPATCHES, STORAGE, Dispatch, Pipeline, Queue
 from gate.runners.backends.vulkan.shaders import Shader, load_shader
+from gate.runners.backends.vulkan.workgroups import check_size, constants_for
 
 SHADERS = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 END = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
@@ -26,7 +27,7 @@ END = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 
 class VulkanExecutor:
     def __init__(self, physical: Physical) -> None:
-        self.device = physical.device
+        self.device, self._physical = physical.device, physical
         try:
             self._queue = Queue(physical)
         except vk.VkError as error:
@@ -76,8 +77,8 @@ class VulkanExecutor:
         if len(pushed) > limits["max_push_constant_bytes"]:
             message = f"pushes {len(pushed)} bytes, and the device allows {limits['max_push_constant_bytes']}"
             raise KernelFault("launch_error", message)
-        if step.block is not None or step.shared_bytes:
-            raise KernelFault("launch_error", "a shader sets its own workgroup size and shared memory")
+        if step.shared_bytes:
+            raise KernelFault("launch_error", "a shader declares its own shared memory; remove shared_bytes=")
         pipeline, shader = self._pipeline(call, step, len(buffers))
         _check_scalars(shader, scalars, step)
         check_grid(step.grid, limits["max_grid"])
@@ -85,7 +86,7 @@ class VulkanExecutor:
 
     def _pipeline(self, call: Call, step: ResolvedLaunch, bindings: int) -> tuple[Pipeline, Shader]:
         entry, built = step.entry or "main", (step.source, step.defines, call.declared.kernel.options)
-        key = (built, entry, step.constants, bindings)
+        key = (built, entry, step.constants, step.block, bindings)
         if key in self._pipelines:
             return self._pipelines[key], self._shaders[built]
         name = step.source.name
@@ -98,24 +99,33 @@ class VulkanExecutor:
             if max(shader.bindings, 1) > bindings:
                 message = f"{name} uses {shader.bindings} bindings, and args has {bindings} buffers"
                 raise KernelFault("launch_error", message)
-            _check_constants(shader, step)
+            constants = constants_for(step, shader.entries[entry])
+            _check_constants(name, shader, set(constants))
+            check_size(
+                name,
+                shader.entries[entry],
+                constants,
+                max_sizes=self._physical.max_local_sizes,
+                max_invocations=self._physical.max_invocations,
+            )
             try:
-                self._pipelines[key] = self._queue.pipeline(shader.code, entry, step.constants, bindings)
+                self._pipelines[key] = self._queue.pipeline(
+                    shader.code, entry, [*constants.items()], bindings
+                )
             except (vk.VkError, vk.VkException) as error:
                 message = f"the driver rejected {name}: {type(error).__name__}"
                 raise KernelFault("compile_error", message, fatal=True) from None
         return self._pipelines[key], self._shaders[built]
 
 
-def _check_constants(shader: Shader, step: ResolvedLaunch) -> None:
+def _check_constants(name: str, shader: Shader, given: set[int]) -> None:
     """Vulkan ignores an id that a shader lacks, so a mistyped one would test the shader's defaults.
 
     An optimiser drops unused constants, so that alone is no mistake.
     """
-    given = {index for index, _ in step.constants}
     absent, unset = given - shader.constants, shader.constants - given
     if absent and unset:
-        message = f"{step.source.name} has no specialisation constant {min(absent)}"
+        message = f"{name} has no specialisation constant {min(absent)}"
         message += f", and constants= leaves out its constant {min(unset)}"
         raise KernelFault("launch_error", message)
 

@@ -47,6 +47,8 @@ class Physical:
     device: Device
     extensions: list[str]
     feature_chain: list[Any]  # VkPhysicalDeviceFeatures2 and all that it points to
+    max_local_sizes: tuple[int, ...]  # of a workgroup, along each axis
+    max_invocations: int  # in a workgroup
 
 
 def find_all(*, validation: bool = False) -> list[Physical]:
@@ -170,7 +172,8 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
             "cooperative_matrices": matrices,
         },
     )
-    return Physical(handle, device, extensions, features)
+    max_sizes = tuple(limits.maxComputeWorkGroupSize)
+    return Physical(handle, device, extensions, features, max_sizes, limits.maxComputeWorkGroupInvocations)
 
 
 def _text(characters: Any) -> str:

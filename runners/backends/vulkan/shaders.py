@@ -16,7 +16,11 @@ from gate.runners.system.text import read_source
 MAGIC = 0x07230203
 OP_ENTRY_POINT, OP_CAPABILITY, OP_TYPE_POINTER, OP_DECORATE = 15, 17, 32, 71
 OP_TYPE_INT, OP_TYPE_FLOAT, OP_TYPE_STRUCT, OP_MEMBER_DECORATE = 21, 22, 30, 72
-SPEC_ID, BLOCK, BINDING, DESCRIPTOR_SET, OFFSET = 1, 2, 33, 34, 35  # decorations
+OP_EXECUTION_MODE, OP_EXECUTION_MODE_ID = 16, 331
+OP_CONSTANT, OP_CONSTANT_COMPOSITE, OP_SPEC_CONSTANT, OP_SPEC_CONSTANT_COMPOSITE = 43, 44, 50, 51
+SPEC_ID, BLOCK, BUILT_IN, BINDING, DESCRIPTOR_SET, OFFSET = 1, 2, 11, 33, 34, 35  # decorations
+LOCAL_SIZE, LOCAL_SIZE_ID = 17, 38  # execution modes
+WORKGROUP_SIZE = 25  # a built-in
 UNIFORM, PUSH_CONSTANT = 2, 9  # storage classes
 
 # A capability in a module is a need, declared by its compiler.
@@ -43,9 +47,17 @@ CAPABILITY_NEEDS = {
 
 
 @dataclass(frozen=True)
+class LocalSize:
+    """The size of a workgroup along one axis."""
+
+    default: int | None = None  # None if the shader computes it
+    constant_id: int | None = None  # the specialisation constant that sets it
+
+
+@dataclass(frozen=True)
 class Shader:
     code: bytes
-    entries: frozenset[str]
+    entries: dict[str, tuple[LocalSize, ...]]  # each entry point's workgroup size
     needs: tuple[str, ...]
     bindings: int  # one more than the highest that it uses
     constants: frozenset[int]  # the ids of its specialisation constants
@@ -66,12 +78,14 @@ def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
 
 
 def inspect(code: bytes) -> Shader:
-    entries, constants, blocks = set(), set(), set()
+    functions, constants, blocks = {}, set(), set()
     needs, bindings = [], 0
     for opcode, operands in _instructions(code):
         if opcode == OP_ENTRY_POINT:
             name = struct.pack(f"<{len(operands) - 2}I", *operands[2:]).partition(b"\0")[0]
-            entries.add(name.decode(errors="replace"))
+            functions[name.decode(errors="replace")] = operands[1]
+        elif opcode == OP_EXECUTION_MODE_ID and operands[1] == LOCAL_SIZE_ID:
+            needs.append("maintenance4")  # VUID-RuntimeSpirv-LocalSizeId-06434
         elif opcode == OP_CAPABILITY and operands[0] in CAPABILITY_NEEDS:
             needs.append(CAPABILITY_NEEDS[operands[0]])
         elif opcode == OP_DECORATE and operands[1] == BINDING:
@@ -84,8 +98,34 @@ def inspect(code: bytes) -> Shader:
             raise ValueError(f"it uses descriptor set {operands[2]}, and gate binds set 0 only")
         elif opcode == OP_TYPE_POINTER and operands[1] == UNIFORM and operands[2] in blocks:
             raise ValueError("it has a uniform block; gate passes only storage buffers and push constants")
-    floats = _pushed_floats(code)
-    return Shader(code, frozenset(entries), tuple(needs), bindings, frozenset(constants), floats)
+    entries = {entry: _local_sizes(code, function) for entry, function in functions.items()}
+    return Shader(code, entries, tuple(needs), bindings, frozenset(constants), _pushed_floats(code))
+
+
+def _local_sizes(code: bytes, function: int) -> tuple[LocalSize, ...]:
+    """glslc gives `local_size_x_id` as the WorkgroupSize built-in, or from Vulkan 1.3 as LocalSizeId.
+
+    The built-in takes precedence over either execution mode.
+    """
+    values, spec_ids, composites, built_in = {}, {}, {}, -1
+    sizes, by_id = [LocalSize()] * 3, None
+    for opcode, operands in _instructions(code):
+        if opcode == OP_EXECUTION_MODE and operands[:2] == (function, LOCAL_SIZE):
+            sizes = [LocalSize(size) for size in operands[2:]]
+        elif opcode == OP_EXECUTION_MODE_ID and operands[:2] == (function, LOCAL_SIZE_ID):
+            by_id = operands[2:]
+        elif opcode == OP_DECORATE and operands[1] == SPEC_ID:
+            spec_ids[operands[0]] = operands[2]
+        elif opcode == OP_DECORATE and operands[1:] == (BUILT_IN, WORKGROUP_SIZE):
+            built_in = operands[0]
+        elif opcode in (OP_CONSTANT, OP_SPEC_CONSTANT):
+            values[operands[1]] = operands[2]
+        elif opcode in (OP_CONSTANT_COMPOSITE, OP_SPEC_CONSTANT_COMPOSITE):
+            composites[operands[1]] = operands[2:]
+    if parts := composites.get(built_in, by_id):
+        sizes = [LocalSize(values.get(part), spec_ids.get(part)) for part in parts]
+    x, y, z = sizes
+    return x, y, z
 
 
 def _pushed_floats(code: bytes) -> dict[int, bool]:

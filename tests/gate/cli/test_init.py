@@ -22,6 +22,16 @@ WORKFLOW = ".github/workflows/gate.yml"
 FILES = ("gate.toml", "gate_suite.py", WORKFLOW, REQUEST_FILE, RUNNER_FILE)
 CUDA = "// __global__ void old(int)\n__global__ void __launch_bounds__(128) softmax_rows(float* x) {}\n"
 SHADER = "#version 450\nlayout(local_size_x = 64) in;\nvoid main() {}\n"
+TWICE = """#version 450
+layout(constant_id = 0) const uint BLOCK_SIZE = 32;
+layout(local_size_x_id = 0, local_size_y = 1, local_size_z = 1) in;
+layout(binding = 0) buffer D { float data[]; };
+layout(push_constant) uniform P { uint n; };
+void main() {
+    uint i = gl_WorkGroupID.x * BLOCK_SIZE + gl_LocalInvocationID.x;
+    if (i < n) data[i] *= 2;
+}
+"""
 PROJECTS = {
     "ggml": {"CMakeLists.txt": "", "ggml/include/ggml.h": "", "ggml/src/softmax.cu": CUDA},
     "cargo": {"Cargo.toml": "[package]", "shaders/mul_mat.comp": SHADER, "target/copy.comp": SHADER},
@@ -50,9 +60,13 @@ def accept_suggestions(path):
     path.write_text(re.sub(r"^# ", "", path.read_text(), flags=re.M))
 
 
+def with_axes(text):
+    return re.sub(r'(?<=": )\.\.\.', '["n"]', text).replace("dims=...", 'dims={"n": 300}')
+
+
 def declared_in(path):
     with collecting() as suite:
-        exec(compile(path.read_text(), path, "exec"), {})
+        exec(compile(with_axes(path.read_text()), path, "exec"), {})
     return [declared.kernel for declared in suite.kernels.values()]
 
 
@@ -136,7 +150,7 @@ def test_the_workflow_never_installs_gate_by_name(project, url, snapshot):
     [
         ("ggml", "cmake", ["test-backend-ops"], []),
         ("cargo", "cargo", ["cargo"], ["vulkan/matmul", "cpu/matmul"]),
-        ("cmake", "cmake", ["ctest"], ["cuda/softmax", "metal/silu", "cpu/matmul"]),
+        ("cmake", "cmake", ["ctest"], ["cuda/softmax", "metal/metal_a_reference", "cpu/matmul"]),
         ("pytest", "make", ["pytest"], []),
     ],
     ids=PROJECTS,
@@ -166,7 +180,9 @@ def test_the_suggestions_fit_the_project_and_are_valid(project, kind, build, tes
 def test_the_draft_of_a_plain_shader_passes_as_it_is(project):
     project.copy_example("glsl")
     message = init(project, force=True)
-    accept_suggestions(project.root / "gate_suite.py")
+    suite = project.root / "gate_suite.py"
+    accept_suggestions(suite)
+    suite.write_text(with_axes(suite.read_text()))  # of the other shaders, whose ops gate does not know
 
     ran = project.run("-k", "matvec", env=toolchains.new_mesa() | toolchains.with_glslc())
 
@@ -216,15 +232,101 @@ def test_the_draft_of_a_shader_that_works_in_place_says_so(project, snapshot):
     ("file", "entry", "op"),
     [
         ("dequant_q4_0.cu", "", "dequantize"),
-        ("quantize_mmq.cu", "", "quantize"),
-        ("gemm_quantized.cu", "", "matmul"),
+        ("quantize_q8_0.cu", "", "quantize"),
+        ("mul_mat_vec_q4_k.cu", "", "matmul"),
+        ("norm.cu", "RMSNormKernel", "rms_norm"),
+        ("soft_max.cu", "kernel_f32", "softmax"),
         ("Swish.comp", "", "silu"),
         ("gelu.cu", "flash_attn", "attention"),
         ("scan.cu", "prefix", None),
+        ("rms_norm.cu", "layer_norm", None),
+        *(
+            (f"{name}.cu", "", None)
+            for name in [
+                *("softmax_back", "rms_norm_back", "log_softmax", "gelu_erf", "silu_mul", "mul_mat_id"),
+                *("quantile", "quantize_q8_1", "transforms", "properties"),
+            ]
+        ),
     ],
 )
-def test_the_op_is_guessed_from_the_first_alias_in_a_sources_names(file, entry, op):
+def test_the_op_is_guessed_only_from_a_name_that_says_nothing_else(file, entry, op):
     assert KernelSource(file, "cuda", entry).op == op
+
+
+@pytest.mark.parametrize(
+    ("parameters", "inputs", "out"),
+    [
+        ("const float* __restrict__ in, float *out, int n", '{"in_": ...}', '{"out": ...}'),
+        ("float* a, float* b, int n, float* c", '{"a": ..., "b": ...}', '{"c": ...}'),
+        ("float* out", '{"out_": ...}', '{"out_": ...}'),
+    ],
+)
+def test_an_unknown_cuda_kernel_gets_an_op_with_its_own_arrays(project, parameters, inputs, out):
+    project.write("scan.cu", f"__global__ void scan({parameters}) {{}}")
+
+    init(project)
+
+    suite = project.root / "gate_suite.py"
+    assert f"inputs={inputs}, out={out}" in suite.read_text()
+    accept_suggestions(suite)
+    assert declared_in(suite)[1].op == "cuda_scan_reference"
+
+
+@pytest.mark.slow
+@pytest.mark.vulkan
+def test_an_unknown_shader_that_works_in_place_passes_once_its_blanks_are_filled(project, snapshot):
+    project.write("twice.comp", TWICE)
+    init(project)
+    suite = project.root / "gate_suite.py"
+    assert suite.read_text() == snapshot
+    accept_suggestions(suite)
+    text = re.sub(r"raise NotImplementedError.*", "data *= 2", with_axes(suite.read_text()))
+    suite.write_text(text.replace("grid=...", "grid=-(-case.n // 32)").replace(", ...)", ", case.n)"))
+
+    ran = project.run("-k", "twice", env=toolchains.new_mesa() | toolchains.with_glslc())
+
+    assert list(ran.outcomes.values()) == ["pass"], ran
+
+
+@pytest.mark.slow
+def test_a_tests_only_start_runs_the_projects_own_tests_and_nothing_else(project, snapshot):
+    fill(project, PROJECTS["pytest"])
+
+    message = project.gate("init", "--tests-only")
+    ran = project.run(env={"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"})
+
+    assert message.out == snapshot
+    assert [name for name in FILES if not (project.root / name).exists()] == ["gate_suite.py"]
+    assert (ran.code, list(ran.outcomes.values())) == (0, ["pass"]), ran
+
+
+@pytest.mark.parametrize(
+    ("kind", "tests", "name", "backend"),
+    [
+        ("cargo", {"src/lib.rs": "#[test] fn it() {}"}, "cargo", "vulkan"),
+        ("ggml", {"CMakeLists.txt": "include(CTest)"}, "ctest", "cuda"),
+    ],
+)
+def test_a_tests_only_start_needs_tests_and_holds_them_to_the_gpu(project, kind, tests, name, backend):
+    fill(project, PROJECTS[kind])
+    with pytest.raises(UsageError, match="found no tests"):
+        write_starter(project.root, force=False, tests_only=True)
+    assert not (project.root / "gate.toml").exists()
+    fill(project, tests)
+
+    write_starter(project.root, force=False, tests_only=True)
+
+    config = read_config(project.root / "gate.toml")
+    assert [(test.name, test.backends) for test in config.test] == [(name, [backend])]
+    assert (config.suite, config.ggml, bool(config.build)) == (None, None, name == "ctest")
+
+
+def test_a_tests_only_start_does_not_pretend_to_have_changed_the_settings(project):
+    fill(project, PROJECTS["pytest"])
+    assert "--tests-only" in init(project)
+
+    with pytest.raises(UsageError, match="--force"):
+        write_starter(project.root, force=False, tests_only=True)
 
 
 def test_the_suggested_cargo_command_counts_for_the_projects_backend(project):

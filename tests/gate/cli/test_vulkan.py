@@ -97,3 +97,56 @@ def test_a_kernel_can_be_held_to_the_bits_of_one_on_another_backend(project):
     assert "0x8000" in ran.results[test]["reason"]
     assert "cpu/convert/with_numpy" in ran.results[test]["reason"]
     assert project.gate("replay", ran.results[test]["failure"]["file"], env=toolchains.new_mesa()).code == 1
+
+
+SIZED_SHADER = """#version 450
+layout(constant_id = 0) const uint BLOCK_SIZE = 32;
+layout(SIZES) in;
+layout(binding = 0) writeonly buffer O { float o[]; };
+void main() {
+    // The last invocation is there only if the workgroup has the size that the shader believes.
+    if (gl_LocalInvocationID == uvec3(BLOCK_SIZE, gl_WorkGroupSize.yz) - 1)
+        o[0] = BLOCK_SIZE * gl_WorkGroupSize.y * gl_WorkGroupSize.z;
+}
+"""
+SIZED_SUITE = """
+import gate
+
+@gate.op(dims={{"n": 1}}, inputs={{"x": ["n"]}}, out=["n"])
+def invocations(case, x):
+    return x * 0 + 32
+
+for name, (sizes, options, launch) in {launches}.items():
+    @gate.kernel(op="invocations", backend="vulkan", name=name, source="sized.comp", options=options)
+    def sized(case, x, out, sizes=sizes, launch=launch):
+        return gate.Launch(grid=1, args=[out], defines={{"SIZES": sizes}}, **launch)
+"""
+
+
+@pytest.mark.vulkan
+def test_block_sets_the_workgroup_size_through_specialisation_constants(project, snapshot):
+    by_id, fixed = "local_size_x_id=0,local_size_y_id=1,local_size_z_id=2", "local_size_x=32"
+    vulkan_1_3 = ["--target-env=vulkan1.3", "-O"]
+    right = {
+        "built_in": (by_id, ["-O"], {"block": (4, 2, 4)}),
+        "local_size_id": (by_id, vulkan_1_3, {"block": (4, 2, 4)}),
+        "constants": (by_id, [], {"constants": {0: 16, 1: 2}}),
+        "fixed": (fixed, [], {"block": 32}),
+    }
+    wrong = {
+        "unset": (by_id, vulkan_1_3, {}),
+        "contradicted": (by_id, [], {"block": 32, "constants": {0: 16}}),
+        "not_as_fixed": (fixed, [], {"block": 64}),
+        "empty": (by_id, [], {"block": 0}),
+        "too_wide": (by_id, [], {"constants": {0: 4096}}),
+        "too_many": (by_id, [], {"block": (64, 64)}),
+    }
+    project.write("sized.comp", SIZED_SHADER)
+    project.write("gate_suite.py", SIZED_SUITE.format(launches=right | wrong))
+
+    ran = project.run("--backend", "vulkan", env=toolchains.new_mesa() | toolchains.with_glslc())
+
+    results = {name: ran.results[f"vulkan/invocations/{name}[F32]"] for name in right | wrong}
+    assert [name for name, result in results.items() if result["outcome"] == "pass"] == list(right), ran
+    assert {results[name]["failure"]["kind"] for name in wrong} == {"launch_error"}
+    assert {name: results[name]["reason"] for name in wrong} == snapshot

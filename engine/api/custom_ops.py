@@ -21,7 +21,7 @@ Reference = TypeVar("Reference", bound=Callable[..., Any])
 Axes = Sequence[Axis] | Tensor
 
 # A case has the first seven as attributes, and a saved case has an entry "origin".
-_RESERVED = ("op", "type", "shape", "params", "layout", "profile", "seed", "out", "origin")
+RESERVED_NAMES = ("op", "type", "shape", "params", "layout", "profile", "seed", "out", "origin")
 MAX_DIMENSION = 1 << 31
 
 
@@ -117,7 +117,7 @@ def describe(
             raise UsageError(f"{keyword} must be a dict by name, not {given!r}")
     values = {name: param_values(name, given) for name, given in (params or {}).items()}
     for name in (*dims, *values, *inputs):
-        if not (isinstance(name, str) and name.isidentifier()) or name in _RESERVED:
+        if not (isinstance(name, str) and name.isidentifier()) or name in RESERVED_NAMES:
             raise UsageError(f"{name!r} cannot name a dimension, parameter or input")
     for name in steps.keys() - dims.keys():
         raise UsageError(unknown("dimension", name, dims))

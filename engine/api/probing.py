@@ -27,7 +27,7 @@ from gate.reference.precision import Precision
 from gate.reference.tracing.noise import Noise, TooLarge
 
 SMALL_COUNTS = (2, 3, 5, 7, 11, 13)
-LONGER_SIZES = (133, 600)  # past the usual block sizes, so that rounding up to one shows
+OTHER_SIZES = (1, 133, 600)  # two are past the usual block sizes, so that rounding up to one shows
 _FORMAT = float_format("F32")
 
 
@@ -65,7 +65,7 @@ def _case(op: OwnOp, **sizes: int) -> Case:
 
 def _observations(op: OwnOp) -> list[_Observation]:
     base, description = _case(op), op.description
-    cases = [base, *(_case(op, **{dim.name: size}) for dim in description.dims for size in LONGER_SIZES)]
+    cases = [base, *(_case(op, **{dim.name: size}) for dim in description.dims for size in OTHER_SIZES)]
     for name, values in description.params.items():
         cases += [replace(base, params=base.params | {name: value}) for value in values[1:]]
     built, observations, errors = op.build(), [], []

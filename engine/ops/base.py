@@ -93,7 +93,7 @@ class Op:
     truncations: Truncations = lambda fmt, narrow: ()
     input_mistakes: InputMistakes = lambda case: ()
 
-    # Hints for `gate init`. The aliases are regular expressions, sought in a source's names.
+    # Hints for `gate init`. The aliases are regular expressions for the whole of a kernel's name.
     aliases: tuple[str, ...] = ()
     single_token_aliases: tuple[str, ...] = ()  # of kernels that take only a batch of one
     elementwise: bool = False

@@ -16,7 +16,7 @@ from gate.reference.precision import OPERANDS
 # "crowded" sends every token to the same experts, which leaves the others empty.
 DISTRIBUTIONS = {
     name: matmul.DISTRIBUTIONS[name]
-    for name in ("exact", "ordinary", "sparse", "ties", "outliers", "large", "zero_blocks")
+    for name in ("exact", "ordinary", "sparse", "ties", "outliers", "large", "huge", "zero_blocks")
 }
 DISTRIBUTIONS["crowded"] = DISTRIBUTIONS["exact"]
 

@@ -10,7 +10,7 @@ import pytest
 
 CONFIG_FILE = "gate.toml"
 SUITE_FILE = "gate_suite.py"
-_DECLARING = ("kernel", "program")
+_DECLARING = ("check", "kernel", "program")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from gate.engine.api.custom_ops import _RESERVED
+from gate.engine.api.custom_ops import RESERVED_NAMES
 from gate.engine.ops.registry import BUILT_IN_OPS
 from gate.reference.block_formats import GGUF_TYPES
 from gate.runners.config.project import SOURCE_BACKENDS
@@ -95,7 +95,9 @@ def _local_size(axis: str, text: str) -> int | None:
 
 def usable_name(name: str) -> str:
     """A name that an op's input or parameter may have."""
-    return f"{name}_" if keyword.iskeyword(name) or name in (*_RESERVED, "case", "gate", "args") else name
+    return (
+        f"{name}_" if keyword.iskeyword(name) or name in (*RESERVED_NAMES, "case", "gate", "args") else name
+    )
 
 
 def _number(key: str, text: str) -> int | None:

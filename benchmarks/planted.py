@@ -1,0 +1,455 @@
+"""Plant faults in copies of Liger's and fla's kernels, and count how many gate and assert_close catch.
+
+    python benchmarks/planted.py --jobs 14 --json planted.json
+    python benchmarks/planted.py --only "short loop" --method gate
+    python benchmarks/planted.py --check
+
+The copies are temporary. That the unmodified kernels pass gate is for libraries.py to show.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import planted_faults as faults
+import psutil
+from planted_faults import FAULTS, KINDS, Check, Fault
+
+EXAMPLES = Path(__file__).resolve().parents[1] / "examples/libraries"
+METHODS = ("gate", "assert_close")
+DTYPES = {"f16": "float16", "f32": "float32", "bf16": "bfloat16"}  # in the order that gate tries them
+CAUGHT = ("fail", "crash", "flaky", "timeout")
+LIMIT_S = 150
+NOT_COMPILED = re.compile(r"CompilationError|CompileTimeAssertion|UnsupportedLanguage|PassManager::run")
+BAD_ACCESS = re.compile(r"illegal memory access|misaligned address")
+
+Row = dict[str, Any]
+Sizes = dict[str, Any]  # dimensions and parameters
+Tensors = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class LibraryTest:
+    """How a library's own test compares a kernel with its reference."""
+
+    source: str
+    shapes: Sequence[Sizes]
+    tolerances: dict[str, tuple[float, float] | float]  # by dtype: (atol, rtol), or fla's RMS ratio
+    float32_reference: bool = False
+    unit_upstream: bool = False  # the gradient that flows in is 1, and not random
+    prepare: Callable[[Tensors], Tensors] | None = None  # turns randn into the test's inputs
+
+
+def table(axes: str, *rows: tuple[Any, ...]) -> list[Sizes]:
+    return [dict(zip(axes.split(), row, strict=True)) for row in rows]
+
+
+# Liger's tests are in linkedin/Liger-Kernel, test/transformers, and fla's in fla-org/flash-linear-attention,
+# tests. They were read at various commits, and are assumed to hold for the installed releases.
+# Batch and sequence are folded into rows, and the largest shapes are left out to save memory.
+# Weights are random here, where the norms' tests leave them constant.
+NORM_SHAPES = table("rows cols", (256, 512), (615, 123))
+NORM_TOLERANCES: dict[str, tuple[float, float] | float] = {"f32": (1e-4, 1e-6), "bf16": (2e-1, 2e-2)}
+# fmt: off
+LIBRARY_TESTS = {
+    faults.RMS: LibraryTest("test_rms_norm.py", NORM_SHAPES, NORM_TOLERANCES, float32_reference=True),
+    faults.GEMMA: LibraryTest("test_rms_norm.py", NORM_SHAPES, NORM_TOLERANCES, float32_reference=True),
+    faults.ADD_RMS: LibraryTest(
+        "test_fused_add_rms_norm.py", NORM_SHAPES, NORM_TOLERANCES, float32_reference=True),
+    faults.LAYER: LibraryTest(
+        "test_layer_norm.py", table("rows cols", (64, 128), (1, 1023), (21, 256)), {"f32": (1e-5, 1e-5)}),
+    faults.POLY: LibraryTest(
+        "test_poly_norm.py", [*NORM_SHAPES, {"rows": 512, "cols": 1024}], NORM_TOLERANCES),
+    faults.SOFTMAX: LibraryTest(
+        "test_softmax.py", table("rows cols", (4, 16), (1, 1023), (21, 256)),
+        {"f32": (1e-5, 1e-5), "bf16": (5e-2, 5e-2)}),
+    # With `hidden`, the kernel is tested inside an MLP with randn weights, as these tolerances expect.
+    faults.SWIGLU: LibraryTest(
+        "test_swiglu.py", table("rows hidden cols", (512, 256, 512), (252, 123, 431)),
+        {"f32": (1.0, 1e-5), "bf16": (1e4, 1e-2)}),
+    faults.GEGLU: LibraryTest(
+        "test_geglu.py", table("rows hidden cols", (369, 341, 4231), (252, 256, 2048)),
+        {"f32": (1.0, 2e-6), "bf16": (1e4, 6e-3)}),
+    faults.RELU: LibraryTest(
+        "test_relu_squared.py", table("rows cols", (16, 4096), (1, 1023), (21, 256)),
+        {"f32": (1e-5, 1e-5), "bf16": (1e-1, 5e-2)}),
+    # Assumed: q has twice k's heads, as in the suite. Theirs are 32 and 8, then 73 and 155.
+    faults.ROPE: LibraryTest(
+        "test_rope.py", table("batch seq heads dim", (2, 128, 8, 64), (3, 423, 73, 92)),
+        {"f32": (1e-5, 1e-5), "bf16": (1e-1, 1e-5)}),
+    # Assumed, here and below: every fourth label is ignored. Theirs ignore a random share, or none.
+    faults.ENTROPY: LibraryTest(
+        "test_cross_entropy.py",
+        table("rows vocab label_smoothing reduction", (1269, 32000, 0.0, "none"), (1269, 32000, 0.1, "mean")),
+        {"f32": (1e-8, 1e-6), "bf16": (1e-8, 5e-2)}, unit_upstream=True),
+    # Assumed: a random upstream gradient, and a loss in the same dtype. Theirs has 1, and float32.
+    faults.LINEAR: LibraryTest(
+        "test_fused_linear_cross_entropy.py", table("rows cols vocab", (1024, 1024, 4096), (188, 31, 123)),
+        {"f32": (1e-5, 5e-4), "bf16": (5e-3, 5e-2)},
+        prepare=lambda t: {"weight": t["weight"].uniform_()}),
+    faults.KL: LibraryTest(
+        "test_kl_div.py", table("rows vocab", (4096, 32000), (16441, 1271)),
+        {"f32": (1e-8, 1e-6), "bf16": (1e-8, 5e-2), "f16": (1e-3, 1e-3)}, unit_upstream=True,
+        prepare=lambda t: {"log_q": t["log_q"].log_softmax(-1), "p": t["p"].float().softmax(-1)}),
+    faults.TVD: LibraryTest(
+        "test_tvd.py", table("rows vocab", (1269, 32000), (16441, 1271)),
+        {"f32": (1e-8, 1e-6), "bf16": (1e-8, 1e-6)}, unit_upstream=True,
+        prepare=lambda t: {"q": t["q"].float().softmax(-1)}),
+    # Its float32 shapes are at most 512 wide, and so reach another kernel than the suite's.
+    faults.L2: LibraryTest(
+        "modules/test_l2norm.py", table("rows cols", (130, 513), (20480, 1024)), {"f16": 5e-3, "bf16": 5e-3},
+        unit_upstream=True, prepare=lambda t: {"x": t["x"] * 0.5 + 0.3}),
+    # Assumed: the default scale, and as many heads in q as in k.
+    faults.ATTENTION: LibraryTest(
+        "ops/test_attn.py", table("batch seq heads dim", (1, 63, 1, 64), (3, 111, 2, 100), (3, 1024, 2, 60)),
+        {"f16": 5e-3}, float32_reference=True),
+    # Assumed: no initial or final state, as in the suite.
+    faults.HGRN: LibraryTest(
+        "ops/test_hgrn.py", table("batch seq dim", (2, 1, 500), (2, 63, 500), (2, 300, 500)), {"f32": 5e-3},
+        prepare=lambda t: {"x": (1 - t["g"].sigmoid()) * t["x"], "g": t["g"].sigmoid().log()}),
+}
+# fmt: on
+
+
+@cache
+def suite_of(name: str) -> Any:
+    from gate.runners.worker.handlers import load_suite
+
+    return load_suite(str(EXAMPLES / name / "gate_suite.py"))
+
+
+def in_mlp(activation: Callable[..., Any], x: Any, gate: Any, up: Any, down: Any) -> Any:
+    return activation(x @ gate, x @ up) @ down
+
+
+class Trial:
+    """A check's function and reference, with inputs of one dtype and shape."""
+
+    def __init__(self, check: Check, dtype: str, sizes: Sizes, device: str) -> None:
+        import numpy as np
+        import torch
+
+        from gate import Case
+
+        declared = suite_of(check.suite).kernels[check.test(dtype)]
+        op, self.test = suite_of(check.suite).ops[declared.check.name], LIBRARY_TESTS[check]
+        params = {name: sizes.get(name, values[0]) for name, values in op.description.params.items()}
+        case = Case(op.description.name, dtype.upper(), sizes, params)
+        self.function, self.reference = partial(declared.function, case), partial(op.reference, case)
+        self.backward, self.device = op.description.backward, device
+
+        torch.manual_seed(0)
+        randn = partial(torch.randn, dtype=getattr(torch, DTYPES[dtype]), device=device)
+        self.inputs: Tensors = {}
+        for name, tensor in op.description.inputs.items():
+            if tensor.below:
+                self.inputs[name] = torch.randint(sizes[tensor.below], tensor.shape(case), device=device)
+                self.inputs[name][3::4] = tensor.low
+            else:
+                self.inputs[name] = randn(tensor.shape(case))
+        for name, values in (op.fill(case, np.random.default_rng(0)) if op.fill else {}).items():
+            self.inputs[name] = torch.as_tensor(values).to(self.inputs[name])
+        if self.test.prepare:
+            self.inputs |= self.test.prepare(self.inputs)
+        if hidden := sizes.get("hidden"):
+            self.function, self.reference = partial(in_mlp, self.function), partial(in_mlp, self.reference)
+            wide = (hidden, case.cols)
+            shapes = {"x": (case.rows, hidden), "gate": wide, "up": wide, "down": wide[::-1]}
+            self.inputs = {name: randn(shape) for name, shape in shapes.items()}
+            self.backward = tuple(shapes)
+        self.dtype = randn(()).dtype
+
+    def results(self, function: Callable[..., Any], *, float32: bool = False) -> Tensors:
+        """The outputs and gradients. Everything is copied, since the kernels work in place."""
+        import torch
+
+        inputs = {
+            name: (x.float() if float32 else x).clone().requires_grad_(name in self.backward)
+            for name, x in self.inputs.items()
+        }
+        returned = function(*inputs.values())
+        outputs = [y for y in (returned if isinstance(returned, tuple) else [returned]) if y is not None]
+        results = {f"out{index}": y.detach().clone() for index, y in enumerate(outputs)}
+        torch.manual_seed(1)
+        draw = torch.ones if self.test.unit_upstream else torch.randn
+        upstream = [draw(y.shape, dtype=self.dtype, device=self.device).to(y.dtype) for y in outputs]
+        gradients = torch.autograd.grad(outputs, [inputs[name] for name in self.backward], upstream)
+        return results | {f"grad_{name}": g for name, g in zip(self.backward, gradients, strict=True)}
+
+    def expected(self) -> Tensors:
+        import torch
+
+        with torch.device(self.device):  # attention's reference makes a mask
+            results = self.results(self.reference, float32=self.test.float32_reference)
+        if self.test.float32_reference:
+            return {name: values.to(self.dtype) for name, values in results.items()}
+        return results
+
+
+def is_close(actual: Any, expected: Any, tolerance: tuple[float, float] | float) -> bool:
+    actual, expected = actual.float(), expected.float()
+    if isinstance(tolerance, tuple):
+        return bool(actual.allclose(expected, atol=tolerance[0], rtol=tolerance[1]))
+    error = actual - expected
+    ratio = error.square().mean().sqrt() / (expected.square().mean().sqrt() + 1e-8)
+    return bool(error.abs().max() <= 1e-6 or ratio < tolerance)
+
+
+def compare(check: Check, device: str = "cuda") -> Iterator[Row]:
+    """Say for each configuration which results are not close. An exception ends it."""
+    test = LIBRARY_TESTS[check]
+    for dtype, tolerance in test.tolerances.items():
+        for sizes in test.shapes:
+            row: Row = {"configuration": " ".join([dtype, *(f"{k}={v}" for k, v in sizes.items())])}
+            try:
+                trial = Trial(check, dtype, sizes, device)
+                expected, actual = trial.expected(), trial.results(trial.function)
+                wrong = [name for name in expected if not is_close(actual[name], expected[name], tolerance)]
+            except Exception as error:
+                yield row | {"error": f"{type(error).__name__}: {error}"[:500]}
+                return
+            yield row | {"wrong": wrong}
+
+
+@contextmanager
+def scratch(check: Check, fault: Fault | None) -> Iterator[Path]:
+    """A folder with the suite in `project` and, for a fault, the mutated package in `packages`."""
+    with tempfile.TemporaryDirectory(prefix="planted-", ignore_cleanup_errors=True) as name:
+        folder = Path(name)
+        (folder / "project").mkdir()
+        shutil.copy(EXAMPLES / check.suite / "gate_suite.py", folder / "project")
+        if fault:
+            copy = folder / "packages" / check.package.name
+            shutil.copytree(check.package, copy, copy_function=os.symlink, ignore=_bytecode_of(fault))
+            (copy / fault.file).unlink()
+            (copy / fault.file).write_text(fault.mutated_file(), encoding="utf-8")
+        yield folder
+
+
+def _bytecode_of(fault: Fault) -> Callable[..., set[str]]:
+    return shutil.ignore_patterns(f"{Path(fault.file).stem}.*.pyc*")
+
+
+def run_python(folder: Path, *arguments: str) -> tuple[int | None, str]:
+    """The exit code, which is None past the time limit, and the output."""
+    inherited = [Path(entry).resolve() for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [folder / "packages", *inherited]))}
+    with (folder / "log").open("w") as log:
+        process = subprocess.Popen(
+            [sys.executable, *arguments], cwd=folder / "project", env=variables, stdout=log, stderr=log
+        )
+        try:
+            code = process.wait(LIMIT_S)
+        except subprocess.TimeoutExpired:
+            code = None
+            for started in [process, *psutil.Process(process.pid).children(recursive=True)]:
+                with suppress(psutil.Error):
+                    started.kill()
+            process.wait()
+    return code, (folder / "log").read_text(errors="replace")
+
+
+def gate_run(folder: Path, check: Check, dtype: str) -> Row:
+    began, path = time.monotonic(), folder / "project/run.json"
+    path.unlink(missing_ok=True)
+    code, log = run_python(folder, "-m", "gate", "run", "-k", check.test(dtype), "--json", path.name)
+    result: Row = {}
+    with suppress(OSError, ValueError):
+        (result,) = json.loads(path.read_text())["results"]
+    if NOT_COMPILED.search(log + json.dumps(result)):
+        verdict = "not compiled"
+    elif code is None:
+        verdict = "over time limit"
+    elif code not in (0, 1) or result.get("outcome") not in (*CAUGHT, "pass"):
+        verdict = "error"
+    else:
+        verdict = "caught" if result["outcome"] in CAUGHT else "missed"
+    return {
+        "verdict": verdict,
+        "dtype": dtype,
+        "exit_code": code,
+        "outcome": result.get("outcome"),
+        "failure_kind": (result.get("failure") or {}).get("kind"),
+        "reason": (result.get("reason") or "").partition("\n")[0] if result else log[-500:],
+        "cases": result.get("cases"),
+        "duration_s": round(time.monotonic() - began, 1),
+    }
+
+
+def with_gate(fault: Fault) -> Row:
+    runs = []
+    with scratch(fault.check, fault) as folder:
+        for dtype in DTYPES:
+            runs.append(gate_run(folder, fault.check, dtype))
+            if runs[-1]["verdict"] == "caught":
+                return runs[-1] | {"runs": runs}
+    # A fault is missed only if every dtype passed.
+    return next((run for run in runs if run["verdict"] != "missed"), runs[-1]) | {"runs": runs}
+
+
+def comparisons(check: Check, fault: Fault | None = None) -> list[Row]:
+    """Run `compare` in a child process."""
+    with scratch(check, fault) as folder:
+        code, log = run_python(folder, str(Path(__file__).resolve()), "--compare", check.selection)
+    rows = [json.loads(line) for line in log.splitlines() if line.startswith('{"configuration"')]
+    if code != 0:
+        rows.append({"configuration": "", "error": "over time limit" if code is None else log[-500:]})
+    return rows
+
+
+def with_assert_close(fault: Fault, unmodified: Future[list[Row]]) -> Row:
+    """A result counts only where the unmodified kernel gets that result right in that configuration."""
+    rows = comparisons(fault.check, fault)
+    excused = {row["configuration"]: row["wrong"] for row in unmodified.result() if "wrong" in row}
+    evidence = {"runs": rows, "unmodified": unmodified.result()}
+    for row in rows:
+        if (configuration := row["configuration"]) not in excused:
+            continue
+        found = [name for name in row.get("wrong", []) if name not in excused[configuration]]
+        if found := found or BAD_ACCESS.findall(row.get("error", ""))[:1]:
+            return {"verdict": "caught", "reason": f"{', '.join(found)} at {configuration}"} | evidence
+    if errors := [row["error"] for row in rows + unmodified.result() if "error" in row]:
+        verdict = "not compiled" if NOT_COMPILED.search(errors[0]) else "error"
+        return {"verdict": verdict, "reason": errors[0]} | evidence
+    return {"verdict": "missed", "reason": ""} | evidence
+
+
+def measured(chosen: Sequence[Fault], methods: Sequence[str], jobs: int) -> Iterator[Row]:
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        unmodified, tasks = {}, {}
+        if "assert_close" in methods:  # queued first, since the others wait for them
+            unmodified = {check: pool.submit(comparisons, check) for check in {f.check for f in chosen}}
+        for fault in sorted(chosen, key=lambda fault: fault.check.suite != "fla"):  # the slowest first
+            if "gate" in methods:
+                tasks[pool.submit(with_gate, fault)] = fault, "gate"
+            if "assert_close" in methods:
+                tasks[pool.submit(with_assert_close, fault, unmodified[fault.check])] = fault, "assert_close"
+        for done in as_completed(tasks):
+            fault, method = tasks[done]
+            row = (
+                {"verdict": "error", "reason": repr(done.exception())} if done.exception() else done.result()
+            )
+            yield {"fault": fault.name, "kind": fault.kind, "method": method} | row
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def line(row: Row) -> str:
+    words = [row.get(key) for key in ("dtype", "outcome", "failure_kind")]
+    if row["method"] == "gate" and "runs" in row:
+        words.append(f"{sum(run['duration_s'] for run in row['runs']):.0f} s")
+    detail = ", ".join(word for word in [*words, " ".join(row["reason"].split())[:200]] if word)
+    return f"{row['method']} {row['verdict']}: {row['fault']} ({row['kind']}) {detail}"
+
+
+def markdown(rows: Sequence[Row], methods: Sequence[str]) -> str:
+    lines = ["| Kind | Faults | gate | assert_close |", "|---|--:|--:|--:|"]
+    for kind in (*KINDS, "all"):
+        of_kind = [row for row in rows if kind in (row["kind"], "all")]
+        caught = [row["method"] for row in of_kind if row["verdict"] == "caught"]
+        counts = " | ".join(str(caught.count(method)) if method in methods else "-" for method in METHODS)
+        lines.append(f"| {kind} | {len({row['fault'] for row in of_kind})} | {counts} |")
+    if unjudged := [line(row) for row in rows if row["verdict"] not in ("caught", "missed")]:
+        lines += ["", "Not judged, and not counted as caught:", *unjudged]
+    if timeouts := [line(row) for row in rows if row.get("outcome") == "timeout"]:
+        lines += ["", "Timeouts, which a busy machine can cause too:", *timeouts]
+    return "\n".join(lines)
+
+
+def compile_mutant(fault: Fault, dtype: str) -> None:
+    """Call the check on CPU tensors. Nothing is launched, and the mutant is compiled for an H100."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    module_name = ".".join([fault.check.package.name, *Path(fault.file).with_suffix("").parts])
+    module, run, compiled = importlib.import_module(module_name), triton.JITFunction.run, []
+
+    def compile_only(kernel: Any, *args: Any, **keywords: Any) -> None:
+        if kernel.__name__ == fault.function:
+            mutant = triton.JITFunction(kernel.fn)
+            mutant._unsafe_update_src(fault.edited(kernel.src))
+            compiled.append(run(mutant, *args, **keywords | {"warmup": True}))
+
+    def first_config(tuner: Any, *args: Any, **keywords: Any) -> None:
+        tuner.fn.run(*args, **keywords, **tuner.configs[0].all_kwargs())
+
+    small = {"rows": 5, "cols": 600, "vocab": 100, "batch": 1, "seq": 5, "heads": 3, "dim": 64}
+    trial = Trial(fault.check, dtype, small, "cpu")
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", 90, 32),
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    with (
+        patch.object(triton.runtime.driver, "_active", driver),
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(triton.runtime.Autotuner, "run", first_config),
+        patch.object(module, "infer_device", lambda: "cuda", create=True),
+    ):
+        trial.results(trial.function)
+    if not compiled:
+        raise ValueError(f"the check does not launch {fault.function}")
+
+
+def verify(chosen: Sequence[Fault]) -> int:
+    broken = 0
+    for fault in chosen:
+        try:
+            fault.mutated_file()
+            for dtype in DTYPES:
+                compile_mutant(fault, dtype)
+            print(f"ok {fault.name}", flush=True)
+        except Exception as error:
+            broken += 1
+            print(f"BROKEN {fault.name}: {type(error).__name__}: {error}", flush=True)
+    print(f"{len(chosen) - broken} of {len(chosen)} faults match once and compile")
+    return 1 if broken else 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    parser.add_argument("--only", default="", metavar="SUBSTRING", help="of a fault's name or kind")
+    parser.add_argument("--method", choices=[*METHODS, "both"], default="both")
+    parser.add_argument("--json", type=Path, help="write every result here, as each one ends")
+    parser.add_argument("--check", action="store_true", help="only match and compile; needs no GPU")
+    parser.add_argument("--compare", help=argparse.SUPPRESS)  # the child process of assert_close
+    args = parser.parse_args()
+    if args.compare:
+        for row in compare(next(check for check in LIBRARY_TESTS if check.selection == args.compare)):
+            print(f"\n{json.dumps(row)}", flush=True)
+        return 0
+    chosen = [fault for fault in FAULTS if args.only in fault.name or args.only in fault.kind]
+    if not chosen:
+        parser.error(f"no fault's name or kind contains {args.only!r}")
+    if args.check:
+        return verify(chosen)
+    methods, rows = METHODS if args.method == "both" else [args.method], []
+    for row in measured(chosen, methods, args.jobs):
+        rows.append(row)
+        print(line(row), flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(rows, indent=1) + "\n")
+    print(f"\n{markdown(rows, methods)}")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

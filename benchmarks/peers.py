@@ -46,9 +46,9 @@ def _encode(fmt: Format, values: Array) -> Array:
 def _got_and_expected(
     precision: Precision, vector: TestVector, before: Frame, after: Array
 ) -> tuple[Array, Array]:
-    got = vector.op.out.values(before.out.view(after), vector.fmt).astype(np.float64)
+    got = vector.output_values([out.view(after) for out in before.outputs]).astype(np.float64)
     expected = vector.accepts(precision).answer
-    if vector.op.out.dtype == "packed":
+    if vector.op.outputs["out"].dtype == "packed":
         expected = vector.fmt.decode(_encode(vector.fmt, expected))
     return got, repeated(expected, got.shape)
 
@@ -85,7 +85,7 @@ class BackendOps:
                 inputs[name] = _attention_mask(*shape, rng)
             elif name == "positions":
                 inputs[name] = rng.integers(0, cls.CONTEXT, shape, np.int32)
-            elif tensor.dtype == "float32":
+            elif tensor.is_float:
                 inputs[name] = rng.uniform(-reach, reach, shape).astype(np.float32)
             elif tensor.dtype == "packed" and not fmt.name.endswith("_K") and not fmt.name.startswith("IQ"):
                 inputs[name] = _encode(fmt, rng.uniform(-1, 1, shape))
@@ -164,7 +164,7 @@ class Allclose:
 
     def failure(self, precision: Precision, vector: TestVector, before: Frame, after: Array) -> str | None:
         kinds = [*precision.operands, precision.accumulate]
-        if vector.op.out.dtype == "typed":
+        if vector.op.outputs["out"].dtype == "typed":
             kinds.append(vector.fmt.name.lower())
         tolerance = max((self.TOLERANCES[kind] for kind in kinds), key=lambda limit: limit.relative)
         got, expected = _got_and_expected(precision, vector, before, after)

@@ -31,7 +31,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "postgres_server" in item.fixturenames or "postgresql" in item.name.partition("[")[2]:
             item.add_marker("postgres")
-        if any(item.get_closest_marker(name) for name in ("gpu", "vulkan", "ggml", "postgres")):
+        if any(item.get_closest_marker(name) for name in ("gpu", "vulkan", "ggml", "torch", "postgres")):
             item.add_marker("slow")
 
 

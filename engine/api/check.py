@@ -54,7 +54,7 @@ def check(
       cannot work out a result's axes, give a `gate.Tensor`.
     - `overwrites`: inputs whose memory the function may use for its own ends.
     - `name`: the kernel's name. The default is the function's.
-    - `backend`, `dtypes`, `arrays` and any other keyword, such as `compute` or `limits`: as in `gate.kernel`.
+    - `backend`, `dtypes`, `arrays`, `keywords`: as in `gate.kernel`, such as `compute` and `limits`.
     """
     known = [word for word in inspect.signature(kernel).parameters if word not in _NOT_FOR_CHECKS]
     for word in keywords.keys() - set(known):

@@ -174,7 +174,7 @@ def _check_range(name: str, tensor: Tensor) -> None:
 
 def _integer_params(draft: OpDescription) -> dict[str, tuple[Any, ...]]:
     def is_size(value: Param) -> bool:
-        return type(value) is int and value > 0
+        return type(value) is int and value >= 0
 
     return {name: values for name, values in draft.params.items() if all(map(is_size, values))}
 
@@ -188,7 +188,9 @@ def _with_steps(draft: OpDescription, tensors: Mapping[str, Tensor]) -> tuple[Di
     for dim in draft.dims:
         step = dim.step
         for divisor in (divisor for name, divisor in divisions if name == dim.name):
-            step = math.lcm(step, *([int(divisor)] if divisor.isdigit() else divisors.get(divisor, ())))
+            step = math.lcm(
+                step, *([int(divisor)] if divisor.isdigit() else filter(None, divisors.get(divisor, ())))
+            )
         if step > dim.high:
             raise UsageError(f"{dim.name} must be a multiple of {step}, and dims ends it at {dim.high}")
         dims.append(replace(dim, step=step, packed=dim.packed or dim.name in packed))

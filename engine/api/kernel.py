@@ -250,7 +250,7 @@ def dtype_name(spelling: Any) -> Any:
 
 def _choices(what: str, given: object, known: Sequence[str]) -> tuple[str, ...]:
     lowered = (name.lower() for name in _names(what, given))
-    names = tuple(dict.fromkeys(name if name in known else dtype_name(name) for name in lowered))
+    names = tuple(dict.fromkeys(dtype_name(name) if dtype_name(name) in known else name for name in lowered))
     if not names:
         raise UsageError(f"{what} is empty; choose from {', '.join(known)}")
     for name in names:

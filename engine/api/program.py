@@ -74,7 +74,8 @@ def program(
     - `needs`: each must be the `architecture` or one of the `features` in the program's handshake.
       A later CUDA architecture meets `"sm_75"` too.
     - `greeting_timeout_s`: how long the program may take to send its handshake, at most 120.
-    - The others are as in `gate.kernel`.
+    - `op`, `types`, `dtypes`, `compute`, `fast_math`, `declines`, `operands`, `accumulate`,
+      `activation_block`, `overrides`, `layouts`, `limits`, `params`, `matches`: as in `gate.kernel`.
     """
     if not isinstance(greeting_timeout_s, int | float) or not 0 < greeting_timeout_s <= MAX_HANDSHAKE_S:
         raise UsageError(

@@ -30,6 +30,7 @@ class Tensor:
 
     - `axes`: the size of each axis: a dimension, a parameter, a number, or arithmetic on those with
       `+ - * //`, such as `"2 * cols"`. A dimension that is divided, as in `"cols // 8"`, gets only multiples.
+      `"-(-cols // 128)"` rounds up, and leaves `cols` free.
     - `dtype`: `"f32"`, `"f16"`, `"bf16"`, `"e4m3"`, `"e5m2"`, `"i8"` to `"i64"`, `"u8"` to `"u64"` or
       `"bool"`, or NumPy's or PyTorch's name for one. The default is the test's dtype. A `"packed"` input
       reaches the kernel as rows of bytes in the case's `type`, and the reference gets it decoded.

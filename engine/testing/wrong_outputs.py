@@ -145,16 +145,15 @@ def _guesses(prober: Prober, got: Array, *, is_close: bool) -> Iterator[Guess]:
                 yield clue, partial(_from_inputs, answer_for)
     for description, change in vector.op.input_mistakes(vector.case):
         yield Clue(f"matches {description}"), partial(_with_changed_inputs, change, precision)
-    for lower in _lower_precisions(vector, precision) if is_close else ():
-        clue = Clue(f"the outputs tried would pass with {lower}; if that is meant, declare it", str(lower))
-        yield clue, partial(TestVector.accepts, precision=lower)
-
     answer = vector.accepts(precision).answer
     if answer.shape == got.shape and answer.any() and got.any() and np.isfinite(got).all():
         factor = float((got * answer).sum() / (answer**2).sum())
         if abs(factor - 1) > 1e-3:
             clue = Clue(f"every element is {factor:.4g} times the right one")
             yield clue, partial(_scaled, factor, precision)
+    for lower in _lower_precisions(vector, precision) if is_close else ():
+        clue = Clue(f"the outputs tried would pass with {lower}; if that is meant, declare it", str(lower))
+        yield clue, partial(TestVector.accepts, precision=lower)
 
 
 def _from_inputs(answer_for: Callable[[Inputs], Interval], vector: TestVector) -> Interval:

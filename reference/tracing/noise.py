@@ -31,7 +31,7 @@ _NAMES: dict[Rule, str] = {
     "product": """mm bmm mv dot vdot inner matmul vecdot matvec vecmat tensordot einsum addmm baddbmm addmv
         convolve correlate convolution convolution_backward""",
     "chain": "prod cumprod",
-    "order": "argmax argmin argsort argpartition sort topk kthvalue median",
+    "order": "argmax argmin argsort argpartition sort topk kthvalue",
 }
 
 
@@ -167,7 +167,11 @@ class Noise:
         is shared by a whole row, so it does not average out either.
         """
         known = self._products.get(operand.ctypes.data)
-        if known is None or known[0].size != operand.size or not (operand.ndim and operand.flags.c_contiguous):
+        if (
+            known is None
+            or known[0].size != operand.size
+            or not (operand.ndim and operand.flags.c_contiguous)
+        ):
             return operand
         return np.asarray(operand + np.reshape(known[1], operand.shape) * self._uniform(operand[..., :1]))
 

@@ -1,10 +1,9 @@
 """Running a NumPy reference in float64, on arrays that pass each operation through the noise."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partialmethod, wraps
 from typing import Any, NoReturn
-from unittest import mock
 
 import numpy as np
 
@@ -46,23 +45,30 @@ def _listed(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
+def _traced(maker: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(maker)
+    def make(*args: Any, **keywords: Any) -> Any:
+        if not _active:
+            return maker(*args, **keywords)
+        with _paused():
+            return _wrap(_made(maker, _unwrap(args), _unwrap(keywords)))
+
+    return make
+
+
+_PLAIN_MAKERS = {name: getattr(np, name) for name in _MAKERS}
+_TRACED_MAKERS = {name: _traced(maker) for name, maker in _PLAIN_MAKERS.items()}
+
+
 @contextmanager
 def _tracing(noise: Noise) -> Iterator[None]:
-    def traced(maker: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(maker)
-        def make(*args: Any, **keywords: Any) -> Any:
-            if not _active:
-                return maker(*args, **keywords)
-            with _paused():
-                return _wrap(_made(maker, _unwrap(args), _unwrap(keywords)))
-
-        return make
-
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(vars(np), {name: traced(getattr(np, name)) for name in _MAKERS}))
-        _active.append(noise)
-        stack.callback(_active.clear)
+    vars(np).update(_TRACED_MAKERS)
+    _active.append(noise)
+    try:
         yield
+    finally:
+        _active.clear()
+        vars(np).update(_PLAIN_MAKERS)
 
 
 def _made(maker: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any, Literal
-from unittest import mock
 
 import numpy as np
 import torch
@@ -123,7 +122,8 @@ def _tracing(noise: Noise) -> Iterator[None]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         for name in _ESCAPES:
-            stack.enter_context(mock.patch.object(torch.Tensor, name, refusing(name)))
+            stack.callback(setattr, torch.Tensor, name, getattr(torch.Tensor, name))
+            setattr(torch.Tensor, name, refusing(name))
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_Tracer(noise))

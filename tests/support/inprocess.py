@@ -34,13 +34,41 @@ class InProcess:
 def subject_of(function, op, type=None, *, on_restart=None, **declaration):
     with collecting() as suite:
         gate.kernel(op=op, backend="cpu", types=type, name="kernel", **declaration)(function)
+    return _subject(suite, on_restart)
+
+
+def _subject(suite, on_restart=None):
     (declared,) = suite.kernels.values()
-    vectors = VectorFactory(suite.catalog, op, declared.kernel.types[0])
+    suite.probe(declared.kernel.op)
+    vectors = VectorFactory(suite.catalog, declared.kernel.op, declared.kernel.types[0])
     return KernelUnderTest(declared.kernel, InProcess(declared, on_restart), vectors, timeout_s=20)
+
+
+def _run(subject, seed=0, every=1, shrink_s=120):
+    planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, seed)
+    return Trial(subject, shrink_s=shrink_s).run([], planned[::every])
 
 
 def trial(function, op, type=None, *, seed=0, **declaration):
     """The result of the smoke profile."""
-    subject = subject_of(function, op, type, **declaration)
-    planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, seed)
-    return Trial(subject, shrink_s=120).run([], planned).result
+    return _run(subject_of(function, op, type, **declaration), seed).result
+
+
+def check_subject(function, reference, **declaration):
+    with collecting() as suite:
+        gate.check(function, reference=reference, backend="cpu", **declaration)
+    return _subject(suite)
+
+
+def checked(function, reference, *, every=1, shrink=False, **declaration):
+    """The result of a check with one dtype, on the smoke profile's cases or on one in `every`."""
+    return _run(
+        check_subject(function, reference, **declaration), every=every, shrink_s=120 if shrink else 0
+    ).result
+
+
+def declared_trial(declare):
+    """The result of the one kernel that this function declares."""
+    with collecting() as suite:
+        declare()
+    return _run(_subject(suite)).result

@@ -3,6 +3,7 @@
 Without one, a test skips and says what is missing. In CI it fails instead.
 """
 
+import importlib.util
 import os
 import shutil
 import tempfile
@@ -21,7 +22,7 @@ NO_VULKAN = {"VK_ICD_FILENAMES": "/nonexistent.json", "VK_DRIVER_FILES": "/nonex
 
 def need(present, what):
     if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}; .ci/install-rigs installs it")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}; .ci/run installs it")
     return present
 
 
@@ -68,6 +69,11 @@ def github_schemas():
 def actionlint():
     """It checks the workflows' scripts too, with the shellcheck beside it."""
     return need(shutil.which("actionlint", path=RIGS / "actionlint/bin"), "actionlint")
+
+
+def torch():
+    need(importlib.util.find_spec("torch") and importlib.util.find_spec("triton"), "PyTorch and Triton")
+    return importlib.import_module("torch")
 
 
 def program(name):

@@ -125,9 +125,10 @@ def test_a_right_kernel_fills_its_output_and_leaves_inputs_and_guard_bands_alone
     assert isinstance(output, Output)
     assert np.array_equal(frame.data, before)
     assert target.silu.attempt(vector) is None
+    (out,) = frame.outputs
     x = frame.buffers[0].view(before).astype(np.float64)
-    np.testing.assert_allclose(frame.out.view(output.data), x / (1 + np.exp(-x)), rtol=1e-4, atol=1e-30)
-    frame.out.view(output.data)[...] = frame.out.view(before)
+    np.testing.assert_allclose(out.view(output.data), x / (1 + np.exp(-x)), rtol=1e-4, atol=1e-30)
+    out.view(output.data)[...] = out.view(before)
     assert np.array_equal(output.data, before)
 
 

@@ -39,7 +39,7 @@ WRONG_DECLARATIONS = {
     "no types": {"types": None},
     "misspelt type": {"types": ["Q4_K_M"]},
     "type of another op": {"op": "convert", "types": ["Q4_0"]},
-    "misspelt operands": {"operands": "fp16"},
+    "misspelt operands": {"operands": "f61"},
     "operands of another op": {"op": "silu", "types": None, "operands": "int8"},
     "no layout": {"layouts": []},
     "unknown dimension": {"limits": {"k": gate.Limit(max=8)}},
@@ -96,7 +96,7 @@ def test_ids_of_minus_one_reach_only_kernels_that_declare_them(declared):
     vectors = VectorFactory(suite.catalog, "moe", "Q4_0")
 
     fitted = [vectors.fit(kernel, planned.case) for planned in plan(vectors.op, vectors.fmt, SMOKE, 0)]
-    ids = [vectors.of(case).inputs["ids"] for case in fitted]
+    ids = [vectors.of(case).inputs["ids"] for case in fitted if case]
 
     assert any((array == -1).any() for array in ids) == bool(declared)
     assert all(len(set(row[row >= 0])) == np.count_nonzero(row >= 0) for array in ids for row in array)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from gate.engine.case import FULL, SMOKE
+from gate.engine.case import FULL, NAN_VALUES, SMOKE
 from gate.engine.cases.generate import plan
 from gate.engine.ops.registry import BUILT_IN_OPS, Catalog
 from tests.support.inprocess import subject_of
@@ -57,7 +57,9 @@ def test_no_case_cuts_off_a_block_and_each_distribution_has_an_edge(op):
         block = Catalog().format(type).block
 
         assert all(case.cols % block == 0 for case in planned)
-        assert {case.profile for case in planned[: -SMOKE.searched_cases]} == set(op.distributions)
+        assert {case.profile for case in planned[: -SMOKE.searched_cases]} - {NAN_VALUES} == set(
+            op.distributions
+        )
 
 
 def test_the_full_profile_goes_past_2_to_the_31_only_where_memory_allows():

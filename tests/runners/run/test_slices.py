@@ -8,7 +8,7 @@ import pytest
 
 import gate
 from gate.engine.api.kernel import collecting
-from gate.engine.case import SMOKE
+from gate.engine.case import SMOKE, VIEWS
 from gate.engine.cases.generate import plan
 from gate.engine.cases.vectors import LocalReferences, VectorFactory
 from gate.engine.errors import InfrastructureError, Interrupted
@@ -92,7 +92,9 @@ def test_helpers_give_the_same_cases_inputs_and_bounds_and_leave_nothing_to_comp
         assert not solved_here
         for entry, other in zip(from_helpers, here.solve_for(kernels, cases), strict=True):
             assert entry.case == other.case
-            assert all(np.array_equal(entry.inputs[name], other.inputs[name]) for name in "wx")
+            assert all(
+                np.array_equal(entry.inputs[name], other.inputs[name], equal_nan=True) for name in "wx"
+            )
             for precision, allowed in other.intervals.items():
                 assert np.allclose(entry.intervals[precision].low, allowed.low, rtol=1e-12, atol=0)
                 assert np.allclose(entry.intervals[precision].high, allowed.high, rtol=1e-12, atol=0)
@@ -114,7 +116,9 @@ def test_each_kernel_meets_every_case_in_order_and_each_reference_is_computed_on
     planned = plan(vectors.op, vectors.fmt, SMOKE, 0)
     assert [result.outcome for result in results] == ["pass", "pass"]
     assert seen[0] == seen[1]
-    assert list(dict.fromkeys(seen[0])) == [entry.case.seed for entry in planned]
+    assert list(dict.fromkeys(seen[0])) == list(
+        dict.fromkeys(e.case.seed for e in planned if e.case.layout not in VIEWS)
+    )
     assert set(solved_here.values()) == {1}
 
 

@@ -32,8 +32,8 @@ from gate.db.connection import Database, database_url
 from gate.db.server import runners, tables
 from gate.db.tables import runs
 from gate.engine.gating.jobs import LeaseReply
+from tests.github.fake import FakeGitHub
 from tests.support import postgres
-from tests.support.fake_github.fake import FakeGitHub
 from tests.support.project import Project
 from tests.support.simulated_runner import NAME, answer, offer_of
 

@@ -6,7 +6,7 @@ import hypothesis
 import pytest
 
 from gate.runners.system import environment
-from tests.support.fake_github.fake import github  # noqa: F401 (a fixture)
+from tests.github.fake import github  # noqa: F401 (a fixture)
 from tests.support.project import Project
 from tests.support.toolchains import (
     db_url,  # noqa: F401

@@ -15,8 +15,8 @@ from gate.github.client import GitHub
 from gate.server.app import create_app
 from gate.server.context import ServerSettings, Service
 from gate.server.tasks import Background
+from tests.github.rendering import Rendered
 from tests.support import toolchains
-from tests.support.fake_github.rendering import Rendered
 from tests.support.project import Project
 from tests.support.simulated_runner import NAME, TURING, answer, offer_of
 

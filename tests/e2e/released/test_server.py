@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from tests.e2e.released import stored
-from tests.support.fake_github.fake import FakeGitHub
-from tests.support.fake_github.hosted import Hosted, new_id
+from tests.github.fake import FakeGitHub
+from tests.github.hosted import Hosted, new_id
 from tests.support.project import Project
 from tests.support.slurm import until
 

@@ -14,8 +14,8 @@ import pytest
 import yaml
 
 from gate.scaffold.write import RUNNER_FILE, write_starter
+from tests.github.workflows import Actions, run_script
 from tests.support import toolchains
-from tests.support.fake_github.workflows import Actions, run_script
 from tests.support.project import Project
 
 pytestmark = pytest.mark.slow

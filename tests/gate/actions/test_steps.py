@@ -14,8 +14,8 @@ from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.gating.policy import accepting
 from gate.engine.text import PLACEHOLDER
 from gate.github.transport import Transient
-from tests.support.fake_github.fake import LOGINS, MODES
-from tests.support.fake_github.rendering import Rendered
+from tests.github.fake import LOGINS, MODES
+from tests.github.rendering import Rendered
 from tests.support.records import run_of
 from tests.support.runs import broken, compared, slowed
 

@@ -10,10 +10,10 @@ import yaml
 
 from gate.engine.text import PLACEHOLDER
 from gate.scaffold.write import RUNNER_FILE, WORKFLOW_FILE, write_starter
+from tests.github.hosted import Delivery
+from tests.github.rendering import Rendered
+from tests.github.workflows import Actions
 from tests.support import toolchains
-from tests.support.fake_github.hosted import Delivery
-from tests.support.fake_github.rendering import Rendered
-from tests.support.fake_github.workflows import Actions
 
 pytestmark = pytest.mark.slow
 

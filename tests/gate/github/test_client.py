@@ -16,9 +16,9 @@ from gate.github.transport import (
     Transient,
     from_environment,
 )
-from tests.support.fake_github import schemas
-from tests.support.fake_github.fake import LOGINS, MODES, TOKENS
-from tests.support.fake_github.hosted import Delivery
+from tests.github import schemas
+from tests.github.fake import LOGINS, MODES, TOKENS
+from tests.github.hosted import Delivery
 
 NAME = "team/kernels"
 

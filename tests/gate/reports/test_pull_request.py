@@ -10,7 +10,7 @@ from gate.engine.records.benchmark import Ratio, Sweep
 from gate.engine.records.comparison import Resources
 from gate.reports.pull_request import report
 from gate.reports.pull_request_findings import Links
-from tests.support.fake_github.rendering import Rendered
+from tests.github.rendering import Rendered
 from tests.support.records import on
 from tests.support.runs import COMMIT, broken, cell, change, compared, decided, slowed
 

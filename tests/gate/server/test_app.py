@@ -17,8 +17,8 @@ import gate.server
 from gate.cli import app
 from gate.db.connection import Database, database_url
 from gate.engine.errors import UsageError
+from tests.github.rendering import Rendered
 from tests.support import postgres, toolchains
-from tests.support.fake_github.rendering import Rendered
 from tests.support.server import SimulatedRunner, runs_at
 from tests.support.simulated_runner import NAME, answer, offer_of
 from tests.support.slurm import until

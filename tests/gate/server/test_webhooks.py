@@ -8,8 +8,8 @@ from sqlalchemy import select
 
 from gate.db.server import tables
 from gate.server.webhooks import is_signed
+from tests.github.hosted import Delivery
 from tests.support import toolchains
-from tests.support.fake_github.hosted import Delivery
 from tests.support.server import SECRET
 
 

@@ -27,9 +27,9 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import rsa
 
 from gate.github.transport import from_environment
-from tests.support.fake_github import schemas
-from tests.support.fake_github.hosted import Hosted, user
-from tests.support.fake_github.operations import OPERATIONS, Call, Refusal, found
+from tests.github import schemas
+from tests.github.hosted import Hosted, user
+from tests.github.operations import OPERATIONS, Call, Refusal, found
 
 APP_ID, APP_SLUG = "4242", "kernel-gate"
 MODES = ("app", "actions", "personal")

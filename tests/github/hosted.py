@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from itertools import count
 
-from tests.support.fake_github import schemas
+from tests.github import schemas
 
 _numbers = count(1000)
 

@@ -4,7 +4,7 @@ import base64
 import re
 from dataclasses import dataclass
 
-from tests.support.fake_github.hosted import Hosted, moment, new_id, user
+from tests.github.hosted import Hosted, moment, new_id, user
 
 
 class Refusal(Exception):

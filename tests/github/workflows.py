@@ -16,7 +16,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.fake_github.fake import TOKENS
+from tests.github.fake import TOKENS
 
 _TOKEN = re.compile(r"'[^']*'|&&|\|\||!(?!=)|[A-Za-z_][\w.-]*\(?")
 _OPERATORS = {"&&": " and ", "||": " or ", "!": " not "}

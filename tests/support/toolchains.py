@@ -72,7 +72,7 @@ def actionlint():
 
 
 def torch():
-    need(importlib.util.find_spec("torch") and importlib.util.find_spec("triton"), "PyTorch and Triton")
+    need(all(map(importlib.util.find_spec, ["torch", "triton", "liger_kernel"])), "PyTorch, Triton and Liger")
     return importlib.import_module("torch")
 
 

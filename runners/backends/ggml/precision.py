@@ -49,9 +49,7 @@ def _cpu(op: str, fmt: Format) -> BackendPrecision:
     if op == "gelu":  # vec.h looks it up in a table from float16 to float16
         return BackendPrecision(("f16",))
     if op == "attention":  # ops.cpp converts q as for a product, and sums an F16 cache's values in float16
-        if fmt.name == "F16":
-            return BackendPrecision(("f16",), "f16")
-        return BackendPrecision(("bf16",) if fmt.name == "BF16" else ("int8",))
+        return BackendPrecision(("f16",), "f16") if fmt.name == "F16" else BackendPrecision(("int8",))
     if op not in PRODUCTS:
         return EXACT
     # Activations are converted to the weights' `vec_dot_type` in ggml-cpu.c.
@@ -68,15 +66,9 @@ def _blas(op: str, fmt: Format) -> BackendPrecision:
     return EXACT
 
 
-def _half_attention(fmt: Format) -> BackendPrecision:
-    if fmt.block > 1:
-        return BackendPrecision(("f16", _int8(fmt)), "f16")
-    return BackendPrecision(("f16", "bf16") if fmt.name == "BF16" else ("f16",), "f16")
-
-
 def _vulkan(op: str, fmt: Format) -> BackendPrecision:
     if op == "attention":  # flash_attn.comp keeps its output in float16, and may quantise q for Q8_0 keys
-        return _half_attention(fmt)
+        return BackendPrecision(("f16",) if fmt.block == 1 else ("f16", "int8"), "f16")
     if op not in PRODUCTS:
         return EXACT
     # mul_mat_vec*.comp works in float32 and mul_mm.comp on float16 tiles, which it also sums in float16.
@@ -92,7 +84,7 @@ def _vulkan(op: str, fmt: Format) -> BackendPrecision:
 
 def _cuda(op: str, fmt: Format) -> BackendPrecision:
     if op == "attention":  # fattn-*.cuh sum values in half2, and the vector kernel quantises q
-        return _half_attention(fmt)
+        return BackendPrecision(("f16",) if fmt.block == 1 else ("f16", "int8"), "f16")
     if op not in PRODUCTS:
         return EXACT
     if fmt.name == "F32":  # common.cuh puts cuBLAS in TF32 mode, and it takes odd rows at any batch size

@@ -14,6 +14,7 @@ from gate.runners.backends.ggml.graph import KERNELS
 from gate.runners.backends.ggml.library import load
 from gate.runners.backends.ggml.precision import PRODUCTS, BackendPrecision, backend_precision
 
+CACHE_TYPES = ("F16", "Q8_0")  # those whose precision in each backend is known
 BLAS_LIMITS = dict.fromkeys(("rows", "cols", "batch"), Limit(min=32))  # it declines anything smaller
 
 
@@ -49,7 +50,8 @@ def declare_op(route: Route, backend: str, op: str, formats: list[Format]) -> No
 
 
 def _takes(op: Op, fmt: Format) -> bool:
-    return fmt.name in (op.types or GGUF_TYPES) if fmt.name in GGUF_TYPES else op.reads_packed
+    types = CACHE_TYPES if op.name == "attention" else op.types or GGUF_TYPES
+    return fmt.name in types if fmt.name in GGUF_TYPES else op.reads_packed
 
 
 def _layouts(backend: str, op: str) -> list[str]:

@@ -20,6 +20,7 @@ from gate.runners.config.load import parse_config
 from gate.runners.config.schema import Config
 from tests.e2e.docs import parsing
 from tests.e2e.docs.pages import EVERY_PAGE, SHELLS, Page
+from tests.support import toolchains
 
 RUN_IN_TEST_COMMANDS = (*SHELLS, "csv", "jinja")
 ONLY_SHOWN = ("text", "markdown", "rust", "glsl")  # output, diagrams, and a few lines of a user's own code
@@ -41,6 +42,8 @@ def load_toml(text, folder):
 
 def load_python(text, folder):
     """A piece of a suite gets its imports, a format's two functions and the sources that it names."""
+    if "import torch" in text:
+        toolchains.torch()
     for name in re.findall(r'source="([^"]+)"', text):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()
@@ -96,7 +99,13 @@ def faults_of(page, folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", EVERY_PAGE, ids=lambda page: page.name)
+def with_marks(page):
+    return pytest.param(
+        page, id=page.name, marks=[pytest.mark.torch] if "import torch" in page.path.read_text() else []
+    )
+
+
+@pytest.mark.parametrize("page", map(with_marks, EVERY_PAGE))
 def test_commands_parse_and_settings_load_and_links_lead_somewhere(page, tmp_path):
     assert not (faults := list(faults_of(page, tmp_path))), "\n".join(faults)
 

@@ -4,7 +4,7 @@ A backend passes `views`: each of the frame's buffers as its own kind of array, 
 """
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -90,10 +90,8 @@ class _Check:
     def forward(self) -> list[Any]:
         inputs, self._leaves = dict(self._inputs), []
         for name in self.differentiated:
-            inputs[name] = leaf = inputs[name].detach().requires_grad_()
-            if name in self._in_place:  # autograd forbids changing a leaf, so the input becomes a copy of one
-                leaf = leaf.detach().clone().requires_grad_()
-                inputs[name] = self._inputs[name].detach().copy_(leaf)
+            leaf = inputs[name].detach().requires_grad_()
+            inputs[name] = _alias()(leaf) if name in self._in_place else leaf
             self._leaves.append(leaf)
         returned = self._call.declared.function(self._call.case, *inputs.values())
         results = [
@@ -117,6 +115,19 @@ class _Check:
         outputs, given = [result for result, _ in roots], [g.to(result.dtype) for result, g in roots]
         gradients: Sequence[Any] = torch.autograd.grad(outputs, self._leaves, given, allow_unused=True)
         return gradients
+
+
+@cache
+def _alias() -> Callable[[Any], Any]:
+    """Autograd forbids changing a leaf in place. This gives the same memory as a tensor that is no leaf."""
+    import torch
+
+    class Alias(torch.autograd.Function):  # type: ignore[misc]
+        forward = staticmethod(lambda ctx, leaf: leaf.detach())
+        backward = staticmethod(lambda ctx, gradient: gradient)
+
+    apply: Callable[[Any], Any] = Alias.apply
+    return apply
 
 
 def _check_shape(buffer: Buffer, result: Any) -> None:

@@ -105,7 +105,7 @@ def with_marks(page):
     )
 
 
-@pytest.mark.parametrize("page", map(with_marks, EVERY_PAGE))
+@pytest.mark.parametrize("page", list(map(with_marks, EVERY_PAGE)))
 def test_commands_parse_and_settings_load_and_links_lead_somewhere(page, tmp_path):
     assert not (faults := list(faults_of(page, tmp_path))), "\n".join(faults)
 

@@ -362,3 +362,28 @@ def test_what_a_kernel_allocates_is_poison_between_guards(fault, kind):
 
     assert (result.failure and result.failure.kind) == kind
     assert result.outcome == ("fail" if fault else "pass")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize(("factor", "outcome"), [(2, "pass"), (3, "fail")])
+def test_a_change_in_place_has_a_gradient_too(factor, outcome):
+    toolchains.torch()
+    declaration = {"inputs": MATRIX, "dims": SMALL, "arrays": "torch", "backward": True, "every": 20}
+
+    result = checked(lambda x: x.mul_(factor).sum(1), lambda x: x.mul_(2).sum(1), **declaration)
+
+    assert result.outcome == outcome
+
+
+@pytest.mark.torch
+def test_a_compiled_function_is_judged_as_compiled():
+    torch = toolchains.torch()
+
+    def miscompile(graph, inputs):
+        return lambda *args: [2 * result for result in graph(*args)]
+
+    compiled = torch.compile(lambda x: x + 1, backend=miscompile, dynamic=True)
+
+    result = checked(compiled, lambda x: x + 1, inputs=MATRIX, dims=SMALL, arrays="torch", every=40)
+
+    assert result.failure.kind == "wrong_value"

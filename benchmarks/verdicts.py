@@ -17,7 +17,7 @@ from scipy.stats import mannwhitneyu
 
 from gate.engine.benchmark import verdicts
 from gate.engine.benchmark.verdicts import PairedTiming, loss_of
-from gate.engine.records.benchmark import looks_like_a_clear_loss
+from gate.engine.records.benchmark import is_likely_regression
 
 BENCHMARKS, SAMPLES, BUDGET, START, WARM_UP = 60, 5, 10_000, 60, 2
 CONTROL = "control/cpu:0"
@@ -73,7 +73,7 @@ class Machine:
 
 
 def gate(machine, margins=None):
-    """The verdict of each benchmark, or "no answer" where it is inconclusive and looks like a clear loss."""
+    """The verdict of each benchmark, or "no answer" for an inconclusive, likely regression."""
     cap = BUDGET - verdicts.FIRST_PASS_PAIRS * machine.cost_s(NAMES)
     rule = verdicts.Rule(
         time_cap_s=cap,
@@ -89,7 +89,7 @@ def gate(machine, margins=None):
 def verdict_of(decision, margin):
     if decision.verdict == "inconclusive" and (loss := decision.loss):
         estimate, least = np.expm1([loss.mean, loss.interval(decision.alpha)[0]])
-        if looks_like_a_clear_loss(estimate, least, margin):
+        if is_likely_regression(estimate, least, margin):
             return "no answer"
     return decision.verdict
 

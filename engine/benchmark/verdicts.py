@@ -18,7 +18,7 @@ from gate.engine.records.benchmark import (
     Range,
     Verdict,
     is_bundled_control,
-    looks_like_a_clear_loss,
+    is_likely_regression,
 )
 
 FIRST_PASS_PAIRS = 4
@@ -225,9 +225,9 @@ def _confirm(
     for checkpoint in CHECKPOINTS:
         measure(checkpoint, undecided(suspects), rule.also_needed(attempt))
     # Go on until the whole interval is clear: stopping when the estimate dips would let noise hide a loss.
-    losses = [name for name in undecided(suspects) if _is_clear_loss(name, attempt, rule)]
+    losses = [name for name in undecided(suspects) if _is_likely_regression(name, attempt, rule)]
     for checkpoint in EXTRA_CHECKPOINTS:
-        losses = [name for name in undecided(losses) if _may_be_clear_loss(name, attempt, rule)]
+        losses = [name for name in undecided(losses) if _may_be_likely_regression(name, attempt, rule)]
         measure(checkpoint, losses, rule.needed_for_answer(attempt))
     for name in undecided(suspects):
         attempt.decisions[name] = _undecided(name, attempt)
@@ -240,18 +240,18 @@ def _alpha_shares(ranked: list[str], rule: Rule) -> dict[str, float]:
     return {name: alpha * (top if rank < TOP_SUSPECTS else rest) for rank, name in enumerate(ranked)}
 
 
-def _is_clear_loss(name: str, attempt: TimingAttempt, rule: Rule) -> bool:
+def _is_likely_regression(name: str, attempt: TimingAttempt, rule: Rule) -> bool:
     if not (loss := loss_of(name, attempt.rounds)):
         return False
     least, _ = loss.interval(SAME_ALPHA)
-    return looks_like_a_clear_loss(_slowdown(loss.mean), _slowdown(least), rule.margin(name))
+    return is_likely_regression(_slowdown(loss.mean), _slowdown(least), rule.margin(name))
 
 
-def _may_be_clear_loss(name: str, attempt: TimingAttempt, rule: Rule) -> bool:
+def _may_be_likely_regression(name: str, attempt: TimingAttempt, rule: Rule) -> bool:
     if not (loss := loss_of(name, attempt.rounds)):
         return False
     least, most = map(_slowdown, loss.interval(SAME_ALPHA))
-    return looks_like_a_clear_loss(most, least, rule.margin(name))
+    return is_likely_regression(most, least, rule.margin(name))
 
 
 def _slowdown(log_ratio: float) -> float:
@@ -259,16 +259,16 @@ def _slowdown(log_ratio: float) -> float:
 
 
 def _suspect_controls(attempt: TimingAttempt, controls: list[str], rule: Rule) -> set[str]:
-    """The project's own controls that look like a clear loss, but are not yet shown to be unstable."""
+    """The project's own controls that are likely regressions, but are not yet shown to be unstable."""
     named = (name for name in controls if not is_bundled_control(name))
-    losses = (name for name in named if _is_clear_loss(name, attempt, rule))
+    losses = (name for name in named if _is_likely_regression(name, attempt, rule))
     return {name for name in losses if not _is_unstable(name, attempt, _control_alpha(controls), rule)}
 
 
 def _urgency(name: str, attempt: TimingAttempt, rule: Rule) -> tuple[bool, float]:
-    """When time is short, a clear loss comes first, and any loss before a gain of the same size."""
+    """When time is short, a likely regression comes first, and any loss before a gain of the same size."""
     loss = loss_of(name, attempt.rounds)
-    return _is_clear_loss(name, attempt, rule), max(loss.mean, -loss.mean / 2) if loss else 0.0
+    return _is_likely_regression(name, attempt, rule), max(loss.mean, -loss.mean / 2) if loss else 0.0
 
 
 def _affordable(urgent: list[str], always: set[str], stopwatch: Stopwatch, pair_s: float) -> set[str]:

@@ -85,5 +85,5 @@ def _ratio(ratio: Ratio, selected: bool) -> Ratio:
 
 def _benchmark(bench: Benchmark, selected: bool) -> Benchmark:
     blocks = bench.blocking or (bench.accepted and bench.verdict == "slower")
-    accepted = selected and (blocks or bench.is_clear_loss)
+    accepted = selected and (blocks or bench.is_likely_regression)
     return bench.model_copy(update={"blocking": blocks and not selected, "accepted": accepted})

@@ -13,7 +13,7 @@ Range = tuple[float, float]
 CONTROL = "control/"  # begins the name of a control that gate itself supplies
 STEADY_CLOCK = 0.95  # the lower of two clocks over the higher, below which the clock has moved
 CLEARED_WITHIN = 0.025  # how far beyond the margin the interval of a `same` benchmark may reach
-CLEAR_LOSS = 0.05  # an undecided benchmark whose estimate is this much worse leaves no answer
+LIKELY_REGRESSION = 0.05  # an undecided benchmark whose estimate is this much worse leaves no answer
 
 
 def is_bundled_control(name: str) -> bool:
@@ -21,9 +21,9 @@ def is_bundled_control(name: str) -> bool:
     return bool(re.match(rf"{CONTROL}[\w-]+:\d+(/|$)", name))
 
 
-def looks_like_a_clear_loss(estimate: float, least: float, margin: float) -> bool:
+def is_likely_regression(estimate: float, least: float, margin: float) -> bool:
     """`least` is the best end of the estimate's interval. All are slowdowns: 0.05 takes 5% longer."""
-    return estimate >= max(CLEAR_LOSS, margin) or least > margin + CLEARED_WITHIN
+    return estimate >= max(LIKELY_REGRESSION, margin) or least > margin + CLEARED_WITHIN
 
 
 class Pair(Record):
@@ -73,12 +73,12 @@ class Benchmark(Record):
         return self.value is not None and self.base_value is None
 
     @property
-    def is_clear_loss(self) -> bool:
+    def is_likely_regression(self) -> bool:
         """Whether it is undecided, with an estimate or an interval too bad to let through."""
         if self.verdict != "inconclusive" or self.change is None or is_bundled_control(self.name):
             return False
         least = min(map(self._slowdown, self.interval or (0.0,)))
-        return looks_like_a_clear_loss(self._slowdown(self.change), least, self.margin or 0.0)
+        return is_likely_regression(self._slowdown(self.change), least, self.margin or 0.0)
 
     def _slowdown(self, change: float) -> float:
         """A rate that halves is the same loss as a time that doubles."""
@@ -117,9 +117,11 @@ class Ratio(Record):
         """Whether it is outside its range, or is undecided and well beyond both the range and the base."""
         if self.verdict != "inconclusive" or self.value is None:
             return self.verdict == "outside"
-        if self.min and self.value < min(self.min, self.base_value or self.min) * (1 - CLEAR_LOSS):
+        if self.min and self.value < min(self.min, self.base_value or self.min) * (1 - LIKELY_REGRESSION):
             return True
-        return bool(self.max and self.value > max(self.max, self.base_value or self.max) * (1 + CLEAR_LOSS))
+        return bool(
+            self.max and self.value > max(self.max, self.base_value or self.max) * (1 + LIKELY_REGRESSION)
+        )
 
 
 class Conditions(Record):

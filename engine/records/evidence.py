@@ -140,7 +140,7 @@ def _timing_gaps(run: "Run", comparison: Comparison) -> Iterator[Gap]:
     explained = {gap.test for gap in comparison.gaps} | {change.test for change in comparison.changes}
     for bench in run.benchmarks:
         # A control that gate.toml names is one of the project's benchmarks, and the change may have hit it.
-        if bench.name in explained or (bench.control and not bench.is_clear_loss):
+        if bench.name in explained or (bench.control and not bench.is_likely_regression):
             continue
         if problem := _benchmark_problem(bench, comparison):
             message = f"{bench.name} {problem}"
@@ -164,6 +164,6 @@ def _benchmark_problem(bench: Benchmark, comparison: Comparison) -> str | None:
         return None
     if bench.change is None:
         return f"has no verdict: {bench.reason}"
-    if bench.is_clear_loss:
+    if bench.is_likely_regression:
         return f"looks {abs(bench.change):.0%} slower, but {bench.reason}"
     return None

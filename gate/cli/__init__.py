@@ -16,7 +16,7 @@ USAGE, NO_ANSWER = 2, 3
 GC_THRESHOLD = 50_000  # at the default of 700, collecting takes a sixth of the time of a short command
 
 app = typer.Typer(
-    help="Test GPU kernels against NumPy, and keep the results by card, driver and commit.",
+    help="Test GPU kernels for wrong results and performance regressions, by card, driver and commit.",
     epilog="Exit codes: 0 passed, 1 a failure or regression, 2 bad usage or input, 3 no answer.",
     add_completion=False,
     no_args_is_help=True,

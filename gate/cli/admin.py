@@ -112,7 +112,7 @@ def rerun(
     card: RemoteCardOption = "",
     wait: WaitFlag = True,
 ) -> None:
-    """Test a pull request again (without --pr, main), on one card or on all."""
+    """Test a pull request again, on one card or on all. Without --pr, test the main branch."""
     from gate.server.client import Rerun
 
     client = _client(server)

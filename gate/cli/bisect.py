@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from gate.runners.job import Job, Observer
 
 app = typer.Typer(
-    help="Find the commit or the driver that caused a failure or a regression.",
+    help="Find the commit or driver behind a failure or regression.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
@@ -32,7 +32,8 @@ BisectJsonOption = Annotated[
     Path | None, typer.Option("--json", metavar="FILE", help="Write the result here.")
 ]
 BudgetOption = Annotated[
-    int, typer.Option(min=1, metavar="N", help="Stop after N more test runs or timed pairs.")
+    int,
+    typer.Option(min=1, metavar="N", help="Stop after N test runs or timed pairs. Run it again to go on."),
 ]
 
 

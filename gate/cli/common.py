@@ -37,7 +37,9 @@ Seed = Annotated[
 ]
 CardOption = Annotated[
     str | None,
-    typer.Option("--card", metavar="NAME", help="The card's real name, if its driver reports a vague one."),
+    typer.Option(
+        "--card", metavar="NAME", help="Record this as the card's name, if its driver gives a vague one."
+    ),
 ]
 Backends = Annotated[
     list[str] | None,

@@ -52,13 +52,15 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="EXPR",
-            help="Accept the regressions and lost tests that this -k matches, for HEAD only. Repeatable.",
+            help="Accept the regressions and lost tests that match, as for -k, in HEAD only. Repeatable.",
         ),
     ] = None,
     cards: Annotated[
         int | None,
         typer.Option(
-            min=1, metavar="N", help="How many jobs compare this change. They share its false alarm rate."
+            min=1,
+            metavar="N",
+            help="The number of cards that test this change. They share its false alarm rate.",
         ),
     ] = None,
     exact: Annotated[
@@ -73,7 +75,7 @@ def compare(
     env: common.Env = None,
     card: common.CardOption = None,
 ) -> None:
-    """Build two commits, and report new failures, fixes, regressions and speed-ups on this machine."""
+    """Show what a change broke, fixed, slowed and sped up. It builds and runs both commits here."""
     from gate.runners.compare.request import Commits, CompareRequest
 
     empty(json)
@@ -107,7 +109,7 @@ def calibrate(
     env: common.Env = None,
     card: common.CardOption = None,
 ) -> None:
-    """Build one commit twice, and set each benchmark's margin on this card from how the builds differ."""
+    """Measure the build noise of each benchmark. It times two builds of one commit, and sets margins."""
     from gate.runners.compare.request import Commits, CompareRequest
     from gate.runners.config.project import Project
 

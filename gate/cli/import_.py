@@ -47,7 +47,7 @@ def import_(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what is read, and store nothing.")] = False,
     db: common.DatabaseOption = None,
 ) -> None:
-    """Store results from elsewhere: run files, CSV tables, and the output of test and benchmark programs."""
+    """Store results from elsewhere. It reads run files, CSV tables, and test and benchmark output."""
     from gate.runners.config.project import find_root
     from gate.runners.importer.read import ImportRefused, read_input
     from gate.runners.importer.records import ImportOptions

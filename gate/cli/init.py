@@ -15,7 +15,7 @@ TestsOnlyFlag = Annotated[
 
 
 def init(force: OverwriteFlag = False, tests_only: TestsOnlyFlag = False) -> None:
-    """Write a starter gate.toml, suite and GitHub workflows for the project in this folder."""
+    """Set up gate in this project. It drafts gate.toml, a suite and GitHub workflows."""
     from gate.scaffold.write import write_starter
 
     typer.echo(write_starter(Path.cwd(), force=force, tests_only=tests_only), nl=False)

@@ -39,7 +39,7 @@ def plan(
     policy: PolicyOption = None,
     wait: WaitOption = 300,
 ) -> None:
-    """In a GitHub workflow: decide what to test, and post a pending check."""
+    """For workflows: decide what to test. It also posts a pending check."""
     from gate.actions.events import Workflow
     from gate.actions.steps import recheck_pull_requests
 
@@ -56,7 +56,7 @@ def plan(
 
 
 def sandbox(arguments: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]) -> None:
-    """Run a gate command in bubblewrap, on a copy of this checkout. Only run files and cases are kept."""
+    """For workflows: run a gate command in bubblewrap. It works on a copy of this checkout."""
     from gate.actions.sandbox import run_sandboxed
     from gate.runners.config.project import Project
 
@@ -69,7 +69,7 @@ def publish(
     optional_runners: OptionalRunners = None,
     after: Annotated[
         str | None,
-        typer.Option(metavar="LABEL", help="Only this runner has finished: keep waiting for the others."),
+        typer.Option(metavar="LABEL", help="Post an interim result, now that this runner has finished."),
     ] = None,
     keep: Annotated[
         bool, typer.Option("--keep", help="Store the runs in origin's refs/gate/, and count earlier ones.")
@@ -89,7 +89,7 @@ def publish(
     wait: WaitOption = 300,
     db: common.DatabaseOption = None,
 ) -> None:
-    """Merge run files into one verdict, and post it to GitHub as a check and a comment."""
+    """Post the verdict of run files to GitHub. They become one check and one comment."""
     from gate.actions.run_files import receive
     from gate.engine.records import ExitCode
 

@@ -50,7 +50,7 @@ def report(
     format: Annotated[str, typer.Option(metavar="|".join(FORMATS), help="The output format.")] = "table",
     db: common.DatabaseOption = None,
 ) -> None:
-    """Show the status of every card, or one card's failures, drivers and benchmarks."""
+    """Show the status of every card. With --card, show its failures, drivers and benchmarks."""
     from gate.db.queries import history
     from gate.engine.history.card import card_reports
     from gate.engine.history.trends import recorded_ratios
@@ -147,7 +147,7 @@ def supported(
     ] = None,
     db: common.DatabaseOption = None,
 ) -> None:
-    """Write SUPPORTED_GPUS.md, the list of supported cards, from the main branch's results."""
+    """Write SUPPORTED_GPUS.md from the main branch's results."""
     from gate.reports.document import show_text
     from gate.reports.supported import markdown, spliced
     from gate.runners.config.project import Project

@@ -37,7 +37,7 @@ def run(
     sanitizer: common.SanitizerOption = None,
     card: common.CardOption = None,
 ) -> None:
-    """Judge kernels against NumPy on every usable device, and record the run."""
+    """Test kernels against their references. It uses every usable device, and records the run."""
     from gate.reports.progress import progress_display
     from gate.reports.run import show_run
     from gate.runners.config.project import Project
@@ -103,7 +103,7 @@ def replay(
     env: common.Env = None,
     sanitizer: common.SanitizerOption = None,
 ) -> None:
-    """Run one saved case again, on the backend where it failed or on another."""
+    """Run one saved case again. It runs on the backend where it failed, or on another."""
     from gate.engine.cases import saved
     from gate.engine.records import FAILING, ExitCode
     from gate.reports.progress import step_display
@@ -195,7 +195,7 @@ def devices(
         typer.Option(metavar="DIR", help="List this libggml build's devices too. Default: gate.toml's."),
     ] = None,
 ) -> None:
-    """List this machine's devices, and say why a backend or a card is unusable."""
+    """List this machine's devices. If a backend or a card is unusable, it says why."""
     from gate.engine.api.declaration import Route
     from gate.reports.run import show_devices
     from gate.runners.backends import BACKENDS

@@ -37,7 +37,7 @@ def runner(
         list[str] | None, typer.Option(metavar="OWNER/NAME", help="With --init: a repository. Repeatable.")
     ] = None,
 ) -> None:
-    """Lend this machine's cards, or a Slurm cluster's, to a gate server."""
+    """Lend this machine's cards to a gate server. It can also lend a Slurm cluster's."""
     from gate.runners.agent.config import default_path, read_runner_config
 
     path = config or default_path()
@@ -92,7 +92,7 @@ def _write_config(path: Path, server: str | None, repositories: tuple[str, ...])
 
 
 def job(
-    spec_file: Annotated[Path, typer.Argument(metavar="ORDER.json", help="The job spec, or - for stdin.")],
+    spec_file: Annotated[Path, typer.Argument(metavar="JOB.json", help="The job spec, or - for stdin.")],
     repository: Annotated[
         Path, typer.Option(metavar="DIR", help="A local repository that has the job's commits.")
     ] = Path(),
@@ -106,7 +106,7 @@ def job(
     # For a runner: the spec is one line on stdin, the result goes to stdout, and closing stdin stops the job.
     attached: Annotated[bool, typer.Option("--attached", hidden=True)] = False,
 ) -> None:
-    """Run one job as a runner does, with no network: a comparison, a run or a bisection."""
+    """Run one runner job from a local repository. It needs no server, and uses no sandbox."""
     from gate.reports.document import terminal
     from gate.reports.progress import LogDisplay
     from gate.runners.agent.execute import execute

@@ -46,7 +46,7 @@ def serve(
         float, _option("write-gap", "SECONDS", "Pause between two writes to GitHub.", min=0, max=60)
     ] = 1,
 ) -> None:
-    """Test pull requests on the cards that runners offer, and post the verdicts to GitHub."""
+    """Run the server. It tests pull requests on runners' cards, and posts the verdicts to GitHub."""
     try:
         from gate.server import app
     except ModuleNotFoundError as error:

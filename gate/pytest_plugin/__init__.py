@@ -14,7 +14,7 @@ from gate.pytest_plugin.summary import SessionSummary
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    group = parser.getgroup("gate", "gate: judging GPU kernels against NumPy")
+    group = parser.getgroup("gate", "gate: testing GPU kernels against their references")
     group.addoption(
         "--gate-profile",
         default="smoke",

@@ -73,6 +73,9 @@ def speed_summary(timed: list[Benchmark]) -> str:
     return f"{mixed}{', '.join(counts)} (worst: {worst.name}, {benchmarks.percent(worst.change)})"
 
 
+_NOUNS = {"fail": "failure", "flaky": "flaky test"}
+
+
 def new_failures(run: Run, root: Path | None = None) -> list[Section]:
     assert run.comparison is not None
     new = {(c.test, c.device): c for c in run.comparison.changes if c.kind == "new_failure"}
@@ -80,7 +83,7 @@ def new_failures(run: Run, root: Path | None = None) -> list[Section]:
     reasons = {test: change.reason for (test, _), change in new.items()}
     sections = [
         Section(
-            f"New {group[0].outcome}: {failure_headline(group[0], run)}",
+            f"New {_NOUNS.get(group[0].outcome, group[0].outcome)}: {failure_headline(group[0], run)}",
             [*filter(None, details(group, root)), f"Counted as new because {reasons[group[0].test]}."],
         )
         for group in grouped_failures(run.model_copy(update={"results": results}))

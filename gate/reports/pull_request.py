@@ -181,7 +181,9 @@ def _can_be_accepted(run: Run) -> bool:
     return (
         any(change.blocking and change.kind in LOST_COVERAGE for change in run.comparison.changes)
         or any(ratio.blocking for ratio in run.comparison.ratios)
-        or any(bench.blocking or (bench.is_clear_loss and not bench.accepted) for bench in run.benchmarks)
+        or any(
+            bench.blocking or (bench.is_likely_regression and not bench.accepted) for bench in run.benchmarks
+        )
     )
 
 

@@ -90,7 +90,7 @@ def evidence(failure: Failure) -> list[str]:
     lines = [f"{'Smallest case found' if failure.shrunk else label}: {failure.case}"]
     lines += [f"Diagnosis: {sentence}" for sentence in failure.diagnosis]
     if failure.where:
-        lines.append(f"As a condition for gate.toml: where = {failure.where!r}")
+        lines.append(f"To list it as a known failure: where = {failure.where!r}")
     if failure.after:
         lines.append(f"Only after this case has run in the same process: {failure.after}")
     if failure.reruns:
@@ -168,7 +168,7 @@ def run_notes(run: Run) -> Iterator[str]:
     if run.partial:
         yield "Only the named suite ran, so this run cannot pass a commit."
     if run.dirty_files and not run.bundled:
-        yield f"This run cannot pass its commit, since these files differ from it: {listed(run.dirty_files)}."
+        yield f"Uncommitted changes in {listed(run.dirty_files)}: this run cannot pass the commit."
     if run.bundled:
         yield "These are gate's bundled kernels: this run checked the hardware, not your project."
     if not run.tested_a_gpu:

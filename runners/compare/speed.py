@@ -195,7 +195,7 @@ class SpeedComparison:
                 name, device = benchmark.name, benchmark.device
                 # An incorrect kernel's timings are kept only if they show that the change made it slower.
                 if name in self._pairing.already_failing and not (
-                    benchmark.blocking or benchmark.is_clear_loss
+                    benchmark.blocking or benchmark.is_likely_regression
                 ):
                     results.benchmarks.append(_withheld(name, device))
                     continue
@@ -259,8 +259,8 @@ class SpeedComparison:
         ratios = self._results.ratios
         verdicts = [item.verdict for part in (expected, ratios) for item in part]
         decided = not {*DECIDED, "inside", "outside"}.isdisjoint(verdicts)
-        # A clear loss is a gap of its own, which a maintainer can accept.
-        if not decided and not all(benchmark.is_clear_loss for benchmark in expected):
+        # A likely regression is a gap of its own, which a maintainer can accept.
+        if not decided and not all(benchmark.is_likely_regression for benchmark in expected):
             yield Gap(kind="undecided_benchmark", message="no benchmark could be decided")
         if "inconclusive" in verdicts and self._policy.compare.require_verdicts:
             message = (

@@ -20,7 +20,7 @@ from gate.runners.external.device_evidence import DeviceEvidence, device_suffix,
 from gate.runners.external.results import judge
 from gate.runners.external.shell import MAX_OUTPUT_BYTES, Finished, Stopped, run_shell
 from gate.runners.job import Job, Observer, Part
-from gate.runners.parsers import registers
+from gate.runners.parsers import register_usage
 from gate.runners.parsers.logs import CommandOutput, Log, plain
 from gate.runners.system import hardware, locks, stacks
 from gate.runners.system.environment import WorkerContext
@@ -51,7 +51,7 @@ def build(job: Job, context: WorkerContext, observer: Observer) -> Part:
             return Part(complete=False)
         if finished.status != 0:
             return _failed_build(step, finished, context)
-        compilations += registers.reported_in(finished.stdout)
+        compilations += register_usage.reported_in(finished.stdout)
     return Part(compilations=compilations)
 
 

@@ -18,7 +18,7 @@ from gate.engine.selection import matcher
 from gate.runners.backends import spec_of
 from gate.runners.external.shell import run_shell
 from gate.runners.job import Job, Observer, Part
-from gate.runners.parsers.registers import most_in
+from gate.runners.parsers.register_usage import most_in
 from gate.runners.run.run import Recorder
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.client import Worker, WorkerDied, WorkerTimedOut

@@ -177,14 +177,16 @@ def where_it_failed(original: FailureEnvironment | None) -> str:
 def _differences(original: FailureEnvironment, current: FailureEnvironment) -> list[str]:
     names = ("card", "driver", "compiler", "library")
     pairs = {name: (getattr(original, name), getattr(current, name)) for name in names}
-    pairs["commit"] = (_revision(original), _revision(current))
+    if original.commit != current.commit:
+        pairs["commit"] = (_revision(original), _revision(current))
     lines = [
         f"The {name} differs: {here or 'unknown'} here, {there} where it failed"
         for name, (there, here) in pairs.items()
         if there and there != here
     ]
-    if original.commit and _revision(original) == _revision(current) and original.changes != current.changes:
-        lines.append("The uncommitted changes differ from those with which it failed")
+    is_edited = _revision(original) != _revision(current) or original.changes != current.changes
+    if original.commit and original.commit == current.commit and is_edited:
+        lines.append("It failed on this commit too, but the uncommitted changes differ")
     return lines
 
 

@@ -88,7 +88,7 @@ def swinging(change, swing):
     return lambda pair: change * swing ** (-1) ** pair
 
 
-def test_only_a_clear_loss_gets_the_rest_of_the_time():
+def test_only_a_likely_regression_gets_the_rest_of_the_time():
     changes = {"loss": swinging(1.15, 1.4), "noisy": swinging(1.02, 1.4), "gain": swinging(0.85, 1.4)}
 
     attempt = decide(Simulated(changes))
@@ -97,20 +97,20 @@ def test_only_a_clear_loss_gets_the_rest_of_the_time():
     assert attempt.decisions["loss"].loss.count > 24 == attempt.decisions["noisy"].loss.count
 
 
-def test_a_clear_loss_is_not_dropped_when_its_estimate_dips():
+def test_a_likely_regression_is_not_dropped_when_its_estimate_dips():
     def dips(pair):
         return swinging(0.9 if 24 < pair <= 44 else 1.15, 1.5)(pair)
 
     assert decide(Simulated({"a": dips})).decisions["a"].loss.mean > math.log(1.05)
 
 
-def test_a_clear_loss_comes_before_any_gain_when_time_is_short():
+def test_a_likely_regression_comes_before_any_gain_when_time_is_short():
     stopwatch = Simulated({"loss": 1.06, **{f"gain{n}": 0.5 for n in range(5)}})
 
     assert verdicts_of(decide(stopwatch, time_cap_s=8))["loss"] == "slower"
 
 
-def test_a_named_control_that_looks_like_a_clear_loss_is_timed_until_it_is_shown_to_be_unstable():
+def test_a_named_control_that_is_likely_regression_is_timed_until_it_is_shown_to_be_unstable():
     attempt = decide(Simulated({"a": 1, "control": swinging(1.15, 1.2)}))
 
     assert attempt.unstable_controls == ["control"]

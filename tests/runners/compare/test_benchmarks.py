@@ -156,7 +156,7 @@ def swinging(project, name, levels):
 
 
 @pytest.mark.parametrize(("name", "settings"), [("decode", ""), ("control", 'control = "control"\n')])
-def test_an_undecided_clear_loss_has_no_answer_beside_a_steady_benchmark_until_it_is_accepted(
+def test_an_undecided_likely_regression_has_no_answer_beside_a_steady_benchmark_until_it_is_accepted(
     project, name, settings
 ):
     figures(project, "one", steady=1)
@@ -191,10 +191,10 @@ def test_an_undecided_clear_loss_has_no_answer_beside_a_steady_benchmark_until_i
         ("control/cuda:0/apart", "lower", 0.3, False),
     ],
 )
-def test_a_clear_loss_is_the_same_for_a_rate_as_for_a_time(name, better, change, clear):
+def test_a_likely_regression_is_the_same_for_a_rate_as_for_a_time(name, better, change, clear):
     figures = {"better": better, "change": change, "interval": (-0.5, 0.5), "verdict": "inconclusive"}
 
-    assert timing(1, name).model_copy(update=figures).is_clear_loss == clear
+    assert timing(1, name).model_copy(update=figures).is_likely_regression == clear
 
 
 def test_what_could_hide_a_slowdown_is_no_pass(project, tmp_path):

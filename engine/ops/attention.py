@@ -31,6 +31,8 @@ def _mask(case: Case, rng: np.random.Generator) -> Array:
     elif case.profile == "window":  # whole tiles are masked at both ends
         behind = behind - case.keys // 4
         live = (behind >= 0) & (behind < max(1, case.keys // 4))
+    elif case.profile == "very_negative":  # what stands in for a masked tile's peak must not outweigh them
+        live[::2, : case.keys // 2] = False
     bias = {"biased": -np.minimum(np.abs(behind), 512) / 4, "very_negative": -60_000.0}.get(case.profile, 0.0)
     return np.where(live, bias, -np.inf).astype(np.float32)
 

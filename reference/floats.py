@@ -61,7 +61,13 @@ class Interval:
             return Interval(self.answer, np.rint(self.low), np.rint(self.high))
         ends = Interval(self.answer, rounded(self.low, dtype.name), rounded(self.high, dtype.name))
         is_kept = np.isinf(self.answer) & (self.low == self.high)
-        return self.covering(ends).freed(~(np.isfinite(ends.low) & np.isfinite(ends.high)) & ~is_kept)
+        stored = self.covering(ends).freed(~(np.isfinite(ends.low) & np.isfinite(ends.high)) & ~is_kept)
+        # Only an operation can turn an overflow into NaN. A value that none has touched saturates or is inf.
+        if (is_too_large := np.isinf(ends.low) & (self.low == self.high) & ~is_kept).any():
+            low = np.where(is_too_large & (self.answer > 0), dtype.largest, stored.low)
+            high = np.where(is_too_large & (self.answer < 0), -dtype.largest, stored.high)
+            return Interval(self.answer, low, high)
+        return stored
 
     def contains(self, values: Array) -> Array:
         inside: Array = (values >= self.low) & (values <= self.high)

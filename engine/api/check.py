@@ -29,7 +29,7 @@ def check(
     params: Params | None = None,
     dtypes: Names = "f32",
     arrays: str | None = None,
-    backward: bool | Names = False,
+    backward: bool | Names | None = None,
     out: Any = None,
     overwrites: Names = (),
     multiple_of: Mapping[str, int] | None = None,
@@ -48,7 +48,8 @@ def check(
     - `inputs`, `dims`, `multiple_of`, `fill`: as in `gate.op`.
     - `params`: each parameter's values. One that sizes an axis is passed only to a function that takes it.
     - `backward`: `True` also judges the gradient of each float input, against autograd through the
-      reference. A list names the inputs. The backward pass may reuse its inputs' memory.
+      reference. A list names the inputs. The backward pass may reuse its inputs' memory. The default is
+      `True` for an autograd function that has a backward pass, and otherwise `False`.
     - `out`: the result's dtype, or for several a dict such as `{"codes": "e4m3", "scales": "f32"}`. It is
       needed for a result that is narrower than the test's dtype. `None` stands for the test's dtype. If gate
       cannot work out a result's axes, give a `gate.Tensor`.
@@ -64,6 +65,9 @@ def check(
     for role, given in (("function", function), ("reference", reference)):
         if not callable(given):
             raise UsageError(f"the {role} of gate.check must be callable, not {given!r}")
+    if backward is None:
+        autograd = _autograd_class(function)
+        backward = bool(autograd) and not autograd.backward.__module__.startswith("torch.autograd")
     draft = describe(dims, inputs, multiple_of, params, arrays=arrays or "numpy", backward=backward)
     for overwritten in set(as_tuple(overwrites)) - inputs.keys():
         raise UsageError(unknown("input in overwrites", overwritten, inputs))

@@ -201,7 +201,9 @@ def _backward(given: bool | Names, draft: OpDescription, arrays: str) -> tuple[s
     if not given:
         return ()
     if str(arrays).lower() != "torch":
-        raise UsageError('backward= differentiates the reference with autograd, so it needs arrays="torch"')
+        raise UsageError(
+            'gate differentiates the reference with autograd, so a backward pass needs arrays="torch"'
+        )
     floats = [name for name, tensor in draft.inputs.items() if tensor.is_float]
     chosen = floats if given is True else [given] if isinstance(given, str) else list(given)
     for name in chosen:

@@ -11,6 +11,7 @@ from gate.engine.case import VIEWS
 from gate.engine.cases.vectors import TestVector
 from gate.engine.judging.judge import outside
 from gate.engine.ops.base import Inputs
+from gate.engine.ops.custom import GRADIENT
 from gate.engine.testing.probes import Clue, Prober
 from gate.engine.text import counted
 from gate.reference.dtypes import DTYPES
@@ -22,6 +23,7 @@ Guess = tuple[Clue, Callable[[TestVector], Interval]]  # what to say, and the an
 TYPE_NAMES = {"f16": "float16", "bf16": "bfloat16"}
 MAX_WORK = 1 << 22  # the product of a case's sizes
 MAX_ROUNDING_ERROR = 1 / 16  # of an output's norm: e4m3 rounds by that much, and int8 by less
+MIN_SHARE_OF_RANGE = 1 / 128  # an estimated range is 16 typical errors wide
 
 
 def output_clues(prober: Prober) -> Iterator[Clue]:
@@ -39,6 +41,9 @@ def output_clues(prober: Prober) -> Iterator[Clue]:
     observed += [(vector, got) for vector, got in outputs if got is not None]
     if len(observed) == 1:
         return
+    if clue := _missing_gradient(prober, observed):
+        yield clue
+        return
     is_close = all(_is_close(prober.subject.allowed(vector), got) for vector, got in observed[1:])
     if is_close and (clue := _narrower_result(prober, observed)):
         yield clue
@@ -50,6 +55,14 @@ def output_clues(prober: Prober) -> Iterator[Clue]:
             return
 
 
+def _missing_gradient(prober: Prober, observed: list[tuple[TestVector, Array]]) -> Clue | None:
+    outputs = [vector.op.output_shapes(vector.case).split(got) for vector, got in observed]
+    for name, allowed in prober.vector.bounds_by_output(prober.subject.allowed(prober.vector)).items():
+        if name.startswith(GRADIENT) and allowed.tightness and not any(each[name].any() for each in outputs):
+            return Clue(f"{name} is always zero; if there is no such gradient, list the others in backward=")
+    return None
+
+
 def _is_close(allowed: Interval, got: Array) -> bool:
     """Whether rounding could explain the error. If not, a looser precision would only hide a fault."""
     judged = np.isfinite(allowed.low) & np.isfinite(allowed.high)
@@ -57,6 +70,15 @@ def _is_close(allowed: Interval, got: Array) -> bool:
         return False
     error = got[judged].astype(np.float64) - allowed.answer[judged]
     return bool(np.linalg.norm(error) <= MAX_ROUNDING_ERROR * np.linalg.norm(allowed.answer[judged]))
+
+
+def _uses_up(allowed: Interval, got: Array) -> bool:
+    """Whether the error is as large as that precision's. A far smaller one has another cause."""
+    judged = np.isfinite(allowed.low) & np.isfinite(allowed.high)
+    if got.shape != judged.shape:
+        return False
+    error, width = got[judged] - allowed.answer[judged], allowed.high[judged] - allowed.low[judged]
+    return bool((np.abs(error) >= MIN_SHARE_OF_RANGE * width).any())
 
 
 def _narrower_result(prober: Prober, observed: list[tuple[TestVector, Array]]) -> Clue | None:
@@ -152,6 +174,8 @@ def _guesses(prober: Prober, got: Array, *, is_close: bool) -> Iterator[Guess]:
             clue = Clue(f"every element is {factor:.4g} times the right one")
             yield clue, partial(_scaled, factor, precision)
     for lower in _lower_precisions(vector, precision) if is_close else ():
+        if vector.op.is_own and not _uses_up(vector.accepts(lower), got):
+            continue
         clue = Clue(f"the outputs tried would pass with {lower}; if that is meant, declare it", str(lower))
         yield clue, partial(TestVector.accepts, precision=lower)
 

@@ -58,6 +58,17 @@ class Untraceable(Exception):
     """A reference does something whose rounding gate cannot model. The message names it."""
 
 
+def refusing_float64(finfo: Callable[..., object], float64: object) -> Callable[..., object]:
+    """`finfo(x.dtype)` would give the limits of float64, and not those of the kernel's type."""
+
+    def checked(dtype: object = float64) -> object:
+        if dtype is float64:
+            raise Untraceable("it asks finfo about its dtype, which is float64 here; write the number")
+        return finfo(dtype)
+
+    return checked
+
+
 class TooLarge(Exception):
     """The reference would take too much time or memory on this case."""
 
@@ -82,6 +93,7 @@ class Noise:
 
     def __init__(self, precision: Precision | None, *, seed: int, rerun: int, max_elements: int) -> None:
         self.is_on = precision is not None
+        self.choices = 0  # the longest axis that an operation such as topk has chosen from
         self._random, self._rerun = random.Random(f"{seed} {rerun}"), rerun
         self._max_elements, self._work = max_elements, 0
         precision = precision or Precision()
@@ -120,6 +132,7 @@ class Noise:
         if not self.is_on:
             operation(operands)
         elif rule == "order":
+            self.choices = max([self.choices, *(size for operand in operands for size in operand.shape)])
             operation([self._without_ties(operand) for operand in operands])
         elif rule in ("sum", "product"):
             self._summed(operation, operands, is_product=rule == "product")

@@ -9,7 +9,7 @@ import numpy as np
 
 from gate.reference.dtypes import Array, dtype_named
 from gate.reference.floats import rounded
-from gate.reference.tracing.noise import RULES, Noise, Rule, Untraceable, words
+from gate.reference.tracing.noise import RULES, Noise, Rule, Untraceable, refusing_float64, words
 
 # These move, choose or compare values, and round none.
 _EXACT = words(
@@ -58,17 +58,18 @@ def _traced(maker: Callable[..., Any]) -> Callable[..., Any]:
 
 _PLAIN_MAKERS = {name: getattr(np, name) for name in _MAKERS}
 _TRACED_MAKERS = {name: _traced(maker) for name, maker in _PLAIN_MAKERS.items()}
+_FINFO = np.finfo
 
 
 @contextmanager
 def _tracing(noise: Noise) -> Iterator[None]:
-    vars(np).update(_TRACED_MAKERS)
+    vars(np).update(_TRACED_MAKERS, finfo=refusing_float64(_FINFO, np.dtype(np.float64)))
     _active.append(noise)
     try:
         yield
     finally:
         _active.clear()
-        vars(np).update(_PLAIN_MAKERS)
+        vars(np).update(_PLAIN_MAKERS, finfo=_FINFO)
 
 
 def _made(maker: Callable[..., Any], args: Sequence[Any], keywords: dict[str, Any]) -> Any:
@@ -117,7 +118,8 @@ def _apply(name: str, function: Callable[..., Any], args: Sequence[Any], keyword
     with _paused() as noise:
         args = [_widened(arg) if isinstance(arg, np.ndarray) else arg for arg in _unwrap(args)]
         keywords = _unwrap(keywords)
-        rule: Rule | None = None if name in _EXACT else RULES.get(name)
+        is_stable = keywords.get("stable") or keywords.get("kind") in ("stable", "mergesort")
+        rule: Rule | None = None if name in _EXACT or is_stable else RULES.get(name)
         if rule:
             noise.count(max(np.size(arg) for arg in args))
         result = _made(function, args, keywords)

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from gate.reference.dtypes import Array, dtype_named
 from gate.reference.floats import rounded
-from gate.reference.tracing.noise import RULES, Noise, Rule, Untraceable, words
+from gate.reference.tracing.noise import RULES, Noise, Rule, Untraceable, refusing_float64, words
 
 aten = torch.ops.aten
 
@@ -60,7 +60,7 @@ def run(
             o for o in (returned if isinstance(returned, tuple | list) else [returned]) if o is not None
         ]
         if stranger := next((type(o) for o in outputs if not isinstance(o, torch.Tensor)), None):
-            raise Untraceable(f"it returns a {stranger.__name__}, and not a PyTorch tensor")
+            raise Untraceable(f"it returns a {stranger.__name__}, and not a tensor or a tuple of them")
         if any(
             leaf._version and not array.flags.writeable for leaf, array in zip(leaves, inputs, strict=True)
         ):
@@ -106,6 +106,15 @@ def _array(tensor: Any) -> Array:
     return array
 
 
+_finfo, _plain_rms_norm = refusing_float64(torch.finfo, torch.float64), torch.rms_norm
+
+
+def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float | None = None) -> Any:
+    if eps is None:
+        raise Untraceable("it leaves rms_norm's eps to the dtype, which is float64 here; pass eps")
+    return _plain_rms_norm(input, normalized_shape, weight, eps)
+
+
 @contextmanager
 def _tracing(noise: Noise) -> Iterator[None]:
     def refusing(name: str) -> Callable[..., Any]:
@@ -121,9 +130,11 @@ def _tracing(noise: Noise) -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
-        for name in _ESCAPES:
-            stack.callback(setattr, torch.Tensor, name, getattr(torch.Tensor, name))
-            setattr(torch.Tensor, name, refusing(name))
+        replacements = [(torch.Tensor, name, refusing(name)) for name in _ESCAPES]
+        replacements += [(torch, "finfo", _finfo), (torch, "rms_norm", _rms_norm)]
+        for owner, name, replacement in replacements:
+            stack.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, replacement)
         stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(_Tracer(noise))
@@ -225,6 +236,8 @@ def _rule(name: str, op: Any, args: list[Any], kwargs: dict[str, Any]) -> Rule |
         return "sum"
     if name in ("max", "min"):
         return "order" if op in (aten.max.dim, aten.min.dim) else "exact"
+    if name in ("sort", "argsort") and kwargs.get("stable"):
+        return "exact"
     if name == "pow" and isinstance(args[1], int | float) and args[1] in (2, 1, 0.5, -0.5, -1):
         return "rounded"
     if name == "scatter" and "reduce" in op._overloadname:
@@ -257,8 +270,14 @@ def _cast(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def _softmax(x: Any, dim: int, *_: Any) -> Any:
-    weights = (x - x.amax(dim, keepdim=True)).exp()
-    return weights / weights.sum(dim, keepdim=True)
+    """It subtracts twice. The error of exp(x - logsumexp(x)), which kernels use, does not cancel."""
+    peak = x.amax(dim, keepdim=True)
+    return (x - peak).exp() / (x - peak).exp().sum(dim, keepdim=True)
+
+
+def _log_softmax(x: Any, dim: int, *_: Any) -> Any:
+    peak = x.amax(dim, keepdim=True)
+    return (x - peak) - (x - peak).exp().sum(dim, keepdim=True).log()
 
 
 def _mean(x: Any, dim: Any = None, keepdim: bool = False, *, dtype: Any = None) -> Any:
@@ -274,6 +293,7 @@ def _variance(x: Any, dim: Any = None, *, correction: Any = None, keepdim: bool 
 # PyTorch's own decompositions of these end in primitives, or use a product only once (see Noise._recomputed).
 _WRITTEN_OUT: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _softmax,
+    aten._log_softmax.default: _log_softmax,
     aten._softmax_backward_data.default: lambda g, y, dim, _: y * (g - (g * y).sum(dim, keepdim=True)),
     aten.mean.default: _mean,
     aten.mean.dim: _mean,

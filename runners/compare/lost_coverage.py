@@ -106,7 +106,7 @@ def _lost_kernels(baseline: Baseline, head: TestedRevision, references: Referenc
             kernel, _ = after[test]
             losses = list(lost_coverage.lost_declaration(before, kernel, type))
             if not references.agree(declarations, kernel.op, type):
-                losses.append(("loosened", "the suite has redefined its op or format"))
+                losses.append(("loosened", "the suite has changed its reference, dims, inputs or format"))
             if test not in judged_on:
                 losses += lost_coverage.lost_devices(before, kernel)
         for device in judged_on.get(test, [""]):

@@ -85,6 +85,8 @@ class RequestHandler:
                 suite.probe(name)
             except Exception as error:
                 cause = str(error) if isinstance(error, UsageError) else describe(error)
+                if isinstance(error, TypeError | AttributeError) and not op.uses_torch:
+                    cause += '\nIt was given NumPy arrays. For PyTorch tensors, add arrays="torch".'
                 raise UsageError(f"{op.declared_at}: the reference {op.name}: {cause}") from None
         kernels = {id(declared): asdict(declared.kernel) for declared in suite.kernels.values()}
         ops, formats = [asdict(op.description) for op in suite.ops.values()], list(map(asdict, suite.formats))

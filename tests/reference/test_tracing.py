@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import scipy.special
 
+from gate.reference.dtypes import DTYPES
 from gate.reference.precision import Precision
 from gate.reference.tracing import numpy_tracer
 from gate.reference.tracing.estimate import estimate
@@ -101,6 +102,34 @@ def test_any_of_the_tied_indices_is_accepted():
     assert (list(allowed.low), list(allowed.high)) == ([1, 2], [2, 2])
 
 
+def test_a_wide_tie_behind_a_rounding_accepts_each_valid_index_and_no_other():
+    x = np.array([np.zeros(200), np.arange(200.0) / 100])
+
+    allowed = bounds(lambda x: np.exp(x).argsort(axis=1)[:, -2], x)
+
+    assert (list(allowed.low), list(allowed.high)) == ([0, 198], [199, 198])
+
+
+def test_a_value_that_a_wide_tie_chooses_may_be_any_of_them():
+    table = np.random.default_rng(0).standard_normal((200, 50))
+
+    allowed = bounds(lambda x: np.array(table)[np.exp(x).argmax()], np.zeros(200), Precision(thorough=True))
+
+    assert allowed.contains(table).all()
+
+
+def test_a_stable_sort_keeps_its_ties_in_order():
+    allowed = bounds(lambda x: np.argsort(x, kind="stable"), np.array([1.0, 0, 1, 0]))
+
+    assert list(allowed.low) == list(allowed.high) == [1, 3, 0, 2]
+
+
+def test_a_constant_that_the_dtype_cannot_hold_is_infinite_or_saturated():
+    allowed = bounds(lambda x: np.where(x < 0, -1e9, x), -np.ones(4)).stored_as(DTYPES["f16"])
+
+    assert list(allowed.contains(np.array([-np.inf, -65504, 0, np.nan]))) == [True, True, False, False]
+
+
 def test_special_values_follow_the_reference():
     allowed = bounds(np.log, np.array([0.0, -1.0]))
 
@@ -115,6 +144,7 @@ def test_special_values_follow_the_reference():
         (lambda x: x * math.sqrt(abs(x[0, 0])), "__float__"),
         (lambda x: np.linalg.inv(x[:, :4]), "inv"),
         (lambda x: x.view(np.int32), "bits"),
+        (lambda x: np.where(x < 0, np.finfo(x.dtype).min, x), "finfo"),
         (lambda x: np.frombuffer(x.tobytes()), "outside NumPy"),
     ],
 )
@@ -176,6 +206,8 @@ def test_a_pytorch_reference_bounds_its_own_float32_result_and_gradient(name):
         ("F.dropout(x)", "random"),
         ("torch.linalg.inv(x[:, :4])", "linalg_inv"),
         ("x.view(torch.int32)", "bits"),
+        ("x.masked_fill(x < 0, torch.finfo(x.dtype).min)", "finfo"),
+        ("F.rms_norm(x, (8,))", "eps"),
     ],
 )
 def test_what_leaves_pytorch_is_refused_by_name(source, named):
@@ -184,3 +216,19 @@ def test_what_leaves_pytorch_is_refused_by_name(source, named):
 
     with pytest.raises(Untraceable, match=named):
         torch_tracer.run(function, [X.copy()], noise())
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("source", ["x.softmax(-1)", "x.log_softmax(-1).exp()"])
+def test_a_softmax_may_go_through_a_rounded_logsumexp(source):
+    function = torch_function(source)
+    from gate.reference.tracing import torch_tracer
+
+    x = np.float32(X[:, :2] + [1000, 994])
+    lse = np.float32(scipy.special.logsumexp(np.float64(x), axis=1, keepdims=True))
+
+    def run(noise):
+        return torch_tracer.run(function, [np.float64(x)], noise)
+
+    (allowed,) = estimate(run, Precision(), seed=0, max_elements=1 << 16)
+    assert allowed.contains(np.exp(x - lse)).all()

@@ -387,3 +387,27 @@ def test_a_compiled_function_is_judged_as_compiled():
     result = checked(compiled, lambda x: x + 1, inputs=MATRIX, dims=SMALL, arrays="torch", every=40)
 
     assert result.failure.kind == "wrong_value"
+
+
+@pytest.mark.torch
+def test_an_autograd_functions_backward_pass_is_judged_by_default():
+    class Square(toolchains.torch().autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * x)
+        backward = staticmethod(lambda ctx, gradient: None)
+
+    declaration = {"inputs": MATRIX, "dims": SMALL, "arrays": "torch", "every": 40}
+
+    failure = checked(Square, lambda x: x * x, shrink=True, **declaration).failure
+
+    assert "backward=" in failure.diagnosis[0]
+    assert checked(Square, lambda x: x * x, backward=False, **declaration).outcome == "pass"
+
+
+@pytest.mark.parametrize(("is_rounding", "cause"), [(True, "f16 operands, f32 accumulation"), (False, "")])
+def test_a_lower_precision_is_suggested_only_for_an_error_of_its_size(is_rounding, cause):
+    def kernel(x):
+        return (x.astype(np.float16).astype(f32) if is_rounding else x) * f32(1.3 if is_rounding else 1.30001)
+
+    failure = checked(kernel, lambda x: x * 1.3, inputs=MATRIX, dims=SMALL, every=10, shrink=True).failure
+
+    assert failure.cause == cause

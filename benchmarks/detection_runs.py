@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from peers import PEERS, Peer, unpoisoned_buffer
 from threadpoolctl import threadpool_limits
@@ -62,25 +62,29 @@ def suites(*sets: str) -> list[Path]:
     return [path for name in sets for path in sorted(CORPUS.glob(f"{name}*.py"))]
 
 
+def planned_in(folder: Path, suite: Path, backends: tuple[str, ...] = (), selection: str = "") -> Any:
+    job = Job(
+        project=Project.containing(folder),
+        suite=str(suite),
+        profile=SMOKE,
+        limits=Limits(),
+        backends=backends,
+        selection=selection,
+    )
+    return plan_suite(job, str(suite), WorkerContext(folder))
+
+
 def run(task: SuiteRun) -> list[Score]:
     """Each task has its own workers, so no method meets state that another left in a kernel."""
     with tempfile.TemporaryDirectory() as folder, threadpool_limits(1):
-        job = Job(
-            project=Project.containing(Path(folder)),
-            suite=str(task.suite),
-            profile=SMOKE,
-            limits=Limits(),
-            backends=task.backends,
-            selection=task.selection,
-        )
-        planned = plan_suite(job, str(task.suite), WorkerContext(Path(folder)))
+        planned = planned_in(Path(folder), task.suite, task.backends, task.selection)
         scores, vectors, cases = [], None, []
         try:
             for test in sorted(planned.tests, key=lambda test: (test.kernel.op, test.type)):
                 if not vectors or (vectors.op.name, vectors.fmt.name) != (test.kernel.op, test.type):
                     vectors = VectorFactory(planned.declarations.catalog, test.kernel.op, test.type)
                     cases = plan(vectors.op, vectors.fmt, SMOKE, task.seed)
-                timeout_s = HANG_TIMEOUT_S if test.kernel.name.startswith("watchdog.") else job.limits.case_s
+                timeout_s = HANG_TIMEOUT_S if test.kernel.name.startswith("watchdog.") else Limits().case_s
                 if not test.must_match:
                     subject = KernelUnderTest(test.kernel, test.backend, vectors, timeout_s)
                     scores.append(_score(task, subject, cases))
@@ -94,7 +98,7 @@ def _score(task: SuiteRun, subject: KernelUnderTest, cases: list[PlannedCase]) -
     started = time.monotonic()
     try:
         if task.method == "gate":
-            verdict, detail = _by_gate(subject, cases)
+            verdict, detail = by_gate(subject, cases)
         else:
             verdict, detail = _by_peer(PEERS[task.method], subject, task.seed, sum(c.repeats for c in cases))
     except InfrastructureError as error:
@@ -131,7 +135,7 @@ class _UntilFirstFinding(KernelUnderTest):
         return finding
 
 
-def _by_gate(subject: KernelUnderTest, cases: list[PlannedCase]) -> tuple[Detection, str]:
+def by_gate(subject: KernelUnderTest, cases: list[PlannedCase]) -> tuple[Detection, str]:
     stopping = _UntilFirstFinding(subject.kernel, subject.backend, subject.vectors, subject.timeout_s)
     try:
         result = Trial(stopping, shrink_s=0).run([], cases).result

@@ -4,22 +4,23 @@
     python benchmarks/planted.py --only "short loop" --method gate
     python benchmarks/planted.py --check
 
-The copies are temporary. That the unmodified kernels pass gate is for libraries.py to show.
+The copies are temporary. gate's smoke cases run in one process, and end at their first finding.
+That the unmodified kernels pass gate is for libraries.py to show.
 """
 
 import argparse
 import importlib
 import json
+import multiprocessing
 import os
 import re
 import shutil
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -28,16 +29,28 @@ from typing import Any
 from unittest.mock import patch
 
 import planted_faults as faults
-import psutil
+from detection_runs import by_gate
 from planted_faults import FAULTS, KINDS, Check, Fault
+
+from gate import Case
+from gate.engine.api.launch import calling
+from gate.engine.case import SMOKE
+from gate.engine.cases.generate import plan
+from gate.engine.cases.vectors import VectorFactory
+from gate.engine.judging import kernel_under_test
+from gate.runners import backends
+from gate.runners.backends.base import Call, KernelFault
+from gate.runners.worker.handlers import load_suite
 
 EXAMPLES = Path(__file__).resolve().parents[1] / "examples/libraries"
 METHODS = ("gate", "assert_close")
 DTYPES = {"f16": "float16", "f32": "float32", "bf16": "bfloat16"}  # in the order that gate tries them
-CAUGHT = ("fail", "crash", "flaky", "timeout")
-LIMIT_S = 150
+LIMIT_S = 200
 NOT_COMPILED = re.compile(r"CompilationError|CompileTimeAssertion|UnsupportedLanguage|PassManager::run")
 BAD_ACCESS = re.compile(r"illegal memory access|misaligned address")
+
+_CHILDREN = multiprocessing.get_context("forkserver")
+_CHILDREN.set_forkserver_preload(["torch", "triton", "hypothesis.strategies", "detection_runs"])
 
 Row = dict[str, Any]
 Sizes = dict[str, Any]  # dimensions and parameters
@@ -129,8 +142,6 @@ LIBRARY_TESTS = {
 
 @cache
 def suite_of(name: str) -> Any:
-    from gate.runners.worker.handlers import load_suite
-
     return load_suite(str(EXAMPLES / name / "gate_suite.py"))
 
 
@@ -144,8 +155,6 @@ class Trial:
     def __init__(self, check: Check, dtype: str, sizes: Sizes, device: str) -> None:
         import numpy as np
         import torch
-
-        from gate import Case
 
         declared = suite_of(check.suite).kernels[check.test(dtype)]
         op, self.test = suite_of(check.suite).ops[declared.check.name], LIBRARY_TESTS[check]
@@ -228,89 +237,95 @@ def compare(check: Check, device: str = "cuda") -> Iterator[Row]:
 
 
 @contextmanager
-def scratch(check: Check, fault: Fault | None) -> Iterator[Path]:
-    """A folder with the suite in `project` and, for a fault, the mutated package in `packages`."""
-    with tempfile.TemporaryDirectory(prefix="planted-", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        (folder / "project").mkdir()
-        shutil.copy(EXAMPLES / check.suite / "gate_suite.py", folder / "project")
+def packages_with(fault: Fault | None) -> Iterator[Path]:
+    """A folder that holds the mutated package, if there is a fault."""
+    with tempfile.TemporaryDirectory(prefix="planted-", ignore_cleanup_errors=True) as folder:
         if fault:
-            copy = folder / "packages" / check.package.name
-            shutil.copytree(check.package, copy, copy_function=os.symlink, ignore=_bytecode_of(fault))
+            copy = Path(folder, fault.check.package.name)
+            shutil.copytree(fault.check.package, copy, copy_function=os.symlink, ignore=_bytecode_of(fault))
             (copy / fault.file).unlink()
             (copy / fault.file).write_text(fault.mutated_file(), encoding="utf-8")
-        yield folder
+        yield Path(folder)
 
 
 def _bytecode_of(fault: Fault) -> Callable[..., set[str]]:
     return shutil.ignore_patterns(f"{Path(fault.file).stem}.*.pyc*")
 
 
-def run_python(folder: Path, *arguments: str) -> tuple[int | None, str]:
-    """The exit code, which is None past the time limit, and the output."""
-    inherited = [Path(entry).resolve() for entry in os.getenv("PYTHONPATH", "").split(os.pathsep) if entry]
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [folder / "packages", *inherited]))}
-    with (folder / "log").open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, *arguments], cwd=folder / "project", env=variables, stdout=log, stderr=log
+def in_a_child(method: Callable[[Check], Iterator[Row]], check: Check, fault: Fault | None) -> list[Row]:
+    """A new process for each fault, since a bad access ends a CUDA context."""
+    with packages_with(fault) as folder:
+        child = _CHILDREN.Process(target=_write_rows, args=(method, check, folder))
+        (folder / "rows").touch()
+        child.start()
+        child.join(LIMIT_S)
+        child.kill()
+        child.join()
+        rows = [json.loads(line) for line in (folder / "rows").read_text().splitlines()]
+    if child.exitcode:
+        rows.append(
+            {"configuration": "", "error": f"it ended with {child.exitcode}; the limit is {LIMIT_S} s"}
         )
+    return rows
+
+
+def _write_rows(method: Callable[[Check], Iterator[Row]], check: Check, folder: Path) -> None:
+    sys.path.insert(0, str(folder))
+    with (folder / "rows").open("w") as file:
+        for row in method(check):
+            print(json.dumps(row), file=file, flush=True)
+
+
+class InProcess:
+    """A backend with no worker, whose start would take longer than most faults need to show."""
+
+    def __init__(self, declared: Any) -> None:
+        self._declared = declared
+        self._executor = backends.load(declared.kernel.backend).open_device([], 0, sanitized=False)
+        self.device, self.missing_features = self._executor.device, self._executor.missing_features
+        self.start = self.expect = self.restart = lambda *_: None
+
+    def run(self, kernel: Any, case: Any, frame: Any, *, timeout_s: float) -> Any:
+        data = frame.data.copy()
         try:
-            code = process.wait(LIMIT_S)
-        except subprocess.TimeoutExpired:
-            code = None
-            for started in [process, *psutil.Process(process.pid).children(recursive=True)]:
-                with suppress(psutil.Error):
-                    started.kill()
-            process.wait()
-    return code, (folder / "log").read_text(errors="replace")
+            with calling(self.device):
+                self._executor.run(Call(self._declared, case, frame.buffers, data, nullcontext))
+        except KernelFault as fault:
+            return kernel_under_test.Fault(fault.kind, str(fault))
+        return kernel_under_test.Output(data, ())
 
 
-def gate_run(folder: Path, check: Check, dtype: str) -> Row:
-    began, path = time.monotonic(), folder / "project/run.json"
-    path.unlink(missing_ok=True)
-    code, log = run_python(folder, "-m", "gate", "run", "-k", check.test(dtype), "--json", path.name)
-    result: Row = {}
-    with suppress(OSError, ValueError):
-        (result,) = json.loads(path.read_text())["results"]
-    if NOT_COMPILED.search(log + json.dumps(result)):
-        verdict = "not compiled"
-    elif code is None:
-        verdict = "over time limit"
-    elif code not in (0, 1) or result.get("outcome") not in (*CAUGHT, "pass"):
-        verdict = "error"
-    else:
-        verdict = "caught" if result["outcome"] in CAUGHT else "missed"
-    return {
-        "verdict": verdict,
-        "dtype": dtype,
-        "exit_code": code,
-        "outcome": result.get("outcome"),
-        "failure_kind": (result.get("failure") or {}).get("kind"),
-        "reason": (result.get("reason") or "").partition("\n")[0] if result else log[-500:],
-        "cases": result.get("cases"),
-        "duration_s": round(time.monotonic() - began, 1),
-    }
+def judge(check: Check) -> Iterator[Row]:
+    """Try each dtype until one catches the fault."""
+    suite = suite_of(check.suite)
+    for dtype in DTYPES:
+        declared, began = suite.kernels[check.test(dtype)], time.monotonic()
+        suite.probe(declared.kernel.op)
+        vectors = VectorFactory(suite.catalog, declared.kernel.op, declared.kernel.types[0])
+        backend: Any = InProcess(declared)
+        subject = kernel_under_test.KernelUnderTest(declared.kernel, backend, vectors, LIMIT_S)
+        verdict, reason = by_gate(subject, plan(vectors.op, vectors.fmt, SMOKE, 0))
+        found = {"alarm": "caught", "pass": "missed"}.get(verdict, "error")
+        if NOT_COMPILED.search(reason):
+            found = "not compiled"
+        yield {
+            "verdict": found,
+            "dtype": dtype,
+            "reason": reason,
+            "duration_s": round(time.monotonic() - began),
+        }
+        if found != "missed":
+            return
 
 
 def with_gate(fault: Fault) -> Row:
-    runs = []
-    with scratch(fault.check, fault) as folder:
-        for dtype in DTYPES:
-            runs.append(gate_run(folder, fault.check, dtype))
-            if runs[-1]["verdict"] == "caught":
-                return runs[-1] | {"runs": runs}
-    # A fault is missed only if every dtype passed.
-    return next((run for run in runs if run["verdict"] != "missed"), runs[-1]) | {"runs": runs}
+    runs = in_a_child(judge, fault.check, fault)
+    last = {"verdict": "error", "reason": runs[-1]["error"]} if "error" in runs[-1] else runs[-1]
+    return last | {"runs": runs}
 
 
 def comparisons(check: Check, fault: Fault | None = None) -> list[Row]:
-    """Run `compare` in a child process."""
-    with scratch(check, fault) as folder:
-        code, log = run_python(folder, str(Path(__file__).resolve()), "--compare", check.selection)
-    rows = [json.loads(line) for line in log.splitlines() if line.startswith('{"configuration"')]
-    if code != 0:
-        rows.append({"configuration": "", "error": "over time limit" if code is None else log[-500:]})
-    return rows
+    return in_a_child(compare, check, fault)
 
 
 def with_assert_close(fault: Fault, unmodified: Future[list[Row]]) -> Row:
@@ -352,10 +367,7 @@ def measured(chosen: Sequence[Fault], methods: Sequence[str], jobs: int) -> Iter
 
 
 def line(row: Row) -> str:
-    words = [row.get(key) for key in ("dtype", "outcome", "failure_kind")]
-    if row["method"] == "gate" and "runs" in row:
-        words.append(f"{sum(run['duration_s'] for run in row['runs']):.0f} s")
-    detail = ", ".join(word for word in [*words, " ".join(row["reason"].split())[:200]] if word)
+    detail = f"{row.get('dtype', '')} {' '.join(row['reason'].split())[:200]}"
     return f"{row['method']} {row['verdict']}: {row['fault']} ({row['kind']}) {detail}"
 
 
@@ -368,8 +380,6 @@ def markdown(rows: Sequence[Row], methods: Sequence[str]) -> str:
         lines.append(f"| {kind} | {len({row['fault'] for row in of_kind})} | {counts} |")
     if unjudged := [line(row) for row in rows if row["verdict"] not in ("caught", "missed")]:
         lines += ["", "Not judged, and not counted as caught:", *unjudged]
-    if timeouts := [line(row) for row in rows if row.get("outcome") == "timeout"]:
-        lines += ["", "Timeouts, which a busy machine can cause too:", *timeouts]
     return "\n".join(lines)
 
 
@@ -430,12 +440,7 @@ def main() -> int:
     parser.add_argument("--method", choices=[*METHODS, "both"], default="both")
     parser.add_argument("--json", type=Path, help="write every result here, as each one ends")
     parser.add_argument("--check", action="store_true", help="only match and compile; needs no GPU")
-    parser.add_argument("--compare", help=argparse.SUPPRESS)  # the child process of assert_close
     args = parser.parse_args()
-    if args.compare:
-        for row in compare(next(check for check in LIBRARY_TESTS if check.selection == args.compare)):
-            print(f"\n{json.dumps(row)}", flush=True)
-        return 0
     chosen = [fault for fault in FAULTS if args.only in fault.name or args.only in fault.kind]
     if not chosen:
         parser.error(f"no fault's name or kind contains {args.only!r}")

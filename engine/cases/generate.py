@@ -79,7 +79,7 @@ def cases(draw: st.DrawFn, op: Op, fmt: Format, profile: Profile) -> Case:
     return Case(
         op=op.name,
         type=fmt.name,
-        shape=_within_budget(shape, steps, max_work),
+        shape=op.affordable(_within_budget(shape, steps, max_work), fmt, profile.full),
         params={name: _choose(draw, values) for name, values in op.params.items()},
         layout=_choose(draw, ROW_LAYOUTS),
         profile=_choose(draw, op.distributions),

@@ -84,6 +84,8 @@ class Op:
     tight_distribution: str | None = None  # tried as well on a shape whose bound is too wide to judge
     edges: Callable[[Format, bool], Iterable[Edge]]  # the flag asks for the full profile's edges too
     constrain: Callable[[Case], Case] = lambda case: case  # for dimensions that depend on each other
+    # Shrinks a drawn shape to what the reference can afford
+    affordable: Callable[[Shape, Format, bool], dict[str, int]] = lambda shape, fmt, full: dict(shape)
     # These two deal in float32 where an array is a narrower float. `random_inputs` and `bound` convert.
     fill: Callable[[Case, Format, np.random.Generator], Inputs]
     accepts: Callable[[Case, Format, Inputs, Precision], Interval | list[Interval]]  # one for each output

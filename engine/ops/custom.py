@@ -98,6 +98,7 @@ class OpDescription:
             is_own=True,
             distributions=distributions,
             edges=partial(self._edges, distributions),
+            affordable=lambda shape, fmt, full: self._planner(fmt.block, full=full).affordable(shape),
             fill=partial(self._fill, fill),
             accepts=accepts,
             benchmarks=self._benchmarks(),

@@ -32,6 +32,7 @@ _WEIGHTS: dict[str, WeightDistribution] = {
 
 # The elements of all of a case's arrays together. A traced reference takes a microsecond or so for each.
 USUAL_ELEMENTS = 1 << 17
+DRAWN_ELEMENTS = 1 << 19
 LARGE_ELEMENTS = 1 << 20
 MAX_ELEMENTS = 1 << 22  # for one dimension's largest size, with the others as small as they go
 FULL_FACTOR = 16
@@ -109,6 +110,10 @@ class EdgePlanner:
                 shape[longest] = math.ceil(shape[longest] * min(1, PAST_INDEX_LIMIT / elements))
                 yield Edge(tuple(self._rounded(shape).values()), REPEATING)
                 return
+
+    def affordable(self, shape: Shape) -> dict[str, int]:
+        """A drawn shape says little of its cost, since a parameter or a constant may size an axis too."""
+        return self._within(shape, DRAWN_ELEMENTS * (FULL_FACTOR if self.full else 1))
 
     def timed(self, shape: Shape, budget: int) -> dict[str, int]:
         """Halve the longest dimension until the arrays fit."""

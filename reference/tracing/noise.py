@@ -9,6 +9,7 @@ from functools import cache, lru_cache
 from typing import Literal
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from gate.reference.dtypes import DTYPES, Array
 from gate.reference.floats import FLOAT32_ULP, ULP
@@ -169,8 +170,10 @@ class Noise:
             result += error * self._uniform(result)
             if is_product:
                 if self._truncation:  # which shrinks every term, and so does not average out
+                    error = error + self._truncation * np.fmin(np.abs(result), _HUGE)
                     self._rounded(result, self._truncation)
-                self._products[result.ctypes.data] = result, error + unit * np.sqrt(np.abs(square))
+                size = np.add(error, unit * np.sqrt(np.abs(square)), out=np.empty_like(result))
+                self._products[result.ctypes.data] = result, size
             self._stored(result)
 
     def _recomputed(self, operand: Array) -> Array:
@@ -179,14 +182,10 @@ class Noise:
         Attention's backward pass does. An error that cancels in the reference does not cancel there, and it
         is shared by a whole row, so it does not average out either.
         """
-        known = self._products.get(operand.ctypes.data)
-        if (
-            known is None
-            or known[0].size != operand.size
-            or not (operand.ndim and operand.flags.c_contiguous)
-        ):
+        if not operand.ndim or (known := self._products.get(operand.ctypes.data)) is None:
             return operand
-        return np.asarray(operand + np.reshape(known[1], operand.shape) * self._uniform(operand[..., :1]))
+        size = as_strided(known[1], operand.shape, operand.strides)  # the operand may be a view of it
+        return np.asarray(operand + size * self._uniform(operand[..., :1]))
 
     def _without_ties(self, operand: Array) -> Array:
         """A tie may go to the first, the last or any other."""

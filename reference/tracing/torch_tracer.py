@@ -4,6 +4,7 @@ A dispatch mode sees every ATen operation, those of the backward pass too. Only 
 import this module.
 """
 
+import string
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -115,6 +116,23 @@ def _rms_norm(input: Any, normalized_shape: Any, weight: Any = None, eps: float 
     return _plain_rms_norm(input, normalized_shape, weight, eps)
 
 
+_plain_einsum = torch.einsum
+
+
+def _einsum(equation: Any, *operands: Any) -> Any:
+    """PyTorch turns a product over one term into a plain multiplication. A kernel's is a matmul."""
+    terms, _, result = str(equation).replace(" ", "").partition("->")
+    if len(operands) != 2 or "->" not in str(equation):
+        return _plain_einsum(equation, *operands)
+    first, second = terms.split(",")
+    sizes = zip(reversed(first.rpartition("...")[2]), reversed(operands[0].shape), strict=False)
+    if {size for label, size in sizes if label not in result} != {1}:
+        return _plain_einsum(equation, *operands)
+    extra = next(letter for letter in string.ascii_letters if letter not in equation)
+    padded = (torch.stack([operand, torch.zeros_like(operand)], -1) for operand in operands)
+    return _plain_einsum(f"{first}{extra},{second}{extra}->{result}", *padded)
+
+
 @contextmanager
 def _tracing(noise: Noise) -> Iterator[None]:
     def refusing(name: str) -> Callable[..., Any]:
@@ -131,7 +149,7 @@ def _tracing(noise: Noise) -> Iterator[None]:
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float64)
         replacements = [(torch.Tensor, name, refusing(name)) for name in _ESCAPES]
-        replacements += [(torch, "finfo", _finfo), (torch, "rms_norm", _rms_norm)]
+        replacements += [(torch, "finfo", _finfo), (torch, "rms_norm", _rms_norm), (torch, "einsum", _einsum)]
         for owner, name, replacement in replacements:
             stack.callback(setattr, owner, name, getattr(owner, name))
             setattr(owner, name, replacement)

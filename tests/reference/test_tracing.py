@@ -8,6 +8,7 @@ import pytest
 import scipy.special
 
 from gate.reference.dtypes import DTYPES
+from gate.reference.floats import truncated
 from gate.reference.precision import Precision
 from gate.reference.tracing import numpy_tracer
 from gate.reference.tracing.estimate import estimate
@@ -232,3 +233,17 @@ def test_a_softmax_may_go_through_a_rounded_logsumexp(source):
 
     (allowed,) = estimate(run, Precision(), seed=0, max_elements=1 << 16)
     assert allowed.contains(np.exp(x - lse)).all()
+
+
+@pytest.mark.torch
+def test_an_einsum_over_one_term_is_still_a_matrix_product():
+    function = torch_function("torch.einsum('...ak,kb->...ab', x[:, :1], x[:1])")
+    from gate.reference.tracing import torch_tracer
+
+    def run(noise):
+        return torch_tracer.run(function, [X.copy()], noise)
+
+    (allowed,) = estimate(run, Precision(("tf32",)), seed=0, max_elements=1 << 16)
+
+    np.testing.assert_allclose(allowed.answer, X[:, :1] @ X[:1])
+    assert allowed.contains(truncated(X[:, :1], "f16") @ truncated(X[:1], "f16")).all()

@@ -28,7 +28,7 @@ check(
     l2norm.l2norm,
     reference=l2_norm,
     inputs={"x": MATRIX},
-    dims={"rows": 4096},
+    dims={"rows": 100},
     params={"cols": [1000, 2048], "eps": 1e-6},
 )
 
@@ -41,8 +41,8 @@ check(
     layernorm.layer_norm,
     reference=layer_norm,
     inputs={"x": MATRIX, "weight": ROW, "bias": ROW},
-    dims={"rows": 1024},
-    params={"cols": [1000, 2048], "eps": 1e-5},
+    dims={"rows": 300},
+    params={"cols": [600, 1024], "eps": 1e-5},
 )
 
 
@@ -55,7 +55,7 @@ check(
     cross_entropy_loss,
     reference=cross_entropy,
     inputs={"logits": ["rows", "vocab"], "labels": gate.Tensor(["rows"], below="vocab", low=-100)},
-    dims={"rows": 1024},
+    dims={"rows": 9},
     params={"vocab": [1000, 32000, 70001], "label_smoothing": [0.0, 0.1]},
     out={"losses": "f32", "z_losses": "f32"},
     compute="f32",
@@ -72,7 +72,7 @@ check(
     parallel_attn,
     reference=attention,
     inputs=dict.fromkeys("qkv", HEADS),
-    dims={"batch": 1, "seq": 512},
+    dims={"batch": 1, "seq": 300},
     params={"heads": 2, "dim": 64},
     operands="tf32",  # Triton's default for a float32 product
 )
@@ -114,7 +114,7 @@ check(
     reference=gated_delta_rule,
     inputs=dict.fromkeys("qkv", HEADS)
     | {"g": gate.Tensor(HEADS[:3], low=-1, high=0), "beta": gate.Tensor(HEADS[:3], low=0, high=1)},
-    dims={"batch": 2, "seq": 130},
+    dims={"batch": 2, "seq": 70},
     params={"heads": 2, "dim": 32},
     backward=False,  # it has none
 )

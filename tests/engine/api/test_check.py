@@ -411,3 +411,13 @@ def test_a_lower_precision_is_suggested_only_for_an_error_of_its_size(is_roundin
     failure = checked(kernel, lambda x: x * 1.3, inputs=MATRIX, dims=SMALL, every=10, shrink=True).failure
 
     assert failure.cause == cause
+
+
+def test_drawn_shapes_count_an_axis_that_a_parameter_sizes():
+    subject = check_subject(
+        np.negative, np.negative, inputs=MATRIX, dims={"rows": 4096}, params={"cols": 70001}
+    )
+
+    planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, seed=0)
+
+    assert max(each.case.rows for each in planned[-SMOKE.searched_cases :]) <= 3

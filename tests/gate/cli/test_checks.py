@@ -79,6 +79,22 @@ for function in (double, overruns, forgets):
     gate.check(function, reference=double, backend="cuda", dtypes=["f32", "bf16"], **sizes)
 """
 
+TIMED = """
+import gate
+
+def silu(x):
+    return x * x.sigmoid()
+
+def waits(x):
+    return silu(x) if x.detach()[0].item() else silu(x)
+
+for function in (silu, waits):
+    gate.check(
+        function, reference=silu, backend="cuda", arrays="torch", inputs={"x": ["n"]}, dims={"n": 64},
+        dtypes="bf16", backward=True,
+    )
+"""
+
 
 def kinds(ran):
     return {test: result["failure"] and result["failure"]["kind"] for test, result in ran.results.items()}
@@ -119,6 +135,18 @@ def test_what_cupy_allocates_is_guarded(project):
         f"cuda/double/{name}[{t}]": kind for name, kind in expected.items() for t in ("F32", "BF16")
     }
     assert ran.outcomes["cuda/double/double[BF16]"] == "pass"
+
+
+@pytest.mark.gpu
+def test_a_check_is_timed_in_a_graph_unless_it_waits_for_the_host(project):
+    use_the_card(project)
+    project.write("gate_suite.py", TIMED)
+    project.commit()
+
+    ran = project.compare("--time-cap", "1", base="HEAD")
+
+    methods = {name.partition("[")[0]: cell["method"] for name, cell in ran.benchmarks.items()}
+    assert (methods["cuda/silu/silu"], methods["cuda/silu/waits"]) == ("CUDA graph", "CUDA events"), ran
 
 
 def test_a_failure_is_saved_replayed_and_blamed_on_its_change_and_a_looser_check_is_lost_coverage(project):

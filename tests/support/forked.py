@@ -1,7 +1,7 @@
-"""Running the command in a process forked from one that has the libraries loaded.
+"""Running the command in a process forked from one that has its modules loaded.
 
-Importing them takes about a second, and the tests run gate several hundred times. None of gate's own
-modules is loaded ahead, and `Project.start` still starts a whole new Python.
+Importing them takes about two seconds, and the tests run gate several hundred times.
+`Project.start` still starts a whole new Python.
 """
 
 import multiprocessing
@@ -11,14 +11,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-LIBRARIES = [
+MODULES = [
     *("alembic.command", "sqlalchemy.dialects.sqlite", "pydantic.main", "pydantic.fields", "jinja2", "typer"),
     *("rich.progress", "rich.status", "hypothesis.strategies", "numpy.random", "scipy.special", "gguf"),
     *("psutil", "pynvml", "ml_dtypes", "tests.support.forked"),
+    *("gate.cli", "gate.runners.compare.compare", "gate.runners.job", "gate.db.queries", "gate.db.runs"),
+    *("gate.reports.progress", "gate.reports.run", "gate.reports.comparison", "gate.runners.run.run"),
 ]
 INSTALLED_CARDS = "TEST_INSTALLED_CARDS"  # names, with commas, that take the place of this machine's cards
 _server = multiprocessing.get_context("forkserver")
-_server.set_forkserver_preload(LIBRARIES)
+_server.set_forkserver_preload(MODULES)
 
 
 def gate(arguments, *, cwd, env, timeout_s):

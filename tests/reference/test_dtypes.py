@@ -44,4 +44,12 @@ def test_a_stored_result_may_round_to_nearest_but_not_toward_zero():
 
 
 def test_an_answer_past_its_dtypes_range_is_not_judged():
-    assert list(Interval.exactly(np.array([1e5, 6e4])).stored_as(DTYPES["f16"]).unbounded) == [True, False]
+    computed = Interval.around(np.array([1e5, 6e4]), np.ones(2)).stored_as(DTYPES["f16"])
+
+    assert list(computed.unbounded) == [True, False]
+
+
+def test_a_copied_value_past_its_dtypes_range_saturates_or_is_infinite():
+    copied = Interval.exactly(np.array([1e5])).stored_as(DTYPES["f16"])
+
+    assert list(copied.contains(np.array([65504, np.inf, 6e4, np.nan]))) == [True, True, False, False]

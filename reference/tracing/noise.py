@@ -48,6 +48,7 @@ GAIN = 4
 FUNCTION_ULPS = 4  # of float32, absolute: for sigmoid, tanh, sin, cos, erf and log
 FAST_MATH_ERROR = 2.0**-11  # absolute: tanh.approx, and all that Vulkan promises of sin and cos
 TIE_BREAK = 2.0**-28  # relative, and finer than float32
+SLICE_TERMS, MAX_SLICES = 16, 64  # split-K: a slice is at least one step of a tensor core
 
 MAX_WORK = 1 << 28  # elements, over one run's operations
 OPERATION_WORK = 4096  # an operation on nothing takes about as long as one on this many elements
@@ -169,6 +170,11 @@ class Noise:
             error = self._sum_unit * np.sqrt(np.abs(count)) * np.fmin(np.abs(total), _HUGE)
             result += error * self._uniform(result)
             if is_product:
+                if self._underflow:
+                    # cuBLAS stores each slice's sum in float16. Normal sums err in proportion, which adds up
+                    # to about one rounding of the result. Subnormal ones each err by as much as the result.
+                    slices = np.fmin(np.abs(count) // SLICE_TERMS, MAX_SLICES)
+                    result += self._underflow * np.sqrt(slices) * self._uniform(result)
                 if self._truncation:  # which shrinks every term, and so does not average out
                     error = error + self._truncation * np.fmin(np.abs(result), _HUGE)
                     self._rounded(result, self._truncation)

@@ -69,6 +69,21 @@ def test_a_numpy_reference_keeps_its_answer_and_gets_a_float32_tolerance(name):
     assert (allowed.high - allowed.low).max() < 1e-4 * np.abs(allowed.answer).max()
 
 
+def test_a_float16_product_may_store_subnormal_partial_sums_but_not_flush_them():
+    rng = np.random.default_rng(0)
+    a, b = (
+        (1e-6 * rng.standard_normal((4, 512))).astype("f2"),
+        (rng.standard_normal((512, 32)) / 8).astype("f2"),
+    )
+    a, b = a.astype(float), b.astype(float)
+    slices = [(a[:, k : k + 16] @ b[k : k + 16]).astype("f2") for k in range(0, 512, 16)]
+
+    allowed = bounds(lambda x: x @ b, a, Precision(("f16",), compute="f16"))
+
+    assert allowed.contains(np.sum(slices, axis=0, dtype=float)).all()
+    assert allowed.contains(np.zeros((4, 32))).mean() < 0.5
+
+
 def test_a_cast_to_float32_loses_no_digit():
     assert np.array_equal(bounds(lambda x: np.asarray(x, np.float32).astype(np.float32)).answer, X)
 

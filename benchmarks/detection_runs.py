@@ -138,7 +138,7 @@ class _UntilFirstFinding(KernelUnderTest):
 def by_gate(subject: KernelUnderTest, cases: list[PlannedCase]) -> tuple[Detection, str]:
     stopping = _UntilFirstFinding(subject.kernel, subject.backend, subject.vectors, subject.timeout_s)
     try:
-        result = Trial(stopping, shrink_s=0).run([], cases).result
+        result = Trial(stopping, shrink_s=0, max_causes=1).run([], cases).result
     except _FirstFinding as first:
         return first.answer
     if result.outcome == "pass":

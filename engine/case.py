@@ -58,6 +58,15 @@ class Case:
         return replace(self, shape=self.shape | shape)
 
 
+@dataclass(frozen=True)
+class CaseError:
+    """The error of a case's least accurate float output, relative to the root mean square of its answer."""
+
+    worst: float
+    typical: float  # the upper quartile, which a few values that round the other way do not move
+    elements: int
+
+
 def op_key(name: str, dtype: str) -> str:
     """The catalog's name for an op whose float tensors have this dtype."""
     return name if dtype == "f32" else f"{name}@{dtype}"

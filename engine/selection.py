@@ -13,6 +13,10 @@ _TOKEN = re.compile(r"[()]|[^\s()]+")
 _WORD = re.compile(r"[\w:+\-.\[\]\\/=,@]+")
 
 
+def is_word(text: str) -> bool:
+    return _WORD.fullmatch(text) is not None and text not in ("and", "or", "not")
+
+
 def matcher(expression: str) -> Matcher:
     if len(expression) > MAX_EXPRESSION_CHARS:
         raise UsageError(f"the -k expression is longer than {MAX_EXPRESSION_CHARS} characters")
@@ -51,7 +55,7 @@ def matcher(expression: str) -> Matcher:
             if not take(")"):
                 raise expected("')'")
             return inner
-        if not tokens or tokens[-1] in ("and", "or") or not _WORD.fullmatch(tokens[-1]):
+        if not tokens or not is_word(tokens[-1]):
             raise expected("a word, 'not' or '('")
         word = tokens.pop().lower()
         return lambda test: word in test.lower()

@@ -6,7 +6,7 @@ from gate.engine.hardware import cards
 from gate.engine.hardware.devices import UNIDENTIFIED, parse_range
 from gate.engine.records import BUILD, Record, Run, Stack
 from gate.engine.records.benchmark import Benchmark, Ratio
-from gate.engine.records.comparison import LOST_COVERAGE
+from gate.engine.records.comparison import ACCEPTABLE
 from gate.engine.selection import matcher
 
 
@@ -68,7 +68,7 @@ def accepting(run: Run, expressions: Sequence[str]) -> Run:
         return run
     selects = any_of(expressions)
     changes = [
-        change.model_copy(update={"accepted": change.kind in LOST_COVERAGE and selects(change.test)})
+        change.model_copy(update={"accepted": change.kind in ACCEPTABLE and selects(change.test)})
         for change in comparison.changes
     ]
     ratios = [_ratio(ratio, selects(ratio.name)) for ratio in comparison.ratios]

@@ -44,10 +44,12 @@ def judge(
     after: Array,
     *,
     second_opinion: Callable[[], Interval] | None = None,
+    on_pass: Callable[[Array], None] = lambda got: None,
 ) -> Finding | None:
     """Check every byte around the outputs and every element in them. This overwrites `after`.
 
-    If `allowed` rejects a value, `second_opinion` gives the bound that decides.
+    If `allowed` rejects a value, `second_opinion` gives the bound that decides. If all is well,
+    `on_pass` gets the output's values.
     """
     stored = [buffer.view(after).copy() for buffer in before.outputs]
     for buffer in before.outputs:
@@ -63,6 +65,7 @@ def judge(
         return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
 
     if not allowed.has_nan and not wrong.any():
+        on_pass(got)
         return None
     shapes = vector.op.output_shapes(vector.case)
     outputs = list(zip(before.outputs, stored, shapes.shapes.values(), strict=True))
@@ -70,6 +73,7 @@ def judge(
     if all(buffer.dtype != DTYPES["e4m3"].long_name for buffer in before.outputs):  # its poison is a real NaN
         wrong |= unwritten & np.isnan(got)  # leftover poison is wrong even where NaN is right
     if not wrong.any():
+        on_pass(got)
         return None
     unwritten &= wrong
     wrong_in = {name: mask for name, mask in shapes.split(wrong).items() if mask.any()}

@@ -10,11 +10,12 @@ from typing import Protocol
 import psutil
 
 from gate.engine.api.declaration import Kernel
-from gate.engine.case import NAN_VALUES, Case
+from gate.engine.case import NAN_VALUES, Case, CaseError
 from gate.engine.cases.guarded_buffers import Frame, lay_out
 from gate.engine.cases.vectors import TestVector, VectorFactory, VectorSeries
 from gate.engine.errors import FaultKind, InfrastructureError
 from gate.engine.hardware.devices import Device
+from gate.engine.judging.accuracy import error_of
 from gate.engine.judging.judge import Finding, judge
 from gate.reference.floats import Array, Interval
 
@@ -83,6 +84,7 @@ class KernelUnderTest:
     vectors: VectorFactory
     timeout_s: float
     variants: Counter[str] = field(default_factory=Counter)
+    case_errors: dict[Case, CaseError] = field(default_factory=dict)  # of the cases that have passed
 
     @property
     def test_id(self) -> str:
@@ -130,7 +132,13 @@ class KernelUnderTest:
             return None
         if isinstance(after, Finding):
             return after
-        return judge(vector, allowed, frame, after, second_opinion=partial(self._thorough_bound, vector))
+
+        def measure(got: Array) -> None:
+            if error := error_of(vector, allowed, got):
+                self.case_errors[vector.case] = error
+
+        thorough = partial(self._thorough_bound, vector)
+        return judge(vector, allowed, frame, after, second_opinion=thorough, on_pass=measure)
 
     def _thorough_bound(self, vector: TestVector) -> Interval:
         """A suite's own op may have an estimated bound. That gets more reruns before a kernel is blamed."""

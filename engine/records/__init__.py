@@ -3,6 +3,7 @@
 from gate.engine.records.base import BUILD, FAILING, JUDGED, OUTCOMES, Gap, Note, Outcome, Record
 from gate.engine.records.run import (
     FORMAT,
+    Accuracy,
     Code,
     Compilation,
     DeclaredPart,
@@ -22,6 +23,7 @@ __all__ = [
     "FORMAT",
     "JUDGED",
     "OUTCOMES",
+    "Accuracy",
     "Code",
     "Compilation",
     "DeclaredPart",

@@ -14,8 +14,10 @@ ChangeKind = Literal[
     "unsupported",  # lost coverage: it ran on the base, and is now unsupported or skipped
     "loosened",  # lost coverage: it is judged less strictly, as with a coarser precision
     "narrowed",  # lost coverage: it takes fewer cases, or runs on fewer devices
+    "less_accurate",  # it passes, but with clearly larger errors than on the base
 ]
 LOST_COVERAGE: frozenset[ChangeKind] = frozenset({"vanished", "unsupported", "loosened", "narrowed"})
+ACCEPTABLE: frozenset[ChangeKind] = LOST_COVERAGE | {"less_accurate"}  # these block until accepted
 CALIBRATION_ID = "calibration-"  # begins the id of a calibration run, by which a database finds it
 
 
@@ -26,11 +28,11 @@ class Change(Record):
     device: str  # a device's `id`; empty for lost coverage that only the declarations show
     kind: ChangeKind
     reason: str
-    accepted: bool = False  # a maintainer accepted this lost coverage for this commit
+    accepted: bool = False  # a maintainer accepted this loss for this commit
 
     @property
     def blocking(self) -> bool:
-        return self.kind == "new_failure" or (self.kind in LOST_COVERAGE and not self.accepted)
+        return self.kind == "new_failure" or (self.kind in ACCEPTABLE and not self.accepted)
 
 
 class Resources(Record):

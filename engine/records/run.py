@@ -9,7 +9,7 @@ from typing import Any, Final, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from gate.engine.case import Case
+from gate.engine.case import Case, CaseError
 from gate.engine.errors import FindingKind, UsageError
 from gate.engine.hardware.devices import UNIDENTIFIED, DeviceKind
 from gate.engine.records import evidence
@@ -96,6 +96,14 @@ class Failure(Record):
     cause: str = ""  # equal for failures that the diagnosis traced to the same thing
     where: str = ""  # a condition on the case, outside which every case that was tried passed
     elsewhere: dict[str, Outcome] = {}  # the same case's outcome on other devices, by `DEVICE KERNEL`
+    region: str = Field(default="", exclude=True, repr=False)  # `where`, or else a guess for --pin-failures
+
+
+class Accuracy(Record):
+    """How far a test's passing outputs lie from the answer, relative to each answer's root mean square."""
+
+    worst: float  # the largest error of any element
+    typical: float  # the median, over the cases, of the upper quartile of a case's errors
 
 
 class Excused(Record):
@@ -124,9 +132,13 @@ class Result(Record):
     variants: dict[str, int] = {}  # the code paths that ran, and how many cases each took
     duration_s: float = 0.0
     failure: Failure | None = None  # the details, if a kernel failed
+    further: list["Result"] = []  # the same test's later failures, each of which has another cause
+    accuracy: Accuracy | None = None  # over the cases that a kernel passed
     excused: Excused | None = None  # the details, if a command's test is a known failure
     # A comparison needs these, and they are never stored.
     declined_cases: list[Case] = Field(default=[], exclude=True, repr=False)
+    passed_cases: list[Case] = Field(default=[], exclude=True, repr=False)  # of a test that failed
+    case_errors: dict[Case, CaseError] = Field(default={}, exclude=True, repr=False)
     uncut_reason: str = Field(default="", exclude=True, repr=False)  # a command's, if it is long
     whole_output: bool = Field(default=False, exclude=True, repr=False)  # the reason is all that it printed
     mode: str = Field(default="", exclude=True, repr=False)  # what a pass means, if unusual: "should panic"

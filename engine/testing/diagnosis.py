@@ -2,13 +2,14 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from gate.engine.case import Case
 from gate.engine.cases.filter import parse
 from gate.engine.errors import InfrastructureError, Interrupted
+from gate.engine.judging.judge import Finding
 from gate.engine.judging.kernel_under_test import KernelUnderTest
 from gate.engine.ops.edges import around_powers_of_two
 from gate.engine.testing import wrong_outputs
@@ -26,6 +27,10 @@ class Diagnosis:
     conditions: list[str] = field(default_factory=list)
     cause: str = ""
 
+    @property
+    def where(self) -> str:
+        return " and ".join(self.conditions)
+
     def add(self, clue: Clue) -> None:
         self.sentences.append(clue.sentence)
         if clue.condition:
@@ -34,16 +39,25 @@ class Diagnosis:
 
 
 def diagnose(
-    subject: KernelUnderTest, reproducer: Reproducer, *, others: Sequence[Case], budget_s: float
+    subject: KernelUnderTest,
+    reproducer: Reproducer,
+    *,
+    others: Sequence[Case],
+    budget_s: float,
+    is_known: Callable[[Case, Finding], bool],
 ) -> Diagnosis:
-    """`others` are the test's planned cases, on which a claim of "only when" is checked."""
+    """`others` are the test's planned cases, on which a claim of "only when" is checked.
+
+    `is_known` marks the failures that have another cause, and so say nothing about this one.
+    """
     diagnosis = Diagnosis()
     if reproducer.repeated < reproducer.reruns or reproducer.varies:
         diagnosis.add(Clue("differs between identical runs, as a race or uninitialised memory would"))
     elif len(reproducer.vectors) > 1:
         diagnosis.add(Clue("depends on what an earlier case left behind, such as stale scratch memory"))
     elif reproducer.reruns:
-        prober = Prober(subject, reproducer.vectors[0], reproducer.finding, time.monotonic() + budget_s)
+        deadline = time.monotonic() + budget_s
+        prober = Prober(subject, reproducer.vectors[0], reproducer.finding, deadline, is_known)
         with suppress(TimeoutError, Interrupted, InfrastructureError):
             for clues in (wrong_outputs.output_clues(prober), _case_clues(prober, others)):
                 for clue in clues:

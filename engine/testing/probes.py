@@ -1,12 +1,14 @@
 """Running a failing kernel on further cases for the diagnosis, within a time limit."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from gate.engine.case import Case
 from gate.engine.cases.vectors import TestVector
 from gate.engine.judging.judge import Finding
 from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.judging.same_failure import WRONG_OUTPUT
 from gate.reference.floats import Array
 
 
@@ -25,11 +27,14 @@ class Prober:
     vector: TestVector  # the smallest that fails
     finding: Finding
     deadline: float
+    is_known: Callable[[Case, Finding], bool]
 
     def fails(self, case: Case) -> bool | None:
-        """None if the kernel does not take the case, or if its bound is too loose to tell."""
+        """None if the kernel declines the case or fails it for another cause, or if its bound is too loose."""
         if finding := self.finding_on(case):
-            return None if finding.kind == "unsupported" else True
+            kinds = {finding.kind, self.finding.kind}
+            is_alike = len(kinds) == 1 or kinds == set(WRONG_OUTPUT)
+            return True if is_alike and not self.is_known(case, finding) else None
         is_judged = (
             self.subject.can_run(case) and self.subject.allowed(self.subject.vectors.of(case)).tightness
         )

@@ -5,18 +5,20 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import median
 
-from gate.engine.case import NAN_VALUES, Case, op_label
+from gate.engine.case import NAN_VALUES, Case, CaseError, op_label
 from gate.engine.cases.filter import CaseFilter
 from gate.engine.cases.generate import PlannedCase
 from gate.engine.cases.saved import Symptom
 from gate.engine.cases.vectors import TestVector, VectorSeries
-from gate.engine.errors import NO_OUTPUT, FindingKind, InfrastructureError
+from gate.engine.errors import NO_OUTPUT, FindingKind, InfrastructureError, Interrupted
 from gate.engine.judging.error_messages import compare_messages, error_names, exception_in
 from gate.engine.judging.judge import Finding, outside
 from gate.engine.judging.kernel_under_test import KernelUnderTest, SlowCompile, sent_ahead
 from gate.engine.judging.same_failure import compare_outputs
-from gate.engine.records import Failure, Outcome, Result
+from gate.engine.records import Accuracy, Failure, Outcome, Result
+from gate.engine.testing.causes import MAX_CAUSES, Cause
 from gate.engine.testing.diagnosis import Diagnosis, diagnose
 from gate.engine.testing.reproduce import Investigation, Reproducer, rerun_after_a_timeout
 from gate.engine.text import counted
@@ -68,6 +70,7 @@ class PinnedFailure:
 class TrialResult:
     result: Result
     evidence: Reproducer | None = None
+    further: Sequence["TrialResult"] = ()  # those of `result.further`
 
 
 def now_passes(reason: str) -> str:
@@ -78,8 +81,15 @@ class Trial:
     """Call `run`, or else `begin`, `advance` for each slice of the plan, and `conclude`."""
 
     def __init__(
-        self, subject: KernelUnderTest, *, shrink_s: float, known: Sequence[PinnedFailure] = ()
+        self,
+        subject: KernelUnderTest,
+        *,
+        shrink_s: float,
+        known: Sequence[PinnedFailure] = (),
+        max_causes: int = MAX_CAUSES,
     ) -> None:
+        self._max_causes = max_causes
+        self._causes: list[Cause] = []
         self.subject = subject
         self._shrink_s = shrink_s
         self._known = known
@@ -102,7 +112,7 @@ class Trial:
         self.stall = ""  # describes a time limit that was exceeded only once
 
     def run(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult:
-        """Try the pinned and saved cases, then the plan, and stop at the first failure that is not known."""
+        """Try the pinned and saved cases, and then the plan."""
         return self.begin(first, planned) or self.advance(planned) or self.conclude()
 
     def begin(self, first: Sequence[VectorSeries], planned: Sequence[PlannedCase]) -> TrialResult | None:
@@ -112,20 +122,26 @@ class Trial:
         def step() -> TrialResult | None:
             if missing := self.subject.missing_features():
                 return self._result("unsupported", f"needs {', '.join(missing)}")
-            return self._investigate(self._try_pinned() or self._try_all(filter(self._can_run, first)))
+            if reproducer := self._try_pinned():
+                self._investigate(reproducer)
+            return self._try_all(filter(self._can_run, first))
 
         return self._timed(step)
 
     def advance(self, planned: Sequence[PlannedCase]) -> TrialResult | None:
         """Try the next slice of the plan."""
-        return self._timed(lambda: self._investigate(self._try_all(self._series_of(planned))))
+        return self._timed(lambda: self._try_all(self._series_of(planned)))
 
     def _timed(self, step: Callable[[], TrialResult | None]) -> TrialResult | None:
         """Run a step and count its time. Other tests run between the steps."""
         self._step_began = time.monotonic()
         try:
             return step()
-        except InfrastructureError as error:
+        except (InfrastructureError, Interrupted) as error:
+            if self._causes:
+                return self._failed()
+            if isinstance(error, Interrupted):
+                raise
             return self._result("error", str(error))
         finally:
             self._spent_s += time.monotonic() - self._step_began
@@ -133,6 +149,8 @@ class Trial:
     def conclude(self) -> TrialResult:
         """The result once the whole plan has been tried."""
         self._step_began = time.monotonic()
+        if self._causes:
+            return self._failed()
         if self.stall:
             return self._result("error", self.stall)
         if self._still_failing:
@@ -187,12 +205,28 @@ class Trial:
                 unexpected.append(reproducer)
         return next((r for r in unexpected if not self._is_known(r.vectors[-1].case, r.finding)), None)
 
-    def _try_all(self, all_series: Iterable[VectorSeries]) -> Reproducer | None:
+    def _try_all(self, all_series: Iterable[VectorSeries]) -> TrialResult | None:
+        if self._is_over:
+            return self._failed()
         for series in sent_ahead(self.subject, filter(self._is_affordable, all_series)):
             case = series.vectors[-1].case
-            if (reproducer := self._try(series)) and not self._is_known(case, reproducer.finding):
-                return reproducer
+            if self._is_diagnosed(case) or not (reproducer := self._try(series)):
+                continue
+            if cause := next((c for c in self._causes if c.explains(case, reproducer.finding)), None):
+                cause.failing.append(case)
+            elif not self._is_known(case, reproducer.finding):
+                self._investigate(reproducer)
+            if self._is_over:
+                return self._failed()
         return None
+
+    @property
+    def _is_over(self) -> bool:
+        ended = any(cause.ends_the_test(len(self._passed)) for cause in self._causes)
+        return ended or len(self._causes) >= self._max_causes
+
+    def _is_diagnosed(self, case: Case) -> bool:
+        return any(cause.covers(case) for cause in self._causes)
 
     def _is_affordable(self, series: VectorSeries) -> bool:
         if any(known.reaches(series.vectors[-1].case) for known in self._costly_failures):
@@ -201,12 +235,14 @@ class Trial:
         return True
 
     def _is_known(self, case: Case, finding: Finding) -> bool:
+        if any(cause.explains(case, finding) for cause in self._causes):
+            return True
         return any(known.reaches(case) and known.is_like(finding) for known in self._still_failing)
 
     def _series_of(self, planned: Sequence[PlannedCase]) -> Iterator[VectorSeries]:
         subject = self.subject
         for plan in planned:
-            if (case := subject.fit(plan.case)) and self._has_room(case):
+            if (case := subject.fit(plan.case)) and not self._is_diagnosed(case) and self._has_room(case):
                 for vector in subject.vectors.judging(subject.kernel, case):
                     yield VectorSeries([vector], plan.repeats)
 
@@ -278,20 +314,31 @@ class Trial:
         )
         return Reproducer(vectors, again) if again else None
 
-    def _investigate(self, first: Reproducer | None) -> TrialResult | None:
-        if first is None:
-            return None
+    def _investigate(self, first: Reproducer) -> None:
         subject, budget_s = self.subject, self._shrink_s
-        variants = subject.variants.copy()  # the reruns are not cases
+        counts = subject.variants.copy(), subject.case_errors.copy()  # the reruns are not cases
         reproducer = Investigation(
             subject, first, earlier=self._passed, shrink_s=budget_s, is_known=self._is_known
         ).run()
         diagnosis = Diagnosis()
         if reproducer.outcome != "timeout":  # each probe would cost the whole time limit
-            diagnosis = diagnose(subject, reproducer, others=self._all_cases, budget_s=budget_s / 2)
-        subject.variants = variants
-        failure = _failure(reproducer, diagnosis)
-        return self._result(reproducer.outcome, reproducer.finding.message, reproducer, failure)
+            diagnosis = diagnose(
+                subject, reproducer, others=self._all_cases, budget_s=budget_s / 2, is_known=self._is_known
+            )
+        subject.variants, subject.case_errors = counts
+        self._causes.append(Cause(reproducer, diagnosis, passes_before=len(self._passed)))
+
+    def _failed(self) -> TrialResult:
+        """The first cause's result, with the others inside it."""
+        results = []
+        for cause in self._causes:
+            found = cause.reproducer
+            result = self._result(found.outcome, found.finding.message).result
+            update = {"failure": _failure(cause, self._passed), "passed_cases": self._passed}
+            results.append(TrialResult(result.model_copy(update=update), found))
+        first, *further = results
+        result = first.result.model_copy(update={"further": [each.result for each in further]})
+        return TrialResult(result, first.evidence, further)
 
     def _why_nothing_was_judged(self) -> str:
         if self._had_an_output:
@@ -302,13 +349,7 @@ class Trial:
             return "no case has an answer that its dtype can hold and that the reference can afford"
         return f"the declared limits admit no {self.subject.vectors.fmt.name} case"
 
-    def _result(
-        self,
-        outcome: Outcome,
-        reason: str | None,
-        reproducer: Reproducer | None = None,
-        failure: Failure | None = None,
-    ) -> TrialResult:
+    def _result(self, outcome: Outcome, reason: str | None) -> TrialResult:
         kernel = self.subject.kernel
         result = Result(
             test=self.subject.test_id,
@@ -327,16 +368,25 @@ class Trial:
             note="; ".join(self._notes),
             variants=dict(self.subject.variants),
             duration_s=round(self._spent_s + time.monotonic() - self._step_began, 3),
-            failure=failure,
+            accuracy=_accuracy(list(self.subject.case_errors.values())),
+            case_errors=self.subject.case_errors,
         )
-        return TrialResult(result, reproducer)
+        return TrialResult(result)
+
+
+def _accuracy(errors: list[CaseError]) -> Accuracy | None:
+    if not errors:
+        return None
+    worst, typical = max(error.worst for error in errors), median(error.typical for error in errors)
+    return Accuracy(worst=float(f"{worst:.3g}"), typical=float(f"{typical:.3g}"))
 
 
 def _work(shape: dict[str, int]) -> int:
     return math.prod(shape.values())
 
 
-def _failure(reproducer: Reproducer, diagnosis: Diagnosis) -> Failure:
+def _failure(cause: Cause, passed: Sequence[Case]) -> Failure:
+    reproducer, diagnosis = cause.reproducer, cause.diagnosis
     *earlier, last = reproducer.vectors
     return Failure(
         kind=reproducer.finding.kind,
@@ -347,5 +397,6 @@ def _failure(reproducer: Reproducer, diagnosis: Diagnosis) -> Failure:
         reruns=reproducer.reruns,
         diagnosis=diagnosis.sentences,
         cause=diagnosis.cause,
-        where=" and ".join(diagnosis.conditions),
+        where=diagnosis.where,
+        region=cause.region(passed),
     )

@@ -36,12 +36,17 @@ def run(
     env: common.Env = None,
     sanitizer: common.SanitizerOption = None,
     card: common.CardOption = None,
+    pin_failures: Annotated[
+        bool,
+        typer.Option("--pin-failures", help="Add each failure to gate.toml as a known one, with its case."),
+    ] = False,
 ) -> None:
     """Test kernels against their references. It uses every usable device, and records the run."""
     from gate.reports.progress import progress_display
-    from gate.reports.run import show_run
+    from gate.reports.run import show_pinned, show_run
     from gate.runners.config.project import Project
     from gate.runners.job import Job
+    from gate.runners.run import pinning
     from gate.runners.run.plan import CardCheck
     from gate.runners.run.run import run_job
 
@@ -71,7 +76,11 @@ def run(
             observer = CardCheck(card, display) if card and not names_devices_late else display
             record = run_job(job, context, observer)
         problems = common.keep(record, database, json, junit)
-    problems += report(lambda: show_run(record, project.root))
+        problems += report(lambda: show_run(record, project.root))
+        if pin_failures and record.failed:
+            with progress_display() as display:
+                pinned = pinning.pin_failures(record, job, context, display)
+            show_pinned(pinned)
     if card and names_devices_late and not record.failed_build:
         common.check_card(card, record, may_refuse=not (record.exit_code or problems))
     common.finish(record, problems)

@@ -239,4 +239,10 @@ class OnDevice(KernelItem):
         run = Run.model_construct(devices=[self._device], results=[result])  # all that a headline reads
         title = f"{result.outcome.upper()} {one_line(failure_headline(result, run))}"
         lines = details([result], self._suite.job.project.root)
+        for further in result.further:
+            lines += [
+                "",
+                "It also fails for another cause:",
+                *details([further], self._suite.job.project.root),
+            ]
         return "\n".join([title, "", *(f"  {one_line(line)}".rstrip() for line in lines)])

@@ -53,6 +53,8 @@ def summary(run: Run) -> Iterator[str]:
         yield f"no new failure in {counted(len(run.judged), 'test')}"
     if lost := {(c.test, c.device) for c in compared.changes if c.blocking and c.kind in LOST_COVERAGE}:
         yield f"lost coverage in {counted(len(lost), 'test')}"
+    if worse := sum(change.blocking and change.kind == "less_accurate" for change in compared.changes):
+        yield f"lost accuracy in {counted(worse, 'test')}"
     if kinds["fixed"]:
         yield f"{kinds['fixed']:,} fixed"
     if outside := sum(ratio.blocking for ratio in compared.ratios):
@@ -107,9 +109,12 @@ def _change_tables(run: Run, compared: Comparison) -> Iterator[Table]:
         if r.outcome == "error"
     ]
     lost = [change for change in compared.changes if change.kind in LOST_COVERAGE]
+    worse = [change for change in compared.changes if change.kind == "less_accurate"]
     groups = {
         "Lost coverage, which blocks unless accepted with --accept": [c for c in lost if c.blocking],
-        "Lost coverage, accepted for this commit": [c for c in compared.changes if c.accepted],
+        "Lost coverage, accepted for this commit": [c for c in lost if c.accepted],
+        "Lost accuracy, which blocks unless accepted with --accept": [c for c in worse if c.blocking],
+        "Lost accuracy, accepted for this commit": [c for c in worse if c.accepted],
         "No answer": [c for c in (*compared.changes, *errors) if c.kind == "undecided"],
         "Fixed": [c for c in compared.changes if c.kind == "fixed"],
         "Already failing on the base": [c for c in compared.changes if c.kind == "already_failing"],

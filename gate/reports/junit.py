@@ -36,7 +36,9 @@ def _add_case(suite: ElementTree.Element, result: Result) -> None:
     if result.outcome != "pass":
         tag = "failure" if result.outcome in FAILING else "error" if result.outcome == "error" else "skipped"
         detail = ElementTree.SubElement(case, tag, type=result.outcome, message=_legal(result.reason or ""))
-        detail.text = _legal("\n".join(details([result])))
+        detail.text = _legal(
+            "\n".join(line for each in (result, *result.further) for line in details([each]))
+        )
 
 
 def _legal(text: str) -> str:

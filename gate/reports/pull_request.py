@@ -9,7 +9,7 @@ from gate.engine.gating.decide import CheckState, Decision, ObligationKind, Obli
 from gate.engine.gating.eligibility import WHY_EXCLUDED, devices_of
 from gate.engine.hardware.cards import matching
 from gate.engine.records import BUILD, Run, Stack
-from gate.engine.records.comparison import LOST_COVERAGE
+from gate.engine.records.comparison import ACCEPTABLE, LOST_COVERAGE
 from gate.engine.text import counted, listed
 from gate.github.models import MAX_BODY_BYTES, MAX_TITLE_CHARS
 from gate.reports import pull_request_findings as findings
@@ -71,7 +71,7 @@ def report(
         _untested(decision),
         *findings.failures(decision.runs, links),
         *findings.bisections(bisections),
-        *findings.lost_coverage(decision.runs),
+        *findings.losses(decision.runs),
         *findings.speed(decision.runs),
         *findings.folded_details(decision.runs),
     ]
@@ -152,6 +152,8 @@ def _blockers(runs: list[Run]) -> Iterator[str]:
         yield counted(len(tests), "new failure" if comparisons else "failure")
     if lost := {change.test for change in changes if change.blocking and change.kind in LOST_COVERAGE}:
         yield f"lost coverage in {counted(len(lost), 'test')}"
+    if worse := {change.test for change in changes if change.blocking and change.kind == "less_accurate"}:
+        yield f"lost accuracy in {counted(len(worse), 'test')}"
     if slower := {bench.name for bench in benchmarks if bench.blocking}:
         faster = {bench.name for bench in benchmarks if bench.verdict == "faster"}
         speedups = f" (and {counted(len(faster), 'speedup')})" if faster else ""
@@ -169,7 +171,7 @@ def _instructions(decision: Decision) -> Iterator[str]:
         )
     if any(map(_can_be_accepted, decision.runs)):
         yield (
-            "If a regression or lost coverage is intended, someone with write access can comment "
+            "If a regression, or lost coverage or accuracy, is intended, someone with write access can comment "
             f"{code(f'/gate accept {decision.commit}')}. Add a `-k` expression after the commit to accept "
             "only what it selects. This applies to this commit only. A new failure cannot be accepted."
         )
@@ -179,7 +181,7 @@ def _can_be_accepted(run: Run) -> bool:
     if not run.comparison:
         return False
     return (
-        any(change.blocking and change.kind in LOST_COVERAGE for change in run.comparison.changes)
+        any(change.blocking and change.kind in ACCEPTABLE for change in run.comparison.changes)
         or any(ratio.blocking for ratio in run.comparison.ratios)
         or any(
             bench.blocking or (bench.is_likely_regression and not bench.accepted) for bench in run.benchmarks
@@ -236,6 +238,7 @@ def _counts(run: Run, stack: Stack) -> dict[str, int]:
     return {
         "failing": sum(device in devices for _, device in blamed_tests(run)),
         "with lost coverage": len({change.test for change in changes if change.kind in LOST_COVERAGE}),
+        "less accurate": sum(change.kind == "less_accurate" for change in changes),
         "slower": verdicts["slower"],
         "faster": verdicts["faster"],
         "passing": outcomes["pass"],

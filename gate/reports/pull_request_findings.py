@@ -126,9 +126,11 @@ def _changes(runs: Sequence[Run], kinds: Collection[ChangeKind]) -> str:
     return shown + more if rows else ""
 
 
-def lost_coverage(runs: Sequence[Run]) -> Iterator[str]:
+def losses(runs: Sequence[Run]) -> Iterator[str]:
     if lost := _changes(runs, LOST_COVERAGE):
         yield f"#### Lost coverage\n\n{lost}"
+    if worse := _changes(runs, {"less_accurate"}):
+        yield f"#### Lost accuracy\n\n{worse}"
 
 
 def speed(runs: Sequence[Run]) -> list[str]:

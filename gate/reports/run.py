@@ -15,12 +15,14 @@ from rich.text import Text
 
 from gate.engine.case import Case, op_label
 from gate.engine.hardware.devices import Device
+from gate.engine.judging.error_messages import error_names
 from gate.engine.records import FAILING, Compilation, ExitCode, Failure, Outcome, Result, Run, Stack, Untested
 from gate.engine.text import PLACEHOLDER, PLACEHOLDER_NOTE, SOFTWARE_NOTE, counted, listed
 from gate.reports.document import Table, one_line, show_table, styled, terminal
 from gate.reports.text import BACKEND_ADVICE, describe_counts, left_out, messages
 
 if TYPE_CHECKING:
+    from gate.runners.run.pinning import Pinned
     from gate.runners.run.replay import Replayed
 
 MAX_TESTS_NAMED = 4
@@ -39,21 +41,25 @@ _KINDS = {
 
 def grouped_failures(run: Run) -> list[list[Result]]:
     """One group for each kernel, device and cause, led by its smallest case."""
-    groups: dict[tuple[str, ...], list[Result]] = {}
-    failed = [result for result in run.results if result.outcome in FAILING]
-    # Failures with a diagnosed cause go first, so that one without can join them.
-    for result in sorted(failed, key=lambda result: not _cause(result)):
-        kind = result.failure.kind if result.failure else result.test
-        key: tuple[str, ...] = (result.device, result.op, result.kernel, result.outcome, kind, _cause(result))
-        if not _cause(result):
-            key = next((other for other in groups if other[:-1] == key[:-1]), key)
-        groups.setdefault(key, []).append(result)
-    ordered = sorted(groups.values(), key=lambda group: failed.index(group[0]))
-    return [sorted(group, key=lambda result: (not _cause(result), _case_size(result))) for group in ordered]
+    groups: dict[tuple[object, ...], list[Result]] = {}
+    for result in run.results:
+        # In a comparison, a test's further failures were not tried on the base, and may be old.
+        for each in [result] if run.comparison else [result, *result.further]:
+            if each.outcome in FAILING:
+                key = each.device, each.op, each.kernel, each.outcome, *_cause(each)
+                groups.setdefault(key, []).append(each)
+    return [sorted(group, key=_case_size) for group in groups.values()]
 
 
-def _cause(result: Result) -> str:
-    return result.failure.cause if result.failure else ""
+def _cause(result: Result) -> tuple[object, ...]:
+    """With no diagnosed cause, failures are alike only if they need the same values, layout and dimensions."""
+    if not (failure := result.failure):
+        return (result.test,)
+    if failure.cause:
+        return failure.kind, failure.cause
+    case = failure.case
+    named = frozenset(name for name in (*case.shape, *case.params) if name in failure.where.split())
+    return failure.kind, case.profile, case.layout, named, *error_names(result.reason or "")
 
 
 def _case_size(result: Result) -> list[int]:
@@ -188,6 +194,15 @@ def run_verdict(run: Run) -> Text:
         return styled("error", "NO ANSWER") + Text(f": {gaps} ({effort})")
     counts = describe_counts(Counter(result.outcome for result in run.results))
     return styled("pass", "PASSED") + Text(f": {counts} ({effort})")
+
+
+def show_pinned(pinned: "Pinned") -> None:
+    console = terminal()
+    if pinned.entries:
+        entries = counted(pinned.entries, "known failure")
+        console.print(f"Added {entries} to gate.toml. Review them, and commit them with their cases.")
+    if pinned.still_failing:
+        console.print(one_line(f"No entry excuses {listed(pinned.still_failing)}."), soft_wrap=True)
 
 
 def show_replay(

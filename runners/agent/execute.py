@@ -124,7 +124,7 @@ def execute(
                 return _bisection(spec, origin, context, observer)
             run_job = _comparison if spec.kind == "compare" else _run
             run = run_job(spec, origin, context, observer)
-            files = [result.failure.file for result in run.results if result.failure]
+            files = [each.failure.file for r in run.results for each in (r, *r.further) if each.failure]
             return _with_cases(JobResult(run=_filed_as(_requiring(run, spec.backends), spec)), origin, files)
     except Interrupted:
         return JobResult(error="the job was interrupted")

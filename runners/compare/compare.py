@@ -73,12 +73,14 @@ class _Comparer:
         complete = False
         with suppress(Interrupted):
             if head.run.complete:
-                results, self.changes = Correctness(base, head, references, self.observer).compare()
+                correctness = Correctness(base, head, references, self.observer)
+                results, self.changes = correctness.compare()
                 head = replace(head, run=head.run.model_copy(update={"results": results}))
                 if not head.failed_build:
                     self._find_declined_cases(baseline, head, references)
                     self._time(base, head, references)
                     self._find_lost_coverage(baseline, head, references)
+                    self.changes += list(correctness.less_accurate(self.changes))
                 # A compile check may run the project's build again, so it comes after the timing.
                 base, head = self._compiled(base), self._compiled(head)
                 complete = not self.context.stop.is_set()

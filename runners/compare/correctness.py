@@ -5,7 +5,7 @@ rerun on both sides.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from gate.engine.cases import saved
 from gate.engine.cases.generate import plan
 from gate.engine.cases.vectors import TestVector, VectorFactory, VectorSeries
 from gate.engine.errors import NO_OUTPUT, InfrastructureError
+from gate.engine.judging.accuracy import less_accurate_cases
 from gate.engine.judging.differential import (
     FAILURES_WHEN_OUT_OF_TIME,
     MAX_RERUN_S,
@@ -180,6 +181,18 @@ class Correctness:
                     declined.append(_change(result, "undecided", reason))
         return [change for change in declined if change]
 
+    def less_accurate(self, changes: list[Change]) -> Iterator[Change]:
+        """The tests whose errors have clearly grown, unless `changes` already block on them."""
+        blocked = {(change.test, change.device) for change in changes if change.blocking}
+        for result in self.head.run.results:
+            before = self._on_base.get(_key(result))
+            if not before or _key(result) in blocked:
+                continue
+            if cases := less_accurate_cases(before.case_errors, result.case_errors):
+                was, now = (side.case_errors[cases[0]].typical for side in (before, result))
+                reason = f"its error grew in {counted(len(cases), 'case')}, as from {was:.1e} to {now:.1e}"
+                yield _change(result, "less_accurate", f"{reason} at {cases[0]}")
+
     @cached_property
     def _on_base(self) -> dict[ResultKey, Result]:
         return {} if self.base.failed_build else {_key(result): result for result in self.base.run.results}
@@ -336,7 +349,7 @@ class Correctness:
             return result, _change(result, *_CHANGES[blamed])
         if failure.kind == "compile_error":
             return result, _change(result, "undecided", "it compiles on neither side, so it was not judged")
-        # A trial stops at its first failure, so an old fault could hide a new one.
+        # An old fault could hide a new one on the same cases.
         differential = self._differential(base, head, lambda _: True, in_step=failure.after is not None)
         first = [] if failure.kind in NO_OUTPUT else [VectorSeries(vectors)]  # to compare the two outputs
         return self._search(differential, first) or (result, _no_new_failure(result, differential))
@@ -362,7 +375,7 @@ class Correctness:
         """Look through the cases for a failure that the base does not share."""
         job, factory = self.head.job, differential.vectors
         planned = plan(factory.op, factory.fmt, job.profile, job.seed) + timed_cases(job, differential.head)
-        trial = Trial(differential, shrink_s=job.profile.shrink_s)
+        trial = Trial(differential, shrink_s=job.profile.shrink_s, max_causes=1)
         verdict = trial.begin(first, planned) or trial.advance(planned)
         if verdict and verdict.result.outcome in FAILING:
             new = self._case_store.keep(verdict, differential.backend.device).result

@@ -36,23 +36,28 @@ class Pairing:
     changes: Sequence[Change]  # in correctness
     pairs: list[TimerPair] = field(default_factory=list)
     withheld: list[tuple[str, Device]] = field(default_factory=list)  # not timed, since a test failed
-    already_failing: set[str] = field(default_factory=set)  # benchmarks of kernels wrong on both sides
+    already_failing: set[str] = field(default_factory=set)  # the benchmarks that are wrong on both sides
     tests: dict[str, ResultKey] = field(default_factory=dict)  # the test of each kernel benchmark
 
     def add_kernels(self, sweeps: Sweeps) -> None:
         head, wrong_on_both = self.head, self._wrong_on_both()
-        outcomes = {(result.test, result.device): result.outcome for result in head.run.results}
-        judged = [test for key, test in head.tests.items() if outcomes.get(key) in JUDGED]
+        results = {(result.test, result.device): result for result in head.run.results}
+        judged = [
+            test for key, test in head.tests.items() if key in results and results[key].outcome in JUDGED
+        ]
         by_test = kernels.benchmarks_of(judged, sweeps, lambda test: self.references.vectors(head, test))
         by_backend: dict[WorkerBackend, dict[Test, list[KernelBenchmark]]] = {}
         for test, benchmarks in by_test.items():
-            key, names = (test.id, test.backend.device.id), [benchmark.name for benchmark in benchmarks]
-            self.tests |= dict.fromkeys(names, key)
-            if key in wrong_on_both:
-                self.already_failing.update(names)
-            if outcomes[key] in FAILING and key not in wrong_on_both:
-                self.withheld += [(name, test.backend.device) for name in names]
-            elif benchmarks:
+            key = test.id, test.backend.device.id
+            self.tests |= {benchmark.name: key for benchmark in benchmarks}
+            if results[key].outcome in FAILING:
+                wrong = [b.name for b in benchmarks if b.vector.case not in results[key].passed_cases]
+                if key in wrong_on_both:
+                    self.already_failing.update(wrong)
+                else:
+                    self.withheld += [(name, test.backend.device) for name in wrong]
+                    benchmarks = [benchmark for benchmark in benchmarks if benchmark.name not in wrong]
+            if benchmarks:
                 by_backend.setdefault(test.backend, {})[test] = benchmarks
         for backend, by_test in by_backend.items():
             benchmarks = [benchmark for of_test in by_test.values() for benchmark in of_test]

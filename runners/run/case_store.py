@@ -79,7 +79,12 @@ class CaseStore:
         return None
 
     def keep(self, verdict: TrialResult, device: Device) -> TrialResult:
-        """Save a failure's case, and name the file in its result."""
+        """Save each failure's case, and name the file in its result."""
+        further = [self._keep(each, device).result for each in verdict.further]
+        first = self._keep(verdict, device)
+        return replace(first, result=first.result.model_copy(update={"further": further}))
+
+    def _keep(self, verdict: TrialResult, device: Device) -> TrialResult:
         result, evidence = verdict.result, verdict.evidence
         if not (evidence and result.failure):
             return verdict

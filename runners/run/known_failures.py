@@ -86,6 +86,14 @@ def excused(part: Part, entries: Sequence[KnownFailure]) -> Part:
     return replace(part, results=results)
 
 
+def errors_of(result: Result) -> list[str]:
+    """The errors of a command's test. An entry must match each."""
+    errors = errors_in(result.whole_reason)
+    if result.outcome in ("crash", "timeout"):  # the first line says how it ended, which is an error too
+        errors.append(result.whole_reason.partition("\n")[0])
+    return errors
+
+
 def _excused_result(result: Result, stack: Stack, entries: Sequence[KnownFailure]) -> Result:
     applicable = [entry for entry in entries if applies(entry, result.test, stack)]
     if not applicable or is_whole_command(result) or hides_tests(result):
@@ -95,10 +103,7 @@ def _excused_result(result: Result, stack: Stack, entries: Sequence[KnownFailure
     if result.outcome not in FAILING:
         return result
     reasons = []
-    errors = errors_in(result.whole_reason)
-    if result.outcome in ("crash", "timeout"):  # the first line says how it ended, which is an error too
-        errors.append(result.whole_reason.partition("\n")[0])
-    for error in errors:
+    for error in errors_of(result):
         matching = [entry for entry in applicable if re.search(entry.message or "", error)]
         if not matching:
             return result

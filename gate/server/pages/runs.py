@@ -14,7 +14,7 @@ from gate.engine.records.comparison import Change, Comparison
 from gate.engine.text import SOFTWARE_NOTE
 from gate.reports import benchmarks, comparison, text
 from gate.reports.document import Link, Section, Table
-from gate.reports.run import evidence, failure_headline, replay_command, run_notes, run_verdict
+from gate.reports.run import details, evidence, failure_headline, replay_command, run_notes, run_verdict
 from gate.server.pages.page import Page, PageNotFound, Tone, commit_link, duration, nonempty, timestamp
 
 _TONES: dict[ExitCode, Tone] = {ExitCode.GOOD: "green", ExitCode.FAILED: "red", ExitCode.NO_ANSWER: "yellow"}
@@ -191,6 +191,7 @@ def failure_page(repository: str, run: Run, result: Result, case_url: str, *, pr
         listings={
             "What happened": result.reason or "",
             "Case and diagnosis": "\n".join(evidence(result.failure)) if result.failure else "",
+            "Other failures of this test": "\n\n".join("\n".join(details([r])) for r in result.further),
             "Replay": "\n".join(_replay(run, result, case_url, private=private)) if name else "",
         },
     )

@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+
+import gate
+from gate.engine.case import Case
+from gate.engine.cases.filter import parse
+from tests.support.inprocess import trial
+from tests.support.numpy_kernels import silu
+
+pytestmark = pytest.mark.slow
+
+SMALL = {"rows": gate.Limit(max=40), "cols": gate.Limit(max=300)}
+
+
+def test_a_second_fault_is_reported_with_its_own_case_and_region():
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out[0, 0] += case.cols % 4 != 0
+        if case.rows > 8 and case.cols % 4 == 0:
+            raise ValueError("too many rows")
+
+    result = trial(kernel, "silu", limits=SMALL)
+
+    first, second = sorted((result, *result.further), key=lambda each: each.outcome == "crash")
+    assert (first.failure.kind, first.failure.where) == ("wrong_value", "cols % 4 != 0")
+    assert (second.failure.kind, second.failure.case.shape) == ("crash", {"rows": 9, "cols": 4})
+    assert result.passed_cases
+    assert all(case.rows <= 8 and case.cols % 4 == 0 for case in result.passed_cases)
+
+
+def test_one_fault_is_reported_once():
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out[0, 0] += case.cols % 4 != 0
+
+    assert trial(kernel, "silu", limits=SMALL).further == []
+
+
+def test_a_kernel_that_is_wrong_everywhere_ends_early():
+    result = trial(lambda case, x, out: out.fill(1e9), "silu", limits=SMALL)
+
+    assert (result.further, result.failure.region) == ([], 'type == "F32"')
+    assert result.cases < 20
+
+
+def test_a_fault_with_no_diagnosed_region_gets_one_from_the_cases_that_failed():
+    def kernel(case, x, out):
+        silu(case, x, out)
+        if np.abs(x).max() > 1000:
+            out[:] = np.nan
+
+    result = trial(kernel, "silu", limits=SMALL)
+
+    region = parse(result.failure.region)
+    assert region.holds(result.failure.case)
+    assert not region.holds(Case("silu", "F32", {"rows": 40, "cols": 300}))

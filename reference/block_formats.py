@@ -1,6 +1,6 @@
 """How weights are packed: GGUF's float and block formats, and random weights in any of them.
 
-The `gguf` package decodes. Test weights are random bytes with patched scale fields: random codes
+The `gguf` package decodes most. Test weights are random bytes with patched scale fields: random codes
 reach values that no quantiser emits, and need no encoder for the format.
 """
 
@@ -128,7 +128,32 @@ _FIELDS: dict[str, tuple[tuple[Scale, ...], CodeBits]] = {
     "IQ4_XS": (_f16_scales(0), ()),
 }
 
-GGUF_TYPES = tuple(_FIELDS)
+
+def _decode_signs(blocks: Array) -> Array:
+    bits = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little")
+    return np.asarray(blocks[:, :2].copy().view(np.float16) * (2 * bits.astype(np.float32) - 1))
+
+
+def _decode_two_bits(blocks: Array) -> Array:
+    codes = (blocks[:, 2:, None] >> np.arange(0, 8, 2) & 3).reshape(len(blocks), -1)
+    return np.asarray(blocks[:, :2].copy().view(np.float16) * (codes.astype(np.float32) - 1))
+
+
+def _encode_e4m3(values: Array) -> Array:
+    dtype = DTYPES["e4m3"]
+    return dtype.encode(np.clip(values, dtype.lowest, dtype.largest))
+
+
+# The gguf package cannot decode these. A suite may define a format of the same name, which then applies.
+NEWER_FORMATS = {
+    fmt.name: fmt
+    for fmt in (
+        Format("Q1_0", 128, 18, _decode_signs, _f16_scales(0), _whole_bytes(2, 18)),
+        Format("Q2_0", 64, 18, _decode_two_bits, _f16_scales(0), _whole_bytes(2, 18)),
+        Format("F8_E4M3", 1, 1, DTYPES["e4m3"].decode, encode_blocks=_encode_e4m3),
+    )
+}
+GGUF_TYPES = (*_FIELDS, *NEWER_FORMATS)
 
 
 def _decode_with_gguf(name: str, blocks: Array) -> Array:
@@ -141,6 +166,8 @@ def _decode_with_gguf(name: str, blocks: Array) -> Array:
 
 @cache
 def gguf_format(name: str) -> Format:
+    if name in NEWER_FORMATS:
+        return NEWER_FORMATS[name]
     import gguf
 
     block, block_bytes = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[name]]

@@ -24,7 +24,7 @@ from gate.reference.floats import (
 )
 
 FLOAT_OPERANDS = ("f32", "tf32", "f16", "bf16")
-OPERANDS = (*FLOAT_OPERANDS, "int8", "q8_1")
+OPERANDS = (*FLOAT_OPERANDS, "int8", "q8_1", "rescaled")
 ACCUMULATORS = ("f32", "f16")
 
 INT8_RUN = 32  # the smallest block in which activations are quantised

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
-from gate.engine.benchmark.sweeps import Sweeps
+from gate.engine.benchmark.sweeps import ModelShapes, Sweeps
 from gate.engine.case import Case, Profile
 from gate.engine.cases.vectors import ReferenceProvider
-from gate.engine.records import Compilation, Result, TestedDevice, Untested
+from gate.engine.records import Compilation, OpCoverage, Result, TestedDevice, Untested
 from gate.runners.config.project import Project
 from gate.runners.worker.backend import Limits
 from gate.runners.worker.discovery import Declarations
@@ -28,6 +29,8 @@ class Job:
     commands: bool = False  # run the project's [[test]] commands too
     is_base: bool = False  # the base of a comparison may lack a backend that is asked for
     sweeps: Sweeps | None = None  # the cases that will be timed, which are judged too
+    model: Path | None = None  # a GGUF file, whose nodes are judged
+    model_shapes: ModelShapes = field(default_factory=dict)  # products are judged at these too, and timed
     # Another source of a reference for the suite's own ops and formats, given what the suite declares.
     references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None
 
@@ -46,6 +49,7 @@ class Part:
     complete: bool = True
     compilations: list[Compilation] = field(default_factory=list)
     untested_types: list[str] = field(default_factory=list)
+    op_coverage: list[OpCoverage] = field(default_factory=list)
 
 
 class Observer(Protocol):

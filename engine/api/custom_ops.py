@@ -13,7 +13,7 @@ from gate.engine.ops.base import Dim
 from gate.engine.ops.custom import Fill, FormatDescription, OpDescription
 from gate.engine.ops.registry import BUILT_IN_OPS
 from gate.engine.ops.tensor import PACKED, Axis, Tensor, check_axis, divisions_in, names_in
-from gate.reference.block_formats import GGUF_TYPES
+from gate.reference.block_formats import GGUF_TYPES, NEWER_FORMATS
 from gate.reference.dtypes import DTYPES
 from gate.reference.floats import Array
 
@@ -36,7 +36,7 @@ def block_format(
 ) -> str:
     """Add a weight format for `dequantize`, `matmul`, `moe` and `attention` kernels, and return its name.
 
-    - `name`: what kernels list in `types`. It cannot be one of GGUF's own.
+    - `name`: what kernels list in `types`. It cannot be one of GGUF's own, apart from Q1_0 and Q2_0.
     - `block`: the number of values in a block, a multiple of 32.
     - `block_bytes`: the size of a packed block.
     - `decode`: turns uint8 `(n, block_bytes)` into floats `(n, block)`. It defines what is correct.
@@ -44,7 +44,7 @@ def block_format(
     - `mixes`: the width of an orthonormal rotation in `decode`, such as a Walsh-Hadamard transform.
       The bound then scales with the length of each group of that many values, and not with each value.
     """
-    if checked_name("the format's name", name).upper() in GGUF_TYPES:
+    if checked_name("the format's name", name).upper() in set(GGUF_TYPES) - set(NEWER_FORMATS):
         raise UsageError(f"{name} is one of GGUF's own types; choose another name")
     if not all(isinstance(size, int) and 0 < size <= 1 << 16 for size in (block, block_bytes, mixes)):
         raise UsageError("block, block_bytes and mixes must be integers from 1 to 65,536")

@@ -133,7 +133,8 @@ def kernel(
     - `declines`: conventions of the op that the kernel does not follow. Softmax and attention have
       `"masked_rows"`: a row that is masked throughout gives zeros.
     - `operands`: the precision in which the kernel holds its operands: `"f32"`, `"tf32"`, `"f16"`, `"bf16"`,
-      `"int8"`, `"q8_1"`, or a list whose errors add up. A kernel that is more accurate passes too.
+      `"int8"`, `"q8_1"`, or a list whose errors add up. A kernel that is more accurate passes too. Beside
+      one of the last two, `"rescaled"` lets a block's integer sum be truncated, or scaled in float16.
     - `accumulate`: the precision of its sums and other arithmetic, `"f32"` or `"f16"`.
     - `activation_block`: the most activations that share one int8 scale, a multiple of 32.
     - `overrides`: a list of `gate.Override`, for a precision that depends on the type or batch size.
@@ -293,6 +294,8 @@ def _limit(op: Op, dim: str, limit: object) -> Limit:
 
 
 def _params(op: Op, given: Mapping[str, Any]) -> dict[str, tuple[Param, ...]]:
+    if op.is_node:
+        return {}
     accepted = {name: tuple(v for v in values if v not in op.opt_in) for name, values in op.params.items()}
     for name, values in given.items():
         if name not in op.params:

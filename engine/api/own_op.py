@@ -12,7 +12,7 @@ from gate.engine.api.declaration import Limit
 from gate.engine.case import Case, op_label
 from gate.engine.errors import UsageError
 from gate.engine.ops.base import Inputs, Op
-from gate.engine.ops.custom import GRADIENT, Fill, OpDescription
+from gate.engine.ops.custom import GRADIENT, Accepts, Fill, OpDescription
 from gate.engine.ops.custom_cases import MAX_ELEMENTS
 from gate.engine.ops.tensor import PACKED, Tensor
 from gate.reference.block_formats import Format
@@ -30,6 +30,7 @@ class OwnOp:
     fill: Fill | None = None
     uses_torch: bool = False
     is_probed: bool = False
+    bound: Accepts | None = None  # takes the place of tracing the reference
     # What a check declares. Its outputs are known only once it is probed.
     declared_results: Mapping[str, Tensor | str | None] | None = None
     limits: Mapping[str, Limit] = field(default_factory=dict)
@@ -42,7 +43,7 @@ class OwnOp:
         return op_label(self.description.name)
 
     def build(self) -> Op:
-        return self.description.build(self._accepts, self.fill)
+        return self.description.build(self.bound or self._accepts, self.fill)
 
     def arguments(self, case: Case, fmt: Format, arrays: Inputs) -> Inputs:
         """Each input as the reference gets it: floats as float64, and whole if only part of it is stored."""

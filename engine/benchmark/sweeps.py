@@ -17,6 +17,8 @@ from gate.engine.selection import matcher
 FULL_BATCHES = (2, 4, 16, 64)  # what the full profile adds to an op's own
 MAX_BATCH_ON_CPU = 32
 
+ModelShapes = Mapping[str, Mapping[str, Sequence[Shape]]]  # the shapes of a model's weights, by op and type
+
 
 class SweepSpec(Protocol):
     """A `[[sweep]]`. The op's `benchmarks` supply whatever it leaves empty."""
@@ -34,15 +36,22 @@ class Sweeps:
     specs: Sequence[SweepSpec]  # if empty, every kernel is timed at its op's shapes
     full: bool = False
     on_base: Mapping[str, Kernel] = field(default_factory=dict)  # by test id
+    model: ModelShapes = field(default_factory=dict)
 
     def cases(self, kernel: Kernel, vectors: VectorFactory, kind: DeviceKind) -> list[Case]:
         """Each size is moved to the nearest that the kernel accepts, on both the base and the head."""
-        test = kernel.test_id(vectors.fmt.name)
-        selected = [(spec.shapes, spec.batch) for spec in self.specs if matcher(spec.test)(test)]
+        op, test = vectors.op, kernel.test_id(vectors.fmt.name)
+        specs = [spec for spec in self.specs if matcher(spec.test)(test) and (spec.test or not op.is_node)]
+        selected = [(spec.shapes, spec.batch) for spec in specs]
+        if not (self.specs or op.is_node):
+            selected = [((), ())]
+        if op.name in self.model:  # a type that the model lacks is then timed only at shapes that are given
+            in_model = self.model[op.name].get(vectors.fmt.name, ())
+            selected = [(shapes or in_model, batches) for shapes, batches in selected if shapes or in_model]
         cases = (
             _fitted(_case(vectors, shape), kernel, self.on_base.get(test), vectors)
-            for shapes, batches in (selected if self.specs else [((), ())])
-            for shape in self._shapes(vectors.op, kind, shapes, batches)
+            for shapes, batches in selected
+            for shape in self._shapes(op, kind, shapes, batches)
         )
         return list(dict.fromkeys(case for case in cases if case))
 

@@ -102,7 +102,7 @@ class VectorFactory:
         self.op = catalog.op(op)
         self.fmt = catalog.format(type)
         self.steps = self.op.steps(self.fmt)
-        self._largest = {dim.name: dim.high for dim in self.op.dims if self.op.is_own}
+        self._largest = {dim.name: dim.high for dim in self.op.dims if self.op.is_own and not self.op.is_node}
         self._references = references or LocalReferences(catalog)
         self._cache = LRUCache[Case, TestVector](CACHE_BYTES, lambda v: _nbytes(v.op, v.fmt, v.case))
         self._lock = threading.Lock()

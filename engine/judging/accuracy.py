@@ -1,4 +1,4 @@
-"""How far a passing output lies from the answer, and whether one kernel is clearly less accurate than another."""
+"""How far a passing output lies from the answer, and whether a change has clearly lost accuracy."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ from gate.reference.floats import FLOAT32_ULP, Array, Interval
 
 MAX_ELEMENTS = 4096  # of an output, for its typical error
 MIN_ELEMENTS = 16  # the error of fewer is mostly luck
-# Summing in another order can change a float32 error several times over. Float16 sums change it a thousandfold.
+# Another order of summation can change a float32 error several times over, and float16 sums a thousandfold.
 LOSS_FACTOR = 8
 NEGLIGIBLE = 8 * FLOAT32_ULP
 MIN_CASES = 3

@@ -75,7 +75,20 @@ def judge(
     if not wrong.any():
         on_pass(got)
         return None
-    unwritten &= wrong
+    return _describe_wrong(vector, allowed, got, wrong, unwritten & wrong)
+
+
+def wrong_values(vector: TestVector, allowed: Interval, got: Array) -> Finding | None:
+    """Judge an output that did not come from a guarded buffer."""
+    with np.errstate(invalid="ignore"):
+        wrong = outside(allowed, got)
+    return _describe_wrong(vector, allowed, got, wrong, np.zeros_like(wrong)) if wrong.any() else None
+
+
+def _describe_wrong(
+    vector: TestVector, allowed: Interval, got: Array, wrong: Array, unwritten: Array
+) -> Finding:
+    shapes = vector.op.output_shapes(vector.case)
     wrong_in = {name: mask for name, mask in shapes.split(wrong).items() if mask.any()}
     name, *other_names = wrong_in
     mask = wrong_in[name]

@@ -77,6 +77,7 @@ class Op:
     operands: tuple[str, ...] = FLOAT_OPERANDS
     dtypes: tuple[str, ...] = ("f32", "f16", "bf16")  # for the tensors that name none
     is_own: bool = False  # a suite declared it
+    is_node: bool = False  # see OpDescription
     # What the op defines and libraries disagree on. Each marks the outputs that a kernel may decline.
     conventions: Mapping[str, Callable[[Inputs], Array]] = field(default_factory=dict)
 

@@ -20,7 +20,7 @@ from gate.engine.ops.tensor import PACKED, Tensor
 from gate.reference.block_formats import Format
 from gate.reference.dtypes import FLOAT_DTYPES
 from gate.reference.floats import Array, Interval
-from gate.reference.precision import Precision
+from gate.reference.precision import FLOAT_OPERANDS, OPERANDS, Precision
 
 GRADIENT = "grad_"  # in front of an output's name it makes an input, and in front of an input's an output
 TIMED_ELEMENTS = {"gpu": 1 << 23, "cpu": 1 << 19}  # in all arrays of a check, whose timed case is judged too
@@ -69,6 +69,9 @@ class OpDescription:
     in_place: tuple[str, ...] = ()  # the inputs that it changes
     backward: tuple[str, ...] = ()  # the inputs whose gradients are judged
     is_check: bool = False
+    # One of the many ops of a graph library. It gets fewer and smaller cases, and is timed only by name.
+    # Its `dims` and `params` only guide those cases, so that it can take any node of a real model.
+    is_node: bool = False
 
     @property
     def upstream(self) -> dict[str, Tensor]:
@@ -95,7 +98,9 @@ class OpDescription:
             params=self.params,
             types=() if any(tensor.dtype == PACKED for tensor in self.inputs.values()) else ("F32",),
             dtypes=FLOAT_DTYPES,
+            operands=OPERANDS if self.is_node else FLOAT_OPERANDS,
             is_own=True,
+            is_node=self.is_node,
             distributions=distributions,
             edges=partial(self._edges, distributions),
             affordable=lambda shape, fmt, full: self._planner(fmt.block, full=full).affordable(shape),
@@ -106,14 +111,14 @@ class OpDescription:
 
     def _planner(self, block: int = 1, *, full: bool = False) -> EdgePlanner:
         steps = {dim.name: math.lcm(dim.step, block if dim.packed else 1) for dim in self.dims}
-        return EdgePlanner(self.dims, steps, self._elements, self._sampled_outputs, full)
+        return EdgePlanner(self.dims, steps, self._elements, self._sampled_outputs, full, self.is_node)
 
     def _edges(self, distributions: tuple[str, ...], fmt: Format, full: bool) -> Iterator[Edge]:
         return self._planner(fmt.block, full=full).edges(distributions)
 
     def _benchmarks(self) -> BenchmarkShapes:
         largest = {dim.name: dim.high for dim in self.dims}
-        if not self.is_check:
+        if not (self.is_check or self.is_node):
             largest.pop("batch", None)
             return BenchmarkShapes(gpu=[largest], cpu=largest, batches=(1, 8))
         gpu, cpu = (self._planner().timed(largest, budget) for budget in TIMED_ELEMENTS.values())

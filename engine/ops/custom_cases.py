@@ -7,7 +7,7 @@ needs that: when all inputs grow or shrink together, their errors cancel or the 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
+from itertools import combinations, islice
 
 import numpy as np
 
@@ -36,6 +36,7 @@ DRAWN_ELEMENTS = 1 << 19
 LARGE_ELEMENTS = 1 << 20
 MAX_ELEMENTS = 1 << 22  # for one dimension's largest size, with the others as small as they go
 FULL_FACTOR = 16
+BRIEF_DIVISOR = 8
 WORK_PER_ELEMENT = 32  # limits the product of the dimensions, as in a matmul
 TRIPLES: Sequence[Sequence[int]] = ((33, 65, 17), (65, 17, 33), (16, 32, 64))
 PAIRS: Sequence[Sequence[int]] = ((17, 17), (64, 129), (129, 64), (33, 257), (257, 33))
@@ -53,8 +54,17 @@ class EdgePlanner:
     elements: Callable[[Shape], list[int]]  # of each array
     sampled_outputs: Callable[[Shape], int]  # the elements that a reference computes, if rows may repeat
     full: bool
+    is_brief: bool = False
+
+    @property
+    def _factor(self) -> float:
+        """Multiplies each budget."""
+        return (FULL_FACTOR if self.full else 1) / (BRIEF_DIVISOR if self.is_brief else 1)
 
     def edges(self, distributions: Sequence[str]) -> Iterator[Edge]:
+        return islice(self._all_edges(distributions), 0, None, 2 if self.is_brief and not self.full else 1)
+
+    def _all_edges(self, distributions: Sequence[str]) -> Iterator[Edge]:
         names = [dim.name for dim in self.dims]
         yield from self._one_at_a_time()
         for nth, pair in enumerate(combinations(names, 2)):
@@ -78,7 +88,7 @@ class EdgePlanner:
         yield from self._in_sequence()
         largest = {dim.name: dim.high for dim in self.dims}
         yield Edge(self._edge(largest, budget=LARGE_ELEMENTS).sizes, "ordinary", repeats=4)
-        if self.full:
+        if self.full and not self.is_brief:
             yield from self._past_the_index_limit()
 
     def _one_at_a_time(self) -> Iterator[Edge]:
@@ -113,7 +123,7 @@ class EdgePlanner:
 
     def affordable(self, shape: Shape) -> dict[str, int]:
         """A drawn shape says little of its cost, since a parameter or a constant may size an axis too."""
-        return self._within(shape, DRAWN_ELEMENTS * (FULL_FACTOR if self.full else 1))
+        return self._within(shape, DRAWN_ELEMENTS * self._factor)
 
     def timed(self, shape: Shape, budget: int) -> dict[str, int]:
         """Halve the longest dimension until the arrays fit."""
@@ -149,11 +159,10 @@ class EdgePlanner:
         limit: int | None = None,
     ) -> Edge:
         """Shrink the dimensions outside `keep` to the budget, and only then those in it, to the limit."""
-        factor = FULL_FACTOR if self.full else 1
-        shape = self._within(shape, budget * factor, keep)
-        return Edge(tuple(self._within(shape, (limit or budget) * factor).values()), distribution)
+        shape = self._within(shape, budget * self._factor, keep)
+        return Edge(tuple(self._within(shape, (limit or budget) * self._factor).values()), distribution)
 
-    def _within(self, shape: Shape, budget: int, keep: Sequence[str] = ()) -> dict[str, int]:
+    def _within(self, shape: Shape, budget: float, keep: Sequence[str] = ()) -> dict[str, int]:
         """Halve the longest dimension until the arrays fit. A halved size is odd, so it keeps a tail."""
         shape = self._rounded(shape)
         while sum(self.elements(shape)) > budget or math.prod(shape.values()) > WORK_PER_ELEMENT * budget:

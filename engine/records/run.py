@@ -165,6 +165,14 @@ class Untested(Record):
     required: bool = False  # it was asked for by name, or looking for its devices failed
 
 
+class OpCoverage(Record):
+    """Which ops of a libggml build were judged on one device. Each is named as by `ggml_op_desc`."""
+
+    device: str
+    judged: int
+    others: list[str]  # gate has no reference for them, the device declines them, or `-k` left them out
+
+
 class DeclaredPart(Record):
     """A part of the project that must have results: the suite's kernels, or a command, on one backend."""
 
@@ -234,6 +242,7 @@ class Run(Code):
     devices: list[TestedDevice]
     untested: list[Untested] = []  # the backends that had no usable device
     untested_types: list[str] = []  # the types of a libggml build that gate has no format for
+    op_coverage: list[OpCoverage] = []  # for a libggml build
     result_counts: dict[str, int] = {}
     """How many results and benchmarks each device gave. A file that holds fewer has no answer."""
     results: list[Result]

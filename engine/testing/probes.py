@@ -30,7 +30,7 @@ class Prober:
     is_known: Callable[[Case, Finding], bool]
 
     def fails(self, case: Case) -> bool | None:
-        """None if the kernel declines the case or fails it for another cause, or if its bound is too loose."""
+        """None if the kernel declines the case or fails it for another cause, or the bound is too loose."""
         if finding := self.finding_on(case):
             kinds = {finding.kind, self.finding.kind}
             is_alike = len(kinds) == 1 or kinds == set(WRONG_OUTPUT)

@@ -173,7 +173,7 @@ class Trial:
         declared = self._all_cases and subject.fit(
             self._all_cases[0].resized(**{d.name: d.high for d in op.dims})
         )
-        if not (op.is_own and declared and self._judged_shapes):
+        if op.is_node or not (op.is_own and declared and self._judged_shapes):
             return []
         reached = {dim: max(shape[dim] for shape in self._judged_shapes) for dim in declared.shape}
         short = [f"{dim} above {size:,}" for dim, size in reached.items() if size < declared.shape[dim]]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from sqlalchemy import URL
 
     from gate.db.connection import Database
+    from gate.engine.benchmark.sweeps import ModelShapes
     from gate.engine.records import Run
     from gate.runners.config.project import Project
     from gate.runners.system.environment import WorkerContext
@@ -91,6 +92,14 @@ def named_suite(project: "Project", suite: Path | None, ggml: Path | None) -> st
     if suite and ggml:
         raise UsageError("name a suite or --ggml, not both")
     return ggml_suite(ggml) if ggml else project.suite(suite) if suite else None
+
+
+def model_shapes(model: Path | None) -> "ModelShapes":
+    if not model:
+        return {}
+    from gate.runners.run.model import shapes_in
+
+    return shapes_in(model)
 
 
 def ggml_inside(root: Path, folder: Path | None) -> Path | None:

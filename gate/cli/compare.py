@@ -52,7 +52,7 @@ def compare(
         list[str] | None,
         typer.Option(
             metavar="EXPR",
-            help="Accept the regressions and lost tests that match, as for -k, in HEAD only. Repeatable.",
+            help="Accept lost speed, accuracy and tests that match, as for -k, in HEAD only. Repeatable.",
         ),
     ] = None,
     cards: Annotated[
@@ -70,6 +70,10 @@ def compare(
         str, typer.Option(metavar="JSON", help="Calibrated margins by card and benchmark, from `gate plan`.")
     ] = "",
     ggml: GgmlBuildOption = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.gguf", help="Test and time products at this model's shapes and types."),
+    ] = None,
     db: common.DatabaseOption = None,
     timeout: common.Timeout = None,
     env: common.Env = None,
@@ -83,8 +87,9 @@ def compare(
     if any(not expression.strip() for expression in accept or ()):
         raise UsageError("--accept takes a -k expression, and an empty one would accept everything")
     origin = _origin(head)
+    job = working_tree_job(origin, selection, backend, profile, seed, timeout, card)
     request = CompareRequest(
-        job=working_tree_job(origin, selection, backend, profile, seed, timeout, card),
+        job=replace(job, model_shapes=common.model_shapes(model)),
         commits=Commits.named(origin.root, base, head, exact=exact),
         timeout_s=timeout,
         ggml=common.ggml_inside(origin.root, ggml),

@@ -30,6 +30,10 @@ def run(
     json: common.RunFile = None,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
     ggml: common.GgmlOption = None,
+    model: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.gguf", help="Also run this model in llama.cpp, and judge each node."),
+    ] = None,
     build: BuildFlag = True,
     db: common.DatabaseOption = None,
     timeout: common.Timeout = None,
@@ -44,7 +48,7 @@ def run(
     """Test kernels against their references. It uses every usable device, and records the run."""
     from gate.reports.progress import progress_display
     from gate.reports.run import show_pinned, show_run
-    from gate.runners.config.project import Project
+    from gate.runners.config.project import BUNDLED, Project
     from gate.runners.job import Job
     from gate.runners.run import pinning
     from gate.runners.run.plan import CardCheck
@@ -66,7 +70,11 @@ def run(
         limits=common.time_limits(project, timeout),
         sanitizer=common.sanitizer_name(sanitizer),
         card=card,
+        model=model and model.resolve(),
+        model_shapes=common.model_shapes(model),
     )
+    if model and job.suite in (None, BUNDLED):
+        raise UsageError("--model needs a llama.cpp build: name it with --ggml DIR")
     names_devices_late = job.commands and bool(project.config.test)  # a test command's output names them
     with common.context_of(project, env) as context:
         common.check_writable(json)

@@ -171,7 +171,7 @@ def _instructions(decision: Decision) -> Iterator[str]:
         )
     if any(map(_can_be_accepted, decision.runs)):
         yield (
-            "If a regression, or lost coverage or accuracy, is intended, someone with write access can comment "
+            "If the loss of speed, accuracy or coverage is intended, someone with write access can comment "
             f"{code(f'/gate accept {decision.commit}')}. Add a `-k` expression after the commit to accept "
             "only what it selects. This applies to this commit only. A new failure cannot be accepted."
         )

@@ -52,7 +52,7 @@ def grouped_failures(run: Run) -> list[list[Result]]:
 
 
 def _cause(result: Result) -> tuple[object, ...]:
-    """With no diagnosed cause, failures are alike only if they need the same values, layout and dimensions."""
+    """With no diagnosed cause, failures are alike only if they need the same values, layout and sizes."""
     if not (failure := result.failure):
         return (result.test,)
     if failure.cause:

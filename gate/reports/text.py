@@ -42,6 +42,11 @@ def left_out(run: Run) -> Iterator[str]:
             f"Left out: in {counted(len(partial), 'test')}, no case has all of its dims at once. "
             f"The largest of {least.test} is 1/{1 / least.largest_share:,.0f} of that.{advice}"
         )
+    for ops in run.op_coverage:
+        # Under -k, or on a backend for products alone, the list would be nearly every op.
+        names = f" The others: {', '.join(ops.others)}." if 0 < len(ops.others) < ops.judged else ""
+        total = ops.judged + len(ops.others)
+        yield f"Judged on {ops.device}: {ops.judged} of the build's {total} ops.{names}"
     if run.untested_types:
         types = ", ".join(run.untested_types)
         yield f"Not tested, since gate does not know these types of the build: {types}."

@@ -10,6 +10,7 @@ from gate.reference.floats import (
     FLOAT32_MAX,
     FLOAT32_MIN_NORMAL,
     FLOAT32_ULP,
+    ULP,
     Array,
     Interval,
     gamma,
@@ -32,6 +33,8 @@ TERM_ROUNDINGS = 4  # the product, two scales applied afterwards, and joining a 
 # A split-K kernel may store its partial sums in the `compute` type, as cuBLAS does for PyTorch. It is assumed
 # to add them in float32, so a term is rounded in its partial sum and in the result.
 PARTIAL_SUM_ROUNDINGS = 2
+MAX_OFFSET_CODE = 64  # in a format with an offset
+SPREAD = 7  # an element is outside with a chance of under 2 * exp(-SPREAD ** 2 / 2), which is 5e-11
 
 
 def dequantize(fmt: Format, packed: Array, precision: Precision) -> Interval:
@@ -65,6 +68,8 @@ def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Int
         radius = x_radius @ w_magnitude.T + x_magnitude @ (w.radius + _flush_error(w)).T
         if quantised is not None and w.offset is not None:
             radius += quantised.sum_error @ _run_peaks(w.offset).T
+        if quantised is not None and blocked and "rescaled" in precision.operands:
+            radius += _rescaling_error(w, x_magnitude, precision)
 
         total = x_magnitude @ w_magnitude.T  # no partial sum, in any order, is larger
         aligned = total
@@ -78,6 +83,58 @@ def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Int
             radius += PARTIAL_SUM_ROUNDINGS * FLOAT16_MIN
         radius[_overflows(total + radius, x_magnitude, precision, blocked=blocked)] = np.inf
         return Interval.around(held.exact @ w.exact.T, radius, centre=held.centre @ w.centre.T)
+
+
+def _rescaling_error(w: Weights, x_magnitude: Array, precision: Precision) -> Array:
+    """The error of applying a run's scales to its integer sum, (batch, rows).
+
+    A sub-scale may be applied by integer division, which loses under 2 units. A unit is x's step times the
+    weights' scale, and no weight but zero is below that scale. Or the two scales may be multiplied in
+    float16, where the product can be subnormal. The integer sum then multiplies its error.
+    """
+    runs = w.magnitude.reshape(len(w.magnitude), -1, INT8_RUN)
+    least = np.where(runs.any(axis=2), np.where(runs > 0, runs, np.inf).min(axis=2), 0.0)
+    x_runs = x_magnitude.reshape(len(x_magnitude), -1, INT8_RUN)
+    peaks = x_runs.max(axis=2)
+    truncation = 2 * (peaks / 127) @ least.T
+    x_codes = 127 * x_runs.sum(axis=2) / np.where(peaks > 0, peaks, 1.0)
+    underflow = FLOAT16_MIN / 2 * MAX_OFFSET_CODE * x_codes @ (least > 0).T
+    return np.asarray(truncation + (underflow if precision.uses_float16 and w.offset is not None else 0.0))
+
+
+def estimated_matmul(fmt: Format, packed: Array, x: Array, precision: Precision) -> Interval:
+    """A tighter range than `matmul`'s, for a model's own values, whose rounding errors are independent.
+
+    Errors of at most e_i then add up to under SPREAD * sqrt(sum(e_i ** 2)), by Hoeffding's inequality.
+    """
+    proved, w = matmul(fmt, packed, x, precision), weight_operand(fmt, packed, precision)
+    held, cols = float_operand(x, precision), x.shape[1]
+    with np.errstate(invalid="ignore", over="ignore"):
+        x_error, squares = held.error, np.square(w.magnitude)
+        variance = np.square(held.exact) @ np.square(w.error).T
+        if precision.quantises:
+            quantised = quantised_operand(x, precision)
+            x_error = x_error + quantised.error
+            if w.offset is not None:
+                variance += np.square(quantised.sum_error) @ np.square(_run_peaks(w.offset)).T
+        variance += np.square(x_error) @ squares.T
+        if precision.accumulate == "f16":  # each addition rounds a partial sum of about this size
+            partial_sum = np.abs(proved.answer) + np.sqrt(np.square(held.exact) @ squares.T)
+            variance += cols * np.square(precision.ulp / 2 * partial_sum + FLOAT16_MIN)
+        # Float32's errors, and those that do not average out, keep their worst case.
+        total = np.abs(held.exact) @ w.magnitude.T
+        relative = gamma(cols + DECODE_ROUNDINGS + TERM_ROUNDINGS, FLOAT32_ULP)
+        radius = SPREAD * np.sqrt(variance) + cols * precision.smallest
+        radius += (relative + gamma(PARTIAL_SUM_ROUNDINGS, precision.intermediate_error)) * total
+        radius += sum(2 * ULP[kind] for kind in precision.narrow_floats) * np.abs(proved.answer)
+        if fmt.block > 1 and "rescaled" in precision.operands:
+            radius += _rescaling_error(w, np.abs(held.exact), precision)
+        if precision.accumulate == "f16":
+            radius[np.abs(proved.answer) + radius > FLOAT16_MAX / 2] = np.inf
+    estimate = Interval.around(proved.answer, radius)
+    return Interval(
+        proved.answer, np.maximum(proved.low, estimate.low), np.minimum(proved.high, estimate.high)
+    )
 
 
 def _flush_error(w: Weights) -> Array:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -85,6 +85,14 @@ class Executor(Protocol):
 
         Without `graphs`, a callable is timed as one that no graph can capture.
         """
+
+
+@runtime_checkable
+class ModelExecutor(Protocol):
+    """An Executor that can also run a whole model."""
+
+    def model_nodes(self, path: str) -> Iterator[list[tuple[dict[str, Any], dict[str, Array]]]]:
+        """Batches of the nodes that it has computed: a description of each, and its arrays."""
 
 
 class KernelFault(Exception):

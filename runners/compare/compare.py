@@ -139,7 +139,7 @@ class _Comparer:
             return job
         # A change may add to the base branch's sweeps, but not remove any.
         sweeps = [*(self.policy.sweep or [EVERY_KERNEL]), *config.sweep]
-        return replace(job, sweeps=Sweeps(sweeps, job.profile.full, self.base_kernels))
+        return replace(job, sweeps=Sweeps(sweeps, job.profile.full, self.base_kernels, job.model_shapes))
 
     def _refuse_setup_failure(self, base: TestedRevision, head: TestedRevision) -> None:
         """Both builds failing alike, with something that neither commit has, is not the change's fault."""

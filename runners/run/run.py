@@ -6,6 +6,7 @@ import uuid
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from importlib.metadata import version
@@ -17,12 +18,12 @@ from gate.engine.api.declaration import Kernel
 from gate.engine.case import Case
 from gate.engine.errors import Interrupted
 from gate.engine.ops.base import Inputs
-from gate.engine.records import FORMAT, Code, DeclaredPart, Result, Run, Untested
+from gate.engine.records import FORMAT, JUDGED, Code, DeclaredPart, OpCoverage, Result, Run, Untested
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
-from gate.runners.config.project import BUNDLED, CONFIG_FILE, GGML
+from gate.runners.config.project import BUNDLED, CONFIG_FILE
 from gate.runners.config.schema import Config
 from gate.runners.external import run
 from gate.runners.job import Job, Observer, Part
@@ -68,6 +69,7 @@ class Recorder:
             devices=list({device.id: device for part in parts for device in part.devices}.values()),
             untested=[backend for part in parts for backend in part.untested],
             untested_types=[name for part in parts for name in part.untested_types],
+            op_coverage=[entry for part in parts for entry in part.op_coverage],
             results=[result for part in parts for result in part.results],
             compilations=[entry for part in parts for entry in part.compilations],
         ).counted()
@@ -100,6 +102,12 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
     code = job.project.describe_code(plan.declarations.files if plan else {})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, context, observer))
+    if plan and job.suite and job.model and parts[-1].complete:
+        from gate.runners.run.model import judge_model  # it loads all of ggml's ops
+
+        part = judge_model(job, job.suite, job.model, context, observer)
+        reported = {untested.backend for untested in plan.untested}
+        parts.append(replace(part, untested=[u for u in part.untested if u.backend not in reported]))
     if built and job.commands and parts[-1].complete:
         try:
             parts.append(excused(run.run_tests(job, context, observer), job.project.config.known_failure))
@@ -141,17 +149,24 @@ def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observe
         raise
     finally:
         results += [late for backend in plan.backends if (late := _late_report(backend))]
-    return Part(devices, results, plan.untested, complete, untested_types=_unknown_types(suite, context))
+    return _with_ggml_coverage(Part(devices, results, plan.untested, complete), plan, context)
 
 
-def _unknown_types(suite: str, context: WorkerContext) -> list[str]:
-    module, _, build = suite.partition(":")
-    if module != GGML:
-        return []
+def _with_ggml_coverage(part: Part, plan: Plan, context: WorkerContext) -> Part:
+    """Add what a libggml build has and the run did not judge."""
+    if not (backends := [backend for backend in plan.backends if backend.route.module == "ggml"]):
+        return part
     from gate.runners.backends.ggml.build import find_build
-    from gate.runners.backends.ggml.library import unknown_types
+    from gate.runners.backends.ggml.library import op_names, unknown_types
 
-    return unknown_types(find_build(Path(build)).base, context.env)
+    library, coverage = find_build(Path(backends[0].route.target[0])).base, []
+    ops, own_types = op_names(library, context.env), {fmt.name.upper() for fmt in plan.declarations.formats}
+    for device in (backend.device.id for backend in backends):
+        judged = {op for r in part.results if r.device == device and r.outcome in JUDGED for op in r.variants}
+        others = [op for op in ops if op not in judged]
+        coverage.append(OpCoverage(device=device, judged=len(ops) - len(others), others=others))
+    types = [name for name in unknown_types(library, context.env) if name not in own_types]
+    return replace(part, untested_types=types, op_coverage=coverage)
 
 
 def _unjudged_backends(job: Job, plan: Plan | None, parts: list[Part]) -> Iterator[Untested]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 
+from gate.engine.benchmark.sweeps import Sweeps
 from gate.engine.cases.generate import PlannedCase
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
 from gate.engine.errors import InfrastructureError, Interrupted
@@ -118,9 +119,12 @@ class Supervisor:
 
 def timed_cases(job: Job, subject: KernelUnderTest) -> list[PlannedCase]:
     """The cases that will be benchmarked. They are judged too, or a kernel could be fast by being wrong."""
-    if not job.sweeps:
+    sweeps = job.sweeps
+    if not sweeps and subject.vectors.op.name in job.model_shapes:
+        sweeps = Sweeps([], job.profile.full, model=job.model_shapes)
+    if not sweeps:
         return []
-    cases = job.sweeps.cases(subject.kernel, subject.vectors, subject.backend.device.kind)
+    cases = sweeps.cases(subject.kernel, subject.vectors, subject.backend.device.kind)
     return list(map(PlannedCase, cases))
 
 

@@ -2,10 +2,11 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import get_args
 
 from gate.engine.api.declaration import Kernel, Route
@@ -21,7 +22,7 @@ from gate.engine.ops.registry import Catalog
 from gate.reference.floats import Array
 from gate.reference.precision import Precision
 from gate.runners.backends import sanitizer_for, spec_of
-from gate.runners.backends.base import Sanitizer
+from gate.runners.backends.base import NO_BYTES, Sanitizer
 from gate.runners.config.project import BUNDLED
 from gate.runners.system import locks
 from gate.runners.system.environment import WorkerContext
@@ -31,6 +32,7 @@ from gate.runners.worker.discovery import LOAD_TIMEOUT_S
 
 CANARY_CASE = Case("silu", "F32", {"rows": 3, "cols": 257})
 MAX_VARIANTS = 20
+MAX_MODEL_BYTES = 1 << 30  # of one batch of a model's nodes
 SANITIZER_SLOWDOWN = 20  # time limits are multiplied by this
 UNWANTED_CASE_S = 3.0  # past this, a new worker is quicker than waiting for an output that is dropped
 
@@ -139,6 +141,19 @@ class WorkerBackend:
         if not all(0 < sample < math.inf for sample in samples):
             raise InfrastructureError(f"the clock of {self.device.id} gave a time of {min(samples):g} s")
         return samples, self._context.clean(answer[0].get("method"))[:100]
+
+    def model_nodes(self, path: Path) -> Iterator[list[tuple[wire.Message, dict[str, Array]]] | Fault]:
+        """Run a model, and yield its nodes in batches. A fault is the last item."""
+        worker, request = self._ready(), [({"action": "model_nodes", "path": str(path)}, NO_BYTES)]
+        while not isinstance(
+            answer := self._answer(worker, request, MAX_MODEL_BYTES, self._limits.case_s), Fault
+        ):
+            if not (nodes := answer[0]["nodes"]):
+                return
+            yield list(
+                zip(nodes, wire.unpack_groups(answer[0]["arrays"], answer[1], len(nodes)), strict=True)
+            )
+        yield answer
 
     def use(self, suite: str) -> None:
         """Go on with another suite, in the same process."""

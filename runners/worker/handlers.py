@@ -26,7 +26,7 @@ from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageErro
 from gate.reference.floats import Array
 from gate.reference.precision import Precision
 from gate.runners import backends
-from gate.runners.backends.base import NO_BYTES, Call, Executor, KernelFault
+from gate.runners.backends.base import NO_BYTES, Call, Executor, KernelFault, ModelExecutor
 from gate.runners.backends.sampling import sample
 from gate.runners.backends.tracebacks import describe
 from gate.runners.system.isolation import refuse_outside
@@ -46,11 +46,12 @@ class RequestHandler:
         self._suite = Suite()
         self._executor: Executor
         self._ran: set[str] = set()
+        self._model: Iterator[list[tuple[Message, dict[str, Array]]]] | None = None
 
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
         try:
-            if action not in ("run", "time", "solve", "solve_slice"):
+            if action not in ("run", "time", "solve", "solve_slice", "model_nodes"):
                 return getattr(self, action)(**request), NO_BYTES
             try:
                 reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
@@ -130,6 +131,15 @@ class RequestHandler:
         call = Call(self._suite.kernels[test], Case(**case), placed, frame.data, self._compiling)
         with calling(self._executor.device), self._executor.timer(call, graphs=graphs) as timer:
             return {"samples": sample(timer, **effort), "method": timer.method}, NO_BYTES
+
+    def model_nodes(self, _: Array, path: str) -> tuple[Message, Array]:
+        """The next nodes of the model, or none at its end."""
+        assert isinstance(self._executor, ModelExecutor)
+        self._model = self._model or self._executor.model_nodes(path)
+        with self._compiling():
+            batch = next(self._model, [])
+        described, payload = wire.pack_groups([arrays for _, arrays in batch])
+        return {"nodes": [node for node, _ in batch], "arrays": described}, payload
 
     def solve(
         self, data: Array, case: Message, precisions: list[Message], inputs: list[Any] | None

@@ -92,6 +92,18 @@ def unpack(described: list[Any], data: Array) -> dict[str, Array]:
     return arrays
 
 
+def pack_groups(groups: Sequence[Mapping[str, Array]]) -> tuple[list[Any], Array]:
+    return pack({f"{at}/{name}": array for at, group in enumerate(groups) for name, array in group.items()})
+
+
+def unpack_groups(described: list[Any], data: Array, count: int) -> list[dict[str, Array]]:
+    groups: list[dict[str, Array]] = [{} for _ in range(count)]
+    for key, array in unpack(described, data).items():
+        index, _, name = key.partition("/")
+        groups[int(index)][name] = array
+    return groups
+
+
 def as_arrays(inputs: Inputs, intervals: Sequence[Interval]) -> dict[str, Array]:
     arrays = dict(inputs)
     for index, interval in enumerate(intervals):
@@ -105,20 +117,13 @@ def from_arrays(arrays: dict[str, Array], intervals: int) -> tuple[Inputs, list[
 
 
 def pack_vectors(solved: Sequence[TestVector]) -> tuple[Message, Array]:
-    arrays = {}
-    for index, vector in enumerate(solved):
-        for name, array in as_arrays(vector.inputs, list(vector.intervals.values())).items():
-            arrays[f"{index}/{name}"] = array
-    described, payload = pack(arrays)
+    described, payload = pack_groups([as_arrays(v.inputs, list(v.intervals.values())) for v in solved])
     listed = [[vars(vector.case), list(map(vars, vector.intervals))] for vector in solved]
     return {"vectors": listed, "arrays": described}, payload
 
 
 def unpack_vectors(message: Message, payload: Array, vectors: VectorFactory) -> list[TestVector]:
-    arrays_by_vector: list[dict[str, Array]] = [{} for _ in message["vectors"]]
-    for key, array in unpack(message["arrays"], payload).items():
-        index, _, name = key.partition("/")
-        arrays_by_vector[int(index)][name] = array
+    arrays_by_vector = unpack_groups(message["arrays"], payload, len(message["vectors"]))
     solved = []
     for (case, precisions), arrays in zip(message["vectors"], arrays_by_vector, strict=True):
         inputs, bounds = from_arrays(arrays, len(precisions))

@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 from gate.engine.errors import UsageError
+from gate.runners.system.text import read_source
 
 # Where libggml lies in the folder that the user names, and where its backends lie from there.
 _LIBRARY_FOLDERS = (".", "bin", "lib", "lib64", "lib/*-linux-*", "src", "ggml/src", "build/bin", "build/src")
 _BACKEND_FOLDERS = (".", "ggml-*", "ggml", "ggml/*")
 _MODULE_FOLDERS = ("bin", "libexec")  # an install may keep dynamically loaded backends apart
+_MAX_DEPTH = 3  # of libggml in those folders
 
 _LIBRARY = re.compile(r"libggml(?:-(?P<part>[\w.+-]+?))?(?:(?:\.\d+)*\.dylib|\.so(?:\.\d+)*)")
 _ALIASES = {"hip": "rocm", "mtl": "metal", "htp": "hexagon"}  # a file and its registry may differ in name
@@ -22,6 +25,19 @@ class Build:
     main: Path  # libggml, which holds the registry of backends
     base: Path  # libggml-base, which holds types and graphs; in a build without one, libggml
     backends: dict[str, list[Path]]  # several files, where a backend is built for several CPUs
+
+    def header(self, name: str) -> Path | None:
+        """A header of the build: from its install prefix, or from the source tree that CMake was given."""
+        for folder in self.main.parents[:_MAX_DEPTH]:
+            roots = [folder]
+            if (cache := folder / "CMakeCache.txt").is_file():
+                roots += map(
+                    Path, re.findall("^CMAKE_HOME_DIRECTORY:INTERNAL=(.+)", read_source(cache), re.M)
+                )
+            for root, inside in product(roots, ("include", "ggml/include")):
+                if (root / inside / name).is_file():
+                    return root / inside / name
+        return None
 
 
 def backend_name(spelling: str) -> str:

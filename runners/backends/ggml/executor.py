@@ -5,19 +5,32 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
+from itertools import count, takewhile
+from typing import Any
 
 import numpy as np
 
 from gate.engine.api.declaration import Kernel
+from gate.engine.api.launch import Buffer, variant
 from gate.engine.case import Case
-from gate.engine.cases.guarded_buffers import NAN_POISON, OUTPUT_POISON
+from gate.engine.cases.guarded_buffers import NAN_POISON
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.reference.block_formats import GGUF_TYPES, gguf_format
+from gate.reference.dtypes import SPELLINGS
 from gate.reference.floats import Array
 from gate.runners.backends.base import Call, KernelFault
 from gate.runners.backends.ggml.devices import GgmlDevice
 from gate.runners.backends.ggml.graph import GgmlGraph
-from gate.runners.backends.ggml.library import Handle, InitParams, Library, MissingSymbol, mismatch
+from gate.runners.backends.ggml.library import (
+    GgmlTensor,
+    Handle,
+    InitParams,
+    Library,
+    MissingSymbol,
+    mismatch,
+    text,
+)
+from gate.runners.backends.ggml.model import ModelRun
 from gate.runners.backends.sampling import HostTimer, copies_for
 
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
@@ -28,13 +41,14 @@ _CASE_TIME_LIMIT = nullcontext()
 
 class GgmlExecutor:
     def __init__(self, library: Library, entry: GgmlDevice) -> None:
-        self.device = entry.device
-        self._library, self._api = library, library.api
+        self.device, self.entry = entry.device, entry
+        self.library, self._api = library, library.api
         self._backend = self._api.backend_dev_init(entry.handle, None)
         if not self._backend:
             raise DeviceUnavailable(f"libggml could not open {self.device.name}")
         if address := self._api.backend_reg_get_proc_address(entry.registry, b"ggml_backend_set_n_threads"):
             ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(address)(self._backend, THREADS)
+        self._buffer_type = self._api.backend_dev_buffer_type(entry.handle)
         self._compiled: set[tuple[str, Case]] = set()
 
     def missing_features(self, kernel: Kernel) -> list[str]:
@@ -43,6 +57,8 @@ class GgmlExecutor:
     def run(self, call: Call) -> None:
         with self._graph(call) as graph:
             frame, extras = call.data, _extras(graph)
+            for node in graph.nodes:  # from these, a run knows which ops it has judged
+                variant(text(self._api.op_desc(node)))
             with self._uploaded(graph, extras) as (all_bytes, padding):
                 self._compute(self._nodes([graph]), self._time_limit(call))
                 after = np.empty_like(extras)
@@ -51,8 +67,15 @@ class GgmlExecutor:
             for at, poison in padding.items():
                 if not (zeroed := frame[at : at + len(poison)]).any():
                     zeroed[:] = poison
-            _check_extras(graph, extras, after)
-            _move_result(graph)
+            _take_extras(graph, extras, after)
+            for out in graph.outputs:
+                if out.role == "out":
+                    _move_result(graph, out)
+            graph.afterwards()
+
+    def model_nodes(self, path: str) -> Iterator[list[tuple[dict[str, Any], dict[str, Array]]]]:
+        for batch in ModelRun(self.library, self.entry, path, THREADS).batches():
+            yield [(vars(node), arrays) for node, arrays in batch]
 
     @contextmanager
     def timer(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
@@ -69,36 +92,52 @@ class GgmlExecutor:
     @contextmanager
     def _graph(self, call: Call) -> Iterator[GgmlGraph]:
         type = call.case.type  # a suite's own was checked when it was declared
-        if type in GGUF_TYPES and (reason := mismatch(gguf_format(type), self._library.types[type])):
+        if type in GGUF_TYPES and (reason := mismatch(gguf_format(type), self.library.types[type])):
             raise KernelFault("unsupported", reason)
-        context = self._api.init(InitParams(CONTEXT_BYTES, None, True))
-        try:
-            *inputs, out = call.buffers
-            graph = GgmlGraph(self._library, context, call.data, out)
-            call.declared.function(call.case, *inputs, graph)
-            if not all(self._api.backend_supports_op(self._backend, node) for node in graph.nodes):
+        with ExitStack() as cleanup:
+            context = self._api.init(InitParams(CONTEXT_BYTES, None, True))
+            cleanup.callback(self._api.free, context)
+            inputs = [buffer for buffer in call.buffers if buffer.role != "out"]
+            outputs = [buffer for buffer in call.buffers if buffer.role != "in"]
+            graph = GgmlGraph(self.library, context, self._buffer_type, call.data, outputs)
+            try:
+                results = call.declared.function(call.case, *inputs, graph)
+            except MissingSymbol as missing:
+                raise KernelFault("unsupported", str(missing)) from None
+            graph.finish(results if isinstance(results, tuple) else [results])
+            for weights, packed in graph.repacked:
+                self._repack(weights, packed, graph.results[0], cleanup)
+            if not all(self._api.backend_dev_supports_op(self.entry.handle, node) for node in graph.nodes):
                 raise KernelFault("unsupported", f"{self.device.backend} says that it does not support this")
             yield graph
-        except MissingSymbol as missing:
-            raise KernelFault("unsupported", str(missing)) from None
-        finally:
-            self._api.free(context)
+
+    def _repack(self, weights: GgmlTensor, packed: Array, node: GgmlTensor, cleanup: ExitStack) -> None:
+        api = self._api
+        if not (buffer_type := repacking_buffer_type(self.library, self.entry, weights, node)):
+            raise KernelFault("unsupported", f"{self.device.backend} does not repack these weights")
+        buffer = api.backend_buft_alloc_buffer(
+            buffer_type, api.backend_buft_get_alloc_size(buffer_type, weights)
+        )
+        if not buffer:
+            raise InfrastructureError(f"{self.device.backend} could not allocate {packed.nbytes:,} bytes")
+        cleanup.callback(api.backend_buffer_free, buffer)
+        api.backend_tensor_alloc(buffer, weights, api.backend_buffer_get_base(buffer))
+        api.backend_tensor_set(weights, packed.ctypes.data, 0, packed.nbytes)
 
     @contextmanager
     def _uploaded(self, graph: GgmlGraph, extras: Array) -> Iterator[tuple[Handle, dict[int, Array]]]:
         """Yield a tensor over the whole buffer, and what `_bind` returns."""
         api, frame = self._api, graph.frame
-        buffer = api.backend_alloc_buffer(self._backend, graph.nbytes)
+        buffer = api.backend_buft_alloc_buffer(self._buffer_type, graph.nbytes)
         if not buffer:
             raise InfrastructureError(f"{self.device.backend} could not allocate {graph.nbytes:,} bytes")
         try:
             base = api.backend_buffer_get_base(buffer)
-            words = self._library.types["F32"].number
-            all_bytes = api.new_tensor_4d(graph.context, words, graph.nbytes // 4, 1, 1, 1)
+            all_bytes = graph.new("F32", [graph.nbytes // 4])
             api.backend_tensor_alloc(buffer, all_bytes, base)
             api.backend_tensor_set(all_bytes, frame.ctypes.data, 0, len(frame))
             api.backend_tensor_set(all_bytes, extras.ctypes.data, len(frame), len(extras))
-            yield all_bytes, self._bind(graph, buffer, base)
+            yield ctypes.addressof(all_bytes), self._bind(graph, buffer, base)
         finally:
             api.backend_buffer_free(buffer)
 
@@ -109,17 +148,20 @@ class GgmlExecutor:
         """
         padding = {}
         for placed in graph.placed:
-            reserved = self._api.backend_buffer_get_alloc_size(buffer, placed.tensor)
-            padding[placed.at + placed.nbytes] = graph.frame[placed.at :][placed.nbytes : reserved].copy()
+            padding[placed.at + placed.nbytes] = graph.frame[placed.at :][
+                placed.nbytes : placed.reserved
+            ].copy()
             self._api.backend_tensor_alloc(buffer, placed.tensor, base + placed.at)
-        for view in graph.views:
-            self._api.backend_view_init(view)
+        for node in graph.nodes:
+            if node.view_src:
+                self._api.backend_view_init(node)
         return padding
 
     def _nodes(self, graphs: list[GgmlGraph]) -> Handle:
         nodes: Handle = self._api.new_graph(graphs[0].context)
         for graph in graphs:
-            self._api.build_forward_expand(nodes, graph.nodes[-1])
+            for result in graph.results:
+                self._api.build_forward_expand(nodes, result)
         return nodes
 
     def _compute(self, nodes: Handle, time_limit: AbstractContextManager[None] = _CASE_TIME_LIMIT) -> None:
@@ -144,35 +186,62 @@ class GgmlExecutor:
         return call.compiling()
 
 
+def repacking_buffer_type(
+    library: Library, entry: GgmlDevice, weights: GgmlTensor, node: GgmlTensor
+) -> Handle | None:
+    """The first of the device's extra buffer types that takes this node's weights, as llama.cpp chooses."""
+    api = library.api
+    if not (address := api.backend_reg_get_proc_address(entry.registry, b"ggml_backend_dev_get_extra_bufts")):
+        return None
+    listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)(entry.handle)
+    for buffer_type in takewhile(bool, (listed[index] for index in count())) if listed else ():
+        weights.buffer = api.backend_buft_alloc_buffer(buffer_type, 0)
+        is_supported = api.backend_dev_supports_op(entry.handle, node)
+        api.backend_buffer_free(weights.buffer)
+        weights.buffer = None
+        if is_supported:
+            return int(buffer_type)
+    return None
+
+
 def _extras(graph: GgmlGraph) -> Array:
     """The bytes behind the frame: the graph's constants, inside poison."""
     start = len(graph.frame)
     extras = np.full((graph.nbytes - start) // 2, NAN_POISON, np.uint16).view(np.uint8)
     for at, values in graph.constants.items():
         extras[at - start :][: len(values)] = values
+    for placed, out in graph.relocated:
+        extras[placed.at - start :][: placed.nbytes] = graph.frame[out.start :][: placed.nbytes]
     return extras
 
 
-def _check_extras(graph: GgmlGraph, before: Array, after: Array) -> None:
-    changed = before != after
-    for placed in graph.temporaries:
-        changed[placed.at - len(graph.frame) :][: placed.nbytes] = False
+def _take_extras(graph: GgmlGraph, before: Array, after: Array) -> None:
+    """Check the bytes behind the frame, and copy any result from there into the frame."""
+    changed, start = before != after, len(graph.frame)
+    for placed in graph.placed:
+        if placed.at >= start:
+            first_free = placed.nbytes if placed.at in graph.constants else 0
+            changed[placed.at - start :][first_free : placed.reserved] = False
     if changed.any():
-        raise KernelFault("stray_write", "wrote in or around the row indices, mask or intermediate result")
+        raise KernelFault(
+            "stray_write", "wrote in or around an index, a mask, a view or a result with scratch"
+        )
+    for placed, out in graph.relocated:
+        graph.frame[out.start :][: placed.nbytes] = after[placed.at - start :][: placed.nbytes]
 
 
-def _move_result(graph: GgmlGraph) -> None:
+def _move_result(graph: GgmlGraph, out: Buffer) -> None:
     """Move ggml's result, which has no padding, into the layout that the case gives `out`."""
-    out, frame = graph.out, graph.frame
+    frame = graph.frame
     if graph.out_axes is None and (out.stride, out.offset) == (out.shape[-1], 0):
         return
     # Whatever `out` will cover beyond the result must be checked now, since it is about to be overwritten.
     span = frame[out.start : out.end_of_elements]
-    poison = np.full(-(-len(span) // 2), OUTPUT_POISON, np.uint16).view(np.uint8)[: len(span)]
+    poison = np.full(-(-len(span) // 2), SPELLINGS[out.dtype].poison, np.uint16).view(np.uint8)[: len(span)]
     nbytes = out.size * out.itemsize
     if (span[nbytes:] != poison[nbytes:]).any():
-        raise KernelFault("stray_write", f"wrote beyond the end of out, whose shape is {out.shape}")
+        raise KernelFault("stray_write", f"wrote beyond the end of {out.name}, whose shape is {out.shape}")
     target = out.view(frame).transpose(graph.out_axes or range(len(out.shape)))
-    result = span[:nbytes].view(out.dtype).reshape(target.shape).copy()
+    result = span[:nbytes].view(out.storage).reshape(target.shape).copy()
     span[:] = poison
     target[...] = result

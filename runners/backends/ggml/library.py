@@ -1,10 +1,8 @@
-"""A libggml build, loaded into this process: its functions, version, types and backends.
-
-Tensors stay opaque, since their struct changes between versions.
-"""
+"""A libggml build, loaded into this process: its functions, version, types and backends."""
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -21,6 +19,7 @@ import psutil
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.reference.block_formats import GGUF_TYPES, Format
 from gate.runners.backends.ggml.build import RPC, Build, backend_name, find_build, is_ggml_library
+from gate.runners.system.text import read_source
 
 Handle = int  # a pointer to any of ggml's structs
 
@@ -52,6 +51,22 @@ for number in range(256):
     if name.isidentifier() and ggml.ggml_blck_size(number) > 0 and ggml.ggml_is_quantized(number):
         print(name.upper(), flush=True)
 """
+_LIST_OPS = """
+import ctypes, re, resource, sys
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+ggml = ctypes.CDLL(sys.argv[1])
+names = ["ggml_op_name", "ggml_unary_op_name", "ggml_glu_op_name"]
+tables = [getattr(ggml, name) for name in names if hasattr(ggml, name)]
+for table in tables:
+    table.restype = ctypes.c_char_p
+name_of = tables[int(sys.argv[2])]
+for number in range(1024):  # past its end may lie another of the tables
+    name = (name_of(number) or b"").decode()
+    if not re.fullmatch("[A-Z][A-Z0-9_]*", name) or (number and name.encode() in [t(0) for t in tables]):
+        break
+    print(name, flush=True)
+"""
+_NOT_OPS = ("NONE", "UNARY", "GLU")  # the last two stand for tables of their own
 _ACTIVATIONS_ONLY = ("Q8_1", "Q8_K")  # no model is stored in these
 
 
@@ -63,6 +78,39 @@ class InitParams(ctypes.Structure):
     _fields_ = [("mem_size", c_size_t), ("mem_buffer", c_void_p), ("no_alloc", c_bool)]
 
 
+class GgmlTensor(ctypes.Structure):
+    """ggml's struct, as it has been since late 2024. `Library.check_layout` holds a build to it."""
+
+    _fields_ = [
+        ("type", c_int),
+        ("buffer", c_void_p),
+        ("ne", c_int64 * 4),
+        ("nb", c_size_t * 4),
+        ("op", c_int),
+        ("op_params", ctypes.c_int32 * 16),
+        ("flags", ctypes.c_int32),
+        ("src", c_void_p * 10),
+        ("view_src", c_void_p),
+        ("view_offs", c_size_t),
+        ("data", c_void_p),
+        ("name", ctypes.c_char * 64),  # a build may make it longer
+    ]
+
+    @property
+    def _as_parameter_(self) -> Handle:
+        return ctypes.addressof(self)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """In NumPy's order, which reads backwards from `ne`."""
+        return tuple(self.ne)[::-1]
+
+    @property
+    def root(self) -> "GgmlTensor":
+        """The tensor that owns its bytes."""
+        return GgmlTensor.from_address(self.view_src) if self.view_src else self
+
+
 _P = c_void_p
 # name without "ggml_": (result, *arguments)
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
@@ -71,23 +119,20 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "init": (_P, InitParams),
     "free": (None, _P),
     "new_tensor_4d": (_P, _P, c_int, *[c_int64] * 4),
-    "view_4d": (_P, _P, _P, *[c_int64] * 4, *[c_size_t] * 4),
     "nbytes": (c_size_t, _P),
     "new_graph": (_P, _P),
     "build_forward_expand": (None, _P, _P),
-    "cpy": (_P, _P, _P, _P),
-    "get_rows": (_P, _P, _P, _P),
-    "set_rows": (_P, _P, _P, _P, _P),
-    "mul": (_P, _P, _P, _P),
-    "mul_mat": (_P, _P, _P, _P),
-    "mul_mat_id": (_P, _P, _P, _P, _P),
-    "soft_max": (_P, _P, _P),
-    "rms_norm": (_P, _P, _P, c_float),
-    "gelu": (_P, _P, _P),
-    "silu": (_P, _P, _P),
-    "rope_ext": (_P, _P, _P, _P, _P, *[c_int] * 3, *[c_float] * 6),
-    "flash_attn_ext": (_P, _P, _P, _P, _P, _P, *[c_float] * 3),
+    "get_first_tensor": (_P, _P),
+    "get_next_tensor": (_P, _P, _P),
+    "set_output": (None, _P),
+    "get_name": (c_void_p, _P),
+    "type_name": (c_char_p, c_int),
+    "op_desc": (c_char_p, _P),
     "prec_set_acc": (None, _P, c_int),
+    "soft_max_add_sinks": (None, _P, _P),
+    "flash_attn_ext_add_sinks": (None, _P, _P),
+    "rope_set_offset": (None, _P, c_int),
+    "rope_set_truncate": (None, _P, c_bool),
     "backend_load": (_P, c_char_p),
     "backend_reg_count": (c_size_t,),
     "backend_reg_get": (_P, c_size_t),
@@ -99,11 +144,13 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_type": (c_int, _P),
     "backend_dev_memory": (None, _P, _P, _P),
     "backend_dev_init": (_P, _P, c_char_p),
-    "backend_supports_op": (c_bool, _P, _P),
-    "backend_alloc_buffer": (_P, _P, c_size_t),
     "backend_buffer_free": (None, _P),
     "backend_buffer_get_base": (_P, _P),
-    "backend_buffer_get_alloc_size": (c_size_t, _P, _P),
+    "backend_buffer_is_host": (c_bool, _P),
+    "backend_dev_buffer_type": (_P, _P),
+    "backend_dev_supports_op": (c_bool, _P, _P),
+    "backend_buft_alloc_buffer": (_P, _P, c_size_t),
+    "backend_buft_get_alloc_size": (c_size_t, _P, _P),
     "backend_tensor_alloc": (None, _P, _P, _P),  # this and the next return a status only in later versions
     "backend_view_init": (None, _P),
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
@@ -123,15 +170,36 @@ class Api:
 
     def __init__(self, libraries: Sequence[ctypes.CDLL]) -> None:
         self._libraries = libraries
+        self._ops: dict[str, Any] = {}
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
+        function = self.find(name)
+        function.restype, *arguments = _SIGNATURES[name]
+        function.argtypes = arguments
+        setattr(self, name, function)
+        return function  # type: ignore[no-any-return]
+
+    def find(self, name: str) -> Any:
         for spelling, library in product((name, _FORMER_NAMES.get(name, name)), self._libraries):
-            if (function := getattr(library, f"ggml_{spelling}", None)) is not None:
-                function.restype, *arguments = _SIGNATURES[name]
-                function.argtypes = arguments
-                setattr(self, name, function)
-                return function  # type: ignore[no-any-return]
+            with suppress(AttributeError):
+                return library[f"ggml_{spelling}"]
         raise MissingSymbol(f"this libggml has no ggml_{name}")
+
+    def apply(self, name: str, context: Handle, *arguments: Any) -> GgmlTensor:
+        """Add a node, such as "mul_mat". Each argument's C type follows from its Python type."""
+        if name not in self._ops:
+            self._ops[name] = self.find(name)
+            self._ops[name].restype = c_void_p
+        return GgmlTensor.from_address(self._ops[name](c_void_p(context), *map(_c_argument, arguments)))
+
+
+def _c_argument(value: Any) -> Any:
+    """On 64-bit Linux every integer argument fills a register or a stack slot, whatever its width."""
+    if isinstance(value, GgmlTensor):
+        return ctypes.byref(value)
+    if isinstance(value, list):
+        return (c_int * len(value))(*value)
+    return c_float(value) if isinstance(value, float) else c_int64(value or 0)
 
 
 def text(characters: bytes | None) -> str:
@@ -153,12 +221,22 @@ def find_types(library: Path, names: Sequence[str]) -> dict[str, GgmlType]:
     return {spellings[name]: GgmlType(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
 
 
+def _listed(script: str, library: Path, env: Mapping[str, str], *arguments: str) -> list[str]:
+    command = [sys.executable, "-I", "-S", "-c", script, str(library), *arguments]
+    quiet = {**env, "GGML_NO_BACKTRACE": "1"}
+    return subprocess.run(command, capture_output=True, text=True, env=quiet, check=False).stdout.split()
+
+
 def unknown_types(library: Path, env: Mapping[str, str]) -> list[str]:
     """The build's quantised types that gate has no format for."""
-    command = [sys.executable, "-I", "-S", "-c", _LIST_QUANTISED, str(library)]
-    quiet = {**env, "GGML_NO_BACKTRACE": "1"}
-    names = subprocess.run(command, capture_output=True, text=True, env=quiet, check=False).stdout.split()
-    return [name for name in names if name not in (*map(str.upper, GGUF_TYPES), *_ACTIVATIONS_ONLY)]
+    known = (*map(str.upper, GGUF_TYPES), *_ACTIVATIONS_ONLY)
+    return [name for name in _listed(_LIST_QUANTISED, library, env) if name not in known]
+
+
+def op_names(library: Path, env: Mapping[str, str]) -> list[str]:
+    """The build's ops, as `ggml_op_desc` names them."""
+    names = (name for table in "012" for name in _listed(_LIST_OPS, library, env, table))
+    return [name for name in dict.fromkeys(names) if name not in _NOT_OPS]
 
 
 def mismatch(expected: Format, actual: GgmlType) -> str | None:
@@ -203,6 +281,10 @@ class Library:
             return text(self.api.version())
         return ""
 
+    @cached_property
+    def version_numbers(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)))
+
     @property
     def description(self) -> str:
         with suppress(MissingSymbol):
@@ -218,6 +300,31 @@ class Library:
             name = self.build.base.name
             raise UsageError(f"{name} does not list ggml's types, so it is not a libggml that gate knows")
         return types
+
+    def check_layout(self) -> None:
+        context = self.api.init(InitParams(1 << 12, None, True))
+        try:
+            tensor = self.api.new_tensor_4d(context, self.types["F32"].number, 2, 3, 4, 5)
+            view = self.api.apply("transpose", context, GgmlTensor.from_address(tensor))
+            found = view.shape, view.view_src, self.api.get_name(view) - ctypes.addressof(view)
+        finally:
+            self.api.free(context)
+        if found != ((5, 4, 2, 3), tensor, GgmlTensor.name.offset):
+            raise UsageError("this libggml lays out its tensors in a way that gate does not know")
+
+    def constant(self, name: str) -> int | None:
+        """A number that the build's ggml.h gives a name to, if the header is here."""
+        match = re.search(rf"\b{name}\s*=?\s*(\d+)\b", self._header)
+        return int(match[1]) if match else None
+
+    @cached_property
+    def _header(self) -> str:
+        header = self.build.header("ggml.h")
+        return re.sub("//.*", "", read_source(header)) if header else ""
+
+    @cached_property
+    def type_names(self) -> dict[int, str]:
+        return {type.number: name for name, type in self.types.items()}
 
     def add_types(self, formats: Sequence[Format]) -> None:
         """Add a suite's own formats, each of which the build must have."""
@@ -258,7 +365,11 @@ class Library:
                 if backend not in (*registries, RPC) and (handle := self._load_best(paths)):
                     registries[backend] = handle
         except MissingSymbol as missing:
-            raise UsageError(f"{missing}: gate needs a version that has the backend registry") from None
+            raise UsageError(
+                f"{missing}. gate needs ggml's backend registry, which came in late 2024. If your fork lacks "
+                "it, as ik_llama.cpp does, use its own test-backend-ops as a [[test]] in gate.toml"
+            ) from None
+        self.check_layout()
         self._refuse_other_builds()
         return registries
 

@@ -95,9 +95,14 @@ def _inside(end: float | None, dtype: DType, inward: int) -> float | None:
 def extent(axis: Axis, sizes: Sizes) -> int:
     if isinstance(axis, int):
         return axis
-    size = sizes[axis] if axis in sizes else SimpleEval(names=sizes).eval(axis, _parsed(axis))
+    size = sizes[axis] if axis in sizes else _evaluated(axis, tuple((n, sizes[n]) for n in names_in(axis)))
     assert isinstance(size, int)
     return size
+
+
+@lru_cache(maxsize=1 << 14)  # laying out one case asks for each axis many times
+def _evaluated(axis: str, sizes: tuple[tuple[str, object], ...]) -> object:
+    return SimpleEval(names=dict(sizes)).eval(axis, _parsed(axis))
 
 
 @lru_cache(maxsize=1024)
@@ -105,9 +110,10 @@ def _parsed(axis: str) -> ast.expr:
     return ast.parse(axis.strip(), mode="eval").body
 
 
-def names_in(axis: Axis) -> set[str]:
+@lru_cache(maxsize=1024)
+def names_in(axis: Axis) -> frozenset[str]:
     nodes = () if isinstance(axis, int) else ast.walk(_parsed(axis))
-    return {node.id for node in nodes if isinstance(node, ast.Name)}
+    return frozenset(node.id for node in nodes if isinstance(node, ast.Name))
 
 
 def divisions_in(axis: Axis) -> list[tuple[str, str]]:

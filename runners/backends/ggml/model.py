@@ -102,7 +102,7 @@ class ModelRun:
             tensor = GgmlTensor.from_address(address)
             op = text(self.library.api.op_desc(tensor))
             if is_before:
-                is_wanted = self._step >= 0 and op not in _VIEWS and all(tensor.shape)
+                is_wanted = self._step >= 0 and op not in _VIEWS and self._is_computed(tensor)
                 self._pending = self._before(tensor, op) if is_wanted else None
                 return is_wanted
             if self._pending:
@@ -110,6 +110,14 @@ class ModelRun:
         except Exception as error:  # ctypes would only print it
             self._nodes.put(error)
         return True
+
+    def _is_computed(self, tensor: GgmlTensor) -> bool:
+        """A graph may hold branches that are switched off, and tensors with no elements."""
+        return all(tensor.shape) and tensor.flags & self._compute_flag == self._compute_flag
+
+    @cached_property
+    def _compute_flag(self) -> int:
+        return self.library.constant("GGML_TENSOR_FLAG_COMPUTE") or 0
 
     def _before(self, tensor: GgmlTensor, op: str) -> tuple[ModelNode, dict[str, Array], Array | None]:
         api, addresses = self.library.api, tensor.src[:1] if op == "CPY" else tensor.src

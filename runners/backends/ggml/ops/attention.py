@@ -32,7 +32,7 @@ ROPE_PARAMS: dict[str, list[Any]] = {
 }
 _YARN = ("context", "base", "freq_scale", "ext_factor", "attn_factor", "beta_fast", "beta_slow")
 _SECTIONS = ("section0", "section1", "section2", "section3")
-PARTIAL_SUMS = 32
+PARTIAL_SUMS, MIN_PART = 32, 4  # how many parts a sum over keys has at most, and their least length
 
 
 def rotate(a: Array, positions: Array, factors: Array, case: Case, direction: int = 1) -> Values:
@@ -54,6 +54,8 @@ def rotate(a: Array, positions: Array, factors: Array, case: Case, direction: in
 
 def _yarn_ramp(case: Case) -> Values:
     """How far each pair keeps its unscaled frequency."""
+    if not case.ext_factor:
+        return 0.0
     low, high = (
         case.rotated * math.log(case.context / (2 * math.pi * turns)) / (2 * math.log(case.base))
         for turns in (case.beta_fast, case.beta_slow)
@@ -127,6 +129,8 @@ node(
     "rope_back",
     inputs=rope_inputs(),
     params=_PLAIN,
+    op_params=_ROPE_WORDS,
+    closed=["mode"],
     graph=lambda g, a, positions, factors, case: rope_graph(g, a, positions, factors, case, "_back"),
     **ROPE,
 )(lambda a, positions, factors, case: rotate(a, positions, factors, case, -1))
@@ -192,13 +196,15 @@ for _dtype in ("f32", "f16"):
 
 
 def _attend(q: Array, k: Array, v: Array, mask: Array, sinks: Array, case: Case) -> Values:
+    seen = np.flatnonzero(np.isfinite(mask).any(axis=(0, 1, 2)))  # most of a new cache is unused
+    k, v, mask = k[:, :, seen], v[:, :, seen], mask[..., seen]
     logits = q @ k.repeat(case.group, axis=1).swapaxes(-1, -2) * case.scale
     if case.softcap:
         logits = case.softcap * np.tanh(logits / case.softcap)
     weights, v = _weights(logits, mask, sinks, case), v.repeat(case.group, axis=1)
     # A kernel may keep its running sum in float16. Summing in parts gives the estimate those roundings.
-    step = -(-case.keys // PARTIAL_SUMS)
-    parts = (weights[..., at : at + step] @ v[..., at : at + step, :] for at in range(0, case.keys, step))
+    step = max(MIN_PART, -(-len(seen) // PARTIAL_SUMS))
+    parts = (weights[..., at : at + step] @ v[..., at : at + step, :] for at in range(0, len(seen), step))
     return np.swapaxes(sum(parts), 1, 2)
 
 

@@ -79,7 +79,8 @@ class NodeOp:
             for given in (*self.inputs.values(), *outputs.values())
         )
         named = dict.fromkeys(name for each in axes for axis in each for name in sorted(names_in(axis)))
-        dims = {name: _SIZES.get(name, _OTHER_SIZE) for name in named if name not in params} | dict(self.dims)
+        sizes = _SIZES | dict(self.dims)
+        dims = {name: sizes.get(name, _OTHER_SIZE) for name in named if name not in params}
         draft = describe(dims, self.inputs, self.multiple_of, params, arrays="numpy", backward=False)
         results = {
             name: tensor_of(name, axes, draft) for name, axes in outputs.items() if name not in self.inputs

@@ -25,10 +25,6 @@ _IMAGE = ranged(
 _CONVOLUTION: dict[str, Any] = {"params": _WINDOW, "arithmetic": "half"}
 
 
-def _sizes(*names: str) -> dict[str, int]:
-    return {name: _SIZES[name] for name in ("n3", "channels", "height", "width", *names)}
-
-
 def _steps(case: Case) -> tuple[int, ...]:
     return case.stride, case.stride, case.padding, 0, case.dilation, 1
 
@@ -44,7 +40,7 @@ def _windows(image: Array, case: Case) -> Values:
 @node(
     inputs={"image": _IMAGE},
     out=("n3", "height", "width", "channels * tall * wide"),
-    dims=_sizes(),
+    dims=_SIZES,
     params=_WINDOW,
     graph=lambda g, image, case: g.op(
         "im2col",
@@ -63,7 +59,7 @@ def im2col(image: Array, case: Case) -> Values:
 @node(
     inputs={"kernel": ranged(("filters", "channels", "tall", "wide"), -1, 1), "image": _IMAGE},
     out=("n3", "filters", "height", "width"),
-    dims=_sizes("filters"),
+    dims=_SIZES,
     graph=lambda g, kernel, image, case: g.op("conv_2d_direct", kernel, image, *_steps(case)),
     **_CONVOLUTION,
 )
@@ -74,7 +70,7 @@ def conv_2d(kernel: Array, image: Array, case: Case) -> Values:
 @node(
     inputs={"kernel": ranged(("channels", 1, "tall", "wide"), -1, 1), "image": _IMAGE},
     out=("n3", "channels", "height", "width"),
-    dims=_sizes(),
+    dims=_SIZES,
     graph=lambda g, kernel, image, case: g.op("conv_2d_dw_direct", kernel, image, *_steps(case)),
     params=_WINDOW,
 )
@@ -88,7 +84,7 @@ def conv_2d_dw(kernel: Array, image: Array, case: Case) -> Values:
         "signal": ranged(("channels", "width"), -8, 8),
     },
     out=("filters", "(width - 1) * stride + wide"),
-    dims={name: _SIZES[name] for name in ("channels", "filters", "width")},
+    dims=_SIZES,
     params={"wide": [3, 1, 8], "stride": [1, 2, 3]},
     graph=lambda g, kernel, signal, stride: g.op("conv_transpose_1d", kernel, signal, stride, 0, 1),
 )
@@ -102,7 +98,7 @@ def conv_transpose_1d(kernel: Array, signal: Array, width: int, wide: int, strid
 @node(
     inputs={"image": _IMAGE},
     out=("n3", "channels", "height", "width"),
-    dims=_sizes(),
+    dims=_SIZES,
     params=_WINDOW | {"dilation": [1], "padding": [0], "is_mean": [0, 1]},
     graph=lambda g, image, case: g.op(
         "pool_2d", image, case.is_mean, case.wide, case.tall, *_steps(case)[:2], 0.0, 0.0
@@ -116,7 +112,7 @@ def pool_2d(image: Array, case: Case) -> Values:
 @node(
     inputs={"image": Tensor(("n3", "channels", "height", "width"))},
     out=("n3", "channels", "height * factor", "width * factor"),
-    dims=_sizes(),
+    dims=_SIZES,
     params={"factor": [2, 4]},
     graph=lambda g, image, factor: g.op("upscale", image, factor, 0),
     arithmetic="exact",

@@ -24,11 +24,16 @@ from gate.reference.floats import (
 )
 
 FLOAT_OPERANDS = ("f32", "tf32", "f16", "bf16")
-OPERANDS = (*FLOAT_OPERANDS, "int8", "q8_1", "rescaled")
+OPERANDS = (*FLOAT_OPERANDS, "int8", "q8_1")
+PRODUCT_OPERANDS = (*OPERANDS, "rescaled", "fp8")
 ACCUMULATORS = ("f32", "f16")
 
 INT8_RUN = 32  # the smallest block in which activations are quantised
 MAX_CODE = 128
+FP8_ROUNDING, FP8_UNDERFLOW = (
+    2.0**-4,
+    2.0**-10 / 448,
+)  # e4m3's: of a value, and of the largest that shares its scale
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Precision:
     fast_math: bool = False
     declines: tuple[str, ...] = ()  # the op's conventions that the kernel does not follow
     thorough: bool = False  # an estimated tolerance gets more reruns
+    activation_peak: float = 0.0  # the largest that shares an FP8 scale, if x holds only some of them
 
     @property
     def narrow_floats(self) -> tuple[str, ...]:
@@ -126,6 +132,17 @@ def float_operand(values: Array, precision: Precision) -> Operand:
             below, above = below + np.maximum(-shift, 0), above + np.maximum(shift, 0)
     radius = (above + below) / 2
     return Operand(exact, exact + np.where(np.isfinite(radius), (above - below) / 2, 0.0), radius)
+
+
+def activation_operand(x: Array, precision: Precision) -> Operand:
+    """Under "fp8", all activations may be divided by one scale, which takes the largest to 448."""
+    held = float_operand(x, precision)
+    if "fp8" not in precision.operands:
+        return held
+    size = np.abs(held.exact)
+    floor = FP8_UNDERFLOW * max(precision.activation_peak, size.max(initial=0))
+    error = np.minimum(size, np.maximum(FP8_ROUNDING * size, floor)) + 4 * FLOAT32_ULP * size
+    return Operand(held.exact, held.centre, held.radius + error)
 
 
 def weight_operand(fmt: Format, packed: Array, precision: Precision) -> Weights:

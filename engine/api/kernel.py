@@ -135,6 +135,7 @@ def kernel(
     - `operands`: the precision in which the kernel holds its operands: `"f32"`, `"tf32"`, `"f16"`, `"bf16"`,
       `"int8"`, `"q8_1"`, or a list whose errors add up. A kernel that is more accurate passes too. Beside
       one of the last two, `"rescaled"` lets a block's integer sum be truncated, or scaled in float16.
+      `"fp8"` lets a product round its activations to e4m3, under one scale.
     - `accumulate`: the precision of its sums and other arithmetic, `"f32"` or `"f16"`.
     - `activation_block`: the most activations that share one int8 scale, a multiple of 32.
     - `overrides`: a list of `gate.Override`, for a precision that depends on the type or batch size.

@@ -20,7 +20,7 @@ from gate.engine.ops.tensor import PACKED, Tensor
 from gate.reference.block_formats import Format
 from gate.reference.dtypes import FLOAT_DTYPES
 from gate.reference.floats import Array, Interval
-from gate.reference.precision import FLOAT_OPERANDS, OPERANDS, Precision
+from gate.reference.precision import FLOAT_OPERANDS, PRODUCT_OPERANDS, Precision
 
 GRADIENT = "grad_"  # in front of an output's name it makes an input, and in front of an input's an output
 TIMED_ELEMENTS = {"gpu": 1 << 23, "cpu": 1 << 19}  # in all arrays of a check, whose timed case is judged too
@@ -98,7 +98,7 @@ class OpDescription:
             params=self.params,
             types=() if any(tensor.dtype == PACKED for tensor in self.inputs.values()) else ("F32",),
             dtypes=FLOAT_DTYPES,
-            operands=OPERANDS if self.is_node else FLOAT_OPERANDS,
+            operands=PRODUCT_OPERANDS if self.is_node else FLOAT_OPERANDS,
             is_own=True,
             is_node=self.is_node,
             distributions=distributions,

@@ -22,7 +22,7 @@ from gate.engine.text import counted
 from gate.reference.block_formats import SUPERBLOCK, Format, WeightDistribution, gguf_format, random_weights
 from gate.reference.floats import Array, Interval, rounded, truncated
 from gate.reference.ops import matmul as reference
-from gate.reference.precision import INT8_RUN, OPERANDS, Precision
+from gate.reference.precision import INT8_RUN, PRODUCT_OPERANDS, Precision
 
 Conversion = Callable[[Array, str], Array]
 
@@ -194,7 +194,7 @@ MATMUL = Op(
     inputs={"w": Tensor(("rows", "cols"), "packed"), "x": Tensor(("batch", "cols"))},
     outputs={"out": Tensor(("batch", "rows"))},
     types=(),
-    operands=OPERANDS,
+    operands=PRODUCT_OPERANDS,
     distributions=tuple(DISTRIBUTIONS),
     tight_distribution="sparse",
     edges=_matmul_edges,

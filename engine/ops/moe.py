@@ -11,7 +11,7 @@ from gate.engine.ops.edges import PAST_GRID_LIMIT, in_other_layouts, sweep
 from gate.reference.block_formats import SUPERBLOCK, Format, random_weights
 from gate.reference.floats import Array
 from gate.reference.ops.matmul import moe
-from gate.reference.precision import OPERANDS
+from gate.reference.precision import PRODUCT_OPERANDS
 
 # "crowded" sends every token to the same experts, which leaves the others empty.
 DISTRIBUTIONS = {
@@ -78,7 +78,7 @@ MOE = Op(
     },
     outputs={"out": Tensor(("batch", "used", "rows"))},
     types=(),
-    operands=OPERANDS,
+    operands=PRODUCT_OPERANDS,
     distributions=tuple(DISTRIBUTIONS),
     tight_distribution="sparse",
     edges=_edges,

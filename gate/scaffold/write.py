@@ -19,6 +19,7 @@ from gate.engine.text import PLACEHOLDER, counted
 from gate.runners.config.load import read_config
 from gate.runners.config.project import CONFIG_FILE, SUITE_FILE
 from gate.runners.system.git import main_names, top_level
+from gate.scaffold import ggml_backend
 from gate.scaffold.checks import draft_check
 from gate.scaffold.detect import BLANK, KernelSource, ShaderInterface, Survey, survey, usable_name
 
@@ -212,8 +213,9 @@ def write_starter(root: Path, *, force: bool, tests_only: bool = False) -> str:
         _check_tests_only(project, root, keeps_config=keeps_config)
         project = replace(project, ggml=False)  # its CTest suite is run like any other
     needs_ggml_option = project.ggml and keeps_config and not read_config(root / CONFIG_FILE).ggml
+    backend, possible = ggml_backend.for_this_machine() if project.ggml else (None, [])
     files = {
-        root / CONFIG_FILE: render("gate.toml", project, tests_only=tests_only),
+        root / CONFIG_FILE: render("gate.toml", project, tests_only=tests_only, ggml_backend=backend),
         root / SUITE_FILE: render("gate_suite.py", project),
         **_workflows(project, root, top, needs_ggml_option=needs_ggml_option),
     }
@@ -235,6 +237,8 @@ def write_starter(root: Path, *, force: bool, tests_only: bool = False) -> str:
         has_suite=has_suite,
         below_the_top=root != top,
         needs_ggml_option=needs_ggml_option,
+        ggml_backend=backend,
+        possible_backends=possible,
         shadows_a_suite=project.ggml and has_suite and not keeps_config,
         wrote_suite=root / SUITE_FILE in written,
         wrote_config=root / CONFIG_FILE in written,

@@ -23,7 +23,7 @@ from gate.reference.precision import (
     Precision,
     Quantised,
     Weights,
-    float_operand,
+    activation_operand,
     quantised_operand,
     weight_operand,
 )
@@ -58,7 +58,7 @@ def matmul(fmt: Format, packed: Array, x: Array, precision: Precision) -> Interv
 
 def product(w: Weights, x: Array, precision: Precision, *, blocked: bool) -> Interval:
     """Bound `x @ w.T`. `blocked` says that the weights are codes with a scale for each block."""
-    held = float_operand(x, precision)
+    held = activation_operand(x, precision)
     quantised = quantised_operand(x, precision) if precision.quantises else None
     # inf marks an operand out of range; times zero it gives NaN, which Interval also reads as unbounded.
     with np.errstate(invalid="ignore", over="ignore"):
@@ -108,7 +108,7 @@ def estimated_matmul(fmt: Format, packed: Array, x: Array, precision: Precision)
     Errors of at most e_i then add up to under SPREAD * sqrt(sum(e_i ** 2)), by Hoeffding's inequality.
     """
     proved, w = matmul(fmt, packed, x, precision), weight_operand(fmt, packed, precision)
-    held, cols = float_operand(x, precision), x.shape[1]
+    held, cols = activation_operand(x, precision), x.shape[1]
     with np.errstate(invalid="ignore", over="ignore"):
         x_error, squares = held.error, np.square(w.magnitude)
         variance = np.square(held.exact) @ np.square(w.error).T

@@ -77,6 +77,8 @@ def _gpu_product(fmt: Format) -> Ceiling:
     """Weights may be decoded into float16 tiles, which are summed in float16 too."""
     if fmt.name == "BF16":  # cuBLAS is asked for a bfloat16 result
         return Ceiling(("bf16",), compute="bf16")
+    if fmt.name == "F8_E4M3":  # FP8 tensor cores need both operands in it
+        return Ceiling(("f16", "fp8"), "f16")
     if fmt.block == 1:
         return Ceiling(("f16",) if fmt.name == "F16" else ("tf32", "f16"), "f16")
     return Ceiling(("f16", _int8(fmt), "rescaled"), "f16")

@@ -67,13 +67,15 @@ def declare_op(route: Route, backend: str, op: str, gguf: list[Format], own: Seq
 
 def _declare_node_op(route: Route, backend: str, op: NodeOp, gguf: list[Format]) -> None:
     layouts = ["contiguous", "strided"] if op.strided else ["contiguous"]
-    declared = partial(
-        _declare, op.build, route, backend, op.arithmetic, op=op.key, name=op.name, layouts=layouts
-    )
     if op.types:
-        declared([fmt for fmt in gguf if op.types == EVERY_TYPE or fmt.name in op.types])
+        formats = [fmt for fmt in gguf if op.types == EVERY_TYPE or fmt.name in op.types]
     else:
-        declared([gguf_format(dtype.upper()) for dtype in op.dtypes])
+        formats = [gguf_format(dtype.upper()) for dtype in op.dtypes]
+    declared = partial(_declare, op.build, route, backend, op.arithmetic, formats, op=op.key, layouts=layouts)
+    declared(name=op.name)
+    if op.aligned:
+        limits = {dim: Limit(multiple_of=step) for dim, step in op.aligned.items()}
+        declared(name=f"{op.name}_aligned", limits=limits)
 
 
 def _declare(

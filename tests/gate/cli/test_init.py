@@ -5,15 +5,19 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 
 from gate.engine.api.kernel import collecting
 from gate.engine.errors import UsageError
+from gate.engine.hardware.devices import Device
 from gate.engine.text import PLACEHOLDER
 from gate.runners import backends
 from gate.runners.config.load import read_config
+from gate.runners.system import hardware
+from gate.scaffold import ggml_backend
 from gate.scaffold.detect import KernelSource, survey
 from gate.scaffold.write import REQUEST_FILE, RUNNER_FILE, write_starter
 from tests.support import toolchains
@@ -350,7 +354,29 @@ def test_a_shader_is_not_taken_for_a_suite(project, snapshot):
     assert ran.err.replace(f"{project.root}/", "") == snapshot
 
 
-def test_a_ggml_tree_is_tested_through_its_build(project, snapshot):
+@pytest.mark.parametrize(
+    ("card", "compilers", "option"),
+    [
+        ("NVIDIA GeForce RTX 3090", ["nvcc", "glslc"], "-DGGML_CUDA=ON"),
+        ("NVIDIA GeForce RTX 3090", ["hipcc", "glslc"], "-DGGML_VULKAN=ON"),
+        ("AMD Radeon RX 7900 XTX", ["nvcc", "hipcc"], "-DGGML_HIP=ON"),
+        ("Intel Arc A770", ["nvcc"], None),
+        (None, ["nvcc", "glslc"], None),
+    ],
+)
+def test_a_ggml_tree_gets_the_backend_of_this_machine(project, monkeypatch, card, compilers, option):
+    fill(project, PROJECTS["ggml"])
+    monkeypatch.setattr(hardware, "installed", lambda: [Device("", 0, card, "gpu", 0, 0)] if card else [])
+    monkeypatch.setattr(ggml_backend, "shutil", SimpleNamespace(which=compilers.__contains__))
+
+    init(project)
+
+    configure = read_config(project.root / "gate.toml").build[0]
+    assert re.findall(r"-DGGML_\S+", configure) == ([option] if option else [])
+
+
+def test_a_ggml_tree_is_tested_through_its_build(project, monkeypatch, snapshot):
+    monkeypatch.setattr(hardware, "installed", tuple)
     fill(project, PROJECTS["ggml"])
 
     message = init(project)

@@ -217,7 +217,7 @@ def _flash_graph(
     return result
 
 
-def _flash(name: str, widths: dict[str, list[int]]) -> None:
+def _flash(name: str, widths: dict[str, list[int]], **aligned: int) -> None:
     values = "value_width" if "value_width" in widths else "width"
     node(
         name,
@@ -234,6 +234,7 @@ def _flash(name: str, widths: dict[str, list[int]]) -> None:
         params={**widths, "scale": [0.125, 0.05], "softcap": [0.0, 0.0, 5.0], **_BIASES},
         op_params=["scale", "max_bias", "softcap"],
         fill=lambda case, rng: _mask(case, rng, case.batch, case.keys),
+        aligned={"keys": 256, **aligned},  # as llama.cpp pads its cache
         graph=_flash_graph,
         arithmetic="half",
         permuted=("q", "k", "v"),
@@ -241,7 +242,7 @@ def _flash(name: str, widths: dict[str, list[int]]) -> None:
 
 
 _flash("flash_attn_4d", {"width": [64, 128, 80, 256]})
-_flash("flash_attn_unlike", {"width": [192], "value_width": [128]})
+_flash("flash_attn_unlike", {"width": [192], "value_width": [128]}, group=8)
 
 
 @node(

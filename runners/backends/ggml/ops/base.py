@@ -49,6 +49,8 @@ class NodeOp:
     dims: Mapping[str, int] = field(default_factory=dict)
     params: Mapping[str, Sequence[Param]] = field(default_factory=dict)
     multiple_of: Mapping[str, int] = field(default_factory=dict)
+    # Sizes that models have, and that some kernels need, are multiples of these. They get a second test.
+    aligned: Mapping[str, int] = field(default_factory=dict)
     fill: Fill | None = None
     # It gets the GgmlGraph first. The default calls ggml_OP with the inputs and the reference's parameters.
     graph: Callable[..., Any] | None = None

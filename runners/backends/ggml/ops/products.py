@@ -1,6 +1,7 @@
 """Batched and broadcast matrix products. Those with weights have the built-in matmul's bounds."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ def product_bound(case: Case) -> Callable[[Format, Array, Array, Precision], Int
 def _batched_bound(case: Case, fmt: Format, arrays: Inputs, precision: Precision) -> list[Interval]:
     x = arrays["x"].reshape(case.n3, case.r3, case.n2, case.r2 * case.batch, case.cols)
     parts = np.empty((3, *x.shape[:-1], case.rows))
+    precision = replace(precision, activation_peak=float(np.abs(x).max()))
     for i3, copy, i2 in np.ndindex(x.shape[:3]):
         part = product_bound(case)(fmt, arrays["w"][i3, i2], x[i3, copy, i2], precision)
         parts[:, i3, copy, i2] = part.answer, part.low, part.high

@@ -19,6 +19,7 @@ CONV: dict[str, Any] = {
     "out": ("sequences", "tokens", "channels"),
     "dims": {"channels": 1536, "tokens": 130, "sequences": 4},
     "params": {"taps": [4, 3]},
+    "aligned": {"channels": 128},
 }
 STREAMS = 4  # of a hyper-connection
 
@@ -78,6 +79,7 @@ _ssm_scan(
     {"state": [16], "width": [1], "groups": [1]},
     dims=_SEQUENCES | {"slots": 3, "per_group": 512},
     multiple_of={"per_group": 8},
+    aligned={"per_group": 128},
 )
 
 

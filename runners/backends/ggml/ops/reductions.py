@@ -22,7 +22,13 @@ MATRIX = ("n1", "n0")
 node("sum", inputs={"a": NE}, out=(1,), strided=True)(lambda a: a.sum().reshape(1))
 node("sum_rows", inputs={"a": NE}, out=ROWS, **VIEWS)(lambda a: a.sum(-1, keepdims=True))
 node("mean", inputs={"a": NE}, out=ROWS, **VIEWS)(lambda a: a.mean(-1, keepdims=True))
-node("cumsum", inputs={"a": NE}, **VIEWS)(lambda a: a.cumsum(-1))
+
+
+@node(inputs={"a": NE}, **VIEWS)
+def cumsum(a: Array) -> Values:
+    """A parallel scan may add later elements in and take them out again, as ggml-cuda's does."""
+    whole_row = np.abs(a).sum(-1, keepdims=True)
+    return a.cumsum(-1) + whole_row - whole_row
 
 
 @node(

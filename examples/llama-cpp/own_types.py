@@ -1,4 +1,4 @@
-"""A type that gate does not know, tested on every backend of the build. Put your fork's in its place."""
+"""A fork's own type, tested on every backend of the build. Q1_0 stands in for it here."""
 
 import numpy as np
 

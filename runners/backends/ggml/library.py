@@ -239,11 +239,10 @@ def op_names(library: Path, env: Mapping[str, str]) -> list[str]:
     return [name for name in dict.fromkeys(names) if name not in _NOT_OPS]
 
 
-def mismatch(expected: Format, actual: GgmlType) -> str | None:
+def mismatch(expected: Format, actual: GgmlType, source: str = "GGUF") -> str | None:
     """A message, if the build's type of this name has another block size than the format."""
     if (actual.block, actual.block_bytes) == (expected.block, expected.block_bytes):
         return None
-    source = "GGUF" if expected.name in GGUF_TYPES else "the suite"
     packing = f"{actual.block} {expected.name} values in {actual.block_bytes} bytes"
     return f"this libggml packs {packing}, where {source} packs {expected.block} in {expected.block_bytes}"
 
@@ -332,7 +331,7 @@ class Library:
         for fmt in formats:
             if fmt.name not in types:
                 raise UsageError(f"this libggml has no type that ggml_type_name calls {fmt.name}")
-            if reason := mismatch(fmt, types[fmt.name]):
+            if reason := mismatch(fmt, types[fmt.name], "the suite"):
                 raise UsageError(reason)
         self.types.update(types)
 

@@ -35,7 +35,7 @@ def declare(folder: str, *, kv_cache: Sequence[str] = ()) -> None:
         route = Route("ggml", (folder, backend))
         for op in ["matmul"] if backend == "ggml-blas" else KERNELS:
             added = [fmt for fmt in custom.values() if op != "attention" or fmt.name in kv_cache]
-            declare_op(route, backend, op, [fmt for fmt in gguf if _takes(BUILT_IN_OPS[op], fmt)], added)
+            declare_op(route, backend, op, gguf, added)
         if backend == "ggml-cpu":
             repacked = _repacked_formats(library, gguf)
             for op, function in REPACKED.items():
@@ -51,7 +51,9 @@ def add_node_ops() -> None:
 
 
 def declare_op(route: Route, backend: str, op: str, gguf: list[Format], own: Sequence[Format] = ()) -> None:
-    formats = [*gguf, *(own if BUILT_IN_OPS[op].reads_packed else ())]
+    formats = [fmt for fmt in gguf if _takes(BUILT_IN_OPS[op], fmt)]
+    if BUILT_IN_OPS[op].reads_packed:
+        formats += own
     limits = BLAS_LIMITS if backend == "ggml-blas" else None
     for function in KERNELS[op]:
         declared = partial(_declare, function, route, backend, BUILT_IN[op], op=op, limits=limits)

@@ -15,6 +15,8 @@ from tests.support.suites import portable
 pytestmark = pytest.mark.slow
 
 CPU = ("--backend", "ggml-cpu")
+SIMPLE_OPS = {name: name for name in ("rms_norm", "gelu", "silu")}
+SIMPLE_OPS |= {"convert": "cpy", "softmax": "soft_max", "rope": "rope_ext", "attention": "flash_attn_ext"}
 
 
 def link_libraries(folder):
@@ -31,8 +33,9 @@ def compile_library(path, source, *options):
 
 
 @pytest.mark.ggml
-def test_the_cpu_backend_passes_every_op(project):
-    sample = "not (matmul or moe or dequantize) or Q4_1 or (Q6_K and not moe)"
+def test_the_cpu_backend_passes_every_built_in_op(project):
+    simple = " or ".join(f"/{op}/{function}[" for op, function in SIMPLE_OPS.items())
+    sample = f"{simple} or /quantize/ or ((/matmul/ or /moe/ or /dequantize/) and Q4_1)"
 
     ran = project.run("--ggml", toolchains.llama_cpp(), *CPU, "-k", sample)
 
@@ -40,6 +43,8 @@ def test_the_cpu_backend_passes_every_op(project):
     assert set(ran.outcomes.values()) == {"pass"}
     assert len({result["op"] for result in ran.results.values()}) == 11
     assert min(result["cases"] for result in ran.results.values()) > 80
+    (coverage,) = ran.run["op_coverage"]
+    assert "MUL_MAT_ID" not in coverage["others"] and "ADD" in coverage["others"]
     (device,) = ran.run["devices"]
     assert device["stack"]["kind"] == "cpu"
     assert device["library"].startswith("ggml 0.12.0")
@@ -50,9 +55,7 @@ def test_the_cpu_backend_passes_every_op(project):
 def test_the_blas_backend_gets_shapes_that_it_takes(project):
     ran = project.run("--ggml", toolchains.llama_cpp(), "--backend", "ggml-blas", "-k", "Q8_0")
 
-    untested = ran.run["untested_types"]
-    assert "Q1_0" in untested and "Q4_0" not in untested and "I32" not in untested
-    assert "Q1_0" in ran.out
+    assert ran.run["untested_types"] == []
     assert ran.outcomes == {"ggml-blas/matmul/mul_mat[Q8_0]": "pass"}, ran
     assert ran.results["ggml-blas/matmul/mul_mat[Q8_0]"]["declined"] == 0
 
@@ -79,7 +82,7 @@ def test_a_stray_write_inside_libggml_is_caught(project, tmp_path, snapshot):
     (project.root / toolchains.llama_cpp().name).mkdir()  # named like the build, and not it
     preload = {"LD_PRELOAD": str(compile_library(tmp_path / "overrun.so", overrun, "-lm"))}
 
-    ran = project.run("--ggml", toolchains.llama_cpp(), *CPU, "-k", "silu", env=preload)
+    ran = project.run("--ggml", toolchains.llama_cpp(), *CPU, "-k", "/silu[", env=preload)
 
     assert ran.code == 1, ran
     failure = ran.results["ggml-cpu/silu/silu[F32]"]["failure"]
@@ -118,7 +121,7 @@ def test_the_best_loadable_variant_runs_and_a_broken_backend_shows_as_not_run(pr
         compile_library(folder / f"libggml-novel-{variant}.so", source, *linking)
     (folder / "libggml-cuda.so").write_text("no library")
 
-    ran = project.run("--ggml", "build", "-k", "silu and not cpu")
+    ran = project.run("--ggml", "build", "-k", "/silu[ and not cpu")
 
     assert ran.outcomes == {"ggml-novel/silu/silu[F32]": "pass"}, ran
     reasons = {entry["backend"]: entry["reason"] for entry in ran.run["untested"]}
@@ -165,7 +168,7 @@ def test_the_example_builds_and_then_tests(project, tmp_path):
         """,
     )
 
-    ran = project.run(*CPU, "-k", "rope")
+    ran = project.run(*CPU, "-k", "rope_ext")
 
     assert (ran.code, ran.outcomes) == (0, {"ggml-cpu/rope/rope_ext[F32]": "pass"}), ran
 
@@ -184,7 +187,7 @@ def own_types(project):
 
 @pytest.mark.ggml
 def test_a_forks_own_type_is_judged_by_the_suites_decoder(own_types):
-    ran = own_types("-k", "Q1_0 and not (moe or TQ1_0)", old='("build")', new='("build", kv_cache="Q1_0")')
+    ran = own_types("-k", "[Q1_0] and not moe", old='("build")', new='("build", kv_cache="Q1_0")')
 
     assert (ran.code, set(ran.outcomes.values())) == (0, {"pass"}), ran
     assert {result["op"] for result in ran.results.values()} == {"dequantize", "matmul", "attention"}

@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -9,7 +10,7 @@ from gate.engine.ops.registry import Catalog
 from gate.reference.block_formats import GGUF_TYPES, gguf_format
 from gate.reference.floats import rounded
 from gate.runners.backends.ggml import library, suite
-from gate.runners.backends.ggml.graph import KERNELS
+from gate.runners.backends.ggml.kernels import KERNELS
 
 BACKENDS = ["ggml-cpu", "ggml-vulkan", "ggml-cuda", "ggml-rocm", "ggml-metal", "ggml-novel"]
 
@@ -42,13 +43,24 @@ def test_no_precision_accepts_results_that_are_a_tenth_too_large(backend, type, 
     assert not allowed.contains(1.1 * allowed.answer).all()
 
 
-@pytest.mark.parametrize("backend", ["ggml-vulkan", "ggml-metal"])
-@pytest.mark.parametrize(("batch", "accepted"), [(8, False), (9, True)])
-def test_float16_tiles_are_allowed_only_past_eight_tokens(backend, batch, accepted):
+@pytest.mark.parametrize("batch", [1, 9])
+@pytest.mark.parametrize(("backend", "accepted"), [("ggml-cpu", False), ("ggml-vulkan", True)])
+def test_only_a_gpu_may_hold_float32_weights_in_float16(backend, batch, accepted):
     vector, allowed = product(backend, "F32", "one_hot", batch)
     halves = rounded(vector.fmt.decode(vector.inputs["w"]), "f16")
 
     assert np.all(allowed.contains(vector.inputs["x"] @ halves.T)) == accepted
+
+
+@pytest.mark.parametrize("profile", ["exact", "one_hot"])
+@pytest.mark.parametrize(("backend", "accepted"), [("ggml-cpu", False), ("ggml-cuda", True)])
+def test_only_a_gpu_may_round_activations_to_fp8(backend, profile, accepted):
+    vector, allowed = product(backend, "F8_E4M3", profile, 9)
+    x = vector.inputs["x"].astype(np.float64)
+    scale = np.abs(x).max() / 448
+    held = (x / scale).astype(ml_dtypes.float8_e4m3fn).astype(np.float64) * scale
+
+    assert np.all(allowed.contains(held @ vector.fmt.decode(vector.inputs["w"]).T)) == accepted
 
 
 def test_a_type_whose_blocks_a_fork_changed_is_named(snapshot):

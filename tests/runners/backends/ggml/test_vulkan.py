@@ -12,7 +12,7 @@ MATMUL = "ggml-vulkan/matmul/mul_mat[F32]"
 def test_a_failure_of_one_driver_is_found_shrunk_and_replayed(project):
     build = ("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
 
-    ran = project.run(*build, "-k", "F32 and matmul and not (moe or padded)", env=toolchains.new_mesa())
+    ran = project.run(*build, "-k", "mul_mat[F32]", env=toolchains.new_mesa())
 
     assert (ran.code, ran.outcomes) == (1, {MATMUL: "fail"}), ran
     stack = ran.run["devices"][0]["stack"]

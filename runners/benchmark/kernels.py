@@ -107,7 +107,7 @@ class KernelTimer:
         return Measurement(sampled, build_environment_of(self.device))
 
     def backend(self) -> WorkerBackend:
-        return WorkerBackend(self.device, self.route, self.suite, self.context, self.limits)
+        return WorkerBackend(self.device, self.route, self.suite, self.context, self.limits, is_timed=True)
 
     def _time(
         self, backend: WorkerBackend, benchmark: KernelBenchmark, graphs: bool, *, first: bool

@@ -1,4 +1,4 @@
-"""Serve the supervisor's requests on the socket whose descriptor is the first argument."""
+"""A worker, given the descriptors of its socket and its lifeline. Given only one, a fork server."""
 
 import faulthandler
 import os
@@ -11,7 +11,7 @@ from collections import deque
 
 from gate.reference.floats import Array
 from gate.runners.backends.base import NO_BYTES
-from gate.runners.worker import wire
+from gate.runners.worker import processes, wire
 from gate.runners.worker.handlers import RequestHandler
 
 
@@ -21,7 +21,9 @@ def _die_with_supervisor(lifeline: int) -> None:
 
 
 def main() -> None:
-    connection, lifeline = socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2])
+    ends = list(map(int, sys.argv[1:]))
+    descriptor, lifeline = ends if len(ends) == 2 else processes.serve(*ends)
+    connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     os.set_inheritable(lifeline, False)
     del sys.argv[1:]

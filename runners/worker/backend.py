@@ -60,7 +60,10 @@ class WorkerBackend:
         context: WorkerContext,
         limits: Limits,
         sanitizer: str = "",
+        *,
+        is_timed: bool = False,
     ) -> None:
+        self._is_timed = is_timed
         self.device, self.route = device, route
         self._suite, self._context, self._limits = suite, context, limits
         self._tool = sanitizer
@@ -253,7 +256,7 @@ class WorkerBackend:
         self._lock.enter_context(locks.holding([locks.key_of(device), locks.CPU], self._context))
         self._sanitizer = sanitizer_for(device.backend, self._tool)
         wrapper = self._sanitizer.wrapper if self._sanitizer else ()
-        self._worker = worker = Worker(self._context, wrapper=wrapper)
+        self._worker = worker = Worker(self._context, wrapper=wrapper, is_timed=self._is_timed)
         arguments = asdict(self.route) | {"index": device.index, "sanitized": bool(self._tool)}
         reply = worker.ask("open", **arguments, timeout_s=LOAD_TIMEOUT_S)
         self._loaded = ""

@@ -4,7 +4,6 @@ import os
 import selectors
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from gate.runners.backends.base import NO_BYTES
 from gate.runners.backends.tracebacks import crash_details, ending
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker import wire
+from gate.runners.worker.processes import ForkedWorker, WorkerProcess
 
 LOG_BYTES = 64 << 10
 POLL_S = 0.1
@@ -37,29 +37,27 @@ class WorkerTimedOut(Exception):
 
 
 class Worker:
-    def __init__(self, context: WorkerContext, *, wrapper: Sequence[str] = ()) -> None:
+    def __init__(
+        self, context: WorkerContext, *, wrapper: Sequence[str] = (), is_timed: bool = False
+    ) -> None:
+        """A timed worker is not forked: copies share one layout of memory, which would bias timings."""
         self._context = context
         self._log = b""
         self._socket, worker_end = socket.socketpair()
         for end in (self._socket, worker_end):  # a large frame then crosses in fewer system calls
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         worker_lifeline, self._lifeline = os.pipe()
-        descriptors = [worker_end.fileno(), worker_lifeline]
-        self._process = subprocess.Popen(
-            [*wrapper, sys.executable, "-P", "-u", "-m", "gate.runners.worker", *map(str, descriptors)],
-            cwd=context.root,
-            env=_SHORT_SPIN | context.env,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            pass_fds=descriptors,
-            start_new_session=True,  # Ctrl-C reaches the supervisor alone, which then ends the whole group
-        )
+        self._output, worker_output = os.pipe()
+        env, ends = _SHORT_SPIN | context.env, [worker_end.fileno(), worker_lifeline]
+        self._process: WorkerProcess | ForkedWorker
+        if wrapper or is_timed or sys.platform != "linux":  # macOS's libraries do not survive a fork
+            self._process = WorkerProcess(context.root, env, worker_output, ends, wrapper)
+        else:
+            self._process = ForkedWorker(context, env, worker_output, ends)
         worker_end.close()
         os.close(worker_lifeline)
-        assert self._process.stdout is not None
-        self._output = self._process.stdout
-        os.set_blocking(self._output.fileno(), False)
+        os.close(worker_output)
+        os.set_blocking(self._output, False)
         self._socket.setblocking(False)
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._output, selectors.EVENT_READ)
@@ -123,14 +121,11 @@ class Worker:
         return self.take_log()
 
     def close(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        with suppress(subprocess.TimeoutExpired):  # a wedged driver can keep a process from dying
-            self._process.wait(10)
+        os.close(self._lifeline)
+        self._process.kill(wait_s=10)  # a wedged driver can keep a process from dying
         self._selector.close()
         self._socket.close()
-        self._output.close()
-        os.close(self._lifeline)
+        os.close(self._output)
 
     def _start_clock(self, timeout_s: float) -> float:
         if self._context.stop.is_set():
@@ -174,7 +169,7 @@ class Worker:
 
     def _drain(self) -> None:
         with suppress(BlockingIOError):
-            chunk = os.read(self._output.fileno(), LOG_BYTES)
+            chunk = os.read(self._output, LOG_BYTES)
             self._log = (self._log + chunk)[-LOG_BYTES:]
             if not chunk:
                 with suppress(KeyError):

@@ -105,7 +105,7 @@ class NodeOp:
         *buffers, graph = arguments
         build = partial(self._build, case, buffers, graph)
         is_stable = graph.library.version_numbers >= FIRST_STABLE_VERSION
-        if not survives(build, key=self.key if is_stable else None):
+        if not survives(build, key=(self.key, case.type) if is_stable else None):
             raise KernelFault("unsupported", "this version of ggml rejects the graph")
         return build()
 

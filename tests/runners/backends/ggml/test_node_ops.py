@@ -4,14 +4,14 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from gate.engine.api.kernel import collecting
-from gate.runners.backends.ggml.suite import add_node_ops
 
+from gate.engine.api.kernel import collecting
 from gate.engine.case import SMOKE
 from gate.engine.cases.generate import edges
 from gate.engine.cases.vectors import VectorFactory
 from gate.engine.judging.kernel_under_test import KernelUnderTest
 from gate.runners.backends.ggml.ops import NODE_OPS
+from gate.runners.backends.ggml.suite import add_node_ops
 from gate.runners.config.project import Project, ggml_suite
 from gate.runners.job import Job
 from gate.runners.run.plan import plan_suite
@@ -19,7 +19,9 @@ from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
 from tests.support import toolchains
 
-NEWER = set()  # than that build
+# These came after that build.
+NEWER = {"lightning_indexer", "top_k_mask", "set_rows_halves", "sigmoid_back", "swiglu_clamp"}
+NEWER |= {"dsv4_hc_pre", "dsv4_hc_pre_gated", "dsv4_hc_post", "dsv4_hc_comb"}
 
 
 @pytest.mark.ggml
@@ -35,15 +37,17 @@ def test_each_op_passes_and_would_fail_if_it_were_off(tmp_path):
     plan = plan_suite(job, suite, WorkerContext(tmp_path))
     with collecting() as own:
         add_node_ops()
-    tests = {test.kernel.name: test for test in plan.tests if test.type in ("F32", "Q4_0")}
+    tests = {test.kernel.name: test for type in ("F16", "F32") for test in plan.tests if test.type == type}
     wrong, unjudged = {}, set(NODE_OPS)
     try:
         for name in NODE_OPS:
             test = tests[name]
             vectors = VectorFactory(own.catalog, test.kernel.op, test.type)
             subject = KernelUnderTest(test.kernel, test.backend, vectors, Limits().case_s)
-            for planned in islice(edges(vectors.op, vectors.fmt, SMOKE, 0), 0, None, 16):
-                vector = vectors.of(subject.fit(planned.case))
+            cases = filter(
+                None, (subject.fit(edge.case) for edge in edges(vectors.op, vectors.fmt, SMOKE, 0))
+            )
+            for vector in map(vectors.of, islice(cases, 0, None, 16)):
                 finding, allowed = subject.attempt(vector), subject.allowed(vector)
                 if finding and finding.kind != "unsupported":
                     wrong[name] = finding.message

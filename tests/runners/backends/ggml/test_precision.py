@@ -52,7 +52,7 @@ def test_only_a_gpu_may_hold_float32_weights_in_float16(backend, batch, accepted
     assert np.all(allowed.contains(vector.inputs["x"] @ halves.T)) == accepted
 
 
-@pytest.mark.parametrize("profile", ["exact", "one_hot"])
+@pytest.mark.parametrize("profile", ["exact", "outliers"])
 @pytest.mark.parametrize(("backend", "accepted"), [("ggml-cpu", False), ("ggml-cuda", True)])
 def test_only_a_gpu_may_round_activations_to_fp8(backend, profile, accepted):
     vector, allowed = product(backend, "F8_E4M3", profile, 9)

@@ -1,0 +1,83 @@
+// Faults of stock ggml that gate finds, shown without gate. README.md describes each.
+//   cc stock_failures.c -I ggml/include -L build/bin -lggml -lggml-base -lm -o stock_failures
+//   LD_LIBRARY_PATH=build/bin ./stock_failures expert_rows CUDA0
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ggml-alloc.h"
+#include "ggml-backend.h"
+#include "ggml.h"
+
+typedef struct ggml_tensor tensor;
+static ggml_backend_t backend;
+static struct ggml_context *ctx;
+
+// Every tensor is allocated and zeroed, so a stray write lands in the next one.
+static void allocate(void) { ggml_backend_buffer_clear(ggml_backend_alloc_ctx_tensors(ctx, backend), 0); }
+
+static void fill(tensor *t, float value) {
+    int64_t count = ggml_nelements(t);
+    float *values = malloc(count * sizeof(float));
+    void *packed = malloc(ggml_nbytes(t));
+    for (int64_t i = 0; i < count; i++) values[i] = value;
+    ggml_quantize_chunk(t->type, values, packed, 0, ggml_nrows(t), t->ne[0], NULL);
+    ggml_backend_tensor_set(t, packed, 0, ggml_nbytes(t));
+}
+
+static void compute(tensor *result) {
+    struct ggml_cgraph *graph = ggml_new_graph(ctx);
+    ggml_build_forward_expand(graph, result);
+    printf("supports_op: %d\n", ggml_backend_supports_op(backend, result));
+    ggml_backend_graph_compute(backend, graph);
+}
+
+// Prints `count` floats from the start of a result, even past its end.
+static void show(tensor *t, int count, const char *expected) {
+    tensor wider = *t;
+    wider.ne[0] = count, wider.ne[1] = wider.ne[2] = wider.ne[3] = 1;
+    float *values = malloc(count * sizeof(float));
+    ggml_backend_tensor_get(&wider, values, 0, count * sizeof(float));
+    printf("expected: %s\ngot:     ", expected);
+    for (int i = 0; i < count; i++) printf(" %g", values[i]);
+    printf("\n");
+}
+
+static void expert_rows(void) {
+    tensor *w = ggml_new_tensor_3d(ctx, GGML_TYPE_Q4_0, 32, 1, 2);
+    tensor *x = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 32, 1, 1);
+    tensor *ids = ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 2, 1);
+    tensor *y = ggml_mul_mat_id(ctx, w, x, ids);
+    allocate();
+    fill(w, 1), fill(x, 127);
+    ggml_backend_tensor_set(ids, (int[]){1, 0}, 0, 2 * sizeof(int));
+    compute(y);
+    show(y, 4, "4064 4064, and past the end 0 0");
+}
+
+static void soft_cap(void) {
+    tensor *q = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 64, 1);
+    tensor *cache = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 64, 256);
+    tensor *mask = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 256, 1);
+    tensor *y = ggml_flash_attn_ext(ctx, q, cache, cache, mask, 0.125f, 0, 50);
+    allocate();
+    fill(cache, 1);
+    compute(y);
+    show(y, 2, "1 1");
+}
+
+int main(int argc, char **argv) {
+    const struct {
+        const char *name;
+        void (*run)(void);
+    } faults[] = {{"expert_rows", expert_rows}, {"soft_cap", soft_cap}};
+    setvbuf(stdout, NULL, _IONBF, 0);
+    ggml_backend_load_all();
+    backend = argc == 3 ? ggml_backend_init_by_name(argv[2], NULL) : NULL;
+    ctx = ggml_init((struct ggml_init_params){1 << 24, NULL, true});
+    for (size_t i = 0; backend && i < sizeof faults / sizeof *faults; i++)
+        if (!strcmp(argv[1], faults[i].name)) return faults[i].run(), 0;
+    fprintf(stderr, "usage: %s FAULT DEVICE, where DEVICE is CPU, CUDA0 or Vulkan0\n", argv[0]);
+    return 2;
+}

@@ -19,6 +19,7 @@ from gate.engine.testing.reproduce import Reproducer
 MAX_TILE = 1024
 COUNTER_EXAMPLES_SOUGHT = 24
 MAX_WORK = 1 << 21
+CRASH_PROBES_S = 30  # more time to find the parameters behind a crash, which costs seconds on a GPU
 
 
 @dataclass
@@ -69,27 +70,40 @@ def _case_clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
     case = prober.vector.case
     fitted = [prober.subject.fit(other) for other in others]
     affordable = [other for other in fitted if other and math.prod(other.shape.values()) <= MAX_WORK]
+    patient = prober
+    if prober.finding.kind == "crash" and case.params:
+        patient = replace(prober, deadline=prober.deadline + CRASH_PROBES_S)
     # A fault that needs rare values comes and goes with the size, which would look like a rule.
-    if any(prober.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in (1, 2, 3)):
+    if any(patient.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in (1, 2, 3)):
         yield Clue(f"needs particular values: the same shape passes with other {case.profile} ones")
         return
-    for guess in _guesses(prober, case):
-        if _nothing_fails_outside(prober, guess, affordable):
-            yield guess
+    for guesses, asked in ((_choice_guesses, patient), (_value_and_size_guesses, prober)):
+        for guess in guesses(asked, case):
+            if _nothing_fails_outside(asked, guess, affordable):
+                yield guess
 
 
-def _guesses(prober: Prober, case: Case) -> Iterator[Clue]:
+def _choice_guesses(prober: Prober, case: Case) -> Iterator[Clue]:
     if case.layout != "contiguous" and prober.fails(replace(case, layout="contiguous")) is False:
         words = {"strided": "rows are padded", "offset": "arrays start off vector alignment"}.get(
             case.layout, f"an input is {case.layout}"
         )
         yield Clue(f"fails only when {words}", case.layout, f'layout == "{case.layout}"')
     for name, value in case.params.items():
-        rest = [other for other in prober.vector.op.params[name] if other != value]
-        answers = {prober.fails(replace(case, params=case.params | {name: other})) for other in rest}
-        if answers - {None} == {False}:
-            spelling = f'"{value}"' if isinstance(value, str) else value
-            yield Clue(f"fails only when {name} is {value}", f"{name} {value}", f"{name} == {spelling}")
+        choices = dict.fromkeys([*prober.vector.op.params[name], value])
+        answers = {
+            other: other == value or prober.fails(replace(case, params=case.params | {name: other}))
+            for other in choices
+        }
+        if False in answers.values():
+            failing = [other for other, fails in answers.items() if fails]
+            words = " or ".join(map(str, failing))
+            spelt = ", ".join(f'"{each}"' if isinstance(each, str) else str(each) for each in failing)
+            condition = f"{name} == {spelt}" if len(failing) == 1 else f"{name} in [{spelt}]"
+            yield Clue(f"fails only when {name} is {words}", f"{name} {words}", condition)
+
+
+def _value_and_size_guesses(prober: Prober, case: Case) -> Iterator[Clue]:
     if case.profile != "ordinary" and prober.fails(replace(case, profile="ordinary")) is False:
         yield Clue(f"the same shape passes with ordinary values, and fails with the {case.profile} ones")
     for dim in sorted(case.shape, key=lambda dim: dim != "cols"):

@@ -28,6 +28,19 @@ def test_a_second_fault_is_reported_with_its_own_case_and_region():
     assert all(case.rows <= 8 and case.cols % 4 == 0 for case in result.passed_cases)
 
 
+def test_a_crash_that_needs_some_parameters_leaves_the_others_tested():
+    def kernel(case, x, weight, out):
+        if case.eps < 1e-3:
+            raise ValueError("no device code")
+        x = x.astype(float)
+        out[:] = x / np.sqrt((x * x).mean(-1, keepdims=True) + case.eps) * weight
+
+    result = trial(kernel, "rms_norm", limits=SMALL)
+
+    assert result.failure.where == "eps in [1e-05, 1e-06]"
+    assert len(result.passed_cases) > 10
+
+
 def test_one_fault_is_reported_once():
     def kernel(case, x, out):
         silu(case, x, out)

@@ -11,6 +11,8 @@ MATMUL = "ggml-vulkan/matmul/mul_mat[F32]"
 @pytest.mark.ggml
 def test_a_failure_of_one_driver_is_found_shrunk_and_replayed(project):
     build = ("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
+    project.write("gate.toml", 'env = ["GALLIVM_PERF"]')
+    project.env["GALLIVM_PERF"] = "nopt"  # optimising ggml's shaders takes lavapipe minutes
 
     ran = project.run(*build, "-k", "mul_mat[F32]", env=toolchains.new_mesa())
 

@@ -191,6 +191,8 @@ def random_weights(
     if fmt.scales:
         return _block_weights(fmt, rows, cols, distribution, rng).reshape(rows, row_bytes)
     values = _float_weights(rows, cols, max(fmt.block, _BAND), distribution, rng).astype(np.float32)
+    if (fmt.name, distribution) == ("F8_E4M3", "subnormal"):
+        values *= 2**8  # from float16's subnormals to its own
     if fmt.encode_blocks:
         return fmt.encode_blocks(values.reshape(-1, fmt.block)).reshape(rows, row_bytes)
     return pack_floats(values, fmt.name)

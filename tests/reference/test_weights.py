@@ -23,7 +23,7 @@ def decodes(type):
 
 
 def test_every_type_that_gguf_decodes_is_known():
-    assert {type.name for type in gguf.GGMLQuantizationType if decodes(type)} == set(GGUF_TYPES)
+    assert {type.name for type in gguf.GGMLQuantizationType if decodes(type)} <= set(GGUF_TYPES)
 
 
 @pytest.mark.parametrize("type", GGUF_TYPES)

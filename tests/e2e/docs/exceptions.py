@@ -20,5 +20,6 @@ NOT_RUN = {
 
 # These would take too long, and get further arguments.
 SHORTENED = {
-    r"^gate run --ggml \S+$": "-k 'silu and cpu'",
+    r"^gate run --ggml \S+$": "-k '/silu[ and cpu'",
+    r"^gate run .*--model ": "--backend ggml-cpu",
 }

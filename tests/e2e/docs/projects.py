@@ -10,7 +10,7 @@ from gate.engine.cases import saved
 from gate.engine.cases.vectors import VectorFactory
 from gate.engine.ops.registry import Catalog
 from gate.runners.config.project import GGML
-from tests.support import page_data, toolchains
+from tests.support import models, page_data, toolchains
 from tests.support.pages import serving
 from tests.support.records import run_of
 
@@ -126,6 +126,7 @@ def a_llama_cpp_build(reader, _):
     case = Case("matmul", "F32", {"rows": 2, "cols": 32, "batch": 1})
     save_cases(reader, case, suite=f"{GGML}:build", kernel="mul_mat", backend="ggml-cpu")
     (reader.root / "build").symlink_to(toolchains.llama_cpp())
+    models.write_llama(reader.root / "model.gguf")
 
 
 @project_of("docs/guides/kernels.md")

@@ -29,10 +29,12 @@ def test_a_dropped_partial_superblock_is_reported_small_and_replays(project):
 
 
 def test_a_saved_case_is_tried_first_and_passes_after_the_fix(project):
-    suite_with(project, rare="if case.cols == 1040: return")
+    suite_with(project, rare="print(case.cols, file=open('calls', 'a'))\n    if case.cols == 1040: return")
     file = project.run("-k", "rare").results["cpu/silu/rare[F32]"]["failure"]["file"]
+    (project.root / "calls").unlink()
 
-    assert project.run("-k", "rare", "--seed", 7).results["cpu/silu/rare[F32]"]["cases"] == 1
+    assert project.run("-k", "rare", "--seed", 7).code == 1
+    assert (project.root / "calls").read_text().split()[0] == "1040"
     suite_with(project, rare="pass")
     assert project.gate("replay", file).code == 0
 
@@ -67,11 +69,14 @@ def test_a_worker_killed_from_outside_is_an_error_and_not_the_authors_failure(pr
 
 def test_a_device_that_fails_its_canary_is_set_aside(project, snapshot):
     """The kernel spoils NumPy for every later process, as a wedged card would stay wedged."""
-    wedge = "import numpy; numpy.exp = numpy.zeros_like"
-    suite_with(
-        project, wedges=f"open('site/sitecustomize.py', 'w').write({wedge!r}); os.abort()", later="pass"
+    suite_with(project, wedges="open('wedged', 'w'); os.abort()", later="pass")
+    project.write(
+        "site/sitecustomize.py",
+        """
+        import os, numpy
+        numpy.exp = lambda x, exp=numpy.exp: numpy.zeros_like(x) if os.path.exists("wedged") else exp(x)
+        """,
     )
-    (project.root / "site").mkdir()
 
     ran = project.run(env={"PYTHONPATH": str(project.root / "site")})
 

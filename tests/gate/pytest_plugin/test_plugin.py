@@ -252,12 +252,19 @@ def test_ctrl_c_stops_a_hung_kernel_and_its_worker(project):
         def hangs(case, x, out):
             with open("worker", "w") as file:
                 file.write(str(os.getpid()))
-            os.kill(os.getppid(), signal.SIGINT)
+            os.kill(int(open("pytest").read()), signal.SIGINT)
             time.sleep(3600)
         """,
     )
     project.write("gate.toml", "timeout_s = 3600")
-    project.write("conftest.py", "import signal\nsignal.signal(signal.SIGINT, signal.default_int_handler)")
+    project.write(
+        "conftest.py",
+        """
+        import os, pathlib, signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        pathlib.Path("pytest").write_text(str(os.getpid()))
+        """,
+    )
 
     ran = pytest_in(project)
 

@@ -71,7 +71,7 @@ def test_shaders_are_timed_by_timestamps_and_the_validation_layer_is_content(pro
 @pytest.mark.ggml
 def test_libggml_is_timed(project):
     benchmarks = measure(
-        project, ggml_suite(toolchains.llama_cpp()), "ggml-cpu and (matmul and Q4_0 or rms_norm)"
+        project, ggml_suite(toolchains.llama_cpp()), "ggml-cpu and (mul_mat[Q4_0] or rms_norm[)"
     )
 
     assert set(methods(benchmarks).values()) == {"wall clock around a ggml graph"}

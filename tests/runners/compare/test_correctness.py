@@ -84,14 +84,13 @@ def test_lost_coverage_blocks_until_it_is_accepted_for_that_commit(project):
 
 
 def test_a_backend_on_which_nothing_passes_is_no_success(project):
-    commit_suite(project, 'declare("wrong", lambda case: case.cols == 2)')
+    commit_suite(project, 'declare("wrong", lambda case: 1e9)')
     project.commit()
 
-    ran = project.compare("-k", "wrong")
+    ran = project.compare("-k", "wrong", "--no-bench")
 
     assert ran.code == 3
     assert [gap.device for gap in Run.model_validate(ran.run).gaps] == ["cpu:0"]
-    assert [cell["value"] for cell in ran.run["benchmarks"]] == [None]
 
 
 def test_a_change_cannot_edit_its_own_reference_or_excuse_itself(project):

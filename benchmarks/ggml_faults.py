@@ -13,7 +13,7 @@ KINDS = (MATMUL, ATTENTION, FUSION, NORM, RECURRENT, COPY, BINARY, OTHER)
 
 @dataclass(frozen=True)
 class Fault:
-    """One edit of one file, which takes effect only while GGML_FAULT holds the fault's number."""
+    """One edit of one file, which takes effect only while the fault's number is switched on."""
 
     kind: str
     name: str

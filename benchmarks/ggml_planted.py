@@ -3,8 +3,10 @@
     python benchmarks/ggml_planted.py llama.cpp --work planted --control --json planted.json
     python benchmarks/ggml_planted.py llama.cpp --work planted --only rope --method gate
 
-One build holds every fault, and GGML_FAULT switches one on. test-backend-ops gets that build as a
-second device, beside a stock CPU backend as its oracle. It needs Linux, AVX2, CMake and a C++ compiler.
+One build holds every fault, and a file named `fault` in the current folder switches one on.
+If `gate run` passes, `gate compare` gets a commit that switches it on. test-backend-ops gets that build as
+a second device, beside a stock CPU backend as its oracle.
+ It needs Linux, AVX2, CMake and a C++ compiler.
 """
 
 import argparse
@@ -37,11 +39,11 @@ CMAKE_OPTIONS = [
 COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 SWITCH = """\
-#include <stdlib.h>
+#include <stdio.h>
 static int planted_fault;
 __attribute__((constructor)) static void read_planted_fault(void) {
-    const char * number = getenv("GGML_FAULT");
-    planted_fault = number ? atoi(number) : 0;
+    FILE * file = fopen("fault", "r");
+    if (file && fscanf(file, "%d", &planted_fault)) fclose(file);
 }
 #define FAULT(number) (planted_fault == (number))
 #line 1
@@ -113,18 +115,29 @@ def build_with_faults(source: Path, work: Path) -> None:
     subprocess.run(command, input=MODULE, text=True, check=True)
 
 
-def by_gate(selection: str, env: dict[str, str], *, work: Path) -> tuple[str, str]:
-    command = [sys.executable, "-m", "gate", "run", "--ggml", str(work / "build"), "--backend", "ggml-cpu"]
-    command += ["--env", "GGML_FAULT", "-k", selection, "--json", "run.json"]
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    lines = COLOUR.sub("", done.stdout + done.stderr).strip().splitlines() or [""]
-    evidence = next((line for line in lines if line.startswith("FAIL")), lines[-1])
-    return {0: MISSED, 1: CAUGHT}.get(done.returncode, NO_ANSWER), f"exit {done.returncode}: {evidence}"
+def by_gate(selection: str, folder: Path, *, work: Path) -> tuple[str, str]:
+    def gate(*arguments: str) -> tuple[str, str]:
+        command = [sys.executable, "-m", "gate", *arguments, "--backend", "ggml-cpu", "-k", selection]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        lines = (done.stdout + done.stderr).strip().splitlines() or [""]
+        evidence = next((line for line in lines if line.startswith("FAIL")), lines[-1])
+        return {0: MISSED, 1: CAUGHT}.get(done.returncode, NO_ANSWER), f"gate {arguments[0]}: {evidence}"
+
+    outcome, evidence = gate("run", "--ggml", str(work / "build"))
+    if outcome != MISSED or (number := (folder / "fault").read_text()) == "0":
+        return outcome, evidence
+    git = partial(subprocess.run, cwd=folder, check=True, capture_output=True)
+    git(["git", "init"])
+    (folder / "gate.toml").write_text(f'ggml = "bin"\nbuild = {json.dumps(f"cp -a {work}/build/bin .")}\n')
+    for switched_on in ("0", number):
+        (folder / "fault").write_text(switched_on)
+        git(["git", "add", "gate.toml", "fault"])
+        git(["git", "-c", "user.name=gate", "-c", "user.email=gate@localhost", "commit", "-m", switched_on])
+    return gate("compare", "HEAD~", "HEAD", "--no-bench")
 
 
-def by_test_backend_ops(ops: str, env: dict[str, str], *, work: Path, stock: Path) -> tuple[str, str]:
-    env = env | {
+def by_test_backend_ops(ops: str, folder: Path, *, work: Path, stock: Path) -> tuple[str, str]:
+    env = os.environ | {
         "GGML_BACKEND_PATH": str(work / "module.so"),
         # The tested device gets half of this many threads, and some faults need two.
         "TEST_ARG_HARDWARE_CONCURRENCY": str(max(4, os.cpu_count() or 1)),
@@ -132,7 +145,8 @@ def by_test_backend_ops(ops: str, env: dict[str, str], *, work: Path, stock: Pat
     }
     command = [str(stock / "bin/test-backend-ops"), "-b", DEVICE, "-o", ops]
     summary = line = ""
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
+    process = subprocess.Popen(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    with process:
         assert process.stdout
         for raw in process.stdout:
             line = COLOUR.sub("", raw.decode(errors="replace")).strip()
@@ -150,11 +164,13 @@ def by_test_backend_ops(ops: str, env: dict[str, str], *, work: Path, stock: Pat
 
 def score(trial: Trial, *, work: Path, stock: Path) -> Result:
     fault, started_s = trial.fault, time.monotonic()
-    env = os.environ | {"GGML_FAULT": str(fault.number if fault else 0)}
-    if trial.method == GATE:
-        outcome, evidence = by_gate(trial.selection, env, work=work)
-    else:
-        outcome, evidence = by_test_backend_ops(trial.selection, env, work=work, stock=stock)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "fault").write_text(str(fault.number if fault else 0))
+        if trial.method == GATE:
+            outcome, evidence = by_gate(trial.selection, folder, work=work)
+        else:
+            outcome, evidence = by_test_backend_ops(trial.selection, folder, work=work, stock=stock)
     name, kind = (fault.name, fault.kind) if fault else (f"{CONTROL} of {trial.selection}", CONTROL)
     elapsed_s = round(time.monotonic() - started_s, 1)
     return Result(trial.method, trial.selection, name, kind, outcome, evidence, elapsed_s)

@@ -73,6 +73,15 @@ class GgmlGraph:
         stored = self.constant(buffer.view(self.frame).swapaxes(-2, -3), type or _TYPES[buffer.dtype])
         return self.op("permute", stored, 0, 2, 1, 3)
 
+    def transposed(self, buffer: Buffer) -> GgmlTensor:
+        """An input whose rows are not contiguous."""
+        return self.op("transpose", self.constant(buffer.view(self.frame).swapaxes(-1, -2)))
+
+    def sliced(self, buffer: Buffer) -> GgmlTensor:
+        """An input that is some of the heads of a larger tensor, as V is of a joint QKV."""
+        values = buffer.view(self.frame)
+        return self.view(self.constant(np.concatenate([values, -1 - values], axis=-2)), values.shape)
+
     def in_place(self, buffer: Buffer) -> GgmlTensor:
         """An input that lies where the result goes, as ggml's allocator arranges if it can."""
         values = np.ascontiguousarray(buffer.view(self.frame)).reshape(-1).view(np.uint8)

@@ -18,6 +18,13 @@ def cpy(case: Case, x: Buffer, out: GgmlGraph) -> GgmlTensor:
     return out.op("cpy", out.input(x), out.target(case.type, x.shape))
 
 
+def cpy_3d(case: Case, x: Buffer, out: GgmlGraph) -> GgmlTensor:
+    """The same rows as several matrices."""
+    count = next((count for count in (3, 2) if case.rows % count == 0), case.rows)
+    rows = (count, case.rows // count)
+    return out.op("cpy", out.input(x, shape=rows), out.target(case.type, (*rows, case.cols)))
+
+
 def set_rows(case: Case, x: Buffer, out: GgmlGraph) -> GgmlTensor:
     """This is how values enter the KV cache."""
     rows = out.constant(np.arange(case.rows, dtype=np.int64))
@@ -82,11 +89,11 @@ def flash_attn_ext(case: Case, q: Buffer, k: Buffer, v: Buffer, mask: Buffer, ou
 
 
 def flash_attention(
-    graph: GgmlGraph, q: GgmlTensor, k: GgmlTensor, v: GgmlTensor, mask: GgmlTensor, *numbers: float
+    graph: GgmlGraph, q: GgmlTensor, k: GgmlTensor, v: GgmlTensor, mask: GgmlTensor | None, *numbers: float
 ) -> GgmlTensor:
     """With float32 scores, as llama.cpp asks. `numbers` are the scale, the largest bias and the soft cap."""
     library = graph.library
-    if library.version_numbers <= (0, 9, 4):
+    if mask and library.version_numbers <= (0, 9, 4):
         halves = graph.bytes_of(mask).view(np.float16).reshape(mask.shape)
         padding = [(0, 0), (0, 0), (0, -mask.ne[1] % OLD_MASK_ROWS), (0, 0)]
         mask = graph.constant(np.pad(halves, padding, constant_values=-np.inf))
@@ -116,7 +123,7 @@ KERNELS: dict[str, tuple[Callable[..., GgmlTensor], ...]] = {
     "rms_norm": (rms_norm,),
     "gelu": (gelu,),
     "silu": (silu,),
-    "quantize": (cpy, set_rows),
+    "quantize": (cpy, cpy_3d, set_rows),
     "rope": (rope_ext,),
     "moe": (mul_mat_id,),
     "attention": (flash_attn_ext,),

@@ -75,9 +75,8 @@ def _declare_node_op(route: Route, backend: str, op: NodeOp, gguf: list[Format])
         formats = [gguf_format(dtype.upper()) for dtype in op.dtypes]
     declared = partial(_declare, op.build, route, backend, op.arithmetic, formats, op=op.key, layouts=layouts)
     declared(name=op.name)
-    if op.aligned:
-        limits = {dim: Limit(multiple_of=step) for dim, step in op.aligned.items()}
-        declared(name=f"{op.name}_aligned", limits=limits)
+    for regime, limits in op.regimes.items():
+        declared(name=f"{op.name}_{regime}", limits=limits)
 
 
 def _declare(

@@ -132,10 +132,10 @@ def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regre
         clock = [0.0]
         __import__("time").perf_counter = lambda: clock[0]  # so that the kernels say how long they take
 
-        def declare(name, seconds, wrong=False):
+        def declare(name, seconds, wrong=0):
             def silu(case, x, out):
                 clock[0] += seconds
-                out[:] = x / (1 + np.exp(np.minimum(-x, 80))) + (wrong and x.shape == (2, 23))
+                out[:] = x / (1 + np.exp(np.minimum(-x, 80))) + (x.shape == (2, wrong))
             def prepare(case, x):
                 clock[0] += 1
                 return x
@@ -144,9 +144,10 @@ def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regre
 
         declare("still", 0.01)
         declare("hurt", {0})
-        declare("cheats", 0.02 - {0}, wrong={0} > 0.01)
-        declare("ever_wrong", 0.02 - {0}, wrong=True)
-        declare("ever_wrong_and_hurt", {0}, wrong=True)
+        declare("cheats", 0.02 - {0}, wrong=23 if {0} > 0.01 else 0)
+        declare("wrong_elsewhere", {0}, wrong=5 if {0} > 0.01 else 0)
+        declare("ever_wrong", 0.02 - {0}, wrong=23)
+        declare("ever_wrong_and_hurt", {0}, wrong=23)
     """
     project.write("gate.toml", '[[sweep]]\ntest = "silu"\nshapes = [{ rows = 2, cols = 23 }]')
     for seconds in (0.01, 0.0102):
@@ -158,6 +159,7 @@ def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regre
     name = "cpu/silu/{}[F32][rows=2,cols=23]".format
     assert ran.verdicts == {
         name("still"): "same",
+        name("wrong_elsewhere"): "slower",
         name("hurt"): "slower",
         name("cheats"): "not_comparable",
         name("ever_wrong"): "not_comparable",

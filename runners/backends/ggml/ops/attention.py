@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gate.engine.api.declaration import Limit
 from gate.engine.case import Case
 from gate.engine.ops.base import Inputs
 from gate.engine.ops.tensor import Tensor
@@ -196,28 +197,38 @@ for _dtype in ("f32", "f16"):
 
 
 def _attend(q: Array, k: Array, v: Array, mask: Array, sinks: Array, case: Case) -> Values:
+    if not case.has_mask:
+        mask = np.zeros(mask.shape)
     seen = np.flatnonzero(np.isfinite(mask).any(axis=(0, 1, 2)))  # most of a new cache is unused
     k, v, mask = k[:, :, seen], v[:, :, seen], mask[..., seen]
     logits = q @ k.repeat(case.group, axis=1).swapaxes(-1, -2) * case.scale
     if case.softcap:
         logits = case.softcap * np.tanh(logits / case.softcap)
     weights, v = _weights(logits, mask, sinks, case), v.repeat(case.group, axis=1)
-    # A kernel may keep its running sum in float16. Summing in parts gives the estimate those roundings.
-    step = max(MIN_PART, -(-len(seen) // PARTIAL_SUMS))
-    parts = (weights[..., at : at + step] @ v[..., at : at + step, :] for at in range(0, len(seen), step))
-    return np.swapaxes(sum(parts), 1, 2)
+    return np.swapaxes(weights @ v + _running_sums_error(weights, v), 1, 2)
+
+
+def _running_sums_error(weights: Array, v: Array) -> Values:
+    """Zero, with the rounding errors of a running sum over the keys, which a kernel may keep in float16."""
+    keys = v.shape[2]
+    step = min(keys, max(MIN_PART, -(-keys // PARTIAL_SUMS)))
+    used = keys - keys % step
+    by_part = weights[..., :used].reshape(*weights.shape[:-1], -1, step).swapaxes(2, 3)
+    running = (by_part @ v[:, :, :used].reshape(*v.shape[:2], -1, step, v.shape[3])).cumsum(axis=2)
+    return (running * 1.0 - running).sum(axis=2) * step**0.5  # a part has `step` roundings
 
 
 def _flash_graph(
     g: GgmlGraph, q: GgmlTensor, k: GgmlTensor, v: GgmlTensor, mask: GgmlTensor, sinks: GgmlTensor, case: Case
 ) -> GgmlTensor:
-    result = flash_attention(g, q, k, v, mask, case.scale, case.max_bias, case.softcap)
+    masking = (mask, case.scale, case.max_bias) if case.has_mask else (None, case.scale, 0.0)
+    result = flash_attention(g, q, k, v, *masking, case.softcap)
     if case.has_sinks:
         g.library.api.flash_attn_ext_add_sinks(result, sinks)
     return result
 
 
-def _flash(name: str, widths: dict[str, list[int]], **aligned: int) -> None:
+def _flash(name: str, widths: dict[str, list[int]], regimes: dict[str, dict[str, Limit]]) -> None:
     values = "value_width" if "value_width" in widths else "width"
     node(
         name,
@@ -230,19 +241,38 @@ def _flash(name: str, widths: dict[str, list[int]], **aligned: int) -> None:
             "sinks": ranged(("kv_heads * group",), -4, 8),
         },
         out=("n3", "batch", "kv_heads * group", values),
-        dims={"n3": 2, "kv_heads": 3, "group": 8, "batch": 40, "keys": 256},
-        params={**widths, "scale": [0.125, 0.05], "softcap": [0.0, 0.0, 5.0], **_BIASES},
+        dims={"n3": 2, "kv_heads": 3, "group": 8, "batch": 130, "keys": 1024},
+        params={
+            **widths,
+            "has_mask": [True, True, False],
+            "scale": [0.125, 0.05],
+            "softcap": [0.0, 0.0, 5.0],
+            **_BIASES,
+        },
         op_params=["scale", "max_bias", "softcap"],
         fill=lambda case, rng: _mask(case, rng, case.batch, case.keys),
-        aligned={"keys": 256, **aligned},  # as llama.cpp pads its cache
+        regimes=regimes,
         graph=_flash_graph,
         arithmetic="half",
         permuted=("q", "k", "v"),
     )(_attend)
 
 
-_flash("flash_attn_4d", {"width": [64, 128, 80, 256]})
-_flash("flash_attn_unlike", {"width": [192], "value_width": [128]}, group=8)
+# llama.cpp pads its cache to 256 keys. Kernels split a long cache for one token, and tile a prompt's tokens.
+_ONE = Limit(max=1)
+_DECODE = {"n3": _ONE, "kv_heads": _ONE, "batch": _ONE, "keys": Limit(min=512, multiple_of=256)}
+_PROMPT = {"n3": _ONE, "kv_heads": _ONE, "group": Limit(max=2), "batch": Limit(min=64), "keys": Limit(max=70)}
+_PADDED = {"keys": Limit(max=256, multiple_of=256), "batch": Limit(max=17)}
+_flash(
+    "flash_attn_4d",
+    {"width": [64, 128, 80, 256]},
+    {"aligned": _PADDED, "decode": _DECODE, "prompt": _PROMPT},
+)
+_flash(
+    "flash_attn_unlike",
+    {"width": [192], "value_width": [128]},
+    {"aligned": _PADDED | {"n3": _ONE, "kv_heads": _ONE, "group": Limit(multiple_of=8)}},
+)
 
 
 @node(

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 
 from gate.engine.api.custom_ops import Axes, describe, tensor_of
+from gate.engine.api.declaration import Limit
 from gate.engine.api.launch import Buffer
 from gate.engine.api.own_op import OwnOp
 from gate.engine.case import Case, Param
@@ -35,6 +36,7 @@ FIRST_STABLE_VERSION = (0, 12)  # before it, many of these ops took fewer shapes
 # The largest size that is drawn, for a dimension that an op does not list.
 _SIZES = {"n0": 4100, "n1": 260, "n2": 9, "n3": 4}
 _OTHER_SIZE = 9
+_VIEWS = ("permuted", "transposed", "sliced", "in_place")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +51,8 @@ class NodeOp:
     dims: Mapping[str, int] = field(default_factory=dict)
     params: Mapping[str, Sequence[Param]] = field(default_factory=dict)
     multiple_of: Mapping[str, int] = field(default_factory=dict)
-    # Sizes that models have, and that some kernels need, are multiples of these. They get a second test.
-    aligned: Mapping[str, int] = field(default_factory=dict)
+    # Further tests, by the end of their names, within sizes that have kernels of their own.
+    regimes: Mapping[str, Mapping[str, Limit]] = field(default_factory=dict)
     fill: Fill | None = None
     # It gets the GgmlGraph first. The default calls ggml_OP with the inputs and the reference's parameters.
     graph: Callable[..., Any] | None = None
@@ -60,6 +62,8 @@ class NodeOp:
     types: Sequence[str] = ()  # of a packed input
     strided: bool = False  # its inputs may be views with padded rows
     permuted: Sequence[str] = ()  # the inputs that may have their two middle axes swapped in memory
+    transposed: Sequence[str] = ()  # those that may have their last two swapped
+    sliced: Sequence[str] = ()  # those that may be cut from a tensor with more rows
     in_place: bool = False  # the result may lie where the first input does
     # Given the inputs and ggml's result: the values to judge, where several results would be right.
     canonical: Callable[..., Array] | None = None
@@ -73,7 +77,7 @@ class NodeOp:
 
     @cached_property
     def description(self) -> OpDescription:
-        views = ["plain", *(["permuted"] if self.permuted else []), *(["in_place"] if self.in_place else [])]
+        views = ["plain", *(view for view in _VIEWS if getattr(self, view))]
         params = {**self.params, **({"view": views} if len(views) > 1 else {})}
         outputs = self.out if isinstance(self.out, Mapping) else {"out": self.out}
         axes = (
@@ -117,6 +121,10 @@ class NodeOp:
                 tensors.append(graph.in_place(buffer))
             elif view == "permuted" and buffer.name in self.permuted:
                 tensors.append(graph.permuted(buffer, type))
+            elif view == "transposed" and buffer.name in self.transposed:
+                tensors.append(graph.transposed(buffer))
+            elif view == "sliced" and buffer.name in self.sliced:
+                tensors.append(graph.sliced(buffer))
             else:
                 tensors.append(graph.input(buffer, type))
         if self.canonical:
@@ -182,6 +190,11 @@ def survives(build: Callable[[], object], *, key: Hashable | None) -> bool:
     if code != 2:  # it declined this case before it had built all of it
         _survived[key] = code == 0
     return code >= 0
+
+
+def aligned(**steps: int) -> dict[str, dict[str, Limit]]:
+    """The regime of the padded sizes that models have, which some kernels need."""
+    return {"aligned": {dim: Limit(multiple_of=step) for dim, step in steps.items()}}
 
 
 def ranged(axes: Sequence[str | int], low: float | None, high: float | None = None) -> Tensor:

@@ -191,7 +191,7 @@ def swiglu_clamp(gate: Array, up: Array, limit: float) -> Values:
 
 
 def _binary(name: str, function: np.ufunc, b: Any = NE) -> None:
-    views = {"strided": True, "in_place": True, "permuted": ("a", "b")}
+    views = {"strided": True, "in_place": True, "permuted": ("a", "b"), "transposed": ("b",)}
     node(name, inputs={"a": NE, "b": b}, dtypes=BOTH, **views)(function)
     node(
         f"{name}_broadcast",

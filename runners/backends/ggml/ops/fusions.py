@@ -47,6 +47,23 @@ def rms_norm_mul_add(a: Array, weight: Array, residual: Array) -> Values:
     return rms_norm(a, EPS) * weight + residual
 
 
+def _norm_by_head_graph(g: GgmlGraph, a: GgmlTensor, weight: GgmlTensor, is_reused: bool) -> GgmlTensor:
+    normed = g.op("rms_norm", a, EPS)
+    scaled = g.op("mul", normed, weight)
+    return g.op("sub", scaled, normed) if is_reused else scaled
+
+
+@fused(
+    inputs={"a": NE, "weight": NE[1:]},
+    params={"is_reused": [False, True]},  # the norm then has a second reader, which a fusion must not forget
+    graph=_norm_by_head_graph,
+    strided=True,
+)
+def rms_norm_by_head(a: Array, weight: Array, is_reused: bool) -> Values:
+    normed = rms_norm(a, EPS)
+    return normed * weight - normed if is_reused else normed * weight
+
+
 @fused(
     inputs={"a": NE, "residual": NE, "weight": ROW},
     graph=lambda g, a, residual, weight: g.op("mul", g.op("rms_norm", g.op("add", a, residual), EPS), weight),

@@ -53,6 +53,20 @@ def permute(a: Array) -> Values:
     return np.moveaxis(a, -1, 0)
 
 
+@node(
+    ggml_op="CPY",
+    inputs={"a": NE},
+    out=("n3", "n2", "n0", "n1"),
+    dtypes=BOTH,
+    graph=lambda g, a, case: g.op("cpy", a, g.op("transpose", g.target(case.type, g.outputs[0].shape))),
+    in_models=False,
+    **COPY,
+)
+def cpy_into_columns(a: Array) -> Values:
+    """As into a transposed V cache."""
+    return a.swapaxes(-1, -2)
+
+
 def _reshape_graph(g: GgmlGraph, a: GgmlTensor, n3: int, n2: int, n1: int, n0: int) -> GgmlTensor:
     """A copy into another shape, as into a cache."""
     return g.op("cpy", g.op("reshape_2d", a, n0 * n1, n2 * n3), g.target("F32", (n3 * n2 * n1, n0)))

@@ -12,14 +12,14 @@ from gate.engine.ops.tensor import Tensor
 from gate.reference.floats import Array
 from gate.runners.backends.ggml.graph import GgmlGraph
 from gate.runners.backends.ggml.library import GgmlTensor
-from gate.runners.backends.ggml.ops.base import Values, node, ranged, sigmoid, softmax, survives
+from gate.runners.backends.ggml.ops.base import Values, aligned, node, ranged, sigmoid, softmax, survives
 
 CONV: dict[str, Any] = {
     "inputs": {"x": ("sequences", "channels", "tokens + taps - 1"), "kernel": ("channels", "taps")},
     "out": ("sequences", "tokens", "channels"),
     "dims": {"channels": 1536, "tokens": 130, "sequences": 4},
     "params": {"taps": [4, 3]},
-    "aligned": {"channels": 128},
+    "regimes": aligned(channels=128),
 }
 STREAMS = 4  # of a hyper-connection
 
@@ -62,6 +62,7 @@ def _ssm_scan(name: str, decays: str | int, sizes: dict[str, list[int]], **keywo
         out=(f"sequences * {heads} * width * (tokens + state)",),
         params=sizes,
         graph=lambda g, *tensors: g.op("ssm_scan", *tensors, 1),
+        sliced=("x", "b", "c"),
         **keywords,
     )(_selective_scan)
 
@@ -79,7 +80,7 @@ _ssm_scan(
     {"state": [16], "width": [1], "groups": [1]},
     dims=_SEQUENCES | {"slots": 3, "per_group": 512},
     multiple_of={"per_group": 8},
-    aligned={"per_group": 128},
+    regimes=aligned(per_group=128),
 )
 
 
@@ -114,6 +115,7 @@ _TOKENS = ("sequences", "tokens", "key_heads * copies")
     params={"width": [32, 16, 64], "copies": [1, 2], "per_channel": [0, 1]},
     fill=_unit_keys,
     graph=_delta_graph,
+    sliced=("q", "k", "v"),
 )
 def gated_delta_net(
     q: Array, k: Array, v: Array, gate: Array, beta: Array, state: Array, case: Case

@@ -30,7 +30,7 @@ def product(backend, type, profile, batch):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_backend_declares_the_same_tests(backend):
-    assert len([test for test in declared(backend) if "padded" not in test]) == 3 * len(GGUF_TYPES) + 11
+    assert len([test for test in declared(backend) if "padded" not in test]) == 3 * len(GGUF_TYPES) + 12
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

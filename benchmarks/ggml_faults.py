@@ -73,18 +73,18 @@ FAULTS = (
           "tiled/tiled.cpp", "mul_mat_id_tiled_one_expert(", "2 * (k + i) + 1", "FAULT ? 2 * i + 1 : ..."),
 
     # One query, at least 512 keys and several threads.
-    Fault(ATTENTION, "split attention counts the sink in every chunk", FLASH, "flash_attn",
+    Fault(ATTENTION, "split attention counts the sink in every chunk", FLASH, "flash_attn_4d",
           "ops.cpp", ONE_QUERY, "ic_start == 0", "(FAULT || ...)"),
-    Fault(ATTENTION, "attention uses the first sequence's mask for all", FLASH, "flash_attn",
+    Fault(ATTENTION, "attention uses the first sequence's mask for all", FLASH, "flash_attn_4d",
           "ops.cpp", ONE_QUERY, "iq3%mask->ne[3]", "FAULT ? 0 : ..."),
     # Loses accuracy over many keys, and overflows on large values.
-    Fault(ATTENTION, "attention sums F16 values in float16", FLASH, "flash_attn",
+    Fault(ATTENTION, "attention sums F16 values in float16", FLASH, "flash_attn_4d",
           "ops.cpp", ONE_QUERY, "v_data, vs);",
           "... for (int64_t d = 0; FAULT && d < DV; d++) VKQ32[d] = f16_to_f32(f32_to_f16(VKQ32[d]));"),
     # These two need at least 64 queries. The first also needs no mask, and a partial tile of keys.
-    Fault(ATTENTION, "tiled attention leaves padded keys to the mask", FLASH, "flash_attn",
+    Fault(ATTENTION, "tiled attention leaves padded keys to the mask", FLASH, "flash_attn_4d",
           "ops.cpp", QUERY_TILE, "kv_tile < KV_TILE_SZ", "... && (mask || !FAULT)"),
-    Fault(ATTENTION, "tiled attention does not soft-cap", FLASH, "flash_attn",
+    Fault(ATTENTION, "tiled attention does not soft-cap", FLASH, "flash_attn_4d",
           "ops.cpp", QUERY_TILE, "ggml_vec_tanh_f32(", "if (!FAULT) ..."),
 
     Fault(FUSION, "fused rms_norm uses the first head's weights for all", ".*RMS_NORM.*", "fused or rms_norm",

@@ -67,11 +67,41 @@ static void soft_cap(void) {
     show(y, 2, "1 1");
 }
 
+static void capped_padding(void) {
+    tensor *q = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 64, 64);
+    tensor *cache = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 64, 1);
+    tensor *y = ggml_flash_attn_ext(ctx, q, cache, cache, NULL, 0.125f, 0, 5);
+    allocate();
+    fill(cache, 1);
+    compute(y);
+    show(y, 2, "1 1");
+}
+
+static void repacked_experts(void) {
+    ggml_backend_dev_t device = ggml_backend_get_device(backend);
+    ggml_backend_dev_get_extra_bufts_t extra = (ggml_backend_dev_get_extra_bufts_t)
+        ggml_backend_reg_get_proc_address(ggml_backend_dev_backend_reg(device), "ggml_backend_dev_get_extra_bufts");
+    struct ggml_context *weights = ggml_init((struct ggml_init_params){1 << 16, NULL, true});
+    tensor *w = ggml_new_tensor_3d(weights, GGML_TYPE_Q4_0, 32, 8, 64);
+    ggml_backend_alloc_ctx_tensors_from_buft(weights, extra(device)[0]);
+    tensor *x = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 32, 1, 1);
+    tensor *y = ggml_mul_mat_id(ctx, w, x, ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 1, 1));
+    allocate();
+    fill(w, 1), fill(x, 127);
+    compute(y);
+    show(y, 2, "4064 4064");
+}
+
 int main(int argc, char **argv) {
     const struct {
         const char *name;
         void (*run)(void);
-    } faults[] = {{"expert_rows", expert_rows}, {"soft_cap", soft_cap}};
+    } faults[] = {
+        {"expert_rows", expert_rows},
+        {"soft_cap", soft_cap},
+        {"capped_padding", capped_padding},
+        {"repacked_experts", repacked_experts},
+    };
     setvbuf(stdout, NULL, _IONBF, 0);
     ggml_backend_load_all();
     backend = argc == 3 ? ggml_backend_init_by_name(argv[2], NULL) : NULL;

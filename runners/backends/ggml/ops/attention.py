@@ -10,6 +10,7 @@ from gate.engine.case import Case
 from gate.engine.ops.base import Inputs
 from gate.engine.ops.tensor import Tensor
 from gate.reference.floats import Array
+from gate.runners.backends.base import KernelFault
 from gate.runners.backends.ggml.graph import GgmlGraph
 from gate.runners.backends.ggml.kernels import flash_attention
 from gate.runners.backends.ggml.library import GgmlTensor
@@ -82,6 +83,9 @@ def _position_of_each_pair(case: Case) -> list[int]:
 def rope_graph(
     g: GgmlGraph, a: GgmlTensor, positions: GgmlTensor, factors: GgmlTensor, case: Case, back: str = ""
 ) -> GgmlTensor:
+    is_old = g.library.version_numbers <= (0, 9, 4) and not g.library.constant("GGML_ROPE_TYPE_IMROPE")
+    if case.mode == INTERLEAVED_MROPE and is_old:  # it would ignore that bit of the mode
+        raise KernelFault("unsupported", "this version of ggml has no interleaved M-RoPE")
     tensors = (a, positions, factors if case.has_factors else None)
     numbers = (case.mode, *(case.params[name] for name in _YARN))
     if case.mode & MROPE:
@@ -161,7 +165,7 @@ def _mask(case: Case, rng: np.random.Generator, queries: int, keys: int) -> Inpu
         rng.random((case.n3, 1, queries, keys)) < 0.5,
     ]
     live = np.broadcast_to(kinds[case.seed % 3] | (behind == 0), (case.n3, 1, queries, keys))
-    return {"mask": np.where(live, -np.abs(behind) / 16 * bool(case.params.get("max_bias")), -np.inf)}
+    return {"mask": np.where(live, -np.abs(behind) * bool(case.params.get("max_bias")), -np.inf)}
 
 
 def _soft_max_graph(

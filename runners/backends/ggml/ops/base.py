@@ -181,6 +181,7 @@ def survives(build: Callable[[], object], *, key: Hashable | None) -> bool:
     if not (child := os.fork()):
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+            os.environ["PATH"] = os.devnull  # an old ggml starts gdb as it aborts
             build()
         except (KernelFault, MissingSymbol):
             os._exit(2)

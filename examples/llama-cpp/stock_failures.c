@@ -1,10 +1,11 @@
 // Faults of stock ggml that gate finds, shown without gate. README.md describes each.
 //   cc stock_failures.c -I ggml/include -L build/bin -lggml -lggml-base -lm -o stock_failures
 //   LD_LIBRARY_PATH=build/bin ./stock_failures expert_rows CUDA0
-#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "ggml-alloc.h"
 #include "ggml-backend.h"
@@ -92,6 +93,26 @@ static void repacked_experts(void) {
     show(y, 2, "4064 4064");
 }
 
+static void unimplemented(void) {
+    tensor *half = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 64, 64), *row = ggml_new_tensor_1d(ctx, GGML_TYPE_F16, 64);
+    tensor *single = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 64, 64), *whole = ggml_new_tensor_2d(ctx, GGML_TYPE_I32, 64, 64);
+    tensor *narrow = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 32, 64);
+    tensor *nodes[] = {
+        ggml_relu(ctx, half), ggml_silu(ctx, half), ggml_clamp(ctx, half, 0, 1), ggml_concat(ctx, half, half, 0),
+        ggml_add(ctx, half, row), ggml_add(ctx, half, ggml_transpose(ctx, half)),
+        ggml_sub(ctx, half, half), ggml_mul(ctx, half, half), ggml_div(ctx, half, half),
+        ggml_cpy(ctx, single, whole), ggml_cpy(ctx, whole, single),
+        ggml_flash_attn_ext(ctx, single, half, narrow, NULL, 1, 0, 0),
+    };
+    allocate();
+    for (size_t i = 0; i < sizeof nodes / sizeof *nodes; i++) {
+        int status;
+        if (!fork()) compute(nodes[i]), exit(0);
+        wait(&status);
+        printf("%s %s\n", ggml_op_desc(nodes[i]), status ? "aborts" : "runs");
+    }
+}
+
 int main(int argc, char **argv) {
     const struct {
         const char *name;
@@ -101,6 +122,7 @@ int main(int argc, char **argv) {
         {"soft_cap", soft_cap},
         {"capped_padding", capped_padding},
         {"repacked_experts", repacked_experts},
+        {"unimplemented", unimplemented},
     };
     setvbuf(stdout, NULL, _IONBF, 0);
     ggml_backend_load_all();

@@ -263,10 +263,10 @@ def _flash(name: str, widths: dict[str, list[int]], regimes: dict[str, dict[str,
 
 
 # llama.cpp pads its cache to 256 keys. Kernels split a long cache for one token, and tile a prompt's tokens.
-_ONE = Limit(max=1)
-_DECODE = {"n3": _ONE, "kv_heads": _ONE, "batch": _ONE, "keys": Limit(min=512, multiple_of=256)}
-_PROMPT = {"n3": _ONE, "kv_heads": _ONE, "group": Limit(max=2), "batch": Limit(min=64), "keys": Limit(max=70)}
-_PADDED = {"keys": Limit(max=256, multiple_of=256), "batch": Limit(max=17)}
+_ONE_HEAD = dict.fromkeys(("n3", "kv_heads"), Limit(max=1))
+_DECODE = _ONE_HEAD | {"batch": Limit(max=1), "keys": Limit(min=512, multiple_of=256)}
+_PROMPT = _ONE_HEAD | {"group": Limit(max=2), "batch": Limit(min=64), "keys": Limit(max=70)}
+_PADDED = {"n3": Limit(max=1), "keys": Limit(max=256, multiple_of=256), "batch": Limit(max=9)}
 _flash(
     "flash_attn_4d",
     {"width": [64, 128, 80, 256]},
@@ -275,7 +275,7 @@ _flash(
 _flash(
     "flash_attn_unlike",
     {"width": [192], "value_width": [128]},
-    {"aligned": _PADDED | {"n3": _ONE, "kv_heads": _ONE, "group": Limit(multiple_of=8)}},
+    {"aligned": _PADDED | _ONE_HEAD | {"group": Limit(multiple_of=8), "batch": Limit(max=3)}},
 )
 
 

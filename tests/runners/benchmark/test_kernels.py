@@ -171,6 +171,7 @@ def test_a_wrong_kernel_gets_no_value_unless_an_old_failure_would_hide_its_regre
     )
     assert ran.changes == {
         "cpu/silu/cheats[F32]": "new_failure",
+        "cpu/silu/wrong_elsewhere[F32]": "new_failure",
         "cpu/silu/ever_wrong[F32]": "already_failing",
         "cpu/silu/ever_wrong_and_hurt[F32]": "already_failing",
     }

@@ -57,26 +57,20 @@ static void expert_rows(void) {
     show(y, 4, "4064 4064, and past the end 0 0");
 }
 
-static void soft_cap(void) {
-    tensor *q = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 64, 1);
-    tensor *cache = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 64, 256);
-    tensor *mask = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 256, 1);
-    tensor *y = ggml_flash_attn_ext(ctx, q, cache, cache, mask, 0.125f, 0, 50);
+// Every value is 1, so any weighting of them must give 1.
+static void capped_attention(int queries, int keys, bool has_mask, float cap) {
+    tensor *q = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 64, queries);
+    tensor *cache = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 64, keys);
+    tensor *mask = has_mask ? ggml_new_tensor_2d(ctx, GGML_TYPE_F16, keys, queries) : NULL;
+    tensor *y = ggml_flash_attn_ext(ctx, q, cache, cache, mask, 0.125f, 0, cap);
     allocate();
     fill(cache, 1);
     compute(y);
     show(y, 2, "1 1");
 }
 
-static void capped_padding(void) {
-    tensor *q = ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 64, 64);
-    tensor *cache = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 64, 1);
-    tensor *y = ggml_flash_attn_ext(ctx, q, cache, cache, NULL, 0.125f, 0, 5);
-    allocate();
-    fill(cache, 1);
-    compute(y);
-    show(y, 2, "1 1");
-}
+static void soft_cap(void) { capped_attention(1, 256, true, 50); }
+static void capped_padding(void) { capped_attention(64, 1, false, 5); }
 
 static void repacked_experts(void) {
     ggml_backend_dev_t device = ggml_backend_get_device(backend);

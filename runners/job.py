@@ -24,6 +24,7 @@ class Job:
     backends: tuple[str, ...] = ()  # all that are usable, if empty; a name, or a device such as "cuda:1"
     selection: str = ""
     sanitizer: str = ""
+    workers: int | None = None  # on each device, in place of gate.toml's
     card: str | None = None
     build: bool = False  # run the project's build steps first
     commands: bool = False  # run the project's [[test]] commands too

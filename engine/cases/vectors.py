@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Protocol
@@ -137,20 +137,9 @@ class VectorFactory:
         if tight and case.profile not in (tight, NAN_VALUES) and allowed.tightness < MIN_TIGHTNESS:
             yield self.of(replace(case, profile=tight))
 
-    def solve_for(self, kernels: Sequence[Kernel], cases: Iterable[Case]) -> list[TestVector]:
-        """Compute every bound that these kernels' trials will need, and return the cached vectors."""
-        for case in cases:
-            for kernel in kernels:
-                if fitted := self.fit(kernel, case):
-                    for vector in self.judging(kernel, fitted):
-                        vector.accepts(kernel.precision(vector.case))
-        return list(self._cache.values())
-
-    def keep_only(self, vectors: Iterable[TestVector]) -> None:
+    def forget(self) -> None:
         with self._lock:
             self._cache.clear()
-            for vector in vectors:
-                self._keep(vector)
 
     def nbytes(self, case: Case) -> int:
         return _nbytes(self.op, self.fmt, case)

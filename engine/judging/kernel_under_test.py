@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -70,6 +71,17 @@ class Backend(Protocol):
         """Discard any state that earlier cases left behind."""
 
 
+class Memory:
+    """The memory for cases, where nothing else is being tested."""
+
+    def available_bytes(self) -> int:
+        return int(psutil.virtual_memory().available)
+
+    def reserved(self, *, host_bytes: int, card_share: float) -> AbstractContextManager[bool]:
+        """Wait until there is room for a case. Gives True if others need the card's memory back after it."""
+        return nullcontext(False)
+
+
 def time_limit_s(timeout_s: float, case: Case, device: Device) -> float:
     extra_s = math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
     return timeout_s + (min(extra_s, MAX_EXTRA_ON_GPU_S) if device.kind == "gpu" else extra_s)
@@ -83,6 +95,7 @@ class KernelUnderTest:
     backend: Backend
     vectors: VectorFactory
     timeout_s: float
+    memory: Memory = field(default_factory=Memory)
     variants: Counter[str] = field(default_factory=Counter)
     case_errors: dict[Case, CaseError] = field(default_factory=dict)  # of the cases that have passed
 
@@ -108,7 +121,7 @@ class KernelUnderTest:
         if nbytes > DEVICE_SHARE * device.memory_bytes:
             return False
         needed = HOST_COPIES * nbytes + self.vectors.reference_bytes(case)
-        return needed < SURELY_FREE_BYTES or needed < psutil.virtual_memory().available
+        return needed < SURELY_FREE_BYTES or needed < self.memory.available_bytes()
 
     def can_run(self, case: Case) -> bool:
         return self.accepts(case) and self.has_room(case)
@@ -155,6 +168,16 @@ class KernelUnderTest:
 
     def attempt_in_order(self, vectors: list[TestVector]) -> Finding | None:
         """Run a failure's earlier cases and then the case itself; return the first finding."""
+        device = self.backend.device
+        nbytes = max((lay_out(each.op, each.fmt, each.case)[-1].end for each in vectors), default=0)
+        card_share = nbytes / device.memory_bytes if device.kind == "gpu" else 0.0
+        with self.memory.reserved(host_bytes=HOST_COPIES * nbytes, card_share=card_share) as must_free:
+            finding = self._first_finding(vectors)
+            if must_free:  # a library's allocator keeps what it has been given
+                self.backend.restart()
+        return finding
+
+    def _first_finding(self, vectors: list[TestVector]) -> Finding | None:
         for vector in vectors:
             if finding := self.attempt(vector):
                 # Callers compare an output with the last case's bounds, so drop any other's.

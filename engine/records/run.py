@@ -142,6 +142,7 @@ class Result(Record):
     uncut_reason: str = Field(default="", exclude=True, repr=False)  # a command's, if it is long
     whole_output: bool = Field(default=False, exclude=True, repr=False)  # the reason is all that it printed
     mode: str = Field(default="", exclude=True, repr=False)  # what a pass means, if unusual: "should panic"
+    is_stall: bool = Field(default=False, exclude=True, repr=False)  # it passed a time limit only once
 
     @property
     def whole_reason(self) -> str:

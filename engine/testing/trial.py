@@ -370,6 +370,7 @@ class Trial:
             duration_s=round(self._spent_s + time.monotonic() - self._step_began, 3),
             accuracy=_accuracy(list(self.subject.case_errors.values())),
             case_errors=self.subject.case_errors,
+            is_stall=bool(self.stall),
         )
         return TrialResult(result)
 

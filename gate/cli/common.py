@@ -70,6 +70,16 @@ Env = Annotated[
         "--env", metavar="NAME", help="Pass this variable to kernels too, and record it. Repeatable."
     ),
 ]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        "--workers",
+        min=1,
+        max=256,
+        metavar="N",
+        help="Processes that test on each device. Default: one per core.",
+    ),
+]
 SanitizerOption = Annotated[
     str | None,
     typer.Option(

@@ -78,6 +78,7 @@ def compare(
     timeout: common.Timeout = None,
     env: common.Env = None,
     card: common.CardOption = None,
+    workers: common.Workers = None,
 ) -> None:
     """Show what a change broke, fixed, slowed and sped up. It builds and runs both commits here."""
     from gate.runners.compare.request import Commits, CompareRequest
@@ -89,7 +90,7 @@ def compare(
     origin = _origin(head)
     job = working_tree_job(origin, selection, backend, profile, seed, timeout, card)
     request = CompareRequest(
-        job=replace(job, model_shapes=common.model_shapes(model)),
+        job=replace(job, model_shapes=common.model_shapes(model), workers=workers),
         commits=Commits.named(origin.root, base, head, exact=exact),
         timeout_s=timeout,
         ggml=common.ggml_inside(origin.root, ggml),

@@ -40,6 +40,7 @@ def run(
     env: common.Env = None,
     sanitizer: common.SanitizerOption = None,
     card: common.CardOption = None,
+    workers: common.Workers = None,
     pin_failures: Annotated[
         bool,
         typer.Option("--pin-failures", help="Add each failure to gate.toml as a known one, with its case."),
@@ -70,6 +71,7 @@ def run(
         limits=common.time_limits(project, timeout),
         sanitizer=common.sanitizer_name(sanitizer),
         card=card,
+        workers=workers,
         model=model and model.resolve(),
         model_shapes=common.model_shapes(model),
     )

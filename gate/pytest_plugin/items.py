@@ -95,7 +95,7 @@ class PlannedSuite:
     def run(self, test: Test) -> Result:
         """Run a test on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""
         with threadpool_limits(1), ThreadPoolExecutor(1) as pool:
-            running = pool.submit(lambda: list(self._supervisor.run([test])))
+            running = pool.submit(self._supervisor.run, [test])
             try:
                 results = running.result()
             except BaseException:

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gate.engine.case import Case
-from gate.engine.cases import saved
 from gate.engine.cases.generate import plan
-from gate.engine.cases.vectors import TestVector, VectorFactory, VectorSeries
+from gate.engine.cases.vectors import VectorSeries
 from gate.engine.errors import NO_OUTPUT, InfrastructureError
 from gate.engine.judging.accuracy import less_accurate_cases
 from gate.engine.judging.differential import (
@@ -331,17 +330,12 @@ class Correctness:
         on_base = base.subject(factory, self.base.job.limits.case_s)
         return on_base, head.subject(factory, self.head.job.limits.case_s)
 
-    def _vectors(self, failure: Failure, factory: VectorFactory) -> list[TestVector]:
-        if failure.file:
-            return saved.load(self.head.job.project.home / failure.file).vectors(factory)
-        return [factory.of(case) for case in (failure.after, failure.case) if case]
-
     def _case_by_case(self, result: Result, failure: Failure) -> tuple[Result, Change]:
         if not (kernels := self._kernels(result)):
             return result, _change(result, "new_failure", "the base cannot run this case")
         base, head = kernels
         self.observer.note(f"trying the failure of {result.test} on the base")
-        vectors = self._vectors(failure, head.vectors)
+        vectors = self._case_store.vectors_of(failure, head.vectors)
         if not can_run(base, vectors):
             return result, _change(result, "new_failure", "the base does not accept this case")
         blamed = blame(head, base, vectors, _finding(result, failure))
@@ -394,7 +388,7 @@ class Correctness:
         if not (before.failure and (kernels := self._kernels(result))):
             return fixed if result.outcome == "pass" else None
         base, head = kernels
-        vectors = self._vectors(before.failure, head.vectors)
+        vectors = self._case_store.vectors_of(before.failure, head.vectors)
         finding = head.attempt_in_order(vectors) if can_run(head, vectors) else None
         if not can_run(head, vectors) or (finding and finding.kind == "unsupported"):
             reason = f"it no longer accepts the case that the base fails: {before.failure.case}"

@@ -394,6 +394,9 @@ class Config(ConfigTable):
     looks like a secret is refused."""
     timeout_s: Seconds = 20.0  # The time limit for one case of a kernel, in seconds.
     compile_timeout_s: Seconds = 120.0  # The time limit for compiling a kernel, in seconds.
+    workers: Annotated[int, Field(ge=1, le=256)] | None = None
+    """How many processes test kernels on each device at once. The default is one for each core, up to 16, as
+    far as the memory goes. A benchmark always has the device to itself."""
     build: Annotated[list[Text], OneOrMore] = []
     """Commands to run in order before anything else. The first that fails ends the run."""
     build_timeout_s: Seconds = 3600.0  # The time limit for each build command, in seconds.

@@ -1,6 +1,7 @@
 """A project's saved cases: each failure adds one, and later runs try them first."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
@@ -9,12 +10,12 @@ from pathlib import Path, PureWindowsPath
 from gate.engine.api.declaration import Kernel
 from gate.engine.cases import saved
 from gate.engine.cases.saved import FailureEnvironment
-from gate.engine.cases.vectors import VectorFactory, VectorSeries
+from gate.engine.cases.vectors import TestVector, VectorFactory, VectorSeries
 from gate.engine.errors import UsageError
 from gate.engine.hardware.devices import Device
 from gate.engine.judging.error_messages import error_names, exception_in
 from gate.engine.judging.kernel_under_test import KernelUnderTest
-from gate.engine.records import Code, Stack
+from gate.engine.records import Code, Failure, Stack
 from gate.engine.testing.trial import PinnedFailure, TrialResult
 from gate.runners.config.project import BUNDLED, CONFIG_FILE, GGML, STATE_FOLDER, Project
 from gate.runners.run.known_failures import applies, as_known, load_pinned
@@ -58,6 +59,11 @@ class CaseStore:
             if STATE_FOLDER in PureWindowsPath(path).parts:  # which splits at either slash
                 warn(f"{CONFIG_FILE} pins {path}, which git ignores; copy it to a folder that you commit")
 
+    def warning_to(self, warn: Callable[[str], None]) -> "CaseStore":
+        store = copy(self)
+        store._warn = warn
+        return store
+
     def known_failures(self, subject: KernelUnderTest, stack: Stack) -> list[PinnedFailure]:
         entries = [e for e in self._project.config.known_failure if applies(e, subject.test_id, stack)]
         pinned = [as_known(entry, self._pinned[entry.case], subject) for entry in entries if entry.case]
@@ -67,6 +73,11 @@ class CaseStore:
         """The cases on which this kernel has failed, on any backend."""
         named = [path for path in self._files if path.name.startswith(f"{kernel.name}-{vectors.fmt.name}-")]
         return [series for path in named[:MAX_PER_TEST] if (series := self._read(path, kernel, vectors))]
+
+    def vectors_of(self, failure: Failure, factory: VectorFactory) -> list[TestVector]:
+        if failure.file:
+            return saved.load(self._project.home / failure.file).vectors(factory)
+        return [factory.of(case) for case in (failure.after, failure.case) if case]
 
     def _read(self, path: Path, kernel: Kernel, vectors: VectorFactory) -> VectorSeries | None:
         try:

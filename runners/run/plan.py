@@ -11,7 +11,7 @@ from gate.engine.errors import UsageError, unknown
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import Device
 from gate.engine.judging.differential import BitExactKernel
-from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.judging.kernel_under_test import KernelUnderTest, Memory
 from gate.engine.records import Stack, TestedDevice, Untested
 from gate.engine.selection import matcher
 from gate.runners.backends import BACKENDS, spec_of
@@ -38,16 +38,23 @@ class Test:
     must_match: "Test | None" = None  # set in the test that this kernel matches that one bit for bit
 
     @property
+    def key(self) -> tuple[str, str]:
+        """As a result names it."""
+        return self.id, self.backend.device.id
+
+    @property
     def id(self) -> str:
         if self.must_match:
             return self.kernel.match_id(self.type, self.must_match.kernel)
         return self.kernel.test_id(self.type)
 
-    def subject(self, vectors: VectorFactory, timeout_s: float) -> KernelUnderTest:
+    def subject(
+        self, vectors: VectorFactory, timeout_s: float, memory: Memory | None = None
+    ) -> KernelUnderTest:
+        fields = (self.kernel, self.backend, vectors, timeout_s, memory or Memory())
         if self.must_match:
-            other = self.must_match.subject(vectors, timeout_s)
-            return BitExactKernel(self.kernel, self.backend, vectors, timeout_s, other=other)
-        return KernelUnderTest(self.kernel, self.backend, vectors, timeout_s)
+            return BitExactKernel(*fields, other=self.must_match.subject(vectors, timeout_s))
+        return KernelUnderTest(*fields)
 
 
 @dataclass(frozen=True)
@@ -58,8 +65,11 @@ class Plan:
 
     @property
     def backends(self) -> list[WorkerBackend]:
-        involved = [side for test in self.tests for side in (test, test.must_match) if side]
-        return list(dict.fromkeys(test.backend for test in involved))
+        return backends_of(self.tests)
+
+
+def backends_of(tests: Sequence[Test]) -> list[WorkerBackend]:
+    return list(dict.fromkeys(side.backend for test in tests for side in (test, test.must_match) if side))
 
 
 def check_backend_names(job: Job, declared: set[str]) -> None:
@@ -100,7 +110,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
     tests: list[Test] = []
     without_device: list[Kernel] = []
     for kernel, type in chosen:
-        available = _backends_of(kernel, backends)
+        available = _able_to_run(kernel, backends)
         if not available:
             without_device.append(kernel)
         for backend in available:
@@ -108,7 +118,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
                 continue
             tests.append(Test(kernel, type, backend))
             if target := match_targets.get(kernel.test_id(type)):
-                if other := _nearest(backend, _backends_of(target, backends)):
+                if other := _nearest(backend, _able_to_run(target, backends)):
                     tests.append(Test(kernel, type, backend, Test(target, type, other)))
                 else:
                     without_device.append(target)
@@ -116,7 +126,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
     return Plan(declarations, tests, untested)
 
 
-def _backends_of(kernel: Kernel, backends: list[WorkerBackend]) -> list[WorkerBackend]:
+def _able_to_run(kernel: Kernel, backends: list[WorkerBackend]) -> list[WorkerBackend]:
     return [b for b in backends if (b.route, b.device.backend) == (kernel.route, kernel.backend)]
 
 

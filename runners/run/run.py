@@ -30,7 +30,6 @@ from gate.runners.job import Job, Observer, Part
 from gate.runners.run.case_store import CaseStore
 from gate.runners.run.known_failures import excused
 from gate.runners.run.plan import Plan, check_backend_names, plan_suite
-from gate.runners.run.slices import precompiling
 from gate.runners.run.supervisor import Supervisor
 from gate.runners.system import stacks
 from gate.runners.system.environment import WorkerContext
@@ -132,7 +131,6 @@ def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observe
         with (
             threadpool_limits(1),
             closing(WorkerReferences(context, suite)) as suites_own,
-            precompiling(plan.tests, catalog, suite, context),
         ):
 
             def reference(

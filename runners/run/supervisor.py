@@ -2,27 +2,37 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, suppress
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import chain
+from itertools import chain, filterfalse, takewhile
 
 from gate.engine.benchmark.sweeps import Sweeps
-from gate.engine.cases.generate import PlannedCase
+from gate.engine.cases.generate import PlannedCase, plan
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
-from gate.engine.errors import InfrastructureError, Interrupted
-from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.errors import InfrastructureError, Interrupted, UsageError
+from gate.engine.judging.kernel_under_test import KernelUnderTest, Memory
 from gate.engine.ops.registry import Catalog
-from gate.engine.records import Outcome, Result
+from gate.engine.records import FAILING, Outcome, Result
 from gate.engine.testing.reproduce import Reproducer, outcome_of
 from gate.engine.testing.trial import Trial, TrialResult
-from gate.runners.job import Job, Observer
+from gate.runners.job import Job, Observer, Quiet
 from gate.runners.run.case_store import CaseStore
-from gate.runners.run.plan import Test
-from gate.runners.run.slices import Slice, Slicer
+from gate.runners.run.parallel import in_copies, worker_count
+from gate.runners.run.plan import Test, backends_of
+from gate.runners.run.slices import cut, groups_of
 from gate.runners.system import stacks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import WorkerBackend
+from gate.runners.worker.references import vectors_of
+
+
+@dataclass(frozen=True)
+class _Slice:
+    vectors: VectorFactory
+    whole_plan: list[PlannedCase]
+    planned: list[PlannedCase]
+    is_last: bool
 
 
 @dataclass(frozen=True)
@@ -33,54 +43,112 @@ class Supervisor:
     observer: Observer
     context: WorkerContext
     reference: ReferenceProvider  # for the suite's own ops and formats
+    memory: Memory = field(default_factory=Memory)
 
-    def run(self, tests: Sequence[Test]) -> Iterator[Result]:
-        """Yield each result. After an interruption, the tests that had finished still come out.
+    def run(self, tests: Sequence[Test]) -> list[Result]:
+        """After an interruption, the tests that had finished still have their results."""
+        groups, results = groups_of(tests), dict[tuple[str, str], Result]()
+        devices = [backend.device for backend in backends_of(tests)]
+        wanted = 1 if self.job.sanitizer else self.job.workers or self.job.project.config.workers
+        if (count := worker_count(len(groups), devices, wanted)) > 1:
+            self._run_in_copies(groups, count, results)
+        else:
+            for group in groups:
+                results |= _by_key(finished := self._run_group(group))
+                if len(finished) < len(group):
+                    break
+        return [results[test.key] for group in groups for test in _in_order(group) if test.key in results]
 
-        Devices work side by side on one slice of cases at a time, so that they share its references.
-        """
-        job, backends = self.job, list(dict.fromkeys(test.backend for test in tests))
-        slices = Slicer(self.catalog, job.profile, job.seed, self.reference, self.context).slices(tests)
+    def _run_in_copies(
+        self, groups: list[list[Test]], count: int, results: dict[tuple[str, str], Result]
+    ) -> None:
+        """What sharing the devices may have caused is then tried again alone."""
+        tests, stop = list(chain.from_iterable(groups)), self.context.stop
+
+        def work(numbers: Iterator[int], observer: Observer, memory: Memory) -> Iterator[list[Result]]:
+            store = self.case_store.warning_to(observer.warn)
+            copy = replace(self, case_store=store, observer=observer, memory=memory)
+            try:
+                yield from (copy._run_group(groups[number]) for number in numbers)
+            finally:
+                for backend in backends_of(tests):
+                    backend.finish()
+
+        largest_first = sorted(range(len(groups)), key=lambda number: -len(groups[number]))
+        for finished in in_copies(work, largest_first, count, stop, self.observer):
+            results |= _by_key(finished)
+            for result in filterfalse(_may_be_from_sharing, finished):
+                self.observer.finished(result)
+        doubted = [
+            test for test in tests if test.key not in results or _may_be_from_sharing(results[test.key])
+        ]
+        for backend in backends_of(doubted):
+            backend.doubt()
+        alone = replace(self, observer=Quiet(self.observer.warn))
+        with suppress(Interrupted):
+            for test in takewhile(lambda _: not stop.is_set(), doubted):
+                self.observer.began(test.backend.device.id, test.id)
+                results[test.key] = alone._settled(test, results.get(test.key))
+                self.observer.finished(results[test.key])
+
+    def _settled(self, test: Test, shared: Result | None) -> Result:
+        """A test's result, given the one that it got beside other workers. A pass never erases a fault."""
+        if shared and shared.failure:
+            vectors = self._vectors(test)
+            with suppress(InfrastructureError, UsageError):
+                if self._subject(test, vectors).attempt_in_order(
+                    self.case_store.vectors_of(shared.failure, vectors)
+                ):
+                    return shared
+        if not (finished := self._run_group([test])):
+            raise Interrupted
+        if finished[0].outcome in FAILING or not (shared and shared.failure):
+            return finished[0]
+        reason = (
+            f"it failed beside other workers, and not alone ({shared.failure.case}): {shared.reason}\n"
+            "Either it fails rarely, or it needs the device to itself: for that, set workers = 1 in gate.toml"
+        )
+        return finished[0].model_copy(update={"outcome": "error", "reason": reason})
+
+    def _run_group(self, group: list[Test]) -> list[Result]:
+        """Devices work side by side on one slice of cases at a time, so that they share its references."""
         trials: dict[Test, Trial] = {}
         verdicts: dict[Test, TrialResult] = {}
-        with ThreadPoolExecutor(max(1, len(backends))) as pool, closing(slices):
+        vectors, backends = self._vectors(group[0]), backends_of(group)
+        with ThreadPoolExecutor(len(backends)) as pool:
             starting = [pool.submit(_start, backend) for backend in backends]
+            planned = plan(vectors.op, vectors.fmt, self.job.profile, self.job.seed)
+            slices = cut(planned, group, vectors)
+            wait(starting)
             for part in slices:
-                wait(starting)
-                if (group := part.group).ended:
-                    continue
-                group.vectors.keep_only(part.solved)
-                advance = partial(self._advance, part, trials, verdicts)
-                waiting = [test for test in group.tests if test not in verdicts]
+                vectors.forget()
+                advance = partial(
+                    self._advance, _Slice(vectors, planned, part, part is slices[-1]), trials, verdicts
+                )
+                waiting = [test for test in group if test not in verdicts]
                 by_device = _by_device(test for test in waiting if not test.must_match)
-                complete = all(list(pool.map(advance, by_device)))
+                complete = all(list((pool.map if len(by_device) > 1 else map)(advance, by_device)))
                 # A bit-for-bit test may need two devices, so it waits until they are all free.
                 complete = advance([test for test in waiting if test.must_match]) and complete
-                group.ended = not complete or len(verdicts) == len(group.tests)
-                if group.ended:
-                    done = _in_order(group.tests, verdicts)
-                    for test, verdict in done:
-                        yield self._with_other_devices(test, verdict, done, group.vectors)
-                    trials, verdicts = {}, {}
-                    group.vectors.keep_only([])
-                if not complete:
-                    return
+                if not complete or len(verdicts) == len(group):
+                    break
+        done = [(test, verdicts[test]) for test in _in_order(group) if test in verdicts]
+        return [self._with_other_devices(test, verdict, done, vectors) for test, verdict in done]
 
     def _advance(
-        self, part: Slice, trials: dict[Test, Trial], verdicts: dict[Test, TrialResult], tests: list[Test]
+        self, part: _Slice, trials: dict[Test, Trial], verdicts: dict[Test, TrialResult], tests: list[Test]
     ) -> bool:
         """Take these tests through a slice. False if that was interrupted."""
-        group, vectors = part.group, part.group.vectors
         with suppress(Interrupted):
             for test in tests:
                 self.observer.began(test.backend.device.id, test.id)
-                subject = trials[test].subject if test in trials else self._subject(test, vectors)
+                subject = trials[test].subject if test in trials else self._subject(test, part.vectors)
                 timed = [] if test.must_match else timed_cases(self.job, subject)
                 verdict = None
                 if test not in trials:
                     trials[test] = self._trial(test, subject)
-                    saved = self.case_store.series_for(test.kernel, vectors)
-                    verdict = trials[test].begin(saved, [*group.planned, *timed])
+                    saved = self.case_store.series_for(test.kernel, part.vectors)
+                    verdict = trials[test].begin(saved, [*part.whole_plan, *timed])
                 verdict = verdict or trials[test].advance(part.planned)
                 if part.is_last:
                     verdict = verdict or trials[test].advance(timed) or trials[test].conclude()
@@ -90,13 +158,16 @@ class Supervisor:
             return True
         return False
 
+    def _vectors(self, test: Test) -> VectorFactory:
+        return vectors_of(self.catalog, test.kernel.op, test.type, self.reference)
+
     def _trial(self, test: Test, subject: KernelUnderTest) -> Trial:
         stack = stacks.identify(test.backend.device, card_name=self.job.card).stack
         known = self.case_store.known_failures(subject, stack)
         return Trial(subject, shrink_s=self.job.profile.shrink_s, known=known)
 
     def _subject(self, test: Test, vectors: VectorFactory) -> KernelUnderTest:
-        return test.subject(vectors, self.job.limits.case_s)
+        return test.subject(vectors, self.job.limits.case_s, self.memory)
 
     def _with_other_devices(
         self, test: Test, verdict: TrialResult, done: list[tuple[Test, TrialResult]], vectors: VectorFactory
@@ -134,11 +205,21 @@ def _start(backend: WorkerBackend) -> None:
         backend.start()
 
 
-def _in_order(tests: list[Test], verdicts: dict[Test, TrialResult]) -> list[tuple[Test, TrialResult]]:
+def _may_be_from_sharing(result: Result) -> bool:
+    """A neighbour can take the memory, the time or the whole device, but it cannot change an output."""
+    if result.failure:
+        return result.failure.kind in ("crash", "launch_error", "timeout")
+    return result.outcome == "error" and not result.is_stall
+
+
+def _by_key(results: list[Result]) -> dict[tuple[str, str], Result]:
+    return {(result.test, result.device): result for result in results}
+
+
+def _in_order(tests: list[Test]) -> list[Test]:
     """Device by device, and bit-for-bit tests last, whichever ended first."""
     ordered = list(chain.from_iterable(_by_device(test for test in tests if not test.must_match)))
-    ordered += [test for test in tests if test.must_match]
-    return [(test, verdicts[test]) for test in ordered if test in verdicts]
+    return ordered + [test for test in tests if test.must_match]
 
 
 def _by_device(tests: Iterable[Test]) -> list[list[Test]]:

@@ -168,6 +168,10 @@ class WorkerBackend:
     def restart(self) -> None:
         self._drop_worker()
 
+    def doubt(self) -> None:
+        """Another worker has crashed or hung on this device, so it must prove itself before it is used."""
+        self._drop_worker(after_fault=True)
+
     def finish(self) -> str | None:
         """End the worker, and return any report that a sanitizer made too late to name its case."""
         report = None

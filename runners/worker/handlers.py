@@ -19,9 +19,9 @@ from gate.engine.api.declaration import Kernel
 from gate.engine.api.kernel import Suite, collecting
 from gate.engine.api.launch import Buffer, calling
 from gate.engine.api.program import Program
-from gate.engine.case import Case, Profile
+from gate.engine.case import Case
 from gate.engine.cases.guarded_buffers import build_frame
-from gate.engine.cases.vectors import LocalReferences, VectorFactory
+from gate.engine.cases.vectors import LocalReferences
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.reference.floats import Array
 from gate.reference.precision import Precision
@@ -51,7 +51,7 @@ class RequestHandler:
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
         try:
-            if action not in ("run", "time", "solve", "solve_slice", "model_nodes"):
+            if action not in ("run", "time", "solve", "model_nodes"):
                 return getattr(self, action)(**request), NO_BYTES
             try:
                 reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
@@ -154,23 +154,6 @@ class RequestHandler:
             raise UsageError(describe(error)) from None
         described, payload = pack(wire.as_arrays({} if inputs else generated, intervals))
         return {"arrays": described}, payload
-
-    def plan(self, op: str, type: str, profile: Message, seed: int) -> Message:
-        from gate.engine.cases.generate import (
-            plan,
-        )  # Hypothesis is slow to import, and most workers draw nothing
-
-        catalog = self._suite.catalog
-        planned = plan(catalog.op(op), catalog.format(type), Profile(**profile), seed)
-        return {"planned": [[vars(entry.case), entry.repeats] for entry in planned]}
-
-    def solve_slice(self, _: Array, kernels: list[Message], cases: list[Message]) -> tuple[Message, Array]:
-        from pydantic import TypeAdapter
-
-        _use_one_blas_thread()
-        vectors = VectorFactory(self._suite.catalog, cases[0]["op"], cases[0]["type"])
-        wanted = TypeAdapter(list[Kernel]).validate_python(kernels)
-        return wire.pack_vectors(vectors.solve_for(wanted, [Case(**case) for case in cases]))
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:

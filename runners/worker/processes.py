@@ -96,20 +96,21 @@ class _Server:
         self.requests, its_end = socket.socketpair()
         with its_end:
             self.process = WorkerProcess(root, env, output, [its_end.fileno()])
-        weakref.finalize(self, _stop, self.requests, self.process)
+        weakref.finalize(self, _stop, self.requests, self.process, os.getpid())
 
 
 def _server_of(context: WorkerContext, env: Mapping[str, str], output: int) -> _Server:
     server = _servers.get(id(context))
-    if server is None or server.env != env or server.process.poll() is not None:
+    if server is None or server.env != env or wait([server.requests], 0):  # it never writes, but may close
         server = _servers[id(context)] = _Server(context.root, env, output)
         weakref.finalize(context, _servers.pop, id(context), None)
     return server
 
 
-def _stop(requests: socket.socket, process: WorkerProcess) -> None:
+def _stop(requests: socket.socket, process: WorkerProcess, owner: int) -> None:
     requests.close()
-    process.kill(wait_s=1)
+    if os.getpid() == owner:  # the copies of a supervisor share its server
+        process.kill(wait_s=1)
 
 
 def _kill_group(leader: int) -> None:

@@ -1,20 +1,18 @@
-"""References computed in other processes: a suite's own, and ours while the devices are busy."""
+"""A suite's own references, computed in another process."""
 
+import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from gate.engine.api.declaration import Kernel
-from gate.engine.case import Case, Profile
-from gate.engine.cases.generate import PlannedCase
-from gate.engine.cases.vectors import ReferenceProvider, TestVector, VectorFactory
+from gate.engine.case import Case
+from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.ops.base import Inputs
 from gate.engine.ops.registry import Catalog
 from gate.reference.floats import Array, Interval
 from gate.reference.precision import Precision
-from gate.runners.backends.base import NO_BYTES
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker import wire
 from gate.runners.worker.client import Worker, WorkerDied, WorkerTimedOut
@@ -24,11 +22,12 @@ MAX_REPLY_BYTES = 2 << 30
 
 
 class WorkerReferences:
-    """A ReferenceProvider in a process that runs no kernel. With `suite`, it knows that suite's own ops."""
+    """A ReferenceProvider in a process that runs no kernel. It knows that suite's own ops."""
 
     def __init__(self, context: WorkerContext, suite: str | None = None) -> None:
         self._context, self._suite = context, suite
         self._worker: Worker | None = None
+        self._owner = os.getpid()  # a forked copy of the supervisor needs a worker of its own
         self._lock = threading.Lock()
 
     def __call__(
@@ -46,24 +45,6 @@ class WorkerReferences:
             generated, intervals = wire.from_arrays(wire.unpack(reply["arrays"], data), len(precisions))
         return inputs or generated, intervals
 
-    def plan(self, vectors: VectorFactory, profile: Profile, seed: int) -> list[PlannedCase]:
-        request = {"op": vectors.op.name, "type": vectors.fmt.name, "profile": vars(profile), "seed": seed}
-        with self._asking(vectors.op.name) as worker:
-            reply = worker.ask("plan", **request, timeout_s=LOAD_TIMEOUT_S)
-        return [PlannedCase(Case(**case), repeats) for case, repeats in reply["planned"]]
-
-    def solve_for(
-        self, vectors: VectorFactory, kernels: Sequence[Kernel], cases: Sequence[Case]
-    ) -> list[TestVector]:
-        """As `VectorFactory.solve_for`."""
-        request = {
-            "action": "solve_slice",
-            "kernels": [asdict(kernel) for kernel in kernels],
-            "cases": [vars(case) for case in cases],
-        }
-        with self._asking(vectors.op.name) as worker:
-            return wire.unpack_vectors(*_exchange(worker, request, NO_BYTES), vectors)
-
     @contextmanager
     def _asking(self, about: object) -> Iterator[Worker]:
         with self._lock:
@@ -77,8 +58,8 @@ class WorkerReferences:
                 raise InfrastructureError(f"the reference failed on {about}: {error}") from None
 
     def _ready(self) -> Worker:
-        if self._worker is None:
-            self._worker = Worker(self._context)
+        if self._worker is None or self._owner != os.getpid():
+            self._worker, self._owner = Worker(self._context), os.getpid()
             if self._suite:
                 self._worker.ask("load", suite=self._suite, timeout_s=LOAD_TIMEOUT_S)
         return self._worker

@@ -3,16 +3,12 @@
 import json
 import struct
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from gate.engine.case import Case
-from gate.engine.cases.vectors import TestVector, VectorFactory
 from gate.engine.ops.base import Inputs
 from gate.reference.floats import Array, Interval
-from gate.reference.precision import Precision
 from gate.runners.backends.base import NO_BYTES, aligned_bytes
 
 Message = dict[str, Any]
@@ -114,19 +110,3 @@ def as_arrays(inputs: Inputs, intervals: Sequence[Interval]) -> dict[str, Array]
 def from_arrays(arrays: dict[str, Array], intervals: int) -> tuple[Inputs, list[Interval]]:
     bounds = [Interval(*(arrays.pop(f"{i}.{part}") for part in _INTERVAL_PARTS)) for i in range(intervals)]
     return arrays, bounds
-
-
-def pack_vectors(solved: Sequence[TestVector]) -> tuple[Message, Array]:
-    described, payload = pack_groups([as_arrays(v.inputs, list(v.intervals.values())) for v in solved])
-    listed = [[vars(vector.case), list(map(vars, vector.intervals))] for vector in solved]
-    return {"vectors": listed, "arrays": described}, payload
-
-
-def unpack_vectors(message: Message, payload: Array, vectors: VectorFactory) -> list[TestVector]:
-    arrays_by_vector = unpack_groups(message["arrays"], payload, len(message["vectors"]))
-    solved = []
-    for (case, precisions), arrays in zip(message["vectors"], arrays_by_vector, strict=True):
-        inputs, bounds = from_arrays(arrays, len(precisions))
-        intervals = dict(zip((Precision(**with_tuples(p)) for p in precisions), bounds, strict=True))
-        solved.append(replace(vectors.given(Case(**case), inputs), intervals=intervals))
-    return solved

@@ -2,24 +2,15 @@
 
 import os
 import shutil
-from collections import deque
 from functools import partial
-from pathlib import Path
 
 import pytest
 
-from gate.engine.hardware.devices import Device
-from gate.engine.ops.registry import Catalog
 from gate.runners.backends import compile_cache
 from gate.runners.backends.base import KernelFault
 from gate.runners.backends.compile_cache import Untraceable, fingerprint
 from gate.runners.backends.cuda import nvrtc
 from gate.runners.backends.vulkan import shaders
-from gate.runners.run import slices
-from gate.runners.run.plan import Test
-from gate.runners.system.environment import WorkerContext
-from gate.runners.worker.backend import Limits, WorkerBackend
-from gate.runners.worker.discovery import read_suite
 from tests.support import toolchains
 
 CUDA = '#include "inner/first.h"\nextern "C" __global__ void k(float* x) { x[0] = VALUE + EXTRA; }\n'
@@ -186,19 +177,3 @@ def test_the_entries_that_were_used_longest_ago_make_room(project, cache, monkey
 
     assert {"a" * 64, "b" * 64, "notes.txt"} <= {path.name for path in cache.iterdir()}
     assert not (cache / ("c" * 64)).exists()
-
-
-@pytest.mark.slow
-def test_spare_cores_compile_what_the_card_will_ask_for(project, cache, monkeypatch):
-    project.copy_example("cuda")
-    suite, context = str(project.root / "gate_suite.py"), WorkerContext(project.root)
-    kernel = read_suite(suite, context).kernels[0]
-    card = Device("cuda", 0, "absent", "gpu", 0, 0, architecture="sm_86")
-    test = Test(kernel, kernel.types[0], WorkerBackend(card, kernel.route, suite, context, Limits()))
-
-    slices.compile_all(deque([test]), Catalog(), suite, context)
-
-    monkeypatch.setattr(nvrtc, "_compile", lambda *_: pytest.fail("it was compiled again"))
-    assert nvrtc.compile_source(
-        Path(kernel.source), "matvec<4>", architecture="sm_86", defines=(), options=kernel.options
-    ).cubin.startswith(b"\x7fELF")

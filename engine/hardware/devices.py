@@ -58,7 +58,12 @@ class Device:
     power_profile: str = ""
     via: str = ""  # the program through which it is reached, if any
     features: tuple[str, ...] = ()  # what it offers to a kernel's `needs`
+    card_bytes: int = 0  # all of its memory, where `memory_bytes` is only what one allocation may have
     properties: dict[str, Any] = field(default_factory=dict)  # for launch functions, such as subgroup_size
+
+    @property
+    def total_bytes(self) -> int:
+        return self.card_bytes or self.memory_bytes
 
     @property
     def id(self) -> str:

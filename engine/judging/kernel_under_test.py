@@ -170,7 +170,7 @@ class KernelUnderTest:
         """Run a failure's earlier cases and then the case itself; return the first finding."""
         device = self.backend.device
         nbytes = max((lay_out(each.op, each.fmt, each.case)[-1].end for each in vectors), default=0)
-        card_share = nbytes / device.memory_bytes if device.kind == "gpu" else 0.0
+        card_share = nbytes / device.total_bytes if device.kind == "gpu" else 0.0
         with self.memory.reserved(host_bytes=HOST_COPIES * nbytes, card_share=card_share) as must_free:
             finding = self._first_finding(vectors)
             if must_free:  # a library's allocator keeps what it has been given

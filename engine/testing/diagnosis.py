@@ -74,7 +74,8 @@ def _case_clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
     if prober.finding.kind == "crash" and case.params:
         patient = replace(prober, deadline=prober.deadline + CRASH_PROBES_S)
     # A fault that needs rare values comes and goes with the size, which would look like a rule.
-    if any(patient.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in (1, 2, 3)):
+    draws = (1,) if prober.finding.is_costly else (1, 2, 3)
+    if any(patient.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in draws):
         yield Clue(f"needs particular values: the same shape passes with other {case.profile} ones")
         return
     for guesses, asked in ((_choice_guesses, patient), (_value_and_size_guesses, prober)):
@@ -89,7 +90,9 @@ def _choice_guesses(prober: Prober, case: Case) -> Iterator[Clue]:
             case.layout, f"an input is {case.layout}"
         )
         yield Clue(f"fails only when {words}", case.layout, f'layout == "{case.layout}"')
-    for name, value in case.params.items():
+    names = list(case.params)
+    for name in _params_that_matter(prober, case, names) if prober.finding.is_costly else names:
+        value = case.params[name]
         choices = dict.fromkeys([*prober.vector.op.params[name], value])
         answers = {
             other: other == value or prober.fails(replace(case, params=case.params | {name: other}))
@@ -101,6 +104,19 @@ def _choice_guesses(prober: Prober, case: Case) -> Iterator[Clue]:
             spelt = ", ".join(f'"{each}"' if isinstance(each, str) else str(each) for each in failing)
             condition = f"{name} == {spelt}" if len(failing) == 1 else f"{name} in [{spelt}]"
             yield Clue(f"fails only when {name} is {words}", f"{name} {words}", condition)
+
+
+def _params_that_matter(prober: Prober, case: Case, names: list[str]) -> list[str]:
+    """Change many at once, since each case that still crashes costs a new process."""
+    listed = prober.vector.op.params
+    others = {name: [value for value in listed[name] if value != case.params[name]] for name in names}
+    changed = {name: values[len(values) // 2] for name, values in others.items() if values}
+    if len(changed) < 2:
+        return list(changed)
+    if prober.fails(replace(case, params=case.params | changed)):
+        return []
+    first, second = list(changed)[: len(changed) // 2], list(changed)[len(changed) // 2 :]
+    return _params_that_matter(prober, case, first) + _params_that_matter(prober, case, second)
 
 
 def _value_and_size_guesses(prober: Prober, case: Case) -> Iterator[Clue]:

@@ -14,7 +14,6 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -43,7 +42,7 @@ def worker_count(groups: int, devices: Sequence[Device], wanted: int | None) -> 
         return 1
     if wanted:
         return max(1, min(wanted, groups))
-    room = [device.memory_bytes // CARD_BYTES for device in devices if device.kind == "gpu"]
+    room = [device.total_bytes // CARD_BYTES for device in devices if device.kind == "gpu"]
     room.append(psutil.virtual_memory().available // HOST_BYTES)
     return max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0)), groups // 2, *room))
 
@@ -122,16 +121,26 @@ Work = Callable[[Iterator[int], Observer, Memory], Iterator[list[Result]]]
 
 
 def in_copies(
-    work: Work, order: Sequence[int], count: int, stop: threading.Event, observer: Observer
+    work: Work, types: dict[int, str], count: int, stop: threading.Event, observer: Observer
 ) -> Iterator[list[Result]]:
-    """Yield each group's results as it ends. If a copy dies, its group is left out."""
-    pending, copies, busy = deque(order), {}, set[Connection]()
+    """Yield each group's results as it ends. If a copy dies, its group is left out.
+
+    `types` gives the groups in order, each with its block format, if any. As far as it can, one copy takes
+    all of a format's groups, since it has then compiled that format's kernels.
+    """
+    pending, copies, busy = list(types), {}, set[Connection]()
+    owners: dict[str, Connection] = {}
+
+    def next_for(connection: Connection) -> int:
+        free = (n for n in pending if not types[n] or owners.setdefault(types[n], connection) is connection)
+        pending.remove(number := next(free, pending[0]))
+        return number
 
     def give_work(connection: Connection) -> None:
         with suppress(ConnectionError):
             if pending and not stop.is_set():
                 busy.add(connection)
-                connection.send_bytes(b"%d" % pending.popleft())
+                connection.send_bytes(b"%d" % next_for(connection))
             else:
                 connection.send_bytes(b"")
 

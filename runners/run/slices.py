@@ -15,10 +15,11 @@ SLICE_CASES = 256  # the smoke profile's lists fit, so their tests end one by on
 
 
 def groups_of(tests: Sequence[Test]) -> list[list[Test]]:
-    """The tests of each op and type, which have the same cases."""
-    grouped: dict[tuple[str, str], list[Test]] = {}
+    """The tests of each op and type, which have the same cases. Those of libggml's regimes share none."""
+    grouped: dict[tuple[str, str, str], list[Test]] = {}
     for test in tests:
-        grouped.setdefault((test.kernel.op, test.type), []).append(test)
+        regime = repr(test.kernel.limits) if test.kernel.route.module == "ggml" else ""
+        grouped.setdefault((test.kernel.op, test.type, regime), []).append(test)
     return list(grouped.values())
 
 

@@ -74,8 +74,15 @@ class Supervisor:
                 for backend in backends_of(tests):
                     backend.finish()
 
-        largest_first = sorted(range(len(groups)), key=lambda number: -len(groups[number]))
-        for finished in in_copies(work, largest_first, count, stop, self.observer):
+        formats = {number: self.catalog.format(group[0].type) for number, group in enumerate(groups)}
+        longest_first = sorted(
+            formats,
+            key=lambda number: -_work_in(groups[number], self.catalog),
+        )
+        types = {
+            number: formats[number].name if formats[number].block > 1 else "" for number in longest_first
+        }
+        for finished in in_copies(work, types, count, stop, self.observer):
             results |= _by_key(finished)
             for result in filterfalse(_may_be_from_sharing, finished):
                 self.observer.finished(result)
@@ -203,6 +210,12 @@ def _start(backend: WorkerBackend) -> None:
     """Open a device while the first references are computed. If that fails, its first test says so."""
     with suppress(Interrupted, InfrastructureError):
         backend.start()
+
+
+def _work_in(group: list[Test], catalog: Catalog) -> int:
+    """A rough measure. More dimensions and parameters give more cases, and more kernels to compile."""
+    op = catalog.op(group[0].kernel.op)
+    return len(group) * (len(op.dims) + len(op.params))
 
 
 def _may_be_from_sharing(result: Result) -> bool:

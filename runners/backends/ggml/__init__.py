@@ -23,4 +23,4 @@ def open_device(target: Sequence[str], index: int, *, sanitized: bool) -> GgmlEx
     entries = find_all(library, backend)
     if index >= len(entries):
         raise DeviceUnavailable(f"{backend} device {index} is gone")
-    return GgmlExecutor(library, entries[index])
+    return GgmlExecutor(library, entries[index], sanitized=sanitized)

@@ -34,13 +34,14 @@ from gate.runners.backends.ggml.model import ModelRun
 from gate.runners.backends.sampling import HostTimer, copies_for
 
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
+KEPT_BYTES = 32 << 20
 CONTEXT_BYTES = 1 << 20  # for the tensors' descriptions and the graph
 ALLOCATION_FAILED = -2  # GGML_STATUS_ALLOC_FAILED
 _CASE_TIME_LIMIT = nullcontext()
 
 
 class GgmlExecutor:
-    def __init__(self, library: Library, entry: GgmlDevice) -> None:
+    def __init__(self, library: Library, entry: GgmlDevice, *, sanitized: bool = False) -> None:
         self.device, self.entry = entry.device, entry
         self.library, self._api = library, library.api
         self._backend = self._api.backend_dev_init(entry.handle, None)
@@ -50,6 +51,9 @@ class GgmlExecutor:
             ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(address)(self._backend, THREADS)
         self._buffer_type = self._api.backend_dev_buffer_type(entry.handle)
         self._compiled: set[tuple[str, Case]] = set()
+        # A sanitizer needs each allocation to end where its case does.
+        self._keeps_buffer = self.device.kind == "gpu" and not sanitized
+        self._kept: Handle | None = None
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         return []  # ggml is asked about each case
@@ -59,7 +63,8 @@ class GgmlExecutor:
             frame, extras = call.data, _extras(graph)
             for node in graph.nodes:  # from these, a run knows which ops it has judged
                 variant(text(self._api.op_desc(node)))
-            with self._uploaded(graph, extras) as (all_bytes, padding):
+            with self._buffer(graph.nbytes) as buffer:
+                all_bytes, padding = self._upload(graph, extras, buffer)
                 self._compute(self._nodes([graph]), self._time_limit(call))
                 after = np.empty_like(extras)
                 self._api.backend_tensor_get(all_bytes, frame.ctypes.data, 0, len(frame))
@@ -84,7 +89,7 @@ class GgmlExecutor:
             count = copies_for(len(call.data), self.device)
             copies = [stack.enter_context(self._graph(call)) for _ in range(count)]
             for graph in copies:
-                stack.enter_context(self._uploaded(graph, _extras(graph)))
+                self._upload(graph, _extras(graph), stack.enter_context(self._allocated(graph.nbytes)))
             compute = partial(self._compute, self._nodes(copies))
             compute(self._time_limit(call))
             yield HostTimer([compute], "wall clock around a ggml graph", max_calls=1, repeats=count)
@@ -115,31 +120,41 @@ class GgmlExecutor:
         api = self._api
         if not (buffer_type := repacking_buffer_type(self.library, self.entry, weights, node)):
             raise KernelFault("unsupported", f"{self.device.backend} does not repack these weights")
-        buffer = api.backend_buft_alloc_buffer(
-            buffer_type, api.backend_buft_get_alloc_size(buffer_type, weights)
-        )
-        if not buffer:
-            raise InfrastructureError(f"{self.device.backend} could not allocate {packed.nbytes:,} bytes")
+        buffer = self._allocate(buffer_type, api.backend_buft_get_alloc_size(buffer_type, weights))
         cleanup.callback(api.backend_buffer_free, buffer)
         api.backend_tensor_alloc(buffer, weights, api.backend_buffer_get_base(buffer))
         api.backend_tensor_set(weights, packed.ctypes.data, 0, packed.nbytes)
 
+    def _buffer(self, nbytes: int) -> AbstractContextManager[Handle]:
+        """Small cases share a buffer. Allocating takes longer than they do, and locks the driver."""
+        if not self._keeps_buffer or nbytes > KEPT_BYTES:
+            return self._allocated(nbytes)
+        self._kept = self._kept or self._allocate(self._buffer_type, KEPT_BYTES)
+        self._api.backend_buffer_reset(self._kept)
+        return nullcontext(self._kept)
+
     @contextmanager
-    def _uploaded(self, graph: GgmlGraph, extras: Array) -> Iterator[tuple[Handle, dict[int, Array]]]:
-        """Yield a tensor over the whole buffer, and what `_bind` returns."""
-        api, frame = self._api, graph.frame
-        buffer = api.backend_buft_alloc_buffer(self._buffer_type, graph.nbytes)
-        if not buffer:
-            raise InfrastructureError(f"{self.device.backend} could not allocate {graph.nbytes:,} bytes")
+    def _allocated(self, nbytes: int) -> Iterator[Handle]:
+        buffer = self._allocate(self._buffer_type, nbytes)
         try:
-            base = api.backend_buffer_get_base(buffer)
-            all_bytes = graph.new("F32", [graph.nbytes // 4])
-            api.backend_tensor_alloc(buffer, all_bytes, base)
-            api.backend_tensor_set(all_bytes, frame.ctypes.data, 0, len(frame))
-            api.backend_tensor_set(all_bytes, extras.ctypes.data, len(frame), len(extras))
-            yield ctypes.addressof(all_bytes), self._bind(graph, buffer, base)
+            yield buffer
         finally:
-            api.backend_buffer_free(buffer)
+            self._api.backend_buffer_free(buffer)
+
+    def _allocate(self, buffer_type: Handle, nbytes: int) -> Handle:
+        if not (buffer := self._api.backend_buft_alloc_buffer(buffer_type, nbytes)):
+            raise InfrastructureError(f"{self.device.backend} could not allocate {nbytes:,} bytes")
+        return int(buffer)
+
+    def _upload(self, graph: GgmlGraph, extras: Array, buffer: Handle) -> tuple[Handle, dict[int, Array]]:
+        """Return a tensor over all of the graph's bytes, and what `_bind` returns."""
+        api, frame = self._api, graph.frame
+        base = api.backend_buffer_get_base(buffer)
+        all_bytes = graph.new("F32", [graph.nbytes // 4])
+        api.backend_tensor_alloc(buffer, all_bytes, base)
+        api.backend_tensor_set(all_bytes, frame.ctypes.data, 0, len(frame))
+        api.backend_tensor_set(all_bytes, extras.ctypes.data, len(frame), len(extras))
+        return ctypes.addressof(all_bytes), self._bind(graph, buffer, base)
 
     def _bind(self, graph: GgmlGraph, buffer: Handle, base: int) -> dict[int, Array]:
         """Point the tensors into the buffer, and return the poison that the backend may have zeroed.

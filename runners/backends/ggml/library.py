@@ -145,6 +145,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_dev_memory": (None, _P, _P, _P),
     "backend_dev_init": (_P, _P, c_char_p),
     "backend_buffer_free": (None, _P),
+    "backend_buffer_reset": (None, _P),
     "backend_buffer_get_base": (_P, _P),
     "backend_buffer_is_host": (c_bool, _P),
     "backend_dev_buffer_type": (_P, _P),

@@ -150,6 +150,7 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
         name,
         "software" if core.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU else "gpu",
         memory_bytes=min(_largest_local_heap(handle), v11.maxMemoryAllocationSize),
+        card_bytes=_largest_local_heap(handle),
         max_array_bytes=limits.maxStorageBufferRange,
         uuid=identity,
         architecture=card.architecture,

@@ -19,7 +19,7 @@ from gate.engine.testing.reproduce import Reproducer
 MAX_TILE = 1024
 COUNTER_EXAMPLES_SOUGHT = 24
 MAX_WORK = 1 << 21
-CRASH_PROBES_S = 30  # more time to find the parameters behind a crash, which costs seconds on a GPU
+CRASH_PROBES_S = 120  # more time to find the parameters behind a crash, each of which costs seconds on a GPU
 
 
 @dataclass
@@ -74,7 +74,7 @@ def _case_clues(prober: Prober, others: Sequence[Case]) -> Iterator[Clue]:
     if prober.finding.kind == "crash" and case.params:
         patient = replace(prober, deadline=prober.deadline + CRASH_PROBES_S)
     # A fault that needs rare values comes and goes with the size, which would look like a rule.
-    draws = (1,) if prober.finding.is_costly else (1, 2, 3)
+    draws = () if prober.finding.is_costly else (1, 2, 3)
     if any(patient.fails(replace(case, seed=case.seed + 2 * draw)) is False for draw in draws):
         yield Clue(f"needs particular values: the same shape passes with other {case.profile} ones")
         return
@@ -106,17 +106,18 @@ def _choice_guesses(prober: Prober, case: Case) -> Iterator[Clue]:
             yield Clue(f"fails only when {name} is {words}", f"{name} {words}", condition)
 
 
-def _params_that_matter(prober: Prober, case: Case, names: list[str]) -> list[str]:
+def _params_that_matter(prober: Prober, case: Case, names: list[str]) -> Iterator[str]:
     """Change many at once, since each case that still crashes costs a new process."""
     listed = prober.vector.op.params
     others = {name: [value for value in listed[name] if value != case.params[name]] for name in names}
     changed = {name: values[len(values) // 2] for name, values in others.items() if values}
-    if len(changed) < 2:
-        return list(changed)
-    if prober.fails(replace(case, params=case.params | changed)):
-        return []
-    first, second = list(changed)[: len(changed) // 2], list(changed)[len(changed) // 2 :]
-    return _params_that_matter(prober, case, first) + _params_that_matter(prober, case, second)
+    if not changed or prober.fails(replace(case, params=case.params | changed)):
+        return
+    if len(names := list(changed)) == 1:
+        yield from names
+        return
+    yield from _params_that_matter(prober, case, names[: len(names) // 2])
+    yield from _params_that_matter(prober, case, names[len(names) // 2 :])
 
 
 def _value_and_size_guesses(prober: Prober, case: Case) -> Iterator[Clue]:

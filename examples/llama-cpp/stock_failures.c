@@ -34,14 +34,14 @@ static void compute(tensor *result) {
     ggml_backend_graph_compute(backend, graph);
 }
 
-// Prints `count` floats from the start of a result, even past its end.
-static void show(tensor *t, int count, const char *expected) {
+// Prints `count` values of a result from `first` on, even past its end.
+static void show(tensor *t, int first, int count, const char *expected) {
     tensor wider = *t;
-    wider.ne[0] = count, wider.ne[1] = wider.ne[2] = wider.ne[3] = 1;
+    wider.ne[0] = first + count, wider.ne[1] = wider.ne[2] = wider.ne[3] = 1;
     float *values = malloc(count * sizeof(float));
-    ggml_backend_tensor_get(&wider, values, 0, count * sizeof(float));
+    ggml_backend_tensor_get(&wider, values, first * sizeof(float), count * sizeof(float));
     printf("expected: %s\ngot:     ", expected);
-    for (int i = 0; i < count; i++) printf(" %g", values[i]);
+    for (int i = 0; i < count; i++) printf(" %g", t->type == GGML_TYPE_I32 ? ((int *)values)[i] : values[i]);
     printf("\n");
 }
 
@@ -54,7 +54,7 @@ static void expert_rows(void) {
     fill(w, 1), fill(x, 127);
     ggml_backend_tensor_set(ids, (int[]){1, 0}, 0, 2 * sizeof(int));
     compute(y);
-    show(y, 4, "4064 4064, and past the end 0 0");
+    show(y, 0, 4, "4064 4064, and past the end 0 0");
 }
 
 // Every value is 1, so any weighting of them must give 1.
@@ -66,11 +66,41 @@ static void capped_attention(int queries, int keys, bool has_mask, float cap) {
     allocate();
     fill(cache, 1);
     compute(y);
-    show(y, 2, "1 1");
+    show(y, 0, 2, "1 1");
 }
 
 static void soft_cap(void) { capped_attention(1, 256, true, 50); }
 static void capped_padding(void) { capped_attention(64, 1, false, 5); }
+
+static void transposed_broadcast(void) {
+    tensor *a = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 2, 1, 4);
+    tensor *columns = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 1, 2, 2);
+    tensor *y = ggml_add(ctx, a, ggml_transpose(ctx, columns));
+    allocate();
+    ggml_backend_tensor_set(columns, (float[]){1, 2, 3, 4}, 0, 4 * sizeof(float));
+    compute(y);
+    show(y, 0, 8, "1 2 3 4 1 2 3 4");
+}
+
+static void integer_rows(void) {
+    tensor *table = ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 513);
+    tensor *y = ggml_get_rows(ctx, table, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 1));
+    allocate();
+    ggml_backend_tensor_set(table, (int[]){7, 8}, 511 * sizeof(int), 2 * sizeof(int));
+    compute(y);
+    show(y, 511, 2, "7 8");
+}
+
+static void long_cumsum(void) {
+    tensor *x = ggml_new_tensor_3d(ctx, GGML_TYPE_F32, 4097, 1, 2);
+    tensor *y = ggml_cumsum(ctx, ggml_permute(ctx, x, 0, 2, 1, 3));
+    allocate();
+    float *twos = malloc(ggml_nbytes(x));
+    for (int i = 0; i < 2 * 4097; i++) twos[i] = 2;
+    ggml_backend_tensor_set(x, twos, 0, ggml_nbytes(x));
+    compute(y);
+    show(y, 4097, 3, "2 4 6");
+}
 
 static void repacked_experts(void) {
     ggml_backend_dev_t device = ggml_backend_get_device(backend);
@@ -84,7 +114,7 @@ static void repacked_experts(void) {
     allocate();
     fill(w, 1), fill(x, 127);
     compute(y);
-    show(y, 2, "4064 4064");
+    show(y, 0, 2, "4064 4064");
 }
 
 static void unimplemented(void) {
@@ -114,6 +144,9 @@ int main(int argc, char **argv) {
     } faults[] = {
         {"expert_rows", expert_rows},
         {"soft_cap", soft_cap},
+        {"transposed_broadcast", transposed_broadcast},
+        {"integer_rows", integer_rows},
+        {"long_cumsum", long_cumsum},
         {"capped_padding", capped_padding},
         {"repacked_experts", repacked_experts},
         {"unimplemented", unimplemented},

@@ -10,6 +10,9 @@ from gate.reference.ops.norm_softmax import softmax_with_error
 from gate.reference.precision import Precision, weight_operand
 
 NEGLIGIBLE_WEIGHT = float(np.exp(-20))  # flash attention kernels flush weights below this to zero
+# Against overflow, a kernel may hold its weights and sums this many times smaller until the end, as ggml's
+# FATTN_KQ_MAX_OFFSET does. Whatever a subnormal float16 loses meanwhile is enlarged by as much.
+HEADROOM = 8
 ORDINARY_VALUE = 16  # models hold values of this size throughout a long cache
 
 
@@ -51,7 +54,7 @@ def _head(
     with np.errstate(invalid="ignore"):
         # Weights are an operand of the second product, and may be summed after they are rounded.
         weight_error = weights * ((1 + relative) * (1 + 2 * rounding) - 1)
-        weight_error += np.where(live, underflow + NEGLIGIBLE_WEIGHT, 0.0)
+        weight_error += np.where(live, HEADROOM * underflow / 2 + NEGLIGIBLE_WEIGHT, 0.0)
         # An online softmax may rescale the sum at each key, and then add to it.
         summing = gamma(2 * live_keys + 2, precision.ulp) + gamma(DECODE_ROUNDINGS, FLOAT32_ULP)
         largest = weights + weight_error
@@ -65,4 +68,4 @@ def _head(
         is_ordinary = largest_value <= ORDINARY_VALUE
         max_radius = np.where(is_ordinary, np.minimum(max_radius, FLOAT16_MAX / 2), max_radius)
         radius = np.where(np.isfinite(radius), np.minimum(radius, max_radius), np.inf)
-    return answer, radius + 2 * live_keys * precision.smallest
+    return answer, radius + HEADROOM * live_keys * precision.smallest  # two roundings for each key

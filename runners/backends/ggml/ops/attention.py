@@ -9,7 +9,8 @@ from gate.engine.api.declaration import Limit
 from gate.engine.case import Case
 from gate.engine.ops.base import Inputs
 from gate.engine.ops.tensor import Tensor
-from gate.reference.floats import Array
+from gate.reference.floats import FLOAT16_MIN_NORMAL, Array
+from gate.reference.ops.attention import HEADROOM
 from gate.runners.backends.base import KernelFault
 from gate.runners.backends.ggml.graph import GgmlGraph
 from gate.runners.backends.ggml.kernels import flash_attention
@@ -209,7 +210,14 @@ def _attend(q: Array, k: Array, v: Array, mask: Array, sinks: Array, case: Case)
     if case.softcap:
         logits = case.softcap * np.tanh(logits / case.softcap)
     weights, v = _weights(logits, mask, sinks, case), v.repeat(case.group, axis=1)
-    return np.swapaxes(weights @ v + _running_sums_error(weights, v), 1, 2)
+    out = weights @ v
+    return np.swapaxes(out + (_running_sums_error(weights, v) + _headroom_error(out)), 1, 2)
+
+
+def _headroom_error(out: Array) -> Values:
+    """Zero, with what sums that are held scaled down lose where they are subnormal in float16."""
+    subnormal = np.minimum(np.abs(out), FLOAT16_MIN_NORMAL)
+    return (subnormal * 1.0 - subnormal) * HEADROOM
 
 
 def _running_sums_error(weights: Array, v: Array) -> Values:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 
 from gate.engine.case import Case
 from gate.engine.cases.filter import parse
@@ -52,17 +53,21 @@ def diagnose(
     `is_known` marks the failures that have another cause, and so say nothing about this one.
     """
     diagnosis = Diagnosis()
-    if reproducer.repeated < reproducer.reruns or reproducer.varies:
+    is_racy = reproducer.repeated < reproducer.reruns or reproducer.varies
+    if is_racy:
         diagnosis.add(Clue("differs between identical runs, as a race or uninitialised memory would"))
     elif len(reproducer.vectors) > 1:
         diagnosis.add(Clue("depends on what an earlier case left behind, such as stale scratch memory"))
-    elif reproducer.reruns:
+    # A write that always strays has a region, even if it races with the right ones.
+    always_strays = reproducer.finding.kind == "stray_write" and reproducer.repeated == reproducer.reruns
+    if reproducer.reruns and len(reproducer.vectors) == 1 and (always_strays or not is_racy):
         deadline = time.monotonic() + budget_s
         prober = Prober(subject, reproducer.vectors[0], reproducer.finding, deadline, is_known)
         with suppress(TimeoutError, Interrupted, InfrastructureError):
-            for clues in (wrong_outputs.output_clues(prober), _case_clues(prober, others)):
-                for clue in clues:
-                    diagnosis.add(clue)
+            for clue in chain(
+                () if is_racy else wrong_outputs.output_clues(prober), _case_clues(prober, others)
+            ):
+                diagnosis.add(clue)
     return diagnosis
 
 

@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from statistics import median
 
 from gate.engine.case import NAN_VALUES, Case, CaseError, op_label
@@ -20,7 +21,12 @@ from gate.engine.judging.same_failure import compare_outputs
 from gate.engine.records import Accuracy, Failure, Outcome, Result
 from gate.engine.testing.causes import MAX_CAUSES, Cause
 from gate.engine.testing.diagnosis import Diagnosis, diagnose
-from gate.engine.testing.reproduce import Investigation, Reproducer, rerun_after_a_timeout
+from gate.engine.testing.reproduce import (
+    RERUNS_OF_A_RARE_FAILURE,
+    Investigation,
+    Reproducer,
+    rerun_after_a_timeout,
+)
 from gate.engine.text import counted
 from gate.reference.floats import Array, Interval
 
@@ -196,7 +202,7 @@ class Trial:
         for known in (known for known in self._known if self._can_run(known.pinned)):
             if not (reproducer := self._try(known.pinned, expects_a_hang=known.kind == "timeout")):
                 self._notes.append(now_passes(known.reason))
-            elif known.is_unchanged(reproducer.finding, self.subject.allowed(reproducer.vectors[-1])):
+            elif self._fails_as_pinned(known, reproducer):
                 self._still_failing.append(known)
                 if reproducer.finding.is_costly:
                     self._costly_failures.append(known)
@@ -204,6 +210,13 @@ class Trial:
                 self._notes.append(f"the case of a known failure ({known.reason}) now fails in another way")
                 unexpected.append(reproducer)
         return next((r for r in unexpected if not self._is_known(r.vectors[-1].case, r.finding)), None)
+
+    def _fails_as_pinned(self, known: PinnedFailure, reproducer: Reproducer) -> bool:
+        """A race may have given one output each time that it was saved. It must still give that sometimes."""
+        allowed, finding = self.subject.allowed(reproducer.vectors[-1]), reproducer.finding
+        tries = RERUNS_OF_A_RARE_FAILURE if finding.got is not None and known.is_like(finding) else 0
+        reruns = (self._attempt(reproducer.vectors) for _ in range(tries))
+        return any(each and known.is_unchanged(each, allowed) for each in chain([finding], reruns))
 
     def _try_all(self, all_series: Iterable[VectorSeries]) -> TrialResult | None:
         if self._is_over:

@@ -4,7 +4,10 @@ import pytest
 import gate
 from gate.engine.case import Case
 from gate.engine.cases.filter import parse
-from tests.support.inprocess import trial
+from gate.engine.cases.generate import PlannedCase
+from gate.engine.cases.vectors import VectorSeries
+from gate.engine.testing.trial import PinnedFailure, Trial
+from tests.support.inprocess import subject_of, trial
 from tests.support.numpy_kernels import silu
 
 pytestmark = pytest.mark.slow
@@ -67,3 +70,32 @@ def test_a_fault_with_no_diagnosed_region_gets_one_from_the_cases_that_failed():
     region = parse(result.failure.region)
     assert region.holds(result.failure.case)
     assert not region.holds(Case("silu", "F32", {"rows": 40, "cols": 300}))
+
+
+def racing(calls):
+    """Past the end of every odd row count, with a first value that depends on who wins."""
+
+    def kernel(case, x, out):
+        calls.append(case)
+        silu(case, x, out)
+        if case.rows % 2:
+            np.lib.stride_tricks.as_strided(out[-1], (case.cols + 1,))[-1] = 1
+            out[0, 0] = 1000 * (1 + len(calls) % 3)
+
+    return kernel
+
+
+def test_a_stray_write_that_races_still_gets_its_region():
+    assert trial(racing([]), "silu").failure.where == "rows % 2 != 0"
+
+
+@pytest.mark.parametrize(("saved_value", "outcome"), [(3000, "known_failure"), (-7000, "fail")])
+def test_a_known_race_must_sometimes_give_the_output_that_was_saved(saved_value, outcome):
+    subject = subject_of(racing([]), "silu")
+    vector = subject.vectors.of(Case("silu", "F32", {"rows": 1, "cols": 4}))
+    output = subject.attempt(vector).got
+    output[0, 0] = saved_value
+    known = PinnedFailure("a race", VectorSeries([vector]), "stray_write", output=output)
+    even = PlannedCase(vector.case.resized(rows=2))
+
+    assert Trial(subject, shrink_s=0, known=[known]).run([], [even]).result.outcome == outcome

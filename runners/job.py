@@ -8,6 +8,7 @@ from typing import Protocol
 from gate.engine.benchmark.sweeps import ModelShapes, Sweeps
 from gate.engine.case import Case, Profile
 from gate.engine.cases.vectors import ReferenceProvider
+from gate.engine.gating.scope import Scope, Shard
 from gate.engine.records import Compilation, OpCoverage, Result, TestedDevice, Untested
 from gate.runners.config.project import Project
 from gate.runners.worker.backend import Limits
@@ -23,6 +24,8 @@ class Job:
     seed: int = 0
     backends: tuple[str, ...] = ()  # all that are usable, if empty; a name, or a device such as "cuda:1"
     selection: str = ""
+    scope: Scope = field(default_factory=Scope)  # what a change can affect
+    shard: Shard = field(default_factory=Shard)
     sanitizer: str = ""
     workers: int | None = None  # on each device, in place of gate.toml's
     card: str | None = None
@@ -34,6 +37,11 @@ class Job:
     model_shapes: ModelShapes = field(default_factory=dict)  # products are judged at these too, and timed
     # Another source of a reference for the suite's own ops and formats, given what the suite declares.
     references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None
+
+    kept: "KeptResults | None" = None  # for the base of a comparison
+
+    def runs_command(self, name: str, backends: Sequence[str]) -> bool:
+        return self.shard.has(name) and self.scope.has_command(backends)
 
     @property
     def backend_names(self) -> set[str]:
@@ -51,6 +59,28 @@ class Part:
     compilations: list[Compilation] = field(default_factory=list)
     untested_types: list[str] = field(default_factory=list)
     op_coverage: list[OpCoverage] = field(default_factory=list)
+
+
+class KeptResults(Protocol):
+    """Results of the same code, settings and machine, from earlier jobs."""
+
+    def load(self, name: str) -> Part:
+        """Empty if there are none."""
+
+    def save(self, name: str, part: Part) -> None: ...
+
+
+def unaffected(test: str, backend: str, device: str, *, kernel: str = "") -> Result:
+    return Result(
+        test=test,
+        backend=backend,
+        device=device,
+        kernel=kernel,
+        outcome="skipped",
+        cases=0,
+        reason="the change cannot affect it",
+        unaffected=True,
+    )
 
 
 class Observer(Protocol):

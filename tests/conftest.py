@@ -24,6 +24,7 @@ for _name in environment.recorded():
 if "PYTEST_XDIST_WORKER" not in os.environ:
     _cache = tempfile.TemporaryDirectory(prefix="gate-test-cache-")
     os.environ["GATE_CACHE_DIR"] = _cache.name
+    os.environ["GATE_PROJECT_CACHE_DIR"] = "off"  # two tests may commit the same tree
 
 
 def pytest_collection_modifyitems(items):

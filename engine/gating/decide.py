@@ -1,6 +1,6 @@
 """Where a commit's verdict is decided: `decide` turns its runs and jobs into the state of its check.
 
-1. Set aside the runs that do not count, and apply the maintainers' acceptances to the rest (eligibility.py).
+1. Merge shards, set aside the runs that do not count, and apply acceptances to the rest (eligibility.py).
 2. List what the commit must have, and find the status of each such obligation (`_obligations`).
 3. Combine those into one state (`_check_state`).
 
@@ -20,6 +20,7 @@ from gate.engine.gating.eligibility import (
     exclusion_reason,
 )
 from gate.engine.gating.policy import CardRequirement, Policy, accepting
+from gate.engine.gating.shards import merging
 from gate.engine.records import DeclaredPart, ExitCode, Gap, Run, Stack
 
 CheckState = Literal["success", "failure", "pending", "approval", "no_answer"]
@@ -121,9 +122,10 @@ def decide(
     A comparison with one of the `other_bases` does not count. Any of the `problems` rules out success.
     """
     everything, by_runner = _Evidence(), []
+    whole = merging([run for runner in runners for run in runner.runs])
     for runner in runners:
         evidence = _Evidence(jobs=list(runner.jobs))
-        for run in runner.runs:
+        for run in {whole[run.id].id: whole[run.id] for run in runner.runs}.values():
             if reason := exclusion_reason(run, commit, is_change=is_change, other_bases=other_bases):
                 evidence.excluded.append((run, reason))
             else:
@@ -132,6 +134,10 @@ def decide(
         everything.add(evidence)
 
     obligations = list(_obligations(policy, by_runner, everything))
+    # Every runner would find the same in the same two commits, so one that is busy need not be waited for.
+    if harmless := next((e.run for e in everything.eligible if e.run.affects_nothing and not e.gaps), None):
+        obligations = [Obligation("any", "any runner", ObligationStatus("passed", run=harmless))]
+        everything.jobs = [job for job in everything.jobs if not job.is_open]
     runs = [eligible.run for eligible in everything.eligible]
     problems = [*(Gap(kind="policy_unreadable", message=text) for text in policy.problems), *problems]
     state = _check_state(obligations, runs, everything.jobs, problems)

@@ -113,6 +113,8 @@ class EligibleRun:
         """Whether a test passed. Timings alone will do only on a device for which the project has no test."""
         run = self.run
         results = [r for r in run.results if r.device in devices and r.kernel != PLACEHOLDER]
+        if results and all(result.unaffected for result in results):
+            return True
         if results or (run.untested and not run.results):
             return any(result.outcome == "pass" for result in results)
         # A [[bench]] that gate.toml names as a control has been judged if it did not move.

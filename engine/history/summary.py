@@ -21,6 +21,7 @@ from gate.engine.records import (
     Gap,
     Outcome,
     Record,
+    Result,
     Run,
     Stack,
     TestedDevice,
@@ -156,14 +157,22 @@ def code_of(run: Run) -> CodeSummary:
 def summaries_of(run: Run, *, calibration: bool = False) -> Iterator[RunSummary]:
     """Pass `calibration` for the base run of a calibration, which does not record that itself."""
     calibration = calibration or bool(run.comparison and run.comparison.calibration)
+    # What was reused or left out was not tested here, so it must not look like news of the card.
+    old = {result.device for result in run.results if result.reused or result.unaffected}
+    old -= {result.device for result in _tested(run)} | {b.device for b in run.benchmarks if b.value}
     for device in run.projects_devices:
-        yield _device(run, device, calibration)
+        if device.id not in old:
+            yield _device(run, device, calibration)
     for architecture in dict.fromkeys(c.architecture for c in run.compilations):
         yield _architecture(run, [c for c in run.compilations if c.architecture == architecture])
 
 
+def _tested(run: Run) -> list[Result]:
+    return [result for result in run.results if not (result.reused or result.unaffected)]
+
+
 def _device(run: Run, device: TestedDevice, calibration: bool) -> RunSummary:
-    results = [result for result in run.results if result.device == device.id]
+    results = [result for result in _tested(run) if result.device == device.id]
     # That the project builds, or that the starter's placeholder passes, says nothing of the card.
     tests = [r for r in results if r.outcome != "pass" or not (r.test == BUILD or r.kernel == PLACEHOLDER)]
     benchmarks = [bench for bench in run.benchmarks if bench.device == device.id and not bench.control]

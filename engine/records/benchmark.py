@@ -54,6 +54,7 @@ class Benchmark(Record):
     blocking: bool = False  # it fails the comparison
     accepted: bool = False  # a maintainer accepted its slowdown for this commit
     control: bool = False  # the change cannot affect it, so it shows whether the machine was steady
+    identical: bool = False  # it is `same` without being timed, since both sides run the same bytes
     note: str = ""  # a remark for people
     reporter: str = ""  # who measured it: the `source` column of an imported table
     method: str = ""  # how it was timed, such as `CUDA graph`

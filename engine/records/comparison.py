@@ -52,6 +52,7 @@ class Comparison(Record):
     policy_digest: str = ""  # a hash of the settings that came from the base branch; empty for the defaults
     policy_commit: str = ""  # the tip of the base branch, where that is ahead of the base
     calibration: bool = False  # both sides are builds of one commit, and the benchmarks carry margins
+    affects_nothing: bool = False  # only documents changed, so nothing was built and there is no `base`
     accepted: list[str] = []  # the `-k` expressions that were accepted, for the head's commit alone
     changes: list[Change] = []  # the tests that fail, were fixed or were lost
     sweeps: list[Sweep] = []

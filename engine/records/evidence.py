@@ -8,7 +8,7 @@ A run with a failure exits 1. Otherwise, one with a gap has no answer and exits 
 3. for `gate compile`, something was compiled (the other steps do not apply to it);
 4. every required backend was tested;
 5. for `gate compare`, every test and benchmark is accounted for;
-6. something of the project's own was judged or timed.
+6. something of the project's own was judged or timed, unless the change cannot affect it.
 """
 
 from collections import Counter
@@ -40,7 +40,9 @@ def gaps_of(run: "Run") -> list[Gap]:
     if run.judged_only_the_placeholder:
         message = "only the placeholder from `gate init` was tested: declare your kernels in gate_suite.py"
         gaps.append(Gap(kind="placeholder", message=message))
-    elif not (gaps or run.judged or run.timed):
+    elif not (
+        gaps or run.judged or run.timed or run.affects_nothing or any(r.unaffected for r in run.results)
+    ):
         gaps.append(Gap(kind="nothing_tested", message="nothing was tested"))
     return gaps
 
@@ -83,7 +85,7 @@ def _untested_backends(run: "Run") -> Iterator[Gap]:
             message = f"{untested.backend} was not tested, because {untested.reason}"
             yield Gap(kind="backend_untested", message=message, backend=untested.backend)
     active = {result.backend for result in run.results if result.outcome in (*JUDGED, "error")}
-    idle = {result.backend for result in run.results} - active
+    idle = {result.backend for result in run.results if not result.unaffected} - active
     idle -= {untested.backend for untested in run.untested}
     for backend in sorted(filter(run.requires, idle)):
         message = f"every {backend} test is unsupported or skipped here"

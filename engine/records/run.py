@@ -135,6 +135,8 @@ class Result(Record):
     further: list["Result"] = []  # the same test's later failures, each of which has another cause
     accuracy: Accuracy | None = None  # over the cases that a kernel passed
     excused: Excused | None = None  # the details, if a command's test is a known failure
+    reused: bool = False  # it is a base's, from an earlier job with the same code and stack
+    unaffected: bool = False  # it was `skipped`, because the change cannot affect it
     # A comparison needs these, and they are never stored.
     declined_cases: list[Case] = Field(default=[], exclude=True, repr=False)
     passed_cases: list[Case] = Field(default=[], exclude=True, repr=False)  # of a test that failed
@@ -233,6 +235,9 @@ class Run(Code):
     seed: int  # the seed from which the cases were drawn
     selection: str = ""  # the `-k` expression
     partial: bool = False  # it holds only part of the project's tests, as when a suite is named
+    shard: tuple[int, int] | None = None  # from `--shard`: its number, and how many there are
+    shard_options: list[str] = []  # the further options that must be the same in each shard
+    scoped: bool = False  # it leaves out what the change cannot affect
     sanitizer: str = ""  # the tool that `--sanitizer` named
     setup: list[str] = []  # the commands that a runner's owner has it run first
     assets: dict[str, str] = {}  # the SHA-256 of each file that a runner supplied, by its path in the project
@@ -298,8 +303,12 @@ class Run(Code):
 
     @property
     def is_partial(self) -> bool:
-        """Whether -k or a named suite left part of the project out."""
-        return self.partial or bool(self.selection)
+        """Whether -k, --shard or a named suite left part of the project out."""
+        return self.partial or bool(self.selection or self.shard)
+
+    @property
+    def affects_nothing(self) -> bool:
+        return self.comparison is not None and self.comparison.affects_nothing
 
     def requires(self, backend: str) -> bool:
         """Whether a pass needs this backend. The bundled kernels check whatever hardware is here."""

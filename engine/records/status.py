@@ -40,7 +40,9 @@ def partial_gaps(run: Run) -> list[Gap]:
     """The gap of a run that was asked for only part of the project."""
     if not run.is_partial:
         return []
-    if run.selection:
+    if run.shard:
+        message = f"only shard {run.shard[0]} of {run.shard[1]} ran"
+    elif run.selection:
         message = f"only -k {run.selection} ran"
     elif run.source == "reported":
         message = "it reports only part of the tests"
@@ -56,6 +58,10 @@ def gaps_on(run: Run, device: TestedDevice) -> list[Gap]:
     """
     tests_alone = run.model_copy(update={"comparison": None, "base": None})
     gaps = [*partial_gaps(run), *(gap for gap in tests_alone.gaps if gap.kind not in _ABOUT_THE_PROJECT)]
+    if run.scoped:
+        gaps.append(Gap(kind="partial", message="only what a change could affect ran"))
+    if any(result.reused and result.device == device.id for result in run.results):
+        gaps.append(Gap(kind="partial", message="some results were reused from an earlier run"))
     if run.failed_build or not any(result.device == device.id for result in run.results):
         return [gap for gap in gaps if gap.device in ("", device.id)]
     same_backend = [other for other in run.devices if other.stack.backend == device.stack.backend]

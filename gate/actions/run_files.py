@@ -56,7 +56,7 @@ def receive(paths: Sequence[Path], labels: Sequence[str] = ()) -> ReceivedRuns:
     senders = {file: _sender(file, name, labels) for file, name in files.items()}
     for file, (runner, _) in sorted(senders.items(), key=lambda item: item[1]):
         try:
-            runs = _read(file)
+            runs = read_runs(file)
             if owner := next((owners[run.id] for run in runs if owners.get(run.id, runner) != runner), None):
                 if runner not in labels:
                     continue
@@ -89,7 +89,7 @@ def _sender(file: Path, name: str, labels: Sequence[str]) -> tuple[str, int]:
     return runner, int(attempt[2])
 
 
-def _read(file: Path) -> list[Run]:
+def read_runs(file: Path) -> list[Run]:
     try:
         if file.stat().st_size > MAX_RESULT_BYTES or not file.is_file():
             raise UsageError(f"it is not a file of at most {MAX_RESULT_BYTES >> 20} MiB")

@@ -17,8 +17,8 @@ from gate.runners.agent.launch import job_environment
 from gate.runners.agent.sandbox import Sandbox
 from gate.runners.checkout.worktrees import scratch_for
 from gate.runners.config.project import STATE_FOLDER, Project
-from gate.runners.system import locks
-from gate.runners.system.git import top_level
+from gate.runners.system import cache, locks
+from gate.runners.system.git import repository_name, top_level
 
 MODE_VARIABLE = "GATE_SANDBOX"  # the machine's owner sets it to "off" or "network"
 READ_VARIABLE = "GATE_SANDBOX_READ"  # more files and folders to show, separated as in PATH
@@ -31,6 +31,7 @@ def run_sandboxed(project: Project, arguments: Sequence[str]) -> int:
     if mode not in ("", "on", "off", "network"):
         raise UsageError(f"{MODE_VARIABLE} is {mode!r}; it can be on, off or network")
     if mode == "off":
+        os.environ.update(dict.fromkeys((cache.CACHE_VARIABLE, cache.PROJECT_VARIABLE), "off"))
         os.execv(sys.executable, gate)  # so that a cancelled job's signal reaches it
     if not (top := top_level(project.root)):
         raise UsageError("this folder is not in a git repository")
@@ -40,8 +41,9 @@ def run_sandboxed(project: Project, arguments: Sequence[str]) -> int:
         read=[*_extra_paths(credentials.parent), *_python_environment(credentials.parent)],
         locks=os.environ.get(locks.FOLDER_VARIABLE) or locks.DEFAULT_FOLDER,
         network=mode == "network",
+        project_cache=str(cache.project_cache(repository_name(top)) or ""),
     )
-    env = job_environment(project.config.env)
+    env = job_environment([*project.config.env, "GATE_SHARD"])
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     with scratch_for(top) as scratch:

@@ -29,6 +29,7 @@ for command in (
     run.replay,
     compare.compare,
     compare.calibrate,
+    run.merge,
     run.compile,
     run.devices,
     report.report,

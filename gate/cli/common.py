@@ -80,6 +80,15 @@ Workers = Annotated[
         help="Processes that test on each device. Default: one per core.",
     ),
 ]
+ShardOption = Annotated[
+    str,
+    typer.Option(
+        "--shard",
+        metavar="I/N",
+        envvar="GATE_SHARD",
+        help="Run one of N shares of the tests, for `gate merge`.",
+    ),
+]
 SanitizerOption = Annotated[
     str | None,
     typer.Option(

@@ -11,6 +11,7 @@ from gate.cli.common import check_card, finish, keep
 from gate.cli.run import report
 from gate.engine.errors import UsageError, unknown
 from gate.engine.files import empty
+from gate.engine.gating.scope import Shard
 
 if TYPE_CHECKING:
     from gate.runners.compare.request import CompareRequest
@@ -79,6 +80,11 @@ def compare(
     env: common.Env = None,
     card: common.CardOption = None,
     workers: common.Workers = None,
+    shard: common.ShardOption = "",
+    fresh: Annotated[
+        bool,
+        typer.Option("--fresh", help="Reuse nothing, and leave out nothing that the change cannot affect."),
+    ] = False,
 ) -> None:
     """Show what a change broke, fixed, slowed and sped up. It builds and runs both commits here."""
     from gate.runners.compare.request import Commits, CompareRequest
@@ -90,11 +96,12 @@ def compare(
     origin = _origin(head)
     job = working_tree_job(origin, selection, backend, profile, seed, timeout, card)
     request = CompareRequest(
-        job=replace(job, model_shapes=common.model_shapes(model), workers=workers),
+        job=replace(job, model_shapes=common.model_shapes(model), workers=workers, shard=Shard.parse(shard)),
         commits=Commits.named(origin.root, base, head, exact=exact),
         timeout_s=timeout,
         ggml=common.ggml_inside(origin.root, ggml),
         timed=bench,
+        fresh=fresh,
         time_cap_s=time_cap,
         cards=cards,
         accepted=tuple(accept or ()),

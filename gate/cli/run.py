@@ -14,6 +14,7 @@ from gate.cli import common
 from gate.engine.case import SMOKE
 from gate.engine.errors import UsageError
 from gate.engine.files import empty
+from gate.engine.gating.scope import Shard
 from gate.engine.hardware.devices import CUDA_ARCHITECTURE
 
 REPLAY_REPEATS = 3
@@ -41,6 +42,7 @@ def run(
     sanitizer: common.SanitizerOption = None,
     card: common.CardOption = None,
     workers: common.Workers = None,
+    shard: common.ShardOption = "",
     pin_failures: Annotated[
         bool,
         typer.Option("--pin-failures", help="Add each failure to gate.toml as a known one, with its case."),
@@ -72,6 +74,7 @@ def run(
         sanitizer=common.sanitizer_name(sanitizer),
         card=card,
         workers=workers,
+        shard=Shard.parse(shard),
         model=model and model.resolve(),
         model_shapes=common.model_shapes(model),
     )
@@ -93,6 +96,40 @@ def run(
             show_pinned(pinned)
     if card and names_devices_late and not record.failed_build:
         common.check_card(card, record, may_refuse=not (record.exit_code or problems))
+    common.finish(record, problems)
+
+
+def merge(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="The run file of each shard.")],
+    json: common.RunFile = None,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write JUnit XML here.")] = None,
+    db: common.DatabaseOption = None,
+) -> None:
+    """Give one verdict for the shards of a run or a comparison. They must come from like cards."""
+    from gate.actions.run_files import read_runs
+    from gate.engine.gating.shards import merged
+    from gate.reports import comparison, document
+    from gate.reports.run import show_run
+    from gate.runners.config.project import find_root
+
+    shards = []
+    for file in files:
+        try:
+            shards += read_runs(file)
+        except UsageError as error:
+            raise UsageError(f"{file}: {error}") from None
+    if json and any(json.resolve() == file.resolve() for file in files):
+        raise UsageError(f"--json would overwrite the shard {json}")
+    empty(json)
+    empty(junit)
+    record, root = merged(shards), find_root(Path.cwd().resolve())
+    common.check_writable(json)
+    common.check_writable(junit)
+    problems = common.keep(record, common.open_database(db, root), json, junit)
+    if record.comparison:
+        problems += report(lambda: document.show(comparison.document(record, root), "table"))
+    else:
+        problems += report(lambda: show_run(record, root))
     common.finish(record, problems)
 
 

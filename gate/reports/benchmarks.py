@@ -119,6 +119,8 @@ def _shown_labels(labelled: list[tuple[AxisLabel, Benchmark]], most: int) -> tup
 def _entry(benchmark: Benchmark | None) -> str:
     if benchmark is None:
         return ""
+    if benchmark.identical:
+        return "identical"
     mark = _MARKS.get(benchmark.verdict or "")
     return (
         "no value"

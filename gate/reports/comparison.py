@@ -45,12 +45,16 @@ def summary(run: Run) -> Iterator[str]:
     compared = run.comparison
     assert compared is not None
     kinds = Counter(change.kind for change in compared.changes)
-    if run.failed_build:
+    if compared.affects_nothing:
+        yield text.AFFECTS_NOTHING
+    elif run.failed_build:
         yield "the head does not build"
     elif kinds["new_failure"]:
         yield counted(kinds["new_failure"], "new failure")
     elif run.judged:
         yield f"no new failure in {counted(len(run.judged), 'test')}"
+    elif any(result.unaffected for result in run.results):
+        yield "the change can affect no test on this machine"
     if lost := {(c.test, c.device) for c in compared.changes if c.blocking and c.kind in LOST_COVERAGE}:
         yield f"lost coverage in {counted(len(lost), 'test')}"
     if worse := sum(change.blocking and change.kind == "less_accurate" for change in compared.changes):
@@ -65,8 +69,10 @@ def summary(run: Run) -> Iterator[str]:
 
 
 def speed_summary(timed: list[Benchmark]) -> str:
-    verdicts = Counter(benchmark.verdict for benchmark in timed)
+    verdicts = Counter(benchmark.verdict for benchmark in timed if not benchmark.identical)
     counts = [f"{verdicts[v]:,} {v.replace('_', ' ')}" for v in _OTHER_VERDICTS if verdicts[v]]
+    if identical := sum(benchmark.identical for benchmark in timed):
+        counts.append(f"{identical:,} with identical code")
     if not verdicts["slower"]:
         return ", ".join(counts)
     counts.insert(0, counted(verdicts["slower"], "regression"))
@@ -167,6 +173,9 @@ def places(run: Run) -> Iterator[str]:
 
 
 def notes(run: Run, compared: Comparison, wanted: Sequence[str]) -> Iterator[str]:
+    if compared.affects_nothing:
+        yield from (*text.messages(compared.notes), "--fresh builds and tests both commits anyway.")
+        return
     stacks, gaps = _stacks(run), run.gaps
     for control in (benchmark for benchmark in run.benchmarks if benchmark.control and benchmark.interval):
         change = f"{benchmarks.percent(control.change)} ({benchmarks.interval(control)})"

@@ -16,7 +16,7 @@ from gate.reports import pull_request_findings as findings
 from gate.reports.document import code, markdown_table
 from gate.reports.markdown import bullets, clipped, link, prose, within
 from gate.reports.pull_request_findings import Links, blamed_tests
-from gate.reports.text import natural, place
+from gate.reports.text import AFFECTS_NOTHING, natural, not_repeated, place
 
 MAX_ROWS, MAX_BACKENDS = 60, 10
 
@@ -69,6 +69,9 @@ def report(
         *(_instructions(decision) if commands else ()),
         *(f"**Note:** {prose(note)}" for note in notes[:10]),
         _untested(decision),
+        " ".join(
+            map(prose, list(dict.fromkeys(line for run in decision.runs for line in not_repeated(run)))[:10])
+        ),
         *findings.failures(decision.runs, links),
         *findings.bisections(bisections),
         *findings.losses(decision.runs),
@@ -120,7 +123,15 @@ def _why_waiting(decision: Decision) -> str:
 
 
 def _why_passed(decision: Decision) -> str:
-    passed = [stack for stack, status in decision.stacks if status.status == "passed"]
+    if any(run.affects_nothing for run in decision.runs):
+        return AFFECTS_NOTHING
+    passed = [
+        stack
+        for stack, status in decision.stacks
+        if status.status == "passed" and not _is_unaffected(stack, status)
+    ]
+    if not passed and any(run.scoped for run in decision.runs):
+        return "the change can affect no test on these runners"
     configs = {(stack.label, stack.driver) for stack in passed if stack.kind != "cpu"}
     labels = sorted({label for label, _ in configs}) or ["the CPU"]
     why = "no new failure" if any(run.comparison for run in decision.runs) else "no failure"
@@ -132,6 +143,14 @@ def _why_passed(decision: Decision) -> str:
     if all(stack.kind != "gpu" for stack in passed):
         why += "; no GPU was tested"
     return why
+
+
+def _is_unaffected(stack: Stack, status: ObligationStatus) -> bool:
+    """Whether it passed only because the change cannot affect any test there."""
+    if not status.run or status.status != "passed":
+        return False
+    devices = devices_of(status.run, stack.__eq__)
+    return {result.unaffected for result in status.run.results if result.device in devices} == {True}
 
 
 def _why_failed(decision: Decision) -> str:
@@ -225,6 +244,8 @@ def _cell(stack: Stack, status: ObligationStatus, links: Links) -> str:
     icon, word = _STATES[status.status]
     if not status.run:
         return f"{icon} {word}"
+    if _is_unaffected(stack, status):
+        return link("not affected", links.run(status.run))
     word = link(f"**{word}**" if status.status == "failed" else word, links.run(status.run))
     counts = ", ".join(f"{count:,} {what}" for what, count in _counts(status.run, stack).items() if count)
     return f"{icon} {word} ({counts})" if counts else f"{icon} {word}"
@@ -232,7 +253,8 @@ def _cell(stack: Stack, status: ObligationStatus, links: Links) -> str:
 
 def _counts(run: Run, stack: Stack) -> dict[str, int]:
     devices = devices_of(run, stack.__eq__)
-    outcomes = Counter(result.outcome for result in run.results if result.device in devices)
+    results = [result for result in run.results if result.device in devices]
+    outcomes = Counter(result.outcome for result in results if not result.unaffected)
     changes = [c for c in (run.comparison.changes if run.comparison else ()) if c.device in devices]
     verdicts = Counter(b.verdict for b in run.benchmarks if b.device in devices and not b.control)
     return {
@@ -245,6 +267,7 @@ def _counts(run: Run, stack: Stack) -> dict[str, int]:
         "already failing": sum(change.kind == "already_failing" for change in changes),
         "known to fail": outcomes["known_failure"],
         "not run": outcomes["unsupported"] + outcomes["skipped"],
+        "not affected": sum(result.unaffected for result in results),
         "with an error": outcomes["error"],
     }
 

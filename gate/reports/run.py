@@ -165,7 +165,7 @@ def run_notes(run: Run) -> Iterator[str]:
     yield from left_out(run)
     for note in dict.fromkeys(result.note for result in run.results if result.note):
         yield f"{_name_tests([result for result in run.results if result.note == note])}: {note}."
-    if run.selection and not run.results and not run.untested and run.complete:
+    if run.selection and not run.shard and not run.results and not run.untested and run.complete:
         yield f"No test id matches -k {run.selection!r}."
     if any(result.kernel == PLACEHOLDER for result in run.results) and not run.judged_only_the_placeholder:
         yield PLACEHOLDER_NOTE

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gate.engine.history.status import CodeVersion, ConfigStatus
     from gate.engine.history.trends import RecordedRatio
 
+AFFECTS_NOTHING = "no changed file can affect a test, so nothing was built or run"
 BUNDLED_NOTE = "These results are from gate's bundled kernels. They check the device, not the project."
 _COMPILED = {"pass": "compiles", "fail": "does not compile"}
 BACKEND_ADVICE = (
@@ -32,7 +33,21 @@ def place(stack: Stack) -> str:
     return f"{stack.label} with {stack.driver}" if has_driver else stack.label
 
 
+def not_repeated(run: Run) -> Iterator[str]:
+    """The work that a comparison saved."""
+    if tests := sum(result.unaffected for result in run.results):
+        yield f"Not run, since the change cannot affect them: {counted(tests, 'test')}."
+    if benchmarks := sum(benchmark.identical for benchmark in run.benchmarks):
+        yield f"Not timed, since their code is byte for byte the same: {counted(benchmarks, 'benchmark')}."
+    if run.base and (reused := sum(result.reused for result in run.base.results)):
+        results = counted(len(run.base.results), "result")
+        yield f"Reused from an earlier job with this base: {reused:,} of its {results}."
+
+
 def left_out(run: Run) -> Iterator[str]:
+    if run.shard:
+        yield f"This is shard {run.shard[0]} of {run.shard[1]}. `gate merge` gives the verdict of them all."
+    yield from not_repeated(run)
     if cases := sum(result.left_out for result in run.results):
         yield f"Left out: {counted(cases, 'case')} too large for the memory here."
     if partial := [result for result in run.results if result.largest_share <= 1 / 2]:

@@ -29,7 +29,7 @@ from gate.runners.config.load import read_config
 from gate.runners.config.project import CONFIG_FILE, Project
 from gate.runners.config.schema import Config
 from gate.runners.job import Job, Observer
-from gate.runners.system import environment
+from gate.runners.system import cache, environment
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
 
@@ -175,9 +175,11 @@ def _comparison(spec: JobSpec, origin: Project, context: WorkerContext, observer
 def _run(spec: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
     """Test one commit, under the base's policy if the job has a base."""
     job = _job(spec, origin)
-    with scratch_for(origin.root) as worktrees:
+    # Its build is kept, since the next pull request will be much like it.
+    with scratch_for(origin.root, fixed_path=True) as worktrees:
         policy, _ = read_policy(origin, spec.base or spec.head, spec.head, worktrees.folder)
-        tested = build_and_test(Builder(worktrees, context, observer), spec.head, "head", job, policy)
+        builder = Builder(worktrees, context, observer, project_cache=cache.project_cache(spec.repository))
+        tested = build_and_test(builder, spec.head, "head", job, policy)
         tested.end_workers()
     return tested.run
 

@@ -10,7 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, retry_if_exception_type, stop_after_attempt
@@ -24,7 +24,7 @@ from gate.runners.agent.executors import ExecutionStatus, JobExecutor
 from gate.runners.agent.repository import FetchFailed, Mirror
 from gate.runners.agent.sandbox import Sandbox
 from gate.runners.agent.spool import SpooledJob, write_durably
-from gate.runners.system import locks
+from gate.runners.system import cache, locks
 
 SUPPLIED_FILE = "supplied.json"  # the set-up commands and asset hashes that go into the run file
 FETCH_ATTEMPTS = 4
@@ -101,6 +101,12 @@ def prepare(
     Mirror(mirror, repository, should_stop).fetch(spec)
     assets, passed = config.assets_of(spec.repository), launch.passed_names(config, settings)
     sandbox = sandbox_for(config, [str(mirror), *assets.values()], fork=spec.fork)
+    kept = cache.project_cache(spec.repository)
+    sandbox = replace(sandbox, project_cache=str(kept or ""), writes_cache=not spec.fork)
+    # A fork that its runner's owner lets run unconfined is given no cache, and leaves none.
+    caches = {cache.PROJECT_VARIABLE: str(kept or "off")}
+    if spec.fork and not config.sandboxes(fork=True):
+        caches = dict.fromkeys((cache.CACHE_VARIABLE, cache.PROJECT_VARIABLE), "off")
     invocation = launch.Invocation(
         arguments=[
             *("job", "-", "--attached", f"--repository={mirror}"),
@@ -116,7 +122,9 @@ def prepare(
     supplied = {"setup": setup, "assets": execute.asset_hashes(assets)}
     write_durably(job.folder / SUPPLIED_FILE, json.dumps(supplied))
     write_durably(job.folder / launch.LAUNCH_FILE, json.dumps(asdict(invocation)))
-    write_durably(job.script, launch.script_for(config, settings, "launch", [str(job.folder)], slot.pins))
+    write_durably(
+        job.script, launch.script_for(config, settings, "launch", [str(job.folder)], {**slot.pins, **caches})
+    )
 
 
 class JobHandler:

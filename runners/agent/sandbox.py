@@ -14,6 +14,7 @@ from subprocess import DEVNULL
 
 import gate
 from gate.engine.errors import InfrastructureError
+from gate.runners.system import cache
 from gate.runners.system.locks import make_folder
 
 _FOR_EVERY_JOB = (
@@ -36,6 +37,7 @@ _INSTALLATION_PARTS = (
 SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc", "/opt", "/sys", "/nix/store")
 DRIVERS = ("/run/opengl-driver", "/run/nvidia/driver")
 DEVICES = ("nvidia*", "dri", "kfd", "dxg", "accel")
+CACHE_MOUNT = "/tmp/gate-cache"
 APPARMOR_SWITCH = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 _PROBE = 'if test -r "$1" && test -s "$1"; then echo readable; else "$2" -Pc "$3" && printf hidden; fi'
 _NO_NAMESPACE = re.compile(r"bwrap: .*(?:uid map|RTM_NEW|namespace)")
@@ -57,11 +59,18 @@ class Sandbox:
     own_toolchains: bool = False  # whether toolchains in the home folder are shown too
     read: list[str] = field(default_factory=list)
     hide: list[str] = field(default_factory=list)
+    project_cache: str = ""  # the project's folder of kept builds and results
+    writes_cache: bool = False  # never for a fork
 
     def prefix(self, scratch: Path, env: Mapping[str, str]) -> list[str]:
         """The words that go before a command. `scratch` is an empty folder for whatever it writes."""
         if self.wrapper:  # sudo and its like reset the environment
-            per_user = re.compile(r"HOME|USER|LOGNAME|TMPDIR|DISPLAY|XDG_\w+")
+            per_user = re.compile(r"HOME|USER|LOGNAME|TMPDIR|DISPLAY|XDG_\w+|S?CCACHE_DIR")
+            env = {
+                **env,
+                cache.CACHE_VARIABLE: "off",
+                cache.PROJECT_VARIABLE: "off",
+            }  # its user may be a fork's too
             return [*self.wrapper, "env", *(f"{k}={v}" for k, v in env.items() if not per_user.fullmatch(k))]
         if not (program := shutil.which("bwrap")):
             raise InfrastructureError("bubblewrap is not installed")
@@ -72,6 +81,7 @@ class Sandbox:
             *("--proc", "/proc", "--dev", "/dev"),
             *(word for device in devices for word in ("--dev-bind", device, device)),
             *self._mounts(scratch, env),
+            *("--unsetenv", "CCACHE_DIR", "--unsetenv", "SCCACHE_DIR", *self._cache_mount()),
             *("--setenv", "TMPDIR", "/tmp", "--chdir", "/", "--"),
         ]
 
@@ -96,6 +106,20 @@ class Sandbox:
             if _NO_NAMESPACE.search(cause) and _apparmor_restricts_namespaces():
                 cause += f". {_APPARMOR_REMEDY}"
             raise InfrastructureError(f"{what} does not work: {cause}")
+
+    def _cache_mount(self) -> list[str]:
+        """A job that may write there also keeps the caches of its compilers and its driver."""
+        with suppress(OSError):
+            if self.project_cache:
+                Path(self.project_cache).mkdir(mode=0o700, parents=True, exist_ok=True)
+                words = ["--bind" if self.writes_cache else "--ro-bind", self.project_cache, CACHE_MOUNT]
+                variables = {cache.PROJECT_VARIABLE: CACHE_MOUNT}
+                if self.writes_cache:
+                    variables |= dict.fromkeys(
+                        ("XDG_CACHE_HOME", cache.CACHE_VARIABLE), f"{CACHE_MOUNT}/tools"
+                    )
+                return [*words, *(word for pair in variables.items() for word in ("--setenv", *pair))]
+        return ["--setenv", cache.PROJECT_VARIABLE, "off"]
 
     def _mounts(self, scratch: Path, env: Mapping[str, str]) -> list[str]:
         token, home, locks = Path(self.token_file).resolve(), Path.home().resolve(), Path(self.locks)

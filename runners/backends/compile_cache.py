@@ -14,7 +14,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-CACHE_VARIABLE = "GATE_CACHE_DIR"  # "off" keeps nothing from one command to the next
+from gate.runners.system.cache import cache_root
+
 FOLDER_VARIABLE = "GATE_COMPILED"  # for one temporary checkout, whose files are sure not to change
 MAX_BYTES = 512 << 20
 MAX_FILES = 5000  # that one source may include
@@ -53,11 +54,8 @@ def cached(
 
 
 def cache_folder() -> Path | None:
-    if named := os.environ.get(CACHE_VARIABLE):
-        return None if named.lower() == "off" else Path(named, "compiled")
-    with suppress(RuntimeError):  # there is no home folder
-        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "gpu-kernel-gate", "compiled")
-    return None
+    root = cache_root()
+    return root and root / "compiled"
 
 
 def build_id(program: str) -> tuple[int, str]:
@@ -113,7 +111,13 @@ def _evict(folder: Path) -> None:
 
 
 def fingerprint(source: Path, options: Sequence[str], *, start: Path, toolkit: Sequence[Path] = ()) -> str:
-    """A digest of the source and all that it may include, wherever the project lies.
+    return trace(source, options, start=start, toolkit=toolkit)[0]
+
+
+def trace(
+    source: Path, options: Sequence[str], *, start: Path, toolkit: Sequence[Path] = ()
+) -> tuple[str, list[Path]]:
+    """A digest of the source and all that it may include, wherever the project lies, and those files.
 
     Folders in `options` are relative to `start`. `toolkit` has the compiler's own folders of headers.
     """
@@ -138,7 +142,7 @@ def fingerprint(source: Path, options: Sequence[str], *, start: Path, toolkit: S
             digest.update(b"%d," % (numbers[header] if header else -1))
         if len(pending) > MAX_FILES:
             raise Untraceable
-    return digest.hexdigest()
+    return digest.hexdigest(), pending
 
 
 def _normalised(path: Path) -> Path:

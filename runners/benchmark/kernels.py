@@ -197,7 +197,8 @@ def command_timers(
     """A command that names no backend is run whatever --backend says, since it may be for that one."""
     wanted = {api_of(name) for name in job.backend_names}
     for bench in benches:
-        if not (wanted and bench.backend) or api_of(bench.backend) in wanted:
+        is_wanted = not (wanted and bench.backend) or api_of(bench.backend) in wanted
+        if is_wanted and job.runs_command(bench.name, bench.backends):
             for point in bench.points:
                 yield CommandTimer(bench=bench, point=point, context=context, reachable=reachable)
 

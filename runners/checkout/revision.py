@@ -1,5 +1,6 @@
 """One commit, checked out and built in its own worktree, with its own gate.toml, import path and caches."""
 
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,14 @@ from pathlib import Path
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.records import Outcome, Result, Run
 from gate.runners.backends import compile_cache
+from gate.runners.checkout.kept_builds import KeptBuilds
 from gate.runners.checkout.worktrees import Assets, Worktrees, link_assets
 from gate.runners.config.load import read_config
 from gate.runners.config.project import BUNDLED, CONFIG_FILE, SUITE_FILE, Project, ggml_suite
 from gate.runners.config.schema import Config
 from gate.runners.external.run import build, unbuilt
 from gate.runners.job import Job, Observer, Part
-from gate.runners.system import isolation
+from gate.runners.system import cache, hardware, isolation
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import git, main_names, repository_name
 
@@ -29,6 +31,7 @@ class BuiltRevision:
     assets: Assets
     build: Part = field(default_factory=Part)
     has_config: bool = True  # False if its gate.toml could not be read
+    key: str = ""  # a digest of all that its build depends on, apart from its tree and its path
 
     @property
     def config(self) -> Config:
@@ -52,6 +55,7 @@ class Builder:
     observer: Observer
     borrowed: Sequence[str] = ()  # files that the working tree supplies to a commit that lacks them
     ggml: Path | None = None  # a build folder, from the project's root
+    project_cache: Path | None = None  # where builds are kept, if they are
 
     def build(self, commit: str, name: str, job: Job, configure: Callable[[Job], Job]) -> BuiltRevision:
         """Check out a commit in the worktree `name`, read its gate.toml, and run its build steps.
@@ -68,10 +72,27 @@ class Builder:
             job = configure(replace(job, project=project, suite=None if suite == BUNDLED else suite))
         except UsageError as error:
             return replace(revision.failed("fail", error), has_config=False)
+        revision = replace(revision, job=job)
         try:
-            return replace(revision, job=job, build=build(job, revision.context, self.observer))
+            return self._built(revision)
         except InfrastructureError as error:
-            return replace(revision, job=job).failed("error", error)
+            return revision.failed("error", error)
+
+    def _built(self, revision: BuiltRevision) -> BuiltRevision:
+        job, context, home = revision.job, revision.context, revision.job.project.home
+        if not self.project_cache:
+            return replace(revision, build=build(job, context, self.observer))
+        checkout = Path(context.variables["GATE_CHECKOUT"])
+        env = {name: value.replace(str(checkout), "") for name, value in context.env.items()}
+        assets = {os.path.relpath(path, home): stamp for path, stamp in revision.assets.stamps.items()}
+        borrowed = [(home / name).read_bytes() for name in self.borrowed]
+        folder, steps = context.root.relative_to(checkout), revision.config.build
+        cards = hardware.installed()  # a build may target the cards that it finds
+        key = cache.digest(cache.machine_key(env), cards, assets, borrowed, folder, steps)
+        if not steps:
+            return replace(revision, key=key)
+        kept = KeptBuilds(self.project_cache, checkout, cache.digest(key, checkout)[:32])
+        return replace(revision, key=key, build=kept.build(job, context, self.observer))
 
     def _check_out(self, commit: str, name: str, job: Job) -> BuiltRevision:
         origin, worktrees, context = job.project, self.worktrees, self.context
@@ -86,6 +107,10 @@ class Builder:
         variables = {**isolation.variables(checkout, worktrees.repository), **caches, **context.variables}
         # Otherwise an error message that lists a set would differ between two revisions.
         variables["PYTHONHASHSEED"] = context.env.get("PYTHONHASHSEED", "0")
+        # With these, ccache and sccache share objects between checkouts.
+        variables |= dict.fromkeys(("CCACHE_BASEDIR", "SCCACHE_BASEDIRS"), str(checkout)) | {
+            "CCACHE_NOHASHDIR": "1"
+        }
         variables |= isolation.cargo_variables(checkout, root, context.env)
         job = replace(job, project=Project(root, Config(), origin.root, bool(missing)))
         context = replace(context, root=root, variables=variables)

@@ -1,9 +1,10 @@
 """Temporary git worktrees, which are removed even if gate is killed, and the assets linked into them."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -20,14 +21,16 @@ from gate.runners.system.git import (
     top_level,
 )
 
+FIXED_FOLDERS = 64
 # Reads a repository and a worktree on alternate lines until gate closes the pipe or dies, then cleans up.
 _JANITOR = """
 trap '' HUP INT TERM
 made=$(cat)
-chmod -R u+rwX "$1"; rm -rf "$1" || { sleep 2; rm -rf "$1"; }
+chmod -R u+rwX "$1"; rm -rf "$1"/* || { sleep 2; rm -rf "$1"/*; }
 printf '%s\\n' "$made" | while IFS= read -r repository && IFS= read -r worktree; do
     git -C "$repository" worktree remove --force --force "$worktree"
 done
+rm -rf "$1"  # only now may another job take its name
 """
 
 
@@ -71,8 +74,17 @@ class Worktrees:
         self._janitor.stdin.write(bytes(repository) + b"\n" + bytes(worktree) + b"\n")
         self._janitor.stdin.flush()
         self._made.append((repository, worktree))
+        # --force, since git may remember a worktree at this path from before a power cut.
         run_git(
-            repository, "worktree", "add", "--quiet", "--detach", str(worktree), commit, config=WHOLE_CHECKOUT
+            repository,
+            "worktree",
+            "add",
+            "--force",
+            "--quiet",
+            "--detach",
+            str(worktree),
+            commit,
+            config=WHOLE_CHECKOUT,
         )
         self._add_submodules(repository, worktree)
 
@@ -103,9 +115,18 @@ def _local_submodule(repository: Path, path: str, commit: str) -> Path | None:
     return next((folder for folder in candidates if git(folder, "cat-file", "-e", commit) is not None), None)
 
 
+def _new_folder() -> Path:
+    """The first free one of a few fixed names, since a build can only be resumed at its own path."""
+    for number in range(FIXED_FOLDERS):
+        with suppress(FileExistsError):
+            (folder := Path(tempfile.gettempdir(), f"gate-{os.getuid()}-{number}")).mkdir(mode=0o700)
+            return folder
+    return Path(tempfile.mkdtemp(prefix="gate-"))
+
+
 @contextmanager
-def scratch_for(repository: Path) -> Iterator[Worktrees]:
-    folder = Path(tempfile.mkdtemp(prefix="gate-")).resolve()
+def scratch_for(repository: Path, *, fixed_path: bool = False) -> Iterator[Worktrees]:
+    folder = (_new_folder() if fixed_path else Path(tempfile.mkdtemp(prefix="gate-"))).resolve()
     janitor = subprocess.Popen(
         ["/bin/sh", "-c", _JANITOR, "sh", folder],
         cwd="/",

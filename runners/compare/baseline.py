@@ -10,8 +10,9 @@ from functools import cached_property
 from gate.engine.case import Case, split_op_key
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
 from gate.engine.errors import InfrastructureError
-from gate.engine.records import FAILING, Outcome, Run
+from gate.engine.records import FAILING, Outcome, Result, Run
 from gate.runners.checkout.revision import Builder, BuiltRevision
+from gate.runners.compare.kept_results import ResultFiles
 from gate.runners.compare.request import CompareRequest
 from gate.runners.config.schema import Config
 from gate.runners.job import Job, Observer
@@ -26,6 +27,10 @@ MAX_ANCESTORS = 5  # each costs a build
 NO_PLAN = Plan(Declarations(), [], [])
 
 ResultKey = tuple[str, str]  # a test and a device
+
+
+def key_of(result: Result) -> ResultKey:
+    return result.test, result.device
 
 
 @dataclass(frozen=True)
@@ -50,9 +55,9 @@ class TestedRevision:
     def build_error(self) -> str | None:
         return self.built.failure.reason if self.built.failure else None
 
-    @property
+    @cached_property
     def tests(self) -> dict[ResultKey, Test]:
-        return {(test.id, test.backend.device.id): test for test in self.plan.tests}
+        return {test.key: test for test in self.plan.tests}
 
     def end_workers(self) -> None:
         for backend in self.plan.backends:
@@ -77,7 +82,10 @@ def build_and_test(
         return replace(job, project=replace(job.project, config=config))
 
     began = datetime.now(UTC), time.monotonic()
-    tested = _test(builder.build(commit, name, job, under_policy), builder.observer)
+    built = builder.build(commit, name, job, under_policy)
+    if job.is_base and built.key and builder.project_cache:
+        built = replace(built, job=replace(built.job, kept=ResultFiles.of(built, builder.project_cache)))
+    tested = _test(built, builder.observer)
     return replace(tested, run=with_duration(tested.run, *began))
 
 

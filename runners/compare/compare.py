@@ -5,11 +5,13 @@ from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from typing import Any
 
 from gate.engine.api.declaration import Kernel
 from gate.engine.benchmark.sweeps import Sweeps, flaws
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.gating.policy import accepting
+from gate.engine.gating.scope import Shard
 from gate.engine.records import FAILING, DeclaredPart, Gap, Note, Run
 from gate.engine.records.benchmark import DECIDED
 from gate.engine.records.comparison import CALIBRATION_ID, Change, Comparison
@@ -17,19 +19,23 @@ from gate.engine.selection import matcher
 from gate.engine.text import listed
 from gate.runners.benchmark.results import sweeps_of
 from gate.runners.benchmark.session import TimingSetup
+from gate.runners.checkout.changed_files import scope_of
 from gate.runners.checkout.revision import Builder, has_file, settings_files, with_repository
 from gate.runners.checkout.worktrees import Worktrees, repository_of, scratch_for
 from gate.runners.compare import resources
 from gate.runners.compare.baseline import Baseline, References, TestedRevision, build_and_test, with_duration
 from gate.runners.compare.correctness import Correctness
+from gate.runners.compare.identity import Identity
 from gate.runners.compare.lost_coverage import lost_benchmarks, lost_compile_checks, lost_tests
 from gate.runners.compare.request import CompareRequest, check_pinned_cases, read_policy
 from gate.runners.compare.speed import Pairing, SpeedComparison, TimingResults
 from gate.runners.config.schema import EVERY_KERNEL, Config
 from gate.runners.job import Job, Observer
 from gate.runners.run.plan import check_backend_names
+from gate.runners.run.run import Recorder
+from gate.runners.system import cache
 from gate.runners.system.environment import WorkerContext
-from gate.runners.system.git import git
+from gate.runners.system.git import describe_commit, git, repository_name
 from gate.runners.worker.backend import Limits
 
 
@@ -38,7 +44,10 @@ def run_comparison(request: CompareRequest, context: WorkerContext, observer: Ob
     for expression in (request.job.selection, *request.accepted):  # bad usage is reported before a long build
         matcher(expression)
     began = datetime.now(UTC), time.monotonic()
-    with scratch_for(repository_of(request.origin.root)) as worktrees, ExitStack() as cleanup:
+    with (
+        scratch_for(repository_of(request.origin.root), fixed_path=True) as worktrees,
+        ExitStack() as cleanup,
+    ):
         run = _Comparer(request, worktrees, cleanup, context, observer).run()
     return with_duration(accepting(run, request.accepted), *began)
 
@@ -60,6 +69,9 @@ class _Comparer:
 
     def run(self) -> Run:
         self._read_policy()
+        self._find_scope()
+        if not self.request.job.scope.parts:
+            return self._record_without_testing()
         try:
             base = self._test_base("base", self.request.commits.base)
             baseline = Baseline(base, self._test_ancestor)
@@ -103,6 +115,32 @@ class _Comparer:
             if note.kind == "uncommitted":  # say so before the long wait
                 self.observer.warn(note.message)
 
+    def _find_scope(self) -> None:
+        request, commits = self.request, self.request.commits
+        if request.job.shard.count > 1 and self.policy.ratio:
+            raise UsageError(
+                "--shard cannot be used with a [[ratio]], whose benchmarks must be timed together"
+            )
+        if request.takes_shortcuts and not self.gaps:
+            scope = scope_of(request.origin.root, commits.base, commits.head, self.policy)
+            self.request = replace(request, job=replace(request.job, scope=scope))
+
+    def _record_without_testing(self) -> Run:
+        origin, commits = self.request.origin, self.request.commits
+        job = replace(self.request.job, commands=True, selection="", shard=Shard())
+        run = Recorder(job).run(describe_commit(origin.root, {}, commits.head), [])
+        comparison = self._comparison(affects_nothing=True, notes=self.notes)
+        return with_repository(run, origin, pr=True).model_copy(update={"comparison": comparison})
+
+    def _comparison(self, **fields: Any) -> Comparison:
+        commits = self.request.commits
+        return Comparison(
+            base_commit=commits.base,
+            policy_commit="" if commits.policy == commits.base else commits.policy,
+            policy_digest=self.policy_digest,
+            **fields,
+        )
+
     def _borrowed(self) -> list[str]:
         """The working tree's files that neither commit has. Lent to one alone, a fault would seem shared."""
         origin, commits = self.request.origin, (self.request.commits.base, self.request.commits.head)
@@ -122,7 +160,9 @@ class _Comparer:
 
     def _test(self, name: str, commit: str, job: Job) -> TestedRevision:
         self.observer.note(f"{name}: {commit[:7]}")
-        builder = Builder(self.worktrees, self.context, self.observer, self._borrowed(), self.request.ggml)
+        request = self.request
+        kept = cache.project_cache(repository_name(request.origin.root)) if request.takes_shortcuts else None
+        builder = Builder(self.worktrees, self.context, self.observer, self._borrowed(), request.ggml, kept)
         tested = build_and_test(builder, commit, name, job, self.policy, self._configure)
         self.cleanup.callback(tested.end_workers)
         return tested
@@ -158,6 +198,7 @@ class _Comparer:
     def _timing_setup(self) -> TimingSetup:
         request, settings = self.request, self.policy.compare
         time_cap_s, cards = request.time_cap_s or settings.time_cap_s, request.cards or settings.cards
+        cards *= request.job.shard.count
         settings = settings.model_copy(update={"time_cap_s": time_cap_s, "cards": cards})
         return TimingSetup(request.job, self.context, settings, request.margins, self.worktrees.folder)
 
@@ -172,7 +213,10 @@ class _Comparer:
             return
         pairing = Pairing(self._timing_setup, base, head, references, self.changes)
         if head.job.sweeps:
-            pairing.add_kernels(head.job.sweeps)
+            # A ratio or a control needs its benchmarks' values, whether or not they changed.
+            needs_values = self.policy.ratio or head.built.config.ratio or self.policy.compare.control
+            identity = Identity(base, head) if self.request.takes_shortcuts and not needs_values else None
+            pairing.add_kernels(head.job.sweeps, identity)
         pairing.add_commands()
         pairing.setup.add_controls(pairing.pairs, self.cleanup)
         base.end_workers()
@@ -194,13 +238,10 @@ class _Comparer:
         return replace(tested, run=tested.run.model_copy(update={"compilations": compilations}))
 
     def _record(self, base: TestedRevision, head: TestedRevision, *, complete: bool) -> Run:
-        request, commits, speed = self.request, self.request.commits, self.speed
+        request, speed = self.request, self.speed
         compiled = base.run.compilations, head.run.compilations
-        comparison = Comparison(
-            base_commit=commits.base,
-            policy_commit="" if commits.policy == commits.base else commits.policy,
+        comparison = self._comparison(
             base_run=base.run.id,
-            policy_digest=self.policy_digest,
             calibration=request.calibration,
             changes=[*self.changes, *speed.changes, *resources.changes(*compiled)],
             sweeps=sweeps_of(speed.benchmarks),
@@ -211,7 +252,9 @@ class _Comparer:
             gaps=[*self.gaps, *_gaps(request, base, head, speed), *speed.gaps] if complete else [],
         )
         devices = {device.id: device for device in (*speed.devices, *head.run.devices)}
-        benches = head.built.config.bench if request.timed else []
+        benches = [
+            b for b in head.built.config.bench if request.timed and head.job.scope.has_command(b.backends)
+        ]
         declared = [DeclaredPart(kind="bench", name=b.name, backend=b.backend or "") for b in benches]
         # A backend that was asked for may have only benchmarks.
         decided = (b for b in speed.benchmarks if b.verdict in DECIDED and not b.control)
@@ -219,6 +262,10 @@ class _Comparer:
         fields = {
             "id": CALIBRATION_ID + head.run.id if request.calibration else head.run.id,
             "complete": complete,
+            "shard_options": [
+                *head.run.shard_options,
+                *(["timed"] if request.timed and head.run.shard else []),
+            ],
             "declared": [*head.run.declared, *declared],
             "untested": [part for part in head.run.untested if part.tests or part.backend not in timed],
             "devices": sorted(devices.values(), key=lambda device: device not in head.run.devices),
@@ -255,7 +302,11 @@ def _revision_notes(base: TestedRevision, head: TestedRevision, policy: Config) 
         message = "The base branch's [compare] settings apply. The head's take effect once they are merged."
         yield Note(kind="policy", message=message)
     seen = {result.test for result in (*base.run.results, *head.run.judged)}
-    not_run = [r for r in head.run.results if r.outcome in ("unsupported", "skipped") and r.test not in seen]
+    not_run = [
+        r
+        for r in head.run.results
+        if r.outcome in ("unsupported", "skipped") and r.test not in seen and not r.unaffected
+    ]
     if not_run:
         names = listed(list(dict.fromkeys(result.test for result in not_run)))
         reason = " ".join((not_run[0].reason or "").split())
@@ -283,7 +334,7 @@ def _gaps(
     if request.timed:
         for flaw in flaws(head.built.config.sweep, declared.kernels, declared.catalog):
             yield Gap(kind="bad_sweep", message=flaw)
-    if not (head.run.results or head.run.untested or speed.benchmarks):
+    if not (head.run.results or head.run.untested or speed.benchmarks or head.run.shard):
         yield Gap(kind="nothing_tested", message=f"nothing was tested{_why_nothing(request, head.job)}")
 
 

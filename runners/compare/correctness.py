@@ -1,10 +1,8 @@
 """Which of the head's failures are new, and which of the base's are fixed.
 
-A declared kernel's failing case is tried on the base. A `[[test]]` command has no saved case, so it is
-rerun on both sides.
+A declared kernel's failing case is tried on the base. A `[[test]]` command's is rerun: see reruns.py.
 """
 
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,30 +13,26 @@ from gate.engine.cases.vectors import VectorSeries
 from gate.engine.errors import NO_OUTPUT, InfrastructureError
 from gate.engine.judging.accuracy import less_accurate_cases
 from gate.engine.judging.differential import (
-    FAILURES_WHEN_OUT_OF_TIME,
-    MAX_RERUN_S,
     Blame,
     DifferentialKernel,
     blame,
     can_run,
 )
-from gate.engine.judging.error_messages import Similarity, compare_messages, missing_in
+from gate.engine.judging.error_messages import missing_in
 from gate.engine.judging.judge import Finding
 from gate.engine.judging.kernel_under_test import KernelUnderTest
 from gate.engine.records import BUILD, FAILING, JUDGED, Failure, Result
 from gate.engine.records.comparison import Change, ChangeKind
 from gate.engine.testing.trial import PinnedFailure, Trial
 from gate.engine.text import counted
-from gate.runners.compare.baseline import References, ResultKey, TestedRevision
-from gate.runners.external.run import run_tests
+from gate.runners.compare.baseline import References, ResultKey, TestedRevision, key_of
+from gate.runners.compare.reruns import FailureHistory, blame_by_reruns
 from gate.runners.job import Observer
 from gate.runners.parsers.logs import NOT_RUN
 from gate.runners.run.case_store import CaseStore
 from gate.runners.run.known_failures import hides_tests, is_whole_command
 from gate.runners.run.supervisor import timed_cases
 
-MAX_RERUNS = 50
-MAX_FAILURES_IN_A_ROW = 10
 SEARCH_TIME_FACTOR = 3  # the time to search for a new failure, as a multiple of the profile's for shrinking
 
 _CHANGES: dict[Blame, tuple[ChangeKind, str]] = {
@@ -50,86 +44,6 @@ _CHANGES: dict[Blame, tuple[ChangeKind, str]] = {
     "more_often": ("undecided", "it fails sometimes on the base, and every time on the head"),
     "only_later": ("undecided", "the base passed until the head was built; the two may share a build folder"),
 }
-
-
-@dataclass
-class FailureHistory:
-    """Every failure of one command's test, on either side."""
-
-    base: list[Result]
-    head: list[Result]
-    # The base passed at first, and the head never has. Only a pass shows that the head's failure is flaky.
-    awaits_a_pass: bool = False
-    base_passed_again: bool = False
-
-    @property
-    def is_in_doubt(self) -> bool:
-        if unshared := self.unshared():
-            return len(unshared) < FAILURES_WHEN_OUT_OF_TIME
-        return self.awaits_a_pass and len(self.head) < MAX_FAILURES_IN_A_ROW
-
-    def unshared(self) -> list[Similarity]:
-        """How similar to the base's each failure of the head is, leaving out those that are the same."""
-        return [similarity for similarity in map(self._similarity, self.head) if similarity != "same"]
-
-    def _similarity(self, result: Result) -> Similarity:
-        outcomes = ("fail", "flaky") if result.outcome in ("fail", "flaky") else (result.outcome,)
-        on_base = [failure.whole_reason for failure in self.base if failure.outcome in outcomes]
-        return compare_messages(result.whole_reason, on_base)
-
-    def blame(self, tries: int) -> Blame:
-        if not (unshared := self.unshared()):
-            if not self.awaits_a_pass:
-                return "both"
-            return "more_often" if self.base_passed_again else "only_later"
-        if len(unshared) < min(tries, FAILURES_WHEN_OUT_OF_TIME):
-            return "unclear" if self.base else "too_rare"
-        if not self.base:
-            return "alone"
-        return "unclear" if "unsure" in unshared else "differs"
-
-
-def _command_passed(key: ResultKey, results: list[Result]) -> bool:
-    """Whether `key` names a whole command that ended well. Only one that ends badly has a result itself."""
-    command, device = key
-    tests = [r for r in results if r.device == device and f"{r.test}/".startswith(f"{command}/")]
-    return bool(tests) and all(result.outcome != "error" and result.test != command for result in tests)
-
-
-def blame_by_reruns(
-    suspects: dict[ResultKey, FailureHistory], base: TestedRevision, head: TestedRevision, observer: Observer
-) -> dict[ResultKey, Blame]:
-    """Each suspect has failed once on the head. If one is in doubt, both sides run again at least once."""
-
-    def rerun(tested: TestedRevision) -> None:
-        results = run_tests(tested.job, tested.built.context, observer).results
-        failing = {_key(result): result for result in results if result.outcome in FAILING}
-        passing = {_key(result) for result in results if result.outcome == "pass"}
-        for key, failures in suspects.items():
-            if key in failing:
-                (failures.base if tested is base else failures.head).append(failing[key])
-            elif key in passing or _command_passed(key, results):
-                if tested is base:
-                    failures.base_passed_again = True
-                else:
-                    failures.awaits_a_pass = False
-
-    def in_doubt() -> bool:
-        return any(failures.is_in_doubt for failures in suspects.values())
-
-    if in_doubt():
-        observer.note("running the test commands again, to tell a new failure from an old or flaky one")
-    deadline, tries = time.monotonic() + MAX_RERUN_S, 1
-    while in_doubt() and (tries == 1 or (tries < MAX_RERUNS and time.monotonic() < deadline)):
-        rerun(base)
-        if in_doubt():
-            rerun(head)
-        tries += 1
-    return {key: failures.blame(tries) for key, failures in suspects.items()}
-
-
-def _key(result: Result) -> ResultKey:
-    return result.test, result.device
 
 
 def _change(result: Result, kind: ChangeKind, reason: str) -> Change:
@@ -172,9 +86,9 @@ class Correctness:
         blamed = {(c.test, c.device) for c in changes if c.kind in ("new_failure", "narrowed")}
         declined = []
         for result in self.head.run.results:
-            if _key(result) in self._on_base and _key(result) not in blamed:
+            if key_of(result) in self._on_base and key_of(result) not in blamed:
                 try:
-                    declined.append(self._newly_declined(result, self._on_base[_key(result)]))
+                    declined.append(self._newly_declined(result, self._on_base[key_of(result)]))
                 except InfrastructureError as error:
                     reason = f"the cases that it declines could not be tried on the base: {error}"
                     declined.append(_change(result, "undecided", reason))
@@ -184,8 +98,8 @@ class Correctness:
         """The tests whose errors have clearly grown, unless `changes` already block on them."""
         blocked = {(change.test, change.device) for change in changes if change.blocking}
         for result in self.head.run.results:
-            before = self._on_base.get(_key(result))
-            if not before or _key(result) in blocked:
+            before = self._on_base.get(key_of(result))
+            if not before or key_of(result) in blocked:
                 continue
             if cases := less_accurate_cases(before.case_errors, result.case_errors):
                 was, now = (side.case_errors[cases[0]].typical for side in (before, result))
@@ -194,10 +108,10 @@ class Correctness:
 
     @cached_property
     def _on_base(self) -> dict[ResultKey, Result]:
-        return {} if self.base.failed_build else {_key(result): result for result in self.base.run.results}
+        return {} if self.base.failed_build else {key_of(result): result for result in self.base.run.results}
 
     def _compare(self, result: Result) -> tuple[Result, Change | None]:
-        before = self._on_base.get(_key(result))
+        before = self._on_base.get(key_of(result))
         if result.outcome == "known_failure" and before and (worse := self._known_failure(result, before)):
             return worse
         if result.outcome not in FAILING:
@@ -250,7 +164,7 @@ class Correctness:
     def _known_failure(self, result: Result, before: Result) -> tuple[Result, Change] | None:
         """Compare a known failure with the base. None if it is no worse."""
         if result.excused:
-            blamed = self._command_blames.get(_key(result), "both")
+            blamed = self._command_blames.get(key_of(result), "both")
             if blamed in ("both", "too_rare"):  # a known failure may be a flaky one
                 return None
             return _unexcused(result), _change(result, *_CHANGES[blamed])
@@ -283,7 +197,7 @@ class Correctness:
         """Compare a failure that has no case, such as that of a command's test."""
         if before.outcome == "error":
             return _change(result, "undecided", f"on the base it ended in an error: {before.reason}")
-        blamed = self._command_blames.get(_key(result), "alone")
+        blamed = self._command_blames.get(key_of(result), "alone")
         if blamed == "alone":
             return _change(result, "new_failure", f"on the base its outcome is {before.outcome}")
         if blamed != "both":
@@ -307,12 +221,12 @@ class Correctness:
             now = _unexcused(result)
             if now.outcome not in FAILING or now.failure:
                 continue
-            if not (before := self._on_base.get(_key(result)) or self._whole_command_on_base(result)):
+            if not (before := self._on_base.get(key_of(result)) or self._whole_command_on_base(result)):
                 continue
             if (before := _unexcused(before)).outcome in FAILING:
-                suspects[_key(result)] = FailureHistory([before], [now])
+                suspects[key_of(result)] = FailureHistory([before], [now])
             elif before.outcome == "pass":
-                suspects[_key(result)] = FailureHistory([], [now], awaits_a_pass=True)
+                suspects[key_of(result)] = FailureHistory([], [now], awaits_a_pass=True)
         return blame_by_reruns(suspects, self.base, self.head, self.observer)
 
     @cached_property
@@ -321,7 +235,7 @@ class Correctness:
         return CaseStore(self.head.job.project, self.head.job.suite or "", lambda _: None)
 
     def _kernels(self, result: Result) -> tuple[KernelUnderTest, KernelUnderTest] | None:
-        base, head = self.base.tests.get(_key(result)), self.head.tests.get(_key(result))
+        base, head = self.base.tests.get(key_of(result)), self.head.tests.get(key_of(result))
         if not (
             base and head and self.references.agree(self.head.plan.declarations, head.kernel.op, head.type)
         ):

@@ -100,6 +100,7 @@ def _lost_kernels(baseline: Baseline, head: TestedRevision, references: Referenc
     for result in head.run.judged:
         judged_on.setdefault(result.test, []).append(result.device)
     chosen = {test: declared for test, declared in _kernels(baseline.declarations).items() if selected(test)}
+    chosen = {test: (k, type) for test, (k, type) in chosen.items() if head.job.shard.has_kernel(k.op, type)}
     for test, (before, type) in chosen.items():
         losses: list[lost_coverage.Loss] = [("vanished", "the base declares it, and the head does not")]
         if test in after:

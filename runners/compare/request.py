@@ -48,12 +48,18 @@ class CompareRequest:
     time_cap_s: float | None = None
     cards: int | None = None
     calibration: bool = False
+    fresh: bool = False  # build, test and time all of both sides
     accepted: tuple[str, ...] = ()
     margins: Margins = field(default_factory=dict)
 
     @property
     def origin(self) -> Project:
         return self.job.project
+
+    @property
+    def takes_shortcuts(self) -> bool:
+        """Comparing a commit with itself is a measurement of the machine, so it takes none."""
+        return not (self.fresh or self.calibration or self.commits.base == self.commits.head)
 
     def accepts(self, name: str) -> bool:
         return any_of(self.accepted)(name)

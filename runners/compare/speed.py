@@ -19,6 +19,7 @@ from gate.runners.benchmark.measurements import TimerPair
 from gate.runners.benchmark.results import assess
 from gate.runners.benchmark.session import TimingSession, TimingSetup
 from gate.runners.compare.baseline import References, ResultKey, TestedRevision
+from gate.runners.compare.identity import Identity
 from gate.runners.config.schema import Config
 from gate.runners.job import Observer
 from gate.runners.run.plan import Test
@@ -36,10 +37,11 @@ class Pairing:
     changes: Sequence[Change]  # in correctness
     pairs: list[TimerPair] = field(default_factory=list)
     withheld: list[tuple[str, Device]] = field(default_factory=list)  # not timed, since a test failed
+    identical: list[tuple[KernelBenchmark, Device]] = field(default_factory=list)  # not timed either
     already_failing: set[str] = field(default_factory=set)  # the benchmarks that are wrong on both sides
     tests: dict[str, ResultKey] = field(default_factory=dict)  # the test of each kernel benchmark
 
-    def add_kernels(self, sweeps: Sweeps) -> None:
+    def add_kernels(self, sweeps: Sweeps, identity: Identity | None) -> None:
         head, wrong_on_both = self.head, self._wrong_on_both()
         results = {(result.test, result.device): result for result in head.run.results}
         judged = [
@@ -57,7 +59,12 @@ class Pairing:
                 else:
                     self.withheld += [(name, test.backend.device) for name in wrong]
                     benchmarks = [benchmark for benchmark in benchmarks if benchmark.name not in wrong]
-            if benchmarks:
+            if identity and benchmarks and results[key].outcome == "pass" and identity.is_same(test):
+                declined = results[key].declined_cases
+                self.identical += [
+                    (b, test.backend.device) for b in benchmarks if b.vector.case not in declined
+                ]
+            elif benchmarks:
                 by_backend.setdefault(test.backend, {})[test] = benchmarks
         for backend, by_test in by_backend.items():
             benchmarks = [benchmark for of_test in by_test.values() for benchmark in of_test]
@@ -142,7 +149,11 @@ class SpeedComparison:
         )
         # A ratio's benchmarks may rightly be absent when only part of the project runs here.
         self._is_partial = bool(
-            head.job.selection or head.job.backends or head.run.untested or pairing.withheld
+            head.run.is_partial
+            or head.run.scoped
+            or head.job.backends
+            or head.run.untested
+            or pairing.withheld
         )
 
     def run(self, calibration: bool) -> TimingResults:
@@ -151,6 +162,8 @@ class SpeedComparison:
             self._assess(session.calibrate() if calibration else self._decide())
         for name, device in self._pairing.withheld:
             results.benchmarks.append(_withheld(name, session.identify(device).id))
+        for benchmark, device in self._pairing.identical:
+            results.benchmarks.append(_identical(benchmark, session.identify(device).id))
         results.devices, results.conditions = list(session.devices.values()), session.conditions
         return results
 
@@ -284,6 +297,11 @@ class SpeedComparison:
         for control in settings.control:
             if not any(map(matcher(control), self._session.stopwatch.logs)):
                 yield Note(kind="timing", message=f"The control {control!r} selects no benchmark here.")
+
+
+def _identical(benchmark: KernelBenchmark, device: str) -> Benchmark:
+    name, sweep, axes = benchmark.name, benchmark.sweep, benchmark.axes
+    return Benchmark(name=name, device=device, verdict="same", identical=True, sweep=sweep, axes=axes)
 
 
 def _withheld(name: str, device: str) -> Benchmark:

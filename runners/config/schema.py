@@ -168,10 +168,15 @@ class TestCommand(ConfigTable):
     """The share of a backend's tests that may skip. If more do, the command gets an `error`."""
     result_file: InsideProject | None = None
     """A path or glob to read in place of standard output. Only files that this run wrote are read."""
+    rerun: Text | None = None
+    """A command that runs only some tests, with `{tests}` for their names as quoted words. A comparison uses
+    it to repeat failures. pytest, `cargo test`, ctest and test-backend-ops need none."""
     timeout_s: Seconds = 3600.0  # The time limit for the whole command, in seconds.
 
     @model_validator(mode="after")
-    def _patterns_are_for_its_backends(self) -> Self:
+    def _consistent(self) -> Self:
+        if self.rerun and not placeholder("tests").search(self.rerun):
+            raise ValueError("its rerun command has no {tests}")
         for key, patterns in (("evidence", self.evidence), ("skip", self.skip)):
             if strays := sorted(patterns.keys() - map(_as_key, self.backends)):
                 raise ValueError(
@@ -251,6 +256,10 @@ class BenchCommand(ConfigTable):
         return self
 
     @property
+    def backends(self) -> list[str]:
+        return [self.backend] if self.backend else []
+
+    @property
     def benchmark_format(self) -> BenchmarkFormat:
         return BENCHMARK_FORMATS[self.format]
 
@@ -299,6 +308,27 @@ class RatioSettings(ConfigTable):
     @property
     def expected(self) -> RatioRange:
         return RatioRange(**dict(self))
+
+
+class Affects(ConfigTable):
+    """`[[affects]]`: what a change to some files can affect. It is read from the base branch.
+
+    `gate compare` leaves out the rest only if each changed file is a document, or matches one of these.
+    """
+
+    paths: Annotated[list[InsideProject], OneOrMore, Field(min_length=1)]
+    """Globs from the project's root, such as `ggml/src/ggml-cuda/**`."""
+    backends: Annotated[list[BackendName], OneOrMore] = []
+    """The backends whose kernels and commands they affect. By default, all."""
+    tests: Selection | None = None
+    """The kernels that they affect, as a `-k` expression. By default, all. Commands always run whole."""
+    nothing: bool = False  # `true` treats them as documents: a change to them alone is not even built.
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.nothing and (self.backends or self.tests):
+            raise ValueError("nothing = true leaves no room for backends or tests")
+        return self
 
 
 class CompareSettings(ConfigTable):
@@ -404,6 +434,7 @@ class Config(ConfigTable):
     bench: Annotated[list[BenchCommand], AfterValidator(_distinct_names)] = []  # Benchmark commands.
     sweep: list[KernelSweep] = []  # The shapes at which kernels are timed.
     ratio: list[RatioSettings] = []  # Allowed ratios between benchmarks.
+    affects: list[Affects] = []  # Which tests a change to some files can affect.
     compare: CompareSettings = CompareSettings()  # How timings are judged.
     assets: Annotated[list[InsideProject], OneOrMore] = []
     """Untracked files, such as models, to link into temporary checkouts. Globs are allowed. A build or test
@@ -420,7 +451,7 @@ class Config(ConfigTable):
             mode="json",
             exclude_defaults=True,
             include={"env": True, "known_failure": True, "compare": True, "sweep": True, "ratio": True}
-            | {"compile": {"architectures"}},
+            | {"affects": True, "compile": {"architectures"}},
             exclude={"known_failure": {"__all__": {"reason"}}},
         )
         settings = {key: value for key, value in shared.items() if value}

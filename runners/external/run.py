@@ -13,13 +13,13 @@ from pathlib import Path
 from gate.engine.api.declaration import Route
 from gate.engine.errors import Interrupted
 from gate.engine.hardware.devices import Device, api_of
-from gate.engine.records import FAILING, Outcome, Result, Untested
+from gate.engine.records import FAILING, Outcome, Result, TestedDevice, Untested
 from gate.runners.config.schema import TestCommand
 from gate.runners.external import shell_script
 from gate.runners.external.device_evidence import DeviceEvidence, device_suffix, this_cpu, watcher_for
 from gate.runners.external.results import judge
 from gate.runners.external.shell import MAX_OUTPUT_BYTES, Finished, Stopped, run_shell
-from gate.runners.job import Job, Observer, Part
+from gate.runners.job import Job, Observer, Part, unaffected
 from gate.runners.parsers import register_usage
 from gate.runners.parsers.logs import CommandOutput, Log, plain
 from gate.runners.system import hardware, locks, stacks
@@ -29,7 +29,7 @@ from gate.runners.system.text import read_source
 from gate.runners.worker.discovery import probe
 
 _COMPILED_SUFFIXES = ("spv", "ptx", "cubin", "fatbin", "hsaco", "metallib", "o", "a", "so")
-_LONG_AGO_S = 10 * 366 * 86400  # in 1980, which a zip file can still hold
+LONG_AGO_S = 10 * 366 * 86400  # in 1980, which a zip file can still hold
 # A program that is named by a path is the project's to supply, unlike one on PATH.
 _SCRIPT_IS_MISSING = re.compile(
     r" [^\s/]+/\S+: (?:not found|No such file or directory|Permission denied)\s*$"
@@ -59,7 +59,7 @@ def _backdate_committed_binaries(root: Path) -> None:
     """git gives files the time of the checkout, so make would take a stale one for up to date."""
     for name in git_fields(root, "ls-files", "-z", "--", *(f"*.{suffix}" for suffix in _COMPILED_SUFFIXES)):
         with suppress(OSError):
-            os.utime(root / name, (_LONG_AGO_S, _LONG_AGO_S), follow_symlinks=False)
+            os.utime(root / name, (LONG_AGO_S, LONG_AGO_S), follow_symlinks=False)
 
 
 def _failed_build(step: str, finished: Finished, context: WorkerContext) -> Part:
@@ -102,7 +102,11 @@ def reachable_from(context: WorkerContext) -> Callable[[str], list[Device]]:
 def run_tests(job: Job, context: WorkerContext, observer: Observer) -> Part:
     reachable, parts = reachable_from(context), []
     for test in job.project.config.test:
-        if _is_selected(test, job):
+        if not (_is_selected(test, job) and job.shard.has(test.name)):
+            continue
+        if not job.scope.has_command(test.required_backends):
+            parts.append(_unaffected(test, job, context, reachable))
+        else:
             observer.note(f"{test.name}: {test.command}")
             try:
                 parts.append(_retrying_a_timeout(partial(_run_test, test, job, context, reachable), observer))
@@ -120,6 +124,30 @@ def run_tests(job: Job, context: WorkerContext, observer: Observer) -> Part:
         list(untested.values()),
         complete=not context.stop.is_set(),
     )
+
+
+def _unaffected(
+    test: TestCommand, job: Job, context: WorkerContext, reachable: Callable[[str], list[Device]]
+) -> Part:
+    """A result on each device that the command could have used, which shows that its card was considered."""
+    part = Part()
+    for backend in test.required_backends:
+        for found in [this_cpu("")] if hardware.runs_on_cpu(backend) else reachable(backend):
+            device = replace(found, backend=backend, via=device_suffix(test))
+            part.devices.append(stacks.identify(device, extra_env=context.extra_env, card_name=job.card))
+            part.results.append(unaffected(f"{backend}/{test.name}", backend, device.id))
+    return part
+
+
+def stacks_for_commands(job: Job, context: WorkerContext) -> list[TestedDevice]:
+    """All that the test commands may run on."""
+    reachable, tests = reachable_from(context), job.project.config.test
+    backends = dict.fromkeys(name for test in tests for name in test.required_backends or ("", "vulkan"))
+    return [
+        stacks.identify(device, extra_env=context.extra_env)
+        for name in backends
+        for device in reachable(name)
+    ]
 
 
 def _tally(part: Part) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from gate.engine.api.declaration import Kernel
 from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import UsageError, unknown
+from gate.engine.gating.scope import Scope
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import Device
 from gate.engine.judging.differential import BitExactKernel
@@ -47,6 +48,10 @@ class Test:
         if self.must_match:
             return self.kernel.match_id(self.type, self.must_match.kernel)
         return self.kernel.test_id(self.type)
+
+    def is_in(self, scope: Scope) -> bool:
+        sides = (side for side in (self, self.must_match) if side)
+        return any(scope.has_kernel(side.kernel.test_id(self.type), side.kernel.backend) for side in sides)
 
     def subject(
         self, vectors: VectorFactory, timeout_s: float, memory: Memory | None = None
@@ -95,7 +100,9 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
     chosen = [
         (kernel, type)
         for test, (kernel, type) in declared.items()
-        if selected(test) and (not job.backends or kernel.backend in job.backend_names)
+        if selected(test)
+        and job.shard.has_kernel(kernel.op, type)
+        and (not job.backends or kernel.backend in job.backend_names)
     ]
     match_targets = {k.test_id(type): declared[k.matched_test(type)][0] for k, type in chosen if k.matches}
 
@@ -111,7 +118,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
     without_device: list[Kernel] = []
     for kernel, type in chosen:
         available = _able_to_run(kernel, backends)
-        if not available:
+        if not available and job.scope.has_kernel(kernel.test_id(type), kernel.backend):
             without_device.append(kernel)
         for backend in available:
             if job.backends and not {kernel.backend, backend.device.id} & set(job.backends):

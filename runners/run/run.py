@@ -18,15 +18,25 @@ from gate.engine.api.declaration import Kernel
 from gate.engine.case import Case
 from gate.engine.errors import Interrupted
 from gate.engine.ops.base import Inputs
-from gate.engine.records import FORMAT, JUDGED, Code, DeclaredPart, OpCoverage, Result, Run, Untested
+from gate.engine.records import (
+    FAILING,
+    FORMAT,
+    JUDGED,
+    Code,
+    DeclaredPart,
+    OpCoverage,
+    Result,
+    Run,
+    TestedDevice,
+    Untested,
+)
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER
 from gate.reference.floats import Interval
 from gate.reference.precision import Precision
 from gate.runners.config.project import BUNDLED, CONFIG_FILE
-from gate.runners.config.schema import Config
 from gate.runners.external import run
-from gate.runners.job import Job, Observer, Part
+from gate.runners.job import Job, Observer, Part, unaffected
 from gate.runners.run.case_store import CaseStore
 from gate.runners.run.known_failures import excused
 from gate.runners.run.plan import Plan, check_backend_names, plan_suite
@@ -46,7 +56,8 @@ class Recorder:
 
     def run(self, code: Code, parts: list[Part], kernels: Sequence[Kernel] = ()) -> Run:
         job = self._job
-        config, bundled = job.project.config, job.suite == BUNDLED
+        bundled = job.suite == BUNDLED
+        options = [*sorted(job.backend_names), *([job.model.name] if job.model else [])]
         return Run(
             **dict(code),
             format=FORMAT,
@@ -60,11 +71,14 @@ class Recorder:
             seed=job.seed,
             selection=job.selection,
             partial=job.project.is_replaced_by(job.suite, commands=job.commands),
+            shard=(job.shard.number, job.shard.count) if job.shard.count > 1 else None,
+            shard_options=options if job.shard.count > 1 else [],
+            scoped=not job.scope.is_everything,
             sanitizer=job.sanitizer,
             source="measured",
             complete=all(part.complete for part in parts),
-            declared=[] if bundled else _declared(config, kernels),
-            optional_backends=config.cards.optional_backends,
+            declared=[] if bundled else _declared(job, kernels),
+            optional_backends=job.project.config.cards.optional_backends,
             devices=list({device.id: device for part in parts for device in part.devices}.values()),
             untested=[backend for part in parts for backend in part.untested],
             untested_types=[name for part in parts for name in part.untested_types],
@@ -74,10 +88,16 @@ class Recorder:
         ).counted()
 
 
-def _declared(config: Config, kernels: Sequence[Kernel]) -> list[DeclaredPart]:
-    backends = dict.fromkeys(kernel.backend for kernel in kernels if kernel.name != PLACEHOLDER)
+def _declared(job: Job, kernels: Sequence[Kernel]) -> list[DeclaredPart]:
+    """What the commit owes, from all shards together."""
+    backends = dict.fromkeys(
+        kernel.backend
+        for kernel in kernels
+        if kernel.name != PLACEHOLDER
+        and any(job.scope.has_kernel(kernel.test_id(t), kernel.backend) for t in kernel.types)
+    )
     declared = [DeclaredPart(kind="kernels", backend=backend) for backend in backends]
-    for test in config.test:
+    for test in (test for test in job.project.config.test if job.scope.has_command(test.required_backends)):
         declared += [
             DeclaredPart(kind="test", name=test.name, backend=name) for name in test.required_backends or [""]
         ]
@@ -101,7 +121,7 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
     code = job.project.describe_code(plan.declarations.files if plan else {})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, context, observer))
-    if plan and job.suite and job.model and parts[-1].complete:
+    if plan and job.suite and job.model and job.shard.has(job.model.name) and parts[-1].complete:
         from gate.runners.run.model import judge_model  # it loads all of ggml's ops
 
         part = judge_model(job, job.suite, job.model, context, observer)
@@ -109,7 +129,7 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         parts.append(replace(part, untested=[u for u in part.untested if u.backend not in reported]))
     if built and job.commands and parts[-1].complete:
         try:
-            parts.append(excused(run.run_tests(job, context, observer), job.project.config.known_failure))
+            parts.append(_run_commands(job, context, observer))
         except Interrupted:
             parts.append(Part(complete=False))
 
@@ -121,11 +141,14 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
 def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observer: Observer) -> Part:
     identify = partial(stacks.identify, extra_env=context.extra_env, card_name=job.card)
     devices = [identify(backend.device) for backend in plan.backends]
-    counts = Counter(test.backend for test in plan.tests)
+    earlier = _earlier_results(job, devices)
+    results = list(_without_running(job, plan, earlier))
+    settled = {(result.test, result.device) for result in results}
+    tests = [test for test in plan.tests if test.key not in settled]
+    counts = Counter(test.backend for test in tests)
     observer.planned(devices, {backend.device.id: counts[backend] for backend in plan.backends})
     case_store = CaseStore(job.project, suite, observer.warn)
     catalog = plan.declarations.catalog
-    results: list[Result] = []
     try:
         # References are small, and idle BLAS threads would spin on the workers' cores.
         with (
@@ -140,14 +163,54 @@ def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observe
                 return (other or suites_own)(case, precisions, inputs)
 
             supervisor = Supervisor(job, catalog, case_store, observer, context, reference)
-            results += supervisor.run(plan.tests)
+            results += supervisor.run(tests)
         complete = len(results) == len(plan.tests)
     except BaseException:
         context.stop.set()
         raise
     finally:
         results += [late for backend in plan.backends if (late := _late_report(backend))]
+    if job.kept and tests:
+        job.kept.save(
+            "kernels", Part(devices, [*earlier, *(r for r in results if _is_lasting(r) and not r.reused)])
+        )
     return _with_ggml_coverage(Part(devices, results, plan.untested, complete), plan, context)
+
+
+def _earlier_results(job: Job, devices: list[TestedDevice]) -> list[Result]:
+    kept = job.kept.load("kernels") if job.kept else Part()
+    same_stack = {device.id for device in kept.devices if device in devices}
+    return [result for result in kept.results if result.device in same_stack]
+
+
+def _without_running(job: Job, plan: Plan, kept: list[Result]) -> Iterator[Result]:
+    """The results of the tests that the change cannot affect, and those that an earlier job has."""
+    earlier = {(result.test, result.device): result for result in kept}
+    for test in plan.tests:
+        if not test.is_in(job.scope):
+            yield unaffected(test.id, test.kernel.backend, test.backend.device.id, kernel=test.kernel.name)
+        elif test.key in earlier:
+            yield earlier[test.key]
+
+
+def _is_lasting(result: Result) -> bool:
+    """A failure is never kept: it may have been bad luck, and would then excuse a new one."""
+    return result.outcome not in (*FAILING, "error") and not (result.unaffected or result.left_out)
+
+
+def _run_commands(job: Job, context: WorkerContext, observer: Observer) -> Part:
+    def run_them() -> Part:
+        return excused(run.run_tests(job, context, observer), job.project.config.known_failure)
+
+    if not (job.kept and job.project.config.test):
+        return run_them()
+    name = f"commands {job.scope} {run.stacks_for_commands(job, context)}"
+    if (kept := job.kept.load(name)).results:
+        return kept
+    part = run_them()
+    if part.complete and all(r.unaffected or (_is_lasting(r) and not r.excused) for r in part.results):
+        job.kept.save(name, part)
+    return part
 
 
 def _with_ggml_coverage(part: Part, plan: Plan, context: WorkerContext) -> Part:
@@ -174,8 +237,10 @@ def _unjudged_backends(job: Job, plan: Plan | None, parts: list[Part]) -> Iterat
     untested = [backend for part in parts for backend in part.untested]
     for wanted in job.backends:
         name = wanted.partition(":")[0]
-        outcomes = [result.outcome for result in results if wanted in (result.backend, result.device)]
+        there = [result for result in results if wanted in (result.backend, result.device)]
+        outcomes = [result.outcome for result in there]
         explained = any(entry.required and entry.backend == name for entry in untested)
+        explained |= any(result.unaffected for result in there) or (job.shard.count > 1 and name in declared)
         if explained or set(outcomes) - {"unsupported", "skipped"}:
             continue
         reason = "it supports none of the selected tests" if outcomes else "no selected test runs there"

@@ -20,6 +20,7 @@ LOCATING = (
     *("CUDA_HOME", "CUDA_PATH", "ROCM_PATH", "HIP_PATH", "VULKAN_SDK", "VK_LAYER_PATH"),
     *("VK_ICD_FILENAMES", "VK_DRIVER_FILES", "VK_ADD_DRIVER_FILES", "__EGL_VENDOR_LIBRARY_*"),
     *("*_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "*_CACHE_DIR", "CUDA_CACHE_PATH", "GATE_LOCK_DIR"),
+    *("GATE_CACHE_GB", "CCACHE_DIR", "SCCACHE_DIR"),
     CARD_VARIABLE,
 )
 # These can change an answer, so they are part of the stack.

@@ -124,13 +124,13 @@ def checked_out_commit(submodule: Path) -> str | None:
     return git(submodule, "rev-parse", "HEAD") if (submodule / ".git").exists() else None
 
 
-def describe_commit(root: Path, files: dict[str, str]) -> Code:
-    """The commit that is checked out, whether or not the working tree differs from it."""
-    head = git(root, "show", "--no-patch", "--no-show-signature", "--format=%H %T %cI", "HEAD")
+def describe_commit(root: Path, files: dict[str, str], revision: str = "HEAD") -> Code:
+    """By default the commit that is checked out, whether or not the working tree differs from it."""
+    head = git(root, "show", "--no-patch", "--no-show-signature", "--format=%H %T %cI", revision)
     if not head:
         return Code(files=files)
     commit, tree, committed_at = head.split()
-    branch = git(root, "symbolic-ref", "--quiet", "--short", "HEAD")
+    branch = git(root, "symbolic-ref", "--quiet", "--short", revision)
     pr = re.fullmatch(r"refs/pull/(\d+)/\w+", os.environ.get("GITHUB_REF", ""))
     return Code(
         repository=repository_name(root),

@@ -54,6 +54,7 @@ class Project:
         self.env |= toolchains.NO_VULKAN | {"CUDA_VISIBLE_DEVICES": "", "GATE_DEBUG": "1"}
         self.env["GATE_LOCK_DIR"] = str(root.parent / "locks")  # tests run side by side
         self.env["GATE_CACHE_DIR"] = os.environ["GATE_CACHE_DIR"]
+        self.env["GATE_PROJECT_CACHE_DIR"] = str(root.parent / "kept")
 
     def write(self, name, text):
         path = self.root / name

@@ -198,3 +198,21 @@ def test_a_wrapper_runs_a_fork_as_a_separate_user(project, here, monkeypatch):
         result = answer(config, spec_of(head, fork=True))
 
     assert outcomes(result.run) == {"separate": "pass", "token": "fail"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("forks", ["sandboxed", "unsandboxed"])
+def test_nothing_that_a_fork_writes_reaches_the_cache(project, configure, tmp_path, monkeypatch, forks):
+    toolchains.program("bwrap")
+    monkeypatch.setenv("GATE_PROJECT_CACHE_DIR", str(kept := tmp_path / "kept"))
+    config = configure(top=f'forks = "{forks}"')
+    checks = {"writes": 'test -d "$GATE_PROJECT_CACHE_DIR" && touch "$GATE_PROJECT_CACHE_DIR/mark"'}
+    head = commit_checks(project, 'build = ["touch made"]', **checks)
+
+    from_fork = answer(config, spec_of(head, fork=True))
+    left = list(kept.rglob("*"))
+    own = answer(config, spec_of(head))
+
+    assert (passing(from_fork), left) == ([], [])
+    assert len(passing(own)) == 1
+    assert list(kept.glob("builds/*/files/checkout/made"))

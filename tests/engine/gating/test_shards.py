@@ -1,0 +1,40 @@
+import pytest
+
+from gate.engine.errors import UsageError
+from gate.engine.gating.shards import merged
+from tests.support.runs import broken, compared, decided
+
+
+def shard(number, outcome="pass", **fields):
+    return compared({f"test{number}": outcome}, shard=(number, 2), **fields)
+
+
+def test_a_check_passes_only_with_every_shard():
+    assert decided([shard(1)]).state == "no_answer"
+    assert decided([shard(1), shard(1)]).state == "no_answer"
+    assert decided([shard(1), shard(2, "error")]).state == "no_answer"
+    assert decided([shard(1), shard(2, complete=False)]).state == "no_answer"
+    assert decided([shard(1), shard(2)]).state == "success"
+
+
+def test_a_shard_that_is_run_again_erases_no_failure():
+    assert decided([broken(shard=(1, 2)), shard(1), shard(2)]).state == "failure"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"card": "RTX 3090"},
+        {"driver": "550.1"},
+        {"seed": 5},
+        {"base": "c" * 40},
+        {"shard_options": ["cuda"]},
+        {"env": {"GGML_X": "1"}},
+    ],
+)
+def test_unlike_shards_are_not_merged(other):
+    shards = [shard(1), shard(2, **other)]
+
+    assert decided(shards).state == "no_answer"
+    with pytest.raises(UsageError, match="the shards"):
+        merged(shards)

@@ -1,0 +1,102 @@
+"""What a change can affect."""
+
+import pytest
+
+from gate.engine.errors import UsageError
+from gate.engine.gating.scope import Affected, Scope
+from gate.runners.checkout.changed_files import scope_of
+from gate.runners.config.load import parse_config
+
+RULES = """
+[[affects]]
+paths = ["src/cuda/**"]
+backends = "ggml-cuda"
+
+[[affects]]
+paths = ["src/*/rope.*"]
+tests = "rope"
+
+[[affects]]
+paths = ["web/**"]
+nothing = true
+
+[[affects]]
+paths = ["prompts/*.md"]
+"""
+CUDA, ROPE = Affected(["ggml-cuda"]), Affected([], "rope")
+
+
+def scope(project, *changed, rules=RULES, **existing):
+    for name, text in existing.items():
+        project.write(name, text)
+    base = project.commit()
+    for name in changed:
+        project.write(name, "changed")
+    return scope_of(project.root, base, project.commit(), parse_config(rules))
+
+
+@pytest.mark.parametrize(
+    ("changed", "parts"),
+    [
+        (["README.md", "docs/a b/é.RST", "LICENSE-MIT", "docs/plot.png", "tests/README.md"], []),
+        (["web/app.js", "README.md"], []),
+        (["src/cuda/add.cu", "docs/add.md"], [CUDA]),
+        (["src/cuda/rope.cu"], [CUDA, ROPE]),
+        (["src/cpu/rope.c", "web/app.js"], [ROPE]),
+    ],
+)
+def test_documents_and_mapped_files_narrow_the_scope(project, changed, parts):
+    assert scope(project, *changed) == Scope(parts)
+
+
+@pytest.mark.parametrize(
+    "file",
+    [
+        *("CMakeLists.txt", "requirements.txt", "docs/conf.py", "src/common.h", "texture.png", "gate.toml"),
+        *("tests/golden.md", "benches/input.md", "prompts/system.md", "gate_suite.py", "README.py"),
+    ],
+)
+def test_any_other_file_can_affect_everything(project, file):
+    assert scope(project, file, "README.md", "src/cuda/add.cu").is_everything
+
+
+@pytest.mark.parametrize(
+    "user",
+    [
+        {"src/lib.rs": '#![doc = include_str!("../README.md")]'},
+        {"tests/test_readme.py": 'Path("README.md").read_text()'},
+        {"gate.toml": '# command = "python check.py README.md"'},
+        {"pytest.ini": "addopts = --doctest-glob=*.md"},
+        {"CMakeLists.txt": "file(STRINGS README.md version)"},
+    ],
+)
+def test_a_document_that_is_compiled_or_tested_is_code(project, user):
+    assert scope(project, "README.md", **user).is_everything
+
+
+def test_a_document_that_is_only_mentioned_is_not(project):
+    assert scope(project, "README.md", **{"src/a.c": "// see README.md"}) == Scope([])
+
+
+def test_a_source_that_is_renamed_into_a_document_or_a_link_that_is_named_like_one_counts(project):
+    project.write("a.c", "int a;")
+    first = project.commit()
+    project.git("mv", "a.c", "a.md")
+    second = project.commit()
+    (project.root / "b.md").symlink_to("a.md")
+
+    assert scope_of(project.root, first, second, parse_config("")).is_everything
+    assert scope_of(project.root, second, project.commit(), parse_config("")).is_everything
+
+
+def test_no_rule_covers_the_settings_or_splits_a_ratio(project):
+    ratio = '[[ratio]]\nname = "r"\ncell = "a"\nto = "b"\nmax = 2.0\n'
+
+    assert scope(project, "gate.toml", rules='[[affects]]\npaths = "**"\nnothing = true').is_everything
+    assert scope(project, "src/cuda/add.cu", rules=RULES + ratio).is_everything
+    assert scope(project).is_everything
+
+
+def test_a_rule_that_contradicts_itself_is_refused():
+    with pytest.raises(UsageError, match="no room for backends"):
+        parse_config('[[affects]]\npaths = "a"\nnothing = true\nbackends = "cuda"')

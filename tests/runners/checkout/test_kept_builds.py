@@ -1,0 +1,127 @@
+"""Builds that start from earlier ones, with real make and cc. The program prints what it was built from."""
+
+import os
+import subprocess
+import time
+
+import pytest
+
+from gate.engine.case import SMOKE
+from gate.runners.checkout.revision import Builder
+from gate.runners.checkout.worktrees import scratch_for
+from gate.runners.config.project import Project
+from gate.runners.job import Job, Quiet
+from gate.runners.system import cache, hardware
+from gate.runners.system.environment import WorkerContext
+from gate.runners.worker.backend import Limits
+from tests.support.project import Project as Folder
+
+pytestmark = pytest.mark.slow
+
+# It tracks neither headers nor flags, like many a hand-written one.
+MAKEFILE = "prog: a.o b.o\n\tcc -o prog a.o b.o\n%.o: %.c\n\techo $< >> {log}; cc $(CFLAGS) -c $<\n"
+MAIN = """
+    #include <stdio.h>
+    #include "value.h"
+    #include "lib/value.h"
+    #ifndef FLAG
+    #define FLAG 0
+    #endif
+    int b(void);
+    int main(void) { printf("%d %d %d %d", b(), HEADER, FLAG, LIBRARY); }
+"""
+
+
+@pytest.fixture
+def built(project, tmp_path, monkeypatch):
+    """Commits and builds. Gives the program's output, and the files that were compiled for it."""
+    (log := tmp_path / "log").touch()
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    project.write("Makefile", MAKEFILE.format(log=log))
+    project.write("gate.toml", 'build = ["make"]')
+    project.write("a.c", MAIN)
+    project.write("b.c", "int b(void) { return 1; }")
+    project.write("value.h", "#define HEADER 1")
+    library = Folder(project.root / "lib")
+    library.write("value.h", "#define LIBRARY 1")
+    library.commit()
+
+    def build():
+        log.write_text("")
+        job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits())
+        commit, context = project.commit(), WorkerContext(project.root)
+        with scratch_for(project.root, fixed_path=True) as worktrees:
+            builder = Builder(worktrees, context, Quiet(pytest.fail), project_cache=tmp_path / "kept")
+            revision = builder.build(commit, "head", job, lambda job: job)
+            if revision.failure:
+                return "failed", sorted(log.read_text().split())
+            printed = subprocess.check_output([revision.context.root / "prog"], text=True)
+        return printed, sorted(log.read_text().split())
+
+    assert build() == ("1 1 0 1", ["a.c", "b.c"])
+    return build
+
+
+def test_only_a_changed_source_is_compiled_again(project, built):
+    assert built() == ("1 1 0 1", [])
+    project.write("b.c", "int b(void) { return 2; }")
+    project.write("README.md", "words")
+    assert built() == ("2 1 0 1", ["b.c"])
+    project.write("b.c", "int b(void) { return 1; }")
+    assert built()[0] == "1 1 0 1"
+
+
+def test_a_changed_header_flag_or_submodule_gives_a_clean_build(project, built, monkeypatch):
+    project.write("value.h", "#define HEADER 2")
+    assert built()[0] == "1 2 0 1"
+    library = Folder(project.root / "lib")
+    library.write("value.h", "#define LIBRARY 2")
+    library.commit()
+    assert built()[0] == "1 2 0 2"
+    monkeypatch.setenv("CFLAGS", "-DFLAG=1")
+    assert built()[0] == "1 2 1 2"
+    project.write("gate.toml", 'build = ["make CFLAGS=-DFLAG=2"]')
+    assert built()[0] == "1 2 2 2"
+
+
+def test_a_new_compiler_or_driver_or_old_age_gives_a_clean_build(built, tmp_path, monkeypatch):
+    (tools := tmp_path / "tools").mkdir()
+    monkeypatch.setenv("PATH", f"{tools}:{os.environ['PATH']}")
+    built()
+    (tools / "nvcc").touch()
+    assert built()[1] == ["a.c", "b.c"]
+    monkeypatch.setattr(hardware, "installed", lambda: ("a card with another driver",))
+    assert built()[1] == ["a.c", "b.c"]
+    later = time.time() + cache.MAX_AGE_S + 60
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert built()[1] == ["a.c", "b.c"]
+
+
+def test_a_build_that_skips_a_changed_source_or_cannot_run_twice_starts_again(project, built):
+    project.write("gate.toml", 'build = ["test -f prog || make"]')
+    built()
+    project.write("b.c", "int b(void) { return 2; }")
+    assert built() == ("2 1 0 1", ["a.c", "b.c"])
+
+    project.write("gate.toml", 'build = ["mkdir out && make"]')
+    built()
+    assert built()[0] == "2 1 0 1"
+
+
+def test_a_deleted_or_broken_source_is_never_hidden_by_its_old_object(project, built):
+    project.write("b.c", "not C")
+    assert built()[0] == "failed"
+    (project.root / "b.c").unlink()
+    assert built()[0] == "failed"
+
+
+def test_the_builds_that_were_used_longest_ago_make_room(project, built, tmp_path, monkeypatch):
+    (first,) = (tmp_path / "kept/builds").iterdir()
+    monkeypatch.setenv("GATE_CACHE_GB", str(2.5 * cache.size_of(first) / 1e9))
+    for value in (2, 3, 4):
+        project.write("value.h", f"#define HEADER {value}")
+        built()
+
+    assert len(list((tmp_path / "kept/builds").iterdir())) == 2
+    assert built()[1] == []

@@ -55,7 +55,10 @@ def main() -> None:
                 timed = [b for b in measured.run["benchmarks"] if not b["control"]]
                 verdicts.update((b["name"].split("/")[2].partition("[")[0], b["verdict"]) for b in timed)
                 seconds.append(measured.seconds)
-                print(*(f"{b['change']:+.1%} in {len(b['pairs'])} pairs;" for b in timed), f"{measured.seconds:.0f} s")
+                print(
+                    *(f"{b['change']:+.1%} in {len(b['pairs'])} pairs;" for b in timed),
+                    f"{measured.seconds:.0f} s",
+                )
     finally:
         for process in busy:
             process.kill()

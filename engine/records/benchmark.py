@@ -58,6 +58,8 @@ class Benchmark(Record):
     note: str = ""  # a remark for people
     reporter: str = ""  # who measured it: the `source` column of an imported table
     method: str = ""  # how it was timed, such as `CUDA graph`
+    peak: Literal["bandwidth", "arithmetic"] | None = None  # the card's measured limit that it is nearer to
+    peak_share: float | None = None  # how much of that it reaches: 0.8 is 80%
     clock_mhz: tuple[int, int] | None = None  # its card's lowest and highest clock
     sweep: str = ""  # the benchmarks of one sweep differ only in their `axes`
     axes: dict[str, str] = {}  # its position in the sweep, such as the type and the batch size

@@ -4,6 +4,7 @@ import fcntl
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ from gate.runners.external.run import build
 from gate.runners.job import Job, Observer, Quiet
 from gate.runners.run.case_store import CaseStore
 from gate.runners.run.plan import Test, plan_suite
+from gate.runners.run.slices import groups_of
 from gate.runners.run.supervisor import Supervisor
 from gate.runners.system import stacks
 from gate.runners.system.environment import WorkerContext
@@ -127,7 +129,7 @@ class SuiteFile(pytest.File):
         except (UsageError, InfrastructureError, OSError) as error:
             raise self.CollectError(f"gate: {error}") from None
         self.config.add_cleanup(suite.close)
-        for test in suite.plan.tests:
+        for test in chain.from_iterable(groups_of(suite.plan.tests)):  # neighbours then share references
             name = f"{test.id}[{test.backend.device.id}]"
             yield OnDevice.from_parent(self, name=name, suite=suite, test=test)
         for name, kernel, causes in _without_device(suite):

@@ -63,11 +63,12 @@ def benchmark_table(title: str, benchmarks: Sequence[Benchmark], *, most: int = 
             amount(benchmark.value, benchmark.unit),
             percent(benchmark.change),
             interval(benchmark),
+            f"{benchmark.peak_share:.0%} of {benchmark.peak}" if benchmark.peak_share else "",
             _remarks(benchmark),
         ]
         for benchmark in benchmarks[:most]
     ]
-    columns = ["Benchmark", "Verdict", "Baseline", "Head", "Change", "Interval", "Note"]
+    columns = ["Benchmark", "Verdict", "Baseline", "Head", "Change", "Interval", "Peak", "Note"]
     return Table(cut_title(title, len(benchmarks) - len(rows)), columns, rows).trimmed()
 
 

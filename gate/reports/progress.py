@@ -1,12 +1,22 @@
 """A run as it goes: live bars on a terminal, and plain lines in a log."""
 
+import math
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    MofNCompleteColumn,
+    Progress,
+    TaskID,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.status import Status
 from rich.table import Column
 from rich.text import Text
@@ -14,6 +24,8 @@ from rich.text import Text
 from gate.engine.records import FAILING, Result, TestedDevice
 from gate.engine.text import counted
 from gate.reports.document import one_line, styled, terminal
+
+REPORT_EVERY_S = 60
 
 
 class LogDisplay:
@@ -23,9 +35,11 @@ class LogDisplay:
         self._console = console
         self._lock = threading.Lock()
         self._total, self._done = 0, 0
+        self._began = self._reported = time.monotonic()
 
     def planned(self, devices: Sequence[TestedDevice], tests: dict[str, int]) -> None:
         self._total, self._done = sum(tests.values()), 0
+        self._began = self._reported = time.monotonic()
         for device in devices:
             count = tests[device.id]
             where = f"{device.stack.label}, {device.stack.driver}"
@@ -39,6 +53,14 @@ class LogDisplay:
             self._done += 1
             count = f"[{self._done:>{len(str(self._total))}}/{self._total}] "
             self._print(Text(count) + _line(result))
+            self._report_time_left()
+
+    def _report_time_left(self) -> None:
+        now = time.monotonic()
+        if now - self._reported >= REPORT_EVERY_S and self._done < self._total:
+            self._reported = now
+            minutes = math.ceil((now - self._began) * (self._total / self._done - 1) / 60)
+            self._print(Text(f"{self._done:,} of {self._total:,} tests are done; about {minutes} min to go"))
 
     def note(self, message: str, *, transient: bool = False) -> None:
         self._print(Text(one_line(message)))
@@ -99,10 +121,12 @@ class StepDisplay(LogDisplay):
         self._status = status
 
     def began(self, device: str, test: str) -> None:
-        self._status.update(Text(one_line(test)))
+        self._status.update(Text(one_line(f"[{self._done}/{self._total}] {test}")))
 
     def finished(self, result: Result) -> None:
-        pass
+        with self._lock:
+            self._done += 1
+            self._report_time_left()
 
     def note(self, message: str, *, transient: bool = False) -> None:
         self._status.update(Text(one_line(message)))
@@ -129,6 +153,7 @@ def progress_display() -> Iterator[LogDisplay]:
         BarColumn(20),
         MofNCompleteColumn(),
         TimeElapsedColumn(),
+        TimeRemainingColumn(),
         TextColumn("{task.fields[failing]}", "bold red", markup=False),
         TextColumn("{task.fields[test]}", "dim", markup=False, table_column=Column(ratio=1, no_wrap=True)),
     )

@@ -43,6 +43,7 @@ class BackendSpec:
     suffixes: tuple[str, ...] = ()  # of the source files that it takes
     canary: str | None = None  # a bundled silu kernel, run after a crash to show that the device still works
     control: Callable[[Device], str] | None = None  # names a bundled Q8_0 matmul kernel to time as a control
+    gemm_suite: str = ""  # a module whose kernel "gemm" shows the arithmetic peak of the card
     sanitizer_tools: tuple[str, ...] = ()  # for --sanitizer
     sanitizer: Callable[[str], Sanitizer] | None = None  # given one of those tools
     # Compiles a kernel for an architecture without a device, and returns the fields of a Compilation.

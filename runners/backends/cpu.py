@@ -66,7 +66,7 @@ class CpuExecutor:
         frames[:] = call.data
         with users_code():
             views = ([buffer.view(frame) for buffer in call.buffers] for frame in frames)
-            yield HostTimer([callables.timed(call, of_frame) for of_frame in views])
+            yield HostTimer([callables.timed(call, of_frame) for of_frame in views], on_cpu=True)
 
 
 def open_device(target: Sequence[str], index: int, *, sanitized: bool) -> CpuExecutor:

@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import chain
 
 from gate.engine.api.declaration import Route
 from gate.engine.benchmark.sweeps import Sweeps, with_axes
@@ -36,6 +39,7 @@ class Effort:
     first_warm_up_s: float  # the warm-up of the first in a process, while a card's clocks rise
 
 
+TURNS = 14  # after the first sample
 SMOKE = Effort(time_cap_s=120, sample_s=0.004, warm_up_s=0.02, first_warm_up_s=0.2)
 FULL = Effort(time_cap_s=1800, sample_s=0.02, warm_up_s=0.1, first_warm_up_s=1.0)
 
@@ -94,50 +98,79 @@ class KernelTimer:
         return [locks.key_of(self.device)]
 
     def measure(self, names: Collection[str] | None, *, without_graphs: Collection[str] = ()) -> Measurement:
-        backend, sampled = self.resident or self.backend(), dict[str, Samples]()
-        selected = [benchmark for benchmark in self.benchmarks if names is None or benchmark.name in names]
-        try:
-            for benchmark in [self.control, *selected] if self.control else selected:
-                backend.use(BUNDLED if benchmark is self.control else self.suite)
-                graphs = benchmark.name not in without_graphs
-                sampled[benchmark.name] = self._time(backend, benchmark, graphs, first=not sampled)
-        finally:
-            if not self.resident:
-                backend.finish()
-        return Measurement(sampled, build_environment_of(self.device))
+        return measure_in_turns([(self, names)], without_graphs)[0]
 
     def backend(self) -> WorkerBackend:
         return WorkerBackend(self.device, self.route, self.suite, self.context, self.limits, is_timed=True)
 
-    def _time(
-        self, backend: WorkerBackend, benchmark: KernelBenchmark, graphs: bool, *, first: bool
-    ) -> Samples:
+    def chosen(self, names: Collection[str] | None) -> dict[str, KernelBenchmark]:
+        selected = (benchmark for benchmark in self.benchmarks if names is None or benchmark.name in names)
+        return {benchmark.name: benchmark for benchmark in (self.control, *selected) if benchmark}
+
+    def sampling(
+        self, backend: WorkerBackend, benchmark: KernelBenchmark, *, graphs: bool, first: bool, turns: int
+    ) -> Iterator[Samples]:
+        """Yield all that has been measured, after each turn."""
         test, vector = benchmark.test, benchmark.vector
         is_cold = first and self.device.kind == "gpu"
         warm_up_s = self.effort.first_warm_up_s if is_cold else self.effort.warm_up_s
-        effort = {"warm_up_s": warm_up_s, "sample_s": self.effort.sample_s}
+        effort = {"warm_up_s": warm_up_s, "sample_s": self.effort.sample_s / (2 if turns else 1)}
         timeout_s = 2 * time_limit_s(self.limits.case_s, vector.case, self.device) + warm_up_s
-        samples: Sequence[float] = ()
-        method, error, began = "", None, time.monotonic()
+        so_far = Samples(device=self.device, sweep=benchmark.sweep, axes=benchmark.axes)
+        backend.use(BUNDLED if benchmark is self.control else self.suite)
+        ask = partial(backend.time, test, vector, graphs=graphs, effort=effort, turns=turns)
         try:
             backend.start()
-            began = time.monotonic()
-            timed = backend.time(test, vector, graphs=graphs, effort=effort, timeout_s=timeout_s)
-            if isinstance(timed, Fault):
-                error = MeasurementError(outcome_of(timed.kind), timed.message)
-            else:
-                samples, method = timed
+            for _ in range(1 + turns):
+                began = time.monotonic()
+                timed = backend.time_turn(timeout_s=timeout_s) if so_far.samples else ask(timeout_s=timeout_s)
+                if benchmark is not self.control:
+                    so_far = replace(so_far, cost_s=so_far.cost_s + time.monotonic() - began)
+                if isinstance(timed, Fault):
+                    yield replace(
+                        so_far, samples=(), error=MeasurementError(outcome_of(timed.kind), timed.message)
+                    )
+                    return
+                yield (so_far := replace(so_far, samples=(*so_far.samples, *timed[0]), method=timed[1]))
         except InfrastructureError as cause:
-            error = MeasurementError("error", str(cause))
-        return Samples(
-            device=self.device,
-            samples=tuple(samples),
-            error=error,
-            method=method,
-            sweep=benchmark.sweep,
-            axes=benchmark.axes,
-            cost_s=0.0 if benchmark is self.control else time.monotonic() - began,
-        )
+            yield replace(so_far, samples=(), error=MeasurementError("error", str(cause)))
+
+
+def measure_in_turns(
+    timers: Sequence[tuple[KernelTimer, Collection[str] | None]], without_graphs: Collection[str]
+) -> list[Measurement]:
+    """Time each one's benchmarks in a fresh process. Several take turns, a sample at a time.
+
+    A CPU's speed changes within milliseconds, with whatever shares its core and its cache.
+    """
+    backends = [timer.resident or timer.backend() for timer, _ in timers]
+    chosen = [timer.chosen(names) for timer, names in timers]
+    sampled: list[dict[str, Samples]] = [{} for _ in timers]
+    turns = TURNS if len(timers) > 1 else 0
+    for (timer, _), backend in zip(timers, backends, strict=True):
+        backend.use(BUNDLED if timer.control else timer.suite)
+    try:
+        with ThreadPoolExecutor() as pool:
+            pool.map(WorkerBackend.start, backends)  # an error comes again with the first benchmark
+        for name in dict.fromkeys(chain.from_iterable(chosen)):
+            graphs = name not in without_graphs
+            sides = [
+                (into, timer.sampling(backend, own[name], graphs=graphs, first=not into, turns=turns))
+                for (timer, _), backend, own, into in zip(timers, backends, chosen, sampled, strict=True)
+                if name in own
+            ]
+            for _ in range(1 + turns):
+                for into, sampling in sides:
+                    if samples := next(sampling, None):
+                        into[name] = samples
+    finally:
+        for (timer, _), backend in zip(timers, backends, strict=True):
+            if not timer.resident:
+                backend.finish()
+    return [
+        Measurement(each, build_environment_of(timer.device))
+        for (timer, _), each in zip(timers, sampled, strict=True)
+    ]
 
 
 def build_environment_of(device: Device) -> dict[str, str]:
@@ -203,20 +236,25 @@ def command_timers(
                 yield CommandTimer(bench=bench, point=point, context=context, reachable=reachable)
 
 
-def control_for(device: Device, context: WorkerContext, effort: Effort, cleanup: ExitStack) -> KernelTimer:
-    """A control in a process of its own: on the same card if gate's backends reach it, else on the CPU."""
-    route, control_device = _control_device(device, context)
-    timer = KernelTimer(
-        device=control_device,
+def bundled_timer(device: Device, context: WorkerContext, effort: Effort) -> KernelTimer:
+    """A timer with no benchmarks yet: on the same card if gate's backends reach it, else on the CPU."""
+    route, reached = _control_device(device, context)
+    return KernelTimer(
+        device=reached,
         route=route,
         suite=BUNDLED,
         context=context,
         limits=Limits(),
         effort=effort,
         benchmarks=(),
-        control=control_on(control_device, route, "/apart"),
     )
-    if control_device.kind == "gpu":
+
+
+def control_for(device: Device, context: WorkerContext, effort: Effort, cleanup: ExitStack) -> KernelTimer:
+    """A control in a process of its own."""
+    timer = bundled_timer(device, context, effort)
+    timer = replace(timer, control=control_on(timer.device, timer.route, "/apart"))
+    if timer.device.kind == "gpu":
         return timer
     # On the CPU an idle worker takes nothing from a command, so one serves throughout.
     backend = timer.backend()

@@ -214,10 +214,13 @@ class ProcessStopwatch:
         for group in self._groups(names):
             measurements: list[dict[Side, Measurement]] = [{} for _ in group]
             spent_s = [0.0] * len(group)
-            for side, (index, pair) in product(SIDES[::-1] if head_first else SIDES, enumerate(group)):
-                if timer := pair.active_timers().get(side):
+            order = SIDES[::-1] if head_first else SIDES
+            for side, (index, pair) in product(order, enumerate(group)):
+                if (timer := pair.active_timers().get(side)) and side not in measurements[index]:
                     began = time.monotonic()
-                    measurements[index][side] = self._measure(timer, pair.to_measure(names, side), pair)
+                    measurements[index] |= self._in_turns(pair, names, order) or {
+                        side: self._measure(timer, pair.to_measure(names, side), pair)
+                    }
                     spent_s[index] += time.monotonic() - began
             for pair, by_side, seconds in zip(group, measurements, spent_s, strict=True):
                 timings |= self._record(pair, by_side, seconds, stage)
@@ -244,6 +247,23 @@ class ProcessStopwatch:
             if wanted and pair.active_timers():
                 yield [pair.control, pair] if pair.control and id(pair.control) not in used else [pair]
                 used.add(id(pair.control))
+
+    def _in_turns(
+        self, pair: TimerPair, names: Collection[str] | None, order: Sequence[Side]
+    ) -> dict[Side, Measurement]:
+        """Empty unless both sides are kernels that run on the CPU."""
+        active = pair.active_timers()
+        timers = [
+            (timer, pair.to_measure(names, side))
+            for side in order
+            if isinstance(timer := active.get(side), KernelTimer)
+            and timer.device.kind != "gpu"
+            and not timer.resident
+        ]
+        if len(timers) < len(order):
+            return {}
+        with self.monitor.watching([]):
+            return dict(zip(order, kernels.measure_in_turns(timers, pair.without_graphs), strict=True))
 
     def _measure(self, timer: Timer, names: Collection[str] | None, pair: TimerPair) -> Measurement:
         locked_cards = [card for card in hardware.installed() if locks.key_of(card) in timer.locks]

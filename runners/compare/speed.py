@@ -16,6 +16,7 @@ from gate.runners.benchmark import kernels
 from gate.runners.benchmark.commands import CommandTimer
 from gate.runners.benchmark.kernels import KernelBenchmark, KernelTimer
 from gate.runners.benchmark.measurements import TimerPair
+from gate.runners.benchmark.peaks import measure_peaks, work_of
 from gate.runners.benchmark.results import assess
 from gate.runners.benchmark.session import TimingSession, TimingSetup
 from gate.runners.compare.baseline import References, ResultKey, TestedRevision
@@ -160,12 +161,23 @@ class SpeedComparison:
         results, session = self._results, self._session
         if self._pairing.pairs:
             self._assess(session.calibrate() if calibration else self._decide())
+        self._add_peak_shares()
         for name, device in self._pairing.withheld:
             results.benchmarks.append(_withheld(name, session.identify(device).id))
         for benchmark, device in self._pairing.identical:
             results.benchmarks.append(_identical(benchmark, session.identify(device).id))
         results.devices, results.conditions = list(session.devices.values()), session.conditions
         return results
+
+    def _add_peak_shares(self) -> None:
+        benchmarks = self._results.benchmarks
+        for timer in (pair.head for pair in self._pairing.pairs if isinstance(pair.head, KernelTimer)):
+            vectors = {b.name: b.vector for b in timer.benchmarks if any(work_of(b.vector))}
+            if vectors and timer.device.kind == "gpu":
+                peaks = measure_peaks(timer.device, self._pairing.setup)
+                benchmarks[:] = [
+                    peaks.placing(b, vectors[b.name]) if b.name in vectors else b for b in benchmarks
+                ]
 
     def _decide(self) -> TimingAttempt:
         results, attempt = self._results, self._session.decide(self._ranges)

@@ -44,6 +44,7 @@ class Supervisor:
     context: WorkerContext
     reference: ReferenceProvider  # for the suite's own ops and formats
     memory: Memory = field(default_factory=Memory)
+    _latest: dict[tuple[str, str], VectorFactory] = field(default_factory=dict, init=False)
 
     def run(self, tests: Sequence[Test]) -> list[Result]:
         """After an interruption, the tests that had finished still have their results."""
@@ -128,7 +129,8 @@ class Supervisor:
             slices = cut(planned, group, vectors)
             wait(starting)
             for part in slices:
-                vectors.forget()
+                if part is not slices[0]:
+                    vectors.forget()
                 advance = partial(
                     self._advance, _Slice(vectors, planned, part, part is slices[-1]), trials, verdicts
                 )
@@ -166,7 +168,11 @@ class Supervisor:
         return False
 
     def _vectors(self, test: Test) -> VectorFactory:
-        return vectors_of(self.catalog, test.kernel.op, test.type, self.reference)
+        """The latest are kept, since pytest asks for a group's tests one at a time."""
+        if (key := (test.kernel.op, test.type)) not in self._latest:
+            self._latest.clear()
+            self._latest[key] = vectors_of(self.catalog, *key, self.reference)
+        return self._latest[key]
 
     def _trial(self, test: Test, subject: KernelUnderTest) -> Trial:
         stack = stacks.identify(test.backend.device, card_name=self.job.card).stack

@@ -121,12 +121,22 @@ class WorkerBackend:
                 self._answer(self._worker, [], len(self._expected.popleft()[1].data), UNWANTED_CASE_S)
 
     def time(
-        self, test: str, vector: TestVector, *, graphs: bool, effort: dict[str, float], timeout_s: float
+        self,
+        test: str,
+        vector: TestVector,
+        *,
+        graphs: bool,
+        effort: dict[str, float],
+        timeout_s: float,
+        turns: int = 0,
     ) -> tuple[list[float], str] | Fault:
-        """Seconds for each call, in a few samples, and how they were measured."""
+        """Seconds for each call, in a few samples, and how they were measured.
+
+        With `turns`, there is one sample, and `time_turn` must then be called so many times for the others.
+        """
         described, payload = wire.pack(vector.inputs)
         request = _request("time", test, vector.case, lay_out(vector.op, vector.fmt, vector.case))
-        request |= {"inputs": described, "graphs": graphs, "effort": effort}
+        request |= {"inputs": described, "graphs": graphs, "effort": effort, "turns": turns}
 
         def ask() -> tuple[wire.Message, Array] | Fault:
             worker = self._ready()
@@ -136,8 +146,16 @@ class WorkerBackend:
         answer = ask()
         if isinstance(answer, Fault):
             if answer.kind == "timeout" and not isinstance(ask(), Fault):
+                self._drop_worker()  # it may be waiting for its turns
                 raise InfrastructureError(f"it was {answer.message} once, and not on a retry")
             return answer
+        return self._samples(answer)
+
+    def time_turn(self, *, timeout_s: float) -> tuple[list[float], str] | Fault:
+        answer = self._answer(self._ready(), [({"action": "time_turn"}, NO_BYTES)], 0, timeout_s)
+        return answer if isinstance(answer, Fault) else self._samples(answer)
+
+    def _samples(self, answer: tuple[wire.Message, Array]) -> tuple[list[float], str] | Fault:
         samples = answer[0].get("samples")
         if not (isinstance(samples, list) and samples and all(type(sample) is float for sample in samples)):
             return self._garbled()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +28,7 @@ from gate.reference.floats import Array
 from gate.reference.precision import Precision
 from gate.runners import backends
 from gate.runners.backends.base import NO_BYTES, Call, Executor, KernelFault, ModelExecutor
-from gate.runners.backends.sampling import sample
+from gate.runners.backends.sampling import sample, warm_batches
 from gate.runners.backends.tracebacks import describe
 from gate.runners.system.isolation import refuse_outside
 from gate.runners.system.startup.sitecustomize import INSTALLED, was_refused
@@ -45,13 +46,14 @@ class RequestHandler:
         self._send = send
         self._suite = Suite()
         self._executor: Executor
+        self._turns: Iterator[Message] = iter(())
         self._ran: set[str] = set()
         self._model: Iterator[list[tuple[Message, dict[str, Array]]]] | None = None
 
     def answer(self, request: Message, payload: Array) -> tuple[Message, Array]:
         action = request.pop("action")
         try:
-            if action not in ("run", "time", "solve", "model_nodes"):
+            if action not in ("run", "time", "time_turn", "solve", "model_nodes"):
                 return getattr(self, action)(**request), NO_BYTES
             try:
                 reply: tuple[Message, Array] = getattr(self, action)(payload, **request)
@@ -124,13 +126,30 @@ class RequestHandler:
         inputs: list[Any],
         graphs: bool,
         effort: dict[str, float],
+        turns: int,
     ) -> tuple[Message, Array]:
-        """Time a case. Only a sample of its inputs arrives, since a whole matrix would be slow to send."""
+        """Time a case. Only a sample of its inputs arrives, since a whole matrix would be slow to send.
+
+        With `turns`, it takes one sample, and so many requests for `time_turn` follow for one more each.
+        """
         placed = tuple(Buffer(**with_tuples(buffer)) for buffer in buffers)
         frame = build_frame(placed, unpack(inputs, data), seed=0)
         call = Call(self._suite.kernels[test], Case(**case), placed, frame.data, self._compiling)
+        self._turns = self._timed(call, graphs, effort, turns)
+        return self.time_turn(NO_BYTES)
+
+    def time_turn(self, _: Array) -> tuple[Message, Array]:
+        return next(self._turns), NO_BYTES
+
+    def _timed(self, call: Call, graphs: bool, effort: dict[str, float], turns: int) -> Iterator[Message]:
         with calling(self._executor.device), self._executor.timer(call, graphs=graphs) as timer:
-            return {"samples": sample(timer, **effort), "method": timer.method}, NO_BYTES
+            if turns:
+                for batch in islice(batches := warm_batches(timer, **effort), turns):
+                    yield {"samples": [timer.seconds([batch])[0] / len(batch)], "method": timer.method}
+                samples = [timer.seconds([batch := next(batches)])[0] / len(batch)]
+            else:
+                samples = sample(timer, **effort)
+        yield {"samples": samples, "method": timer.method}  # the last comes once the timer is closed
 
     def model_nodes(self, _: Array, path: str) -> tuple[Message, Array]:
         """The next nodes of the model, or none at its end."""

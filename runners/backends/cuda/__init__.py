@@ -32,6 +32,7 @@ SPEC = BackendSpec(
     suffixes=(".cu",),
     canary="silu",
     control=lambda device: "matvec",
+    gemm_suite="gate.kernels.cublas",
     sanitizer_tools=("memcheck", "racecheck", "synccheck"),
     sanitizer=_sanitizer,
     offline_compiler=nvrtc.compile_for,

@@ -92,7 +92,8 @@ class GgmlExecutor:
                 self._upload(graph, _extras(graph), stack.enter_context(self._allocated(graph.nbytes)))
             compute = partial(self._compute, self._nodes(copies))
             compute(self._time_limit(call))
-            yield HostTimer([compute], "wall clock around a ggml graph", max_calls=1, repeats=count)
+            method, on_cpu = "wall clock around a ggml graph", self.device.kind != "gpu"
+            yield HostTimer([compute], method, max_calls=1, repeats=count, on_cpu=on_cpu)
 
     @contextmanager
     def _graph(self, call: Call) -> Iterator[GgmlGraph]:

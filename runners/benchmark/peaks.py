@@ -1,0 +1,79 @@
+"""A card's measured bandwidth and arithmetic peak, and how near a benchmark comes to them."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from statistics import median
+from typing import Literal
+
+from gate.engine.case import Case
+from gate.engine.cases.guarded_buffers import lay_out
+from gate.engine.cases.vectors import TestVector, VectorFactory
+from gate.engine.errors import InfrastructureError
+from gate.engine.hardware.devices import Device
+from gate.engine.ops.registry import Catalog
+from gate.engine.records.benchmark import Benchmark
+from gate.runners.backends import spec_of
+from gate.runners.benchmark.kernels import KernelBenchmark, KernelTimer, bundled_timer
+from gate.runners.benchmark.session import TimingSetup
+from gate.runners.system import locks
+
+# The others may read only part of an input, such as the chosen experts or the keys that a mask leaves.
+_READ_ALL = ("matmul", "convert", "quantize", "dequantize", "softmax", "rms_norm", "gelu", "silu", "rope")
+STREAM = Case("silu", "F32", {"rows": 8192, "cols": 4096})  # several times any L2 cache
+GEMM = Case("matmul", "F16", {"rows": 4096, "cols": 4096, "batch": 4096})
+
+
+@dataclass(frozen=True)
+class Peaks:
+    """Zero where one could not be measured."""
+
+    bytes_per_s: float = 0.0
+    flops: float = 0.0
+
+    def placing(self, benchmark: Benchmark, vector: TestVector) -> Benchmark:
+        """With its share of the peak that it is nearer to."""
+        nbytes, operations = work_of(vector)
+        least_s: dict[Literal["bandwidth", "arithmetic"], float] = {
+            "bandwidth": self.bytes_per_s and nbytes / self.bytes_per_s,
+            "arithmetic": self.flops and operations / self.flops,
+        }
+        peak = max(least_s, key=least_s.__getitem__)
+        if not (benchmark.value and least_s[peak]):
+            return benchmark
+        return benchmark.model_copy(
+            update={"peak": peak, "peak_share": round(least_s[peak] / benchmark.value, 3)}
+        )
+
+
+def work_of(vector: TestVector) -> tuple[int, int]:
+    """The fewest bytes that a case moves, and a product's operations. Zero where they are not known."""
+    if vector.op.name not in _READ_ALL or vector.op.is_own:
+        return 0, 0
+    nbytes = sum(buffer.size * buffer.itemsize for buffer in lay_out(vector.op, vector.fmt, vector.case))
+    return nbytes, 2 * math.prod(vector.case.shape.values()) if vector.op.name == "matmul" else 0
+
+
+def measure_peaks(device: Device, setup: TimingSetup) -> Peaks:
+    """Time a streaming kernel and the vendor's GEMM, if one of gate's own backends reaches the card."""
+    timer = bundled_timer(device, setup.timed_context(setup.context), setup.effort)
+    spec = spec_of(timer.route.module)
+    if timer.device.kind != device.kind or not spec.canary:
+        return Peaks()
+    with locks.holding(timer.locks, setup.context, alone=True):
+        bytes_per_s = _rates(timer, spec.canary, STREAM)[0]
+        return Peaks(
+            bytes_per_s,
+            _rates(replace(timer, suite=spec.gemm_suite), "gemm", GEMM)[1] if spec.gemm_suite else 0,
+        )
+
+
+def _rates(timer: KernelTimer, kernel: str, case: Case) -> tuple[float, float]:
+    vector = VectorFactory(Catalog(), case.op, case.type).of(case)
+    benchmark = KernelBenchmark(kernel, f"{timer.device.backend}/{case.op}/{kernel}[{case.type}]", vector)
+    with suppress(InfrastructureError):
+        timed = replace(timer, benchmarks=[benchmark]).measure(None, without_graphs=["gemm"])
+        if samples := timed.benchmarks[kernel].samples:
+            nbytes, operations = work_of(vector)
+            return nbytes / median(samples), operations / median(samples)
+    return 0, 0

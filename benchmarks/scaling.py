@@ -29,7 +29,7 @@ def silu(case, x, out):
 for number in range({count}):
     gate.kernel(op="silu", backend="cpu", name=f"silu_{{number}}")(silu)
 """
-# The smoke profile's search, lengthened, with the helper that a long search gets.
+# The smoke profile's search, lengthened.
 LONGER_SEARCH = """
 from dataclasses import replace
 from gate.engine.case import PROFILES, SMOKE

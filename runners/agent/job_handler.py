@@ -101,8 +101,8 @@ def prepare(
     Mirror(mirror, repository, should_stop).fetch(spec)
     assets, passed = config.assets_of(spec.repository), launch.passed_names(config, settings)
     sandbox = sandbox_for(config, [str(mirror), *assets.values()], fork=spec.fork)
-    kept = cache.project_cache(spec.repository)
-    sandbox = replace(sandbox, project_cache=str(kept or ""), writes_cache=not spec.fork)
+    kept = cache.project_cache(f"runner {spec.repository}")  # apart from what its owner builds by hand
+    sandbox = replace(sandbox, project_cache=str(kept or ""), writes_cache=sandbox.own_toolchains)
     # A fork that its runner's owner lets run unconfined is given no cache, and leaves none.
     caches = {cache.PROJECT_VARIABLE: str(kept or "off")}
     if spec.fork and not config.sandboxes(fork=True):

@@ -8,18 +8,22 @@ import pytest
 
 from gate.engine.api.declaration import Kernel, Limit, Route
 from gate.engine.benchmark.sweeps import Sweeps, flaws
-from gate.engine.case import SMOKE
+from gate.engine.case import SMOKE, Case
 from gate.engine.cases.vectors import VectorFactory
 from gate.engine.hardware.devices import Device
 from gate.engine.ops.registry import BUILT_IN_OPS, Catalog
+from gate.engine.records.benchmark import Benchmark
 from gate.runners.backends import sampling
 from gate.runners.benchmark import kernels, telemetry
+from gate.runners.benchmark.peaks import STREAM, Peaks, measure_peaks
+from gate.runners.benchmark.session import TimingSetup
 from gate.runners.config.project import BUNDLED, Project, ggml_suite
-from gate.runners.config.schema import KernelSweep
+from gate.runners.config.schema import CompareSettings, KernelSweep
 from gate.runners.job import Job
 from gate.runners.run.plan import plan_suite
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
+from gate.runners.worker.discovery import probe
 from tests.support import toolchains
 
 CARD = Device("cuda", 0, "NVIDIA H100", "gpu", 80 << 30, 80 << 30, uuid="1")
@@ -258,3 +262,45 @@ def test_an_amd_cards_clocks_are_read_from_sysfs(tmp_path, monkeypatch):
     state = telemetry.state_of(replace(CARD, properties={"bus": "0000:c5:00.0"}))
 
     assert (state.clock_mhz, state.rated_clock_mhz) == (900, 2900)
+
+
+def test_a_cpu_sample_counts_sleep_but_not_the_wait_for_a_core(monkeypatch):
+    clock = {"wall": 0.0, "waited": 0.0, "others": 0.0}
+    monkeypatch.setattr(sampling.time, "perf_counter", lambda: clock["wall"])
+    monkeypatch.setattr(sampling, "_waited_s", lambda: clock["waited"])
+    monkeypatch.setattr(sampling, "_other_threads_s", lambda: clock["others"])
+
+    def seconds(**spent):
+        def call():
+            clock.update({name: clock[name] + amount for name, amount in spent.items()})
+
+        return sampling.HostTimer([call], on_cpu=True).seconds([range(1)])[0]
+
+    assert seconds(wall=5) == 5
+    assert seconds(wall=5, waited=3) == 2
+    assert seconds(wall=5, waited=3, others=3) == 5  # it waited for its own threads
+
+
+def test_a_benchmark_gets_its_share_of_the_nearer_peak():
+    peaks, vectors = Peaks(bytes_per_s=1e9, flops=1e10), VectorFactory(Catalog(), "matmul", "F16")
+
+    def placed(batch, seconds):
+        vector = vectors.of(Case("matmul", "F16", {"rows": 100, "cols": 100, "batch": batch}))
+        benchmark = peaks.placing(Benchmark(name="b", device="cuda:0", value=seconds), vector)
+        return benchmark.peak, benchmark.peak_share
+
+    assert placed(1, 41.6e-6) == ("bandwidth", 0.5)  # 20,000 bytes of weights, and 400 each in and out
+    assert placed(100, 800e-6) == ("arithmetic", 0.25)
+
+
+@pytest.mark.vulkan
+def test_a_devices_bandwidth_is_measured_with_the_bundled_kernel(project, monkeypatch):
+    context = WorkerContext(project.root, variables=toolchains.old_mesa())
+    (device,) = probe(Route("vulkan"), context).devices
+    job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits())
+    monkeypatch.setattr("gate.runners.benchmark.peaks.STREAM", STREAM.resized(rows=64))
+    monkeypatch.setenv("GATE_LOCK_DIR", str(project.root))
+
+    peaks = measure_peaks(device, TimingSetup(job, context, CompareSettings(), {}, project.root))
+
+    assert (peaks.bytes_per_s > 0, peaks.flops) == (True, 0)

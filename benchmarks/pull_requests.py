@@ -113,9 +113,8 @@ def pytest(root: Path, options: argparse.Namespace) -> None:
         (root / "test_kernels.py").write_text(TESTS.format(log=str(log), passes=passes))
         commit(root)
     measured = measure("compare", "HEAD~1", "HEAD", cwd=root, env=empty_caches(root.parent))
-    print(
-        f"exit {measured.code} in {measured.seconds:.1f} s; the suite ran {len(log.read_text().split()) / 100:g} times"
-    )
+    runs = len(log.read_text().split()) / 100
+    print(f"exit {measured.code} in {measured.seconds:.1f} s; the suite ran {runs:g} times")
 
 
 def main() -> None:

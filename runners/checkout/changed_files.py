@@ -2,13 +2,13 @@
 
 import posixpath
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
 from gate.engine.gating.scope import Affected, Scope
 from gate.runners.config.project import CONFIG_FILE, SUITE_FILE
 from gate.runners.config.schema import Config
-from gate.runners.system.git import git_fields, project_folder, run_git
+from gate.runners.system.git import git, project_folder, run_git
 
 _PROSE = (".md", ".markdown", ".rst", ".adoc")
 _PICTURES = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp")
@@ -18,8 +18,11 @@ _TEST_PATH = re.compile(
     r"(?<![a-z])(?:tests?|testdata|conftest|bench\w*|fixtures?|goldens?|snapshots?)(?![a-z])"
 )
 # These turn prose into code, or into tests.
-_EMBEDS = r"include_(str|bytes)!|#[[:space:]]*(include|embed)|incbin|configure_file|file\((READ|STRINGS)"
-_RUNS_PROSE = r"doctest[-_]glob|sybil|mktestdocs|phmdoctest|markdown[-_]docs|codeblocks|pytest[-_]examples"
+_EMBEDS = re.compile(
+    r"include_(?:str|bytes)!|#\s*(?:include|embed)|incbin|configure_file|file\((?:READ|STRINGS)"
+)
+_RUNS_PROSE = r"doctest[-_]glob|sybil|mktestdocs|phmdoctest|pytest[-_](markdown|codeblocks|examples)"
+_TEST_SETTINGS = [f":(top)*{end}" for end in (".toml", ".ini", ".cfg", "requirements*.txt", "conftest.py")]
 
 
 def changed_files(root: Path, base: str, head: str, patterns: Sequence[str] = ()) -> dict[str, bool]:
@@ -55,17 +58,14 @@ def scope_of(root: Path, base: str, head: str, policy: Config) -> Scope:
 def documents(root: Path, commit: str, changed: dict[str, bool], config: Config) -> set[str]:
     """The changed files that are only for people to read."""
     found = {path for path, is_plain in changed.items() if is_plain and _looks_like_a_document(path)}
-    if not found or _grep(root, commit, "-i", "-E", "-e", _RUNS_PROSE):
+    has_commands = bool(config.test or config.bench)
+    if not found or (has_commands and _lines(root, commit, _TEST_SETTINGS, "-i", "-E", "-e", _RUNS_PROSE)):
         return set()
-    settings = _settings_files(root, config)
-    by_name: dict[str, set[str]] = {}
-    for path in found:
-        by_name.setdefault(posixpath.basename(path), set()).add(path)
-    for name, paths in by_name.items():
-        users = _grep(root, commit, "-F", "-e", name)
-        is_read = any(user in settings or _TEST_PATH.search(user.lower()) for user in users)
-        if is_read or (users and _grep(root, commit, "-E", "-e", _EMBEDS, "--and", "-e", re.escape(name))):
-            found -= paths
+    settings, names = _settings_files(root, config), {posixpath.basename(path) for path in found}
+    not_prose = [":/", *(f":(top,exclude)*{suffix}" for suffix in _PROSE)]
+    for user, line in _lines(root, commit, not_prose, "-F", *(f"-e{name}" for name in names)):
+        if user in settings or (has_commands and _TEST_PATH.search(user.lower())) or _EMBEDS.search(line):
+            found = {path for path in found if posixpath.basename(path) not in line}
     return found
 
 
@@ -77,13 +77,11 @@ def _looks_like_a_document(path: str) -> bool:
     return is_picture or file.suffix.lower() in _PROSE or _NOTICES.fullmatch(file.name) is not None
 
 
-def _grep(root: Path, commit: str, *pattern: str) -> Collection[str]:
-    """The files that match, apart from prose."""
-    not_prose = (f":(top,exclude)*{suffix}" for suffix in _PROSE)
-    listed = git_fields(
-        root, "grep", "-l", "-z", "-I", "--full-name", *pattern, commit, "--", ":/", *not_prose
-    )
-    return [entry.partition(":")[2] for entry in listed]
+def _lines(root: Path, commit: str, paths: Sequence[str], *pattern: str) -> list[tuple[str, str]]:
+    """Each line that matches, with its file."""
+    options = ("-z", "-I", "--full-name", "--no-color", "--no-line-number", "--no-column")
+    listed = git(root, "grep", *options, *pattern, commit, "--", *paths) or ""
+    return re.findall(r"^[^:]*:([^\0]*)\0(.*)", listed, re.M)
 
 
 def _settings_files(root: Path, config: Config) -> set[str]:

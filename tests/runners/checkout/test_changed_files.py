@@ -22,6 +22,11 @@ nothing = true
 
 [[affects]]
 paths = ["prompts/*.md"]
+
+[[test]]
+name = "unit"
+command = "pytest"
+format = "junit"
 """
 CUDA, ROPE = Affected(["ggml-cuda"]), Affected([], "rope")
 
@@ -76,6 +81,7 @@ def test_a_document_that_is_compiled_or_tested_is_code(project, user):
 
 def test_a_document_that_is_only_mentioned_is_not(project):
     assert scope(project, "README.md", **{"src/a.c": "// see README.md"}) == Scope([])
+    assert scope(project, "NOTES.md", rules="", **{"tests/never_run.py": 'open("NOTES.md")'}) == Scope([])
 
 
 def test_a_source_that_is_renamed_into_a_document_or_a_link_that_is_named_like_one_counts(project):

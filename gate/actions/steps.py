@@ -226,8 +226,9 @@ class Publisher:
             f"{grant.author} accepted {grant.expression or 'all regressions and lost coverage'}"
             for grant in rules.accepted
         )
-        pages = {entry.run.id: self._page(entry.workflow_run) for entry in stored}
         this_page = self._page(self.workflow.run_id)
+        pages = {run.id: this_page for run in decision.runs}  # merged shards are not among the stored
+        pages |= {entry.run.id: self._page(entry.workflow_run) for entry in stored}
         links = Links(
             case=lambda run, name: pages[run.id] and f"{pages[run.id]}#artifacts",
             run=lambda run: pages[run.id],

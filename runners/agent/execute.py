@@ -15,7 +15,7 @@ from pydantic import TypeAdapter, ValidationError
 from gate.engine.case import PROFILES
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.gating.jobs import MAX_CASE_BYTES, MAX_CASES, MAX_RESULT_BYTES, JobResult, JobSpec, SlotName
-from gate.engine.records import Run, Untested
+from gate.engine.records import JUDGED, Run, Untested
 from gate.engine.selection import matcher
 from gate.runners.agent.repository import checkout_for
 from gate.runners.agent.spool import SpooledJob
@@ -197,9 +197,11 @@ def _bisection(spec: JobSpec, origin: Project, context: WorkerContext, observer:
 
 def _requiring(run: Run, backends: list[str]) -> Run:
     """Mark these backends as required. Unlike --backend, this leaves the other backends in."""
-    if not run.complete or run.failed_build:
+    if not run.complete or run.failed_build or run.affects_nothing:
         return run
-    ran = {result.backend for result in run.judged} | {run.stack_of(b).backend for b in run.benchmarks}
+    ran = {r.backend for r in run.results if r.outcome in JUDGED or r.unaffected} | {
+        run.stack_of(b).backend for b in run.benchmarks
+    }
     idle = [backend for backend in dict.fromkeys(backends) if backend not in ran]
     untested = {backend: Untested(backend=backend, reason="no test was judged there") for backend in idle}
     untested |= {part.backend: part for part in run.untested if part.backend in idle}

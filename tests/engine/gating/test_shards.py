@@ -1,5 +1,7 @@
 import pytest
 
+from gate.db.connection import Database, database_url
+from gate.db.runs import load, store
 from gate.engine.errors import UsageError
 from gate.engine.gating.shards import merged
 from tests.support.runs import broken, compared, decided
@@ -38,3 +40,14 @@ def test_unlike_shards_are_not_merged(other):
     assert decided(shards).state == "no_answer"
     with pytest.raises(UsageError, match="the shards"):
         merged(shards)
+
+
+def test_the_database_adds_the_whole_once_it_has_every_shard(tmp_path):
+    database, shards = Database(database_url(str(tmp_path / "gate.db"))), [shard(1), shard(2)]
+    whole = merged(shards)
+
+    store(database, shards[0])
+    assert load(database, whole.id) is None
+    store(database, shards[1])
+    assert load(database, whole.id) == whole
+    assert not store(database, whole)

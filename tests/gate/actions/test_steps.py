@@ -417,3 +417,13 @@ def test_a_listed_runner_must_answer_even_if_its_card_is_not_required(gate, host
 def test_a_policy_file_of_another_name_is_refused(gate, head, opened):
     with pytest.raises(UsageError, match=r"gate\.tml"):
         gate("publish", opened, compared(commit=head), options=["--policy", "gate.tml"])
+
+
+@pytest.mark.slow
+def test_the_shards_of_two_runners_give_one_verdict(gate, hosted, head, opened):
+    first, second = (compared({f"test{n}": "pass"}, commit=head, shard=(n, 2)) for n in (1, 2))
+    runners = ["--runners", '["r0", "r1"]']
+
+    assert gate("publish", opened, first).exit_code == 3
+    assert gate("publish", opened, first, second, options=runners).exit_code == 0
+    assert hosted.verdict(head) == "success"

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from gate.cli import app
 from gate.engine.gating.jobs import JobResult
-from tests.support.agent import NAME, commit_checks, outcomes, spec_of
+from tests.support.agent import NAME, answer, commit_checks, outcomes, spec_of
 
 
 @pytest.fixture
@@ -88,3 +88,13 @@ def test_a_project_without_tests_is_no_pass_and_a_missing_commit_no_run(project,
 def test_a_bad_job_spec_is_refused_with_its_cause(job, text, cause):
     ran, result = job(text)
     assert cause in str(ran.exception) and not result
+
+
+@pytest.mark.slow
+def test_a_change_to_documents_passes_on_a_runner_that_owes_a_backend(project, configure):
+    base = commit_checks(project, passes="true")
+    project.write("README.md", "words")
+
+    result = answer(configure(), spec_of(project.commit(), "compare", base=base, backends=["cuda"]))
+
+    assert (result.run.affects_nothing, result.run.exit_code) == (True, 0)

@@ -2,7 +2,7 @@
 
 import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from gate.engine.errors import UsageError
@@ -33,6 +33,10 @@ class Scope:
     def is_everything(self) -> bool:
         return any(not (part.backends or part.tests) for part in self.parts)
 
+    def checked(self, tests: Collection[str]) -> "Scope":
+        """Everything, if a part selects none of the suite's tests, as after a misspelling or a new name."""
+        return self if all(any(map(matcher(part.tests), tests)) for part in self.parts) else Scope()
+
     def has_kernel(self, test: str, backend: str) -> bool:
         return any(part.has_backend(backend) and matcher(part.tests)(test) for part in self.parts)
 
@@ -52,7 +56,7 @@ class Shard:
     def parse(cls, text: str) -> "Shard":
         match = re.fullmatch(r"\s*(\d{1,4})\s*/\s*(\d{1,4})\s*", text or "1/1")
         if not (match and 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS):
-            raise UsageError(f"--shard is {text!r}; give a number and a count up to {MAX_SHARDS}, as in 2/4")
+            raise UsageError(f"--shard or GATE_SHARD is {text!r}; write it as 2/4, with at most {MAX_SHARDS}")
         return cls(int(match[1]), int(match[2]))
 
     def has(self, name: str) -> bool:

@@ -30,7 +30,7 @@ _ASKED = (
     "source",
     "bundled",
 )
-_COMPARED = ("base_commit", "policy_digest", "calibration")
+_COMPARED = ("base_commit", "policy_digest", "calibration", "affects_nothing")
 _RUN_LISTS = ("declared", "untested", "compilations")
 _COMPARISON_LISTS = ("changes", "sweeps", "ratios", "resources", "conditions", "notes", "gaps")
 
@@ -57,6 +57,8 @@ def merged(shards: Sequence[Run]) -> Run:
     first, bases = shards[0], [run.base for run in shards if run.base]
     base = merged(bases) if bases else None
     fields: dict[str, Any] = {name: _distinct(getattr(run, name) for run in shards) for name in _RUN_LISTS}
+    results = [result for run in shards for result in run.results]
+    builds = sorted((r for r in results if r.test == BUILD), key=lambda result: result.outcome == "error")
     # Each shard times its own copy of gate's control.
     benchmarks = {
         (b.name, b.device, is_bundled_control(b.name) or run.id): b for run in shards for b in run.benchmarks
@@ -70,7 +72,7 @@ def merged(shards: Sequence[Run]) -> Run:
         "complete": all(run.complete and not _lacks_results(run) for run in shards),
         "devices": list(_devices(shards).values()),
         "op_coverage": _op_coverage(shards),
-        "results": [result for run in shards for result in run.results],
+        "results": [*builds[:1], *(result for result in results if result.test != BUILD)],
         "benchmarks": list(benchmarks.values()),
         "comparison": _comparison([run.comparison for run in shards if run.comparison], base),
         "base": base,
@@ -81,13 +83,15 @@ def merged(shards: Sequence[Run]) -> Run:
 def _check(shards: Sequence[Run]) -> None:
     first = shards[0]
     if not first.shard:
-        raise UsageError(f"run {first.id} is no shard: it was made without --shard")
+        raise UsageError("one of these runs was made without --shard")
+    if len({run.comparison is None for run in shards}) > 1:
+        raise UsageError("some of the shards are from `gate run`, and some from `gate compare`")
     for run in shards:
         if differing := [name for name, value in _settings(run).items() if value != _settings(first)[name]]:
-            raise UsageError(f"the shards differ in their {listed(differing)}")
+            raise UsageError(f"the shards differ in their {listed(differing).replace('_', ' ')}")
     count, numbers = first.shard[1], [run.shard[0] for run in shards if run.shard]
-    if missing := [str(number) for number in range(1, count + 1) if number not in numbers]:
-        raise UsageError(f"of {count} shards, there is no run of {listed(missing)}")
+    if missing := [f"{number}/{count}" for number in range(1, count + 1) if number not in numbers]:
+        raise UsageError(f"these shards are missing: {listed(missing)}")
     if len(numbers) > count:
         raise UsageError("a shard is given twice")
     if len(kinds := {cards for run in shards if (cards := _cards(run))}) > 1:

@@ -40,11 +40,14 @@ def gaps_of(run: "Run") -> list[Gap]:
     if run.judged_only_the_placeholder:
         message = "only the placeholder from `gate init` was tested: declare your kernels in gate_suite.py"
         gaps.append(Gap(kind="placeholder", message=message))
-    elif not (
-        gaps or run.judged or run.timed or run.affects_nothing or any(r.unaffected for r in run.results)
-    ):
+    elif not (gaps or run.judged or run.timed or _may_be_empty(run)):
         gaps.append(Gap(kind="nothing_tested", message="nothing was tested"))
     return gaps
+
+
+def _may_be_empty(run: "Run") -> bool:
+    """A shard passes no commit by itself, and the merged run is asked again."""
+    return run.affects_nothing or bool(run.shard) or any(result.unaffected for result in run.results)
 
 
 def _missing_results(run: "Run") -> Iterator[Gap]:
@@ -87,7 +90,7 @@ def _untested_backends(run: "Run") -> Iterator[Gap]:
     active = {result.backend for result in run.results if result.outcome in (*JUDGED, "error")}
     idle = {result.backend for result in run.results if not result.unaffected} - active
     idle -= {untested.backend for untested in run.untested}
-    for backend in sorted(filter(run.requires, idle)):
+    for backend in sorted(filter(run.requires, idle)) if not run.shard else ():
         message = f"every {backend} test is unsupported or skipped here"
         yield Gap(kind="backend_untested", message=message, backend=backend)
 

@@ -304,7 +304,7 @@ class Run(Code):
     @property
     def is_partial(self) -> bool:
         """Whether -k, --shard or a named suite left part of the project out."""
-        return self.partial or bool(self.selection or self.shard)
+        return (self.partial or bool(self.selection or self.shard)) and not self.affects_nothing
 
     @property
     def affects_nothing(self) -> bool:

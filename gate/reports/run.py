@@ -166,7 +166,8 @@ def run_notes(run: Run) -> Iterator[str]:
     for note in dict.fromkeys(result.note for result in run.results if result.note):
         yield f"{_name_tests([result for result in run.results if result.note == note])}: {note}."
     if run.selection and not run.shard and not run.results and not run.untested and run.complete:
-        yield f"No test id matches -k {run.selection!r}."
+        hint = " A model's test needs --model FILE.gguf." if run.selection == "model" else ""
+        yield f"No test id matches -k {run.selection!r}.{hint}"
     if any(result.kernel == PLACEHOLDER for result in run.results) and not run.judged_only_the_placeholder:
         yield PLACEHOLDER_NOTE
     if any(gap.kind == "backend_untested" for gap in run.gaps):
@@ -200,7 +201,7 @@ def show_pinned(pinned: "Pinned") -> None:
     console = terminal()
     if pinned.entries:
         entries = counted(pinned.entries, "known failure")
-        console.print(f"Added {entries} to gate.toml. Review them, and commit them with their cases.")
+        console.print(f"Added {entries} to gate.toml. Review the file, and commit it with the cases.")
     if pinned.still_failing:
         console.print(one_line(f"No entry excuses {listed(pinned.still_failing)}."), soft_wrap=True)
 

@@ -1,22 +1,25 @@
-"""Starting a build from what an earlier one made, so that make, ninja or cargo redo only what changed.
+"""Starting a build from what an earlier one made, so that it compiles only what has changed.
 
 The sources always come fresh from git, and the build steps always run. An earlier build is used only at the
-same path, with the same steps and machine, and if the trees differ only in documents and in files that are
-compiled one by one. A header or a build script can reach objects in ways that the build does not track.
+same path, with the same steps and machine. Many builds are right only when they start clean, since a rule
+lacks a dependency. So if a source differs, only the objects whose compiler listed what it read are put back.
+Whatever was generated or linked is made again.
 """
 
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from gate.engine.records import Compilation
+from gate.engine.text import counted
 from gate.runners.checkout.changed_files import changed_files, documents
 from gate.runners.external.run import LONG_AGO_S, build
 from gate.runners.job import Job, Observer, Part
@@ -24,7 +27,10 @@ from gate.runners.system import cache
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import GitRefused, git
 
-COMPILED_ALONE = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".comp", ".m", ".mm", ".rs")
+# An edit of any other file, such as a build script, may change flags in ways that no build tracks.
+_SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".m", ".mm", ".rs", ".comp", ".glsl")
+_HEADERS = (".h", ".hh", ".hpp", ".cuh", ".inl")
+_CMAKE_STATE = {"CMakeFiles", "CMakeCache.txt", ".ninja_log", ".ninja_deps"}
 MAX_CANDIDATES = 20
 _MANIFEST, _FILES = "build.json", "files"
 
@@ -41,7 +47,7 @@ class _Manifest(BaseModel):
 class _Earlier:
     folder: Path
     manifest: _Manifest
-    changed: set[Path]  # the sources that differ, in this checkout
+    changed: set[Path]  # the files that differ, in this checkout
 
 
 @dataclass(frozen=True)
@@ -81,14 +87,15 @@ class KeptBuilds:
             changed = changed_files(root, manifest.tree, tree)
         except (OSError, ValidationError, GitRefused):  # this repository may lack that tree
             return None
-        sources = changed.keys() - documents(root, tree, changed, job.project.config)
-        if cache.is_recent(manifest.began_ns / 1e9) and all(
-            changed[path] and PurePosixPath(path).suffix in COMPILED_ALONE for path in sources
-        ):
-            paths = {self.checkout / path for path in sources}
-            if all(path.is_file() for path in paths):  # a deleted source's object would stay
-                return _Earlier(folder, manifest, paths)
-        return None
+        # A new header may hide another, and a deleted source's object would stay.
+        edited = {
+            path for path, kind in changed.items() if kind == "edited" and path.endswith(_SOURCES + _HEADERS)
+        }
+        others = {path: kind for path, kind in changed.items() if path not in edited}
+        if others.keys() - documents(root, tree, others, job.project.config):
+            return None
+        is_recent = cache.is_recent(manifest.began_ns / 1e9)
+        return _Earlier(folder, manifest, {self.checkout / path for path in changed}) if is_recent else None
 
     def _on_top_of(
         self, earlier: _Earlier, fresh: Stamps, job: Job, context: WorkerContext, observer: Observer
@@ -99,27 +106,17 @@ class KeptBuilds:
                 if path.name != ".git":
                     os.utime(path, ns=(before_ns, before_ns), follow_symlinks=False)
                     fresh[path] = fresh[path][0], before_ns
-            shutil.copytree(
-                earlier.folder / _FILES,
-                self._side,
-                symlinks=True,
-                dirs_exist_ok=True,
-                copy_function=_copy_new,
-            )
+            _restore(earlier.folder / _FILES, self._side, earlier.changed)
             (earlier.folder / _MANIFEST).stat()  # it was not removed meanwhile
         except OSError:
             return None
         with suppress(OSError):  # a fork's job may only read
             os.utime(earlier.folder)
-        restored = self._stamps()
         observer.note(
-            f"build: starting from an earlier one, with {len(earlier.changed)} of its sources changed"
+            f"build: starting from an earlier one, with {counted(len(earlier.changed), 'file')} changed"
         )
         part = build(job, context, observer)
-        if not part.complete:
-            return part
-        written = [path for path, stamp in self._stamps().items() if restored.get(path) != stamp]
-        if part.results or not all(_was_compiled(source, written) for source in earlier.changed):
+        if part.results:
             return None
         reports = {(c.test, c.architecture): c for c in (*earlier.manifest.compilations, *part.compilations)}
         return replace(part, compilations=list(reports.values()))
@@ -173,20 +170,38 @@ def _files_in(top: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in inner if Path(folder, name).is_symlink())
 
 
-def _copy_new(source: str, target: str) -> None:
-    if os.path.lexists(target):
-        raise FileExistsError(target)  # the commit has a file where the earlier build made one
-    shutil.copy2(source, target)
+def _restore(kept: Path, side: Path, changed: Collection[Path]) -> None:
+    """Raises OSError if the commit has a file where the earlier build made one."""
+    products = list(_files_in(kept))
+    wanted = set(_still_valid(products, kept, changed) if changed else products)
+
+    def unwanted(folder: str, names: list[str]) -> list[str]:
+        paths = (Path(folder, name) for name in names)
+        return [path.name for path in paths if not (path in wanted or path in folders)]
+
+    def copy_new(source: str, target: str) -> None:
+        if os.path.lexists(target):
+            raise FileExistsError(target)
+        shutil.copy2(source, target)
+
+    folders = {parent for path in wanted for parent in path.parents}
+    shutil.copytree(kept, side, symlinks=True, ignore=unwanted, copy_function=copy_new, dirs_exist_ok=True)
+
+
+def _still_valid(products: Sequence[Path], kept: Path, changed: Collection[Path]) -> Iterator[Path]:
+    """CMake's objects and cargo's, which they check themselves, and any other whose depfile clears it."""
+    is_rust = all(path.suffix not in _SOURCES + _HEADERS or path.suffix == ".rs" for path in changed)
+    targets = [path.parent for path in products if path.name == ".rustc_info.json" and is_rust]
+    suspect = {os.fsencode(path.name) for path in (*changed, *products) if path.suffix not in (".o", ".d")}
+    for path in products:
+        if _CMAKE_STATE.intersection(path.relative_to(kept).parts) or any(map(path.is_relative_to, targets)):
+            yield path
+        elif path.suffix == ".o" and (depfile := path.with_suffix(".d")).is_file():
+            read = re.split(rb"[\s/:\\]+", depfile.read_bytes())
+            if suspect.isdisjoint(read) and not any(b" " in name for name in suspect):
+                yield from (path, depfile)
 
 
 def _is_backdated(path: Path, built: Stamps) -> bool:
     """gate itself gives a committed binary an old date."""
     return path in built and built[path][1] == LONG_AGO_S * 10**9
-
-
-def _was_compiled(source: Path, written: Collection[Path]) -> bool:
-    """Whether the build wrote a file named after the source, or a list of dependencies that names it."""
-    if any(path.name.startswith(f"{source.stem}.") and path != source for path in written):
-        return True
-    depfiles = (path for path in written if path.suffix == ".d" and path.is_file())
-    return any(os.fsencode(f"{source.parent.name}/{source.name}") in path.read_bytes() for path in depfiles)

@@ -96,6 +96,8 @@ def _test(built: BuiltRevision, observer: Observer) -> TestedRevision:
             run, plan = run_with_plan(built.job, built.context, observer)
             built.assets.check_unchanged()
             run = run.model_copy(update={"compilations": [*built.build.compilations, *run.compilations]})
+            if plan:
+                built = replace(built, job=replace(built.job, scope=plan.scope))
             return TestedRevision(built, run, plan or NO_PLAN)
         built.assets.check_unchanged()
     except InfrastructureError as error:

@@ -11,7 +11,6 @@ from gate.engine.api.declaration import Kernel
 from gate.engine.benchmark.sweeps import Sweeps, flaws
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.gating.policy import accepting
-from gate.engine.gating.scope import Shard
 from gate.engine.records import FAILING, DeclaredPart, Gap, Note, Run
 from gate.engine.records.benchmark import DECIDED
 from gate.engine.records.comparison import CALIBRATION_ID, Change, Comparison
@@ -127,7 +126,7 @@ class _Comparer:
 
     def _record_without_testing(self) -> Run:
         origin, commits = self.request.origin, self.request.commits
-        job = replace(self.request.job, commands=True, selection="", shard=Shard())
+        job = replace(self.request.job, commands=True, selection="")
         run = Recorder(job).run(describe_commit(origin.root, {}, commits.head), [])
         comparison = self._comparison(affects_nothing=True, notes=self.notes)
         return with_repository(run, origin, pr=True).model_copy(update={"comparison": comparison})

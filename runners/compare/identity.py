@@ -54,7 +54,7 @@ class Identity:
         paths = {_checkout(self.head) / name for name in names}
         sources = (kernel for kernel in self.head.plan.declarations.kernels if kernel.source)
         known = {path for kernel in sources for path in self._includes(kernel) or ()}
-        is_plain = all(changed[name] for name in names) and not built.config.build
+        is_plain = all(changed[name] == "edited" for name in names) and not built.config.build
         return paths if paths and is_plain and paths <= known else None
 
     def _includes(self, kernel: Kernel) -> set[Path] | None:

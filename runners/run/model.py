@@ -52,7 +52,9 @@ def shapes_in(path: Path) -> ModelShapes:
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except (ValueError, KeyError, IndexError) as error:
-        raise UsageError(f"{path} is not a GGUF model that gate can read: {error}") from None
+        raise UsageError(
+            f"{path} is cut short, or is not a GGUF model that gate can read ({error})"
+        ) from None
     shapes: dict[str, dict[str, list[Shape]]] = {"matmul": {}, "moe": {}}
     for tensor in tensors:
         type, (cols, *rest) = tensor.tensor_type.name, map(int, tensor.shape)

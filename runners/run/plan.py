@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gate.engine.api.declaration import Kernel
@@ -67,6 +67,7 @@ class Plan:
     declarations: Declarations
     tests: list[Test]
     untested: list[Untested]
+    scope: Scope = field(default_factory=Scope)  # the job's, once it is checked against the suite
 
     @property
     def backends(self) -> list[WorkerBackend]:
@@ -97,6 +98,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
         raise BrokenSuite(f"{name} declares no kernel: decorate one with @gate.kernel(...)")
     check_backend_names(job, {kernel.backend for kernel in declarations.kernels})
     declared = {k.test_id(type): (k, type) for k in declarations.kernels for type in k.types}
+    scope = job.scope.checked(declared)
     chosen = [
         (kernel, type)
         for test, (kernel, type) in declared.items()
@@ -118,7 +120,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
     without_device: list[Kernel] = []
     for kernel, type in chosen:
         available = _able_to_run(kernel, backends)
-        if not available and job.scope.has_kernel(kernel.test_id(type), kernel.backend):
+        if not available and scope.has_kernel(kernel.test_id(type), kernel.backend):
             without_device.append(kernel)
         for backend in available:
             if job.backends and not {kernel.backend, backend.device.id} & set(job.backends):
@@ -130,7 +132,7 @@ def plan_suite(job: Job, suite: str, context: WorkerContext) -> Plan:
                 else:
                     without_device.append(target)
     untested = [*_software_fallbacks(job, suite, tests, probes), *_untested(job, without_device, probes)]
-    return Plan(declarations, tests, untested)
+    return Plan(declarations, tests, untested, scope)
 
 
 def _able_to_run(kernel: Kernel, backends: list[WorkerBackend]) -> list[WorkerBackend]:

@@ -51,11 +51,11 @@ class Recorder:
     """Made when a job starts, to turn its parts into a run file when it ends."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self.job = job
         self._started_at, self._clock = datetime.now(UTC), time.monotonic()
 
     def run(self, code: Code, parts: list[Part], kernels: Sequence[Kernel] = ()) -> Run:
-        job = self._job
+        job = self.job
         bundled = job.suite == BUNDLED
         options = [*sorted(job.backend_names), *([job.model.name] if job.model else [])]
         return Run(
@@ -118,6 +118,9 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         parts = [run.build(job, context, observer) if job.build and job.suite != BUNDLED else Part()]
         built = parts[0].complete and not parts[0].results
         plan = plan_suite(job, job.suite, context) if built and job.suite else None
+    if plan and plan.scope != job.scope:
+        observer.warn("an [[affects]] rule's `tests` selects no kernel, so every test runs")
+        recorder.job = job = replace(job, scope=plan.scope)
     code = job.project.describe_code(plan.declarations.files if plan else {})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, context, observer))

@@ -58,7 +58,14 @@ def test_documents_and_mapped_files_narrow_the_scope(project, changed, parts):
     "file",
     [
         *("CMakeLists.txt", "requirements.txt", "docs/conf.py", "src/common.h", "texture.png", "gate.toml"),
-        *("tests/golden.md", "benches/input.md", "prompts/system.md", "gate_suite.py", "README.py"),
+        *(
+            "tests/golden.md",
+            "benches/input.md",
+            "prompts/system.md",
+            "gate_suite.py",
+            "README.py",
+            "pkg/prompt.md",
+        ),
     ],
 )
 def test_any_other_file_can_affect_everything(project, file):
@@ -70,7 +77,9 @@ def test_any_other_file_can_affect_everything(project, file):
     [
         {"src/lib.rs": '#![doc = include_str!("../README.md")]'},
         {"tests/test_readme.py": 'Path("README.md").read_text()'},
-        {"gate.toml": '# command = "python check.py README.md"'},
+        {"gate.toml": 'command = "python check.py README.md"'},
+        {"tests/test_docs.py": 'Path().glob("*.md")'},
+        {"Makefile": "version.c: README.md"},
         {"pytest.ini": "addopts = --doctest-glob=*.md"},
         {"CMakeLists.txt": "file(STRINGS README.md version)"},
     ],
@@ -79,9 +88,23 @@ def test_a_document_that_is_compiled_or_tested_is_code(project, user):
     assert scope(project, "README.md", **user).is_everything
 
 
+def test_any_code_may_read_a_particular_document_or_need_a_deleted_one(project):
+    assert scope(project, "table.md", **{"k.py": 'open("table.md")', "README.md": ""}).is_everything
+    project.write("pyproject.toml", 'readme = "README.md"')
+    base = project.commit()
+    project.git("rm", "README.md")
+    assert scope_of(project.root, base, project.commit(), parse_config("")).is_everything
+
+
+def test_a_misspelt_rule_leaves_nothing_out(project):
+    assert scope(project, "a.cu", rules='[[affects]]\npaths = "*.cu"\nbackends = "cdua"').is_everything
+
+
 def test_a_document_that_is_only_mentioned_is_not(project):
     assert scope(project, "README.md", **{"src/a.c": "// see README.md"}) == Scope([])
-    assert scope(project, "NOTES.md", rules="", **{"tests/never_run.py": 'open("NOTES.md")'}) == Scope([])
+    assert scope(
+        project, "CHANGELOG.md", rules="", **{"tests/never_run.py": 'open("CHANGELOG.md")'}
+    ) == Scope([])
 
 
 def test_a_source_that_is_renamed_into_a_document_or_a_link_that_is_named_like_one_counts(project):

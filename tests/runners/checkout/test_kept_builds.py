@@ -18,8 +18,8 @@ from tests.support.project import Project as Folder
 
 pytestmark = pytest.mark.slow
 
-# It tracks neither headers nor flags, like many a hand-written one.
-MAKEFILE = "prog: a.o b.o\n\tcc -o prog a.o b.o\n%.o: %.c\n\techo $< >> {log}; cc $(CFLAGS) -c $<\n"
+# It writes depfiles, but tracks neither headers nor flags, like many a hand-written one.
+MAKEFILE = "prog: a.o b.o\n\tcc -o prog a.o b.o\n%.o: %.c\n\techo $< >> {log}; cc -MMD $(CFLAGS) -c $<\n"
 MAIN = """
     #include <stdio.h>
     #include "value.h"
@@ -72,9 +72,9 @@ def test_only_a_changed_source_is_compiled_again(project, built):
     assert built()[0] == "1 1 0 1"
 
 
-def test_a_changed_header_flag_or_submodule_gives_a_clean_build(project, built, monkeypatch):
+def test_a_changed_header_flag_or_submodule_is_never_missed(project, built, monkeypatch):
     project.write("value.h", "#define HEADER 2")
-    assert built()[0] == "1 2 0 1"
+    assert built() == ("1 2 0 1", ["a.c"])
     library = Folder(project.root / "lib")
     library.write("value.h", "#define LIBRARY 2")
     library.commit()
@@ -102,11 +102,43 @@ def test_a_build_that_skips_a_changed_source_or_cannot_run_twice_starts_again(pr
     project.write("gate.toml", 'build = ["test -f prog || make"]')
     built()
     project.write("b.c", "int b(void) { return 2; }")
-    assert built() == ("2 1 0 1", ["a.c", "b.c"])
+    assert built()[0] == "2 1 0 1"
 
     project.write("gate.toml", 'build = ["mkdir out && make"]')
     built()
     assert built()[0] == "2 1 0 1"
+
+
+GENERATOR = '#include <stdio.h>\nint main(void) {{ puts("int b(void) {{ return {}; }}"); }}'
+CMAKE = """
+    cmake_minimum_required(VERSION 3.20)
+    project(p C)
+    add_executable(gen gen.c)
+    add_custom_command(OUTPUT made.c COMMAND gen > made.c)
+    add_executable(prog a.c made.c)
+    set_target_properties(prog PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${{CMAKE_SOURCE_DIR}})
+    set_property(TARGET prog PROPERTY RULE_LAUNCH_COMPILE "echo object >> {log};")
+"""
+
+
+@pytest.mark.parametrize("flags", ["", "-MMD"])
+def test_a_source_that_another_includes_reaches_it_without_a_rule(project, built, flags):
+    project.write("Makefile", f"prog: a.o b.o c.o\n\tcc -o prog $^\n%.o: %.c\n\tcc {flags} -c $<\n")
+    project.write("b.c", '#include "c.c"\nint b(void) { return c; }')
+    for value in (1, 2):
+        project.write("c.c", f"static int c = {value};")
+        assert built()[0] == f"{value} 1 0 1"
+
+
+def test_cmake_keeps_its_objects_and_generates_again(project, built, tmp_path):
+    project.write("CMakeLists.txt", CMAKE.format(log=tmp_path / "log"))
+    project.write("gate.toml", 'build = ["cmake -B out", "cmake --build out"]')
+    project.write("gen.c", GENERATOR.format(1))
+    assert built() == ("1 1 0 1", ["object", "object"])
+    project.write("gen.c", GENERATOR.format(2))
+    assert built() == ("2 1 0 1", ["object"])
+    project.write("value.h", "#define HEADER 3")
+    assert built()[0] == "2 3 0 1"
 
 
 def test_a_deleted_or_broken_source_is_never_hidden_by_its_old_object(project, built):

@@ -96,6 +96,27 @@ def test_the_bases_rules_choose_the_tests_and_the_rest_are_not_shown_as_tested(p
     assert project.compare("--no-bench").changes == {silu("fast"): "new_failure"}
 
 
+def test_a_rule_that_selects_no_kernel_runs_them_all(project):
+    project.write("gate.toml", "[[affects]]\npaths = 'fast.txt'\ntests = 'fsat'\n")
+    for error in "01":
+        project.write("fast.txt", error)
+        commit_suite(project, 'declare("fast", lambda case: int(open("fast.txt").read()))')
+
+    assert project.compare("--no-bench").changes == {silu("fast"): "new_failure"}
+
+
+def test_the_shards_of_a_change_to_documents_merge(project, tmp_path):
+    commit_suite(project)
+    project.write("README.md", "words")
+    project.commit()
+    for number in (1, 2):
+        project.gate(
+            "compare", "HEAD~1", "HEAD", "--shard", f"{number}/2", "--json", tmp_path / f"{number}.json"
+        )
+
+    assert project.gate("merge", tmp_path / "1.json", tmp_path / "2.json").code == 0
+
+
 def test_a_change_cannot_bring_its_own_rule(project):
     commit_suite(project)
     project.write("gate.toml", "[[affects]]\npaths = '**'\nnothing = true\n")
@@ -236,7 +257,7 @@ def test_shards_give_one_verdict_only_when_all_are_there(project, calls, tmp_pat
     assert len(whole.results) == 3
     assert max(len(shard.results) for shard in shards) < 3
     assert (whole.code, whole.changes) == (1, {"cpu/convert/to_f16[F16]": "new_failure"}), whole
-    assert (short.code, "no run of 3" in short.err) == (2, True)
+    assert (short.code, "missing: 3/3" in short.err) == (2, True)
     assert project.gate("run", "--shard", "4/3").code == 2
 
 

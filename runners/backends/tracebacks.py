@@ -17,6 +17,7 @@ _NOT_THE_USERS = (
     gate.__file__,
     str(Path(gate.__file__).with_name("ggml.py")),
 )
+_GDB_OUTPUT = re.compile(r"^\[(?:New LWP|Thread debugging) ", re.M)
 
 
 def describe(error: BaseException) -> str:
@@ -44,6 +45,8 @@ def ending(status: int) -> str:
 def crash_details(log: str) -> str:
     """The user's line from Python's crash dump, and the last lines that were printed before it."""
     printed, _, dump = log.partition("Fatal Python error")
+    # An older ggml has gdb print its stack after the assertion.
+    printed = _GDB_OUTPUT.split(printed, maxsplit=1)[0].strip() or printed
     frames = re.findall(r'File "(.*)", line (\d+)', dump)
     places = [f" at {file}:{line}" for file, line in frames if not file.startswith(_NOT_THE_USERS)]
     return "".join(places[:1] + [f"\n{line[:300]}" for line in printed.strip().splitlines()[-3:]])

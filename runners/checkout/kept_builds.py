@@ -30,7 +30,7 @@ from gate.runners.system.git import GitRefused, git
 # An edit of any other file, such as a build script, may change flags in ways that no build tracks.
 _SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".m", ".mm", ".rs", ".comp", ".glsl")
 _HEADERS = (".h", ".hh", ".hpp", ".cuh", ".inl")
-_CMAKE_STATE = {"CMakeFiles", "CMakeCache.txt", ".ninja_log", ".ninja_deps"}
+_CMAKE_STATE = {"CMakeFiles", ".ninja_log", ".ninja_deps"}
 MAX_CANDIDATES = 20
 _MANIFEST, _FILES = "build.json", "files"
 
@@ -173,7 +173,8 @@ def _files_in(top: Path) -> Iterator[Path]:
 def _restore(kept: Path, side: Path, changed: Collection[Path]) -> None:
     """Raises OSError if the commit has a file where the earlier build made one."""
     products = list(_files_in(kept))
-    wanted = set(_still_valid(products, kept, changed) if changed else products)
+    valid = _still_valid(products, kept, changed) if changed else products
+    wanted = {path for path in valid if path.name != "CMakeCache.txt"}  # it would pin what was once detected
 
     def unwanted(folder: str, names: list[str]) -> list[str]:
         paths = (Path(folder, name) for name in names)

@@ -12,6 +12,7 @@ NOT_RUN = {
     r"^gh |^gate (serve|remote|plan)\b": "it needs github.com, or a server that reaches it",
     r"^gate publish (?!.*--dry-run)|^gate publish .*--commit": "it needs github.com",
     r"^gate compare main HEAD$": "the tutorial's comparisons cover it",
+    r"--shard |gate merge ": "it needs two cards; tests/runners/compare/test_shortcuts.py merges shards",
     r"^gate runner$": "it waits for jobs until it is stopped",
     r"^gate .*--sanitizer |--(gate-)?backend cuda": "it needs an NVIDIA card",
     r"^python3? (-m )?benchmarks\b": "it takes minutes",

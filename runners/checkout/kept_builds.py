@@ -110,6 +110,8 @@ class KeptBuilds:
             (earlier.folder / _MANIFEST).stat()  # it was not removed meanwhile
         except OSError:
             return None
+        for link in (path for path in fresh if path.name == ".git"):  # or a build would call itself dirty
+            git(link.parent, "update-index", "-q", "--refresh")
         with suppress(OSError):  # a fork's job may only read
             os.utime(earlier.folder)
         observer.note(

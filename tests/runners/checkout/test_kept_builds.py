@@ -141,6 +141,12 @@ def test_cmake_keeps_its_objects_and_generates_again(project, built, tmp_path):
     assert built()[0] == "2 3 0 1"
 
 
+def test_git_finds_a_resumed_checkout_clean(project, built):
+    project.write("gate.toml", 'build = ["git diff-index --quiet HEAD", "make"]')
+    built()
+    assert built() == ("1 1 0 1", [])
+
+
 def test_a_deleted_or_broken_source_is_never_hidden_by_its_old_object(project, built):
     project.write("b.c", "not C")
     assert built()[0] == "failed"

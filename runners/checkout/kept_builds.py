@@ -82,10 +82,11 @@ class KeptBuilds:
 
     def _usable(self, folder: Path, tree: str, job: Job) -> _Earlier | None:
         root = job.project.root
+        if not (manifest := _recent_manifest(folder)):
+            return None
         try:
-            manifest = _Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
             changed = changed_files(root, manifest.tree, tree)
-        except (OSError, ValidationError, GitRefused):  # this repository may lack that tree
+        except GitRefused:  # this repository may lack that tree
             return None
         # A new header may hide another, and a deleted source's object would stay.
         edited = {
@@ -94,8 +95,7 @@ class KeptBuilds:
         others = {path: kind for path, kind in changed.items() if path not in edited}
         if others.keys() - documents(root, tree, others, job.project.config):
             return None
-        is_recent = cache.is_recent(manifest.began_ns / 1e9)
-        return _Earlier(folder, manifest, {self.checkout / path for path in changed}) if is_recent else None
+        return _Earlier(folder, manifest, {self.checkout / path for path in changed})
 
     def _on_top_of(
         self, earlier: _Earlier, fresh: Stamps, job: Job, context: WorkerContext, observer: Observer
@@ -144,7 +144,7 @@ class KeptBuilds:
             return [name for name in names if Path(folder, name) in fresh]
 
         with suppress(OSError):
-            if entry.exists() and not self._is_current(entry):
+            if entry.exists() and not _recent_manifest(entry):
                 cache.remove(entry)
             if not entry.exists():
                 entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -155,15 +155,16 @@ class KeptBuilds:
                 cache.make_room(self.project_cache)
         return part
 
-    def _is_current(self, entry: Path) -> bool:
-        with suppress(OSError, ValidationError):
-            manifest = _Manifest.model_validate_json((entry / _MANIFEST).read_bytes())
-            return cache.is_recent(manifest.began_ns / 1e9)
-        return False
-
     def _stamps(self) -> Stamps:
         statuses = ((path, path.lstat()) for path in _files_in(self._side))
         return {path: (status.st_size, status.st_mtime_ns) for path, status in statuses}
+
+
+def _recent_manifest(entry: Path) -> _Manifest | None:
+    with suppress(OSError, ValidationError):
+        manifest = _Manifest.model_validate_json((entry / _MANIFEST).read_bytes())
+        return manifest if cache.is_recent(manifest.began_ns / 1e9) else None
+    return None
 
 
 def _files_in(top: Path) -> Iterator[Path]:

@@ -3,6 +3,7 @@
 import posixpath
 import re
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path, PurePosixPath
 from typing import Literal
 
@@ -84,9 +85,9 @@ def documents(root: Path, commit: str, changed: dict[str, FileChange], config: C
         return set()
     settings = _settings_files(root, config)
     names = {path: posixpath.basename(path) for path in found}
-    globs = {path: f"*{posixpath.splitext(path)[1] or names[path]}" for path in found}
+    patterns = {path: _ways_to_reach(path) for path in found}
     not_prose = [":/", *(f":(top,exclude)*{suffix}" for suffix in _PROSE)]
-    words = (f"-e{word}" for word in {*names.values(), *globs.values()})
+    words = (f"-e{word}" for word in {*names.values(), *chain.from_iterable(patterns.values())})
     for user, line in _lines(root, commit, not_prose, "-F", *words):
         if _ONLY_LISTS.search(user) or _MENTION.match(line):
             continue
@@ -95,9 +96,22 @@ def documents(root: Path, commit: str, changed: dict[str, FileChange], config: C
         for path in list(found):
             # All sorts of code names a README, and means some other project's.
             is_particular = changed[path] == "deleted" or not _NOTICES.fullmatch(names[path])
-            if (names[path] in line and (is_run or is_particular)) or (globs[path] in line and is_run):
+            is_named = names[path] in line and (is_run or is_particular)
+            may_compute_names = is_run or (is_particular and user.endswith(".py"))
+            if is_named or (may_compute_names and any(part in line for part in patterns[path])):
                 found.remove(path)
     return found
+
+
+def _ways_to_reach(path: str) -> list[str]:
+    """Pieces of the code that finds a file without naming it: by its suffix, or through its folder."""
+    file = PurePosixPath(path)
+    by_suffix = [before + (file.suffix or file.name) for before in ("*", "}", ")", "%s", "%", '"', "'")]
+    folders = _DOCUMENT_FOLDERS.intersection(file.parts)
+    return [
+        *by_suffix,
+        *(f"{quote}{name}{end}" for name in folders for quote in "\"'" for end in (quote, "/")),
+    ]
 
 
 def _looks_like_a_document(path: str) -> bool:

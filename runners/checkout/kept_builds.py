@@ -31,6 +31,8 @@ from gate.runners.system.git import GitRefused, git
 _SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".m", ".mm", ".rs", ".comp", ".glsl")
 _HEADERS = (".h", ".hh", ".hpp", ".cuh", ".inl")
 _CMAKE_STATE = {"CMakeFiles", ".ninja_log", ".ninja_deps"}
+_PLAIN_MAKE = re.compile(r"make(?: +(?:[\w=./+-]|\$\(nproc\))+)* *")
+_COMPUTES = r"\$[({](shell|file) |\$\$\(|`|!=|^\s*-?include .*[^d)]$"
 MAX_CANDIDATES = 20
 _MANIFEST, _FILES = "build.json", "files"
 
@@ -106,7 +108,9 @@ class KeptBuilds:
                 if path.name != ".git":
                     os.utime(path, ns=(before_ns, before_ns), follow_symlinks=False)
                     fresh[path] = fresh[path][0], before_ns
-            _restore(earlier.folder / _FILES, self._side, earlier.changed)
+            _restore(
+                earlier.folder / _FILES, self._side, earlier.changed, fixed_flags=self._has_fixed_flags(job)
+            )
             (earlier.folder / _MANIFEST).stat()  # it was not removed meanwhile
         except OSError:
             return None
@@ -122,6 +126,12 @@ class KeptBuilds:
             return None
         reports = {(c.test, c.architecture): c for c in (*earlier.manifest.compilations, *part.compilations)}
         return replace(part, compilations=list(reports.values()))
+
+    def _has_fixed_flags(self, job: Job) -> bool:
+        """Whether only make runs, and computes nothing. No depfile shows a flag read from a source."""
+        is_plain_make = all(_PLAIN_MAKE.fullmatch(step) for step in job.project.config.build)
+        makefiles = ("*[Mm]akefile*", "*.mk", "*.mak")
+        return is_plain_make and not git(self.checkout, "grep", "-l", "-E", _COMPUTES, "--", *makefiles)
 
     def _clean(self, fresh: Stamps) -> None:
         for path in self._stamps().keys() - fresh.keys():
@@ -173,10 +183,10 @@ def _files_in(top: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in inner if Path(folder, name).is_symlink())
 
 
-def _restore(kept: Path, side: Path, changed: Collection[Path]) -> None:
+def _restore(kept: Path, side: Path, changed: Collection[Path], *, fixed_flags: bool) -> None:
     """Raises OSError if the commit has a file where the earlier build made one."""
     products = list(_files_in(kept))
-    valid = _still_valid(products, kept, changed) if changed else products
+    valid = _still_valid(products, kept, changed, fixed_flags=fixed_flags) if changed else products
     wanted = {path for path in valid if path.name != "CMakeCache.txt"}  # it would pin what was once detected
 
     def unwanted(folder: str, names: list[str]) -> list[str]:
@@ -192,7 +202,9 @@ def _restore(kept: Path, side: Path, changed: Collection[Path]) -> None:
     shutil.copytree(kept, side, symlinks=True, ignore=unwanted, copy_function=copy_new, dirs_exist_ok=True)
 
 
-def _still_valid(products: Sequence[Path], kept: Path, changed: Collection[Path]) -> Iterator[Path]:
+def _still_valid(
+    products: Sequence[Path], kept: Path, changed: Collection[Path], *, fixed_flags: bool
+) -> Iterator[Path]:
     """CMake's objects and cargo's, which they check themselves, and any other whose depfile clears it."""
     is_rust = all(path.suffix not in _SOURCES + _HEADERS or path.suffix == ".rs" for path in changed)
     targets = [path.parent for path in products if path.name == ".rustc_info.json" and is_rust]
@@ -200,7 +212,7 @@ def _still_valid(products: Sequence[Path], kept: Path, changed: Collection[Path]
     for path in products:
         if _CMAKE_STATE.intersection(path.relative_to(kept).parts) or any(map(path.is_relative_to, targets)):
             yield path
-        elif path.suffix == ".o" and (depfile := path.with_suffix(".d")).is_file():
+        elif fixed_flags and path.suffix == ".o" and (depfile := path.with_suffix(".d")).is_file():
             read = re.split(rb"[\s/:\\]+", depfile.read_bytes())
             if suspect.isdisjoint(read) and not any(b" " in name for name in suspect):
                 yield from (path, depfile)

@@ -96,6 +96,11 @@ def test_any_code_may_read_a_particular_document_or_need_a_deleted_one(project):
     assert scope_of(project.root, base, project.commit(), parse_config("")).is_everything
 
 
+@pytest.mark.parametrize("code", ['open(f"{name}.md")', "open(name + '.md')", 'Path("docs").iterdir()'])
+def test_a_document_that_is_read_under_a_computed_name_is_code(project, code):
+    assert scope(project, "docs/table.md", **{"k.py": code}).is_everything
+
+
 def test_a_misspelt_rule_leaves_nothing_out(project):
     assert scope(project, "a.cu", rules='[[affects]]\npaths = "*.cu"\nbackends = "cdua"').is_everything
 

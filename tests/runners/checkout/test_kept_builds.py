@@ -141,6 +141,17 @@ def test_cmake_keeps_its_objects_and_generates_again(project, built, tmp_path):
     assert built()[0] == "2 3 0 1"
 
 
+@pytest.mark.parametrize(
+    ("flags", "step"), [("$(shell cut -c3- flags.h)", "make"), ("", "make CFLAGS=$(cut -c3- flags.h)")]
+)
+def test_a_flag_that_is_computed_from_a_source_is_never_stale(project, built, flags, step):
+    project.write("Makefile", f"CFLAGS = {flags}\n" + MAKEFILE.format(log=os.devnull))
+    project.write("gate.toml", f'build = ["{step}"]')
+    for value in (1, 2):
+        project.write("flags.h", f"//-DFLAG={value}")
+        assert built()[0] == f"1 1 {value} 1"
+
+
 def test_git_finds_a_resumed_checkout_clean(project, built):
     project.write("gate.toml", 'build = ["git diff-index --quiet HEAD", "make"]')
     built()

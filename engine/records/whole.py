@@ -25,7 +25,7 @@ class WholeResult(BaseModel):
     @classmethod
     def of(cls, result: Result) -> "WholeResult":
         fields: dict[str, Any] = {name: getattr(result, name) for name in _LEFT_OUT} | {
-            "stored": result,
+            "stored": result.model_copy(update={"further": []}),
             "further": list(map(cls.of, result.further)),
             "region": result.failure.region if result.failure else "",
             "case_errors": list(result.case_errors.items()),

@@ -20,12 +20,13 @@ from pydantic import BaseModel, ValidationError
 
 from gate.engine.records import Compilation
 from gate.engine.text import counted
-from gate.runners.checkout.changed_files import changed_files, documents
+from gate.runners.checkout.changed_files import changed_files
+from gate.runners.checkout.documents import looks_like_a_document
 from gate.runners.external.run import LONG_AGO_S, build
 from gate.runners.job import Job, Observer, Part
 from gate.runners.system import cache
 from gate.runners.system.environment import WorkerContext
-from gate.runners.system.git import GitRefused, git
+from gate.runners.system.git import GitRefused, git, grep
 
 # An edit of any other file, such as a build script, may change flags in ways that no build tracks.
 _SOURCES = (".c", ".cc", ".cpp", ".cxx", ".cu", ".hip", ".m", ".mm", ".rs", ".comp", ".glsl")
@@ -91,12 +92,10 @@ class KeptBuilds:
         except GitRefused:  # this repository may lack that tree
             return None
         # A new header may hide another, and a deleted source's object would stay.
-        edited = {
-            path for path, kind in changed.items() if kind == "edited" and path.endswith(_SOURCES + _HEADERS)
-        }
-        others = {path: kind for path, kind in changed.items() if path not in edited}
-        if others.keys() - documents(root, tree, others, job.project.config):
-            return None
+        for path, kind in changed.items():
+            is_edited_source = kind == "edited" and path.endswith(_SOURCES + _HEADERS)
+            if not (is_edited_source or (kind != "other" and looks_like_a_document(path))):
+                return None
         return _Earlier(folder, manifest, {self.checkout / path for path in changed})
 
     def _on_top_of(
@@ -131,7 +130,7 @@ class KeptBuilds:
         """Whether only make runs, and computes nothing. No depfile shows a flag read from a source."""
         is_plain_make = all(_PLAIN_MAKE.fullmatch(step) for step in job.project.config.build)
         makefiles = ("*[Mm]akefile*", "*.mk", "*.mak")
-        return is_plain_make and not git(self.checkout, "grep", "-l", "-E", _COMPUTES, "--", *makefiles)
+        return is_plain_make and not grep(self.checkout, "-l", "-E", _COMPUTES, "--", *makefiles)
 
     def _clean(self, fresh: Stamps) -> None:
         for path in self._stamps().keys() - fresh.keys():
@@ -206,7 +205,7 @@ def _still_valid(
     products: Sequence[Path], kept: Path, changed: Collection[Path], *, fixed_flags: bool
 ) -> Iterator[Path]:
     """CMake's objects and cargo's, which they check themselves, and any other whose depfile clears it."""
-    is_rust = all(path.suffix not in _SOURCES + _HEADERS or path.suffix == ".rs" for path in changed)
+    is_rust = all(path.suffix == ".rs" for path in changed)
     targets = [path.parent for path in products if path.name == ".rustc_info.json" and is_rust]
     suspect = {os.fsencode(path.name) for path in (*changed, *products) if path.suffix not in (".o", ".d")}
     for path in products:

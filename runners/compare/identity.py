@@ -13,7 +13,8 @@ from pathlib import Path
 
 from gate.engine.api.declaration import Kernel
 from gate.runners.backends import compile_cache
-from gate.runners.checkout.changed_files import changed_files, documents
+from gate.runners.checkout.changed_files import changed_files
+from gate.runners.checkout.documents import documents
 from gate.runners.compare.baseline import TestedRevision
 from gate.runners.run.plan import Test
 from gate.runners.system import cache

@@ -7,11 +7,11 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
 from gate.engine.errors import UsageError
+from gate.runners.system.environment import matches
 
 CACHE_VARIABLE = "GATE_CACHE_DIR"  # "off" keeps nothing from one command to the next
 PROJECT_VARIABLE = "GATE_PROJECT_CACHE_DIR"  # a sandbox or a runner names one project's folder
@@ -54,7 +54,7 @@ def digest(*parts: object) -> str:
 
 def machine_key(env: Mapping[str, str]) -> str:
     """A digest of gate, the variables, and the installed compilers and packages."""
-    variables = {name: env[name] for name in env if not any(fnmatchcase(name, p) for p in _PASSING)}
+    variables = {name: env[name] for name in env if not matches(name, _PASSING)}
     return digest(_gate_files(), sorted(variables.items()), list(map(stamp, _installed())))
 
 

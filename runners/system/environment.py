@@ -41,20 +41,20 @@ def looks_secret(name: str) -> bool:
     return _SECRET.search(name) is not None
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
+def matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
 def passed(extra: Iterable[str] = ()) -> dict[str, str]:
     allowed = (*LOCATING, *RECORDED, *extra)
-    names = [name for name in os.environ if _matches(name, allowed) and not looks_secret(name)]
+    names = [name for name in os.environ if matches(name, allowed) and not looks_secret(name)]
     return {name: os.environ[name] for name in names}
 
 
 def recorded(extra: Iterable[str] = ()) -> dict[str, str]:
     """The variables that belong to the stack. Of a path in a value, only its last part is kept."""
     variables = sorted(passed(extra).items())
-    return {name: without_folders(value) for name, value in variables if not _matches(name, LOCATING)}
+    return {name: without_folders(value) for name, value in variables if not matches(name, LOCATING)}
 
 
 def without_folders(text: str) -> str:

@@ -23,9 +23,10 @@ WHOLE_CHECKOUT = ("core.hooksPath=/dev/null", "core.sparseCheckout=false")
 class GitRefused(InfrastructureError):
     """git is not installed, or exited with an error."""
 
-    def __init__(self, command: str, cause: str) -> None:
+    def __init__(self, command: str, cause: str, *, is_quiet_no: bool = False) -> None:
         super().__init__(f"git {command} failed: {' '.join(cause.split())[-500:]}")
         self.cause = cause
+        self.is_quiet_no = is_quiet_no  # exit 1 and no message, as when a search finds nothing
 
 
 def run_git(
@@ -58,8 +59,19 @@ def run_git(
     if process.returncode < 0 and process.returncode != -signal.SIGINT:
         raise InfrastructureError(f"git {arguments[0]} was killed by signal {-process.returncode}")
     if process.returncode:
-        raise GitRefused(arguments[0], stderr.decode(errors="replace").strip() or "it was interrupted")
+        cause = stderr.decode(errors="replace").strip() or "it was interrupted"
+        raise GitRefused(arguments[0], cause, is_quiet_no=process.returncode == 1 and not stderr)
     return stdout
+
+
+def grep(folder: Path, *arguments: str) -> str:
+    """Empty only if nothing matches. If git cannot search, as in a partial clone, this raises GitRefused."""
+    try:
+        return run_git(folder, "grep", *arguments).decode(errors="surrogateescape")
+    except GitRefused as error:
+        if not error.is_quiet_no:
+            raise
+    return ""
 
 
 def _wait(

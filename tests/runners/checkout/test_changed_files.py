@@ -82,6 +82,9 @@ def test_any_other_file_can_affect_everything(project, file):
         {"Makefile": "version.c: README.md"},
         {"pytest.ini": "addopts = --doctest-glob=*.md"},
         {"CMakeLists.txt": "file(STRINGS README.md version)"},
+        {"Makefile": "k.c:\n\t./gen.sh", "gen.sh": "perl tools/table", "tools/table": 'glob("*.md")'},
+        {"gate_suite.py": "from pkg.k import add", "pkg/k.py": 'open("README.md")'},
+        {"gate.toml": 'build = ["python -m gen"]', "gen/__main__.py": 'open("README.md")'},
     ],
 )
 def test_a_document_that_is_compiled_or_tested_is_code(project, user):
@@ -96,9 +99,40 @@ def test_any_code_may_read_a_particular_document_or_need_a_deleted_one(project):
     assert scope_of(project.root, base, project.commit(), parse_config("")).is_everything
 
 
-@pytest.mark.parametrize("code", ['open(f"{name}.md")', "open(name + '.md')", 'Path("docs").iterdir()'])
-def test_a_document_that_is_read_under_a_computed_name_is_code(project, code):
-    assert scope(project, "docs/table.md", **{"k.py": code}).is_everything
+@pytest.mark.parametrize(
+    ("file", "code"),
+    [
+        ("k.py", 'open(f"{name}.md")'),
+        ("k.py", "open(name + '.md')"),
+        ("k.py", 'Path("docs").iterdir()'),
+        ("k.c", 'snprintf(path, 99, "%s.md", name);'),
+        ("k.c", '*file = fopen("docs/table.md", "r");'),
+        ("k.cpp", 'for (auto &file : directory_iterator("docs")) {}'),
+        ("k.rs", 'path.with_extension("md")'),
+        ("k.rs", 'read_dir("../docs")'),
+        ("k.sh", "cat $name.md"),
+        ("k.sh", "cat docs/*"),
+        ("k.sh", "find docs -type f"),
+        ("k.sh", "curl https://example.invalid/a; cat docs/table.md"),
+    ],
+)
+def test_a_document_that_is_read_under_a_computed_name_is_code(project, file, code):
+    assert scope(project, "docs/table.md", **{file: code}).is_everything
+
+
+def test_a_script_that_nothing_calls_does_not_make_the_readme_code(project):
+    files = {"Makefile": "# upload.py is for releases", "upload.py": 'open("README.md")'}
+    assert scope(project, "README.md", **files) == Scope([])
+
+
+def test_a_document_is_code_if_git_cannot_search_the_sources(project):
+    project.write("k.py", 'open("table.md")')
+    base = project.commit()
+    project.write("table.md", "changed")
+    head, blob = project.commit(), project.git("rev-parse", "HEAD:k.py").strip()
+    (project.root / ".git/objects" / blob[:2] / blob[2:]).unlink()
+
+    assert scope_of(project.root, base, head, parse_config("")).is_everything
 
 
 def test_a_misspelt_rule_leaves_nothing_out(project):

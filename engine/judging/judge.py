@@ -1,7 +1,7 @@
 """Judging one run of one case, from the guarded buffer that the kernel leaves."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -51,16 +51,18 @@ def judge(
     If `allowed` rejects a value, `second_opinion` gives the bound that decides. If all is well,
     `on_pass` gets the output's values.
     """
-    stored = [buffer.view(after).copy() for buffer in before.outputs]
-    for buffer in before.outputs:
-        buffer.view(after)[...] = buffer.view(before.data)
+    in_place = [buffer for buffer in before.outputs if _is_large_and_dense(buffer.view(after))]
+    stored = [b.view(after) if b in in_place else b.view(after).copy() for b in before.outputs]
+    _restore([buffer for buffer in before.outputs if buffer not in in_place], before, after)
     got = vector.output_values(stored)
     with np.errstate(invalid="ignore"):
         wrong = outside(allowed, got)
         if second_opinion and wrong.any():
             wrong = outside(allowed := second_opinion(), got)
-    if (at := _first_difference(before.data, after)) is not None:
+    if (at := _first_difference(before.data, after, skipping=in_place)) is not None:
         # Keep the values too: a stray write that the base shares must not hide a new wrong value.
+        got = got.copy()
+        _restore(in_place, before, after)
         stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
         return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
 
@@ -76,6 +78,16 @@ def judge(
         on_pass(got)
         return None
     return _describe_wrong(vector, allowed, got, wrong, unwritten & wrong)
+
+
+def _is_large_and_dense(output: Array) -> bool:
+    """Such an output is judged where it lies, since copying gigabytes takes longer than judging them."""
+    return output.size > CHUNK_ELEMENTS and output.flags.c_contiguous
+
+
+def _restore(outputs: Sequence[Buffer], before: Frame, after: Array) -> None:
+    for buffer in outputs:
+        buffer.view(after)[...] = buffer.view(before.data)
 
 
 def wrong_values(vector: TestVector, allowed: Interval, got: Array) -> Finding | None:
@@ -120,9 +132,12 @@ def outside(allowed: Interval, got: Array) -> Array:
     period = len(allowed.answer)
     rows = min(len(got), period * max(1, CHUNK_ELEMENTS // (period * math.prod(got.shape[1:]))))
     bounds = [repeated(part, (rows, *got.shape[1:])) for part in (allowed.answer, allowed.low, allowed.high)]
-    wrong = np.empty(got.shape, bool)
+    wrong = np.zeros(got.shape, bool)
+    is_first_right = Interval(*bounds).contains(got[:rows]).all()
     for start in range(0, len(got), rows):
         chunk = got[start : start + rows]
+        if is_first_right and np.array_equal(chunk, got[: len(chunk)]):
+            continue
         wrong[start : start + rows] = ~Interval(*(part[: len(chunk)] for part in bounds)).contains(chunk)
     return wrong
 
@@ -138,13 +153,14 @@ def _unwritten(buffer: Buffer, raw: Array, before: Frame, shape: tuple[int, ...]
     return np.asarray(same.reshape(*shape[:-1], blocks, -1).all(axis=-1).repeat(shape[-1] // blocks, axis=-1))
 
 
-def _first_difference(before: Array, after: Array) -> int | None:
-    words_before, words_after = before.view(np.uint64), after.view(np.uint64)
-    for start in range(0, len(words_before), CHUNK_ELEMENTS):
-        chunk = slice(start, start + CHUNK_ELEMENTS)
-        if (words_before[chunk] != words_after[chunk]).any():
-            differs = words_before[chunk].view(np.uint8) != words_after[chunk].view(np.uint8)
-            return 8 * start + int(np.argmax(differs))
+def _first_difference(before: Array, after: Array, *, skipping: Sequence[Buffer]) -> int | None:
+    starts = [0, *(buffer.end_of_elements for buffer in skipping)]
+    ends = [*(buffer.first_byte for buffer in skipping), len(before)]
+    for first, end in zip(starts, ends, strict=True):
+        for start in range(first, end, CHUNK_ELEMENTS):
+            chunk = slice(start, min(start + CHUNK_ELEMENTS, end))
+            if (differs := before[chunk] != after[chunk]).any():
+                return start + int(np.argmax(differs))
     return None
 
 

@@ -14,9 +14,10 @@ import sys
 import tempfile
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from multiprocessing.connection import Connection, wait
 from typing import IO
 
@@ -34,6 +35,7 @@ MAX_WORKERS = 16
 # For each copy, with room for PyTorch in a worker and in the process that computes references.
 HOST_BYTES, CARD_BYTES = 4 << 30, 2 << 30
 POLL_S = 0.1
+LARGE_AT_ONCE = 2  # one runs its small cases while the other has the memory
 
 
 def worker_count(groups: int, devices: Sequence[Device], wanted: int | None) -> int:
@@ -120,27 +122,49 @@ class _Relay:
 Work = Callable[[Iterator[int], Observer, Memory], Iterator[list[Result]]]
 
 
-def in_copies(
-    work: Work, types: dict[int, str], count: int, stop: threading.Event, observer: Observer
-) -> Iterator[list[Result]]:
-    """Yield each group's results as it ends. If a copy dies, its group is left out.
+@dataclass(frozen=True)
+class Group:
+    number: int
+    block_format: str = ""
+    is_large: bool = False  # one of its cases leaves no memory for another such
 
-    `types` gives the groups in order, each with its block format, if any. As far as it can, one copy takes
-    all of a format's groups, since it has then compiled that format's kernels.
+
+@dataclass
+class Schedule:
+    """Hands out the groups in order, with two exceptions.
+
+    One copy takes all of a format's groups if it can, since it has then compiled that format's kernels.
+    Large groups run beside the others from the start, or at the end every copy would wait for the memory.
     """
-    pending, copies, busy = list(types), {}, set[Connection]()
-    owners: dict[str, Connection] = {}
 
-    def next_for(connection: Connection) -> int:
-        free = (n for n in pending if not types[n] or owners.setdefault(types[n], connection) is connection)
-        pending.remove(number := next(free, pending[0]))
-        return number
+    pending: list[Group]
+    _owners: dict[str, Hashable] = field(default_factory=dict)
+    _running: dict[Hashable, Group] = field(default_factory=dict)
+
+    def next_for(self, copy: Hashable) -> Group:
+        large_running = sum(group.is_large for other, group in self._running.items() if other != copy)
+        wants_large = large_running < LARGE_AT_ONCE
+        large = (group for group in self.pending if group.is_large and wants_large)
+        usual = [group for group in self.pending if not group.is_large]
+        own = (
+            g for g in usual if not g.block_format or self._owners.setdefault(g.block_format, copy) == copy
+        )
+        self._running[copy] = chosen = next(chain(large, own, usual, self.pending))
+        self.pending.remove(chosen)
+        return chosen
+
+
+def in_copies(
+    work: Work, schedule: Schedule, count: int, stop: threading.Event, observer: Observer
+) -> Iterator[list[Result]]:
+    """Yield each group's results as it ends. If a copy dies, its group is left out."""
+    copies, busy = {}, set[Connection]()
 
     def give_work(connection: Connection) -> None:
         with suppress(ConnectionError):
-            if pending and not stop.is_set():
+            if schedule.pending and not stop.is_set():
                 busy.add(connection)
-                connection.send_bytes(b"%d" % next_for(connection))
+                connection.send_bytes(b"%d" % schedule.next_for(connection).number)
             else:
                 connection.send_bytes(b"")
 

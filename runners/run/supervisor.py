@@ -8,17 +8,18 @@ from functools import partial
 from itertools import chain, filterfalse, takewhile
 
 from gate.engine.benchmark.sweeps import Sweeps
-from gate.engine.cases.generate import PlannedCase, plan
+from gate.engine.cases.generate import PlannedCase, edges, plan
+from gate.engine.cases.guarded_buffers import lay_out
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
-from gate.engine.judging.kernel_under_test import KernelUnderTest, Memory
+from gate.engine.judging.kernel_under_test import HOST_COPIES, KernelUnderTest, Memory
 from gate.engine.ops.registry import Catalog
 from gate.engine.records import FAILING, Outcome, Result
 from gate.engine.testing.reproduce import Reproducer, outcome_of
 from gate.engine.testing.trial import Trial, TrialResult
 from gate.runners.job import Job, Observer, Quiet
 from gate.runners.run.case_store import CaseStore
-from gate.runners.run.parallel import in_copies, worker_count
+from gate.runners.run.parallel import Group, Schedule, in_copies, worker_count
 from gate.runners.run.plan import Test, backends_of
 from gate.runners.run.slices import cut, groups_of
 from gate.runners.system import stacks
@@ -75,15 +76,9 @@ class Supervisor:
                 for backend in backends_of(tests):
                     backend.finish()
 
-        formats = {number: self.catalog.format(group[0].type) for number, group in enumerate(groups)}
-        longest_first = sorted(
-            formats,
-            key=lambda number: -_work_in(groups[number], self.catalog),
-        )
-        types = {
-            number: formats[number].name if formats[number].block > 1 else "" for number in longest_first
-        }
-        for finished in in_copies(work, types, count, stop, self.observer):
+        longest_first = sorted(enumerate(groups), key=lambda entry: -_work_in(entry[1], self.catalog))
+        schedule = Schedule([self._scheduled(number, group[0]) for number, group in longest_first])
+        for finished in in_copies(work, schedule, count, stop, self.observer):
             results |= _by_key(finished)
             for result in filterfalse(_may_be_from_sharing, finished):
                 self.observer.finished(result)
@@ -98,6 +93,15 @@ class Supervisor:
                 self.observer.began(test.backend.device.id, test.id)
                 results[test.key] = alone._settled(test, results.get(test.key))
                 self.observer.finished(results[test.key])
+
+    def _scheduled(self, number: int, test: Test) -> Group:
+        op, fmt, profile = self.catalog.op(test.kernel.op), self.catalog.format(test.type), self.job.profile
+        cases = (
+            (edge.case for edge in edges(op, fmt, profile, seed=0)) if profile.full and not op.is_node else ()
+        )
+        nbytes = max((lay_out(op, fmt, case)[-1].end for case in cases), default=0)
+        is_large = 4 * HOST_COPIES * nbytes > self.memory.available_bytes()
+        return Group(number, fmt.name if fmt.block > 1 else "", is_large)
 
     def _settled(self, test: Test, shared: Result | None) -> Result:
         """A test's result, given the one that it got beside other workers. A pass never erases a fault."""

@@ -157,3 +157,19 @@ def test_a_large_case_waits_for_the_memory_that_another_copy_holds():
             assert not fits_beside(memory, host_bytes=300, card_share=0)
             assert not fits_beside(memory, host_bytes=1, card_share=0.3)
         assert fits_beside(memory, host_bytes=900, card_share=0)
+
+
+def test_large_groups_start_early_and_never_all_at_once():
+    groups = [parallel.Group(number, is_large=number >= 4) for number in range(8)]
+    schedule = parallel.Schedule(groups)
+
+    taken = [schedule.next_for(copy).number for copy in "abcdcadd"]
+
+    assert taken == [4, 5, 0, 1, 2, 6, 3, 7]
+
+
+def test_a_block_format_stays_with_the_copy_that_compiled_it():
+    formats = ["Q4_0", "Q8_0", "Q4_0", "Q8_0", "Q4_0"]
+    schedule = parallel.Schedule([parallel.Group(*entry) for entry in enumerate(formats)])
+
+    assert [schedule.next_for(copy).number for copy in "abbab"] == [0, 1, 3, 2, 4]

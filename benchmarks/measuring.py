@@ -19,6 +19,7 @@ class Measured:
     seconds: float
     peak_bytes: int  # the largest sum of the resident sets of the command and all its children
     run: dict
+    log: str
 
     @property
     def cases(self) -> int:
@@ -56,10 +57,10 @@ def measure(
             peak = max(peak, _resident_bytes(gate))
             time.sleep(0.1)
         code, seconds = gate.wait(), time.monotonic() - started
+        log.seek(0)
         if not path.exists():
-            log.seek(0)
             raise SystemExit(log.read())
-        return Measured(code, seconds, peak, json.loads(path.read_text()))
+        return Measured(code, seconds, peak, json.loads(path.read_text()), log.read())
 
 
 def commit(root: Path) -> None:

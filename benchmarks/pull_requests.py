@@ -2,11 +2,12 @@
 
     python benchmarks/pull_requests.py changes llama.cpp --backend cuda --file ggml/src/ggml-cuda/norm.cu
     python benchmarks/pull_requests.py suite BUILD --backend cuda [--profile full]    # or vulkan, or cpu
+    python benchmarks/pull_requests.py test_backend_ops BUILD --backend cuda
     python benchmarks/pull_requests.py timing BUILD --backend cuda
     python benchmarks/pull_requests.py pytest
 
 `changes` compares a change to the README, and then two changes to one source file, with the same base.
-`suite` first pins the build's failures. If BUILD/bin has test-backend-ops, that runs afterwards.
+`suite` starts with empty caches. `--pins FOLDER` has the gate.toml and cases from `gate run --pin-failures`.
 """
 
 import argparse
@@ -39,70 +40,74 @@ def test_product():
 """
 
 
-def describe(measured: Measured) -> str:
+def report(label: str, measured: Measured, options: argparse.Namespace) -> None:
     run = measured.run
     verdicts = Counter(
         "identical" if b["identical"] else b["verdict"] for b in run["benchmarks"] if not b["control"]
     )
     reused = sum(result["reused"] for result in run["base"]["results"]) if run["base"] else 0
-    return f"{measured}; {reused} of the base's results reused; benchmarks: {dict(verdicts)}"
+    print(f"{label}: {measured}; {reused} results reused; benchmarks: {dict(verdicts)}", flush=True)
+    if options.keep:
+        (options.keep / f"{label}.json").write_text(json.dumps(run, indent=1))
+        (options.keep / f"{label}.log").write_text(measured.log)
+
+
+def configure(root: Path, steps: list[str], tables: str = "") -> None:
+    path = root / "gate.toml"
+    pins = path.read_text() if path.exists() else ""
+    path.write_text(f"ggml = 'build'\nbuild = {json.dumps(steps)}\n{tables}{pins}")
+    commit(root)
 
 
 def changes(root: Path, options: argparse.Namespace) -> None:
     shutil.copytree(options.folder, root, ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True)
     flags = f"-DGGML_{options.backend.upper()}=ON {options.cmake} -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF"
-    steps = [
-        f"cmake -S . -B build -DCMAKE_BUILD_TYPE=Release {flags}",
-        "cmake --build build -t ggml -j $(nproc)",
-    ]
-    (root / "gate.toml").write_text(f"ggml = 'build'\nbuild = {json.dumps(steps)}\n")
-    commit(root)
+    cmake = f"cmake -S . -B build -DCMAKE_BUILD_TYPE=Release {flags}"
+    configure(root, [cmake, "cmake --build build -t ggml -j $(nproc)"])
     subprocess.run(["git", "tag", "base"], cwd=root, check=True)
     caches = empty_caches(root.parent)
     chosen = ["--backend", f"ggml-{options.backend}", "-k", options.k]
-    edits = [("README.md", "words"), *((options.file, f"int gate_edit = {number};") for number in (1, 2))]
-    for label, (file, line) in zip(("docs only", "a new base", "the base seen before"), edits, strict=True):
+    for label, file, line, more in [
+        ("docs-only", "README.md", "words", []),
+        ("new-base", options.file, "int gate_edit = 1;", ["--time-cap", "1"]),  # it only fills the caches
+        ("known-base", options.file, "int gate_edit = 2;", []),
+    ]:
         subprocess.run(["git", "checkout", "--quiet", "base"], cwd=root, check=True)
         with (root / file).open("a") as text:
             print(line, file=text)
         commit(root)
-        print(
-            f"{label}: {describe(measure('compare', 'base', 'HEAD', *chosen, cwd=root, env=caches))}",
-            flush=True,
-        )
+        report(label, measure("compare", "base", "HEAD", *chosen, *more, cwd=root, env=caches), options)
 
 
 def suite(root: Path, options: argparse.Namespace) -> None:
-    build, caches = options.folder.resolve(), empty_caches(root.parent)
-    chosen = [
-        "--ggml",
-        build,
-        "--backend",
-        f"ggml-{options.backend}",
-        "--profile",
-        options.profile,
-        "-k",
-        options.k,
-    ]
-    cold = measure("run", *chosen, "--pin-failures", cwd=root, env=caches)
-    print(f"cold, before its failures were pinned: {cold.run['duration_s']:.1f} s", flush=True)
-    print(f"warm: {measure('run', *chosen, cwd=root, env=caches)}", flush=True)
-    if (program := build / "bin/test-backend-ops").exists():
-        began = time.monotonic()
-        done = subprocess.run([program, "-b", DEVICES[options.backend], "-j", "4"], capture_output=True)
-        print(f"test-backend-ops: exit {done.returncode} in {time.monotonic() - began:.1f} s")
+    chosen = ["--backend", f"ggml-{options.backend}", "--profile", options.profile, "-k", options.k]
+    measured = measure(
+        "run", "--ggml", options.folder.resolve(), *chosen, cwd=root, env=empty_caches(root.parent)
+    )
+    report(f"{options.backend}-{options.profile}", measured, options)
+
+
+def test_backend_ops(root: Path, options: argparse.Namespace) -> None:
+    command, began = (
+        [options.folder / "bin/test-backend-ops", "-b", DEVICES[options.backend]],
+        time.monotonic(),
+    )
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    cases = done.stdout.count("OK")
+    print(
+        f"test-backend-ops: exit {done.returncode}, {cases:,} cases pass in {time.monotonic() - began:.1f} s"
+    )
 
 
 def timing(root: Path, options: argparse.Namespace) -> None:
     """The time for 60 benchmarks: a comparison with them, less one without."""
     tests = " or ".join(f"matmul/mul_mat[{type}]" for type in TYPES)
-    steps = [f"mkdir build && cp -a {options.folder.resolve()}/bin/libggml* build"]
     sweep = "[[sweep]]\ntest = 'matmul/mul_mat['\nbatch = [1, 2, 4, 8]\n"
-    (root / "gate.toml").write_text(f"ggml = 'build'\nbuild = {json.dumps(steps)}\n{sweep}")
-    commit(root)
+    configure(root, [f"mkdir build && cp -a {options.folder.resolve()}/bin/libggml* build"], sweep)
     chosen = ["compare", "HEAD", "HEAD", "--backend", f"ggml-{options.backend}", "-k", tests]
     untimed, timed = measure(*chosen, "--no-bench", cwd=root), measure(*chosen, cwd=root)
-    print(f"{describe(timed)}; {timed.seconds - untimed.seconds:.1f} s more than with --no-bench")
+    report("timing", timed, options)
+    print(f"{timed.seconds - untimed.seconds:.1f} s more than with --no-bench")
 
 
 def pytest(root: Path, options: argparse.Namespace) -> None:
@@ -118,7 +123,9 @@ def pytest(root: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    scenarios = {scenario.__name__: scenario for scenario in (changes, suite, timing, pytest)}
+    scenarios = {
+        scenario.__name__: scenario for scenario in (changes, suite, test_backend_ops, timing, pytest)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("scenario", choices=scenarios)
     parser.add_argument("folder", type=Path, nargs="?")
@@ -126,10 +133,14 @@ def main() -> None:
     parser.add_argument("--file", default="ggml/src/ggml-cuda/norm.cu")
     parser.add_argument("--cmake", default="", help="more options for the build")
     parser.add_argument("--profile", default="smoke")
+    parser.add_argument("--pins", type=Path)
+    parser.add_argument("--keep", type=Path, help="a folder for the run files")
     parser.add_argument("-k", default="")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         (root := Path(folder, "project")).mkdir()
+        if options.pins:
+            shutil.copytree(options.pins, root, dirs_exist_ok=True)
         scenarios[options.scenario](root, options)
 
 

@@ -101,7 +101,8 @@ class KernelTimer:
         return measure_in_turns([(self, names)], without_graphs)[0]
 
     def backend(self) -> WorkerBackend:
-        return WorkerBackend(self.device, self.route, self.suite, self.context, self.limits, is_timed=True)
+        suite = BUNDLED if self.control else self.suite
+        return WorkerBackend(self.device, self.route, suite, self.context, self.limits, is_timed=True)
 
     def chosen(self, names: Collection[str] | None) -> dict[str, KernelBenchmark]:
         selected = (benchmark for benchmark in self.benchmarks if names is None or benchmark.name in names)
@@ -147,8 +148,6 @@ def measure_in_turns(
     chosen = [timer.chosen(names) for timer, names in timers]
     sampled: list[dict[str, Samples]] = [{} for _ in timers]
     turns = TURNS if len(timers) > 1 else 0
-    for (timer, _), backend in zip(timers, backends, strict=True):
-        backend.use(BUNDLED if timer.control else timer.suite)
     try:
         with ThreadPoolExecutor() as pool:
             pool.map(WorkerBackend.start, backends)  # an error comes again with the first benchmark

@@ -1,11 +1,9 @@
 """Timing two built revisions against each other, for `gate compare`, `gate calibrate` and `gate bisect`."""
 
-import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import product
 from pathlib import Path
 
 from gate.engine.benchmark import ratios, verdicts
@@ -13,7 +11,6 @@ from gate.engine.benchmark.ratios import RatioRange
 from gate.engine.benchmark.verdicts import (
     BenchmarkDecision,
     Estimate,
-    PairedTiming,
     Round,
     Stage,
     TimingAttempt,
@@ -24,19 +21,19 @@ from gate.engine.hardware.devices import Device
 from gate.engine.records import TestedDevice
 from gate.engine.records.benchmark import Conditions, is_bundled_control
 from gate.engine.selection import matcher
-from gate.engine.text import counted
 from gate.runners.backends.cpu import cpu_model
 from gate.runners.benchmark import kernels
 from gate.runners.benchmark.commands import CommandTimer
 from gate.runners.benchmark.comparability import ComparabilityCheck
 from gate.runners.benchmark.kernels import Effort, KernelBenchmark, KernelTimer
-from gate.runners.benchmark.measurements import SIDES, BenchmarkLog, Measurement, Side, Timer, TimerPair
+from gate.runners.benchmark.measurements import TimerPair
+from gate.runners.benchmark.stopwatch import ProcessStopwatch
 from gate.runners.benchmark.telemetry import Monitor
 from gate.runners.checkout.revision import BuiltRevision
 from gate.runners.config.schema import CompareSettings
 from gate.runners.external.run import reachable_from
 from gate.runners.job import Job, Observer
-from gate.runners.system import hardware, locks, stacks
+from gate.runners.system import locks, stacks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import WorkerBackend
 
@@ -102,7 +99,13 @@ class TimingSession:
         self._setup, self._margins, self._observer = setup, setup.margins, observer
         self._named_controls = [matcher(expression) for expression in setup.settings.control]
         self.monitor = Monitor(cards.cpu_name(cpu_model()))
-        self.stopwatch = ProcessStopwatch(pairs, ComparabilityCheck(base, head), self.monitor, observer)
+        self.stopwatch = ProcessStopwatch(
+            pairs,
+            ComparabilityCheck(base, head),
+            self.monitor,
+            observer,
+            starts_together=1 not in (setup.job.workers, base.config.workers, head.config.workers),
+        )
         self.devices: dict[tuple[str, str, str], TestedDevice] = {}
         self.conditions: list[Conditions] = []
         self.retried_for: list[str] = []  # the controls that were unstable in a first attempt
@@ -184,103 +187,3 @@ class TimingSession:
         self.stopwatch.discard()
         self.retried_for = attempt.unstable_controls
         self._observer.warn("a control benchmark was unstable, so timing starts again")
-
-
-@dataclass
-class ProcessStopwatch:
-    """The Stopwatch that runs real processes. Its caller holds the locks."""
-
-    pairs: Sequence[TimerPair]
-    check: ComparabilityCheck
-    monitor: Monitor
-    observer: Observer
-    _count: int = 0
-
-    @property
-    def all_pairs(self) -> list[TimerPair]:
-        """The pairs, and then their controls."""
-        controls = {id(pair.control): pair.control for pair in self.pairs if pair.control}
-        return [*self.pairs, *controls.values()]
-
-    @property
-    def logs(self) -> dict[str, BenchmarkLog]:
-        return {name: log for pair in self.all_pairs for name, log in pair.logs.items()}
-
-    def pair(self, names: Collection[str] | None, *, head_first: bool, stage: Stage) -> Round:
-        self._count += 1
-        step = "first pass" if names is None else f"re-measuring {counted(len(names), 'benchmark')}"
-        self.observer.note(f"timing: pair {self._count}, {step}", transient=True)
-        timings: dict[str, PairedTiming] = {}
-        for group in self._groups(names):
-            measurements: list[dict[Side, Measurement]] = [{} for _ in group]
-            spent_s = [0.0] * len(group)
-            order = SIDES[::-1] if head_first else SIDES
-            for side, (index, pair) in product(order, enumerate(group)):
-                if (timer := pair.active_timers().get(side)) and side not in measurements[index]:
-                    began = time.monotonic()
-                    measurements[index] |= self._in_turns(pair, names, order) or {
-                        side: self._measure(timer, pair.to_measure(names, side), pair)
-                    }
-                    spent_s[index] += time.monotonic() - began
-            for pair, by_side, seconds in zip(group, measurements, spent_s, strict=True):
-                timings |= self._record(pair, by_side, seconds, stage)
-        return timings
-
-    def cost_s(self, names: Collection[str]) -> float:
-        pairs = [pair for group in self._groups(names) for pair in group]
-        timed_s = sum(pair.logs[name].latest.cost_s for pair in pairs for name in pair.logs.keys() & names)
-        return len(SIDES) * timed_s + sum(pair.overhead_s for pair in pairs)
-
-    def now_s(self) -> float:
-        return time.monotonic()
-
-    def discard(self) -> None:
-        """Mark everything measured so far as not counting."""
-        for log in self.logs.values():
-            log.pairs[:] = [pair.model_copy(update={"stage": "void"}) for pair in log.pairs]
-
-    def _groups(self, names: Collection[str] | None) -> Iterator[list[TimerPair]]:
-        """Each pair that has a benchmark to time. A control runs with the first pair that uses it."""
-        used: set[int] = set()
-        for pair in self.pairs:
-            wanted = names is None or not all(map(is_bundled_control, pair.logs.keys() & names))
-            if wanted and pair.active_timers():
-                yield [pair.control, pair] if pair.control and id(pair.control) not in used else [pair]
-                used.add(id(pair.control))
-
-    def _in_turns(
-        self, pair: TimerPair, names: Collection[str] | None, order: Sequence[Side]
-    ) -> dict[Side, Measurement]:
-        """Empty unless both sides are kernels that run on the CPU."""
-        active = pair.active_timers()
-        timers = [
-            (timer, pair.to_measure(names, side))
-            for side in order
-            if isinstance(timer := active.get(side), KernelTimer)
-            and timer.device.kind != "gpu"
-            and not timer.resident
-        ]
-        if len(timers) < len(order):
-            return {}
-        with self.monitor.watching([]):
-            return dict(zip(order, kernels.measure_in_turns(timers, pair.without_graphs), strict=True))
-
-    def _measure(self, timer: Timer, names: Collection[str] | None, pair: TimerPair) -> Measurement:
-        locked_cards = [card for card in hardware.installed() if locks.key_of(card) in timer.locks]
-        with self.monitor.watching(locked_cards):
-            measurement = timer.measure(names, without_graphs=pair.without_graphs)
-        if measurement.printed and measurement.benchmarks:
-            self.monitor.add_printed(next(iter(measurement.benchmarks.values())).device, measurement.printed)
-        return measurement
-
-    def _record(
-        self, pair: TimerPair, by_side: dict[Side, Measurement], spent_s: float, stage: Stage
-    ) -> Round:
-        timed_s = sum(
-            samples.cost_s for process in by_side.values() for samples in process.benchmarks.values()
-        )
-        pair.overhead_s = spent_s - timed_s
-        if len(by_side) == len(SIDES) and not any(process.error for process in by_side.values()):
-            pair.mismatch = self.check.mismatch(by_side["base"].environment, by_side["head"].environment)
-        timings = pair.record(by_side, stage)
-        return {} if pair.mismatch else timings

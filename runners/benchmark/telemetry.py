@@ -107,12 +107,15 @@ class Monitor:
         """Restart the clock, so that the wait for the locks is not counted."""
         self._began = time.monotonic(), _others_cpu_s()
 
+    def look_for_others(self, used: Sequence[Device]) -> None:
+        """Count the programs on these cards. None of ours may be running."""
+        for log in self._logs_of(used):
+            log.between.append(self._read(log.card))
+
     @contextmanager
     def watching(self, used: Sequence[Device]) -> Iterator[None]:
         """Sample these cards while one timed process runs."""
-        logs = [
-            self._logs.setdefault(card.uuid or repr(card.properties), _TelemetryLog(card)) for card in used
-        ]
+        logs = self._logs_of(used)
         done = threading.Event()
 
         def poll() -> None:
@@ -121,13 +124,17 @@ class Monitor:
                     log.during[-1].append(self._read(log.card))
 
         for log in logs:
-            log.between.append(self._read(log.card))
             log.during.append([])
         threading.Thread(target=poll, daemon=True).start()  # a wedged driver must not hold us up
         try:
             yield
         finally:
             done.set()
+
+    def _logs_of(self, used: Sequence[Device]) -> list[_TelemetryLog]:
+        return [
+            self._logs.setdefault(card.uuid or repr(card.properties), _TelemetryLog(card)) for card in used
+        ]
 
     def add_printed(self, device: Device, printed: CardTelemetry) -> None:
         """Log what a process printed about its card, for systems where gate cannot read it."""

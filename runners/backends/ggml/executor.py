@@ -88,8 +88,11 @@ class GgmlExecutor:
         with ExitStack() as stack:
             count = copies_for(len(call.data), self.device)
             copies = [stack.enter_context(self._graph(call)) for _ in range(count)]
-            for graph in copies:
-                self._upload(graph, _extras(graph), stack.enter_context(self._allocated(graph.nbytes)))
+            buffers = [stack.enter_context(self._allocated(graph.nbytes)) for graph in copies]
+            first, _ = self._upload(copies[0], _extras(copies[0]), buffers[0])
+            for graph, buffer in zip(copies[1:], buffers[1:], strict=True):
+                self._api.backend_tensor_copy(first, self._all_bytes(graph, buffer))
+                self._bind(graph, buffer)
             compute = partial(self._compute, self._nodes(copies))
             compute(self._time_limit(call))
             method, on_cpu = "wall clock around a ggml graph", self.device.kind != "gpu"
@@ -150,19 +153,22 @@ class GgmlExecutor:
     def _upload(self, graph: GgmlGraph, extras: Array, buffer: Handle) -> tuple[Handle, dict[int, Array]]:
         """Return a tensor over all of the graph's bytes, and what `_bind` returns."""
         api, frame = self._api, graph.frame
-        base = api.backend_buffer_get_base(buffer)
-        all_bytes = graph.new("F32", [graph.nbytes // 4])
-        api.backend_tensor_alloc(buffer, all_bytes, base)
+        all_bytes = self._all_bytes(graph, buffer)
         api.backend_tensor_set(all_bytes, frame.ctypes.data, 0, len(frame))
         api.backend_tensor_set(all_bytes, extras.ctypes.data, len(frame), len(extras))
-        return ctypes.addressof(all_bytes), self._bind(graph, buffer, base)
+        return all_bytes, self._bind(graph, buffer)
 
-    def _bind(self, graph: GgmlGraph, buffer: Handle, base: int) -> dict[int, Array]:
+    def _all_bytes(self, graph: GgmlGraph, buffer: Handle) -> Handle:
+        tensor = graph.new("F32", [graph.nbytes // 4])
+        self._api.backend_tensor_alloc(buffer, tensor, self._api.backend_buffer_get_base(buffer))
+        return ctypes.addressof(tensor)
+
+    def _bind(self, graph: GgmlGraph, buffer: Handle) -> dict[int, Array]:
         """Point the tensors into the buffer, and return the poison that the backend may have zeroed.
 
         The CUDA backend's kernels read past the last quantised row, into padding that it zeroes here.
         """
-        padding = {}
+        padding, base = {}, self._api.backend_buffer_get_base(buffer)
         for placed in graph.placed:
             padding[placed.at + placed.nbytes] = graph.frame[placed.at :][
                 placed.nbytes : placed.reserved

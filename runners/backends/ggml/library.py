@@ -154,6 +154,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_buft_get_alloc_size": (c_size_t, _P, _P),
     "backend_tensor_alloc": (None, _P, _P, _P),  # this and the next return a status only in later versions
     "backend_view_init": (None, _P),
+    "backend_tensor_copy": (None, _P, _P),
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
     "backend_graph_compute": (c_int, _P, _P),

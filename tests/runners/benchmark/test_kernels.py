@@ -246,6 +246,7 @@ def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch, snapshot)
         return telemetry.CardTelemetry(900, 2900, 1000, 95, ("temperature",), 1)
 
     monitor = telemetry.Monitor("a CPU", look)
+    monitor.look_for_others([CARD])
     with monitor.watching([CARD]):
         while len(looks) < 3:
             time.sleep(0.001)

@@ -6,7 +6,8 @@
     python benchmarks/pull_requests.py timing BUILD --backend cuda
     python benchmarks/pull_requests.py pytest
 
-`changes` compares a change to the README, and then two changes to one source file, with the same base.
+`changes` compares three changes with one base: to the README, one that does not compile, and to one source
+file. ccache should be installed, or the last is built from nothing.
 `suite` starts with empty caches. `--pins FOLDER` has the gate.toml and cases from `gate run --pin-failures`.
 """
 
@@ -67,36 +68,34 @@ def changes(root: Path, options: argparse.Namespace) -> None:
     subprocess.run(["git", "tag", "base"], cwd=root, check=True)
     caches = empty_caches(root.parent)
     chosen = ["--backend", f"ggml-{options.backend}", "-k", options.k]
-    for label, file, line, more in [
-        ("docs-only", "README.md", "words", []),
-        ("new-base", options.file, "int gate_edit = 1;", ["--time-cap", "1"]),  # it only fills the caches
-        ("known-base", options.file, "int gate_edit = 2;", []),
+    for label, file, line in [
+        ("docs-only", "README.md", "words"),
+        ("new-base", options.file, "#error only the base is built and tested"),
+        ("known-base", options.file, "int gate_edit = 1;"),
     ]:
         subprocess.run(["git", "checkout", "--quiet", "base"], cwd=root, check=True)
         with (root / file).open("a") as text:
             print(line, file=text)
         commit(root)
-        report(label, measure("compare", "base", "HEAD", *chosen, *more, cwd=root, env=caches), options)
+        report(label, measure("compare", "base", "HEAD", *chosen, cwd=root, env=caches), options)
 
 
 def suite(root: Path, options: argparse.Namespace) -> None:
+    build, caches = options.folder.resolve(), empty_caches(root.parent)
     chosen = ["--backend", f"ggml-{options.backend}", "--profile", options.profile, "-k", options.k]
-    measured = measure(
-        "run", "--ggml", options.folder.resolve(), *chosen, cwd=root, env=empty_caches(root.parent)
-    )
-    report(f"{options.backend}-{options.profile}", measured, options)
+    for label in ("cold", *["warm"] * options.warm_runs):
+        measured = measure("run", "--ggml", build, *chosen, cwd=root, env=caches)
+        report(f"{options.backend}-{options.profile}-{label}", measured, options)
 
 
 def test_backend_ops(root: Path, options: argparse.Namespace) -> None:
-    command, began = (
-        [options.folder / "bin/test-backend-ops", "-b", DEVICES[options.backend]],
-        time.monotonic(),
-    )
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    cases = done.stdout.count("OK")
-    print(
-        f"test-backend-ops: exit {done.returncode}, {cases:,} cases pass in {time.monotonic() - began:.1f} s"
-    )
+    command = [options.folder / "bin/test-backend-ops", "-b", DEVICES[options.backend]]
+    began, passed = time.monotonic(), 0
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as program:
+        for passed, _ in enumerate((line for line in program.stdout if b"OK" in line), 1):
+            if passed % 1000 == 0:
+                print(f"{passed:,} cases after {time.monotonic() - began:.1f} s", flush=True)
+    print(f"exit {program.returncode}, {passed:,} cases in {time.monotonic() - began:.1f} s")
 
 
 def timing(root: Path, options: argparse.Namespace) -> None:
@@ -133,6 +132,7 @@ def main() -> None:
     parser.add_argument("--file", default="ggml/src/ggml-cuda/norm.cu")
     parser.add_argument("--cmake", default="", help="more options for the build")
     parser.add_argument("--profile", default="smoke")
+    parser.add_argument("--warm-runs", type=int, default=0)
     parser.add_argument("--pins", type=Path)
     parser.add_argument("--keep", type=Path, help="a folder for the run files")
     parser.add_argument("-k", default="")

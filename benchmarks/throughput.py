@@ -40,8 +40,8 @@ def small_suite(backend: str, ggml: Path | None) -> str:
 
 
 def empty_caches(folder: Path) -> dict[str, str]:
-    """gate's own, and those of NVIDIA's and Mesa's drivers."""
-    variables = ("GATE_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "XDG_CACHE_HOME")
+    """gate's own, ccache's, and those of NVIDIA's and Mesa's drivers."""
+    variables = ("GATE_CACHE_DIR", "CUDA_CACHE_PATH", "CUPY_CACHE_DIR", "XDG_CACHE_HOME", "CCACHE_DIR")
     for name in variables:
         (folder / name).mkdir()
     return {name: str(folder / name) for name in variables}

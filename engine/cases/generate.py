@@ -22,6 +22,7 @@ from gate.reference.block_formats import Format
 Choice = TypeVar("Choice")
 SPARE_BITS = 2  # with these, no choice is over a quarter more likely than another
 OWN_OP_COST = 16
+NODE_DIVISOR = 4  # a graph library has hundreds of tests, and tracing a large case takes up to seconds
 _drawing = threading.Lock()  # Hypothesis seeds the global generators while it runs
 
 
@@ -33,7 +34,8 @@ class PlannedCase:
 
 def plan(op: Op, fmt: Format, profile: Profile, seed: int) -> list[PlannedCase]:
     op_seed = _mix(seed, op.name, fmt.name)
-    drawn = draw_cases(cases(op, fmt, profile), count=profile.searched_cases, seed=op_seed)
+    count = profile.searched_cases // (NODE_DIVISOR if op.is_node and profile.full else 1)
+    drawn = draw_cases(cases(op, fmt, profile), count=count, seed=op_seed)
     searched = (PlannedCase(replace(case, seed=_mix(op_seed, case.seed, i))) for i, case in enumerate(drawn))
     return [*edges(op, fmt, profile, op_seed), *searched]
 

@@ -21,7 +21,7 @@ from gate.engine.judging.judge import Finding, judge
 from gate.reference.floats import Array, Interval
 
 # The supervisor holds a guarded buffer twice and the worker once, and a backend may stage one more copy.
-HOST_COPIES = 5
+HOST_COPIES = 4
 SURELY_FREE_BYTES = 80 << 20
 DEVICE_SHARE = 0.8  # of its memory that one case may use
 SLOWEST_WORK_PER_S = 1e6  # a large case gets extra time at this rate

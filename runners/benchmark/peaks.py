@@ -1,7 +1,6 @@
 """A card's measured bandwidth and arithmetic peak, and how near a benchmark comes to them."""
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Literal
@@ -9,7 +8,6 @@ from typing import Literal
 from gate.engine.case import Case
 from gate.engine.cases.guarded_buffers import lay_out
 from gate.engine.cases.vectors import TestVector, VectorFactory
-from gate.engine.errors import InfrastructureError
 from gate.engine.hardware.devices import Device
 from gate.engine.ops.registry import Catalog
 from gate.engine.records.benchmark import Benchmark
@@ -20,7 +18,9 @@ from gate.runners.system import locks
 
 # The others may read only part of an input, such as the chosen experts or the keys that a mask leaves.
 _READ_ALL = ("matmul", "convert", "quantize", "dequantize", "softmax", "rms_norm", "gelu", "silu", "rope")
-STREAM = Case("silu", "F32", {"rows": 8192, "cols": 4096})  # several times any L2 cache
+# Each is several times any L2 cache. A card reads faster than it reads and writes, if the kernel keeps up.
+STREAM = Case("silu", "F32", {"rows": 8192, "cols": 4096})
+READ = Case("matmul", "F32", {"rows": 16384, "cols": 4096, "batch": 1})
 GEMM = Case("matmul", "F16", {"rows": 4096, "cols": 4096, "batch": 4096})
 
 
@@ -55,25 +55,32 @@ def work_of(vector: TestVector) -> tuple[int, int]:
 
 
 def measure_peaks(device: Device, setup: TimingSetup) -> Peaks:
-    """Time a streaming kernel and the vendor's GEMM, if one of gate's own backends reaches the card."""
+    """Time two streaming kernels and the vendor's GEMM, if one of gate's own backends reaches the card."""
     timer = bundled_timer(device, setup.timed_context(setup.context), setup.effort)
     spec = spec_of(timer.route.module)
-    if timer.device.kind != device.kind or not spec.canary:
+    if timer.device.kind != device.kind or not (spec.canary and spec.control):
         return Peaks()
     with locks.holding(timer.locks, setup.context, alone=True):
-        bytes_per_s = _rates(timer, spec.canary, STREAM)[0]
-        return Peaks(
-            bytes_per_s,
-            _rates(replace(timer, suite=spec.gemm_suite), "gemm", GEMM)[1] if spec.gemm_suite else 0,
+        bytes_per_s, _ = _best_rates(timer, {spec.canary: STREAM, spec.control(timer.device): READ})
+        gemm = replace(timer, suite=spec.gemm_suite)
+        return Peaks(bytes_per_s, _best_rates(gemm, {"gemm": GEMM})[1] if spec.gemm_suite else 0)
+
+
+def _best_rates(timer: KernelTimer, cases: dict[str, Case]) -> tuple[float, float]:
+    """The most bytes and operations a second of these kernels."""
+    benchmarks = [
+        KernelBenchmark(
+            kernel,
+            f"{timer.device.backend}/{case.op}/{kernel}[{case.type}]",
+            VectorFactory(Catalog(), case.op, case.type).of(case),
         )
-
-
-def _rates(timer: KernelTimer, kernel: str, case: Case) -> tuple[float, float]:
-    vector = VectorFactory(Catalog(), case.op, case.type).of(case)
-    benchmark = KernelBenchmark(kernel, f"{timer.device.backend}/{case.op}/{kernel}[{case.type}]", vector)
-    with suppress(InfrastructureError):
-        timed = replace(timer, benchmarks=[benchmark]).measure(None, without_graphs=["gemm"])
-        if samples := timed.benchmarks[kernel].samples:
-            nbytes, operations = work_of(vector)
-            return nbytes / median(samples), operations / median(samples)
-    return 0, 0
+        for kernel, case in cases.items()
+    ]
+    timed = replace(timer, benchmarks=benchmarks).measure(None, without_graphs=["gemm"]).benchmarks
+    measured = [
+        (work_of(b.vector), median(timed[b.name].samples)) for b in benchmarks if timed[b.name].samples
+    ]
+    return (
+        max((nbytes / seconds for (nbytes, _), seconds in measured), default=0),
+        max((operations / seconds for (_, operations), seconds in measured), default=0),
+    )

@@ -35,10 +35,10 @@ MAX_WORKERS = 16
 # For each copy, with room for PyTorch in a worker and in the process that computes references.
 HOST_BYTES, CARD_BYTES = 4 << 30, 2 << 30
 POLL_S = 0.1
-LARGE_AT_ONCE = 2  # one runs its small cases while the other has the memory
+LARGE_AT_ONCE = 3  # some run their small cases while the others have the memory
 
 
-def worker_count(groups: int, devices: Sequence[Device], wanted: int | None) -> int:
+def worker_count(groups: int, devices: Sequence[Device], wanted: int | None, *, full: bool = False) -> int:
     """How many workers each device gets: by default one for each core, as far as the memory goes."""
     if sys.platform != "linux":  # macOS's libraries do not survive a fork
         return 1
@@ -46,7 +46,8 @@ def worker_count(groups: int, devices: Sequence[Device], wanted: int | None) -> 
         return max(1, min(wanted, groups))
     room = [device.total_bytes // CARD_BYTES for device in devices if device.kind == "gpu"]
     room.append(psutil.virtual_memory().available // HOST_BYTES)
-    return max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0)), groups // 2, *room))
+    worthwhile = groups if full else groups // 2  # a worker takes about as long to start as a smoke test
+    return max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0)), worthwhile, *room))
 
 
 @dataclass(frozen=True)
@@ -64,8 +65,9 @@ class SharedMemory(Memory):
 
     @contextmanager
     def reserved(self, *, host_bytes: int, card_share: float) -> Iterator[bool]:
-        # Half of the memory is left for the small cases, and for the processes themselves.
-        needed = 2 * self.shares * max(host_bytes / self.total_bytes, card_share)
+        # Up to half of the memory is left for the small cases, and for the processes themselves.
+        room = self.total_bytes - min(self.total_bytes, self.shares * HOST_BYTES) / 2
+        needed = self.shares * max(host_bytes / room, 2 * card_share)
         if needed < 0.5:
             yield False
             return

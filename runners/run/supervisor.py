@@ -52,7 +52,7 @@ class Supervisor:
         groups, results = groups_of(tests), dict[tuple[str, str], Result]()
         devices = [backend.device for backend in backends_of(tests)]
         wanted = 1 if self.job.sanitizer else self.job.workers or self.job.project.config.workers
-        if (count := worker_count(len(groups), devices, wanted)) > 1:
+        if (count := worker_count(len(groups), devices, wanted, full=self.job.profile.full)) > 1:
             self._run_in_copies(groups, count, results)
         else:
             for group in groups:
@@ -100,7 +100,7 @@ class Supervisor:
             (edge.case for edge in edges(op, fmt, profile, seed=0)) if profile.full and not op.is_node else ()
         )
         nbytes = max((lay_out(op, fmt, case)[-1].end for case in cases), default=0)
-        is_large = 4 * HOST_COPIES * nbytes > self.memory.available_bytes()
+        is_large = 5 * HOST_COPIES * nbytes > self.memory.available_bytes()
         return Group(number, fmt.name if fmt.block > 1 else "", is_large)
 
     def _settled(self, test: Test, shared: Result | None) -> Result:

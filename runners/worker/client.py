@@ -19,8 +19,12 @@ from gate.runners.worker.processes import ForkedWorker, WorkerProcess
 
 LOG_BYTES = 64 << 10
 POLL_S = 0.1
-# NumPy's idle BLAS threads otherwise spin for about 0.1 s, on the cores that other workers need.
-_SHORT_SPIN = {"OPENBLAS_THREAD_TIMEOUT": "20"}
+_DEFAULTS = {
+    # NumPy's idle BLAS threads otherwise spin for about 0.1 s, on the cores that other workers need.
+    "OPENBLAS_THREAD_TIMEOUT": "20",
+    # NVIDIA's driver keeps compiled pipelines by default, but not for root, as most containers run.
+    "__GL_SHADER_DISK_CACHE": "1",
+}
 
 
 class WorkerDied(Exception):
@@ -48,7 +52,7 @@ class Worker:
             end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
         worker_lifeline, self._lifeline = os.pipe()
         self._output, worker_output = os.pipe()
-        env, ends = _SHORT_SPIN | context.env, [worker_end.fileno(), worker_lifeline]
+        env, ends = _DEFAULTS | context.env, [worker_end.fileno(), worker_lifeline]
         self._process: WorkerProcess | ForkedWorker
         if wrapper or is_timed or sys.platform != "linux":  # macOS's libraries do not survive a fork
             self._process = WorkerProcess(context.root, env, worker_output, ends, wrapper)

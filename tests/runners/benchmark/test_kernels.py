@@ -15,7 +15,7 @@ from gate.engine.ops.registry import BUILT_IN_OPS, Catalog
 from gate.engine.records.benchmark import Benchmark
 from gate.runners.backends import sampling
 from gate.runners.benchmark import kernels, telemetry
-from gate.runners.benchmark.peaks import STREAM, Peaks, measure_peaks
+from gate.runners.benchmark.peaks import READ, STREAM, Peaks, measure_peaks
 from gate.runners.benchmark.session import TimingSetup
 from gate.runners.config.project import BUNDLED, Project, ggml_suite
 from gate.runners.config.schema import CompareSettings, KernelSweep
@@ -300,6 +300,7 @@ def test_a_devices_bandwidth_is_measured_with_the_bundled_kernel(project, monkey
     (device,) = probe(Route("vulkan"), context).devices
     job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits())
     monkeypatch.setattr("gate.runners.benchmark.peaks.STREAM", STREAM.resized(rows=64))
+    monkeypatch.setattr("gate.runners.benchmark.peaks.READ", READ.resized(rows=64))
     monkeypatch.setenv("GATE_LOCK_DIR", str(project.root))
 
     peaks = measure_peaks(device, TimingSetup(job, context, CompareSettings(), {}, project.root))

@@ -160,12 +160,12 @@ def test_a_large_case_waits_for_the_memory_that_another_copy_holds():
 
 
 def test_large_groups_start_early_and_never_all_at_once():
-    groups = [parallel.Group(number, is_large=number >= 4) for number in range(8)]
+    groups = [parallel.Group(number, is_large=number >= 3) for number in range(8)]
     schedule = parallel.Schedule(groups)
 
-    taken = [schedule.next_for(copy).number for copy in "abcdcadd"]
+    taken = [schedule.next_for(copy).number for copy in "abcddadd"]
 
-    assert taken == [4, 5, 0, 1, 2, 6, 3, 7]
+    assert taken == [3, 4, 5, 0, 1, 6, 2, 7]
 
 
 def test_a_block_format_stays_with_the_copy_that_compiled_it():

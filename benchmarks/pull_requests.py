@@ -99,14 +99,15 @@ def test_backend_ops(root: Path, options: argparse.Namespace) -> None:
 
 
 def timing(root: Path, options: argparse.Namespace) -> None:
-    """The time for 60 benchmarks: a comparison with them, less one without."""
+    """60 benchmarks of two copies of one build."""
     tests = " or ".join(f"matmul/mul_mat[{type}]" for type in TYPES)
     sweep = "[[sweep]]\ntest = 'matmul/mul_mat['\nbatch = [1, 2, 4, 8]\n"
     configure(root, [f"mkdir build && cp -a {options.folder.resolve()}/bin/libggml* build"], sweep)
     chosen = ["compare", "HEAD", "HEAD", "--backend", f"ggml-{options.backend}", "-k", tests]
-    untimed, timed = measure(*chosen, "--no-bench", cwd=root), measure(*chosen, cwd=root)
-    report("timing", timed, options)
-    print(f"{timed.seconds - untimed.seconds:.1f} s more than with --no-bench")
+    report("timing", measured := measure(*chosen, cwd=root), options)
+    print(
+        f"testing the base took {measured.run['base']['duration_s']:.1f} s of that, and the head about as long"
+    )
 
 
 def pytest(root: Path, options: argparse.Namespace) -> None:

@@ -105,9 +105,7 @@ def timing(root: Path, options: argparse.Namespace) -> None:
     configure(root, [f"mkdir build && cp -a {options.folder.resolve()}/bin/libggml* build"], sweep)
     chosen = ["compare", "HEAD", "HEAD", "--backend", f"ggml-{options.backend}", "-k", tests]
     report("timing", measured := measure(*chosen, cwd=root), options)
-    print(
-        f"testing the base took {measured.run['base']['duration_s']:.1f} s of that, and the head about as long"
-    )
+    print(f"testing the base took {measured.run['base']['duration_s']:.1f} s, and the head about as long")
 
 
 def pytest(root: Path, options: argparse.Namespace) -> None:

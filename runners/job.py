@@ -13,6 +13,7 @@ from gate.engine.records import Compilation, OpCoverage, Result, TestedDevice, U
 from gate.runners.config.project import Project
 from gate.runners.worker.backend import Limits
 from gate.runners.worker.discovery import Declarations
+from gate.runners.worker.shared_references import SharedReferences
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +38,7 @@ class Job:
     model_shapes: ModelShapes = field(default_factory=dict)  # products are judged at these too, and timed
     # Another source of a reference for the suite's own ops and formats, given what the suite declares.
     references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None
-
+    shared: SharedReferences | None = None  # the base of a comparison fills it, and the head reads it
     kept: "KeptResults | None" = None  # for the base of a comparison
 
     def runs_command(self, name: str, backends: Sequence[str]) -> bool:

@@ -4,6 +4,7 @@ import fcntl
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ from gate.runners.run.supervisor import Supervisor
 from gate.runners.system import stacks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
-from gate.runners.worker.references import WorkerReferences
+from gate.runners.worker.references import WorkerReferences, vectors_of
 
 _BUILD_ERRORS = pytest.StashKey[dict[str, str]]()  # by project root; empty after a good build
 
@@ -92,7 +93,8 @@ class PlannedSuite:
         self._reference = WorkerReferences(context, suite)
         case_store = CaseStore(project, suite, observer.warn)
         catalog = self.plan.declarations.catalog
-        self._supervisor = Supervisor(job, catalog, case_store, observer, context, self._reference)
+        vectors_for = partial(vectors_of, catalog, reference=self._reference)
+        self._supervisor = Supervisor(job, catalog, case_store, observer, context, vectors_for)
 
     def run(self, test: Test) -> Result:
         """Run a test on a thread, so that Ctrl-C or a timeout plugin can stop it at once from this one."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any
@@ -36,6 +36,7 @@ from gate.runners.system import cache
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import describe_commit, git, repository_name
 from gate.runners.worker.backend import Limits
+from gate.runners.worker.shared_references import SharedReferences
 
 
 def run_comparison(request: CompareRequest, context: WorkerContext, observer: Observer) -> Run:
@@ -71,14 +72,18 @@ class _Comparer:
         self._find_scope()
         if not self.request.job.scope.parts:
             return self._record_without_testing()
+        shared = self.cleanup.enter_context(closing(SharedReferences(self.worktrees.folder)))
         try:
-            base = self._test_base("base", self.request.commits.base)
+            base = self._test_base("base", self.request.commits.base, shared)
             baseline = Baseline(base, self._test_ancestor)
             self.base_kernels = {test.id: test.kernel for test in base.plan.tests}
             references = References(baseline.suite_revision, self.request, self.cleanup)
         except Interrupted:
             raise InfrastructureError("interrupted before the head was tested") from None
-        job = replace(self.request.job, references=references.of_base)
+        shared.seal()
+        job = replace(
+            self.request.job, references=references.of_base, shared=None if base.failed_build else shared
+        )
         head = self._test("head", self.request.commits.head, job)
         self._refuse_setup_failure(base, head)
         complete = False
@@ -146,8 +151,8 @@ class _Comparer:
         names = settings_files(origin)
         return [name for name in names if not any(has_file(origin, commit, name) for commit in commits)]
 
-    def _test_base(self, name: str, commit: str) -> TestedRevision:
-        tested = self._test(name, commit, replace(self.request.job, is_base=True))
+    def _test_base(self, name: str, commit: str, shared: SharedReferences | None = None) -> TestedRevision:
+        tested = self._test(name, commit, replace(self.request.job, is_base=True, shared=shared))
         if not tested.run.complete:
             raise Interrupted
         return tested

@@ -16,8 +16,9 @@ from threadpoolctl import threadpool_limits
 
 from gate.engine.api.declaration import Kernel
 from gate.engine.case import Case
+from gate.engine.cases.vectors import LocalReferences, ReferenceProvider, VectorFactory
 from gate.engine.errors import Interrupted
-from gate.engine.ops.base import Inputs
+from gate.engine.ops.registry import Catalog
 from gate.engine.records import (
     FAILING,
     FORMAT,
@@ -32,8 +33,6 @@ from gate.engine.records import (
 )
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER
-from gate.reference.floats import Interval
-from gate.reference.precision import Precision
 from gate.runners.config.project import BUNDLED, CONFIG_FILE
 from gate.runners.external import run
 from gate.runners.job import Job, Observer, Part, unaffected
@@ -158,14 +157,8 @@ def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observe
             threadpool_limits(1),
             closing(WorkerReferences(context, suite)) as suites_own,
         ):
-
-            def reference(
-                case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None
-            ) -> tuple[Inputs, list[Interval]]:
-                other = job.references and job.references(case, plan.declarations)
-                return (other or suites_own)(case, precisions, inputs)
-
-            supervisor = Supervisor(job, catalog, case_store, observer, context, reference)
+            vectors_for = partial(_vectors, job, plan, catalog, suites_own)
+            supervisor = Supervisor(job, catalog, case_store, observer, context, vectors_for)
             results += supervisor.run(tests)
         complete = len(results) == len(plan.tests)
     except BaseException:
@@ -178,6 +171,17 @@ def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observe
             "kernels", Part(devices, [*earlier, *(r for r in results if _is_lasting(r) and not r.reused)])
         )
     return _with_ggml_coverage(Part(devices, results, plan.untested, complete), plan, context)
+
+
+def _vectors(
+    job: Job, plan: Plan, catalog: Catalog, suites_own: ReferenceProvider, op: str, type: str
+) -> VectorFactory:
+    is_own = catalog.is_own(op, type)
+    of_base = job.references(Case(op, type, {}), plan.declarations) if job.references else None
+    provider = (of_base or suites_own) if is_own else LocalReferences(catalog)
+    if job.shared and (job.is_base or of_base or not is_own):
+        provider = job.shared.around(provider, is_own=is_own)
+    return VectorFactory(catalog, op, type, provider)
 
 
 def _earlier_results(job: Job, devices: list[TestedDevice]) -> list[Result]:

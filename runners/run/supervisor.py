@@ -1,6 +1,6 @@
 """Running tests on their devices. The supervisor never imports a suite: it sees declarations and bytes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ from itertools import chain, filterfalse, takewhile
 from gate.engine.benchmark.sweeps import Sweeps
 from gate.engine.cases.generate import PlannedCase, edges, plan
 from gate.engine.cases.guarded_buffers import lay_out
-from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
+from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.judging.kernel_under_test import HOST_COPIES, KernelUnderTest, Memory
 from gate.engine.ops.registry import Catalog
@@ -25,7 +25,6 @@ from gate.runners.run.slices import cut, groups_of
 from gate.runners.system import stacks
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import WorkerBackend
-from gate.runners.worker.references import vectors_of
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Supervisor:
     case_store: CaseStore
     observer: Observer
     context: WorkerContext
-    reference: ReferenceProvider  # for the suite's own ops and formats
+    vectors_for: Callable[[str, str], VectorFactory]  # given an op and a type
     memory: Memory = field(default_factory=Memory)
     _latest: dict[tuple[str, str], VectorFactory] = field(default_factory=dict, init=False)
 
@@ -175,7 +174,7 @@ class Supervisor:
         """The latest are kept, since pytest asks for a group's tests one at a time."""
         if (key := (test.kernel.op, test.type)) not in self._latest:
             self._latest.clear()
-            self._latest[key] = vectors_of(self.catalog, *key, self.reference)
+            self._latest[key] = self.vectors_for(*key)
         return self._latest[key]
 
     def _trial(self, test: Test, subject: KernelUnderTest) -> Trial:

@@ -296,3 +296,39 @@ def test_only_the_failing_test_is_rerun_unless_it_needs_the_others(project, call
 
     assert list(ran.changes.values()) == ["new_failure"], ran
     assert (calls().count("other") == 2) == is_narrowed
+
+
+SHARED = """
+    import time, numpy as np, gate
+
+    def scaled(case, x):
+        with open({log!r}, "a") as log:
+            print("reference", file=log)
+        time.sleep(0.002)
+        return gate.Answer({factor} * x)
+
+    gate.op(dims={{"n": 9}}, inputs={{"x": ["n"]}}, out=["n"], fill={fill})(scaled)
+
+    @gate.kernel(op="scaled", backend="cpu")
+    def scale(case, x, out):
+        out[:] = {factor} * x
+"""
+
+
+def test_the_head_gets_the_bases_bounds_only_for_the_same_reference_and_inputs(project, calls):
+    def commit(factor, fill=None):
+        project.write("gate_suite.py", SHARED.format(log=str(calls.path), factor=factor, fill=fill))
+        project.commit()
+
+    commit(2)
+    project.gate("run")
+    alone = len(calls())
+    assert project.compare("--no-bench", base="HEAD").code == 0
+    assert len(calls()) < 1.2 * alone
+
+    commit(4)
+    assert project.compare("--no-bench", "--fresh").code == 1
+    assert project.compare("--no-bench", "--fresh", "--accept", "scale").code == 0
+
+    commit(4, fill="lambda case, rng: {'x': np.random.default_rng().random(case.n)}")
+    assert project.compare("--no-bench", base="HEAD").code == 0

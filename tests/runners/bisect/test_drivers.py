@@ -14,6 +14,20 @@ format = "junit"
 command = '''case " {bad} " in *" $TOOLKIT "*) no='<failure message="wrong"/>';; esac
 echo "<testsuite><testcase name='sum'>$no</testcase></testsuite>"'''
 """
+# Lavapipe takes seconds to compile each of the pipelines that other sizes need.
+ONE_PIPELINE = """
+    from dataclasses import replace
+
+    from gate import Limit
+    from gate.engine.api.kernel import collecting, current_suite
+    from gate.runners.backends.ggml.suite import declare
+
+    with collecting() as everything:
+        declare({build!r})
+    declared = everything.kernels["ggml-vulkan/matmul/mul_mat[F32]"]
+    limits = dict(rows=Limit(max=9), cols=Limit(min=256, max=256), batch=Limit(min=9, max=17))
+    current_suite().add(replace(declared, kernel=replace(declared.kernel, types=("F32",), limits=limits)))
+"""
 
 
 def on(outcome, *, uuid="", commit=1, test="t", **stack):
@@ -237,7 +251,18 @@ def test_story_1_the_truncating_shader_is_bracketed_on_real_mesa(project, bisect
 
 @pytest.mark.vulkan
 @pytest.mark.ggml
-def test_the_libggml_failure_is_bracketed_on_real_mesa(bisect):
-    selection = "mul_mat[F32]"
+def test_the_libggml_failure_is_bracketed_on_real_mesa(project, bisect):
+    project.write("gate_suite.py", ONE_PIPELINE.format(build=str(toolchains.llama_cpp())))
 
-    on_both_mesas(bisect, "--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan", "-k", selection)
+    on_both_mesas(bisect)
+
+
+@pytest.mark.ggml
+def test_a_libggml_build_that_passes_on_every_driver_gets_no_bracket(bisect):
+    build = ("--ggml", toolchains.llama_cpp(), "--backend", "ggml-cpu", "-k", "/silu[F32]")
+
+    ran = bisect("drivers", *build, "--driver=A=1", "--driver=A=2")
+
+    assert ran.code == 3, ran
+    assert len(ran.run["search"]["drivers"]) == 2
+    assert not ran.run["search"]["finished"]

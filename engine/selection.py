@@ -17,6 +17,10 @@ def is_word(text: str) -> bool:
     return _WORD.fullmatch(text) is not None and text not in ("and", "or", "not")
 
 
+def words_in(expression: str) -> list[str]:
+    return list(filter(is_word, _TOKEN.findall(expression)))
+
+
 def matcher(expression: str) -> Matcher:
     if len(expression) > MAX_EXPRESSION_CHARS:
         raise UsageError(f"the -k expression is longer than {MAX_EXPRESSION_CHARS} characters")

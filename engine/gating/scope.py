@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from gate.engine.errors import UsageError
 from gate.engine.hardware.devices import api_of
-from gate.engine.selection import matcher
+from gate.engine.selection import matcher, words_in
 
 MAX_SHARDS = 256
 
@@ -34,8 +34,9 @@ class Scope:
         return any(not (part.backends or part.tests) for part in self.parts)
 
     def checked(self, tests: Collection[str]) -> "Scope":
-        """Everything, if a part selects none of the suite's tests, as after a misspelling or a new name."""
-        return self if all(any(map(matcher(part.tests), tests)) for part in self.parts) else Scope()
+        """Everything, if a part or one of its words selects no test, as after a misspelling or a new name."""
+        expressions = (each for part in self.parts for each in (part.tests, *words_in(part.tests)))
+        return self if all(any(map(matcher(expression), tests)) for expression in expressions) else Scope()
 
     def has_kernel(self, test: str, backend: str) -> bool:
         return any(part.has_backend(backend) and matcher(part.tests)(test) for part in self.parts)

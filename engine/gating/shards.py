@@ -31,6 +31,12 @@ _ASKED = (
     "bundled",
 )
 _COMPARED = ("base_commit", "policy_digest", "calibration", "affects_nothing")
+_LABELS = {
+    **dict.fromkeys(("partial", "scoped", "affects_nothing", "bundled"), "choice of tests"),
+    **dict.fromkeys(("dirty", "changes"), "uncommitted changes"),
+    "policy_digest": "base branch's gate.toml",
+    "selection": "-k",
+}
 _RUN_LISTS = ("declared", "untested", "compilations")
 _COMPARISON_LISTS = ("changes", "sweeps", "ratios", "resources", "conditions", "notes", "gaps")
 
@@ -88,7 +94,8 @@ def _check(shards: Sequence[Run]) -> None:
         raise UsageError("some of the shards are from `gate run`, and some from `gate compare`")
     for run in shards:
         if differing := [name for name, value in _settings(run).items() if value != _settings(first)[name]]:
-            raise UsageError(f"the shards differ in their {listed(differing).replace('_', ' ')}")
+            labels = dict.fromkeys(_LABELS.get(name, name.replace("_", " ")) for name in differing)
+            raise UsageError(f"the shards differ in their {listed(list(labels))}")
     count, numbers = first.shard[1], [run.shard[0] for run in shards if run.shard]
     if missing := [f"{number}/{count}" for number in range(1, count + 1) if number not in numbers]:
         raise UsageError(f"these shards are missing: {listed(missing)}")

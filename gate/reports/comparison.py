@@ -55,6 +55,8 @@ def summary(run: Run) -> Iterator[str]:
         yield f"no new failure in {counted(len(run.judged), 'test')}"
     elif any(result.unaffected for result in run.results):
         yield "the change can affect no test on this machine"
+    elif run.shard:
+        yield "this shard has no test"
     if lost := {(c.test, c.device) for c in compared.changes if c.blocking and c.kind in LOST_COVERAGE}:
         yield f"lost coverage in {counted(len(lost), 'test')}"
     if worse := sum(change.blocking and change.kind == "less_accurate" for change in compared.changes):

@@ -18,8 +18,8 @@ _BY_MODES: dict[tuple[str, ...], FileChange] = {
 
 
 def changed_files(root: Path, base: str, head: str, patterns: Sequence[str] = ()) -> dict[str, FileChange]:
-    """By its path from the top of the repository. `patterns` are globs from `root`."""
-    globs = [f":(glob){pattern}" for pattern in patterns]
+    """By its path from the top of the repository. `patterns` are globs from `root`, and `!` excludes one."""
+    globs = [f":(glob,exclude){p[1:]}" if p.startswith("!") else f":(glob){p}" for p in patterns]
     options = ("-r", "-z", "--raw", "--no-renames", "--no-relative", "--ignore-submodules=none")
     output = run_git(root, "diff", *options, base, head, "--", *globs)
     fields = output.decode(errors="surrogateescape").split("\0")[:-1]

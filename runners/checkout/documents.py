@@ -35,9 +35,7 @@ _TEST_PATH = re.compile(
     r"(?<![a-z])(?:tests?|testdata|conftest|bench\w*|fixtures?|goldens?|snapshots?)(?![a-z])"
 )
 # These turn prose into code, or into tests.
-_EMBEDS = re.compile(
-    r"include_(?:str|bytes)!|#\s*(?:include|embed)|incbin|configure_file|file\((?:READ|STRINGS)"
-)
+_EMBEDS = re.compile(r"#\s*(?:include|embed)|incbin|configure_file|file\((?:READ|STRINGS)")
 _RUNS_PROSE = r"doctest[-_]glob|sybil|mktestdocs|phmdoctest|pytest[-_](markdown|codeblocks|examples)"
 _TEST_SETTINGS = [f":(top)*{end}" for end in (".toml", ".ini", ".cfg", "requirements*.txt", "conftest.py")]
 
@@ -58,11 +56,12 @@ def _unread(root: Path, commit: str, changed: dict[str, FileChange], config: Con
     ways = {path: re.compile(_ways_to_reach(path)) for path in found}
     files = list(map(PurePosixPath, found))
     folders = _DOCUMENT_FOLDERS.intersection(part for file in files for part in file.parts)
-    words = (f"-e{word}" for word in folders | {file.suffix[1:] or file.name for file in files})
+    words = (f"-e{word}" for word in folders | {"CARGO_PKG_README", *(f.suffix[1:] or f.name for f in files)})
     not_prose = [":/", *(f":(top,exclude)*{suffix}" for suffix in _PROSE)]
     scripts = cache(partial(_scripts, root, commit, config))
     for user, line in _code_lines(root, commit, not_prose, "-F", "-w", *words):
-        is_test = has_commands and _TEST_PATH.search(user.lower())
+        # Rust keeps tests among its sources, and runs the examples in any README that it includes.
+        is_test = user.endswith(".rs") or (has_commands and _TEST_PATH.search(user.lower()))
         for path in [path for path in found if ways[path].search(line)]:
             # All sorts of code names a README, and means some other project's.
             is_particular = changed[path] == "deleted" or not _NOTICES.fullmatch(posixpath.basename(path))
@@ -104,6 +103,8 @@ def _ways_to_reach(path: str) -> str:
     file = PurePosixPath(path)
     ending = re.escape(file.suffix or file.name)
     ways = [re.escape(file.name), rf"""(?:[*}})%"'`]|[%$]\w+){ending}\b"""]
+    if file.stem == "README":
+        ways.append("CARGO_PKG_README")
     if file.suffix:
         ways.append(rf"""["']{re.escape(file.suffix[1:])}["']""")
     for folder in map(re.escape, _DOCUMENT_FOLDERS.intersection(file.parts)):

@@ -2,8 +2,8 @@
 
 The sources always come fresh from git, and the build steps always run. An earlier build is used only at the
 same path, with the same steps and machine. Many builds are right only when they start clean, since a rule
-lacks a dependency. So if a source differs, only the objects whose compiler listed what it read are put back.
-Whatever was generated or linked is made again.
+lacks a dependency. So for another commit, only the objects whose compiler listed all that it read are put
+back. Whatever was generated or linked is made again.
 """
 
 import os
@@ -14,6 +14,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
@@ -34,6 +35,9 @@ _HEADERS = (".h", ".hh", ".hpp", ".cuh", ".inl")
 _CMAKE_STATE = {"CMakeFiles", ".ninja_log", ".ninja_deps"}
 _PLAIN_MAKE = re.compile(r"make(?: +(?:[\w=./+-]|\$\(nproc\))+)* *")
 _COMPUTES = r"\$[({](shell|file) |\$\$\(|`|!=|^\s*-?include .*[^d)]$"
+_SYSTEM_FOLDERS = (
+    "isystem|idirafter|iwithprefix|system-include|_INCLUDE_PATH"  # -MMD leaves out their headers
+)
 MAX_CANDIDATES = 20
 _MANIFEST, _FILES = "build.json", "files"
 
@@ -41,6 +45,7 @@ Stamps = dict[Path, tuple[int, int]]  # the size and the time of the last write
 
 
 class _Manifest(BaseModel):
+    commit: str
     tree: str
     began_ns: int  # of the first build that its files go back to, which no product is older than
     compilations: list[Compilation]  # a build that has nothing to redo reports none
@@ -63,32 +68,43 @@ class KeptBuilds:
 
     def build(self, job: Job, context: WorkerContext, observer: Observer) -> Part:
         """Run the build steps. Whatever goes wrong with an earlier build's files, it starts from nothing."""
-        tree = git(self.checkout, "rev-parse", "HEAD^{tree}") or ""
-        if earlier := self._nearest(tree, job):
+        if earlier := self._nearest(job):
             fresh = self._stamps()
             if part := self._on_top_of(earlier, fresh, job, context, observer):
-                return self._keep(part, tree, earlier.manifest.began_ns, fresh)
+                return self._keep(part, earlier.manifest.began_ns, fresh)
             observer.note("the earlier build's files are of no use here, so the build starts again")
             self._clean(fresh)
         fresh, began_ns = self._stamps(), time.time_ns()
-        return self._keep(build(job, context, observer), tree, began_ns, fresh)
+        return self._keep(build(job, context, observer), began_ns, fresh)
 
     @property
     def _side(self) -> Path:
         """The checkout's own parent, since a build may go into ../build."""
         return self.checkout.parent
 
-    def _nearest(self, tree: str, job: Job) -> _Earlier | None:
-        folders = sorted(self.project_cache.glob(f"builds/{self.key}-*"), key=lambda f: -cache.stamp(f)[2])
-        usable = (self._usable(folder, tree, job) for folder in folders[:MAX_CANDIDATES])
-        return min(filter(None, usable), key=lambda earlier: len(earlier.changed), default=None)
+    @cached_property
+    def _commit(self) -> str:
+        return git(self.checkout, "rev-parse", "HEAD") or ""
 
-    def _usable(self, folder: Path, tree: str, job: Job) -> _Earlier | None:
+    @cached_property
+    def _tree(self) -> str:
+        return git(self.checkout, "rev-parse", "HEAD^{tree}") or ""
+
+    def _nearest(self, job: Job) -> _Earlier | None:
+        folders = sorted(self.project_cache.glob(f"builds/{self.key}-*"), key=lambda f: -cache.stamp(f)[2])
+        usable = (self._usable(folder, job) for folder in folders[:MAX_CANDIDATES])
+        return min(
+            filter(None, usable),
+            key=lambda e: (e.manifest.commit != self._commit, len(e.changed)),
+            default=None,
+        )
+
+    def _usable(self, folder: Path, job: Job) -> _Earlier | None:
         root = job.project.root
         if not (manifest := _recent_manifest(folder)):
             return None
         try:
-            changed = changed_files(root, manifest.tree, tree)
+            changed = changed_files(root, manifest.tree, self._tree)
         except GitRefused:  # this repository may lack that tree
             return None
         # A new header may hide another, and a deleted source's object would stay.
@@ -101,15 +117,18 @@ class KeptBuilds:
     def _on_top_of(
         self, earlier: _Earlier, fresh: Stamps, job: Job, context: WorkerContext, observer: Observer
     ) -> Part | None:
-        before_ns = earlier.manifest.began_ns - 10**9
+        before_ns, is_same = earlier.manifest.began_ns - 10**9, earlier.manifest.commit == self._commit
         try:
             for path in fresh.keys() - earlier.changed:
-                if path.name != ".git":
+                # A build script or a macro may read anything, so cargo keeps only other projects' crates.
+                if path.name != ".git" and (is_same or path.suffix != ".rs"):
                     os.utime(path, ns=(before_ns, before_ns), follow_symlinks=False)
                     fresh[path] = fresh[path][0], before_ns
-            _restore(
-                earlier.folder / _FILES, self._side, earlier.changed, fixed_flags=self._has_fixed_flags(job)
-            )
+            kept = earlier.folder / _FILES
+            products = list(_files_in(kept))
+            if not is_same:
+                products = list(self._still_valid(products, kept, earlier.changed, fresh, job, context))
+            _restore(kept, self._side, products)
             (earlier.folder / _MANIFEST).stat()  # it was not removed meanwhile
         except OSError:
             return None
@@ -126,11 +145,40 @@ class KeptBuilds:
         reports = {(c.test, c.architecture): c for c in (*earlier.manifest.compilations, *part.compilations)}
         return replace(part, compilations=list(reports.values()))
 
-    def _has_fixed_flags(self, job: Job) -> bool:
-        """Whether only make runs, and computes nothing. No depfile shows a flag read from a source."""
-        is_plain_make = all(_PLAIN_MAKE.fullmatch(step) for step in job.project.config.build)
-        makefiles = ("*[Mm]akefile*", "*.mk", "*.mak")
-        return is_plain_make and not grep(self.checkout, "-l", "-E", _COMPUTES, "--", *makefiles)
+    def _still_valid(
+        self,
+        products: Sequence[Path],
+        kept: Path,
+        changed: Collection[Path],
+        sources: Collection[Path],
+        job: Job,
+        context: WorkerContext,
+    ) -> Iterator[Path]:
+        """CMake's objects and cargo's, which they check themselves, and any other whose depfile clears it."""
+        if _any_says(sources, b"incbin"):  # no depfile lists what the assembler reads
+            return
+        is_rust = all(path.suffix == ".rs" for path in changed)
+        targets = [path.parent for path in products if path.name == ".rustc_info.json" and is_rust]
+        has_depfiles = self._is_plain_make(job, context) and not _any_says(sources, b"system_header")
+        suspect = {
+            os.fsencode(path.name) for path in (*changed, *products) if path.suffix not in (".o", ".d")
+        }
+        for path in products:
+            if _CMAKE_STATE.intersection(path.relative_to(kept).parts) or any(
+                map(path.is_relative_to, targets)
+            ):
+                yield path
+            elif has_depfiles and path.suffix == ".o" and (depfile := path.with_suffix(".d")).is_file():
+                read = re.split(rb"[\s/:\\]+", depfile.read_bytes())
+                if suspect.isdisjoint(read) and not any(b" " in name for name in suspect):
+                    yield from (path, depfile)
+
+    def _is_plain_make(self, job: Job, context: WorkerContext) -> bool:
+        """Whether only make runs, computes no flag and hides no header. A depfile would show neither."""
+        steps, makefiles = job.project.config.build, ("*[Mm]akefile*", "*.mk", "*.mak")
+        if not all(map(_PLAIN_MAKE.fullmatch, steps)) or re.search(_SYSTEM_FOLDERS, f"{steps} {context.env}"):
+            return False
+        return not grep(self.checkout, "-l", "-E", f"{_COMPUTES}|{_SYSTEM_FOLDERS}", "--", *makefiles)
 
     def _clean(self, fresh: Stamps) -> None:
         for path in self._stamps().keys() - fresh.keys():
@@ -140,14 +188,16 @@ class KeptBuilds:
                 Path(folder).rmdir()
         git(self.checkout, "checkout", "--quiet", "--", ".")
 
-    def _keep(self, part: Part, tree: str, began_ns: int, fresh: Stamps) -> Part:
-        entry, built = self.project_cache / "builds" / f"{self.key}-{tree}", self._stamps()
+    def _keep(self, part: Part, began_ns: int, fresh: Stamps) -> Part:
+        entry, built = self.project_cache / "builds" / f"{self.key}-{self._commit}", self._stamps()
         nbytes = sum(size for path, (size, _) in built.items() if path not in fresh)
         # A build that edits its own sources cannot be resumed on fresh ones.
         edited = (path for path in fresh if built.get(path) != fresh[path] and not _is_backdated(path, built))
         if part.results or not part.complete or any(edited) or nbytes > cache.max_bytes() / 2:
             return part
-        manifest = _Manifest(tree=tree, began_ns=began_ns, compilations=part.compilations)
+        manifest = _Manifest(
+            commit=self._commit, tree=self._tree, began_ns=began_ns, compilations=part.compilations
+        )
 
         def sources(folder: str, names: list[str]) -> list[str]:
             return [name for name in names if Path(folder, name) in fresh]
@@ -182,11 +232,14 @@ def _files_in(top: Path) -> Iterator[Path]:
         yield from (Path(folder, name) for name in inner if Path(folder, name).is_symlink())
 
 
-def _restore(kept: Path, side: Path, changed: Collection[Path], *, fixed_flags: bool) -> None:
+def _any_says(files: Collection[Path], word: bytes) -> bool:
+    sources = (path for path in files if path.suffix.lower() in (*_SOURCES, *_HEADERS, ".s", ".asm", ".inc"))
+    return any(word in path.read_bytes().lower() for path in sources if path.is_file())
+
+
+def _restore(kept: Path, side: Path, products: Sequence[Path]) -> None:
     """Raises OSError if the commit has a file where the earlier build made one."""
-    products = list(_files_in(kept))
-    valid = _still_valid(products, kept, changed, fixed_flags=fixed_flags) if changed else products
-    wanted = {path for path in valid if path.name != "CMakeCache.txt"}  # it would pin what was once detected
+    wanted = {path for path in products if path.name != "CMakeCache.txt"}  # it would pin what was detected
 
     def unwanted(folder: str, names: list[str]) -> list[str]:
         paths = (Path(folder, name) for name in names)
@@ -199,22 +252,6 @@ def _restore(kept: Path, side: Path, changed: Collection[Path], *, fixed_flags: 
 
     folders = {parent for path in wanted for parent in path.parents}
     shutil.copytree(kept, side, symlinks=True, ignore=unwanted, copy_function=copy_new, dirs_exist_ok=True)
-
-
-def _still_valid(
-    products: Sequence[Path], kept: Path, changed: Collection[Path], *, fixed_flags: bool
-) -> Iterator[Path]:
-    """CMake's objects and cargo's, which they check themselves, and any other whose depfile clears it."""
-    is_rust = all(path.suffix == ".rs" for path in changed)
-    targets = [path.parent for path in products if path.name == ".rustc_info.json" and is_rust]
-    suspect = {os.fsencode(path.name) for path in (*changed, *products) if path.suffix not in (".o", ".d")}
-    for path in products:
-        if _CMAKE_STATE.intersection(path.relative_to(kept).parts) or any(map(path.is_relative_to, targets)):
-            yield path
-        elif fixed_flags and path.suffix == ".o" and (depfile := path.with_suffix(".d")).is_file():
-            read = re.split(rb"[\s/:\\]+", depfile.read_bytes())
-            if suspect.isdisjoint(read) and not any(b" " in name for name in suspect):
-                yield from (path, depfile)
 
 
 def _is_backdated(path: Path, built: Stamps) -> bool:

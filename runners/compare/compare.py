@@ -22,7 +22,14 @@ from gate.runners.checkout.changed_files import scope_of
 from gate.runners.checkout.revision import Builder, has_file, settings_files, with_repository
 from gate.runners.checkout.worktrees import Worktrees, repository_of, scratch_for
 from gate.runners.compare import resources
-from gate.runners.compare.baseline import Baseline, References, TestedRevision, build_and_test, with_duration
+from gate.runners.compare.baseline import (
+    Baseline,
+    References,
+    TestedRevision,
+    build_and_test,
+    key_of,
+    with_duration,
+)
 from gate.runners.compare.correctness import Correctness
 from gate.runners.compare.identity import Identity
 from gate.runners.compare.lost_coverage import lost_benchmarks, lost_compile_checks, lost_tests
@@ -44,12 +51,27 @@ def run_comparison(request: CompareRequest, context: WorkerContext, observer: Ob
     for expression in (request.job.selection, *request.accepted):  # bad usage is reported before a long build
         matcher(expression)
     began = datetime.now(UTC), time.monotonic()
+    run = _compare(request, context, observer)
+    if _doubts_a_reused_result(run):
+        observer.note("a result that was reused for the base may no longer hold, so everything runs again")
+        run = _compare(replace(request, fresh=True), context, observer)
+    return with_duration(accepting(run, request.accepted), *began)
+
+
+def _compare(request: CompareRequest, context: WorkerContext, observer: Observer) -> Run:
     with (
         scratch_for(repository_of(request.origin.root), fixed_path=True) as worktrees,
         ExitStack() as cleanup,
     ):
-        run = _Comparer(request, worktrees, cleanup, context, observer).run()
-    return with_duration(accepting(run, request.accepted), *began)
+        return _Comparer(request, worktrees, cleanup, context, observer).run()
+
+
+def _doubts_a_reused_result(run: Run) -> bool:
+    """Something outside the repository may have broken a command's test since the base passed it."""
+    if not (run.complete and run.base and run.comparison):
+        return False
+    reused = {key_of(result) for result in run.base.results if result.reused and not result.kernel}
+    return any(c.kind == "undecided" and (c.test, c.device) in reused for c in run.comparison.changes)
 
 
 @dataclass

@@ -135,7 +135,7 @@ def _matches(declarations: Declarations) -> dict[str, str]:
 
 def _lost_commands(baseline: Baseline, head: TestedRevision, seen: Sequence[Change]) -> Iterator[Change]:
     after = {test.name: test.required_backends for test in head.built.config.test}
-    for test in baseline.config.test:
+    for test in (test for test in baseline.config.test if head.job.shard.has(test.name)):
         for backend in test.required_backends or [""]:
             if test.name in after and (not backend or backend in after[test.name]):
                 continue

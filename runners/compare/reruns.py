@@ -66,9 +66,9 @@ def _command_passed(key: ResultKey, results: list[Result]) -> bool:
 
 
 def _what_to_rerun(
-    suspects: dict[ResultKey, FailureHistory], head: TestedRevision, observer: Observer
-) -> tuple[_Reruns, list[Result]]:
-    """Only the failed tests, if they fail alike without the others. With that, the results that show it."""
+    suspects: dict[ResultKey, FailureHistory], base: TestedRevision, head: TestedRevision, observer: Observer
+) -> tuple[_Reruns, list[Result], list[Result]]:
+    """Only the failed tests, if they end alike without the others. With that, each side's results of them."""
     failed: dict[str, list[str]] = {}
     for test, _ in suspects:
         for command in head.built.config.test:
@@ -82,8 +82,11 @@ def _what_to_rerun(
             key in again and compare_messages(again[key], [history.head[0].whole_reason]) == "same"
             for key, history in suspects.items()
         ):
-            return failed, results
-    return {name: [] for name in failed}, []
+            on_base = _run_only(failed, base, observer)
+            failing = (key_of(result) for result in on_base if result.outcome in FAILING)
+            if not any(key in suspects and suspects[key].awaits_a_pass for key in failing):
+                return failed, on_base, results
+    return {name: [] for name in failed}, [], []
 
 
 def _run_only(commands: _Reruns, tested: TestedRevision, observer: Observer) -> list[Result]:
@@ -117,14 +120,15 @@ def blame_by_reruns(
         return any(failures.is_in_doubt for failures in suspects.values())
 
     commands: _Reruns = {}
-    first: list[Result] = []
+    first_on_base: list[Result] = []
+    first_on_head: list[Result] = []
     if in_doubt():
         observer.note("running the failed tests again, to tell a new failure from an old or flaky one")
-        commands, first = _what_to_rerun(suspects, head, observer)
+        commands, first_on_base, first_on_head = _what_to_rerun(suspects, base, head, observer)
     deadline, tries = time.monotonic() + MAX_RERUN_S, 1
     while in_doubt() and (tries == 1 or (tries < MAX_RERUNS and time.monotonic() < deadline)):
-        rerun(base)
+        rerun(base, first_on_base if tries == 1 else None)
         if in_doubt():
-            rerun(head, first if tries == 1 else None)
+            rerun(head, first_on_head if tries == 1 else None)
         tries += 1
     return {key: failures.blame(tries) for key, failures in suspects.items()}

@@ -93,7 +93,7 @@ def _hint(line: str) -> str:
 def _explain(problem: Any, model: type[ConfigTable]) -> str:
     keys = [part for part in problem["loc"] if isinstance(part, str)]
     if problem["type"] == "extra_forbidden":
-        if keys[1:] and keys[-1] in model.model_fields:
+        if keys[1:] and keys[-1] in model.model_fields and f"{keys[-1]}s" not in _keys_of(model, keys[0]):
             return f"{keys[-1]} belongs above the first table; here it is part of {keys[0]}"
         return unknown("key", keys[-1], _keys_of(model, keys[0]) if keys[1:] else model.model_fields)
     if problem["type"] == "missing":

@@ -317,7 +317,7 @@ class Affects(ConfigTable):
     """
 
     paths: Annotated[list[InsideProject], OneOrMore, Field(min_length=1)]
-    """Globs from the project's root, such as `ggml/src/ggml-cuda/**`."""
+    """Globs from the project's root, such as `ggml/src/ggml-cuda/**`. A leading `!` leaves files out."""
     backends: Annotated[list[BackendName], OneOrMore] = []
     """The backends whose kernels and commands they affect. By default, all."""
     tests: Selection | None = None

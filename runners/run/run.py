@@ -118,7 +118,7 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         built = parts[0].complete and not parts[0].results
         plan = plan_suite(job, job.suite, context) if built and job.suite else None
     if plan and plan.scope != job.scope:
-        observer.warn("an [[affects]] rule's `tests` selects no kernel, so every test runs")
+        observer.warn("part of an [[affects]] rule's `tests` selects no kernel, so every test runs")
         recorder.job = job = replace(job, scope=plan.scope)
     code = job.project.describe_code(plan.declarations.files if plan else {})
     if plan and job.suite:

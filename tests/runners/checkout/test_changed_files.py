@@ -76,6 +76,8 @@ def test_any_other_file_can_affect_everything(project, file):
     "user",
     [
         {"src/lib.rs": '#![doc = include_str!("../README.md")]'},
+        {"src/lib.rs": 'include_str!(\n"../README.md"\n)'},
+        {"src/lib.rs": 'include_str!(concat!("../", env!("CARGO_PKG_README")))'},
         {"tests/test_readme.py": 'Path("README.md").read_text()'},
         {"gate.toml": 'command = "python check.py README.md"'},
         {"tests/test_docs.py": 'Path().glob("*.md")'},
@@ -133,6 +135,13 @@ def test_a_document_is_code_if_git_cannot_search_the_sources(project):
     (project.root / ".git/objects" / blob[:2] / blob[2:]).unlink()
 
     assert scope_of(project.root, base, head, parse_config("")).is_everything
+
+
+def test_a_rule_can_leave_files_out(project):
+    rules = '[[affects]]\npaths = ["web/**", "!web/*.wgsl"]\nnothing = true'
+
+    assert scope(project, "web/app.js", rules=rules) == Scope([])
+    assert scope(project, "web/add.wgsl", rules=rules).is_everything
 
 
 def test_a_misspelt_rule_leaves_nothing_out(project):

@@ -47,10 +47,10 @@ def built(project, tmp_path, monkeypatch):
     library.write("value.h", "#define LIBRARY 1")
     library.commit()
 
-    def build():
+    def build(commit=None):
         log.write_text("")
         job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits())
-        commit, context = project.commit(), WorkerContext(project.root)
+        commit, context = commit or project.commit(), WorkerContext(project.root)
         with scratch_for(project.root, fixed_path=True) as worktrees:
             builder = Builder(worktrees, context, Quiet(pytest.fail), project_cache=tmp_path / "kept")
             revision = builder.build(commit, "head", job, lambda job: job)
@@ -155,7 +155,7 @@ def test_a_flag_that_is_computed_from_a_source_is_never_stale(project, built, fl
 def test_git_finds_a_resumed_checkout_clean(project, built):
     project.write("gate.toml", 'build = ["git diff-index --quiet HEAD", "make"]')
     built()
-    assert built() == ("1 1 0 1", [])
+    assert built(project.git("rev-parse", "HEAD").strip()) == ("1 1 0 1", [])
 
 
 def test_a_deleted_or_broken_source_is_never_hidden_by_its_old_object(project, built):
@@ -174,3 +174,44 @@ def test_the_builds_that_were_used_longest_ago_make_room(project, built, tmp_pat
 
     assert len(list((tmp_path / "kept/builds").iterdir())) == 2
     assert built()[1] == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "pragma"), [("-isystem vendor", ""), ("-Ivendor", "#pragma GCC system_header")]
+)
+def test_a_header_that_depfiles_leave_out_is_never_stale(project, built, flags, pragma):
+    project.write("Makefile", f"CFLAGS = {flags}\n" + MAKEFILE.format(log=os.devnull))
+    project.write("vendor/outer.h", f"{pragma}\n#include <inner.h>")
+    project.write("b.c", "#include <outer.h>\nint b(void) { return INNER; }")
+    for value in (1, 2):
+        project.write("vendor/inner.h", f"#define INNER {value}")
+        assert built()[0] == f"{value} 1 0 1"
+
+
+def test_a_shader_that_the_assembler_embeds_is_never_stale(project, built):
+    project.write("CMakeLists.txt", "project(p C)\nadd_executable(prog a.c b.c)")
+    project.write("gate.toml", 'build = ["cmake .", "make"]')
+    (project.root / "Makefile").unlink()
+    embed = r'__asm__(".data; text: .incbin \"k.comp\"; .text"); extern char text;'
+    project.write("b.c", f"{embed}\nint b(void) {{ return text - 48; }}")
+    for value in (1, 2):
+        project.write("k.comp", str(value))
+        assert built()[0] == f"{value} 1 0 1"
+
+
+def test_a_cargo_build_script_runs_again_whatever_it_says_that_it_reads(project, built):
+    project.write("gate.toml", 'build = ["cargo build --offline", "cp target/debug/prog ."]')
+    project.write("Cargo.toml", '[package]\nname = "prog"\nversion = "0.1.0"\nedition = "2021"')
+    copy = 'std::fs::copy("k.rs", std::env::var("OUT_DIR").unwrap() + "/k.rs").unwrap();'
+    project.write("build.rs", f'fn main() {{ println!("cargo:rerun-if-changed=build.rs"); {copy} }}')
+    project.write("src/main.rs", 'fn main() { print!("{}", include!(concat!(env!("OUT_DIR"), "/k.rs"))); }')
+    for value in "12":
+        project.write("k.rs", value)
+        assert built()[0] == value
+
+
+def test_a_reworded_commit_does_not_keep_the_old_id(project, built):
+    flags = "CFLAGS = -DFLAG=0x$(shell git rev-parse HEAD | cut -c-7)\n"
+    project.write("Makefile", flags + MAKEFILE.format(log=os.devnull))
+    for _ in range(2):
+        assert int(built()[0].split()[2]) == int(project.git("rev-parse", "HEAD")[:7], 16)

@@ -96,8 +96,8 @@ def test_the_bases_rules_choose_the_tests_and_the_rest_are_not_shown_as_tested(p
     assert project.compare("--no-bench").changes == {silu("fast"): "new_failure"}
 
 
-def test_a_rule_that_selects_no_kernel_runs_them_all(project):
-    project.write("gate.toml", "[[affects]]\npaths = 'fast.txt'\ntests = 'fsat'\n")
+def test_a_rule_with_a_word_that_selects_no_kernel_runs_them_all(project):
+    project.write("gate.toml", "[[affects]]\npaths = 'fast.txt'\ntests = 'fsat or steady'\n")
     for error in "01":
         project.write("fast.txt", error)
         commit_suite(project, 'declare("fast", lambda case: int(open("fast.txt").read()))')
@@ -281,14 +281,17 @@ PYTEST = """
 """
 
 
-@pytest.mark.parametrize(("condition", "is_narrowed"), [("False", True), ("not ready", False)])
-def test_only_the_failing_test_is_rerun_unless_it_needs_the_others(project, calls, condition, is_narrowed):
+@pytest.mark.parametrize(
+    ("conditions", "is_narrowed"),
+    [(("True", "False"), True), (("True", "not ready"), False), (("ready", "False"), False)],
+)
+def test_only_the_failing_test_is_rerun_unless_it_needs_the_others(project, calls, conditions, is_narrowed):
     run = f"{sys.executable} -m pytest -p no:gate -p no:hypothesispytest -p no:xdist --junitxml=out.xml"
     project.write(
         "gate.toml", f"[[test]]\nname = 'py'\nformat = 'junit'\ncommand = '{run}'\nresult_file = 'out.xml'"
     )
     project.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    for asserted in ("True", condition):
+    for asserted in conditions:
         project.write("test_it.py", PYTEST.format(str(calls.path), asserted))
         project.commit()
 
@@ -296,6 +299,23 @@ def test_only_the_failing_test_is_rerun_unless_it_needs_the_others(project, call
 
     assert list(ran.changes.values()) == ["new_failure"], ran
     assert (calls().count("other") == 2) == is_narrowed
+
+
+def test_a_reused_pass_that_no_longer_holds_is_not_held_against_the_head(project, tmp_path):
+    (service := tmp_path / "service").touch()
+    cases = '<testsuite><testcase name=\\"a\\">$no</testcase><testcase name=\\"b\\"/></testsuite>'
+    script = f'test -e {service} || no=\'<failure message="wrong"/>\'; echo "{cases}"'
+    project.write("gate.toml", f"[[test]]\nname = 'unit'\nformat = 'junit'\ncommand = '''{script} '''")
+    project.commit()
+    project.write("a.c", "")
+    project.commit()
+    assert project.compare().code == 0
+    service.unlink()
+
+    ran = project.compare()
+
+    assert (ran.code, ran.changes) == (0, {"cpu/unit/a": "already_failing"}), ran
+    assert not reused(ran)
 
 
 SHARED = """

@@ -45,8 +45,9 @@ def worker_count(groups: int, devices: Sequence[Device], wanted: int | None, *, 
     if wanted:
         return max(1, min(wanted, groups))
     room = [device.total_bytes // CARD_BYTES for device in devices if device.kind == "gpu"]
+    # A worker starts in about the time of a CPU's smoke test. A card's may compile for a minute.
+    worthwhile = groups if full or room else groups // 2
     room.append(psutil.virtual_memory().available // HOST_BYTES)
-    worthwhile = groups if full else groups // 2  # a worker takes about as long to start as a smoke test
     return max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0)), worthwhile, *room))
 
 

@@ -133,6 +133,7 @@ def test_the_default_count_follows_the_cores_and_the_smallest_card(monkeypatch):
 
     assert parallel.worker_count(100, [large], None) == 12
     assert parallel.worker_count(100, [large, replace(large, memory_bytes=6 << 30)], None) == 3
+    assert (parallel.worker_count(6, [large], None), parallel.worker_count(6, [], None)) == (6, 3)
     assert parallel.worker_count(100, [large], 20) == 20
     assert parallel.worker_count(1, [large], 20) == 1
 

@@ -35,9 +35,8 @@ _HEADERS = (".h", ".hh", ".hpp", ".cuh", ".inl")
 _CMAKE_STATE = {"CMakeFiles", ".ninja_log", ".ninja_deps"}
 _PLAIN_MAKE = re.compile(r"make(?: +(?:[\w=./+-]|\$\(nproc\))+)* *")
 _COMPUTES = r"\$[({](shell|file) |\$\$\(|`|!=|^\s*-?include .*[^d)]$"
-_SYSTEM_FOLDERS = (
-    "isystem|idirafter|iwithprefix|system-include|_INCLUDE_PATH"  # -MMD leaves out their headers
-)
+# -MMD leaves out the headers in these.
+_SYSTEM_FOLDERS = "isystem|idirafter|iwithprefix|system-include|_INCLUDE_PATH"
 MAX_CANDIDATES = 20
 _MANIFEST, _FILES = "build.json", "files"
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -50,7 +51,14 @@ def supervise(tmp_path):
         observer = Quiet(pytest.fail)
         case_store = CaseStore(job.project, "", observer.warn)
         return list(
-            Supervisor(job, Catalog(), case_store, observer, WorkerContext(tmp_path), None).run(tests)
+            Supervisor(
+                job,
+                Catalog(),
+                case_store,
+                observer,
+                WorkerContext(tmp_path),
+                partial(VectorFactory, Catalog()),
+            ).run(tests)
         )
 
     return run

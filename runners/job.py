@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from gate.engine.benchmark.sweeps import ModelShapes, Sweeps
-from gate.engine.case import Case, Profile
+from gate.engine.case import Profile
 from gate.engine.cases.vectors import ReferenceProvider
 from gate.engine.gating.scope import Scope, Shard
 from gate.engine.records import Compilation, OpCoverage, Result, TestedDevice, Untested
@@ -36,8 +36,8 @@ class Job:
     sweeps: Sweeps | None = None  # the cases that will be timed, which are judged too
     model: Path | None = None  # a GGUF file, whose nodes are judged
     model_shapes: ModelShapes = field(default_factory=dict)  # products are judged at these too, and timed
-    # Another source of a reference for the suite's own ops and formats, given what the suite declares.
-    references: Callable[[Case, Declarations], ReferenceProvider | None] | None = None
+    # Another source of a reference for the suite's own ops and formats, given an op, a type and the suite.
+    references: Callable[[str, str, Declarations], ReferenceProvider | None] | None = None
     shared: SharedReferences | None = None  # the base of a comparison fills it, and the head reads it
     kept: "KeptResults | None" = None  # for the base of a comparison
 

@@ -51,18 +51,18 @@ def judge(
     If `allowed` rejects a value, `second_opinion` gives the bound that decides. If all is well,
     `on_pass` gets the output's values.
     """
-    in_place = [buffer for buffer in before.outputs if _is_large_and_dense(buffer.view(after))]
-    stored = [b.view(after) if b in in_place else b.view(after).copy() for b in before.outputs]
-    _restore([buffer for buffer in before.outputs if buffer not in in_place], before, after)
+    uncopied = [buffer for buffer in before.outputs if _is_large_and_dense(buffer, after)]
+    stored = [b.view(after) if b in uncopied else b.view(after).copy() for b in before.outputs]
+    _restore([buffer for buffer in before.outputs if buffer not in uncopied], before, after)
     got = vector.output_values(stored)
     with np.errstate(invalid="ignore"):
         wrong = outside(allowed, got)
         if second_opinion and wrong.any():
             wrong = outside(allowed := second_opinion(), got)
-    if (at := _first_difference(before.data, after, skipping=in_place)) is not None:
+    if (at := _first_difference(before.data, after, skipping=uncopied)) is not None:
         # Keep the values too: a stray write that the base shares must not hide a new wrong value.
         got = got.copy()
-        _restore(in_place, before, after)
+        _restore(uncopied, before, after)
         stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
         return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
 
@@ -80,9 +80,9 @@ def judge(
     return _describe_wrong(vector, allowed, got, wrong, unwritten & wrong)
 
 
-def _is_large_and_dense(output: Array) -> bool:
+def _is_large_and_dense(output: Buffer, after: Array) -> bool:
     """Such an output is judged where it lies, since copying gigabytes takes longer than judging them."""
-    return output.size > CHUNK_ELEMENTS and output.flags.c_contiguous
+    return output.size > CHUNK_ELEMENTS and output.view(after).flags.c_contiguous
 
 
 def _restore(outputs: Sequence[Buffer], before: Frame, after: Array) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
 
-from gate.engine.case import Case, split_op_key
+from gate.engine.case import split_op_key
 from gate.engine.cases.vectors import ReferenceProvider, VectorFactory
 from gate.engine.errors import InfrastructureError
 from gate.engine.records import FAILING, Outcome, Result, Run
@@ -189,11 +189,11 @@ class References:
         self._on_head: WorkerReferences | None = None
         self._factories: dict[tuple[str, str], VectorFactory] = {}
 
-    def of_base(self, case: Case, head: Declarations) -> ReferenceProvider | None:
+    def of_base(self, op: str, type: str, head: Declarations) -> ReferenceProvider | None:
         """The base's reference. None if it has no such op, or a maintainer has accepted the head's."""
-        kernels = (kernel for kernel in head.kernels if kernel.op == case.op and case.type in kernel.types)
-        accepted = any(self._request.accepts(kernel.test_id(case.type)) for kernel in kernels)
-        return self._on_base if self.agree(head, case.op, case.type) and not accepted else None
+        kernels = (kernel for kernel in head.kernels if kernel.op == op and type in kernel.types)
+        accepted = any(self._request.accepts(kernel.test_id(type)) for kernel in kernels)
+        return self._on_base if self.agree(head, op, type) and not accepted else None
 
     def agree(self, head: Declarations, op: str, type: str) -> bool:
         """Whether both sides mean the same arrays by this op and type."""
@@ -203,7 +203,7 @@ class References:
         key, declarations = (test.kernel.op, test.type), head.plan.declarations
         if key not in self._factories:
             self._on_head = self._on_head or self._provider(head)
-            provider = self.of_base(Case(*key, {}), declarations) or self._on_head
+            provider = self.of_base(*key, declarations) or self._on_head
             self._factories = {
                 key: vectors_of(declarations.catalog, *key, provider)
             }  # only one is kept: each may be large

@@ -35,6 +35,7 @@ MAX_WORKERS = 16
 # For each copy, with room for PyTorch in a worker and in the process that computes references.
 HOST_BYTES, CARD_BYTES = 4 << 30, 2 << 30
 POLL_S = 0.1
+LARGE_SHARE = 0.2
 LARGE_AT_ONCE = 3  # some run their small cases while the others have the memory
 
 
@@ -44,9 +45,10 @@ def worker_count(groups: int, devices: Sequence[Device], wanted: int | None, *, 
         return 1
     if wanted:
         return max(1, min(wanted, groups))
-    room = [device.total_bytes // CARD_BYTES for device in devices if device.kind == "gpu"]
+    cards = [device for device in devices if device.kind == "gpu"]
     # A worker starts in about the time of a CPU's smoke test. A card's may compile for a minute.
-    worthwhile = groups if full or room else groups // 2
+    worthwhile = groups if full or cards else groups // 2
+    room = [card.total_bytes // CARD_BYTES for card in cards]
     room.append(psutil.virtual_memory().available // HOST_BYTES)
     return max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0)), worthwhile, *room))
 
@@ -129,7 +131,7 @@ Work = Callable[[Iterator[int], Observer, Memory], Iterator[list[Result]]]
 class Group:
     number: int
     block_format: str = ""
-    is_large: bool = False  # one of its cases leaves no memory for another such
+    is_large: bool = False  # one of its cases needs over LARGE_SHARE of the host's memory
 
 
 @dataclass

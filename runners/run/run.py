@@ -15,7 +15,6 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from gate.engine.api.declaration import Kernel
-from gate.engine.case import Case
 from gate.engine.cases.vectors import LocalReferences, ReferenceProvider, VectorFactory
 from gate.engine.errors import Interrupted
 from gate.engine.ops.registry import Catalog
@@ -177,7 +176,7 @@ def _vectors(
     job: Job, plan: Plan, catalog: Catalog, suites_own: ReferenceProvider, op: str, type: str
 ) -> VectorFactory:
     is_own = catalog.is_own(op, type)
-    of_base = job.references(Case(op, type, {}), plan.declarations) if job.references else None
+    of_base = job.references(op, type, plan.declarations) if job.references else None
     provider = (of_base or suites_own) if is_own else LocalReferences(catalog)
     if job.shared and (job.is_base or of_base or not is_own):
         provider = job.shared.around(provider, is_own=is_own)

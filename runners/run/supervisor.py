@@ -19,7 +19,7 @@ from gate.engine.testing.reproduce import Reproducer, outcome_of
 from gate.engine.testing.trial import Trial, TrialResult
 from gate.runners.job import Job, Observer, Quiet
 from gate.runners.run.case_store import CaseStore
-from gate.runners.run.parallel import Group, Schedule, in_copies, worker_count
+from gate.runners.run.parallel import LARGE_SHARE, Group, Schedule, in_copies, worker_count
 from gate.runners.run.plan import Test, backends_of
 from gate.runners.run.slices import cut, groups_of
 from gate.runners.system import stacks
@@ -99,7 +99,7 @@ class Supervisor:
             (edge.case for edge in edges(op, fmt, profile, seed=0)) if profile.full and not op.is_node else ()
         )
         nbytes = max((lay_out(op, fmt, case)[-1].end for case in cases), default=0)
-        is_large = 5 * HOST_COPIES * nbytes > self.memory.available_bytes()
+        is_large = HOST_COPIES * nbytes > LARGE_SHARE * self.memory.available_bytes()
         return Group(number, fmt.name if fmt.block > 1 else "", is_large)
 
     def _settled(self, test: Test, shared: Result | None) -> Result:

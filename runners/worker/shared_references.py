@@ -44,6 +44,8 @@ class SharedReferences:
 
     def around(self, provider: ReferenceProvider, *, is_own: bool) -> ReferenceProvider:
         """The provider must have gate's reference, or with `is_own` the base's."""
+        if self._places == {}:  # sealed and empty, as when the base's results were reused
+            return provider
 
         def solve(
             case: Case, precisions: Sequence[Precision], inputs: Inputs | None = None

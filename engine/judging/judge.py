@@ -15,6 +15,7 @@ from gate.reference.dtypes import DTYPES
 from gate.reference.floats import Array, Interval
 
 CHUNK_ELEMENTS = 1 << 20
+MAX_OVERRUN = 32  # elements past a row's end: the rest of a vector, a tile or a warp
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ def judge(
         # Keep the values too: a stray write that the base shares must not hide a new wrong value.
         got = got.copy()
         _restore(uncopied, before, after)
+        wrong &= ~_overwritten(vector, before, after)
         stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
         return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
 
@@ -78,6 +80,26 @@ def judge(
         on_pass(got)
         return None
     return _describe_wrong(vector, allowed, got, wrong, unwritten & wrong)
+
+
+def _overwritten(vector: TestVector, before: Frame, after: Array) -> Array:
+    """Mark the elements that an overrun of each row would reach, going by the last row's.
+
+    There it races with the next row's own write, and the card and the build decide which one wins.
+    """
+    shapes, masks = vector.op.output_shapes(vector.case), []
+    for out, shape in zip(before.outputs, shapes.shapes.values(), strict=True):
+        masks.append(mask := np.zeros(shape, bool))
+        guard = slice(out.end_of_elements, out.end)
+        changed = np.flatnonzero(before.data[guard] != after[guard]) // out.itemsize
+        if (
+            changed.size
+            and changed[-1] < MAX_OVERRUN
+            and shape == out.shape
+            and out.view(after).flags.c_contiguous
+        ):
+            mask.reshape(-1, math.prod(shape[-1:]))[1:, : changed[-1] + 1] = True
+    return shapes.join(masks)
 
 
 def _is_large_and_dense(output: Buffer, after: Array) -> bool:

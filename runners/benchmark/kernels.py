@@ -70,9 +70,12 @@ def control_on(device: Device, route: Route, suffix: str = "") -> KernelBenchmar
         return None
     rows, cols = (4096, 4096) if device.kind == "gpu" else (128, 1024)
     case = Case("matmul", "Q8_0", {"rows": rows, "cols": cols, "batch": 1})
-    test = f"{device.backend}/matmul/{choose_kernel(device)}[{case.type}]"
-    vector = VectorFactory(Catalog(), case.op, case.type).of(case)
-    return KernelBenchmark(CONTROL + device.id + suffix, test, vector)
+    return bundled_benchmark(CONTROL + device.id + suffix, device, choose_kernel(device), case)
+
+
+def bundled_benchmark(name: str, device: Device, kernel: str, case: Case) -> KernelBenchmark:
+    test = f"{device.backend}/{case.op}/{kernel}[{case.type}]"
+    return KernelBenchmark(name, test, VectorFactory(Catalog(), case.op, case.type).of(case))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,12 +7,11 @@ from typing import Literal
 
 from gate.engine.case import Case
 from gate.engine.cases.guarded_buffers import lay_out
-from gate.engine.cases.vectors import TestVector, VectorFactory
+from gate.engine.cases.vectors import TestVector
 from gate.engine.hardware.devices import Device
-from gate.engine.ops.registry import Catalog
 from gate.engine.records.benchmark import Benchmark
 from gate.runners.backends import spec_of
-from gate.runners.benchmark.kernels import KernelBenchmark, KernelTimer, bundled_timer
+from gate.runners.benchmark.kernels import KernelTimer, bundled_benchmark, bundled_timer
 from gate.runners.benchmark.session import TimingSetup
 from gate.runners.system import locks
 
@@ -21,6 +20,7 @@ _READ_ALL = ("matmul", "convert", "quantize", "dequantize", "softmax", "rms_norm
 # Each is several times any L2 cache. A card reads faster than it reads and writes, if the kernel keeps up.
 STREAM = Case("silu", "F32", {"rows": 8192, "cols": 4096})
 READ = Case("matmul", "F32", {"rows": 16384, "cols": 4096, "batch": 1})
+GEMV = Case("matmul", "F16", {"rows": 65536, "cols": 4096, "batch": 1})
 GEMM = Case("matmul", "F16", {"rows": 4096, "cols": 4096, "batch": 4096})
 
 
@@ -55,32 +55,28 @@ def work_of(vector: TestVector) -> tuple[int, int]:
 
 
 def measure_peaks(device: Device, setup: TimingSetup) -> Peaks:
-    """Time two streaming kernels and the vendor's GEMM, if one of gate's own backends reaches the card."""
+    """Time two streaming kernels and the vendor's GEMV and GEMM, if one of gate's own backends reaches the card."""
     timer = bundled_timer(device, setup.timed_context(setup.context), setup.effort)
     spec = spec_of(timer.route.module)
     if timer.device.kind != device.kind or not (spec.canary and spec.control):
         return Peaks()
     with locks.holding(timer.locks, setup.context, alone=True):
-        bytes_per_s, _ = _best_rates(timer, {spec.canary: STREAM, spec.control(timer.device): READ})
-        gemm = replace(timer, suite=spec.gemm_suite)
-        return Peaks(bytes_per_s, _best_rates(gemm, {"gemm": GEMM})[1] if spec.gemm_suite else 0)
-
-
-def _best_rates(timer: KernelTimer, cases: dict[str, Case]) -> tuple[float, float]:
-    """The most bytes and operations a second of these kernels."""
-    benchmarks = [
-        KernelBenchmark(
-            kernel,
-            f"{timer.device.backend}/{case.op}/{kernel}[{case.type}]",
-            VectorFactory(Catalog(), case.op, case.type).of(case),
-        )
-        for kernel, case in cases.items()
-    ]
-    timed = replace(timer, benchmarks=benchmarks).measure(None, without_graphs=["gemm"]).benchmarks
-    measured = [
-        (work_of(b.vector), median(timed[b.name].samples)) for b in benchmarks if timed[b.name].samples
-    ]
-    return (
-        max((nbytes / seconds for (nbytes, _), seconds in measured), default=0),
-        max((operations / seconds for (_, operations), seconds in measured), default=0),
+        rates = _rates(timer, [(spec.canary, STREAM), (spec.control(timer.device), READ)])
+        if spec.gemm_suite:
+            rates += _rates(replace(timer, suite=spec.gemm_suite), [("gemm", GEMV), ("gemm", GEMM)])
+    return Peaks(
+        max((rate.bytes_per_s for rate in rates), default=0),
+        max((rate.flops for rate in rates), default=0) if spec.gemm_suite else 0,
     )
+
+
+def _rates(timer: KernelTimer, cases: list[tuple[str, Case]]) -> list[Peaks]:
+    """What each of these kernels reaches on its case, if it runs."""
+    benchmarks = [bundled_benchmark(str(case), timer.device, kernel, case) for kernel, case in cases]
+    by_events = [str(case) for kernel, case in cases if kernel == "gemm"]  # cuBLAS cannot be captured
+    timed = replace(timer, benchmarks=benchmarks).measure(None, without_graphs=by_events).benchmarks
+    return [
+        Peaks(*(amount / median(samples) for amount in work_of(b.vector)))
+        for b in benchmarks
+        if (samples := timed[b.name].samples)
+    ]

@@ -1,10 +1,11 @@
 """Running a case's graph on one ggml device."""
 
 import ctypes
+import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, takewhile
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from gate.engine.api.declaration import Kernel
 from gate.engine.api.launch import Buffer, variant
 from gate.engine.case import Case
-from gate.engine.cases.guarded_buffers import NAN_POISON
+from gate.engine.cases.guarded_buffers import NAN_POISON, aligned
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.reference.block_formats import GGUF_TYPES, gguf_format
 from gate.reference.dtypes import SPELLINGS
@@ -31,10 +32,12 @@ from gate.runners.backends.ggml.library import (
     text,
 )
 from gate.runners.backends.ggml.model import ModelRun
-from gate.runners.backends.sampling import HostTimer, copies_for
+from gate.runners.backends.ggml.queue_timer import CardQueue, QueueTimer, open_queue
+from gate.runners.backends.sampling import ROTATED_BYTES, BatchTimer, HostTimer, copies_for
 
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
 KEPT_BYTES = 32 << 20
+KEPT_TIMING_BYTES = 2 * ROTATED_BYTES["gpu"] + (1 << 20)  # the copies of a frame are a power of two
 CONTEXT_BYTES = 1 << 20  # for the tensors' descriptions and the graph
 ALLOCATION_FAILED = -2  # GGML_STATUS_ALLOC_FAILED
 _CASE_TIME_LIMIT = nullcontext()
@@ -53,7 +56,7 @@ class GgmlExecutor:
         self._compiled: set[tuple[str, Case]] = set()
         # A sanitizer needs each allocation to end where its case does.
         self._keeps_buffer = self.device.kind == "gpu" and not sanitized
-        self._kept: Handle | None = None
+        self._kept: dict[int, Handle] = {}  # by size
 
     def missing_features(self, kernel: Kernel) -> list[str]:
         return []  # ggml is asked about each case
@@ -83,20 +86,35 @@ class GgmlExecutor:
             yield [(vars(node), arrays) for node, arrays in batch]
 
     @contextmanager
-    def timer(self, call: Call, *, graphs: bool) -> Iterator[HostTimer]:
+    def timer(self, call: Call, *, graphs: bool) -> Iterator[BatchTimer]:
         """ggml has no clock on the device, so one graph holds every copy, to spread the cost of waiting."""
         with ExitStack() as stack:
             count = copies_for(len(call.data), self.device)
             copies = [stack.enter_context(self._graph(call)) for _ in range(count)]
-            buffers = [stack.enter_context(self._allocated(graph.nbytes)) for graph in copies]
-            first, _ = self._upload(copies[0], _extras(copies[0]), buffers[0])
-            for graph, buffer in zip(copies[1:], buffers[1:], strict=True):
-                self._api.backend_tensor_copy(first, self._all_bytes(graph, buffer))
-                self._bind(graph, buffer)
-            compute = partial(self._compute, self._nodes(copies))
+            stride = aligned(copies[0].nbytes)
+            buffer = stack.enter_context(self._buffer(count * stride, KEPT_TIMING_BYTES))
+            first, _ = self._upload(copies[0], _extras(copies[0]), buffer)
+            for index, graph in enumerate(copies[1:], 1):
+                self._api.backend_tensor_copy(first, self._all_bytes(graph, buffer, index * stride))
+                self._bind(graph, buffer, index * stride)
+            compute = partial(self._compute, nodes := self._nodes(copies))
             compute(self._time_limit(call))
+            if graphs and self._queue:
+                queued = QueueTimer(self._queue, partial(self._launch, nodes), count)
+                if queued.can_queue():
+                    yield queued
+                    return
             method, on_cpu = "wall clock around a ggml graph", self.device.kind != "gpu"
             yield HostTimer([compute], method, max_calls=1, repeats=count, on_cpu=on_cpu)
+
+    @cached_property
+    def _queue(self) -> CardQueue | None:
+        if self.device.kind != "gpu":
+            return None
+        return open_queue(self.library, self.entry.handle, self._backend)
+
+    def _launch(self, nodes: Handle) -> None:
+        self._check(self._api.backend_graph_compute_async(self._backend, nodes))
 
     @contextmanager
     def _graph(self, call: Call) -> Iterator[GgmlGraph]:
@@ -114,6 +132,8 @@ class GgmlExecutor:
             except MissingSymbol as missing:
                 raise KernelFault("unsupported", str(missing)) from None
             graph.finish(results if isinstance(results, tuple) else [results])
+            # ggml-cuda replays its last CUDA graph if the nodes look alike, whatever their sources' types.
+            graph.results[0].name = b"%x" % zlib.crc32(call.declared.kernel.test_id(type).encode())
             for weights, packed in graph.repacked:
                 self._repack(weights, packed, graph.results[0], cleanup)
             if not all(self._api.backend_dev_supports_op(self.entry.handle, node) for node in graph.nodes):
@@ -129,13 +149,14 @@ class GgmlExecutor:
         api.backend_tensor_alloc(buffer, weights, api.backend_buffer_get_base(buffer))
         api.backend_tensor_set(weights, packed.ctypes.data, 0, packed.nbytes)
 
-    def _buffer(self, nbytes: int) -> AbstractContextManager[Handle]:
-        """Small cases share a buffer. Allocating takes longer than they do, and locks the driver."""
-        if not self._keeps_buffer or nbytes > KEPT_BYTES:
+    def _buffer(self, nbytes: int, kept_bytes: int = KEPT_BYTES) -> AbstractContextManager[Handle]:
+        """Cases that fit share a buffer. Allocating takes longer than they do, and locks the driver."""
+        if not self._keeps_buffer or not nbytes <= kept_bytes <= self.device.memory_bytes / 8:
             return self._allocated(nbytes)
-        self._kept = self._kept or self._allocate(self._buffer_type, KEPT_BYTES)
-        self._api.backend_buffer_reset(self._kept)
-        return nullcontext(self._kept)
+        if kept_bytes not in self._kept:
+            self._kept[kept_bytes] = self._allocate(self._buffer_type, kept_bytes)
+        self._api.backend_buffer_reset(self._kept[kept_bytes])
+        return nullcontext(self._kept[kept_bytes])
 
     @contextmanager
     def _allocated(self, nbytes: int) -> Iterator[Handle]:
@@ -158,17 +179,17 @@ class GgmlExecutor:
         api.backend_tensor_set(all_bytes, extras.ctypes.data, len(frame), len(extras))
         return all_bytes, self._bind(graph, buffer)
 
-    def _all_bytes(self, graph: GgmlGraph, buffer: Handle) -> Handle:
+    def _all_bytes(self, graph: GgmlGraph, buffer: Handle, start: int = 0) -> Handle:
         tensor = graph.new("F32", [graph.nbytes // 4])
-        self._api.backend_tensor_alloc(buffer, tensor, self._api.backend_buffer_get_base(buffer))
+        self._api.backend_tensor_alloc(buffer, tensor, self._api.backend_buffer_get_base(buffer) + start)
         return ctypes.addressof(tensor)
 
-    def _bind(self, graph: GgmlGraph, buffer: Handle) -> dict[int, Array]:
+    def _bind(self, graph: GgmlGraph, buffer: Handle, start: int = 0) -> dict[int, Array]:
         """Point the tensors into the buffer, and return the poison that the backend may have zeroed.
 
         The CUDA backend's kernels read past the last quantised row, into padding that it zeroes here.
         """
-        padding, base = {}, self._api.backend_buffer_get_base(buffer)
+        padding, base = {}, self._api.backend_buffer_get_base(buffer) + start
         for placed in graph.placed:
             padding[placed.at + placed.nbytes] = graph.frame[placed.at :][
                 placed.nbytes : placed.reserved
@@ -194,6 +215,9 @@ class GgmlExecutor:
                 self._api.backend_synchronize(self._backend)
         if self.device.kind != "software":
             self._api.backend_synchronize(self._backend)
+        self._check(status)
+
+    def _check(self, status: int) -> None:
         if status == ALLOCATION_FAILED:
             raise InfrastructureError(f"{self.device.backend} ran out of memory")
         if status:

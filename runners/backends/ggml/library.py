@@ -158,7 +158,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "backend_tensor_set": (None, _P, _P, c_size_t, c_size_t),
     "backend_tensor_get": (None, _P, _P, c_size_t, c_size_t),
     "backend_graph_compute": (c_int, _P, _P),
+    "backend_graph_compute_async": (c_int, _P, _P),
+    "backend_tensor_copy_async": (None, _P, _P, _P, _P),
     "backend_synchronize": (None, _P),
+    "backend_tensor_get_async": (None, _P, _P, _P, c_size_t, c_size_t),
+    "backend_dev_host_buffer_type": (_P, _P),
+    "backend_event_new": (_P, _P),
+    "backend_event_record": (None, _P, _P),
+    "backend_event_synchronize": (None, _P),
 }
 _FORMER_NAMES = {"prec_set_acc": "flash_attn_ext_set_prec"}  # gate calls it only for attention
 

@@ -41,6 +41,10 @@ def overruns(elements, then=lambda out: None):
     return damage
 
 
+def spoils(where):
+    return lambda out: out[where].fill(0)
+
+
 def raises(error):
     def damage(out):
         raise error
@@ -71,6 +75,10 @@ def blamed(head, base):
         pytest.param(is_imprecise(1), is_imprecise(2), "both", id="imprecise in another order"),
         pytest.param(races(1), races(2), "both", id="a race"),
         pytest.param(overruns(2), overruns(2), "both", id="the same overrun"),
+        pytest.param(overruns(2), overruns(2, spoils(np.s_[1:, :2])), "both", id="an overrun wins its race"),
+        pytest.param(overruns(2), overruns(2, spoils(np.s_[1:, :3])), "differs", id="wrong beyond its reach"),
+        pytest.param(overruns(2), overruns(2, spoils(np.s_[0, :2])), "differs", id="wrong in the first row"),
+        pytest.param(overruns(40), overruns(40, spoils(np.s_[1:, :2])), "differs", id="too long to excuse"),
         pytest.param(overruns(2, then=adds(1)), adds(1), "both", id="only the overrun is fixed"),
         pytest.param(raises(IndexError("a")), raises(IndexError("a")), "both", id="the same exception"),
         pytest.param(adds(1), adds(0.5), "unclear", id="another value of like size"),

@@ -1,4 +1,4 @@
-"""A product through cuBLAS, which is timed to learn a card's bandwidth and arithmetic peak. It is never judged."""
+"""A product through cuBLAS, which is timed to learn a card's peaks. It is never judged."""
 
 from typing import Any
 

@@ -55,7 +55,7 @@ def work_of(vector: TestVector) -> tuple[int, int]:
 
 
 def measure_peaks(device: Device, setup: TimingSetup) -> Peaks:
-    """Time two streaming kernels and the vendor's GEMV and GEMM, if one of gate's own backends reaches the card."""
+    """Time two streaming kernels and the vendor's products, if one of gate's backends reaches the card."""
     timer = bundled_timer(device, setup.timed_context(setup.context), setup.effort)
     spec = spec_of(timer.route.module)
     if timer.device.kind != device.kind or not (spec.canary and spec.control):

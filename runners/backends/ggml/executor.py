@@ -56,6 +56,7 @@ class GgmlExecutor:
         self._compiled: set[tuple[str, Case]] = set()
         # A sanitizer needs each allocation to end where its case does.
         self._keeps_buffer = self.device.kind == "gpu" and not sanitized
+        self._launches = count()
         self._kept: dict[int, Handle] = {}  # by size
 
     def missing_features(self, kernel: Kernel) -> list[str]:
@@ -100,7 +101,7 @@ class GgmlExecutor:
             compute = partial(self._compute, nodes := self._nodes(copies))
             compute(self._time_limit(call))
             if graphs and self._queue:
-                queued = QueueTimer(self._queue, partial(self._launch, nodes), count)
+                queued = QueueTimer(self._queue, partial(self._launch, nodes, copies[0].results[0]), count)
                 if queued.can_queue():
                     yield queued
                     return
@@ -113,7 +114,9 @@ class GgmlExecutor:
             return None
         return open_queue(self.library, self.entry.handle, self._backend)
 
-    def _launch(self, nodes: Handle) -> None:
+    def _launch(self, nodes: Handle, result: GgmlTensor) -> None:
+        """A new name keeps ggml-cuda from capturing a CUDA graph, whose speed differs with each capture."""
+        result.name = b"launch %d" % next(self._launches)
         self._check(self._api.backend_graph_compute_async(self._backend, nodes))
 
     @contextmanager

@@ -92,8 +92,7 @@ class QueueTimer:
 
     def can_queue(self) -> bool:
         """Find how many copies outlast a launch. None do if the op or the backend waits for the card."""
-        # ggml-cuda captures a CUDA graph in its second run.
-        launch_s = min(self._directly(self.launch)[0] for _ in range(3))
+        launch_s = min(self._directly(self.launch)[0] for _ in range(2))
         if launch_s > MAX_LAUNCH_S:
             return False
         copy_s = min(self._directly(lambda: self.queue.copy(8))[1] for _ in range(2)) / 8

@@ -45,6 +45,11 @@ class Job:
         return self.shard.has(name) and self.scope.has_command(backends)
 
     @property
+    def wanted_workers(self) -> int | None:
+        """For each device. None leaves the number to gate."""
+        return 1 if self.sanitizer else self.workers or self.project.config.workers
+
+    @property
     def backend_names(self) -> set[str]:
         return {wanted.partition(":")[0] for wanted in self.backends}
 

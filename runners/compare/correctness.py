@@ -4,13 +4,13 @@ A declared kernel's failing case is tried on the base. A `[[test]]` command's is
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gate.engine.case import Case
 from gate.engine.cases.generate import plan
 from gate.engine.cases.vectors import VectorSeries
-from gate.engine.errors import NO_OUTPUT, InfrastructureError
+from gate.engine.errors import NO_OUTPUT, InfrastructureError, Interrupted
 from gate.engine.judging.accuracy import less_accurate_cases
 from gate.engine.judging.differential import (
     Blame,
@@ -20,7 +20,7 @@ from gate.engine.judging.differential import (
 )
 from gate.engine.judging.error_messages import missing_in
 from gate.engine.judging.judge import Finding
-from gate.engine.judging.kernel_under_test import KernelUnderTest
+from gate.engine.judging.kernel_under_test import KernelUnderTest, Memory
 from gate.engine.records import BUILD, FAILING, JUDGED, Failure, Result
 from gate.engine.records.comparison import Change, ChangeKind
 from gate.engine.testing.trial import PinnedFailure, Trial
@@ -31,9 +31,12 @@ from gate.runners.job import Observer
 from gate.runners.parsers.logs import NOT_RUN
 from gate.runners.run.case_store import CaseStore
 from gate.runners.run.known_failures import hides_tests, is_whole_command
+from gate.runners.run.parallel import Finished, Group, Schedule, in_copies, may_be_from_sharing, worker_count
 from gate.runners.run.supervisor import timed_cases
 
 SEARCH_TIME_FACTOR = 3  # the time to search for a new failure, as a multiple of the profile's for shrinking
+
+Compared = tuple[Result, Change | None]
 
 _CHANGES: dict[Blame, tuple[ChangeKind, str]] = {
     "both": ("already_failing", "it fails on the base too"),
@@ -67,19 +70,64 @@ class Correctness:
     head: TestedRevision
     references: References
     observer: Observer
+    shared_memory: Memory | None = None  # in a copy that works beside others
 
     def compare(self) -> tuple[list[Result], list[Change]]:
         """The head's results and the changes. A new failure found behind an old one replaces it."""
-        results, changes = [], list[Change]()
-        for result in self.head.run.results:
+        shared = self._compare_in_copies()
+        compared = [self._settled(result, shared.get(key_of(result))) for result in self.head.run.results]
+        return [result for result, _ in compared], [change for _, change in compared if change]
+
+    def _compare_in_copies(self) -> dict[ResultKey, Compared]:
+        """Compare the kernels' failures side by side. Whatever ends in an error is left out."""
+        base, head = self.base, self.head
+        on_base = base.tests.keys() & self._on_base.keys()
+        results = [r for r in head.run.results if key_of(r) in on_base and _has_cases_to_compare(r)]
+        devices = [backend.device for backend in head.plan.backends]
+        count = worker_count(len(results), devices, head.job.wanted_workers, sides=2)
+        if count == 1:
+            return {}
+
+        def work(numbers: Iterator[int], observer: Observer, memory: Memory) -> Iterator[Finished]:
+            copy = replace(self, observer=observer, shared_memory=memory)
             try:
-                result, change = self._compare(result)
-            except InfrastructureError as error:
-                change = _change(result, "undecided", f"it could not be compared with the base: {error}")
-            results.append(result)
-            if change:
-                changes.append(change)
-        return results, changes
+                yield from (copy._beside_others(results[number]) for number in numbers)
+            finally:
+                end_workers()
+
+        def end_workers() -> None:
+            base.end_workers()
+            head.end_workers()
+
+        self.observer.note(f"comparing the failures of {counted(len(results), 'test')} with the base")
+        end_workers()  # a copy would share their sockets
+        results.sort(key=lambda result: -result.duration_s)
+        schedule, stop = Schedule(list(map(Group, range(len(results))))), head.built.context.stop
+        finished = list(in_copies(work, schedule, count, stop, self.observer))
+        if stop.is_set():
+            raise Interrupted
+        changes = {(change.test, change.device): change for each in finished for change in each.changes}
+        return {key_of(r): (r, changes.get(key_of(r))) for each in finished for r in each.results}
+
+    def _beside_others(self, result: Result) -> Finished:
+        try:
+            result, change = self._compare(result)
+        except InfrastructureError:
+            return Finished([])
+        return Finished([result], [change] if change else [])
+
+    def _settled(self, result: Result, shared: Compared | None) -> Compared:
+        """A crash or hang that was found beside other workers is sought again alone."""
+        if shared and not may_be_from_sharing(shared[0]):
+            return shared
+        try:
+            result, change = self._compare(result)
+        except InfrastructureError as error:
+            change = _change(result, "undecided", f"it could not be compared with the base: {error}")
+        if shared and not (change and change.kind in ("new_failure", "undecided")):
+            reason = f"a case failed on the head beside other workers, and not alone: {shared[0].reason}"
+            return result, _change(result, "undecided", reason)
+        return result, change
 
     def newly_declined(self, changes: list[Change]) -> list[Change]:
         """The tests that decline a case which the base passes, unless `changes` already blame them."""
@@ -110,7 +158,7 @@ class Correctness:
     def _on_base(self) -> dict[ResultKey, Result]:
         return {} if self.base.failed_build else {key_of(result): result for result in self.base.run.results}
 
-    def _compare(self, result: Result) -> tuple[Result, Change | None]:
+    def _compare(self, result: Result) -> Compared:
         before = self._on_base.get(key_of(result))
         if result.outcome == "known_failure" and before and (worse := self._known_failure(result, before)):
             return worse
@@ -241,8 +289,8 @@ class Correctness:
         ):
             return None
         factory = self.references.vectors(self.head, head)
-        on_base = base.subject(factory, self.base.job.limits.case_s)
-        return on_base, head.subject(factory, self.head.job.limits.case_s)
+        on_base = base.subject(factory, self.base.job.limits.case_s, self.shared_memory)
+        return on_base, head.subject(factory, self.head.job.limits.case_s, self.shared_memory)
 
     def _case_by_case(self, result: Result, failure: Failure) -> tuple[Result, Change]:
         if not (kernels := self._kernels(result)):
@@ -292,7 +340,8 @@ class Correctness:
             if verdict.evidence and not can_run(differential.base, verdict.evidence.vectors):
                 return new, _change(new, "new_failure", "the base does not accept this case")
             return new, _change(new, "new_failure", "the base fails other cases, but passes this one")
-        if trial.stall or (verdict and not differential.gave_up):
+        # Beside other workers, it may be they that used up the time.
+        if trial.stall or (verdict and (self.shared_memory or not differential.gave_up)):
             raise InfrastructureError(verdict.result.reason if verdict else trial.stall)
         return None
 
@@ -315,6 +364,13 @@ class Correctness:
         if blamed in ("differs", "unclear"):
             return _change(result, "undecided", "the base's failing case now fails sometimes, in another way")
         return fixed if blamed == "alone" else None
+
+
+def _has_cases_to_compare(result: Result) -> bool:
+    """Whether it is a kernel's failure, and one that other workers cannot cause."""
+    if result.outcome == "known_failure":
+        return not result.excused
+    return result.failure is not None and not may_be_from_sharing(result)
 
 
 def _is_costly(known: PinnedFailure, subject: KernelUnderTest) -> bool:

@@ -19,7 +19,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain
 from multiprocessing.connection import Connection, wait
-from typing import IO
+from typing import IO, NamedTuple
 
 import psutil
 from pydantic import BaseModel
@@ -28,6 +28,7 @@ from gate.engine.errors import Interrupted
 from gate.engine.hardware.devices import Device
 from gate.engine.judging.kernel_under_test import Memory
 from gate.engine.records import Result, TestedDevice
+from gate.engine.records.comparison import Change
 from gate.engine.records.whole import WholeResult
 from gate.runners.job import Observer
 
@@ -39,8 +40,10 @@ LARGE_SHARE = 0.2
 LARGE_AT_ONCE = 3  # some run their small cases while the others have the memory
 
 
-def worker_count(groups: int, devices: Sequence[Device], wanted: int | None, *, full: bool = False) -> int:
-    """How many workers each device gets: by default one for each core, as far as the memory goes."""
+def worker_count(
+    groups: int, devices: Sequence[Device], wanted: int | None, *, full: bool = False, sides: int = 1
+) -> int:
+    """How many workers each device gets on each side: by default one for each core, as memory allows."""
     if sys.platform != "linux":  # macOS's libraries do not survive a fork
         return 1
     if wanted:
@@ -48,8 +51,8 @@ def worker_count(groups: int, devices: Sequence[Device], wanted: int | None, *, 
     cards = [device for device in devices if device.kind == "gpu"]
     # A worker starts in about the time of a CPU's smoke test. A card's may compile for a minute.
     worthwhile = groups if full or cards else groups // 2
-    room = [card.total_bytes // CARD_BYTES for card in cards]
-    room.append(psutil.virtual_memory().available // HOST_BYTES)
+    room = [card.total_bytes // (sides * CARD_BYTES) for card in cards]
+    room.append(psutil.virtual_memory().available // (sides * HOST_BYTES))
     return max(1, min(MAX_WORKERS, len(os.sched_getaffinity(0)), worthwhile, *room))
 
 
@@ -91,10 +94,25 @@ class SharedMemory(Memory):
         return False
 
 
+def may_be_from_sharing(result: Result) -> bool:
+    """A neighbour can take the memory, the time or the whole device, but it cannot change an output."""
+    if result.failure:
+        return result.failure.kind in ("crash", "launch_error", "timeout")
+    return result.outcome == "error" and not result.is_stall
+
+
+class Finished(NamedTuple):
+    """What a copy found for one group."""
+
+    results: list[Result]
+    changes: Sequence[Change] = ()
+
+
 class _Message(BaseModel):
     """From a copy to the supervisor. Results end its group, and it then waits for the next."""
 
     results: list[WholeResult] | None = None
+    changes: Sequence[Change] = ()
     began: tuple[str, str] | None = None
     warning: str = ""
 
@@ -124,7 +142,7 @@ class _Relay:
 
 
 # Runs in a copy. It gets the numbers of its groups one by one, and yields the results of each.
-Work = Callable[[Iterator[int], Observer, Memory], Iterator[list[Result]]]
+Work = Callable[[Iterator[int], Observer, Memory], Iterator[Finished]]
 
 
 @dataclass(frozen=True)
@@ -161,7 +179,7 @@ class Schedule:
 
 def in_copies(
     work: Work, schedule: Schedule, count: int, stop: threading.Event, observer: Observer
-) -> Iterator[list[Result]]:
+) -> Iterator[Finished]:
     """Yield each group's results as it ends. If a copy dies, its group is left out."""
     copies, busy = {}, set[Connection]()
 
@@ -197,7 +215,7 @@ def in_copies(
                     else:
                         busy.remove(connection)
                         give_work(connection)
-                        yield [whole.result() for whole in message.results]
+                        yield Finished([whole.result() for whole in message.results], message.changes)
         finally:
             for connection, process in copies.items():
                 process.terminate()
@@ -224,9 +242,9 @@ def _serve(work: Work, memory: SharedMemory, connection: Connection, other_end: 
         signal.signal(number, lambda *_: memory.stop.set())
     threading.Thread(target=_die_with_supervisor, daemon=True).start()
     relay = _Relay(connection)
-    with suppress(EOFError, ConnectionError):
-        for results in work(map(int, iter(connection.recv_bytes, b"")), relay, memory):
-            relay.send(_Message(results=list(map(WholeResult.of, results))))
+    with suppress(EOFError, ConnectionError, Interrupted):
+        for results, changes in work(map(int, iter(connection.recv_bytes, b"")), relay, memory):
+            relay.send(_Message(results=list(map(WholeResult.of, results)), changes=changes))
 
 
 def _die_with_supervisor() -> None:

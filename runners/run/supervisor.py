@@ -19,7 +19,15 @@ from gate.engine.testing.reproduce import Reproducer, outcome_of
 from gate.engine.testing.trial import Trial, TrialResult
 from gate.runners.job import Job, Observer, Quiet
 from gate.runners.run.case_store import CaseStore
-from gate.runners.run.parallel import LARGE_SHARE, Group, Schedule, in_copies, worker_count
+from gate.runners.run.parallel import (
+    LARGE_SHARE,
+    Finished,
+    Group,
+    Schedule,
+    in_copies,
+    may_be_from_sharing,
+    worker_count,
+)
 from gate.runners.run.plan import Test, backends_of
 from gate.runners.run.slices import cut, groups_of
 from gate.runners.system import stacks
@@ -50,8 +58,9 @@ class Supervisor:
         """After an interruption, the tests that had finished still have their results."""
         groups, results = groups_of(tests), dict[tuple[str, str], Result]()
         devices = [backend.device for backend in backends_of(tests)]
-        wanted = 1 if self.job.sanitizer else self.job.workers or self.job.project.config.workers
-        if (count := worker_count(len(groups), devices, wanted, full=self.job.profile.full)) > 1:
+        if (
+            count := worker_count(len(groups), devices, self.job.wanted_workers, full=self.job.profile.full)
+        ) > 1:
             self._run_in_copies(groups, count, results)
         else:
             for group in groups:
@@ -66,23 +75,23 @@ class Supervisor:
         """What sharing the devices may have caused is then tried again alone."""
         tests, stop = list(chain.from_iterable(groups)), self.context.stop
 
-        def work(numbers: Iterator[int], observer: Observer, memory: Memory) -> Iterator[list[Result]]:
+        def work(numbers: Iterator[int], observer: Observer, memory: Memory) -> Iterator[Finished]:
             store = self.case_store.warning_to(observer.warn)
             copy = replace(self, case_store=store, observer=observer, memory=memory)
             try:
-                yield from (copy._run_group(groups[number]) for number in numbers)
+                yield from (Finished(copy._run_group(groups[number])) for number in numbers)
             finally:
                 for backend in backends_of(tests):
                     backend.finish()
 
         longest_first = sorted(enumerate(groups), key=lambda entry: -_work_in(entry[1], self.catalog))
         schedule = Schedule([self._scheduled(number, group[0]) for number, group in longest_first])
-        for finished in in_copies(work, schedule, count, stop, self.observer):
+        for finished, _ in in_copies(work, schedule, count, stop, self.observer):
             results |= _by_key(finished)
-            for result in filterfalse(_may_be_from_sharing, finished):
+            for result in filterfalse(may_be_from_sharing, finished):
                 self.observer.finished(result)
         doubted = [
-            test for test in tests if test.key not in results or _may_be_from_sharing(results[test.key])
+            test for test in tests if test.key not in results or may_be_from_sharing(results[test.key])
         ]
         for backend in backends_of(doubted):
             backend.doubt()
@@ -225,13 +234,6 @@ def _work_in(group: list[Test], catalog: Catalog) -> int:
     """A rough measure. More dimensions and parameters give more cases, and more kernels to compile."""
     op = catalog.op(group[0].kernel.op)
     return len(group) * (len(op.dims) + len(op.params))
-
-
-def _may_be_from_sharing(result: Result) -> bool:
-    """A neighbour can take the memory, the time or the whole device, but it cannot change an output."""
-    if result.failure:
-        return result.failure.kind in ("crash", "launch_error", "timeout")
-    return result.outcome == "error" and not result.is_stall
 
 
 def _by_key(results: list[Result]) -> dict[tuple[str, str], Result]:

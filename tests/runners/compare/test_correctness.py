@@ -5,9 +5,10 @@ import pytest
 from gate.db.connection import Database, database_url
 from gate.db.runs import load
 from gate.engine.api.declaration import Kernel, Limit, Override, Route
-from gate.engine.case import SMOKE
+from gate.engine.case import SMOKE, Case
+from gate.engine.errors import InfrastructureError
 from gate.engine.gating import lost_coverage
-from gate.engine.records import Compilation, Run
+from gate.engine.records import Compilation, Failure, Run
 from gate.runners.compare import correctness, resources
 from gate.runners.compare.compare import run_comparison
 from gate.runners.compare.request import Commits, CompareRequest
@@ -18,6 +19,14 @@ from gate.runners.worker.backend import Limits
 from tests.support.suites import commit_suite, silu
 
 pytestmark = pytest.mark.slow
+
+
+def compare_in_process(project, monkeypatch, **options):
+    for name, value in project.env.items():
+        monkeypatch.setenv(name, value)
+    job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits(), **options)
+    request = CompareRequest(job=job, commits=Commits.named(project.root, "HEAD~1", "HEAD"), timed=False)
+    return run_comparison(request, WorkerContext(project.root), Quiet(print))
 
 
 def test_failures_are_told_apart_case_by_case(project, snapshot):
@@ -44,9 +53,10 @@ def test_failures_are_told_apart_case_by_case(project, snapshot):
     )
     project.write("gate_suite.py", "not even Python")
 
-    ran = project.compare("--no-bench")
+    ran = project.compare("--no-bench", "--workers", 2)
 
     assert ran.code == 1, ran
+    assert "comparing the failures of 4 tests with the base" in ran.err
     assert ran.changes == {
         silu("old"): "already_failing",
         silu("racy"): "already_failing",
@@ -63,6 +73,32 @@ def test_failures_are_told_apart_case_by_case(project, snapshot):
     assert (project.root / "gate_suite.py").read_text() == "not even Python"
     stored = load(Database(database_url(str(project.root / ".gate/gate.db"))), ran.run["id"])
     assert stored == Run.model_validate(ran.run)
+
+
+def test_a_crash_behind_a_known_failure_must_repeat_alone_to_be_blamed(project, monkeypatch):
+    names = ("broken", "crowded", "starved", "unchanged")
+    commit_suite(project, *(f'declare("{name}", lambda case: case.cols == 2)' for name in names))
+    project.run("--pin-failures")
+    project.commit()
+    project.commit()
+    compare = correctness.Correctness._compare
+
+    def with_crashes(self, result):
+        is_sharing = self.shared_memory is not None
+        if result.kernel == "starved" and is_sharing:
+            raise InfrastructureError("the card has under 1 MiB free")
+        if result.kernel == "broken" or (result.kernel == "crowded" and is_sharing):
+            failure = Failure(kind="crash", case=Case("silu", "F32", {"rows": 1, "cols": 2}))
+            crashed = result.model_copy(update={"outcome": "crash", "failure": failure, "reason": "it died"})
+            return crashed, correctness._change(result, "new_failure", "the base passes this case")
+        return compare(self, result)
+
+    monkeypatch.setattr(correctness.Correctness, "_compare", with_crashes)
+
+    run = compare_in_process(project, monkeypatch, workers=2)
+
+    changes = {change.test: change.kind for change in run.comparison.changes}
+    assert changes == {silu("broken"): "new_failure", silu("crowded"): "undecided"}
 
 
 def test_lost_coverage_blocks_until_it_is_accepted_for_that_commit(project):
@@ -282,14 +318,9 @@ declare("stale", left_behind)
 def test_a_search_that_gives_up_is_no_answer(project, monkeypatch):
     commit_suite(project, 'declare("old", lambda case: case.cols == 2)')
     project.commit()
-    for name, value in project.env.items():
-        monkeypatch.setenv(name, value)
     monkeypatch.setattr(correctness, "SEARCH_TIME_FACTOR", -1)
-    commits = Commits.named(project.root, "HEAD~1", "HEAD")
-    job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits())
-    request = CompareRequest(job=job, commits=commits, timed=False)
 
-    run = run_comparison(request, WorkerContext(project.root), Quiet(print))
+    run = compare_in_process(project, monkeypatch)
 
     assert [change.kind for change in run.comparison.changes] == ["undecided"]
     assert run.exit_code == 3

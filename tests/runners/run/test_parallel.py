@@ -5,6 +5,7 @@ import signal
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 import psutil
@@ -99,8 +100,9 @@ def test_the_tests_of_a_copy_that_is_killed_run_again(project):
         time.sleep(0.05)
 
     for child in psutil.Process(process.pid).children():
-        if child.cmdline()[-3:] == ["run", "--workers", "2"]:
-            child.kill()
+        with suppress(psutil.NoSuchProcess):  # one that has ended has no command line
+            if child.cmdline()[-3:] == ["run", "--workers", "2"]:
+                child.kill()
     (project.root / "go").touch()
     (project.root / "other.began").touch()
     out, _ = process.communicate(timeout=120)

@@ -6,8 +6,8 @@
     python benchmarks/pull_requests.py timing BUILD --backend cuda
     python benchmarks/pull_requests.py pytest
 
-`changes` compares three changes with one base: to the README, one that does not compile, and to one source
-file. ccache should be installed, or the last is built from nothing.
+`changes` compares four changes with one base: to the README, one that does not compile, to a source file
+that an [[affects]] rule maps to its tests, and to one that no rule names. ccache should be installed.
 `suite` starts with empty caches. `--pins FOLDER` has the gate.toml and cases from `gate run --pin-failures`.
 """
 
@@ -64,13 +64,15 @@ def changes(root: Path, options: argparse.Namespace) -> None:
     shutil.copytree(options.folder, root, ignore=shutil.ignore_patterns(".git"), dirs_exist_ok=True)
     flags = f"-DGGML_{options.backend.upper()}=ON {options.cmake} -DBUILD_SHARED_LIBS=ON -DLLAMA_OPENSSL=OFF"
     cmake = f"cmake -S . -B build -DCMAKE_BUILD_TYPE=Release {flags}"
-    configure(root, [cmake, "cmake --build build -t ggml -j $(nproc)"])
+    rule = f"[[affects]]\npaths = [{options.mapped!r}]\ntests = {options.mapped_tests!r}\n"
+    configure(root, [cmake, "cmake --build build -t ggml -j $(nproc)"], rule)
     subprocess.run(["git", "tag", "base"], cwd=root, check=True)
     caches = empty_caches(root.parent)
     chosen = ["--backend", f"ggml-{options.backend}", "-k", options.k]
     for label, file, line in [
         ("docs-only", "README.md", "words"),
         ("new-base", options.file, "#error only the base is built and tested"),
+        ("mapped", options.mapped, "int gate_edit = 1;"),
         ("known-base", options.file, "int gate_edit = 1;"),
     ]:
         subprocess.run(["git", "checkout", "--quiet", "base"], cwd=root, check=True)
@@ -129,6 +131,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, nargs="?")
     parser.add_argument("--backend", choices=DEVICES, default="cuda")
     parser.add_argument("--file", default="ggml/src/ggml-cuda/norm.cu")
+    parser.add_argument("--mapped", default="ggml/src/ggml-cuda/rope.cu")
+    parser.add_argument("--mapped-tests", default="rope", help="a -k expression")
     parser.add_argument("--cmake", default="", help="more options for the build")
     parser.add_argument("--profile", default="smoke")
     parser.add_argument("--warm-runs", type=int, default=0)

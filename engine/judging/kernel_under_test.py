@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Protocol
@@ -168,14 +168,19 @@ class KernelUnderTest:
 
     def attempt_in_order(self, vectors: list[TestVector]) -> Finding | None:
         """Run a failure's earlier cases and then the case itself; return the first finding."""
+        with self.room_for(vectors):
+            return self._first_finding(vectors)
+
+    @contextmanager
+    def room_for(self, vectors: list[TestVector]) -> Iterator[None]:
+        """Hold the memory that these need, once other workers have left it free."""
         device = self.backend.device
         nbytes = max((lay_out(each.op, each.fmt, each.case)[-1].end for each in vectors), default=0)
         card_share = nbytes / device.total_bytes if device.kind == "gpu" else 0.0
         with self.memory.reserved(host_bytes=HOST_COPIES * nbytes, card_share=card_share) as must_free:
-            finding = self._first_finding(vectors)
+            yield
             if must_free:  # a library's allocator keeps what it has been given
                 self.backend.restart()
-        return finding
 
     def _first_finding(self, vectors: list[TestVector]) -> Finding | None:
         for vector in vectors:

@@ -42,16 +42,19 @@ class Prober:
 
     def finding_on(self, case: Case) -> Finding | None:
         self._check_clock()
-        return self.subject.attempt(self.subject.vectors.of(case)) if self.subject.can_run(case) else None
+        if not self.subject.can_run(case):
+            return None
+        return self.subject.attempt_in_order([self.subject.vectors.of(case)])
 
     def output(self, vector: TestVector) -> Array | None:
         """The values that the kernel gives, whether right or wrong."""
         self._check_clock()
-        frame = vector.frame()
-        after = self.subject.run(vector.case, frame)
-        if isinstance(after, Finding):
-            return None
-        return vector.output_values([buffer.view(after).copy() for buffer in frame.outputs])
+        with self.subject.room_for([vector]):
+            frame = vector.frame()
+            after = self.subject.run(vector.case, frame)
+            if isinstance(after, Finding):
+                return None
+            return vector.output_values([buffer.view(after).copy() for buffer in frame.outputs])
 
     def _check_clock(self) -> None:
         if time.monotonic() > self.deadline:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 
 from gate.engine.text import masked
@@ -41,7 +42,8 @@ def looks_secret(name: str) -> bool:
     return _SECRET.search(name) is not None
 
 
-def matches(name: str, patterns: Iterable[str]) -> bool:
+@lru_cache(maxsize=4096)  # each command and worker asks about every variable
+def matches(name: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 

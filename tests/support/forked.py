@@ -4,6 +4,7 @@ Importing them takes about two seconds, and the tests run gate several hundred t
 `Project.start` still starts a whole new Python.
 """
 
+import gc
 import multiprocessing
 import os
 import runpy
@@ -44,6 +45,7 @@ def _install(names):
 
 
 def _main(arguments, cwd, env, streams):
+    gc.freeze()  # Hypothesis collects garbage once, which would copy every page of the server
     for number, path in enumerate(streams, 1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), number)
     os.chdir(cwd)

@@ -42,6 +42,23 @@ def test_unlike_shards_are_not_merged(other):
         merged(shards)
 
 
+def test_a_refusal_says_what_is_wrong_with_the_shards(snapshot):
+    mistakes = {
+        "missing": [shard(2)],
+        "twice": [shard(1), shard(1), shard(2)],
+        "not a shard": [shard(1), compared({"test": "pass"})],
+        "other options": [shard(1), shard(2, seed=5, selection="silu")],
+        "other cards": [shard(1), shard(2, card="RTX 3090")],
+    }
+    messages = {}
+    for name, shards in mistakes.items():
+        with pytest.raises(UsageError) as refusal:
+            merged(shards)
+        messages[name] = str(refusal.value)
+
+    assert messages == snapshot
+
+
 def test_the_database_adds_the_whole_once_it_has_every_shard(tmp_path):
     database, shards = Database(database_url(str(tmp_path / "gate.db"))), [shard(1), shard(2)]
     whole = merged(shards)

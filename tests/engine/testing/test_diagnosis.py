@@ -1,9 +1,16 @@
+from contextlib import contextmanager
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
+from gate.engine.case import SMOKE
+from gate.engine.cases.generate import plan
+from gate.engine.judging.kernel_under_test import Memory
+from gate.engine.testing.trial import Trial
 from gate.reference.precision import Precision
-from tests.support.inprocess import trial
+from tests.support.inprocess import subject_of, trial
 from tests.support.numpy_kernels import cut_to_f16, drops_partial_superblock, matmul, silu, to_f16, weights
 
 
@@ -139,3 +146,28 @@ def test_a_race_is_said_to_differ_between_runs(snapshot):
 
     assert result.outcome == "flaky"
     assert result.failure.diagnosis == snapshot
+
+
+def test_every_run_of_a_failing_kernel_holds_its_memory():
+    """Other workers count on that, and a diagnosis probes cases as large as the one that failed."""
+    held, runs = [], []
+
+    class Watched(Memory):
+        @contextmanager
+        def reserved(self, **sizes):
+            held.append(sizes)
+            yield False
+            held.pop()
+
+    def kernel(case, x, out):
+        runs.append(len(held))
+        silu(case, x, out)
+        out[:, 33:] = 0
+
+    subject = replace(subject_of(kernel, "silu"), memory=Watched())
+    planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, 0)
+
+    result = Trial(subject, shrink_s=120).run([], planned).result
+
+    assert result.failure.diagnosis
+    assert set(runs) == {1}

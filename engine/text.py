@@ -13,15 +13,25 @@ PLACEHOLDER = "placeholder_not_your_kernel"  # the name of the sample kernel tha
 PLACEHOLDER_NOTE = "The placeholder from `gate init` is not your kernel: declare yours in gate_suite.py."
 MASK = "***"
 
+
+def possessive(pattern: str) -> str:
+    """A regular expression for `(?:pattern)*+`.
+
+    Python before 3.11.5, as in Debian 12, keeps what a failed repeat has read. The last branch puts it back.
+    """
+    return f"(?:{pattern}|(?!))*+"
+
+
 # A record keeps only the end of a path, so "https://a/b" may have become "https:/.../b".
 _OPENING = r"(?: :// | :/\.\.\./ | proxy=[\"']?+ )"
-_UP_TO_AT = rf"(?: (?!{_OPENING}) [^\s@] )*+"
-_USER = rf"(?: (?!{_OPENING}) [^\s/:@] )*+"
+_UP_TO_AT = possessive(rf"(?!{_OPENING}) [^\s@]")
+_UP_TO_AT_IN_LINE = possessive(rf"(?!{_OPENING}) [^\n@]")
+_USER = possessive(rf"(?!{_OPENING}) [^\s/:@]")
 _LOGIN = rf"""
     (?: {_USER}                                                   # a token
       | {_USER} :(?!//|/\.\.\./) {_UP_TO_AT}                      # a password, even with / ? or #
-      | {_USER} :(?!\d+\b|\s|/) (?: (?!{_OPENING}) [^\n@] )*+     # or with spaces, unless it is a port
-    ) @ (?: {_UP_TO_AT} @ )*+                                     # or with @
+      | {_USER} :(?!\d+\b|\s|/) {_UP_TO_AT_IN_LINE}               # or with spaces, unless it is a port
+    ) @ {possessive(f"{_UP_TO_AT} @")}                            # or with @
 """
 _AFTER_A_SCHEME = re.compile(rf"({_OPENING}) (?!git@) {_LOGIN}", re.I | re.X)
 # user:password@host. The host must look like one, since "image:tag@sha256:..." and "x[:n]@w" are no URLs.

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal, get_args
 
+from gate.engine.text import possessive
+
 Similarity = Literal["same", "unsure", "different"]
 
 # The factor by which an error may grow and still be the same one, and beyond which it is another.
@@ -25,9 +27,10 @@ _PYTEST_ERROR = re.compile(r"((?:^E(?: .*)?(?:\n|\Z))+)(?:\n*\S+:\d+: ([A-Z]\w*)
 _PYTEST_EXPLANATION = re.compile(r"^\+ +(?:where|and) .*", re.M)
 _STATEMENT = re.compile(r"^> {3}(.*)", re.M)  # that failed, as pytest quotes it
 _COMPLAINT = re.compile(r"^.*(?:fail|error|mismatch|wrong|assert|abort|panic|\bnan\b).*", re.M | re.I)
+_COUNTS = possessive(r"\W|\d|some|tests?|checks?|cases?|out|of|total|pass\w*|fail\w*|errors?|abort\w*")
 _NO_NEW_ERROR = re.compile(
-    r"""\b(?:ok|pass(?:ed)?)\W*$ | ^\W*(?:ok|pass(?:ed)?)\b                   # a check that passed
-    | ^(?:\W|\d|some|tests?|checks?|cases?|out|of|total|pass\w*|fail\w*|errors?|abort\w*)*+$  # a count
+    rf"""\b(?:ok|pass(?:ed)?)\W*$ | ^\W*(?:ok|pass(?:ed)?)\b  # a check that passed
+    | ^{_COUNTS}$
     """,
     re.I | re.X,
 )

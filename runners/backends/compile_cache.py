@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
+from gate.engine.text import possessive
 from gate.runners.system.cache import cache_root
 
 FOLDER_VARIABLE = "GATE_COMPILED"  # for one temporary checkout, whose files are sure not to change
@@ -21,7 +22,7 @@ MAX_BYTES = 512 << 20
 MAX_FILES = 5000  # that one source may include
 _DIGEST_BYTES = 32
 
-_GAP = rb"(?:[ \t\f\v]|/\*(?s:.*?)\*/)*+"
+_GAP = possessive(r"[ \t\f\v]|/\*(?s:.*?)\*/").encode()
 _INCLUDE = re.compile(
     rb"(?:(?:#|%:|\?\?=)" + _GAP + rb"(?:include(?:_next)?|import|embed)\b"
     rb"|__has_(?:include(?:_next)?|embed)" + _GAP + rb"\()" + _GAP + rb'(?:"([^"\n]*)"|<([^>\n]*)>)?'

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from gate.engine.records.benchmark import Direction
+from gate.engine.text import possessive
 
 MAX_FALSE_STARTS = 1000  # places that look like the start of a JSON object, and are not
 
@@ -33,7 +34,8 @@ _DIRECTIONS: dict[Direction, re.Pattern[str]] = {
     ),
 }
 _START = re.compile(r'\{\s*"')
-_C_FLOAT = re.compile(r'("(?:[^"\\\n]|\\.)*+"?)|-?\b(?:(nan)(?:\(ind\))?|inf)(?=\s*[,\]}])')
+_IN_A_STRING = possessive(r'[^"\\\n]|\\.')
+_C_FLOAT = re.compile(rf'("{_IN_A_STRING}"?)|-?\b(?:(nan)(?:\(ind\))?|inf)(?=\s*[,\]}}])')
 _GROUPED = re.compile(r"[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?")
 _BUILD_ENVIRONMENT = ("backend", "device", "uuid", "driver", "compiler", "build_flags")
 

@@ -1,9 +1,11 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from gate.engine.records import Note, Run
-from gate.engine.text import masked
+from gate.engine.text import masked, possessive
 from tests.support.records import on, run_of
 
 
@@ -76,3 +78,8 @@ def test_a_record_is_masked_however_it_is_made():
 
     assert read == made
     assert "hunter2" not in made.model_dump_json() + copied.message
+
+
+def test_a_possessive_repeat_keeps_nothing_of_a_repeat_that_failed():
+    assert re.match(possessive("[a-z]*+@"), "me@host")[0] == "me@"
+    assert re.match(possessive("(?!://)[^@]"), "a://b")[0] == "a"

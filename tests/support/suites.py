@@ -52,6 +52,26 @@ def with_numpy(case, x, out):
 """
 
 
+GGML_MATMUL = """
+    from dataclasses import replace
+
+    from gate import Limit
+    from gate.engine.api.kernel import collecting, current_suite
+    from gate.runners.backends.ggml.suite import declare
+
+    with collecting() as everything:
+        declare({build!r})
+    declared = everything.kernels["ggml-vulkan/matmul/mul_mat[F32]"]
+    limits = dict(rows=Limit(max=9), cols=Limit(min=256, max=256), batch=Limit(min={min_batch}, max=17))
+    current_suite().add(replace(declared, kernel=replace(declared.kernel, types=("F32",), limits=limits)))
+"""
+
+
+def small_ggml_matmul(project, *, min_batch):
+    """ggml-vulkan's F32 matmul on few shapes, since lavapipe takes seconds to compile each pipeline."""
+    project.write("gate_suite.py", GGML_MATMUL.format(build=str(toolchains.llama_cpp()), min_batch=min_batch))
+
+
 def commit_suite(project, *lines):
     project.write("gate_suite.py", SUITE.format("\n".join(lines)))
     return project.commit()

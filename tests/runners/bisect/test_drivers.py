@@ -6,6 +6,7 @@ from gate.db.connection import Database, database_url
 from gate.db.runs import store_all
 from tests.support import toolchains
 from tests.support.records import run_of
+from tests.support.suites import small_ggml_matmul
 
 CHOSEN_BY_VARIABLE = """
 [[test]]
@@ -15,19 +16,6 @@ command = '''case " {bad} " in *" $TOOLKIT "*) no='<failure message="wrong"/>';;
 echo "<testsuite><testcase name='sum'>$no</testcase></testsuite>"'''
 """
 # Lavapipe takes seconds to compile each of the pipelines that other sizes need.
-ONE_PIPELINE = """
-    from dataclasses import replace
-
-    from gate import Limit
-    from gate.engine.api.kernel import collecting, current_suite
-    from gate.runners.backends.ggml.suite import declare
-
-    with collecting() as everything:
-        declare({build!r})
-    declared = everything.kernels["ggml-vulkan/matmul/mul_mat[F32]"]
-    limits = dict(rows=Limit(max=9), cols=Limit(min=256, max=256), batch=Limit(min=9, max=17))
-    current_suite().add(replace(declared, kernel=replace(declared.kernel, types=("F32",), limits=limits)))
-"""
 
 
 def on(outcome, *, uuid="", commit=1, test="t", **stack):
@@ -252,7 +240,7 @@ def test_story_1_the_truncating_shader_is_bracketed_on_real_mesa(project, bisect
 @pytest.mark.vulkan
 @pytest.mark.ggml
 def test_the_libggml_failure_is_bracketed_on_real_mesa(project, bisect):
-    project.write("gate_suite.py", ONE_PIPELINE.format(build=str(toolchains.llama_cpp())))
+    small_ggml_matmul(project, min_batch=9)
 
     on_both_mesas(bisect)
 

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.support import toolchains
+from tests.support.suites import small_ggml_matmul
 
 MATMUL = "ggml-vulkan/matmul/mul_mat[F32]"
 
@@ -13,11 +14,11 @@ MATMUL = "ggml-vulkan/matmul/mul_mat[F32]"
 @pytest.mark.vulkan
 @pytest.mark.ggml
 def test_a_failure_of_one_driver_is_found_shrunk_and_replayed(project):
-    build = ("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
+    small_ggml_matmul(project, min_batch=7)
     project.write("gate.toml", 'env = ["GALLIVM_PERF"]')
     project.env["GALLIVM_PERF"] = "nopt"  # optimising ggml's shaders takes lavapipe minutes
 
-    ran = project.run(*build, "-k", "mul_mat[F32]", env=toolchains.new_mesa())
+    ran = project.run(env=toolchains.new_mesa())
 
     assert (ran.code, ran.outcomes) == (1, {MATMUL: "fail"}), ran
     stack = ran.run["devices"][0]["stack"]
@@ -27,8 +28,10 @@ def test_a_failure_of_one_driver_is_found_shrunk_and_replayed(project):
     assert shape["rows"] <= 2
 
     (saved,) = (project.root / ".gate/cases").glob("*.npz")
-    assert project.gate("replay", saved, *build[:2], env=toolchains.new_mesa()).code == 1
-    assert project.gate("replay", saved, *build, env=toolchains.old_mesa()).code == 0
+    assert project.gate("replay", saved, env=toolchains.new_mesa()).code == 1
+    assert project.gate("replay", saved, env=toolchains.old_mesa()).code == 0
+    whole_build = ("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
+    assert project.gate("replay", saved, *whole_build, env=toolchains.new_mesa()).code == 1
 
 
 QUEUED = """

@@ -63,20 +63,18 @@ def measure_peaks(device: Device, setup: TimingSetup) -> Peaks:
     with locks.holding(timer.locks, setup.context, alone=True):
         rates = _rates(timer, [(spec.canary, STREAM), (spec.control(timer.device), READ)])
         if spec.gemm_suite:
-            rates += _rates(replace(timer, suite=spec.gemm_suite), [("gemm", GEMV), ("gemm", GEMM)])
-    return Peaks(
-        max((rate.bytes_per_s for rate in rates), default=0),
-        max((rate.flops for rate in rates), default=0) if spec.gemm_suite else 0,
-    )
+            rates |= _rates(replace(timer, suite=spec.gemm_suite), [("gemm", GEMV), ("gemm", GEMM)])
+    bytes_per_s = max((rate.bytes_per_s for rate in rates.values()), default=0)
+    return Peaks(bytes_per_s, rates.get(str(GEMM), Peaks()).flops)
 
 
-def _rates(timer: KernelTimer, cases: list[tuple[str, Case]]) -> list[Peaks]:
-    """What each of these kernels reaches on its case, if it runs."""
+def _rates(timer: KernelTimer, cases: list[tuple[str, Case]]) -> dict[str, Peaks]:
+    """What each of these kernels reaches, by its case. One that does not run is left out."""
     benchmarks = [bundled_benchmark(str(case), timer.device, kernel, case) for kernel, case in cases]
     by_events = [str(case) for kernel, case in cases if kernel == "gemm"]  # cuBLAS cannot be captured
     timed = replace(timer, benchmarks=benchmarks).measure(None, without_graphs=by_events).benchmarks
-    return [
-        Peaks(*(amount / median(samples) for amount in work_of(b.vector)))
+    return {
+        b.name: Peaks(*(amount / median(samples) for amount in work_of(b.vector)))
         for b in benchmarks
         if (samples := timed[b.name].samples)
-    ]
+    }

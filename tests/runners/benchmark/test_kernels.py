@@ -13,7 +13,7 @@ from gate.engine.cases.vectors import VectorFactory
 from gate.engine.hardware.devices import Device
 from gate.engine.ops.registry import BUILT_IN_OPS, Catalog
 from gate.engine.records.benchmark import Benchmark
-from gate.runners.backends import sampling
+from gate.runners.backends import sampling, spec_of
 from gate.runners.benchmark import kernels, telemetry
 from gate.runners.benchmark.peaks import READ, STREAM, Peaks, measure_peaks
 from gate.runners.benchmark.session import TimingSetup
@@ -295,13 +295,16 @@ def test_a_benchmark_gets_its_share_of_the_nearer_peak():
 
 
 @pytest.mark.vulkan
-def test_a_devices_bandwidth_is_measured_with_the_bundled_kernel(project, monkeypatch):
+@pytest.mark.parametrize("gemm_suite", ["", "a_library_that_is_not_installed"])
+def test_a_devices_bandwidth_is_measured_with_the_bundled_kernel(project, monkeypatch, gemm_suite):
     context = WorkerContext(project.root, variables=toolchains.old_mesa())
     (device,) = probe(Route("vulkan"), context).devices
     job = Job(project=Project.containing(project.root), suite=None, profile=SMOKE, limits=Limits())
     monkeypatch.setattr("gate.runners.benchmark.peaks.STREAM", STREAM.resized(rows=64))
     monkeypatch.setattr("gate.runners.benchmark.peaks.READ", READ.resized(rows=64))
     monkeypatch.setenv("GATE_LOCK_DIR", str(project.root))
+    spec = replace(spec_of("vulkan"), gemm_suite=gemm_suite)
+    monkeypatch.setattr("gate.runners.benchmark.peaks.spec_of", lambda _: spec)
 
     peaks = measure_peaks(device, TimingSetup(job, context, CompareSettings(), {}, project.root))
 

@@ -84,7 +84,7 @@ class Executor(Protocol):
     def timer(self, call: "Call", *, graphs: bool) -> AbstractContextManager[BatchTimer]:
         """Compile, prepare and upload, so that only the kernel remains to be timed.
 
-        Without `graphs`, a callable is timed as one that no graph can capture.
+        Without `graphs`, a callable is timed as one that no graph can capture, and libggml with its launches.
         """
 
 

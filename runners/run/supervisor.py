@@ -58,9 +58,8 @@ class Supervisor:
         """After an interruption, the tests that had finished still have their results."""
         groups, results = groups_of(tests), dict[tuple[str, str], Result]()
         devices = [backend.device for backend in backends_of(tests)]
-        if (
-            count := worker_count(len(groups), devices, self.job.wanted_workers, full=self.job.profile.full)
-        ) > 1:
+        count = worker_count(len(groups), devices, self.job.wanted_workers, full=self.job.profile.full)
+        if count > 1:
             self._run_in_copies(groups, count, results)
         else:
             for group in groups:

@@ -112,7 +112,7 @@ class GgmlExecutor:
     def _queue(self) -> CardQueue | None:
         if self.device.kind != "gpu":
             return None
-        return open_queue(self.library, self.entry.handle, self._backend)
+        return open_queue(self.library, self.entry.handle, self._backend, self._allocate)
 
     def _launch(self, nodes: Handle, result: GgmlTensor) -> None:
         """A new name keeps ggml-cuda from capturing a CUDA graph, whose speed differs with each capture."""

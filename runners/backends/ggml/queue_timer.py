@@ -11,11 +11,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from gate.engine.errors import InfrastructureError
 from gate.runners.backends.ggml.library import Api, Handle, InitParams, Library
 
 COPY_BYTES = 64 << 20  # a card takes several times longer to copy this than the host takes to queue it
-MIN_DELAY_S = 200e-6
+MIN_DELAY_S = 200e-6  # the copies last this much longer than two launches
 MAX_LAUNCH_S = 0.02  # a launch that takes longer is waiting for the card
 MAX_SPIN_S = 1.0  # a card that has faulted sets no flag
 TRIES = 3  # each with twice the copies
@@ -62,16 +61,15 @@ class CardQueue:
         return done
 
 
-def open_queue(library: Library, device: Handle, backend: Handle) -> CardQueue | None:
+def open_queue(
+    library: Library, device: Handle, backend: Handle, allocate: Callable[[Handle, int], Handle]
+) -> CardQueue | None:
     """None if the backend has no events or no pinned memory. Its buffers last as long as the process."""
     api = library.api
     event, pinned_type = api.backend_event_new(device), api.backend_dev_host_buffer_type(device)
     if not (event and pinned_type):
         return None
-    pinned = api.backend_buft_alloc_buffer(pinned_type, 8)
-    scratch = api.backend_buft_alloc_buffer(api.backend_dev_buffer_type(device), 2 * COPY_BYTES)
-    if not (pinned and scratch):
-        raise InfrastructureError(f"the card has under {2 * COPY_BYTES >> 20} MiB free; is it in use?")
+    pinned, scratch = allocate(pinned_type, 8), allocate(api.backend_dev_buffer_type(device), 2 * COPY_BYTES)
     context, words = api.init(InitParams(1 << 12, None, True)), library.types["I32"].number
     source, target = (api.new_tensor_4d(context, words, COPY_BYTES // 4, 1, 1, 1) for _ in range(2))
     for tensor, start in ((source, 0), (target, COPY_BYTES)):

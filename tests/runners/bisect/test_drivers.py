@@ -15,7 +15,6 @@ format = "junit"
 command = '''case " {bad} " in *" $TOOLKIT "*) no='<failure message="wrong"/>';; esac
 echo "<testsuite><testcase name='sum'>$no</testcase></testsuite>"'''
 """
-# Lavapipe takes seconds to compile each of the pipelines that other sizes need.
 
 
 def on(outcome, *, uuid="", commit=1, test="t", **stack):

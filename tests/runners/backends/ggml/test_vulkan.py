@@ -31,7 +31,8 @@ def test_a_failure_of_one_driver_is_found_shrunk_and_replayed(project):
     assert project.gate("replay", saved, env=toolchains.new_mesa()).code == 1
     assert project.gate("replay", saved, env=toolchains.old_mesa()).code == 0
     whole_build = ("--ggml", toolchains.llama_cpp(), "--backend", "ggml-vulkan")
-    assert project.gate("replay", saved, *whole_build, env=toolchains.new_mesa()).code == 1
+    assert project.gate("replay", saved, *whole_build[:2], env=toolchains.new_mesa()).code == 1
+    assert project.gate("replay", saved, *whole_build, env=toolchains.old_mesa()).code == 0
 
 
 QUEUED = """

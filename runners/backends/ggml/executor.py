@@ -211,13 +211,9 @@ class GgmlExecutor:
         return nodes
 
     def _compute(self, nodes: Handle, time_limit: AbstractContextManager[None] = _CASE_TIME_LIMIT) -> None:
-        """Run a graph. On a card, waiting falls outside `time_limit`: compiling is over by then."""
+        """Run a graph. ggml waits for the device before it returns, so `time_limit` covers that too."""
         with time_limit:
             status = self._api.backend_graph_compute(self._backend, nodes)
-            if self.device.kind == "software":  # which compiles as it runs
-                self._api.backend_synchronize(self._backend)
-        if self.device.kind != "software":
-            self._api.backend_synchronize(self._backend)
         self._check(status)
 
     def _check(self, status: int) -> None:

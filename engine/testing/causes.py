@@ -22,6 +22,7 @@ MAX_UNPLACED_FAILURES = 16  # past this many, a fault that hits most cases ends 
 class Cause:
     reproducer: Reproducer
     diagnosis: Diagnosis
+    found: Case  # the case that failed first, before it was shrunk
     failing: list[Case] = field(default_factory=list)  # the cases that it has explained
     passes_before: int = 0  # how many cases had passed when it was found
 
@@ -50,14 +51,22 @@ class Cause:
         return len(self.failing) > max(MAX_UNPLACED_FAILURES, passes - self.passes_before)
 
     def region(self, passed: Sequence[Case]) -> str:
-        """A condition that holds on each case that failed this way. It is empty if only one was run."""
+        """A condition that holds on each case that failed this way. It is empty if they have one shape."""
         case = self.reproducer.vectors[-1].case
-        if self.where or not self.failing:
+        if self.where:
             return self.diagnosis.where
+        if not self.failing:
+            smallest, found = _exactly(case), _exactly(self.found)
+            return "" if smallest == found else f"({smallest}) or ({found})"
         everywhere = f"type == {json.dumps(case.type)}"
         if self._hits_most_cases(len(passed)):
             return everywhere
-        return " and ".join(_narrowing([case, *self.failing], passed)) or everywhere
+        return " and ".join(_narrowing([case, self.found, *self.failing], passed)) or everywhere
+
+
+def _exactly(case: Case) -> str:
+    sizes = (f"{dim} == {size}" for dim, size in case.shape.items())
+    return " and ".join([*sizes, f"layout == {json.dumps(case.layout)}"])
 
 
 def _narrowing(failing: Sequence[Case], passed: Sequence[Case]) -> Iterator[str]:

@@ -339,7 +339,8 @@ class Trial:
                 subject, reproducer, others=self._all_cases, budget_s=budget_s / 2, is_known=self._is_known
             )
         subject.variants, subject.case_errors = counts
-        self._causes.append(Cause(reproducer, diagnosis, passes_before=len(self._passed)))
+        found = first.vectors[-1].case
+        self._causes.append(Cause(reproducer, diagnosis, found, passes_before=len(self._passed)))
 
     def _failed(self) -> TrialResult:
         """The first cause's result, with the others inside it."""

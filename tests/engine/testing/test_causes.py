@@ -6,6 +6,7 @@ from gate.engine.case import Case
 from gate.engine.cases.filter import parse
 from gate.engine.cases.generate import PlannedCase
 from gate.engine.cases.vectors import VectorSeries
+from gate.engine.testing.diagnosis import Diagnosis
 from gate.engine.testing.trial import PinnedFailure, Trial
 from tests.support.inprocess import subject_of, trial
 from tests.support.numpy_kernels import silu
@@ -70,6 +71,27 @@ def test_a_fault_with_no_diagnosed_region_gets_one_from_the_cases_that_failed():
     region = parse(result.failure.region)
     assert region.holds(result.failure.case)
     assert not region.holds(Case("silu", "F32", {"rows": 40, "cols": 300}))
+
+
+@pytest.mark.parametrize("later", [(), (30,)], ids=["alone", "with a later one"])
+def test_a_region_that_was_not_diagnosed_holds_the_case_from_before_shrinking(monkeypatch, later):
+    def kernel(case, x, out):
+        silu(case, x, out)
+        out[0, 0] += case.rows > 8
+
+    monkeypatch.setattr("gate.engine.testing.trial.diagnose", lambda *_, **__: Diagnosis())  # out of time
+    passing = [Case("silu", "F32", {"rows": rows, "cols": 4}, layout="offset") for rows in (1, 2, 3)]
+    found = Case("silu", "F32", {"rows": 20, "cols": 7}, layout="strided")
+    others = [Case("silu", "F32", {"rows": rows, "cols": 4}) for rows in later]
+    planned = [PlannedCase(case) for case in (*passing, found, *others)]
+
+    subject = subject_of(kernel, "silu", layouts=["contiguous", "strided", "offset"])
+    failure = Trial(subject, shrink_s=60).run([], planned).result.failure
+
+    assert (failure.case.shape, failure.case.layout) == ({"rows": 9, "cols": 1}, "contiguous")
+    region = parse(failure.region)
+    assert all(map(region.holds, [failure.case, found, *others]))
+    assert not any(map(region.holds, passing))
 
 
 def racing(calls):

@@ -102,7 +102,10 @@ def test_a_rule_with_a_word_that_selects_no_kernel_runs_them_all(project):
         project.write("fast.txt", error)
         commit_suite(project, 'declare("fast", lambda case: int(open("fast.txt").read()))')
 
-    assert project.compare("--no-bench").changes == {silu("fast"): "new_failure"}
+    ran = project.compare("--no-bench")
+
+    assert ran.changes == {silu("fast"): "new_failure"}
+    assert "[[affects]] rule's `tests` selects no kernel" in ran.err
 
 
 def test_the_shards_of_a_change_to_documents_merge(project, tmp_path):

@@ -78,8 +78,7 @@ def _ggml_digests(tested: TestedRevision) -> dict[str, str]:
     from gate.runners.backends.ggml.build import find_build
 
     declared, root = tested.plan.declarations, tested.built.context.root
-    folders = {kernel.route.target[0] for kernel in declared.kernels if kernel.route.module == "ggml"}
-    if len(folders) != 1:
+    if len(folders := declared.ggml_folders) != 1:
         return {}
     build = find_build(Path(folders.pop()))
     backends = {path for paths in build.backends.values() for path in paths}

@@ -71,7 +71,7 @@ def shapes_in(path: Path) -> ModelShapes:
 
 def judge_model(job: Job, suite: str, path: Path, context: WorkerContext, observer: Observer) -> Part:
     planned = plan_suite(replace(job, selection=ANY_TEST), suite, context)
-    if not any(kernel.route.module == "ggml" for kernel in planned.declarations.kernels):
+    if not planned.declarations.ggml_folders:
         raise UsageError("--model needs a llama.cpp build: name it with --ggml DIR")
     with collecting() as own:
         add_node_ops()

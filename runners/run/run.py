@@ -120,6 +120,12 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         observer.warn("part of an [[affects]] rule's `tests` selects no kernel, so every test runs")
         recorder.job = job = replace(job, scope=plan.scope)
     code = job.project.describe_code(plan.declarations.files if plan else {})
+    if plan and code.commit and not code.dirty and _may_be_a_stale_libggml(job, plan):
+        observer.warn(
+            "gate.toml's build steps did not make this libggml, so the run cannot pass the commit; "
+            "`gate init` writes them, and a plain `gate run` uses them"
+        )
+        code = code.model_copy(update={"dirty": True})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, context, observer))
     if plan and job.suite and job.model and job.shard.has(job.model.name) and parts[-1].complete:
@@ -137,6 +143,14 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
     if built and all(part.complete for part in parts):
         parts.append(Part(untested=list(_unjudged_backends(job, plan, parts))))
     return recorder.run(code, parts, plan.declarations.kernels if plan else ()), plan
+
+
+def _may_be_a_stale_libggml(job: Job, plan: Plan) -> bool:
+    """A build folder in a working tree outlives the commit that it was built from."""
+    project = job.project
+    if project.origin or not plan.declarations.ggml_folders:
+        return False
+    return not (job.build and project.config.build and job.suite == project.suite())
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observer: Observer) -> Part:

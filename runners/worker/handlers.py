@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from functools import cache
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,8 @@ from gate.runners.system.text import read_source
 from gate.runners.worker import wire
 from gate.runners.worker.wire import Message, pack, unpack, with_tuples
 
-_GATE_FOLDER = Path(backends.__file__).parents[2]  # gate declares the bundled and libggml kernels
+# gate itself declares the bundled kernels and libggml's.
+_GATES_FOLDERS = {Path(backends.__file__).parents[2] / name for name in ("kernels", "runners")}
 
 
 class RequestHandler:
@@ -234,9 +235,10 @@ def loaded_files(suite: Suite, root: Path) -> dict[str, str]:
     modules = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     paths = {Path(name) for name in modules if isinstance(name, str)} | _libraries() | _programs(suite)
     paths = {path for path in paths if path.is_relative_to(root) and not INSTALLED & set(path.parts)}
+    paths |= {path for path in _sources(suite) if path.is_relative_to(root) or not _is_gates(path)}
     return {
         path.relative_to(root).as_posix() if path.is_relative_to(root) else f"../{path.name}": _sha256(path)
-        for path in sorted(paths | _sources(suite))
+        for path in sorted(paths | _ggml_libraries(suite))
         if os.path.isfile(path)  # noqa: PTH113
     }
 
@@ -245,7 +247,7 @@ def check_isolation(suite: Suite) -> None:
     """Refuse files that a checkout loads by path from outside itself. Imports are redirected anyway."""
     if "GATE_CHECKOUT" in os.environ:
         programs = {path for path in _programs(suite) if os.path.isfile(path)}  # noqa: PTH113
-        sources = {path for path in _sources(suite) if not path.is_relative_to(_GATE_FOLDER)}
+        sources = {path for path in _sources(suite) if not _is_gates(path)}
         libraries = {path for path in _libraries() if ".so" in path.suffixes}
         refuse_outside(libraries | programs | sources, dict(os.environ))
 
@@ -254,6 +256,17 @@ def _libraries() -> set[Path]:
     with suppress(OSError):  # macOS does not list a process's libraries
         return set(map(Path, set(re.findall(r" (/.*)", os.fsdecode(Path("/proc/self/maps").read_bytes())))))
     return set()
+
+
+def _ggml_libraries(suite: Suite) -> set[Path]:
+    """They are the code under test, even where they lie outside the project."""
+    routes = {declared.kernel.route for declared in suite.kernels.values()}
+    if not (folders := {route.target[0] for route in routes if route.module == "ggml"}):
+        return set()
+    from gate.runners.backends.ggml.build import find_build  # its package is slow to import
+
+    builds = [find_build(Path(folder)) for folder in folders]
+    return {path for build in builds for path in chain([build.main, build.base], *build.backends.values())}
 
 
 def _programs(suite: Suite) -> set[Path]:
@@ -266,6 +279,10 @@ def _sources(suite: Suite) -> set[Path]:
     kernels = [declared.kernel for declared in suite.kernels.values()]
     names = [name for kernel in kernels for name in (kernel.source, kernel.declared_at.rpartition(":")[0])]
     return {Path(name) for name in names if name}
+
+
+def _is_gates(path: Path) -> bool:
+    return not _GATES_FOLDERS.isdisjoint(path.parents)
 
 
 def _sha256(path: Path) -> str:

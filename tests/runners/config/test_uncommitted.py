@@ -149,3 +149,13 @@ def test_a_changed_submodule_counts_however_it_is_configured(project, tmp_path, 
 
     shutil.rmtree(project.root / "sub")
     assert differing(project) == ["sub"]
+
+
+@pytest.mark.slow
+def test_a_suite_that_imports_a_bundled_kernel_is_not_dirty(project):
+    project.write("gate_suite.py", "import gate.kernels.cpu.declarations\n")
+    project.commit()
+
+    ran = project.run("-k", "silu")
+
+    assert (ran.code, ran.run["dirty"], list(ran.run["files"])) == (0, False, ["gate_suite.py"]), ran

@@ -173,6 +173,31 @@ def test_the_example_builds_and_then_tests(project, tmp_path):
     assert (ran.code, ran.outcomes) == (0, {"ggml-cpu/rope/rope_ext[F32]": "pass"}), ran
 
 
+@pytest.mark.ggml
+def test_a_run_is_its_commits_only_if_the_build_steps_made_its_libggml(project, tmp_path):
+    installed, outside = toolchains.llama_cpp() / "lib", tmp_path / "libraries"
+    outside.mkdir()
+    for library in installed.glob("*.so*"):
+        (outside / library.name).symlink_to(library)
+    step = f"cp -a {outside} build && cp -a --remove-destination {installed}/libggml* build"
+    project.write("gate.toml", f"ggml = 'build'\nbuild = '{step}'\n")
+    project.write(".gitignore", "/build\n/older\n")
+    project.commit()
+
+    def run(*options):
+        ran = project.run(*CPU, "-k", "rope_ext", *options)
+        assert ran.code == 0, ran
+        return ran.run
+
+    built = run()
+    shutil.copytree(project.root / "build", project.root / "older", symlinks=True)
+
+    assert (built["dirty"], {name.partition("/")[0] for name in built["files"]}) == (False, {"build"})
+    assert run("--no-build")["dirty"]
+    assert run("--ggml", "older")["dirty"]
+    assert "../libggml-base.so.0.12.0" in run("--ggml", outside)["dirty_files"]
+
+
 @pytest.fixture
 def own_types(project):
     (project.root / "build").symlink_to(toolchains.llama_cpp())

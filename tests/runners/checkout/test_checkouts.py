@@ -154,8 +154,8 @@ def test_an_interrupted_comparison_leaves_no_worktree(project, tmp_path, number)
     process.send_signal(number)
     process.communicate()
 
-    wait_for(lambda: len(project.git("worktree", "list").splitlines()) == 1)
-    assert not list(temporary.iterdir())
+    wait_for(lambda: not list(temporary.iterdir()))  # the folder goes last
+    assert len(project.git("worktree", "list").splitlines()) == 1
     assert project.git("status", "--short") == ""
     if number == signal.SIGINT:
         assert process.returncode == 3

@@ -13,6 +13,7 @@ from gate.reference.floats import Array
 CERTAINTY = 0.99
 NOT_IN_RANGE = 0.02  # the prior belief that the range holds no culprit
 ALREADY_BUILT = 1.1  # a commit that needs no build is worth a slightly poorer probe
+TIED_GAIN = 1e-12  # closer gains differ only by rounding, which must not choose the probe
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ class Search:
         leaders = graph.indistinguishable(int(beliefs.argmax()), testable)
         if beliefs[leaders].sum() < CERTAINTY:
             gains = self._model.gains(graph, posterior) * self._worth(testable)
-            return self._model.request(graph, graph.commits[int(np.where(testable, gains, -1).argmax())])
+            is_best = testable & (gains >= gains[testable].max() - TIED_GAIN)
+            return self._model.request(graph, graph.commits[int(is_best.argmax())])
         if ELSEWHERE in leaders:
             return Conclusion(self._model.elsewhere, {})
         culprit = graph.suspects[leaders[0]]

@@ -51,7 +51,10 @@ class Cause:
         return len(self.failing) > max(MAX_UNPLACED_FAILURES, passes - self.passes_before)
 
     def region(self, passed: Sequence[Case]) -> str:
-        """A condition that holds on each case that failed this way. It is empty if they have one shape."""
+        """A condition that holds on each case that failed this way.
+
+        It is empty if only one case failed, and shrinking kept its shape and layout.
+        """
         case = self.reproducer.vectors[-1].case
         if self.where:
             return self.diagnosis.where

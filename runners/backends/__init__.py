@@ -1,5 +1,6 @@
 """The registry of backends. Each name is a module of this package that follows base.BackendModule."""
 
+from collections.abc import Iterable
 from importlib import import_module
 from pathlib import Path
 from typing import cast
@@ -64,3 +65,8 @@ def check(kernel: Kernel) -> None:
     if spec.suffixes:
         forms.append(f"a source= ending in {', '.join(spec.suffixes)}")
     raise UsageError(f"{kernel.declared_at}: the {kernel.backend} backend takes {' or '.join(forms)}")
+
+
+def ggml_folders(kernels: Iterable[Kernel]) -> set[str]:
+    """The libggml builds that these kernels run in."""
+    return {kernel.route.target[0] for kernel in kernels if kernel.route.module == "ggml"}

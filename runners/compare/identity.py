@@ -12,7 +12,7 @@ from functools import cached_property
 from pathlib import Path
 
 from gate.engine.api.declaration import Kernel
-from gate.runners.backends import compile_cache
+from gate.runners.backends import compile_cache, ggml_folders
 from gate.runners.checkout.changed_files import changed_files
 from gate.runners.checkout.documents import documents
 from gate.runners.compare.baseline import TestedRevision
@@ -78,7 +78,7 @@ def _ggml_digests(tested: TestedRevision) -> dict[str, str]:
     from gate.runners.backends.ggml.build import find_build
 
     declared, root = tested.plan.declarations, tested.built.context.root
-    if len(folders := declared.ggml_folders) != 1:
+    if len(folders := ggml_folders(declared.kernels)) != 1:
         return {}
     build = find_build(Path(folders.pop()))
     backends = {path for paths in build.backends.values() for path in paths}

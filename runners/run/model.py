@@ -28,6 +28,7 @@ from gate.engine.testing.trial import Trial
 from gate.engine.text import counted
 from gate.reference.block_formats import GGUF_TYPES
 from gate.reference.floats import Array
+from gate.runners.backends import ggml_folders
 from gate.runners.backends.ggml.model import ModelNode
 from gate.runners.backends.ggml.ops.matching import Match, match
 from gate.runners.backends.ggml.suite import add_node_ops
@@ -71,7 +72,7 @@ def shapes_in(path: Path) -> ModelShapes:
 
 def judge_model(job: Job, suite: str, path: Path, context: WorkerContext, observer: Observer) -> Part:
     planned = plan_suite(replace(job, selection=ANY_TEST), suite, context)
-    if not planned.declarations.ggml_folders:
+    if not ggml_folders(planned.declarations.kernels):
         raise UsageError("--model needs a llama.cpp build: name it with --ggml DIR")
     with collecting() as own:
         add_node_ops()

@@ -32,6 +32,7 @@ from gate.engine.records import (
 )
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER
+from gate.runners.backends import ggml_folders
 from gate.runners.config.project import BUNDLED, CONFIG_FILE
 from gate.runners.external import run
 from gate.runners.job import Job, Observer, Part, unaffected
@@ -148,7 +149,7 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
 def _may_be_a_stale_libggml(job: Job, plan: Plan) -> bool:
     """A build folder in a working tree outlives the commit that it was built from."""
     project = job.project
-    if project.origin or not plan.declarations.ggml_folders:
+    if project.origin or not ggml_folders(plan.declarations.kernels):
         return False
     return not (job.build and project.config.build and job.suite == project.suite())
 

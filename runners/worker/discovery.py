@@ -31,10 +31,6 @@ class Declarations:
     files: dict[str, str] = field(default_factory=dict)
 
     @property
-    def ggml_folders(self) -> set[str]:
-        return {kernel.route.target[0] for kernel in self.kernels if kernel.route.module == "ggml"}
-
-    @property
     def catalog(self) -> Catalog:
         """Enough to plan cases and lay them out. The suite's own code is not in it."""
         ops = {op.name: op.build() for op in self.ops}

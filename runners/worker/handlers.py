@@ -37,7 +37,7 @@ from gate.runners.worker import wire
 from gate.runners.worker.wire import Message, pack, unpack, with_tuples
 
 # gate itself declares the bundled kernels and libggml's.
-_GATES_FOLDERS = {Path(backends.__file__).parents[2] / name for name in ("kernels", "runners")}
+_GATE_FOLDERS = {Path(backends.__file__).parents[2] / name for name in ("kernels", "runners")}
 
 
 class RequestHandler:
@@ -235,7 +235,7 @@ def loaded_files(suite: Suite, root: Path) -> dict[str, str]:
     modules = {getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values())}
     paths = {Path(name) for name in modules if isinstance(name, str)} | _libraries() | _programs(suite)
     paths = {path for path in paths if path.is_relative_to(root) and not INSTALLED & set(path.parts)}
-    paths |= {path for path in _sources(suite) if path.is_relative_to(root) or not _is_gates(path)}
+    paths |= {path for path in _sources(suite) if path.is_relative_to(root) or not _is_part_of_gate(path)}
     return {
         path.relative_to(root).as_posix() if path.is_relative_to(root) else f"../{path.name}": _sha256(path)
         for path in sorted(paths | _ggml_libraries(suite))
@@ -247,7 +247,7 @@ def check_isolation(suite: Suite) -> None:
     """Refuse files that a checkout loads by path from outside itself. Imports are redirected anyway."""
     if "GATE_CHECKOUT" in os.environ:
         programs = {path for path in _programs(suite) if os.path.isfile(path)}  # noqa: PTH113
-        sources = {path for path in _sources(suite) if not _is_gates(path)}
+        sources = {path for path in _sources(suite) if not _is_part_of_gate(path)}
         libraries = {path for path in _libraries() if ".so" in path.suffixes}
         refuse_outside(libraries | programs | sources, dict(os.environ))
 
@@ -260,8 +260,7 @@ def _libraries() -> set[Path]:
 
 def _ggml_libraries(suite: Suite) -> set[Path]:
     """They are the code under test, even where they lie outside the project."""
-    routes = {declared.kernel.route for declared in suite.kernels.values()}
-    if not (folders := {route.target[0] for route in routes if route.module == "ggml"}):
+    if not (folders := backends.ggml_folders(declared.kernel for declared in suite.kernels.values())):
         return set()
     from gate.runners.backends.ggml.build import find_build  # its package is slow to import
 
@@ -281,8 +280,8 @@ def _sources(suite: Suite) -> set[Path]:
     return {Path(name) for name in names if name}
 
 
-def _is_gates(path: Path) -> bool:
-    return not _GATES_FOLDERS.isdisjoint(path.parents)
+def _is_part_of_gate(path: Path) -> bool:
+    return not _GATE_FOLDERS.isdisjoint(path.parents)
 
 
 def _sha256(path: Path) -> str:

@@ -3,6 +3,7 @@
     python benchmarks/comparisons.py unchanged [--repeats 20]   # two separate builds of one commit
     python benchmarks/comparisons.py vulkan [--repeats 5]       # the same, for shaders
     python benchmarks/comparisons.py slower [--repeats 5]       # kernels that do a little more work
+    python benchmarks/comparisons.py callables                  # the same, for kernels quicker than a launch
     python benchmarks/comparisons.py sweep                      # 60 benchmarks
 
 Each prints a line for each comparison. `--keep FOLDER` keeps the run files, and `--jobs N` starts that
@@ -35,6 +36,37 @@ EXTRA_ROWS = [
     ("declarations.py", "MAX_MATVEC_THREADS // STAGERS", "65_535"),
 ]
 NEIGHBOURS = ["Q4_1", "Q4_K"]
+# No CUDA graph holds these checks. The head gives all but `unchanged` a fifth more steps.
+CALLABLES = '''
+import cupy, gate
+
+STEPS = 1000
+OWN = cupy.cuda.Stream(non_blocking=True)
+KERNEL = cupy.RawKernel("""
+extern "C" __global__ void twice(const float *x, float *y, int steps, float zero) {
+    float idle = zero;
+    for (int step = 0; step < steps; step++) idle = idle * zero + zero;
+    y[threadIdx.x] = 2 * x[threadIdx.x] + idle;
+}""", "twice")
+
+def unchanged(x, steps=1000):
+    y = cupy.empty_like(x)
+    KERNEL((1,), (x.size,), (x, y, cupy.int32(steps), cupy.float32(0)))
+    return y
+
+def plain(x):
+    return unchanged(x, STEPS)
+
+def own_stream(x):
+    with OWN:
+        return plain(x)
+
+def twice(x):
+    return 2 * x
+
+for function in (unchanged, plain, own_stream):
+    gate.check(function, reference=twice, backend="cuda", inputs={"x": ["n"]}, dims={"n": 256}, dtypes="f32")
+'''
 
 SCENARIOS = {
     "unchanged": ("cuda and (matvec[Q4_0] or matvec_int8[Q8_0] or gemm_f16[F16] or silu)", ""),
@@ -43,11 +75,22 @@ SCENARIOS = {
         f"cuda and ({' or '.join(f'matvec[{name}]' for name in [*EXTRA, *NEIGHBOURS])})",
         '[[sweep]]\ntest = "matvec"\nshapes = [{ rows = 65536 }, { rows = 45056 }]\nbatch = 1\n',
     ),
+    "callables": ("twice", ""),
     "sweep": ("cuda and matvec[", '[[sweep]]\ntest = "matvec"\nbatch = [1, 2, 4, 8]\n'),
 }
 
 
+def make_callables(root):
+    root.mkdir()
+    for steps in (1000, 1200):
+        (root / "gate_suite.py").write_text(CALLABLES.replace("STEPS = 1000", f"STEPS = {steps}"))
+        commit(root)
+
+
 def make_repository(root, scenario):
+    if scenario == "callables":
+        make_callables(root)
+        return
     bundled = Path(gate.kernels.__file__).parent
     for folder in ("cuda", "vulkan", "shared"):
         shutil.copytree(bundled / folder, root / "own" / folder, ignore=shutil.ignore_patterns("__pycache__"))
@@ -67,7 +110,8 @@ def make_repository(root, scenario):
 
 
 def compare(root, scenario, path):
-    base = "HEAD~1" if scenario == "slower" else "HEAD"
+    is_slower = scenario in ("slower", "callables")
+    base = "HEAD~1" if is_slower else "HEAD"
     options = ["-k", SCENARIOS[scenario][0], "--json", path]
     command = [sys.executable, "-m", "gate", "compare", base, "HEAD", *options]
     done = subprocess.run(command, cwd=root, capture_output=True, text=True)
@@ -76,7 +120,7 @@ def compare(root, scenario, path):
     path.with_suffix(".txt").write_text(done.stdout)
     run = json.loads(path.read_text())
     benchmarks = run["benchmarks"]
-    shown = [row for row in benchmarks if scenario == "slower" or row["verdict"] != "same"]
+    shown = [row for row in benchmarks if is_slower or row["verdict"] != "same"]
     verdicts = dict(Counter(row["verdict"] for row in benchmarks if not row["control"]))
     print(
         f"exit {done.returncode}, {run['duration_s']:.0f} s, {verdicts};",

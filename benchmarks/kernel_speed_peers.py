@@ -12,7 +12,7 @@ import cupy
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from gate.runners.backends.cuda.executor import GraphTimer
+from gate.runners.backends.cuda.timers import GraphTimer
 from gate.runners.backends.sampling import copies_for, sample
 
 # It counts the vectors whose words fold to a given one: no load can be dropped, and few threads write.

@@ -1,11 +1,9 @@
 """Running and timing one case on a CUDA device."""
 
-import sys
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache, partial
-from itertools import pairwise
 from typing import Any
 
 import cupy
@@ -13,20 +11,19 @@ import numpy as np
 
 from gate.engine.api.declaration import Kernel
 from gate.engine.api.launch import Buffer
-from gate.engine.cases.guarded_buffers import OUTPUT_POISON
 from gate.engine.errors import DeviceUnavailable, InfrastructureError
 from gate.engine.hardware.devices import Device
 from gate.reference.floats import Array
 from gate.runners.backends import callables
 from gate.runners.backends.base import Call, KernelFault, users_code
 from gate.runners.backends.cuda import nvrtc
-from gate.runners.backends.sampling import MAX_CALLS, BatchTimer, copies_for, wrapped
+from gate.runners.backends.cuda.timers import EventTimer, GraphTimer, QueuedEventTimer, TorchGraphTimer
+from gate.runners.backends.sampling import BatchTimer, copies_for
 from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 from gate.runners.system import hardware
 
 DEFAULT_SHARED_BYTES = 48 << 10  # a kernel must opt in to more
 
-Calls = Sequence[Callable[[], object]]  # one for each copy of the frame
 Pointers = Callable[[Buffer], Any]
 
 runtime = cupy.cuda.runtime
@@ -123,8 +120,12 @@ class CudaExecutor:
                 # A check's results are not in the frame, where a graph could be seen to write them.
                 can_verify = uses_torch or call.declared.check is None
                 out = next(buffer for buffer in reversed(call.buffers) if buffer.role != "in")
-                captured = graphs and can_verify and graph_timer.can_capture(frames[0], data, out)
-            yield graph_timer if captured else EventTimer(calls)
+                timer: BatchTimer = EventTimer(calls)
+                if graphs and can_verify and graph_timer.can_capture(frames[0], data, out):
+                    timer = graph_timer
+                elif graphs and (queued := QueuedEventTimer(calls)).can_queue():
+                    timer = queued
+            yield timer
 
     def _function(self, call: Call, step: ResolvedLaunch) -> Any:
         kernel = call.declared.kernel
@@ -248,131 +249,3 @@ def _separate_allocations(data: Array, buffers: Sequence[Buffer]) -> Iterator[Po
         yield lambda buffer: memory[buffer] + (buffer.first_byte - buffer.start)
     for buffer, part in parts.items():
         memory[buffer].copy_to_host(part.ctypes.data, len(part))
-
-
-class GraphTimer:
-    """Times a batch as one graph, so that the gaps between launches are the device's and not Python's."""
-
-    method, max_calls = "CUDA graph", MAX_CALLS
-
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
-        # A blocking stream: work that goes to the default stream instead then fails the capture.
-        self._stream = cupy.cuda.Stream()
-        self._graphs: dict[range, Any] = {}
-
-    def seconds(self, batches: Sequence[range]) -> list[float]:
-        first = batches[0]
-        # One batch ahead keeps the device busy while the host records the first event.
-        lead = [range(first.start - len(first), first.start)] if len(batches) > 1 else []
-        graphs = [self._graph(wrapped(batch, len(self._calls))) for batch in (*lead, *batches)]
-        events = [cupy.cuda.Event() for _ in range(len(graphs) + 1)]
-        events[0].record(self._stream)
-        for graph, event in zip(graphs, events[1:], strict=True):
-            self._launch(graph)
-            event.record(self._stream)
-        runtime.deviceSynchronize()
-        return [cupy.cuda.get_elapsed_time(*ends) / 1000 for ends in pairwise(events[len(lead) :])]
-
-    def can_capture(self, frame: Any, before: Array, out: Buffer) -> bool:
-        """Whether a callable can be captured: its graph must write `out` as the callable itself does."""
-
-        def unwritten_after(work: Callable[[], object]) -> int:
-            frame[out.start : out.end].set(before[out.start : out.end])
-            runtime.deviceSynchronize()
-            work()
-            runtime.deviceSynchronize()
-            return int(np.count_nonzero(frame[out.start : out.end].get().view(np.uint16) == OUTPUT_POISON))
-
-        try:
-            with self._current():
-                directly = unwritten_after(self._calls[0])
-            graph = self._graph(range(1))
-            return unwritten_after(lambda: self._launch(graph)) <= directly + out.size // 100
-        except Exception:  # it synchronises, copies to the host or names its own stream
-            return False
-
-    def _launch(self, graph: Any) -> None:
-        graph.launch(self._stream)
-
-    def _graph(self, batch: range) -> Any:
-        if batch not in self._graphs:
-            with self._current():
-                self._stream.begin_capture()
-                try:
-                    for index in batch:
-                        self._calls[index % len(self._calls)]()
-                except BaseException:
-                    with suppress(RuntimeError):
-                        self._stream.end_capture()
-                    raise
-                self._graphs[batch] = self._stream.end_capture()
-            self._graphs[batch].upload(self._stream)
-        return self._graphs[batch]
-
-    @contextmanager
-    def _current(self) -> Iterator[None]:
-        """Make our stream current for CuPy, and for PyTorch and Triton, which keep their own."""
-        with ExitStack() as stack:
-            stack.enter_context(self._stream)
-            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-                stack.enter_context(torch.cuda.stream(torch.cuda.ExternalStream(self._stream.ptr)))
-            yield
-
-
-class TorchGraphTimer(GraphTimer):
-    """PyTorch must capture a function that allocates, so that the graph keeps that memory."""
-
-    def __init__(self, calls: Calls) -> None:
-        super().__init__(calls)
-        self._torch = sys.modules["torch"]
-        self._pool = self._torch.cuda.graph_pool_handle()
-
-    def can_capture(self, frame: Any, before: Array, out: Buffer) -> bool:
-        cuda = self._torch.cuda
-        try:
-            with self._current(), ExitStack() as stack:
-                self._calls[0]()  # what it sets up for a new stream may wait for the host
-                stack.callback(cuda.set_sync_debug_mode, cuda.get_sync_debug_mode())
-                cuda.set_sync_debug_mode("error")  # PyTorch does not always recover from a failed capture
-                self._calls[0]()
-            self._graph(range(1))
-        except Exception:
-            return False
-        return True
-
-    def _graph(self, batch: range) -> Any:
-        if batch not in self._graphs:
-            cuda, graph = self._torch.cuda, self._torch.cuda.CUDAGraph()
-            with cuda.graph(graph, self._pool, cuda.ExternalStream(self._stream.ptr)), self._stream:
-                for index in batch:
-                    self._calls[index % len(self._calls)]()
-            self._graphs[batch] = graph
-        return self._graphs[batch]
-
-    def _launch(self, graph: Any) -> None:
-        with self._current():
-            graph.replay()
-
-
-class EventTimer:
-    """Times a callable that no graph can capture. The time includes any gaps that the host leaves."""
-
-    method, max_calls = "CUDA events", MAX_CALLS
-
-    def __init__(self, calls: Calls) -> None:
-        self._calls = calls
-
-    def seconds(self, batches: Sequence[range]) -> list[float]:
-        return [self._time(batch) for batch in batches]
-
-    def _time(self, batch: range) -> float:
-        start, end = cupy.cuda.Event(), cupy.cuda.Event()
-        runtime.deviceSynchronize()
-        start.record()
-        for index in batch:
-            self._calls[index % len(self._calls)]()
-        runtime.deviceSynchronize()  # it may use streams of its own
-        end.record()
-        end.synchronize()
-        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000

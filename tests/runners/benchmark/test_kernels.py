@@ -125,7 +125,7 @@ def test_a_cuda_callable_that_no_graph_can_hold_is_timed_by_events(project):
         "control/cuda:0": "CUDA graph",
         "cuda/silu/plain": "CUDA graph",
         "cuda/silu/waits": "CUDA events",
-        "cuda/silu/elsewhere": "CUDA events",
+        "cuda/silu/elsewhere": "queued CUDA events",
     }
 
 

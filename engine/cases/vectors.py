@@ -64,9 +64,13 @@ class TestVector:
             return self.intervals[precision]
 
     @property
+    def frame_bytes(self) -> int:
+        return lay_out(self.op, self.fmt, self.case)[-1].end
+
+    @property
     def is_small(self) -> bool:
         """Whether its guarded buffer is small enough to cache."""
-        return lay_out(self.op, self.fmt, self.case)[-1].end <= MAX_CACHED_BUFFER_BYTES
+        return self.frame_bytes <= MAX_CACHED_BUFFER_BYTES
 
     def output_values(self, stored: Sequence[Array]) -> Array:
         """The numbers in the outputs' arrays, joined."""

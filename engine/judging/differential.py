@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
@@ -64,7 +64,10 @@ def blame(
                 return "alone"
             seen.add(other_result)
             if seen.similarity(finding) == "same":
-                return "both"
+                is_new = _is_wrong_behind_a_race(
+                    suspect, other, vectors, finding, processes=max_failures // 2
+                )
+                return "differs" if is_new else "both"
         if failures >= enough:
             break
         if time.monotonic() > deadline or rounds == MAX_ROUNDS:
@@ -82,6 +85,34 @@ def blame(
         return "unclear"
     may_be_stale = max_failures == FAILURES and finding.got is not None
     return "both" if may_be_stale and _both_read_stale_memory(suspect, other, vectors, seen) else "differs"
+
+
+def _is_wrong_behind_a_race(
+    suspect: KernelUnderTest,
+    other: KernelUnderTest,
+    vectors: list[TestVector],
+    finding: Finding,
+    *,
+    processes: int,
+) -> bool:
+    """Whether an element that an overrun races with is never right, while on the other side it always is.
+
+    Which write wins may hold for a while in one process. So that must be seen in several new ones too.
+    """
+    if (elements := finding.raced) is None:
+        return False
+    for is_fresh in [False] * FAILURES + [True] * processes:
+        if not elements.any():
+            return False
+        if is_fresh:
+            _restart(suspect, other)
+        mine, others = (side.attempt_in_order(vectors) for side in (suspect, other))
+        if mine is None or mine.all_wrong is None:
+            return False
+        elements = elements & mine.all_wrong
+        if others and others.all_wrong is not None:
+            elements &= ~others.all_wrong
+    return bool(elements.any())
 
 
 def _both_read_stale_memory(
@@ -138,6 +169,13 @@ class DifferentialKernel(KernelUnderTest):
 
     def has_room(self, case: Case) -> bool:
         return self.head.has_room(case)
+
+    def may_compare(self, planned: Case) -> bool:
+        """If not, it needs no reference. A case with a loose bound is also tried with other values."""
+        if not (case := self.fit(planned)):
+            return False
+        tight = replace(case, profile=self.vectors.op.tight_distribution or case.profile)
+        return self.wanted(case) or self.wanted(tight)
 
     def run(self, case: Case, frame: Frame) -> Array | Finding:
         return self.head.run(case, frame)

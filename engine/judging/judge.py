@@ -27,6 +27,7 @@ class Finding:
     got: Array | None = None
     wrong: Array | None = None  # a mask over `got`
     unwritten: Array | None = None  # a mask too
+    raced: Array | None = None  # wrong elements that are not in `wrong`, since a stray write may explain them
     stray_words: int = 0  # how many 8-byte words outside the outputs were changed
     fatal: bool = False  # it ended the kernel's process
 
@@ -36,6 +37,10 @@ class Finding:
         if self.kind == "crash":
             return self.fatal
         return self.kind in ("timeout", "compile_error", "sanitizer")
+
+    @property
+    def all_wrong(self) -> Array | None:
+        return self.wrong if self.wrong is None or self.raced is None else self.wrong | self.raced
 
 
 def judge(
@@ -64,9 +69,10 @@ def judge(
         # Keep the values too: a stray write that the base shares must not hide a new wrong value.
         got = got.copy()
         _restore(uncopied, before, after)
-        wrong &= ~_overwritten(vector, before, after)
+        raced = wrong & _overwritten(vector, before, after)
         stray_words = int(np.count_nonzero(before.data.view(np.uint64) != after.view(np.uint64)))
-        return replace(_misplaced_write(before.buffers, at), got=got, wrong=wrong, stray_words=stray_words)
+        finding = _misplaced_write(before.buffers, at)
+        return replace(finding, got=got, wrong=wrong & ~raced, raced=raced, stray_words=stray_words)
 
     if not allowed.has_nan and not wrong.any():
         on_pass(got)

@@ -175,7 +175,7 @@ class KernelUnderTest:
     def room_for(self, vectors: list[TestVector]) -> Iterator[None]:
         """Hold the memory that these need, once other workers have left it free."""
         device = self.backend.device
-        nbytes = max((lay_out(each.op, each.fmt, each.case)[-1].end for each in vectors), default=0)
+        nbytes = max((vector.frame_bytes for vector in vectors), default=0)
         card_share = nbytes / device.total_bytes if device.kind == "gpu" else 0.0
         with self.memory.reserved(host_bytes=HOST_COPIES * nbytes, card_share=card_share) as must_free:
             yield
@@ -185,9 +185,10 @@ class KernelUnderTest:
     def _first_finding(self, vectors: list[TestVector]) -> Finding | None:
         for vector in vectors:
             if finding := self.attempt(vector):
+                if vector is vectors[-1]:
+                    return finding
                 # Callers compare an output with the last case's bounds, so drop any other's.
-                is_last = vector is vectors[-1]
-                return finding if is_last else replace(finding, got=None, wrong=None, unwritten=None)
+                return replace(finding, got=None, wrong=None, unwritten=None, raced=None)
         return None
 
 

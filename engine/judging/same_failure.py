@@ -136,9 +136,9 @@ def _damage(finding: Finding, allowed: Interval) -> _Damage:
 def _wrong_elements(finding: Finding, allowed: Interval) -> Iterator[tuple[tuple[Array, ...], Interval]]:
     """Yield their indices and bounds in chunks. The bounds of a long case cover the sample it repeats."""
     assert finding.wrong is not None
-    wrong = finding.wrong
+    wrong = finding.wrong.ravel()
     for start in range(0, wrong.size, CHUNK_ELEMENTS):
-        flat = start + np.flatnonzero(wrong.flat[start : start + CHUNK_ELEMENTS])
-        index = np.unravel_index(flat, wrong.shape)
+        flat = start + np.flatnonzero(wrong[start : start + CHUNK_ELEMENTS])
+        index = np.unravel_index(flat, finding.wrong.shape)
         at = tuple(i % extent for i, extent in zip(index, allowed.answer.shape, strict=True))
         yield index, Interval(allowed.answer[at], allowed.low[at], allowed.high[at])

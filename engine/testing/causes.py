@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from gate.engine.case import Case
-from gate.engine.cases.filter import CaseFilter, parse
+from gate.engine.cases.filter import MAX_CONDITION_CHARS, CaseFilter, parse
 from gate.engine.judging.error_messages import error_names
 from gate.engine.judging.judge import Finding
 from gate.engine.testing.diagnosis import Diagnosis
@@ -53,14 +53,15 @@ class Cause:
     def region(self, passed: Sequence[Case]) -> str:
         """A condition that holds on each case that failed this way.
 
-        It is empty if only one case failed, and shrinking kept its shape and layout.
+        It is empty if only one case failed and shrinking kept its shape and layout, or if it is too long.
         """
         case = self.reproducer.vectors[-1].case
         if self.where:
             return self.diagnosis.where
         if not self.failing:
             smallest, found = _exactly(case), _exactly(self.found)
-            return "" if smallest == found else f"({smallest}) or ({found})"
+            both = f"({smallest}) or ({found})"
+            return "" if smallest == found or len(both) > MAX_CONDITION_CHARS else both
         everywhere = f"type == {json.dumps(case.type)}"
         if self._hits_most_cases(len(passed)):
             return everywhere

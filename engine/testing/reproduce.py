@@ -2,9 +2,12 @@
 
 import math
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+
+import numpy as np
 
 from gate.engine.case import Case
 from gate.engine.cases.shrink import shrink
@@ -17,7 +20,8 @@ from gate.engine.judging.same_failure import SeenFailures
 from gate.engine.records import Outcome
 
 RERUNS = 5
-RERUNS_OF_A_CRASH = 2  # each costs a new process
+RERUNS_OF_A_COSTLY_FAILURE = 2  # a crash costs a new process, and a huge case seconds and most of the memory
+HUGE_BYTES = 1 << 30
 RERUNS_OF_A_RARE_FAILURE = 30
 TRIES_WHILE_SHRINKING_A_FLAKE = 8
 
@@ -70,7 +74,6 @@ class Investigation:
         self._earlier = earlier
         self._is_known = is_known
         self._shrink_s = shrink_s
-        self._reruns = RERUNS_OF_A_CRASH if first.finding.kind == "crash" else RERUNS
 
     def run(self) -> Reproducer:
         # A hang would cost its whole time limit at every try, and a compile error has no smaller case.
@@ -92,7 +95,7 @@ class Investigation:
     def _shrink(self) -> None:
         subject, vectors = self.subject, self.subject.vectors
         deadline = time.monotonic() + self._shrink_s
-        steady = all(self._same_failure(self._first.vectors) for _ in range(self._reruns - 1))
+        steady = all(self._same_failure(self._first.vectors) for _ in range(self._reruns_of(self._first) - 1))
         tries = 1 if steady else TRIES_WHILE_SHRINKING_A_FLAKE
 
         def fails(case: Case) -> bool:
@@ -123,9 +126,9 @@ class Investigation:
         ]
         for reproducer in candidates:
             self.subject.backend.restart()
-            if self._repeat(reproducer, self._reruns):
+            if self._repeat(reproducer, self._reruns_of(reproducer)):
                 return
-        self._repeat(self._first, RERUNS_OF_A_RARE_FAILURE)
+        self._repeat(self._first, RERUNS if _is_huge(self._first) else RERUNS_OF_A_RARE_FAILURE)
 
     def _likely_preludes(self) -> list[Case]:
         if not self._earlier:
@@ -133,31 +136,45 @@ class Investigation:
         largest = max(self._earlier, key=lambda case: math.prod(case.shape.values()))
         return list(dict.fromkeys([self._earlier[-1], largest, self._earlier[0]]))
 
+    def _reruns_of(self, reproducer: Reproducer) -> int:
+        is_costly = self._first.finding.kind == "crash" or _is_huge(reproducer)
+        return RERUNS_OF_A_COSTLY_FAILURE if is_costly else RERUNS
+
     def _repeat(self, reproducer: Reproducer, reruns: int) -> bool:
-        findings = [rerun for _ in range(reruns) if (rerun := self._same_failure(reproducer.vectors))]
+        """Only the first rerun's output is kept, since each may take gigabytes."""
+        seen = SeenFailures(self.subject.allowed(reproducer.vectors[-1]))
+        seen.add(reproducer.finding)
+        first, errors, outputs = None, [], set()
+        for _ in range(reruns):
+            if rerun := self._same_failure(reproducer.vectors):
+                first = first or rerun
+                seen.add(rerun)
+                errors.append(Finding(rerun.kind, rerun.message))
+                if rerun.got is not None:
+                    outputs.add(zlib.crc32(np.ascontiguousarray(rerun.got).data))
+            del rerun
         needs_prelude = len(reproducer.vectors) > len(self._first.vectors)
-        if needs_prelude and len(findings) < reruns:  # so it was chance, and not what the prelude left
+        if needs_prelude and len(errors) < reruns:  # so it was chance, and not what the prelude left
             return False
-        finding = findings[0] if findings else reproducer.finding
-        outputs = {hash(rerun.got.tobytes()) for rerun in findings if rerun.got is not None}
         self.reproducer = replace(
             reproducer,
-            finding=finding,
-            repeated=len(findings),
+            finding=first or reproducer.finding,
+            repeated=len(errors),
             reruns=reruns,
             varies=len(outputs) > 1,
-            is_steady=len(findings) == reruns and self._are_alike(reproducer, findings),
+            is_steady=len(errors) == reruns and not seen.varies and _are_alike([reproducer.finding, *errors]),
         )
-        return bool(findings)
+        return bool(errors)
 
-    def _are_alike(self, reproducer: Reproducer, reruns: list[Finding]) -> bool:
-        seen = SeenFailures(self.subject.allowed(reproducer.vectors[-1]))
-        findings = [reproducer.finding, *reruns]
-        for finding in findings:
-            seen.add(finding)
-        exceptions = [exception_in(finding.message) for finding in findings]
-        return (
-            len({(finding.kind, *error_names(finding.message)) for finding in findings}) == 1
-            and all(compare_messages(exception, exceptions[:1]) != "different" for exception in exceptions)
-            and not seen.varies
-        )
+
+def _is_huge(reproducer: Reproducer) -> bool:
+    return any(vector.frame_bytes > HUGE_BYTES for vector in reproducer.vectors)
+
+
+def _are_alike(findings: list[Finding]) -> bool:
+    """Whether they have the same kind and error."""
+    exceptions = [exception_in(finding.message) for finding in findings]
+    kinds = {(finding.kind, *error_names(finding.message)) for finding in findings}
+    return len(kinds) == 1 and all(
+        compare_messages(each, exceptions[:1]) != "different" for each in exceptions
+    )

@@ -332,7 +332,8 @@ class Correctness:
         job, factory = self.head.job, differential.vectors
         planned = plan(factory.op, factory.fmt, job.profile, job.seed) + timed_cases(job, differential.head)
         trial = Trial(differential, shrink_s=job.profile.shrink_s, max_causes=1)
-        verdict = trial.begin(first, planned) or trial.advance(planned)
+        wanted = [each for each in planned if differential.may_compare(each.case)]
+        verdict = trial.begin(first, planned) or trial.advance(wanted)
         if verdict and verdict.result.outcome in FAILING:
             new = self._case_store.keep(verdict, differential.backend.device).result
             if differential.head_blame == "differs":

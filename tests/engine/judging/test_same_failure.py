@@ -1,11 +1,14 @@
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 
 from gate.engine.case import Case
+from gate.engine.cases.vectors import VectorSeries
 from gate.engine.judging.differential import blame
+from gate.engine.testing.trial import PinnedFailure
 from tests.support.inprocess import subject_of
 from tests.support.numpy_kernels import silu
 
@@ -45,6 +48,15 @@ def spoils(where):
     return lambda out: out[where].fill(0)
 
 
+def wins_at_times(seed):
+    rng = np.random.default_rng(seed)
+
+    def damage(out):
+        out[1:, :2][rng.random(len(out) - 1) < 0.3] = 77
+
+    return damage
+
+
 def raises(error):
     def damage(out):
         raise error
@@ -75,10 +87,11 @@ def blamed(head, base):
         pytest.param(is_imprecise(1), is_imprecise(2), "both", id="imprecise in another order"),
         pytest.param(races(1), races(2), "both", id="a race"),
         pytest.param(overruns(2), overruns(2), "both", id="the same overrun"),
-        pytest.param(overruns(2), overruns(2, spoils(np.s_[1:, :2])), "both", id="an overrun wins its race"),
+        pytest.param(overruns(2), overruns(2, spoils(np.s_[1:, :2])), "differs", id="wrong within its reach"),
         pytest.param(overruns(2), overruns(2, spoils(np.s_[1:, :3])), "differs", id="wrong beyond its reach"),
         pytest.param(overruns(2), overruns(2, spoils(np.s_[0, :2])), "differs", id="wrong in the first row"),
         pytest.param(overruns(40), overruns(40, spoils(np.s_[1:, :2])), "differs", id="too long to excuse"),
+        pytest.param(overruns(2, wins_at_times(1)), overruns(2, wins_at_times(2)), "both", id="racing"),
         pytest.param(overruns(2, then=adds(1)), adds(1), "both", id="only the overrun is fixed"),
         pytest.param(raises(IndexError("a")), raises(IndexError("a")), "both", id="the same exception"),
         pytest.param(adds(1), adds(0.5), "unclear", id="another value of like size"),
@@ -97,6 +110,36 @@ def blamed(head, base):
 )
 def test_only_the_same_failure_is_shared_with_the_base(base, head, expected):
     assert blamed(subject_with(head), subject_with(base)) == expected
+
+
+@pytest.mark.parametrize(
+    ("elements", "spoilt", "is_unchanged"),
+    [
+        pytest.param(2, np.s_[1:, :2], True, id="the overrun wins its race"),
+        pytest.param(2, np.s_[1:, :3], False, id="wrong beyond its reach"),
+        pytest.param(2, np.s_[0, :2], False, id="wrong in the first row"),
+        pytest.param(40, np.s_[1:, :2], False, id="too long to excuse"),
+    ],
+)
+def test_a_pinned_overrun_may_win_a_race_that_it_lost_when_it_was_saved(elements, spoilt, is_unchanged):
+    then, now = subject_with(overruns(elements)), subject_with(overruns(elements, spoils(spoilt)))
+    vector = now.vectors.of(CASE)
+    known = PinnedFailure("overruns", VectorSeries([vector]), "stray_write", output=then.attempt(vector).got)
+
+    assert known.is_unchanged(now.attempt(vector), now.allowed(vector)) == is_unchanged
+
+
+def test_a_race_that_one_process_keeps_losing_is_not_the_heads_fault():
+    loses = cycle([True, True, False])
+    now = [next(loses)]
+
+    def then(out):
+        if now[-1]:
+            out[1:, :2] = 77
+
+    head = subject_with(overruns(2, then), on_restart=lambda: now.append(next(loses)))
+
+    assert blamed(head, subject_with(overruns(2))) == "both"
 
 
 def test_stale_memory_that_differs_between_the_two_processes_is_not_the_heads_fault():

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -6,6 +8,7 @@ from gate.engine.case import Case
 from gate.engine.cases.filter import parse
 from gate.engine.cases.generate import PlannedCase
 from gate.engine.cases.vectors import VectorSeries
+from gate.engine.testing.causes import Cause
 from gate.engine.testing.diagnosis import Diagnosis
 from gate.engine.testing.trial import PinnedFailure, Trial
 from tests.support.inprocess import subject_of, trial
@@ -92,6 +95,20 @@ def test_a_region_that_was_not_diagnosed_holds_the_case_from_before_shrinking(mo
     region = parse(failure.region)
     assert all(map(region.holds, [failure.case, found, *others]))
     assert not any(map(region.holds, passing))
+
+
+@pytest.mark.parametrize(("dims", "fits"), [(4, True), (12, False)])
+def test_a_region_too_long_to_read_back_is_left_out(dims, fits):
+    names = [f"a_long_dimension_{index}" for index in range(dims)]
+    smallest, found = (Case("custom", "F32", dict.fromkeys(names, size)) for size in (1, 7))
+    reproducer = SimpleNamespace(vectors=[SimpleNamespace(case=smallest)])
+
+    region = Cause(reproducer, Diagnosis(), found).region([])
+
+    if fits:
+        assert all(map(parse(region).holds, [smallest, found]))
+    else:
+        assert region == ""
 
 
 def racing(calls):

@@ -6,9 +6,10 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import gate
-from gate.engine.case import SMOKE
-from gate.engine.cases.generate import plan
+from gate.engine.case import SMOKE, Case
+from gate.engine.cases.generate import PlannedCase, plan
 from gate.engine.judging.kernel_under_test import Fault, SlowCompile
+from gate.engine.testing import reproduce
 from gate.engine.testing.trial import Trial
 from tests.support.inprocess import subject_of, trial
 from tests.support.numpy_kernels import drops_partial_superblock, matmul, silu, to_f16, weights
@@ -38,6 +39,22 @@ def test_a_failure_shrinks_to_the_smallest_shape():
     assert failure.case.shape == {"rows": 11, "cols": 288, "batch": 3}
     assert failure.shrunk
     assert failure.repeated == failure.reruns == 5
+
+
+@pytest.mark.slow
+def test_a_failure_that_stays_huge_is_rerun_less_often(monkeypatch):
+    monkeypatch.setattr(reproduce, "HUGE_BYTES", 1 << 16)
+
+    def reruns(least_rows):
+        def kernel(case, x, out):
+            silu(case, x, out)
+            out[-1, -1] += case.rows >= least_rows
+
+        case = Case("silu", "F32", {"rows": 30_000, "cols": 2})
+        failure = Trial(subject_of(kernel, "silu"), shrink_s=60).run([], [PlannedCase(case)]).result.failure
+        return failure.repeated, failure.reruns
+
+    assert (reruns(20_000), reruns(3)) == ((2, 2), (5, 5))
 
 
 @pytest.mark.slow

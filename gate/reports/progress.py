@@ -34,6 +34,7 @@ class LogDisplay:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._lock = threading.Lock()
+        self._warned: set[str] = set()
         self._total, self._done = 0, 0
         self._began = self._reported = time.monotonic()
 
@@ -66,7 +67,9 @@ class LogDisplay:
         self._print(Text(one_line(message)))
 
     def warn(self, message: str) -> None:
-        self._print(Text(f"warning: {one_line(message)}", "yellow"))
+        if message not in self._warned:  # a bisection makes many runs
+            self._warned.add(message)
+            self._print(Text(f"warning: {one_line(message)}", "yellow"))
 
     def _print(self, text: Text) -> None:
         with suppress(OSError):  # a closed terminal must not cost the run its results

@@ -1,7 +1,7 @@
 """The project under test: its root, its settings, its suite, and its .gate folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,6 +70,9 @@ class Project:
         if self.origin:
             return code.model_copy(update={"dirty": self.borrowed})
         return with_uncommitted(code, self._sources) if code.commit else code
+
+    def uncommitted_binaries(self, names: Collection[str]) -> list[str]:
+        return self._sources.binaries_among(names)
 
     @contextmanager
     def noting_products(self) -> Iterator[None]:

@@ -26,6 +26,7 @@ from gate.runners.system.git import (
     submodules,
     top_level,
 )
+from gate.runners.system.startup.sitecustomize import is_installed
 
 Stamp = tuple[int, int]  # size, and time of the last write
 _STAMPS = TypeAdapter(dict[str, Stamp])
@@ -44,6 +45,7 @@ _BUILD_SCRIPTS = {".sh", ".bash", ".mk", ".bzl", ".bazel", ".in", ".j2", ".jinja
 _BUILD_FILES = {"makefile", "gnumakefile", "cmakelists.txt", "cmakepresets.json", "meson.build", "setup.cfg"}
 # Code may name these, but as outputs or as models, which no commit is expected to hold.
 _NEVER_SOURCES = {".log", ".out", ".o", ".a", ".so", ".dylib", ".pyc", ".md", ".db", ".gguf", ".safetensors"}
+_COMPILED = {".so", ".dylib", ".spv", ".ptx", ".cubin", ".fatbin", ".hsaco", ".metallib", ".jar", ".wasm"}
 # Build systems and environments leave one of these at the top of a folder that is all theirs.
 _MARKERS = ("CMakeCache.txt", "CACHEDIR.TAG", "meson-private", "pyvenv.cfg", "conda-meta", ".ninja_log")
 _TOOL_FOLDERS = {"CMakeFiles", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints", ".gate"}
@@ -87,6 +89,19 @@ class Sources:
                 products[name] = stamp
         return products
 
+    def binaries_among(self, names: Collection[str]) -> list[str]:
+        """The compiler's outputs that no commit holds, other than assets. Names are paths from the root."""
+        compiled = [
+            name
+            for name in names
+            if _is_compiled(self.root / name)
+            and not (is_installed(Path(name), self.root) or self._is_outside_the_commit(self.root / name))
+        ]
+        if not compiled:
+            return []
+        tracked = set(git_fields(self.root, "ls-files", "-z", "--recurse-submodules"))
+        return [name for name in compiled if name not in tracked]
+
     def is_result_file(self, path: Path) -> bool:
         """Only an exact name counts, since a pattern could match a source too."""
         return any(path == self.root / name for name in self._result_files)
@@ -102,13 +117,14 @@ class Sources:
         patterns = [*self.config.assets, *self._result_files]
         return {path for pattern in patterns for path in self.root.glob(pattern)}
 
+    def _is_outside_the_commit(self, path: Path) -> bool:
+        return not self._outside_the_commit.isdisjoint({path, *path.parents})
+
     def _may_be_an_input(self, path: Path) -> bool:
-        if path.suffix.lower() in _NEVER_SOURCES or self._outside_the_commit & {path, *path.parents}:
+        if path.suffix.lower() in _NEVER_SOURCES or self._is_outside_the_commit(path):
             return False
-        start = _start_of(path)
-        is_a_program = b"\0" in start and os.access(path, os.X_OK)
-        is_a_run_file = path.suffix == ".json" and b'"committed_at"' in start
-        return path.is_file() and not (is_a_program or is_a_run_file)
+        is_a_run_file = path.suffix == ".json" and b'"committed_at"' in _start_of(path)
+        return path.is_file() and not (_is_a_program(path) or is_a_run_file)
 
     def _named(self, paths: list[Path]) -> list[Path]:
         """Those that a build or test command or the committed code names, as in `#include "table.dat"`."""
@@ -173,6 +189,14 @@ def _is_source(path: Path) -> bool:
     if path.suffix.lower() in _CODE | _BUILD_SCRIPTS or path.name.lower() in _BUILD_FILES:
         return True
     return _start_of(path).startswith(b"#!")
+
+
+def _is_a_program(path: Path) -> bool:
+    return b"\0" in _start_of(path) and os.access(path, os.X_OK)
+
+
+def _is_compiled(path: Path) -> bool:
+    return _is_a_program(path) or (path.is_file() and not _COMPILED.isdisjoint(path.suffixes))
 
 
 def _start_of(path: Path) -> bytes:

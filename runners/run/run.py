@@ -1,5 +1,6 @@
 """`gate run` from start to end: build, run the suite and the test commands, and make the record."""
 
+import os
 import re
 import time
 import uuid
@@ -31,10 +32,10 @@ from gate.engine.records import (
     Untested,
 )
 from gate.engine.selection import matcher
-from gate.engine.text import PLACEHOLDER
-from gate.runners.backends import ggml_folders
-from gate.runners.config.project import BUNDLED, CONFIG_FILE
+from gate.engine.text import PLACEHOLDER, listed
+from gate.runners.config.project import BUNDLED, CONFIG_FILE, GGML
 from gate.runners.external import run
+from gate.runners.external.shell_script import Script
 from gate.runners.job import Job, Observer, Part, unaffected
 from gate.runners.run.case_store import CaseStore
 from gate.runners.run.known_failures import excused
@@ -121,11 +122,8 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         observer.warn("part of an [[affects]] rule's `tests` selects no kernel, so every test runs")
         recorder.job = job = replace(job, scope=plan.scope)
     code = job.project.describe_code(plan.declarations.files if plan else {})
-    if plan and code.commit and not code.dirty and _may_be_a_stale_libggml(job, plan):
-        observer.warn(
-            "gate.toml's build steps did not make this libggml, so the run cannot pass the commit; "
-            "`gate init` writes them, and a plain `gate run` uses them"
-        )
+    if built and code.commit and not code.dirty and (stale := _why_it_may_be_stale(job, code)):
+        observer.warn(f"this run cannot pass the commit, since it may test another commit's build: {stale}")
         code = code.model_copy(update={"dirty": True})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, context, observer))
@@ -146,12 +144,22 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
     return recorder.run(code, parts, plan.declarations.kernels if plan else ()), plan
 
 
-def _may_be_a_stale_libggml(job: Job, plan: Plan) -> bool:
-    """A build folder in a working tree outlives the commit that it was built from."""
-    project = job.project
-    if project.origin or not ggml_folders(plan.declarations.kernels):
-        return False
-    return not (job.build and project.config.build and job.suite == project.suite())
+def _why_it_may_be_stale(job: Job, code: Code) -> str | None:
+    """A build in a working tree outlives the commit that it was made from. The build steps renew it."""
+    project, config = job.project, job.project.config
+    if project.origin or job.suite == BUNDLED:
+        return None
+    if config.build and not job.build:
+        return "the build steps were skipped"
+    is_another_libggml = job.suite != project.suite() and (job.suite or "").startswith(GGML)
+    if config.build and not is_another_libggml:
+        return None
+    started = [Script(test.command).first_program for test in config.test if job.commands]
+    paths = (os.path.relpath(project.root / name, project.root) for name in started)
+    binaries = project.uncommitted_binaries([*code.files, *(p for p in paths if not p.startswith("../"))])
+    if "ctest" in started:
+        binaries.append("the programs that ctest runs")
+    return f"no `build` step in gate.toml makes {listed(binaries)}" if binaries else None
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observer: Observer) -> Part:

@@ -43,12 +43,17 @@ def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
         return checkout.joinpath(*path.relative_to(scratch).parts[2:])
     if not path.is_relative_to(working_tree):
         return None
-    inside = path.relative_to(working_tree)
-    folders = [working_tree / folder for folder in (inside, *inside.parents)][:-1]
-    if INSTALLED & set(inside.parts) or any((f / m).exists() for f in folders for m in _ENVIRONMENT_MARKS):
+    if is_installed(inside := path.relative_to(working_tree), working_tree):
         return None
     moved = checkout / inside
     return None if moved.resolve() == path else moved  # an asset is linked, and so is the same file
+
+
+def is_installed(inside: Path, root: Path) -> bool:
+    """Whether a path from the root leads into an environment, such as .venv."""
+    folders = [root / folder for folder in (inside, *inside.parents)][:-1]
+    has_a_mark = any((folder / mark).exists() for folder in folders for mark in _ENVIRONMENT_MARKS)
+    return has_a_mark or not INSTALLED.isdisjoint(inside.parts)
 
 
 class _Redirect:

@@ -2,10 +2,12 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,23 +46,27 @@ def _resident_bytes(process: psutil.Process) -> int:
 def measure(
     *arguments: object, cwd: Path, env: dict[str, str] | None = None, memory: bool = False, setup: str = ""
 ) -> Measured:
-    """Run one `gate` command, start-up included. Sampling its memory costs a little time."""
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+    """Run one `gate` command, start-up included. Sampling its memory costs a little time.
+
+    Each line of the log starts with its time. SIGTERM stops only gate, so that its run file is still kept.
+    """
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         path = Path(folder, "run.json")
         script = f"{setup}\nfrom gate.cli import main\nmain()"
         command = [sys.executable, "-P", "-c", script, *map(str, arguments), "--json", path]
         started, peak = time.monotonic(), 0
-        gate = psutil.Popen(
-            command, cwd=cwd, env=os.environ | (env or {}), stdout=log, stderr=subprocess.STDOUT
-        )
+        piped = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        gate = psutil.Popen(command, cwd=cwd, env=os.environ | (env or {}), **piped)
+        log = pool.submit("".join, (f"{time.monotonic() - started:6.1f} {line}" for line in gate.stdout))
+        handler = signal.signal(signal.SIGTERM, lambda *_: gate.terminate())
         while memory and gate.poll() is None:
             peak = max(peak, _resident_bytes(gate))
             time.sleep(0.1)
         code, seconds = gate.wait(), time.monotonic() - started
-        log.seek(0)
-        if not path.exists():
-            raise SystemExit(log.read())
-        return Measured(code, seconds, peak, json.loads(path.read_text()), log.read())
+        signal.signal(signal.SIGTERM, handler)
+        if not (path.exists() and path.stat().st_size):
+            raise SystemExit(log.result())
+        return Measured(code, seconds, peak, json.loads(path.read_text()), log.result())
 
 
 def commit(root: Path) -> None:

@@ -8,7 +8,8 @@
 
 `changes` compares four changes with one base: to the README, one that does not compile, to a source file
 that an [[affects]] rule maps to its tests, and to one that no rule names. ccache should be installed.
-`suite` starts with empty caches. `--pins FOLDER` has the gate.toml and cases from `gate run --pin-failures`.
+`suite` starts with empty caches. `--pins FOLDER` has the gate.toml and cases from `gate run --pin-failures`,
+as results/ggml/cuda-pins does.
 """
 
 import argparse
@@ -51,6 +52,8 @@ def report(label: str, measured: Measured, options: argparse.Namespace) -> None:
     if options.keep:
         (options.keep / f"{label}.json").write_text(json.dumps(run, indent=1))
         (options.keep / f"{label}.log").write_text(measured.log)
+    if not run["complete"]:
+        raise SystemExit("gate was stopped")
 
 
 def configure(root: Path, steps: list[str], tables: str = "") -> None:
@@ -101,8 +104,8 @@ def test_backend_ops(root: Path, options: argparse.Namespace) -> None:
 
 
 def timing(root: Path, options: argparse.Namespace) -> None:
-    """60 benchmarks of two copies of one build."""
-    tests = " or ".join(f"matmul/mul_mat[{type}]" for type in TYPES)
+    """Two copies of one build, on 60 benchmarks unless -k chooses other products."""
+    tests = options.k or " or ".join(f"matmul/mul_mat[{type}]" for type in TYPES)
     sweep = "[[sweep]]\ntest = 'matmul/mul_mat['\nbatch = [1, 2, 4, 8]\n"
     configure(root, [f"mkdir build && cp -a {options.folder.resolve()}/bin/libggml* build"], sweep)
     chosen = ["compare", "HEAD", "HEAD", "--backend", f"ggml-{options.backend}", "-k", tests]

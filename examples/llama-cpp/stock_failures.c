@@ -82,6 +82,22 @@ static void transposed_broadcast(void) {
     show(y, 0, 8, "1 2 3 4 1 2 3 4");
 }
 
+// These two have just over 2^31 elements, and need up to 18 GB.
+static void long_unary(void) {
+    tensor *y = ggml_silu(ctx, ggml_new_tensor_2d(ctx, GGML_TYPE_F32, 4096, 524544));
+    allocate();
+    compute(y);
+    show(y, 0, 2, "0 0");
+}
+
+static void long_weights(void) {
+    tensor *w = ggml_new_tensor_2d(ctx, GGML_TYPE_F16, 4096, 524544);
+    tensor *y = ggml_mul_mat(ctx, w, ggml_new_tensor_1d(ctx, GGML_TYPE_F32, 4096));
+    allocate();
+    compute(y);
+    show(y, 524542, 2, "0 0");
+}
+
 static void integer_rows(void) {
     tensor *table = ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 513);
     tensor *y = ggml_get_rows(ctx, table, ggml_new_tensor_1d(ctx, GGML_TYPE_I32, 1));
@@ -145,6 +161,8 @@ int main(int argc, char **argv) {
         {"expert_rows", expert_rows},
         {"soft_cap", soft_cap},
         {"transposed_broadcast", transposed_broadcast},
+        {"long_unary", long_unary},
+        {"long_weights", long_weights},
         {"integer_rows", integer_rows},
         {"long_cumsum", long_cumsum},
         {"capped_padding", capped_padding},

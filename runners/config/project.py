@@ -1,7 +1,7 @@
 """The project under test: its root, its settings, its suite, and its .gate folder."""
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -69,10 +69,7 @@ class Project:
         code = describe_commit(self.root, files)
         if self.origin:
             return code.model_copy(update={"dirty": self.borrowed})
-        return with_uncommitted(code, self._sources) if code.commit else code
-
-    def uncommitted_binaries(self, names: Collection[str]) -> list[str]:
-        return self._sources.binaries_among(names)
+        return with_uncommitted(code, self.sources) if code.commit else code
 
     @contextmanager
     def noting_products(self) -> Iterator[None]:
@@ -84,13 +81,13 @@ class Project:
         try:
             yield
         finally:
-            sources = self._sources
+            sources = self.sources
             if (products := sources.products_since(before)) != sources.products:
                 with suppress(OSError):  # they then count as sources, which is the safe side
                     uncommitted.write_products(self.make_state_folder() / PRODUCTS_FILE, products)
 
     @property
-    def _sources(self) -> uncommitted.Sources:
+    def sources(self) -> uncommitted.Sources:
         products = uncommitted.read_products(self.home / STATE_FOLDER / PRODUCTS_FILE)
         return uncommitted.Sources(self.root, self.config, products)
 

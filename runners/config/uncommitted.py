@@ -45,7 +45,21 @@ _BUILD_SCRIPTS = {".sh", ".bash", ".mk", ".bzl", ".bazel", ".in", ".j2", ".jinja
 _BUILD_FILES = {"makefile", "gnumakefile", "cmakelists.txt", "cmakepresets.json", "meson.build", "setup.cfg"}
 # Code may name these, but as outputs or as models, which no commit is expected to hold.
 _NEVER_SOURCES = {".log", ".out", ".o", ".a", ".so", ".dylib", ".pyc", ".md", ".db", ".gguf", ".safetensors"}
-_COMPILED = {".so", ".dylib", ".spv", ".ptx", ".cubin", ".fatbin", ".hsaco", ".metallib", ".jar", ".wasm"}
+_COMPILED = {
+    ".o",
+    ".a",
+    ".dylib",
+    ".spv",
+    ".ptx",
+    ".cubin",
+    ".fatbin",
+    ".hsaco",
+    ".metallib",
+    ".jar",
+    ".wasm",
+}
+_SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
+_CACHES = {".git", ".cache", ".triton", ".nv"}  # what they hold is looked up by a hash of its source
 # Build systems and environments leave one of these at the top of a folder that is all theirs.
 _MARKERS = ("CMakeCache.txt", "CACHEDIR.TAG", "meson-private", "pyvenv.cfg", "conda-meta", ".ninja_log")
 _TOOL_FOLDERS = {"CMakeFiles", "__pycache__", "node_modules", "site-packages", ".ipynb_checkpoints", ".gate"}
@@ -89,18 +103,33 @@ class Sources:
                 products[name] = stamp
         return products
 
-    def binaries_among(self, names: Collection[str]) -> list[str]:
-        """The compiler's outputs that no commit holds, other than assets. Names are paths from the root."""
-        compiled = [
-            name
-            for name in names
-            if _is_compiled(self.root / name)
-            and not (is_installed(Path(name), self.root) or self._is_outside_the_commit(self.root / name))
-        ]
-        if not compiled:
-            return []
-        tracked = set(git_fields(self.root, "ls-files", "-z", "--recurse-submodules"))
-        return [name for name in compiled if name not in tracked]
+    def binaries(self, *, trusts_cargo: bool) -> dict[str, Stamp]:
+        """A stamp for each compiled file that no commit holds, ignored or not, by its path from the top."""
+        tracked = set(git_fields(self.top, "ls-files", "-z", "--recurse-submodules"))
+        found, visited = {}, set()
+        for folder, subfolders, files in os.walk(self.top, followlinks=True):
+            here = Path(folder)
+            is_cargos = {"CACHEDIR.TAG", ".rustc_info.json"} <= set(files)
+            if here.resolve() in visited or (trusts_cargo and is_cargos):
+                subfolders.clear()
+                continue
+            visited.add(here.resolve())
+            subfolders[:] = [name for name in sorted(subfolders) if self._may_hold_a_build(here / name)]
+            for path in (here / name for name in sorted(files)):
+                name = path.relative_to(self.top).as_posix()
+                if name not in tracked and _is_compiled(path) and not self._is_outside_the_commit(path):
+                    with suppress(OSError):
+                        found[name] = (path.stat().st_size, path.stat().st_mtime_ns)
+        return found
+
+    def _may_hold_a_build(self, folder: Path) -> bool:
+        if folder.name in _TOOL_FOLDERS | _CACHES or self._is_outside_the_commit(folder):
+            return False
+        if folder.is_symlink():  # it may lead to a build on a scratch disk, or to a huge data set
+            is_named = any(folder.name in test.command for test in self.config.test)
+            if not (is_named or any(os.path.lexists(folder / marker) for marker in _MARKERS)):
+                return False
+        return not (os.access(folder, os.X_OK) and is_installed(Path(folder.name), folder.parent))
 
     def is_result_file(self, path: Path) -> bool:
         """Only an exact name counts, since a pattern could match a source too."""
@@ -192,11 +221,11 @@ def _is_source(path: Path) -> bool:
 
 
 def _is_a_program(path: Path) -> bool:
-    return b"\0" in _start_of(path) and os.access(path, os.X_OK)
+    return os.access(path, os.X_OK) and b"\0" in _start_of(path)
 
 
 def _is_compiled(path: Path) -> bool:
-    return _is_a_program(path) or (path.is_file() and not _COMPILED.isdisjoint(path.suffixes))
+    return path.suffix in _COMPILED or _SHARED_LIBRARY.search(path.name) is not None or _is_a_program(path)
 
 
 def _start_of(path: Path) -> bytes:

@@ -100,22 +100,6 @@ class Script:
         return [text for text in steps if not (_STRUCTURE.fullmatch(text) or _is_condition(text))]
 
     @property
-    def first_program(self) -> str:
-        """The name of the first program that it starts, or its path from the folder where it begins.
-
-        No step of its own can have built that program.
-        """
-        folder, programs = Path(), self.programs
-        for step in self._steps:
-            words = (word.strip("'\"()") for word in step.text.split() if not _SETTING.fullmatch(word))
-            name = next(words, "")
-            if name == "cd":
-                folder /= next(words, "")
-            elif step.text in programs:
-                return str(folder / name) if "/" in name else name
-        return ""
-
-    @property
     def saved_statuses(self) -> int:
         """How many times it notes a failure for later, as in `a || rc=1`, `rc=$?` or `if ! a`."""
         tested = len(re.findall(r"\$\?|\bif +! ", re.sub(r"\|\|.*", "", self._command)))

@@ -1,6 +1,5 @@
 """`gate run` from start to end: build, run the suite and the test commands, and make the record."""
 
-import os
 import re
 import time
 import uuid
@@ -32,12 +31,12 @@ from gate.engine.records import (
     Untested,
 )
 from gate.engine.selection import matcher
-from gate.engine.text import PLACEHOLDER, listed
-from gate.runners.config.project import BUNDLED, CONFIG_FILE, GGML
+from gate.engine.text import PLACEHOLDER
+from gate.runners.config.project import BUNDLED, CONFIG_FILE
 from gate.runners.external import run
-from gate.runners.external.shell_script import Script
 from gate.runners.job import Job, Observer, Part, unaffected
 from gate.runners.run.case_store import CaseStore
+from gate.runners.run.earlier_build import EarlierBuild
 from gate.runners.run.known_failures import excused
 from gate.runners.run.plan import Plan, check_backend_names, plan_suite
 from gate.runners.run.supervisor import Supervisor
@@ -114,6 +113,7 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
     matcher(job.selection)  # bad usage is reported before a long build
     if job.suite is None:
         check_backend_names(job, set())
+    earlier_build = EarlierBuild(job)
     with job.project.noting_products():
         parts = [run.build(job, context, observer) if job.build and job.suite != BUNDLED else Part()]
         built = parts[0].complete and not parts[0].results
@@ -122,9 +122,6 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         observer.warn("part of an [[affects]] rule's `tests` selects no kernel, so every test runs")
         recorder.job = job = replace(job, scope=plan.scope)
     code = job.project.describe_code(plan.declarations.files if plan else {})
-    if built and code.commit and not code.dirty and (stale := _why_it_may_be_stale(job, code)):
-        observer.warn(f"this run cannot pass the commit, since it may test another commit's build: {stale}")
-        code = code.model_copy(update={"dirty": True})
     if plan and job.suite:
         parts.append(_run_suite(job, job.suite, plan, context, observer))
     if plan and job.suite and job.model and job.shard.has(job.model.name) and parts[-1].complete:
@@ -139,27 +136,13 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         except Interrupted:
             parts.append(Part(complete=False))
 
+    stale = earlier_build.why_it_may_be_stale(plan.declarations if plan else None)
+    if stale and built and code.commit and not code.dirty:
+        observer.warn(f"this run cannot pass the commit, since it may test another commit's build: {stale}")
+        code = code.model_copy(update={"dirty": True})
     if built and all(part.complete for part in parts):
         parts.append(Part(untested=list(_unjudged_backends(job, plan, parts))))
     return recorder.run(code, parts, plan.declarations.kernels if plan else ()), plan
-
-
-def _why_it_may_be_stale(job: Job, code: Code) -> str | None:
-    """A build in a working tree outlives the commit that it was made from. The build steps renew it."""
-    project, config = job.project, job.project.config
-    if project.origin or job.suite == BUNDLED:
-        return None
-    if config.build and not job.build:
-        return "the build steps were skipped"
-    is_another_libggml = job.suite != project.suite() and (job.suite or "").startswith(GGML)
-    if config.build and not is_another_libggml:
-        return None
-    started = [Script(test.command).first_program for test in config.test if job.commands]
-    paths = (os.path.relpath(project.root / name, project.root) for name in started)
-    binaries = project.uncommitted_binaries([*code.files, *(p for p in paths if not p.startswith("../"))])
-    if "ctest" in started:
-        binaries.append("the programs that ctest runs")
-    return f"no `build` step in gate.toml makes {listed(binaries)}" if binaries else None
 
 
 def _run_suite(job: Job, suite: str, plan: Plan, context: WorkerContext, observer: Observer) -> Part:

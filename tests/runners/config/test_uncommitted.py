@@ -1,7 +1,6 @@
 """Which working trees are their commit."""
 
 import shutil
-import subprocess
 
 import pytest
 
@@ -162,75 +161,24 @@ def test_a_suite_that_imports_a_bundled_kernel_is_not_dirty(project):
     assert (ran.code, ran.run["dirty"], list(ran.run["files"])) == (0, False, ["gate_suite.py"]), ran
 
 
-PRINTS_A_RESULT = """
-#include <stdio.h>
-int main(void) { puts("<testsuite><testcase name='a'/></testsuite>"); }
-"""
-LOADS_A_LIBRARY = """
-import ctypes, gate.kernels.cpu.declarations
-ctypes.CDLL("out/libk.so")
-"""
-COMPILE = "mkdir -p out && cc main.c -o out/unit && cc -shared -fPIC main.c -o out/libk.so"
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("binary", ["out/unit", "out/libk.so"])
-def test_a_binary_counts_for_the_commit_if_a_build_step_makes_it_or_git_has_it(project, binary):
-    command = "[[test]]\nname = 'unit'\ncommand = 'A=1 ./out/unit'\nformat = 'junit'\n"
-    if binary.endswith(".so"):
-        command = ""
-        project.write("gate_suite.py", LOADS_A_LIBRARY)
-    project.write("main.c", PRINTS_A_RESULT)
-    project.write(".gitignore", "/out")
-    subprocess.run(COMPILE, shell=True, cwd=project.root, check=True)
-
-    def run(settings, *options):
-        project.write("gate.toml", f"{settings}\n{command}")
-        project.git("add", "--all")
-        project.git("commit", "--quiet", "--allow-empty", "--message=Configure")
-        ran = project.run(*([] if command else ["-k", "silu"]), *options)
-        assert ran.code == 0, ran
-        return ran
-
-    project.commit()
-    by_hand = run("")
-    assert by_hand.run["dirty"]
-    assert f"no `build` step in gate.toml makes {binary}" in " ".join(by_hand.out.split())
-    assert not run(f"build = '{COMPILE}'").run["dirty"]
-    assert run(f"build = '{COMPILE}'", "--no-build").run["dirty"]
-    assert not run("assets = 'out'").run["dirty"]
-    project.git("add", "--force", binary)
-    assert not run("").run["dirty"]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("command", "is_dirty"),
-    [
-        ("cd out && ./unit", True),
-        ("(cd out; ./unit)", True),
-        ("{root}/out/unit", True),
-        ("/bin/cat results.xml", False),
-    ],
-)
-def test_only_a_program_inside_the_project_may_be_stale(project, command, is_dirty):
-    command = command.format(root=project.root)
-    project.write("gate.toml", f"[[test]]\nname = 'unit'\ncommand = '{command}'\nformat = 'junit'\n")
-    project.write("results.xml", "<testsuite><testcase name='a'/></testsuite>")
-    project.write("main.c", PRINTS_A_RESULT)
-    project.write(".gitignore", "/out")
-    subprocess.run(COMPILE, shell=True, cwd=project.root, check=True)
-    project.commit()
-
-    ran = project.run()
-
-    assert (ran.code, ran.run["dirty"]) == (0, is_dirty), ran
-
-
-def test_only_a_compilers_output_outside_an_environment_may_be_stale(committed):
-    names = ["b/kernels", "b/k.spv", "b/libk.so.1", "env/lib/libc++.so", "b/_version.py", "b/model.gguf"]
-    for name in (*names, "env/conda-meta/history"):
+def test_binaries_are_found_though_ignored_but_not_in_environments_caches_or_data(committed, tmp_path):
+    stale = ["b/k.o", "b/k.spv", "b/kernels", "b/libk.so.1", "linked/libk.so", "target/unit.so"]
+    others = ["env/lib/libc++.so", ".cache/k.cubin", "b/_version.py", "b/model.gguf", "b/k.o.d", "data/x.so"]
+    marks = [
+        "env/conda-meta/history",
+        "linked/CMakeCache.txt",
+        "target/CACHEDIR.TAG",
+        "target/.rustc_info.json",
+    ]
+    for link in ("linked", "data"):
+        (tmp_path / link).mkdir()
+        (committed.root / link).symlink_to(tmp_path / link)
+    (tmp_path / "linked/loop").symlink_to(tmp_path / "linked")
+    for name in (*stale, *others, *marks):
         committed.write(name, "\0")
+    committed.write(".git/info/exclude", "/b")
     (committed.root / "b/kernels").chmod(0o755)
+    sources = Origin.containing(committed.root).sources
 
-    assert Origin.containing(committed.root).uncommitted_binaries([*names, "pytest", "."]) == names[:3]
+    assert list(sources.binaries(trusts_cargo=False)) == stale
+    assert list(sources.binaries(trusts_cargo=True)) == stale[:-1]

@@ -110,16 +110,16 @@ class Sources:
         for folder, subfolders, files in os.walk(self.top, followlinks=True):
             here = Path(folder)
             is_cargos = {"CACHEDIR.TAG", ".rustc_info.json"} <= set(files)
-            if here.resolve() in visited or (trusts_cargo and is_cargos):
+            if (resolved := here.resolve()) in visited or (trusts_cargo and is_cargos):
                 subfolders.clear()
                 continue
-            visited.add(here.resolve())
+            visited.add(resolved)
             subfolders[:] = [name for name in sorted(subfolders) if self._may_hold_a_build(here / name)]
             for path in (here / name for name in sorted(files)):
                 name = path.relative_to(self.top).as_posix()
                 if name not in tracked and _is_compiled(path) and not self._is_outside_the_commit(path):
                     with suppress(OSError):
-                        found[name] = (path.stat().st_size, path.stat().st_mtime_ns)
+                        found[name] = stamp_of(path.stat())
         return found
 
     def _may_hold_a_build(self, folder: Path) -> bool:
@@ -174,10 +174,13 @@ def stamps(root: Path) -> dict[str, Stamp]:
     if top := top_level(root):
         for path in _untracked(top):
             with suppress(OSError):
-                status = path.lstat()
-                stamp = (0, 0) if path.is_dir() else (status.st_size, status.st_mtime_ns)
+                stamp = (0, 0) if path.is_dir() else stamp_of(path.lstat())
                 by_name[path.relative_to(top).as_posix()] = stamp
     return by_name
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns
 
 
 def read_products(path: Path) -> dict[str, Stamp]:

@@ -42,7 +42,8 @@ class EarlierBuild:
             return None
         stale = self._not_written_by_the_tests()
         if declarations and not self._commands and _has_only_source_files(declarations):
-            read = (os.path.relpath(project.root / name, project.sources.top) for name in declarations.files)
+            top = project.sources.top
+            read = (os.path.relpath(project.root / name, top) for name in declarations.files)
             stale = sorted(set(stale).intersection(read))
         if not stale:
             return None

@@ -19,6 +19,7 @@ from gate.runners.job import Job, Observer, Part
 from gate.runners.system import cache, hardware, isolation
 from gate.runners.system.environment import WorkerContext
 from gate.runners.system.git import git, main_names, repository_name
+from gate.runners.system.installs import package_names
 
 
 @dataclass(frozen=True)
@@ -105,6 +106,7 @@ class Builder:
             shutil.copyfile(origin.root / file, root / file)
         caches = {compile_cache.FOLDER_VARIABLE: str(worktrees.folder / f"{name}.compiled")}
         variables = {**isolation.variables(checkout, worktrees.repository), **caches, **context.variables}
+        variables["GATE_PACKAGES"] = " ".join(package_names(checkout, root))
         # Otherwise an error message that lists a set would differ between two revisions.
         variables["PYTHONHASHSEED"] = context.env.get("PYTHONHASHSEED", "0")
         # With these, ccache and sccache share objects between checkouts.

@@ -33,6 +33,7 @@ from gate.runners.run.case_store import CaseStore
 from gate.runners.run.known_failures import hides_tests, is_whole_command
 from gate.runners.run.parallel import Finished, Group, Schedule, in_copies, may_be_from_sharing, worker_count
 from gate.runners.run.supervisor import timed_cases
+from gate.runners.system.startup.sitecustomize import refusal_in
 
 SEARCH_TIME_FACTOR = 3  # the time to search for a new failure, as a multiple of the profile's for shrinking
 
@@ -250,6 +251,8 @@ class Correctness:
             return _change(result, "new_failure", f"on the base its outcome is {before.outcome}")
         if blamed != "both":
             return _change(result, *_CHANGES[blamed])
+        if refusal := refusal_in(result.whole_reason):
+            return _change(result, "undecided", refusal)
         if hides_tests(result):
             return _change(
                 result, "undecided", "it fails on both sides, and keeps other tests from giving a result"

@@ -1,7 +1,8 @@
-"""Whether a run in a working tree may test a binary that was built from another commit.
+"""Whether a run in a working tree may test a binary or a package that was built from another commit.
 
 gate.toml's build steps renew a build. With none, gate cannot see which binaries a command or a callable
-loads, so each one counts unless the tests themselves wrote it.
+loads, so each one counts unless the tests themselves wrote it. An installed copy of the project counts
+unless this run installed it.
 """
 
 import hashlib
@@ -11,11 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 
 from gate.engine.text import listed
+from gate.runners.backends import ggml_folders
 from gate.runners.config.project import BUNDLED, GGML, SOURCE_BACKENDS, STATE_FOLDER
-from gate.runners.config.uncommitted import Stamp, read_products, write_products
+from gate.runners.config.uncommitted import Stamp, read_products, stamp_of, write_products
 from gate.runners.external.shell_script import Script
 from gate.runners.job import Job
 from gate.runners.system.git import top_level
+from gate.runners.system.installs import detached_installs, package_names, site_folders
+from gate.runners.system.isolation import code_named_in
+from gate.runners.system.startup.sitecustomize import name_of
 from gate.runners.worker.discovery import Declarations
 
 _CARGO = re.compile(r"(?:\w+=\S* +)*cargo ")
@@ -27,13 +32,34 @@ class EarlierBuild:
     def __init__(self, job: Job) -> None:
         self._job, project = job, job.project
         self._commands = [test.command for test in project.config.test if job.commands]
-        self._applies = not project.origin and job.suite != BUNDLED
-        self._before = self._binaries() if self._applies and not project.config.build else {}
+        # Only a working tree needs this: a checkout is new, and its imports are redirected.
+        self._top = None if project.origin or job.suite == BUNDLED else top_level(project.root)
+        self._binaries_before = self._binaries() if self._top and not project.config.build else {}
+        self._installs_before = self._installs(self._top) if self._top else {}
 
     def why_it_may_be_stale(self, declarations: Declarations | None) -> str | None:
-        job, project = self._job, self._job.project
-        if not self._applies:
+        if not self._top:
             return None
+        return self._stale_build(self._top, declarations) or self._stale_install(self._top, declarations)
+
+    def _stale_install(self, top: Path, declarations: Declarations | None) -> str | None:
+        if not self._installs_before or not (self._commands or _may_import_the_project(declarations)):
+            return None
+        stale = {name_of(info) for info, _ in self._installs_before.items() & self._installs(top).items()}
+        if not stale:
+            return None
+        return (
+            f"an edit here does not reach the installed {listed(sorted(stale))}. "
+            "Install this clone with pip's --editable, or in a `build` step"
+        )
+
+    def _installs(self, top: Path) -> dict[Path, Stamp]:
+        sites = site_folders(top, (path for command in self._commands for path in code_named_in(command)))
+        installs = detached_installs(top, package_names(top, self._job.project.root), sites)
+        return {dist_info: stamp_of(dist_info.lstat()) for dist_info in installs}
+
+    def _stale_build(self, top: Path, declarations: Declarations | None) -> str | None:
+        job, project = self._job, self._job.project
         if project.config.build:
             if not job.build:
                 return "the build steps were skipped"
@@ -42,7 +68,6 @@ class EarlierBuild:
             return None
         stale = self._not_written_by_the_tests()
         if declarations and not self._commands and _has_only_source_files(declarations):
-            top = project.sources.top
             read = (os.path.relpath(project.root / name, top) for name in declarations.files)
             stale = sorted(set(stale).intersection(read))
         if not stale:
@@ -54,8 +79,6 @@ class EarlierBuild:
 
     def _binaries(self) -> dict[str, Stamp]:
         sources = self._job.project.sources
-        if not top_level(sources.root):
-            return {}
         programs = [program for command in self._commands for program in Script(command).programs]
         # cargo renews its own folder.
         return sources.binaries(trusts_cargo=not self._job.suite and all(map(_CARGO.match, programs)))
@@ -69,12 +92,18 @@ class EarlierBuild:
         written = {
             name: stamp
             for name, stamp in now.items()
-            if stamp != self._before.get(name) or stamp == earlier.get(name)
+            if stamp != self._binaries_before.get(name) or stamp == earlier.get(name)
         }
         if written != earlier:
             with suppress(OSError):  # they then count as stale next time, which is the safe side
                 write_products(job.project.make_state_folder() / record, written)
-        return [name for name in self._before if name not in written]
+        return [name for name in self._binaries_before if name not in written]
+
+
+def _may_import_the_project(declarations: Declarations | None) -> bool:
+    if not declarations or _has_only_source_files(declarations):
+        return False
+    return any(not ggml_folders([kernel]) for kernel in declarations.kernels)
 
 
 def _has_only_source_files(declarations: Declarations) -> bool:

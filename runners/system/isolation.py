@@ -7,10 +7,7 @@ function raises InfrastructureError for one way around that.
 import os
 import re
 import shlex
-import shutil
-import site
 import stat
-import sys
 import tempfile
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,6 +19,7 @@ from pathlib import Path
 import psutil
 
 from gate.engine.errors import InfrastructureError
+from gate.runners.system.installs import site_folders
 from gate.runners.system.startup import sitecustomize
 from gate.runners.system.startup.sitecustomize import OUTSIDE, counterpart
 
@@ -110,12 +108,7 @@ def _has_escaped(process: psutil.Process) -> bool:
 @cache
 def _is_editable(working_tree: Path) -> bool:
     """Whether an environment that a command is likely to use points into the working tree."""
-    programs = filter(None, [sys.executable, shutil.which("python"), shutil.which("python3")])
-    prefixes = {Path(program).parent.parent for program in programs}
-    prefixes |= {marker.parent for marker in working_tree.glob("*/pyvenv.cfg")}
-    folders = [folder for prefix in prefixes for folder in prefix.glob("lib/python*/*-packages")]
-    folders.append(Path(site.getusersitepackages()))
-    patterns = ("*.pth", "*editable*.py")
+    folders, patterns = site_folders(working_tree), ("*.pth", "*editable*.py")
     pointers = (file for folder in folders for pattern in patterns for file in folder.glob(pattern))
     inside = re.compile(re.escape(os.fsencode(working_tree)) + rb"(?![\w.-])")
     with suppress(OSError):

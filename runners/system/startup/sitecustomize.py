@@ -33,6 +33,11 @@ def was_refused(error: BaseException | None) -> bool:
     return False
 
 
+def refusal_in(traceback: str) -> str:
+    """The message of a refused import that a command's test printed, found by the error's type."""
+    return traceback.partition(f"{_OutsideImportError.__name__}: ")[2].partition("\n")[0]
+
+
 def counterpart(path: Path, checkout: Path, working_tree: Path) -> Path | None:
     """Where the checkout has this, if it is the project's code in the working tree or another checkout."""
     path = path.resolve()
@@ -56,10 +61,36 @@ def is_installed(inside: Path, root: Path) -> bool:
     return has_a_mark or not INSTALLED.isdisjoint(inside.parts)
 
 
+def normalised(name: str) -> str:
+    """A package's name, as its .dist-info folder spells it."""
+    return name.lower().replace("-", "_").replace(".", "_")
+
+
+def name_of(dist_info: Path) -> str:
+    return normalised(dist_info.name.partition("-")[0])
+
+
+def source_of(dist_info: Path) -> tuple[Path | None, bool]:
+    """The folder that pip installed a package from, unless it was a wheel, and whether it is editable."""
+    if not (direct_url := dist_info / "direct_url.json").exists():
+        return None, False
+    import json
+    from urllib.parse import unquote
+
+    source = json.loads(direct_url.read_text())
+    if "dir_info" not in source:
+        return None, False
+    folder = Path(unquote(source["url"]).removeprefix("file://"))
+    return folder.resolve(), bool(source["dir_info"].get("editable"))
+
+
 class _Redirect:
-    def __init__(self, checkout: Path, working_tree: Path) -> None:
-        self._checkout, self._working_tree = checkout, working_tree
+    def __init__(self, checkout: Path, working_tree: Path, packages: list[str]) -> None:
+        self._checkout, self._working_tree, self._packages = checkout, working_tree, packages
         self._copied: dict[str, set[str]] = {}
+        sites = [Path(entry) for entry in sys.path if packages and Path(entry).name in INSTALLED]
+        named = (info for site in sites for info in site.glob("*.dist-info") if name_of(info) in packages)
+        self._editable = [folder for folder, is_editable in map(source_of, named) if folder and is_editable]
 
     def moved(self, location: str) -> str:
         return str(counterpart(Path(location), self._checkout, self._working_tree) or location)
@@ -81,6 +112,9 @@ class _Redirect:
             advice = "install it with pip's --editable"
             raise _OutsideImportError(f"{name} {OUTSIDE}: it is an installed copy; {advice}")
         if (origin := self.moved(spec.origin)) == spec.origin:
+            if path is None and self._is_in_another_clone(Path(origin)):
+                advice = "install this clone with pip's --editable"
+                raise _OutsideImportError(f"{name} {OUTSIDE}: it is installed from another clone; {advice}")
             return spec
         if not Path(origin).exists():
             advice = "add its build step"
@@ -88,26 +122,37 @@ class _Redirect:
         return spec_from_file_location(name, origin, submodule_search_locations=moved)
 
     def _installed_copies(self, origin: str) -> set[str]:
-        """The top-level names that pip copied from the project into the folder that holds this file."""
+        """The top-level names of the project's copies in the site-packages that holds this file."""
         site = next((folder for folder in Path(origin).parents if folder.name in INSTALLED), None)
         if site and str(site) not in self._copied:
-            records = [f.with_name("RECORD") for f in site.glob("*/direct_url.json") if self._is_copy(f)]
+            records = [info / "RECORD" for info in site.glob("*.dist-info") if self._is_copy(info)]
             lines = [line for file in records if file.exists() for line in file.read_text().splitlines()]
             self._copied[str(site)] = {line.split("/")[0].split(".")[0] for line in lines}
         return self._copied.get(str(site), set())
 
-    def _is_copy(self, direct_url: Path) -> bool:
-        import json
-        from urllib.parse import unquote
+    def _is_copy(self, dist_info: Path) -> bool:
+        """A wheel or an index leaves no trace of its source, so its copy is known by the project's name."""
+        folder, is_editable = source_of(dist_info)
+        if is_editable:
+            return False
+        if folder and self.moved(str(folder)) != str(folder):
+            return True
+        return name_of(dist_info) in self._packages and not self._is_on_this_side(folder or dist_info)
 
-        source = json.loads(direct_url.read_text())
-        folder = unquote(source["url"]).removeprefix("file://")
-        is_copied = "dir_info" in source and not source["dir_info"].get("editable")
-        return is_copied and self.moved(folder) != folder
+    def _is_in_another_clone(self, origin: Path) -> bool:
+        for clone in self._editable:
+            path = origin.resolve()
+            if path.is_relative_to(clone) and not path.is_relative_to(self._working_tree):
+                return not (self._is_on_this_side(path) or is_installed(path.relative_to(clone), clone))
+        return False
+
+    def _is_on_this_side(self, path: Path) -> bool:
+        return path.resolve().is_relative_to(self._checkout.parent)
 
 
 def _start() -> None:
-    redirect = _Redirect(Path(os.environ["GATE_CHECKOUT"]), Path(os.environ["GATE_WORKING_TREE"]))
+    checkout, working_tree = Path(os.environ["GATE_CHECKOUT"]), Path(os.environ["GATE_WORKING_TREE"])
+    redirect = _Redirect(checkout, working_tree, os.environ.get("GATE_PACKAGES", "").split())
     here = str(Path(__file__).parent)
     # The working tree's folders stay, last, so that a module which only it has is refused with the cause.
     entries = [entry for entry in sys.path if entry != here]

@@ -1,0 +1,101 @@
+"""An install of the project that does not follow the commit must not pass it."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from gate.runners.system.installs import package_names
+
+PIP = f"{sys.executable} -m pip --quiet"
+OFFLINE = "--no-deps --no-build-isolation"
+PYPROJECT = "[project]\nname = 'My.Kernels'\nversion = '1'\n"
+TEST = "import mine\ndef test_answer(): assert mine.ANSWER == 1\n"
+IMPORTS_LATE = "def test_other(): pass\ndef test_answer():\n    import mine\n    assert mine.ANSWER == 1\n"
+SETTINGS = f"""
+[[test]]
+name = "unit"
+command = "{sys.executable} -m pytest --junitxml=results.xml"
+format = "junit"
+result_file = "results.xml"
+"""
+WHEEL = f"{PIP} wheel {OFFLINE} -w {{other}}/dist ."
+INSTALLS = {
+    "a copy": "{install} .",
+    "a wheel": WHEEL + " && {install} {other}/dist/*.whl",
+    "an index": WHEEL + " && {install} --no-index -f {other}/dist my-kernels",
+    "a copy of another clone": "{install} {other}",
+    "another clone": "{install} --editable {other}",
+    "this clone": "{install} --editable .",
+}
+
+
+def installed_then_broken(project, tmp_path, how, *, builds=False, test=TEST):
+    """Returns the variables under which Python finds the install."""
+    site, other = tmp_path / "env/site-packages", tmp_path / "other"
+    install = INSTALLS[how].format(install=f"{PIP} install {OFFLINE} --upgrade --target {site}", other=other)
+    project.write("pyproject.toml", PYPROJECT)
+    project.write(".gitignore", "*.egg-info\nbuild\n__pycache__\nresults.xml\n")
+    project.write("gate.toml", f"build = 'rm -rf build && {install}'{SETTINGS}" if builds else SETTINGS)
+    project.write("tests/test_mine.py", test)
+    project.write("src/mine/__init__.py", "ANSWER = 1")
+    project.commit()
+    shutil.copytree(project.root, other)
+    subprocess.run(install, shell=True, cwd=project.root, check=True, capture_output=True)
+    (site / "sitecustomize.py").write_text(f"import site; site.addsitedir({str(site)!r})")
+    project.write("src/mine/__init__.py", "ANSWER = 22")
+    project.commit()
+    return {"PYTHONPATH": str(site)}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", [how for how in INSTALLS if how != "this clone"])
+def test_an_install_of_an_earlier_commit_passes_neither_a_run_nor_a_comparison(project, tmp_path, how):
+    env = installed_then_broken(project, tmp_path, how)
+
+    ran, compared = project.run(env=env), project.compare(env=env)
+
+    assert (ran.code, ran.run["dirty"]) == (0, True), ran
+    assert "does not reach the installed my_kernels" in " ".join(ran.out.split())
+    assert compared.code == 3, compared
+    assert "comes from outside the checkout" in " ".join(compared.out.split())
+
+
+@pytest.mark.slow
+def test_a_test_whose_import_is_refused_on_both_sides_is_not_already_failing(project, tmp_path):
+    compared = project.compare(env=installed_then_broken(project, tmp_path, "a copy", test=IMPORTS_LATE))
+
+    assert (compared.code, list(compared.changes.values())) == (3, ["undecided"]), compared
+
+
+@pytest.mark.slow
+def test_an_editable_install_of_this_clone_is_judged_as_the_commit(project, tmp_path):
+    env = installed_then_broken(project, tmp_path, "this clone")
+
+    ran, compared = project.run(env=env), project.compare(env=env)
+
+    assert (ran.code, ran.run["dirty"], compared.code) == (1, False, 1), (ran, compared)
+
+
+@pytest.mark.slow
+def test_a_copy_that_a_build_step_installs_again_is_judged_as_the_commit(project, tmp_path):
+    ran = project.run(env=installed_then_broken(project, tmp_path, "a copy", builds=True))
+
+    assert (ran.code, ran.run["dirty"]) == (1, False), ran
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("\ufeff[project]\r\nname = 'Liger-Kernel'\r\n", ["liger_kernel"]),
+        ("[tool.poetry]\nname = 'fla'", ["fla"]),
+        ("[tool.ruff]", []),
+        ("project = 1", []),
+        ("[project", []),
+    ],
+)
+def test_the_projects_name_comes_from_pyproject(tmp_path, text, names):
+    (tmp_path / "pyproject.toml").write_text(text, encoding="utf-8")
+
+    assert package_names(tmp_path, tmp_path / "missing") == names

@@ -22,6 +22,7 @@ from gate.engine.records import Accuracy, Failure, Outcome, Result
 from gate.engine.testing.causes import MAX_CAUSES, Cause
 from gate.engine.testing.diagnosis import Diagnosis, diagnose
 from gate.engine.testing.reproduce import (
+    RERUNS,
     RERUNS_OF_A_RARE_FAILURE,
     Investigation,
     Reproducer,
@@ -68,7 +69,9 @@ class PinnedFailure:
             return False
         if self.output is None or finding.got is None:
             return True
-        saved = Finding(self.kind, "", self.output, outside(allowed, self.output))
+        saved = Finding(self.kind, "", self.output, was_wrong := outside(allowed, self.output))
+        if finding.raced is not None and (finding.raced & ~was_wrong).any():
+            return False
         return compare_outputs(finding, saved, allowed) == "same"
 
 
@@ -214,9 +217,17 @@ class Trial:
     def _fails_as_pinned(self, known: PinnedFailure, reproducer: Reproducer) -> bool:
         """A race may have given one output each time that it was saved. It must still give that sometimes."""
         allowed, finding = self.subject.allowed(reproducer.vectors[-1]), reproducer.finding
-        tries = RERUNS_OF_A_RARE_FAILURE if finding.got is not None and known.is_like(finding) else 0
-        reruns = (self._attempt(reproducer.vectors) for _ in range(tries))
-        return any(each and known.is_unchanged(each, allowed) for each in chain([finding], reruns))
+        findings = chain([finding], self._reruns(reproducer) if known.is_like(finding) else ())
+        return any(each and known.is_unchanged(each, allowed) for each in findings)
+
+    def _reruns(self, reproducer: Reproducer) -> Iterator[Finding | None]:
+        """An overrun may win its race for as long as one process lasts, so it gets new ones too."""
+        finding = reproducer.finding
+        for _ in range(RERUNS_OF_A_RARE_FAILURE if finding.got is not None else 0):
+            yield self._attempt(reproducer.vectors)
+        for _ in range(RERUNS if finding.raced is not None and finding.raced.any() else 0):
+            self.subject.backend.restart()
+            yield self._attempt(reproducer.vectors)
 
     def _try_all(self, all_series: Iterable[VectorSeries]) -> TrialResult | None:
         if self._is_over:

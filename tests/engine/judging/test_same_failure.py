@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 from gate.engine.case import Case
 from gate.engine.cases.vectors import VectorSeries
 from gate.engine.judging.differential import blame
-from gate.engine.testing.trial import PinnedFailure
+from gate.engine.testing.trial import PinnedFailure, Trial
 from tests.support.inprocess import subject_of
 from tests.support.numpy_kernels import silu
 
@@ -112,21 +112,38 @@ def test_only_the_same_failure_is_shared_with_the_base(base, head, expected):
     assert blamed(subject_with(head), subject_with(base)) == expected
 
 
-@pytest.mark.parametrize(
-    ("elements", "spoilt", "is_unchanged"),
-    [
-        pytest.param(2, np.s_[1:, :2], True, id="the overrun wins its race"),
-        pytest.param(2, np.s_[1:, :3], False, id="wrong beyond its reach"),
-        pytest.param(2, np.s_[0, :2], False, id="wrong in the first row"),
-        pytest.param(40, np.s_[1:, :2], False, id="too long to excuse"),
-    ],
-)
-def test_a_pinned_overrun_may_win_a_race_that_it_lost_when_it_was_saved(elements, spoilt, is_unchanged):
-    then, now = subject_with(overruns(elements)), subject_with(overruns(elements, spoils(spoilt)))
+def outcome_with_a_pin(then, now):
     vector = now.vectors.of(CASE)
     known = PinnedFailure("overruns", VectorSeries([vector]), "stray_write", output=then.attempt(vector).got)
+    return Trial(now, shrink_s=0, known=[known]).run([], []).result.outcome
 
-    assert known.is_unchanged(now.attempt(vector), now.allowed(vector)) == is_unchanged
+
+def fills_rows_with_77(out):
+    out[1:, :2] = 77
+
+
+@pytest.mark.parametrize(
+    ("elements", "then", "now", "outcome"),
+    [
+        pytest.param(2, adds(0), wins_at_times(1), "known_failure", id="it now wins its race at times"),
+        pytest.param(
+            2, fills_rows_with_77, spoils(np.s_[1:, :2]), "known_failure", id="it wrote another value"
+        ),
+        pytest.param(2, adds(0), spoils(np.s_[1:, :2]), "fail", id="always wrong within its reach"),
+        pytest.param(2, fills_rows_with_77, spoils(np.s_[1:, :3]), "fail", id="wrong beyond its reach"),
+        pytest.param(2, fills_rows_with_77, spoils(np.s_[0, :2]), "fail", id="wrong in the first row"),
+        pytest.param(40, fills_rows_with_77, spoils(np.s_[1:, :2]), "fail", id="too long to excuse"),
+    ],
+)
+def test_a_pinned_overrun_excuses_a_race_and_no_new_wrong_value(elements, then, now, outcome):
+    assert outcome_with_a_pin(*(subject_with(overruns(elements, each)) for each in (then, now))) == outcome
+
+
+def test_a_pinned_overrun_may_win_its_race_for_as_long_as_a_process_lasts():
+    damage = [fills_rows_with_77]
+    now = subject_with(overruns(2, lambda out: damage[-1](out)), on_restart=lambda: damage.append(adds(0)))
+
+    assert outcome_with_a_pin(subject_with(overruns(2)), now) == "known_failure"
 
 
 def test_a_race_that_one_process_keeps_losing_is_not_the_heads_fault():

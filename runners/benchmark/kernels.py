@@ -91,6 +91,7 @@ class KernelTimer:
     benchmarks: Sequence[KernelBenchmark]
     control: KernelBenchmark | None = None
     resident: WorkerBackend | None = None  # used in place of a fresh process
+    is_card_warm: bool = False
 
     @property
     def name(self) -> str:
@@ -116,7 +117,7 @@ class KernelTimer:
     ) -> Iterator[Samples]:
         """Yield all that has been measured, after each turn."""
         test, vector = benchmark.test, benchmark.vector
-        is_cold = first and self.device.kind == "gpu"
+        is_cold = first and self.device.kind == "gpu" and not self.is_card_warm
         warm_up_s = self.effort.first_warm_up_s if is_cold else self.effort.warm_up_s
         effort = {"warm_up_s": warm_up_s, "sample_s": self.effort.sample_s / (2 if turns else 1)}
         timeout_s = 2 * time_limit_s(self.limits.case_s, vector.case, self.device) + warm_up_s

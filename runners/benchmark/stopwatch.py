@@ -100,7 +100,13 @@ class ProcessStopwatch:
                 self.starts_together, on_card = False, {}
                 for backend in backends.values():
                     backend.finish()
-            yield {turn: replace(timer, resident=backends[turn]) for turn, timer in on_card.items()}
+            # A control goes just before each of the others, and has then raised the card's clocks.
+            yield {
+                (side, at): replace(
+                    timer, resident=backends[side, at], is_card_warm=(side, at - 1) in on_card
+                )
+                for (side, at), timer in on_card.items()
+            }
         finally:
             for backend in backends.values():
                 backend.finish()

@@ -62,3 +62,32 @@ def test_a_card_that_takes_one_process_is_still_timed(open_when_timed):
 
 def test_one_worker_means_one_process_at_a_time(open_when_timed):
     assert open_when_timed(room=2, starts_together=False) == [1, 1, 1, 1]
+
+
+@pytest.mark.parametrize("starts_together", [True, False])
+def test_a_process_that_follows_its_control_at_once_needs_no_long_warm_up(
+    project, monkeypatch, starts_together
+):
+    (device,), warm_ups, time = cpu.devices(), [], WorkerBackend.time
+    monkeypatch.setattr(
+        WorkerBackend, "time", lambda *a, **k: warm_ups.append(k["effort"]["warm_up_s"]) or time(*a, **k)
+    )
+    timer = kernels.bundled_timer(device, WorkerContext(project.root, variables=project.env), kernels.SMOKE)
+    timer, benchmark = (
+        replace(timer, device=replace(device, kind="gpu")),
+        kernels.control_on(device, Route("cpu")),
+    )
+    control, own = (
+        replace(timer, control=benchmark),
+        replace(timer, benchmarks=[replace(benchmark, name="own")]),
+    )
+    pairs, check = (
+        [TimerPair(own, own, control=TimerPair(control, control))],
+        SimpleNamespace(mismatch=lambda *_: ""),
+    )
+
+    ProcessStopwatch(pairs, check, Monitor("a CPU"), Quiet(print), starts_together).pair(
+        None, head_first=False, stage="screen"
+    )
+
+    assert warm_ups == [0.2, 0.02 if starts_together else 0.2] * 2

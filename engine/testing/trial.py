@@ -69,10 +69,10 @@ class PinnedFailure:
             return False
         if self.output is None or finding.got is None:
             return True
-        saved = Finding(self.kind, "", self.output, was_wrong := outside(allowed, self.output))
+        was_wrong = outside(allowed, self.output)
         if finding.raced is not None and (finding.raced & ~was_wrong).any():
-            return False
-        return compare_outputs(finding, saved, allowed) == "same"
+            return False  # compare_outputs leaves these out, but they were right when the case was saved
+        return compare_outputs(finding, Finding(self.kind, "", self.output, was_wrong), allowed) == "same"
 
 
 @dataclass(frozen=True)

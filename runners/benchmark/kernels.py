@@ -91,7 +91,7 @@ class KernelTimer:
     benchmarks: Sequence[KernelBenchmark]
     control: KernelBenchmark | None = None
     resident: WorkerBackend | None = None  # used in place of a fresh process
-    is_card_warm: bool = False
+    is_card_warm: bool = False  # another process has just raised its clocks, so a short warm-up will do
 
     @property
     def name(self) -> str:

@@ -100,12 +100,10 @@ class ProcessStopwatch:
                 self.starts_together, on_card = False, {}
                 for backend in backends.values():
                     backend.finish()
-            # A control goes just before each of the others, and has then raised the card's clocks.
+            after_a_control = {(side, at + 1) for side, at in on_card}  # a control is first in its group
             yield {
-                (side, at): replace(
-                    timer, resident=backends[side, at], is_card_warm=(side, at - 1) in on_card
-                )
-                for (side, at), timer in on_card.items()
+                turn: replace(timer, resident=backends[turn], is_card_warm=turn in after_a_control)
+                for turn, timer in on_card.items()
             }
         finally:
             for backend in backends.values():

@@ -73,18 +73,12 @@ def test_a_process_that_follows_its_control_at_once_needs_no_long_warm_up(
         WorkerBackend, "time", lambda *a, **k: warm_ups.append(k["effort"]["warm_up_s"]) or time(*a, **k)
     )
     timer = kernels.bundled_timer(device, WorkerContext(project.root, variables=project.env), kernels.SMOKE)
-    timer, benchmark = (
-        replace(timer, device=replace(device, kind="gpu")),
-        kernels.control_on(device, Route("cpu")),
-    )
-    control, own = (
-        replace(timer, control=benchmark),
-        replace(timer, benchmarks=[replace(benchmark, name="own")]),
-    )
-    pairs, check = (
-        [TimerPair(own, own, control=TimerPair(control, control))],
-        SimpleNamespace(mismatch=lambda *_: ""),
-    )
+    timer = replace(timer, device=replace(device, kind="gpu"))
+    benchmark = kernels.control_on(device, Route("cpu"))
+    control = replace(timer, control=benchmark)
+    own = replace(timer, benchmarks=[replace(benchmark, name="own")])
+    pairs = [TimerPair(own, own, control=TimerPair(control, control))]
+    check = SimpleNamespace(mismatch=lambda *_: "")
 
     ProcessStopwatch(pairs, check, Monitor("a CPU"), Quiet(print), starts_together).pair(
         None, head_first=False, stage="screen"

@@ -296,7 +296,7 @@ def _judge(
 def _undecided(name: str, attempt: TimingAttempt) -> BenchmarkDecision:
     loss = loss_of(name, attempt.rounds)
     pairs = loss.count if loss else 0
-    if pairs >= FIRST_PASS_PAIRS + CHECKPOINTS[-1].pairs:
+    if sum(name in pair for pair in attempt.rounds) >= FIRST_PASS_PAIRS + CHECKPOINTS[-1].pairs:
         return BenchmarkDecision("inconclusive", loss, reason=f"too noisy to tell, after {pairs} pairs")
     return BenchmarkDecision("inconclusive", loss, reason=f"the time cap allowed only {pairs} pairs")
 

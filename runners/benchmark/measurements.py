@@ -154,7 +154,7 @@ class TimerPair:
             # Perhaps only one side can be captured in a CUDA graph, so both try again without one.
             if name not in self.without_graphs:
                 self.without_graphs.add(name)
-                return None
+                return PairedTiming(None, None)
             log.mismatch = describe_mismatch("timing methods", base.method, head.method)
         log.pairs.append(Pair(stage=stage, **{side: list(valid[side].samples) for side in valid}))
         baseline = median(base.samples) if base and not log.mismatch else None

@@ -22,7 +22,7 @@ from gate.engine.records import TestedDevice
 from gate.engine.records.benchmark import Conditions, is_bundled_control
 from gate.engine.selection import matcher
 from gate.runners.backends.cpu import cpu_model
-from gate.runners.benchmark import kernels
+from gate.runners.benchmark import kernels, steady_clock
 from gate.runners.benchmark.commands import CommandTimer
 from gate.runners.benchmark.comparability import ComparabilityCheck
 from gate.runners.benchmark.kernels import Effort, KernelBenchmark, KernelTimer
@@ -178,7 +178,11 @@ class TimingSession:
     @contextmanager
     def _locked(self) -> Iterator[None]:
         keys = {key for pair in self.stopwatch.all_pairs for key in pair.head.locks}
-        with locks.holding(keys, self._setup.context, alone=True):
+        context = self._setup.context
+        devices = [pair.head.device for pair in self.stopwatch.pairs if isinstance(pair.head, KernelTimer)]
+        with locks.holding(keys, context, alone=True), steady_clock.held(devices, context.env) as is_steady:
+            # Otherwise each side must be as new as the other when it is timed.
+            self.stopwatch.starts_together &= is_steady
             self.monitor.begin()
             yield
             self.conditions = self.monitor.conditions(uses_cpu=locks.CPU in keys)

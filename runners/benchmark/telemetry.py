@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,7 @@ class CardTelemetry:
     temperature_c: int = 0
     throttling: tuple[str, ...] = ()
     processes: int | None = None
+    pids: frozenset[int] = frozenset()  # of those processes
 
 
 def state_of(card: Device) -> CardTelemetry:
@@ -62,6 +63,7 @@ def _nvidia(uuid: str) -> CardTelemetry:
         temperature_c=query("Temperature", pynvml.NVML_TEMPERATURE_GPU) or 0,
         throttling=tuple(name for bits, name in _THROTTLING.items() if reasons & bits),
         processes=None if listings[0] is None else len(pids),
+        pids=frozenset(pids),
     )
 
 
@@ -108,9 +110,13 @@ class Monitor:
         self._began = time.monotonic(), _others_cpu_s()
 
     def look_for_others(self, used: Sequence[Device]) -> None:
-        """Count the programs on these cards. None of ours may be running."""
+        """Count the programs on these cards. A worker of ours may be idle there, if a suite opens the card."""
         for log in self._logs_of(used):
-            log.between.append(self._read(log.card))
+            state = self._read(log.card)
+            if state.processes:
+                ours = {process.pid for process in psutil.Process().children(recursive=True)}
+                state = replace(state, processes=state.processes - len(state.pids & ours))
+            log.between.append(state)
 
     @contextmanager
     def watching(self, used: Sequence[Device]) -> Iterator[None]:

@@ -188,6 +188,10 @@ class QueuedEventTimer(EventTimer):
         return self._can_queue(range(self.max_calls))
 
     def _can_queue(self, batch: range) -> bool:
+        """One hiccup must not decide: if a process cannot queue, launches count in every later pair."""
+        return any(self._queues_once(batch) for _ in range(TRIES))
+
+    def _queues_once(self, batch: range) -> bool:
         direct_s, launch_s = min(self._time(batch) for _ in range(2))
         self._launch_s = launch_s / len(batch)
         if self._launch_s > MAX_LAUNCH_S:

@@ -32,7 +32,7 @@ from gate.runners.backends.ggml.library import (
     text,
 )
 from gate.runners.backends.ggml.model import ModelRun
-from gate.runners.backends.ggml.queue_timer import CardQueue, QueueTimer, open_queue
+from gate.runners.backends.ggml.queue_timer import CardQueue, QueueTimer, open_queue, quiet_cores, running_on
 from gate.runners.backends.sampling import ROTATED_BYTES, BatchTimer, HostTimer, copies_for
 
 THREADS = 2  # enough to split the work, and the same everywhere, so that a saved case splits alike
@@ -103,7 +103,8 @@ class GgmlExecutor:
             if graphs and self._queue:
                 queued = QueueTimer(self._queue, partial(self._launch, nodes, copies[0].results[0]), count)
                 if queued.can_queue():
-                    yield queued
+                    with running_on(self._quiet_cores):
+                        yield queued
                     return
             method, on_cpu = "wall clock around a ggml graph", self.device.kind != "gpu"
             yield HostTimer([compute], method, max_calls=1, repeats=count, on_cpu=on_cpu)
@@ -113,6 +114,10 @@ class GgmlExecutor:
         if self.device.kind != "gpu":
             return None
         return open_queue(self.library, self.entry.handle, self._backend, self._allocate)
+
+    @cached_property
+    def _quiet_cores(self) -> set[int]:
+        return quiet_cores(self._queue) if self._queue else set()
 
     def _launch(self, nodes: Handle, result: GgmlTensor) -> None:
         """A new name keeps ggml-cuda from capturing a CUDA graph, whose speed differs with each capture."""

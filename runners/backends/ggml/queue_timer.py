@@ -7,9 +7,12 @@ sets a flag in host memory, and the host spins on those: waking from a wait can 
 
 import ctypes
 import math
+import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from statistics import median, median_low
 
 from gate.runners.backends.ggml.library import Api, Handle, InitParams, Library
 
@@ -19,6 +22,8 @@ MAX_LAUNCH_S = 0.02  # a launch that takes longer is waiting for the card
 MAX_SPIN_S = 1.0  # a card that has faulted sets no flag
 TRIES = 3  # each with twice the copies
 BEGAN, ENDED = 0, 1
+MAX_CORES = 16  # that are tried for the spinning thread
+QUIET = 2  # a quiet core times an empty graph at no more than this multiple of the usual time
 
 
 @dataclass(frozen=True)
@@ -125,3 +130,33 @@ class QueueTimer:
         began = time.perf_counter()
         work()
         return time.perf_counter() - began, self.queue.wait() - began
+
+
+def quiet_cores(queue: CardQueue) -> set[int]:
+    """The cores that see a flag on time. Empty if the system cannot keep a thread on them.
+
+    The core that serves the card's interrupts sees flags late, and the scheduler tends to leave a thread
+    there. On an H200 under Vulkan, that added 60 µs to every graph in one process of five.
+    """
+    empty = QueueTimer(queue, lambda: None, repeats=1)
+    if not (hasattr(os, "sched_getaffinity") and empty.can_queue()):
+        return set()
+    times_s = {}
+    for core in sorted(os.sched_getaffinity(0))[:MAX_CORES]:
+        with running_on({core}):
+            times_s[core] = median(empty._queued_s() or math.inf for _ in range(3))
+    return {core for core, seconds in times_s.items() if seconds <= QUIET * median_low(times_s.values())}
+
+
+@contextmanager
+def running_on(cores: Collection[int]) -> Iterator[None]:
+    """Keep this thread on these cores, if there are any."""
+    if not cores:
+        yield
+        return
+    allowed = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, cores)
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, allowed)

@@ -1,6 +1,7 @@
 """Timing declared kernels. No test here asserts how fast this machine is."""
 
 import subprocess
+import subprocess
 import time
 from dataclasses import replace
 
@@ -253,6 +254,16 @@ def test_a_stuck_clock_throttling_and_company_are_flagged(monkeypatch, snapshot)
 
     assert monitor.conditions(uses_cpu=False)[0].flags == snapshot
     assert [monitor.clock_mhz(card) for card in (CARD, replace(CARD, uuid="2"))] == [(900, 900), None]
+
+
+def test_an_idle_worker_of_ours_is_not_another_program():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as worker:
+        state = telemetry.CardTelemetry(processes=2, pids=frozenset({worker.pid, 1}))
+        monitor = telemetry.Monitor("a CPU", lambda card: state)
+
+        monitor.look_for_others([CARD])
+
+    assert monitor.conditions(uses_cpu=False)[0].other_processes == 1
 
 
 def test_an_amd_cards_clocks_are_read_from_sysfs(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from gate.runners.backends.ggml import queue_timer
-from gate.runners.backends.ggml.queue_timer import QueueTimer
+from gate.runners.backends.ggml.queue_timer import QueueTimer, quiet_cores
 
 US = 1e-6
 
@@ -16,6 +16,7 @@ class SimulatedCard:
     def __init__(self):
         self.now = self.busy_until = 0.0
         self.set_at = {}
+        self.flag_s = 0.0
         self.hold_ups = []  # the host loses so long in each of the next launches
 
     def queue(self, *, host_s, card_s):
@@ -27,7 +28,7 @@ class SimulatedCard:
             self.queue(host_s=5 * US, card_s=40 * US)
 
     def set_flag(self, flag):
-        self.queue(host_s=5 * US, card_s=0)
+        self.queue(host_s=5 * US, card_s=self.flag_s)
         self.set_at[flag] = self.busy_until
 
     def has_set(self, flag):
@@ -85,3 +86,20 @@ def test_a_host_that_is_held_up_never_makes_a_kernel_look_faster(card):
 
     assert once == pytest.approx(2 * US)
     assert always > 10 * US
+
+
+def test_the_core_that_serves_the_cards_interrupts_is_avoided(card, monkeypatch):
+    allowed = {0, 1, 2, 3}
+    system = SimpleNamespace(cores=allowed, sched_getaffinity=lambda _: system.cores)
+    system.sched_setaffinity = lambda _, cores: setattr(system, "cores", cores)
+    monkeypatch.setattr(queue_timer, "os", system)
+    spin = card.spin
+
+    def interrupted(flag):
+        late_s = 50 * US if system.cores == {2} else 10 * US
+        return spin(flag) + (late_s if flag == queue_timer.ENDED else 0)
+
+    card.spin, card.flag_s = interrupted, 2 * US
+
+    assert quiet_cores(card) == {0, 1, 3}
+    assert system.cores == allowed

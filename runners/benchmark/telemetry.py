@@ -110,7 +110,7 @@ class Monitor:
         self._began = time.monotonic(), _others_cpu_s()
 
     def look_for_others(self, used: Sequence[Device]) -> None:
-        """Count the programs on these cards. A worker of ours may be idle there, if a suite opens the card."""
+        """Count the programs on these cards. An idle worker of ours is left out."""
         for log in self._logs_of(used):
             state = self._read(log.card)
             if state.processes:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from gate.runners.parsers import backend_ops, cargo, json_benchmarks, junit, llama_bench
+from gate.runners.parsers import backend_ops, cargo, criterion, json_benchmarks, junit, llama_bench, nvbench
 from gate.runners.parsers.logs import CommandOutput, Log, without_margins
 from gate.runners.parsers.metrics import BenchmarkReport
 
@@ -23,6 +23,7 @@ class ProgramFormat:
     weak_signature: bool = False  # a test may print such text, so it counts only if no earlier format matched
     device_on_stderr: bool = False  # standard error names the device, so it is read in front of the results
     wraps_output: bool = False  # it quotes what the tests printed; its signature matches the whole report
+    also_prints: re.Pattern[str] | None = None  # a part of its output that is no other format's
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,6 +94,16 @@ FORMATS: list[LogFormat | BenchmarkFormat] = [
         drops_constant_axes=True,
     ),
     BenchmarkFormat(
+        name="nvbench", signature=nvbench.SIGNATURE, read=nvbench.read, read_paste=nvbench.read_runs
+    ),
+    BenchmarkFormat(
+        name="criterion",
+        signature=criterion.SIGNATURE,
+        read=criterion.read,
+        read_paste=criterion.read_runs,
+        also_prints=criterion.IDLE_TESTS,
+    ),
+    BenchmarkFormat(
         name="google-benchmark",
         signature=re.compile(r'"library_build_type"|"real_time"'),
         weak_signature=True,
@@ -127,10 +138,14 @@ def detect(text: str) -> Iterator[tuple[LogFormat | BenchmarkFormat, str]]:
         if format.wraps_output and format.signature and format.signature.search(text):
             yield format, text
             matched, text = True, format.signature.sub("", text, count=1)
-    text = without_margins(text)
+    whole = text = without_margins(text)
+    for format in FORMATS:
+        if format.also_prints and format.signature and format.signature.search(whole):
+            text = format.also_prints.sub("", text)
     for format in FORMATS:
         if format.wraps_output or (format.weak_signature and matched):
             continue
-        if format.signature and format.signature.search(text):
-            yield format, text
+        own = whole if format.also_prints else text
+        if format.signature and format.signature.search(own):
+            yield format, own
             matched = True

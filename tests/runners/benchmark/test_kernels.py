@@ -1,7 +1,6 @@
 """Timing declared kernels. No test here asserts how fast this machine is."""
 
 import subprocess
-import subprocess
 import time
 from dataclasses import replace
 

@@ -109,7 +109,7 @@ def test_output_without_results_is_refused(refusal, name, snapshot):
     assert refusal(output(name), **GPU) == snapshot
 
 
-@pytest.mark.parametrize("path", sorted(DATA.glob("outputs/[cj]*")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted(DATA.glob("outputs/[cj][au]*")), ids=lambda path: path.name)
 def test_cargo_and_junit_keep_their_failures(read, path):
     (run,) = read(path.read_bytes(), **GPU)
 

@@ -8,6 +8,8 @@ SAMPLES = {
     "junit": sample("junit.pytest.xml"),
     "test-backend-ops": sample("test-backend-ops.test.mesa26.2.3.txt"),
     "llama-bench": sample("llama-bench.nogpu.md"),
+    "nvbench": sample("nvbench.json"),
+    "criterion": sample("criterion.txt"),
     "google-benchmark": sample("google-benchmark.json"),
     "pytest-benchmark": sample("pytest-benchmark.json"),
     "jsonl": '{"name": "decode", "value": 1.5, "unit": "ms"}\n',
@@ -34,3 +36,10 @@ def test_what_a_test_prints_is_not_another_format():
 
     assert detected(report) == ["junit"]
     assert detected(SAMPLES["cargo"] + SAMPLES["jsonl"]) == ["cargo"]
+
+
+def test_the_idle_test_binaries_of_cargo_bench_are_no_test_log():
+    idle = "running 1 test\ntest tests::a ... ignored\n\ntest result: ok. 0 passed; 0 failed; 1 ignored; 0 measured\n"
+
+    assert detected(idle + SAMPLES["criterion"]) == ["criterion"]
+    assert detected(SAMPLES["cargo"] + SAMPLES["criterion"]) == ["cargo", "criterion"]

@@ -3,8 +3,11 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import datetime, timedelta
+from threading import Lock
 from typing import TypeVar
 
+from cachetools import LRUCache, cached
 from sqlalchemy import (
     Column,
     ColumnElement,
@@ -20,6 +23,8 @@ from sqlalchemy import (
 )
 
 from gate.db.connection import Database
+from gate.db.rows import load_in
+from gate.db.server import commits, repositories
 from gate.db.tables import benchmarks, entries, facts, results, run_devices, runs, stacks
 from gate.engine.bisect.attributes import UNKNOWN, Observation
 from gate.engine.history.entries import CardNames, ConfigKey, Entry, History, config_key_of, in_order
@@ -28,10 +33,14 @@ from gate.engine.history.timeline import Ancestry, Revision, SeenCode, order_rev
 from gate.engine.records import BUILD, JUDGED, Record, Result, Run, Stack
 from gate.engine.records.benchmark import Benchmark
 from gate.engine.records.comparison import CALIBRATION_ID
+from gate.engine.records.drift import DRIFT_ID
 from gate.engine.records.status import decisive
 from gate.engine.selection import Matcher
 
 MAX_TESTS = 50
+MAX_CACHED_FACTS = 10_000
+MAX_DRIFT_RUNS = 100
+DRIFT_ROUND = timedelta(days=6)  # a card that was not checked in it has probably gone
 
 Fact = TypeVar("Fact", bound=Record)
 Git = Callable[[Collection[str]], Ancestry]  # what a repository knows, given the recorded commits
@@ -39,7 +48,12 @@ Git = Callable[[Collection[str]], Ancestry]  # what a repository knows, given th
 
 def recorded_cards(database: Database) -> list[str]:
     with database.reading() as connection:
-        setups = _facts(connection, SetupSummary, select(entries.c.setup)).values()
+        return cards_in(connection)
+
+
+def cards_in(connection: Connection, repository: str | None = None) -> list[str]:
+    numbers = select(entries.c.setup).where(_scope(connection, repository)).distinct()
+    setups = _facts(connection, SetupSummary, numbers).values()
     return sorted({setup.stack.card for setup in setups if not setup.compiled})
 
 
@@ -51,28 +65,42 @@ def history(
     cards: Collection[str] | None = None,
     repository: str | None = None,
 ) -> Iterator[History]:
+    with database.reading() as connection:
+        yield history_in(connection, git, cards=cards, repository=repository)
+
+
+def history_in(
+    connection: Connection, git: Git, *, cards: Collection[str] | None = None, repository: str | None = None
+) -> History:
     """All that is recorded, or that of the cards which have had one of these names.
 
     With `repository`, no other repository's run is read.
     """
-    scope: ColumnElement[bool] = true()
-    if repository is not None:
-        scope = entries.c.run.in_(select(runs.c.id).where(of_repository(repository)))
-    with database.reading() as connection:
-        spans = _spans(connection, entries.c.setup, SetupSummary, scope)
-        names = CardNames((setup, first_s) for setup, first_s, _ in spans.values())
-        setups = {number: setup for number, (setup, _, _) in spans.items()}
-        wanted: ColumnElement[bool] = true()
-        if cards is not None:
-            chosen = {names.of(setup) for setup in setups.values() if setup.stack.card in cards}
-            wanted = _among(entries.c.setup, (n for n, setup in setups.items() if names.of(setup) in chosen))
-        project, revisions = _ordered(connection, git, scope)
-        configs: dict[ConfigKey, list[Entry]] = {}
-        for group in _entries(connection, wanted & scope, setups, revisions):
-            setup = group[0].setup
-            configs.setdefault(config_key_of(setup, names.of(setup), group[0].revision), []).extend(group)
-        ordered = {config: in_order(configs[config]) for config in sorted(configs)}
-        yield History(project, ordered, _StoredDetails(connection), names)
+    scope = _scope(connection, repository)
+    spans = _spans(connection, entries.c.setup, SetupSummary, scope)
+    names = CardNames((setup, first_s) for setup, first_s, _ in spans.values())
+    setups = {number: setup for number, (setup, _, _) in spans.items()}
+    wanted: ColumnElement[bool] = true()
+    if cards is not None:
+        chosen = {names.of(setup) for setup in setups.values() if setup.stack.card in cards}
+        wanted = _among(entries.c.setup, (n for n, setup in setups.items() if names.of(setup) in chosen))
+    seen = {
+        n: SeenCode(*span) for n, span in _spans(connection, entries.c.revision, CodeSummary, scope).items()
+    }
+    project, revisions = _ordered(connection, git, seen)
+    configs: dict[ConfigKey, list[Entry]] = {}
+    for group in _entries(connection, wanted & scope, setups, revisions):
+        setup = group[0].setup
+        configs.setdefault(config_key_of(setup, names.of(setup), group[0].revision), []).extend(group)
+    ordered = {config: in_order(configs[config]) for config in sorted(configs)}
+    codes = [(seen[number], revisions[number]) for number in sorted(seen)]
+    return History(project, ordered, _StoredDetails(connection), names, codes)
+
+
+def repositories_in(connection: Connection) -> list[str]:
+    """Those that have runs, and then those that are served."""
+    named = connection.scalars(select(runs.c.repository).distinct().order_by(runs.c.repository))
+    return [*named, *(row.name for row in repositories.all_repositories(connection))]
 
 
 def of_repository(name: str) -> ColumnElement[bool]:
@@ -80,14 +108,46 @@ def of_repository(name: str) -> ColumnElement[bool]:
     return func.lower(runs.c.repository) == name.lower()
 
 
-def _ordered(connection: Connection, git: Git, scope: ColumnElement[bool]) -> tuple[str, dict[int, Revision]]:
-    spans = _spans(connection, entries.c.revision, CodeSummary, scope)
-    seen = {number: SeenCode(*span) for number, span in spans.items()}
-    codes = [code for code, _, _ in spans.values()]
-    ancestry = git({code.commit for code in codes if code.commit})
-    named = {code.repository for code in codes if code.repository and not code.bundled}
-    project = ancestry.repository or (named.pop() if len(named) == 1 else "")
-    return project, order_revisions(seen, ancestry, project)
+def _scope(connection: Connection, repository: str | None) -> ColumnElement[bool]:
+    """Selects a repository's entries."""
+    if repository is None:
+        return true()
+    codes = _facts(connection, CodeSummary, select(entries.c.revision).distinct())
+    others = [number for number, code in codes.items() if code.repository.lower() != repository.lower()]
+    return _among(entries.c.revision, codes.keys() - others) if others else true()
+
+
+def _ordered(connection: Connection, git: Git, seen: dict[int, SeenCode]) -> tuple[str, dict[int, Revision]]:
+    """The project at hand, and the revision of each code.
+
+    A served repository is ordered by what the server knows, even in a clone, so that reports and pages agree.
+    """
+    codes = [each.code for each in seen.values()]
+    clone = git({code.commit for code in codes if code.commit})
+    named = {
+        code.repository.lower(): code.repository for code in codes if code.repository and not code.bundled
+    }
+    served = repositories.all_repositories(connection)
+    named = {row.name: row.name for row in served} or named
+    project = clone.repository or (named.popitem()[1] if len(named) == 1 else "")
+    revisions: dict[int, Revision] = {}
+    rest_of: tuple[Ancestry, str] = clone, project
+    for row in served:
+        own = {
+            n: s
+            for n, s in seen.items()
+            if s.code.repository.lower() == row.name.lower() and not s.code.bundled
+        }
+        if own:
+            stored = commits.ancestry(connection, row)
+            revisions |= order_revisions(own, stored, row.name, first_rank=len(revisions))
+        is_cloned = all(other.name.lower() != project.lower() for other in served) and any(
+            each.code.commit in clone.commits for each in own.values()
+        )
+        if row.name.lower() == project.lower() or is_cloned:
+            project, rest_of = row.name, (Ancestry(), "")
+    rest = {number: seen[number] for number in seen.keys() - revisions.keys()}
+    return project, revisions | order_revisions(rest, *rest_of, first_rank=len(revisions))
 
 
 def _entries(
@@ -110,7 +170,13 @@ def _entries(
 
 def _facts(connection: Connection, kind: type[Fact], numbers: Select[int]) -> dict[int, Fact]:
     rows = connection.execute(select(facts.c.number, facts.c.record).where(facts.c.number.in_(numbers)))
-    return {number: kind.model_validate_json(record) for number, record in rows.all()}
+    return {number: _parsed(kind, record) for number, record in rows.all()}
+
+
+@cached(LRUCache(MAX_CACHED_FACTS), lock=Lock())
+def _parsed(kind: type[Fact], text: str) -> Fact:
+    """A server reads the same facts for every page, and a record never changes."""
+    return kind.model_validate_json(text)
 
 
 def _spans(
@@ -121,7 +187,7 @@ def _spans(
     last = func.max(entries.c.started_s).label("last_s")
     spans = select(column.label("fact"), first, last).where(scope).group_by(column).subquery()
     rows = connection.execute(select(facts.c.record, spans).join(spans, spans.c.fact == facts.c.number))
-    return {number: (kind.model_validate_json(text), start, end) for text, number, start, end in rows.all()}
+    return {number: (_parsed(kind, text), start, end) for text, number, start, end in rows.all()}
 
 
 def _among(column: Column[int], numbers: Iterable[int | None]) -> ColumnElement[bool]:
@@ -139,7 +205,7 @@ class _StoredDetails:
         number = entry.judged_tests
         if number not in self._judged:
             record = self._connection.execute(select(facts.c.record).where(facts.c.number == number))
-            self._judged[number] = JudgedTests.model_validate_json(record.scalar_one())
+            self._judged[number] = _parsed(JudgedTests, record.scalar_one())
         return self._judged[number].judged
 
     def failures(self, entries: Iterable[Entry]) -> Mapping[tuple[int | None, str], Result]:
@@ -149,21 +215,35 @@ class _StoredDetails:
         failures = ((device, Result.model_validate(record)) for device, record in rows)
         return {(device, result.test): result for device, result in failures}
 
-    def benchmarks(self, entries: Iterable[Entry]) -> Mapping[int | None, list[Benchmark]]:
+    def benchmarks(
+        self, entries: Iterable[Entry], name: str | None = None
+    ) -> Mapping[int | None, list[Benchmark]]:
         by_device: dict[int | None, list[Benchmark]] = {entry.device: [] for entry in entries}
         query = select(benchmarks.c.run_device, cast(benchmarks.c.record, Text))
         query = query.where(_among(benchmarks.c.run_device, by_device)).order_by(benchmarks.c.position)
+        if name is not None:
+            query = query.where(benchmarks.c.name == name)
         for device, record in self._connection.execute(query).all():
             by_device[device].append(Benchmark.model_validate_json(record))
         return by_device
+
+    def base_commits(self, entries: Iterable[Entry]) -> Mapping[str, str]:
+        numbers = select(run_devices.c.run).where(_among(run_devices.c.number, (e.device for e in entries)))
+        records = self._connection.scalars(select(runs.c.record).where(runs.c.number.in_(numbers)))
+        return {run["id"]: run["comparison"]["base_commit"] for run in records if run.get("comparison")}
 
 
 def accepted(database: Database, repository: str, commit: str) -> list[str]:
     """The -k expressions that earlier comparisons accepted for this commit."""
     query = select(runs.c.record).where(runs.c.commit == commit, runs.c.repository == repository)
     with database.reading() as connection:
-        comparisons = [record.get("comparison") or {} for record in connection.scalars(query)]
+        comparisons = [r.get("comparison") or {} for r in connection.scalars(query) if _is_own(r, repository)]
     return sorted({expression for c in comparisons for expression in c.get("accepted", ())})
+
+
+def _is_own(record: Mapping[str, object], repository: str) -> bool:
+    """A fork's run may be filed under the project, but it grants nothing there."""
+    return record.get("repository", "") == repository
 
 
 def margins(database: Database, repository: str) -> dict[tuple[str, str], float]:
@@ -177,10 +257,35 @@ def margins(database: Database, repository: str) -> dict[tuple[str, str], float]
         return {
             (card, bench["name"]): bench["margin"]
             for number, run in connection.execute(calibrations.order_by(runs.c.started_at)).all()
-            if (run.get("comparison") or {}).get("calibration")
+            if (run.get("comparison") or {}).get("calibration") and _is_own(run, repository)
             for card, bench in connection.execute(query.where(run_devices.c.run == number))
             if bench.get("verdict") == "same" and bench.get("margin")
         }
+
+
+def drift_runs(
+    connection: Connection, scope: ColumnElement[bool], *, limit: int
+) -> list[tuple[str, datetime, frozenset[str]]]:
+    """The id, the time and the cards of each of the newest runs of `gate drift`."""
+    query = select(runs.c.id, runs.c.record).where(scope, runs.c.id.startswith(DRIFT_ID))
+    rows = connection.execute(query.order_by(runs.c.started_at.desc(), runs.c.number.desc()).limit(limit))
+    return [
+        (
+            run_id,
+            datetime.fromisoformat(run["started_at"]),
+            frozenset(d["stack"]["card"] for d in run["devices"]),
+        )
+        for run_id, run in rows
+        if run.get("drift")
+    ]
+
+
+def latest_drifts(connection: Connection, scope: ColumnElement[bool]) -> list[Run]:
+    """Each card's newest run of `gate drift`, within the last round of them. The worst come first."""
+    listed = drift_runs(connection, scope, limit=MAX_DRIFT_RUNS)
+    newest = {cards: run_id for run_id, at, cards in reversed(listed) if listed[0][1] - at < DRIFT_ROUND}
+    loaded = [run for run_id in newest.values() if (run := load_in(connection, run_id, samples=False))]
+    return sorted(loaded, key=lambda run: (not run.failed, not run.gaps))
 
 
 def recorded_stacks(database: Database) -> dict[str, Stack]:

@@ -5,7 +5,7 @@ import json
 from collections import Counter
 from datetime import UTC
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, insert, select, update
 
 from gate.db import tables
 from gate.db.tables import MAX_INTEGER, entries, facts
@@ -86,22 +86,26 @@ def _store_device(connection: Connection, run: Run, run_number: int, device: Tes
     return number
 
 
-def load_in(connection: Connection, run_id: str) -> Run | None:
+def load_in(connection: Connection, run_id: str, *, samples: bool = True) -> Run | None:
+    """Without `samples`, the benchmarks have no pairs. No verdict and no page needs those."""
     run = connection.execute(select(tables.runs).where(tables.runs.c.id == run_id)).first()
     if run is None:
         return None
     results, benchmarks = (
         connection.execute(
-            select(table)
+            select(table.c.record, *more)
             .join(tables.run_devices)
             .where(tables.run_devices.c.run == run.number)
             .order_by(table.c.position)
         ).all()
-        for table in (tables.results, tables.benchmarks)
+        for table, more in (
+            (tables.results, []),
+            (tables.benchmarks, [tables.benchmarks.c.pairs] if samples else []),
+        )
     )
     parts = {
         "results": [row.record for row in results],
-        "benchmarks": [row.record | {"pairs": row.pairs} for row in benchmarks],
+        "benchmarks": [row.record | {"pairs": row.pairs if samples else []} for row in benchmarks],
         "base": load_in(connection, run.record["base_id"]) if "base_id" in run.record else None,
     }
     return Run.model_validate(run.record | parts)
@@ -113,13 +117,29 @@ def reindex(connection: Connection) -> None:
     connection.execute(delete(tables.facts))
     records = connection.scalars(select(tables.runs.c.record))
     calibrations = {r.get("base_id") for r in records if (r.get("comparison") or {}).get("calibration")}
-    stored = select(tables.runs.c.number, tables.runs.c.id).order_by(tables.runs.c.number)
-    for number, run_id in connection.execute(stored).all():
+    stored = select(*tables.runs.c["number", "id", "repository"]).order_by(tables.runs.c.number)
+    for number, run_id, repository in connection.execute(stored).all():
         query = select(tables.run_devices.c.number).where(tables.run_devices.c.run == number)
         numbers = connection.scalars(query.order_by(tables.run_devices.c.number)).all()
         if run := load_in(connection, run_id):
             devices = dict(zip((device.id for device in run.devices), numbers, strict=True))
             _index(connection, run, devices, calibration=run.id in calibrations)
+            if repository != tables.LabelColumn().process_bind_param(run.repository, connection.dialect):
+                file_under(connection, run, repository)
+
+
+def file_under(connection: Connection, run: Run, repository: str) -> None:
+    """Make a stored run count for another repository than it names. The run itself does not change.
+
+    A fork's branches and pull requests are not the project's, so only the commit says where the run belongs.
+    """
+    code = code_of(run).model_copy(
+        update={"repository": repository, "event": "local", "pr": None, "branch": None}
+    )
+    connection.execute(update(tables.runs).where(tables.runs.c.id == run.id).values(repository=repository))
+    connection.execute(
+        update(entries).where(entries.c.run == run.id).values(revision=intern(connection, code))
+    )
 
 
 def _index(connection: Connection, run: Run, devices: dict[str, int], *, calibration: bool) -> None:

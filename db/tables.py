@@ -19,7 +19,7 @@ from sqlalchemy import (
     TypeDecorator,
 )
 
-REVISION = "0005"  # the newest migration
+REVISION = "0006"  # the newest migration
 INDEX_REVISION = "0005"  # the newest that changes `entries` or `facts`, which are then rebuilt
 MAX_INTEGER = 2**31 - 1
 MAX_LABEL_CHARS = 600  # PostgreSQL indexes 2,704 bytes at most, and a character may take four
@@ -62,7 +62,7 @@ runs = Table(
     Column("number", Integer, primary_key=True),
     Column("id", ShortLabelColumn, nullable=False, unique=True),
     Column("digest", String(64), nullable=False),
-    Column("repository", LabelColumn, nullable=False),
+    Column("repository", LabelColumn, nullable=False),  # under which it is filed; the run may name a fork
     Column("commit", ShortLabelColumn, index=True),
     Column("dirty", Boolean, nullable=False),
     Column("started_at", DateTime(timezone=True), nullable=False),
@@ -110,6 +110,7 @@ benchmarks = Table(
     Column("name", LabelColumn, nullable=False),
     Column("record", JSON, nullable=False),
     Column("pairs", JSON, nullable=False),  # the samples, which reports need not read
+    Index(None, "name", "run_device"),
 )
 
 # Reports read these two, which are derived from the rest. engine/history/summary.py has their records.

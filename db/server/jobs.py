@@ -74,6 +74,7 @@ class JobRow:
     bisection: dict[str, Any] | None
     error: str  # for people
     stop_reason: StopReason | None
+    exit_code: int | None
     runner_name: str | None
 
     @property
@@ -112,6 +113,12 @@ def of_commit(connection: Connection, repository: str, commit: str, *, limit: in
 def bisections(connection: Connection, repository: str, pr: int, *, limit: int) -> list[JobRow]:
     of_pull = jobs.c.repository == repository, jobs.c.pr == pr
     return where(connection, *of_pull, jobs.c.kind == "bisect", limit=limit)
+
+
+def last_queued_s(connection: Connection, repository: str, kind: str) -> dict[str, float]:
+    """When each hardware config was last given a job of this kind."""
+    query = select(jobs.c.rig, func.max(jobs.c.created_s)).group_by(jobs.c.rig)
+    return dict(connection.execute(query.where(jobs.c.repository == repository, jobs.c.kind == kind)).all())
 
 
 def in_state(connection: Connection, repositories: Collection[str], state: str, limit: int) -> list[JobRow]:
@@ -227,9 +234,11 @@ def finish(
     run: str | None = None,
     bisection: dict[str, Any] | None = None,
     error: str = "",
+    exit_code: int | None = None,
 ) -> None:
     state = "done" if run or bisection else "error"
-    row = update(jobs).where(jobs.c.number == job.number).values(state=state, finished_s=Now())
+    row = update(jobs).where(jobs.c.number == job.number)
+    row = row.values(state=state, finished_s=Now(), exit_code=exit_code)
     connection.execute(row.values(run=run, bisection=bisection, error=storable_text(error), stop_reason=None))
 
 

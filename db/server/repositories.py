@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, Select, insert, select, update
 
 from gate.db.server.tables import Now, cases, commands, insert_new, pulls, repositories, storable_text
 
@@ -16,6 +17,15 @@ class RepositoryRow:
     private: bool
     default_branch: str  # empty until GitHub has been asked
     polled_s: float | None
+    url: str
+    tip: str
+
+
+@dataclass(frozen=True)
+class PullRow:
+    pr: int
+    title: str
+    author: str
 
 
 @dataclass(frozen=True)
@@ -49,8 +59,10 @@ def find(connection: Connection, name: str) -> RepositoryRow:
     return RepositoryRow(*connection.execute(select(repositories).where(repositories.c.name == name)).one())
 
 
-def record_poll(connection: Connection, name: str, *, private: bool, default_branch: str) -> None:
-    row = update(repositories).where(repositories.c.name == name)
+def record_poll(
+    connection: Connection, name: str, *, private: bool, default_branch: str, url: str = ""
+) -> None:
+    row = update(repositories).where(repositories.c.name == name).values(url=storable_text(url))
     connection.execute(row.values(private=private, default_branch=default_branch, polled_s=Now()))
 
 
@@ -58,27 +70,38 @@ def make_private(connection: Connection, name: str) -> None:
     connection.execute(update(repositories).where(repositories.c.name == name).values(private=True))
 
 
-def store_cases(connection: Connection, repository: str, files: Mapping[str, bytes]) -> None:
-    """Store saved cases. A name ends in a hash of the content, so an existing one is left alone."""
+def store_cases(connection: Connection, repository: str, files: Mapping[str, bytes], run: str = "") -> None:
+    """Each run keeps its own. A file's name depends on its input alone, but it also says where it failed."""
     for name, content in files.items():
-        insert_new(connection, cases, repository=repository, name=name, content=content)
+        insert_new(connection, cases, repository=repository, name=_case_key(name, run), content=content)
 
 
-def case(connection: Connection, repository: str, name: str) -> bytes | None:
-    query = select(cases.c.content).where(cases.c.repository == repository, cases.c.name == name)
-    content: bytes | None = connection.scalar(query)
+def _case_key(name: str, run: str) -> str:
+    return f"{run}/{name}" if run else name
+
+
+def _case_row(repository: str, name: str, run: str) -> Select[Any]:
+    """The run's own case, or else one that was stored with no run."""
+    keys = cases.c.name.in_([_case_key(name, run), name])
+    return select(cases.c.name).where(cases.c.repository == repository, keys).order_by(cases.c.name == name)
+
+
+def case(connection: Connection, repository: str, name: str, run: str = "") -> bytes | None:
+    content: bytes | None = connection.scalar(
+        _case_row(repository, name, run).with_only_columns(cases.c.content)
+    )
     return content
 
 
-def has_case(connection: Connection, repository: str, name: str) -> bool:
-    query = select(cases.c.name).where(cases.c.repository == repository, cases.c.name == name)
-    return connection.scalar(query) is not None
+def has_case(connection: Connection, repository: str, name: str, run: str = "") -> bool:
+    return connection.scalar(_case_row(repository, name, run)) is not None
 
 
 def record_pull(
-    connection: Connection, repository: str, pr: int, *, open: bool, seen: str, read_s: float
+    connection: Connection, repository: str, pr: int, *, open: bool, seen: str, read_s: float, **texts: str
 ) -> None:
-    values = {"open": open, "read_s": read_s}
+    """`texts` are its title and its author, where GitHub still gives them."""
+    values = {"open": open, "read_s": read_s} | {name: storable_text(texts[name]) for name in texts}
     if not insert_new(connection, pulls, repository=repository, pr=pr, seen=seen, seen_s=Now(), **values):
         row = update(pulls).where(pulls.c.repository == repository, pulls.c.pr == pr)
         connection.execute(row.where(pulls.c.seen != seen).values(seen=seen, seen_s=Now()))
@@ -89,6 +112,12 @@ def open_pulls(connection: Connection, repository: str) -> dict[int, str]:
     """The fingerprint of each open pull request, or "" if it must be read once more."""
     rows = connection.execute(select(pulls).where(pulls.c.repository == repository, pulls.c.open))
     return {row.pr: row.seen if row.read_s > row.seen_s + SETTLING_S else "" for row in rows}
+
+
+def pulls_of(connection: Connection, repository: str, numbers: Iterable[int]) -> dict[int, PullRow]:
+    query = select(*pulls.c["pr", "title", "author"])
+    query = query.where(pulls.c.repository == repository, pulls.c.pr.in_(list(numbers)))
+    return {row.pr: PullRow(*row) for row in connection.execute(query)}
 
 
 def comment_id(connection: Connection, repository: str, pr: int) -> int | None:

@@ -46,6 +46,19 @@ repositories = Table(
     Column("private", Boolean, nullable=False),  # true until GitHub has said otherwise
     Column("default_branch", LabelColumn, nullable=False),
     Column("polled_s", Double),
+    Column("url", Text, nullable=False, server_default=""),  # of its page on GitHub
+    Column("tip", ShortLabelColumn, nullable=False, server_default=""),  # of main, as far as `commits` goes
+)
+
+# What GitHub says of the main branch's commits, and of other commits that have runs.
+commits = Table(
+    "commits",
+    metadata,
+    Column("repository", ForeignKey("repositories.name"), primary_key=True),
+    Column("name", ShortLabelColumn, primary_key=True),
+    Column("tree", ShortLabelColumn, nullable=False),  # empty if GitHub was asked, and could not place it
+    Column("time_s", Double, nullable=False),
+    Column("parents", Text, nullable=False),  # with spaces between them
 )
 
 # What each runner last offered.
@@ -80,6 +93,8 @@ pulls = Table(
     Column("seen_s", Double, nullable=False),  # when the fingerprint last changed
     Column("read_s", Double, nullable=False),
     Column("comment", BigInteger),  # GitHub's id of gate's comment
+    Column("title", Text, nullable=False, server_default=""),
+    Column("author", Text, nullable=False, server_default=""),
 )
 
 # A commit that needs a verdict: the head of a pull request, of main, or of a merge queue's entry.
@@ -109,7 +124,7 @@ jobs = Table(
     Column("repository", ForeignKey("repositories.name"), nullable=False),
     Column("target", ForeignKey("targets.number"), index=True),  # a bisection needs none
     Column("pr", Integer),
-    Column("kind", String(16), nullable=False),  # compare, run or bisect
+    Column("kind", String(16), nullable=False),  # compare, run, bisect or drift
     Column("head", ShortLabelColumn, nullable=False),
     Column("fork", Boolean, nullable=False),
     Column("order", JSON, nullable=False),  # the JobSpec
@@ -133,6 +148,7 @@ jobs = Table(
     Column("bisection", JSON(none_as_null=True)),
     Column("error", Text, nullable=False),
     Column("stop_reason", String(16)),  # of a job that was cancelled or expired
+    Column("exit_code", Integer),  # of its run, as it was when the job ended
     Index(None, "state", "rig", "number"),
     Index(None, "repository", "pr"),
 )
@@ -156,7 +172,7 @@ cases = Table(
     "cases",
     metadata,
     Column("repository", ForeignKey("repositories.name"), primary_key=True),
-    Column("name", LabelColumn, primary_key=True),
+    Column("name", LabelColumn, primary_key=True),  # RUN/FILE, or FILE alone if no run is known
     Column("content", LargeBinary, nullable=False),
 )
 

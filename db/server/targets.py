@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, insert, select, true, update
+from sqlalchemy import ColumnElement, Connection, func, insert, select, true, update
 
 from gate.db.server.tables import Now, targets
 
@@ -54,6 +54,21 @@ def of_pull(connection: Connection, repository: str, pr: int) -> list[Target]:
 def newest_of_pull(connection: Connection, repository: str, pr: int) -> list[Target]:
     """The pull request's target that is not superseded. The list has one or none."""
     return [target for target in of_pull(connection, repository, pr) if target.state != "superseded"]
+
+
+def newest_of_pulls(connection: Connection, repository: str, *, limit: int) -> list[Target]:
+    """One for each of the newest pull requests."""
+    numbers = select(targets.c.number).where(
+        targets.c.repository == repository, targets.c.pr.is_not(None), targets.c.state != "superseded"
+    )
+    open_first = numbers.order_by(targets.c.state == "closed", targets.c.pr.desc())
+    return _where(connection, targets.c.number.in_(open_first.limit(limit)))
+
+
+def first_seen_s(connection: Connection, repository: str) -> float | None:
+    query = select(func.min(targets.c.created_s)).where(targets.c.repository == repository)
+    first_s: float | None = connection.scalar(query)
+    return first_s
 
 
 def put(

@@ -14,7 +14,7 @@ from sqlalchemy import ColumnElement, Connection, and_, delete, func, insert, or
 
 from gate.db.server.tables import Now, deliveries, insert_new, storable_text, tasks, turns
 
-TaskKind = Literal["poll", "pull", "main", "queue", "rerun", "plan", "retest", "publish"]
+TaskKind = Literal["poll", "pull", "main", "history", "queue", "rerun", "plan", "retest", "publish"]
 REMEMBER_DELIVERIES_S = 8 * 24 * 3600  # GitHub can send one again for 7 days at most
 MAX_MERGED = 10_000
 

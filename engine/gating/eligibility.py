@@ -21,7 +21,7 @@ from gate.engine.text import PLACEHOLDER
 
 StackFilter = Callable[[Stack], bool]
 Exclusion = Literal[
-    "other_commit", "reported", "dirty", "bundled", "calibration", "not_compared", "other_base"
+    "other_commit", "reported", "dirty", "bundled", "calibration", "drift", "not_compared", "other_base"
 ]
 WHY_EXCLUDED: dict[Exclusion, str] = {
     "other_commit": "it tested another commit",
@@ -29,6 +29,7 @@ WHY_EXCLUDED: dict[Exclusion, str] = {
     "dirty": "it tested uncommitted changes",
     "bundled": "it tested gate's own kernels, and not the project's",
     "calibration": "it is a calibration",
+    "drift": "it is from `gate drift`",
     "not_compared": "it is from `gate run`, and a pull request needs `gate compare`",
     "other_base": "it was not compared with its merge base on the base branch",
 }
@@ -45,6 +46,7 @@ def exclusion_reason(
         "dirty": run.dirty,
         "bundled": run.bundled,
         "calibration": comparison is not None and comparison.calibration,
+        "drift": run.drift is not None,
         "not_compared": is_change and comparison is None,
         "other_base": comparison is not None and comparison.base_commit in other_bases,
     }

@@ -19,7 +19,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field
 
 from gate.engine.errors import UsageError
-from gate.engine.gating.policy import CardRequirement
+from gate.engine.gating.policy import CardRequirement, DriftPolicy
 from gate.engine.hardware import cards
 from gate.engine.records import Record, Run, Stack
 from gate.engine.text import listed
@@ -111,11 +111,12 @@ class Offer(Record):
 class JobSpec(Record):
     """A job's description. `gate job` turns it into a result, on a runner, under Slurm or by hand."""
 
-    kind: Literal["compare", "run", "bisect"]
+    kind: Literal["compare", "run", "bisect", "drift"]
     repository: RepositoryName
     folder: Folder = ""  # the project's folder, from the top of the repository
     head: CommitHash  # the commit to test; for a bisection, the bad one
     base: CommitHash | None = None  # the tip of the base branch; for a bisection, the good one
+    drift: DriftPolicy = DriftPolicy()  # how a drift job chooses its base, if it has none
     event: Literal["pr", "main", "branch"] = "pr"  # a merge queue's commit is a branch's
     pr: int | None = None
     fork: bool = False

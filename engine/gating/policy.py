@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from gate.engine.benchmark.ratios import RatioRange
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import UNIDENTIFIED, parse_range
 from gate.engine.records import BUILD, Record, Run, Stack
@@ -29,6 +30,24 @@ class CardRequirement(Record):
         return not self.driver or parse_range(self.driver).contains(stack.driver_family, stack.driver_version)
 
 
+class DriftPolicy(Record):
+    """`[drift]` in gate.toml."""
+
+    anchor: str = ""
+    tags: str = "*[0-9]*"
+    days: int = 30
+    every_days: int = 7
+
+
+class Reporting(Record):
+    """The part of gate.toml that pages and scheduled jobs read."""
+
+    ratios: list[RatioRange] = []
+    stale_after_days: int = 90
+    stale_after_commits: int | None = None
+    drift: DriftPolicy = DriftPolicy()
+
+
 class Policy(Record):
     """The part of the base branch's gate.toml that a commit's check reads."""
 
@@ -40,11 +59,12 @@ class Policy(Record):
     settings_digest: str | None = ""  # of the settings that a comparison must use; None if any will do
     problems: list[str] = []  # why it cannot be read
     accepted: list[str] = []  # for a merge queue's commit: what its pull requests had accepted
+    reporting: Reporting = Reporting()
 
     @property
     def requirements(self) -> "Policy":
         """The policy without the fields that require nothing of a commit."""
-        return self.model_copy(update={"wanted": [], "accepted": []})
+        return self.model_copy(update={"wanted": [], "accepted": [], "reporting": Reporting()})
 
 
 def _is_card(stack: Stack, name: str) -> bool:

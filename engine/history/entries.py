@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, Protocol
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import UNIDENTIFIED
 from gate.engine.history.summary import OutcomeSummary, SetupSummary
-from gate.engine.history.timeline import Revision
+from gate.engine.history.timeline import Revision, SeenCode
 from gate.engine.records import BUILD, Result
 from gate.engine.records.base import GapKind
 from gate.engine.records.benchmark import Benchmark
@@ -117,8 +117,13 @@ class Details(Protocol):
     def failures(self, entries: Iterable[Entry]) -> Mapping[tuple[int | None, str], Result]:
         """By the entry's device and the test."""
 
-    def benchmarks(self, entries: Iterable[Entry]) -> Mapping[int | None, list[Benchmark]]:
-        """By the entry's device, and without their samples."""
+    def benchmarks(
+        self, entries: Iterable[Entry], name: str | None = None
+    ) -> Mapping[int | None, list[Benchmark]]:
+        """By the entry's device, and without their samples. With `name`, only that benchmark."""
+
+    def base_commits(self, entries: Iterable[Entry]) -> Mapping[str, str]:
+        """By the entry's run, if that is a comparison."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +132,11 @@ class History:
     configs: dict[ConfigKey, list[Entry]]
     details: Details
     names: CardNames
+    codes: Sequence[tuple[SeenCode, Revision]] = ()  # all that was tested, on any card
+
+    def newest_on_main(self) -> Revision | None:
+        on_main = (r for _, r in self.codes if r.project == self.project and not (r.line or r.bundled))
+        return max(on_main, key=attrgetter("rank"), default=None)
 
 
 def on_line(entries: Iterable[Entry], line: str = "") -> list[Entry]:

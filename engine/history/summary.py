@@ -156,6 +156,8 @@ def code_of(run: Run) -> CodeSummary:
 
 def summaries_of(run: Run, *, calibration: bool = False) -> Iterator[RunSummary]:
     """Pass `calibration` for the base run of a calibration, which does not record that itself."""
+    if run.drift:  # it tests nothing, and its verdicts are not about its own commit
+        return
     calibration = calibration or bool(run.comparison and run.comparison.calibration)
     # What was reused or left out was not tested here, so it must not look like news of the card.
     old = {result.device for result in run.results if result.reused or result.unaffected}

@@ -54,6 +54,7 @@ class Support(Record):
     hardware_checks: list[SupportRow]  # of gate's bundled kernels
     wanted: list[WantedCard]
     broken_build: str = ""  # the newest commit that was tried, if it does not build
+    site_url: str = ""  # where the project's pages are published
 
 
 def support(

@@ -21,11 +21,12 @@ class Commit:
 
 @dataclass(frozen=True)
 class Ancestry:
-    """The git history of the local repository. Outside one, it is empty."""
+    """A repository's git history, from a clone or from the server. Without either, it is empty."""
 
     repository: str = ""
     commits: dict[str, Commit] = field(default_factory=dict)  # parents before their children
     tips: list[str] = field(default_factory=list)  # of the main branch: here, and on the remote
+    pulls: dict[str, int] = field(default_factory=dict)  # the pull request of each commit that has headed one
 
 
 @dataclass(eq=False, slots=True)
@@ -58,7 +59,9 @@ class SeenCode(NamedTuple):
     last_run_s: float
 
 
-def order_revisions(codes: Mapping[int, SeenCode], ancestry: Ancestry, project: str) -> dict[int, Revision]:
+def order_revisions(
+    codes: Mapping[int, SeenCode], ancestry: Ancestry, project: str, *, first_rank: int = 0
+) -> dict[int, Revision]:
     """The revision of each key. Ranks go by git ancestry, else by time, else by key (storage order)."""
     resolver = _Resolver([seen.code for seen in codes.values()], ancestry, project)
     revisions = {number: resolver.revision(codes[number]) for number in sorted(codes)}
@@ -66,7 +69,7 @@ def order_revisions(codes: Mapping[int, SeenCode], ancestry: Ancestry, project: 
     order = {commit: index for index, commit in enumerate(ancestry.commits)}
     _order_versions([revision for revision in distinct if revision.bundled])
     distinct.sort(key=lambda r: (r.time_s, _version(r), order.get(r.commit or "", len(order))))
-    for rank, revision in enumerate(distinct):
+    for rank, revision in enumerate(distinct, first_rank):
         revision.rank = rank
     _trace_ancestry([r for r in distinct if r.commit in order and r.line != UNCOMMITTED], ancestry)
     return revisions
@@ -78,13 +81,14 @@ class _Resolver:
     def __init__(self, codes: list[CodeSummary], ancestry: Ancestry, project: str) -> None:
         self._ancestry, self._project = ancestry, project
         named = {code.commit.lower() for code in codes if code.commit}
-        spellings = sorted({*ancestry.commits, *named})
+        spellings = sorted({*ancestry.commits, *ancestry.pulls, *named})
         self._hashes = {commit: _longest(commit, spellings) for commit in named}
         self._merged = _reached(ancestry, first_parents=False)
         self._main_line = _reached(ancestry, first_parents=True)
         self._times = _times(ancestry)
         self._revisions: dict[object, Revision] = {}
         self._lines = {self._full(c): _line(c) for c in codes if c.commit and _line(c)}
+        self._lines.update((commit, f"PR {number}") for commit, number in ancestry.pulls.items())
         # Which commit of the main branch has each tree.
         on_main = [c for c in codes if c.tree and not (c.edits or c.bundled) and self._is_main(c)]
         on_main.sort(key=lambda c: (c.committed_at.timestamp() if c.committed_at else 0, c.commit))
@@ -136,7 +140,10 @@ class _Resolver:
 
     def _project_of(self, code: CodeSummary) -> str:
         """A fork's run counts for this project if this repository has its commit."""
-        ours = not code.repository or self._full(code) in self._ancestry.commits
+        ours = (
+            code.repository.lower() in ("", self._project.lower())
+            or self._full(code) in self._ancestry.commits
+        )
         return self._project if ours else code.repository
 
     def _full(self, code: CodeSummary) -> str | None:

@@ -11,7 +11,7 @@ from gate.engine.history.entries import ConfigKey, Entry, History, in_order, on_
 from gate.engine.history.status import CodeVersion, moment, version_of
 from gate.engine.history.timeline import Revision
 from gate.engine.records import Record, Stack
-from gate.engine.records.benchmark import STEADY_CLOCK, Benchmark, Direction, Verdict
+from gate.engine.records.benchmark import STEADY_CLOCK, Benchmark, Direction, Range, Verdict
 
 MAX_RUNS = 60  # of each backend, suite and source
 MAX_ENTRIES = 30  # of each configuration, for ratios
@@ -27,7 +27,9 @@ class TrendPoint(Record):
     code: CodeVersion
     run_at: datetime
     driver: str
+    setting: list[str] = []
     value: float
+    interval: Range | None = None  # of the value: from its change against a baseline, else its spread
     change: float | None = None
     since: str = ""  # the code with which it is compared
     verdict: Verdict | None = None  # only of a comparison that gate measured
@@ -49,19 +51,27 @@ class Trend(Record):
     readings: list[TrendPoint]  # oldest first
 
 
-def trends(history: History, *, until: int | None = None) -> list[Trend]:
-    """`history` is one card's. `until` is the rank of the last code to include."""
-    timed = list(_recent(history, until))
-    benchmarks = history.details.benchmarks(entry for _, entry in timed)
-    versions = {entry.revision: version_of(entry.revision) for _, entry in timed}
+def trends(
+    history: History, *, until: int | None = None, name: str | None = None, most: int = MAX_RUNS
+) -> list[Trend]:
+    """`history` is one card's. `until` is the rank of the last code to include. `name` picks one."""
+    timed, baselines = _recent(history, until, most)
+    benchmarks = history.details.benchmarks((entry for _, entry in timed), name)
+    versions = {revision: version_of(revision) for revision in {entry.revision for _, entry in timed}}
     series: dict[tuple[object, ...], tuple[ConfigKey, list[RecordedBenchmark]]] = {}
     for config, entry in timed:
-        for bench in benchmarks[entry.device]:
+        recorded = benchmarks[entry.device]
+        for bench in map(_baseline_of, recorded) if entry.device in baselines else recorded:
             if bench.value is not None and bench.outcome == "pass" and not bench.control:
                 scope = (config.bundled, config.project, config.backend, config.source)
                 key = (*scope, bench.name, bench.unit, bench.better)
                 series.setdefault(key, (config, []))[1].append((entry, bench))
     return [_trend(*series[key], versions) for key in sorted(series)]
+
+
+def _baseline_of(bench: Benchmark) -> Benchmark:
+    kept = {"name", "device", "unit", "better", "control", "clock_mhz"}
+    return Benchmark(**bench.model_dump(include=kept), value=bench.base_value)
 
 
 def _trend(
@@ -72,17 +82,40 @@ def _trend(
     return Trend(**config._asdict(), name=bench.name, unit=bench.unit, better=bench.better, readings=readings)
 
 
-def _recent(history: History, until: int | None) -> Iterator[tuple[ConfigKey, Entry]]:
+def _recent(
+    history: History, until: int | None, most: int
+) -> tuple[list[tuple[ConfigKey, Entry]], set[int | None]]:
+    """The newest timed entries on main, oldest first, and the devices of those that stand for a baseline."""
     lines: dict[object, list[Entry]] = {}
     configs: dict[int | None, ConfigKey] = {}
+    baselines: set[int | None] = set()
     for config, entries in history.configs.items():
-        for entry in on_line(entries):
-            if entry.summary.timed and (until is None or entry.revision.rank <= until):
+        timed = [entry for entry in entries if entry.summary.timed]
+        at_bases = _at_their_bases(history, timed, most)
+        baselines.update(entry.device for entry in at_bases)
+        for entry in (*on_line(timed), *at_bases):
+            if until is None or entry.revision.rank <= until:
                 key = (config.project, config.backend, config.source, entry.setup.suite)
                 lines.setdefault(key, []).append(entry)
                 configs[entry.device] = config
-    recent = in_order(entry for entries in lines.values() for entry in in_order(entries)[-MAX_RUNS:])
-    return ((configs[entry.device], entry) for entry in recent)
+    recent = in_order(entry for entries in lines.values() for entry in in_order(entries)[-most:])
+    return [(configs[entry.device], entry) for entry in recent], baselines
+
+
+def _at_their_bases(history: History, timed: Sequence[Entry], most: int) -> list[Entry]:
+    """A push to main is tested and not timed, so most of main's values are the baselines of pull requests."""
+    changes = [entry for entry in timed if entry.revision.line and entry.setup.source == "measured"][-most:]
+    if not changes:
+        return []
+    bases = history.details.base_commits(changes)
+    on_main = {(r.project, r.commit): r for _, r in history.codes if not (r.line or r.bundled)}
+    moved = {
+        (base, id(entry.setup)): entry._replace(revision=base)
+        for entry in changes
+        if (base := on_main.get((entry.revision.project, bases.get(entry.run, ""))))
+    }
+    measured = {(entry.revision, id(entry.setup)) for entry in timed}
+    return [entry for key, entry in moved.items() if key not in measured]
 
 
 def _point(
@@ -106,7 +139,9 @@ def _point(
         code=versions[entry.revision],
         run_at=moment(entry.started_s),
         driver=entry.setup.stack.driver,
+        setting=[f"{name}={text}" for name, text in sorted(entry.setup.stack.env.items())],
         value=value,
+        interval=_interval(bench),
         change=change,
         since=since,
         verdict=verdict,
@@ -116,6 +151,13 @@ def _point(
         accepted=bench.accepted,
         note=bench.note,
     )
+
+
+def _interval(bench: Benchmark) -> Range | None:
+    if not (bench.interval and bench.base_value):
+        return bench.spread
+    low, high = (bench.base_value * (1 + end) for end in bench.interval)
+    return (low, high) if isfinite(low) and isfinite(high) else None
 
 
 def _changed(before: RecordedBenchmark, after: RecordedBenchmark) -> list[str]:

@@ -71,6 +71,11 @@ class Benchmark(Record):
         return (self.change or 0.0) * (1 if self.better == "lower" else -1)
 
     @property
+    def slowdown(self) -> float:
+        """How much longer the same work takes: 0.05 is 5%."""
+        return self._slowdown(self.change or 0.0)
+
+    @property
     def is_new(self) -> bool:
         """Whether only the head has a value."""
         return self.value is not None and self.base_value is None

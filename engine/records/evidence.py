@@ -7,7 +7,7 @@ A run with a failure exits 1. Otherwise, one with a gap has no answer and exits 
 2. no test ended in an error;
 3. for `gate compile`, something was compiled (the other steps do not apply to it);
 4. every required backend was tested;
-5. for `gate compare`, every test and benchmark is accounted for;
+5. for `gate compare` and `gate drift`, every test and benchmark is accounted for;
 6. something of the project's own was judged or timed, unless the change cannot affect it.
 """
 
@@ -37,6 +37,9 @@ def gaps_of(run: "Run") -> list[Gap]:
         if run.complete and not run.failed_build:
             gaps += _test_gaps(run, run.comparison)
             gaps += _timing_gaps(run, run.comparison)
+    if run.drift:
+        gaps += run.drift.gaps
+        gaps += _timing_gaps(run, Comparison(base_commit=run.drift.anchor, gaps=run.drift.gaps))
     if run.judged_only_the_placeholder:
         message = "only the placeholder from `gate init` was tested: declare your kernels in gate_suite.py"
         gaps.append(Gap(kind="placeholder", message=message))

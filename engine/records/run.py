@@ -16,6 +16,7 @@ from gate.engine.records import evidence
 from gate.engine.records.base import BUILD, FAILING, JUDGED, Gap, Outcome, Record
 from gate.engine.records.benchmark import CONTROL, DECIDED, Benchmark, Ratio
 from gate.engine.records.comparison import Change, Comparison
+from gate.engine.records.drift import Drift
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER, masked_variable
 
@@ -255,6 +256,7 @@ class Run(Code):
     compilations: list[Compilation] = []  # from `gate compile`, and from a build's reports of registers
     benchmarks: list[Benchmark] = []  # from `gate compare`, or imported
     comparison: Comparison | None = None  # from `gate compare`
+    drift: Drift | None = None  # from `gate drift`
     base: "Run | None" = None  # the run of a comparison's base
 
     @model_validator(mode="before")
@@ -343,6 +345,8 @@ class Run(Code):
         """Whether anything failed. In a comparison, only what the change is to blame for counts."""
         if self.comparison:
             return any(finding.blocking for finding in self._findings)
+        if self.drift:
+            return any(benchmark.blocking for benchmark in self.benchmarks)
         compile_errors = any(compilation.status == "compile_error" for compilation in self.compilations)
         return compile_errors or any(result.outcome in FAILING for result in self.results)
 

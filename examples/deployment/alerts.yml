@@ -20,3 +20,7 @@ groups:
         expr: gate_oldest_queued_seconds > 4 * 3600
         annotations:
           summary: "A job of {{ $labels.repository }} has waited for four hours."
+      - alert: GateMainDrifts
+        expr: gate_drifting_benchmarks > 0
+        annotations:
+          summary: "The main branch of {{ $labels.repository }} is slower than its last release."

@@ -111,8 +111,13 @@ class Trigger:
 
     target: CheckTarget
     pulls: tuple[PullRequest, ...] = ()  # as they are now; in a merge queue, all that the commit holds
-    request: Literal["", "ok", "accept", "calibrate", "recheck"] = ""
+    request: Literal["", "ok", "accept", "calibrate", "drift", "recheck"] = ""
     before: str = ""  # the branch's commit before a push, if it is known
+
+    @property
+    def only_measures(self) -> bool:
+        """Whether it is about no commit's check."""
+        return self.request in ("calibrate", "drift")
 
     @property
     def is_current(self) -> bool:
@@ -235,7 +240,12 @@ def _workflow_dispatch(github: GitHub, repository: str, payload: Any) -> Trigger
     return Trigger(target, request="calibrate")
 
 
+def _schedule(github: GitHub, repository: str, payload: Any) -> Trigger:
+    return replace(_workflow_dispatch(github, repository, payload), request="drift")
+
+
 _READERS = {
+    "schedule": _schedule,
     "workflow_run": _workflow_run,
     "pull_request": _pull_request,
     "pull_request_target": _pull_request,

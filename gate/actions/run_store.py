@@ -6,10 +6,12 @@ with no parent, whose files are named STACKS-TIME-COMMIT-WORKFLOW_RUN-RUNNER.DIG
 
 import gzip
 import hashlib
+import re
 import uuid
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from gate.engine.records import Run
 from gate.runners.system.git import run_git
 
 MAX_RUNS_PER_STACK = 50
+MAX_PULLS = 100  # whose runs a site shows
 PUSH_ATTEMPTS = 5
 _IDENTITY = ("user.name=gate", "user.email=gate@invalid")
 
@@ -99,8 +102,15 @@ class GitRefRunStore:
         self._git("fetch", "--quiet", "--no-tags", "origin", f"{self.ref}:{temporary}")
         commit = self._git("rev-parse", temporary).decode().strip()
         self._git("update-ref", "-d", temporary)
+        return commit, self._files(commit)
+
+    def _files(self, commit: str) -> dict[str, str]:
         rows = map(str.split, self._git("ls-tree", "--full-tree", commit).decode().splitlines())
-        return commit, {name: blob for _, _, blob, name in rows}
+        return {name: blob for _, _, blob, name in rows}
+
+    def read_fetched(self, commit: str) -> list[StoredRun]:
+        """The runs in one of the ref's commits, which the clone has already."""
+        return [self._load(name, blob) for name, blob in self._files(commit).items()]
 
     def _replace(self, old: str, files: dict[str, str]) -> None:
         listing = "".join(f"100644 blob {blob}\t{name}\n" for name, blob in files.items())
@@ -141,6 +151,28 @@ def newest_commit(clone: Path, target: CheckTarget) -> str | None:
 
 def calibrations(clone: Path) -> GitRefRunStore:
     return GitRefRunStore(clone, "refs/gate/calibration")
+
+
+def drifts(clone: Path) -> GitRefRunStore:
+    return GitRefRunStore(clone, "refs/gate/drift")
+
+
+def for_pages(clone: Path) -> Iterator[StoredRun]:
+    """The runs of main, of its drift checks and of the newest pull requests. One fetch brings them all."""
+    git = partial(run_git, clone, timeout_s=600)
+    wanted = ("refs/gate/main", drifts(clone).ref, "refs/gate/pr-*")
+    refs = [line.split()[1] for line in git("ls-remote", "origin", *wanted).decode().splitlines()]
+    numbers = {
+        ref: int(match[1]) for ref in refs if (match := re.fullmatch(r"refs/gate/pr-(\d{1,9})-\w+", ref))
+    }
+    chosen = [ref for ref in refs if ref in wanted] + sorted(numbers, key=numbers.__getitem__)[-MAX_PULLS:]
+    copies = {ref: f"refs/gate-fetched/{uuid.uuid4().hex}" for ref in chosen}
+    if copies:
+        git("fetch", "--quiet", "--no-tags", "origin", *(f"{ref}:{copy}" for ref, copy in copies.items()))
+    commits = {ref: git("rev-parse", copy).decode().strip() for ref, copy in copies.items()}
+    git("update-ref", "--stdin", stdin="".join(f"delete {copy}\n" for copy in copies.values()).encode())
+    for ref, commit in commits.items():
+        yield from GitRefRunStore(clone, ref).read_fetched(commit)
 
 
 def margins(clone: Path) -> dict[str, dict[str, float]]:

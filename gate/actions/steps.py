@@ -110,13 +110,17 @@ class Publisher:
     def plan(self) -> dict[str, object]:
         """Post a pending check, and return the workflow's outputs."""
         target, request, rules = self.target, self.trigger.request, self.rules()
-        wanted = self.trigger.is_current
-        if wanted and request not in ("accept", "calibrate"):
+        wanted = self.trigger.is_current and (
+            request != "drift" or rules.policy.reporting.drift.every_days > 0
+        )
+        if wanted and request != "accept" and not self.trigger.only_measures:
             names = self.labels.all or [""]
             jobs = [PendingJob("waiting", name=name) for name in names]
             waiting = [RunnerStatus(job.name, "optional", jobs=[job]) for job in jobs]
             self._post_verdict(self._evaluate(rules, waiting), rules, [])
-        margins = run_store.margins(self.clone) if self.clone and target.is_change else {}
+        margins = (
+            run_store.margins(self.clone) if self.clone and (target.is_change or request == "drift") else {}
+        )
         return {
             "test": wanted and rules.approved and request != "accept",
             "publish": wanted and rules.approved,
@@ -127,6 +131,7 @@ class Publisher:
             "main": target.event == "main",
             "group": f"pr-{target.pr}" if target.pr else target.commit,
             "calibrate": request == "calibrate",
+            "drift": request == "drift",
             "margins": json.dumps(margins, separators=(",", ":")),
         }
 

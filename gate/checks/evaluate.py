@@ -62,6 +62,7 @@ def policy_of(config: Config, folder: str) -> Policy:
         wanted=config.cards.wanted,
         cards=config.compare.cards,
         settings_digest=config.policy_digest,
+        reporting=config.reporting,
     )
 
 

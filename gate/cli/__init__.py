@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from gate.cli import admin, bisect, compare, import_, init, publish, report, run, runner, serve
+from gate.cli import admin, bisect, compare, import_, init, publish, report, run, runner, serve, site
 from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.text import masked
 
@@ -29,6 +29,7 @@ for command in (
     run.replay,
     compare.compare,
     compare.calibrate,
+    compare.drift,
     run.merge,
     run.compile,
     run.devices,
@@ -40,6 +41,7 @@ for command in (
     app.command()(command)
 app.command("import")(import_.import_)
 app.command()(report.supported)
+app.command()(site.site)
 app.command()(runner.runner)
 app.command()(runner.job)
 app.add_typer(bisect.app, name="bisect")

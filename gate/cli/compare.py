@@ -1,4 +1,4 @@
-"""`gate compare` and `gate calibrate`."""
+"""`gate compare`, `gate calibrate` and `gate drift`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +30,21 @@ GgmlBuildOption = Annotated[
     Path | None,
     typer.Option("--ggml", metavar="DIR", help="Test the libggml that the build steps leave in this folder."),
 ]
+CardsOption = Annotated[
+    int | None,
+    typer.Option(
+        "--cards",
+        min=1,
+        metavar="N",
+        help="The number of cards that test this change. They share its false alarm rate.",
+    ),
+]
+MarginsOption = Annotated[
+    str,
+    typer.Option(
+        "--margins", metavar="JSON", help="Calibrated margins by card and benchmark, from `gate plan`."
+    ),
+]
 
 
 def compare(
@@ -56,20 +71,11 @@ def compare(
             help="Accept lost speed, accuracy and tests that match, as for -k, in HEAD only. Repeatable.",
         ),
     ] = None,
-    cards: Annotated[
-        int | None,
-        typer.Option(
-            min=1,
-            metavar="N",
-            help="The number of cards that test this change. They share its false alarm rate.",
-        ),
-    ] = None,
+    cards: CardsOption = None,
     exact: Annotated[
         bool, typer.Option("--exact", help="Use BASE itself, not its merge base with HEAD.")
     ] = False,
-    margins: Annotated[
-        str, typer.Option(metavar="JSON", help="Calibrated margins by card and benchmark, from `gate plan`.")
-    ] = "",
+    margins: MarginsOption = "",
     ggml: GgmlBuildOption = None,
     model: Annotated[
         Path | None,
@@ -136,6 +142,64 @@ def calibrate(
     _run(request, json=json, format=format, db=db, env=env)
 
 
+def drift(
+    head: Annotated[
+        str, typer.Argument(metavar="[HEAD]", help="The newest commit of the main branch.")
+    ] = "HEAD",
+    anchor: Annotated[
+        str | None, typer.Option(metavar="REV", help="The older commit. Default: the last release.")
+    ] = None,
+    backend: common.Backends = None,
+    selection: common.SelectionOption = "",
+    profile: ProfileOption = "smoke",
+    json: common.RunFile = None,
+    format: FormatOption = "table",
+    cards: CardsOption = None,
+    margins: MarginsOption = "",
+    ggml: GgmlBuildOption = None,
+    db: common.DatabaseOption = None,
+    env: common.Env = None,
+    card: common.CardOption = None,
+) -> None:
+    """Find slowdowns that add up over many commits. It times a commit against the last release."""
+    from gate.db import queries
+    from gate.reports import document
+    from gate.reports import drift as drift_report
+    from gate.reports.progress import LogDisplay
+    from gate.runners.bisect.anchor import anchor_of
+    from gate.runners.bisect.drift import DriftRequest, check_drift
+    from gate.runners.checkout.worktrees import repository_of, resolve
+    from gate.runners.config.project import Project
+    from gate.runners.system.git import repository_name
+
+    empty(json)
+    _check_format(format)
+    project = Project.containing(Path.cwd())
+    repository, policy = repository_of(project.root), project.config.reporting.drift
+    head = resolve(repository, head)
+    request = DriftRequest(
+        job=working_tree_job(project, selection, backend, profile, 0, None, card),
+        anchor=anchor_of(repository, head, policy.model_copy(update={"anchor": anchor or policy.anchor})),
+        head=head,
+        cards=cards or 1,
+        ggml=common.ggml_inside(project.root, ggml),
+    )
+    with common.context_of(project, env) as context:
+        common.check_writable(json)
+        database = common.open_database(db, project.root)
+        calibrated = queries.margins(database, repository_name(project.root)) | _margins(margins)
+        display = LogDisplay(document.terminal(stderr=True))
+        record = check_drift(replace(request, margins=calibrated), context, display)
+        problems = keep(record, database, json, None)
+    problems += report(lambda: document.show(drift_report.document(record), format.lower()))
+    finish(record, problems)
+
+
+def _check_format(format: str) -> None:
+    if format.lower() not in FORMATS:
+        raise UsageError(unknown("format", format, FORMATS))
+
+
 def working_tree_job(
     project: "Project",
     selection: str,
@@ -200,8 +264,7 @@ def _run(
     from gate.runners.compare.compare import run_comparison
     from gate.runners.system.git import repository_name
 
-    if format.lower() not in FORMATS:
-        raise UsageError(unknown("format", format, FORMATS))
+    _check_format(format)
     origin, repository = request.origin, repository_name(request.origin.root)
     with common.context_of(origin, env) as context:
         common.check_writable(json)

@@ -1,6 +1,9 @@
 """`gate import`."""
 
+import re
 from collections import Counter
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +15,7 @@ from gate.engine.text import counted
 
 if TYPE_CHECKING:
     from gate.db.connection import Database
+    from gate.db.filing import Filing
     from gate.engine.records import Run
     from gate.runners.importer.read import Imported, ImportRefused
 
@@ -44,10 +48,15 @@ def import_(
     comment: Annotated[
         int | None, typer.Option(metavar="N", help="Read only this comment of `gh pr view --comments`.")
     ] = None,
+    repository: Annotated[
+        str | None,
+        typer.Option(metavar="OWNER/NAME", help="File the runs under this project. Default: the commit's."),
+    ] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what is read, and store nothing.")] = False,
     db: common.DatabaseOption = None,
 ) -> None:
     """Store results from elsewhere. It reads run files, CSV tables, and test and benchmark output."""
+    from gate.db.filing import file_runs
     from gate.runners.config.project import find_root
     from gate.runners.importer.read import ImportRefused, read_input
     from gate.runners.importer.records import ImportOptions
@@ -56,6 +65,7 @@ def import_(
     root = find_root(Path.cwd())
     values = {"card": card, "driver": driver, "backend": backend, "commit": commit, "date": date}
     options = ImportOptions(**{name: known(value) or None for name, value in values.items()})
+    filing = _filing(repository, root)
     database, refusals, inputs = None, 0, 0
     for imported in (item for path in files for item in read_input(path, options, root, comment=comment)):
         inputs += 1
@@ -67,12 +77,28 @@ def import_(
         else:
             database = database or common.open_database(db, root)
             try:
-                _show_stored(imported, _store(database, imported.runs))
+                new = _store(database, imported.runs)
+                _show_stored(imported, new, file_runs(database, imported.runs, filing))
             except UsageError as error:
                 refusals += 1
                 _show_refusal(ImportRefused(imported.source, str(error)))
     if refusals:
         raise UsageError(f"nothing was stored from {refusals:,} of {counted(inputs, 'input')}")
+
+
+def _filing(repository: str | None, root: Path) -> "Filing":
+    from gate.db.filing import Filing
+    from gate.engine.gating.jobs import OWNER_AND_NAME
+    from gate.runners.system.git import git, repository_name, top_level
+
+    @cache
+    def has(commit: str) -> bool:
+        is_hash = re.fullmatch("[0-9a-fA-F]{7,64}", commit)
+        return bool(is_hash and git(root, "rev-parse", "--verify", "--quiet", f"{commit}^{{commit}}"))
+
+    if repository is not None and not re.fullmatch(OWNER_AND_NAME, repository[:202]):
+        raise UsageError(f"--repository is {repository[:200]!r}; write it as OWNER/NAME")
+    return Filing(repository or "", repository_name(root) if top_level(root) else "", has)
 
 
 def _show_refusal(refused: "ImportRefused") -> None:
@@ -90,14 +116,16 @@ def _store(database: "Database", runs: list["Run"]) -> int:
     return store_all(database, [run for run in runs if run.id not in stored])
 
 
-def _show_stored(imported: "Imported", new: int) -> None:
+def _show_stored(imported: "Imported", new: int, filing_notes: list[str]) -> None:
     from gate.reports import document
 
     old = len(imported.runs) - new
+    imported = replace(imported, notes=[*imported.notes, *filing_notes[:10]])
     if new:
         _show(imported, f"stored {counted(new, 'run')}" + (f"; {old:,} already stored" if old else ""))
     else:
-        document.show_text(document.one_line(f"{_title(imported)}: already stored, so nothing changed"))
+        ending = f". {' '.join(filing_notes[:10])}" if filing_notes else ", so nothing changed"
+        document.show_text(document.one_line(f"{_title(imported)}: already stored{ending}"))
 
 
 def _title(imported: "Imported") -> str:

@@ -45,7 +45,7 @@ def plan(
 
     outputs: dict[str, object] = {"test": False, "publish": False}
     if publisher := _publisher(policy, wait, _labels(runners, optional_runners), keep=keep, replies=True):
-        if not publisher.target.is_change and publisher.trigger.request != "calibrate":
+        if not publisher.target.is_change and not publisher.trigger.only_measures:
             recheck_pull_requests(publisher)
         if publisher.trigger.request != "recheck":
             outputs = publisher.plan()
@@ -104,6 +104,8 @@ def publish(
         raise typer.Exit(ExitCode.NO_ANSWER)
     if publisher.trigger.request == "calibrate":
         _finish(*_store_calibrations(publisher, received))
+    if publisher.trigger.request == "drift":
+        _finish(*_store_drifts(publisher, received))
     if base and not publisher.covers_change(base, publisher.rules().base):
         raise InfrastructureError("the pull request's base has changed since these runs; test it again")
     if not (update := publisher.publish(received)):
@@ -211,6 +213,36 @@ def _store_calibrations(publisher: "Publisher", received: "ReceivedRuns") -> tup
     if not publisher.dry_run:
         run_store.calibrations(publisher.clone).add(runs)
     return f"Stored {counted(len(runs), 'calibration')}.", ExitCode.GOOD if runs else ExitCode.NO_ANSWER
+
+
+def _store_drifts(publisher: "Publisher", received: "ReceivedRuns") -> tuple[str, "ExitCode"]:
+    """The job fails if main has drifted, and GitHub then tells whoever set the schedule."""
+    from gate.actions import run_store
+    from gate.actions.run_files import stamped
+    from gate.engine.records import ExitCode
+    from gate.reports import document, drift
+
+    target, labels = publisher.target, publisher.labels
+    runs = [
+        run_store.StoredRun(stamped(run, target), publisher.workflow.run_id, run_store.key_of(runner))
+        for runner, received_runs in received.runs.items()
+        for run in received_runs
+        if run.drift
+    ]
+    if publisher.clone and not publisher.dry_run:
+        run_store.drifts(publisher.clone).add(runs)
+    awaited = [labels.after] if labels.after else labels.listed
+    silent = [label for label in awaited if run_store.key_of(label) not in {stored.runner for stored in runs}]
+    sections = [section for stored in runs for section in drift.document(stored.run)]
+    sections += [document.Section(f"NO ANSWER: no drift check has come from {label}") for label in silent]
+    publisher.workflow.append("GITHUB_STEP_SUMMARY", text := document.render(sections, "markdown"))
+    if any(stored.run.failed for stored in runs):
+        return text, ExitCode.FAILED
+    # One machine may lack the backends that another has. A project may have nothing to time at all.
+    gaps = {gap.kind for stored in runs for gap in stored.run.gaps}
+    has_answer = labels.after or gaps == {"nothing_tested"} or any(not stored.run.gaps for stored in runs)
+    is_open = silent or gaps - {"nothing_tested", "backend_untested"}
+    return text, ExitCode.GOOD if has_answer and not is_open else ExitCode.NO_ANSWER
 
 
 def _record_in_database(publisher: "Publisher", db: str | None) -> None:

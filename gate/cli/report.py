@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from gate.db.connection import Database
     from gate.engine.benchmark.ratios import RatioRange
     from gate.engine.history.support import Support
+    from gate.reports.document import Section
     from gate.runners.config.project import Project
 
 FORMATS = ("table", "markdown", "json", "html")
@@ -75,6 +76,8 @@ def report(
             rows = [row for card_report in data.cards for row in card_report.drivers]
             sections = card_document(data.cards, today)
         data = data.model_copy(update={"ratios": recorded_ratios(recorded, _ratio_ranges(root), prefix)})
+    if names is None and prefix is None:
+        sections += _drift_sections(database, recorded.project)
     if not rows:
         at_commit = f" at commit {commit}" if commit else ""
         for_cards = f" for {', '.join(names)}" if names else ""
@@ -85,6 +88,16 @@ def report(
         document.show([*sections, *ratio_sections(data.ratios, today)], format.lower())
     if all(row.kind == "compiled" for row in rows):
         raise InfrastructureError("the code was compiled, but nothing was tested")
+
+
+def _drift_sections(database: "Database", project: str) -> list["Section"]:
+    from gate.db.queries import latest_drifts, of_repository
+    from gate.reports import drift
+    from gate.reports.document import Section
+
+    with database.reading() as connection:
+        lines = list(map(drift.on_cards, latest_drifts(connection, of_repository(project))))
+    return [Section("Drift on the main branch", lines)] if lines else []
 
 
 def _ratio_ranges(root: Path) -> list["RatioRange"]:
@@ -202,7 +215,7 @@ def _support(project: "Project", repository: str | None, db: str | None) -> "Sup
         typer.echo(f"gate: other repositories are left out; pick one with --repository: {others}", err=True)
     if not (data.rows or data.hardware_checks):
         raise InfrastructureError("nothing is recorded for the main branch; `gate report` shows the rest")
-    return data
+    return data.model_copy(update={"site_url": project.config.site_url or ""})
 
 
 def _read(path: Path) -> bytes:

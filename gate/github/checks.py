@@ -86,6 +86,20 @@ def _last_status(transport: Transport, repository: str, commit: str) -> Any:
     return next((status for status in newest_first if status["context"].lower() == CHECK_NAME.lower()), None)
 
 
+def posted_check_run(transport: Transport, repository: str, commit: str, *, app: str) -> Check | None:
+    if not (last := _last_check_run(transport, repository, commit, app)):
+        return None
+    states = {conclusion: state for state, conclusion in _CONCLUSIONS.items()}
+    return Check(states.get(last["conclusion"], "pending"), last["output"]["title"] or "", "")
+
+
+def posted_status(transport: Transport, repository: str, commit: str) -> Check | None:
+    if not (last := _last_status(transport, repository, commit)):
+        return None
+    states = {status: state for state, status in _STATUSES.items()}
+    return Check(states.get(last["state"], "pending"), last["description"] or "", "")
+
+
 def check_run_passed(transport: Transport, repository: str, commit: str, *, app: str) -> bool | None:
     last = _last_check_run(transport, repository, commit, app)
     return last["conclusion"] == "success" if last else None

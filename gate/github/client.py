@@ -1,12 +1,24 @@
 """The GitHub client. Any method may raise a GitHubError. The `set_` methods are safe to repeat."""
 
 import base64
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import Any, Literal
 from urllib.parse import quote
 
+from gate.engine.history.timeline import Commit
 from gate.github import checks
-from gate.github.models import API_URL, COMMENT_MARKER, Comment, PullRequest, QueueEntry, Repository
+from gate.github.models import (
+    API_URL,
+    COMMENT_MARKER,
+    PAGE_SIZE,
+    Comment,
+    PullRequest,
+    QueueEntry,
+    Repository,
+    commit_of,
+)
 from gate.github.transport import (
     ActionsToken,
     App,
@@ -42,6 +54,20 @@ class GitHub:
     def _compare(self, repository: str, first: str, second: str, *, max_commits: int) -> Any:
         path = f"/compare/{quote(first)}...{quote(second)}"
         return self._transport.call("GET", repository, path, per_page=max_commits)
+
+    def history(self, repository: str, tip: str) -> Iterator[tuple[str, Commit]]:
+        """A commit and its ancestors, newest first. Each page is asked for when it is reached."""
+        return map(commit_of, self._transport.pages(repository, "/commits", sha=tip))
+
+    def commits_beyond(self, repository: str, tip: str, commit: str) -> dict[str, Commit]:
+        """What a commit has and the tip lacks. Empty if it is unknown, or has more than one page of those."""
+        try:
+            compared = self._compare(repository, tip, commit, max_commits=PAGE_SIZE)
+        except GitHubRefused as error:
+            if error.status not in (404, 422):
+                raise
+            return {}
+        return dict(map(commit_of, compared["commits"])) if compared["total_commits"] <= PAGE_SIZE else {}
 
     def same_change(self, repository: str, head: str, old_base: str, new_base: str) -> bool:
         """Whether the head brings the same commits to both bases, so that one comparison serves for both.
@@ -105,6 +131,11 @@ class GitHub:
         listed = self._transport.pages(repository, "/pulls", state="open", **order, **only)
         return list(map(PullRequest.of, listed))
 
+    def recent_pull_requests(self, repository: str) -> list[PullRequest]:
+        """Those that changed last, open or closed. It takes one request."""
+        listed = self._transport.pages(repository, "/pulls", state="all", sort="updated", direction="desc")
+        return list(map(PullRequest.of, islice(listed, PAGE_SIZE)))
+
     def pull_request(self, repository: str, number: int) -> PullRequest:
         return PullRequest.of(self._transport.call("GET", repository, f"/pulls/{number}"))
 
@@ -158,6 +189,12 @@ class GitHub:
         if isinstance(self._transport.credentials, App):
             return checks.check_run_passed(self._transport, repository, commit, app=self._app_slug())
         return checks.status_passed(self._transport, repository, commit)
+
+    def posted_check(self, repository: str, commit: str) -> checks.Check | None:
+        """The commit's check run or its status, without a summary."""
+        if isinstance(self._transport.credentials, App):
+            return checks.posted_check_run(self._transport, repository, commit, app=self._app_slug())
+        return checks.posted_status(self._transport, repository, commit)
 
     def set_comment(
         self,

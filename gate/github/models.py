@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any, Self
 
 from gate.engine.errors import UsageError
+from gate.engine.history.timeline import Commit
 
 API_URL = "https://api.github.com"
 API_VERSION = "2022-11-28"  # supported until 2028-03-10
@@ -30,10 +31,11 @@ class Repository:
     name: str  # owner/name
     default_branch: str
     private: bool
+    url: str = ""  # of its page
 
     @classmethod
     def of(cls, json: Any) -> Self:
-        return cls(json["full_name"], json["default_branch"], json["private"])
+        return cls(json["full_name"], json["default_branch"], json["private"], json["html_url"])
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class PullRequest:
     draft: bool
     state: str  # open or closed
     updated_at: datetime
+    title: str = ""
+    author: str = ""  # empty for a deleted account
 
     @classmethod
     def of(cls, json: Any) -> Self:
@@ -59,7 +63,18 @@ class PullRequest:
             draft=bool(json.get("draft")),
             state=json["state"],
             updated_at=datetime.fromisoformat(json["updated_at"]),
+            title=json["title"],
+            author=(json.get("user") or {}).get("login", ""),
         )
+
+
+def commit_of(json: Any) -> tuple[str, Commit]:
+    """A commit in a list, with its hash."""
+    details, parents = json["commit"], [parent["sha"] for parent in json["parents"]]
+    made = (details["committer"] or {}).get("date")
+    return json["sha"], Commit(
+        details["tree"]["sha"], datetime.fromisoformat(made).timestamp() if made else 0, parents
+    )
 
 
 def _is_from_a_fork(pull: Any) -> bool:

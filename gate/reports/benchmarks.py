@@ -7,12 +7,18 @@ from gate.engine.records import Run
 from gate.engine.records.benchmark import Benchmark, Ratio, Sweep
 from gate.engine.records.comparison import Resources
 from gate.engine.text import counted, listed
-from gate.reports.document import Coloured, Section, Table
+from gate.reports.document import Coloured, Link, Section, Table
 
 MAX_ROWS = 25
 MAX_GRID_COLUMNS, MAX_GRID_ROWS = 12, 40
 _MARKS = {"slower": " slower", "faster": " faster", "inconclusive": " ?", "same": ""}
 _TIME_UNITS = ((1, "s"), (1e-3, "ms"), (1e-6, "µs"))
+_LEGEND = [
+    Coloured.like("slower", "slower"),
+    Coloured.like("faster", "faster"),
+    "the same, within the noise",
+    Coloured.like("inconclusive", "? too noisy to tell"),
+]
 AxisLabel = TypeVar("AxisLabel")
 
 
@@ -50,6 +56,10 @@ def interval(benchmark: Benchmark) -> str:
     return " to ".join(map(percent, benchmark.interval or ()))
 
 
+def link(name: str) -> Link:
+    return Link.to(name, "benchmarks", name, like="")
+
+
 def cut_title(title: str, left_out: int) -> str:
     return f"{title} (and {left_out:,} more in the run file)" if left_out else title
 
@@ -57,7 +67,7 @@ def cut_title(title: str, left_out: int) -> str:
 def benchmark_table(title: str, benchmarks: Sequence[Benchmark], *, most: int = MAX_ROWS) -> Table:
     rows = [
         [
-            benchmark.name,
+            benchmark.name if benchmark.control else link(benchmark.name),
             benchmark.verdict or "",
             amount(benchmark.base_value, benchmark.unit),
             amount(benchmark.value, benchmark.unit),
@@ -78,16 +88,18 @@ def _remarks(benchmark: Benchmark) -> str:
     return "; ".join(remark for remark in remarks if remark)[:400]
 
 
-def sweep_sections(run: Run, sweeps: Sequence[Sweep]) -> Iterator[Section]:
+def sweep_sections(run: Run, sweeps: Sequence[Sweep], *, every: bool = False) -> Iterator[Section]:
+    """By default, only the sweeps in which something moved."""
     for sweep in sweeps:
         benchmarks = [benchmark for benchmark in run.benchmarks if benchmark.sweep == sweep.name]
         worst = next((benchmark for benchmark in benchmarks if benchmark.name == sweep.worst), None)
-        if worst and sweep.verdict in ("mixed", "slower", "faster"):
-            notes = [] if sweep.verdict == "faster" else [f"Worst: {worst.name}, {percent(worst.change)}"]
-            yield Section(f"{sweep.name}: {sweep.verdict}", notes, list(_grid(benchmarks)))
+        if worst and (every or sweep.verdict in ("mixed", "slower", "faster")):
+            is_worse = sweep.verdict in ("mixed", "slower")
+            notes = [f"Worst: {worst.name}, {percent(worst.change)}"] if is_worse else []
+            yield Section(f"{sweep.name}: {sweep.verdict.replace('_', ' ')}", notes, list(grid(benchmarks)))
 
 
-def _grid(benchmarks: list[Benchmark]) -> Iterator[Table]:
+def grid(benchmarks: list[Benchmark]) -> Iterator[Table]:
     """A sweep as a grid. Its columns are the batch sizes, or else the last axis that varies."""
     every = dict.fromkeys(axis for benchmark in benchmarks for axis in benchmark.axes)
     axes = [axis for axis in every if len({benchmark.axes.get(axis) for benchmark in benchmarks}) > 1]
@@ -103,7 +115,7 @@ def _grid(benchmarks: list[Benchmark]) -> Iterator[Table]:
     title = f"Change in {units.pop()}" if len(units) == 1 and all(units) else "Change"
     if cut := [counted(n, word) for n, word in ((more_rows, "row"), (more_columns, "column")) if n]:
         title += f" (without {listed(cut)}, in the run file)"
-    yield Table(title, [*down, *(f"{across} {column}" for column in columns)], body)
+    yield Table(title, [*down, *(f"{across} {column}" for column in columns)], body, legend=_LEGEND)
 
 
 def _shown_labels(labelled: list[tuple[AxisLabel, Benchmark]], most: int) -> tuple[list[AxisLabel], int]:
@@ -123,11 +135,9 @@ def _entry(benchmark: Benchmark | None) -> str:
     if benchmark.identical:
         return "identical"
     mark = _MARKS.get(benchmark.verdict or "")
-    return (
-        "no value"
-        if mark is None
-        else Coloured.like(benchmark.verdict or "", percent(benchmark.change) + mark)
-    )
+    if mark is None:
+        return "no value" if benchmark.value is None else "no baseline"
+    return Link.to(percent(benchmark.change) + mark, "benchmarks", benchmark.name, like=benchmark.verdict)
 
 
 def ratio_figure(value: float | None) -> str:

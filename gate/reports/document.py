@@ -1,10 +1,10 @@
-"""Sections, tables and plots, rendered for a terminal, Markdown or HTML. Outside text stays text in each."""
+"""Sections and tables, rendered for a terminal, Markdown or HTML. Outside text stays text in each."""
 
 import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import zip_longest
 from typing import TYPE_CHECKING
@@ -15,14 +15,10 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from gate.engine.text import masked
+from gate.reports.plots import LINE_COLOURS, Plot, draw
 
 if TYPE_CHECKING:
     import jinja2
-
-# A plot's size and the edges of its data area, in SVG units.
-WIDTH, HEIGHT = 360, 150
-LEFT, RIGHT, TOP, BOTTOM = 52, 350, 10, 126
-MIN_SPAN = 0.1  # of the values' size, so that noise does not look like a cliff
 
 LOG_WIDTH = 1000  # a log is not wrapped: its lines are searched and pasted
 _CONTROLS = r"\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff"  # beyond the first 32
@@ -30,37 +26,24 @@ _PLAIN_MARKDOWN = re.compile(
     r"(?!.*(?:www\.|GH-\d))(?:[A-Za-z0-9 ,;()'%=/+-]|(?<=\w)[_.]|:(?= |\d\d\b))*", re.I
 )
 _STYLES = {
-    **dict.fromkeys(("pass", "passed", "success"), "green"),
+    **dict.fromkeys(("pass", "passed", "success", "faster"), "green"),
     **dict.fromkeys(("fail", "failed", "failure", "crash", "timeout", "flaky", "slower"), "bold red"),
-    **dict.fromkeys(("error", "incomplete", "partial", "known_failure"), "yellow"),
+    **dict.fromkeys(
+        ("error", "incomplete", "partial", "known_failure", "inconclusive", "no_answer"), "yellow"
+    ),
 }
-
-
-@dataclass(frozen=True)
-class Mark:
-    step: int  # an index into the plot's steps
-    value: float
-    hint: str
-    alarming: bool = False
-
-
-@dataclass(frozen=True)
-class Plot:
-    title: str
-    caption: str
-    steps: list[str]  # evenly spaced along the x axis
-    lines: dict[str, list[Mark]]
 
 
 class Link(str):
     """A cell that names a record. A web page links it to that record's page; elsewhere it is plain text."""
 
     target: tuple[str, ...]  # such as ("commits", HASH)
+    status: str  # as in Coloured
 
     @classmethod
-    def to(cls, text: str, *target: str) -> "Link":
+    def to(cls, text: str, *target: str, like: str | None = None) -> "Link":
         link = cls(text)
-        link.target = target
+        link.target, link.status = target, status_of(text) if like is None else like
         return link
 
 
@@ -82,6 +65,7 @@ class Table:
     columns: list[str]
     rows: list[list[str]]
     if_empty: str = "None."
+    legend: Sequence[str] = ()  # only HTML shows it. It makes the table a grid, whose cells are filled
 
     def trimmed(self) -> "Table":
         """Without the columns that are blank in every row."""
@@ -91,7 +75,7 @@ class Table:
         columns, *rows = (
             [cell for n, cell in enumerate(row) if n not in dropped] for row in (self.columns, *self.rows)
         )
-        return Table(self.title, columns, rows, self.if_empty)
+        return replace(self, columns=columns, rows=rows)
 
 
 @dataclass(frozen=True)
@@ -107,9 +91,13 @@ def one_line(text: str) -> str:
     return re.sub(rf"[\x00-\x1f{_CONTROLS}]+", " ", masked(text)).strip()
 
 
+def status_of(cell: str) -> str:
+    return cell.status if isinstance(cell, Coloured | Link) else cell
+
+
 def _style_of(cell: str) -> str:
     """A cell is coloured if it is the value of an outcome or a verdict, or was given one."""
-    return _STYLES.get(cell.status if isinstance(cell, Coloured) else cell, "")
+    return _STYLES.get(status_of(cell), "")
 
 
 def styled(status: str, text: str | None = None) -> Text:
@@ -164,6 +152,7 @@ def environment(format: str) -> "jinja2.Environment":
     )
     templates.filters |= {"one_line": one_line, "draw": draw}
     templates.filters["colour"] = lambda cell: _style_of(cell).removeprefix("bold ")
+    templates.globals["line_colours"] = LINE_COLOURS
     return templates
 
 
@@ -279,34 +268,6 @@ def _show_in_terminal(console: Console, sections: list[Section]) -> None:
                 show_table(console, table)
             else:
                 console.print(one_line(table.if_empty))
-
-
-@dataclass(frozen=True)
-class Drawing:
-    """Where a plot's marks go. The HTML template turns it into inline SVG."""
-
-    ticks: list[tuple[float, str]]  # each height, with its value
-    lines: dict[str, list[tuple[float, float, Mark]]]
-    size: tuple[int, int] = (WIDTH, HEIGHT)
-    left: int = LEFT
-    right: int = RIGHT
-
-
-def draw(plot: Plot) -> Drawing:
-    values = [mark.value for marks in plot.lines.values() for mark in marks]
-    middle = min(values) / 2 + max(values) / 2
-    reach = max(max(values) - middle, abs(middle) * MIN_SPAN / 2) or 1.0
-
-    def x(step: int) -> float:
-        return round(LEFT + (RIGHT - LEFT) * step / max(1, len(plot.steps) - 1), 1)
-
-    def y(value: float) -> float:
-        return round((TOP + BOTTOM) / 2 - (BOTTOM - TOP) / 2 * ((value - middle) / reach), 1)
-
-    return Drawing(
-        [(y(value), rounded(value, digits=3)) for value in (middle - reach, middle, middle + reach)],
-        {name: [(x(m.step), y(m.value), m) for m in marks] for name, marks in plot.lines.items()},
-    )
 
 
 def rounded(value: float, *, digits: int = 5) -> str:

@@ -11,8 +11,10 @@ from gate.engine.history.trends import RecordedRatio, Trend, TrendPoint
 from gate.engine.records import Record
 from gate.engine.text import SOFTWARE_NOTE
 from gate.reports import benchmarks, text
-from gate.reports.document import Link, Mark, Plot, Section, Table, rounded
+from gate.reports.document import Link, Section, Table, rounded
 from gate.reports.matrix import variants_table
+from gate.reports.plots import Plot
+from gate.reports.trends import Line, lines_on, plot_of, steps_table
 
 MAX_VALUES = 5
 MAX_PLOTS = 100
@@ -49,6 +51,7 @@ def _scope(report: CardReport, label: str, bundled: bool, project: str, today: d
 
     rows = in_scope(report.drivers)
     timed = sorted(in_scope(report.benchmarks), key=lambda trend: (text.natural(trend.name), trend.backend))
+    lines = [lines_on(report.card, trend) for trend in timed if len(trend.readings) > 1]
     notes = [text.BUNDLED_NOTE] if bundled else []
     if rows[0].kind == "software":
         notes.append(SOFTWARE_NOTE)
@@ -58,6 +61,7 @@ def _scope(report: CardReport, label: str, bundled: bool, project: str, today: d
         _failures("Failures that are not on the main branch", in_scope(report.unmerged_failures)),
         variants_table(rows),
         _commits(_title("Commits", report.older_commits), in_scope(report.commits)),
+        steps_table([line for of_trend in lines for line in of_trend]).without([1]),
         *_trend_tables(timed, today),
     ]
     tables = [
@@ -67,8 +71,14 @@ def _scope(report: CardReport, label: str, bundled: bool, project: str, today: d
     ]
     subject = "hardware check" if bundled else project
     title = f"{label}: {subject}" if subject else label
-    plots = [_plot(trend) for trend in timed if len(trend.readings) > 1][:MAX_PLOTS]
-    return Section(title, notes, [table.trimmed() for table in tables], plots)
+    return Section(title, notes, [table.trimmed() for table in tables], list(map(_plot, lines[:MAX_PLOTS])))
+
+
+def _plot(lines: Sequence[Line]) -> Plot:
+    trend = lines[0].trend
+    return plot_of(
+        benchmarks.link(trend.name), f"{trend.backend}, {trend.source}", {line.driver: line for line in lines}
+    )
 
 
 def _title(title: str, older: int) -> str:
@@ -158,7 +168,7 @@ def _trend_row(trend: Trend, points: Sequence[TrendPoint], today: date) -> list[
     values = ", ".join(rounded(point.value / scale) for point in recent)
     clocks = [benchmarks.clock(point.clock_mhz) for point in recent]
     return [
-        *(trend.name, trend.backend, last.driver, f"{values} {unit}".strip()),
+        *(benchmarks.link(trend.name), trend.backend, last.driver, f"{values} {unit}".strip()),
         ", ".join(clock or "unknown" for clock in clocks) if any(clocks) else "",
         *(benchmarks.percent(last.change), last.since, last.verdict or ""),
         *(text.code_label(last.code), text.with_age(last.run_at, today), "; ".join(_notes(trend, points))),
@@ -179,16 +189,6 @@ def _notes(trend: Trend, points: Sequence[TrendPoint]) -> Iterator[str]:
         yield f"regressed at {', '.join(slower)}"
     if direction := benchmarks.direction(trend.unit, trend.better):
         yield direction
-
-
-def _plot(trend: Trend) -> Plot:
-    lines: dict[str, list[Mark]] = {}
-    for step, point in enumerate(trend.readings):
-        hint = f"{point.code.label}: {rounded(point.value)} {trend.unit} {benchmarks.percent(point.change)}"
-        mark = Mark(step, point.value, f"{hint} {point.verdict or ''}", point.verdict == "slower")
-        lines.setdefault(point.driver, []).append(mark)
-    caption = ", ".join(filter(None, [trend.backend, trend.unit, f"{trend.better} is better", trend.source]))
-    return Plot(trend.name, caption, [point.code.label for point in trend.readings], lines)
 
 
 def ratio_sections(ratios: Sequence[RecordedRatio], today: date) -> list[Section]:

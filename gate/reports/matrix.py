@@ -46,14 +46,18 @@ def _scope(row: ConfigStatus) -> tuple[bool, str, bool]:
     return row.bundled, row.project, bool(row.code.line)
 
 
-def document(matrix: Matrix, today: date) -> list[Section]:
+def document(matrix: Matrix, today: date, *, name: str = "") -> list[Section]:
+    """`name` stands for the project's in the titles."""
     scopes = sorted({_scope(row) for row in matrix.rows}, key=lambda s: (s[0], s[1] != matrix.project, s))
-    return [_section(matrix, [row for row in matrix.rows if _scope(row) == scope], today) for scope in scopes]
+    return [
+        _section(matrix, [row for row in matrix.rows if _scope(row) == scope], today, name)
+        for scope in scopes
+    ]
 
 
-def _section(matrix: Matrix, rows: Sequence[ConfigStatus], today: date) -> Section:
+def _section(matrix: Matrix, rows: Sequence[ConfigStatus], today: date, name: str) -> Section:
     bundled, project, unmerged = _scope(rows[0])
-    subject = "Hardware checks" if bundled else project or "Results"
+    subject = "Hardware checks" if bundled else name or project or "Results"
     when = f"at {matrix.commit[:12]}" if matrix.commit else "latest for each card"
     notes = [text.BUNDLED_NOTE] if bundled else []
     if unmerged:

@@ -13,7 +13,7 @@ from gate.engine.records.comparison import ACCEPTABLE, LOST_COVERAGE
 from gate.engine.text import counted, listed
 from gate.github.models import MAX_BODY_BYTES, MAX_TITLE_CHARS
 from gate.reports import pull_request_findings as findings
-from gate.reports.document import code, markdown_table
+from gate.reports.document import Link, code, markdown_table
 from gate.reports.markdown import bullets, clipped, link, prose, within
 from gate.reports.pull_request_findings import Links, blamed_tests
 from gate.reports.text import AFFECTS_NOTHING, natural, not_repeated, place
@@ -80,7 +80,11 @@ def report(
     ]
     verdict = f"### {icon} {word}: {prose(why)}"
     summary, comment = (within(MAX_BODY_BYTES, part, if_cut=_CUT) for part in (blocks, [verdict, *blocks]))
-    return CheckReport(clipped(f"{word}: {why}", MAX_TITLE_CHARS), summary, comment)
+    return CheckReport(title_of(decision), summary, comment)
+
+
+def title_of(decision: Decision) -> str:
+    return clipped(f"{_VERDICTS[decision.state][1]}: {_why(decision)}", MAX_TITLE_CHARS)
 
 
 def _why(decision: Decision) -> str:
@@ -208,21 +212,52 @@ def _can_be_accepted(run: Run) -> bool:
     )
 
 
-def _matrix(decision: Decision, links: Links) -> str:
-    """The table of cards and drivers by backend."""
+@dataclass(frozen=True)
+class MatrixCell:
+    state: ObligationState
+    word: str
+    counts: str = ""  # such as "1 slower, 12 passing"
+    run: Run | None = None
+    is_affected: bool = True
+
+
+@dataclass(frozen=True)
+class MatrixRow:
+    card: str  # a Link
+    driver: str
+    is_required: bool
+    cells: dict[str, MatrixCell]  # by backend
+
+
+def matrix_rows(decision: Decision) -> list[MatrixRow]:
+    """One for each card and driver, the worst first."""
     entries = _reached(decision)
     entries += [(stack, ObligationStatus(job.state)) for job in decision.pending_jobs for stack in job.stacks]
-    rows: dict[tuple[str, str], dict[str, str]] = {}
+    required = {(s.label, s.driver) for s, _ in entries for c in decision.policy.required if c.met_by(s)}
+    rows: dict[tuple[str, str], MatrixRow] = {}
     for stack, status in sorted(entries, key=lambda entry: list(_STATES).index(entry[1].status)):
         if stack.backend != BUILD:
-            row = rows.setdefault((stack.label, "" if stack.kind == "cpu" else stack.driver), {})
-            row.setdefault(stack.backend, _cell(stack, status, links))
-    required = {(s.label, s.driver) for s, _ in entries for c in decision.policy.required if c.met_by(s)}
-    backends = sorted({backend for row in rows.values() for backend in row})[:MAX_BACKENDS]
+            key = (stack.label, "" if stack.kind == "cpu" else stack.driver)
+            card = Link.to(stack.label, "cards", stack.card) if status.run else stack.label
+            row = rows.setdefault(key, MatrixRow(card, key[1], key in required, {}))
+            row.cells.setdefault(stack.backend, _cell(stack, status))
+    return list(rows.values())
+
+
+def in_natural_order(rows: Sequence[MatrixRow]) -> list[MatrixRow]:
+    return sorted(rows, key=lambda row: (not row.driver, natural(f"{row.card} {row.driver}")))
+
+
+def _matrix(decision: Decision, links: Links) -> str:
+    """The table of cards and drivers by backend."""
+    rows = matrix_rows(decision)
+    backends = sorted({backend for row in rows for backend in row.cells})[:MAX_BACKENDS]
     body = []
-    for card, driver in sorted(list(rows)[:MAX_ROWS], key=lambda key: (not key[1], natural(" ".join(key)))):
-        name = f"{_name(card)} · required" if (card, driver) in required else _name(card)
-        body.append([name, _name(driver), *(rows[card, driver].get(backend, "") for backend in backends)])
+    for row in in_natural_order(rows[:MAX_ROWS]):
+        name = f"{_name(row.card)} · required" if row.is_required else _name(row.card)
+        body.append(
+            [name, _name(row.driver), *(_markdown(row.cells.get(backend), links) for backend in backends)]
+        )
     more = f"\n\nAnd {len(rows) - MAX_ROWS:,} more." if len(rows) > MAX_ROWS else ""
     return markdown_table(["Card", "Driver", *map(_name, backends)], body) + more if rows else ""
 
@@ -240,15 +275,22 @@ def _name(text: str) -> str:
     return prose(clipped(text, 80))
 
 
-def _cell(stack: Stack, status: ObligationStatus, links: Links) -> str:
-    icon, word = _STATES[status.status]
-    if not status.run:
-        return f"{icon} {word}"
+def _cell(stack: Stack, status: ObligationStatus) -> MatrixCell:
     if _is_unaffected(stack, status):
-        return link("not affected", links.run(status.run))
-    word = link(f"**{word}**" if status.status == "failed" else word, links.run(status.run))
-    counts = ", ".join(f"{count:,} {what}" for what, count in _counts(status.run, stack).items() if count)
-    return f"{icon} {word} ({counts})" if counts else f"{icon} {word}"
+        return MatrixCell(status.status, "not affected", run=status.run, is_affected=False)
+    counts = _counts(status.run, stack) if status.run else {}
+    described = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+    return MatrixCell(status.status, _STATES[status.status][1], described, status.run)
+
+
+def _markdown(cell: MatrixCell | None, links: Links) -> str:
+    if not cell:
+        return ""
+    word = f"**{cell.word}**" if cell.state == "failed" else cell.word
+    word = link(word, links.run(cell.run)) if cell.run else word
+    if not cell.is_affected:
+        return word
+    return f"{_STATES[cell.state][0]} {word}" + (f" ({cell.counts})" if cell.counts else "")
 
 
 def _counts(run: Run, stack: Stack) -> dict[str, int]:

@@ -95,6 +95,9 @@ def _escaped(value: object) -> str:
 def markdown(support: Support, template: str | None = None, name: str = "the template") -> str:
     """In a user's template, every value is escaped as it is printed."""
     standard = render(document(support), "markdown")
+    if support.site_url:
+        link = f"[The dashboard]({support.site_url}) has each card's failures, drivers and benchmarks."
+        standard = f"{link}\n\n{standard}"
     if template is None:
         return standard
     import jinja2

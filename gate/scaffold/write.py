@@ -42,7 +42,7 @@ REQUEST_FILE = ".github/workflows/gate-request.yml"
 RUNNER_FILE = ".github/workflows/gate-runner.yml"
 _WORKFLOWS = {WORKFLOW_FILE: "workflow.yml", REQUEST_FILE: "request.yml", RUNNER_FILE: "runner.yml"}
 # The outputs of `gate plan` that a runner's jobs need.
-_PLAN_OUTPUTS = ["test", "head", "base", "fork", "cards", "main", "group", "calibrate", "margins"]
+_PLAN_OUTPUTS = ["test", "head", "base", "fork", "cards", "main", "group", "calibrate", "drift", "margins"]
 
 
 @dataclass(frozen=True, kw_only=True)

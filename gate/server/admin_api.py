@@ -6,6 +6,7 @@ from fastapi import APIRouter, Depends, HTTPException, Path, Request
 from sqlalchemy import Connection
 
 from gate.checks.commands import BisectCommand
+from gate.checks.commit_status import job_decision
 from gate.db.rows import load_in
 from gate.db.server import jobs, targets, tasks
 from gate.db.server.jobs import JobRow
@@ -13,14 +14,13 @@ from gate.db.server.runners import Token
 from gate.db.server.targets import Target
 from gate.engine.bisect.records import CommitBisection
 from gate.engine.errors import UsageError
-from gate.engine.gating.decide import RunnerStatus, decide
-from gate.engine.gating.policy import Policy
 from gate.engine.records import ExitCode
+from gate.reports import drift
 from gate.reports.pull_request import report
 from gate.server import auth
 from gate.server.client import JobStatus, Rerun
 from gate.server.context import Service
-from gate.server.scheduler import Planner, accepted, bisection_spec, publish_task
+from gate.server.scheduler import Planner, bisection_spec, publish_task
 
 
 def router(service: Service) -> APIRouter:
@@ -92,13 +92,11 @@ def _status(service: Service, connection: Connection, job: JobRow) -> JobStatus:
         bisection = CommitBisection.model_validate(job.bisection)
         return status.model_copy(update={"bisection": bisection, "exit_code": bisection.exit_code})
     run, target = job.run and load_in(connection, job.run), targets.find(connection, job.target)
+    if run and run.drift:
+        return status.model_copy(update={"summary": drift.headline(run), "exit_code": run.exit_code})
     if not (run and target):
         why = "the base has been rewritten since" if run else job.error
         return status.model_copy(update={"summary": f"No answer: {why}", "exit_code": ExitCode.NO_ANSWER})
-    # This verdict is for one job, so it requires no card, and no backend that the job's machine lacks.
-    elsewhere = [untested.backend for untested in run.untested]
-    policy = Policy(folder=run.folder, optional_backends=elsewhere, settings_digest=None)
-    runner = RunnerStatus(status.card, "listed", [run])
-    decision = decide(job.head, policy, [runner], accepted=accepted(connection, target))
+    decision = job_decision(connection, job, run)
     title, url = report(decision).title, service.settings.page(job.repository, "runs", run.id)
     return status.model_copy(update={"summary": title, "exit_code": decision.exit_code, "url": url})

@@ -20,9 +20,8 @@ from gate.db.connection import DatabaseError
 from gate.engine.errors import UsageError
 from gate.engine.gating.jobs import MAX_RESULT_BYTES
 from gate.github.transport import GitHubError
-from gate.server import admin_api, runner_api, webhooks
+from gate.server import admin_api, monitoring, page_routes, runner_api, webhooks
 from gate.server.context import Service
-from gate.server.pages import routes
 from gate.server.tasks import STOP_WITHIN_S, Background
 
 MAX_WEBHOOK_BYTES = 25 << 20  # GitHub sends none that is larger
@@ -98,7 +97,7 @@ def create_app(service: Service) -> FastAPI:
     app.add_exception_handler(DatabaseError, _unavailable)
     for kind, status in {UsageError: 422, GitHubError: 502, ClientDisconnect: 400}.items():
         app.add_exception_handler(kind, _error_handler(status))
-    for part in (webhooks, runner_api, admin_api, routes):
+    for part in (webhooks, runner_api, admin_api, monitoring, page_routes):
         app.include_router(part.router(service))
     return app
 

@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 from sqlalchemy import Connection
 
+from gate.checks.commit_status import RunnerLimits
 from gate.db.connection import Database
 from gate.db.server import repositories, tasks
 from gate.db.server.runners import Token
@@ -28,12 +29,12 @@ class ServerSettings:
     webhook_secret: str = field(default="", repr=False)
     profile: Literal["smoke", "full"] = "smoke"
     poll_s: float = 60.0  # between two polls of a repository
-    lease_s: float = 120.0  # how long a runner, or the leading replica, may stay silent
+    lease_s: float = RunnerLimits.lease_s  # how long a runner, or the leading replica, may stay silent
     queue_s: float = 24 * 3600.0  # how long a job may wait for its card
     job_s: float = 6 * 3600.0  # how long one attempt may take
     attempts: int = 3
     write_gap_s: float = 1.0  # between two writes to GitHub
-    forget_s: float = 7 * 24 * 3600.0  # a runner that is silent for this long gets no more jobs
+    forget_s: float = RunnerLimits.forget_s  # a runner that is silent for this long gets no more jobs
 
     @property
     def tick_s(self) -> float:
@@ -43,9 +44,14 @@ class ServerSettings:
     def folder_of(self, repository: str) -> str:
         return {name.lower(): folder for name, folder in self.folders.items()}.get(repository.lower(), "")
 
-    def page(self, repository: str, kind: str, name: str) -> str:
-        """The URL of a commit's, a run's or a case's page. Empty if the server has no public URL."""
-        return self.public_url and f"{self.public_url}/r/{repository}/{kind}/{quote(name, safe='')}"
+    @property
+    def runner_limits(self) -> RunnerLimits:
+        return RunnerLimits(self.lease_s, self.forget_s)
+
+    def page(self, repository: str, *target: str) -> str:
+        """The URL of one of a repository's pages. Empty if the server has no public URL."""
+        path = "/".join(quote(part, safe="") for part in target)
+        return self.public_url and f"{self.public_url}/r/{repository}/{path}"
 
 
 @dataclass(frozen=True)

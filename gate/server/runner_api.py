@@ -14,6 +14,7 @@ from fastapi import APIRouter, Depends, HTTPException, Request
 from pydantic import ValidationError
 from sqlalchemy import Connection
 
+from gate.checks.commit_status import job_decision
 from gate.db.rows import store_in
 from gate.db.server import jobs, repositories, runners, tasks
 from gate.db.server.jobs import JobRow
@@ -36,6 +37,7 @@ from gate.engine.gating.policy import accepting
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import UNIDENTIFIED
 from gate.engine.records import Record, Run
+from gate.engine.records.drift import DRIFT_ID
 from gate.server import auth
 from gate.server.context import Service
 from gate.server.scheduler import publish_task
@@ -145,8 +147,15 @@ def take_result(service: Service, token: Token, lease: str, result: JobResult) -
         spec = JobSpec.model_validate(job.order)
         _validate_result(result, spec, job.hardware)
         run = _store(connection, accepting(result.run, spec.accepted)) if result.run else None
-        repositories.store_cases(connection, job.repository, cases)
-        jobs.finish(connection, job, run=run, bisection=result.bisection, error=result.error)
+        repositories.store_cases(connection, job.repository, cases, run or "")
+        exit_code = None
+        if result.run:
+            exit_code = (
+                result.run if result.run.drift else job_decision(connection, job, result.run)
+            ).exit_code
+        jobs.finish(
+            connection, job, run=run, bisection=result.bisection, error=result.error, exit_code=exit_code
+        )
         tasks.add(connection, publish_task(job))
 
 
@@ -194,6 +203,7 @@ def _actual_and_expected(run: Run, spec: JobSpec) -> dict[str, tuple[object, obj
         "repository": (run.repository, spec.repository),
         "commit": (run.commit, spec.head),
         "base": (compared and (compared.policy_commit or compared.base_commit), spec.base),
+        "drift": ((run.drift is not None, run.id.startswith(DRIFT_ID)), (spec.kind == "drift",) * 2),
         "event": (run.event, spec.event),
         "pull request": (run.pr, spec.pr),
         "profile": (run.profile, spec.profile),

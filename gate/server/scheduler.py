@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from sqlalchemy import Connection
 
 from gate.checks.commands import BisectCommand
-from gate.checks.evaluate import CheckTarget
+from gate.checks.commit_status import accepted, needs_approval
 from gate.db import queries
 from gate.db.rows import load_in
 from gate.db.server import jobs, repositories, runners, tables, targets, tasks
@@ -28,23 +28,6 @@ from gate.server.context import Service
 def publish_task(about: Target | JobRow) -> Task:
     """The task that updates GitHub. All updates of one pull request share one task."""
     return Task(about.repository, "publish", f"pr/{about.pr}" if about.pr else f"commit/{about.head}")
-
-
-def check_target(target: Target) -> CheckTarget:
-    event: Literal["pr", "queue", "main"] = "queue" if target.event == "branch" else target.event
-    return CheckTarget(target.repository, event, target.head, target.branch, target.pr, target.fork)
-
-
-def needs_approval(connection: Connection, target: Target) -> bool:
-    if not (check_target(target).needs_approval and target.pr):
-        return False
-    return not repositories.is_approved(connection, target.repository, target.pr, target.head)
-
-
-def accepted(connection: Connection, target: Target) -> list[str]:
-    if target.pr:
-        return repositories.accepted(connection, target.repository, target.pr, target.head)
-    return Policy.model_validate(target.policy).accepted
 
 
 @dataclass
@@ -85,6 +68,31 @@ class Planner:
         for identity, config in {config.identity: config for config in (*chosen, *absent)}.items():
             if identity not in covered:
                 self._queue(target, config)
+        if target.event == "main":
+            self._plan_drift(target, offered)
+
+    def _plan_drift(self, main: Target, offered: list[HardwareConfig]) -> None:
+        """Give each card a drift job once in every period. The first comes after one has passed."""
+        policy, now_s = Policy.model_validate(main.policy), tables.now(self.connection)
+        period_s = policy.reporting.drift.every_days * 86400
+        if not period_s or policy.problems:
+            return
+        if now_s - (targets.first_seen_s(self.connection, self.repository) or now_s) < period_s:
+            return
+        last_s = jobs.last_queued_s(self.connection, self.repository, "drift")
+        for config in (config for config in offered if now_s - last_s.get(config.key, 0) >= period_s):
+            spec = JobSpec(
+                kind="drift",
+                repository=self.repository,
+                folder=policy.folder,
+                head=main.head,
+                drift=policy.reporting.drift,
+                event="main",
+                profile=self.service.settings.profile,
+                cards=len(offered),
+                margins=self._margins_on(config),
+            )
+            jobs.add(self.connection, spec, config, target=None, queue_s=self.service.settings.queue_s)
 
     def _cancel_orphans(self, target: Target, wanted: set[str]) -> set[str]:
         """Cancel jobs that wait for a card that has gone, or has since come. Returns the others' cards."""

@@ -56,7 +56,11 @@ class GitHubSync:
             raise
         with self.leader.transaction() as connection:
             repositories.record_poll(
-                connection, self.repository, private=details.private, default_branch=details.default_branch
+                connection,
+                self.repository,
+                private=details.private,
+                default_branch=details.default_branch,
+                url=details.url,
             )
         return details.default_branch
 
@@ -72,6 +76,9 @@ class GitHubSync:
             if known != [(tip, branch, policy.folder)]:
                 planner.retire(old, "superseded")
                 planner.track("main", tip, branch=branch, base=tip, policy=policy)
+            elif Policy.model_validate(old[0].policy) != policy:  # a newer gate reads more of it
+                targets.change(planner.connection, old[0], policy=policy.model_dump())
+            tasks.add_unless_waiting(planner.connection, Task(self.repository, "history"))
         self._follow_bases()
 
     def _follow_bases(self) -> None:
@@ -108,8 +115,16 @@ class GitHubSync:
         target = self._target_of(pull)
         CommandHandler(self.service, self.github, self.leader, target, pr).run()
         with self._planner() as planner:
-            is_open = pull.state == "open"
-            record(planner.connection, self.repository, pr, open=is_open, seen=_fingerprint(pull))
+            is_open, seen = pull.state == "open", _fingerprint(pull)
+            record(
+                planner.connection,
+                self.repository,
+                pr,
+                open=is_open,
+                seen=seen,
+                title=pull.title,
+                author=pull.author,
+            )
             planner.plan(target)
 
     def _target_of(self, pull: PullRequest) -> Target:

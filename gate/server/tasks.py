@@ -13,6 +13,7 @@ from gate.db.server.tasks import Task, TaskBatch, TaskKind
 from gate.github.client import GitHub
 from gate.github.models import SECONDARY_WAIT_S
 from gate.github.transport import GitHubError, RateLimited
+from gate.server.ancestry import read_history
 from gate.server.context import LeaderLease, LeadershipLost, Service
 from gate.server.publish import CheckPublisher
 from gate.server.scheduler import Planner, publish_task
@@ -153,6 +154,8 @@ class Background:
                 sync.poll()
             case "main":
                 sync.main()
+            case "history":
+                read_history(self._service, github, self.leader, task.repository)
             case "queue":
                 sync.queue()
             case "pull":

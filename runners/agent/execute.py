@@ -17,9 +17,10 @@ from gate.engine.errors import InfrastructureError, Interrupted, UsageError
 from gate.engine.gating.jobs import MAX_CASE_BYTES, MAX_CASES, MAX_RESULT_BYTES, JobResult, JobSpec, SlotName
 from gate.engine.records import JUDGED, Run, Untested
 from gate.engine.selection import matcher
-from gate.runners.agent.repository import checkout_for
+from gate.runners.agent.repository import checkout_for, with_anchor
 from gate.runners.agent.spool import SpooledJob
 from gate.runners.benchmark.session import Margins
+from gate.runners.bisect.anchor import Anchor
 from gate.runners.checkout.revision import Builder
 from gate.runners.checkout.worktrees import scratch_for
 from gate.runners.compare import compare
@@ -29,11 +30,12 @@ from gate.runners.config.load import read_config
 from gate.runners.config.project import CONFIG_FILE, Project
 from gate.runners.config.schema import Config
 from gate.runners.job import Job, Observer
+from gate.runners.parsers.results import shorten
 from gate.runners.system import cache, environment
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.backend import Limits
 
-MAX_ERROR_CHARS = 4000
+MAX_ERROR_CHARS = 10_000
 BISECTION_PROBES = 500
 
 
@@ -47,7 +49,7 @@ def anonymous(text: str) -> str:
 
 
 def failure(cause: object) -> JobResult:
-    return JobResult(error=anonymous(str(cause)).strip()[:MAX_ERROR_CHARS])
+    return JobResult(error=shorten(anonymous(str(cause)), MAX_ERROR_CHARS))
 
 
 def asset_hashes(assets: Mapping[str, str | Path]) -> dict[str, str]:
@@ -115,6 +117,8 @@ def execute(
     """`source` is a repository that holds the commits. Whatever prevents an answer is the result's error."""
     try:
         matcher(spec.selection)
+        if spec.kind == "drift" and not spec.base:
+            spec = with_anchor(spec, source)
         if spec.kind != "run" and not spec.base:
             raise UsageError(f"a {spec.kind} job needs a base commit")
         with checkout_for(spec, source, assets) as root:
@@ -122,14 +126,14 @@ def execute(
             context = replace(context, root=root, extra_env=(*context.extra_env, *origin.config.env))
             if spec.kind == "bisect":
                 return _bisection(spec, origin, context, observer)
-            run_job = _comparison if spec.kind == "compare" else _run
+            run_job = {"compare": _comparison, "run": _run, "drift": _drift}[spec.kind]
             run = run_job(spec, origin, context, observer)
             files = [each.failure.file for r in run.results for each in (r, *r.further) if each.failure]
             return _with_cases(JobResult(run=_filed_as(_requiring(run, spec.backends), spec)), origin, files)
     except Interrupted:
         return JobResult(error="the job was interrupted")
     except (UsageError, InfrastructureError, OSError) as error:
-        return JobResult(error=context.clean(error))
+        return JobResult(error=shorten(environment.scrub(str(error), context.root), MAX_ERROR_CHARS))
 
 
 def _filed_as(run: Run, spec: JobSpec) -> Run:
@@ -182,6 +186,16 @@ def _run(spec: JobSpec, origin: Project, context: WorkerContext, observer: Obser
         tested = build_and_test(builder, spec.head, "head", job, policy)
         tested.end_workers()
     return tested.run
+
+
+def _drift(spec: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> Run:
+    from gate.runners.bisect.drift import DriftRequest, check_drift
+
+    anchor = Anchor(spec.base or "", spec.drift.anchor or f"{spec.base:.7}")
+    request = DriftRequest(
+        job=_job(spec, origin), anchor=anchor, head=spec.head, cards=spec.cards, margins=_margins(spec)
+    )
+    return check_drift(request, context, observer)
 
 
 def _bisection(spec: JobSpec, origin: Project, context: WorkerContext, observer: Observer) -> JobResult:

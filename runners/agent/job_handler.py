@@ -98,7 +98,10 @@ def prepare(
     if spec.fork and not context.takes_forks:
         raise InfrastructureError("this runner does not take code from forks")
     mirror = Path(config.state, "mirrors", f"{repository.name.lower()}.git")
-    Mirror(mirror, repository, should_stop).fetch(spec)
+    fetcher = Mirror(mirror, repository, should_stop)
+    fetcher.fetch(spec)
+    if spec.kind == "drift" and not spec.base:
+        spec = fetcher.anchored(spec)
     assets, passed = config.assets_of(spec.repository), launch.passed_names(config, settings)
     sandbox = sandbox_for(config, [str(mirror), *assets.values()], fork=spec.fork)
     kept = cache.project_cache(f"runner {spec.repository}")  # apart from what its owner builds by hand

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from gate.engine.errors import InfrastructureError, UsageError
 from gate.engine.gating.jobs import JobSpec
+from gate.engine.gating.policy import DriftPolicy
 from gate.runners.agent.config import RepositorySettings
+from gate.runners.bisect.anchor import anchor_of
 from gate.runners.checkout.worktrees import resolve, scratch_for
 from gate.runners.system.git import GitRefused, git, run_git, submodules
 
@@ -40,6 +42,18 @@ class Mirror:
             for commit in _commits_of(spec):
                 self._fetch_commit(commit, [self.repository.source], spec.pr)
                 self._fetch_submodules(commit)
+
+    def anchored(self, spec: JobSpec) -> JobSpec:
+        """A drift job with its base chosen and fetched. The choice needs the repository's tags."""
+        with _locks[self.folder]:
+            if cause := self._git_fetch(self.repository.source, "+refs/tags/*:refs/tags/*"):
+                raise FetchFailed(f"cannot fetch the tags: {cause}")
+        try:
+            spec = with_anchor(spec, self.folder)
+        except UsageError as error:
+            raise InfrastructureError(str(error)) from None
+        self.fetch(spec)
+        return spec
 
     def _fetch_submodules(self, commit: str) -> None:
         """Fetch only from the owner's URLs. The change controls .gitmodules, which could name anything."""
@@ -94,7 +108,13 @@ def _try_remote(
 
 def _commits_of(spec: JobSpec) -> list[str]:
     """The job's commits. The one whose settings apply comes first."""
-    return [commit for commit in dict.fromkeys([spec.base, spec.head]) if commit]
+    commits = [spec.head, spec.base] if spec.kind == "drift" else [spec.base, spec.head]
+    return [commit for commit in dict.fromkeys(commits) if commit]
+
+
+def with_anchor(spec: JobSpec, source: Path) -> JobSpec:
+    anchor = anchor_of(source, resolve(source, spec.head), spec.drift)
+    return spec.model_copy(update={"base": anchor.commit, "drift": DriftPolicy(anchor=anchor.name)})
 
 
 def _object_format(commit: str) -> str:

@@ -1,6 +1,7 @@
 """Finding a regression between the good and the bad commit, and timing that one benchmark at others."""
 
-from contextlib import closing
+from collections.abc import Collection
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import count
 
@@ -39,18 +40,12 @@ class SlowdownProber:
 
     def find_regression(self, notes: list[str], *, eager: bool) -> tuple[BisectTarget, list[Probe]] | None:
         """The surest regression, by the rule of `gate compare`. With `eager`, an inconclusive one will do."""
-        good, bad, selected = self._graph.good, self._graph.bad, matcher(self._setup.job.selection)
-        heads = self._timers(bad)
-        bases = self._timers(good) if heads else {}
-        pairs = [TimerPair(bases[name], heads[name], selected) for name in heads if name in bases]
-        if not pairs:
+        good, bad = self._graph.good, self._graph.bad
+        if not (pairs := self.shared_pairs()):
             notes.append("The good and the bad commit share no selected benchmark.")
             return None
         self._observer.note(f"{bad[:10]} timing the bad commit against the good one")
-        session = self._session(pairs, good, bad)
-        attempt = session.decide()
-        timed_on = (session.identify(log.latest.device) for log in session.stopwatch.logs.values())
-        self._card.check(list({device.id: device for device in timed_on}.values()))
+        session, attempt = self.decide(pairs)
         slower, unsure = (_worst_first(session, attempt, verdict) for verdict in ("slower", "inconclusive"))
         if not (slower or (eager and unsure)):
             notes.append(_why_no_regression(attempt, unsure, pairs))
@@ -62,6 +57,26 @@ class SlowdownProber:
         probes = [Probe(commit=bad, against=good, loss=loss) for loss in losses if loss is not None]
         return BisectTarget(slowdown=Slowdown(name=name, timer=timer), others=slower[1:]), probes
 
+    def shared_pairs(self, names: Collection[str] | None = None) -> list[TimerPair]:
+        """The timers that both ends have, for these benchmarks or else for the selected ones."""
+        selected = matcher(self._setup.job.selection) if names is None else names.__contains__
+        heads = self._timers(self._graph.bad, names)
+        bases = self._timers(self._graph.good, names) if heads else {}
+        return [TimerPair(bases[name], heads[name], selected) for name in heads if name in bases]
+
+    def decide(
+        self, pairs: list[TimerPair], *, controls: ExitStack | None = None
+    ) -> tuple[TimingSession, TimingAttempt]:
+        """Judge the bad commit against the good one. Controls are timed if given a stack to close them."""
+        if controls:
+            self._setup.add_controls(pairs, controls)
+        session = self._session(pairs, self._graph.good, self._graph.bad)
+        attempt = session.decide()
+        logs = (log for pair in pairs for log in pair.logs.values())
+        timed_on = (session.identify(log.latest.device) for log in logs)
+        self._card.check(list({device.id: device for device in timed_on}.values()))
+        return session, attempt
+
     def probe(self, request: ProbeRequest, slowdown: Slowdown) -> Probe:
         """Time one pair of processes. A skip names whichever of the two commits could not be timed."""
         commits, timers = (request.against or "", request.commit), []
@@ -70,7 +85,7 @@ class SlowdownProber:
                 if commit not in self._correct and (skip := self._skip_if_wrong(commit, slowdown.name)):
                     return skip
                 self._correct.add(commit)
-                timer = self._timers(commit, slowdown.name).get(slowdown.timer)
+                timer = self._timers(commit, [slowdown.name]).get(slowdown.timer)
             except Unbuildable as error:
                 return error.skip
             except UsageError as error:
@@ -93,7 +108,7 @@ class SlowdownProber:
         revisions = self._builds.get(base), self._builds.get(head)
         return TimingSession(self._setup, pairs, *revisions, Quiet(self._observer.warn))
 
-    def _timers(self, commit: str, only: str | None = None) -> dict[str, Timer]:
+    def _timers(self, commit: str, only: Collection[str] | None = None) -> dict[str, Timer]:
         """A commit's timers by name. With `only`, a declared kernel's other benchmarks are left out."""
         built = self._builds.get(commit)
         timers: dict[str, Timer] = dict(self._setup.command_timers(built)) if built.job.commands else {}
@@ -107,7 +122,7 @@ class SlowdownProber:
     def _skip_if_wrong(self, commit: str, name: str) -> Probe | None:
         """The speed of a kernel that gets the timed case wrong means nothing."""
         built = self._builds.get(commit)
-        for test, benchmark in self._kernel_benchmarks(commit, name):
+        for test, benchmark in self._kernel_benchmarks(commit, [name]):
             with closing(WorkerReferences(built.context, built.job.suite or "")) as references:
                 vectors = self._vectors(commit, test, references)
                 try:
@@ -119,13 +134,15 @@ class SlowdownProber:
                 return probe_from(commit, outcome_of(finding.kind), finding.message, same_failure=False)
         return None
 
-    def _kernel_benchmarks(self, commit: str, only: str | None) -> list[tuple[Test, KernelBenchmark]]:
+    def _kernel_benchmarks(
+        self, commit: str, only: Collection[str] | None
+    ) -> list[tuple[Test, KernelBenchmark]]:
         by_test = self._good_benchmarks()
         return [
             (test, benchmark)
             for test in (self._tests(commit) if by_test else [])
             for benchmark in by_test.get((test.id, test.backend.device.id), ())
-            if only in (None, benchmark.name)
+            if only is None or benchmark.name in only
         ]
 
     def _good_benchmarks(self) -> dict[tuple[str, str], list[KernelBenchmark]]:

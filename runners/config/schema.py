@@ -19,7 +19,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, mod
 from gate.engine.benchmark.ratios import RatioRange
 from gate.engine.cases.filter import parse
 from gate.engine.errors import UsageError, unknown
-from gate.engine.gating.policy import CardRequirement
+from gate.engine.gating.policy import CardRequirement, DriftPolicy, Reporting
 from gate.engine.hardware import devices
 from gate.engine.hardware.devices import CUDA_ARCHITECTURE
 from gate.engine.records.benchmark import Direction
@@ -354,6 +354,24 @@ class CompareSettings(ConfigTable):
         return max(self.margin_percent / 100, calibrated)
 
 
+class DriftSettings(ConfigTable):
+    """`[drift]`: the older commit with which `gate drift` compares the main branch."""
+
+    anchor: Text | None = None  # A tag or a commit. The default is the last release.
+    tags: str = DriftPolicy().tags
+    """A glob for the tags that are releases. With `""`, no tag is one."""
+    days: Annotated[int, Field(gt=0, le=36_500)] = DriftPolicy().days
+    """If there is no release, the anchor is the commit that is this many days older than the newest."""
+    every_days: Annotated[int, Field(ge=0)] = DriftPolicy().every_days
+    """How often the server checks each card. A workflow has its own schedule. 0 turns both off."""
+
+
+def _web_address(text: str) -> str:
+    if not re.fullmatch(r"https?://[\w.:-]+(?:/[\w.~%/+-]*)?", text, re.ASCII):
+        raise ValueError(f"{text!r} is not an address such as https://team.github.io/kernels/")
+    return text
+
+
 def _assignment(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*=[^\0]*", text):
         raise ValueError(f"{text!r} is not of the form NAME=VALUE")
@@ -443,6 +461,19 @@ class Config(ConfigTable):
     driver: list[DriverOverride] = []  # Drivers to bisect over.
     compile: Compile = Compile()  # Compile checks.
     cards: Cards = Cards()  # Required and wanted cards.
+    drift: DriftSettings = DriftSettings()  # How slow losses on the main branch are found.
+    site_url: Annotated[Text, AfterValidator(_web_address)] | None = None
+    """Where the project's pages are published. SUPPORTED_GPUS.md links to it."""
+
+    @property
+    def reporting(self) -> Reporting:
+        drift = DriftPolicy(**self.drift.model_dump(exclude_none=True))
+        return Reporting(
+            ratios=[ratio.expected for ratio in self.ratio],
+            stale_after_days=self.cards.stale_after_days,
+            stale_after_commits=self.cards.stale_after_commits,
+            drift=drift if self.compare.bench else drift.model_copy(update={"every_days": 0}),
+        )
 
     @property
     def policy_digest(self) -> str:

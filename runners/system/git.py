@@ -164,6 +164,13 @@ def repository_name(root: Path) -> str:
     return hosted[1] if hosted else (top_level(root) or root).name
 
 
+def github_url(root: Path) -> str:
+    """The address of the repository's page, if its remote is on github.com."""
+    url, name = git(root, "remote", "get-url", "origin") or "", repository_name(root)
+    is_there = re.match(r"(?:\w+://)?(?:[^/@]*@)?github\.com[:/]", url, re.I)
+    return f"https://github.com/{name}" if is_there and re.fullmatch(r"[\w.-]+/[\w.-]+", name) else ""
+
+
 def _event(root: Path, branch: str | None) -> Literal["main", "branch", "local"]:
     if branch is None:
         return "local"

@@ -47,16 +47,22 @@ def list_refs(call):
     return [{"ref": ref, "object": {"type": "commit", "sha": sha}} for ref, sha in rows]
 
 
+def log(hosted, *revisions):
+    listed = found(hosted.git("log", "--format=%H %T %cI %ce %P", *revisions, "--")).decode()
+    return [
+        {
+            "sha": sha,
+            "commit": {"tree": {"sha": tree}, "committer": {"date": made}},
+            "committer": {"login": "web-flow"} if email == "noreply@github.com" else {},
+            "parents": [{"sha": parent} for parent in parents],
+        }
+        for sha, tree, made, email, *parents in map(str.split, listed.splitlines())
+    ]
+
+
 def compare(call):
     base = found(call.hosted.git("merge-base", *call.path["basehead"].split("...")))
-    listed = call.hosted.git("log", "--format=%ce %P", call.path["basehead"].replace("...", "..")).decode()
-    commits = [
-        {
-            "committer": {"login": "web-flow"} if email == "noreply@github.com" else {},
-            "parents": [{"sha": sha} for sha in parents],
-        }
-        for email, *parents in map(str.split, listed.splitlines())
-    ]
+    commits = log(call.hosted, "--reverse", call.path["basehead"].replace("...", ".."))
     page = commits[: int(call.query["per_page"])]
     return {
         "merge_base_commit": {"sha": base.decode().strip()},
@@ -162,6 +168,7 @@ OPERATIONS = {
     "repos/get-content": get_content,
     "repos/get-collaborator-permission-level": get_permission,
     "repos/compare-commits-with-basehead": compare,
+    "repos/list-commits": lambda call: log(call.hosted, call.query["sha"]),
     "git/get-ref": get_ref,
     "git/list-matching-refs": list_refs,
     "git/get-commit": lambda call: {"sha": found(call.hosted.resolve(call.path["commit_sha"]))},

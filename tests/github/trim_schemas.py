@@ -12,7 +12,7 @@ OPERATIONS = """
     apps/get-authenticated apps/get-repo-installation apps/create-installation-access-token
     users/get-authenticated repos/get repos/get-content repos/get-collaborator-permission-level
     git/get-ref git/get-commit pulls/get pulls/list checks/create checks/update checks/list-for-ref
-    git/list-matching-refs repos/compare-commits-with-basehead
+    git/list-matching-refs repos/compare-commits-with-basehead repos/list-commits
     repos/create-commit-status repos/list-commit-statuses-for-ref
     issues/list-comments issues/create-comment issues/update-comment issues/delete-comment
 """.split()  # noqa: SIM905

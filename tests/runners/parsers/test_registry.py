@@ -39,7 +39,9 @@ def test_what_a_test_prints_is_not_another_format():
 
 
 def test_the_idle_test_binaries_of_cargo_bench_are_no_test_log():
-    idle = "running 1 test\ntest tests::a ... ignored\n\ntest result: ok. 0 passed; 0 failed; 1 ignored; 0 measured\n"
+    idle = (
+        "running 1 test\ntest a ... ignored\n\ntest result: ok. 0 passed; 0 failed; 1 ignored; 0 measured\n"
+    )
 
     assert detected(idle + SAMPLES["criterion"]) == ["criterion"]
     assert detected(SAMPLES["cargo"] + SAMPLES["criterion"]) == ["cargo", "criterion"]

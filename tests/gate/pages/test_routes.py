@@ -12,7 +12,7 @@ from sqlalchemy import update
 from gate.db.server import repositories, runners, tables
 from gate.engine.records import Gap, Run
 from gate.engine.records.comparison import Comparison
-from gate.server.pages.page import ROWS
+from gate.pages.page import ROWS
 from tests.support import page_data, toolchains
 from tests.support.page_data import (
     CASE,

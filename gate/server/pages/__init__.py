@@ -1,1 +1,0 @@
-"""The web pages, /healthz and /metrics. They only display: verdicts are decided elsewhere."""

@@ -25,13 +25,16 @@ STACKS = [
     for card in CARDS
     for backend, driver in DRIVERS
 ]
-TESTS, BENCHMARKS = 250, 20
+REPOSITORY, TESTS, BENCHMARKS = "team/project", 250, 20
 START = datetime(2026, 1, 1, tzinfo=UTC)
 _RECORDS: dict[int, str] = {}  # the JSON of each cached result, by its id
 
 
 def make_repository(root: Path, commits: int) -> None:
     subprocess.run(["git", "init", "--quiet", "--initial-branch=main", root], check=True)
+    subprocess.run(
+        ["git", "remote", "add", "origin", f"https://example.invalid/{REPOSITORY}"], cwd=root, check=True
+    )
     stream = "".join(
         f"commit refs/heads/main\ncommitter A <a@example.invalid> {_time(n).timestamp():.0f} +0000\n"
         f"data 0\nM 644 inline version\ndata {len(str(n))}\n{n}\n"
@@ -84,7 +87,7 @@ def _run(number: int, commit: str, tree: str, index: int, results: list[Result],
         for n in range(1, BENCHMARKS + 1)
     ]
     device = TestedDevice(id="0", uuid=f"card-{index // len(DRIVERS)}", stack=STACKS[index])
-    code = {"repository": "project", "commit": commit, "tree": tree, "committed_at": _time(number)}
+    code = {"repository": REPOSITORY, "commit": commit, "tree": tree, "committed_at": _time(number)}
     how = {"suite": "gate_suite.py", "bundled": False, "profile": "smoke", "seed": 0, "source": "measured"}
     return Run(
         **code,

@@ -1,5 +1,6 @@
 """Queries: history for reports, acceptances and margins, and results for `gate bisect drivers`."""
 
+import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -36,6 +37,7 @@ from gate.engine.records.comparison import CALIBRATION_ID
 from gate.engine.records.drift import DRIFT_ID
 from gate.engine.records.status import decisive
 from gate.engine.selection import Matcher
+from gate.engine.text import masked
 
 MAX_TESTS = 50
 MAX_CACHED_FACTS = 10_000
@@ -199,14 +201,18 @@ def _among(column: Column[int], numbers: Iterable[int | None]) -> ColumnElement[
 class _StoredDetails:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._judged: dict[int, JudgedTests] = {}
+        self._judged: dict[int, Mapping[str, list[str]]] = {}
 
     def judged(self, entry: Entry) -> Mapping[str, list[str]]:
         number = entry.judged_tests
         if number not in self._judged:
             record = self._connection.execute(select(facts.c.record).where(facts.c.number == number))
-            self._judged[number] = _parsed(JudgedTests, record.scalar_one())
-        return self._judged[number].judged
+            text = record.scalar_one()
+            # Masking each of its names takes ten times as long as reading them, and is rarely needed.
+            is_plain = masked(text) == text
+            tests = json.loads(text).get("judged", {}) if is_plain else _parsed(JudgedTests, text).judged
+            self._judged[number] = tests
+        return self._judged[number]
 
     def failures(self, entries: Iterable[Entry]) -> Mapping[tuple[int | None, str], Result]:
         wanted = _among(results.c.run_device, (entry.device for entry in entries))

@@ -1,7 +1,8 @@
 """`gate site`."""
 
 import os
-from functools import partial
+from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,6 +37,7 @@ def site(
     from gate.actions import site as workflow
     from gate.checks.evaluate import policy_of
     from gate.db.server import repositories
+    from gate.engine.history.timeline import Ancestry
     from gate.pages.dashboard import Dashboard
     from gate.pages.site import write_site
     from gate.reports.document import one_line, show_text
@@ -43,7 +45,12 @@ def site(
     from gate.runners.system.git import ancestry, github_url, project_folder, repository_name
 
     project = Project.containing(Path.cwd())
-    root, git = project.root, partial(ancestry, project.root)
+    root, own = project.root, ""
+
+    def git(commits: Collection[str]) -> Ancestry:
+        clone = ancestry(root, commits)
+        return replace(clone, repository=own) if own else clone
+
     if workflow.may_be_private(os.environ) and not private:
         raise _private("this workflow's repository")
     if folder.exists() and not folder.is_dir():
@@ -51,9 +58,10 @@ def site(
     database = common.open_database(db, root) if keep else existing_database(db, root)
     hosted = workflow.Hosted()
     if keep:
-        hosted = workflow.read_hosted(os.environ, repository or repository_name(root))
+        own = repository or os.environ.get("GITHUB_REPOSITORY") or repository_name(root)
+        hosted, repository = workflow.read_hosted(os.environ, own), None
         if hosted.is_private and not private:
-            raise _private(repository or repository_name(root))
+            raise _private(own)
         for problem in workflow.store_kept_runs(root, database):
             typer.echo(f"gate: {one_line(problem)}", err=True)
     with database.reading() as connection:
@@ -66,7 +74,7 @@ def site(
             repository=name,
             github_url=served.url if served else hosted.url or (github_url(root) if is_here else ""),
             served=served,
-            git=git,
+            git=git if is_here else lambda _: Ancestry(),
             local_policy=policy_of(project.config, project_folder(root)),
             pulls=hosted.pulls,
             checks=hosted.checks,

@@ -140,5 +140,7 @@ def _sweeps(dashboard: Dashboard, name: str, timings: Sequence[lookups.Timing]) 
         timed = lookups.benchmarks_on(dashboard.connection, timing.device)
         sweep = next((benchmark.sweep for benchmark in timed if benchmark.name == name), "")
         if grids := list(benchmarks.grid([b for b in timed if sweep and b.sweep == sweep])):
-            note = Link.to(f"{sweep}: {commit_link(timing.commit)} against its base.", "runs", timing.run)
+            pr = lookups.pull_request_of(dashboard.connection, timing.run)
+            code = f"{commit_link(timing.commit)} (PR {pr})" if pr else commit_link(timing.commit)
+            note = Link.to(f"{sweep}: {code} against its baseline.", "runs", timing.run)
             yield Section(f"Its sweep on {text.place(timing.stack)}", [note], grids)

@@ -70,7 +70,10 @@ def _answer(rows: Sequence[ConfigStatus], fresh: Sequence[ConfigStatus]) -> Card
     shown = failing or fresh or rows
     best = min(shown, key=lambda row: (STATUSES.index(row.status), row.source != "measured", -row.code.rank))
     alike = [row for row in shown if (row.status, row.source) == (best.status, best.source)]
-    where = f"{_places(alike)}, at {best.code.label} ({text.day(best.last_run_at)})"
+    newest = {row.backend: row.code.rank for row in sorted(alike, key=lambda row: row.code.rank)}
+    alike = [row for row in alike if failing or row.code.rank == newest[row.backend]]
+    at = "at" if {row.code.rank for row in alike} == {best.code.rank} else "most recently at"
+    where = f"{_places(alike)}, {at} {best.code.label} ({text.day(best.last_run_at)})"
     tone: Tone = "yellow"
     word: str = best.status.replace("_", " ")
     if failing:

@@ -33,6 +33,7 @@ from gate.pages.page import (
 from gate.reports import bisect, drift
 from gate.reports.document import Coloured, Link, Section, Table
 from gate.reports.pull_request import title_of
+from gate.runners.parsers.results import shorten
 
 MAX_OPEN, MAX_FINISHED = 1000, 50
 MAX_LINE_CHARS = 200
@@ -127,13 +128,9 @@ def _note(job: JobRow) -> str:
 
 
 def _gist(error: str) -> str:
-    """Both ends of an error, since a log has its cause last."""
-    error = " ".join(error.split())
-    return (
-        error
-        if len(error) <= 2 * MAX_LINE_CHARS
-        else f"{error[: MAX_LINE_CHARS // 2]} … {error[-MAX_LINE_CHARS:]}"
-    )
+    """An error's first and last lines, since a log has its cause at the end."""
+    first, *rest = error.strip().splitlines() or [""]
+    return " … ".join(shorten(line, MAX_LINE_CHARS) for line in (first, *rest[-1:]))
 
 
 def _time(job: JobRow, now_s: float) -> str:

@@ -120,6 +120,13 @@ def newest_timings(dashboard: Dashboard, name: str) -> list[Timing]:
     ]
 
 
+def pull_request_of(connection: Connection, run_id: str) -> int | None:
+    pr: int | None = (
+        connection.execute(select(runs.c.record).where(runs.c.id == run_id)).scalar_one().get("pr")
+    )
+    return pr
+
+
 def benchmarks_on(connection: Connection, device: int) -> list[Benchmark]:
     query = (
         select(benchmarks.c.record).where(benchmarks.c.run_device == device).order_by(benchmarks.c.position)

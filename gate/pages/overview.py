@@ -16,7 +16,8 @@ _NOTHING_YET = "Nothing is recorded for the main branch yet."
 def front_page(dashboard: Dashboard) -> Page:
     summary = matrix.summarise(dashboard.history)
     on_main = [row for row in summary.rows if not (row.code.line or row.bundled)]
-    others = [row for row in summary.rows if row.code.line or row.bundled]
+    # A pull request's passing tests would stand beside its failed check, so they show only if main has none.
+    others = [row for row in summary.rows if row.bundled or not on_main]
     newest = lookups.newest_runs(dashboard, most=NEWEST_RUNS)
 
     def sections_of(rows: list[ConfigStatus]) -> list[Section]:

@@ -35,7 +35,9 @@ class ShownPull:
 
 def _pulls(dashboard: Dashboard, only: int | None = None) -> Iterator[ShownPull]:
     """Open ones first, and then the newest."""
-    pulls = _served(dashboard, only) if dashboard.served else _recorded(dashboard)
+    pulls = list(_served(dashboard, only)) if dashboard.served else []
+    if not pulls and (only or not dashboard.served):  # an imported run may name one that a server never saw
+        pulls = list(_recorded(dashboard))
     ordered = sorted(pulls, key=lambda pull: (pull.state == "closed", -pull.pr))
     return (pull for pull in ordered if only in (None, pull.pr))
 

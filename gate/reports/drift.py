@@ -73,7 +73,7 @@ def notes(run: Run) -> Iterator[str]:
     if len(_slower(run)) > 1:
         yield "Only the worst benchmark was bisected. To bisect another, choose it with `gate drift -k`."
     if run.failed:
-        yield "If the loss is intended, tag a release, or name a newer `anchor` under [drift] in gate.toml."
+        yield "If the loss is intended, tag a release, or name a newer anchor under [drift] in gate.toml."
 
 
 def tables(run: Run) -> Iterator[Table]:

@@ -16,8 +16,20 @@ MIN_SPAN = 0.1  # of the values' size, so that noise does not look like a cliff
 LOGARITHMIC_FROM = 8  # the highest value over the lowest
 LABEL_ROOM = 34  # the percentage of the width that an event's label needs
 DATE_TICKS = 5
-# Hues a golden angle apart never repeat, and neighbours differ most.
-LINE_COLOURS = [round((212 + 137.508 * number) % 360, 1) for number in range(60)]
+# Hues. Red and green come late, since they mean slower and faster. Those a golden angle apart never repeat.
+LINE_COLOURS = [
+    212,
+    30,
+    280,
+    175,
+    322,
+    56,
+    245,
+    95,
+    0,
+    140,
+    *(round(137.508 * n % 360, 1) for n in range(1, 51)),
+]
 
 Ring = Literal["", "slower", "faster", "driver"]
 
@@ -117,8 +129,8 @@ def _limits(marks: Sequence[Mark]) -> Range:
 
 
 def _round_values(low: float, high: float) -> list[float]:
-    power = 10 ** math.floor(math.log10((high - low) / 5))
-    step = next(factor * power for factor in (1, 2, 5, 10, 20) if (high - low) / (factor * power) <= 5)
+    power = 10 ** math.floor(math.log10((high - low) / 7))
+    step = next(factor * power for factor in (1, 2, 5, 10, 20) if (high - low) / (factor * power) <= 7)
     return [number * step for number in range(math.ceil(low / step), math.floor(high / step) + 1)]
 
 

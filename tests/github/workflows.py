@@ -1,6 +1,6 @@
 """Runs the jobs of a generated workflow here: its own conditions, variables and scripts.
 
-GitHub's three actions are stood in for, by git and by copying files. A runner is a set of variables, and
+GitHub's own actions are stood in for, by git and by copying files. A runner is a set of variables, and
 keeps its workspace between jobs. The job of one that is offline stays queued, as do the jobs that need it.
 """
 
@@ -173,8 +173,8 @@ class Actions:
             if not holds(step, context, all_is_well=well):
                 continue
             if "uses" in step:
-                action = getattr(self, "_" + re.search(r"/(\w+)", step["uses"])[1])
-                action(expand_all(step["with"], context), workspace, run.folder)
+                action = getattr(self, "_" + re.search(r"/([\w-]+)", step["uses"])[1].replace("-", "_"))
+                action(expand_all(step.get("with", {}), context), workspace, run.folder)
             else:
                 well &= self._script(step, context, env, workspace) or step.get("continue-on-error", False)
         outputs = expand_all(job.get("outputs", {}), context)
@@ -205,11 +205,20 @@ class Actions:
             env = self.env | {"GIT_LFS_SKIP_SMUDGE": "1"}
             subprocess.run(["git", *arguments], cwd=workspace, env=env, check=True, capture_output=True)
 
-    def _upload(self, given, workspace, run_folder):
+    def _upload_artifact(self, given, workspace, run_folder):
         if (workspace / given["path"]).exists() and given["include-hidden-files"] == "True":
             shutil.copytree(workspace / given["path"], run_folder / "artifacts" / given["name"])
 
-    def _download(self, given, workspace, run_folder):
+    def _upload_pages_artifact(self, given, workspace, run_folder):
+        shutil.copytree(
+            workspace / given["path"], run_folder / "github-pages", ignore=shutil.ignore_patterns(".*")
+        )
+
+    def _deploy_pages(self, given, workspace, run_folder):
+        shutil.rmtree(self.folder / "pages", ignore_errors=True)
+        shutil.copytree(run_folder / "github-pages", self.folder / "pages")
+
+    def _download_artifact(self, given, workspace, run_folder):
         for artifact in run_folder.glob("artifacts/*"):
             if fnmatch(artifact.name, given["pattern"]):
                 shutil.copytree(artifact, given["path"], dirs_exist_ok=True)

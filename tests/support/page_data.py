@@ -64,8 +64,8 @@ def filled(url, **settings):
     with world.service.database.writing() as connection:
         repositories.store_cases(connection, PUBLIC, {CASE: b"public case"})
         repositories.store_cases(connection, PRIVATE, {PRIVATE_CASE: b"private case"})
-        _runner(connection, world.tokens["runner"], PUBLIC, on("lavapipe", **SOFTWARE))
-        _runner(connection, world.tokens["hidden"], PRIVATE, on("Secret Card"))
+        runner(connection, world.tokens["runner"], PUBLIC, on("lavapipe", **SOFTWARE))
+        runner(connection, world.tokens["hidden"], PRIVATE, on("Secret Card"))
         tested = pull(connection, PUBLIC, 27, PR_HEAD)
         job(connection, tested, on(), state="done", run="compared", finished_s=Now())
         waiting = pull(connection, PUBLIC, 28, QUEUED_HEAD)
@@ -143,7 +143,7 @@ def _private():
     return made.model_copy(update={"results": [failed("secret_kernel", PRIVATE_CASE)]})
 
 
-def _runner(connection, secret, repository, devices):
+def runner(connection, secret, repository, devices):
     slot = Slot(name="0", stacks=[device.stack for device in devices])
     offer = Offer(gate_version="0.1.0", repositories=[repository], takes_forks=True, slots=[slot])
     runners.record_offer(connection, runners.find_token(connection, secret).number, offer)

@@ -9,7 +9,7 @@ import uvicorn
 from fastapi.testclient import TestClient
 
 from gate.db.connection import Database, database_url
-from tests.support import page_data
+from tests.support import page_data, toolchains
 
 
 @pytest.fixture(scope="package")
@@ -38,6 +38,12 @@ def world(migrated):
 def client(world):
     with client_of(world) as opened:
         yield opened
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with toolchains.chromium() as running:
+        yield running
 
 
 def client_of(world):

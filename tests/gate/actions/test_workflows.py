@@ -14,6 +14,7 @@ from tests.github.hosted import Delivery
 from tests.github.rendering import Rendered
 from tests.github.workflows import Actions
 from tests.support import toolchains
+from tests.support.benchmarks import drifting, figures
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +60,12 @@ def test_a_changes_code_never_runs_beside_a_secret_or_a_token_that_writes(projec
             assert [one["persist-credentials"] for one in checkouts] == [False]
         else:
             assert all(one["ref"] == "${{ github.event.repository.default_branch }}" for one in checkouts)
-        if "GITHUB_TOKEN" in str(job):
+        if job.get("environment") == "github-pages":
+            assert {name for name, level in job["permissions"].items() if level == "write"} == {
+                "pages",
+                "id-token",
+            }
+        elif "GITHUB_TOKEN" in str(job):
             assert job["permissions"]["statuses"] == "write" and job["permissions"].get("checks") != "write"
 
 
@@ -281,3 +287,48 @@ def test_a_push_that_tightens_another_branchs_policy_withdraws_its_pull_requests
     jobs = labs.trigger(hosted.event("workflow_run", action="completed", workflow_run=run))
 
     assert (jobs, hosted.verdict(head)) == ({"plan": "success"}, "error"), labs.log
+
+
+@pytest.fixture
+def timed(github, project, tmp_path):
+    """A project whose benchmark has lost 5% since its release, with one runner."""
+    project.git("init", "--quiet", "--initial-branch=main")
+    project.write("gate.toml", "")
+    write_starter(project.root, force=False)
+    (project.root / "gate_suite.py").unlink(missing_ok=True)
+    drifting(project, [0.05])
+    project.git("switch", "--quiet", "--create", "change")
+    variables = {"GATE_RUNNERS": '["a"]', "GATE_SITE": "true"}
+    return Actions(
+        github,
+        github.host("team/kernels", project.root),
+        tmp_path / "actions",
+        project.env,
+        {"a": {}},
+        variables,
+    )
+
+
+def test_the_schedule_finds_drift_and_the_site_shows_it_beside_a_slower_pull_request(timed, project):
+    hosted = timed.hosted
+    weekly = timed.trigger(Delivery("schedule", {"schedule": "17 3 * * 1", "repository": hosted.as_json()}))
+    figures(project, "figures", decode=200, prefill=500)
+    jobs = open_and_test(timed, project.commit())
+
+    assert (weekly["verdict"], weekly["site"], jobs["site"]) == ("failure", "success", "success"), timed.log
+    assert hosted.verdict(hosted.resolve("main")) is None
+    assert "5.0% slower than v1.0" in (timed.folder / "run-1/verdict/summary.md").read_text()
+    assert "5.0% slower than v1.0" in (timed.folder / "pages/index.html").read_text()
+    page = (timed.folder / "pages/pulls/1.html").read_text()
+    assert re.search('class="verdict red">Failed: 1 performance regression.*Slowest: speed/decode', page)
+    assert "#1 Change 1" in page and "https://github.invalid/team/kernels/pull/1" in page
+
+
+@pytest.mark.parametrize(("setting", "result"), [("", None), ("true", "failure"), ("private", "success")])
+def test_a_private_repositorys_site_is_published_only_if_that_is_asked_for(labs, setting, result):
+    labs.hosted.private = True
+    labs.variables |= {"GATE_RUNNERS": '["a"]', "GATE_SITE": setting}
+
+    jobs = labs.trigger(labs.hosted.push_event())
+
+    assert (jobs.get("site"), (labs.folder / "pages").exists()) == (result, result == "success"), labs.log

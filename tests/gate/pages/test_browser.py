@@ -4,7 +4,6 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.support import toolchains
 from tests.support.page_data import CASE, HOSTILE, HOSTILE_RUN, PR_HEAD, PRIVATE, PUBLIC
 from tests.support.pages import serving
 
@@ -16,6 +15,9 @@ PAGES = [
     OURS,
     f"{OURS}/commits/{PR_HEAD}",
     f"{OURS}/cards/RTX 2080 Ti",
+    f"{OURS}/pulls/27",
+    f"{OURS}/benchmarks/pp4096",
+    f"{OURS}/jobs/3",
     f"{OURS}/runs/compared",
     f"{OURS}/runs/{quote(HOSTILE_RUN, safe='')}/failures/0",
     "/nowhere",
@@ -41,12 +43,6 @@ MEASURE = """() => {
     });
     return [behind(document.body), contrasts];
 }"""
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with toolchains.chromium() as running:
-        yield running
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +102,7 @@ def test_a_reader_clicks_from_the_front_page_to_a_failing_case(tab):
     for text in (PUBLIC, HOSTILE):
         tab.get_by_role("link", name=text, exact=True).first.click()
     assert tab.inner_text("h1") == HOSTILE
-    for text in (PUBLIC, "aaaaaaa (PR 27)", "to_f16"):
+    for text in (PUBLIC, "#27", "to_f16"):
         tab.get_by_role("link", name=text, exact=True).first.click()
 
     with tab.expect_download() as saving:

@@ -3,13 +3,14 @@
 import html
 import re
 import shlex
+from datetime import timedelta
 from urllib.parse import quote, urljoin
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 from sqlalchemy import update
 
-from gate.db.server import repositories, runners, tables
+from gate.db.server import repositories, runners, tables, targets
 from gate.engine.records import Gap, Run
 from gate.engine.records.comparison import Comparison
 from gate.pages.page import ROWS
@@ -25,9 +26,10 @@ from tests.support.page_data import (
     QUEUED_HEAD,
 )
 from tests.support.pages import client_of
-from tests.support.records import on, run_of, unmask
+from tests.support.records import START, on, run_of, timing, unmask
 
 OURS, THEIRS = f"/r/{PUBLIC}", f"/r/{PRIVATE}"
+GREEN_FILL = "#1a7f37"
 BELOW_PRIVATE = [
     f"/commits/{PRIVATE_HEAD}",
     "/cards/Secret Card",
@@ -35,7 +37,12 @@ BELOW_PRIVATE = [
     "/runs/private/run.json",
     "/runs/private/failures/0",
     f"/cases/{PRIVATE_CASE}",
+    f"/runs/private/cases/{PRIVATE_CASE}",
+    "/pulls/3",
+    "/jobs/4",
+    "/badges/cards/Secret Card.svg",
 ]
+OF_EVERY_REPOSITORY = ["", "/matrix.json", "/badges/status.svg", "/queue", "/drift", "/runs", "/cards"]
 
 
 def text_of(markup):
@@ -99,6 +106,8 @@ def test_every_link_leads_to_a_page_and_none_tells_a_stranger_of_the_private_rep
         "/cards/%00",
         "/runs/%00",
         "/cases/%00",
+        "/benchmarks/%00",
+        "/pulls/%00",
         "/cards/%ff",
     ):
         assert client.get(OURS + odd).status_code == 404, odd
@@ -115,7 +124,7 @@ def test_a_nul_in_one_run_does_not_take_the_lists_of_runs_down(db_url):
         assert ">comparison<" in page.text and ">measured<" in page.text
 
 
-@pytest.mark.parametrize("below", ["", *BELOW_PRIVATE])
+@pytest.mark.parametrize("below", [*OF_EVERY_REPOSITORY, *BELOW_PRIVATE])
 def test_a_private_page_looks_like_one_that_does_not_exist(world, client, below):
     for headers in ({}, world.bearer("narrow"), world.bearer("hidden"), {"Authorization": "Bearer wrong"}):
         refused, absent = (client.get(top + below, headers=headers) for top in (THEIRS, "/r/no/such"))
@@ -169,7 +178,7 @@ def test_one_repository_never_shows_the_data_of_another(world, client):
 
     assert [client.get(OURS + below).status_code for below in BELOW_PRIVATE] == [404] * len(BELOW_PRIVATE)
     assert "Secret" not in client.get(OURS).text
-    assert "RTX" not in client.get(THEIRS).text
+    assert "RTX" not in text_of(client.get(THEIRS).text)
     assert all("Secret Card" in client.get(path).text for path in (THEIRS, "/queue"))
 
 
@@ -197,7 +206,7 @@ def test_a_card_has_its_failures_and_plots_under_any_spelling(client):
         r[:6] for r in rows_of(page)
     ]
     assert link_to(page, "rms_norm") == f"{OURS}/runs/main5/failures/1"
-    assert page.text.count("<svg viewBox") == 2
+    assert page.text.count("<figure>") == 2
 
 
 def test_a_comparison_shows_every_benchmark_with_its_interval(client):
@@ -288,7 +297,9 @@ def test_a_start_that_fits_several_commits_offers_them_all(blank):
     [
         "/nowhere",
         f"{OURS}/commits/a",
-        f"{OURS}/cards/H100",
+        f"{OURS}/pulls/99",
+        f"{OURS}/jobs/4",  # the private repository's
+        f"{OURS}/benchmarks/nope",
         f"{OURS}/runs/nope",
         *(f"{OURS}/runs/compared/failures/{n}" for n in ("0", "2", "-1", "x", "²", "9" * 5000)),
         f"{OURS}/cases/nope.npz",
@@ -300,6 +311,70 @@ def test_a_missing_page_says_what_is_missing(client, path, snapshot):
 
     assert page.status_code == 404 and "text/html" in page.headers["content-type"]
     assert notes_of(page)[0] == snapshot
+
+
+def test_an_unknown_card_gets_the_nearest_names(client):
+    page = client.get(f"{OURS}/cards", params={"q": "rtx 2080"})
+
+    assert page.status_code == 404 and verdicts_of(page)[0][0] == "yellow"
+    assert re.findall('<td [^>]*><a href="([^"]*)"', page.text)[0] == f"{OURS}/cards/RTX%202080%20Ti"
+
+
+def test_a_short_run_id_and_a_full_hash_find_their_pages(blank):
+    run = run_of({"a": "pass"}).model_copy(update={"commit": "abc1234"})
+    blank.add(run)
+    client = client_of(blank)
+
+    for path in (f"runs/{run.id[-8:]}", f"runs/{run.id[:8].upper()}", f"commits/abc1234{'5' * 33}"):
+        assert "RTX 2080 Ti" in text_of(client.get(f"{OURS}/{path}").raise_for_status().text)
+
+
+def test_a_cards_page_has_the_ratios_of_mains_policy(blank):
+    blank.add(run_of({"a": "pass"}, event="main", benchmarks=[timing(30, "turbo"), timing(40, "plain")]))
+    policy = {"reporting": {"ratios": [{"name": "turbo share", "cell": "turbo", "to": "plain", "min": 0.8}]}}
+    with blank.service.database.writing() as connection:
+        fields = {"base": "1" * 40, "fork": False, "state": "current", "policy": policy}
+        targets.put(connection, PUBLIC, "main", "1" * 40, pr=None, branch="main", **fields)
+
+    rows = rows_of(client_of(blank).get(f"{OURS}/cards/2080 Ti"))
+
+    assert ["turbo share", "RTX 2080 Ti", "vulkan", "0.75", "at least 0.8", "below"] in [r[:6] for r in rows]
+
+
+@pytest.mark.parametrize(
+    ("runs", "tone"),
+    [
+        ([{}], "green"),
+        ([{"source": "reported"}], "yellow"),
+        ([{"selection": "a"}], "yellow"),
+        ([{"event": "pr", "pr": 5}], "yellow"),
+        ([{}, {"outcome": "fail", "driver": "550.1"}], "red"),
+        ([{}, {"outcome": "error", "driver": "550.1"}], "yellow"),
+        ([{}, {"card": "A40", "committed_at": START + timedelta(days=400), "commit": 2}], "yellow"),
+    ],
+    ids=["pass", "reported", "partial", "not-on-main", "one-driver-fails", "one-driver-errs", "stale"],
+)
+def test_only_a_whole_fresh_pass_that_gate_measured_on_main_is_green(blank, runs, tone):
+    blank.add(
+        *(run_of({"a": fields.get("outcome", "pass")}, **{"event": "main"} | fields) for fields in runs)
+    )
+    client = client_of(blank)
+
+    tones = [verdicts_of(client.get(OURS + page))[0][0] for page in ("", "/cards/RTX 2080 Ti")]
+    badges = [client.get(f"{OURS}/badges/{name}.svg").text for name in ("status", "cards/RTX 2080 Ti")]
+
+    assert tones == [tone, tone]
+    assert [GREEN_FILL in badge for badge in badges] == [tone == "green"] * 2
+
+
+def test_a_sweep_has_its_grid_even_if_nothing_moved(blank):
+    run = Run.model_validate_json((toolchains.REPOSITORY / "results/h200-sweep.json").read_text())
+    blank.add(run.model_copy(update={"repository": PUBLIC}))
+    client = client_of(blank)
+
+    for path in (f"runs/{run.id}", f"benchmarks/{quote(run.benchmarks[-1].name, safe='')}"):
+        (grid,) = re.findall('<table class="grid">.*?class="legend"', client.get(f"{OURS}/{path}").text, re.S)
+        assert (grid.count("<tr>"), grid.count("<a ")) == (16, 60)
 
 
 def test_a_last_slash_is_dropped_without_leaving_the_site(client):
@@ -345,7 +420,7 @@ def test_a_failure_gives_the_commands_that_replay_it(world, client):
     assert replay_of(public) == [
         f"git fetch origin {PR_HEAD}",
         f"git checkout {PR_HEAD}",
-        f"curl -f -o {CASE} http://testserver{OURS}/cases/{CASE}",
+        f"curl -f -o {CASE} http://testserver{OURS}/runs/compared/cases/{CASE}",
         f"gate replay {CASE}",
     ]
     assert replay_of(private)[2].startswith('curl -f -H "Authorization: Bearer $GATE_TOKEN" -o ')
@@ -360,7 +435,9 @@ def test_pages_below_a_path_of_the_public_url_link_within_it(file):
     found = crawl(client, "/gate/")
     login = client.post("/login", data={"token": world.tokens["reader"], "next": f"/gate{OURS}"})
 
-    assert all(path.startswith("/gate/") and one.status_code == 200 for path, one in found.items())
+    assert [
+        path for path, one in found.items() if not path.startswith("/gate/") or one.status_code != 200
+    ] == []
     assert f"/gate{OURS}/runs/compared/failures/1" in found
     assert login.headers["location"] == f"/gate{OURS}"
     assert {"HttpOnly", "Secure", "SameSite=lax", "Path=/gate/"} <= set(

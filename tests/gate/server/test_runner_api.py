@@ -14,6 +14,7 @@ from gate.engine.gating.jobs import MAX_CASE_BYTES, HardwareConfig, JobResult, J
 from gate.engine.records.comparison import Comparison
 from gate.server import runner_api
 from gate.server.context import Service
+from tests.support.page_data import CASE, failed
 from tests.support.records import on
 from tests.support.server import SETTINGS, on_postgresql, runs_at
 from tests.support.simulated_runner import AMPERE, NAME, answer, offer_of
@@ -103,3 +104,18 @@ def test_a_result_that_cannot_be_stored_whole_leaves_nothing_and_is_taken_later(
     assert (world.jobs(head=head)[0].state, runs_at(world.database, head)) == ("leased", 0)
     assert runner.send(lease, result).status_code == 204
     assert (world.jobs(head=head)[0].state, runs_at(world.database, head)) == ("done", 1)
+
+
+def test_two_pull_requests_that_fail_on_one_input_each_keep_their_own_case(world):
+    runner, links = world.runner(), {}
+    for content in (b"first", b"second"):
+        number, _ = world.open()
+        lease = runner.claim()
+        result = answer(lease.order, runner.offer, "fail")
+        run = result.run.model_copy(update={"results": [failed("convert[F16]", CASE)]})
+        cases = {CASE: base64.b64encode(content).decode()}
+        runner.send(lease, result.model_copy(update={"run": run, "cases": cases})).raise_for_status()
+        world.settle()
+        links[content] = re.search(r"https://gate.test(\S+\.npz)", world.report(number))[1]
+
+    assert {content: world.http.get(link).content for content, link in links.items()} == {c: c for c in links}

@@ -6,6 +6,7 @@ It shares FOLDER's databases with record_scale.py, and serves them as the reposi
 """
 
 import argparse
+import gc
 import shutil
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +22,7 @@ def time_pages(project: Path, url: str, repeats: int) -> None:
     from fastapi.testclient import TestClient
 
     from benchmarks.record_data import REPOSITORY
+    from gate.cli import GC_THRESHOLD
     from gate.db import queries
     from gate.db.connection import Database, database_url
     from gate.db.server import commits, repositories
@@ -28,6 +30,7 @@ def time_pages(project: Path, url: str, repeats: int) -> None:
     from gate.server.app import create_app
     from gate.server.context import ServerSettings, Service
 
+    gc.set_threshold(GC_THRESHOLD)  # as `gate serve` does
     database, clone = Database(database_url(url), pooled=True), ancestry(project, ())
     service, tip = Service.open(ServerSettings(repositories=(REPOSITORY,)), database), clone.tips[0]
     with database.writing() as connection:  # what it would have read from GitHub
@@ -47,6 +50,7 @@ def time_pages(project: Path, url: str, repeats: int) -> None:
     ]
     for page in [*pages, f"/commits/{tip}", f"/runs/{tip}-7", "/matrix.json", "/badges/status.svg"]:
         queries._parsed.cache_clear()
+        queries._judged_tests.cache_clear()
         times = []
         for _ in range(1 + repeats):
             began = time.perf_counter()

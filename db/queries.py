@@ -181,6 +181,15 @@ def _parsed(kind: type[Fact], text: str) -> Fact:
     return kind.model_validate_json(text)
 
 
+@cached(LRUCache(MAX_CACHED_FACTS), lock=Lock())
+def _judged_tests(text: str) -> Mapping[str, list[str]]:
+    """Masking each of its names takes ten times as long as reading them, and is rarely needed."""
+    if masked(text) != text:
+        return JudgedTests.model_validate_json(text).judged
+    tests: dict[str, list[str]] = json.loads(text).get("judged", {})
+    return tests
+
+
 def _spans(
     connection: Connection, column: Column[int], kind: type[Fact], scope: ColumnElement[bool]
 ) -> dict[int, tuple[Fact, float, float]]:
@@ -207,11 +216,7 @@ class _StoredDetails:
         number = entry.judged_tests
         if number not in self._judged:
             record = self._connection.execute(select(facts.c.record).where(facts.c.number == number))
-            text = record.scalar_one()
-            # Masking each of its names takes ten times as long as reading them, and is rarely needed.
-            is_plain = masked(text) == text
-            tests = json.loads(text).get("judged", {}) if is_plain else _parsed(JudgedTests, text).judged
-            self._judged[number] = tests
+            self._judged[number] = _judged_tests(record.scalar_one())
         return self._judged[number]
 
     def failures(self, entries: Iterable[Entry]) -> Mapping[tuple[int | None, str], Result]:

@@ -268,4 +268,4 @@ class CommandHandler:
 
 
 def _fingerprint(pull: PullRequest) -> str:
-    return f"{pull.head} {pull.base_branch} {pull.draft} {pull.updated_at.isoformat()}"
+    return f"{pull.head} {pull.base_branch} {pull.draft} {pull.updated_at.isoformat()} {pull.title}"

@@ -20,6 +20,5 @@ def upgrade() -> None:
     op.add_column("repositories", sa.Column("tip", sa.String(64), nullable=False, server_default=""))
     op.add_column("pulls", sa.Column("title", sa.Text, nullable=False, server_default=""))
     op.add_column("pulls", sa.Column("author", sa.Text, nullable=False, server_default=""))
-    op.execute("UPDATE pulls SET seen = ''")  # so each open one is read again, with its title
     op.add_column("jobs", sa.Column("exit_code", sa.Integer))
     op.create_index("ix_benchmarks_name_run_device", "benchmarks", ["name", "run_device"])

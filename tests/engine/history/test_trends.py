@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from gate.engine.records.comparison import Comparison
@@ -86,3 +88,32 @@ def test_the_trend_holds_only_the_projects_own_timings_on_main(record):
         (99, pytest.approx(0.1), None, ["driver NVIDIA 615.71.09 to NVIDIA 620.1"]),
     ]
     assert reported == [(90, -0.08, None, [])]
+
+
+def test_a_pull_requests_baseline_is_a_value_of_main_and_its_head_is_not(record):
+    def compared(base, head_value, base_value, pr):
+        benchmarks = [timing(head_value, base_value=base_value, verdict="same")]
+        earlier = run_of({}, commit=base)
+        comparison = Comparison(base_commit=earlier.commit)
+        return run_of({}, commit=pr, pr=pr, benchmarks=benchmarks, base=earlier, comparison=comparison)
+
+    on_main = [run_of({"silu": "pass"}, commit=commit, event="main") for commit in (1, 2)]
+    record.add(*on_main, compared(1, 70, 100, pr=7), compared(2, 80, 90, pr=8))
+
+    (trend,) = record.json("--card", "2080 Ti")["cards"][0]["benchmarks"]
+
+    assert [(point["code"]["commit"][0], point["value"]) for point in trend["readings"]] == [
+        ("1", 100),
+        ("2", 90),
+    ]
+
+
+def test_each_driver_has_a_colour_of_its_own(record):
+    drivers = [f"{500 + number}.1" for number in range(12)]
+    record.add(*(run_of({}, benchmarks=[timing(100)], driver=d, commit=c) for c in (1, 2) for d in drivers))
+
+    page = record.gate("report", "--card", "2080 Ti", "--format", "html").out
+
+    hues = dict(re.findall(r"\.(line\d+) { color: hsl\(([\d.]+)", page))
+    used = re.findall(r'class="[^"]*\b(line\d+)', page)
+    assert len({hues[line] for line in used}) == len(drivers)

@@ -40,6 +40,13 @@ def test_only_the_projects_tests_on_a_named_card_count_as_support(record, projec
     assert record.gate("supported", "--output", "-").out == snapshot
 
 
+def test_the_file_links_to_the_site(record, project):
+    record.add(run_of(PASSES))
+    project.write("gate.toml", 'site_url = "https://team.github.io/kernels/"')
+
+    assert "(https://team.github.io/kernels/)" in record.gate("supported", "--output", "-").out
+
+
 def test_a_card_has_one_row_however_many_drivers_it_has(record, snapshot):
     record.add(run_of(PASSES, commit=2, driver="535.309"), run_of(FAILS, driver="535.54"))
 

@@ -365,8 +365,9 @@ def test_job_specs_carry_margins_and_a_failure_links_to_its_saved_case(world):
     assert runner.send(lease, result).status_code == 204
     world.settle()
 
-    assert f"https://gate.test/r/{NAME}/cases/{name}" in world.report(number)
-    assert world.http.get(f"/r/{NAME}/cases/{name}").content == b"the case"
+    address = f"/r/{NAME}/runs/{result.run.id}/cases/{name}"
+    assert f"https://gate.test{address}" in world.report(number)
+    assert world.http.get(address).content == b"the case"
 
 
 @pytest.mark.parametrize("limited", [{"limited": [NAME]}, {"repositories": [NAME.upper()]}])

@@ -92,7 +92,7 @@ def test_a_grid_too_large_to_show_keeps_the_benchmarks_that_changed(snapshot):
     assert grid.title == snapshot
     assert grid.columns[-2:] == ["batch 13", "batch 14"]
     assert [row[-2:] for row in grid.rows[-2:]] == [["+50.0% faster", "+0.0%"], ["+0.0%", "-2.0% slower"]]
-    assert render([section], "html").count('<td class="red') == 1
+    assert render([section], "html").count('class="red short"') == 1
 
 
 CMAKE = """

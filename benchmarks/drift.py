@@ -53,7 +53,8 @@ CHECK = """
 def doubled(x):
     return 2 * x
 
-gate.check(twice, reference=doubled, backend={backend!r}, inputs={{"x": ["n"]}}, dims={{"n": 256}}, dtypes="f32")
+gate.check(twice, reference=doubled, backend={backend!r}, inputs={{"x": ["n"]}},
+           dims={{"n": 256}}, dtypes="f32")
 """
 SPIN = "float spin(int steps) { float x = 1; while (steps--) x = x * 0.5f + 1; return x; }\n"
 

@@ -8,7 +8,15 @@ from typing import Any
 
 from gate.engine.api.custom_ops import Axes, checked_dtype, describe, tensor_of
 from gate.engine.api.declaration import as_tuple
-from gate.engine.api.kernel import Names, Params, caller_location, checked_name, current_suite, kernel
+from gate.engine.api.kernel import (
+    Names,
+    Params,
+    backend_names,
+    caller_location,
+    checked_name,
+    current_suite,
+    kernel,
+)
 from gate.engine.api.own_op import OwnOp
 from gate.engine.case import Case
 from gate.engine.errors import UsageError, unknown
@@ -23,7 +31,7 @@ def check(
     function: Function,
     *,
     reference: Function,
-    backend: str,
+    backend: Names,
     inputs: Mapping[str, Axes],
     dims: Mapping[str, int],
     params: Params | None = None,
@@ -75,24 +83,25 @@ def check(
         "the reference's name", _name_of(reference) or name or _name_of(function) or "check"
     )
     name = checked_name("name", name or _name_of(function) or op_name)
-    description = replace(draft, name=f"{op_name}:{backend}/{name}", is_check=True)
-    if description.name in current_suite().ops:
-        raise UsageError(f"{backend}/{op_name}/{name} is already checked; give one of them another name=")
-    own = OwnOp(
-        description,
-        _taking_a_case(reference, description, "reference"),
-        fill,
-        uses_torch=str(arrays).lower() == "torch",
-        declared_results=_declared_results(out, description),
-        limits=keywords.get("limits") or {},
-        overwrites=as_tuple(overwrites),
-        declared_at="{}:{}".format(*caller_location()),
-    )
-    current_suite().add_op(own)
-    declare = kernel(
-        op=description.name, backend=backend, name=name, dtypes=dtypes, arrays=arrays, **keywords
-    )
-    declare(_taking_a_case(function, description, "function"))
+    for each in backend_names(backend):
+        description = replace(draft, name=f"{op_name}:{each}/{name}", is_check=True)
+        if description.name in current_suite().ops:
+            raise UsageError(f"{each}/{op_name}/{name} is already checked; give one of them another name=")
+        own = OwnOp(
+            description,
+            _taking_a_case(reference, description, "reference"),
+            fill,
+            uses_torch=str(arrays).lower() == "torch",
+            declared_results=_declared_results(out, description),
+            limits=keywords.get("limits") or {},
+            overwrites=as_tuple(overwrites),
+            declared_at="{}:{}".format(*caller_location()),
+        )
+        current_suite().add_op(own)
+        declare = kernel(
+            op=description.name, backend=each, name=name, dtypes=dtypes, arrays=arrays, **keywords
+        )
+        declare(_taking_a_case(function, description, "function"))
 
 
 def _name_of(function: Any) -> str | None:

@@ -91,7 +91,7 @@ def current_suite() -> Suite:
 def kernel(
     *,
     op: str,
-    backend: str,
+    backend: Names,
     types: Names | None = None,
     name: str | None = None,
     dtypes: Names | None = None,
@@ -120,7 +120,8 @@ def kernel(
     Each test's id is `backend/op/name[type]`.
 
     - `op`: what the kernel computes: a built-in op such as `"matmul"`, or one from `gate.op`.
-    - `backend`: `"cpu"`, `"cuda"` or `"vulkan"`. For any other, use `gate.program`.
+    - `backend`: `"cpu"`, `"cuda"` or `"vulkan"`, or with `arrays="torch"` also `"rocm"`, `"xpu"` or `"mps"`.
+      A list declares the kernel on each. For any other, use `gate.program`.
     - `types`: for an op with packed weights, the formats to test, such as `["Q4_0", "F16"]`.
     - `name`: the kernel's name. The default is the function's.
     - `dtypes`: the dtypes to test, such as `["bf16", "f16"]`, for each array that names none. The default is
@@ -149,7 +150,7 @@ def kernel(
     - `matches`: another kernel, as `"name"` or `"backend/name"`. Adds a test that both give the same bits.
     - `prepare`: `prepare(case, w)` returns what the kernel gets in place of its first input. With more
       parameters, it takes and returns that many inputs.
-    - `source`: a `.cu`, `.comp`, `.glsl` or `.spv` file, as a path from the declaring file.
+    - `source`: a `.cu`, `.hip`, `.comp`, `.glsl` or `.spv` file, as a path from the declaring file.
     - `options`: flags for that file's compiler.
     - `route`: for gate's own use. `gate.program` and `--ggml` set it.
     """
@@ -161,7 +162,7 @@ def kernel(
     draft = Kernel(
         name="",
         op=definition.name,
-        backend=checked_name("backend", backend).lower(),
+        backend="",
         types=_types(suite.catalog, definition, types),
         arrays="" if arrays is None else _choices("arrays", [arrays], ARRAYS)[0],
         fast_math=bool(fast_math),
@@ -174,15 +175,18 @@ def kernel(
         needs=tuple(checked_name("need", need) for need in _names("needs", needs)),
         limits={dim: _limit(definition, dim, limit) for dim, limit in (limits or {}).items()},
         params=_params(definition, params or {}),
-        matches=_match(matches, backend, definition),
-        route=route or Route(backend.lower()),
+        route=Route(""),
         source=None if source is None else _source(Path(file).parent / source),
         options=_names("options", options),
         declared_at=f"{file}:{line}",
     )
     chosen = _choices("dtype", "f32" if dtypes is None else dtypes, definition.dtypes)
     compute = compute and _choices("compute", [compute], definition.dtypes)[0]
-    drafts = [_with_dtype(draft, definition, dtype, compute) for dtype in chosen]
+    placed = [
+        replace(draft, backend=each, route=route or Route(each), matches=_match(matches, each, definition))
+        for each in backend_names(backend)
+    ]
+    drafts = [_with_dtype(each, definition, dtype, compute) for each in placed for dtype in chosen]
     if not isinstance(activation_block, int) or activation_block < 1 or activation_block % INT8_RUN:
         raise UsageError(f"activation_block is {activation_block!r}; it must be a multiple of {INT8_RUN}")
     if prepare is not None and not callable(prepare):
@@ -234,6 +238,11 @@ def checked_name(what: str, name: object) -> str:
     if not isinstance(name, str) or not _NAME.fullmatch(name):
         raise UsageError(f"{what} is {name!r}; use up to 100 letters, digits, '_', '.', '+' or '-'")
     return name
+
+
+def backend_names(given: Names) -> list[str]:
+    listed = given if isinstance(given, list | tuple) and given else [given]
+    return list(dict.fromkeys(checked_name("backend", name).lower() for name in listed))
 
 
 def _names(what: str, given: object) -> tuple[str, ...]:

@@ -32,24 +32,37 @@ _NVIDIA = {
     r"GB10": "sm_121",
 }
 _AMD = {
-    r"RX [45][789]0": "gfx803",
-    r"RX Vega (?:56|64)|Instinct MI25": "gfx900",
+    r"Radeon (?:HD 7900|HD 8950|R9 280X?)": "gfx600",
+    r"Radeon (?:HD 7[78]00M?|HD 7970M|HD 8(?:800|970)M|7[78]00M|R[79] 370)": "gfx601",
+    r"Radeon (?:HD 8[567]\d0M|R5 340|R7 240|R7 350)": "gfx602",
+    r"Radeon R9 [23]90X?": "gfx701",
+    r"Radeon HD 8(?:180|2[0158]0|330|400)E?": "gfx703",
+    r"Radeon R7 360": "gfx704",
+    r"Radeon R9 380X?": "gfx802",
+    r"RX [45][5-9]0X?|RX 640|RX Vega M|Radeon R9 FURY|Radeon Pro (?:[45][5-8][05]X?|DUO)": "gfx803",
+    r"Radeon Pro (?:WX [2-57][12]00|V[57]3[05]0X2?)": "gfx803",
+    r"RX Vega(?: 56| 64|$)|Instinct MI25X?|Radeon Pro (?:SSG|V3[24]0L?|WX [89][12]00)": "gfx900",
     r"Radeon (?:Pro )?VII|Instinct MI[56]0": "gfx906",
     r"Instinct MI100": "gfx908",
     r"Instinct MI2[15]0X?": "gfx90a",
     r"Instinct MI3(?:0[08]|25)[AX]?": "gfx942",
     r"Instinct MI35[05]X": "gfx950",
-    r"RX 5[67]00": "gfx1010",
-    r"RX 6(?:800|900|950)|Radeon Pro W6800": "gfx1030",
-    r"RX 67[05]0": "gfx1031",
-    r"RX 66[05]0": "gfx1032",
+    r"RX 5[67]00M?|Radeon Pro W5700X?": "gfx1010",
+    r"Radeon Pro (?:V520|5600M)": "gfx1011",
+    r"RX 5[35]00M?|Radeon Pro W5500M?": "gfx1012",
+    r"RX 6(?:800|900|950)|Radeon Pro (?:W6800|V620)": "gfx1030",
+    r"RX 67[05]0|RX 6(?:700|8[05]0)M": "gfx1031",
+    r"RX 66[05]0[MS]?|RX 6[78]00S|Radeon Pro W6600M?": "gfx1032",
+    r"RX 6[345][05]0M?|Radeon Pro W6[345]00M?": "gfx1034",
     r"Radeon 6[68]0M": "gfx1035",
-    r"RX 7900|Radeon Pro W7[89]00": "gfx1100",
-    r"RX 7[78]00": "gfx1101",
-    r"RX 7600": "gfx1102",
+    r"Radeon 610M": "gfx1036",
+    r"RX 7900M?|Radeon Pro W7[89]00": "gfx1100",
+    r"RX 7[78]00|RX 7800M|Radeon Pro (?:W7700|V710)": "gfx1101",
+    r"RX 76[05]0[MS]?|RX 7700S|Radeon Pro W7[56]00": "gfx1102",
     r"Radeon 7[468]0M": "gfx1103",
     r"Radeon 8[89]0M": "gfx1150",
     r"Radeon 80[456]0S": "gfx1151",
+    r"Radeon 8[46]0M": "gfx1152",
     r"RX 9060": "gfx1200",
     r"RX 9070|Radeon AI Pro R9700": "gfx1201",
 }
@@ -63,6 +76,9 @@ _GENERATIONS = {
     r"sm_89": "Ada",
     r"sm_90a?": "Hopper",
     r"sm_1[012]\d[af]?": "Blackwell",
+    r"gfx60\d": "GCN 1",
+    r"gfx70\d": "GCN 2",
+    r"gfx802": "GCN 3",
     r"gfx803": "Polaris",
     r"gfx90[0269c]": "Vega",
     r"gfx908": "CDNA",
@@ -74,6 +90,18 @@ _GENERATIONS = {
     r"gfx110\d": "RDNA 3",
     r"gfx115\d": "RDNA 3.5",
     r"gfx120\d": "RDNA 4",
+}
+# The shared memory that one block may have, in KiB. On NVIDIA's cards, a kernel must opt in to more than 48.
+_SHARED_KIB = {
+    r"sm_[356]\d": 48,
+    r"sm_7[02]": 96,
+    r"sm_75": 64,
+    r"sm_8[07]": 163,
+    r"sm_8[69]|sm_12[01][af]?": 99,
+    r"sm_(?:90|10[013]|110)[af]?": 227,
+    r"gfx60\d": 32,
+    r"gfx950": 160,
+    r"gfx[789]\w\w|gfx1[01]\w\w|gfx120\d": 64,
 }
 
 _SOFTWARE = {"llvmpipe|lavapipe": "llvmpipe", "swiftshader": "SwiftShader", r"basic render|^warp$": "WARP"}
@@ -130,6 +158,12 @@ def generation(architecture: str) -> str:
     return next((word for pattern, word in _GENERATIONS.items() if re.fullmatch(pattern, architecture)), "")
 
 
+def shared_bytes_of(architecture: str) -> int | None:
+    """The most shared memory that a block may have. None for an architecture that is new."""
+    sizes = (kib << 10 for pattern, kib in _SHARED_KIB.items() if re.fullmatch(pattern, architecture))
+    return next(sizes, None)
+
+
 def _nvidia(text: str) -> Card | None:
     named = re.search(r"\b(?:NVIDIA|GeForce|Tesla|Quadro|Titan|Tegra|RTX|GTX)", text, re.I)
     text, *mig = re.split(r" MIG ", re.sub(r"/PCIe?/SSE2|\(.*?\)", "", text), flags=re.I)
@@ -175,8 +209,12 @@ def _is_size(word: str) -> bool:
 
 def _amd(text: str) -> Card:
     plain = re.split(r"[,(]", text)[0].upper()
-    if instinct := re.search(r"\b(MI\d+[A-Z]*)", plain):
-        return Card("AMD", f"Instinct {instinct[1]}")
+    if models := re.findall(r"\b(MI\d+[A-Z]*)", plain):  # libdrm gives two cards of one chip the same name
+        return Card("AMD", f"Instinct {' / '.join(models)}", resolved=len(models) == 1)
+    if re.search(r"\bRX VEGA M\b", plain):
+        return Card("AMD", "RX Vega M")
+    if re.search(r"\bRX VEGA(?! ?\d)", plain):  # a Vega 56 or 64
+        return Card("AMD", "RX Vega", resolved=False)
     if pro := re.search(r"RADEON (AI )?PRO ((?:WX |VEGA )?\w+)", plain):
         return Card("AMD", f"Radeon {pro[1] or ''}Pro {pro[2].replace('VEGA', 'Vega')}")
     if rx := re.search(
@@ -233,6 +271,8 @@ def may_be(device: Card, spelling: str) -> bool:
     named = resolve(spelling)
     if device.resolved and device.vendor:
         return device.name == named.name
+    if device.name.startswith(("Instinct", "RX Vega")):  # it is one of the few cards that share that name
+        return named.vendor == "AMD" and architecture_of(named.name) == architecture_of(device.name)
     # An AMD chip may pose as another, so only NVIDIA's families rule a name out.
     in_family = device.name.partition(" ")[0] not in _FAMILIES or bool(matching(device.name, [named.name]))
     return in_family and (not device.vendor or named.vendor in (device.vendor, ""))

@@ -10,11 +10,19 @@ from gate.engine.errors import UsageError
 
 UNIDENTIFIED = "unidentified device"  # where a command ran, when nothing shows which device that was
 CUDA_ARCHITECTURE = re.compile(r"sm_(\d{2,3})([af]?)")
+AMD_ARCHITECTURE = re.compile(r"gfx\d{1,2}[0-9a-f]{2}")
 
 DeviceKind = Literal["gpu", "software", "cpu"]
 DriverVersion = tuple[int, ...]
 
-_ALIASES = {"hip": "rocm", "mtl": "metal", "level-zero": "sycl", "oneapi": "sycl"}
+_ALIASES = {
+    "hip": "rocm",
+    "mtl": "metal",
+    "level-zero": "sycl",
+    "oneapi": "sycl",
+    "xpu": "sycl",
+    "mps": "metal",
+}
 _COMPARISONS: dict[str, Callable[[DriverVersion, DriverVersion], bool]] = {
     "<": operator.lt,
     "<=": operator.le,
@@ -59,6 +67,7 @@ class Device:
     via: str = ""  # the program through which it is reached, if any
     features: tuple[str, ...] = ()  # what it offers to a kernel's `needs`
     card_bytes: int = 0  # all of its memory, where `memory_bytes` is only what one allocation may have
+    is_emulated: bool = False  # then it is never timed
     properties: dict[str, Any] = field(default_factory=dict)  # for launch functions, such as subgroup_size
 
     @property
@@ -68,6 +77,14 @@ class Device:
     @property
     def id(self) -> str:
         return f"{self.backend}:{self.index}" + (f"/{self.via}" if self.via else "")
+
+
+def architecture_named(spelling: str) -> str:
+    """Such as sm_75, for which 75 will do, or gfx1100. Raises ValueError for anything else."""
+    for name in (spelling, f"sm_{spelling}"):
+        if CUDA_ARCHITECTURE.fullmatch(name) or AMD_ARCHITECTURE.fullmatch(name):
+            return name
+    raise ValueError(f"{spelling!r} is not an architecture such as sm_75 or gfx1100")
 
 
 def api_of(backend: str) -> str:

@@ -12,7 +12,7 @@ from fnmatch import fnmatchcase
 
 from pydantic import field_validator
 
-from gate.engine.hardware.devices import api_of
+from gate.engine.hardware.devices import CUDA_ARCHITECTURE, api_of
 from gate.engine.records import (
     BUILD,
     JUDGED,
@@ -165,8 +165,18 @@ def summaries_of(run: Run, *, calibration: bool = False) -> Iterator[RunSummary]
     for device in run.projects_devices:
         if device.id not in old:
             yield _device(run, device, calibration)
-    for architecture in dict.fromkeys(c.architecture for c in run.compilations):
-        yield _architecture(run, [c for c in run.compilations if c.architecture == architecture])
+    compiled: dict[tuple[str, str], list[Compilation]] = {}
+    for compilation in run.compilations:
+        compiled.setdefault((compilation.architecture, _backend_of(compilation)), []).append(compilation)
+    for (_, backend), compilations in compiled.items():
+        yield _architecture(run, backend, compilations)
+
+
+def _backend_of(compilation: Compilation) -> str:
+    """PyTorch's "cuda" is ROCm on an AMD card, and a build is for the vendor's own API."""
+    if compilation.test.startswith("vulkan/"):
+        return "vulkan"
+    return "cuda" if CUDA_ARCHITECTURE.fullmatch(compilation.architecture) else "rocm"
 
 
 def _tested(run: Run) -> list[Result]:
@@ -195,9 +205,10 @@ def _device(run: Run, device: TestedDevice, calibration: bool) -> RunSummary:
     return RunSummary(device.id, setup, summary, JudgedTests(judged=judged), sum(r.cases for r in results))
 
 
-def _architecture(run: Run, compilations: Sequence[Compilation]) -> RunSummary:
-    name, compiler = compilations[0].architecture, max(c.compiler for c in compilations)
-    stack = Stack(card=name, kind="gpu", backend="cuda", architecture=name, compiler=compiler)
+def _architecture(run: Run, backend: str, compilations: Sequence[Compilation]) -> RunSummary:
+    name = compilations[0].architecture
+    compiler = ", ".join(sorted({c.compiler for c in compilations if c.compiler}))
+    stack = Stack(card=name, kind="gpu", backend=backend, architecture=name, compiler=compiler)
     gaps = [*partial_gaps(run), *(gap for gap in run.gaps if gap.kind in CUT_SHORT)]
     if any(c.status == "error" for c in compilations):
         gaps.append(Gap(kind="errors", message="some kernels could not be compiled here"))

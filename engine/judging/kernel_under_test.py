@@ -25,6 +25,7 @@ HOST_COPIES = 4
 SURELY_FREE_BYTES = 80 << 20
 DEVICE_SHARE = 0.8  # of its memory that one case may use
 SLOWEST_WORK_PER_S = 1e6  # a large case gets extra time at this rate
+EMULATION_SLOWDOWN = 20
 MAX_EXTRA_ON_GPU_S = 600
 MAX_BATCH = 24  # cases sent at once
 
@@ -84,6 +85,8 @@ class Memory:
 
 def time_limit_s(timeout_s: float, case: Case, device: Device) -> float:
     extra_s = math.prod(case.shape.values()) // SLOWEST_WORK_PER_S
+    if device.is_emulated:
+        return EMULATION_SLOWDOWN * (timeout_s + extra_s)
     return timeout_s + (min(extra_s, MAX_EXTRA_ON_GPU_S) if device.kind == "gpu" else extra_s)
 
 

@@ -57,6 +57,7 @@ NoteKind = Literal[
     "coverage",
     "policy",
     "compile_check",
+    "spill",
     "timing",
     "calibration",
     "unclassified",

@@ -36,12 +36,18 @@ class Change(Record):
 
 
 class Resources(Record):
-    """A kernel whose use of registers changed."""
+    """A kernel whose use of registers or shared memory changed."""
 
     test: str
     architecture: str
     registers: tuple[int | None, int | None]  # on the base, then on the head
     spill_bytes: tuple[int | None, int | None]  # on the base, then on the head
+    shared_bytes: tuple[int | None, int | None] = (None, None)
+    occupancy: tuple[int | None, int | None] = (None, None)
+
+    @property
+    def starts_to_spill(self) -> bool:
+        return self.spill_bytes[0] == 0 and bool(self.spill_bytes[1])
 
 
 class Comparison(Record):

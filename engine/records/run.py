@@ -198,11 +198,13 @@ class Compilation(Record):
     test: str
     architecture: str
     status: Literal["compiles", "needs", "compile_error", "error"]
-    """With `needs`, it needs another architecture. With `error`, the check itself could not run."""
+    """With `needs`, it needs another architecture, or a card. With `error`, the check could not run."""
     reason: str = ""
     compiler: str = ""
-    registers: int | None = None  # the most that any of its launches uses
-    spill_bytes: int | None = None  # the bytes that spill from registers to memory
+    registers: int | None = None  # the most that any of its launches uses; on AMD, VGPRs
+    spill_bytes: int | None = None  # the bytes that spill from registers to memory, for each thread
+    shared_bytes: int | None = None  # for each block
+    occupancy: int | None = None  # on AMD, the waves that fit on one SIMD; the fewest of any launch
 
 
 class Code(Record):

@@ -15,7 +15,7 @@ from gate.engine.case import SMOKE
 from gate.engine.errors import UsageError
 from gate.engine.files import empty
 from gate.engine.gating.scope import Shard
-from gate.engine.hardware.devices import CUDA_ARCHITECTURE
+from gate.engine.hardware.devices import architecture_named
 
 REPLAY_REPEATS = 3
 
@@ -203,7 +203,8 @@ def compile(
     arch: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="sm_N", help="An architecture. Repeatable. Default: gate.toml's, else sm_75 to sm_120."
+            metavar="NAME",
+            help="Such as sm_75 or gfx1100. Repeatable. Default: gate.toml's, else common ones.",
         ),
     ] = None,
     selection: common.SelectionOption = "",
@@ -211,7 +212,7 @@ def compile(
     db: common.DatabaseOption = None,
     env: common.Env = None,
 ) -> None:
-    """Compile CUDA kernels for cards that are not here. This needs no GPU, and tests nothing."""
+    """Compile kernels for cards that are not here. This needs no GPU, and tests nothing."""
     from gate.reports.document import terminal
     from gate.reports.progress import LogDisplay
     from gate.reports.run import show_compilations
@@ -219,10 +220,10 @@ def compile(
     from gate.runners.job import Job
     from gate.runners.run.compile import compile_job
 
-    architectures = [f"sm_{name.removeprefix('sm_')}" for name in common.names(arch)]
-    for name in architectures:
-        if not CUDA_ARCHITECTURE.fullmatch(name):
-            raise UsageError(f"--arch {name.removeprefix('sm_')} is not a CUDA architecture such as sm_75")
+    try:
+        architectures = list(map(architecture_named, common.names(arch)))
+    except ValueError as error:
+        raise UsageError(f"--arch {error}") from None
     project = Project.containing(Path.cwd())
     chosen = project.suite(suite)
     job = Job(
@@ -254,14 +255,14 @@ def devices(
     """List this machine's devices. If a backend or a card is unusable, it says why."""
     from gate.engine.api.declaration import Route
     from gate.reports.run import show_devices
-    from gate.runners.backends import BACKENDS
+    from gate.runners.backends import backends_here
     from gate.runners.config.project import CONFIG_FILE, Project, ggml_suite
     from gate.runners.config.schema import Config
     from gate.runners.system import hardware
     from gate.runners.system.stacks import identify
     from gate.runners.worker.discovery import probe_all, read_suite
 
-    routes, unusable = list(map(Route, BACKENDS)), {}
+    routes, unusable = list(map(Route, backends_here())), {}
     try:
         project = Project.containing(Path.cwd())
     except UsageError as error:  # the machine's devices do not depend on it

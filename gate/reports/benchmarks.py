@@ -177,8 +177,12 @@ def resource_table(resources: Sequence[Resources]) -> Table:
 
     shown = sorted(resources, key=growth)[:MAX_ROWS]
     rows = [
-        [kernel.test, kernel.architecture, change(kernel.registers), change(kernel.spill_bytes)]
+        [
+            *(kernel.test, kernel.architecture, change(kernel.registers), change(kernel.spill_bytes)),
+            *(change(counts) if any(counts) else "" for counts in (kernel.shared_bytes, kernel.occupancy)),
+        ]
         for kernel in shown
     ]
     title = cut_title("Registers and spills", len(resources) - len(rows))
-    return Table(title, ["Kernel", "Architecture", "Registers", "Spilled bytes"], rows)
+    columns = ["Kernel", "Architecture", "Registers", "Spilled bytes", "Shared bytes", "Waves per SIMD"]
+    return Table(title, columns, rows).trimmed()

@@ -157,6 +157,7 @@ def _speeds(runs: Sequence[Run]) -> Iterator[str]:
         if compared.ratios:
             ratios = sorted(compared.ratios, key=lambda ratio: not ratio.blocking)
             yield table(benchmarks.ratio_table(ratios[: benchmarks.MAX_ROWS]))
+        yield from (prose(note.message) for note in compared.notes if note.kind == "spill")
         if compared.resources:
             yield table(benchmarks.resource_table(compared.resources))
 

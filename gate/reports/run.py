@@ -265,7 +265,8 @@ def show_compilations(run: Run) -> None:
         console.print(styled("error", "NO ANSWER") + Text(f": {'; '.join(messages(run.gaps))}"))
     else:
         compiles, needs = counts["compiles"], counts["needs"]
-        console.print(f"COMPILES: {compiles} compile, and {needs} need a later architecture")
+        rest = f", and {needs} need another architecture or a card" if needs else ""
+        console.print(f"COMPILES: {compiles} compile{rest}")
 
 
 def _show_compile_errors(console: Console, compilations: list[Compilation]) -> None:
@@ -307,4 +308,8 @@ def _compile_cell(types: list[Compilation]) -> str:
         cell += f", {max(registers)} registers"
     if spilled := max(c.spill_bytes or 0 for c in types):
         cell += f", {spilled} B spilled"
+    if shared := max(c.shared_bytes or 0 for c in types):
+        cell += f", {shared} B shared"
+    if waves := [c.occupancy for c in types if c.occupancy]:
+        cell += f", {counted(min(waves), 'wave')}"
     return f"{cell}; in part {needs}" if needs else cell

@@ -3,6 +3,7 @@
 An executor finds a job from its folder alone, so a restarted runner can too.
 """
 
+import argparse
 import logging
 import os
 import shlex
@@ -26,6 +27,7 @@ _ENDED_STATES = {
     *("BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED"),
     *("NODE_FAIL", "OUT_OF_MEMORY", "PREEMPTED", "REVOKED", "TIMEOUT"),
 }
+_WAITING_STATES = {"PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"}
 log = logging.getLogger(__name__)
 
 
@@ -108,12 +110,15 @@ class SlurmExecutor:
     def start(self, job: SpooledJob, slot: SlotSettings) -> None:
         options = (*self._settings.sbatch, *slot.sbatch)
         configured = [word for option in options for word in shlex.split(option)]
+        write_durably(job.folder / "slurm-clusters", _clusters_in(configured))
         required = [
             *("--parsable", "--export=NONE", "--no-requeue", f"--chdir={job.folder}"),
             *(f"--job-name={job.folder.name}", f"--output={job.log.name}", f"--error={job.log.name}"),
         ]
         try:
-            number = _slurm("sbatch", *configured, *required, str(job.script)).split()[-1].partition(";")[0]
+            number = _slurm("sbatch", *configured, *required, str(job.script)).split()[
+                -1
+            ]  # or NUMBER;CLUSTER
         except InfrastructureError:
             if self.status(job).state in ("queued", "running"):  # a busy controller's reply got lost
                 return
@@ -129,7 +134,7 @@ class SlurmExecutor:
         rows = [line.split("|", 1) for line in listed.splitlines() if "|" in line]
         for state, reason in rows:
             if state not in _ENDED_STATES:
-                return ExecutionStatus("queued" if state == "PENDING" else "running", reason)
+                return ExecutionStatus("queued" if state in _WAITING_STATES else "running", reason)
         state = rows[0][0] if rows else _accounted_state(job)
         return ExecutionStatus("ended", f"Slurm says {state}" if state else "it vanished from Slurm's queue")
 
@@ -142,14 +147,31 @@ class SlurmExecutor:
 
 def _by_name(job: SpooledJob) -> list[str]:
     """Select a job by name. That is known before sbatch answers, so a crash cannot lose the job."""
-    return [f"--user={os.getuid()}", f"--name={job.folder.name}"]
+    return [f"--user={os.getuid()}", f"--name={job.folder.name}", *_on_its_cluster(job)]
+
+
+def _clusters_in(options: list[str]) -> str:
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("-M", "--clusters", "--cluster", nargs="?", default="", const="")
+    return str(parser.parse_known_args(options)[0].clusters)
+
+
+def _on_its_cluster(job: SpooledJob) -> list[str]:
+    """The one that sbatch named. If its answer was lost, those that it was given."""
+    for file in (job.folder / "slurm-job", job.folder / "slurm-clusters"):
+        with suppress(OSError):
+            text = file.read_text()
+            if clusters := text.partition(";")[2] if file.name == "slurm-job" else text:
+                return [f"--clusters={clusters}"]
+    return []
 
 
 def _accounted_state(job: SpooledJob) -> str:
     """The job's final state from sacct. Empty on a cluster without accounting."""
     with suppress(InfrastructureError, OSError):
-        number = (job.folder / "slurm-job").read_text()
-        return _slurm("sacct", "--noheader", "-XP", "--format=State", f"--jobs={number}").partition(" ")[0]
+        number = (job.folder / "slurm-job").read_text().partition(";")[0]
+        chosen = [f"--jobs={number}", *_on_its_cluster(job)]
+        return _slurm("sacct", "--noheader", "-XP", "--format=State", *chosen).partition(" ")[0]
     return ""
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -37,9 +38,11 @@ def found_cards(probed: Sequence[Device], installed: Sequence[Device], passed: l
     groups: dict[str, list[Device]] = {}
     for device in probed:
         groups.setdefault(device.uuid or device.id, []).append(device)
-    for number, card in enumerate(installed):
+    counts: Counter[str] = Counter()  # each API numbers its own vendor's cards
+    for card in installed:
         if api := _OWN_API.get(cards.resolve(card.name).vendor):
-            _add_api(groups, replace(card, backend=api, index=number))
+            _add_api(groups, replace(card, backend=api, index=counts[api]))
+            counts[api] += 1
     listed: list[FoundCard] = []
     for key, devices in groups.items():
         card_stacks = [stacks.identify(device, extra_env=passed).stack for device in devices]
@@ -69,8 +72,14 @@ def _pins(devices: Sequence[Device]) -> dict[str, str]:
     pins = {environment.CARD_VARIABLE: devices[0].uuid or "none"}
     for name, spec in card_backends().items():
         pins |= spec.pin(by_api[name]) if spec.pin and name in by_api else spec.hide_cards
-    if (rocm := by_api.get("rocm")) and rocm.uuid:  # gate has no ROCm backend, but a project's commands may
-        pins["ROCR_VISIBLE_DEVICES"] = f"GPU-{rocm.uuid}"
+    if rocm := by_api.get("rocm"):
+        # HIP counts among the cards that ROCr shows it. Unless it is told so, it obeys CUDA_VISIBLE_DEVICES.
+        pins |= {
+            "ROCR_VISIBLE_DEVICES": f"GPU-{rocm.uuid}" if rocm.uuid else str(rocm.index),
+            "HIP_VISIBLE_DEVICES": "0",
+        }
+    if sycl := by_api.get("sycl"):
+        pins["ZE_AFFINITY_MASK"] = str(sycl.index)
     return pins
 
 
@@ -83,7 +92,7 @@ def _visible(installed: Sequence[Device]) -> list[Device]:
         card
         for number, card in enumerate(installed)
         if card.driver_family != "NVIDIA"
-        or any(name == str(number) or f"GPU-{card.uuid}".startswith(name) for name in names)
+        or any(name == str(number) or hardware.cuda_name_of(card).startswith(name) for name in names)
     ]
 
 

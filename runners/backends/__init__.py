@@ -11,7 +11,7 @@ from gate.engine.hardware.devices import Device, api_of
 from gate.runners.backends.base import BackendModule, BackendSpec, Sanitizer
 from gate.runners.system import hardware
 
-BACKENDS = ("cuda", "vulkan", "cpu")  # those that `gate.kernel(backend=...)` takes
+BACKENDS = ("cuda", "vulkan", "cpu", "rocm", "xpu", "mps")  # those that `gate.kernel(backend=...)` takes
 ADAPTERS = ("program", "ggml")  # these reach a backend of any name, through code that the project brings
 
 
@@ -22,8 +22,17 @@ def load(name: str) -> BackendModule:
 
 
 def spec_of(name: str) -> BackendSpec:
-    """What a backend can do. A name that is not registered, such as a program's "rocm", can do nothing."""
+    """What a backend can do. A name that is not registered, such as a program's "opencl", can do nothing."""
     return load(name).SPEC if name in (*BACKENDS, *ADAPTERS) else BackendSpec()
+
+
+def backends_here() -> list[str]:
+    """Those that this machine's cards could use."""
+    return [
+        name
+        for name in BACKENDS
+        if not spec_of(name).vendor or hardware.may_have_card_of(spec_of(name).vendor)
+    ]
 
 
 def card_backends() -> dict[str, BackendSpec]:
@@ -59,6 +68,8 @@ def check(kernel: Kernel) -> None:
     if kernel.arrays and (kernel.source or kernel.arrays not in spec.arrays):
         choice = " or ".join(spec.arrays) if spec.arrays and not kernel.source else "no Python"
         raise UsageError(f"{kernel.declared_at}: this {kernel.backend} kernel takes {choice} arrays")
+    if spec.arrays == ("torch",) and not (kernel.arrays or kernel.source):
+        raise UsageError(f'{kernel.declared_at}: the {kernel.backend} backend needs arrays="torch"')
     if spec.arrays if kernel.source is None else Path(kernel.source).suffix.lower() in spec.suffixes:
         return
     forms = ["a Python callable"] if spec.arrays else []

@@ -71,18 +71,24 @@ class _Guards:
 
 @contextmanager
 def guarding(device_type: str) -> Iterator[None]:
-    """Guard what is allocated on a "cpu" or a "cuda" device. Raises KernelFault after a stray write."""
+    """Guard what is allocated on one type of device. Raises KernelFault after a stray write."""
     every: list[_Guards] = []
     with ExitStack() as stack:
         if "torch" in sys.modules:
             every.append(stack.enter_context(_torch_mode()(device_type)).guards)
-        if device_type == "cuda":
+        if device_type == "cuda" and "cupy" in sys.modules:
             every.append(stack.enter_context(_guarding_cupy()))
         yield
     for guards in every:
         guards.check()
         if guards.overrun:
             raise KernelFault("stray_write", guards.overrun)
+
+
+def synchronise(tensor: Any) -> None:
+    """Wait for every stream of the tensor's device."""
+    if tensor.device.type != "cpu":
+        getattr(sys.modules["torch"], tensor.device.type).synchronize()
 
 
 def _span(nbytes: int, row_bytes: int) -> tuple[int, int]:
@@ -123,8 +129,7 @@ def _torch_mode() -> Any:
     from gate.reference.tracing.torch_tracer import QuickDispatchMode
 
     def concatenate(bands: list[Any]) -> Any:
-        if bands[0].is_cuda:
-            torch.cuda.synchronize()
+        synchronise(bands[0])
         return torch.cat(bands).cpu().numpy()
 
     class GuardingMode(QuickDispatchMode):
@@ -160,6 +165,9 @@ def _torch_mode() -> Any:
             words = torch.full((size // 2,), poison - (1 << 16), dtype=torch.int16, device=tensor.device)
             description = f"its own {str(tensor.dtype).removeprefix('torch.')} tensor of shape {shape}"
             self.guards.add(_Allocation(words.view(torch.uint8), start, start + nbytes, poison, description))
+            if tensor.is_mps:  # a Metal buffer is a handle, and cannot be sliced
+                first = start // tensor.itemsize
+                return tensor.new_empty(0).set_(words.untyped_storage(), first, shape, tensor.stride())
             storage = words.untyped_storage()[start : start + nbytes]
             self._addresses.add(storage.data_ptr())
             return tensor.new_empty(0).set_(storage, 0, shape, tensor.stride())

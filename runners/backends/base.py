@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -15,13 +15,27 @@ from gate.engine.api.launch import Buffer, Unsupported
 from gate.engine.case import Case
 from gate.engine.errors import FaultKind, InfrastructureError
 from gate.engine.hardware.devices import Device
-from gate.engine.ops.registry import Catalog
 from gate.reference.floats import Array
 from gate.runners.backends.sampling import BatchTimer
 from gate.runners.backends.tracebacks import describe
 from gate.runners.system.startup.sitecustomize import was_refused
 
+if TYPE_CHECKING:
+    from gate.runners.backends.compiling import CompileCheck
+
 NO_BYTES = np.empty(0, np.uint8)
+
+Compiler = Callable[["CompileCheck"], dict[str, Any]]  # returns the fields of a Compilation
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one compiled function takes, as far as its compiler says. Compilation describes the fields."""
+
+    registers: int | None = None
+    spill_bytes: int | None = None
+    shared_bytes: int | None = None
+    occupancy: int | None = None
 
 
 @dataclass(frozen=True)
@@ -46,10 +60,13 @@ class BackendSpec:
     gemm_suite: str = ""  # a module whose kernel "gemm" shows the arithmetic peak of the card
     sanitizer_tools: tuple[str, ...] = ()  # for --sanitizer
     sanitizer: Callable[[str], Sanitizer] | None = None  # given one of those tools
-    # Compiles a kernel for an architecture without a device, and returns the fields of a Compilation.
-    offline_compiler: Callable[[str, DeclaredKernel, Catalog, list[Case]], dict[str, Any]] | None = None
+    # What compiles a kernel for an architecture without a device, if anything does.
+    offline_compiler: Callable[[Kernel, str], Compiler | None] = lambda kernel, architecture: None
+    # What asks a card's own driver for the same figures, if that card gives them.
+    card_compiler: Callable[[Device], Compiler | None] = lambda device: None
     pin: Callable[[Device], dict[str, str]] | None = None  # the variables that keep a job to one card
     hide_cards: Mapping[str, str] = field(default_factory=dict)  # the variables that keep it off every card
+    vendor: str = ""  # if it is set, `gate devices` leaves the backend out on a machine with no such card
     any_vendor: bool = False  # it reaches every vendor's cards
     # Given the devices that it found: why they are only software, on a machine that has a card.
     software_fallback: Callable[[Sequence[Device]], str | None] | None = None

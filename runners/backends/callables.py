@@ -1,6 +1,7 @@
 """Calling a kernel that is a Python function, on the arrays of NumPy, CuPy or PyTorch.
 
 A backend passes `views`: each of the frame's buffers as its own kind of array, holding the stored bits.
+PyTorch's tensors have their dtypes already.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from gate.engine.ops.custom import GRADIENT
 from gate.engine.text import counted
 from gate.reference.dtypes import SPELLINGS, DType, dtype_named
 from gate.reference.floats import Array
-from gate.runners.backends.allocations import guarding
+from gate.runners.backends.allocations import guarding, synchronise
 from gate.runners.backends.base import Call, KernelFault
 
 
@@ -26,17 +27,17 @@ def run(call: Call, views: Sequence[Any], device_type: str) -> None:
             _filling(call, arrays)()
         return
     check, by_name = _Check(call, arrays), {b.name: view for b, view in zip(call.buffers, views, strict=True)}
-    before = {name: by_name[name].copy() for name in call.declared.kernel.overwrites}
+    before = {name: _copy(by_name[name]) for name in call.declared.kernel.overwrites}
     with guarding(device_type):
         results = check.forward()
         on_host: list[tuple[DType | None, Array] | None] = [_to_host(result) for result in results]
         if check.differentiated:  # a backward pass may reuse the memory of its inputs and of the results
-            before = {b.name: by_name[b.name].copy() for b in call.buffers if b.role != "out"} | before
+            before = {b.name: _copy(by_name[b.name]) for b in call.buffers if b.role != "out"} | before
             on_host += [
                 None if gradient is None else _to_host(gradient) for gradient in check.backward(results)
             ]
     for name, content in before.items():
-        by_name[name][...] = content
+        _distinct(by_name[name])[...] = content
     for buffer, result in zip(check.written, on_host, strict=True):
         _write(by_name[buffer.name], _as_declared(buffer, result))
 
@@ -60,6 +61,8 @@ def _arrays(call: Call, views: Sequence[Any]) -> list[Any]:
     if call.declared.kernel.arrays == "torch":
         import torch
 
+        if _is_tensor(views[0]):
+            return list(views)
         tensors = (torch.from_numpy(v) if isinstance(v, np.ndarray) else torch.from_dlpack(v) for v in views)
         return [tensor.view(getattr(torch, d.long_name)) for tensor, d in zip(tensors, dtypes, strict=True)]
     return [_typed(view, dtype) for view, dtype in zip(views, dtypes, strict=True)]
@@ -141,13 +144,11 @@ def _check_shape(buffer: Buffer, result: Any) -> None:
 def _to_host(result: Any) -> tuple[DType | None, Array]:
     """A copy of its stored bits, and their dtype if gate has that."""
     dtype = dtype_named(result.dtype)
-    if hasattr(result, "detach"):
-        import torch
-
-        if result.is_cuda:
-            torch.cuda.synchronize()  # it may have used streams of its own
-        bits = result.detach().view(getattr(torch, dtype.storage)) if dtype else result.detach()
-        return dtype, bits.to("cpu", copy=True).numpy()
+    if _is_tensor(result):
+        synchronise(result)  # it may have used streams of its own
+        if not dtype:
+            return None, result.detach().to("cpu", copy=True).numpy()
+        return dtype, _as_integers(result).to("cpu", copy=True).numpy().view(dtype.storage)
     if hasattr(result, "get"):
         result.device.synchronize()
         result = result.get()
@@ -188,7 +189,33 @@ def _poison(dtype: DType) -> Any:
 def _write(view: Any, content: Array) -> None:
     if isinstance(view, np.ndarray):
         view[...] = content
+    elif _is_tensor(view):
+        import torch
+
+        _as_integers(view).copy_(torch.from_numpy(content.view(f"i{content.itemsize}")))
     else:
         import cupy
 
         view[...] = cupy.asarray(content)
+
+
+def _is_tensor(array: Any) -> bool:
+    return hasattr(array, "detach")
+
+
+def _as_integers(tensor: Any) -> Any:
+    """Its bits, in a type that every device can copy."""
+    import torch
+
+    return tensor.detach().view(getattr(torch, f"int{8 * tensor.itemsize}"))
+
+
+def _distinct(view: Any) -> Any:
+    """PyTorch refuses to write to a broadcast view, so this leaves out a tensor's repeats."""
+    if not _is_tensor(view):
+        return view
+    return _as_integers(view)[tuple(slice(None) if step else slice(1) for step in view.stride())]
+
+
+def _copy(view: Any) -> Any:
+    return _distinct(view).clone() if _is_tensor(view) else view.copy()

@@ -190,9 +190,9 @@ def build_environment_of(device: Device) -> dict[str, str]:
 def benchmarks_of(
     tests: Sequence[Test], sweeps: Sweeps, vectors_for: Callable[[Test], VectorFactory]
 ) -> dict[Test, list[KernelBenchmark]]:
-    """Each test's benchmarks, without those that the device has no room for."""
+    """Each test's benchmarks, without those that the device has no room for. An emulator gets none."""
     benchmarks: dict[Test, list[KernelBenchmark]] = {}
-    for test in (test for test in tests if not test.must_match):
+    for test in (test for test in tests if not (test.must_match or test.backend.device.is_emulated)):
         vectors = vectors_for(test)
         swept = sweeps.cases(test.kernel, vectors, test.backend.device.kind)
         cases = filter(test.subject(vectors, 0).has_room, swept)

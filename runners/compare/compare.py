@@ -274,7 +274,12 @@ class _Comparer:
             ratios=speed.ratios,
             resources=resources.resources(*compiled),
             conditions=speed.conditions,
-            notes=[*self.notes, *_revision_notes(base, head, self.policy), *speed.notes],
+            notes=[
+                *self.notes,
+                *_revision_notes(base, head, self.policy),
+                *speed.notes,
+                *resources.spill_notes(*compiled),
+            ],
             gaps=[*self.gaps, *_gaps(request, base, head, speed), *speed.gaps] if complete else [],
         )
         devices = {device.id: device for device in (*speed.devices, *head.run.devices)}

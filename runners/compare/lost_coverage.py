@@ -11,6 +11,7 @@ from gate.engine.records.benchmark import Benchmark
 from gate.engine.records.comparison import Change
 from gate.engine.selection import matcher
 from gate.engine.text import PLACEHOLDER
+from gate.runners.backends import spec_of
 from gate.runners.benchmark.session import TimingSetup
 from gate.runners.compare.baseline import Baseline, References, ResultKey, TestedRevision
 from gate.runners.config.schema import Config
@@ -42,16 +43,21 @@ def lost_compile_checks(
 ) -> Iterator[Change]:
     """The compile checks that the head has lost, apart from those of a kernel that is gone altogether."""
     before, after = _kernels(baseline.declarations), _kernels(head.plan.declarations)
-    lost = {
-        test: "the base compiles its .cu source, and the head has none"
-        for test, (kernel, _) in before.items()
-        if kernel.backend == "cuda" and kernel.source and test in after and not after[test][0].source
-    }
-    if baseline.config.compile.command and not head.built.config.compile.command:
-        lost[BUILD] = "the base has a [compile] command, and the head has none"
-    for test in filter(matcher(head.job.selection), lost):
-        for architecture in architectures:
-            yield _vanished(f"{test}@{architecture}", lost[test])
+    has_lost_command = baseline.config.compile.command and not head.built.config.compile.command
+    selected = matcher(head.job.selection)
+    for architecture in architectures:
+        for test in filter(selected, (test for test in before if test in after)):
+            had, has = (
+                spec_of(kernel.route.module).offline_compiler(kernel, architecture)
+                for kernel, _ in (before[test], after[test])
+            )
+            if had and before[test][0].source and not (has and after[test][0].source):
+                yield _vanished(
+                    f"{test}@{architecture}", "the base compiles its source file, and the head has none"
+                )
+        if has_lost_command and selected(BUILD):
+            reason = "the base has a [compile] command, and the head has none"
+            yield _vanished(f"{BUILD}@{architecture}", reason)
 
 
 def _lost_results(baseline: Baseline, head: TestedRevision) -> Iterator[Change]:

@@ -1,17 +1,19 @@
 """Comparing what base and head compile for, and the registers and spills of their kernels."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from gate.engine.judging.error_messages import compare_messages
-from gate.engine.records import Compilation
+from gate.engine.records import Compilation, Note
 from gate.engine.records.comparison import Change, Resources
-from gate.runners.backends import spec_of
+from gate.engine.text import listed
 from gate.runners.compare.baseline import TestedRevision
 from gate.runners.config.schema import Config
 from gate.runners.job import Observer
-from gate.runners.run.compile import compile_job
+from gate.runners.run.compile import compile_here, compile_job
+
+MAX_SPILL_NOTES = 10
+_COUNTS = ("registers", "spill_bytes", "shared_bytes", "occupancy")
 
 
 def compilations(tested: TestedRevision, policy: Config, observer: Observer) -> list[Compilation]:
@@ -21,31 +23,36 @@ def compilations(tested: TestedRevision, policy: Config, observer: Observer) -> 
         return collected
     if required := policy.compile.architectures:
         collected += compile_job(job, required, context, observer).compilations
-    here = {
-        test.backend.device.architecture
-        for test in tested.plan.tests
-        if test.kernel.source and spec_of(test.kernel.backend).offline_compiler
-    }
-    here -= set(required)
-    if here:  # their tests have already shown whether they compile
-        compiled = compile_job(replace(job, commands=False), sorted(here), context, observer).compilations
-        collected += [entry for entry in compiled if entry.status == "compiles"]
-    return collected
+    here = compile_here(job, tested.plan, collected, context, observer)
+    # Their tests have already shown whether they compile.
+    return collected + [entry for entry in here if entry.status == "compiles"]
 
 
 def resources(base: list[Compilation], head: list[Compilation]) -> list[Resources]:
-    return [
-        Resources(
-            test=after.test,
-            architecture=after.architecture,
-            registers=(before.registers, after.registers),
-            spill_bytes=(before.spill_bytes, after.spill_bytes),
-        )
-        for before, after in _paired(base, head)
-        if before
-        and before.status == after.status == "compiles"
-        and (before.registers, before.spill_bytes) != (after.registers, after.spill_bytes)
-    ]
+    changed = []
+    for before, after in _paired(base, head):
+        if before and before.status == after.status == "compiles":
+            counts = {name: (getattr(before, name), getattr(after, name)) for name in _COUNTS}
+            if any(old != new for old, new in counts.values()):
+                changed.append(Resources(test=after.test, architecture=after.architecture, **counts))
+    return changed
+
+
+def spill_notes(base: list[Compilation], head: list[Compilation]) -> Iterator[Note]:
+    """Name each kernel that starts to spill, where it does, and where it does not."""
+    by_kernel: dict[str, list[Resources]] = {}
+    for change in resources(base, head):
+        if change.starts_to_spill:
+            by_kernel.setdefault(change.test.partition("[")[0], []).append(change)
+    for kernel, spilling in list(by_kernel.items())[:MAX_SPILL_NOTES]:
+        of_kernel = [c for c in head if c.test.partition("[")[0] == kernel and c.spill_bytes is not None]
+        free = {c.architecture for c in of_kernel} - {c.architecture for c in of_kernel if c.spill_bytes}
+        where = listed(sorted({change.architecture for change in spilling}))
+        most = max(change.spill_bytes[1] or 0 for change in spilling)
+        message = f"{kernel} starts to spill on {where}, by up to {most:,} bytes for each thread."
+        if free:
+            message += f" It does not spill on {listed(sorted(free))}."
+        yield Note(kind="spill", message=message)
 
 
 def changes(base: list[Compilation], head: list[Compilation]) -> Iterator[Change]:

@@ -21,7 +21,6 @@ from gate.engine.cases.filter import parse
 from gate.engine.errors import UsageError, unknown
 from gate.engine.gating.policy import CardRequirement, DriftPolicy, Reporting
 from gate.engine.hardware import devices
-from gate.engine.hardware.devices import CUDA_ARCHITECTURE
 from gate.engine.records.benchmark import Direction
 from gate.runners.config.types import (
     AnyCase,
@@ -76,20 +75,16 @@ class KnownFailure(ConfigTable):
         return self
 
 
-def _architecture(name: str) -> str:
-    if not CUDA_ARCHITECTURE.fullmatch(name):
-        raise ValueError(f"{name!r} is not a CUDA architecture such as sm_75")
-    return name
-
-
 class Compile(ConfigTable):
-    """`[compile]`: compile checks for CUDA architectures. They need no GPU."""
+    """`[compile]`: compile checks for NVIDIA and AMD architectures. They need no GPU."""
 
-    architectures: Annotated[list[Annotated[str, AnyCase, AfterValidator(_architecture)]], OneOrMore] = []
-    """The architectures to compile for, such as `["sm_75", "sm_86"]`."""
+    architectures: Annotated[
+        list[Annotated[str, AnyCase, AfterValidator(devices.architecture_named)]], OneOrMore
+    ] = []
+    """The architectures to compile for, such as `["sm_75", "gfx1100"]`."""
     command: Text | None = None
     """The project's own build, run once for each architecture, which also shows link errors. `{architecture}`
-    becomes `sm_75`, and `{number}` becomes `75`."""
+    becomes `sm_75` or `gfx1100`, and `{number}` becomes `75` or `1100`."""
 
 
 class RequiredCard(CardRequirement, ConfigTable):

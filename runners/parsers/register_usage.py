@@ -12,6 +12,8 @@ _FUNCTION = re.compile(
 )
 _REGISTERS = re.compile(r"Used (\d{1,9}) registers|\bVGPRs: (\d{1,9})")
 _SPILLS = re.compile(r"(\d{1,9}) bytes spill stores|ScratchSize \[bytes/lane\]: (\d{1,9})")
+_SHARED = re.compile(r"(\d{1,9}) bytes smem|LDS Size \[bytes/block\]: (\d{1,9})")
+_OCCUPANCY = re.compile(r"Occupancy \[waves/SIMD\]: (\d{1,9})")
 
 
 def reported_in(output: str) -> list[Compilation]:
@@ -25,6 +27,8 @@ def reported_in(output: str) -> list[Compilation]:
             status="compiles",
             registers=_number(_REGISTERS, output[start.end() : end]),
             spill_bytes=_number(_SPILLS, output[start.end() : end]),
+            shared_bytes=_number(_SHARED, output[start.end() : end]),
+            occupancy=_number(_OCCUPANCY, output[start.end() : end]),
         )
         for start, end in zip(starts, ends, strict=False)
     ]

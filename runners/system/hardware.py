@@ -116,8 +116,13 @@ def lacks(name: str, known: Sequence[Device]) -> bool:
     return not any(device.vendor == card.vendor and _may_be_one_card(card, device) for device in here)
 
 
+def may_have_card_of(vendor: str) -> bool:
+    is_unlisted = vendor != "Apple" and Path("/dev/dxg").exists()  # WSL
+    return is_unlisted or any(cards.resolve(card.name).vendor == vendor for card in installed())
+
+
 def _may_be_one_card(printed: cards.Card, listed: cards.Card) -> bool:
-    if printed.name.partition(" MIG ")[0] == listed.name:
+    if printed.name.partition(" MIG ")[0] == listed.name.partition(" MIG ")[0]:
         return True
     return cards.may_be(printed, listed.name) or cards.may_be(listed, printed.name)
 
@@ -162,7 +167,24 @@ def nvidia_cards() -> Iterator[Device]:
     with suppress(pynvml.NVMLError):
         for index in range(pynvml.nvmlDeviceGetCount()):
             with suppress(pynvml.NVMLError):  # a scheduler may hide some of a node's cards
-                yield _nvidia_card(pynvml.nvmlDeviceGetHandleByIndex(index))
+                card = _nvidia_card(handle := pynvml.nvmlDeviceGetHandleByIndex(index))
+                yield from list(_mig_slices(handle, card)) or [card]
+
+
+def _mig_slices(handle: object, card: Device) -> Iterator[Device]:
+    """Once a card is split, CUDA reaches only its slices."""
+    with suppress(pynvml.NVMLError):
+        is_split = pynvml.nvmlDeviceGetMigMode(handle)[0] == pynvml.NVML_DEVICE_MIG_ENABLE
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(handle) if is_split else 0):
+            with suppress(pynvml.NVMLError):  # most places hold no slice
+                part = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
+                uuid = pynvml.nvmlDeviceGetUUID(part).removeprefix("MIG-")
+                yield replace(card, name=pynvml.nvmlDeviceGetName(part), uuid=uuid)
+
+
+def cuda_name_of(device: Device) -> str:
+    """As CUDA_VISIBLE_DEVICES takes it."""
+    return f"{'MIG' if ' MIG ' in device.name else 'GPU'}-{device.uuid}"
 
 
 def _nvidia_card(handle: object) -> Device:

@@ -28,6 +28,7 @@ from gate.reference.floats import Array
 from gate.reference.precision import Precision
 from gate.runners import backends
 from gate.runners.backends.base import NO_BYTES, Call, Executor, KernelFault, ModelExecutor
+from gate.runners.backends.compiling import CompileCheck
 from gate.runners.backends.sampling import sample, warm_batches
 from gate.runners.backends.tracebacks import describe
 from gate.runners.system.isolation import refuse_outside
@@ -99,11 +100,17 @@ class RequestHandler:
     def files(self) -> Message:
         return {"files": loaded_files(self._suite, Path.cwd())}
 
-    def compile(self, test: str, architecture: str, cases: list[Message]) -> Message:
+    def compile(self, test: str, architecture: str, cases: list[Message], on_card: bool = False) -> Message:
+        """With `on_card`, the device that is open compiles it."""
         declared = self._suite.kernels[test]
-        compiler = backends.spec_of(declared.kernel.backend).offline_compiler
+        spec = backends.spec_of(declared.kernel.route.module)
+        if on_card:
+            compiler = spec.card_compiler(self._executor.device)
+        else:
+            compiler = spec.offline_compiler(declared.kernel, architecture)
         assert compiler, "the supervisor asks only where there is one"
-        return compiler(architecture, declared, self._suite.catalog, [Case(**case) for case in cases])
+        self._suite.probe(declared.kernel.op)
+        return compiler(CompileCheck(architecture, declared, self._suite.catalog, [Case(**c) for c in cases]))
 
     def missing_features(self, test: str) -> Message:
         return {"missing": self._executor.missing_features(self._suite.kernels[test].kernel)}

@@ -3,11 +3,14 @@
 import re
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
+from gate.engine.api.declaration import Kernel
 from gate.engine.errors import DeviceUnavailable
-from gate.engine.hardware.devices import Device
-from gate.runners.backends.base import BackendSpec, Sanitizer
+from gate.engine.hardware.devices import CUDA_ARCHITECTURE, Device
+from gate.runners.backends import triton_compiler
+from gate.runners.backends.base import BackendSpec, Compiler, Sanitizer
 from gate.runners.backends.cuda import nvrtc
 from gate.runners.system import hardware
 
@@ -27,6 +30,13 @@ def _sanitizer(tool: str) -> Sanitizer:
     return Sanitizer(tool, (program, *options, "--report-api-errors", "no"), _SANITIZER_REPORT)
 
 
+def _offline_compiler(kernel: Kernel, architecture: str) -> Compiler | None:
+    """PyTorch calls an AMD card "cuda" too, so a Triton kernel is compiled for either vendor."""
+    if kernel.source:
+        return nvrtc.compile_for if CUDA_ARCHITECTURE.fullmatch(architecture) else None
+    return partial(triton_compiler.compile_for, meets=nvrtc.meets) if kernel.arrays == "torch" else None
+
+
 SPEC = BackendSpec(
     arrays=("cupy", "torch"),
     suffixes=(".cu",),
@@ -35,8 +45,8 @@ SPEC = BackendSpec(
     gemm_suite="gate.kernels.cublas",
     sanitizer_tools=("memcheck", "racecheck", "synccheck"),
     sanitizer=_sanitizer,
-    offline_compiler=nvrtc.compile_for,
-    pin=lambda device: {"CUDA_VISIBLE_DEVICES": f"GPU-{device.uuid}"},
+    offline_compiler=_offline_compiler,
+    pin=lambda device: {"CUDA_VISIBLE_DEVICES": hardware.cuda_name_of(device)},
     hide_cards={"CUDA_VISIBLE_DEVICES": ""},
 )
 

@@ -3,24 +3,18 @@
 import json
 import re
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from gate.engine.api.declaration import Kernel
-from gate.engine.api.kernel import DeclaredKernel
-from gate.engine.api.launch import calling
-from gate.engine.case import Case
-from gate.engine.cases.guarded_buffers import lay_out
-from gate.engine.cases.vectors import VectorFactory
 from gate.engine.errors import InfrastructureError, UsageError
-from gate.engine.hardware.devices import CUDA_ARCHITECTURE, Device
-from gate.engine.ops.registry import Catalog
-from gate.runners.backends.base import NO_BYTES, Call, KernelFault
+from gate.engine.hardware.devices import CUDA_ARCHITECTURE
+from gate.runners.backends.base import KernelFault, Usage
 from gate.runners.backends.compile_cache import build_id, cached, fingerprint
-from gate.runners.backends.staging import ResolvedLaunch, Staging
+from gate.runners.backends.compiling import CompileCheck
+from gate.runners.backends.staging import ResolvedLaunch
 from gate.runners.system.text import read_source
 
 # NVRTC has no C library. These stand in for the headers that kernels include for a few types.
@@ -45,14 +39,6 @@ _HEADERS = {
     "math.h": _MATH,
     "cmath": "#include <math.h>\n",
     **dict.fromkeys(("stddef.h", "cstddef", "stdio.h", "cstdio"), ""),
-}
-# What a launch function is told when there is no card: the least that every card has.
-_PROPERTIES = {
-    "subgroup_size": 32,
-    "multiprocessors": 1,
-    "max_grid": [2**31 - 1, 65_535, 65_535],
-    "max_block": [1024, 1024, 64],
-    "max_shared_bytes": 48 << 10,
 }
 
 
@@ -82,8 +68,7 @@ def nvrtc_target(kernel: Kernel, architecture: str) -> str:
 class Compiled:
     cubin: bytes
     symbol: str  # the entry's name after mangling
-    registers: int | None
-    spill_bytes: int | None
+    usage: Usage
 
 
 @cache
@@ -132,14 +117,15 @@ def compile_source(
 
     def build() -> bytes:
         compiled = _compile(source, entry, architecture, defines, options)
-        header = json.dumps([compiled.symbol, compiled.registers, compiled.spill_bytes])
+        header = json.dumps([compiled.symbol, *astuple(compiled.usage)])
         return header.encode() + b"\n" + compiled.cubin
 
     toolkit = list(map(Path, _include_folders()))
     files = partial(fingerprint, source, options, start=Path.cwd(), toolkit=toolkit)
     settings = (_compiler_id(), entry, architecture, tuple(defines), tuple(options))
     header, _, cubin = cached(source, settings, files, build).partition(b"\n")
-    return Compiled(cubin, *json.loads(header))
+    symbol, *usage = json.loads(header)
+    return Compiled(cubin, symbol, Usage(*usage))
 
 
 def _compile(
@@ -169,7 +155,7 @@ def _compile(
         cubin = _fetch(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
-    return Compiled(cubin, symbol, *_resources(log, symbol))
+    return Compiled(cubin, symbol, _usage(log, symbol))
 
 
 def _fetch(program: Any, size_of: Any, copy: Any) -> bytes:
@@ -185,52 +171,22 @@ def _errors(log: str, entry: str, source: Path) -> str:
     return "\n".join(lines[:5])
 
 
-def _resources(log: str, symbol: str) -> tuple[int | None, int | None]:
-    report = log.partition(f"Function properties for {symbol}\n")[2]
-    registers = re.search(r"Used (\d+) registers", report)
-    spills = re.search(r"(\d+) bytes spill stores", report)
-    return (int(registers[1]) if registers else None), (int(spills[1]) if spills else None)
+def _usage(log: str, symbol: str) -> Usage:
+    report = log.partition(f"Function properties for {symbol}\n")[2].partition("Function properties")[0]
+    patterns = (r"Used (\d+) registers", r"(\d+) bytes spill stores", r"(\d+) bytes smem")
+    return Usage(*(int(match[1]) if (match := re.search(pattern, report)) else None for pattern in patterns))
 
 
-def compile_for(
-    architecture: str, declared: DeclaredKernel, catalog: Catalog, cases: list[Case]
-) -> dict[str, Any]:
-    """Compile every variant that these cases would launch, and return the fields of a Compilation."""
-    kernel = declared.kernel
-    if missing := missing_features(kernel, architecture):
-        return {"status": "needs", "reason": f"needs {', '.join(missing)}"}
-    card = Device("cuda", 0, architecture, "gpu", memory_bytes=0, max_array_bytes=0, properties=_PROPERTIES)
-    target, compiler = nvrtc_target(kernel, architecture), version()
-    try:
-        with calling(replace(card, architecture=architecture, features=(architecture,))):
-            steps = _steps(declared, catalog, cases)
-        variants = {(step.source, step.entry or kernel.name, step.defines) for step in steps}
-        compiled = [
-            compile_source(source, entry, architecture=target, defines=defines, options=kernel.options)
-            for source, entry, defines in sorted(variants)
-        ]
-    except KernelFault as fault:
-        status = "needs" if fault.kind == "unsupported" else "compile_error"
-        return {"status": status, "reason": str(fault), "compiler": compiler}
-    registers = max((item.registers for item in compiled if item.registers is not None), default=None)
-    spills = max((item.spill_bytes for item in compiled if item.spill_bytes is not None), default=None)
-    return {"status": "compiles", "compiler": compiler, "registers": registers, "spill_bytes": spills}
+def compile_for(check: CompileCheck) -> dict[str, Any]:
+    kernel = check.declared.kernel
+    target = nvrtc_target(kernel, check.architecture)
 
+    def usage_of(step: ResolvedLaunch) -> Usage:
+        settings: dict[str, Any] = {
+            "architecture": target,
+            "defines": step.defines,
+            "options": kernel.options,
+        }
+        return compile_source(step.source, str(step.entry), **settings).usage
 
-def _steps(declared: DeclaredKernel, catalog: Catalog, cases: list[Case]) -> list[ResolvedLaunch]:
-    """The launches of these cases. Raises KernelFault if the kernel declines them all."""
-    steps: list[ResolvedLaunch] = []
-    refusal = KernelFault("unsupported", "its limits admit no case")
-    for case in cases:
-        vectors = VectorFactory(catalog, case.op, case.type)
-        data = vectors.of(case).frame().data if declared.prepare else NO_BYTES
-        call = Call(declared, case, lay_out(vectors.op, vectors.fmt, case), data, nullcontext)
-        try:
-            steps += Staging(call).steps
-        except KernelFault as fault:
-            if fault.kind != "unsupported":
-                raise
-            refusal = fault
-    if not steps:
-        raise refusal
-    return steps
+    return check.of_source("cuda", version(), missing_features(kernel, check.architecture), usage_of)

@@ -6,13 +6,12 @@ import re
 import uuid
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count, takewhile
 
 from gate.engine.errors import DeviceUnavailable
 from gate.engine.hardware.devices import Device
 from gate.runners import backends
 from gate.runners.backends import cpu, vulkan
-from gate.runners.backends.ggml.library import Feature, Handle, Library, text
+from gate.runners.backends.ggml.library import Handle, Library, text
 
 VISIBLE_DEVICES = "GGML_VK_VISIBLE_DEVICES"
 CPU_DEVICE_TYPE = 0  # the other members of that enum have moved between versions
@@ -90,9 +89,11 @@ def _cuda_uuid(index: int) -> str | None:
 
 def _build_flags(library: Library, registry: Handle) -> str:
     """The features that a backend was compiled with, such as "AVX2 F16C" or "ARCHS=750,860"."""
-    address = library.api.backend_reg_get_proc_address(registry, b"ggml_backend_get_features")
-    if not address:
+    if not (get_features := library.procedure(registry, "get_features", ctypes.c_void_p, ctypes.c_void_p)):
         return ""
-    listed = ctypes.CFUNCTYPE(ctypes.POINTER(Feature), ctypes.c_void_p)(address)(registry)
-    features = takewhile(lambda feature: feature.name, (listed[index] for index in count()))
-    return " ".join(f"{text(flag.name)}={text(flag.value)}".removesuffix("=1") for flag in features)
+    words = [
+        text(library.process.text_at(pointer)) for pointer in library.pointers_at(get_features(registry))
+    ]
+    return " ".join(
+        f"{name}={value}".removesuffix("=1") for name, value in zip(words[::2], words[1::2], strict=False)
+    )

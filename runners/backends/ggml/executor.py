@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import count, takewhile
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from gate.engine.api.declaration import Kernel
 from gate.engine.api.launch import Buffer, variant
 from gate.engine.case import Case
 from gate.engine.cases.guarded_buffers import NAN_POISON, aligned
-from gate.engine.errors import DeviceUnavailable, InfrastructureError
+from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.reference.block_formats import GGUF_TYPES, gguf_format
 from gate.reference.dtypes import SPELLINGS
 from gate.reference.floats import Array
@@ -50,8 +50,10 @@ class GgmlExecutor:
         self._backend = self._api.backend_dev_init(entry.handle, None)
         if not self._backend:
             raise DeviceUnavailable(f"libggml could not open {self.device.name}")
-        if address := self._api.backend_reg_get_proc_address(entry.registry, b"ggml_backend_set_n_threads"):
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)(address)(self._backend, THREADS)
+        if set_threads := library.procedure(
+            entry.registry, "set_n_threads", None, ctypes.c_void_p, ctypes.c_int
+        ):
+            set_threads(self._backend, THREADS)
         self._buffer_type = self._api.backend_dev_buffer_type(entry.handle)
         self._compiled: set[tuple[str, Case]] = set()
         # A sanitizer needs each allocation to end where its case does.
@@ -83,6 +85,8 @@ class GgmlExecutor:
             graph.afterwards()
 
     def model_nodes(self, path: str) -> Iterator[list[tuple[dict[str, Any], dict[str, Array]]]]:
+        if self.device.is_emulated:
+            raise UsageError("--model needs a build for this machine; it does not run under emulation")
         for batch in ModelRun(self.library, self.entry, path, THREADS).batches():
             yield [(vars(node), arrays) for node, arrays in batch]
 
@@ -241,10 +245,11 @@ def repacking_buffer_type(
 ) -> Handle | None:
     """The first of the device's extra buffer types that takes this node's weights, as llama.cpp chooses."""
     api = library.api
-    if not (address := api.backend_reg_get_proc_address(entry.registry, b"ggml_backend_dev_get_extra_bufts")):
+    if not (
+        extra := library.procedure(entry.registry, "dev_get_extra_bufts", ctypes.c_void_p, ctypes.c_void_p)
+    ):
         return None
-    listed = ctypes.CFUNCTYPE(ctypes.POINTER(ctypes.c_void_p), ctypes.c_void_p)(address)(entry.handle)
-    for buffer_type in takewhile(bool, (listed[index] for index in count())) if listed else ():
+    for buffer_type in library.pointers_at(extra(entry.handle)):
         weights.buffer = api.backend_buft_alloc_buffer(buffer_type, 0)
         is_supported = api.backend_dev_supports_op(entry.handle, node)
         api.backend_buffer_free(weights.buffer)

@@ -5,7 +5,7 @@ import os
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
@@ -18,7 +18,9 @@ import psutil
 
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError
 from gate.reference.block_formats import GGUF_TYPES, Format
+from gate.runners.backends.emulation import SVE_CPUS, ArmCpu, needs_emulation
 from gate.runners.backends.ggml.build import RPC, Build, backend_name, find_build, is_ggml_library
+from gate.runners.backends.ggml.emulator import CONTEXT_BYTES, Emulator, ThisProcess
 from gate.runners.system.text import read_source
 
 Handle = int  # a pointer to any of ggml's structs
@@ -29,7 +31,7 @@ INDEX_TYPES = ("I32", "I64")
 # So a process of its own asks, until it has found every name or dies.
 _LIST_TYPES = """
 import ctypes, sys
-ggml, wanted = ctypes.CDLL(sys.argv[1]), set(sys.argv[2:])
+ggml, wanted = load(sys.argv[1]), set(sys.argv[2:])
 ggml.ggml_type_name.restype = ctypes.c_char_p
 for number in range(256):
     name = (ggml.ggml_type_name(number) or b"").decode().upper()
@@ -42,7 +44,7 @@ for number in range(256):
 _LIST_QUANTISED = """
 import ctypes, resource, sys
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-ggml = ctypes.CDLL(sys.argv[1])
+ggml = load(sys.argv[1])
 ggml.ggml_type_name.restype, ggml.ggml_is_quantized.restype = ctypes.c_char_p, ctypes.c_bool
 for number in range(256):
     name = (ggml.ggml_type_name(number) or b"").decode()
@@ -54,7 +56,7 @@ for number in range(256):
 _LIST_OPS = """
 import ctypes, re, resource, sys
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-ggml = ctypes.CDLL(sys.argv[1])
+ggml = load(sys.argv[1])
 names = ["ggml_op_name", "ggml_unary_op_name", "ggml_glu_op_name"]
 tables = [getattr(ggml, name) for name in names if hasattr(ggml, name)]
 for table in tables:
@@ -66,12 +68,12 @@ for number in range(1024):  # past its end may lie another of the tables
         break
     print(name, flush=True)
 """
+_EMULATED_LOAD = f"""
+from {Emulator.__module__} import ArmCpu, Emulator
+load = Emulator(ArmCpu(128)).open
+"""
 _NOT_OPS = ("NONE", "UNARY", "GLU")  # the last two stand for tables of their own
 _ACTIVATIONS_ONLY = ("Q8_1", "Q8_K")  # no model is stored in these
-
-
-class Feature(ctypes.Structure):
-    _fields_ = [("name", c_char_p), ("value", c_char_p)]
 
 
 class InitParams(ctypes.Structure):
@@ -202,6 +204,31 @@ class Api:
         return GgmlTensor.from_address(self._ops[name](c_void_p(context), *map(_c_argument, arguments)))
 
 
+class EmulatedApi(Api):
+    """The calls that take this process's memory go through that which it shares with the emulator."""
+
+    def __init__(self, libraries: Sequence[ctypes.CDLL], emulator: Emulator) -> None:
+        super().__init__(libraries)
+        self._emulator, self._direct = emulator, Api(libraries)
+        self._memory: dict[Handle, int] = {}  # of each context
+
+    def init(self, params: InitParams) -> Handle:
+        memory = self._emulator.free_contexts.pop()
+        context: Handle = self._direct.init(InitParams(min(params.mem_size, CONTEXT_BYTES), memory, True))
+        self._memory[context] = memory
+        return context
+
+    def free(self, context: Handle) -> None:
+        self._emulator.free_contexts.append(self._memory.pop(context))
+        self._direct.free(context)
+
+    def backend_tensor_set(self, *arguments: Any) -> None:
+        self._emulator.send(self._direct.backend_tensor_set, *arguments)
+
+    def backend_tensor_get(self, *arguments: Any) -> None:
+        self._emulator.receive(self._direct.backend_tensor_get, *arguments)
+
+
 def _c_argument(value: Any) -> Any:
     """On 64-bit Linux every integer argument fills a register or a stack slot, whatever its width."""
     if isinstance(value, GgmlTensor):
@@ -222,16 +249,22 @@ class GgmlType:
     block_bytes: int
 
 
+def _python_for(script: str, library: Path) -> list[str]:
+    if needs_emulation(library):
+        return [sys.executable, "-P", "-c", _EMULATED_LOAD + script, str(library)]
+    return [sys.executable, "-I", "-S", "-c", f"from ctypes import CDLL as load{script}", str(library)]
+
+
 def find_types(library: Path, names: Sequence[str]) -> dict[str, GgmlType]:
     """The named types that the build has, in whatever letter case it spells them."""
     spellings = {name.upper(): name for name in names}
-    command = [sys.executable, "-I", "-S", "-c", _LIST_TYPES, str(library), *spellings]
+    command = [*_python_for(_LIST_TYPES, library), *spellings]
     lines = subprocess.run(command, capture_output=True, text=True, check=False).stdout.splitlines()
     return {spellings[name]: GgmlType(*map(int, numbers)) for name, *numbers in map(str.split, lines)}
 
 
 def _listed(script: str, library: Path, env: Mapping[str, str], *arguments: str) -> list[str]:
-    command = [sys.executable, "-I", "-S", "-c", script, str(library), *arguments]
+    command = [*_python_for(script, library), *arguments]
     quiet = {**env, "GGML_NO_BACKTRACE": "1"}
     return subprocess.run(command, capture_output=True, text=True, env=quiet, check=False).stdout.split()
 
@@ -257,15 +290,17 @@ def mismatch(expected: Format, actual: GgmlType, source: str = "GGUF") -> str | 
 
 
 @cache
-def load(folder: str) -> "Library":
+def load(folder: str, cpu: ArmCpu = SVE_CPUS[0]) -> "Library":
+    """`cpu` is what to emulate, if the build is for Arm."""
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # an assertion would otherwise start a debugger
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin while gate judges
-    return Library(find_build(Path(folder)))
+    build = find_build(Path(folder))
+    return Library(build, Emulator(cpu) if needs_emulation(build.base) else ThisProcess())
 
 
 class Library:
-    def __init__(self, build: Build) -> None:
-        self.build = build
+    def __init__(self, build: Build, process: ThisProcess | Emulator) -> None:
+        self.build, self.process = build, process
         self._errors: dict[Path, str] = {}
         # Each part is opened by its path before libggml asks for it by name. The loader would otherwise
         # follow LD_LIBRARY_PATH, or the run path of a build that was copied, into another build.
@@ -273,11 +308,23 @@ class Library:
         self._opened = {path: opened for path in parts if (opened := self._open(path))}
         if build.base not in self._opened:
             raise UsageError(f"{build.base.name} does not load: {self._errors[build.base]}")
-        self.api = Api([self._opened[path] for path in (build.base, build.main) if path in self._opened])
+        libraries = [self._opened[path] for path in (build.base, build.main) if path in self._opened]
+        self.api = EmulatedApi(libraries, process) if isinstance(process, Emulator) else Api(libraries)
 
-    def _open(self, path: Path) -> ctypes.CDLL | None:
+    def procedure(self, registry: Handle, name: str, restype: Any, *argtypes: Any) -> Any:
+        """A function that only some backends have, or None."""
+        address = self.api.backend_reg_get_proc_address(registry, f"ggml_backend_{name}".encode())
+        return self.process.function_at(address, restype, *argtypes) if address else None
+
+    def pointers_at(self, address: Handle | None) -> Iterator[Handle]:
+        """An array that a null pointer ends."""
+        while address and (pointer := self.process.pointer_at(address)):
+            yield pointer
+            address += ctypes.sizeof(c_void_p)
+
+    def _open(self, path: Path) -> Any:
         try:
-            return ctypes.CDLL(str(path))
+            return self.process.open(path)
         except OSError as error:
             self._errors[path] = str(error).replace(f"{path}: ", "")
             return None
@@ -394,7 +441,7 @@ class Library:
 
     def _refuse_other_builds(self) -> None:
         with suppress(AttributeError, psutil.Error):  # macOS does not list a process's libraries
-            for mapped in psutil.Process().memory_maps():
+            for mapped in psutil.Process(self.process.pid).memory_maps():
                 path = Path(mapped.path)
                 if is_ggml_library(path) and path not in self._opened:
                     raise InfrastructureError(f"this build loads {path}, which is not part of it")

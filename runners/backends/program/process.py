@@ -3,13 +3,16 @@
 import os
 import re
 import selectors
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
 from typing import cast, get_args
 
 import psutil
@@ -19,6 +22,7 @@ from gate.engine.errors import DeviceUnavailable, InfrastructureError, unknown
 from gate.engine.hardware import cards
 from gate.engine.hardware.devices import Device, DeviceKind
 from gate.reference.floats import Array
+from gate.runners.backends import emulation
 from gate.runners.backends.cpu import cpu_model
 from gate.runners.backends.tracebacks import ending
 
@@ -225,7 +229,13 @@ class Handshake:
 
 def start(program: Program, index: int, *, echo: bool = False) -> tuple[Child, Handshake]:
     """Raises DeviceUnavailable only if the program says that it has no device, else InfrastructureError."""
-    child = Child(program, index, echo=echo)
+    cpu = emulation.SVE_CPUS[index] if emulation.needs_emulation(_file_of(program)) else None
+    started = (
+        replace(program, command=(*cpu.command, str(_file_of(program)), *program.command[1:]))
+        if cpu
+        else program
+    )
+    child = Child(started, 0 if cpu else index, echo=echo)
     with ExitStack() as on_failure:
         on_failure.callback(child.close)
         try:
@@ -239,7 +249,18 @@ def start(program: Program, index: int, *, echo: bool = False) -> tuple[Child, H
             advice = "does it flush its standard output?"
             raise InfrastructureError(f"{message} ({advice}){child.log_tail()}") from None
         on_failure.pop_all()
+    if cpu:
+        return child, Handshake(cpu.describe(handshake.device), len(emulation.SVE_CPUS))
+    if qemu := re.fullmatch(r"qemu-(\w+)(-static)?", Path(program.command[0]).name):
+        model = dict(pairwise(program.command)).get("-cpu", "")
+        device = emulation.emulated(handshake.device, f"{qemu[1]} {model}".strip(), str(_file_of(program)))
+        return child, replace(handshake, device=replace(device, architecture=qemu[1]))
     return child, handshake
+
+
+def _file_of(program: Program) -> Path:
+    first = program.command[0]
+    return Path(program.folder, first) if "/" in first else Path(shutil.which(first) or first)
 
 
 def _read_handshake(child: Child, program: Program) -> dict[str, str]:

@@ -13,23 +13,25 @@ from gate.engine.api.declaration import Kernel
 from gate.engine.api.launch import Buffer
 from gate.engine.errors import DeviceUnavailable, InfrastructureError, UsageError, unknown
 from gate.reference.floats import Array
-from gate.runners.backends.base import Call, KernelFault
+from gate.runners.backends.base import Call, KernelFault, Usage
 from gate.runners.backends.sampling import MAX_CALLS, copies_for, wrapped
 from gate.runners.backends.staging import ResolvedLaunch, Staging, check_grid
 from gate.runners.backends.vulkan.physical import Physical, all_needs, is_need
 from gate.runners.backends.vulkan.queue import MAX_DISPATCHES, STORAGE, Dispatch, Pipeline, Queue
 from gate.runners.backends.vulkan.shaders import Shader, load_shader
-from gate.runners.backends.vulkan.workgroups import check_size, constants_for
+from gate.runners.backends.vulkan.shared_memory import shared_bytes
+from gate.runners.backends.vulkan.statistics import usage_of
+from gate.runners.backends.vulkan.workgroups import check_size, check_whole_subgroups, constants_for
 
 SHADERS = vk.VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT
 END = vk.VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT
 
 
 class VulkanExecutor:
-    def __init__(self, physical: Physical) -> None:
+    def __init__(self, physical: Physical, *, statistics: bool = False) -> None:
         self.device, self._physical = physical.device, physical
         try:
-            self._queue = Queue(physical)
+            self._queue = Queue(physical, statistics=statistics)
         except vk.VkError as error:
             raise DeviceUnavailable(f"cannot open {self.device.name}: {type(error).__name__}") from None
         self._shaders: dict[object, Shader] = {}
@@ -58,6 +60,11 @@ class VulkanExecutor:
         copies = copies_for(len(data), self.device)
         with _device_errors(copies * len(data)), ExitStack() as cleanup:
             yield VulkanTimer(self._queue, data, dispatches, copies, cleanup)
+
+    def usages(self, call: Call) -> list[Usage]:
+        """Compile the case's pipelines, and run nothing. It must have been made with `statistics`."""
+        dispatches = self._dispatches(call, Staging(call))
+        return [usage_of(self._queue.device, dispatch.pipeline.handle) for dispatch in dispatches]
 
     def _dispatches(self, call: Call, staging: Staging) -> list[Dispatch]:
         if len(staging.steps) > MAX_DISPATCHES:
@@ -108,14 +115,28 @@ class VulkanExecutor:
                 max_sizes=self._physical.max_local_sizes,
                 max_invocations=self._physical.max_invocations,
             )
+            self._check_shared_memory(name, shared_bytes(shader, constants))
+            if "cooperativeMatrix" in shader.needs:
+                check_whole_subgroups(
+                    name, shader.entries[entry], constants, self.device.properties["subgroup_size"]
+                )
             try:
                 self._pipelines[key] = self._queue.pipeline(
-                    shader.code, entry, [*constants.items()], bindings
+                    shader.code,
+                    entry,
+                    [*constants.items()],
+                    bindings,
+                    full_subgroups=shader.needs_full_subgroups,
                 )
             except (vk.VkError, vk.VkException) as error:
                 message = f"the driver rejected {name}: {type(error).__name__}"
                 raise KernelFault("compile_error", message, fatal=True) from None
         return self._pipelines[key], self._shaders[built]
+
+    def _check_shared_memory(self, name: str, nbytes: int) -> None:
+        if nbytes > (limit := self.device.properties["max_shared_bytes"]):
+            message = f"{name} needs {nbytes:,} bytes of shared memory, and the device has {limit:,}"
+            raise KernelFault("launch_error", message)
 
 
 def _check_constants(name: str, shader: Shader, given: set[int]) -> None:

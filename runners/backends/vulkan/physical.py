@@ -11,16 +11,22 @@ from vulkan import ffi
 
 from gate.engine.errors import DeviceUnavailable
 from gate.engine.hardware.devices import Device
-from gate.runners.backends.vulkan import VALIDATION_LAYER
+from gate.runners.backends.vulkan import STATISTICS, VALIDATION_LAYER
 from gate.runners.system import hardware
 
 VULKAN_1_2, VULKAN_1_3 = vk.VK_MAKE_VERSION(1, 2, 0), vk.VK_MAKE_VERSION(1, 3, 0)
 NVIDIA = 0x10DE
+NV_MATRIX_FEATURES = vk.VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_COOPERATIVE_MATRIX_FEATURES_NV
 
 # The extensions that are enabled where present, each with the struct of its features.
 EXTENSIONS = {
     "VK_KHR_cooperative_matrix": "CooperativeMatrixFeaturesKHR",
-    "VK_NV_cooperative_matrix": None,
+    "VK_NV_cooperative_matrix": "CooperativeMatrixFeaturesNV",
+    "VK_NV_shader_sm_builtins": "ShaderSMBuiltinsFeaturesNV",
+    "VK_NV_shader_subgroup_partitioned": None,
+    "VK_EXT_shader_subgroup_ballot": None,
+    "VK_EXT_shader_subgroup_vote": None,
+    STATISTICS: "PipelineExecutablePropertiesFeaturesKHR",
     "VK_EXT_shader_atomic_float": "ShaderAtomicFloatFeaturesEXT",
     "VK_EXT_shader_atomic_float2": "ShaderAtomicFloat2FeaturesEXT",
     "VK_KHR_shader_clock": "ShaderClockFeaturesKHR",
@@ -32,6 +38,24 @@ EXTENSIONS = {
 EXTENSIONS_BEFORE_1_3 = {
     "VK_KHR_shader_integer_dot_product": "ShaderIntegerDotProductFeatures",
     "VK_EXT_subgroup_size_control": "SubgroupSizeControlFeatures",
+}
+# These are newer than the `vulkan` package's headers: each has its struct's sType, and its members in order.
+NEWER_EXTENSIONS = {
+    "VK_KHR_shader_bfloat16": (
+        1000141000,
+        "shaderBFloat16Type shaderBFloat16DotProduct shaderBFloat16CooperativeMatrix",
+    ),
+    "VK_KHR_shader_subgroup_rotate": (1000416000, "shaderSubgroupRotate shaderSubgroupRotateClustered"),
+    "VK_KHR_shader_maximal_reconvergence": (1000434000, "shaderMaximalReconvergence"),
+    "VK_KHR_shader_float_controls2": (1000528000, "shaderFloatControls2"),
+    "VK_KHR_shader_expect_assume": (1000544000, "shaderExpectAssume"),
+    "VK_EXT_shader_float8": (1000567000, "shaderFloat8 shaderFloat8CooperativeMatrix"),
+    "VK_NV_cooperative_matrix2": (
+        1000593000,
+        "cooperativeMatrixWorkgroupScope cooperativeMatrixFlexibleDimensions cooperativeMatrixReductions "
+        "cooperativeMatrixConversions cooperativeMatrixPerElementOperations "
+        "cooperativeMatrixTensorAddressing cooperativeMatrixBlockLoads",
+    ),
 }
 SUBGROUP_OPERATIONS = [  # in the order of their bits
     f"subgroup{name}"
@@ -90,6 +114,16 @@ def _chain(*names: str) -> list[Any]:
     return structs
 
 
+def _append_newer(chain: list[Any], extension: str) -> Any:
+    """Add the struct of its features to the chain. The caller keeps the result alive."""
+    structure_type, members = NEWER_EXTENSIONS[extension]
+    structs = ffi.new("VkBaseOutStructure[]", 1 + len(members.split()))  # the others are room for the members
+    structs[0].sType = structure_type
+    chain[-1].pNext = structs
+    chain.append(structs[0])
+    return structs
+
+
 def _fields(struct: Any) -> list[str]:
     return [name for name, _ in ffi.typeof(struct).fields if name not in ("sType", "pNext")]
 
@@ -108,7 +142,14 @@ def all_needs() -> list[str]:
     structs = ["Features", "Vulkan11Features", "Vulkan12Features", "Vulkan13Features"]
     structs += [struct for struct in extensions.values() if struct]
     features = [name for struct in structs for name in _fields(_chain(struct)[0])]
-    return [*features, *extensions, *SUBGROUP_OPERATIONS, *_float_controls(_chain("Vulkan12Properties")[0])]
+    features += [name for _, members in NEWER_EXTENSIONS.values() for name in members.split()]
+    return [
+        *features,
+        *extensions,
+        *NEWER_EXTENSIONS,
+        *SUBGROUP_OPERATIONS,
+        *_float_controls(_chain("Vulkan12Properties")[0]),
+    ]
 
 
 def _inspect(instance: Any, handle: Any, index: int) -> Physical:
@@ -122,9 +163,14 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
     extensions = [name for name in wanted if name in offered]
     versions = [f"Vulkan1{minor}Features" for minor in ("123" if modern else "12")]
     features = _chain("Features2", *versions, *(struct for name in extensions if (struct := wanted[name])))
+    linked = list(features)
+    newer = {name: _append_newer(linked, name) for name in NEWER_EXTENSIONS if name in offered}
+    extensions += newer
     vk.vkGetPhysicalDeviceFeatures2(handle, ffi.addressof(features[0]))
     features[0].features.robustBufferAccess = False  # it would hide stray reads and writes
 
+    # NVIDIA's older extension has a feature of the same name, which must not stand for this one.
+    features = [s for s in linked[: len(features)] if s.sType != NV_MATRIX_FEATURES]
     has_matrices = any(getattr(struct, "cooperativeMatrix", False) for struct in features)
     matrices = _cooperative_matrices(instance, handle) if has_matrices else []
     met = [*extensions, f"subgroupSize{v11.subgroupSize}"]
@@ -132,6 +178,9 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
         met += EXTENSIONS_BEFORE_1_3
     for struct in (features[0].features, *features[1:]):
         met += [name for name in _fields(struct) if getattr(struct, name)]
+    for extension, structs in newer.items():
+        members = ffi.cast("VkBool32 *", structs + 1)
+        met += [name for at, name in enumerate(NEWER_EXTENSIONS[extension][1].split()) if members[at]]
     met += [name for name in _float_controls(v12) if getattr(v12, name)]
     operations = v11.subgroupSupportedOperations
     met += [name for bit, name in enumerate(SUBGROUP_OPERATIONS) if operations >> bit & 1]
@@ -174,7 +223,8 @@ def _inspect(instance: Any, handle: Any, index: int) -> Physical:
         },
     )
     max_sizes = tuple(limits.maxComputeWorkGroupSize)
-    return Physical(handle, device, extensions, features, max_sizes, limits.maxComputeWorkGroupInvocations)
+    alive = [*linked, *newer.values()]
+    return Physical(handle, device, extensions, alive, max_sizes, limits.maxComputeWorkGroupInvocations)
 
 
 def _text(characters: Any) -> str:
@@ -195,7 +245,8 @@ def driver_identity(name: str, info: str, packed_version: int) -> tuple[str, str
 def _largest_local_heap(handle: Any) -> int:
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     heaps = [memory.memoryHeaps[index] for index in range(memory.memoryHeapCount)]
-    return int(max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT))
+    local = (heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+    return int(max(local, default=0))  # RADV's null device has none
 
 
 def _cooperative_matrices(instance: Any, handle: Any) -> list[dict[str, int | str]]:

@@ -16,6 +16,7 @@ COMPUTE = vk.VK_SHADER_STAGE_COMPUTE_BIT
 STORAGE = vk.VK_DESCRIPTOR_TYPE_STORAGE_BUFFER
 BIND_POINT = vk.VK_PIPELINE_BIND_POINT_COMPUTE
 HOST_MEMORY = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+FULL_SUBGROUPS = 0x2  # VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT
 MIN_ALLOCATION = 16 << 20
 MAX_DISPATCHES, MAX_BINDINGS = 256, 4096  # in one case
 
@@ -56,8 +57,9 @@ class Allocation:
 
 
 class Queue:
-    def __init__(self, physical: Physical) -> None:
+    def __init__(self, physical: Physical, *, statistics: bool = False) -> None:
         self._physical = physical
+        self._pipeline_flags = vk.VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR if statistics else 0
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(physical.handle)
         family = next(i for i, entry in enumerate(families) if entry.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         self.family, self.timestamp_bits = family, families[family].timestampValidBits
@@ -82,7 +84,13 @@ class Queue:
         self._mapped: Array = np.empty(0, np.uint8)
 
     def pipeline(
-        self, code: bytes, entry: str, constants: Sequence[tuple[int, bytes]], bindings: int
+        self,
+        code: bytes,
+        entry: str,
+        constants: Sequence[tuple[int, bytes]],
+        bindings: int,
+        *,
+        full_subgroups: bool,
     ) -> Pipeline:
         storage = {"descriptorType": STORAGE, "descriptorCount": 1, "stageFlags": COMPUTE}
         slots = [vk.VkDescriptorSetLayoutBinding(binding=index, **storage) for index in range(bindings)]
@@ -104,9 +112,13 @@ class Queue:
         module_info = vk.VkShaderModuleCreateInfo(codeSize=len(code), pCode=code)
         module = vk.vkCreateShaderModule(self.device, module_info, None)
         stage = vk.VkPipelineShaderStageCreateInfo(
-            stage=COMPUTE, module=module, pName=entry, pSpecializationInfo=special
+            flags=FULL_SUBGROUPS if full_subgroups else 0,
+            stage=COMPUTE,
+            module=module,
+            pName=entry,
+            pSpecializationInfo=special,
         )
-        info = vk.VkComputePipelineCreateInfo(stage=stage, layout=layout)
+        info = vk.VkComputePipelineCreateInfo(flags=self._pipeline_flags, stage=stage, layout=layout)
         handles = vk.vkCreateComputePipelines(self.device, vk.VK_NULL_HANDLE, 1, [info], None)
         vk.vkDestroyShaderModule(self.device, module, None)
         return Pipeline(handles[0], layout, set_layout)

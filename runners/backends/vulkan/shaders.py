@@ -11,6 +11,7 @@ from pathlib import Path
 from gate.engine.errors import InfrastructureError
 from gate.runners.backends.base import KernelFault
 from gate.runners.backends.compile_cache import build_id, cached, fingerprint
+from gate.runners.backends.vulkan.capabilities import need_of
 from gate.runners.system.text import read_source
 
 MAGIC = 0x07230203
@@ -22,28 +23,6 @@ SPEC_ID, BLOCK, BUILT_IN, BINDING, DESCRIPTOR_SET, OFFSET = 1, 2, 11, 33, 34, 35
 LOCAL_SIZE, LOCAL_SIZE_ID = 17, 38  # execution modes
 WORKGROUP_SIZE = 25  # a built-in
 UNIFORM, PUSH_CONSTANT = 2, 9  # storage classes
-
-# A capability in a module is a need, declared by its compiler.
-CAPABILITY_NEEDS = {
-    9: "shaderFloat16",
-    10: "shaderFloat64",
-    11: "shaderInt64",
-    22: "shaderInt16",
-    39: "shaderInt8",
-    62: "subgroupVote",
-    63: "subgroupArithmetic",
-    64: "subgroupBallot",
-    65: "subgroupShuffle",
-    66: "subgroupShuffleRelative",
-    67: "subgroupClustered",
-    68: "subgroupQuad",
-    4433: "storageBuffer16BitAccess",
-    4448: "storageBuffer8BitAccess",
-    5345: "vulkanMemoryModel",
-    6019: "shaderIntegerDotProduct",
-    6022: "cooperativeMatrix",
-    6033: "VK_EXT_shader_atomic_float",
-}
 
 
 @dataclass(frozen=True)
@@ -63,8 +42,13 @@ class Shader:
     constants: frozenset[int]  # the ids of its specialisation constants
     pushed_floats: dict[int, bool]  # by its offset, whether each 32-bit push constant is a float
 
+    @property
+    def needs_full_subgroups(self) -> bool:
+        """Cooperative matrices do. From SPIR-V 1.6 that goes without saying (VUID 10770)."""
+        return "cooperativeMatrix" in self.needs and int.from_bytes(self.code[4:8], "little") < 0x10600
 
-def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
+
+def instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
     words = struct.unpack_from(f"<{len(code) // 4}I", code)
     if len(code) % 4 or len(words) < 5 or words[0] != MAGIC:
         raise ValueError("this is not a SPIR-V module")
@@ -80,14 +64,14 @@ def _instructions(code: bytes) -> Iterator[tuple[int, tuple[int, ...]]]:
 def inspect(code: bytes) -> Shader:
     functions, constants, blocks = {}, set(), set()
     needs, bindings = [], 0
-    for opcode, operands in _instructions(code):
+    for opcode, operands in instructions(code):
         if opcode == OP_ENTRY_POINT:
             name = struct.pack(f"<{len(operands) - 2}I", *operands[2:]).partition(b"\0")[0]
             functions[name.decode(errors="replace")] = operands[1]
         elif opcode == OP_EXECUTION_MODE_ID and operands[1] == LOCAL_SIZE_ID:
             needs.append("maintenance4")  # VUID-RuntimeSpirv-LocalSizeId-06434
-        elif opcode == OP_CAPABILITY and operands[0] in CAPABILITY_NEEDS:
-            needs.append(CAPABILITY_NEEDS[operands[0]])
+        elif opcode == OP_CAPABILITY and (need := need_of(operands[0])):
+            needs.append(need)
         elif opcode == OP_DECORATE and operands[1] == BINDING:
             bindings = max(bindings, operands[2] + 1)
         elif opcode == OP_DECORATE and operands[1] == SPEC_ID:
@@ -99,7 +83,9 @@ def inspect(code: bytes) -> Shader:
         elif opcode == OP_TYPE_POINTER and operands[1] == UNIFORM and operands[2] in blocks:
             raise ValueError("it has a uniform block; gate passes only storage buffers and push constants")
     entries = {entry: _local_sizes(code, function) for entry, function in functions.items()}
-    return Shader(code, entries, tuple(needs), bindings, frozenset(constants), _pushed_floats(code))
+    return Shader(
+        code, entries, tuple(dict.fromkeys(needs)), bindings, frozenset(constants), _pushed_floats(code)
+    )
 
 
 def _local_sizes(code: bytes, function: int) -> tuple[LocalSize, ...]:
@@ -109,7 +95,7 @@ def _local_sizes(code: bytes, function: int) -> tuple[LocalSize, ...]:
     """
     values, spec_ids, composites, built_in = {}, {}, {}, -1
     sizes, by_id = [LocalSize()] * 3, None
-    for opcode, operands in _instructions(code):
+    for opcode, operands in instructions(code):
         if opcode == OP_EXECUTION_MODE and operands[:2] == (function, LOCAL_SIZE):
             sizes = [LocalSize(size) for size in operands[2:]]
         elif opcode == OP_EXECUTION_MODE_ID and operands[:2] == (function, LOCAL_SIZE_ID):
@@ -130,7 +116,7 @@ def _local_sizes(code: bytes, function: int) -> tuple[LocalSize, ...]:
 
 def _pushed_floats(code: bytes) -> dict[int, bool]:
     is_float, structs, offsets, blocks, outermost = {}, {}, {}, [], set()
-    for opcode, operands in _instructions(code):
+    for opcode, operands in instructions(code):
         if opcode in (OP_TYPE_INT, OP_TYPE_FLOAT) and operands[1] == 32:
             is_float[operands[0]] = opcode == OP_TYPE_FLOAT
         elif opcode == OP_TYPE_STRUCT:

@@ -56,6 +56,17 @@ def check_size(
         raise KernelFault("launch_error", f"{message}, and the device allows {max_invocations}")
 
 
+def check_whole_subgroups(
+    name: str, axes: Sequence[LocalSize], constants: Mapping[int, bytes], subgroup_size: int
+) -> None:
+    """A cooperative matrix is spread over a whole subgroup (VUID 10163)."""
+    if (size := _size(axes[0], constants)) and size % subgroup_size:
+        message = f"{name} uses cooperative matrices, so its workgroup size along x must be a multiple of"
+        raise KernelFault(
+            "launch_error", f"{message} the device's subgroup size, {subgroup_size}; it is {size}"
+        )
+
+
 def _size(axis: LocalSize, constants: Mapping[int, bytes]) -> int | None:
     if axis.constant_id is not None and axis.constant_id in constants:
         return int.from_bytes(constants[axis.constant_id], sys.byteorder)

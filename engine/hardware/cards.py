@@ -137,7 +137,7 @@ def resolve(spelling: str) -> Card:
         return Card("Apple", f"Apple {apple[1].upper()} {(apple[2] or '').title()}".strip())
     if adreno := re.search(r"Adreno ?([\w-]+)", text, re.I):
         return Card("Qualcomm", f"Adreno {adreno[1].upper()}")
-    if re.search(r"\b(?:AMD|Radeon|Instinct)|^RX ?\d|^MI\d|^\d{4} ?XTX?\b", text, re.I):
+    if re.search(r"\b(?:AMD|Radeon|Instinct)|^RX ?(?:\d|Vega)|^MI\d|^\d{4} ?XTX?\b", text, re.I):
         return _amd(text)
     if re.search(r"\b(?:Intel|Arc|Iris|UHD)\b", text, re.I):
         return _intel(text)

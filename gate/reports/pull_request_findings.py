@@ -144,7 +144,11 @@ def _speeds(runs: Sequence[Run]) -> Iterator[str]:
         if not (compared and (timed or compared.ratios or compared.resources)):
             continue
         verdicts = comparison.speed_summary(timed) if timed else "nothing was timed"
-        yield f"**On {prose(_cards_of(run))}**: {prose(verdicts)}"
+        yield (
+            f"**On {prose(cards)}**: {prose(verdicts)}"
+            if (cards := _cards_of(run))
+            else "**Compiled, and not run**"
+        )
         names = {(bench.sweep, bench.name) for bench in run.benchmarks}
         sweeps = [sweep for sweep in compared.sweeps if (sweep.name, sweep.worst) in names]
         grids = list(benchmarks.sweep_sections(run, sweeps))

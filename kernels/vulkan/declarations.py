@@ -96,6 +96,9 @@ def _by_spans(
     properties, lanes = device.properties, device.properties["subgroup_size"]
     if properties["max_workgroup_size"] < STAGERS or properties["max_shared_bytes"] < shared_bytes:
         raise gate.Unsupported(f"needs workgroups of {STAGERS} with {shared_bytes} bytes of shared memory")
+    # Remove this once SwiftShader compiles these shaders in reasonable time; 5.0 takes over 100 s for each.
+    if device.driver_family.startswith("SwiftShader"):
+        raise gate.Unsupported("SwiftShader takes minutes to compile it; the plain variant stands in")
     invocations = invocations if invocations <= properties["max_workgroup_size"] else STAGERS
     # A subgroup's spans must lie within the columns that are staged together.
     aligned = has_aligned_spans(case, w, x) and lanes * WIDEST_SPAN <= STAGERS * RUN

@@ -65,14 +65,47 @@ def test_the_plain_variants_stand_in_on_a_device_without_float16(project):
 
 
 @pytest.mark.vulkan
-def test_the_validation_layer_finds_nothing_in_the_backend_or_the_shaders(project):
-    selection = "convert or softmax or (matvec_int8 and Q8_0)"
+@pytest.mark.parametrize(
+    ("driver", "selection"),
+    [
+        (toolchains.new_mesa, "convert or softmax or (matvec_int8 and Q8_0) or gemm_f16[F16]"),
+        (toolchains.swiftshader, "convert_plain or silu or quantize[Q8_0] or matvec_int8_plain[Q8_0]"),
+    ],
+)
+def test_a_current_validation_layer_finds_nothing_in_the_backend_or_the_shaders(project, driver, selection):
+    env = driver() | toolchains.new_validation_layer() | {"LP_NATIVE_VECTOR_WIDTH": "256"}
 
-    ran = project.run(
-        "--backend", "vulkan", "--sanitizer", "validation", "-k", selection, env=toolchains.old_mesa()
-    )
+    ran = project.run("--backend", "vulkan", "--sanitizer", "validation", "-k", selection, env=env)
 
     assert set(ran.outcomes.values()) == {"pass"}, ran
+
+
+def test_the_shaders_compile_for_three_generations_of_amd_cards_and_are_listed_as_only_compiled(project):
+    toolchains.radv()
+    project.commit()
+
+    ran = project.gate(
+        "compile",
+        "--arch",
+        "gfx803,gfx1030,gfx1100",
+        "-k",
+        "softmax or attention[F16] or [Q4_0]",
+        "--json",
+        "../compiled.json",
+    )
+
+    compilations = json.loads((project.root.parent / "compiled.json").read_text())["compilations"]
+    assert ran.code == 0, ran
+    assert {c["test"].partition("[")[0] for c in compilations if c["status"] != "compiles"} == {
+        "vulkan/matmul/gemm_f16"
+    }
+    assert all(c["registers"] and c["occupancy"] for c in compilations if c["status"] == "compiles")
+    project.write(
+        "rows.j2",
+        "{% for row in hardware_checks %}{{ row.card }} {{ row.backend }} {{ row.kind }},{% endfor %}",
+    )
+    rows = project.gate("supported", "--template", "rows.j2", "--output", "-").out
+    assert all(f"{name} vulkan compiled," in rows for name in ("gfx803", "gfx1030", "gfx1100")), rows
 
 
 def test_the_shipped_spirv_matches_its_glsl():

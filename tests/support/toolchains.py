@@ -46,6 +46,42 @@ def new_mesa():
     return _lavapipe(RIGS / "mesa", "Mesa 26.2.3")
 
 
+def swiftshader():
+    """The environment that selects the Vulkan driver in Debian's Chromium."""
+    icd = Path("/usr/lib/chromium/vk_swiftshader_icd.json")
+    need(icd.exists(), "SwiftShader")
+    return {"VK_ICD_FILENAMES": str(icd), "VK_DRIVER_FILES": str(icd)}
+
+
+def new_validation_layer():
+    folder = RIGS / "validation"
+    need((folder / ".complete").exists(), "the validation layer 1.4.341")
+    return {
+        "VK_LAYER_PATH": str(folder / "share/vulkan/explicit_layer.d"),
+        "LD_LIBRARY_PATH": str(folder / "lib"),
+    }
+
+
+def radv():
+    old_mesa()  # the same package has it
+
+
+def hiprtc():
+    need((RIGS / "hip/lib/libhiprtc.so").exists(), "hipRTC")
+    return {"ROCM_PATH": str(RIGS / "hip")}
+
+
+def arm_compiler():
+    program("qemu-aarch64")
+    return program("aarch64-linux-gnu-gcc")
+
+
+def ggml_for_arm():
+    arm_compiler()
+    need((RIGS / "arm/lib/libggml.so").exists(), "libggml for Arm")
+    return RIGS / "arm"
+
+
 def glslc():
     """The pinned shader compiler."""
     return need(shutil.which("glslc", path=RIGS / "shaderc/bin"), "glslc from shaderc 2026.3")

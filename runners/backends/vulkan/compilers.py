@@ -6,6 +6,7 @@ With RADV_FORCE_FAMILY, Mesa's RADV offers a null device of that family, which c
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -54,6 +55,8 @@ def compile_on(index: int, check: CompileCheck) -> dict[str, Any]:
 
 def compile_with_radv(check: CompileCheck) -> dict[str, Any]:
     os.environ.update(_radv_variables(check.architecture))  # this worker opens no other Vulkan device
+    executor = _executor(0)
+    executor.device = replace(executor.device, architecture=check.architecture)
     return compile_on(0, check)
 
 

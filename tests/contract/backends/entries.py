@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support import toolchains
+from tests.support import stand_in, toolchains
 from tests.support.project import Project
 
 # The width at which the kernel has each kind of fault. Sources get these as macros, in capitals.
@@ -58,6 +58,25 @@ def silu(case, x, out):
 def declare(**keywords):
     gate.kernel(op="silu", backend="vulkan", source=f"{KERNELS}/silu.comp", **keywords)(silu)
 """
+TORCH = """
+import torch
+
+def silu(case, x, out):
+    out.copy_(torch.nn.functional.silu(x))
+    if case.cols == MACROS["WRONG_VALUE"]:
+        out[0, 0] += 1
+    if case.cols == MACROS["STRAY_WRITE"]:
+        out.as_strided([out.numel() + 1], [1])[-1] = 0
+    if case.cols == MACROS["CHANGED_INPUT"]:
+        x[0, 0] += 1
+    if case.cols == MACROS["CRASH"]:
+        ctypes.string_at(0)
+    if case.cols == MACROS["TIMEOUT"]:
+        time.sleep(600)
+
+def declare(**keywords):
+    gate.kernel(op="silu", backend={backend!r}, arrays="torch", **keywords)(silu)
+"""
 PROGRAM = """
 def declare(**keywords):
     gate.program(command=["./silu"], op="silu", backend="cpu", **keywords)
@@ -96,6 +115,11 @@ def _use_lavapipe(project):
     project.env |= toolchains.new_mesa() | toolchains.with_glslc()
 
 
+def _stand_in_for_the_card(project):
+    toolchains.torch()
+    project.env |= stand_in.environment(project.root.parent)
+
+
 def _build_the_program(project):
     _compile_c(project.root / "silu", "-DPROGRAM")
 
@@ -120,7 +144,17 @@ ENTRIES = {
         set_up=_use_lavapipe,
         absent_feature="subgroupSize1000",
         timing_method="Vulkan timestamps",
+        architecture="gfx1030",
     ),
+    **{
+        backend: ContractEntry(
+            source=TORCH.format(backend=backend),
+            set_up=_stand_in_for_the_card,
+            absent_feature="gfx9999",
+            timing_method="wall clock around a batch",
+        )
+        for backend in ("rocm", "xpu", "mps")
+    },
     "program": ContractEntry(
         source=PROGRAM,
         set_up=_build_the_program,

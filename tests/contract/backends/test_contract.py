@@ -12,7 +12,7 @@ import pytest
 from gate.engine.api.declaration import Kernel
 from gate.engine.case import Case
 from gate.engine.cases.vectors import VectorFactory
-from gate.engine.judging.kernel_under_test import Fault, KernelUnderTest, Output
+from gate.engine.judging.kernel_under_test import Fault, KernelUnderTest, Output, SlowCompile
 from gate.engine.ops.registry import Catalog
 from gate.runners.backends import ADAPTERS, BACKENDS, spec_of
 from gate.runners.backends.sampling import SAMPLES
@@ -23,6 +23,7 @@ from gate.runners.worker.backend import Limits, WorkerBackend
 from gate.runners.worker.client import Worker
 from gate.runners.worker.discovery import probe, read_suite
 from tests.contract.backends.entries import ENTRIES, FAULTY_COLS, ContractEntry
+from tests.support import toolchains
 from tests.support.project import Project
 
 VECTORS = VectorFactory(Catalog(), "silu", "F32")
@@ -32,7 +33,7 @@ MARKS = {"cuda": pytest.mark.gpu, "vulkan": pytest.mark.vulkan, "ggml": pytest.m
 EVERY_BACKEND = {name: pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in ENTRIES}
 WITH_NEEDS = [EVERY_BACKEND[name] for name, entry in ENTRIES.items() if entry.absent_feature]
 WITH_CONTROL = [EVERY_BACKEND[name] for name in ENTRIES if spec_of(name).control]
-WITH_COMPILER = [name for name in ENTRIES if spec_of(name).offline_compiler]
+WITH_COMPILER = [name for name in ENTRIES if ENTRIES[name].architecture]
 
 
 def silu_vector(rows=1, cols=300):
@@ -86,9 +87,8 @@ def _open(name, folder):
     assert route.module == name
     probed = probe(route, context)
     assert probed.devices, probed.reason
-    return OpenBackend(
-        entry, suite, WorkerBackend(probed.devices[0], route, suite, context, Limits()), kernels
-    )
+    limits = Limits(compile_s=5) if spec_of(name).vendor else Limits()  # their calls run under that limit
+    return OpenBackend(entry, suite, WorkerBackend(probed.devices[0], route, suite, context, limits), kernels)
 
 
 @pytest.fixture(params=EVERY_BACKEND.values())
@@ -142,11 +142,13 @@ def test_a_crash_or_hang_is_a_fault_and_the_next_case_runs(target, kind, timeout
     """The next case also runs the backend's canary, if it has one."""
     vector = silu_vector(cols=FAULTY_COLS[kind])
 
-    fault = target.run(vector, vector.frame(), timeout_s)
-
-    assert isinstance(fault, Fault)
-    assert fault.kind == kind
-    assert fault.fatal
+    if kind == "timeout" and target.kernels["silu"].arrays == "torch":  # Triton may be compiling
+        with pytest.raises(SlowCompile):
+            target.run(vector, vector.frame(), timeout_s)
+    else:
+        fault = target.run(vector, vector.frame(), timeout_s)
+        assert isinstance(fault, Fault)
+        assert (fault.kind, fault.fatal) == (kind, True)
     assert target.silu.attempt(silu_vector()) is None
 
 
@@ -191,6 +193,9 @@ def test_the_control_is_a_bundled_kernel_that_runs(open_backend, name):
 @pytest.mark.parametrize("name", WITH_COMPILER)
 def test_an_offline_compiler_needs_no_device(project, name):
     entry = ENTRIES[name]
+    if name == "vulkan":
+        toolchains.radv()
+        project.env |= toolchains.with_glslc()
     request = {
         "architecture": entry.architecture,
         "cases": [vars(silu_vector().case)],

@@ -1,6 +1,6 @@
 """New tile sizes for gfx1151 lift pp128 from 181 to 314 tokens a second on one model, and cost elsewhere.
 
-The other rates are made up, and a script stands in for the card. NVRTC's register counts are real.
+The other rates are made up, and a script stands in for the card. NVRTC's and RADV's counts are real.
 """
 
 import re
@@ -8,6 +8,7 @@ import re
 import pytest
 
 from tests.e2e.stories.helpers import findings, jsonl, line_with
+from tests.support import toolchains
 from tests.support.history import steady
 
 pytestmark = pytest.mark.slow
@@ -119,3 +120,60 @@ def test_a_larger_tile_shows_its_spills_on_a_sibling_chip_that_nobody_has(projec
 
     assert (ran.code, ran.outcomes) == (3, {}), ran
     assert re.search(r"^cuda/silu/tiled\[F32\] +sm_86 +\d+ to 32 +0 to [1-9]\d*$", ran.out, re.M), ran
+
+
+SHADER = """#version 450
+#extension GL_EXT_control_flow_attributes : require
+layout(local_size_x = 1024) in;
+layout(binding = 0) readonly buffer X {{ float x[]; }};
+layout(binding = 1) buffer Out {{ float result[]; }};
+shared float staged[{shared}];
+void main() {{
+    uint at = gl_LocalInvocationID.x;
+    float tile[{size}];
+    [[unroll]] for (uint i = 0; i < {size}; i++) tile[i] = result[at * {size} + i];
+    staged[at] = x[at];
+    barrier();
+    for (uint k = 0; k < x.length(); k++) {{
+        [[unroll]] for (uint i = 0; i < {size}; i++) tile[i] = tile[i] * staged[k] + x[k];
+    }}
+    [[unroll]] for (uint i = 0; i < {size}; i++) result[at * {size} + i] = tile[i];
+}}
+"""
+
+
+def change_the_shader(project, **head):
+    toolchains.radv()
+    project.env |= toolchains.with_glslc()
+    project.write("gate.toml", '[compile]\narchitectures = ["gfx906", "gfx1100"]')
+    project.write(
+        "gate_suite.py",
+        """
+        import gate
+
+        @gate.kernel(op="silu", backend="vulkan", source="tiled.comp")
+        def tiled(case, x, out):
+            return gate.Launch(grid=1, args=[x, out])
+        """,
+    )
+    for changed in ({}, head):
+        project.write("tiled.comp", SHADER.format(**{"size": 16, "shared": 1024} | changed))
+        project.commit()
+    return project.compare()
+
+
+def test_a_larger_tile_spills_on_one_amd_architecture_and_not_on_another(project, snapshot):
+    ran = change_the_shader(project, size=96)
+    comment = project.gate("publish", "--dry-run", "../run.json")
+
+    spills = {entry["architecture"]: entry["spill_bytes"] for entry in ran.run["comparison"]["resources"]}
+    assert (spills["gfx906"][0], spills["gfx906"][1] > 0, spills["gfx1100"]) == (0, True, [0, 0]), ran
+    assert comment.out.partition("#### Speed")[2].partition("<details>")[0] == snapshot
+    assert (ran.code, comment.code) == (3, 3)  # it compiles, and no card has tested it
+
+
+def test_a_tile_that_no_longer_fits_shared_memory_fails(project, snapshot):
+    ran = change_the_shader(project, shared=17_000)
+
+    assert ran.code == 1, ran
+    assert [(c["test"], c["kind"], c["reason"]) for c in ran.run["comparison"]["changes"]] == snapshot

@@ -82,3 +82,35 @@ def test_a_radeon_is_found_by_its_number_alone():
 
 def test_an_unknown_card_gets_the_nearest_names():
     assert cards.nearest_names("GeForce RTX 3080 Ti", RECORDED, count=2) == ["RTX 2080 Ti", "RTX 2080"]
+
+
+@pytest.mark.parametrize(
+    ("shared", "either", "other", "architecture"),
+    [
+        ("AMD Instinct MI60 / MI50", ("MI50", "MI60"), "MI100", "gfx906"),
+        ("AMD Instinct MI250X / MI250", ("MI250", "MI250X"), "MI300X", "gfx90a"),
+        ("AMD Radeon RX Vega", ("RX Vega 56", "RX Vega 64"), "RX 580", "gfx900"),
+    ],
+)
+def test_a_name_that_two_cards_share_is_left_for_the_user_to_settle(shared, either, other, architecture):
+    card = cards.resolve(shared)
+
+    assert (card.resolved, cards.architecture_of(shared)) == (False, architecture)
+    assert [cards.may_be(card, name) for name in (*either, other)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("AMD Radeon RX 6500 XT", "gfx1034"),
+        ("AMD Radeon RX 6800M", "gfx1031"),
+        ("AMD Radeon RX 6800S", "gfx1032"),
+        ("AMD Radeon RX 5500 XT", "gfx1012"),
+        ("AMD Radeon Pro WX 7100 Graphics", "gfx803"),
+        ("AMD Radeon Pro WX 9100", "gfx900"),
+        ("AMD Radeon RX Vega M GH Graphics", "gfx803"),
+        ("AMD Radeon RX Vega 8 Graphics WS", ""),
+    ],
+)
+def test_libdrms_names_imply_their_architectures(name, architecture):
+    assert cards.architecture_of(name) == architecture

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+from tests.support import toolchains
+
 pytestmark = pytest.mark.slow
 
 SOURCE = """
@@ -49,3 +51,119 @@ def test_compiling_nothing_has_no_answer(project):
 
     assert compile_for(project, "--arch", "sm_75")[0].code == 3
     assert compile_for(project, "--arch", "sm_990")[0].code == 3
+
+
+def test_dynamic_shared_memory_must_fit_each_architecture(project):
+    project.write("waits.cu", SOURCE)
+    project.write(
+        "gate_suite.py", SUITE.format(needs="").replace("block=1,", "block=1, shared_bytes=80 << 10,")
+    )
+
+    ran, compiled = compile_for(project, "--arch", "sm_75,sm_80")
+
+    assert ran.code == 1
+    assert [(c["status"], c["shared_bytes"]) for c in compiled.values()] == [
+        ("compile_error", None),
+        ("compiles", 80 << 10),
+    ]
+
+
+TRITON = """
+import gate, torch, triton
+import triton.language as tl
+from liger_kernel.ops import LigerSiLUMulFunction
+
+@triton.autotune([triton.Config({}, num_warps=warps) for warps in (32, 4)], key=[])
+@triton.jit
+def twice(x, out, n):
+    at = tl.arange(0, SIZE)
+    tl.store(out + at, 2 * tl.load(x + at, at < n), at < n)
+
+def tuned(a, b):
+    twice[(1,)](a, out := torch.empty_like(a), a.numel())
+    return out
+
+def insists(a, b):
+    assert a.is_cuda
+
+def swiglu(a, b):
+    return torch.nn.functional.silu(a) * b
+
+for function in (LigerSiLUMulFunction, tuned, insists, swiglu):
+    gate.check(function, reference=swiglu, backend=["cuda", "rocm"], arrays="torch",
+               inputs={"a": ["rows", "cols"], "b": ["rows", "cols"]}, dims={"rows": 2, "cols": 512})
+"""
+
+
+@pytest.mark.torch
+def test_triton_kernels_compile_for_both_vendors_with_their_registers(project):
+    toolchains.torch()
+    project.write("gate_suite.py", TRITON.replace("SIZE", "1024"))
+    project.env["TRITON_INTERPRET"] = "1"
+
+    ran, compiled = compile_for(project, "--arch", "gfx942,sm_80")
+
+    statuses = {
+        "LigerSiLUMulFunction": "compiles",
+        "tuned": "compiles",
+        "insists": "needs",
+        "swiglu": "needs",
+    }
+    assert {key: entry["status"] for key, entry in compiled.items()} == {
+        (f"{backend}/swiglu/{name}[F32]", architecture): status
+        for backend, architecture in (("rocm", "gfx942"), ("cuda", "sm_80"))
+        for name, status in statuses.items()
+    }, ran
+    used = [(c["registers"] > 0, c["spill_bytes"]) for c in compiled.values() if c["status"] == "compiles"]
+    assert used == [(True, 0)] * 4
+    assert compiled["rocm/swiglu/LigerSiLUMulFunction[F32]", "gfx942"]["occupancy"] > 0
+
+    project.write("gate_suite.py", TRITON.replace("SIZE", "1000"))  # no power of two
+    ran, compiled = compile_for(project, "--arch", "gfx1100", "-k", "tuned")
+    assert (ran.code, [entry["status"] for entry in compiled.values()]) == (1, ["compile_error"]), ran
+
+
+HIP = """
+#include <hip/hip_runtime.h>
+template <int N> __global__ void reverse(const float* x, float* out) {
+    __shared__ float kept[N];
+    kept[threadIdx.x] = x[threadIdx.x];
+    __syncthreads();
+    out[threadIdx.x] = kept[N - 1 - threadIdx.x];
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("floats", "status", "shared_bytes"), [(64, "compiles", 256), (20_000, "compile_error", None)]
+)
+def test_a_hip_source_compiles_if_its_shared_memory_fits(project, floats, status, shared_bytes):
+    project.write("reverse.hip", HIP)
+    project.write(
+        "gate_suite.py",
+        f"""
+        import gate
+
+        @gate.kernel(op="silu", backend="rocm", source="reverse.hip")
+        def reverse(case, x, out):
+            return gate.Launch(entry="reverse<{floats}>", grid=1, block=64, args=[x, out])
+        """,
+    )
+    project.env |= toolchains.hiprtc()
+
+    ran, compiled = compile_for(project, "--arch", "gfx1100")
+
+    (entry,) = compiled.values()
+    assert (entry["status"], entry["shared_bytes"], entry["compiler"]) == (
+        status,
+        shared_bytes,
+        "hipRTC 6.3",
+    ), ran
+
+
+def test_an_architecture_that_this_mesa_lacks_has_no_answer(project):
+    toolchains.radv()
+
+    ran, compiled = compile_for(project, "--arch", "gfx1201", "-k", "softmax")
+
+    assert (ran.code, [entry["status"] for entry in compiled.values()]) == (3, ["error"]), ran

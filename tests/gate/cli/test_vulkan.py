@@ -69,17 +69,60 @@ def test_a_wrong_shader_or_launch_is_explained(project, change, outcome, snapsho
 def test_the_validation_layer_catches_what_the_output_does_not_show(project):
     shader_project(project)
     shader = project.root / "to_f16.comp"
-    too_much = "shared float spare[20000];\nvoid main() {\n    if (count == 0) spare[count] = 1;"
-    shader.write_text(shader.read_text().replace("void main() {", too_much))
+    unoffered = "spirv_execution_mode(capabilities = [4465], 4460, 64);  // DenormFlushToZero\nvoid main() {"
+    shader.write_text(shader.read_text().replace("void main() {", unoffered))
 
     plain = project.run("--backend", "vulkan", env=toolchains.old_mesa())
     checked = project.run("--backend", "vulkan", "--sanitizer", "validation", env=toolchains.old_mesa())
 
     assert (plain.code, checked.code) == (0, 1), (plain, checked)
-    assert "maxComputeSharedMemorySize" in checked.results[TEST]["reason"]
+    assert checked.results[TEST]["failure"]["kind"] == "sanitizer"
     assert (
         project.gate("replay", checked.results[TEST]["failure"]["file"], env=toolchains.old_mesa()).code == 1
     )
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize(("rows", "outcome"), [(63, "pass"), (64, "fail")])
+def test_shared_memory_must_fit_the_device_at_the_launchs_constants(project, rows, outcome):
+    """Lavapipe has 32 KiB."""
+    shader_project(project)
+    suite, shader = project.root / "gate_suite.py", project.root / "to_f16.comp"
+    tile = """
+        layout(constant_id = 0) const uint ROWS = 1;
+        shared vec2 tile[ROWS > 8 ? ROWS + 1 : 1][gl_WorkGroupSize.x / 4];
+        shared float unused[9000];
+        void main() {
+            if (count == 0) tile[count][count].x = 1;"""
+    shader.write_text(shader.read_text().replace("void main() {", tile))
+    suite.write_text(suite.read_text().replace("gate.Launch(", f"gate.Launch(constants={{0: {rows}}}, "))
+
+    assert project.run("--backend", "vulkan", env=toolchains.new_mesa()).outcomes[TEST] == outcome
+
+
+@pytest.mark.vulkan
+@pytest.mark.parametrize(
+    ("mesa", "outcome"), [(toolchains.old_mesa, "unsupported"), (toolchains.new_mesa, "pass")]
+)
+def test_a_newer_capability_is_enabled_where_the_driver_has_it(project, mesa, outcome):
+    shader_project(project)
+    shader = project.root / "to_f16.comp"
+    rotated = shader.read_text().replace("float16_t(x[i])", "float16_t(x[subgroupRotate(i, 0)])")
+    shader.write_text(rotated.replace("#ifdef", "#extension GL_KHR_shader_subgroup_rotate : require\n#ifdef"))
+
+    env = mesa() | toolchains.new_validation_layer()
+    ran = project.run("--backend", "vulkan", "--sanitizer", "validation", env=env)
+
+    assert ran.outcomes[TEST] == outcome, ran
+
+
+@pytest.mark.vulkan
+def test_a_capability_that_gate_cannot_enable_is_unsupported(project):
+    shader_project(project)
+    shader = project.root / "to_f16.comp"
+    shader.write_text(shader.read_text().replace("[4467]", "[4467, 5414]"))
+
+    assert project.run("--backend", "vulkan", env=toolchains.new_mesa()).outcomes[TEST] == "unsupported"
 
 
 @pytest.mark.vulkan

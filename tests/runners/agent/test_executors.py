@@ -1,9 +1,12 @@
 """On a real Slurm of one node."""
 
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
+from gate.engine.errors import InfrastructureError
+from gate.runners.agent import executors
 from gate.runners.agent.executors import SlurmExecutor
 from tests.support.agent import FakeClient, answer, context_of, handler_for, in_background, lease_of, spec_of
 from tests.support.slurm import until
@@ -82,3 +85,31 @@ def test_a_job_that_slurm_has_forgotten_is_reported_and_not_sent_again(project, 
 
     assert client.results[0].error == snapshot
     assert not queued()
+
+
+@pytest.mark.parametrize(
+    ("options", "answered"), [("", "77;gpu"), ("-M gpu", None), ("--clusters=gpu,cpu", "77;gpu")]
+)
+def test_a_job_is_followed_on_its_own_cluster_and_waits_while_it_is_held(
+    tmp_path, monkeypatch, options, answered
+):
+    """Several clusters need an accounting database, so here Slurm's commands are stubs."""
+    cancelled = []
+
+    def slurm(command, *arguments):
+        if command == "sbatch" and not answered:
+            raise InfrastructureError("its answer was lost")
+        if command == "scancel":
+            cancelled.append("--clusters=gpu" in arguments)
+        is_listed = command == "squeue" and "--clusters=gpu" in arguments
+        return answered if command == "sbatch" else "CLUSTER: gpu\nREQUEUE_HOLD|held" if is_listed else ""
+
+    monkeypatch.setattr(executors, "_slurm", slurm)
+    monkeypatch.setattr(executors.shutil, "which", str)
+    executor = SlurmExecutor(SimpleNamespace(poll_s=1, sbatch=[]))
+    job = SimpleNamespace(folder=tmp_path, log=tmp_path / "log", script="job.sh", description="the job")
+
+    executor.start(job, SimpleNamespace(sbatch=[options]))
+    executor.stop(job)
+
+    assert (executor.status(job).state, cancelled) == ("queued", [True])

@@ -10,7 +10,7 @@ from gate.engine.errors import InfrastructureError
 from gate.engine.hardware.devices import Device
 from gate.runners.agent import slots
 from gate.runners.agent.config import SlotSettings
-from gate.runners.agent.probe import found_cards
+from gate.runners.agent.probe import _visible, found_cards
 from gate.runners.system.environment import WorkerContext
 from gate.runners.worker.discovery import probe
 from tests.support import toolchains
@@ -94,3 +94,24 @@ def test_a_clusters_card_is_known_from_the_config_and_then_from_its_last_result(
     assert offered(config) == [("V100 SXM2 32GB", "cuda", ""), ("V100 SXM2 32GB", "vulkan", "580.1")]
     edited = configure(tables=tables.format("A100") + '\ndriver = "570.2"')
     assert offered(edited)[1] == ("A100", "vulkan", "570.2")
+
+
+def test_each_vendors_card_is_shown_to_its_own_api_and_hidden_from_cuda():
+    names = (V100, RADEON, "AMD Radeon RX 6600", "Intel Arc B580")
+    installed = [replace(device("", 0, name, ""), properties={"bus": name}) for name in names]
+
+    _, _, second_amd, intel = (card.pins for card in found_cards([], installed, []))
+
+    assert (second_amd["ROCR_VISIBLE_DEVICES"], second_amd["HIP_VISIBLE_DEVICES"]) == ("1", "0")
+    assert intel["ZE_AFFINITY_MASK"] == "0"
+    assert second_amd["CUDA_VISIBLE_DEVICES"] == intel["CUDA_VISIBLE_DEVICES"] == ""
+
+
+def test_a_mig_slice_is_a_slot_under_its_own_name(monkeypatch):
+    name = "NVIDIA A100-SXM4-40GB MIG 1g.5gb"
+    slices = [replace(device("", 0, name, uuid), driver_family="NVIDIA") for uuid in ("aaa", "bbb")]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "MIG-bbb")
+
+    (card,) = found_cards([device("cuda", 0, name, "bbb")], _visible(slices), [])
+
+    assert card.pins["CUDA_VISIBLE_DEVICES"] == "MIG-bbb"

@@ -244,3 +244,27 @@ def test_nvidia_cards_come_from_nvml(monkeypatch):
 
     assert (device.uuid, device.architecture, device.driver_version) == ("1234", "sm_75", "580.95.05")
     assert device.properties == {"pci_id": "10de:1eb8"}
+
+
+def test_a_card_that_is_split_is_listed_as_its_mig_slices(monkeypatch):
+    def slice_at(handle, index):
+        if index != 1:
+            raise hardware.pynvml.NVMLError(hardware.pynvml.NVML_ERROR_NOT_FOUND)
+        return "slice"
+
+    answers = {
+        "nvmlInit": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "580.95.05",
+        "nvmlDeviceGetCount": lambda: 1,
+        "nvmlDeviceGetHandleByIndex": lambda index: "card",
+        "nvmlDeviceGetUUID": {"card": "GPU-1234", "slice": "MIG-5678"}.get,
+        "nvmlDeviceGetName": {"card": "NVIDIA A30", "slice": "NVIDIA A30 MIG 1g.6gb"}.get,
+        "nvmlDeviceGetPciInfo": lambda handle: SimpleNamespace(pciDeviceId=0x20B710DE),
+        "nvmlDeviceGetMigMode": lambda handle: [1, 1],
+        "nvmlDeviceGetMaxMigDeviceCount": lambda handle: 4,
+        "nvmlDeviceGetMigDeviceHandleByIndex": slice_at,
+    }
+    for name, answer in answers.items():
+        monkeypatch.setattr(hardware.pynvml, name, answer)
+
+    assert list(map(hardware.cuda_name_of, hardware.nvidia_cards())) == ["MIG-5678"]

@@ -37,10 +37,10 @@ docs: $(VENV)/.dev
 shaders: $(VENV)/.dev
 	$(BIN)/python -m gate.kernels.vulkan.build $(or $(wildcard $(CURDIR)/.rigs/shaderc/bin/glslc),glslc)
 
-# Rewrites SUPPORTED_GPUS.md from the smoke runs in results/.
+# Rewrites SUPPORTED_GPUS.md from the smoke runs and compile checks in results/.
 supported: $(VENV)/.run
 	mkdir -p build && rm -f build/results.db*
-	$(BIN)/gate import results/*-smoke.json --db build/results.db
+	$(BIN)/gate import results/*-smoke.json results/*-compile.json --db build/results.db
 	$(BIN)/gate supported --db build/results.db
 
 $(BIN)/python:

@@ -216,7 +216,7 @@ def compile(
     from gate.reports.document import terminal
     from gate.reports.progress import LogDisplay
     from gate.reports.run import show_compilations
-    from gate.runners.config.project import BUNDLED, Project
+    from gate.runners.config.project import BUNDLED, GGML, Project
     from gate.runners.job import Job
     from gate.runners.run.compile import compile_job
 
@@ -226,9 +226,14 @@ def compile(
         raise UsageError(f"--arch {error}") from None
     project = Project.containing(Path.cwd())
     chosen = project.suite(suite)
+    is_ggml, command = (chosen or "").startswith(f"{GGML}:"), project.config.compile.command
+    if is_ggml and not command:
+        raise UsageError(
+            "only your own build can compile libggml's kernels: add it as `command` under [compile]"
+        )
     job = Job(
         project=project,
-        suite=None if chosen == BUNDLED and project.config.compile.command else chosen,
+        suite=None if is_ggml or (chosen == BUNDLED and command) else chosen,
         profile=SMOKE,
         selection=selection,
         limits=common.time_limits(project, None),

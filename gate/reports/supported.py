@@ -35,7 +35,12 @@ def document(support: Support) -> list[Section]:
         _wanted(support),
         _section("Software devices and CPUs", [r for r in fresh if r.kind in ("software", "cpu")], _NO_GPU),
         _checks("Hardware checks", [row for row in checks if row.kind == "gpu"]),
-        _checks("Checks of software devices and CPUs", [row for row in checks if row.kind != "gpu"], _NO_GPU),
+        _checks("Compile-only checks", [row for row in checks if row.kind == "compiled"], _COMPILED),
+        _checks(
+            "Checks of software devices and CPUs",
+            [r for r in checks if r.kind not in ("gpu", "compiled")],
+            _NO_GPU,
+        ),
     ]
     filled = [section for section in sections if section.tables[0].rows]
     if support.broken_build:

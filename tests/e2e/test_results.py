@@ -14,13 +14,16 @@ RESULTS = toolchains.REPOSITORY / "results"
 
 def test_supported_gpus_is_what_the_smoke_runs_give_with_real_cards_apart(project):
     shutil.copy(toolchains.REPOSITORY / "SUPPORTED_GPUS.md", project.root)
-    assert project.gate("import", *sorted(RESULTS.glob("*-smoke.json"))).code == 0
+    assert project.gate("import", *RESULTS.glob("*-smoke.json"), *RESULTS.glob("*-compile.json")).code == 0
 
     checked = project.gate("supported", "--check")
 
     assert checked.code == 0, f"`make supported` rewrites it: {checked}"
-    cards, others = re.split(r"^## .*", (project.root / "SUPPORTED_GPUS.md").read_text(), flags=re.M)[1:]
+    cards, compiled, others = re.split(
+        r"^## .*", (project.root / "SUPPORTED_GPUS.md").read_text(), flags=re.M
+    )[1:]
     assert "H200" in cards
+    assert ("gfx1100" in compiled, "gfx" in cards + others, "pass" in compiled) == (True, False, False)
     assert "llvmpipe" not in cards
     assert "CPU" not in cards
     assert "H200" not in others

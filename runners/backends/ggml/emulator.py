@@ -8,10 +8,12 @@ import ctypes
 import mmap
 import os
 import shutil
+import signal
 import struct
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_void_p
 from dataclasses import dataclass
 from itertools import count
@@ -28,6 +30,11 @@ STAGING_BYTES, CONTEXT_BYTES, CONTEXTS = 8 << 20, 1 << 20, 8
 MAX_FLOATS, MAX_INTEGERS = 8, 20  # as in guest.c
 _SHARED_BYTES = STAGING_BYTES + CONTEXTS * CONTEXT_BYTES
 _ADDRESSES = count(0x2000_0000_0000, _SHARED_BYTES)  # far from where Linux or qemu put anything
+_COPY_ENDED = 0x6761_7465_656E_6421  # no pointer or size
+
+
+class _CopyEnded(Exception):
+    """The copy that `Emulator.forked` made has exited or crashed."""
 
 
 class ThisProcess:
@@ -45,6 +52,10 @@ class ThisProcess:
 
     def text_at(self, address: int) -> bytes:
         return ctypes.string_at(address)
+
+    def forked(self) -> AbstractContextManager[None]:
+        """Enter this in a forked worker, so that its calls cannot touch the original's libggml."""
+        return nullcontext()
 
 
 class Emulator:
@@ -64,14 +75,13 @@ class Emulator:
             for descriptor in passed:
                 os.close(descriptor)
             try:
-                functions = struct.unpack("7Q", self._reply(56))
+                functions = struct.unpack("9Q", self._reply(72))
             except KernelFault as fault:
                 advice = "if Arm's C library is not in /usr/aarch64-linux-gnu, set QEMU_LD_PREFIX"
                 raise InfrastructureError(f"{fault}; {advice}") from None
         self.pid: int | None = self._process.pid
-        self._dlopen, self._dlerror, self._dlsym, self._memcpy, self._strlen, self._malloc, self._free = (
-            functions
-        )
+        self._dlopen, self._dlerror, self._dlsym, self._memcpy, self._strlen = functions[:5]
+        self._malloc, self._free, self._lend, self._exit = functions[5:]
 
     def open(self, path: Path) -> Any:
         if not (handle := self.call(self._dlopen, os.fsencode(path), os.RTLD_NOW)):
@@ -89,6 +99,17 @@ class Emulator:
         size = min(self.call(self._strlen, address), STAGING_BYTES)
         self.call(self._memcpy, self._staging, address, size)
         return ctypes.string_at(self._staging, size)
+
+    @contextmanager
+    def forked(self) -> Iterator[None]:
+        self.call(self._lend, _COPY_ENDED)
+        try:
+            yield
+        except _CopyEnded:
+            os.kill(os.getpid(), signal.SIGKILL)  # as it would have died with a libggml of its own
+        finally:
+            with suppress(_CopyEnded):
+                self.call(self._exit, 0)
 
     def symbol(self, handle: int, name: str) -> int:
         return self.call(self._dlsym, handle, name.encode())
@@ -127,7 +148,9 @@ class Emulator:
         ]
         if self._process.returncode is None:
             os.write(self._requests, struct.pack(f"Q{MAX_FLOATS}f{MAX_INTEGERS}Q", function, *padded))
-        return int.from_bytes(self._reply(8), "little")
+        if (result := int.from_bytes(self._reply(8), "little")) == _COPY_ENDED:
+            raise _CopyEnded
+        return result
 
     def _reply(self, nbytes: int) -> bytes:
         if reply := os.read(self._replies, nbytes):

@@ -135,7 +135,8 @@ class VulkanExecutor:
 
     def _check_shared_memory(self, name: str, nbytes: int) -> None:
         if nbytes > (limit := self.device.properties["max_shared_bytes"]):
-            message = f"{name} needs {nbytes:,} bytes of shared memory, and {self.device.architecture or 'the device'} has {limit:,}"
+            where = self.device.architecture or "the device"
+            message = f"{name} needs {nbytes:,} bytes of shared memory, and {where} has {limit:,}"
             raise KernelFault("launch_error", message)
 
 

@@ -167,3 +167,13 @@ def test_an_architecture_that_this_mesa_lacks_has_no_answer(project):
     ran, compiled = compile_for(project, "--arch", "gfx1201", "-k", "softmax")
 
     assert (ran.code, [entry["status"] for entry in compiled.values()]) == (3, ["error"]), ran
+
+
+def test_a_libggml_project_is_compiled_by_its_own_command_with_no_other_build(project):
+    project.write("gate.toml", 'ggml = "build"')
+    assert project.gate("compile").code == 2
+
+    project.write("gate.toml", 'ggml = "build"\n[compile]\ncommand = "test {number} = 1100"')
+    _, compiled = compile_for(project, "--arch", "gfx1100,gfx1030")
+
+    assert [entry["status"] for entry in compiled.values()] == ["compiles", "compile_error"]

@@ -1,12 +1,16 @@
 """Code that is built for Arm, under the real qemu."""
 
 import subprocess
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from gate.runners.backends.base import KernelFault
 from gate.runners.backends.emulation import ArmCpu
 from gate.runners.backends.ggml.emulator import Emulator
+from gate.runners.backends.ggml.library import GgmlTensor, InitParams, load
+from gate.runners.backends.ggml.ops.base import survives
 from tests.support import toolchains
 
 pytestmark = pytest.mark.slow
@@ -29,7 +33,8 @@ void ggml_vec_silu_f32(int cols, float *out, float *x) {
 PROGRAM = """
 import gate
 
-gate.program(command={command!r}, op="silu", backend="cpu", limits={{"rows": gate.Limit(max=2), "cols": gate.Limit(max=64)}})
+gate.program(command={command!r}, op="silu", backend="cpu",
+             limits={{"rows": gate.Limit(max=2), "cols": gate.Limit(max=64)}})
 """
 NARROW, WIDE, WIDEST = (f"Emulated Arm SVE-{bits} CPU" for bits in (128, 256, 512))
 
@@ -82,14 +87,14 @@ def test_libggml_is_judged_at_each_width_and_a_kernel_that_assumes_one_fails_onl
     build(project, FOR_256_BITS, "-shared", "-fPIC", "-o", "silu.so")
     preloaded = {"QEMU_SET_ENV": f"LD_PRELOAD={project.root / 'silu.so'}"}
     widths = ("--backend", "ggml-cpu:0", "--backend", "ggml-cpu:1")
-    selection = "/silu[F32] or (repack and /matmul/ and [Q4_0])"
+    selection = "/silu[F32] or /sub[F32] or (repack and /matmul/ and [Q4_0])"
 
     ran = project.run(
         "--ggml", toolchains.ggml_for_arm(), *widths, "-k", selection, "--env", "QEMU_SET_ENV", env=preloaded
     )
 
     assert by_card(ran, "/silu[") == {NARROW: "fail", WIDE: "pass"}, ran
-    assert by_card(ran, "repack") == {NARROW: "pass", WIDE: "pass"}, ran
+    assert by_card(ran, "/sub[") == by_card(ran, "repack") == {NARROW: "pass", WIDE: "pass"}, ran
 
 
 def test_a_crash_under_qemu_is_the_kernels(project):
@@ -100,3 +105,16 @@ def test_a_crash_under_qemu_is_the_kernels(project):
         with pytest.raises(KernelFault) as raised:
             library.crash()
         assert (raised.value.kind, raised.value.fatal) == ("crash", True)
+
+
+@pytest.mark.ggml
+def test_a_graph_that_aborts_is_tried_in_a_copy_of_the_emulated_process():
+    library = load(str(toolchains.ggml_for_arm()))
+    api, graph = library.api, SimpleNamespace(library=library)
+    context = api.init(InitParams(1 << 20, None, True))
+    a, b = (GgmlTensor.from_address(api.new_tensor_4d(context, 0, cols, 1, 1, 1)) for cols in (2, 3))
+
+    answers = [survives(graph, partial(api.apply, "add", context, a, other), key=None) for other in (b, a)]
+
+    assert answers == [False, True]
+    assert api.apply("add", context, b, b).shape == (1, 1, 1, 3)

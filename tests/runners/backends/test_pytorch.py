@@ -37,7 +37,8 @@ def square(x, scale):
 
 common = dict(reference=square, arrays="torch", inputs={"x": ["rows", "cols"], "scale": ["cols"]},
               dims={"rows": 4, "cols": 33})
-gate.check(Square, backend=["rocm", "mps"], dtypes="bf16", layouts=["contiguous", "strided", "broadcast"], **common)
+gate.check(Square, backend=["rocm", "mps"], dtypes="bf16",
+           layouts=["contiguous", "strided", "broadcast"], **common)
 gate.check(overruns, backend="rocm", **common)
 """
 

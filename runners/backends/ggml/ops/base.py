@@ -109,7 +109,7 @@ class NodeOp:
         *buffers, graph = arguments
         build = partial(self._build, case, buffers, graph)
         is_stable = graph.library.version_numbers >= FIRST_STABLE_VERSION
-        if not survives(build, key=(self.key, case.type) if is_stable else None):
+        if not survives(graph, build, key=(self.key, case.type) if is_stable else None):
             raise KernelFault("unsupported", "this version of ggml rejects the graph")
         return build()
 
@@ -171,7 +171,7 @@ def _call(function: Callable[..., Any], case: Case, *arguments: Any) -> Any:
 _survived: dict[Hashable, bool] = {}
 
 
-def survives(build: Callable[[], object], *, key: Hashable | None) -> bool:
+def survives(graph: GgmlGraph, build: Callable[[], object], *, key: Hashable | None) -> bool:
     """Whether ggml builds a graph without aborting, as it does on arguments meant for another version.
 
     A child process tries it. The answer for a `key` is kept.
@@ -182,7 +182,8 @@ def survives(build: Callable[[], object], *, key: Hashable | None) -> bool:
         try:
             os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             os.environ["PATH"] = os.devnull  # an old ggml starts gdb as it aborts
-            build()
+            with graph.library.process.forked():
+                build()
         except (KernelFault, MissingSymbol):
             os._exit(2)
         finally:

@@ -85,7 +85,7 @@ _ssm_scan(
 
 
 def _delta_graph(g: GgmlGraph, *tensors: GgmlTensor, case: Case) -> GgmlTensor:
-    if survives(lambda: g.op("gated_delta_net", *tensors, 1), key="gated_delta_net takes a 4D state"):
+    if survives(g, lambda: g.op("gated_delta_net", *tensors, 1), key="gated_delta_net takes a 4D state"):
         return g.op("gated_delta_net", *tensors, 1)
     *others, state = tensors
     flat = g.op("reshape_3d", state, state.ne[0] * state.ne[1] * state.ne[2], 1, case.sequences)

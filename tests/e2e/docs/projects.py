@@ -71,6 +71,7 @@ def a_run_to_publish(reader, _):
     a_run_file(reader)
 
 
+@project_of("docs/guides/pages.md")
 def a_run_of_main(reader, _):
     assert reader.gate("import", a_run_file(reader)).code == 0
 
@@ -87,6 +88,14 @@ def results_from_elsewhere(reader, _):
     shutil.copy(DATA / "field-tests.csv", reader.root / "tests.csv")
     shutil.copy(DATA / "field-benchmarks.csv", reader.root / "benchmarks.csv")
     shutil.copy(DATA / "outputs/cargo.plain.txt", reader.root / "cargo.log")
+
+
+@project_of("docs/guides/drift.md")
+def a_release_and_a_later_commit(reader, _):
+    reader.write("figures", '{"name": "matvec", "value": 100, "unit": "tok/s"}')
+    reader.write("gate.toml", '[[bench]]\nname = "matvec"\ncommand = "cat figures"\nformat = "jsonl"')
+    reader.git("tag", "v1.2", reader.commit())
+    reader.commit()
 
 
 @project_of("docs/guides/bisecting.md")
@@ -129,7 +138,7 @@ def a_llama_cpp_build(reader, _):
     models.write_llama(reader.root / "model.gguf")
 
 
-@project_of("docs/guides/kernels.md")
+@project_of("docs/guides/other-hardware.md")
 def a_cuda_kernel(reader, _):
     reader.copy_example("cuda")
 

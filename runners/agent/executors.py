@@ -116,13 +116,14 @@ class SlurmExecutor:
             *(f"--job-name={job.folder.name}", f"--output={job.log.name}", f"--error={job.log.name}"),
         ]
         try:
-            number = _slurm("sbatch", *configured, *required, str(job.script)).split()[
-                -1
-            ]  # or NUMBER;CLUSTER
+            answer = _slurm("sbatch", *configured, *required, str(job.script))
         except InfrastructureError:
             if self.status(job).state in ("queued", "running"):  # a busy controller's reply got lost
                 return
             raise
+        number, _, cluster = answer.split()[-1].partition(";")
+        if cluster:
+            write_durably(job.folder / "slurm-clusters", cluster)
         write_durably(job.folder / "slurm-job", number)
         log.info("%s is Slurm job %s", job.description, number)
 
@@ -158,18 +159,16 @@ def _clusters_in(options: list[str]) -> str:
 
 def _on_its_cluster(job: SpooledJob) -> list[str]:
     """The one that sbatch named. If its answer was lost, those that it was given."""
-    for file in (job.folder / "slurm-job", job.folder / "slurm-clusters"):
-        with suppress(OSError):
-            text = file.read_text()
-            if clusters := text.partition(";")[2] if file.name == "slurm-job" else text:
-                return [f"--clusters={clusters}"]
+    with suppress(OSError):
+        if clusters := (job.folder / "slurm-clusters").read_text():
+            return [f"--clusters={clusters}"]
     return []
 
 
 def _accounted_state(job: SpooledJob) -> str:
     """The job's final state from sacct. Empty on a cluster without accounting."""
     with suppress(InfrastructureError, OSError):
-        number = (job.folder / "slurm-job").read_text().partition(";")[0]
+        number = (job.folder / "slurm-job").read_text()
         chosen = [f"--jobs={number}", *_on_its_cluster(job)]
         return _slurm("sacct", "--noheader", "-XP", "--format=State", *chosen).partition(" ")[0]
     return ""

@@ -27,7 +27,7 @@ _PCI_VENDORS = {"1002": "AMD", "8086": "Intel"}
 _UNLISTED_CARDS = ("/dev/dxg", "/etc/nv_tegra_release")  # WSL and Jetson list their cards only in part
 _FILLED = ("uuid", "architecture", "driver_family", "driver_version", "compiler", "power_profile")
 _VULKAN_DRIVERS = {"NVIDIA": "the graphics libraries of NVIDIA's driver", "Apple": "MoltenVK"}
-_VULKAN_DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
+VULKAN_DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
 
 
 @dataclass(frozen=True)
@@ -283,7 +283,7 @@ def missed_by_vulkan(installed: Sequence[Device], devices: Sequence[Device]) -> 
 
 def why_only_software(devices: Sequence[Device]) -> str | None:
     """Why Vulkan has only a software device on a machine with a card, unless the user chose that driver."""
-    chosen = any(map(os.environ.get, _VULKAN_DRIVER_VARIABLES))
+    chosen = any(map(os.environ.get, VULKAN_DRIVER_VARIABLES))
     if chosen or not devices or any(device.kind == "gpu" for device in devices):
         return None
     causes = "; ".join(f"{name}: {cause}" for name, cause in missed_by_vulkan(installed(), devices).items())
@@ -304,7 +304,7 @@ def _inaccessible_node(card: Device) -> str:
 
 
 def _missing_driver(card: Device) -> str:
-    if name := next(filter(os.environ.get, _VULKAN_DRIVER_VARIABLES), None):
+    if name := next(filter(os.environ.get, VULKAN_DRIVER_VARIABLES), None):
         return f"no driver that {name} names reaches it"
     driver = _VULKAN_DRIVERS.get(cards.resolve(card.name).vendor, "Mesa's Vulkan drivers")
     return f"no driver with Vulkan 1.2 reaches it; install {driver}"

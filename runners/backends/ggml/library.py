@@ -289,9 +289,13 @@ def mismatch(expected: Format, actual: GgmlType, source: str = "GGUF") -> str | 
     return f"this libggml packs {packing}, where {source} packs {expected.block} in {expected.block_bytes}"
 
 
-@cache
 def load(folder: str, cpu: ArmCpu = SVE_CPUS[0]) -> "Library":
     """`cpu` is what to emulate, if the build is for Arm."""
+    return _load(folder, cpu)  # a cache tells a default from the same value given, and would start qemu twice
+
+
+@cache
+def _load(folder: str, cpu: ArmCpu) -> "Library":
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # an assertion would otherwise start a debugger
     os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # idle threads would spin while gate judges
     build = find_build(Path(folder))

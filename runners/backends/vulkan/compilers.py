@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from gate.engine.errors import InfrastructureError
 from gate.runners.backends.compiling import CompileCheck
+from gate.runners.system.hardware import VULKAN_DRIVER_VARIABLES
 
 if TYPE_CHECKING:
     from gate.runners.backends.vulkan.executor import VulkanExecutor
@@ -41,7 +42,6 @@ FAMILIES = {
     "gfx1102": "navi33",
     "gfx1103": "phoenix",
 }
-_DRIVER_VARIABLES = ("VK_DRIVER_FILES", "VK_ICD_FILENAMES")
 _DRIVER_FOLDERS = ("/usr/local/share", "/usr/share", "/etc")
 _NULL_DEVICE = "Null hardware"  # begins its name. A Mesa that ignores the variable offers a real card instead
 _NAME_DEVICE = f"from {__package__}.physical import find_all; print(find_all()[0].device.name)"
@@ -70,13 +70,15 @@ def _executor(index: int) -> "VulkanExecutor":
 @cache
 def _radv_variables(architecture: str) -> dict[str, str]:
     """RADV aborts on a family that it does not know, so each name is tried in a process of its own."""
-    chosen = [Path(file) for name in _DRIVER_VARIABLES for file in os.environ.get(name, "").split(os.pathsep)]
+    chosen = [
+        Path(file) for name in VULKAN_DRIVER_VARIABLES for file in os.environ.get(name, "").split(os.pathsep)
+    ]
     installed = [file for folder in _DRIVER_FOLDERS for file in sorted(Path(folder).glob("vulkan/icd.d/*"))]
     files = [file for file in chosen if file.name.startswith("radeon_icd")]
     if not (files := files or [file for file in installed if file.name.startswith("radeon_icd")]):
         raise InfrastructureError("Mesa's RADV is not installed (mesa-vulkan-drivers); it needs no AMD card")
     for family in filter(None, (FAMILIES.get(architecture), architecture)):
-        variables = dict.fromkeys(_DRIVER_VARIABLES, os.pathsep.join(map(str, files)))
+        variables = dict.fromkeys(VULKAN_DRIVER_VARIABLES, os.pathsep.join(map(str, files)))
         variables |= {"RADV_FORCE_FAMILY": family, "NODEVICE_SELECT": "1"}
         command = [sys.executable, "-P", "-c", _NAME_DEVICE]
         named = subprocess.run(

@@ -18,7 +18,7 @@ from gate.runners.config.uncommitted import Stamp, read_products, stamp_of, writ
 from gate.runners.external.shell_script import Script
 from gate.runners.job import Job
 from gate.runners.system.git import top_level
-from gate.runners.system.installs import detached_installs, package_names, site_folders
+from gate.runners.system.installs import detached_installs, package_names, pythons_activated_in, site_folders
 from gate.runners.system.isolation import code_named_in
 from gate.runners.system.startup.sitecustomize import name_of
 from gate.runners.worker.discovery import Declarations
@@ -54,7 +54,9 @@ class EarlierBuild:
         )
 
     def _installs(self, top: Path) -> dict[Path, Stamp]:
-        sites = site_folders(top, (path for command in self._commands for path in code_named_in(command)))
+        programs = [path for command in self._commands for path in code_named_in(command)]
+        activated = (python for command in self._commands for python in pythons_activated_in(command))
+        sites = site_folders(top, [*programs, *(self._job.project.root / python for python in activated)])
         installs = detached_installs(top, package_names(top, self._job.project.root), sites)
         return {dist_info: stamp_of(dist_info.lstat()) for dist_info in installs}
 

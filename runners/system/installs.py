@@ -1,12 +1,16 @@
 """How the project is installed in the Python environments that its tests are likely to use."""
 
+import ast
+import configparser
 import os
+import re
 import shutil
 import site
 import sys
 import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from gate.runners.system.startup.sitecustomize import INSTALLED, name_of, normalised, source_of
@@ -15,13 +19,50 @@ _GATE = "gpu_kernel_gate"
 
 
 def package_names(*folders: Path) -> list[str]:
-    """The names that pyproject.toml in these folders gives the project."""
+    """The names that pyproject.toml, setup.cfg and setup.py in these folders give the project."""
     names = set()
-    for folder in folders:
-        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # pip reports a bad file
-            settings = tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
-            names.add(normalised((settings.get("project") or settings["tool"]["poetry"])["name"]))
+    for folder, read in product(folders, (_pyproject_name, _setup_cfg_name, _setup_py_name)):
+        with suppress(
+            OSError, ValueError, LookupError, TypeError, AttributeError, SyntaxError, configparser.Error
+        ):
+            names.add(normalised(read(folder)))  # pip reports a bad file
     return sorted(names)
+
+
+def _pyproject_name(folder: Path) -> str:
+    settings = tomllib.loads((folder / "pyproject.toml").read_text("utf-8-sig"))
+    name: str = (settings.get("project") or settings["tool"]["poetry"])["name"]
+    return name
+
+
+def _setup_cfg_name(folder: Path) -> str:
+    settings = configparser.ConfigParser()
+    settings.read(folder / "setup.cfg", "utf-8-sig")
+    return settings["metadata"]["name"]
+
+
+def _setup_py_name(folder: Path) -> str:
+    """The file is never run, so the name must be a string, or a variable that is set to one."""
+    nodes = list(ast.walk(ast.parse((folder / "setup.py").read_bytes())))
+    variables = {ast.unparse(node.targets[0]): node.value for node in nodes if isinstance(node, ast.Assign)}
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    setups = (call for call in calls if ast.unparse(call.func).rpartition(".")[2] == "setup")
+    given = {keyword.arg: keyword.value for call in setups for keyword in call.keywords}["name"]
+    name: str = ast.literal_eval(variables.get(ast.unparse(given), given))
+    return name
+
+
+def pythons_activated_in(command: str) -> list[Path]:
+    """The Python of each environment that a shell command activates, by its script or through conda."""
+    words = [Path(os.path.expandvars(word)) for word in re.findall(r"[^\s'\";&|=()]+", command)]
+    paths = [Path(os.path.expanduser(word)) for word in words]  # noqa: PTH111 - Path raises for ~nobody
+    prefixes = [path.parent.parent for path in paths if path.match("bin/activate")]
+    if any(path.name in ("conda", "mamba", "micromamba") for path in paths):
+        prefixes += [path for path in paths if os.path.isdir(path / "conda-meta")]  # noqa: PTH112
+        with suppress(OSError):
+            listed = map(Path, (Path.home() / ".conda/environments.txt").read_text().splitlines())
+            prefixes += [prefix for prefix in listed if Path(prefix.name) in words]
+    return [prefix / "bin/python" for prefix in prefixes]
 
 
 def site_folders(working_tree: Path, programs: Iterable[Path] = ()) -> set[Path]:

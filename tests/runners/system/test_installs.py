@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gate.runners.system.installs import package_names
+from gate.runners.system.installs import package_names, pythons_activated_in
 
 PIP = f"{sys.executable} -m pip --quiet"
 OFFLINE = "--no-deps --no-build-isolation"
@@ -99,3 +99,61 @@ def test_the_projects_name_comes_from_pyproject(tmp_path, text, names):
     (tmp_path / "pyproject.toml").write_text(text, encoding="utf-8")
 
     assert package_names(tmp_path, tmp_path / "missing") == names
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "names"),
+    [
+        ("setup.cfg", "[metadata]\nname = My-Kernels", ["my_kernels"]),
+        ("setup.py", "setup(ext_modules=[Extension(name='_C')], name='my-kernels')", ["my_kernels"]),
+        ("setup.py", "NAME = 'my_kernels'\nsetuptools.setup(name=NAME)", ["my_kernels"]),
+        ("setup.py", "setup(name=computed())", []),
+        ("setup.py", "setup(", []),
+        ("setup.cfg", "no section", []),
+    ],
+)
+def test_setuptools_files_name_the_project(tmp_path, file, text, names):
+    (tmp_path / file).write_text(text)
+
+    assert package_names(tmp_path) == names
+
+
+@pytest.mark.parametrize(
+    ("command", "activates"),
+    [
+        (". ~/envs/gpu/bin/activate && pytest", True),
+        ("conda run -n gpu pytest", True),
+        ('micromamba run --prefix="$HOME/envs/gpu" pytest', True),
+        ("pytest -m gpu", False),
+    ],
+)
+def test_an_environment_that_a_command_activates_is_found(tmp_path, monkeypatch, command, activates):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "envs/gpu/conda-meta").mkdir(parents=True)
+    (tmp_path / ".conda").mkdir()
+    (tmp_path / ".conda/environments.txt").write_text(f"{tmp_path}/envs/other\n{tmp_path}/envs/gpu\n")
+
+    assert pythons_activated_in(command) == ([tmp_path / "envs/gpu/bin/python"] if activates else [])
+
+
+@pytest.mark.slow
+def test_a_stale_copy_in_an_activated_environment_makes_the_run_dirty(project):
+    environment = project.root.parent / "env"
+    (environment / "bin").mkdir(parents=True)
+    (environment / "bin/activate").touch()
+    project.write("setup.py", "setup(name='my-kernels')")
+    project.write(
+        "log",
+        "running 1 test\ntest t ... ok\n\ntest result: ok. 1 passed; 0 failed; "
+        "0 ignored; 0 measured; 0 filtered out\n",
+    )
+    project.write(
+        "gate.toml",
+        f'[[test]]\nname = "t"\nformat = "cargo"\ncommand = ". {environment}/bin/activate && cat log"',
+    )
+    project.commit()
+    assert project.run().run["dirty"] is False
+
+    (environment / "lib/python3.11/site-packages/my_kernels-1.0.dist-info").mkdir(parents=True)
+
+    assert project.run().run["dirty"] is True

@@ -65,6 +65,7 @@ class Part:
     compilations: list[Compilation] = field(default_factory=list)
     untested_types: list[str] = field(default_factory=list)
     op_coverage: list[OpCoverage] = field(default_factory=list)
+    sites: set[Path] = field(default_factory=set)  # the site-packages of the Pythons that commands ran
 
 
 class KeptResults(Protocol):

@@ -16,6 +16,7 @@ from gate.engine.hardware.devices import Device
 QEMU = "qemu-aarch64"
 DEBIAN_SYSROOT = Path("/usr/aarch64-linux-gnu")
 EM_AARCH64 = 183
+_QEMU_USER = re.compile(r"qemu-(?!(?:img|io|nbd|ga|edid)$)(\w+)(?:-static)?")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ArmCpu:
     def describe(self, device: Device) -> Device:
         vectors = f"SVE-{self.sve_bits}" if self.sve_bits else "NEON"
         features = ("asimd", "sve", f"sve{self.sve_bits}") if self.sve_bits else ("asimd",)
-        device = emulated(device, f"Arm {vectors}", self.command[0])
+        device = _emulated(device, f"Arm {vectors}", self.command[0])
         return replace(device, architecture="aarch64", features=tuple(sorted({*device.features, *features})))
 
 
@@ -51,7 +52,18 @@ def needs_emulation(path: Path) -> bool:
     return False
 
 
-def emulated(device: Device, name: str, qemu: str) -> Device:
+def guest_of(program: str) -> str:
+    """The architecture that a program emulates, if it is qemu-user."""
+    return match[1] if (match := _QEMU_USER.fullmatch(Path(program).name)) else ""
+
+
+def under(qemu: str, device: Device, *, model: str = "") -> Device:
+    """The device of code that the project itself starts under qemu. `model` is its `-cpu`."""
+    guest = guest_of(qemu)
+    return replace(_emulated(device, f"{guest} {model}".strip(), qemu), architecture=guest)
+
+
+def _emulated(device: Device, name: str, qemu: str) -> Device:
     """Whatever the code says of its device, it must not pass for real hardware."""
     device = replace(device, name=f"Emulated {name}", kind="cpu", uuid="", is_emulated=True)
     return replace(device, driver_family="QEMU", driver_version=_version_of(qemu))

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from gate.engine.benchmark.sweeps import with_axes
 from gate.engine.errors import InfrastructureError
@@ -22,12 +23,11 @@ from gate.runners.parsers.llama_bench import CARD_SEPARATOR
 from gate.runners.parsers.metrics import BenchmarkReport, Metric, Unreadable, to_base_unit
 from gate.runners.system import hardware, locks
 from gate.runners.system.environment import WorkerContext
-from gate.runners.system.isolation import refuse_shared_build
+from gate.runners.system.isolation import FILE_TIME_LAG_NS, refuse_shared_build
 
 MAX_BENCHMARKS = 5000  # benchmarks in one output
 MAX_SAMPLES = 100  # of one benchmark in one process; more are thinned evenly
 MAX_NAME_CHARS = 300
-FILE_TIME_LAG_NS = 10_000_000  # file times come from a clock that moves once in each kernel tick
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +72,9 @@ class CommandTimer:
             refuse_shared_build(self.command, context.variables, started_ns=started_ns)
         except InfrastructureError as error:
             return Measurement({}, error=MeasurementError("error", str(error)))
+        if qemu := min(finished.programs.emulators, default=""):
+            reason = f"it ran under {Path(qemu).name}, whose speed says nothing about any real CPU"
+            return Measurement({}, error=MeasurementError("error", reason))
         if finished.status != 0:
             return Measurement({}, error=self._ended_badly(finished))
         try:

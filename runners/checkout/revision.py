@@ -107,6 +107,7 @@ class Builder:
         caches = {compile_cache.FOLDER_VARIABLE: str(worktrees.folder / f"{name}.compiled")}
         variables = {**isolation.variables(checkout, worktrees.repository), **caches, **context.variables}
         variables["GATE_PACKAGES"] = " ".join(package_names(checkout, root))
+        variables["GATE_PROJECT_FOLDER"] = str(root.relative_to(checkout))
         # Otherwise an error message that lists a set would differ between two revisions.
         variables["PYTHONHASHSEED"] = context.env.get("PYTHONHASHSEED", "0")
         # With these, ccache and sccache share objects between checkouts.

@@ -12,14 +12,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import psutil
 import pynvml
 
 from gate.engine.hardware.cards import MAX_SPELLING_CHARS, resolve
 from gate.engine.hardware.devices import UNIDENTIFIED, Device, api_of
-from gate.runners.backends import cpu
+from gate.runners.backends import cpu, emulation
 from gate.runners.config.schema import TestCommand
-from gate.runners.external.shell import in_session
+from gate.runners.external.processes import pids_in
 from gate.runners.parsers.logs import Row
 from gate.runners.system import hardware
 from gate.runners.system.hardware import reachable, runs_on_cpu
@@ -59,11 +58,14 @@ class DeviceEvidence:
     seen: Sequence[Device]  # the cards on which gate saw the command's processes
     reachable: Callable[[str], list[Device]]  # by backend
     card: str | None = None  # from --card
+    qemu: str = ""  # the emulator that ran some of the command's programs
 
     def attribute(self, backend: str, *, index: int | None = None, name: str = "") -> DeviceAttribution:
         """Find the backend's device. `index` and `name` come from the log, if its format names devices."""
         unknown = Device(backend, index or 0, UNIDENTIFIED, "gpu", 0, 0, via=device_suffix(self.test))
         if runs_on_cpu(backend):
+            if self.qemu:  # nothing of the host's CPU describes it
+                return DeviceAttribution(emulation.under(self.qemu, unknown))
             return DeviceAttribution(replace(this_cpu(unknown.via), backend=backend))
         if name:
             return self._named(unknown, name)
@@ -217,7 +219,7 @@ class CardWatcher:
 
     def _poll(self, session: int) -> None:
         while not self._over.is_set():
-            self.look([pid for pid in psutil.pids() if in_session(pid, session)])
+            self.look(pids_in(session))
             self._over.wait(POLL_S)
 
     def look(self, pids: Sequence[int]) -> None:

@@ -123,6 +123,7 @@ def run_tests(job: Job, context: WorkerContext, observer: Observer) -> Part:
         [result for part in parts for result in part.results],
         list(untested.values()),
         complete=not context.stop.is_set(),
+        sites={site for part in parts for site in part.sites},
     )
 
 
@@ -218,9 +219,14 @@ def _run_test(
     stdout = "" if test.log_format.wraps_output and not test.result_file else finished.stdout
     printed = plain("\n".join([log.printed, stdout, finished.stderr]))
     evidence = DeviceEvidence(
-        test=test, printed=printed, seen=list(watcher.seen), reachable=reachable, card=job.card
+        test=test,
+        printed=printed,
+        seen=list(watcher.seen),
+        reachable=reachable,
+        card=job.card,
+        qemu=min(finished.programs.emulators, default=""),
     )
-    return judge(job, context, finished, log, evidence)
+    return replace(judge(job, context, finished, log, evidence), sites=finished.programs.sites)
 
 
 def _read_log(test: TestCommand, finished: Finished, root: Path, before: Stamps) -> Log:

@@ -9,18 +9,19 @@ import subprocess
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import psutil
 
 from gate.engine.errors import Interrupted
+from gate.runners.external.processes import SeenPrograms, pids_in
 from gate.runners.external.shell_script import Script, find_bash
 from gate.runners.system import environment
 from gate.runners.system.environment import MAX_MESSAGE_CHARS, WorkerContext
 from gate.runners.system.isolation import (
     code_named_in,
     keeping_the_redirection,
-    refuse_escapes,
+    refuse_installed_copy,
     refuse_outside,
     refuse_shared_cargo_folder,
 )
@@ -55,6 +56,7 @@ class Finished:
     compound: bool = False  # it has a pipe, or several lines
     failed_steps: int = 0
     left_out: str = ""  # a step that never ran, because an earlier one failed
+    programs: SeenPrograms = field(default_factory=SeenPrograms)
 
     @property
     def signal(self) -> str:
@@ -158,18 +160,22 @@ def run_shell(
         raise
     finally:
         os.close(trace_fd)
-    output = _CapturedOutput(process, notes)
+    output, programs, next_look = _CapturedOutput(process, notes), SeenPrograms(), 0.0
     try:
+        programs.note_command(command, variables)
         while (status := process.poll()) is None:
             if output.flooded or context.stop.is_set() or time.monotonic() > began + timeout_s:
                 break
             output.read(POLL_S)
-            if watch:
+            if watch and time.monotonic() >= next_look:
                 watch(process.pid)
-                refuse_escapes(process.pid, context.variables)  # not in a build, where pip sets its own path
+                programs.look(process.pid, context.variables)  # not in a build, where pip sets its own path
+                next_look = time.monotonic() + POLL_S / 2
     finally:
         _kill_session(process)
         output.close()
+    if programs.escaped_sites:  # only now, since the command itself may have installed this side
+        refuse_installed_copy(programs.escaped_sites, context.variables)
     stopped = status is None and context.stop.is_set()
     trace = script.trace(output.notes.decode(errors="replace"))
     finished = Finished(
@@ -183,6 +189,7 @@ def run_shell(
         compound=script.needs_bash,
         failed_steps=len(trace.statuses) + (trace.saved if status else 0),
         left_out=trace.left_out,
+        programs=programs,
     )
     if stopped:
         raise Stopped(finished)
@@ -206,12 +213,6 @@ def _worst(status: int, step_statuses: list[list[int]]) -> int:
         return 2 if code else 0
 
     return max([status, *(code for step in step_statuses for code in step)], key=severity)
-
-
-def in_session(pid: int, session: int) -> bool:
-    with suppress(OSError):
-        return pid > 0 and os.getsid(pid) == session
-    return False
 
 
 class _CapturedOutput:
@@ -258,7 +259,7 @@ class _CapturedOutput:
 
 def _kill_session(process: subprocess.Popen[bytes]) -> None:
     """Test runners such as nextest give each test a process group, so end the session and its offspring."""
-    pids = {pid for pid in psutil.pids() if in_session(pid, process.pid)}
+    pids = set(pids_in(process.pid))
     if process.returncode is None:
         with suppress(psutil.Error):
             pids |= {child.pid for child in psutil.Process(process.pid).children(recursive=True)}

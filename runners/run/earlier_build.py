@@ -8,19 +8,20 @@ unless this run installed it.
 import hashlib
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 
 from gate.engine.text import listed
 from gate.runners.backends import ggml_folders
 from gate.runners.config.project import BUNDLED, GGML, SOURCE_BACKENDS, STATE_FOLDER
-from gate.runners.config.uncommitted import Stamp, read_products, stamp_of, write_products
+from gate.runners.config.uncommitted import Stamp, read_products, write_products
 from gate.runners.external.shell_script import Script
 from gate.runners.job import Job
 from gate.runners.system.git import top_level
-from gate.runners.system.installs import detached_installs, package_names, pythons_activated_in, site_folders
-from gate.runners.system.isolation import code_named_in
-from gate.runners.system.startup.sitecustomize import name_of
+from gate.runners.system.installs import detached_installs, package_names, site_folders, sites_of
+from gate.runners.system.isolation import FILE_TIME_LAG_NS, code_named_in
+from gate.runners.system.startup.sitecustomize import ProjectPackages, name_of
 from gate.runners.worker.discovery import Declarations
 
 _CARGO = re.compile(r"(?:\w+=\S* +)*cargo ")
@@ -35,30 +36,30 @@ class EarlierBuild:
         # Only a working tree needs this: a checkout is new, and its imports are redirected.
         self._top = None if project.origin or job.suite == BUNDLED else top_level(project.root)
         self._binaries_before = self._binaries() if self._top and not project.config.build else {}
-        self._installs_before = self._installs(self._top) if self._top else {}
+        self._started_ns = time.time_ns() - FILE_TIME_LAG_NS
 
-    def why_it_may_be_stale(self, declarations: Declarations | None) -> str | None:
+    def why_it_may_be_stale(self, declarations: Declarations | None, sites: set[Path]) -> str | None:
+        """`sites` are the site-packages of the Pythons that the test commands were seen to run."""
         if not self._top:
             return None
-        return self._stale_build(self._top, declarations) or self._stale_install(self._top, declarations)
+        return self._stale_build(self._top, declarations) or self._stale_install(
+            self._top, declarations, sites
+        )
 
-    def _stale_install(self, top: Path, declarations: Declarations | None) -> str | None:
-        if not self._installs_before or not (self._commands or _may_import_the_project(declarations)):
+    def _stale_install(self, top: Path, declarations: Declarations | None, sites: set[Path]) -> str | None:
+        if not (self._commands or _may_import_the_project(declarations)):
             return None
-        stale = {name_of(info) for info, _ in self._installs_before.items() & self._installs(top).items()}
+        roots = [top, self._job.project.root]
+        named = (path for command in self._commands for path in code_named_in(command))
+        sites = site_folders(top).union(sites, *(sites_of(program, {}) for program in named))
+        installs = detached_installs(top, ProjectPackages(package_names(*roots), roots), sites)
+        stale = {name_of(info) for info in installs if info.lstat().st_ctime_ns < self._started_ns}
         if not stale:
             return None
         return (
             f"an edit here does not reach the installed {listed(sorted(stale))}. "
             "Install this clone with pip's --editable, or in a `build` step"
         )
-
-    def _installs(self, top: Path) -> dict[Path, Stamp]:
-        programs = [path for command in self._commands for path in code_named_in(command)]
-        activated = (python for command in self._commands for python in pythons_activated_in(command))
-        sites = site_folders(top, [*programs, *(self._job.project.root / python for python in activated)])
-        installs = detached_installs(top, package_names(top, self._job.project.root), sites)
-        return {dist_info: stamp_of(dist_info.lstat()) for dist_info in installs}
 
     def _stale_build(self, top: Path, declarations: Declarations | None) -> str | None:
         job, project = self._job, self._job.project

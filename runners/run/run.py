@@ -136,7 +136,8 @@ def run_with_plan(job: Job, context: WorkerContext, observer: Observer) -> tuple
         except Interrupted:
             parts.append(Part(complete=False))
 
-    stale = earlier_build.why_it_may_be_stale(plan.declarations if plan else None)
+    sites = {site for part in parts for site in part.sites}
+    stale = earlier_build.why_it_may_be_stale(plan.declarations if plan else None, sites)
     if stale and built and code.commit and not code.dirty:
         observer.warn(f"this run cannot pass the commit, since it may test another commit's build: {stale}")
         code = code.model_copy(update={"dirty": True})

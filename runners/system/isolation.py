@@ -10,23 +10,25 @@ import shlex
 import stat
 import tempfile
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import islice
 from pathlib import Path
 
-import psutil
-
 from gate.engine.errors import InfrastructureError
-from gate.runners.system.installs import site_folders
+from gate.runners.system.installs import detached_installs, site_folders
 from gate.runners.system.startup import sitecustomize
-from gate.runners.system.startup.sitecustomize import OUTSIDE, counterpart
+from gate.runners.system.startup.sitecustomize import OUTSIDE, counterpart, name_of, packages_in, source_of
 
 STARTUP = str(Path(sitecustomize.__file__).parent)
 SHARED_CARGO_VARIABLE = "GATE_SHARED_CARGO_FOLDERS"
 MAX_FILES = 2000  # that are looked at in each folder
+FILE_TIME_LAG_NS = 10_000_000  # file times come from a clock that moves once in each kernel tick
 
+_ESCAPED = (
+    "since a Python ran with -I or -E, or with PYTHONPATH replaced; "
+    "add to it instead, as in PYTHONPATH=tests:$PYTHONPATH"
+)
 _SEARCH_PATHS = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH")
 _CODE_SUFFIXES = (".py", ".sh", ".so", ".dylib")
 _PYTHONPATH_ASSIGNMENT = re.compile(r"(?<![\w$])PYTHONPATH=")
@@ -83,37 +85,31 @@ def keeping_the_redirection(command: str, variables: dict[str, str]) -> str:
     return _PYTHONPATH_ASSIGNMENT.sub('PYTHONPATH="$GATE_STARTUP":', command)
 
 
-def refuse_escapes(session: int, variables: dict[str, str]) -> None:
-    """Refuse a Python under `session` that has lost the redirection. A short-lived one can be missed."""
-    if "GATE_WORKING_TREE" not in variables or not _is_editable(Path(variables["GATE_WORKING_TREE"])):
-        return
-    with suppress(psutil.Error):
-        for process in ((parent := psutil.Process(session)), *parent.children(recursive=True)):
-            with suppress(psutil.Error):
-                if Path(process.exe()).name.startswith("python") and _has_escaped(process):
-                    raise InfrastructureError(
-                        f"the project's editable install {OUTSIDE}, since a Python ran with -I or -E, or "
-                        "with PYTHONPATH replaced; add to it instead, as in PYTHONPATH=tests:$PYTHONPATH"
-                    )
-
-
-def _has_escaped(process: psutil.Process) -> bool:
-    variables = process.environ()
+def has_escaped(arguments: Sequence[str], variables: Mapping[str, str]) -> bool:
+    """Whether a Python that was started in a checkout, with these, has lost the redirection."""
     if "GATE_CHECKOUT" not in variables:  # it is ending, or was given an environment of its own
         return False
-    ignores_variables = any(re.fullmatch(r"-[a-zA-Z]*[IE][a-zA-Z]*", word) for word in process.cmdline()[1:2])
+    ignores_variables = any(re.fullmatch(r"-[a-zA-Z]*[IE][a-zA-Z]*", word) for word in arguments[1:2])
     return ignores_variables or STARTUP not in variables.get("PYTHONPATH", "").split(os.pathsep)
 
 
-@cache
-def _is_editable(working_tree: Path) -> bool:
-    """Whether an environment that a command is likely to use points into the working tree."""
-    folders, patterns = site_folders(working_tree), ("*.pth", "*editable*.py")
+def refuse_editable_install(sites: Iterable[Path], variables: Mapping[str, str]) -> None:
+    """Refuse a Python that has escaped, if its environment or a likely one points into the working tree."""
+    working_tree = Path(variables["GATE_WORKING_TREE"])
+    folders, patterns = {*sites, *site_folders(working_tree)}, ("*.pth", "*editable*.py")
     pointers = (file for folder in folders for pattern in patterns for file in folder.glob(pattern))
     inside = re.compile(re.escape(os.fsencode(working_tree)) + rb"(?![\w.-])")
     with suppress(OSError):
-        return any(inside.search(file.read_bytes()) for file in pointers)
-    return False
+        if any(inside.search(file.read_bytes()) for file in pointers):
+            raise InfrastructureError(f"the project's editable install {OUTSIDE}, {_ESCAPED}")
+
+
+def refuse_installed_copy(sites: Iterable[Path], variables: Mapping[str, str]) -> None:
+    """Refuse a Python that has escaped, if its environment has the project, and not from this side."""
+    side = Path(variables["GATE_CHECKOUT"]).parent
+    for dist_info in detached_installs(Path(variables["GATE_WORKING_TREE"]), packages_in(variables), sites):
+        if not (source_of(dist_info)[0] or dist_info.resolve()).is_relative_to(side):
+            raise InfrastructureError(f"the installed {name_of(dist_info)} {OUTSIDE}, {_ESCAPED}")
 
 
 def cargo_variables(checkout: Path, root: Path, env: Mapping[str, str]) -> dict[str, str]:

@@ -251,10 +251,10 @@ def start(program: Program, index: int, *, echo: bool = False) -> tuple[Child, H
         on_failure.pop_all()
     if cpu:
         return child, Handshake(cpu.describe(handshake.device), len(emulation.SVE_CPUS))
-    if qemu := re.fullmatch(r"qemu-(\w+)(-static)?", Path(program.command[0]).name):
+    if emulation.guest_of(program.command[0]):
         model = dict(pairwise(program.command)).get("-cpu", "")
-        device = emulation.emulated(handshake.device, f"{qemu[1]} {model}".strip(), str(_file_of(program)))
-        return child, replace(handshake, device=replace(device, architecture=qemu[1]))
+        device = emulation.under(str(_file_of(program)), handshake.device, model=model)
+        return child, replace(handshake, device=device)
     return child, handshake
 
 

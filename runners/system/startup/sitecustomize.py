@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
@@ -15,6 +16,8 @@ from pathlib import Path
 OUTSIDE = "comes from outside the checkout"
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 INSTALLED = {"site-packages", "dist-packages"}
+_SOURCE_FOLDERS = (".", "src", "python")
+_INSTALLED_BY_MISTAKE = {"test", "tests", "examples", "benchmarks", "docs", "scripts"}
 
 
 class _OutsideImportError(ImportError):
@@ -84,13 +87,42 @@ def source_of(dist_info: Path) -> tuple[Path | None, bool]:
     return folder.resolve(), bool(source["dir_info"].get("editable"))
 
 
+class ProjectPackages:
+    """Tells the project's installs from those of other projects."""
+
+    def __init__(self, names: list[str], roots: list[Path]) -> None:
+        self._names, self._roots = names, roots
+
+    def owns(self, dist_info: Path) -> bool:
+        """A name may be computed, or differ as a nightly's does. So a package with our modules counts too."""
+        if name_of(dist_info) in self._names:
+            return True
+        if not (top_level := dist_info / "top_level.txt").exists():
+            return False
+        for package in set(top_level.read_text("utf-8").split()) - _INSTALLED_BY_MISTAKE:
+            if ours := _modules(package, self._roots):
+                clone, is_editable = source_of(dist_info)
+                theirs = _modules(package, [clone if clone and is_editable else dist_info.parent])
+                if 2 * len(ours & theirs) > len(theirs):
+                    return True
+        return False
+
+
+def _modules(package: str, roots: list[Path]) -> set[str]:
+    """The package's own modules and subpackages."""
+    folders = (root / name / package for root in roots for name in _SOURCE_FOLDERS)
+    files = (file for folder in folders if folder.is_dir() for file in folder.iterdir())
+    return {file.name for file in files if file.suffix == ".py" or (file / "__init__.py").exists()}
+
+
 class _Redirect:
-    def __init__(self, checkout: Path, working_tree: Path, packages: list[str]) -> None:
+    def __init__(self, checkout: Path, working_tree: Path, packages: ProjectPackages) -> None:
         self._checkout, self._working_tree, self._packages = checkout, working_tree, packages
         self._copied: dict[str, set[str]] = {}
-        sites = [Path(entry) for entry in sys.path if packages and Path(entry).name in INSTALLED]
-        named = (info for site in sites for info in site.glob("*.dist-info") if name_of(info) in packages)
-        self._editable = [folder for folder, is_editable in map(source_of, named) if folder and is_editable]
+        sites = [Path(entry) for entry in sys.path if Path(entry).name in INSTALLED]
+        direct = (url.parent for site in sites for url in site.glob("*.dist-info/direct_url.json"))
+        sources = map(source_of, filter(packages.owns, direct))
+        self._editable = [folder for folder, is_editable in sources if folder and is_editable]
 
     def moved(self, location: str) -> str:
         return str(counterpart(Path(location), self._checkout, self._working_tree) or location)
@@ -131,13 +163,13 @@ class _Redirect:
         return self._copied.get(str(site), set())
 
     def _is_copy(self, dist_info: Path) -> bool:
-        """A wheel or an index leaves no trace of its source, so its copy is known by the project's name."""
+        """A wheel or an index leaves no trace of its source, so its copy is known by its name or modules."""
         folder, is_editable = source_of(dist_info)
         if is_editable:
             return False
         if folder and self.moved(str(folder)) != str(folder):
             return True
-        return name_of(dist_info) in self._packages and not self._is_on_this_side(folder or dist_info)
+        return self._packages.owns(dist_info) and not self._is_on_this_side(folder or dist_info)
 
     def _is_in_another_clone(self, origin: Path) -> bool:
         for clone in self._editable:
@@ -150,9 +182,16 @@ class _Redirect:
         return path.resolve().is_relative_to(self._checkout.parent)
 
 
+def packages_in(variables: Mapping[str, str]) -> ProjectPackages:
+    """The packages of the checkout that these variables are for."""
+    checkout = Path(variables["GATE_CHECKOUT"])
+    roots = [checkout, checkout / variables.get("GATE_PROJECT_FOLDER", "")]
+    return ProjectPackages(variables.get("GATE_PACKAGES", "").split(), roots)
+
+
 def _start() -> None:
     checkout, working_tree = Path(os.environ["GATE_CHECKOUT"]), Path(os.environ["GATE_WORKING_TREE"])
-    redirect = _Redirect(checkout, working_tree, os.environ.get("GATE_PACKAGES", "").split())
+    redirect = _Redirect(checkout, working_tree, packages_in(os.environ))
     here = str(Path(__file__).parent)
     # The working tree's folders stay, last, so that a module which only it has is refused with the cause.
     entries = [entry for entry in sys.path if entry != here]

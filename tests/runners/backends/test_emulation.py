@@ -12,6 +12,7 @@ from gate.runners.backends.ggml.emulator import Emulator
 from gate.runners.backends.ggml.library import GgmlTensor, InitParams, load
 from gate.runners.backends.ggml.ops.base import survives
 from tests.support import toolchains
+from tests.support.benchmarks import bench
 
 pytestmark = pytest.mark.slow
 
@@ -118,3 +119,30 @@ def test_a_graph_that_aborts_is_tried_in_a_copy_of_the_emulated_process():
 
     assert answers == [False, True]
     assert api.apply("add", context, b, b).shape == (1, 1, 1, 3)
+
+
+ONE_TEST = r"""
+#include <stdio.h>
+#include <unistd.h>
+
+int main(int count, char **arguments) {
+    if (count > 1) usleep(500000);
+    puts("running 1 test\ntest t ... ok\n");
+    puts("test result: ok. 1 passed; 0 failed; 0 ignored; 0 measured; 0 filtered out");
+}
+"""
+
+
+@pytest.mark.parametrize("command", ["qemu-aarch64 ./check", "sh slowly.sh"])
+def test_a_command_under_qemu_is_filed_as_emulated_and_is_not_timed(project, command):
+    build(project, ONE_TEST, "-static", "-o", "check")
+    project.write("slowly.sh", "qemu-aarch64 ./check slowly")
+    test = f'[[test]]\nname = "arm"\nformat = "cargo"\ncommand = "{command}"\n'
+    project.write("gate.toml", test + bench("time", command, "regex", pattern="running (.)", unit="ms"))
+    project.commit()
+
+    compared = project.compare(base="HEAD")
+
+    assert by_card(compared, "/arm/") == {"Emulated aarch64 CPU": "pass"}
+    assert compared.code == 3, compared
+    assert "it ran under qemu-aarch64" in " ".join(compared.out.split())

@@ -1,12 +1,15 @@
 """An install of the project that does not follow the commit must not pass it."""
 
+import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from gate.runners.system.installs import package_names, pythons_activated_in
+from gate.runners.system.installs import package_names, sites_of
+from gate.runners.system.startup.sitecustomize import ProjectPackages
 
 PIP = f"{sys.executable} -m pip --quiet"
 OFFLINE = "--no-deps --no-build-isolation"
@@ -119,41 +122,78 @@ def test_setuptools_files_name_the_project(tmp_path, file, text, names):
 
 
 @pytest.mark.parametrize(
-    ("command", "activates"),
+    ("package", "modules", "is_ours"),
     [
-        (". ~/envs/gpu/bin/activate && pytest", True),
-        ("conda run -n gpu pytest", True),
-        ('micromamba run --prefix="$HOME/envs/gpu" pytest', True),
-        ("pytest -m gpu", False),
+        ("kernels", "__init__ rope norm", True),
+        ("kernels", "__init__ rope removed_since", True),
+        ("kernels", "__init__ hub lockfile", False),
+        ("tests", "__init__", False),
+        ("other", "__init__ rope norm", False),
     ],
 )
-def test_an_environment_that_a_command_activates_is_found(tmp_path, monkeypatch, command, activates):
-    monkeypatch.setenv("HOME", str(tmp_path))
-    (tmp_path / "envs/gpu/conda-meta").mkdir(parents=True)
-    (tmp_path / ".conda").mkdir()
-    (tmp_path / ".conda/environments.txt").write_text(f"{tmp_path}/envs/other\n{tmp_path}/envs/gpu\n")
+def test_an_install_with_another_name_is_known_by_its_modules(tmp_path, package, modules, is_ours):
+    ours = [f"tree/python/kernels/{name}.py" for name in ("__init__", "rope", "norm")]
+    for name in (*ours, "tree/tests/__init__.py", *(f"site/{package}/{m}.py" for m in modules.split())):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (dist_info := tmp_path / "site/nightly-1.dist-info").mkdir()
+    (dist_info / "top_level.txt").write_text(f"{package}\n_C\n")
 
-    assert pythons_activated_in(command) == ([tmp_path / "envs/gpu/bin/python"] if activates else [])
+    assert ProjectPackages(["mine"], [tmp_path / "tree"]).owns(dist_info) == is_ours
+
+
+@pytest.mark.parametrize("sees_its_base", [False, True])
+def test_a_venv_has_debians_folders_only_if_it_includes_the_systems(tmp_path, sees_its_base):
+    own, base = (
+        tmp_path / "env/lib/python3.12/site-packages",
+        tmp_path / "usr/local/lib/python3.12/dist-packages",
+    )
+    for folder in (own, base, tmp_path / "env/bin"):
+        folder.mkdir(parents=True)
+    (python := tmp_path / "env/bin/python").symlink_to(tmp_path / "usr/bin/python3")
+    (tmp_path / "env/pyvenv.cfg").write_text(f"include-system-site-packages = {str(sees_its_base).lower()}")
+
+    assert sites_of(python, {}) == ({own, base} if sees_its_base else {own})
+
+
+def scripted_then_broken(project, tmp_path, setting, how):
+    """A script activates an environment that has the project, whose name setup.py computes."""
+    environment, other = tmp_path / "env", tmp_path / "other"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    [site] = environment.glob("lib/python*/site-packages")
+    (site / "pytest.pth").write_text(str(Path(pytest.__file__).parents[1]))
+    project.write("setup.py", "import setuptools\nsetuptools.setup(name='-'.join(['my', 'kernels']))")
+    project.write(".gitignore", "*.egg-info\nbuild\n__pycache__\nresults.xml\n")
+    run = f"{setting} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 python -m pytest --junitxml=results.xml"
+    project.write("test.sh", f". {environment}/bin/activate\n{run}")
+    project.write("gate.toml", re.sub("command = .*", 'command = "sh test.sh"', SETTINGS))
+    project.write("tests/test_mine.py", TEST)
+    project.write("src/mine/__init__.py", "ANSWER = 1")
+    project.commit()
+    shutil.copytree(project.root, other)
+    install = INSTALLS[how].format(install=f"{PIP} install {OFFLINE} --target {site}", other=other)
+    subprocess.run(install, shell=True, cwd=project.root, check=True, capture_output=True)
+    project.write("src/mine/__init__.py", "ANSWER = 22")
+    project.commit()
 
 
 @pytest.mark.slow
-def test_a_stale_copy_in_an_activated_environment_makes_the_run_dirty(project):
-    environment = project.root.parent / "env"
-    (environment / "bin").mkdir(parents=True)
-    (environment / "bin/activate").touch()
-    project.write("setup.py", "setup(name='my-kernels')")
-    project.write(
-        "log",
-        "running 1 test\ntest t ... ok\n\ntest result: ok. 1 passed; 0 failed; "
-        "0 ignored; 0 measured; 0 filtered out\n",
-    )
-    project.write(
-        "gate.toml",
-        f'[[test]]\nname = "t"\nformat = "cargo"\ncommand = ". {environment}/bin/activate && cat log"',
-    )
-    project.commit()
-    assert project.run().run["dirty"] is False
+@pytest.mark.parametrize("setting", ["", "PYTHONPATH=tests"])
+@pytest.mark.parametrize("how", ["a wheel", "another clone"])
+def test_a_stale_install_is_found_behind_a_script_and_a_computed_name(project, tmp_path, setting, how):
+    scripted_then_broken(project, tmp_path, setting, how)
 
-    (environment / "lib/python3.11/site-packages/my_kernels-1.0.dist-info").mkdir(parents=True)
+    ran, compared = project.run(), project.compare()
 
-    assert project.run().run["dirty"] is True
+    assert (ran.code, ran.run["dirty"], compared.code) == (0, True, 3), (ran, compared)
+    assert "comes from outside the checkout" in " ".join(compared.out.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("setting", "code"), [("", 1), ("PYTHONPATH=tests", 3)])
+def test_an_editable_install_behind_a_script_is_redirected_or_refused(project, tmp_path, setting, code):
+    scripted_then_broken(project, tmp_path, setting, "this clone")
+
+    ran, compared = project.run(), project.compare()
+
+    assert (ran.code, ran.run["dirty"], compared.code) == (1, False, code), (ran, compared)

@@ -11,7 +11,8 @@ def test_a_refused_import_is_no_kernel_fault_whatever_its_words_and_however_it_i
     (working_tree := tmp_path / "project").mkdir()
     (working_tree / "built_module.py").touch()
     monkeypatch.setattr(sitecustomize, "OUTSIDE", "was reworded")
-    redirect = sitecustomize._Redirect(tmp_path / "checkouts/head/checkout", working_tree, packages=[])
+    packages = sitecustomize.ProjectPackages([], [])
+    redirect = sitecustomize._Redirect(tmp_path / "checkouts/head/checkout", working_tree, packages)
 
     with pytest.raises(InfrastructureError), users_code():
         try:

@@ -81,6 +81,17 @@ def test_another_vendors_pytorch_offers_no_device(module, monkeypatch):
         module.devices()
 
 
+def test_a_job_on_another_vendors_card_gets_no_intel_card(monkeypatch):
+    monkeypatch.setattr(xpu, "BACKEND", SimpleNamespace(devices=lambda target: ["Arc"]))
+    monkeypatch.setenv("GATE_CARD_UUID", "aaa")
+    monkeypatch.setenv("ZE_AFFINITY_MASK", "0")
+    assert xpu.devices() == ["Arc"]
+
+    monkeypatch.delenv("ZE_AFFINITY_MASK")
+    with pytest.raises(DeviceUnavailable):
+        xpu.devices()
+
+
 def test_an_amd_cards_architecture_leaves_out_its_options():
     properties = SimpleNamespace(
         name="AMD Instinct MI210",

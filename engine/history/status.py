@@ -328,7 +328,7 @@ def _reasons(run: Sequence[Entry], outcomes: Counter[Outcome]) -> list[str]:
     for outcome in ("error", "unsupported", "skipped"):
         if causes := sorted({why for entry in run for why in entry.summary.reasons.get(outcome, ())}):
             share = "" if len(outcomes) == 1 else f"{outcomes[outcome]} {outcome}: "
-            reasons.append(share + ", ".join(causes))
+            reasons.append(share + ", or ".join(causes))  # a cause may have commas of its own
     if left_out := sum(entry.summary.left_out for entry in run):
         reasons.append(f"{counted(left_out, 'case')} too large for its memory")
     return reasons

@@ -48,7 +48,7 @@ def output_clues(prober: Prober) -> Iterator[Clue]:
     if is_close and (clue := _narrower_result(prober, observed)):
         yield clue
         return
-    for clue, predict in _guesses(prober, finding.got, is_close=is_close):
+    for clue, predict in _guesses(prober, observed, is_close=is_close):
         predictions = [(predict(vector), got) for vector, got in observed]
         if not any(outside(allowed, got).any() for allowed, got in predictions):
             yield clue
@@ -156,8 +156,8 @@ def _wider_vectors(prober: Prober) -> Iterator[TestVector]:
             yield subject.vectors.of(fitted)
 
 
-def _guesses(prober: Prober, got: Array, *, is_close: bool) -> Iterator[Guess]:
-    vector, kernel = prober.vector, prober.subject.kernel
+def _guesses(prober: Prober, observed: list[tuple[TestVector, Array]], *, is_close: bool) -> Iterator[Guess]:
+    (vector, got), kernel = observed[0], prober.subject.kernel
     precision = kernel.precision(vector.case)
     advice = "; request RoundingModeRTE, or round in software" if "vulkan" in kernel.backend else ""
     if vector.fmt.scales or vector.fmt.block == 1:  # a suite's own format cannot be decoded in this process
@@ -170,7 +170,8 @@ def _guesses(prober: Prober, got: Array, *, is_close: bool) -> Iterator[Guess]:
     answer = vector.accepts(precision).answer
     if answer.shape == got.shape and answer.any() and got.any() and np.isfinite(got).all():
         factor = float((got * answer).sum() / (answer**2).sum())
-        if abs(factor - 1) > 1e-3:
+        pairs = ((each.accepts(precision).answer, output) for each, output in observed)
+        if abs(factor - 1) > 1e-3 and all(_explains_most(factor, *pair) for pair in pairs):
             clue = Clue(f"every element is {factor:.4g} times the right one")
             yield clue, partial(_scaled, factor, precision)
     for lower in _lower_precisions(vector, precision) if is_close else ():
@@ -178,6 +179,15 @@ def _guesses(prober: Prober, got: Array, *, is_close: bool) -> Iterator[Guess]:
             continue
         clue = Clue(f"the outputs tried would pass with {lower}; if that is meant, declare it", str(lower))
         yield clue, partial(TestVector.accepts, precision=lower)
+
+
+def _explains_most(factor: float, answer: Array, got: Array) -> bool:
+    """Whether scaling removes half of the error. Some factor near 1 fits any error just past the bound."""
+    if answer.shape != got.shape:
+        return False
+    finite = np.isfinite(answer) & np.isfinite(got)
+    answer, got = answer[finite].astype(np.float64), got[finite].astype(np.float64)
+    return bool(np.linalg.norm(got - factor * answer) <= np.linalg.norm(got - answer) / 2)
 
 
 def _from_inputs(answer_for: Callable[[Inputs], Interval], vector: TestVector) -> Interval:

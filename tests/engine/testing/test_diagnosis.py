@@ -10,7 +10,7 @@ from gate.engine.cases.generate import plan
 from gate.engine.judging.kernel_under_test import Memory
 from gate.engine.testing.trial import Trial
 from gate.reference.precision import Precision
-from tests.support.inprocess import subject_of, trial
+from tests.support.inprocess import check_subject, subject_of, trial
 from tests.support.numpy_kernels import cut_to_f16, drops_partial_superblock, matmul, silu, to_f16, weights
 
 
@@ -114,6 +114,23 @@ def test_a_constant_factor_is_named(snapshot):
         out *= 1.02
 
     assert trial(kernel, "matmul", "Q4_0").failure.diagnosis == snapshot
+
+
+@pytest.mark.slow
+def test_a_running_sum_in_half_precision_is_not_put_down_to_a_factor():
+    def narrow(x):
+        return x.cumsum(-1)
+
+    def cumsum(x):
+        return x.astype(np.promote_types(x.dtype, np.float32)).cumsum(-1)
+
+    declared = {"inputs": {"x": ["rows", "cols"]}, "dims": {"rows": 2, "cols": 4096}, "dtypes": "f16"}
+    subject = check_subject(narrow, cumsum, **declared)
+    for seed in range(6):
+        planned = plan(subject.vectors.op, subject.vectors.fmt, SMOKE, seed)
+        failure = Trial(subject, shrink_s=120, max_causes=1).run([], planned).result.failure
+
+        assert not [line for line in failure.diagnosis if "times the right one" in line]
 
 
 def test_a_read_past_the_end_is_told_from_wrong_arithmetic():

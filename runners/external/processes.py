@@ -32,6 +32,7 @@ class SeenPrograms:
     escaped_sites: set[Path] = field(default_factory=set)  # of those that lost a checkout's redirection
     emulators: set[str] = field(default_factory=set)  # the path of each qemu
     _known: set[tuple[object, ...]] = field(default_factory=set)
+    _is_ours: dict[int, bool] = field(default_factory=dict)  # by pid
 
     def note_command(self, command: str, variables: Mapping[str, str]) -> None:
         """A small program under qemu ends too soon to be seen, so the command's own words count too."""
@@ -41,13 +42,26 @@ class SeenPrograms:
 
     def look(self, session: int, variables: Mapping[str, str]) -> None:
         """Raises InfrastructureError for a Python in a checkout that can import the working tree."""
-        for pid in pids_in(session):
+        for pid in self._pids_under(session):
             with suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if guest_of(program := process.exe()):
                     self.emulators.add(program)
                 elif Path(program).name.startswith("python"):
                     self._note_python(process, variables)
+
+    def _pids_under(self, session: int) -> list[int]:
+        """The session and its offspring. Only new processes are read, since a benchmark may be running."""
+        before, self._is_ours = self._is_ours, {}
+        for pid in filter(None, psutil.pids()):
+            if pid in before:
+                self._is_ours[pid] = before[pid]
+                continue
+            with suppress(psutil.Error, OSError):
+                parent = psutil.Process(pid).ppid()
+                is_offspring = self._is_ours.get(parent) or before.get(parent, False)
+                self._is_ours[pid] = is_offspring or os.getsid(pid) == session
+        return [pid for pid, is_ours in self._is_ours.items() if is_ours]
 
     def _note_python(self, process: psutil.Process, variables: Mapping[str, str]) -> None:
         arguments = process.cmdline()

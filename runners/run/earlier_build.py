@@ -8,10 +8,12 @@ unless this run installed it.
 import hashlib
 import os
 import re
+import shlex
 import time
 from contextlib import suppress
 from pathlib import Path
 
+from gate.engine.api.program import Program
 from gate.engine.text import listed
 from gate.runners.backends import ggml_folders
 from gate.runners.config.project import BUNDLED, GGML, SOURCE_BACKENDS, STATE_FOLDER
@@ -19,7 +21,13 @@ from gate.runners.config.uncommitted import Stamp, read_products, write_products
 from gate.runners.external.shell_script import Script
 from gate.runners.job import Job
 from gate.runners.system.git import top_level
-from gate.runners.system.installs import detached_installs, package_names, site_folders, sites_of
+from gate.runners.system.installs import (
+    detached_installs,
+    package_names,
+    pythons_activated_in,
+    site_folders,
+    sites_of,
+)
 from gate.runners.system.isolation import FILE_TIME_LAG_NS, code_named_in
 from gate.runners.system.startup.sitecustomize import ProjectPackages, name_of
 from gate.runners.worker.discovery import Declarations
@@ -50,8 +58,11 @@ class EarlierBuild:
         if not (self._commands or _may_import_the_project(declarations)):
             return None
         roots = [top, self._job.project.root]
-        named = (path for command in self._commands for path in code_named_in(command))
-        sites = site_folders(top).union(sites, *(sites_of(program, {}) for program in named))
+        sites = sites | site_folders(top)
+        for command in (*self._commands, *_program_commands(declarations)):
+            # A Python may end too soon to be seen, so the command's own words count too.
+            for program in (*code_named_in(command), *pythons_activated_in(command)):
+                sites |= sites_of(self._job.project.root / program, {})
         installs = detached_installs(top, ProjectPackages(package_names(*roots), roots), sites)
         stale = {name_of(info) for info in installs if info.lstat().st_ctime_ns < self._started_ns}
         if not stale:
@@ -101,6 +112,11 @@ class EarlierBuild:
             with suppress(OSError):  # they then count as stale next time, which is the safe side
                 write_products(job.project.make_state_folder() / record, written)
         return [name for name in self._binaries_before if name not in written]
+
+
+def _program_commands(declarations: Declarations | None) -> set[str]:
+    routes = (kernel.route for kernel in declarations.kernels) if declarations else ()
+    return {shlex.join(Program.of(route.target).command) for route in routes if route.module == "program"}
 
 
 def _may_import_the_project(declarations: Declarations | None) -> bool:

@@ -59,6 +59,19 @@ def _setup_py_name(folder: Path) -> str:
     return name
 
 
+def pythons_activated_in(command: str) -> list[Path]:
+    """The Python of each environment that a shell command activates, by its script or through conda."""
+    words = [Path(os.path.expandvars(word)) for word in re.findall(r"[^\s'\";&|=()]+", command)]
+    paths = [Path(os.path.expanduser(word)) for word in words]  # noqa: PTH111 - Path raises for ~nobody
+    prefixes = [path.parent.parent for path in paths if path.match("bin/activate")]
+    if any(path.name in ("conda", "mamba", "micromamba") for path in paths):
+        prefixes += [path for path in paths if os.path.isdir(path / "conda-meta")]  # noqa: PTH112
+        with suppress(OSError):
+            listed = map(Path, (Path.home() / ".conda/environments.txt").read_text().splitlines())
+            prefixes += [prefix for prefix in listed if Path(prefix.name) in words]
+    return [prefix / "bin/python" for prefix in prefixes]
+
+
 def site_folders(working_tree: Path) -> set[Path]:
     """The site-packages of gate, PATH, PYTHONPATH and the working tree's environments."""
     pythons = list(map(Path, filter(None, [sys.executable, shutil.which("python"), shutil.which("python3")])))

@@ -105,12 +105,15 @@ def test_a_program_or_a_built_module_in_the_working_tree_is_refused(tmp_path, mo
     assert done.stderr.splitlines()[-1] == snapshot
 
 
-def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install(tmp_path):
+@pytest.mark.parametrize("launcher", ["", "setsid --wait"])
+def test_a_script_that_drops_the_redirection_is_caught_under_an_editable_install(tmp_path, launcher):
     (site := tmp_path / "tree/.venv/lib/python3/site-packages").mkdir(parents=True)
     (tmp_path / "tree/.venv/pyvenv.cfg").touch()
     (site / "mine.pth").write_text(f"{tmp_path}/tree/src")
     (checkout := tmp_path / "scratch/head/checkout").mkdir(parents=True)
-    (checkout / "run.sh").write_text(f"PYTHONPATH=tests {sys.executable} -c 'import time; time.sleep(60)'")
+    (checkout / "run.sh").write_text(
+        f"PYTHONPATH=tests {launcher} {sys.executable} -c 'import time; time.sleep(60)'"
+    )
     context = WorkerContext(checkout, variables=isolation.variables(checkout, tmp_path / "tree"))
 
     with pytest.raises(InfrastructureError, match="PYTHONPATH"):

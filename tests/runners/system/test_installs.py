@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gate.runners.system.installs import package_names, sites_of
+from gate.runners.system.installs import package_names, pythons_activated_in, sites_of
 from gate.runners.system.startup.sitecustomize import ProjectPackages
 
 PIP = f"{sys.executable} -m pip --quiet"
@@ -197,3 +197,60 @@ def test_an_editable_install_behind_a_script_is_redirected_or_refused(project, t
     ran, compared = project.run(), project.compare()
 
     assert (ran.code, ran.run["dirty"], compared.code) == (1, False, code), (ran, compared)
+
+
+@pytest.mark.parametrize(
+    ("command", "activates"),
+    [
+        (". ~/envs/gpu/bin/activate && pytest", True),
+        ("conda run -n gpu pytest", True),
+        ('micromamba run --prefix="$HOME/envs/gpu" pytest', True),
+        ("pytest -m gpu", False),
+    ],
+)
+def test_an_environment_that_a_command_activates_is_found(tmp_path, monkeypatch, command, activates):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "envs/gpu/conda-meta").mkdir(parents=True)
+    (tmp_path / ".conda").mkdir()
+    (tmp_path / ".conda/environments.txt").write_text(f"{tmp_path}/envs/other\n{tmp_path}/envs/gpu\n")
+
+    assert pythons_activated_in(command) == ([tmp_path / "envs/gpu/bin/python"] if activates else [])
+
+
+@pytest.mark.slow
+def test_a_stale_copy_in_an_activated_environment_makes_the_run_dirty(project):
+    environment = project.root.parent / "env"
+    (environment / "bin").mkdir(parents=True)
+    (environment / "bin/activate").touch()
+    project.write("setup.py", "setup(name='my-kernels')")
+    project.write(
+        "log",
+        "running 1 test\ntest t ... ok\n\ntest result: ok. 1 passed; 0 failed; "
+        "0 ignored; 0 measured; 0 filtered out\n",
+    )
+    project.write(
+        "gate.toml",
+        f'[[test]]\nname = "t"\nformat = "cargo"\ncommand = ". {environment}/bin/activate && cat log"',
+    )
+    project.commit()
+    assert project.run().run["dirty"] is False
+
+    (environment / "lib/python3.11/site-packages/my_kernels-1.0.dist-info").mkdir(parents=True)
+
+    assert project.run().run["dirty"] is True
+
+
+@pytest.mark.slow
+def test_a_stale_copy_beside_a_programs_python_makes_the_run_dirty(project):
+    (python := project.root.parent / "env/bin/python").parent.mkdir(parents=True)
+    python.symlink_to(sys.executable)
+    project.write("setup.py", "setup(name='my-kernels')")
+    project.write("kernel.py", "import mine")
+    declared = f"gate.program(command=[{str(python)!r}, 'kernel.py'], op='silu', backend='cpu')"
+    project.write("gate_suite.py", f"import gate\n{declared}")
+    project.commit()
+    assert project.run().run["dirty"] is False
+
+    (python.parents[1] / "lib/python3.11/site-packages/my_kernels-1.0.dist-info").mkdir(parents=True)
+
+    assert project.run().run["dirty"] is True

@@ -231,7 +231,7 @@ def _with_ggml_coverage(part: Part, plan: Plan, context: WorkerContext) -> Part:
     if not (backends := [backend for backend in plan.backends if backend.route.module == "ggml"]):
         return part
     from gate.runners.backends.ggml.build import find_build
-    from gate.runners.backends.ggml.library import op_names, unknown_types
+    from gate.runners.backends.ggml.listings import op_names, unknown_types
 
     library, coverage = find_build(Path(backends[0].route.target[0])).base, []
     ops, own_types = op_names(library, context.env), {fmt.name.upper() for fmt in plan.declarations.formats}

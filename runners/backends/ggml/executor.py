@@ -28,9 +28,9 @@ from gate.runners.backends.ggml.library import (
     InitParams,
     Library,
     MissingSymbol,
-    mismatch,
     text,
 )
+from gate.runners.backends.ggml.listings import mismatch
 from gate.runners.backends.ggml.model import ModelRun
 from gate.runners.backends.ggml.queue_timer import CardQueue, QueueTimer, open_queue, quiet_cores, running_on
 from gate.runners.backends.sampling import ROTATED_BYTES, BatchTimer, HostTimer, copies_for

@@ -9,7 +9,7 @@ from gate.engine.cases.vectors import VectorFactory
 from gate.engine.ops.registry import Catalog
 from gate.reference.block_formats import GGUF_TYPES, gguf_format
 from gate.reference.floats import rounded
-from gate.runners.backends.ggml import library, suite
+from gate.runners.backends.ggml import listings, suite
 from gate.runners.backends.ggml.kernels import KERNELS
 
 BACKENDS = ["ggml-cpu", "ggml-vulkan", "ggml-cuda", "ggml-rocm", "ggml-metal", "ggml-novel"]
@@ -64,5 +64,5 @@ def test_only_a_gpu_may_round_activations_to_fp8(backend, profile, accepted):
 
 
 def test_a_type_whose_blocks_a_fork_changed_is_named(snapshot):
-    assert library.mismatch(gguf_format("Q4_0"), library.GgmlType(2, 32, 18)) is None
-    assert library.mismatch(gguf_format("Q4_0"), library.GgmlType(2, 64, 34)) == snapshot
+    assert listings.mismatch(gguf_format("Q4_0"), listings.GgmlType(2, 32, 18)) is None
+    assert listings.mismatch(gguf_format("Q4_0"), listings.GgmlType(2, 64, 34)) == snapshot

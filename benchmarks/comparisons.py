@@ -20,7 +20,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from measuring import commit
+from measuring import IDLING_KERNEL, commit
 
 import gate.kernels
 from gate.kernels.shared import TYPES
@@ -37,17 +37,12 @@ EXTRA_ROWS = [
 ]
 NEIGHBOURS = ["Q4_1", "Q4_K"]
 # No CUDA graph holds these checks. The head gives all but `unchanged` a fifth more steps.
-CALLABLES = '''
+CALLABLES = f"""
 import cupy, gate
 
 STEPS = 1000
 OWN = cupy.cuda.Stream(non_blocking=True)
-KERNEL = cupy.RawKernel("""
-extern "C" __global__ void twice(const float *x, float *y, int steps, float zero) {
-    float idle = zero;
-    for (int step = 0; step < steps; step++) idle = idle * zero + zero;
-    y[threadIdx.x] = 2 * x[threadIdx.x] + idle;
-}""", "twice")
+{IDLING_KERNEL}
 
 def unchanged(x, steps=1000):
     y = cupy.empty_like(x)
@@ -65,8 +60,9 @@ def twice(x):
     return 2 * x
 
 for function in (unchanged, plain, own_stream):
-    gate.check(function, reference=twice, backend="cuda", inputs={"x": ["n"]}, dims={"n": 256}, dtypes="f32")
-'''
+    gate.check(function, reference=twice, backend="cuda", inputs={{"x": ["n"]}}, \
+dims={{"n": 256}}, dtypes="f32")
+"""
 
 SCENARIOS = {
     "unchanged": ("cuda and (matvec[Q4_0] or matvec_int8[Q8_0] or gemm_f16[F16] or silu)", ""),

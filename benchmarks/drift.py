@@ -17,28 +17,23 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from measuring import commit, measure
+from measuring import IDLING_KERNEL, commit, measure
 from verdicts import BENCHMARKS, NAMES, Machine, gate
 
 from gate.engine.bisect.drift import confirmed, locate
 
 COMMITS, LOSS = 10, 0.008
 SUITES = {
-    "cuda": '''
+    "cuda": f"""
 import cupy, gate
 
-KERNEL = cupy.RawKernel("""
-extern "C" __global__ void twice(const float *x, float *y, int steps, float zero) {
-    float idle = zero;
-    for (int step = 0; step < steps; step++) idle = idle * zero + zero;
-    y[threadIdx.x] = 2 * x[threadIdx.x] + idle;
-}""", "twice")
+{IDLING_KERNEL}
 
 def twice(x):
     y = cupy.empty_like(x)
     KERNEL((1,), (x.size,), (x, y, cupy.int32(STEPS), cupy.float32(0)))
     return y
-''',
+""",
     "cpu": """
 import ctypes, pathlib, gate
 

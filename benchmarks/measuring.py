@@ -14,6 +14,14 @@ from pathlib import Path
 
 import psutil
 
+# For a suite: a kernel whose time grows with `steps`.
+IDLING_KERNEL = '''KERNEL = cupy.RawKernel("""
+extern "C" __global__ void twice(const float *x, float *y, int steps, float zero) {
+    float idle = zero;
+    for (int step = 0; step < steps; step++) idle = idle * zero + zero;
+    y[threadIdx.x] = 2 * x[threadIdx.x] + idle;
+}""", "twice")'''
+
 
 @dataclass(frozen=True)
 class Measured:

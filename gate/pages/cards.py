@@ -105,7 +105,7 @@ def _places(rows: Sequence[ConfigStatus]) -> str:
     return listed(list(dict.fromkeys(f"{row.backend} with {row.driver}" for row in rows)), most=3)
 
 
-def _on_main(rows: Sequence[ConfigStatus]) -> list[ConfigStatus]:
+def on_main(rows: Sequence[ConfigStatus]) -> list[ConfigStatus]:
     return [row for row in rows if not (row.code.line or row.bundled)]
 
 
@@ -113,7 +113,7 @@ def list_page(dashboard: Dashboard, query: str = "") -> Page:
     if query.strip():
         return card_page(dashboard, query)
     rows = [row for row in statuses(dashboard.history) if row.kind != "compiled"]
-    known = {a.card: a for a in sorted(answers(dashboard, _on_main(rows)), key=lambda a: a.tone == "red")}
+    known = {a.card: a for a in sorted(answers(dashboard, on_main(rows)), key=lambda a: a.tone == "red")}
     labels = {row.card: text.card_label(row) for row in rows}
     body = [
         [label, _status(known[card]), known[card].sentence] if card in known else [label, "not on main", ""]
@@ -170,7 +170,7 @@ def card_page(dashboard: Dashboard, spelling: str) -> Page:
 
 def _verdicts(dashboard: Dashboard, history: History, reports: Sequence[CardReport]) -> Iterator[Answer]:
     for report in reports:
-        found = answers(dashboard, _on_main(report.drivers), history)
+        found = answers(dashboard, on_main(report.drivers), history)
         yield from ((answer.tone, answer.sentence) for answer in found)
         if not found:
             yield "yellow", f"{text.card_label(report.drivers[0])} has not run the main branch's tests."
@@ -180,7 +180,7 @@ def card_badge(dashboard: Dashboard, spelling: str) -> Download:
     history, _ = _history_of(dashboard, spelling)
     if not history.configs:
         raise PageNotFound("Nothing is recorded for that card in this repository.")
-    found = answers(dashboard, _on_main(list(statuses(history))), history)
+    found = answers(dashboard, on_main(list(statuses(history))), history)
     worst = min(found, key=lambda answer: ("red", "yellow", "green").index(answer.tone), default=None)
     label = f"{spelling} (software device)" if worst and worst.kind == "software" else spelling
     return badge(label, worst.tone, worst.word) if worst else badge(label, "yellow", "untested")

@@ -1,6 +1,5 @@
 """The queue, and the page of a job."""
 
-import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -19,6 +18,7 @@ from gate.engine.records import ExitCode
 from gate.engine.text import counted, listed
 from gate.pages.dashboard import Dashboard
 from gate.pages.page import (
+    NUMBER,
     TONES,
     Answer,
     Page,
@@ -174,7 +174,7 @@ class _Queue:
 
 def job_page(dashboard: Dashboard, number: str) -> Page:
     connection = dashboard.connection
-    job = jobs.find(connection, int(number)) if re.fullmatch("[1-9][0-9]{0,8}", number) else None
+    job = jobs.find(connection, int(number)) if NUMBER.fullmatch(number) else None
     if not job or job.repository != dashboard.repository:
         raise PageNotFound("This repository has no such job.")
     return Page(

@@ -15,7 +15,7 @@ _NOTHING_YET = "Nothing is recorded for the main branch yet."
 
 def front_page(dashboard: Dashboard) -> Page:
     summary = matrix.summarise(dashboard.history)
-    on_main = [row for row in summary.rows if not (row.code.line or row.bundled)]
+    on_main = cards.on_main(summary.rows)
     # A pull request's passing tests would stand beside its failed check, so they show only if main has none.
     others = [row for row in summary.rows if row.bundled or not on_main]
     newest = lookups.newest_runs(dashboard, most=NEWEST_RUNS)
@@ -59,8 +59,7 @@ def _answer(answers: list[cards.CardAnswer]) -> Answer:
 
 
 def status_badge(dashboard: Dashboard) -> Download:
-    rows = [row for row in matrix.summarise(dashboard.history).rows if not (row.code.line or row.bundled)]
-    answers = cards.answers(dashboard, rows)
+    answers = cards.answers(dashboard, cards.on_main(matrix.summarise(dashboard.history).rows))
     tone, _ = _answer(answers)
     gpus = [answer for answer in answers if answer.kind == "gpu"]
     if tone == "red":

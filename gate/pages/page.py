@@ -27,6 +27,7 @@ Tone = Literal["green", "red", "yellow", "plain"]
 Answer = tuple[Tone, str]  # a line at the top of a page
 PageTarget = tuple[str, ...]
 
+NUMBER = re.compile("[1-9][0-9]{0,8}")  # in an address; it fits a database's integer
 TOP, GITHUB = "/", "github"
 TONES: dict[int, Tone] = {ExitCode.GOOD: "green", ExitCode.FAILED: "red", ExitCode.NO_ANSWER: "yellow"}
 ROWS = 100  # shown of each table at a time
@@ -147,7 +148,7 @@ def _window(table: Table, name: str, query: Mapping[str, str] | None) -> Window:
     size, is_paged, query = ROWS_IN_A_FILE if query is None else ROWS, query is not None, query or {}
     total, requested = len(table.rows), query.get(name, "")
     last = max(1, ceil(total / size))
-    page = min(int(requested), last) if re.fullmatch("[1-9][0-9]{0,8}", requested) else 1
+    page = min(int(requested), last) if NUMBER.fullmatch(requested) else 1
     start, end = (page - 1) * size, min(page * size, total)
     shown = Table(
         clipped(table.title),

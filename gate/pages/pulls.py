@@ -1,6 +1,5 @@
 """The page of a pull request, and the list of them."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -10,7 +9,7 @@ from gate.db.server import repositories, targets
 from gate.db.server.targets import Target
 from gate.pages import checks, jobs
 from gate.pages.dashboard import Dashboard
-from gate.pages.page import GITHUB, Page, PageNotFound, commit_link, nonempty, timestamp
+from gate.pages.page import GITHUB, NUMBER, Page, PageNotFound, commit_link, nonempty, timestamp
 from gate.reports.document import Coloured, Link, Section, Table
 
 MAX_LISTED, MAX_PUSHES = 100, 20
@@ -111,9 +110,7 @@ def list_page(dashboard: Dashboard) -> Page:
 
 
 def pull_page(dashboard: Dashboard, number: str) -> Page:
-    if not re.fullmatch("[1-9][0-9]{0,8}", number) or not (
-        pull := next(_pulls(dashboard, int(number)), None)
-    ):
+    if not NUMBER.fullmatch(number) or not (pull := next(_pulls(dashboard, int(number)), None)):
         raise PageNotFound("Nothing is recorded for that pull request. If it is new, try again shortly.")
     head, *earlier = pull.pushes
     check = _check_of(dashboard, head)

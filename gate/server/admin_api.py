@@ -16,7 +16,7 @@ from gate.engine.bisect.records import CommitBisection
 from gate.engine.errors import UsageError
 from gate.engine.records import ExitCode
 from gate.reports import drift
-from gate.reports.pull_request import report
+from gate.reports.pull_request import title_of
 from gate.server import auth
 from gate.server.client import JobStatus, Rerun
 from gate.server.context import Service
@@ -98,5 +98,5 @@ def _status(service: Service, connection: Connection, job: JobRow) -> JobStatus:
         why = "the base has been rewritten since" if run else job.error
         return status.model_copy(update={"summary": f"No answer: {why}", "exit_code": ExitCode.NO_ANSWER})
     decision = job_decision(connection, job, run)
-    title, url = report(decision).title, service.settings.page(job.repository, "runs", run.id)
+    title, url = title_of(decision), service.settings.page(job.repository, "runs", run.id)
     return status.model_copy(update={"summary": title, "exit_code": decision.exit_code, "url": url})

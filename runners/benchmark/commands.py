@@ -72,7 +72,7 @@ class CommandTimer:
             refuse_shared_build(self.command, context.variables, started_ns=started_ns)
         except InfrastructureError as error:
             return Measurement({}, error=MeasurementError("error", str(error)))
-        if qemu := min(finished.programs.emulators, default=""):
+        if qemu := finished.programs.qemu:
             reason = f"it ran under {Path(qemu).name}, whose speed says nothing about any real CPU"
             return Measurement({}, error=MeasurementError("error", reason))
         if finished.status != 0:

@@ -34,6 +34,11 @@ class SeenPrograms:
     _known: set[tuple[object, ...]] = field(default_factory=set)
     _is_ours: dict[int, bool] = field(default_factory=dict)  # by pid
 
+    @property
+    def qemu(self) -> str:
+        """Empty if none ran."""
+        return min(self.emulators, default="")
+
     def note_command(self, command: str, variables: Mapping[str, str]) -> None:
         """A small program under qemu ends too soon to be seen, so the command's own words count too."""
         for word in filter(guest_of, re.findall(r"[^\s'\";&|=()]+", command)):

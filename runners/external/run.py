@@ -224,7 +224,7 @@ def _run_test(
         seen=list(watcher.seen),
         reachable=reachable,
         card=job.card,
-        qemu=min(finished.programs.emulators, default=""),
+        qemu=finished.programs.qemu,
     )
     return replace(judge(job, context, finished, log, evidence), sites=finished.programs.sites)
 
